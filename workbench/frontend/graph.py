@@ -1,0 +1,44 @@
+"""A traced program: its parameters, and its tensors in the order that they are needed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from workbench.ir import Buffer, Expr, Reduce, Var, postorder
+from workbench.ir.printing import buffer_text
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Computed:
+    """`buffer[axes] = body` for all values of the axes. The body may hold reductions anywhere."""
+
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    body: Expr
+
+    def __str__(self) -> str:
+        return f"{self.buffer[self.axes]} = {self.body}"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Graph:
+    name: str
+    params: tuple[Buffer | Var, ...]  # one for each argument of a call: a tensor or a run-time scalar
+    sizes: tuple[Var, ...]  # symbolic sizes; each is the whole of at least one dimension of a parameter
+    tensors: tuple[Computed, ...]  # producers come before their consumers
+    outputs: tuple[Buffer, ...]  # distinct, and each the buffer of one of `tensors`
+    returns_tuple: bool
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(param for param in self.params if isinstance(param, Buffer))
+
+    def __repr__(self) -> str:
+        """Everything that decides the program's result, so the text can serve as its fingerprint."""
+        params = (f"{p.name}: {buffer_text(p) if isinstance(p, Buffer) else p.dtype}" for p in self.params)
+        lines = [f"def {self.name}({', '.join(params)}):"]
+        for tensor in self.tensors:
+            reductions = [node for node in postorder(tensor.body) if isinstance(node, Reduce)]
+            ranges = dict.fromkeys(f", {axis} < {axis.stop}" for node in reductions for axis in node.axes)
+            lines.append(f"    {tensor}  # {buffer_text(tensor.buffer)}{''.join(ranges)}")
+        return "\n".join([*lines, f"    return {', '.join(output.name for output in self.outputs)}"])

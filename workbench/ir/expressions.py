@@ -1,0 +1,442 @@
+"""Expressions, and the buffers that they read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import ProgramError
+from workbench.ir.dtypes import BOOL, INDEX, DType
+from workbench.ir.interning import Interned
+from workbench.ir.operators import OPERATORS
+
+# Whole-expression walks use no recursion, so chains of arithmetic may be long. The few analyses that do
+# recurse go one level down at each `where`, gather, reduction, or division, min or max of indices.
+MAX_DEPTH = 10_000
+MAX_NESTING = 100
+
+_NOTHING: frozenset[Any] = frozenset()
+_set = object.__setattr__
+
+
+class Expr(Interned):
+    """The base of expressions. Python's operators build new ones; `==` asks whether two are the same."""
+
+    __slots__ = ("buffers", "depth", "nesting", "operands", "size", "variables")
+    __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
+
+    dtype: DType
+    operands: tuple[Expr, ...]
+    variables: frozenset[Var]
+    buffers: frozenset[Buffer]  # those that it reads
+    depth: int
+    nesting: int
+    size: int  # nodes, counting a shared one each time that it occurs
+
+    def _derive(self, operands: tuple[Expr, ...], nests: bool = False) -> None:
+        variables = buffers = _NOTHING
+        depth = nesting = size = 0
+        for operand in operands:
+            if not operand.variables <= variables:
+                variables = variables | operand.variables if variables else operand.variables
+            if operand.buffers:
+                buffers = buffers | operand.buffers if buffers else operand.buffers
+            if operand.depth > depth:
+                depth = operand.depth
+            if operand.nesting > nesting:
+                nesting = operand.nesting
+            size += operand.size
+        if depth >= MAX_DEPTH or nesting + nests > MAX_NESTING:
+            raise ProgramError(
+                "build",
+                "an expression this deep",
+                f"the limits are {MAX_DEPTH} operations in a chain, and {MAX_NESTING} nested selections, "
+                "gathers or index divisions",
+                "use a reduction for a long sum, or keep a part in a tensor of its own",
+            )
+        _set(self, "operands", operands)
+        _set(self, "variables", variables)
+        _set(self, "buffers", buffers)
+        _set(self, "depth", depth + 1)
+        _set(self, "nesting", nesting + nests)
+        _set(self, "size", size + 1)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return self
+
+    def __repr__(self) -> str:
+        from workbench.ir.printing import expression_text
+
+        return expression_text(self)
+
+    def to_sympy(self) -> Any:
+        from workbench.ir.formulas import to_sympy
+
+        return to_sympy(self)
+
+    _sympy_ = to_sympy
+
+    def _repr_latex_(self) -> str | None:
+        from workbench.ir.formulas import to_latex
+
+        return to_latex(self)
+
+    def __bool__(self) -> bool:
+        raise ProgramError(
+            "take the truth of",
+            f"`{self}`",
+            "its value is not known until a kernel runs",
+            "use wb.where, wb.minimum or wb.maximum, and combine conditions with &, | and ~",
+        )
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply("div", self, other)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return apply("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Expr:
+        return apply("floordiv", other, self)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return apply("mod", self, other)
+
+    def __rmod__(self, other: Operand) -> Expr:
+        return apply("mod", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply("ge", self, other)
+
+    def __and__(self, other: Operand) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return apply("xor", self, other)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def equals(self, other: Operand) -> Expr:
+        return apply("eq", self, other)
+
+    def astype(self, dtype: DType) -> Expr:
+        return self if dtype is self.dtype else Cast(self, dtype)
+
+
+Operand = Expr | int | float
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Const(Expr):
+    """A Python number with a type. `const` makes one from any number."""
+
+    value: Any
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(())
+
+    def identity(self) -> tuple[Any, ...]:
+        # As text, -0.0 differs from 0.0 and NaN equals itself.
+        return repr(self.value) if self.dtype.is_float else self.value, self.dtype
+
+
+class Role(StrEnum):
+    LOOP = "loop"
+    GPU = "gpu"  # named after its axis, such as threadIdx.x
+    SIZE = "size"  # a symbolic dimension
+    SCALAR = "scalar"  # a run-time argument
+    TEMPORARY = "temporary"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Var(Expr):
+    """A variable. An index variable carries its range [start, stop), where None is unbounded."""
+
+    name: str
+    dtype: DType = INDEX
+    start: Expr | None = None
+    stop: Expr | None = None
+    role: Role = Role.LOOP
+    owner: str = ""  # tells apart variables of one name, such as two tensors' `i`
+
+    def __post_init__(self) -> None:
+        self._derive(())
+        _set(self, "variables", frozenset((self,)))
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Apply(Expr):
+    """An operator of the table in operators.py, applied to operands of one type."""
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(self.args, self.dtype is INDEX and self.op not in ("add", "sub", "mul", "neg"))
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Apply(self.op, operands, self.dtype)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Cast(Expr):
+    """A conversion. Floats round to nearest; a float becomes an integer by truncating and saturating."""
+
+    value: Expr
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive((self.value,))
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return operands[0].astype(self.dtype)
+
+
+class _TypedByOperands(Expr):
+    __slots__ = ("dtype",)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Select(_TypedByOperands):
+    """`then if condition else otherwise`. Only the branch that is taken reads memory."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    def __post_init__(self) -> None:
+        self._derive((self.condition, self.then, self.otherwise), nests=True)
+        _set(self, "dtype", self.then.dtype)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Select(*operands)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Element(_TypedByOperands):
+    """One cell of a buffer: a load where it stands in an expression, and the target of a store."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.indices)
+        _set(self, "dtype", self.buffer.dtype)
+        _set(self, "buffers", self.buffers | {self.buffer})
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Element(self.buffer, operands)
+
+    @property
+    def offset(self) -> Expr:
+        """Its row-major position in the buffer, not simplified."""
+        position = self.indices[0] if self.indices else ZERO
+        for index, extent in zip(self.indices[1:], self.buffer.shape[1:]):
+            position = position * extent + index
+        return position
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Checked(_TypedByOperands):
+    """An integer of any type as an index in [0, extent), checked when the kernel runs.
+
+    One that is out of range gives 0 and makes the call raise. With `wraps`, a negative one counts from the
+    end. `tensor` names what is indexed, for the message.
+    """
+
+    value: Expr
+    extent: Expr
+    tensor: str
+    wraps: bool = True
+
+    def __post_init__(self) -> None:
+        self._derive((self.value, self.extent), nests=True)
+        _set(self, "dtype", INDEX)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Checked(operands[0], operands[1], self.tensor, self.wraps)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Call(Expr):
+    """A use of a named definition, which `replace_calls` puts in. The last arguments may go by name."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType = INDEX
+    keywords: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.name:
+            raise ProgramError("call", "a definition", "its name is empty", "give the call a name")
+        self._derive(self.args)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Call(self.name, operands, self.dtype, self.keywords)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Reduce(Expr):
+    """A reduction of `value` over `axes`. It exists only in traced programs: schedules make loops of it."""
+
+    reducer: str  # a key of reducers.REDUCERS
+    value: Expr
+    axes: tuple[Var, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive((self.value,), nests=True)
+        _set(self, "variables", self.variables.difference(self.axes))
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Reduce(self.reducer, operands[0], self.axes, self.dtype)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Shuffle(_TypedByOperands):
+    """`value` as the lane `own lane ^ distance` of this warp has it. The whole warp must take part."""
+
+    value: Expr
+    distance: Expr
+
+    def __post_init__(self) -> None:
+        self._derive((self.value, self.distance))
+        _set(self, "dtype", self.value.dtype)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Shuffle(*operands)
+
+
+class Scope(StrEnum):
+    GLOBAL = "global"
+    SHARED = "shared"
+    LOCAL = "local"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer(Interned):
+    """A row-major array. Shared and local ones start on a 16-byte boundary, and hold nothing at first."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+    scope: Scope = Scope.GLOBAL
+
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Element:
+        given = indices if isinstance(indices, tuple) else (indices,)
+        if len(given) != len(self.shape):
+            reason = f"it has {len(self.shape)} dimensions and got {len(given)} indices"
+            raise ProgramError("index", repr(self.name), reason, "give one index for each dimension")
+        return Element(self, tuple([as_index(index) for index in given]))
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        """The shape in numbers, or None if a size is symbolic."""
+        known = tuple([extent.value for extent in self.shape if isinstance(extent, Const)])
+        return known if len(known) == len(self.shape) else None
+
+
+def const(value: Any, dtype: DType = INDEX) -> Const:
+    """`value` as a constant of `dtype`, rounded to it."""
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return Const(float(dtype.numpy.type(float(value))), dtype)
+    if dtype is not BOOL and value != int(value):
+        raise ProgramError("use", f"{value} as an integer", "it has a fraction", "use // or a whole number")
+    return Const(bool(value) if dtype is BOOL else int(value), dtype)
+
+
+def as_index(value: Operand) -> Expr:
+    return value.astype(INDEX) if isinstance(value, Expr) else const(value)
+
+
+def apply(op: str, *args: Operand) -> Expr:
+    """Apply an operator. Numbers take the type of the expressions, and mixed integer widths the widest."""
+    dtypes = {arg.dtype for arg in args if isinstance(arg, Expr)}
+    dtype = max(dtypes, key=lambda each: (each.is_float, each.itemsize, each is not INDEX), default=INDEX)
+    operands = tuple([arg.astype(dtype) if isinstance(arg, Expr) else const(arg, dtype) for arg in args])
+    rule = OPERATORS[op].rule
+    if (rule == "float" and not dtype.is_float) or (rule == "bits" and dtype.is_float):
+        fix = "use // to divide integers" if op == "div" else "convert the operands with astype"
+        raise ProgramError("apply", f"{op} to {dtype} values", "it is not defined for that type", fix)
+    return Apply(op, operands, BOOL if rule == "test" else dtype)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    """The conjunction, with repeats and constant truths left out."""
+    needed = [condition for condition in dict.fromkeys(conditions) if condition is not TRUE]
+    return FALSE if FALSE in needed else reduce(Expr.__and__, needed) if needed else TRUE
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that `&` joins."""
+    found, pending = [], [condition]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Apply) and part.op == "and":
+            pending += reversed(part.args)
+        elif part is not TRUE:
+            found.append(part)
+    return found
+
+
+def variable(name: str, start: Operand | None = 0, stop: Operand | None = None, owner: str = "") -> Var:
+    """An index variable in [start, stop). None leaves a side unbounded."""
+    low, high = (None if bound is None else as_index(bound) for bound in (start, stop))
+    return Var(name, INDEX, low, high, Role.LOOP, owner)
+
+
+def size_variable(name: str) -> Var:
+    return Var(name, INDEX, ZERO, None, Role.SIZE)
+
+
+def gpu_variable(axis: str, extent: Operand) -> Var:
+    return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU)
+
+
+def buffer(name: str, dtype: DType, shape: Iterable[Operand], scope: Scope | str = Scope.GLOBAL) -> Buffer:
+    return Buffer(name, dtype, tuple(map(as_index, shape)), Scope(scope))
+
+
+ZERO, ONE = const(0), const(1)
+TRUE, FALSE = const(True, BOOL), const(False, BOOL)

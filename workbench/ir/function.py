@@ -1,0 +1,48 @@
+"""A function: one launch, as the passes hand it on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from workbench.ir.expressions import ONE, Buffer, Expr, Var, gpu_variable
+from workbench.ir.statements import Body
+from workbench.targets import GPU_AXES, H100, Target
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Definition:
+    """What a call of `name` stands for: statements for an Invoke, an expression for a Call in a value."""
+
+    name: str
+    params: tuple[Var, ...]
+    body: Body | Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Function:
+    name: str
+    params: tuple[Buffer | Var, ...]  # global buffers, run-time scalars and symbolic sizes
+    body: Body
+    target: Target = H100
+    definitions: tuple[Definition, ...] = ()
+    grid: tuple[Expr, ...] = (ONE, ONE, ONE)
+    block: tuple[Expr, ...] = (ONE, ONE, ONE)
+    index_bits: int | None = None  # None until decided, which runs as 64
+    misaligned: frozenset[str] = frozenset()  # global buffers that may not start on a 16-byte boundary
+    labels: tuple[tuple[str, Expr], ...] = ()  # the user's names for indices, to name temporaries after
+    notes: tuple[str, ...] = ()  # what the passes decided, and why
+
+    def with_body(self, body: Body, *notes: str) -> Function:
+        return replace(self, body=body, notes=self.notes + tuple(dict.fromkeys(notes)))
+
+    def extent(self, axis: str) -> Expr:
+        """The launch dimension along a GPU axis."""
+        return (self.grid + self.block)[GPU_AXES.index(axis)]
+
+    def id(self, axis: str) -> Var:
+        return gpu_variable(axis, self.extent(axis))
+
+    def __repr__(self) -> str:
+        from workbench.ir.printing import function_text
+
+        return function_text(self)

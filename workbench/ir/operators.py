@@ -1,0 +1,76 @@
+"""The meaning of each operator: its type rule, its NumPy form and its CUDA form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """All operands of an operator have one dtype; the front end inserts the casts."""
+
+    name: str
+    arity: int
+    # "number": any type to the same. "float": floats only. "bits": integers or bool. "test": gives bool.
+    rule: Literal["number", "float", "bits", "test"]
+    numpy: Callable[..., Any]
+    cuda: str  # a C operator, a function of CUDA's maths library, or one of our helpers
+    symbol: str = ""  # how Python writes it, where that is not a call
+    flops: int = 1
+
+
+def _erf(x: Any) -> Any:
+    from scipy.special import erf
+
+    return erf(x)
+
+
+OPERATORS = {
+    operator.name: operator
+    for operator in (
+        Operator("add", 2, "number", np.add, "+", "+"),
+        Operator("sub", 2, "number", np.subtract, "-", "-"),
+        Operator("mul", 2, "number", np.multiply, "*", "*"),
+        Operator("div", 2, "float", np.divide, "/", "/"),
+        Operator("floordiv", 2, "number", np.floor_divide, "floor_div", "//"),
+        Operator("mod", 2, "number", np.remainder, "floor_mod", "%"),
+        Operator("pow", 2, "float", np.power, "pow", "**"),
+        Operator("neg", 1, "number", np.negative, "-", "-", flops=0),
+        Operator("abs", 1, "number", np.absolute, "fabs", flops=0),
+        Operator("min", 2, "number", np.minimum, "minimum"),
+        Operator("max", 2, "number", np.maximum, "maximum"),
+        Operator("lt", 2, "test", np.less, "<", "<", flops=0),
+        Operator("le", 2, "test", np.less_equal, "<=", "<=", flops=0),
+        Operator("gt", 2, "test", np.greater, ">", ">", flops=0),
+        Operator("ge", 2, "test", np.greater_equal, ">=", ">=", flops=0),
+        Operator("eq", 2, "test", np.equal, "==", "==", flops=0),
+        Operator("ne", 2, "test", np.not_equal, "!=", "!=", flops=0),
+        Operator("and", 2, "bits", np.bitwise_and, "&", "&", flops=0),
+        Operator("or", 2, "bits", np.bitwise_or, "|", "|", flops=0),
+        Operator("xor", 2, "bits", np.bitwise_xor, "^", "^", flops=0),
+        Operator("not", 1, "bits", np.invert, "~", "~", flops=0),
+        Operator("lshift", 2, "bits", np.left_shift, "shift_left", "<<", flops=0),
+        Operator("rshift", 2, "bits", np.right_shift, "shift_right", ">>", flops=0),
+        Operator("exp", 1, "float", np.exp, "exp"),
+        Operator("exp2", 1, "float", np.exp2, "exp2"),
+        Operator("expm1", 1, "float", np.expm1, "expm1"),
+        Operator("log", 1, "float", np.log, "log"),
+        Operator("log2", 1, "float", np.log2, "log2"),
+        Operator("log1p", 1, "float", np.log1p, "log1p"),
+        Operator("sqrt", 1, "float", np.sqrt, "sqrt"),
+        Operator("rsqrt", 1, "float", lambda x: np.reciprocal(np.sqrt(x)), "rsqrt"),
+        Operator("sin", 1, "float", np.sin, "sin"),
+        Operator("cos", 1, "float", np.cos, "cos"),
+        Operator("tan", 1, "float", np.tan, "tan"),
+        Operator("arctan2", 2, "float", np.arctan2, "atan2"),
+        Operator("tanh", 1, "float", np.tanh, "tanh"),
+        Operator("erf", 1, "float", _erf, "erf"),
+        Operator("floor", 1, "float", np.floor, "floor"),
+        Operator("ceil", 1, "float", np.ceil, "ceil"),
+        Operator("rint", 1, "float", np.rint, "rint"),
+    )
+}
