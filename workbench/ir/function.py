@@ -20,6 +20,8 @@ class Definition:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Function:
+    """A kernel body with its parameters, its launch, and what the passes have said about it."""
+
     name: str
     params: tuple[Buffer | Var, ...]  # global buffers, run-time scalars and symbolic sizes
     body: Body
