@@ -1,0 +1,166 @@
+"""Linear forms: a constant plus a sum of coefficient × atom.
+
+An atom is an index expression that is not a sum: a variable, a quotient, a remainder, a load, or a product
+of those, such as `i*n`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import lru_cache, reduce
+from math import gcd
+
+from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, postorder
+
+CACHED = 1 << 14  # results that each analysis keeps, so that memory stays flat
+_MOST_PRODUCTS = 64  # beyond this, a product of sums is left unexpanded
+
+
+class Linear:
+    """Treat it as immutable."""
+
+    __slots__ = ("constant", "terms")
+
+    def __init__(self, terms: dict[Expr, int] | None = None, constant: int = 0) -> None:
+        self.terms = terms or {}
+        self.constant = constant
+
+    def plus(self, other: Linear, times: int = 1) -> Linear:
+        terms = dict(self.terms)
+        for atom, coefficient in other.terms.items():
+            if total := terms.get(atom, 0) + coefficient * times:
+                terms[atom] = total
+            else:
+                terms.pop(atom, None)
+        return Linear(terms, self.constant + other.constant * times)
+
+    def __add__(self, other: Linear | int) -> Linear:
+        return self.plus(other) if isinstance(other, Linear) else Linear(self.terms, self.constant + other)
+
+    def __sub__(self, other: Linear | int) -> Linear:
+        return self.plus(other, -1) if isinstance(other, Linear) else self + -other
+
+    def __neg__(self) -> Linear:
+        return self * -1
+
+    def __mul__(self, other: Linear | int) -> Linear:
+        if not isinstance(other, Linear):
+            scaled = {atom: coefficient * other for atom, coefficient in self.terms.items()} if other else {}
+            return Linear(scaled, self.constant * other)
+        if not other.terms or not self.terms:
+            return other * self.constant if other.terms else self * other.constant
+        if len(self.terms) * len(other.terms) > _MOST_PRODUCTS:
+            return Linear({Apply("mul", (self.expr(), other.expr()), INDEX): 1})
+        total = (self * other.constant).plus(Linear(other.terms), self.constant)
+        for atom, coefficient in self.terms.items():
+            row = {product([*factors(atom), *factors(each)]): k for each, k in other.terms.items()}
+            total = total.plus(Linear(row), coefficient)
+        return total
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Linear) and (self.constant, self.terms) == (other.constant, other.terms)
+
+    def __repr__(self) -> str:
+        return str(self.expr())
+
+    def only(self, keep: Callable[[Expr], object]) -> Linear:
+        """The terms whose atoms `keep` accepts, without the constant."""
+        return Linear({atom: coefficient for atom, coefficient in self.terms.items() if keep(atom)})
+
+    def involving(self, variables: Iterable[Var]) -> Linear:
+        return self.only(lambda atom: not atom.variables.isdisjoint(variables))
+
+    def common_factor(self) -> int:
+        return gcd(self.constant, *self.terms.values())
+
+    def split(self, divisor: Linear | int) -> tuple[Linear, Linear]:
+        """(q, r) with self = q*divisor + r, where q takes the terms that plainly divide."""
+        if isinstance(divisor, int) or not divisor.terms:
+            by = divisor if isinstance(divisor, int) else divisor.constant
+            whole = {atom: k // by for atom, k in self.terms.items() if k % by == 0}
+            rest = {atom: k for atom, k in self.terms.items() if k % by}
+            return Linear(whole, self.constant // by), Linear(rest, self.constant % by)
+        lead = min(divisor.terms, key=lambda atom: (-len(factors(atom)), _order(atom)))
+        needed, quotient = Counter(factors(lead)), Linear()
+        for atom, coefficient in self.terms.items():
+            present = Counter(factors(atom))
+            if needed <= present and coefficient % divisor.terms[lead] == 0:
+                others = list((present - needed).elements())
+                part = Linear({product(others): 1}) if others else Linear(None, 1)
+                quotient = quotient.plus(part, coefficient // divisor.terms[lead])
+        remainder = self - quotient * divisor
+        return (quotient, remainder) if len(remainder.terms) < len(self.terms) else (Linear(), self)
+
+    def over(self, divisor: Linear | int) -> Linear | None:
+        """The exact quotient, if there plainly is one."""
+        quotient, remainder = self.split(divisor)
+        return None if remainder.terms or remainder.constant else quotient
+
+    def expr(self) -> Expr:
+        """The canonical expression: large strides first, and subtracted terms last."""
+        ordered = list(self.terms.items())
+        if len(ordered) > 1:
+            ordered.sort(
+                key=lambda term: (term[1] < 0, -len(factors(term[0])), -abs(term[1]), _order(term[0]))
+            )
+        constant, total = self.constant, None
+        if not ordered or (ordered[0][1] < 0 < constant):
+            constant, total = 0, Const(constant, INDEX)
+        for atom, coefficient in ordered:
+            scale = coefficient if total is None else abs(coefficient)
+            term = atom if abs(scale) == 1 else Apply("mul", (Const(scale, INDEX), atom), INDEX)
+            if total is None:
+                total = Apply("neg", (term,), INDEX) if scale == -1 else term
+            else:
+                total = Apply("add" if coefficient > 0 else "sub", (total, term), INDEX)
+        assert total is not None
+        if constant:
+            total = Apply("add" if constant > 0 else "sub", (total, Const(abs(constant), INDEX)), INDEX)
+        return total
+
+
+@lru_cache(CACHED)
+def _order(atom: Expr) -> tuple[bool, int, str]:
+    """A key that is the same in every process, so that the CUDA is too."""
+    if isinstance(atom, Var):
+        return atom.role is Role.SIZE, 0, f"{atom.name} {atom.owner}"
+    return False, atom.size, str(atom)
+
+
+def factors(atom: Expr) -> list[Expr]:
+    found = []
+    while isinstance(atom, Apply) and atom.op == "mul":
+        atom, last = atom.args
+        found.append(last)
+    return [atom, *reversed(found)]
+
+
+def product(atoms: list[Expr]) -> Expr:
+    return reduce(lambda a, b: Apply("mul", (a, b), INDEX), sorted(atoms, key=_order))
+
+
+def is_sum(node: Expr) -> bool:
+    return type(node) is Apply and node.dtype is INDEX and node.op in ("add", "sub", "mul", "neg")
+
+
+@lru_cache(CACHED)
+def linear(root: Expr) -> Linear:
+    """The linear form of an index expression. It does not look inside atoms."""
+    known: dict[Expr, Linear] = {}
+    for node in postorder(root, is_sum):
+        if isinstance(node, Const):
+            known[node] = Linear(None, node.value)
+        elif isinstance(node, Apply) and is_sum(node):
+            a, b = known[node.args[0]], known[node.args[-1]]
+            op = node.op
+            known[node] = a * b if op == "mul" else -a if op == "neg" else a.plus(b, 1 if op == "add" else -1)
+        else:
+            known[node] = Linear({node: 1})
+    return known[root]
+
+
+def common_terms(forms: list[Linear]) -> Linear:
+    """The terms that all the forms have, with equal coefficients."""
+    first, *others = forms
+    return first.only(lambda atom: all(form.terms.get(atom) == first.terms[atom] for form in others))

@@ -1,0 +1,169 @@
+"""The normal form of index expressions, at four levels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+
+from workbench.arith.division import Divider, count_divisions
+from workbench.arith.forms import CACHED, Linear, factors, is_sum, linear
+from workbench.arith.proofs import negated, never_negative, prove
+from workbench.arith.ranges import bounds
+from workbench.errors import ArgumentError
+from workbench.ir import (
+    BOOL,
+    FALSE,
+    INDEX,
+    ONE,
+    TRUE,
+    Apply,
+    Cast,
+    Const,
+    Expr,
+    Operand,
+    Select,
+    Var,
+    as_index,
+    const,
+    convert,
+    evaluate,
+    postorder,
+    substitute,
+    transform,
+    variable,
+)
+
+_FULL = Divider()
+_MOST_ROUNDS = 8
+
+
+def var(name: str, start: Operand | None = 0, stop: Operand | None = None) -> Var:
+    """An index variable in [start, stop), for index algebra. None leaves a side unbounded."""
+    made = variable(name, start, stop)
+    if made.start is not None and made.stop is not None and prove(made.stop <= made.start):
+        reason = f"its range [{start}, {stop}) is empty"
+        raise ArgumentError("make", f"the variable {name!r}", reason, "give a stop above the start")
+    return made
+
+
+def normalize(expr: Operand, level: int = 4, broadcast: Iterable[tuple[Operand, Operand]] = ()) -> Expr:
+    """The same value in its simplest form that `level` reaches, with no more // and % than before.
+
+    1. Local rules: `(8*x + 4*y) // 4` is `2*x + y`.
+    2. Quotients and remainders merge across a sum: `(x // n)*n + x % n` is `x`.
+    3. Variables' ranges count: `x % n` is `x` for x in [0, n).
+    4. Sizes that `broadcast` pairs are equal or 1: `x % max(A, B) % B` is `x % B`.
+    """
+    if level not in (1, 2, 3, 4):
+        raise ArgumentError("normalize", f"at level {level!r}", "there is no such level", "use 1, 2, 3 or 4")
+    pairs = [frozenset(simplify(as_index(size)) for size in pair) for pair in broadcast] if level == 4 else []
+    divider = Divider(level >= 2, frozenset(pairs))
+    current = expr if isinstance(expr, Expr) else const(expr)
+    for _ in range(_MOST_ROUNDS):
+        twins = _without_ranges(current) if level < 3 else {}
+        result = _normal(substitute(current, twins), divider)
+        result = substitute(result, {twin: original for original, twin in twins.items()})
+        if result is current or count_divisions(result) > count_divisions(current):
+            break
+        current = result
+    return current
+
+
+def _without_ranges(expr: Expr) -> dict[Var, Var]:
+    """Twins of the variables that know nothing of their ranges, except that a divisor is positive."""
+    divisions = [
+        node for node in postorder(expr) if isinstance(node, Apply) and node.op in ("floordiv", "mod")
+    ]
+    divisors = {each for node in divisions for each in node.args[1].variables if bounds(each)[0] >= 0}
+    return {
+        each: replace(
+            each,
+            start=const(min(bounds(each)[0], ONE.value)) if each in divisors else None,
+            stop=None,
+            owner=f"{each.owner} {each.start} {each.stop}",
+        )
+        for each in expr.variables
+        if each.dtype is INDEX
+    }
+
+
+def simplify(expr: Expr) -> Expr:
+    """One round at level 3, which is what the passes use. It reaches the indices inside any expression."""
+    return _normal(expr, _FULL)
+
+
+def simple_form(expr: Expr) -> Linear:
+    return _form(expr, _FULL)
+
+
+def ceil_div(x: Expr, d: Operand) -> Expr:
+    return simplify((x + d - 1) // d)
+
+
+@lru_cache(CACHED)
+def _normal(expr: Expr, divider: Divider) -> Expr:
+    if expr.dtype is INDEX:
+        return _form(expr, divider).expr()
+    return transform(
+        expr,
+        lambda node: _normal(node, divider) if node.dtype is INDEX else _fold(node),
+        enter=lambda node: node.dtype is not INDEX,
+    )
+
+
+@lru_cache(CACHED)
+def _form(expr: Expr, divider: Divider) -> Linear:
+    if isinstance(expr, Const):
+        return Linear(None, expr.value)
+    if not is_sum(expr):
+        return _atom_form(expr, divider)
+    given = linear(expr)
+    total = Linear(None, given.constant)
+    for atom, coefficient in given.terms.items():
+        first, *others = factors(atom)
+        term = _form(first, divider)
+        for other in others:
+            term = term * _form(other, divider)
+        total = total.plus(term, coefficient)
+    return divider.merge(total)
+
+
+def _atom_form(atom: Expr, divider: Divider) -> Linear:
+    match atom:
+        case Var(start=start, stop=stop) if start is not None and stop is not None:
+            only = _form(start, divider)
+            return only if _form(stop, divider) - 1 == only else Linear({atom: 1})
+        case Apply("floordiv" | "mod" as op, (x, d)):
+            return divider.divmod(_form(x, divider), _form(d, divider))[op == "mod"]
+        case Apply("min" | "max" as op, args):
+            a, b = (_form(arg, divider) for arg in args)
+            for low, high in ((a, b), (b, a)):
+                if never_negative(high - low):
+                    return low if op == "min" else high
+            ordered = sorted((a.expr(), b.expr()), key=lambda arg: (isinstance(arg, Const), str(arg)))
+            return Linear({atom.with_operands(tuple(ordered)): 1})
+        case Apply("abs", (x,)) if never_negative(inner := _form(x, divider)):
+            return inner
+    return linear(_fold(atom.with_operands(tuple([_normal(operand, divider) for operand in atom.operands]))))
+
+
+def _fold(node: Expr) -> Expr:
+    """Decide what can be decided in a node whose operands are already normal."""
+    match node:
+        case Select(condition, then, otherwise) if isinstance(condition, Const) or then is otherwise:
+            return otherwise if condition is FALSE else then
+        case Cast(Const(value, dtype)):
+            return const(convert(dtype.numpy.type(value), node.dtype).item(), node.dtype)
+        case Apply("and" | "or" as op, (a, b), dtype) if dtype is BOOL:
+            neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+            return decisive if decisive in (a, b) else a if b in (neutral, a) else b if a is neutral else node
+        case Apply("not", (inner,), dtype) if dtype is BOOL:
+            return negated(inner)
+        case Apply(_, args, dtype) if dtype is BOOL and args[0].dtype is INDEX:
+            return TRUE if prove(node) else FALSE if prove(negated(node)) else node
+        case Apply(_, args, dtype) if dtype is INDEX and all(isinstance(arg, Const) for arg in args):
+            return const(evaluate(node, {}))
+        case Apply("xor", (a, Const(0)) | (Const(0), a), dtype) if dtype is INDEX:
+            return a
+    return node

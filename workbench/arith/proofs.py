@@ -1,0 +1,150 @@
+"""Proofs of comparisons. "No proof" never means "false": it only makes a pass keep its guard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from workbench.arith.forms import CACHED, Linear, factors, linear, product
+from workbench.arith.ranges import bounds, form_bounds
+from workbench.ir import BOOL, INDEX, Apply, Checked, Const, Expr, Role, Var, conjuncts
+
+_EFFORT = 48  # eliminations that one proof may try
+_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
+
+Facts = Sequence[Linear]  # forms that are known not to be negative
+
+
+def slack(condition: Expr) -> Linear | None:
+    """For <, <=, > or >= of indices: the form that is not negative exactly when it holds."""
+    match condition:
+        case Apply("lt" | "le" | "gt" | "ge" as op, (a, b)) if a.dtype is INDEX:
+            difference = linear(b) - linear(a) if op[0] == "l" else linear(a) - linear(b)
+            return difference - (op[1] == "t")
+    return None
+
+
+def negated(condition: Expr) -> Expr:
+    match condition:
+        case Const(value):
+            return Const(not value, BOOL)
+        case Apply("not", (inner,)):
+            return inner
+        case Apply("and" | "or" as op, (a, b)) if condition.depth < 50:
+            return Apply(_OPPOSITE[op], (negated(a), negated(b)), BOOL)
+        case Apply(op, args) if op in _OPPOSITE and args[0].dtype is INDEX:
+            return Apply(_OPPOSITE[op], args, BOOL)
+    return ~condition
+
+
+def facts_of(condition: Expr) -> list[Linear]:
+    """What is known wherever the condition holds."""
+    facts: list[Linear] = []
+    for part in conjuncts(condition):
+        match part:
+            case Apply("not", (inner,)) if (flipped := negated(inner)) is not part:
+                facts += facts_of(flipped)
+            case Apply("eq" | "ne" as op, (a, b)) if a.dtype is INDEX:
+                sides = [linear(a) - linear(b), linear(b) - linear(a)]
+                facts += sides if op == "eq" else [side - 1 for side in sides if never_negative(side)]
+            case _ if (form := slack(part)) is not None:
+                facts.append(form)
+    return facts
+
+
+def prove(condition: Expr, facts: Facts = ()) -> bool:
+    """Whether the condition provably holds for all values of its variables that satisfy the facts."""
+    return all(_prove_part(part, facts) for part in conjuncts(condition))
+
+
+def _prove_part(condition: Expr, facts: Facts) -> bool:
+    match condition:
+        case Const(value):
+            return bool(value)
+        case Apply("or", (a, b)) if condition.depth < 50:
+            return prove(a, facts) or prove(b, [*facts, *facts_of(negated(a))])
+        case Apply("not", (inner,)) if (flipped := negated(inner)) is not condition:
+            return prove(flipped, facts)
+        case Apply("eq", (a, b)) if a.dtype is INDEX:
+            return prove(a <= b, facts) and prove(a >= b, facts)
+        case Apply("ne", (a, b)) if a.dtype is INDEX:
+            return prove(a < b, facts) or prove(a > b, facts)
+    form = slack(condition)
+    return form is not None and never_negative(form, facts)
+
+
+@lru_cache(CACHED)
+def is_nonnegative(expr: Expr) -> bool:
+    return bounds(expr)[0] >= 0 or (expr.dtype is INDEX and never_negative(linear(expr)))
+
+
+def never_negative(form: Linear, facts: Facts = ()) -> bool:
+    """Where plain ranges do not show it, cancel one atom after another against what is known of it."""
+    effort = _EFFORT
+
+    def search(goal: Linear, unused: Facts) -> bool:
+        nonlocal effort
+        low, high = form_bounds(goal)
+        effort -= 1
+        if low >= 0 or effort < 0 or (high < 0 and not unused):
+            return low >= 0
+        for fact in unused:
+            atom = next((a for a, k in fact.terms.items() if goal.terms.get(a, 0) * k > 0), None)
+            if atom is not None and search(_cancel(goal, fact, atom), [f for f in unused if f is not fact]):
+                return True
+        return any(all(search(each, unused) for each in goals) for goals in _subgoals(goal))
+
+    return search(form, facts)
+
+
+def _cancel(goal: Linear, fact: Linear, atom: Expr) -> Linear:
+    """A goal without the atom that, with the fact, implies this one."""
+    scale = abs(fact.terms[atom])
+    return (goal * scale).plus(fact, -abs(goal.terms[atom])) + (scale - 1)  # integers: > -scale is >= 0
+
+
+def _subgoals(goal: Linear) -> Iterator[list[Linear]]:
+    """Sets of simpler goals, each of which implies this one."""
+    for atom in sorted(goal.terms, key=lambda each: (-each.size, getattr(each, "role", "") is Role.SIZE)):
+        coefficient = goal.terms[atom]
+        rest = goal.only(lambda each: each is not atom) + goal.constant  # noqa: B023
+        match atom:
+            case Apply("min" | "max" as op, args):
+                cases = [rest.plus(linear(arg), coefficient) for arg in args]
+                yield from [cases] if (op == "min") == (coefficient > 0) else ([case] for case in cases)
+            case Apply("floordiv", (x, d)) if d.variables and abs(coefficient) == 1 and bounds(d)[0] >= 0:
+                # x // d >= -r exactly when x >= -r*d, and x // d <= r exactly when x < (r + 1)*d.
+                whole = rest * linear(d)
+                yield [whole + linear(x) if coefficient > 0 else whole + linear(d) - linear(x) - 1]
+            case _:
+                for fact in _known_of(atom):
+                    if fact.terms.get(atom, 0) * coefficient > 0:
+                        yield [_cancel(goal, fact, atom)]
+
+
+@lru_cache(CACHED)
+def _known_of(atom: Expr) -> list[Linear]:
+    """Facts that tie an atom to other expressions, which a numeric range cannot say."""
+    itself = Linear({atom: 1})
+    match atom:
+        case Var(start=start, stop=stop):
+            lower = [itself - linear(start)] if start is not None and start.variables else []
+            return lower + ([linear(stop) - itself - 1] if stop is not None and stop.variables else [])
+        case Checked(_, extent) if extent.variables:
+            return [linear(extent) - itself - 1]
+        case Apply("floordiv", (x, Const(divisor))) if divisor > 0:
+            remainder = linear(x).plus(itself, -divisor)
+            return [remainder, -remainder + (divisor - 1)]
+        case Apply("mod", (x, d)) if bounds(d)[0] >= 0:
+            below_divisor = [linear(d) - itself - 1] if d.variables else []
+            return below_divisor + ([linear(x) - itself] if bounds(x)[0] >= 0 else [])
+        case Apply("mul"):
+            parts, facts = factors(atom), []
+            for position, part in enumerate(parts):
+                others = product(parts[:position] + parts[position + 1 :])
+                if bounds(others)[0] >= 0:
+                    (low, high), own = bounds(part), Linear({part: 1})
+                    ends = [own - low] * isinstance(low, int) + [-own + high] * isinstance(high, int)
+                    facts += [fact * Linear({others: 1}) for fact in [*_known_of(part), *ends]]
+            return facts
+    return []

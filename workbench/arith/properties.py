@@ -1,0 +1,49 @@
+"""Questions about one expression."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+
+from workbench.arith.forms import factors, linear
+from workbench.ir import INDEX, Apply, Cast, Const, Element, Expr, Role, Select, Var, postorder
+
+_INDEX_OPERATORS = ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max")
+
+
+def is_index(expr: Expr) -> bool:
+    """Whether it is integer arithmetic that could address memory. Loads and casts of integers count."""
+
+    def fits(node: Expr) -> bool:
+        plain = isinstance(node, Const | Var | Element | Cast) or getattr(node, "op", "") in _INDEX_OPERATORS
+        return node.dtype.is_integer and (plain or node.dtype is INDEX)
+
+    return all(map(fits, postorder(expr, lambda node: isinstance(node, Apply | Cast))))
+
+
+def length(expr: Expr) -> int:
+    """Its operators and operands when written out. A load counts as one."""
+    lengths: dict[Expr, int] = {}
+    for node in postorder(expr):
+        lengths[node] = 1 if isinstance(node, Element) else 1 + sum(lengths[part] for part in node.operands)
+    return lengths[expr]
+
+
+def is_dynamic(expr: Expr) -> bool:
+    """Whether it depends on what only a call knows: a symbolic size, a scalar argument, or data."""
+    return bool(expr.buffers) or any(var.role in (Role.SIZE, Role.SCALAR) for var in expr.variables)
+
+
+def known_factor(expr: Expr) -> int:
+    """The largest number that provably divides an index expression. For 0, which all divide, it is 0."""
+    form = linear(expr)
+    terms = (coefficient * prod(map(_atom_factor, factors(atom))) for atom, coefficient in form.terms.items())
+    return gcd(form.constant, *terms)
+
+
+def _atom_factor(atom: Expr) -> int:
+    match atom:
+        case Apply("mod" | "min" | "max" | "add" | "sub", (a, b)) | Select(_, a, b):
+            return gcd(known_factor(a), known_factor(b))
+        case Apply("floordiv", (x, Const(divisor))) if divisor and known_factor(x) % divisor == 0:
+            return abs(known_factor(x) // divisor)
+    return 1

@@ -1,0 +1,99 @@
+"""The range of values that an integer expression can take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, reduce
+from math import inf
+from typing import Any
+
+from workbench.arith.forms import CACHED, Linear, factors, is_sum, linear
+from workbench.ir import INDEX, Apply, Cast, Checked, Const, Expr, Select, Var
+
+Range = tuple[Any, Any]  # both ends included; an int, or an infinity
+UNBOUNDED: Range = (-inf, inf)
+
+
+def _times(a: Range, b: Range) -> Range:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _quotient(a: Range, b: Range) -> Range:
+    if b[0] < 0:
+        most = max(abs(a[0]), abs(a[1]))
+        return _quotient((-a[1], -a[0]), (-b[1], -b[0])) if b[1] <= 0 else (-most, most)
+
+    def divide(x: Any, y: Any) -> Any:
+        return x if abs(x) == inf else -(x < 0) if y == inf else x // y
+
+    corners = [divide(x, max(y, 1)) for x in a for y in b]  # a divisor is never 0 when it is used
+    return min(corners), max(corners)
+
+
+def _remainder(a: Range, b: Range) -> Range:
+    if b[0] < 0:
+        return b[0] + 1, max(b[1] - 1, 0)
+    return 0, max(min(b[1] - 1, a[1] if a[0] >= 0 else inf), 0)
+
+
+def _bitwise(a: Range, b: Range) -> Range:
+    most = max(a[1], b[1])
+    return UNBOUNDED if min(a[0], b[0]) < 0 else (0, inf if most == inf else 2 ** most.bit_length() - 1)
+
+
+_RULES: dict[str, Callable[..., Range]] = {
+    "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
+    "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    "neg": lambda a: (-a[1], -a[0]),
+    "abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
+    "mul": _times,
+    "floordiv": _quotient,
+    "mod": _remainder,
+    "min": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    "max": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    "and": _bitwise,
+    "or": _bitwise,
+    "xor": _bitwise,
+}
+
+
+def range_of(node: Expr, of: Callable[[Expr], Range]) -> Range:
+    """One step of interval arithmetic: a node's range, given a way to get those of its parts."""
+    match node:
+        case Const(value):
+            return value, value
+        case _ if node.dtype is not INDEX:
+            return node.dtype.lowest, node.dtype.highest
+        case Var(start=start, stop=stop):
+            low = -inf if start is None else of(start)[0]
+            return low, inf if stop is None else max(of(stop)[1] - 1, low)
+        case Apply(op, args) if op in _RULES:
+            return _RULES[op](*map(of, args))
+        case Select(_, then, otherwise):
+            return min(of(then)[0], of(otherwise)[0]), max(of(then)[1], of(otherwise)[1])
+        case Checked(_, extent):
+            return 0, max(of(extent)[1] - 1, 0)
+        case Cast(value):
+            return value.dtype.lowest, value.dtype.highest
+    return UNBOUNDED
+
+
+@lru_cache(CACHED)
+def bounds(expr: Expr) -> Range:
+    """The lowest and highest value that the expression may have, from its variables' ranges."""
+    if is_sum(expr) and expr not in (form := linear(expr)).terms:
+        return form_bounds(form)
+    if isinstance(expr, Apply) and expr.op == "mul" and expr.dtype is INDEX:
+        return reduce(_times, map(bounds, factors(expr)))
+    return range_of(expr, bounds)
+
+
+def form_bounds(form: Linear) -> Range:
+    low = high = form.constant
+    for atom, coefficient in form.terms.items():
+        least, most = bounds(atom)
+        if coefficient < 0:
+            least, most = most, least
+        low, high = low + coefficient * least, high + coefficient * most
+    return low, high

@@ -1,0 +1,114 @@
+"""Which part of a buffer a set of accesses touches."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import gcd, inf
+
+from workbench.arith.division import fixed_quotient
+from workbench.arith.forms import Linear, common_terms, linear
+from workbench.arith.normal_form import simple_form
+from workbench.arith.ranges import bounds, form_bounds
+from workbench.ir import Apply, Const, Expr, Var
+
+
+def span(indices: Sequence[Expr], varying: Collection[Var]) -> tuple[Expr, int] | None:
+    """(origin, extent) of an interval that holds the indices while only `varying` variables change.
+
+    None if no interval of a constant extent is known.
+    """
+    reaches = [_reach(simple_form(index), varying) for index in indices]
+    base = common_terms([start for start, _ in reaches])
+    ends = [(form_bounds(start - base), width) for start, width in reaches]
+    low, high = min(start[0] for start, _ in ends), max(start[1] + width for start, width in ends)
+    return ((base + low).expr(), high - low + 1) if -inf < low <= high < inf else None
+
+
+def _reach(form: Linear, varying: Collection[Var]) -> tuple[Linear, float]:
+    """The form's least value, free of the varying variables and of data, and how far it goes above that."""
+    start, width = Linear(None, form.constant), 0
+    for atom, coefficient in form.terms.items():
+        least, more = _atom_reach(atom, varying)
+        if more == inf:
+            return Linear(), inf
+        start = start.plus(least if coefficient > 0 else least + int(more), coefficient)
+        width += abs(coefficient) * int(more)
+    return start, width
+
+
+def _atom_reach(atom: Expr, varying: Collection[Var]) -> tuple[Linear, float]:
+    if not atom.buffers and atom.variables.isdisjoint(varying):
+        return Linear({atom: 1}), 0
+    low, high = bounds(atom)
+    options = [(Linear(None, low), high - low) if low > -inf else (Linear(), inf)]
+    match atom:
+        case Apply("floordiv", (x, Const(divisor))) if divisor > 0:
+            start, width = _reach(linear(x), varying)
+            if width < inf:
+                step = gcd(divisor, *start.terms.values())
+                worst_remainder = divisor - step + start.constant % step
+                options.append((simple_form(start.expr() // divisor), (worst_remainder + width) // divisor))
+        case Apply("min" | "max", args):
+            (a, a_width), (b, b_width) = (_reach(linear(arg), varying) for arg in args)
+            options.append((simple_form(atom.with_operands((a.expr(), b.expr()))), max(a_width, b_width)))
+    return min(options, key=lambda option: option[1])
+
+
+@dataclass(frozen=True, slots=True)
+class Digits:
+    """Several indices, each as `offset + sum(stride * digit)` with each digit in [0, count)."""
+
+    offset: int
+    strides: tuple[int, ...]  # largest first
+    counts: tuple[int, ...]
+    digits: tuple[tuple[Linear, ...], ...]  # for each index
+
+
+def digits(forms: Sequence[Linear]) -> Digits:
+    """Find the gaps that bounded indices leave: `64*a + b`, with a < 2 and b < 4, touches only 8 cells."""
+    ranges = [form_bounds(form) for form in forms]
+    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+    if low == high:
+        return Digits(low, (), (), ((),) * len(forms))
+    scale = gcd(*[(form - low).common_factor() for form in forms])
+    forms = [(form - low).split(scale)[0] for form in forms]
+
+    for cut in sorted({abs(k) for form in forms for k in form.terms.values()} - {1}):
+        parts = [form.split(cut) for form in forms]
+        carries = [fixed_quotient(rest, Linear(None, cut)) for _, rest in parts]
+        if None not in carries:
+            upper = digits([whole + (carry or 0) for (whole, _), carry in zip(parts, carries)])
+            lower = digits([rest - cut * (carry or 0) for (_, rest), carry in zip(parts, carries)])
+            strides = [cut * stride for stride in upper.strides] + list(lower.strides)
+            return Digits(
+                low + scale * (cut * upper.offset + lower.offset),
+                tuple([scale * stride for stride in strides]),
+                upper.counts + lower.counts,
+                tuple(map(tuple.__add__, upper.digits, lower.digits)),
+            )
+    return Digits(low, (scale,), ((high - low) // scale + 1,), tuple([(form,) for form in forms]))
+
+
+def is_bounded(form: Linear) -> bool:
+    low, high = form_bounds(form)
+    return low > -inf and high < inf
+
+
+def tells_apart(forms: Sequence[Linear], ids: Collection[Var]) -> bool:
+    """Whether the indices can be equal only where all the `ids` are: each cell then belongs to one of them."""
+    own = forms[0].involving(ids)
+    rests = [form - own for form in forms]
+    if set(own.terms) != set(ids) or any(rest.involving(ids).terms or not is_bounded(rest) for rest in rests):
+        return False
+    found = digits(rests)
+    places = [
+        *zip(found.strides, found.counts),
+        *((abs(k), bounds(id)[1] + 1) for id, k in own.terms.items()),
+    ]
+    reach = 0
+    for stride, count in sorted(places):
+        if stride <= reach:
+            return False
+        reach += stride * (count - 1)
+    return True
