@@ -1,0 +1,22 @@
+"""Auto-tuning: search a space of schedules for the fastest kernel that is right."""
+
+from importlib import import_module
+from typing import Any
+
+# Optuna, scikit-learn and pandas take seconds to load, and the workers and widgets need none of them.
+_HOMES = {
+    "tune": "tuning",
+    "load_tuned": "tuning",
+    "replay": "recordings",
+    "sweep": "sweeps",
+    "Sweep": "sweeps",
+    "Result": "results",
+    "Trial": "trials",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
