@@ -33,6 +33,7 @@ class Function:
     misaligned: frozenset[str] = frozenset()  # global buffers that may not start on a 16-byte boundary
     labels: tuple[tuple[str, Expr], ...] = ()  # the user's names for indices, to name temporaries after
     notes: tuple[str, ...] = ()  # what the passes decided, and why
+    min_blocks: int = 0  # if not 0, the compiler leaves registers for this many blocks on a multiprocessor
 
     def with_body(self, body: Body, *notes: str) -> Function:
         return replace(self, body=body, notes=self.notes + tuple(dict.fromkeys(notes)))

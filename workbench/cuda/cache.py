@@ -1,0 +1,43 @@
+"""Compiler output on disk, by content. Processes may share the folder, and anything in it may be deleted."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+FORMAT_VERSION = 1
+
+
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    root = Path(os.environ.get("WORKBENCH_CACHE") or user_cache_path("kernel-workbench", appauthor=False))
+    return root / f"compiled-v{FORMAT_VERSION}"
+
+
+def load(key: str, names: Iterable[str]) -> dict[str, bytes] | None:
+    """The files of an entry, or None if it is missing or damaged. The archive's checksums show damage."""
+    try:
+        with zipfile.ZipFile(cache_folder() / f"{key}.zip") as archive:
+            return {name: archive.read(f"{key}/{name}") for name in names}
+    except Exception:  # zipfile raises errors of many kinds, depending on which byte is wrong
+        return None
+
+
+def save(key: str, files: Mapping[str, bytes]) -> None:
+    """Others see the whole entry or none of it. If the folder cannot be written, nothing is kept."""
+    folder = cache_folder()
+    draft = folder / f"{key}.{uuid4().hex}.draft"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                for name, content in files.items():
+                    archive.writestr(f"{key}/{name}", content)
+            draft.replace(folder / f"{key}.zip")
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,185 @@
+"""Whole expressions as C++, with the lines that have to come before them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from workbench import ir
+from workbench.cuda.names import Names
+from workbench.cuda.operations import Operations
+from workbench.cuda.syntax import CHOICE, OR, Code, call
+from workbench.errors import KernelError
+from workbench.targets import WARP
+
+INDENT = "    "
+# A longer operand gets a name. That keeps lines readable, and text linear in a deep or much shared tree.
+LONGEST_OPERAND = 100
+_SHALLOW = 24  # expressions up to this depth are printed by recursion
+
+
+def missing_pass(function: ir.Function, found: object, name: str) -> KernelError:
+    shown = str(found).splitlines()[0][:80]
+    reason = f"`{shown}` has no CUDA form until the pass {name} replaces it"
+    return KernelError("print CUDA for", repr(function.name), reason, f"keep {name} among the passes")
+
+
+def static_threads(function: ir.Function) -> int | None:
+    """The threads in a block, or None if that depends on a symbolic size."""
+    known = [extent.value for extent in function.block if isinstance(extent, ir.Const)]
+    return math.prod(known) if len(known) == len(function.block) else None
+
+
+class ExpressionPrinter:
+    """Holds a kernel's lines so far, and what is in scope at their end."""
+
+    def __init__(self, function: ir.Function, checked_tensors: list[str]) -> None:
+        self.function = function
+        self.operations = Operations(function.index_bits)
+        self.names = Names()
+        self.lines: list[str] = []
+        self.indent = INDENT
+        self.in_scope: dict[ir.Var | ir.Buffer, str] = {}
+        self.gpu_ids: dict[str, str] = {}  # a signed variable for each axis
+        self.used_axes: set[str] = set()
+        self.fault_flag = ""
+        self.uses_fault_flag = False
+        self._checked_tensors = checked_tensors
+        self._known: dict[ir.Expr, Code] = {}  # what the current statement has evaluated
+
+    def emit(self, line: str) -> None:
+        self.lines.append(self.indent + line)
+
+    def declare(self, item: ir.Var | ir.Buffer) -> str:
+        name = self.in_scope[item] = self.names.declare(item.name)
+        return name
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        """What stands between a pair of braces."""
+        outer = self.indent, self.in_scope, self._known
+        opened_at = self.names.open_block()
+        self.indent, self.in_scope, self._known = self.indent + INDENT, {**self.in_scope}, {**self._known}
+        yield
+        self.indent, self.in_scope, self._known = outer
+        self.names.close_block(opened_at)
+
+    def start_statement(self) -> None:
+        self._known = {}  # the previous statement may have changed memory
+
+    def value(self, root: ir.Expr) -> Code:
+        if root in self._known:
+            return self._known[root]
+        if root.depth > _SHALLOW:
+            for node in self._always_evaluated(root)[:-1]:
+                self.operand(node)
+        return self._spell(root)
+
+    def operand(self, node: ir.Expr) -> Code:
+        code = self._known.get(node)
+        if code is None:
+            code = self._spell(node)
+            if len(code.text) > LONGEST_OPERAND:
+                code = self.temporary(code, node.dtype)
+            self._known[node] = code
+        return code
+
+    def temporary(self, code: Code, dtype: ir.DType, name: str = "part") -> Code:
+        name = self.names.declare(name)
+        self.emit(f"const {self.operations.c_type(dtype)} {name} = {code.text};")
+        return Code(name)
+
+    def element(self, node: ir.Element) -> Code:
+        name = self._name(node.buffer)
+        if not node.indices and node.buffer.scope is ir.Scope.LOCAL:
+            return Code(name)
+        return Code(f"{name}[{self.value(node.offset).text}]")
+
+    def _always_evaluated(self, root: ir.Expr) -> list[ir.Expr]:
+        """Operands first, leaving out whatever stands inside a Select."""
+        return ir.postorder(root, lambda node: not isinstance(node, ir.Select) and node not in self._known)
+
+    def _spell(self, node: ir.Expr) -> Code:
+        if isinstance(node, ir.Apply):
+            return self.operations.apply(node, [self.operand(arg) for arg in node.args])
+        if isinstance(node, ir.Const):
+            return self.operations.constant(node.value, node.dtype)
+        match node:
+            case ir.Var(role=ir.Role.GPU):
+                self.used_axes.add(node.name)
+                return Code(self.gpu_ids[node.name])
+            case ir.Var():
+                return Code(self._name(node))
+            case ir.Element():
+                return self.element(node)
+            case ir.Cast():
+                return self.operations.convert(self.operand(node.value), node.value.dtype, node.dtype)
+            case ir.Select():
+                return self._select(node)
+            case ir.Checked():
+                return self._checked(node)
+            case ir.Shuffle():
+                return self._shuffle(node)
+        needed = "replace_calls" if isinstance(node, ir.Call) else "lower_all_reduce"
+        raise missing_pass(self.function, node, needed)
+
+    def _name(self, item: ir.Var | ir.Buffer) -> str:
+        if item not in self.in_scope:
+            raise KernelError(
+                "print CUDA for",
+                repr(self.function.name),
+                f"{item.name!r} is used where nothing declares it",
+                "make it a parameter, or put the use inside its For, or after its Let or Allocate",
+            )
+        return self.in_scope[item]
+
+    def _select(self, node: ir.Select) -> Code:
+        for part in self._always_evaluated(node.condition):
+            condition = self.operand(part)
+        outer_lines = self.lines
+        branches = []
+        for branch in (node.then, node.otherwise):
+            self.lines = []
+            with self.block():
+                branches.append((self.value(branch), self.lines))
+        self.lines = outer_lines
+        (then, then_lines), (otherwise, otherwise_lines) = branches
+        if not then_lines and not otherwise_lines:
+            either, both = then.is_int or otherwise.is_int, then.is_int and otherwise.is_int
+            text = f"{condition.within(OR)} ? {then.within(OR)} : {otherwise.text}"
+            return Code(text, CHOICE, either if node.dtype.itemsize < 4 else both)
+        # A branch's temporaries may read memory, so they stay inside it.
+        chosen = self.names.declare("chosen")
+        self.emit(f"{self.operations.c_type(node.dtype)} {chosen};")
+        for opening, (code, lines) in zip((f"if ({condition.text}) {{", "} else {"), branches):
+            self.emit(opening)
+            self.lines += lines
+            self.emit(f"{INDENT}{chosen} = {code.text};")
+        self.emit("}")
+        return Code(chosen)
+
+    def _checked(self, node: ir.Checked) -> Code:
+        if node.tensor not in self._checked_tensors:
+            self._checked_tensors.append(node.tensor)
+        self.uses_fault_flag = True
+        number = self._checked_tensors.index(node.tensor) + 1
+        helper = "checked_from_end" if node.wraps and node.value.dtype.kind == "i" else "checked"
+        extent = self.operations.exactly(self.operand(node.extent), ir.INDEX)
+        arguments = self.operand(node.value), extent, Code(self.fault_flag), Code(str(number))
+        return self.operations.helper(helper, *arguments)
+
+    def _shuffle(self, node: ir.Shuffle) -> Code:
+        threads, dtype = static_threads(self.function), node.dtype
+        if threads is None or (threads > WARP and threads % WARP):
+            mask = self.operations.helper("warp_lanes")
+        else:
+            mask = Code(hex(2 ** min(threads, WARP) - 1))
+        value = self.operand(node.value)
+        if dtype.computed_as is not dtype:
+            value = self.operations.convert(value, dtype, ir.FLOAT32)
+        elif dtype.itemsize > 4:
+            value = self.operations.exactly(value, dtype)
+        is_int = dtype.computed_as.itemsize < 4
+        moved = call("__shfl_xor_sync", mask, value, self.operand(node.distance), is_int=is_int)
+        return self.operations.convert(moved, dtype.computed_as, dtype)

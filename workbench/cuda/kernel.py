@@ -1,0 +1,221 @@
+"""One function as one CUDA kernel: its signature, its shared memory and its statements."""
+
+from __future__ import annotations
+
+import math
+
+from workbench import ir
+from workbench.cuda.expressions import INDENT, ExpressionPrinter, missing_pass, static_threads
+from workbench.cuda.ptx import load_matrix_name
+from workbench.cuda.syntax import SUM, Code
+from workbench.errors import KernelError
+from workbench.targets import GPU_AXES, WIDEST_ACCESS
+
+MAX_STATIC_SHARED_BYTES = 48 * 1024
+_LINE_WIDTH = 110
+_ASSIGNING = ("+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>")
+_VECTORS = {(ir.FLOAT32, 8): "float2", (ir.FLOAT32, 16): "float4", (ir.FLOAT64, 16): "double2"}
+_RAW_VECTORS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+
+
+class KernelPrinter(ExpressionPrinter):
+    """Prints on construction. `lines` is the kernel, and `positions` says where each statement is in it."""
+
+    def __init__(self, function: ir.Function, entry: str, checked_tensors: list[str]) -> None:
+        super().__init__(function, checked_tensors)
+        self.positions: dict[ir.Stmt, int] = {}
+        self.dynamic_shared_bytes = 0
+        self._shared_lines: dict[ir.Buffer, int] = {}
+        self._written = ir.written_buffers(function.body)
+        self._aligned = _accessed_widely(function.body)
+
+        parameters = [self._parameter(parameter) for parameter in function.params]
+        self.fault_flag = self.names.declare("fault")
+        self.gpu_ids = {axis: self.names.declare(axis[0] + axis[-1]) for axis in GPU_AXES}
+        self._shared_memory()
+        self._body(function.body)
+
+        if self.uses_fault_flag:
+            parameters.append(f"int* {self.fault_flag}")
+        opening = [*self._signature(entry, parameters), *self._signed_ids()]
+        self.lines = [*opening, *self.lines, "}"]
+        self.positions = {statement: len(opening) + line for statement, line in self.positions.items()}
+
+    def _parameter(self, parameter: ir.Buffer | ir.Var) -> str:
+        c_type, name = self.operations.c_type(parameter.dtype), self.declare(parameter)
+        if isinstance(parameter, ir.Var):
+            return f"{c_type} {name}"
+        return f"{'' if parameter in self._written else 'const '}{c_type}* __restrict__ {name}"
+
+    def _signature(self, entry: str, parameters: list[str]) -> list[str]:
+        threads = static_threads(self.function)
+        bounds = str(self.function.target.max_threads if threads is None else max(threads, 1))
+        if self.function.min_blocks:
+            bounds += f", {self.function.min_blocks}"
+        declaration = f"{entry}({', '.join(parameters)}) {{"
+        if len(declaration) > _LINE_WIDTH:
+            declaration = f"{entry}(" + f",\n{' ' * len(entry)} ".join(parameters) + ") {"
+        return [f'extern "C" __global__ void __launch_bounds__({bounds})', *declaration.split("\n")]
+
+    def _signed_ids(self) -> list[str]:
+        """CUDA's own ids are unsigned and 32 bits wide, so `threadIdx.x - 1` would wrap."""
+        ids = [f"{name} = {axis}" for axis, name in self.gpu_ids.items() if axis in self.used_axes]
+        return [f"{INDENT}const {self.operations.c_type(ir.INDEX)} {', '.join(ids)};"] if ids else []
+
+    def _shared_memory(self) -> None:
+        buffers = ir.allocations(self.function.body, ir.Scope.SHARED)
+        sizes = [
+            -(-self._cells(each) * each.dtype.itemsize // WIDEST_ACCESS) * WIDEST_ACCESS for each in buffers
+        ]
+        is_dynamic = sum(sizes) > MAX_STATIC_SHARED_BYTES
+        if is_dynamic:
+            pool = self.names.declare("shared_memory")
+            self.emit(f"extern __shared__ __align__(16) unsigned char {pool}[];  // {sum(sizes)} bytes")
+        for buffer, size in zip(buffers, sizes):
+            c_type, name = self.operations.c_type(buffer.dtype), self.declare(buffer)
+            if is_dynamic:
+                start = f"{pool} + {self.dynamic_shared_bytes}" if self.dynamic_shared_bytes else pool
+                self.emit(f"{c_type}* const {name} = reinterpret_cast<{c_type}*>({start});")
+                self.dynamic_shared_bytes += size
+            else:
+                self.emit(f"__shared__ __align__(16) {c_type} {name}[{self._cells(buffer)}];")
+            self._shared_lines[buffer] = len(self.lines) - 1
+
+    def _cells(self, buffer: ir.Buffer) -> int:
+        if buffer.static_shape is None:
+            raise KernelError(
+                "print CUDA for",
+                repr(self.function.name),
+                f"the {buffer.scope} buffer {buffer.name!r} has a symbolic size",
+                "keep localize_buffers among the passes, or stage it inside a loop of constant extent",
+            )
+        return max(math.prod(buffer.static_shape), 1)  # C++ has no empty arrays
+
+    def _body(self, body: ir.Body) -> None:
+        uninitialized = None  # a scalar that the last line declared
+        for statement in body:
+            self.start_statement()
+            if isinstance(statement, ir.Store):
+                self._store(statement, uninitialized)
+            else:
+                self._statement(statement)
+            is_scalar = isinstance(statement, ir.Allocate) and not statement.buffer.shape
+            uninitialized = statement.buffer if is_scalar else None  # type: ignore[attr-defined]
+
+    def _nested(self, body: ir.Body) -> None:
+        with self.block():
+            self._body(body)
+
+    def _line(self, statement: ir.Stmt, text: str) -> None:
+        self.positions.setdefault(statement, len(self.lines))
+        self.emit(text)
+
+    def _statement(self, statement: ir.Stmt) -> None:
+        match statement:
+            case ir.Let(var, value):
+                text = self.value(value.astype(var.dtype)).text
+                self._line(
+                    statement, f"const {self.operations.c_type(var.dtype)} {self.declare(var)} = {text};"
+                )
+            case ir.For(var=ir.Var(role=ir.Role.GPU), body=body) | ir.Cooperative(body=body):
+                self.positions.setdefault(statement, len(self.lines))
+                self._body(body)
+            case ir.For():
+                self._loop(statement)
+            case ir.If():
+                self._branch(statement)
+            case ir.Allocate():
+                self._allocate(statement)
+            case ir.Barrier():
+                self._line(statement, "__syncthreads();")
+            case ir.Invoke():
+                raise missing_pass(self.function, statement, "replace_calls")
+            case ir.AllReduce():
+                raise missing_pass(self.function, statement, "lower_all_reduce")
+            case _:
+                self._line(statement, f"{self._instruction(statement).text};")
+
+    def _store(self, store: ir.Store, uninitialized: ir.Buffer | None) -> None:
+        buffer, value, lines_before = (
+            store.target.buffer,
+            store.value.astype(store.target.dtype),
+            len(self.lines),
+        )
+        target, code = self.element(store.target).text, self.value(value)
+        is_first_value = buffer is uninitialized and buffer.scope is ir.Scope.LOCAL
+        if is_first_value and len(self.lines) == lines_before and buffer not in value.buffers:
+            declaration = self.lines.pop().strip().removesuffix(";")
+            self._line(store, f"{declaration} = {code.text};")
+        elif code.symbol in _ASSIGNING and isinstance(value, ir.Apply) and value.args[0] is store.target:
+            self._line(store, f"{target} {code.symbol}= {self.operand(value.args[1]).text};")
+        else:
+            self._line(store, f"{target} = {code.text};")
+
+    def _loop(self, loop: ir.For) -> None:
+        start, stop = self.value(loop.start), self.value(loop.stop)
+        if loop.stop.buffers:  # the body may change what it reads
+            stop = self.temporary(stop, ir.INDEX, f"{loop.var.name}_stop")
+        if loop.kind is not ir.LoopKind.SERIAL:
+            self.emit("#pragma unroll")
+        outer, c_type = self.indent, self.operations.c_type(loop.var.dtype)
+        with self.block():
+            name = self.declare(loop.var)
+            self.positions.setdefault(loop, len(self.lines))
+            self.lines.append(
+                f"{outer}for ({c_type} {name} = {start.text}; {name} < {stop.within(SUM)}; ++{name}) {{"
+            )
+            self._body(loop.body)
+        self.emit("}")
+
+    def _branch(self, branch: ir.If) -> None:
+        self._line(branch, f"if ({self.value(branch.condition).text}) {{")
+        self._nested(branch.then)
+        if branch.otherwise:
+            self.emit("} else {")
+            self._nested(branch.otherwise)
+        self.emit("}")
+
+    def _allocate(self, allocate: ir.Allocate) -> None:
+        buffer = allocate.buffer
+        if buffer.scope is ir.Scope.SHARED:
+            self.positions.setdefault(allocate, self._shared_lines[buffer])
+            return
+        alignment = "__align__(16) " if buffer in self._aligned else ""
+        extent = f"[{self._cells(buffer)}]" if buffer.shape else ""
+        self._line(
+            allocate, f"{alignment}{self.operations.c_type(buffer.dtype)} {self.declare(buffer)}{extent};"
+        )
+
+    def _instruction(self, statement: ir.Stmt) -> Code:
+        helper = self.operations.helper
+        addresses = [Code(f"&{self.element(element).text}") for element in _operands(statement)]
+        match statement:
+            case ir.Copy(target, _, lanes, asynchronous):
+                size = lanes * target.dtype.itemsize
+                if asynchronous:
+                    return helper("copy_async", *addresses, template=size)
+                if lanes == 1:
+                    return Code(" = ".join(address.text[1:] for address in addresses))
+                vector = _VECTORS.get((target.dtype, size)) or _RAW_VECTORS[size]
+                return helper("copy_as", *addresses, template=vector)
+            case ir.CommitCopies():
+                return helper("commit_copies")
+            case ir.WaitCopies(pending):
+                return helper("wait_copies", template=pending)
+            case ir.LoadMatrix(count=count, transposed=transposed):
+                return helper(load_matrix_name(count, transposed), *addresses)
+            case ir.MatrixMultiply(a=a):
+                return helper(f"mma_{a.dtype}", *addresses)
+        reason = f"{type(statement).__name__} is not a statement that has a CUDA form"
+        raise KernelError("print CUDA for", repr(self.function.name), reason, "replace it in a pass")
+
+
+def _operands(statement: ir.Stmt) -> list[ir.Element]:
+    """The first elements of what a wide copy or a tensor-core instruction touches."""
+    if not isinstance(statement, ir.Copy | ir.LoadMatrix | ir.MatrixMultiply):
+        return []
+    return [part for part in ir.expressions(statement) if isinstance(part, ir.Element)]
+
+
+def _accessed_widely(body: ir.Body) -> set[ir.Buffer]:
+    return {element.buffer for statement in ir.walk(body) for element in _operands(statement)}

@@ -1,0 +1,140 @@
+"""Constants, casts and operators in C++, each with NumPy's meaning and no undefined behaviour."""
+
+from __future__ import annotations
+
+import math
+
+from workbench import arith, ir
+from workbench.cuda.helpers import HELPERS
+from workbench.cuda.syntax import C_TYPES, Code, call, cast, float_literal, infix, integer_literal, prefix
+
+_LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+_ZERO = Code("0", is_int=True)
+
+
+class Operations:
+    """Spells one operation at a time for a kernel, and notes the helpers that it calls."""
+
+    def __init__(self, index_bits: int | None) -> None:
+        self.index_dtype = ir.INT32 if index_bits == 32 else ir.INT64
+        self.helpers: set[str] = set()
+
+    def c_type(self, dtype: ir.DType) -> str:
+        name = C_TYPES[self.index_dtype if dtype is ir.INDEX else dtype]
+        if name in HELPERS:
+            self.helpers.add(name)
+        return name
+
+    def helper(self, name: str, *arguments: Code, template: object = None) -> Code:
+        self.helpers.add(name)
+        return call(name if template is None else f"{name}<{template}>", *arguments)
+
+    def exactly(self, code: Code, dtype: ir.DType) -> Code:
+        """With the very type of `dtype`, for where C++ picks an overload or deduces a template's type."""
+        c_type = self.c_type(dtype)
+        return cast(code, c_type) if code.is_int and c_type != "int" else code
+
+    def constant(self, value: float, dtype: ir.DType) -> Code:
+        if dtype is ir.BOOL:
+            return Code("true" if value else "false")
+        if not dtype.is_float:
+            return integer_literal(int(value), dtype)
+        if math.isfinite(value):
+            return self.convert(float_literal(value, dtype), dtype.computed_as, dtype)
+        special = self.helper("not_a_number" if math.isnan(value) else "infinity")
+        return self.convert(prefix("-", special) if value < 0 else special, ir.FLOAT32, dtype)
+
+    def convert(self, code: Code, source: ir.DType, target: ir.DType) -> Code:
+        c_type = self.c_type(target)
+        if self.c_type(source) == c_type:
+            return code
+        if source.computed_as is not source:
+            return self.convert(self.helper(f"from_{source}", code), ir.FLOAT32, target)
+        if target.computed_as is not target:
+            return self.helper(f"double_to_{target}" if source is ir.FLOAT64 else f"to_{target}", code)
+        if target is ir.BOOL:
+            return infix(code, "!=", _ZERO)
+        if source.is_float and target.is_integer:
+            return self.helper("truncate_to", code, template=c_type)
+        return cast(code, c_type)
+
+    def apply(self, node: ir.Apply, operands: list[Code]) -> Code:
+        dtype, operator = node.args[0].dtype, ir.OPERATORS[node.op]
+        if operator.rule == "test":
+            return infix(operands[0], operator.cuda, operands[1])
+        if dtype.is_float:
+            return self._on_floats(operator, dtype, operands)
+        if dtype is ir.BOOL and operator.rule == "bits":
+            return self._on_conditions(node, operands)
+        return self._on_integers(node, operands)
+
+    def _on_floats(self, operator: ir.Operator, dtype: ir.DType, operands: list[Code]) -> Code:
+        name = operator.cuda
+        if not name.isidentifier():
+            return _with_symbol(name, operands)
+        if operator.name in ("floordiv", "mod"):
+            return self.helper(f"float_{name}", *operands)
+        if name in HELPERS:
+            return self.helper(f"double_{name}" if dtype is ir.FLOAT64 else name, *operands)
+        return call(name if dtype is ir.FLOAT64 else f"{name}f", *operands)
+
+    def _on_conditions(self, node: ir.Apply, operands: list[Code]) -> Code:
+        if node.op == "not":
+            return prefix("!", operands[0])
+        if node.op != "xor" and _has_effects(node.args[1]):  # && and || might skip them
+            return _with_symbol(ir.OPERATORS[node.op].cuda, operands, is_int=True)
+        return infix(operands[0], _LOGICAL[node.op], operands[1])
+
+    def _on_integers(self, node: ir.Apply, operands: list[Code]) -> Code:
+        op, dtype, operator = node.op, node.dtype, ir.OPERATORS[node.op]
+        promoted = dtype.itemsize < 4  # C++ computes on these as ints
+        if op == "abs" and dtype.kind != "i":
+            return operands[0]
+        if op in ("min", "max") and promoted:
+            return call(op, *operands, is_int=True)
+        if not _is_plain_in_cpp(node):
+            exact = [self.exactly(operand, dtype) for operand in operands]
+            if op in ("min", "max"):
+                return call(op, *exact)
+            return self.helper(operator.cuda if operator.cuda in HELPERS else f"wrap_{op}", *exact)
+        symbol = "/" if op == "floordiv" else operator.symbol
+        if promoted:
+            result = _with_symbol(symbol, operands, is_int=True)
+            may_leave_range = op in ("add", "sub", "mul", "neg", "not", "lshift")
+            return cast(result, self.c_type(dtype)) if may_leave_range else result
+        if operands[0].is_int and (operands[-1].is_int or op in ("lshift", "rshift")):
+            operands = [self.exactly(operands[0], dtype), *operands[1:]]
+        return _with_symbol(symbol, operands)
+
+
+def _with_symbol(symbol: str, operands: list[Code], is_int: bool = False) -> Code:
+    if len(operands) == 1:
+        return prefix(symbol, operands[0], is_int)
+    return infix(operands[0], symbol, operands[1], is_int)
+
+
+def _has_effects(root: ir.Expr) -> bool:
+    return any(isinstance(node, ir.Checked | ir.Shuffle) for node in ir.postorder(root))
+
+
+def _is_plain_in_cpp(node: ir.Apply) -> bool:
+    """Whether C++'s own operator means the same as NumPy's on these integers."""
+    dtype, first, last = node.dtype, node.args[0], node.args[-1]
+    match node.op:
+        case "add" | "sub" | "mul" | "neg":
+            if dtype is ir.UINT16 and node.op == "mul":
+                return False  # both become ints, and 65535 * 65535 overflows one
+            return dtype is ir.INDEX or dtype.kind == "u" or dtype.itemsize < 4
+        case "floordiv" | "mod" if dtype is ir.INDEX:
+            return _is_positive(last) and arith.is_nonnegative(first)
+        case "floordiv" | "mod":
+            return dtype.kind == "u" and isinstance(last, ir.Const) and last.value > 0
+        case "lshift" | "rshift":
+            width = 32 if dtype is ir.INDEX else 8 * dtype.itemsize
+            count_fits = isinstance(last, ir.Const) and 0 <= last.value < width
+            return count_fits and (node.op == "rshift" or dtype.kind == "u")
+    return node.op in ("and", "or", "xor", "not")
+
+
+def _is_positive(divisor: ir.Expr) -> bool:
+    return divisor.value > 0 if isinstance(divisor, ir.Const) else arith.prove(divisor > 0)

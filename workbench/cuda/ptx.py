@@ -1,0 +1,113 @@
+"""The helpers that need inline PTX. A compiler for the CPU skips them, and has to be given its own."""
+
+from __future__ import annotations
+
+
+def _extreme(name: str, instruction: str, symbol: str) -> str:
+    return f"""\
+// As in NumPy, NaN wins. f{instruction}f would drop it.
+__device__ inline float {name}(float a, float b) {{
+#if __CUDA_ARCH__ >= 800
+    asm("{instruction}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a {symbol} b || a != a ? a : b;
+#endif
+}}"""
+
+
+def _round_to_float16(name: str, source: str, suffix: str, register: str) -> str:
+    return f"""\
+__device__ inline float16 {name}({source} x) {{
+    float16 rounded;
+    asm("cvt.rn.f16.{suffix} %0, %1;" : "=h"(rounded.bits) : "{register}"(x));
+    return rounded;
+}}"""
+
+
+def load_matrix_name(count: int, transposed: bool) -> str:
+    return f"ldmatrix_x{count}" + "_trans" * transposed
+
+
+def _load_matrix(count: int, transposed: bool) -> str:
+    registers = ", ".join(f"%{n}" for n in range(count))
+    outputs = ", ".join(f'"=r"(pairs[{n}])' for n in range(count))
+    shape = f"m8n8.x{count}" + ".trans" * transposed
+    return f"""\
+// Lanes 0 to {8 * count - 1} each point at a row of 8 values. Every lane gets two values of each 8 x 8 matrix.
+__device__ inline void {load_matrix_name(count, transposed)}(void* fragment, const void* row) {{
+    unsigned* pairs = static_cast<unsigned*>(fragment);
+    asm volatile("ldmatrix.sync.aligned.{shape}.shared.b16 {{{registers}}}, [%{count}];"
+                 : {outputs}
+                 : "r"(shared_address(row)) : "memory");
+}}"""
+
+
+def _matrix_multiply(dtype: str, suffix: str) -> str:
+    return f"""\
+// The warp adds a (16 x 16) times b (16 x 8) to c on the tensor cores. Each lane holds a fragment of each.
+__device__ inline void mma_{dtype}(float* c, const {dtype}* a, const {dtype}* b) {{
+    const unsigned* a_pairs = reinterpret_cast<const unsigned*>(a);
+    const unsigned* b_pairs = reinterpret_cast<const unsigned*>(b);
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{suffix}.{suffix}.f32 "
+                 "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a_pairs[0]), "r"(a_pairs[1]), "r"(a_pairs[2]), "r"(a_pairs[3]),
+                   "r"(b_pairs[0]), "r"(b_pairs[1]));
+}}"""
+
+
+# Each one comes after those that it calls.
+PTX_HELPERS = {
+    "float16": "struct float16 { unsigned short bits; };",
+    "bfloat16": "struct bfloat16 { unsigned short bits; };",
+    "from_float16": """\
+__device__ inline float from_float16(float16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}""",
+    "to_float16": _round_to_float16("to_float16", "float", "f32", "f"),
+    "double_to_float16": _round_to_float16("double_to_float16", "double", "f64", "d"),
+    "from_bfloat16": """\
+__device__ inline float from_bfloat16(bfloat16 x) { return __uint_as_float((unsigned)x.bits << 16); }""",
+    "to_bfloat16": """\
+__device__ inline bfloat16 to_bfloat16(float x) {
+    bfloat16 rounded;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+#else
+    const unsigned bits = __float_as_uint(x);
+    rounded.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties go to even
+#endif
+    return rounded;
+}""",
+    "minimum": _extreme("minimum", "min", "<"),
+    "maximum": _extreme("maximum", "max", ">"),
+    "shared_address": """\
+__device__ inline unsigned shared_address(const void* cell) { return __cvta_generic_to_shared(cell); }""",
+    "copy_async": """\
+// Starts a copy from global to shared memory. Only 16-byte copies may go past the L1 cache (.cg).
+template <int bytes> __device__ inline void copy_async(void* to, const void* from) {
+    if (bytes == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                     :: "r"(shared_address(to)), "l"(from) : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                     :: "r"(shared_address(to)), "l"(from), "n"(bytes) : "memory");
+}""",
+    "commit_copies": """\
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }""",
+    "wait_copies": """\
+// Waits until at most the latest `pending` groups of this thread's copies are still in flight.
+template <int pending> __device__ inline void wait_copies() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory");
+}""",
+    **{
+        load_matrix_name(count, transposed): _load_matrix(count, transposed)
+        for count in (1, 2, 4)
+        for transposed in (False, True)
+    },
+    "mma_float16": _matrix_multiply("float16", "f16"),
+    "mma_bfloat16": _matrix_multiply("bfloat16", "bf16"),
+}
