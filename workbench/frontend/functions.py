@@ -1,0 +1,135 @@
+"""Element functions and reductions, with NumPy's meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from workbench.errors import ProgramError
+from workbench.frontend.promotion import Typed, cast, operate, select
+from workbench.frontend.tensors import as_extent
+from workbench.frontend.values import Arithmetic, Value, typed
+from workbench.ir import INT64, REDUCERS, UINT64, ZERO, Expr, Reduce, Var, substitute, variable
+
+_AXIS = "axis "  # starts the owner of a variable that wb.axis made
+_serials = count()
+
+
+def _traced(function: Callable[..., Typed], *args: Any) -> Any:
+    """Index algebra's expressions go in and come out as they are; all else is a traced value."""
+    result = function(*map(typed, args))
+    is_algebra = any(isinstance(arg, Expr) for arg in args) and not any(
+        isinstance(a, Arithmetic) for a in args
+    )
+    return result.expr if is_algebra else Value(result)
+
+
+def _unary(op: str) -> Callable[[Any], Any]:
+    def function(x: Any) -> Any:
+        return _traced(lambda value: operate(op, value), x)
+
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = f"`{op}` of one element."
+    return function
+
+
+abs, floor, ceil, rint = map(_unary, ("abs", "floor", "ceil", "rint"))
+exp, exp2, expm1, log, log2, log1p = map(_unary, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
+sqrt, rsqrt, sin, cos, tan, tanh, erf = map(_unary, ("sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "erf"))
+
+
+def arctan2(y: Any, x: Any) -> Any:
+    """The angle of the point (x, y)."""
+    return _traced(lambda *values: operate("arctan2", *values), y, x)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """The larger of two elements, or NaN if either is."""
+    return _traced(lambda *values: operate("max", *values), a, b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller of two elements, or NaN if either is."""
+    return _traced(lambda *values: operate("min", *values), a, b)
+
+
+def where(condition: Any, then: Any, otherwise: Any) -> Any:
+    """`then if condition else otherwise`. It reads only the branch that it takes, so it expresses padding."""
+    return _traced(select, condition, then, otherwise)
+
+
+def clip(x: Any, low: Any, high: Any) -> Any:
+    """`x`, moved into [low, high]."""
+    return minimum(maximum(x, low), high)
+
+
+def isnan(x: Any) -> Any:
+    return _traced(lambda value: operate("ne", value, value), x)
+
+
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x))."""
+    return 1 / (1 + exp(-x))
+
+
+def axis(extent: Any, name: str = "k") -> Value:
+    """An index to reduce over, from 0 up to `extent`. Its loop gets `name`."""
+    if not isinstance(name, str) or not name:
+        raise ProgramError("name", f"an axis {name!r}", "a name must be text", "write wb.axis(extent, 'k')")
+    return Value(typed(variable(name, 0, as_extent(extent), owner=f"{_AXIS}{next(_serials)}")))
+
+
+def _reduce(reducer: str, element: Any, axes: tuple[Any, ...]) -> Value:
+    given = [each.typed.expr if isinstance(each, Value) else each for each in axes]
+    made = [each for each in given if isinstance(each, Var) and each.owner.startswith(_AXIS)]
+    if not axes or len(set(made)) != len(axes):
+        fix = (
+            f"write k = wb.axis(extent, 'k') and wb.{reducer}(X[i, k], k); two elements go to wb.maximum or +"
+        )
+        raise ProgramError(
+            "reduce with", f"wb.{reducer}", "it needs one or more distinct wb.axis values", fix
+        )
+    value = typed(element)
+    dtype = value.type
+    if reducer in ("sum", "prod"):
+        dtype = dtype if dtype.is_float else UINT64 if dtype.kind == "u" else INT64
+    elif any(each.stop is ZERO for each in made):
+        raise ProgramError("take", f"the {reducer} of nothing", "an axis is empty", "pass a non-empty array")
+
+    # The reduction gets its own copies of the axes, so one axis can serve nested reductions too.
+    own = {each: replace(each, owner=f"{value.expr.nesting}.{place}") for place, each in enumerate(made)}
+    body = substitute(cast(value.expr, dtype.computed_as), own)
+    result = INT64 if REDUCERS[reducer].locates else dtype
+    return Value(Typed(Reduce(reducer, body, tuple(own.values()), result.computed_as), result))
+
+
+def sum(element: Any, *axes: Any) -> Value:
+    """The sum over the axes. Integers add up in 64 bits, and 16-bit floats in float32."""
+    return _reduce("sum", element, axes)
+
+
+def prod(element: Any, *axes: Any) -> Value:
+    """The product over the axes."""
+    return _reduce("prod", element, axes)
+
+
+def max(element: Any, *axes: Any) -> Value:
+    """The largest element over the axes, or NaN if there is one."""
+    return _reduce("max", element, axes)
+
+
+def min(element: Any, *axes: Any) -> Value:
+    """The smallest element over the axes, or NaN if there is one."""
+    return _reduce("min", element, axes)
+
+
+def argmax(element: Any, *axes: Any) -> Value:
+    """Where the first NaN is, or else the first largest element. Several axes count in row-major order."""
+    return _reduce("argmax", element, axes)
+
+
+def argmin(element: Any, *axes: Any) -> Value:
+    """Where the first NaN is, or else the first smallest element. Several axes count in row-major order."""
+    return _reduce("argmin", element, axes)

@@ -1,0 +1,44 @@
+"""Shapes and dtypes that stand for arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from workbench.arith import simplify
+from workbench.errors import ArgumentError
+from workbench.ir import DType, Expr, as_dtype, const
+
+MAX_RANK = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    shape: tuple[Any, ...]  # ints and SymPy expressions
+    dtype: DType
+
+    def __repr__(self) -> str:
+        return f"spec({self.shape}, {self.dtype.name!r})"
+
+    def extents(self) -> tuple[Expr, ...]:
+        if all(isinstance(size, int) for size in self.shape):
+            return tuple(map(const, self.shape))
+        from workbench.ir.formulas import from_sympy
+
+        return tuple(
+            const(size) if isinstance(size, int) else simplify(from_sympy(size)) for size in self.shape
+        )
+
+
+def spec(shape: Any, dtype: Any = "float32") -> Spec:
+    """Stands for an array wherever no data is needed. A dimension may be a `sympy.Symbol`."""
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    for size in sizes:
+        if not (size >= 0 if isinstance(size, Integral) else getattr(size, "free_symbols", None)):
+            reason = f"{size!r} is not a size"
+            raise ArgumentError(
+                "make", f"a spec of shape {shape}", reason, "use whole numbers or SymPy symbols"
+            )
+    return Spec(tuple(int(size) if isinstance(size, Integral) else size for size in sizes), as_dtype(dtype))

@@ -1,0 +1,175 @@
+"""Running a program's Python code once, to record its graph."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import Error, ProgramError
+from workbench.frontend.access import describe
+from workbench.frontend.graph import Computed, Graph
+from workbench.frontend.promotion import Typed, cast
+from workbench.frontend.specs import Spec
+from workbench.frontend.tensors import RECORDING, Recording, Tensor, compute
+from workbench.frontend.values import Value
+from workbench.ir import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Buffer,
+    Cast,
+    Const,
+    DType,
+    Element,
+    Expr,
+    Role,
+    Select,
+    Var,
+    postorder,
+    transform,
+)
+
+MAX_TENSORS = 2_000
+_WEAK_SCALARS: dict[Any, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
+_PACKAGE = Path(__file__).parents[1]
+
+
+def trace(
+    fn: Callable[..., Any], arguments: Mapping[str, Spec | type | DType], constants: Mapping[str, Any]
+) -> Graph:
+    """An argument is a Spec, a Python number's type (a weak scalar), or a DType (a NumPy scalar)."""
+    params = [_parameter(name, kind) for name, kind in arguments.items()]
+    sizes = _sizes([param for param in params if isinstance(param, Buffer)], set(arguments))
+    recording = Recording(
+        {*arguments, *(size.name for size in sizes)}, {p for p in params if isinstance(p, Buffer)}
+    )
+    stand_ins = [
+        Tensor(param)
+        if isinstance(param, Buffer)
+        else Value(Typed(cast(param, param.dtype.computed_as), param.dtype, weak=kind in _WEAK_SCALARS))
+        for param, kind in zip(params, arguments.values())
+    ]
+    name = getattr(fn, "__name__", "kernel")
+    token = RECORDING.set(recording)
+    try:
+        returned = fn(*stand_ins, **constants)
+        outputs = _outputs(name, returned, recording)
+    except Error as error:
+        error.where = error.where or _users_line(error)
+        raise
+    finally:
+        RECORDING.reset(token)
+
+    tensors = _needed(recording.tensors, outputs)
+    if len(tensors) > MAX_TENSORS:
+        reason = f"it has {len(tensors)} tensors, and the limit is {MAX_TENSORS}"
+        raise ProgramError("trace", repr(name), reason, "split it into several programs")
+    scalars = _narrowed_scalars(
+        tensors, [p for p, kind in zip(params, arguments.values()) if kind in (int, float)]
+    )
+    return Graph(
+        name,
+        tuple(scalars.get(param, param) for param in params),
+        sizes,
+        _with_storage_types(tensors, outputs, scalars),
+        outputs,
+        isinstance(returned, tuple | list),
+    )
+
+
+def _parameter(name: str, kind: Spec | type | DType) -> Buffer | Var:
+    if isinstance(kind, Spec):
+        return Buffer(name, kind.dtype, kind.extents())
+    return Var(name, kind if isinstance(kind, DType) else _WEAK_SCALARS[kind], role=Role.SCALAR)
+
+
+def _sizes(inputs: list[Buffer], names: set[str]) -> tuple[Var, ...]:
+    extents = [extent for buffer in inputs for extent in buffer.shape]
+    sizes = tuple(dict.fromkeys(extent for extent in extents if isinstance(extent, Var)))
+    for size in sorted({var for extent in extents for var in extent.variables}, key=str):
+        if size not in sizes or size.name in names:
+            reason = "a parameter has that name" if size in sizes else "no dimension is just that symbol"
+            fix = "give each symbol a name of its own, and one whole dimension to read its value from"
+            raise ProgramError("use", f"the size {size.name!r}", reason, fix)
+    return sizes
+
+
+def _users_line(error: Error) -> str:
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if not path.is_relative_to(_PACKAGE) or path.is_relative_to(_PACKAGE / "kernels"):
+            return describe((frame.filename, frame.lineno or 0))
+    return ""
+
+
+def _outputs(program: str, returned: Any, recording: Recording) -> tuple[Buffer, ...]:
+    """Each result gets a tensor of its own, also a lone element, an input, or one that is returned twice."""
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if not results or not all(isinstance(result, Tensor | Value) for result in results):
+        reason = f"it returned {returned!r}"
+        raise ProgramError(
+            "trace", repr(program), reason, "return a tensor from wb.compute, or a tuple of them"
+        )
+    unclaimed = {tensor.buffer for tensor in recording.tensors}
+    outputs = []
+    for result in results:
+        if isinstance(result, Value):
+            result = compute((), lambda value=result: value, "result")
+        elif result.buffer not in unclaimed:
+            result = compute(result.shape, lambda *i, source=result: source[i], f"{result.name}_copy")
+        unclaimed.discard(result.buffer)
+        outputs.append(result.buffer)
+    return tuple(outputs)
+
+
+def _needed(tensors: list[Computed], outputs: tuple[Buffer, ...]) -> list[Computed]:
+    needed = set(outputs)
+    for tensor in reversed(tensors):
+        if tensor.buffer in needed:
+            needed |= tensor.body.buffers
+    return [tensor for tensor in tensors if tensor.buffer in needed]
+
+
+def _narrowed_scalars(tensors: list[Computed], weak: list[Any]) -> dict[Any, Var]:
+    """A Python number that is only ever used as one type is passed as that type."""
+    uses: dict[Expr, set[DType]] = {var: set() for var in weak}
+    for tensor in tensors if weak else ():
+        uses.get(tensor.body, set()).add(tensor.body.dtype)
+        for node in postorder(tensor.body):
+            for operand in uses.keys() & node.operands:
+                exact = isinstance(node, Cast) and node.dtype.kind in ("f", operand.dtype.kind)
+                uses[operand].add(node.dtype if exact else operand.dtype)
+    return {var: replace(var, dtype=uses[var].pop()) for var in weak if len(uses[var]) == 1}
+
+
+def _with_storage_types(
+    tensors: list[Computed], outputs: tuple[Buffer, ...], scalars: dict[Any, Var]
+) -> tuple[Computed, ...]:
+    """16-bit floats are rounded at outputs only, so other tensors hold float32 unless 16 bits lose nothing."""
+    widened: dict[Buffer, Buffer] = {}
+
+    def retype(node: Expr) -> Expr:
+        if isinstance(node, Element) and node.buffer in widened:
+            return Element(widened[node.buffer], node.indices)
+        return scalars.get(node, node)
+
+    stored = []
+    for tensor in tensors:
+        body, buffer = transform(tensor.body, retype) if widened or scalars else tensor.body, tensor.buffer
+        if buffer not in outputs and not _is_exactly(body, buffer.dtype):
+            widened[buffer] = replace(buffer, dtype=body.dtype)
+            buffer = widened[buffer]
+        stored.append(Computed(buffer, tensor.axes, cast(body, buffer.dtype)))
+    return tuple(stored)
+
+
+def _is_exactly(value: Expr, dtype: DType) -> bool:
+    match value:
+        case Cast(inner) if inner.dtype is dtype:
+            return True
+        case Select(_, then, otherwise) if value.dtype is not dtype:
+            return _is_exactly(then, dtype) and _is_exactly(otherwise, dtype)
+    return value.dtype is dtype or (isinstance(value, Const) and value.value == 0)
