@@ -1,0 +1,4 @@
+"""The simulator: results, checks, counters and predicted times, with no GPU."""
+
+from workbench.sim.faults import Fault, Report, Thread
+from workbench.sim.running import check, run, simulate

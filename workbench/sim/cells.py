@@ -1,0 +1,68 @@
+"""The contents of a buffer, for all its owners at once."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from workbench.sim.lanes import Mask, Value, of_active
+
+
+def inside(offset: Value, size: int) -> bool:
+    """Whether every lane's offset, active or not, is in [0, size)."""
+    if not offset.ndim:
+        return bool(0 <= offset < size)
+    return bool(offset.view(np.uint64).max() < max(size, 0))  # a negative one reads as huge
+
+
+class Cells:
+    """An array over (cell, *owner axes).
+
+    The owner axes are the last few axes of a value: none for global memory, the block for shared memory, and
+    all of them for registers. Each has length 1 until owners come to hold different things.
+    """
+
+    def __init__(self, data: Value, owner_axes: int = 0) -> None:
+        self.size, self.axes = len(data), owner_axes
+        self.data = (data if self.size else np.zeros(1, data.dtype)).reshape((-1,) + (1,) * owner_axes)
+
+    def _split(self, value: Value) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A value's shape, as the part left of the owner axes and the part along them."""
+        cut = max(value.ndim - self.axes, 0)
+        return value.shape[:cut], value.shape[cut:]
+
+    def _flat(self, offset: Value) -> Value:
+        owners = self.data.shape[1:]
+        count = prod(owners)
+        return offset if count == 1 else offset * count + np.arange(count).reshape(owners)
+
+    def load(self, offset: Value) -> Value:
+        """An offset out of range gives some other cell: checking is the caller's job."""
+        outer, owners = self._split(offset)
+        if prod(owners) == 1:
+            return self.data.take(offset.reshape(outer), axis=0, mode="clip")
+        return self.data.take(self._flat(offset), mode="clip")
+
+    def store(self, offset: Value, value: Value, mask: Mask = True) -> None:
+        outer, owners = self._split(np.broadcast(offset, value, mask, self.data[0]))
+        if owners != self.data.shape[1:]:
+            narrow, self.data = self.data, np.empty((len(self.data), *owners), self.data.dtype)
+            self.data[...] = narrow
+        rows, varying = self._split(offset)
+        if prod(varying) == 1:  # all owners write the same cells
+            cells = offset.reshape(rows)
+            if rows != outer:
+                cells = np.broadcast_to(cells, outer)
+            if mask is True:
+                self.data[cells] = value
+                return
+            if prod(self._split(mask)[1]) == 1:
+                chosen = np.broadcast_to(mask.reshape(self._split(mask)[0]), outer)
+                self.data[cells[chosen]] = np.broadcast_to(value, outer + owners)[chosen]
+                return
+            if self.axes > 1 and inside(cells, self.size):  # registers: no two lanes share a cell
+                self.data[cells] = np.where(mask, value, self.data[cells])
+                return
+        places, values = of_active(mask, self._flat(offset), value)
+        self.data.reshape(-1)[places] = values

@@ -1,0 +1,97 @@
+"""Values over many threads at once.
+
+A value is a NumPy array over the axes (..., z, y, x, block), of length 1 along those that it does not depend
+on: `threadIdx.x * 4` has 32 elements however many blocks run. Loops whose iterations run at once, and the
+elements of a wide access, add axes on the left. Blocks come last, so that NumPy's inner loops are long and
+an address that is the same in every block moves whole rows.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from workbench.sim.faults import Thread
+from workbench.sim.launch import Launch
+from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP
+
+Value = Any  # a NumPy array or scalar
+Mask = Any  # which threads are active: True for all, False for none, or a Value of bools
+LAUNCH_AXES = 4
+
+
+def settled(condition: Value) -> Mask:
+    """True or False where all threads agree, so that the common case costs nothing."""
+    active = np.count_nonzero(condition)
+    return condition if 0 < active < condition.size else bool(active)
+
+
+def both(mask: Mask, condition: Value) -> Mask:
+    if mask is False or condition is True:
+        return mask
+    if condition is False or (condition := settled(condition)) is False:
+        return False
+    return condition if mask is True else mask if condition is True else settled(mask & condition)
+
+
+def either(first: Mask, second: Mask) -> Mask:
+    if first is False or second is True or first is second:
+        return second
+    return first if second is False or first is True else settled(first | second)
+
+
+def along(values: Value, axis: int) -> Value:
+    """A 1-D array laid along the axis that has `axis` others to its right."""
+    return values.reshape((-1,) + (1,) * axis)
+
+
+def of_active(mask: Mask, *values: Value) -> list[Value]:
+    """Flat arrays with one entry for each active lane."""
+    shape = np.broadcast(mask, *values).shape
+    whole = [value if value.shape == shape else np.broadcast_to(value, shape) for value in values]
+    if mask is True:
+        return [value.ravel() for value in whole]
+    chosen = np.broadcast_to(mask, shape)
+    return [value[chosen] for value in whole]
+
+
+class Group:
+    """The blocks that run together, by their numbers in the grid."""
+
+    def __init__(self, launch: Launch, blocks: Value) -> None:
+        self.launch, self.blocks = launch, blocks
+        self.shape = (*launch.block[::-1], len(blocks))
+        self.size = prod(self.shape)
+        self.thread_numbers = np.arange(launch.threads).reshape(*self.shape[:3], 1)
+        self.ids: dict[str, Value] = {}
+        for axis, (name, extent) in enumerate(zip(THREAD_AXES, launch.block)):
+            self.ids[name] = along(np.arange(extent), axis + 1) if extent > 1 else np.int64(0)
+        for name, ids in zip(BLOCK_AXES, np.unravel_index(blocks, launch.grid, order="F")):
+            self.ids[name] = ids if (ids != ids[0]).any() else ids[0]
+
+    def thread(self, block: int, thread: int) -> Thread:
+        pairs = (block, self.launch.grid), (thread, self.launch.block)
+        return Thread(*(tuple(map(int, np.unravel_index(n, dims, order="F"))) for n, dims in pairs))
+
+    def first(self, mask: Mask, *values: Value) -> tuple[Any, ...]:
+        """The first active thread, and what each value is there."""
+        blocks, threads, *rest = of_active(mask, self.blocks, self.thread_numbers, *map(np.asarray, values))
+        lane = np.argmin(blocks * self.launch.threads + threads)
+        return self.thread(blocks[lane], threads[lane]), *(value[lane].item() for value in rest)
+
+    def to_warps(self, value: Value, fill: Any = 0) -> Value:
+        """The value over the axes (..., warp, lane, block). Lanes that a last warp lacks hold `fill`."""
+        value = np.asarray(value)
+        outer, blocks = value.shape[:-LAUNCH_AXES], value.shape[-1:] or (1,)
+        shape = (*outer, self.launch.warps * WARP, *blocks)
+        rows = np.empty(shape, value.dtype)
+        rows[..., : self.launch.threads, :].reshape(*outer, *self.shape[:3], *blocks)[...] = value
+        rows[..., self.launch.threads :, :] = fill
+        return rows.reshape(*outer, self.launch.warps, WARP, *blocks)
+
+    def from_warps(self, value: Value) -> Value:
+        outer, blocks = value.shape[:-3], value.shape[-1]
+        rows = value.reshape(*outer, -1, blocks)[..., : self.launch.threads, :]
+        return rows.reshape(*outer, *self.shape[:3], blocks)

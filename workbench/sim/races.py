@@ -1,0 +1,134 @@
+"""Races. Lock step hides them from the results, so they are found from who touched each cell, and when.
+
+Two accesses are ordered if one thread made both, or if they are from one block with a barrier between them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.sim.lanes import Mask, Value, of_active
+from workbench.sim.launch import Launch
+
+_THREAD_BITS = 10
+_MOST_DEFERRED = 256
+
+
+class Stamps:
+    """Packs (block, phase, thread, site) into one integer. The phase is 1 + the barriers passed."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.thread_shift = len(launch.sites).bit_length()
+        self.phase_shift = self.thread_shift + _THREAD_BITS
+        self.block_shift = 62 - launch.blocks.bit_length()
+        # Under this mask the lowest block and thread become the highest.
+        self.mirror = 2**62 - 2**self.block_shift + 2**self.phase_shift - 2**self.thread_shift
+
+    def pack(self, block: Value, phase: Value, thread: Value, site: int) -> Value:
+        return (block << self.block_shift | phase << self.phase_shift | site) | thread << self.thread_shift
+
+    def unpack(self, stamp: int) -> tuple[int, int, int]:
+        """The block, the thread and the site."""
+        thread, site = divmod(stamp % 2**self.phase_shift, 2**self.thread_shift)
+        return stamp >> self.block_shift, thread, site
+
+    def unordered(self, earlier: Value, later: Value) -> Value:
+        change = earlier ^ later
+        same_phase_other_thread = (change >= 2**self.thread_shift) & (change < 2**self.phase_shift)
+        return same_phase_other_thread | (change >= 2**self.block_shift)
+
+
+class Race(NamedTuple):
+    offset: int
+    column: int  # which block of the group, for shared memory
+    earlier: int
+    earlier_writes: bool
+    later: int
+
+
+class History:
+    """For each cell, its last writer and two readers.
+
+    Two are enough: the highest and the lowest block, and within a block's latest phase the highest and the
+    lowest thread. If a write is ordered after both, it is ordered after every read.
+    """
+
+    def __init__(self, size: int, stamps: Stamps) -> None:
+        self.size, self.stamps = size, stamps
+        self.columns = 1
+        self.writers = np.zeros(size, np.int64)
+        self.readers: list[Value] = []
+
+    def _lanes(self, offset: Value, stamp: Value, mask: Mask) -> list[Value]:
+        return of_active(mask, offset, stamp)
+
+    def _race(self, cells: Value, earlier: Value, later: Value, writes: bool, mirror: int = 0) -> Race | None:
+        if not earlier.any():
+            return None
+        racing = (earlier != 0) & self.stamps.unordered(earlier ^ mirror, later)
+        if not racing.any():
+            return None
+        lane = racing.argmax()
+        offset, column = divmod(int(cells[lane]), self.columns)
+        return Race(offset, column, int(earlier[lane]) ^ mirror, writes, int(later[lane]))
+
+    def read(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
+        cells, stamp = self._lanes(offset, stamp, mask)
+        self.readers = self.readers or [np.zeros(len(self.writers), np.int64) for _ in range(2)]
+        np.maximum.at(self.readers[0], cells, stamp)
+        np.maximum.at(self.readers[1], cells, stamp ^ self.stamps.mirror)
+        return self._race(cells, self.writers.take(cells), stamp, True)
+
+    def write(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
+        cells, stamp = self._lanes(offset, stamp, mask)
+        race = self._race(cells, self.writers.take(cells), stamp, True)
+        for readers, mirror in zip(self.readers, (0, self.stamps.mirror)):
+            race = race or self._race(cells, readers.take(cells), stamp, False, mirror)
+        self.writers[cells] = stamp
+        kept = self.writers.take(cells)  # where two lanes wrote one cell, one of them finds the other's stamp
+        return race or (None if (kept == stamp).all() else self._race(cells, kept, stamp, True))
+
+
+class SharedHistory(History):
+    """The same for a shared buffer, where two things save nearly all the work.
+
+    One column stands for all blocks while they act alike. And a read is only recorded once a write of the
+    same phase comes near it, which in a correct kernel is rare.
+    """
+
+    def __init__(self, size: int, stamps: Stamps, blocks: int) -> None:
+        super().__init__(size, stamps)
+        self.blocks = blocks
+        self.deferred: list[tuple[Value, Value, Mask]] = []
+        self.written: tuple[int, int] | None = None  # the span of this phase's writes
+
+    def _lanes(self, offset: Value, stamp: Value, mask: Mask) -> list[Value]:
+        if self.columns == 1 and np.broadcast(offset, stamp, mask).shape[-1] > 1:
+            self.columns = self.blocks
+            self.writers, *self.readers = (np.repeat(a, self.blocks) for a in (self.writers, *self.readers))
+        if self.columns > 1:
+            offset = offset * self.columns + np.arange(self.columns)
+        return of_active(mask, offset, stamp)
+
+    def _near_writes(self, offset: Value) -> bool:
+        return bool(self.written and offset.max() >= self.written[0] and offset.min() <= self.written[1])
+
+    def read(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
+        if len(self.deferred) >= _MOST_DEFERRED or self._near_writes(offset):
+            return super().read(offset, stamp, mask)
+        self.deferred.append((offset, stamp, mask))
+        return None
+
+    def write(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
+        low, high = self.written or (self.size, 0)
+        self.written = min(low, offset.min()), max(high, offset.max())
+        waiting, self.deferred = self.deferred, []
+        for access in waiting:
+            self.read(*access)
+        return super().write(offset, stamp, mask)
+
+    def pass_barrier(self) -> None:
+        """Every block has passed one, so no later access can race with these."""
+        self.deferred, self.written = [], None

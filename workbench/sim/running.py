@@ -1,0 +1,189 @@
+"""Running a kernel's launches, a group of blocks at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.errors import ArgumentError, KernelError
+from workbench.ir import Buffer, Function, Scope, Var
+from workbench.sim.checker import Checker
+from workbench.sim.faults import Listing, Report, counted
+from workbench.sim.lanes import Group, Value
+from workbench.sim.launch import Functions, Launch, prepare, reject_unknown
+from workbench.sim.memory import Memory, element_at, rubbish
+
+MAX_STEPS = 5 * 10**11  # statements run, over all threads
+MAX_THREADS = 2**33
+GROUP_THREADS = 2**15  # enough to hide the cost of calling NumPy
+GROUP_LANES = 2**18  # threads times the iterations run at once: few enough to stay in the CPU's caches
+GROUP_BYTES = 2**26  # for shared memory, registers and named values
+PATIENCE = 2.0  # seconds before progress is shown
+
+CHECKS = (
+    "races",
+    "out-of-bounds and misaligned accesses",
+    "uninitialized reads",
+    "outputs never written",
+    "divergent barriers and shuffles",
+    "index overflow",
+)
+
+
+class Progress:
+    """A bar that appears only once a run has proved slow."""
+
+    def __init__(self, name: str, total: int) -> None:
+        self.name, self.total, self.done = name, total, 0
+        self.due = monotonic() + PATIENCE
+        self.bar: Any = None
+
+    def advance(self, steps: int) -> None:
+        self.done += steps
+        if monotonic() < self.due:
+            return
+        if self.bar is None:
+            from tqdm import tqdm
+
+            layout = "{l_bar}{bar}| {remaining} left"
+            self.bar = tqdm(
+                desc=f"simulating {self.name}",
+                total=self.total,
+                initial=self.done,
+                leave=False,
+                bar_format=layout,
+            )
+        self.bar.update(max(min(self.done, self.total) - self.bar.n, 0))
+        self.due = monotonic() + 0.1
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def run(functions: Functions, values: Mapping[str, Any]) -> None:
+    """Run the launches in order, writing into the arrays in `values`, which go by parameter name.
+
+    It stops on every fault but uninitialized reads and outputs never written, which `check` adds.
+    """
+    _run(prepare(functions, values), values, None)
+
+
+def check(functions: Functions, values: Mapping[str, Any], outputs: Collection[str] = ()) -> Report:
+    """Like `run`, with every check on. The `outputs` hold nothing at first, and must be wholly written."""
+    launches = prepare(functions, values)
+    _run(launches, values, outputs)
+    active = [launch for launch in launches if not launch.is_empty]
+    blocks = sum(launch.blocks for launch in active)
+    threads = sum(launch.blocks * launch.threads for launch in active)
+    return Report(
+        launches[0].function.target.name if launches else "GPU", len(active), blocks, threads, CHECKS
+    )
+
+
+def simulate(function: Functions, /, **values: Any) -> dict[str, Value]:
+    """Run on copies of the arrays given, and return every global buffer by name.
+
+    Buffers that are left out hold nothing at first. A part of one may stay unwritten; all else is checked.
+    """
+    functions = [function] if isinstance(function, Function) else function
+    reject_unknown(functions, list(values))
+    for param in (param for each in functions for param in each.params):
+        if isinstance(param, Buffer) and param.name in values:
+            given = values[param.name]
+            dtype = None if isinstance(given, np.ndarray) else param.dtype.numpy
+            values[param.name] = np.array(given, dtype, order="C")
+    return _run(prepare(functions, values), values, ())
+
+
+def scalars_of(launch: Launch, values: Mapping[str, Any]) -> dict[str, Value]:
+    scalars = {name: np.int64(size) for name, size in launch.sizes.items()}
+    for param in launch.function.params:
+        if isinstance(param, Var) and param.name in values:
+            scalars[param.name] = ir.convert(values[param.name], param.dtype)[()]
+    return scalars
+
+
+def _run(
+    launches: Sequence[Launch], values: Mapping[str, Any], outputs: Collection[str] | None
+) -> dict[str, Value]:
+    if not launches:
+        return {}
+    name = launches[0].function.name
+    steps = sum(launch.blocks * launch.threads * launch.steps for launch in launches)
+    if steps > MAX_STEPS or any(launch.blocks * launch.threads > MAX_THREADS for launch in launches):
+        reason = (
+            f"it runs {steps:.1e} statements, and the limits are {MAX_STEPS:.0e} and {MAX_THREADS:,} threads"
+        )
+        raise KernelError(
+            "simulate", repr(name), reason, "check it at a smaller size, and profile it at this one"
+        )
+    arrays = _arrays(launches, values)
+    written = None
+    if outputs is not None:
+        empty = [name for name in arrays if name in outputs or name not in values]
+        written = {name: np.zeros(arrays[name].size, bool) for name in empty}
+    listing = Listing([launch.function for launch in launches])
+    progress = Progress(name, steps)
+    try:
+        for launch in launches:
+            if not launch.is_empty:
+                _run_launch(
+                    launch, Memory(launch, listing, arrays, written), scalars_of(launch, values), progress
+                )
+    finally:
+        progress.close()
+    for output in outputs or ():
+        if written and output in written and not written[output].all():
+            _never_written(launches, listing, output, written[output].reshape(arrays[output].shape))
+    return arrays
+
+
+def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, Value]:
+    arrays: dict[str, Value] = {}
+    for launch in launches:
+        for buffer in launch.function.params:
+            if not isinstance(buffer, Buffer) or buffer.name in arrays:
+                continue
+            shape, size = launch.shape(buffer), launch.size(buffer)
+            array = (
+                values[buffer.name] if buffer.name in values else rubbish(size, buffer.dtype).reshape(shape)
+            )
+            if array.size != size or array.dtype != buffer.dtype.numpy or not array.flags.c_contiguous:
+                got = f"{'' if array.flags.c_contiguous else 'a strided '}{array.dtype}{list(array.shape)}"
+                reason = f"expected {buffer.dtype}{list(shape)} and got {got}"
+                raise ArgumentError("pass", repr(buffer.name), reason, "pass a contiguous array of that kind")
+            arrays[buffer.name] = array
+    return arrays
+
+
+def _run_launch(launch: Launch, memory: Memory, scalars: Mapping[str, Value], progress: Progress) -> None:
+    named = sum(isinstance(site.statement, ir.Let) for site in launch.sites)
+    thread_bytes = launch.allocated_bytes(Scope.LOCAL) + 8 * (named + 1)
+    block_bytes = thread_bytes * launch.threads + 8 * launch.allocated_bytes(Scope.SHARED)
+    count = max(1, min(GROUP_THREADS // launch.threads, GROUP_BYTES // block_bytes))
+    for first in range(0, launch.blocks, count):
+        group = Group(launch, np.arange(first, min(first + count, launch.blocks)))
+        room = min(GROUP_LANES, 4 * GROUP_BYTES // thread_bytes) // group.size
+        goal = progress.done + group.size * launch.steps
+        Checker(group, scalars, memory, room, progress.advance).run()
+        progress.advance(goal - progress.done)
+    memory.finish()
+
+
+def _never_written(launches: Sequence[Launch], listing: Listing, name: str, written: Value) -> None:
+    element = element_at(written.shape, int(written.argmin()))
+    stores = (
+        site.statement
+        for launch in launches
+        for site in launch.sites
+        if any(touch.writes and touch.element.buffer.name == name for touch in site.touches)
+    )
+    missing = counted(int(written.size - np.count_nonzero(written)), "element")
+    reason = f"{name}{list(element)} is never written: no thread writes {missing} of its {written.size:,}"
+    kernel = launches[0].function.name
+    raise listing.fault("never written", reason, kernel, next(stores, None), buffer=name, element=element)

@@ -1,0 +1,119 @@
+"""Which loops can run many iterations at once, as one more array axis, with the same result.
+
+That needs each thread's iterations to touch different cells. The exception is a fold, `x = x + term`: its
+terms are computed at once, and then added in the loop's own order.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from math import gcd, inf
+
+from workbench import ir
+from workbench.ir import ONE, Buffer, Expr, Role, Scope, Var
+from workbench.sim.launch import Site, Touch
+from workbench.sim.ranges import range_of, range_of_terms
+
+_IN_ORDER = (ir.Barrier, ir.CommitCopies, ir.WaitCopies)
+
+
+@dataclass(frozen=True)
+class Spread:
+    folds: frozenset[Site]  # the stores that fold over this loop
+    cost: int  # lanes that one iteration of one thread needs, if the loops inside are spread too
+
+
+def as_fold(statement: ir.Stmt) -> tuple[str, Expr] | None:
+    """The operator and the term of `x = op(x, term)`."""
+    match statement:
+        case ir.Store(target, ir.Apply("add" | "mul" | "min" | "max" as op, (first, second))):
+            term = second if first is target else first
+            if target in (first, second) and target.buffer not in term.buffers:
+                return op, term
+    return None
+
+
+def spread_of(loop: Site) -> Spread | None:
+    if "spread" not in loop.cache:
+        loop.cache["spread"] = _analyse(loop)
+    spread: Spread | None = loop.cache["spread"]
+    return spread
+
+
+def _analyse(loop: Site) -> Spread | None:
+    sites = list(loop.inside())
+    if any(isinstance(site.statement, _IN_ORDER) for site in sites):
+        return None
+    private = {site.statement.buffer for site in sites if isinstance(site.statement, ir.Allocate)}
+    inner = {site.loop_variable for site in sites}
+    if loop.loop_variable in inner or any(buffer.scope is not Scope.LOCAL for buffer in private):
+        return None
+    uses: dict[Buffer, list[tuple[Site, Touch]]] = defaultdict(list)
+    for site in sites:
+        for touch in site.touches:
+            uses[touch.element.buffer].append((site, touch))
+    folds = set()
+    for buffer, touches in uses.items():
+        if buffer in private or not any(touch.writes for _, touch in touches):
+            continue
+        if not all(_is_plain(atom, site) for site, touch in touches for atom in site.terms(touch.element)):
+            return None
+        if _folds(loop, touches):
+            folds.add(touches[0][0])
+        elif not _disjoint(loop, touches, inner):
+            return None
+    return Spread(frozenset(folds), _cost(loop.bodies[0]))
+
+
+def _is_plain(atom: Expr, site: Site) -> bool:
+    """Whether it is made of nothing but GPU ids, loop variables and parameters."""
+    counters = [loop.loop_variable for loop in site.loops]
+    return not atom.buffers and all(
+        var in counters or (var.role is not Role.TEMPORARY and var not in site.ranges)
+        for var in atom.variables
+    )
+
+
+def _folds(loop: Site, touches: list[tuple[Site, Touch]]) -> bool:
+    site, touch = touches[0]
+    if len(touches) != 2 or touches[1][0] is not site or as_fold(site.statement) is None:
+        return False
+    if any(loop.loop_variable in atom.variables for atom in site.terms(touch.element)):
+        return False
+    # A serial loop in between would change the order of the terms.
+    return all(spread_of(between) for between in site.loops[len(loop.loops) + 1 :])
+
+
+def _disjoint(loop: Site, touches: list[tuple[Site, Touch]], inner: set[Var | None]) -> bool:
+    """Whether every offset is `fixed + stride * counter + rest`, with a rest too small to bridge a stride.
+
+    Multiples of some period may be added too, if the whole loop stays within one period.
+    """
+    counter = loop.loop_variable
+    assert counter is not None
+    first, last = range_of(counter, touches[0][0].ranges)
+    shapes, period, low, high = set(), 0, inf, -inf
+    for site, touch in touches:
+        terms = dict(site.terms(touch.element))
+        stride = abs(step := terms.pop(counter, 0))
+        if not stride or any(counter in atom.variables for atom in terms):
+            return False
+        moving = {atom: n for atom, n in terms.items() if atom is ONE or not inner.isdisjoint(atom.variables)}
+        shapes.add((step, frozenset(terms.items() - moving.items())))
+        rest = {atom: n for atom, n in moving.items() if atom is ONE or abs(n) <= stride * (last - first)}
+        period = gcd(period, *(n for atom, n in moving.items() if atom not in rest))
+        least, most = range_of_terms(rest, site.ranges)
+        low, high = min(low, least), max(high, most + touch.lanes - 1)
+    reach = stride * (last - first) + high - low
+    return len(shapes) == 1 and high - low < stride and (not period or reach < period)
+
+
+def _cost(body: list[Site]) -> int:
+    most = 1
+    for site in body:
+        if site.loop_variable is not None and (spread := spread_of(site)):
+            most = max(most, site.trips * spread.cost)
+        else:
+            most = max(most, *map(_cost, site.bodies), *(touch.lanes for touch in site.touches), 1)
+    return most
