@@ -1,0 +1,4 @@
+"""The Program and Schedule that users hold."""
+
+from workbench.api.program import Program, program
+from workbench.api.schedule import Schedule

@@ -1,0 +1,103 @@
+"""What a program's Python function takes, and what about an argument calls for a new trace."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import ArgumentError, ProgramError
+from workbench.frontend import Spec
+from workbench.ir import DType, as_dtype
+from workbench.runtime.arrays import as_array
+
+Kind = Spec | type | DType  # a tensor, a Python scalar or a NumPy scalar
+_SIMPLE = frozenset((bool, int, str, type(None)))
+
+
+class Parameters:
+    """A function's run-time parameters, and its keyword-only ones, which are compile-time constants."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise ProgramError("trace", repr(function), "it is not a function", "put @wb.program above a def")
+        self.program: str = getattr(function, "__name__", "program")
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        for each in parameters:
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                reason = f"its inputs take their parameters' names, and {each} has none"
+                raise ProgramError("trace", self.program, reason, "list the parameters one by one")
+            if each.name == "out" and each.kind is each.KEYWORD_ONLY:
+                reason = "`out` is how a call says where to put the result"
+                raise ProgramError("trace", self.program, reason, "rename that parameter")
+        self.names = tuple([each.name for each in parameters if each.kind is not each.KEYWORD_ONLY])
+        self.constants = frozenset(self._signature.parameters).difference(self.names)
+        given = {each.name: each.default for each in parameters if each.default is not each.empty}
+        self.defaults = {name: value for name, value in given.items() if name in self.names}
+        self.constant_defaults = {name: value for name, value in given.items() if name in self.constants}
+        self._required = self.constants.difference(given)
+        # A call with this many arguments and no keyword is complete as it stands.
+        self.count = -1 if self._required else len(self.names)
+        self._default_values = tuple(self.defaults.values())
+
+    def split(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A value for each run-time parameter in order, and the constants that the call gives."""
+        missing = len(self.names) - len(args)
+        if 0 <= missing <= len(self.defaults) and self._required <= named.keys() <= self.constants:
+            return (args + self._default_values[-missing:] if missing else args), named
+        try:
+            bound = self.defaults | self._signature.bind(*args, **named).arguments
+        except TypeError as error:
+            raise ArgumentError(
+                "call", self.program, str(error), f"call {self.program}{self._signature}"
+            ) from None
+        constants = {name: value for name, value in named.items() if name in self.constants}
+        return tuple([bound[name] for name in self.names]), constants
+
+
+def kind_of(value: Any, name: str, program: str) -> Kind:
+    """What tracing needs to know of an argument."""
+    if isinstance(value, Spec):
+        return value
+    for scalar in () if isinstance(value, np.generic) else (bool, int, float):
+        if isinstance(value, scalar):
+            return scalar
+    array = value if isinstance(value, np.generic) else as_array(value, name)
+    if array is None:
+        reason = f"argument {name!r} is a {type(value).__name__}, not an array or a number"
+        fix = f"pass one, or make it a compile-time constant by putting it after a *: def {program}(..., *, {name})"
+        raise ArgumentError("call", program, reason, fix)
+    try:
+        dtype = as_dtype(array.dtype)
+    except ArgumentError as error:
+        reason = f"argument {name!r} has {error.culprit}, which kernels do not support"
+        raise ArgumentError("call", program, reason, error.fix) from None
+    return dtype if isinstance(value, np.generic) else Spec(tuple(array.shape), dtype)
+
+
+def constants_key(constants: Mapping[str, Any]) -> Hashable:
+    """Equal only for constants that trace alike. Python calls 1, 1.0 and True equal, and 0.0 and -0.0."""
+    return tuple([(name, _frozen(value, name)) for name, value in constants.items()]) or None
+
+
+def _frozen(value: Any, name: str) -> Hashable:
+    kind = type(value)
+    if kind in _SIMPLE:
+        return kind, value
+    if kind is float:
+        return kind, value.hex()
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, tuple | list | set):
+        return kind, tuple([_frozen(part, name) for part in value])
+    if isinstance(value, dict):
+        return kind, _frozen(list(value.items()), name)
+    if not isinstance(value, Hashable):
+        reason = f"a {kind.__name__} can change after the program is traced"
+        raise ArgumentError(
+            "use", f"{name!r} as a constant", reason, "pass a number, a string or a tuple of them"
+        )
+    return kind, value

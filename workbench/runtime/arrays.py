@@ -1,0 +1,163 @@
+"""NumPy, CuPy and PyTorch arrays behind one set of functions. None of them imports PyTorch."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import ArgumentError
+from workbench.ir import BFLOAT16, DType, as_dtype
+from workbench.runtime.devices import load_cupy
+
+Array = Any  # of NumPy, CuPy or PyTorch
+_DLPACK_CPU = 1
+
+
+def is_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_cupy(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.numpy.name)
+
+
+def as_array(value: Any, name: str) -> Array | None:
+    """The argument as an array of one of the three libraries, with no copy. None if it is not an array."""
+    if type(value) is np.ndarray or is_cupy(value):
+        return value
+    if is_torch(value):
+        if value.layout is not sys.modules["torch"].strided or not (value.is_cpu or value.is_cuda):
+            reason = f"it is a {value.layout} tensor on {value.device}"
+            raise ArgumentError("use", f"argument {name!r}", reason, "pass a dense CPU or CUDA tensor")
+        return value
+    if isinstance(value, np.generic | type):
+        return None
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            fix = f"pass {name}.filled(value), or the mask as an array of its own"
+            raise ArgumentError("use", f"argument {name!r}", "kernels would ignore its mask", fix)
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
+        return np.from_dlpack(value) if on_host else load_cupy().from_dlpack(value)
+    if hasattr(value, "__cuda_array_interface__"):
+        return load_cupy().asarray(value)
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return np.asarray(value)
+    if isinstance(value, list | tuple | range):
+        try:
+            return np.array(value)
+        except (ValueError, TypeError):
+            reason = "it is not a list of numbers, or of equally long lists"
+            raise ArgumentError("use", f"argument {name!r}", reason, "pass a NumPy array") from None
+    return None
+
+
+def device_of(array: Array) -> int | None:
+    """The number of the GPU that holds the array, or None for the host."""
+    if is_cupy(array):
+        return array.data.device_id
+    return array.get_device() if is_torch(array) and array.is_cuda else None
+
+
+def address(array: Array) -> int:
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data
+    return array.data_ptr() if is_torch(array) else array.data.ptr
+
+
+def byte_strides(array: Array) -> tuple[int, ...]:
+    return tuple([step * array.itemsize for step in array.stride()]) if is_torch(array) else array.strides
+
+
+def is_plain(array: Array) -> bool:
+    """Whether a kernel can use the memory as it lies: row-major, without gaps, in the machine's byte order."""
+    if is_torch(array):
+        return array.is_contiguous() and not array.is_neg()
+    return array.flags.c_contiguous and array.dtype.isnative and address(array) % array.itemsize == 0
+
+
+def overlap(first: Array, second: Array, exactly: bool = False) -> bool:
+    """Whether two arrays lie in the same stretch of memory or, `exactly`, share a byte."""
+    if device_of(first) != device_of(second) or not (first.nbytes and second.nbytes):
+        return False
+    return (np.shares_memory if exactly else np.may_share_memory)(_outline(first), _outline(second))
+
+
+def _outline(array: Array) -> np.ndarray:
+    """A NumPy array at the same addresses, for NumPy's overlap tests. They may be a GPU's: never read it."""
+    layout = {
+        "version": 3,
+        "data": (address(array), True),
+        "shape": tuple(array.shape),
+        "strides": byte_strides(array),
+        "typestr": f"|V{array.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    """The values on the host, with no copy if they are there already."""
+    if is_cupy(array):
+        return array.get()
+    if not is_torch(array):
+        return np.asarray(array)
+    torch = sys.modules["torch"]
+    if array.dtype is torch.bfloat16:  # NumPy has no such type of its own, so the bits cross as integers
+        return array.detach().view(torch.int16).numpy(force=True).view(BFLOAT16.numpy)
+    return array.numpy(force=True)
+
+
+def plain_numpy(array: Array) -> np.ndarray:
+    values = to_numpy(array)
+    return values if is_plain(values) else np.array(values, as_dtype(values.dtype).numpy, order="C")
+
+
+def to_cupy(array: Array) -> Array:
+    if is_cupy(array):
+        return array
+    if device_of(array) is None:
+        return load_cupy().asarray(plain_numpy(array))
+    return load_cupy().from_dlpack(array.detach().resolve_neg())
+
+
+def to_torch(array: Array) -> Array:
+    """A tensor on the device that holds the array."""
+    torch = sys.modules["torch"]
+    if is_torch(array):
+        return array
+    if is_cupy(array):  # PyTorch has no negative strides
+        return torch.from_dlpack(array if is_plain(array) else array.copy())
+    values = np.require(plain_numpy(array), requirements="W")
+    if as_dtype(values.dtype) is BFLOAT16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+def like(model: Array, array: Array) -> Array:
+    """The values of `array` in the library of `model`, and on its device."""
+    if is_torch(model):
+        return to_torch(array).to(model.device)
+    if is_cupy(model):
+        with model.device:
+            return to_cupy(array)
+    return to_numpy(array)
+
+
+def assign(destination: Array, values: Array) -> None:
+    if is_torch(destination):
+        destination.copy_(to_torch(values))
+    else:
+        destination[...] = like(destination, values)
+
+
+def mark_changed(tensors: Any) -> None:
+    """Tell autograd that a tensor, or each of a tuple, was overwritten: it may have saved the old values."""
+    sys.modules["torch"].autograd.graph.increment_version(tensors)

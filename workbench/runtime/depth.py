@@ -1,0 +1,43 @@
+"""How long a chain of additions a lowered kernel can make, which bounds the rounding of its sums."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from workbench import ir
+
+_TERMS_OF_A_FRAGMENT = 16
+
+
+def longest_sum(functions: Sequence[ir.Function], sizes: Mapping[str, int]) -> int | None:
+    """All the floating-point additions of one thread of each launch. None if a loop's length is unknown.
+
+    A sum that passes from thread to thread still moves forward through the code, so it cannot be longer.
+    """
+    total = 0
+    pending = [(function.body, 1) for function in functions]
+    while pending:
+        body, runs = pending.pop()
+        for statement in body:
+            if isinstance(statement, ir.For) and statement.var.role is not ir.Role.GPU:
+                start, stop = statement.var.start, statement.var.stop
+                if (
+                    start is None
+                    or stop is None
+                    or any(v.role is not ir.Role.SIZE for v in (stop - start).variables)
+                ):
+                    return None
+                pending.append((statement.body, runs * max(ir.evaluate_size(stop - start, sizes), 0)))
+            else:
+                pending += [(inner, runs) for inner in ir.bodies(statement)]
+                total += runs * _additions(statement)
+    return total
+
+
+def _additions(statement: ir.Stmt) -> int:
+    if isinstance(statement, ir.MatrixMultiply):
+        return _TERMS_OF_A_FRAGMENT
+    nodes = [node for root in ir.expressions(statement) for node in ir.postorder(root)]
+    return sum(
+        isinstance(node, ir.Apply) and node.op in ("add", "sub") and node.dtype.is_float for node in nodes
+    )

@@ -1,0 +1,101 @@
+"""Finding the GPU, and turning what the user wrote as `target` into a Target."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from workbench.errors import ArgumentError, SetupError, suggest
+from workbench.targets import SIMULATED, Target
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+_OR_SIMULATE = 'to simulate instead, pass target="sim" or set CUDA_VISIBLE_DEVICES=""'
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """What the driver says of the first GPU."""
+
+    name: str
+    capability: int  # 90 for sm_90
+    driver_version: int  # 13000 for CUDA 13.0
+    count: int
+
+    @property
+    def cupy_package(self) -> str:
+        return "cupy-cuda13x" if self.driver_version >= 13000 else "cupy-cuda12x"
+
+
+@cache
+def find_gpu() -> Gpu | None:
+    """Ask the driver itself, so that a GPU is noticed even when CuPy is missing. It makes no context."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return None
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return None
+    status = driver.cuInit(0)
+    if status in _NO_GPU:
+        return None
+    if status:
+        fix = f"check nvidia-smi, and start worker processes with spawn, not fork; {_OR_SIMULATE}"
+        raise SetupError("start", "the NVIDIA driver", f"it answers with CUDA error {status}", fix)
+
+    def ask(function: Any, *args: int) -> int:
+        answer = ctypes.c_int()
+        function(ctypes.byref(answer), *args)
+        return answer.value
+
+    count = ask(driver.cuDeviceGetCount)
+    if not count:
+        return None
+    device, name = ask(driver.cuDeviceGet, 0), ctypes.create_string_buffer(256)
+    driver.cuDeviceGetName(name, len(name), device)
+    major = ask(driver.cuDeviceGetAttribute, _CAPABILITY_MAJOR, device)
+    minor = ask(driver.cuDeviceGetAttribute, _CAPABILITY_MINOR, device)
+    return Gpu(name.value.decode(), 10 * major + minor, ask(driver.cuDriverGetVersion), count)
+
+
+def load_cupy() -> Any:
+    """CuPy, or an error that says what is missing."""
+    gpu = find_gpu()
+    if gpu is None:
+        fix = 'use target="sim", or run on a machine with an NVIDIA GPU and its driver'
+        raise SetupError("use", "the GPU", "none was found", fix)
+    try:
+        import cupy
+    except ImportError as error:
+        state = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip()})"
+        fix = f'run `pip install "{gpu.cupy_package}[ctk]"`; {_OR_SIMULATE}'
+        raise SetupError("use", f"the {gpu.name}", f"CuPy, which launches kernels, {state}", fix) from error
+    return cupy
+
+
+@cache
+def device_target(device: int) -> Target:
+    """The limits and speeds of the GPU with this number."""
+    cupy = load_cupy()
+    card = cupy.cuda.Device(device)
+    name = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
+    return Target.from_attributes(name, card.attributes, capability=int(card.compute_capability))
+
+
+def resolve_target(target: Target | str | None = None) -> Target:
+    """None is the GPU if there is one, else the simulator. "cuda" is the current GPU, or an error."""
+    if isinstance(target, Target):
+        return target
+    if target is None:
+        target = "cuda" if find_gpu() else "sim"
+    if isinstance(target, str) and target in SIMULATED:
+        return SIMULATED[target]
+    if isinstance(target, str) and target == "cuda":
+        return device_target(load_cupy().cuda.runtime.getDevice())
+    fix = suggest(target, ["cuda", *SIMULATED])
+    raise ArgumentError("use", f"the target {target!r}", "there is none of that name", fix)

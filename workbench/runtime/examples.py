@@ -1,0 +1,56 @@
+"""Seeded random data for arguments that were given as specs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.frontend.graph import Graph
+from workbench.runtime.devices import load_cupy
+from workbench.runtime.signature import Call, bind, placeholders, shape_of
+
+_SMALL_INTEGERS = 10
+
+
+def example_arguments(graph: Graph, args: Sequence[Any] = (), seed: int = 0) -> list[Any]:
+    """The arguments, with a random NumPy array for each spec. With none, those of the trace stand in."""
+    return list(filled(bind(graph, args or placeholders(graph), needs_data=False), seed).given)
+
+
+def filled(call: Call, seed: int = 0, on_gpu: bool = False) -> Call:
+    """Floats lie in [0, 1), where log and sqrt are defined. Integers that index a tensor stay inside it."""
+    missing = [buffer for buffer in call.graph.inputs if buffer.name not in call.values]
+    if not missing:
+        return call
+    random = (load_cupy() if on_gpu else np).random.default_rng(seed)
+    limits, values = _index_limits(call), dict(call.values)
+    for buffer in missing:
+        shape, dtype = shape_of(buffer, call.sizes), buffer.dtype
+        if dtype.is_float:
+            drawn = random.random(shape, dtype.computed_as.numpy)
+        else:
+            drawn = random.integers(
+                0, max(min(limits.get(buffer, _SMALL_INTEGERS), dtype.highest + 1), 1), shape
+            )
+        values[buffer.name] = drawn.astype(dtype.numpy, copy=False)
+    given = [
+        values[param.name] if param in missing else each for param, each in zip(call.graph.params, call.given)
+    ]
+    return replace(call, given=given, values=values)
+
+
+def _index_limits(call: Call) -> dict[ir.Buffer, int]:
+    """For each buffer that an index is read from, the shortest dimension that it indexes."""
+    limits: dict[ir.Buffer, int] = {}
+    for tensor in reversed(call.graph.tensors):
+        checks = [node for node in ir.postorder(tensor.body) if isinstance(node, ir.Checked)]
+        bounds = [(check.value.buffers, ir.evaluate_size(check.extent, call.sizes)) for check in checks]
+        if tensor.buffer in limits:
+            bounds.append((tensor.body.buffers, limits[tensor.buffer]))
+        for buffers, extent in bounds:
+            limits |= {buffer: min(limits.get(buffer, extent), extent) for buffer in buffers}
+    return limits

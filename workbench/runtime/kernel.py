@@ -1,0 +1,162 @@
+"""A built schedule: something to run, read, check, profile and export."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench import cuda
+from workbench.errors import ArgumentError, SetupError
+from workbench.frontend.graph import Graph
+from workbench.ir import Function
+from workbench.passes import PIPELINE, Step
+from workbench.runtime import launch, simulation
+from workbench.runtime.devices import resolve_target
+from workbench.runtime.examples import filled
+from workbench.runtime.export import export
+from workbench.runtime.history import History
+from workbench.runtime.shortcuts import Shortcuts
+from workbench.runtime.signature import Call, bind, placeholders
+from workbench.runtime.timing import Timing, time_call
+from workbench.runtime.variants import Pass, Variants
+from workbench.schedule import Plan, skeletons
+from workbench.targets import Target
+
+if TYPE_CHECKING:
+    from workbench import sim
+
+
+class Kernel:
+    """A schedule, lowered for one target. It is compiled when it first runs on a GPU.
+
+    Call it as you would the program, on NumPy, CuPy or PyTorch arrays.
+    """
+
+    def __init__(
+        self,
+        schedule: Plan,
+        target: Target | str | None = None,
+        passes: Sequence[Pass] = PIPELINE,
+        index_bits: int | None = None,
+    ) -> None:
+        if index_bits not in (None, 32, 64):
+            reason = f"index_bits is {index_bits!r}"
+            raise ArgumentError(
+                "build", schedule.graph.name, reason, "pass 32 or 64, or None to let the sizes decide"
+            )
+        self.schedule: Any = schedule
+        self.graph: Graph = schedule.graph
+        self.target, self.index_bits = resolve_target(target), index_bits
+        launches = skeletons(schedule, self.target)
+        if index_bits:
+            launches = tuple([replace(skeleton, index_bits=index_bits) for skeleton in launches])
+        self.variants = Variants(self.graph, launches, passes)
+        self._shortcuts = Shortcuts()
+
+    def __repr__(self) -> str:
+        count, device = len(self.functions), self.target.name
+        where = f"a simulated {device}" if self.target.simulated else f"the {device}"
+        return f"<Kernel {self.graph.name}: {count} launch{'es' * (count != 1)} for {where}>"
+
+    def on(self, target: Target | str | None) -> Kernel:
+        """The same schedule, built for another target."""
+        resolved = resolve_target(target)
+        if resolved == self.target:
+            return self
+        return Kernel(self.schedule, resolved, self.variants.passes, self.index_bits)
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        """The final IR of each launch."""
+        return self.variants.aligned.functions
+
+    @property
+    def launches(self) -> tuple[tuple[Step, ...], ...]:
+        """For each launch, its IR after each pass."""
+        return self.variants.steps
+
+    @cached_property
+    def passes(self) -> History:
+        """The program after each pass, with what the pass decided. Index it by position or by name."""
+        return History(self.launches)
+
+    @property
+    def rendered(self) -> cuda.Source:
+        return self.variants.aligned.source
+
+    @property
+    def source(self) -> str:
+        """The CUDA C++, in the variant for arrays that start on a 16-byte boundary."""
+        return self.rendered.text
+
+    def compile(self) -> cuda.Compiled:
+        """Compile with NVRTC, which needs no GPU. Results are cached by their source."""
+        return cuda.compile_source(self.source, self.target.arch)
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        if not named and (result := self._shortcuts.call(args, out)) is not None:
+            return result
+        return self.run(bind(self.graph, args, named, out), self._shortcuts)
+
+    def run(self, call: Call, shortcuts: Shortcuts, constants: Hashable = None) -> Any:
+        """Run a checked call, and teach `shortcuts` to repeat it."""
+        if self.target.simulated:
+            return simulation.run(self.variants, call)
+        result, placed = launch.run(self.variants, call)
+        shortcuts.learn(self.variants, placed, constants)
+        return result
+
+    def simulate(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        """Run on the simulator with every check on, whatever the target."""
+        return simulation.run(self.variants, bind(self.graph, args, named, out), every_check=True)
+
+    def check(self, /, *args: Any, against: Callable[..., Any] | None = None, **named: Any) -> sim.Report:
+        """Simulate with every check on, and compare with the reference or with your own NumPy function.
+
+        It returns a report, or raises a wb.Error. Specs are filled with seeded random values.
+        """
+        return simulation.check(self.variants, filled(self._described(args, named)), against)
+
+    def predict(self, /, *args: Any, **named: Any) -> sim.Profile:
+        """The simulator's counters and predicted time. It never touches a GPU."""
+        return simulation.profile(self.variants, self._described(args, named))
+
+    def profile(self, /, *args: Any, **named: Any) -> sim.Profile:
+        """Counters from the simulator, with the time measured if the target is a real GPU, else predicted."""
+        call = self._described(args, named)
+        if self.target.simulated:
+            return simulation.profile(self.variants, call)
+        timing = time_call(launch.Prepared(self.variants, filled(call, on_gpu=True)))
+        return simulation.profile(self.variants, call, timing.time_ms)
+
+    def trace(self, /, *args: Any, **options: Any) -> sim.Trace:
+        """The memory accesses of one block, in order. The options are those of `sim.trace`."""
+        return simulation.trace(self.variants, self._described(args, {}), **options)
+
+    def prepare(
+        self, /, *args: Any, out: Any = None, allocate: launch.Allocate | None = None
+    ) -> launch.Prepared:
+        """A function of no arguments that only launches: it checks nothing, and never waits for the GPU."""
+        if self.target.simulated:
+            reason = f"it was built for a simulated {self.target.name}"
+            fix = 'build it with target="cuda", or use kernel.profile for a prediction'
+            raise SetupError("launch", f"{self.graph.name} on a GPU", reason, fix)
+        return launch.Prepared(self.variants, filled(self._described(args, {}, out), on_gpu=True), allocate)
+
+    def time(self, /, *args: Any, **options: Any) -> Timing:
+        """Measure on the GPU. The options are those of `time_call`."""
+        return time_call(self.prepare(*args), **options)
+
+    def export(self, folder: str | os.PathLike[str]) -> tuple[Path, Path]:
+        """Write a `.cu` file and a Python launcher that needs CuPy alone, and return their paths."""
+        return export(self.variants, self.target, Path(folder))
+
+    def _described(self, args: Sequence[Any], named: dict[str, Any], out: Any = None) -> Call:
+        """A call that may hold specs. With no arguments, those of the build stand in, and scalars are 1."""
+        return bind(
+            self.graph, args if args or named else placeholders(self.graph), named, out, needs_data=False
+        )

@@ -1,0 +1,43 @@
+"""Sets of loop iterations, and cutting them into tiles that fit the processor's cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from itertools import product
+
+import numpy as np
+
+from workbench.ir import Var
+
+Indices = range | np.ndarray  # increasing
+Domain = dict[Var, Indices]  # their cross product. An array over it has one dimension for each, in order.
+TILE = 2**16
+
+
+def shape(domain: Domain) -> tuple[int, ...]:
+    return tuple([len(indices) for indices in domain.values()])
+
+
+def as_array(indices: Indices) -> np.ndarray:
+    return np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
+
+
+def values_of(var: Var, domain: Domain) -> np.ndarray:
+    """The variable's values, shaped to broadcast over the domain."""
+    return as_array(domain[var]).reshape([-1 if other is var else 1 for other in domain])
+
+
+def tiles(
+    domain: Domain, groups: Collection[Collection[Var]] | None = None, limit: int = TILE
+) -> Iterator[tuple[tuple[slice, ...], Domain]]:
+    """Where each tile lies, and its iterations. No group of variables spans more than `limit` in a tile."""
+    steps = {var: max(len(indices), 1) for var, indices in domain.items()}
+    for group in groups or [domain]:
+        members = [var for var in domain if var in group]
+        while math.prod(steps[var] for var in members) > limit:
+            longest = max(members, key=steps.__getitem__)
+            steps[longest] = (steps[longest] + 1) // 2
+    cuts = ([slice(at, at + step) for at in range(0, len(domain[var]), step)] for var, step in steps.items())
+    for place in product(*cuts):
+        yield place, {var: indices[cut] for (var, indices), cut in zip(domain.items(), place)}

@@ -1,0 +1,96 @@
+"""Running, checking and profiling a kernel on the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench import cuda, sim
+from workbench.errors import KernelError
+from workbench.ir import Function
+from workbench.runtime import arrays
+from workbench.runtime.comparison import expect
+from workbench.runtime.depth import longest_sum
+from workbench.runtime.signature import Call, shape_of
+from workbench.runtime.variants import Variant, Variants
+
+
+def _select(variants: Variants, call: Call) -> Variant:
+    """The variant that a GPU would run if the arrays lay there as they do here."""
+    passed = call.inputs | call.destinations
+    return variants.select(
+        call.sizes, {name: array for name, array in passed.items() if arrays.is_plain(array)}
+    )
+
+
+def _values(call: Call) -> dict[str, Any]:
+    return call.values | call.sizes | {name: arrays.plain_numpy(array) for name, array in call.inputs.items()}
+
+
+def _prepare(variants: Variants, call: Call) -> tuple[tuple[Function, ...], dict[str, Any]]:
+    """Results go to new arrays, so `out` may overlap anything, and is untouched if the kernel fails."""
+    functions, outputs = _select(variants, call).functions, call.graph.outputs
+    results = {each.name: np.zeros(shape_of(each, call.sizes), each.dtype.numpy) for each in outputs}
+    return functions, _values(call) | results
+
+
+def run(variants: Variants, call: Call, every_check: bool = False) -> Any:
+    functions, values = _prepare(variants, call)
+    if every_check:
+        sim.check(functions, values, [output.name for output in call.graph.outputs])
+    else:
+        sim.run(functions, values)
+    return call.deliver(values)
+
+
+def check(variants: Variants, call: Call, against: Callable[..., Any] | None) -> sim.Report:
+    graph = call.graph
+    functions, values = _prepare(variants, call)
+    report = sim.check(functions, values, [output.name for output in graph.outputs])
+    args = [values[param.name] for param in graph.params]
+    expected = expect(graph, args, longest_sum=longest_sum(functions, call.sizes))
+    if against is not None:
+        theirs = [
+            value.copy() if p.name in call.inputs else given
+            for p, value, given in zip(graph.params, args, call.given)
+        ]
+        expected = expected.replaced_by(against(*theirs), getattr(against, "__name__", "your function"))
+    comparison = expected.compare([values[output.name] for output in graph.outputs])
+    if not comparison.ok:
+        fix = (
+            "compare the program with your function"
+            if against
+            else "read kernel.passes for the step that went wrong"
+        )
+        raise KernelError("verify", graph.name, comparison.message, fix)
+    return replace(report, comparison=comparison.message)
+
+
+def _steering_values(variants: Variants, call: Call) -> dict[str, Any]:
+    """The values for a profile. A GPU's array is fetched only if addresses or branches may depend on it."""
+    unneeded = {
+        name for name, array in call.inputs.items() if arrays.device_of(array) is not None
+    } - variants.steering
+    return _values(replace(call, values={name: v for name, v in call.values.items() if name not in unneeded}))
+
+
+def profile(variants: Variants, call: Call, measured_ms: float | None = None) -> sim.Profile:
+    variant, values = _select(variants, call), _steering_values(variants, call)
+    if measured_ms is None:
+        return sim.profile(variant.functions, values, graph=call.graph)
+    compiled = cuda.compile_source(variant.source.text, variant.functions[0].target.arch)
+    return sim.profile(
+        variant.functions,
+        values,
+        graph=call.graph,
+        registers=compiled.registers,
+        spill_bytes=compiled.spill_bytes,
+        measured_ms=measured_ms,
+    )
+
+
+def trace(variants: Variants, call: Call, **options: Any) -> sim.Trace:
+    return sim.trace(_select(variants, call).functions, _steering_values(variants, call), **options)

@@ -1,0 +1,168 @@
+"""Measuring time on the GPU, with CUDA events."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from workbench import cuda
+from workbench.runtime.devices import device_target, load_cupy
+
+Name = TypeVar("Name", bound=Hashable)
+_FLUSHED_CACHES = 3  # L2 does not evict strictly by age, so reading its own size would leave some lines
+_LONGEST_HOLD_NS = 5_000_000
+_BATCH = 5
+
+# It empties L2 by reading: writing would leave dirty lines, and the timed kernel would pay to write them back.
+# It then keeps the GPU busy until the host has queued the timed work, so that no launch overhead is timed.
+_PRELUDE = r"""
+__device__ inline long long nanoseconds() {
+    long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+extern "C" __global__ void flush_and_hold(uint4* zeros, long long count, long long hold_ns) {
+    const long long start = nanoseconds();
+    unsigned seen = 0;
+    for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+        const uint4 line = zeros[i];
+        seen |= line.x | line.y | line.z | line.w;
+    }
+    if (seen) zeros[0].x = seen;  // never, but the compiler must keep the loads
+    if (blockIdx.x == 0 && threadIdx.x == 0) {
+        while (nanoseconds() - start < hold_ns) {}
+    }
+}
+"""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Timing:
+    """Measured times of one callable."""
+
+    samples: tuple[float, ...]  # milliseconds
+    cold: bool  # whether L2 was emptied before each run
+    device: str
+    stopped_early: bool = False  # it was slower than the bound
+
+    @property
+    def time_ms(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def runs(self) -> int:
+        return len(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The typical deviation of a run, as a share of the time. Outliers do not move it."""
+        middle = self.time_ms
+        return (
+            1.4826 * statistics.median(abs(each - middle) for each in self.samples) / middle
+            if middle
+            else 0.0
+        )
+
+    def is_stable(self, precision: float) -> bool:
+        return 1.25 * self.spread / math.sqrt(self.runs) <= precision  # the standard error of a median
+
+    def __repr__(self) -> str:
+        cache_state, early = "cold" if self.cold else "warm", ", stopped early" * self.stopped_early
+        return (
+            f"{self.time_ms:.4g} ms ± {self.spread:.1%}, measured on the {self.device} "
+            f"(median of {self.runs} runs, {cache_state} L2{early})"
+        )
+
+
+@cache
+def _prelude_on(device: int) -> Callable[[bool, int], None]:
+    cupy, target = load_cupy(), device_target(device)
+    module = cupy.cuda.Module()
+    module.load(cuda.compile_source(_PRELUDE, target.arch).cubin)
+    entry, zeros = (
+        module.get_function("flush_and_hold"),
+        cupy.zeros(_FLUSHED_CACHES * target.l2_bytes, np.uint8),
+    )
+    cupy.cuda.get_current_stream().synchronize()
+
+    def prelude(cold: bool, hold_ns: int) -> None:
+        blocks, count = (8 * target.multiprocessors, zeros.nbytes // 16) if cold else (1, 0)
+        entry((blocks, 1, 1), (256, 1, 1), (zeros, np.int64(count), np.int64(hold_ns)))
+
+    return prelude
+
+
+class _Stopwatch:
+    def __init__(self, function: Callable[[], Any], cold: bool) -> None:
+        self._cupy, self._function, self._cold = load_cupy(), function, cold
+        self._device = self._cupy.cuda.runtime.getDevice()
+        self._prelude = _prelude_on(self._device)
+        self._queued: list[tuple[Any, Any]] = []
+        self._samples: list[float] = []
+        self._host_ns: list[int] = []
+        function()  # the first run compiles and loads
+
+    def queue_run(self) -> None:
+        start, stop = self._cupy.cuda.Event(), self._cupy.cuda.Event()
+        hold_ns = 2 * int(statistics.median(self._host_ns[-_BATCH:] or [250_000])) + 20_000
+        self._prelude(self._cold, min(hold_ns, _LONGEST_HOLD_NS))
+        began = time.perf_counter_ns()
+        start.record()
+        self._function()
+        stop.record()
+        self._host_ns.append(time.perf_counter_ns() - began)
+        self._queued.append((start, stop))
+
+    def read(self, bound_ms: float | None) -> Timing:
+        for start, stop in self._queued:
+            stop.synchronize()
+            self._samples.append(self._cupy.cuda.get_elapsed_time(start, stop))
+        self._queued.clear()
+        hopeless = bound_ms is not None and min(self._samples) > bound_ms
+        return Timing(tuple(self._samples), self._cold, device_target(self._device).name, hopeless)
+
+
+def time_interleaved(
+    functions: Mapping[Name, Callable[[], Any]],
+    cold: bool = True,
+    bound_ms: float | None = None,
+    min_runs: int = 5,
+    max_runs: int = 100,
+    budget_ms: float = 100,
+    precision: float = 0.01,
+) -> dict[Name, Timing]:
+    """Time callables that launch on CuPy's current stream. They take turns, so a drifting clock favours none.
+
+    Runs go on until every median is known to within `precision`, or `max_runs` or each one's `budget_ms` is
+    reached. One whose first two runs both take over `bound_ms` stops there.
+    """
+    running = {name: _Stopwatch(function, cold) for name, function in functions.items()}
+    deadline = time.perf_counter() + budget_ms * len(running) / 1000
+    timings: dict[Name, Timing] = {}
+    runs, batch = 0, min_runs if bound_ms is None else 2
+    while running:
+        batch = max(min(batch, max_runs - runs), 1)
+        for _ in range(batch):
+            for stopwatch in running.values():
+                stopwatch.queue_run()
+        runs += batch
+        timings |= {name: stopwatch.read(bound_ms) for name, stopwatch in running.items()}
+        running = {name: stopwatch for name, stopwatch in running.items() if not timings[name].stopped_early}
+        enough = all(timings[name].is_stable(precision) for name in running) or time.perf_counter() > deadline
+        if runs >= max_runs or (runs >= min_runs and enough):
+            break
+        batch = min_runs - runs if runs < min_runs else _BATCH
+    return timings
+
+
+def time_call(function: Callable[[], Any], **options: Any) -> Timing:
+    """Time one callable. The options are those of `time_interleaved`."""
+    return time_interleaved({0: function}, **options)[0]

@@ -1,0 +1,99 @@
+"""The versions of one kernel: for aligned or misaligned arrays, with 32-bit or 64-bit indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from workbench import cuda
+from workbench.errors import ArgumentError
+from workbench.frontend.graph import Graph
+from workbench.ir import Buffer, Checked, Function, Select, loads, postorder
+from workbench.passes import check_limits, for_sizes, lower
+from workbench.runtime.aliasing import in_place_pairs
+from workbench.runtime.arrays import Array, address
+from workbench.targets import WIDEST_ACCESS
+
+Pass = Callable[[Function], Function]
+
+
+@dataclass(eq=False)
+class Variant:
+    """The final IR of each launch, and its CUDA text."""
+
+    functions: tuple[Function, ...]
+    loaded: dict[int, Any] = field(default_factory=dict)  # its entry points on each GPU that has run it
+
+    @cached_property
+    def source(self) -> cuda.Source:
+        return cuda.render(self.functions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variant, (self.functions,)
+
+
+class Variants:
+    """Lowers the aligned variant at once, and any other when a call first needs it."""
+
+    def __init__(self, graph: Graph, skeletons: Sequence[Function], passes: Sequence[Pass]) -> None:
+        self.graph, self.skeletons, self.passes = graph, tuple(skeletons), tuple(passes)
+        self.steps = tuple([lower(skeleton, self.passes) for skeleton in self.skeletons])
+        self.aligned = Variant(tuple([steps[-1].function for steps in self.steps]))
+        self._by_alignment = {frozenset[str](): self.aligned}
+        self._by_width: dict[tuple[Any, ...], Variant] = {}
+
+    @cached_property
+    def workspaces(self) -> tuple[Buffer, ...]:
+        """The global buffers that pass values from one launch to the next."""
+        params = dict.fromkeys(param for function in self.aligned.functions for param in function.params)
+        visible = {buffer.name for buffer in (*self.graph.inputs, *self.graph.outputs)}
+        return tuple([param for param in params if isinstance(param, Buffer) and param.name not in visible])
+
+    @cached_property
+    def in_place(self) -> frozenset[tuple[str, str]]:
+        """The (output, input) names that may be one array. A kernel that can fail leaves its inputs whole."""
+        if any(self.aligned.source.takes_fault_flag):
+            return frozenset()
+        return in_place_pairs(self.graph, self.aligned.functions)
+
+    @cached_property
+    def steering(self) -> frozenset[str]:
+        """The inputs whose values may decide an address or a branch, and so the profile."""
+        found: set[Buffer] = set()
+        for tensor in reversed(self.graph.tensors):
+            deciders = [
+                node.operands[0] for node in postorder(tensor.body) if isinstance(node, Checked | Select)
+            ]
+            deciders += [index for element in loads(tensor.body) for index in element.indices]
+            found.update(*(each.buffers for each in ([tensor.body] if tensor.buffer in found else deciders)))
+        return frozenset([buffer.name for buffer in found])
+
+    def for_alignment(self, misaligned: frozenset[str]) -> Variant:
+        if misaligned not in self._by_alignment:
+            functions = []
+            for skeleton, aligned in zip(self.skeletons, self.aligned.functions):
+                names = misaligned.intersection(param.name for param in skeleton.params)
+                lowered = (
+                    lower(replace(skeleton, misaligned=names), self.passes)[-1].function if names else aligned
+                )
+                functions.append(lowered)
+            self._by_alignment[misaligned] = Variant(tuple(functions))
+        return self._by_alignment[misaligned]
+
+    def select(self, sizes: Mapping[str, int], arrays: Mapping[str, Array]) -> Variant:
+        """The variant that is right for these sizes and addresses. It raises if a launch would be too large."""
+        misaligned = frozenset([name for name, array in arrays.items() if address(array) % WIDEST_ACCESS])
+        variant = self.for_alignment(misaligned)
+        if not self.graph.sizes:
+            return variant
+        functions = []
+        for skeleton, function in zip(self.skeletons, variant.functions):
+            check_limits(function, sizes)
+            functions.append(function if skeleton.index_bits else for_sizes(function, sizes))
+        if any(f.index_bits == 32 for f in functions) and max(sizes.values()) >= 2**31:
+            reason = f"its indices have 32 bits, and a size is {max(sizes.values())}"
+            raise ArgumentError("call", self.graph.name, reason, "build it without index_bits=32")
+        key = (misaligned, *(function.index_bits for function in functions))
+        return self._by_width.setdefault(key, Variant(tuple(functions)))
