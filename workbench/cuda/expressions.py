@@ -19,12 +19,6 @@ LONGEST_OPERAND = 100
 _SHALLOW = 24  # expressions up to this depth are printed by recursion
 
 
-def missing_pass(function: ir.Function, found: object, name: str) -> KernelError:
-    shown = str(found).splitlines()[0][:80]
-    reason = f"`{shown}` has no CUDA form until the pass {name} replaces it"
-    return KernelError("print CUDA for", repr(function.name), reason, f"keep {name} among the passes")
-
-
 def static_threads(function: ir.Function) -> int | None:
     """The threads in a block, or None if that depends on a symbolic size."""
     known = [extent.value for extent in function.block if isinstance(extent, ir.Const)]
@@ -47,6 +41,14 @@ class ExpressionPrinter:
         self.uses_fault_flag = False
         self._checked_tensors = checked_tensors
         self._known: dict[ir.Expr, Code] = {}  # what the current statement has evaluated
+        self._before_branches: dict[ir.Select, list[ir.Expr]] = {}
+
+    def refusal(self, reason: str, fix: str) -> KernelError:
+        return KernelError("print CUDA for", repr(self.function.name), reason, fix)
+
+    def missing_pass(self, found: ir.Expr | ir.Stmt, name: str) -> KernelError:
+        reason = f"`{str(found)[:80]}` has no CUDA form until the pass {name} replaces it"
+        return self.refusal(reason, f"keep {name} among the passes")
 
     def emit(self, line: str) -> None:
         self.lines.append(self.indent + line)
@@ -97,8 +99,23 @@ class ExpressionPrinter:
         return Code(f"{name}[{self.value(node.offset).text}]")
 
     def _always_evaluated(self, root: ir.Expr) -> list[ir.Expr]:
-        """Operands first, leaving out whatever stands inside a Select."""
-        return ir.postorder(root, lambda node: not isinstance(node, ir.Select) and node not in self._known)
+        """The nodes that `root` needs whichever way its Selects go, operands first."""
+        found = []
+        for node in ir.postorder(root, lambda node: not isinstance(node, ir.Select)):
+            if isinstance(node, ir.Select):
+                found += self._before_branching(node)
+            found.append(node)
+        return found
+
+    def _before_branching(self, node: ir.Select) -> list[ir.Expr]:
+        """The condition, and what both branches need: printed in each, that would double at every level."""
+        if node not in self._before_branches:
+            in_otherwise = set(self._always_evaluated(node.otherwise))
+            in_both = [part for part in self._always_evaluated(node.then) if part in in_otherwise]
+            self._before_branches[node] = list(
+                dict.fromkeys(self._always_evaluated(node.condition) + in_both)
+            )
+        return self._before_branches[node]
 
     def _spell(self, node: ir.Expr) -> Code:
         if isinstance(node, ir.Apply):
@@ -122,21 +139,18 @@ class ExpressionPrinter:
             case ir.Shuffle():
                 return self._shuffle(node)
         needed = "replace_calls" if isinstance(node, ir.Call) else "lower_all_reduce"
-        raise missing_pass(self.function, node, needed)
+        raise self.missing_pass(node, needed)
 
     def _name(self, item: ir.Var | ir.Buffer) -> str:
         if item not in self.in_scope:
-            raise KernelError(
-                "print CUDA for",
-                repr(self.function.name),
+            raise self.refusal(
                 f"{item.name!r} is used where nothing declares it",
                 "make it a parameter, or put the use inside its For, or after its Let or Allocate",
             )
         return self.in_scope[item]
 
     def _select(self, node: ir.Select) -> Code:
-        for part in self._always_evaluated(node.condition):
-            condition = self.operand(part)
+        condition = self.operand(node.condition)
         outer_lines = self.lines
         branches = []
         for branch in (node.then, node.otherwise):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 
 from workbench import ir
-from workbench.cuda.expressions import INDENT, ExpressionPrinter, missing_pass, static_threads
+from workbench.cuda.expressions import INDENT, ExpressionPrinter, static_threads
 from workbench.cuda.ptx import load_matrix_name
 from workbench.cuda.syntax import SUM, Code
-from workbench.errors import KernelError
 from workbench.targets import GPU_AXES, WIDEST_ACCESS
 
 MAX_STATIC_SHARED_BYTES = 48 * 1024
@@ -83,9 +82,7 @@ class KernelPrinter(ExpressionPrinter):
 
     def _cells(self, buffer: ir.Buffer) -> int:
         if buffer.static_shape is None:
-            raise KernelError(
-                "print CUDA for",
-                repr(self.function.name),
+            raise self.refusal(
                 f"the {buffer.scope} buffer {buffer.name!r} has a symbolic size",
                 "keep localize_buffers among the passes, or stage it inside a loop of constant extent",
             )
@@ -129,9 +126,9 @@ class KernelPrinter(ExpressionPrinter):
             case ir.Barrier():
                 self._line(statement, "__syncthreads();")
             case ir.Invoke():
-                raise missing_pass(self.function, statement, "replace_calls")
+                raise self.missing_pass(statement, "replace_calls")
             case ir.AllReduce():
-                raise missing_pass(self.function, statement, "lower_all_reduce")
+                raise self.missing_pass(statement, "lower_all_reduce")
             case _:
                 self._line(statement, f"{self._instruction(statement).text};")
 
@@ -192,6 +189,9 @@ class KernelPrinter(ExpressionPrinter):
         match statement:
             case ir.Copy(target, _, lanes, asynchronous):
                 size = lanes * target.dtype.itemsize
+                if size not in ((4, 8, 16) if asynchronous else (1, *_RAW_VECTORS)):
+                    reason = f"no instruction copies {size} bytes, as `{statement}` would"
+                    raise self.refusal(reason, "copy 4, 8 or 16 bytes at a time")
                 if asynchronous:
                     return helper("copy_async", *addresses, template=size)
                 if lanes == 1:
@@ -207,7 +207,7 @@ class KernelPrinter(ExpressionPrinter):
             case ir.MatrixMultiply(a=a):
                 return helper(f"mma_{a.dtype}", *addresses)
         reason = f"{type(statement).__name__} is not a statement that has a CUDA form"
-        raise KernelError("print CUDA for", repr(self.function.name), reason, "replace it in a pass")
+        raise self.refusal(reason, "replace it in a pass")
 
 
 def _operands(statement: ir.Stmt) -> list[ir.Element]:
