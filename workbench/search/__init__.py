@@ -10,6 +10,7 @@ _HOMES = {
     "replay": "recordings",
     "sweep": "sweeps",
     "Sweep": "sweeps",
+    "Findings": "results",
     "Result": "results",
     "Trial": "trials",
 }

@@ -1,0 +1,179 @@
+"""Plots of a search. They are made without pyplot, so no figure stays open."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from workbench.errors import ArgumentError, suggest
+from workbench.search.catalog import Catalog
+from workbench.search.spaces import Label
+from workbench.search.trials import Trial
+
+if TYPE_CHECKING:
+    from workbench.search.results import Clock, Findings
+
+# From Okabe and Ito's palette, which colour-blind people can tell apart.
+BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#777777"
+MAX_LABELLED_CELLS = 100
+
+
+class Plot(Figure):
+    """A figure that shows as a cell's value even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def new_plot(title: str, x_label: str, y_label: str) -> tuple[Plot, Axes]:
+    figure = Plot(figsize=(6.4, 3.8), dpi=90, layout="constrained")
+    axes = figure.add_subplot()
+    axes.set(title=plain(title), xlabel=plain(x_label), ylabel=plain(y_label))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def plain(text: object) -> str:
+    """Matplotlib would read what stands between dollar signs as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def time_label(clock: Clock) -> str:
+    return f"time in ms\n({clock})"
+
+
+def readable_ticks(axis: Any, times: Sequence[float]) -> None:
+    """Plain numbers on a logarithmic axis, and enough of them when it spans less than a decade."""
+    span = max(times) / min(times) if len(times) else 1
+    axis.set_major_locator(LogLocator(subs=(1,) if span > 300 else (1, 2, 5)) if span > 6 else MaxNLocator(6))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def history(
+    name: str, trials: Sequence[Trial], clock: Clock, baseline: Trial | None = None, total: int = 0
+) -> Plot:
+    figure, axes = new_plot(f"Tuning {name}", "trial", time_label(clock))
+    numbers, times = np.arange(1, len(trials) + 1), np.array([trial.cost for trial in trials])
+    valid = np.isfinite(times)
+    shown = list(times[valid])
+    axes.plot(numbers[valid], shown, "o", color=BLUE, markersize=4, label="a trial")
+    axes.step(numbers, np.minimum.accumulate(times), where="post", color=ORANGE, label="best so far")
+    if baseline and baseline.ok:
+        axes.axhline(baseline.cost, color=GREY, linestyle="--", linewidth=1, label="default schedule")
+        shown.append(baseline.cost)
+    if not valid.all():
+        top = np.full((~valid).sum(), 0.98)
+        axes.plot(numbers[~valid], top, "x", color=RED, transform=axes.get_xaxis_transform(), label="failed")
+    if shown:
+        axes.set(yscale="log", ylim=(min(shown) / 1.08, max(shown) * 1.15))
+        readable_ticks(axes.yaxis, shown)
+    axes.set_xlim(0.5, max(total, len(trials), 1) + 0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def importances(findings: Findings) -> dict[str, float]:
+    """Each knob's share in explaining log(time), largest first, by a forest of regression trees."""
+    from sklearn.ensemble import ExtraTreesRegressor
+
+    trials, catalog = _valid_trials(findings, "the importance of knobs", 2), Catalog()
+    for name in findings.knobs:
+        catalog.learn(name, _values(trials, name))
+    forest = ExtraTreesRegressor(64, random_state=0)
+    forest.fit(catalog.encode([trial.labels for trial in trials]), np.log([trial.cost for trial in trials]))
+    return dict(sorted(zip(findings.knobs, forest.feature_importances_.tolist()), key=lambda pair: -pair[1]))
+
+
+def importance(findings: Findings) -> Plot:
+    shares = importances(findings)
+    label = f"share of the variation in time among the trials\n({findings.clock})"
+    figure, axes = new_plot(f"Which knobs matter to {findings.name}", label, "")
+    bars = axes.barh(
+        range(len(shares)), list(shares.values()), color=BLUE, tick_label=list(map(plain, shares))
+    )
+    axes.bar_label(bars, fmt="{:.0%}", padding=3)
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    axes.invert_yaxis()
+    return figure
+
+
+def heatmap(findings: Findings, x: str | None, y: str | None) -> Plot:
+    trials = _valid_trials(findings, "a heat map", 1)
+    for name in (x, y):
+        if name is not None and name not in findings.knobs:
+            raise ArgumentError(
+                "plot", f"knob {name!r}", "the search has none such", suggest(name, findings.knobs)
+            )
+    if len(findings.knobs) < 2 or (x == y and x is not None):
+        raise ArgumentError("plot", "a heat map", "it needs two different knobs", "use result.plot()")
+    if x is None or y is None:
+        others = (name for name in importances(findings) if name not in (x, y))
+        x, y = x or next(others), y or next(others)
+    columns, rows = _values(trials, x), _values(trials, y)
+    best = np.full((len(rows), len(columns)), np.nan)
+    for trial in trials:
+        if x in trial.labels and y in trial.labels:
+            cell = rows.index(trial.labels[y]), columns.index(trial.labels[x])
+            best[cell] = np.fmin(best[cell], trial.cost)
+    times = best[~np.isnan(best)].tolist()
+    if not times:
+        raise ArgumentError(
+            "plot", "a heat map", f"no valid trial has both {x!r} and {y!r}", "pick other knobs"
+        )
+
+    figure, axes = new_plot(f"Best time of {findings.name} (blank: no valid trial)", x, y)
+    scale = LogNorm(min(times), max(times) * 1.001)
+    image = axes.imshow(best, cmap="viridis_r", norm=scale, origin="lower", aspect="auto")
+    axes.set_xticks(range(len(columns)), list(map(plain, columns)), rotation=90 * (len(columns) > 12))
+    axes.set_yticks(range(len(rows)), list(map(plain, rows)))
+    readable_ticks(figure.colorbar(image, label=plain(time_label(findings.clock))).ax.yaxis, times)
+    for (row, column), time in np.ndenumerate(best) if best.size <= MAX_LABELLED_CELLS else ():
+        if not np.isnan(time):
+            colour = "black" if scale(time) < 0.5 else "white"
+            axes.text(column, row, f"{time:.3g}", ha="center", va="center", color=colour, fontsize=8)
+    return figure
+
+
+def predictions(findings: Findings) -> Plot:
+    pairs = [(trial.predicted_ms, trial.cost) for trial in findings.trials if trial.ok and trial.predicted_ms]
+    if not findings.measured or not pairs:
+        reason = "this search has no predictions" if findings.measured else f"all times are {findings.clock}"
+        fix = "tune on a GPU, or replay a table that was exported from such a search"
+        raise ArgumentError("plot", "predicted against measured times", reason, fix)
+    predicted, measured = np.array(pairs).T
+    title = f"The cost model on {findings.name}: median error {np.median(abs(predicted / measured - 1)):.0%}"
+    figure, axes = new_plot(title, "predicted time in ms", time_label(findings.clock))
+    ends = [np.min(pairs) / 1.1, np.max(pairs) * 1.1]
+    axes.plot(ends, ends, color=GREY, linestyle="--", linewidth=1, label="a perfect prediction")
+    axes.plot(predicted, measured, "o", color=BLUE, markersize=4, label="a trial")
+    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+    readable_ticks(axes.xaxis, ends)
+    readable_ticks(axes.yaxis, ends)
+    axes.legend(frameon=False)
+    return figure
+
+
+def _valid_trials(findings: Findings, what: str, least: int) -> list[Trial]:
+    trials = [trial for trial in findings.trials if trial.ok]
+    if len(trials) < least:
+        reason = f"it needs {least} valid trials, and the search has {len(trials)}"
+        raise ArgumentError("plot", what, reason, "search with more trials")
+    return trials
+
+
+def _values(trials: Sequence[Trial], knob: str) -> list[Label]:
+    found = {trial.labels[knob] for trial in trials if knob in trial.labels}
+    return sorted(
+        found, key=lambda label: (label, "") if isinstance(label, int | float) else (np.inf, str(label))
+    )

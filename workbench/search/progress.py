@@ -1,0 +1,73 @@
+"""Showing a search as it runs: a bar in a terminal, and a live plot in a notebook."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from workbench.search.trials import Trial
+
+if TYPE_CHECKING:
+    from workbench.search.results import Clock
+
+REDRAW_S = 1.0  # a plot takes a tenth of this to draw
+Show = Callable[[Trial], object]
+
+
+@contextmanager
+def show_progress(
+    wanted: bool, name: str, total: int, clock: Clock, trials: Sequence[Trial], baseline: Trial | None = None
+) -> Iterator[Show | None]:
+    """Gives a function to call after each trial has been added to `trials`."""
+    if not wanted:
+        yield None
+    elif in_notebook():
+        yield from _live_plot(name, total, clock, trials, baseline)
+    else:
+        yield from _bar(name, total, clock, trials)
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _bar(name: str, total: int, clock: Clock, trials: Sequence[Trial]) -> Iterator[Show]:
+    from tqdm import tqdm
+
+    # `disable=None` draws on a terminal only, and keeps logs clean.
+    with tqdm(desc=name, total=total, initial=min(len(trials), total), unit="trial", disable=None) as bar:
+
+        def show(trial: Trial) -> None:
+            if (best := min(each.cost for each in trials)) < math.inf:
+                bar.set_postfix_str(f"best {best:.4g} ms, {clock}", refresh=False)
+            bar.update()
+
+        yield show
+
+
+def _live_plot(
+    name: str, total: int, clock: Clock, trials: Sequence[Trial], baseline: Trial | None
+) -> Iterator[Show]:
+    from IPython.display import display
+
+    handle = display({"text/plain": f"Tuning {name} ..."}, raw=True, display_id=True)
+    drawn = time.monotonic()
+
+    def show(trial: Trial) -> None:
+        nonlocal drawn
+        if time.monotonic() - drawn >= REDRAW_S:
+            from workbench.search import plots
+
+            figure = plots.history(name, trials, clock, baseline, total)
+            handle.update({"image/png": figure._repr_png_()}, raw=True)
+            drawn = time.monotonic()
+
+    try:
+        yield show
+    finally:
+        handle.update({"text/plain": ""}, raw=True)  # the result takes over

@@ -1,0 +1,106 @@
+"""The Gaussian processes behind the default sampler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import sklearn
+from scipy.spatial.distance import cdist
+from scipy.special import ndtr, ndtri
+from scipy.stats import rankdata
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Kernel
+
+Array = np.ndarray[Any, Any]
+
+DECAY = 3.0  # configurations that differ in every knob have a correlation of about exp(-DECAY)
+MAX_POINTS = 150  # a fit takes cubic time, so a long search keeps its best points and a sample of the rest
+
+# What is believed of the cost model before any measurement, as standard deviations of log(measured time).
+OFFSET_ERROR = 1.0  # the same for all configurations
+SLOPE_ERROR = 0.3  # in proportion to log(predicted time)
+LOCAL_ERROR = 0.2  # shared by like configurations
+TIMING_NOISE = 0.02
+
+
+class Likeness(Kernel):
+    """Falls off exponentially with the L1 distance: times have cliffs, which a smooth kernel would blur.
+
+    With a `trend`, the last coordinate is no part of the distance, and the function is linear in it.
+    """
+
+    def __init__(self, scale: float = 1.0, offset: float = 0.0, trend: float = 0.0) -> None:
+        self.scale, self.offset, self.trend = scale, offset, trend
+
+    def __call__(self, X: Array, Y: Array | None = None, eval_gradient: bool = False) -> Array:
+        Y = X if Y is None else Y
+        spatial = slice(-1 if self.trend else None)
+        likeness = self.scale**2 * np.exp(-DECAY * cdist(X[:, spatial], Y[:, spatial], "cityblock"))
+        return (
+            likeness + self.offset**2 + self.trend**2 * np.outer(X[:, -1], Y[:, -1])
+            if self.trend
+            else likeness
+        )
+
+    def diag(self, X: Array) -> Array:
+        return self.scale**2 + self.offset**2 + (self.trend * X[:, -1]) ** 2
+
+    def is_stationary(self) -> bool:
+        return not self.trend
+
+
+def promise(known: Array, times: Array, unknown: Array, rng: np.random.Generator) -> Array:
+    """The expected improvement at each unknown point. Only the times' ranks count, so outliers do no harm."""
+    scores = ndtri((rankdata(times) - 0.5) / len(times))
+    kept = _kept(times, rng)
+    mean, deviation = _regress(Likeness(), 0.1, known[kept], scores[kept], unknown)
+    return expected_improvement(scores.min(), mean, deviation)
+
+
+def correct_predictions(
+    known: Array, times: Array, predicted: Array, unknown: Array, to_correct: Array, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """The mean and deviation of log(time) at the unknown points, from how far off the known ones were."""
+    errors = np.log(times / predicted)
+    usual = np.median(errors[np.isfinite(errors)]) if np.isfinite(errors).any() else 0.0
+    errors = np.clip(errors - usual, -1, 1)  # a failure or a wild miss should not drown the rest
+    centre, kept = np.log(predicted.min()), _kept(times, rng)
+    mean, deviation = _regress(
+        Likeness(max(LOCAL_ERROR, errors.std()), OFFSET_ERROR, SLOPE_ERROR),
+        TIMING_NOISE,
+        np.column_stack([known, np.log(predicted) - centre])[kept],
+        errors[kept],
+        np.column_stack([unknown, np.log(to_correct) - centre]),
+    )
+    return np.log(to_correct) + usual + mean, deviation
+
+
+def expected_improvement(best: float, mean: Array, deviation: Array) -> Array:
+    z = (best - mean) / np.maximum(deviation, 1e-9)
+    return deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+
+
+def chance_of_use(useful: Array, useless: Array, unknown: Array) -> Array:
+    """How likely each unknown point is to be legal and new, by a vote in which near points count most."""
+    votes = [
+        np.exp(-4 * DECAY * cdist(unknown, points, "cityblock")).sum(axis=1) for points in (useful, useless)
+    ]
+    benefit_of_doubt = np.exp(-DECAY)
+    return (votes[0] + benefit_of_doubt) / (votes[0] + votes[1] + benefit_of_doubt)
+
+
+def _regress(
+    kernel: Kernel, noise: float, known: Array, values: Array, unknown: Array
+) -> tuple[Array, Array]:
+    with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
+        process = GaussianProcessRegressor(kernel, alpha=noise**2, optimizer=None).fit(known, values)
+        return process.predict(unknown, return_std=True)
+
+
+def _kept(times: Array, rng: np.random.Generator) -> Array:
+    order = np.argsort(times, kind="stable")
+    if len(order) <= MAX_POINTS:
+        return order
+    best, rest = np.split(order, [MAX_POINTS // 2])
+    return np.concatenate([best, rng.choice(rest, MAX_POINTS - len(best), replace=False)])

@@ -1,0 +1,224 @@
+"""What a search found."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from workbench.errors import KernelError
+from workbench.search import tables
+from workbench.search.frontier import Rejection
+from workbench.search.loop import Ending
+from workbench.search.spaces import describe
+from workbench.search.trials import Trial
+
+if TYPE_CHECKING:
+    import optuna
+    from matplotlib.figure import Figure
+
+    from workbench.runtime import Kernel
+
+MARGIN = 0.01  # the default schedule takes the place of a measured winner only if it is this much faster
+ROWS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Where a search's times come from."""
+
+    kind: str  # "measured", "predicted" or "recorded"
+    device: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "measured":
+            return f"measured on the {self.device}, cold L2"
+        return f"predicted for the {self.device}" if self.kind == "predicted" else self.device or "recorded"
+
+
+@dataclass(repr=False, eq=False)
+class Findings:
+    """The trials of a search, as a table, a report and plots. `wb.replay` returns one."""
+
+    name: str
+    trials: tuple[Trial, ...]
+    study: optuna.Study
+    clock: Clock
+    ending: Ending
+    rejections: Sequence[Rejection] = ()
+    baseline: Trial | None = None  # the default schedule, which is a row only if the space holds it
+    finals: Mapping[str, float] = field(default_factory=dict)  # the finalists' second times, by digest
+    checked: str = ""  # how the candidates were verified
+
+    @cached_property
+    def fastest(self) -> Trial | None:
+        """The winning row: the best of the finalists, if there was a final."""
+        valid = [trial for trial in self.trials if trial.ok]
+        return min(
+            [trial for trial in valid if trial.digest in self.finals] or valid, key=self._time, default=None
+        )
+
+    @property
+    def default_won(self) -> bool:
+        """Whether the default schedule beat every row."""
+        if not (self.baseline and self.baseline.ok):
+            return False
+        margin = MARGIN if self.measured else 1e-9
+        return self.fastest is None or self._time(self.baseline) < self._time(self.fastest) * (1 - margin)
+
+    @property
+    def winner(self) -> Trial:
+        if winner := self.baseline if self.default_won else self.fastest:
+            return winner
+        reason = f"{self.ending}, and no trial gave a valid result"
+        raise KernelError("choose", f"the best of {self.name}", reason, "search for longer")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The knobs of the fastest row."""
+        return dict(self.fastest.config) if self.fastest else {}
+
+    @property
+    def time_ms(self) -> float:
+        return self._time(self.winner)
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the default schedule."""
+        return self._time(self.baseline) / self.time_ms if self.baseline and self.baseline.ok else None
+
+    @property
+    def measured(self) -> bool:
+        return self.clock.kind != "predicted" and not self.clock.device.startswith("predicted")
+
+    @property
+    def device(self) -> str:
+        return self.clock.device
+
+    @property
+    def exhausted(self) -> bool:
+        return self.ending is Ending.EXHAUSTED
+
+    @property
+    def stop_reason(self) -> str:
+        return str(self.ending)
+
+    @property
+    def knobs(self) -> list[str]:
+        return list(dict.fromkeys(name for trial in self.trials for name in trial.config))
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """A row for each trial. A knob that a configuration was not asked for is NaN."""
+        trials = self.trials
+        frame = tables.knob_frame([trial.config for trial in trials])
+        frame["time_ms"] = pd.Series([trial.time_ms for trial in trials], dtype=float)
+        frame["status"] = [trial.status for trial in trials]
+        if any(trial.predicted_ms for trial in trials):
+            frame["predicted_ms"] = pd.Series([trial.predicted_ms for trial in trials], dtype=float)
+        if self.finals:
+            frame["final_ms"] = pd.Series([self.finals.get(trial.digest) for trial in trials], dtype=float)
+        frame["time_source"] = str(self.clock)
+        if any(trial.remarks for trial in trials):
+            frame["remarks"] = [trial.remarks for trial in trials]
+        return frame
+
+    @property
+    def rejected(self) -> pd.DataFrame:
+        """The configurations that cost no trial, each with the reason as its status."""
+        frame = tables.knob_frame([rejection.point.config for rejection in self.rejections])
+        return frame.assign(status=[rejection.reason for rejection in self.rejections])
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the table so that `wb.replay` reads it back, and a spreadsheet takes no text for a formula."""
+        tables.write_csv(self.frame, path)
+
+    def plot(self) -> Figure:
+        """Each trial's time, and the best so far."""
+        from workbench.search import plots
+
+        return plots.history(self.name, self.trials, self.clock, self.baseline)
+
+    def plot_importance(self) -> Figure:
+        """How much each knob matters to the time."""
+        from workbench.search import plots
+
+        return plots.importance(self)
+
+    def plot_heatmap(self, x: str | None = None, y: str | None = None) -> Figure:
+        """The best time for each pair of values of two knobs: by default the two that matter most."""
+        from workbench.search import plots
+
+        return plots.heatmap(self, x, y)
+
+    def plot_predictions(self) -> Figure:
+        """The cost model's times against the measured ones."""
+        from workbench.search import plots
+
+        return plots.predictions(self)
+
+    def __repr__(self) -> str:
+        count, failed = len(self.trials), sum(not trial.ok for trial in self.trials)
+        summary = f"{self.name}: {count} trial{'s' * (count != 1)}" + f", {failed} failed" * bool(failed)
+        lines = [f"{summary}; {self.ending}. Times are {self.clock}."]
+        if self.default_won:
+            lines.append(f"Best: the default schedule, {self.time_ms:.4g} ms.")
+        if self.fastest:
+            title = "Fastest in the space" if self.default_won else "Best"
+            lines.append(f"{title}: {describe(self.config)}: {self._time(self.fastest):.4g} ms.")
+        if self.baseline and self.speedup and not self.default_won:
+            lines.append(
+                f"Default schedule: {self._time(self.baseline):.4g} ms; speed-up {self.speedup:.2f}."
+            )
+        elif self.baseline and not self.baseline.ok:
+            lines.append(f"The default schedule failed: {self.baseline.status}")
+        if self.rejections:
+            kinds = Counter("with known code" if each.twin else "illegal" for each in self.rejections)
+            lines.append(
+                f"Skipped at no cost: {', '.join(f'{n} {kind}' for kind, n in sorted(kinds.items()))}."
+            )
+        return "\n".join([*lines, f"Checked: {self.checked}."] if self.checked else lines)
+
+    def _repr_html_(self) -> str:
+        report = "<br>".join(map(html.escape, repr(self).splitlines()))
+        rows = self.frame.sort_values("time_ms", kind="stable").head(ROWS_SHOWN)
+        table = rows[[*self.knobs, "time_ms", "status"]].to_html(
+            float_format="{:.4g}".format, na_rep="", border=0
+        )
+        return f"<div><p>{report}</p>{table}</div>"
+
+    def _time(self, trial: Trial) -> float:
+        return self.finals.get(trial.digest, trial.cost)
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class Result(Findings):
+    """What `wb.tune` returns: its findings, and the best kernel."""
+
+    build: Callable[[Trial], Kernel]
+
+    @cached_property
+    def best(self) -> Kernel:
+        """The kernel of the fastest row, or of the default schedule if that is faster still."""
+        return self.build(self.winner)
+
+
+def require_a_valid_trial(findings: Findings) -> None:
+    """A search that ran its course and found nothing that works is an error. One cut short is not."""
+    trials, rejections = findings.trials, findings.rejections
+    if findings.fastest or findings.ending not in (Ending.BUDGET, Ending.EXHAUSTED, Ending.BARREN):
+        return
+    if trials:
+        reason = f"none of the {len(trials)} candidates is valid; with {describe(trials[0].config)}: "
+        fix = "correct the space or the program, or allow more trials"
+        raise KernelError("tune", findings.name, reason + trials[0].status.rstrip("."), fix)
+    if error := next((each.error for each in rejections if each.error), None):
+        reason = f"none of the {len(rejections)} configurations tried is valid; "
+        reason += f"with {describe(rejections[0].point.config)}, cannot {error.step} {error.culprit}: {error.reason}"
+        raise type(error)("tune", findings.name, reason, error.fix, error.where)

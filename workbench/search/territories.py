@@ -1,0 +1,154 @@
+"""Where configurations come from: the runs of a space, or the rows of a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from workbench.errors import ArgumentError
+from workbench.search.catalog import Catalog, Codes
+from workbench.search.spaces import Knob, Label, Labels, MalformedSpace, Point, Space, following, run_space
+from workbench.search.trials import COLUMNS
+
+Choose = Callable[[Knob], Label]
+Key = frozenset[tuple[str, Label]]
+
+GUESSES = 1500  # far from the leaders, and again as many near them
+
+
+def key_of(labels: Labels) -> Key:
+    return frozenset(labels.items())
+
+
+class Territory(Protocol):
+    catalog: Catalog
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether `run` has given every configuration."""
+
+    def run(self, choose: Choose) -> Point: ...
+
+    def unseen(self, rng: np.random.Generator) -> Choose:
+        """A random way to a configuration that `run` has not given yet."""
+
+    def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
+        """Configurations worth scoring, many of them near the leaders. Some may not exist."""
+
+
+@dataclass
+class _Fork:
+    """A knob, as reached by one series of earlier choices."""
+
+    knob: Knob | None = None
+    branches: dict[Label, _Fork] = field(default_factory=dict)
+    finished: set[Label] = field(default_factory=set)  # the branches that hold nothing unseen
+
+
+class SpaceTerritory:
+    """A space's knobs may depend on earlier ones, so it is a tree that shows itself only by being run."""
+
+    def __init__(self, space: Space, schedule: Any) -> None:
+        self.space, self.schedule = space, schedule
+        self.catalog = Catalog()
+        self.exhausted = False
+        self._root = _Fork()
+
+    def run(self, choose: Choose) -> Point:
+        point = run_space(self.space, self.schedule, choose)
+        fork, path = self._root, []
+        for name, knob in point.knobs.items():
+            if name in COLUMNS:
+                reason = "the table of results has a column of that name"
+                raise MalformedSpace("use", f"knob {name!r}", reason, "give the knob another name")
+            if fork.knob is None:
+                fork.knob = knob
+                self.catalog.learn(name, knob.labels)
+            elif (fork.knob.name, fork.knob.labels) != (name, knob.labels):
+                reason = "the same earlier choices led to another knob, or other choices, before"
+                raise MalformedSpace("use", f"knob {name!r}", reason, "let only knobs steer the space")
+            path.append((fork, knob, point.labels[name]))
+            fork = fork.branches.setdefault(point.labels[name], _Fork())
+        for fork, knob, label in reversed(path):
+            fork.finished.add(label)
+            if len(fork.finished) < len(knob.labels):
+                return point
+        self.exhausted = True
+        return point
+
+    def unseen(self, rng: np.random.Generator) -> Choose:
+        fork = self._root
+
+        def choose(knob: Knob) -> Label:
+            nonlocal fork
+            left = [label for label in knob.labels if label not in fork.finished] or knob.labels
+            label = left[rng.integers(len(left))]
+            fork = fork.branches.get(label, _Fork())
+            return label
+
+        return choose
+
+    def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
+        # Each guess varies a known configuration, so that it names the knobs that such a one is asked for.
+        known = self.catalog.encode(leaders)
+        counts = np.array([len(codes) for codes in self.catalog.codes.values()], int)
+        near = known[np.minimum(rng.geometric(0.4, GUESSES) - 1, len(known) - 1)]
+        far = known[rng.integers(len(known), size=GUESSES)]
+        templates = np.vstack([near, far])
+        asked = templates > 0
+        changes = np.concatenate([rng.choice([1, 2, 3], GUESSES), np.full(GUESSES, len(counts))])
+        order = np.where(asked, rng.random(templates.shape), 2).argsort(axis=1).argsort(axis=1)
+        changed = asked & (order < changes[:, None])
+        rows = np.where(changed, rng.integers(1, counts + 1, templates.shape), templates).astype(np.int32)
+        return rows[list({row.tobytes(): position for position, row in enumerate(rows)}.values())]
+
+
+class TableTerritory:
+    """A list of configurations. Any other combination of their values is illegal."""
+
+    def __init__(self, names: Sequence[str], configs: Sequence[Labels]) -> None:
+        self.configs = configs
+        self.catalog = Catalog()
+        self._knobs: dict[str, Knob] = {}
+        for name in names:
+            labels = tuple(dict.fromkeys(config[name] for config in configs if name in config))
+            self.catalog.learn(name, labels)
+            blank = (_NOT_ASKED,) * any(name not in config for config in configs)
+            self._knobs[name] = Knob(name, labels + blank, (blank or labels)[0])
+        self._codes = self.catalog.encode(configs)
+        self._features = self.catalog.features(self._codes).astype(np.float32)
+        self._positions = {key_of(config): position for position, config in enumerate(configs)}
+        self._unseen = np.ones(len(configs), bool)
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._unseen.any()
+
+    def run(self, choose: Choose) -> Point:
+        chosen = {name: choose(knob) for name, knob in self._knobs.items()}
+        labels = {name: label for name, label in chosen.items() if label != _NOT_ASKED}
+        knobs = {name: self._knobs[name] for name in labels}
+        if (position := self._positions.get(key_of(labels))) is None:
+            return Point(knobs, labels, error=ArgumentError("replay", "it", "the table has no such row"))
+        self._unseen[position] = False
+        return Point(knobs, labels)
+
+    def unseen(self, rng: np.random.Generator) -> Choose:
+        return following(self.configs[rng.choice(np.flatnonzero(self._unseen))])
+
+    def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
+        from scipy.spatial.distance import cdist
+
+        left = np.flatnonzero(self._unseen)
+        if len(left) > 2 * GUESSES:
+            anchors = self.catalog.features(self.catalog.encode(leaders[:3]))
+            distance = cdist(anchors, self._features[left], "cityblock").min(axis=0)
+            near = left[np.argpartition(distance, GUESSES)[:GUESSES]]
+            left = np.union1d(near, rng.choice(left, GUESSES, replace=False))
+        return self._codes[left]
+
+
+_NOT_ASKED = "(not asked)"
