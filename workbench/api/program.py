@@ -30,9 +30,9 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._parameters = Parameters(function)
+        self.parameters = Parameters(function)
         functools.update_wrapper(self, function, updated=())
-        self.function, self.name = function, self._parameters.program
+        self.function, self.name = function, self.parameters.program
         self._graphs: dict[Hashable, Graph] = {}
         self._kernels: dict[Hashable, Kernel] = {}
         self._chosen: dict[str, Kernel] = {}  # by the text of the graph, oldest first
@@ -54,8 +54,8 @@ class Program:
         """Run the default schedule, or the one given to `use`: on the GPU if there is one, else simulated."""
         constants: dict[str, Any] = {}
         key = None
-        if named or len(args) != self._parameters.count:
-            args, constants = self._parameters.split(args, named)
+        if named or len(args) != self.parameters.count:
+            args, constants = self.parameters.split(args, named)
             key = constants_key(constants)
         if (result := self._shortcuts.call(args, out, key)) is not None:
             return result
@@ -66,14 +66,14 @@ class Program:
 
     def bind(self, /, *args: Any, **named: Any) -> tuple[Graph, tuple[Any, ...]]:
         """The traced program for these arguments, and the run-time ones in the order of its parameters."""
-        args, constants = self._parameters.split(args, named)
+        args, constants = self.parameters.split(args, named)
         return self._trace(self._kinds(args), constants), args
 
     def graph(self, /, *args: Any, **named: Any) -> Graph:
         return self.bind(*args, **named)[0]
 
     def reference(self, /, *args: Any, **named: Any) -> Any:
-        """The result in NumPy, with floats in float64. It comes from the definition alone, through no pass."""
+        """The result in NumPy, with floats in float64, from the definition alone and through no pass."""
         graph, args = self.bind(*args, **named)
         results = reference(graph, args)
         return results if graph.returns_tuple else results[0]
@@ -88,10 +88,10 @@ class Program:
 
     def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> Kernel:
         """The kernel that a call with these arguments runs."""
-        return self._kernel(*self._parameters.split(args, named), target)
+        return self._kernel(*self.parameters.split(args, named), target)
 
     def use(self, choice: Any) -> Program:
-        """Run a tuner's result, a kernel or a schedule from now on, for the arguments that it was made for."""
+        """Run a tuner's result, a kernel or a schedule for the arguments that it was made for."""
         kernel = choice.build() if isinstance(choice, Schedule) else getattr(choice, "best", choice)
         if not isinstance(kernel, Kernel):
             fix = "pass the result of wb.tune, a Kernel or a Schedule"
@@ -99,7 +99,7 @@ class Program:
                 "use", f"a {type(choice).__name__} for {self.name}", "it holds no kernel", fix
             )
         names = tuple([param.name for param in kernel.graph.params])
-        if (kernel.graph.name, names) != (self.name, self._parameters.names):
+        if (kernel.graph.name, names) != (self.name, self.parameters.names):
             reason = f"it was made for {kernel.graph.name}({', '.join(names)})"
             raise ArgumentError(
                 "use", f"this kernel for {self.name}", reason, f"tune or schedule {self.name} itself"
@@ -109,26 +109,31 @@ class Program:
         self._kernels, self._shortcuts = {}, Shortcuts()
         return self
 
-    def as_torch_op(self, name: str | None = None, backward: Program | None = None, **constants: Any) -> Any:
+    def as_torch_op(
+        self, name: str, /, *examples: Any, backward: Program | None = None, **constants: Any
+    ) -> Any:
         """Register the program as a PyTorch custom operator, such as "mylib::swiglu", and return that.
 
-        `backward` takes the gradient of each result and then this program's arguments. It returns the gradient
-        of each floating-point tensor argument.
+        Example arguments show which parameters are numbers and how many results there are. Without them, a
+        number needs an annotation or a default, and there is one result. The operator serves every shape.
+
+        `backward` takes the gradient of each floating-point result and then this program's arguments. It
+        returns the gradient of each floating-point tensor among those.
         """
         from workbench.api.torch_op import register
 
-        return register(self, name or f"workbench::{self.name}", backward, constants)
+        return register(self, name, examples, backward, constants)
 
     def _kinds(self, args: Sequence[Any]) -> tuple[Kind, ...]:
-        return tuple([kind_of(value, name, self.name) for name, value in zip(self._parameters.names, args)])
+        return tuple([kind_of(value, name, self.name) for name, value in zip(self.parameters.names, args)])
 
     def _trace(self, kinds: tuple[Kind, ...], constants: Mapping[str, Any]) -> Graph:
-        constants = {**self._parameters.constant_defaults, **constants}
+        constants = {**self.parameters.constant_defaults, **constants}
         key = (kinds, constants_key(constants))
         if (graph := self._graphs.get(key)) is None:
-            graph = trace(self.function, dict(zip(self._parameters.names, kinds)), constants)
+            graph = trace(self.function, dict(zip(self.parameters.names, kinds)), constants)
             graph = remember(
-                self._graphs, key, replace(graph, defaults=tuple(self._parameters.defaults.items()))
+                self._graphs, key, replace(graph, defaults=tuple(self.parameters.defaults.items()))
             )
         return graph
 
@@ -147,7 +152,7 @@ class Program:
     def _chosen_for(
         self, args: Sequence[Any], kinds: tuple[Kind, ...], constants: Mapping[str, Any]
     ) -> Kernel | None:
-        """The latest kernel given to `use` that takes these arguments and computes what this call asks for."""
+        """The latest kernel given to `use` that takes these arguments and computes the same thing."""
         for text, kernel in reversed(self._chosen.items()):
             try:
                 bind(kernel.graph, args, needs_data=False)

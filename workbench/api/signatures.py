@@ -68,7 +68,7 @@ def kind_of(value: Any, name: str, program: str) -> Kind:
     array = value if isinstance(value, np.generic) else as_array(value, name)
     if array is None:
         reason = f"argument {name!r} is a {type(value).__name__}, not an array or a number"
-        fix = f"pass one, or make it a compile-time constant by putting it after a *: def {program}(..., *, {name})"
+        fix = f"pass one, or make it a compile-time constant: def {program}(..., *, {name})"
         raise ArgumentError("call", program, reason, fix)
     try:
         dtype = as_dtype(array.dtype)

@@ -78,7 +78,7 @@ def byte_strides(array: Array) -> tuple[int, ...]:
 
 
 def is_plain(array: Array) -> bool:
-    """Whether a kernel can use the memory as it lies: row-major, without gaps, in the machine's byte order."""
+    """Whether a kernel can use the memory as it lies: row-major, with no gaps, in native byte order."""
     if is_torch(array):
         return array.is_contiguous() and not array.is_neg()
     return array.flags.c_contiguous and array.dtype.isnative and address(array) % array.itemsize == 0

@@ -101,9 +101,9 @@ class Expected:
     def replaced_by(self, results: Any, source: str) -> Expected:
         """Someone else's results in place of the reference. They round too, so the tolerance is wider."""
         several = isinstance(results, tuple) or (isinstance(results, list) and len(self.outputs) > 1)
-        given = results if several else (results,)
-        if results is None or len(given) != len(self.outputs):
-            reason = f"it gives {0 if results is None else len(given)} results, and the program {len(self.outputs)}"
+        given = results if several else () if results is None else (results,)
+        if len(given) != len(self.outputs):
+            reason = f"it gives {len(given)} results, and the program {len(self.outputs)}"
             raise ArgumentError("compare with", source, reason, "return one array for each result")
         outputs = []
         for output, result in zip(self.outputs, given):

@@ -1,7 +1,7 @@
 """The short way to launch a call that is like an earlier one.
 
-A launch takes about 5 microseconds, and checking a call in full takes many times that. So a call is reduced to
-a key that holds all that the checks look at. If that key has passed them before, only overlap is left to test.
+Checking a call in full takes many times as long as a launch. So a call is reduced to a key that holds all
+that the checks look at. If that key has passed them before, only scalars and overlap are left to test.
 """
 
 from __future__ import annotations

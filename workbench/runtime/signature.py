@@ -1,4 +1,4 @@
-"""Checking a call against a traced program. The simulator and the GPU share it, and so raise the same errors."""
+"""Checking a call against a traced program. The simulator and the GPU share this, so their errors agree."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ def spec_of(buffer: Buffer) -> Spec:
 
 
 def scalar_converter(program: str, param: Var) -> Callable[[Any], Any]:
-    """A function from a number to the NumPy scalar that the kernel takes. It refuses one that does not fit."""
+    """A function from a number to the NumPy scalar that the kernel takes. It refuses a misfit."""
     dtype, make = param.dtype, param.dtype.numpy.type
     high = FORMATS[dtype].overflow if dtype.is_float else dtype.highest + 1
     low = -high if dtype.is_float else dtype.lowest - 1

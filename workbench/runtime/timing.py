@@ -20,7 +20,7 @@ _FLUSHED_CACHES = 3  # L2 does not evict strictly by age, so reading its own siz
 _LONGEST_HOLD_NS = 5_000_000
 _BATCH = 5
 
-# It empties L2 by reading: writing would leave dirty lines, and the timed kernel would pay to write them back.
+# It empties L2 by reading: writing would leave dirty lines for the timed kernel to write back.
 # It then keeps the GPU busy until the host has queued the timed work, so that no launch overhead is timed.
 _PRELUDE = r"""
 __device__ inline long long nanoseconds() {

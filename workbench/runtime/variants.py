@@ -83,7 +83,7 @@ class Variants:
         return self._by_alignment[misaligned]
 
     def select(self, sizes: Mapping[str, int], arrays: Mapping[str, Array]) -> Variant:
-        """The variant that is right for these sizes and addresses. It raises if a launch would be too large."""
+        """The right variant for these sizes and addresses. It raises if a launch would be too large."""
         misaligned = frozenset([name for name, array in arrays.items() if address(array) % WIDEST_ACCESS])
         variant = self.for_alignment(misaligned)
         if not self.graph.sizes:

@@ -89,7 +89,7 @@ def rounded(value: Any, inherited: Any, dtype: DType, units: int = 1) -> Any:
 
 
 def _at_corners(function: Callable[..., Any], operands: Sequence[Estimate], value: Any) -> Any:
-    """The error of a function that only rises or only falls in each operand: its extremes lie at the corners."""
+    """The error of a function that is monotonic in each operand, whose extremes lie at the corners."""
     ends = [(x.value,) if x.error is None else (x.value - x.error, x.value + x.error) for x in operands]
     error = combined(np.maximum, [distance(function(*corner), value) for corner in product(*ends)])
     return unbounded_where(np.isinf(combined(np.maximum, [x.error for x in operands])), error)

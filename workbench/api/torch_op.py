@@ -1,0 +1,162 @@
+"""A program as a PyTorch custom operator, which autograd and torch.compile understand."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+
+from workbench import ir
+from workbench.errors import ArgumentError, Error
+from workbench.frontend import Spec
+from workbench.runtime.arrays import torch_dtype
+
+if TYPE_CHECKING:
+    from workbench.api.program import Program
+
+_SCALARS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
+_SYMBOLIC_SCALARS = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
+
+
+def register(
+    program: Program,
+    name: str,
+    examples: Sequence[Any],
+    backward: Program | None,
+    constants: Mapping[str, Any],
+) -> Any:
+    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+        fix = f'use a name such as "mylib::{program.name}"'
+        raise ArgumentError("register", repr(name), "an operator's name is namespace::name", fix)
+    names = program.parameters.names
+    if examples:
+        graph = program.graph(*examples, **constants)
+        types = ["Tensor" if isinstance(p, ir.Buffer) else _SCALARS[p.dtype.kind] for p in graph.params]
+        results = len(graph.outputs)
+    else:
+        types, results = [_declared_type(program, each) for each in names], 1
+    forward = _define(program, name, types, results, constants)
+    if backward is not None:
+        _attach(forward, backward, name, types, constants)
+    return forward
+
+
+def _declared_type(program: Program, name: str) -> str:
+    """A parameter is a tensor unless its annotation or its default says that it is a number."""
+    annotation = inspect.signature(program.function).parameters[name].annotation
+    hints = (
+        getattr(annotation, "__name__", annotation),
+        type(program.parameters.defaults.get(name)).__name__,
+    )
+    return next((hint for hint in hints if hint in _SCALARS.values()), "Tensor")
+
+
+def _define(
+    program: Program, name: str, types: Sequence[str], results: int | None, constants: Mapping[str, Any]
+) -> Any:
+    """The operator. With `results` None it returns a list of any length."""
+
+    def packed(tensors: Sequence[torch.Tensor]) -> Any:
+        if results is not None and len(tensors) != results:
+            reason = (
+                f"it was registered with {results} result{'s' * (results != 1)}, and gives {len(tensors)}"
+            )
+            raise ArgumentError("call", name, reason, "pass example arguments to as_torch_op")
+        return list(tensors) if results is None else tensors[0] if results == 1 else tuple(tensors)
+
+    def run(*args: Any) -> Any:
+        returned = program(*args, **constants)
+        return packed(returned if isinstance(returned, tuple) else (returned,))
+
+    defaults = program.parameters.defaults if results is not None else {}
+    parameters = (
+        f"{kind} {each if each.isascii() else f'arg{n}'}" + (f"={defaults[each]}" if each in defaults else "")
+        for n, (kind, each) in enumerate(zip(types, program.parameters.names))
+    )
+    returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
+    schema = f"({', '.join(parameters)}) -> {returns}"
+    defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+    defined.register_fake(lambda *args: packed(_empty_results(program, args, constants)))
+    return defined
+
+
+def _attach(
+    forward: Any, backward: Program, name: str, types: Sequence[str], constants: Mapping[str, Any]
+) -> None:
+    gradients = len(backward.parameters.names) - len(types)
+    if gradients < 1:
+        reason = f"it takes {len(backward.parameters.names)} arguments, and the forward pass {len(types)}"
+        fix = "take the gradient of each floating-point result, and then the forward pass's arguments"
+        raise ArgumentError("use", f"{backward.name} as a backward pass", reason, fix)
+    shared = {each: value for each, value in constants.items() if each in backward.parameters.constants}
+    backward_op = _define(backward, f"{name}_backward", ["Tensor"] * gradients + list(types), None, shared)
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.numbers = [None if torch.is_tensor(each) else each for each in inputs]
+        ctx.save_for_backward(*filter(torch.is_tensor, inputs))
+
+    def differentiate(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        saved = iter(ctx.saved_tensors)
+        args = [next(saved) if number is None else number for number in ctx.numbers]
+        found = backward_op(*filter(_has_gradient, incoming), *args)
+        if len(found) != sum(map(_has_gradient, args)):
+            reason = (
+                f"it gives {len(found)} gradients for {sum(map(_has_gradient, args))} floating-point tensors"
+            )
+            raise ArgumentError("use", f"{backward.name} as a backward pass", reason, "return one for each")
+        outgoing = [found.pop(0) if _has_gradient(each) else None for each in args]
+        return tuple(outgoing[: len(ctx.needs_input_grad)])  # PyTorch leaves out arguments at their defaults
+
+    forward.register_autograd(differentiate, setup_context=save)
+
+
+def _has_gradient(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point()
+
+
+def _empty_results(program: Program, args: Sequence[Any], constants: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The results' shapes and dtypes, for torch.compile. Its symbolic sizes stay symbolic where they can."""
+    sizes: dict[str, Any] = {}
+
+    def symbol(size: Any) -> Any:
+        if isinstance(size, int):
+            return size
+        name = f"size_{len(sizes)}"
+        name = next((known for known, other in sizes.items() if str(other) == str(size)), name)
+        sizes[name] = size
+        return sympy.Symbol(name)
+
+    def described(convert: Any) -> list[Any]:
+        return [
+            Spec(tuple(map(convert, each.shape)), ir.as_dtype(each.dtype))
+            if torch.is_tensor(each)
+            else _SYMBOLIC_SCALARS.get(type(each), each)
+            for each in args
+        ]
+
+    try:
+        graph = program.graph(*described(symbol), **constants)
+    except (Error, TypeError):  # the program's Python code needs its sizes as numbers
+        graph = program.graph(*described(int), **constants)
+    model = next(filter(torch.is_tensor, args), torch.empty(0))
+    return [
+        model.new_empty([_size(extent, sizes) for extent in output.shape], dtype=torch_dtype(output.dtype))
+        for output in graph.outputs
+    ]
+
+
+def _size(extent: ir.Expr, sizes: Mapping[str, Any]) -> Any:
+    match extent:
+        case ir.Var(name):
+            return sizes[name]
+        case ir.Apply(op, operands) if extent.variables:
+            function = getattr(torch, f"sym_{op}") if op in ("min", "max") else getattr(operator, op)
+            return function(*(_size(operand, sizes) for operand in operands))
+    return ir.evaluate_size(
+        extent, {variable.name: int(sizes[variable.name]) for variable in extent.variables}
+    )
