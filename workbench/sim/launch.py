@@ -185,10 +185,7 @@ def shape_of(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 @lru_cache(maxsize=32)
 def _launch(function: Function, sizes: tuple[tuple[str, int], ...]) -> Launch:
-    launch = Launch(function, dict(sizes))
-    if not launch.is_empty:
-        pass
-    return launch
+    return Launch(function, dict(sizes))
 
 
 def prepare(functions: Functions, values: Mapping[str, Any]) -> list[Launch]:

@@ -68,17 +68,20 @@ class Machine(ABC):
                 self.scope[var] = self.evaluate(site, value, mask)
             case ir.For(var) as loop if var.role is not Role.GPU:
                 self._loop(site, loop, mask)
-            case ir.If(condition, _, otherwise):
-                holds = self.decide(site, condition, mask)
-                self.run_body(site.bodies[0], both(mask, holds))
-                if otherwise:
-                    self.run_body(site.bodies[1], both(mask, ~holds))
+            case ir.If(condition):
+                self.branch(site, self.decide(site, condition, mask), mask)
             case ir.For() | ir.Cooperative():
                 self.run_body(site.bodies[0], mask)
             case ir.Allocate(buffer):
                 self.allocate(buffer)
             case _:
                 self.perform(site, mask)
+
+    def branch(self, site: Site, holds: Value, mask: Mask) -> None:
+        then, otherwise = site.bodies
+        self.run_body(then, both(mask, holds))
+        if otherwise:
+            self.run_body(otherwise, both(mask, ~holds))
 
     def _loop(self, site: Site, loop: ir.For, mask: Mask) -> None:
         start = self.decide(site, loop.start, mask)
@@ -98,6 +101,9 @@ class Machine(ABC):
         recipe = site.cache.get(key)
         if recipe is None:
             recipe = site.cache[key] = self.recipe(site, flattened(root))
+        return self.follow(site, recipe, mask)
+
+    def follow(self, site: Site, recipe: Recipe, mask: Mask) -> Datum:
         known: dict[Expr, Value] = recipe.constants.copy()
         poison: dict[Expr, Value] = {}
         for var in recipe.variables:

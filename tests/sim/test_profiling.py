@@ -1,0 +1,212 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from tests.sim import by_hand
+from tests.sim.by_hand import BX, TX, counter, kernel, local, number, shared, tensor, when
+from workbench import ir, sim
+from workbench.errors import Error
+from workbench.ir import Allocate, Copy, Select, Store, loop
+from workbench.sim import sampling
+
+
+def one_load(scope, index, dtype=ir.FLOAT32, lanes=1, threads=32):
+    source, held = ir.buffer("source", dtype, [4096], scope), local("held", 16, dtype=dtype)
+    load = when(TX < threads, Copy(held[0], source[index], lanes))
+    params, tiles = ([source], []) if scope == "global" else ([], [Allocate(source)])
+    (access,) = sim.profile(kernel(params, *tiles, Allocate(held), load)).accesses
+    assert access.requests == 1
+    return access
+
+
+# CUDA C++ Best Practices Guide, "Coalesced Access to Global Memory".
+@pytest.mark.parametrize(
+    ("index", "options", "sectors", "efficiency"),
+    [
+        (TX, {}, 4, 1),
+        (31 - TX, {}, 4, 1),
+        (TX + 1, {}, 5, 0.8),
+        (TX * 2, {}, 8, 0.5),
+        (TX * 32, {}, 32, 0.125),
+        (ir.ZERO, {}, 1, 0.125),
+        (TX, {"threads": 9}, 2, 36 / 64),
+        (TX * 4, {"lanes": 4}, 16, 1),
+        (TX, {"dtype": ir.FLOAT64}, 8, 1),
+        (TX, {"dtype": ir.INT8}, 1, 1),
+    ],
+)
+def test_sectors(index, options, sectors, efficiency):
+    access = one_load("global", index, **options)
+    assert (access.sectors, access.efficiency) == (sectors, efficiency)
+
+
+# CUDA C++ Programming Guide, "Shared Memory": 32 banks of 4 bytes, and one word is broadcast.
+@pytest.mark.parametrize(
+    ("index", "options", "wavefronts", "conflicts"),
+    [
+        (TX, {}, 1, 0),
+        (TX + 1, {}, 1, 0),
+        (TX * 2, {}, 2, 1),
+        (TX * 3, {}, 1, 0),
+        (TX * 32, {}, 32, 31),
+        (TX * 32, {"threads": 5}, 5, 4),
+        (TX * 33, {}, 1, 0),
+        (ir.ZERO, {}, 1, 0),
+        (TX % 2 * 32, {}, 2, 1),
+        (TX, {"dtype": ir.FLOAT16}, 1, 0),
+        (TX, {"dtype": ir.FLOAT64}, 2, 0),
+        (TX * 2, {"dtype": ir.FLOAT64}, 4, 2),
+        (TX // 2, {"dtype": ir.FLOAT64}, 1, 0),
+        (TX * 4, {"lanes": 4}, 4, 0),
+        (TX * 8, {"lanes": 4}, 8, 4),
+        (TX * 32, {"lanes": 4}, 32, 28),
+        (TX * 36, {"lanes": 4}, 4, 0),
+        (TX * 4, {"lanes": 4, "threads": 8}, 1, 0),
+        (ir.ZERO, {"lanes": 4}, 2, 0),
+    ],
+)
+def test_wavefronts(index, options, wavefronts, conflicts):
+    access = one_load("shared", index, **options)
+    assert (access.wavefronts, access.conflicts) == (wavefronts, conflicts)
+
+
+@pytest.mark.parametrize(("row", "conflicts"), [(64, 28), (72, 0)])
+def test_ldmatrix_reads_eight_rows_at_a_time(row, conflicts):
+    tile, held = shared("tile", 32 * row, dtype=ir.FLOAT16), local("held", 8, dtype=ir.FLOAT16)
+    profile = sim.profile(
+        kernel([], Allocate(tile), Allocate(held), ir.LoadMatrix(held[0], tile[TX * row], 4))
+    )
+    assert (profile.wavefronts, profile.bank_conflicts) == (4 + conflicts, conflicts)
+
+
+@pytest.mark.parametrize("n", [32, 8192])
+def test_padding_a_32_by_32_tile_removes_its_conflicts(n):
+    plain, padded = (sim.profile(by_hand.transpose(n, pad)) for pad in (0, 1))
+    assert (plain.bank_conflicts, padded.bank_conflicts) == (31 * n * n // 32, 0)
+    assert plain.global_efficiency == padded.global_efficiency == 1
+    assert plain.time_ms > padded.time_ms
+    assert "32-way bank conflicts" in plain.verdict
+    assert "padding" in plain.advice
+
+
+def test_the_frames_have_a_row_for_each_access_and_each_line():
+    profile = sim.profile(by_hand.add(1000))
+    assert profile.frame[["buffer", "kind", "requests", "sectors"]].to_numpy().tolist() == [
+        ["a", "load", 32, 125],
+        ["b", "load", 32, 125],
+        ["out", "store", 32, 125],
+    ]
+    (line,) = profile.lines.itertuples()
+    assert (line.requests, line.sectors, line.efficiency) == (96, 375, 1)
+    assert line.code.startswith("out[")
+    assert (profile.flops, profile.bytes, profile.divergence) == (1000, 12000, 1 / 32)
+
+
+def test_a_load_under_where_counts_only_the_threads_that_take_it():
+    a, out = tensor("a", 32), tensor("out", 32)
+    profile = sim.profile(kernel([a, out], Store(out[TX], Select(TX < 8, a[TX], number(0)))))
+    assert [access.sectors for access in profile.accesses] == [1, 4]
+
+
+def test_a_huge_matmul_is_profiled_from_samples_without_its_arrays():
+    n = 4096
+    function = by_hand.matmul(n, n, n)
+    tracemalloc.start()
+    profile = sim.profile(function)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < n * n / 4
+    assert (profile.flops, profile.bytes) == (2 * n**3, 3 * 4 * n**2)
+    assert profile.sectors == (2 * n**3 // 16 + n**2) // 8
+    assert (profile.roofline.bound, profile.bottleneck) == ("compute", "shared")
+    assert any("sample" in note for note in profile.notes)
+
+
+def test_samples_agree_with_a_full_count_on_awkward_rows(monkeypatch):
+    a, out, step = tensor("a", 300, 1001), tensor("out", 300, 1001), counter("step", 8)
+    column = step * 128 + TX
+    copy = loop(step, when(column < 1001, Store(out[BX, column], a[BX, column])))
+    function = kernel([a, out], copy, grid=[300], block=[128])
+    sampled = sim.profile(function)
+    monkeypatch.setattr(sampling, "LANES_FOR_ONE", 2**20)
+    full = sim.profile(function)
+    assert not any("sample" in note for note in full.notes)
+    assert sampled.requests == full.requests
+    assert sampled.sectors == pytest.approx(full.sectors, rel=0.005)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 6, 10, 34])
+def test_a_sample_stands_for_the_whole_range(count):
+    for extent in range(1, 80):
+        positions, weights = sampling.sample(extent, count)
+        assert weights.sum() == extent
+        assert len(set(positions)) == len(weights) == min(count, extent)
+        assert set(positions) <= set(range(extent))
+
+
+def gather(through_a_register):
+    table, chosen, out = tensor("table", 10**6), tensor("chosen", 256, dtype=ir.INT32), tensor("out", 256)
+    held = local("held", dtype=ir.INT32)
+    index = ir.Checked(held[()] if through_a_register else chosen[TX], ir.const(10**6), "table")
+    steps = [Allocate(held), Store(held[()], chosen[TX])] * through_a_register
+    return kernel([table, chosen, out], *steps, Store(out[TX], table[index]), block=[256])
+
+
+@pytest.mark.parametrize("through_a_register", [False, True])
+def test_a_gather_uses_the_indices_given_or_says_that_it_made_them_up(through_a_register):
+    given = sim.profile(gather(through_a_register), {"chosen": np.arange(256, dtype=np.int32)})
+    assert given.global_efficiency == 1
+    assert "random" not in str(given)
+    guessed = sim.profile(gather(through_a_register))
+    assert guessed.accesses[1].sectors == 256
+    assert "Seeded random values stand in for chosen" in str(guessed)
+
+
+def test_a_prediction_is_never_called_a_measurement():
+    function = by_hand.add(2**26)
+    predicted, measured = sim.profile(function), sim.profile(function, measured_ms=0.5, registers=16)
+    assert (predicted.measured, measured.measured, measured.time_ms) == (False, True, 0.5)
+    assert "ms predicted for the H100" in str(predicted)
+    assert "measured" not in str(predicted)
+    assert f"0.5 ms measured on the H100 ({measured.predicted_ms:.3g} ms predicted)" in str(measured)
+    assert str(predicted).endswith(f"{predicted.verdict}\n{predicted.advice}")
+    assert sim.predict(function) == predicted.time_ms
+
+
+def test_several_launches_give_totals_and_the_worst_occupancy():
+    functions = [by_hand.add(2**20), by_hand.add(2**20, threads=32)]
+    both, parts = sim.profile(functions, registers=[16, 24]), [sim.profile(each) for each in functions]
+    assert both.time_ms == pytest.approx(sum(part.time_ms for part in parts))
+    assert both.sectors == sum(part.sectors for part in parts)
+    assert (both.occupancy, both.occupancy_limit, both.registers) == (0.5, "blocks", 24)
+
+
+def test_an_empty_launch_has_an_empty_profile():
+    profile = sim.profile(by_hand.add(ir.size_variable("n")), {"n": 0})
+    assert (profile.time_ms, profile.global_efficiency, len(profile.frame), len(profile.lines)) == (
+        0,
+        1,
+        0,
+        0,
+    )
+    assert "Nothing is launched" in str(profile)
+
+
+def test_a_trace_follows_one_warp_through_the_tile():
+    trace = sim.trace(by_hand.transpose(64), block=(1, 0), warp=2)
+    assert [(e.phase, e.kind, e.buffer) for e in trace.events] == (
+        [(0, "load", "a"), (0, "store", "tile")] * 4 + [(1, "load", "tile"), (1, "store", "out")] * 4
+    )
+    first, column = trace.events[0], trace.events[8]
+    assert first.threads.tolist() == list(range(64, 96))
+    assert first.offsets.tolist() == list(range(2 * 64 + 32, 2 * 64 + 64))
+    assert set(column.banks) == {2}
+    assert (len(trace.frame), set(trace.frame.warp), trace.truncated) == (16 * 32, {2}, False)
+
+
+def test_a_trace_stops_at_its_limit_and_refuses_a_block_that_does_not_exist():
+    trace = sim.trace(by_hand.matmul(4096, 4096, 4096), limit=50)
+    assert (len(trace.events), trace.truncated) == (50, True)
+    with pytest.raises(Error, match="up to 1, 1, 0"):
+        sim.trace(by_hand.transpose(64), block=2)

@@ -1,0 +1,214 @@
+"""What NVIDIA's compiler is likely to make of the source: instructions, registers and round trips to memory.
+
+It unrolls short loops, computes a value once where it can, and joins neighbouring shared-memory accesses.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+
+from workbench import ir
+from workbench.ir import FLOAT64, INDEX, Apply, Expr, Scope
+from workbench.sim.launch import Launch, Site, Touch
+from workbench.sim.occupancy import register_limit
+from workbench.targets import WIDEST_ACCESS
+
+_UNROLLED_STATEMENTS = 512  # the compiler unrolls a loop unasked if that leaves no more than these
+_UNROLLED_TRIPS = 32
+_PARTIAL_UNROLLING = 4  # of a longer loop with no barrier
+_BASE_REGISTERS = 14
+
+# Instructions for one float32 operation of CUDA's maths library, and how many use the special-function unit.
+_LIBRARY = {
+    **dict.fromkeys(("exp", "div", "sqrt"), (8, 1)),
+    **dict.fromkeys(("exp2", "rsqrt"), (4, 1)),
+    **dict.fromkeys(("log", "log2", "log1p", "sin", "cos"), (24, 0)),
+    **dict.fromkeys(("expm1", "erf", "tan"), (22, 1)),
+    **dict.fromkeys(("pow", "arctan2", "floordiv", "mod"), (60, 2)),
+    **dict.fromkeys(("neg", "abs"), (0, 0)),
+    "tanh": (16, 2),
+}
+
+
+def _size(body: list[Site]) -> int:
+    return sum(
+        (site.trips if is_unrolled(site) else 1) * sum(map(_size, site.bodies)) if site.bodies else 1
+        for site in body
+    )
+
+
+def is_unrolled(loop: Site) -> bool:
+    if "unrolled" not in loop.cache:
+        statement, unrolled = loop.statement, False
+        if isinstance(statement, ir.For) and not (statement.start.variables or statement.stop.variables):
+            short = (
+                loop.trips <= _UNROLLED_TRIPS and loop.trips * _size(loop.bodies[0]) <= _UNROLLED_STATEMENTS
+            )
+            unrolled = short or statement.kind is not ir.LoopKind.SERIAL
+        loop.cache["unrolled"] = unrolled
+    return bool(loop.cache["unrolled"])
+
+
+def _changes(loop: Site) -> set[ir.Buffer] | None:
+    """The buffers that a loop writes, or None if it has a barrier, past which any may change."""
+    if "changes" not in loop.cache:
+        body = ir.bodies(loop.statement)[0]
+        waits = any(isinstance(statement, ir.Barrier) for statement in ir.walk(body))
+        loop.cache["changes"] = None if waits else ir.written_buffers(body)
+    changes: set[ir.Buffer] | None = loop.cache["changes"]
+    return changes
+
+
+def _variables(site: Site, node: Expr) -> set[ir.Var]:
+    return {each for var in node.variables for each in site.definitions.get(var, var).variables}
+
+
+def repeats(site: Site, node: Expr, folds_constants: bool = False) -> int:
+    """How many runs of a statement share one computation of this part of it."""
+    variables, shared, outermost = _variables(site, node), 1, True
+    opaque = any(var.role is ir.Role.TEMPORARY for var in variables)
+    for loop in reversed(site.loops):
+        changes = _changes(loop)
+        stale = opaque or (bool(node.buffers) and (changes is None or not changes.isdisjoint(node.buffers)))
+        unrolled = is_unrolled(loop)
+        if stale or (loop.loop_variable in variables and not (unrolled and folds_constants)):
+            if not unrolled:
+                break
+            outermost = False
+        elif unrolled or outermost:
+            shared *= max(loop.trips, 1)
+    return shared
+
+
+def merged_loads(site: Site, touch: Touch) -> int:
+    """How many scalar shared-memory accesses of an unrolled loop become one wide one."""
+    buffer = touch.element.buffer
+    if buffer.scope is not Scope.SHARED or touch.lanes > 1:
+        return 1
+    terms = site.terms(touch.element)
+    neighbours = [atom for atom, stride in terms.items() if stride == 1]
+    for loop in site.loops:
+        if loop.loop_variable in neighbours and is_unrolled(loop) and _changes(loop) is not None:
+            guards = [s.statement for s in site.around if isinstance(s.statement, ir.If)]
+            if any(loop.loop_variable in _variables(site, guard.condition) for guard in guards):
+                return 1
+            others = [loop.trips, *(n for atom, n in terms.items() if atom is not loop.loop_variable)]
+            fitting = (n for n in (8, 4, 2) if n * buffer.dtype.itemsize <= WIDEST_ACCESS)
+            return next((lanes for lanes in fitting if all(n % lanes == 0 for n in others)), 1)
+    return 1
+
+
+def nodes_of(site: Site) -> list[Expr]:
+    """A statement's distinct operations. Indices into registers cost nothing, so they are left out."""
+
+    def enter(node: Expr) -> bool:
+        return not isinstance(node, ir.Element) or node.buffer.scope is not Scope.LOCAL
+
+    roots = [] if isinstance(site.statement, ir.For) else ir.expressions(site.statement)
+    return list(dict.fromkeys(node for root in roots for node in ir.postorder(root, enter) if node.operands))
+
+
+def instructions(launch: Launch, warps: Mapping[Site, float]) -> Counter[str]:
+    """Warp instructions other than loads and stores, by the unit that runs them."""
+    total: dict[str, float] = Counter()
+    wide = 1 if launch.function.index_bits == 32 else 2
+    seen: set[tuple[Expr, tuple[Site, ...]]] = set()
+    for site, runs in warps.items():
+        if isinstance(site.statement, ir.MatrixMultiply):
+            total["tensor"] += runs
+        elif isinstance(site.statement, ir.Barrier):
+            total["barrier"] += runs
+        elif isinstance(site.statement, ir.If):
+            total["other"] += runs / repeats(site, site.statement.condition)
+        elif site.loop_variable is not None and site.bodies[0] and not is_unrolled(site):
+            total["integer"] += 2 * warps.get(site.bodies[0][0], 0) / _batch(site)
+        nodes = nodes_of(site)
+        sums = [node for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
+        fused = {next((a for a in s.args if isinstance(a, Apply) and a.op == "mul"), None) for s in sums}
+        for node in nodes:
+            if node in fused or (not node.buffers and (node, site.loops) in seen):
+                continue
+            seen.add((node, site.loops))
+            linear = isinstance(node, ir.Element) or (
+                isinstance(node, Apply) and node.dtype is INDEX and node.op in ("add", "sub", "mul")
+            )
+            if isinstance(node, ir.Element):  # its address
+                if node.buffer.scope is Scope.GLOBAL:
+                    total["integer"] += runs / repeats(site, node.offset, True)
+                continue
+            unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
+            if node.buffers or not _variables(site, node) <= unrolled:
+                for unit, count in _cost(node, wide).items():
+                    total[unit] += count * runs / repeats(site, node, linear)
+    return Counter(total)
+
+
+def _cost(node: Expr, wide: int) -> dict[str, int]:
+    dtype = node.operands[-1].dtype
+    match node:
+        case ir.Shuffle():
+            return {"shuffle": max(dtype.itemsize // 4, 1)}
+        case ir.Checked():
+            return {"integer": 6}
+        case ir.Cast() if not (dtype.is_float or node.dtype.is_float):
+            return {}
+        case Apply(op) if dtype.is_float:
+            count, special = _LIBRARY.get(op, (1, 0))
+            if dtype is FLOAT64:
+                return {"float64": count * 2 if count > 1 else count}
+            return {"float32": count - special, "special": special}
+        case Apply("floordiv" | "mod", (_, ir.Const(divisor))):
+            return {"integer": wide if divisor & (divisor - 1) == 0 else 4 * wide**2}
+        case Apply("floordiv" | "mod"):
+            return {"integer": 20 * wide**2}
+        case Apply() if dtype is INDEX:
+            return {"integer": wide}
+    return {"other": 1}
+
+
+def _batch(loop: Site) -> int:
+    """How many iterations of a rolled loop are compiled side by side."""
+    simple = _changes(loop) is not None and all(
+        is_unrolled(s) for s in loop.inside() if s.loop_variable is not None
+    )
+    return _PARTIAL_UNROLLING if simple and _size(loop.bodies[0]) <= _UNROLLED_TRIPS else 1
+
+
+def round_trips(launch: Launch, warps: Mapping[Site, float]) -> float:
+    """How many times, in all, a warp waits for global memory. Loads that do not depend on each other wait once."""
+    waits: dict[tuple[object, ...], float] = {}
+    barriers = 0
+    for site in launch.sites:
+        barriers += isinstance(site.statement, ir.Barrier)
+        loads = [t.element for t in site.touches if t.element.buffer.scope is Scope.GLOBAL and not t.writes]
+        if not loads or site not in warps:
+            continue
+        rolled = [loop for loop in site.loops if not is_unrolled(loop) or _changes(loop) is None]
+        together = prod(max(loop.trips, 1) for loop in site.loops if loop not in rolled)
+        if rolled and not is_unrolled(rolled[-1]):
+            together *= min(_batch(rolled[-1]), max(rolled[-1].trips, 1))
+        for load in loads:
+            gathers = any(atom.buffers for atom in site.terms(load))
+            key = (rolled[-1] if rolled else None, barriers, gathers)
+            waits[key] = max(waits.get(key, 0), warps[site] / together)
+    return sum(waits.values())
+
+
+def _held(launch: Launch, body: list[Site]) -> int:
+    own = [site.statement.buffer for site in body if isinstance(site.statement, ir.Allocate)]
+    words = sum(-(-launch.size(b) * b.dtype.itemsize // 4) for b in own if b.scope is Scope.LOCAL)
+    return words + max((_held(launch, inner) for site in body for inner in site.bodies), default=0)
+
+
+def estimate_registers(launch: Launch) -> tuple[int, int]:
+    """Registers and spilled bytes: the local arrays that are alive at once, and the loads in flight."""
+    in_flight = 0
+    for site in launch.sites:
+        unrolled = prod(loop.trips for loop in site.loops if is_unrolled(loop))
+        loads = [t for t in site.touches if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
+        in_flight = max(in_flight, min(unrolled * sum(touch.lanes for touch in loads), 18))
+    held = _held(launch, launch.body)
+    limit = register_limit(launch.function.target, launch.threads)
+    return min(_BASE_REGISTERS + held + in_flight, limit), 4 * max(_BASE_REGISTERS + held - limit, 0)

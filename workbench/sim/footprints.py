@@ -1,0 +1,71 @@
+"""How much distinct memory a block, a wave or a launch touches, from the strides of its accesses.
+
+Samples cannot say how often data is used again, and that decides what the caches catch.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from math import prod
+
+from workbench.ir import ONE, Expr, Var
+from workbench.sim.launch import Launch, Site, Touch
+from workbench.sim.ranges import Range, Ranges, range_of
+from workbench.targets import BLOCK_AXES
+
+
+class Stream:
+    """Accesses to one buffer whose offsets differ only by constants, such as a stencil's."""
+
+    def __init__(self, launch: Launch, accesses: list[tuple[Site, Touch]]) -> None:
+        self.launch, self.accesses = launch, accesses
+        self.site, touch = accesses[0]
+        self.buffer, self.writes = touch.element.buffer, touch.writes
+        self.terms = {atom: n for atom, n in self.site.terms(touch.element).items() if atom is not ONE}
+        self.lanes = touch.lanes
+        self.shifts = {site.terms(each.element).get(ONE, 0) for site, each in accesses}
+
+    def footprint(self, blocks: int, unit: int, still: Iterable[Site] = ()) -> float:
+        """The bytes that the first `blocks` blocks touch, in whole units, while the `still` loops stand still."""
+        ranges: dict[Var | str, Range] = dict(self.site.ranges)
+        for axis, extent in zip(BLOCK_AXES, self.launch.grid):
+            ranges[axis] = 0, min(blocks, extent) - 1
+            blocks = -(-blocks // extent)
+        for loop in still:
+            if loop.loop_variable is not None:
+                ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
+        dimensions = sorted(_dimension(atom, abs(n), ranges) for atom, n in self.terms.items())
+        itemsize = self.buffer.dtype.itemsize
+        spread, widened = max(self.shifts) - min(self.shifts), []
+        for stride, count in reversed(dimensions):
+            extra = (spread + stride // 4) // stride if count > 1 else 0
+            widened.append((stride, count + min(extra, (len(self.shifts) - 1) * count)))
+            spread = max(spread - extra * stride, 0)
+        run, runs = (
+            float(self.lanes + min(spread, (len(self.shifts) - 1) * max(unit // itemsize, self.lanes))),
+            1.0,
+        )
+        for stride, count in reversed(widened):
+            if stride <= max(run, unit / itemsize):
+                run += stride * (count - 1)
+            else:
+                runs *= count
+        whole = self.launch.size(self.buffer) * itemsize
+        return min(runs * -(-run * itemsize // unit), -(-whole // unit)) * unit
+
+
+def _dimension(atom: Expr, stride: int, ranges: Ranges) -> tuple[float, float]:
+    """The distance between an atom's values, and how many there are."""
+    low, high = range_of(atom, ranges)
+    spans = (range_of(var, ranges) for var in atom.variables)
+    count = min(high - low + 1, prod(last - first + 1 for first, last in spans))
+    return stride * max((high - low + 1) // count, 1), count
+
+
+def streams_of(launch: Launch, accesses: Mapping[tuple[Site, Touch], object]) -> list[Stream]:
+    grouped: dict[object, list[tuple[Site, Touch]]] = defaultdict(list)
+    for site, touch in accesses:
+        terms = frozenset((atom, n) for atom, n in site.terms(touch.element).items() if atom is not ONE)
+        grouped[touch.element.buffer, touch.writes, touch.lanes, terms].append((site, touch))
+    return [Stream(launch, group) for group in grouped.values()]

@@ -1,0 +1,40 @@
+"""A program's FLOPs and bytes as SymPy formulas of its sizes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+
+from workbench import ir
+from workbench.frontend.graph import Graph
+
+
+def _flops(root: ir.Expr) -> Any:
+    total = sympy.Integer(0)
+    for node in ir.postorder(root, lambda node: not isinstance(node, ir.Reduce)):
+        if isinstance(node, ir.Reduce):
+            terms = sympy.prod([_extent(axis) for axis in node.axes])
+            total += terms * (_flops(node.value) + int(node.value.dtype.is_float))
+        elif isinstance(node, ir.Apply) and node.dtype.is_float:
+            total += ir.OPERATORS[node.op].flops
+    return total
+
+
+def _extent(axis: ir.Var) -> Any:
+    return sympy.sympify(axis.stop) - sympy.sympify(axis.start)
+
+
+def _elements(buffer: ir.Buffer) -> Any:
+    return sympy.prod([extent.to_sympy() for extent in buffer.shape])
+
+
+def formulas_of(graph: Graph) -> dict[str, Any]:
+    """What the definition needs, whatever the schedule: each tensor computed once, each argument moved once."""
+    flops = sympy.Add(*(_elements(tensor.buffer) * _flops(tensor.body) for tensor in graph.tensors))
+    moved = sympy.Add(*(_elements(each) * each.dtype.itemsize for each in (*graph.inputs, *graph.outputs)))
+    return {
+        "flops": flops,
+        "bytes": moved,
+        "intensity": sympy.factor(flops / moved) if moved else sympy.S.Zero,
+    }

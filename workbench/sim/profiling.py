@@ -1,0 +1,274 @@
+"""Counters and a predicted time for a kernel, from its sizes alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from workbench.frontend.graph import Graph
+from workbench.ir import Buffer, If, Scope
+from workbench.sim import cost, verdict
+from workbench.sim.counters import SECTOR
+from workbench.sim.faults import Listing
+from workbench.sim.launch import Functions, Launch, prepare
+from workbench.sim.sampling import Sampler
+from workbench.sim.workload import flops_of, workload_of
+from workbench.targets import H100
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PerLaunch = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Access:
+    """One load or store of the source, counted over the whole launch. A request is one warp making it once."""
+
+    launch: int
+    line: int
+    code: str
+    buffer: str
+    scope: str
+    kind: str
+    bytes_per_thread: int
+    requests: int
+    bytes: int  # distinct within each request; for global memory, like the next two
+    sectors: int
+    efficiency: float
+    wavefronts: int  # for shared memory, like the next
+    conflicts: int
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """In FLOPs, bytes and seconds. `attained` rests on the profile's time, which may be a prediction."""
+
+    intensity: float
+    attained: float
+    peak_flops: float
+    bandwidth: float
+
+    @property
+    def ridge(self) -> float:
+        return self.peak_flops / self.bandwidth
+
+    @property
+    def bound(self) -> str:
+        return "memory" if self.intensity < self.ridge else "compute"
+
+
+class LaunchProfile:
+    """The counts and the prediction for one launch."""
+
+    def __init__(
+        self,
+        index: int,
+        launch: Launch,
+        values: Mapping[str, Any],
+        registers: int | None,
+        spill_bytes: int | None,
+    ) -> None:
+        self.index, self.name, self.grid, self.block = index, launch.function.name, launch.grid, launch.block
+        self.sample = Sampler(launch, values)
+        self.work = workload_of(self.sample, registers, spill_bytes)
+        self.terms = cost.terms_ms(self.work)
+        self.predicted_ms = cost.time_ms(self.work)
+
+    @cached_property
+    def flops_by_type(self) -> Mapping[str, float]:
+        return flops_of(self.sample)
+
+    @cached_property
+    def bytes(self) -> float:
+        """The least that must cross the memory bus: each element that is read or written, once."""
+        asked: dict[tuple[Buffer, bool], float] = defaultdict(float)
+        for (_, touch), counts in self.sample.accesses.items():
+            asked[touch.element.buffer, touch.writes] += counts["bytes"]
+        size = self.sample.launch.size
+        return sum(min(moved, size(buffer) * buffer.dtype.itemsize) for (buffer, _), moved in asked.items())
+
+    def __repr__(self) -> str:
+        return (
+            f"launch {self.index}: grid {self.grid}, block {self.block}, {self.predicted_ms:.3g} ms predicted"
+        )
+
+
+class Profile:
+    """With several launches, times and counts are totals, and registers and occupancy the worst."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        launches: Sequence[LaunchProfile],
+        registers_estimated: bool,
+        measured_ms: float | None,
+        graph: Graph | None,
+    ) -> None:
+        self._listing, self._graph, self.launches = listing, graph, tuple(launches)
+        self.target = listing.functions[0].target if listing.functions else H100
+        self.predicted_ms = sum((launch.predicted_ms for launch in launches), 0.0)
+        self.measured = measured_ms is not None
+        self.time_ms = self.predicted_ms if measured_ms is None else measured_ms
+        works = [launch.work for launch in launches]
+        self.registers = max((work.registers for work in works), default=0)
+        self.registers_estimated = registers_estimated
+        self.spill_bytes = max((work.spill_bytes for work in works), default=0)
+        self.shared_bytes = max((work.shared_bytes for work in works), default=0)
+        self.waves = sum(work.waves for work in works)
+        fits = [(work.occupancy.fraction, work.occupancy.limit) for work in works]
+        self.occupancy, self.occupancy_limit = min(fits, default=(0.0, "threads"))
+        names = launches[0].terms if launches else ["launch"]
+        self.terms = {name: sum(launch.terms[name] for launch in launches) for name in names}
+        self.bottleneck = max(self.terms, key=self.terms.__getitem__)
+        self.requests, self.sectors, self.wavefronts, self.bank_conflicts = map(
+            self._total, ("requests", "sectors", "wavefronts", "conflicts")
+        )
+        self.global_efficiency = self._total("bytes") / (self.sectors * SECTOR) if self.sectors else 1.0
+        self.bytes = round(sum(launch.bytes for launch in launches))
+
+    def _total(self, counter: str) -> int:
+        return sum(
+            round(counts[counter]) for each in self.launches for counts in each.sample.accesses.values()
+        )
+
+    @property
+    def flops(self) -> int:
+        return round(sum(sum(launch.flops_by_type.values()) for launch in self.launches))
+
+    @property
+    def intensity(self) -> float:
+        return self.flops / self.bytes if self.bytes else 0.0
+
+    @property
+    def divergence(self) -> float:
+        """The share of branches at which a warp's threads go different ways."""
+        samples = [launch.sample for launch in self.launches]
+        branches = sum(
+            runs for s in samples for site, runs in s.warps.items() if isinstance(site.statement, If)
+        )
+        return sum(sum(sample.split_warps.values()) for sample in samples) / branches if branches else 0.0
+
+    @property
+    def roofline(self) -> Roofline:
+        """Its roof is that of the type that most of the FLOPs have."""
+        rates = self.target.rates
+        speeds = {
+            "float32": 1.0,
+            "float64": rates.float64 / rates.float32,
+            "tensor": rates.tensor / (2 * rates.float32),
+        }
+        main = max(speeds, key=lambda kind: sum(launch.flops_by_type[kind] for launch in self.launches))
+        attained = self.flops / self.time_ms * 1e3 if self.time_ms else 0.0
+        return Roofline(
+            self.intensity, attained, self.target.peak_flops * speeds[main], self.target.bandwidth
+        )
+
+    @cached_property
+    def formulas(self) -> dict[str, Any]:
+        """SymPy formulas for "flops", "bytes" and "intensity", in the kernel's symbolic sizes."""
+        import sympy
+
+        from workbench.sim.formulas import formulas_of
+
+        if self._graph is not None:
+            return formulas_of(self._graph)
+        flops, moved = sympy.Integer(self.flops), sympy.Integer(self.bytes)
+        return {"flops": flops, "bytes": moved, "intensity": flops / max(moved, 1)}
+
+    @cached_property
+    def accesses(self) -> tuple[Access, ...]:
+        rows = []
+        for launch in self.launches:
+            for (site, touch), counts in launch.sample.accesses.items():
+                buffer, line = touch.element.buffer, self._listing.line(site.statement)
+                in_global = buffer.scope is Scope.GLOBAL
+                rows.append(
+                    Access(
+                        launch.index,
+                        line,
+                        self._listing.code(line),
+                        buffer.name,
+                        str(buffer.scope),
+                        "store" if touch.writes else "load",
+                        touch.lanes * buffer.dtype.itemsize,
+                        efficiency=counts["bytes"] / (counts["sectors"] * SECTOR)
+                        if in_global
+                        else float("nan"),
+                        **{name: round(counts[name]) for name in _COUNTS},
+                    )
+                )
+        return tuple(rows)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """A row for each access."""
+        import pandas as pd
+
+        return pd.DataFrame(map(asdict, self.accesses), columns=[field.name for field in fields(Access)])
+
+    @cached_property
+    def lines(self) -> pd.DataFrame:
+        """A row for each line of CUDA that touches memory."""
+        lines = self.frame.groupby(["line", "code"], as_index=False)[list(_COUNTS)].sum()
+        return lines.assign(
+            efficiency=lines["bytes"] / (lines["sectors"] * SECTOR).where(lines["sectors"] > 0)
+        )
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        return verdict.notes(self)
+
+    @property
+    def verdict(self) -> str:
+        """The bottleneck, in one sentence."""
+        return verdict.judge(self)[0]
+
+    @property
+    def advice(self) -> str:
+        """The schedule change most likely to help."""
+        return verdict.judge(self)[1]
+
+    def __repr__(self) -> str:
+        return verdict.text(self)
+
+
+_COUNTS = ("requests", "bytes", "sectors", "wavefronts", "conflicts")
+
+
+def profile(
+    functions: Functions,
+    values: Mapping[str, Any] | None = None,
+    *,
+    registers: PerLaunch = None,
+    spill_bytes: PerLaunch = None,
+    measured_ms: float | None = None,
+    graph: Graph | None = None,
+) -> Profile:
+    """`values` needs only symbolic sizes. Arrays in it are read only where they steer addresses or branches.
+
+    `registers` and `spill_bytes` are the compiler's, and are estimated if left out. `graph` gives the formulas.
+    """
+    values = values or {}
+    launches = prepare(functions, values)
+
+    def of_launch(given: PerLaunch, index: int) -> int | None:
+        return given[index] if isinstance(given, Sequence) else given
+
+    profiles = [
+        LaunchProfile(index, launch, values, of_launch(registers, index), of_launch(spill_bytes, index))
+        for index, launch in enumerate(launches)
+        if not launch.is_empty
+    ]
+    listing = Listing([launch.function for launch in launches])
+    return Profile(listing, profiles, registers is None, measured_ms, graph)
+
+
+def predict(
+    functions: Functions, values: Mapping[str, Any] | None = None, registers: PerLaunch = None
+) -> float:
+    """The predicted time in milliseconds."""
+    return profile(functions, values, registers=registers).predicted_ms

@@ -1,0 +1,161 @@
+"""Counting a launch's accesses from a sample of its blocks and loop iterations.
+
+Every loop becomes an array axis, so each statement is visited once. A small launch is counted in full.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.ir import Buffer, Expr, Role, Scope, Var
+from workbench.sim import counters
+from workbench.sim.compiled import merged_loads
+from workbench.sim.lanes import Group, Mask, Value, both
+from workbench.sim.launch import Launch, Site, Touch
+from workbench.sim.walker import Walker, steering_of
+from workbench.targets import BLOCK_AXES, WARP
+
+LANES_FOR_ALL = 2**18  # how many addresses are looked at, over all the accesses of a launch
+LANES_FOR_ONE = 2**14  # and the least that one access gets
+
+Axis = Site | str  # a loop, or a block axis
+
+
+def sample(extent: int, count: int) -> tuple[Value, Value]:
+    """Positions in range(extent), and how many each stands for.
+
+    The ends stand for themselves, since edges and tails differ. The rest are an odd step apart, so that they
+    meet every alignment.
+    """
+    if extent <= count:
+        return np.arange(extent), np.ones(extent)
+    first, last = [0] * (count > 3), [extent - 1] * (count > 1)
+    inner, span = count - len(first + last), extent - len(first + last)
+    step = (span // inner - 1) | 1
+    start = len(first) + (span - 1 - step * (inner - 1)) // 2
+    weights = [1] * len(first) + [span // inner + (i < span % inner) for i in range(inner)] + [1] * len(last)
+    return np.array([*first, *range(start, start + step * inner, step), *last]), np.array(weights, float)
+
+
+def _dependences(launch: Launch) -> Iterator[set[Axis]]:
+    """For each address and condition, the axes that it varies along."""
+    steering = steering_of(launch)
+    varies: dict[Var | Buffer, set[Axis]] = defaultdict(set)
+    masks: dict[Site, set[Axis]] = {}
+
+    def axes_of(roots: list[Expr]) -> set[Axis]:
+        found: set[Axis] = set()
+        for root in roots:
+            if any(var.role is Role.GPU and var.name in BLOCK_AXES for var in root.variables):
+                found.update(BLOCK_AXES)  # blocks lie along one array axis
+            found.update(*(varies[var] for var in root.variables), *(varies[each] for each in root.buffers))
+        return found
+
+    for site in launch.sites:
+        outer = masks[site.around[-1]] if site.around else set()
+        roots = ir.expressions(site.statement) if site in steering.sites else steering.guides[site]
+        axes = masks[site] = outer | axes_of(roots)
+        if site.loop_variable is not None:
+            varies[site.loop_variable] = {site} | axes_of(roots)
+            if axes_of(roots) or any(var.name.startswith("threadIdx") for r in roots for var in r.variables):
+                axes.add(site)
+        elif isinstance(site.statement, ir.Let):
+            varies[site.statement.var] = axes_of(roots)
+        elif site in steering.sites:
+            varies[site.touches[-1].element.buffer] |= axes
+        if roots:
+            yield axes
+
+
+def plan_samples(launch: Launch) -> dict[Axis, int]:
+    """How many positions to take along each axis, so that no array grows too large."""
+    counts: dict[Axis, int] = dict(zip(BLOCK_AXES, launch.grid))
+    counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
+    accesses = sum(t.element.buffer.scope is not Scope.LOCAL for site in launch.sites for t in site.touches)
+    room = max(LANES_FOR_ALL // max(accesses, 1), LANES_FOR_ONE) // (launch.warps * WARP)
+    order = {axis: position for position, axis in enumerate(counts)}
+    for axes in dict.fromkeys(map(frozenset, [BLOCK_AXES, *_dependences(launch)])):
+        while (lanes := prod(counts[axis] for axis in axes)) > room:
+            longest = max(axes, key=lambda axis: (counts[axis], order[axis]))
+            if counts[longest] <= 4 and lanes <= 4 * room:
+                break
+            fewer = 2 ** ((counts[longest] - 3).bit_length() - 1) + 2  # both ends, and a power of two
+            counts[longest] = fewer if counts[longest] > 4 else (counts[longest] + 1) // 2
+    return counts
+
+
+class Sampler(Walker):
+    """Its results are estimates for the whole launch, and `exact` if nothing was left out."""
+
+    def __init__(self, launch: Launch, values: Mapping[str, Any]) -> None:
+        self.counts = plan_samples(launch)
+        x, y, z = (sample(extent, self.counts[axis]) for axis, extent in zip(BLOCK_AXES, launch.grid))
+        blocks = np.ravel_multi_index(np.ix_(x[0], y[0], z[0]), launch.grid, order="F").ravel()
+        super().__init__(Group(launch, blocks), values)
+        self.weights = [np.multiply.outer(np.outer(x[1], y[1]), z[1]).ravel()]  # blocks', then each loop's
+        self.exact = len(blocks) == launch.blocks
+        self.accesses: dict[tuple[Site, Touch], Counter[str]] = defaultdict(Counter)
+        self.warps: dict[Site, float] = defaultdict(float)  # how often a warp runs each statement
+        self.threads: dict[Site, float] = defaultdict(float)
+        self.split_warps: dict[Site, float] = defaultdict(float)  # how often a branch splits a warp
+        self.run()
+
+    def batches(self, loop: Site, trips: int) -> Iterator[Value]:
+        steps, weights = sample(trips, self.counts[loop])
+        self.exact &= len(steps) == trips
+        self.weights.append(weights)
+        yield steps
+        self.weights.pop()
+
+    def total(self, counts: Value) -> float:
+        """The sum over the launch of counts over the axes (..., warp, block)."""
+        counts = counts.sum(-2, dtype=float)
+        for weights in self.weights:
+            if counts.ndim and counts.shape[-1] > 1:
+                counts = counts @ weights
+            else:
+                counts = (counts[..., 0] if counts.ndim else counts) * weights.sum()
+        return float(counts)
+
+    def run_body(self, body: list[Site], mask: Mask, counter: Any = None) -> None:
+        if body and mask is not False:
+            active = self.group.to_warps(mask, False).sum(-2)
+            warps, threads = self.total(active > 0), self.total(active)
+            for site in body:
+                self.warps[site], self.threads[site] = warps, threads
+            super().run_body(body, mask, counter)
+
+    def branch(self, site: Site, holds: Value, mask: Mask) -> None:
+        if holds.ndim:
+            sides = [self.group.to_warps(both(mask, side), False).any(-2) for side in (holds, ~holds)]
+            self.split_warps[site] = self.total(sides[0] & sides[1])
+        super().branch(site, holds, mask)
+
+    def _count(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> dict[str, float]:
+        buffer = touch.element.buffer
+        addresses = np.abs(self.addresses(buffer, offset))
+        if mask is not True:
+            addresses = np.where(mask, addresses, counters.IDLE)
+        by_lane = np.ascontiguousarray(self.group.to_warps(addresses, counters.IDLE).swapaxes(-1, -2))
+        width = touch.lanes * buffer.dtype.itemsize
+        if buffer.scope is Scope.GLOBAL:
+            counts = counters.global_counts(by_lane, width)
+        else:
+            may_pair = not touch.writes and not isinstance(site.statement, ir.LoadMatrix)
+            counts = counters.shared_counts(by_lane, width, may_pair)
+        return {name: self.total(count) for name, count in counts.items()}
+
+    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
+        if mask is False:
+            return
+        counts = self._count(site, touch, offset, mask)
+        if (lanes := merged_loads(site, touch)) > 1:
+            wide = self._count(site, touch._replace(lanes=lanes), offset // lanes * lanes, mask)
+            counts["merged wavefronts"] = wide["wavefronts"] / lanes
+        self.accesses[site, touch] = Counter(counts)

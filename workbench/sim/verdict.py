@@ -1,0 +1,225 @@
+"""A profile in words."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from workbench.sim import cost
+from workbench.sim.faults import counted, shortened
+from workbench.targets import WARP
+
+if TYPE_CHECKING:
+    from workbench.sim.profiling import Access, LaunchProfile, Profile
+
+_PARTS = {
+    "memory": "memory bandwidth",
+    "l2": "the L2 cache's bandwidth",
+    "shared": "shared memory and the L1 cache",
+    "issue": "instruction issue",
+    "tensor": "the tensor cores",
+    "latency": "latency",
+    "blocks": "the rate at which blocks start",
+    "launch": "launch overhead",
+}
+_MORE_WARPS = {
+    "registers": "Keep a smaller tile in each thread, since registers limit the occupancy",
+    "shared memory": "Stage smaller tiles, since shared memory limits the occupancy",
+    "blocks": "Put more threads in each block, since a multiprocessor holds only so many blocks",
+}
+_SHOWN_ACCESSES = 24
+
+
+def judge(profile: Profile) -> tuple[str, str]:
+    """The bottleneck in one sentence, and the schedule change most likely to help."""
+    if not profile.launches:
+        return "Nothing is launched.", "There is nothing to speed up."
+    launch = max(profile.launches, key=lambda each: each.terms[profile.bottleneck])
+    accesses = [access for access in profile.accesses if access.launch == launch.index]
+    cause, advice = _diagnose(profile, launch, accesses)
+    return f"The model puts the bottleneck at {_PARTS[profile.bottleneck]}: {cause}.", f"{advice}."
+
+
+def _diagnose(profile: Profile, launch: LaunchProfile, accesses: list[Access]) -> tuple[str, str]:
+    part, work, target = profile.bottleneck, launch.work, profile.target
+    if part == "launch":
+        if len(profile.launches) > 1:
+            return f"there are {len(profile.launches)} short launches", "Fuse them with compute_at or inline"
+        if not (flaw := _wasted_sectors(accesses) or _conflicts(accesses)):
+            return "there is too little work to fill the GPU", "No schedule helps much at this size"
+        return f"there is too little work to fill the GPU, though {flaw[0]}", flaw[1]
+    if work.blocks * 2 <= target.multiprocessors:
+        cause = f"{counted(work.blocks, 'block')} cannot fill {target.multiprocessors} multiprocessors"
+        return cause, "Split a loop and bind its outer part to blockIdx, or use smaller tiles"
+    if (threads := launch.sample.launch.threads) < WARP:
+        cause = f"a block of {counted(threads, 'thread')} leaves most of a warp idle"
+        return cause, "Split a loop by 128 or 256 and bind its inner part to threadIdx.x"
+    if work.spill_bytes and part in ("shared", "issue", "latency"):
+        return (
+            f"each thread spills {work.spill_bytes:,} bytes of registers",
+            "Keep a smaller tile in each thread",
+        )
+    if part == "shared" and (flaw := _conflicts(accesses)) and work.wavefronts > work.l1_lines:
+        return flaw
+    if part in ("memory", "l2", "shared") and (flaw := _wasted_sectors(accesses)):
+        return flaw
+    if part == "blocks":
+        return (
+            f"its {work.blocks:,} blocks each do very little",
+            "Give each block more threads, and each thread more elements",
+        )
+    if part == "latency":
+        return _latency(launch, accesses)
+    if part == "tensor":
+        return "they are busy most of the time", "Little is left to gain; tune the tile sizes"
+    if part == "issue":
+        return _instructions(launch, accesses)
+    return _traffic(profile, launch, accesses)
+
+
+def _place(access: Access) -> str:
+    return f"the {access.kind} of {access.buffer} on line {access.line}"
+
+
+def _wasted_sectors(accesses: list[Access]) -> tuple[str, str] | None:
+    moved = sum(access.sectors for access in accesses)
+    worst = max(accesses, key=lambda access: access.sectors - access.bytes / 32, default=None)
+    if (
+        worst is None
+        or worst.sectors - worst.bytes / 32 <= 0.25 * moved
+        or worst.sectors < 3 * worst.requests
+    ):
+        return None
+    cause = f"{_place(worst)} uses {worst.efficiency:.0%} of the sectors that it moves"
+    fix = f"Bind the loop over the last axis of {worst.buffer} to threadIdx.x, or stage it through shared memory"
+    return cause, fix
+
+
+def _conflicts(accesses: list[Access]) -> tuple[str, str] | None:
+    worst = max(accesses, key=lambda access: access.conflicts, default=None)
+    if worst is None or worst.conflicts <= 0.2 * sum(access.wavefronts for access in accesses):
+        return None
+    ways = worst.wavefronts / (worst.wavefronts - worst.conflicts)
+    return (
+        f"{_place(worst)} has {ways:.3g}-way bank conflicts",
+        f"Stage {worst.buffer} with padding or a swizzle",
+    )
+
+
+def _narrow(accesses: list[Access]) -> bool:
+    busiest = max(accesses, key=lambda access: access.requests, default=None)
+    return busiest is not None and busiest.bytes_per_thread < 16
+
+
+def _latency(launch: LaunchProfile, accesses: list[Access]) -> tuple[str, str]:
+    work = launch.work
+    if work.waves < 0.5:
+        cause = f"the grid fills {work.waves:.0%} of one wave, too few warps to hide their waits"
+        return (
+            cause,
+            "Give each thread less to do: bind more of the loops, or split the reduction over threads",
+        )
+    if work.occupancy.fraction < 0.5 and work.occupancy.limit in _MORE_WARPS:
+        cause = f"at {work.occupancy.fraction:.0%} occupancy too few warps hide each other's waits"
+        return cause, _MORE_WARPS[work.occupancy.limit]
+    cause = "each warp has too few bytes in flight while it waits for memory"
+    if _narrow(accesses):
+        return cause, "Vectorize the innermost loop, so that each thread moves 16 bytes at a time"
+    return cause, "Unroll a loop over several vectors in each thread, or double-buffer the staged tiles"
+
+
+def _instructions(launch: LaunchProfile, accesses: list[Access]) -> tuple[str, str]:
+    count = launch.work.instructions
+    issued = sum(count.values())
+    useful = sum(count[unit] for unit in ("float32", "float64", "special", "tensor")) / issued
+    if useful > 0.7:
+        return (
+            f"{useful:.0%} of its instructions are the arithmetic itself",
+            "Little is left to gain; tune the tile sizes",
+        )
+    cause = f"{1 - useful:.0%} of its instructions are loads, stores, indices and branches"
+    if _narrow(accesses):
+        return cause, "Give each thread several elements, then vectorize or unroll the loop over them"
+    return cause, "Give each thread a larger tile, of a size that divides the extents"
+
+
+def _traffic(profile: Profile, launch: LaunchProfile, accesses: list[Access]) -> tuple[str, str]:
+    work = launch.work
+    if profile.bottleneck == "shared" and work.wavefronts > work.l1_lines:
+        cause = "each value read from shared memory is used too few times"
+        return cause, 'Give each thread a larger tile of the result, staged in "local", and read with vectors'
+    moved = (
+        work.dram_reads + work.dram_writes
+        if profile.bottleneck == "memory"
+        else 32 * sum(a.sectors for a in accesses)
+    )
+    if moved > 1.3 * launch.bytes:
+        most = max(accesses, key=lambda access: access.sectors)
+        cause = f"it moves its data {moved / launch.bytes:.3g} times over"
+        return (
+            cause,
+            f'Use {most.buffer} again while it is near: stage it in "shared" or "local", in larger tiles',
+        )
+    if len(profile.launches) > 1 and min(each.bytes for each in profile.launches) > 0.1 * launch.bytes:
+        return "results travel through memory between launches", "Fuse the launches with compute_at or inline"
+    return (
+        "it moves each byte about once",
+        "Little is left to gain, short of fusing it with another kernel or using a narrower dtype",
+    )
+
+
+def notes(profile: Profile) -> tuple[str, ...]:
+    """What a reader must know to trust the figures."""
+    samples = [launch.sample for launch in profile.launches]
+    found = [
+        f"The cost model was fitted on an {cost.fitted_on()}."
+        if cost.fitted_on()
+        else "The cost model is uncalibrated."
+    ]
+    if not all(sample.exact for sample in samples):
+        found.append("Counts are scaled up from a sample of the blocks and loop iterations.")
+    if invented := sorted({name for sample in samples for name in sample.invented}):
+        found.append(
+            f"Seeded random values stand in for {', '.join(invented)}, which addresses or branches depend on."
+        )
+    return tuple(found)
+
+
+def _scaled(amount: float, unit: str) -> str:
+    power = next((power for power in (4, 3, 2, 1) if amount >= 999.5 * 1000 ** (power - 1)), 0)
+    return f"{amount / 1000**power:.3g} {' kMGT'[power].strip()}{unit}"
+
+
+def _table(accesses: tuple[Access, ...]) -> list[str]:
+    rows = [["line", "access", "bytes", "requests", "sectors", "efficiency", "wavefronts", "conflicts"]]
+    for each in accesses[:_SHOWN_ACCESSES]:
+        in_global = [f"{each.sectors:,}", f"{each.efficiency:.0%}", "", ""]
+        in_shared = ["", "", f"{each.wavefronts:,}", f"{each.conflicts:,}"]
+        start = [str(each.line), f"{each.kind} {shortened(each.buffer, 24)}", str(each.bytes_per_thread)]
+        rows.append([*start, f"{each.requests:,}", *(in_global if each.scope == "global" else in_shared)])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = [
+        "  ".join(f"{cell:{'<' if i == 1 else '>'}{widths[i]}}" for i, cell in enumerate(row)) for row in rows
+    ]
+    more = len(accesses) - _SHOWN_ACCESSES
+    return [line.rstrip() for line in lines] + [f"and {more} more in .frame"] * (more > 0)
+
+
+def text(profile: Profile) -> str:
+    roofline, kind = profile.roofline, "measured" if profile.measured else "predicted"
+    time = f"{profile.time_ms:.3g} ms {kind} {'on' if profile.measured else 'for'} the {profile.target.name}"
+    registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"
+    facts = {
+        "time": time + (f" ({profile.predicted_ms:.3g} ms predicted)" if profile.measured else ""),
+        "terms": ", ".join(f"{name} {ms:.2g}" for name, ms in profile.terms.items() if ms) + " ms, predicted",
+        "launch": "; ".join(f"grid {each.grid}, block {each.block}" for each in profile.launches)
+        + f"; {profile.waves:.3g} waves",
+        "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
+        f"({registers} a thread, {profile.shared_bytes:,} shared bytes a block)",
+        "memory": f"{profile.global_efficiency:.0%} global efficiency, {counted(profile.bank_conflicts, 'bank conflict')}",
+        "branches": f"{profile.divergence:.0%} divergent",
+        "work": f"{_scaled(profile.flops, 'FLOP')} and {_scaled(profile.bytes, 'B')}: {profile.intensity:.3g} FLOP/B",
+        "roofline": f"{_scaled(roofline.attained, 'FLOP/s')} {kind}, under the {roofline.bound} roof "
+        f"(the ridge is at {roofline.ridge:.3g} FLOP/B)",
+    }
+    lines = [f"{name:<10} {fact}" for name, fact in facts.items()]
+    return "\n".join([*lines, "", *_table(profile.accesses), "", *profile.notes, *judge(profile)])
