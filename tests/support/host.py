@@ -126,7 +126,7 @@ def _wrapped(unit):
     source, prefix = unit.source, f"host_unit_{unit.first_kernel}"
     helpers, *kernels = re.split(r'^(?=extern "C" )', source.text, flags=re.MULTILINE)
     lines = [f"namespace {prefix} {{", helpers]
-    for position, (function, text) in enumerate(zip(unit.functions, kernels)):
+    for position, text in enumerate(kernels):
         number, entry = unit.first_kernel + position, source.entries[position]
         macros = {entry: f"host_kernel_{number}", "__shared__": "static"}
         if size := source.dynamic_shared_bytes[position]:

@@ -2,8 +2,12 @@
 
 import re
 
+import numpy as np
+import pytest
+
+from tests.support.host import run_functions
 from workbench import ir
-from workbench.cuda import render
+from workbench.cuda import compile_source, render
 
 
 def kernel(params, *body, threads=1, blocks=1, bits=32):
@@ -33,3 +37,26 @@ def widths_in(ptx, instruction):
     """The bytes that each instruction moves whose name starts with the pattern `instruction`."""
     pattern = rf"\b{instruction}(\.nc)?(\.v(?P<lanes>\d))?\.[a-z](?P<bits>\d+)"
     return [int(match["lanes"] or 1) * int(match["bits"]) // 8 for match in re.finditer(pattern, ptx)]
+
+
+def run_on_gpu(function, /, **arrays):
+    """The GPU's `run_functions`, for a function of constant sizes whose parameters are all buffers."""
+    import cupy
+
+    source, module = render(function), cupy.cuda.Module()
+    module.load(compile_source(source.text, f"sm_{cupy.cuda.Device().compute_capability}").cubin)
+    on_host = {p.name: np.zeros(p.static_shape, p.dtype.numpy) for p in function.params}
+    for name, array in arrays.items():
+        on_host[name][...] = array
+    on_device = [cupy.asarray(array.reshape(-1).view(np.uint8)) for array in on_host.values()]
+    grid, block = (tuple(extent.value for extent in extents) for extents in (function.grid, function.block))
+    module.get_function(source.entries[0])(grid, block, tuple(on_device))
+    for array, result in zip(on_host.values(), on_device):
+        array.reshape(-1).view(np.uint8)[...] = result.get()
+    return on_host
+
+
+# For a test that takes `run`: the CPU always, and the GPU where there is one.
+on_host_and_gpu = pytest.mark.parametrize(
+    "run", [pytest.param(run_functions, id="host"), pytest.param(run_on_gpu, id="gpu", marks=pytest.mark.gpu)]
+)

@@ -84,6 +84,11 @@ __device__ inline bfloat16 double_to_bfloat16(double x) {
     const unsigned cut = __float_as_uint(near) - (fabsf(near) > fabs(x));
     return to_bfloat16(__uint_as_float(cut | (near != x)));
 }""",
+    "integer_to_bfloat16": """\
+// Rounds once: where a double has too few digits, one bit stands for the last eleven.
+template <class T> __device__ inline bfloat16 integer_to_bfloat16(T x) {
+    return double_to_bfloat16(fabs(double(x)) < 0x1p53 ? x : (x & ~T(0x7ff)) | (x & 0x7ff ? 0x800 : 0));
+}""",
     "checked": """\
 // An index outside [0, extent) gives 0, and leaves the tensor's number in `fault` for the host to see.
 template <class Index, class T>

@@ -50,6 +50,8 @@ class Operations:
             return code
         if source.computed_as is not source:
             return self.convert(self.helper(f"from_{source}", code), ir.FLOAT32, target)
+        if target is ir.BFLOAT16 and source.is_integer and source.itemsize >= 4:
+            return self.helper("integer_to_bfloat16", code)
         if target.computed_as is not target:
             return self.helper(f"double_to_{target}" if source is ir.FLOAT64 else f"to_{target}", code)
         if target is ir.BOOL:

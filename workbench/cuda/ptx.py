@@ -34,7 +34,7 @@ def _load_matrix(count: int, transposed: bool) -> str:
     outputs = ", ".join(f'"=r"(pairs[{n}])' for n in range(count))
     shape = f"m8n8.x{count}" + ".trans" * transposed
     return f"""\
-// Lanes 0 to {8 * count - 1} each point at a row of 8 values. Every lane gets two values of each 8 x 8 matrix.
+// Lanes 0 to {8 * count - 1} each point at a row. Every lane gets two values of each 8 x 8 matrix.
 __device__ inline void {load_matrix_name(count, transposed)}(void* fragment, const void* row) {{
     unsigned* pairs = static_cast<unsigned*>(fragment);
     asm volatile("ldmatrix.sync.aligned.{shape}.shared.b16 {{{registers}}}, [%{count}];"
