@@ -57,7 +57,7 @@ class Target:
     def from_attributes(
         cls, name: str, attributes: Mapping[str, int], capability: int | None = None
     ) -> Target:
-        """A real card, from its CUDA attributes under the names that CuPy's `Device.attributes` gives them."""
+        """A real card, from its CUDA attributes as CuPy's `Device.attributes` names them."""
         if capability is None:
             capability = 10 * attributes["ComputeCapabilityMajor"] + attributes["ComputeCapabilityMinor"]
 
@@ -107,7 +107,7 @@ class Target:
         return self.capability >= 80
 
 
-# The H100 SXM5 and the A100 SXM4, each with 80 GB. The figures are from NVIDIA's data sheets and tuning guides.
+# From NVIDIA's data sheets and tuning guides. The H100 and the A100 are the SXM cards with 80 GB.
 H100 = Target("H100", 90, 132, 227 * 1024)
 A100 = Target(
     "A100",

@@ -33,7 +33,7 @@ def tile_product(dtype=FLOAT16, threads_that_multiply=64):
         loop(four, Store(total[four], number(1))),
         LoadMatrix(left[0], a_tile[(warp * 16 + lane % 16) * 16 + lane // 16 * 8], 4),
         LoadMatrix(right[0], b_tile[lane * 8], 2, transposed=True),  # lanes 16 to 31 point nowhere
-        when(TX < threads_that_multiply, MatrixMultiply(total[0], left[0], right[0])),
+        when(threads_that_multiply > TX, MatrixMultiply(total[0], left[0], right[0])),
         loop(four, Store(out[warp * 16 + lane // 4 + four // 2 * 8, lane % 4 * 2 + four % 2], total[four])),
         block=[64],
     )
@@ -47,5 +47,5 @@ def test_ldmatrix_and_mma_multiply_tiles(dtype):
 
 
 def test_mma_needs_its_whole_warp():
-    with pytest.raises(sim.Fault, match="divergent warp.*mma"):
+    with pytest.raises(sim.Fault, match=r"divergent warp.*mma"):
         sim.simulate(tile_product(threads_that_multiply=50), a=[0] * 512, b=[0] * 128)

@@ -31,7 +31,8 @@ int main() {
                  &card.sharedMemPerBlockOptin, &threads, &kernel.numRegs, &shared) == 8) {
         card.reservedSharedMemPerBlock = card.sharedMemPerMultiprocessor - card.sharedMemPerBlockOptin;
         kernel.maxDynamicSharedSizeBytes = shared;
-        if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &card, &kernel, &state, threads, shared)) return 1;
+        if (cudaOccMaxActiveBlocksPerMultiprocessor(&result, &card, &kernel, &state, threads, shared))
+            return 1;
         printf("%d %u\\n", result.activeBlocksPerMultiprocessor, result.limitingFactors);
     }
 }

@@ -13,7 +13,7 @@ from workbench.sim import sampling
 
 def one_load(scope, index, dtype=ir.FLOAT32, lanes=1, threads=32):
     source, held = ir.buffer("source", dtype, [4096], scope), local("held", 16, dtype=dtype)
-    load = when(TX < threads, Copy(held[0], source[index], lanes))
+    load = when(threads > TX, Copy(held[0], source[index], lanes))
     params, tiles = ([source], []) if scope == "global" else ([], [Allocate(source)])
     (access,) = sim.profile(kernel(params, *tiles, Allocate(held), load)).accesses
     assert access.requests == 1

@@ -109,7 +109,7 @@ def test_long_chains_and_shared_branches_take_no_recursion():
     for _ in range(9000):
         value = value + 1
     for level in range(60):  # as a tree, this has 2**60 nodes
-        value = Select(TX > level, value + 1, value - 1)
+        value = Select(level < TX, value + 1, value - 1)
     result = sim.simulate(kernel([a, out], Store(out[TX], value)), a=np.zeros(32, np.float32))
     np.testing.assert_array_equal(result["out"], 9000 - 60 + 2 * np.arange(32))
 

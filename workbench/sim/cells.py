@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from workbench.sim.lanes import Mask, Value, of_active
 
@@ -43,6 +44,23 @@ class Cells:
         if prod(owners) == 1:
             return self.data.take(offset.reshape(outer), axis=0, mode="clip")
         return self.data.take(self._flat(offset), mode="clip")
+
+    def view(self, offset: Value, value: Value) -> Value | None:
+        """The cells themselves, to combine with `value` in place, if they are evenly spaced and fit it."""
+        outer, owners = self._split(offset)
+        shape = outer + self.data.shape[1:]
+        if (
+            prod(owners) > 1
+            or not inside(offset, self.size)
+            or np.broadcast_shapes(shape, value.shape) != shape
+        ):
+            return None
+        cells = offset.reshape(outer)
+        steps = [np.diff(cells, axis=axis) if n > 1 else np.zeros(1, int) for axis, n in enumerate(outer)]
+        if any(step.min() != step.max() for step in steps):
+            return None
+        strides = [step.flat[0] * self.data.strides[0] for step in steps]
+        return as_strided(self.data[cells.flat[0] :], shape, (*strides, *self.data.strides[1:]))
 
     def store(self, offset: Value, value: Value, mask: Mask = True) -> None:
         outer, owners = self._split(np.broadcast(offset, value, mask, self.data[0]))

@@ -132,46 +132,54 @@ class Checker(Machine):
             for depth, (loop, _) in enumerate(self.spread)
             if site in loop.cache["spread"].folds
         ]
-        if folded:
-            self._fold(site, store, folded, mask)
+        large = mask is True and self.group.size >= _LONG_ROW and store.target.buffer.scope is ir.Scope.LOCAL
+        if (folded or large) and (fold := as_fold(store)):
+            self._fold(site, store.target, *fold, folded, mask)
         else:
             datum = self.evaluate(site, store.value, mask)
             self.memory.write(site, store.target.buffer, self.offset(site, store.target, mask), datum, mask)
 
-    def _fold(self, site: Site, store: ir.Store, axes: list[int], mask: Mask) -> None:
-        """`x = op(x, term)` for all the iterations along `axes`, in their order."""
-        op, term = as_fold(store) or ("", store.value)
-        dtype, combine = store.target.dtype, ir.OPERATORS[op].numpy
+    def _fold(self, site: Site, target: Element, op: str, term: Expr, axes: list[int], mask: Mask) -> None:
+        """`target = op(target, term)` for all the iterations along `axes`, in their order."""
+        combine: Any = ir.OPERATORS[op].numpy
         terms, poison = self.evaluate(site, term, mask)
-        offset = self.offset(site, store.target, mask)
-
-        def collapsed(value: Value, how: Any) -> Value:
-            return how(value, axis=tuple(axis for axis in axes if -axis <= value.ndim), keepdims=True)
-
+        offset = _collapsed(self.offset(site, target, mask), axes, np.max)
         if mask is not True:
-            identity = {"add": -0.0, "mul": 1, "min": dtype.highest, "max": dtype.lowest}[op]
-            terms = np.where(mask, terms, dtype.numpy.type(identity))
+            identity = {"add": -0.0, "mul": 1, "min": target.dtype.highest, "max": target.dtype.lowest}[op]
+            terms = np.where(mask, terms, target.dtype.numpy.type(identity))
             poison = None if poison is None else np.where(mask, poison, 0)
-            mask = settled(collapsed(mask, np.any))
-        offset = collapsed(offset, np.max)
-        self.memory.check_read(site, store.target.buffer, offset, mask)
-        total, earlier = self.memory.fetch(site, store.target.buffer, offset)
-        lengths = [1] * self.axes
-        for axis in axes:
-            lengths[axis] = len(self.spread[-axis - LAUNCH_AXES - 1][1])
-        shape = np.broadcast_shapes(terms.shape, total.shape, tuple(lengths))
-        result_shape = [1 if length > 1 else extent for extent, length in zip(shape, lengths)]
-        rows = np.moveaxis(np.broadcast_to(terms, shape), axes, range(len(axes)))
-        rows = rows.reshape(prod(lengths), *result_shape)
+            mask = settled(_collapsed(mask, axes, np.any))
+        rows = self._rows(terms, axes)
+        long = len(rows) == 1 or rows[0].size >= _LONG_ROW
+        if (
+            long
+            and poison is None
+            and (cells := self.memory.registers(target.buffer, offset, rows[0])) is not None
+        ):
+            for row in rows:
+                combine(cells, row, out=cells)
+            return
+        self.memory.check_read(site, target.buffer, offset, mask)
+        total, earlier = self.memory.fetch(site, target.buffer, offset)
         total = combine(total, rows[0])
-        if total.size >= _LONG_ROW:
+        if long:
             for row in rows[1:]:
                 combine(total, row, out=total)
         else:
-            ufunc: Any = combine
-            total = ufunc.accumulate(np.concatenate([total[None], rows[1:]]), dtype=total.dtype)[-1]
-        poison = merged(earlier, None if poison is None else collapsed(poison, np.max))
-        self.memory.write(site, store.target.buffer, offset, Datum(total, poison), mask)
+            rest = np.broadcast_to(rows[1:], (len(rows) - 1, *total.shape))
+            total = combine.accumulate(np.concatenate([total[None], rest]), dtype=total.dtype)[-1]
+        poison = merged(earlier, None if poison is None else _collapsed(poison, axes, np.max))
+        self.memory.write(site, target.buffer, offset, Datum(total, poison), mask)
+
+    def _rows(self, terms: Value, axes: list[int]) -> Value:
+        """The terms along one new first axis, in the order that the loops of `axes` would meet them."""
+        if not axes:
+            return terms[None]
+        whole = [1] * (self.axes - terms.ndim) + list(terms.shape)
+        row = whole.copy()
+        for axis in axes:
+            whole[axis], row[axis] = len(self.spread[-axis - LAUNCH_AXES - 1][1]), 1
+        return np.moveaxis(np.broadcast_to(terms, whole), axes, range(len(axes))).reshape(-1, *row)
 
     def perform(self, site: Site, mask: Mask) -> None:
         match site.statement:
@@ -260,3 +268,8 @@ class Checker(Machine):
 
 def _poison_of_product(a: Value, b: Value) -> Value:
     return np.maximum(a.max(-1, keepdims=True), b.max(-2, keepdims=True))
+
+
+def _collapsed(value: Value, axes: list[int], how: Callable[..., Value]) -> Value:
+    present = tuple(axis for axis in axes if -axis <= value.ndim)
+    return how(value, axis=present, keepdims=True) if present else value

@@ -5,7 +5,7 @@ It unrolls short loops, computes a value once where it can, and joins neighbouri
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from math import prod
 
@@ -110,9 +110,9 @@ def nodes_of(site: Site) -> list[Expr]:
     return list(dict.fromkeys(node for root in roots for node in ir.postorder(root, enter) if node.operands))
 
 
-def instructions(launch: Launch, warps: Mapping[Site, float]) -> Counter[str]:
+def instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str, float]:
     """Warp instructions other than loads and stores, by the unit that runs them."""
-    total: dict[str, float] = Counter()
+    total: dict[str, float] = defaultdict(float)
     wide = 1 if launch.function.index_bits == 32 else 2
     seen: set[tuple[Expr, tuple[Site, ...]]] = set()
     for site, runs in warps.items():
@@ -142,7 +142,7 @@ def instructions(launch: Launch, warps: Mapping[Site, float]) -> Counter[str]:
             if node.buffers or not _variables(site, node) <= unrolled:
                 for unit, count in _cost(node, wide).items():
                     total[unit] += count * runs / repeats(site, node, linear)
-    return Counter(total)
+    return total
 
 
 def _cost(node: Expr, wide: int) -> dict[str, int]:
@@ -177,7 +177,7 @@ def _batch(loop: Site) -> int:
 
 
 def round_trips(launch: Launch, warps: Mapping[Site, float]) -> float:
-    """How many times, in all, a warp waits for global memory. Loads that do not depend on each other wait once."""
+    """How often, in all, a warp waits for global memory. Independent loads share one wait."""
     waits: dict[tuple[object, ...], float] = {}
     barriers = 0
     for site in launch.sites:

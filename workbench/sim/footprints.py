@@ -27,7 +27,7 @@ class Stream:
         self.shifts = {site.terms(each.element).get(ONE, 0) for site, each in accesses}
 
     def footprint(self, blocks: int, unit: int, still: Iterable[Site] = ()) -> float:
-        """The bytes that the first `blocks` blocks touch, in whole units, while the `still` loops stand still."""
+        """The bytes, in whole units, that the first `blocks` touch while the `still` loops stand still."""
         ranges: dict[Var | str, Range] = dict(self.site.ranges)
         for axis, extent in zip(BLOCK_AXES, self.launch.grid):
             ranges[axis] = 0, min(blocks, extent) - 1
@@ -37,7 +37,8 @@ class Stream:
                 ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
         dimensions = sorted(_dimension(atom, abs(n), ranges) for atom, n in self.terms.items())
         itemsize = self.buffer.dtype.itemsize
-        spread, widened = max(self.shifts) - min(self.shifts), []
+        spread: float = max(self.shifts) - min(self.shifts)
+        widened = []
         for stride, count in reversed(dimensions):
             extra = (spread + stride // 4) // stride if count > 1 else 0
             widened.append((stride, count + min(extra, (len(self.shifts) - 1) * count)))

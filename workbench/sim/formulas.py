@@ -30,7 +30,7 @@ def _elements(buffer: ir.Buffer) -> Any:
 
 
 def formulas_of(graph: Graph) -> dict[str, Any]:
-    """What the definition needs, whatever the schedule: each tensor computed once, each argument moved once."""
+    """What the definition needs under any schedule: each tensor computed once, each argument moved once."""
     flops = sympy.Add(*(_elements(tensor.buffer) * _flops(tensor.body) for tensor in graph.tensors))
     moved = sympy.Add(*(_elements(each) * each.dtype.itemsize for each in (*graph.inputs, *graph.outputs)))
     return {

@@ -68,7 +68,8 @@ class Group:
         self.ids: dict[str, Value] = {}
         for axis, (name, extent) in enumerate(zip(THREAD_AXES, launch.block)):
             self.ids[name] = along(np.arange(extent), axis + 1) if extent > 1 else np.int64(0)
-        for name, ids in zip(BLOCK_AXES, np.unravel_index(blocks, launch.grid, order="F")):
+        places: Value = np.unravel_index(blocks, launch.grid, order="F")
+        for name, ids in zip(BLOCK_AXES, places):
             self.ids[name] = ids if (ids != ids[0]).any() else ids[0]
 
     def thread(self, block: int, thread: int) -> Thread:

@@ -28,6 +28,9 @@ class Datum(NamedTuple):
     poison: Value | None = None
 
 
+Names = dict[Var | str, Datum]  # GPU ids and parameters go by name
+
+
 def merged(*poisons: Value | None) -> Value | None:
     present = [poison for poison in poisons if poison is not None]
     return reduce(np.maximum, present) if present else None
@@ -38,9 +41,7 @@ class Machine(ABC):
 
     def __init__(self, group: Group, scalars: Mapping[str, Value]) -> None:
         self.group, self.launch = group, group.launch
-        self.scope: dict[Var | str, Datum] = {
-            name: Datum(value) for name, value in {**scalars, **group.ids}.items()
-        }
+        self.scope: Names = {name: Datum(value) for name, value in {**scalars, **group.ids}.items()}
         self.spread: list[tuple[Site, Value]] = []  # the loops that are axes now, each with its iterations
 
     @property
@@ -51,11 +52,11 @@ class Machine(ABC):
         with np.errstate(all="ignore"):
             self.run_body(self.launch.body, True)
 
-    def run_body(self, body: list[Site], mask: Mask, counter: Mapping[Var, Datum] | None = None) -> None:
+    def run_body(self, body: list[Site], mask: Mask, counter: Names | None = None) -> None:
         if mask is False:
             return
         outer = self.scope
-        self.scope = {**outer, **counter} if counter else dict(outer)  # type: ignore[dict-item]
+        self.scope = outer | (counter or {})
         for site in body:
             self.execute(site, mask)
         self.scope = outer

@@ -81,6 +81,12 @@ class Memory:
         fresh = self.origin(site, buffer) + offset % 2**_OFFSET_BITS
         return Datum(value, np.where(poison == _UNWRITTEN, fresh, poison))
 
+    def registers(self, buffer: Buffer, offset: Value, value: Value) -> Value | None:
+        """Local cells that may be updated in place, since no check could fail on them."""
+        if buffer.scope is not Scope.LOCAL or (buffer in self.poison and self.poison[buffer].data.any()):
+            return None
+        return self._cells(buffer).view(offset, value)
+
     def origin(self, site: Site, buffer: Buffer | None) -> int:
         return self.origins.setdefault((site, buffer), len(self.origins) + 1) << _OFFSET_BITS
 

@@ -26,7 +26,7 @@ PerLaunch = int | Sequence[int] | None
 
 @dataclass(frozen=True)
 class Access:
-    """One load or store of the source, counted over the whole launch. A request is one warp making it once."""
+    """One load or store of the source, over the whole launch. A request is one warp making it once."""
 
     launch: int
     line: int
@@ -250,7 +250,8 @@ def profile(
 ) -> Profile:
     """`values` needs only symbolic sizes. Arrays in it are read only where they steer addresses or branches.
 
-    `registers` and `spill_bytes` are the compiler's, and are estimated if left out. `graph` gives the formulas.
+    `registers` and `spill_bytes` are the compiler's, and are estimated if left out.
+    `graph` is the traced program, which gives the formulas.
     """
     values = values or {}
     launches = prepare(functions, values)

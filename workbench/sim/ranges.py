@@ -83,7 +83,7 @@ def terms_of(root: Expr) -> Terms:
     """An index as a sum. Whatever is not a sum or a constant multiple is an atom."""
     known: dict[Expr, Terms] = {}
     for node in postorder(root, _is_linear):
-        terms = {ONE: node.value} if isinstance(node, Const) else {node: 1}
+        terms: Terms = {ONE: node.value} if isinstance(node, Const) else {node: 1}
         if isinstance(node, Apply) and _is_linear(node):
             first, last = known[node.args[0]], known[node.args[-1]]
             if node.op != "mul":

@@ -34,7 +34,9 @@ class Recipe:
         self.root = root
         self.nodes = ir.postorder(root)
         wanted = self.nodes if only is None else [node for node in self.nodes if node in only]
-        self.constants = {n: n.dtype.numpy.type(n.value) for n in wanted if isinstance(n, Const)}
+        self.constants: dict[Expr, Value] = {
+            n: n.dtype.numpy.type(n.value) for n in wanted if isinstance(n, Const)
+        }
         self.variables = [node for node in wanted if isinstance(node, Var)]
         self.risky = set() if ranges is None else _may_overflow(root, ranges)
         self.watched = [

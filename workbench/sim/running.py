@@ -19,8 +19,8 @@ from workbench.sim.memory import Memory, element_at, rubbish
 
 MAX_STEPS = 5 * 10**11  # statements run, over all threads
 MAX_THREADS = 2**33
-GROUP_THREADS = 2**15  # enough to hide the cost of calling NumPy
-GROUP_LANES = 2**18  # threads times the iterations run at once: few enough to stay in the CPU's caches
+GROUP_THREADS = 2**16  # enough to hide the cost of calling NumPy
+GROUP_LANES = 2**19  # threads times the iterations run at once: few enough to stay in the CPU's caches
 GROUP_BYTES = 2**26  # for shared memory, registers and named values
 PATIENCE = 2.0  # seconds before progress is shown
 
@@ -49,7 +49,7 @@ class Progress:
         if self.bar is None:
             from tqdm import tqdm
 
-            layout = "{l_bar}{bar}| {remaining} left"
+            layout = "{l_bar}{bar}| {remaining} to go"
             self.bar = tqdm(
                 desc=f"simulating {self.name}",
                 total=self.total,

@@ -143,7 +143,7 @@ def trace(
     launch: int = 0,
     limit: int = 2000,
 ) -> Trace:
-    """The first `limit` accesses to global and shared memory of one block, given as (x, y, z), or of one warp."""
+    """The first `limit` global and shared accesses of the block at (x, y, z), or of one of its warps."""
     values = values or {}
     launches = prepare(functions, values)
     _require_within("launch", [launch], [len(launches)])

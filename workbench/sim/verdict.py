@@ -90,7 +90,7 @@ def _wasted_sectors(accesses: list[Access]) -> tuple[str, str] | None:
     ):
         return None
     cause = f"{_place(worst)} uses {worst.efficiency:.0%} of the sectors that it moves"
-    fix = f"Bind the loop over the last axis of {worst.buffer} to threadIdx.x, or stage it through shared memory"
+    fix = f"Bind the loop over the last axis of {worst.buffer} to threadIdx.x, or stage it in shared memory"
     return cause, fix
 
 
@@ -208,6 +208,8 @@ def text(profile: Profile) -> str:
     roofline, kind = profile.roofline, "measured" if profile.measured else "predicted"
     time = f"{profile.time_ms:.3g} ms {kind} {'on' if profile.measured else 'for'} the {profile.target.name}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"
+    conflicts = counted(profile.bank_conflicts, "bank conflict")
+    work = f"{_scaled(profile.flops, 'FLOP')} and {_scaled(profile.bytes, 'B')}"
     facts = {
         "time": time + (f" ({profile.predicted_ms:.3g} ms predicted)" if profile.measured else ""),
         "terms": ", ".join(f"{name} {ms:.2g}" for name, ms in profile.terms.items() if ms) + " ms, predicted",
@@ -215,9 +217,9 @@ def text(profile: Profile) -> str:
         + f"; {profile.waves:.3g} waves",
         "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
         f"({registers} a thread, {profile.shared_bytes:,} shared bytes a block)",
-        "memory": f"{profile.global_efficiency:.0%} global efficiency, {counted(profile.bank_conflicts, 'bank conflict')}",
+        "memory": f"{profile.global_efficiency:.0%} global efficiency, {conflicts}",
         "branches": f"{profile.divergence:.0%} divergent",
-        "work": f"{_scaled(profile.flops, 'FLOP')} and {_scaled(profile.bytes, 'B')}: {profile.intensity:.3g} FLOP/B",
+        "work": f"{work}: {profile.intensity:.3g} FLOP/B",
         "roofline": f"{_scaled(roofline.attained, 'FLOP/s')} {kind}, under the {roofline.bound} roof "
         f"(the ridge is at {roofline.ridge:.3g} FLOP/B)",
     }

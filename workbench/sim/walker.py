@@ -63,7 +63,7 @@ class Steering:
 
     def _add(self, roots: Iterable[Expr]) -> None:
         for root in roots:
-            self.names.update(root.variables, filter(_is_followed, root.buffers))
+            self.names.update(root.variables, [each for each in root.buffers if _is_followed(each)])
 
     def _defines(self, site: Site) -> bool:
         match site.statement:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 from workbench import ir
@@ -10,6 +10,7 @@ from workbench.ir import Buffer, Scope
 from workbench.sim import compiled
 from workbench.sim.counters import LINE, SECTOR
 from workbench.sim.footprints import Stream, streams_of
+from workbench.sim.launch import Site
 from workbench.sim.occupancy import Occupancy, occupancy
 from workbench.sim.sampling import Sampler
 from workbench.targets import WARP, Target
@@ -37,7 +38,7 @@ class Workload:
     l2_write_requests: float
     l1_lines: float  # looked up for global and spilled data
     wavefronts: float  # of shared memory
-    instructions: Counter[str]  # by the unit that runs them
+    instructions: dict[str, float]  # by the unit that runs them
     round_trips: float
     prefetches: bool  # whether loads run ahead of the work that needs them
 
@@ -54,7 +55,7 @@ def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int
     shared_bytes = sum(-(-launch.size(tile) * tile.dtype.itemsize // 16) * 16 for tile in tiles)
     fit = occupancy(target, launch.threads, registers, shared_bytes)
 
-    instructions: dict[str, float] = compiled.instructions(launch, sampler.warps)  # type: ignore[assignment]
+    instructions = compiled.instructions(launch, sampler.warps)
     totals: dict[str, float] = defaultdict(float)
     sectors = {}
     for (site, touch), counts in sampler.accesses.items():
@@ -92,13 +93,13 @@ def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int
         l2_write_requests=totals["write requests"],
         l1_lines=totals["lines"] + spills,
         wavefronts=totals["wavefronts"] + instructions["shuffle"],
-        instructions=Counter(instructions),
+        instructions=instructions,
         round_trips=compiled.round_trips(launch, sampler.warps),
         prefetches=any(isinstance(site.statement, ir.WaitCopies) for site in launch.sites),
     )
 
 
-def _is_rolled(site: compiled.Site) -> bool:
+def _is_rolled(site: Site) -> bool:
     return site.loop_variable is not None and bool(site.bodies[0]) and not compiled.is_unrolled(site)
 
 
@@ -140,13 +141,13 @@ def _dram_bytes(asked: dict[Stream, float], wave: int, target: Target) -> float:
     return total
 
 
-def flops_of(sampler: Sampler) -> Counter[str]:
+def flops_of(sampler: Sampler) -> dict[str, float]:
     """The floating-point operations that the source asks for, by type. A library function counts as one."""
-    flops: dict[str, float] = Counter()
+    flops: dict[str, float] = defaultdict(float)
     for site, threads in sampler.threads.items():
         if isinstance(site.statement, ir.MatrixMultiply):
             flops["tensor"] += threads / WARP * MMA_FLOPS
         for node in compiled.nodes_of(site):
             if isinstance(node, ir.Apply) and node.dtype.is_float:
                 flops[node.dtype.name] += threads * ir.OPERATORS[node.op].flops
-    return Counter(flops)
+    return flops
