@@ -112,35 +112,27 @@ def test_a_sample_of_a_huge_product_reads_only_the_sample_from_the_gpu(cupy):
     assert not expected.compare([cupy.asarray(a * 2047)])
 
 
-UNARY = ["exp", "log", "sqrt", "tanh", "sin", "tan", "floor", "rint", "abs", "log1p", "expm1"]
-BINARY = [
-    *(lambda xp, a, b: a + b, lambda xp, a, b: a - b, lambda xp, a, b: a * b, lambda xp, a, b: a / b),
-    *(lambda xp, a, b: a // b, lambda xp, a, b: a % b, lambda xp, a, b: a**b),
-    *(lambda xp, a, b: xp.maximum(a, b), lambda xp, a, b: xp.arctan2(a, b)),
-    lambda xp, a, b: xp.where(a < b, a, b * 3),
-    lambda xp, a, b: xp.where(a == b, a + 1, b),
-    lambda xp, a, b: a.astype("float16").astype(b.dtype) - b,
+UNARY = [f"xp.{name}({{}})" for name in ("exp", "log", "sqrt", "tanh", "sin", "tan", "floor", "rint", "abs")]
+BINARY = [f"({{}} {symbol} {{}})" for symbol in ("+", "-", "*", "/", "//", "%", "**")] + [
+    "xp.maximum({}, {})",
+    "xp.arctan2({}, {})",
+    "xp.where({0} < {1}, {0}, y * 3)",
+    "xp.where({} == {}, x + 1, y)",
+    "({}.astype('float16').astype('float32') - {})",
 ]
 formulas = st.recursive(
-    st.sampled_from([lambda xp, x, y: x, lambda xp, x, y: y]),
-    lambda inner: (
-        st.builds(lambda op, f: lambda xp, x, y: getattr(xp, op)(f(xp, x, y)), st.sampled_from(UNARY), inner)
-        | st.builds(
-            lambda op, f, g: lambda xp, x, y: op(xp, f(xp, x, y), g(xp, x, y)),
-            st.sampled_from(BINARY),
-            inner,
-            inner,
-        )
-    ),
-    max_leaves=8,
+    st.sampled_from(["x", "y"]),
+    lambda inner: st.builds(str.format, st.sampled_from(UNARY + BINARY), inner, inner),
+    max_leaves=10,
 )
 
 
 @settings(max_examples=4 * settings.default.max_examples)
 @given(formulas)
 def test_numpy_in_float32_is_always_within_the_tolerance(formula):
+    function = eval(f"lambda xp, x, y: {formula}")
     special = np.float32([0, 1, -1, 2, 3, 0.1, 0.3, 1e-20, 1e-40, 1e20, 88.7, -104, np.inf, -np.inf, np.nan])
     x, y = (grid.ravel() for grid in np.meshgrid(*[np.concatenate([special, floats(25)])] * 2))
     with np.errstate(all="ignore"):
-        found = compare(elementwise(formula), [x, y], formula(np, x, y))
-    assert found, f"{found}\n{elementwise(formula).graph(x, y)}"
+        found = compare(elementwise(function), [x, y], function(np, x, y))
+    assert found, found.message

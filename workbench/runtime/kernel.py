@@ -122,8 +122,8 @@ class Kernel:
         return simulation.check(self.variants, filled(self._described(args, named)), against)
 
     def predict(self, /, *args: Any, **named: Any) -> sim.Profile:
-        """The simulator's counters and predicted time. It never touches a GPU."""
-        return simulation.profile(self.variants, self._described(args, named))
+        """The simulator's counters and predicted time. It needs neither a GPU nor the compiler."""
+        return simulation.predict(self.variants, self._described(args, named))
 
     def profile(self, /, *args: Any, **named: Any) -> sim.Profile:
         """Counters from the simulator, with the time measured if the target is a real GPU, else predicted."""

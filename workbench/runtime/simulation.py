@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from workbench import cuda, sim
-from workbench.errors import KernelError
+from workbench.errors import KernelError, SetupError
 from workbench.ir import Function
 from workbench.runtime import arrays
 from workbench.runtime.comparison import expect
@@ -77,19 +78,18 @@ def _steering_values(variants: Variants, call: Call) -> dict[str, Any]:
     return _values(replace(call, values={name: v for name, v in call.values.items() if name not in unneeded}))
 
 
+def predict(variants: Variants, call: Call) -> sim.Profile:
+    return sim.profile(_select(variants, call).functions, _steering_values(variants, call), graph=call.graph)
+
+
 def profile(variants: Variants, call: Call, measured_ms: float | None = None) -> sim.Profile:
-    variant, values = _select(variants, call), _steering_values(variants, call)
-    if measured_ms is None:
-        return sim.profile(variant.functions, values, graph=call.graph)
-    compiled = cuda.compile_source(variant.source.text, variant.functions[0].target.arch)
-    return sim.profile(
-        variant.functions,
-        values,
-        graph=call.graph,
-        registers=compiled.registers,
-        spill_bytes=compiled.spill_bytes,
-        measured_ms=measured_ms,
-    )
+    """With the compiler's count of registers, if NVRTC is installed."""
+    variant, known = _select(variants, call), dict[str, Any]()
+    with suppress(SetupError):
+        compiled = cuda.compile_source(variant.source.text, variant.functions[0].target.arch)
+        known = {"registers": compiled.registers, "spill_bytes": compiled.spill_bytes}
+    values = _steering_values(variants, call)
+    return sim.profile(variant.functions, values, graph=call.graph, measured_ms=measured_ms, **known)
 
 
 def trace(variants: Variants, call: Call, **options: Any) -> sim.Trace:

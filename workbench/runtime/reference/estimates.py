@@ -117,7 +117,9 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
             wraps = _at_corners(np.floor_divide, operands, a.value // b.value) > 0
             return unbounded_where(wraps | _may_be_zero(b), error)
         case "pow":
-            return unbounded_where(_may_be_zero(a) & (b.value < 1 + b.radius), error)
+            erratic = (a.value <= a.radius) & (b.radius > 0)  # a negative base needs a whole exponent
+            erratic = erratic | np.isnan(value) & (a.radius + b.radius > 0)  # NaN ** 0 and 1 ** NaN are 1
+            return unbounded_where(erratic | (_may_be_zero(a) & (b.value < 1)), error)
         case "tan":
             return unbounded_where(np.abs(np.cos(a.value)) <= a.radius, error)
         case "arctan2":

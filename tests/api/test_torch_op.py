@@ -1,0 +1,62 @@
+import pytest
+
+import workbench as wb
+from tests.runtime.programs import sum_and_difference
+
+torch = pytest.importorskip("torch")
+
+
+@wb.program
+def scaled_product(X, Y, scale=1.0, *, power=1):
+    return wb.compute(X.shape, lambda i: scale * X[i] ** power * Y[i])
+
+
+@wb.program
+def scaled_product_backward(G, X, Y, scale, *, power=1):
+    by_x = wb.compute(X.shape, lambda i: G[i] * scale * power * X[i] ** (power - 1) * Y[i])
+    return by_x, wb.compute(X.shape, lambda i: G[i] * scale * X[i] ** power)
+
+
+@pytest.fixture(scope="module")
+def op():
+    return scaled_product.as_torch_op("tests::scaled_product", backward=scaled_product_backward, power=2)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def tensors(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    torch.manual_seed(0)
+    return [torch.randn(6, dtype=torch.float64, device=request.param, requires_grad=True) for _ in range(2)]
+
+
+def test_autograd_runs_the_backward_program(op, tensors):
+    x, y = tensors
+    torch.testing.assert_close(torch.ops.tests.scaled_product(x, y, 3.0), 3 * x**2 * y)
+    assert torch.autograd.gradcheck(op, (x, y, 3.0))
+    assert torch.autograd.gradcheck(op, (x, y))
+
+
+def test_it_passes_opcheck(op, tensors):
+    assert set(torch.library.opcheck(op, (*tensors, 3.0)).values()) == {"SUCCESS"}
+
+
+def test_one_compiled_graph_serves_every_size(op):
+    compiled = torch.compile(
+        lambda x, y: op(x, y, 2.0).sum(), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    for size, stance in ((5, "default"), (9, "fail_on_recompile")):
+        x, y = torch.full((size,), 3.0, requires_grad=True), torch.ones(size)
+        with torch.compiler.set_stance(stance):
+            compiled(x, y).backward()
+        assert x.grad.tolist() == [12] * size
+
+
+def test_examples_show_that_there_are_two_results():
+    x = torch.ones(3)
+    both = sum_and_difference.as_torch_op("tests::both", x, x)
+    assert [each.tolist() for each in both(x[:2], x[:2])] == [[2, 2], [0, 0]]
+    with pytest.raises(wb.ArgumentError, match="pass example arguments"):
+        sum_and_difference.as_torch_op("tests::one")(x, x)
+    with pytest.raises(wb.ArgumentError, match="namespace::name"):
+        sum_and_difference.as_torch_op("both")
