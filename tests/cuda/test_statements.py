@@ -174,6 +174,18 @@ def test_an_index_from_data_is_checked_before_it_is_narrowed(bits):
                     build.run(number, {"X": x, "I": [index]})
 
 
+def test_a_condition_never_skips_a_check_or_a_shuffle():
+    t, J = thread(64), buffer("J", ir.INT32, [1])
+    shuffling = kernel(
+        [X, Y], ir.If((t < 5) & (ir.Shuffle(X[t], ir.ONE) > 0), (Store(Y[t], X[t]),)), threads=64
+    )
+    checking = kernel([X, J], ir.If((X[0] < 1) | (X[ir.Checked(J[0], X.shape[0], "X")] > 0), ()))
+    with HostBuild([shuffling, checking]) as build:
+        assert build.run(0, {"X": x, "Y": 0 * x})["Y"][:6].tolist() == [0, 0, 2, 3, 4, 0]
+        with pytest.raises(BadIndex):
+            build.run(1, {"X": x, "J": [64]})
+
+
 def shuffles(threads):
     t, dtypes = thread(threads), ir.DATA_TYPES.values()
     pairs = [

@@ -16,7 +16,7 @@ from workbench.targets import WARP
 INDENT = "    "
 # A longer operand gets a name. That keeps lines readable, and text linear in a deep or much shared tree.
 LONGEST_OPERAND = 100
-_SHALLOW = 24  # expressions up to this depth are printed by recursion
+_FEW_NODES = 60  # an expression up to this size is printed by plain recursion
 
 
 def static_threads(function: ir.Function) -> int | None:
@@ -60,11 +60,13 @@ class ExpressionPrinter:
     @contextmanager
     def block(self) -> Iterator[None]:
         """What stands between a pair of braces."""
-        outer = self.indent, self.in_scope, self._known
-        opened_at = self.names.open_block()
-        self.indent, self.in_scope, self._known = self.indent + INDENT, {**self.in_scope}, {**self._known}
+        outer = self.indent, self.in_scope
+        opened_at, known_outside = self.names.open_block(), len(self._known)
+        self.indent, self.in_scope = self.indent + INDENT, {**self.in_scope}
         yield
-        self.indent, self.in_scope, self._known = outer
+        self.indent, self.in_scope = outer
+        while len(self._known) > known_outside:
+            self._known.popitem()
         self.names.close_block(opened_at)
 
     def start_statement(self) -> None:
@@ -73,7 +75,7 @@ class ExpressionPrinter:
     def value(self, root: ir.Expr) -> Code:
         if root in self._known:
             return self._known[root]
-        if root.depth > _SHALLOW:
+        if root.size > _FEW_NODES:
             for node in self._always_evaluated(root)[:-1]:
                 self.operand(node)
         return self._spell(root)

@@ -116,7 +116,9 @@ class KernelPrinter(ExpressionPrinter):
                 )
             case ir.For(var=ir.Var(role=ir.Role.GPU), body=body) | ir.Cooperative(body=body):
                 self.positions.setdefault(statement, len(self.lines))
+                outer = {**self.in_scope}
                 self._body(body)
+                self.in_scope = outer
             case ir.For():
                 self._loop(statement)
             case ir.If():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from functools import lru_cache
 
 from workbench.cuda.helpers import HELPERS
@@ -26,8 +27,9 @@ _MACROS = """
     NULL NAN INFINITY EOF BUFSIZ HUGE MAXFLOAT NFDBITS NZERO SNAN SNANF SNANL SNANF32 SNANF64 SNANF128
     SNANF32X SNANF64X WNOHANG WUNTRACED WSTOPPED WEXITED WCONTINUED WNOWAIT CUDARTAPI L_tmpnam L_ctermid
     L_cuserid P_tmpdir assert errno linux unix i386 stdin stdout stderr math_errhandling offsetof unroll
+    NOMINMAX STD THROWBADALLOC
 """
-_MACRO_FAMILIES = re.compile(r"[A-Z][A-Z0-9]+(_[A-Z0-9]+)+|M_[A-Z0-9_]+(l|f\d*x?)?|cuda[A-Z]\w*")
+_MACRO_FAMILIES = re.compile(r"[A-Z][A-Z0-9]+(_[A-Z0-9]+)+a?|M_[A-Z0-9_]+(l|f\d*x?)?|cuda[A-Z]\w*")
 _MATHS = [operator.cuda + suffix for operator in OPERATORS.values() for suffix in ("", "f")]
 _RESERVED = frozenset([*f"{_KEYWORDS} {_BUILT_IN} {_MACROS}".split(), *_MATHS, *HELPERS])
 
@@ -53,20 +55,21 @@ class Names:
     """Hands out identifiers that hide nothing. One is free again when the block that declared it closes."""
 
     def __init__(self) -> None:
-        self._taken: dict[str, None] = {}  # in the order of declaration
-        self._last_number: dict[str, int] = {}
+        self._taken: dict[str, str] = {}  # each with its stem, in the order of declaration
+        self._uses: Counter[str] = Counter()  # of each stem
 
     def declare(self, name: str) -> str:
         stem = identifier(name)
         if stem in _RESERVED or _MACRO_FAMILIES.fullmatch(stem):
             stem += "_"
-        chosen = stem
+        chosen, number = stem, max(self._uses[stem], 1)
         while chosen in self._taken:
-            number = self._last_number[stem] = self._last_number.get(stem, 1) + 1
+            number += 1
             chosen = f"{stem}{number}_" if stem.endswith("_") else f"{stem}_{number}"
             if _MACRO_FAMILIES.fullmatch(chosen):
                 chosen += "_"
-        self._taken[chosen] = None
+        self._taken[chosen] = stem
+        self._uses[stem] += 1
         return chosen
 
     def open_block(self) -> int:
@@ -74,5 +77,4 @@ class Names:
 
     def close_block(self, opened_at: int) -> None:
         while len(self._taken) > opened_at:
-            self._taken.popitem()
-        self._last_number.clear()
+            self._uses[self._taken.popitem()[1]] -= 1

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 
 from workbench import arith, ir
 from workbench.cuda.helpers import HELPERS
 from workbench.cuda.syntax import C_TYPES, Code, call, cast, float_literal, infix, integer_literal, prefix
 
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+_CALL_WITH_EFFECTS = re.compile(r"\b(checked|checked_from_end|__shfl_xor_sync)\(")
 _ZERO = Code("0", is_int=True)
 
 
@@ -83,7 +85,7 @@ class Operations:
     def _on_conditions(self, node: ir.Apply, operands: list[Code]) -> Code:
         if node.op == "not":
             return prefix("!", operands[0])
-        if node.op != "xor" and _has_effects(node.args[1]):  # && and || might skip them
+        if node.op != "xor" and _CALL_WITH_EFFECTS.search(operands[1].text):  # && and || might skip it
             return _with_symbol(ir.OPERATORS[node.op].cuda, operands, is_int=True)
         return infix(operands[0], _LOGICAL[node.op], operands[1])
 
@@ -113,10 +115,6 @@ def _with_symbol(symbol: str, operands: list[Code], is_int: bool = False) -> Cod
     if len(operands) == 1:
         return prefix(symbol, operands[0], is_int)
     return infix(operands[0], symbol, operands[1], is_int)
-
-
-def _has_effects(root: ir.Expr) -> bool:
-    return any(isinstance(node, ir.Checked | ir.Shuffle) for node in ir.postorder(root))
 
 
 def _is_plain_in_cpp(node: ir.Apply) -> bool:
