@@ -3,15 +3,36 @@ import pytest
 
 import workbench as wb
 from tests.runtime.programs import add_one, floats, gather, reverse, saxpy, softmax
+from workbench.runtime.libraries import TorchLibrary
 
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+def pass_off_cpu_tensors_as_cuda_ones(monkeypatch):
+    """With the fake CuPy, whose memory is the host's, this takes calls through the path for CUDA tensors."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 7, raising=False)
+    start = TorchLibrary.__init__
+
+    def on_the_host(library, device):
+        start(library, device)
+        library.place = torch.device("cpu")
+
+    monkeypatch.setattr(TorchLibrary, "__init__", on_the_host)
+
+
+@pytest.fixture(params=["cpu", "fake", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "fake":
+        card = request.getfixturevalue("fake_gpu")
+        pass_off_cpu_tensors_as_cuda_ones(monkeypatch)
+        yield "cpu"
+        assert {launch.stream for launch in card.launches} == {7}
+        return
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
-    return request.param
+    yield request.param
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int64"])

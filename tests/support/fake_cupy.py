@@ -16,6 +16,7 @@ import numpy as np
 
 from workbench import cuda, ir, sim
 from workbench.runtime import devices, timing
+from workbench.runtime.shortcuts import Shortcuts
 
 ATTRIBUTES = {
     "MultiProcessorCount": 132,
@@ -281,8 +282,8 @@ def _module():
 @contextmanager
 def installed(monkeypatch):
     """Make the package see two GPUs and this CuPy. It gives the Card."""
-    vars(card).update(vars(Card()))
-    render = cuda.render
+    vars(card).update(vars(Card(rendered=card.rendered)))  # programs keep their kernels from test to test
+    render, describe = cuda.render, Shortcuts._describe
 
     def remembering(functions):
         source = render(functions)
@@ -291,6 +292,10 @@ def installed(monkeypatch):
 
     def compile_source(text, arch):
         return cuda.Compiled(arch, text.encode(), "", "", 32, 0, 0, 0)
+
+    def describe_apart(shortcuts, args, out, constants):
+        """A program outlives the test, and a call that it learned here must never match one on a real GPU."""
+        return describe(shortcuts, args, out, ("fake", constants))
 
     def forget_devices():
         devices.device_target.cache_clear()
@@ -301,6 +306,7 @@ def installed(monkeypatch):
         patch.setattr(devices, "find_gpu", lambda: devices.Gpu("Fake H100", 90, 13000, 2))
         patch.setattr(cuda, "render", remembering)
         patch.setattr(cuda, "compile_source", compile_source)
+        patch.setattr(Shortcuts, "_describe", describe_apart)
         forget_devices()
         yield card
     forget_devices()

@@ -83,7 +83,7 @@ def constants_key(constants: Mapping[str, Any]) -> Hashable:
     return tuple([(name, _frozen(value, name)) for name, value in constants.items()]) or None
 
 
-def _frozen(value: Any, name: str) -> Hashable:
+def _frozen(value: Any, name: str) -> tuple[Any, ...]:
     kind = type(value)
     if kind in _SIMPLE:
         return kind, value

@@ -144,7 +144,7 @@ def to_torch(array: Array) -> Array:
 def like(model: Array, array: Array) -> Array:
     """The values of `array` in the library of `model`, and on its device."""
     if is_torch(model):
-        return to_torch(array).to(model.device)
+        return to_torch(array if model.is_cuda else to_numpy(array)).to(model.device)
     if is_cupy(model):
         with model.device:
             return to_cupy(array)
@@ -153,7 +153,7 @@ def like(model: Array, array: Array) -> Array:
 
 def assign(destination: Array, values: Array) -> None:
     if is_torch(destination):
-        destination.copy_(to_torch(values))
+        destination.copy_(like(destination, values))
     else:
         destination[...] = like(destination, values)
 

@@ -53,7 +53,7 @@ class ExpectedOutput:
             ]
         return arrays.to_numpy(array)
 
-    def label(self, place: Sequence[int]) -> str:
+    def label(self, place: Sequence[Any]) -> str:
         indices = ", ".join(str(kept[at]) for kept, at in zip(self.table.kept, place))
         return f"{self.name}[{indices}]" if indices else self.name
 
@@ -138,8 +138,7 @@ def expect(
     tolerance to schedules that never make more additions than that in a row.
     """
     tables, shapes = evaluate_outputs(graph, args, True, sample, seed, longest_sum)
+    outputs = zip(graph.outputs, shapes, tables)
     return Expected(
-        tuple(
-            ExpectedOutput(each.name, each.dtype, *rest) for each, *rest in zip(graph.outputs, shapes, tables)
-        )
+        tuple([ExpectedOutput(each.name, each.dtype, shape, table) for each, shape, table in outputs])
     )

@@ -14,6 +14,7 @@ from workbench.ir import Buffer, Checked, Function, Select, loads, postorder
 from workbench.passes import check_limits, for_sizes, lower
 from workbench.runtime.aliasing import in_place_pairs
 from workbench.runtime.arrays import Array, address
+from workbench.runtime.caches import remember
 from workbench.targets import WIDEST_ACCESS
 
 Pass = Callable[[Function], Function]
@@ -43,6 +44,7 @@ class Variants:
         self.aligned = Variant(tuple([steps[-1].function for steps in self.steps]))
         self._by_alignment = {frozenset[str](): self.aligned}
         self._by_width: dict[tuple[Any, ...], Variant] = {}
+        self._by_sizes: dict[tuple[Any, ...], Variant] = {}
 
     @cached_property
     def workspaces(self) -> tuple[Buffer, ...]:
@@ -85,11 +87,14 @@ class Variants:
     def select(self, sizes: Mapping[str, int], arrays: Mapping[str, Array]) -> Variant:
         """The right variant for these sizes and addresses. It raises if a launch would be too large."""
         misaligned = frozenset([name for name, array in arrays.items() if address(array) % WIDEST_ACCESS])
-        variant = self.for_alignment(misaligned)
         if not self.graph.sizes:
-            return variant
+            return self.for_alignment(misaligned)
+        key = (misaligned, *sizes.items())
+        return self._by_sizes.get(key) or remember(self._by_sizes, key, self._for_sizes(sizes, misaligned))
+
+    def _for_sizes(self, sizes: Mapping[str, int], misaligned: frozenset[str]) -> Variant:
         functions = []
-        for skeleton, function in zip(self.skeletons, variant.functions):
+        for skeleton, function in zip(self.skeletons, self.for_alignment(misaligned).functions):
             check_limits(function, sizes)
             functions.append(function if skeleton.index_bits else for_sizes(function, sizes))
         if any(f.index_bits == 32 for f in functions) and max(sizes.values()) >= 2**31:

@@ -42,7 +42,8 @@ class Total:
         )
 
     def add_partial(self, place: Place, partial: Any) -> None:
-        cells = self.cells[(*place[: self.cells.ndim], ...)]
+        part: Any = (*place[: self.cells.ndim], ...)
+        cells = self.cells[part]
         self.merge(cells, partial, out=cells)
 
 
@@ -109,7 +110,7 @@ class Reduction:
 
     def _factors(self) -> list[ir.Expr]:
         """The factors of a sum of products in which none spans all the loops, as in a matrix product."""
-        factors, pending = [], [self.node.value]
+        factors, pending = list[ir.Expr](), [self.node.value]
         while pending and len(factors) + len(pending) <= _MAX_FACTORS:
             part = pending.pop()
             if isinstance(part, ir.Apply) and part.op == "mul" and part.variables >= self.domain.keys():
@@ -196,7 +197,7 @@ class Reduction:
         first, earliest = (Total(self, np.minimum, self.length, np.int64) for _ in range(2))
         latest = Total(self, np.maximum, 0, np.int64)
         for place, tile, term in self._terms():
-            at = (*place[: best.ndim], ...) + (np.newaxis,) * len(self.node.axes)
+            at: Any = (*place[: best.ndim], ...) + (np.newaxis,) * len(self.node.axes)
             position: Any = 0
             for axis in self.node.axes:
                 position = position * len(self.domain[axis]) + values_of(axis, tile) - self.domain[axis][0]

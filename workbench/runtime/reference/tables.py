@@ -55,9 +55,10 @@ class Table:
         if all(isinstance(each, range) for each in (*self.kept, *(domain[var] for var in used))):
             spans = [_span(form, domain) for form in forms]
             if all(low >= 0 and high < len(kept) for (_, low, high), kept in zip(spans, self.kept)):
+                start: Any = (*(slice(first, None) for first, _, _ in spans), ...)
 
                 def view(array: np.ndarray) -> np.ndarray:
-                    corner = array[(*(slice(first, None) for first, _, _ in spans), ...)]
+                    corner = array[start]
                     strides = [
                         sum(form.get(var, 0) * step for form, step in zip(forms, array.strides))
                         for var in domain
