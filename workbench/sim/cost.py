@@ -1,7 +1,7 @@
 """The cost model: how long each part of the GPU needs for a launch, and how those times combine.
 
 Sizes and rates come from the target. The few constants that no data sheet gives are in constants.json, and
-`tuning/calibrate.py` fits them to measurements.
+tuning/calibrate.py fits them to measurements.
 """
 
 from __future__ import annotations
@@ -22,19 +22,21 @@ INTEGER_LANES = 64
 
 @dataclass(frozen=True)
 class Constants:
-    launch_us: float  # what an empty kernel takes
-    block_clocks: float  # a multiprocessor starts one block in this time
-    dram_efficiency: float  # the share of the published bandwidth that kernels get
-    l2_bytes_per_clock: float  # for each multiprocessor
-    l2_write_clocks: float  # for each line that a store touches
-    line_clocks: float  # for the L1 cache to look up one line
-    wavefront_clocks: float
-    issue_efficiency: float  # the share of the schedulers' slots that kernels can fill
-    tensor_efficiency: float  # the share of the tensor cores' peak that `mma.sync` reaches
-    memory_latency: float  # clocks
-    instruction_latency: float  # clocks between one warp's instructions, when it runs alone
-    barrier_latency: float
-    overlap: float  # 1 adds the terms up, and infinity takes the largest
+    """The defaults are first guesses, from which a fit starts."""
+
+    launch_us: float = 4.0  # what an empty kernel takes
+    block_clocks: float = 150.0  # a multiprocessor starts one block in this time
+    dram_efficiency: float = 0.9  # the share of the published bandwidth that kernels get
+    l2_bytes_per_clock: float = 24.0  # for each multiprocessor
+    l2_write_clocks: float = 3.0  # for each line that a store touches
+    line_clocks: float = 1.0  # for the L1 cache to look up one line
+    wavefront_clocks: float = 1.0
+    issue_efficiency: float = 0.9  # the share of the schedulers' slots that kernels can fill
+    tensor_efficiency: float = 0.62  # the share of the tensor cores' peak that `mma.sync` reaches
+    memory_latency: float = 700.0  # clocks
+    instruction_latency: float = 3.0  # clocks between one warp's instructions, when it runs alone
+    barrier_latency: float = 25.0
+    overlap: float = 4.0  # 1 adds the terms up, and infinity takes the largest
 
 
 @cache

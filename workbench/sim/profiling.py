@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.frontend.graph import Graph
 from workbench.ir import Buffer, If, Scope
 from workbench.sim import cost, verdict
+from workbench.sim.compiled import merged_loads
 from workbench.sim.counters import SECTOR
 from workbench.sim.faults import Listing
 from workbench.sim.launch import Functions, Launch, prepare
@@ -41,6 +42,8 @@ class Access:
     efficiency: float
     wavefronts: int  # for shared memory, like the next
     conflicts: int
+    joined: int  # how many turns of an unrolled loop the compiler is likely to make one wide access
+    joined_conflicts: int  # the conflicts that are left if it does
 
 
 @dataclass(frozen=True)
@@ -198,6 +201,8 @@ class Profile:
                         efficiency=counts["bytes"] / (counts["sectors"] * SECTOR)
                         if in_global
                         else float("nan"),
+                        joined=merged_loads(site, touch),
+                        joined_conflicts=round(counts.get("merged conflicts", counts["conflicts"])),
                         **{name: round(counts[name]) for name in _COUNTS},
                     )
                 )

@@ -157,5 +157,5 @@ class Sampler(Walker):
         counts = self._count(site, touch, offset, mask)
         if (lanes := merged_loads(site, touch)) > 1:
             wide = self._count(site, touch._replace(lanes=lanes), offset // lanes * lanes, mask)
-            counts["merged wavefronts"] = wide["wavefronts"] / lanes
+            counts |= {f"merged {name}": count / lanes for name, count in wide.items()}
         self.accesses[site, touch] = Counter(counts)

@@ -95,19 +95,18 @@ def _wasted_sectors(accesses: list[Access]) -> tuple[str, str] | None:
 
 
 def _conflicts(accesses: list[Access]) -> tuple[str, str] | None:
-    worst = max(accesses, key=lambda access: access.conflicts, default=None)
-    if worst is None or worst.conflicts <= 0.2 * sum(access.wavefronts for access in accesses):
+    worst = max(accesses, key=lambda access: access.joined_conflicts, default=None)
+    needed = sum(access.wavefronts - access.conflicts for access in accesses)
+    if worst is None or worst.joined_conflicts <= 0.25 * needed:
         return None
-    ways = worst.wavefronts / (worst.wavefronts - worst.conflicts)
-    return (
-        f"{_place(worst)} has {ways:.3g}-way bank conflicts",
-        f"Stage {worst.buffer} with padding or a swizzle",
-    )
+    ways = 1 + worst.joined_conflicts / (worst.wavefronts - worst.conflicts)
+    cause = f"{_place(worst)} has {ways:.3g}-way bank conflicts"
+    return cause, f"Stage {worst.buffer} with padding or a swizzle"
 
 
 def _narrow(accesses: list[Access]) -> bool:
     busiest = max(accesses, key=lambda access: access.requests, default=None)
-    return busiest is not None and busiest.bytes_per_thread < 16
+    return busiest is not None and busiest.bytes_per_thread * busiest.joined < 16
 
 
 def _latency(launch: LaunchProfile, accesses: list[Access]) -> tuple[str, str]:
@@ -180,6 +179,11 @@ def notes(profile: Profile) -> tuple[str, ...]:
     if invented := sorted({name for sample in samples for name in sample.invented}):
         found.append(
             f"Seeded random values stand in for {', '.join(invented)}, which addresses or branches depend on."
+        )
+    if joined := dict.fromkeys(a.buffer for a in profile.accesses if a.joined_conflicts < a.conflicts):
+        left = counted(sum(access.joined_conflicts for access in profile.accesses), "conflict")
+        found.append(
+            f"The compiler is likely to join scalar accesses of {', '.join(joined)}, which leaves {left}."
         )
     return tuple(found)
 
