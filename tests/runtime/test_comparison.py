@@ -105,6 +105,14 @@ def test_a_sample_holds_the_corners_and_tile_edges():
         assert expected.compare([wrong]).message.startswith(f"Y{list(place)} is")
 
 
+def test_the_caller_may_pick_the_elements():
+    x = floats(70, 90)
+    expected, result = expect(*softmax.bind(x), at={"Y": ([41], [17])}), numpy_softmax(x)
+    assert (expected.compare([result]).ok, expected.compare([result]).checked) == (True, 1)
+    result[41, 17] = 1
+    assert expected.compare([result]).message.startswith("Y[41, 17] is 1 against")
+
+
 def test_a_sample_of_a_huge_product_reads_only_the_sample_from_the_gpu(cupy):
     a = np.broadcast_to(np.float32(1), (2048, 2048))
     expected = expect(*matmul.bind(a, a), sample=400)

@@ -15,7 +15,7 @@ from tests.runtime.programs import floats, gather, n, reverse, saxpy, softmax, v
 def exported(cupy, tmp_path):
     def load(kernel):
         source, launcher = kernel.export(tmp_path / "new folder")
-        assert source.read_text() == kernel.source
+        assert kernel.source in source.read_text()
         assert "workbench" not in launcher.read_text()
         return runpy.run_path(str(launcher))[source.stem]
 
@@ -32,6 +32,15 @@ def test_the_launcher_takes_any_size_alignment_and_stride(cupy, exported):
     assert_array_equal(x.get()[1:], 3 * values[:299])
     with pytest.raises(ValueError, match=r"Y should be float32\[300\], and is float32\[7\]"):
         run(2.0, x, x[:7])
+
+
+def test_the_launcher_takes_64_bit_indices_for_large_sizes(cupy, exported):
+    run = exported(
+        vectorized(programs.add_one.schedule(wb.spec((n, 128), "int8")).fuse("i", "j", into="i")).build()
+    )
+    assert 2**22 <= run.__globals__["_SIZE_LIMIT"] <= 2**24
+    run.__globals__.update(_SIZE_LIMIT=2, _LAUNCHES=[])
+    assert (run(cupy.zeros((3, 128), "int8")).get() == 1).all()
 
 
 def test_the_launcher_runs_several_launches_and_dynamic_shared_memory(cupy, exported):

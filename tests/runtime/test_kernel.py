@@ -75,7 +75,7 @@ def test_check_catches_a_pass_that_changes_the_result():
 
 def test_the_tolerance_of_a_sum_follows_the_schedule():
     x = floats(100_000)
-    parallel = total.kernel(x, target="sim")
+    parallel = total.schedule(x).split("k", 512, into=("k", "t")).bind("t", "threadIdx.x").build("sim")
     parallel.check(x)
     with pytest.raises(wb.KernelError):
         parallel.check(x, against=lambda x: x[:99_000].sum())

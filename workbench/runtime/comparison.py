@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -131,14 +131,13 @@ def expect(
     sample: int | None = None,
     seed: int = 0,
     longest_sum: int | None = None,
+    at: Mapping[str, Sequence[Any]] | None = None,
 ) -> Expected:
     """The reference, and for each element how far the result of any legal schedule can be from it.
 
-    With `sample`, only about that many elements of each output are worked out. `longest_sum` narrows the
-    tolerance to schedules that never make more additions than that in a row.
+    With `sample`, only about that many elements of each output are worked out. `at` picks them instead: by
+    output, indices for each dimension. `longest_sum` narrows the tolerance to schedules that never make more
+    additions than that in a row.
     """
-    tables, shapes = evaluate_outputs(graph, args, True, sample, seed, longest_sum)
-    outputs = zip(graph.outputs, shapes, tables)
-    return Expected(
-        tuple([ExpectedOutput(each.name, each.dtype, shape, table) for each, shape, table in outputs])
-    )
+    found = zip(graph.outputs, evaluate_outputs(graph, args, True, sample, seed, longest_sum, at))
+    return Expected(tuple([ExpectedOutput(output.name, output.dtype, *parts) for output, parts in found]))

@@ -20,7 +20,7 @@ from workbench.runtime.examples import filled
 from workbench.runtime.export import export
 from workbench.runtime.history import History
 from workbench.runtime.shortcuts import Shortcuts
-from workbench.runtime.signature import Call, bind, placeholders
+from workbench.runtime.signature import Call, bind, in_order, placeholders
 from workbench.runtime.timing import Timing, time_call
 from workbench.runtime.variants import Pass, Variants
 from workbench.schedule import Plan, skeletons
@@ -98,9 +98,11 @@ class Kernel:
         return cuda.compile_source(self.source, self.target.arch)
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
-        if not named and (result := self._shortcuts.call(args, out)) is not None:
+        if named or len(args) != len(self.graph.params):
+            args = tuple(in_order(self.graph, args, named))
+        if (result := self._shortcuts.call(args, out)) is not None:
             return result
-        return self.run(bind(self.graph, args, named, out), self._shortcuts)
+        return self.run(bind(self.graph, args, out=out), self._shortcuts)
 
     def run(self, call: Call, shortcuts: Shortcuts, constants: Hashable = None) -> Any:
         """Run a checked call, and teach `shortcuts` to repeat it."""

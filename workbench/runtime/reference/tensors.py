@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from workbench.runtime.signature import bind, index_error, shape_of
 
 def reference(graph: Graph, args: Sequence[Any]) -> tuple[np.ndarray, ...]:
     """Each output in NumPy. Floats are computed and returned in float64; integers wrap in their own type."""
-    return tuple([table.values for table in evaluate_outputs(graph, args)[0]])
+    return tuple([table.values for _, table in evaluate_outputs(graph, args)])
 
 
 def evaluate_outputs(
@@ -29,8 +29,9 @@ def evaluate_outputs(
     sample: int | None = None,
     seed: int = 0,
     longest_sum: int | None = None,
-) -> tuple[list[Table], list[tuple[int, ...]]]:
-    """Each output, or about `sample` elements of it, and its full shape. With `bounded`, errors too."""
+    at: Mapping[str, Sequence[Any]] | None = None,
+) -> list[tuple[tuple[int, ...], Table]]:
+    """Each output's shape and its values, or the part of them asked for. With `bounded`, errors too."""
     call = bind(graph, args)
     inputs = call.inputs
     scalars = {name: value for name, value in call.values.items() if name not in inputs}
@@ -43,7 +44,12 @@ def evaluate_outputs(
     last_reader = {buffer: tensor for tensor in graph.tensors for buffer in tensor.body.buffers}
     with np.errstate(all="ignore"):
         needed: dict[Any, list[Indices]] = {buffer: list(map(range, each)) for buffer, each in shapes.items()}
-        if sample is not None:
+        if at is not None:
+            chosen = {
+                output: list(map(np.unique, at[output.name])) for output in graph.outputs if output.name in at
+            }
+            needed = needed_indices(graph, chosen, evaluator)
+        elif sample is not None:
             random = np.random.default_rng(seed)
             wanted = {output: sample_of(shapes[output], sample, random) for output in graph.outputs}
             needed = needed_indices(graph, wanted, evaluator)
@@ -53,9 +59,7 @@ def evaluate_outputs(
             for buffer in tensor.body.buffers:
                 if last_reader[buffer] is tensor and buffer not in graph.outputs:
                     del evaluator.tables[buffer]
-    return [evaluator.tables[output] for output in graph.outputs], [
-        shapes[output] for output in graph.outputs
-    ]
+    return [(shapes[output], evaluator.tables[output]) for output in graph.outputs]
 
 
 def _compute(graph: Graph, tensor: Computed, kept: Sequence[Indices], evaluator: Evaluator) -> Table:
