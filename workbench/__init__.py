@@ -16,7 +16,7 @@ _HOMES = {
     "sim": "simulate",
     "runtime": "Kernel",
     "api": "program Program Schedule",
-    "search": "tune replay",
+    "search": "tune replay sweep load_tuned",
     "ui": "explore",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}

@@ -6,4 +6,4 @@ from workbench.arith.normal_form import ceil_div, normalize, simple_form, simpli
 from workbench.arith.proofs import facts_of, is_nonnegative, negated, never_negative, prove, slack
 from workbench.arith.properties import is_dynamic, is_index, known_factor, length
 from workbench.arith.ranges import bounds, form_bounds, range_of
-from workbench.arith.regions import Digits, digits, is_bounded, span, tells_apart
+from workbench.arith.regions import Digits, digits, is_bounded, may_overlap, span, tells_apart

@@ -112,3 +112,9 @@ def tells_apart(forms: Sequence[Linear], ids: Collection[Var]) -> bool:
             return False
         reach += stride * (count - 1)
     return True
+
+
+def may_overlap(a: Linear, b: Linear) -> bool:
+    """Whether the ranges of two indices meet."""
+    (a_low, a_high), (b_low, b_high) = form_bounds(a), form_bounds(b)
+    return a_low <= b_high and b_low <= a_high

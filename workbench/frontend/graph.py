@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from workbench.ir import Buffer, Expr, Reduce, Var, postorder
 from workbench.ir.printing import buffer_text
@@ -28,6 +29,7 @@ class Graph:
     tensors: tuple[Computed, ...]  # producers come before their consumers
     outputs: tuple[Buffer, ...]  # distinct, and each the buffer of one of `tensors`
     returns_tuple: bool
+    defaults: tuple[tuple[str, Any], ...] = ()  # default values of run-time scalars, by name
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

@@ -154,7 +154,7 @@ def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tens
     recording.names.add(name)
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     extents = tuple(map(as_extent, sizes))
-    axes = tuple(variable(n, 0, e, name) for n, e in zip(_loop_names(fn, len(extents), name), extents))
+    axes = tuple(variable(n, 0, e, f"{name}[]") for n, e in zip(_loop_names(fn, len(extents), name), extents))
 
     result = fn(*(Value(typed(axis)) for axis in axes))
     if result is None:

@@ -1,5 +1,6 @@
 """The intermediate representation: expressions, statements, and functions made of them."""
 
+from workbench.ir.calls import expand_calls
 from workbench.ir.dtypes import (
     BFLOAT16,
     BOOL,
@@ -94,3 +95,4 @@ from workbench.ir.traversal import (
     written,
     written_buffers,
 )
+from workbench.ir.uses import Use, uses

@@ -145,6 +145,7 @@ class WaitCopies(Stmt):
     """Waits until at most the `pending` latest groups of this thread are still in flight."""
 
     pending: int
+    tiles: tuple[str, ...] = ()  # the names of the buffers that those copies fill
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -1,0 +1,23 @@
+"""The schedule that users hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from workbench.passes import PIPELINE, Pass
+from workbench.runtime import Kernel, resolve_target
+from workbench.schedule import Plan
+from workbench.targets import Target
+
+
+class Schedule(Plan):
+    """How a program's loops map onto a GPU. It is immutable, and prints as its loop nest."""
+
+    def build(
+        self,
+        target: str | Target | None = None,
+        passes: Sequence[Pass] = PIPELINE,
+        index_bits: int | None = None,
+    ) -> Kernel:
+        """Lower it to a kernel. Nothing is compiled until it is needed."""
+        return Kernel(self, resolve_target(target), passes, index_bits)

@@ -1,0 +1,76 @@
+"""What a target allows one launch: threads, blocks and memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from workbench.arith import bounds
+from workbench.errors import ScheduleError
+from workbench.ir import Buffer, Const, Function, Role, Scope, allocations, evaluate_size
+from workbench.passes.binding import bound_loops
+from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES, WIDEST_ACCESS
+
+
+def shared_bytes(function: Function) -> dict[Buffer, int]:
+    """The room that each shared buffer takes. They lie end to end in this order."""
+    return _bytes(function, Scope.SHARED)
+
+
+def _bytes(function: Function, scope: Scope) -> dict[Buffer, int]:
+    sizes = {}
+    for buffer in allocations(function.body, scope):
+        if buffer.static_shape is None:
+            reason = f"its shape {buffer.shape} is not known when the kernel is compiled"
+            raise ScheduleError(
+                "keep", f"{buffer.name!r} in {scope} memory", reason, "let localize_buffers shrink it"
+            )
+        size = math.prod(buffer.static_shape) * buffer.dtype.itemsize
+        sizes[buffer] = -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
+    return sizes
+
+
+def check_memory(function: Function) -> None:
+    target = function.target
+    for scope, limit in ((Scope.SHARED, target.max_shared_bytes), (Scope.LOCAL, target.max_local_bytes)):
+        sizes = _bytes(function, scope)
+        if sum(sizes.values()) > limit:
+            largest = sorted(sizes, key=lambda buffer: -sizes[buffer])[:6]
+            raise ScheduleError(
+                "fit",
+                " and ".join(f"{buffer.name!r} ({sizes[buffer]} bytes)" for buffer in largest),
+                f"{sum(sizes.values())} bytes of {scope} memory are needed, and the {target.name} allows {limit}",
+                "use smaller tiles, or place them at a loop further in",
+            )
+
+
+def check_limits(function: Function, sizes: Mapping[str, int] | None = None) -> None:
+    """Refuse a launch that the target cannot make. Symbolic extents wait until `sizes` are given."""
+    target, extents = function.target, {}
+    for axis in GPU_AXES:
+        extent = function.extent(axis)
+        extents[axis] = evaluate_size(extent, sizes or {}) if sizes or isinstance(extent, Const) else 1
+
+    def culprit(*axes: str) -> str:
+        loops = bound_loops(function.body)
+        longest = {axis: max(loops[axis], key=lambda loop: bounds(loop.stop)[1]).var for axis in loops}
+        names = {axis: repr(var.name) for axis, var in longest.items() if var.role is not Role.GPU}
+        return " x ".join(f"{names.get(axis, axis)} ({extents[axis]})" for axis in axes if extents[axis] > 1)
+
+    threads = math.prod(extents[axis] for axis in THREAD_AXES)
+    if threads > target.max_threads:
+        reason = f"a block would have {threads} threads, and the {target.name} allows {target.max_threads}"
+        fix = "split the loop, and bind its outer part to a block axis or leave that serial"
+        raise ScheduleError("bind", culprit(*THREAD_AXES), reason, fix)
+    for axis, limit in zip(GPU_AXES, target.max_grid + target.max_block):
+        if extents[axis] > limit:
+            kind, roomiest = ("grid", BLOCK_AXES[0]) if axis in BLOCK_AXES else ("block", THREAD_AXES[0])
+            reason = (
+                f"{kind} {axis[-1]} would be {extents[axis]}, and the {target.name} allows {limit} on {axis}"
+            )
+            fix = (
+                "split the loop"
+                if axis == roomiest
+                else f"bind it to {roomiest}, which allows more, or split it"
+            )
+            raise ScheduleError("bind", culprit(axis), reason, fix)

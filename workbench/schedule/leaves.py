@@ -1,0 +1,108 @@
+"""The leaves of a skeleton: named statements that its loops call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from workbench.arith import simplify
+from workbench.frontend import fresh_name
+from workbench.ir import (
+    Body,
+    Buffer,
+    Call,
+    Definition,
+    Element,
+    Expr,
+    Invoke,
+    Stmt,
+    Store,
+    Use,
+    Var,
+    bodies,
+    map_parts,
+    map_statements,
+    substitute,
+    transform,
+    uses,
+    walk,
+)
+
+
+class Leaves:
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+        self.definitions: dict[str, Definition] = {}
+        self._buffers: dict[Stmt, frozenset[Buffer]] = {}
+
+    def new_name(self, wanted: str) -> str:
+        name = fresh_name(wanted, self.names)
+        self.names.add(name)
+        return name
+
+    def call(self, name: str, arguments: Mapping[Var, Expr], body: Body) -> Invoke:
+        """Define a leaf over the variables in `arguments`, and call it with their values."""
+        name = fresh_name(name, self.definitions)
+        self.definitions[name] = Definition(name, tuple(arguments), body)
+        return Invoke(Call(name, tuple(arguments.values())))
+
+    def _body(self, leaf: Invoke) -> Body:
+        body = self.definitions[leaf.call.name].body
+        assert isinstance(body, tuple)
+        return body
+
+    def _touched(self, statement: Stmt) -> frozenset[Buffer]:
+        """The tensors that it touched when it was made. Redirecting only takes some away."""
+        if statement not in self._buffers:
+            if isinstance(statement, Invoke):
+                found = {use.element.buffer for use in uses(self._body(statement))}
+            else:
+                found = {b for body in bodies(statement) for inner in body for b in self._touched(inner)}
+            self._buffers[statement] = frozenset(found)
+        return self._buffers[statement]
+
+    def uses(self, buffer: Buffer, body: Body, path: tuple[Stmt, ...], writes: bool = False) -> list[Use]:
+        """The reads, or the writes, of a tensor by the leaves in a body, with indices in terms of the loops."""
+        found = []
+        for statement in body:
+            if buffer not in self._touched(statement):
+                continue
+            for inner in bodies(statement):
+                found += self.uses(buffer, inner, (*path, statement), writes)
+            if isinstance(statement, Invoke):
+                arguments = dict(zip(self.definitions[statement.call.name].params, statement.call.args))
+                for use in uses(self._body(statement), path):
+                    if use.element.buffer is buffer and use.writes == writes:
+                        indices = tuple(
+                            simplify(substitute(index, arguments)) for index in use.element.indices
+                        )
+                        found.append(replace(use, element=Element(buffer, indices)))
+        return found
+
+    def redirect(
+        self, buffer: Buffer, body: Body, to: Callable[[Element], Element], writes: bool = False
+    ) -> None:
+        """Make the leaves in a body read, or write, a tile in the tensor's place."""
+
+        def moved(root: Expr) -> Expr:
+            return transform(
+                root,
+                lambda node: to(node) if isinstance(node, Element) and node.buffer is buffer else node,
+                lambda node: buffer in node.buffers,
+            )
+
+        def change(statement: Stmt) -> Stmt:
+            if not isinstance(statement, Store) or statement.target.buffer is not buffer:
+                return statement if writes else map_parts(statement, moved)
+            return (
+                Store(to(statement.target), statement.value)
+                if writes
+                else Store(statement.target, moved(statement.value))
+            )
+
+        for leaf in walk(tuple(statement for statement in body if buffer in self._touched(statement))):
+            if isinstance(leaf, Invoke) and buffer in self._touched(leaf):
+                name = leaf.call.name
+                self.definitions[name] = replace(
+                    self.definitions[name], body=map_statements(self._body(leaf), change)
+                )

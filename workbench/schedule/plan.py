@@ -1,0 +1,159 @@
+"""The schedule as users hold it: its primitives, and the record of the steps taken."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Self
+
+from workbench.errors import ScheduleError
+from workbench.frontend import Graph
+from workbench.ir import Const, Expr, LoopKind
+from workbench.schedule import loop_steps, placement_steps
+from workbench.schedule.remap import remap
+from workbench.schedule.skeleton import outline
+from workbench.schedule.state import State
+from workbench.schedule.steps import MAX_STEPS, Step, from_json, recorded, to_json, to_python
+
+
+@dataclass(frozen=True, slots=True)
+class LoopInfo:
+    tensor: str
+    label: str
+    extent: int | Expr  # over the whole tensor; compute_at may shrink it
+    is_reduction: bool
+    kind: LoopKind
+    axis: str | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.tensor}.{self.label}"
+
+
+class Plan:
+    """Immutable: every primitive returns a new one. A loop is named "i", or "M.i" to say which tensor's."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.state = State.plain(graph)
+        self.steps: tuple[Step, ...] = ()
+
+    @property
+    def loops(self) -> tuple[LoopInfo, ...]:
+        """Every loop, tensor by tensor and outermost first."""
+        found = []
+        for nest in self.state.nests.values():
+            extents = nest.extents()
+            for loop in nest.loops:
+                extent = extents[loop.key]
+                size = extent.value if isinstance(extent, Const) else extent
+                found.append(LoopInfo(nest.name, loop.name, size, loop.is_reduction, loop.kind, loop.axis))
+        return tuple(found)
+
+    def after(self, step: Step, state: State) -> Self:
+        if len(self.steps) >= MAX_STEPS:
+            raise ScheduleError(
+                "add", f"a {step.name} step", f"a schedule may have {MAX_STEPS} steps", "use fewer"
+            )
+        plan = copy(self)
+        plan.state, plan.steps = state, (*self.steps, step)
+        return plan
+
+    @recorded
+    def split(self, loop: str, factor: int, into: Sequence[str] | None = None) -> State:
+        """Make two loops of one. `factor` is the inner extent, and a remainder is guarded."""
+        return loop_steps.split(self.state, loop, factor, into)
+
+    @recorded
+    def fuse(self, *loops: str, into: str | None = None) -> State:
+        """Make one loop of several that stand directly inside each other."""
+        return loop_steps.fuse(self.state, loops, into)
+
+    @recorded
+    def reorder(self, *loops: str) -> State:
+        """Put these loops in this order, in the places that they hold between them."""
+        return loop_steps.reorder(self.state, loops)
+
+    @recorded
+    def remap(self, mapping: str, tensor: str | None = None) -> State:
+        """Run the iterations in the order of an ISL map, such as "{ [i, j] -> [i + j, j] }"."""
+        return remap(self.state, mapping, tensor)
+
+    @recorded
+    def unroll(self, loop: str) -> State:
+        """Have the CUDA compiler write out every iteration."""
+        return loop_steps.mark(self.state, "unroll", loop, LoopKind.UNROLLED)
+
+    @recorded
+    def vectorize(self, loop: str) -> State:
+        """Move this loop's contiguous elements in wide loads and stores."""
+        return loop_steps.mark(self.state, "vectorize", loop, LoopKind.VECTORIZED)
+
+    @recorded
+    def bind(self, loop: str, axis: str) -> State:
+        """Spread a loop over a GPU axis. On a reduction loop, the threads or blocks combine their results."""
+        return loop_steps.bind(self.state, loop, axis)
+
+    @recorded
+    def grid_stride(self, loop: str, blocks: int, threads: int, into: Sequence[str] | None = None) -> State:
+        """Cover a loop with a grid of a fixed size that steps through it. `into` names (step, block, thread)."""
+        return loop_steps.grid_stride(self.state, loop, blocks, threads, into)
+
+    @recorded
+    def tensorize(self, rows: str, columns: str, depth: str) -> State:
+        """Run the three innermost loops (16, 8 or 16, and 16 long) on tensor cores. threadIdx.x is the lane."""
+        return loop_steps.tensorize(self.state, (rows, columns, depth))
+
+    @recorded
+    def min_blocks(self, count: int, tensor: str | None = None) -> State:
+        """Have the CUDA compiler use few enough registers for `count` blocks to share a multiprocessor."""
+        return loop_steps.min_blocks(self.state, count, tensor)
+
+    @recorded
+    def stage(
+        self,
+        tensor: str,
+        scope: str,
+        at: str,
+        *,
+        pad: int = 0,
+        swizzle: bool | int = False,
+        layout: Sequence[int] | None = None,
+        width: int | None = None,
+        buffers: int = 1,
+    ) -> State:
+        """Keep the part of a tensor that one iteration of `at` touches in "shared" or "local" memory.
+
+        `pad` adds unused elements to each row, `swizzle` shuffles each row's groups of that many elements (True:
+        16 bytes), and `layout` orders the dimensions. `width` is the elements in one load, by default the most
+        that fit. With 2 or more `buffers`, later iterations' tiles are copied while this one is in use.
+        """
+        return placement_steps.stage(self.state, tensor, scope, at, pad, swizzle, layout, width, buffers)
+
+    @recorded
+    def compute_at(self, tensor: str, loop: str) -> State:
+        """Compute the part of a tensor that one iteration of a consumer's loop needs, inside that loop."""
+        return placement_steps.compute_at(self.state, tensor, loop)
+
+    @recorded
+    def inline(self, tensor: str) -> State:
+        """Compute a tensor's elements where they are read. A reduction's loops go to its consumers."""
+        return placement_steps.inline(self.state, tensor)
+
+    def to_python(self) -> str:
+        """The steps as an expression on a schedule `s`."""
+        return to_python(self.steps)
+
+    def to_json(self) -> str:
+        return to_json(self.steps)
+
+    def apply(self, saved: Any) -> Self:
+        """Take the steps that `to_json` saved."""
+        plan = self
+        for step in from_json(saved):
+            plan = step.take(plan)
+        return plan
+
+    def __repr__(self) -> str:
+        return outline(self.state)

@@ -1,0 +1,144 @@
+"""Bringing a tensor to the form that loops can compute: one set of reduction axes, outside all branches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from workbench.frontend import Computed, fresh_name
+from workbench.ir import (
+    ONE,
+    REDUCERS,
+    TRUE,
+    ZERO,
+    Buffer,
+    Checked,
+    Element,
+    Expr,
+    Reduce,
+    Reducer,
+    Role,
+    Select,
+    Var,
+    all_of,
+    conjuncts,
+    postorder,
+    substitute,
+    transform,
+)
+
+
+def reductions_in(root: Expr) -> list[Reduce]:
+    """The outermost reductions."""
+    nodes = postorder(root, lambda node: node.nesting and not isinstance(node, Reduce))
+    return [node for node in nodes if isinstance(node, Reduce)]
+
+
+def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None = None) -> list[Computed]:
+    """Give a tensor of its own to each reduction that cannot run in this tensor's loops, or would repeat there.
+
+    The tensor itself comes last. While `inlining`, repeats are wanted, and the given axes are to be kept.
+    """
+    if not reductions_in(tensor.body):
+        return [tensor]
+    helpers: list[Computed] = []
+    own_axes = inlining or ()
+    holders: set[Expr] = set()
+    for node in postorder(tensor.body):
+        if isinstance(node, Reduce) or not holders.isdisjoint(node.operands):
+            holders.add(node)
+    done: dict[tuple[Expr, Expr, bool], Expr] = {}
+    hoisted: dict[Expr, Element] = {}
+    first_names: list[str] = []
+
+    def visit(root: Expr, path: Expr, scope: tuple[Var, ...], nested: bool) -> Expr:
+        def rule(node: Expr) -> Expr:
+            if isinstance(node, Reduce):
+                return place(node, path, scope, nested)
+            if not isinstance(node, Select) or node not in holders:
+                return node
+            gathers = any(isinstance(inner, Checked) for inner in postorder(node))
+            test = visit(
+                node.condition, path, scope, nested or gathers
+            )  # a gather must wait for its condition
+            known = [[part for part in conjuncts(side) if not reductions_in(part)] for side in (test, ~test)]
+            branches = zip((node.then, node.otherwise), known)
+            return Select(test, *(visit(b, all_of([path, *parts]), scope, nested) for b, parts in branches))
+
+        if (root, path, nested) not in done:
+            done[root, path, nested] = transform(
+                root, rule, lambda node: node in holders and not isinstance(node, Reduce | Select)
+            )
+        return done[root, path, nested]
+
+    def place(reduction: Reduce, path: Expr, scope: tuple[Var, ...], nested: bool) -> Expr:
+        nonlocal own_axes
+        value = visit(reduction.value, path, scope + reduction.axes, True)
+        if path is not TRUE and value.buffers:  # the loops run outside the branch, so it must not read there
+            value = Select(path, value, REDUCERS[reduction.reducer].identity(value.dtype, ZERO)[-1])
+        reduction = replace(reduction, value=value)
+        repeats = any(axis not in reduction.variables and axis.stop is not ONE for axis in tensor.axes)
+        if not nested and (inlining is not None or not repeats):
+            if not own_axes:
+                own_axes = _renamed(reduction.axes, tensor.buffer.name, tensor.axes)
+                first_names.extend(axis.name for axis in reduction.axes)
+            same_names = inlining is not None or first_names == [axis.name for axis in reduction.axes]
+            if same_names and [axis.stop for axis in own_axes] == [axis.stop for axis in reduction.axes]:
+                value = substitute(value, dict(zip(reduction.axes, own_axes)))
+                return replace(reduction, value=value, axes=own_axes)
+        if reduction not in hoisted:
+            free = tuple(axis for axis in scope if axis in reduction.variables)
+            name = fresh_name(f"{tensor.buffer.name}_{reduction.reducer}", names)
+            names.add(name)
+            axes = _renamed(free, name, ())
+            buffer = Buffer(name, reduction.dtype, extents_of(axes))
+            helpers.extend(
+                separate(Computed(buffer, axes, substitute(reduction, dict(zip(free, axes)))), names)
+            )
+            hoisted[reduction] = buffer[free]
+        return hoisted[reduction]
+
+    body = visit(tensor.body, TRUE, tensor.axes, False)
+    return [*helpers, replace(tensor, body=body)]
+
+
+def extents_of(axes: tuple[Var, ...]) -> tuple[Expr, ...]:
+    return tuple(axis.stop for axis in axes if axis.stop is not None)
+
+
+def _renamed(axes: tuple[Var, ...], tensor: str, beside: tuple[Var, ...]) -> tuple[Var, ...]:
+    """The axes as `tensor`'s own, with names that differ from each other and from those beside them."""
+    renamed = list(beside)
+    for axis in axes:
+        renamed.append(
+            replace(axis, name=fresh_name(axis.name, [a.name for a in renamed]), owner=f"{tensor}[]")
+        )
+    return tuple(renamed[len(beside) :])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fold:
+    """One running reduction: it starts at `identity` and takes in `values`. `result` stands for its outcome."""
+
+    reducer: Reducer
+    identity: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    result: Var
+
+
+def folds_of(body: Expr) -> tuple[tuple[Fold, ...], Expr]:
+    """A separated tensor's reductions, and its value in terms of their results."""
+    folds: dict[Expr, Fold] = {}
+    for reduction in reductions_in(body):
+        reducer = REDUCERS[reduction.reducer]
+        position: Expr = ZERO
+        length: Expr = ONE
+        for axis, extent in zip(reduction.axes, extents_of(reduction.axes)):
+            position, length = position * extent + axis, length * extent
+        values = (position, reduction.value) if reducer.locates else (reduction.value,)
+        result = Var(f"{reducer.name}{len(folds)}", values[0].dtype, role=Role.TEMPORARY)
+        folds[reduction] = Fold(reducer, reducer.identity(reduction.value.dtype, length), values, result)
+    if folds:
+        body = transform(
+            body, lambda n: folds[n].result.astype(n.dtype) if n in folds else n, lambda n: n not in folds
+        )
+    return tuple(folds.values()), body

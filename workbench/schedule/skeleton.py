@@ -1,0 +1,145 @@
+"""From a schedule to the functions that the passes start from: loops whose leaves are calls."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from workbench.arith import simplify
+from workbench.errors import Error, ScheduleError
+from workbench.frontend import fresh_name
+from workbench.ir import (
+    ZERO,
+    Body,
+    Buffer,
+    Function,
+    Scope,
+    Var,
+    body_text,
+    expand_calls,
+    expressions,
+    map_expressions,
+    uses,
+    walk,
+)
+from workbench.schedule.builder import Builder
+from workbench.schedule.launches import Launch, plan_launches
+from workbench.schedule.state import State
+from workbench.targets import H100, Target
+
+if TYPE_CHECKING:
+    from workbench.schedule.plan import Plan
+
+MAX_PLACEMENT_DEPTH = 32
+
+
+def skeletons(plan: Plan, target: Target) -> tuple[Function, ...]:
+    """One function for each launch, in the order that they run."""
+    return _functions(plan.state, target)
+
+
+def outline(state: State) -> str:
+    """The loop nests with their statements in. Until the placements fit together, they are listed instead."""
+    try:
+        functions, remarks = _functions(state, H100), []
+    except Error as error:
+        nests = {name: replace(nest, tensorized=()) for name, nest in state.nests.items()}
+        remarks = [f"# {name} is to be computed at {site}" for name, site in state.attached.items()]
+        remarks += [
+            f"# {each.tensor} is to be staged in {each.scope} memory at {each.site}"
+            for each in state.stagings
+        ]
+        remarks += [f"# {line}" for line in f"Not yet: {error}".splitlines()]
+        try:
+            functions = _functions(replace(state, nests=nests, attached={}, stagings=()), H100)
+        except Error:
+            functions = ()
+    bodies = (expand_calls(each.body, {d.name: d for d in each.definitions}) for each in functions)
+    return "\n".join([*remarks, *(body_text(map_expressions(body, simplify)) for body in bodies)])
+
+
+def _functions(state: State, target: Target) -> tuple[Function, ...]:
+    graph = state.graph
+    _check_depth(state)
+    names = {*state.nests, *state.inlined, *(each.name for each in (*graph.params, *graph.sizes))}
+    launches = plan_launches(state, names)
+    available, functions = set(graph.inputs), []
+    placed: set[object] = set()
+    for launch in launches:
+        builder = Builder(state, launch, target, names)
+        body = builder.body()
+        placed |= builder.placed
+        definitions = tuple(builder.leaves.definitions.values())
+        touched = [use for each in definitions if isinstance(each.body, tuple) for use in uses(each.body)]
+        touched = [use for use in touched if use.element.buffer.scope is Scope.GLOBAL]
+        scratch = {use.element.buffer for use in touched if use.writes} - launch.writes
+        _check_producers(
+            state,
+            launch,
+            builder,
+            {use.element.buffer for use in touched if not use.writes} - available - scratch,
+        )
+        available |= launch.writes
+
+        buffers = dict.fromkeys(use.element.buffer for use in sorted(touched, key=lambda use: use.writes))
+        used = {var for each in definitions if isinstance(each.body, tuple) for var in _variables(each.body)}
+        params = [param for param in graph.params if param in buffers or param in used]
+        params += [buffer for buffer in buffers if buffer not in params]
+        nest = launch.root.nest
+        name = (
+            graph.name if len(launches) == 1 else f"{graph.name}_{nest.name}{'_finish' * launch.folds_parts}"
+        )
+        function = Function(
+            fresh_name(name, [each.name for each in functions]),
+            (*params, *graph.sizes),
+            () if ZERO in nest.tensor.buffer.shape else body,
+            target,
+            definitions,
+            labels=tuple(builder.labels),
+            min_blocks=nest.min_blocks,
+        )
+        functions.append(
+            replace(function, grid=(ZERO, *function.grid[1:])) if not function.body else function
+        )
+
+    for staging in state.stagings:
+        if staging not in placed:
+            raise staging.error("nothing inside that loop reads it", "name a loop of a tensor that reads it")
+    return tuple(functions)
+
+
+def _variables(body: Body) -> set[Var]:
+    return {var for statement in walk(body) for expr in expressions(statement) for var in expr.variables}
+
+
+def _check_depth(state: State) -> None:
+    depths: dict[str, int] = {}
+    for name in state.attached:
+        chain = [name]
+        while chain[-1] in state.attached and chain[-1] not in depths and len(chain) <= MAX_PLACEMENT_DEPTH:
+            chain.append(state.attached[chain[-1]].tensor)
+        depths[name] = len(chain) - 1 + depths.get(chain[-1], 0)
+        if depths[name] >= MAX_PLACEMENT_DEPTH:
+            reason = f"producers can be nested in each other {MAX_PLACEMENT_DEPTH - 1} deep"
+            raise ScheduleError(
+                "compute", f"{name!r} at '{state.attached[name]}'", reason, "place them at one loop"
+            )
+
+
+def _check_producers(state: State, launch: Launch, builder: Builder, missing: set[Buffer]) -> None:
+    for name, work in reversed(launch.attached.items()):
+        if work not in builder.placed:
+            reason, fix = (
+                "nothing inside that loop reads it",
+                "name a loop of a tensor that reads it, or compute that one there too",
+            )
+            raise ScheduleError("compute", f"{name!r} at '{state.attached[name]}'", reason, fix)
+    for tensor in sorted(missing, key=lambda buffer: buffer.name):
+        works = [*launch.attached.values(), launch.root]
+        readers = " or ".join(repr(work.nest.name) for work in works if tensor in work.reads) or repr(
+            launch.root.nest.name
+        )
+        site = state.attached.get(tensor.name)
+        reason = f"{readers} reads it outside that loop, where its values do not exist"
+        fix = "compute its readers inside that loop too, place it further out, or let it run as a launch of its own"
+        raise ScheduleError("compute", f"{tensor.name!r} at '{site}'", reason, fix)

@@ -1,0 +1,105 @@
+"""A schedule's steps as data, as JSON and as Python."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from workbench.errors import ScheduleError, suggest
+
+FORMAT, VERSION = "workbench.schedule", 1
+MAX_STEPS = 10_000
+PRIMITIVES: dict[str, inspect.Signature] = {}  # saved steps can name nothing else
+
+Holder = TypeVar("Holder")
+Arguments = ParamSpec("Arguments")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    args: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    def __str__(self) -> str:
+        parts = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.options)]
+        return f"{self.name}({', '.join(parts)})"
+
+    def take(self, plan: Holder) -> Holder:
+        return getattr(plan, self.name)(*self.args, **dict(self.options))
+
+
+def _plain(value: Any) -> Any:
+    """Knob values may come from NumPy or pandas, and lists from JSON."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def recorded(
+    primitive: Callable[Concatenate[Holder, Arguments], Any],
+) -> Callable[Concatenate[Holder, Arguments], Holder]:
+    """Turn a method that gives a new state into one that gives a new schedule, and records the step."""
+    name = primitive.__name__
+    PRIMITIVES[name] = inspect.signature(primitive)
+
+    @wraps(primitive)
+    def method(plan: Any, /, *args: Any, **options: Any) -> Any:
+        step = Step(name, _plain(args), tuple((key, _plain(value)) for key, value in options.items()))
+        try:
+            state = primitive(plan, *step.args, **dict(step.options))  # type: ignore[call-arg]
+        except TypeError:
+            _check_arguments(step)
+            raise
+        return plan.after(step, state)
+
+    return method
+
+
+def _check_arguments(step: Step) -> None:
+    signature = PRIMITIVES[step.name]
+    try:
+        signature.bind(None, *step.args, **dict(step.options))
+    except TypeError as error:
+        fix = f"its parameters are {', '.join(list(signature.parameters)[1:])}"
+        raise ScheduleError("take", f"the step {step}", str(error), fix) from None
+
+
+def to_python(steps: Sequence[Step]) -> str:
+    return "(s." + "\n  .".join(map(str, steps)) + ")" if steps else "s"
+
+
+def to_json(steps: Sequence[Step]) -> str:
+    saved = [{"step": step.name, "args": step.args, "options": dict(step.options)} for step in steps]
+    return json.dumps({"format": FORMAT, "version": VERSION, "steps": saved})
+
+
+def from_json(saved: Any) -> list[Step]:
+    """`saved` is the text that `to_json` gave, or that text parsed."""
+
+    def unreadable(reason: str, fix: str = "pass the text that Schedule.to_json gave") -> ScheduleError:
+        return ScheduleError("apply", "the saved schedule", reason, fix)
+
+    try:
+        data = json.loads(saved) if isinstance(saved, str | bytes) else saved
+        if data["format"] != FORMAT:
+            raise unreadable(f"its format is {data['format']!r}")
+        if data["version"] != VERSION:
+            raise unreadable(
+                f"its version is {data['version']!r}, and {VERSION} is known", "upgrade workbench"
+            )
+        steps = [
+            Step(each["step"], tuple(each["args"]), tuple(each["options"].items())) for each in data["steps"]
+        ]
+        unknown = [step.name for step in steps if step.name not in PRIMITIVES]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise unreadable(f"it is damaged, or not a schedule ({type(error).__name__}: {error})") from None
+    if unknown:
+        raise unreadable(f"{unknown[0]!r} is not a primitive", suggest(unknown[0], PRIMITIVES))
+    return steps

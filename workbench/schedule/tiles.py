@@ -1,0 +1,320 @@
+"""Staging: copying a window of a tensor between global memory and a tile in shared memory or registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from workbench.arith import (
+    common_terms,
+    digits,
+    is_bounded,
+    known_factor,
+    linear,
+    simple_form,
+    simplify,
+    span,
+)
+from workbench.ir import (
+    TRUE,
+    ZERO,
+    Allocate,
+    Body,
+    Buffer,
+    CommitCopies,
+    Const,
+    Cooperative,
+    Element,
+    Expr,
+    For,
+    If,
+    Invoke,
+    Layout,
+    LoopKind,
+    Role,
+    Scope,
+    Stmt,
+    Store,
+    Use,
+    Var,
+    WaitCopies,
+    all_of,
+    const,
+    guarded,
+    loop,
+    map_statements,
+    substitute,
+    variable,
+    walk,
+)
+from workbench.schedule.leaves import Leaves
+from workbench.schedule.state import Staging
+from workbench.schedule.windows import Outer, Window, team_axes, thread_ids, window_of, without
+from workbench.targets import BLOCK_AXES, THREAD_AXES, WIDEST_ACCESS
+
+_MOST_UNROLLED_ROUNDS = 32
+_MOST_LANES = 64
+
+
+@dataclass(frozen=True, slots=True)
+class _Transfer:
+    staging: Staging
+    offsets: list[Var]
+    width: int
+
+
+class Tiles:
+    def __init__(self, leaves: Leaves) -> None:
+        self.leaves = leaves
+        self._transfers: dict[str, _Transfer] = {}  # by leaf; they wait for the block's size to be known
+
+    def shared_input(self, staging: Staging, reads: Sequence[Use], body: Body, outer: Outer) -> Body:
+        tensor = reads[0].element.buffer
+        window, width = _widened(
+            window_of(reads, without(outer, THREAD_AXES)), tensor, staging.width, grow=True
+        )
+        tile = self._tile(tensor, Scope.SHARED, tensor.shape)
+        self.leaves.redirect(tensor, body, lambda element: Element(tile, element.indices))
+        cell = _cell(tile, len(tensor.shape))
+        fill = _copy_or_zero(tile[cell], tensor[cell])
+        together = Cooperative(
+            THREAD_AXES, self._transfer(staging, f"fill_{tile.name}", cell, fill, window, width)
+        )
+        return Allocate(tile, window.origin, window.extents, staging.layout), together, *body
+
+    def rotating_inputs(
+        self, group: Mapping[Staging, Sequence[Use]], body: Body, outer: Outer
+    ) -> tuple[Body, Body]:
+        """Tiles with several slots: while an iteration uses one, the next ones are in flight.
+
+        Gives what goes before the loop, and its new body.
+        """
+        steps, first = outer[-1], next(iter(group))
+        count = first.buffers
+        if steps.axis or any(staging.buffers != count for staging in group):
+            reason = "tiles rotate as a serial loop advances, all with one number of buffers"
+            raise first.error(reason, "stage them alike at a loop that is not bound")
+        early = variable("early", 0, count - 1, first.tensor)
+        allocations: list[Allocate] = []
+        fills: dict[Expr, list[Stmt]] = {early: [], steps.var + (count - 1): []}
+        for staging, reads in group.items():
+            tensor = reads[0].element.buffer
+            window, width = _widened(
+                window_of(reads, without(outer, THREAD_AXES)), tensor, staging.width, grow=True
+            )
+            tile = self._tile(tensor, Scope.SHARED, tuple(map(const, (count, *window.extents))))
+            order = staging.layout.order and (0, *(dimension + 1 for dimension in staging.layout.order))
+            layout = Layout(order, staging.layout.pad, staging.layout.swizzle)
+            allocations.append(Allocate(tile, (ZERO,) * len(tile.shape), (count, *window.extents), layout))
+
+            def slot(
+                element: Element, step: Expr = steps.var, tile: Buffer = tile, window: Window = window
+            ) -> Element:
+                origin = [substitute(start, {steps.var: step}) for start in window.origin]
+                return tile[(step % count, *(index - start for index, start in zip(element.indices, origin)))]
+
+            self.leaves.redirect(tensor, body, slot)
+            cell = _cell(tile, len(tensor.shape))
+            for step, statements in fills.items():
+                moved = Window(
+                    tuple(substitute(start, {steps.var: step}) for start in window.origin), window.extents
+                )
+                fill = _copy_or_zero(slot(tensor[cell], step), tensor[cell])
+                statements += self._transfer(staging, f"fill_{tile.name}", cell, fill, moved, width)
+
+        # Every step commits a group, even an empty one, so that a wait always counts the same groups.
+        start, ahead = (
+            (*guarded(simplify(s < steps.stop), tuple(fill)), CommitCopies()) for s, fill in fills.items()
+        )
+        wait = WaitCopies(count - 2, tuple(each.buffer.name for each in allocations))
+        before = (*allocations, Cooperative(THREAD_AXES, (loop(early, *start, kind=LoopKind.UNROLLED),)))
+        return before, (
+            Cooperative(THREAD_AXES, (wait,)),
+            Cooperative(THREAD_AXES, ahead, prefetch=True),
+            *body,
+        )
+
+    def shared_result(self, staging: Staging, writes: Sequence[Use], body: Body, outer: Outer) -> Body:
+        tensor, fixed = writes[0].element.buffer, without(outer, THREAD_AXES)
+        window, width = _widened(window_of(writes, fixed), tensor, staging.width, grow=False)
+        moving = [each for each in writes[0].path if isinstance(each, For) and each not in fixed]
+        counts = [each.stop for each in moving if each.var in writes[0].element.variables]
+        whole = math.prod(count.value if isinstance(count, Const) else 0 for count in counts) == math.prod(
+            window.extents
+        )
+        if not whole or any(each.axis in BLOCK_AXES for each in moving):
+            raise staging.error(
+                "one block does not compute a whole box of it there", "stage it at the innermost block loop"
+            )
+        tile = self._tile(tensor, Scope.SHARED, tensor.shape)
+        self.leaves.redirect(tensor, body, lambda element: Element(tile, element.indices), writes=True)
+        cell = _cell(tile, len(tensor.shape))
+        drain = guarded(_inside(tensor[cell]), (Store(tensor[cell], tile[cell]),))
+        together = Cooperative(
+            THREAD_AXES, self._transfer(staging, f"drain_{tile.name}", cell, drain, window, width)
+        )
+        return Allocate(tile, window.origin, window.extents, staging.layout), Cooperative((), body), together
+
+    def local_input(
+        self, staging: Staging, reads: Sequence[Use], body: Body, outer: Outer, shared: Staging | None
+    ) -> Body:
+        """Each thread loads just the cells that it reads, however far apart they lie."""
+        tensor, axes = reads[0].element.buffer, team_axes(reads)
+        fixed = without(outer, axes)
+        window_of(reads, fixed)  # refuses a part whose size is symbolic
+        tile = self._tile(tensor, Scope.LOCAL, tensor.shape)
+        ids, cells = thread_ids(reads, fixed, tile.name)
+        held = {*ids.values(), *(each.var for each in fixed)}
+        cell = _cell(tile, len(tensor.shape))
+        dimensions = [_own_cells(indices, held, var) for indices, var in zip(zip(*cells), cell)]
+        order = shared.layout.order if shared and shared.layout.order else range(len(cell))
+        counters = [counter for dimension in order for counter in dimensions[dimension][1]]
+        values = {var: index for var, (index, _) in zip(cell, dimensions)}
+
+        # A shared tile is filled to its edges, so reading it needs no guard.
+        copy = (Store(tile[cell], tensor[cell]),) if shared else _copy_or_zero(tile[cell], tensor[cell])
+        fill: Stmt = self.leaves.call(f"fill_{tile.name}", values, copy)
+        for counter in reversed(counters):
+            is_wide = counter is counters[-1] and staging.width != 1 and _extent(counter) <= _MOST_LANES
+            fill = loop(counter, fill, kind=LoopKind.VECTORIZED if is_wide else LoopKind.SERIAL)
+        for axis, id in ids.items():
+            if any(id in index.variables for index in values.values()):
+                fill = loop(id, fill, axis=axis)
+        self.leaves.redirect(tensor, body, lambda element: Element(tile, element.indices))
+        window = window_of([*reads, *self.leaves.uses(tensor, (fill,), ())], fixed)
+        together = Cooperative(tuple(sorted(axes)), (fill,)) if axes else fill
+        return Allocate(tile, window.origin, window.extents), together, *body
+
+    def _tile(self, tensor: Buffer, scope: Scope, shape: tuple[Expr, ...]) -> Buffer:
+        return Buffer(self.leaves.new_name(f"{tensor.name}_{scope}"), tensor.dtype, shape, scope)
+
+    def _transfer(
+        self, staging: Staging, name: str, cell: tuple[Var, ...], body: Body, window: Window, width: int
+    ) -> Body:
+        """A copy of the whole window. For now it stands outside any loop, with a variable for each dimension."""
+        offsets = [
+            variable(var.name, 0, extent, f"{var.owner} offset") for var, extent in zip(cell, window.extents)
+        ]
+        leaf = self.leaves.call(name, dict(zip(cell, map(Expr.__add__, window.origin, offsets))), body)
+        self._transfers[leaf.call.name] = _Transfer(staging, offsets, width)
+        return (leaf,)
+
+    def distribute(self, body: Body) -> Body:
+        """Deal each whole-window copy out to the block's threads, neighbours taking neighbouring addresses."""
+        if not self._transfers:
+            return body
+        bound = [each for each in walk(body) if isinstance(each, For) and each.axis in THREAD_AXES]
+        for each in bound:
+            if not isinstance(each.stop, Const):
+                staging = next(iter(self._transfers.values())).staging
+                raise staging.error(
+                    f"the block's size depends on {each.stop}", f"split {each.var.name!r} before binding"
+                )
+        block = {
+            axis: max([_extent(each.var) for each in bound if each.axis == axis] + [1])
+            for axis in THREAD_AXES
+        }
+
+        def deal(leaf: Stmt) -> Stmt | Body:
+            if not isinstance(leaf, Invoke) or leaf.call.name not in self._transfers:
+                return leaf
+            return _dealt(leaf, self._transfers[leaf.call.name], block)
+
+        return map_statements(body, deal)
+
+
+def _dealt(leaf: Invoke, transfer: _Transfer, block: Mapping[str, int]) -> Body:
+    owner, threads = leaf.call.name, math.prod(block.values())
+    groups = math.prod(map(_extent, transfer.offsets)) // transfer.width
+    ids = {axis: variable(f"t{axis[-1]}", 0, extent, owner) for axis, extent in block.items() if extent > 1}
+    turn, lane = variable("turn", 0, -(-groups // threads), owner), variable("lane", 0, transfer.width, owner)
+    group: Expr = turn
+    for id in reversed(ids.values()):
+        group = group * _extent(id) + id
+    group = simplify(group)
+    rest, offsets = simplify(group * transfer.width + lane), {}
+    for offset in reversed(transfer.offsets):
+        is_slowest = offset is transfer.offsets[0]
+        offsets[offset], rest = (
+            rest if is_slowest else simplify(rest % _extent(offset)),
+            simplify(rest // _extent(offset)),
+        )
+
+    body = substitute((leaf,), offsets)
+    body = (loop(lane, *body, kind=LoopKind.VECTORIZED),) if transfer.width > 1 else body
+    body = guarded(simplify(group < groups), body)
+    if _extent(turn) > 1:
+        body = (
+            loop(
+                turn,
+                *body,
+                kind=LoopKind.UNROLLED if _extent(turn) <= _MOST_UNROLLED_ROUNDS else LoopKind.SERIAL,
+            ),
+        )
+    for axis, id in ids.items():
+        body = (loop(id, *body, axis=axis),)
+    return body
+
+
+def _extent(var: Var) -> int:
+    assert isinstance(var.stop, Const)
+    return var.stop.value
+
+
+def _cell(tile: Buffer, rank: int) -> tuple[Var, ...]:
+    names = ("row", "column")[-rank:] if 0 < rank <= 2 else [f"d{dimension}" for dimension in range(rank)]
+    return tuple(variable(name, None, None, tile.name) for name in names)
+
+
+def _inside(element: Element) -> Expr:
+    return all_of(
+        edge for i, size in zip(element.indices, element.buffer.shape) for edge in (i >= 0, i < size)
+    )
+
+
+def _copy_or_zero(target: Element, source: Element) -> Body:
+    """Zeros beyond the tensor's edge let the code that reads the tile go without guards."""
+    inside, copy = _inside(source), (Store(target, source),)
+    return copy if inside is TRUE else (If(inside, copy, (Store(target, const(0, target.dtype)),)),)
+
+
+def _widened(window: Window, tensor: Buffer, wanted: int | None, grow: bool) -> tuple[Window, int]:
+    """The widest aligned access to the window's rows, and the window with those rows grown to whole accesses."""
+    if not tensor.shape:
+        return window, 1
+    start, extent, row = linear(window.origin[-1]), window.extents[-1], tensor.shape[-1]
+    width = wanted or WIDEST_ACCESS // tensor.dtype.itemsize
+    while width > 1:
+        before = start.constant % width
+        grown = -(-(before + extent) // width) * width
+        rows_align = wanted or len(tensor.shape) == 1 or row.variables or known_factor(row) % width == 0
+        if rows_align and known_factor((start - start.constant).expr()) % width == 0:
+            if grown == extent or (grow and (wanted or extent >= 2 * width)):
+                return Window(
+                    (*window.origin[:-1], (start - before).expr()), (*window.extents[:-1], grown)
+                ), width
+        width //= 2
+    return window, 1
+
+
+def _own_cells(indices: Sequence[Expr], held: set[Var], name: Var) -> tuple[Expr, list[Var]]:
+    """Along one dimension, an index that meets all of one thread's cells, and the counters that it runs over."""
+    forms = [simple_form(index) for index in indices]
+    moving = {var for index in indices for var in index.variables if var.role is Role.LOOP} - held
+    base = common_terms(forms).only(lambda atom: not atom.buffers and atom.variables.isdisjoint(moving))
+    rests = [form - base for form in forms]
+    if all(is_bounded(rest) and not rest.involving(held).terms for rest in rests):
+        found = digits(rests)
+        index, places = (base + found.offset).expr(), list(zip(found.strides, found.counts))
+    else:
+        interval = span(indices, moving)
+        assert interval is not None
+        index, places = interval[0], [(1, interval[1])]
+    suffixes = [""] if len(places) == 1 else range(len(places))
+    counters = [
+        variable(f"{name.name}{suffix}", 0, count, name.owner) for suffix, (_, count) in zip(suffixes, places)
+    ]
+    for counter, (stride, _) in zip(counters, places):
+        index = index + stride * counter
+    return simplify(index), counters
