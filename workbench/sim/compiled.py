@@ -13,7 +13,7 @@ from workbench import ir
 from workbench.ir import FLOAT64, INDEX, Apply, Expr, Scope
 from workbench.sim.launch import Launch, Site, Touch
 from workbench.sim.occupancy import register_limit
-from workbench.targets import WIDEST_ACCESS
+from workbench.targets import WARP, WIDEST_ACCESS
 
 _UNROLLED_STATEMENTS = 512  # the compiler unrolls a loop unasked if that leaves no more than these
 _UNROLLED_TRIPS = 32
@@ -210,5 +210,5 @@ def estimate_registers(launch: Launch) -> tuple[int, int]:
         loads = [t for t in site.touches if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
         in_flight = max(in_flight, min(unrolled * sum(touch.lanes for touch in loads), 18))
     held = _held(launch, launch.body)
-    limit = register_limit(launch.function.target, launch.threads)
+    limit = register_limit(launch.function.target, launch.warps * WARP * max(launch.function.min_blocks, 1))
     return min(_BASE_REGISTERS + held + in_flight, limit), 4 * max(_BASE_REGISTERS + held - limit, 0)

@@ -13,6 +13,7 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError, KernelError, suggest
 from workbench.ir import Buffer, Element, Expr, Function, Role, Stmt, Var
+from workbench.passes import check_limits
 from workbench.sim.ranges import Ranges, Terms, add_terms, range_of, range_of_terms, terms_of
 from workbench.targets import GPU_AXES, WARP
 
@@ -185,7 +186,10 @@ def shape_of(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 @lru_cache(maxsize=32)
 def _launch(function: Function, sizes: tuple[tuple[str, int], ...]) -> Launch:
-    return Launch(function, dict(sizes))
+    launch = Launch(function, dict(sizes))
+    if not launch.is_empty:
+        check_limits(function, launch.sizes)
+    return launch
 
 
 def prepare(functions: Functions, values: Mapping[str, Any]) -> list[Launch]:

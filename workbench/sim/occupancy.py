@@ -41,7 +41,7 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
 
 
 def register_limit(target: Target, threads: int) -> int:
-    """The most that the compiler gives a thread, if a block of this size is to fit."""
+    """The most that the compiler gives a thread, if this many are to fit on a multiprocessor."""
     warps_each = -(-threads // (WARP * SCHEDULERS))
     units = target.registers_per_multiprocessor // SCHEDULERS // warps_each // _REGISTER_UNIT
     return min(units * _REGISTER_UNIT // WARP, MAX_REGISTERS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from workbench import ir
+from workbench import ir, passes
 from workbench.ir import Buffer, Scope
 from workbench.sim import compiled
 from workbench.sim.counters import LINE, SECTOR
@@ -51,8 +51,7 @@ def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int
     launch, target = sampler.launch, sampler.launch.function.target
     if registers is None:
         registers, spill_bytes = compiled.estimate_registers(launch)
-    tiles = ir.allocations(launch.function.body, Scope.SHARED)
-    shared_bytes = sum(-(-launch.size(tile) * tile.dtype.itemsize // 16) * 16 for tile in tiles)
+    shared_bytes = sum(passes.shared_bytes(launch.function).values())
     fit = occupancy(target, launch.threads, registers, shared_bytes)
 
     instructions = compiled.instructions(launch, sampler.warps)
