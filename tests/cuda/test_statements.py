@@ -42,6 +42,7 @@ def test_a_kernel_reads_as_a_person_would_write_it():
         "    for (int k = 0; k < 8; ++k) {",
         "        total += a * (A[i * 8 + k] - 0.1f);",
         "    }",
+        "",
         "    if (i < 250) {",
         "        S[i] = total;",
         "    } else {",
@@ -49,7 +50,7 @@ def test_a_kernel_reads_as_a_person_would_write_it():
         "    }",
         "}",
     ]
-    assert [source.line_of(statement) for statement in ir.walk(function.body)] == [4, 5, 5, 7, 8, 10, 11, 13]
+    assert [source.line_of(statement) for statement in ir.walk(function.body)] == [4, 5, 5, 7, 8, 11, 12, 14]
 
     data = np.random.default_rng(0).random((256, 8), np.float32)
     expected = (2 * (data - 0.1)).sum(1) * np.where(np.arange(256) < 250, 1, -1)
@@ -81,7 +82,7 @@ def test_ir_that_skipped_passes_still_runs():
         (Store(Y[0], ir.Call("X", (ir.ZERO,), FLOAT32)), "replace_calls"),
         (ir.AllReduce("sum", (Y[0],), (ir.const(0, FLOAT32),), ("threadIdx.x",)), "lower_all_reduce"),
         (Store(Y[ir.variable("i")], X[0]), "'i' is used where nothing declares it"),
-        (Allocate(shared("tile", FLOAT32, ir.size_variable("n"))), "'tile' has a symbolic size"),
+        (Allocate(local("tile", FLOAT32, ir.size_variable("n"))), "'tile' has a symbolic size"),
         (Copy(Y[0], X[0], 3), "12 bytes"),
     ],
 )

@@ -8,7 +8,8 @@ from workbench import ir
 from workbench.cuda.expressions import INDENT, ExpressionPrinter, static_threads
 from workbench.cuda.ptx import load_matrix_name
 from workbench.cuda.syntax import SUM, Code
-from workbench.targets import GPU_AXES, WIDEST_ACCESS
+from workbench.passes import shared_bytes
+from workbench.targets import GPU_AXES
 
 MAX_STATIC_SHARED_BYTES = 48 * 1024
 _LINE_WIDTH = 110
@@ -62,15 +63,12 @@ class KernelPrinter(ExpressionPrinter):
         return [f"{INDENT}const {self.operations.c_type(ir.INDEX)} {', '.join(ids)};"] if ids else []
 
     def _shared_memory(self) -> None:
-        buffers = ir.allocations(self.function.body, ir.Scope.SHARED)
-        sizes = [
-            -(-self._cells(each) * each.dtype.itemsize // WIDEST_ACCESS) * WIDEST_ACCESS for each in buffers
-        ]
-        is_dynamic = sum(sizes) > MAX_STATIC_SHARED_BYTES
+        sizes = shared_bytes(self.function)
+        is_dynamic = sum(sizes.values()) > MAX_STATIC_SHARED_BYTES
         if is_dynamic:
             pool = self.names.declare("shared_memory")
-            self.emit(f"extern __shared__ __align__(16) unsigned char {pool}[];  // {sum(sizes)} bytes")
-        for buffer, size in zip(buffers, sizes):
+            self.emit(f"extern __shared__ __align__(16) unsigned char {pool}[];  // sized at the launch")
+        for buffer, size in sizes.items():
             c_type, name = self.operations.c_type(buffer.dtype), self.declare(buffer)
             if is_dynamic:
                 start = f"{pool} + {self.dynamic_shared_bytes}" if self.dynamic_shared_bytes else pool
@@ -89,15 +87,14 @@ class KernelPrinter(ExpressionPrinter):
         return max(math.prod(buffer.static_shape), 1)  # C++ has no empty arrays
 
     def _body(self, body: ir.Body) -> None:
-        uninitialized = None  # a scalar that the last line declared
-        for statement in body:
+        for previous, statement in zip((None, *body), body):
             self.start_statement()
+            if self.indent == INDENT and _starts_a_phase(statement, previous):
+                self.lines.append("")
             if isinstance(statement, ir.Store):
-                self._store(statement, uninitialized)
+                self._store(statement, previous)
             else:
                 self._statement(statement)
-            is_scalar = isinstance(statement, ir.Allocate) and not statement.buffer.shape
-            uninitialized = statement.buffer if is_scalar else None  # type: ignore[attr-defined]
 
     def _nested(self, body: ir.Body) -> None:
         with self.block():
@@ -134,14 +131,12 @@ class KernelPrinter(ExpressionPrinter):
             case _:
                 self._line(statement, f"{self._instruction(statement).text};")
 
-    def _store(self, store: ir.Store, uninitialized: ir.Buffer | None) -> None:
-        buffer, value, lines_before = (
-            store.target.buffer,
-            store.value.astype(store.target.dtype),
-            len(self.lines),
-        )
+    def _store(self, store: ir.Store, previous: ir.Stmt | None) -> None:
+        buffer, value = store.target.buffer, store.value.astype(store.target.dtype)
+        lines_before = len(self.lines)
         target, code = self.element(store.target).text, self.value(value)
-        is_first_value = buffer is uninitialized and buffer.scope is ir.Scope.LOCAL
+        is_scalar = not buffer.shape and buffer.scope is ir.Scope.LOCAL
+        is_first_value = is_scalar and isinstance(previous, ir.Allocate) and previous.buffer is buffer
         if is_first_value and len(self.lines) == lines_before and buffer not in value.buffers:
             declaration = self.lines.pop().strip().removesuffix(";")
             self._line(store, f"{declaration} = {code.text};")
@@ -185,11 +180,15 @@ class KernelPrinter(ExpressionPrinter):
             allocate, f"{alignment}{self.operations.c_type(buffer.dtype)} {self.declare(buffer)}{extent};"
         )
 
+    def _address(self, element: ir.Element) -> Code:
+        text = self.element(element).text
+        return Code(text.removesuffix("[0]") if text.endswith("[0]") else f"&{text}")
+
     def _instruction(self, statement: ir.Stmt) -> Code:
         helper = self.operations.helper
-        addresses = [Code(f"&{self.element(element).text}") for element in _operands(statement)]
+        addresses = [self._address(element) for element in _operands(statement)]
         match statement:
-            case ir.Copy(target, _, lanes, asynchronous):
+            case ir.Copy(target, source, lanes, asynchronous):
                 size = lanes * target.dtype.itemsize
                 if size not in ((4, 8, 16) if asynchronous else (1, *_RAW_VECTORS)):
                     reason = f"no instruction copies {size} bytes, as `{statement}` would"
@@ -197,7 +196,7 @@ class KernelPrinter(ExpressionPrinter):
                 if asynchronous:
                     return helper("copy_async", *addresses, template=size)
                 if lanes == 1:
-                    return Code(" = ".join(address.text[1:] for address in addresses))
+                    return Code(f"{self.element(target).text} = {self.element(source).text}")
                 vector = _VECTORS.get((target.dtype, size)) or _RAW_VECTORS[size]
                 return helper("copy_as", *addresses, template=vector)
             case ir.CommitCopies():
@@ -210,6 +209,11 @@ class KernelPrinter(ExpressionPrinter):
                 return helper(f"mma_{a.dtype}", *addresses)
         reason = f"{type(statement).__name__} is not a statement that has a CUDA form"
         raise self.refusal(reason, "replace it in a pass")
+
+
+def _starts_a_phase(statement: ir.Stmt, previous: ir.Stmt | None) -> bool:
+    """Where a blank line helps: after a loop or a barrier, which stays with the work that it waits for."""
+    return isinstance(previous, ir.For | ir.Barrier) and not isinstance(statement, ir.Barrier)
 
 
 def _operands(statement: ir.Stmt) -> list[ir.Element]:
