@@ -16,7 +16,6 @@ import numpy as np
 
 from workbench import cuda, ir, sim
 from workbench.runtime import devices, timing
-from workbench.runtime.shortcuts import Shortcuts
 
 ATTRIBUTES = {
     "MultiProcessorCount": 132,
@@ -269,12 +268,17 @@ def _module():
     cupy = types.ModuleType("cupy")
     vars(cupy).update(ndarray=ndarray, empty=empty, zeros=zeros, asarray=asarray, RawModule=RawModule)
     cupy.asnumpy, cupy.random = ndarray.get, space(default_rng=Generator)
+
+    def current_device():
+        """None once this module is gone, so that what a program learned from it matches no later call."""
+        return card.device if sys.modules.get("cupy") is cupy else None
+
     cupy.cuda = space(
         **{"Device": Device, "Module": Module, "Stream": Stream, "Event": Event},
         get_current_stream=Stream,
         get_elapsed_time=lambda start, stop: stop.at - start.at,
         driver=space(CUDADriverError=CUDADriverError, funcSetAttribute=_set_attribute),
-        runtime=space(getDevice=lambda: card.device, getDeviceProperties=lambda _: {"name": b"Fake H100"}),
+        runtime=space(getDevice=current_device, getDeviceProperties=lambda _: {"name": b"Fake H100"}),
     )
     return cupy
 
@@ -283,7 +287,7 @@ def _module():
 def installed(monkeypatch):
     """Make the package see two GPUs and this CuPy. It gives the Card."""
     vars(card).update(vars(Card(rendered=card.rendered)))  # programs keep their kernels from test to test
-    render, describe = cuda.render, Shortcuts._describe
+    render = cuda.render
 
     def remembering(functions):
         source = render(functions)
@@ -292,10 +296,6 @@ def installed(monkeypatch):
 
     def compile_source(text, arch):
         return cuda.Compiled(arch, text.encode(), "", "", 32, 0, 0, 0)
-
-    def describe_apart(shortcuts, args, out, constants):
-        """A program outlives the test, and a call that it learned here must never match one on a real GPU."""
-        return describe(shortcuts, args, out, ("fake", constants))
 
     def forget_devices():
         devices.device_target.cache_clear()
@@ -306,7 +306,6 @@ def installed(monkeypatch):
         patch.setattr(devices, "find_gpu", lambda: devices.Gpu("Fake H100", 90, 13000, 2))
         patch.setattr(cuda, "render", remembering)
         patch.setattr(cuda, "compile_source", compile_source)
-        patch.setattr(Shortcuts, "_describe", describe_apart)
         forget_devices()
         yield card
     forget_devices()

@@ -57,7 +57,8 @@ class Program:
         if named or len(args) != self.parameters.count:
             args, constants = self.parameters.split(args, named)
             key = constants_key(constants)
-        if (result := self._shortcuts.call(args, out, key)) is not None:
+        result = self._shortcuts.latest(args, out, key)
+        if result is not None or (result := self._shortcuts.search(args, out, key)) is not None:
             return result
         if any(isinstance(each, Tensor | Value) for each in args):
             return self.function(*args, **constants)  # one program calls another, and takes in its tensors

@@ -21,23 +21,8 @@ from workbench.runtime.variants import Variants
 from workbench.targets import Target
 
 # Names that the launcher's own code needs.
-_TAKEN = [
-    "out",
-    "cupy",
-    "np",
-    "functools",
-    "pathlib",
-    "ml_dtypes",
-    "any",
-    "all",
-    "isinstance",
-    "len",
-    "list",
-    "max",
-    "min",
-    "tuple",
-    "zip",
-]
+_TAKEN = {"out", "cupy", "np", "functools", "pathlib", "ml_dtypes"}
+_TAKEN |= {"any", "isinstance", "len", "list", "max", "min", "tuple", "zip"}
 
 
 def export(variants: Variants, target: Target, folder: Path) -> tuple[Path, Path]:

@@ -100,9 +100,10 @@ class Kernel:
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         if named or len(args) != len(self.graph.params):
             args = tuple(in_order(self.graph, args, named))
-        if (result := self._shortcuts.call(args, out)) is not None:
-            return result
-        return self.run(bind(self.graph, args, out=out), self._shortcuts)
+        result = self._shortcuts.latest(args, out, None)
+        if result is None:
+            result = self._shortcuts.search(args, out, None)
+        return self.run(bind(self.graph, args, out=out), self._shortcuts) if result is None else result
 
     def run(self, call: Call, shortcuts: Shortcuts, constants: Hashable = None) -> Any:
         """Run a checked call, and teach `shortcuts` to repeat it."""

@@ -58,8 +58,8 @@ def _never_empty(shape: Sequence[int]) -> tuple[int, ...]:
 class Launcher:
     """A variant's launches at given sizes, with all that can be worked out before a call.
 
-    A call takes a list with a slot for each of the program's parameters and then each output: the address of
-    an array, or a NumPy scalar. The sizes, the workspaces and the fault flag get the slots after those.
+    `run` takes a list with a slot for each of the program's parameters and then each output: a CuPy array,
+    an address or a NumPy scalar. The sizes, the workspaces and the fault flag get the slots after those.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Launcher:
         for entry, grid, block, pick, shared_bytes in self.launches:
             entry(grid, block, pick(slots), shared_bytes, stream)
 
-    def __call__(self, slots: list[Any]) -> None:
+    def run(self, slots: list[Any]) -> None:
         slots += self.sizes
         if not (self._allocators or self.may_fault):
             return self.enqueue(slots)
@@ -186,7 +186,7 @@ def run(variants: Variants, call: Call) -> tuple[Any, Placed]:
     with cupy.cuda.Device(library.device):
         placed = Placed(variants, call, library)
         try:
-            placed.launcher(placed.slots())
+            placed.launcher.run(placed.slots())
         except cupy.cuda.driver.CUDADriverError as error:
             fix = "run kernel.check(...) to look for the cause; after an illegal address, restart Python"
             raise KernelError("launch", call.graph.name, f"the driver answers {error}", fix) from error

@@ -1,12 +1,26 @@
 """The short way to launch a call that is like an earlier one.
 
-Checking a call in full takes many times as long as a launch. So a call is reduced to a key that holds all
-that the checks look at. If that key has passed them before, only scalars and overlap are left to test.
+Checking a call in full takes many times as long as a launch. So a call that has passed becomes a small
+generated function, as dataclasses generates its methods. For `kernel(2.0, x, out=y)` it reads, in outline:
+
+    def shortcut(args, out, constants):
+        a0, a1 = args
+        a2 = out
+        if type(a0) is not float: return None
+        if type(a1) is not cupy.ndarray or a1.shape != (1000,) or ...: return None
+        if a1's address % 16 != 0: return None
+        ... the same for a2 ...
+        if a2 overlaps a1: return None
+        launch([to_scalar(a0), a1, a2])
+        return out
+
+None sends the call the long way, which reports the error or makes another shortcut.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,128 +35,131 @@ from workbench.runtime.signature import scalar_converter, shape_of
 from workbench.runtime.variants import Variants
 from workbench.targets import WIDEST_ACCESS
 
-
-class Shortcut:
-    """What is left to do for a call whose key is known."""
-
-    __slots__ = ("allocators", "hazards", "launcher", "marks_out", "returns_tuple", "scalars")
-
-    def __init__(self, variants: Variants, placed: Placed) -> None:
-        call, library = placed.call, placed.library
-        graph = call.graph
-        self.launcher, self.returns_tuple = placed.launcher, graph.returns_tuple
-        self.marks_out = isinstance(library, TorchLibrary)
-        self.scalars = [
-            (slot, _converter(graph.name, p)) for slot, p in enumerate(graph.params) if isinstance(p, Var)
-        ]
-        self.allocators = [
-            library.allocator(shape_of(each, call.sizes), each.dtype) for each in graph.outputs
-        ]
-
-        names = [param.name for param in (*graph.params, *graph.outputs)]
-        lengths = {name: array.nbytes for name, array in (placed.inputs | placed.results).items()}
-        # A written array overlaps another when the distance between their starts lies between these lengths.
-        self.hazards = [
-            (
-                written,
-                other,
-                -lengths[names[written]],
-                lengths[name],
-                (names[written], name) in variants.in_place,
-            )
-            for written in range(len(graph.params), len(names))
-            for other, name in enumerate(names[:written])
-            if name in lengths
-        ]
+Shortcut = Callable[[tuple[Any, ...], Any, Hashable], Any]
+_PER_SHAPE = 16  # calls of one shape that differ in dtype, alignment, library, device or `out`
 
 
-def _converter(program: str, param: Var) -> Callable[[Any], Any]:
-    to_scalar = scalar_converter(program, param)
-    return (lambda value: as_parameter(to_scalar(value))) if param.dtype is BFLOAT16 else to_scalar
+def _never(args: tuple[Any, ...], out: Any, constants: Hashable) -> None:
+    return None
 
 
 class Shortcuts:
-    """The calls that one kernel or program has seen."""
+    """The calls that one kernel or program has seen. Try `latest`, and then `search`."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], Shortcut] = {}
-        self._cupy_type: type | None = None
-        self._tensor_types: set[type] = set()
-        self._current_device: Callable[[], int] = int
+        self.latest: Shortcut = _never
+        self._known: dict[Hashable, list[Shortcut]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shortcuts, ()
 
-    def learn(self, variants: Variants, placed: Placed, constants: Hashable = None) -> None:
+    def search(self, args: tuple[Any, ...], out: Any, constants: Hashable) -> Any:
+        """The call's result, or None if it must go the long way."""
+        for shortcut in self._known.get(_shapes(args, constants), ()) if self._known else ():
+            if shortcut is not self.latest and (result := shortcut(args, out, constants)) is not None:
+                self.latest = shortcut
+                return result
+        return None
+
+    def learn(self, variants: Variants, placed: Placed, constants: Hashable) -> None:
         """Remember a call that has run, if it needed no copy and no change of device."""
-        cupy, call = load_cupy(), placed.call
-        passed = [*placed.inputs.values(), *call.destinations.values()]
-        scalars = [slot for slot, param in enumerate(call.graph.params) if isinstance(param, Var)]
-        self._cupy_type, self._current_device = cupy.ndarray, cupy.cuda.runtime.getDevice
-        self._tensor_types.update(map(type, filter(arrays.is_torch, passed)))
+        call = placed.call
+        scalars = [given for param, given in zip(call.graph.params, call.given) if isinstance(param, Var)]
         if (
             placed.is_direct
-            and self._current_device() == placed.library.device
-            and all(isinstance(call.given[slot], int | float | np.generic) for slot in scalars)
-            and all(type(array) is cupy.ndarray or arrays.is_torch(array) for array in passed)
+            and load_cupy().cuda.runtime.getDevice() == placed.library.device
+            and all(isinstance(scalar, int | float | np.generic) for scalar in scalars)
             and not any(getattr(array, "requires_grad", False) for array in call.destinations.values())
         ):
-            key, _ = self._describe(tuple(call.given), call.out, constants)
-            remember(self._known, key, Shortcut(variants, placed))
+            self.latest, key = _Writer(variants, placed, constants).function(), _shapes(call.given, constants)
+            remember(self._known, key, [self.latest, *self._known.get(key, ())][:_PER_SHAPE])
 
-    def _describe(
-        self, args: tuple[Any, ...], out: Any, constants: Hashable
-    ) -> tuple[tuple[Any, ...], list[Any]]:
-        """The key of a call, and its slots: the address of each array, and each scalar as it came."""
-        key: list[Any] = [constants, len(args), type(out), self._current_device()]
-        slots = []
-        for operand in args if out is None else args + out if type(out) is tuple else (*args, out):
-            kind = type(operand)
-            if kind is self._cupy_type:
-                memory = operand.data
-                address = memory.ptr
-                key += (
-                    operand.shape,
-                    operand.strides,
-                    operand.dtype,
-                    memory.device_id,
-                    address % WIDEST_ACCESS,
-                )
-                slots.append(address)
-            elif kind in self._tensor_types and operand.is_cuda:
-                address = operand.data_ptr()
-                key += (operand.shape, operand.is_contiguous(), operand.dtype, operand.get_device())
-                key += (address % WIDEST_ACCESS, operand.requires_grad)
-                slots.append(address)
-            else:
-                key.append(kind)
-                slots.append(operand)
-        return tuple(key), slots
 
-    def call(self, args: tuple[Any, ...], out: Any, constants: Hashable = None) -> Any:
-        """The call's result, or None if it must go the long way."""
-        if not self._known:
-            return None
-        try:
-            key, slots = self._describe(args, out, constants)
-            shortcut = self._known.get(key)
-        except RuntimeError:  # a sparse tensor has no address
-            return None
-        if shortcut is None:
-            return None
-        for slot, to_scalar in shortcut.scalars:
-            slots[slot] = to_scalar(slots[slot])
-        launcher = shortcut.launcher
+def _shapes(args: Any, constants: Hashable) -> Hashable:
+    return constants, *[shape if isinstance(shape := getattr(x, "shape", ()), tuple) else () for x in args]
+
+
+class _Writer:
+    """Writes a shortcut. Values reach it through its globals, so no text of the user's becomes code."""
+
+    def __init__(self, variants: Variants, placed: Placed, constants: Hashable) -> None:
+        self.variants, self.placed, self.constants = variants, placed, constants
+        self.call, self.graph = placed.call, placed.call.graph
+        self.is_torch = isinstance(placed.library, TorchLibrary)
+        self.operands = [*self.call.given, *self.call.destinations.values()]
+        self.globals: dict[str, Any] = {}
+
+    def function(self) -> Shortcut:
+        lines = [*self._unpack(), *self._compare(), *self._overlap(), *self._launch()]
+        exec("\n    ".join(["def shortcut(args, out, constants):", *lines]), self.globals)
+        return self.globals.pop("shortcut")
+
+    def _name(self, value: Any) -> str:
+        name = f"known{len(self.globals)}"
+        self.globals[name] = value
+        return name
+
+    def _unpack(self) -> Iterator[str]:
+        count, out = len(self.graph.params), self.call.out
+        device = f"{self._name(load_cupy().cuda.runtime.getDevice)}() != {self.placed.library.device}"
+        yield f"if len(args) != {count} or constants != {self._name(self.constants)} or {device}: return None"
+        yield f"[{', '.join(f'a{n}' for n in range(count))}] = args"
         if out is None:
-            results = [allocator() for allocator in shortcut.allocators]
-            slots += map(launcher.library.address, results)
-            launcher(slots)
-            return tuple(results) if shortcut.returns_tuple else results[0]
-        for written, other, low, high, in_place in shortcut.hazards:
-            distance = slots[written] - slots[other]
-            if low < distance < high and (distance or not in_place):
-                return None
-        launcher(slots)
-        if shortcut.marks_out:
-            arrays.mark_changed(out)
-        return out
+            yield "if out is not None: return None"
+        elif type(out) is tuple:
+            yield f"if type(out) is not tuple or len(out) != {len(out)}: return None"
+            yield f"[{', '.join(f'a{count + n}' for n in range(len(out)))}] = out"
+        else:
+            yield f"a{count} = out"
+
+    def _compare(self) -> Iterator[str]:
+        """Each operand must be like this call's in all that the full checks look at."""
+        for n, operand in enumerate(self.operands):
+            yield f"if type(a{n}) is not {self._name(type(operand))}: return None"
+            if not self.placed.library.holds(operand):
+                continue
+            if self.is_torch:
+                facts = {
+                    "layout": sys.modules["torch"].strided,
+                    "device": operand.device,
+                    "is_contiguous()": True,
+                }
+                facts |= {"requires_grad": False} if n >= len(self.graph.params) else {}
+            else:
+                facts = {"strides": operand.strides, "data.device_id": self.placed.library.device}
+            facts |= {"shape": operand.shape, "dtype": operand.dtype}
+            differences = (f"a{n}.{fact} != {self._name(value)}" for fact, value in facts.items())
+            yield f"if {' or '.join(differences)}: return None"
+            yield f"address{n} = a{n}.{'data_ptr()' if self.is_torch else 'data.ptr'}"
+            yield f"if address{n} % {WIDEST_ACCESS} != {arrays.address(operand) % WIDEST_ACCESS}: return None"
+
+    def _overlap(self) -> Iterator[str]:
+        names = [each.name for each in (*self.graph.params, *self.graph.outputs)]
+        for written in range(len(self.graph.params), len(self.operands)):
+            for other, operand in enumerate(self.operands[:written]):
+                if self.placed.library.holds(operand):
+                    low, high = -self.operands[written].nbytes, operand.nbytes
+                    test = f"{low} < address{written} - address{other} < {high}"
+                    if (names[written], names[other]) in self.variants.in_place:
+                        test += f" and address{written} != address{other}"
+                    yield f"if {test}: return None"
+
+    def _launch(self) -> Iterator[str]:
+        """CuPy takes its own arrays as they are, and a tensor as its address."""
+        params, slots = self.graph.params, []
+        for n in range(len(self.operands)):
+            if n < len(params) and isinstance(param := params[n], Var):
+                scalar = f"{self._name(scalar_converter(self.graph.name, param))}(a{n})"
+                slots.append(f"{self._name(as_parameter)}({scalar})" if param.dtype is BFLOAT16 else scalar)
+            else:
+                slots.append(f"address{n}" if self.is_torch else f"a{n}")
+        results = []
+        for n, output in enumerate(self.graph.outputs if self.call.out is None else ()):
+            allocate = self.placed.library.allocator(shape_of(output, self.call.sizes), output.dtype)
+            yield f"result{n} = {self._name(allocate)}()"
+            results.append(f"result{n}")
+            slots.append(f"result{n}.data_ptr()" if self.is_torch else f"result{n}")
+        yield f"{self._name(self.placed.launcher.run)}([{', '.join(slots)}])"
+        if self.is_torch and not results:
+            yield f"{self._name(arrays.mark_changed)}(out)"
+        yield f"return {', '.join(results)}{',' * self.graph.returns_tuple}" if results else "return out"
