@@ -154,6 +154,7 @@ def test_scalars_must_fit_their_parameter(backend):
     assert np.isnan(backend.numpy(floating(float("nan"), x, x))).all()
     assert backend.numpy(whole(-3, small, small)).tolist() == [-2, -4]
     assert "1e+39, which does not fit float32" in error_of(floating, 1e39, x, x)
+    assert "1.00e+5000, which does not fit" in error_of(floating, 10**5000, x, x)
     assert "128, which does not fit int8" in error_of(whole, 128, small, small)
     assert "should be a scalar of int8, and is the float 2.5" in error_of(whole, 2.5, small, small)
     assert "should be a scalar" in error_of(floating, x, x, x)

@@ -100,6 +100,10 @@ def test_a_symbolic_kernel_is_profiled_at_the_sizes_given():
         kernel.profile()
 
 
-def test_index_bits_are_32_or_64():
+def test_bad_options_are_named():
     with pytest.raises(wb.ArgumentError, match="pass 32 or 64"):
         add_one.schedule(floats(2)).build("sim", index_bits=16)
+    with pytest.raises(wb.ArgumentError, match="a sequence of functions"):
+        add_one.schedule(floats(2)).build("sim", passes=None)
+    with pytest.raises(wb.ArgumentError, match="not a function"):
+        add_one.kernel(floats(2), target="sim").check(floats(2), against=floats(2))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +48,9 @@ class Kernel:
             raise ArgumentError(
                 "build", schedule.graph.name, reason, "pass 32 or 64, or None to let the sizes decide"
             )
+        if not isinstance(passes, Iterable):
+            reason, fix = f"passes is {passes!r}", "pass a sequence of functions, such as wb.PIPELINE"
+            raise ArgumentError("build", schedule.graph.name, reason, fix)
         self.schedule: Any = schedule
         self.graph: Graph = schedule.graph
         self.target, self.index_bits = resolve_target(target), index_bits
@@ -122,6 +125,9 @@ class Kernel:
 
         It returns a report, or raises a wb.Error. Specs are filled with seeded random values.
         """
+        if against is not None and not callable(against):
+            reason, fix = "`against` is not a function", "pass one that takes the arguments as NumPy arrays"
+            raise ArgumentError("check", self.graph.name, reason, fix)
         return simulation.check(self.variants, filled(self._described(args, named)), against)
 
     def predict(self, /, *args: Any, **named: Any) -> sim.Profile:

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import combinations
 from typing import Any
 
@@ -153,10 +154,14 @@ def scalar_converter(program: str, param: Var) -> Callable[[Any], Any]:
             raise ArgumentError("call", program, reason, fix)
         if low < number < high or (type(number) is float and not math.isfinite(number)):
             return make(number)
-        reason = f"argument {param.name!r} is {number}, which does not fit {dtype.numpy}"
+        reason = f"argument {param.name!r} is {_short(number)}, which does not fit {dtype.numpy}"
         raise ArgumentError("call", program, reason, "pass a NumPy scalar of a wider type to the program")
 
     return to_scalar
+
+
+def _short(number: Any) -> str:
+    return f"{Decimal(number):.3g}" if isinstance(number, int) and abs(number) > 10**30 else str(number)
 
 
 def _python_number(value: Any) -> Any:
@@ -172,7 +177,7 @@ def _describe(value: Any) -> str:
         )
         return f"{dtype}[{', '.join(map(str, value.shape))}]"
     return (
-        f"the {type(value).__name__} {value}"
+        f"the {type(value).__name__} {_short(value)}"
         if isinstance(value, int | float | np.generic)
         else f"a {type(value).__name__}"
     )
@@ -235,8 +240,9 @@ def _destinations(graph: Graph, out: Any, sizes: Sizes) -> dict[str, Array]:
     destinations = {}
     for output, value in zip(graph.outputs, given):
         label = f"`out` for {output.name!r}"
-        array = None if isinstance(value, list | tuple | range) else arrays.as_array(value, "out")
-        if array is None:
+        array = arrays.as_array(value, "out")
+        is_copy = isinstance(array, np.ndarray) and array is not value and array.flags.owndata  # as of a list
+        if array is None or is_copy:
             reason = f"{label} should be {buffer_text(output)}, and is {_describe(value)}"
             raise ArgumentError("call", graph.name, reason, "pass a NumPy, CuPy or PyTorch array")
         _check_array(graph, label, output, array, sizes)
