@@ -1,0 +1,53 @@
+# Each target first installs what it needs into $(VENV). ARGS goes to the command that it then runs.
+VENV ?= .venv
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+KERNEL ?= saxpy
+
+BIN := $(VENV)/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable
+# A notebook's cells must stay in one process, in order. Each process gets one core.
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
+
+.PHONY: help lab tune test lint
+
+help:
+	@echo "make lab    open the course in JupyterLab"
+	@echo "make tune   tune a kernel and print the result; try KERNEL=softmax ARGS='--trials 20'"
+	@echo "make test   run the tests and the notebooks"
+	@echo "make lint   run ruff and mypy"
+
+lab: $(VENV)/installed-lab
+	"$(BIN)/workbench" lab notebooks $(ARGS)
+
+tune: $(VENV)/installed
+	"$(BIN)/workbench" tune $(KERNEL) $(ARGS)
+
+# The notebooks' saved outputs are the simulator's, so they run with any GPU hidden.
+test: $(VENV)/installed-dev
+	$(PYTEST) tests $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(PYTEST) notebooks --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg
+
+lint: $(VENV)/installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error Python 3.11 or later was not found. Install it, or name it: make PYTHON=/path/to/python))
+	"$(PYTHON)" -m venv "$(VENV)"
+
+# The package comes first, as it is the one that asks the driver which CuPy and NVRTC fit.
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) .
+	extra=$$("$(BIN)/workbench" doctor --extra) && $(INSTALL) ".[$$extra]"
+	@touch "$@"
+
+$(VENV)/installed-lab: $(VENV)/installed
+	$(INSTALL) ".[lab,isl]"
+	@touch "$@"
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(INSTALL) ".[dev]"
+	@touch "$@"

@@ -1,0 +1,21 @@
+"""How to install an optional part.
+
+The commands name the packages themselves, so they work wherever this project was installed from.
+"""
+
+# The extras of pyproject.toml that an error may ask for. A test holds the two lists together.
+PACKAGES = {
+    "nvrtc": ("cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14"),
+    "nvrtc12": ("cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12>=12.4"),
+    "cuda13": ("cupy-cuda13x[ctk]>=14", "cuda-bindings>=13,<14"),
+    "cuda12": ("cupy-cuda12x[ctk]>=14", "cuda-bindings>=12.8,<13"),
+    "isl": ("islpy>=2025.2",),
+    "dask": ("distributed>=2024.8",),
+    "lab": ("jupyterlab>=4.2",),
+}
+
+
+def how_to_install(extra: str) -> str:
+    """The fix for an error. Double quotes suit every shell, Windows' too."""
+    packages = " ".join(f'"{package}"' for package in PACKAGES[extra])
+    return f"add the extra [{extra}] with `pip install {packages}`"
