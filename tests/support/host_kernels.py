@@ -43,8 +43,10 @@ def run_on_gpu(function, /, **arrays):
     """The GPU's `run_functions`, for a function of constant sizes whose parameters are all buffers."""
     import cupy
 
-    source, module = render(function), cupy.cuda.Module()
-    module.load(compile_source(source.text, f"sm_{cupy.cuda.Device().compute_capability}").cubin)
+    source, module, capability = render(function), cupy.cuda.Module(), cupy.cuda.Device().compute_capability
+    if int(capability) < 80 and re.search("cp.async|mma.sync", source.text):
+        pytest.skip("needs sm_80 or later")
+    module.load(compile_source(source.text, f"sm_{capability}").cubin)
     on_host = {p.name: np.zeros(p.static_shape, p.dtype.numpy) for p in function.params}
     for name, array in arrays.items():
         on_host[name][...] = array
