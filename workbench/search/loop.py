@@ -90,6 +90,13 @@ class Search:
         self._watchers: list[Callable[[Trial], object]] = []
         self._absorb()
 
+    def look_ahead(self) -> None:
+        """Propose a candidate now, for `run` to start with."""
+        if len(self.trials) + len(self.queue) < self.options.trials and (
+            proposed := self._proposer.propose()
+        ):
+            self.queue.append(proposed)
+
     def run(self, *watchers: Callable[[Trial], object] | None) -> Ending:
         """Search, and show each new trial to the watchers."""
         self._watchers = [watcher for watcher in (*watchers, self.options.on_trial) if watcher]

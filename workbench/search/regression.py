@@ -17,6 +17,14 @@ Array = np.ndarray[Any, Any]
 DECAY = 3.0  # configurations that differ in every knob have a correlation of about exp(-DECAY)
 MAX_POINTS = 150  # a fit takes cubic time, so a long search keeps its best points and a sample of the rest
 
+# In standard deviations of the scores that stand for the times' ranks.
+RANK_NOISE = 0.3
+PESSIMISM = 0.7
+ROUND_BONUS = 0.1  # for each knob that is a power of two
+
+CONTESTANTS = 20  # for each of the first points
+ROUND_ODDS = 1.5  # the logarithm of how much likelier a power of two is to be among them
+
 # What is believed of the cost model before any measurement, as standard deviations of log(measured time).
 OFFSET_ERROR = 1.0  # the same for all configurations
 SLOPE_ERROR = 0.3  # in proportion to log(predicted time)
@@ -50,12 +58,22 @@ class Likeness(Kernel):
         return not self.trend
 
 
-def promise(known: Array, times: Array, unknown: Array, rng: np.random.Generator) -> Array:
+def novelty(known: Array, unknown: Array, roundness: Array, rng: np.random.Generator) -> Array:
+    """How unlike the known points a few random unknown ones are. Scoring all would pick only corners."""
+    drawn = np.argsort(-(ROUND_ODDS * roundness + rng.gumbel(size=len(unknown))))[:CONTESTANTS]
+    scores = np.zeros(len(unknown))
+    scores[drawn] = 1 / (1 + Likeness()(unknown[drawn], known).sum(axis=1))
+    return scores
+
+
+def promise(known: Array, times: Array, unknown: Array, roundness: Array, rng: np.random.Generator) -> Array:
     """The expected improvement at each unknown point. Only the times' ranks count, so outliers do no harm."""
-    scores = ndtri((rankdata(times) - 0.5) / len(times))
+    # The known points were picked for being promising, so a point far from them all is likely to be slower.
+    scores = ndtri((rankdata(times) - 0.5) / len(times)) - PESSIMISM
     kept = _kept(times, rng)
-    mean, deviation = _regress(Likeness(), 0.1, known[kept], scores[kept], unknown)
-    return expected_improvement(scores.min(), mean, deviation)
+    mean, deviation = _regress(Likeness(), RANK_NOISE, known[kept], scores[kept], unknown)
+    gain = expected_improvement(scores.min(), mean - ROUND_BONUS * roundness, deviation)
+    return gain * rng.uniform(1, 1 + 1e-6, len(gain))  # ties fall at random
 
 
 def correct_predictions(

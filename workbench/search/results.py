@@ -186,12 +186,14 @@ class Findings:
         return "\n".join([*lines, f"Checked: {self.checked}."] if self.checked else lines)
 
     def _repr_html_(self) -> str:
+        from workbench.display import styled
+
         report = "<br>".join(map(html.escape, repr(self).splitlines()))
         rows = self.frame.sort_values("time_ms", kind="stable").head(ROWS_SHOWN)
         table = rows[[*self.knobs, "time_ms", "status"]].to_html(
             float_format="{:.4g}".format, na_rep="", border=0
         )
-        return f"<div><p>{report}</p>{table}</div>"
+        return styled(f"<p>{report}</p>{table}")
 
     def _time(self, trial: Trial) -> float:
         return self.finals.get(trial.digest, trial.cost)

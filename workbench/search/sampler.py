@@ -19,7 +19,10 @@ from workbench.search.regression import Array
 from workbench.search.spaces import Labels, following
 from workbench.search.territories import key_of
 
-RANDOM_START = 8  # configurations drawn at random before the regression takes over
+SPREAD_START = 5  # configurations far from each other, before the regression takes over
+RANDOM_START = (
+    10  # the same where the cost model makes a look cheap: random ones reach every branch of a space
+)
 LEADERS = 16  # the fastest configurations, whose neighbours are scored
 SHORTLIST = 200  # of the most promising guesses, to be weighed by their chance of being legal
 TRIES = 24  # guesses that may turn out illegal or known, before a random configuration is taken
@@ -105,17 +108,21 @@ class GuidedSampler(optuna.samplers.BaseSampler):
 
     def _ranked_guesses(self) -> list[Labels]:
         frontier = self.frontier
-        pending = {digest: each for digest, each in (frontier.waiting | frontier.started).items()}
+        pending = frontier.waiting | frontier.started
         configs = [trial.labels for trial in frontier.finished.values()]
         configs += [candidate.point.labels for candidate in pending.values()]
-        if len(configs) < RANDOM_START:
+        if len(configs) < (RANDOM_START if frontier.predict else 1):
             return []
         costs = [trial.cost for trial in frontier.finished.values()]
         times = np.concatenate([costs, np.exp(self._estimate(list(pending))[0])])
         leaders = [configs[position] for position in np.argsort(times, kind="stable")[:LEADERS]]
         codes = frontier.territory.guesses(leaders, self.rng)
         known, unknown = self._features(configs), self._catalog.features(codes)
-        gain = regression.promise(known, times, unknown, self.rng) * self.rng.uniform(1, 1 + 1e-6, len(codes))
+        roundness = self._catalog.roundness(codes)
+        if len(configs) < SPREAD_START:
+            gain = regression.novelty(known, unknown, roundness, self.rng)
+        else:
+            gain = regression.promise(known, times, unknown, roundness, self.rng)
 
         order = np.argsort(-gain)[:SHORTLIST]
         if frontier.rejected:
@@ -134,11 +141,9 @@ class GuidedSampler(optuna.samplers.BaseSampler):
     def _estimate(self, digests: Sequence[str]) -> tuple[Array, Array]:
         """The mean and deviation of log(time) for configurations that have no result yet."""
         frontier, predictions = self.frontier, self.frontier.predictions
-        # One that the cost model says nothing of counts as typical.
-        typical = list(predictions.values()) or [
-            trial.cost for trial in frontier.finished.values() if trial.ok
-        ]
-        fallback = float(np.median(typical or [1.0]))
+        # One that the cost model could not follow is unlikely to be good.
+        known = list(predictions.values()) or [trial.cost for trial in frontier.finished.values() if trial.ok]
+        fallback = max(known, default=1.0)
         predicted = np.array([predictions.get(digest, fallback) for digest in digests])
         evidence = [trial for trial in frontier.finished.values() if trial.predicted_ms]
         if not evidence or not digests:

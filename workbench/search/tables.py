@@ -27,6 +27,7 @@ _BLANKS = {"", "nan", "na", "n/a", "#n/a", "null", "<na>"}
 _SUMMARIES = re.compile(
     r"(grand |sub)?totals?|sum|average|mean|median|min(imum)?|max(imum)?|best|count", re.I
 )
+_HEADINGS = re.compile(r"(time)?[\W_]*(ms|milliseconds?)\W*", re.I)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _NO_GROUPS = str.maketrans("−", "-", " '’\u00a0\u202f")
 
@@ -148,7 +149,7 @@ class _Reader:
         return Table(self.name, self.knobs, rows, sources[0] if sources else "")
 
     def _by_column(self, where: str, cells: list[Any]) -> dict[str, Any]:
-        """The filled cells of a row, or none if it is blank, the header again, a total or a footnote."""
+        """The filled cells of a row, or none if it is blank, a heading, a total or a footnote."""
         row = {}
         for column, cell in zip_longest(self.header, cells):
             if isinstance(cell, str):
@@ -168,7 +169,7 @@ class _Reader:
                 )
             row[column] = cell
         knobs = [row[name] for name in self.knobs if name in row]
-        if not knobs or _column_name(str(row.get("time_ms"))) == "time_ms":
+        if not knobs or _HEADINGS.fullmatch(str(row.get("time_ms"))):
             return {}
         only_words = isinstance(knobs[0], str) and not _NUMBER.fullmatch(knobs[0]) and "status" not in row
         is_summary = (

@@ -1,0 +1,104 @@
+"""What is being tuned, in a form that can travel to a worker."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.errors import Error
+from workbench.frontend import Spec
+from workbench.frontend.graph import Graph
+from workbench.runtime.arrays import to_numpy
+from workbench.runtime.signature import bind, shape_of, spec_of
+from workbench.targets import Target
+
+MAX_COPIED_BYTES = 2**25  # larger inputs stay with the caller, and generated ones take their place
+SMALLEST_SIZE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    graph: Graph
+    args: tuple[Any, ...]  # scalars, private NumPy copies of the caller's arrays, and specs
+    target: Target
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a worker see that it has this one
+
+    @classmethod
+    def of(cls, graph: Graph, args: Sequence[Any], target: Target) -> Problem:
+        values = bind(graph, args, needs_data=False).values
+        total = sum(values[each.name].nbytes for each in graph.inputs if each.name in values)
+
+        def kept(param: ir.Buffer | ir.Var, given: Any) -> Any:
+            if isinstance(param, ir.Var):
+                return given if type(given) in (bool, int, float) else values[param.name]
+            # Which elements a gather reads decides its time, so indices are copied whatever their size.
+            if param.name in values and (total <= MAX_COPIED_BYTES or may_hold_indices(graph, param)):
+                return np.array(to_numpy(values[param.name]), order="C")
+            return spec_of(param)
+
+        return cls(graph, tuple(map(kept, graph.params, args)), target)
+
+    @property
+    def has_data(self) -> bool:
+        return any(isinstance(arg, np.ndarray) for arg in self.args)
+
+    @property
+    def shapes(self) -> str:
+        return ", ".join(f"{each.name}{list(shape_of(each, {}))}" for each in self.graph.inputs)
+
+    def shrunk(self, trace: Callable[..., Graph], limit: int) -> Problem | None:
+        """The same program on smaller inputs, with at most `limit` of work. None if it cannot be had."""
+        size = (
+            2
+            ** max([extent for each in self.graph.inputs for extent in shape_of(each, {})] + [1]).bit_length()
+        )
+        while (size := size // 2) >= SMALLEST_SIZE:
+            args = [_shrunk(arg, size) if isinstance(arg, Spec | np.ndarray) else arg for arg in self.args]
+            try:
+                graph = trace(*args)
+            except (Error, AssertionError, ValueError):  # the program may insist on its sizes
+                continue
+            if work_of(graph) <= limit:
+                return replace(self, graph=graph, args=tuple(args), token=uuid.uuid4().hex)
+        return None
+
+
+def _shrunk(array: Any, size: int) -> Spec:
+    """Each dimension keeps its remainder by `size`, so tiles that left a tail still leave one."""
+    return Spec(
+        tuple([min(extent, size + extent % size) for extent in array.shape]), ir.as_dtype(array.dtype)
+    )
+
+
+def nodes_of(graph: Graph) -> Iterator[ir.Expr]:
+    return (node for tensor in graph.tensors for node in ir.postorder(tensor.body))
+
+
+def reads_indices(graph: Graph) -> bool:
+    return any(isinstance(node, ir.Checked) for node in nodes_of(graph))
+
+
+def may_hold_indices(graph: Graph, buffer: ir.Buffer) -> bool:
+    return buffer.dtype.is_integer and reads_indices(graph)
+
+
+def work_of(graph: Graph) -> int:
+    """The iterations of all the program's innermost loops."""
+
+    def iterations(root: ir.Expr) -> int:
+        outermost = ir.postorder(root, lambda node: not isinstance(node, ir.Reduce))
+        reductions = [node for node in outermost if isinstance(node, ir.Reduce)]
+        return max(sum(math.prod(map(_length, each.axes)) * iterations(each.value) for each in reductions), 1)
+
+    return sum(math.prod(shape_of(tensor.buffer, {})) * iterations(tensor.body) for tensor in graph.tensors)
+
+
+def _length(axis: ir.Var) -> int:
+    assert axis.start is not None and axis.stop is not None
+    return max(ir.evaluate_size(axis.stop - axis.start, {}), 0)

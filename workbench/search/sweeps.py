@@ -1,0 +1,109 @@
+"""`wb.sweep`: tuning one program at several sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from workbench.api import Program
+from workbench.errors import ArgumentError, KernelError, ScheduleError
+from workbench.search.loop import Ending
+from workbench.search.results import Result
+from workbench.search.spaces import describe
+from workbench.search.trials import OK
+from workbench.search.tuning import tune
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(repr=False, eq=False)
+class Sweep:
+    name: str
+    sizes: list[Any]
+    results: dict[Any, Result]
+    failures: dict[Any, str]  # why a size has no result
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """A row for each size."""
+        columns = ["size", "time_ms", "default_ms", "speedup", "config", "trials", "status", "time_source"]
+        return pd.DataFrame([self._row(size) for size in self.sizes], columns=columns)
+
+    def _row(self, size: Any) -> dict[str, Any]:
+        if size in self.failures:
+            return {"size": size, "status": self.failures[size]}
+        result = self.results[size]
+        return {
+            "size": size,
+            "time_ms": result.time_ms,
+            "default_ms": result.speedup and result.speedup * result.time_ms,
+            "speedup": result.speedup,
+            "config": "the default schedule" if result.default_won else describe(result.config),
+            "trials": len(result.trials),
+            "status": OK,
+            "time_source": str(result.clock),
+        }
+
+    def plot(self) -> Figure:
+        """The default and the tuned time at each size."""
+        from workbench.search import plots
+
+        if not self.results:
+            raise ArgumentError("plot", f"the sweep of {self.name}", "no size has a result", "read its frame")
+        clock = next(iter(self.results.values())).clock
+        figure, axes = plots.new_plot(f"{self.name} by size", "size", plots.time_label(clock))
+        numeric = all(isinstance(size, Real) and size > 0 for size in self.sizes)
+        frame = self.frame.sort_values("size") if numeric else self.frame
+        places = frame["size"] if numeric else range(len(frame))
+        axes.plot(places, frame["default_ms"], "s--", color=plots.GREY, label="default schedule")
+        axes.plot(places, frame["time_ms"], "o-", color=plots.BLUE, label="tuned")
+        axes.set(xscale="log" if numeric else "linear", yscale="log")
+        axes.set_xticks(places, list(map(plots.plain, frame["size"])))
+        axes.set_xticks([], minor=True)
+        plots.readable_ticks(axes.yaxis, axes.get_ylim())
+        axes.legend(frameon=False)
+        return figure
+
+    def __repr__(self) -> str:
+        return self.frame.to_string(index=False, float_format="{:.4g}".format)
+
+    def _repr_html_(self) -> str:
+        from workbench.display import styled
+
+        return styled(self.frame.to_html(index=False, float_format="{:.4g}".format, na_rep="", border=0))
+
+
+def sweep(
+    program: Program,
+    sizes: Mapping[Any, Any] | Iterable[Any],
+    arguments: Callable[[Any], Any] | None = None,
+    **options: Any,
+) -> Sweep:
+    """Tune at each size. The options are those of `wb.tune`, and apply to each search.
+
+    `sizes` maps each size to the program's arguments, or lists sizes for `arguments(size)` to give them.
+    """
+    if arguments is None and not isinstance(sizes, Mapping):
+        fix = "pass {size: arguments, ...}, or the sizes and then a function from a size to the arguments"
+        raise ArgumentError("sweep", "these sizes", "nothing says which arguments they stand for", fix)
+    done = Sweep(getattr(program, "name", ""), [], {}, {})
+    for size in dict.fromkeys(sizes):
+        args = arguments(size) if arguments else sizes[size]  # type: ignore[index]
+        try:
+            result = done.results[size] = tune(
+                program, *(args if isinstance(args, tuple | list) else (args,)), **options
+            )
+        except (KernelError, ScheduleError) as error:
+            done.failures[size] = error.reason
+        except KeyboardInterrupt:
+            break
+        done.sizes.append(size)
+        if size in done.results and result.ending in (Ending.STOPPED, Ending.INTERRUPTED):
+            break
+    return done
