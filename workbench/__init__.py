@@ -6,6 +6,8 @@ Each name loads on first use, so importing this package costs next to nothing.
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.1.0"
+
 _HOMES = {
     "errors": "Error ArgumentError KernelError ProgramError ScheduleError SetupError",
     "arith": "var normalize",

@@ -119,5 +119,5 @@ def test_failures_are_short_and_say_what_to_do():
 def test_without_nvrtc_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     compiler._nvrtc.cache_clear()
-    with pytest.raises(SetupError, match=r"kernel-workbench\[nvrtc\]"):
+    with pytest.raises(SetupError, match=r"extra \[nvrtc\]"):
         compile_source(text(), "sm_90")

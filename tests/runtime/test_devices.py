@@ -52,7 +52,7 @@ def test_without_a_gpu_the_default_is_the_simulator(driver):
 def test_a_gpu_without_cupy_names_the_install_command(driver, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert find_gpu() == devices.Gpu("Tesla T4", 75, 12040, 1)
-    with pytest.raises(wb.SetupError, match=r'(?s)Tesla T4.*pip install "cupy-cuda12x\[ctk\]"'):
+    with pytest.raises(wb.SetupError, match=r'(?s)Tesla T4.*pip install "cupy-cuda12x\[ctk\]'):
         add_one(floats(3))
 
 

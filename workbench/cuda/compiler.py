@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from workbench.errors import KernelError, SetupError
+from workbench.extras import how_to_install
 
 _FILES = ("cubin", "ptx", "log")
 _KEPT_IN_MEMORY = 64
@@ -34,7 +35,7 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()  # the bindings load the library at the first call
     except (ImportError, RuntimeError, OSError) as error:
-        fix = "pip install 'kernel-workbench[nvrtc]' (Linux and Windows); the simulator works without it"
+        fix = f"{how_to_install('nvrtc')} (not on macOS; for CUDA 12, see `workbench doctor`)"
         raise SetupError("compile", "CUDA", "NVRTC is not installed", fix) from error
     return nvrtc
 

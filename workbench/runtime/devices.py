@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from workbench.errors import ArgumentError, SetupError, suggest
+from workbench.extras import how_to_install
 from workbench.targets import SIMULATED, Target
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -28,8 +29,9 @@ class Gpu:
     count: int
 
     @property
-    def cupy_package(self) -> str:
-        return "cupy-cuda13x" if self.driver_version >= 13000 else "cupy-cuda12x"
+    def cuda_major(self) -> int:
+        """The version of CuPy and NVRTC to install. CUDA 13 has dropped the cards before sm_75."""
+        return 13 if self.driver_version >= 13000 and self.capability >= 75 else 12
 
 
 @cache
@@ -73,7 +75,7 @@ def load_cupy() -> Any:
         import cupy
     except ImportError as error:
         state = "is not installed" if error.name == "cupy" else f"does not load ({str(error).strip()})"
-        fix = f'run `pip install "{gpu.cupy_package}[ctk]"`; {_OR_SIMULATE}'
+        fix = f"{how_to_install(f'cuda{gpu.cuda_major}')}; {_OR_SIMULATE}"
         raise SetupError("use", f"the {gpu.name}", f"CuPy, which launches kernels, {state}", fix) from error
     return cupy
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.arith import simplify
 from workbench.errors import ScheduleError, SetupError
+from workbench.extras import how_to_install
 from workbench.frontend import fresh_name
 from workbench.ir import ONE, ZERO, Const, Expr, Select, Var, apply, conjuncts, const, substitute, variable
 from workbench.schedule.loop_steps import require_new_names, require_plain
@@ -28,7 +29,7 @@ def _isl() -> Any:
     try:
         import islpy
     except ImportError:
-        fix = 'in a clone of workbench, run pip install ".[isl]"'
+        fix = f"{how_to_install('isl')} (not on Windows)"
         raise SetupError("remap", "loops", "that needs islpy, which is not installed", fix) from None
     return islpy
 

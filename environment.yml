@@ -1,0 +1,26 @@
+# In a clone: conda env create -f environment.yml && conda activate workbench && workbench lab
+# For NVRTC and a GPU, add `conda install -c conda-forge cuda-bindings cupy`. They have no build for macOS.
+name: workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - filelock>=3.13
+  - ipywidgets>=8.0
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.9
+  - ml_dtypes>=0.5
+  - numpy>=2.0
+  - optuna>=4.0
+  - pandas>=2.2.2
+  - platformdirs>=4.0
+  - pygments>=2.17
+  - scikit-learn>=1.5
+  - scipy>=1.13
+  - sympy>=1.13
+  - threadpoolctl>=3.5
+  - tqdm>=4.66
+  - pip
+  - pip:
+      - --editable .[isl]

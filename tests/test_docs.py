@@ -1,0 +1,64 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block that needs a GPU or a cluster, or is only a fragment, is fenced as `py`, and is not run.
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+ANY_BLOCK = re.compile(r"^```.*?^```|`[^`\n]*`", re.MULTILINE | re.DOTALL)
+
+
+def script_of(text):
+    """The page with all but its Python blanked out, so that a traceback's line numbers are the page's."""
+    script = ""
+    for block in PYTHON_BLOCK.finditer(text):
+        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
+    return script
+
+
+def anchors(page):
+    text = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)
+    }
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if script_of(page.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_the_examples_run_in_order(page, tmp_path):
+    script = tmp_path / f"{page.stem}_md.py"
+    script.write_text(script_of(page.read_text("utf-8")), "utf-8")
+    settings = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg", "PYTHONUTF8": "1"}
+    run = subprocess.run(
+        [sys.executable, script],
+        cwd=tmp_path,
+        env=os.environ | settings,
+        capture_output=True,
+        encoding="utf-8",
+    )
+    if "No module named 'torch'" in run.stderr and not find_spec("torch"):
+        pytest.skip("the rest of the page needs PyTorch")
+    assert run.returncode == 0, run.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = ANY_BLOCK.sub("", page.read_text("utf-8"))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / file if file else page
+        assert linked.exists(), file
+        assert not anchor or anchor in anchors(linked), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

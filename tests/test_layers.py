@@ -1,0 +1,100 @@
+"""Packages import one way only, and heavy libraries load on first use."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "workbench"
+# A part may import those of earlier rows, and none of its own row.
+LAYERS = [
+    "errors extras",
+    "targets display",
+    "ir",
+    "arith",
+    "frontend",
+    "passes",
+    "schedule",
+    "auto",
+    "cuda",
+    "sim",
+    "runtime",
+    "api",
+    "kernels search",
+    "ui",
+    "cli",
+    "__main__",
+]
+LEVEL = {part: level for level, row in enumerate(LAYERS) for part in row.split()}
+HEAVY = "optuna sympy pandas matplotlib ipywidgets IPython scipy sklearn cuda cupy torch islpy distributed"
+
+
+def imports(node, package):
+    """The dotted names that a module imports when it runs, inside functions too."""
+    match node:
+        case ast.If(test=ast.Name("TYPE_CHECKING")):
+            return
+        case ast.Import(names):
+            yield from (alias.name for alias in names)
+        case ast.ImportFrom(module, names, level):
+            start = [*(package[: len(package) - level + 1] if level else ()), *([module] if module else [])]
+            yield from (".".join([*start, alias.name]) for alias in names)
+    for child in ast.iter_child_nodes(node):
+        yield from imports(child, package)
+
+
+def upward_imports(text, path):
+    """`path` is the module's, inside the package."""
+    part = Path(path.parts[0]).stem
+    for name in imports(ast.parse(text), ("workbench", *path.parts[:-1])):
+        top, imported = [*name.split("."), ""][:2]
+        # The top-level names reach every layer, so they count as the highest that has users' code.
+        level = LEVEL.get(imported, LEVEL["api"])
+        if top == "workbench" and imported != part and level >= LEVEL[part]:
+            yield f"{path} imports {name}"
+
+
+def loaded_by(code):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    run = subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return set(run.stdout.split())
+
+
+def test_imports_go_down():
+    modules = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+    assert {Path(path.parts[0]).stem for path in modules} == set(LEVEL)
+    found = [each for path in modules for each in upward_imports((PACKAGE / path).read_text("utf-8"), path)]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from workbench import sim",
+        "import workbench.runtime.kernel",
+        "import workbench as wb",
+        "from workbench import tune",
+        "from ..api import Program",
+        "def late():\n    from workbench.ui import explore",
+    ],
+)
+def test_each_way_to_import_upwards_is_seen(text):
+    assert len(list(upward_imports(text, Path("passes/new.py")))) == 1
+
+
+def test_importing_the_package_or_the_command_loads_no_library():
+    assert not loaded_by("import workbench.cli") & {"numpy", *HEAVY.split()}
+
+
+def test_a_simulated_call_loads_no_heavy_library():
+    code = """
+import numpy as np
+import workbench as wb
+double = wb.program(lambda X: wb.compute(X.shape, lambda i: 2 * X[i]))
+x = np.ones(100, np.float32)
+assert double.kernel(x, target="sim")(x).sum() == 200
+"""
+    assert not loaded_by(code) & set(HEAVY.split())

@@ -1,0 +1,144 @@
+"""`workbench doctor`: what this machine has, and what to install."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from typing import NamedTuple
+
+import numpy as np
+
+import workbench as wb
+from workbench.cuda import nvrtc_version
+from workbench.cuda.cache import cache_folder
+from workbench.errors import Error, SetupError
+from workbench.extras import how_to_install
+from workbench.frontend import Tensor
+from workbench.runtime import devices
+
+# The distribution, its extra, what needs it, and the platform that it has no build for.
+_OPTIONAL = (
+    ("jupyterlab", "lab", "`workbench lab`", None),
+    ("islpy", "isl", "`remap`", "win32"),
+    ("distributed", "dask", "tuning on a Dask cluster", None),
+)
+
+
+class Finding(NamedTuple):
+    part: str
+    state: str
+    fix: str = ""
+    is_fatal: bool = False  # kernels will not run until it is mended
+
+
+def run(options: Namespace) -> int:
+    if options.extra:
+        gpu = None
+        with suppress(SetupError):  # a broken driver must not stop the rest from being installed
+            gpu = devices.find_gpu()
+        print(fitting_extra(gpu))
+        return 0
+    findings = list(_examine())
+    if not any(each.is_fatal for each in findings):
+        findings.append(_try_a_kernel())
+    for each in findings:
+        print(f"{each.part:<13}{each.state}")
+        if each.fix:
+            print(f"{'':<13}Fix: {each.fix}")
+    return int(any(each.is_fatal for each in findings))
+
+
+def fitting_extra(gpu: devices.Gpu | None) -> str:
+    """CuPy and NVRTC for this GPU. A CuPy that is there stays, and gets the NVRTC of its own CUDA version."""
+    cupy = _cupy()
+    if gpu and not cupy:
+        return f"cuda{gpu.cuda_major}"
+    wheel = re.match(r"cupy.cuda(\d+)x", cupy)
+    major = int(wheel[1]) if wheel else gpu.cuda_major if gpu else 13
+    return "nvrtc12" if major <= 12 else "nvrtc"
+
+
+def _cupy() -> str:
+    """Its distribution, whose name tells its CUDA version, and its release. Empty if there is none."""
+    names = ("cupy-cuda13x", "cupy-cuda12x", "cupy-cuda11x", "cupy")
+    return ", ".join(f"{name} {version}" for name in names if (version := _version(name)))
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _examine() -> Iterator[Finding]:
+    yield Finding("workbench", wb.__version__)
+    yield Finding("Python", f"{platform.python_version()}, {sys.executable}")
+    gpu = None
+    try:
+        gpu = devices.find_gpu()
+    except SetupError as error:
+        yield Finding("Driver", error.reason, error.fix, is_fatal=True)
+    else:
+        yield from _examine_gpu(gpu)
+    yield _examine_nvrtc(gpu)
+    for name, extra, feature, lacking in _OPTIONAL:
+        fix = "" if sys.platform == lacking else how_to_install(extra)
+        version = _version(name)
+        yield Finding(name, version) if version else Finding(name, f"missing; only {feature} needs it", fix)
+    yield Finding("PyTorch", _version("torch") or "missing; only its tensors and operators need it")
+    yield Finding("Cache", str(cache_folder()))
+
+
+def _examine_gpu(gpu: devices.Gpu | None) -> Iterator[Finding]:
+    if gpu is None:
+        yield Finding(
+            "Driver", "no NVIDIA GPU was found: kernels run on the simulator, and times are predicted"
+        )
+        yield Finding("CuPy", _cupy() or "missing; only a GPU needs it")
+        return
+    driver = f"CUDA {gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"
+    found = f"{driver}, with {gpu.count} x {gpu.name} (sm_{gpu.capability})"
+    if gpu.driver_version < 12000:
+        yield Finding("Driver", found, "update the NVIDIA driver to one for CUDA 12 or later", is_fatal=True)
+    else:
+        yield Finding("Driver", found)
+    try:
+        cupy = devices.load_cupy()
+    except SetupError as error:
+        yield Finding("CuPy", error.reason, error.fix, is_fatal=True)
+    else:
+        yield Finding("CuPy", _cupy() or cupy.__version__)
+
+
+def _examine_nvrtc(gpu: devices.Gpu | None) -> Finding:
+    try:
+        major, minor = nvrtc_version()
+    except SetupError:
+        if sys.platform == "darwin":
+            return Finding("NVRTC", "has no build for macOS; only `compile()` and the PTX view need it")
+        need = "the GPU needs it" if gpu else "only `compile()` and the PTX view need it"
+        return Finding("NVRTC", f"missing; {need}", how_to_install(fitting_extra(gpu)), is_fatal=bool(gpu))
+    if gpu and major > gpu.cuda_major:
+        state = f"{major}.{minor}, whose code does not load on this driver or GPU"
+        return Finding("NVRTC", state, how_to_install("nvrtc12"), is_fatal=True)
+    return Finding("NVRTC", f"{major}.{minor}")
+
+
+def _try_a_kernel() -> Finding:
+    @wb.program
+    def double(X: Tensor) -> Tensor:
+        return wb.compute(X.shape, lambda i: 2 * X[i])
+
+    x = np.arange(1000, dtype=np.float32)
+    try:
+        is_right, target = np.array_equal(double(x), 2 * x), double.kernel(x).target
+    except Error as error:
+        return Finding("Test kernel", f"failed: {error.reason}", error.fix, is_fatal=True)
+    place = f"the {'simulated ' * target.simulated}{target.name}"
+    return Finding("Test kernel", f"{'right' if is_right else 'WRONG'} on {place}", is_fatal=not is_right)

@@ -1,0 +1,69 @@
+"""`workbench lab`: the course in a folder of the learner's own, open in JupyterLab."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import shutil
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import quote
+
+import workbench
+from workbench.errors import SetupError
+from workbench.extras import how_to_install
+
+
+def course_folder() -> Path:
+    """A wheel has the course inside the package, and a checkout has it beside the package."""
+    package = Path(workbench.__file__).parent
+    return package / "course" if (package / "course").is_dir() else package.parent / "notebooks"
+
+
+def copy_course(course: Path, folder: Path) -> tuple[list[Path], list[Path]]:
+    """Copy the files that the folder lacks. Returns those, and the ones that are there but differ."""
+    copied, differing = [], []
+    folder.mkdir(parents=True, exist_ok=True)
+    for source in sorted(course.rglob("*")):
+        name = source.relative_to(course)
+        if source.is_dir() or any(part.startswith((".", "__pycache__")) for part in name.parts):
+            continue
+        copy = folder / name
+        if not os.path.lexists(copy):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            # A half-written copy would pass for the learner's own, so it gets its name when it is whole.
+            shutil.copyfile(source, copy.with_name(f".{copy.name}.draft")).rename(copy)
+            copied.append(name)
+        elif not (copy.is_file() and filecmp.cmp(source, copy, shallow=False)):
+            differing.append(name)
+    return copied, differing
+
+
+def run(options: Namespace) -> int:
+    folder = options.folder.expanduser().absolute()
+    copied, differing = copy_course(course_folder(), folder)
+    print(f"The course is in {folder}" + (f" ({len(copied)} files copied)." if copied else "."), flush=True)
+    if differing:
+        names = ", ".join(map(str, differing))
+        print(f"Kept your own {names}. Delete or rename a file to get a fresh copy.", flush=True)
+    if options.copy_only:
+        return 0
+    if find_spec("jupyterlab") is None:
+        fix = f"{how_to_install('lab')}, or open that folder in any notebook editor"
+        raise SetupError("open", "JupyterLab", "it is not installed", fix)
+    from jupyterlab.labapp import LabApp
+
+    LabApp.launch_instance([*jupyter_options(folder, copied), *options.jupyter])
+    return 0
+
+
+def jupyter_options(folder: Path, copied: list[Path]) -> list[str]:
+    """The address and the token stay JupyterLab's own: localhost, and a random one."""
+    options = [f"--ServerApp.root_dir={folder}"]
+    lessons = sorted(path.name for path in course_folder().glob("*.ipynb"))
+    if lessons and Path(lessons[0]) in copied:
+        options.append(f"--LabApp.default_url=/lab/tree/{quote(lessons[0])}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.append("--allow-root")  # as in a container, where there is no other user
+    return options

@@ -1,0 +1,92 @@
+"""What may be typed after `workbench`."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from workbench import __version__
+
+_TUNE_HELP = """\
+The program's arguments, in order or as NAME=VALUE:
+  4096  128x64  128x64:float16   a tensor of that shape
+  weights.npy                    a tensor with that data
+  2.0  True                      a scalar
+  stride=2  mode=relu            a scalar or a constant; after a name, 2 is a number, not a shape
+
+Examples:
+  workbench tune softmax
+  workbench tune matmul 1024x512 512x2048 --dtype float16 --csv matmul.csv
+  workbench tune mine.py:scale 2.0 1000000 --space tiled --storage mine.log
+"""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def _lab(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [folder] [--copy-only] [JupyterLab's options]"
+    parser.epilog = "Other options go to JupyterLab, after the folder: --no-browser, --port=8890, ..."
+    parser.add_argument("folder", nargs="?", type=Path, default="workbench-course", help="(%(default)s)")
+    parser.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
+
+
+def _tune(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s program [argument ...] [options]"
+    parser.epilog = _TUNE_HELP
+    add = parser.add_argument
+    add("program", nargs="?", help="a name from the gallery, or FILE.py:NAME; leave out to list the gallery")
+    add("arguments", nargs="*", metavar="argument", help="see below; a gallery program has its own")
+    add("--dtype", help="of the shapes that name none (float32)")
+    add("--space", metavar="[FILE.py:]NAME", help="a function of a schedule and `knob` (a derived one)")
+    add("--trials", type=int, metavar="N", help="configurations to evaluate, stored ones included")
+    add("--timeout", type=float, metavar="SECONDS", help="stop after this long")
+    add("--seed", type=int, metavar="N", help="make the search repeatable")
+    add("--target", help="cuda, sim, sim:a100, ... (the GPU if there is one, else sim)")
+    add("--storage", type=Path, metavar="FILE", help="keep each trial here; the same command resumes")
+    add("--csv", type=Path, metavar="FILE", help="write the table of trials")
+    add("--export", type=Path, metavar="FOLDER", help="write the best kernel's CUDA and a launcher")
+
+
+def _doctor(parser: ArgumentParser) -> None:
+    parser.add_argument("--extra", action="store_true", help="print only the extra that fits this machine")
+
+
+_COMMANDS = {
+    "lab": (_lab, "copy the course to a folder, and open JupyterLab there"),
+    "tune": (_tune, "search for a program's fastest schedule"),
+    "doctor": (_doctor, "say what was found on this machine, and what to install"),
+}
+
+
+def parse(argv: Sequence[str]) -> Namespace:
+    top = _Parser(prog="workbench", description="Write, schedule, simulate and tune GPU kernels.")
+    top.add_argument("--version", action="version", version=f"workbench {__version__}")
+    commands = top.add_subparsers(dest="command", metavar="command", required=True)
+    for name, (add_options, summary) in _COMMANDS.items():
+        parser = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        parser.set_defaults(command=name)
+        add_options(parser)
+    if not argv or argv[0] not in _COMMANDS:
+        top.parse_args(argv[:1] or ["--help"])  # prints the help, the version or a mistake, and exits
+    # The command's own parser, unlike the top one, lets options stand between the program's arguments.
+    chosen = commands.choices[argv[0]]
+    if argv[0] != "lab":
+        return chosen.parse_intermixed_args(argv[1:])
+    # The folder comes first, so that the 8890 of `--port 8890` is not taken for it.
+    words = list(argv[1:])
+    ours = [word for word in words if word in ("--copy-only", "-h", "--help")]
+    others = [word for word in words if word not in ours]
+    if others and not others[0].startswith("-"):
+        ours.append(others.pop(0))
+    return chosen.parse_args(ours, Namespace(jupyter=others))

@@ -1,0 +1,73 @@
+"""Finding a function in the user's own file."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from workbench.errors import ArgumentError, Error, ProgramError, suggest
+
+
+def split_reference(text: str) -> tuple[Path | None, str]:
+    """The parts of "FILE.py:NAME", of which either may be missing."""
+    if text.endswith(".py"):
+        return Path(text), ""
+    file, _, name = text.rpartition(":")
+    return Path(file) if file else None, name
+
+
+def find(file: Path, name: str, kind: str, fits: Callable[[Any], bool]) -> Any:
+    """What the file calls `name`. With no name, its only thing that fits."""
+    if file.suffix != ".py" or not file.is_file():
+        reason = "there is no such file" if file.suffix == ".py" else "it is not a .py file"
+        raise ArgumentError("read", str(file), reason, f"name the {kind} as FILE.py:NAME")
+    everything = vars(_load(file.resolve()))
+    found = {each: value for each, value in everything.items() if fits(value)}
+    if name in found or (not name and len(found) == 1):
+        return found[name or next(iter(found))]
+    if name in everything or not found:
+        fix = "put @wb.program above a def" if kind == "program" else "define one as def NAME(s, knob)"
+        raise ArgumentError("find", f"a {kind} {name}".rstrip(), f"{file} has no such {kind}", fix)
+    reason = f"{file} has none of that name" if name else f"{file} has several, so write {file}:NAME"
+    raise ArgumentError("find", f"the {kind} {name}".rstrip(), reason, suggest(name, found))
+
+
+@cache
+def _load(file: Path) -> ModuleType:
+    """Import the file. Its `if __name__ == "__main__"` part does not run."""
+    sys.path.insert(0, str(file.parent))  # it may import its neighbours, as under `python FILE.py`
+    name = f"_{file.stem}_" if file.stem in sys.modules else file.stem
+    spec = spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def blaming(*files: Path | None) -> Iterator[None]:
+    """Report an exception from the user's files by its line. Any other keeps its traceback."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        theirs = {str(file.resolve()) for file in files if file}
+        places = [(at.filename, at.lineno, at.line) for at in traceback.extract_tb(error.__traceback__)]
+        reason = str(error)
+        if isinstance(error, SyntaxError) and error.filename:
+            places.append((error.filename, error.lineno, error.text))
+            reason = error.msg
+        if not (places := [place for place in places if place[0] in theirs]):
+            raise
+        file, number, line = places[-1]
+        reason = f"{type(error).__name__}: {reason}".rstrip(": .")
+        where = f"{file}, line {number}: {(line or '').strip()}"
+        raise ProgramError("run", Path(file).name, reason, where=where) from error

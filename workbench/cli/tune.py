@@ -1,0 +1,97 @@
+"""`workbench tune`: `wb.tune` for a machine with no browser."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import workbench as wb
+from workbench.cli.arguments import describe_call, read_arguments
+from workbench.cli.sources import blaming, find, split_reference
+from workbench.errors import ArgumentError, suggest
+from workbench.runtime import resolve_target
+
+if TYPE_CHECKING:
+    from workbench.search.results import Result
+
+_ROWS_SHOWN = 5
+
+
+def run(options: Namespace) -> int:
+    if options.program is None:
+        print("The gallery, with the arguments that each program is tuned on unless you give others:")
+        for entry in wb.kernels.GALLERY.values():
+            print(" ", describe_call(entry.program, entry.arguments("large"), {}))
+        return 0
+    _refuse_unwritable(options)
+    file, name = split_reference(options.program)
+    space_file, space_name = split_reference(options.space or "")
+    with blaming(file, space_file):
+        program, examples = _program(file, name)
+        space = _space(space_file or file, space_name) if options.space else None
+        args, constants = read_arguments(program, options.arguments, options.dtype, examples)
+        target = resolve_target(options.target)
+        place = f"the simulated {target.name}" if target.simulated else f"the {target.name}"
+        print(f"Tuning {describe_call(program, args, constants)} on {place}", flush=True)
+        program.graph(*args, **constants)  # a mistake shows now, before the tuner's libraries load
+        given = {key: getattr(options, key) for key in ("trials", "timeout", "seed", "storage")}
+        settings = {key: value for key, value in given.items() if value is not None}
+        result = wb.tune(program, *args, space=space, target=target, constants=constants, **settings)
+        if options.csv:
+            result.to_csv(options.csv)
+        _report(result)
+    written = [options.csv] if options.csv else []
+    written += result.best.export(options.export) if options.export else []
+    if written:
+        print(f"\nWrote {', '.join(map(str, written))}")
+    return 0
+
+
+def _program(file: Path | None, name: str) -> tuple[wb.Program, Sequence[Any]]:
+    """The program, and the arguments that it comes with."""
+    if file:
+        return find(file, name, "program", lambda value: isinstance(value, wb.Program)), ()
+    gallery = wb.kernels.GALLERY
+    if name not in gallery:
+        fix = f"{suggest(name, gallery)}; or name your own as FILE.py:NAME"
+        raise ArgumentError("tune", repr(name), "the gallery has no such program", fix)
+    return gallery[name].program, gallery[name].arguments("large")
+
+
+def _space(file: Path | None, name: str) -> Any:
+    if file is None:
+        raise ArgumentError("find", f"the space {name}", "no file is named", f"write --space FILE.py:{name}")
+    return find(file, name, "space", inspect.isfunction)
+
+
+def _refuse_unwritable(options: Namespace) -> None:
+    """Before the search, so that its result is not lost after it."""
+    if csv := options.csv:
+        if (
+            csv.is_dir()
+            or not csv.parent.is_dir()
+            or not os.access(csv if csv.exists() else csv.parent, os.W_OK)
+        ):
+            fix = "name a file in a folder that exists, and that you may write to"
+            raise ArgumentError("write", str(csv), "it is no place for a file", fix)
+        if options.storage and csv.resolve() == options.storage.resolve():
+            raise ArgumentError("write", str(csv), "it is also the storage", "give --csv a file of its own")
+    if options.export:
+        nearest = next(path for path in (options.export, *options.export.absolute().parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            reason = f"{nearest} is not a folder that you may write to"
+            raise ArgumentError("export to", str(options.export), reason, "name another folder")
+
+
+def _report(result: Result) -> None:
+    print(result)
+    if result.trials:
+        rows = result.frame.sort_values("time_ms", kind="stable").head(_ROWS_SHOWN)
+        table = rows[[*result.knobs, "time_ms", "status"]]
+        print(f"\nThe fastest trials ({result.clock}):")
+        print(table.to_string(float_format="{:.4g}".format, na_rep="", max_colwidth=60))
+    print(f"\nThe best schedule:\n{result.best.schedule.to_python()}")
