@@ -1,0 +1,94 @@
+"""The gallery: ready programs, each with a hand-written schedule to read beside the derived one."""
+
+from __future__ import annotations
+
+from workbench.frontend import Spec, spec
+from workbench.kernels.contractions import (
+    conv2d,
+    conv2d_schedule,
+    matmul,
+    matmul_bias_relu,
+    matmul_bias_relu_schedule,
+    matmul_schedule,
+)
+from workbench.kernels.elementwise import (
+    bias_gelu,
+    bias_gelu_schedule,
+    embedding,
+    flat_schedule,
+    saxpy,
+    saxpy_schedule,
+    stencil,
+    stencil_schedule,
+    swiglu,
+    transpose,
+    transpose_schedule,
+)
+from workbench.kernels.entry import Entry
+from workbench.kernels.reductions import (
+    column_sum,
+    column_sum_schedule,
+    cross_entropy,
+    cross_entropy_schedule,
+    full_sum,
+    full_sum_schedule,
+    layer_norm,
+    layer_norm_schedule,
+    rms_norm,
+    rms_norm_schedule,
+    row_sum,
+    row_sum_schedule,
+    softmax,
+    softmax_schedule,
+)
+
+
+def _array(*shape: int) -> Spec:
+    return spec(shape, "float32")
+
+
+def _alone(*shape: int) -> tuple[Spec]:
+    return (_array(*shape),)
+
+
+_VECTORS = {"small": (100_003,), "medium": (1 << 20,), "large": (1 << 26,), "awkward": (67_108_867,)}
+_MATRICES = {"small": (70, 1000), "medium": (1024, 1024), "large": (16384, 4096), "awkward": (16381, 4097)}
+_ROWS = {**_MATRICES, "few long rows": (3, 1_000_000), "many short rows": (1 << 21, 32)}
+_PRODUCTS = {
+    "small": (100, 72, 136),
+    "medium": (1024,) * 3,
+    "large": (4096,) * 3,
+    "awkward": (4000, 4104, 4040),
+}
+_IMAGES = {"small": (2, 6, 20, 36, 24), "medium": (8, 64, 56, 56, 64), "large": (32, 128, 64, 64, 128)}
+
+GALLERY = {
+    entry.program.name: entry
+    for entry in (
+        Entry(saxpy, saxpy_schedule, lambda n: (2.0, _array(n), _array(n)), _VECTORS),
+        Entry(bias_gelu, bias_gelu_schedule, lambda m, n: (_array(m, n), _array(n)), _MATRICES),
+        Entry(swiglu, flat_schedule, lambda m, n: (_array(m, n), _array(m, n)), _MATRICES),
+        Entry(transpose, transpose_schedule, _alone, _MATRICES),
+        Entry(row_sum, row_sum_schedule, _alone, _ROWS),
+        Entry(column_sum, column_sum_schedule, _alone, _ROWS),
+        Entry(full_sum, full_sum_schedule, _alone, _VECTORS),
+        Entry(softmax, softmax_schedule, _alone, _ROWS),
+        Entry(layer_norm, layer_norm_schedule, lambda m, n: (_array(m, n), _array(n), _array(n)), _ROWS),
+        Entry(rms_norm, rms_norm_schedule, lambda m, n: (_array(m, n), _array(m, n), _array(n)), _MATRICES),
+        Entry(
+            cross_entropy, cross_entropy_schedule, lambda m, n: (_array(m, n), spec(m, "int64")), _MATRICES
+        ),
+        Entry(embedding, flat_schedule, lambda m, n: (_array(4 * m, n), spec(m, "int64")), _MATRICES),
+        Entry(stencil, stencil_schedule, _alone, _MATRICES),
+        Entry(
+            conv2d, conv2d_schedule, lambda n, c, y, x, f: (_array(n, c, y, x), _array(f, c, 3, 3)), _IMAGES
+        ),
+        Entry(matmul, matmul_schedule, lambda m, k, n: (_array(m, k), _array(k, n)), _PRODUCTS),
+        Entry(
+            matmul_bias_relu,
+            matmul_bias_relu_schedule,
+            lambda m, k, n: tuple(spec(shape, "float16") for shape in ((m, k), (k, n), n)),
+            _PRODUCTS,
+        ),
+    )
+}

@@ -1,0 +1,105 @@
+"""Kernels in which each result depends on one or a few elements. Memory bandwidth is their limit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import workbench as wb
+
+
+def one_vector_each(s: Any, loop: str) -> Any:
+    """Each thread moves 16 bytes, and neighbouring threads move neighbouring bytes."""
+    return (
+        s.split(loop, 4, into=("vector", "lane"))
+        .split("vector", 256, into=("block", "thread"))
+        .bind("block", "blockIdx.x")
+        .bind("thread", "threadIdx.x")
+        .vectorize("lane")
+    )
+
+
+@wb.program
+def saxpy(a: Any, X: Any, Y: Any) -> Any:
+    return wb.compute(X.shape, lambda i: a * X[i] + Y[i], name="Z")
+
+
+def saxpy_schedule(s: Any) -> Any:
+    return one_vector_each(s, "i")
+
+
+@wb.program
+def bias_gelu(X: Any, bias: Any) -> Any:
+    H = wb.compute(X.shape, lambda i, j: X[i, j] + bias[j], name="H")
+    return wb.compute(X.shape, lambda i, j: 0.5 * H[i, j] * (1 + wb.erf(H[i, j] * 0.5**0.5)), name="Y")
+
+
+def bias_gelu_schedule(s: Any) -> Any:
+    return one_vector_each(s.inline("H").fuse("i", "j", into="element"), "element")
+
+
+@wb.program
+def swiglu(gate: Any, up: Any) -> Any:
+    return wb.compute(gate.shape, lambda i, j: gate[i, j] * wb.sigmoid(gate[i, j]) * up[i, j], name="Y")
+
+
+@wb.program
+def embedding(table: Any, ids: Any) -> Any:
+    return wb.compute((ids.shape[0], table.shape[1]), lambda i, j: table[ids[i], j], name="Y")
+
+
+def flat_schedule(s: Any) -> Any:
+    """Rows lie end to end in memory, so one loop over all elements loses no threads at their ends."""
+    return one_vector_each(s.fuse("i", "j", into="element"), "element")
+
+
+@wb.program
+def transpose(A: Any) -> Any:
+    return wb.compute(A.shape[::-1], lambda i, j: A[j, i], name="T")
+
+
+def transpose_schedule(s: Any) -> Any:
+    """Read a tile along A's rows and write it along T's. The padding spreads its columns over the banks."""
+    return (
+        s.split("i", 32, into=("bi", "i"))
+        .split("i", 16, into=("i", "ti"))
+        .split("j", 32, into=("bj", "j"))
+        .split("j", 4, into=("tj", "lane"))
+        .reorder("bi", "bj", "i", "ti", "tj", "lane")
+        .fuse("bi", "bj", into="block")
+        .bind("block", "blockIdx.x")
+        .bind("ti", "threadIdx.y")
+        .bind("tj", "threadIdx.x")
+        .unroll("i")
+        .vectorize("lane")
+        .stage("A", "shared", at="block", pad=1)
+    )
+
+
+@wb.program
+def stencil(U: Any) -> Any:
+    """The five-point Laplacian, with zeros beyond the edges."""
+    rows, columns = U.shape
+
+    def at(i: Any, j: Any) -> Any:
+        return wb.where((i >= 0) & (i < rows) & (j >= 0) & (j < columns), U[i, j], 0)
+
+    return wb.compute(
+        U.shape,
+        lambda i, j: at(i - 1, j) + at(i + 1, j) + at(i, j - 1) + at(i, j + 1) - 4 * U[i, j],
+        name="V",
+    )
+
+
+def stencil_schedule(s: Any) -> Any:
+    """A thread takes 4 x 4 results, so most of their neighbours are already in its registers."""
+    return (
+        s.split("i", 4, into=("bi", "i"))
+        .split("j", 4, into=("j", "lane"))
+        .split("j", 128, into=("bj", "thread"))
+        .reorder("bi", "bj", "thread", "i", "lane")
+        .fuse("bi", "bj", into="block")
+        .bind("block", "blockIdx.x")
+        .bind("thread", "threadIdx.x")
+        .vectorize("lane")
+        .stage("U", "local", at="thread", width=4)
+    )

@@ -1,0 +1,123 @@
+"""Sums, and kernels that reduce each row and then use the result along that row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import workbench as wb
+
+
+def across_threads(s: Any, tensor: str, loop: str) -> Any:
+    """256 threads step through a row together, 16 bytes each. If it is a reduction, they combine at the end."""
+    return (
+        s.split(f"{tensor}.{loop}", 4, into=("step", "lane"))
+        .split(f"{tensor}.step", 256, into=("step", "thread"))
+        .bind(f"{tensor}.thread", "threadIdx.x")
+        .vectorize(f"{tensor}.lane")
+    )
+
+
+def block_for_each_row(s: Any, output: str, reductions: str) -> Any:
+    """The reductions over `k` run inside the output's loop over rows, so all is one launch."""
+    s = s.bind(f"{output}.i", "blockIdx.x")
+    for tensor in reductions:
+        s = across_threads(s.compute_at(tensor, f"{output}.i"), tensor, "k")
+    return s
+
+
+@wb.program
+def row_sum(X: Any) -> Any:
+    k = wb.axis(X.shape[1], "k")
+    return wb.compute(X.shape[:1], lambda i: wb.sum(X[i, k], k), name="S")
+
+
+def row_sum_schedule(s: Any) -> Any:
+    return across_threads(s.bind("i", "blockIdx.x"), "S", "k")
+
+
+@wb.program
+def column_sum(X: Any) -> Any:
+    k = wb.axis(X.shape[0], "k")
+    return wb.compute(X.shape[1:], lambda j: wb.sum(X[k, j], k), name="S")
+
+
+def column_sum_schedule(s: Any) -> Any:
+    """A warp reads along a row. The rows are dealt out to 8 warps of each of 16 blocks."""
+    return (
+        s.split("j", 4, into=("j", "lane"))
+        .split("j", 32, into=("block", "thread"))
+        .split("k", 8, into=("k", "warp"))
+        .split("k", 16, into=("step", "part"))
+        .reorder("block", "part", "thread", "warp", "step", "lane")
+        .bind("block", "blockIdx.x")
+        .bind("part", "blockIdx.y")
+        .bind("thread", "threadIdx.x")
+        .bind("warp", "threadIdx.y")
+        .vectorize("lane")
+    )
+
+
+@wb.program
+def full_sum(X: Any) -> Any:
+    k = wb.axis(X.shape[0], "k")
+    return wb.compute((), lambda: wb.sum(X[k], k), name="S")
+
+
+def full_sum_schedule(s: Any) -> Any:
+    """A fixed grid strides over the array, and a second, small launch adds up the blocks' sums."""
+    return s.split("k", 4, into=("k", "lane")).grid_stride("k", blocks=1024, threads=256).vectorize("lane")
+
+
+@wb.program
+def softmax(X: Any) -> Any:
+    k = wb.axis(X.shape[1], "k")
+    M = wb.compute(X.shape[:1], lambda i: wb.max(X[i, k], k), name="M")
+    S = wb.compute(X.shape[:1], lambda i: wb.sum(wb.exp(X[i, k] - M[i]), k), name="S")
+    return wb.compute(X.shape, lambda i, j: wb.exp(X[i, j] - M[i]) * (1 / S[i]), name="Y")
+
+
+def softmax_schedule(s: Any) -> Any:
+    """All three passes deal the row out alike, so each thread can keep its share in registers."""
+    return across_threads(block_for_each_row(s, "Y", "MS"), "Y", "j").stage("X", "local", at="Y.i")
+
+
+@wb.program
+def layer_norm(X: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Any:
+    rows, columns = X.shape
+    k = wb.axis(columns, "k")
+    M = wb.compute((rows,), lambda i: wb.sum(X[i, k], k) / columns, name="M")
+    R = wb.compute((rows,), lambda i: wb.rsqrt(wb.sum((X[i, k] - M[i]) ** 2, k) / columns + eps), name="R")
+    return wb.compute(X.shape, lambda i, j: (X[i, j] - M[i]) * R[i] * weight[j] + bias[j], name="Y")
+
+
+def layer_norm_schedule(s: Any) -> Any:
+    return across_threads(block_for_each_row(s, "Y", "MR"), "Y", "j").stage("X", "local", at="Y.i")
+
+
+@wb.program
+def rms_norm(X: Any, residual: Any, weight: Any, *, eps: float = 1e-6) -> Any:
+    """Gives the normalised sum, and the sum itself for the next layer."""
+    rows, columns = X.shape
+    k = wb.axis(columns, "k")
+    H = wb.compute(X.shape, lambda i, j: X[i, j] + residual[i, j], name="H")
+    R = wb.compute((rows,), lambda i: wb.rsqrt(wb.sum(H[i, k] ** 2, k) / columns + eps), name="R")
+    return wb.compute(X.shape, lambda i, j: H[i, j] * R[i] * weight[j], name="Y"), H
+
+
+def rms_norm_schedule(s: Any) -> Any:
+    s = across_threads(block_for_each_row(s.inline("H"), "Y", "R"), "Y", "j")
+    return s.stage("X", "local", at="Y.i").stage("residual", "local", at="Y.i")
+
+
+@wb.program
+def cross_entropy(logits: Any, labels: Any) -> Any:
+    """Each row's loss."""
+    k = wb.axis(logits.shape[1], "k")
+    M = wb.compute(labels.shape, lambda i: wb.max(logits[i, k], k), name="M")
+    S = wb.compute(labels.shape, lambda i: wb.sum(wb.exp(logits[i, k] - M[i]), k), name="S")
+    return wb.compute(labels.shape, lambda i: wb.log(S[i]) + M[i] - logits[i, labels[i]], name="L")
+
+
+def cross_entropy_schedule(s: Any) -> Any:
+    """The second pass finds the row in the cache."""
+    return block_for_each_row(s, "L", "MS")
