@@ -19,7 +19,7 @@ _HOMES = {
     "runtime": "Kernel",
     "api": "program Program Schedule",
     "search": "tune replay sweep load_tuned",
-    "ui": "explore",
+    "ui": "explore show",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 _PACKAGES = ("ir", "arith", "passes", "sim", "kernels", "search")

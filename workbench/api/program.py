@@ -11,6 +11,7 @@ from typing import Any
 from workbench.api.schedule import Schedule
 from workbench.api.signatures import Kind, Parameters, constants_key, kind_of
 from workbench.auto import default_schedule
+from workbench.display import Displayed
 from workbench.errors import ArgumentError
 from workbench.frontend import Tensor, Value, trace
 from workbench.frontend.graph import Graph
@@ -22,7 +23,7 @@ from workbench.runtime.signature import bind, spec_of
 from workbench.targets import Target
 
 
-class Program:
+class Program(Displayed):
     """A function of tensors and scalars that returns a tensor or a tuple of them. `@wb.program` makes one.
 
     It is traced once for each signature: the arrays' shapes and dtypes, the scalars' types, and the values of

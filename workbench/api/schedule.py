@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from workbench.display import Displayed
 from workbench.passes import PIPELINE, Pass
 from workbench.runtime import Kernel, resolve_target
 from workbench.schedule import Plan
 from workbench.targets import Target
 
 
-class Schedule(Plan):
+class Schedule(Plan, Displayed):
     """How a program's loops map onto a GPU. It is immutable, and prints as its loop nest."""
 
     def build(

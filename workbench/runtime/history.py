@@ -9,13 +9,14 @@ from functools import cached_property
 from textwrap import indent
 from typing import Any
 
+from workbench.display import Displayed
 from workbench.errors import ArgumentError, suggest
 from workbench.ir import Function
 from workbench.passes import Step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PassStep:
+class PassStep(Displayed):
     """One pass, over all of a kernel's launches."""
 
     name: str
@@ -58,7 +59,7 @@ class UnknownPassError(ArgumentError, KeyError):
     """Also a KeyError, as a failed look-up by name should be."""
 
 
-class History(Sequence[PassStep]):
+class History(Sequence[PassStep], Displayed):
     """The steps in order, starting with the schedule itself. Index it by position or by a pass's name."""
 
     def __init__(self, launches: Sequence[Sequence[Step]]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench import cuda
+from workbench.display import Displayed
 from workbench.errors import ArgumentError, SetupError
 from workbench.frontend.graph import Graph
 from workbench.ir import Function
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from workbench import sim
 
 
-class Kernel:
+class Kernel(Displayed):
     """A schedule, lowered for one target. It is compiled when it first runs on a GPU.
 
     Call it as you would the program, on NumPy, CuPy or PyTorch arrays.

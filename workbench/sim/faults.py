@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from workbench.display import Displayed
 from workbench.errors import KernelError
 from workbench.ir import Function, Stmt
 
@@ -87,7 +88,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Displayed):
     """What a run that found no fault has checked."""
 
     target: str

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from workbench.display import Displayed
 from workbench.frontend.graph import Graph
 from workbench.ir import Buffer, If, Scope
 from workbench.sim import cost, verdict
@@ -100,7 +101,7 @@ class LaunchProfile:
         )
 
 
-class Profile:
+class Profile(Displayed):
     """With several launches, times and counts are totals, and registers and occupancy the worst."""
 
     def __init__(

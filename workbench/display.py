@@ -1,0 +1,37 @@
+"""How this package's objects show in a notebook. The drawing itself is in `workbench.ui`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+# No colour here is opaque. Each is mixed with the page's own, so one sheet serves light and dark themes.
+STYLESHEET = (
+    ".wb{line-height:1.4;text-align:left}.wb p{margin:4px 0}.wb ul{margin:4px 0;padding-left:20px}"
+    ".wb .wb-dim{opacity:.75}"
+    "div.wb pre{margin:4px 0;padding:6px 8px;background:#8881;color:inherit;border:0;border-radius:4px;"
+    "font:12.5px/1.45 Menlo,Consolas,'DejaVu Sans Mono',monospace;"
+    "white-space:pre-wrap;overflow-wrap:anywhere}"
+    "div.wb table{border-collapse:collapse;margin:6px 0;font-size:13px;color:inherit;table-layout:auto}"
+    "div.wb td,div.wb th{padding:2px 10px;border-bottom:1px solid #8884;text-align:right;max-width:none}"
+    "div.wb .wb-text{text-align:left}"
+    ".wb-line{display:flex;gap:10px}.wb-line>tt{flex:1;font:inherit;padding-left:4ch;text-indent:-4ch}"
+    ".wb-line>small{font:inherit;opacity:.6;user-select:none;white-space:pre}"
+    ".wb-line>em{font:11px/18px sans-serif;white-space:pre;text-align:right;user-select:none}"
+    ".wb pre b{color:color-mix(in srgb,#0080d0 70%,currentColor)}.wb pre i{opacity:.7}"
+    ".wb pre u{color:color-mix(in srgb,#D55E00 70%,currentColor);text-decoration:none}"
+    ".wb-new{background:#56B4E933}.wb-old,.wb-costly{background:#E69F0038}"
+)
+
+
+def styled(html: str) -> str:
+    """HTML with our stylesheet. It stays readable where a viewer strips the styles."""
+    return f'<div class="wb"><style>{STYLESHEET}</style>{html}</div>'
+
+
+class Displayed:
+    """Gives a class its HTML form, and loads the code for that only when a notebook asks."""
+
+    __slots__ = ()
+
+    def _repr_html_(self) -> str:
+        return styled(import_module("workbench.ui.values").html_of(self))

@@ -1,0 +1,52 @@
+"""The slow answers, from NVRTC and the GPU, which follow a change without holding it up."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from workbench.errors import Error
+
+Result = TypeVar("Result")
+SETTLE_S = 0.15  # a slider that is being dragged starts no work
+# One thread serves every workbench, so that no two of them time kernels at once.
+_worker = ThreadPoolExecutor(1, thread_name_prefix="workbench")
+
+
+class Latest:
+    """Runs jobs in the background, and drops those that a newer one overtakes before they start."""
+
+    def __init__(self) -> None:
+        self._overtaken = threading.Event()
+        self._running: Future[None] | None = None
+
+    def submit(self, job: Callable[[threading.Event], None]) -> None:
+        """The job gets an event, which is set once its answer is no longer wanted."""
+        self.cancel()
+        overtaken = self._overtaken = threading.Event()
+        self._running = _worker.submit(lambda: None if overtaken.wait(SETTLE_S) else job(overtaken))
+
+    def cancel(self) -> None:
+        self._overtaken.set()
+        if self._running:
+            self._running.cancel()
+
+    def wait(self) -> None:
+        if (running := self._running) and not running.cancelled():
+            wait([running])
+            if not running.cancelled():
+                running.result()
+
+
+def outcome(step: str, culprit: str, work: Callable[[], Result]) -> Result | Error:
+    """The result, or an error to show in place: one raised in a widget's callback or a thread goes unseen."""
+    try:
+        return work()
+    except Error as error:
+        return error
+    except Exception as error:
+        wrapped = Error(step, culprit, f"it raised {type(error).__name__}: {error}")
+        wrapped.__cause__ = error
+        return wrapped

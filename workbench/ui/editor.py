@@ -1,0 +1,192 @@
+"""The schedule editor: pick a loop, then a step to take on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.api import Schedule
+from workbench.errors import Error
+from workbench.schedule.plan import LoopInfo
+from workbench.search.spaces import Point
+from workbench.targets import BLOCK_AXES, THREAD_AXES
+from workbench.ui import markup
+from workbench.ui.parts import button, buttons_for, labelled, offer, pane, row
+
+# Each step, with what it does and the fields that it needs.
+_STEPS = {
+    "split": ("Make two loops of this one", ("factor", "outer", "inner")),
+    "fuse": ("Make one loop of this one and the next inside it", ()),
+    "reorder": ("Move this loop to the place of another", ("place",)),
+    "bind": ("Spread this loop over blocks or threads", ("axis",)),
+    "vectorize": ("Move this loop's elements in wide loads and stores", ()),
+    "unroll": ("Write out every iteration", ()),
+    "stage": ("Keep what one iteration touches of a tensor close by", ("tensor", "scope", "pad")),
+    "compute_at": ("Compute a producer inside this loop", ("producer",)),
+    "inline": ("Compute a producer where it is read", ("producer",)),
+}
+_MOST_UNDOS = 500
+
+
+class Editor:
+    """Its controls are in `fields`, by name. `apply` takes the step that they describe."""
+
+    def __init__(
+        self, start: Schedule, default: Callable[[], Schedule], on_change: Callable[[], None]
+    ) -> None:
+        self.schedule, self._default, self._on_change = start, default, on_change
+        self._undone: list[Schedule] = []
+        self._earlier: list[Schedule] = []
+        self._refusal: Error | None = None
+        graph = start.graph
+        tensors = [each.buffer.name for each in graph.tensors]
+        self.fields: dict[str, Any] = {
+            "loop": labelled(widgets.Dropdown, "loop"),
+            "step": buttons_for("", list(_STEPS), tooltips=[purpose for purpose, _ in _STEPS.values()]),
+            "factor": labelled(widgets.IntText, "inner extent", "160px", value=32),
+            "outer": labelled(widgets.Text, "outer loop", "170px", placeholder="any name"),
+            "inner": labelled(widgets.Text, "inner loop", "170px", placeholder="any name"),
+            "place": labelled(widgets.Dropdown, "to the place of"),
+            "axis": labelled(widgets.Dropdown, "to", options=[*THREAD_AXES, *BLOCK_AXES]),
+            "tensor": labelled(
+                widgets.Dropdown, "tensor", options=[each.name for each in graph.inputs] + tensors
+            ),
+            "scope": labelled(widgets.Dropdown, "in", options=["shared", "local"]),
+            "pad": labelled(widgets.IntText, "pad rows by", "150px"),
+            "producer": labelled(widgets.Dropdown, "producer", options=tensors[:-1]),
+        }
+        if len(tensors) == 1:
+            self.fields["step"].options = [
+                name for name, (_, needs) in _STEPS.items() if "producer" not in needs
+            ]
+        self.buttons = {
+            "apply": button("Apply", "Take this step", self.apply),
+            "undo": button("Undo", "Take back the last change", self.undo),
+            "redo": button("Redo", "Make that change again", self.redo),
+            "clear": button("Clear", "Go back to the plain loops", lambda: self.load(Schedule(graph))),
+            "default": button(
+                "Default schedule", "Load the schedule that a plain call runs", self._load_default
+            ),
+        }
+        self.buttons["apply"].button_style = "primary"
+        self._steps = pane("wb-copy")
+        loop, step, *details = self.fields.values()
+        apply, *others = self.buttons.values()
+        self.widget = widgets.VBox([row(loop, step), row(*details, apply), self._steps, row(*others)])
+        for control in (loop, step):
+            control.observe(lambda _: self._show_fields(), "value")
+        self._show()
+
+    def point(self) -> Point:
+        return Point({}, {}, self.schedule, self._refusal)
+
+    def apply(self) -> None:
+        """Take the step that the fields describe. If it is refused, the schedule stays as it was."""
+        self._attempt(self._stepped)
+
+    def load(self, schedule: Schedule) -> None:
+        """Put another schedule in this one's place. Undo brings this one back."""
+        self._earlier = [*self._earlier[-_MOST_UNDOS:], self.schedule]
+        self._undone = []
+        self._become(schedule)
+
+    def undo(self) -> None:
+        if self._refusal:
+            self._become(self.schedule)
+        elif self._earlier:
+            self._undone.append(self.schedule)
+            self._become(self._earlier.pop())
+
+    def redo(self) -> None:
+        if self._undone:
+            self._earlier.append(self.schedule)
+            self._become(self._undone.pop())
+
+    def _load_default(self) -> None:
+        self._attempt(self._default)
+
+    def _attempt(self, make: Callable[[], Schedule]) -> None:
+        try:
+            schedule = make()
+        except Error as error:
+            self._become(self.schedule, error)
+        else:
+            self.load(schedule)
+
+    def _become(self, schedule: Schedule, refusal: Error | None = None) -> None:
+        old = set(self._loops())
+        self.schedule, self._refusal = schedule, refusal
+        self._show(wanted=next((name for name in self._loops() if name not in old), None))
+        self._on_change()
+
+    def _loops(self) -> dict[str, LoopInfo]:
+        """By the shortest name that a step understands."""
+        several = len(self.schedule.graph.tensors) > 1
+        return {loop.name if several else loop.label: loop for loop in self.schedule.loops}
+
+    def _siblings(self) -> list[str]:
+        """The loops of the chosen loop's tensor, outermost first."""
+        loops = self._loops()
+        chosen = loops.get(self.fields["loop"].value)
+        return [name for name, loop in loops.items() if chosen and loop.tensor == chosen.tensor]
+
+    def _stepped(self) -> Schedule:
+        values = {name: control.value for name, control in self.fields.items()}
+        s, loop, siblings = self.schedule, values["loop"], self._siblings()
+        match values["step"]:
+            case "split":
+                names = values["outer"].strip(), values["inner"].strip()
+                if not any(names):
+                    return s.split(loop, values["factor"])
+                label = self._loops()[loop].label
+                return s.split(loop, values["factor"], into=(names[0] or label, names[1] or label))
+            case "fuse":
+                if loop in siblings[-1:] or not siblings:
+                    raise Error(
+                        "fuse", repr(loop), "no loop stands inside it", "pick the outer loop of the two"
+                    )
+                return s.fuse(loop, siblings[siblings.index(loop) + 1])
+            case "reorder":
+                if values["place"] is None:
+                    raise Error("reorder", repr(loop), "its tensor has no other loop", "split it first")
+                order = [name for name in siblings if name != loop]
+                order.insert(siblings.index(values["place"]), loop)
+                return s.reorder(*order)
+            case "bind":
+                return s.bind(loop, values["axis"])
+            case "stage":
+                padding = {"pad": values["pad"]} if values["pad"] else {}
+                return s.stage(values["tensor"], values["scope"], at=loop, **padding)
+            case "compute_at":
+                return s.compute_at(values["producer"], loop)
+            case "inline":
+                return s.inline(values["producer"])
+            case step:
+                return getattr(s, step)(loop)
+
+    def _show(self, wanted: str | None = None) -> None:
+        options = [(f"{name} ({_describe(loop)})", name) for name, loop in self._loops().items()]
+        offer(self.fields["loop"], options, wanted)
+        if not self._refusal:
+            self.fields["outer"].value = self.fields["inner"].value = ""
+        self._show_fields()
+        self.buttons["undo"].disabled = not (self._earlier or self._refusal)
+        self.buttons["redo"].disabled = not self._undone
+        self.buttons["clear"].disabled = not self.schedule.steps
+        hint = markup.paragraph("No steps yet. Pick a loop and a step, then press Apply.", quiet=True)
+        steps = "s" + "".join(f".{step}" for step in self.schedule.steps)
+        self._steps.value = markup.code(steps, "python") if self.schedule.steps else hint
+
+    def _show_fields(self) -> None:
+        others = [(name, name) for name in self._siblings() if name != self.fields["loop"].value]
+        offer(self.fields["place"], others)
+        needed = ("loop", "step", *_STEPS[self.fields["step"].value][1])
+        for name, control in self.fields.items():
+            control.layout.display = None if name in needed else "none"
+
+
+def _describe(loop: LoopInfo) -> str:
+    role = loop.axis or ("" if loop.kind == "serial" else str(loop.kind))
+    return ", ".join(filter(None, [str(loop.extent), "reduction" * loop.is_reduction, role]))

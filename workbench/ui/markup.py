@@ -1,0 +1,153 @@
+"""Text to HTML. Every function here escapes the text that it is given."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import cache
+from typing import Any, NamedTuple
+
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Token
+
+from workbench.display import styled
+
+MOST_LINES = 1200  # of one listing; browsers are slow to lay out more
+_CONTEXT = 3  # unchanged lines on each side of a change
+_TAGS = {
+    Token.Keyword: "b",
+    Token.Name.Builtin: "b",
+    Token.Operator.Word: "b",
+    Token.Number: "u",
+    Token.Comment: "i",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Page:
+    """HTML to show as a cell's value, and the same in plain text."""
+
+    html: str
+    text: str
+
+    def _repr_html_(self) -> str:
+        return styled(self.html)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Note(NamedTuple):
+    """A remark beside a line of code."""
+
+    text: str
+    costly: bool = False
+
+
+def escape(text: object) -> str:
+    return html.escape(str(text), quote=False)
+
+
+def paragraph(text: object, lead: str = "", quiet: bool = False) -> str:
+    """`lead` comes first, in bold."""
+    opening = '<p class="wb-dim">' if quiet else "<p>"
+    return f"{opening}{f'<b>{escape(lead)}</b> ' if lead else ''}{escape(text)}</p>"
+
+
+def bullets(items: Iterable[str]) -> str:
+    listed = "".join(f"<li>{escape(item)}</li>" for item in items)
+    return listed and f"<ul>{listed}</ul>"
+
+
+def table(
+    header: Sequence[object],
+    rows: Iterable[Sequence[object]],
+    words: Collection[int] = (0,),
+    marked: Collection[int] = (),
+) -> str:
+    """The columns in `words` align left, and the others right. The rows in `marked` stand out."""
+
+    def cells(tag: str, values: Sequence[object]) -> str:
+        openings = [f'<{tag} class="wb-text">' if n in words else f"<{tag}>" for n in range(len(values))]
+        return "".join(f"{opening}{escape(value)}</{tag}>" for opening, value in zip(openings, values))
+
+    lines = [f"<tr>{cells('th', header)}</tr>"] if header else []
+    for number, row in enumerate(rows):
+        lines.append(('<tr class="wb-new">' if number in marked else "<tr>") + f"{cells('td', row)}</tr>")
+    return f"<table>{''.join(lines)}</table>"
+
+
+@cache
+def _lexer(language: str) -> Any:
+    return get_lexer_by_name(language, stripnl=False)
+
+
+@cache
+def _tag_of(token: Any) -> str:
+    return next((tag for kind, tag in _TAGS.items() if token in kind), "")
+
+
+def highlighted(lines: Sequence[str], language: str) -> list[str]:
+    """HTML for each line. Pygments' own formatter tags every token, which triples a notebook's size."""
+    pieces = []
+    for _, token, text in _lexer(language).get_tokens_unprocessed("\n".join(lines) + "\n"):
+        tag, parts = _tag_of(token), escape(text).split("\n")
+        pieces.append("\n".join(f"<{tag}>{part}</{tag}>" if tag and part else part for part in parts))
+    return "".join(pieces).split("\n")[: len(lines)]
+
+
+def _cut(lines: Sequence[str]) -> str:
+    left = len(lines) - MOST_LINES
+    return paragraph(f"{left:,} more lines are not shown.", quiet=True) if left > 0 else ""
+
+
+def code(text: str, language: str) -> str:
+    lines = text.rstrip("\n").split("\n")
+    return "<pre>" + "\n".join(highlighted(lines[:MOST_LINES], language)) + "</pre>" + _cut(lines)
+
+
+def _line(margin: str, content: str, notes: Sequence[Note] = (), kind: str = "") -> str:
+    remarks = "\n".join(
+        f'<span class="wb-costly">  ⚠ {escape(text)} </span>' if costly else f"  {escape(text)} "
+        for text, costly in notes
+    )
+    beside = remarks and f"<em>{remarks}</em>"
+    classes = f"wb-line {kind}".strip()
+    return f'<span class="{classes}"><small>{margin} </small><tt>{content}</tt>{beside}\n</span>'
+
+
+def listing(text: str, language: str, notes: Mapping[int, Sequence[Note]]) -> str:
+    """Numbered lines, with notes beside some of them."""
+    lines = text.rstrip("\n").split("\n")
+    shown = highlighted(lines[:MOST_LINES], language)
+    width = len(str(len(shown)))
+    rows = (_line(f"{n:>{width}}", content, notes.get(n, ())) for n, content in enumerate(shown, 1))
+    return f"<pre>{''.join(rows)}</pre>{_cut(lines)}"
+
+
+def _changes(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each line with its sign. Indentation is ignored, or removing one loop would change all that it held."""
+    matcher = SequenceMatcher(None, *([line.strip() for line in side] for side in (before, after)), False)
+    reached = 0
+    for group in matcher.get_grouped_opcodes(_CONTEXT):
+        if group[0][3] > reached:
+            yield "⋮", ""
+        for action, start, stop, new_start, reached in group:
+            if action != "equal":
+                yield from (("-", line) for line in before[start:stop])
+            yield from ((" " if action == "equal" else "+", line) for line in after[new_start:reached])
+    if 0 < reached < len(after):
+        yield "⋮", ""
+
+
+def diff(before: str, after: str, language: str) -> Page:
+    """The lines that went (-) and came (+), among their neighbours. It is empty if none did."""
+    changes = list(_changes(before.splitlines(), after.splitlines()))
+    shown = changes[:MOST_LINES]
+    contents = highlighted([line for _, line in shown], language)
+    kinds = {"-": "wb-old", "+": "wb-new"}
+    rows = "".join(_line(sign, text, kind=kinds.get(sign, "")) for (sign, _), text in zip(shown, contents))
+    lines = [f"{sign} {line}".rstrip() for sign, line in changes]
+    return Page(rows and f"<pre>{rows}</pre>{_cut(lines)}", "\n".join(lines))

@@ -1,0 +1,134 @@
+"""Drawing in SVG. Text and lines take the page's colour, so a picture suits light and dark themes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from textwrap import wrap
+
+from workbench.ui.markup import escape, paragraph
+
+WIDTH = 720
+# Paul Tol's "light" scheme: colour-blind people can tell these apart, and black text reads on each.
+TINTS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33")
+BLUE, ORANGE = TINTS[:2]
+EMPTY = "#88888826"
+_CAPTION_COLUMNS = 108
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_THEMES = "svg{color:#222;background:#fff}@media(prefers-color-scheme:dark){svg{color:#eee;background:#111}}"
+
+
+def _n(number: float) -> str:
+    return f"{round(number, 1):g}"
+
+
+class Canvas:
+    """Collects shapes by their style, which keeps the file small. Boxes lie under lines, and those under text."""
+
+    def __init__(self) -> None:
+        self._boxes: dict[str, list[str]] = defaultdict(list)
+        self._lines: dict[str, list[str]] = defaultdict(list)
+        self._texts: dict[str, list[str]] = defaultdict(list)
+
+    def box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
+        self._boxes[f'fill="{fill}"'].append(f"M{_n(x)} {_n(y)}h{_n(width)}v{_n(height)}h{_n(-width)}")
+
+    def line(self, *points: tuple[float, float], width: float = 1, faint: bool = False) -> None:
+        style = f'fill="none" stroke="currentColor" stroke-width="{width}"' + ' opacity=".2"' * faint
+        self._lines[style].append("M" + " ".join(f"{_n(x)} {_n(y)}" for x, y in points))
+
+    def outline(self, x: float, y: float, width: float, height: float) -> None:
+        self.line((x, y), (x + width, y), (x + width, y + height), (x, y + height), (x, y))
+
+    def marker(self, x: float, y: float, fill: str, diamond: bool = False) -> None:
+        shape = "m0-7 7 7-7 7-7-7z" if diamond else "m-4.5 0a4.5 4.5 0 109 0 4.5 4.5 0 10-9 0"
+        self._lines[f'fill="{fill}" stroke="currentColor" stroke-width=".7"'].append(
+            f"M{_n(x)} {_n(y)}{shape}"
+        )
+
+    def text(
+        self, x: float, y: float, text: object, size: float = 12, anchor: str = "start", bold: bool = False
+    ) -> None:
+        style = f'font-size="{size}" text-anchor="{anchor}"' + ' font-weight="bold"' * bold
+        self._write(style, x, y, text)
+
+    def label(self, x: float, y: float, text: object, size: float = 10) -> None:
+        """Text centred on a tinted box, which is light in either theme."""
+        self._write(f'font-size="{size}" text-anchor="middle" fill="#000"', x, y + 0.36 * size, text)
+
+    def legend(self, x: float, y: float, entries: Iterable[tuple[str, str]]) -> None:
+        for fill, text in entries:
+            self.box(x, y - 10, 12, 12, fill)
+            self.text(x + 16, y, text, 11)
+            x += 30 + 6.2 * len(text)
+
+    def _write(self, style: str, x: float, y: float, text: object) -> None:
+        self._texts[style].append(f'<text x="{_n(x)}" y="{_n(y)}">{_NOT_XML.sub(" ", escape(text))}</text>')
+
+    def markup(self) -> str:
+        paths = [f'<path {style} d="{"".join(d)}"/>' for style, d in (self._boxes | self._lines).items()]
+        return "".join(
+            [*paths, *(f"<g {style}>{''.join(texts)}</g>" for style, texts in self._texts.items())]
+        )
+
+
+class LogScale:
+    """Maps a range of positive values, widened to round ones, onto a range of pixels."""
+
+    def __init__(self, values: Iterable[float], start: float, end: float) -> None:
+        low, high = min(listed := list(values)) / 1.05, max(listed) * 1.05
+        decades = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+        digits = (1,) if high > 200 * low else (1, 2, 5) if high > 4 * low else (1, 1.5, 2, 3, 4, 5, 7)
+        round_values = [digit * 10.0**decade for decade in decades for digit in digits]
+        self.low = max(value for value in round_values if value <= low)
+        self.high = min(value for value in round_values if value >= high)
+        self.ticks = [value for value in round_values if self.low <= value <= self.high]
+        self.start, self.end = start, end
+
+    def __call__(self, value: float) -> float:
+        return self.start + (self.end - self.start) * math.log(value / self.low, self.high / self.low)
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """As a cell's value it is one SVG image, which code hosts show as it is."""
+
+    title: str
+    caption: str
+    shapes: str = ""
+    height: float = 0
+
+    def _svg(self, shapes: str, height: float, margin: int = 0) -> str:
+        width, height = WIDTH + 2 * margin, math.ceil(height) + 2 * margin
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
+            f'viewBox="{-margin} {-margin} {width} {height}" font-family="Helvetica,Arial,sans-serif" '
+            f'fill="currentColor">{shapes}</svg>'
+        )
+
+    @property
+    def html(self) -> str:
+        drawing = self.shapes and self._svg(self.shapes, self.height + 4, margin=2)
+        return paragraph(self.caption, lead=f"{self.title}.") + drawing
+
+    @property
+    def svg(self) -> str:
+        """A file of its own, with the title and the caption in it."""
+        heading, lines = Canvas(), wrap(self.caption, _CAPTION_COLUMNS)
+        heading.text(0, 12, self.title, 14, bold=True)
+        for number, line in enumerate(lines):
+            heading.text(0, 32 + 16 * number, line)
+        top = 30 + 16 * len(lines)
+        shapes = (
+            f'<style>{_THEMES}</style>{heading.markup()}<g transform="translate(0 {top})">{self.shapes}</g>'
+        )
+        return self._svg(shapes, top + self.height, margin=10)
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+    def __repr__(self) -> str:
+        return f"{self.title}. {self.caption}"

@@ -1,0 +1,147 @@
+"""Charts of speed: the roofline, times side by side, and the times of all that was tried."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, TINTS, WIDTH, Canvas, LogScale, Picture
+from workbench.ui.snapshot import Snapshot
+from workbench.ui.wording import amount, duration, ratio, shortened, time_source
+
+_LEFT, _TOP = 84, 24
+
+
+def _source(snapshots: Mapping[str, Snapshot]) -> str:
+    sources = {name: time_source(each.kernel.target, each.is_measured) for name, each in snapshots.items()}
+    if len(set(sources.values())) == 1:
+        return next(iter(sources.values()))
+    return "; ".join(f"{source} ({name})" for name, source in sources.items())
+
+
+def _y_axis(canvas: Canvas, scale: LogScale, right: float, text_of: Callable[[float], str]) -> None:
+    for tick in scale.ticks:
+        canvas.line((_LEFT, scale(tick)), (right, scale(tick)), faint=True)
+        canvas.text(_LEFT - 6, scale(tick) + 4, text_of(tick), 11, "end")
+    canvas.line((_LEFT, scale.end), (_LEFT, scale.start), (right, scale.start))
+
+
+def _bars(rows: Sequence[tuple[str, float, str]], full: float, track: bool = False) -> tuple[str, float]:
+    """A labelled bar for each (name, value, remark), and the height of them all."""
+    canvas, left = Canvas(), 10 + 6.6 * min(max(len(name) for name, _, _ in rows), 32)
+    room = WIDTH - left - 10 - 6.4 * max(len(remark) for _, _, remark in rows)
+    for number, (name, value, remark) in enumerate(rows):
+        y, length = 24 * number, max(room * min(value / full, 1), 1)
+        canvas.text(left - 8, y + 13, shortened(name, 32), anchor="end")
+        if track:
+            canvas.box(left, y, room, 18, EMPTY)
+        canvas.box(left, y, length, 18, BLUE)
+        canvas.text(left + (room if track else length) + 6, y + 13, remark)
+    return canvas.markup(), 24 * len(rows)
+
+
+def times(snapshots: Mapping[str, Snapshot]) -> Picture:
+    first, *_ = snapshots
+    rows = []
+    for name, each in snapshots.items():
+        against = ratio(each.time_ms, snapshots[first].time_ms).removesuffix(" than").removesuffix(" as")
+        rows.append((name, each.time_ms, duration(each.time_ms) + f", {against}" * (name != first)))
+    caption = "Shorter is better." + f" Each is compared with {first}." * (len(rows) > 1)
+    return Picture(f"Time, {_source(snapshots)}", caption, *_bars(rows, max(row[1] for row in rows) or 1))
+
+
+def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
+    """The roofs are those of the last kernel."""
+    snapshots = {name: each for name, each in snapshots.items() if each.time_ms and each.profile.bytes}
+    if not snapshots:
+        return Picture("Roofline", "Nothing is launched.")
+    *_, last = snapshots.values()
+    roof, title = last.profile.roofline, f"Roofline of the {last.profile.target.name}"
+    if not all(each.profile.flops for each in snapshots.values()):
+        return _bandwidth(title, snapshots, roof.bandwidth)
+    points = {name: (s.profile.intensity, s.profile.flops / s.time_ms * 1e3) for name, s in snapshots.items()}
+    intensities, speeds = zip(*points.values())
+    right, bottom = WIDTH - 190, 250
+    x = LogScale([min(intensities) / 2, max(intensities) * 2, roof.ridge / 20, roof.ridge * 10], _LEFT, right)
+    y = LogScale([*speeds, roof.peak_flops * 1.5, x.low * roof.bandwidth], bottom, _TOP)
+    canvas = Canvas()
+    canvas.text(0, 11, "speed", 11)
+    _y_axis(canvas, y, right, lambda value: amount(value, "FLOP/s"))
+    for tick in x.ticks:
+        canvas.text(x(tick), bottom + 15, f"{tick:g}", 11, "middle")
+    canvas.text(
+        (_LEFT + right) / 2, bottom + 32, "FLOPs for each byte that must cross the memory bus", 11, "middle"
+    )
+    peak = y(roof.peak_flops)
+    canvas.line((_LEFT, y(x.low * roof.bandwidth)), (x(roof.ridge), peak), (right, peak), width=2)
+    canvas.text(right, peak - 6, f"arithmetic: {amount(roof.peak_flops, 'FLOP/s')}", 11, "end")
+    slope = roof.ridge / 4
+    canvas.text(
+        x(slope) - 8, y(slope * roof.bandwidth) - 4, f"memory: {amount(roof.bandwidth, 'B/s')}", 11, "end"
+    )
+    for number, (name, (intensity, speed)) in enumerate(points.items()):
+        share, key_y = speed / min(roof.peak_flops, intensity * roof.bandwidth), _TOP + 34 * number
+        for place in ((x(intensity), y(speed)), (right + 22, key_y)):
+            canvas.marker(*place, TINTS[number % len(TINTS)], diamond=number % 2 == 1)
+        canvas.text(right + 34, key_y + 4, shortened(name, 24), bold=True)
+        canvas.text(right + 34, key_y + 18, f"{_percent(share)} of its roof", 11)
+    caption = (
+        f"No kernel can lie above the line. At {roof.intensity:.3g} FLOPs a byte this program is under the "
+        f"{'memory' if roof.bound == 'memory' else 'arithmetic'} roof. Speeds are {_source(snapshots)}."
+    )
+    return Picture(title, caption, canvas.markup(), max(bottom + 36, _TOP + 34 * len(points)))
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
+def _bandwidth(title: str, snapshots: Mapping[str, Snapshot], peak: float) -> Picture:
+    speeds = {name: each.profile.bytes / each.time_ms * 1e3 for name, each in snapshots.items()}
+    rows = [
+        (name, speed, f"{amount(speed, 'B/s')}, {_percent(speed / peak)}") for name, speed in speeds.items()
+    ]
+    caption = (
+        f"With no floating-point arithmetic, the only roof is the memory's {amount(peak, 'B/s')}. "
+        f"Speeds are {_source(snapshots)}."
+    )
+    return Picture(title, caption, *_bars(rows, peak, track=True))
+
+
+class Dot(NamedTuple):
+    number: int
+    time_ms: float
+    by_tuner: bool
+    is_current: bool
+
+
+def history(dots: Sequence[Dot], source: str) -> Picture:
+    title = "Every schedule tried"
+    if not dots:
+        return Picture(title, "None has a time yet.")
+    canvas, right, bottom = Canvas(), WIDTH - 110, 170
+    y = LogScale([dot.time_ms for dot in dots], bottom, 8)
+    _y_axis(canvas, y, right, duration)
+    first, span = dots[0].number, max(dots[-1].number - dots[0].number, 8)
+
+    def x(number: int) -> float:
+        return _LEFT + 14 + (right - _LEFT - 28) * (number - first) / span
+
+    for number in range(first, first + span + 1, -(-span // 12)):
+        canvas.text(x(number), bottom + 15, number, 11, "middle")
+    canvas.text((_LEFT + right) / 2, bottom + 31, "schedule, in the order tried", 11, "middle")
+    bests = list(accumulate((dot.time_ms for dot in dots), min))
+    steps = zip(dots, [bests[0], *bests], bests)
+    canvas.line(*((x(dot.number), y(best)) for dot, *pair in steps for best in pair))
+    for dot in dots:
+        canvas.marker(x(dot.number), y(dot.time_ms), ORANGE if dot.by_tuner else BLUE, dot.by_tuner)
+        if dot.is_current:
+            canvas.outline(x(dot.number) - 9, y(dot.time_ms) - 9, 18, 18)
+    canvas.marker(right + 20, 16, BLUE)
+    canvas.marker(right + 20, 38, ORANGE, diamond=True)
+    canvas.outline(right + 13, 53, 14, 14)
+    canvas.line((right + 13, 82), (right + 27, 82))
+    for row, name in enumerate(("by hand", "by the tuner", "current", "best so far")):
+        canvas.text(right + 34, 20 + 22 * row, name, 11)
+    return Picture(title, f"Times are {source}; lower is better.", canvas.markup(), bottom + 34)

@@ -1,0 +1,118 @@
+"""Which thread computes which element."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from math import prod
+
+import numpy as np
+
+from workbench.errors import ArgumentError, suggest
+from workbench.sim.lanes import Value
+from workbench.targets import WARP
+from workbench.ui.pictures.canvas import EMPTY, TINTS, Canvas, Picture
+from workbench.ui.snapshot import Snapshot
+from workbench.ui.wording import counted, dimensions, shortened
+from workbench.ui.writers import COLUMNS, UNKNOWN, Writers, writers_of
+
+COLOURINGS = ("block", "warp", "thread")
+_LEFT, _TOP, _CELL = 40, 16, 21
+
+
+def written_tensors(snapshot: Snapshot) -> list[str]:
+    """The outputs, and then what passes from one launch to the next."""
+    kernel = snapshot.kernel
+    return [buffer.name for buffer in (*kernel.graph.outputs, *kernel.variants.workspaces)]
+
+
+def threads(snapshot: Snapshot, tensor: str | None = None, by: str | None = None) -> Picture:
+    names = written_tensors(snapshot)
+    if tensor not in (None, *names):
+        reason = "the kernel does not write it to global memory"
+        raise ArgumentError("show the threads of", repr(tensor), reason, suggest(tensor, names))
+    if by not in (None, *COLOURINGS):
+        raise ArgumentError("colour by", repr(by), "there is no such group", suggest(by, COLOURINGS))
+    name = tensor or names[0]
+    title = f"Which thread computes which element of {shortened(name, 40)}"
+    if (writers := writers_of(snapshot.profile, name)) is None:
+        return Picture(title, "It is empty, so no thread runs.")
+
+    known = writers.threads != UNKNOWN
+    groups = {"block": writers.blocks, "warp": writers.threads // WARP, "thread": writers.threads}
+    by = by or next((each for each in COLOURINGS if len(np.unique(groups[each][known])) > 1), "thread")
+    tints = {int(group): TINTS[n % len(TINTS)] for n, group in enumerate(np.unique(groups[by][known]))}
+    canvas = Canvas()
+    is_vector = len(writers.shape) < 2
+    layers = [writers.blocks, writers.threads, groups[by]]
+    bottom = _draw_cells(canvas, *(map(_folded, layers) if is_vector else layers), tints, is_vector)
+    entries = [(tint, _group_name(writers, by, group)) for group, tint in tints.items()]
+    shown = entries[: 5 if by == "block" and writers.launch.grid[1:] != (1, 1) else len(TINTS)]
+    canvas.legend(_LEFT, bottom + 20, shown + [("none", "…")] * (len(entries) > len(shown)))
+    return Picture(title, _caption(writers, by), canvas.markup(), bottom + 26)
+
+
+def _folded(vector: Value) -> list[Value]:
+    return [vector[0, start : start + COLUMNS] for start in range(0, vector.shape[1], COLUMNS)]
+
+
+def _draw_cells(
+    canvas: Canvas, blocks: Value, threads: Value, groups: Value, tints: dict[int, str], is_vector: bool
+) -> float:
+    """Neighbours in a row that one thread writes share one number. It returns the bottom edge."""
+    columns = len(threads[0])
+    for column in range(0, columns, 1 if columns <= 16 else 4):
+        canvas.text(_LEFT + (column + 0.5) * _CELL, _TOP - 5, f"{'+' * is_vector}{column}", 10, "middle")
+    for row in range(len(threads)):
+        y, column = _TOP + row * _CELL, 0
+        canvas.text(_LEFT - 6, y + 14, row * COLUMNS if is_vector else row, 10, "end")
+        for (block, thread), run in groupby(zip(blocks[row].tolist(), threads[row].tolist())):
+            x, length = _LEFT + column * _CELL, len(list(run))
+            fill = EMPTY if thread == UNKNOWN else tints[int(groups[row][column])]
+            canvas.box(x + 1, y + 1, length * _CELL - 2, _CELL - 2, fill)
+            for edge in range(1, length):
+                canvas.line((x + edge * _CELL, y + _CELL - 5), (x + edge * _CELL, y + _CELL - 1), width=0.5)
+            if thread != UNKNOWN:
+                canvas.label(x + length * _CELL / 2, y + _CELL / 2, thread, 10 if thread < 1000 else 8)
+            if column and blocks[row][column - 1] != block:
+                canvas.line((x, y), (x, y + _CELL), width=2)
+            column += length
+        for start, stop in _runs(blocks[row] != blocks[row - 1][:column]) if row else ():
+            canvas.line((_LEFT + start * _CELL, y), (_LEFT + stop * _CELL, y), width=2)
+    return _TOP + len(threads) * _CELL
+
+
+def _runs(flags: Value) -> Value:
+    """The start and the stop of each run of True."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
+def _group_name(writers: Writers, by: str, number: int) -> str:
+    grid = writers.launch.grid
+    if by != "block" or grid[1:] == (1, 1):
+        return f"{by} {number}"
+    place = np.unravel_index(number, grid, order="F")[: 2 + (grid[2] > 1)]
+    return "block " + " ".join(f"{axis}={n}" for axis, n in zip("xyz", place))
+
+
+def _caption(writers: Writers, by: str) -> str:
+    shape, launch, shown = writers.shape, writers.launch, writers.threads.shape
+    blocks, threads = prod(launch.grid), prod(launch.block)
+    sentences = [
+        f"The launch has {dimensions(launch.grid)} block{'s' * (blocks > 1)} of "
+        f"{dimensions(launch.block)} thread{'s' * (threads > 1)}."
+    ]
+    if writers.threads.size < prod(shape):
+        whole = " × ".join(f"{size:,}" for size in shape)
+        part = " × ".join(map(str, shown[-len(shape) :]))
+        sentences.append(f"These are the first {part} of its {whole} elements.")
+    elif (writers.threads != UNKNOWN).all():
+        busy = len(np.unique(writers.blocks * threads + writers.threads))
+        if idle := blocks * threads - busy:
+            sentences.append(f"Of its {counted(blocks * threads, 'thread')}, {idle:,} write nothing.")
+    numbering = "threadIdx.x" if launch.block[1:] == (1, 1) else "number in its block (x counts fastest)"
+    sentences.append(f"Each cell has its writer's {numbering} and its {by}'s colour.")
+    if len(np.unique(writers.blocks)) > 1:
+        sentences.append("Heavy lines part the blocks.")
+    if (writers.threads == UNKNOWN).any():
+        sentences.append("Grey cells were not traced.")
+    return " ".join(sentences)

@@ -1,0 +1,100 @@
+"""`wb.show`: the workbench's views one at a time, each as a cell's value.
+
+They are static, so they also show on a code host. Each takes a kernel or a schedule. Arguments are needed
+only for symbolic sizes, or where data decides an address. Times are always predictions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from workbench.errors import ArgumentError
+from workbench.runtime import Kernel
+from workbench.schedule import Plan
+from workbench.ui import listings, markup, summaries
+from workbench.ui.markup import Page
+from workbench.ui.pictures import charts, memory
+from workbench.ui.pictures import occupancy as _occupancy
+from workbench.ui.pictures import threads as _threads
+from workbench.ui.pictures.canvas import Picture
+from workbench.ui.snapshot import Snapshot
+
+__all__ = ["banks", "compare", "cuda", "diff", "occupancy", "ptx", "roofline", "sectors", "threads", "times"]
+
+Shown = Kernel | Plan
+Several = Shown | Mapping[Any, Shown]
+
+
+def threads(kernel: Shown, /, *args: Any, tensor: str | None = None, by: str | None = None) -> Picture:
+    """Which thread writes which element, coloured `by` "block", "warp" or "thread"."""
+    return _threads.threads(_snapshot(kernel, args), tensor, by)
+
+
+def sectors(
+    kernel: Shown, /, *args: Any, tensor: str | None = None, block: int = 0, warp: int = 0
+) -> Picture:
+    """One warp's requests to global memory, laid over the 32-byte sectors that they move."""
+    return memory.sectors(_snapshot(kernel, args), tensor, block, warp)
+
+
+def banks(kernel: Shown, /, *args: Any, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
+    """One warp's requests to shared memory, laid over its banks."""
+    return memory.banks(_snapshot(kernel, args), tensor, block, warp)
+
+
+def occupancy(kernel: Shown, /, *args: Any) -> Picture:
+    """How many blocks a multiprocessor holds, and what keeps more out."""
+    return _occupancy.occupancy(_snapshot(kernel, args))
+
+
+def roofline(kernels: Several, /, *args: Any) -> Picture:
+    """One kernel, or a dict of them by label, under the roofs of memory and arithmetic."""
+    return charts.roofline(_snapshots(kernels, args))
+
+
+def times(kernels: Several, /, *args: Any) -> Picture:
+    """A bar for each kernel in a dict."""
+    return charts.times(_snapshots(kernels, args))
+
+
+def compare(kernels: Several, /, *args: Any) -> Page:
+    """A table of counters, with a column for each kernel in a dict."""
+    return summaries.comparison(_snapshots(kernels, args))
+
+
+def cuda(kernel: Shown, /, *args: Any) -> Page:
+    """The CUDA, with counters beside the lines that touch memory."""
+    return listings.cuda_listing(_snapshot(kernel, args))
+
+
+def ptx(kernel: Shown, /) -> Page:
+    """The PTX, with the width of each load and store. It needs NVRTC."""
+    return listings.ptx_listing(_built(kernel).compile())
+
+
+def diff(kernel: Shown, other: Any, /) -> Page:
+    """What the pass of that name did, or how the CUDA of another kernel differs."""
+    if not isinstance(other, Shown):
+        return listings.pass_listing(_built(kernel).passes[other])
+    changes = markup.diff(_built(kernel).source, _built(other).source, "cuda")
+    same = "Their CUDA is the same."
+    return changes if changes.html else Page(markup.paragraph(same), same)
+
+
+def _built(kernel: Shown) -> Kernel:
+    if not isinstance(kernel, Shown):
+        fix = "pass a kernel or a schedule, such as program.kernel(*args)"
+        raise ArgumentError("show", f"a {type(kernel).__name__}", "it is not a kernel", fix)
+    return kernel if isinstance(kernel, Kernel) else Kernel(kernel, "sim")
+
+
+def _snapshot(kernel: Shown, args: Sequence[Any]) -> Snapshot:
+    return Snapshot(_built(kernel), args)
+
+
+def _snapshots(kernels: Several, args: Sequence[Any]) -> dict[str, Snapshot]:
+    named = kernels if isinstance(kernels, Mapping) else {_built(kernels).graph.name: kernels}
+    if not named:
+        raise ArgumentError("show", "an empty dict", "it has no kernel", 'pass {"a label": kernel, ...}')
+    return {str(name): _snapshot(kernel, args) for name, kernel in named.items()}

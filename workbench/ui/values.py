@@ -1,0 +1,109 @@
+"""The HTML of programs, schedules, kernels, passes, profiles and reports as a cell's value."""
+
+from __future__ import annotations
+
+import inspect
+from functools import singledispatch
+from textwrap import dedent
+
+from workbench import sim
+from workbench.api import Program
+from workbench.runtime import Kernel
+from workbench.runtime.history import History, PassStep
+from workbench.schedule import Plan
+from workbench.ui import markup
+from workbench.ui.listings import pass_listing
+from workbench.ui.markup import escape, paragraph
+from workbench.ui.wording import amount, counted, dimensions, duration, time_source
+
+_MOST_ACCESSES = 24
+
+
+@singledispatch
+def html_of(value: object) -> str:
+    return f"<pre>{escape(repr(value))}</pre>"
+
+
+@html_of.register
+def _program(program: Program) -> str:
+    try:
+        text = dedent(inspect.getsource(program.function))
+    except (OSError, TypeError):  # it was not defined in a file or a cell
+        text = f"def {program.name}{inspect.signature(program.function)}: ..."
+    return paragraph(program.name, lead="Program") + markup.code(text, "python")
+
+
+@html_of.register
+def _schedule(schedule: Plan) -> str:
+    heading = paragraph(f"of {schedule.graph.name}, {counted(len(schedule.steps), 'step')}", lead="Schedule")
+    return heading + markup.code(repr(schedule), "python")
+
+
+@html_of.register
+def _kernel(kernel: Kernel) -> str:
+    launches = "; then ".join(
+        f"grid {dimensions(each.grid)}, block {dimensions(each.block)}" for each in kernel.functions
+    )
+    device = f"{'a simulated' if kernel.target.simulated else 'the'} {kernel.target.name}"
+    heading = paragraph(f"{kernel.graph.name} for {device}: {launches}", lead="Kernel")
+    return heading + markup.code(kernel.source, "cuda")
+
+
+@html_of.register
+def _pass(step: PassStep) -> str:
+    return pass_listing(step).html
+
+
+@html_of.register
+def _passes(history: History) -> str:
+    parts = [
+        paragraph("Open one to see what it did.", lead=f"{counted(len(history) - 1, 'pass', 'passes')}.")
+    ]
+    for step in history:
+        remark = step.notes[0] if step.notes else "" if step.changed else "no change"
+        summary = f'<b>{escape(step.name)}</b> <span class="wb-dim">{escape(remark)}</span>'
+        parts.append(f"<details><summary>{summary}</summary>{pass_listing(step).html}</details>")
+    return "".join(parts)
+
+
+def _access_row(access: sim.Access) -> list[str]:
+    start = [str(access.line), f"{access.kind} {access.buffer}", str(access.bytes_per_thread)]
+    in_global = [f"{access.sectors:,}", f"{access.efficiency:.0%}", "", ""]
+    in_shared = ["", "", f"{access.wavefronts:,}", f"{access.conflicts:,}"]
+    return [*start, f"{access.requests:,}", *(in_global if access.scope == "global" else in_shared)]
+
+
+@html_of.register
+def _profile(profile: sim.Profile) -> str:
+    time = f"{duration(profile.time_ms)} {time_source(profile.target, profile.measured)}"
+    registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers a thread"
+    facts = {
+        "launch": "; ".join(
+            f"grid {dimensions(n.grid)}, block {dimensions(n.block)}" for n in profile.launches
+        ),
+        "memory": f"{profile.global_efficiency:.0%} global efficiency, "
+        + counted(profile.bank_conflicts, "bank conflict"),
+        "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
+        f"({registers}, {profile.shared_bytes:,} shared bytes a block)",
+        "work": f"{amount(profile.flops, 'FLOP')} on {amount(profile.bytes, 'B')}, "
+        f"under the {profile.roofline.bound} roof; {profile.divergence:.0%} of branches diverge",
+        "predicted terms": ", ".join(f"{name} {duration(ms)}" for name, ms in profile.terms.items() if ms),
+    }
+    header = ["line", "access", "bytes", "requests", "sectors", "efficiency", "wavefronts", "conflicts"]
+    notes = list(profile.notes)
+    if (more := len(profile.accesses) - _MOST_ACCESSES) > 0:
+        notes.insert(0, f"{counted(more, 'more access', 'more accesses')} are in .frame.")
+    return "".join(
+        [
+            paragraph(f"{profile.verdict} {profile.advice}", lead=f"{time}."),
+            markup.table([], facts.items(), words=(0, 1)),
+            markup.table(header, map(_access_row, profile.accesses[:_MOST_ACCESSES]), words=(1,)),
+            paragraph(" ".join(notes), quiet=True),
+        ]
+    )
+
+
+@html_of.register
+def _report(report: sim.Report) -> str:
+    first, *rest = repr(report).splitlines()
+    return paragraph("", lead=f"✓ {first}") + "".join(map(paragraph, rest))

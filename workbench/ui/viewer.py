@@ -1,0 +1,162 @@
+"""The tabs. Only the view in sight is drawn, which is what keeps a moving control quick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from textwrap import indent
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.errors import ArgumentError, Error, suggest
+from workbench.ui import listings, markup, summaries
+from workbench.ui.attempts import Attempts
+from workbench.ui.background import outcome
+from workbench.ui.markup import paragraph
+from workbench.ui.parts import button, buttons_for, labelled, offer, pane, row
+from workbench.ui.pictures import charts, memory, occupancy, threads
+from workbench.ui.snapshot import Snapshot
+
+# Each view, with its tab, its tooltip and the controls that it has.
+VIEWS = {
+    "loops": ("Loops", "The loop nest", ()),
+    "cuda": ("CUDA", "The source, with counters beside the lines", ()),
+    "ptx": ("PTX", "What NVRTC makes of the source", ()),
+    "passes": ("Passes", "What each compiler pass did, and why", ("previous", "next", "pass")),
+    "threads": ("Threads", "Which thread computes which element", ("result", "colour")),
+    "sectors": ("Sectors", "One warp's addresses in global memory", ("tensor", "block", "warp")),
+    "banks": ("Banks", "One warp's addresses in shared memory", ("tensor", "block", "warp")),
+    "occupancy": ("Occupancy", "How full a multiprocessor is", ()),
+    "roofline": ("Roofline", "The speed against the limits of the GPU", ()),
+    "history": ("History", "Every schedule tried", ()),
+    "compare": ("Compare", "This schedule beside the pinned one", ()),
+    "python": ("Python", "This schedule as code to paste", ()),
+}
+
+
+@dataclass
+class Scene:
+    """What there is to draw."""
+
+    attempts: Attempts
+    current: Snapshot | None = None  # the last kernel that built
+    pinned: Snapshot | None = None
+
+    @property
+    def python(self) -> str:
+        if self.current is None:
+            return ""
+        steps = indent(self.current.kernel.schedule.to_python(), " " * len("    return "))
+        return f"def schedule(s):\n    return {steps.lstrip()}"
+
+
+def check_view(view: str) -> str:
+    if view not in list(VIEWS):
+        raise ArgumentError("show", f"the view {view!r}", "there is no such view", suggest(view, VIEWS))
+    return view
+
+
+class Viewer:
+    """`on_change` is told when a tab or one of its controls moves, and should then call `draw`."""
+
+    def __init__(self, scene: Scene, view: str, on_change: Callable[[], None]) -> None:
+        self._scene, self._drawing = scene, False
+        options = [(title, name) for name, (title, _, _) in VIEWS.items()]
+        self.tabs = buttons_for("", options, value=view, tooltips=[tip for _, tip, _ in VIEWS.values()])
+        self.tabs.add_class("wb-tabs")
+        colourings = [("automatic", ""), *((name, name) for name in threads.COLOURINGS)]
+        self.fields: dict[str, Any] = {
+            "previous": button("◀ Previous", "The pass before", lambda: self._step(-1)),
+            "next": button("Next ▶", "The pass after", lambda: self._step(1)),
+            "pass": labelled(widgets.Dropdown, "pass"),
+            "result": labelled(widgets.Dropdown, "tensor"),
+            "colour": labelled(widgets.Dropdown, "colour by", options=colourings),
+            "tensor": labelled(widgets.Dropdown, "tensor"),
+            "block": labelled(widgets.BoundedIntText, "block", "130px", min=0),
+            "warp": labelled(widgets.BoundedIntText, "warp", "110px", min=0),
+        }
+        self._bar, self.pane = row(*self.fields.values()), pane("wb-view")
+        self.widget = widgets.VBox([self.tabs, self._bar, self.pane])
+        for control in (self.tabs, *self.fields.values()):
+            control.observe(lambda _: None if self._drawing else on_change(), "value")
+
+    def draw(self) -> None:
+        """The old view stays until the new one is ready."""
+        view, snapshot = self.tabs.value, self._scene.current
+        self._drawing = True
+        try:
+            drawn = outcome("draw", f"the {view} view", lambda: self._html(view, snapshot))
+        finally:
+            self._drawing = False
+        needed = VIEWS[view][2] if snapshot else ()
+        for name, control in self.fields.items():
+            control.layout.display = None if name in needed else "none"
+        self._bar.layout.display = None if needed else "none"
+        self.pane.value = summaries.problem(drawn) if isinstance(drawn, Error) else drawn
+
+    def _html(self, view: str, snapshot: Snapshot | None) -> str:
+        if view == "history":
+            return self._scene.attempts.html()
+        if snapshot is None:
+            return paragraph("No schedule has built yet.", quiet=True)
+        pinned = self._scene.pinned
+        pair = {"pinned": pinned, "current": snapshot} if pinned else {"current": snapshot}
+        match view:
+            case "loops":
+                return markup.code(repr(snapshot.kernel.schedule), "python")
+            case "cuda":
+                return listings.cuda_listing(snapshot).html
+            case "ptx":
+                if isinstance(snapshot.compiled, Error):
+                    return summaries.problem(snapshot.compiled)
+                return snapshot.ptx_html or paragraph("NVRTC is compiling this kernel…", quiet=True)
+            case "passes":
+                return self._passes(snapshot)
+            case "threads":
+                offer(self.fields["result"], [(name, name) for name in threads.written_tensors(snapshot)])
+                return threads.threads(
+                    snapshot, self.fields["result"].value, self.fields["colour"].value or None
+                ).html
+            case "sectors":
+                return memory.sectors(snapshot, *self._place(snapshot, "global")).html
+            case "banks":
+                return memory.banks(snapshot, *self._place(snapshot, "shared")).html
+            case "occupancy":
+                return occupancy.occupancy(snapshot).html
+            case "roofline":
+                return charts.roofline(pair).html
+            case "compare":
+                return _comparison(pair)
+        hint = paragraph("Click the code to select it. The widget's .python is the same text.", quiet=True)
+        return f'<div class="wb-copy">{markup.code(self._scene.python, "python")}</div>{hint}'
+
+    def _passes(self, snapshot: Snapshot) -> str:
+        history, menu = snapshot.kernel.passes, self.fields["pass"]
+        offer(menu, [(f"{n}. {name}" if n else name, n) for n, name in enumerate(history.names)])
+        self.fields["previous"].disabled = menu.value == 0
+        self.fields["next"].disabled = menu.value == len(history) - 1
+        return listings.pass_listing(history[menu.value]).html
+
+    def _step(self, distance: int) -> None:
+        menu = self.fields["pass"]
+        if (menu.index or 0) + distance in range(len(menu.options)):
+            menu.index += distance
+
+    def _place(self, snapshot: Snapshot, scope: str) -> tuple[str | None, int, int]:
+        """The chosen tensor, block and warp, kept within what this kernel has."""
+        tensor, block, warp = (self.fields[name] for name in ("tensor", "block", "warp"))
+        names = dict.fromkeys(each.buffer for each in snapshot.profile.accesses if each.scope == scope)
+        offer(tensor, [("all", ""), *((name, name) for name in names)])
+        launches = [each.sample.launch for each in snapshot.profile.launches]
+        block.max = max((launch.blocks for launch in launches), default=1) - 1
+        warp.max = max((launch.warps for launch in launches), default=1) - 1
+        return tensor.value or None, block.value, warp.value
+
+
+def _comparison(pair: dict[str, Snapshot]) -> str:
+    if "pinned" not in pair:
+        return paragraph("Press Pin to keep this schedule, then change it to see the two side by side.")
+    changes = markup.diff(pair["pinned"].source.text, pair["current"].source.text, "cuda").html
+    heading = "From the pinned CUDA (-) to the current (+):" if changes else "Their CUDA is the same."
+    return summaries.comparison(pair).html + paragraph(heading) + changes

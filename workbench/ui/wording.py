@@ -1,0 +1,43 @@
+"""Figures in words, the same in every view."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from workbench.sim.faults import counted, shortened
+from workbench.targets import Target
+
+__all__ = ["amount", "counted", "dimensions", "duration", "ratio", "shortened", "time_source"]
+
+
+def amount(value: float, unit: str) -> str:
+    """With the SI prefix that leaves at most three digits before the point."""
+    power = next((power for power in (5, 4, 3, 2, 1) if value >= 999.5 * 1000 ** (power - 1)), 0)
+    return f"{value / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
+
+
+def duration(ms: float) -> str:
+    if ms >= 999.5:
+        return f"{ms / 1e3:.3g} s" if ms < 1e5 else f"{ms / 1e3:,.0f} s"
+    return f"{ms:.3g} ms" if ms >= 0.9995 else f"{ms * 1e3:.3g} µs"
+
+
+def time_source(target: Target, measured: bool = False) -> str:
+    return f"measured on the {target.name}" if measured else f"predicted for the {target.name}"
+
+
+def ratio(ms: float, other_ms: float) -> str:
+    """How one time stands to another, as in "2.1× faster than"."""
+    slow, fast = max(ms, other_ms), min(ms, other_ms)
+    if slow <= 1.005 * fast or not fast:
+        return "as fast as" if slow <= 1.005 * fast else "faster than" if ms < other_ms else "slower than"
+    factor = f"{slow / fast:.3g}" if slow < 100 * fast else f"{slow / fast:,.0f}"
+    return f"{factor}× {'faster' if ms < other_ms else 'slower'} than"
+
+
+def dimensions(extents: Sequence[object]) -> str:
+    """A launch size such as "16 × 16", without the trailing ones."""
+    sizes = [f"{size:,}" if isinstance(size, int) else str(size) for size in extents]
+    while len(sizes) > 1 and sizes[-1] == "1":
+        sizes.pop()
+    return " × ".join(sizes)

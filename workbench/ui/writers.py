@@ -1,0 +1,116 @@
+"""Which thread writes each element in the first corner of a tensor, however large the launch is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from workbench import ir, sim
+from workbench.sim.lanes import Group, Mask, Value, of_active
+from workbench.sim.launch import Site, Touch
+from workbench.sim.walker import Walker
+from workbench.targets import THREAD_AXES
+
+ROWS, COLUMNS, VECTOR = 16, 32, 256  # the corner of a matrix, and of a vector
+UNKNOWN = -1
+_MOST_BLOCKS = 2**15  # that are asked where they start
+_MOST_LANES = 2**18  # threads times loop turns, for one store
+
+
+@dataclass(frozen=True, eq=False)
+class Writers:
+    """For each element of the corner, the numbers of its block and of its thread there, or UNKNOWN."""
+
+    shape: tuple[int, ...]  # of the whole tensor
+    launch: sim.LaunchProfile
+    blocks: Value
+    threads: Value
+
+
+class _Stores(Walker):
+    """Runs only the stores to one buffer, with the first turns of their loops all at once."""
+
+    def __init__(self, launch: sim.LaunchProfile, buffer: ir.Buffer, blocks: Value, room: int) -> None:
+        super().__init__(Group(launch.sample.launch, blocks), launch.sample.values)
+        self.buffer, self.found = buffer, list[list[Value]]()
+        stores = [site for site in self.launch.sites if _writes(site, buffer)]
+        self.needed = {each for site in (*stores, *self.steering.sites) for each in (site, *site.around)}
+        self.turns = {loop: loop.trips for site in self.needed for loop in site.loops}
+        for site in self.launch.sites:
+            while site in self.needed and prod(self.turns[loop] for loop in site.loops) > max(room, 1):
+                longest = max(site.loops, key=self.turns.__getitem__)
+                self.turns[longest] = (self.turns[longest] + 1) // 2
+
+    def execute(self, site: Site, mask: Mask) -> None:
+        if site in self.needed or isinstance(site.statement, ir.Allocate):
+            super().execute(site, mask)
+
+    def skim(self, site: Site, root: ir.Expr, mask: Mask) -> None:
+        """Loads do not matter here."""
+
+    def batches(self, loop: Site, trips: int) -> Iterator[Value]:
+        yield np.arange(min(trips, self.turns.get(loop, 1)))
+
+    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
+        if touch.writes and touch.element.buffer is self.buffer and mask is not False:
+            offsets = self.widened(offset, touch.lanes)
+            self.found.append(of_active(mask, offsets, self.group.blocks, self.group.thread_numbers))
+
+    def writes(self) -> list[Value]:
+        """The offset, the block and the thread of each."""
+        self.run()
+        return [np.concatenate([np.zeros(0, int), *(each[n] for each in self.found)]) for n in range(3)]
+
+
+def _writes(site: Site, buffer: ir.Buffer) -> bool:
+    return any(touch.writes and touch.element.buffer is buffer for touch in site.touches)
+
+
+def _blocks_near(launch: sim.LaunchProfile, buffer: ir.Buffer, row_starts: Value, columns: int) -> Value:
+    """The blocks whose first element is in the corner, or is the last such before one of its rows."""
+    sizes = launch.sample.launch
+    if sizes.blocks * sizes.threads <= _MOST_LANES // 64:
+        return np.arange(sizes.blocks)
+    near = np.ix_(*(np.arange(min(extent, COLUMNS)) for extent in sizes.grid))
+    blocks = np.union1d(
+        np.arange(min(sizes.blocks, _MOST_BLOCKS)), np.ravel_multi_index(near, sizes.grid, order="F")
+    )
+    probe = _Stores(launch, buffer, blocks, room=1)
+    probe.group.thread_numbers = np.zeros((1, 1, 1, 1), int)
+    probe.scope |= {axis: probe.scope[axis]._replace(value=np.int64(0)) for axis in THREAD_AXES}
+    offsets, owners, _ = probe.writes()
+    if not len(offsets):
+        return blocks[:COLUMNS]
+    order = np.argsort(offsets, kind="stable")
+    firsts = np.searchsorted(offsets[order], row_starts, side="right") - 1
+    lasts = np.searchsorted(offsets[order], row_starts + columns)
+    return np.unique(np.concatenate([owners[order[max(a, 0) : max(b, 1)]] for a, b in zip(firsts, lasts)]))
+
+
+def writers_of(profile: sim.Profile, name: str) -> Writers | None:
+    """None if no launch writes that tensor. Of more than two dimensions, the last two are taken."""
+    written = [
+        (launch, buffer)
+        for launch in profile.launches
+        for buffer in launch.sample.launch.written
+        if buffer.name == name and buffer.scope is ir.Scope.GLOBAL
+    ]
+    if not written:
+        return None
+    launch, buffer = written[-1]
+    shape = launch.sample.launch.shape(buffer)
+    if not prod(shape):
+        return None
+    height, width = (1, 1, *shape)[-2:]
+    rows, columns = min(height, ROWS), min(width, COLUMNS if len(shape) > 1 else VECTOR)
+    chosen = _blocks_near(launch, buffer, np.arange(rows) * width, columns)
+    room = _MOST_LANES // (len(chosen) * launch.sample.launch.threads)
+    offsets, blocks, threads = _Stores(launch, buffer, chosen, room).writes()
+    row, column = np.divmod(offsets, width)
+    inside = np.flatnonzero((offsets >= 0) & (row < rows) & (column < columns))[::-1]  # the first writer wins
+    corners = np.full((2, rows, columns), UNKNOWN)
+    corners[:, row[inside], column[inside]] = blocks[inside], threads[inside]
+    return Writers(shape, launch, *corners)
