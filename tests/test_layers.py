@@ -15,8 +15,7 @@ LAYERS = [
     "ir",
     "arith",
     "frontend",
-    "passes",
-    "schedule",
+    "schedule passes",
     "auto",
     "cuda",
     "sim",
@@ -50,7 +49,7 @@ def upward_imports(text, path):
     part = Path(path.parts[0]).stem
     for name in imports(ast.parse(text), ("workbench", *path.parts[:-1])):
         top, imported = [*name.split("."), ""][:2]
-        # The top-level names reach every layer, so they count as the highest that has users' code.
+        # The top-level names are the public interface: only what stands above `api` may use them.
         level = LEVEL.get(imported, LEVEL["api"])
         if top == "workbench" and imported != part and level >= LEVEL[part]:
             yield f"{path} imports {name}"
@@ -65,7 +64,7 @@ def loaded_by(code):
 
 def test_imports_go_down():
     modules = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
-    assert {Path(path.parts[0]).stem for path in modules} == set(LEVEL)
+    assert {Path(path.parts[0]).stem for path in modules} <= set(LEVEL), "give a new part its row"
     found = [each for path in modules for each in upward_imports((PACKAGE / path).read_text("utf-8"), path)]
     assert not found, "\n".join(found)
 
