@@ -100,7 +100,7 @@ def plain_matmul():
 
 def profile_matmul():
     a = wb.spec((4096, 4096), "float32")
-    kernels = iter([tiled(matmul.schedule(a, a), 8, 8).build("sim") for _ in range(5)])  # so none is cached
+    kernels = iter([tiled(matmul.schedule(a, a), 8, 8).build("sim") for _ in range(5)])  # none is cached
     return {"ms": round(1e3 * seconds(lambda: str(next(kernels).predict(a, a))), 1)}
 
 
@@ -111,7 +111,9 @@ def main():
     options = parser.parse_args()
     peer = None
     if options.peer:
-        output = subprocess.run([options.peer_python, options.peer], check=True, stdout=subprocess.PIPE).stdout
+        output = subprocess.run(
+            [options.peer_python, options.peer], check=True, stdout=subprocess.PIPE
+        ).stdout
         peer = json.loads(output.splitlines()[-1])
     with threadpool_limits(1):
         results = dict(threads_a_second(peer))

@@ -83,9 +83,10 @@ class Memory:
 
     def registers(self, buffer: Buffer, offset: Value, value: Value) -> Value | None:
         """Local cells that may be updated in place, since no check could fail on them."""
-        if buffer.scope is not Scope.LOCAL or (buffer in self.poison and self.poison[buffer].data.any()):
+        cells = self._cells(buffer).view(offset, value) if buffer.scope is Scope.LOCAL else None
+        if cells is None or (buffer in self.poison and self.poison[buffer].load(offset).any()):
             return None
-        return self._cells(buffer).view(offset, value)
+        return cells
 
     def origin(self, site: Site, buffer: Buffer | None) -> int:
         return self.origins.setdefault((site, buffer), len(self.origins) + 1) << _OFFSET_BITS

@@ -1,0 +1,276 @@
+"""Calibrate the cost model: measure varied schedules on a GPU, then fit its constants anywhere.
+
+    python -m tuning.calibrate record FOLDER [--seconds 60] [--each 40]
+    python -m tuning.calibrate fit data/calibration-h100.csv [--write]
+
+`record` writes FOLDER/calibration-CARD.csv, a row a schedule, and beside it a JSON file with the card and the
+versions. `fit` rebuilds each row's kernel. It reports errors for each program under constants fitted
+without that program, and `--write` stores those fitted to all of them in the package.
+"""
+
+import argparse
+import csv
+import hashlib
+import json
+import math
+import random
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, astuple, replace
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import workbench as wb
+from tuning.provenance import card_label, provenance
+from workbench import sim
+from workbench.auto import derive
+from workbench.kernels import GALLERY
+from workbench.runtime import resolve_target
+from workbench.runtime.examples import filled
+from workbench.runtime.signature import bind
+from workbench.search.spaces import run_space
+from workbench.sim import cost
+from workbench.targets import Target
+
+VERSION = 1
+COLUMNS = ["program", "sizes", "space", "time_ms", "spread", "registers", "spill_bytes", "source", "schedule"]
+SLOWEST_MS = 30  # a schedule predicted to take longer is not worth the GPU's time
+COMPILING_AHEAD = 24
+
+# A kernel of the gallery, and the sizes that its entry makes arguments from.
+CASES = [
+    ("saxpy", [2**25]),
+    ("saxpy", [2**20 + 3]),
+    ("bias_gelu", [8192, 4096]),
+    ("swiglu", [4093, 4097]),
+    ("embedding", [16384, 1024]),
+    ("transpose", [8192, 4096]),
+    ("transpose", [2047, 1025]),
+    ("stencil", [8192, 4096]),
+    ("row_sum", [8192, 4096]),
+    ("row_sum", [2**19, 32]),
+    ("column_sum", [8192, 4096]),
+    ("full_sum", [2**25]),
+    ("softmax", [8192, 4096]),
+    ("layer_norm", [16384, 1000]),
+    ("rms_norm", [4093, 4097]),
+    ("cross_entropy", [2048, 16384]),
+    ("conv2d", [8, 64, 56, 56, 64]),
+    ("matmul", [2048, 2048, 2048]),
+    ("matmul", [500, 520, 504]),
+    ("matmul_bias_relu", [2048, 2048, 2048]),
+]
+
+
+def plain_schedule(name, sizes):
+    return GALLERY[name].program.schedule(*GALLERY[name].make_arguments(*sizes))
+
+
+def careless(s, knob):
+    """What a beginner tries: any loop across the threads, any block size, and no staging or fusion."""
+    threads, each = knob("threads", [8, 32, 64, 128, 256, 1024]), knob("each", [1, 1, 2, 8])
+    backwards, adjacent = knob("backwards", [False, False, True]), knob("adjacent", [False, True])
+    for tensor in dict.fromkeys(loop.tensor for loop in s.loops):
+        loops = [loop.name for loop in s.loops if loop.tensor == tensor and not loop.is_reduction]
+        if not loops:
+            continue
+        if len(loops) > 1:
+            loops = loops[::-1] if backwards else loops
+            s, loops = s.reorder(*loops).fuse(*loops, into="flat"), [f"{tensor}.flat"]
+        s = s.split(loops[0], threads * each, into=("block", "rest"))
+        factor, names = (each, ("thread", "turn")) if adjacent else (threads, ("turn", "thread"))
+        s = s.split(f"{tensor}.rest", factor, into=names)
+        s = s.bind(f"{tensor}.block", "blockIdx.x").bind(f"{tensor}.thread", "threadIdx.x")
+    return s
+
+
+def digest(kernel):
+    return hashlib.sha256(kernel.source.encode()).hexdigest()[:12]
+
+
+def candidates(name, sizes, target):
+    """Distinct kernels: the default, the gallery's, and random ones of which a third are careless."""
+    plain = plain_schedule(name, sizes)
+    spaces = {
+        "derived": derive(plain.graph, target),
+        "careless": careless,
+        "gallery": lambda s, _: GALLERY[name].schedule(s),
+    }
+    rng, seen = random.Random(f"{name}{sizes}"), set()
+    for attempt in range(150):
+        space = "gallery" if attempt == 1 else "careless" if attempt % 3 == 2 else "derived"
+        stray = 1 if space == "careless" else rng.choice([0.3, 1]) * (attempt > 0)
+
+        def choose(knob, stray=stray):
+            return knob.find(rng.choice(knob.choices) if rng.random() < stray else knob.default)
+
+        point = run_space(spaces[space], plain, choose)
+        if point.error or point.schedule.to_json() in seen:
+            continue
+        seen.add(point.schedule.to_json())
+        try:
+            kernel = point.schedule.build(target)
+        except wb.Error:
+            continue
+        if digest(kernel) not in seen and sim.predict(kernel.functions) < SLOWEST_MS:
+            seen.add(digest(kernel))
+            yield name, sizes, space, kernel
+
+
+def in_turns(iterators):
+    """One from each in turn, so that every case has rows wherever the time runs out."""
+    waiting = deque(iterators)
+    while waiting:
+        iterator = waiting.popleft()
+        if (item := next(iterator, None)) is not None:
+            waiting.append(iterator)
+            yield item
+
+
+def compiled_ahead(items, pool):
+    queue = deque()
+    for item in items:
+        queue.append((item, pool.submit(item[-1].compile)))
+        while len(queue) > COMPILING_AHEAD or (queue and queue[0][1].done()):
+            yield queue.popleft()
+    yield from queue
+
+
+def record(folder, seconds, each, cases=CASES):
+    deadline, target = time.monotonic() + seconds, resolve_target("cuda")
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"calibration-{card_label()}.csv"
+    about = {"version": VERSION, "cache": "cold", **provenance(), "target": asdict(target)}
+    path.with_suffix(".json").write_text(json.dumps(about, indent=2) + "\n")
+    items = in_turns(islice(candidates(*case, target), each) for case in cases)
+    data, rows = {}, 0
+    with path.open("w", newline="", buffering=1) as file, ThreadPoolExecutor() as pool:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(COLUMNS)
+        for (name, sizes, space, kernel), compiling in compiled_ahead(items, pool):
+            case = name, json.dumps(sizes)
+            try:
+                compiled = compiling.result()
+                if case not in data:
+                    call = bind(kernel.graph, GALLERY[name].make_arguments(*sizes), needs_data=False)
+                    data[case] = filled(call, on_gpu=True).given
+                timing = kernel.time(*data[case], min_runs=5, max_runs=15, budget_ms=15, bound_ms=2)
+            except Exception as error:  # one failing kernel must not end the run
+                print(f"{name} failed under {kernel.schedule.to_json()}: {error}")
+                continue
+            figures = (
+                f"{timing.time_ms:.5g}",
+                f"{timing.spread:.3f}",
+                compiled.registers,
+                compiled.spill_bytes,
+            )
+            steps = json.dumps(json.loads(kernel.schedule.to_json()), separators=(",", ":"))
+            table.writerow([*case, space, *figures, digest(kernel), steps])
+            rows += 1
+            if time.monotonic() > deadline:
+                break
+    print(f"{rows} schedules measured on the {target.name}: {path}")
+    return path
+
+
+def load(path):
+    """The recorded rows, each with the workloads of its kernel as the compiler now builds it."""
+    import pandas as pd
+
+    about = json.loads(path.with_suffix(".json").read_text())
+    if about["version"] != VERSION:
+        raise SystemExit(f"{path} has version {about['version']}, and this script reads {VERSION}")
+    card = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in about["target"].items()
+    }
+    target, frame = replace(Target(**card), simulated=True), pd.read_csv(path, dtype={"source": str})
+
+    def rebuilt(row):
+        plain = plain_schedule(row.program, json.loads(row.sizes))
+        kernel = plain.apply(row.schedule).build(target)
+        profile = sim.profile(kernel.functions, registers=row.registers, spill_bytes=row.spill_bytes)
+        return [launch.work for launch in profile.launches], digest(kernel) != row.source
+
+    frame["work"], frame["changed"] = zip(*map(rebuilt, frame.itertuples()))
+    return frame, target
+
+
+def predicted(frame, constants):
+    return np.array([sum(cost.time_ms(work, constants) for work in works) for works in frame.work])
+
+
+def fitted(frame):
+    """Least squares on the logarithms. A weak pull to the defaults holds constants that no row bears on."""
+    from scipy.optimize import least_squares
+
+    start, measured = np.array(astuple(cost.Constants())), frame.time_ms.to_numpy()
+
+    def constants(logs):
+        return cost.Constants(*(start * np.exp(logs)).tolist())
+
+    def errors(logs):
+        return np.concatenate([np.log(predicted(frame, constants(logs)) / measured), 0.1 * logs])
+
+    return constants(least_squares(errors, np.zeros(len(start)), loss="soft_l1", f_scale=0.1, ftol=1e-4).x)
+
+
+def accuracy(frame):
+    """For each case, Spearman's rank correlation and the median relative error."""
+    import pandas as pd
+
+    def of_case(rows):
+        return pd.Series(
+            {
+                "schedules": len(rows),
+                "rank_correlation": rows.predicted_ms.corr(rows.time_ms, method="spearman"),
+                "median_error": (rows.predicted_ms / rows.time_ms - 1).abs().median(),
+                "pick_over_best": rows.time_ms[rows.predicted_ms.idxmin()] / rows.time_ms.min(),
+            }
+        )
+
+    return frame.groupby(["program", "sizes"], sort=False).apply(of_case).astype({"schedules": int})
+
+
+def fit(path, write):
+    frame, target = load(path)
+    frame["predicted_ms"] = math.nan
+    for program in frame.program.unique():
+        left_out = frame.program == program
+        frame.loc[left_out, "predicted_ms"] = predicted(frame[left_out], fitted(frame[~left_out]))
+    table = accuracy(frame)
+    print(f"Predicted against measured on the {target.name}, each program left out of its own fit:")
+    print(table.round(3).to_string())
+    for label, rows in (("All", frame), ("Without the careless", frame[frame.space != "careless"])):
+        error, ranks = (rows.predicted_ms / rows.time_ms - 1).abs().median(), accuracy(rows).rank_correlation
+        print(f"{label}: {len(rows)} schedules, median error {error:.1%}, ", end="")
+        print(f"rank correlation {ranks.median():.3f} in the median case and {ranks.min():.3f} in the worst.")
+    print(f"{frame.changed.sum()} kernels now have other CUDA than when they were measured.")
+    constants = {name: float(f"{value:.3g}") for name, value in asdict(fitted(frame)).items()}
+    text = json.dumps({"version": VERSION, "fitted_on": target.name, "constants": constants}, indent=2)
+    print(text)
+    if write:
+        Path(str(files("workbench.sim") / "constants.json")).write_text(text + "\n")
+    return table
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    commands = parser.add_subparsers(required=True)
+    recording, fitting = commands.add_parser("record"), commands.add_parser("fit")
+    recording.add_argument("folder", type=Path)
+    recording.add_argument("--seconds", type=float, default=60, help="stop after this long")
+    recording.add_argument("--each", type=int, default=40, help="schedules for each case")
+    recording.set_defaults(command=record)
+    fitting.add_argument("path", type=Path)
+    fitting.add_argument("--write", action="store_true", help="store the constants in the package")
+    fitting.set_defaults(command=fit)
+    options = vars(parser.parse_args())
+    options.pop("command")(**options)
+
+
+if __name__ == "__main__":
+    main()
