@@ -53,7 +53,12 @@ def _alone(*shape: int) -> tuple[Spec]:
 
 _VECTORS = {"small": (100_003,), "medium": (1 << 20,), "large": (1 << 26,), "awkward": (67_108_867,)}
 _MATRICES = {"small": (70, 1000), "medium": (1024, 1024), "large": (16384, 4096), "awkward": (16381, 4097)}
-_ROWS = {**_MATRICES, "few long rows": (3, 1_000_000), "many short rows": (1 << 21, 32)}
+_ROWS = {
+    **_MATRICES,
+    "few long rows": (3, 1_000_000),
+    "short rows": (1 << 21, 32),
+    "long rows": (2048, 32768),
+}
 _PRODUCTS = {
     "small": (100, 72, 136),
     "medium": (1024,) * 3,
