@@ -25,19 +25,17 @@ class Guarded:
 
     @property
     def is_breached(self) -> bool:
-        return any(
-            bool((zone != self._poison).any()) for zone in (self._raw[:GUARD_BYTES], self._raw[-GUARD_BYTES:])
-        )
+        return any(_any(zone != self._poison) for zone in (self._raw[:GUARD_BYTES], self._raw[-GUARD_BYTES:]))
 
     def holds(self, other_bytes: Any) -> bool:
-        return not bool((self.bytes != other_bytes).any())
+        return not _any(self.bytes != other_bytes)
 
     def first_poisoned(self) -> int | None:
         """The flat position of an element that looks unwritten."""
         width = self.array.dtype.itemsize
         bits = np.dtype(f"u{width}")
         poisoned = self.bytes.view(bits) == np.frombuffer(bytes([self._poison]) * width, bits)[0]
-        return int(poisoned.argmax()) if poisoned.any() else None
+        return int(poisoned.argmax()) if _any(poisoned) else None
 
     def furthest_from(self, xp: Any, other_bytes: Any) -> tuple[int, float]:
         """The flat position of the element that differs most from another array's, and by how much."""
@@ -52,6 +50,11 @@ class Guarded:
 
 def as_bytes(array: Any) -> Any:
     return array.reshape(-1).view(np.uint8)
+
+
+def _any(flags: Any) -> bool:
+    """CuPy's `max` is precompiled and fast. Its `any` would first compile for seconds."""
+    return bool(flags.size and flags.view(np.uint8).max())
 
 
 def _as_floats(raw: Any, dtype: np.dtype[Any]) -> Any:

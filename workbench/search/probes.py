@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from workbench.frontend.graph import Graph
 from workbench.runtime import Expected, expect
 from workbench.runtime.examples import example_arguments
 from workbench.runtime.signature import shape_of, spec_of
-from workbench.search.problems import Problem, may_hold_indices, nodes_of, reads_indices, work_of
+from workbench.search.problems import Problem, length_of, may_hold_indices, nodes_of, reads_indices, work_of
 
 Array = np.ndarray[Any, Any]
 Draw = Callable[[np.random.Generator, tuple[int, ...], ir.DType], Array]
@@ -57,14 +58,17 @@ def probes_for(problem: Problem) -> Iterator[Probe]:
 def recipes(problem: Problem) -> dict[str, Draw | None]:
     """How each probe's inputs are drawn, by name. None stands for the caller's own."""
     nodes = list(nodes_of(problem.graph))
-    reducers = {node.reducer for node in nodes if isinstance(node, ir.Reduce)}
+    reductions = [node for node in nodes if isinstance(node, ir.Reduce)]
+    reducers = {each.reducer for each in reductions}
     positive = any(isinstance(node, ir.Apply) and node.op in _NEED_POSITIVE for node in nodes)
     found: dict[str, Draw | None] = {"your inputs": None} if problem.has_data else {}
     found["random inputs"] = _positive if positive else _signed
     if reducers & {"sum", "prod"}:
         found["whole numbers"] = _signs if "prod" in reducers else _whole_numbers
-    if reducers - {"sum", "prod"}:
-        found["peaks at the edges"] = _peaks
+    for name, op, sign in (("peaks at the edges", "max", 1), ("troughs at the edges", "min", -1)):
+        axes = [axis for each in reductions if each.reducer.endswith(op) for axis in each.axes]
+        if axes:
+            found[name] = partial(_peaks, sign, set(map(length_of, axes)))
     return found
 
 
@@ -129,24 +133,25 @@ def _whole_numbers(random: np.random.Generator, shape: tuple[int, ...], dtype: i
     return _repeated(lambda count: random.choice([-3, -2, -1, 1, 2, 3], count), shape, dtype)
 
 
-def _peaks(random: np.random.Generator, shape: tuple[int, ...], dtype: ir.DType) -> Array:
-    """A maximum hides every dropped element but the largest. These put it at the ends and at tile edges."""
-    values = _signed(random, shape, dtype)
-    if dtype.kind == "b" or not values.size:
+def _peaks(
+    sign: int, lengths: set[int], random: np.random.Generator, shape: tuple[int, ...], dtype: ir.DType
+) -> Array:
+    """A maximum hides every dropped element but the largest, so each line has that at an end or a tile's edge.
+
+    The lines run along the dimensions that are as long as a reduction, or else along the last.
+    """
+    values = _positive(random, shape, dtype)
+    if dtype.kind == "b" or not values.size or not shape:
         return values
-    height = 2 if dtype.is_float else 101
-    for axis, extent in enumerate(shape):
+    for axis in [axis for axis, extent in enumerate(shape) if extent in lengths] or [len(shape) - 1]:
+        extent, others = shape[axis], shape[:axis] + shape[axis + 1 :]
         edges = [extent - 1, 0]
         for tile in (4, 32, 128, 256, 1024):
             last = (extent - 1) // tile * tile
             edges += [last, last - 1, tile - 1, tile] if last else []
-        others = shape[:axis] + shape[axis + 1 :]
-        if (lines := math.prod(others)) > PERIOD:
-            continue
-        line = np.arange(lines)
-        place = list(np.unravel_index(line, others)) if others else []
-        for sign in (1,) if dtype.kind == "u" else (-1, 1):
-            along = np.array(edges)[(line + (sign < 0)) % len(edges)]
-            heights = sign * (height + random.uniform(0, 8, lines))
-            values[(*place[:axis], along, *place[axis:])] = heights.astype(dtype.numpy)
+        back = np.arange(min(math.prod(others), PERIOD))  # counts lines from the last
+        place = np.unravel_index(math.prod(others) - 1 - back, others) if others else ()
+        peak = (2 if dtype.is_float else 101) + (back == 0)  # the very last element tops them all
+        peak = peak if sign > 0 else -peak * (dtype.kind != "u")
+        values[(*place[:axis], np.array(edges)[back % len(edges)], *place[axis:])] = peak.astype(dtype.numpy)
     return values

@@ -94,11 +94,13 @@ def work_of(graph: Graph) -> int:
     def iterations(root: ir.Expr) -> int:
         outermost = ir.postorder(root, lambda node: not isinstance(node, ir.Reduce))
         reductions = [node for node in outermost if isinstance(node, ir.Reduce)]
-        return max(sum(math.prod(map(_length, each.axes)) * iterations(each.value) for each in reductions), 1)
+        return max(
+            sum(math.prod(map(length_of, each.axes)) * iterations(each.value) for each in reductions), 1
+        )
 
     return sum(math.prod(shape_of(tensor.buffer, {})) * iterations(tensor.body) for tensor in graph.tensors)
 
 
-def _length(axis: ir.Var) -> int:
+def length_of(axis: ir.Var) -> int:
     assert axis.start is not None and axis.stop is not None
     return max(ir.evaluate_size(axis.stop - axis.start, {}), 0)

@@ -28,6 +28,7 @@ class Sweep:
     sizes: list[Any]
     results: dict[Any, Result]
     failures: dict[Any, str]  # why a size has no result
+    interrupted: bool = False
 
     @cached_property
     def frame(self) -> pd.DataFrame:
@@ -102,8 +103,10 @@ def sweep(
         except (KernelError, ScheduleError) as error:
             done.failures[size] = error.reason
         except KeyboardInterrupt:
+            done.interrupted = True
             break
         done.sizes.append(size)
         if size in done.results and result.ending in (Ending.STOPPED, Ending.INTERRUPTED):
+            done.interrupted = True
             break
     return done

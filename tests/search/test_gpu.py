@@ -1,0 +1,101 @@
+"""Each test runs on the fake GPU, in a real worker process, and again on a real GPU where there is one."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.support import tuning_gpu
+from tests.support.tuning import add, ones, tile
+from tests.support.tuning_gpu import Sabotaged
+from workbench.search import stations
+
+X = wb.spec((4099,), "float32")
+
+
+@pytest.fixture(scope="module")
+def fake_worker_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fake")
+    (folder / "sitecustomize.py").write_text("import tests.support.tuning_gpu as t\nt.install_fake_gpu()\n")
+    return folder, stations.Station()
+
+
+@pytest.fixture
+def gpu(request, cupy, monkeypatch, fake_worker_folder):
+    if request.node.callspec.params["cupy"] == "fake":
+        folder, station = fake_worker_folder
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setattr(stations, "station_for", lambda job: station)
+    return cupy
+
+
+def with_faults(faults, choices):
+    def space(s, knob):
+        threads = knob("threads", choices)
+        return Sabotaged(tile(s, threads, 2), faults.get(threads))
+
+    return space
+
+
+def test_a_compile_error_an_illegal_address_and_a_hang_are_rows_and_this_process_runs_on(gpu):
+    pytest.importorskip("cuda.bindings")
+    space = with_faults({64: "compile", 128: "stray", 288: "spin"}, range(32, 320, 32))
+    wb.tune(add, X, X, space=space, trials=0, target="cuda")  # CuPy compiles its own helpers with no hurry
+    result = wb.tune(add, X, X, space=space, trials=9, target="cuda", trial_timeout=3)
+    frame = result.frame.set_index("threads")
+    assert frame.status[64].startswith("compile error")
+    assert frame.status[128].startswith("illegal memory access")
+    assert frame.status[288].startswith("timed out")
+    assert (frame.status == "ok").sum() == frame.time_ms.count() == 6
+    assert frame.status[result.config["threads"]] == "ok"
+    assert (gpu.asnumpy(result.best(gpu.asarray(ones(4099)), gpu.asarray(ones(4099)))) == 2).all()
+
+
+def test_faults_outside_the_references_sample_and_outside_the_output_are_caught(gpu):
+    faults = {
+        64: tuning_gpu.nudge_one_element,
+        96: tuning_gpu.poison_one_element,
+        128: tuning_gpu.scribble_on_an_input,
+        160: tuning_gpu.write_past_the_end,
+    }
+    x = wb.spec((2**21 + 2,), "float32")
+    result = wb.tune(add, x, x, space=with_faults(faults, list(faults) + [192]), target="cuda")
+    status = result.frame.set_index("threads").status
+    assert status[64].startswith("wrong result: Z[12345] is")
+    assert status[96].startswith("wrong result: Z[12345] is nan")
+    assert status[128].startswith("wrong result: it changed its input Y")
+    assert status[160].startswith("wrong result: it wrote outside Z")
+    assert result.config == {"threads": 192}
+    assert "in about 16,384 of 2,097,154 elements" in result.checked
+
+
+def test_a_full_tune_measures_cold_holds_a_final_and_is_stored(gpu, tmp_path):
+    from workbench.kernels import softmax
+
+    x = np.random.default_rng(0).standard_normal((64, 520), np.float32)
+    on_gpu, options = gpu.asarray(x), {"storage": tmp_path / "tuning.jsonl", "target": "cuda"}
+    result = wb.tune(softmax, on_gpu, trials=5, seed=0, **options)
+    assert list(result.frame.status) == ["ok"] * 5
+    assert result.measured and set(result.frame.time_source) == {f"measured on the {result.device}, cold L2"}
+    assert result.frame.predicted_ms.notna().all() and result.frame.remarks.str.contains("registers").all()
+    assert result.speedup >= 0.99
+    contenders = (result.frame.time_ms <= 1.1 * result.frame.time_ms.min()).sum()
+    assert contenders == 1 or result.time_ms == result.frame.final_ms.min() or result.default_won
+    np.testing.assert_array_equal(gpu.asnumpy(on_gpu), x)
+    np.testing.assert_allclose(gpu.asnumpy(result.best(on_gpu)), softmax.reference(x), rtol=1e-4)
+    loaded = wb.load_tuned(softmax, x, **options)
+    assert (loaded.time_ms, loaded.best.source) == (result.time_ms, result.best.source)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_matmul_is_checked_and_hopeless_candidates_stop_early(dtype):
+    from workbench.kernels import matmul
+
+    def space(s, knob):
+        s = s.split("j", knob("threads", [1, 64]), into=("block", "thread"))
+        return s.bind("i", "blockIdx.y").bind("block", "blockIdx.x").bind("thread", "threadIdx.x")
+
+    a = wb.spec((1024, 1024), dtype)
+    frame = wb.tune(matmul, a, a, space=space, target="cuda").frame.set_index("threads")
+    assert list(frame.status) == ["ok", "ok"]
+    assert "2 runs" in frame.remarks[1] and "stopped early" in frame.remarks[1]
