@@ -23,7 +23,7 @@ LAYERS = [
     "api",
     "kernels search",
     "ui",
-    "cli",
+    "course cli",
     "__main__",
 ]
 LEVEL = {part: level for level, row in enumerate(LAYERS) for part in row.split()}

@@ -2,9 +2,9 @@
 
     python -m tuning.benchmarks.interfaces [PROGRAM ...] [--repeats 1000]
 
-None of the programs is in the gallery. A figure is the CPU time of one use, child processes included, with new
-sizes and an empty cache on disk. Libraries are loaded beforehand, except for the command, which starts afresh.
-Then it builds many kernels and moves a widget's control many times, and reports the process's memory.
+None of the programs is in the gallery. A figure is the CPU time of one use, child processes included, with
+new sizes and an empty cache on disk. Libraries are loaded beforehand, but the command starts afresh.
+It also builds many kernels and moves a widget's control many times, and reports the process's memory.
 """
 
 import argparse

@@ -18,7 +18,7 @@ from workbench.extras import how_to_install
 def course_folder() -> Path:
     """A wheel has the course inside the package, and a checkout has it beside the package."""
     package = Path(workbench.__file__).parent
-    return package / "course" if (package / "course").is_dir() else package.parent / "notebooks"
+    return (package if (package / "notebooks").is_dir() else package.parent) / "notebooks"
 
 
 def copy_course(course: Path, folder: Path) -> tuple[list[Path], list[Path]]:
