@@ -1,5 +1,6 @@
 """Index algebra on linear forms: ranges, proofs, normal forms and regions."""
 
+from workbench.arith.caching import clear_caches
 from workbench.arith.division import count_divisions
 from workbench.arith.forms import Linear, common_terms, linear
 from workbench.arith.normal_form import ceil_div, normalize, simple_form, simplify, var

@@ -1,42 +1,27 @@
-"""Quotients and remainders of linear forms, rounding down as Python does."""
+"""Quotients and remainders of linear forms, rounding down as Python does.
+
+The rules aim at digits: sums of terms such as `8*(x // 4 % 3)`. A digit has an exact range, so the next
+division can take such a sum apart again.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import accumulate, permutations
+from itertools import accumulate, permutations, product
 from math import gcd, inf
+from typing import NamedTuple
 
-from workbench.arith.forms import CACHED, Linear, factors, linear, product
+from workbench.arith.caching import cached
+from workbench.arith.forms import NOTHING, UNIT, Linear, factors, linear, monomial, order
 from workbench.arith.proofs import never_negative
 from workbench.arith.ranges import form_bounds
-from workbench.ir import INDEX, Apply, Expr, postorder
-
-_ONE = Linear(None, 1)
+from workbench.ir import INDEX, Apply, Const, Expr
 
 
-@lru_cache(CACHED)
-def count_divisions(root: Expr) -> int:
+def count_divisions(expr: Expr) -> int:
     """How many // and % the expression has when written out."""
-    counts: dict[Expr, int] = {}
-    for node in postorder(root):
-        own = isinstance(node, Apply) and node.op in ("floordiv", "mod")
-        counts[node] = own + sum([counts[operand] for operand in node.operands])
-    return counts[root]
-
-
-def _cost(form: Linear) -> int:
-    return sum([count_divisions(atom) for atom in form.terms if atom.operands])
-
-
-def _atom(op: str, x: Linear, d: Linear) -> Linear:
-    return Linear({Apply(op, (x.expr(), d.expr()), INDEX): 1})
-
-
-def _is_positive(d: Linear) -> bool:
-    return bool(d.terms or d.constant) and form_bounds(d)[0] >= 0  # a divisor is never 0 when it is used
+    return expr.divisions
 
 
 def fixed_quotient(x: Linear, d: Linear) -> int | None:
@@ -46,103 +31,158 @@ def fixed_quotient(x: Linear, d: Linear) -> int | None:
     low, high = form_bounds(x)
     if low == -inf or high == inf or low // d.constant != high // d.constant:
         return None
-    return int(low // d.constant)
+    return low // d.constant
+
+
+def _is_positive(d: Linear) -> bool:
+    return d != NOTHING and form_bounds(d)[0] >= 0  # a divisor is never 0 when it is used
+
+
+class _Reduced(NamedTuple):
+    """x / d with all that needs no division taken out: x = whole*d + scale*rest + low, and d = scale*by."""
+
+    whole: Linear
+    rest: Linear
+    by: Linear
+    scale: Linear = UNIT
+    low: Linear = NOTHING
+
+
+@cached
+def _reduce(x: Linear, d: Linear) -> _Reduced:
+    if not d.terms and d.constant <= 0:
+        if not d.constant:
+            return _Reduced(NOTHING, x, d)
+        whole, rest, by, scale, low = _reduce(-x, -d)
+        return _Reduced(whole, rest, by, -scale, -low)
+
+    whole, rest = x.split(d)  # (q*d + r) // d = q + r // d, and (q*d + r) % d = r % d
+    if rest == NOTHING or not _is_positive(d):
+        return _Reduced(whole, rest, d)
+    if (fixed := fixed_quotient(rest, d)) is not None:
+        return _Reduced(whole + fixed, NOTHING, d, UNIT, rest.plus(d, -fixed))
+
+    if not d.terms:
+        if carries := {atom: k // d.constant for atom, k in rest.terms.items() if k > d.constant}:
+            small = rest.plus(Linear(carries), -d.constant)  # x in [0, 4): 5*x // 4 = x + x // 4 = x
+            if (fixed := fixed_quotient(small, d)) is not None:
+                return _Reduced(whole + Linear(carries, fixed), NOTHING, d, UNIT, small.plus(d, -fixed))
+        least = form_bounds(rest)[0]
+        if -whole.constant * d.constant <= least < 0:  # (7 - k) // 4 stays so: C's division then serves
+            whole, rest = whole + least // d.constant, rest.plus(d, -(least // d.constant))
+
+    for factor in _shared_factors(rest, d):  # 0 <= b < g: (g*a + b) // (g*c) = a // c
+        high, below = rest.split(factor)
+        if (fixed := fixed_quotient(below, factor)) is not None and (smaller := d.over(factor)):
+            more, rest, by, scale, low = _reduce(high + fixed, smaller)
+            return _Reduced(whole + more, rest, by, scale * factor, low * factor + below.plus(factor, -fixed))
+    return _Reduced(whole, rest, d)
 
 
 def _shared_factors(x: Linear, d: Linear) -> list[Linear]:
     """Proper factors of the divisor that some terms of x have too, largest first."""
     if not d.terms:
         coefficients = sorted(map(abs, x.terms.values()), reverse=True)
-        found = {
-            *accumulate(coefficients, gcd, initial=d.constant),
-            *(gcd(k, d.constant) for k in coefficients),
-        }
+        found = {*accumulate(coefficients, gcd, initial=d.constant)}
+        found.update([gcd(k, d.constant) for k in coefficients])
         return [Linear(None, factor) for factor in sorted(found - {1, d.constant}, reverse=True)]
     if len(d.terms) > 1 or d.constant:
         return []
-    [(monomial, scale)] = d.terms.items()
-    shared = []
-    for atom, coefficient in x.terms.items():
-        parts = list((Counter(factors(atom)) & Counter(factors(monomial))).elements())
-        shared.append((Linear({product(parts): 1}) if parts else _ONE) * gcd(coefficient, scale))
-    return [factor for factor in shared if factor not in (_ONE, d) and _is_positive(factor)]
+    [(symbols, scale)] = d.terms.items()
+    shared = [
+        monomial([*(Counter(factors(atom)) & Counter(factors(symbols))).elements()], gcd(k, scale))
+        for atom, k in sorted(x.terms.items(), key=lambda term: order(term[0]), reverse=True)
+    ]
+    return [factor for factor in shared if factor not in (UNIT, d) and _is_positive(factor)]
 
 
-def _parts(form: Linear, op: str) -> Iterator[tuple[Linear, Linear, Linear, Linear]]:
-    """For each term scale * (x op d): the term, its scale, x and d."""
+class _Digit(NamedTuple):
+    """A term `scale * (x // d)` or `scale * (x % d)` of a sum."""
+
+    term: Linear
+    scale: Linear
+    x: Linear
+    d: Linear
+
+
+def _digits(form: Linear, op: str) -> list[_Digit]:
+    found = []
     for atom, coefficient in form.terms.items():
-        parts = factors(atom) if atom.operands else []
-        for position, part in enumerate(parts):
+        for place, part in enumerate(parts := factors(atom) if atom.divisions else []):
             if isinstance(part, Apply) and part.op == op:
-                others = parts[:position] + parts[position + 1 :]
-                scale = (Linear({product(others): 1}) if others else _ONE) * coefficient
-                yield Linear({atom: coefficient}), scale, linear(part.args[0]), linear(part.args[1])
+                scale = monomial(parts[:place] + parts[place + 1 :], coefficient)
+                found.append(_Digit(Linear({atom: coefficient}), scale, *map(linear, part.args)))
+    if len(found) > 1:  # equal forms must give equal results
+        found.sort(key=lambda digit: order(*digit.term.terms))
+    return found
 
 
-@dataclass(frozen=True, slots=True)
-class Divider:
+def _atom(op: str, x: Linear, d: Linear) -> Linear:
+    return Linear({Apply(op, (x.expr(), d.expr()), INDEX): 1})
+
+
+def _cost(form: Linear) -> tuple[int, int]:
+    return sum([atom.divisions for atom in form.terms]), len(form.terms)
+
+
+def _cancelled(part: Linear, form: Linear) -> bool:
+    return not any(atom.divisions and atom in form.terms for atom in part.terms)
+
+
+class Divider(NamedTuple):
     merges: bool = True
     broadcast: frozenset[frozenset[Expr]] = frozenset()  # pairs of sizes that are equal, or of which one is 1
 
-    def divmod(self, x: Linear, d: Linear) -> tuple[Linear, Linear]:
-        if not d.terms and d.constant < 0:
-            quotient, remainder = self.divmod(-x, -d)
-            return quotient, -remainder
-        if not d.terms and not d.constant:
-            return _atom("floordiv", x, d), _atom("mod", x, d)
+    def quotient(self, x: Linear, d: Linear) -> Linear:
+        whole, rest, by, _, _ = _reduce(x, d)
+        return whole if rest == NOTHING else whole + self._quotient(rest, by)
 
-        whole, rest = x.split(d)  # (q*d + r) // d = q + r // d, and (q*d + r) % d = r % d
-        if not rest.terms and not rest.constant:
-            return whole, rest
-        if not _is_positive(d):
-            return whole + _atom("floordiv", rest, d), _atom("mod", rest, d)
-        if (fixed := fixed_quotient(rest, d)) is not None:
-            return whole + fixed, rest.plus(d, -fixed)
+    def remainder(self, x: Linear, d: Linear) -> Linear:
+        _, rest, by, scale, low = _reduce(x, d)
+        return low if rest == NOTHING else self._remainder(rest, by) * scale + low
 
-        if not d.terms:
-            carried = Linear({atom: k // d.constant for atom, k in rest.terms.items() if k > d.constant})
-            small = rest.plus(carried, -d.constant)  # x in [0, 4): 5*x // 4 = x + x // 4 = x
-            if carried.terms and (fixed := fixed_quotient(small, d)) is not None:
-                return whole + carried + fixed, small.plus(d, -fixed)
-            low = form_bounds(rest)[0]
-            if -whole.constant * d.constant <= low < 0:  # (7 - k) // 4 stays so: C's division then serves
-                whole, rest = whole + low // d.constant, rest.plus(d, -(low // d.constant))
-
-        for factor in _shared_factors(rest, d):  # 0 <= b < g: (g*a + b) // (g*c) = a // c
-            high, low_part = rest.split(factor)
-            if (fixed := fixed_quotient(low_part, factor)) is not None and (smaller := d.over(factor)):
-                quotient, remainder = self.divmod(high + fixed, smaller)
-                return whole + quotient, remainder * factor + low_part.plus(factor, -fixed)
-        return whole + self._quotient(rest, d), self._remainder(rest, d)
-
+    @cached
     def _quotient(self, x: Linear, d: Linear) -> Linear:
-        for term, scale, inner, by in _parts(x, "floordiv"):
-            if scale == _ONE:  # (y // a + r) // d = (y + a*r) // (a*d)
-                return self.divmod(self.merge(inner + by * (x - term)), by * d)[0]
-        for term, scale, inner, by in _parts(x, "mod"):
-            if scale == _ONE and term == x and (times := by.over(d)) and _is_positive(times):
-                return self.divmod(self.divmod(inner, d)[0], times)[1]  # y % (a*d) // d = y // d % a
+        if _is_positive(d):
+            for term, scale, y, m in _digits(x, "mod"):  # y % (a*d) // d = y // d % a
+                times = (scale * m).over(d)
+                if times and _is_positive(m) and _is_positive(scale) and fixed_quotient(x - term, scale) == 0:
+                    return self.remainder(self.quotient(self.merge(x - term + scale * y), d), times)
+            for term, scale, y, a in _digits(x, "floordiv"):  # (y // a + r) // d = (y + a*r) // (a*d)
+                if scale == UNIT and a != NOTHING and not _cost(x - term)[0]:
+                    return self.quotient(self.merge(y + a * (x - term)), a * d)
         return _atom("floordiv", x, d)
 
+    @cached
     def _remainder(self, x: Linear, d: Linear) -> Linear:
-        for term, scale, inner, by in _parts(x, "mod"):
-            if self._divides(d, scale * by):  # (y % (a*d) + r) % d = (y + r) % d
-                return self.divmod(self.merge(x - term + scale * inner), d)[1]
+        if d != NOTHING:
+            for term, scale, y, m in _digits(x, "mod"):  # (y % (a*d) + r) % d = (y + r) % d
+                if m != NOTHING and self._divides(d, scale * m):
+                    return self.remainder(self.merge(x - term + scale * y), d)
         return _atom("mod", x, d)
 
     def _divides(self, d: Linear, multiple: Linear) -> bool:
         if multiple.over(d) is not None:
             return True
-        for atom in () if multiple.constant or len(multiple.terms) != 1 else multiple.terms:
-            for part in factors(atom):  # each of two sizes that broadcast divides the larger
-                if isinstance(part, Apply) and part.op == "max" and frozenset(part.args) in self.broadcast:
-                    return any(self._divides(d, linear(size)) for size in part.args)
-        return False
+        if not self.broadcast or multiple.constant or len(multiple.terms) != 1:
+            return False
+        [atom] = multiple.terms
+        return any(
+            self._divides(d, linear(size))  # each of two sizes that broadcast divides the larger
+            for part in factors(atom)
+            if _is_max(part) and self._broadcast_together(*part.operands)
+            for size in part.operands
+        )
+
+    def _broadcast_together(self, a: Expr, b: Expr) -> bool:
+        if a is b or frozenset((a, b)) in self.broadcast:
+            return True
+        sides = [size.operands if _is_max(size) else (size,) for size in (a, b)]
+        return (_is_max(a) or _is_max(b)) and all(self._broadcast_together(*pair) for pair in product(*sides))
 
     def merge(self, form: Linear) -> Linear:
         """Join quotients and remainders that add up to something simpler."""
-        while self.merges and sum([bool(atom.nesting) for atom in form.terms]) > 1:
-            cost = _cost(form)
+        while self.merges and len(form.terms) > 1 and (cost := _cost(form))[0]:
             better = next((each for each in self._rewritings(form) if _cost(each) < cost), None)
             if better is None:
                 break
@@ -150,17 +190,42 @@ class Divider:
         return form
 
     def _rewritings(self, form: Linear) -> Iterator[Linear]:
-        remainders = list(_parts(form, "mod"))
+        """A part that cancels only in part is left alone: `7*x - 895*(x // 128)` would hide its digits."""
+        several = sum([atom.divisions > 0 for atom in form.terms]) > 1
+        remainders = _digits(form, "mod") if several else []
         for term, scale, x, d in remainders:  # x % d = x - d*(x // d)
-            yield form - term + scale * (x - d * self.divmod(x, d)[0])
-        for term, scale, x, d in _parts(form, "floordiv"):  # d*(x // d) = x - x % d
-            if (d.terms or d.constant) and (times := scale.over(d)):
-                yield form - term + times * (x - self.divmod(x, d)[1])
-        for (low, scale, x, d), (high, high_scale, y, e) in permutations(remainders, 2):
-            if high_scale == scale * d and _is_positive(d) and _is_positive(e):
-                rest = form - low - high
-                if self.divmod(self.divmod(x, d)[0], e)[1] * high_scale == high:
-                    yield rest + scale * self.divmod(x, d * e)[1]  # d*(x // d % e) + x % d = x % (d*e)
-                joined = d * y + _atom("mod", x, d)
-                if _cost(merged := self.merge(joined)) < _cost(joined):
-                    yield rest + scale * self.divmod(merged, d * e)[1]
+            quotient = self.quotient(x, d) * d * scale
+            if d != NOTHING and _cancelled(quotient, merged := form - term + scale * x - quotient):
+                yield merged
+        for term, scale, x, d in _digits(form, "floordiv"):  # d*(x // d) = x - x % d
+            if d != NOTHING and (times := scale.over(d)):
+                whole, remainder = times * x, times * self.remainder(x, d)
+                merged = form - term + whole - remainder
+                if _cancelled(remainder, merged) or merged.terms.keys().isdisjoint(whole.terms):
+                    yield merged
+        for low, high in permutations(remainders, 2):  # d*(x // d % e) + x % d = x % (d*e)
+            if high.scale == low.scale * low.d and _is_positive(low.d) and _is_positive(high.d):
+                rest, both = form - low.term - high.term, low.d * high.d
+                if self.remainder(self.quotient(low.x, low.d), high.d) * high.scale == high.term:
+                    yield rest + low.scale * self.remainder(low.x, both)
+                joined = low.d * high.x + _atom("mod", low.x, low.d)
+                if (merged := self.merge(joined)) is not joined:
+                    yield rest + low.scale * self.remainder(merged, both)
+
+
+def rejoined(form: Linear) -> Linear:
+    """Undo a split that a fuse followed, d*(x // d) + x % d, while the two still look alike."""
+    pending = list(form.terms)
+    while pending:
+        atom = pending.pop()
+        if isinstance(atom, Apply) and atom.op == "mod" and isinstance(d := atom.args[1], Const):
+            quotient, scale = Apply("floordiv", atom.args, INDEX), form.terms.get(atom, 0)
+            if form.terms.get(quotient) == scale * d.value:
+                whole = linear(atom.args[0])
+                form = (form - Linear({quotient: scale * d.value, atom: scale})).plus(whole, scale)
+                pending += [*whole.terms, *form.terms]
+    return form
+
+
+def _is_max(size: Expr) -> bool:
+    return isinstance(size, Apply) and size.op == "max"

@@ -8,25 +8,30 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import lru_cache, reduce
+from functools import cmp_to_key, reduce
 from math import gcd
+from typing import Any
 
+from workbench.arith.caching import cached
 from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, postorder
 
-CACHED = 1 << 14  # results that each analysis keeps, so that memory stays flat
+_SHALLOW = 24  # a sum of less depth is safe to recurse on
 _MOST_PRODUCTS = 64  # beyond this, a product of sums is left unexpanded
 
 
 class Linear:
     """Treat it as immutable."""
 
-    __slots__ = ("constant", "terms")
+    __slots__ = ("_expr", "constant", "terms")
 
     def __init__(self, terms: dict[Expr, int] | None = None, constant: int = 0) -> None:
         self.terms = terms or {}
         self.constant = constant
+        self._expr: Expr | None = None
 
     def plus(self, other: Linear, times: int = 1) -> Linear:
+        if not other.terms:
+            return Linear(self.terms, self.constant + other.constant * times) if other.constant else self
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
             if total := terms.get(atom, 0) + coefficient * times:
@@ -46,6 +51,8 @@ class Linear:
 
     def __mul__(self, other: Linear | int) -> Linear:
         if not isinstance(other, Linear):
+            if other == 1:
+                return self
             scaled = {atom: coefficient * other for atom, coefficient in self.terms.items()} if other else {}
             return Linear(scaled, self.constant * other)
         if not other.terms or not self.terms:
@@ -59,7 +66,10 @@ class Linear:
         return total
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Linear) and (self.constant, self.terms) == (other.constant, other.terms)
+        return isinstance(other, Linear) and self.constant == other.constant and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items())) + self.constant
 
     def __repr__(self) -> str:
         return str(self.expr())
@@ -78,17 +88,19 @@ class Linear:
         """(q, r) with self = q*divisor + r, where q takes the terms that plainly divide."""
         if isinstance(divisor, int) or not divisor.terms:
             by = divisor if isinstance(divisor, int) else divisor.constant
-            whole = {atom: k // by for atom, k in self.terms.items() if k % by == 0}
-            rest = {atom: k for atom, k in self.terms.items() if k % by}
+            whole, rest = {}, {}
+            for atom, k in self.terms.items():
+                if k % by:
+                    rest[atom] = k
+                else:
+                    whole[atom] = k // by
             return Linear(whole, self.constant // by), Linear(rest, self.constant % by)
-        lead = min(divisor.terms, key=lambda atom: (-len(factors(atom)), _order(atom)))
+        lead = min(divisor.terms, key=lambda atom: (-len(factors(atom)), order(atom)))
         needed, quotient = Counter(factors(lead)), Linear()
         for atom, coefficient in self.terms.items():
             present = Counter(factors(atom))
             if needed <= present and coefficient % divisor.terms[lead] == 0:
-                others = list((present - needed).elements())
-                part = Linear({product(others): 1}) if others else Linear(None, 1)
-                quotient = quotient.plus(part, coefficient // divisor.terms[lead])
+                quotient += monomial([*(present - needed).elements()], coefficient // divisor.terms[lead])
         remainder = self - quotient * divisor
         return (quotient, remainder) if len(remainder.terms) < len(self.terms) else (Linear(), self)
 
@@ -99,10 +111,15 @@ class Linear:
 
     def expr(self) -> Expr:
         """The canonical expression: large strides first, and subtracted terms last."""
+        if self._expr is None:
+            self._expr = self._written_out()
+        return self._expr
+
+    def _written_out(self) -> Expr:
         ordered = list(self.terms.items())
         if len(ordered) > 1:
             ordered.sort(
-                key=lambda term: (term[1] < 0, -len(factors(term[0])), -abs(term[1]), _order(term[0]))
+                key=lambda term: (term[1] < 0, -len(factors(term[0])), -abs(term[1]), order(term[0]))
             )
         constant, total = self.constant, None
         if not ordered or (ordered[0][1] < 0 < constant):
@@ -120,12 +137,19 @@ class Linear:
         return total
 
 
-@lru_cache(CACHED)
-def _order(atom: Expr) -> tuple[bool, int, str]:
+NOTHING, UNIT = Linear(), Linear(None, 1)
+
+_text = cached(str)
+_by_text = cmp_to_key(
+    lambda a, b: (_text(a) > _text(b)) - (_text(a) < _text(b))
+)  # prints only to break a tie
+
+
+def order(atom: Expr) -> tuple[bool, int, Any]:
     """A key that is the same in every process, so that the CUDA is too."""
     if isinstance(atom, Var):
-        return atom.role is Role.SIZE, 0, f"{atom.name} {atom.owner}"
-    return False, atom.size, str(atom)
+        return atom.role is Role.SIZE, 0, (atom.name, atom.owner)
+    return False, atom.size, _by_text(atom)
 
 
 def factors(atom: Expr) -> list[Expr]:
@@ -137,27 +161,33 @@ def factors(atom: Expr) -> list[Expr]:
 
 
 def product(atoms: list[Expr]) -> Expr:
-    return reduce(lambda a, b: Apply("mul", (a, b), INDEX), sorted(atoms, key=_order))
+    return reduce(lambda a, b: Apply("mul", (a, b), INDEX), sorted(atoms, key=order))
+
+
+def monomial(atoms: list[Expr], coefficient: int) -> Linear:
+    return Linear({product(atoms): coefficient}) if atoms else Linear(None, coefficient)
 
 
 def is_sum(node: Expr) -> bool:
     return type(node) is Apply and node.dtype is INDEX and node.op in ("add", "sub", "mul", "neg")
 
 
-@lru_cache(CACHED)
+@cached
 def linear(root: Expr) -> Linear:
     """The linear form of an index expression. It does not look inside atoms."""
+    if not is_sum(root):
+        return Linear(None, root.value) if isinstance(root, Const) else Linear({root: 1})
+    if root.depth < _SHALLOW:  # through the cache, as many indices share their parts
+        return _combined(root, linear)
     known: dict[Expr, Linear] = {}
     for node in postorder(root, is_sum):
-        if isinstance(node, Const):
-            known[node] = Linear(None, node.value)
-        elif isinstance(node, Apply) and is_sum(node):
-            a, b = known[node.args[0]], known[node.args[-1]]
-            op = node.op
-            known[node] = a * b if op == "mul" else -a if op == "neg" else a.plus(b, 1 if op == "add" else -1)
-        else:
-            known[node] = Linear({node: 1})
+        known[node] = _combined(node, known.__getitem__) if is_sum(node) else linear(node)
     return known[root]
+
+
+def _combined(node: Any, form_of: Callable[[Expr], Linear]) -> Linear:
+    a, b, op = form_of(node.args[0]), form_of(node.args[-1]), node.op
+    return a * b if op == "mul" else -a if op == "neg" else a.plus(b, 1 if op == "add" else -1)
 
 
 def common_terms(forms: list[Linear]) -> Linear:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
 
-from workbench.arith.division import Divider, count_divisions
-from workbench.arith.forms import CACHED, Linear, factors, is_sum, linear
+from workbench.arith.division import Divider, rejoined
+from workbench.arith.caching import cached
+from workbench.arith.forms import Linear, factors, is_sum, linear
 from workbench.arith.proofs import negated, never_negative, prove
 from workbench.arith.ranges import bounds
 from workbench.errors import ArgumentError
@@ -64,9 +64,11 @@ def normalize(expr: Operand, level: int = 4, broadcast: Iterable[tuple[Operand, 
         twins = _without_ranges(current) if level < 3 else {}
         result = _normal(substitute(current, twins), divider)
         result = substitute(result, {twin: original for original, twin in twins.items()})
-        if result is current or count_divisions(result) > count_divisions(current):
+        if result is current or result.divisions > current.divisions:
             break
         current = result
+        if not current.nesting:  # a polynomial has one form
+            break
     return current
 
 
@@ -101,7 +103,7 @@ def ceil_div(x: Expr, d: Operand) -> Expr:
     return simplify((x + d - 1) // d)
 
 
-@lru_cache(CACHED)
+@cached
 def _normal(expr: Expr, divider: Divider) -> Expr:
     if expr.dtype is INDEX:
         return _form(expr, divider).expr()
@@ -112,19 +114,18 @@ def _normal(expr: Expr, divider: Divider) -> Expr:
     )
 
 
-@lru_cache(CACHED)
+@cached
 def _form(expr: Expr, divider: Divider) -> Linear:
     if isinstance(expr, Const):
         return Linear(None, expr.value)
     if not is_sum(expr):
         return _atom_form(expr, divider)
-    given = linear(expr)
+    given = rejoined(linear(expr)) if divider.merges and expr.divisions > 1 else linear(expr)
     total = Linear(None, given.constant)
     for atom, coefficient in given.terms.items():
-        first, *others = factors(atom)
-        term = _form(first, divider)
+        term, *others = [_form(part, divider) for part in factors(atom)]
         for other in others:
-            term = term * _form(other, divider)
+            term = term * other
         total = total.plus(term, coefficient)
     return divider.merge(total)
 
@@ -132,10 +133,13 @@ def _form(expr: Expr, divider: Divider) -> Linear:
 def _atom_form(atom: Expr, divider: Divider) -> Linear:
     match atom:
         case Var(start=start, stop=stop) if start is not None and stop is not None:
+            if isinstance(start, Const) and isinstance(stop, Const):
+                return linear(start if stop.value == start.value + 1 else atom)
             only = _form(start, divider)
-            return only if _form(stop, divider) - 1 == only else Linear({atom: 1})
+            return only if _form(stop, divider) - 1 == only else linear(atom)
         case Apply("floordiv" | "mod" as op, (x, d)):
-            return divider.divmod(_form(x, divider), _form(d, divider))[op == "mod"]
+            divide = divider.remainder if op == "mod" else divider.quotient
+            return divide(_form(x, divider), _form(d, divider))
         case Apply("min" | "max" as op, args):
             a, b = (_form(arg, divider) for arg in args)
             for low, high in ((a, b), (b, a)):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
-from workbench.arith.forms import CACHED, Linear, factors, linear, product
+from workbench.arith.caching import cached
+from workbench.arith.forms import Linear, factors, linear, product
 from workbench.arith.ranges import bounds, form_bounds
 from workbench.ir import BOOL, INDEX, Apply, Checked, Const, Expr, Role, Var, conjuncts
 
@@ -73,7 +73,7 @@ def _prove_part(condition: Expr, facts: Facts) -> bool:
     return form is not None and never_negative(form, facts)
 
 
-@lru_cache(CACHED)
+@cached
 def is_nonnegative(expr: Expr) -> bool:
     return bounds(expr)[0] >= 0 or (expr.dtype is INDEX and never_negative(linear(expr)))
 
@@ -122,7 +122,7 @@ def _subgoals(goal: Linear) -> Iterator[list[Linear]]:
                         yield [_cancel(goal, fact, atom)]
 
 
-@lru_cache(CACHED)
+@cached
 def _known_of(atom: Expr) -> list[Linear]:
     """Facts that tie an atom to other expressions, which a numeric range cannot say."""
     itself = Linear({atom: 1})

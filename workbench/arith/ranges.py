@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, reduce
+from functools import reduce
 from math import inf
 from typing import Any
 
-from workbench.arith.forms import CACHED, Linear, factors, is_sum, linear
+from workbench.arith.caching import cached
+from workbench.arith.forms import Linear, factors, is_sum, linear
 from workbench.ir import INDEX, Apply, Cast, Checked, Const, Expr, Select, Var
 
 Range = tuple[Any, Any]  # both ends included; an int, or an infinity
@@ -79,7 +80,7 @@ def range_of(node: Expr, of: Callable[[Expr], Range]) -> Range:
     return UNBOUNDED
 
 
-@lru_cache(CACHED)
+@cached
 def bounds(expr: Expr) -> Range:
     """The lowest and highest value that the expression may have, from its variables' ranges."""
     if is_sum(expr) and expr not in (form := linear(expr)).terms:

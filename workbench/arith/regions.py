@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from math import gcd, inf
+from math import gcd, inf, lcm
 
 from workbench.arith.division import fixed_quotient
 from workbench.arith.forms import Linear, common_terms, linear
@@ -99,19 +99,44 @@ def tells_apart(forms: Sequence[Linear], ids: Collection[Var]) -> bool:
     """Whether the indices can be equal only where all the `ids` are: each cell then belongs to one of them."""
     own = forms[0].involving(ids)
     rests = [form - own for form in forms]
-    if set(own.terms) != set(ids) or any(rest.involving(ids).terms or not is_bounded(rest) for rest in rests):
+    if any(rest.involving(ids).terms or not is_bounded(rest) for rest in rests):
+        return False
+    if not all(_spell_out(id, own.terms) for id in ids):
         return False
     found = digits(rests)
-    places = [
-        *zip(found.strides, found.counts),
-        *((abs(k), bounds(id)[1] + 1) for id, k in own.terms.items()),
-    ]
+    places = list(zip(found.strides, found.counts))
+    for atom, coefficient in own.terms.items():
+        low, high = bounds(atom)
+        places.append((abs(coefficient), high - low + 1))
     reach = 0
     for stride, count in sorted(places):
         if stride <= reach:
             return False
         reach += stride * (count - 1)
     return True
+
+
+def _spell_out(id: Var, atoms: Collection[Expr]) -> bool:
+    """Whether the atoms' values give away the id's, as `id // 32` and `id % 32` do."""
+    known = 1  # the id is known modulo this
+    low, high = bounds(id)
+    for first, end in sorted(filter(None, (_digit_of(id, atom) for atom in atoms))):
+        if known % first == 0:
+            if end is inf:
+                return True
+            known = lcm(known, int(end))
+    return known > high - low
+
+
+def _digit_of(id: Var, atom: Expr) -> tuple[int, float] | None:
+    """(a, a*b) for `id // a % b`."""
+    match atom:
+        case Apply("mod", (inner, Const(count))) if count > 0:
+            place = _digit_of(id, inner)
+            return (place[0], place[0] * count) if place and place[1] is inf else None
+        case Apply("floordiv", (inner, Const(divisor))) if inner is id and divisor > 0:
+            return divisor, inf
+    return (1, inf) if atom is id else None
 
 
 def may_overlap(a: Linear, b: Linear) -> bool:

@@ -27,7 +27,7 @@ _set = object.__setattr__
 class Expr(Interned):
     """The base of expressions. Python's operators build new ones; `==` asks whether two are the same."""
 
-    __slots__ = ("buffers", "depth", "nesting", "operands", "size", "variables")
+    __slots__ = ("buffers", "depth", "divisions", "nesting", "operands", "size", "variables")
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
 
     dtype: DType
@@ -37,8 +37,9 @@ class Expr(Interned):
     depth: int
     nesting: int
     size: int  # nodes, counting a shared one each time that it occurs
+    divisions: int  # // and %, counted likewise
 
-    def _derive(self, operands: tuple[Expr, ...], nests: bool = False) -> None:
+    def _derive(self, operands: tuple[Expr, ...], nests: bool = False, divisions: int = 0) -> None:
         variables = buffers = _NOTHING
         depth = nesting = size = 0
         for operand in operands:
@@ -51,6 +52,7 @@ class Expr(Interned):
             if operand.nesting > nesting:
                 nesting = operand.nesting
             size += operand.size
+            divisions += operand.divisions
         if depth >= MAX_DEPTH or nesting + nests > MAX_NESTING:
             raise ProgramError(
                 "build",
@@ -65,6 +67,7 @@ class Expr(Interned):
         _set(self, "depth", depth + 1)
         _set(self, "nesting", nesting + nests)
         _set(self, "size", size + 1)
+        _set(self, "divisions", divisions)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return self
@@ -212,7 +215,8 @@ class Apply(Expr):
     dtype: DType
 
     def __post_init__(self) -> None:
-        self._derive(self.args, self.dtype is INDEX and self.op not in ("add", "sub", "mul", "neg"))
+        nests = self.dtype is INDEX and self.op not in ("add", "sub", "mul", "neg")
+        self._derive(self.args, nests, divisions=int(self.op in ("floordiv", "mod")))
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Apply(self.op, operands, self.dtype)
@@ -226,7 +230,7 @@ class Cast(Expr):
     dtype: DType
 
     def __post_init__(self) -> None:
-        self._derive((self.value,))
+        self._derive((self.value,), nests=self.dtype is INDEX)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return operands[0].astype(self.dtype)

@@ -31,20 +31,27 @@ from workbench.ir.traversal import postorder
 _LEVELS = ("< <= > >= == !=", "|", "^", "&", "<< >>", "+ -", "* / // %", "unary", "**", "atom")
 _PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
 _ATOM, _UNARY = _PRECEDENCE["atom"], _PRECEDENCE["unary"]
-_LONG = 300  # nodes past which shared parts are named, since spelling them out can take exponential space
+# Spelling out shared parts can take exponential space, so an expression past _LONG nodes names its larger ones.
+_LONG, _WORTH_A_NAME = 5_000, 30
 
 Names = Mapping[Var, str]
 Piece = tuple[str, int]  # text, and how tightly it binds
 
 
 def expression_text(root: Expr, names: Names | None = None) -> str:
+    if not root.operands:
+        return _piece(root, [], names or {})[0]
     nodes = postorder(root)
     uses = Counter(operand for node in nodes for operand in node.operands)
     pieces: dict[Expr, Piece] = {}
     shared: list[str] = []
     for node in nodes:
         pieces[node] = _piece(node, [pieces[operand] for operand in node.operands], names or {})
-        if root.size > _LONG and uses[node] > 1 and node.size > _LONG // 10:
+        for operand in node.operands:  # or a long chain would keep the text of every prefix
+            uses[operand] -= 1
+            if not uses[operand]:
+                del pieces[operand]
+        if root.size > _LONG and uses[node] > 1 and node.size > _WORTH_A_NAME:
             shared.append(f"_{len(shared)} := {pieces[node][0]}")
             pieces[node] = f"_{len(shared) - 1}", _ATOM
     return f"({', '.join([*shared, pieces[root][0]])})[-1]" if shared else pieces[root][0]

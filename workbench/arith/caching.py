@@ -1,0 +1,22 @@
+"""The analyses' memory. Expressions are interned, so looking one up costs a hash of its address."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar, cast
+
+_KEPT = 1 << 14  # results for each analysis, so that memory stays flat
+_caches: list[Any] = []
+
+Analysis = TypeVar("Analysis", bound=Callable[..., Any])
+
+
+def cached(analysis: Analysis) -> Analysis:
+    _caches.append(remembering := lru_cache(_KEPT)(analysis))
+    return cast(Analysis, remembering)
+
+
+def clear_caches() -> None:
+    for each in _caches:
+        each.cache_clear()
