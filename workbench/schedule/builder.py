@@ -21,6 +21,7 @@ from workbench.ir import (
     Element,
     Expr,
     For,
+    Layout,
     LoopKind,
     Scope,
     Use,
@@ -34,7 +35,7 @@ from workbench.schedule.leaves import Leaves
 from workbench.schedule.nest import Guard
 from workbench.schedule.state import Site, Staging, State
 from workbench.schedule.statements import NestStatements
-from workbench.schedule.tiles import Tiles
+from workbench.schedule.tiles import Tiles, with_outer_dimensions
 from workbench.schedule.windows import Outer, stays_in_thread, team_axes, window_of, without
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
@@ -47,7 +48,9 @@ class Builder:
         self.tiles = Tiles(self.leaves)
         self.sites: dict[Var, Site] = {}
         self.placed: set[Work | Staging] = set()
+        self.exact: set[str] = set()  # tensors whose guards leave out only what lies beyond their edges
         self.labels: list[tuple[str, Expr]] = []
+        self.inlines_reductions = any(nest.reduction_axes for nest in state.inlined.values())
 
         # In the order that they run: inputs, then producers as they depend on each other; shared before local.
         rank = {name: place for place, name in enumerate(state.nests)}
@@ -56,8 +59,12 @@ class Builder:
             *(((rank.get(s.tensor, -1), 1 + (s.scope is Scope.LOCAL)), s.site, s) for s in state.stagings),
         ]
         self.items: dict[Site, list[Work | Staging]] = defaultdict(list)
+        self.held: dict[tuple[str, Scope], Staging] = {}  # results that need no copy to be where they are staged
         for _, site, item in sorted(entries, key=lambda entry: entry[0]):
-            if not (isinstance(item, Staging) and item.is_result and item.scope is Scope.LOCAL):
+            is_result = isinstance(item, Staging) and item.is_result
+            if isinstance(item, Staging) and is_result and (item.scope is Scope.LOCAL or item.tensor in launch.attached):
+                self.held[item.tensor, item.scope] = item
+            else:
                 self.items[site].append(item)
 
     def body(self) -> Body:
@@ -114,12 +121,14 @@ class Builder:
             if isinstance(item, Work):
                 body = self._produce(item, found, body, outer)
             elif item.is_result:
-                body = self.tiles.shared_result(item, found, body, outer)
+                body = self.tiles.shared_result(item, found, body, outer, item.tensor in self.exact)
             elif item.scope is Scope.LOCAL:
                 shared = [each for each in self.stagings_of(tensor, outer) if each.scope is Scope.SHARED]
                 body = self.tiles.local_input(item, found, body, outer, shared[-1] if shared else None)
             elif item.buffers == 1:
                 body = self.tiles.shared_input(item, found, body, outer)
+            elif self.state.attached.get(item.tensor) == item.site:
+                raise item.error("it is computed in that loop, so later tiles do not exist yet", "use buffers=1")
             elif self.target.has_async_copy:
                 rotating = {item: found, **rotating}
             else:
@@ -145,7 +154,8 @@ class Builder:
         window = window_of(reads, fixed, clip=True)
         producer = NestStatements(self, work, window, fixed).body()
 
-        in_registers = stays_in_thread(
+        staging = self.held.get((tensor.name, Scope.SHARED))
+        in_registers = not staging and stays_in_thread(
             self.leaves.uses(tensor, producer, fixed, writes=True), reads, window, fixed
         )
         scope = Scope.LOCAL if in_registers else Scope.SHARED
@@ -163,10 +173,12 @@ class Builder:
         def in_tile(element: Element) -> Element:
             return Element(tile, (*(each.var for each in slices), *element.indices))
 
-        self.leaves.redirect(tensor, producer, in_tile, writes=True)
+        self.leaves.redirect_stores(tensor, producer, in_tile)
         self.leaves.redirect(tensor, body, in_tile)
         extents = (*(bounds(each.stop)[1] for each in slices), *window.extents)
-        allocation = Allocate(tile, (*(ZERO for _ in slices), *window.origin), extents)
+        layout = with_outer_dimensions(staging.layout, len(slices)) if staging else Layout()
+        allocation = Allocate(tile, (*(ZERO for _ in slices), *window.origin), extents, layout)
+        self.placed.update([staging] if staging else [])
         return allocation, *(producer if in_registers and not axes else (Cooperative(axes, producer),)), *body
 
     def _thread_axes(self, work: Work) -> set[str | None]:

@@ -69,11 +69,21 @@ class Launch:
         return (partials or {self.root.nest.tensor.buffer}) | self.also_writes
 
 
+def works_of(state: State, nests: list[Nest]) -> dict[str, Work]:
+    parts = [folds_of(nest.tensor.body) for nest in nests]
+    roots = [root for folds, value in parts for root in (value, *(fold.values[-1] for fold in folds))]
+    new = dict(zip(roots, state.expanded(roots)))
+    return {
+        nest.name: Work(
+            nest, tuple(replace(f, values=(*f.values[:-1], new[f.values[-1]])) for f in folds), new[value]
+        )
+        for nest, (folds, value) in zip(nests, parts)
+    }
+
+
 def plan_launches(state: State, names: set[str]) -> list[Launch]:
     loose = [nest for nest in state.inlined.values() if nest.tensor.buffer in state.graph.outputs]
-    nests = [*state.nests.values(), *loose]
-    bodies = state.expanded([nest.tensor.body for nest in nests])
-    works = {nest.name: Work(nest, *folds_of(body)) for nest, body in zip(nests, bodies)}
+    works = works_of(state, [*state.nests.values(), *loose])
     launches = {name: Launch(works[name]) for name in state.nests if name not in state.attached}
     home = {name: _root_of(state, name) for name in state.nests}
     for name in state.nests:
@@ -151,6 +161,10 @@ def _across_blocks(launch: Launch, names: set[str]) -> list[Launch]:
     shared = [loop for loop in root.nest.loops if loop.is_reduction and loop.axis in BLOCK_AXES]
     if not shared:
         return [launch]
+    for name, work in launch.attached.items():
+        if work.nest.tensor.buffer in root.value.buffers:
+            reason = f"{shared[0].name!r} is bound to blocks, so a later launch finishes {tensor.buffer.name!r}, and reads it there"
+            raise ScheduleError("compute", f"{name!r} inside {tensor.buffer.name!r}", reason, "inline it, or let it run as a launch of its own")
     extents = root.nest.extents()
     count = simplify(reduce(Expr.__mul__, [extents[loop.key] for loop in shared]))
     results = bounds(reduce(Expr.__mul__, tensor.buffer.shape, ONE))[1]

@@ -11,6 +11,7 @@ from workbench.ir import (
     Body,
     Buffer,
     Call,
+    Checked,
     Definition,
     Element,
     Expr,
@@ -25,6 +26,7 @@ from workbench.ir import (
     substitute,
     transform,
     uses,
+    variable,
     walk,
 )
 
@@ -73,36 +75,47 @@ class Leaves:
                 arguments = dict(zip(self.definitions[statement.call.name].params, statement.call.args))
                 for use in uses(self._body(statement), path):
                     if use.element.buffer is buffer and use.writes == writes:
-                        indices = tuple(
-                            simplify(substitute(index, arguments)) for index in use.element.indices
-                        )
+                        indices = tuple(_reach(substitute(index, arguments)) for index in use.element.indices)
                         found.append(replace(use, element=Element(buffer, indices)))
         return found
 
-    def redirect(
-        self, buffer: Buffer, body: Body, to: Callable[[Element], Element], writes: bool = False
-    ) -> None:
-        """Make the leaves in a body read, or write, a tile in the tensor's place."""
+    def rewrite(self, buffer: Buffer, body: Body, rule: Callable[[Expr], Expr]) -> None:
+        """Pass each value that reads a tensor, in the leaves of a body, through `rule`."""
 
-        def moved(root: Expr) -> Expr:
-            return transform(
-                root,
-                lambda node: to(node) if isinstance(node, Element) and node.buffer is buffer else node,
-                lambda node: buffer in node.buffers,
-            )
+        def changed(root: Expr) -> Expr:
+            return transform(root, rule, lambda node: buffer in node.buffers)
 
         def change(statement: Stmt) -> Stmt:
-            if not isinstance(statement, Store) or statement.target.buffer is not buffer:
-                return statement if writes else map_parts(statement, moved)
-            return (
-                Store(to(statement.target), statement.value)
-                if writes
-                else Store(statement.target, moved(statement.value))
-            )
+            if isinstance(statement, Store) and statement.target.buffer is buffer:
+                return Store(statement.target, changed(statement.value))
+            return map_parts(statement, changed)
 
+        self._change(buffer, body, change)
+
+    def redirect(self, buffer: Buffer, body: Body, to: Callable[[Element], Element]) -> None:
+        """Make the leaves in a body read a tile in the tensor's place."""
+        self.rewrite(buffer, body, lambda n: to(n) if isinstance(n, Element) and n.buffer is buffer else n)
+
+    def redirect_stores(self, buffer: Buffer, body: Body, to: Callable[[Element], Element]) -> None:
+        def change(statement: Stmt) -> Stmt:
+            if isinstance(statement, Store) and statement.target.buffer is buffer:
+                return Store(to(statement.target), statement.value)
+            return statement
+
+        self._change(buffer, body, change)
+
+    def _change(self, buffer: Buffer, body: Body, change: Callable[[Stmt], Stmt]) -> None:
         for leaf in walk(tuple(statement for statement in body if buffer in self._touched(statement))):
             if isinstance(leaf, Invoke) and buffer in self._touched(leaf):
                 name = leaf.call.name
-                self.definitions[name] = replace(
-                    self.definitions[name], body=map_statements(self._body(leaf), change)
-                )
+                changed = map_statements(self._body(leaf), change)
+                self.definitions[name] = replace(self.definitions[name], body=changed)
+
+
+def _reach(index: Expr) -> Expr:
+    """A checked index may be anything in its range. No window may depend on it, as evaluating it can fail."""
+
+    def anywhere(node: Expr) -> Expr:
+        return variable("gathered", 0, node.extent, str(id(node))) if isinstance(node, Checked) else node
+
+    return simplify(transform(index, anywhere, lambda node: node.nesting and not isinstance(node, Checked)))

@@ -94,44 +94,33 @@ def inline(state: State, tensor: str) -> State:
         nests={name: each for name, each in state.nests.items() if each is not nest},
         attached={name: site for name, site in state.attached.items() if name != nest.name},
     )
-    if nest.reduction_axes:
-        return _inline_reduction(state, nest)
+    if nest.reduction_axes and (merged := _sharing_loops(state, nest)):
+        return merged
     return replace(state, inlined={**state.inlined, nest.name: nest})
 
 
-def _inline_reduction(state: State, producer: Nest) -> State:
-    """Each consumer takes over the reduction's loops, which is how a contraction gets its epilogue."""
-    source = producer.tensor
-    fix = f"use compute_at({producer.name!r}, ...) instead"
+def _sharing_loops(state: State, producer: Nest) -> State | None:
+    """Each consumer takes over the reduction's loops, if it can. This is how a contraction gets its epilogue."""
+    source, outputs = producer.tensor, state.graph.outputs
 
     def put_in(node: Expr) -> Expr:
         if isinstance(node, Element) and node.buffer is source.buffer:
             return substitute(source.body, dict(zip(source.axes, node.indices)))
         return node
 
-    outputs = [
-        nest.tensor.buffer[nest.axes]
-        for nest in state.inlined.values()
-        if nest.tensor.buffer in state.graph.outputs
-    ]
-    if source.buffer in state.graph.outputs or any(
-        source.buffer in value.buffers for value in state.expanded(outputs)
-    ):
-        raise ScheduleError(
-            "inline", repr(producer.name), "it is a reduction that an output needs whole", fix
-        )
+    loose = [nest.tensor.body for nest in state.inlined.values() if nest.tensor.buffer in outputs]
+    if source.buffer in outputs or any(source.buffer in body.buffers for body in state.expanded(loose)):
+        return None
     consumers = list(state.nests.values())
     for consumer, body in zip(consumers, state.expanded([each.tensor.body for each in consumers])):
         if source.buffer in body.buffers:
             merged = replace(consumer.tensor, body=transform(body, put_in))
             *helpers, merged = separate(merged, set(), inlining=consumer.reduction_axes)
             if helpers:
-                reason = f"its reduction cannot share the loops of {consumer.name}'s"
-                raise ScheduleError("inline", repr(producer.name), reason, fix)
+                return None
             consumer = replace(consumer, tensor=merged)
             for axis in () if consumer.reduction_axes else reductions_in(merged.body)[0].axes:
-                consumer = consumer.reducing(
-                    [axis], [fresh_name(axis.name, [loop.name for loop in consumer.loops])]
-                )
+                name = fresh_name(axis.name, [loop.name for loop in consumer.loops])
+                consumer = consumer.reducing([axis], [name])
             state = state.with_nest(consumer)
     return state

@@ -33,6 +33,15 @@ def reductions_in(root: Expr) -> list[Reduce]:
     return [node for node in nodes if isinstance(node, Reduce)]
 
 
+def holders_of_reductions(root: Expr) -> set[Expr]:
+    """The reductions, and the nodes that have one inside."""
+    holders: set[Expr] = set()
+    for node in postorder(root, lambda node: node.nesting):
+        if isinstance(node, Reduce) or not holders.isdisjoint(node.operands):
+            holders.add(node)
+    return holders
+
+
 def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None = None) -> list[Computed]:
     """Give a tensor of its own to each reduction that cannot run in this tensor's loops, or would repeat there.
 
@@ -42,10 +51,7 @@ def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None
         return [tensor]
     helpers: list[Computed] = []
     own_axes = inlining or ()
-    holders: set[Expr] = set()
-    for node in postorder(tensor.body):
-        if isinstance(node, Reduce) or not holders.isdisjoint(node.operands):
-            holders.add(node)
+    holders = holders_of_reductions(tensor.body)
     done: dict[tuple[Expr, Expr, bool], Expr] = {}
     hoisted: dict[Expr, Element] = {}
     first_names: list[str] = []
@@ -125,18 +131,22 @@ class Fold:
     result: Var
 
 
+def fold_of(reduction: Reduce, name: str) -> Fold:
+    reducer = REDUCERS[reduction.reducer]
+    position: Expr = ZERO
+    length: Expr = ONE
+    for axis, extent in zip(reduction.axes, extents_of(reduction.axes)):
+        position, length = position * extent + axis, length * extent
+    values = (position, reduction.value) if reducer.locates else (reduction.value,)
+    result = Var(name, values[0].dtype, role=Role.TEMPORARY)
+    return Fold(reducer, reducer.identity(reduction.value.dtype, length), values, result)
+
+
 def folds_of(body: Expr) -> tuple[tuple[Fold, ...], Expr]:
     """A separated tensor's reductions, and its value in terms of their results."""
-    folds: dict[Expr, Fold] = {}
-    for reduction in reductions_in(body):
-        reducer = REDUCERS[reduction.reducer]
-        position: Expr = ZERO
-        length: Expr = ONE
-        for axis, extent in zip(reduction.axes, extents_of(reduction.axes)):
-            position, length = position * extent + axis, length * extent
-        values = (position, reduction.value) if reducer.locates else (reduction.value,)
-        result = Var(f"{reducer.name}{len(folds)}", values[0].dtype, role=Role.TEMPORARY)
-        folds[reduction] = Fold(reducer, reducer.identity(reduction.value.dtype, length), values, result)
+    folds: dict[Expr, Fold] = {
+        each: fold_of(each, f"{each.reducer}{place}") for place, each in enumerate(reductions_in(body))
+    }
     if folds:
         body = transform(
             body, lambda n: folds[n].result.astype(n.dtype) if n in folds else n, lambda n: n not in folds

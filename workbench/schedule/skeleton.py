@@ -104,7 +104,11 @@ def _functions(state: State, target: Target) -> tuple[Function, ...]:
 
     for staging in state.stagings:
         if staging not in placed:
-            raise staging.error("nothing inside that loop reads it", "name a loop of a tensor that reads it")
+            site = state.attached.get(staging.tensor)
+            reason, fix = "nothing inside that loop reads it", "name a loop that holds its reads"
+            if site:
+                reason += f" after it is computed at '{site}'"
+            raise staging.error(reason, fix)
     return tuple(functions)
 
 

@@ -20,6 +20,7 @@ from workbench.ir import (
     Buffer,
     Cast,
     Checked,
+    Const,
     DType,
     Element,
     Expr,
@@ -27,6 +28,7 @@ from workbench.ir import (
     Invoke,
     LoopKind,
     Scope,
+    Select,
     Stmt,
     Store,
     const,
@@ -34,6 +36,7 @@ from workbench.ir import (
     postorder,
     substitute,
 )
+from workbench.schedule.inner_reductions import with_reduction_loops
 from workbench.schedule.launches import Work
 from workbench.schedule.nest import Guard
 from workbench.schedule.state import Site
@@ -63,6 +66,8 @@ class NestStatements:
         ]  # each block has results of its own
         self.reducing = [each for each in reducing if each not in self.parts]
         self.cores = TensorCores(work, self.loops, self.values, builder.target) if nest.tensorized else None
+        if all(guard.edge_of is not None or guard.is_reduction for guard in self.guards):
+            builder.exact.add(nest.name)
         if self.is_root:
             builder.labels += [(axis.name, value) for axis, value in self.values.items()]
         for each in self.loops[:-1]:  # lanes belong innermost, and nothing in a nest depends on its order
@@ -79,13 +84,13 @@ class NestStatements:
         if Scope.LOCAL in staged and staged[Scope.LOCAL].site in depth_of:
             first = min(first, depth_of[staged[Scope.LOCAL].site] + 1)
             builder.placed.add(staged[Scope.LOCAL])
-        if (shared := staged.get(Scope.SHARED)) and shared.site in depth_of:
-            exact = all(guard.edge_of is not None or guard.is_reduction for guard in self.guards)
-            if not self.is_root or self.parts or not exact or depth_of[shared.site] >= first:
-                reason = "a block must finish whole tiles of the tensor inside that loop"
-                raise shared.error(
-                    reason, "stage it outside the reduction, and split inner loops by factors that divide"
-                )
+        if (shared := staged.get(Scope.SHARED)) and self.is_root:
+            if self.parts:
+                reason = f"{self.parts[0].var.name!r} is bound to blocks, so no block finishes any of it"
+                raise shared.error(reason, "leave this step out")
+            if depth_of[shared.site] >= first:
+                reason = "none of it is finished inside that loop, as it is still being accumulated in registers"
+                raise shared.error(reason, "stage it outside the reduction loops, and outside its local stage")
 
         inner, inside = loops[first:], (*self.outer, *loops[:first])
         if not work.folds and not inner:
@@ -223,6 +228,8 @@ class NestStatements:
                     return is_zero_there(inner)
                 case Apply("mul", factors) if term.depth < 8:
                     return all(map(is_zero_there, factors))  # not any: 0 * inf is NaN
+                case Select(_, then, Const(0)):
+                    return is_zero_there(then)
                 case Element(tensor, indices) if guard.edge_of is not None:
                     return (guard.edge_of, guard.edge_of.stop) in zip(indices, tensor.shape)
             return False
@@ -246,6 +253,8 @@ class NestStatements:
         nest = self.work.nest
         axes = nest.axes if verb == "update" else nest.tensor.axes
         name = nest.name if verb == "store" else f"{verb}_{nest.name}"
+        if self.builder.inlines_reductions:
+            body = with_reduction_loops(body, self.builder.leaves.new_name)
         return self.builder.leaves.call(
             name, {axis: self._per_lane(self.values[axis]) for axis in axes}, body
         )

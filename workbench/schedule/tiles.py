@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from workbench.arith import (
-    common_terms,
-    digits,
-    is_bounded,
-    known_factor,
-    linear,
-    simple_form,
-    simplify,
-    span,
-)
+from workbench.arith import facts_of, known_factor, linear, prove, simplify
 from workbench.ir import (
     TRUE,
     ZERO,
     Allocate,
     Body,
     Buffer,
+    Cast,
     CommitCopies,
     Const,
     Cooperative,
@@ -32,8 +24,8 @@ from workbench.ir import (
     Invoke,
     Layout,
     LoopKind,
-    Role,
     Scope,
+    Select,
     Stmt,
     Store,
     Use,
@@ -43,12 +35,14 @@ from workbench.ir import (
     const,
     guarded,
     loop,
+    map_parts,
     map_statements,
     substitute,
     variable,
     walk,
 )
 from workbench.schedule.leaves import Leaves
+from workbench.schedule.registers import View, own_cells
 from workbench.schedule.state import Staging
 from workbench.schedule.windows import Outer, Window, team_axes, thread_ids, window_of, without
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WIDEST_ACCESS
@@ -75,9 +69,9 @@ class Tiles:
             window_of(reads, without(outer, THREAD_AXES)), tensor, staging.width, grow=True
         )
         tile = self._tile(tensor, Scope.SHARED, tensor.shape)
-        self.leaves.redirect(tensor, body, lambda element: Element(tile, element.indices))
+        self._read_from(tensor, body, lambda element: Element(tile, element.indices))
         cell = _cell(tile, len(tensor.shape))
-        fill = _copy_or_zero(tile[cell], tensor[cell])
+        fill = _copy_or_zero(tile[cell], tensor[cell], _within(tensor[cell]))
         together = Cooperative(
             THREAD_AXES, self._transfer(staging, f"fill_{tile.name}", cell, fill, window, width)
         )
@@ -104,8 +98,7 @@ class Tiles:
                 window_of(reads, without(outer, THREAD_AXES)), tensor, staging.width, grow=True
             )
             tile = self._tile(tensor, Scope.SHARED, tuple(map(const, (count, *window.extents))))
-            order = staging.layout.order and (0, *(dimension + 1 for dimension in staging.layout.order))
-            layout = Layout(order, staging.layout.pad, staging.layout.swizzle)
+            layout = with_outer_dimensions(staging.layout, 1)
             allocations.append(Allocate(tile, (ZERO,) * len(tile.shape), (count, *window.extents), layout))
 
             def slot(
@@ -114,13 +107,13 @@ class Tiles:
                 origin = [substitute(start, {steps.var: step}) for start in window.origin]
                 return tile[(step % count, *(index - start for index, start in zip(element.indices, origin)))]
 
-            self.leaves.redirect(tensor, body, slot)
+            self._read_from(tensor, body, slot)
             cell = _cell(tile, len(tensor.shape))
             for step, statements in fills.items():
                 moved = Window(
                     tuple(substitute(start, {steps.var: step}) for start in window.origin), window.extents
                 )
-                fill = _copy_or_zero(slot(tensor[cell], step), tensor[cell])
+                fill = _copy_or_zero(slot(tensor[cell], step), tensor[cell], _within(tensor[cell]))
                 statements += self._transfer(staging, f"fill_{tile.name}", cell, fill, moved, width)
 
         # Every step commits a group, even an empty one, so that a wait always counts the same groups.
@@ -135,26 +128,27 @@ class Tiles:
             *body,
         )
 
-    def shared_result(self, staging: Staging, writes: Sequence[Use], body: Body, outer: Outer) -> Body:
-        tensor, fixed = writes[0].element.buffer, without(outer, THREAD_AXES)
+    def shared_result(
+        self, staging: Staging, writes: Sequence[Use], body: Body, outer: Outer, is_exact: bool
+    ) -> Body:
+        """`is_exact` says that no guard leaves out cells but those beyond the tensor's edges."""
+        [write], fixed = writes, without(outer, THREAD_AXES)
+        tensor = write.element.buffer
         window, width = _widened(window_of(writes, fixed), tensor, staging.width, grow=False)
-        moving = [each for each in writes[0].path if isinstance(each, For) and each not in fixed]
-        counts = [each.stop for each in moving if each.var in writes[0].element.variables]
-        whole = math.prod(count.value if isinstance(count, Const) else 0 for count in counts) == math.prod(
-            window.extents
-        )
-        if not whole or any(each.axis in BLOCK_AXES for each in moving):
-            raise staging.error(
-                "one block does not compute a whole box of it there", "stage it at the innermost block loop"
-            )
         tile = self._tile(tensor, Scope.SHARED, tensor.shape)
-        self.leaves.redirect(tensor, body, lambda element: Element(tile, element.indices), writes=True)
-        cell = _cell(tile, len(tensor.shape))
-        drain = guarded(_inside(tensor[cell]), (Store(tensor[cell], tile[cell]),))
-        together = Cooperative(
-            THREAD_AXES, self._transfer(staging, f"drain_{tile.name}", cell, drain, window, width)
-        )
-        return Allocate(tile, window.origin, window.extents, staging.layout), Cooperative((), body), together
+        self.leaves.redirect_stores(tensor, body, lambda element: Element(tile, element.indices))
+        cell, name = _cell(tile, len(tensor.shape)), f"drain_{tile.name}"
+        copy = (Store(tensor[cell], tile[cell]),)
+        allocation = Allocate(tile, window.origin, window.extents, staging.layout)
+        if is_exact and _fills(write, window, fixed):
+            drain = self._transfer(staging, name, cell, guarded(_within(tensor[cell]), copy), window, width)
+            return allocation, Cooperative((), body), Cooperative(THREAD_AXES, drain)
+
+        # Some cells of the box are not computed here, so each thread writes back those that it computed.
+        drain = (self.leaves.call(name, dict(zip(cell, write.element.indices)), copy),)
+        for around in reversed(write.path[len(outer) :]):
+            drain = (map_parts(around, None, lambda inner, new=drain: new if inner else ()),)  # type: ignore[misc]
+        return allocation, Cooperative((), body), *drain
 
     def local_input(
         self, staging: Staging, reads: Sequence[Use], body: Body, outer: Outer, shared: Staging | None
@@ -162,18 +156,26 @@ class Tiles:
         """Each thread loads just the cells that it reads, however far apart they lie."""
         tensor, axes = reads[0].element.buffer, team_axes(reads)
         fixed = without(outer, axes)
+        view = View.fitting(tensor.shape, [read.element.indices for read in reads])
+        whole = replace(tensor, shape=view.shape)
+        reads = [replace(read, element=Element(whole, view.joined(read.element.indices))) for read in reads]
         window_of(reads, fixed)  # refuses a part whose size is symbolic
-        tile = self._tile(tensor, Scope.LOCAL, tensor.shape)
+        tile = self._tile(tensor, Scope.LOCAL, view.shape)
         ids, cells = thread_ids(reads, fixed, tile.name)
         held = {*ids.values(), *(each.var for each in fixed)}
-        cell = _cell(tile, len(tensor.shape))
-        dimensions = [_own_cells(indices, held, var) for indices, var in zip(zip(*cells), cell)]
-        order = shared.layout.order if shared and shared.layout.order else range(len(cell))
+        cell = _cell(tile, len(tile.shape))
+        stored = shared.layout.order if shared and shared.layout.order else range(len(tensor.shape))
+        order = sorted(range(len(cell)), key=lambda dimension: stored.index(view.groups[dimension][-1]))
+        dimensions = [
+            own_cells(indices, held, cell[dimension], (staging.width or 1) if dimension == order[-1] else 1)
+            for dimension, indices in enumerate(zip(*cells))
+        ]
         counters = [counter for dimension in order for counter in dimensions[dimension][1]]
         values = {var: index for var, (index, _) in zip(cell, dimensions)}
 
         # A shared tile is filled to its edges, so reading it needs no guard.
-        copy = (Store(tile[cell], tensor[cell]),) if shared else _copy_or_zero(tile[cell], tensor[cell])
+        inside = TRUE if shared else _within(tile[cell])
+        copy = _copy_or_zero(tile[cell], tensor[view.parted(cell)], inside)
         fill: Stmt = self.leaves.call(f"fill_{tile.name}", values, copy)
         for counter in reversed(counters):
             is_wide = counter is counters[-1] and staging.width != 1 and _extent(counter) <= _MOST_LANES
@@ -181,10 +183,23 @@ class Tiles:
         for axis, id in ids.items():
             if any(id in index.variables for index in values.values()):
                 fill = loop(id, fill, axis=axis)
-        self.leaves.redirect(tensor, body, lambda element: Element(tile, element.indices))
-        window = window_of([*reads, *self.leaves.uses(tensor, (fill,), ())], fixed)
+        self._read_from(tensor, body, lambda element: Element(tile, view.joined(element.indices)))
+        window = window_of([*reads, *self.leaves.uses(tile, (fill,), (), writes=True)], fixed)
         together = Cooperative(tuple(sorted(axes)), (fill,)) if axes else fill
         return Allocate(tile, window.origin, window.extents), together, *body
+
+    def _read_from(self, tensor: Buffer, body: Body, in_tile: Callable[[Element], Element]) -> None:
+        """A tile holds zeros beyond the tensor's edges, so a `where` that only pads with zeros can go."""
+
+        def unpadded(node: Expr) -> Expr:
+            match node:
+                case Select(test, (Element() as read) | Cast(Element() as read), other) if read.buffer is tensor:
+                    if other is const(0, node.dtype) and prove(test, facts_of(_within(read))):
+                        return node.then
+            return node
+
+        self.leaves.rewrite(tensor, body, unpadded)
+        self.leaves.redirect(tensor, body, in_tile)
 
     def _tile(self, tensor: Buffer, scope: Scope, shape: tuple[Expr, ...]) -> Buffer:
         return Buffer(self.leaves.new_name(f"{tensor.name}_{scope}"), tensor.dtype, shape, scope)
@@ -257,6 +272,19 @@ def _dealt(leaf: Invoke, transfer: _Transfer, block: Mapping[str, int]) -> Body:
     return body
 
 
+def with_outer_dimensions(layout: Layout, count: int) -> Layout:
+    order = layout.order and (*range(count), *(dimension + count for dimension in layout.order))
+    return Layout(order, layout.pad, layout.swizzle)
+
+
+def _fills(write: Use, window: Window, fixed: Outer) -> bool:
+    """Whether one block's store meets every cell of the window, its guards aside. It never meets one twice."""
+    moving = [each for each in write.path if isinstance(each, For) and each not in fixed]
+    counts = [each.stop for each in moving if each.var in write.element.variables]
+    cells = math.prod(count.value if isinstance(count, Const) else 0 for count in counts)
+    return cells == math.prod(window.extents) and all(each.axis not in BLOCK_AXES for each in moving)
+
+
 def _extent(var: Var) -> int:
     assert isinstance(var.stop, Const)
     return var.stop.value
@@ -267,15 +295,15 @@ def _cell(tile: Buffer, rank: int) -> tuple[Var, ...]:
     return tuple(variable(name, None, None, tile.name) for name in names)
 
 
-def _inside(element: Element) -> Expr:
+def _within(element: Element) -> Expr:
     return all_of(
         edge for i, size in zip(element.indices, element.buffer.shape) for edge in (i >= 0, i < size)
     )
 
 
-def _copy_or_zero(target: Element, source: Element) -> Body:
+def _copy_or_zero(target: Element, source: Element, inside: Expr) -> Body:
     """Zeros beyond the tensor's edge let the code that reads the tile go without guards."""
-    inside, copy = _inside(source), (Store(target, source),)
+    copy = (Store(target, source),)
     return copy if inside is TRUE else (If(inside, copy, (Store(target, const(0, target.dtype)),)),)
 
 
@@ -298,23 +326,3 @@ def _widened(window: Window, tensor: Buffer, wanted: int | None, grow: bool) -> 
     return window, 1
 
 
-def _own_cells(indices: Sequence[Expr], held: set[Var], name: Var) -> tuple[Expr, list[Var]]:
-    """Along one dimension, an index that meets all of one thread's cells, and the counters that it runs over."""
-    forms = [simple_form(index) for index in indices]
-    moving = {var for index in indices for var in index.variables if var.role is Role.LOOP} - held
-    base = common_terms(forms).only(lambda atom: not atom.buffers and atom.variables.isdisjoint(moving))
-    rests = [form - base for form in forms]
-    if all(is_bounded(rest) and not rest.involving(held).terms for rest in rests):
-        found = digits(rests)
-        index, places = (base + found.offset).expr(), list(zip(found.strides, found.counts))
-    else:
-        interval = span(indices, moving)
-        assert interval is not None
-        index, places = interval[0], [(1, interval[1])]
-    suffixes = [""] if len(places) == 1 else range(len(places))
-    counters = [
-        variable(f"{name.name}{suffix}", 0, count, name.owner) for suffix, (_, count) in zip(suffixes, places)
-    ]
-    for counter, (stride, _) in zip(counters, places):
-        index = index + stride * counter
-    return simplify(index), counters
