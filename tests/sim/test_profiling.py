@@ -145,6 +145,14 @@ def test_a_sample_stands_for_the_whole_range(count):
         assert set(positions) <= set(range(extent))
 
 
+def test_a_nest_deeper_than_numpy_has_axes_is_counted():
+    out = tensor("out", 32)
+    nest = Store(out[TX], number(0))
+    for depth in range(70):
+        nest = loop(counter(f"k{depth}", 1 + depth % 2), nest)
+    assert sim.profile(kernel([out], nest)).requests == 2**35
+
+
 def gather(through_a_register):
     table, chosen, out = tensor("table", 10**6), tensor("chosen", 256, dtype=ir.INT32), tensor("out", 256)
     held = local("held", dtype=ir.INT32)

@@ -56,17 +56,17 @@ class Listing:
         self.functions = tuple(functions)
 
     @cached_property
-    def _source(self) -> Source:
+    def source(self) -> Source:
         from workbench.cuda import render
 
         return render(self.functions)
 
     @cached_property
     def _lines(self) -> list[str]:
-        return self._source.text.split("\n")
+        return self.source.text.split("\n")
 
     def line(self, statement: Stmt) -> int:
-        return self._source.line_of(statement)
+        return self.source.line_of(statement)
 
     def code(self, line: int) -> str:
         return self._lines[line - 1].strip()

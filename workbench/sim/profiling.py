@@ -23,6 +23,8 @@ from workbench.targets import H100
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.cuda import Source
+
 PerLaunch = int | Sequence[int] | None
 
 
@@ -138,6 +140,11 @@ class Profile(Displayed):
         return sum(
             round(counts[counter]) for each in self.launches for counts in each.sample.accesses.values()
         )
+
+    @property
+    def source(self) -> Source:
+        """The CUDA that the line numbers refer to."""
+        return self._listing.source
 
     @property
     def flops(self) -> int:

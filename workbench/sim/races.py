@@ -13,7 +13,7 @@ from workbench.sim.lanes import Mask, Value, of_active
 from workbench.sim.launch import Launch
 
 _THREAD_BITS = 10
-_MOST_DEFERRED = 256
+_MOST_DEFERRED = 2**22  # lanes
 
 
 class Stamps:
@@ -116,7 +116,8 @@ class SharedHistory(History):
         return bool(self.written and offset.max() >= self.written[0] and offset.min() <= self.written[1])
 
     def read(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
-        if len(self.deferred) >= _MOST_DEFERRED or self._near_writes(offset):
+        size = offset.size + stamp.size + np.size(mask)
+        if (len(self.deferred) + 1) * size > _MOST_DEFERRED or self._near_writes(offset):
             return super().read(offset, stamp, mask)
         self.deferred.append((offset, stamp, mask))
         return None

@@ -23,6 +23,7 @@ from workbench.targets import BLOCK_AXES, WARP
 
 LANES_FOR_ALL = 2**18  # how many addresses are looked at, over all the accesses of a launch
 LANES_FOR_ONE = 2**14  # and the least that one access gets
+_MOST_AXES = 24  # NumPy broadcasts no more than 32
 
 Axis = Site | str  # a loop, or a block axis
 
@@ -107,11 +108,16 @@ class Sampler(Walker):
         self.run()
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
-        steps, weights = sample(trips, self.counts[loop])
+        steps, weights = sample(trips, self.counts[loop] if self.axes < _MOST_AXES else 1)
         self.exact &= len(steps) == trips
-        self.weights.append(weights)
-        yield steps
-        self.weights.pop()
+        outer = self.weights
+        if len(steps) > 1:
+            self.weights = [*outer, weights]
+            yield steps
+        else:
+            self.weights = [outer[0] * trips, *outer[1:]]
+            yield steps[0]
+        self.weights = outer
 
     def total(self, counts: Value) -> float:
         """The sum over the launch of counts over the axes (..., warp, block)."""

@@ -188,7 +188,7 @@ def notes(profile: Profile) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _scaled(amount: float, unit: str) -> str:
+def scaled(amount: float, unit: str) -> str:
     power = next((power for power in (4, 3, 2, 1) if amount >= 999.5 * 1000 ** (power - 1)), 0)
     return f"{amount / 1000**power:.3g} {' kMGT'[power].strip()}{unit}"
 
@@ -213,7 +213,7 @@ def text(profile: Profile) -> str:
     time = f"{profile.time_ms:.3g} ms {kind} {'on' if profile.measured else 'for'} the {profile.target.name}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"
     conflicts = counted(profile.bank_conflicts, "bank conflict")
-    work = f"{_scaled(profile.flops, 'FLOP')} and {_scaled(profile.bytes, 'B')}"
+    work = f"{scaled(profile.flops, 'FLOP')} and {scaled(profile.bytes, 'B')}"
     facts = {
         "time": time + (f" ({profile.predicted_ms:.3g} ms predicted)" if profile.measured else ""),
         "terms": ", ".join(f"{name} {ms:.2g}" for name, ms in profile.terms.items() if ms) + " ms, predicted",
@@ -224,7 +224,7 @@ def text(profile: Profile) -> str:
         "memory": f"{profile.global_efficiency:.0%} global efficiency, {conflicts}",
         "branches": f"{profile.divergence:.0%} divergent",
         "work": f"{work}: {profile.intensity:.3g} FLOP/B",
-        "roofline": f"{_scaled(roofline.attained, 'FLOP/s')} {kind}, under the {roofline.bound} roof "
+        "roofline": f"{scaled(roofline.attained, 'FLOP/s')} {kind}, under the {roofline.bound} roof "
         f"(the ridge is at {roofline.ridge:.3g} FLOP/B)",
     }
     lines = [f"{name:<10} {fact}" for name, fact in facts.items()]
