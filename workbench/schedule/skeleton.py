@@ -12,13 +12,17 @@ from workbench.ir import (
     ZERO,
     Body,
     Buffer,
+    Const,
     Function,
+    If,
     Scope,
+    Stmt,
     Var,
     body_text,
     expand_calls,
     expressions,
-    map_expressions,
+    map_parts,
+    map_statements,
     uses,
     walk,
 )
@@ -55,7 +59,14 @@ def outline(state: State) -> str:
         except Error:
             functions = ()
     bodies = (expand_calls(each.body, {d.name: d for d in each.definitions}) for each in functions)
-    return "\n".join([*remarks, *(body_text(map_expressions(body, simplify)) for body in bodies)])
+    return "\n".join([*remarks, *(body_text(map_statements(body, _tidied)) for body in bodies)])
+
+
+def _tidied(statement: Stmt) -> Stmt | Body:
+    statement = map_parts(statement, simplify)
+    if isinstance(statement, If) and isinstance(statement.condition, Const):
+        return statement.then if statement.condition.value else statement.otherwise
+    return statement
 
 
 def _functions(state: State, target: Target) -> tuple[Function, ...]:

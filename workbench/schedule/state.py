@@ -16,7 +16,6 @@ from workbench.ir import (
     Expr,
     Layout,
     Let,
-    Role,
     Scope,
     Var,
     expand_calls,
@@ -141,8 +140,6 @@ class State:
             name: Definition(name, nest.tensor.axes, transform(nest.tensor.body, as_call))
             for name, nest in self.inlined.items()
         }
-        holder = Var("value", role=Role.TEMPORARY)
-        body = expand_calls(
-            tuple(Let(holder, transform(value, as_call)) for value in values), definitions, simplify
-        )
+        holders = (Let(Var("value", value.dtype), transform(value, as_call)) for value in values)
+        body = expand_calls(tuple(holders), definitions, simplify)
         return [statement.value for statement in body if isinstance(statement, Let)]
