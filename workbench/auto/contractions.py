@@ -115,7 +115,7 @@ def _choose_tiling(
     depths = [
         each for each in depths if each < 2 * length and 1.3 * job.tile_bytes(rows, columns, each) <= room
     ] or depths[:1]
-    modest = [each for each in depths if each <= depth and job.tile_bytes(rows, columns, each) <= 32 * 1024]
+    modest = [each for each in depths if each <= depth and job.tile_bytes(rows, columns, each) <= 48 * 1024]
     depth = edit.choose("tile_depth", depths, (modest or depths[:1])[-1])
     steps = math.ceil(length / depth)
     most = (

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -12,19 +15,17 @@ from workbench.auto.structure import (
     Shape,
     fastest_axis,
     is_symbolic,
-    most_lanes,
     power_above,
     powers,
     volume,
     widest,
 )
-from workbench.ir import Buffer, Element, Var
-from workbench.targets import WARP, Target
+from workbench.ir import Buffer, Element, Expr, Var
+from workbench.targets import WARP, WIDEST_ACCESS, Target
 
 MOST_UNROLLED_TERMS = 64  # of a reduction that each thread does by itself
 _BYTES_IN_FLIGHT = 32  # for each thread: with a full multiprocessor, enough to hide the memory's latency
-_LINE_BYTES = 128
-_MOST_TILE_BYTES = 40 * 1024
+_SECTOR_BYTES = 32
 _MOST_WINDOW_CELLS = 128
 
 
@@ -83,26 +84,28 @@ def _crossing(shape: Shape) -> list[Element]:
     along_store = _run(shape.store, WARP)
     found = {}
     for read in shape.streams:
-        run = _run(read, WARP // read.dtype.itemsize)
-        apart = not set(run) <= set(along_store) and not read.variables.isdisjoint(along_store)
-        in_order = list(run) == list(along_store)[: len(run)]
+        run = _run(read, WARP)
         if (
-            read is not shape.store
-            and apart
-            and not in_order
-            and not shape.reducing
-            and shape.pattern(read.buffer)
+            not run
+            or not along_store
+            or shape.reducing
+            or read is shape.store
+            or not shape.pattern(read.buffer)
         ):
-            box = shape.tile_of(read.buffer, {**along_store, **_run(read, WARP)})
-            if math.prod(box) <= 4 * WARP * WARP:
-                found[read.buffer] = read
+            continue
+        first = next(iter(along_store))
+        whole_sectors = next(iter(run)) is first and run[first] * read.dtype.itemsize % _SECTOR_BYTES == 0
+        apart = any(size > along_store.get(axis, 1) for axis, size in run.items())
+        box = shape.tile_of(read.buffer, {**along_store, **run})
+        if apart and first in read.variables and not whole_sectors and math.prod(box) <= 4 * WARP * WARP:
+            found[read.buffer] = read
     return list(found.values())[:2]
 
 
 def _through_shared_tiles(edit: Editor, shape: Shape, crossing: list[Element], target: Target) -> None:
     """A block reads a tile along the input's rows and writes it along the output's."""
-    line = min(max(_LINE_BYTES // shape.buffer.dtype.itemsize, WARP), 64)
-    run_in, run_out = (edit.choose(name, (32, 64, 128), line) for name in ("read_run", "write_run"))
+    run_in = edit.choose("read_run", (32, 64, 128), 64 if crossing[0].dtype.itemsize < 4 else 32)
+    run_out = edit.choose("write_run", (32, 64, 128), 32)
     tile = _run(shape.store, run_out)
     for read in crossing:
         tile.update({axis: max(size, tile.get(axis, 1)) for axis, size in _run(read, run_in).items()})
@@ -115,12 +118,10 @@ def _through_shared_tiles(edit: Editor, shape: Shape, crossing: list[Element], t
 
     last = list(tile)[-1]
     straight = [each for each in shape.streams if all(each.buffer is not read.buffer for read in crossing)]
-    widest_lanes = math.gcd(widest(straight or [shape.store], [last]), tile[last], 4)
+    widest_lanes = math.gcd(widest(straight or [shape.store], [last]), tile[last], 8)
     lanes = edit.choose("lanes", powers(1, widest_lanes), widest_lanes)
     vectors = power_above(math.prod(tile.values()) / lanes)
-    threads = edit.choose(
-        "threads", powers(64, min(vectors, 512)), min(max(vectors // (8 // lanes), WARP), 256)
-    )
+    threads = edit.choose("threads", powers(64, min(vectors, 512)), min(max(vectors * lanes // 8, WARP), 256))
 
     outer = edit.loops(shape.name, shape.spatial)
     inner = [
@@ -134,33 +135,45 @@ def _through_shared_tiles(edit: Editor, shape: Shape, crossing: list[Element], t
     edit.maybe_peel(cell, threads, "thread", "threadIdx.x")
     edit.take("unroll", cell)
     for read in crossing:
-        pad, width = _padding(shape, read, tile, lanes)
-        edit.take("stage", read.buffer.name, "shared", at=block, pad=pad, width=width)
+        edit.take("stage", read.buffer.name, "shared", at=block, **_tile_options(shape, read, tile, lanes))
 
 
-def _padding(shape: Shape, read: Element, tile: dict[Var, int], lanes: int) -> tuple[int, int]:
-    """The padding and load width with the fewest bank conflicts for one warp's fill and its reads."""
-    box, itemsize = shape.tile_of(read.buffer, tile), read.dtype.itemsize
-    cells = np.arange(WARP) * lanes % math.prod(tile.values())
-    position = dict(zip(tile, np.unravel_index(cells, list(tile.values()))))
-    forms = shape.pattern(read.buffer) or []
+def _aligned_width(tensor: Buffer) -> int:
+    """The most elements in one access with which every row starts aligned. A symbolic length is checked later."""
+    row = tensor.shape[-1]
+    unproved = len(tensor.shape) == 1 or row.variables
+    return math.gcd(WIDEST_ACCESS // tensor.dtype.itemsize, 0 if unproved else known_factor(row))
+
+
+def _tile_options(shape: Shape, read: Element, tile: dict[Var, int], lanes: int) -> dict[str, Any]:
+    """The layout, padding and load width with the fewest bank conflicts for one warp's fill and its reads."""
+    box, forms = shape.tile_of(read.buffer, tile), shape.pattern(read.buffer) or []
+    threads = np.arange(WARP)
+    position: dict[Expr, Any] = dict(
+        zip(tile, np.unravel_index(threads * lanes % math.prod(tile.values()), list(tile.values())))
+    )
     reading = [
-        sum(abs(k) * position.get(axis, 0 * cells) for axis, k in form.terms.items()) + 0 * cells
-        for form in forms
-    ]  # type: ignore[call-overload]
-    row = read.buffer.shape[-1]
-    most = math.gcd(most_lanes([read]), box[-1], 0 if row.variables else known_factor(row))
+        sum((abs(k) * position.get(axis, 0) for axis, k in form.terms.items()), 0 * threads) for form in forms
+    ]
+    most = math.gcd(_aligned_width(read.buffer), box[-1])
+    as_read = tuple(range(len(box)))
+    places = [
+        max((place for place, axis in enumerate(shape.spatial) if axis in f.terms), default=-1) for f in forms
+    ]
+    as_written = tuple(sorted(as_read, key=places.__getitem__))
 
-    def conflicts(cell: list[np.ndarray], pad: int) -> int:
-        words = np.unique(np.ravel_multi_index(cell, [*box[:-1], box[-1] + pad]) * itemsize // 4)
-        return int(np.bincount(words % WARP).max())
+    def conflicts(cell: Sequence[Any], order: tuple[int, ...], pad: int) -> int:
+        *slow, row = (box[dimension] for dimension in order)
+        offsets = np.ravel_multi_index([cell[dimension] for dimension in order], [*slow, row + pad])
+        return int(np.bincount(np.unique(offsets * read.dtype.itemsize // 4) % WARP).max())
 
-    def cost(choice: tuple[int, int]) -> tuple[int, int]:
-        pad, width = choice
-        filling = list(np.unravel_index(np.arange(WARP) * width % math.prod(box), box))
-        return conflicts(reading, pad) + conflicts(filling, pad) + (width < most), -width
+    def cost(choice: tuple[tuple[int, ...], int, int]) -> tuple[int, int]:
+        order, width, pad = choice
+        filling = np.unravel_index(threads * width % math.prod(box), box)
+        return conflicts(reading, order, pad) + conflicts(filling, order, pad) + (width < most), -width
 
-    return min(((pad, width) for width in powers(1, most) for pad in range(9)), key=cost)
+    order, width, pad = min(product((as_read, as_written), powers(1, most), range(5)), key=cost)
+    return {"pad": pad, "width": width} | ({} if order == as_read else {"layout": order})
 
 
 def _windows(shape: Shape) -> list[Buffer]:
@@ -190,11 +203,10 @@ def _sliding_window(edit: Editor, shape: Shape, reused: list[Buffer], target: Ta
     *slow, last = shape.spatial
     terms = {axis: volume([axis]) for axis in shape.reducing}
     others = [each for each in shape.streams if each.buffer not in reused]
-    widest_lanes = min(widest([shape.store, *others], [last]), most_lanes(shape.streams), 4)
-    for tensor in reused if len(shape.spatial) > 1 else ():
-        widest_lanes = math.gcd(
-            widest_lanes, 0 if tensor.shape[-1].variables else known_factor(tensor.shape[-1])
-        )
+    widest_lanes = min(widest([shape.store, *others], [last]), 4)
+    strides = {tensor: abs((shape.pattern(tensor) or [])[-1].terms.get(last, 1)) for tensor in reused}
+    for tensor, stride in strides.items():  # a thread's step along the row should be one aligned access
+        widest_lanes = math.gcd(widest_lanes, max(_aligned_width(tensor) // power_above(stride), 1))
     lanes = edit.choose("lanes", powers(1, widest_lanes), widest_lanes)
 
     def fits(rows: int) -> bool:
@@ -215,5 +227,7 @@ def _sliding_window(edit: Editor, shape: Shape, reused: list[Buffer], target: Ta
     row = edit.maybe_peel(outer[-1], rows, "row", "unroll") if outer else []
     band = edit.maybe_peel(outer[-1], deep, "band", "threadIdx.y") if outer else []
     edit.grid([*outer, column], [*band, thread, *row, *_serial_terms(edit, shape), *lane])
-    for tensor in reused:
-        edit.take("stage", tensor.name, "local", at=thread, width=lanes)
+    for tensor, stride in strides.items():
+        edit.take(
+            "stage", tensor.name, "local", at=thread, width=math.gcd(lanes * stride, _aligned_width(tensor))
+        )

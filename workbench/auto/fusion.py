@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from workbench.arith import simplify
 from workbench.auto.contractions import Contraction
 from workbench.auto.structure import Shape, fastest_axis, is_symbolic, volume
-from workbench.errors import ScheduleError
 from workbench.ir import ONE, Buffer, Cast, Element, Expr, Select, Var
 from workbench.schedule import Plan
 from workbench.targets import Target
@@ -122,14 +120,18 @@ def with_epilogues(plan: Plan) -> tuple[Plan, list[str]]:
     """Inline each reduction whose only reader takes one result for each of its own."""
     shapes, merged = shapes_of(plan), []
     readers = _readers(shapes)
+    taken: dict[
+        Shape, list[Expr | None]
+    ] = {}  # a reader has one set of reduction loops for all that it takes in
     for shape in reversed(shapes):
         if shape.reducing and shape.buffer not in plan.graph.outputs and len(readers[shape.buffer]) == 1:
             [(reader, read)] = readers[shape.buffer]
             axes = _own_axes(read, reader)
-            if not reader.reducing and axes is not None and len(axes) == len(_moving(reader.spatial)):
-                with suppress(ScheduleError):  # the reader has already taken a reduction of another length
-                    plan = plan.inline(shape.name)
-                    merged.append(shape.name)
+            is_one_to_one = axes is not None and len(axes) == len(_moving(reader.spatial))
+            lengths = [axis.stop for axis in shape.reducing]
+            if is_one_to_one and not reader.reducing and taken.setdefault(reader, lengths) == lengths:
+                plan = plan.inline(shape.name)
+                merged.append(shape.name)
     return plan, merged
 
 

@@ -1,0 +1,57 @@
+import pytest
+
+import workbench as wb
+from tests.support.host import run_all_on_host
+from tests.support.quality import assert_efficient
+from workbench.kernels import GALLERY
+from workbench.runtime import expect
+from workbench.runtime.examples import example_arguments
+
+# Blocks must share these reductions to fill a GPU, and a repeatable result then takes a second launch.
+TWO_LAUNCHES = ("column_sum", "full_sum")
+
+
+def both_schedules(name, size, target):
+    entry = GALLERY[name]
+    args = entry.arguments(size)
+    by_hand = entry.schedule(entry.program.schedule(*args))
+    return [entry.program.auto_schedule(*args, target=target).build(target), by_hand.build(target)]
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_both_schedules_pass_every_check(name):
+    for kernel in both_schedules(name, "small", "sim"):
+        assert "matches the reference" in kernel.check(*GALLERY[name].arguments()).comparison
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_the_default_schedule_is_efficient_at_full_size(name):
+    kernel = both_schedules(name, "large", "sim")[0]
+    assert len(kernel.functions) == 1 + (name in TWO_LAUNCHES)
+    assert_efficient(kernel, GALLERY[name].arguments("large"))
+
+
+def test_the_cuda_text_is_right_under_the_sanitizers():
+    kernels = [both_schedules(name, "small", "sim")[0] for name in GALLERY]
+    runs = [(kernel, example_arguments(kernel.graph)) for kernel in kernels]
+    for (kernel, args), results in zip(runs, run_all_on_host(runs)):
+        comparison = expect(kernel.graph, args).compare(results if isinstance(results, tuple) else [results])
+        assert comparison.ok, comparison.message
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GALLERY)
+def test_both_schedules_are_right_and_repeatable_on_the_gpu(name):
+    for kernel in both_schedules(name, "small", "cuda"):
+        args = example_arguments(kernel.graph)
+        first, second = (
+            each if isinstance(each, tuple) else (each,) for each in (kernel(*args), kernel(*args))
+        )
+        comparison = expect(kernel.graph, args).compare(first)
+        assert comparison.ok, comparison.message
+        assert [each.tobytes() for each in first] == [each.tobytes() for each in second]
+
+
+def test_an_unknown_size_lists_those_that_exist():
+    with pytest.raises(wb.Error, match="did you mean 'large'"):
+        GALLERY["saxpy"].arguments("larg")
