@@ -1,4 +1,4 @@
-"""What NVIDIA's compiler is likely to make of the source: instructions, registers and round trips to memory.
+"""What NVIDIA's compiler is likely to make of the source: instructions, and round trips to memory.
 
 It unrolls short loops, computes a value once where it can, and joins neighbouring shared-memory accesses.
 """
@@ -12,13 +12,11 @@ from math import prod
 from workbench import ir
 from workbench.ir import FLOAT64, INDEX, Apply, Expr, Scope
 from workbench.sim.launch import Launch, Site, Touch
-from workbench.sim.occupancy import register_limit
-from workbench.targets import WARP, WIDEST_ACCESS
+from workbench.targets import WIDEST_ACCESS
 
 _UNROLLED_STATEMENTS = 512  # the compiler unrolls a loop unasked if that leaves no more than these
 _UNROLLED_TRIPS = 32
 _PARTIAL_UNROLLING = 4  # of a longer loop with no barrier
-_BASE_REGISTERS = 14
 
 # Instructions for one float32 operation of CUDA's maths library, and how many use the special-function unit.
 _LIBRARY = {
@@ -194,21 +192,3 @@ def round_trips(launch: Launch, warps: Mapping[Site, float]) -> float:
             key = (rolled[-1] if rolled else None, barriers, gathers)
             waits[key] = max(waits.get(key, 0), warps[site] / together)
     return sum(waits.values())
-
-
-def _held(launch: Launch, body: list[Site]) -> int:
-    own = [site.statement.buffer for site in body if isinstance(site.statement, ir.Allocate)]
-    words = sum(-(-launch.size(b) * b.dtype.itemsize // 4) for b in own if b.scope is Scope.LOCAL)
-    return words + max((_held(launch, inner) for site in body for inner in site.bodies), default=0)
-
-
-def estimate_registers(launch: Launch) -> tuple[int, int]:
-    """Registers and spilled bytes: the local arrays that are alive at once, and the loads in flight."""
-    in_flight = 0
-    for site in launch.sites:
-        unrolled = prod(loop.trips for loop in site.loops if is_unrolled(loop))
-        loads = [t for t in site.touches if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
-        in_flight = max(in_flight, min(unrolled * sum(touch.lanes for touch in loads), 18))
-    held = _held(launch, launch.body)
-    limit = register_limit(launch.function.target, launch.warps * WARP * max(launch.function.min_blocks, 1))
-    return min(_BASE_REGISTERS + held + in_flight, limit), 4 * max(_BASE_REGISTERS + held - limit, 0)

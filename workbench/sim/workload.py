@@ -12,6 +12,7 @@ from workbench.sim.counters import LINE, SECTOR
 from workbench.sim.footprints import Stream, streams_of
 from workbench.sim.launch import Site
 from workbench.sim.occupancy import Occupancy, occupancy
+from workbench.sim.registers import estimate_registers, indexed_at_run_time
 from workbench.sim.sampling import Sampler
 from workbench.targets import WARP, Target
 
@@ -50,7 +51,7 @@ class Workload:
 def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int | None = None) -> Workload:
     launch, target = sampler.launch, sampler.launch.function.target
     if registers is None:
-        registers, spill_bytes = compiled.estimate_registers(launch)
+        registers, spill_bytes = estimate_registers(launch)
     shared_bytes = sum(passes.shared_bytes(launch.function).values())
     fit = occupancy(target, launch.threads, registers, shared_bytes)
 
@@ -68,6 +69,9 @@ def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int
     # Spilled values go to the L1 cache and back about once in each turn of the main loop.
     turns = [sampler.warps.get(s.bodies[0][0], 0) for s in launch.sites if _is_rolled(s)]
     spills = (spill_bytes or 0) / 4 * max([launch.blocks * launch.warps, *turns])
+    in_memory = indexed_at_run_time(launch)
+    for site, runs in sampler.warps.items():
+        spills += runs * sum(touch.lanes for touch in site.touches if touch.element.buffer in in_memory)
     instructions["memory"] += spills
 
     resident = min(max(fit.blocks, 1), -(-launch.blocks // target.multiprocessors))

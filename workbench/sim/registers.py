@@ -1,0 +1,66 @@
+"""An estimate of a thread's registers, for when the compiler is absent or would take too long."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import prod
+
+from workbench import ir
+from workbench.ir import Buffer, Scope
+from workbench.sim.compiled import is_unrolled
+from workbench.sim.launch import Launch, Site
+from workbench.sim.occupancy import register_limit
+from workbench.targets import WARP
+
+_BASE = 14  # for addresses and counters
+_IN_FLIGHT = 16  # the most that loads on their way take
+_READ_AHEAD = 32  # in a loop over tiles, the compiler reads shared memory well before it needs the values
+_FULL_OCCUPANCY = 32  # the compiler tries hard to stay within this many
+
+
+def indexed_at_run_time(launch: Launch) -> set[Buffer]:
+    """Registers have no addresses, so these local arrays lie in memory."""
+    found = set()
+    for site in launch.sites:
+        unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
+        for touch in site.touches:
+            local = touch.element.buffer.scope is Scope.LOCAL
+            if local and not all(atom.variables <= unrolled for atom in site.terms(touch.element)):
+                found.add(touch.element.buffer)
+    return found
+
+
+def _words_held(launch: Launch) -> tuple[int, int]:
+    """Of the local arrays that must be held whole, and of those that only pass through."""
+    places: dict[Buffer, set[tuple[tuple[Site, ...], int]]] = defaultdict(set)
+    waits = 0
+    for site in launch.sites:
+        parts = (node for root in ir.expressions(site.statement) for node in root.operands)
+        waits += isinstance(site.statement, ir.Barrier) or any(isinstance(n, ir.Shuffle) for n in parts)
+        rolled = tuple(loop for loop in site.loops if not is_unrolled(loop))
+        for touch in site.touches:
+            if touch.element.buffer.scope is Scope.LOCAL:
+                places[touch.element.buffer].add((rolled, waits))
+    words = [0, 0]
+    for buffer in places.keys() - indexed_at_run_time(launch):
+        words[len(places[buffer]) == 1] += -(-launch.size(buffer) * buffer.dtype.itemsize // 4)
+    return words[0], words[1]
+
+
+def estimate_registers(launch: Launch) -> tuple[int, int]:
+    """Registers, and bytes spilled."""
+    in_flight = 0
+    for site in launch.sites:
+        copies = prod(loop.trips if is_unrolled(loop) else 4 for loop in site.loops)
+        loads = [t for t in site.touches if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
+        in_flight = max(in_flight, copies * sum(touch.lanes for touch in loads))
+    held, passing = _words_held(launch)
+    if any(site.loops and isinstance(site.statement, ir.Barrier) for site in launch.sites):
+        wanted = _BASE + held + _READ_AHEAD + held // 2
+    else:
+        wanted = _BASE + held + max(min(in_flight, _IN_FLIGHT), passing // 2)
+        if _BASE + held <= _FULL_OCCUPANCY and wanted < 2 * _FULL_OCCUPANCY:
+            wanted = min(wanted, _FULL_OCCUPANCY)
+    threads = launch.warps * WARP * max(launch.function.min_blocks, 1)
+    limit = register_limit(launch.function.target, threads)
+    return min(wanted, limit), 4 * max(_BASE + held - limit, 0)
