@@ -15,7 +15,7 @@ from workbench.sim import fragments
 from workbench.sim.faults import shortened
 from workbench.sim.lanes import LAUNCH_AXES, Group, Mask, Value, both, settled
 from workbench.sim.launch import Site
-from workbench.sim.machine import Datum, Machine, merged
+from workbench.sim.machine import Datum, Evaluation, Machine, merged
 from workbench.sim.memory import Memory
 from workbench.sim.recipes import Recipe, in_range
 from workbench.sim.spreading import as_fold, spread_of
@@ -83,15 +83,8 @@ class Checker(Machine):
         poison = np.int64(0) if datum.poison is None else datum.poison
         return Datum(value, fragments.shuffle(self.group, poison, distance, self.memory.origin(site, None)))
 
-    def watch(
-        self,
-        site: Site,
-        recipe: Recipe,
-        node: Expr,
-        known: dict[Expr, Any],
-        poison: dict[Expr, Any],
-        mask: Mask,
-    ) -> None:
+    def watch(self, site: Site, node: Expr, done: Evaluation, mask: Mask) -> None:
+        recipe, known, poison = done
         if poison and isinstance(node, Element | Checked):
             self.memory.check_poison(site, poison.get(node.operands[0]), mask, "an index")
         if isinstance(node, Element):

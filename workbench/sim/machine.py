@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,12 @@ class Datum(NamedTuple):
 
     value: Value
     poison: Value | None = None
+
+
+class Evaluation(NamedTuple):
+    recipe: Recipe
+    known: dict[Expr, Value]
+    poison: dict[Expr, Value]
 
 
 Names = dict[Var | str, Datum]  # GPU ids and parameters go by name
@@ -130,7 +136,7 @@ class Machine(ABC):
         if recipe.watched:
             for node, needed in recipe.needs(known, mask).items():
                 if needed is not False:
-                    self.watch(site, recipe, node, known, poison, needed)
+                    self.watch(site, node, Evaluation(recipe, known, poison), needed)
         return Datum(known.get(recipe.root), poison.get(recipe.root))
 
     def _parameter(self, var: Var) -> Datum:
@@ -169,15 +175,7 @@ class Machine(ABC):
         """Read for every lane, active or not, with no check and no effect."""
 
     @abstractmethod
-    def watch(
-        self,
-        site: Site,
-        recipe: Recipe,
-        node: Expr,
-        known: dict[Expr, Any],
-        poison: dict[Expr, Any],
-        mask: Mask,
-    ) -> None:
+    def watch(self, site: Site, node: Expr, done: Evaluation, mask: Mask) -> None:
         """Told of each load, shuffle and risky index in an expression, with the threads that needed it."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from workbench.ir import Buffer, Element, Expr, Scope, Var
 from workbench.sim.cells import Cells
 from workbench.sim.lanes import Group, Mask, Value, both
 from workbench.sim.launch import Launch, Site, Touch
-from workbench.sim.machine import Datum, Machine
+from workbench.sim.machine import Datum, Evaluation, Machine
 from workbench.sim.ranges import range_of
 from workbench.sim.recipes import Recipe, flattened
 from workbench.sim.running import scalars_of
@@ -153,17 +153,9 @@ class Walker(Machine):
         self.invented.add(buffer.name)
         return Datum(made_up(offset, buffer.dtype, self.steering.extents.get(buffer, 2**31)))
 
-    def watch(
-        self,
-        site: Site,
-        recipe: Recipe,
-        node: Expr,
-        known: dict[Expr, Any],
-        poison: dict[Expr, Any],
-        mask: Mask,
-    ) -> None:
+    def watch(self, site: Site, node: Expr, done: Evaluation, mask: Mask) -> None:
         if isinstance(node, Element) and _is_memory(node.buffer):
-            self.access(site, Touch(node, 1, False), known[node.indices[0]], mask)
+            self.access(site, Touch(node, 1, False), done.known[node.indices[0]], mask)
 
     def _touch(self, site: Site, touch: Touch, mask: Mask) -> Value:
         """Make a store or a wide access, and give its offsets if anything needs them."""
