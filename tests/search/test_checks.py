@@ -110,4 +110,4 @@ def test_a_smaller_problem_keeps_its_tails():
     program = row_reduction()
     problem = Problem.of(*program.bind(wb.spec((4096, 2**20 + 3), "float32")), H100)
     assert work_of(problem.graph) == 4096 * (2**20 + 3)
-    assert problem.shrunk(program.graph, 2**17).shapes == "X[256, 259]"
+    assert problem.shrunk(program.graph, 2**17, 2**20).shapes == "X[256, 259]"

@@ -11,7 +11,6 @@ import sympy
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, runs_in, six, ten, tile
-from workbench.search import lab
 
 X = wb.spec((4099,), "float32")
 
@@ -177,7 +176,7 @@ def test_a_search_with_no_time_still_gives_a_kernel():
 def test_a_problem_too_large_to_simulate_says_what_was_checked():
     huge = wb.spec((2**28 + 3,), "float32")
     result = tune(add, huge, huge, space=six, trials=1)
-    assert f"simulated at Y[{lab.SHRUNK_WORK // 2 + 3}]" in result.checked
+    assert "simulated at Y[262147], X[262147] (the best at Y[524291], X[524291])" in result.checked
     assert "Y[268435459], X[268435459] is too large to simulate" in str(result)
 
 

@@ -1,6 +1,7 @@
 """How many measurements the default sampler needs, beside Optuna's TPE and random search.
 
     python tuning/benchmarks/search.py FOLDER [--seeds 10] [--peers FILE]
+    python tuning/benchmarks/search.py --own data/CARD-spaces.csv [--target sim:h100]
     python tuning/benchmarks/search.py --overhead
 
 FOLDER holds recorded spaces as CSV files, which `wb.replay` reads. The figure is the share of the optimum: the
@@ -10,6 +11,8 @@ an illegal or repeated point.
 
 import argparse
 import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +66,39 @@ def compare(folder, seeds, trials, peers):
     print(f"Mean share of the optimum after so many measurements, over {len(seeds)} seeds\n")
     print(runs.groupby(["space", "sampler"], sort=True).mean().round(3).to_string(), end="\n\n")
     print(runs.drop(columns="space").groupby("sampler", sort=False).mean().round(3).to_string())
+
+
+def own_kernels(path, target, seeds):
+    """Our gallery's recorded spaces, with the cost model's predictions for the sampler to start from."""
+    from workbench.auto import derive
+    from workbench.kernels import GALLERY
+    from workbench.runtime import resolve_target
+    from workbench.search.spaces import configure
+
+    rows = []
+    for (name, size), recorded in pd.read_csv(path, dtype=str).groupby(["kernel", "size"], sort=False):
+        table = read_table(recorded.drop(columns=["kernel", "size", "registers"]).dropna(axis=1, how="all"))
+        args = GALLERY[name].arguments(size)
+        plain = GALLERY[name].program.schedule(*args)
+        space, known = derive(plain.graph, resolve_target(target)), []
+        for row in table.rows:
+            point = configure(space, plain, row.labels)
+            if point.labels == row.labels:  # else the space has changed since the recording
+                with suppress(wb.Error):
+                    predicted = point.schedule and point.schedule.build(target).predict(*args).predicted_ms
+                    known.append(replace(row, predicted_ms=predicted))
+        if not known:
+            continue
+        recording, optimum = Recording(replace(table, rows=known)), min(row.time_ms for row in known)
+        runs = [wb.replay(recording, 20, seed, progress=False) for seed in seeds]
+        excess = [
+            [min(trial.cost for trial in run.trials[:n]) / optimum - 1 for n in (1, 5, 20)] for run in runs
+        ]
+        after = dict(zip(("after 1", "after 5", "after 20"), 100 * np.mean(excess, axis=0)))
+        worst = 100 * np.max(excess, axis=0)[-1]
+        rows.append({"kernel": name, "size": size, "points": len(known), **after, "worst seed": worst})
+    print(f"Percent over the best recorded time, as a mean over {len(seeds)} seeds\n")
+    print(pd.DataFrame(rows).round(1).to_string(index=False))
 
 
 def sampler_overhead(trials):
@@ -125,12 +161,16 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--peers", type=Path, help="a file that keeps the peers' runs for the next time")
+    parser.add_argument("--own", type=Path, help="a file that tuning/record_spaces.py wrote")
+    parser.add_argument("--target", default="sim:h100", help="the model of the card that it was recorded on")
     parser.add_argument("--overhead", action="store_true", help="time the search itself")
     options = parser.parse_args()
-    if not (options.folder or options.overhead):
-        parser.error("give a folder of recorded spaces, or --overhead")
+    if not (options.folder or options.own or options.overhead):
+        parser.error("give a folder of recorded spaces, --own or --overhead")
     if options.folder:
         compare(options.folder, range(options.seeds), options.trials, options.peers)
+    if options.own:
+        own_kernels(options.own, options.target, range(options.seeds))
     if options.overhead:
         sampler_overhead(100)
         sampler_overhead(1000)

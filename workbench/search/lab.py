@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from workbench.api.schedule import Schedule
 from workbench.errors import Error
@@ -19,12 +18,13 @@ from workbench.search.rig import describe_checks
 from workbench.search.sites import Site
 from workbench.search.spaces import Point
 from workbench.search.stations import Failure, Job, for_travel, run_final, run_trial
-from workbench.search.trials import Candidate, Outcome
+from workbench.search.trials import OK, UNCHECKED, Candidate, Outcome
 from workbench.targets import Target
 
 MAX_SIMULATED_WORK = 2**23  # a larger problem is too slow to simulate for every trial
-SHRUNK_WORK = 2**19
-UNCHECKED = "values not checked"
+# The work and the elements of the problems that stand in for it: for any candidate, and for one that leads.
+QUICK_CHECK = (2**19, 2**20)
+THOROUGH_CHECK = (2**25, 2**21)
 
 
 def candidate_of(point: Point, target: Target) -> Candidate:
@@ -40,10 +40,10 @@ class Lab:
 
     def __init__(self, problem: Problem, trace: Callable[..., Graph], site: Site, timeout_s: float) -> None:
         self.problem, self.site = problem, site
-        self._checked_on: Problem | None = problem
-        if problem.target.simulated and work_of(problem.graph) > MAX_SIMULATED_WORK:
-            self._checked_on = problem.shrunk(trace, SHRUNK_WORK)
-        self._job = Job(self._checked_on or problem, 0, timeout_s, threading.Event())
+        self._job = Job(problem, 0, timeout_s, threading.Event())
+        self._is_too_large = problem.target.simulated and work_of(problem.graph) > MAX_SIMULATED_WORK
+        sizes = (QUICK_CHECK, THOROUGH_CHECK) if self._is_too_large else ()
+        self._stand_ins = [smaller for size in sizes if (smaller := problem.shrunk(trace, *size))]
         self._threads = ThreadPoolExecutor(thread_name_prefix="tune", max_workers=256)
         self._lowered: dict[str, Candidate] = {}  # by steps, and without their kernels
         self._predictions: dict[str, float | Error] = {}
@@ -55,20 +55,22 @@ class Lab:
         assert self._job.cancelled
         self._job.cancelled.set()
         self._threads.shutdown()
-        self.site.close(self._job)
+        for problem in (self.problem, *self._stand_ins):
+            self.site.close(replace(self._job, problem=problem))
 
     @property
     def checks(self) -> str:
         """What each candidate goes through, for the result's report."""
-        problem, smaller = self.problem, self._checked_on
-        if smaller is problem:
-            return f"each candidate {'simulated' if problem.target.simulated else 'run'} {describe_checks(problem)}"
-        whole = (
-            f"{problem.shapes} is too large to simulate, so at that size only sampled blocks were profiled"
-        )
-        if smaller is None:
+        problem = self.problem
+        if not self._is_too_large:
+            verb = "simulated" if problem.target.simulated else "run between guard zones"
+            return f"each candidate {verb}, {describe_checks(problem)}"
+        whole = f"{problem.shapes} is too large to simulate for every trial, and was only profiled"
+        if not self._stand_ins:
             return f"no values; {whole}, and the program does not trace at a smaller size"
-        return f"each schedule simulated at {smaller.shapes} {describe_checks(smaller)}; {whole}"
+        quick, thorough = self._stand_ins[0], self._stand_ins[-1]
+        leaders = f" (the best at {thorough.shapes})" if thorough.shapes != quick.shapes else ""
+        return f"each schedule simulated at {quick.shapes}{leaders}, {describe_checks(quick)}; {whole}"
 
     def prepare(self, point: Point) -> Candidate:
         if not isinstance(point.schedule, Schedule) or point.schedule.graph is not self.problem.graph:
@@ -102,33 +104,35 @@ class Lab:
         return {}
 
     def _run(self, candidate: Candidate, best_ms: float | None) -> Outcome:
-        kernel: Any = candidate.kernel
+        kernel, job, predicted = candidate.kernel, self._job, self._predictions[candidate.digest]
         try:
-            if self._checked_on is not self.problem:
-                kernel = self._smaller(kernel)
-            outcome = self.site.call(run_trial, self._job, for_travel(kernel), best_ms)
+            if self._is_too_large:
+                leads = best_ms is None or isinstance(predicted, Error) or predicted <= best_ms
+                kernel, job = self._smaller(kernel, leads)
+            outcome = self.site.call(run_trial, job, for_travel(kernel), best_ms)
         except Failure as failure:
             return Outcome(str(failure))
         except _Uncheckable as obstacle:
             outcome = Outcome(remarks=f"{UNCHECKED}: {obstacle}")
-        if not self.problem.target.simulated or outcome.status != Outcome().status:
+        if not self.problem.target.simulated or outcome.status != OK:
             return outcome
-        predicted = self._predictions[candidate.digest]
         if isinstance(predicted, Error):
             return Outcome(f"failed: {predicted.reason}")
         return replace(outcome, time_ms=predicted)
 
-    def _smaller(self, kernel: Kernel) -> Kernel:
-        """The same steps and passes, applied to the smaller problem."""
+    def _smaller(self, kernel: Kernel, thorough: bool) -> tuple[Kernel, Job]:
+        """The same steps and passes, applied to a problem that stands in for the real one."""
         if repr(kernel.graph) != repr(self.problem.graph):
             raise Failure("wrong result: it is a schedule of another program")
-        if self._checked_on is None:
-            raise _Uncheckable("the problem is too large")
-        try:
-            schedule = Schedule(self._checked_on.graph).apply(kernel.schedule.to_json())
-            return Kernel(schedule, kernel.target, kernel.variants.passes, kernel.index_bits)
-        except Error as error:
-            raise _Uncheckable(f"at the smaller size, {error.reason}") from None
+        obstacle = "the problem is too large"
+        for smaller in self._stand_ins[:: -1 if thorough else 1]:
+            try:
+                schedule = Schedule(smaller.graph).apply(kernel.schedule.to_json())
+                small = Kernel(schedule, kernel.target, kernel.variants.passes, kernel.index_bits)
+                return small, replace(self._job, problem=smaller)
+            except Error as error:
+                obstacle = f"at a smaller size, {error.reason}"
+        raise _Uncheckable(obstacle)
 
 
 class _Uncheckable(Exception):

@@ -90,6 +90,11 @@ class Search:
         self._watchers: list[Callable[[Trial], object]] = []
         self._absorb()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no trial was left running."""
+        return not self._running
+
     def look_ahead(self) -> None:
         """Propose a candidate now, for `run` to start with."""
         if len(self.trials) + len(self.queue) < self.options.trials and (

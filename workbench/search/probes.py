@@ -12,11 +12,18 @@ import numpy as np
 
 from workbench import ir
 from workbench.errors import Error
-from workbench.frontend.graph import Graph
 from workbench.runtime import Expected, expect
 from workbench.runtime.examples import example_arguments
 from workbench.runtime.signature import shape_of, spec_of
-from workbench.search.problems import Problem, length_of, may_hold_indices, nodes_of, reads_indices, work_of
+from workbench.search.problems import (
+    Problem,
+    elements_of,
+    length_of,
+    may_hold_indices,
+    nodes_of,
+    reads_indices,
+    work_of,
+)
 
 Array = np.ndarray[Any, Any]
 Draw = Callable[[np.random.Generator, tuple[int, ...], ir.DType], Array]
@@ -24,7 +31,7 @@ Draw = Callable[[np.random.Generator, tuple[int, ...], ir.DType], Array]
 # Large inputs repeat after this many elements. It is a prime, so no tile or row falls in step with it.
 PERIOD = 1_000_003
 MAX_REFERENCE_WORK = 2**23  # beyond it, the reference is worked out for a sample of the elements
-MAX_WHOLE_OUTPUT = 2**21
+MAX_WHOLE_OUTPUT = 2**18
 SAMPLE_SIZES = (256, 2**14)
 _NEED_POSITIVE = {"log", "log2", "log1p", "sqrt", "rsqrt", "pow"}
 
@@ -74,15 +81,11 @@ def recipes(problem: Problem) -> dict[str, Draw | None]:
 
 def sample_size(problem: Problem) -> int | None:
     """How many elements of each output the reference gives, or None for all."""
-    work, elements = work_of(problem.graph), output_elements(problem.graph)
+    work, elements = work_of(problem.graph), elements_of(problem.graph.outputs)
     if problem.target.simulated or (work <= MAX_REFERENCE_WORK and elements <= MAX_WHOLE_OUTPUT):
         return None
     size = int(np.clip(MAX_REFERENCE_WORK * elements // work, *SAMPLE_SIZES))
     return size if size < elements else None
-
-
-def output_elements(graph: Graph) -> int:
-    return sum(math.prod(shape_of(output, {})) for output in graph.outputs)
 
 
 def _arguments(problem: Problem, draw: Draw | None, seed: int) -> list[Any]:
@@ -136,7 +139,7 @@ def _whole_numbers(random: np.random.Generator, shape: tuple[int, ...], dtype: i
 def _peaks(
     sign: int, lengths: set[int], random: np.random.Generator, shape: tuple[int, ...], dtype: ir.DType
 ) -> Array:
-    """A maximum hides every dropped element but the largest, so each line has that at an end or a tile's edge.
+    """A maximum hides every dropped element but the largest, so each line has that at an end or tile edge.
 
     The lines run along the dimensions that are as long as a reduction, or else along the last.
     """

@@ -52,8 +52,8 @@ class Problem:
     def shapes(self) -> str:
         return ", ".join(f"{each.name}{list(shape_of(each, {}))}" for each in self.graph.inputs)
 
-    def shrunk(self, trace: Callable[..., Graph], limit: int) -> Problem | None:
-        """The same program on smaller inputs, with at most `limit` of work. None if it cannot be had."""
+    def shrunk(self, trace: Callable[..., Graph], work: int, elements: int) -> Problem | None:
+        """The same program on smaller inputs, within these limits, if it can be traced so."""
         size = (
             2
             ** max([extent for each in self.graph.inputs for extent in shape_of(each, {})] + [1]).bit_length()
@@ -64,7 +64,7 @@ class Problem:
                 graph = trace(*args)
             except (Error, AssertionError, ValueError):  # the program may insist on its sizes
                 continue
-            if work_of(graph) <= limit:
+            if work_of(graph) <= work and elements_of([*graph.inputs, *graph.outputs]) <= elements:
                 return replace(self, graph=graph, args=tuple(args), token=uuid.uuid4().hex)
         return None
 
@@ -86,6 +86,10 @@ def reads_indices(graph: Graph) -> bool:
 
 def may_hold_indices(graph: Graph, buffer: ir.Buffer) -> bool:
     return buffer.dtype.is_integer and reads_indices(graph)
+
+
+def elements_of(buffers: Sequence[ir.Buffer]) -> int:
+    return sum(math.prod(shape_of(buffer, {})) for buffer in buffers)
 
 
 def work_of(graph: Graph) -> int:

@@ -76,8 +76,8 @@ def replay(
 ) -> Findings:
     """Search recorded measurements as `wb.tune` searches a GPU: a time is seen only by spending a trial.
 
-    `table` is a DataFrame or the path of a CSV file, with a column for each knob and `time_ms`, which is empty
-    where a run failed. A `predicted_ms` column stands in for the cost model.
+    `table` is a DataFrame or the path of a CSV file, with a column for each knob and `time_ms`, which is
+    empty where a run failed. A `predicted_ms` column stands in for the cost model.
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
     recording = table if isinstance(table, Recording) else Recording(read_table(table))

@@ -17,7 +17,7 @@ from workbench.search import tables
 from workbench.search.frontier import Rejection
 from workbench.search.loop import Ending
 from workbench.search.spaces import describe
-from workbench.search.trials import Trial
+from workbench.search.trials import UNCHECKED, Trial
 
 if TYPE_CHECKING:
     import optuna
@@ -136,7 +136,7 @@ class Findings:
         return frame.assign(status=[rejection.reason for rejection in self.rejections])
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write the table so that `wb.replay` reads it back, and a spreadsheet takes no text for a formula."""
+        """Write the table for `wb.replay`, or for a spreadsheet, which will take no text for a formula."""
         tables.write_csv(self.frame, path)
 
     def plot(self) -> Figure:
@@ -183,6 +183,8 @@ class Findings:
             lines.append(
                 f"Skipped at no cost: {', '.join(f'{n} {kind}' for kind, n in sorted(kinds.items()))}."
             )
+        if self.fastest and not self.default_won and UNCHECKED in self.fastest.remarks:
+            lines.append(f"Beware: for the best, {self.fastest.remarks}.")
         return "\n".join([*lines, f"Checked: {self.checked}."] if self.checked else lines)
 
     def _repr_html_(self) -> str:
@@ -222,5 +224,6 @@ def require_a_valid_trial(findings: Findings) -> None:
         raise KernelError("tune", findings.name, reason + trials[0].status.rstrip("."), fix)
     if error := next((each.error for each in rejections if each.error), None):
         reason = f"none of the {len(rejections)} configurations tried is valid; "
-        reason += f"with {describe(rejections[0].point.config)}, cannot {error.step} {error.culprit}: {error.reason}"
+        reason += f"with {describe(rejections[0].point.config)}, "
+        reason += f"cannot {error.step} {error.culprit}: {error.reason}"
         raise type(error)("tune", findings.name, reason, error.fix, error.where)

@@ -11,8 +11,8 @@ from workbench.errors import SetupError
 from workbench.runtime import Kernel, expect, load_cupy, resolve_target, time_call, time_interleaved
 from workbench.runtime.signature import shape_of
 from workbench.search.guards import Guarded, as_bytes
-from workbench.search.probes import Probe, output_elements, probes_for, recipes, sample_size
-from workbench.search.problems import Problem
+from workbench.search.probes import Probe, probes_for, recipes, sample_size
+from workbench.search.problems import Problem, elements_of
 from workbench.search.trials import Outcome
 
 HOPELESS = 1.5  # times the best so far: two runs that slow end a candidate's timing
@@ -25,9 +25,10 @@ def describe_checks(problem: Problem) -> str:
     inputs = f"{', '.join(others)} and {last}" if others else last
     if (sample := sample_size(problem)) is None:
         return f"against the reference in every element, on {inputs}"
+    total = elements_of(problem.graph.outputs)
     return (
-        f"on {inputs}: against the reference in about {sample:,} of {output_elements(problem.graph):,} elements, "
-        "ends and tile edges among them, and in all against the first kernel that passed"
+        f"on {inputs}: against the reference in about {sample:,} of {total:,} elements, ends and tile edges "
+        "among them, and in all against the first kernel that passed"
     )
 
 
@@ -83,7 +84,7 @@ class Rig:
         return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}
 
     def _place(self, probe: Probe) -> tuple[list[Any], dict[str, Guarded], list[Guarded]]:
-        """A probe's arguments with fresh copies for its arrays, those copies by name, and poisoned outputs."""
+        """A probe's arguments with fresh copies of its arrays, those by name, and poisoned outputs."""
         inputs = {
             each.name: Guarded(self.xp, shape_of(each, {}), each.dtype.numpy) for each in self.graph.inputs
         }
@@ -131,7 +132,7 @@ class Rig:
         return "" if comparison.ok else comparison.message
 
     def _suspects(self, probe: Probe, outputs: list[Guarded]) -> dict[str, list[Any]]:
-        """Indices outside the sample for the reference to decide on: unwritten, or far from a trusted value."""
+        """Indices for the reference to decide on: elements unwritten, or far from the trusted ones."""
         suspects = {}
         for number, (output, expected) in enumerate(zip(outputs, probe.expected.outputs)):
             positions = [first] if (first := output.first_poisoned()) is not None else []

@@ -193,18 +193,18 @@ class Cluster:
         except KilledWorker:
             raise _Lost from None
         finally:
-            future.cancel()
+            if not future.done():
+                future.cancel()
 
     def close(self, job: Job) -> None:
         from distributed import fire_and_forget
 
-        for (worker, _), problem in self._problems.items():
-            if worker in self._cards:
-                parcel = _Parcel((stations.unload, self._cards[worker].device, job.timeout_s, ()))
+        for worker, card in self._cards.items():
+            if problem := self._problems.pop((worker, job.problem.token), None):
+                parcel = _Parcel((stations.unload, card.device, job.timeout_s, ()))
                 fire_and_forget(
                     self.client.submit(_call_remotely, problem, parcel, workers=[worker], pure=False)
                 )
-        self._problems.clear()
 
 
 class _Lost(Exception):

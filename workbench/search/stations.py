@@ -55,7 +55,7 @@ class Station:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # one kernel at a time, or the times would mean nothing
         self._process: subprocess.Popen[bytes] | None = None
-        self._loaded = ""
+        self._loaded: set[str] = set()  # the tokens of the problems that the worker has
 
     def ask(self, job: Job, method: str, *args: Any) -> Any:
         """Call a method of the worker's Rig for the job's problem."""
@@ -64,22 +64,24 @@ class Station:
                 raise CancelledError
             if self._process is None or self._process.poll() is not None:
                 self._start()
-            if self._loaded != job.problem.token:
+            if job.problem.token not in self._loaded:
                 self._load(job)
             try:
-                return self._exchange((method, args), job.timeout_s, job.cancelled)
+                return self._exchange((job.problem.token, method, args), job.timeout_s, job.cancelled)
             except Error as error:
+                if not job.problem.target.simulated:
+                    self.stop()  # the error may come from the driver, and have spoilt the context
                 raise Failure(f"failed: {error.reason}") from None
 
     def unload(self, token: str) -> None:
         """Give back the memory of a problem's probes."""
         with self._lock, suppress(Failure):
-            if self._loaded == token:
-                self._loaded = ""
-                self._exchange(("unload", ()), 10, None)
+            if token in self._loaded:
+                self._loaded.remove(token)
+                self._exchange((token, "unload", ()), 10, None)
 
     def stop(self) -> None:
-        process, self._process, self._loaded = self._process, None, ""
+        process, self._process, self._loaded = self._process, None, set()
         if process and process.stdin:
             process.kill()
             process.wait()
@@ -104,7 +106,7 @@ class Station:
 
     def _load(self, job: Job) -> None:
         """A failure here is no candidate's fault, and would meet them all, so it ends the search."""
-        self._loaded, request = "", ("load", (job.problem, job.device))
+        request = (job.problem.token, "load", (job.problem, job.device))
         try:
             try:
                 self._exchange(request, math.inf, job.cancelled)
@@ -116,7 +118,7 @@ class Station:
             raise SetupError(
                 "prepare", f"the inputs of {job.problem.graph.name}", str(failure), fix
             ) from None
-        self._loaded = job.problem.token
+        self._loaded.add(job.problem.token)
 
     def _exchange(self, request: Any, timeout_s: float, cancelled: threading.Event | None) -> Any:
         assert self._process and self._process.stdin

@@ -59,7 +59,7 @@ class Sweep:
             raise ArgumentError("plot", f"the sweep of {self.name}", "no size has a result", "read its frame")
         clock = next(iter(self.results.values())).clock
         figure, axes = plots.new_plot(f"{self.name} by size", "size", plots.time_label(clock))
-        numeric = all(isinstance(size, Real) and size > 0 for size in self.sizes)
+        numeric = all(isinstance(size, Real) and float(size) > 0 for size in self.sizes)
         frame = self.frame.sort_values("size") if numeric else self.frame
         places = frame["size"] if numeric else range(len(frame))
         axes.plot(places, frame["default_ms"], "s--", color=plots.GREY, label="default schedule")

@@ -107,7 +107,7 @@ def _unguarded(text: str) -> str:
 
 
 def _records(name: str, text: str) -> Iterator[tuple[str, list[Any]]]:
-    """The header and the rows below it. The header is the first line with time_ms, and shows the delimiter."""
+    """The header, which is the first line with time_ms and shows the delimiter, and the rows below it."""
     lines = io.StringIO(text, newline="").readlines()
     for start, line in enumerate(lines):
         for delimiter in _DELIMITERS if "time" in line.lower() else ():

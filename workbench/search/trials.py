@@ -8,6 +8,7 @@ from typing import Any
 from workbench.search.spaces import Labels, Point
 
 OK = "ok"
+UNCHECKED = "values not checked"  # how the remarks begin if a trial could not be simulated at any size
 # The columns of a result's table that are not knobs.
 COLUMNS = ("time_ms", "status", "predicted_ms", "final_ms", "time_source", "remarks")
 

@@ -118,7 +118,8 @@ class _Tuning:
         clock, trials = _clock(self.target), self.search.trials
         with show_progress(progress, self.name, self.options.trials, clock, trials, self.baseline) as show:
             ending = self.search.run(show)
-        if ending not in (Ending.STOPPED, Ending.INTERRUPTED) and not self.target.simulated:
+        is_cut_short = ending in (Ending.STOPPED, Ending.INTERRUPTED) or not self.search.is_idle
+        if not (is_cut_short or self.target.simulated):
             try:
                 self._hold_final()
             except KeyboardInterrupt:
@@ -212,12 +213,11 @@ def load_tuned(
             with suppress(Error):
                 results.append((result.time_ms, result))
     if not results:
+        nearest = min(differences, key=lambda parts: ("program" in parts, len(parts)), default=[])
         reason = {
+            "device": f"its results are for another device: none are {_clock(resolved)}",
             "generator": "its results are from another version of the workbench or of NVRTC",
-            "device": f"its results are for another device than the {'simulated ' * resolved.simulated}{resolved.name}",
-        }.get(
-            next(iter(min(differences, key=lambda parts: ("program" in parts, len(parts)), default=[])), "")
-        )
+        }.get(nearest[0] if nearest else "")
         raise ArgumentError(
             "load",
             f"a tuned {program.name} from {journal.path.name}",

@@ -48,19 +48,20 @@ def serve() -> None:
     from workbench.errors import Error
     from workbench.search.rig import Rig
 
-    rig: Any = None
+    rigs: dict[str, Rig] = {}
     while True:
         request = requests.get()
         try:
-            method, args = pickle.loads(request)
-            if method in ("load", "unload"):
-                rig = answer = None
+            (token, method, args), answer = pickle.loads(request), None
+            if method == "load":
+                rigs[token] = Rig(*args)
+            elif method == "unload":
+                del rigs[token]
                 if cupy := sys.modules.get("cupy"):
                     cupy.get_default_memory_pool().free_all_blocks()
-                rig = Rig(*args) if method == "load" else None
             else:
-                answer = getattr(rig, method)(*args)
-            reply = (True, answer)
+                answer = getattr(rigs[token], method)(*args)
+            reply: tuple[bool, Any] = (True, answer)
         except Error as error:
             reply = (False, Error(error.step, error.culprit, error.reason, error.fix))
         except Exception as error:
