@@ -9,13 +9,14 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --
 # A notebook's cells must stay in one process, in order. Each process gets one core.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
 
-.PHONY: help lab tune test lint
+.PHONY: help lab tune test lint notebooks
 
 help:
-	@echo "make lab    open the course in JupyterLab"
-	@echo "make tune   tune a kernel and print the result; try KERNEL=softmax ARGS='--trials 20'"
-	@echo "make test   run the tests and the notebooks"
-	@echo "make lint   run ruff and mypy"
+	@echo "make lab        open the course in JupyterLab"
+	@echo "make tune       tune a kernel and print the result; try KERNEL=matmul ARGS='--trials 20'"
+	@echo "make test       run the tests and the notebooks"
+	@echo "make lint       run ruff and mypy"
+	@echo "make notebooks  run the course again, and save its outputs"
 
 lab: $(VENV)/installed-lab
 	"$(BIN)/workbench" lab notebooks $(ARGS)
@@ -32,6 +33,9 @@ lint: $(VENV)/installed-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+
+notebooks: $(VENV)/installed-dev
+	"$(BIN)/python" -m tests.course.refresh $(ARGS)
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error Python 3.11 or later was not found. Install it, or name it: make PYTHON=/path/to/python))
