@@ -1,0 +1,39 @@
+"""Reading the lessons, and running their exercises as a learner would."""
+
+import ast
+import re
+from pathlib import Path
+
+import nbformat
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+LESSONS = sorted(FOLDER.glob("*.ipynb"))
+
+
+def cells(lesson, tag=None):
+    """The code cells, or those with a tag: "exercise", or "setup" for those that exercises need."""
+    code = [cell for cell in nbformat.read(lesson, as_version=4).cells if cell.cell_type == "code"]
+    return [cell for cell in code if tag is None or tag in cell.metadata.get("tags", ())]
+
+
+def by_number(sources):
+    return {re.search(r'check\(\s*"([\d.]+)"', source)[1]: source for source in sources}
+
+
+def starting_points(lesson):
+    return by_number(cell.source for cell in cells(lesson, "exercise"))
+
+
+def solutions(lesson):
+    page = (FOLDER / "solutions" / f"{lesson.stem}.md").read_text("utf-8")
+    return by_number(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+
+
+def value_of(source, lesson):
+    """What a cell shows, after the lesson's setup cells."""
+    namespace = {}
+    for cell in cells(lesson, "setup"):
+        exec(cell.source, namespace)
+    *statements, last = ast.parse(source).body
+    exec(compile(ast.Module(statements, []), lesson.name, "exec"), namespace)
+    return eval(compile(ast.Expression(last.value), lesson.name, "eval"), namespace)

@@ -1,0 +1,82 @@
+"""Each solution passes, each starting point does not, and a failure is never an exception."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.course.lessons import LESSONS, solutions, starting_points, value_of
+from workbench.course import EXERCISES, check
+
+LESSON_OF = {number: lesson for lesson in LESSONS for number in starting_points(lesson)}
+WRONG_RESULT_AT_FIRST = {"1.1", "5.1", "8.1", "12.2", "13.1"}
+
+
+def run(number, sources):
+    if number == "9.2":
+        pytest.importorskip("islpy")
+    return value_of(sources(LESSON_OF[number])[number], LESSON_OF[number])
+
+
+def test_each_exercise_is_in_its_lesson_and_has_a_solution():
+    assert list(LESSON_OF) == list(EXERCISES)
+    for position, lesson in enumerate(LESSONS, 1):
+        numbers = list(starting_points(lesson))
+        assert numbers and all(number.startswith(f"{position}.") for number in numbers)
+        assert list(solutions(lesson)) == numbers
+
+
+@pytest.mark.parametrize("number", EXERCISES)
+def test_the_solution_passes(number):
+    verdict = run(number, solutions)
+    assert verdict, verdict
+    assert len(verdict.findings) > 1
+    assert "Hint" not in repr(verdict)
+
+
+@pytest.mark.parametrize("number", EXERCISES)
+def test_the_starting_point_fails_for_the_reason_meant(number):
+    verdict = run(number, starting_points)
+    assert not verdict
+    assert verdict.findings[0].passed == (number not in WRONG_RESULT_AT_FIRST), verdict
+    assert verdict.hint and repr(verdict).endswith(f"Hint: {verdict.hint}")
+
+
+@pytest.mark.parametrize("number", EXERCISES)
+def test_an_answer_of_the_wrong_kind_gets_a_verdict(number):
+    for answer in (None, ..., "s", np.zeros(3)):
+        verdict = check(number, answer)
+        assert not verdict and len(verdict.findings) == 1
+
+
+@pytest.mark.parametrize("number", EXERCISES)
+def test_a_cheap_kernel_with_the_wrong_result_fails(number):
+    nothing = wb.program(lambda X: wb.compute(X.shape, lambda i: X[i] * 0, name="Y"))
+    assert not check(number, nothing).findings[0].passed
+
+
+def test_a_schedule_that_cannot_build_gets_a_verdict():
+    source = 'check("2.1", spread(add_one.schedule(wb.spec(100_000, "float32")), "i", 4000))'
+    verdict = value_of(source, LESSON_OF["2.1"])
+    assert not verdict and "4000 threads" in repr(verdict)
+
+
+def test_a_needless_barrier_is_over_budget():
+    source = solutions(LESSON_OF["5.1"])["5.1"].replace("ir.Barrier(),", "ir.Barrier(), ir.Barrier(),", 1)
+    result, barriers = value_of(source, LESSON_OF["5.1"]).findings
+    assert result.passed and str(barriers) == "✗ Barriers that a thread passes: 12 (budget 8)"
+
+
+def test_a_wrong_index_gets_a_counterexample():
+    verdict = check("7.1", 3 * wb.var("block") + wb.var("thread") // 33)
+    assert "at block = 0, thread = 32 it is 0, not 1" in repr(verdict)
+
+
+def test_a_learners_names_stay_text():
+    odd = wb.program(lambda X, Y: wb.compute(X.shape, lambda i: X[i], name="<img src=x>"))
+    html = check("1.1", odd)._repr_html_()
+    assert "&lt;img src=x&gt;" in html and "<img" not in html
+
+
+def test_an_unknown_exercise_is_an_error():
+    with pytest.raises(wb.Error, match="did you mean"):
+        check("1.11", None)

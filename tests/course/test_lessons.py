@@ -1,0 +1,89 @@
+"""What each saved lesson must have. nbval runs them, and compares their outputs."""
+
+import ast
+import re
+
+import nbformat
+import pytest
+
+import workbench as wb
+from tests.course.lessons import FOLDER, LESSONS, cells
+
+each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
+
+
+def outputs(lesson):
+    return [output for cell in cells(lesson) for output in cell.outputs]
+
+
+def test_the_list_of_lessons_has_all_thirteen():
+    listed = re.findall(r"\]\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text("utf-8"))
+    assert list(dict.fromkeys(listed)) == [lesson.name for lesson in LESSONS]
+    assert len(LESSONS) == 13
+
+
+@each_lesson
+def test_it_was_saved_from_one_clean_run_and_is_small(lesson):
+    counts = [cell.execution_count for cell in cells(lesson)]
+    assert counts == list(range(1, len(counts) + 1))
+    assert not [
+        each for each in outputs(lesson) if each.output_type == "error" or each.get("name") == "stderr"
+    ]
+    assert lesson.stat().st_size < 150_000
+
+
+@each_lesson
+def test_it_has_a_picture_that_a_code_host_shows(lesson):
+    assert any({"image/svg+xml", "image/png"} & set(output.get("data", ())) for output in outputs(lesson))
+
+
+@each_lesson
+def test_its_widget_opens_on_a_kernel_and_every_knob_changes_it(lesson, monkeypatch):
+    """A widget shows its errors in place, where nbval does not look."""
+    monkeypatch.setattr(wb, "tune", lambda *args, **options: None)
+    namespace = {}
+    for cell in cells(lesson):
+        if "wb.explore(" in cell.source:
+            *definitions, call = cell.source.splitlines()
+            exec("\n".join(definitions), namespace)
+            break
+        for statement in ast.parse(cell.source).body:
+            if isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.Assign):
+                exec(ast.unparse(statement), namespace)
+    explorer = eval(call, namespace)
+    try:
+        assert explorer.error is None, explorer.error
+        first = explorer.kernel.source
+        for name in list(explorer.controls):
+            control, sources = explorer.controls[name], {first}
+            start = control.value
+            for value in choices(control):
+                control.value = value
+                sources.add(explorer.kernel.source)
+            control.value = start
+            assert len(sources) > 1, f"{name} changes nothing"
+    finally:
+        explorer.close()
+
+
+def choices(control):
+    return getattr(control, "_options_values", (False, True))
+
+
+@pytest.mark.parametrize("page", [*LESSONS, *FOLDER.rglob("*.md")], ids=lambda page: page.name)
+def test_links_stay_inside_the_course(page):
+    if page.suffix == ".ipynb":
+        text = "\n".join(
+            c.source for c in nbformat.read(page, as_version=4).cells if c.cell_type == "markdown"
+        )
+    else:
+        text = page.read_text("utf-8")
+    for link in re.findall(r"\]\(([^)]+)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        target = (page.parent / link).resolve()
+        assert target.exists() and target.is_relative_to(FOLDER.resolve()), link
+
+
+def test_the_first_lesson_ends_with_a_vectorised_and_verified_kernel():
+    shown = {cell.source.split("(")[0]: str(cell.outputs) for cell in cells(LESSONS[0])}
+    assert re.search("float[24]", shown["result.best"])
+    assert "No faults" in shown["result.best.check"]
