@@ -1,4 +1,4 @@
-"""Programs that are not in the gallery, each with small arguments and the number of launches that it needs."""
+"""Programs outside the gallery, each with small arguments and the number of launches that it needs."""
 
 import workbench as wb
 

@@ -1,4 +1,4 @@
-"""Schedules for contractions: reductions in which a whole row or column of results reads each operand."""
+"""Recognising and tiling contractions: reductions whose operands serve whole rows or columns of results."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from workbench.auto.editor import Editor
-from workbench.auto.structure import Shape, is_symbolic, most_lanes, power_above, powers, volume
+from workbench.auto.structure import Shape, is_symbolic, power_above, powers, volume
 from workbench.ir import Apply, Cast, Element, Reduce, Var, loads, postorder
 from workbench.targets import Target
 
@@ -45,6 +45,10 @@ class Contraction:
         row = max(reversed(rows), key=lambda axis: volume([axis]))
         return Contraction(shape, operands, row, reused[-1], depth, window if short else ())
 
+    @property
+    def accumulators(self) -> int:
+        return sum(isinstance(node, Reduce) for node in postorder(self.shape.body))
+
     def suits_tensor_cores(self) -> bool:
         def is_product(node: Reduce) -> bool:
             match node.value:
@@ -70,7 +74,8 @@ class Contraction:
             **{a: volume([a]) for a in self.window},
         }
         boxes = [(self.shape.tile_of(each.buffer, tile), each.dtype.itemsize) for each in self.operands]
-        return sum(math.prod(box) * itemsize for box, itemsize in boxes)
+        slack = 8 if self.window else 0  # a halo is loaded in whole vectors
+        return sum(math.prod(box[:-1]) * (box[-1] + slack * (box[-1] > 8)) * size for box, size in boxes)
 
 
 def _is_plain(axis: Var, operands: tuple[Element, ...]) -> bool:
@@ -79,7 +84,7 @@ def _is_plain(axis: Var, operands: tuple[Element, ...]) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Tiling:
+class Tiling:
     rows: int
     columns: int
     depth: int
@@ -87,55 +92,53 @@ class _Tiling:
     parts: int
 
 
-def _choose_tiling(
-    edit: Editor,
-    job: Contraction,
-    target: Target,
-    sides: list[int],
-    depths: list[int],
-    depth: int,
-    reserved: int,
-) -> _Tiling:
-    """The largest tiles that still give every multiprocessor work. `reserved` is shared bytes for each result."""
-    shape = job.shape
-    limits = [min(max(power_above(volume([axis])), sides[0]), sides[-1]) for axis in (job.row, job.column)]
+def choose_tiling(
+    edit: Editor, job: Contraction, target: Target, depths: list[int], result_bytes: int
+) -> Tiling:
+    """The largest tiles that give every multiprocessor work. Results may need shared memory too."""
+    limits = [min(max(power_above(volume([axis])), 16), 256) for axis in (job.row, job.column)]
 
     def blocks(rows: int, columns: int) -> int:
-        others = volume(axis for axis in shape.spatial if axis not in (job.row, job.column))
+        others = volume(axis for axis in job.shape.spatial if axis not in (job.row, job.column))
         return others * math.ceil(volume([job.row]) / rows) * math.ceil(volume([job.column]) / columns)
 
     usual = [min(limit, 128) for limit in limits]
     while blocks(*usual) < 0.9 * target.multiprocessors and max(usual) > 64:
         usual[usual.index(max(usual))] //= 2
-    rows = edit.choose("tile_rows", [side for side in sides if side <= limits[0]], usual[0])
-    columns = edit.choose("tile_columns", [side for side in sides if side <= limits[1]], usual[1])
+    rows = edit.choose("tile_rows", powers(max(usual[0] // 2, 16), limits[0]), usual[0])
+    columns = edit.choose(
+        "tile_columns", powers(max(usual[1] // 2, 16), min(limits[1], 32768 // rows)), usual[1]
+    )
 
-    room = target.max_shared_bytes - reserved * rows * (columns + 8)
-    length = volume([job.depth])
-    depths = [
-        each for each in depths if each < 2 * length and 1.3 * job.tile_bytes(rows, columns, each) <= room
-    ] or depths[:1]
-    modest = [each for each in depths if each <= depth and job.tile_bytes(rows, columns, each) <= 48 * 1024]
+    def fitting(depth: int, room: float) -> int:
+        return int((room - result_bytes * rows * (columns + 8)) // job.tile_bytes(rows, columns, depth))
+
+    # Where it can, the default leaves room for a second block, whose work then covers this one's waits.
+    length, room = volume([job.depth]), target.max_shared_bytes
+    depths = [each for each in depths if each < 2 * length and fitting(each, room) >= 1] or depths[:1]
+    modest = [
+        each
+        for each in depths[: 2 if job.window else 3]
+        if fitting(each, room / 2.05) >= 1 + target.has_async_copy + bool(result_bytes)
+    ]
     depth = edit.choose("tile_depth", depths, (modest or depths[:1])[-1])
     steps = math.ceil(length / depth)
-    most = (
-        min(int(room / (1.3 * job.tile_bytes(rows, columns, depth))), steps, 4)
-        if target.has_async_copy
-        else 1
-    )
-    buffers = edit.choose("buffers", range(1, most + 1), max(min(most, 3 if reserved else 2), 1))
+    most = max(min(fitting(depth, room), steps, 4), 1) if target.has_async_copy else 1
+    ahead = min(max(fitting(depth, room / 2.05), 2), 4 if result_bytes else 2, most)
+    buffers = edit.choose("buffers", range(1 if steps < 8 or job.window else 2, most + 1), ahead)
+
     idle = target.multiprocessors // blocks(rows, columns)
     most_parts = 1 if is_symbolic([job.depth]) else max(min(2 * idle, steps // 4), 1)
     parts = edit.choose(
         "parts", powers(1, most_parts), powers(1, max(min(idle, steps // 16, most_parts), 1))[-1]
     )
-    return _Tiling(rows, columns, depth, buffers, parts)
+    return Tiling(rows, columns, depth, buffers, parts)
 
 
-def _outer_loops(
-    edit: Editor, job: Contraction, tiling: _Tiling
+def outer_loops(
+    edit: Editor, job: Contraction, tiling: Tiling
 ) -> tuple[list[str], list[str], list[str], list[str]]:
-    """The loops over tiles of results, over blocks' parts of the reduction, over its steps, and over its window."""
+    """The loops over tiles of results, and over the reduction's parts, steps and window."""
     name = job.shape.name
     [step] = edit.loops(name, [job.depth])
     part = []
@@ -152,101 +155,3 @@ def _outer_loops(
         [*edit.loops(name, long), step],
         edit.loops(name, job.window),
     )
-
-
-def schedule_contraction(edit: Editor, job: Contraction, target: Target) -> None:
-    if target.has_tensor_cores and job.suits_tensor_cores():
-        _on_tensor_cores(edit, job, target)
-    else:
-        _on_register_tiles(edit, job, target)
-
-
-def _on_register_tiles(edit: Editor, job: Contraction, target: Target) -> None:
-    """Each thread keeps a tile of results in registers, so a value that it loads serves a row or column of them."""
-    lanes = min(most_lanes(job.operands), 4)
-    tiling = _choose_tiling(edit, job, target, [16, 32, 64, 128, 256], [4, 8, 16, 32], 16, 0)
-    states = sum(isinstance(node, Reduce) for node in postorder(job.shape.body))
-    most = 8 if states == 1 and job.shape.buffer.dtype.itemsize <= 4 else 4
-
-    # A warp covers 4 x 8 threads' tiles: the squarer it is, the fewer distinct values it loads.
-    heights, widths = (
-        powers(2, min(tiling.rows // 4, 2 * most)),
-        powers(2, min(tiling.columns // 8, 2 * most)),
-    )
-    high = edit.choose("thread_rows", heights, min(max(tiling.rows // 16, 4), most, heights[-1]))
-    widths = [
-        each for each in widths if each * high <= 128 and tiling.rows * tiling.columns <= 1024 * each * high
-    ] or widths[-1:]
-    wide = edit.choose(
-        "thread_columns",
-        widths,
-        min(widths, key=lambda each: abs(each - min(max(tiling.columns // 16, 4), 8))),
-    )
-
-    def vector(axis: Var, count: int) -> int:
-        """Neighbouring results for one thread, if the operands can be loaded as vectors along that axis."""
-        followers = [each for each in job.operands if axis in each.variables]
-        return min(lanes, count) if all(each.indices[-1] is axis for each in followers) else 1
-
-    name = job.shape.name
-    row, column, depth = edit.loops(name, [job.row, job.column, job.depth])
-    vectors = vector(job.row, high), vector(job.column, wide)
-    sides = []
-    for loop, letter, run, count, threads, tile in (
-        (row, "i", vectors[0], high, 4, tiling.rows),
-        (column, "j", vectors[1], wide, 8, tiling.columns),
-    ):
-        near = edit.maybe_peel(loop, run, f"{letter}_near", "unroll")
-        thread = edit.maybe_peel(
-            loop, threads, f"{letter}_thread", "threadIdx.y" if letter == "i" else "threadIdx.x"
-        )
-        far = edit.maybe_peel(loop, count // run, f"{letter}_far", "unroll")
-        sides.append((edit.peel(loop, tile // (count * threads), f"{letter}_warp"), thread, far + near))
-    along_depth = [each for each in job.operands if each.indices[-1] is job.depth]
-    term = edit.maybe_peel(depth, lanes if along_depth else 1, "term", "unroll")
-    group = edit.peel(depth, tiling.depth // (lanes if along_depth else 1), "group")
-    tiles, part, steps, window = _outer_loops(edit, job, tiling)
-    for loop in [*window[-2:], *([] if window else [group])]:
-        edit.take("unroll", loop)
-
-    (row_warp, row_thread, rows), (column_warp, column_thread, columns) = sides
-    threads = [*row_thread, *column_thread]
-    edit.grid(tiles, [*part, row_warp, column_warp, *threads, *steps, group, *window, *term, *rows, *columns])
-    edit.take("bind", edit.fuse([row_warp, column_warp], "warp"), "threadIdx.z")
-    edit.take("stage", name, "local", at=threads[-1])
-    for each in job.operands:
-        swizzle = each in along_depth  # threads then read down a column of the tile
-        edit.take("stage", each.buffer.name, "shared", at=steps[-1], swizzle=swizzle, buffers=tiling.buffers)
-        innermost = [group, *window, *([] if each in along_depth else term)][-1]
-        edit.take("stage", each.buffer.name, "local", at=innermost)
-    threads_in_block = tiling.rows * tiling.columns // (high * wide)
-    if high * wide <= 64 and threads_in_block == 256 and edit.choose("two_blocks", (False, True), False):
-        edit.take("min_blocks", 2, name)
-
-
-def _on_tensor_cores(edit: Editor, job: Contraction, target: Target) -> None:
-    """Each warp keeps a tile of results as fragments, and tiles are swizzled so that ldmatrix meets no conflicts."""
-    shape = job.shape
-    narrow = shape.buffer.dtype.itemsize < 4 or job.column is not shape.spatial[-1]
-    tiling = _choose_tiling(
-        edit, job, target, [16, 32, 64, 128, 256], [16, 32, 64], 64, shape.buffer.dtype.itemsize
-    )
-    states = sum(isinstance(node, Reduce) for node in postorder(shape.body))
-    high = edit.choose("warp_rows", powers(32, min(tiling.rows, 64)), min(max(tiling.rows // 2, 16), 64))
-    most = min(tiling.columns, 64 // power_above(states))
-    wide = edit.choose("warp_columns", powers(32, most), min(max(tiling.columns // 2, 16), most))
-
-    row, column, depth = edit.loops(shape.name, [job.row, job.column, job.depth])
-    fragment = [edit.peel(loop, 16, letter) for loop, letter in ((row, "m"), (column, "n"), (depth, "k16"))]
-    fragments = [*edit.maybe_peel(row, high // 16, "i_fragment", "unroll")]
-    fragments += edit.maybe_peel(column, wide // 16, "j_fragment", "unroll")
-    warps = edit.maybe_peel(row, tiling.rows // high, "i_warp", "threadIdx.z")
-    warps += edit.maybe_peel(column, tiling.columns // wide, "j_warp", "threadIdx.y")
-    group = edit.maybe_peel(depth, tiling.depth // 16, "group", "unroll")
-    tiles, part, steps, window = _outer_loops(edit, job, tiling)
-    block = edit.grid(tiles, [*part, *warps, *steps, *window, *group, *fragments, *fragment])
-    edit.take("tensorize", *fragment)
-    for each in job.operands:
-        edit.take("stage", each.buffer.name, "shared", at=steps[-1], swizzle=True, buffers=tiling.buffers)
-    if narrow and not part:  # a lane's pair of results is too short for a full sector
-        edit.take("stage", shape.name, "shared", at=block, pad=8)

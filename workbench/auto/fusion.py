@@ -81,7 +81,7 @@ class _Weight:
 
 
 def cheap_to_repeat(plan: Plan, outputs_too: bool) -> list[str]:
-    """The tensors without a reduction that cost less to compute where they are read than to store and load."""
+    """Tensors without a reduction that cost less to compute where they are read than to store and load."""
     shapes = shapes_of(plan)
     readers, outputs = _readers(shapes), plan.graph.outputs
     contractions = {shape for shape in shapes if Contraction.of(shape)}

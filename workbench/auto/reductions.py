@@ -19,9 +19,10 @@ from workbench.auto.structure import (
     widest,
 )
 from workbench.ir import Buffer, Element, Expr, Var, substitute, variable
-from workbench.targets import WARP, Target
+from workbench.targets import THREAD_AXES, WARP, Target
 
 _MOST_CACHED_BYTES = 256  # of rows, in one thread's registers
+_MOST_CACHED_BYTES_OF_BLOCK = 160 * 1024  # of a multiprocessor's 256 KB of registers
 _THREADS_TO_FILL = 2048  # for each multiprocessor
 
 
@@ -52,107 +53,97 @@ def runs_along_rows(group: Group) -> bool:
     return not sweep.streams or fastest_axis(sweep.streams[0]) not in sweep.rows
 
 
-def schedule_reductions(edit: Editor, group: Group, target: Target, stages: bool) -> None:
-    passes = _passes(group)
-    root, along_rows = passes[0], runs_along_rows(group)
-    length, count = max(volume(each.along) for each in passes), volume(root.rows)
+@dataclass(frozen=True, slots=True)
+class _Teams:
+    """A team of threads shares one row, and a block holds several teams abreast."""
+
+    along_rows: bool
+    lanes: int
+    size: int
+    abreast: int
+    turns: int  # the steps that a team takes through its row
+    count: int
+
+
+def _choose_teams(edit: Editor, group: Group, passes: list[_Pass], target: Target, caches: bool) -> _Teams:
+    rows, along_rows = passes[0].rows, runs_along_rows(group)
     widths = [
         widest(each.streams, each.along if along_rows else each.rows) for each in passes if each.streams
     ]
-    widest_lanes = min(widths, default=1)
-    if (
-        not along_rows and group.members and root.rows
-    ):  # a member's region must be a plain run of the last axis
-        widest_lanes = math.gcd(widest_lanes, volume(root.rows[-1:])) if not is_symbolic(root.rows) else 1
-    lanes = edit.choose("lanes", powers(1, widest_lanes), widest_lanes)
-    row_lanes, column_lanes = (lanes, 1) if along_rows else (1, lanes)
-    steps, teams = math.ceil(length / row_lanes), math.ceil(count / column_lanes)
-    cacheable = _read_twice(passes) if stages else []
-    held = (
-        sum(tensor.dtype.itemsize for tensor in cacheable) * lanes
-    )  # bytes that a thread caches at each step
+    most_lanes = min(widths, default=1)
+    if not along_rows and group.members:  # a member's region must be a plain run of the last axis
+        most_lanes = 1 if is_symbolic(rows) else math.gcd(most_lanes, volume(rows[-1:]))
+    lanes = edit.choose("lanes", powers(1, most_lanes), most_lanes)
+    steps = math.ceil(max(volume(each.along) for each in passes) / (lanes if along_rows else 1))
+    count = math.ceil(volume(rows) / (1 if along_rows else lanes))
+    most, to_fill = min(power_above(steps), 1024), _THREADS_TO_FILL * target.multiprocessors / count
 
-    # A team of threads shares one row, and a block holds several teams.
-    busy = _THREADS_TO_FILL * target.multiprocessors
-    most = min(power_above(steps), 1024)
-    if along_rows:
-        fitting = power_above(steps / (4 if lanes > 1 else 12))
-        usual = min(max(fitting, min(most, 8 if lanes > 1 else WARP)), 1024 if cacheable else 256)
-        team = edit.choose(
-            "threads",
-            powers(max(usual // 8, 1), most),
-            min(max(usual, min(power_above(busy / 4 / teams), 512)), most),
-        )
-        abreast = edit.choose("rows", powers(max(64 // team, 1), max(512 // team, 1)), max(128 // team, 1))
-        abreast = min(abreast, power_above(teams))
+    if along_rows:  # a few loads for each thread, but whole lines for each warp
+        size = max(power_above(steps / (4 if lanes > 1 else 12)), 8 if lanes > 1 else WARP)
+        size = min(max(min(size, 1024 if caches else 256), min(power_above(to_fill / 4), 512)), most)
+        size = edit.choose("threads", powers(max(size // 4, 1), most), size)
+        choices = [each for each in powers(64 // size, max(512 // size, 1)) if each <= power_above(count)]
+        abreast = edit.choose("rows", choices, min(max(128 // size, 1), power_above(count)))
     else:
-        widest_block = power_above(teams)
-        abreast = edit.choose(
-            "columns",
-            powers(8, min(widest_block, 256)),
-            min(widest_block, 8 if cacheable and lanes > 1 else WARP),
-        )
-        usual = min(
-            max(power_above(busy / teams), power_above(steps / 8) if cacheable else 1), 512 // abreast, most
-        )
-        team = edit.choose("threads", powers(1, min(most, 1024 // abreast)), usual)
-        abreast = max(abreast, min(128 // team, widest_block))
-    turns = math.ceil(steps / team)
-    cached = bool(cacheable) and turns * held <= _MOST_CACHED_BYTES * min(1, 640 / (team * abreast))
-    cached = cached and edit.choose("cache", (False, True), True)
-    unroll = (
-        1
-        if cached
-        else edit.choose(
-            "unroll", powers(1, min(16, turns)), min(power_above(turns + 1) // 2, 4 if lanes > 1 else 8)
-        )
-    )
-    parts = 1
-    if not group.members:  # with few rows, blocks share each of them too
-        most_parts = min(power_above(turns / unroll), 4096)
-        wanted = busy / (power_above(teams / abreast) * abreast * team)
-        usual = min(power_above(wanted), most_parts) if wanted >= 2 and turns >= 32 else 1
-        parts = edit.choose(
-            "parts", powers(1, min(most_parts, 8 * power_above(wanted))) if wanted > 0.5 else [1], usual
-        )
+        usual = min(power_above(count), 8 if caches and lanes > 1 else WARP)
+        abreast = edit.choose("columns", powers(8, min(power_above(count), 256)), usual)
+        size = min(power_above(max(to_fill, steps / 8 * caches)), 512 // abreast, most)
+        size = edit.choose("threads", powers(1, min(most, 1024 // abreast)), size)
+        abreast = max(abreast, min(128 // size, power_above(count)))
+    return _Teams(along_rows, lanes, size, abreast, math.ceil(steps / size), count)
 
-    team_axis, abreast_axis = ("threadIdx.x", "threadIdx.y") if along_rows else ("threadIdx.y", "threadIdx.x")
+
+def _choose_parts(edit: Editor, teams: _Teams, unroll: int, target: Target) -> int:
+    """With too few rows to fill the GPU, blocks share each of them too."""
+    threads = math.ceil(teams.count / teams.abreast) * teams.abreast * teams.size
+    wanted, most = _THREADS_TO_FILL * target.multiprocessors / threads, power_above(teams.turns / unroll)
+    usual = min(power_above(wanted), most) if wanted >= 2 and teams.turns >= 32 else 1
+    return edit.choose("parts", powers(1, min(most, 8 * power_above(wanted))) if wanted > 0.5 else [1], usual)
+
+
+def schedule_reductions(edit: Editor, group: Group, target: Target, stages: bool) -> None:
+    root, *members = passes = _passes(group)
+    reread = _read_twice(passes) if stages else []
+    teams = _choose_teams(edit, group, passes, target, bool(reread))
+    held = teams.turns * teams.lanes * sum(tensor.dtype.itemsize for tensor in reread)
+    fits = held <= min(_MOST_CACHED_BYTES, _MOST_CACHED_BYTES_OF_BLOCK / (teams.size * teams.abreast))
+    cached = reread if reread and fits and edit.choose("cache", (False, True), True) else []
+    usual = min(power_above(teams.turns + 1) // 2, 4 if teams.lanes > 1 else 8)
+    unroll = 1 if cached else edit.choose("unroll", powers(1, min(16, teams.turns)), usual)
+    parts = 1 if members else _choose_parts(edit, teams, unroll, target)
+    row_lanes, column_lanes = (teams.lanes, 1) if teams.along_rows else (1, teams.lanes)
+    team_axis, abreast_axis = THREAD_AXES[:2] if teams.along_rows else THREAD_AXES[1::-1]
 
     def sweep(each: _Pass) -> tuple[list[str], list[str]]:
-        """The loops over a row: those that blocks share, and those inside a block."""
+        """The loops over a row: the one that blocks share, and those inside a block, serial one first."""
         if not each.along:
             return [], []
         loop = edit.fuse(edit.loops(each.shape.name, each.along), "term")
         lane = edit.maybe_peel(loop, row_lanes, "lane", "vectorize")
-        thread = edit.maybe_peel(loop, team, "thread", team_axis)
+        thread = edit.maybe_peel(loop, teams.size, "thread", team_axis)
         turn = edit.maybe_peel(loop, unroll, "turn", "unroll")
-        return edit.maybe_peel(loop, parts, "part", "blockIdx.y"), [*thread, loop, *turn, *lane]
+        return edit.maybe_peel(loop, parts, "part", "blockIdx.y"), [loop, *turn, *thread, *lane]
 
-    name = root.shape.name
-    row_loops = edit.loops(name, root.rows)
-    edit.reorder(*row_loops, *edit.loops(name, root.along))
-    site, outer, inner = "", [], []
-    if row_loops:
-        block = site = edit.fuse(row_loops, "row")
-        inner = edit.maybe_peel(block, column_lanes, "column", "vectorize")
-        outer = [block, *edit.maybe_peel(block, abreast, "team", abreast_axis)]
+    rows, column = edit.loops(root.shape.name, root.rows), []
+    edit.reorder(*rows, *edit.loops(root.shape.name, root.along))
+    if rows:
+        block = edit.fuse(rows, "row")
+        column = edit.maybe_peel(block, column_lanes, "column", "vectorize")
+        rows = [block, *edit.maybe_peel(block, teams.abreast, "team", abreast_axis)]
         edit.take("bind", block, "blockIdx.x")
-        site = outer[-1]
-    shared, own = sweep(root)
-    if not row_loops and group.members:  # the members need a loop to stand in, so one that runs once is made
-        site = own[bool(team > 1)]
-        own[bool(team > 1)] = edit.peel(
-            site, math.ceil(volume(root.along) / (row_lanes * team * unroll)), "step"
-        )
-        outer = [site]
-    edit.reorder(*shared, *outer, *own, *inner)
-    for each in passes[1:]:
-        edit.take("compute_at", each.shape.name, site)
+    part, own = sweep(root)
+    if members and not rows:  # they need a loop to stand in, so one that runs once is made
+        steps = math.ceil(volume(root.along) / (row_lanes * teams.size * unroll))
+        rows, own[0] = own[:1], edit.peel(own[0], steps, "step")
+    edit.reorder(*part, *rows, *own, *column)
+
+    for each in members:
+        edit.take("compute_at", each.shape.name, rows[-1])
         sweep(each)
-        for column in edit.loops(each.shape.name, each.rows[-1:]) if column_lanes > 1 else ():
-            edit.take("vectorize", column)
-    for tensor in cacheable if cached else ():
-        edit.take("stage", tensor.name, "local", at=site)
+        for loop in edit.loops(each.shape.name, each.rows[-1:]) if column_lanes > 1 else ():
+            edit.take("vectorize", loop)
+    for tensor in cached:
+        edit.take("stage", tensor.name, "local", at=rows[-1])
 
 
 def _read_twice(passes: list[_Pass]) -> list[Buffer]:
@@ -169,6 +160,8 @@ def _read_twice(passes: list[_Pass]) -> list[Buffer]:
         ]
         common = {axis: variable(name, 0, extent(axis)) for name, axis in named}
         for read in each.shape.reads:
+            if any(index.buffers for index in read.indices):
+                continue  # a gathered cell is read from memory in any case
             is_plain = all(isinstance(index, Var) or not index.variables for index in read.indices)
             orders.setdefault(read.buffer, set()).add(substitute(read, common) if is_plain else read)
             counts[read.buffer] += is_plain and read in each.streams

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from workbench.auto.contractions import Contraction, schedule_contraction
+from workbench.auto.contractions import Contraction
 from workbench.auto.editor import AnyPlan, Editor, Knob
-from workbench.auto.elementwise import MOST_UNROLLED_TERMS, schedule_elementwise
+from workbench.auto.elementwise import MOST_UNROLLED_TERMS, schedule_flat
 from workbench.auto.fusion import Group, cheap_to_repeat, groups_of, with_epilogues
 from workbench.auto.reductions import runs_along_rows, schedule_reductions
+from workbench.auto.register_tiles import schedule_register_tiles
+from workbench.auto.stencils import schedule_stencil, windowed_tensors
 from workbench.auto.structure import is_symbolic, volume
+from workbench.auto.tensor_cores import schedule_tensor_cores
+from workbench.auto.transposes import crossing_reads, schedule_transpose
 from workbench.errors import ScheduleError
 from workbench.frontend import Graph
 from workbench.passes import lower
@@ -40,13 +44,18 @@ class Space:
         return plan
 
     def _schedule(self, edit: Editor[AnyPlan], group: Group) -> None:
-        root = group.root
+        root, target = group.root, self.target
         if self.stages and (contraction := Contraction.of(root)):
-            schedule_contraction(edit, contraction, self.target)
+            on_cores = target.has_tensor_cores and contraction.suits_tensor_cores()
+            (schedule_tensor_cores if on_cores else schedule_register_tiles)(edit, contraction, target)
         elif group.members or (root.reducing and not _is_short(group)):
-            schedule_reductions(edit, group, self.target, self.stages)
-        else:
-            schedule_elementwise(edit, root, self.target, self.stages)
+            schedule_reductions(edit, group, target, self.stages)
+        elif self.stages and (crossing := crossing_reads(root)):
+            schedule_transpose(edit, root, crossing)
+        elif self.stages and (reused := windowed_tensors(root)):
+            schedule_stencil(edit, root, reused, target)
+        elif root.spatial:
+            schedule_flat(edit, root, target)
 
 
 def _is_short(group: Group) -> bool:
@@ -79,7 +88,7 @@ def _space(graph: Graph, target: Target, fuses_outputs: bool, fuses_rows: bool, 
 
 @lru_cache(64)
 def derive(graph: Graph, target: Target) -> Space:
-    """The most ambitious space whose default is legal. The last one fuses and stages nothing that can fail."""
+    """The most ambitious space whose default is legal. The last resort has no step that can fail."""
     for ambition in ((True, True, True), (False, True, True), (False, False, True)):
         try:
             space = _space(graph, target, *ambition)

@@ -116,7 +116,7 @@ def widest(accesses: Sequence[Element], axes: Sequence[Var]) -> int:
 
 
 def _is_vector(element: Element, axes: Sequence[Var], lanes: int) -> bool:
-    length = simplify(reduce(Expr.__mul__, map(extent, axes), ONE))
+    length = simplify(reduce(Expr.__mul__, map(extent, axes)))
     lane = variable("lane", 0, lanes, "probe")
     rest = variable("group", 0, simplify((length + lanes - 1) // lanes), "probe") * lanes + lane
     values = {}
@@ -130,3 +130,10 @@ def _is_vector(element: Element, axes: Sequence[Var], lanes: int) -> bool:
     ) + form.constant
     aligned = known_factor(start.expr()) % lanes == 0  # a symbolic stride is checked when the kernel runs
     return not moving.terms or (moving.terms == {lane: 1} and aligned)
+
+
+def aligned_width(tensor: Buffer) -> int:
+    """The most elements in one access that leave every row aligned. Kernels check a symbolic length."""
+    row = tensor.shape[-1]
+    unproved = len(tensor.shape) == 1 or row.variables
+    return math.gcd(WIDEST_ACCESS // tensor.dtype.itemsize, 0 if unproved else known_factor(row))

@@ -46,7 +46,7 @@ def matmul_bias_relu(A: Any, B: Any, bias: Any) -> Any:
 
 
 def matmul_bias_relu_schedule(s: Any) -> Any:
-    """Four warps each take 64 x 64 results, while the next two pairs of tiles are on their way. Needs sm_80."""
+    """Four warps each take 64 x 64 results, while the next tiles are on their way. Needs sm_80."""
     s = s.inline("C").split("k", 32, into=("step", "k")).split("k", 16, into=("group", "k"))
     for loop in "ij":
         s = (

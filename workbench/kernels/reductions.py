@@ -8,7 +8,7 @@ import workbench as wb
 
 
 def across_threads(s: Any, tensor: str, loop: str) -> Any:
-    """256 threads step through a row together, 16 bytes each. If it is a reduction, they combine at the end."""
+    """256 threads step through a row together, 16 bytes each. A reduction combines at the end."""
     return (
         s.split(f"{tensor}.{loop}", 4, into=("step", "lane"))
         .split(f"{tensor}.step", 256, into=("step", "thread"))

@@ -1,0 +1,79 @@
+"""Schedules for tensors whose neighbouring results read overlapping windows: stencils, filters, pooling."""
+
+from __future__ import annotations
+
+import math
+
+from workbench.auto.editor import Editor
+from workbench.auto.elementwise import MOST_UNROLLED_TERMS, serial_terms
+from workbench.auto.structure import (
+    Shape,
+    aligned_width,
+    fastest_axis,
+    is_symbolic,
+    power_above,
+    powers,
+    volume,
+    widest,
+)
+from workbench.ir import Buffer
+from workbench.targets import WARP, Target
+
+_MOST_WINDOW_CELLS = 128
+
+
+def windowed_tensors(shape: Shape) -> list[Buffer]:
+    """Tensors of which neighbouring results read some of the same cells."""
+    found = []
+    for tensor in dict.fromkeys(read.buffer for read in shape.streams if read is not shape.store):
+        reads = [read for read in shape.reads if read.buffer is tensor]
+        terms = {axis: volume([axis]) for axis in shape.reducing}
+        slides = any(
+            index.variables & set(terms) and index.variables & set(shape.spatial)
+            for index in reads[0].indices
+        )
+        if (len(reads) > 1 or slides) and shape.pattern(tensor) and not is_symbolic(shape.reducing):
+            follows = (
+                fastest_axis(reads[0]) is shape.spatial[-1]
+                or shape.spatial[-1] in reads[0].indices[-1].variables
+            )
+            if follows and math.prod(shape.tile_of(tensor, terms)) <= MOST_UNROLLED_TERMS:
+                found.append(tensor)
+    return (
+        found if volume(shape.spatial[-1:]) >= WARP and volume(shape.reducing) <= MOST_UNROLLED_TERMS else []
+    )
+
+
+def schedule_stencil(edit: Editor, shape: Shape, reused: list[Buffer], target: Target) -> None:
+    """A thread takes a few rows of one vector, and keeps the window that they read in registers."""
+    *slow, last = shape.spatial
+    terms = {axis: volume([axis]) for axis in shape.reducing}
+    others = [each for each in shape.streams if each.buffer not in reused]
+    widest_lanes = min(widest([shape.store, *others], [last]), 4)
+    strides = {tensor: abs((shape.pattern(tensor) or [])[-1].terms.get(last, 1)) for tensor in reused}
+    for tensor, stride in strides.items():  # a thread's step along the row should be one aligned access
+        widest_lanes = math.gcd(widest_lanes, max(aligned_width(tensor) // power_above(stride), 1))
+    lanes = edit.choose("lanes", powers(1, widest_lanes), widest_lanes)
+
+    def fits(rows: int) -> bool:
+        tile = {**terms, last: lanes, **({slow[-1]: rows} if slow else {})}
+        return sum(math.prod(shape.tile_of(tensor, tile)) for tensor in reused) <= _MOST_WINDOW_CELLS
+
+    spare = power_above(volume(shape.spatial) / (1024 * lanes * target.multiprocessors))
+    heights = [rows for rows in powers(1, min(16, volume(slow[-1:]))) if rows == 1 or fits(rows)]
+    rows = edit.choose("rows", heights, min(heights[-1], spare, 4 if lanes > 1 else 8))
+    across = power_above(volume([last]) / lanes)
+    threads = edit.choose("threads", powers(WARP, min(512, across)), min(128, across))
+    deep = min(max(128 // threads, 1), power_above(volume(slow[-1:]) / rows))
+
+    *outer, column = edit.loops(shape.name, shape.spatial)
+    lane = edit.maybe_peel(column, lanes, "lane", "vectorize")
+    thread = edit.peel(column, threads, "thread")
+    edit.take("bind", thread, "threadIdx.x")
+    row = edit.maybe_peel(outer[-1], rows, "row", "unroll") if outer else []
+    band = edit.maybe_peel(outer[-1], deep, "band", "threadIdx.y") if outer else []
+    edit.grid([*outer, column], [*band, thread, *row, *serial_terms(edit, shape), *lane])
+    for tensor, stride in strides.items():
+        edit.take(
+            "stage", tensor.name, "local", at=thread, width=math.gcd(lanes * stride, aligned_width(tensor))
+        )
