@@ -29,8 +29,8 @@ def test_a_cluster_shares_the_trials_and_runs_a_lost_workers_trial_again(tmp_pat
         result = wb.tune(add, x, x, space=space, trials=8, executor=client, target="sim")
 
     assert list(result.frame.status) == ["ok"] * 8
-    assert sorted(runs_in(log)) == sorted([*range(33, 41), 36])
-    assert len({line.split()[1] for line in log.read_text().splitlines()}) >= 2
+    assert set(runs_in(log)) == set(range(33, 41)) and runs_in(log).count(36) == 2
+    assert len(fixtures.processes_in(log)) >= 2
     assert (result.best(x, x) == 2).all()
 
 

@@ -16,7 +16,9 @@ X = wb.spec((4099,), "float32")
 def fake_worker_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fake")
     (folder / "sitecustomize.py").write_text("import tests.support.tuning_gpu as t\nt.install_fake_gpu()\n")
-    return folder, stations.Station()
+    station = stations.Station()
+    yield folder, station
+    station.stop()
 
 
 @pytest.fixture
@@ -57,21 +59,21 @@ def test_faults_outside_the_references_sample_and_outside_the_output_are_caught(
         128: tuning_gpu.scribble_on_an_input,
         160: tuning_gpu.write_past_the_end,
     }
-    x = wb.spec((2**21 + 2,), "float32")
-    result = wb.tune(add, x, x, space=with_faults(faults, list(faults) + [192]), target="cuda")
+    x = wb.spec((2**18 + 2,), "float32")
+    result = wb.tune(add, x, x, space=with_faults(faults, [*faults, 192]), target="cuda")
     status = result.frame.set_index("threads").status
     assert status[64].startswith("wrong result: Z[12345] is")
     assert status[96].startswith("wrong result: Z[12345] is nan")
     assert status[128].startswith("wrong result: it changed its input Y")
     assert status[160].startswith("wrong result: it wrote outside Z")
     assert result.config == {"threads": 192}
-    assert "in about 16,384 of 2,097,154 elements" in result.checked
+    assert "in about 16,384 of 262,146 elements" in result.checked
 
 
 def test_a_full_tune_measures_cold_holds_a_final_and_is_stored(gpu, tmp_path):
     from workbench.kernels import softmax
 
-    x = np.random.default_rng(0).standard_normal((64, 520), np.float32)
+    x = np.random.default_rng(0).standard_normal((8, 520), np.float32)
     on_gpu, options = gpu.asarray(x), {"storage": tmp_path / "tuning.jsonl", "target": "cuda"}
     result = wb.tune(softmax, on_gpu, trials=5, seed=0, **options)
     assert list(result.frame.status) == ["ok"] * 5

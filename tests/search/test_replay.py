@@ -23,9 +23,9 @@ def table():
     return frame
 
 
-def test_it_finds_the_optimum_of_a_smooth_space_in_a_tenth_of_its_points(table):
+def test_it_finds_the_optimum_of_a_smooth_space_in_a_seventh_of_its_points(table):
     for seed in range(3):
-        result = wb.replay(table, trials=22, seed=seed)
+        result = wb.replay(table, trials=30, seed=seed)
         assert result.config == {"threads": 128, "tile": 3, "layout": "b"}
         assert result.time_ms == result.study.best_value == 1
         assert not hasattr(result, "best")

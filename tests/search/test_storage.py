@@ -26,7 +26,8 @@ storage, log, trouble = sys.argv[1:]
 X = wb.spec((4099,), "float32")
 
 def space(s, knob):
-    return fixtures.Troubled(fixtures.tile(s, knob("threads", range(33, 43))), getattr(fixtures, trouble), log)
+    s = fixtures.tile(s, knob("threads", range(33, 43)))
+    return fixtures.Troubled(s, getattr(fixtures, trouble), log)
 
 print(len(wb.tune(fixtures.add, X, X, space=space, trials=10, seed=0, storage=storage, target="sim").frame))
 """
@@ -79,13 +80,12 @@ def test_a_search_killed_in_its_fifth_trial_resumes_there(path):
 
 def test_two_processes_share_a_search_and_measure_nothing_twice(path):
     log = path.with_name("runs")
-    wb.tune(add, X, X, space=six, trials=1, target="sim")  # so that this process's worker is ready
-    with start_script(path, "dawdle") as script:
+    with start_script(path, "wait_for_company") as script:
         fixtures.wait_until(lambda: runs_in(log))
-        result = same_search(path, fixtures.dawdle)
+        result = same_search(path, fixtures.wait_for_company)
         assert script.communicate()[0] == b"10\n"
     assert sorted(runs_in(log)) == sorted(result.frame.threads) == list(range(33, 43))
-    assert len({line.split()[1] for line in log.read_text().splitlines()}) == 2
+    assert len(fixtures.processes_in(log)) == 2
     # The other process never saw this one's kernels, and its winner loads here all the same.
     assert wb.load_tuned(add, X, X, storage=path, target="sim").best.source == result.best.source
 

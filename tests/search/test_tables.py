@@ -33,7 +33,7 @@ SPELLINGS = {
     + CLEAN.replace(",", ";").replace("1234.5", "1.234,5").replace("0.25", "0,25").replace("1024", "1.024"),
     "English thousands": CLEAN.replace("1234.5", '"1,234.5"').replace("1024", '"1,024"'),
     "quoted decimal commas": CLEAN.replace("1234.5", '"1234,5"').replace("0.25", '"0,25"'),
-    "title, units, blank rows and footer": f"Times, by run\n\n{HEADER}\n,,,ms\n,,,\n{BODY}Total,,,1234.75\nFrom Monday\n",
+    "title, units, footer": f"Times, all\n\n{HEADER}\n,,,ms\n,,,\n{BODY}Total,,,1234.75\nFrom Monday\n",
     "header again": f"{CLEAN}{HEADER}\n",
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "row numbers": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),

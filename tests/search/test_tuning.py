@@ -45,8 +45,8 @@ def test_six_configurations_are_tried_once_each_and_then_the_space_is_exhausted(
 def test_times_on_the_simulator_are_predictions_and_the_cost_model_orders_the_trials():
     big = wb.spec((2**20,), "float32")
     result = tune(add, big, big, space=six, trials=2, target="sim:t4")
-    times = [six(add.schedule(big, big), lambda name, _, each=each: each[name]).build("sim:t4").profile().time_ms
-             for each in ({"threads": t, "lanes": n} for t in (32, 64, 128) for n in (1, 4))]  # fmt: skip
+    plain = add.schedule(big, big)
+    times = [tile(plain, t, n).build("sim:t4").profile().time_ms for t in (32, 64, 128) for n in (1, 4)]
     assert result.trials[0].time_ms == min(times)
     assert result.time_ms == result.best.profile().time_ms
     assert not result.measured and "predicted for the T4" in str(result)
@@ -171,6 +171,18 @@ def test_a_search_with_no_time_still_gives_a_kernel():
     result = tune(add, X, X, space=ten, timeout=0)
     assert len(result.frame) <= 1 and result.stop_reason == "the time is up"
     assert (result.best(ones(4099), ones(4099)) == 2).all()
+
+
+def test_a_bug_that_one_configuration_meets_costs_only_that_one(monkeypatch):
+    predict = wb.Kernel.predict
+
+    def buggy(kernel, *args):
+        return 1 / 0 if kernel.functions[0].block[0].value == 32 else predict(kernel, *args)
+
+    monkeypatch.setattr(wb.Kernel, "predict", buggy)
+    with pytest.warns(UserWarning, match="threads=32.*ZeroDivisionError"):
+        result = tune(add, X, X, space=six)
+    assert sorted(result.frame.threads[result.frame.status == "ok"]) == [64, 64, 128, 128]
 
 
 def test_a_problem_too_large_to_simulate_says_what_was_checked():

@@ -17,12 +17,6 @@ def add(Y, X):
     return wb.compute(X.shape, lambda i: Y[i] + X[i], name="Z")
 
 
-@wb.program
-def total(X):
-    k = wb.axis(X.shape[0], "k")
-    return wb.compute((1,), lambda i: wb.sum(X[k], k), name="S")
-
-
 def row_reduction(reduce=wb.sum, dropped=0):
     @wb.program
     def rows(X):
@@ -85,6 +79,10 @@ def runs_in(log):
     return [int(line.split()[0]) for line in dict.fromkeys(lines)]
 
 
+def processes_in(log):
+    return {line.split()[1] for line in Path(log).read_text().splitlines()}
+
+
 def segfault(kernel):
     ctypes.string_at(8)
 
@@ -102,8 +100,8 @@ def hang_in_the_fifth(kernel):
         hang(kernel)
 
 
-def dawdle(kernel):
-    time.sleep(0.05)
+def wait_for_company(kernel):
+    wait_until(lambda: len(processes_in(kernel.log)) > 1)
 
 
 def kill_the_dask_worker_once(kernel):

@@ -4,9 +4,9 @@
     python tuning/benchmarks/search.py --own data/CARD-spaces.csv [--target sim:h100]
     python tuning/benchmarks/search.py --overhead
 
-FOLDER holds recorded spaces as CSV files, which `wb.replay` reads. The figure is the share of the optimum: the
-best time in the table over the best time found, after a number of distinct measurements. No sampler pays for
-an illegal or repeated point.
+FOLDER holds recorded spaces as CSV files, which `wb.replay` reads. The figure is the share of the optimum:
+the best time in the table over the best time found, after a number of distinct measurements. No sampler pays
+for an illegal or repeated point.
 """
 
 import argparse

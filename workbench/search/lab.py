@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from workbench.api.schedule import Schedule
@@ -16,7 +17,7 @@ from workbench.search.problems import Problem, work_of
 from workbench.search.records import digest_of
 from workbench.search.rig import describe_checks
 from workbench.search.sites import Site
-from workbench.search.spaces import Point
+from workbench.search.spaces import Point, describe
 from workbench.search.stations import Failure, Job, for_travel, run_final, run_trial
 from workbench.search.trials import OK, UNCHECKED, Candidate, Outcome
 from workbench.targets import Target
@@ -33,6 +34,18 @@ def candidate_of(point: Point, target: Target) -> Candidate:
     kernel = built.on(target) if isinstance(built, Kernel) else Kernel(built, target)
     launches = [(function.grid, function.block) for function in kernel.functions]
     return Candidate(point, digest_of(kernel.source, launches), kernel.schedule.to_json(), kernel)
+
+
+@contextmanager
+def _as_error(point: Point) -> Iterator[None]:
+    """A bug that one configuration meets in a pass or the cost model should not cost the whole search."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as bug:
+        warnings.warn(f"The tuner passed over a bug at {describe(point.labels)}: {bug!r}", stacklevel=2)
+        raise Error("evaluate", describe(point.labels), f"it meets a bug, {bug!r}") from bug
 
 
 class Lab:
@@ -78,16 +91,17 @@ class Lab:
         # A knob that makes no difference to the steps costs no second lowering.
         if twin := self._lowered.get(point.schedule.to_json()):
             return replace(twin, point=point)
-        candidate = candidate_of(point, self.problem.target)
+        with _as_error(point):
+            candidate = candidate_of(point, self.problem.target)
         self._lowered[candidate.steps] = replace(candidate, kernel=None)
         return candidate
 
     def predict(self, candidate: Candidate) -> float | None:
         if candidate.digest not in self._predictions:
             try:
-                self._predictions[candidate.digest] = candidate.kernel.predict(
-                    *self.problem.args
-                ).predicted_ms
+                with _as_error(candidate.point):
+                    profile = candidate.kernel.predict(*self.problem.args)
+                self._predictions[candidate.digest] = profile.predicted_ms
             except Error as error:
                 self._predictions[candidate.digest] = error
         found = self._predictions[candidate.digest]

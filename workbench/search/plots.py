@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,7 @@ def plain(text: object) -> str:
 
 
 def time_label(clock: Clock) -> str:
-    return f"time in ms\n({clock})"
+    return "time in ms\n" + textwrap.fill(f"({clock})", 34)
 
 
 def readable_ticks(axis: Any, times: Sequence[float]) -> None:
@@ -78,7 +79,7 @@ def history(
         axes.set(yscale="log", ylim=(min(shown) / 1.08, max(shown) * 1.15))
         readable_ticks(axes.yaxis, shown)
     axes.set_xlim(0.5, max(total, len(trials), 1) + 0.5)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 5], integer=True, min_n_ticks=1))
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 

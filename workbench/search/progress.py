@@ -55,7 +55,8 @@ def _live_plot(
 ) -> Iterator[Show]:
     from IPython.display import display
 
-    handle = display({"text/plain": f"Tuning {name} ..."}, raw=True, display_id=True)
+    nothing = {"text/plain": ""}  # so that a saved notebook does not depend on how long the search took
+    handle = display(nothing, raw=True, display_id=True)
     drawn = time.monotonic()
 
     def show(trial: Trial) -> None:
@@ -70,4 +71,4 @@ def _live_plot(
     try:
         yield show
     finally:
-        handle.update({"text/plain": ""}, raw=True)  # the result takes over
+        handle.update(nothing, raw=True)

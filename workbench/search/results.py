@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from workbench.display import styled
 from workbench.errors import KernelError
 from workbench.search import tables
 from workbench.search.frontier import Rejection
@@ -188,8 +189,6 @@ class Findings:
         return "\n".join([*lines, f"Checked: {self.checked}."] if self.checked else lines)
 
     def _repr_html_(self) -> str:
-        from workbench.display import styled
-
         report = "<br>".join(map(html.escape, repr(self).splitlines()))
         rows = self.frame.sort_values("time_ms", kind="stable").head(ROWS_SHOWN)
         table = rows[[*self.knobs, "time_ms", "status"]].to_html(

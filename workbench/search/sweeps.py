@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.api import Program
+from workbench.display import styled
 from workbench.errors import ArgumentError, KernelError, ScheduleError
 from workbench.search.loop import Ending
 from workbench.search.results import Result
@@ -75,8 +76,6 @@ class Sweep:
         return self.frame.to_string(index=False, float_format="{:.4g}".format)
 
     def _repr_html_(self) -> str:
-        from workbench.display import styled
-
         return styled(self.frame.to_html(index=False, float_format="{:.4g}".format, na_rep="", border=0))
 
 
