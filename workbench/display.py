@@ -5,16 +5,18 @@ from __future__ import annotations
 from importlib import import_module
 
 # No colour here is opaque. Each is mixed with the page's own, so one sheet serves light and dark themes.
+# A repeated class outranks the notebook's own rules.
 STYLESHEET = (
     ".wb{line-height:1.4;text-align:left}.wb p{margin:4px 0}.wb ul{margin:4px 0;padding-left:20px}"
     ".wb .wb-dim{opacity:.75}"
-    "div.wb pre{margin:4px 0;padding:6px 8px;background:#8881;color:inherit;border:0;border-radius:4px;"
+    ".wb.wb.wb pre{margin:4px 0;padding:6px 8px;background:#8881;color:inherit;border:0;border-radius:4px;"
     "font:12.5px/1.45 Menlo,Consolas,'DejaVu Sans Mono',monospace;"
-    "white-space:pre-wrap;overflow-wrap:anywhere}"
+    "white-space:pre;overflow-x:auto;word-break:normal}"
     "div.wb table{border-collapse:collapse;margin:6px 0;font-size:13px;color:inherit;table-layout:auto}"
     "div.wb td,div.wb th{padding:2px 10px;border-bottom:1px solid #8884;text-align:right;max-width:none}"
     "div.wb .wb-text{text-align:left}"
-    ".wb-line{display:flex;gap:10px}.wb-line>tt{flex:1;font:inherit;padding-left:4ch;text-indent:-4ch}"
+    ".wb-line{display:flex;gap:10px}.wb-line>tt{flex:1;font:inherit;white-space:pre-wrap;"
+    "overflow-wrap:anywhere;padding-left:var(--hang,4ch);text-indent:calc(-1*var(--hang,4ch))}"
     ".wb-line>small{font:inherit;opacity:.6;user-select:none;white-space:pre}"
     ".wb-line>em{font:11px/18px sans-serif;white-space:pre;text-align:right;user-select:none}"
     ".wb pre b{color:color-mix(in srgb,#0080d0 70%,currentColor)}.wb pre i{opacity:.7}"

@@ -5,10 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from workbench.errors import Error
+from workbench.runtime import load_cupy
+from workbench.targets import Target
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 SETTLE_S = 0.15  # a slider that is being dragged starts no work
 # One thread serves every workbench, so that no two of them time kernels at once.
@@ -38,6 +41,20 @@ class Latest:
             wait([running])
             if not running.cancelled():
                 running.result()
+
+
+def on_this_device(target: Target, work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """CUDA's current device belongs to a thread, so work for another thread takes this one's with it."""
+    if target.simulated:
+        return work
+    cuda = load_cupy().cuda
+    number = cuda.runtime.getDevice()
+
+    def there(*args: Arguments.args, **named: Arguments.kwargs) -> Result:
+        with cuda.Device(number):
+            return work(*args, **named)
+
+    return there
 
 
 def outcome(step: str, culprit: str, work: Callable[[], Result]) -> Result | Error:

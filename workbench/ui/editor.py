@@ -13,6 +13,7 @@ from workbench.schedule.plan import LoopInfo
 from workbench.search.spaces import Point
 from workbench.targets import BLOCK_AXES, THREAD_AXES
 from workbench.ui import markup
+from workbench.ui.background import outcome
 from workbench.ui.parts import button, buttons_for, labelled, offer, pane, row
 
 # Each step, with what it does and the fields that it needs.
@@ -71,13 +72,13 @@ class Editor:
             ),
         }
         self.buttons["apply"].button_style = "primary"
-        self._steps = pane("wb-copy")
+        self._steps = pane("wb-copy", "wb-steps")
         loop, step, *details = self.fields.values()
-        apply, *others = self.buttons.values()
-        self.widget = widgets.VBox([row(loop, step), row(*details, apply), self._steps, row(*others)])
+        apply, *self.actions = self.buttons.values()
+        self.widget = widgets.VBox([row(loop, step), row(*details, apply), self._steps])
         for control in (loop, step):
             control.observe(lambda _: self._show_fields(), "value")
-        self._show()
+        self._show(wanted=next((n for n, each in self._loops().items() if each.tensor == tensors[-1]), None))
 
     def point(self) -> Point:
         return Point({}, {}, self.schedule, self._refusal)
@@ -108,12 +109,10 @@ class Editor:
         self._attempt(self._default)
 
     def _attempt(self, make: Callable[[], Schedule]) -> None:
-        try:
-            schedule = make()
-        except Error as error:
-            self._become(self.schedule, error)
+        if isinstance(made := outcome("take", "this step", make), Error):
+            self._become(self.schedule, made)
         else:
-            self.load(schedule)
+            self.load(made)
 
     def _become(self, schedule: Schedule, refusal: Error | None = None) -> None:
         old = set(self._loops())
@@ -134,7 +133,8 @@ class Editor:
 
     def _stepped(self) -> Schedule:
         values = {name: control.value for name, control in self.fields.items()}
-        s, loop, siblings = self.schedule, values["loop"], self._siblings()
+        s: Any = self.schedule
+        loop, siblings = values["loop"], self._siblings()
         match values["step"]:
             case "split":
                 names = values["outer"].strip(), values["inner"].strip()
@@ -176,8 +176,8 @@ class Editor:
         self.buttons["redo"].disabled = not self._undone
         self.buttons["clear"].disabled = not self.schedule.steps
         hint = markup.paragraph("No steps yet. Pick a loop and a step, then press Apply.", quiet=True)
-        steps = "s" + "".join(f".{step}" for step in self.schedule.steps)
-        self._steps.value = markup.code(steps, "python") if self.schedule.steps else hint
+        steps = markup.highlighted([f".{step}" for step in self.schedule.steps], "python")
+        self._steps.value = f"<pre>s<span>{'</span><span>'.join(steps)}</span></pre>" if steps else hint
 
     def _show_fields(self) -> None:
         others = [(name, name) for name in self._siblings() if name != self.fields["loop"].value]

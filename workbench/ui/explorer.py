@@ -17,7 +17,7 @@ from workbench.search.spaces import Point, Space, label_of
 from workbench.targets import Target
 from workbench.ui import listings, summaries
 from workbench.ui.attempts import Attempt, Attempts
-from workbench.ui.background import Latest, outcome
+from workbench.ui.background import Latest, on_this_device, outcome
 from workbench.ui.editor import Editor
 from workbench.ui.knobs import Knobs
 from workbench.ui.lifetime import close_all, replace_in_cell
@@ -83,7 +83,7 @@ def explore(
 
 
 class Explorer(widgets.VBox):
-    """What `explore` returns. Its attributes follow the controls, and are up to date when a change returns."""
+    """What `explore` returns. Its attributes are up to date as soon as a change of a control returns."""
 
     def __init__(
         self,
@@ -97,6 +97,7 @@ class Explorer(widgets.VBox):
     ) -> None:
         self._lock, self._slow_work = threading.RLock(), Latest()
         self._name, self._args, self._target = start.graph.name, args, target
+        self._measure = on_this_device(target, _measure)
         self._scene = Scene(Attempts(target))
         self.error: Error | None = None
         self._point = Point({}, {})
@@ -109,7 +110,9 @@ class Explorer(widgets.VBox):
         self.viewer = Viewer(self._scene, view, self._draw)
         self._pin = button("Pin", "Keep this schedule, to compare others with it", self._pin_pressed)
         self._problem, self._headline = pane(), pane()
-        actions = row(self.tuner.button, self._pin, self.tuner.progress, self.tuner.status)
+        actions = row(
+            *self._chooser.actions, self.tuner.button, self._pin, self.tuner.progress, self.tuner.status
+        )
         panes = [self._problem, self._headline, self.viewer.widget]
         super().__init__([stylesheet(), self._chooser.widget, actions, *panes])
         self.add_class("wb-explorer")
@@ -231,7 +234,10 @@ class Explorer(widgets.VBox):
 
     def _adopt(self, point: Point) -> None:
         with self._lock:
-            built = point.error or outcome("build", self._name, partial(self._build, point.schedule))
+            build = partial(self._build, point.schedule)
+            built: Snapshot | Error = (
+                outcome("build", self._name, build) if point.error is None else point.error
+            )
             self.error = built if isinstance(built, Error) else None
             if not (self.editor and point.error):  # a step that the editor refused made no schedule
                 attempt = self._scene.attempts.current = self._note(point.config, point.schedule)
@@ -266,13 +272,13 @@ class Explorer(widgets.VBox):
     def _follow_up(self, snapshot: Snapshot, attempt: Attempt, overtaken: threading.Event) -> None:
         """Answers go to the snapshot that asked, so a late one can never replace a newer one."""
         compiled = outcome("compile", self._name, snapshot.compile)
-        if not isinstance(compiled, Error) and not overtaken.is_set():
-            snapshot.ptx_html = listings.ptx_listing(compiled).html
+        if self.view == "ptx" and not isinstance(compiled, Error) and not overtaken.is_set():
+            listings.ptx_listing(compiled)  # it is cached, so the drawing below holds the lock only briefly
         snapshot.compiled = compiled
         self._draw_if_shown(snapshot)
         # A search has the GPU to itself, and measures its winner when it ends.
         if not (self._target.simulated or overtaken.is_set() or self.tuner.running):
-            snapshot.measured = outcome("measure", self._name, partial(_measure, snapshot))
+            snapshot.measured = outcome("measure", self._name, partial(self._measure, snapshot))
             if snapshot.is_measured:
                 attempt.measured_ms = snapshot.time_ms
             self._draw_if_shown(snapshot)

@@ -50,6 +50,7 @@ class Knobs:
         self.space, self._plain, self._on_change = space, plain, on_change
         self.controls: dict[str, widgets.ValueWidget] = {}
         self.widget = row()
+        self.actions: tuple[widgets.Button, ...] = ()
         self._wanted = dict(config)  # it outlasts the controls, so a knob that comes back has its old value
         self._knobs: dict[str, Knob] = {}
         self._adjusting = False
@@ -77,6 +78,7 @@ class Knobs:
             _select(controls[name], value)
         gone = [control for name, control in self.controls.items() if controls.get(name) is not control]
         self._knobs = knobs
+        self._wanted |= point.config
         self.controls.clear()
         self.controls.update(controls)
         self.widget.children = tuple(controls.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter, defaultdict
+from functools import lru_cache
 
 from workbench import cuda, sim
 from workbench.passes import PIPELINE
@@ -47,6 +48,7 @@ def cuda_listing(snapshot: Snapshot) -> Page:
     return Page(markup.listing(text, "cuda", notes) + key, "\n".join(plain))
 
 
+@lru_cache(maxsize=2)
 def ptx_listing(compiled: cuda.Compiled) -> Page:
     text = re.sub(r"\n{3,}", "\n\n", compiled.ptx[compiled.ptx.find(".version") :]).expandtabs(4)
     notes = {}

@@ -6,7 +6,7 @@ import html
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from pygments.lexers import get_lexer_by_name
@@ -89,13 +89,27 @@ def _tag_of(token: Any) -> str:
     return next((tag for kind, tag in _TAGS.items() if token in kind), "")
 
 
+def _tagged(text: str, language: str) -> str:
+    """Pygments' own formatter tags every token, which triples a notebook's size."""
+    tokens = _lexer(language).get_tokens_unprocessed(text + "\n")
+    pieces = ((_tag_of(token), escape(part)) for _, token, part in tokens)
+    return "".join(f"<{tag}>{part}</{tag}>" if tag else part for tag, part in pieces)
+
+
+@lru_cache(maxsize=4096)
+def _tagged_line(line: str, language: str) -> str:
+    return _tagged(line, language).replace("\n", "")
+
+
 def highlighted(lines: Sequence[str], language: str) -> list[str]:
-    """HTML for each line. Pygments' own formatter tags every token, which triples a notebook's size."""
-    pieces = []
-    for _, token, text in _lexer(language).get_tokens_unprocessed("\n".join(lines) + "\n"):
-        tag, parts = _tag_of(token), escape(text).split("\n")
-        pieces.append("\n".join(f"<{tag}>{part}</{tag}>" if tag and part else part for part in parts))
-    return "".join(pieces).split("\n")[: len(lines)]
+    """HTML for each line of generated code. Most lines outlast a control's move, so they are cached."""
+    parts = ((line, line.lstrip(" ")) for line in lines)
+    return [" " * (len(line) - len(bare)) + _tagged_line(bare, language) for line, bare in parts]
+
+
+def python_source(text: str) -> str:
+    """A person's code, whose strings may span lines."""
+    return f"<pre>{_tagged(text.rstrip(), 'python').rstrip()}</pre>"
 
 
 def _cut(lines: Sequence[str]) -> str:
@@ -115,7 +129,11 @@ def _line(margin: str, content: str, notes: Sequence[Note] = (), kind: str = "")
     )
     beside = remarks and f"<em>{remarks}</em>"
     classes = f"wb-line {kind}".strip()
-    return f'<span class="{classes}"><small>{margin} </small><tt>{content}</tt>{beside}\n</span>'
+    depth = len(content) - len(content.lstrip(" "))
+    hang = (
+        f' style="--hang:{depth + 4}ch"' if depth and len(content) > 80 else ""
+    )  # where a wrapped line goes on
+    return f'<span class="{classes}"><small>{margin} </small><tt{hang}>{content}</tt>{beside}\n</span>'
 
 
 def listing(text: str, language: str, notes: Mapping[int, Sequence[Note]]) -> str:
@@ -129,7 +147,8 @@ def listing(text: str, language: str, notes: Mapping[int, Sequence[Note]]) -> st
 
 def _changes(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each line with its sign. Indentation is ignored, or removing one loop would change all that it held."""
-    matcher = SequenceMatcher(None, *([line.strip() for line in side] for side in (before, after)), False)
+    old, new = ([line.strip() for line in side] for side in (before, after))
+    matcher = SequenceMatcher(None, old, new, autojunk=False)
     reached = 0
     for group in matcher.get_grouped_opcodes(_CONTEXT):
         if group[0][3] > reached:

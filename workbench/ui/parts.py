@@ -12,7 +12,8 @@ from workbench.display import STYLESHEET
 _LAYOUT = """
 .wb-explorer{border:1px solid #8886;border-radius:6px;padding:8px 10px;gap:4px;max-width:1000px}
 .wb-explorer .widget-html,.wb-explorer .widget-html-content{min-width:0;max-width:100%;line-height:1.4}
-.wb-explorer .widget-toggle-buttons{flex-wrap:nowrap;align-items:baseline}
+.wb-explorer .widget-toggle-buttons{display:flex;align-items:baseline}
+.wb-explorer .widget-toggle-buttons .widget-label{flex:none;margin-right:6px}
 .wb-explorer .widget-toggle-button{padding:0 9px;margin:1px;border-radius:4px}
 .wb-explorer .widget-toggle-button.mod-active{background:#0072B2;color:#fff;box-shadow:none}
 .wb-explorer .widget-button{border-radius:4px}
@@ -22,10 +23,13 @@ _LAYOUT = """
 .wb-explorer .wb-stale{opacity:.4;filter:grayscale(1)}
 .wb svg{max-width:100%;height:auto}
 .wb-figures{display:flex;flex-wrap:wrap;gap:4px;font-size:11px}
-.wb-figures div{flex:auto;padding:4px 10px;background:#8881;border-radius:4px}
-.wb-figures b{display:block;font-size:16px}
+.wb-figures div{flex:1 1 min-content;padding:4px 8px;background:#8881;border-radius:4px}
+.wb-figures b{display:block;font-size:15px;white-space:nowrap}
 .wb-problem{padding:2px 10px;border-left:4px solid #D55E00;background:#E69F0026}
+.wb-figures+p{min-height:2.8em}
 .wb-copy pre{user-select:all}
+.wb-steps span{display:inline-block}
+.wb.wb.wb.wb-steps pre{white-space:normal}
 """
 
 
@@ -35,7 +39,7 @@ def stylesheet() -> widgets.HTML:
 
 def row(*children: widgets.Widget) -> widgets.HBox:
     return widgets.HBox(
-        children, layout={"flex_flow": "row wrap", "grid_gap": "2px 14px", "align_items": "center"}
+        children, layout={"flex_flow": "row wrap", "grid_gap": "2px 12px", "align_items": "center"}
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from workbench import cuda
@@ -22,12 +21,11 @@ class Snapshot:
         self.profile: sim.Profile = kernel.predict(*args)
         self.compiled: cuda.Compiled | Error | None = None
         self.measured: float | Error | None = None  # in ms
-        self.ptx_html = ""
 
-    @cached_property
+    @property
     def source(self) -> cuda.Source:
         """The variant that these arguments run, which is the one that the counts are of."""
-        return self.profile._listing._source
+        return self.profile.source
 
     @property
     def is_measured(self) -> bool:

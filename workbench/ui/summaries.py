@@ -23,33 +23,35 @@ def _registers(snapshot: Snapshot) -> tuple[int, str]:
     return snapshot.profile.registers, "estimated"
 
 
-def _against(current: Snapshot, pinned: Snapshot) -> str:
+def _against(current: Snapshot, pinned: Snapshot) -> tuple[str, str]:
     """Like is compared with like: a measurement never with a prediction."""
-    if current.is_measured and pinned.is_measured:
-        return f"Measured, it is {ratio(current.time_ms, pinned.time_ms)} the pinned schedule."
-    times = current.profile.predicted_ms, pinned.profile.predicted_ms
-    return f"It is predicted to be {ratio(*times)} the pinned schedule."
+    measured = current.is_measured and pinned.is_measured
+    times = [each.time_ms if measured else each.profile.predicted_ms for each in (current, pinned)]
+    how, _, word = ratio(*times).rpartition(" ")
+    return how, f"{word} pinned, {'measured' if measured else 'predicted'}"
 
 
 def headline(snapshot: Snapshot, pinned: Snapshot | None = None) -> str:
     """The figures that stay in sight whatever the view."""
     profile, (registers, counted_by) = snapshot.profile, _registers(snapshot)
-    launch = (f"{len(profile.launches)}", "launches")
+    figures = [(duration(snapshot.time_ms), time_source(profile.target, snapshot.is_measured))]
+    if pinned:
+        figures.append(_against(snapshot, pinned))
     if len(profile.launches) == 1:
         only = profile.launches[0]
-        launch = (f"{dimensions(only.grid)} of {dimensions(only.block)}", "blocks of threads")
-    figures = [
-        (duration(snapshot.time_ms), time_source(profile.target, snapshot.is_measured)),
-        launch,
+        figures += [(dimensions(only.grid), "blocks"), (dimensions(only.block), "threads each")]
+    else:
+        figures.append((str(len(profile.launches)), "launches"))
+    left = sum(access.joined_conflicts for access in profile.accesses)
+    joined = f", {left:,} once joined" if left < profile.bank_conflicts else ""
+    figures += [
         (f"{profile.global_efficiency:.0%}", "of moved bytes used"),
-        (f"{profile.bank_conflicts:,}", "bank conflicts"),
+        (f"{profile.bank_conflicts:,}", f"bank conflicts{joined}"),
         (f"{_occupancy(snapshot):.0%}", "occupancy"),
         (str(registers), f"registers, {counted_by}"),
     ]
-    tiles = "".join(f"<div><b>{escape(value)}</b>{escape(name)}</div>" for value, name in figures)
-    remarks = paragraph(
-        f"{profile.verdict} {profile.advice}", lead=_against(snapshot, pinned) if pinned else ""
-    )
+    tiles = "".join(f"<div><b>{escape(value)}</b> {escape(name)}</div>" for value, name in figures)
+    remarks = paragraph(f"{profile.verdict} {profile.advice}")
     if isinstance(snapshot.measured, Error):
         remarks += paragraph(f"Not measured: {snapshot.measured.reason}.", quiet=True)
     return f'<div class="wb-figures">{tiles}</div>{remarks}'

@@ -11,7 +11,7 @@ import ipywidgets as widgets
 from workbench import search
 from workbench.errors import Error
 from workbench.ui import markup, summaries
-from workbench.ui.background import outcome
+from workbench.ui.background import on_this_device, outcome
 from workbench.ui.parts import button, pane
 from workbench.ui.wording import counted, duration, ratio
 
@@ -30,6 +30,7 @@ class Tuner:
         on_end: Callable[[Result | None], None],
     ) -> None:
         (self._args, self._options), self._on_trial, self._on_end = request, on_trial, on_end
+        self._search = on_this_device(self._options["target"], self._search_and_report)
         self.result: Result | None = None
         self.running = False
         self.button = button(
@@ -78,7 +79,7 @@ class Tuner:
             self.status.value = summaries.problem(found) if isinstance(found, Error) else found
             self.button.description, self.progress.layout.display = "Tune", "none"
 
-    def _search(self) -> str:
+    def _search_and_report(self) -> str:
         result = search.tune(
             *self._args, **self._options, progress=False, on_trial=self._saw, stop=self._stop
         )

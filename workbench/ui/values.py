@@ -14,7 +14,7 @@ from workbench.schedule import Plan
 from workbench.ui import markup
 from workbench.ui.listings import pass_listing
 from workbench.ui.markup import escape, paragraph
-from workbench.ui.wording import amount, counted, dimensions, duration, time_source
+from workbench.ui.wording import counted, dimensions, duration, scaled, time_source
 
 _MOST_ACCESSES = 24
 
@@ -30,7 +30,7 @@ def _program(program: Program) -> str:
         text = dedent(inspect.getsource(program.function))
     except (OSError, TypeError):  # it was not defined in a file or a cell
         text = f"def {program.name}{inspect.signature(program.function)}: ..."
-    return paragraph(program.name, lead="Program") + markup.code(text, "python")
+    return paragraph(program.name, lead="Program") + markup.python_source(text)
 
 
 @html_of.register
@@ -85,7 +85,7 @@ def _profile(profile: sim.Profile) -> str:
         + counted(profile.bank_conflicts, "bank conflict"),
         "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
         f"({registers}, {profile.shared_bytes:,} shared bytes a block)",
-        "work": f"{amount(profile.flops, 'FLOP')} on {amount(profile.bytes, 'B')}, "
+        "work": f"{scaled(profile.flops, 'FLOP')} on {scaled(profile.bytes, 'B')}, "
         f"under the {profile.roofline.bound} roof; {profile.divergence:.0%} of branches diverge",
         "predicted terms": ", ".join(f"{name} {duration(ms)}" for name, ms in profile.terms.items() if ms),
     }

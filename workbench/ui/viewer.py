@@ -61,7 +61,7 @@ class Viewer:
     """`on_change` is told when a tab or one of its controls moves, and should then call `draw`."""
 
     def __init__(self, scene: Scene, view: str, on_change: Callable[[], None]) -> None:
-        self._scene, self._drawing = scene, False
+        self._scene, self._drawing, self._ptx_shown = scene, False, ""
         options = [(title, name) for name, (title, _, _) in VIEWS.items()]
         self.tabs = buttons_for("", options, value=view, tooltips=[tip for _, tip, _ in VIEWS.values()])
         self.tabs.add_class("wb-tabs")
@@ -108,9 +108,7 @@ class Viewer:
             case "cuda":
                 return listings.cuda_listing(snapshot).html
             case "ptx":
-                if isinstance(snapshot.compiled, Error):
-                    return summaries.problem(snapshot.compiled)
-                return snapshot.ptx_html or paragraph("NVRTC is compiling this kernel…", quiet=True)
+                return self._ptx(snapshot)
             case "passes":
                 return self._passes(snapshot)
             case "threads":
@@ -130,6 +128,15 @@ class Viewer:
                 return _comparison(pair)
         hint = paragraph("Click the code to select it. The widget's .python is the same text.", quiet=True)
         return f'<div class="wb-copy">{markup.code(self._scene.python, "python")}</div>{hint}'
+
+    def _ptx(self, snapshot: Snapshot) -> str:
+        if isinstance(snapshot.compiled, Error):
+            return summaries.problem(snapshot.compiled)
+        if snapshot.compiled is None:
+            old = self._ptx_shown and f'<div class="wb-stale">{self._ptx_shown}</div>'
+            return paragraph("NVRTC is compiling this kernel…") + old
+        self._ptx_shown = listings.ptx_listing(snapshot.compiled).html
+        return self._ptx_shown
 
     def _passes(self, snapshot: Snapshot) -> str:
         history, menu = snapshot.kernel.passes, self.fields["pass"]

@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from workbench.sim.faults import counted, shortened
+from workbench.sim.verdict import scaled
 from workbench.targets import Target
 
-__all__ = ["amount", "counted", "dimensions", "duration", "ratio", "shortened", "time_source"]
-
-
-def amount(value: float, unit: str) -> str:
-    """With the SI prefix that leaves at most three digits before the point."""
-    power = next((power for power in (5, 4, 3, 2, 1) if value >= 999.5 * 1000 ** (power - 1)), 0)
-    return f"{value / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
+__all__ = ["counted", "dimensions", "duration", "ratio", "scaled", "shortened", "time_source"]
 
 
 def duration(ms: float) -> str:
@@ -29,8 +24,8 @@ def time_source(target: Target, measured: bool = False) -> str:
 def ratio(ms: float, other_ms: float) -> str:
     """How one time stands to another, as in "2.1× faster than"."""
     slow, fast = max(ms, other_ms), min(ms, other_ms)
-    if slow <= 1.005 * fast or not fast:
-        return "as fast as" if slow <= 1.005 * fast else "faster than" if ms < other_ms else "slower than"
+    if slow <= 1.005 * fast or not fast:  # only a kernel with nothing to do takes no time
+        return "as fast as"
     factor = f"{slow / fast:.3g}" if slow < 100 * fast else f"{slow / fast:,.0f}"
     return f"{factor}× {'faster' if ms < other_ms else 'slower'} than"
 

@@ -85,7 +85,7 @@ def _blocks_near(launch: sim.LaunchProfile, buffer: ir.Buffer, row_starts: Value
     if not len(offsets):
         return blocks[:COLUMNS]
     order = np.argsort(offsets, kind="stable")
-    firsts = np.searchsorted(offsets[order], row_starts, side="right") - 1
+    firsts: Value = np.searchsorted(offsets[order], row_starts, side="right") - 1
     lasts = np.searchsorted(offsets[order], row_starts + columns)
     return np.unique(np.concatenate([owners[order[max(a, 0) : max(b, 1)]] for a, b in zip(firsts, lasts)]))
 

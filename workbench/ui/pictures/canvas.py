@@ -15,7 +15,7 @@ WIDTH = 720
 # Paul Tol's "light" scheme: colour-blind people can tell these apart, and black text reads on each.
 TINTS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33")
 BLUE, ORANGE = TINTS[:2]
-EMPTY = "#88888826"
+EMPTY, PALE = "#88888826", "#EEDD8866"  # these let the page show through, and lie under all else
 _CAPTION_COLUMNS = 108
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _THEMES = "svg{color:#222;background:#fff}@media(prefers-color-scheme:dark){svg{color:#eee;background:#111}}"
@@ -26,10 +26,10 @@ def _n(number: float) -> str:
 
 
 class Canvas:
-    """Collects shapes by their style, which keeps the file small. Boxes lie under lines, and those under text."""
+    """Collects shapes by style, which keeps the file small. Boxes lie under lines, and those under text."""
 
     def __init__(self) -> None:
-        self._boxes: dict[str, list[str]] = defaultdict(list)
+        self._boxes = defaultdict[str, list[str]](list, {f'fill="{fill}"': [] for fill in (EMPTY, PALE)})
         self._lines: dict[str, list[str]] = defaultdict(list)
         self._texts: dict[str, list[str]] = defaultdict(list)
 
@@ -39,6 +39,10 @@ class Canvas:
     def line(self, *points: tuple[float, float], width: float = 1, faint: bool = False) -> None:
         style = f'fill="none" stroke="currentColor" stroke-width="{width}"' + ' opacity=".2"' * faint
         self._lines[style].append("M" + " ".join(f"{_n(x)} {_n(y)}" for x, y in points))
+
+    def tick(self, x: float, y: float, length: float) -> None:
+        """A short mark on a tinted box."""
+        self._lines['stroke="#0006"'].append(f"M{_n(x)} {_n(y)}v{_n(length)}")
 
     def outline(self, x: float, y: float, width: float, height: float) -> None:
         self.line((x, y), (x + width, y), (x + width, y + height), (x, y + height), (x, y))
@@ -69,7 +73,7 @@ class Canvas:
         self._texts[style].append(f'<text x="{_n(x)}" y="{_n(y)}">{_NOT_XML.sub(" ", escape(text))}</text>')
 
     def markup(self) -> str:
-        paths = [f'<path {style} d="{"".join(d)}"/>' for style, d in (self._boxes | self._lines).items()]
+        paths = [f'<path {style} d="{"".join(d)}"/>' for style, d in (self._boxes | self._lines).items() if d]
         return "".join(
             [*paths, *(f"<g {style}>{''.join(texts)}</g>" for style, texts in self._texts.items())]
         )

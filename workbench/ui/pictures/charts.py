@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, TINTS, WIDTH, Canvas, LogScale, Picture
 from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import amount, duration, ratio, shortened, time_source
+from workbench.ui.wording import duration, ratio, scaled, shortened, time_source
 
 _LEFT, _TOP = 84, 24
 
@@ -67,7 +67,7 @@ def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
     y = LogScale([*speeds, roof.peak_flops * 1.5, x.low * roof.bandwidth], bottom, _TOP)
     canvas = Canvas()
     canvas.text(0, 11, "speed", 11)
-    _y_axis(canvas, y, right, lambda value: amount(value, "FLOP/s"))
+    _y_axis(canvas, y, right, lambda value: scaled(value, "FLOP/s"))
     for tick in x.ticks:
         canvas.text(x(tick), bottom + 15, f"{tick:g}", 11, "middle")
     canvas.text(
@@ -75,15 +75,15 @@ def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
     )
     peak = y(roof.peak_flops)
     canvas.line((_LEFT, y(x.low * roof.bandwidth)), (x(roof.ridge), peak), (right, peak), width=2)
-    canvas.text(right, peak - 6, f"arithmetic: {amount(roof.peak_flops, 'FLOP/s')}", 11, "end")
+    canvas.text(right, peak - 6, f"arithmetic: {scaled(roof.peak_flops, 'FLOP/s')}", 11, "end")
     slope = roof.ridge / 4
     canvas.text(
-        x(slope) - 8, y(slope * roof.bandwidth) - 4, f"memory: {amount(roof.bandwidth, 'B/s')}", 11, "end"
+        x(slope) - 8, y(slope * roof.bandwidth) - 4, f"memory: {scaled(roof.bandwidth, 'B/s')}", 11, "end"
     )
     for number, (name, (intensity, speed)) in enumerate(points.items()):
         share, key_y = speed / min(roof.peak_flops, intensity * roof.bandwidth), _TOP + 34 * number
-        for place in ((x(intensity), y(speed)), (right + 22, key_y)):
-            canvas.marker(*place, TINTS[number % len(TINTS)], diamond=number % 2 == 1)
+        for across, down in ((x(intensity), y(speed)), (right + 22, key_y)):
+            canvas.marker(across, down, TINTS[number % len(TINTS)], diamond=number % 2 == 1)
         canvas.text(right + 34, key_y + 4, shortened(name, 24), bold=True)
         canvas.text(right + 34, key_y + 18, f"{_percent(share)} of its roof", 11)
     caption = (
@@ -100,10 +100,10 @@ def _percent(share: float) -> str:
 def _bandwidth(title: str, snapshots: Mapping[str, Snapshot], peak: float) -> Picture:
     speeds = {name: each.profile.bytes / each.time_ms * 1e3 for name, each in snapshots.items()}
     rows = [
-        (name, speed, f"{amount(speed, 'B/s')}, {_percent(speed / peak)}") for name, speed in speeds.items()
+        (name, speed, f"{scaled(speed, 'B/s')}, {_percent(speed / peak)}") for name, speed in speeds.items()
     ]
     caption = (
-        f"With no floating-point arithmetic, the only roof is the memory's {amount(peak, 'B/s')}. "
+        f"With no floating-point arithmetic, the only roof is the memory's {scaled(peak, 'B/s')}. "
         f"Speeds are {_source(snapshots)}."
     )
     return Picture(title, caption, *_bars(rows, peak, track=True))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from workbench.errors import ArgumentError, suggest
 from workbench.sim.counters import BANK_BYTES, BANKS, SECTOR, global_counts, shared_counts
 from workbench.targets import WARP
-from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, TINTS, Canvas, Picture
+from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, PALE, Canvas, Picture
 from workbench.ui.requests import Request, first_requests
 from workbench.ui.snapshot import Snapshot
 from workbench.ui.wording import counted, shortened
@@ -15,7 +15,6 @@ from workbench.ui.wording import counted, shortened
 MOST_REQUESTS = 6
 _SECTORS_IN_A_ROW, _SECTOR_PITCH, _BYTE = 4, 180, 5.25
 _MOST_WAVEFRONTS, _BANKS_LEFT, _BANK, _WAVEFRONT = 8, 46, 21, 17
-_WASTED = TINTS[2] + "66"
 
 Draw = Callable[[Canvas, Request, float], float]  # from a top edge, and returns the bottom one
 
@@ -25,7 +24,7 @@ def sectors(snapshot: Snapshot, tensor: str | None = None, block: int = 0, warp:
         f"Global memory moves in sectors of {SECTOR} bytes, each drawn as a box under its byte offset. "
         "The numbers in it are the lanes (the warp's threads) that asked for those bytes."
     )
-    legend = [(BLUE, "asked for"), (_WASTED, "moved for nothing")]
+    legend = [(BLUE, "asked for"), (PALE, "moved for nothing")]
     requests = _chosen(snapshot, "global", tensor, block, warp)
     return _picture(
         f"Sectors that warp {warp} of block {block} moves", caption, requests, _draw_sectors, legend
@@ -101,13 +100,13 @@ def _draw_sectors(canvas: Canvas, request: Request, top: float) -> float:
         canvas.text(x, y - 3, f"{'' if follows else '… '}{sector * SECTOR:,}", 9)
         canvas.outline(x, y, SECTOR * _BYTE, 18)
         if sum(address // SECTOR == sector for address in lanes) * request.width < SECTOR:
-            canvas.box(x, y, SECTOR * _BYTE, 18, _WASTED)
+            canvas.box(x, y, SECTOR * _BYTE, 18, PALE)
     for address, askers in lanes.items():
         left, y = places[address // SECTOR]
-        x, width = left + address % SECTOR * _BYTE, request.width * _BYTE
-        canvas.box(x + 0.5, y, width - 1, 18, BLUE)
+        start, width = left + address % SECTOR * _BYTE, request.width * _BYTE
+        canvas.box(start + 0.5, y, width - 1, 18, BLUE)
         if request.width > 1:
-            canvas.label(x + width / 2, y + 9, _lanes(askers), 10 if request.width > 2 else 7)
+            canvas.label(start + width / 2, y + 9, _lanes(askers), 10 if request.width > 2 else 7)
     return places[touched[-1]][1] + 22
 
 

@@ -44,7 +44,7 @@ def threads(snapshot: Snapshot, tensor: str | None = None, by: str | None = None
     canvas = Canvas()
     is_vector = len(writers.shape) < 2
     layers = [writers.blocks, writers.threads, groups[by]]
-    bottom = _draw_cells(canvas, *(map(_folded, layers) if is_vector else layers), tints, is_vector)
+    bottom = _draw_cells(canvas, list(map(_folded, layers)) if is_vector else layers, tints, is_vector)
     entries = [(tint, _group_name(writers, by, group)) for group, tint in tints.items()]
     shown = entries[: 5 if by == "block" and writers.launch.grid[1:] != (1, 1) else len(TINTS)]
     canvas.legend(_LEFT, bottom + 20, shown + [("none", "…")] * (len(entries) > len(shown)))
@@ -55,10 +55,9 @@ def _folded(vector: Value) -> list[Value]:
     return [vector[0, start : start + COLUMNS] for start in range(0, vector.shape[1], COLUMNS)]
 
 
-def _draw_cells(
-    canvas: Canvas, blocks: Value, threads: Value, groups: Value, tints: dict[int, str], is_vector: bool
-) -> float:
+def _draw_cells(canvas: Canvas, layers: list[Value], tints: dict[int, str], is_vector: bool) -> float:
     """Neighbours in a row that one thread writes share one number. It returns the bottom edge."""
+    blocks, threads, groups = layers
     columns = len(threads[0])
     for column in range(0, columns, 1 if columns <= 16 else 4):
         canvas.text(_LEFT + (column + 0.5) * _CELL, _TOP - 5, f"{'+' * is_vector}{column}", 10, "middle")
@@ -70,7 +69,7 @@ def _draw_cells(
             fill = EMPTY if thread == UNKNOWN else tints[int(groups[row][column])]
             canvas.box(x + 1, y + 1, length * _CELL - 2, _CELL - 2, fill)
             for edge in range(1, length):
-                canvas.line((x + edge * _CELL, y + _CELL - 5), (x + edge * _CELL, y + _CELL - 1), width=0.5)
+                canvas.tick(x + edge * _CELL, y + _CELL - 5, 4)
             if thread != UNKNOWN:
                 canvas.label(x + length * _CELL / 2, y + _CELL / 2, thread, 10 if thread < 1000 else 8)
             if column and blocks[row][column - 1] != block:
@@ -109,8 +108,8 @@ def _caption(writers: Writers, by: str) -> str:
         busy = len(np.unique(writers.blocks * threads + writers.threads))
         if idle := blocks * threads - busy:
             sentences.append(f"Of its {counted(blocks * threads, 'thread')}, {idle:,} write nothing.")
-    numbering = "threadIdx.x" if launch.block[1:] == (1, 1) else "number in its block (x counts fastest)"
-    sentences.append(f"Each cell has its writer's {numbering} and its {by}'s colour.")
+    numbering = "threadIdx.x" if launch.block[1:] == (1, 1) else "place in its block (x counts fastest)"
+    sentences.append(f"Numbers give the writing thread's {numbering}, and colours tell {by}s apart.")
     if len(np.unique(writers.blocks)) > 1:
         sentences.append("Heavy lines part the blocks.")
     if (writers.threads == UNKNOWN).any():

@@ -1,0 +1,66 @@
+"""Programs, spaces and readers that the tests of the notebook share."""
+
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tuning.benchmarks.four_kernels import saxpy
+
+widgets = pytest.importorskip("ipywidgets")
+
+X, Y = np.random.default_rng(0).random((2, 4099), dtype=np.float32)
+SAXPY = (saxpy, 2.0, X.copy(), Y.copy())
+
+
+def tiled(s, knob):
+    lanes, threads = knob("lanes", [1, 2, 4]), knob("threads", [64, 128, 256, 2048])
+    s = s.split("i", lanes, into=("i", "lane")).split("i", threads, into=("block", "thread"))
+    return s.bind("block", "blockIdx.x").bind("thread", "threadIdx.x").vectorize("lane")
+
+
+def floats(*shape):
+    return wb.spec(shape, "float32")
+
+
+class Reading(HTMLParser):
+    """The text that a browser would show of some HTML, and the tags in it."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.text, self.tags, self.attributes = "", set(), set()
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += "" if self.cdata_elem == "style" else data
+
+
+def descendants(widget):
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from descendants(child)
+
+
+def html_of(widget):
+    return "".join(each.value for each in descendants(widget) if isinstance(each, widgets.HTML))
+
+
+def text_of(widget):
+    return Reading(html_of(widget)).text
+
+
+def press(widget, description):
+    (button,) = [
+        b for b in descendants(widget) if isinstance(b, widgets.Button) and b.description == description
+    ]
+    assert not button.disabled
+    button.click()
+
+
+def open_widgets():
+    return len(widgets.widgets.widget._instances)

@@ -1,0 +1,93 @@
+"""The schedule editor, used through its fields and buttons."""
+
+import numpy as np
+
+from tests.ui.subjects import SAXPY, X, Y, floats, press, text_of
+from tuning.benchmarks import four_kernels as four
+
+
+def take(w, step, loop=None, **fields):
+    for name, value in ({"loop": loop} if loop else {}).items() | {("step", step)}:
+        w.editor.fields[name].value = value
+    for name, value in fields.items():
+        assert w.editor.fields[name].layout.display != "none"
+        w.editor.fields[name].value = value
+    press(w, "Apply")
+
+
+def test_what_was_clicked_runs_and_can_be_copied_out_as_python(explore):
+    w = explore(*SAXPY)
+    assert w.controls == w.config == {}
+    take(w, "split", "i", factor=4, inner="lane")
+    take(w, "split", "i", factor=128, outer="block", inner="thread")
+    take(w, "bind", "block", axis="blockIdx.x")
+    take(w, "bind", "thread", axis="threadIdx.x")
+    take(w, "vectorize", "lane")
+    assert "float4" in w.kernel.source and "for thread in range(128)" in text_of(w)
+    np.testing.assert_allclose(w.kernel(*SAXPY[1:]), 2 * X + Y, rtol=1e-6)
+
+    pasted = {}
+    exec(w.python, pasted)
+    assert pasted["schedule"](four.saxpy.schedule(*SAXPY[1:])).build("sim").source == w.kernel.source
+    w.view = "python"
+    assert w.python in text_of(w)
+    assert len(w.frame) == 6 and w.frame["steps"][5].endswith(".vectorize('lane')")
+
+
+def test_fuse_reorder_unroll_and_stage(explore):
+    w = explore(four.matmul, floats(8, 4), floats(4, 8))
+    take(w, "reorder", "i", place="j")
+    assert [loop.label for loop in w.schedule.loops] == ["j", "i", "k"]
+    take(w, "fuse", "j")
+    fused = w.editor.fields["loop"].value
+    assert [(loop.label, loop.extent) for loop in w.schedule.loops] == [(fused, 64), ("k", 4)]
+    take(w, "bind", fused, axis="threadIdx.x")
+    take(w, "stage", fused, tensor="A", scope="shared", pad=1)
+    take(w, "unroll", "k")
+    assert not w.stale and "__shared__" in w.kernel.source
+    w.kernel.check()
+
+
+def test_producers_can_be_fused(explore):
+    w = explore(four.softmax, floats(4, 8))
+    take(w, "compute_at", "Y.i", producer="S")
+    take(w, "compute_at", "Y.i", producer="M")
+    assert len(w.kernel.functions) == 1
+    press(w, "Clear")
+    take(w, "inline", producer="S")
+    assert len(w.kernel.functions) == 2
+
+
+def test_undo_and_redo(explore):
+    w = explore(*SAXPY, start=four.wide_threads(four.saxpy.schedule(*SAXPY[1:])))
+    sources = [w.kernel.source]
+    for button in ("Clear", "Default schedule"):
+        press(w, button)
+        sources.append(w.kernel.source)
+    assert sources[2] == four.saxpy.kernel(*SAXPY[1:], target="sim").source
+    for button, position in (("Undo", 1), ("Undo", 0), ("Redo", 1)):
+        press(w, button)
+        assert w.kernel.source == sources[position]
+    take(w, "split", "i")
+    assert w.editor.buttons["redo"].disabled
+
+
+def test_a_refused_step_changes_nothing(explore):
+    w = explore(*SAXPY)
+    take(w, "split", "i", factor=32)
+    for step, fields, words in (
+        ("split", {"factor": 0}, "Cannot split"),
+        ("fuse", {}, "no loop stands inside"),
+    ):
+        take(w, step, w.schedule.loops[-1].label, **fields)
+        assert w.stale and words in text_of(w) and len(w.editor.schedule.steps) == 1
+    press(w, "Undo")
+    assert not w.stale and len(w.schedule.steps) == 1 and len(w.frame) == 2
+
+
+def test_a_step_that_does_not_build_is_kept_until_it_is_undone(explore):
+    w = explore(*SAXPY)
+    take(w, "bind", "i", axis="threadIdx.x")
+    assert "4099 threads" in text_of(w) and len(w.editor.schedule.steps) == 1 and not w.schedule.steps
+    press(w, "Undo")
+    assert not w.stale
