@@ -46,6 +46,7 @@ def blend(a, X, Y, b=1.0, *, mode="add", window=(1, 1)):
     ("words", "dtype", "call"),
     [
         ("2.0 8 4x2:int8", None, "a=2.0, X=float32[8], Y=int8[4, 2], b=1.0"),
+        ("2 8 8 3", None, "a=2, X=float32[8], Y=float32[8], b=3"),
         ("8 a=2 8", "float16", "a=2, X=float16[8], Y=float16[8], b=1.0"),
         ("-1e3 Y=3:bool 0x5 True", None, "a=-1000.0, X=float32[0, 5], Y=bool[3], b=True"),
         (

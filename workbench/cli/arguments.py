@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -26,39 +27,42 @@ def read_arguments(
 
     `examples` stand in for whatever is not named, if there is no unnamed word.
     """
-    names, known = (
-        program.parameters.names,
-        [*program.parameters.names, *sorted(program.parameters.constants)],
-    )
-    unnamed, given = [], {}
+    names, defaults = program.parameters.names, program.parameters.defaults
+    usual = defaults | dict(zip(names, [_retyped(each, dtype) for each in examples]))
+    unnamed, named = _sort_words(program, words)
+    free = [name for name in names if name not in named]
+    given = dict(defaults if unnamed else usual)
+    for name, word in [*zip(free, unnamed), *named.items()]:
+        # A whole number alone is a shape, unless it is named or stands where a number usually does.
+        is_number = word.isdigit() and (name in named or isinstance(usual.get(name), Number))
+        if name not in names:
+            given[name] = _literal(word)
+        elif not is_number and (word.endswith(".npy") or _SHAPE.fullmatch(word)):
+            given[name] = _tensor(word, dtype)
+        else:
+            given[name] = _scalar(word)
+    missing, surplus = [name for name in names if name not in given], len(unnamed) - len(free)
+    if missing or surplus > 0:
+        problem = f"{', '.join(missing)} not given" if missing else f"{surplus} too many given"
+        raise ArgumentError("tune", program.name, f"its arguments are {', '.join(names)}; {problem}", _FORMS)
+    return [given.pop(name) for name in names], given
+
+
+def _sort_words(program: Program, words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Those without a name, and the values of those with one."""
+    known = [*program.parameters.names, *sorted(program.parameters.constants)]
+    unnamed: list[str] = []
+    named: dict[str, str] = {}
     for word in words:
         if not (match := _NAMED.fullmatch(word)):
-            unnamed.append(_tensor(word, dtype) if _is_tensor(word) else _scalar(word))
-            continue
-        name, value = match["name"], match["value"]
-        if name not in known:
+            unnamed.append(word)
+        elif (name := match["name"]) not in known:
             raise ArgumentError("read", word, f"{program.name} has no such parameter", suggest(name, known))
-        if name in given:
+        elif name in named:
             raise ArgumentError("read", word, f"{name} is given twice", "keep one")
-        if name not in names:
-            given[name] = _literal(value)
         else:
-            given[name] = (
-                _tensor(value, dtype) if _is_tensor(value) and not value.isdigit() else _scalar(value)
-            )
-    free = [name for name in names if name not in given]
-    given |= zip(free, unnamed)
-    if not unnamed:
-        given = dict(zip(names, [_retyped(each, dtype) for each in examples])) | given
-    given = program.parameters.defaults | given
-    missing = [name for name in names if name not in given]
-    if missing or len(unnamed) > len(free):
-        problem = (
-            f"{', '.join(missing)} not given" if missing else f"{len(unnamed) - len(free)} too many given"
-        )
-        reason = f"its arguments are {', '.join(names)}; {problem}"
-        raise ArgumentError("tune", program.name, reason, _FORMS)
-    return [given.pop(name) for name in names], given
+            named[name] = match["value"]
+    return unnamed, named
 
 
 def describe_call(program: Program, args: Sequence[Any], constants: Mapping[str, Any]) -> str:
@@ -71,10 +75,6 @@ def describe_call(program: Program, args: Sequence[Any], constants: Mapping[str,
         for name, value in named.items()
     ]
     return f"{program.name}({', '.join(parts)})"
-
-
-def _is_tensor(word: str) -> bool:
-    return word.endswith(".npy") or bool(_SHAPE.fullmatch(word))
 
 
 def _tensor(word: str, dtype: str | None) -> Spec | np.ndarray:
