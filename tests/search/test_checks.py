@@ -6,6 +6,7 @@ import pytest
 import workbench as wb
 from tests.support.tuning import across_threads, add, ones, row_reduction, tile, with_pass
 from workbench import ir
+from workbench.search.probes import probes_for
 from workbench.search.problems import Problem, work_of
 from workbench.search.rig import Rig
 from workbench.targets import H100
@@ -73,6 +74,15 @@ def test_a_dropped_tail_is_caught_with_zeros_or_specs_and_a_right_kernel_passes(
     assert rig.judge(faulty.build("sim"), None).status.startswith("wrong result")
     assert rig.judge(right.build("sim"), None).status == "ok"
     assert rig.judge(faulty.build("sim"), None).status.startswith("wrong result")
+
+
+def test_a_sum_of_more_terms_than_float32_can_count_still_has_an_exact_probe():
+    length = 2**25 + 5
+    problem = Problem.of(*sum_of_first(length).bind(wb.spec((length,), "float32")), H100)
+    probe = next(probe for probe in probes_for(problem) if probe.name == "whole numbers")
+    [x] = probe.args
+    assert probe.expected.compare([x.sum(keepdims=True)]).ok
+    assert not probe.expected.compare([x[:-1].sum(keepdims=True)]).ok
 
 
 def test_a_factor_of_zero_hides_nothing():

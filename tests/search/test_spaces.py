@@ -52,6 +52,7 @@ def test_a_tree_of_knobs_is_walked_once_and_then_exhausted():
     ("space", "cause"),
     [
         ({"x": [1]}, "not a function"),
+        (lambda s: s, "not a function of `s` and `knob`"),
         (lambda s, knob: None, "returned NoneType"),
         (lambda s, knob: knob("x", 4), "not a list"),
         (lambda s, knob: knob("x", [1], default=2), "not among its choices"),

@@ -80,6 +80,11 @@ def test_gzip_and_missing_files(tmp_path):
         wb.replay(tmp_path / "absent.csv")
 
 
+def test_a_dataframes_words_stay_as_they_are():
+    words = ["none", "None", "007", "n/a"]
+    assert sorted(wb.replay(pd.DataFrame({"x": words, "time_ms": [1, 2, 3, 4]})).frame.x) == sorted(words)
+
+
 def test_repeated_rows_count_as_their_median():
     result = wb.replay(pd.DataFrame({"x": [1, 1, 1, 2], "time_ms": [0.1, 5, 6, 3]}))
     assert sorted(result.frame.time_ms) == [3, 5]

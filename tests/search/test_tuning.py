@@ -197,6 +197,7 @@ def test_a_problem_too_large_to_simulate_says_what_was_checked():
     [
         (lambda: tune(add.function, X, X), "it is not a program"),
         (lambda: tune(add, *[wb.spec((sympy.Symbol("n"),), "float32")] * 2), "symbolic size n"),
+        (lambda: tune(add, ones(0), ones(0)), "its result is empty"),
         (lambda: tune(add, X, X, trails=3), "trails"),
         (lambda: tune(add, X, X, executor=object()), "not a Dask client"),
         (lambda: tune(add, X, X, space=lambda s, knob: tile(s, knob("status", [32]))), "column of that name"),

@@ -10,6 +10,7 @@ for an illegal or repeated point.
 """
 
 import argparse
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -76,8 +77,13 @@ def own_kernels(path, target, seeds):
     from workbench.search.spaces import configure
 
     rows = []
-    for (name, size), recorded in pd.read_csv(path, dtype=str).groupby(["kernel", "size"], sort=False):
-        table = read_table(recorded.drop(columns=["kernel", "size", "registers"]).dropna(axis=1, how="all"))
+    for (name, size), recorded in pd.read_csv(path, dtype=str, na_filter=False).groupby(
+        ["kernel", "size"], sort=False
+    ):
+        with tempfile.NamedTemporaryFile(suffix=".csv") as file:
+            recorded.drop(columns=["kernel", "size", "registers"]).to_csv(file.name, index=False)
+            table = read_table(file.name)
+        table = replace(table, knobs=list(dict.fromkeys(knob for row in table.rows for knob in row.labels)))
         args = GALLERY[name].arguments(size)
         plain = GALLERY[name].program.schedule(*args)
         space, known = derive(plain.graph, resolve_target(target)), []

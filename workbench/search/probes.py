@@ -32,6 +32,7 @@ Draw = Callable[[np.random.Generator, tuple[int, ...], ir.DType], Array]
 PERIOD = 1_000_003
 MAX_REFERENCE_WORK = 2**23  # beyond it, the reference is worked out for a sample of the elements
 MAX_WHOLE_OUTPUT = 2**18
+MAX_EXACT_TERMS = 2**24
 SAMPLE_SIZES = (256, 2**14)
 _NEED_POSITIVE = {"log", "log2", "log1p", "sqrt", "rsqrt", "pow"}
 
@@ -71,7 +72,8 @@ def recipes(problem: Problem) -> dict[str, Draw | None]:
     found: dict[str, Draw | None] = {"your inputs": None} if problem.has_data else {}
     found["random inputs"] = _positive if positive else _signed
     if reducers & {"sum", "prod"}:
-        found["whole numbers"] = _signs if "prod" in reducers else _whole_numbers
+        terms = max(math.prod(map(length_of, each.axes)) for each in reductions)
+        found["whole numbers"] = _signs if "prod" in reducers else partial(_whole_numbers, terms)
     for name, op, sign in (("peaks at the edges", "max", 1), ("troughs at the edges", "min", -1)):
         axes = [axis for each in reductions if each.reducer.endswith(op) for axis in each.axes]
         if axes:
@@ -126,11 +128,19 @@ def _signs(random: np.random.Generator, shape: tuple[int, ...], dtype: ir.DType)
     return _repeated(lambda count: random.choice([-1, 1], count), shape, dtype)
 
 
-def _whole_numbers(random: np.random.Generator, shape: tuple[int, ...], dtype: ir.DType) -> Array:
+def _whole_numbers(terms: int, random: np.random.Generator, shape: tuple[int, ...], dtype: ir.DType) -> Array:
     """Their sums are exact in any order, and none is 0, so one dropped or doubled term shows.
 
     Mixed signs keep the totals small enough for a 16-bit result to tell apart.
     """
+    if terms > MAX_EXACT_TERMS:
+        # float32 cannot count so many, so most are 0: all but both ends and a scattering between.
+        values, step = _signs(random, shape, dtype).reshape(-1), 2 * (terms // MAX_EXACT_TERMS) + 1
+        middle = values[PERIOD:-PERIOD]
+        kept = middle[::step].copy()
+        middle[:] = 0
+        middle[::step] = kept
+        return values.reshape(shape)
     if dtype.itemsize <= 2 or math.prod(shape) > PERIOD:
         return _signs(random, shape, dtype)
     return _repeated(lambda count: random.choice([-3, -2, -1, 1, 2, 3], count), shape, dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench import ir
-from workbench.errors import Error
+from workbench.errors import ArgumentError, Error
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
 from workbench.runtime.arrays import to_numpy
@@ -32,6 +32,9 @@ class Problem:
     @classmethod
     def of(cls, graph: Graph, args: Sequence[Any], target: Target) -> Problem:
         values = bind(graph, args, needs_data=False).values
+        if not elements_of(graph.outputs):
+            reason = "its result is empty, so no kernel would run"
+            raise ArgumentError("tune", graph.name, reason, "tune it on inputs of the size that matters")
         total = sum(values[each.name].nbytes for each in graph.inputs if each.name in values)
 
         def kept(param: ir.Buffer | ir.Var, given: Any) -> Any:

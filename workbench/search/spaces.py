@@ -94,9 +94,6 @@ def following(config: Mapping[str, Any]) -> Callable[[Knob], Label]:
 
 def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> Point:
     """Run a space, asking `choose` once for each knob."""
-    if not callable(space):
-        fix = "pass a function such as `def space(s, knob): return s.split('i', knob('tile', [32, 64]))`"
-        raise MalformedSpace("use", f"a {type(space).__name__} as a space", "it is not a function", fix)
     knobs: dict[str, Knob] = {}
     labels: Labels = {}
 
@@ -113,6 +110,11 @@ def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> P
         scheduled = space(schedule, knob)
     except MalformedSpace:
         raise
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside the space
+            raise
+        fix = "pass one such as `def space(s, knob): return s.split('i', knob('tile', [32, 64]))`"
+        raise MalformedSpace("use", "the space", "it is not a function of `s` and `knob`", fix) from None
     except Error as error:
         return Point(knobs, labels, error=error)
     if not hasattr(scheduled, "graph"):

@@ -22,8 +22,7 @@ from workbench.search.trials import COLUMNS, OK
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 _DELIMITERS = ",;\t|"
-_WORDS: dict[str, Label] = {"true": True, "false": False, "none": None}
-_BLANKS = {"", "nan", "na", "n/a", "#n/a", "null", "<na>"}
+_WORDS: dict[str, Label] = {"True": True, "TRUE": True, "False": False, "FALSE": False, "None": None}
 _SUMMARIES = re.compile(
     r"(grand |sub)?totals?|sum|average|mean|median|min(imum)?|max(imum)?|best|count", re.I
 )
@@ -52,8 +51,10 @@ def knob_frame(configs: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     columns = {}
     for name in dict.fromkeys(name for config in configs for name in config):
         values = [config.get(name, np.nan) for config in configs]
+        kinds = set(map(type, values))
+        is_uniform = all(name in config for config in configs) and (len(kinds) == 1 or kinds == {int, float})
         # Left to itself, pandas would turn 4 into 4.0 and None into NaN in a column with gaps.
-        columns[name] = pd.Series(values, dtype=None if len(set(map(type, values))) == 1 else object)
+        columns[name] = pd.Series(values, dtype=None if is_uniform else object)
     return pd.DataFrame(columns, index=pd.RangeIndex(len(configs)))
 
 
@@ -77,7 +78,7 @@ def read_table(table: Any) -> Table:
     if isinstance(table, pd.DataFrame):
         cells = zip(*[table.iloc[:, position].tolist() for position in range(table.shape[1])])
         rows = [(f"row {index}", list(row)) for index, row in zip(table.index, cells)]
-        return _Reader("the table", [str(name) for name in table.columns], rows).table()
+        return _Reader("the table", [str(name) for name in table.columns], rows, is_text=False).table()
     if not isinstance(table, str | os.PathLike):
         reason = "it is neither a DataFrame nor the path of a CSV file"
         raise ArgumentError("replay", f"a {type(table).__name__}", reason, "pass one, such as `result.frame`")
@@ -93,7 +94,7 @@ def read_table(table: Any) -> Table:
     except (OSError, EOFError, csv.Error) as error:
         reason = getattr(error, "strerror", None) or str(error)
         raise ArgumentError("replay", repr(os.fspath(table)), reason, "check the path and the file") from None
-    return _Reader(name, header, rows).table()
+    return _Reader(name, header, rows, is_text=True).table()
 
 
 def _column_name(cell: str) -> str:
@@ -124,7 +125,10 @@ def _records(name: str, text: str) -> Iterator[tuple[str, list[Any]]]:
 
 
 class _Reader:
-    def __init__(self, name: str, header: list[str], rows: list[tuple[str, list[Any]]]) -> None:
+    def __init__(
+        self, name: str, header: list[str], rows: list[tuple[str, list[Any]]], is_text: bool
+    ) -> None:
+        self.is_text = is_text  # whether the knobs' values have yet to be parsed
         self.name, self.header = name, [_column_name(cell) for cell in header]
         # A column without a name holds row numbers, or nothing.
         named = [each for each in self.header if each and not re.fullmatch(r"Unnamed: \d+", each)]
@@ -152,15 +156,11 @@ class _Reader:
         """The filled cells of a row, or none if it is blank, a heading, a total or a footnote."""
         row = {}
         for column, cell in zip_longest(self.header, cells):
-            if isinstance(cell, str):
+            if isinstance(cell, str) and self.is_text:
                 cell = _unguarded(cell.strip())
-                if cell.lower() in _BLANKS:
-                    continue
-            elif (
-                cell is pd.NA
-                or cell != cell
-                or (cell is None and (column in COLUMNS or len(cells) < len(self.header)))
-            ):
+            # In a DataFrame, None may be a knob's value.
+            is_gap = cell is None and (self.is_text or column in COLUMNS)
+            if is_gap or cell is pd.NA or cell != cell or cell in ("", "nan", "NaN"):
                 continue
             if column is None:
                 reason = f"{where} has more cells than the header"
@@ -209,12 +209,12 @@ class _Reader:
         return int(text) if text.lstrip("+-").isdigit() else float(text)
 
     def _label(self, cell: Any) -> Label:
-        if not isinstance(cell, str):
+        if not (isinstance(cell, str) and self.is_text):
             label = label_of(cell)
             return int(label) if isinstance(label, float) and label.is_integer() else label
         if cell not in self._labels:
             number = self._number(cell)
-            self._labels[cell] = _WORDS.get(cell.lower(), cell) if number is None else self._label(number)
+            self._labels[cell] = _WORDS.get(cell, cell) if number is None else self._label(number)
         return self._labels[cell]
 
     def _time(self, where: str, row: dict[str, Any], column: str) -> float | None:

@@ -17,6 +17,7 @@ Choose = Callable[[Knob], Label]
 Key = frozenset[tuple[str, Label]]
 
 GUESSES = 1500  # far from the leaders, and again as many near them
+ROWS_SCORED = 3000  # the same for a table, whose rows are all legal and cost nothing to make
 
 
 def key_of(labels: Labels) -> Key:
@@ -143,11 +144,11 @@ class TableTerritory:
         from scipy.spatial.distance import cdist
 
         left = np.flatnonzero(self._unseen)
-        if len(left) > 2 * GUESSES:
+        if len(left) > 2 * ROWS_SCORED:
             anchors = self.catalog.features(self.catalog.encode(leaders[:3]))
             distance = cdist(anchors, self._features[left], "cityblock").min(axis=0)
-            near = left[np.argpartition(distance, GUESSES)[:GUESSES]]
-            left = np.union1d(near, rng.choice(left, GUESSES, replace=False))
+            near = left[np.argpartition(distance, ROWS_SCORED)[:ROWS_SCORED]]
+            left = np.union1d(near, rng.choice(left, ROWS_SCORED, replace=False))
         return self._codes[left]
 
 
