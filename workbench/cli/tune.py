@@ -41,11 +41,13 @@ def run(options: Namespace) -> int:
         given = {key: getattr(options, key) for key in ("trials", "timeout", "seed", "storage")}
         settings = {key: value for key, value in given.items() if value is not None}
         result = wb.tune(program, *args, space=space, target=target, constants=constants, **settings)
+        written: list[Path] = []
         if options.csv:
             result.to_csv(options.csv)
+            written.append(options.csv)
+        if options.export:
+            written += result.best.export(options.export)
         _report(result)
-    written = [options.csv] if options.csv else []
-    written += result.best.export(options.export) if options.export else []
     if written:
         print(f"\nWrote {', '.join(map(str, written))}")
     return 0
