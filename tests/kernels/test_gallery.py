@@ -55,3 +55,10 @@ def test_both_schedules_are_right_and_repeatable_on_the_gpu(name):
 def test_an_unknown_size_lists_those_that_exist():
     with pytest.raises(wb.Error, match="did you mean 'large'"):
         GALLERY["saxpy"].arguments("larg")
+
+
+def test_shapes_that_do_not_match_are_refused():
+    with pytest.raises(
+        wb.Error, match=r"'B': its shape is \(30, 40\), and the other arguments call for \(20, 40\)"
+    ):
+        GALLERY["matmul"].program.schedule(wb.spec((10, 20), "float32"), wb.spec((30, 40), "float32"))

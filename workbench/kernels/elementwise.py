@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import workbench as wb
+from workbench.kernels.shapes import require
 
 
 def one_vector_each(s: Any, loop: str) -> Any:
@@ -20,6 +21,7 @@ def one_vector_each(s: Any, loop: str) -> Any:
 
 @wb.program
 def saxpy(a: Any, X: Any, Y: Any) -> Any:
+    require(Y, *X.shape)
     return wb.compute(X.shape, lambda i: a * X[i] + Y[i], name="Z")
 
 
@@ -29,6 +31,7 @@ def saxpy_schedule(s: Any) -> Any:
 
 @wb.program
 def bias_gelu(X: Any, bias: Any) -> Any:
+    require(bias, X.shape[-1])
     H = wb.compute(X.shape, lambda i, j: X[i, j] + bias[j], name="H")
     return wb.compute(X.shape, lambda i, j: 0.5 * H[i, j] * (1 + wb.erf(H[i, j] * 0.5**0.5)), name="Y")
 
@@ -39,6 +42,7 @@ def bias_gelu_schedule(s: Any) -> Any:
 
 @wb.program
 def swiglu(gate: Any, up: Any) -> Any:
+    require(up, *gate.shape)
     return wb.compute(gate.shape, lambda i, j: gate[i, j] * wb.sigmoid(gate[i, j]) * up[i, j], name="Y")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import workbench as wb
+from workbench.kernels.shapes import require
 
 
 def across_threads(s: Any, tensor: str, loop: str) -> Any:
@@ -83,6 +84,8 @@ def softmax_schedule(s: Any) -> Any:
 
 @wb.program
 def layer_norm(X: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Any:
+    require(weight, X.shape[-1])
+    require(bias, X.shape[-1])
     rows, columns = X.shape
     k = wb.axis(columns, "k")
     M = wb.compute((rows,), lambda i: wb.sum(X[i, k], k) / columns, name="M")
@@ -97,6 +100,8 @@ def layer_norm_schedule(s: Any) -> Any:
 @wb.program
 def rms_norm(X: Any, residual: Any, weight: Any, *, eps: float = 1e-6) -> Any:
     """Gives the normalised sum, and the sum itself for the next layer."""
+    require(residual, *X.shape)
+    require(weight, X.shape[-1])
     rows, columns = X.shape
     k = wb.axis(columns, "k")
     H = wb.compute(X.shape, lambda i, j: X[i, j] + residual[i, j], name="H")
@@ -112,6 +117,7 @@ def rms_norm_schedule(s: Any) -> Any:
 @wb.program
 def cross_entropy(logits: Any, labels: Any) -> Any:
     """Each row's loss."""
+    require(labels, logits.shape[0])
     k = wb.axis(logits.shape[1], "k")
     M = wb.compute(labels.shape, lambda i: wb.max(logits[i, k], k), name="M")
     S = wb.compute(labels.shape, lambda i: wb.sum(wb.exp(logits[i, k] - M[i]), k), name="S")
