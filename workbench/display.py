@@ -20,7 +20,7 @@ STYLESHEET = (
     ".wb-line>small{font:inherit;opacity:.6;user-select:none;white-space:pre}"
     ".wb-line>em{font:11px/18px sans-serif;white-space:pre;text-align:right;user-select:none}"
     ".wb pre b{color:color-mix(in srgb,#0080d0 70%,currentColor)}.wb pre i{opacity:.7}"
-    ".wb pre u{color:color-mix(in srgb,#D55E00 70%,currentColor);text-decoration:none}"
+    ".wb pre samp{color:color-mix(in srgb,#D55E00 70%,currentColor);font:inherit}"
     ".wb-new{background:#56B4E933}.wb-old,.wb-costly{background:#E69F0038}"
 )
 

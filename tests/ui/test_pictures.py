@@ -94,8 +94,9 @@ def test_requests_are_those_of_the_trace():
     ],
 )
 def test_sectors(schedule, summary):
-    (heading,) = [text for text in texts(wb.show.sectors(schedule, tensor="X")) if text.startswith("Line")]
-    assert heading.endswith(f"load X: {summary}")
+    picture = wb.show.sectors(schedule, tensor="X")
+    (heading,) = [text for text in texts(picture) if text.startswith("Line")]
+    assert heading.endswith(f"load X: {summary}") and heading in repr(picture)
 
 
 @pytest.mark.parametrize(("pad", "turns"), [(0, 32), (1, 1), (2, 2)])

@@ -20,7 +20,7 @@ _TAGS = {
     Token.Keyword: "b",
     Token.Name.Builtin: "b",
     Token.Operator.Word: "b",
-    Token.Number: "u",
+    Token.Number: "samp",
     Token.Comment: "i",
 }
 

@@ -32,6 +32,7 @@ class Canvas:
         self._boxes = defaultdict[str, list[str]](list, {f'fill="{fill}"': [] for fill in (EMPTY, PALE)})
         self._lines: dict[str, list[str]] = defaultdict(list)
         self._texts: dict[str, list[str]] = defaultdict(list)
+        self.headings: list[str] = []
 
     def box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
         self._boxes[f'fill="{fill}"'].append(f"M{_n(x)} {_n(y)}h{_n(width)}v{_n(height)}h{_n(-width)}")
@@ -58,6 +59,10 @@ class Canvas:
     ) -> None:
         style = f'font-size="{size}" text-anchor="{anchor}"' + ' font-weight="bold"' * bold
         self._write(style, x, y, text)
+
+    def heading(self, y: float, text: str) -> None:
+        self.headings.append(text)
+        self.text(0, y, text, bold=True)
 
     def label(self, x: float, y: float, text: object, size: float = 10) -> None:
         """Text centred on a tinted box, which is light in either theme."""
@@ -104,6 +109,7 @@ class Picture:
     caption: str
     shapes: str = ""
     height: float = 0
+    findings: tuple[str, ...] = ()  # what the drawing says, for where only text is shown
 
     def _svg(self, shapes: str, height: float, margin: int = 0) -> str:
         width, height = WIDTH + 2 * margin, math.ceil(height) + 2 * margin
@@ -135,4 +141,4 @@ class Picture:
         return self.svg
 
     def __repr__(self) -> str:
-        return f"{self.title}. {self.caption}"
+        return "\n".join([f"{self.title}. {self.caption}", *self.findings])

@@ -27,8 +27,10 @@ def _y_axis(canvas: Canvas, scale: LogScale, right: float, text_of: Callable[[fl
     canvas.line((_LEFT, scale.end), (_LEFT, scale.start), (right, scale.start))
 
 
-def _bars(rows: Sequence[tuple[str, float, str]], full: float, track: bool = False) -> tuple[str, float]:
-    """A labelled bar for each (name, value, remark), and the height of them all."""
+def _bars(
+    rows: Sequence[tuple[str, float, str]], full: float, track: bool = False
+) -> tuple[str, float, tuple[str, ...]]:
+    """A labelled bar for each (name, value, remark), as the shapes, height and findings of a Picture."""
     canvas, left = Canvas(), 10 + 6.6 * min(max(len(name) for name, _, _ in rows), 32)
     room = WIDTH - left - 10 - 6.4 * max(len(remark) for _, _, remark in rows)
     for number, (name, value, remark) in enumerate(rows):
@@ -38,7 +40,7 @@ def _bars(rows: Sequence[tuple[str, float, str]], full: float, track: bool = Fal
             canvas.box(left, y, room, 18, EMPTY)
         canvas.box(left, y, length, 18, BLUE)
         canvas.text(left + (room if track else length) + 6, y + 13, remark)
-    return canvas.markup(), 24 * len(rows)
+    return canvas.markup(), 24 * len(rows), tuple(f"{name}: {remark}" for name, _, remark in rows)
 
 
 def times(snapshots: Mapping[str, Snapshot]) -> Picture:

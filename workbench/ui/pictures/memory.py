@@ -78,7 +78,9 @@ def _picture(
         caption += (
             f" These are the first {MOST_REQUESTS} of {len(requests)} accesses: name a tensor for the rest."
         )
-    return Picture(title, f"{caption} Loops are in their first turn.", canvas.markup(), top)
+    return Picture(
+        title, f"{caption} Loops are in their first turn.", canvas.markup(), top, tuple(canvas.headings)
+    )
 
 
 def _lanes(lanes: Sequence[int]) -> str:
@@ -89,7 +91,7 @@ def _draw_sectors(canvas: Canvas, request: Request, top: float) -> float:
     counts = global_counts(request.addresses, request.width)
     used, moved = int(counts["bytes"]), int(counts["sectors"]) * SECTOR
     summary = f"{counted(moved // SECTOR, 'sector')} for {used} bytes, {used / moved:.0%} used"
-    canvas.text(0, top + 12, f"{shortened(request.name, 50)}: {summary}", bold=True)
+    canvas.heading(top + 12, f"{shortened(request.name, 50)}: {summary}")
     lanes = request.lanes_by_address()
     touched = sorted({address // SECTOR for address in lanes})
     places = {}
@@ -136,7 +138,7 @@ def _draw_banks(canvas: Canvas, request: Request, top: float) -> float:
         summary += f", {request.width} bytes a lane"
     if conflicts and not request.access.joined_conflicts:
         summary += " (none once the compiler joins the loads)"
-    canvas.text(0, top + 12, f"{shortened(request.name, 40)}: {summary}", bold=True)
+    canvas.heading(top + 12, f"{shortened(request.name, 40)}: {summary}")
     canvas.text(_BANKS_LEFT - 6, top + 28, "bank", 9, "end")
     for bank in range(0, BANKS, 4):
         canvas.text(_BANKS_LEFT + (bank + 0.5) * _BANK, top + 28, bank, 9, "middle")
