@@ -12,7 +12,8 @@ _HOMES = {
     "errors": "Error ArgumentError KernelError ProgramError ScheduleError SetupError",
     "arith": "var normalize",
     "frontend": "spec compute",
-    "frontend.functions": "axis sum prod max min argmax argmin where maximum minimum clip isnan abs floor ceil "
+    "frontend.functions": "axis sum prod max min argmax argmin where maximum minimum clip abs floor ceil "
+    "isnan isinf isfinite sign log10 "
     "rint exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan arctan2 tanh erf sigmoid",
     "passes": "PIPELINE",
     "sim": "simulate",

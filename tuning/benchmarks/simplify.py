@@ -77,7 +77,7 @@ def as_line(expr):
 def cold_ms(expr):
     times = []
     for _ in range(RUNS):
-        arith.clear_caches()  # which frees the last result too, as nothing else holds it
+        ir.clear_caches()  # which frees the last result too, as nothing else holds it
         start = time.perf_counter()
         arith.normalize(expr)
         times.append(time.perf_counter() - start)

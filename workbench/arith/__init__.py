@@ -1,10 +1,17 @@
 """Index algebra on linear forms: ranges, proofs, normal forms and regions."""
 
-from workbench.arith.caching import clear_caches
 from workbench.arith.division import count_divisions
-from workbench.arith.forms import Linear, common_terms, linear
+from workbench.arith.forms import Linear, common_terms, factors, linear
 from workbench.arith.normal_form import ceil_div, normalize, simple_form, simplify, var
-from workbench.arith.proofs import facts_of, is_nonnegative, negated, never_negative, prove, slack
+from workbench.arith.proofs import (
+    facts_of,
+    facts_of_running,
+    is_nonnegative,
+    negated,
+    never_negative,
+    prove,
+    slack,
+)
 from workbench.arith.properties import is_dynamic, is_index, known_factor, length
-from workbench.arith.ranges import bounds, form_bounds, range_of
+from workbench.arith.ranges import Range, bounds, form_bounds, range_of
 from workbench.arith.regions import Digits, digits, is_bounded, may_overlap, span, tells_apart

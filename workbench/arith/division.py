@@ -12,11 +12,11 @@ from itertools import accumulate, permutations, product
 from math import gcd, inf
 from typing import NamedTuple
 
-from workbench.arith.caching import cached
 from workbench.arith.forms import NOTHING, UNIT, Linear, factors, linear, monomial, order
 from workbench.arith.proofs import never_negative
 from workbench.arith.ranges import form_bounds
 from workbench.ir import INDEX, Apply, Const, Expr
+from workbench.ir.caching import cached
 
 
 def count_divisions(expr: Expr) -> int:

@@ -12,8 +12,8 @@ from functools import cmp_to_key, reduce
 from math import gcd
 from typing import Any
 
-from workbench.arith.caching import cached
 from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, postorder
+from workbench.ir.caching import cached
 
 _SHALLOW = 24  # a sum of less depth is safe to recurse on
 _MOST_PRODUCTS = 64  # beyond this, a product of sums is left unexpanded
@@ -121,7 +121,8 @@ class Linear:
             ordered.sort(
                 key=lambda term: (term[1] < 0, -len(factors(term[0])), -abs(term[1]), order(term[0]))
             )
-        constant, total = self.constant, None
+        constant = self.constant
+        total: Expr | None = None
         if not ordered or (ordered[0][1] < 0 < constant):
             constant, total = 0, Const(constant, INDEX)
         for atom, coefficient in ordered:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from workbench.arith.division import Divider, rejoined
-from workbench.arith.caching import cached
 from workbench.arith.forms import Linear, factors, is_sum, linear
 from workbench.arith.proofs import negated, never_negative, prove
 from workbench.arith.ranges import bounds
@@ -33,6 +32,7 @@ from workbench.ir import (
     transform,
     variable,
 )
+from workbench.ir.caching import cached
 
 _FULL = Divider()
 _MOST_ROUNDS = 8
@@ -57,8 +57,7 @@ def normalize(expr: Operand, level: int = 4, broadcast: Iterable[tuple[Operand, 
     """
     if level not in (1, 2, 3, 4):
         raise ArgumentError("normalize", f"at level {level!r}", "there is no such level", "use 1, 2, 3 or 4")
-    pairs = [frozenset(simplify(as_index(size)) for size in pair) for pair in broadcast] if level == 4 else []
-    divider = Divider(level >= 2, frozenset(pairs))
+    divider = Divider(level >= 2, frozenset(map(_pair_of_sizes, broadcast if level == 4 else ())))
     current = expr if isinstance(expr, Expr) else const(expr)
     for _ in range(_MOST_ROUNDS):
         twins = _without_ranges(current) if level < 3 else {}
@@ -70,6 +69,12 @@ def normalize(expr: Operand, level: int = 4, broadcast: Iterable[tuple[Operand, 
         if not current.nesting:  # a polynomial has one form
             break
     return current
+
+
+def _pair_of_sizes(pair: object) -> frozenset[Expr]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise ArgumentError("broadcast", f"`{pair}`", "it is not a pair of sizes", "write broadcast=[(A, B)]")
+    return frozenset(simplify(as_index(size)) for size in pair)
 
 
 def _without_ranges(expr: Expr) -> dict[Var, Var]:

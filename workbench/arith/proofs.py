@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from workbench.arith.caching import cached
-from workbench.arith.forms import Linear, factors, linear, product
+from workbench.arith.forms import Linear, factors, linear, order, product
 from workbench.arith.ranges import bounds, form_bounds
-from workbench.ir import BOOL, INDEX, Apply, Checked, Const, Expr, Role, Var, conjuncts
+from workbench.ir import BOOL, INDEX, ZERO, Apply, Checked, Const, Expr, Role, Select, Var, conjuncts
+from workbench.ir.caching import cached
 
 _EFFORT = 48  # eliminations that one proof may try
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
@@ -52,6 +52,18 @@ def facts_of(condition: Expr) -> list[Linear]:
     return facts
 
 
+def facts_of_running(loops: Iterable[Var]) -> list[Linear]:
+    """What is known of symbolic sizes inside these loops, since none of them is empty there."""
+    facts = []
+    for loop in sorted(loops, key=order):
+        if loop.start is ZERO and loop.stop is not None and loop.stop.variables:
+            length = linear(loop.stop)
+            parts = factors(*length.terms) if len(length.terms) == 1 and not length.constant else []
+            sides = [linear(part) for part in parts if bounds(part)[0] >= 0]  # a product has no factor of 0
+            facts += [each - 1 for each in dict.fromkeys([length, *sides])]
+    return facts
+
+
 def prove(condition: Expr, facts: Facts = ()) -> bool:
     """Whether the condition provably holds for all values of its variables that satisfy the facts."""
     return all(_prove_part(part, facts) for part in conjuncts(condition))
@@ -92,6 +104,15 @@ def never_negative(form: Linear, facts: Facts = ()) -> bool:
             atom = next((a for a, k in fact.terms.items() if goal.terms.get(a, 0) * k > 0), None)
             if atom is not None and search(_cancel(goal, fact, atom), [f for f in unused if f is not fact]):
                 return True
+        for atom, coefficient in goal.terms.items():
+            if isinstance(atom, Select):  # each branch in turn, with what its condition says
+                rest = goal - Linear({atom: coefficient})
+                branches = (atom.condition, atom.then), (negated(atom.condition), atom.otherwise)
+                if all(
+                    search(rest.plus(linear(value), coefficient), [*unused, *facts_of(condition)])
+                    for condition, value in branches
+                ):
+                    return True
         return any(all(search(each, unused) for each in goals) for goals in _subgoals(goal))
 
     return search(form, facts)

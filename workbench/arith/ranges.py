@@ -7,9 +7,9 @@ from functools import reduce
 from math import inf
 from typing import Any
 
-from workbench.arith.caching import cached
 from workbench.arith.forms import Linear, factors, is_sum, linear
 from workbench.ir import INDEX, Apply, Cast, Checked, Const, Expr, Select, Var
+from workbench.ir.caching import cached
 
 Range = tuple[Any, Any]  # both ends included; an int, or an infinity
 UNBOUNDED: Range = (-inf, inf)

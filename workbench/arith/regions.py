@@ -96,7 +96,7 @@ def is_bounded(form: Linear) -> bool:
 
 
 def tells_apart(forms: Sequence[Linear], ids: Collection[Var]) -> bool:
-    """Whether the indices can be equal only where all the `ids` are: each cell then belongs to one of them."""
+    """Whether the indices can be equal only where all the `ids` are, so that each cell has one owner."""
     own = forms[0].involving(ids)
     rests = [form - own for form in forms]
     if any(rest.involving(ids).terms or not is_bounded(rest) for rest in rests):

@@ -7,11 +7,13 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from workbench.errors import ProgramError
 from workbench.frontend.promotion import Typed, cast, operate, select
-from workbench.frontend.tensors import as_extent
+from workbench.frontend.tensors import as_extent, fresh_name
 from workbench.frontend.values import Arithmetic, Value, typed
-from workbench.ir import INT64, REDUCERS, UINT64, ZERO, Expr, Reduce, Var, substitute, variable
+from workbench.ir import INT64, REDUCERS, UINT64, ZERO, Expr, Reduce, Role, Var, substitute, variable
 
 _AXIS = "axis "  # starts the owner of a variable that wb.axis made
 _serials = count()
@@ -65,13 +67,21 @@ def clip(x: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(x, low), high)
 
 
-def isnan(x: Any) -> Any:
-    return _traced(lambda value: operate("ne", value, value), x)
+def _like_numpy(function: np.ufunc) -> Callable[[Any], Any]:
+    def traced(x: Any) -> Any:
+        return _traced(lambda value: function(Value(value)).typed, x)
+
+    traced.__name__ = traced.__qualname__ = function.__name__
+    traced.__doc__ = f"`{function.__name__}` of one element."
+    return traced
+
+
+isnan, isinf, isfinite, sign, log10 = map(_like_numpy, (np.isnan, np.isinf, np.isfinite, np.sign, np.log10))
 
 
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))."""
-    return 1 / (1 + exp(-x))
+    return 1 / (1 + exp(-x if typed(x).type.is_float else -1.0 * x))
 
 
 def axis(extent: Any, name: str = "k") -> Value:
@@ -81,15 +91,18 @@ def axis(extent: Any, name: str = "k") -> Value:
     return Value(typed(variable(name, 0, as_extent(extent), owner=f"{_AXIS}{next(_serials)}")))
 
 
-def _reduce(reducer: str, element: Any, axes: tuple[Any, ...]) -> Value:
-    given = [each.typed.expr if isinstance(each, Value) else each for each in axes]
+def _reduce(reducer: str, element: Any, axes: tuple[Any, ...], named: Any) -> Value:
+    listed = [
+        each for part in (*axes, named) for each in (part if isinstance(part, tuple | list) else (part,))
+    ]
+    given = [each.typed.expr if isinstance(each, Value) else each for each in listed]
     made = [each for each in given if isinstance(each, Var) and each.owner.startswith(_AXIS)]
-    if not axes or len(set(made)) != len(axes):
-        fix = (
-            f"write k = wb.axis(extent, 'k') and wb.{reducer}(X[i, k], k); two elements go to wb.maximum or +"
-        )
+    if not given or len(set(made)) != len(given):
+        of_two = {"max": "wb.maximum", "min": "wb.minimum"}.get(reducer)
+        fix = f"write k = wb.axis(extent, 'k') and wb.{reducer}(X[i, k], k)"
+        reason = "it needs an element, and then one or more distinct wb.axis values"
         raise ProgramError(
-            "reduce with", f"wb.{reducer}", "it needs one or more distinct wb.axis values", fix
+            "reduce with", f"wb.{reducer}", reason, f"{fix}, or {of_two}(a, b)" if of_two else fix
         )
     value = typed(element)
     dtype = value.type
@@ -99,37 +112,41 @@ def _reduce(reducer: str, element: Any, axes: tuple[Any, ...]) -> Value:
         raise ProgramError("take", f"the {reducer} of nothing", "an axis is empty", "pass a non-empty array")
 
     # The reduction gets its own copies of the axes, so one axis can serve nested reductions too.
-    own = {each: replace(each, owner=f"{value.expr.nesting}.{place}") for place, each in enumerate(made)}
+    own: dict[Var, Var] = {}
+    taken = {other.name for other in value.expr.variables.difference(made) if other.role is not Role.SIZE}
+    for place, each in enumerate(made):
+        own[each] = replace(each, name=fresh_name(each.name, taken), owner=f"{value.expr.nesting}.{place}")
+        taken.add(own[each].name)
     body = substitute(cast(value.expr, dtype.computed_as), own)
     result = INT64 if REDUCERS[reducer].locates else dtype
     return Value(Typed(Reduce(reducer, body, tuple(own.values()), result.computed_as), result))
 
 
-def sum(element: Any, *axes: Any) -> Value:
+def sum(element: Any, *axes: Any, axis: Any = ()) -> Value:
     """The sum over the axes. Integers add up in 64 bits, and 16-bit floats in float32."""
-    return _reduce("sum", element, axes)
+    return _reduce("sum", element, axes, axis)
 
 
-def prod(element: Any, *axes: Any) -> Value:
+def prod(element: Any, *axes: Any, axis: Any = ()) -> Value:
     """The product over the axes."""
-    return _reduce("prod", element, axes)
+    return _reduce("prod", element, axes, axis)
 
 
-def max(element: Any, *axes: Any) -> Value:
+def max(element: Any, *axes: Any, axis: Any = ()) -> Value:
     """The largest element over the axes, or NaN if there is one."""
-    return _reduce("max", element, axes)
+    return _reduce("max", element, axes, axis)
 
 
-def min(element: Any, *axes: Any) -> Value:
+def min(element: Any, *axes: Any, axis: Any = ()) -> Value:
     """The smallest element over the axes, or NaN if there is one."""
-    return _reduce("min", element, axes)
+    return _reduce("min", element, axes, axis)
 
 
-def argmax(element: Any, *axes: Any) -> Value:
+def argmax(element: Any, *axes: Any, axis: Any = ()) -> Value:
     """Where the first NaN is, or else the first largest element. Several axes count in row-major order."""
-    return _reduce("argmax", element, axes)
+    return _reduce("argmax", element, axes, axis)
 
 
-def argmin(element: Any, *axes: Any) -> Value:
+def argmin(element: Any, *axes: Any, axis: Any = ()) -> Value:
     """Where the first NaN is, or else the first smallest element. Several axes count in row-major order."""
-    return _reduce("argmin", element, axes)
+    return _reduce("argmin", element, axes, axis)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, partial, reduce
+from itertools import accumulate
+from math import prod
 
 import numpy as np
 
-from workbench.arith import bounds, prove
+from workbench.arith import bounds, facts_of_running, is_nonnegative, prove
 from workbench.errors import ProgramError
 from workbench.ir import (
     BFLOAT16,
@@ -21,6 +23,7 @@ from workbench.ir import (
     INT64,
     OPERATORS,
     UINT64,
+    ZERO,
     Cast,
     Const,
     DType,
@@ -34,7 +37,8 @@ from workbench.ir import (
 )
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
-_ROUNDINGS = ("floor", "ceil", "rint")
+_TYPICAL_SIZE = 1 << 10  # stands for a symbolic size, in judging whether index arithmetic may overflow
+_MOST_MULTIPLIED = 8  # a float's higher powers would lose precision
 _INDEX_OPERATORS = ("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "and", "or", "xor")
 
 
@@ -48,12 +52,18 @@ class Typed:
     expr: Expr
     type: DType
     weak: bool = False
+    reach: int = 0  # for the result of index arithmetic, a bound on its magnitude
 
 
 def result_type(values: Sequence[Typed]) -> DType:
-    strong = [value.type for value in values if not value.weak]
+    return _result_type(frozenset([(value.type, value.weak) for value in values]))
+
+
+@cache
+def _result_type(types: frozenset[tuple[DType, bool]]) -> DType:
+    strong = [dtype for dtype, is_weak in types if not is_weak]
     weak = max(
-        (value.type for value in values if value.weak), key=lambda t: "bif".index(t.kind), default=BOOL
+        (dtype for dtype, is_weak in types if is_weak), key=lambda t: "bif".index(t.kind), default=BOOL
     )
     if not strong:
         return weak
@@ -72,9 +82,7 @@ def cast(expr: Expr, dtype: DType) -> Expr:
         case Const(value, source) if source is INDEX and dtype.is_float:
             return const(value, dtype)
         case Const(value, source):
-            number = (
-                np.uint64(value) if source is INDEX and value > INT64.highest else source.numpy.type(value)
-            )
+            number = np.uint64(value) if _is_past_int64(expr) else source.numpy.type(value)
             return const(convert(number, dtype).item(), dtype)
         case Cast(inner) if inner.dtype is dtype and dtype.computed_as is expr.dtype:
             return inner
@@ -104,10 +112,12 @@ def operate(op: str, *values: Typed) -> Typed:
     dtype = result_type(values)
     if rule == "test":
         return Typed(_compare(op, values, dtype), BOOL, weak)
-    if op in _ROUNDINGS and not dtype.is_float:
+    if op in ("floor", "ceil") and not dtype.is_float:
         return values[0]
     if rule == "float" and not dtype.is_float:
-        dtype = FLOAT64 if weak or op == "div" else result_type([Typed(values[0].expr, FLOAT16), *values])
+        # A function takes the smallest float that holds its operands: exp of an int8 is a float16.
+        held = [Typed(value.expr, dtype) if value.weak else value for value in values]
+        dtype = FLOAT64 if weak or op == "div" else result_type([Typed(ZERO, FLOAT16), *held])
     if dtype is BOOL and op not in ("and", "or", "xor", "not"):
         if weak:
             dtype = INT64
@@ -121,21 +131,36 @@ def operate(op: str, *values: Typed) -> Typed:
             op, dtype = (_ON_BOOLS[op], BOOL) if op in _ON_BOOLS else (op, INT8)
     if dtype is INT64 and _are_indices(values):
         exact = _on_indices(op, [cast(value.expr, INDEX) for value in values])
-        if exact is not None:
-            return Typed(exact, INT64, weak=True)
+        if exact is not None and (reach := _reach(op, values)) <= INT64.highest:
+            return Typed(exact, INT64, True, reach)
     result = apply(op, *(promoted(value, dtype) for value in values))
-    if weak and all(isinstance(operand, Const) for operand in result.operands):
+    numbers = [operand.value for operand in result.operands if isinstance(operand, Const)]
+    if weak and len(numbers) == len(values):
         with np.errstate(all="ignore"):
-            result = const(OPERATORS[op].numpy(*(each.value for each in result.operands)), result.dtype)  # type: ignore[attr-defined]
+            result = const(OPERATORS[op].numpy(*numbers), result.dtype)
     return Typed(result, dtype, weak)
+
+
+def _reach(op: str, values: Sequence[Typed]) -> int:
+    """Index algebra assumes that nothing wraps, so what may, such as a hash, is done on int64 data."""
+    reaches = [value.reach or _magnitude(value.expr) for value in values]
+    if op == "lshift":
+        return reaches[0] << min(reaches[1], 64)
+    if op in ("mod", "floordiv") and max(reaches) <= INT64.highest:
+        return reaches[op == "mod"]
+    return prod(reaches) if op == "mul" else sum(reaches)
+
+
+def _magnitude(index: Expr) -> int:
+    most = max(map(abs, bounds(index)))
+    return _TYPICAL_SIZE if most == np.inf else most + (not isinstance(index, Const))
 
 
 def _on_indices(op: str, operands: list[Expr]) -> Expr | None:
     """The operation in index arithmetic, where that gives exactly what int64 data would."""
     first, last = operands[0], operands[-1]
     if op in ("floordiv", "mod"):
-        is_size = last.variables and all(var.role is Role.SIZE for var in last.variables)
-        return apply(op, first, last) if is_size or prove(apply("ne", last, 0)) else None
+        return _divided(op, first, last)
     if op == "not":
         return -1 - first
     if isinstance(last, Const) and last.value >= 0:
@@ -146,11 +171,34 @@ def _on_indices(op: str, operands: list[Expr]) -> Expr | None:
     return apply(op, *operands) if op in _INDEX_OPERATORS else None
 
 
+def _divided(op: str, x: Expr, d: Expr) -> Expr | None:
+    """Index algebra assumes that no divisor is 0, where NumPy gives 0."""
+    x_is_size, d_is_size = (all(var.role is Role.SIZE for var in each.variables) for each in (x, d))
+    if (x_is_size and d_is_size and d.variables) or prove(
+        ~d.equals(0), facts_of_running(x.variables | d.variables)
+    ):
+        return apply(op, x, d)
+    if not d_is_size or not is_nonnegative(d):
+        return None
+    result = apply(op, x, apply("max", d, 1))
+    return result if op == "mod" else Select(d > 0, result, ZERO)
+
+
+def _is_past_int64(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr.dtype is INDEX and expr.value > INT64.highest
+
+
 def _compare(op: str, values: Sequence[Typed], dtype: DType) -> Expr:
     """Integers compare by their true values, whatever their types."""
+    values = [
+        Typed(cast(value.expr, UINT64), UINT64) if _is_past_int64(value.expr) else value for value in values
+    ]
     if _are_indices(values) and dtype is not BOOL:
         return apply(op, *(cast(value.expr, INDEX) for value in values))
     if any(value.type.is_float for value in values):
+        if any(isinstance(value.expr, Cast) and value.expr.value.dtype is dtype for value in values):
+            # A number is rounded as the data was, so that float16(0.1) == 0.1.
+            values = [Typed(cast(value.expr, dtype), dtype) if value.weak else value for value in values]
         return apply(op, *(promoted(value, dtype) for value in values))
     ranges = [bounds(value.expr) for value in values]
     for common in (INT8 if dtype is BOOL else dtype, INT64, UINT64):
@@ -170,27 +218,55 @@ def select(condition: Typed, then: Typed, otherwise: Typed) -> Typed:
     test = cast(condition.expr, BOOL)
     a, b = (promoted(branch, held_as) for branch in branches)
     chosen = (a if test.value else b) if isinstance(test, Const) else Select(test, a, b)
-    return Typed(chosen, dtype, then.weak and otherwise.weak)
+    reach = max(each.reach or _magnitude(each.expr) for each in branches) if held_as is INDEX else 0
+    return Typed(chosen, dtype, then.weak and otherwise.weak, reach)
 
 
 def power(base: Typed, exponent: Typed) -> Typed:
     """Whole exponents become multiplications, which are exact for integers and far quicker than pow."""
     dtype, weak = result_type([base, exponent]), base.weak and exponent.weak
-    count = exponent.expr.value if isinstance(exponent.expr, Const) else -1
-    if dtype is not base.type:
+    count = exponent.expr.value if isinstance(exponent.expr, Const) else None
+    if dtype is BOOL:
+        dtype = INT64 if weak else INT8
+    elif weak and count is not None and count < 0:
+        dtype = FLOAT64
+    if dtype is not base.type or base.weak != weak:
         base = Typed(promoted(base, dtype), dtype, weak)
     if count == 0.5:
         return operate("sqrt", base)
-    if 0 <= count <= (8 if dtype.is_float else 2**63) and count == int(count):
-        squares = [base]
-        while 2 ** len(squares) <= count:
-            squares.append(operate("mul", squares[-1], squares[-1]))
-        needed = [square for bit, square in enumerate(squares) if int(count) >> bit & 1]
-        one = Typed(const(1, base.expr.dtype), dtype, weak)
-        return reduce(lambda a, b: operate("mul", a, b), needed or [one])
-    if not dtype.is_float:
-        reason = "an integer's exponent must be a constant that is not negative"
-        raise ProgramError(
-            "raise", "an integer to this power", reason, "convert the base to a float with astype"
-        )
-    return operate("pow", base, exponent)
+    if count == -1 and dtype.is_float:
+        return operate("div", _number(1), base)
+    if dtype.is_float and count not in range(_MOST_MULTIPLIED + 1):
+        return operate("pow", base, exponent)
+    if count is None:
+        return _integer_power(base, exponent)
+    if count < 0:
+        reason = "NumPy refuses it too"
+        raise ProgramError("raise", f"an integer to the power {count}", reason, "convert it to a float first")
+    promoted(exponent, dtype)  # refuses one that the type cannot hold, as NumPy does
+    squares = _squares(base, int(count).bit_length())
+    needed = [square for bit, square in enumerate(squares) if int(count) >> bit & 1]
+    return reduce(partial(operate, "mul"), needed or [Typed(const(1, base.expr.dtype), dtype, weak)])
+
+
+def _number(value: int) -> Typed:
+    return Typed(const(value), INT64, weak=True)
+
+
+def _squares(base: Typed, count: int) -> list[Typed]:
+    return list(accumulate(range(count - 1), lambda last, _: operate("mul", last, last), initial=base))
+
+
+def _integer_power(base: Typed, exponent: Typed) -> Typed:
+    """Multiply the squares that the exponent's bits select. A negative exponent truncates 1 / base**n."""
+    low, high = bounds(exponent.expr)
+    bits = cast(exponent.expr, INT64 if exponent.expr.dtype in (INDEX, BOOL) else exponent.expr.dtype)
+    x = cast(base.expr, base.type)
+    result: Expr = const(1, base.type)
+    width = max(int(min(high, bits.dtype.highest)), 1).bit_length()
+    for bit, square in enumerate(_squares(Typed(x, base.type), width)):
+        is_set = cast(apply("rshift", bits, bit) & 1, base.type)
+        result = result * (is_set * (square.expr - 1) + 1)
+    if low < 0:
+        result = result * cast((bits >= 0) | abs(x).equals(1), base.type)
+    return Typed(result, base.type, base.weak)

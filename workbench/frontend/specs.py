@@ -36,7 +36,7 @@ def spec(shape: Any, dtype: Any = "float32") -> Spec:
     """Stands for an array wherever no data is needed. A dimension may be a `sympy.Symbol`."""
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     for size in sizes:
-        if not (size >= 0 if isinstance(size, Integral) else getattr(size, "free_symbols", None)):
+        if not (int(size) >= 0 if isinstance(size, Integral) else getattr(size, "free_symbols", None)):
             reason = f"{size!r} is not a size"
             raise ArgumentError(
                 "make", f"a spec of shape {shape}", reason, "use whole numbers or SymPy symbols"

@@ -14,13 +14,15 @@ import numpy as np
 
 from workbench.arith import bounds, simplify
 from workbench.errors import ProgramError
-from workbench.frontend.access import Place, confine_reads
+from workbench.frontend.access import confine_reads
 from workbench.frontend.graph import Computed
+from workbench.frontend.mistakes import Place
 from workbench.frontend.promotion import Typed, cast
 from workbench.frontend.specs import MAX_RANK
 from workbench.frontend.values import Arithmetic, Value, typed
-from workbench.ir import INDEX, Buffer, Checked, Const, Element, Expr, Role, variable
+from workbench.ir import INDEX, Buffer, Checked, Const, Element, Expr, Role, Var, variable
 
+MAX_TENSORS = 2_000
 _DEFAULT_LOOPS = "ijlmnopq"  # k is left for reductions
 
 
@@ -29,9 +31,14 @@ class Recording:
     """What one trace has met so far."""
 
     names: set[str] = field(default_factory=set)
-    known: set[Buffer] = field(default_factory=set)
+    known: set[Buffer | Var] = field(default_factory=set)
     tensors: list[Computed] = field(default_factory=list)
     places: dict[Element, Place] = field(default_factory=dict)
+
+    def require(self, used: Buffer | Var) -> None:
+        if used not in self.known:
+            reason = "it belongs to another trace, or to no argument of this program"
+            raise ProgramError("use", repr(used.name), reason, "pass it as an argument")
 
 
 RECORDING: ContextVar[Recording] = ContextVar("recording")
@@ -80,7 +87,7 @@ class Tensor(Arithmetic):
         return self.buffer.dtype.numpy
 
     def __len__(self) -> int:
-        return int(self.shape[0])
+        return int(self.shape[0])  # for a symbolic size this raises, as `len` must give a Python number
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, {self.shape}, {self.buffer.dtype})"
@@ -102,11 +109,14 @@ class Tensor(Arithmetic):
 
     def __getitem__(self, key: Any) -> Value:
         given = key if isinstance(key, tuple) else (key,)
-        if len(given) != self.ndim or any(isinstance(index, slice | list) or index is ... for index in given):
-            reason = f"it takes {self.ndim} integer indices, and no slices"
-            raise ProgramError(
-                "index", f"{self.name!r} with {key}", reason, "give one index for each dimension"
-            )
+        if any(isinstance(index, slice | list) or index is ... or index is None for index in given):
+            fix = f"shift the index instead, as in {self.name}[i + 1], or reduce over a wb.axis"
+            raise ProgramError("slice", repr(self.name), "a program reads one element at a time", fix)
+        if len(given) != self.ndim:
+            example = f"{self.name}[{', '.join(_spare_names(self.ndim)[: self.ndim]) or '()'}]"
+            reason = f"its shape is {self.shape}, so it takes {self.ndim} at once"
+            culprit = f"{self.name!r} with {len(given)} {'index' if len(given) == 1 else 'indices'}"
+            raise ProgramError("index", culprit, reason, f"write {example}, or check the argument's shape")
         element = Element(self.buffer, tuple(map(self._index, given, self.buffer.shape)))
         if recording := RECORDING.get(None):
             caller = sys._getframe(1)
@@ -120,8 +130,10 @@ class Tensor(Arithmetic):
             raise ProgramError("index", f"{self.name!r} with `{index}`", f"that is a {index.dtype}", fix)
         if index.dtype is not INDEX and not isinstance(index, Const):
             return Checked(index, extent, self.name)
-        index = simplify(cast(index, INDEX)) if not index.variables else index
-        return simplify(extent + index) if isinstance(index, Const) and index.value < 0 else index
+        index = cast(index, INDEX) if index.variables else simplify(cast(index, INDEX))
+        low, high = bounds(index)
+        is_from_end = high < 0 and (low == -math.inf or -low <= bounds(extent)[1])  # X[-1], or X[-1 - i]
+        return simplify(extent + index) if is_from_end else index
 
 
 def as_extent(given: Any) -> Expr:
@@ -132,42 +144,50 @@ def as_extent(given: Any) -> Expr:
         or extent.buffers
         or any(var.role is not Role.SIZE for var in extent.variables)
     ):
-        fix = (
-            "use whole numbers and tensors' sizes; a keyword-only parameter is a constant, and wb.where masks"
-        )
+        fix = "use whole numbers, tensors' sizes and keyword-only parameters; to cut a loop short, mask it"
         raise ProgramError(
             "use", f"`{given}` as a size", "a size must be an integer that the shapes decide", fix
         )
     if bounds(extent)[1] < 0:
         raise ProgramError("use", f"{given} as a size", "it is negative", "check the shapes of the arguments")
+    if recording := RECORDING.get(None):
+        for size in extent.variables:
+            recording.require(size)
     return extent
 
 
 def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tensor:
-    """A tensor whose element at (i, j, ...) is `fn(i, j, ...)`. Its loops take the names of fn's parameters."""
+    """A tensor whose element at (i, j, ...) is `fn(i, j, ...)`. Its loops are named as fn's parameters."""
     recording = RECORDING.get(None)
     if recording is None:
         raise ProgramError(
             "call", "wb.compute here", "no program is being traced", "call it inside a @wb.program"
         )
+    if len(recording.tensors) >= MAX_TENSORS:
+        reason = f"a program may have {MAX_TENSORS} tensors"
+        raise ProgramError("define", "one more tensor", reason, "split it into several programs")
     name = fresh_name(str(name) if name else f"T{len(recording.tensors)}", recording.names)
     recording.names.add(name)
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     extents = tuple(map(as_extent, sizes))
-    axes = tuple(variable(n, 0, e, f"{name}[]") for n, e in zip(_loop_names(fn, len(extents), name), extents))
+    loops = _loop_names(fn, len(extents), name)
+    axes = tuple(variable(loop, 0, extent, f"{name}[]") for loop, extent in zip(loops, extents))
 
     result = fn(*(Value(typed(axis)) for axis in axes))
-    if result is None:
-        raise ProgramError("define", repr(name), "its function returned None", "return the element's value")
+    if result is None or isinstance(result, tuple | list):
+        reason = f"its function returned {'None' if result is None else 'several values'}"
+        raise ProgramError(
+            "define", repr(name), reason, "return one element, and give each result a wb.compute"
+        )
     value = typed(result)
-    for stray in sorted(value.expr.variables.difference(axes), key=str):
-        if stray.role is Role.LOOP:
-            reason = f"{stray.name!r} is used outside the reduction or tensor that it belongs to"
-            fix = f"reduce over it, as in wb.sum(..., {stray.name}), or make it a parameter of this function"
+    for used in sorted(
+        value.expr.variables.difference(axes) | value.expr.buffers, key=lambda each: each.name
+    ):
+        if isinstance(used, Var) and used.role is Role.LOOP:
+            reason = f"{used.name!r} is used outside the reduction or tensor that it belongs to"
+            fix = f"reduce over it, as in wb.sum(..., {used.name}), or make it a parameter of this function"
             raise ProgramError("define", repr(name), reason, fix)
-    for foreign in value.expr.buffers - recording.known:
-        reason = f"it reads {foreign.name!r}, which belongs to another trace"
-        raise ProgramError("define", repr(name), reason, "pass that tensor as an argument")
+        recording.require(used)
 
     tensor = Tensor(Buffer(name, value.type, extents))
     body = confine_reads(cast(value.expr, value.type.computed_as), axes, recording.places)
@@ -183,5 +203,8 @@ def _loop_names(fn: Callable[..., Any], rank: int, tensor: str) -> list[str]:
         reason = f"its shape has {rank} dimensions, so it needs a function of {rank} indices"
         raise ProgramError("define", repr(tensor), reason, "write one parameter for each, or *idx") from None
     names = [name for name, index in bound.arguments.items() if isinstance(index, int)]
-    spare = [*_DEFAULT_LOOPS, *(f"i{place}" for place in range(len(_DEFAULT_LOOPS), rank + len(names)))]
-    return (names + [name for name in spare if name not in names])[:rank]
+    return (names + [name for name in _spare_names(rank + len(names)) if name not in names])[:rank]
+
+
+def _spare_names(count: int) -> list[str]:
+    return [*_DEFAULT_LOOPS, *(f"i{place}" for place in range(len(_DEFAULT_LOOPS), count))]

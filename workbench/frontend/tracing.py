@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from workbench.errors import Error, ProgramError
-from workbench.frontend.access import describe
 from workbench.frontend.graph import Computed, Graph
+from workbench.frontend.mistakes import explained, users_line
 from workbench.frontend.promotion import Typed, cast
 from workbench.frontend.specs import Spec
 from workbench.frontend.tensors import RECORDING, Recording, Tensor, compute
@@ -28,13 +26,12 @@ from workbench.ir import (
     Role,
     Select,
     Var,
+    const,
     postorder,
     transform,
 )
 
-MAX_TENSORS = 2_000
 _WEAK_SCALARS: dict[Any, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
-_PACKAGE = Path(__file__).parents[1]
 
 
 def trace(
@@ -43,9 +40,7 @@ def trace(
     """An argument is a Spec, a Python number's type (a weak scalar), or a DType (a NumPy scalar)."""
     params = [_parameter(name, kind) for name, kind in arguments.items()]
     sizes = _sizes([param for param in params if isinstance(param, Buffer)], set(arguments))
-    recording = Recording(
-        {*arguments, *(size.name for size in sizes)}, {p for p in params if isinstance(p, Buffer)}
-    )
+    recording = Recording({*arguments, *(size.name for size in sizes)}, {*params, *sizes})
     stand_ins = [
         Tensor(param)
         if isinstance(param, Buffer)
@@ -58,15 +53,17 @@ def trace(
         returned = fn(*stand_ins, **constants)
         outputs = _outputs(name, returned, recording)
     except Error as error:
-        error.where = error.where or _users_line(error)
+        error.where = error.where or users_line(error, fn)
         raise
+    except Exception as error:
+        if (ours := explained(error, name, arguments)) is None:
+            raise
+        ours.where = users_line(error, fn)
+        raise ours.with_traceback(error.__traceback__) from None
     finally:
         RECORDING.reset(token)
 
     tensors = _needed(recording.tensors, outputs)
-    if len(tensors) > MAX_TENSORS:
-        reason = f"it has {len(tensors)} tensors, and the limit is {MAX_TENSORS}"
-        raise ProgramError("trace", repr(name), reason, "split it into several programs")
     scalars = _narrowed_scalars(
         tensors, [p for p, kind in zip(params, arguments.values()) if kind in (int, float)]
     )
@@ -95,14 +92,6 @@ def _sizes(inputs: list[Buffer], names: set[str]) -> tuple[Var, ...]:
             fix = "give each symbol a name of its own, and one whole dimension to read its value from"
             raise ProgramError("use", f"the size {size.name!r}", reason, fix)
     return sizes
-
-
-def _users_line(error: Error) -> str:
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
-        if not path.is_relative_to(_PACKAGE) or path.is_relative_to(_PACKAGE / "kernels"):
-            return describe((frame.filename, frame.lineno or 0))
-    return ""
 
 
 def _outputs(program: str, returned: Any, recording: Recording) -> tuple[Buffer, ...]:
@@ -148,17 +137,17 @@ def _narrowed_scalars(tensors: list[Computed], weak: list[Any]) -> dict[Any, Var
 def _with_storage_types(
     tensors: list[Computed], outputs: tuple[Buffer, ...], scalars: dict[Any, Var]
 ) -> tuple[Computed, ...]:
-    """16-bit floats are rounded at outputs only, so other tensors hold float32 unless 16 bits lose nothing."""
+    """16-bit floats are rounded at outputs only: other tensors hold float32 unless 16 bits are exact."""
     widened: dict[Buffer, Buffer] = {}
 
     def retype(node: Expr) -> Expr:
         if isinstance(node, Element) and node.buffer in widened:
             return Element(widened[node.buffer], node.indices)
-        return scalars.get(node, node)
+        return cast(node.value, node.dtype) if isinstance(node, Cast) else scalars.get(node, node)
 
     stored = []
     for tensor in tensors:
-        body, buffer = transform(tensor.body, retype) if widened or scalars else tensor.body, tensor.buffer
+        body, buffer = transform(tensor.body, retype), tensor.buffer
         if buffer not in outputs and not _is_exactly(body, buffer.dtype):
             widened[buffer] = replace(buffer, dtype=body.dtype)
             buffer = widened[buffer]
@@ -167,9 +156,14 @@ def _with_storage_types(
 
 
 def _is_exactly(value: Expr, dtype: DType) -> bool:
-    match value:
-        case Cast(inner) if inner.dtype is dtype:
-            return True
-        case Select(_, then, otherwise) if value.dtype is not dtype:
-            return _is_exactly(then, dtype) and _is_exactly(otherwise, dtype)
-    return value.dtype is dtype or (isinstance(value, Const) and value.value == 0)
+    """Whether `dtype` holds every value that this can take."""
+
+    def enter(node: Expr) -> bool:
+        return isinstance(node, Select) and node.dtype is value.dtype
+
+    def fits(node: Expr) -> bool:
+        if isinstance(node, Const):
+            return const(node.value, dtype).value == node.value
+        return enter(node) or node.dtype is BOOL or (isinstance(node, Cast) and node.value.dtype is dtype)
+
+    return value.dtype is dtype or all(map(fits, postorder(value, enter)))

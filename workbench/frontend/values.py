@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -14,8 +16,24 @@ from workbench.frontend.promotion import Typed, cast, operate, power, select
 from workbench.ir import BOOL, FLOAT64, INDEX, INT64, OPERATORS, Const, Expr, as_dtype, const
 
 _UFUNCS: dict[Any, Callable[..., Typed]] = {
-    **{operator.numpy: partial(operate, name) for name, operator in OPERATORS.items()},
+    **{each.numpy: partial(operate, name) for name, each in OPERATORS.items()},
     np.power: power,
+    np.where: select,
+}
+# NumPy's functions that are written in terms of the others. They take and give traced values.
+_COMPOSED: dict[Any, Callable[..., Any]] = {
+    np.positive: lambda x: x,
+    np.square: lambda x: np.power(x, np.int8(2) if x.dtype == bool else 2),
+    np.sign: lambda x: np.where(x > 0, 1, np.where(x < 0, -1, x) if x.dtype.kind != "u" else x),
+    np.isnan: lambda x: x != x,
+    np.isinf: lambda x: abs(x) == np.inf,
+    np.isfinite: lambda x: abs(x) < np.inf,
+    np.log10: lambda x: np.log2(x) * math.log10(2),
+    np.clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    np.logical_and: lambda a, b: a.astype(bool) & b.astype(bool),
+    np.logical_or: lambda a, b: a.astype(bool) | b.astype(bool),
+    np.logical_xor: lambda a, b: a.astype(bool) ^ b.astype(bool),
+    np.logical_not: lambda x: ~x.astype(bool),
 }
 
 
@@ -37,6 +55,10 @@ def typed(given: Any) -> Typed:
             return Typed(given, INT64 if given.dtype is INDEX else given.dtype, weak=given.dtype is INDEX)
         case _ if hasattr(given, "as_operand"):
             return typed(given.as_operand())
+        case _ if hasattr(given, "free_symbols"):
+            from workbench.ir.formulas import from_sympy
+
+            return typed(from_sympy(given))
     fix = "pass arrays as arguments of the program, and index them inside wb.compute"
     raise ProgramError("compute with", f"a {type(given).__name__}", "it is not a number or one element", fix)
 
@@ -86,20 +108,30 @@ class Arithmetic:
     def __invert__(self) -> Value:
         return Value(operate("not", typed(self)))
 
+    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        fix = "write k = wb.axis(n) and wb.compute(shape, lambda i, j: wb.sum(A[i, k] * B[k, j], k))"
+        raise ProgramError("trace", "`@`", "operators take single elements", fix)
+
     def astype(self, dtype: Any) -> Value:
         """Convert as NumPy does. Converting to a 16-bit float rounds."""
-        wanted = as_dtype(dtype)
-        return Value(Typed(cast(cast(typed(self).expr, wanted), wanted.computed_as), wanted))
+        wanted, value = as_dtype(dtype), typed(self).expr
+        # Even a 16-bit tensor's element is rounded, as that tensor may turn out to be kept in float32.
+        converted = value.astype(wanted) if value.buffers else cast(value, wanted)
+        return Value(Typed(cast(converted, wanted.computed_as), wanted))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
-        if ufunc not in _UFUNCS or method != "__call__" or options:
-            _refuse_numpy(ufunc.__name__)
-        return Value(_UFUNCS[ufunc](*map(typed, inputs)))
+        return through_numpy(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Value:
-        if function is not np.where or len(args) != 3:
-            _refuse_numpy(function.__name__)
-        return Value(select(*map(typed, args)))
+        return through_numpy(function, *args, **options)
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        reason = "it is only known in the kernel, so it cannot go into a NumPy array, or index one"
+        fix = "pass the array as an argument of the program; convert an element with astype"
+        raise ProgramError("give NumPy", f"`{_brief(self)}`", reason, fix)
 
     def __bool__(self) -> bool:
         condition = simplify(cast(typed(self).expr, BOOL))
@@ -108,7 +140,7 @@ class Arithmetic:
         raise ProgramError(
             "decide",
             f"`{_brief(condition)}` in Python",
-            "`if`, `and`, `or`, `not`, `min` and `max` run once, while tracing, and this is only known in the kernel",
+            "it is only known in the kernel, and `if`, `and`, `or`, `min` and `max` run while tracing",
             "use wb.where, wb.minimum or wb.maximum, and combine conditions with &, | and ~",
         )
 
@@ -120,17 +152,23 @@ class Arithmetic:
             "turn",
             f"`{_brief(expr)}` into a Python number",
             "it is only known in the kernel, so `math`, `int`, `float`, `range` and lists cannot take it",
-            "use wb.exp and its kin, astype, or wb.axis; a keyword-only parameter is a constant that they can take",
+            "use wb.exp and its kin, astype or wb.axis; or make it a constant, as a keyword-only parameter",
         )
 
     def __float__(self) -> float:
         return float(self._number())
 
     def __index__(self) -> int:
+        return operator.index(self._number())
+
+    def __int__(self) -> int:
         return int(self._number())
 
-    def __round__(self) -> Value:
-        return Value(operate("rint", typed(self)))
+    def __round__(self, digits: int | None = None) -> Value:
+        if digits:
+            return round(self * 10.0**digits) / 10.0**digits
+        value = typed(self)
+        return Value(operate("rint", value) if value.type.is_float else value)
 
 
 class Value(Arithmetic):
@@ -153,11 +191,17 @@ class Value(Arithmetic):
         raise ProgramError("index", f"`{_brief(self.typed.expr)}`", "it is one number, not a tensor", fix)
 
 
-def _brief(expr: Expr) -> str:
-    text = str(expr)
+def _brief(shown: object) -> str:
+    text = str(shown)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def _refuse_numpy(name: str) -> NoReturn:
+def through_numpy(function: Any, /, *args: Any, **options: Any) -> Value:
+    """One of NumPy's element functions on traced values."""
+    if not options and len(args) == getattr(function, "nin", 3):
+        if function in _UFUNCS:
+            return Value(_UFUNCS[function](*map(typed, args)))
+        if function in _COMPOSED:
+            return _COMPOSED[function](*(Value(typed(arg)) for arg in args))
     fix = "use wb's functions, such as wb.where, wb.exp, or wb.sum over a wb.axis"
-    raise ProgramError("trace", f"np.{name}", "it does not take traced values", fix)
+    raise ProgramError("trace", f"this call of np.{function.__name__}", "it cannot take traced values", fix)

@@ -1,5 +1,17 @@
 """The intermediate representation: expressions, statements, and functions made of them."""
 
+from workbench.ir.building import (
+    buffer,
+    call,
+    function_of,
+    guarded,
+    loop,
+    size_variable,
+    temporary,
+    variable,
+    when,
+)
+from workbench.ir.caching import cached, clear_caches
 from workbench.ir.calls import expand_calls
 from workbench.ir.dtypes import (
     BFLOAT16,
@@ -44,12 +56,9 @@ from workbench.ir.expressions import (
     all_of,
     apply,
     as_index,
-    buffer,
     conjuncts,
     const,
     gpu_variable,
-    size_variable,
-    variable,
 )
 from workbench.ir.function import Definition, Function
 from workbench.ir.operators import OPERATORS, Operator
@@ -74,8 +83,7 @@ from workbench.ir.statements import (
     Stmt,
     Store,
     WaitCopies,
-    guarded,
-    loop,
+    as_body,
 )
 from workbench.ir.traversal import (
     allocations,
@@ -96,3 +104,4 @@ from workbench.ir.traversal import (
     written_buffers,
 )
 from workbench.ir.uses import Use, uses
+from workbench.ir.verification import verify

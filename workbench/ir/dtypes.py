@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,12 @@ class DType:
     name: str
     kind: str  # NumPy's letters: b(ool), i(nt), u(nsigned), f(loat)
     itemsize: int
+    is_float: bool = field(init=False)
+    is_integer: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_float", self.kind == "f")
+        object.__setattr__(self, "is_integer", self.kind in "iu")
 
     def __repr__(self) -> str:
         return self.name
@@ -28,14 +34,6 @@ class DType:
     @property
     def numpy(self) -> np.dtype[Any]:
         return _numpy_dtype(self.name)
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind == "f"
-
-    @property
-    def is_integer(self) -> bool:
-        return self.kind in "iu"
 
     @property
     def computed_as(self) -> DType:
@@ -100,3 +98,13 @@ def as_dtype(given: Any) -> DType:
     if name not in DATA_TYPES:
         raise ArgumentError("use", f"dtype {name}", "kernels do not support it", suggest(name, DATA_TYPES))
     return DATA_TYPES[name]
+
+
+@cache
+def common_type(dtypes: frozenset[DType]) -> DType:
+    """The type in which the IR computes with these. An index gives way to floats and to 64-bit data."""
+    data = [dtype.computed_as for dtype in dtypes if dtype is not INDEX]
+    if floats := [dtype for dtype in data if dtype.is_float]:
+        return max(floats, key=lambda dtype: dtype.itemsize)
+    widest = as_dtype(np.result_type(*(dtype.numpy for dtype in data))) if data else INDEX
+    return INDEX if INDEX in dtypes and widest.itemsize < INDEX.itemsize else widest

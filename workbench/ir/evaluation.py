@@ -15,7 +15,7 @@ from workbench.ir.traversal import postorder
 
 
 def convert(values: Any, dtype: DType) -> Any:
-    """What Cast does. NumPy leaves floats beyond an integer type undefined: ours saturate, and NaN gives 0."""
+    """What Cast does. A float beyond an integer type, which NumPy leaves open, saturates; NaN gives 0."""
     values = np.asarray(values)
     with np.errstate(all="ignore"):
         if not dtype.is_integer or values.dtype.kind in "biu":

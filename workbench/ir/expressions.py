@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.errors import ProgramError
-from workbench.ir.dtypes import BOOL, INDEX, DType
+from workbench.errors import ProgramError, suggest
+from workbench.ir.dtypes import BOOL, INDEX, DType, as_dtype, common_type
 from workbench.ir.interning import Interned
 from workbench.ir.operators import OPERATORS
 
@@ -20,6 +20,12 @@ from workbench.ir.operators import OPERATORS
 MAX_DEPTH = 10_000
 MAX_NESTING = 100
 
+_UNDEFINED_FOR = {"number": "b", "float": "biu", "bits": "f", "test": ""}  # kinds of dtype, by type rule
+_INDEX_RESULTS = {
+    name: BOOL if each.rule == "test" else INDEX
+    for name, each in OPERATORS.items()
+    if each.arity == 2 and each.rule != "float"
+}
 _NOTHING: frozenset[Any] = frozenset()
 _set = object.__setattr__
 
@@ -77,6 +83,11 @@ class Expr(Interned):
 
         return expression_text(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from workbench.ir.pickling import reduced
+
+        return reduced(self)
+
     def to_sympy(self) -> Any:
         from workbench.ir.formulas import to_sympy
 
@@ -118,6 +129,9 @@ class Expr(Interned):
     def __truediv__(self, other: Operand) -> Expr:
         return apply("div", self, other)
 
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply("div", other, self)
+
     def __floordiv__(self, other: Operand) -> Expr:
         return apply("floordiv", self, other)
 
@@ -132,6 +146,9 @@ class Expr(Interned):
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
 
     def __lt__(self, other: Operand) -> Expr:
         return apply("lt", self, other)
@@ -160,8 +177,10 @@ class Expr(Interned):
     def equals(self, other: Operand) -> Expr:
         return apply("eq", self, other)
 
-    def astype(self, dtype: DType) -> Expr:
-        return self if dtype is self.dtype else Cast(self, dtype)
+    def astype(self, dtype: DType | str) -> Expr:
+        return (
+            self if dtype is self.dtype or (wanted := as_dtype(dtype)) is self.dtype else Cast(self, wanted)
+        )
 
 
 Operand = Expr | int | float
@@ -176,6 +195,12 @@ class Const(Expr):
 
     def __post_init__(self) -> None:
         self._derive(())
+
+    def __repr__(self) -> str:
+        return str(self.dtype.numpy.type(self.value) if self.dtype.is_float else self.value)
+
+    def __int__(self) -> int:
+        return int(self.value)
 
     def identity(self) -> tuple[Any, ...]:
         # As text, -0.0 differs from 0.0 and NaN equals itself.
@@ -204,6 +229,9 @@ class Var(Expr):
     def __post_init__(self) -> None:
         self._derive(())
         _set(self, "variables", frozenset((self,)))
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -366,6 +394,12 @@ class Buffer(Interned):
     shape: tuple[Expr, ...]
     scope: Scope = Scope.GLOBAL
 
+    def __setitem__(self, indices: Any, value: Any) -> NoReturn:
+        fix = f"write ir.Store({self.name}[i], value), and put that in a body"
+        raise ProgramError(
+            "assign to", repr(self.name), "a buffer holds no data, and a store is a statement", fix
+        )
+
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Element:
         given = indices if isinstance(indices, tuple) else (indices,)
         if len(given) != len(self.shape):
@@ -382,27 +416,52 @@ class Buffer(Interned):
 
 def const(value: Any, dtype: DType = INDEX) -> Const:
     """`value` as a constant of `dtype`, rounded to it."""
+    if dtype is INDEX and type(value) is int:
+        return Const(value, INDEX)
+    if (
+        isinstance(value, str | Expr)
+        or not hasattr(value, "__float__")
+        or getattr(value, "free_symbols", None)
+    ):
+        fix = "use numbers, and variables from wb.var"
+        raise ProgramError("compute with", repr(value), f"a {type(value).__name__} is not a number", fix)
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return Const(float(dtype.numpy.type(float(value))), dtype)
-    if dtype is not BOOL and value != int(value):
-        raise ProgramError("use", f"{value} as an integer", "it has a fraction", "use // or a whole number")
-    return Const(bool(value) if dtype is BOOL else int(value), dtype)
+    if dtype is BOOL:
+        return Const(bool(value), BOOL)
+    if value % 1 or not (dtype is INDEX or dtype.lowest <= value <= dtype.highest):
+        fix = "use // and whole numbers, or convert the other operand with astype"
+        raise ProgramError("use", f"{value} as {dtype}", "that type has no such value", fix)
+    return Const(int(value), dtype)
 
 
 def as_index(value: Operand) -> Expr:
-    return value.astype(INDEX) if isinstance(value, Expr) else const(value)
+    if not isinstance(value, Expr):
+        return const(value)
+    if value.dtype.is_float:
+        fix = "convert it with astype('int64')"
+        raise ProgramError("use", f"`{value}` as an index", f"it is a {value.dtype}", fix)
+    return value.astype(INDEX)
 
 
 def apply(op: str, *args: Operand) -> Expr:
-    """Apply an operator. Numbers take the type of the expressions, and mixed integer widths the widest."""
-    dtypes = {arg.dtype for arg in args if isinstance(arg, Expr)}
-    dtype = max(dtypes, key=lambda each: (each.is_float, each.itemsize, each is not INDEX), default=INDEX)
-    operands = tuple([arg.astype(dtype) if isinstance(arg, Expr) else const(arg, dtype) for arg in args])
+    """Apply an operator. Numbers take the type of the expressions, and mixed types the one that holds all."""
+    if op in _INDEX_RESULTS and len(args) == 2:  # the common case, which needs no promotion
+        a, b = args
+        if type(b) is int:
+            b = Const(b, INDEX)
+        if isinstance(a, Expr) and isinstance(b, Expr) and a.dtype is INDEX and b.dtype is INDEX:
+            return Apply(op, (a, b), _INDEX_RESULTS[op])
+    if op not in OPERATORS or OPERATORS[op].arity != len(args):
+        fix = suggest(op, (name for name, each in OPERATORS.items() if each.arity == len(args)))
+        raise ProgramError("apply", repr(op), f"there is no such operator of {len(args)} operands", fix)
+    dtype = common_type(frozenset([arg.dtype for arg in args if isinstance(arg, Expr)]))
     rule = OPERATORS[op].rule
-    if (rule == "float" and not dtype.is_float) or (rule == "bits" and dtype.is_float):
+    if dtype.kind in _UNDEFINED_FOR[rule]:
         fix = "use // to divide integers" if op == "div" else "convert the operands with astype"
         raise ProgramError("apply", f"{op} to {dtype} values", "it is not defined for that type", fix)
+    operands = tuple([arg.astype(dtype) if isinstance(arg, Expr) else const(arg, dtype) for arg in args])
     return Apply(op, operands, BOOL if rule == "test" else dtype)
 
 
@@ -424,22 +483,8 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return found
 
 
-def variable(name: str, start: Operand | None = 0, stop: Operand | None = None, owner: str = "") -> Var:
-    """An index variable in [start, stop). None leaves a side unbounded."""
-    low, high = (None if bound is None else as_index(bound) for bound in (start, stop))
-    return Var(name, INDEX, low, high, Role.LOOP, owner)
-
-
-def size_variable(name: str) -> Var:
-    return Var(name, INDEX, ZERO, None, Role.SIZE)
-
-
 def gpu_variable(axis: str, extent: Operand) -> Var:
     return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU)
-
-
-def buffer(name: str, dtype: DType, shape: Iterable[Operand], scope: Scope | str = Scope.GLOBAL) -> Buffer:
-    return Buffer(name, dtype, tuple(map(as_index, shape)), Scope(scope))
 
 
 ZERO, ONE = const(0), const(1)

@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 
 from workbench.errors import ArgumentError, Error
+from workbench.ir.building import size_variable
 from workbench.ir.expressions import (
     Apply,
     Cast,
@@ -20,14 +21,16 @@ from workbench.ir.expressions import (
     Var,
     apply,
     const,
-    size_variable,
 )
 from workbench.ir.traversal import postorder
 
+_LONGEST_SHOWN = 500  # nodes
 _FORMS: dict[str, Any] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")},
     "floordiv": lambda a, b: sympy.floor(a / b),
-    "mod": sympy.Mod,
+    "mod": lambda a, b: sympy.Mod(a, b, evaluate=False),  # as written; SymPy's own rules for it are slow
+    "div": operator.truediv,
+    "abs": sympy.Abs,
     "min": sympy.Min,
     "max": sympy.Max,
     "eq": sympy.Eq,
@@ -62,8 +65,8 @@ def to_sympy(root: Expr) -> Any:
 
 def to_latex(root: Expr) -> str | None:
     try:
-        return f"$\\displaystyle {sympy.latex(to_sympy(root))}$"
-    except Error:
+        return None if root.size > _LONGEST_SHOWN else f"$\\displaystyle {sympy.latex(to_sympy(root))}$"
+    except (Error, ZeroDivisionError):
         return None  # the notebook then shows the plain text
 
 

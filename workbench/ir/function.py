@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from workbench.ir.expressions import ONE, Buffer, Expr, Var, gpu_variable
-from workbench.ir.statements import Body
+from workbench.ir.statements import Body, as_body
 from workbench.targets import GPU_AXES, H100, Target
 
 
@@ -16,6 +16,10 @@ class Definition:
     name: str
     params: tuple[Var, ...]
     body: Body | Expr
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.body, Expr):
+            object.__setattr__(self, "body", as_body(self.body))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -36,7 +40,7 @@ class Function:
     min_blocks: int = 0  # if not 0, the compiler leaves registers for this many blocks on a multiprocessor
 
     def with_body(self, body: Body, *notes: str) -> Function:
-        return replace(self, body=body, notes=self.notes + tuple(dict.fromkeys(notes)))
+        return replace(self, body=as_body(body), notes=self.notes + tuple(dict.fromkeys(notes)))
 
     def extent(self, axis: str) -> Expr:
         """The launch dimension along a GPU axis."""

@@ -4,21 +4,44 @@ from __future__ import annotations
 
 from threading import RLock
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
-_alive: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+class _Entry(ref):  # type: ignore[type-arg]
+    """As in a WeakValueDictionary, whose own bookkeeping would take a tenth of the time of lowering."""
+
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_alive: dict[tuple[Any, ...], _Entry] = {}
 _lock = RLock()  # the notebook lowers kernels on a background thread too
+_build = type.__call__
+
+
+def _forget(entry: _Entry, alive: Any = _alive, lock: Any = _lock) -> None:  # globals are gone at exit
+    with lock:
+        if alive.get(entry.key) is entry:
+            del alive[entry.key]
 
 
 class _Interning(type):
     if not TYPE_CHECKING:  # type checkers should see each dataclass's own constructor
 
         def __call__(cls, *args, **named):
-            if not named and (known := _alive.get((cls, *args))) is not None:
+            key = cls, args
+            if not named and (entry := _alive.get(key)) is not None and (known := entry()) is not None:
                 return known
-            node = super().__call__(*args, **named)
+            node = _build(cls, *args, **named)
+            if len(args) != len(cls.__match_args__) or cls.identity is not Interned.fields:
+                key = cls, node.identity()
             with _lock:
-                return _alive.setdefault((cls, *node.identity()), node)
+                if (entry := _alive.get(key)) is not None and (known := entry()) is not None:
+                    return known
+                entry = _Entry(node, _forget)
+                entry.key = key
+                _alive[key] = entry
+            return node
 
 
 class Interned(metaclass=_Interning):
@@ -30,8 +53,7 @@ class Interned(metaclass=_Interning):
     def fields(self) -> tuple[Any, ...]:
         return tuple([getattr(self, name) for name in self.__match_args__])
 
-    def identity(self) -> tuple[Any, ...]:
-        return self.fields()
+    identity = fields  # what makes two of them the same
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.fields()

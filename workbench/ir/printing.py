@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from workbench.ir import statements as s
+from workbench.ir.caching import cached
 from workbench.ir.dtypes import INDEX
 from workbench.ir.expressions import (
     ONE,
@@ -31,16 +32,17 @@ from workbench.ir.traversal import postorder
 _LEVELS = ("< <= > >= == !=", "|", "^", "&", "<< >>", "+ -", "* / // %", "unary", "**", "atom")
 _PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
 _ATOM, _UNARY = _PRECEDENCE["atom"], _PRECEDENCE["unary"]
-# Spelling out shared parts can take exponential space, so an expression past _LONG nodes names its larger ones.
+# Spelling out shared parts can take exponential space, so past _LONG nodes the larger ones get names.
 _LONG, _WORTH_A_NAME = 5_000, 30
+_SHORT = 60  # nodes: few enough to recurse on, and the passes' notes repeat such texts
 
 Names = Mapping[Var, str]
 Piece = tuple[str, int]  # text, and how tightly it binds
 
 
 def expression_text(root: Expr, names: Names | None = None) -> str:
-    if not root.operands:
-        return _piece(root, [], names or {})[0]
+    if root.size <= _SHORT and not names:
+        return _short_piece(root)[0]
     nodes = postorder(root)
     uses = Counter(operand for node in nodes for operand in node.operands)
     pieces: dict[Expr, Piece] = {}
@@ -57,6 +59,11 @@ def expression_text(root: Expr, names: Names | None = None) -> str:
     return f"({', '.join([*shared, pieces[root][0]])})[-1]" if shared else pieces[root][0]
 
 
+@cached
+def _short_piece(node: Expr) -> Piece:
+    return _piece(node, [_short_piece(operand) for operand in node.operands], {})
+
+
 def _wrapped(piece: Piece, level: int) -> str:
     return piece[0] if piece[1] >= level else f"({piece[0]})"
 
@@ -65,8 +72,8 @@ def _piece(node: Expr, operands: list[Piece], names: Names) -> Piece:
     texts = [text for text, _ in operands]
     listed = ", ".join(texts)
     match node:
-        case Const(value, dtype):
-            text = str(dtype.numpy.type(value)) if dtype.is_float else str(value)
+        case Const():
+            text = repr(node)
             return text, _UNARY if text.startswith("-") else _ATOM
         case Var(name):
             return names.get(node, name), _ATOM
@@ -144,7 +151,8 @@ def _lines(body: s.Body, names: Names) -> Iterator[str]:
                 each = "".join(f" for {var.name} in range({var.stop})" for var in over)
                 yield f"all_reduce({', '.join([reducer, *map(text, state), *axes])}){each}"
             case s.Copy(target, source, lanes, asynchronous):
-                yield f"{'copy_async' if asynchronous else 'copy'}({text(target)}, {text(source)}, lanes={lanes})"
+                name = "copy_async" if asynchronous else "copy"
+                yield f"{name}({text(target)}, {text(source)}, lanes={lanes})"
             case s.CommitCopies():
                 yield "commit_copies()"
             case s.WaitCopies(pending):

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, ClassVar
 
 from workbench.errors import ProgramError
-from workbench.ir.expressions import TRUE, Buffer, Call, Element, Expr, Var
+from workbench.ir.dtypes import BOOL, DType
+from workbench.ir.expressions import Buffer, Call, Element, Expr, Operand, Var, const
 
 
 class Stmt:
     __slots__ = ()
     __match_args__: tuple[str, ...] = ()
+    # The fields that walks and rewrites look into. A variable that the statement declares is not among them.
+    expression_fields: ClassVar[tuple[str, ...]] = ()
+    body_fields: ClassVar[tuple[str, ...]] = ()
 
     def __repr__(self) -> str:
         from workbench.ir.printing import body_text
@@ -39,6 +44,9 @@ class For(Stmt):
     kind: LoopKind = LoopKind.SERIAL
     axis: str | None = None
 
+    expression_fields = ("start", "stop")
+    body_fields = ("body",)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class If(Stmt):
@@ -46,11 +54,32 @@ class If(Stmt):
     then: Body
     otherwise: Body = ()
 
+    expression_fields = ("condition",)
+    body_fields = ("then", "otherwise")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.condition, Expr) or self.condition.dtype is not BOOL:
+            fix = "compare with <, >= or a.equals(b); `==` only asks whether two expressions are the same"
+            raise ProgramError("branch on", f"`{self.condition}`", "it is not a condition of the kernel", fix)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Store(Stmt):
+    """Converts the value, which may be given as a number, to the target's type."""
+
     target: Element
     value: Expr
+
+    expression_fields = ("target", "value")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target, Element):
+            fix = "store to a buffer's element, such as B[i], or B[()] where its shape is ()"
+            raise ProgramError(
+                "store to", f"`{getattr(self.target, 'name', self.target)}`", "it is no element", fix
+            )
+        if getattr(self.value, "dtype", None) is not self.target.dtype:
+            object.__setattr__(self, "value", _converted(self.value, self.target.dtype))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -59,6 +88,12 @@ class Let(Stmt):
 
     var: Var
     value: Expr
+
+    expression_fields = ("value",)
+
+    def __post_init__(self) -> None:
+        if getattr(self.value, "dtype", None) is not self.var.dtype:
+            object.__setattr__(self, "value", _converted(self.value, self.var.dtype))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +116,9 @@ class Allocate(Stmt):
     buffer: Buffer
     origin: tuple[Expr, ...] | None = None
     extents: tuple[int, ...] | None = None
-    layout: Layout = Layout()  # noqa: RUF009
+    layout: Layout = Layout()
+
+    expression_fields = ("origin",)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -89,6 +126,8 @@ class Invoke(Stmt):
     """A leaf of a schedule's skeleton, which `replace_calls` turns into statements."""
 
     call: Call
+
+    expression_fields = ("call",)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -101,6 +140,8 @@ class Cooperative(Stmt):
     axes: tuple[str, ...]
     body: Body
     prefetch: bool = False
+
+    body_fields = ("body",)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -121,6 +162,8 @@ class AllReduce(Stmt):
     axes: tuple[str, ...]
     over: tuple[Var, ...] = ()
 
+    expression_fields = ("state", "identity")
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Copy(Stmt):
@@ -133,6 +176,8 @@ class Copy(Stmt):
     source: Element
     lanes: int
     asynchronous: bool = False
+
+    expression_fields = ("target", "source")
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -160,6 +205,8 @@ class LoadMatrix(Stmt):
     count: int
     transposed: bool = False
 
+    expression_fields = ("target", "source")
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class MatrixMultiply(Stmt):
@@ -172,15 +219,21 @@ class MatrixMultiply(Stmt):
     a: Element
     b: Element
 
-
-def loop(var: Var, *body: Stmt, kind: LoopKind | str = LoopKind.SERIAL, axis: str | None = None) -> For:
-    """A loop over the variable's whole range."""
-    if var.start is None or var.stop is None:
-        raise ProgramError(
-            "loop over", repr(var.name), "its range is unbounded", "give it a start and a stop"
-        )
-    return For(var, var.start, var.stop, body, LoopKind(kind), axis)
+    expression_fields = ("accumulator", "a", "b")
 
 
-def guarded(condition: Expr, body: Body) -> Body:
-    return body if condition is TRUE or not body else (If(condition, body),)
+def as_body(given: Any) -> Body:
+    """A statement, or tuples and lists of them, as one flat body."""
+    if isinstance(given, Stmt):
+        return (given,)
+    if not isinstance(given, tuple | list):
+        fix = "use statements such as ir.Store, ir.loop and ir.when; a rule returns () to delete one"
+        raise ProgramError("put", f"`{given}` in a body", "it is not a statement", fix)
+    body: list[Stmt] = []
+    for each in given:
+        body += (each,) if isinstance(each, Stmt) else as_body(each)
+    return tuple(body)
+
+
+def _converted(value: Operand, dtype: DType) -> Expr:
+    return value.astype(dtype) if isinstance(value, Expr) else const(value, dtype)

@@ -3,60 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from workbench.ir.expressions import Buffer, Element, Expr, Scope, Var
+from workbench.errors import ProgramError
+from workbench.ir.caching import cached
+from workbench.ir.expressions import Buffer, Element, Expr, Operand, Scope, Var, const
 from workbench.ir.function import Function
 from workbench.ir.statements import (
     Allocate,
     AllReduce,
     Body,
-    Cooperative,
     Copy,
-    For,
-    If,
     LoadMatrix,
     MatrixMultiply,
     Stmt,
     Store,
+    as_body,
 )
 
 Tree = TypeVar("Tree", Function, Body, Expr)
-_BODIES: dict[type, tuple[str, ...]] = {For: ("body",), If: ("then", "otherwise"), Cooperative: ("body",)}
-_BINDERS = ("var", "over")  # fields that declare variables, where others use them
 
 
 def postorder(root: Expr, enter: Callable[[Expr], Any] | None = None) -> list[Expr]:
-    """Each distinct node once, operands first. A node that `enter` rejects is listed, but not its operands."""
+    """Each distinct node once, operands first. One that `enter` rejects is listed without its operands."""
     done: dict[Expr, None] = {}
-    pending = [(root, False)]
-    while pending:
-        node, expanded = pending.pop()
-        if node in done:
-            continue
-        if expanded or not node.operands or (enter is not None and not enter(node)):
-            done[node] = None
+    path = [(root, iter(root.operands if enter is None or enter(root) else ()))]
+    while path:
+        for node in path[-1][1]:
+            if node not in done:
+                if node.operands and (enter is None or enter(node)):
+                    path.append((node, iter(node.operands)))
+                    break
+                done[node] = None
         else:
-            pending.append((node, True))
-            pending += [(operand, False) for operand in reversed(node.operands)]
+            done[path.pop()[0]] = None
     return list(done)
 
 
 def transform(root: Expr, rule: Callable[[Expr], Expr], enter: Callable[[Expr], Any] | None = None) -> Expr:
     """Rebuild an expression, operands first, passing each distinct node through `rule`."""
+    if not root.operands or (enter is not None and not enter(root)):
+        return rule(root)
     new: dict[Expr, Expr] = {}
-    for node in postorder(root, enter):
-        rebuilt = node
-        if node.operands and (enter is None or enter(node)):
-            operands = tuple([new[operand] for operand in node.operands])
-            if operands != node.operands:
-                rebuilt = node.with_operands(operands)
-        new[node] = rule(rebuilt)
+    path = [(root, iter(root.operands))]
+    while path:
+        for node in path[-1][1]:
+            if node not in new:
+                if node.operands and (enter is None or enter(node)):
+                    path.append((node, iter(node.operands)))
+                    break
+                new[node] = rule(node)
+        else:
+            node = path.pop()[0]
+            operands = tuple(map(new.__getitem__, node.operands))
+            new[node] = rule(node if operands == node.operands else node.with_operands(operands))
     return new[root]
 
 
 def bodies(statement: Stmt) -> list[Body]:
-    return [getattr(statement, name) for name in _BODIES.get(type(statement), ())]
+    names = statement.body_fields
+    return [getattr(statement, name) for name in names] if names else []
 
 
 def walk(body: Body) -> Iterator[Stmt]:
@@ -65,19 +72,17 @@ def walk(body: Body) -> Iterator[Stmt]:
     while pending:
         statement = pending.pop()
         yield statement
-        for inner in reversed(bodies(statement)):
-            pending += reversed(inner)
+        for name in statement.body_fields[::-1]:
+            pending += getattr(statement, name)[::-1]
 
 
 def expressions(statement: Stmt) -> list[Expr]:
     """The expressions that stand in the statement itself, store targets included."""
     found: list[Expr] = []
-    for name in statement.__match_args__:
+    for name in statement.expression_fields:
         value = getattr(statement, name)
-        if name not in _BINDERS:
-            found += [
-                part for part in (value if type(value) is tuple else (value,)) if isinstance(part, Expr)
-            ]
+        if value is not None:
+            found += value if type(value) is tuple else (value,)
     return found
 
 
@@ -86,22 +91,23 @@ def map_parts(
     on_expr: Callable[[Expr], Expr] | None = None,
     on_body: Callable[[Body], Body] | None = None,
 ) -> Stmt:
-    """The statement with its own expressions and bodies replaced, one level deep."""
-    body_names = _BODIES.get(type(statement), ())
-    if on_expr is None and not body_names:
+    """The statement with its own expressions and bodies replaced, one level deep; itself if none changes."""
+    changes: dict[str, Any] = {}
+    if on_expr:
+        for name in statement.expression_fields:
+            if (old := getattr(statement, name)) is not None:
+                new = tuple(map(on_expr, old)) if type(old) is tuple else on_expr(old)
+                if new != old:
+                    changes[name] = new
+    if on_body:
+        for name in statement.body_fields:
+            if (inner := on_body(old := getattr(statement, name))) != old:
+                changes[name] = inner
+    if not changes:
         return statement
-    values = []
-    for name in statement.__match_args__:
-        value = getattr(statement, name)
-        if name in body_names:
-            value = on_body(value) if on_body else value
-        elif on_expr and name not in _BINDERS:
-            if isinstance(value, Expr):
-                value = on_expr(value)
-            elif type(value) is tuple and value and isinstance(value[0], Expr):
-                value = tuple([on_expr(part) for part in value])
-        values.append(value)
-    return type(statement)(*values)
+    return type(statement)(
+        *[changes.get(name, getattr(statement, name)) for name in statement.__match_args__]
+    )
 
 
 def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
@@ -110,7 +116,7 @@ def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
     def visit(inner: Body) -> Body:
         rebuilt: list[Stmt] = []
         for statement in inner:
-            result = rule(map_parts(statement, None, visit))
+            result = rule(map_parts(statement, None, visit) if statement.body_fields else statement)
             rebuilt += result if isinstance(result, tuple) else (result,)
         return tuple(rebuilt)
 
@@ -147,15 +153,30 @@ def rewrite(tree: Tree, rule: Callable[[Any], Any]) -> Tree:
     `rule` sees every expression and statement. For a statement it may give a tuple of any number.
     """
     if isinstance(tree, Function):
-        return tree.with_body(rewrite(tree.body, rule))
+        definitions = tuple(replace(each, body=rewrite(each.body, rule)) for each in tree.definitions)  # type: ignore[type-var]
+        return replace(tree, body=rewrite(tree.body, rule), definitions=definitions)
+
+    def checked(node: Expr | Stmt) -> Any:
+        result = rule(node)
+        if not isinstance(result, Expr if isinstance(node, Expr) else Stmt | tuple | list):
+            fix = "return the node itself where the rule does not apply, and ir.const(...) for a number"
+            raise ProgramError("rewrite", f"`{str(node).splitlines()[0]}`", f"the rule gave {result!r}", fix)
+        return result if isinstance(result, Expr) else as_body(result)
+
     if isinstance(tree, Expr):
-        return transform(tree, rule)
-    return map_statements(tree, lambda statement: rule(map_parts(statement, lambda e: transform(e, rule))))
+        return transform(tree, checked)
+    return map_statements(
+        as_body(tree), lambda each: checked(map_parts(each, lambda e: transform(e, checked)))
+    )
 
 
-def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
+def substitute(tree: Tree, values: Mapping[Var, Operand]) -> Tree:
     """Replace variables, all at once, so that swapping two of them works."""
-    changed: dict[Expr, Expr] = {var: value for var, value in values.items() if var is not value}
+    changed: dict[Expr, Expr] = {
+        var: value if isinstance(value, Expr) else const(value, var.dtype)
+        for var, value in values.items()
+        if var is not value
+    }
     if not changed:
         return tree
     replaced = frozenset(changed)
@@ -173,9 +194,12 @@ def substitute(tree: Tree, values: Mapping[Var, Expr]) -> Tree:
 
 def loads(root: Expr) -> list[Element]:
     """The distinct elements that an expression reads."""
-    if not root.buffers:
-        return []
-    return [node for node in postorder(root, lambda node: node.buffers) if isinstance(node, Element)]
+    return list(_loads(root)) if root.buffers else []
+
+
+@cached
+def _loads(root: Expr) -> tuple[Element, ...]:
+    return tuple([node for node in postorder(root, lambda node: node.buffers) if isinstance(node, Element)])
 
 
 def written(statement: Stmt) -> tuple[Element, ...]:

@@ -1,4 +1,4 @@
-"""The analyses' memory. Expressions are interned, so looking one up costs a hash of its address."""
+"""Remembering what analyses found. Expressions are interned, so a look-up hashes only an address."""
 
 from __future__ import annotations
 

@@ -1,0 +1,68 @@
+"""Pointing at the user's line, and explaining what Python itself says about a traced program."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sysconfig
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import ProgramError
+from workbench.frontend.specs import Spec
+from workbench.frontend.values import Arithmetic
+
+Place = tuple[str, int]  # a file and a line
+
+_LIBRARIES = (Path(__file__).parents[1], Path(np.__file__).parent, Path(sysconfig.get_path("stdlib")))
+_WRONG_RANK = re.compile("values to unpack|tuple index out of range")
+_TRACED_TYPE = re.compile(r"\b(Value|Tensor)\b")
+_BY_ELEMENT = "write one element of the result in wb.compute, with wb's functions and wb.sum over a wb.axis"
+_INSTEAD_OF = {
+    "T": "swap the indices, as in X[j, i]",
+    "reshape": "compute the old indices from the new ones, as in X[i // cols, i % cols]",
+    "to": "convert one element, as in X[i].astype('float32')",
+}
+
+
+def describe(place: Place | None) -> str:
+    if place is None:
+        return ""
+    filename, line = place
+    is_cell = Path(filename).stem.isdigit() or filename.startswith("<")  # a notebook's names mean nothing
+    where = f"line {line}" if is_cell else f"{Path(filename).name}, line {line}"
+    return f"{where}: {linecache.getline(filename, line).strip()}".removesuffix(": ")
+
+
+def users_line(error: BaseException, program: Any) -> str:
+    """The innermost line of the user's that led to the error, or else the program's first."""
+    code = getattr(program, "__code__", None)
+    place = (code.co_filename, code.co_firstlineno) if code else None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        filename = frame.f_code.co_filename
+        if (code and filename == code.co_filename) or not any(map(Path(filename).is_relative_to, _LIBRARIES)):
+            place = filename, line
+    return describe(place)
+
+
+def explained(error: Exception, program: str, arguments: Mapping[str, Any]) -> ProgramError | None:
+    """Our error for one of Python's that tracing caused. The user's own exceptions stay as they are."""
+    match error:
+        case AttributeError(obj=Arithmetic(), name=str(name)):
+            reason = "a program sees shapes and single elements, and no whole arrays"
+            return ProgramError("use", f"`.{name}` while tracing", reason, _INSTEAD_OF.get(name, _BY_ELEMENT))
+        case ValueError() | IndexError() if _WRONG_RANK.search(str(error)):
+            shapes = [f"{name} has shape {a.shape}" for name, a in arguments.items() if isinstance(a, Spec)]
+            fix = "pass arrays with as many dimensions as the program expects"
+            return ProgramError("trace", repr(program), "; ".join([str(error), *shapes]), fix)
+        case KeyError(args=[Arithmetic() as key]):
+            fix = "pass the table as an array argument, or choose with wb.where"
+            return ProgramError("look up", f"`{key}` in Python", "it is only known in the kernel", fix)
+        case TypeError() if _TRACED_TYPE.search(str(error)):
+            reason = f"this does not take traced values ({str(error).splitlines()[0]})"
+            return ProgramError("trace", repr(program), reason, _BY_ELEMENT)
+    return None

@@ -1,0 +1,104 @@
+"""Short ways to write IR by hand.
+
+A, B = (buffer(name, "float32", (8,)) for name in "AB")
+i = variable("i", 0, 8)
+function_of(loop(i, Store(B[i], 2 * A[i]), axis="threadIdx.x"))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from workbench.errors import ProgramError, suggest
+from workbench.ir.dtypes import INDEX, DType, as_dtype
+from workbench.ir.expressions import TRUE, ZERO, Buffer, Call, Expr, Operand, Role, Scope, Var, as_index
+from workbench.ir.function import Definition, Function
+from workbench.ir.statements import Body, For, If, LoopKind, Stmt, as_body
+from workbench.ir.traversal import expressions, walk
+from workbench.ir.verification import verify
+from workbench.targets import GPU_AXES
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+def _chosen(given: str, among: type[Choice]) -> Choice:
+    try:
+        return among(given)
+    except ValueError:
+        fix = suggest(given, map(str, among))
+        raise ProgramError("use", repr(given), f"there is no such {among.__name__}", fix) from None
+
+
+def variable(name: str, start: Operand | None = 0, stop: Operand | None = None, owner: str = "") -> Var:
+    """An index variable in [start, stop). None leaves a side unbounded."""
+    if not isinstance(name, str) or not name:
+        raise ProgramError("name", f"a variable {name!r}", "a name must be text", "give the name first")
+    low, high = (None if bound is None else as_index(bound) for bound in (start, stop))
+    return Var(name, INDEX, low, high, Role.LOOP, owner)
+
+
+def size_variable(name: str) -> Var:
+    """A symbolic size. A call reads its value off the shapes of the arrays."""
+    return Var(name, INDEX, ZERO, None, Role.SIZE)
+
+
+def temporary(name: str, dtype: DType | str = INDEX) -> Var:
+    """A variable for a Let."""
+    return Var(name, as_dtype(dtype), role=Role.TEMPORARY)
+
+
+def buffer(
+    name: str, dtype: DType | str, shape: Iterable[Operand] | Operand, scope: Scope | str = Scope.GLOBAL
+) -> Buffer:
+    extents = shape if isinstance(shape, Iterable) else (shape,)
+    return Buffer(name, as_dtype(dtype), tuple(map(as_index, extents)), _chosen(scope, Scope))
+
+
+def call(name: str, /, *args: Operand, dtype: DType | str = INDEX, **named: Operand) -> Call:
+    """A call of a Definition. One that stands for a value has its `dtype`; Invoke runs one for statements."""
+    values = [arg if isinstance(arg, Expr) else as_index(arg) for arg in (*args, *named.values())]
+    return Call(name, tuple(values), as_dtype(dtype), tuple(named))
+
+
+def loop(
+    var: Var, *body: Stmt | Body, kind: LoopKind | str = LoopKind.SERIAL, axis: str | None = None
+) -> For:
+    """A loop over the variable's whole range."""
+    if not isinstance(var, Var) or var.start is None or var.stop is None:
+        reason = "it is not a variable with a start and a stop"
+        raise ProgramError("loop over", f"`{var}`", reason, "make one, as in ir.variable('i', 0, 8)")
+    if axis is not None and axis not in GPU_AXES:
+        raise ProgramError("bind", f"to {axis!r}", "there is no such GPU axis", suggest(axis, GPU_AXES))
+    return For(var, var.start, var.stop, as_body(body), _chosen(kind, LoopKind), axis)
+
+
+def when(condition: Expr, *body: Stmt | Body, otherwise: Stmt | Body = ()) -> If:
+    return If(condition, as_body(body), as_body(otherwise))
+
+
+def guarded(condition: Expr, body: Body) -> Body:
+    """Like `when`, for passes: it leaves out an If that decides nothing."""
+    return body if condition is TRUE or not body else (If(condition, body),)
+
+
+def function_of(
+    *body: Stmt | Body, name: str = "by_hand", definitions: Sequence[Definition] = (), **options: Any
+) -> Function:
+    """A checked function. Its parameters are the global buffers, scalars and sizes that it uses, by name.
+
+    `options` are further fields of Function, such as `target` or `index_bits`.
+    """
+    statements = as_body(body)
+    roots = [root for each in walk(statements) for root in expressions(each)]
+    for definition in definitions:
+        inner = definition.body
+        roots += (
+            [inner] if isinstance(inner, Expr) else [e for each in walk(inner) for e in expressions(each)]
+        )
+    buffers = {each for root in roots for each in root.buffers if each.scope is Scope.GLOBAL}
+    roots += [extent for each in buffers for extent in each.shape]
+    scalars = {var for root in roots for var in root.variables if var.role in (Role.SIZE, Role.SCALAR)}
+    params: tuple[Any, ...] = (*sorted(buffers, key=lambda each: each.name), *sorted(scalars, key=str))
+    return verify(Function(name, params, statements, definitions=tuple(definitions), **options))
