@@ -69,13 +69,16 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
     waits = work.round_trips * c.memory_latency
     busy = issued * c.instruction_latency + (count["barrier"] + count["shuffle"]) * c.barrier_latency
     chain = (max(waits, busy) if work.prefetches else waits + busy) / (work.blocks * work.warps)
+    # Shared memory and the L1 cache have one data path, and its term goes by the name of the busier.
+    l1, shared = work.l1_lines * c.line_clocks, work.wavefronts * c.wavefront_clocks
     clocks = {
         "l2": share
         * max(
             (work.l2_reads + work.l2_writes) / c.l2_bytes_per_clock,
             work.l2_write_requests * c.l2_write_clocks,
         ),
-        "shared": share * (work.wavefronts * c.wavefront_clocks + work.l1_lines * c.line_clocks),
+        "l1": share * (l1 + shared) * (l1 > shared),
+        "shared": share * (l1 + shared) * (l1 <= shared),
         "issue": share * max(issued / schedulers, *units) / c.issue_efficiency,
         "tensor": share * tensor * SCHEDULERS / schedulers,
         "latency": ceil(work.waves) * chain,

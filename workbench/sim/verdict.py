@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 _PARTS = {
     "memory": "memory bandwidth",
     "l2": "the L2 cache's bandwidth",
-    "shared": "shared memory and the L1 cache",
+    "l1": "the L1 cache",
+    "shared": "shared memory",
     "issue": "instruction issue",
     "tensor": "the tensor cores",
     "latency": "latency",
@@ -53,14 +54,14 @@ def _diagnose(profile: Profile, launch: LaunchProfile, accesses: list[Access]) -
     if (threads := launch.sample.launch.threads) < WARP:
         cause = f"a block of {counted(threads, 'thread')} leaves most of a warp idle"
         return cause, "Split a loop by 128 or 256 and bind its inner part to threadIdx.x"
-    if work.spill_bytes and part in ("shared", "issue", "latency"):
+    if work.spill_bytes and part in ("l1", "shared", "issue", "latency"):
         return (
             f"each thread spills {work.spill_bytes:,} bytes of registers",
             "Keep a smaller tile in each thread",
         )
-    if part == "shared" and (flaw := _conflicts(accesses)) and work.wavefronts > work.l1_lines:
+    if part == "shared" and (flaw := _conflicts(accesses)):
         return flaw
-    if part in ("memory", "l2", "shared") and (flaw := _wasted_sectors(accesses)):
+    if part in ("memory", "l2", "l1") and (flaw := _wasted_sectors(accesses)):
         return flaw
     if part == "blocks":
         return (
@@ -143,7 +144,7 @@ def _instructions(launch: LaunchProfile, accesses: list[Access]) -> tuple[str, s
 
 def _traffic(profile: Profile, launch: LaunchProfile, accesses: list[Access]) -> tuple[str, str]:
     work = launch.work
-    if profile.bottleneck == "shared" and work.wavefronts > work.l1_lines:
+    if profile.bottleneck == "shared":
         cause = "each value read from shared memory is used too few times"
         return cause, 'Give each thread a larger tile of the result, staged in "local", and read with vectors'
     moved = (
