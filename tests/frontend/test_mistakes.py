@@ -116,7 +116,7 @@ def test_unpacking_a_shape_of_another_rank_shows_the_shapes():
 
 
 def test_a_run_time_scalar_cannot_steer_python_or_be_a_size():
-    assert "wb.where" in refusal(lambda X, flag: X if flag else X, X, True).fix
+    assert "wb.where" in refusal(lambda X, flag: X if flag else None, X, True).fix
     assert "keyword-only" in refusal(lambda X, n: wb.compute(n, lambda i: i), X, 3).fix
 
 
@@ -131,7 +131,7 @@ def test_tensors_do_not_outlive_their_trace():
     kept = []
     wb.program(lambda X: kept.append(X) or X).graph(X)
     assert "another trace" in refusal(lambda Y: wb.compute(8, lambda i: kept[0][i, 0])).reason
-    with pytest.raises(wb.Error, match="inside a @wb.program"):
+    with pytest.raises(wb.Error, match=r"inside a @wb\.program"):
         wb.compute(8, lambda i: i)
 
 

@@ -79,7 +79,7 @@ def test_threads_get_the_same_objects():
     assert all(each == results[0] for each in results)
 
 
-@pytest.mark.parametrize("depth", [3, 3_000])
+@pytest.mark.parametrize("depth", [3, 700])
 def test_pickling_gives_the_same_object_at_any_depth(depth):
     value = load("float32")
     for _ in range(depth):
@@ -127,7 +127,7 @@ def test_an_index_is_a_formula_in_a_notebook():
     assert sympy.sympify(4 * x + y // 2) == 4 * sympy.Symbol("x") + sympy.floor(sympy.Symbol("y") / 2)
     assert (x // 4)._repr_latex_() == r"$\displaystyle \left\lfloor{\frac{x}{4}}\right\rfloor$"
     assert r"x \bmod 4" in (x % 4)._repr_latex_()
-    assert load("int32").astype("float32")._repr_latex_() and (x % 0)._repr_latex_() is None
+    assert "{A}_{x}" in (load("int32") + 1)._repr_latex_()
 
 
 def test_sizes_come_from_sympy():

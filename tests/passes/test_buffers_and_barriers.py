@@ -164,3 +164,10 @@ def test_one_barrier_serves_two_tiles():
     )
     assert str(lowered(given)).count("barrier()") == 1
     gives([given, lowered(given)], {"B": np.r_[a[31::-1], a[63:31:-1], a[64:]]}, A=a, B=a)
+
+
+def test_a_shorter_bound_loop_reads_only_within_its_own_range():
+    tile, u, v = shared("tile", 4, 32), counter("u", 8), counter("v", 4)
+    use = threads(u, loop(v, Store(B[32 * b + 4 * u + v], tile[b, 4 * u + v])))
+    given = function_of(blocks(b, Allocate(tile), threads(t, Store(tile[b, t], A[32 * b + t])), use))
+    gives([given, lowered(given)], {"B": a}, A=a)

@@ -8,10 +8,9 @@ from hypothesis import settings
 
 from workbench import ir
 
+_OPERATORS = ("add", "sub", "mul", "neg", "abs", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne")
 _MEANING = {
-    **{
-        name: getattr(operator, name) for name in "add sub mul neg abs floordiv mod lt le gt ge eq ne".split()
-    },
+    **{name: getattr(operator, name) for name in _OPERATORS},
     **{"min": min, "max": max, "and": operator.and_, "or": operator.or_, "xor": operator.xor},
     "not": operator.not_,
 }

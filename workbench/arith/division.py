@@ -215,15 +215,15 @@ class Divider(NamedTuple):
 
 def rejoined(form: Linear) -> Linear:
     """Undo a split that a fuse followed, d*(x // d) + x % d, while the two still look alike."""
-    pending = list(form.terms)
-    while pending:
-        atom = pending.pop()
-        if isinstance(atom, Apply) and atom.op == "mod" and isinstance(d := atom.args[1], Const):
-            quotient, scale = Apply("floordiv", atom.args, INDEX), form.terms.get(atom, 0)
-            if form.terms.get(quotient) == scale * d.value:
-                whole = linear(atom.args[0])
-                form = (form - Linear({quotient: scale * d.value, atom: scale})).plus(whole, scale)
-                pending += [*whole.terms, *form.terms]
+    before = None
+    while form is not before:  # one join may complete the next pair
+        before = form
+        for atom in before.terms:
+            if isinstance(atom, Apply) and atom.op == "mod" and isinstance(d := atom.args[1], Const):
+                quotient, scale = Apply("floordiv", atom.args, INDEX), form.terms.get(atom, 0)
+                if form.terms.get(quotient) == scale * d.value:
+                    pair = Linear({quotient: scale * d.value, atom: scale})
+                    form = (form - pair).plus(linear(atom.args[0]), scale)
     return form
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
-_KEPT = 1 << 14  # results for each analysis, so that memory stays flat
+_KEPT = 1 << 11  # results for each analysis, so that memory stays flat
 _caches: list[Any] = []
 
 Analysis = TypeVar("Analysis", bound=Callable[..., Any])

@@ -66,7 +66,7 @@ def to_sympy(root: Expr) -> Any:
 def to_latex(root: Expr) -> str | None:
     try:
         return None if root.size > _LONGEST_SHOWN else f"$\\displaystyle {sympy.latex(to_sympy(root))}$"
-    except (Error, ZeroDivisionError):
+    except Error:
         return None  # the notebook then shows the plain text
 
 

@@ -78,7 +78,7 @@ class Store(Stmt):
             raise ProgramError(
                 "store to", f"`{getattr(self.target, 'name', self.target)}`", "it is no element", fix
             )
-        if getattr(self.value, "dtype", None) is not self.target.dtype:
+        if not isinstance(self.value, Expr) or self.value.dtype is not self.target.dtype:
             object.__setattr__(self, "value", _converted(self.value, self.target.dtype))
 
 
@@ -92,7 +92,7 @@ class Let(Stmt):
     expression_fields = ("value",)
 
     def __post_init__(self) -> None:
-        if getattr(self.value, "dtype", None) is not self.var.dtype:
+        if not isinstance(self.value, Expr) or self.value.dtype is not self.var.dtype:
             object.__setattr__(self, "value", _converted(self.value, self.var.dtype))
 
 
