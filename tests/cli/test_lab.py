@@ -73,6 +73,12 @@ def test_without_jupyterlab_the_course_is_copied_and_the_extra_is_named(workbenc
     assert len(files("workbench-course")) == 3
 
 
+def test_the_first_lesson_opens_until_the_learner_has_begun(course):
+    first = "--LabApp.default_url=/lab/tree/01_a.ipynb"
+    assert first not in lab.jupyter_options(course)
+    assert first in lab.jupyter_options(course / "new")
+
+
 def test_the_value_of_a_jupyter_option_is_not_taken_for_the_folder():
     options = parse(["lab", "--port", "8890"])
     assert (options.folder, options.jupyter) == (Path("workbench-course"), ["--port", "8890"])

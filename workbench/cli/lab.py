@@ -54,15 +54,15 @@ def run(options: Namespace) -> int:
         raise SetupError("open", "JupyterLab", "it is not installed", fix)
     from jupyterlab.labapp import LabApp
 
-    LabApp.launch_instance([*jupyter_options(folder, copied), *options.jupyter])
+    LabApp.launch_instance([*jupyter_options(folder), *options.jupyter])
     return 0
 
 
-def jupyter_options(folder: Path, copied: list[Path]) -> list[str]:
+def jupyter_options(folder: Path) -> list[str]:
     """The address and the token stay JupyterLab's own: localhost, and a random one."""
     options = [f"--ServerApp.root_dir={folder}"]
     lessons = sorted(path.name for path in course_folder().glob("*.ipynb"))
-    if lessons and Path(lessons[0]) in copied:
+    if lessons and not (folder / ".ipynb_checkpoints").exists():  # Jupyter has opened nothing here yet
         options.append(f"--LabApp.default_url=/lab/tree/{quote(lessons[0])}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         options.append("--allow-root")  # as in a container, where there is no other user
