@@ -9,7 +9,8 @@ import numpy as np
 
 from workbench.search.spaces import Label, Labels
 
-Codes = np.ndarray[Any, Any]  # a row for each configuration, a column for each knob; 0 where it is not asked
+Array = np.ndarray[Any, Any]
+Codes = Array  # a row for each configuration, a column for each knob; 0 where it is not asked
 
 MANY = 6  # a knob with more numbers than this may favour the round ones among them
 MAX_UNORDERED = 16  # more names than this are placed in a row, to keep the features few
@@ -18,7 +19,7 @@ MAX_UNORDERED = 16  # more names than this are placed in a row, to keep the feat
 class Catalog:
     def __init__(self) -> None:
         self.codes: dict[str, dict[Label, int]] = {}
-        self._tables: dict[str, np.ndarray[Any, Any]] = {}
+        self._tables: dict[str, Array] = {}
 
     def learn(self, name: str, labels: Iterable[Label]) -> None:
         known = self.codes.setdefault(name, {})
@@ -37,7 +38,7 @@ class Catalog:
     def decode(self, row: Codes) -> Labels:
         return {name: list(known)[code - 1] for (name, known), code in zip(self.codes.items(), row) if code}
 
-    def features(self, rows: Codes) -> np.ndarray[Any, Any]:
+    def features(self, rows: Codes) -> Array:
         """Coordinates in which the L1 distance says how unlike two configurations are: about 1 at most."""
         for name, known in self.codes.items():
             if name not in self._tables:
@@ -46,7 +47,7 @@ class Catalog:
         varied = sum(len(known) > 1 for known in self.codes.values())
         return np.hstack([np.zeros((len(rows), 1)), *parts]) / max(varied, 1)
 
-    def roundness(self, rows: Codes) -> np.ndarray[Any, Any]:
+    def roundness(self, rows: Codes) -> Array:
         """How many knobs are a power of two, among those that offer many other numbers too."""
         total = np.zeros(len(rows))
         for known, column in zip(self.codes.values(), rows.T):
@@ -55,7 +56,7 @@ class Catalog:
         return total
 
 
-def _many_sizes(labels: list[Label]) -> np.ndarray[Any, Any] | None:
+def _many_sizes(labels: list[Label]) -> Array | None:
     """The choices, if they are many positive integers and not all powers of two."""
     if len(labels) <= MANY or not all(type(label) is int and 0 < label < 2**62 for label in labels):
         return None
@@ -63,7 +64,7 @@ def _many_sizes(labels: list[Label]) -> np.ndarray[Any, Any] | None:
     return sizes if (sizes & (sizes - 1)).any() else None
 
 
-def _coordinates(labels: list[Label]) -> np.ndarray[Any, Any]:
+def _coordinates(labels: list[Label]) -> Array:
     """A row of coordinates for each code of one knob. Code 0, not asked, sits in the middle."""
     count = len(labels)
     if all(isinstance(label, int | float) for label in labels):

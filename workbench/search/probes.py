@@ -15,6 +15,7 @@ from workbench.errors import Error
 from workbench.runtime import Expected, expect
 from workbench.runtime.examples import example_arguments
 from workbench.runtime.signature import shape_of, spec_of
+from workbench.search.catalog import Array
 from workbench.search.problems import (
     Problem,
     elements_of,
@@ -25,7 +26,6 @@ from workbench.search.problems import (
     work_of,
 )
 
-Array = np.ndarray[Any, Any]
 Draw = Callable[[np.random.Generator, tuple[int, ...], ir.DType], Array]
 
 # Large inputs repeat after this many elements. It is a prime, so no tile or row falls in step with it.

@@ -1,8 +1,6 @@
-"""The Gaussian processes behind the default sampler."""
+"""The Gaussian processes behind the default sampler. It imports them on first use, as that takes a second."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 import sklearn
@@ -11,8 +9,9 @@ from scipy.special import ndtr, ndtri
 from scipy.stats import rankdata
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
+from threadpoolctl import ThreadpoolController
 
-Array = np.ndarray[Any, Any]
+from workbench.search.catalog import Array
 
 DECAY = 3.0  # configurations that differ in every knob have a correlation of about exp(-DECAY)
 MAX_POINTS = 150  # a fit takes cubic time, so a long search keeps its best points and a sample of the rest
@@ -31,6 +30,8 @@ SLOPE_ERROR = 0.3  # in proportion to log(predicted time)
 LOCAL_ERROR = 0.2  # shared by like configurations
 TIMING_NOISE = 0.02
 
+_THREADS = ThreadpoolController()
+
 
 class Likeness(Kernel):
     """Falls off exponentially with the L1 distance: times have cliffs, which a smooth kernel would blur.
@@ -45,11 +46,10 @@ class Likeness(Kernel):
         Y = X if Y is None else Y
         spatial = slice(-1 if self.trend else None)
         likeness = self.scale**2 * np.exp(-DECAY * cdist(X[:, spatial], Y[:, spatial], "cityblock"))
-        return (
-            likeness + self.offset**2 + self.trend**2 * np.outer(X[:, -1], Y[:, -1])
-            if self.trend
-            else likeness
-        )
+        if self.trend:
+            likeness += self.trend**2 * np.outer(X[:, -1], Y[:, -1])
+        likeness += self.offset**2
+        return likeness
 
     def diag(self, X: Array) -> Array:
         return self.scale**2 + self.offset**2 + (self.trend * X[:, -1]) ** 2
@@ -111,7 +111,11 @@ def chance_of_use(useful: Array, useless: Array, unknown: Array) -> Array:
 def _regress(
     kernel: Kernel, noise: float, known: Array, values: Array, unknown: Array
 ) -> tuple[Array, Array]:
-    with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
+    # The matrices are small, so BLAS's threads would only compete with the compiler's.
+    with (
+        _THREADS.limit(limits=1, user_api="blas"),
+        sklearn.config_context(assume_finite=True, skip_parameter_validation=True),
+    ):
         process = GaussianProcessRegressor(kernel, alpha=noise**2, optimizer=None).fit(known, values)
         return process.predict(unknown, return_std=True)
 

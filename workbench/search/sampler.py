@@ -11,11 +11,9 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
-from threadpoolctl import ThreadpoolController
 
-from workbench.search import regression
+from workbench.search.catalog import Array
 from workbench.search.frontier import Frontier
-from workbench.search.regression import Array
 from workbench.search.spaces import Labels, following
 from workbench.search.territories import key_of
 
@@ -51,12 +49,9 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         self._catalog = frontier.territory.catalog
         self._next: Labels = {}
         self._tried: set[Any] = set()  # a guess may name knobs that its configuration turns out not to have
-        self._threads = ThreadpoolController()
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        # The matrices are small, so BLAS's threads would only compete with the compiler's.
-        with self._threads.limit(limits=1, user_api="blas"):
-            self._next = self._choose()
+        self._next = self._choose()
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, Any]:
         return {}
@@ -86,9 +81,11 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             return {}
         mean, deviation = self._estimate(digests)
         best = min((trial.cost for trial in frontier.finished.values()), default=math.inf)
-        gain = (
-            regression.expected_improvement(math.log(best), mean, deviation) if best < math.inf else 0 * mean
-        )
+        gain = np.zeros(len(digests))
+        if best < math.inf and deviation.any():
+            from workbench.search.regression import expected_improvement
+
+            gain = expected_improvement(math.log(best), mean, deviation)
         return frontier.waiting[digests[np.lexsort([mean, -gain])[0]]].point.labels
 
     def _discover(self) -> None:
@@ -113,6 +110,8 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         configs += [candidate.point.labels for candidate in pending.values()]
         if len(configs) < (RANDOM_START if frontier.predict else 1):
             return []
+        from workbench.search import regression
+
         costs = [trial.cost for trial in frontier.finished.values()]
         times = np.concatenate([costs, np.exp(self._estimate(list(pending))[0])])
         leaders = [configs[position] for position in np.argsort(times, kind="stable")[:LEADERS]]
@@ -146,8 +145,10 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         fallback = max(known, default=1.0)
         predicted = np.array([predictions.get(digest, fallback) for digest in digests])
         evidence = [trial for trial in frontier.finished.values() if trial.predicted_ms]
-        if not evidence or not digests:
-            return np.log(predicted), np.full(len(digests), regression.LOCAL_ERROR)
+        if not digests or all(trial.time_ms == trial.predicted_ms for trial in evidence):
+            return np.log(predicted), np.zeros(len(digests))  # no error so far, as always on the simulator
+        from workbench.search import regression
+
         pending = frontier.waiting | frontier.started
         return regression.correct_predictions(
             self._features([trial.labels for trial in evidence]),
