@@ -108,6 +108,8 @@ def test_a_python_number_takes_the_arrays_type(function):
     for dtype, number in itertools.product(TYPES, NUMBERS):
         if dtype is ir.FLOAT16 and number != float(np.float16(min(number, 2048))):
             continue  # NumPy rounds the number to 16 bits first, and a kernel computes in 32
+        if (function, dtype, number) == (np.power, ir.FLOAT16, 0.5):
+            continue  # NumPy takes a square root for every float but this one, which differs at -inf
         if dtype is ir.BOOL and number == 2**63:
             continue  # NumPy cannot even compare these
         agree(function, samples(dtype), number)

@@ -149,7 +149,7 @@ class Divider(NamedTuple):
                 if times and _is_positive(m) and _is_positive(scale) and fixed_quotient(x - term, scale) == 0:
                     return self.remainder(self.quotient(self.merge(x - term + scale * y), d), times)
             for term, scale, y, a in _digits(x, "floordiv"):  # (y // a + r) // d = (y + a*r) // (a*d)
-                if scale == UNIT and a != NOTHING and not _cost(x - term)[0]:
+                if scale == UNIT and a != NOTHING and not _cost(x - term)[0]:  # or r's digits would be lost
                     return self.quotient(self.merge(y + a * (x - term)), a * d)
         return _atom("floordiv", x, d)
 
@@ -219,11 +219,18 @@ def rejoined(form: Linear) -> Linear:
     while form is not before:  # one join may complete the next pair
         before = form
         for atom in before.terms:
-            if isinstance(atom, Apply) and atom.op == "mod" and isinstance(d := atom.args[1], Const):
-                quotient, scale = Apply("floordiv", atom.args, INDEX), form.terms.get(atom, 0)
-                if form.terms.get(quotient) == scale * d.value:
-                    pair = Linear({quotient: scale * d.value, atom: scale})
-                    form = (form - pair).plus(linear(atom.args[0]), scale)
+            match atom:
+                case Apply("mod", (x, Const(count) as d)):
+                    whole = x
+                case Apply("floordiv", (Apply("mod", (x, Const(period) as d)), Const(step))) if (
+                    step > 0 and period % step == 0
+                ):
+                    count, whole = period // step, x // step  # a*(x // (a*b)) + x % (a*b) // b = x // b
+                case _:
+                    continue
+            quotient, scale = x // d, form.terms.get(atom, 0)
+            if form.terms.get(quotient) == scale * count:
+                form = (form - Linear({quotient: scale * count, atom: scale})).plus(linear(whole), scale)
     return form
 
 

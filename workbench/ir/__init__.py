@@ -13,6 +13,7 @@ from workbench.ir.building import (
 )
 from workbench.ir.caching import cached, clear_caches
 from workbench.ir.calls import expand_calls
+from workbench.ir.conditions import all_of, conjuncts
 from workbench.ir.dtypes import (
     BFLOAT16,
     BOOL,
@@ -53,10 +54,8 @@ from workbench.ir.expressions import (
     Select,
     Shuffle,
     Var,
-    all_of,
     apply,
     as_index,
-    conjuncts,
     const,
     gpu_variable,
 )

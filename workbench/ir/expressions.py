@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import reduce
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,6 +27,14 @@ _INDEX_RESULTS = {
 }
 _NOTHING: frozenset[Any] = frozenset()
 _set = object.__setattr__
+
+
+Method = Callable[["Expr", "Operand"], "Expr"]
+
+
+def _binary(op: str) -> tuple[Method, Method]:
+    """An operator's method, and its reflected twin."""
+    return lambda self, other: apply(op, self, other), lambda self, other: apply(op, other, self)
 
 
 class Expr(Interned):
@@ -108,68 +115,23 @@ class Expr(Interned):
             "use wb.where, wb.minimum or wb.maximum, and combine conditions with &, | and ~",
         )
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply("div", other, self)
-
-    def __floordiv__(self, other: Operand) -> Expr:
-        return apply("floordiv", self, other)
-
-    def __rfloordiv__(self, other: Operand) -> Expr:
-        return apply("floordiv", other, self)
-
-    def __mod__(self, other: Operand) -> Expr:
-        return apply("mod", self, other)
-
-    def __rmod__(self, other: Operand) -> Expr:
-        return apply("mod", other, self)
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("sub")
+    __mul__, __rmul__ = _binary("mul")
+    __truediv__, __rtruediv__ = _binary("div")
+    __floordiv__, __rfloordiv__ = _binary("floordiv")
+    __mod__, __rmod__ = _binary("mod")
+    __and__, __rand__ = _binary("and")
+    __or__, __ror__ = _binary("or")
+    __xor__, __rxor__ = _binary("xor")
+    __lt__, __le__ = _binary("lt")[0], _binary("le")[0]
+    __gt__, __ge__ = _binary("gt")[0], _binary("ge")[0]
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
 
     def __abs__(self) -> Expr:
         return apply("abs", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply("gt", self, other)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply("ge", self, other)
-
-    def __and__(self, other: Operand) -> Expr:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return apply("xor", self, other)
 
     def __invert__(self) -> Expr:
         return apply("not", self)
@@ -463,24 +425,6 @@ def apply(op: str, *args: Operand) -> Expr:
         raise ProgramError("apply", f"{op} to {dtype} values", "it is not defined for that type", fix)
     operands = tuple([arg.astype(dtype) if isinstance(arg, Expr) else const(arg, dtype) for arg in args])
     return Apply(op, operands, BOOL if rule == "test" else dtype)
-
-
-def all_of(conditions: Iterable[Expr]) -> Expr:
-    """The conjunction, with repeats and constant truths left out."""
-    needed = [condition for condition in dict.fromkeys(conditions) if condition is not TRUE]
-    return FALSE if FALSE in needed else reduce(Expr.__and__, needed) if needed else TRUE
-
-
-def conjuncts(condition: Expr) -> list[Expr]:
-    """The conditions that `&` joins."""
-    found, pending = [], [condition]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, Apply) and part.op == "and":
-            pending += reversed(part.args)
-        elif part is not TRUE:
-            found.append(part)
-    return found
 
 
 def gpu_variable(axis: str, extent: Operand) -> Var:
