@@ -93,7 +93,7 @@ class Tiling:
 
 
 def choose_tiling(
-    edit: Editor, job: Contraction, target: Target, depths: list[int], result_bytes: int
+    edit: Editor, job: Contraction, target: Target, depths: list[int], deepest: int, result_bytes: int = 0
 ) -> Tiling:
     """The largest tiles that give every multiprocessor work. Results may need shared memory too."""
     limits = [min(max(power_above(volume([axis])), 16), 256) for axis in (job.row, job.column)]
@@ -116,15 +116,13 @@ def choose_tiling(
     # Where it can, the default leaves room for a second block, whose work then covers this one's waits.
     length, room = volume([job.depth]), target.max_shared_bytes
     depths = [each for each in depths if each < 2 * length and fitting(each, room) >= 1] or depths[:1]
-    modest = [
-        each
-        for each in depths[: 2 if job.window else 3]
-        if fitting(each, room / 2.05) >= 1 + target.has_async_copy + bool(result_bytes)
-    ]
+    depths = depths[1:] if length >= 1024 and not job.window and len(depths) > 2 else depths
+    slots = 1 + target.has_async_copy + bool(result_bytes)
+    modest = [each for each in depths if each <= deepest and fitting(each, room / 2.05) >= slots]
     depth = edit.choose("tile_depth", depths, (modest or depths[:1])[-1])
     steps = math.ceil(length / depth)
     most = max(min(fitting(depth, room), steps, 4), 1) if target.has_async_copy else 1
-    ahead = min(max(fitting(depth, room / 2.05), 2), 4 if result_bytes else 2, most)
+    ahead = min(max(fitting(depth, room / 2.05), 2), 2 if job.window else 4, most)
     buffers = edit.choose("buffers", range(1 if steps < 8 or job.window else 2, most + 1), ahead)
 
     idle = target.multiprocessors // blocks(rows, columns)

@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from workbench.auto.contractions import Contraction, choose_tiling, outer_loops
+from workbench.auto.contractions import Contraction, Tiling, choose_tiling, outer_loops
 from workbench.auto.editor import Editor
-from workbench.auto.structure import most_lanes, powers
+from workbench.auto.structure import most_lanes, power_above, powers
 from workbench.ir import Element, Var
 from workbench.targets import Target
+
+
+def _choose_thread_tile(edit: Editor, job: Contraction, tiling: Tiling, turned: bool) -> tuple[int, int]:
+    """The rows and columns of one thread's results. A warp covers 4 x 8 such tiles."""
+    results = tiling.rows * tiling.columns
+    most = 128 if job.accumulators == 1 and job.shape.buffer.dtype.itemsize <= 4 else 32
+    usual = min(max(results // (128 if turned else 256), 16), most)
+    heights = powers(4, min(tiling.rows // 4, 16, most // 4))
+    high = edit.choose("thread_rows", heights, min(power_above(math.sqrt(usual)), heights[-1]))
+    widths = powers(4, min(tiling.columns // 8, 16))
+    widths = [each for each in widths if max(results / 512, usual / 2) <= each * high <= most] or widths[-1:]
+    return high, edit.choose("thread_columns", widths, min(widths, key=lambda each: abs(each * high - usual)))
 
 
 def schedule_register_tiles(edit: Editor, job: Contraction, target: Target) -> None:
     """A value that a thread loads serves a whole row or column of its results."""
     lanes = min(most_lanes(job.operands), 4)
-    tiling = choose_tiling(edit, job, target, [4, 8, 16, 32], 0)
-    states = job.accumulators
-    most = 8 if states == 1 and job.shape.buffer.dtype.itemsize <= 4 else 4
 
-    # A warp covers 4 x 8 threads' tiles: the squarer it is, the fewer distinct values it loads.
-    heights = powers(4, min(tiling.rows // 4, 2 * most))
-    high = edit.choose("thread_rows", heights, min(max(tiling.rows // 16, 4), most))
-    results = tiling.rows * tiling.columns
-    widths = powers(4, min(tiling.columns // 8, 2 * most))
-    widths = [each for each in widths if results / 512 <= each * high <= 128] or widths[-1:]
-    usual = min(max(tiling.columns // 16, 4), 8)
-    wide = edit.choose("thread_columns", widths, min(widths, key=lambda each: abs(each - usual)))
-
-    # Turning a tile as it is filled costs narrow copies, and lets threads read vectors of results' operands.
     def side(operand: Element) -> Var:
         return job.column if job.column in operand.variables else job.row
 
+    # Turning a tile as it is filled takes narrow copies, but then threads read it in vectors along their results.
     crossing = [each for each in job.operands if side(each) in each.indices[:-1]]
-    turned = crossing if crossing and edit.choose("turn_tiles", (False, True), False) else []
+    pays = target.has_async_copy and not job.window and all(each.dtype.itemsize == 4 for each in crossing)
+    turned = crossing if crossing and edit.choose("turn_tiles", (False, True), pays) else []
+    tiling = choose_tiling(edit, job, target, [4, 8, 16, 32], 8 if turned or job.window else 16)
+    high, wide = _choose_thread_tile(edit, job, tiling, bool(turned))
 
     def vector(axis: Var, count: int) -> int:
         """Neighbouring results for one thread, if the operands can be loaded as vectors along that axis."""
@@ -79,5 +83,6 @@ def schedule_register_tiles(edit: Editor, job: Contraction, target: Target) -> N
         edit.take("stage", each.buffer.name, "shared", at=steps[-1], buffers=tiling.buffers, **options)
         innermost = [group, *window, *([] if each in along_depth else term)][-1]
         edit.take("stage", each.buffer.name, "local", at=innermost)
-    if high * wide <= 64 and results == 256 * high * wide and edit.choose("two_blocks", (False, True), True):
+    threads_in_block = tiling.rows * tiling.columns // (high * wide)
+    if high * wide <= 64 and threads_in_block == 256 and edit.choose("two_blocks", (False, True), True):
         edit.take("min_blocks", 2, name)

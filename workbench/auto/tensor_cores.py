@@ -12,7 +12,7 @@ def schedule_tensor_cores(edit: Editor, job: Contraction, target: Target) -> Non
     """Each warp keeps a tile of results as fragments. Swizzled tiles spare ldmatrix bank conflicts."""
     shape = job.shape
     narrow = shape.buffer.dtype.itemsize < 4 or job.column is not shape.spatial[-1]
-    tiling = choose_tiling(edit, job, target, [16, 32, 64], shape.buffer.dtype.itemsize)
+    tiling = choose_tiling(edit, job, target, [16, 32, 64], 64, shape.buffer.dtype.itemsize)
     states = job.accumulators
     high = edit.choose("warp_rows", powers(32, min(tiling.rows, 64)), min(max(tiling.rows // 2, 16), 64))
     most = min(tiling.columns, 64 // power_above(states))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.arith import linear
+from workbench.arith import known_factor, linear
 from workbench.auto.editor import Editor
 from workbench.auto.structure import (
     Shape,
@@ -63,7 +63,12 @@ def crossing_reads(shape: Shape) -> list[Element]:
 def schedule_transpose(edit: Editor, shape: Shape, crossing: list[Element]) -> None:
     """A block reads a tile along the input's rows and writes it along the output's."""
     run_in = edit.choose("read_run", (32, 64, 128), 64 if crossing[0].dtype.itemsize < 4 else 32)
-    run_out = edit.choose("write_run", (32, 64, 128), 32)
+    # Two blocks each write a part of a sector where rows are not aligned, so long runs have fewer such seams.
+    has_seams = known_factor(shape.buffer.shape[-1]) * shape.buffer.dtype.itemsize % _SECTOR_BYTES != 0
+    has_seams = has_seams and volume(shape.spatial[-1:]) >= 512 and not is_symbolic(shape.spatial[-1:])
+    run_out = edit.choose(
+        "write_run", powers(32, min(8192 // run_in, 256)), 128 if has_seams and run_in < 128 else 32
+    )
     tile = _run(shape.store, run_out)
     for read in crossing:
         tile.update({axis: max(size, tile.get(axis, 1)) for axis, size in _run(read, run_in).items()})
@@ -79,7 +84,11 @@ def schedule_transpose(edit: Editor, shape: Shape, crossing: list[Element]) -> N
     widest_lanes = math.gcd(widest(straight or [shape.store], [last]), tile[last], 8)
     lanes = edit.choose("lanes", powers(1, widest_lanes), widest_lanes)
     vectors = power_above(math.prod(tile.values()) / lanes)
-    threads = edit.choose("threads", powers(64, min(vectors, 512)), min(max(vectors * lanes // 8, WARP), 256))
+    threads = edit.choose(
+        "threads",
+        powers(max(vectors // 32, 64), min(vectors, 1024)),
+        min(max(vectors * lanes // 8, WARP), 512),
+    )
 
     outer = edit.loops(shape.name, shape.spatial)
     inner = [

@@ -23,7 +23,7 @@ def matmul_schedule(s: Any) -> Any:
         .split("j", 128, into=("bj", "j"))
         .split("j", 4, into=("j", "lane"))
         .split("j", 16, into=("j", "tj"))  # a thread's two vectors lie 64 apart: a warp's are then contiguous
-        .split("k", 16, into=("step", "k"))
+        .split("k", 8, into=("step", "k"))
         .split("k", 4, into=("group", "k"))
         .reorder("bi", "bj", "ti", "tj", "step", "group", "k", "i", "j", "lane")
         .bind("bi", "blockIdx.y")
@@ -36,6 +36,7 @@ def matmul_schedule(s: Any) -> Any:
         .stage("B", "shared", at="step")
         .stage("A", "local", at="group")
         .stage("B", "local", at="k")
+        .min_blocks(2)  # one block computes while the other waits for its tiles
     )
 
 

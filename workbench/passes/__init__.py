@@ -15,6 +15,7 @@ from workbench.passes.localize import localize_buffers
 from workbench.passes.narrow import for_sizes, narrow_indices
 from workbench.passes.normalize import normalize_indices
 from workbench.passes.pipeline import PIPELINE, Pass, Step, lower
+from workbench.passes.tails import separate_tails
 from workbench.passes.temporaries import name_temporaries
 from workbench.passes.unguard import unguard_barriers
 from workbench.passes.vectors import vectorize

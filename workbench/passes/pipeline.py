@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from workbench.errors import ArgumentError
-from workbench.ir import Function
+from workbench.ir import Function, verify
 from workbench.passes.all_reduce import lower_all_reduce
 from workbench.passes.asynchronous import start_copies_early
 from workbench.passes.barriers import insert_barriers
@@ -18,6 +18,7 @@ from workbench.passes.limits import check_limits, check_memory
 from workbench.passes.localize import localize_buffers
 from workbench.passes.narrow import narrow_indices
 from workbench.passes.normalize import normalize_indices
+from workbench.passes.tails import separate_tails
 from workbench.passes.temporaries import name_temporaries
 from workbench.passes.unguard import unguard_barriers
 from workbench.passes.vectors import vectorize
@@ -35,6 +36,7 @@ PIPELINE: tuple[Pass, ...] = (
     unguard_barriers,
     lower_all_reduce,
     vectorize,
+    separate_tails,
     start_copies_early,
     name_temporaries,
     narrow_indices,  # last, so that it sees the arithmetic exactly as it is printed
@@ -60,6 +62,8 @@ def lower(function: Function, passes: Sequence[Pass] = PIPELINE) -> tuple[Step, 
         if not isinstance(result, Function):
             reason = "a pass is a function that takes an ir.Function and returns one"
             raise ArgumentError("run", f"the pass {name}", reason, "return function.with_body(new_body)")
+        if each not in PIPELINE:
+            verify(result)
         steps.append(Step(name, result, result.notes[len(function.notes) :]))
         function = result
     check_limits(function)

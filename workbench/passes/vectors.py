@@ -20,7 +20,9 @@ from workbench.ir import (
     Function,
     If,
     Let,
+    LoadMatrix,
     LoopKind,
+    MatrixMultiply,
     Select,
     Shuffle,
     Stmt,
@@ -77,7 +79,7 @@ def _vectorized(loop: For, facts: list[Linear], widener: Widener) -> Body:
             "vectorize", repr(loop.var.name), reason, "split it by 4, say, and vectorize the inner loop"
         )
     scalar = replace(loop, kind=LoopKind.UNROLLED)
-    if length.value < 2 or any(map(_is_collective, walk(loop.body))):
+    if length.value < 2 or any(map(is_collective, walk(loop.body))):
         why = "it runs once" if length.value < 2 else "threads work together inside it"
         widener.notes.append(f"The loop {loop.var.name!r} stays scalar, as {why}.")
         return (scalar,)
@@ -103,9 +105,10 @@ def _vectorized(loop: For, facts: list[Linear], widener: Widener) -> Body:
     return wide if condition is TRUE else (If(condition, wide, (scalar,)),)
 
 
-def _is_collective(statement: Stmt) -> bool:
+def is_collective(statement: Stmt) -> bool:
     nodes = (node for root in expressions(statement) for node in postorder(root))
-    return isinstance(statement, Barrier | AllReduce) or any(isinstance(node, Shuffle) for node in nodes)
+    together = isinstance(statement, Barrier | AllReduce | LoadMatrix | MatrixMultiply)
+    return together or any(isinstance(node, Shuffle) for node in nodes)
 
 
 def _settle_conditions(body: Body, lane: Var, lanes: int) -> tuple[dict[Expr, Expr], list[Expr]]:
