@@ -51,7 +51,7 @@ def chain(X, *, length):
     """Here it is the program that grows, and not the data."""
 
     def link(T):
-        return wb.compute(T.shape, lambda i: wb.sin(T[i]) * 0.5 + X[i])
+        return wb.compute(T.shape, lambda i: wb.abs(T[i]) * 0.5 - X[i])
 
     T = X
     for _ in range(length):
