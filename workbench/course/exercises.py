@@ -182,7 +182,10 @@ EXERCISES: dict[str, Exercise[Any]] = {
         [
             counts.launches(1, "Each tensor that is not inlined or computed at a loop gets a launch."),
             counts.calls(
-                "exp", 4200, 'Inlining E computes it three times. Try compute_at("E", "block") instead.'
+                "exp", 4200, 'Inlining E computes it three times. Try compute_at("E", "i_block") instead.'
+            ),
+            counts.elements_per_thread(
+                2, "One thread computes all of E. Split e, and bind it to threadIdx.x."
             ),
         ],
     ),
