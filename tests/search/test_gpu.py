@@ -88,6 +88,13 @@ def test_a_full_tune_measures_cold_holds_a_final_and_is_stored(gpu, tmp_path):
     assert (loaded.time_ms, loaded.best.source) == (result.time_ms, result.best.source)
 
 
+@pytest.mark.parametrize("cupy", ["fake"], indirect=True)
+def test_even_the_first_candidate_stops_early_if_the_default_schedule_is_far_faster(gpu):
+    result = wb.tune(add, X, X, space=with_faults({96: tuning_gpu.take_longer}, [96, 160]), target="cuda")
+    remarks = result.frame.set_index("threads").remarks
+    assert "2 runs" in remarks[96] and "stopped early" in remarks[96] and "5 runs" in remarks[160]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_large_matmul_is_checked_and_hopeless_candidates_stop_early(dtype):

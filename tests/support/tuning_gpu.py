@@ -86,6 +86,10 @@ def write_past_the_end(args, out):
         cupy.cuda.runtime.memset(end, 0, 4)
 
 
+def take_longer(args, out):
+    fake_cupy.card.clock_ms += 1
+
+
 def install_fake_gpu():
     """For a worker process: the fake CuPy, with the array operations that the tuner's checks use."""
     install_fake_gpu.context = fake_cupy.installed(pytest.MonkeyPatch())

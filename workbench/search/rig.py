@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -54,6 +55,7 @@ class Rig:
             }
             for probe in self.probes
         }
+        self._best_ms = math.inf  # the search's own figure is older: trials are sent ahead of their turn
         self._trusted: dict[str, list[Any]] = {}  # by probe: the outputs of the first kernel that passed all
 
     def judge(self, kernel: Kernel, best_ms: float | None) -> Outcome:
@@ -68,8 +70,10 @@ class Rig:
         self._trusted = self._trusted or passed
         if self.problem.target.simulated:
             return Outcome()
-        bound = best_ms and best_ms * HOPELESS
+        self._best_ms = min(self._best_ms, best_ms or math.inf)
+        bound = self._best_ms * HOPELESS if self._best_ms < math.inf else None
         timing = time_call(self._launchers({"": kernel})[""], bound_ms=bound, budget_ms=TRIAL_BUDGET_MS)
+        self._best_ms = min(self._best_ms, timing.time_ms)
         remarks = f"{timing.runs} runs, spread {timing.spread:.1%}" + ", stopped early" * timing.stopped_early
         return Outcome(time_ms=timing.time_ms, remarks=remarks)
 
