@@ -72,9 +72,8 @@ def lower_all_reduce(function: Function) -> Function:
                     teams.in_warp < teams.size
                 )
                 if ways:
-                    notes.append(
-                        f"{teams.size} threads combine {each.state[0].buffer.name} through {', then '.join(ways)}."
-                    )
+                    name = each.state[0].buffer.name
+                    notes.append(f"{teams.size} threads combine {name} through {', then '.join(ways)}.")
                 rebuilt += _lowered(each, teams, repeats)
             else:
                 rebuilt.append(

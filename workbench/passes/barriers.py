@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from workbench.arith import bounds, linear, may_overlap, tells_apart
@@ -18,12 +19,14 @@ from workbench.ir import (
     LoadMatrix,
     Scope,
     Stmt,
+    Use,
     WaitCopies,
     map_parts,
     read,
     uses,
     written,
 )
+from workbench.passes.binding import foreign_reads
 from workbench.targets import THREAD_AXES
 
 
@@ -53,7 +56,7 @@ def insert_barriers(function: Function) -> Function:
                                                B[i] = tile[31 - threadIdx.x]
     """
     ids = [function.id(axis) for axis in THREAD_AXES if function.extent(axis) is not ONE]
-    watched = _watched(function.body)
+    watched = _watched(function)
     notes: list[str] = []
     if not ids or not watched:
         return function.with_body(
@@ -64,9 +67,9 @@ def insert_barriers(function: Function) -> Function:
         for b in later:
             for a in earlier:
                 if a.element.buffer is b.element.buffer and (a.writes or b.writes) and collide(a, b):
-                    first, then = ("filled" if a.writes else "read"), ("overwritten" if b.writes else "read")
+                    first, then = ("written" if a.writes else "read"), ("overwritten" if b.writes else "read")
                     notes.append(
-                        f"A barrier stands between {a.element.buffer.name} being {first} and being {then}."
+                        f"A barrier comes after {a.element.buffer.name} is {first}, before it is {then}."
                     )
                     return True
         return False
@@ -132,14 +135,14 @@ def insert_barriers(function: Function) -> Function:
     return function.with_body(visit(function.body, None)[0], *notes)
 
 
-def _watched(body: Body) -> set[Buffer]:
-    """Shared buffers, and global ones that are read at other cells than those just written."""
-    found = [use for use in uses(body) if use.element.buffer.scope is not Scope.LOCAL]
-    stored = {use.element for use in found if use.writes}
-    changing = {element.buffer for element in stored}
+def _watched(function: Function) -> set[Buffer]:
+    """Shared buffers, and global ones of which a thread may read what another wrote."""
+    by_buffer: dict[Buffer, list[Use]] = defaultdict(list)
+    for use in uses(function.body):
+        by_buffer[use.element.buffer].append(use)
     return {
-        use.element.buffer
-        for use in found
-        if use.element.buffer.scope is Scope.SHARED
-        or (use.element.buffer in changing and use.element not in stored)
+        buffer
+        for buffer, found in by_buffer.items()
+        if buffer.scope is Scope.SHARED
+        or (buffer.scope is Scope.GLOBAL and foreign_reads(function, found, THREAD_AXES))
     }

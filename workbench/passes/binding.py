@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from math import inf
@@ -12,17 +13,21 @@ from workbench.ir import (
     ONE,
     ZERO,
     Body,
+    Element,
     Expr,
     For,
     Function,
     Role,
+    Scope,
     Stmt,
+    Use,
     Var,
     apply,
     const,
     map_parts,
     substitute,
     walk,
+    written,
 )
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
 
@@ -43,6 +48,13 @@ def launch_of(function: Function) -> Function:
         extent = simplify(reduce(lambda a, b: apply("max", a, b), stops))
         extents.append(ONE if extent is ZERO and axis in THREAD_AXES else extent)
     return replace(function, grid=tuple(extents[: len(BLOCK_AXES)]), block=tuple(extents[len(BLOCK_AXES) :]))
+
+
+def _counted(extents: Sequence[Expr], what: str) -> str:
+    sides = [f"({each})" if each.operands else str(each) for each in extents]
+    while len(sides) > 1 and sides[-1] == "1":
+        sides.pop()
+    return f"{' x '.join(sides)} {what}{'s' * (sides != ['1'])}"
 
 
 def _longest(loop: For) -> Expr:
@@ -80,11 +92,10 @@ def bind_axes(function: Function) -> Function:
             var = function.id(each.axis) if each.axis else each.var
             once = stop is ONE and start is ZERO
             seen[each.var] = ZERO if once else var
-            inner = visit(each.body, {**values, each.var: seen[each.var]})
             if each.axis:
-                notes.append(
-                    f"{each.var.name!r} is {each.axis}, over {each.stop} of the {var.stop} launched."
-                )
+                share = f", and uses {stop} of the {var.stop} launched" if stop is not var.stop else ""
+                notes.append(f"The loop {each.var.name!r} becomes {each.axis}{share}.")
+            inner = visit(each.body, {**values, each.var: seen[each.var]})
             rebuilt += (
                 inner if once and not each.axis else (For(var, start, stop, inner, each.kind, each.axis),)
             )
@@ -92,5 +103,19 @@ def bind_axes(function: Function) -> Function:
 
     body = visit(function.body, {})
     labels = tuple((name, substitute(value, seen)) for name, value in function.labels)
-    launch = f"The launch is a grid of {function.grid} blocks, each of {function.block} threads."
+    launch = f"The launch has {_counted(function.grid, 'block')} of {_counted(function.block, 'thread')}."
     return replace(function, labels=labels).with_body(body, *notes, launch)
+
+
+def foreign_reads(function: Function, found: Sequence[Use], axes: Sequence[str]) -> list[Element]:
+    """A global buffer's reads, but for those of a cell that this block or thread plainly wrote itself."""
+    launched = {axis for axis in axes if function.extent(axis) is not ONE}
+    own = {(use.element, frozenset(launched.intersection(use.bound_loops))) for use in found if use.writes}
+
+    def is_own(use: Use) -> bool:
+        bound = frozenset(launched.intersection(use.bound_loops))
+        # Along an axis that no loop binds, only the first makes a store to memory, and the reads in it.
+        only_first = any(target.buffer.scope is Scope.GLOBAL for target in written(use.statement))
+        return (use.element, bound) in own and (bound == launched or only_first)
+
+    return [use.element for use in found if own and launched and not use.writes and not is_own(use)]

@@ -20,7 +20,7 @@ def replace_calls(function: Function) -> Function:
         for each in walk(function.body)
         if isinstance(each, Invoke) and each.call.name in definitions
     ]
-    notes = [f"The call {call} became its statements." for call in calls]
+    notes = [f"The call `{call}` gives way to the statements that it stands for." for call in calls]
     return replace(function, definitions=()).with_body(
         expand_calls(function.body, definitions, simplify), *notes
     )

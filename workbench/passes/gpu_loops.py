@@ -6,6 +6,7 @@ from workbench.arith import prove
 from workbench.ir import (
     ONE,
     TRUE,
+    ZERO,
     Body,
     Cooperative,
     For,
@@ -31,7 +32,7 @@ def remove_gpu_loops(function: Function) -> Function:
         for threadIdx.x in range(100):         if threadIdx.x < 100:
             B[threadIdx.x] = 0.0                   B[threadIdx.x] = 0.0
     """
-    launched = {axis for axis in sorted(bound_loops(function.body)) if function.extent(axis) is not ONE}
+    launched = {axis for axis in bound_loops(function.body) if function.extent(axis) is not ONE}
     notes = []
 
     def visit(body: Body, unbound: set[str]) -> Body:
@@ -49,7 +50,9 @@ def remove_gpu_loops(function: Function) -> Function:
         return tuple(rebuilt)
 
     def guard_loop(loop: For, axis: str) -> Body:
-        condition = all_of(edge for edge in (loop.var >= loop.start, loop.var < loop.stop) if not prove(edge))
+        covers = loop.start is ZERO and loop.stop is loop.var.stop
+        edges = () if covers else (loop.var >= loop.start, loop.var < loop.stop)
+        condition = all_of(edge for edge in edges if not prove(edge))
         if condition is TRUE:
             notes.append(f"A loop of {loop.stop} covers {axis} exactly, so it needs no guard.")
             return loop.body

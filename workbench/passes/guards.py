@@ -10,7 +10,7 @@ from workbench.ir import Allocate, Body, Expr, Let, Select, Stmt, bodies, const,
 def guard_around(
     condition: Expr, body: Body, is_free: Callable[[Stmt], bool], freed: Callable[[Stmt], Body]
 ) -> Body:
-    """`if condition: body`, cut into pieces so that every thread runs the free statements, as `freed` has them."""
+    """`if condition: body`, in pieces, so that all threads run the free statements, as `freed` has them."""
     if not any(map(is_free, walk(body))):
         return guarded(condition, body)
     rebuilt: list[Stmt] = []

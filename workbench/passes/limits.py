@@ -39,7 +39,7 @@ def check_memory(function: Function) -> None:
             raise ScheduleError(
                 "fit",
                 " and ".join(f"{buffer.name!r} ({sizes[buffer]} bytes)" for buffer in largest),
-                f"{sum(sizes.values())} bytes of {scope} memory are needed, and the {target.name} allows {limit}",
+                f"{sum(sizes.values())} bytes of {scope} memory are needed; the {target.name} allows {limit}",
                 "use smaller tiles, or place them at a loop further in",
             )
 

@@ -42,11 +42,13 @@ from workbench.ir import (
     Var,
     bodies,
     const,
+    loads,
     map_expressions,
     map_statements,
     transform,
     uses,
 )
+from workbench.passes.binding import foreign_reads
 from workbench.targets import BLOCK_AXES, GPU_AXES
 
 MOST_REGISTERS = 512  # a larger local array cannot stay in registers, so unrolling its loops gains nothing
@@ -108,6 +110,10 @@ def localize_buffers(function: Function) -> Function:
 def _moved(body: Body, moved: dict[Element, Element]) -> Body:
     """An element may stand in another's index, so each is looked up as it was, and then looked into."""
     changed = {element.buffer for element in moved}
+    for element in [inner for outer in moved for index in outer.indices for inner in loads(index)]:
+        while element in moved and (simpler := simplify(element)) not in moved:
+            assert isinstance(simpler, Element)  # it was simplified along with the index that it stands in
+            moved[simpler], element = moved[element], simpler
 
     def change(root: Expr) -> Expr:
         if changed.isdisjoint(root.buffers):
@@ -159,7 +165,7 @@ def _shrink(
         )
         return packed if packed and math.prod(packed.shape) <= math.prod(window.shape) else window
 
-    _require_own_cells(found, ids & variables, varying)
+    _require_own_cells(found, (ids & variables) - outer, varying)  # in its loop, each id has its own buffer
     is_tight = len(elements) == 1 and all(
         (isinstance(i, Var) and i in varying and i.start is ZERO and i.stop is size)
         or (i is ZERO and size is ONE)
@@ -197,7 +203,7 @@ def _packed(offsets: Sequence[Expr], varying: set[Var]) -> _Shrunk | None:
 
 
 def _reads_own_writes(found: Sequence[Use], ids: set[Var], varying: set[Var]) -> bool:
-    """Whether each thread or block, told apart by `ids`, reads only cells that no other writes, or it does too."""
+    """Whether each thread or block, told apart by `ids`, reads only cells that it writes itself."""
     if tells_apart([simple_form(element.offset) for element in _distinct(found)], ids):
         return True
     parts = _varying_parts([use.element.offset for use in found], varying)
@@ -228,9 +234,8 @@ def _require_own_cells(found: Sequence[Use], ids: set[Var], varying: set[Var]) -
 def _require_own_block(function: Function, found: Sequence[Use]) -> None:
     """Nothing orders blocks within a launch, so none may read what another writes."""
     written = {use.element for use in found if use.writes}
-    foreign = [use.element for use in found if not use.writes and use.element not in written]
     ids = {function.id(axis) for axis in BLOCK_AXES if function.extent(axis) is not ONE}
-    for read in foreign if ids else ():
+    for read in foreign_reads(function, found, BLOCK_AXES):
         for write in written:
             forms = [simple_form(read.offset), simple_form(write.offset)]
             if may_overlap(*forms) and not tells_apart(forms, ids):

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from workbench.arith import range_of
-from workbench.arith.ranges import Range
+from workbench.arith import Range, range_of
 from workbench.ir import (
     INDEX,
     INT32,
@@ -35,7 +34,7 @@ def narrow_indices(function: Function) -> Function:
     if found:
         note = f"Indices stay 64-bit, because `{found[0]}` can reach {found[1]:,}."
     elif sizes:
-        note = f"Indices are 32-bit when the actual {', '.join(sizes)} allow it; each call checks, and else runs 64-bit."
+        note = f"Indices are 32-bit for any call whose {', '.join(sizes)} allows it, and else 64-bit."
     else:
         note = "Every index and every step towards one fits in 32 bits."
     return replace(function, index_bits=64 if found else 32).with_body(function.body, note)
@@ -67,6 +66,8 @@ def _overflow(function: Function, sizes: Mapping[str, int]) -> tuple[Expr, float
     def check(root: Expr) -> tuple[Expr, float] | None:
         for node in postorder(root, lambda node: node not in checked):
             checked.add(node)
+            if isinstance(node, Element) and len(node.indices) > 1 and (found := check(node.offset)):
+                return found
             if node.dtype is INDEX:
                 low, high = of(node)
                 if low < INT32.lowest or high > INT32.highest:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from workbench.arith import Linear, count_divisions, facts_of, negated, prove, simplify
+from workbench.arith import Linear, facts_of, negated, prove, simplify
 from workbench.ir import (
     FALSE,
     TRUE,
@@ -28,7 +28,7 @@ def normalize_indices(function: Function) -> Function:
     notes: list[str] = []
     body = simplify_body(function.body, [], notes)
     before, after = (
-        sum(count_divisions(e) for statement in walk(each) for e in expressions(statement) if e.nesting)
+        sum(root.divisions for statement in walk(each) for root in expressions(statement))
         for each in (function.body, body)
     )
     if after < before:

@@ -59,7 +59,7 @@ def separate_tails(function: Function) -> Function:
 
 
 def _guards_at_worst(loop: For) -> dict[Expr, Expr]:
-    """The guards around loads that depend on the loop, each with its form for the iteration that fails first."""
+    """Guards on the loop that stand around loads, each with its form for the iteration that fails first."""
     if loop.kind is not LoopKind.UNROLLED:
         return {}
     inside = list(walk((loop,)))

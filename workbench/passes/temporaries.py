@@ -3,45 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import groupby
 
 from workbench.arith import Linear, bounds, linear, simple_form
-from workbench.errors import ProgramError
 from workbench.frontend import fresh_name
 from workbench.ir import (
     INDEX,
-    Allocate,
     Apply,
     Body,
-    Buffer,
-    Cast,
     Checked,
     Const,
-    Element,
     Expr,
     Function,
-    If,
     Let,
     Role,
-    Scope,
-    Select,
-    Shuffle,
-    Stmt,
-    Store,
     Var,
     const,
     expressions,
     map_expressions,
-    map_parts,
     postorder,
     transform,
     walk,
 )
-
-_LONG_BRANCH = (
-    100  # nodes in a `where` past which it becomes an `if`, so that its branches can have names too
-)
-MAX_TEMPORARIES = 50_000
+from workbench.passes.common_values import CommonValues, is_value
 
 
 def name_temporaries(function: Function) -> Function:
@@ -54,7 +37,7 @@ def name_temporaries(function: Function) -> Function:
     """
     positions, body = _name_positions(function)
     notes = [f"`{each.value}` is called {each.var.name}." for each in positions]
-    return function.with_body((*positions, *_Values().named(body)), *notes)
+    return function.with_body((*positions, *CommonValues().named(body)), *notes)
 
 
 def _is_position(atom: Expr) -> bool:
@@ -69,12 +52,9 @@ def _is_position(atom: Expr) -> bool:
 
 
 def _name_positions(function: Function) -> tuple[list[Let], Body]:
-    def is_open(node: Expr) -> bool:
-        return node.dtype is not INDEX or bool(node.buffers)
-
     roots = [root for statement in walk(function.body) for root in expressions(statement)]
     indices = Counter(
-        node for root in roots for node in postorder(root, is_open) if not is_open(node) and node.operands
+        node for root in roots for node in postorder(root, is_value) if not is_value(node) and node.operands
     )
     forms = {index: linear(index) for index in indices}
     lets: list[Let] = []
@@ -110,78 +90,5 @@ def _name_positions(function: Function) -> tuple[list[Let], Body]:
     if not renamed:
         return lets, function.body
     return lets, map_expressions(
-        function.body, lambda root: transform(root, lambda n: renamed.get(n, n), is_open)
+        function.body, lambda root: transform(root, lambda n: renamed.get(n, n), is_value)
     )
-
-
-class _Values:
-    def __init__(self) -> None:
-        self.count = 0
-
-    def named(self, body: Body) -> Body:
-        rebuilt: list[Stmt] = []
-        for are_stores, run in groupby(body, lambda statement: isinstance(statement, Store)):
-            if are_stores:
-                rebuilt += self._stores([each for each in run if isinstance(each, Store)])
-            else:
-                rebuilt += [map_parts(each, None, self.named) for each in run]
-        return tuple(rebuilt)
-
-    def _stores(self, stores: list[Store]) -> list[Stmt]:
-        def is_value(node: Expr) -> bool:
-            return node.dtype is not INDEX or bool(node.buffers)
-
-        changed = {store.target.buffer for store in stores[:-1]}
-        nodes = list(dict.fromkeys(node for store in stores for node in postorder(store.value, is_value)))
-        uses = Counter(
-            [*(store.value for store in stores), *(o for n in nodes if is_value(n) for o in n.operands)]
-        )
-        always = self._always_evaluated([store.value for store in stores])
-
-        before: list[Stmt] = []
-        new: dict[Expr, Expr] = {}
-        for node in nodes:
-            operands = tuple([new.get(operand, operand) for operand in node.operands])
-            value = new[node] = node if operands == node.operands else node.with_operands(operands)
-            if not is_value(node) or not changed.isdisjoint(node.buffers) or node not in always:
-                continue
-            if isinstance(value, Select) and max(value.then.size, value.otherwise.size) > _LONG_BRANCH:
-                new[node] = result = Buffer(self._name("chosen"), value.dtype, (), Scope.LOCAL)[()]
-                branches = (self.named((Store(result, branch),)) for branch in (value.then, value.otherwise))
-                before += [Allocate(result.buffer), If(value.condition, *branches)]
-            elif uses[node] > 1 and not _is_trivial(value):
-                var = Var(self._name(_hint(value)), value.dtype, role=Role.TEMPORARY)
-                before.append(Let(var, value))
-                new[node] = var
-        return [*before, *(Store(store.target, new[store.value]) for store in stores)]
-
-    @staticmethod
-    def _always_evaluated(roots: list[Expr]) -> set[Expr]:
-        """A branch that is not taken must not read memory, so its parts cannot be computed ahead."""
-        found: set[Expr] = set()
-        pending = list(roots)
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += node.operands[:1] if isinstance(node, Select) else node.operands
-        return found
-
-    def _name(self, hint: str) -> str:
-        self.count += 1
-        if self.count > MAX_TEMPORARIES:
-            reason = f"its statements would need over {MAX_TEMPORARIES} temporaries"
-            raise ProgramError("lower", "this kernel", reason, "inline fewer tensors")
-        return f"{hint}{self.count}"
-
-
-def _is_trivial(value: Expr) -> bool:
-    while isinstance(value, Cast):
-        value = value.value
-    is_register = isinstance(value, Element) and value.buffer.scope is Scope.LOCAL
-    return is_register or isinstance(value, Const | Var | Shuffle)
-
-
-def _hint(value: Expr) -> str:
-    while isinstance(value, Cast):
-        value = value.value
-    return value.buffer.name.lower() if isinstance(value, Element) else "t"

@@ -112,7 +112,7 @@ def is_collective(statement: Stmt) -> bool:
 
 
 def _settle_conditions(body: Body, lane: Var, lanes: int) -> tuple[dict[Expr, Expr], list[Expr]]:
-    """What to put for conditions on the lane, and what must hold for all lanes to pass the guards among them."""
+    """What to put for conditions on the lane, and what must hold for all lanes to pass the guards."""
     declared = {each.var for each in walk(body) if isinstance(each, For | Let)}
     guards = [part for each in walk(body) if isinstance(each, If) for part in conjuncts(each.condition)]
     nodes = (

@@ -11,6 +11,7 @@ from math import gcd
 from workbench.arith import (
     Linear,
     bounds,
+    factors,
     facts_of,
     known_factor,
     negated,
@@ -18,7 +19,6 @@ from workbench.arith import (
     simple_form,
     simplify,
 )
-from workbench.arith.forms import factors
 from workbench.errors import ScheduleError
 from workbench.frontend import fresh_name
 from workbench.ir import (
@@ -36,6 +36,7 @@ from workbench.ir import (
     Function,
     If,
     Let,
+    LoadMatrix,
     LoopKind,
     Role,
     Scope,
@@ -65,6 +66,7 @@ Path = Expr | None  # the condition under which all lanes make an access, or Non
 class _Access:
     reads: set[Path]
     writes: set[Path]
+    is_wide: bool = False  # already, by an inner loop or by hand
 
 
 class Widener:
@@ -113,8 +115,10 @@ class _Vector:
                 ]
                 if in_memory and min(widths) == max(in_memory) > 1:
                     self.note(
-                        source, f"moves whole to {target.buffer.name}, {self.pieces(target, min(widths))}"
+                        source, f"is copied to {target.buffer.name} in {self.pieces(target, min(widths))}"
                     )
+                    if source.buffer.scope is Scope.LOCAL:
+                        self.note(target, f"is {self.pieces(target, min(widths))}")
                     return self.copies(target, source, min(widths))
 
         inner = {each.var for each in walk(body) if isinstance(each, For | Let)}
@@ -127,7 +131,7 @@ class _Vector:
         replaced: dict[Expr, Expr] = {}
         for element, access in accesses.items():
             buffer, sources = element.buffer, {b for index in element.indices for b in index.buffers}
-            if buffer.scope is Scope.LOCAL:
+            if buffer.scope is Scope.LOCAL or access.is_wide:
                 continue
             path = self.common_path(element, access, facts)
             if buffer in entangled or buffer in private or sources & (changing | private):
@@ -180,7 +184,7 @@ class _Vector:
         return TRUE if TRUE in paths or inside else None
 
     def independent(self, buffer: Buffer, accesses: dict[Element, _Access]) -> bool:
-        """Whether no two of the buffer's accesses meet. Refuses a lane that reads an earlier lane's result."""
+        """Whether no two accesses to it meet. Refuses a lane that reads an earlier lane's result."""
         own = {element: access for element, access in accesses.items() if element.buffer is buffer}
         apart = True
         for store, other in product([element for element in own if own[element].writes], own):
@@ -188,7 +192,13 @@ class _Vector:
                 continue
             form = simple_form(store.offset)
             distance, stride = form - simple_form(other.offset), form.terms.get(self.lane, 0)
-            if distance.terms or not stride or len(form.involving([self.lane]).terms) > 1:
+            if (
+                own[store].is_wide
+                or own[other].is_wide
+                or distance.terms
+                or not stride
+                or len(form.involving([self.lane]).terms) > 1
+            ):
                 apart = False
             elif distance.constant % stride == 0 and abs(later := distance.constant // stride) < self.lanes:
                 if later > 0 and own[other].reads:
@@ -212,10 +222,15 @@ class _Vector:
         sizes = [next((part for part in factors(atom) if _is_size(part)), None) for atom in unproved.terms]
         if sizes and None not in sizes and start.constant % most == 0:  # the rows align if their length does
             self.assumed += [simplify((size % most).equals(0)) for size in sizes if size is not None]
+            self.note(element, f"is wide where `{all_of(self.assumed)}`, which the kernel tests")
             return most
         width = gcd(most, known_factor(start.expr()))
         if width == 1 < most:
             self.note(element, f"goes lane by lane, as `{start}` is not always a multiple of {most}")
+        elif width < most:
+            self.note(
+                element, f"cannot move {most} lanes at once, as `{start}` is not always a multiple of {most}"
+            )
         return width
 
     def copies(self, target: Element, source: Element, width: int) -> Body:
@@ -226,8 +241,8 @@ class _Vector:
         return tuple(Copy(at(target, lane), at(source, lane), width) for lane in range(0, self.lanes, width))
 
     def pieces(self, element: Element, width: int) -> str:
-        count = self.lanes // width
-        return f"{'one' if count == 1 else count} {width * element.dtype.itemsize}-byte access{'es' * (count > 1)}"
+        count, size = self.lanes // width, width * element.dtype.itemsize
+        return f"one {size}-byte access" if count == 1 else f"{count} accesses of {size} bytes"
 
     def note(self, element: Element, what: str) -> None:
         if element.buffer.scope is not Scope.LOCAL:
@@ -269,6 +284,8 @@ def _accesses(body: Body, varying: set[Var]) -> dict[Element, _Access]:
                 in_expression(root, path if is_plain else None)
             for target in written(each):
                 found[target].writes.add(path if is_plain else None)
+            if isinstance(each, Copy | LoadMatrix):
+                found[each.source].is_wide = found[each.target].is_wide = True
             if isinstance(each, If):
                 in_body(each.then, within(path, each.condition))
                 in_body(each.otherwise, within(path, negated(each.condition)))

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench.arith import bounds, simplify, slack
-from workbench.errors import ScheduleError
 from workbench.ir import (
     ZERO,
     Allocate,
@@ -52,17 +51,23 @@ class Builder:
         self.labels: list[tuple[str, Expr]] = []
         self.inlines_reductions = any(nest.reduction_axes for nest in state.inlined.values())
 
-        # In the order that they run: inputs, then producers as they depend on each other; shared before local.
+        # In the order that they run: inputs, then producers before their readers; shared before local.
         rank = {name: place for place, name in enumerate(state.nests)}
         entries: list[tuple[tuple[int, int], Site, Work | Staging]] = [
             *(((rank[name], 0), state.attached[name], work) for name, work in launch.attached.items()),
             *(((rank.get(s.tensor, -1), 1 + (s.scope is Scope.LOCAL)), s.site, s) for s in state.stagings),
         ]
         self.items: dict[Site, list[Work | Staging]] = defaultdict(list)
-        self.held: dict[tuple[str, Scope], Staging] = {}  # results that need no copy to be where they are staged
+        self.held: dict[
+            tuple[str, Scope], Staging
+        ] = {}  # results that need no copy to be where they are staged
         for _, site, item in sorted(entries, key=lambda entry: entry[0]):
             is_result = isinstance(item, Staging) and item.is_result
-            if isinstance(item, Staging) and is_result and (item.scope is Scope.LOCAL or item.tensor in launch.attached):
+            if (
+                isinstance(item, Staging)
+                and is_result
+                and (item.scope is Scope.LOCAL or item.tensor in launch.attached)
+            ):
                 self.held[item.tensor, item.scope] = item
             else:
                 self.items[site].append(item)
@@ -128,11 +133,13 @@ class Builder:
             elif item.buffers == 1:
                 body = self.tiles.shared_input(item, found, body, outer)
             elif self.state.attached.get(item.tensor) == item.site:
-                raise item.error("it is computed in that loop, so later tiles do not exist yet", "use buffers=1")
+                raise item.error(
+                    "it is computed in that loop, so later tiles do not exist yet", "use buffers=1"
+                )
             elif self.target.has_async_copy:
                 rotating = {item: found, **rotating}
             else:
-                reason = f"the {self.target.name} ({self.target.arch}) has no asynchronous copies, which need sm_80"
+                reason = f"asynchronous copies need sm_80, and the {self.target.name} is {self.target.arch}"
                 raise item.error(reason, "use buffers=1")
         return self.tiles.rotating_inputs(rotating, body, outer) if rotating else ((), body)
 
@@ -140,11 +147,9 @@ class Builder:
         tensor = work.nest.tensor.buffer
         for each in work.nest.loops:
             if each.axis in BLOCK_AXES:
-                reason = f"its loop {each.name!r} is bound to {each.axis}, and blocks cannot read each other's values"
+                reason = f"{each.name!r} is bound to {each.axis}, and blocks cannot read each other's values"
                 fix = "bind it to threads, or let the tensor run as a launch of its own"
-                raise ScheduleError(
-                    "compute", f"{tensor.name!r} at '{self.state.attached[tensor.name]}'", reason, fix
-                )
+                raise self.state.misplaced(tensor.name, reason, fix)
         # Threads that share the work compute what all of them need, not each what it needs itself.
         bound_outside = {each.axis for each in outer}
         axes = tuple(
@@ -164,9 +169,7 @@ class Builder:
         )  # one for each such thread
         if any(not isinstance(each.stop, Const) for each in slices):
             reason = "it needs shared memory for a number of threads that is symbolic"
-            raise ScheduleError(
-                "compute", repr(tensor.name), reason, "split the outer loop before binding it"
-            )
+            raise self.state.misplaced(tensor.name, reason, "split the outer loop before binding it")
         name = self.leaves.new_name(f"{tensor.name}_{scope}")
         tile = Buffer(name, tensor.dtype, (*(each.stop for each in slices), *tensor.shape), scope)
 

@@ -1,4 +1,4 @@
-"""An inlined reduction that cannot share its consumer's loops runs serially, inside the statement that reads it."""
+"""An inlined reduction that cannot share its consumer's loops runs serially where it is read."""
 
 from __future__ import annotations
 

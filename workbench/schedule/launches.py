@@ -37,7 +37,7 @@ class Work:
     nest: Nest
     folds: tuple[Fold, ...]
     value: Expr
-    # Stores of fused outputs. A fused producer may compute a cell twice or never; the consumer meets each once.
+    # Stores of fused outputs. A producer may compute a cell twice or never; its consumer meets each once.
     with_each_term: Body = ()
     with_each_result: Body = ()
     partials: tuple[tuple[Buffer, ...], ...] = ()  # for each fold, where blocks leave their parts of it
@@ -107,7 +107,14 @@ def plan_launches(state: State, names: set[str]) -> list[Launch]:
                 inside = {each: works[each] for each in state.attached if _root_of(state, each, name) == name}
                 launches[name] = Launch(works[name], {k: work for k, work in inside.items() if k != name})
 
-    return _in_order(state, [part for launch in launches.values() for part in _across_blocks(launch, names)])
+    for launch in launches.values():
+        needed = launch.root.reads.union(*(work.reads for work in launch.attached.values()))
+        for name, work in launch.attached.items():
+            if work.nest.tensor.buffer not in needed and not launch.also_writes:
+                raise state.unread(name)
+    return _in_order(
+        state, [part for launch in launches.values() for part in _across_blocks(state, launch, names)]
+    )
 
 
 def _root_of(state: State, name: str, stop: str = "") -> str:
@@ -152,7 +159,7 @@ def _write_too(launch: Launch, output: Buffer, site: Site | None, state: State) 
     return False
 
 
-def _across_blocks(launch: Launch, names: set[str]) -> list[Launch]:
+def _across_blocks(state: State, launch: Launch, names: set[str]) -> list[Launch]:
     """Blocks that share a reduction each store their part, and a second launch folds the parts.
 
     Atomics would save that launch, but the order of their additions, and so the result, would vary.
@@ -163,9 +170,9 @@ def _across_blocks(launch: Launch, names: set[str]) -> list[Launch]:
         return [launch]
     for name, work in launch.attached.items():
         if work.nest.tensor.buffer in root.value.buffers:
-            reason = f"{shared[0].name!r} is bound to blocks, so a later launch finishes {tensor.buffer.name!r}, and reads it there"
-            raise ScheduleError("compute", f"{name!r} inside {tensor.buffer.name!r}", reason, "inline it, or let it run as a launch of its own")
-    extents = root.nest.extents()
+            reason = f"{shared[0].name!r} is bound to blocks, so a later launch finishes {root.nest.name!r}"
+            raise state.misplaced(name, reason, "inline it, or let it run as a launch of its own")
+    extents = root.nest.extents
     count = simplify(reduce(Expr.__mul__, [extents[loop.key] for loop in shared]))
     results = bounds(reduce(Expr.__mul__, tensor.buffer.shape, ONE))[1]
     parts_first = results >= WARP  # whichever of the two is long enough to fill a warp lies contiguous

@@ -23,12 +23,15 @@ from workbench.ir import (
     bodies,
     map_parts,
     map_statements,
+    postorder,
     substitute,
     transform,
     uses,
     variable,
     walk,
 )
+
+_GATHER = "gather "
 
 
 class Leaves:
@@ -64,7 +67,7 @@ class Leaves:
         return self._buffers[statement]
 
     def uses(self, buffer: Buffer, body: Body, path: tuple[Stmt, ...], writes: bool = False) -> list[Use]:
-        """The reads, or the writes, of a tensor by the leaves in a body, with indices in terms of the loops."""
+        """The leaves' reads, or writes, of a tensor, with indices in terms of the loops."""
         found = []
         for statement in body:
             if buffer not in self._touched(statement):
@@ -116,6 +119,19 @@ def _reach(index: Expr) -> Expr:
     """A checked index may be anything in its range. No window may depend on it, as evaluating it can fail."""
 
     def anywhere(node: Expr) -> Expr:
-        return variable("gathered", 0, node.extent, str(id(node))) if isinstance(node, Checked) else node
+        return (
+            variable(f"index into {node.tensor}", 0, node.extent, f"{_GATHER}{id(node)}")
+            if isinstance(node, Checked)
+            else node
+        )
 
     return simplify(transform(index, anywhere, lambda node: node.nesting and not isinstance(node, Checked)))
+
+
+def is_gathered(element: Element) -> bool:
+    """Whether data or a check decides which cell it is, be it a leaf's element or one that `uses` gave."""
+    nodes = (node for index in element.indices for node in postorder(index))
+    return any(
+        isinstance(node, Checked | Element) or (isinstance(node, Var) and node.owner.startswith(_GATHER))
+        for node in nodes
+    )

@@ -1,4 +1,4 @@
-"""The primitives that rearrange or mark one tensor's loops. Each checks its arguments and gives a new state."""
+"""The primitives that rearrange or mark one tensor's loops. Each gives a new state."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Protocol
 
 from workbench.arith import bounds, ceil_div, prove, simplify
@@ -111,7 +111,7 @@ class Unfolded:
     guards: list[Guard]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Nest:
     tensor: Computed
     roots: tuple[tuple[Var, Loop], ...]  # each axis with the loop that it began as
@@ -164,8 +164,13 @@ class Nest:
         new = replace(loop, kind=kind, axis=axis)
         return replace(self, loops=tuple(new if each.key == loop.key else each for each in self.loops))
 
-    def extents(self, region: Sequence[Expr] | None = None) -> dict[Key, Expr]:
-        sizes = [*(self.tensor.buffer.shape if region is None else region), *extents_of(self.reduction_axes)]
+    @cached_property
+    def extents(self) -> dict[Key, Expr]:
+        """Of every loop that it has or had, over the whole tensor."""
+        return self._extents_over(self.tensor.buffer.shape)
+
+    def _extents_over(self, region: Sequence[Expr]) -> dict[Key, Expr]:
+        sizes = [*region, *extents_of(self.reduction_axes)]
         extents = {loop.key: size for (_, loop), size in zip(self.roots, sizes)}
         for move in self.moves:
             move.forward(extents)
@@ -173,7 +178,7 @@ class Nest:
 
     def unfold(self, origin: Sequence[Expr] | None = None, region: Sequence[Expr] | None = None) -> Unfolded:
         """Over the whole tensor, or over the `region` that starts at `origin`."""
-        replay = Replay(self.extents(region))
+        replay = Replay(self.extents if region is None else self._extents_over(region))
         variables = {
             loop.key: variable(loop.name, 0, replay.extents[loop.key], self.name) for loop in self.loops
         }

@@ -100,7 +100,7 @@ def inline(state: State, tensor: str) -> State:
 
 
 def _sharing_loops(state: State, producer: Nest) -> State | None:
-    """Each consumer takes over the reduction's loops, if it can. This is how a contraction gets its epilogue."""
+    """Each consumer takes over the reduction's loops, if it can: so a contraction gets its epilogue."""
     source, outputs = producer.tensor, state.graph.outputs
 
     def put_in(node: Expr) -> Expr:

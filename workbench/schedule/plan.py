@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -44,7 +43,7 @@ class Plan:
         """Every loop, tensor by tensor and outermost first."""
         found = []
         for nest in self.state.nests.values():
-            extents = nest.extents()
+            extents = nest.extents
             for loop in nest.loops:
                 extent = extents[loop.key]
                 size = extent.value if isinstance(extent, Const) else extent
@@ -56,8 +55,8 @@ class Plan:
             raise ScheduleError(
                 "add", f"a {step.name} step", f"a schedule may have {MAX_STEPS} steps", "use fewer"
             )
-        plan = copy(self)
-        plan.state, plan.steps = state, (*self.steps, step)
+        plan = object.__new__(type(self))
+        plan.graph, plan.state, plan.steps = self.graph, state, (*self.steps, step)
         return plan
 
     @recorded
@@ -97,12 +96,12 @@ class Plan:
 
     @recorded
     def grid_stride(self, loop: str, blocks: int, threads: int, into: Sequence[str] | None = None) -> State:
-        """Cover a loop with a grid of a fixed size that steps through it. `into` names (step, block, thread)."""
+        """Step through a loop with a grid of a fixed size. `into` names the loops (step, block, thread)."""
         return loop_steps.grid_stride(self.state, loop, blocks, threads, into)
 
     @recorded
     def tensorize(self, rows: str, columns: str, depth: str) -> State:
-        """Run the three innermost loops (16, 8 or 16, and 16 long) on tensor cores. threadIdx.x is the lane."""
+        """Run the innermost three loops (16, 8 or 16, 16 long) on tensor cores. threadIdx.x is the lane."""
         return loop_steps.tensorize(self.state, (rows, columns, depth))
 
     @recorded
@@ -125,9 +124,9 @@ class Plan:
     ) -> State:
         """Keep the part of a tensor that one iteration of `at` touches in "shared" or "local" memory.
 
-        `pad` adds unused elements to each row, `swizzle` shuffles each row's groups of that many elements (True:
-        16 bytes), and `layout` orders the dimensions. `width` is the elements in one load, by default the most
-        that fit. With 2 or more `buffers`, later iterations' tiles are copied while this one is in use.
+        `pad` adds unused elements to each row, `swizzle` shuffles each row's groups of that many elements
+        (True: 16 bytes), and `layout` orders the dimensions. `width` is the elements in one load, by default
+        the most that fit. With 2 or more `buffers`, later tiles are copied while this one is in use.
         """
         return placement_steps.stage(self.state, tensor, scope, at, pad, swizzle, layout, width, buffers)
 

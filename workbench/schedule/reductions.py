@@ -43,7 +43,7 @@ def holders_of_reductions(root: Expr) -> set[Expr]:
 
 
 def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None = None) -> list[Computed]:
-    """Give a tensor of its own to each reduction that cannot run in this tensor's loops, or would repeat there.
+    """Make a tensor of each reduction that cannot run in this tensor's loops, or would repeat there.
 
     The tensor itself comes last. While `inlining`, repeats are wanted, and the given axes are to be kept.
     """
@@ -123,7 +123,7 @@ def _renamed(axes: tuple[Var, ...], tensor: str, beside: tuple[Var, ...]) -> tup
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fold:
-    """One running reduction: it starts at `identity` and takes in `values`. `result` stands for its outcome."""
+    """A running reduction, from `identity`, that takes in `values`. `result` stands for its outcome."""
 
     reducer: Reducer
     identity: tuple[Expr, ...]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from workbench.arith import (
+    Digits,
     common_terms,
     count_divisions,
     digits,
@@ -34,7 +35,9 @@ class View:
         view = View(sizes, [range(dimension, dimension + 1) for dimension in range(len(sizes))])
         for place in reversed(range(len(sizes) - 1) if any(i.nesting for c in cells for i in c) else ()):
             groups = view.groups
-            joined = View(sizes, [*groups[:place], range(place, groups[place + 1].stop), *groups[place + 2 :]])
+            joined = View(
+                sizes, [*groups[:place], range(place, groups[place + 1].stop), *groups[place + 2 :]]
+            )
             # An index past the end of its row would land in the next row, where a tile must hold zero.
             stays = all(prove((c[place + 1] >= 0) & (c[place + 1] < sizes[place + 1])) for c in cells)
             if stays and joined.divisions(cells) < view.divisions(cells):
@@ -75,7 +78,7 @@ def own_cells(indices: Sequence[Expr], held: set[Var], name: Var, width: int) ->
     rests = [form - base for form in forms]
     if all(is_bounded(rest) and not rest.involving(held).terms for rest in rests):
         found = digits(rests)
-        start, places = base + found.offset, list(zip(found.strides, found.counts))
+        start, places = base + found.offset, _runs(found)
     else:
         interval = span(indices, moving)
         assert interval is not None
@@ -92,3 +95,12 @@ def own_cells(indices: Sequence[Expr], held: set[Var], name: Var, width: int) ->
         counters.append(variable(f"{name.name}{place if len(places) > 1 else ''}", 0, count, name.owner))
         index = index + stride * counters[-1]
     return simplify(index), counters
+
+
+def _runs(found: Digits) -> list[tuple[int, int]]:
+    """Strides with their counts. Neighbours that leave no gap between them become one."""
+    places: list[tuple[int, int]] = []
+    for stride, count in zip(found.strides, found.counts):
+        repeats = places.pop()[1] if places and places[-1][0] == stride * count else 1
+        places.append((stride, repeats * count))
+    return places

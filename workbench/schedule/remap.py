@@ -1,4 +1,4 @@
-"""Reordering a tensor's iterations by an ISL map. ISL generates the loop nest, and its call gives the old loops."""
+"""Reordering iterations by an ISL map. ISL generates the loop nest, and its call gives the old loops."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _parse(mapping: str) -> Any:
 
 
 def _restricted(mapping: str, extents: Sequence[Expr]) -> tuple[Any, dict[str, Expr]]:
-    """The map on the loops' iterations, checked to be one-to-one, and the ISL parameters for symbolic extents."""
+    """The map on the iterations, checked to be one-to-one, and ISL's parameters for symbolic extents."""
     isl = _isl()
     sizes = {f"n{place}": extent for place, extent in enumerate(extents) if not isinstance(extent, Const)}
     limits = [f"0 <= x{p} < {e.value if isinstance(e, Const) else f'n{p}'}" for p, e in enumerate(extents)]
@@ -174,7 +174,7 @@ def remap(state: State, mapping: str, tensor: str | None) -> State:
     for loop in old:
         require_plain("remap", loop)
 
-    extents = nest.extents()
+    extents = nest.extents
     order, _ = _restricted(mapping, [extents[loop.key] for loop in old])
     taken, new = [loop.name for loop in nest.loops if loop not in old], []
     for place in range(parsed.dim(outward)):

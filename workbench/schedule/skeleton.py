@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workbench.arith import simplify
-from workbench.errors import Error, ScheduleError
+from workbench.errors import Error
 from workbench.frontend import fresh_name
 from workbench.ir import (
     ZERO,
@@ -28,13 +28,12 @@ from workbench.ir import (
 )
 from workbench.schedule.builder import Builder
 from workbench.schedule.launches import Launch, plan_launches
+from workbench.schedule.loop_steps import MAX_LOOPS
 from workbench.schedule.state import State
 from workbench.targets import H100, Target
 
 if TYPE_CHECKING:
     from workbench.schedule.plan import Plan
-
-MAX_PLACEMENT_DEPTH = 32
 
 
 def skeletons(plan: Plan, target: Target) -> tuple[Function, ...]:
@@ -128,33 +127,29 @@ def _variables(body: Body) -> set[Var]:
 
 
 def _check_depth(state: State) -> None:
-    depths: dict[str, int] = {}
+    """Passes recurse into loops, so how deep those nest has a limit."""
+    around = dict.fromkeys(state.nests.keys() - state.attached.keys(), 0)
     for name in state.attached:
         chain = [name]
-        while chain[-1] in state.attached and chain[-1] not in depths and len(chain) <= MAX_PLACEMENT_DEPTH:
+        while chain[-1] not in around:
             chain.append(state.attached[chain[-1]].tensor)
-        depths[name] = len(chain) - 1 + depths.get(chain[-1], 0)
-        if depths[name] >= MAX_PLACEMENT_DEPTH:
-            reason = f"producers can be nested in each other {MAX_PLACEMENT_DEPTH - 1} deep"
-            raise ScheduleError(
-                "compute", f"{name!r} at '{state.attached[name]}'", reason, "place them at one loop"
-            )
+        for inner in reversed(chain[:-1]):
+            site = state.attached[inner]
+            keys = [loop.key for loop in state.nests[site.tensor].loops]
+            around[inner] = around[site.tensor] + keys.index(site.key) + 1
+            if around[inner] + len(state.nests[inner].loops) > MAX_LOOPS:
+                reason = f"it would be nested more than {MAX_LOOPS} loops deep"
+                raise state.misplaced(inner, reason, "place several producers at one loop, or fuse loops")
 
 
 def _check_producers(state: State, launch: Launch, builder: Builder, missing: set[Buffer]) -> None:
     for name, work in reversed(launch.attached.items()):
         if work not in builder.placed:
-            reason, fix = (
-                "nothing inside that loop reads it",
-                "name a loop of a tensor that reads it, or compute that one there too",
-            )
-            raise ScheduleError("compute", f"{name!r} at '{state.attached[name]}'", reason, fix)
+            raise state.unread(name)
     for tensor in sorted(missing, key=lambda buffer: buffer.name):
-        works = [*launch.attached.values(), launch.root]
-        readers = " or ".join(repr(work.nest.name) for work in works if tensor in work.reads) or repr(
-            launch.root.nest.name
-        )
-        site = state.attached.get(tensor.name)
-        reason = f"{readers} reads it outside that loop, where its values do not exist"
-        fix = "compute its readers inside that loop too, place it further out, or let it run as a launch of its own"
-        raise ScheduleError("compute", f"{tensor.name!r} at '{site}'", reason, fix)
+        readers = [work for work in launch.attached.values() if tensor in work.reads]
+        readers += [launch.root] if tensor in launch.root.reads or not readers else []
+        names = " or ".join(repr(work.nest.name) for work in readers)
+        reason = f"{names} reads it outside that loop, where its values do not exist"
+        fix = "compute its readers inside that loop too, place it further out, or leave this step out"
+        raise state.misplaced(tensor.name, reason, fix)

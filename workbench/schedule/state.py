@@ -24,6 +24,8 @@ from workbench.ir import (
 from workbench.schedule.nest import Key, Loop, Nest
 from workbench.schedule.reductions import separate
 
+MAX_INLINED_INDICES = 50_000
+
 
 @dataclass(frozen=True, slots=True)
 class Site:
@@ -110,8 +112,15 @@ class State:
         names = [prefix.format(nest.name) + loop.name for nest in self.nests.values() for loop in nest.loops]
         raise ScheduleError(step, repr(name), "there is no such loop", suggest(name, names))
 
+    def misplaced(self, name: str, reason: str, fix: str) -> ScheduleError:
+        return ScheduleError("compute", f"{name!r} at '{self.attached[name]}'", reason, fix)
+
+    def unread(self, name: str) -> ScheduleError:
+        fix = "name a loop of a tensor that reads it, or compute that one there too"
+        return self.misplaced(name, "nothing inside that loop reads it", fix)
+
     def following(self, old: Nest, new: Nest) -> State:
-        """With `new` for `old`. What stood at a loop that is gone goes to its namesake, or its innermost heir."""
+        """With `new` for `old`. What stood at a lost loop goes to its namesake, or its innermost heir."""
         gone = {loop.key for loop in old.loops} - {loop.key for loop in new.loops}
         heirs = [loop.key for loop in new.loops if loop.key[1] == len(new.moves)]
 
@@ -140,6 +149,19 @@ class State:
             name: Definition(name, nest.tensor.axes, transform(nest.tensor.body, as_call))
             for name, nest in self.inlined.items()
         }
+        spent = 0
+
+        def tidy(index: Expr) -> Expr:
+            nonlocal spent
+            if (spent := spent + index.size) > MAX_INLINED_INDICES:
+                reason = (
+                    f"the indices that they are read at have over {MAX_INLINED_INDICES:,} operations in all"
+                )
+                raise ScheduleError(
+                    "inline", f"these {len(definitions)} tensors", reason, "inline fewer tensors"
+                )
+            return simplify(index)
+
         holders = (Let(Var("value", value.dtype), transform(value, as_call)) for value in values)
-        body = expand_calls(tuple(holders), definitions, simplify)
+        body = expand_calls(tuple(holders), definitions, tidy)
         return [statement.value for statement in body if isinstance(statement, Let)]

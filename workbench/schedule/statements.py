@@ -89,8 +89,12 @@ class NestStatements:
                 reason = f"{self.parts[0].var.name!r} is bound to blocks, so no block finishes any of it"
                 raise shared.error(reason, "leave this step out")
             if depth_of[shared.site] >= first:
-                reason = "none of it is finished inside that loop, as it is still being accumulated in registers"
-                raise shared.error(reason, "stage it outside the reduction loops, and outside its local stage")
+                reason = (
+                    "none of it is finished inside that loop, as it is still being accumulated in registers"
+                )
+                raise shared.error(
+                    reason, "stage it outside the reduction loops, and outside its local stage"
+                )
 
         inner, inside = loops[first:], (*self.outer, *loops[:first])
         if not work.folds and not inner:
@@ -181,7 +185,7 @@ class NestStatements:
         gathers = any(isinstance(node, Checked) for term in terms if term.nesting for node in postorder(term))
         on_tiles = all(builder.stagings_of(tensor, around) for term in terms for tensor in term.buffers)
         if in_registers and on_tiles and not gathers and not work.with_each_term:
-            # Tiles hold zeros beyond the edges. Results out there are never stored, and zero terms add nothing.
+            # Tiles hold zeros beyond the edges. Results there are never stored, and zero terms add nothing.
             guards = [g for g in guards if g.is_reduction and not self._adds_zeros_past(g)]
         if self.cores:
             return self._update_on_cores(self.cores, inner, guards, outer, [state[0] for state in states])

@@ -113,7 +113,7 @@ class TensorCores:
         return (replace(self.result_loops[0], body=(*loads, *_unrolled([*loops, panel], *products))),)
 
     def _load(self, fragment: Element, operand: Element, outer: Var, matrices: int) -> LoadMatrix:
-        """Lane 8*m + r points at row r of the m-th 8 x 8 matrix, and rows run along the tensor's last dimension."""
+        """Lane 8*m + r points at row r of the m-th 8 x 8 matrix. Rows run along the last dimension."""
         *slow, fast = map(simplify, operand.indices)
         for along in (self.k, outer):
             form = linear(fast).involving([along])

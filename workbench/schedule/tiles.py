@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from workbench.arith import facts_of, known_factor, linear, prove, simplify
+from workbench.arith import facts_of, known_factor, linear, never_negative, prove, simplify
 from workbench.ir import (
     TRUE,
     ZERO,
@@ -35,13 +35,12 @@ from workbench.ir import (
     const,
     guarded,
     loop,
-    map_parts,
     map_statements,
     substitute,
     variable,
     walk,
 )
-from workbench.schedule.leaves import Leaves
+from workbench.schedule.leaves import Leaves, is_gathered
 from workbench.schedule.registers import View, own_cells
 from workbench.schedule.state import Staging
 from workbench.schedule.windows import Outer, Window, team_axes, thread_ids, window_of, without
@@ -71,7 +70,7 @@ class Tiles:
         tile = self._tile(tensor, Scope.SHARED, tensor.shape)
         self._read_from(tensor, body, lambda element: Element(tile, element.indices))
         cell = _cell(tile, len(tensor.shape))
-        fill = _copy_or_zero(tile[cell], tensor[cell], _within(tensor[cell]))
+        fill = _copy_or_zero(tile[cell], tensor[cell], _within(tensor[cell], window))
         together = Cooperative(
             THREAD_AXES, self._transfer(staging, f"fill_{tile.name}", cell, fill, window, width)
         )
@@ -141,19 +140,24 @@ class Tiles:
         copy = (Store(tensor[cell], tile[cell]),)
         allocation = Allocate(tile, window.origin, window.extents, staging.layout)
         if is_exact and _fills(write, window, fixed):
-            drain = self._transfer(staging, name, cell, guarded(_within(tensor[cell]), copy), window, width)
+            drain = self._transfer(
+                staging, name, cell, guarded(_within(tensor[cell], window), copy), window, width
+            )
             return allocation, Cooperative((), body), Cooperative(THREAD_AXES, drain)
 
         # Some cells of the box are not computed here, so each thread writes back those that it computed.
         drain = (self.leaves.call(name, dict(zip(cell, write.element.indices)), copy),)
         for around in reversed(write.path[len(outer) :]):
-            drain = (map_parts(around, None, lambda inner, new=drain: new if inner else ()),)  # type: ignore[misc]
+            assert isinstance(around, For | If | Cooperative)
+            drain = (If(around.condition, drain) if isinstance(around, If) else replace(around, body=drain),)
         return allocation, Cooperative((), body), *drain
 
     def local_input(
         self, staging: Staging, reads: Sequence[Use], body: Body, outer: Outer, shared: Staging | None
     ) -> Body:
         """Each thread loads just the cells that it reads, however far apart they lie."""
+        regular = [read for read in reads if not is_gathered(read.element)]
+        reads = regular or reads  # registers cannot be indexed by data, so gathers stay where they are
         tensor, axes = reads[0].element.buffer, team_axes(reads)
         fixed = without(outer, axes)
         view = View.fitting(tensor.shape, [read.element.indices for read in reads])
@@ -183,7 +187,13 @@ class Tiles:
         for axis, id in ids.items():
             if any(id in index.variables for index in values.values()):
                 fill = loop(id, fill, axis=axis)
-        self._read_from(tensor, body, lambda element: Element(tile, view.joined(element.indices)))
+
+        def in_tile(element: Element) -> Element:
+            return (
+                element if regular and is_gathered(element) else Element(tile, view.joined(element.indices))
+            )
+
+        self._read_from(tensor, body, in_tile)
         window = window_of([*reads, *self.leaves.uses(tile, (fill,), (), writes=True)], fixed)
         together = Cooperative(tuple(sorted(axes)), (fill,)) if axes else fill
         return Allocate(tile, window.origin, window.extents), together, *body
@@ -193,8 +203,11 @@ class Tiles:
 
         def unpadded(node: Expr) -> Expr:
             match node:
-                case Select(test, (Element() as read) | Cast(Element() as read), other) if read.buffer is tensor:
-                    if other is const(0, node.dtype) and prove(test, facts_of(_within(read))):
+                case Select(test, (Element() as read) | Cast(Element() as read), other) if (
+                    read.buffer is tensor
+                ):
+                    pads = other is const(0, node.dtype) and not is_gathered(read)
+                    if pads and prove(test, facts_of(_within(read))):
                         return node.then
             return node
 
@@ -207,7 +220,7 @@ class Tiles:
     def _transfer(
         self, staging: Staging, name: str, cell: tuple[Var, ...], body: Body, window: Window, width: int
     ) -> Body:
-        """A copy of the whole window. For now it stands outside any loop, with a variable for each dimension."""
+        """A copy of the whole window. For now it has no loops, only a variable for each dimension."""
         offsets = [
             variable(var.name, 0, extent, f"{var.owner} offset") for var, extent in zip(cell, window.extents)
         ]
@@ -216,7 +229,7 @@ class Tiles:
         return (leaf,)
 
     def distribute(self, body: Body) -> Body:
-        """Deal each whole-window copy out to the block's threads, neighbours taking neighbouring addresses."""
+        """Deal each window's copy out to the block's threads, neighbours taking neighbouring addresses."""
         if not self._transfers:
             return body
         bound = [each for each in walk(body) if isinstance(each, For) and each.axis in THREAD_AXES]
@@ -278,7 +291,7 @@ def with_outer_dimensions(layout: Layout, count: int) -> Layout:
 
 
 def _fills(write: Use, window: Window, fixed: Outer) -> bool:
-    """Whether one block's store meets every cell of the window, its guards aside. It never meets one twice."""
+    """Whether one block's store meets every cell of the window, guards aside. It meets none twice."""
     moving = [each for each in write.path if isinstance(each, For) and each not in fixed]
     counts = [each.stop for each in moving if each.var in write.element.variables]
     cells = math.prod(count.value if isinstance(count, Const) else 0 for count in counts)
@@ -295,10 +308,20 @@ def _cell(tile: Buffer, rank: int) -> tuple[Var, ...]:
     return tuple(variable(name, None, None, tile.name) for name in names)
 
 
-def _within(element: Element) -> Expr:
-    return all_of(
-        edge for i, size in zip(element.indices, element.buffer.shape) for edge in (i >= 0, i < size)
-    )
+def _within(element: Element, window: Window | None = None) -> Expr:
+    """The condition that a cell lies in its tensor, without the edges that its window never crosses."""
+    edges = []
+    for dimension, (index, size) in enumerate(zip(element.indices, element.buffer.shape)):
+        start = linear(window.origin[dimension]) if window else None
+        if start is None or not never_negative(start):
+            edges.append(index >= 0)
+        if (
+            start is None
+            or not window
+            or not never_negative(linear(size) - start - window.extents[dimension])
+        ):
+            edges.append(index < size)
+    return all_of(edges)
 
 
 def _copy_or_zero(target: Element, source: Element, inside: Expr) -> Body:
@@ -308,7 +331,7 @@ def _copy_or_zero(target: Element, source: Element, inside: Expr) -> Body:
 
 
 def _widened(window: Window, tensor: Buffer, wanted: int | None, grow: bool) -> tuple[Window, int]:
-    """The widest aligned access to the window's rows, and the window with those rows grown to whole accesses."""
+    """The widest aligned access to the window's rows, and the window grown to whole accesses."""
     if not tensor.shape:
         return window, 1
     start, extent, row = linear(window.origin[-1]), window.extents[-1], tensor.shape[-1]
@@ -317,12 +340,9 @@ def _widened(window: Window, tensor: Buffer, wanted: int | None, grow: bool) -> 
         before = start.constant % width
         grown = -(-(before + extent) // width) * width
         rows_align = wanted or len(tensor.shape) == 1 or row.variables or known_factor(row) % width == 0
-        if rows_align and known_factor((start - start.constant).expr()) % width == 0:
-            if grown == extent or (grow and (wanted or extent >= 2 * width)):
-                return Window(
-                    (*window.origin[:-1], (start - before).expr()), (*window.extents[:-1], grown)
-                ), width
+        aligns = rows_align and known_factor((start - start.constant).expr()) % width == 0
+        if aligns and (grown == extent or (grow and (wanted or extent >= 2 * width))):
+            origin = (*window.origin[:-1], (start - before).expr())
+            return Window(origin, (*window.extents[:-1], grown)), width
         width //= 2
     return window, 1
-
-

@@ -85,7 +85,10 @@ def stays_in_thread(writes: Sequence[Use], reads: Sequence[Use], window: Window,
         for index, start, extent in zip(cell, window.origin, window.extents):
             offset = offset * extent + (index - start)
         forms.append(simple_form(offset))
-    divided = [id for axis, id in ids.items() if any(axis in use.bound_loops for use in writes)]
+    axes = [axis for axis in ids if any(axis in use.bound_loops for use in writes)]
+    if any(axis not in use.bound_loops for axis in axes for use in (*writes, *reads)):
+        return False  # all threads along that axis make the access, and only one holds the cell
+    divided = [ids[axis] for axis in axes]
     others = [id for id in ids.values() if id not in divided]
     if any(form.involving(others) != Linear() for form in forms):
         return False

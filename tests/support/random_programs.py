@@ -1,0 +1,232 @@
+"""Random tensor programs, made as Python text so that a failing one can be pasted into a notebook."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import sympy
+
+import workbench as wb
+from workbench.ir.dtypes import DATA_TYPES
+
+LENGTHS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33, 40]
+MOST_POINTS = 600
+REDUCERS = ["sum"] * 5 + ["max", "max", "min", "prod", "argmax", "argmin"]
+
+
+@dataclass
+class Sample:
+    """A program with its arguments. `specs` are what it is built for, and may be symbolic."""
+
+    text: str
+    specs: list
+    arrays: list
+    is_half_matmul: bool = False
+
+    def __post_init__(self):
+        scope = {}
+        exec(self.text, {"wb": wb}, scope)
+        self.program = wb.program(scope["program"])
+
+    def __str__(self):
+        return f"{self.text}\n# built for {self.specs}, run on {[np.shape(each) for each in self.arrays]}"
+
+
+def random_program(random):
+    return _half_matmul(random) if random.random() < 0.06 else _Writer(random).sample()
+
+
+def _data(generator, shape, dtype, has_specials=False):
+    """Small whole numbers: sums are exact, so one lost term shows, and there are ties for argmax."""
+    kind = DATA_TYPES[dtype]
+    values = generator.integers(-3 if kind.kind in "if" else 0, 2 if dtype == "bool" else 5, shape)
+    array = np.array(values, kind.numpy)
+    if has_specials and kind.is_float and array.size:
+        array.flat[generator.integers(0, array.size, 3)] = [np.nan, np.inf, np.nan]
+    if generator.random() < 0.05:  # a view that starts one element past an aligned address
+        array = np.concatenate([np.zeros(1, array.dtype), array.ravel()])[1:].reshape(array.shape)
+    return array
+
+
+def _half_matmul(random):
+    m, n, k = (random.choice([8, 16, 16, 24, 32, 32, 19, 40]) for _ in range(3))
+    dtype, batch = random.choice(["float16", "bfloat16"]), random.choice(["", "", "b, "])
+    a, b = random.choice(["i, k", "k, i"]), random.choice(["k, j", "j, k"])
+    epilogue = random.choice(["{}", "wb.maximum({} + X[j], 0)", "{}.astype('float32')"])
+    value = epilogue.format(f"wb.sum(A[{batch}{a}] * B[{b}], k)")
+    sizes = {"i": m, "j": n, "k": k, "b": 2}
+    shape, *shapes = ([sizes[i] for i in each.split(", ")] for each in (batch + "i, j", batch + a, b, "j"))
+    text = f"""def program(A, B, X):
+    k = wb.axis({k}, "k")
+    return wb.compute({shape}, lambda {batch}i, j: {value}, name="C")"""
+    generator = np.random.default_rng(random.randrange(1000))
+    arrays = [_data(generator, each, dtype) for each in shapes]
+    return Sample(text, [wb.spec(each, dtype) for each in shapes], arrays, is_half_matmul=True)
+
+
+class _Writer:
+    """Extents are Python text over the sizes a, b and c, which the program reads from its input S."""
+
+    def __init__(self, random):
+        self.random = random
+        self.sizes = dict.fromkeys("abc", MOST_POINTS)
+        while np.prod(list(self.sizes.values())) > MOST_POINTS:
+            self.sizes = {name: random.choice(LENGTHS) for name in "abc"}
+        self.symbolic = [name for name in "abc" if random.random() < 0.07]
+        self.empty = random.choice("abc") if random.random() < 0.03 else ""
+        if self.empty:
+            self.sizes[self.empty] = 0
+        self.dtype = random.choice(["float32"] * 6 + list(DATA_TYPES))
+        self.shapes = {"S": ["a", "b", "c"]}
+        self.dtypes = {"S": self.dtype}
+        self.gathered = {}  # for each input that holds indices, the extent that they run over
+        self.computed, self.unread, self.lines = [], [], []
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def sample(self):
+        random = self.random
+        for name in "TUVW"[: random.choice([1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 4])]:
+            self.tensor(name)
+        outputs = [name for name in self.computed if name in self.unread or self.chance(0.15)]
+        head = [f"def program({', '.join(self.dtypes)}, scale):", "a, b, c = S.shape"]
+        text = "\n    ".join([*head, *self.lines, f"return {', '.join(outputs)}"])
+
+        generator, has_specials = np.random.default_rng(random.randrange(1000)), self.chance(0.15)
+        symbols = self.sizes | {name: sympy.Symbol(name) for name in self.symbolic}
+        specs, arrays = [], []
+        for name, dtype in self.dtypes.items():
+            specs.append(wb.spec([eval(each, {}, symbols) for each in self.shapes[name]], dtype))
+            shape = [eval(each, {}, self.sizes) for each in self.shapes[name]]
+            if name in self.gathered:
+                extent = eval(self.gathered[name], {}, self.sizes)
+                arrays.append(np.array(generator.integers(-extent, extent, shape), dtype))
+            else:
+                arrays.append(_data(generator, shape, dtype, has_specials))
+        return Sample(text, [*specs, 2], [*arrays, 2])
+
+    def tensor(self, name):
+        random = self.random
+        extents = random.sample("abc", random.choice([0, 1, 1, 1, 2, 2, 2, 2, 2, 3]))
+        if self.computed and self.chance(0.3):
+            extents = self.shapes[self.computed[-1]]
+        loops, self.has_reduced = dict(zip("ijl", extents)), False
+        value = self.value(loops, random.choice([0, 1, 1, 2, 2]), reductions=2)
+        if self.unread and self.chance(0.85):
+            value = f"{value} + {self.read(self.unread[-1], loops)}"
+        shape = "".join(f"{extent}, " for extent in extents)
+        self.lines.append(
+            f"{name} = wb.compute(({shape}), lambda {', '.join(loops)}: {value}, name={name!r})"
+        )
+        self.shapes[name] = extents
+        self.computed.append(name)
+        self.unread.append(name)
+
+    def value(self, loops, depth, reductions):
+        random = self.random
+        if reductions and self.chance((0.1 if self.has_reduced else 0.35) if reductions == 2 else 0.06):
+            return self.reduction(loops, depth, reductions)
+        if depth == 0:
+            return self.leaf(loops)
+        x, y = (lambda: self.value(loops, depth - 1, reductions),) * 2
+        match random.choice(["+", "+", "*", "*", "maximum", "where", "where", "astype", "other"]):
+            case "maximum":
+                return f"wb.maximum({x()}, {y()})"
+            case "where":
+                tests = [f"{i} {test}" for i in loops for test in ("< 3", "% 2 == 0", ">= 4")]
+                test = random.choice(tests) if tests and self.chance(0.6) else f"{self.leaf(loops)} > 0"
+                return f"wb.where({test}, {x()}, {y()})"
+            case "astype":
+                return f"({x()}).astype({random.choice(list(DATA_TYPES))!r})"
+            case "other":
+                extra = random.choice(["wb.tanh({})", "({} * scale)", *(f"({{}} + {i})" for i in loops)])
+                return extra.format(x())
+            case operator:
+                return f"({x()} {operator} {y()})"
+
+    def reduction(self, loops, depth, reductions):
+        random, reducer = self.random, self.random.choice(REDUCERS)
+        extents = [each for each in "abc" if each not in loops.values()] * 3 + ["2", "3"]
+        extents += [each for each in loops.values() if self.points(loops) * self.length(each) < MOST_POINTS]
+        axes, self.has_reduced = {}, True
+        for name in random.sample(
+            [each for each in "krpq" if each not in loops], random.choice([1, 1, 1, 2])
+        ):
+            extent = random.choice(extents)
+            is_valid = (self.length(extent) or reducer in ("sum", "prod")) and extent not in axes.values()
+            axes[name] = extent if is_valid and self.points(loops | axes) < MOST_POINTS else "2"
+        made = {f"{name}{len(self.lines)}": extent for name, extent in axes.items()}
+        self.lines += [f"{var} = wb.axis({extent}, {var[0]!r})" for var, extent in made.items()]
+        if self.chance(0.3):
+            term = f"{self.leaf(loops | made)} * {self.leaf(loops | made)}"
+        else:
+            term = self.value(loops | made, max(depth - 1, 0), reductions - 1)
+        return f"wb.{reducer}({term}, {', '.join(made)})"
+
+    def length(self, extent):
+        return eval(extent, {}, self.sizes)
+
+    def points(self, loops):
+        return np.prod([self.length(extent) for extent in loops.values()])
+
+    def leaf(self, loops):
+        random = self.random
+        if self.computed and self.chance(0.55):
+            return self.read(random.choice(self.unread + self.computed), loops)
+        if self.chance(0.25):
+            return self.read(
+                random.choice([name for name in self.dtypes if name not in self.gathered]), loops
+            )
+        chosen = [each for each in loops if self.chance(0.8)]
+        if self.chance(0.3):
+            random.shuffle(chosen)
+        indices, shape = [], []
+        for var in chosen:
+            extent, other = loops[var], random.choice(list(loops))
+            plain = [(var, extent)] * 12
+            shifted = [(f"{var} + {by}", f"{extent} + {by + more}") for by, more in ((1, 1), (4, 0), (0, 3))]
+            spread = [(f"2*{var}", f"2*({extent})"), (f"{var} + {other}", f"{extent} + {loops[other]}")]
+            index, size = random.choice(plain + shifted + spread)
+            indices.append(index)
+            shape.append(size)
+        name = self.input(shape, self.dtype if self.chance(0.85) else random.choice(list(DATA_TYPES)))
+        return f"{name}[{', '.join(indices) or '()'}]"
+
+    def input(self, shape, dtype):
+        name = f"X{len(self.dtypes)}"
+        self.shapes[name], self.dtypes[name] = shape, dtype
+        return name
+
+    def read(self, name, loops):
+        """An element of an existing tensor, by an index of any kind that stays inside it."""
+        random, indices, tests = self.random, [], []
+        for extent in self.shapes[name]:
+            alike = [var for var in loops if loops[var] == extent]
+            var, by = random.choice(alike or [*loops, "0"]), random.choice([-2, -1, 1, 1, 4])
+            ways = (
+                ["mod", "clip", "pad", "gather"]
+                + ["same"] * 16 * bool(alike)
+                + ["flip", "half"] * bool(alike)
+            )
+            way = random.choice(ways) if self.length(extent) else "same" if alike else "none"
+            if way == "none" or (way == "pad" and var == "0"):
+                return self.leaf(loops)
+            if way == "pad":
+                tests.append(f"({var} + {by} >= 0) & ({var} + {by} < {extent})")
+            if way == "gather":
+                source = self.input([loops.get(var, "1")], random.choice(["int8", "int32", "int64"]))
+                self.gathered[source] = extent
+                var = f"{source}[{var}]"
+            indices.append(
+                {
+                    "mod": f"({var} + {by}) % ({extent})",
+                    "clip": f"wb.clip({var} + {by}, 0, {extent} - 1)" if var != "0" else var,
+                    "pad": f"{var} + {by}",
+                    "flip": f"{extent} - 1 - {var}",
+                    "half": f"{var} // 2",
+                }.get(way, var)
+            )
+        if name in self.unread:
+            self.unread.remove(name)
+        element = f"{name}[{', '.join(indices) or '()'}]"
+        return f"wb.where({' & '.join(tests)}, {element}, 0)" if tests else element

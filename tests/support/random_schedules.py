@@ -1,0 +1,255 @@
+"""Random chains of every primitive. Most steps are chosen to be plausible, and a few blindly."""
+
+from itertools import count, pairwise, takewhile
+
+from workbench.ir import Expr
+from workbench.schedule.launches import works_of
+from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
+
+FACTORS = [1, 2, 2, 2, 3, 4, 4, 4, 4, 5, 8, 8, 16, 32]
+MAPS = {
+    1: ["[-{0}]", "[{0} % 3, floor({0} / 3)]", "[2 * {0} + 1]"],
+    2: ["[{1}, {0}]", "[{0} + {1}, {1}]", "[{0}, {1} - {0}]", "[floor({0} / 4), {1}, {0} % 4]"],
+}
+MOST_THREADS = 256
+
+
+class Chain:
+    """`grow` may stop with a ScheduleError. `schedule` then holds the steps before the refused one."""
+
+    def __init__(self, random, sample):
+        self.random, self.sample = random, sample
+        self.schedule = sample.program.schedule(*sample.specs)
+        self.serials = count()
+        self.block = dict.fromkeys(THREAD_AXES, 1)
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def take(self, step, *args, **options):
+        self.schedule = getattr(self.schedule, step)(*args, **options)
+
+    def loops(self, tensor):
+        return [loop for loop in self.schedule.loops if loop.tensor == tensor]
+
+    def plain_loops(self, tensor):
+        return [loop for loop in self.loops(tensor) if not loop.axis and loop.kind == "serial"]
+
+    def reads(self):
+        """For each tensor with loops of its own: what it reads, with the loops that hold all those reads."""
+        state, found = self.schedule.state, {}
+        for name, work in works_of(state, list(state.nests.values())).items():
+            loops = self.loops(name)
+            spatial = [loop for loop in loops if not loop.is_reduction]
+            read = sorted(work.reads, key=lambda buffer: buffer.name)
+            found[name] = {each.name: spatial if each in work.value.buffers else loops for each in read}
+        return found
+
+    def grow(self):
+        if self.sample.is_half_matmul and self.chance(0.85):
+            return self.use_tensor_cores()
+        for tensor in list(self.reads())[:-1]:
+            is_reduction = any(loop.is_reduction for loop in self.loops(tensor))
+            if self.chance(0.1 if is_reduction else 0.25):
+                self.take("inline", tensor)
+        hosts = {}
+        for tensor in reversed(self.schedule.state.nests):
+            if (loop := self.choose_host(tensor, hosts)) is not None:
+                hosts[tensor] = loop
+                self.take("compute_at", tensor, loop.name)
+            elif not hosts:
+                self.block = dict.fromkeys(THREAD_AXES, 1)
+            self.rearrange(tensor)
+            self.give_roles(tensor, is_root=tensor not in hosts)
+            if self.chance(0.55):
+                self.stage(tensor)
+        while self.chance(0.04) and self.schedule.loops:
+            self.take_blindly()
+
+    def bounded(self, tensor):
+        """The loops inside which nothing is symbolic, as what is kept on the chip has a fixed size."""
+        loops = self.loops(tensor)
+        return loops[
+            max([0, *(place for place, loop in enumerate(loops) if isinstance(loop.extent, Expr))]) :
+        ]
+
+    def choose_host(self, tensor, hosts):
+        """A loop that holds all the tensor's readers. Outer ones are likelier, as inner ones repeat work."""
+        reads = self.reads()
+
+        def around(reader, inside=None):
+            inside = reads[reader][tensor] if inside is None else inside
+            while reader in hosts:
+                loops = self.loops(hosts[reader].tensor)
+                inside, reader = loops[: loops.index(hosts[reader]) + 1] + inside, hosts[reader].tensor
+            return [loop for loop in inside if loop in self.bounded(loop.tensor)]
+
+        options = [around(reader) for reader in reads if tensor in reads[reader]]
+        for staging in (each for each in self.schedule.state.stagings if each.tensor == tensor):
+            loops = self.loops(staging.site.tensor)
+            place = [loop.name for loop in loops].index(str(staging.site)) + (staging.buffers == 1)
+            options.append(around(staging.site.tensor, loops[:place]))
+        common = [loop for loop in options[0] if all(loop in each for each in options)] if options else []
+        return (
+            common[int(self.random.random() ** 1.5 * len(common))] if common and self.chance(0.75) else None
+        )
+
+    def split(self, loop, factor):
+        into = [f"{loop.label[0]}{next(self.serials)}" for _ in range(2)]
+        self.take("split", loop.name, factor, into=into)
+
+    def rearrange(self, tensor):
+        random = self.random
+        for loop in self.loops(tensor):
+            if self.chance(0.9 if isinstance(loop.extent, Expr) else 0.45):
+                self.split(loop, random.choice(FACTORS))
+        for _ in range(random.choice([0, 0, 1, 1, 2, 3]) if self.loops(tensor) else 0):
+            loops, move = (
+                self.loops(tensor),
+                random.choice(["split", "fuse", "reorder", "tile"] * 5 + ["remap"]),
+            )
+            pairs = [pair for pair in pairwise(loops) if pair[0].is_reduction == pair[1].is_reduction]
+            if move == "split":
+                self.split(random.choice(loops), random.choice(FACTORS[:-2]))
+            elif move == "fuse" and pairs:
+                self.take(
+                    "fuse", *(each.name for each in random.choice(pairs)), into=f"f{next(self.serials)}"
+                )
+            elif move == "reorder":
+                self.take("reorder", *(each.name for each in random.sample(loops, min(len(loops), 3))))
+            elif move == "tile":
+                self.take("reorder", *(each.name for each in loops[::2] + loops[1::2]))
+            elif move == "remap":
+                names = [each.label for each in random.choice([*pairs, loops[-1:]])]
+                to = random.choice(MAPS[len(names)]).format(*names)
+                self.take("remap", f"{{ [{', '.join(names)}] -> {to} }}", tensor)
+
+    def give_roles(self, tensor, is_root):
+        random, loops = self.random, self.loops(tensor)
+        if is_root and loops and self.chance(0.08):
+            into = [f"g{next(self.serials)}" for _ in range(3)]
+            self.take(
+                "grid_stride", loops[0].name, random.choice([1, 2, 3]), random.choice([2, 8]), into=into
+            )
+            self.block["threadIdx.x"] = max(self.block["threadIdx.x"], 8)
+        elif is_root:
+            for loop, axis in zip(
+                loops[: random.choice([0, 1, 1, 1, 2, 2, 3])], random.sample(BLOCK_AXES, 3)
+            ):
+                if not loop.is_reduction or self.chance(0.4):
+                    self.take("bind", loop.name, axis)
+        fixed = [loop for loop in self.plain_loops(tensor) if not isinstance(loop.extent, Expr)]
+        if (
+            fixed
+            and self.chance(0.35)
+            and (lanes := fixed[-1] if self.chance(0.85) else fixed[0]).extent <= 64
+        ):
+            self.take("vectorize", lanes.name)
+        axes = THREAD_AXES[: random.choice([0, 1, 1, 1, 1, 2, 2, 3])]
+        for axis in axes if self.chance(0.9) else random.sample(THREAD_AXES, 1):
+            fitting = [loop for loop in self.plain_loops(tensor) if self.fits(loop, axis)]
+            if fitting and all(loop.axis != axis for loop in self.loops(tensor)):
+                loop = fitting[-1] if self.chance(0.5) else random.choice(fitting)
+                self.take("bind", loop.name, axis)
+                if not isinstance(loop.extent, Expr):
+                    self.block[axis] = max(self.block[axis], loop.extent)
+        for loop in self.plain_loops(tensor):
+            if self.chance(0.1):
+                self.take("unroll", loop.name)
+        if is_root and self.chance(0.02):
+            self.take("min_blocks", 2, tensor)
+
+    def fits(self, loop, axis):
+        if isinstance(loop.extent, Expr):
+            return self.chance(0.02)
+        x, y, z = (self.block | {axis: max(self.block[axis], loop.extent)}).values()
+        return x * y * z <= MOST_THREADS and z <= 64
+
+    def stage(self, tensor):
+        random, loops, reads = self.random, self.bounded(tensor), self.reads()[tensor]
+        buffers = random.choice([1, 1, 1, 2, 2, 3, 4])
+        for name in random.sample(list(reads), min(len(reads), random.choice([1, 1, 2, 3]))):
+            if places := [loop for loop in reads[name] if loop in loops]:
+                outer, inner = sorted(random.choices(places, k=2), key=loops.index)
+                scopes = random.choice([["shared"], ["shared"], ["local"], ["shared", "local"]])
+                if "shared" in scopes:
+                    self.stage_shared(name, outer.name, buffers=1 if outer.axis else buffers)
+                if "local" in scopes:
+                    self.take(
+                        "stage", name, "local", at=inner.name, width=random.choice([None, None, 1, 2, 4])
+                    )
+        finished = [
+            loop
+            for loop in takewhile(lambda each: not each.is_reduction, self.loops(tensor))
+            if loop in loops
+        ]
+        if finished and self.chance(0.3) and not any(e.is_reduction and e.axis in BLOCK_AXES for e in loops):
+            blocks = [loop for loop in finished if loop.axis in BLOCK_AXES]
+            place = blocks[-1] if blocks and self.chance(0.7) else random.choice(finished)
+            self.stage_shared(tensor, place.name)
+            loops = loops[loops.index(place) :]
+        if loops and self.chance(0.3):
+            self.take("stage", tensor, "local", at=random.choice(loops).name)
+
+    def stage_shared(self, name, at, **options):
+        random, rank = self.random, len(self.schedule.state.buffer("stage", name).shape)
+        extras = {
+            "pad": random.choice([1, 4]),
+            "swizzle": random.choice([True, 1, 2]),
+            "layout": random.sample(range(rank), rank),
+            "width": random.choice([1, 2, 4]),
+        }
+        self.take(
+            "stage", name, "shared", at=at, **options, **{k: v for k, v in extras.items() if self.chance(0.2)}
+        )
+
+    def take_blindly(self):
+        random, loop = self.random, self.random.choice(self.schedule.loops)
+        tensor = random.choice(list(self.reads()))
+        steps = [
+            ("split", loop.name, random.choice(FACTORS)),
+            ("bind", loop.name, random.choice(GPU_AXES)),
+            ("vectorize", loop.name),
+            ("reorder", *(each.name for each in reversed(self.loops(loop.tensor)))),
+            ("compute_at", tensor, loop.name),
+            ("inline", tensor),
+            (
+                "stage",
+                random.choice([tensor, *self.reads()[tensor]]),
+                random.choice(["shared", "local"]),
+                loop.name,
+            ),
+        ]
+        self.take(*random.choice(steps))
+
+    def use_tensor_cores(self):
+        random = self.random
+        for loop, size in (("i", 16), ("j", random.choice([8, 16]))):
+            self.take("split", loop, size, into=(f"own_{loop}", loop))
+            self.take("split", f"own_{loop}", random.choice([1, 2]), into=(f"warp_{loop}", f"own_{loop}"))
+            self.take("split", f"warp_{loop}", random.choice([1, 2]), into=(f"block_{loop}", f"warp_{loop}"))
+        self.take("split", "k", 16, into=("slice", "k"))
+        self.take("split", "slice", random.choice([1, 2]), into=("step", "slice"))
+        inner = (
+            random.sample(["slice", "own_i", "own_j"], 3) if self.chance(0.3) else ["slice", "own_i", "own_j"]
+        )
+        self.take("reorder", "block_i", "block_j", "warp_i", "warp_j", "step", *inner, "i", "j", "k")
+        roles = {
+            "block_i": "blockIdx.y",
+            "block_j": "blockIdx.x",
+            "warp_i": "threadIdx.z",
+            "warp_j": "threadIdx.y",
+        }
+        for loop, axis in roles.items():
+            if self.chance(0.85):
+                self.take("bind", loop, axis)
+        is_split = self.chance(0.1)
+        if is_split:
+            self.take("bind", "step", random.choice(["blockIdx.z", "blockIdx.z", "threadIdx.z"]))
+        buffers = 1 if is_split else random.choice([1, 1, 2, 3])
+        for name in "AB":
+            layout = random.choice([{}, {"pad": 8}, {"swizzle": True}])
+            self.take("stage", name, "shared", at="step", buffers=buffers, **layout)
+        self.take("tensorize", "i", "j", "k")
+        if self.chance(0.3):
+            self.take("stage", "C", "shared", at="block_j", pad=random.choice([0, 8]))

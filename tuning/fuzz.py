@@ -1,0 +1,119 @@
+"""Random programs under random schedules: each must equal the reference on the simulator, or be refused.
+
+    python -m tuning.fuzz [--schedules 20000] [--first 0] [--host-every 0]
+
+It prints each failure, cut down to the steps that it needs, and then the share refused by reason.
+`--first N --schedules 1` repeats one case. Run it in a clone: the generators are in tests/support.
+"""
+
+import argparse
+import re
+import signal
+import sys
+import time
+import traceback
+from collections import Counter
+from contextlib import suppress
+from functools import lru_cache
+from random import Random
+
+import workbench as wb
+from tests.support.host import run_on_host
+from tests.support.random_programs import random_program
+from tests.support.random_schedules import Chain
+from workbench.runtime import expect
+
+SCHEDULES_FOR_EACH_PROGRAM = 5
+
+
+@lru_cache(1)
+def sample_of(number):
+    return random_program(Random(number))
+
+
+def verify(sample, schedule, on_host):
+    kernel = schedule.build("sim")
+    kernel.check(*sample.arrays)
+    assert kernel.source
+    if on_host:
+        results = run_on_host(kernel, *sample.arrays)
+        comparison = expect(kernel.graph, sample.arrays).compare(
+            results if kernel.graph.returns_tuple else [results]
+        )
+        assert comparison.ok, f"as CUDA text: {comparison}"
+
+
+def shrunk(sample, schedule, failure, on_host):
+    """The schedule without the steps that the failure does not need."""
+    for dropped in reversed(range(len(schedule.steps))):
+        shorter = sample.program.schedule(*sample.specs)
+        try:
+            for step in schedule.steps[:dropped] + schedule.steps[dropped + 1 :]:
+                shorter = step.take(shorter)
+            verify(sample, shorter, on_host)
+        except Exception as error:
+            if type(error) is type(failure):
+                schedule, failure = shorter, error
+    return schedule, failure
+
+
+def kind_of(error):
+    """The message without the names and numbers in it."""
+    return re.sub(r"'[^']*'|`[^`]*`|\[[^\]]*\]|\d+|(?<=with )[abc]\b", "_", f"{error.step}: {error.reason}")[
+        :110
+    ]
+
+
+class Tally:
+    def __init__(self):
+        self.right = self.failed = 0
+        self.refusals, self.examples, self.steps = Counter(), {}, Counter()
+
+    def run(self, seed, on_host):
+        sample = sample_of(seed // SCHEDULES_FOR_EACH_PROGRAM)
+        chain = Chain(Random(seed), sample)
+        try:
+            chain.grow()
+            verify(sample, chain.schedule, on_host)
+        except wb.ScheduleError as error:
+            self.refusals[kind_of(error)] += 1
+            self.examples.setdefault(kind_of(error), seed)
+        except Exception as error:
+            self.failed += 1
+            schedule, failure = shrunk(sample, chain.schedule, error, on_host)
+            print(f"\nCase {seed} failed\n{sample}\n{schedule.to_python()}")
+            depth = 0 if isinstance(failure, wb.Error) else -4
+            print("".join(traceback.format_exception(failure, limit=depth, chain=False)), flush=True)
+        else:
+            self.right += 1
+            self.steps.update({step.name for step in chain.schedule.steps})
+
+    def report(self):
+        refused = self.refusals.total()
+        total = self.right + self.failed + refused
+        share = refused / max(total, 1)
+        print(f"{total:,} schedules in {time.process_time():.0f} s of CPU time")
+        print(f"{self.right:,} right, {self.failed:,} failed, {refused:,} refused ({share:.1%})")
+        for reason, times in self.refusals.most_common():
+            print(f"{times / total:7.2%}  {reason} (case {self.examples[reason]})")
+        print("Right ones that use each primitive:", dict(self.steps.most_common()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--schedules", type=int, default=20_000)
+    parser.add_argument("--first", type=int, default=0, help="the first case's seed")
+    parser.add_argument("--host-every", type=int, default=0, help="run each N-th under the sanitizers too")
+    options = parser.parse_args()
+
+    tally = Tally()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):  # a run that is stopped early still reports
+        for seed in range(options.first, options.first + options.schedules):
+            tally.run(seed, on_host=options.host_every and seed % options.host_every == 0)
+    tally.report()
+    return bool(tally.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
