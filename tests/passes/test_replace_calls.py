@@ -119,7 +119,7 @@ def test_a_map_that_is_not_one_to_one_is_refused():
         stages.schedule(a).inline("B").remap("{ [i, j] -> [i + j] }")
 
 
-def test_a_map_that_mixes_a_reduction_with_its_outputs_is_right_or_refused():
+def test_a_map_may_reorder_a_reduction_but_not_break_a_dependence():
     pytest.importorskip("islpy")
 
     @wb.program
@@ -127,9 +127,7 @@ def test_a_map_that_mixes_a_reduction_with_its_outputs_is_right_or_refused():
         k = wb.axis(4, "k")
         return wb.compute(4, lambda i: wb.sqrt(wb.sum(A[i, k], k)), name="S")
 
-    for mapping in ("{ [i, k] -> [k, i] }", "{ [i, k] -> [i + k, k] }", "{ [i, k] -> [i, -k] }"):
-        try:
-            kernel = row_sums.schedule(a).remap(mapping).build("sim")
-        except wb.ScheduleError:
-            continue
-        kernel.check(a, against=lambda x: np.sqrt(x.sum(1)))
+    with pytest.raises(wb.ScheduleError, match="breaks a dependence"):
+        row_sums.schedule(a).remap("{ [i, k] -> [i + k, k] }").build("sim")
+    for mapping in ("{ [i, k] -> [k, i] }", "{ [i, k] -> [i, -k] }"):
+        np.testing.assert_array_equal(row_sums.schedule(a).remap(mapping).build("sim")(a), np.sqrt(a.sum(1)))
