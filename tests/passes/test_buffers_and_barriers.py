@@ -43,7 +43,7 @@ def test_shared_indices_lose_the_block_id_and_the_buffer_shrinks():
                 B[32*blockIdx.x + threadIdx.x] = tile[31 - threadIdx.x]
         """,
     )
-    assert "Each block uses 32 of the cells of tile" in said(after)
+    assert "each block keeps [32] of [128]" in said(after)
     gives([given, lowered(given)], {"B": a.reshape(4, 32)[:, ::-1].ravel()}, A=a)
 
 

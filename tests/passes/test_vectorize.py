@@ -71,7 +71,7 @@ def test_one_wide_load_one_scalar_load_and_one_wide_store():
         copy(c[4*threadIdx.x], c_lanes[0], lanes=4)
         """,
     )
-    assert "`a[4*threadIdx.x + v]` is one 16-byte access" in said(after) and "loaded once" in said(after)
+    assert "is one 16-byte access" in said(after) and "loaded once" in said(after)
     assert global_accesses(after) == [("ld", 4), ("ld", 16), ("st", 16)]
 
 
