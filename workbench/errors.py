@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class Error(Exception):
@@ -24,6 +26,13 @@ class Error(Exception):
         if self.fix:
             lines.append(f"Fix: {self.fix}.")
         return "\n".join(lines)
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows: the user's own last line and the message, without our frames between them."""
+        frames = traceback.extract_tb(self.__traceback__)
+        theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
+        place = [f"At line {frame.lineno}: {frame.line}" for frame in theirs[-1:] if not self.where]
+        return [*place, f"{type(self).__name__}: {self}"]
 
 
 class ProgramError(Error):

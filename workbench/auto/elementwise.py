@@ -11,9 +11,11 @@ from workbench.auto.structure import (
     volume,
     widest,
 )
+from workbench.ir import Element, postorder
 from workbench.targets import WARP, Target
 
 MOST_UNROLLED_TERMS = 64  # of a reduction that each thread does by itself
+_LONG_FORMULA = 200  # operations
 _BYTES_IN_FLIGHT = 32  # for each thread: with a full multiprocessor, enough to hide the memory's latency
 
 
@@ -29,12 +31,14 @@ def serial_terms(edit: Editor, shape: Shape) -> list[str]:
 def schedule_flat(edit: Editor, shape: Shape, target: Target) -> None:
     """Neighbouring threads take neighbouring vectors of the flattened tensor."""
     widest_lanes = widest(shape.streams, shape.spatial)
-    lanes = edit.choose("lanes", powers(1, widest_lanes), widest_lanes)
+    # Arithmetic limits a long formula, and a copy of it for each lane or item would only slow the compiler.
+    is_long = len(postorder(shape.body, lambda node: not isinstance(node, Element))) > _LONG_FORMULA
+    lanes = edit.choose("lanes", powers(1, widest_lanes), 1 if is_long else widest_lanes)
     vectors = volume(shape.spatial) * (1024 if is_symbolic(shape.spatial) else 1) / lanes
     loaded = sum(each.dtype.itemsize for each in shape.streams if each is not shape.store) or 4
     wanted = power_above(_BYTES_IN_FLIGHT / (lanes * loaded * volume(shape.reducing)))
     spare = power_above(vectors / (4096 * target.multiprocessors))
-    items = edit.choose("items", powers(1, min(8, 4 * spare)), min(wanted, spare, 8))
+    items = edit.choose("items", powers(1, min(8, 4 * spare)), 1 if is_long else min(wanted, spare, 8))
     most_threads = max(power_above(vectors / items), WARP)
     threads = edit.choose("threads", powers(64, min(1024, most_threads)), min(256, most_threads))
 

@@ -54,7 +54,7 @@ def times(snapshots: Mapping[str, Snapshot]) -> Picture:
 
 
 def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
-    """The roofs are those of the last kernel."""
+    """Kernels on tensor cores and on ordinary ones each get their own arithmetic roof."""
     snapshots = {name: each for name, each in snapshots.items() if each.time_ms and each.profile.bytes}
     if not snapshots:
         return Picture("Roofline", "Nothing is launched.")
@@ -65,8 +65,10 @@ def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
     points = {name: (s.profile.intensity, s.profile.flops / s.time_ms * 1e3) for name, s in snapshots.items()}
     intensities, speeds = zip(*points.values())
     right, bottom = WIDTH - 190, 250
-    x = LogScale([min(intensities) / 2, max(intensities) * 2, roof.ridge / 20, roof.ridge * 10], _LEFT, right)
-    y = LogScale([*speeds, roof.peak_flops * 1.5, x.low * roof.bandwidth], bottom, _TOP)
+    peaks = sorted({each.profile.roofline.peak_flops for each in snapshots.values()})
+    ridges = [peak / roof.bandwidth for peak in peaks]
+    x = LogScale([min(intensities) / 2, max(intensities) * 2, ridges[0] / 20, ridges[-1] * 10], _LEFT, right)
+    y = LogScale([*speeds, max(peaks) * 1.5, x.low * roof.bandwidth], bottom, _TOP)
     canvas = Canvas()
     canvas.text(0, 11, "speed", 11)
     _y_axis(canvas, y, right, lambda value: scaled(value, "FLOP/s"))
@@ -75,21 +77,22 @@ def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
     canvas.text(
         (_LEFT + right) / 2, bottom + 32, "FLOPs for each byte that must cross the memory bus", 11, "middle"
     )
-    peak = y(roof.peak_flops)
-    canvas.line((_LEFT, y(x.low * roof.bandwidth)), (x(roof.ridge), peak), (right, peak), width=2)
-    canvas.text(right, peak - 6, f"arithmetic: {scaled(roof.peak_flops, 'FLOP/s')}", 11, "end")
-    slope = roof.ridge / 4
+    for peak, ridge in zip(peaks, ridges):
+        canvas.line((_LEFT, y(x.low * roof.bandwidth)), (x(ridge), y(peak)), (right, y(peak)), width=2)
+        canvas.text(right, y(peak) - 6, f"arithmetic: {scaled(peak, 'FLOP/s')}", 11, "end")
+    slope = ridges[0] / 4
     canvas.text(
         x(slope) - 8, y(slope * roof.bandwidth) - 4, f"memory: {scaled(roof.bandwidth, 'B/s')}", 11, "end"
     )
     for number, (name, (intensity, speed)) in enumerate(points.items()):
-        share, key_y = speed / min(roof.peak_flops, intensity * roof.bandwidth), _TOP + 34 * number
+        own = snapshots[name].profile.roofline
+        share, key_y = speed / min(own.peak_flops, intensity * roof.bandwidth), _TOP + 34 * number
         for across, down in ((x(intensity), y(speed)), (right + 22, key_y)):
             canvas.marker(across, down, TINTS[number % len(TINTS)], diamond=number % 2 == 1)
         canvas.text(right + 34, key_y + 4, shortened(name, 24), bold=True)
         canvas.text(right + 34, key_y + 18, f"{_percent(share)} of its roof", 11)
     caption = (
-        f"No kernel can lie above the line. At {roof.intensity:.3g} FLOPs a byte this program is under the "
+        f"No kernel can lie above the line. At {roof.intensity:,.4g} FLOPs a byte this program is under the "
         f"{'memory' if roof.bound == 'memory' else 'arithmetic'} roof. Speeds are {_source(snapshots)}."
     )
     return Picture(title, caption, canvas.markup(), max(bottom + 36, _TOP + 34 * len(points)))
