@@ -28,7 +28,7 @@ class Error(Exception):
         return "\n".join(lines)
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows: the user's own last line and the message, without our frames between them."""
+        """What a notebook shows: the user's own last line and the message, without our frames."""
         frames = traceback.extract_tb(self.__traceback__)
         theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
         place = [f"At line {frame.lineno}: {frame.line}" for frame in theirs[-1:] if not self.where]

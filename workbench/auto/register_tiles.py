@@ -31,7 +31,7 @@ def schedule_register_tiles(edit: Editor, job: Contraction, target: Target) -> N
     def side(operand: Element) -> Var:
         return job.column if job.column in operand.variables else job.row
 
-    # Turning a tile as it is filled takes narrow copies, but then threads read it in vectors along their results.
+    # Turning a tile as it is filled takes narrow copies, but threads then read vectors along their results.
     crossing = [each for each in job.operands if side(each) in each.indices[:-1]]
     pays = target.has_async_copy and not job.window and all(each.dtype.itemsize == 4 for each in crossing)
     turned = crossing if crossing and edit.choose("turn_tiles", (False, True), pays) else []
