@@ -15,12 +15,13 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
+from itertools import count, takewhile
 from random import Random
 
 import workbench as wb
 from tests.support.host import run_on_host
 from tests.support.random_programs import random_program
-from tests.support.random_schedules import Chain
+from tests.support.random_schedules import Chain, is_quick
 from workbench.runtime import expect
 
 SCHEDULES_FOR_EACH_PROGRAM = 5
@@ -32,7 +33,10 @@ def sample_of(number):
 
 
 def verify(sample, schedule, on_host):
+    """False if it is too long to simulate."""
     kernel = schedule.build("sim")
+    if not is_quick(kernel, sample):
+        return False
     kernel.check(*sample.arrays)
     assert kernel.source
     if on_host:
@@ -41,6 +45,7 @@ def verify(sample, schedule, on_host):
             results if kernel.graph.returns_tuple else [results]
         )
         assert comparison.ok, f"as CUDA text: {comparison}"
+    return True
 
 
 def shrunk(sample, schedule, failure, on_host):
@@ -66,7 +71,7 @@ def kind_of(error):
 
 class Tally:
     def __init__(self):
-        self.right = self.failed = 0
+        self.right = self.failed = self.too_long = 0
         self.refusals, self.examples, self.steps = Counter(), {}, Counter()
 
     def run(self, seed, on_host):
@@ -74,7 +79,7 @@ class Tally:
         chain = Chain(Random(seed), sample)
         try:
             chain.grow()
-            verify(sample, chain.schedule, on_host)
+            ran = verify(sample, chain.schedule, on_host)
         except wb.ScheduleError as error:
             self.refusals[kind_of(error)] += 1
             self.examples.setdefault(kind_of(error), seed)
@@ -85,17 +90,21 @@ class Tally:
             depth = 0 if isinstance(failure, wb.Error) else -4
             print("".join(traceback.format_exception(failure, limit=depth, chain=False)), flush=True)
         else:
-            self.right += 1
-            self.steps.update({step.name for step in chain.schedule.steps})
+            self.right, self.too_long = self.right + ran, self.too_long + (not ran)
+            self.steps.update({step.name for step in chain.schedule.steps if ran})
+
+    @property
+    def total(self):
+        return self.right + self.failed + self.refusals.total()
 
     def report(self):
-        refused = self.refusals.total()
-        total = self.right + self.failed + refused
+        refused, total = self.refusals.total(), self.total
         share = refused / max(total, 1)
         print(f"{total:,} schedules in {time.process_time():.0f} s of CPU time")
         print(f"{self.right:,} right, {self.failed:,} failed, {refused:,} refused ({share:.1%})")
         for reason, times in self.refusals.most_common():
             print(f"{times / total:7.2%}  {reason} (case {self.examples[reason]})")
+        print(f"{self.too_long:,} more were built, but repeat too much work to simulate, and do not count")
         print("Right ones that use each primitive:", dict(self.steps.most_common()))
 
 
@@ -109,7 +118,7 @@ def main():
     tally = Tally()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):  # a run that is stopped early still reports
-        for seed in range(options.first, options.first + options.schedules):
+        for seed in takewhile(lambda _: tally.total < options.schedules, count(options.first)):
             tally.run(seed, on_host=options.host_every and seed % options.host_every == 0)
     tally.report()
     return bool(tally.failed)

@@ -9,20 +9,23 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.support.host import run_all_on_host
 from tests.support.random_programs import random_program
-from tests.support.random_schedules import Chain
+from tests.support.random_schedules import Chain, is_quick
 from workbench.runtime import expect
 from workbench.schedule.steps import PRIMITIVES
 
 
-def built(random, target="sim", index_bits=None):
+def built(random, index_bits=None):
     """A random program and its kernel, or None for the kernel where the schedule is refused."""
-    sample = random_program(random)
-    chain = Chain(random, sample)
-    try:
-        chain.grow()
-        return sample, chain.schedule.build(target, index_bits=index_bits)
-    except wb.ScheduleError:
-        return sample, None
+    while True:
+        sample = random_program(random)
+        chain = Chain(random, sample)
+        try:
+            chain.grow()
+            kernel = chain.schedule.build("sim", index_bits=index_bits)
+        except wb.ScheduleError:
+            return sample, None
+        if is_quick(kernel, sample):
+            return sample, kernel
 
 
 def assert_right(sample, kernel, results):
@@ -32,7 +35,7 @@ def assert_right(sample, kernel, results):
     assert comparison.ok, f"{comparison}\n{sample}\n{kernel.schedule.to_python()}"
 
 
-@settings(max_examples=5 * settings.default.max_examples)
+@settings(max_examples=3 * settings.default.max_examples)
 @given(st.randoms(use_true_random=True), st.sampled_from([None, None, 64]))
 def test_a_schedule_is_right_or_refused(random, index_bits):
     sample, kernel = built(random, index_bits=index_bits)

@@ -232,3 +232,21 @@ def test_a_staged_index_may_stand_in_a_staged_tensors_index():
     x, where = whole_numbers(9), np.array([8, 0, -2, 3, 3], np.int32)
     schedule = on_threads(picked.schedule(x, where), 2)
     checked(schedule.stage("X", "shared", at="block").stage("Where", "shared", at="block"), x, where)
+
+
+def test_no_wide_load_moves_above_the_wait_for_its_tile():
+    a = whole_numbers(1, 4)
+    checked(
+        row_sums.schedule(a).split("k", 2).vectorize("k_inner").stage("A", "shared", "k_inner", buffers=4), a
+    )
+
+
+def test_a_fused_output_that_needs_its_own_launch_gets_its_fused_producers():
+    @wb.program
+    def differences(X):
+        D = wb.compute(X.shape, lambda d: 2 * X[d], name="D")
+        P = wb.compute(X.shape, lambda p: D[p] + 1, name="P")
+        return P, wb.compute((X.shape[0] - 1,), lambda i: P[i + 1] - P[i], name="Y")
+
+    x = whole_numbers(50)
+    checked(on_threads(differences.schedule(x)).compute_at("P", "block").compute_at("D", "block"), x)

@@ -3,7 +3,9 @@
 from itertools import count, pairwise, takewhile
 
 from workbench.ir import Expr
+from workbench.runtime.signature import sizes_of
 from workbench.schedule.launches import works_of
+from workbench.sim.launch import prepare
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
 
 FACTORS = [1, 2, 2, 2, 3, 4, 4, 4, 4, 5, 8, 8, 16, 32]
@@ -12,6 +14,14 @@ MAPS = {
     2: ["[{1}, {0}]", "[{0} + {1}, {1}]", "[{0}, {1} - {0}]", "[floor({0} / 4), {1}, {0} % 4]"],
 }
 MOST_THREADS = 256
+MOST_STATEMENTS = 4000
+
+
+def is_quick(kernel, sample):
+    """Producers inside producers can repeat work without limit, and the simulator would take minutes."""
+    values = {param.name: value for param, value in zip(kernel.graph.params, sample.arrays)}
+    values |= sizes_of(kernel.graph, sample.arrays)
+    return sum(launch.steps for launch in prepare(kernel.functions, values)) <= MOST_STATEMENTS
 
 
 class Chain:

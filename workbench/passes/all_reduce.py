@@ -146,8 +146,8 @@ def _lowered(reduction: AllReduce, teams: _Teams, repeats: bool) -> Body:
         )
     else:
         other = variable("part", 1, parts, scratch[0].name)
-        rest = loop(other, *_combine(reduction, state, part(other)), kind=LoopKind.UNROLLED)
-        steps.append((*map(Store, state, part(ZERO)), rest))
+        rest = _for_each([other] * (parts > 2), _combine(reduction, state, part(other)))
+        steps.append((*map(Store, state, part(ZERO)), *rest))
 
     body = [statement for step in steps for statement in (*_for_each(at_once, step), Barrier())]
     if not repeats and not take_turns:

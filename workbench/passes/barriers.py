@@ -56,9 +56,9 @@ def insert_barriers(function: Function) -> Function:
                                                B[i] = tile[31 - threadIdx.x]
     """
     ids = [function.id(axis) for axis in THREAD_AXES if function.extent(axis) is not ONE]
-    watched = _watched(function)
+    watched = _watched(function) if ids else set()
     notes: list[str] = []
-    if not ids or not watched:
+    if not watched:
         return function.with_body(
             function.body, "No thread reads what another wrote, so no barrier is needed."
         )

@@ -79,7 +79,7 @@ def localize_buffers(function: Function) -> Function:
     for buffer, found in by_buffer.items():
         if buffer.scope is Scope.GLOBAL:
             _require_own_block(function, found)
-        elif buffer in declared and (shrunk := _shrink(function, found, *declared[buffer])):
+        elif buffer in declared and (shrunk := _shrink(found, *declared[buffer])):
             smaller[buffer] = replace(buffer, shape=tuple(map(const, shrunk.shape)))
             moved.update(zip(_distinct(found), (Element(smaller[buffer], cell) for cell in shrunk.indices)))
             holder = "block" if buffer.scope is Scope.SHARED else "thread"
@@ -142,12 +142,11 @@ def _distinct(found: Sequence[Use]) -> list[Element]:
     return list(dict.fromkeys(use.element for use in found))
 
 
-def _shrink(
-    function: Function, found: Sequence[Use], allocation: Allocate, outer: set[Var]
-) -> _Shrunk | None:
+def _shrink(found: Sequence[Use], allocation: Allocate, outer: set[Var]) -> _Shrunk | None:
     buffer, elements = allocation.buffer, _distinct(found)
-    ids = {function.id(axis) for axis in (BLOCK_AXES if buffer.scope is Scope.SHARED else GPU_AXES)}
     variables = {var for element in elements for var in element.variables}
+    axes = BLOCK_AXES if buffer.scope is Scope.SHARED else GPU_AXES
+    ids = {var for var in variables if var.role is Role.GPU and var.name in axes}
     varying = {
         var for var in variables if (var.role is Role.GPU or var not in outer) and var.role is not Role.SIZE
     } - ids
@@ -165,7 +164,7 @@ def _shrink(
         )
         return packed if packed and math.prod(packed.shape) <= math.prod(window.shape) else window
 
-    _require_own_cells(found, (ids & variables) - outer, varying)  # in its loop, each id has its own buffer
+    _require_own_cells(found, ids - outer, varying)  # in its loop, each id has its own buffer
     is_tight = len(elements) == 1 and all(
         (isinstance(i, Var) and i in varying and i.start is ZERO and i.stop is size)
         or (i is ZERO and size is ONE)
@@ -234,8 +233,8 @@ def _require_own_cells(found: Sequence[Use], ids: set[Var], varying: set[Var]) -
 def _require_own_block(function: Function, found: Sequence[Use]) -> None:
     """Nothing orders blocks within a launch, so none may read what another writes."""
     written = {use.element for use in found if use.writes}
-    ids = {function.id(axis) for axis in BLOCK_AXES if function.extent(axis) is not ONE}
     for read in foreign_reads(function, found, BLOCK_AXES):
+        ids = {function.id(axis) for axis in BLOCK_AXES if function.extent(axis) is not ONE}
         for write in written:
             forms = [simple_form(read.offset), simple_form(write.offset)]
             if may_overlap(*forms) and not tells_apart(forms, ids):

@@ -27,6 +27,7 @@ from workbench.ir import (
     Shuffle,
     Stmt,
     Var,
+    WaitCopies,
     all_of,
     conjuncts,
     const,
@@ -107,7 +108,7 @@ def _vectorized(loop: For, facts: list[Linear], widener: Widener) -> Body:
 
 def is_collective(statement: Stmt) -> bool:
     nodes = (node for root in expressions(statement) for node in postorder(root))
-    together = isinstance(statement, Barrier | AllReduce | LoadMatrix | MatrixMultiply)
+    together = isinstance(statement, Barrier | AllReduce | WaitCopies | LoadMatrix | MatrixMultiply)
     return together or any(isinstance(node, Shuffle) for node in nodes)
 
 

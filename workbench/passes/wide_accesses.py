@@ -175,7 +175,7 @@ class _Vector:
             return None
         offset, size = (
             simple_form(element.offset),
-            simple_form(reduce(Expr.__mul__, element.buffer.shape, ONE)),
+            simple_form(reduce(Expr.__mul__, (ONE, *element.buffer.shape))),
         )
         is_plain = (
             element.buffer.scope is Scope.GLOBAL and not element.offset.buffers and not _has_check(element)

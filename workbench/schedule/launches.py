@@ -91,6 +91,7 @@ def plan_launches(state: State, names: set[str]) -> list[Launch]:
             launches[home[name]].attached[name] = works[name]
 
     order = {name: place for place, name in enumerate(state.nests)}
+    alone = []  # fused outputs that no consumer can write, and then the fused tensors that those read
     for output in state.graph.outputs:
         name = output.name
         if name in state.inlined:
@@ -98,14 +99,18 @@ def plan_launches(state: State, names: set[str]) -> list[Launch]:
                 launches.values(), key=lambda each: output not in each.root.nest.tensor.body.buffers
             )
             if not any(_write_too(launch, output, None, state) for launch in takers):
-                launches[name] = Launch(works[name])
+                alone.append(name)
         elif name in state.attached:
             site, root = state.attached[name], home[name]
             readers = [home[each] for each in state.nests if output in works[each].reads]
             needed_sooner = any(order[reader] < order[root] for reader in readers)
             if site.tensor != root or needed_sooner or not _write_too(launches[root], output, site, state):
-                inside = {each: works[each] for each in state.attached if _root_of(state, each, name) == name}
-                launches[name] = Launch(works[name], {k: work for k, work in inside.items() if k != name})
+                alone.append(name)
+    for name in alone:
+        if name not in launches:
+            inside = [each for each in state.attached if each != name == _root_of(state, each, name)]
+            launches[name] = Launch(works[name], {each: works[each] for each in inside})
+            alone += sorted(each.name for each in launches[name].reads if each.name in state.attached)
 
     for launch in launches.values():
         needed = launch.root.reads.union(*(work.reads for work in launch.attached.values()))
@@ -174,7 +179,7 @@ def _across_blocks(state: State, launch: Launch, names: set[str]) -> list[Launch
             raise state.misplaced(name, reason, "inline it, or let it run as a launch of its own")
     extents = root.nest.extents
     count = simplify(reduce(Expr.__mul__, [extents[loop.key] for loop in shared]))
-    results = bounds(reduce(Expr.__mul__, tensor.buffer.shape, ONE))[1]
+    results = bounds(reduce(Expr.__mul__, (ONE, *tensor.buffer.shape)))[1]
     parts_first = results >= WARP  # whichever of the two is long enough to fill a warp lies contiguous
     part = variable(
         fresh_name("part", [axis.name for axis in tensor.axes]), 0, count, f"{tensor.buffer.name}[]"

@@ -73,7 +73,8 @@ def _functions(state: State, target: Target) -> tuple[Function, ...]:
     _check_depth(state)
     names = {*state.nests, *state.inlined, *(each.name for each in (*graph.params, *graph.sizes))}
     launches = plan_launches(state, names)
-    available, functions = set(graph.inputs), []
+    available = set(graph.inputs)
+    functions: list[Function] = []
     placed: set[object] = set()
     for launch in launches:
         builder = Builder(state, launch, target, names)

@@ -153,7 +153,7 @@ class State:
 
         def tidy(index: Expr) -> Expr:
             nonlocal spent
-            if (spent := spent + index.size) > MAX_INLINED_INDICES:
+            if (spent := spent + index.size * (1 + index.nesting)) > MAX_INLINED_INDICES:
                 reason = (
                     f"the indices that they are read at have over {MAX_INLINED_INDICES:,} operations in all"
                 )

@@ -135,7 +135,7 @@ class NestStatements:
             tuple(self._accumulator(dtype, tile if in_registers else None) for dtype in each)
             for each in types
         ]
-        start = tuple(
+        start: Body = tuple(
             Store(cell, value.astype(cell.dtype))
             for fold, state in zip(work.folds, states)
             for cell, value in zip(state, fold.identity)
@@ -234,8 +234,8 @@ class NestStatements:
                     return all(map(is_zero_there, factors))  # not any: 0 * inf is NaN
                 case Select(_, then, Const(0)):
                     return is_zero_there(then)
-                case Element(tensor, indices) if guard.edge_of is not None:
-                    return (guard.edge_of, guard.edge_of.stop) in zip(indices, tensor.shape)
+                case Element(tensor, indices) if (axis := guard.edge_of) is not None:
+                    return any(i is axis and n is axis.stop for i, n in zip(indices, tensor.shape))
             return False
 
         return all(fold.reducer.name == "sum" and is_zero_there(fold.values[0]) for fold in self.work.folds)

@@ -27,6 +27,7 @@ from workbench.ir import (
     Stmt,
     Var,
     buffer,
+    const,
     loop,
     substitute,
     variable,
@@ -98,7 +99,7 @@ class TensorCores:
                 if operand not in fragments:
                     own = [each for each in loops if each.var in operand.variables]
                     name = leaves.new_name(f"{operand.buffer.name}_fragment")
-                    shape = (*(each.stop for each in own), 2 * matrices)
+                    shape = (*(each.stop for each in own), const(2 * matrices))
                     fragments[operand] = buffer(name, operand.dtype, shape, Scope.LOCAL)[
                         (*(each.var for each in own), 0)
                     ]
