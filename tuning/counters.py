@@ -40,7 +40,7 @@ def pick(X, *, stride=1, offset=0):
 def pick_vectors(X, *, stride, sharing):
     """Each row of Y is a row of X. `sharing` neighbours take the same one, and the next is `stride` on."""
     shape = THREADS // 32, 32, X.shape[2]
-    return wb.compute(shape, lambda b, t, v: X[b, t // sharing * stride, v], name="Y")
+    return wb.compute(shape, lambda b, t, v: X[b, (31 - t) // sharing * stride, v], name="Y")
 
 
 @wb.program
@@ -99,7 +99,8 @@ def our_counts(kernel):
     counts = dict.fromkeys(METRICS, 0) | {"bank conflicts": profile.bank_conflicts}
     for access in profile.accesses:
         counts[f"{access.kind} sectors"] += access.sectors
-        counts[f"shared {access.kind} wavefronts"] += access.wavefronts
+        if "async" not in access.code:  # Nsight Compute counts what `cp.async` writes under another name
+            counts[f"shared {access.kind} wavefronts"] += access.wavefronts
     counts["instructions"] = round(sum(sum(each.work.instructions.values()) for each in profile.launches))
     return counts
 

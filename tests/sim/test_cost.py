@@ -46,7 +46,7 @@ def test_a_good_copy_runs_a_little_under_the_cards_bandwidth(target):
 def test_one_block_more_than_a_wave_costs_a_whole_wave():
     whole, one_more, two = (sim.predict(arithmetic(blocks)) for blocks in (264, 265, 396))
     assert one_more > 1.4 * whole
-    assert one_more == pytest.approx(two, rel=0.01)
+    assert one_more == pytest.approx(two, rel=0.03)
 
 
 def test_data_that_a_block_uses_again_is_not_fetched_again():

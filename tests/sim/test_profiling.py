@@ -185,7 +185,8 @@ def test_a_prediction_is_never_called_a_measurement():
 def test_several_launches_give_totals_and_the_worst_occupancy():
     functions = [by_hand.add(2**20), by_hand.add(2**20, threads=32)]
     both, parts = sim.profile(functions, registers=[16, 24]), [sim.profile(each) for each in functions]
-    assert both.time_ms == pytest.approx(sum(part.time_ms for part in parts))
+    assert both.time_ms == pytest.approx(sum(launch.predicted_ms for launch in both.launches))
+    assert both.terms["memory"] == pytest.approx(sum(part.terms["memory"] for part in parts))
     assert both.sectors == sum(part.sectors for part in parts)
     assert (both.occupancy, both.occupancy_limit, both.registers) == (0.5, "blocks", 24)
 

@@ -16,6 +16,10 @@ from workbench.targets import WIDEST_ACCESS
 
 _UNROLLED_STATEMENTS = 512  # the compiler unrolls a loop unasked if that leaves no more than these
 _UNROLLED_TRIPS = 32
+_PROLOGUE = 7  # instructions that fetch the ids and the parameters, and end the thread
+_MOST_AHEAD = 32  # turns of a simple loop whose loads it starts together
+_BUSY_REGISTERS = 12  # those that loads cannot have
+_LEAST_ROOM = 16  # if it uses fewer, that is because it needs no more
 _PARTIAL_UNROLLING = 4  # of a longer loop with no barrier
 
 # Instructions for one float32 operation of CUDA's maths library, and how many use the special-function unit.
@@ -112,6 +116,7 @@ def instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str, float
     """Warp instructions other than loads and stores, by the unit that runs them."""
     total: dict[str, float] = defaultdict(float)
     wide = 1 if launch.function.index_bits == 32 else 2
+    total["other"] = _PROLOGUE * launch.blocks * launch.warps
     seen: set[tuple[Expr, tuple[Site, ...]]] = set()
     for site, runs in warps.items():
         if isinstance(site.statement, ir.MatrixMultiply):
@@ -174,21 +179,30 @@ def _batch(loop: Site) -> int:
     return _PARTIAL_UNROLLING if simple and _size(loop.bodies[0]) <= _UNROLLED_TRIPS else 1
 
 
-def round_trips(launch: Launch, warps: Mapping[Site, float]) -> float:
+def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> float:
     """How often, in all, a warp waits for global memory. Independent loads share one wait."""
-    waits: dict[tuple[object, ...], float] = {}
+    batches: dict[tuple[Site | None, int, bool], list[tuple[Site, Touch]]] = defaultdict(list)
     barriers = 0
     for site in launch.sites:
         barriers += isinstance(site.statement, ir.Barrier)
-        loads = [t.element for t in site.touches if t.element.buffer.scope is Scope.GLOBAL and not t.writes]
-        if not loads or site not in warps:
-            continue
-        rolled = [loop for loop in site.loops if not is_unrolled(loop) or _changes(loop) is None]
-        together = prod(max(loop.trips, 1) for loop in site.loops if loop not in rolled)
-        if rolled and not is_unrolled(rolled[-1]):
-            together *= min(_batch(rolled[-1]), max(rolled[-1].trips, 1))
-        for load in loads:
-            gathers = any(atom.buffers for atom in site.terms(load))
-            key = (rolled[-1] if rolled else None, barriers, gathers)
-            waits[key] = max(waits.get(key, 0), warps[site] / together)
-    return sum(waits.values())
+        for touch in site.touches:
+            if touch.element.buffer.scope is Scope.GLOBAL and not touch.writes and site in warps:
+                rolled = [loop for loop in site.loops if not is_unrolled(loop) or _changes(loop) is None]
+                gathers = any(atom.buffers for atom in site.terms(touch.element))
+                batches[rolled[-1] if rolled else None, barriers, gathers].append((site, touch))
+    waits = 0.0
+    for (loop, *_), loads in batches.items():
+        inner = {site: site.loops[site.loops.index(loop) + 1 if loop else 0 :] for site, _ in loads}
+        copies = {site: prod(max(each.trips, 1) for each in loops) for site, loops in inner.items()}
+        turns = max(warps[site] / copies[site] for site in copies)
+        # Every load on its way holds registers, unless it goes straight to shared memory.
+        words = sum(
+            warps[site]
+            / repeats(site, touch.element)
+            * max(touch.lanes * touch.element.dtype.itemsize / 4, 1)
+            for site, touch in loads
+            if not (isinstance(site.statement, ir.Copy) and site.statement.asynchronous)
+        )
+        ahead = min(_MOST_AHEAD, max(loop.trips, 1)) if loop and _batch(loop) > 1 else 1
+        waits += max(words / max(registers - _BUSY_REGISTERS, _LEAST_ROOM), turns / ahead)
+    return waits

@@ -16,6 +16,7 @@ from workbench.sim.compiled import merged_loads
 from workbench.sim.counters import SECTOR
 from workbench.sim.faults import Listing
 from workbench.sim.launch import Functions, Launch, prepare
+from workbench.sim.registers import estimate_registers
 from workbench.sim.sampling import Sampler
 from workbench.sim.workload import flops_of, workload_of
 from workbench.targets import H100
@@ -80,7 +81,7 @@ class LaunchProfile:
     ) -> None:
         self.index, self.name, self.grid, self.block = index, launch.function.name, launch.grid, launch.block
         self.sample = Sampler(launch, values)
-        self.work = workload_of(self.sample, registers, spill_bytes)
+        self.work = workload_of(self.sample, index > 0, registers, spill_bytes)
         self.terms = cost.terms_ms(self.work)
         self.predicted_ms = cost.time_ms(self.work)
 
@@ -269,11 +270,17 @@ def profile(
     values = values or {}
     launches = prepare(functions, values)
 
-    def of_launch(given: PerLaunch, index: int) -> int | None:
-        return given[index] if isinstance(given, Sequence) else given
+    def of_launch(given: PerLaunch, index: int, figure: int) -> int | None:
+        if isinstance(given, Sequence):
+            return given[index]
+        if given is None or len(launches) == 1:
+            return given
+        # One number for several launches is the worst one's, so the others keep their estimates.
+        estimates = [estimate_registers(launch) for launch in launches]
+        return given if estimates[index] == max(estimates) else min(given, estimates[index][figure])
 
     profiles = [
-        LaunchProfile(index, launch, values, of_launch(registers, index), of_launch(spill_bytes, index))
+        LaunchProfile(index, launch, values, of_launch(registers, index, 0), of_launch(spill_bytes, index, 1))
         for index, launch in enumerate(launches)
         if not launch.is_empty
     ]

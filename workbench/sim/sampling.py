@@ -21,19 +21,22 @@ from workbench.sim.launch import Launch, Site, Touch
 from workbench.sim.walker import Walker, steering_of
 from workbench.targets import BLOCK_AXES, WARP
 
-LANES_FOR_ALL = 2**18  # how many addresses are looked at, over all the accesses of a launch
-LANES_FOR_ONE = 2**14  # and the least that one access gets
+LANES_FOR_ALL = 2**19  # how many addresses are looked at, over all the accesses of a launch
+LANES_FOR_ONE = 2**15  # and the least that one access gets
 _MOST_AXES = 24  # NumPy broadcasts no more than 32
 
 Axis = Site | str  # a loop, or a block axis
 
 
-def sample(extent: int, count: int) -> tuple[Value, Value]:
+def sample(extent: int, count: int, tail: int = 0) -> tuple[Value, Value]:
     """Positions in range(extent), and how many each stands for.
 
     The ends stand for themselves, since edges and tails differ. The rest are an odd step apart, so that they
-    meet every alignment.
+    meet every alignment. `tail` more positions at the end stand for themselves too.
     """
+    if tail := min(tail, max(extent - count, 0)):
+        positions, shares = sample(extent - tail, count)
+        return np.append(positions, np.arange(extent - tail, extent)), np.append(shares, np.ones(tail))
     if extent <= count:
         return np.arange(extent), np.ones(extent)
     first, last = [0] * (count > 3), [extent - 1] * (count > 1)
@@ -108,7 +111,10 @@ class Sampler(Walker):
         self.run()
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
-        steps, weights = sample(trips, self.counts[loop] if self.axes < _MOST_AXES else 1)
+        # A loop that copies ahead stops copying some turns before its end.
+        waits = [site.statement for site in loop.inside() if isinstance(site.statement, ir.WaitCopies)]
+        tail = max((wait.pending for wait in waits), default=0)
+        steps, weights = sample(trips, self.counts[loop] if self.axes < _MOST_AXES else 1, tail)
         self.exact &= len(steps) == trips
         outer = self.weights
         if len(steps) > 1:
@@ -152,6 +158,8 @@ class Sampler(Walker):
         width = touch.lanes * buffer.dtype.itemsize
         if buffer.scope is Scope.GLOBAL:
             counts = counters.global_counts(by_lane, width)
+            # The L1 cache has the same banks as shared memory.
+            counts["l1 wavefronts"] = counters.shared_counts(by_lane, width)["wavefronts"]
         else:
             may_pair = not touch.writes and not isinstance(site.statement, ir.LoadMatrix)
             counts = counters.shared_counts(by_lane, width, may_pair)

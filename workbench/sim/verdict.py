@@ -171,7 +171,7 @@ def notes(profile: Profile) -> tuple[str, ...]:
     """What a reader must know to trust the figures."""
     samples = [launch.sample for launch in profile.launches]
     found = [
-        f"The cost model was fitted on an {cost.fitted_on()}."
+        f"The cost model was fitted to measurements of one GPU, the {cost.fitted_on()}."
         if cost.fitted_on()
         else "The cost model is uncalibrated."
     ]
@@ -190,8 +190,8 @@ def notes(profile: Profile) -> tuple[str, ...]:
 
 
 def scaled(amount: float, unit: str) -> str:
-    power = next((power for power in (4, 3, 2, 1) if amount >= 999.5 * 1000 ** (power - 1)), 0)
-    return f"{amount / 1000**power:.3g} {' kMGT'[power].strip()}{unit}"
+    power = next((power for power in (5, 4, 3, 2, 1) if amount >= 999.5 * 1000 ** (power - 1)), 0)
+    return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
 
 
 def _table(accesses: tuple[Access, ...]) -> list[str]:

@@ -26,6 +26,7 @@ class Workload:
     """Totals over a launch. Instructions and waits are counted by the warp."""
 
     target: Target
+    follows: bool  # whether it is queued behind another launch of the same kernel
     blocks: int
     warps: int  # in a block
     registers: int
@@ -36,11 +37,13 @@ class Workload:
     dram_writes: float
     l2_reads: float
     l2_writes: float
-    l2_write_requests: float
+    l2_read_lines: float  # one request moves the sectors of one line
+    l2_write_lines: float
     l1_lines: float  # looked up for global and spilled data
+    l1_wavefronts: float
     wavefronts: float  # of shared memory
     instructions: dict[str, float]  # by the unit that runs them
-    round_trips: float
+    round_trips: float  # to global memory
     prefetches: bool  # whether loads run ahead of the work that needs them
 
     @property
@@ -48,7 +51,7 @@ class Workload:
         return self.blocks / (max(self.occupancy.blocks, 1) * self.target.multiprocessors)
 
 
-def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int | None = None) -> Workload:
+def workload_of(sampler: Sampler, follows: bool, registers: int | None, spill_bytes: int | None) -> Workload:
     launch, target = sampler.launch, sampler.launch.function.target
     if registers is None:
         registers, spill_bytes = estimate_registers(launch)
@@ -57,15 +60,16 @@ def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int
 
     instructions = compiled.instructions(launch, sampler.warps)
     totals: dict[str, float] = defaultdict(float)
-    sectors = {}
+    sectors, lines = {}, {}
     for (site, touch), counts in sampler.accesses.items():
         share = 1 / (1 if touch.writes else compiled.repeats(site, touch.element))
         instructions["memory"] += share * counts["requests"] / compiled.merged_loads(site, touch)
         totals["wavefronts"] += share * counts.get("merged wavefronts", counts["wavefronts"])
         totals["lines"] += share * counts["lines"]
+        totals["l1 wavefronts"] += share * counts["l1 wavefronts"]
         if touch.element.buffer.scope is Scope.GLOBAL:
             sectors[site, touch] = share * counts["sectors"]
-            totals["write requests"] += touch.writes * counts["lines"]
+            lines[site, touch] = share * counts["lines"]
     # Spilled values go to the L1 cache and back about once in each turn of the main loop.
     turns = [sampler.warps.get(s.bodies[0][0], 0) for s in launch.sites if _is_rolled(s)]
     spills = (spill_bytes or 0) / 4 * max([launch.blocks * launch.warps, *turns])
@@ -80,9 +84,14 @@ def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int
     reads = {stream: moved for stream, moved in streams.items() if not stream.writes}
     writes = {stream: moved for stream, moved in streams.items() if stream.writes}
     l2_reads = _misses(reads, 1, l1_bytes / resident, SECTOR, LINE)
+
+    def lines_of(moved: dict[Stream, float]) -> float:
+        return sum(moved[s] / streams[s] * lines[access] for s in moved for access in s.accesses)
+
     wave = resident * target.multiprocessors
     return Workload(
         target,
+        follows,
         launch.blocks,
         launch.warps,
         registers,
@@ -93,11 +102,13 @@ def workload_of(sampler: Sampler, registers: int | None = None, spill_bytes: int
         dram_writes=_dram_bytes(writes, wave, target),
         l2_reads=sum(l2_reads.values()),
         l2_writes=sum(writes.values()),
-        l2_write_requests=totals["write requests"],
+        l2_read_lines=lines_of(l2_reads),
+        l2_write_lines=lines_of(writes),
+        l1_wavefronts=totals["l1 wavefronts"] + spills,
         l1_lines=totals["lines"] + spills,
         wavefronts=totals["wavefronts"] + instructions["shuffle"],
         instructions=instructions,
-        round_trips=compiled.round_trips(launch, sampler.warps),
+        round_trips=compiled.round_trips(launch, sampler.warps, registers),
         prefetches=any(isinstance(site.statement, ir.WaitCopies) for site in launch.sites),
     )
 
