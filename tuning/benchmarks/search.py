@@ -96,11 +96,11 @@ def own_kernels(path, target, seeds):
         if not known:
             continue
         recording, optimum = Recording(replace(table, rows=known)), min(row.time_ms for row in known)
-        runs = [wb.replay(recording, 20, seed, progress=False) for seed in seeds]
-        excess = [
-            [min(trial.cost for trial in run.trials[:n]) / optimum - 1 for n in (1, 5, 20)] for run in runs
-        ]
-        after = dict(zip(("after 1", "after 5", "after 20"), 100 * np.mean(excess, axis=0)))
+        # As in `wb.tune`, the first measurement goes to the default schedule, which is the first row.
+        runs = [wb.replay(recording, 19, seed, progress=False).trials for seed in seeds]
+        times = [[table.rows[0].time_ms, *(trial.cost for trial in trials)] for trials in runs]
+        excess = [[min(each[:n]) / optimum - 1 for n in (1, 5, 20)] for each in times]
+        after = dict(zip(("default", "after 5", "after 20"), 100 * np.mean(excess, axis=0)))
         worst = 100 * np.max(excess, axis=0)[-1]
         rows.append({"kernel": name, "size": size, "points": len(known), **after, "worst seed": worst})
     print(f"Percent over the best recorded time, as a mean over {len(seeds)} seeds\n")
