@@ -44,6 +44,7 @@ OF_MATMUL = {
     "pad is -1": lambda s: s.stage("A", "shared", at="i", pad=-1),
     "list each of the dimensions [0, 1] once": lambda s: s.stage("A", "shared", at="i", layout=(0, 0)),
     "layout is ('0', '1')": lambda s: s.stage("A", "shared", at="i", layout=("0", "1")),
+    "layout is (1.0, 0.0)": lambda s: s.stage("A", "shared", at="i", layout=(1.0, 0.0)),
     "powers of two": lambda s: s.stage("A", "shared", at="i", width=3),
     "registers have no padding": lambda s: s.stage("A", "local", at="i", pad=1),
     "up to 8 buffers": lambda s: s.stage("A", "shared", at="i", buffers=9),

@@ -58,19 +58,15 @@ class Builder:
             *(((rank.get(s.tensor, -1), 1 + (s.scope is Scope.LOCAL)), s.site, s) for s in state.stagings),
         ]
         self.items: dict[Site, list[Work | Staging]] = defaultdict(list)
-        self.held: dict[
-            tuple[str, Scope], Staging
-        ] = {}  # results that need no copy to be where they are staged
+        self.held: dict[tuple[str, Scope], Staging] = {}  # results that get there without a copy
         for _, site, item in sorted(entries, key=lambda entry: entry[0]):
-            is_result = isinstance(item, Staging) and item.is_result
-            if (
-                isinstance(item, Staging)
-                and is_result
-                and (item.scope is Scope.LOCAL or item.tensor in launch.attached)
-            ):
-                self.held[item.tensor, item.scope] = item
-            else:
-                self.items[site].append(item)
+            match item:
+                case Staging(tensor, scope) if item.is_result and (
+                    scope is Scope.LOCAL or tensor in launch.attached
+                ):
+                    self.held[tensor, scope] = item
+                case _:
+                    self.items[site].append(item)
 
     def body(self) -> Body:
         return self.tiles.distribute(NestStatements(self, self.launch.root, None, ()).body())
@@ -164,9 +160,8 @@ class Builder:
             self.leaves.uses(tensor, producer, fixed, writes=True), reads, window, fixed
         )
         scope = Scope.LOCAL if in_registers else Scope.SHARED
-        slices = (
-            [] if in_registers else [each for each in fixed if each.axis in THREAD_AXES]
-        )  # one for each such thread
+        # Threads that do not share the work each get a slice of the shared buffer.
+        slices = [] if in_registers else [each for each in fixed if each.axis in THREAD_AXES]
         if any(not isinstance(each.stop, Const) for each in slices):
             reason = "it needs shared memory for a number of threads that is symbolic"
             raise self.state.misplaced(tensor.name, reason, "split the outer loop before binding it")

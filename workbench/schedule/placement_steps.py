@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from workbench.errors import ScheduleError, suggest
 from workbench.frontend import fresh_name
-from workbench.ir import Element, Expr, Layout, Scope, substitute, transform
+from workbench.ir import Element, Expr, Layout, Scope, loads, substitute, transform
 from workbench.schedule.loop_steps import whole_number
 from workbench.schedule.nest import Nest
 from workbench.schedule.reductions import reductions_in, separate
@@ -36,9 +36,8 @@ def stage(
     host, loop = state.find("stage at", at)
     widest, dimensions = WIDEST_ACCESS // buffer.dtype.itemsize, list(range(len(buffer.shape)))
     group = widest if swizzle is True else whole_number("stage", culprit, "swizzle", swizzle or 0, 0)
-    if layout is not None and (
-        not isinstance(layout, list | tuple) or sorted(layout, key=str) != sorted(dimensions, key=str)
-    ):
+    is_numbers = isinstance(layout, list | tuple) and all(type(each) is int for each in layout)
+    if layout is not None and not (is_numbers and sorted(layout) == dimensions):
         fix = f"list each of the dimensions {dimensions} once, slowest first"
         raise ScheduleError("stage", culprit, f"layout is {layout!r}", fix)
     staging = Staging(
@@ -64,8 +63,32 @@ def stage(
     return replace(state, stagings=(*state.stagings, staging))
 
 
+def alias(state: State, tensor: str, name: str, read: int, reader: str | None) -> State:
+    buffer, nest = state.original(state.buffer("alias", tensor)), state.nest("alias a read by", reader)
+    [body] = state.expanded([nest.tensor.body])
+    reads = [each for each in loads(body) if each.buffer is buffer]
+    if len(reads) < 2 or whole_number("alias", repr(tensor), "read", read, 0) >= len(reads):
+        reason = f"{nest.name!r} reads it as {' and '.join(map(str, reads)) or 'nothing'}"
+        fix = "choose one of several reads, counting from 0; a lone read can be staged as it is"
+        raise ScheduleError("alias", f"read {read} of {tensor!r}", reason, fix)
+    if tensor in state.attached:
+        raise state.misplaced(
+            tensor, "an alias reads it from global memory", "leave out one of the two steps"
+        )
+    if not isinstance(name, str) or not name or name in state.names:
+        raise ScheduleError("alias", f"{tensor!r} as {name!r}", "it needs a new name", "choose another")
+    return replace(state, aliases={**state.aliases, reads[read]: replace(buffer, name=name)})
+
+
+def _refuse_if_aliased(state: State, step: str, tensor: str) -> None:
+    if any(read.buffer.name == tensor for read in state.aliases):
+        reason = "an alias reads it from global memory"
+        raise ScheduleError(step, repr(tensor), reason, "leave out one of the two steps")
+
+
 def compute_at(state: State, tensor: str, at: str) -> State:
     producer = state.nest("compute", tensor)
+    _refuse_if_aliased(state, "compute", producer.name)
     host, loop = state.find("compute at", at, skip=producer.name)
     outer = host.name
     while outer != producer.name and outer in state.attached:
@@ -79,6 +102,7 @@ def compute_at(state: State, tensor: str, at: str) -> State:
 
 def inline(state: State, tensor: str) -> State:
     nest = state.nest("inline", tensor)
+    _refuse_if_aliased(state, "inline", nest.name)
     sites = [*state.attached.values(), *(staging.site for staging in state.stagings)]
     if any(site.tensor == nest.name for site in sites) or any(
         each.tensor == nest.name for each in state.stagings

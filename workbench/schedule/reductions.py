@@ -63,9 +63,7 @@ def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None
             if not isinstance(node, Select) or node not in holders:
                 return node
             gathers = any(isinstance(inner, Checked) for inner in postorder(node))
-            test = visit(
-                node.condition, path, scope, nested or gathers
-            )  # a gather must wait for its condition
+            test = visit(node.condition, path, scope, nested or gathers)  # a gather waits for its condition
             known = [[part for part in conjuncts(side) if not reductions_in(part)] for side in (test, ~test)]
             branches = zip((node.then, node.otherwise), known)
             return Select(test, *(visit(b, all_of([path, *parts]), scope, nested) for b, parts in branches))

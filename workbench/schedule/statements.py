@@ -61,9 +61,7 @@ class NestStatements:
         ]
         builder.sites.update({unfolded.variables[each.key]: Site(nest.name, each.key) for each in nest.loops})
         reducing = [made for made, each in zip(self.loops, nest.loops) if each.is_reduction]
-        self.parts = [
-            each for each in reducing if each.axis in BLOCK_AXES
-        ]  # each block has results of its own
+        self.parts = [each for each in reducing if each.axis in BLOCK_AXES]  # with a result for each block
         self.reducing = [each for each in reducing if each not in self.parts]
         self.cores = TensorCores(work, self.loops, self.values, builder.target) if nest.tensorized else None
         if all(guard.edge_of is not None or guard.is_reduction for guard in self.guards):

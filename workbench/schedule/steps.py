@@ -37,8 +37,10 @@ class Step:
 
 def _plain(value: Any) -> Any:
     """Knob values may come from NumPy or pandas, and lists from JSON."""
-    if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
+    return tuple(map(_scalar, value)) if isinstance(value, list | tuple) else _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -51,7 +53,9 @@ def recorded(
 
     @wraps(primitive)
     def method(plan: Any, /, *args: Any, **options: Any) -> Any:
-        step = Step(name, _plain(args), tuple((key, _plain(value)) for key, value in options.items()))
+        step = Step(
+            name, tuple(map(_plain, args)), tuple((key, _plain(value)) for key, value in options.items())
+        )
         try:
             state = primitive(plan, *step.args, **dict(step.options))  # type: ignore[call-arg]
         except TypeError:

@@ -124,9 +124,8 @@ class TensorCores:
             reason = f"{operand.buffer.name!r} is not contiguous along {outer.name!r} or {self.k.name!r}"
             raise self.error(reason, "make one of those loops run along its last dimension")
         matrix, row = self.lane // 8 % matrices, self.lane % 8
-        first, second = (
-            (self.i, self.k) if outer is self.i else (self.k, self.j)
-        )  # which advances between matrices
+        # The first of these advances from one matrix to the next.
+        first, second = (self.i, self.k) if outer is self.i else (self.k, self.j)
         corner = {first: 8 * (matrix % 2), second: 8 * (matrix // 2)}
         position = {var: start if var is along else start + row for var, start in corner.items()}
         source = Element(
