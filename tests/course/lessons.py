@@ -34,6 +34,12 @@ def value_of(source, lesson):
     namespace = {}
     for cell in cells(lesson, "setup"):
         exec(cell.source, namespace)
-    *statements, last = ast.parse(source).body
-    exec(compile(ast.Module(statements, []), lesson.name, "exec"), namespace)
-    return eval(compile(ast.Expression(last.value), lesson.name, "eval"), namespace)
+    return run_cell(source, namespace)
+
+
+def run_cell(source, namespace):
+    """Returns the cell's value, if it ends in an expression."""
+    statements = ast.parse(source).body
+    last = statements.pop().value if isinstance(statements[-1], ast.Expr) else None
+    exec(compile(ast.Module(statements, []), "cell", "exec"), namespace)
+    return last and eval(compile(ast.Expression(last), "cell", "eval"), namespace)

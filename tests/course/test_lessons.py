@@ -2,12 +2,14 @@
 
 import ast
 import re
+from configparser import ConfigParser
+from functools import partial
 
 import nbformat
 import pytest
 
 import workbench as wb
-from tests.course.lessons import FOLDER, LESSONS, cells
+from tests.course.lessons import FOLDER, LESSONS, cells, run_cell
 
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
 
@@ -41,6 +43,7 @@ def test_it_has_a_picture_that_a_code_host_shows(lesson):
 def test_its_widget_opens_on_a_kernel_and_every_knob_changes_it(lesson, monkeypatch):
     """A widget shows its errors in place, where nbval does not look."""
     monkeypatch.setattr(wb, "tune", lambda *args, **options: None)
+    monkeypatch.chdir(FOLDER)
     namespace = {}
     for cell in cells(lesson):
         if "wb.explore(" in cell.source:
@@ -68,6 +71,23 @@ def test_its_widget_opens_on_a_kernel_and_every_knob_changes_it(lesson, monkeypa
 
 def choices(control):
     return getattr(control, "_options_values", (False, True))
+
+
+@each_lesson
+def test_a_gpu_changes_no_saved_value(lesson, fake_gpu, monkeypatch):
+    """Only the widgets follow the machine, and their saved text has no figure in it."""
+    if ".remap(" in lesson.read_text("utf-8"):
+        pytest.importorskip("islpy")
+    monkeypatch.chdir(FOLDER)
+    monkeypatch.setattr(wb, "explore", lambda *args, **options: None)
+    masks = ConfigParser()
+    masks.read(FOLDER / "sanitize.cfg", "utf-8")
+    without_times = partial(re.sub, masks["times"]["regex"], "")
+    namespace = {}
+    for cell in cells(lesson):
+        value = run_cell(cell.source, namespace)
+        if value is not None and "image/png" not in (saved := cell.outputs[-1].data):
+            assert without_times(repr(value)) == without_times(saved["text/plain"])
 
 
 @pytest.mark.parametrize("page", [*LESSONS, *FOLDER.rglob("*.md")], ids=lambda page: page.name)
