@@ -13,6 +13,9 @@ from workbench.ir import (
     Body,
     Buffer,
     Const,
+    Definition,
+    Element,
+    Expr,
     Function,
     If,
     Scope,
@@ -21,8 +24,10 @@ from workbench.ir import (
     body_text,
     expand_calls,
     expressions,
+    map_elements,
     map_parts,
     map_statements,
+    transform,
     uses,
     walk,
 )
@@ -58,7 +63,9 @@ def outline(state: State) -> str:
         except Error:
             functions = ()
     bodies = (expand_calls(each.body, {d.name: d for d in each.definitions}) for each in functions)
-    return "\n".join([*remarks, *(body_text(map_statements(body, _tidied)) for body in bodies)])
+    # Elements go first, innermost first, so that simplifying never recurses through a chain of gathers.
+    tidy = (map_statements(map_elements(body, simplify), _tidied) for body in bodies)
+    return "\n".join([*remarks, *map(body_text, tidy)])
 
 
 def _tidied(statement: Stmt) -> Stmt | Body:
@@ -71,7 +78,7 @@ def _tidied(statement: Stmt) -> Stmt | Body:
 def _functions(state: State, target: Target) -> tuple[Function, ...]:
     graph = state.graph
     _check_depth(state)
-    names = {*state.nests, *state.inlined, *(each.name for each in (*graph.params, *graph.sizes))}
+    names = state.names
     launches = plan_launches(state, names)
     available = set(graph.inputs)
     functions: list[Function] = []
@@ -80,7 +87,7 @@ def _functions(state: State, target: Target) -> tuple[Function, ...]:
         builder = Builder(state, launch, target, names)
         body = builder.body()
         placed |= builder.placed
-        definitions = tuple(builder.leaves.definitions.values())
+        definitions = tuple(_without_aliases(each, state) for each in builder.leaves.definitions.values())
         touched = [use for each in definitions if isinstance(each.body, tuple) for use in uses(each.body)]
         touched = [use for use in touched if use.element.buffer.scope is Scope.GLOBAL]
         scratch = {use.element.buffer for use in touched if use.writes} - launch.writes
@@ -121,6 +128,20 @@ def _functions(state: State, target: Target) -> tuple[Function, ...]:
                 reason += f" after it is computed at '{site}'"
             raise staging.error(reason, fix)
     return tuple(functions)
+
+
+def _without_aliases(leaf: Definition, state: State) -> Definition:
+    """Once the tiles are made, what is left of an alias reads its tensor."""
+
+    def restored(node: Expr) -> Expr:
+        return Element(state.original(node.buffer), node.indices) if isinstance(node, Element) else node
+
+    def restore(statement: Stmt) -> Stmt:
+        return map_parts(statement, lambda root: transform(root, restored))
+
+    if state.aliases and isinstance(leaf.body, tuple):
+        return replace(leaf, body=map_statements(leaf.body, restore))
+    return leaf
 
 
 def _variables(body: Body) -> set[Var]:
