@@ -2,7 +2,7 @@
 
 from itertools import count, pairwise, takewhile
 
-from workbench.ir import Expr
+from workbench.ir import Expr, loads
 from workbench.runtime.signature import sizes_of
 from workbench.schedule.launches import works_of
 from workbench.sim.launch import prepare
@@ -62,6 +62,7 @@ class Chain:
             is_reduction = any(loop.is_reduction for loop in self.loops(tensor))
             if self.chance(0.1 if is_reduction else 0.25):
                 self.take("inline", tensor)
+        self.alias_reads()
         hosts = {}
         for tensor in reversed(self.schedule.state.nests):
             if (loop := self.choose_host(tensor, hosts)) is not None:
@@ -75,6 +76,16 @@ class Chain:
                 self.stage(tensor)
         while self.chance(0.04) and self.schedule.loops:
             self.take_blindly()
+
+    def alias_reads(self):
+        """Give some reads of the inputs names of their own, which later steps stage like any tensor's."""
+        for tensor, nest in self.schedule.state.nests.items():
+            for source in self.schedule.graph.inputs:
+                [body] = self.schedule.state.expanded([nest.tensor.body])
+                reads = sum(read.buffer is source for read in loads(body))
+                if reads > 1 and self.chance(0.4):
+                    name = f"alias{next(self.serials)}"
+                    self.take("alias", source.name, name, self.random.randrange(reads), tensor)
 
     def bounded(self, tensor):
         """The loops inside which nothing is symbolic, as what is kept on the chip has a fixed size."""

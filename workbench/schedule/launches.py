@@ -225,7 +225,7 @@ def _in_order(state: State, launches: list[Launch]) -> list[Launch]:
     for launch in launches:
         sorter.add(launch)
     for launch in launches:
-        needed = sorted(launch.reads.difference(state.graph.inputs), key=lambda buffer: buffer.name)
+        needed = sorted(map(state.original, launch.reads), key=lambda buffer: buffer.name)
         sorter.add(launch, *(writer[buffer] for buffer in needed if buffer in writer))
     try:
         return list(sorter.static_order())

@@ -131,6 +131,11 @@ class Plan:
         return placement_steps.stage(self.state, tensor, scope, at, pad, swizzle, layout, width, buffers)
 
     @recorded
+    def alias(self, tensor: str, name: str, read: int = 1, reader: str | None = None) -> State:
+        """Name one of several reads of a tensor, counted from 0, so that it can be staged by itself."""
+        return placement_steps.alias(self.state, tensor, name, read, reader)
+
+    @recorded
     def compute_at(self, tensor: str, loop: str) -> State:
         """Compute the part of a tensor that one iteration of a consumer's loop needs, inside that loop."""
         return placement_steps.compute_at(self.state, tensor, loop)

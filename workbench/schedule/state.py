@@ -62,6 +62,7 @@ class State:
     inlined: Mapping[str, Nest] = field(default_factory=dict)
     attached: Mapping[str, Site] = field(default_factory=dict)
     stagings: tuple[Staging, ...] = ()
+    aliases: Mapping[Element, Buffer] = field(default_factory=dict)  # reads that have a name of their own
 
     @staticmethod
     def plain(graph: Graph) -> State:
@@ -84,8 +85,8 @@ class State:
         return self.nests[name]
 
     def buffer(self, step: str, name: str) -> Buffer:
-        """An input or a computed tensor."""
-        inputs = {buffer.name: buffer for buffer in self.graph.inputs}
+        """An input, an alias or a computed tensor."""
+        inputs = {buffer.name: buffer for buffer in (*self.graph.inputs, *self.aliases.values())}
         if isinstance(name, str) and name in inputs:
             return inputs[name]
         if name not in [*self.nests, *self.inlined]:
@@ -135,8 +136,27 @@ class State:
             stagings=tuple(replace(each, site=follow(each.site)) for each in self.stagings),
         )
 
+    @property
+    def names(self) -> set[str]:
+        named = (*self.graph.params, *self.graph.sizes, *self.aliases.values())
+        return {*self.nests, *self.inlined, *(each.name for each in named)}
+
+    def original(self, buffer: Buffer) -> Buffer:
+        """The tensor whose memory this is."""
+        return next((read.buffer for read, alias in self.aliases.items() if alias is buffer), buffer)
+
     def expanded(self, values: list[Expr]) -> list[Expr]:
-        """The values, with each read of an inlined tensor replaced by its definition."""
+        """The values, with the definitions of inlined tensors put in, and reads under their aliases."""
+
+        def renamed(node: Expr) -> Expr:
+            if isinstance(node, Element) and node in self.aliases:
+                return Element(self.aliases[node], node.indices)
+            return node
+
+        values = self._with_definitions(values)
+        return [transform(value, renamed) for value in values] if self.aliases else values
+
+    def _with_definitions(self, values: list[Expr]) -> list[Expr]:
         if not self.inlined:
             return values
 
