@@ -123,7 +123,39 @@ def mean_squared_error(A, B):
     return wb.sum((A[i, j] - B[i, j]) ** 2, i, j) / A.size
 
 
+@wb.program
+def covariance(X):
+    n, d = X.shape
+    k = wb.axis(n, "k")
+    mean = wb.compute((d,), lambda j: wb.sum(X[k, j], k) / n)
+    D = wb.compute(X.shape, lambda i, j: X[i, j] - mean[j])
+    return wb.compute((d, d), lambda i, j: wb.sum(D[k, i] * D[k, j], k) / (n - 1))
+
+
+@wb.program
+def squared(A):
+    k = wb.axis(len(A), "k")
+    return wb.compute(A.shape, lambda i, j: wb.sum(A[i, k] * A[k, j], k))
+
+
+@wb.program
+def symmetrized(A):
+    return wb.compute(A.shape, lambda i, j: A[i, j] + A[j, i])
+
+
+@wb.program
+def margins(A):
+    k = wb.axis(len(A), "k")
+    rows = wb.compute(len(A), lambda i: wb.sum(A[i, k], k))
+    return rows, wb.compute(len(A), lambda j: wb.sum(A[k, j], k))
+
+
 UNSEEN = {
+    "covariance": (covariance, (f32(64, 128),), 2),
+    "squared": (squared, (f32(128, 128),), 1),
+    "half_squared": (squared, (f16(128, 128),), 1),
+    "symmetrized": (symmetrized, (f32(128, 128),), 1),
+    "margins": (margins, (f32(256, 256),), 2),
     "adam": (adam, (*[f32(96, 256)] * 4, 0.01), 1),
     "rotary": (rotary, (f16(64, 4, 128), f16(64, 128), f16(64, 128)), 1),
     "channels_last": (channels_last, (f32(2, 64, 8, 32),), 1),

@@ -5,7 +5,7 @@ import pytest
 import sympy
 
 import workbench as wb
-from tests.auto.programs import UNSEEN, f16, f32, group_norm, matvec
+from tests.auto.programs import UNSEEN, f16, f32, group_norm, matvec, squared, unit_rows
 from tests.support.quality import assert_efficient
 from tests.support.random_programs import random_program
 from workbench import kernels
@@ -67,6 +67,35 @@ def test_a_row_that_is_reduced_and_then_used_is_read_once():
         accesses = program.auto_schedule(*args, target="sim").build("sim").predict(*args).accesses
         sectors = sum(each.sectors for each in accesses if each.buffer == "X")
         assert 32 * sectors == 4 * np.prod(args[0].shape)
+
+
+def test_a_tensor_that_is_both_operands_gets_two_tiles():
+    a = f32(2048, 2048)
+    once, twice = squared.kernel(a, target="sim"), kernels.matmul.kernel(a, a, target="sim")
+    assert once.predict().sectors == twice.predict().sectors
+
+
+@pytest.mark.parametrize("shapes", [((3, 512), (512, 1024)), ((1024, 512), (512, 3))])
+def test_a_skinny_matmul_reads_its_large_operand_once(shapes):
+    args = [f32(*shape) for shape in shapes]
+    kernel = kernels.matmul.kernel(*args, target="sim")
+    kernel.check(*args)
+    large = "B" if shapes[0][0] == 3 else "A"
+    assert (
+        32 * sum(each.sectors for each in kernel.predict().accesses if each.buffer == large) == 4 * 512 * 1024
+    )
+
+
+@pytest.mark.parametrize("program", [kernels.row_sum, unit_rows])
+def test_very_short_rows_give_a_block_enough_to_do(program):
+    [launch] = program.kernel(f32(1 << 24, 3), target="sim").functions
+    assert (1 << 24) // launch.grid[0].value >= 256
+    program.kernel(f32(150_001, 3), target="sim").check()
+
+
+def test_a_single_result_may_read_several_cells():
+    ends = wb.program(lambda X: X[0] + X[-1])
+    assert ends.kernel(f32(5), target="sim")(np.arange(1, 6, dtype=np.float32)) == 6
 
 
 def test_few_long_rows_are_shared_between_blocks():

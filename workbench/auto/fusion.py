@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from workbench.arith import simplify
 from workbench.auto.contractions import Contraction
 from workbench.auto.structure import Shape, fastest_axis, is_symbolic, volume
+from workbench.auto.transposes import crossing_reads
+from workbench.frontend import fresh_name
 from workbench.ir import ONE, Buffer, Cast, Element, Expr, Select, Var
 from workbench.schedule import Plan
 from workbench.targets import Target
@@ -84,7 +86,7 @@ def cheap_to_repeat(plan: Plan, outputs_too: bool) -> list[str]:
     """Tensors without a reduction that cost less to compute where they are read than to store and load."""
     shapes = shapes_of(plan)
     readers, outputs = _readers(shapes), plan.graph.outputs
-    contractions = {shape for shape in shapes if Contraction.of(shape)}
+    contractions = {shape for shape in shapes if Contraction.of(shape.with_aliases())}
     last_of_shape = {shape.buffer.shape: shape for shape in shapes if shape.buffer in outputs}
     inlined: dict[Buffer, _Weight] = {}
     for shape in shapes:
@@ -116,9 +118,9 @@ def _moving(axes: tuple[Var, ...]) -> tuple[Var, ...]:
     return tuple(axis for axis in axes if axis.stop is not ONE)
 
 
-def with_epilogues(plan: Plan) -> tuple[Plan, list[str]]:
+def with_epilogues(plan: Plan) -> Plan:
     """Inline each reduction whose only reader takes one result for each of its own."""
-    shapes, merged = shapes_of(plan), []
+    shapes = shapes_of(plan)
     readers = _readers(shapes)
     taken: dict[
         Shape, list[Expr | None]
@@ -131,8 +133,22 @@ def with_epilogues(plan: Plan) -> tuple[Plan, list[str]]:
             lengths = [axis.stop for axis in shape.reducing]
             if is_one_to_one and not reader.reducing and taken.setdefault(reader, lengths) == lengths:
                 plan = plan.inline(shape.name)
-                merged.append(shape.name)
-    return plan, merged
+    return plan
+
+
+def with_aliases(plan: Plan) -> Plan:
+    """Name the second read of a tensor apart, where that lets both be tiled."""
+    for shape in shapes_of(plan):
+        if not shape.read_two_ways:
+            continue
+        apart = shape.with_aliases()
+        job = Contraction.of(apart)
+        tiled = job.operands if job else apart.streams if crossing_reads(apart) else ()
+        for read in shape.read_two_ways:
+            if any(each.buffer is read.buffer for each in tiled):
+                name = fresh_name(read.buffer.name, plan.state.names)
+                plan = plan.alias(read.buffer.name, name, reader=shape.name)
+    return plan
 
 
 def groups_of(plan: Plan, target: Target, fuses_rows: bool) -> list[Group]:
@@ -157,9 +173,18 @@ def _twin(shape: Shape, homes: dict[Shape, Group]) -> list[tuple[Shape, Element]
     """An output that nothing reads can go with a later one of its shape that streams the same input."""
     for other, group in homes.items():
         alike = other is not shape and other.reducing and other.buffer.shape == shape.buffer.shape
-        if alike and group.root is other and shape.streams[0].buffer is other.streams[0].buffer:
+        if alike and group.root is other and _sweep_alike(shape, other):
             return [(other, shape.buffer[other.spatial])]
     return []
+
+
+def _sweep_alike(first: Shape, second: Shape) -> bool:
+    """Row sums and column sums of a square matrix read the same tensor, but across each other."""
+
+    def sweep(shape: Shape) -> tuple[Buffer, bool]:
+        return shape.streams[0].buffer, fastest_axis(shape.streams[0]) in shape.spatial
+
+    return sweep(first) == sweep(second)
 
 
 def _join(group: Group, shape: Shape, uses: list[tuple[Shape, Element]], target: Target) -> bool:

@@ -23,6 +23,7 @@ from workbench.targets import THREAD_AXES, WARP, Target
 
 _MOST_CACHED_BYTES = 256  # of rows, in one thread's registers
 _MOST_CACHED_BYTES_OF_BLOCK = 160 * 1024  # of a multiprocessor's 256 KB of registers
+_MOST_SHARING = 8  # results that one thread keeps, so that it loads their common terms once
 _THREADS_TO_FILL = 2048  # for each multiprocessor
 
 
@@ -39,12 +40,24 @@ class _Pass:
         return [each for each in self.shape.streams if not each.variables.isdisjoint(self.along)]
 
 
-def _passes(group: Group) -> list[_Pass]:
+def _sharing_axes(group: Group) -> tuple[Var, ...]:
+    """The axes of a few results that use the same terms of the largest input, as in a skinny matmul."""
     root = group.root
-    rows = group.rows if group.members else root.spatial
+    if group.members or root.streams[0] is root.store:
+        return ()
+    axes = tuple(
+        axis for axis in root.spatial if axis not in root.streams[0].variables and volume([axis]) > 1
+    )
+    return axes if volume(axes) <= _MOST_SHARING and not is_symbolic(axes) else ()
+
+
+def _passes(group: Group) -> list[_Pass]:
+    root, sharing = group.root, _sharing_axes(group)
+    own = tuple(axis for axis in root.spatial if axis not in sharing)
+    rows = group.rows if group.members else own
     along = root.reducing or tuple(axis for axis in root.spatial if axis not in rows)
     members = [_Pass(shape, axes, shape.reducing) for shape, axes in group.members.items()]
-    return [_Pass(root, root.spatial if root.reducing else rows, along), *members]
+    return [_Pass(root, own if root.reducing else rows, along), *members]
 
 
 def runs_along_rows(group: Group) -> bool:
@@ -101,6 +114,14 @@ def _choose_parts(edit: Editor, teams: _Teams, unroll: int, target: Target) -> i
     return edit.choose("parts", powers(1, min(most, 8 * power_above(wanted))) if wanted > 0.5 else [1], usual)
 
 
+def _choose_items(edit: Editor, teams: _Teams, length: int, target: Target) -> int:
+    """Where a short row gives each thread one narrow load, a team takes several rows."""
+    if not teams.along_rows or length >= WARP or teams.turns * teams.lanes > 2:
+        return 1
+    spare = power_above(teams.count * teams.size / (2 * _THREADS_TO_FILL * target.multiprocessors))
+    return edit.choose("items", powers(1, min(spare, 16)), min(spare, 8 // teams.lanes))
+
+
 def schedule_reductions(edit: Editor, group: Group, target: Target, stages: bool) -> None:
     root, *members = passes = _passes(group)
     reread = _read_twice(passes) if stages else []
@@ -111,6 +132,7 @@ def schedule_reductions(edit: Editor, group: Group, target: Target, stages: bool
     usual = min(power_above(teams.turns + 1) // 2, 4 if teams.lanes > 1 else 8)
     unroll = 1 if cached else edit.choose("unroll", powers(1, min(16, teams.turns)), usual)
     parts = 1 if members else _choose_parts(edit, teams, unroll, target)
+    items = _choose_items(edit, teams, max(volume(each.along) for each in passes), target)
     row_lanes, column_lanes = (teams.lanes, 1) if teams.along_rows else (1, teams.lanes)
     team_axis, abreast_axis = THREAD_AXES[:2] if teams.along_rows else THREAD_AXES[1::-1]
 
@@ -124,18 +146,28 @@ def schedule_reductions(edit: Editor, group: Group, target: Target, stages: bool
         turn = edit.maybe_peel(loop, unroll, "turn", "unroll")
         return edit.maybe_peel(loop, parts, "part", "blockIdx.y"), [loop, *turn, *thread, *lane]
 
-    rows, column = edit.loops(root.shape.name, root.rows), []
-    edit.reorder(*rows, *edit.loops(root.shape.name, root.along))
+    rows, column, item = edit.loops(root.shape.name, root.rows), [], []
+    sharing = edit.loops(root.shape.name, _sharing_axes(group))
+    edit.reorder(*rows, *edit.loops(root.shape.name, root.along), *sharing)
     if rows:
         block = edit.fuse(rows, "row")
         column = edit.maybe_peel(block, column_lanes, "column", "vectorize")
         rows = [block, *edit.maybe_peel(block, teams.abreast, "team", abreast_axis)]
+        item = edit.maybe_peel(block, items, "item", "unroll")
         edit.take("bind", block, "blockIdx.x")
     part, own = sweep(root)
     if members and not rows:  # they need a loop to stand in, so one that runs once is made
         steps = math.ceil(volume(root.along) / (row_lanes * teams.size * unroll))
         rows, own[0] = own[:1], edit.peel(own[0], steps, "step")
-    edit.reorder(*part, *rows, *own, *column)
+    if members:
+        rows, item = [*rows[:1], *item, *rows[1:]], []
+    steps_inward, lane = (own[:-1], own[-1:]) if row_lanes > 1 else (own, [])
+    edit.reorder(*part, *rows, *steps_inward, *item, *sharing, *lane, *column)
+    for loop in sharing:
+        edit.take("unroll", loop)
+    for read in root.shape.reads if sharing and stages else ():
+        if not read.variables.isdisjoint(root.along) and _is_lone_read(root.shape, read):
+            edit.take("stage", read.buffer.name, "local", at=[*steps_inward, *item][-1])
 
     for each in members:
         edit.take("compute_at", each.shape.name, rows[-1])
@@ -144,6 +176,10 @@ def schedule_reductions(edit: Editor, group: Group, target: Target, stages: bool
             edit.take("vectorize", loop)
     for tensor in cached:
         edit.take("stage", tensor.name, "local", at=rows[-1])
+
+
+def _is_lone_read(shape: Shape, read: Element) -> bool:
+    return sum(each.buffer is read.buffer for each in shape.reads) == 1 and bool(shape.pattern(read.buffer))
 
 
 def _read_twice(passes: list[_Pass]) -> list[Buffer]:

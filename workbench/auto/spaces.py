@@ -10,7 +10,7 @@ from typing import Any
 from workbench.auto.contractions import Contraction
 from workbench.auto.editor import AnyPlan, Editor, Knob
 from workbench.auto.elementwise import MOST_UNROLLED_TERMS, schedule_flat
-from workbench.auto.fusion import Group, cheap_to_repeat, groups_of, with_epilogues
+from workbench.auto.fusion import Group, cheap_to_repeat, groups_of, with_aliases, with_epilogues
 from workbench.auto.reductions import runs_along_rows, schedule_reductions
 from workbench.auto.register_tiles import schedule_register_tiles
 from workbench.auto.stencils import schedule_stencil, windowed_tensors
@@ -22,6 +22,7 @@ from workbench.frontend import Graph
 from workbench.passes import lower
 from workbench.schedule import Plan, skeletons
 from workbench.schedule.launches import plan_launches
+from workbench.schedule.steps import Step
 from workbench.targets import Target
 
 
@@ -30,13 +31,13 @@ class Space:
     """Call it as `space(s, knob)`, like one that a user wrote."""
 
     target: Target
-    inlined: tuple[str, ...]
+    fusion: tuple[Step, ...]  # the steps that no knob affects
     groups: tuple[Group, ...]
     stages: bool
 
     def __call__(self, plan: AnyPlan, knob: Knob) -> AnyPlan:
-        for name in self.inlined:
-            plan = plan.inline(name)
+        for step in self.fusion:
+            plan = step.take(plan)
         for group in self.groups:
             edit = Editor(plan, knob, f"{group.root.name}_" if len(self.groups) > 1 else "")
             self._schedule(edit, group)
@@ -68,9 +69,9 @@ def _is_short(group: Group) -> bool:
     ):
         return False
     read = next((each for each in root.streams if each is not root.store and each.indices), None)
-    return (
-        read is None or not runs_along_rows(group) or not read.indices[-1].variables.isdisjoint(root.spatial)
-    )
+    if read is None or not runs_along_rows(group) or not read.indices[-1].variables.isdisjoint(root.spatial):
+        return True
+    return volume(root.reducing) <= 8 and root.spatial[-1] not in read.variables  # neighbours share a row
 
 
 def _default(name: str, choices: Sequence[Any], default: Any = None) -> Any:
@@ -79,11 +80,10 @@ def _default(name: str, choices: Sequence[Any], default: Any = None) -> Any:
 
 def _space(graph: Graph, target: Target, fuses_outputs: bool, fuses_rows: bool, stages: bool) -> Space:
     plan = Plan(graph)
-    inlined = cheap_to_repeat(plan, fuses_outputs)
-    for name in inlined:
+    for name in cheap_to_repeat(plan, fuses_outputs):
         plan = plan.inline(name)
-    plan, merged = with_epilogues(plan)
-    return Space(target, (*inlined, *merged), tuple(groups_of(plan, target, fuses_rows)), stages)
+    plan = with_aliases(with_epilogues(plan)) if stages else with_epilogues(plan)
+    return Space(target, plan.steps, tuple(groups_of(plan, target, fuses_rows)), stages)
 
 
 @lru_cache(64)

@@ -24,6 +24,8 @@ _MOST_WINDOW_CELLS = 128
 
 def windowed_tensors(shape: Shape) -> list[Buffer]:
     """Tensors of which neighbouring results read some of the same cells."""
+    if volume(shape.spatial[-1:]) < WARP or volume(shape.reducing) > MOST_UNROLLED_TERMS:
+        return []
     found = []
     for tensor in dict.fromkeys(read.buffer for read in shape.streams if read is not shape.store):
         reads = [read for read in shape.reads if read.buffer is tensor]
@@ -39,9 +41,7 @@ def windowed_tensors(shape: Shape) -> list[Buffer]:
             )
             if follows and math.prod(shape.tile_of(tensor, terms)) <= MOST_UNROLLED_TERMS:
                 found.append(tensor)
-    return (
-        found if volume(shape.spatial[-1:]) >= WARP and volume(shape.reducing) <= MOST_UNROLLED_TERMS else []
-    )
+    return found
 
 
 def schedule_stencil(edit: Editor, shape: Shape, reused: list[Buffer], target: Target) -> None:

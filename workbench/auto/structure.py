@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from workbench.arith import Linear, known_factor, linear, simple_form, simplify
-from workbench.ir import ONE, Buffer, Element, Expr, Var, evaluate_size, loads, substitute, variable
+from workbench.ir import (
+    ONE,
+    Buffer,
+    Element,
+    Expr,
+    Var,
+    evaluate_size,
+    loads,
+    substitute,
+    transform,
+    variable,
+)
 from workbench.targets import WIDEST_ACCESS
 
 _TYPICAL_SIZE = 4096  # what a symbolic size is taken to be when choosing a schedule
@@ -87,6 +98,22 @@ class Shape:
         same = all([form - form.constant for form in cell] == first for cell in cells)
         plain = all(isinstance(atom, Var) and atom.stop is not None for form in first for atom in form.terms)
         return first if same and plain else None
+
+    @cached_property
+    def read_two_ways(self) -> list[Element]:
+        """The second read of each tensor whose two reads no one tile covers, as in A[i, k] * A[j, k]."""
+        reads: dict[Buffer, list[Element]] = {}
+        for read in self.reads:
+            reads.setdefault(read.buffer, []).append(read)
+        return [each[1] for tensor, each in reads.items() if len(each) == 2 and not self.pattern(tensor)]
+
+    def with_aliases(self) -> Shape:
+        """As if those were reads of other tensors."""
+        renamed: dict[Expr, Expr] = {
+            read: replace(read.buffer, name=f"{read.buffer.name} again")[read.indices]
+            for read in self.read_two_ways
+        }
+        return replace(self, body=transform(self.body, lambda n: renamed.get(n, n))) if renamed else self
 
     def tile_of(self, tensor: Buffer, tile: dict[Var, int]) -> list[int]:
         """The box of a tensor with a `pattern` that a tile of the axes reads. Axes left out stand still."""
