@@ -60,3 +60,28 @@ def test_examples_show_that_there_are_two_results():
         sum_and_difference.as_torch_op("tests::one")(x, x)
     with pytest.raises(wb.ArgumentError, match="namespace::name"):
         sum_and_difference.as_torch_op("both")
+
+
+def test_a_gradient_that_nobody_wrote_names_the_option(op):
+    x = torch.ones(3, requires_grad=True)
+    result = scaled_product.as_torch_op("tests::forward_only")(x, x)
+    with pytest.raises(wb.ArgumentError, match="backward="):
+        result.sum().backward()
+    (gradient,) = torch.autograd.grad(op(x, x).sum(), x, create_graph=True)
+    with pytest.raises(wb.ArgumentError, match="no gradient of its own"):
+        gradient.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.sigmoid,
+        torch.nn.functional.silu,
+        lambda x: torch.clamp(x, 0),
+        lambda x: torch.where(x > 0, x, 0),
+    ],
+)
+def test_pytorchs_functions_are_refused_in_a_program(function):
+    program = wb.program(lambda X: wb.compute(X.shape, lambda i: function(X[i])))
+    with pytest.raises(wb.ProgramError, match=r"PyTorch's \w+: .*\nAt test_torch_op.py.*\nFix: use wb's"):
+        program(torch.ones(3))

@@ -119,6 +119,7 @@ def test_the_gallery_is_listed_and_tuned_by_name(workbench):
         ("mine.py:scale 2.0 8 --trials many", "invalid int value"),
         ("mine.py:scale 2.0 8 --csv absent/trials.csv", "a folder that exists"),
         ("mine.py:scale 2.0 8 --csv a.log --storage a.log", "also the storage"),
+        ("mine.py:scale 2.0 8 --csv mine.py", "holds a program"),
         ("mine.py:scale 2.0 8 --export mine.py/out", "not a folder"),
         ("softmax --space tiled", "--space FILE.py:tiled"),
     ],

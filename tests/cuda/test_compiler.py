@@ -1,5 +1,6 @@
 """NVRTC, and the caches in front of it."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -84,6 +85,17 @@ def test_an_entry_under_another_ones_name_is_not_used():
     assert cache.load("one", ["cubin"]) == {"cubin": b"1"}
     (cache.cache_folder() / "one.zip").rename(cache.cache_folder() / "two.zip")
     assert cache.load("two", ["cubin"]) is None
+
+
+def test_a_full_cache_drops_what_was_used_longest_ago(monkeypatch):
+    for age, key in enumerate(["new", "old", "oldest"]):
+        cache.save(key, {"cubin": os.urandom(10_000)})
+        os.utime(cache.cache_folder() / f"{key}.zip", (0, 100 - age))
+    assert cache.load("oldest", ["cubin"])
+    monkeypatch.setattr(cache, "MAX_BYTES", 35_000)
+    monkeypatch.setattr(cache, "_SAVES_BETWEEN_TRIMS", 1)
+    cache.save("newest", {"cubin": os.urandom(10_000)})
+    assert {path.stem for path in cache.cache_folder().iterdir()} == {"newest", "oldest", "new"}
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):

@@ -61,6 +61,10 @@ ELEMENTS = [
     (lambda X, i, j: X[i, j] & 1, "not defined for that type"),
     (lambda X, i, j: X[i, j] + "1", "a str"),
     (lambda X, i, j: X[i, j].astype("float23"), "did you mean 'float32'"),
+    (lambda X, i, j: wb.relu(X[i, j]), "wb.maximum(x, 0)"),
+    (lambda X, i, j: wb.where(i > 0, X[i, j]), "call wb.where(condition, then, otherwise)"),
+    (lambda X, i, j: wb.exp(X[i, j], 2), "call wb.exp(x)"),
+    (lambda X, i, j: sympy.exp(X[i, j]), "wb.exp"),
     (lambda X, i, j: X.shape[2], "X has shape (8, 4)"),
 ]
 

@@ -6,7 +6,7 @@ import inspect
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import sympy
 import torch
@@ -81,6 +81,14 @@ def _define(
     returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
     schema = f"({', '.join(parameters)}) -> {returns}"
     defined = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+
+    def refuse(ctx: Any, *incoming: Any) -> NoReturn:
+        if results is None:
+            raise ArgumentError("differentiate", name, "a backward pass has no gradient of its own")
+        fix = "write its gradient as a second program, and pass that to as_torch_op as backward="
+        raise ArgumentError("differentiate", name, "it has no backward pass", fix)
+
+    defined.register_autograd(refuse)
     defined.register_fake(lambda *args: packed(_empty_results(program, args, constants)))
     return defined
 

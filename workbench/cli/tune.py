@@ -82,6 +82,8 @@ def _refuse_unwritable(options: Namespace) -> None:
             raise ArgumentError("write", str(csv), "it is no place for a file", fix)
         if options.storage and csv.resolve() == options.storage.resolve():
             raise ArgumentError("write", str(csv), "it is also the storage", "give --csv a file of its own")
+        if csv.exists() and csv.suffix in (".py", ".npy"):
+            raise ArgumentError("write", str(csv), "it holds a program or its data", "name a .csv file")
     if options.export:
         nearest = next(path for path in (options.export, *options.export.absolute().parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):

@@ -6,10 +6,14 @@ import os
 import zipfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from uuid import uuid4
 
 FORMAT_VERSION = 1
+MAX_BYTES = 256 << 20
+_SAVES_BETWEEN_TRIMS = 64  # listing a full folder takes about as long as compiling a kernel
+_saves = count()
 
 
 def cache_folder() -> Path:
@@ -21,8 +25,11 @@ def cache_folder() -> Path:
 
 def load(key: str, names: Iterable[str]) -> dict[str, bytes] | None:
     """The files of an entry, or None if it is missing or damaged. The archive's checksums show damage."""
+    entry = cache_folder() / f"{key}.zip"
+    with suppress(OSError):
+        os.utime(entry)  # so that it is the last to be dropped
     try:
-        with zipfile.ZipFile(cache_folder() / f"{key}.zip") as archive:
+        with zipfile.ZipFile(entry) as archive:
             return {name: archive.read(f"{key}/{name}") for name in names}
     except Exception:  # zipfile raises errors of many kinds, depending on which byte is wrong
         return None
@@ -41,3 +48,18 @@ def save(key: str, files: Mapping[str, bytes]) -> None:
             draft.replace(folder / f"{key}.zip")
         finally:
             draft.unlink(missing_ok=True)
+        if next(_saves) % _SAVES_BETWEEN_TRIMS == 0:
+            _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    """Keep the entries that were used last, up to MAX_BYTES."""
+    found = {}
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):  # another process may be trimming too
+            found[path] = path.stat()
+    total = 0
+    for path in sorted(found, key=lambda path: -found[path].st_mtime):
+        total += found[path].st_size
+        if total > MAX_BYTES:
+            path.unlink(missing_ok=True)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,9 +21,10 @@ from workbench.frontend.values import Arithmetic
 
 Place = tuple[str, int]  # a file and a line
 
-_LIBRARIES = (Path(__file__).parents[1], Path(np.__file__).parent, Path(sysconfig.get_path("stdlib")))
+_LIBRARIES = (Path(__file__).parents[1], Path(np.__file__).parents[1], Path(sysconfig.get_path("stdlib")))
 _WRONG_RANK = re.compile("values to unpack|tuple index out of range")
 _TRACED_TYPE = re.compile(r"\b(Value|Tensor)\b")
+_WRONG_CALL = re.compile(r"(\w+)\(\) (missing|takes|got) ")
 _BY_ELEMENT = "write one element of the result in wb.compute, with wb's functions and wb.sum over a wb.axis"
 _INSTEAD_OF = {
     "T": "swap the indices, as in X[j, i]",
@@ -49,9 +53,21 @@ def users_line(error: BaseException, program: Any) -> str:
     return describe(place)
 
 
+def _ours(name: str) -> Any:
+    """The function of that name among those that programs have fetched from the package, if any."""
+    found = vars(sys.modules["workbench"]).get(name)
+    return found if inspect.isfunction(found) else None
+
+
 def explained(error: Exception, program: str, arguments: Mapping[str, Any]) -> ProgramError | None:
     """Our error for one of Python's that tracing caused. The user's own exceptions stay as they are."""
     match error:
+        case AttributeError(obj=ModuleType(__name__="workbench"), name=str(name)):
+            fix = "build it from those that exist, as in wb.maximum(x, 0) or x ** 2; a dtype is 'float32'"
+            return ProgramError("use", f"wb.{name}", "there is nothing of that name", fix)
+        case TypeError() if (call := _WRONG_CALL.match(str(error))) and (function := _ours(call[1])):
+            fix = f"call wb.{call[1]}({', '.join(inspect.signature(function).parameters)})"
+            return ProgramError("call", f"wb.{call[1]}", str(error).partition("() ")[2], fix)
         case AttributeError(obj=Arithmetic(), name=str(name)):
             reason = "a program sees shapes and single elements, and no whole arrays"
             return ProgramError("use", f"`.{name}` while tracing", reason, _INSTEAD_OF.get(name, _BY_ELEMENT))

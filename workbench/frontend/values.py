@@ -128,6 +128,11 @@ class Arithmetic:
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Value:
         return through_numpy(function, *args, **options)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *call: Any) -> NoReturn:
+        fix = "use wb's functions, such as wb.sigmoid or wb.where, and pass tensors as arguments"
+        raise ProgramError("trace", f"PyTorch's {function.__name__}", "it cannot take traced values", fix)
+
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         reason = "it is only known in the kernel, so it cannot go into a NumPy array, or index one"
         fix = "pass the array as an argument of the program; convert an element with astype"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from array import ArrayType
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,12 +50,13 @@ def as_array(value: Any, name: str) -> Array | None:
         return np.from_dlpack(value) if on_host else load_cupy().from_dlpack(value)
     if hasattr(value, "__cuda_array_interface__"):
         return load_cupy().asarray(value)
-    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+    is_buffer = isinstance(value, memoryview | ArrayType)
+    if is_buffer or hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return np.asarray(value)
     if isinstance(value, list | tuple | range):
         try:
             return np.array(value)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RuntimeError):
             reason = "it is not a list of numbers, or of equally long lists"
             raise ArgumentError("use", f"argument {name!r}", reason, "pass a NumPy array") from None
     return None

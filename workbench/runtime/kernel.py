@@ -21,7 +21,7 @@ from workbench.runtime.examples import filled
 from workbench.runtime.export import export
 from workbench.runtime.history import History
 from workbench.runtime.shortcuts import Shortcuts
-from workbench.runtime.signature import Call, bind, in_order, placeholders
+from workbench.runtime.signature import Call, bind, in_order, placeholders, within_memory
 from workbench.runtime.timing import Timing, time_call
 from workbench.runtime.variants import Pass, Variants
 from workbench.schedule import Plan, skeletons
@@ -129,7 +129,8 @@ class Kernel(Displayed):
         if against is not None and not callable(against):
             reason, fix = "`against` is not a function", "pass one that takes the arguments as NumPy arrays"
             raise ArgumentError("check", self.graph.name, reason, fix)
-        return simulation.check(self.variants, filled(self._described(args, named)), against)
+        with within_memory(self.graph):
+            return simulation.check(self.variants, filled(self._described(args, named)), against)
 
     def predict(self, /, *args: Any, **named: Any) -> sim.Profile:
         """The simulator's counters and predicted time. It needs neither a GPU nor the compiler."""

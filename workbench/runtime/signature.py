@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import combinations
@@ -273,6 +274,18 @@ def _check_one_device(call: Call) -> None:
     if len(holders) > 1:
         reason = " and ".join(f"{name!r} is on GPU {device}" for device, name in holders.items())
         raise ArgumentError("call", call.graph.name, reason, "move the arrays to one GPU")
+
+
+@contextmanager
+def within_memory(graph: Graph) -> Iterator[None]:
+    """Turn NumPy's refusal to allocate an array into an error of ours."""
+    try:
+        yield
+    except MemoryError as error:
+        fix = "use smaller arrays; kernel.predict takes specs of any size"
+        raise ArgumentError(
+            "find memory for", graph.name, str(error).rstrip(".") or "none is left", fix
+        ) from None
 
 
 def index_error(graph: Graph, tensor: str) -> KernelError:

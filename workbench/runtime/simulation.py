@@ -15,7 +15,7 @@ from workbench.ir import Function
 from workbench.runtime import arrays
 from workbench.runtime.comparison import expect
 from workbench.runtime.depth import longest_sum
-from workbench.runtime.signature import Call, shape_of
+from workbench.runtime.signature import Call, shape_of, within_memory
 from workbench.runtime.variants import Variant, Variants
 
 
@@ -39,11 +39,12 @@ def _prepare(variants: Variants, call: Call) -> tuple[tuple[Function, ...], dict
 
 
 def run(variants: Variants, call: Call, every_check: bool = False) -> Any:
-    functions, values = _prepare(variants, call)
-    if every_check:
-        sim.check(functions, values, [output.name for output in call.graph.outputs])
-    else:
-        sim.run(functions, values)
+    with within_memory(call.graph):
+        functions, values = _prepare(variants, call)
+        if every_check:
+            sim.check(functions, values, [output.name for output in call.graph.outputs])
+        else:
+            sim.run(functions, values)
     return call.deliver(values)
 
 

@@ -14,7 +14,7 @@ from workbench.runtime.reference.estimates import working_dtype
 from workbench.runtime.reference.evaluator import Evaluator
 from workbench.runtime.reference.sampling import needed_indices, sample_of
 from workbench.runtime.reference.tables import Table
-from workbench.runtime.signature import bind, index_error, shape_of
+from workbench.runtime.signature import bind, index_error, shape_of, within_memory
 
 
 def reference(graph: Graph, args: Sequence[Any]) -> tuple[np.ndarray, ...]:
@@ -42,7 +42,7 @@ def evaluate_outputs(
 
     shapes = {tensor.buffer: shape_of(tensor.buffer, call.sizes) for tensor in graph.tensors}
     last_reader = {buffer: tensor for tensor in graph.tensors for buffer in tensor.body.buffers}
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), within_memory(graph):
         needed: dict[Any, list[Indices]] = {buffer: list(map(range, each)) for buffer, each in shapes.items()}
         if at is not None:
             chosen = {
