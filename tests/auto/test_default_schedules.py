@@ -98,6 +98,20 @@ def test_a_single_result_may_read_several_cells():
     assert ends.kernel(f32(5), target="sim")(np.arange(1, 6, dtype=np.float32)) == 6
 
 
+@pytest.mark.parametrize(
+    ("step", "results", "slides"), [(1, 70_001, True), (32, 70_001, False), (1, 99, False)]
+)
+def test_a_long_filter_keeps_its_window_in_registers_where_that_pays(step, results, slides):
+    @wb.program
+    def filtered(X, W):
+        k = wb.axis(len(W), "k")
+        return wb.compute(results, lambda i: wb.sum(X[step * i + k] * W[k], k))
+
+    kernel = filtered.kernel(f32(step * results + 70), f32(70), target="sim")
+    assert ("X_local" in kernel.source) == slides
+    kernel.check()
+
+
 def test_few_long_rows_are_shared_between_blocks():
     first, _ = kernels.row_sum.auto_schedule(f32(3, 1_000_000), target="sim").build("sim").functions
     assert np.prod([extent.value for extent in first.grid]) >= H100.multiprocessors

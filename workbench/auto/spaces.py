@@ -46,14 +46,16 @@ class Space:
 
     def _schedule(self, edit: Editor[AnyPlan], group: Group) -> None:
         root, target = group.root, self.target
+        reused = windowed_tensors(root) if self.stages else []
+        is_long_filter = reused and volume(root.reducing) > MOST_UNROLLED_TERMS
         if self.stages and (contraction := Contraction.of(root)):
             on_cores = target.has_tensor_cores and contraction.suits_tensor_cores()
             (schedule_tensor_cores if on_cores else schedule_register_tiles)(edit, contraction, target)
-        elif group.members or (root.reducing and not _is_short(group)):
+        elif group.members or (root.reducing and not _is_short(group) and not is_long_filter):
             schedule_reductions(edit, group, target, self.stages)
         elif self.stages and (crossing := crossing_reads(root)):
             schedule_transpose(edit, root, crossing)
-        elif self.stages and (reused := windowed_tensors(root)):
+        elif reused:
             schedule_stencil(edit, root, reused, target)
         elif root.spatial:
             schedule_flat(edit, root, target)
