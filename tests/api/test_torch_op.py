@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import workbench as wb
@@ -85,3 +86,10 @@ def test_pytorchs_functions_are_refused_in_a_program(function):
     program = wb.program(lambda X: wb.compute(X.shape, lambda i: function(X[i])))
     with pytest.raises(wb.ProgramError, match=r"PyTorch's \w+: .*\nAt test_torch_op.py.*\nFix: use wb's"):
         program(torch.ones(3))
+
+
+@pytest.mark.parametrize("default", [1, np.float32(1), np.inf])
+def test_any_number_may_be_a_default(default):
+    program = wb.program(lambda X, top=default: wb.compute(X.shape, lambda i: wb.minimum(X[i], top)))
+    op = program.as_torch_op(f"tests::capped_{type(default).__name__}", backward=lambda G, X, top: G)
+    assert op(torch.tensor([2.0, 3.0]), 2.5).tolist() == [2, 2.5]

@@ -124,7 +124,7 @@ class Program(Displayed):
         """
         from workbench.api.torch_op import register
 
-        return register(self, name, examples, backward, constants)
+        return register(self, name, examples, backward and program(backward), constants)
 
     def _kinds(self, args: Sequence[Any]) -> tuple[Kind, ...]:
         return tuple([kind_of(value, name, self.name) for name, value in zip(self.parameters.names, args)])

@@ -6,8 +6,10 @@ import inspect
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import sympy
 import torch
 
@@ -19,7 +21,9 @@ from workbench.runtime.arrays import torch_dtype
 if TYPE_CHECKING:
     from workbench.api.program import Program
 
-_SCALARS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
+# A Scalar is an int or a float, so a default of 1 does not shut out 2.5.
+_SCALARS = {"b": "bool", "i": "Scalar", "u": "Scalar", "f": "float"}
+_ANNOTATED = {"bool": "bool", "int": "Scalar", "float": "float"}
 _SYMBOLIC_SCALARS = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
 
 
@@ -30,7 +34,7 @@ def register(
     backward: Program | None,
     constants: Mapping[str, Any],
 ) -> Any:
-    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(name), re.ASCII):
         fix = f'use a name such as "mylib::{program.name}"'
         raise ArgumentError("register", repr(name), "an operator's name is namespace::name", fix)
     names = program.parameters.names
@@ -49,11 +53,14 @@ def register(
 def _declared_type(program: Program, name: str) -> str:
     """A parameter is a tensor unless its annotation or its default says that it is a number."""
     annotation = inspect.signature(program.function).parameters[name].annotation
-    hints = (
-        getattr(annotation, "__name__", annotation),
-        type(program.parameters.defaults.get(name)).__name__,
-    )
-    return next((hint for hint in hints if hint in _SCALARS.values()), "Tensor")
+    by_default = _SCALARS.get(np.dtype(type(program.parameters.defaults.get(name))).kind, "Tensor")
+    return _ANNOTATED.get(str(getattr(annotation, "__name__", annotation)), by_default)
+
+
+def _schema_defaults(program: Program) -> dict[str, Any]:
+    """A schema spells only finite numbers, so a parameter with another default, and any before it, has none."""
+    defaults = reversed(program.parameters.defaults.items())
+    return dict(takewhile(lambda item: np.isscalar(item[1]) and np.isfinite(item[1]), defaults))
 
 
 def _define(
@@ -73,7 +80,7 @@ def _define(
         returned = program(*args, **constants)
         return packed(returned if isinstance(returned, tuple) else (returned,))
 
-    defaults = program.parameters.defaults if results is not None else {}
+    defaults = _schema_defaults(program) if results is not None else {}
     parameters = (
         f"{kind} {each if each.isascii() else f'arg{n}'}" + (f"={defaults[each]}" if each in defaults else "")
         for n, (kind, each) in enumerate(zip(types, program.parameters.names))
