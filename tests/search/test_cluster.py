@@ -5,7 +5,7 @@ import pytest
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, runs_in, tile
-from workbench.search.sites import Card, assign_cards
+from workbench.search.cluster import Card, assign_cards
 from workbench.targets import A100, H100
 
 
@@ -27,6 +27,7 @@ def test_a_cluster_shares_the_trials_and_runs_a_lost_workers_trial_again(tmp_pat
         distributed.Client(cluster) as client,
     ):
         result = wb.tune(add, x, x, space=space, trials=8, executor=client, target="sim")
+        client.wait_for_workers(2)  # Dask cannot close a cluster cleanly while it restarts a worker
 
     assert list(result.frame.status) == ["ok"] * 8
     assert set(runs_in(log)) == set(range(33, 41)) and runs_in(log).count(36) == 2

@@ -5,7 +5,7 @@ import pytest
 
 import workbench as wb
 from tests.support import tuning_gpu
-from tests.support.tuning import add, ones, tile
+from tests.support.tuning import add, ones, spare_the_timeout, tile
 from tests.support.tuning_gpu import Sabotaged
 from workbench.search import stations
 
@@ -38,11 +38,11 @@ def with_faults(faults, choices):
     return space
 
 
-def test_a_compile_error_an_illegal_address_and_a_hang_are_rows_and_this_process_runs_on(gpu):
+def test_a_compile_error_an_illegal_address_and_a_hang_are_rows_and_this_process_runs_on(gpu, monkeypatch):
     pytest.importorskip("cuda.bindings")
     space = with_faults({64: "compile", 128: "stray", 288: "spin"}, range(32, 320, 32))
-    wb.tune(add, X, X, space=space, trials=0, target="cuda")  # CuPy compiles its own helpers with no hurry
-    result = wb.tune(add, X, X, space=space, trials=9, target="cuda", trial_timeout=3)
+    spare_the_timeout(monkeypatch, lambda kernel: getattr(kernel, "fault", None) == "spin")
+    result = wb.tune(add, X, X, space=space, trials=9, target="cuda", trial_timeout=2)
     frame = result.frame.set_index("threads")
     assert frame.status[64].startswith("compile error")
     assert frame.status[128].startswith("illegal memory access")

@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import threading
 
@@ -155,3 +156,27 @@ def test_the_knob_that_matters_comes_first(table):
 def test_names_are_escaped_in_html():
     page = wb.replay(pd.DataFrame({"<b>": ["<script>", "y"], "time_ms": [1, 2]}))._repr_html_()
     assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page
+
+
+def test_one_slow_trial_is_marked_at_the_edge_of_the_history():
+    times = pd.DataFrame({"x": range(5), "time_ms": [0.3, 0.4, 0.5, 0.7, 133]})
+    [axes] = wb.replay(times, trials=5).plot().axes
+    assert axes.get_ylim()[1] < 1 and axes.get_title() == "Replaying the table"
+    assert [len(line.get_xdata()) for line in axes.lines if line.get_label() == "over 5 ms"] == [1]
+
+
+def test_knobs_in_the_index_are_knobs():
+    times = pd.DataFrame({"x": [1, 1, 2, 2], "y": list("abab"), "time_ms": [4.0, 3.0, 1.0, 2.0]})
+    for indexed in (times.set_index("x"), times.groupby(["x", "y"]).min(), times.set_index("x", drop=False)):
+        result = wb.replay(indexed, trials=4)
+        assert (result.config, result.time_ms) == ({"x": 2, "y": "a"}, 1.0)
+
+
+def test_a_path_may_start_at_home_and_a_damaged_archive_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    archive = gzip.compress(b"x,time_ms\n1,2.5\n")
+    (tmp_path / "good.csv.gz").write_bytes(archive)
+    (tmp_path / "bad.csv.gz").write_bytes(archive[:10] + b"\xff" * 20)
+    assert wb.replay("~/good.csv.gz").time_ms == 2.5
+    with pytest.raises(wb.Error, match=r"bad\.csv\.gz.*decompressing"):
+        wb.replay("~/bad.csv.gz")

@@ -183,3 +183,13 @@ def test_optunas_own_tools_read_the_file(path, stored):
 def test_what_is_not_the_path_of_a_file_is_refused(storage):
     with pytest.raises(wb.Error, match="storage"):
         wb.tune(add, X, X, space=six, storage=storage, target="sim")
+
+
+def test_refitting_the_cost_model_makes_stored_predictions_stale(tmp_path, monkeypatch):
+    (tmp_path / "sim").mkdir()
+    monkeypatch.setattr(wb, "__file__", str(tmp_path / "__init__.py"))
+    versions = set()
+    for constants in ("1", "2"):
+        (tmp_path / "sim" / "constants.json").write_text(constants)
+        versions.add(identity.generator_version.__wrapped__(simulated=True))
+    assert len(versions) == 2

@@ -119,14 +119,15 @@ def test_constants_reach_the_program_even_under_the_names_of_options():
     assert (result.best(ones(4099)) == 4).all()
 
 
-def test_a_crash_a_kill_and_a_hang_become_rows_and_the_search_goes_on():
+def test_a_crash_a_kill_and_a_hang_become_rows_and_the_search_goes_on(monkeypatch):
     troubles = {64: fixtures.segfault, 96: fixtures.be_killed, 160: fixtures.hang}
 
     def space(s, knob):
         threads = knob("threads", [32, 64, 96, 160, 192])
         return Troubled(tile(s, threads), troubles.get(threads))
 
-    status = tune(add, X, X, space=space, trial_timeout=1.5).frame.set_index("threads").status
+    fixtures.spare_the_timeout(monkeypatch, lambda kernel: getattr(kernel, "trouble", None) is fixtures.hang)
+    status = tune(add, X, X, space=space, trial_timeout=0.2).frame.set_index("threads").status
     assert status[32] == status[192] == "ok"
     assert "signal 11" in status[64] and "signal 9" in status[96] and status[160].startswith("timed out")
 
@@ -217,3 +218,8 @@ def test_a_sweep_has_a_row_for_each_size_and_outlives_one_that_fails():
     assert list(sweep.frame.status == "ok") == [True, False, True]
     assert sweep.frame.time_ms[2] == sweep.results[512].time_ms
     assert list(sweep.plot().axes[0].lines[1].get_xdata()) == [64, 512, 4096]
+
+
+def test_auto_names_the_derived_space_as_it_does_for_explore():
+    named, left_out = (tune(add, X, X, trials=2, **options) for options in ({"space": "auto"}, {}))
+    pd.testing.assert_frame_equal(named.frame, left_out.frame)

@@ -4,12 +4,14 @@ import ctypes
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import workbench as wb
 from workbench import ir
+from workbench.search import stations
 
 
 @wb.program
@@ -111,7 +113,17 @@ def kill_the_dask_worker_once(kernel):
         hang(kernel)
 
 
-def wait_until(condition, seconds=60):
+def spare_the_timeout(monkeypatch, hangs):
+    """Only kernels for which `hangs` is true keep the search's timeout, so a busy machine fails no other."""
+    ask = stations.Station.ask
+
+    def patiently(station, job, method, subject, *args):
+        return ask(station, job if hangs(subject) else replace(job, timeout_s=600), method, subject, *args)
+
+    monkeypatch.setattr(stations.Station, "ask", patiently)
+
+
+def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"

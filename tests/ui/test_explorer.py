@@ -298,3 +298,10 @@ def test_names_stay_text_and_nothing_loads_from_the_network(explore):
     for page in map(Reading, pages):
         assert not page.tags & {"img", "script", "link", "iframe"} and not page.attributes & {"src", "href"}
     assert not any("url(" in page or "@import" in page for page in pages)
+
+
+def test_no_garbage_is_collected_in_the_middle_of_a_move(explore):
+    collecting = []
+    w = explore(*SAXPY, space=lambda s, knob: collecting.append(gc.isenabled()) or tiled(s, knob))
+    w.controls["lanes"].value = 4
+    assert collecting[-1] is False and gc.isenabled()

@@ -1,4 +1,12 @@
-"""Auto-tuning: search a space of schedules for the fastest kernel that is right."""
+"""Auto-tuning: search a space of schedules for the fastest kernel that is right.
+
+entry points    tuning, recordings (replay), sweeps
+what to try     spaces, territories, frontier, proposals, sampler, regression, catalog; loop drives them
+running it      lab lowers a candidate, and a site (sites, cluster) sends it to a GPU's station, whose
+                worker process checks and times it (rig, probes, guards)
+keeping it      records, journal, identity
+showing it      results, tables, plots, progress
+"""
 
 from importlib import import_module
 from typing import Any

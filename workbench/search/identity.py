@@ -28,8 +28,9 @@ def generator_version(simulated: bool) -> str:
     """A hash of all the code that stands between a schedule and its time."""
     root, digest = Path(workbench.__file__).parent, hashlib.sha256()
     for package in _GENERATOR + ("sim",) * simulated:
-        for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
+        for path in sorted((root / package).rglob("*")):
+            if path.suffix in (".py", ".json"):  # the cost model's constants are data
+                digest.update(path.read_bytes())
     return digest_of(digest.hexdigest(), None if simulated else cuda.nvrtc_version())
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # From Okabe and Ito's palette, which colour-blind people can tell apart.
 BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#777777"
 MAX_LABELLED_CELLS = 100
+OUTLIER = 10  # a trial this many times slower than the median would squash the others into a line
 
 
 class Plot(Figure):
@@ -63,24 +64,31 @@ def readable_ticks(axis: Any, times: Sequence[float]) -> None:
 def history(
     name: str, trials: Sequence[Trial], clock: Clock, baseline: Trial | None = None, total: int = 0
 ) -> Plot:
-    figure, axes = new_plot(f"Tuning {name}", "trial", time_label(clock))
+    title = f"{'Replaying' if clock.kind == 'recorded' else 'Tuning'} {name}"
+    figure, axes = new_plot(title, "trial", time_label(clock))
     numbers, times = np.arange(1, len(trials) + 1), np.array([trial.cost for trial in trials])
     valid = np.isfinite(times)
-    shown = list(times[valid])
-    axes.plot(numbers[valid], shown, "o", color=BLUE, markersize=4, label="a trial")
+    ceiling = OUTLIER * np.median(times[valid]) if valid.any() else 0
+    fits = times <= ceiling
+    shown = list(times[fits])
+    axes.plot(numbers[fits], shown, "o", color=BLUE, markersize=4, label="a trial")
     axes.step(numbers, np.minimum.accumulate(times), where="post", color=ORANGE, label="best so far")
     if baseline and baseline.ok:
         axes.axhline(baseline.cost, color=GREY, linestyle="--", linewidth=1, label="default schedule")
         shown.append(baseline.cost)
-    if not valid.all():
-        top = np.full((~valid).sum(), 0.98)
-        axes.plot(numbers[~valid], top, "x", color=RED, transform=axes.get_xaxis_transform(), label="failed")
+    for off_scale, marker, colour, label in (
+        (valid & ~fits, "^", BLUE, f"over {ceiling:.3g} ms"),
+        (~valid, "x", RED, "failed"),
+    ):
+        if off_scale.any():
+            top, edge = np.full(off_scale.sum(), 0.98), axes.get_xaxis_transform()
+            axes.plot(numbers[off_scale], top, marker, color=colour, transform=edge, label=label)
     if shown:
         axes.set(yscale="log", ylim=(min(shown) / 1.08, max(shown) * 1.15))
         readable_ticks(axes.yaxis, shown)
     axes.set_xlim(0.5, max(total, len(trials), 1) + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(steps=[1, 2, 5], integer=True, min_n_ticks=1))
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, columnspacing=1, handlelength=1.2)
     return figure
 
 

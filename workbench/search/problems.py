@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench import ir
+from workbench.api import Program
 from workbench.errors import ArgumentError, Error
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
@@ -20,6 +21,13 @@ from workbench.targets import Target
 
 MAX_COPIED_BYTES = 2**25  # larger inputs stay with the caller, and generated ones take their place
 SMALLEST_SIZE = 8
+
+
+def as_program(given: Any, step: str) -> Program:
+    if not isinstance(given, Program):
+        fix = "pass a function that is decorated with @wb.program, and then its arguments"
+        raise ArgumentError(step, f"a {type(given).__name__}", "it is not a program", fix)
+    return given
 
 
 @dataclass(frozen=True, eq=False)

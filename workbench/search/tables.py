@@ -8,6 +8,7 @@ import io
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -76,6 +77,8 @@ def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
 def read_table(table: Any) -> Table:
     """A DataFrame, or the path of a CSV file, which may be gzipped."""
     if isinstance(table, pd.DataFrame):
+        if levels := [name for name in table.index.names if name is not None and name not in table.columns]:
+            table = table.reset_index(levels)  # after groupby or set_index, knobs are in the index
         cells = zip(*[table.iloc[:, position].tolist() for position in range(table.shape[1])])
         rows = [(f"row {index}", list(row)) for index, row in zip(table.index, cells)]
         return _Reader("the table", [str(name) for name in table.columns], rows, is_text=False).table()
@@ -85,13 +88,13 @@ def read_table(table: Any) -> Table:
     name = os.path.basename(table)
     try:
         with (gzip.open if name.endswith(".gz") else open)(
-            table, "rt", encoding="utf-8-sig", newline=""
+            os.path.expanduser(table), "rt", encoding="utf-8-sig", newline=""
         ) as file:
             text = file.read()
         (_, header), *rows = _records(name, text)
     except UnicodeDecodeError:
         raise ArgumentError("replay", name, "it is not UTF-8 text", 'save it as "CSV UTF-8"') from None
-    except (OSError, EOFError, csv.Error) as error:
+    except (OSError, EOFError, zlib.error, csv.Error) as error:
         reason = getattr(error, "strerror", None) or str(error)
         raise ArgumentError("replay", repr(os.fspath(table)), reason, "check the path and the file") from None
     return _Reader(name, header, rows, is_text=True).table()

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 
@@ -20,17 +20,18 @@ from workbench.api.schedule import Schedule
 from workbench.auto import default_schedule, derive
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import Kernel, resolve_target
+from workbench.search.cluster import Cluster
 from workbench.search.frontier import Frontier
 from workbench.search.identity import open_record, problem_key
 from workbench.search.journal import Journal
 from workbench.search.lab import Lab, candidate_of
 from workbench.search.loop import POLL_S, Ending, Options, Search, require
-from workbench.search.problems import Problem
+from workbench.search.problems import Problem, as_program
 from workbench.search.progress import show_progress
 from workbench.search.records import Record, as_trial
 from workbench.search.results import Clock, Result, require_a_valid_trial
 from workbench.search.sampler import Effort
-from workbench.search.sites import site_for
+from workbench.search.sites import Site, ThisMachine
 from workbench.search.spaces import Point, Space, configure, following
 from workbench.search.territories import SpaceTerritory
 from workbench.search.trials import Candidate, Outcome, Trial
@@ -47,7 +48,7 @@ def tune(
     program: Program,
     /,
     *args: Any,
-    space: Space | None = None,
+    space: Space | Literal["auto"] | None = None,
     trials: int = 40,
     timeout: float | None = None,
     seed: int | None = None,
@@ -67,7 +68,7 @@ def tune(
     `args` are arrays or specs, and scalars; the arrays are never written. Other keywords go to the program,
     as do `constants`, which is for names that this function has too.
 
-    space: `space(s, knob)` returns a schedule. Without it, one is derived from the program.
+    space: `space(s, knob)` returns a schedule. Without it, or with "auto", one is derived from the program.
     trials: how many distinct configurations to evaluate, counting those already in `storage`.
     timeout, trial_timeout: in seconds, for the search and for one candidate.
     storage: the path of a file that keeps each trial as it ends. The same call resumes from it.
@@ -78,21 +79,14 @@ def tune(
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
     require("trial_timeout", trial_timeout, numbers.Real, "a number of seconds", optional=False)
     named = {**(constants or {}), **named}
-    graph, args = _as_program(program).bind(*args, **named)
-    site = site_for(executor, target)
+    graph, args = as_program(program, "tune").bind(*args, **named)
+    site: Site = ThisMachine(target) if executor is None else Cluster(executor, target)
     problem = Problem.of(graph, args, site.target)
     only_constants = {
         name: value for name, value in named.items() if name not in {p.name for p in graph.params}
     }
     with Lab(problem, partial(program.graph, **only_constants), site, trial_timeout) as lab:
-        return _Tuning(lab, space, storage, options).run(progress)
-
-
-def _as_program(program: Any) -> Program:
-    if not isinstance(program, Program):
-        fix = "pass a function that is decorated with @wb.program, and then its arguments"
-        raise ArgumentError("tune", f"a {type(program).__name__}", "it is not a program", fix)
-    return program
+        return _Tuning(lab, None if space == "auto" else space, storage, options).run(progress)
 
 
 class _Tuning:
@@ -197,7 +191,7 @@ def load_tuned(
 
     `space` is needed only if it built its kernels itself, with passes of its own.
     """
-    plain = _as_program(program).schedule(*args, **{**(constants or {}), **named})
+    plain = as_program(program, "load").schedule(*args, **{**(constants or {}), **named})
     resolved, journal = resolve_target(target), Journal(storage, create=False)
     wanted, store = problem_key(plain.graph, resolved), journal.storage()
     results, differences = [], []

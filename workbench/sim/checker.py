@@ -12,13 +12,13 @@ import numpy as np
 from workbench import ir
 from workbench.ir import Buffer, Checked, Element, Expr, Shuffle
 from workbench.sim import fragments
-from workbench.sim.faults import shortened
 from workbench.sim.lanes import LAUNCH_AXES, Group, Mask, Value, both, settled
 from workbench.sim.launch import Site
 from workbench.sim.machine import Datum, Evaluation, Machine, merged
 from workbench.sim.memory import Memory
 from workbench.sim.recipes import Recipe, in_range
 from workbench.sim.spreading import as_fold, spread_of
+from workbench.sim.wording import shortened
 from workbench.targets import WARP
 
 _LONG_ROW = 512  # from this many elements on, a Python loop over rows beats ufunc.accumulate

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.display import Displayed
 from workbench.errors import KernelError
 from workbench.ir import Function, Stmt
+from workbench.sim.wording import counted, shortened
 
 if TYPE_CHECKING:
     from workbench.cuda import Source
@@ -22,7 +23,7 @@ FIXES = {
     "uninitialized": "write the element before it is read",
     "never written": "make the loops and the launch cover the whole output",
     "divergent barrier": "move the barrier out of the condition, as unguard_barriers does",
-    "divergent warp": "move it out of the condition, so that all 32 lanes of a warp take part",
+    "divergent warp": "move it out of the condition, so that all 32 threads of a warp take part",
     "overflow": "build with index_bits=64, or leave index_bits out",
     "index": "keep the indices within the tensor",
     "copy in flight": "wait for the copy's group, and pass a barrier before other threads use it",
@@ -77,14 +78,6 @@ class Listing:
         fault = Fault("run", repr(name), reason, FIXES[kind], where)
         vars(fault).update(details, kind=kind, line=line)
         return fault
-
-
-def shortened(text: str, width: int = 140) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 @dataclass(frozen=True, repr=False)

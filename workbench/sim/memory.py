@@ -156,7 +156,7 @@ class Memory:
         source, buffer = list(self.origins)[number - 1]
         used = f"{thread} uses it for {use} on line {self.listing.line(site.statement)}"
         if buffer is None:
-            reason = f"a shuffle reads a lane that the block does not have, and {used}"
+            reason = f"a shuffle reads from a thread that the block does not have, and {used}"
             raise self.fault("divergent warp", reason, source, threads=(thread,))
         name, details = self.cell(buffer, offset)
         reason = f"uninitialized read of {name}: nothing wrote it, and {used}"

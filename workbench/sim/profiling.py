@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.display import Displayed
 from workbench.frontend.graph import Graph
 from workbench.ir import Buffer, If, Scope
-from workbench.sim import cost, verdict
+from workbench.sim import cost, summary, verdict
 from workbench.sim.compiled import merged_loads
 from workbench.sim.counters import SECTOR
 from workbench.sim.faults import Listing
@@ -234,7 +234,7 @@ class Profile(Displayed):
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        return verdict.notes(self)
+        return summary.notes(self)
 
     @property
     def verdict(self) -> str:
@@ -247,7 +247,7 @@ class Profile(Displayed):
         return verdict.judge(self)[1]
 
     def __repr__(self) -> str:
-        return verdict.text(self)
+        return summary.text(self)
 
 
 _COUNTS = ("requests", "bytes", "sectors", "wavefronts", "conflicts")

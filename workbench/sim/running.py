@@ -12,10 +12,11 @@ from workbench import ir
 from workbench.errors import ArgumentError, KernelError
 from workbench.ir import Buffer, Function, Scope, Var
 from workbench.sim.checker import Checker
-from workbench.sim.faults import Listing, Report, counted
+from workbench.sim.faults import Listing, Report
 from workbench.sim.lanes import Group, Value
 from workbench.sim.launch import Functions, Launch, prepare, reject_unknown
 from workbench.sim.memory import Memory, element_at, rubbish
+from workbench.sim.wording import counted
 
 MAX_STEPS = 5 * 10**11  # statements run, over all threads
 MAX_THREADS = 2**33

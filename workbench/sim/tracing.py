@@ -13,10 +13,11 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.sim.counters import BANK_BYTES, BANKS, SECTOR
-from workbench.sim.faults import Listing, counted
+from workbench.sim.faults import Listing
 from workbench.sim.lanes import Group, Mask, Value, both, of_active
 from workbench.sim.launch import Functions, Site, Touch, prepare
 from workbench.sim.walker import Walker
+from workbench.sim.wording import counted
 from workbench.targets import WARP
 
 if TYPE_CHECKING:

@@ -1,11 +1,11 @@
-"""A profile in words."""
+"""Why a kernel takes as long as it does, and what to change."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from workbench.sim import cost
-from workbench.sim.faults import counted, shortened
+from workbench.sim.counters import SECTOR
+from workbench.sim.wording import counted
 from workbench.targets import WARP
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ _MORE_WARPS = {
     "shared memory": "Stage smaller tiles, since shared memory limits the occupancy",
     "blocks": "Put more threads in each block, since a multiprocessor holds only so many blocks",
 }
-_SHOWN_ACCESSES = 24
 
 
 def judge(profile: Profile) -> tuple[str, str]:
@@ -83,10 +82,10 @@ def _place(access: Access) -> str:
 
 def _wasted_sectors(accesses: list[Access]) -> tuple[str, str] | None:
     moved = sum(access.sectors for access in accesses)
-    worst = max(accesses, key=lambda access: access.sectors - access.bytes / 32, default=None)
+    worst = max(accesses, key=lambda access: access.sectors - access.bytes / SECTOR, default=None)
     if (
         worst is None
-        or worst.sectors - worst.bytes / 32 <= 0.25 * moved
+        or worst.sectors - worst.bytes / SECTOR <= 0.25 * moved
         or worst.sectors < 3 * worst.requests
     ):
         return None
@@ -150,7 +149,7 @@ def _traffic(profile: Profile, launch: LaunchProfile, accesses: list[Access]) ->
     moved = (
         work.dram_reads + work.dram_writes
         if profile.bottleneck == "memory"
-        else 32 * sum(a.sectors for a in accesses)
+        else SECTOR * sum(a.sectors for a in accesses)
     )
     if moved > 1.3 * launch.bytes:
         most = max(accesses, key=lambda access: access.sectors)
@@ -165,68 +164,3 @@ def _traffic(profile: Profile, launch: LaunchProfile, accesses: list[Access]) ->
         "it moves each byte about once",
         "Little is left to gain, short of fusing it with another kernel or using a narrower dtype",
     )
-
-
-def notes(profile: Profile) -> tuple[str, ...]:
-    """What a reader must know to trust the figures."""
-    samples = [launch.sample for launch in profile.launches]
-    found = [
-        f"The cost model was fitted to measurements of one GPU, the {cost.fitted_on()}."
-        if cost.fitted_on()
-        else "The cost model is uncalibrated."
-    ]
-    if not all(sample.exact for sample in samples):
-        found.append("Counts are scaled up from a sample of the blocks and loop iterations.")
-    if invented := sorted({name for sample in samples for name in sample.invented}):
-        found.append(
-            f"Seeded random values stand in for {', '.join(invented)}, which addresses or branches depend on."
-        )
-    if joined := dict.fromkeys(a.buffer for a in profile.accesses if a.joined_conflicts < a.conflicts):
-        left = counted(sum(access.joined_conflicts for access in profile.accesses), "conflict")
-        found.append(
-            f"The compiler is likely to join scalar accesses of {', '.join(joined)}, which leaves {left}."
-        )
-    return tuple(found)
-
-
-def scaled(amount: float, unit: str) -> str:
-    power = next((power for power in (5, 4, 3, 2, 1) if amount >= 999.5 * 1000 ** (power - 1)), 0)
-    return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
-
-
-def _table(accesses: tuple[Access, ...]) -> list[str]:
-    rows = [["line", "access", "bytes", "requests", "sectors", "efficiency", "wavefronts", "conflicts"]]
-    for each in accesses[:_SHOWN_ACCESSES]:
-        in_global = [f"{each.sectors:,}", f"{each.efficiency:.0%}", "", ""]
-        in_shared = ["", "", f"{each.wavefronts:,}", f"{each.conflicts:,}"]
-        start = [str(each.line), f"{each.kind} {shortened(each.buffer, 24)}", str(each.bytes_per_thread)]
-        rows.append([*start, f"{each.requests:,}", *(in_global if each.scope == "global" else in_shared)])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [
-        "  ".join(f"{cell:{'<' if i == 1 else '>'}{widths[i]}}" for i, cell in enumerate(row)) for row in rows
-    ]
-    more = len(accesses) - _SHOWN_ACCESSES
-    return [line.rstrip() for line in lines] + [f"and {more} more in .frame"] * (more > 0)
-
-
-def text(profile: Profile) -> str:
-    roofline, kind = profile.roofline, "measured" if profile.measured else "predicted"
-    time = f"{profile.time_ms:.3g} ms {kind} {'on' if profile.measured else 'for'} the {profile.target.name}"
-    registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"
-    conflicts = counted(profile.bank_conflicts, "bank conflict")
-    work = f"{scaled(profile.flops, 'FLOP')} and {scaled(profile.bytes, 'B')}"
-    facts = {
-        "time": time + (f" ({profile.predicted_ms:.3g} ms predicted)" if profile.measured else ""),
-        "terms": ", ".join(f"{name} {ms:.2g}" for name, ms in profile.terms.items() if ms) + " ms, predicted",
-        "launch": "; ".join(f"grid {each.grid}, block {each.block}" for each in profile.launches)
-        + f"; {profile.waves:.3g} waves",
-        "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
-        f"({registers} a thread, {profile.shared_bytes:,} shared bytes a block)",
-        "memory": f"{profile.global_efficiency:.0%} global efficiency, {conflicts}",
-        "branches": f"{profile.divergence:.0%} divergent",
-        "work": f"{work}: {profile.intensity:.3g} FLOP/B",
-        "roofline": f"{scaled(roofline.attained, 'FLOP/s')} {kind}, under the {roofline.bound} roof "
-        f"(the ridge is at {roofline.ridge:.3g} FLOP/B)",
-    }
-    lines = [f"{name:<10} {fact}" for name, fact in facts.items()]
-    return "\n".join([*lines, "", *_table(profile.accesses), "", *profile.notes, *judge(profile)])

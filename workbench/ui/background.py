@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 from workbench.errors import Error
@@ -41,6 +43,18 @@ class Latest:
             wait([running])
             if not running.cancelled():
                 running.result()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A move makes enough short-lived objects to set off a full collection, which outlasts the move."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def on_this_device(target: Target, work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

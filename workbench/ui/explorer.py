@@ -13,11 +13,12 @@ from workbench.api import Program, Schedule
 from workbench.auto import default_schedule, derive
 from workbench.errors import ArgumentError, Error, suggest
 from workbench.runtime import Kernel, resolve_target
+from workbench.search.problems import as_program
 from workbench.search.spaces import Point, Space, label_of
 from workbench.targets import Target
 from workbench.ui import listings, summaries
 from workbench.ui.attempts import Attempt, Attempts
-from workbench.ui.background import Latest, on_this_device, outcome
+from workbench.ui.background import Latest, collector_paused, on_this_device, outcome
 from workbench.ui.editor import Editor
 from workbench.ui.knobs import Knobs
 from workbench.ui.lifetime import close_all, replace_in_cell
@@ -61,11 +62,8 @@ def explore(
     view: the tab that opens first.
     trials: how many schedules the Tune button tries.
     """
-    if not isinstance(program, Program):
-        fix = "pass a function that is decorated with @wb.program, and then its arguments"
-        raise ArgumentError("explore", f"a {type(program).__name__}", "it is not a program", fix)
     named = {**(constants or {}), **named}
-    graph, ordered = program.bind(*args, **named)
+    graph, ordered = as_program(program, "explore").bind(*args, **named)
     if start is not None and (space is not None or not isinstance(start, Schedule)):
         reason = "`start` is a Schedule for the editor, which opens only if there is no space"
         raise ArgumentError("explore", program.name, reason, "pass a schedule as `start`, or a `space`")
@@ -224,7 +222,7 @@ class Explorer(widgets.VBox):
         return f"<Run this cell to explore {self._name}: {what}>"
 
     def _update(self) -> None:
-        with self._lock:
+        with self._lock, collector_paused():
             point = outcome("run", "the space", self._chooser.point)
             if isinstance(point, Error):
                 self.error = point

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from workbench.sim.faults import counted, shortened
-from workbench.sim.verdict import scaled
+from workbench.sim.wording import counted, scaled, shortened
 from workbench.targets import Target
 
 __all__ = ["counted", "dimensions", "duration", "ratio", "scaled", "shortened", "time_source"]

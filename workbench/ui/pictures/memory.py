@@ -22,7 +22,7 @@ Draw = Callable[[Canvas, Request, float], float]  # from a top edge, and returns
 def sectors(snapshot: Snapshot, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
     caption = (
         f"Global memory moves in sectors of {SECTOR} bytes, each drawn as a box under its byte offset. "
-        "The numbers in it are the lanes (the warp's threads) that asked for those bytes."
+        "The numbers in it are the warp's threads that asked for those bytes."
     )
     legend = [(BLUE, "asked for"), (PALE, "moved for nothing")]
     requests = _chosen(snapshot, "global", tensor, block, warp)
@@ -39,7 +39,7 @@ def banks(snapshot: Snapshot, tensor: str | None = None, block: int = 0, warp: i
         )
     caption = (
         f"Each column is a bank, which serves one {BANK_BYTES}-byte word at a time. Each row is one turn, "
-        "a wavefront. The numbers are lanes, and + marks a word that several lanes share."
+        "a wavefront. The numbers are threads, and + marks a word that several threads share."
     )
     legend = [(BLUE, "served at once"), (ORANGE, "a conflict: it waits for its bank")]
     return _picture(title, caption, _chosen(snapshot, "shared", tensor, block, warp), _draw_banks, legend)
@@ -135,7 +135,7 @@ def _draw_banks(canvas: Canvas, request: Request, top: float) -> float:
         rows = _wavefronts(request, 2 * lanes_at_once)
     summary = f"{counted(wavefronts, 'wavefront')}, {counted(conflicts, 'conflict')}"
     if request.width > BANK_BYTES:
-        summary += f", {request.width} bytes a lane"
+        summary += f", {request.width} bytes a thread"
     if conflicts and not request.access.joined_conflicts:
         summary += " (none once the compiler joins the loads)"
     canvas.heading(top + 12, f"{shortened(request.name, 40)}: {summary}")
