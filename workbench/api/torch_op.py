@@ -58,7 +58,7 @@ def _declared_type(program: Program, name: str) -> str:
 
 
 def _schema_defaults(program: Program) -> dict[str, Any]:
-    """A schema spells only finite numbers, so a parameter with another default, and any before it, has none."""
+    """The trailing defaults that are finite numbers, as a schema can spell no others."""
     defaults = reversed(program.parameters.defaults.items())
     return dict(takewhile(lambda item: np.isscalar(item[1]) and np.isfinite(item[1]), defaults))
 
