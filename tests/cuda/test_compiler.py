@@ -87,6 +87,12 @@ def test_an_entry_under_another_ones_name_is_not_used():
     assert cache.load("two", ["cubin"]) is None
 
 
+def test_line_info_is_there_only_on_request():
+    text = 'extern "C" __global__ void fill(int* X) { X[0] = 1; }'
+    assert ".loc\t" not in compile_source(text, "sm_90").ptx
+    assert ".loc\t" in compile_source(text, "sm_90", line_info=True).ptx
+
+
 def test_a_full_cache_drops_what_was_used_longest_ago(monkeypatch):
     for age, key in enumerate(["new", "old", "oldest"]):
         cache.save(key, {"cubin": os.urandom(10_000)})

@@ -56,13 +56,16 @@ def _options(arch: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=_KEPT_IN_MEMORY)
-def compile_source(text: str, arch: str) -> Compiled:
-    """Compile for an architecture such as "sm_90", or fetch the result. Threads may call this at once."""
+def compile_source(text: str, arch: str, line_info: bool = False) -> Compiled:
+    """Compile for an architecture such as "sm_90", or fetch the result. Threads may call this at once.
+
+    With `line_info`, the PTX has `.loc` lines that say which line of the text each instruction came from.
+    """
     from hashlib import sha256
 
     from workbench.cuda import cache as disk
 
-    options = _options(arch)
+    options = _options(arch) + ("--generate-line-info",) * line_info
     key = sha256(repr((text, options, nvrtc_version())).encode()).hexdigest()
     files = disk.load(key, _FILES)
     if files is None:
