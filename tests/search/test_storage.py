@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,8 @@ def test_a_search_killed_in_its_fifth_trial_resumes_there(path):
         fixtures.wait_until(lambda: len(runs_in(log)) == 5)
         [worker] = psutil.Process(script.pid).children()
         script.send_signal(signal.SIGKILL)
-    fixtures.wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    with suppress(psutil.NoSuchProcess):
+        fixtures.wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE)
     before = runs_in(log)
     path.with_name("runs.resumed").touch()
 

@@ -132,8 +132,10 @@ def test_a_crash_a_kill_and_a_hang_become_rows_and_the_search_goes_on(monkeypatc
     assert "signal 11" in status[64] and "signal 9" in status[96] and status[160].startswith("timed out")
 
 
-def test_ctrl_c_during_a_trial_returns_the_best_so_far(tmp_path):
+def test_ctrl_c_during_a_trial_returns_the_best_so_far(tmp_path, request):
     log = tmp_path / "runs"
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def press_ctrl_c():
         fixtures.wait_until(lambda: len(runs_in(log)) == 5)

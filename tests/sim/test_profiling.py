@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import workbench as wb
 from tests.sim import by_hand
 from tests.sim.by_hand import BX, TX, counter, kernel, local, number, shared, tensor, when
 from workbench import ir, sim
@@ -219,3 +220,16 @@ def test_a_trace_stops_at_its_limit_and_refuses_a_block_that_does_not_exist():
     assert (len(trace.events), trace.truncated) == (50, True)
     with pytest.raises(Error, match="up to 1, 1, 0"):
         sim.trace(by_hand.transpose(64), block=2)
+
+
+def test_a_kernel_with_nothing_to_do_says_only_that():
+    empty = wb.spec((0, 6), "float32")
+    profile = wb.kernels.transpose.kernel(empty, target="sim").predict(empty)
+    assert repr(profile) == "Nothing is launched. There is nothing to speed up."
+
+
+@pytest.mark.parametrize("limit", [None, -1, "all"])
+def test_a_traces_limit_is_a_count(limit):
+    square = wb.spec((8, 8), "float32")
+    with pytest.raises(wb.Error, match="not a count"):
+        wb.kernels.transpose.kernel(square, target="sim").trace(square, limit=limit)

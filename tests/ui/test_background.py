@@ -22,7 +22,7 @@ def no_settling(monkeypatch):
 def test_a_late_answer_never_replaces_a_newer_one(explore, monkeypatch):
     started, may_answer, asked = threading.Event(), threading.Semaphore(0), []
 
-    def slow_compiler(text, arch):
+    def slow_compiler(text, arch, line_info):
         asked.append(text)
         started.set()
         assert may_answer.acquire(timeout=PATIENCE_S)
@@ -44,7 +44,7 @@ def test_a_late_answer_never_replaces_a_newer_one(explore, monkeypatch):
 
 
 def test_without_nvrtc_only_the_ptx_is_missing(explore, monkeypatch):
-    def missing(text, arch):
+    def missing(text, arch, line_info):
         raise wb.SetupError("compile", "CUDA", "NVRTC is not installed", "install it")
 
     monkeypatch.setattr(cuda, "compile_source", missing)

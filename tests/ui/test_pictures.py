@@ -151,6 +151,16 @@ def test_the_ptx_gives_the_width_of_each_access():
     pytest.importorskip("cuda.bindings")
     text = Reading(wb.show.ptx(four.wide_threads(vector(4096)))._repr_html_()).text
     assert text.count("global load, 16 bytes") == 2 and text.count("global store, 16 bytes") == 1
+    assert "load X: 16 sectors, 100% used" in text and "store Z: 16 sectors, 100% used" in text
+    assert ".loc" not in text and "kernel.cu" not in text
+
+
+def test_the_ptx_has_the_counters_of_each_line_of_cuda_once():
+    pytest.importorskip("cuda.bindings")
+    kernel = transposed(0)
+    text = Reading(wb.show.ptx(kernel)._repr_html_()).text
+    [load] = [each for each in kernel.predict().accesses if (each.scope, each.kind) == ("shared", "load")]
+    assert f"line {load.line}: shared load, 4 bytes" in text and text.count("32-way conflict") == 1
 
 
 @pytest.mark.parametrize(

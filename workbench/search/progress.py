@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from workbench.search.results import Clock
 
 REDRAW_S = 1.0  # a plot takes a tenth of this to draw
+LEAST_WIDTH = 40  # in trials; the axis grows from there, or a long search would start as a smudge
 Show = Callable[[Trial], object]
 
 
@@ -64,7 +65,8 @@ def _live_plot(
         if time.monotonic() - drawn >= REDRAW_S:
             from workbench.search import plots
 
-            figure = plots.history(name, trials, clock, baseline, total)
+            width = min(total, max(2 * len(trials), LEAST_WIDTH))
+            figure = plots.history(name, trials, clock, baseline, width)
             handle.update({"image/png": figure._repr_png_()}, raw=True)
             drawn = time.monotonic()
 

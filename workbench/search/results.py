@@ -191,7 +191,7 @@ class Findings:
     def _repr_html_(self) -> str:
         report = "<br>".join(map(html.escape, repr(self).splitlines()))
         rows = self.frame.sort_values("time_ms", kind="stable").head(ROWS_SHOWN)
-        table = rows[[*self.knobs, "time_ms", "status"]].to_html(
+        table = rows[["time_ms", *self.knobs, "status"]].to_html(
             float_format="{:.4g}".format, na_rep="", border=0
         )
         return styled(f"<p>{report}</p>{table}")

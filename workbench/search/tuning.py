@@ -86,7 +86,8 @@ def tune(
         name: value for name, value in named.items() if name not in {p.name for p in graph.params}
     }
     with Lab(problem, partial(program.graph, **only_constants), site, trial_timeout) as lab:
-        return _Tuning(lab, None if space == "auto" else space, storage, options).run(progress)
+        own_space = None if isinstance(space, str) and space == "auto" else space
+        return _Tuning(lab, own_space, storage, options).run(progress)
 
 
 class _Tuning:

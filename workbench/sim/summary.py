@@ -36,13 +36,19 @@ def notes(profile: Profile) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _table(accesses: tuple[Access, ...]) -> list[str]:
+def access_rows(accesses: tuple[Access, ...]) -> list[list[str]]:
+    """A header, and a row for each of the first accesses."""
     rows = [["line", "access", "bytes", "requests", "sectors", "efficiency", "wavefronts", "conflicts"]]
     for each in accesses[:_SHOWN_ACCESSES]:
         in_global = [f"{each.sectors:,}", f"{each.efficiency:.0%}", "", ""]
         in_shared = ["", "", f"{each.wavefronts:,}", f"{each.conflicts:,}"]
         start = [str(each.line), f"{each.kind} {shortened(each.buffer, 24)}", str(each.bytes_per_thread)]
         rows.append([*start, f"{each.requests:,}", *(in_global if each.scope == "global" else in_shared)])
+    return rows
+
+
+def _table(accesses: tuple[Access, ...]) -> list[str]:
+    rows = access_rows(accesses)
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [
         "  ".join(f"{cell:{'<' if i == 1 else '>'}{widths[i]}}" for i, cell in enumerate(row)) for row in rows
@@ -52,6 +58,8 @@ def _table(accesses: tuple[Access, ...]) -> list[str]:
 
 
 def text(profile: Profile) -> str:
+    if not profile.launches:
+        return " ".join(judge(profile))
     roofline, kind = profile.roofline, "measured" if profile.measured else "predicted"
     time = f"{profile.time_ms:.3g} ms {kind} {'on' if profile.measured else 'for'} the {profile.target.name}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"

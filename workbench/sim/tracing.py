@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -145,6 +146,8 @@ def trace(
     limit: int = 2000,
 ) -> Trace:
     """The first `limit` global and shared accesses of the block at (x, y, z), or of one of its warps."""
+    if not isinstance(limit, Integral) or limit < 0:
+        raise ArgumentError("trace with", f"limit={limit!r}", "it is not a count", "pass a number of events")
     values = values or {}
     launches = prepare(functions, values)
     _require_within("launch", [launch], [len(launches)])

@@ -16,13 +16,14 @@ from workbench.runtime import Kernel, resolve_target
 from workbench.search.problems import as_program
 from workbench.search.spaces import Point, Space, label_of
 from workbench.targets import Target
-from workbench.ui import listings, summaries
+from workbench.ui import summaries
 from workbench.ui.attempts import Attempt, Attempts
 from workbench.ui.background import Latest, collector_paused, on_this_device, outcome
 from workbench.ui.editor import Editor
 from workbench.ui.knobs import Knobs
 from workbench.ui.lifetime import close_all, replace_in_cell
 from workbench.ui.parts import button, pane, row, stylesheet
+from workbench.ui.ptx import ptx_listing
 from workbench.ui.snapshot import Snapshot
 from workbench.ui.tuner import Tuner
 from workbench.ui.viewer import Scene, Viewer, check_view
@@ -98,7 +99,6 @@ class Explorer(widgets.VBox):
         self._measure = on_this_device(target, _measure)
         self._scene = Scene(Attempts(target))
         self.error: Error | None = None
-        self._point = Point({}, {})
         self._chooser: Knobs | Editor = (
             Editor(start, partial(default_schedule, Schedule(start.graph), target), self._update)
             if space is None
@@ -271,7 +271,7 @@ class Explorer(widgets.VBox):
         """Answers go to the snapshot that asked, so a late one can never replace a newer one."""
         compiled = outcome("compile", self._name, snapshot.compile)
         if self.view == "ptx" and not isinstance(compiled, Error) and not overtaken.is_set():
-            listings.ptx_listing(compiled)  # it is cached, so the drawing below holds the lock only briefly
+            ptx_listing(compiled, snapshot.profile)  # cached, so the drawing below holds the lock briefly
         snapshot.compiled = compiled
         self._draw_if_shown(snapshot)
         # A search has the GPU to itself, and measures its winner when it ends.

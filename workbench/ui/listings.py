@@ -1,26 +1,22 @@
-"""Code with what is known about it: the CUDA, the PTX, and the work of each pass."""
+"""Code with what is known about it: the CUDA, and the work of each pass."""
 
 from __future__ import annotations
 
 import inspect
-import re
-from collections import Counter, defaultdict
-from functools import lru_cache
+from collections import defaultdict
 
-from workbench import cuda, sim
+from workbench import sim
 from workbench.passes import PIPELINE
 from workbench.runtime.history import PassStep
 from workbench.ui import markup
 from workbench.ui.markup import Note, Page, paragraph
 from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import counted, shortened
+from workbench.ui.wording import shortened
 
 _GOOD_EFFICIENCY = 0.75
-_PTX_ACCESS = re.compile(r"\b(ld|st)\.(global|shared|local)\S*?(?:\.v(\d))?\.[a-z]+(\d+)\s")
-_PTX_INSTRUCTION = re.compile(r"^\s+(?:@!?%\w+\s+)?([a-z]\w*)[\w.:]*[\s;]", re.MULTILINE)
 
 
-def _note(access: sim.Access) -> Note:
+def note_on(access: sim.Access) -> Note:
     name, requests = f"{access.kind} {shortened(access.buffer, 20)}", max(access.requests, 1)
     if access.scope == "global":
         sectors = f"{access.sectors / requests:.3g} sector{'s' * (access.sectors != requests)}"
@@ -36,7 +32,7 @@ def _note(access: sim.Access) -> Note:
 def cuda_listing(snapshot: Snapshot) -> Page:
     notes: dict[int, list[Note]] = defaultdict(list)
     for access in snapshot.profile.accesses:
-        notes[access.line].append(_note(access))
+        notes[access.line].append(note_on(access))
     text = snapshot.source.text
     key = paragraph(
         "Beside each line: what one warp's request costs on average, by the simulator.", quiet=True
@@ -46,28 +42,6 @@ def cuda_listing(snapshot: Snapshot) -> Page:
         for number, line in enumerate(text.splitlines(), 1)
     ]
     return Page(markup.listing(text, "cuda", notes) + key, "\n".join(plain))
-
-
-@lru_cache(maxsize=2)
-def ptx_listing(compiled: cuda.Compiled) -> Page:
-    text = re.sub(r"\n{3,}", "\n\n", compiled.ptx[compiled.ptx.find(".version") :]).expandtabs(4)
-    notes = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        if found := _PTX_ACCESS.search(line):
-            action, scope, lanes, bits = found.groups()
-            size = counted(int(lanes or 1) * int(bits) // 8, "byte")
-            notes[number] = [
-                Note(f"{scope} {'load' if action == 'ld' else 'store'}, {size}", scope == "local")
-            ]
-    counts = Counter(_PTX_INSTRUCTION.findall(text))
-    summary = (
-        f"{compiled.registers} registers a thread and {compiled.spill_bytes} bytes spilled. "
-        f"{counted(counts.total(), 'instruction')} in the text: "
-        + ", ".join(f"{count} {name}" for name, count in counts.most_common(8))
-        + (", …" if len(counts) > 8 else ".")
-    )
-    heading = paragraph(summary, lead=f"NVRTC for {compiled.arch}:")
-    return Page(heading + markup.listing(text, "ptx", notes), compiled.ptx)
 
 
 def _purpose(step: PassStep) -> str:

@@ -18,6 +18,7 @@ from workbench.ui.pictures import charts, memory
 from workbench.ui.pictures import occupancy as _occupancy
 from workbench.ui.pictures import threads as _threads
 from workbench.ui.pictures.canvas import Picture
+from workbench.ui.ptx import ptx_listing
 from workbench.ui.snapshot import Snapshot
 
 __all__ = ["banks", "compare", "cuda", "diff", "occupancy", "ptx", "roofline", "sectors", "threads", "times"]
@@ -68,9 +69,10 @@ def cuda(kernel: Shown, /, *args: Any) -> Page:
     return listings.cuda_listing(_snapshot(kernel, args))
 
 
-def ptx(kernel: Shown, /) -> Page:
-    """The PTX, with the width of each load and store. It needs NVRTC."""
-    return listings.ptx_listing(_built(kernel).compile())
+def ptx(kernel: Shown, /, *args: Any) -> Page:
+    """The PTX, with the width, the line of CUDA and the counters of its loads and stores. It needs NVRTC."""
+    snapshot = _snapshot(kernel, args)
+    return ptx_listing(snapshot.compile(), snapshot.profile)
 
 
 def diff(kernel: Shown, other: Any, /) -> Page:

@@ -42,4 +42,4 @@ class Snapshot:
         return launch.work.registers, "estimated"
 
     def compile(self) -> cuda.Compiled:
-        return cuda.compile_source(self.source.text, self.kernel.target.arch)
+        return cuda.compile_source(self.source.text, self.kernel.target.arch, line_info=True)

@@ -11,12 +11,11 @@ from workbench.api import Program
 from workbench.runtime import Kernel
 from workbench.runtime.history import History, PassStep
 from workbench.schedule import Plan
+from workbench.sim.summary import access_rows
 from workbench.ui import markup
 from workbench.ui.listings import pass_listing
 from workbench.ui.markup import escape, paragraph
 from workbench.ui.wording import counted, dimensions, duration, scaled, time_source
-
-_MOST_ACCESSES = 24
 
 
 @singledispatch
@@ -66,13 +65,6 @@ def _passes(history: History) -> str:
     return "".join(parts)
 
 
-def _access_row(access: sim.Access) -> list[str]:
-    start = [str(access.line), f"{access.kind} {access.buffer}", str(access.bytes_per_thread)]
-    in_global = [f"{access.sectors:,}", f"{access.efficiency:.0%}", "", ""]
-    in_shared = ["", "", f"{access.wavefronts:,}", f"{access.conflicts:,}"]
-    return [*start, f"{access.requests:,}", *(in_global if access.scope == "global" else in_shared)]
-
-
 @html_of.register
 def _profile(profile: sim.Profile) -> str:
     time = f"{duration(profile.time_ms)} {time_source(profile.target, profile.measured)}"
@@ -89,15 +81,15 @@ def _profile(profile: sim.Profile) -> str:
         f"under the {profile.roofline.bound} roof; {profile.divergence:.0%} of branches diverge",
         "predicted terms": ", ".join(f"{name} {duration(ms)}" for name, ms in profile.terms.items() if ms),
     }
-    header = ["line", "access", "bytes", "requests", "sectors", "efficiency", "wavefronts", "conflicts"]
+    header, *rows = access_rows(profile.accesses)
     notes = list(profile.notes)
-    if (more := len(profile.accesses) - _MOST_ACCESSES) > 0:
+    if (more := len(profile.accesses) - len(rows)) > 0:
         notes.insert(0, f"{counted(more, 'more access', 'more accesses')} are in .frame.")
     return "".join(
         [
             paragraph(f"{profile.verdict} {profile.advice}", lead=f"{time}."),
             markup.table([], facts.items(), words=(0, 1)),
-            markup.table(header, map(_access_row, profile.accesses[:_MOST_ACCESSES]), words=(1,)),
+            markup.table(header, rows, words=(1,)),
             paragraph(" ".join(notes), quiet=True),
         ]
     )

@@ -16,6 +16,7 @@ from workbench.ui.background import outcome
 from workbench.ui.markup import paragraph
 from workbench.ui.parts import button, buttons_for, labelled, offer, pane, row
 from workbench.ui.pictures import charts, memory, occupancy, threads
+from workbench.ui.ptx import ptx_listing
 from workbench.ui.snapshot import Snapshot
 
 # Each view, with its tab, its tooltip and the controls that it has.
@@ -135,7 +136,7 @@ class Viewer:
         if snapshot.compiled is None:
             old = self._ptx_shown and f'<div class="wb-stale">{self._ptx_shown}</div>'
             return paragraph("NVRTC is compiling this kernel…") + old
-        self._ptx_shown = listings.ptx_listing(snapshot.compiled).html
+        self._ptx_shown = ptx_listing(snapshot.compiled, snapshot.profile).html
         return self._ptx_shown
 
     def _passes(self, snapshot: Snapshot) -> str:
