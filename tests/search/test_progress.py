@@ -1,11 +1,12 @@
 import io
 import sys
 import types
+from unittest.mock import Mock
 
 import pandas as pd
 
 import workbench as wb
-from workbench.search import progress
+from workbench.search import plots, progress
 
 TABLE = pd.DataFrame({"x": range(4), "time_ms": [4.0, 2.0, 3.0, 5.0]})
 
@@ -31,3 +32,13 @@ def test_a_notebook_gets_one_plot_that_is_redrawn_and_then_cleared(monkeypatch):
     monkeypatch.setattr(progress, "REDRAW_S", 0)
     wb.replay(TABLE, trials=2)
     assert [list(bundle) for bundle in updates] == [["image/png"], ["image/png"], ["text/plain"]]
+
+
+def test_the_live_plot_of_a_long_search_starts_narrow(monkeypatch):
+    drawn, history = [], plots.history
+    monkeypatch.setattr("IPython.display.display", lambda *args, **options: Mock())
+    monkeypatch.setattr(progress, "in_notebook", lambda: True)
+    monkeypatch.setattr(progress, "REDRAW_S", 0)
+    monkeypatch.setattr(plots, "history", lambda *args: drawn.append(history(*args)) or drawn[-1])
+    wb.replay(TABLE.head(1), trials=10_000)
+    assert [figure.axes[0].get_xlim() for figure in drawn] == [(0.5, 40.5)]
