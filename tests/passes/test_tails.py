@@ -26,3 +26,15 @@ def test_threads_inside_the_edge_run_the_loop_unguarded(length):
 @pytest.mark.parametrize("length", [256, 90])
 def test_a_loop_with_no_guard_or_no_thread_inside_the_edge_stays(length):
     assert not four_items_each(length)[0].passes["separate_tails"].changed
+
+
+def test_a_counter_that_cancels_out_of_a_guard_stays_inside_its_loop():
+    ir = wb.ir
+    A, B = (ir.buffer(name, ir.FLOAT32, [8]) for name in "AB")
+    t, u, v = ir.variable("t", 0, 4), ir.variable("u", 0, 2), ir.variable("v", 0, 2)
+    copy = ir.If(2 * t + u + v < 7 + v, (ir.Store(B[2 * t + u], A[2 * t + u]),))
+    body = ir.loop(t, ir.loop(u, ir.loop(v, copy, kind="unrolled"), kind="unrolled"))
+    after = wb.passes.separate_tails(ir.Function("copy", (A, B), (body,)))
+    assert after.notes
+    result = wb.simulate(after, A=np.ones(8, np.float32), B=np.zeros(8, np.float32))
+    assert list(result["B"]) == [1] * 7 + [0]

@@ -138,3 +138,12 @@ def test_memory_does_not_grow_with_the_number_of_terms():
     tracemalloc.stop()
     assert result == 10_000_000
     assert peak < 4_000_000
+
+
+def test_an_infinite_factor_is_not_taken_out_of_a_sum():
+    @wb.program
+    def program(scale, X):
+        k = wb.axis(2, "k")
+        return wb.compute((1, 1), lambda i, j: wb.sum(scale[i] * X[j, k], k))
+
+    assert np.isnan(program.reference(np.float32([np.inf]), np.float32([[2, -1]]))).all()

@@ -250,3 +250,15 @@ def test_a_fused_output_that_needs_its_own_launch_gets_its_fused_producers():
 
     x = whole_numbers(50)
     checked(on_threads(differences.schedule(x)).compute_at("P", "block").compute_at("D", "block"), x)
+
+
+def test_a_condition_around_a_reduction_reads_only_under_the_outer_condition():
+    @wb.program
+    def program(gate, X):
+        k = wb.axis(X.shape[1], "k")
+        return wb.compute(
+            gate.shape, lambda i: wb.where(i > 1, wb.where(gate[i - 2] > 0, wb.sum(X[i, k], k), -1), 0)
+        )
+
+    gate, x = np.float32([1, 0, 1, 1]), np.ones((4, 3), np.float32)
+    np.testing.assert_array_equal(program.schedule(gate, x).build("sim").simulate(gate, x), [0, 0, 3, -1])

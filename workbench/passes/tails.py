@@ -100,7 +100,7 @@ def _at_worst(guard: Expr, counters: set[Var]) -> Expr | None:
     moving = form.involving(counters).terms
     if not counters.issuperset(moving):
         return None
-    worst = simplify(substitute(guard, {v: const(bounds(v)[moving[v] < 0]) for v in counters if v in moving}))
+    worst = simplify(substitute(guard, {v: const(bounds(v)[moving.get(v, 0) < 0]) for v in counters}))
     return None if worst is FALSE else worst
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from workbench.frontend import Computed, fresh_name
 from workbench.ir import (
+    FALSE,
     ONE,
     REDUCERS,
     TRUE,
@@ -42,6 +43,13 @@ def holders_of_reductions(root: Expr) -> set[Expr]:
     return holders
 
 
+def _further(path: Expr, conditions: list[Expr]) -> Expr:
+    """The path into a branch. `&` evaluates both sides, and a condition may read only on its own path."""
+    inner = all_of(conditions)
+    reads = inner.buffers or any(isinstance(node, Checked) for node in postorder(inner))
+    return Select(path, inner, FALSE) if reads and path is not TRUE else all_of([path, inner])
+
+
 def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None = None) -> list[Computed]:
     """Make a tensor of each reduction that cannot run in this tensor's loops, or would repeat there.
 
@@ -66,7 +74,7 @@ def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None
             test = visit(node.condition, path, scope, nested or gathers)  # a gather waits for its condition
             known = [[part for part in conjuncts(side) if not reductions_in(part)] for side in (test, ~test)]
             branches = zip((node.then, node.otherwise), known)
-            return Select(test, *(visit(b, all_of([path, *parts]), scope, nested) for b, parts in branches))
+            return Select(test, *(visit(b, _further(path, parts), scope, nested) for b, parts in branches))
 
         if (root, path, nested) not in done:
             done[root, path, nested] = transform(

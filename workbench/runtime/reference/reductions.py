@@ -120,6 +120,8 @@ class Reduction:
         suits_blas = self.dtype.is_float and len(self.domain) <= _MAX_EINSUM_AXES and not pending
         # Only a product of two is free of overflow in a partial product that the bound cannot see.
         suits_blas = suits_blas and len(factors) > 1 and (len(factors) == 2 or not self.rounds)
+        # einsum would sum a factor by itself first, and inf * (2 - 1) is not inf * 2 - inf * 1.
+        suits_blas = suits_blas and all(sum(k in f.variables for f in factors) > 1 for k in self.node.axes)
         return factors if suits_blas and not any(f.variables >= self.domain.keys() for f in factors) else []
 
     def _contract(self, factors: list[ir.Expr], total: Total, magnitude: Total, inherited: Total) -> bool:
