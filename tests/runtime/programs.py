@@ -4,17 +4,13 @@ import numpy as np
 import sympy
 
 import workbench as wb
+from tuning.benchmarks.four_kernels import matmul, saxpy, softmax  # noqa: F401
 
 n = sympy.Symbol("n")
 
 
 def floats(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
-
-
-@wb.program
-def saxpy(a, X, Y):
-    return wb.compute(X.shape, lambda i: a * X[i] + Y[i], name="Z")
 
 
 @wb.program
@@ -41,21 +37,6 @@ def gather(T, Index):
 def total(X):
     k = wb.axis(X.shape[0], "k")
     return wb.compute((), lambda: wb.sum(X[k], k), name="S")
-
-
-@wb.program
-def softmax(X):
-    rows, cols = X.shape
-    k, r = wb.axis(cols, "k"), wb.axis(cols, "r")
-    M = wb.compute((rows,), lambda i: wb.max(X[i, k], k), name="M")
-    S = wb.compute((rows,), lambda i: wb.sum(wb.exp(X[i, r] - M[i]), r), name="S")
-    return wb.compute((rows, cols), lambda i, j: wb.exp(X[i, j] - M[i]) / S[i], name="Y")
-
-
-@wb.program
-def matmul(A, B):
-    k = wb.axis(A.shape[1], "k")
-    return wb.compute((A.shape[0], B.shape[1]), lambda i, j: wb.sum(A[i, k] * B[k, j], k), name="C")
 
 
 @wb.program

@@ -3,6 +3,7 @@
 import numpy as np
 
 import workbench as wb
+from tuning.benchmarks.four_kernels import matmul, softmax, transpose  # noqa: F401
 
 
 def whole_numbers(*shape, dtype="float32"):
@@ -16,29 +17,9 @@ def add_one(A):
 
 
 @wb.program
-def transpose(A):
-    return wb.compute(A.shape[::-1], lambda i, j: A[j, i], name="T")
-
-
-@wb.program
 def row_sums(A):
     k = wb.axis(A.shape[1], "k")
     return wb.compute(A.shape[:1], lambda i: wb.sum(A[i, k], k), name="S")
-
-
-@wb.program
-def matmul(A, B):
-    k = wb.axis(A.shape[1], "k")
-    return wb.compute((A.shape[0], B.shape[1]), lambda i, j: wb.sum(A[i, k] * B[k, j], k), name="C")
-
-
-@wb.program
-def softmax(X):
-    rows, cols = X.shape
-    k, r = wb.axis(cols, "k"), wb.axis(cols, "r")
-    M = wb.compute((rows,), lambda i: wb.max(X[i, k], k), name="M")
-    S = wb.compute((rows,), lambda i: wb.sum(wb.exp(X[i, r] - M[i]), r), name="S")
-    return wb.compute((rows, cols), lambda i, j: wb.exp(X[i, j] - M[i]) / S[i], name="Y")
 
 
 @wb.program
