@@ -262,3 +262,15 @@ def test_a_condition_around_a_reduction_reads_only_under_the_outer_condition():
 
     gate, x = np.float32([1, 0, 1, 1]), np.ones((4, 3), np.float32)
     np.testing.assert_array_equal(program.schedule(gate, x).build("sim").simulate(gate, x), [0, 0, 3, -1])
+
+
+def test_one_thread_stores_when_the_only_threaded_producer_is_never_needed():
+    @wb.program
+    def program(X):
+        P = wb.compute(X.shape, lambda p, q: 2 * X[p, q], name="P")
+        k = wb.axis(4, "k")
+        return wb.compute((2,), lambda i: X[i, 0] + wb.sum(wb.where(i > 1, P[i + 2, k], 1), k), name="Y")
+
+    x = np.ones((2, 4), np.float32)
+    kernel = program.schedule(x).compute_at("P", "i").bind("q", "threadIdx.x").build("sim")
+    np.testing.assert_array_equal(kernel.simulate(x), [5, 5])

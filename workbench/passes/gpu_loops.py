@@ -16,13 +16,15 @@ from workbench.ir import (
     Stmt,
     all_of,
     bodies,
+    expressions,
     guarded,
     map_parts,
+    walk,
     written,
 )
 from workbench.passes.binding import bound_loops
 from workbench.passes.guards import guard_around
-from workbench.targets import THREAD_AXES
+from workbench.targets import GPU_AXES, THREAD_AXES
 
 
 def remove_gpu_loops(function: Function) -> Function:
@@ -32,7 +34,7 @@ def remove_gpu_loops(function: Function) -> Function:
         for threadIdx.x in range(100):         if threadIdx.x < 100:
             B[threadIdx.x] = 0.0                   B[threadIdx.x] = 0.0
     """
-    launched = {axis for axis in bound_loops(function.body) if function.extent(axis) is not ONE}
+    launched = _axes_of_loops(function)
     notes = []
 
     def visit(body: Body, unbound: set[str]) -> Body:
@@ -79,3 +81,11 @@ def remove_gpu_loops(function: Function) -> Function:
         return (statement,)
 
     return function.with_body(visit(function.body, launched), *notes)
+
+
+def _axes_of_loops(function: Function) -> set[str]:
+    """The launch's axes, even one whose loops were dead code; but not one whose id is used by hand."""
+    axes = {axis for axis in GPU_AXES if function.extent(axis) is not ONE}
+    loopless = axes.difference(bound_loops(function.body))
+    roots = (root for each in walk(function.body if loopless else ()) for root in expressions(each))
+    return axes - loopless.intersection(var.name for root in roots for var in root.variables)
