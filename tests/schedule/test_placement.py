@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import sympy
 
 import workbench as wb
 from tests.support.programs import (
@@ -274,3 +275,14 @@ def test_one_thread_stores_when_the_only_threaded_producer_is_never_needed():
     x = np.ones((2, 4), np.float32)
     kernel = program.schedule(x).compute_at("P", "i").bind("q", "threadIdx.x").build("sim")
     np.testing.assert_array_equal(kernel.simulate(x), [5, 5])
+
+
+def test_a_producer_stops_at_a_symbolic_size_that_is_smaller_than_its_region():
+    @wb.program
+    def program(X):
+        P = wb.compute(X.shape, lambda p, q: 2 * X[p, q], name="P")
+        k = wb.axis(8, "k")
+        return wb.compute((2,), lambda i: wb.sum(wb.where(k < X.shape[1], P[i, k], 0), k), name="Y")
+
+    kernel = program.schedule(wb.spec((2, sympy.Symbol("n")))).compute_at("P", "i").build("sim")
+    np.testing.assert_array_equal(kernel.simulate(np.ones((2, 3), np.float32)), [6, 6])

@@ -189,8 +189,9 @@ class Nest:
         for axis, loop in self.roots:
             replay.confine(loop.key, loop.is_reduction, edge_of=axis)
             values[axis] = replay.values[loop.key]
-        for axis, start, size in zip(self.tensor.axes, origin or (), self.tensor.buffer.shape):
-            if start is not ZERO:
+        windows = zip(origin or (), region or ())
+        for axis, (start, extent), size in zip(self.tensor.axes, windows, self.tensor.buffer.shape):
+            if start is not ZERO or not prove(extent <= size):
                 values[axis] = simplify(start + values[axis])
                 edges = (values[axis] >= 0, values[axis] < size)
                 replay.guards += [Guard(simplify(edge), False, axis) for edge in edges if not prove(edge)]
