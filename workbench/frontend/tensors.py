@@ -52,6 +52,13 @@ def fresh_name(wanted: str, taken: Container[str]) -> str:
     return name
 
 
+def claim_name(wanted: str, taken: set[str]) -> str:
+    """A fresh name, which is taken from then on."""
+    name = fresh_name(wanted, taken)
+    taken.add(name)
+    return name
+
+
 class Tensor(Arithmetic):
     """An input or a computed tensor. Index it to get an element; one of shape () is an element itself."""
 
@@ -166,8 +173,7 @@ def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tens
     if len(recording.tensors) >= MAX_TENSORS:
         reason = f"a program may have {MAX_TENSORS} tensors"
         raise ProgramError("define", "one more tensor", reason, "split it into several programs")
-    name = fresh_name(str(name) if name else f"T{len(recording.tensors)}", recording.names)
-    recording.names.add(name)
+    name = claim_name(str(name) if name else f"T{len(recording.tensors)}", recording.names)
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     extents = tuple(map(as_extent, sizes))
     loops = _loop_names(fn, len(extents), name)

@@ -20,7 +20,7 @@ from workbench.arith import (
     simplify,
 )
 from workbench.errors import ScheduleError
-from workbench.frontend import fresh_name
+from workbench.frontend import claim_name
 from workbench.ir import (
     INDEX,
     ONE,
@@ -83,9 +83,7 @@ class Widener:
         return rebuilt if vector.gains else None, vector.assumed
 
     def new_name(self, wanted: str) -> str:
-        name = fresh_name(wanted, self.names)
-        self.names.add(name)
-        return name
+        return claim_name(wanted, self.names)
 
 
 class _Vector:

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from workbench.arith import bounds, simplify
 from workbench.errors import ScheduleError
-from workbench.frontend import Computed, fresh_name
+from workbench.frontend import Computed, claim_name, fresh_name
 from workbench.ir import (
     INDEX,
     INT64,
@@ -188,8 +188,7 @@ def _across_blocks(state: State, launch: Launch, names: set[str]) -> list[Launch
     shape = (count, *tensor.buffer.shape) if parts_first else (*tensor.buffer.shape, count)
 
     def partial(value: Expr) -> Buffer:
-        name = fresh_name(f"{tensor.buffer.name}_parts", names)
-        names.add(name)
+        name = claim_name(f"{tensor.buffer.name}_parts", names)
         return Buffer(name, INT64 if value.dtype is INDEX else value.dtype, shape)
 
     partials = tuple(tuple(map(partial, fold.values)) for fold in root.folds)

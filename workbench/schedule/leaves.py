@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from workbench.arith import simplify
-from workbench.frontend import fresh_name
+from workbench.frontend import claim_name, fresh_name
 from workbench.ir import (
     Body,
     Buffer,
@@ -41,9 +41,7 @@ class Leaves:
         self._buffers: dict[Stmt, frozenset[Buffer]] = {}
 
     def new_name(self, wanted: str) -> str:
-        name = fresh_name(wanted, self.names)
-        self.names.add(name)
-        return name
+        return claim_name(wanted, self.names)
 
     def call(self, name: str, arguments: Mapping[Var, Expr], body: Body) -> Invoke:
         """Define a leaf over the variables in `arguments`, and call it with their values."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from workbench.frontend import Computed, fresh_name
+from workbench.frontend import Computed, claim_name, fresh_name
 from workbench.ir import (
     FALSE,
     ONE,
@@ -99,8 +99,7 @@ def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None
                 return replace(reduction, value=value, axes=own_axes)
         if reduction not in hoisted:
             free = tuple(axis for axis in scope if axis in reduction.variables)
-            name = fresh_name(f"{tensor.buffer.name}_{reduction.reducer}", names)
-            names.add(name)
+            name = claim_name(f"{tensor.buffer.name}_{reduction.reducer}", names)
             axes = _renamed(free, name, ())
             buffer = Buffer(name, reduction.dtype, extents_of(axes))
             helpers.extend(
