@@ -55,11 +55,11 @@ def cupy(request):
 
 @pytest.fixture(scope="module")
 def fake_worker_folder(tmp_path_factory):
-    from workbench.search import stations
+    from workbench.search.measure import workers
 
     folder = tmp_path_factory.mktemp("fake")
     (folder / "sitecustomize.py").write_text("import tests.support.tuning_gpu as t\nt.install_fake_gpu()\n")
-    station = stations.Station()
+    station = workers.Station()
     yield folder, station
     station.stop()
 
@@ -70,7 +70,7 @@ def gpu(request, cupy, monkeypatch, fake_worker_folder):
     if request.node.callspec.params["cupy"] == "fake":
         folder, station = fake_worker_folder
         monkeypatch.syspath_prepend(folder)
-        monkeypatch.setattr("workbench.search.stations.station_for", lambda job: station)
+        monkeypatch.setattr("workbench.search.measure.workers.station_for", lambda job: station)
     return cupy
 
 

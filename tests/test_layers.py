@@ -10,15 +10,16 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "workbench"
 # A part may import those of earlier rows, and none of its own row.
 LAYERS = [
-    "errors extras",
+    "errors extras wording",
     "targets display",
-    "ir",
+    "ir memory_system",
     "arith",
     "frontend",
     "schedule passes",
     "auto",
     "cuda",
     "sim",
+    "cost_model",
     "advice",
     "runtime",
     "api",

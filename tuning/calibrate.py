@@ -26,14 +26,14 @@ import numpy as np
 
 import workbench as wb
 from tuning.provenance import card_label, provenance
-from workbench import sim
+from workbench import cost_model
 from workbench.auto import derive
+from workbench.cost_model import time_model
 from workbench.kernels import GALLERY
 from workbench.runtime import resolve_target
 from workbench.runtime.examples import filled
 from workbench.runtime.signature import bind
-from workbench.search.spaces import run_space
-from workbench.sim import cost
+from workbench.search.space.knobs import run_space
 from workbench.targets import Target
 
 VERSION = 1
@@ -116,7 +116,7 @@ def candidates(name, sizes, target):
             kernel = point.schedule.build(target)
         except wb.Error:
             continue
-        if digest(kernel) not in seen and sim.predict(kernel.functions) < SLOWEST_MS:
+        if digest(kernel) not in seen and cost_model.predict(kernel.functions) < SLOWEST_MS:
             seen.add(digest(kernel))
             yield name, sizes, space, kernel
 
@@ -192,7 +192,7 @@ def load(path):
     def rebuilt(row):
         plain = plain_schedule(row.program, json.loads(row.sizes))
         kernel = plain.apply(row.schedule).build(target)
-        profile = sim.profile(kernel.functions, registers=row.registers, spill_bytes=row.spill_bytes)
+        profile = cost_model.profile(kernel.functions, registers=row.registers, spill_bytes=row.spill_bytes)
         return [launch.work for launch in profile.launches], digest(kernel) != row.source
 
     frame["work"], frame["changed"] = zip(*map(rebuilt, frame.itertuples()))
@@ -200,17 +200,17 @@ def load(path):
 
 
 def predicted(frame, constants):
-    return np.array([sum(cost.time_ms(work, constants) for work in works) for works in frame.work])
+    return np.array([sum(time_model.time_ms(work, constants) for work in works) for works in frame.work])
 
 
 def fitted(frame):
     """Least squares on the logarithms. A weak pull to the defaults holds constants that no row bears on."""
     from scipy.optimize import least_squares
 
-    start, measured = np.array(astuple(cost.Constants())), frame.time_ms.to_numpy()
+    start, measured = np.array(astuple(time_model.Constants())), frame.time_ms.to_numpy()
 
     def constants(logs):
-        return cost.Constants(*(start * np.exp(logs)).tolist())
+        return time_model.Constants(*(start * np.exp(logs)).tolist())
 
     def errors(logs):
         return np.concatenate([np.log(predicted(frame, constants(logs)) / measured), 0.1 * logs])
@@ -253,7 +253,7 @@ def fit(path, write):
     text = json.dumps({"version": VERSION, "fitted_on": target.name, "constants": constants}, indent=2)
     print(text)
     if write:
-        Path(str(files("workbench.sim") / "constants.json")).write_text(text + "\n")
+        Path(str(files("workbench.cost_model") / "constants.json")).write_text(text + "\n")
     return table
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import workbench as wb
 from tuning.provenance import card_label, provenance
-from workbench import kernels, sim
+from workbench import cost_model, kernels
 from workbench.runtime import load_cupy, resolve_target
 
 METRICS = {
@@ -95,7 +95,7 @@ def launch_each():
 
 
 def our_counts(kernel):
-    profile = sim.profile(kernel.functions)
+    profile = cost_model.profile(kernel.functions)
     counts = dict.fromkeys(METRICS, 0) | {"bank conflicts": profile.bank_conflicts}
     for access in profile.accesses:
         counts[f"{access.kind} sectors"] += access.sectors

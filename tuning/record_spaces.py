@@ -19,7 +19,7 @@ from tuning.provenance import card_label, provenance
 from workbench.auto import derive
 from workbench.kernels import GALLERY
 from workbench.runtime import expect, resolve_target, time_call
-from workbench.search.spaces import configure
+from workbench.search.space.knobs import configure
 
 
 def points(job):

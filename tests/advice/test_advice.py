@@ -7,7 +7,7 @@ import sympy
 
 import workbench as wb
 from tests.support.advice import Case, check_advice, random_case
-from workbench import advice, kernels, passes, sim
+from workbench import advice, cost_model, kernels, passes
 
 VECTOR, MATRIX = wb.spec(2**26), wb.spec((4096, 4096))
 
@@ -190,7 +190,7 @@ def test_a_pickled_profile_still_gives_advice():
 def test_a_slow_measurement_is_not_called_near_the_limit():
     kernel = flat(4).build("sim")
     assert "Little is left" in kernel.predict().advice
-    slow = sim.profile(kernel.functions, graph=kernel.graph, measured_ms=2 * kernel.predict().limit_ms)
+    slow = cost_model.profile(kernel.functions, graph=kernel.graph, measured_ms=2 * kernel.predict().limit_ms)
     assert "the measured time is 2 times the program's limit" in slow.advice
 
 

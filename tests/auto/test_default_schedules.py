@@ -10,7 +10,7 @@ from tests.support.quality import assert_efficient
 from tests.support.random_programs import random_program
 from workbench import kernels
 from workbench.auto import derive
-from workbench.search.spaces import configure, run_space
+from workbench.search.space.knobs import configure, run_space
 from workbench.targets import H100, T4
 
 

@@ -15,7 +15,7 @@ from tests.course.lessons import FOLDER, LESSONS, cells, prose, run_cell, set_up
 from workbench.api import Schedule
 from workbench.cli.lab import copy_course
 from workbench.course.exercises.spaces import points_of
-from workbench.search.spaces import configure
+from workbench.search.space.knobs import configure
 
 needs_nvrtc = pytest.mark.skipif(not find_spec("cuda"), reason="needs NVRTC")
 

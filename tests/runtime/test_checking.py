@@ -13,7 +13,8 @@ from tests.support.faults import FAULTS, changes_a_result, is_caught, planted
 from tests.support.tuning import row_reduction, with_pass
 from workbench import ir
 from workbench.kernels import GALLERY
-from workbench.runtime import checking, expect
+from workbench.runtime import expect
+from workbench.runtime.verify import checking
 
 
 def check(program, *args, **options):

@@ -13,9 +13,9 @@ from tests.support.tuning import across_threads, add, ones, row_reduction, six, 
 from workbench import ir
 from workbench.auto import default_schedule
 from workbench.runtime.extents import work_of
-from workbench.search.probes import probe_for
+from workbench.search.measure.inputs import probe_for
+from workbench.search.measure.runner import Rig
 from workbench.search.problems import Problem
-from workbench.search.rig import Rig
 from workbench.search.trials import CHECKS
 from workbench.targets import H100
 
@@ -278,7 +278,7 @@ def test_stored_trials_that_could_not_be_judged_are_tried_again_on_other_arrays(
 
 
 def test_probes_that_there_is_no_room_for_are_still_run(monkeypatch):
-    monkeypatch.setattr("workbench.search.rig.HOST_BYTES", 0)
+    monkeypatch.setattr("workbench.search.measure.runner.HOST_BYTES", 0)
     a = wb.spec((16, 16))
     rig, schedule = rig_for(capped_product, a, a), capped_product.schedule(a, a)
     assert len(rig.probes) == 1 and rig.judge(schedule.build("sim"), None).status == "ok"

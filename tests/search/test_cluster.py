@@ -7,8 +7,8 @@ import pytest
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, runs_in, tile
-from workbench.search.cluster import Card, Cluster, assign_cards
-from workbench.search.stations import Station
+from workbench.search.measure.cluster import Card, Cluster, assign_cards
+from workbench.search.measure.workers import Station
 from workbench.targets import A100, H100
 
 
@@ -50,7 +50,7 @@ def test_each_worker_gets_a_gpu_of_its_own_and_other_models_are_left_out():
 
 def test_a_silent_cluster_is_reported_with_the_real_wait_and_its_trials_are_run_again(monkeypatch, tmp_path):
     pytest.importorskip("distributed")
-    monkeypatch.setattr("workbench.search.cluster.SHORTEST_SETUP_S", 0)
+    monkeypatch.setattr("workbench.search.measure.cluster.SHORTEST_SETUP_S", 0)
     silent = Cluster.__new__(Cluster)
     silent.client = SimpleNamespace(submit=lambda *args, **options: Future(), nthreads=lambda: {"worker": 1})
     silent._problems = {}

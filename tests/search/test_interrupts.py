@@ -16,10 +16,12 @@ from tests.support.tuning import add, six, tile
 from workbench import ir
 from workbench.cli import main
 from workbench.ir import interning
-from workbench.search import journal, lab, limits, loop, records, resuming, stations, tuning
-from workbench.search.frontier import Frontier
-from workbench.search.spaces import Knob
-from workbench.search.territories import TableTerritory
+from workbench.search import limits, loop, tuning
+from workbench.search.measure import evaluator, workers
+from workbench.search.space.knobs import Knob
+from workbench.search.space.search_space import TableTerritory
+from workbench.search.storage import journal, resuming, studies
+from workbench.search.strategy.candidate_pool import Frontier
 from workbench.search.trials import Candidate, Outcome
 
 X = wb.spec((64,), "float32")
@@ -34,7 +36,7 @@ def ordinary_ctrl_c():
 
 @pytest.fixture
 def instant_trials(monkeypatch):
-    monkeypatch.setattr(stations.Station, "ask", lambda *_: Outcome())
+    monkeypatch.setattr(workers.Station, "ask", lambda *_: Outcome())
     monkeypatch.setattr(journal.os, "fsync", lambda file: None)
 
 
@@ -95,7 +97,7 @@ def test_an_interrupt_at_any_bytecode_of_the_loop_leaks_no_claim_and_loses_no_tr
         file.create()
         territory = TableTerritory({"n": Knob("n", [0, 1])}, [{"n": 0}, {"n": 1}])
         frontier = Frontier(territory, lambda point: Candidate(point, str(point.labels["n"])))
-        search = loop.Search(frontier, records.Record("study", file), loop.Options(2), submit)
+        search = loop.Search(frontier, studies.Record("study", file), loop.Options(2), submit)
         search.agenda = [{"n": 0}, {"n": 1}]
         return search
 
@@ -119,7 +121,7 @@ def test_an_interrupt_at_any_line_of_a_tune_leaks_no_claim(tmp_path, instant_tri
     def work(number):
         return tune(add, X, X, space=lambda s, knob: tile(s, 32), storage=tmp_path / str(number))
 
-    for number, outcome in interrupted_everywhere([tuning, records, resuming, lab], "line", work):
+    for number, outcome in interrupted_everywhere([tuning, studies, resuming, evaluator], "line", work):
         assert isinstance(outcome, KeyboardInterrupt) or outcome.interrupted
         assert_nothing_is_held(tmp_path / str(number))
 
@@ -128,8 +130,8 @@ def test_ctrl_c_in_a_finalizer_still_ends_the_search(monkeypatch):
     class Doomed:
         __del__ = press_ctrl_c
 
-    add_trial = records.Record.add
-    monkeypatch.setattr(records.Record, "add", lambda *args: (Doomed() and None, add_trial(*args)))
+    add_trial = studies.Record.add
+    monkeypatch.setattr(studies.Record, "add", lambda *args: (Doomed() and None, add_trial(*args)))
     result = tune(add, X, X, space=six)
     assert result.interrupted and len(result.trials) == 1
     table = pd.DataFrame({"n": [1, 2, 3], "time_ms": 1.0})
@@ -175,7 +177,7 @@ def test_ctrl_c_ends_a_whole_sweep(where, monkeypatch):
 
 
 def test_the_command_reports_the_best_so_far_and_exits_as_interrupted(monkeypatch, capsys):
-    add_trial = records.Record.add
-    monkeypatch.setattr(records.Record, "add", lambda *args: (press_ctrl_c(), add_trial(*args)))
+    add_trial = studies.Record.add
+    monkeypatch.setattr(studies.Record, "add", lambda *args: (press_ctrl_c(), add_trial(*args)))
     assert main(["tune", "saxpy", "--target", "sim"]) == 130
     assert "The best schedule" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import pytest
 
 import workbench as wb
 from workbench.kernels import saxpy
-from workbench.search.spaces import Knob
+from workbench.search.space.knobs import Knob
 
 ARGS = (2.0, wb.spec((4096,)), wb.spec((4096,)))
 ALIKE = [
@@ -131,7 +131,9 @@ def test_trials_whose_stored_labels_hold_addresses_are_kept(tmp_path, monkeypatc
         return blocks_of(s, 32 * (1 + choices.index(knob("x", choices))))
 
     with monkeypatch.context() as patch:  # as version 0.1.0 labelled them
-        patch.setattr("workbench.search.spaces.labelled", lambda given: {str(each): each for each in given})
+        patch.setattr(
+            "workbench.search.space.knobs.labelled", lambda given: {str(each): each for each in given}
+        )
         stored = tune(space, storage=tmp_path / "log")
     choices[:], new = [object() for _ in range(3)], []
     resumed = tune(space, storage=tmp_path / "log", on_trial=new.append)

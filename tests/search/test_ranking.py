@@ -9,13 +9,13 @@ import pytest
 
 import workbench as wb
 from tests.support.tuning import add, tile
-from workbench.search.frontier import Frontier
-from workbench.search.lab import Lab
 from workbench.search.limits import Limits
 from workbench.search.loop import Options, Search
-from workbench.search.records import Record
-from workbench.search.sampler import Effort
-from workbench.search.territories import SpaceTerritory
+from workbench.search.measure.evaluator import Lab
+from workbench.search.space.search_space import SpaceTerritory
+from workbench.search.storage.studies import Record
+from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.strategy.sampler import Effort
 from workbench.search.trials import Candidate, Outcome
 
 SIZES = [2**power for power in range(9)]
@@ -99,7 +99,7 @@ def test_ranking_leaves_half_the_time_to_trials(monkeypatch):
         now[0] += 0.1
         return dependent(knob)
 
-    monkeypatch.setattr("workbench.search.sampler.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("workbench.search.strategy.sampler.time", SimpleNamespace(monotonic=lambda: now[0]))
     limits = Limits()
     limits.deadline, limits.ending = 4, lambda *_: None
     seen = []

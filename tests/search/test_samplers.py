@@ -8,10 +8,10 @@ import pytest
 from optuna import samplers
 
 import workbench as wb
-from workbench.search.frontier import Frontier
 from workbench.search.loop import Ending, Options, Search
-from workbench.search.records import Record
-from workbench.search.territories import SpaceTerritory
+from workbench.search.space.search_space import SpaceTerritory
+from workbench.search.storage.studies import Record
+from workbench.search.strategy.candidate_pool import Frontier
 from workbench.search.trials import Candidate, Outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")

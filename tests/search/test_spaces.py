@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench.search.spaces import configure
-from workbench.search.territories import SpaceTerritory
+from workbench.search.space.knobs import configure
+from workbench.search.space.search_space import SpaceTerritory
 
 PLAIN = types.SimpleNamespace(graph=None)
 

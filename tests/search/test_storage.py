@@ -13,7 +13,7 @@ import pytest
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, row_reduction, row_space, runs_in, six, ten, tile
-from workbench.search import identity
+from workbench.search.storage import identity
 
 X = wb.spec((4099,), "float32")
 # It has no `__main__` guard, on purpose.
@@ -180,10 +180,10 @@ def test_what_is_not_the_path_of_a_file_is_refused(storage):
 
 
 def test_refitting_the_cost_model_makes_stored_predictions_stale(tmp_path, monkeypatch):
-    (tmp_path / "sim").mkdir()
+    (tmp_path / "cost_model").mkdir()
     monkeypatch.setattr(wb, "__file__", str(tmp_path / "__init__.py"))
     versions = set()
     for constants in ("1", "2"):
-        (tmp_path / "sim" / "constants.json").write_text(constants)
+        (tmp_path / "cost_model" / "constants.json").write_text(constants)
         versions.add(identity.generator_version.__wrapped__(simulated=True))
     assert len(versions) == 2

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from workbench.search.tables import read_table
+from workbench.search.storage.tables import read_table
 
 CLEAN = "threads,layout,padded,time_ms\n32,row,True,1234.5\n1024,column,False,0.25\n64,row,False,\n"
 ROWS = [

@@ -14,8 +14,10 @@ import pytest
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, tile, with_pass
-from workbench.search import journal, lab, limits, records, stages, stations, tuning, worker
+from workbench.search import limits, stages, tuning
+from workbench.search.measure import evaluator, worker_process, workers
 from workbench.search.problems import Problem
+from workbench.search.storage import journal, studies
 from workbench.targets import H100
 
 X = wb.spec((4099,), "float32")
@@ -35,8 +37,8 @@ def hang():
 
 @pytest.fixture
 def own_station(monkeypatch):
-    station = stations.Station()
-    monkeypatch.setattr(stations, "station_for", lambda job: station)
+    station = workers.Station()
+    monkeypatch.setattr(workers, "station_for", lambda job: station)
     yield station
     station.stop()
 
@@ -71,7 +73,7 @@ def stuck_at_64(stage, stick, monkeypatch):
         )
 
     if stage == "lowering":
-        sticking(lab, "candidate_of", lambda point: point.labels.get("threads") == 64)
+        sticking(evaluator, "candidate_of", lambda point: point.labels.get("threads") == 64)
     if stage == "cost model":
         sticking(wb.Kernel, "predict", lambda kernel: kernel.functions[0].block[0].value == 64)
     return space
@@ -124,8 +126,8 @@ def test_nvrtc_is_under_the_limit(hang, monkeypatch):
     gpu = replace(H100, simulated=False)
     kernel = add.kernel(X, X, target=gpu)
     monkeypatch.setattr(wb.Kernel, "compile", lambda kernel: hang())
-    job = stations.Job(Problem.of(kernel.graph, (X, X), gpu), 0, 0.1)
-    assert stations.run_trial(job, kernel, None).status.startswith("timed out: NVRTC")
+    job = workers.Job(Problem.of(kernel.graph, (X, X), gpu), 0, 0.1)
+    assert workers.run_trial(job, kernel, None).status.startswith("timed out: NVRTC")
 
 
 def test_the_timeout_ends_a_default_schedule_that_hangs(hang, monkeypatch):
@@ -141,7 +143,7 @@ def test_stopping_ends_a_final_that_hangs(hang, monkeypatch):
             self.target, self.depth, self.nvrtc = target, 1, ""
 
         def call(self, function, job, *args):
-            if function is stations.run_final:
+            if function is workers.run_final:
                 stop.set()
                 hang()
             return tuning.Outcome(time_ms=1.0)
@@ -157,7 +159,7 @@ def test_stopping_ends_a_final_that_hangs(hang, monkeypatch):
     [
         ("import time; time.sleep(600)", "starting the worker"),
         (
-            "import time, workbench.search.rig as r; r.Rig.__init__ = lambda *_: time.sleep(600)",
+            "import time, workbench.search.measure.runner as r; r.Rig.__init__ = lambda *_: time.sleep(600)",
             "the reference",
         ),
     ],
@@ -165,13 +167,13 @@ def test_stopping_ends_a_final_that_hangs(hang, monkeypatch):
 def test_a_worker_that_never_gets_ready_is_given_up_on(code, stage, tmp_path, own_station, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
-    exchange = stations.Station._exchange
+    exchange = workers.Station._exchange
 
     def impatient(station, job, name, *args):
         return exchange(station, replace(job, timeout_s=0.2 if stage in name else 600), name, *args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(stations.Station, "_exchange", impatient)
+        patch.setattr(workers.Station, "_exchange", impatient)
         with pytest.raises(wb.SetupError, match=f"{stage} had not ended"):
             tune(add, X, X, space=three)
     monkeypatch.setattr(limits, "FIRST_GRACE_S", 0.1)
@@ -180,10 +182,10 @@ def test_a_worker_that_never_gets_ready_is_given_up_on(code, stage, tmp_path, ow
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs SIGSTOP")
 def test_sending_to_a_frozen_worker_is_under_the_limit(own_station):
-    job = stations.Job(Problem.of(add.graph(X, X), (X, X), H100), 0, 600)
+    job = workers.Job(Problem.of(add.graph(X, X), (X, X), H100), 0, 600)
     own_station._load(job)
     os.kill(own_station._process.pid, signal.SIGSTOP)
-    with pytest.raises(stations.Failure, match="timed out"):
+    with pytest.raises(workers.Failure, match="timed out"):
         own_station.ask(replace(job, timeout_s=0.1), "judge", bytes(2**22))
 
 
@@ -197,10 +199,10 @@ def test_a_timed_out_trial_is_tried_again_only_under_a_longer_limit(path, monkey
 
     def slow(station, job, method, kernel, best_ms):
         if job.timeout_s < 60 and kernel.functions[0].block[0].value != 32:
-            raise stations.Failure(f"timed out: it had not ended after {job.timeout_s:g} s")  # as in 0.1.0
+            raise workers.Failure(f"timed out: it had not ended after {job.timeout_s:g} s")  # as in 0.1.0
         return tuning.Outcome()
 
-    monkeypatch.setattr(stations.Station, "ask", slow)
+    monkeypatch.setattr(workers.Station, "ask", slow)
     assert [new_trials(seconds) for seconds in (10 / 3, 10 / 3, 2, 60, 2)] == [
         (3, 1, False),
         (0, 1, False),
@@ -227,10 +229,10 @@ def test_a_claim_of_a_stuck_process_is_waited_for_only_so_long(path, monkeypatch
     monkeypatch.setattr(limits, "SHORTEST_SETUP_S", 0)
     fixtures.spare_the_timeout(monkeypatch, lambda kernel: False)
     with monkeypatch.context() as patch:
-        patch.setattr(records.Record, "claim", lambda record, digest: stuck.claim(record._prefix + digest))
-        patch.setattr(records.Record, "set_baseline", lambda *_: None)
-        patch.setattr(records.Record, "add", lambda *_: signal.default_int_handler(0, None))
-        patch.setattr(records.Record, "claims_of_others", lambda *_: set())
+        patch.setattr(studies.Record, "claim", lambda record, digest: stuck.claim(record._prefix + digest))
+        patch.setattr(studies.Record, "set_baseline", lambda *_: None)
+        patch.setattr(studies.Record, "add", lambda *_: signal.default_int_handler(0, None))
+        patch.setattr(studies.Record, "claims_of_others", lambda *_: set())
         tune(add, X, X, space=three, storage=path)
     assert len(stuck._claims) == 2
     with monkeypatch.context() as patch:
@@ -264,12 +266,12 @@ sys.addaudithook(note)
 
 def test_nothing_reads_standard_input_while_the_worker_imports(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SPY)
-    command = [sys.executable, "-m", worker.__name__, str(os.getpid())]
+    command = [sys.executable, "-m", worker_process.__name__, str(os.getpid())]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, env=environment, **pipes) as process:
-        worker.send(process.stdin, b"ccolorsys\nrgb_to_hsv\n.")  # a pickle that needs one more module
-        assert worker.receive(process.stdout)
+        worker_process.send(process.stdin, b"ccolorsys\nrgb_to_hsv\n.")  # a pickle that needs one more module
+        assert worker_process.receive(process.stdout)
         log = process.communicate()[1].decode()
     # The one other thread watches the parent.
     assert set(log.splitlines()) == {"imported numpy True False 1", "imported colorsys True False 1"}

@@ -11,7 +11,7 @@ import sympy
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, runs_in, six, ten, tile
-from workbench.runtime.inputs import InputGenerator
+from workbench.runtime.verify.inputs import InputGenerator
 
 X = wb.spec((4099,), "float32")
 

@@ -14,9 +14,10 @@ from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, runs_in, six, tile, with_pass
 from workbench import cuda, ir, kernels
 from workbench.frontend.graph import Graph
-from workbench.search import identity, resuming, tuning
-from workbench.search.journal import Journal
-from workbench.search.records import StoredStudy
+from workbench.search import tuning
+from workbench.search.storage import identity, resuming
+from workbench.search.storage.journal import Journal
+from workbench.search.storage.studies import StoredStudy
 from workbench.targets import H100, Target
 
 RELEASED = Path(__file__).parent / "released" / "2afb407"
@@ -120,7 +121,7 @@ def stored_with_a_wrong_winner(path, monkeypatch, fault, y):
 
     change_cost_model(monkeypatch)
     with monkeypatch.context() as blind:
-        blind.setattr(fixtures.stations.Station, "ask", lambda *_: tuning.Outcome())
+        blind.setattr(fixtures.workers.Station, "ask", lambda *_: tuning.Outcome())
         assert resume(add, y, X, space=space, storage=path)[0].config == {"threads": 1024}
     return space
 

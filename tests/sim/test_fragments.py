@@ -4,7 +4,7 @@ import pytest
 from tests.sim.by_hand import TX, counter, kernel, local, number, shared, tensor, when
 from workbench import ir, sim
 from workbench.ir import FLOAT16, Allocate, Barrier, LoadMatrix, MatrixMultiply, Store, loop
-from workbench.sim.fragments import A_LAYOUT, B_LAYOUT, C_LAYOUT
+from workbench.sim.warp_instructions import A_LAYOUT, B_LAYOUT, C_LAYOUT
 
 
 def test_lane_13_holds_what_the_ptx_manual_says():

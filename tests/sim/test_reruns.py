@@ -6,9 +6,9 @@ import pytest
 from tests.sim.by_hand import TX, kernel, local, number, shared, tensor, when
 from workbench import ir, sim
 from workbench.ir import Allocate, Barrier, Select, Store
-from workbench.sim import races
 from workbench.sim.launch import prepare
-from workbench.sim.reruns import follows_data
+from workbench.sim.sanitizer import races
+from workbench.sim.sanitizer.reruns import follows_data
 
 A, OUT, TILE, HELD = tensor("a", 64), tensor("out", 64), shared("tile", 64), local("held", 4)
 TAME, WILD = np.zeros(64, np.float32), np.full(64, 70, np.float32)

@@ -9,9 +9,9 @@ from tests.sim import by_hand
 from tests.sim.by_hand import TX, counter, kernel, local, tensor, when
 from workbench import ir, sim
 from workbench.ir import INT32, Allocate, Store, loop
+from workbench.sim.interpreter.loop_batching import spread_of
 from workbench.sim.launch import prepare
 from workbench.sim.ranges import range_of, terms_of
-from workbench.sim.spreading import spread_of
 
 CELLS = 96
 A, HELD = tensor("a", 512, CELLS, dtype=INT32), local("held", CELLS, dtype=INT32)

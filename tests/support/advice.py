@@ -12,8 +12,8 @@ from tests.support.random_schedules import Chain
 from workbench.auto import default_schedule, derive
 from workbench.frontend import Spec
 from workbench.kernels import GALLERY
-from workbench.sim import BOTTLENECKS
 from workbench.targets import SIMULATED
+from workbench.wording import BOTTLENECKS
 
 TARGETS = ["sim:h100", "sim:h100", "sim:a100", "sim:rtx4090", "sim:t4"]
 NOTHING_LEFT = re.compile("little is left|costs little|no schedule helps", re.IGNORECASE)

@@ -5,7 +5,7 @@ from itertools import count, pairwise, takewhile
 
 from workbench.ir import Expr, loads
 from workbench.runtime.signature import sizes_of
-from workbench.schedule.launches import works_of
+from workbench.schedule.lowering.launches import works_of
 from workbench.sim.launch import prepare
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import ir
-from workbench.search import stations
+from workbench.search.measure import workers
 
 
 @wb.program
@@ -115,12 +115,12 @@ def kill_the_dask_worker_once(kernel):
 
 def spare_the_timeout(monkeypatch, hangs):
     """Only kernels for which `hangs` is true keep the search's timeout, so a busy machine fails no other."""
-    ask = stations.Station.ask
+    ask = workers.Station.ask
 
     def patiently(station, job, method, subject, *args):
         return ask(station, job if hangs(subject) else replace(job, timeout_s=600), method, subject, *args)
 
-    monkeypatch.setattr(stations.Station, "ask", patiently)
+    monkeypatch.setattr(workers.Station, "ask", patiently)
 
 
 def wait_until(condition, seconds=300):

@@ -7,7 +7,7 @@ import pytest
 import workbench as wb
 from tests.ui.subjects import SAXPY, floats, text_of, tiled
 from tuning.benchmarks import four_kernels as four
-from workbench import cuda
+from workbench import cost_model, cuda
 from workbench.runtime import resolve_target
 from workbench.ui import background
 from workbench.ui.wording import duration
@@ -87,7 +87,7 @@ def test_the_sentence_the_tiles_and_the_views_all_take_nvrtcs_registers(explore,
     w = explore(four.saxpy, 2.0, floats(2**24), floats(2**24), space=tiled, config={"threads": 256})
     w.pin()
     w.wait()
-    informed = wb.sim.profile(w.kernel.functions, registers=255)
+    informed = cost_model.profile(w.kernel.functions, registers=255)
     assert informed.occupancy == 0.125 and w.profile.occupancy == 1
     assert "12% occupancy" in text_of(w) and "255 registers, by NVRTC" in text_of(w)
     assert w.profile.verdict not in text_of(w) and "latency" in text_of(w)

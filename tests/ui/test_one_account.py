@@ -14,6 +14,7 @@ from tests.ui.subjects import SAXPY, Reading, floats, html_of, text_of, tiled
 from tuning.benchmarks import four_kernels as four
 from workbench.targets import A100
 from workbench.ui.meanings import MEANINGS
+from workbench.wording import BOTTLENECKS
 
 SIZE = 1_000_003
 SHIFTED = (2.0, floats(SIZE), wb.spec(SIZE, "float32", offset=3))
@@ -52,7 +53,7 @@ def test_compare_says_what_is_pinned_in_plain_words(explore):
     w.controls["lanes"].value = 4
     text = Reading(w.viewer.pane.value).text
     assert "Pinned: row 0 of History: lanes=1, threads=64." in text and "but with lanes=4." in text
-    assert wb.sim.BOTTLENECKS[w.profile.bottleneck] in text
+    assert BOTTLENECKS[w.profile.bottleneck] in text
 
 
 @pytest.mark.parametrize(("size", "is_sampled"), [(64, False), (4096, True)])

@@ -22,8 +22,8 @@ import pandas as pd
 
 import workbench as wb
 from workbench.cuda import compile_source
-from workbench.search.recordings import Recording
-from workbench.search.tables import read_table
+from workbench.search.replaying import Recording
+from workbench.search.storage.tables import read_table
 
 BUDGETS = (20, 25, 35, 50, 100)
 SAMPLERS = {
@@ -74,7 +74,7 @@ def own_kernels(path, target, seeds):
     from workbench.auto import derive
     from workbench.kernels import GALLERY
     from workbench.runtime import resolve_target
-    from workbench.search.spaces import configure
+    from workbench.search.space.knobs import configure
 
     rows = []
     for (name, size), recorded in pd.read_csv(path, dtype=str, na_filter=False).groupby(
@@ -112,10 +112,10 @@ def sampler_overhead(trials):
     from concurrent.futures import Future
 
     from workbench.kernels import matmul
-    from workbench.search.frontier import Frontier
     from workbench.search.loop import Options, Search
-    from workbench.search.records import Record
-    from workbench.search.territories import SpaceTerritory
+    from workbench.search.space.search_space import SpaceTerritory
+    from workbench.search.storage.studies import Record
+    from workbench.search.strategy.candidate_pool import Frontier
     from workbench.search.trials import Candidate, Outcome
 
     def space(s, knob):
@@ -142,7 +142,7 @@ def against_nvrtc(trials=50):
     """A search on the simulator, beside compiling the same candidates."""
     from workbench.auto import derive
     from workbench.kernels import matmul
-    from workbench.search.spaces import configure
+    from workbench.search.space.knobs import configure
 
     a = wb.spec((4096, 4096), "float32")
     wb.tune(matmul, wb.spec((8, 8)), wb.spec((8, 8)), trials=1, target="sim", progress=False)  # load it all

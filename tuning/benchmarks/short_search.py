@@ -60,11 +60,11 @@ CASES = {
 def best_known(program, args, most):
     """The least predicted time, and whether the whole space was seen. It runs no trial."""
     from workbench.auto import derive
-    from workbench.search.explorer import BATCH, Explorer
-    from workbench.search.frontier import Frontier
     from workbench.search.limits import Limits
-    from workbench.search.sites import ThisMachine
-    from workbench.search.territories import SpaceTerritory
+    from workbench.search.measure.executors import ThisMachine
+    from workbench.search.space.search_space import SpaceTerritory
+    from workbench.search.strategy.candidate_pool import Frontier
+    from workbench.search.strategy.model_search import BATCH, Explorer
     from workbench.search.tuning import open_lab
 
     lab, plain = open_lab(program, args, {}, ThisMachine("sim"), Limits()), program.schedule(*args)

@@ -13,15 +13,15 @@ from typing import NamedTuple, Protocol
 from workbench.advice.changes import instructions
 from workbench.advice.edits import edits_for
 from workbench.auto import default_schedule
+from workbench.cost_model import Advice, Profile
+from workbench.cost_model.advice import BELOW_LIMIT, LEAST_GAIN
+from workbench.cost_model.limit import counted_work
 from workbench.errors import Error
 from workbench.ir import postorder
 from workbench.schedule import Plan
 from workbench.schedule.steps import as_calls
-from workbench.sim import Advice, Profile
-from workbench.sim.advice import BELOW_LIMIT, LEAST_GAIN
-from workbench.sim.limit import counted_work
-from workbench.sim.wording import duration, listed
 from workbench.targets import WIDEST_ACCESS
+from workbench.wording import duration, listed
 
 _MOST_EDITS, _FEWEST_EDITS = 20, 3
 _MOST_NODES = 6000  # of the program, over all the edits: a long program is slow to build

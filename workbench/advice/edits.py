@@ -8,14 +8,14 @@ from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
+from workbench.cost_model import Profile
 from workbench.ir import LoopKind
 from workbench.schedule import LoopInfo, Plan
-from workbench.schedule.launches import plan_launches
-from workbench.schedule.nest import loop_names
+from workbench.schedule.loop_nest import loop_names
+from workbench.schedule.lowering.launches import plan_launches
 from workbench.schedule.steps import PRIMITIVES, Step
-from workbench.sim import Profile
-from workbench.sim.wording import listed
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP, WIDEST_ACCESS
+from workbench.wording import listed
 
 _THREADS = 256  # in a block that an edit makes
 _MOST_UNROLLED = 64

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from workbench.ir import Var
 from workbench.schedule import Plan
-from workbench.schedule.nest import loop_names
+from workbench.schedule.loop_nest import loop_names
 
 
 class Knob(Protocol):

@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from workbench.arith import simplify
-from workbench.auto.contractions import Contraction
-from workbench.auto.structure import Shape, fastest_axis, is_symbolic, volume
-from workbench.auto.transposes import crossing_reads
+from workbench.auto.analysis import Shape, fastest_axis, is_symbolic, volume
+from workbench.auto.templates.contractions import Contraction
+from workbench.auto.templates.transposes import crossing_reads
 from workbench.frontend import fresh_name
 from workbench.ir import ONE, Buffer, Cast, Element, Expr, Select, Var
 from workbench.schedule import Plan

@@ -8,7 +8,7 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from workbench import ir, sim
+from workbench import cost_model, ir
 from workbench.runtime import Kernel
 from workbench.schedule.plan import LoopInfo
 from workbench.schedule.state import State
@@ -23,7 +23,7 @@ class Attempt:
     args: Sequence[Any]
 
     @cached_property
-    def profile(self) -> sim.Profile:
+    def profile(self) -> cost_model.Profile:
         return self.kernel.predict(*self.args)
 
     @property
@@ -39,7 +39,7 @@ class Attempt:
         return max(prod(launch.block) for launch in self.profile.launches)
 
     @property
-    def global_accesses(self) -> list[sim.Access]:
+    def global_accesses(self) -> list[cost_model.Access]:
         return [access for access in self.profile.accesses if access.scope == "global" and access.requests]
 
     def took(self, step: str) -> bool:

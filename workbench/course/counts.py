@@ -7,9 +7,9 @@ from functools import partial
 from math import prod
 
 from workbench import ir
+from workbench.cost_model.instructions import nodes_of
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count
-from workbench.sim.compiled import nodes_of
 from workbench.sim.launch import Site
 
 

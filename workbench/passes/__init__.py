@@ -3,19 +3,19 @@
 Their design follows the passes of CINN, the compiler of PaddlePaddle.
 """
 
-from workbench.passes.all_reduce import lower_all_reduce
-from workbench.passes.asynchronous import start_copies_early
-from workbench.passes.barriers import insert_barriers
-from workbench.passes.binding import bind_axes
-from workbench.passes.calls import replace_calls
-from workbench.passes.flatten import flatten_buffers
-from workbench.passes.gpu_loops import remove_gpu_loops
+from workbench.passes.bind_axes import bind_axes
+from workbench.passes.flatten_buffers import flatten_buffers
+from workbench.passes.insert_barriers import insert_barriers
 from workbench.passes.limits import check_limits, shared_bytes
-from workbench.passes.localize import localize_buffers
-from workbench.passes.narrow import for_sizes, index_overflow, may_overflow_up_to, narrow_indices
-from workbench.passes.normalize import normalize_indices
+from workbench.passes.localize_buffers import localize_buffers
+from workbench.passes.lower_all_reduce import lower_all_reduce
+from workbench.passes.name_temporaries import name_temporaries
+from workbench.passes.narrow_indices import for_sizes, index_overflow, may_overflow_up_to, narrow_indices
+from workbench.passes.normalize_indices import normalize_indices
 from workbench.passes.pipeline import PIPELINE, Pass, Step, lower
-from workbench.passes.tails import separate_tails
-from workbench.passes.temporaries import name_temporaries
-from workbench.passes.unguard import unguard_barriers
-from workbench.passes.vectors import vectorize
+from workbench.passes.remove_gpu_loops import remove_gpu_loops
+from workbench.passes.replace_calls import replace_calls
+from workbench.passes.separate_tails import separate_tails
+from workbench.passes.start_copies_early import start_copies_early
+from workbench.passes.unguard_barriers import unguard_barriers
+from workbench.passes.vectorize import vectorize

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from workbench.arith import bounds
 from workbench.errors import ScheduleError
 from workbench.ir import Buffer, Const, Function, Role, Scope, allocations, evaluate_size
-from workbench.passes.binding import bound_loops
+from workbench.passes.bind_axes import bound_loops
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES, WIDEST_ACCESS
 
 

@@ -17,7 +17,7 @@ from workbench.errors import ArgumentError, SetupError
 from workbench.frontend.graph import Graph
 from workbench.ir import Function
 from workbench.passes import PIPELINE, Step
-from workbench.runtime import checking, launch, profiling, simulation
+from workbench.runtime import launch, profiling, simulation
 from workbench.runtime.arguments import refuse_gradients
 from workbench.runtime.devices import compile_for, device_target, resolve_target
 from workbench.runtime.dynamo import is_compiling
@@ -29,11 +29,12 @@ from workbench.runtime.shortcuts import Shortcuts
 from workbench.runtime.signature import Call, bind, in_order, placeholders, within_memory
 from workbench.runtime.timing import Timing, time_call
 from workbench.runtime.variants import Pass, Variants, misaligned_in, with_misaligned
+from workbench.runtime.verify import checking
 from workbench.schedule import Plan, skeletons
 from workbench.targets import Target
 
 if TYPE_CHECKING:
-    from workbench import sim
+    from workbench import cost_model, sim
 
 
 class Kernel(Displayed):
@@ -194,11 +195,11 @@ class Kernel(Displayed):
             call = self._described(args or self._stand_ins(named), named)
             return checking.check(self.assuming(misaligned_in(call)).variants, call, against)
 
-    def predict(self, /, *args: Any, **named: Any) -> sim.Profile:
+    def predict(self, /, *args: Any, **named: Any) -> cost_model.Profile:
         """The simulator's counters and predicted time. It needs neither a GPU nor the compiler."""
         return profiling.profile(self, self._described(args, named), compiled=False)
 
-    def profile(self, /, *args: Any, **named: Any) -> sim.Profile:
+    def profile(self, /, *args: Any, **named: Any) -> cost_model.Profile:
         """Counters from the simulator, with the time measured if the target is a real GPU, else predicted."""
         call = self._described(args, named)
         if self.target.simulated:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from workbench import cuda, sim
+from workbench import cost_model, cuda
 from workbench.advice import Adviser
 from workbench.errors import ScheduleError, SetupError
 from workbench.passes import insert_barriers
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from workbench.runtime.kernel import Kernel
 
 
-def profile(kernel: Kernel, call: Call, compiled: bool, measured_ms: float | None = None) -> sim.Profile:
+def profile(
+    kernel: Kernel, call: Call, compiled: bool, measured_ms: float | None = None
+) -> cost_model.Profile:
     """If `compiled`, it has the compiler's count of registers, provided that NVRTC is installed."""
     values = steering_values(kernel.variants, call)
     profiler = _Profiler(kernel, call.sizes, values, misaligned_in(call) | kernel.misaligned)
@@ -37,15 +39,17 @@ class _Profiler:
 
     def of_kernel(
         self, kernel: Kernel, misaligned: frozenset[str], compiled: bool, **known: Any
-    ) -> sim.Profile:
+    ) -> cost_model.Profile:
         variant = kernel.variants.select_by_name(self.sizes, misaligned)
         if compiled:
             with suppress(SetupError):
                 result = cuda.compile_source(variant.source.text, kernel.target.arch)
                 known |= {"registers": result.registers, "spill_bytes": result.spill_bytes}
-        return sim.profile(variant.functions, self.values, graph=kernel.graph, **known)
+        return cost_model.profile(variant.functions, self.values, graph=kernel.graph, **known)
 
-    def of_schedule(self, schedule: Plan, *, aligned: bool = False, compiled: bool = False) -> sim.Profile:
+    def of_schedule(
+        self, schedule: Plan, *, aligned: bool = False, compiled: bool = False
+    ) -> cost_model.Profile:
         own, passes = self.kernel, self.kernel.variants.passes
         kernel = type(own)(schedule, own.target, passes, own.index_bits)
         found = self.of_kernel(kernel, frozenset() if aligned else self.misaligned, compiled)

@@ -9,9 +9,10 @@ from typing import Any, Self
 from workbench.errors import ScheduleError
 from workbench.frontend import Graph
 from workbench.ir import Const, Expr, LoopKind
-from workbench.schedule import loop_steps, placement_steps
-from workbench.schedule.remap import remap
-from workbench.schedule.skeleton import outline
+from workbench.schedule.lowering.skeleton import outline
+from workbench.schedule.primitives import loops as loop_steps
+from workbench.schedule.primitives import placement
+from workbench.schedule.primitives.remap import remap
 from workbench.schedule.state import State
 from workbench.schedule.steps import MAX_STEPS, Step, from_json, recorded, to_json, to_python
 
@@ -128,22 +129,22 @@ class Plan:
         (True: 16 bytes), and `layout` orders the dimensions. `width` is the elements in one load, by default
         the most that fit. With 2 or more `buffers`, later tiles are copied while this one is in use.
         """
-        return placement_steps.stage(self.state, tensor, scope, at, pad, swizzle, layout, width, buffers)
+        return placement.stage(self.state, tensor, scope, at, pad, swizzle, layout, width, buffers)
 
     @recorded
     def alias(self, tensor: str, name: str, read: int = 1, reader: str | None = None) -> State:
         """Name one of several reads of a tensor, counted from 0, so that it can be staged by itself."""
-        return placement_steps.alias(self.state, tensor, name, read, reader)
+        return placement.alias(self.state, tensor, name, read, reader)
 
     @recorded
     def compute_at(self, tensor: str, loop: str) -> State:
         """Compute the part of a tensor that one iteration of a consumer's loop needs, inside that loop."""
-        return placement_steps.compute_at(self.state, tensor, loop)
+        return placement.compute_at(self.state, tensor, loop)
 
     @recorded
     def inline(self, tensor: str) -> State:
         """Compute a tensor's elements where they are read. A reduction's loops go to its consumers."""
-        return placement_steps.inline(self.state, tensor)
+        return placement.inline(self.state, tensor)
 
     def to_python(self) -> str:
         """The steps as an expression on a schedule `s`."""

@@ -21,7 +21,7 @@ from workbench.ir import (
     expand_calls,
     transform,
 )
-from workbench.schedule.nest import Key, Loop, Nest
+from workbench.schedule.loop_nest import Key, Loop, Nest
 from workbench.schedule.reductions import separate
 from workbench.schedule.rounding import with_fixed_rounding
 

@@ -17,7 +17,7 @@ from typing import Any
 _HOMES = {
     "tune": "tuning",
     "load_tuned": "loading",
-    "replay": "recordings",
+    "replay": "replaying",
     "sweep": "sweeps",
     "Sweep": "sweeps",
     "Findings": "results",

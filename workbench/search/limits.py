@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from enum import StrEnum
 
-from workbench.search.frontier import MAX_FRUITLESS
 from workbench.search.stages import SHORTEST_SETUP_S, Answer, run_stage, wait_for
+from workbench.search.strategy.candidate_pool import MAX_FRUITLESS
 
 TRIAL_TIMEOUT_S = 60
 GRACE_S = 2.0  # how long after the timeout a trial that has started may still end

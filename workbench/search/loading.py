@@ -15,15 +15,15 @@ from workbench.runtime import find_gpu, resolve_target
 from workbench.runtime.arrays import device_among
 from workbench.runtime.signature import bind
 from workbench.runtime.variants import misaligned_in
-from workbench.search.identity import Key
-from workbench.search.journal import Journal
-from workbench.search.lab import Lab, candidate_of
 from workbench.search.limits import Ending, Limits
+from workbench.search.measure.evaluator import Lab, candidate_of
+from workbench.search.measure.executors import ThisMachine, nvrtc_for
 from workbench.search.problems import as_program
-from workbench.search.records import StoredStudy
 from workbench.search.results import Clock, Result
-from workbench.search.sites import ThisMachine, nvrtc_for
-from workbench.search.spaces import Space
+from workbench.search.space.knobs import Space
+from workbench.search.storage.identity import Key
+from workbench.search.storage.journal import Journal
+from workbench.search.storage.studies import StoredStudy
 from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, Trial
 from workbench.search.tuning import Path, open_lab, rebuild, rebuilds
 from workbench.targets import Target

@@ -16,14 +16,14 @@ import numpy as np
 import optuna
 
 from workbench.errors import ArgumentError
-from workbench.search.frontier import Frontier
-from workbench.search.labels import Labels
 from workbench.search.limits import GRACE_S, CutShort, Ending, Limits
-from workbench.search.proposals import Proposer
-from workbench.search.records import Record, distributions_of
-from workbench.search.sampler import Effort, GuidedSampler
-from workbench.search.spaces import Point, following
+from workbench.search.space.knobs import Point, following
+from workbench.search.space.labels import Labels
 from workbench.search.stages import POLL_S
+from workbench.search.storage.studies import Record, distributions_of
+from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.strategy.proposals import Proposer
+from workbench.search.strategy.sampler import Effort, GuidedSampler
 from workbench.search.trials import Candidate, Outcome, Trial
 
 

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from workbench.errors import ArgumentError, suggest
-from workbench.search.catalog import Catalog
-from workbench.search.labels import Label, text_of, unlabelled
+from workbench.search.space.labels import Label, text_of, unlabelled
+from workbench.search.strategy.encoding import Catalog
 from workbench.search.trials import Trial
 
 if TYPE_CHECKING:

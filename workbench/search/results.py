@@ -14,10 +14,10 @@ import pandas as pd
 
 from workbench.display import styled
 from workbench.errors import KernelError
-from workbench.search import cells
-from workbench.search.frontier import Rejection
-from workbench.search.labels import describe
 from workbench.search.limits import Ending
+from workbench.search.space.labels import describe
+from workbench.search.storage import table_cells
+from workbench.search.strategy.candidate_pool import Rejection
 from workbench.search.trials import UNCHECKED, Trial
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class Findings:
     def frame(self) -> pd.DataFrame:
         """A row for each trial. A knob that a configuration was not asked for is NaN."""
         trials = self.trials
-        frame = cells.knob_frame([trial.config for trial in trials])
+        frame = table_cells.knob_frame([trial.config for trial in trials])
         frame["time_ms"] = pd.Series([trial.time_ms for trial in trials], dtype=float)
         frame["status"] = [trial.status for trial in trials]
         if any(trial.predicted_ms for trial in trials):
@@ -154,7 +154,7 @@ class Findings:
     @property
     def rejected(self) -> pd.DataFrame:
         """The configurations that cost no trial, each with the reason as its status."""
-        frame = cells.knob_frame([rejection.point.config for rejection in self.rejections])
+        frame = table_cells.knob_frame([rejection.point.config for rejection in self.rejections])
         return frame.assign(status=[rejection.reason for rejection in self.rejections])
 
     def leaders(self, count: int) -> pd.DataFrame:
@@ -164,7 +164,7 @@ class Findings:
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the table for `wb.replay`, or for a spreadsheet, which will take no text for a formula."""
-        cells.write_csv(self.frame, path, [(trial.config, trial.labels) for trial in self.trials])
+        table_cells.write_csv(self.frame, path, [(trial.config, trial.labels) for trial in self.trials])
 
     def plot(self) -> Figure:
         """Each trial's time, and the best so far."""

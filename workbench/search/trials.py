@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.search.labels import Labels
-from workbench.search.spaces import Point
+from workbench.search.space.knobs import Point
+from workbench.search.space.labels import Labels
 
 OK = "ok"
 # How the status begins if a trial's values could not be judged. An older file may have it in the remarks.

@@ -21,25 +21,25 @@ from workbench.auto import default_schedule, derive
 from workbench.errors import ArgumentError, Error, SetupError
 from workbench.runtime import Kernel
 from workbench.runtime.arrays import cupy_dtype, device_among
-from workbench.search.cluster import Cluster
-from workbench.search.frontier import Frontier
-from workbench.search.head_start import HeadStart
-from workbench.search.identity import Key
-from workbench.search.journal import Journal
-from workbench.search.lab import Lab, candidate_of
-from workbench.search.labels import Labels
 from workbench.search.limits import TRIAL_TIMEOUT_S, CutShort, Ending, Limits
 from workbench.search.loop import Options, Search, require
+from workbench.search.measure.cluster import Cluster
+from workbench.search.measure.evaluator import Lab, candidate_of
+from workbench.search.measure.executors import Site, ThisMachine
 from workbench.search.problems import Problem, as_program
 from workbench.search.progress import show_progress
-from workbench.search.records import Record
 from workbench.search.results import Clock, Result, require_a_valid_trial
-from workbench.search.resuming import Review
-from workbench.search.sampler import Effort
-from workbench.search.sites import Site, ThisMachine
-from workbench.search.spaces import Point, Space, configure
+from workbench.search.space.knobs import Point, Space, configure
+from workbench.search.space.labels import Labels
+from workbench.search.space.search_space import SpaceTerritory
 from workbench.search.stages import POLL_S, Overrun
-from workbench.search.territories import SpaceTerritory
+from workbench.search.storage.identity import Key
+from workbench.search.storage.journal import Journal
+from workbench.search.storage.resuming import Review
+from workbench.search.storage.studies import Record
+from workbench.search.storage.warm_start import HeadStart
+from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.strategy.sampler import Effort
 from workbench.search.trials import FINALISTS, Candidate, Outcome, Trial
 from workbench.targets import Target
 

@@ -1,10 +1,7 @@
-"""The simulator: results, checks, counters and predicted times, with no GPU."""
+"""The simulator: results, checks and counters, with no GPU."""
 
-from workbench.sim.advice import Advice
 from workbench.sim.block_samples import BlockSample
-from workbench.sim.faults import Fault, Report, Thread
-from workbench.sim.profiling import Access, LaunchProfile, Profile, Roofline, predict, profile
-from workbench.sim.reruns import sharing_checks
+from workbench.sim.profiler.tracing import Event, Trace, trace
 from workbench.sim.running import check, run, simulate
-from workbench.sim.tracing import Event, Trace, trace
-from workbench.sim.wording import BOTTLENECKS
+from workbench.sim.sanitizer.faults import Fault, Report, Thread
+from workbench.sim.sanitizer.reruns import sharing_checks

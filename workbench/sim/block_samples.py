@@ -12,8 +12,8 @@ from workbench import ir
 from workbench.ir import Buffer, Scope
 from workbench.sim.lanes import Group, Mask, Value, of_active
 from workbench.sim.launch import Functions, Launch, Site, Touch, prepare
+from workbench.sim.profiler.address_slice import Walker, steering_of
 from workbench.sim.running import GROUP_LANES, GROUP_THREADS, check_blocks, groups, require_written
-from workbench.sim.walker import Walker, steering_of
 
 SAMPLE_STEPS = 2**22  # statements over all threads, for the blocks that are picked in one launch
 SAMPLE_BLOCKS = (3, 64)  # the fewest and the most

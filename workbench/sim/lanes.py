@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.sim.faults import Thread
 from workbench.sim.launch import Launch
+from workbench.sim.sanitizer.faults import Thread
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP
 
 Value = Any  # a NumPy array or scalar

@@ -11,13 +11,13 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError, KernelError
 from workbench.ir import Buffer, Function, Scope, Var
-from workbench.sim.checker import Checker
-from workbench.sim.faults import Listing, Report
+from workbench.sim.interpreter.simulator import Checker
 from workbench.sim.lanes import Group, Value
 from workbench.sim.launch import Functions, Launch, prepare, reject_unknown
-from workbench.sim.memory import Memory, element_at, rubbish
-from workbench.sim.reruns import VouchedMemory, accesses_key, follows_data, passed_runs
-from workbench.sim.wording import counted
+from workbench.sim.sanitizer.faults import Listing, Report
+from workbench.sim.sanitizer.memory import Memory, element_at, rubbish
+from workbench.sim.sanitizer.reruns import VouchedMemory, accesses_key, follows_data, passed_runs
+from workbench.wording import counted
 
 MAX_STEPS = 5 * 10**11  # statements run, over all threads
 MAX_THREADS = 2**33

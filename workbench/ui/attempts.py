@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.errors import ArgumentError
 from workbench.schedule.steps import Step, as_calls
-from workbench.search.labels import Labels, describe
+from workbench.search.space.labels import Labels, describe
 from workbench.search.trials import OK
 from workbench.targets import Target
 from workbench.ui.pictures import charts
@@ -106,7 +106,7 @@ class Attempts:
     def frame(self) -> pd.DataFrame:
         import pandas as pd
 
-        from workbench.search.cells import knob_frame
+        from workbench.search.storage.table_cells import knob_frame
 
         rows = list(self)
         steps = {"steps": [row.code for row in rows]} if any(row.steps is not None for row in rows) else {}

@@ -10,7 +10,7 @@ import ipywidgets as widgets
 from workbench.api import Schedule
 from workbench.errors import Error
 from workbench.schedule.plan import LoopInfo
-from workbench.search.spaces import Point
+from workbench.search.space.knobs import Point
 from workbench.targets import BLOCK_AXES, THREAD_AXES
 from workbench.ui import markup, summaries
 from workbench.ui.background import outcome

@@ -14,7 +14,7 @@ from workbench.errors import ArgumentError, Error, suggest
 from workbench.runtime import Kernel, resolve_target
 from workbench.runtime.arrays import device_among
 from workbench.search.problems import as_program
-from workbench.search.spaces import Point, Space
+from workbench.search.space.knobs import Point, Space
 from workbench.search.trials import OK
 from workbench.targets import Target
 from workbench.ui import summaries
@@ -34,7 +34,7 @@ from workbench.ui.waiting import style_while_waiting
 if TYPE_CHECKING:
     import pandas as pd
 
-    from workbench import sim
+    from workbench import cost_model
     from workbench.search.results import Result
     from workbench.search.trials import Trial
     from workbench.ui.pictures.canvas import Picture
@@ -146,7 +146,7 @@ class Explorer(widgets.VBox):
         return self.kernel.schedule if self.kernel else None
 
     @property
-    def profile(self) -> sim.Profile | None:
+    def profile(self) -> cost_model.Profile | None:
         """The simulator's counters and prediction for the kernel."""
         return self._scene.current.profile if self._scene.current else None
 

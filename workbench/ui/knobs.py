@@ -9,8 +9,8 @@ from typing import Any
 import ipywidgets as widgets
 import traitlets
 
-from workbench.search.labels import Label, text_of
-from workbench.search.spaces import FEW_CHOICES, Knob, Point, Space, configure
+from workbench.search.space.knobs import FEW_CHOICES, Knob, Point, Space, configure
+from workbench.search.space.labels import Label, text_of
 from workbench.ui.lifetime import close_all
 from workbench.ui.parts import labelled, row
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 
-from workbench import sim
+from workbench import cost_model
 from workbench.passes import PIPELINE
 from workbench.runtime.history import PassStep
 from workbench.targets import WARP
@@ -19,14 +19,14 @@ _GOOD_EFFICIENCY = 0.75
 _TELLING_SHARE = 0.05  # of a kernel's sectors or wavefronts; a smaller waste is not worth a warning
 
 
-def _is_tail(access: sim.Access, profile: sim.Profile) -> bool:
+def _is_tail(access: cost_model.Access, profile: cost_model.Profile) -> bool:
     """Whether it runs a few times in a lone thread, or hardly ever, beside accesses that do the bulk."""
     busiest = max(profile.accesses, key=lambda each: each.bytes)
     is_lone = access.bytes == access.requests * access.bytes_per_thread and access.requests < WARP
     return access.bytes < busiest.bytes and (is_lone or access.requests * 1000 < busiest.requests)
 
 
-def note_on(access: sim.Access, profile: sim.Profile) -> Note:
+def note_on(access: cost_model.Access, profile: cost_model.Profile) -> Note:
     """What one request costs. It warns only of a waste that counts in the whole kernel."""
     name, requests = f"{access.kind} {shortened(access.buffer, 20)}", max(access.requests, 1)
     if access.scope == "global":

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
-from workbench import cuda, sim
+from workbench import cost_model, cuda
 from workbench.ui import markup
 from workbench.ui.listings import note_on
 from workbench.ui.markup import Note, Page, paragraph
@@ -43,7 +43,7 @@ def _traffic(line: str) -> tuple[str, set[tuple[str, str]]] | None:
 
 
 @lru_cache(maxsize=2)
-def ptx_listing(compiled: cuda.Compiled, profile: sim.Profile) -> Page:
+def ptx_listing(compiled: cuda.Compiled, profile: cost_model.Profile) -> Page:
     lines, notes, pending = list(_with_origins(compiled.ptx)), {}, list(profile.accesses)
     for number, (line, origin) in enumerate(lines, 1):
         if traffic := _traffic(line):

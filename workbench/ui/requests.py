@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from workbench import ir, sim
-from workbench.sim import counters
+from workbench import cost_model, ir, memory_system
 from workbench.sim.lanes import Group, Mask, Value, both, of_active
 from workbench.sim.launch import Site, Touch
-from workbench.sim.walker import Walker
+from workbench.sim.profiler.address_slice import Walker
 from workbench.targets import WARP
 from workbench.ui.snapshot import Snapshot
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    access: sim.Access  # the same load or store, counted over the whole launch
-    addresses: Value  # in bytes, for each of the 32 lanes; counters.IDLE for those that take no part
+    access: cost_model.Access  # the same load or store, counted over the whole launch
+    addresses: Value  # in bytes, for each of the 32 lanes; memory_system.IDLE for those that take no part
     may_pair: bool
 
     @property
@@ -34,7 +33,7 @@ class Request:
     def lanes_by_address(self, lanes: range = range(WARP)) -> dict[int, list[int]]:
         found: dict[int, list[int]] = {}
         for lane in lanes:
-            if self.addresses[lane] != counters.IDLE:
+            if self.addresses[lane] != memory_system.IDLE:
                 found.setdefault(int(self.addresses[lane]), []).append(lane)
         return found
 
@@ -42,7 +41,7 @@ class Request:
 class _FirstTurns(Walker):
     """Runs only the first turn of each loop, so it reaches the last store of a long kernel at once."""
 
-    def __init__(self, launch: sim.LaunchProfile, block: int, warp: int) -> None:
+    def __init__(self, launch: cost_model.LaunchProfile, block: int, warp: int) -> None:
         super().__init__(Group(launch.sample.launch, np.array([block])), launch.sample.values)
         self.watched = self.group.thread_numbers // WARP == warp
         self.found: dict[tuple[Site, Touch], Any] = {}
@@ -53,7 +52,7 @@ class _FirstTurns(Walker):
     def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
         if (mask := both(mask, self.watched)) is not False:
             threads, offsets = of_active(mask, self.group.thread_numbers, offset)
-            addresses = self.found[site, touch] = np.full(WARP, counters.IDLE)
+            addresses = self.found[site, touch] = np.full(WARP, memory_system.IDLE)
             addresses[threads % WARP] = np.abs(self.addresses(touch.element.buffer, offsets))
 
 

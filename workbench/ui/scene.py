@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.api import Schedule
 from workbench.runtime import Kernel
-from workbench.search.labels import Labels
+from workbench.search.space.labels import Labels
 from workbench.search.trials import Trial
 from workbench.targets import Target
 from workbench.ui.attempts import Attempt, Attempts

@@ -11,7 +11,7 @@ from workbench.runtime import Kernel
 from workbench.ui.wording import misalignment
 
 if TYPE_CHECKING:
-    from workbench import sim
+    from workbench import cost_model
 
 
 class Snapshot:
@@ -23,11 +23,11 @@ class Snapshot:
 
     def __init__(self, kernel: Kernel, args: Sequence[Any] = ()) -> None:
         self.kernel, self.args = kernel.variant_for(*args), tuple(args)
-        self.profile: sim.Profile = self.kernel.predict(*args)
+        self.profile: cost_model.Profile = self.kernel.predict(*args)
         self.informed = self.profile
         self.compiled: cuda.Compiled | Error | None = None
         self.measured: float | Error | None = None  # in ms
-        self.advice: sim.Advice | Error | None = None
+        self.advice: cost_model.Advice | Error | None = None
 
     @property
     def source(self) -> cuda.Source:

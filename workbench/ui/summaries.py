@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from workbench.errors import Error
-from workbench.sim import BOTTLENECKS
 from workbench.ui import markup
 from workbench.ui.markup import Page, escape, hover, paragraph
 from workbench.ui.meanings import meaning
 from workbench.ui.snapshot import Snapshot
 from workbench.ui.wording import counted, dimensions, duration, ratio, time_source
+from workbench.wording import BOTTLENECKS
 
 _NOTABLE = 0.05  # a change in the predicted time
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 
 from workbench.api import Program
-from workbench.search.spaces import Space
+from workbench.search.space.knobs import Space
 from workbench.search.trials import OK, Trial
 from workbench.targets import Target
 from workbench.ui import markup, summaries
@@ -120,8 +120,10 @@ class Tuner:
             self._search_once(1, self._closed)
 
     def _search_once(self, trials: int, stop: threading.Event) -> None:
-        from workbench.search.head_start import HeadStart  # the search's libraries take seconds to load
         from workbench.search.loop import Options
+        from workbench.search.storage.warm_start import (
+            HeadStart,  # the search's libraries take seconds to load
+        )
         from workbench.search.tuning import tune_further
 
         request, done = self._request, len(self.result.trials) if self.result else 0

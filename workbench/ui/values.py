@@ -6,12 +6,12 @@ import inspect
 from functools import singledispatch
 from textwrap import dedent
 
-from workbench import sim
+from workbench import cost_model, sim
 from workbench.api import Program
+from workbench.cost_model.summary import access_rows, worded_terms
 from workbench.runtime import Kernel
 from workbench.runtime.history import History, PassStep
 from workbench.schedule import Plan
-from workbench.sim.summary import access_rows, worded_terms
 from workbench.ui import markup
 from workbench.ui.listings import pass_listing
 from workbench.ui.markup import escape, paragraph
@@ -68,7 +68,7 @@ def _passes(history: History) -> str:
 
 
 @html_of.register
-def _profile(profile: sim.Profile) -> str:
+def _profile(profile: cost_model.Profile) -> str:
     time = f"{duration(profile.time_ms)} {time_source(profile.target, profile.measured)}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers a thread"
     facts = {

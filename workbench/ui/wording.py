@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from workbench.sim.wording import counted, duration, scaled, shortened
 from workbench.targets import WIDEST_ACCESS, Target
+from workbench.wording import counted, duration, scaled, shortened
 
 __all__ = ["counted", "dimensions", "duration", "misalignment", "ratio", "scaled", "shortened", "time_source"]
 

@@ -8,10 +8,10 @@ from math import prod
 
 import numpy as np
 
-from workbench import ir, sim
+from workbench import cost_model, ir
 from workbench.sim.lanes import Group, Mask, Value, of_active
 from workbench.sim.launch import Site, Touch
-from workbench.sim.walker import Walker
+from workbench.sim.profiler.address_slice import Walker
 from workbench.targets import THREAD_AXES
 
 ROWS, COLUMNS, VECTOR = 16, 32, 256  # the corner of a matrix, and of a vector
@@ -25,7 +25,7 @@ class Writers:
     """For each element of the corner, the numbers of its block and of its thread there, or UNKNOWN."""
 
     shape: tuple[int, ...]  # of the whole tensor
-    launch: sim.LaunchProfile
+    launch: cost_model.LaunchProfile
     blocks: Value
     threads: Value
 
@@ -33,7 +33,7 @@ class Writers:
 class _Stores(Walker):
     """Runs only the stores to one buffer, with the first turns of their loops all at once."""
 
-    def __init__(self, launch: sim.LaunchProfile, buffer: ir.Buffer, blocks: Value, room: int) -> None:
+    def __init__(self, launch: cost_model.LaunchProfile, buffer: ir.Buffer, blocks: Value, room: int) -> None:
         super().__init__(Group(launch.sample.launch, blocks), launch.sample.values)
         self.buffer, self.found = buffer, list[list[Value]]()
         stores = [site for site in self.launch.sites if _writes(site, buffer)]
@@ -69,7 +69,9 @@ def _writes(site: Site, buffer: ir.Buffer) -> bool:
     return any(touch.writes and touch.element.buffer is buffer for touch in site.touches)
 
 
-def _blocks_near(launch: sim.LaunchProfile, buffer: ir.Buffer, row_starts: Value, columns: int) -> Value:
+def _blocks_near(
+    launch: cost_model.LaunchProfile, buffer: ir.Buffer, row_starts: Value, columns: int
+) -> Value:
     """The blocks whose first element is in the corner, or is the last such before one of its rows."""
     sizes = launch.sample.launch
     if sizes.blocks * sizes.threads <= _MOST_LANES // 64:
@@ -90,7 +92,7 @@ def _blocks_near(launch: sim.LaunchProfile, buffer: ir.Buffer, row_starts: Value
     return np.unique(np.concatenate([owners[order[max(a, 0) : max(b, 1)]] for a, b in zip(firsts, lasts)]))
 
 
-def writers_of(profile: sim.Profile, name: str) -> Writers | None:
+def writers_of(profile: cost_model.Profile, name: str) -> Writers | None:
     """None if no launch writes that tensor. Of more than two dimensions, the last two are taken."""
     written = [
         (launch, buffer)

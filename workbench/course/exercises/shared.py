@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from workbench import ir, sim
+from workbench import cost_model, ir, sim
 from workbench.course import counts, hints
 from workbench.course.answers import floats, schedules, wrong_kind
 from workbench.course.attempts import Attempt
@@ -66,7 +66,7 @@ def _handed_over(function: ir.Function) -> int:
 
 
 def _barriers(function: ir.Function) -> int:
-    body = sim.profile(function).launches[0].sample.launch.body
+    body = cost_model.profile(function).launches[0].sample.launch.body
     return counts.in_one_thread(body, lambda site: isinstance(site.statement, ir.Barrier))
 
 

@@ -18,8 +18,8 @@ from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
 from workbench.errors import Error
 from workbench.kernels import transpose
-from workbench.search.labels import Label, Labels
-from workbench.search.spaces import Knob, Point, Space, run_space
+from workbench.search.space.knobs import Knob, Point, Space, run_space
+from workbench.search.space.labels import Label, Labels
 
 _MATRIX = floats(128, 128)
 _MOST_POINTS = 200

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from workbench.errors import ArgumentError, suggest
-from workbench.sim.counters import BANK_BYTES, BANKS, SECTOR, global_counts, shared_counts
+from workbench.memory_system import BANK_BYTES, BANKS, SECTOR, global_counts, shared_counts
 from workbench.targets import WARP
 from workbench.ui.meanings import meaning
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, PALE, WIDTH, Canvas, Picture

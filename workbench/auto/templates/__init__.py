@@ -1,0 +1,1 @@
+"""Schedule templates: for each kind of computation, a schedule with knobs."""

@@ -1,0 +1,167 @@
+"""What NVIDIA's compiler is likely to make of the source: instructions, and round trips to memory.
+
+It unrolls short loops, computes a value once where it can, and joins neighbouring shared-memory accesses.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from math import prod
+
+from workbench import ir
+from workbench.ir import FLOAT64, INDEX, Apply, Expr, Scope
+from workbench.sim.launch import Launch, Site, Touch
+from workbench.sim.profiler.unrolling import (
+    UNROLLED_TRIPS,
+    is_unrolled,
+    unrolled_size,
+    variables_of,
+    written_in,
+)
+
+_PROLOGUE = 7  # instructions that fetch the ids and the parameters, and end the thread
+_MOST_AHEAD = 32  # turns of a simple loop whose loads it starts together
+_BUSY_REGISTERS = 12  # those that loads cannot have
+_LEAST_ROOM = 16  # if it uses fewer, that is because it needs no more
+_PARTIAL_UNROLLING = 4  # of a longer loop with no barrier
+
+# Instructions for one float32 operation of CUDA's maths library, and how many use the special-function unit.
+_LIBRARY = {
+    **dict.fromkeys(("exp", "div", "sqrt"), (8, 1)),
+    **dict.fromkeys(("exp2", "rsqrt"), (4, 1)),
+    **dict.fromkeys(("log", "log2", "log1p", "sin", "cos"), (24, 0)),
+    **dict.fromkeys(("expm1", "erf", "tan"), (22, 1)),
+    **dict.fromkeys(("pow", "arctan2", "floordiv", "mod"), (60, 2)),
+    **dict.fromkeys(("neg", "abs"), (0, 0)),
+    "tanh": (16, 2),
+}
+
+
+def repeats(site: Site, node: Expr, folds_constants: bool = False) -> int:
+    """How many runs of a statement share one computation of this part of it."""
+    variables, shared, outermost = variables_of(site, node), 1, True
+    opaque = any(var.role is ir.Role.TEMPORARY for var in variables)
+    for loop in reversed(site.loops):
+        changes = written_in(loop)
+        stale = opaque or (bool(node.buffers) and (changes is None or not changes.isdisjoint(node.buffers)))
+        unrolled = is_unrolled(loop)
+        if stale or (loop.loop_variable in variables and not (unrolled and folds_constants)):
+            if not unrolled:
+                break
+            outermost = False
+        elif unrolled or outermost:
+            shared *= max(loop.trips, 1)
+    return shared
+
+
+def nodes_of(site: Site) -> list[Expr]:
+    """A statement's distinct operations. Indices into registers cost nothing, so they are left out."""
+
+    def enter(node: Expr) -> bool:
+        return not isinstance(node, ir.Element) or node.buffer.scope is not Scope.LOCAL
+
+    roots = [] if isinstance(site.statement, ir.For) else ir.expressions(site.statement)
+    return list(dict.fromkeys(node for root in roots for node in ir.postorder(root, enter) if node.operands))
+
+
+def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str, float]:
+    """Warp instructions other than loads and stores, by the unit that runs them."""
+    total: dict[str, float] = defaultdict(float)
+    wide = 1 if launch.function.index_bits == 32 else 2
+    total["other"] = _PROLOGUE * launch.blocks * launch.warps
+    seen: set[tuple[Expr, tuple[Site, ...]]] = set()
+    for site, runs in warps.items():
+        if isinstance(site.statement, ir.MatrixMultiply):
+            total["tensor"] += runs
+        elif isinstance(site.statement, ir.Barrier):
+            total["barrier"] += runs
+        elif isinstance(site.statement, ir.If):
+            total["other"] += runs / repeats(site, site.statement.condition)
+        elif site.loop_variable is not None and site.bodies[0] and not is_unrolled(site):
+            total["integer"] += 2 * warps.get(site.bodies[0][0], 0) / _batch(site)
+        nodes = nodes_of(site)
+        sums = [node for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
+        fused = {fused_product(each.args) for each in sums}
+        for node in nodes:
+            if node in fused or (not node.buffers and (node, site.loops) in seen):
+                continue
+            seen.add((node, site.loops))
+            linear = isinstance(node, ir.Element) or (
+                isinstance(node, Apply) and node.dtype is INDEX and node.op in ("add", "sub", "mul")
+            )
+            if isinstance(node, ir.Element):  # its address
+                if node.buffer.scope is Scope.GLOBAL:
+                    total["integer"] += runs / repeats(site, node.offset, True)
+                continue
+            unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
+            if node.buffers or not variables_of(site, node) <= unrolled:
+                for unit, count in cost_of(node, wide).items():
+                    total[unit] += count * runs / repeats(site, node, linear)
+    return total
+
+
+def fused_product(terms: Sequence[Expr]) -> Expr | None:
+    """The term of a sum that costs nothing, as it becomes part of a multiply-add."""
+    return next((term for term in terms if isinstance(term, Apply) and term.op == "mul"), None)
+
+
+def cost_of(node: Expr, wide: int = 1) -> dict[str, int]:
+    """One operation's instructions, by unit. `wide` is the registers that hold an index."""
+    dtype = node.operands[-1].dtype
+    match node:
+        case ir.Shuffle():
+            return {"shuffle": max(dtype.itemsize // 4, 1)}
+        case ir.Checked():
+            return {"integer": 6}
+        case ir.Cast() if not (dtype.is_float or node.dtype.is_float):
+            return {}
+        case Apply(op) if dtype.is_float:
+            count, special = _LIBRARY.get(op, (1, 0))
+            if dtype is FLOAT64:
+                return {"float64": count * 2 if count > 1 else count}
+            return {"float32": count - special, "special": special}
+        case Apply("floordiv" | "mod", (_, ir.Const(divisor))):
+            return {"integer": wide if divisor & (divisor - 1) == 0 else 4 * wide**2}
+        case Apply("floordiv" | "mod"):
+            return {"integer": 20 * wide**2}
+        case Apply() if dtype is INDEX:
+            return {"integer": wide}
+    return {"other": 1}
+
+
+def _batch(loop: Site) -> int:
+    """How many iterations of a rolled loop are compiled side by side."""
+    simple = written_in(loop) is not None and all(
+        is_unrolled(s) for s in loop.inside() if s.loop_variable is not None
+    )
+    return _PARTIAL_UNROLLING if simple and unrolled_size(loop.bodies[0]) <= UNROLLED_TRIPS else 1
+
+
+def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> float:
+    """How often, in all, a warp waits for global memory. Independent loads share one wait."""
+    batches: dict[tuple[Site | None, int, bool], list[tuple[Site, Touch]]] = defaultdict(list)
+    barriers = 0
+    for site in launch.sites:
+        barriers += isinstance(site.statement, ir.Barrier)
+        for touch in site.touches:
+            if touch.element.buffer.scope is Scope.GLOBAL and not touch.writes and site in warps:
+                rolled = [loop for loop in site.loops if not is_unrolled(loop) or written_in(loop) is None]
+                gathers = any(atom.buffers for atom in site.terms(touch.element))
+                batches[rolled[-1] if rolled else None, barriers, gathers].append((site, touch))
+    waits = 0.0
+    for (loop, *_), loads in batches.items():
+        inner = {site: site.loops[site.loops.index(loop) + 1 if loop else 0 :] for site, _ in loads}
+        copies = {site: prod(max(each.trips, 1) for each in loops) for site, loops in inner.items()}
+        turns = max(warps[site] / copies[site] for site in copies)
+        # Every load on its way holds registers, unless it goes straight to shared memory.
+        words = sum(
+            warps[site]
+            / repeats(site, touch.element)
+            * max(touch.lanes * touch.element.dtype.itemsize / 4, 1)
+            for site, touch in loads
+            if not (isinstance(site.statement, ir.Copy) and site.statement.asynchronous)
+        )
+        ahead = min(_MOST_AHEAD, max(loop.trips, 1)) if loop and _batch(loop) > 1 else 1
+        waits += max(words / max(registers - _BUSY_REGISTERS, _LEAST_ROOM), turns / ahead)
+    return waits

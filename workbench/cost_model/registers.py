@@ -1,0 +1,98 @@
+"""An estimate of a thread's registers, for when the compiler is absent or would take too long."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import takewhile
+from math import prod
+
+from workbench import ir
+from workbench.cost_model.occupancy import register_limit
+from workbench.ir import Buffer, Scope
+from workbench.sim.launch import Launch, Site
+from workbench.sim.profiler.unrolling import is_unrolled
+from workbench.targets import WARP
+
+_BASE = 14  # for addresses and counters
+_IN_FLIGHT = 16  # the most that loads on their way take
+_READ_AHEAD = 32  # in a loop over tiles, the compiler reads shared memory well before it needs the values
+# For each word that does not fit, NVRTC reports about this many bytes of stores and loads.
+_SPILL_BYTES = 12
+_SLACK = 4  # with fewer registers than this to spare, accumulators are spilled too
+_FULL_OCCUPANCY = 32  # the compiler tries hard to stay within this many
+
+
+def indexed_at_run_time(launch: Launch) -> set[Buffer]:
+    """Registers have no addresses, so these local arrays lie in memory."""
+    found = set()
+    for site in launch.sites:
+        unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
+        for touch in site.touches:
+            local = touch.element.buffer.scope is Scope.LOCAL
+            if local and not all(atom.variables <= unrolled for atom in site.terms(touch.element)):
+                found.add(touch.element.buffer)
+    return found
+
+
+def _words_held(launch: Launch) -> tuple[int, int]:
+    """Of the local arrays that must be held whole, and of those that only pass through."""
+    places: dict[Buffer, set[tuple[tuple[Site, ...], int]]] = defaultdict(set)
+    waits = 0
+    for site in launch.sites:
+        parts = (node for root in ir.expressions(site.statement) for node in root.operands)
+        waits += isinstance(site.statement, ir.Barrier) or any(isinstance(n, ir.Shuffle) for n in parts)
+        rolled = tuple(loop for loop in site.loops if not is_unrolled(loop))
+        for touch in site.touches:
+            if touch.element.buffer.scope is Scope.LOCAL:
+                places[touch.element.buffer].add((rolled, waits))
+    words = [0, 0]
+    for buffer in places.keys() - indexed_at_run_time(launch):
+        words[len(places[buffer]) == 1] += -(-launch.size(buffer) * buffer.dtype.itemsize // 4)
+    return words[0], words[1]
+
+
+def estimate_registers(launch: Launch) -> tuple[int, int]:
+    """Registers, and bytes spilled."""
+    in_flight = 0
+    for site in launch.sites:
+        copies = prod(loop.trips if is_unrolled(loop) else 4 for loop in site.loops)
+        loads = [t for t in site.touches if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
+        in_flight = max(in_flight, copies * sum(touch.lanes for touch in loads))
+    held, passing = _words_held(launch)
+    if any(site.loops and isinstance(site.statement, ir.Barrier) for site in launch.sites):
+        wanted = _BASE + held + _READ_AHEAD + held // 2
+    else:
+        wanted = _BASE + held + max(min(in_flight, _IN_FLIGHT), passing // 2)
+        if _BASE + held <= _FULL_OCCUPANCY and wanted < 2 * _FULL_OCCUPANCY:
+            wanted = min(wanted, _FULL_OCCUPANCY)
+    limit = register_limit(launch.function.target, _resident_threads(launch))
+    # Accumulators that do not fit are spilled anew in each unrolled copy of their update.
+    copies = _unrolled_updates(launch, held // 4) if _BASE + held + _SLACK > limit else 1
+    return min(wanted, limit), _SPILL_BYTES * copies * max(_BASE + held + passing - limit, 0)
+
+
+def _unrolled_updates(launch: Launch, least_cells: int) -> int:
+    """How many times the unrolled code updates one accumulator of a tile that has this many or more."""
+    most = 1
+    for site in launch.sites:
+        read = {touch.element for touch in site.touches if not touch.writes}
+        for touch in site.touches:
+            buffer = touch.element.buffer
+            is_tile = buffer.scope is Scope.LOCAL and launch.size(buffer) >= least_cells
+            if is_tile and touch.writes and touch.element in read:
+                moving = {var for atom in site.terms(touch.element) for var in atom.variables}
+                loops = takewhile(is_unrolled, reversed(site.loops))
+                most = max(most, prod(loop.trips for loop in loops if loop.loop_variable not in moving))
+    return most
+
+
+def _resident_threads(launch: Launch) -> int:
+    """How many threads the compiler leaves registers for, going by `__launch_bounds__`."""
+    target, blocks = launch.function.target, max(launch.function.min_blocks, 1)
+    is_symbolic = any(extent.variables for extent in launch.function.block)
+    threads = target.max_threads if is_symbolic else launch.warps * WARP
+    # ptxas ignores a number of blocks that a multiprocessor could not hold.
+    fits = (
+        blocks <= target.blocks_per_multiprocessor and blocks * threads <= target.threads_per_multiprocessor
+    )
+    return threads * blocks if fits else threads

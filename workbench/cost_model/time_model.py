@@ -1,0 +1,140 @@
+"""The cost model: how long each part of the GPU needs for a launch, and how those times combine.
+
+Sizes and rates come from the target. The few constants that no data sheet gives are in constants.json, and
+tuning/calibrate.py fits them to measurements.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from math import ceil
+
+from workbench.cost_model.occupancy import SCHEDULERS
+from workbench.cost_model.workload import MMA_FLOPS, Workload
+from workbench.memory_system import SECTOR
+from workbench.targets import WARP
+
+SPECIAL_LANES = 16  # of a multiprocessor, for exp, reciprocals and roots
+INTEGER_LANES = 64
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The defaults are first guesses, from which a fit starts."""
+
+    launch_us: float = 5.0  # what a kernel that does next to nothing takes
+    next_launch_us: float = 2.0  # and one that is queued behind it
+    block_clocks: float = 150.0  # a multiprocessor starts one block in this time
+    dram_efficiency: float = 0.92  # the share of the published bandwidth that kernels get
+    unwritten_share: float = 0.2  # of L2, which still holds results when the kernel ends
+    l2_bytes_per_clock: float = 32.0  # in all, over the number of multiprocessors
+    l2_read_clocks: float = 1.0  # likewise, for each request
+    l2_write_clocks: float = 3.0
+    port_bytes_per_clock: float = 64.0  # between L2 and one multiprocessor
+    line_clocks: float = 0.3  # for the L1 cache to look up one line
+    wavefront_clocks: float = 1.0
+    issue_efficiency: float = 0.9  # the share of the schedulers' slots that kernels can fill
+    tensor_efficiency: float = 0.62  # the share of the tensor cores' peak that `mma.sync` reaches
+    dram_latency: float = 400.0  # clocks, on top of the next
+    l2_latency: float = 250.0
+    block_latency: float = 300.0  # from a block's end until its place is in use again
+    warp_latency: float = 20.0  # and this for each of its warps, which do not end together
+    instruction_latency: float = 2.0  # clocks between one warp's instructions, when it runs alone
+    barrier_latency: float = 25.0
+    barrier_clocks: float = 50.0  # that the schedulers stand idle at a barrier, if no other block is there
+    drain: float = 0.05  # the share of a wave that is lost while the GPU fills and empties
+    # How well terms overlap: 1 adds them up, and infinity takes the largest.
+    core_overlap: float = 3.0  # within a multiprocessor
+    latency_overlap: float = 3.0
+
+
+@cache
+def _packaged() -> tuple[Constants, str]:
+    stored = json.loads(files("workbench.cost_model").joinpath("constants.json").read_text("utf-8"))
+    return Constants(**stored["constants"]), stored["fitted_on"]
+
+
+def fitted_on() -> str:
+    """The GPU whose measurements the constants were fitted to, or "" if they are uncalibrated."""
+    return _packaged()[1]
+
+
+def _l2_clocks(work: Workload, c: Constants, share: float) -> float:
+    """The whole cache may be the limit, or the port of the busiest multiprocessor."""
+    moved = work.l2_reads + work.l2_writes
+    requests = work.l2_read_lines * c.l2_read_clocks + work.l2_write_lines * c.l2_write_clocks
+    whole = (moved / c.l2_bytes_per_clock + requests) / work.target.multiprocessors
+    return max(whole, share * moved / c.port_bytes_per_clock)
+
+
+def _chain_clocks(work: Workload, c: Constants) -> float:
+    """How long a block holds its place when it has the multiprocessor to itself."""
+    trips = work.round_trips
+    # A round trip goes as far as its furthest sector.
+    waits = (
+        min(trips, work.l2_reads / SECTOR) * c.l2_latency
+        + min(trips, work.dram_reads / SECTOR) * c.dram_latency
+    )
+    count = work.instructions
+    busy = (
+        sum(count.values()) * c.instruction_latency
+        + (count["barrier"] + count["shuffle"]) * c.barrier_latency
+    )
+    chain = max(waits, busy) if work.prefetches else waits + busy
+    return chain / (work.blocks * work.warps) + c.block_latency + work.warps * c.warp_latency
+
+
+def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, float]:
+    """The time that each part would take if nothing else held it up."""
+    c, target, count = constants or _packaged()[0], work.target, work.instructions
+    # The busiest multiprocessor decides, so a partial last wave costs as much as a whole one.
+    blocks = ceil(work.blocks / target.multiprocessors)
+    share = blocks / work.blocks
+    resident = min(blocks, max(work.occupancy.blocks, 1))
+    schedulers = min(SCHEDULERS, work.warps * resident)
+    idle = count["barrier"] / work.warps * c.barrier_clocks / resident
+    busiest_unit = max(
+        sum(count.values()) / SCHEDULERS,
+        count["float32"] * WARP / target.rates.float32,
+        count["float64"] * WARP / target.rates.float64,
+        count["integer"] * WARP / INTEGER_LANES,
+        count["special"] * WARP / SPECIAL_LANES,
+    )
+    tensor = count["tensor"] * MMA_FLOPS / target.rates.tensor
+    # Shared memory and the L1 cache have one data path, and its term goes by the name of the busier.
+    l1 = max(work.l1_lines * c.line_clocks, work.l1_wavefronts * c.wavefront_clocks)
+    shared = work.wavefronts * c.wavefront_clocks
+    clocks = {
+        "l2": _l2_clocks(work, c, share),
+        "l1": share * (l1 + shared) * (l1 > shared),
+        "shared": share * (l1 + shared) * (l1 <= shared),
+        "issue": share * (busiest_unit / c.issue_efficiency * SCHEDULERS / schedulers + idle),
+        "tensor": share * tensor / c.tensor_efficiency * SCHEDULERS / schedulers,
+        "latency": ceil(work.waves) * _chain_clocks(work, c),
+        "blocks": blocks * c.block_clocks,
+    }
+    dram = work.dram_reads + max(work.dram_writes - c.unwritten_share * target.l2_bytes, 0)
+    return {
+        "memory": 1e3 * dram / (target.bandwidth * c.dram_efficiency),
+        **{name: 1e3 * amount / target.clock_hz for name, amount in clocks.items()},
+        "launch": (c.next_launch_us if work.follows else c.launch_us) / 1e3,
+    }
+
+
+def _overlapped(terms: Iterable[float], power: float) -> float:
+    return float(sum(term**power for term in terms) ** (1 / power))
+
+
+def time_ms(work: Workload, constants: Constants | None = None) -> float:
+    """The parts work at the same time, but not perfectly, so the time is a little over the largest term."""
+    c = constants or _packaged()[0]
+    terms = terms_ms(work, c)
+    launch, latency, starts = (terms.pop(name) for name in ("launch", "latency", "blocks"))
+    memory = max(terms.pop("memory"), terms.pop("l2"))
+    throughput = max(memory, _overlapped(terms.values(), c.core_overlap))
+    throughput *= 1 + c.drain / max(work.waves, 1)
+    return launch + max(_overlapped([throughput, latency], c.latency_overlap), starts)

@@ -1,0 +1,64 @@
+"""What one warp's request costs the memory system, by NVIDIA's rules.
+
+Each function takes byte addresses over the axes (..., lane), with IDLE for lanes that take no part, and
+gives counts over the other axes. `width` is the bytes that each lane moves.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.targets import WARP
+
+Value = NDArray[Any]
+
+IDLE = -1
+SECTOR = 32  # global memory moves in these
+LINE = 128  # and the L1 cache looks up one of these at a time
+BANKS = 32
+BANK_BYTES = 4
+
+
+def _firsts(ordered: Value) -> Value:
+    """Marks the first lane of each run of one value, leaving out idle lanes."""
+    marks = ordered >= 0
+    marks[..., 1:] &= ordered[..., 1:] != ordered[..., :-1]
+    return marks
+
+
+def global_counts(addresses: Value, width: int) -> dict[str, Value]:
+    """The distinct bytes asked for, and the sectors and lines that hold them."""
+    ordered = np.sort(addresses, axis=-1)
+    cells, sectors, lines = (_firsts(ordered // unit).sum(-1) for unit in (1, SECTOR, LINE))
+    return {"requests": cells > 0, "bytes": cells * width, "sectors": sectors, "lines": lines}
+
+
+def _wavefronts(addresses: Value, width: int, lanes: int) -> Value:
+    """For each part of `lanes` lanes, the most distinct words that it wants from one bank."""
+    word = max(width, BANK_BYTES)  # a wide access is aligned, so its banks act as one
+    words = np.sort((addresses // word).reshape(-1, lanes), axis=-1)
+    banks = BANKS * BANK_BYTES // word
+    slots = np.arange(len(words))[:, None] * banks + (words & banks - 1)
+    hits = np.bincount(slots[_firsts(words)], minlength=len(words) * banks)
+    return hits.reshape(*addresses.shape[:-1], WARP // lanes, banks).max(-1)
+
+
+def shared_counts(addresses: Value, width: int, may_pair: bool = False) -> dict[str, Value]:
+    """A wavefront serves one word from each bank, to all the lanes that want that word.
+
+    8-byte accesses go half a warp at a time, and 16-byte ones a quarter. A load `may_pair`: it serves twice
+    as many lanes at once if they want the same address in pairs. Conflicts are the wavefronts beyond one for
+    each part.
+    """
+    lanes = min(BANKS * BANK_BYTES // width, WARP)
+    parts = _wavefronts(addresses, width, lanes)
+    wavefronts, least = parts.sum(-1), (parts > 0).sum(-1)
+    if may_pair and lanes < WARP:
+        partners = (addresses[..., np.arange(WARP) ^ distance] for distance in (1, 2))
+        agree = [((addresses == other) | (addresses < 0) | (other < 0)).all(-1) for other in partners]
+        if (paired := agree[0] | agree[1]).any():
+            wavefronts = np.where(paired, _wavefronts(addresses, width, 2 * lanes).sum(-1), wavefronts)
+    return {"requests": least > 0, "wavefronts": wavefronts, "conflicts": np.maximum(wavefronts - least, 0)}

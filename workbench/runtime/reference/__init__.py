@@ -1,3 +1,0 @@
-"""A program's result in NumPy, from its definition alone, and how far a right kernel may be from it."""
-
-from workbench.runtime.reference.tensors import evaluate_outputs, output_tiles, reference

@@ -1,0 +1,198 @@
+"""Running error analysis: each operation's value in float64, and how far a kernel's may lie from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from workbench.ir import BOOL, FLOAT32, FLOAT64, OPERATORS, DType, convert
+from workbench.runtime.verify.floats import FORMATS
+
+# Errors, in units of the roundoff. CUDA's and NumPy's maths functions stay within 4 ulp, which is 8 units.
+_LIBRARY_ERROR = 12
+_ROUNDINGS = dict.fromkeys(("neg", "abs", "min", "max", "floor", "ceil", "rint"), 0)
+_ROUNDINGS |= {"add": 1, "sub": 1, "mul": 1, "div": 4, "sqrt": 4}
+
+
+@dataclass(slots=True)
+class Estimate:
+    """The three parts broadcast together."""
+
+    value: Any
+    error: Any = None  # None where every kernel must give `value`. Infinite where it may give anything.
+    fault: Any = None  # not 0 where the value rests on an index out of range: which Checked failed
+
+    @property
+    def radius(self) -> Any:
+        return 0.0 if self.error is None else self.error
+
+
+def working_dtype(dtype: DType) -> np.dtype[Any]:
+    return FLOAT64.numpy if dtype.is_float else dtype.numpy
+
+
+def roundoff(dtype: DType) -> float:
+    """In float64 the reference rounds as much as the kernel does, so that counts twice."""
+    return FORMATS[dtype].roundoff * (2 if dtype is FLOAT64 else 1)
+
+
+def distance(first: Any, second: Any) -> Any:
+    """0 between equal infinities and between NaNs, and infinite from a NaN to anything else."""
+    first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    gap = np.abs(first - second)
+    if np.isnan(gap).any():
+        alike = (first == second) | (np.isnan(first) & np.isnan(second))
+        return np.where(alike, 0.0, np.where(np.isnan(gap), np.inf, gap))
+    return gap
+
+
+def is_whole(values: Any) -> bool:
+    few = np.asarray(values).flat[:4]  # most data is settled by these
+    return bool((np.rint(few) == few).all() and (np.rint(values) == values).all())
+
+
+def holds_whole_numbers(dtype: DType, magnitude: Any) -> bool:
+    """Whether every whole number up to this magnitude is exact in the type."""
+    return bool(np.max(magnitude, initial=0) < 2 ** FORMATS[dtype].digits)
+
+
+def combined(merge: np.ufunc, parts: Sequence[Any]) -> Any:
+    present = [part for part in parts if part is not None]
+    return reduce(merge, present) if present else None
+
+
+def unbounded_where(condition: Any, error: Any = 0.0) -> Any:
+    return np.where(condition, np.inf, error)
+
+
+def past_overflow(value: Any, inherited: Any, error: Any, magnitude: Any, dtype: DType) -> Any:
+    """`error`, but unbounded where the kernel may overflow, and 0 where the answer is surely inf or NaN."""
+    largest = FORMATS[dtype].largest
+    if np.max(magnitude, initial=0) <= largest:
+        return error
+    finite = unbounded_where(~(magnitude <= largest), error)
+    return np.where(np.isfinite(value), finite, unbounded_where(~np.isfinite(inherited)))
+
+
+def rounded(value: Any, inherited: Any, dtype: DType, units: int = 1) -> Any:
+    """The error once the kernel has rounded a result that was already off by `inherited`."""
+    inherited = 0.0 if inherited is None else inherited
+    magnitude = np.abs(value) + inherited
+    underflow = np.sign(magnitude) * FORMATS[dtype].smallest_normal
+    error = magnitude * (units * roundoff(dtype)) + underflow + inherited
+    return past_overflow(value, inherited, error, magnitude, dtype)
+
+
+def _at_corners(function: Callable[..., Any], operands: Sequence[Estimate], value: Any) -> Any:
+    """The error of a function that is monotonic in each operand, whose extremes lie at the corners."""
+    ends = [(x.value,) if x.error is None else (x.value - x.error, x.value + x.error) for x in operands]
+    error = combined(np.maximum, [distance(function(*corner), value) for corner in product(*ends)])
+    return unbounded_where(np.isinf(combined(np.maximum, [x.error for x in operands])), error)
+
+
+def _may_be_zero(x: Estimate) -> Any:
+    return (np.abs(x.value) <= x.radius) & (x.radius > 0)
+
+
+def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
+    """How far the operands' errors can move a floating-point result."""
+    a, b = operands[0], operands[-1]
+    if op in ("add", "sub", "neg", "abs", "sin", "cos"):
+        return combined(np.add, [x.error for x in operands])
+    if op == "mul":
+        from_a = None if a.error is None else a.error * np.abs(b.value)
+        from_b = None if b.error is None else b.error * (np.abs(a.value) + a.radius)
+        if np.isfinite(error := combined(np.add, [from_a, from_b])).all():
+            return error
+    error = _at_corners(OPERATORS[op].numpy, operands, value)
+    match op:  # the poles and jumps that may lie between the corners
+        case "div" | "floordiv":
+            return unbounded_where(_may_be_zero(b), error)
+        case "mod":
+            wraps = _at_corners(np.floor_divide, operands, a.value // b.value) > 0
+            return unbounded_where(wraps | _may_be_zero(b), error)
+        case "pow":
+            erratic = (a.value <= a.radius) & (b.radius > 0)  # a negative base needs a whole exponent
+            erratic = erratic | np.isnan(value) & (a.radius + b.radius > 0)  # NaN ** 0 and 1 ** NaN are 1
+            return unbounded_where(erratic | (_may_be_zero(a) & (b.value < 1)), error)
+        case "tan":
+            return unbounded_where(np.abs(np.cos(a.value)) <= a.radius, error)
+        case "arctan2":
+            return unbounded_where(_may_be_zero(a) & (b.value <= b.radius), error)
+    return error
+
+
+def operation_error(op: str, operands: Sequence[Estimate], value: Any, dtype: DType) -> Any:
+    """The error of an operator's result."""
+    if dtype.is_float:
+        exact = all(x.error is None for x in operands)
+        units = _ROUNDINGS.get(op, _LIBRARY_ERROR)
+        if (
+            exact
+            and units == 1
+            and all(is_whole(x.value) for x in operands)
+            and holds_whole_numbers(dtype, np.abs(value))
+        ):
+            return None
+        inherited = None if exact else _inherited(op, operands, value)
+        return rounded(value, inherited, dtype, units) if units else inherited
+    widest = combined(np.add, [x.error for x in operands])
+    if widest is None:
+        return None
+    if OPERATORS[op].rule != "test":
+        return np.minimum(widest, 1.0) if dtype is BOOL else unbounded_where(widest > 0)
+    a, b = operands
+    close = False if a is b else (distance(a.value, b.value) <= widest) & (widest > 0)  # x != x tests for NaN
+    return _if_any((close | np.isinf(widest)) * 1.0)
+
+
+def _if_any(error: Any) -> Any:
+    return error if np.any(error) else None
+
+
+def cast(x: Estimate, source: DType, dtype: DType, bounded: bool) -> Estimate:
+    """Floats stay in float64, except that a conversion to fewer bits is part of the program, and rounds."""
+    narrows = dtype.is_float and (
+        dtype.itemsize == 2 or (source.is_float and dtype.itemsize < source.itemsize)
+    )
+    if dtype.is_float and not narrows:
+        value = np.asarray(x.value, np.float64)
+        exact = not bounded or source.is_float or holds_whole_numbers(dtype, np.abs(value))
+        return Estimate(value, x.error if exact else rounded(value, x.error, dtype), x.fault)
+
+    def converted(values: Any) -> Any:
+        return convert(values, dtype).astype(working_dtype(dtype), copy=False)
+
+    value = converted(x.value)
+    if bounded and dtype.itemsize == 2 and dtype.is_float and source.computed_as is not FLOAT32:
+        wide = np.asarray(x.value, np.float64)  # it may pass through float32, and be rounded twice
+        x = Estimate(wide, rounded(wide, x.error, FLOAT32), x.fault)
+    if x.error is None:
+        error = None
+    elif dtype is BOOL:
+        error = (_may_be_zero(x) | np.isinf(x.error)) * 1.0
+    elif source.is_float or dtype.is_float:
+        error = _at_corners(converted, [x], value)
+    else:
+        error = x.error if source is BOOL else unbounded_where(x.error > 0)
+    return Estimate(value, _if_any(error), x.fault)
+
+
+def select(condition: Estimate, then: Estimate, otherwise: Estimate) -> Estimate:
+    """Where rounding may flip the condition, either branch is right."""
+    taken, error, fault = condition.value, None, None
+    if then.error is not None or otherwise.error is not None:
+        error = np.where(taken, then.radius, otherwise.radius)
+    if condition.error is not None:
+        either = distance(then.value, otherwise.value) + np.maximum(then.radius, otherwise.radius)
+        error = np.where(condition.error > 0, either, 0.0 if error is None else error)
+    if then.fault is not None or otherwise.fault is not None:
+        fault = np.where(taken, *(0 if x.fault is None else x.fault for x in (then, otherwise)))
+    return Estimate(
+        np.where(taken, then.value, otherwise.value), error, combined(np.maximum, [condition.fault, fault])
+    )

@@ -1,0 +1,213 @@
+"""Reductions, tile by tile, with error bounds that hold for every order of the terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.runtime.verify.floats import FORMATS
+from workbench.runtime.verify.reference.domains import TILE, Domain, shape, tiles, values_of
+from workbench.runtime.verify.reference.error_bounds import (
+    Estimate,
+    holds_whole_numbers,
+    is_whole,
+    past_overflow,
+    roundoff,
+    unbounded_where,
+    working_dtype,
+)
+
+if TYPE_CHECKING:
+    from workbench.runtime.verify.reference.evaluator import Evaluator
+
+Place = tuple[slice, ...]
+_MAX_FACTORS = 8
+_MAX_EINSUM_AXES = 26
+
+
+class Total:
+    """A running reduction with a cell for each value of the free variables."""
+
+    def __init__(self, reduction: Reduction, merge: np.ufunc, start: Any, dtype: Any = np.float64) -> None:
+        self.merge, self.cells = merge, np.full(shape(reduction.free), start, dtype)
+
+    def add(self, place: Place, tile: Domain, terms: Any) -> None:
+        axes = tuple(range(self.cells.ndim, len(tile)))
+        self.add_partial(
+            place, self.merge.reduce(np.broadcast_to(terms, shape(tile)), axes, self.cells.dtype)
+        )
+
+    def add_partial(self, place: Place, partial: Any) -> None:
+        part: Any = (*place[: self.cells.ndim], ...)
+        cells = self.cells[part]
+        self.merge(cells, partial, out=cells)
+
+
+class Reduction:
+    """One Reduce at some values of its free variables."""
+
+    def __init__(self, evaluator: Evaluator, node: ir.Reduce, free: Domain) -> None:
+        self.evaluator, self.node, self.free = evaluator, node, free
+        self.domain = free | {axis: evaluator.range_of(axis) for axis in node.axes}
+        self.length = math.prod(len(self.domain[axis]) for axis in node.axes)
+        self.dtype = node.value.dtype
+        self.rounds = evaluator.bounded and self.dtype.is_float
+        self._faults: Total | None = None
+
+    def result(self) -> Estimate:
+        reducer = ir.REDUCERS[self.node.reducer]
+        if reducer.op in ("max", "min"):
+            value, error = self._extreme(reducer)
+        else:
+            value, error = self._sum() if reducer.op == "add" else self._product()
+        fault = None if self._faults is None else self._faults.cells
+        return Estimate(value, error if np.any(error) else None, fault)
+
+    def _evaluate(self, expr: ir.Expr, place: Place, tile: Domain) -> Estimate:
+        found = self.evaluator.evaluate(expr, tile)
+        if found.fault is not None:
+            self._faults = self._faults or Total(self, np.maximum, 0, np.int64)
+            self._faults.add(place, tile, found.fault)
+        return found
+
+    def _terms(self) -> Iterator[tuple[Place, Domain, Estimate]]:
+        for place, tile in tiles(self.domain):
+            yield place, tile, self._evaluate(self.node.value, place, tile)
+
+    def _sum(self) -> tuple[Any, Any]:
+        total = Total(self, np.add, 0, working_dtype(self.node.dtype))
+        magnitude, inherited = Total(self, np.add, 0), Total(self, np.add, 0)
+        if factors := self._factors():
+            whole = self._contract(factors, total, magnitude, inherited)
+        else:
+            whole = True
+            for place, tile, term in self._terms():
+                total.add(place, tile, term.value)
+                if term.error is not None:
+                    inherited.add(place, tile, term.error)
+                if self.rounds:
+                    magnitude.add(place, tile, np.abs(term.value))
+                    whole = whole and term.error is None and is_whole(term.value)
+        if not self.rounds:
+            return total.cells, inherited.cells
+        # No partial sum passes the sum of the positive terms, nor that of the negative ones.
+        peak = (magnitude.cells + np.abs(total.cells)) / 2 + inherited.cells
+        if whole and holds_whole_numbers(self.dtype, peak):
+            return total.cells, None
+        unit = roundoff(self.dtype)
+        if any(node.dtype.itemsize == 2 for node in ir.postorder(self.node.value)):
+            unit *= 2  # tensor cores cut off where other arithmetic rounds
+        chain = self.length
+        if self.evaluator.longest_sum is not None and self.dtype is not ir.FLOAT64:
+            chain = min(chain, self.evaluator.longest_sum)
+        error = inherited.cells + peak * math.expm1(min((chain + 2 * len(factors)) * unit, 100))
+        error += np.sign(peak) * self.length * FORMATS[self.dtype].smallest_normal
+        return total.cells, past_overflow(total.cells, inherited.cells, error, peak + error, self.dtype)
+
+    def _factors(self) -> list[ir.Expr]:
+        """The factors of a sum of products in which none spans all the loops, as in a matrix product."""
+        factors, pending = list[ir.Expr](), [self.node.value]
+        while pending and len(factors) + len(pending) <= _MAX_FACTORS:
+            part = pending.pop()
+            if isinstance(part, ir.Apply) and part.op == "mul" and part.variables >= self.domain.keys():
+                pending += part.args
+            else:
+                factors.append(part)
+        suits_blas = self.dtype.is_float and len(self.domain) <= _MAX_EINSUM_AXES and not pending
+        # Only a product of two is free of overflow in a partial product that the bound cannot see.
+        suits_blas = suits_blas and len(factors) > 1 and (len(factors) == 2 or not self.rounds)
+        # einsum would sum a factor by itself first, and inf * (2 - 1) is not inf * 2 - inf * 1.
+        suits_blas = suits_blas and all(sum(k in f.variables for f in factors) > 1 for k in self.node.axes)
+        return factors if suits_blas and not any(f.variables >= self.domain.keys() for f in factors) else []
+
+    def _contract(self, factors: list[ir.Expr], total: Total, magnitude: Total, inherited: Total) -> bool:
+        """Sum the products with BLAS. It returns whether all the factors were exact whole numbers."""
+        labels = [[n for n, var in enumerate(self.domain) if var in factor.variables] for factor in factors]
+
+        def contracted(tile: Domain, parts: list[Any]) -> Any:
+            operands: list[Any] = []
+            for part, own in zip(parts, labels):
+                spread = [length if n in own else 1 for n, length in enumerate(shape(tile))]
+                operands += [np.broadcast_to(part, spread).reshape([spread[n] for n in own]), own]
+            return np.einsum(*operands, list(range(len(self.free))), optimize=True)
+
+        whole = True
+        for place, tile in tiles(self.domain, [self.free, *(f.variables for f in factors)], 4 * TILE):
+            found = [self._evaluate(factor, place, tile) for factor in factors]
+            total.add_partial(place, contracted(tile, [x.value for x in found]))
+            if self.rounds:
+                (a, b), sizes = found, [np.abs(x.value) for x in found]
+                magnitude.add_partial(place, contracted(tile, sizes))
+                if a.error is not None:
+                    inherited.add_partial(place, contracted(tile, [a.error, sizes[1]]))
+                if b.error is not None:
+                    inherited.add_partial(place, contracted(tile, [sizes[0] + a.radius, b.error]))
+                whole = whole and all(x.error is None and is_whole(x.value) for x in found)
+        return whole
+
+    def _product(self) -> tuple[Any, Any]:
+        total = Total(self, np.multiply, 1, working_dtype(self.node.dtype))
+        upper, peak, trough = (Total(self, np.multiply, 1) for _ in range(3))
+        inherited, whole = Total(self, np.add, 0), True
+        for place, tile, term in self._terms():
+            total.add(place, tile, term.value)
+            if term.error is not None:
+                inherited.add(place, tile, term.error)
+            if self.rounds:
+                size = np.abs(term.value) + term.radius
+                upper.add(place, tile, size)
+                peak.add(place, tile, np.maximum(size, 1))  # the largest partial product, in any order
+                trough.add(place, tile, np.where(size > 0, np.minimum(size, 1), 1))
+                whole = whole and term.error is None and is_whole(term.value)
+        if not self.rounds:
+            return total.cells, unbounded_where(inherited.cells > 0)
+        if whole and holds_whole_numbers(self.dtype, peak.cells):
+            return total.cells, None
+        tiny, largest = FORMATS[self.dtype].smallest_normal, FORMATS[self.dtype].largest
+        error = upper.cells * math.exp(min((self.length + 2) * roundoff(self.dtype), 100)) - np.abs(
+            total.cells
+        )
+        error += np.where(trough.cells < 2 * tiny, self.length * tiny * peak.cells, 0)
+        return total.cells, unbounded_where(~(peak.cells <= largest / 2), error)
+
+    def _extreme(self, reducer: ir.Reducer) -> tuple[Any, Any]:
+        merge, start = (
+            (np.maximum, self.dtype.lowest) if reducer.op == "max" else (np.minimum, self.dtype.highest)
+        )
+        best = Total(self, merge, start, working_dtype(self.dtype))
+        low, high = Total(self, merge, start), Total(self, merge, start)
+        widest = Total(self, np.maximum, 0)
+        for place, tile, term in self._terms():
+            best.add(place, tile, term.value)
+            if term.error is not None:
+                widest.add(place, tile, term.error)
+                low.add(place, tile, term.value - term.error)
+                high.add(place, tile, term.value + term.error)
+            elif self.evaluator.bounded:
+                for bound in (low, high):
+                    bound.add(place, tile, term.value)
+        spread = np.fmax(np.fmax(high.cells - best.cells, best.cells - low.cells), 0)
+        error = np.where(widest.cells > 0, unbounded_where(np.isinf(widest.cells), spread), 0.0)
+        return self._locate(best.cells, error, widest.cells > 0) if reducer.locates else (best.cells, error)
+
+    def _locate(self, best: np.ndarray, error: np.ndarray, doubtful: np.ndarray) -> tuple[Any, Any]:
+        """The first position of the best value. Rounding may let any term that comes close take its place."""
+        first, earliest = (Total(self, np.minimum, self.length, np.int64) for _ in range(2))
+        latest = Total(self, np.maximum, 0, np.int64)
+        for place, tile, term in self._terms():
+            at: Any = (*place[: best.ndim], ...) + (np.newaxis,) * len(self.node.axes)
+            position: Any = 0
+            for axis in self.node.axes:
+                position = position * len(self.domain[axis]) + values_of(axis, tile) - self.domain[axis][0]
+            wins = (term.value == best[at]) | (term.value != term.value)  # as in NumPy, the first NaN wins
+            first.add(place, tile, np.where(wins, position, self.length))
+            if doubtful.any():
+                close = wins | (np.abs(term.value * 1.0 - best[at]) <= error[at] + term.radius)
+                earliest.add(place, tile, np.where(close, position, self.length))
+                latest.add(place, tile, np.where(close, position, 0))
+        reach = np.maximum(first.cells - earliest.cells, latest.cells - first.cells)
+        return first.cells.astype(self.node.dtype.numpy), unbounded_where(np.isinf(error), reach * doubtful)

@@ -1,0 +1,71 @@
+"""Which elements to compute when only a sample of a large result is wanted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from workbench import ir
+from workbench.frontend.graph import Graph
+from workbench.runtime.signature import shape_of
+from workbench.runtime.verify.reference.domains import Domain, Indices, as_array, shape
+from workbench.runtime.verify.reference.evaluator import Evaluator
+
+_MAX_ENUMERATED = 2**22
+
+
+def sample_of(extents: Sequence[int], count: int, random: np.random.Generator) -> list[Indices]:
+    """Indices for each dimension, whose cross product has about `count` elements."""
+    chosen: list[Indices] = [range(extent) for extent in extents]
+    if math.prod(extents) > count:
+        room = float(count)
+        for done, dimension in enumerate(
+            np.argsort(extents)
+        ):  # short ones first: they leave room for the rest
+            share = max(round(room ** (1 / (len(extents) - done))), 4)
+            if share < extents[dimension]:
+                chosen[dimension] = _telling_indices(extents[dimension], share, random)
+            room /= len(chosen[dimension])
+    return chosen
+
+
+def _telling_indices(extent: int, count: int, random: np.random.Generator) -> np.ndarray:
+    """Both ends, both sides of the first and last edge of tiles of each size, and then random ones."""
+    edges = [0, extent - 1]
+    for tile in (128, 32, 4, 64, 256, 16, 1024, 8, 2, 512, 4096, 2048):
+        last = (extent - 1) // tile * tile
+        edges += [last - 1, last, tile - 1, tile] if last else []
+    edges = list(dict.fromkeys(edges))[: max(count * 2 // 3, 2)]
+    return np.union1d(edges, random.choice(extent, count - len(edges), replace=False))
+
+
+def needed_indices(
+    graph: Graph, wanted: Mapping[ir.Buffer, Sequence[Indices]], evaluator: Evaluator
+) -> dict[ir.Buffer, list[Indices]]:
+    """For each tensor, indices whose cross product holds all that is read on the way to `wanted`."""
+    extents = {tensor.buffer: shape_of(tensor.buffer, evaluator.scalars) for tensor in graph.tensors}
+    needed = {
+        buffer: list(wanted.get(buffer, [np.arange(0)] * len(each))) for buffer, each in extents.items()
+    }
+    for tensor in reversed(graph.tensors):
+        own = dict(zip(tensor.axes, needed[tensor.buffer]))
+        for element in ir.loads(tensor.body):
+            for dimension, kept in enumerate(needed.get(element.buffer, ())):
+                extent = extents[element.buffer][dimension]
+                read = _values_taken(element.indices[dimension], own, extent, evaluator)
+                if max(len(read), len(kept)) > extent // 2:
+                    needed[element.buffer][dimension] = range(extent)
+                else:
+                    needed[element.buffer][dimension] = np.union1d(as_array(kept), as_array(read))
+    return needed
+
+
+def _values_taken(index: ir.Expr, own: Domain, extent: int, evaluator: Evaluator) -> Indices:
+    loops = [var for var in index.variables if var.role is ir.Role.LOOP]
+    domain = {var: own[var] if var in own else evaluator.range_of(var) for var in loops}
+    if index.buffers or math.prod(shape(domain)) > _MAX_ENUMERATED:
+        return range(extent)
+    values = np.unique(evaluator.evaluate(index, domain).value)
+    return values[(values >= 0) & (values < extent)]

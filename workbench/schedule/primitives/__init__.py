@@ -1,0 +1,1 @@
+"""The steps of a schedule. Each is a function from one `State` to the next."""

@@ -1,0 +1,147 @@
+"""The primitives that rearrange or mark one tensor's loops. Each gives a new state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from workbench.errors import ScheduleError, suggest
+from workbench.ir import LoopKind
+from workbench.schedule.loop_nest import Loop, Nest, loop_names
+from workbench.schedule.state import State
+from workbench.targets import GPU_AXES
+
+MAX_LOOPS = 64
+
+
+def whole_number(step: str, culprit: str, name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value < 2**62:
+        raise ScheduleError(step, culprit, f"{name} is {value!r}", f"give a whole number of at least {least}")
+    return value
+
+
+def require_plain(step: str, loop: Loop) -> None:
+    if loop.axis or loop.kind is not LoopKind.SERIAL:
+        reason = f"it is already {f'bound to {loop.axis}' if loop.axis else loop.kind}"
+        raise ScheduleError(
+            step, repr(loop.name), reason, "split and fuse first, then give each loop one role"
+        )
+
+
+def require_new_names(step: str, nest: Nest, old: Sequence[Loop], names: Any, count: int) -> None:
+    culprit = ", ".join(repr(loop.name) for loop in old)
+    is_sequence = isinstance(names, list | tuple) and len(names) == count
+    if not is_sequence or not all(isinstance(name, str) and name and "." not in name for name in names):
+        raise ScheduleError(step, culprit, f"`into` is {names!r}", f"give {count} loop name(s), without dots")
+    taken = [loop.name for loop in nest.loops if loop not in old]
+    for name in names:
+        if name in taken:
+            raise ScheduleError(
+                step, culprit, f"{nest.name} would have two loops {name!r}", "choose another name"
+            )
+        taken.append(name)
+    if len(taken) > MAX_LOOPS:
+        raise ScheduleError(
+            step, culprit, f"a tensor may have at most {MAX_LOOPS} loops", "fuse some of them"
+        )
+
+
+def _default_names(nest: Nest, old: Sequence[Loop], *endings: str) -> list[str]:
+    """Names made from those of the old loops, which the new ones replace."""
+    stem = "_".join(loop.name for loop in old)
+    return loop_names([stem + ending for ending in endings], [loop for loop in nest.loops if loop not in old])
+
+
+def find_together(state: State, step: str, names: Sequence[str]) -> tuple[Nest, list[Loop]]:
+    """Distinct loops of one tensor."""
+    found = [state.find(step, name) for name in names]
+    culprit = ", ".join(map(repr, names))
+    if len({nest.name for nest, _ in found}) > 1:
+        meant = ", ".join(f"{nest.name}.{loop.name}" for nest, loop in found)
+        raise ScheduleError(
+            step, culprit, f"they are loops of different tensors ({meant})", "name them as 'T.i'"
+        )
+    if not found or len({loop for _, loop in found}) < len(found):
+        raise ScheduleError(step, culprit, "it takes distinct loops", "name each loop once")
+    return found[0][0], [loop for _, loop in found]
+
+
+def split(state: State, name: str, factor: int, into: Sequence[str] | None) -> State:
+    nest, loop = state.find("split", name)
+    names = _default_names(nest, [loop], "_outer", "_inner") if into is None else into
+    require_plain("split", loop)
+    require_new_names("split", nest, [loop], names, 2)
+    return state.following(
+        nest, nest.split(loop, whole_number("split", repr(name), "the factor", factor), names)
+    )
+
+
+def fuse(state: State, names: Sequence[str], into: str | None) -> State:
+    nest, loops = find_together(state, "fuse", names)
+    culprit, first = ", ".join(map(repr, names)), nest.loops.index(loops[0])
+    for loop in loops:
+        require_plain("fuse", loop)
+    if list(nest.loops[first : first + len(loops)]) != loops:
+        raise ScheduleError(
+            "fuse", culprit, "each must stand directly inside the one before", "reorder them first"
+        )
+    if len({loop.is_reduction for loop in loops}) > 1:
+        reason = "one loop cannot run over both a reduction's terms and the results"
+        raise ScheduleError("fuse", culprit, reason, "fuse reduction loops only with each other")
+    name = _default_names(nest, loops, "")[0] if into is None else into
+    require_new_names("fuse", nest, loops, [name], 1)
+    return state.following(nest, nest.fuse(loops, name))
+
+
+def reorder(state: State, names: Sequence[str]) -> State:
+    nest, loops = find_together(state, "reorder", names)
+    wanted = iter(loops)
+    return state.with_nest(
+        replace(nest, loops=tuple(next(wanted) if old in loops else old for old in nest.loops))
+    )
+
+
+def mark(state: State, step: str, name: str, kind: LoopKind) -> State:
+    nest, loop = state.find(step, name)
+    if loop.kind is not kind:
+        require_plain(step, loop)
+    return state.with_nest(nest.marked(loop, kind))
+
+
+def bind(state: State, name: str, axis: str) -> State:
+    nest, loop = state.find("bind", name)
+    if axis not in GPU_AXES:
+        raise ScheduleError("bind", repr(name), f"{axis!r} is not a GPU axis", suggest(axis, GPU_AXES))
+    require_plain("bind", loop)
+    for other in nest.loops:
+        if other.axis == axis:
+            reason = f"{other.name!r} is already bound to {axis}, and the two would always be equal"
+            raise ScheduleError("bind", repr(name), reason, "fuse the two loops first, or use another axis")
+    return state.with_nest(nest.marked(loop, axis=axis))
+
+
+def grid_stride(state: State, name: str, blocks: int, threads: int, into: Sequence[str] | None) -> State:
+    nest, loop = state.find("stride over", name)
+    names = _default_names(nest, [loop], "_step", "_block", "_thread") if into is None else into
+    require_new_names("stride over", nest, [loop], names, 3)
+    step, block, thread = (f"{nest.name}.{each}" for each in names)
+    state = split(split(state, name, threads, names[1:]), block, blocks, names[:2])
+    return reorder(bind(bind(state, block, "blockIdx.x"), thread, "threadIdx.x"), (block, thread, step))
+
+
+def tensorize(state: State, names: Sequence[str]) -> State:
+    nest, loops = find_together(state, "tensorize", names)
+    for loop in loops:
+        require_plain("tensorize", loop)
+    if [loop.is_reduction for loop in loops] != [False, False, True]:
+        reason = "it takes a row loop, a column loop and a reduction loop, in that order"
+        raise ScheduleError(
+            "tensorize", ", ".join(map(repr, names)), reason, "write tensorize('i', 'j', 'k')"
+        )
+    return state.with_nest(replace(nest, tensorized=tuple(loop.key for loop in loops)))
+
+
+def min_blocks(state: State, count: int, tensor: str | None) -> State:
+    nest = state.nest("set min_blocks of", tensor)
+    return state.with_nest(replace(nest, min_blocks=whole_number("set", "min_blocks", "the count", count)))

@@ -1,0 +1,79 @@
+"""The inputs that candidates are checked on, with the results that they should give."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.errors import Error
+from workbench.runtime import Expected, expect
+from workbench.runtime.extents import elements_of, work_of
+from workbench.runtime.signature import spec_of
+from workbench.runtime.verify.checking import MAX_REPEATED_WORK, OWN_INPUTS
+from workbench.runtime.verify.inputs import InputGenerator
+from workbench.search.problems import Problem
+
+MAX_WHOLE_WORK = 2**23  # beyond it, neither the simulator nor the reference does all elements for each trial
+MAX_WHOLE_OUTPUT = 2**18
+SAMPLE_SIZES = (256, 2**14)
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    args: list[Any]
+    expected: Expected
+
+
+def kinds_for(problem: Problem) -> list[str]:
+    """The kinds of input to check on. Times are taken on the first."""
+    return [*[OWN_INPUTS] * problem.has_data, *InputGenerator(problem.graph, {}).kinds][: problem.most_kinds]
+
+
+def probe_for(problem: Problem, kind: str) -> Probe | None:
+    """None if the program refuses test inputs of this kind."""
+    generator = InputGenerator(problem.graph, {})
+    sample = SAMPLE_SIZES[0] if samples_blocks(problem, kind) else sample_size(problem)
+    if kind == OWN_INPUTS:
+        args = generator.arguments(next(iter(generator.kinds)), problem.args)
+        return Probe(kind, args, expect(problem.graph, args, sample))
+    # Integers may obey rules of their own, such as offsets into rows, that made-up ones break.
+    for keeps_integers in (False, True):
+        args = generator.arguments(kind, _blanked(problem, keeps_integers))
+        try:
+            return Probe(kind, args, expect(problem.graph, args, sample, seed=kinds_for(problem).index(kind)))
+        except Error:
+            continue
+    return None
+
+
+def _blanked(problem: Problem, keeps_integers: bool) -> list[Any]:
+    """The arguments with specs for arrays. A factor of 0 would hide what it multiplies, so it becomes 2."""
+
+    def blank(param: ir.Buffer | ir.Var, given: Any) -> Any:
+        if keeps_integers and param.dtype.is_integer:
+            return given
+        if isinstance(param, ir.Buffer):
+            return spec_of(param)
+        return given if param.dtype is ir.BOOL or 0 < abs(given) < math.inf else 2
+
+    return list(map(blank, problem.graph.params, problem.args))
+
+
+def samples_blocks(problem: Problem, kind: str) -> bool:
+    """Whether the simulator runs only some of the blocks on this kind of input."""
+    limit = MAX_WHOLE_WORK if kind == kinds_for(problem)[0] else MAX_REPEATED_WORK
+    return problem.target.simulated and work_of(problem.graph) > limit
+
+
+def sample_size(problem: Problem) -> int | None:
+    """How many elements of each output the reference gives for a run of all blocks, or None for all."""
+    work, elements = work_of(problem.graph), elements_of(problem.graph.outputs)
+    if problem.target.simulated or (work <= MAX_WHOLE_WORK and elements <= MAX_WHOLE_OUTPUT):
+        return None
+    size = int(np.clip(MAX_WHOLE_WORK * elements // work, *SAMPLE_SIZES))
+    return size if size < elements else None

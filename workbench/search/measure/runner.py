@@ -1,0 +1,254 @@
+"""Checking and timing candidates. This runs in the worker, where a bad kernel can do no harm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from workbench import sim
+from workbench.errors import KernelError, SetupError
+from workbench.runtime import (
+    Comparison,
+    Kernel,
+    expect,
+    load_cupy,
+    resolve_target,
+    time_call,
+    time_interleaved,
+)
+from workbench.runtime.extents import bytes_of, elements_of
+from workbench.runtime.signature import bind, shape_of
+from workbench.runtime.verify.checking import (
+    OWN_INPUTS,
+    Simulation,
+    breaks_index_rules,
+    require_enough_judged,
+)
+from workbench.runtime.verify.guard_zones import Guarded, as_bytes
+from workbench.search.measure.inputs import Probe, kinds_for, probe_for, sample_size, samples_blocks
+from workbench.search.problems import Problem
+from workbench.search.trials import UNCHECKED, Outcome
+from workbench.wording import listed
+
+HOPELESS = 1.5  # times the best so far: two runs that slow end a candidate's timing
+TRIAL_BUDGET_MS = 50
+FINAL_RUNS = 20
+HOST_BYTES = 2**30  # for the probes that the simulator keeps
+
+Refusals = Mapping[str, frozenset[str]]  # the kinds of input that the program refused, by the problem's token
+
+
+def kinds_run(problem: Problem, refusals: Refusals) -> list[str]:
+    return [kind for kind in kinds_for(problem) if kind not in refusals.get(problem.token, ())]
+
+
+def describe_checks(problem: Problem, refusals: Refusals) -> str:
+    """Empty if the program refuses every kind of input."""
+    if not (kinds := kinds_run(problem, refusals)):
+        return ""
+    sampled = [kind for kind in kinds if samples_blocks(problem, kind)]
+    if (sample := sample_size(problem)) is not None:
+        total = elements_of(problem.graph.outputs)
+        return (
+            f"on {listed(kinds)}: against the reference in about {sample:,} of {total:,} elements, ends and "
+            "tile edges among them, and in all against the first kernel that passed"
+        )
+    whole = [kind for kind in kinds if kind not in sampled]
+    parts = [
+        f"in {where}, on {listed(on)}"
+        for where, on in (("every element", whole), ("sampled blocks", sampled))
+        if on
+    ]
+    return f"against the reference {'; and '.join(parts)}"
+
+
+@dataclass
+class _Passed:
+    """What the first kernel that passed every check gave on one probe."""
+
+    outputs: list[Any]
+    comparison: Comparison
+
+
+class Rig:
+    """One problem's probes, ready on the device. Those that it has no room for are made anew when needed."""
+
+    def __init__(self, problem: Problem, device: int = 0) -> None:
+        self.problem, self.graph = problem, problem.graph
+        self.xp: Any = np
+        room = HOST_BYTES
+        if not problem.target.simulated:
+            self.xp = load_cupy()
+            self.xp.cuda.Device(device).use()
+            if (name := resolve_target("cuda").name) != problem.target.name:
+                reason = f"the search is for the {problem.target.name}, and their times cannot be compared"
+                raise SetupError("measure on", f"the {name}", reason, "tune for each model of GPU apart")
+            room = self.xp.cuda.runtime.memGetInfo()[0] // 3
+        kept = max(room // max(bytes_of([*self.graph.inputs, *self.graph.outputs]), 1), 1)
+        self.probes: list[Probe] = []
+        self.refused: set[str] = set()
+        self._unkept = kinds_for(problem)
+        self.in_sampled_blocks = {kind for kind in self._unkept if samples_blocks(problem, kind)}
+        while self._unkept and len(self.probes) < kept:
+            self.probes += filter(None, [self._load(self._unkept.pop(0))])
+        self._is_sampled = sample_size(problem) is not None
+        self._best_ms = math.inf  # the search's own figure is older: trials are sent ahead of their turn
+        self.trusted: dict[str, _Passed] = {}  # by probe
+
+    def _load(self, kind: str) -> Probe | None:
+        if (probe := probe_for(self.problem, kind)) is None:
+            self.refused.add(kind)
+            return None
+        # As bytes, since not every CuPy takes a bfloat16 array from the host.
+        args = [
+            self.xp.asarray(as_bytes(arg)).view(arg.dtype).reshape(arg.shape)
+            if param in self.graph.inputs
+            else arg
+            for param, arg in zip(self.graph.params, probe.args)
+        ]
+        return replace(probe, args=args)
+
+    def judge(self, kernel: Kernel, best_ms: float | None) -> Outcome:
+        """Check a kernel on every probe, and time it if this is a GPU."""
+        outcome = self._judge(kernel, best_ms)
+        return replace(outcome, refused=frozenset(self.refused))
+
+    @sim.sharing_checks()
+    def _judge(self, kernel: Kernel, best_ms: float | None) -> Outcome:
+        # The simulator takes the probes, which are on the host, to be aligned.
+        trial = _Checks(self, kernel.assuming(self.problem.misaligned) if self.xp is np else kernel)
+        if fault := next(filter(None, map(trial.run, self.probes)), ""):
+            return Outcome(fault)
+        outcome, self._best_ms = Outcome(), min(self._best_ms, best_ms or math.inf)
+        if not self.problem.target.simulated and self.probes:
+            outcome = self._time(kernel)
+        # Making a probe takes far longer than a GPU needs to run it, so a hopeless kernel is spared those.
+        if (outcome.time_ms or 0) <= HOPELESS * self._best_ms:
+            for probe in filter(None, map(self._load, self._unkept)):
+                if fault := trial.run(probe, keep=False):
+                    return Outcome(fault)
+        try:
+            require_enough_judged(self.graph, trial.comparisons)
+        except KernelError as error:
+            return Outcome(f"{UNCHECKED}: {error.reason}; {error.fix}")
+        self.trusted = self.trusted or trial.passed
+        self._best_ms = min(self._best_ms, outcome.time_ms or math.inf)
+        return outcome
+
+    def _time(self, kernel: Kernel) -> Outcome:
+        bound = self._best_ms * HOPELESS if self._best_ms < math.inf else None
+        timing = time_call(self._launchers({"": kernel})[""], bound_ms=bound, budget_ms=TRIAL_BUDGET_MS)
+        remarks = f"{timing.runs} runs, spread {timing.spread:.1%}" + ", stopped early" * timing.stopped_early
+        return Outcome(time_ms=timing.time_ms, remarks=remarks)
+
+    def final(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
+        """Time the finalists in turns, so that a drifting clock favours none."""
+        timings = time_interleaved(self._launchers(kernels), min_runs=FINAL_RUNS, precision=0.002)
+        return {name: timing.time_ms for name, timing in timings.items()}
+
+    def _launchers(self, kernels: Mapping[str, Kernel]) -> dict[str, Callable[[], None]]:
+        args, _, outputs = self.place(self.probes[0])
+        out = tuple([output.array for output in outputs])
+        return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}
+
+    def place(self, probe: Probe) -> tuple[list[Any], dict[str, Guarded], list[Guarded]]:
+        """A probe's arguments with fresh copies of its arrays, those by name, and poisoned outputs."""
+        args, inputs = list(probe.args), {}
+        for place, param in enumerate(self.graph.params):
+            if param in self.graph.inputs:
+                is_misaligned = param.name in self.problem.misaligned
+                copy = inputs[param.name] = Guarded(
+                    self.xp, args[place].shape, param.dtype.numpy, is_misaligned
+                )
+                copy.bytes[...] = as_bytes(args[place])
+                args[place] = copy.array
+        outputs = [Guarded(self.xp, shape_of(each, {}), each.dtype.numpy) for each in self.graph.outputs]
+        return args, inputs, outputs
+
+    def compare(self, probe: Probe, outputs: list[Guarded]) -> Comparison:
+        trusted = self.trusted.get(probe.name)
+        if trusted and all(output.holds(other) for output, other in zip(outputs, trusted.outputs)):
+            return trusted.comparison
+        arrays = [output.array for output in outputs]
+        comparison = probe.expected.compare(arrays)
+        if not comparison.mismatch and self._is_sampled and (suspects := self._suspects(probe, outputs)):
+            return replace(
+                comparison, mismatch=expect(self.graph, probe.args, at=suspects).compare(arrays).mismatch
+            )
+        return comparison
+
+    def _suspects(self, probe: Probe, outputs: list[Guarded]) -> dict[str, list[Any]]:
+        """Indices for the reference to decide on: elements unwritten, or far from the trusted ones."""
+        suspects, trusted = {}, self.trusted.get(probe.name)
+        for number, (output, expected) in enumerate(zip(outputs, probe.expected.outputs)):
+            positions = [first] if (first := output.first_poisoned()) is not None else []
+            if trusted and output.array.size:
+                position, gap = output.furthest_from(self.xp, trusted.outputs[number])
+                errors = expected.table.errors
+                if not gap < (0 if errors is None else np.median(errors)):
+                    positions.append(position)
+            if positions and expected.shape:
+                suspects[expected.name] = list(map(np.unique, np.unravel_index(positions, expected.shape)))
+        return suspects
+
+
+class _Checks:
+    """One kernel's runs on a rig's probes."""
+
+    def __init__(self, rig: Rig, kernel: Kernel) -> None:
+        self.rig, self.kernel = rig, kernel
+        self.comparisons: dict[str, Comparison] = {}
+        self.passed: dict[str, _Passed] = {}
+        self._samples: dict[Any, sim.BlockSample] = {}
+
+    def run(self, probe: Probe, keep: bool = True) -> str:
+        """The kernel's status if it is wrong on this probe, and else nothing."""
+        try:
+            is_same = self.kernel.graph.fingerprint == self.rig.graph.fingerprint
+            if is_same and probe.name in self.rig.in_sampled_blocks:
+                fault = self._in_sampled_blocks(probe)
+            else:
+                fault = self._between_guards(probe, keep)
+        except sim.Fault as error:
+            # A sample of the reference can miss the rare made-up index that is out of range.
+            if probe.name != OWN_INPUTS and breaks_index_rules(error, self.rig.graph, probe.args):
+                self.rig.refused.add(probe.name)
+                return ""
+            raise
+        return f"wrong result: {fault} (on {probe.name})" if fault else ""
+
+    def _in_sampled_blocks(self, probe: Probe) -> str:
+        run = Simulation(self.kernel.variants, bind(self.rig.graph, probe.args), self._samples)
+        comparison = self.comparisons[probe.name] = run.compare()
+        return comparison.mismatch
+
+    def _between_guards(self, probe: Probe, keep: bool) -> str:
+        rig, graph = self.rig, self.rig.graph
+        args, inputs, outputs = rig.place(probe)
+        guarded = inputs | {buffer.name: output for buffer, output in zip(graph.outputs, outputs)}
+
+        def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+            workspace = guarded[f"workspace {len(guarded)}"] = Guarded(rig.xp, shape, dtype)
+            return workspace.array
+
+        out = tuple([output.array for output in outputs])
+        if rig.problem.target.simulated:
+            self.kernel.simulate(*args, out=out)
+        else:
+            self.kernel.prepare(*args, out=out, allocate=allocate)()
+        faults = [f"it wrote outside {name}" for name, array in guarded.items() if array.is_breached]
+        faults += [
+            f"it changed its input {param.name}"
+            for param, original in zip(graph.params, probe.args)
+            if param.name in inputs and not inputs[param.name].holds(as_bytes(original))
+        ]
+        if faults:
+            return faults[0]
+        comparison = self.comparisons[probe.name] = rig.compare(probe, outputs)
+        if keep and not rig.trusted:
+            self.passed[probe.name] = _Passed([output.bytes for output in outputs], comparison)
+        return comparison.mismatch

@@ -1,0 +1,88 @@
+"""The process that candidates run in: `python -m workbench.search.measure.worker_process PARENT_PID`.
+
+It reads pickled requests from its parent on standard input, and answers each on standard output. Being a
+program of its own, it never imports the user's script, which so needs no `__main__` guard.
+
+It reads only between requests. On Windows, a library such as NumPy's looks at standard input as it loads,
+and hangs if another thread is waiting to read from it.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import time
+from typing import IO, Any
+
+_LENGTH_BYTES = 8
+_WATCH_S = 0.2
+
+
+def send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(len(message).to_bytes(_LENGTH_BYTES, "big"))
+    pipe.write(message)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> bytes:
+    """The next message, or an empty one if the other end has gone."""
+    length = int.from_bytes(pipe.read(_LENGTH_BYTES), "big")
+    message = pipe.read(length)
+    return message if len(message) == length else b""
+
+
+def _end_with(parent: int) -> None:
+    """End this process when its parent ends, however that happens, and even if a kernel hangs."""
+    try:
+        if sys.platform == "win32":
+            import _winapi
+
+            _winapi.WaitForSingleObject(
+                _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE
+            )
+        else:
+            adopter = os.getppid()  # it changes when the parent dies, even if nobody reaps the parent
+            while os.getppid() == adopter:
+                os.kill(parent, 0)  # only asks whether it exists
+                time.sleep(_WATCH_S)
+    finally:
+        os._exit(0)
+
+
+def serve(parent: int) -> None:
+    requests = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    # So that a stray read cannot take a request, and a stray print cannot garble a reply.
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+    from workbench.errors import Error
+    from workbench.search.measure.runner import Rig
+
+    rigs: dict[str, Rig] = {}
+    while request := receive(requests):
+        try:
+            (token, method, args), answer = pickle.loads(request), None
+            if method == "load":
+                rigs[token] = Rig(*args)
+            elif method == "unload":
+                del rigs[token]
+                if cupy := sys.modules.get("cupy"):
+                    cupy.get_default_memory_pool().free_all_blocks()
+            elif method != "greet":
+                answer = getattr(rigs[token], method)(*args)
+            reply: tuple[bool, Any] = (True, answer)
+        except Error as error:
+            reply = (False, Error(error.step, error.culprit, error.reason, error.fix))
+        except Exception as error:
+            reply = (False, f"{type(error).__name__}: {error}")
+        send(replies, pickle.dumps(reply))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]))

@@ -1,0 +1,101 @@
+"""`wb.replay`: the tuner's search, over times that were recorded earlier."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import optuna
+
+from workbench.search.loop import Options, Search
+from workbench.search.progress import show_progress
+from workbench.search.results import Clock, Findings, require_a_valid_trial
+from workbench.search.space.knobs import Point
+from workbench.search.space.search_space import Key, TableTerritory, key_of
+from workbench.search.storage.studies import Record
+from workbench.search.storage.tables import Row, Table, read_table
+from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.trials import Candidate, Outcome, Trial
+
+_UNDER_WAY = ("queued", "pending", "waiting", "started", "running")  # a log has these before the outcome
+
+
+class Recording:
+    """A table, read once so that it can be replayed many times."""
+
+    def __init__(self, table: Table) -> None:
+        self.name, self.knobs = table.name, table.knobs
+        self.choices = {name: table.choices[name] for name in table.knobs if name in table.choices}
+        self.clock = Clock("recorded", table.time_source)
+        repeats: dict[Key, list[Row]] = {}
+        for row in table.rows:
+            repeats.setdefault(key_of(row.labels), []).append(row)
+        # In a fixed order, so that sorting the table, perhaps by time, changes nothing.
+        self.rows = sorted(map(_merged, repeats.values()), key=self._order)
+        self._positions = {key_of(row.labels): position for position, row in enumerate(self.rows)}
+        # Predictions that are the times themselves would give the answers away.
+        self.has_predictions = any(
+            row.time_ms and row.predicted_ms not in (None, row.time_ms) for row in self.rows
+        )
+
+    def _order(self, row: Row) -> list[tuple[float, str]]:
+        cells = [row.labels.get(name, "") for name in sorted(self.knobs)]
+        return [(cell, "") if isinstance(cell, int | float) else (0, f" {cell}") for cell in cells]
+
+    def prepare(self, point: Point) -> Candidate:
+        return Candidate(point, str(self._positions[key_of(point.labels)]))
+
+    def predict(self, candidate: Candidate) -> float | None:
+        return self.rows[int(candidate.digest)].predicted_ms
+
+    def submit(self, candidate: Candidate, best_ms: float | None) -> Future[Outcome]:
+        row, future = self.rows[int(candidate.digest)], Future[Outcome]()
+        future.set_result(Outcome(row.status, row.time_ms))
+        return future
+
+
+def _merged(repeats: list[Row]) -> Row:
+    """Rows for one configuration are repeated measurements of it."""
+    timed = [row for row in repeats if row.time_ms]
+    if not timed:
+        statuses = sorted({row.status for row in repeats})
+        outcomes = [status for status in statuses if status.lower() not in _UNDER_WAY]
+        return replace(repeats[0], status="; ".join(outcomes or statuses))
+    return replace(timed[0], time_ms=statistics.median(row.time_ms or 0 for row in timed))
+
+
+def replay(
+    table: Any,
+    trials: int = 50,
+    seed: int | None = None,
+    *,
+    decimal: str | None = None,
+    sampler: optuna.samplers.BaseSampler | None = None,
+    timeout: float | None = None,
+    progress: bool = True,
+    on_trial: Callable[[Trial], object] | None = None,
+    stop: threading.Event | None = None,
+) -> Findings:
+    """Search recorded measurements as `wb.tune` searches a GPU: a time is seen only by spending a trial.
+
+    `table` is a DataFrame or the path of a CSV file, with a column for each knob and `time_ms`, which is
+    empty where a run failed. A `predicted_ms` column stands in for the cost model. `decimal`, "." or ",", is
+    needed only if no number in the file shows which it uses.
+    """
+    options = Options(trials, timeout, seed, sampler, on_trial, stop)
+    recording = table if isinstance(table, Recording) else Recording(read_table(table, decimal))
+    territory = TableTerritory(recording.choices, [row.labels for row in recording.rows])
+    frontier = Frontier(
+        territory, recording.prepare, recording.predict if recording.has_predictions else None
+    )
+    record = Record(recording.name)
+    search = Search(frontier, record, options, recording.submit)
+    with show_progress(progress, recording.name, trials, recording.clock, search.trials) as show:
+        ending = search.run(show)
+    findings = Findings(recording.name, tuple(search.trials), record.study, recording.clock, ending)
+    require_a_valid_trial(findings)
+    return findings

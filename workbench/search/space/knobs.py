@@ -1,0 +1,205 @@
+"""Running a space, `space(schedule, knob)`, to learn its knobs and get the schedule that they pick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import ArgumentError, Error
+from workbench.search.space.labels import Label, Labels, fingerprint, label_of, labelled
+
+Space = Callable[[Any, Callable[..., Any]], Any]
+
+MAX_CHOICES = 100_000  # in a list; a range is never listed
+MAX_IN_RANGE = 2**53  # Optuna holds integers as floats
+FEW_CHOICES = 256  # more than these are not gone through one by one, nor stored with each trial
+
+
+class Knob:
+    """A name with its distinct choices, each under a label."""
+
+    def __init__(self, name: str, choices: Sequence[Any], default: Any = None) -> None:
+        self.name = name
+        self.choices: Sequence[Any]
+        self.labels: Sequence[Label]
+        self.by_label: Mapping[Label, Any]
+        if isinstance(choices, range):
+            self.choices, self.labels, self.by_label = choices, choices, _Integers(choices)
+        else:
+            self.by_label = labelled(choices)
+            self.choices, self.labels = tuple(self.by_label.values()), tuple(self.by_label)
+        self.default = self.choices[0] if default is None else default
+
+    def narrowed(self, labels: Sequence[Label], default: Label) -> Knob:
+        """With these labels, in this order. One that is new stands for itself."""
+        knob = Knob(self.name, labels)
+        knob.by_label = {label: self.by_label.get(label, label) for label in labels}
+        knob.choices, knob.default = tuple(knob.by_label.values()), knob.by_label[default]
+        return knob
+
+    def matches(self, value: Any) -> list[Label]:
+        """The labels of the choices that a value names, as a choice or as a label. The nearest is first."""
+        label = label_of(value)
+        if isinstance(self.labels, range):
+            is_whole = isinstance(label, int | float) and label == int(label)
+            return [int(label)] if is_whole and int(label) in self.labels else []  # type: ignore[arg-type]
+        if id(value) in self._by_identity:
+            return [self._by_identity[id(value)]]
+        if isinstance(value, str) and value in self.by_label:
+            return [str(value)]
+        if found := self._by_fingerprint.get(fingerprint(value)):
+            return found
+        if label in self.by_label:  # an equal number of another type, or something that prints alike
+            return [self.labels[self.labels.index(label)]]
+        if (row := _labels_in(value)) is None:
+            return []
+        return [each for each, choice in self.by_label.items() if _labels_in(choice) == row]
+
+    def find(self, value: Any) -> Label:
+        """The label of a choice, given as itself or as a label; that of the default if it is not offered."""
+        return (self.matches(value) or self.matches(self.default))[0]
+
+    @cached_property
+    def _by_identity(self) -> dict[int, Label]:
+        return {id(choice): label for label, choice in self.by_label.items()}
+
+    @cached_property
+    def _by_fingerprint(self) -> dict[str, list[Label]]:
+        found: dict[str, list[Label]] = {}
+        for label, choice in self.by_label.items():
+            found.setdefault(fingerprint(choice), []).append(label)
+        return found
+
+
+def _labels_in(value: Any) -> tuple[Label, ...] | None:
+    """Tuples, lists and the rows of an array stand for each other."""
+    is_row = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return tuple(map(label_of, value)) if is_row else None
+
+
+class _Integers(Mapping[Label, Any]):
+    """The numbers of a range, each of which is its own label."""
+
+    def __init__(self, numbers: range) -> None:
+        self.numbers = numbers
+
+    def __getitem__(self, label: Label) -> int:
+        if not isinstance(label, int) or int(label) not in self.numbers:
+            raise KeyError(label)
+        return int(label)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run of a space. If a step was illegal, it has the knobs asked until then, and the error."""
+
+    knobs: dict[str, Knob]
+    labels: Labels
+    schedule: Any = None  # a Schedule, or a Kernel if the space built it
+    error: Error | None = None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {name: self.knobs[name].by_label[label] for name, label in self.labels.items()}
+
+
+class MalformedSpace(ArgumentError):
+    """A fault in the space itself, as opposed to one illegal configuration."""
+
+
+def configure(space: Space, schedule: Any, config: Mapping[str, Any] | None = None) -> Point:
+    """Run a space with these values. A knob whose value is missing, or not on offer, takes its default."""
+    return run_space(space, schedule, following(config or {}))
+
+
+def following(config: Mapping[str, Any]) -> Callable[[Knob], Label]:
+    return lambda knob: knob.find(config.get(knob.name, knob.default))
+
+
+def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> Point:
+    """Run a space, asking `choose` once for each knob."""
+    knobs: dict[str, Knob] = {}
+    labels: Labels = {}
+
+    def knob(name: str, choices: Iterable[Any], default: Any = None) -> Any:
+        asked = _checked_knob(name, choices, default)
+        if name not in knobs:
+            knobs[name], labels[name] = asked, choose(asked)
+        elif knobs[name].labels != asked.labels:
+            reason = "it is asked for twice with different choices"
+            raise MalformedSpace("use", f"knob {name!r}", reason, "give each knob a name of its own")
+        return knobs[name].by_label[labels[name]]
+
+    try:
+        scheduled = space(schedule, knob)
+    except MalformedSpace:
+        raise
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside the space
+            raise
+        fix = "pass one such as `def space(s, knob): return s.split('i', knob('tile', [32, 64]))`"
+        raise MalformedSpace("use", "the space", "it is not a function of `s` and `knob`", fix) from None
+    except Error as error:
+        return Point(knobs, labels, error=error)
+    if not hasattr(scheduled, "graph"):
+        reason = f"it returned {type(scheduled).__name__}, not a schedule"
+        raise MalformedSpace("use", "the space", reason, "return the schedule that its last step gives")
+    return Point(knobs, labels, scheduled)
+
+
+def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
+    def refuse(reason: str, fix: str) -> MalformedSpace:
+        return MalformedSpace("use", f"knob {name!r}", reason, fix)
+
+    if not isinstance(name, str) or not name:
+        raise refuse("its name is not a word", 'call it as knob("threads", [64, 128])')
+    if isinstance(choices, str) or not np.iterable(choices):
+        raise refuse(f"its choices are {choices!r}, not a list", f"write knob({name!r}, [{choices!r}])")
+    if isinstance(choices, set | frozenset):  # the order of a set of strings differs between processes
+        choices = sorted(choices, key=_place_in_set)
+    listed = choices if isinstance(choices, range) else tuple(islice(choices, MAX_CHOICES + 1))
+    if not listed:
+        # Earlier knobs may leave a later one nothing to offer, which rules out only this configuration.
+        raise ArgumentError("use", f"knob {name!r}", "it has no choices", "give it at least one")
+    if isinstance(listed, range):
+        if max(abs(listed[0]), abs(listed[-1])) > MAX_IN_RANGE:
+            raise refuse("its range goes beyond 2**53", "split it into several knobs")
+        knob = Knob(name, listed, default)
+    elif len(listed) > MAX_CHOICES:
+        raise refuse(
+            f"it has more than {MAX_CHOICES} choices", "give a range, or split it into several knobs"
+        )
+    elif len(listed) > FEW_CHOICES and _are_scalars_of_one_type(listed) and isinstance(default, Hashable):
+        signs_of_zeros = str([each for each in listed if not each])
+        knob = _shared_knob(name, listed, default, repr(type(listed[0])), signs_of_zeros, repr(default))
+    else:
+        knob = Knob(name, listed, default)
+    if default is not None and not knob.matches(default):
+        raise refuse(f"its default {default!r} is not among its choices", "add it, or leave the default out")
+    return knob
+
+
+def _place_in_set(choice: Any) -> tuple[int, str, str]:
+    text = str(label_of(choice))
+    return len(text), text, fingerprint(choice)
+
+
+def _are_scalars_of_one_type(values: Sequence[Any]) -> bool:
+    return len(set(map(type, values))) == 1 and isinstance(values[0], int | float | str | np.number)
+
+
+@lru_cache(maxsize=32)
+def _shared_knob(name: str, choices: tuple[Any, ...], default: Any, *what_equality_misses: Any) -> Knob:
+    """Each configuration keeps its knobs, so they share the one copy of a long list."""
+    return Knob(name, choices, default)

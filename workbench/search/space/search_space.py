@@ -1,0 +1,243 @@
+"""Where configurations come from: the runs of a space, or the rows of a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from workbench.errors import ArgumentError
+from workbench.search.space.knobs import FEW_CHOICES, Knob, MalformedSpace, Point, Space, following, run_space
+from workbench.search.space.labels import Label, Labels
+from workbench.search.stages import Overrun, off_the_clock
+from workbench.search.strategy.encoding import Catalog, Codes
+from workbench.search.trials import COLUMNS
+
+Choose = Callable[[Knob], Label]
+Stage = Callable[[str, Callable[[], Point]], Point]  # runs work under a time limit
+Pick = Callable[[Knob, Sequence[Label]], Label]  # given the labels that lead to something unseen
+Key = frozenset[tuple[str, Label]]
+
+GUESSES = 1500  # far from the leaders, and again as many near them
+ROWS_SCORED = 3000  # the same for a table, whose rows are all legal and cost nothing to make
+
+
+def key_of(labels: Labels) -> Key:
+    return frozenset(labels.items())
+
+
+class Territory(Protocol):
+    catalog: Catalog
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether `run` has given every configuration."""
+
+    def run(self, choose: Choose) -> Point: ...
+
+    def unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
+        """A way to a configuration that `run` has not given yet: a random one, or that of `pick`."""
+
+    def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
+        """Configurations worth scoring, many of them near the leaders. Some may not exist."""
+
+    def completed(self, guess: Labels) -> Labels | None:
+        """The configuration that a guess leads to, which stays unseen. None if a choice is not on offer."""
+
+
+@dataclass
+class _Fork:
+    """A knob, as reached by one series of earlier choices."""
+
+    knob: Knob | None = None
+    branches: dict[Label, _Fork] = field(default_factory=dict)
+    finished: set[Label] = field(default_factory=set)  # the branches that hold nothing unseen
+
+
+class SpaceTerritory:
+    """A space's knobs may depend on earlier ones, so it is a tree that shows itself only by being run."""
+
+    def __init__(self, space: Space, schedule: Any, stage: Stage = lambda name, work: work()) -> None:
+        self.space, self.schedule, self.stage = space, schedule, stage
+        self._overruns: dict[Key, Overrun] = {}  # by the choices after which the space took too long
+        self.catalog = Catalog()
+        self.exhausted = False
+        self._root = _Fork()
+        self._next_knobs: dict[tuple[Label, ...], Knob] = {}  # by the choices before them
+
+    def run(self, choose: Choose) -> Point:
+        return self.mark(self.peek(choose))
+
+    def peek(self, choose: Choose) -> Point:
+        """Run the space, and leave the configuration unseen. A slow run's error is an Overrun."""
+        asked: list[tuple[Knob, Label]] = []
+        over: list[bool] = []
+
+        def so_far(error: Overrun | None = None) -> Point:
+            pairs = list(asked)
+            return Point({k.name: k for k, _ in pairs}, {k.name: label for k, label in pairs}, error=error)
+
+        def noting(knob: Knob) -> Label:
+            if over:
+                raise SystemExit  # the search has gone on without this thread
+            with off_the_clock():  # a sampler may fit its model when it is first asked
+                asked.append((knob, choose(knob)))
+            if self._overruns and (known := self._overruns.get(key_of(so_far().labels))):
+                raise known
+            return asked[-1][1]
+
+        try:
+            return self.stage("the space", lambda: run_space(self.space, self.schedule, noting))
+        except Overrun as overrun:
+            point = so_far(overrun)
+            self._overruns[key_of(point.labels)] = overrun
+            return point
+        finally:
+            over.append(True)
+
+    def mark(self, point: Point) -> Point:
+        """Count a configuration as seen."""
+        fork, path = self._root, []
+        for name, knob in point.knobs.items():
+            if name in COLUMNS:
+                reason = "the table of results has a column of that name"
+                raise MalformedSpace("use", f"knob {name!r}", reason, "give the knob another name")
+            if fork.knob is None:
+                fork.knob = knob
+                self.catalog.learn(name, knob.labels)
+            elif (fork.knob.name, fork.knob.labels) != (name, knob.labels):
+                reason = "the same earlier choices led to another knob, or other choices, before"
+                raise MalformedSpace("use", f"knob {name!r}", reason, "let only knobs steer the space")
+            self.catalog.refine(name, knob.labels, point.labels[name])
+            path.append((fork, knob, point.labels[name]))
+            fork = fork.branches.setdefault(point.labels[name], _Fork())
+        for fork, knob, label in reversed(path):
+            fork.finished.add(label)
+            if len(fork.finished) < len(knob.labels):
+                return point
+        self.exhausted = True
+        return point
+
+    def unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
+        fork = self._root
+
+        def choose(knob: Knob) -> Label:
+            nonlocal fork
+            labels = knob.labels
+            if len(labels) > 2 * max(FEW_CHOICES, len(fork.finished)):
+                positions = rng.integers(len(labels), size=FEW_CHOICES)
+                if pick is None:  # small sizes are few among all numbers, and often the only legal ones
+                    positions[::2] = len(labels) ** rng.random(FEW_CHOICES // 2) - 1
+                labels = [labels[position] for position in positions.tolist()]
+            left = [label for label in labels if label not in fork.finished] or labels
+            label = pick(knob, left) if pick else left[int(rng.integers(len(left)))]
+            fork = fork.branches.get(label, _Fork())
+            return label
+
+        return choose
+
+    def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
+        # Each guess varies a known configuration, so that it names the knobs that such a one is asked for.
+        known = self.catalog.encode(leaders)
+        near = known[np.minimum(rng.geometric(0.4, GUESSES) - 1, len(known) - 1)]
+        far = known[rng.integers(len(known), size=GUESSES)]
+        templates = np.vstack([near, far])
+        asked = templates > 0
+        changes = np.concatenate([rng.choice([1, 2, 3], GUESSES), np.full(GUESSES, known.shape[1])])
+        order = np.where(asked, rng.random(templates.shape), 2).argsort(axis=1).argsort(axis=1)
+        changed = asked & (order < changes[:, None])
+        rows = np.where(changed, self.catalog.redrawn(templates, rng), templates).astype(np.int32)
+        return rows[list({row.tobytes(): position for position, row in enumerate(rows)}.values())]
+
+    def completed(self, guess: Labels) -> Labels | None:
+        path: list[Label] = []
+
+        def choose(knob: Knob) -> Label:
+            self._next_knobs[tuple(path)] = knob
+            if knob.name in guess and guess[knob.name] not in knob.by_label:
+                raise _RuledOut
+            path.append(guess[knob.name] if knob.name in guess else knob.find(knob.default))
+            return path[-1]
+
+        try:
+            while known := self._next_knobs.get(tuple(path)):  # what earlier runs showed may spare this one
+                choose(known)
+            path.clear()
+            point = self.peek(choose)
+        except _RuledOut:
+            return None
+        if point.error:
+            return guess  # trying it puts on record that it is illegal, or slow
+        for name, label in point.labels.items():
+            self.catalog.learn(name, [label])
+        return point.labels
+
+
+class _RuledOut(BaseException):
+    """It ends a run of a space, whatever the space catches."""
+
+
+class TableTerritory:
+    """A list of configurations. Any other combination of their values is illegal."""
+
+    def __init__(self, choices: Mapping[str, Knob], configs: Sequence[Labels]) -> None:
+        self.configs = configs
+        self.catalog = Catalog()
+        self._knobs: dict[str, Knob] = {}
+        for name, knob in choices.items():
+            labels = tuple(dict.fromkeys(config[name] for config in configs if name in config))
+            self.catalog.learn(name, labels)
+            blank = (_NOT_ASKED,) * any(name not in config for config in configs)
+            self._knobs[name] = knob.narrowed(labels + blank, (blank or labels)[0])
+        self._codes = self.catalog.encode(configs)
+        self._features = self.catalog.features(self._codes).astype(np.float32)
+        self._positions = {key_of(config): position for position, config in enumerate(configs)}
+        self._unseen = np.ones(len(configs), bool)
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._unseen.any()
+
+    def run(self, choose: Choose) -> Point:
+        chosen = {name: choose(knob) for name, knob in self._knobs.items()}
+        labels = {name: label for name, label in chosen.items() if label != _NOT_ASKED}
+        knobs = {name: self._knobs[name] for name in labels}
+        if (position := self._positions.get(key_of(labels))) is None:
+            return Point(knobs, labels, error=ArgumentError("replay", "it", "the table has no such row"))
+        self._unseen[position] = False
+        return Point(knobs, labels)
+
+    def unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
+        left = np.flatnonzero(self._unseen)
+        if pick is None:
+            return following(self.configs[rng.choice(left)])
+
+        def choose(knob: Knob) -> Label:
+            nonlocal left
+            known = self.catalog.codes[knob.name]
+            codes = self._codes[left, list(self.catalog.codes).index(knob.name)]
+            present = set(codes.tolist())
+            label = pick(knob, [each for each in knob.labels if known.get(each, 0) in present] or knob.labels)
+            left = left[codes == known.get(label, 0)]
+            return label
+
+        return choose
+
+    def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
+        from scipy.spatial.distance import cdist
+
+        left = np.flatnonzero(self._unseen)
+        if len(left) > 2 * ROWS_SCORED:
+            anchors = self.catalog.features(self.catalog.encode(leaders[:3]))
+            distance = cdist(anchors, self._features[left], "cityblock").min(axis=0)
+            near = left[np.argpartition(distance, ROWS_SCORED)[:ROWS_SCORED]]
+            left = np.union1d(near, rng.choice(left, ROWS_SCORED, replace=False))
+        return self._codes[left]
+
+    def completed(self, guess: Labels) -> Labels | None:
+        return guess  # its guesses are all rows
+
+
+_NOT_ASKED = "(not asked)"

@@ -1,0 +1,1 @@
+"""Keeping trials, and reading them again: journals, studies and tables."""

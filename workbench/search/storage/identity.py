@@ -1,0 +1,126 @@
+"""What stored results are found by, and what says whether their times are today's."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
+from difflib import SequenceMatcher
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import workbench
+from workbench.frontend.graph import Graph
+from workbench.targets import Target
+
+_GENERATOR = ("ir", "arith", "frontend", "schedule", "passes", "auto", "cuda", "runtime")
+_TARGET_TEXT = re.compile(r"Target\(name=['\"](.*?)['\"], capability=(\d+),.* simulated=(True|False)")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
+_TOKEN = re.compile(rf"{_NUMBER.pattern}|\w+|[^\w\s]")
+_SCALAR_TYPE = re.compile(r": \w+(?=[,)])")
+
+
+@cache
+def generator_version(simulated: bool) -> str:
+    """A hash of all the code that stands between a schedule and its time."""
+    root, digest = Path(workbench.__file__).parent, hashlib.sha256()
+    paths = [
+        path
+        for package in _GENERATOR + ("sim", "cost_model") * simulated
+        for path in (root / package).rglob("*")
+    ]
+    for path in sorted([*paths, *root.glob("targets.py"), *root.glob("memory_system.py")]):
+        if path.suffix in (".py", ".json"):  # the cost model's constants are data
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+@dataclass(frozen=True)
+class Key:
+    """A study is found by its program and its device, which no upgrade changes. The rest dates it."""
+
+    program: str = ""  # the graph's text, with its constants, shapes and dtypes; two programs may share it
+    fingerprint: str = ""
+    device: str = ""
+    space: str = ""  # "derived" or "own"
+    generator: str = ""
+    target: str = ""  # every limit and rate that was assumed of the device
+    nvrtc: str = ""  # that of the machine with the GPU
+
+    @classmethod
+    def of(
+        cls, graph: Graph, target: Target, nvrtc: str, space: str = "", misaligned: Iterable[str] = ()
+    ) -> Key:
+        device = _device(target.name, target.capability, target.simulated)
+        device += "".join(f", misaligned {name}" for name in sorted(misaligned))  # those run other variants
+        generator = generator_version(target.simulated)
+        return cls(repr(graph), graph.fingerprint, device, space, generator, repr(target), nvrtc)
+
+    @classmethod
+    def read(cls, stored: Any) -> Key:
+        """A study's key, as any version wrote it. A study that is not the tuner's has an empty one."""
+        parts = (
+            {each.name: str(stored.get(each.name, "")) for each in fields(cls)}
+            if type(stored) is dict
+            else {}
+        )
+        # Version 0.1.0 named the device by the whole of its Target, and the space by a hash.
+        if old := _TARGET_TEXT.match(parts.get("device", "")):
+            device = _device(old[1], int(old[2]), old[3] == "True")
+            parts |= {"device": device, "target": parts["device"], "space": ""}
+        return cls(**parts)
+
+    def written(self) -> dict[str, str]:
+        return asdict(self)
+
+    def may_be_program_of(self, other: Key) -> bool:
+        """One version's fingerprints tell programs apart. Between versions, the text must do."""
+        if self.fingerprint == other.fingerprint:
+            return True
+        return self.program == other.program and self.generator != other.generator
+
+    def as_traced_in(self, stored: Iterable[Key]) -> Key:
+        """This key, with the text that the program has among the stored ones.
+
+        An upgrade can change what a function traces to. So if today's text is not there, the nearest one of
+        another version stands for it, given the same name, parameters and shapes. One that has the same
+        formulas with other numbers or operators is the user's edit, and not the work of an upgrade.
+        """
+        keys = [key for key in stored if key.device == self.device]
+        texts = [
+            key.program
+            for key in keys
+            if key.generator != self.generator and _heading(key.program) == _heading(self.program)
+        ]
+        if not texts or any(key.may_be_program_of(self) for key in keys):
+            return self
+        words = self.program.split()
+        nearest = max(texts, key=lambda text: SequenceMatcher(None, text.split(), words).quick_ratio())
+        return self if _is_an_edit(nearest, self.program) else replace(self, program=nearest)
+
+    def is_as_new_as(self, today: Key) -> bool:
+        """Whether this study's times can be ranked with today's. A machine may have no NVRTC to compare."""
+        same = (self.generator, self.target) == (today.generator, today.target)
+        return same and today.nvrtc in ("", self.nvrtc)
+
+
+def _device(name: str, capability: int, simulated: bool) -> str:
+    return f"{'simulated ' * simulated}{name}, sm_{capability}"
+
+
+def _heading(text: str) -> str:
+    return _SCALAR_TYPE.sub("", text.partition("\n")[0])
+
+
+def _is_an_edit(first: str, second: str) -> bool:
+    """Whether the formulas have one form, with other numbers or operators. Rounding to 16 bits is no edit."""
+    old, new = (_TOKEN.findall(text.partition("\n")[2]) for text in (first, second))
+
+    def is_same(a: str, b: str) -> bool:
+        are_numbers = _NUMBER.fullmatch(a) and _NUMBER.fullmatch(b)
+        return math.isclose(float(a), float(b), rel_tol=2**-8) if are_numbers else a == b
+
+    return len(old) == len(new) and not all(map(is_same, old, new))

@@ -1,0 +1,155 @@
+"""The cells of a table of times: what their text means, and how a result's values are written as text."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.errors import ArgumentError
+from workbench.search.space.labels import Label, Labels, is_bare, text_of, value_of
+from workbench.search.trials import COLUMNS
+
+GUARD = "'"  # as in a spreadsheet, what follows it is text
+_NEEDS_GUARD = re.compile(r"""[-=+@'\d.,−]|NaN$""")
+_WHOLE = r"([1-9]\d{0,2}([%s '’\u00a0\u202f]\d{3})+|\d+)"
+_NUMBERS = {  # by decimal mark
+    mark: re.compile(rf"[-+−]?({_WHOLE % group}(\{mark}\d*)?|\{mark}\d+)([eE][-+]?\d+)?")
+    for mark, group in (".,", ",.")
+}
+
+
+class Numbers:
+    """Reads numbers by the decimal mark of their table. 1.250 alone could be 1.25 or 1250."""
+
+    def __init__(
+        self,
+        table: str,
+        rows: Sequence[tuple[str, Mapping[str, Any]]],
+        knobs: Sequence[str],
+        mark: str | None,
+        separator: str,
+    ) -> None:
+        # Knobs have a say only if the times leave it open, since 1,2 may be a knob's name for a pair.
+        shown, doubt = ({mark: ""}, "") if mark else _marks(rows, ("time_ms", "predicted_ms", "final_ms"))
+        if not shown:
+            shown, knobs_doubt = _marks(rows, knobs)
+            shown, doubt = shown if len(shown) == 1 and separator == ";" else {}, doubt or knobs_doubt
+        if len(shown) > 1:
+            reason = f"its times mix decimal points and commas: {' and '.join(shown.values())}"
+            raise ArgumentError("replay", table, reason, "write them all in one way")
+        # Where commas part the cells, a point is a decimal point.
+        if doubt and not shown and (separator not in ("", ",") or "," in doubt):
+            reason = f"{doubt} may mark decimals or thousands"
+            raise ArgumentError("replay", table, reason, 'pass decimal="." or decimal="," to wb.replay')
+        self.mark = next(iter(shown), ".")
+
+    def read(self, text: str) -> int | float | None:
+        if not _NUMBERS[self.mark].fullmatch(text):
+            return None
+        text = re.sub(rf"[^-+\deE{self.mark}]", "", text.replace("−", "-")).replace(",", ".")
+        return int(text) if text.lstrip("+-").isdigit() and len(text) < 300 else float(text)
+
+
+def _marks(
+    rows: Sequence[tuple[str, Mapping[str, Any]]], columns: Sequence[str]
+) -> tuple[dict[str, str], str]:
+    """The decimal marks that some cell proves, each with that cell, and a cell that reads in both ways."""
+    shown: dict[str, str] = {}
+    doubts: dict[bool, str] = {}
+    for where, row in rows:
+        for cell in map(row.get, columns):
+            if isinstance(cell, str) and ("." in cell or "," in cell):
+                number = cell.removesuffix("ms").strip()
+                fitting = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(number)]
+                if len(fitting) == 1:
+                    shown.setdefault(fitting[0], f"{cell!r} on {where}")
+                elif fitting:
+                    doubts.setdefault("," in cell, f"{cell!r} on {where}")
+    return shown, doubts.get(True) or doubts.get(False, "")
+
+
+def column_name(cell: str) -> str:
+    """Our name for a column such as "Time (ms)", a knob's name, or "" for row numbers."""
+    if cell.startswith(GUARD):
+        return cell.removeprefix(GUARD)
+    plain = re.sub(r"[^a-z0-9]+", "_", cell.lower()).strip("_")
+    return plain if plain in COLUMNS else "" if re.fullmatch(r"Unnamed: \d+", cell) else cell.strip()
+
+
+def is_gap(cells: Sequence[Any], column: str | None, is_text: bool) -> list[bool]:
+    """Which cells of a column are empty. None may be a knob's value, and so may NaN beside pd.NA."""
+    if is_text:
+        return [cell is None or cell.strip() in ("", "NaN") for cell in cells]
+    nan_is_value = column not in COLUMNS and any(cell is pd.NA for cell in cells)
+    return [
+        cell is pd.NA
+        or (column in COLUMNS and (cell is None or cell == ""))
+        or (_is_nan(cell) and not nan_is_value)
+        for cell in cells
+    ]
+
+
+def knob_value(cell: str, numbers: Numbers) -> Any:
+    if cell.startswith(GUARD):
+        return cell.removeprefix(GUARD)
+    if (number := numbers.read(cell)) is None:
+        value = value_of(cell)
+        is_foreign_number = isinstance(value, int | float) and any(map(str.isdigit, cell))
+        return cell if is_foreign_number else value
+    # 32.00 is a spreadsheet's format for 32. Python writes the float as 32.0.
+    is_formatted = isinstance(number, float) and number.is_integer() and cell.replace(",", ".") != str(number)
+    return int(number) if is_formatted else number
+
+
+def knob_frame(configs: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """A column for each knob, in which every value keeps its type."""
+    columns = {}
+    for name in dict.fromkeys(name for config in configs for name in config):
+        gap = pd.NA if any(_is_nan(config.get(name)) for config in configs) else np.nan
+        values = [config.get(name, gap) for config in configs]
+        kinds = set(map(type, values))
+        # Left to itself, pandas would turn 4 into 4.0 and None into NaN in a column with gaps.
+        is_uniform = all(name in config for config in configs) and len(kinds) == 1
+        column = np.fromiter(values, object, len(values))
+        columns[name] = (
+            pd.Series(values) if is_uniform and np.isscalar(values[0]) else pd.Series(column, dtype=object)
+        )
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(configs)))
+
+
+def write_csv(
+    frame: pd.DataFrame, path: str | os.PathLike[str], knobs: Sequence[tuple[Mapping[str, Any], Labels]]
+) -> None:
+    """`knobs` has each row's configuration and labels. No text can be taken for a formula or a number."""
+    text = {}
+    for name in frame.columns:
+        if name in COLUMNS:
+            text[name] = ["" if _is_nan(cell) else _cell(cell) for cell in frame[name]]
+        else:
+            header = _cell(name) if column_name(name) == name else GUARD + name
+            text[header] = [
+                _cell(config[name], labels[name]) if name in config else "" for config, labels in knobs
+            ]
+    try:
+        # With this line end, a cell that holds either of its characters is quoted.
+        pd.DataFrame(text).to_csv(path, index=False, lineterminator="\r\n")
+    except OSError as error:
+        reason = error.strerror or str(error)
+        raise ArgumentError("write", repr(str(path)), reason, "check the path") from None
+
+
+def _cell(value: Any, label: Label = None) -> str:
+    text = value if type(value) is str else text_of(value, label)
+    if isinstance(value, str):
+        return text if is_bare(text) and not _NEEDS_GUARD.match(text) else GUARD + text
+    return GUARD + text if _NEEDS_GUARD.match(text) and value_of(text) is text else text
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and math.isnan(value)

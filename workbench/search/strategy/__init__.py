@@ -1,0 +1,1 @@
+"""What to try next: the samplers, and the models that guide them."""

@@ -1,0 +1,116 @@
+"""What a search knows about each configuration that it has met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from workbench.errors import Error
+from workbench.search.space.knobs import Point
+from workbench.search.space.labels import Labels, describe
+from workbench.search.space.search_space import Choose, Key, Territory, key_of
+from workbench.search.stages import Overrun
+from workbench.search.trials import Candidate, Trial
+
+# A space that yields nothing new in this many runs is taken to have nothing left.
+MAX_FRUITLESS = 1000
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A configuration that costs no trial: it is illegal, or gives the same code as its `twin`."""
+
+    point: Point
+    reason: str
+    error: Error | None = None
+    twin: str = ""  # a digest
+
+
+class Frontier:
+    """Sorts configurations into the rejected, the `waiting`, the `started` and the `finished`.
+
+    `prepare` lowers a configuration or raises wb.Error; `predict` is the cost model, if there is one.
+    `by_stage` divides a prediction among the tensors that have launches of their own.
+    """
+
+    def __init__(
+        self,
+        territory: Territory,
+        prepare: Callable[[Point], Candidate],
+        predict: Callable[[Candidate], float | None] | None = None,
+        by_stage: Callable[[Candidate], Mapping[str, float]] | None = None,
+    ) -> None:
+        self.territory, self.prepare, self.predict, self.by_stage = territory, prepare, predict, by_stage
+        self.rejected: dict[Key, Rejection] = {}
+        self.waiting: dict[str, Candidate] = {}  # these three, and the predictions, go by digest
+        self.started: dict[str, Candidate] = {}
+        self.finished: dict[str, Trial] = {}
+        self.predictions: dict[str, float] = {}
+        self.stage_times: list[tuple[Labels, Mapping[str, float]]] = []
+        self.fruitless = 0
+        self._digests: dict[Key, str] = {}
+        self._labels: dict[str, Labels] = {}
+
+    @property
+    def can_grow(self) -> bool:
+        return not self.territory.exhausted and self.fruitless < MAX_FRUITLESS
+
+    @property
+    def is_spent(self) -> bool:
+        return not self.waiting and not self.can_grow
+
+    @property
+    def overruns(self) -> list[str]:
+        """The waiting candidates that have timed out before they could run."""
+        return [digest for digest, candidate in self.waiting.items() if candidate.overrun]
+
+    def has_met(self, labels: Labels) -> bool:
+        return key_of(labels) in self._digests or key_of(labels) in self.rejected
+
+    def visit(self, choose: Choose) -> str | None:
+        """The digest of the configuration that `choose` picks, or None if it is illegal. A new one waits."""
+        point = self.territory.run(choose)
+        key = key_of(point.labels)
+        self.fruitless += 1
+        if key in self.rejected:
+            return self.rejected[key].twin or None
+        if key in self._digests:
+            return self._digests[key]
+        try:
+            if point.error and not isinstance(point.error, Overrun):  # one that is slow may be legal
+                raise point.error
+            candidate = self.prepare(point)
+        except Error as error:
+            # Without its traceback, the error does not keep a whole lowering alive.
+            self.rejected[key] = Rejection(point, f"illegal: {error.reason}", error.with_traceback(None))
+            return None
+        digest = candidate.digest
+        if digest in self._labels:
+            self.rejected[key] = Rejection(
+                point, f"same code as {describe(self._labels[digest])}", twin=digest
+            )
+            return digest
+        self.fruitless = 0
+        self._digests[key], self._labels[digest], self.waiting[digest] = digest, point.labels, candidate
+        if self.predict and (predicted := self.predict(candidate)):
+            self.predictions[digest] = predicted
+            if self.by_stage:
+                self.stage_times.append((point.labels, self.by_stage(candidate)))
+        return digest
+
+    def start(self, digest: str) -> Candidate:
+        self.started[digest] = self.waiting.pop(digest)
+        return self.started[digest]
+
+    def exclude(self, trial: Trial) -> None:
+        """Take note of a stored kernel whose knobs the space no longer has, so that it is not tried again."""
+        self._labels[trial.digest] = trial.labels
+
+    def finish(self, trial: Trial) -> None:
+        """Take in a trial, be it this search's own, an earlier one's, or that of another process."""
+        self.waiting.pop(trial.digest, None)
+        self.started.pop(trial.digest, None)
+        self.finished[trial.digest] = trial
+        self._digests[key_of(trial.labels)], self._labels[trial.digest] = trial.digest, trial.labels
+        if trial.predicted_ms:
+            self.predictions[trial.digest] = trial.predicted_ms

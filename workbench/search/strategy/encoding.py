@@ -1,0 +1,124 @@
+"""The knobs and choices seen so far, and configurations as numbers that a regression can use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.search.space.knobs import FEW_CHOICES
+from workbench.search.space.labels import Label, Labels
+
+Array = np.ndarray[Any, Any]
+Codes = Array  # a row for each configuration, a column for each knob; 0 where it is not asked
+
+MANY = 6  # a knob with more numbers than this may favour the round ones among them
+MAX_UNORDERED = 16  # more names than this are placed in a row, to keep the features few
+STRIDES = (0.05, 0.5, 3.0)  # by which a guess moves the logarithm of a number
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.codes: dict[str, dict[Label, int]] = {}
+        self._labels: dict[str, list[Label]] = {}  # in the order of their codes
+        self._sampled: set[str] = set()
+        self._tables: dict[str, Array] = {}
+
+    def learn(self, name: str, labels: Sequence[Label]) -> None:
+        """Of a long range it takes a sample."""
+        known = self.codes.setdefault(name, {})
+        if isinstance(labels, range) and len(labels) > FEW_CHOICES:
+            labels = _landmarks(labels)
+            self._sampled.add(name)
+        for label in labels:
+            if label not in known:
+                known[label] = len(known) + 1
+                self._labels.setdefault(name, []).append(label)
+                self._tables.pop(name, None)
+
+    def refine(self, name: str, labels: Sequence[Label], tried: Label) -> None:
+        """Make the sample of a long range finer round a number that was tried."""
+        if isinstance(labels, range) and isinstance(tried, int) and len(labels) > FEW_CHOICES:
+            self.learn(name, _surroundings(labels, labels.index(tried)))
+
+    def encode(self, configs: Sequence[Labels]) -> Codes:
+        rows = [
+            [known[config[name]] if name in config else 0 for name, known in self.codes.items()]
+            for config in configs
+        ]
+        return np.array(rows, np.int32).reshape(len(configs), len(self.codes))
+
+    def decode(self, row: Codes) -> Labels:
+        return {name: self._labels[name][code - 1] for name, code in zip(self.codes, row) if code}
+
+    def features(self, rows: Codes, counts: Callable[[str], bool] = lambda name: True) -> Array:
+        """Coordinates in which the L1 distance, about 1 at most, says how unlike the knobs that count are."""
+        for name, known in self.codes.items():
+            if name not in self._tables:
+                self._tables[name] = _coordinates(list(known), name in self._sampled)
+        parts = [self._tables[name][column] for name, column in zip(self.codes, rows.T) if counts(name)]
+        varied = sum(len(known) > 1 for name, known in self.codes.items() if counts(name))
+        return np.hstack([np.zeros((len(rows), 1)), *parts]) / max(varied, 1)
+
+    def redrawn(self, rows: Codes, rng: np.random.Generator) -> Codes:
+        """Random codes. Among many integers they would all be far off, so half are scaled from the rows'."""
+        counts = np.array([len(known) for known in self.codes.values()], int)
+        drawn = rng.integers(1, counts + 1, rows.shape)
+        for column, labels in enumerate(self._labels[name] for name in self.codes):
+            if len(labels) > MAX_UNORDERED and all(type(label) is int for label in labels):
+                sizes = np.array(labels, float)
+                logs = np.log1p(sizes - sizes.min())
+                order, starts = np.argsort(logs), logs[rows[::2, column] - 1]
+                wanted = starts + rng.normal(size=len(starts)) * rng.choice(STRIDES, len(starts))
+                halfway = (logs[order[1:]] + logs[order[:-1]]) / 2
+                drawn[::2, column] = 1 + order[np.searchsorted(halfway, wanted)]
+        return drawn
+
+    def roundness(self, rows: Codes) -> Array:
+        """How many knobs are a power of two, among those that offer many other numbers too."""
+        total = np.zeros(len(rows))
+        for known, column in zip(self.codes.values(), rows.T):
+            if (sizes := _many_sizes(list(known))) is not None:
+                total += np.concatenate([[0], sizes & (sizes - 1) == 0])[column]
+        return total
+
+
+def _landmarks(numbers: range) -> list[int]:
+    """The ends, even steps between them, and the round numbers that hardware favours."""
+    spread = [numbers[(len(numbers) - 1) * step // 32] for step in range(33)]
+    return spread + [each for power in range(54) for each in (1 << power, 3 << power) if each in numbers]
+
+
+def _surroundings(numbers: range, position: int) -> list[int]:
+    distances = [0, *(4**power for power in range(len(numbers).bit_length() // 2 - 1))]
+    places = (position + sign * distance for distance in distances for sign in (-1, 1))
+    return [numbers[place] for place in places if 0 <= place < len(numbers)]
+
+
+def _many_sizes(labels: list[Label]) -> Array | None:
+    """The choices, if they are many positive integers and not all powers of two."""
+    if len(labels) <= MANY or not all(type(label) is int and 0 < label < 2**62 for label in labels):
+        return None
+    sizes = np.array(labels, np.int64)
+    return sizes if (sizes & (sizes - 1)).any() else None
+
+
+def _coordinates(labels: list[Label], is_sample: bool) -> Array:
+    """A row of coordinates for each code of one knob. Code 0, not asked, sits in the middle."""
+    count = len(labels)
+    are_numbers = all(isinstance(label, int | float) for label in labels)
+    if are_numbers and is_sample:  # its ranks would say more about where the search has been
+        offsets = np.array(labels, float) - min(np.array(labels, float))
+        table = np.column_stack([offsets / offsets.max(), np.log1p(offsets) / np.log1p(offsets.max())])
+    elif are_numbers:
+        table = np.argsort(np.argsort(np.array(labels, float)))[:, None] / max(count - 1, 1)
+    elif 2 < count <= MAX_UNORDERED:
+        table = np.eye(count) / 2
+    else:
+        table = np.linspace(0, 1, count)[:, None]
+    if (sizes := _many_sizes(labels)) is not None:
+        # Warps, sectors and banks come in powers of two, so 128 is more like 256 than like 144.
+        twos = np.log2(sizes & -sizes)
+        table = np.column_stack([table, (twos - twos.min()) / max(np.ptp(twos), 1)])
+    return np.vstack([table.mean(axis=0), table])

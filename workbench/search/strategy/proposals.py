@@ -1,0 +1,145 @@
+"""Asking an Optuna sampler for the next candidate."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import TrialState
+
+from workbench.errors import ArgumentError
+from workbench.search.space.distributions import NotOffered, Parameters
+from workbench.search.space.knobs import Knob, MalformedSpace, Point
+from workbench.search.space.labels import Label
+from workbench.search.space.search_space import Choose
+from workbench.search.storage.studies import quiet_optuna
+from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.trials import Candidate, Trial
+
+PATIENCE = 50  # asks in a row that may hit illegal or known points, before the sampler is shown only new ones
+
+
+class Proposer:
+    """Samplers ask for illegal and repeated points too. Those stay in a scratch study, and cost no trial."""
+
+    def __init__(
+        self,
+        sampler: optuna.samplers.BaseSampler,
+        frontier: Frontier,
+        rng: np.random.Generator,
+        should_stop: Callable[[], object],
+    ) -> None:
+        self.sampler, self.frontier, self.rng, self.should_stop = sampler, frontier, rng, should_stop
+        self.scratch = self._new_study()
+        self.is_done = False  # whether the sampler has said that it has no more
+        self._asked: dict[str, optuna.Trial] = {}
+        self._parameters = Parameters()
+        self._sees_all = True  # whether the scratch study has held every knob
+        self._miss: NotOffered | None = None
+
+    def propose(self) -> Candidate | None:
+        """Start a new candidate, unless none is left or the search is to stop."""
+        frontier, misses = self.frontier, 0
+        while not (frontier.is_spent or self.is_done or self.should_stop()):
+            if not frontier.can_grow and misses > PATIENCE:
+                return frontier.start(next(iter(frontier.waiting)))
+            # A sampler that is stuck on what it knows is asked, every other time, as if it knew nothing.
+            digest = self._ask_afresh() if misses >= PATIENCE and misses % 2 == 0 else self._ask()
+            if digest in frontier.waiting:
+                return frontier.start(digest)
+            misses += 1
+        has_met_any = frontier.finished or frontier.started or frontier.rejected
+        if self._miss and not has_met_any and not self.should_stop():
+            raise ArgumentError("search with", "the sampler", str(self._miss), "give it values that are")
+        return None
+
+    def learn(self, trial: Trial, point: Point) -> None:
+        if asked := self._asked.pop(trial.digest, None):
+            self._tell(asked, trial.time_ms)
+            return
+        found = {name: self._parameters.distribution(knob) for name, knob in point.knobs.items()}
+        distributions = {name: each for name, each in found.items() if each is not None}
+        params = {
+            name: self._parameters.value(point.knobs[name], point.labels[name]) for name in distributions
+        }
+        self.scratch.add_trial(
+            optuna.trial.create_trial(
+                state=_state(trial.time_ms), value=trial.time_ms, params=params, distributions=distributions
+            )
+        )
+
+    def _ask(self) -> str | None:
+        asked, fresh = self.scratch.ask(), cache(lambda: self._new_study().ask())
+
+        def choose(knob: Knob) -> Label:
+            if (distribution := self._parameters.distribution(knob)) is None:
+                self._sees_all = False
+                return self._pick(fresh(), knob, knob.labels)
+            # The public `suggest_categorical` would make a distribution of its own.
+            return self._draw(knob, lambda: asked._suggest(knob.name, distribution))
+
+        digest = self._visit(choose)
+        if digest in self.frontier.waiting:
+            self._asked[digest] = asked
+        else:
+            known = self.frontier.finished.get(digest or "")
+            self._tell(asked, known.time_ms if known else None)
+        return digest
+
+    def _ask_afresh(self) -> str | None:
+        """With no past, and only untried choices, a sampler draws at random but keeps what it has fixed."""
+        pick = partial(self._pick, self._new_study().ask())
+        return self._visit(self.frontier.territory.unseen(self.rng, pick))
+
+    def _pick(self, asked: optuna.Trial, knob: Knob, labels: Sequence[Label]) -> Label:
+        """One of the labels, or another of the knob's if the sampler insists."""
+        distribution = Parameters().distribution(Knob(knob.name, labels))
+        assert isinstance(distribution, BaseDistribution)
+        study = asked.study
+        return self._draw(
+            knob, lambda: self.sampler.sample_independent(study, study.trials[0], knob.name, distribution)
+        )
+
+    def _draw(self, knob: Knob, sample: Callable[[], Any]) -> Label:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* is out of range")  # it says that the value will be used
+                return self._parameters.label(knob, sample())
+        except NotOffered as miss:  # the distribution knows a choice by its label, and the knob in more ways
+            return self._parameters.label(knob, miss.value)
+        except ValueError as error:
+            if len(knob.labels) == 1:  # a grid need not name a knob that has no choice
+                return knob.labels[0]
+            fix = "give it every knob, under the name that the space uses"
+            raise MalformedSpace("sample", f"knob {knob.name!r}", str(error).rstrip("."), fix) from error
+
+    def _visit(self, choose: Choose) -> str | None:
+        try:
+            return self.frontier.visit(choose)
+        except NotOffered as miss:
+            self._miss = miss.with_traceback(None)
+            self.frontier.fruitless += 1
+            return None
+
+    def _new_study(self) -> optuna.Study:
+        with quiet_optuna():
+            return optuna.create_study(sampler=self.sampler)
+
+    def _tell(self, asked: optuna.Trial, time_ms: float | None) -> None:
+        try:
+            self.scratch.tell(asked, time_ms, _state(time_ms))
+        except RuntimeError as error:
+            # Grid and brute-force samplers call `study.stop()` at their last point, which raises here.
+            if "Study.stop" not in str(error):
+                raise
+            self.is_done = self._sees_all
+
+
+def _state(time_ms: float | None) -> TrialState:
+    # TPE steers away from pruned trials, and would ignore failed ones.
+    return TrialState.PRUNED if time_ms is None else TrialState.COMPLETE

@@ -1,0 +1,202 @@
+"""Runs statements for a group of blocks in lock step: each value is an array, and each condition a mask."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench import ir
+from workbench.errors import KernelError
+from workbench.ir import Buffer, Element, Expr, Role, Var
+from workbench.sim import warp_instructions
+from workbench.sim.interpreter.expressions import Recipe, flattened
+from workbench.sim.lanes import LAUNCH_AXES, Group, Mask, Value, along, both
+from workbench.sim.launch import Site
+
+
+class Datum(NamedTuple):
+    """A value, and its poison: where not 0, it says which unwritten cell the value came from.
+
+    Idle threads may compute on rubbish, so poison is a fault only once it is stored or steers the kernel.
+    """
+
+    value: Value
+    poison: Value | None = None
+
+
+class Evaluation(NamedTuple):
+    recipe: Recipe
+    known: dict[Expr, Value]
+    poison: dict[Expr, Value]
+
+
+Names = dict[Var | str, Datum]  # GPU ids and parameters go by name
+
+
+def merged(*poisons: Value | None) -> Value | None:
+    present = [poison for poison in poisons if poison is not None]
+    return reduce(np.maximum, present) if present else None
+
+
+class Machine(ABC):
+    """Control flow and expressions. Subclasses say what memory does: the checker and the profiler differ."""
+
+    def __init__(self, group: Group, scalars: Mapping[str, Value]) -> None:
+        self.group, self.launch = group, group.launch
+        self.scope: Names = {name: Datum(value) for name, value in {**scalars, **group.ids}.items()}
+        self.spread: list[tuple[Site, Value]] = []  # the loops that are axes now, each with its iterations
+
+    @property
+    def axes(self) -> int:
+        return LAUNCH_AXES + len(self.spread)
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"):
+            self.run_body(self.launch.body, True)
+
+    def run_body(self, body: list[Site], mask: Mask, counter: Names | None = None) -> None:
+        if mask is False:
+            return
+        outer = self.scope
+        self.scope = outer | (counter or {})
+        for site in body:
+            self.execute(site, mask)
+        self.scope = outer
+
+    def execute(self, site: Site, mask: Mask) -> None:
+        match site.statement:
+            case ir.Store() as store:
+                self.store(site, store, mask)
+            case ir.Let(var, value):
+                self.scope[var] = self.evaluate(site, value, mask)
+            case ir.For(var) as loop if var.role is not Role.GPU:
+                self._loop(site, loop, mask)
+            case ir.If(condition):
+                self.branch(site, self.decide(site, condition, mask), mask)
+            case ir.For() | ir.Cooperative():
+                self.run_body(site.bodies[0], mask)
+            case ir.Allocate(buffer):
+                self.allocate(buffer)
+            case _:
+                self.perform(site, mask)
+
+    def branch(self, site: Site, holds: Value, mask: Mask) -> None:
+        then, otherwise = site.bodies
+        self.run_body(then, both(mask, holds))
+        if otherwise:
+            self.run_body(otherwise, both(mask, ~holds))
+
+    def _loop(self, site: Site, loop: ir.For, mask: Mask) -> None:
+        start = self.decide(site, loop.start, mask)
+        trips = self.decide(site, loop.stop, mask) - start
+        most = int(np.where(mask, trips, 0).max() if trips.ndim else trips)
+        for steps in self.batches(site, most) if most > 0 else ():
+            if spreads := bool(steps.ndim):
+                self.spread.append((site, steps))
+                steps = along(steps, self.axes - 1)
+            active = both(mask, steps < trips) if trips.ndim else mask
+            self.run_body(site.bodies[0], active, {loop.var: Datum(start + steps)})
+            if spreads:
+                self.spread.pop()
+
+    def evaluate(self, site: Site, root: Expr, mask: Mask) -> Datum:
+        key = type(self), root
+        recipe = site.cache.get(key)
+        if recipe is None:
+            recipe = site.cache[key] = self.recipe(site, flattened(root))
+        return self.follow(site, recipe, mask)
+
+    def follow(self, site: Site, recipe: Recipe, mask: Mask) -> Datum:
+        known: dict[Expr, Value] = recipe.constants.copy()
+        poison: dict[Expr, Value] = {}
+        for var in recipe.variables:
+            known[var], tainted = self.scope.get(var) or self._parameter(var)
+            if tainted is not None:
+                poison[var] = tainted
+        for node, compute, finished in recipe.steps:
+            operands = [known[operand] for operand in node.operands]
+            if compute is not None:
+                known[node] = compute(*operands)
+                tainted = _passed_on(node, operands, poison) if poison else None
+            elif isinstance(node, Element):
+                known[node], tainted = self.fetch(site, node.buffer, operands[0])
+            else:
+                known[node], tainted = self.shuffle(
+                    site, Datum(operands[0], poison.get(node.operands[0])), operands[1]
+                )
+            if tainted is not None:
+                poison[node] = tainted
+            for operand in finished:
+                del known[operand]
+                poison.pop(operand, None)
+        if recipe.watched:
+            for node, needed in recipe.needs(known, mask).items():
+                if needed is not False:
+                    self.watch(site, node, Evaluation(recipe, known, poison), needed)
+        return Datum(known.get(recipe.root), poison.get(recipe.root))
+
+    def _parameter(self, var: Var) -> Datum:
+        if var.name not in self.scope:
+            reason = "no loop, definition or argument gives it a value here"
+            raise KernelError("simulate", f"the use of {var.name!r}", reason, "declare it first, or pass it")
+        return self.scope[var.name]
+
+    def offset(self, site: Site, element: Element, mask: Mask) -> Value:
+        return self.decide(site, element.offset, mask)
+
+    def widened(self, offset: Value, lanes: int) -> Value:
+        """The offsets of a wide access, along a new first axis."""
+        return offset + along(np.arange(lanes), self.axes)
+
+    def row_lanes(self, count: int) -> Value:
+        """The lanes whose addresses an `ldmatrix` of `count` matrices uses."""
+        return self.group.thread_numbers % len(warp_instructions.LANE) < 8 * count
+
+    def decide(self, site: Site, root: Expr, mask: Mask) -> Value:
+        """The value of an address, a condition or a loop bound."""
+        return self.evaluate(site, root, mask).value
+
+    def shuffle(self, site: Site, datum: Datum, distance: Value) -> Datum:
+        return Datum(warp_instructions.shuffle(self.group, datum.value, distance))
+
+    @abstractmethod
+    def recipe(self, site: Site, root: Expr) -> Recipe: ...
+
+    @abstractmethod
+    def batches(self, loop: Site, trips: int) -> Iterator[Value]:
+        """The iterations to run, counted from 0: each a scalar, or an array of some that run at once."""
+
+    @abstractmethod
+    def fetch(self, site: Site, buffer: Buffer, offset: Value) -> Datum:
+        """Read for every lane, active or not, with no check and no effect."""
+
+    @abstractmethod
+    def watch(self, site: Site, node: Expr, done: Evaluation, mask: Mask) -> None:
+        """Told of each load, shuffle and risky index in an expression, with the threads that needed it."""
+
+    @abstractmethod
+    def allocate(self, buffer: Buffer) -> None: ...
+
+    @abstractmethod
+    def store(self, site: Site, store: ir.Store, mask: Mask) -> None: ...
+
+    @abstractmethod
+    def perform(self, site: Site, mask: Mask) -> None:
+        """A barrier, a copy or a matrix instruction."""
+
+
+def _passed_on(node: Expr, operands: list[Value], poison: dict[Expr, Value]) -> Value | None:
+    if poison.keys().isdisjoint(node.operands):
+        return None
+    if isinstance(node, ir.Select):
+        taken = np.where(operands[0], poison.get(node.then, 0), poison.get(node.otherwise, 0))
+        return merged(taken, poison.get(node.condition))
+    if isinstance(node, ir.Apply) and node.op in ("and", "or") and node.dtype is ir.BOOL:
+        first, second = (poison.get(operand, 0) for operand in node.operands)
+        decides = [value == (node.op == "or") for value in operands]
+        return np.where(decides[0] & (first == 0) | decides[1] & (second == 0), 0, np.maximum(first, second))
+    return merged(*map(poison.get, node.operands))

@@ -1,0 +1,1 @@
+"""Counting and tracing the memory accesses of a launch, without computing its results."""

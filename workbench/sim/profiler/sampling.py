@@ -1,0 +1,195 @@
+"""Counting a launch's accesses from a sample of its blocks and loop iterations.
+
+Every loop becomes an array axis, so each statement is visited once. A small launch is counted in full.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from workbench import ir, memory_system
+from workbench.ir import Buffer, Expr, Role, Scope, Var
+from workbench.sim.lanes import Group, Mask, Value, both
+from workbench.sim.launch import Launch, Site, Touch
+from workbench.sim.profiler.address_slice import Walker, steering_of
+from workbench.sim.profiler.unrolling import merged_loads
+from workbench.sim.ranges import range_of_terms, terms_of
+from workbench.targets import BLOCK_AXES, WARP
+
+LANES_FOR_ALL = 2**19  # how many addresses are looked at, over all the accesses of a launch
+LANES_FOR_ONE = 2**15  # and the least that one access gets
+_MOST_AXES = 24  # NumPy broadcasts no more than 32
+
+Axis = Site | str  # a loop, or a block axis
+
+
+def sample(extent: int, count: int, tail: int = 0) -> tuple[Value, Value]:
+    """Positions in range(extent), and how many each stands for.
+
+    The ends stand for themselves, since edges and tails differ. The rest are an odd step apart, so that they
+    meet every alignment. `tail` more positions at the end stand for themselves too.
+    """
+    if tail := min(tail, max(extent - count, 0)):
+        positions, shares = sample(extent - tail, count)
+        return np.append(positions, np.arange(extent - tail, extent)), np.append(shares, np.ones(tail))
+    if extent <= count:
+        return np.arange(extent), np.ones(extent)
+    first, last = [0] * (count > 3), [extent - 1] * (count > 1)
+    inner, span = count - len(first + last), extent - len(first + last)
+    step = (span // inner - 1) | 1
+    start = len(first) + (span - 1 - step * (inner - 1)) // 2
+    weights = [1] * len(first) + [span // inner + (i < span % inner) for i in range(inner)] + [1] * len(last)
+    return np.array([*first, *range(start, start + step * inner, step), *last]), np.array(weights, float)
+
+
+def _dependences(launch: Launch) -> Iterator[set[Axis]]:
+    """For each address and condition, the axes that it varies along."""
+    steering = steering_of(launch)
+    varies: dict[Var | Buffer, set[Axis]] = defaultdict(set)
+    masks: dict[Site, set[Axis]] = {}
+
+    def axes_of(roots: list[Expr]) -> set[Axis]:
+        found: set[Axis] = set()
+        for root in roots:
+            if any(var.role is Role.GPU and var.name in BLOCK_AXES for var in root.variables):
+                found.update(BLOCK_AXES)  # blocks lie along one array axis
+            found.update(*(varies[var] for var in root.variables), *(varies[each] for each in root.buffers))
+        return found
+
+    for site in launch.sites:
+        outer = masks[site.around[-1]] if site.around else set()
+        roots = ir.expressions(site.statement) if site in steering.sites else steering.guides[site]
+        axes = masks[site] = outer | axes_of(roots)
+        if site.loop_variable is not None:
+            varies[site.loop_variable] = {site} | axes_of(roots)
+            if axes_of(roots) or any(var.name.startswith("threadIdx") for r in roots for var in r.variables):
+                axes.add(site)
+        elif isinstance(site.statement, ir.Let):
+            varies[site.statement.var] = axes_of(roots)
+        elif site in steering.sites:
+            varies[site.touches[-1].element.buffer] |= axes
+        if roots:
+            yield axes
+
+
+def plan_samples(launch: Launch) -> dict[Axis, int]:
+    """How many positions to take along each axis, so that no array grows too large."""
+    counts: dict[Axis, int] = dict(zip(BLOCK_AXES, launch.grid))
+    counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
+    accesses = sum(t.element.buffer.scope is not Scope.LOCAL for site in launch.sites for t in site.touches)
+    room = max(LANES_FOR_ALL // max(accesses, 1), LANES_FOR_ONE) // (launch.warps * WARP)
+    order = {axis: position for position, axis in enumerate(counts)}
+    for axes in dict.fromkeys(map(frozenset, [BLOCK_AXES, *_dependences(launch)])):
+        while (lanes := prod(counts[axis] for axis in axes)) > room:
+            longest = max(axes, key=lambda axis: (counts[axis], order[axis]))
+            if counts[longest] <= 4 and lanes <= 4 * room:
+                break
+            fewer = 2 ** ((counts[longest] - 3).bit_length() - 1) + 2  # both ends, and a power of two
+            counts[longest] = fewer if counts[longest] > 4 else (counts[longest] + 1) // 2
+    return counts
+
+
+def _live_trips(loop: Site, trips: int, tail: int) -> int:
+    """How many iterations come before a guard fails in every thread, as after a split by a large factor."""
+    counter, ends = loop.loop_variable, []
+    assert counter is not None
+    guards = [site for site in loop.inside() if isinstance(site.statement, ir.If)]
+    for site in guards:
+        for part in ir.conjuncts(ir.expressions(site.statement)[0]):
+            if isinstance(part, ir.Apply) and part.op in ("lt", "le") and part.args[0].dtype is ir.INDEX:
+                terms = terms_of(site.expanded(part.args[0] - part.args[1]))
+                stride, least = terms.get(counter, 0), range_of_terms(terms, site.ranges)[0]
+                if stride > 0 and -inf < least < 0:
+                    ends.append(int(-least - (part.op == "lt")) // stride + 1)
+    # The last iteration and the `tail` are sampled anyway.
+    return max((end for end in ends if end < trips - max(tail, 1)), default=trips)
+
+
+class Sampler(Walker):
+    """Its results are estimates for the whole launch, and `exact` if nothing was left out."""
+
+    def __init__(self, launch: Launch, values: Mapping[str, Any]) -> None:
+        self.counts = plan_samples(launch)
+        x, y, z = (sample(extent, self.counts[axis]) for axis, extent in zip(BLOCK_AXES, launch.grid))
+        blocks = np.ravel_multi_index(np.ix_(x[0], y[0], z[0]), launch.grid, order="F").ravel()
+        super().__init__(Group(launch, blocks), values)
+        self.weights = [np.multiply.outer(np.outer(x[1], y[1]), z[1]).ravel()]  # blocks', then each loop's
+        self.exact = len(blocks) == launch.blocks
+        self.accesses: dict[tuple[Site, Touch], Counter[str]] = defaultdict(Counter)
+        self.warps: dict[Site, float] = defaultdict(float)  # how often a warp runs each statement
+        self.threads: dict[Site, float] = defaultdict(float)
+        self.split_warps: dict[Site, float] = defaultdict(float)  # how often a branch splits a warp
+        self.run()
+
+    def batches(self, loop: Site, trips: int) -> Iterator[Value]:
+        # A loop that copies ahead stops copying some turns before its end.
+        waits = [site.statement for site in loop.inside() if isinstance(site.statement, ir.WaitCopies)]
+        tail = max((wait.pending for wait in waits), default=0)
+        count = self.counts[loop] if self.axes < _MOST_AXES else 1
+        live = _live_trips(loop, trips, tail) if 1 < count < trips else trips
+        steps, weights = sample(live, count, tail)
+        if live < trips:  # the rest fail a guard, so one stands for them all
+            steps, weights = np.append(steps, trips - 1), np.append(weights, trips - live)
+        self.exact &= len(steps) == trips
+        outer = self.weights
+        if len(steps) > 1:
+            self.weights = [*outer, weights]
+            yield steps
+        else:
+            self.weights = [outer[0] * trips, *outer[1:]]
+            yield steps[0]
+        self.weights = outer
+
+    def total(self, counts: Value) -> float:
+        """The sum over the launch of counts over the axes (..., warp, block)."""
+        counts = counts.sum(-2, dtype=float)
+        for weights in self.weights:
+            if counts.ndim and counts.shape[-1] > 1:
+                counts = counts @ weights
+            else:
+                counts = (counts[..., 0] if counts.ndim else counts) * weights.sum()
+        return float(counts)
+
+    def run_body(self, body: list[Site], mask: Mask, counter: Any = None) -> None:
+        if body and mask is not False:
+            active = self.group.to_warps(mask, False).sum(-2)
+            warps, threads = self.total(active > 0), self.total(active)
+            for site in body:
+                self.warps[site], self.threads[site] = warps, threads
+            super().run_body(body, mask, counter)
+
+    def branch(self, site: Site, holds: Value, mask: Mask) -> None:
+        if holds.ndim:
+            sides = [self.group.to_warps(both(mask, side), False).any(-2) for side in (holds, ~holds)]
+            self.split_warps[site] = self.total(sides[0] & sides[1])
+        super().branch(site, holds, mask)
+
+    def _count(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> dict[str, float]:
+        buffer = touch.element.buffer
+        addresses = np.abs(self.addresses(buffer, offset))
+        if mask is not True:
+            addresses = np.where(mask, addresses, memory_system.IDLE)
+        by_lane = np.ascontiguousarray(self.group.to_warps(addresses, memory_system.IDLE).swapaxes(-1, -2))
+        width = touch.lanes * buffer.dtype.itemsize
+        if buffer.scope is Scope.GLOBAL:
+            counts = memory_system.global_counts(by_lane, width)
+            # The L1 cache has the same banks as shared memory.
+            counts["l1 wavefronts"] = memory_system.shared_counts(by_lane, width)["wavefronts"]
+        else:
+            may_pair = not touch.writes and not isinstance(site.statement, ir.LoadMatrix)
+            counts = memory_system.shared_counts(by_lane, width, may_pair)
+        return {name: self.total(count) for name, count in counts.items()}
+
+    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
+        if mask is False:
+            return
+        counts = self._count(site, touch, offset, mask)
+        if (lanes := merged_loads(site, touch)) > 1:
+            wide = self._count(site, touch._replace(lanes=lanes), offset // lanes * lanes, mask)
+            counts |= {f"merged {name}": count / lanes for name, count in wide.items()}
+        self.accesses[site, touch] = Counter(counts)

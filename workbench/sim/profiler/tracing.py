@@ -1,0 +1,166 @@
+"""Who touched which cell, and when, in one block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.errors import ArgumentError
+from workbench.memory_system import BANK_BYTES, BANKS, SECTOR
+from workbench.sim.lanes import Group, Mask, Value, both, of_active
+from workbench.sim.launch import Functions, Site, Touch, prepare
+from workbench.sim.profiler.address_slice import Walker
+from workbench.sim.sanitizer.faults import Listing
+from workbench.targets import WARP
+from workbench.wording import counted
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MOST_TURNS = 10**5  # of loops, so that a trace of a block that touches nothing still ends
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """One access, by all the threads that make it together. The arrays have an entry for each of them."""
+
+    step: int
+    phase: int  # barriers passed
+    line: int
+    buffer: str
+    scope: str
+    kind: str
+    shape: tuple[int, ...]
+    itemsize: int
+    lanes: int  # elements that each thread moves
+    threads: Value  # numbers within the block
+    offsets: Value  # of each thread's first element
+    addresses: Value  # in bytes, from the buffer's start
+
+    @property
+    def sectors(self) -> Value:
+        return self.addresses // SECTOR
+
+    @property
+    def banks(self) -> Value:
+        return self.addresses // BANK_BYTES % BANKS
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    block: tuple[int, ...]
+    block_dim: tuple[int, ...]
+    events: tuple[Event, ...]
+    truncated: bool
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """A row for each event and thread."""
+        import pandas as pd
+
+        lengths = [len(event.threads) for event in self.events]
+        columns = {
+            name: np.repeat([getattr(event, name) for event in self.events], lengths)
+            for name in ("step", "phase", "line", "buffer", "scope", "kind", "lanes")
+        }
+        for name, plural in (
+            ("thread", "threads"),
+            ("offset", "offsets"),
+            ("address", "addresses"),
+            ("sector", "sectors"),
+            ("bank", "banks"),
+        ):
+            columns[name] = np.concatenate(
+                [np.zeros(0, int), *(getattr(event, plural) for event in self.events)]
+            )
+        return pd.DataFrame(columns | {"warp": columns["thread"] // WARP})
+
+    def __repr__(self) -> str:
+        accesses = counted(len(self.events), "access", "accesses")
+        return f"Trace of block {self.block}: {'the first ' * self.truncated}{accesses}"
+
+
+class _Full(Exception):
+    pass
+
+
+class _Tracer(Walker):
+    def __init__(
+        self, group: Group, values: Mapping[str, Any], listing: Listing, watched: Mask, limit: int
+    ) -> None:
+        super().__init__(group, values)
+        self.listing, self.watched, self.limit = listing, watched, limit
+        self.events: list[Event] = []
+        self.phase = self.turns = 0
+
+    def _matters(self, site: Site) -> bool:
+        in_memory = any(touch.element.buffer.scope is not ir.Scope.LOCAL for touch in site.touches)
+        steers = site in self.steering.sites and not isinstance(site.statement, ir.Let)
+        return in_memory or steers or isinstance(site.statement, ir.Barrier)
+
+    def batches(self, loop: Site, trips: int) -> Iterator[Value]:
+        for step in range(trips if any(map(self._matters, loop.inside())) else 0):
+            self.turns += 1
+            if self.turns > max(_MOST_TURNS, 10 * self.limit):
+                raise _Full
+            yield np.int64(step)
+
+    def perform(self, site: Site, mask: Mask) -> None:
+        self.phase += isinstance(site.statement, ir.Barrier)
+        super().perform(site, mask)
+
+    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
+        if (mask := both(mask, self.watched)) is False:
+            return
+        if len(self.events) >= self.limit:
+            raise _Full
+        buffer = touch.element.buffer
+        threads, offsets = of_active(mask, self.group.thread_numbers, offset)
+        when = len(self.events), self.phase, self.listing.line(site.statement)
+        what = buffer.name, str(buffer.scope), "store" if touch.writes else "load"
+        layout = self.launch.shape(buffer), buffer.dtype.itemsize, touch.lanes
+        self.events.append(Event(*when, *what, *layout, threads, offsets, self.addresses(buffer, offsets)))
+
+
+def _require_within(what: str, given: Sequence[int], extents: Sequence[int]) -> None:
+    if len(given) != len(extents) or not all(n in range(extent) for n, extent in zip(given, extents)):
+        shown, last = (", ".join(map(str, numbers)) for numbers in (given, [n - 1 for n in extents]))
+        fix = f"choose from 0 up to {last}" if all(extents) else "trace it on arrays that are not empty"
+        raise ArgumentError("trace", f"{what} {shown}", "the kernel has no such " + what, fix)
+
+
+def trace(
+    functions: Functions,
+    values: Mapping[str, Any] | None = None,
+    *,
+    block: int | Sequence[int] = (0, 0, 0),
+    warp: int | None = None,
+    launch: int = 0,
+    limit: int = 2000,
+) -> Trace:
+    """The first `limit` global and shared accesses of the block at (x, y, z), or of one of its warps."""
+    if not isinstance(limit, Integral) or limit < 0:
+        raise ArgumentError("trace with", f"limit={limit!r}", "it is not a count", "pass a number of events")
+    values = values or {}
+    launches = prepare(functions, values)
+    _require_within("launch", [launch], [len(launches)])
+    chosen = launches[launch]
+    place = tuple(block) if isinstance(block, Sequence) else (block,)
+    place += (0,) * (3 - len(place))
+    _require_within("block", place, chosen.grid)
+    _require_within("warp", [warp or 0], [chosen.warps])
+    group = Group(chosen, np.atleast_1d(np.ravel_multi_index(place, chosen.grid, order="F")))
+    watched = True if warp is None else group.thread_numbers // WARP == warp
+    tracer = _Tracer(group, values, Listing([each.function for each in launches]), watched, limit)
+    truncated = True
+    with suppress(_Full):
+        tracer.run()
+        truncated = False
+    return Trace(place, chosen.block, tuple(tracer.events), truncated)
