@@ -59,18 +59,18 @@ def fake_worker_folder(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("fake")
     (folder / "sitecustomize.py").write_text("import tests.support.tuning_gpu as t\nt.install_fake_gpu()\n")
-    station = workers.Station()
-    yield folder, station
-    station.stop()
+    worker = workers.Worker()
+    yield folder, worker
+    worker.stop()
 
 
 @pytest.fixture
 def gpu(request, cupy, monkeypatch, fake_worker_folder):
     """As `cupy`, and the tuner's worker process has the same."""
     if request.node.callspec.params["cupy"] == "fake":
-        folder, station = fake_worker_folder
+        folder, worker = fake_worker_folder
         monkeypatch.syspath_prepend(folder)
-        monkeypatch.setattr("workbench.search.measure.workers.station_for", lambda job: station)
+        monkeypatch.setattr("workbench.search.measure.workers.worker_for", lambda job: worker)
     return cupy
 
 

@@ -13,15 +13,15 @@ from tests.support.tuning import across_threads, add, ones, row_reduction, six, 
 from workbench import ir
 from workbench.auto import default_schedule
 from workbench.runtime.extents import work_of
-from workbench.search.measure.inputs import probe_for
-from workbench.search.measure.runner import Rig
+from workbench.search.measure.inputs import make_test_input
+from workbench.search.measure.runner import BenchmarkRunner
 from workbench.search.problems import Problem
 from workbench.search.trials import CHECKS
 from workbench.targets import H100
 
 
-def rig_for(program, *args):
-    return Rig(Problem.of(*program.bind(*args), H100))
+def runner_for(program, *args):
+    return BenchmarkRunner(Problem.of(*program.bind(*args), H100))
 
 
 def sum_of_first(count):
@@ -69,7 +69,7 @@ def test_one_dropped_or_doubled_term_of_a_long_sum_is_caught(dtype, weight, posi
 
     x = wb.spec((2, 4099), dtype)
     faulty = across_threads(rows.schedule(x), 256).build("sim")
-    assert rig_for(row_reduction(), x).judge(faulty, None).status.startswith("wrong result")
+    assert runner_for(row_reduction(), x).judge(faulty, None).status.startswith("wrong result")
 
 
 @pytest.mark.parametrize("reduce", [wb.sum, wb.max, wb.min, wb.argmax])
@@ -77,20 +77,20 @@ def test_one_dropped_or_doubled_term_of_a_long_sum_is_caught(dtype, weight, posi
     "x", [np.zeros((1, 3001), np.float32), wb.spec((3, 3001), "float16")], ids=["zeros", "spec"]
 )
 def test_a_dropped_tail_is_caught_with_zeros_or_specs_and_a_right_kernel_passes(reduce, x):
-    rig = rig_for(row_reduction(reduce), x)
+    runner = runner_for(row_reduction(reduce), x)
     faulty, right = (across_threads(row_reduction(reduce, dropped).schedule(x), 128) for dropped in (1, 0))
-    assert rig.judge(faulty.build("sim"), None).status.startswith("wrong result")
-    assert rig.judge(right.build("sim"), None).status == "ok"
-    assert rig.judge(faulty.build("sim"), None).status.startswith("wrong result")
+    assert runner.check_and_time(faulty.build("sim"), None).status.startswith("wrong result")
+    assert runner.check_and_time(right.build("sim"), None).status == "ok"
+    assert runner.check_and_time(faulty.build("sim"), None).status.startswith("wrong result")
 
 
 def test_a_sum_of_more_terms_than_float32_can_count_still_has_an_exact_probe():
     length = 2**25 + 5
     problem = Problem.of(*sum_of_first(length).bind(wb.spec((length,), "float32")), H100)
-    probe = probe_for(problem, "whole numbers")
-    [x] = probe.args
-    assert probe.expected.compare([x.sum(keepdims=True)]).ok
-    assert not probe.expected.compare([x[:-1].sum(keepdims=True)]).ok
+    test_input = make_test_input(problem, "whole numbers")
+    [x] = test_input.args
+    assert test_input.expected.compare([x.sum(keepdims=True)]).ok
+    assert not test_input.expected.compare([x[:-1].sum(keepdims=True)]).ok
 
 
 def test_a_factor_of_zero_hides_nothing():
@@ -98,7 +98,7 @@ def test_a_factor_of_zero_hides_nothing():
         return wb.program(lambda a, X: wb.compute(X.shape, lambda i: a * (X[i] + shift), name="Z"))
 
     faulty = tile(scaled(1).schedule(0.0, ones(64)), 32).build("sim")
-    assert rig_for(scaled(0), 0.0, ones(64)).judge(faulty, None).status.startswith("wrong result")
+    assert runner_for(scaled(0), 0.0, ones(64)).judge(faulty, None).status.startswith("wrong result")
 
 
 def test_indices_that_obey_rules_of_their_own_are_kept():
@@ -107,7 +107,7 @@ def test_indices_that_obey_rules_of_their_own_are_kept():
         return wb.compute(I.shape, lambda i: T[I[i] - 1000], name="G")
 
     args = ones(50), np.arange(1000, 1040, dtype=np.int32)
-    assert rig_for(gather, *args).judge(tile(gather.schedule(*args), 32).build("sim"), None).status == "ok"
+    assert runner_for(gather, *args).judge(tile(gather.schedule(*args), 32).build("sim"), None).status == "ok"
 
 
 @pytest.mark.parametrize("length", [64, 2**26])
@@ -280,9 +280,9 @@ def test_stored_trials_that_could_not_be_judged_are_tried_again_on_other_arrays(
 def test_probes_that_there_is_no_room_for_are_still_run(monkeypatch):
     monkeypatch.setattr("workbench.search.measure.runner.HOST_BYTES", 0)
     a = wb.spec((16, 16))
-    rig, schedule = rig_for(capped_product, a, a), capped_product.schedule(a, a)
-    assert len(rig.probes) == 1 and rig.judge(schedule.build("sim"), None).status == "ok"
-    assert rig.judge(with_pass(schedule, without("min")), None).status.startswith("wrong result")
+    runner, schedule = runner_for(capped_product, a, a), capped_product.schedule(a, a)
+    assert len(runner.test_inputs) == 1 and runner.check_and_time(schedule.build("sim"), None).status == "ok"
+    assert runner.check_and_time(with_pass(schedule, without("min")), None).status.startswith("wrong result")
 
 
 def test_a_trial_that_was_checked_briefly_is_checked_in_full_before_it_wins(tmp_path):

@@ -7,8 +7,8 @@ import pytest
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, runs_in, tile
-from workbench.search.measure.cluster import Card, Cluster, assign_cards
-from workbench.search.measure.workers import Station
+from workbench.search.measure.cluster import ClusterGpu, DaskExecutor, assign_gpus
+from workbench.search.measure.workers import Worker
 from workbench.targets import A100, H100
 
 
@@ -40,22 +40,22 @@ def test_a_cluster_shares_the_trials_and_runs_a_lost_workers_trial_again(tmp_pat
 
 def test_each_worker_gets_a_gpu_of_its_own_and_other_models_are_left_out():
     h100, a100 = replace(H100, simulated=False), replace(A100, simulated=False)
-    pair = [Card("one 0", 0, h100), Card("one 1", 1, h100)]
-    seen = {"a": pair, "b": pair, "c": pair, "d": [Card("two 0", 0, a100)], "e": []}
-    assigned = assign_cards(seen, h100, {})
+    pair = [ClusterGpu("one 0", 0, h100), ClusterGpu("one 1", 1, h100)]
+    seen = {"a": pair, "b": pair, "c": pair, "d": [ClusterGpu("two 0", 0, a100)], "e": []}
+    assigned = assign_gpus(seen, h100, {})
     assert assigned == {"a": pair[0], "b": pair[1]}
     del seen["a"]
-    assert assign_cards(seen, h100, assigned) == {"b": pair[1], "c": pair[0]}
+    assert assign_gpus(seen, h100, assigned) == {"b": pair[1], "c": pair[0]}
 
 
 def test_a_silent_cluster_is_reported_with_the_real_wait_and_its_trials_are_run_again(monkeypatch, tmp_path):
     pytest.importorskip("distributed")
     monkeypatch.setattr("workbench.search.measure.cluster.SHORTEST_SETUP_S", 0)
-    silent = Cluster.__new__(Cluster)
+    silent = DaskExecutor.__new__(DaskExecutor)
     silent.client = SimpleNamespace(submit=lambda *args, **options: Future(), nthreads=lambda: {"worker": 1})
     silent._problems = {}
 
-    def wait_in_vain(station, job, *args):
+    def wait_in_vain(worker, job, *args):
         silent._call_on("worker", print, replace(job, timeout_s=0.01), ())
 
     def statuses():
@@ -64,6 +64,6 @@ def test_a_silent_cluster_is_reported_with_the_real_wait_and_its_trials_are_run_
         return list(result.frame.status)
 
     with monkeypatch.context() as patch, pytest.raises(wb.Error, match=r"gave no answer for 0\.08 s"):
-        patch.setattr(Station, "ask", wait_in_vain)
+        patch.setattr(Worker, "ask", wait_in_vain)
         statuses()
     assert statuses() == ["ok"]

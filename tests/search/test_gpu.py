@@ -26,8 +26,8 @@ def test_the_search_runs_on_the_gpu_that_holds_the_arrays(gpu, monkeypatch, tmp_
         pytest.skip("needs two GPUs")
     with gpu.cuda.Device(1):
         x = gpu.asarray(np.ones(4099, np.float32))
-    used, find = set(), workers.station_for
-    monkeypatch.setattr(workers, "station_for", lambda job: used.add(job.device) or find(job))
+    used, find = set(), workers.worker_for
+    monkeypatch.setattr(workers, "worker_for", lambda job: used.add(job.device) or find(job))
     result = wb.tune(add, x, x, trials=2, storage=tmp_path / "trials.log", progress=False)
     assert wb.load_tuned(add, x, x, storage=tmp_path / "trials.log").best.source == result.best.source
     assert (used, result.best(x, x).data.device_id) == ({1}, 1)

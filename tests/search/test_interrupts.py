@@ -16,10 +16,11 @@ from tests.support.tuning import add, six, tile
 from workbench import ir
 from workbench.cli import main
 from workbench.ir import interning
-from workbench.search import limits, loop, tuning
+from workbench.search import loop, tuning
 from workbench.search.measure import evaluator, workers
 from workbench.search.space.knobs import Knob
 from workbench.search.space.search_space import TableTerritory
+from workbench.search.stopping import search_limits
 from workbench.search.storage import journal, resuming, studies
 from workbench.search.strategy.candidate_pool import Frontier
 from workbench.search.trials import Candidate, Outcome
@@ -36,7 +37,7 @@ def ordinary_ctrl_c():
 
 @pytest.fixture
 def instant_trials(monkeypatch):
-    monkeypatch.setattr(workers.Station, "ask", lambda *_: Outcome())
+    monkeypatch.setattr(workers.Worker, "ask", lambda *_: Outcome())
     monkeypatch.setattr(journal.os, "fsync", lambda file: None)
 
 
@@ -98,7 +99,7 @@ def test_an_interrupt_at_any_bytecode_of_the_loop_leaks_no_claim_and_loses_no_tr
         territory = TableTerritory({"n": Knob("n", [0, 1])}, [{"n": 0}, {"n": 1}])
         frontier = Frontier(territory, lambda point: Candidate(point, str(point.labels["n"])))
         search = loop.Search(frontier, studies.Record("study", file), loop.Options(2), submit)
-        search.agenda = [{"n": 0}, {"n": 1}]
+        search.enqueued = [{"n": 0}, {"n": 1}]
         return search
 
     def work(number):
@@ -108,7 +109,7 @@ def test_an_interrupt_at_any_bytecode_of_the_loop_leaks_no_claim_and_loses_no_tr
         sys.settrace(trace)
         return search, search.run()
 
-    for number, outcome in interrupted_everywhere([loop, journal, limits], "opcode", work):
+    for number, outcome in interrupted_everywhere([loop, journal, search_limits], "opcode", work):
         assert_nothing_is_held(tmp_path / str(number))
         again = search_in(number)
         if not isinstance(outcome, KeyboardInterrupt):
@@ -169,7 +170,7 @@ def test_ctrl_c_ends_a_whole_sweep(where, monkeypatch):
             raise wb.KernelError("tune", "add", "it failed just then")
 
     if where == "an error":
-        monkeypatch.setattr(tuning.Lab, "close", fail)
+        monkeypatch.setattr(tuning.Evaluator, "close", fail)
     watch = lambda trial: where == "on_trial" and sizes[-1] == 128 and press_ctrl_c()  # noqa: E731
     sweep = wb.sweep(add, [64, 128, 256], arguments, space=space, trials=2, target="sim", on_trial=watch)
     assert sweep.interrupted and sizes == [64, 128] and "interrupted" in str(sweep)

@@ -9,10 +9,10 @@ import pytest
 
 import workbench as wb
 from tests.support.tuning import add, tile
-from workbench.search.limits import Limits
 from workbench.search.loop import Options, Search
-from workbench.search.measure.evaluator import Lab
+from workbench.search.measure.evaluator import Evaluator
 from workbench.search.space.search_space import SpaceTerritory
+from workbench.search.stopping.search_limits import SearchLimits
 from workbench.search.storage.studies import Record
 from workbench.search.strategy.candidate_pool import Frontier
 from workbench.search.strategy.sampler import Effort
@@ -100,7 +100,7 @@ def test_ranking_leaves_half_the_time_to_trials(monkeypatch):
         return dependent(knob)
 
     monkeypatch.setattr("workbench.search.strategy.sampler.time", SimpleNamespace(monotonic=lambda: now[0]))
-    limits = Limits()
+    limits = SearchLimits()
     limits.deadline, limits.ending = 4, lambda *_: None
     seen = []
     monkeypatch.setattr(Frontier, "start", lambda *_: seen.append(now[0]) or 1 / 0)
@@ -128,7 +128,9 @@ def test_a_derived_space_names_its_knobs_after_the_stages_that_the_cost_model_ti
         rows = wb.compute(len(A), lambda i: wb.sum(A[i, k], k), name="R")
         return rows, wb.compute(len(A), lambda j: wb.sum(A[k, j], k), name="C")
 
-    by_stage, seen = Lab.by_stage, set()
-    monkeypatch.setattr(Lab, "by_stage", lambda *args: seen.add(tuple(by_stage(*args))) or by_stage(*args))
+    by_stage, seen = Evaluator.predicted_by_tensor, set()
+    monkeypatch.setattr(
+        Evaluator, "predicted_by_tensor", lambda *args: seen.add(tuple(by_stage(*args))) or by_stage(*args)
+    )
     result = wb.tune(margins, wb.spec((128, 128)), trials=2, seed=0, target="sim", progress=False)
     assert seen == {("R", "C")} and {name[:2] for name in result.config} == {"R_", "C_"}

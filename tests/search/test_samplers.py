@@ -57,7 +57,7 @@ def test_every_sampler_covers_a_dependent_space(sampler):
 
 def test_a_grid_runs_its_own_points_and_then_stops():
     tried, ending = search(dependent, samplers.GridSampler({"lanes": [1, 4], "threads": [64, 256]}))
-    assert (sorted(tried), ending) == ([(1, 64), (1, 256), (4, 64)], Ending.SAMPLED)
+    assert (sorted(tried), ending) == ([(1, 64), (1, 256), (4, 64)], Ending.SAMPLER_DONE)
 
 
 @pytest.mark.parametrize("base", [samplers.RandomSampler, samplers.TPESampler])

@@ -1,4 +1,4 @@
-"""Every stage of a search has a limit. What hangs here would hang until the test ends, so none is timed."""
+"""Every phase of a search has a limit. What hangs here would hang until the test ends, so none is timed."""
 
 import os
 import signal
@@ -14,9 +14,10 @@ import pytest
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, tile, with_pass
-from workbench.search import limits, stages, tuning
+from workbench.search import tuning
 from workbench.search.measure import evaluator, worker_process, workers
 from workbench.search.problems import Problem
+from workbench.search.stopping import search_limits, timeouts
 from workbench.search.storage import journal, studies
 from workbench.targets import H100
 
@@ -36,11 +37,11 @@ def hang():
 
 
 @pytest.fixture
-def own_station(monkeypatch):
-    station = workers.Station()
-    monkeypatch.setattr(workers, "station_for", lambda job: station)
-    yield station
-    station.stop()
+def own_worker(monkeypatch):
+    worker = workers.Worker()
+    monkeypatch.setattr(workers, "worker_for", lambda job: worker)
+    yield worker
+    worker.stop()
 
 
 def tune(*args, **options):
@@ -55,14 +56,14 @@ def statuses(result):
     return dict(zip(result.frame.threads, result.frame.status))
 
 
-def stuck_at_64(stage, stick, monkeypatch):
-    """A space, one of whose configurations calls `stick` in this stage."""
+def stuck_at_64(phase, stick, monkeypatch):
+    """A space, one of whose configurations calls `stick` in this phase."""
 
     def space(s, knob):
         threads = knob("threads", [32, 64, 96])
-        if threads == 64 and stage == "space":
+        if threads == 64 and phase == "space":
             stick()
-        if threads == 64 and stage == "pass":
+        if threads == 64 and phase == "pass":
             return with_pass(tile(s, threads), lambda node: stick() and node)
         return tile(s, threads)
 
@@ -72,28 +73,28 @@ def stuck_at_64(stage, stick, monkeypatch):
             owner, name, lambda first, *rest: (is_64(first) and stick(), function(first, *rest))[1]
         )
 
-    if stage == "lowering":
+    if phase == "lowering":
         sticking(evaluator, "candidate_of", lambda point: point.labels.get("threads") == 64)
-    if stage == "cost model":
+    if phase == "cost model":
         sticking(wb.Kernel, "predict", lambda kernel: kernel.functions[0].block[0].value == 64)
     return space
 
 
-@pytest.mark.parametrize("stage", ["space", "pass", "lowering", "cost model"])
-def test_a_stage_that_hangs_is_a_row_and_a_longer_limit_tries_it_again(stage, hang, path, monkeypatch):
+@pytest.mark.parametrize("phase", ["space", "pass", "lowering", "cost model"])
+def test_a_phase_that_hangs_is_a_row_and_a_longer_limit_tries_it_again(phase, hang, path, monkeypatch):
     fixtures.spare_the_timeout(monkeypatch, lambda kernel: False)
     hangs = []
-    space = stuck_at_64(stage, lambda: hangs.append(1) or len(hangs) > 1 or hang(), monkeypatch)
+    space = stuck_at_64(phase, lambda: hangs.append(1) or len(hangs) > 1 or hang(), monkeypatch)
     status = statuses(tune(add, X, X, space=space, trial_timeout=0.5, storage=path))
     assert status[32] == status[96] == "ok" and status[64].startswith("timed out") and len(hangs) == 1
     result = tune(add, X, X, space=space, storage=path)
     assert list(result.frame.status) == ["ok"] * 3 and len(result.study.trials) == 3
 
 
-@pytest.mark.parametrize("stage", ["space", "cost model"])
-def test_the_timeout_ends_a_stage_that_hangs(stage, hang, monkeypatch):
-    monkeypatch.setattr(limits, "GRACE_S", 0.1)
-    space = stuck_at_64(stage, hang, monkeypatch)
+@pytest.mark.parametrize("phase", ["space", "cost model"])
+def test_the_timeout_ends_a_phase_that_hangs(phase, hang, monkeypatch):
+    monkeypatch.setattr(search_limits, "GRACE_S", 0.1)
+    space = stuck_at_64(phase, hang, monkeypatch)
     result = tune(add, X, X, space=space, timeout=1, trial_timeout=1e9)
     assert result.stop_reason == "the time is up" and (result.best(ones(4099), ones(4099)) == 2).all()
 
@@ -101,7 +102,7 @@ def test_the_timeout_ends_a_stage_that_hangs(stage, hang, monkeypatch):
 def test_a_slow_sampler_costs_no_candidate_its_time(monkeypatch):
     class Slow(optuna.samplers.RandomSampler):
         def sample_independent(self, *args):
-            time.sleep(1.2 * stages.SHORTEST_STAGE_S)
+            time.sleep(1.2 * timeouts.SHORTEST_PHASE_S)
             return super().sample_independent(*args)
 
     fixtures.spare_the_timeout(monkeypatch, lambda kernel: False)
@@ -117,8 +118,8 @@ def test_an_endless_loop_that_was_given_up_on_is_ended():
         while True:
             pass
 
-    with pytest.raises(stages.Overrun, match="lowering had not ended after 1 s"):
-        stages.run_stage(spin, "lowering", 0, lambda: None)
+    with pytest.raises(timeouts.PhaseTimeout, match="lowering had not ended after 1 s"):
+        timeouts.run_phase(spin, "lowering", 0, lambda: None)
     fixtures.wait_until(lambda: not threads[0].is_alive())
 
 
@@ -131,62 +132,63 @@ def test_nvrtc_is_under_the_limit(hang, monkeypatch):
 
 
 def test_the_timeout_ends_a_default_schedule_that_hangs(hang, monkeypatch):
-    monkeypatch.setattr(limits, "FIRST_GRACE_S", 0.1)
+    monkeypatch.setattr(search_limits, "FIRST_GRACE_S", 0.1)
     monkeypatch.setattr(tuning, "default_schedule", lambda *_: hang())
     sweep = wb.sweep(add, {1: (X, X)}, space=three, timeout=0, target="sim")
     assert list(sweep.frame.status) == ["the time is up, and no trial gave a valid result"]
 
 
 def test_stopping_ends_a_final_that_hangs(hang, monkeypatch):
-    class Remote(tuning.ThisMachine):
+    class Remote(tuning.LocalExecutor):
         def __init__(self, client, target):
-            self.target, self.depth, self.nvrtc = target, 1, ""
+            self.target, self.concurrency, self.nvrtc = target, 1, ""
 
         def call(self, function, job, *args):
-            if function is workers.run_final:
+            if function is workers.retime_finalists:
                 stop.set()
                 hang()
             return tuning.Outcome(time_ms=1.0)
 
     stop = threading.Event()
-    monkeypatch.setattr(tuning, "Cluster", Remote)
+    monkeypatch.setattr(tuning, "DaskExecutor", Remote)
     result = tune(add, X, X, space=three, target=replace(H100, simulated=False), executor=1, stop=stop)
     assert result.time_ms == 1.0 and len(result.trials) == 3 and not result.finals
 
 
 @pytest.mark.parametrize(
-    ("code", "stage"),
+    ("code", "phase"),
     [
         ("import time; time.sleep(600)", "starting the worker"),
         (
-            "import time, workbench.search.measure.runner as r; r.Rig.__init__ = lambda *_: time.sleep(600)",
+            "import time, workbench.search.measure.runner as r\n"
+            "r.BenchmarkRunner.__init__ = lambda *_: time.sleep(600)",
             "the reference",
         ),
     ],
 )
-def test_a_worker_that_never_gets_ready_is_given_up_on(code, stage, tmp_path, own_station, monkeypatch):
+def test_a_worker_that_never_gets_ready_is_given_up_on(code, phase, tmp_path, own_worker, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
-    exchange = workers.Station._exchange
+    exchange = workers.Worker._exchange
 
-    def impatient(station, job, name, *args):
-        return exchange(station, replace(job, timeout_s=0.2 if stage in name else 600), name, *args)
+    def impatient(worker, job, name, *args):
+        return exchange(worker, replace(job, timeout_s=0.2 if phase in name else 600), name, *args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(workers.Station, "_exchange", impatient)
-        with pytest.raises(wb.SetupError, match=f"{stage} had not ended"):
+        patch.setattr(workers.Worker, "_exchange", impatient)
+        with pytest.raises(wb.SetupError, match=f"{phase} had not ended"):
             tune(add, X, X, space=three)
-    monkeypatch.setattr(limits, "FIRST_GRACE_S", 0.1)
+    monkeypatch.setattr(search_limits, "FIRST_GRACE_S", 0.1)
     assert tune(add, X, X, space=three, timeout=0.2).stop_reason == "the time is up"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs SIGSTOP")
-def test_sending_to_a_frozen_worker_is_under_the_limit(own_station):
+def test_sending_to_a_frozen_worker_is_under_the_limit(own_worker):
     job = workers.Job(Problem.of(add.graph(X, X), (X, X), H100), 0, 600)
-    own_station._load(job)
-    os.kill(own_station._process.pid, signal.SIGSTOP)
-    with pytest.raises(workers.Failure, match="timed out"):
-        own_station.ask(replace(job, timeout_s=0.1), "judge", bytes(2**22))
+    own_worker._load(job)
+    os.kill(own_worker._process.pid, signal.SIGSTOP)
+    with pytest.raises(workers.TrialFailure, match="timed out"):
+        own_worker.ask(replace(job, timeout_s=0.1), "check_and_time", bytes(2**22))
 
 
 def test_a_timed_out_trial_is_tried_again_only_under_a_longer_limit(path, monkeypatch):
@@ -197,12 +199,14 @@ def test_a_timed_out_trial_is_tried_again_only_under_a_longer_limit(path, monkey
         )
         return len(seen), list(result.frame.status).count("ok"), result.baseline.ok
 
-    def slow(station, job, method, kernel, best_ms):
+    def slow(worker, job, method, kernel, best_ms):
         if job.timeout_s < 60 and kernel.functions[0].block[0].value != 32:
-            raise workers.Failure(f"timed out: it had not ended after {job.timeout_s:g} s")  # as in 0.1.0
+            raise workers.TrialFailure(
+                f"timed out: it had not ended after {job.timeout_s:g} s"
+            )  # as in 0.1.0
         return tuning.Outcome()
 
-    monkeypatch.setattr(workers.Station, "ask", slow)
+    monkeypatch.setattr(workers.Worker, "ask", slow)
     assert [new_trials(seconds) for seconds in (10 / 3, 10 / 3, 2, 60, 2)] == [
         (3, 1, False),
         (0, 1, False),
@@ -226,7 +230,7 @@ def test_a_trial_whose_worker_was_killed_is_tried_again_and_one_that_segfaulted_
 
 def test_a_claim_of_a_stuck_process_is_waited_for_only_so_long(path, monkeypatch):
     stuck = journal.Journal(path)
-    monkeypatch.setattr(limits, "SHORTEST_SETUP_S", 0)
+    monkeypatch.setattr(search_limits, "SHORTEST_SETUP_S", 0)
     fixtures.spare_the_timeout(monkeypatch, lambda kernel: False)
     with monkeypatch.context() as patch:
         patch.setattr(studies.Record, "claim", lambda record, digest: stuck.claim(record._prefix + digest))
@@ -236,7 +240,7 @@ def test_a_claim_of_a_stuck_process_is_waited_for_only_so_long(path, monkeypatch
         tune(add, X, X, space=three, storage=path)
     assert len(stuck._claims) == 2
     with monkeypatch.context() as patch:
-        patch.setattr(limits, "FIRST_GRACE_S", 0.1)
+        patch.setattr(search_limits, "FIRST_GRACE_S", 0.1)
         assert tune(add, X, X, space=three, storage=path, timeout=0.2).stop_reason == "the time is up"
     assert list(tune(add, X, X, space=three, storage=path, trial_timeout=0.2).frame.status) == ["ok"] * 3
     stuck.release_all()

@@ -121,7 +121,7 @@ def stored_with_a_wrong_winner(path, monkeypatch, fault, y):
 
     change_cost_model(monkeypatch)
     with monkeypatch.context() as blind:
-        blind.setattr(fixtures.workers.Station, "ask", lambda *_: tuning.Outcome())
+        blind.setattr(fixtures.workers.Worker, "ask", lambda *_: tuning.Outcome())
         assert resume(add, y, X, space=space, storage=path)[0].config == {"threads": 1024}
     return space
 
@@ -296,16 +296,16 @@ def test_a_machine_with_neither_gpu_nor_nvrtc_loads_a_clusters_result(path, monk
     def missing():
         raise wb.SetupError("compile", "CUDA", "NVRTC is not installed")
 
-    class Remote(tuning.ThisMachine):
+    class Remote(tuning.LocalExecutor):
         def __init__(self, client, target):
-            self.target, self.depth, self.nvrtc = target, 1, "13.0"
+            self.target, self.concurrency, self.nvrtc = target, 1, "13.0"
 
         def call(self, function, job, *args):
             return tuning.Outcome(time_ms=1.0) if len(args) == 2 else {}
 
     gpu = replace(H100, simulated=False)
     monkeypatch.setattr(cuda, "nvrtc_version", missing)
-    monkeypatch.setattr(tuning, "Cluster", Remote)
+    monkeypatch.setattr(tuning, "DaskExecutor", Remote)
     resume(add, X, X, space=six, storage=path, target=gpu, executor="a client")
     assert "earlier" not in str(load(add, X, X, storage=path, target=gpu))
     change_cuda(monkeypatch)
@@ -316,16 +316,16 @@ def test_a_machine_with_neither_gpu_nor_nvrtc_loads_a_clusters_result(path, monk
 
 
 def test_times_from_another_nvrtc_are_kept_and_labelled_and_do_not_compete(path, monkeypatch):
-    class Remote(tuning.ThisMachine):
+    class Remote(tuning.LocalExecutor):
         def __init__(self, nvrtc, target):
-            self.target, self.depth, self.nvrtc = target, 1, nvrtc
+            self.target, self.concurrency, self.nvrtc = target, 1, nvrtc
 
         def call(self, function, job, *args):
             if len(args) != 2:
                 return {}
             return tuning.Outcome(time_ms=float(self.nvrtc) + 1 / args[0].functions[0].block[0].value)
 
-    monkeypatch.setattr(tuning, "Cluster", Remote)
+    monkeypatch.setattr(tuning, "DaskExecutor", Remote)
     options = {"space": six, "storage": path, "target": replace(H100, simulated=False)}
     resume(add, X, X, executor="12.0", **options)
     for _ in range(2):

@@ -115,12 +115,12 @@ def kill_the_dask_worker_once(kernel):
 
 def spare_the_timeout(monkeypatch, hangs):
     """Only kernels for which `hangs` is true keep the search's timeout, so a busy machine fails no other."""
-    ask = workers.Station.ask
+    ask = workers.Worker.ask
 
-    def patiently(station, job, method, subject, *args):
-        return ask(station, job if hangs(subject) else replace(job, timeout_s=600), method, subject, *args)
+    def patiently(worker, job, method, subject, *args):
+        return ask(worker, job if hangs(subject) else replace(job, timeout_s=600), method, subject, *args)
 
-    monkeypatch.setattr(workers.Station, "ask", patiently)
+    monkeypatch.setattr(workers.Worker, "ask", patiently)
 
 
 def wait_until(condition, seconds=300):

@@ -60,16 +60,19 @@ CASES = {
 def best_known(program, args, most):
     """The least predicted time, and whether the whole space was seen. It runs no trial."""
     from workbench.auto import derive
-    from workbench.search.limits import Limits
-    from workbench.search.measure.executors import ThisMachine
+    from workbench.search.measure.executors import LocalExecutor
     from workbench.search.space.search_space import SpaceTerritory
+    from workbench.search.stopping.search_limits import SearchLimits
     from workbench.search.strategy.candidate_pool import Frontier
     from workbench.search.strategy.model_search import BATCH, Explorer
-    from workbench.search.tuning import open_lab
+    from workbench.search.tuning import open_evaluator
 
-    lab, plain = open_lab(program, args, {}, ThisMachine("sim"), Limits()), program.schedule(*args)
-    territory = SpaceTerritory(derive(plain.graph, lab.problem.target), plain)
-    frontier = Frontier(territory, lab.prepare, lab.predict, lab.by_stage)
+    evaluator, plain = (
+        open_evaluator(program, args, {}, LocalExecutor("sim"), SearchLimits()),
+        program.schedule(*args),
+    )
+    territory = SpaceTerritory(derive(plain.graph, evaluator.problem.target), plain)
+    frontier = Frontier(territory, evaluator.prepare, evaluator.predict, evaluator.predicted_by_tensor)
 
     def known():
         return [(frontier.waiting[digest].point.labels, ms) for digest, ms in frontier.predictions.items()]

@@ -3,8 +3,8 @@
 entry points    tuning, loading, recordings (replay), sweeps
 what to try     spaces, labels, territories, frontier, proposals, distributions, sampler, explorer,
                 guesses, regression, catalog; loop drives them
-running it      lab lowers a candidate, and a site (sites, cluster) sends it to a GPU's station, whose
-                worker process checks and times it (rig, probes, guards)
+running it      evaluator lowers a candidate; an executor sends it to a GPU's worker, whose
+                worker process checks and times it (runner, test_inputs, guards)
 ending it       limits, stages
 keeping it      records, journal, identity, resuming, head_start
 showing it      results, tables, cells, plots, progress

@@ -15,17 +15,17 @@ from workbench.runtime import find_gpu, resolve_target
 from workbench.runtime.arrays import device_among
 from workbench.runtime.signature import bind
 from workbench.runtime.variants import misaligned_in
-from workbench.search.limits import Ending, Limits
-from workbench.search.measure.evaluator import Lab, candidate_of
-from workbench.search.measure.executors import ThisMachine, nvrtc_for
+from workbench.search.measure.evaluator import Evaluator, candidate_of
+from workbench.search.measure.executors import LocalExecutor, nvrtc_for
 from workbench.search.problems import as_program
 from workbench.search.results import Clock, Result
 from workbench.search.space.knobs import Space
+from workbench.search.stopping.search_limits import Ending, SearchLimits
 from workbench.search.storage.identity import Key
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
 from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, Trial
-from workbench.search.tuning import Path, open_lab, rebuild, rebuilds
+from workbench.search.tuning import Path, open_evaluator, rebuild, rebuilds
 from workbench.targets import Target
 
 _FAULTS = ("wrong result", "illegal memory access", "failed")
@@ -62,19 +62,19 @@ def load_tuned(
     own_space = None if isinstance(space, str) and space == "auto" else space
 
     @cache
-    def lab() -> Lab:
+    def evaluator() -> Evaluator:
         # The client of a cluster has no GPU, and checks on the simulator.
         has_gpu = (
             not resolved.simulated and find_gpu() and resolve_target("cuda", device).name == resolved.name
         )
-        site = ThisMachine(resolved if has_gpu else replace(resolved, simulated=True), device)
-        return open_lab(program, args, named, site, Limits())
+        executor = LocalExecutor(resolved if has_gpu else replace(resolved, simulated=True), device)
+        return open_evaluator(program, args, named, executor, SearchLimits())
 
     try:
-        result = _Loading(plain, resolved, own_space, today, lab).best_of(studies)
+        result = _Loading(plain, resolved, own_space, today, evaluator).best_of(studies)
     finally:
-        if lab.cache_info().currsize:
-            lab().close()
+        if evaluator.cache_info().currsize:
+            evaluator().close()
     if result and StoredStudy(result.study).key.program == traced.program != today.program:
         changed = "The program has changed since, by an upgrade or an edit, so tune it again"
         return replace(result, checked=f"{result.checked}. {changed}")
@@ -88,12 +88,23 @@ def load_tuned(
 
 
 class _Loading:
-    """One call of `load_tuned`. `lab` opens the lab, which most calls never need."""
+    """One call of `load_tuned`. `evaluator` opens the evaluator, which most calls never need."""
 
     def __init__(
-        self, plain: Schedule, target: Target, space: Space | None, today: Key, lab: Callable[[], Lab]
+        self,
+        plain: Schedule,
+        target: Target,
+        space: Space | None,
+        today: Key,
+        evaluator: Callable[[], Evaluator],
     ) -> None:
-        self.plain, self.target, self.space, self.today, self.lab = plain, target, space, today, lab
+        self.plain, self.target, self.space, self.today, self.evaluator = (
+            plain,
+            target,
+            space,
+            today,
+            evaluator,
+        )
         self._outcomes: dict[str, Outcome] = {}
         self._winners: dict[Result, Candidate] = {}
 
@@ -180,7 +191,8 @@ class _Loading:
         if not is_trusted:
             is_same = candidate.digest == result.winner.digest
             why = "its stored check was weaker than today's" if is_same else "its CUDA has changed since"
-            checked = f"{result.checked}. The best was checked again, as {why}: {self.lab().checks()}"
+            checks = self.evaluator().describe_checks()
+            checked = f"{result.checked}. The best was checked again, as {why}: {checks}"
             result = replace(result, checked=checked)
             if not (is_same or result.clock.dated):
                 result = replace(result, clock=Clock.of(self.target, StoredStudy(result.study).date))
@@ -196,16 +208,20 @@ class _Loading:
 
     def _run(self, candidate: Candidate) -> Outcome:
         if candidate.digest not in self._outcomes:
-            lab = self.lab()
-            here = candidate_of(replace(candidate.point, schedule=candidate.kernel), lab.problem.target)
-            self._outcomes[candidate.digest] = lab.limits.wait(lab.submit(here, None))
+            evaluator = self.evaluator()
+            here = candidate_of(replace(candidate.point, schedule=candidate.kernel), evaluator.problem.target)
+            self._outcomes[candidate.digest] = evaluator.limits.wait(evaluator.submit(here, None))
         return self._outcomes[candidate.digest]
 
     def _time_today(self, result: Result) -> float:
         if (candidate := self._winners.get(result)) is None:
             return float("inf") if result.clock.dated else result.time_ms
-        lab = self.lab()
-        time_ms = lab.predict(candidate) if lab.problem.target.simulated else self._run(candidate).time_ms
+        evaluator = self.evaluator()
+        time_ms = (
+            evaluator.predict(candidate)
+            if evaluator.problem.target.simulated
+            else self._run(candidate).time_ms
+        )
         return time_ms or float("inf")
 
 

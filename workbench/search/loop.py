@@ -16,10 +16,10 @@ import numpy as np
 import optuna
 
 from workbench.errors import ArgumentError
-from workbench.search.limits import GRACE_S, CutShort, Ending, Limits
 from workbench.search.space.knobs import Point, following
 from workbench.search.space.labels import Labels
-from workbench.search.stages import POLL_S
+from workbench.search.stopping.search_limits import GRACE_S, Ending, SearchLimits, SearchStopped
+from workbench.search.stopping.timeouts import POLL_S
 from workbench.search.storage.studies import Record, distributions_of
 from workbench.search.strategy.candidate_pool import Frontier
 from workbench.search.strategy.proposals import Proposer
@@ -69,17 +69,17 @@ class Search:
         submit: Callable[[Candidate, float | None], Future[Outcome]],
         depth: int = 1,
         effort: Effort | None = None,
-        limits: Limits | None = None,
+        limits: SearchLimits | None = None,
         known: Mapping[str, Point | None] | None = None,
     ) -> None:
         self.frontier, self.record, self.options = frontier, record, options
         self.submit, self.depth = submit, depth
-        self.limits = limits or Limits(options.timeout, options.stop)
+        self.limits = limits or SearchLimits(options.timeout, options.stop)
         self._known = dict(known or {})
         self._rows: dict[str, Trial] = {}  # by digest
         self._read = 0  # how many of the record's trials have been taken in
         self.trials: Collection[Trial] = self._rows.values()
-        self.agenda: list[Labels] = []  # to be tried before the sampler is asked
+        self.enqueued: list[Labels] = []  # to be tried before the sampler is asked
         self.queue: list[Candidate] = []  # proposed, and not yet running here
         self._running: dict[Future[Outcome], Candidate] = {}
         rng = np.random.default_rng(options.seed)
@@ -96,7 +96,7 @@ class Search:
         """Whether no trial was left running."""
         return not self._running
 
-    def enqueue_outsider(self, candidate: Candidate) -> None:
+    def enqueue_candidate(self, candidate: Candidate) -> None:
         """Give a trial to a schedule that did not come from the space. Its row has no knobs."""
         if all(candidate.digest != each.digest for each in self.queue):
             self._known[candidate.digest] = None
@@ -105,7 +105,7 @@ class Search:
     def look_ahead(self) -> None:
         """Do some of the work that `run` would start with."""
         sampler, room = self._proposer.sampler, self.options.trials - len(self.trials) - len(self.queue)
-        if isinstance(sampler, GuidedSampler) and room > len(self.agenda):
+        if isinstance(sampler, GuidedSampler) and room > len(self.enqueued):
             sampler.warm_up()
         elif room > 0:
             self._propose()
@@ -126,7 +126,7 @@ class Search:
         try:
             self.record.release_all()  # an interrupt may have left the lock held
             self._collect([each for each in self._running if each.done() and not each.exception()])
-        except CutShort:
+        except SearchStopped:
             pass  # another process has the lock
         finally:
             self.record.release_all()
@@ -160,17 +160,17 @@ class Search:
         elif elsewhere and len(self.trials) < self.options.trials:
             time.sleep(POLL_S)  # another process will end its trial, or die and leave it to this one
         elif self.frontier.is_spent and not self.queue:
-            return Ending.EXHAUSTED if self.frontier.territory.exhausted else Ending.BARREN
+            return Ending.EXHAUSTED if self.frontier.territory.exhausted else Ending.NO_NEW_CONFIGS
         elif has_room and self._proposer.is_done:
-            return Ending.SAMPLED
+            return Ending.SAMPLER_DONE
         else:
             return self._must_stop() or Ending.BUDGET
         return None
 
     def _propose(self) -> bool:
         """Add a candidate to the queue, unless none is left."""
-        while self.agenda:
-            if (digest := self.frontier.visit(following(self.agenda.pop(0)))) in self.frontier.waiting:
+        while self.enqueued:
+            if (digest := self.frontier.visit(following(self.enqueued.pop(0)))) in self.frontier.waiting:
                 self.queue.append(self.frontier.start(digest))
                 return True
         with self.limits.interruptible() if self.options.sampler else nullcontext():
@@ -214,7 +214,7 @@ class Search:
                 if frontier.visit(following(trial.labels)) != trial.digest:
                     return False
                 point = frontier.territory.run(following(trial.labels))
-            except CutShort:
+            except SearchStopped:
                 return False
             trial = replace(trial, labels=point.labels)
         row = self._rows[trial.digest] = replace(trial, config=point.config) if point else trial

@@ -14,8 +14,8 @@ import pandas as pd
 
 from workbench.display import styled
 from workbench.errors import KernelError
-from workbench.search.limits import Ending
 from workbench.search.space.labels import describe
+from workbench.search.stopping.search_limits import Ending
 from workbench.search.storage import table_cells
 from workbench.search.strategy.candidate_pool import Rejection
 from workbench.search.trials import UNCHECKED, Trial
@@ -255,7 +255,12 @@ class Result(Findings):
 def require_a_valid_trial(findings: Findings) -> None:
     """A search that ran its course and found nothing that works is an error. One cut short is not."""
     trials, rejections = findings.trials, findings.rejections
-    ran_its_course = findings.ending in (Ending.BUDGET, Ending.EXHAUSTED, Ending.BARREN, Ending.SAMPLED)
+    ran_its_course = findings.ending in (
+        Ending.BUDGET,
+        Ending.EXHAUSTED,
+        Ending.NO_NEW_CONFIGS,
+        Ending.SAMPLER_DONE,
+    )
     if findings.fastest or not ran_its_course:
         return
     if trials:

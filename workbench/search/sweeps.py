@@ -13,9 +13,9 @@ import pandas as pd
 from workbench.api import Program
 from workbench.display import styled
 from workbench.errors import ArgumentError, KernelError, ScheduleError
-from workbench.search.limits import Ending
 from workbench.search.results import Result
 from workbench.search.space.labels import describe
+from workbench.search.stopping.search_limits import Ending
 from workbench.search.trials import OK
 from workbench.search.tuning import tune
 

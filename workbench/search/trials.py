@@ -28,7 +28,7 @@ class Candidate:
     steps: str = ""  # its schedule, as JSON
     kernel: Any = None
     needs_space: bool = False  # whether the space built it with passes or options that its steps do not hold
-    overrun: str = ""  # its status, if it has no kernel because the space or a pass took too long
+    timeout_status: str = ""  # its status, if it has no kernel because the space or a pass took too long
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Outcome:
     time_ms: float | None = None
     remarks: str = ""
     data: str = ""  # a checksum of the caller's arrays, if it was checked on any
-    is_brief: bool = False  # whether it was spared some checks, as it could not win
+    is_partly_checked: bool = False  # whether it was spared some checks, as it could not win
     refused: frozenset[str] = frozenset()  # the kinds of test input that the program does not accept
 
 
@@ -75,7 +75,7 @@ class Trial:
             candidate.digest,
             candidate.steps,
             candidate.needs_space,
-            0 if outcome.is_brief else CHECKS,
+            0 if outcome.is_partly_checked else CHECKS,
             outcome.data,
         )
 

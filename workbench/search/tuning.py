@@ -21,18 +21,18 @@ from workbench.auto import default_schedule, derive
 from workbench.errors import ArgumentError, Error, SetupError
 from workbench.runtime import Kernel
 from workbench.runtime.arrays import cupy_dtype, device_among
-from workbench.search.limits import TRIAL_TIMEOUT_S, CutShort, Ending, Limits
 from workbench.search.loop import Options, Search, require
-from workbench.search.measure.cluster import Cluster
-from workbench.search.measure.evaluator import Lab, candidate_of
-from workbench.search.measure.executors import Site, ThisMachine
+from workbench.search.measure.cluster import DaskExecutor
+from workbench.search.measure.evaluator import Evaluator, candidate_of
+from workbench.search.measure.executors import Executor, LocalExecutor
 from workbench.search.problems import Problem, as_program
 from workbench.search.progress import show_progress
 from workbench.search.results import Clock, Result, require_a_valid_trial
 from workbench.search.space.knobs import Point, Space, configure
 from workbench.search.space.labels import Labels
 from workbench.search.space.search_space import SpaceTerritory
-from workbench.search.stages import POLL_S, Overrun
+from workbench.search.stopping.search_limits import TRIAL_TIMEOUT_S, Ending, SearchLimits, SearchStopped
+from workbench.search.stopping.timeouts import POLL_S, PhaseTimeout
 from workbench.search.storage.identity import Key
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.resuming import Review
@@ -82,10 +82,10 @@ def tune(
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
     require("trial_timeout", trial_timeout, numbers.Real, "a number of seconds", optional=False)
-    limits = Limits(timeout, stop, trial_timeout)
-    lab = _lab_for(program, args, {**(constants or {}), **named}, target, executor, limits)
+    limits = SearchLimits(timeout, stop, trial_timeout)
+    evaluator = _evaluator_for(program, args, {**(constants or {}), **named}, target, executor, limits)
     own_space = None if isinstance(space, str) and space == "auto" else space
-    return _Tuning(lab, own_space, storage, options, progress).run()
+    return _Tuning(evaluator, own_space, storage, options, progress).run()
 
 
 def tune_further(
@@ -98,41 +98,47 @@ def tune_further(
     start: HeadStart,
 ) -> Result:
     """`tune` for the widget. The earlier trials of `start` count towards `options.trials`."""
-    lab = _lab_for(program, args, dict(named), target, None, Limits(options.timeout, options.stop))
-    return _Tuning(lab, space, None, options, False, start).run()
+    evaluator = _evaluator_for(
+        program, args, dict(named), target, None, SearchLimits(options.timeout, options.stop)
+    )
+    return _Tuning(evaluator, space, None, options, False, start).run()
 
 
-def _lab_for(
+def _evaluator_for(
     program: Program,
     args: Sequence[Any],
     named: dict[str, Any],
     target: Target | str | None,
-    executor: Any,
-    limits: Limits,
-) -> Lab:
+    client: Any,
+    limits: SearchLimits,
+) -> Evaluator:
     limits.needs_a_result = True
     graph, ordered = as_program(program, "tune").bind(*args, **named)
-    site: Site = (
-        ThisMachine(target, device_among(ordered)) if executor is None else _join(executor, target, limits)
+    executor: Executor = (
+        LocalExecutor(target, device_among(ordered)) if client is None else _join(client, target, limits)
     )
-    if executor is None and not site.target.simulated:
+    if client is None and not executor.target.simulated:
         for buffer in (*graph.inputs, *graph.outputs):
             cupy_dtype(buffer.dtype.numpy.name)  # CuPy holds the test data, whatever the caller's arrays are
-    return open_lab(program, args, named, site, limits)
+    return open_evaluator(program, args, named, executor, limits)
 
 
-def _join(client: Any, target: Target | str | None, limits: Limits) -> Cluster:
+def _join(client: Any, target: Target | str | None, limits: SearchLimits) -> DaskExecutor:
     try:
-        return limits.until_over(lambda: Cluster(client, target))
-    except CutShort as cut:
+        return limits.run_setup(lambda: DaskExecutor(client, target))
+    except SearchStopped as cut:
         reason = f"{cut.ending}, and no worker has answered"
         raise SetupError("tune on", "the cluster", reason, "start one") from None
 
 
-def open_lab(program: Program, args: Sequence[Any], named: dict[str, Any], site: Site, limits: Limits) -> Lab:
+def open_evaluator(
+    program: Program, args: Sequence[Any], named: dict[str, Any], executor: Executor, limits: SearchLimits
+) -> Evaluator:
     graph, args = program.bind(*args, **named)
     constants = {name: value for name, value in named.items() if name not in {p.name for p in graph.params}}
-    return Lab(Problem.of(graph, args, site.target), partial(program.graph, **constants), site, limits)
+    return Evaluator(
+        Problem.of(graph, args, executor.target), partial(program.graph, **constants), executor, limits
+    )
 
 
 @contextmanager
@@ -157,7 +163,7 @@ class _Tuning:
 
     def __init__(
         self,
-        lab: Lab,
+        evaluator: Evaluator,
         space: Space | None,
         storage: Path | None,
         options: Options,
@@ -165,8 +171,13 @@ class _Tuning:
         start: HeadStart | None = None,
     ) -> None:
         self.start = start or HeadStart()
-        self.lab, self.limits, self.options, self.progress = lab, lab.limits, options, progress
-        self.target, self.plain = lab.problem.target, Schedule(lab.problem.graph)
+        self.evaluator, self.limits, self.options, self.progress = (
+            evaluator,
+            evaluator.limits,
+            options,
+            progress,
+        )
+        self.target, self.plain = evaluator.problem.target, Schedule(evaluator.problem.graph)
         self.name, self.space, self.clock = self.plain.graph.name, space, Clock.of(self.target)
         self.journal = None if storage is None else Journal(storage, check=self.limits.check)
         self.review: Review | None = None
@@ -187,7 +198,7 @@ class _Tuning:
             rejections=list(search.frontier.rejected.values()) if search else [],
             baseline=self.baseline,
             finals=self.finals,
-            checked=self.lab.checks(search.record.checked if search else ""),
+            checked=self.evaluator.describe_checks(search.record.checked if search else ""),
             build=partial(rebuild, self.plain, self.target, self.space),
         )
         if ending is Ending.INTERRUPTED and not (result.trials or result.baseline):
@@ -198,7 +209,7 @@ class _Tuning:
     def _close(self) -> None:
         if self.journal:
             self.journal.release_all()
-        self.lab.close()
+        self.evaluator.close()
 
     def _tune(self) -> Ending:
         default = self._default()
@@ -213,46 +224,55 @@ class _Tuning:
         self.finals = search.record.finals(len(trials))
         is_cut_short = ending in (Ending.STOPPED, Ending.INTERRUPTED) or not search.is_idle
         if not (is_cut_short or self.target.simulated or self.finals):
-            self._hold_final(search)
+            self._retime_finalists(search)
         return ending
 
     def _default(self) -> Candidate | Trial:
         """The default schedule, or its trial if it has no kernel."""
         try:
-            schedule = self.limits.stage("scheduling", lambda: default_schedule(self.plain, self.target))
-            candidate = self.lab.lower(Point({}, {}, schedule))
-        except Overrun as overrun:
+            schedule = self.limits.run_phase("scheduling", lambda: default_schedule(self.plain, self.target))
+            candidate = self.evaluator.lower(Point({}, {}, schedule))
+        except PhaseTimeout as overrun:
             return Trial(-1, {}, overrun.reason, None)
         except Error as error:
             return Trial(-1, {}, f"illegal: {error.reason}", None)
-        return Trial(-1, {}, candidate.overrun, None) if candidate.overrun else candidate
+        return Trial(-1, {}, candidate.timeout_status, None) if candidate.timeout_status else candidate
 
     def _open_search(self, default: Candidate | Trial) -> Search:
-        lab, kind = self.lab, "derived" if self.space is None else "own"
+        evaluator, kind = self.evaluator, "derived" if self.space is None else "own"
         if self.space is None:
-            self.space = self.limits.until_over(lambda: derive(self.plain.graph, self.target))
-        territory = SpaceTerritory(self.space, self.plain, self.limits.stage)
-        agenda: list[Labels] = [{}] if kind == "derived" else []  # its first row is the default schedule
+            self.space = self.limits.run_setup(lambda: derive(self.plain.graph, self.target))
+        territory = SpaceTerritory(self.space, self.plain, self.limits.run_phase)
+        enqueued: list[Labels] = [{}] if kind == "derived" else []  # its first row is the default schedule
         known = {}
         if self.journal:
             self.journal.create()
-            key = Key.of(self.plain.graph, self.target, lab.site.nvrtc, kind, lab.problem.misaligned)
-            review = self.review = Review(self.journal, key, lab, self.plain, territory.peek)
+            key = Key.of(
+                self.plain.graph, self.target, evaluator.executor.nvrtc, kind, evaluator.problem.misaligned
+            )
+            review = self.review = Review(self.journal, key, evaluator, self.plain, territory.peek)
             review.run(default)
             record = review.open_record()
-            agenda += review.to_repeat
+            enqueued += review.to_repeat
             for digest, kept in review.kept.items():
                 known[digest] = territory.mark(kept.point) if kept.is_offered else None
         else:
             record = Record(self.name)
             known = self.start.fill(record)
-        frontier = Frontier(territory, lab.prepare, lab.predict, lab.by_stage)
+        frontier = Frontier(territory, evaluator.prepare, evaluator.predict, evaluator.predicted_by_tensor)
         effort = Effort.of(self.options.trials, self.target.simulated)
         search = Search(
-            frontier, record, self.options, self._submit, lab.site.depth, effort, self.limits, known
+            frontier,
+            record,
+            self.options,
+            self._submit,
+            evaluator.executor.concurrency,
+            effort,
+            self.limits,
+            known,
         )
-        search.agenda = agenda
-        self.start.offer(search, lab.lower, default.digest)
+        search.enqueued = enqueued
+        self.start.offer(search, evaluator.lower, default.digest)
         return search
 
     def _measure_baseline(self, search: Search, default: Candidate | Trial) -> None:
@@ -272,14 +292,14 @@ class _Tuning:
             self._try_default(search, default)
         finally:
             if self.baseline:
-                record.set_baseline(self.baseline, self.lab.checks())
+                record.set_baseline(self.baseline, self.evaluator.describe_checks())
         record.release("baseline")
 
     def _try_default(self, search: Search, default: Candidate | Trial) -> None:
         if isinstance(default, Trial):
             self.baseline = default
             return
-        running, predicted = self.lab.submit(default, None), self.lab.predict(default)
+        running, predicted = self.evaluator.submit(default, None), self.evaluator.predict(default)
         running.add_done_callback(lambda _: setattr(self.limits, "needs_a_result", False))
         try:
             search.look_ahead()  # the cost model ranks while the worker starts
@@ -291,14 +311,14 @@ class _Tuning:
     def _submit(self, candidate: Candidate, best_ms: float | None) -> Future[Outcome]:
         assert self.baseline
         if candidate.digest != self.baseline.digest:
-            return self.lab.submit(candidate, best_ms)
+            return self.evaluator.submit(candidate, best_ms)
         known = Future[Outcome]()
         known.set_result(
             Outcome(self.baseline.status, self.baseline.time_ms, self.baseline.remarks, self.baseline.data)
         )
         return known
 
-    def _hold_final(self, search: Search) -> None:
+    def _retime_finalists(self, search: Search) -> None:
         valid = [trial for trial in search.trials if trial.ok and not trial.dated]
         ranked = sorted(valid, key=lambda trial: trial.cost)[:FINALISTS]
         finalists = [trial for trial in ranked if trial.cost <= CONTENDING * ranked[0].cost]
@@ -308,11 +328,11 @@ class _Tuning:
             build = partial(rebuild, self.plain, self.target, self.space)
             try:
                 kernels = {
-                    each.digest: self.limits.stage("lowering", partial(build, each)) for each in finalists
+                    each.digest: self.limits.run_phase("lowering", partial(build, each)) for each in finalists
                 }
-            except Overrun:
+            except PhaseTimeout:
                 return  # their first times stand
-            self.finals = self.lab.final(kernels)
+            self.finals = self.evaluator.retime(kernels)
             search.record.set_finals(len(search.trials), self.finals)
 
 

@@ -18,9 +18,9 @@ from workbench.runtime import find_gpu, load_cupy, resolve_target
 from workbench.runtime.devices import device_target
 from workbench.search.measure import workers
 from workbench.search.measure.executors import Answer, nvrtc_for
-from workbench.search.measure.workers import Failure, Job
+from workbench.search.measure.workers import Job, TrialFailure
 from workbench.search.problems import Problem
-from workbench.search.stages import SHORTEST_SETUP_S
+from workbench.search.stopping.timeouts import SHORTEST_SETUP_S
 from workbench.targets import Target
 
 AHEAD = 2  # trials in hand for each GPU: one runs while the other compiles
@@ -32,7 +32,7 @@ PATIENCE_S = 60  # how long a cluster may be without a worker that fits
 
 
 @dataclass(frozen=True)
-class Card:
+class ClusterGpu:
     """A GPU that a Dask worker can see."""
 
     place: str  # its host and bus, by which two workers know that they see the same one
@@ -41,32 +41,32 @@ class Card:
     nvrtc: str = ""
 
 
-def visible_cards() -> list[Card]:
-    gpu = find_gpu()
+def visible_gpus() -> list[ClusterGpu]:
+    found = find_gpu()
     return [
-        Card(
+        ClusterGpu(
             f"{socket.gethostname()} {load_cupy().cuda.Device(device).pci_bus_id}",
             device,
             device_target(device),
             nvrtc_for(device_target(device)),
         )
-        for device in range(gpu.count if gpu else 0)
+        for device in range(found.count if found else 0)
     ]
 
 
-def assign_cards(seen: dict[str, list[Card]], target: Target, taken: dict[str, Card]) -> dict[str, Card]:
+def assign_gpus(
+    seen: dict[str, list[ClusterGpu]], target: Target, taken: dict[str, ClusterGpu]
+) -> dict[str, ClusterGpu]:
     """A GPU of its own, of the target's model, for as many workers as can have one."""
-    assigned = {worker: card for worker, card in taken.items() if worker in seen}
+    assigned = {worker: gpu for worker, gpu in taken.items() if worker in seen}
     for worker in sorted(seen.keys() - assigned.keys(), key=lambda worker: (len(seen[worker]), worker)):
-        used = {card.place for card in assigned.values()}
-        if free := [
-            card for card in seen[worker] if card.target.name == target.name and card.place not in used
-        ]:
+        used = {gpu.place for gpu in assigned.values()}
+        if free := [gpu for gpu in seen[worker] if gpu.target.name == target.name and gpu.place not in used]:
             assigned[worker] = free[0]
     return assigned
 
 
-class Cluster:
+class DaskExecutor:
     """Each trial is pinned to one worker, so that it is known which GPU timed it."""
 
     def __init__(self, client: Any, target: Target | str | None) -> None:
@@ -75,7 +75,7 @@ class Cluster:
             raise ArgumentError("tune on", f"a {type(client).__name__}", "it is not a Dask client", fix)
         self.client = client
         self._lock = threading.Lock()
-        self._cards: dict[str, Card] = {}  # by the address of the worker that has it
+        self._gpus: dict[str, ClusterGpu] = {}  # by the address of the worker that has it
         self._known: set[str] = set()
         self._busy: Counter[str] = Counter()
         self._problems: dict[tuple[str, str], Any] = {}
@@ -85,26 +85,26 @@ class Cluster:
             raise SetupError("tune on", "the cluster", "it has no worker", "start one") from None
         self.target = self._choose_target(target)
         self._refresh()
-        if not self._cards:
+        if not self._gpus:
             raise SetupError(
                 "tune on", "the cluster", f"no worker has a {self.target.name}", "leave `target` out"
             )
-        self.nvrtc = ", ".join(sorted({card.nvrtc for card in self._cards.values()}))
+        self.nvrtc = ", ".join(sorted({gpu.nvrtc for gpu in self._gpus.values()}))
 
     @property
-    def depth(self) -> int:
-        return max(len(self._cards), 1) * (1 if self.target.simulated else AHEAD)
+    def concurrency(self) -> int:
+        return max(len(self._gpus), 1) * (1 if self.target.simulated else AHEAD)
 
     def _choose_target(self, target: Target | str | None) -> Target:
         """The model that the cluster has most of, unless one is asked for."""
         if target not in (None, "cuda"):
             return resolve_target(target)
-        cards = {card.place: card for cards in self.client.run(visible_cards).values() for card in cards}
-        if not cards and target == "cuda":
+        gpus = {gpu.place: gpu for gpus in self.client.run(visible_gpus).values() for gpu in gpus}
+        if not gpus and target == "cuda":
             raise SetupError("tune on", "the cluster", "none of its workers has a GPU", 'use target="sim"')
-        counts = Counter(sorted(card.target.name for card in cards.values()))
+        counts = Counter(sorted(gpu.target.name for gpu in gpus.values()))
         return max(
-            (card.target for card in cards.values()),
+            (gpu.target for gpu in gpus.values()),
             key=lambda t: (counts[t.name], t.name),
             default=resolve_target("sim"),
         )
@@ -114,32 +114,32 @@ class Cluster:
         with self._lock:
             alive = set(self.client.nthreads())
             if alive != self._known and self.target.simulated:
-                self._cards = {worker: Card(worker, 0, self.target) for worker in alive}
+                self._gpus = {worker: ClusterGpu(worker, 0, self.target) for worker in alive}
             elif alive != self._known:
-                seen = self.client.run(visible_cards, on_error="ignore")
-                self._cards = assign_cards(seen, self.target, self._cards)
+                seen = self.client.run(visible_gpus, on_error="ignore")
+                self._gpus = assign_gpus(seen, self.target, self._gpus)
             self._known = alive
 
     def call(self, function: Callable[..., Answer], job: Job, *args: Any) -> Answer:
         for _ in range(ATTEMPTS):
-            worker, card = self._reserve(job)
+            worker, gpu = self._reserve(job)
             try:
                 with suppress(_Lost):
-                    return self._call_on(worker, function, replace(job, device=card.device), args)
+                    return self._call_on(worker, function, replace(job, device=gpu.device), args)
             finally:
                 with self._lock:
                     self._busy[worker] -= 1
-        raise Failure(f"crashed: {ATTEMPTS} workers of the cluster were lost while they ran it")
+        raise TrialFailure(f"crashed: {ATTEMPTS} workers of the cluster were lost while they ran it")
 
-    def _reserve(self, job: Job) -> tuple[str, Card]:
+    def _reserve(self, job: Job) -> tuple[str, ClusterGpu]:
         deadline = time.monotonic() + PATIENCE_S
         while time.monotonic() < deadline:
             self._refresh()
             with self._lock:
-                if self._cards:
-                    worker = min(self._cards, key=self._busy.__getitem__)
+                if self._gpus:
+                    worker = min(self._gpus, key=self._busy.__getitem__)
                     self._busy[worker] += 1
-                    return worker, self._cards[worker]
+                    return worker, self._gpus[worker]
             if job.cancelled and job.cancelled.wait(POLL_S):
                 raise CancelledError
         reason = f"it has had no worker with a {self.target.name} for {PATIENCE_S} s"
@@ -153,8 +153,8 @@ class Cluster:
         pinned = {"workers": [worker], "pure": False}
         key = (worker, job.problem.token)
         if key not in self._problems:  # the inputs cross the network once for each worker
-            self._problems[key] = self.client.submit(_same, _Parcel(job.problem), **pinned)
-        parcel = _Parcel((function, job.device, job.timeout_s, args))
+            self._problems[key] = self.client.submit(_same, _Opaque(job.problem), **pinned)
+        parcel = _Opaque((function, job.device, job.timeout_s, args))
         future = self.client.submit(_call_remotely, self._problems[key], parcel, **pinned)
         # Polling `result` would abort, again and again, a transfer that takes longer than one poll.
         ended = threading.Event()
@@ -170,7 +170,7 @@ class Cluster:
                 if worker not in self.client.nthreads():
                     raise _Lost
                 if time.monotonic() > deadline:
-                    raise Failure(f"timed out: the cluster gave no answer for {seconds:g} s")
+                    raise TrialFailure(f"timed out: the cluster gave no answer for {seconds:g} s")
             raise CancelledError
         except KilledWorker:
             raise _Lost from None
@@ -181,9 +181,9 @@ class Cluster:
     def close(self, job: Job) -> None:
         from distributed import fire_and_forget
 
-        for worker, card in self._cards.items():
+        for worker, gpu in self._gpus.items():
             if problem := self._problems.pop((worker, job.problem.token), None):
-                parcel = _Parcel((workers.unload, card.device, job.timeout_s, ()))
+                parcel = _Opaque((workers.unload, gpu.device, job.timeout_s, ()))
                 fire_and_forget(
                     self.client.submit(_call_remotely, problem, parcel, workers=[worker], pure=False)
                 )
@@ -193,18 +193,18 @@ class _Lost(Exception):
     pass
 
 
-class _Parcel:
+class _Opaque:
     """Dask searches tuples, dictionaries and dataclasses for tasks, and leaves other objects whole."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
 
 
-def _same(parcel: _Parcel) -> _Parcel:
+def _same(parcel: _Opaque) -> _Opaque:
     return parcel
 
 
-def _call_remotely(problem: _Parcel, request: _Parcel) -> Any:
+def _call_remotely(problem: _Opaque, request: _Opaque) -> Any:
     function, device, timeout_s, args = request.content
     loaded: Problem = problem.content
     return function(Job(loaded, device, timeout_s), *args)

@@ -21,16 +21,22 @@ from workbench.frontend.graph import Graph
 from workbench.passes import PIPELINE
 from workbench.runtime import Kernel
 from workbench.runtime.extents import work_of
-from workbench.search.limits import GRACE_S, Limits
-from workbench.search.measure.executors import Site
+from workbench.search.measure.executors import Executor
 from workbench.search.measure.inputs import MAX_WHOLE_WORK
 from workbench.search.measure.runner import describe_checks
-from workbench.search.measure.small_problems import StandIns
-from workbench.search.measure.workers import Failure, Job, for_travel, run_final, run_trial
+from workbench.search.measure.small_problems import SmallProblems
+from workbench.search.measure.workers import (
+    Job,
+    TrialFailure,
+    retime_finalists,
+    run_trial,
+    stripped_for_pickling,
+)
 from workbench.search.problems import Problem
 from workbench.search.space.knobs import Point
 from workbench.search.space.labels import describe
-from workbench.search.stages import Overrun, in_background
+from workbench.search.stopping.search_limits import GRACE_S, SearchLimits
+from workbench.search.stopping.timeouts import PhaseTimeout, in_background
 from workbench.search.storage.studies import digest_of
 from workbench.search.trials import OK, Candidate, Outcome
 from workbench.targets import Target
@@ -66,14 +72,16 @@ def _as_error(point: Point) -> Iterator[None]:
         raise Error("evaluate", describe(point.labels), f"it meets a bug, {bug!r}") from bug
 
 
-class Lab:
+class Evaluator:
     """Runs the trials of one search. `trace` gives the program's graph for other arguments."""
 
-    def __init__(self, problem: Problem, trace: Callable[..., Graph], site: Site, limits: Limits) -> None:
-        self.problem, self.site, self.limits = problem, site, limits
+    def __init__(
+        self, problem: Problem, trace: Callable[..., Graph], executor: Executor, limits: SearchLimits
+    ) -> None:
+        self.problem, self.executor, self.limits = problem, executor, limits
         self._job = Job(problem, 0, limits.trial_timeout, threading.Event())
         is_too_large = problem.target.simulated and work_of(problem.graph) > MAX_WHOLE_WORK
-        self._stand_ins = StandIns(self._job, trace) if is_too_large else None
+        self._small_problems = SmallProblems(self._job, trace) if is_too_large else None
         self._refusals: dict[str, frozenset[str]] = {}
         self._overruns: dict[str, Candidate] = {}
         self._lowered: dict[str, Candidate] = {}  # by steps, and without their kernels
@@ -84,12 +92,14 @@ class Lab:
         """End the trials that still run, and free the workers' memory."""
         assert self._job.cancelled
         self._job.cancelled.set()
-        jobs = [replace(self._job, problem=problem) for problem in (self.problem, *(self._stand_ins or ()))]
+        jobs = [
+            replace(self._job, problem=problem) for problem in (self.problem, *(self._small_problems or ()))
+        ]
         # Another search may have the worker, and then this goes on unwatched.
-        wait([in_background(partial(self.site.close, job)) for job in jobs], GRACE_S)
+        wait([in_background(partial(self.executor.close, job)) for job in jobs], GRACE_S)
 
     @cached_property
-    def data(self) -> str:
+    def data_checksum(self) -> str:
         """A checksum of the caller's arrays and scalars, or nothing if there are no arrays."""
         args = [
             zlib.crc32(arg.reshape(-1).view(np.uint8).data) if isinstance(arg, np.ndarray) else arg
@@ -97,7 +107,7 @@ class Lab:
         ]
         return digest_of(args) if self.problem.has_data else ""
 
-    def checks(self, earlier: str = "") -> str:
+    def describe_checks(self, earlier: str = "") -> str:
         """What each candidate goes through, for the result's report.
 
         Only a trial shows which inputs the program accepts, so until there is one an `earlier` report stands.
@@ -107,8 +117,8 @@ class Lab:
         problem = self.problem
         verb = "simulated" if problem.target.simulated else "run between guard zones"
         text = (
-            self._stand_ins.describe(self._refusals)
-            if self._stand_ins
+            self._small_problems.describe(self._refusals)
+            if self._small_problems
             else f"each candidate {verb}, {describe_checks(problem, self._refusals)}"
         )
         misaligned = ", ".join(sorted(problem.misaligned))
@@ -123,9 +133,9 @@ class Lab:
             if point.error:
                 raise point.error
             with _as_error(point):
-                return self.limits.stage("lowering", lambda: candidate_of(point, self.problem.target))
-        except Overrun as overrun:
-            self._overruns[name] = Candidate(point, name, overrun=overrun.reason)
+                return self.limits.run_phase("lowering", lambda: candidate_of(point, self.problem.target))
+        except PhaseTimeout as overrun:
+            self._overruns[name] = Candidate(point, name, timeout_status=overrun.reason)
             return self._overruns[name]
 
     def prepare(self, point: Point) -> Candidate:
@@ -139,12 +149,12 @@ class Lab:
         return candidate
 
     def predict(self, candidate: Candidate) -> float | None:
-        if candidate.overrun:
+        if candidate.timeout_status:
             return None
         if candidate.digest not in self._predictions:
             try:
                 with _as_error(candidate.point):
-                    profile = self.limits.stage(
+                    profile = self.limits.run_phase(
                         "the cost model",
                         lambda: candidate.kernel.assuming(self.problem.misaligned).predict(
                             *self.problem.args
@@ -157,40 +167,42 @@ class Lab:
         found = self._predictions[candidate.digest]
         return None if isinstance(found, Error) else found
 
-    def by_stage(self, candidate: Candidate) -> dict[str, float]:
+    def predicted_by_tensor(self, candidate: Candidate) -> dict[str, float]:
         """The parts of a prediction that has been made, by the tensor that the launches compute."""
         return self._stage_times[candidate.digest]
 
     def submit(self, candidate: Candidate, best_ms: float | None) -> Future[Outcome]:
         self.predict(candidate)
-        return in_background(lambda: replace(self._run(candidate, best_ms), data=self.data))
+        return in_background(lambda: replace(self._run(candidate, best_ms), data=self.data_checksum))
 
-    def final(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
-        travelling = {digest: for_travel(kernel) for digest, kernel in kernels.items()}
-        with suppress(Failure):
-            return self.limits.wait(in_background(lambda: self.site.call(run_final, self._job, travelling)))
+    def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
+        travelling = {digest: stripped_for_pickling(kernel) for digest, kernel in kernels.items()}
+        with suppress(TrialFailure):
+            return self.limits.wait(
+                in_background(lambda: self.executor.call(retime_finalists, self._job, travelling))
+            )
         return {}
 
     def _run(self, candidate: Candidate, best_ms: float | None) -> Outcome:
-        if candidate.overrun:
-            return Outcome(candidate.overrun)
+        if candidate.timeout_status:
+            return Outcome(candidate.timeout_status)
         predicted = self._predictions[candidate.digest]
-        if isinstance(predicted, Overrun) and self.problem.target.simulated:
+        if isinstance(predicted, PhaseTimeout) and self.problem.target.simulated:
             return Outcome(predicted.reason)
 
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
-            outcome = self.site.call(run_trial, job, for_travel(kernel), best_ms)
+            outcome = self.executor.call(run_trial, job, stripped_for_pickling(kernel), best_ms)
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome
 
         try:
-            if self._stand_ins:
+            if self._small_problems:
                 leads = best_ms is None or isinstance(predicted, Error) or predicted <= best_ms
-                outcome = self._stand_ins.judge(candidate, leads, check)
+                outcome = self._small_problems.judge(candidate, leads, check)
             else:
                 outcome = check(candidate.kernel, self.problem)
-        except Failure as failure:
+        except TrialFailure as failure:
             return Outcome(str(failure))
         if not self.problem.target.simulated or outcome.status != OK:
             return outcome

@@ -1,4 +1,4 @@
-"""Where trials run. This machine is one site, and a Dask cluster (cluster.py) is the other."""
+"""Where trials run. This machine is one executor, and a Dask cluster (cluster.py) is the other."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from workbench.errors import SetupError
 from workbench.runtime import load_cupy, resolve_target
 from workbench.search.measure import workers
 from workbench.search.measure.workers import Job
-from workbench.search.stages import Answer
+from workbench.search.stopping.timeouts import Answer
 from workbench.targets import Target
 
 AHEAD = 4  # trials in hand for a local GPU: one runs while the others compile
@@ -25,12 +25,12 @@ def nvrtc_for(target: Target) -> str:
         return ""
 
 
-class Site(Protocol):
+class Executor(Protocol):
     target: Target
     nvrtc: str  # the version that compiles the trials
 
     @property
-    def depth(self) -> int:
+    def concurrency(self) -> int:
         """How many trials should be under way at once."""
 
     def call(self, function: Callable[..., Answer], job: Job, *args: Any) -> Answer:
@@ -39,14 +39,14 @@ class Site(Protocol):
     def close(self, job: Job) -> None: ...
 
 
-class ThisMachine:
+class LocalExecutor:
     """It measures on the GPU of the number `device`, which holds the arrays, or else on the current one."""
 
     def __init__(self, target: Target | str | None, device: int | None = None) -> None:
         self.target = resolve_target(target, device)
         self.nvrtc = nvrtc_for(self.target)
         # One trial at a time keeps a seeded search on the simulator the same on every run.
-        self.depth = 1 if self.target.simulated else AHEAD
+        self.concurrency = 1 if self.target.simulated else AHEAD
         self._device = 0 if self.target.simulated else load_cupy().cuda.Device(device).id
 
     def call(self, function: Callable[..., Answer], job: Job, *args: Any) -> Answer:

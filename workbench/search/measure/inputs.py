@@ -23,7 +23,7 @@ SAMPLE_SIZES = (256, 2**14)
 
 
 @dataclass(frozen=True)
-class Probe:
+class TestInput:
     name: str
     args: list[Any]
     expected: Expected
@@ -34,18 +34,20 @@ def kinds_for(problem: Problem) -> list[str]:
     return [*[OWN_INPUTS] * problem.has_data, *InputGenerator(problem.graph, {}).kinds][: problem.most_kinds]
 
 
-def probe_for(problem: Problem, kind: str) -> Probe | None:
+def make_test_input(problem: Problem, kind: str) -> TestInput | None:
     """None if the program refuses test inputs of this kind."""
     generator = InputGenerator(problem.graph, {})
     sample = SAMPLE_SIZES[0] if samples_blocks(problem, kind) else sample_size(problem)
     if kind == OWN_INPUTS:
         args = generator.arguments(next(iter(generator.kinds)), problem.args)
-        return Probe(kind, args, expect(problem.graph, args, sample))
+        return TestInput(kind, args, expect(problem.graph, args, sample))
     # Integers may obey rules of their own, such as offsets into rows, that made-up ones break.
     for keeps_integers in (False, True):
         args = generator.arguments(kind, _blanked(problem, keeps_integers))
         try:
-            return Probe(kind, args, expect(problem.graph, args, sample, seed=kinds_for(problem).index(kind)))
+            return TestInput(
+                kind, args, expect(problem.graph, args, sample, seed=kinds_for(problem).index(kind))
+            )
         except Error:
             continue
     return None

@@ -26,7 +26,7 @@ BRIEF_KINDS = 3  # of test input, for a candidate that cannot win
 Check = Callable[[Kernel, Problem], Outcome]
 
 
-class StandIns:
+class SmallProblems:
     """Each candidate is simulated at a smaller size.
 
     One that leads, or has passes of the user's own, gets every kind of test input there. It also runs
@@ -76,7 +76,7 @@ class StandIns:
         if not leads and not candidate.needs_space:
             outcome = self._at(self.brief, kernel, check)
             if not outcome.status.startswith(UNCHECKED):
-                return replace(outcome, is_brief=outcome.status == OK)
+                return replace(outcome, is_partly_checked=outcome.status == OK)
         outcome = self._at(self.quick, kernel, check)
         if outcome.status.startswith(UNCHECKED):
             return self._at(self._fallback, kernel, check)
@@ -94,7 +94,7 @@ class StandIns:
             return Outcome(f"{UNCHECKED}: it is too large to simulate, and does not trace at a smaller size")
         if problem.graph is not self.problem.graph:
             try:
-                kernel = self.job.stage("lowering", partial(_rebuilt, kernel, problem.graph))
+                kernel = self.job.run_phase("lowering", partial(_rebuilt, kernel, problem.graph))
             except Error as error:
                 return Outcome(
                     f"{UNCHECKED}: it is too large to simulate, and at a smaller size {error.reason}"

@@ -61,20 +61,20 @@ def serve(parent: int) -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
     from workbench.errors import Error
-    from workbench.search.measure.runner import Rig
+    from workbench.search.measure.runner import BenchmarkRunner
 
-    rigs: dict[str, Rig] = {}
+    runners: dict[str, BenchmarkRunner] = {}
     while request := receive(requests):
         try:
             (token, method, args), answer = pickle.loads(request), None
             if method == "load":
-                rigs[token] = Rig(*args)
+                runners[token] = BenchmarkRunner(*args)
             elif method == "unload":
-                del rigs[token]
+                del runners[token]
                 if cupy := sys.modules.get("cupy"):
                     cupy.get_default_memory_pool().free_all_blocks()
             elif method != "greet":
-                answer = getattr(rigs[token], method)(*args)
+                answer = getattr(runners[token], method)(*args)
             reply: tuple[bool, Any] = (True, answer)
         except Error as error:
             reply = (False, Error(error.step, error.culprit, error.reason, error.fix))

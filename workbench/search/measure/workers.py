@@ -1,4 +1,4 @@
-"""A station is a GPU, or the simulator, with the worker process that runs candidates on it."""
+"""A worker is a GPU, or the simulator, with the worker process that runs candidates on it."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from workbench.errors import Error, KernelError, SetupError
 from workbench.runtime import Kernel
 from workbench.search.measure.worker_process import receive, send
 from workbench.search.problems import Problem
-from workbench.search.stages import (
+from workbench.search.stopping.timeouts import (
     POLL_S,
     SHORTEST_SETUP_S,
     Answer,
-    Overrun,
+    PhaseTimeout,
     in_background,
-    limit_in,
-    run_stage,
+    run_phase,
+    timeout_in,
     wait_for,
 )
 from workbench.search.trials import Outcome
@@ -40,11 +40,11 @@ _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": 
 _CUDA_FAULTS = {"illegal_address": "illegal memory access", "illegaladdress": "illegal memory access"}
 
 
-class Failure(Exception):
+class TrialFailure(Exception):
     """A request that the worker did not answer with a result. Its text is a trial's status."""
 
 
-class Died(Failure):
+class WorkerDied(TrialFailure):
     pass
 
 
@@ -61,15 +61,15 @@ class Job:
         if self.cancelled and self.cancelled.is_set():
             raise CancelledError
 
-    def stage(self, name: str, work: Callable[[], Answer]) -> Answer:
-        """Run a stage of a trial in this process. If it takes too long, that is the trial's Failure."""
+    def run_phase(self, name: str, work: Callable[[], Answer]) -> Answer:
+        """Run a stage of a trial in this process. If it takes too long, that is the trial's TrialFailure."""
         try:
-            return run_stage(work, name, self.timeout_s, self.check)
-        except Overrun as overrun:
-            raise Failure(overrun.reason) from None
+            return run_phase(work, name, self.timeout_s, self.check)
+        except PhaseTimeout as overrun:
+            raise TrialFailure(overrun.reason) from None
 
 
-class Station:
+class Worker:
     """Its worker starts on first use, is kept for later searches, and is replaced when a kernel spoils it."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Station:
         self._reply: Future[bytes] | None = None  # to the latest request
 
     def ask(self, job: Job, method: str, *args: Any) -> Any:
-        """Call a method of the worker's Rig for the job's problem."""
+        """Call a method of the worker's BenchmarkRunner for the job's problem."""
         with self._turn(job):
             if self._process and self._process.poll() is not None:
                 self.stop()
@@ -90,12 +90,12 @@ class Station:
             except Error as error:
                 if not job.problem.target.simulated:
                     self.stop()  # the error may come from the driver, and have spoilt the context
-                raise Failure(f"failed: {error.reason}") from None
+                raise TrialFailure(f"failed: {error.reason}") from None
 
     def unload(self, job: Job) -> None:
-        """Give back the memory of a problem's probes."""
+        """Give back the memory of a problem's test_inputs."""
         job = replace(job, timeout_s=SHORTEST_SETUP_S, cancelled=None)
-        with self._turn(job), suppress(Failure):
+        with self._turn(job), suppress(TrialFailure):
             if job.problem.token in self._loaded:
                 self._loaded.remove(job.problem.token)
                 self._exchange(job, "unloading", "unload")
@@ -146,11 +146,11 @@ class Station:
         try:
             try:
                 load()
-            except Died:
+            except WorkerDied:
                 load()
-        except Failure as failure:
+        except TrialFailure as failure:
             fix = "free memory or use smaller inputs, and see that a plain call of the program works"
-            if limit_in(str(failure)):
+            if timeout_in(str(failure)):
                 fix = "pass a longer trial_timeout, or use smaller inputs"
             raise SetupError(
                 "prepare", f"the inputs of {job.problem.graph.name}", str(failure), fix
@@ -164,7 +164,7 @@ class Station:
             if not succeeded and not isinstance(answer, Error):
                 # After an illegal address, every later call in that CUDA context fails too.
                 cause = next((name for key, name in _CUDA_FAULTS.items() if key in answer.lower()), "crashed")
-                raise Failure(f"{cause}: {answer}")
+                raise TrialFailure(f"{cause}: {answer}")
         except BaseException:
             self.stop()
             raise
@@ -190,9 +190,9 @@ class Station:
         try:
             if reply := wait_for(self._reply, stage, job.timeout_s, job.check):
                 return reply
-        except Overrun as overrun:
-            raise Failure(overrun.reason) from None
-        raise Died(self._obituary(process.returncode))
+        except PhaseTimeout as overrun:
+            raise TrialFailure(overrun.reason) from None
+        raise WorkerDied(self._obituary(process.returncode))
 
     def _obituary(self, code: int) -> str:
         if code < 0:
@@ -208,24 +208,22 @@ def _close_pipes(process: subprocess.Popen[bytes]) -> None:
             pipe.close()
 
 
-_stations: dict[tuple[int, int | None], Station] = {}
+_workers: dict[tuple[int, int | None], Worker] = {}
 
 
-def station_for(job: Job) -> Station:
+def worker_for(job: Job) -> Worker:
     # A forked process must not talk to its parent's worker.
-    return _stations.setdefault(
-        (os.getpid(), None if job.problem.target.simulated else job.device), Station()
-    )
+    return _workers.setdefault((os.getpid(), None if job.problem.target.simulated else job.device), Worker())
 
 
 @atexit.register
 def stop_workers() -> None:
-    for (owner, _), station in list(_stations.items()):
+    for (owner, _), worker in list(_workers.items()):
         if owner == os.getpid():
-            station.stop()
+            worker.stop()
 
 
-def for_travel(kernel: Kernel) -> Kernel:
+def stripped_for_pickling(kernel: Kernel) -> Kernel:
     """A copy that only launches. Its history is slow to pickle, and a notebook's own passes cannot be."""
     light = copy.copy(kernel)
     light.variants = copy.copy(kernel.variants)
@@ -239,31 +237,31 @@ def run_trial(job: Job, kernel: Kernel, best_ms: float | None) -> Outcome:
     remarks = []
     if not job.problem.target.simulated:
         try:
-            compiled = job.stage("NVRTC", kernel.compile)  # the worker finds it in the cache
-        except Failure as failure:
+            compiled = job.run_phase("NVRTC", kernel.compile)  # the worker finds it in the cache
+        except TrialFailure as failure:
             return Outcome(str(failure))
         except KernelError as error:
             return Outcome(_one_line(f"compile error: {error.reason}"))
         remarks.append(f"{compiled.registers} registers")
         remarks += [f"{compiled.spill_bytes} bytes spilled"] * bool(compiled.spill_bytes)
     try:
-        outcome = station_for(job).ask(job, "judge", kernel, best_ms)
-    except Failure as failure:
+        outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms)
+    except TrialFailure as failure:
         outcome = Outcome(str(failure))
     remarks += [outcome.remarks] * bool(outcome.remarks)
     return replace(outcome, status=_one_line(outcome.status), remarks=", ".join(remarks))
 
 
-def run_final(job: Job, kernels: Mapping[str, Kernel]) -> dict[str, float]:
+def retime_finalists(job: Job, kernels: Mapping[str, Kernel]) -> dict[str, float]:
     """The finalists' times, or none if the final failed, in which case their first times stand."""
     try:
-        return station_for(job).ask(job, "final", kernels)
-    except Failure:
+        return worker_for(job).ask(job, "retime", kernels)
+    except TrialFailure:
         return {}
 
 
 def unload(job: Job) -> None:
-    station_for(job).unload(job)
+    worker_for(job).unload(job)
 
 
 def _one_line(text: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from workbench.errors import ArgumentError
 from workbench.search.space.knobs import FEW_CHOICES, Knob, MalformedSpace, Point, Space, following, run_space
 from workbench.search.space.labels import Label, Labels
-from workbench.search.stages import Overrun, off_the_clock
+from workbench.search.stopping.timeouts import PhaseTimeout, phase_timer_paused
 from workbench.search.strategy.encoding import Catalog, Codes
 from workbench.search.trials import COLUMNS
 
@@ -61,7 +61,7 @@ class SpaceTerritory:
 
     def __init__(self, space: Space, schedule: Any, stage: Stage = lambda name, work: work()) -> None:
         self.space, self.schedule, self.stage = space, schedule, stage
-        self._overruns: dict[Key, Overrun] = {}  # by the choices after which the space took too long
+        self._overruns: dict[Key, PhaseTimeout] = {}  # by the choices after which the space took too long
         self.catalog = Catalog()
         self.exhausted = False
         self._root = _Fork()
@@ -71,18 +71,18 @@ class SpaceTerritory:
         return self.mark(self.peek(choose))
 
     def peek(self, choose: Choose) -> Point:
-        """Run the space, and leave the configuration unseen. A slow run's error is an Overrun."""
+        """Run the space, and leave the configuration unseen. A slow run's error is an PhaseTimeout."""
         asked: list[tuple[Knob, Label]] = []
         over: list[bool] = []
 
-        def so_far(error: Overrun | None = None) -> Point:
+        def so_far(error: PhaseTimeout | None = None) -> Point:
             pairs = list(asked)
             return Point({k.name: k for k, _ in pairs}, {k.name: label for k, label in pairs}, error=error)
 
         def noting(knob: Knob) -> Label:
             if over:
                 raise SystemExit  # the search has gone on without this thread
-            with off_the_clock():  # a sampler may fit its model when it is first asked
+            with phase_timer_paused():  # a sampler may fit its model when it is first asked
                 asked.append((knob, choose(knob)))
             if self._overruns and (known := self._overruns.get(key_of(so_far().labels))):
                 raise known
@@ -90,7 +90,7 @@ class SpaceTerritory:
 
         try:
             return self.stage("the space", lambda: run_space(self.space, self.schedule, noting))
-        except Overrun as overrun:
+        except PhaseTimeout as overrun:
             point = so_far(overrun)
             self._overruns[key_of(point.labels)] = overrun
             return point

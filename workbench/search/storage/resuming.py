@@ -17,11 +17,11 @@ from optuna.distributions import CategoricalDistribution
 from workbench.api.schedule import Schedule
 from workbench.errors import Error
 from workbench.runtime import Kernel
-from workbench.search.measure.evaluator import Lab
+from workbench.search.measure.evaluator import Evaluator
 from workbench.search.space.knobs import Knob, Point, following
 from workbench.search.space.labels import Label, Labels
 from workbench.search.space.search_space import Choose
-from workbench.search.stages import limit_in
+from workbench.search.stopping.timeouts import timeout_in
 from workbench.search.storage.identity import Key
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import Distributions, Record, StoredStudy, digest_of, distributions_of
@@ -49,9 +49,20 @@ class Review:
     """
 
     def __init__(
-        self, journal: Journal, key: Key, lab: Lab, plain: Schedule, run_space: Callable[[Choose], Point]
+        self,
+        journal: Journal,
+        key: Key,
+        evaluator: Evaluator,
+        plain: Schedule,
+        run_space: Callable[[Choose], Point],
     ) -> None:
-        self.journal, self.key, self.lab, self.plain, self.run_space = journal, key, lab, plain, run_space
+        self.journal, self.key, self.evaluator, self.plain, self.run_space = (
+            journal,
+            key,
+            evaluator,
+            plain,
+            run_space,
+        )
         self.kept: dict[str, Kept] = {}  # by digest
         self.baseline: Trial | None = None
         self.to_repeat: list[Labels] = []  # what is worth a new trial, the fastest first
@@ -85,7 +96,9 @@ class Review:
     @property
     def vouched_for(self) -> list[Trial]:
         """The rows that can be shown if the review is cut short, and the leaders were never confirmed."""
-        trials = [kept.trial for kept in self.kept.values() if self.lab.data in ("", kept.trial.data)]
+        trials = [
+            kept.trial for kept in self.kept.values() if self.evaluator.data_checksum in ("", kept.trial.data)
+        ]
         best = min((trial.cost for trial in trials if trial.checks >= CHECKS), default=math.inf)
         trials = [trial for trial in trials if trial.checks >= CHECKS or trial.cost > best]
         return [replace(trial, number=number) for number, trial in enumerate(trials)]
@@ -99,7 +112,7 @@ class Review:
                     record.add(kept.trial, kept.distributions)
             if self.baseline and not record.baseline:
                 earlier = next((study.checked for study in self._studies if study.baseline), "")
-                record.set_baseline(self.baseline, self.lab.checks(earlier))
+                record.set_baseline(self.baseline, self.evaluator.describe_checks(earlier))
         return record
 
     def _names_that_hold(self) -> Iterator[str]:
@@ -152,7 +165,7 @@ class Review:
 
     def _same_kernel(self, trial: Trial, point: Callable[[], Point]) -> Candidate | None:
         try:
-            candidate = self.lab.lower(point())
+            candidate = self.evaluator.lower(point())
         except Error:
             return None
         return candidate if candidate.digest == trial.digest else None
@@ -166,35 +179,35 @@ class Review:
             return None
         if is_current:
             return trial
-        trial = replace(trial, predicted_ms=self.lab.predict(candidate))
+        trial = replace(trial, predicted_ms=self.evaluator.predict(candidate))
         if not trial.ok:
             return trial
-        if self.lab.problem.target.simulated:
+        if self.evaluator.problem.target.simulated:
             return replace(trial, time_ms=trial.predicted_ms) if trial.predicted_ms else None
         return replace(trial, dated=trial.dated or study.date) if is_older else trial
 
     def _deserves_another_run(self, trial: Trial, is_older: bool) -> bool:
-        if (limit := limit_in(trial.status)) is not None:
-            return float(f"{self.lab.limits.trial_timeout:g}") > limit  # rounded as in the status
+        if (limit := timeout_in(trial.status)) is not None:
+            return float(f"{self.evaluator.limits.trial_timeout:g}") > limit  # rounded as in the status
         if trial.ok:
             return UNCHECKED in trial.remarks and trial.checks < CHECKS
         if trial.status.startswith(UNCHECKED):
-            return trial.data != self.lab.data or trial.checks < CHECKS
+            return trial.data != self.evaluator.data_checksum or trial.checks < CHECKS
         return bool(_BAD_LUCK.match(trial.status)) or (is_older and trial.status.startswith("compile error"))
 
     def _confirm_leaders(self) -> None:
         """Run again those that could win, if their times or their checks are not today's."""
-        wanted = 1 if self.lab.problem.target.simulated else FINALISTS
+        wanted = 1 if self.evaluator.problem.target.simulated else FINALISTS
         ranked = sorted((kept for kept in self.kept.values() if kept.trial.ok), key=lambda k: k.trial.cost)
         has_enough = sum(not kept.trial.dated for kept in ranked) >= wanted
         for kept in ranked:
             trial = kept.trial
             is_outdated = (kept.is_news or not has_enough) if trial.dated else trial.checks < CHECKS
-            if is_outdated or (not trial.dated and self.lab.data not in ("", trial.data)):
-                candidate = self.lab.lower(kept.point)
-                outcome = self.lab.limits.wait(self.lab.submit(candidate, None))
+            if is_outdated or (not trial.dated and self.evaluator.data_checksum not in ("", trial.data)):
+                candidate = self.evaluator.lower(kept.point)
+                outcome = self.evaluator.limits.wait(self.evaluator.submit(candidate, None))
                 if is_outdated or outcome.status != OK:
-                    again = Trial.of(candidate, outcome, self.lab.predict(candidate))
+                    again = Trial.of(candidate, outcome, self.evaluator.predict(candidate))
                     trial = replace(again, digest=trial.digest, config=trial.config)
                     self.kept[trial.digest] = replace(kept, trial=trial)
             wanted -= trial.ok

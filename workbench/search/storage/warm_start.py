@@ -31,11 +31,11 @@ class HeadStart:
 
     def offer(self, search: Search, lower: Callable[[Point], Candidate], default_digest: str) -> None:
         if isinstance(self.first, Schedule):
-            # The default schedule is on the agenda already, with its knobs.
+            # The default schedule is on the enqueued already, with its knobs.
             if (candidate := lower(Point({}, {}, self.first))).digest != default_digest:
-                search.enqueue_outsider(candidate)
+                search.enqueue_candidate(candidate)
         elif self.first is not None:
-            search.agenda.insert(0, self.first)
+            search.enqueued.insert(0, self.first)
         for labels in self.others:
             search.limits.check()
             search.frontier.visit(following(labels))

@@ -9,7 +9,7 @@ from workbench.errors import Error
 from workbench.search.space.knobs import Point
 from workbench.search.space.labels import Labels, describe
 from workbench.search.space.search_space import Choose, Key, Territory, key_of
-from workbench.search.stages import Overrun
+from workbench.search.stopping.timeouts import PhaseTimeout
 from workbench.search.trials import Candidate, Trial
 
 # A space that yields nothing new in this many runs is taken to have nothing left.
@@ -62,7 +62,7 @@ class Frontier:
     @property
     def overruns(self) -> list[str]:
         """The waiting candidates that have timed out before they could run."""
-        return [digest for digest, candidate in self.waiting.items() if candidate.overrun]
+        return [digest for digest, candidate in self.waiting.items() if candidate.timeout_status]
 
     def has_met(self, labels: Labels) -> bool:
         return key_of(labels) in self._digests or key_of(labels) in self.rejected
@@ -77,7 +77,7 @@ class Frontier:
         if key in self._digests:
             return self._digests[key]
         try:
-            if point.error and not isinstance(point.error, Overrun):  # one that is slow may be legal
+            if point.error and not isinstance(point.error, PhaseTimeout):  # one that is slow may be legal
                 raise point.error
             candidate = self.prepare(point)
         except Error as error:

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from enum import StrEnum
 
-from workbench.search.stages import SHORTEST_SETUP_S, Answer, run_stage, wait_for
+from workbench.search.stopping.timeouts import SHORTEST_SETUP_S, Answer, run_phase, wait_for
 from workbench.search.strategy.candidate_pool import MAX_FRUITLESS
 
 TRIAL_TIMEOUT_S = 60
@@ -22,22 +22,22 @@ FIRST_GRACE_S = 8.0  # the same until there is a kernel to return, for which a w
 class Ending(StrEnum):
     BUDGET = "the trials are spent"
     EXHAUSTED = "the space is exhausted"
-    BARREN = f"{MAX_FRUITLESS} configurations in a row were illegal or gave known code"
-    SAMPLED = "the sampler has no more to try"
+    NO_NEW_CONFIGS = f"{MAX_FRUITLESS} configurations in a row were illegal or gave known code"
+    SAMPLER_DONE = "the sampler has no more to try"
     TIMEOUT = "the time is up"
     STOPPED = "it was stopped"
     INTERRUPTED = "it was interrupted"
     LOADED = "it was loaded from storage"
 
 
-class CutShort(BaseException):
+class SearchStopped(BaseException):
     """The search ended during a wait. Like a KeyboardInterrupt, it passes every `except Exception`."""
 
     def __init__(self, ending: Ending) -> None:
         self.ending = ending
 
 
-class Limits:
+class SearchLimits:
     """The clock of one search, which starts when this is made. Every wait of the search polls `check`."""
 
     def __init__(
@@ -66,15 +66,15 @@ class Limits:
 
     def check(self) -> None:
         if ending := self.ending(FIRST_GRACE_S if self.needs_a_result else GRACE_S):
-            raise CutShort(ending)
+            raise SearchStopped(ending)
 
-    def stage(self, name: str, work: Callable[[], Answer]) -> Answer:
-        """Run a stage of a candidate. It raises an Overrun after `trial_timeout`."""
-        return run_stage(work, name, self.trial_timeout, self.check)
+    def run_phase(self, name: str, work: Callable[[], Answer]) -> Answer:
+        """Run a stage of a candidate. It raises an PhaseTimeout after `trial_timeout`."""
+        return run_phase(work, name, self.trial_timeout, self.check)
 
-    def until_over(self, work: Callable[[], Answer]) -> Answer:
+    def run_setup(self, work: Callable[[], Answer]) -> Answer:
         """Run work that belongs to no candidate, for as long as the search lasts."""
-        return run_stage(work, "", math.inf, self.check)
+        return run_phase(work, "", math.inf, self.check)
 
     def wait(self, future: Future[Answer]) -> Answer:
         """Wait for work whose stages have limits of their own."""
@@ -102,7 +102,7 @@ class Limits:
                 if defers:
                     signal.signal(signal.SIGINT, self._note_interrupt)
                 ending = work()
-            except CutShort as cut:
+            except SearchStopped as cut:
                 ending = cut.ending
             finally:
                 finish()

@@ -22,22 +22,22 @@ Check = Callable[[], object]  # it raises once the answer is no longer wanted
 POLL_S = 0.05
 # However short `trial_timeout` is, some time goes to work that is not the candidate's: imports and garbage
 # collection in this process, and a worker's start and test inputs.
-SHORTEST_STAGE_S = 1.0
+SHORTEST_PHASE_S = 1.0
 SHORTEST_SETUP_S = 10.0
 UNWIND_S = 0.5  # how long a thread that was given up on may take to end by itself
 _paused = contextvars.ContextVar[threading.Event]("paused")  # the clock of the stage that this code is in
 
 
-class Overrun(KernelError):
+class PhaseTimeout(KernelError):
     """A stage took too long. Its reason is a trial's status."""
 
     @classmethod
-    def of(cls, stage: str, seconds: float) -> Overrun:
+    def of(cls, stage: str, seconds: float) -> PhaseTimeout:
         reason = f"timed out: {stage} had not ended after {seconds:g} s"
         return cls("evaluate", "a candidate", reason, "pass a longer trial_timeout")
 
 
-def limit_in(status: str) -> float | None:
+def timeout_in(status: str) -> float | None:
     """The seconds after which a trial timed out, if it did."""
     found = re.fullmatch(r"timed out: .* after (\S+) s", status)
     return float(found[1]) if found else None
@@ -60,12 +60,12 @@ def wait_for(
             deadline += now - last
         last = now
         if now > deadline:
-            raise Overrun.of(stage, seconds)
+            raise PhaseTimeout.of(stage, seconds)
     return future.result()
 
 
-def run_stage(work: Callable[[], Answer], stage: str, seconds: float, check: Check) -> Answer:
-    """The result of `work`, or an Overrun. Work that is given up on is ended as soon as Python can end it."""
+def run_phase(work: Callable[[], Answer], stage: str, seconds: float, check: Check) -> Answer:
+    """The result of `work`, or a PhaseTimeout."""
     check()
     paused = threading.Event()
 
@@ -75,14 +75,14 @@ def run_stage(work: Callable[[], Answer], stage: str, seconds: float, check: Che
 
     future, thread = _start(on_the_clock)
     try:
-        return wait_for(future, stage, max(seconds, SHORTEST_STAGE_S), check, paused)
+        return wait_for(future, stage, max(seconds, SHORTEST_PHASE_S), check, paused)
     finally:
         if not future.done():
             in_background(lambda: _end(thread))
 
 
 @contextmanager
-def off_the_clock() -> Iterator[None]:
+def phase_timer_paused() -> Iterator[None]:
     """Within a stage, work that is not the candidate's. Only the search's own limits apply to it."""
     paused = _paused.get(threading.Event())
     paused.set()

@@ -1,0 +1,1 @@
+"""What ends work early: the limits of a whole search, and the timeout of each phase of a candidate."""
