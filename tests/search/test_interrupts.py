@@ -19,10 +19,10 @@ from workbench.ir import interning
 from workbench.search import loop, tuning
 from workbench.search.measure import evaluator, workers
 from workbench.search.space.knobs import Knob
-from workbench.search.space.search_space import TableTerritory
+from workbench.search.space.search_space import TableSearchSpace
 from workbench.search.stopping import search_limits
 from workbench.search.storage import journal, resuming, studies
-from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.trials import Candidate, Outcome
 
 X = wb.spec((64,), "float32")
@@ -96,9 +96,9 @@ def test_an_interrupt_at_any_bytecode_of_the_loop_leaks_no_claim_and_loses_no_tr
     def search_in(number):
         file = journal.Journal(tmp_path / str(number))
         file.create()
-        territory = TableTerritory({"n": Knob("n", [0, 1])}, [{"n": 0}, {"n": 1}])
-        frontier = Frontier(territory, lambda point: Candidate(point, str(point.labels["n"])))
-        search = loop.Search(frontier, studies.Record("study", file), loop.Options(2), submit)
+        search_space = TableSearchSpace({"n": Knob("n", [0, 1])}, [{"n": 0}, {"n": 1}])
+        pool = CandidatePool(search_space, lambda point: Candidate(point, str(point.labels["n"])))
+        search = loop.Search(pool, studies.TrialStore("study", file), loop.Options(2), submit)
         search.enqueued = [{"n": 0}, {"n": 1}]
         return search
 
@@ -115,7 +115,7 @@ def test_an_interrupt_at_any_bytecode_of_the_loop_leaks_no_claim_and_loses_no_tr
         if not isinstance(outcome, KeyboardInterrupt):
             assert outcome[1] is loop.Ending.INTERRUPTED and list(outcome[0].trials) == list(again.trials)
         again.run()
-        assert len(again.trials) == len(again.record.study.trials) == 2
+        assert len(again.trials) == len(again.store.study.trials) == 2
 
 
 def test_an_interrupt_at_any_line_of_a_tune_leaks_no_claim(tmp_path, instant_trials):
@@ -131,8 +131,8 @@ def test_ctrl_c_in_a_finalizer_still_ends_the_search(monkeypatch):
     class Doomed:
         __del__ = press_ctrl_c
 
-    add_trial = studies.Record.add
-    monkeypatch.setattr(studies.Record, "add", lambda *args: (Doomed() and None, add_trial(*args)))
+    add_trial = studies.TrialStore.add
+    monkeypatch.setattr(studies.TrialStore, "add", lambda *args: (Doomed() and None, add_trial(*args)))
     result = tune(add, X, X, space=six)
     assert result.interrupted and len(result.trials) == 1
     table = pd.DataFrame({"n": [1, 2, 3], "time_ms": 1.0})
@@ -178,7 +178,7 @@ def test_ctrl_c_ends_a_whole_sweep(where, monkeypatch):
 
 
 def test_the_command_reports_the_best_so_far_and_exits_as_interrupted(monkeypatch, capsys):
-    add_trial = studies.Record.add
-    monkeypatch.setattr(studies.Record, "add", lambda *args: (press_ctrl_c(), add_trial(*args)))
+    add_trial = studies.TrialStore.add
+    monkeypatch.setattr(studies.TrialStore, "add", lambda *args: (press_ctrl_c(), add_trial(*args)))
     assert main(["tune", "saxpy", "--target", "sim"]) == 130
     assert "The best schedule" in capsys.readouterr().out

@@ -11,11 +11,11 @@ import workbench as wb
 from tests.support.tuning import add, tile
 from workbench.search.loop import Options, Search
 from workbench.search.measure.evaluator import Evaluator
-from workbench.search.space.search_space import SpaceTerritory
+from workbench.search.space.search_space import KnobSearchSpace
 from workbench.search.stopping.search_limits import SearchLimits
-from workbench.search.storage.studies import Record
-from workbench.search.strategy.candidate_pool import Frontier
-from workbench.search.strategy.sampler import Effort
+from workbench.search.storage.studies import TrialStore
+from workbench.search.strategy.candidate_pool import CandidatePool
+from workbench.search.strategy.sampler import PredictionBudget
 from workbench.search.trials import Candidate, Outcome
 
 SIZES = [2**power for power in range(9)]
@@ -35,12 +35,12 @@ def search(space, seed, trials=24, limits=None):
         future.set_result(Outcome(time_ms=predict(candidate)))
         return future
 
-    territory = SpaceTerritory(lambda s, knob: SimpleNamespace(graph=None, times=space(knob)), None)
-    frontier = Frontier(territory, prepare, predict, lambda candidate: candidate.point.schedule.times)
-    options, effort = Options(trials, seed=seed), Effort.of(trials, simulated=True)
-    running = Search(frontier, Record("test"), options, submit, effort=effort, limits=limits)
+    search_space = KnobSearchSpace(lambda s, knob: SimpleNamespace(graph=None, times=space(knob)), None)
+    pool = CandidatePool(search_space, prepare, predict, lambda candidate: candidate.point.schedule.times)
+    options, budget = Options(trials, seed=seed), PredictionBudget.of(trials, simulated=True)
+    running = Search(pool, TrialStore("test"), options, submit, budget=budget, limits=limits)
     running.run()
-    return [trial.time_ms for trial in running.trials], frontier
+    return [trial.time_ms for trial in running.trials], pool
 
 
 def off(value, best):
@@ -86,10 +86,10 @@ def three_launches(knob):
 @pytest.mark.parametrize("space", [dependent, huge, huge_and_illegal, mostly_illegal, three_launches])
 @pytest.mark.parametrize("seed", range(2))
 def test_the_first_trial_is_within_two_percent_of_the_optimum(space, seed):
-    times, frontier = search(space, seed)
+    times, pool = search(space, seed)
     assert times[0] <= 1.02
-    assert times[:5] == sorted(frontier.predictions.values())[:5]
-    assert len(frontier.predictions) <= 120
+    assert times[:5] == sorted(pool.predictions.values())[:5]
+    assert len(pool.predictions) <= 120
 
 
 def test_ranking_leaves_half_the_time_to_trials(monkeypatch):
@@ -103,7 +103,7 @@ def test_ranking_leaves_half_the_time_to_trials(monkeypatch):
     limits = SearchLimits()
     limits.deadline, limits.ending = 4, lambda *_: None
     seen = []
-    monkeypatch.setattr(Frontier, "start", lambda *_: seen.append(now[0]) or 1 / 0)
+    monkeypatch.setattr(CandidatePool, "start", lambda *_: seen.append(now[0]) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         search(slow, 0, limits=limits)
     assert 2 <= seen[0] < 3

@@ -9,9 +9,9 @@ from optuna import samplers
 
 import workbench as wb
 from workbench.search.loop import Ending, Options, Search
-from workbench.search.space.search_space import SpaceTerritory
-from workbench.search.storage.studies import Record
-from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.space.search_space import KnobSearchSpace
+from workbench.search.storage.studies import TrialStore
+from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.trials import Candidate, Outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
@@ -30,9 +30,9 @@ def search(space, sampler, trials=30, time=lambda config: 1.0 + len(str(config))
         future.set_result(Outcome(time_ms=time(candidate.point.config)))
         return future
 
-    territory = SpaceTerritory(space, SimpleNamespace(graph=None))
-    frontier = Frontier(territory, lambda point: Candidate(point, str(point.labels)))
-    running = Search(frontier, Record("test"), Options(trials, seed=0, sampler=sampler), submit)
+    search_space = KnobSearchSpace(space, SimpleNamespace(graph=None))
+    pool = CandidatePool(search_space, lambda point: Candidate(point, str(point.labels)))
+    running = Search(pool, TrialStore("test"), Options(trials, seed=0, sampler=sampler), submit)
     ending = running.run()
     return [tuple(trial.config.values()) for trial in running.trials], ending
 

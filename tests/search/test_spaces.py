@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from workbench.search.space.knobs import configure
-from workbench.search.space.search_space import SpaceTerritory
+from workbench.search.space.search_space import KnobSearchSpace
 
 PLAIN = types.SimpleNamespace(graph=None)
 
@@ -43,9 +43,9 @@ def test_choices_that_print_alike_stay_apart():
 
 
 def test_a_tree_of_knobs_is_walked_once_and_then_exhausted():
-    territory, rng, seen = SpaceTerritory(dependent, PLAIN), np.random.default_rng(0), []
-    while not territory.exhausted:
-        seen.append(str(territory.run(territory.unseen(rng)).labels))
+    search_space, rng, seen = KnobSearchSpace(dependent, PLAIN), np.random.default_rng(0), []
+    while not search_space.exhausted:
+        seen.append(str(search_space.run(search_space.choose_unseen(rng)).labels))
     assert len(seen) == len(set(seen)) == (2 + 3 + 4) * 3
 
 

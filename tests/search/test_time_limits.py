@@ -233,10 +233,10 @@ def test_a_claim_of_a_stuck_process_is_waited_for_only_so_long(path, monkeypatch
     monkeypatch.setattr(search_limits, "SHORTEST_SETUP_S", 0)
     fixtures.spare_the_timeout(monkeypatch, lambda kernel: False)
     with monkeypatch.context() as patch:
-        patch.setattr(studies.Record, "claim", lambda record, digest: stuck.claim(record._prefix + digest))
-        patch.setattr(studies.Record, "set_baseline", lambda *_: None)
-        patch.setattr(studies.Record, "add", lambda *_: signal.default_int_handler(0, None))
-        patch.setattr(studies.Record, "claims_of_others", lambda *_: set())
+        patch.setattr(studies.TrialStore, "claim", lambda store, digest: stuck.claim(store._prefix + digest))
+        patch.setattr(studies.TrialStore, "set_baseline", lambda *_: None)
+        patch.setattr(studies.TrialStore, "add", lambda *_: signal.default_int_handler(0, None))
+        patch.setattr(studies.TrialStore, "claims_of_others", lambda *_: set())
         tune(add, X, X, space=three, storage=path)
     assert len(stuck._claims) == 2
     with monkeypatch.context() as patch:

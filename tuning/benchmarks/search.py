@@ -22,7 +22,7 @@ import pandas as pd
 
 import workbench as wb
 from workbench.cuda import compile_source
-from workbench.search.replaying import Recording
+from workbench.search.replaying import ReplayTable
 from workbench.search.storage.tables import read_table
 
 BUDGETS = (20, 25, 35, 50, 100)
@@ -34,7 +34,7 @@ SAMPLERS = {
 
 
 def shares(path, samplers, seeds, trials):
-    recording = Recording(read_table(path))
+    recording = ReplayTable(read_table(path))
     optimum = min(row.time_ms for row in recording.rows if row.time_ms)
     for name in samplers:
         for seed in seeds:
@@ -95,7 +95,7 @@ def own_kernels(path, target, seeds):
                     known.append(replace(row, predicted_ms=predicted))
         if not known:
             continue
-        recording, optimum = Recording(replace(table, rows=known)), min(row.time_ms for row in known)
+        recording, optimum = ReplayTable(replace(table, rows=known)), min(row.time_ms for row in known)
         # As in `wb.tune`, the first measurement goes to the default schedule, which is the first row.
         runs = [wb.replay(recording, 19, seed, progress=False).trials for seed in seeds]
         times = [[table.rows[0].time_ms, *(trial.cost for trial in trials)] for trials in runs]
@@ -113,9 +113,9 @@ def sampler_overhead(trials):
 
     from workbench.kernels import matmul
     from workbench.search.loop import Options, Search
-    from workbench.search.space.search_space import SpaceTerritory
-    from workbench.search.storage.studies import Record
-    from workbench.search.strategy.candidate_pool import Frontier
+    from workbench.search.space.search_space import KnobSearchSpace
+    from workbench.search.storage.studies import TrialStore
+    from workbench.search.strategy.candidate_pool import CandidatePool
     from workbench.search.trials import Candidate, Outcome
 
     def space(s, knob):
@@ -129,8 +129,8 @@ def sampler_overhead(trials):
         return future
 
     plain = matmul.schedule(wb.spec((8, 8)), wb.spec((8, 8)))
-    frontier = Frontier(SpaceTerritory(space, plain), lambda point: Candidate(point, str(point.labels)))
-    search = Search(frontier, Record("overhead"), Options(trials, seed=0), submit)
+    pool = CandidatePool(KnobSearchSpace(space, plain), lambda point: Candidate(point, str(point.labels)))
+    search = Search(pool, TrialStore("overhead"), Options(trials, seed=0), submit)
     start = time.process_time()
     search.run()
     best = min(trial.cost for trial in search.trials)

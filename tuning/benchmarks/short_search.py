@@ -61,27 +61,27 @@ def best_known(program, args, most):
     """The least predicted time, and whether the whole space was seen. It runs no trial."""
     from workbench.auto import derive
     from workbench.search.measure.executors import LocalExecutor
-    from workbench.search.space.search_space import SpaceTerritory
+    from workbench.search.space.search_space import KnobSearchSpace
     from workbench.search.stopping.search_limits import SearchLimits
-    from workbench.search.strategy.candidate_pool import Frontier
-    from workbench.search.strategy.model_search import BATCH, Explorer
+    from workbench.search.strategy.candidate_pool import CandidatePool
+    from workbench.search.strategy.model_search import BATCH, ModelSearch
     from workbench.search.tuning import open_evaluator
 
     evaluator, plain = (
         open_evaluator(program, args, {}, LocalExecutor("sim"), SearchLimits()),
         program.schedule(*args),
     )
-    territory = SpaceTerritory(derive(plain.graph, evaluator.problem.target), plain)
-    frontier = Frontier(territory, evaluator.prepare, evaluator.predict, evaluator.predicted_by_tensor)
+    search_space = KnobSearchSpace(derive(plain.graph, evaluator.problem.target), plain)
+    pool = CandidatePool(search_space, evaluator.prepare, evaluator.predict, evaluator.predicted_by_tensor)
 
     def known():
-        return [(frontier.waiting[digest].point.labels, ms) for digest, ms in frontier.predictions.items()]
+        return [(pool.waiting[digest].point.labels, ms) for digest, ms in pool.predictions.items()]
 
-    explorer = Explorer(frontier, np.random.default_rng(0), known, lambda: False)
-    while frontier.can_grow and (left := most - len(frontier.predictions)) > 0:
-        explorer.survey(len(frontier.waiting) + left)
-        explorer.discover(BATCH)
-    return min(frontier.predictions.values()), territory.exhausted
+    model_search = ModelSearch(pool, np.random.default_rng(0), known, lambda: False)
+    while pool.can_grow and (left := most - len(pool.predictions)) > 0:
+        model_search.survey(len(pool.waiting) + left)
+        model_search.discover(BATCH)
+    return min(pool.predictions.values()), search_space.exhausted
 
 
 def cpu_seconds():

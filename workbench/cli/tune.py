@@ -98,6 +98,6 @@ def _report(result: Result) -> None:
     if result.trials:
         rows = result.leaders(_ROWS_SHOWN)
         table = rows[[*result.knobs, "time_ms", "status"]]
-        print(f"\nThe fastest trials ({result.clock}):")
+        print(f"\nThe fastest trials ({result.time_source}):")
         print(table.to_string(float_format="{:.4g}".format, na_rep="", max_colwidth=60))
     print(f"\nThe best schedule:\n{result.best.schedule.to_python()}")

@@ -20,7 +20,7 @@ _HOMES = {
     "replay": "replaying",
     "sweep": "sweeps",
     "Sweep": "sweeps",
-    "Findings": "results",
+    "SearchResult": "results",
     "Result": "results",
     "Trial": "trials",
 }

@@ -18,13 +18,13 @@ from workbench.runtime.variants import misaligned_in
 from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import LocalExecutor, nvrtc_for
 from workbench.search.problems import as_program
-from workbench.search.results import Clock, Result
+from workbench.search.results import Result
 from workbench.search.space.knobs import Space
 from workbench.search.stopping.search_limits import Ending, SearchLimits
-from workbench.search.storage.identity import Key
+from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
-from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, Trial
+from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource, Trial
 from workbench.search.tuning import Path, open_evaluator, rebuild, rebuilds
 from workbench.targets import Target
 
@@ -51,12 +51,12 @@ def load_tuned(
     call = bind(*program.bind(*args, **named), needs_data=False)
     device = device_among(call.given)
     resolved, journal = resolve_target(target, device), Journal(storage, must_exist=True)
-    today = Key.of(plain.graph, resolved, nvrtc_for(resolved))
+    today = StudyKey.of(plain.graph, resolved, nvrtc_for(resolved))
     stored = StoredStudy.all_in(journal)
-    traced = today.as_traced_in(study.key for study in stored)
+    traced = today.with_stored_program(study.key for study in stored)
     of_program = [study for study in stored if study.key.may_be_program_of(traced)]
     # What was tuned on aligned arrays serves misaligned ones too, unless they have results of their own.
-    exact = Key.of(plain.graph, resolved, today.nvrtc, misaligned=misaligned_in(call))
+    exact = StudyKey.of(plain.graph, resolved, today.nvrtc, misaligned=misaligned_in(call))
     found = ([study for study in of_program if study.key.device == key.device] for key in (exact, today))
     studies = next(filter(None, found), [])
     own_space = None if isinstance(space, str) and space == "auto" else space
@@ -82,7 +82,7 @@ def load_tuned(
         return result
     reason = "it has no result for this program with these shapes, dtypes and constants"
     if of_program and not studies:
-        reason = f"its results are for another device: none are {Clock.of(resolved)}"
+        reason = f"its results are for another device: none are {TimeSource.of(resolved)}"
     fix = "run wb.tune with this storage first"
     raise ArgumentError("load", f"a tuned {program.name} from {journal.path.name}", reason, fix)
 
@@ -95,7 +95,7 @@ class _Loading:
         plain: Schedule,
         target: Target,
         space: Space | None,
-        today: Key,
+        today: StudyKey,
         evaluator: Callable[[], Evaluator],
     ) -> None:
         self.plain, self.target, self.space, self.today, self.evaluator = (
@@ -110,7 +110,7 @@ class _Loading:
 
     def best_of(self, studies: list[StoredStudy]) -> Result | None:
         """Stored times rank the results of one version. Between versions, only today's times can."""
-        versions: dict[Key, list[Result]] = {}
+        versions: dict[StudyKey, list[Result]] = {}
         newest_first, faults = studies[::-1], self._known_faults(studies)
         for study in sorted(newest_first, key=lambda study: not study.key.is_as_new_as(self.today)):
             if _has_winner(result := self._as_stored(study, faults)):
@@ -138,7 +138,7 @@ class _Loading:
             self.plain.graph.name,
             trials,
             study.study,
-            Clock.of(self.target, "" if study.key.is_as_new_as(self.today) else study.date),
+            TimeSource.of(self.target, "" if study.key.is_as_new_as(self.today) else study.date),
             Ending.LOADED,
             baseline=study.baseline,
             finals=study.finals(len(trials)),
@@ -194,8 +194,10 @@ class _Loading:
             checks = self.evaluator().describe_checks()
             checked = f"{result.checked}. The best was checked again, as {why}: {checks}"
             result = replace(result, checked=checked)
-            if not (is_same or result.clock.dated):
-                result = replace(result, clock=Clock.of(self.target, StoredStudy(result.study).date))
+            if not (is_same or result.time_source.dated):
+                result = replace(
+                    result, time_source=TimeSource.of(self.target, StoredStudy(result.study).date)
+                )
         result = replace(result, build=lambda _: candidate.kernel)
         self._winners[result] = candidate
         return result
@@ -215,7 +217,7 @@ class _Loading:
 
     def _time_today(self, result: Result) -> float:
         if (candidate := self._winners.get(result)) is None:
-            return float("inf") if result.clock.dated else result.time_ms
+            return float("inf") if result.time_source.dated else result.time_ms
         evaluator = self.evaluator()
         time_ms = (
             evaluator.predict(candidate)

@@ -16,14 +16,14 @@ import numpy as np
 import optuna
 
 from workbench.errors import ArgumentError
-from workbench.search.space.knobs import Point, following
+from workbench.search.space.knobs import SpacePoint, choosing
 from workbench.search.space.labels import Labels
 from workbench.search.stopping.search_limits import GRACE_S, Ending, SearchLimits, SearchStopped
 from workbench.search.stopping.timeouts import POLL_S
-from workbench.search.storage.studies import Record, distributions_of
-from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.storage.studies import TrialStore, distributions_of
+from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.strategy.proposals import Proposer
-from workbench.search.strategy.sampler import Effort, GuidedSampler
+from workbench.search.strategy.sampler import GuidedSampler, PredictionBudget
 from workbench.search.trials import Candidate, Outcome, Trial
 
 
@@ -63,16 +63,16 @@ class Search:
 
     def __init__(
         self,
-        frontier: Frontier,
-        record: Record,
+        pool: CandidatePool,
+        store: TrialStore,
         options: Options,
         submit: Callable[[Candidate, float | None], Future[Outcome]],
         depth: int = 1,
-        effort: Effort | None = None,
+        budget: PredictionBudget | None = None,
         limits: SearchLimits | None = None,
-        known: Mapping[str, Point | None] | None = None,
+        known: Mapping[str, SpacePoint | None] | None = None,
     ) -> None:
-        self.frontier, self.record, self.options = frontier, record, options
+        self.pool, self.store, self.options = pool, store, options
         self.submit, self.depth = submit, depth
         self.limits = limits or SearchLimits(options.timeout, options.stop)
         self._known = dict(known or {})
@@ -83,10 +83,10 @@ class Search:
         self.queue: list[Candidate] = []  # proposed, and not yet running here
         self._running: dict[Future[Outcome], Candidate] = {}
         rng = np.random.default_rng(options.seed)
-        effort = effort or Effort.of(options.trials)
-        sampler = options.sampler or GuidedSampler(frontier, rng, effort, self._is_late, self.limits.deadline)
-        record.study.sampler = sampler
-        self._proposer = Proposer(sampler, frontier, rng, self._must_stop)
+        budget = budget or PredictionBudget.of(options.trials)
+        sampler = options.sampler or GuidedSampler(pool, rng, budget, self._is_late, self.limits.deadline)
+        store.study.sampler = sampler
+        self._proposer = Proposer(sampler, pool, rng, self._must_stop)
         self._show: Callable[[Trial], object] | None = None
         self._is_watched = False
         self._absorb()
@@ -124,12 +124,12 @@ class Search:
         """Keep the trials that have ended, and leave the others to any process."""
         self._is_watched = False
         try:
-            self.record.release_all()  # an interrupt may have left the lock held
+            self.store.release_all()  # an interrupt may have left the lock held
             self._collect([each for each in self._running if each.done() and not each.exception()])
         except SearchStopped:
             pass  # another process has the lock
         finally:
-            self.record.release_all()
+            self.store.release_all()
 
     def _step(self) -> Ending | None:
         self._collect([future for future in self._running if future.done()])
@@ -138,17 +138,17 @@ class Search:
                 return ending
             wait(self._running, POLL_S, FIRST_COMPLETED)
             return None
-        self.queue[:0] = [self.frontier.start(digest) for digest in self.frontier.overruns]
+        self.queue[:0] = [self.pool.start(digest) for digest in self.pool.overruns]
         self.queue = [each for each in self.queue if each.digest not in self._rows]
-        with self.record.locked():
-            if self.record.since(self._read):
+        with self.store.locked():
+            if self.store.trials_since(self._read):
                 return None  # taking them in runs the user's code, for which the lock must be free
-            elsewhere = self.record.claims_of_others(self.limits.setup_timeout) - self._rows.keys()
+            elsewhere = self.store.claims_of_others(self.limits.setup_timeout) - self._rows.keys()
             room = self.options.trials - len(self.trials) - len(self._running) - len(elsewhere)
             has_room = room > 0 and len(self._running) < self.depth
             ready = next((each for each in self.queue if each.digest not in elsewhere), None)
             if has_room and ready:
-                self.record.claim(ready.digest)
+                self.store.claim(ready.digest)
         if has_room and ready:
             self.queue.remove(ready)
             best = min((trial.cost for trial in self.trials if not trial.dated), default=math.inf)
@@ -159,8 +159,8 @@ class Search:
             wait(self._running, POLL_S, FIRST_COMPLETED)
         elif elsewhere and len(self.trials) < self.options.trials:
             time.sleep(POLL_S)  # another process will end its trial, or die and leave it to this one
-        elif self.frontier.is_spent and not self.queue:
-            return Ending.EXHAUSTED if self.frontier.territory.exhausted else Ending.NO_NEW_CONFIGS
+        elif self.pool.is_spent and not self.queue:
+            return Ending.EXHAUSTED if self.pool.search_space.exhausted else Ending.NO_NEW_CONFIGS
         elif has_room and self._proposer.is_done:
             return Ending.SAMPLER_DONE
         else:
@@ -170,8 +170,8 @@ class Search:
     def _propose(self) -> bool:
         """Add a candidate to the queue, unless none is left."""
         while self.enqueued:
-            if (digest := self.frontier.visit(following(self.enqueued.pop(0)))) in self.frontier.waiting:
-                self.queue.append(self.frontier.start(digest))
+            if (digest := self.pool.visit(choosing(self.enqueued.pop(0)))) in self.pool.waiting:
+                self.queue.append(self.pool.start(digest))
                 return True
         with self.limits.interruptible() if self.options.sampler else nullcontext():
             proposed = self._proposer.propose()
@@ -184,15 +184,15 @@ class Search:
         for future in ended:
             candidate = self._running[future]
             if candidate.digest not in self._rows:
-                trial = Trial.of(candidate, future.result(), self.frontier.predictions.get(candidate.digest))
-                self.record.add(trial, distributions_of(candidate.point))
-            self.record.release(candidate.digest)
+                trial = Trial.of(candidate, future.result(), self.pool.predictions.get(candidate.digest))
+                self.store.add(trial, distributions_of(candidate.point))
+            self.store.release(candidate.digest)
             del self._running[future]
             self._absorb()
 
     def _absorb(self) -> None:
         """Take in the trials that any process has recorded."""
-        for trial in self.record.since(self._read):
+        for trial in self.store.trials_since(self._read):
             is_new = trial is not None and trial.digest not in self._rows and self._take(trial)
             self._read += 1
             if trial and is_new and self._is_watched:
@@ -204,30 +204,30 @@ class Search:
 
     def _take(self, trial: Trial) -> bool:
         """Make a trial a row, unless it comes from a process that searches another space."""
-        frontier, candidate = self.frontier, self.frontier.started.get(trial.digest)
+        pool, candidate = self.pool, self.pool.started.get(trial.digest)
         if candidate and candidate.point.labels == trial.labels:
-            point: Point | None = candidate.point
+            point: SpacePoint | None = candidate.point
         elif trial.digest in self._known:
             point = self._known[trial.digest]
         else:
             try:
-                if frontier.visit(following(trial.labels)) != trial.digest:
+                if pool.visit(choosing(trial.labels)) != trial.digest:
                     return False
-                point = frontier.territory.run(following(trial.labels))
+                point = pool.search_space.run(choosing(trial.labels))
             except SearchStopped:
                 return False
             trial = replace(trial, labels=point.labels)
         row = self._rows[trial.digest] = replace(trial, config=point.config) if point else trial
         if point:
-            frontier.finish(row)
+            pool.finish(row)
             self._proposer.learn(row, point)
         else:
-            frontier.exclude(row)
+            pool.exclude(row)
         return True
 
     def _is_late(self) -> bool:
         """Whether the sampler should stop ranking. A candidate that timed out may be the first of many."""
-        return bool(self.limits.ending() or self.frontier.overruns)
+        return bool(self.limits.ending() or self.pool.overruns)
 
     def _must_stop(self) -> Ending | None:
         # A short timeout still gets one trial, so that the result says something about the space.

@@ -14,12 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from workbench.errors import ArgumentError, suggest
+from workbench.search.space.encoding import Encoding
 from workbench.search.space.labels import Label, text_of, unlabelled
-from workbench.search.strategy.encoding import Catalog
-from workbench.search.trials import Trial
+from workbench.search.trials import TimeSource, Trial
 
 if TYPE_CHECKING:
-    from workbench.search.results import Clock, Findings
+    from workbench.search.results import SearchResult
 
 # From Okabe and Ito's palette, which colour-blind people can tell apart.
 BLUE, ORANGE, RED, GREY = "#0072B2", "#E69F00", "#D55E00", "#777777"
@@ -58,8 +58,8 @@ def plain(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def time_label(clock: Clock) -> str:
-    return "time in ms\n" + textwrap.fill(f"({clock})", 34)
+def time_label(time_source: TimeSource) -> str:
+    return "time in ms\n" + textwrap.fill(f"({time_source})", 34)
 
 
 def readable_ticks(axis: Any, times: Sequence[float]) -> None:
@@ -71,10 +71,14 @@ def readable_ticks(axis: Any, times: Sequence[float]) -> None:
 
 
 def history(
-    name: str, trials: Collection[Trial], clock: Clock, baseline: Trial | None = None, total: int = 0
+    name: str,
+    trials: Collection[Trial],
+    time_source: TimeSource,
+    baseline: Trial | None = None,
+    total: int = 0,
 ) -> Plot:
-    title = f"{'Replaying' if clock.kind == 'recorded' else 'Tuning'} {name}"
-    figure, axes = new_plot(title, "trial", time_label(clock))
+    title = f"{'Replaying' if time_source.kind == 'recorded' else 'Tuning'} {name}"
+    figure, axes = new_plot(title, "trial", time_label(time_source))
     numbers, times = np.arange(1, len(trials) + 1), np.array([trial.cost for trial in trials])
     valid = np.isfinite(times)
     ceiling = OUTLIER * np.median(times[valid]) if valid.any() else 0
@@ -113,22 +117,22 @@ def history(
     return figure
 
 
-def importances(findings: Findings) -> dict[str, float]:
+def importances(result: SearchResult) -> dict[str, float]:
     """Each knob's share in explaining log(time), largest first, by a forest of regression trees."""
     from sklearn.ensemble import ExtraTreesRegressor
 
-    trials, catalog = _valid_trials(findings, "the importance of knobs", 2), Catalog()
-    for name in findings.knobs:
-        catalog.learn(name, _values(trials, name))
+    trials, encoding = _valid_trials(result, "the importance of knobs", 2), Encoding()
+    for name in result.knobs:
+        encoding.learn(name, _values(trials, name))
     forest = ExtraTreesRegressor(64, random_state=0)
-    forest.fit(catalog.encode([trial.labels for trial in trials]), np.log([trial.cost for trial in trials]))
-    return dict(sorted(zip(findings.knobs, forest.feature_importances_.tolist()), key=lambda pair: -pair[1]))
+    forest.fit(encoding.encode([trial.labels for trial in trials]), np.log([trial.cost for trial in trials]))
+    return dict(sorted(zip(result.knobs, forest.feature_importances_.tolist()), key=lambda pair: -pair[1]))
 
 
-def importance(findings: Findings) -> Plot:
-    shares = importances(findings)
-    label = f"share of the variation in time among the trials\n({findings.clock})"
-    figure, axes = new_plot(f"Which knobs matter to {findings.name}", label, "")
+def importance(result: SearchResult) -> Plot:
+    shares = importances(result)
+    label = f"share of the variation in time among the trials\n({result.time_source})"
+    figure, axes = new_plot(f"Which knobs matter to {result.name}", label, "")
     bars = axes.barh(
         range(len(shares)), list(shares.values()), color=BLUE, tick_label=list(map(plain, shares))
     )
@@ -138,17 +142,17 @@ def importance(findings: Findings) -> Plot:
     return figure
 
 
-def heatmap(findings: Findings, x: str | None, y: str | None) -> Plot:
-    trials = _valid_trials(findings, "a heat map", 1)
+def heatmap(result: SearchResult, x: str | None, y: str | None) -> Plot:
+    trials = _valid_trials(result, "a heat map", 1)
     for name in (x, y):
-        if name is not None and name not in findings.knobs:
+        if name is not None and name not in result.knobs:
             raise ArgumentError(
-                "plot", f"knob {name!r}", "the search has none such", suggest(name, findings.knobs)
+                "plot", f"knob {name!r}", "the search has none such", suggest(name, result.knobs)
             )
-    if len(findings.knobs) < 2 or (x == y and x is not None):
+    if len(result.knobs) < 2 or (x == y and x is not None):
         raise ArgumentError("plot", "a heat map", "it needs two different knobs", "use result.plot()")
     if x is None or y is None:
-        others = (name for name in importances(findings) if name not in (x, y))
+        others = (name for name in importances(result) if name not in (x, y))
         x, y = x or next(others), y or next(others)
     columns, rows = _texts(trials, x), _texts(trials, y)
     best = np.full((len(rows), len(columns)), np.nan)
@@ -162,12 +166,12 @@ def heatmap(findings: Findings, x: str | None, y: str | None) -> Plot:
             "plot", "a heat map", f"no valid trial has both {x!r} and {y!r}", "pick other knobs"
         )
 
-    figure, axes = new_plot(f"Best time of {findings.name} (blank: no valid trial)", x, y)
+    figure, axes = new_plot(f"Best time of {result.name} (blank: no valid trial)", x, y)
     scale = LogNorm(min(times), max(times) * 1.001)
     image = axes.imshow(best, cmap="viridis_r", norm=scale, origin="lower", aspect="auto")
     axes.set_xticks(range(len(columns)), list(map(plain, columns)), rotation=90 * (len(columns) > 12))
     axes.set_yticks(range(len(rows)), list(map(plain, rows)))
-    key = figure.colorbar(image, label=plain(time_label(findings.clock))).ax
+    key = figure.colorbar(image, label=plain(time_label(result.time_source))).ax
     readable_ticks(key.yaxis, times)
     in_ink(key)
     for (row, column), time in np.ndenumerate(best) if best.size <= MAX_LABELLED_CELLS else ():
@@ -177,17 +181,19 @@ def heatmap(findings: Findings, x: str | None, y: str | None) -> Plot:
     return figure
 
 
-def predictions(findings: Findings) -> Plot:
+def predictions(result: SearchResult) -> Plot:
     pairs = [
-        (trial.predicted_ms, trial.cost) for trial in findings.comparable if trial.ok and trial.predicted_ms
+        (trial.predicted_ms, trial.cost) for trial in result.comparable if trial.ok and trial.predicted_ms
     ]
-    if not findings.measured or not pairs:
-        reason = "this search has no predictions" if findings.measured else f"all times are {findings.clock}"
+    if not result.measured or not pairs:
+        reason = (
+            "this search has no predictions" if result.measured else f"all times are {result.time_source}"
+        )
         fix = "tune on a GPU, or replay a table that was exported from such a search"
         raise ArgumentError("plot", "predicted against measured times", reason, fix)
     predicted, measured = np.array(pairs).T
-    title = f"The cost model on {findings.name}: median error {np.median(abs(predicted / measured - 1)):.0%}"
-    figure, axes = new_plot(title, "predicted time in ms", time_label(findings.clock))
+    title = f"The cost model on {result.name}: median error {np.median(abs(predicted / measured - 1)):.0%}"
+    figure, axes = new_plot(title, "predicted time in ms", time_label(result.time_source))
     ends = [np.min(pairs) / 1.1, np.max(pairs) * 1.1]
     axes.plot(ends, ends, color=GREY, linestyle="--", linewidth=1, label="a perfect prediction")
     axes.plot(predicted, measured, "o", color=BLUE, markersize=4, label="a trial")
@@ -198,8 +204,8 @@ def predictions(findings: Findings) -> Plot:
     return figure
 
 
-def _valid_trials(findings: Findings, what: str, least: int) -> list[Trial]:
-    trials = [trial for trial in findings.comparable if trial.ok]
+def _valid_trials(result: SearchResult, what: str, least: int) -> list[Trial]:
+    trials = [trial for trial in result.comparable if trial.ok]
     if len(trials) < least:
         reason = f"it needs {least} valid trials, and the search has {len(trials)}"
         raise ArgumentError("plot", what, reason, "search with more trials")

@@ -7,12 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-from workbench.search.trials import Trial
-
-if TYPE_CHECKING:
-    from workbench.search.results import Clock
+from workbench.search.trials import TimeSource, Trial
 
 REDRAW_S = 1.0  # a plot takes a tenth of this to draw
 LEAST_WIDTH = 40  # in trials; the axis grows from there, or a long search would start as a smudge
@@ -24,7 +20,7 @@ def show_progress(
     wanted: bool,
     name: str,
     total: int,
-    clock: Clock,
+    time_source: TimeSource,
     trials: Collection[Trial],
     baseline: Callable[[], Trial | None] = lambda: None,
 ) -> Iterator[Show | None]:
@@ -32,9 +28,9 @@ def show_progress(
     if not wanted:
         yield None
     elif in_notebook():
-        yield from _live_plot(name, total, clock, trials, baseline)
+        yield from _live_plot(name, total, time_source, trials, baseline)
     else:
-        yield from _bar(name, total, clock, trials)
+        yield from _bar(name, total, time_source, trials)
 
 
 def in_notebook() -> bool:
@@ -42,7 +38,7 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def _bar(name: str, total: int, clock: Clock, trials: Collection[Trial]) -> Iterator[Show]:
+def _bar(name: str, total: int, time_source: TimeSource, trials: Collection[Trial]) -> Iterator[Show]:
     from tqdm import tqdm
 
     # `disable=None` draws on a terminal only, and keeps logs clean.
@@ -50,14 +46,18 @@ def _bar(name: str, total: int, clock: Clock, trials: Collection[Trial]) -> Iter
 
         def show(trial: Trial) -> None:
             if (best := min((each.cost for each in trials if not each.dated), default=math.inf)) < math.inf:
-                bar.set_postfix_str(f"best {best:.4g} ms, {clock}", refresh=False)
+                bar.set_postfix_str(f"best {best:.4g} ms, {time_source}", refresh=False)
             bar.update()
 
         yield show
 
 
 def _live_plot(
-    name: str, total: int, clock: Clock, trials: Collection[Trial], baseline: Callable[[], Trial | None]
+    name: str,
+    total: int,
+    time_source: TimeSource,
+    trials: Collection[Trial],
+    baseline: Callable[[], Trial | None],
 ) -> Iterator[Show]:
     from IPython.display import display
 
@@ -72,7 +72,7 @@ def _live_plot(
             from workbench.search import plots
 
             width = min(total, max(2 * len(trials), LEAST_WIDTH))
-            figure = plots.history(name, trials, clock, baseline(), width)
+            figure = plots.history(name, trials, time_source, baseline(), width)
             handle.update({"image/png": figure._repr_png_()}, raw=True)
             drawn = time.monotonic()
 

@@ -13,25 +13,25 @@ import optuna
 
 from workbench.search.loop import Options, Search
 from workbench.search.progress import show_progress
-from workbench.search.results import Clock, Findings, require_a_valid_trial
-from workbench.search.space.knobs import Point
-from workbench.search.space.search_space import Key, TableTerritory, key_of
-from workbench.search.storage.studies import Record
-from workbench.search.storage.tables import Row, Table, read_table
-from workbench.search.strategy.candidate_pool import Frontier
-from workbench.search.trials import Candidate, Outcome, Trial
+from workbench.search.results import SearchResult, require_a_valid_trial
+from workbench.search.space.knobs import SpacePoint
+from workbench.search.space.search_space import LabelsKey, TableSearchSpace, key_of
+from workbench.search.storage.studies import TrialStore
+from workbench.search.storage.tables import Row, TimingTable, read_table
+from workbench.search.strategy.candidate_pool import CandidatePool
+from workbench.search.trials import Candidate, Outcome, TimeSource, Trial
 
 _UNDER_WAY = ("queued", "pending", "waiting", "started", "running")  # a log has these before the outcome
 
 
-class Recording:
+class ReplayTable:
     """A table, read once so that it can be replayed many times."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TimingTable) -> None:
         self.name, self.knobs = table.name, table.knobs
         self.choices = {name: table.choices[name] for name in table.knobs if name in table.choices}
-        self.clock = Clock("recorded", table.time_source)
-        repeats: dict[Key, list[Row]] = {}
+        self.time_source = TimeSource("recorded", table.time_source)
+        repeats: dict[LabelsKey, list[Row]] = {}
         for row in table.rows:
             repeats.setdefault(key_of(row.labels), []).append(row)
         # In a fixed order, so that sorting the table, perhaps by time, changes nothing.
@@ -46,7 +46,7 @@ class Recording:
         cells = [row.labels.get(name, "") for name in sorted(self.knobs)]
         return [(cell, "") if isinstance(cell, int | float) else (0, f" {cell}") for cell in cells]
 
-    def prepare(self, point: Point) -> Candidate:
+    def prepare(self, point: SpacePoint) -> Candidate:
         return Candidate(point, str(self._positions[key_of(point.labels)]))
 
     def predict(self, candidate: Candidate) -> float | None:
@@ -79,7 +79,7 @@ def replay(
     progress: bool = True,
     on_trial: Callable[[Trial], object] | None = None,
     stop: threading.Event | None = None,
-) -> Findings:
+) -> SearchResult:
     """Search recorded measurements as `wb.tune` searches a GPU: a time is seen only by spending a trial.
 
     `table` is a DataFrame or the path of a CSV file, with a column for each knob and `time_ms`, which is
@@ -87,15 +87,15 @@ def replay(
     needed only if no number in the file shows which it uses.
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
-    recording = table if isinstance(table, Recording) else Recording(read_table(table, decimal))
-    territory = TableTerritory(recording.choices, [row.labels for row in recording.rows])
-    frontier = Frontier(
-        territory, recording.prepare, recording.predict if recording.has_predictions else None
+    recording = table if isinstance(table, ReplayTable) else ReplayTable(read_table(table, decimal))
+    search_space = TableSearchSpace(recording.choices, [row.labels for row in recording.rows])
+    pool = CandidatePool(
+        search_space, recording.prepare, recording.predict if recording.has_predictions else None
     )
-    record = Record(recording.name)
-    search = Search(frontier, record, options, recording.submit)
-    with show_progress(progress, recording.name, trials, recording.clock, search.trials) as show:
+    store = TrialStore(recording.name)
+    search = Search(pool, store, options, recording.submit)
+    with show_progress(progress, recording.name, trials, recording.time_source, search.trials) as show:
         ending = search.run(show)
-    findings = Findings(recording.name, tuple(search.trials), record.study, recording.clock, ending)
-    require_a_valid_trial(findings)
-    return findings
+    result = SearchResult(recording.name, tuple(search.trials), store.study, recording.time_source, ending)
+    require_a_valid_trial(result)
+    return result

@@ -18,47 +18,26 @@ from workbench.search.space.labels import describe
 from workbench.search.stopping.search_limits import Ending
 from workbench.search.storage import table_cells
 from workbench.search.strategy.candidate_pool import Rejection
-from workbench.search.trials import UNCHECKED, Trial
+from workbench.search.trials import UNCHECKED, TimeSource, Trial
 
 if TYPE_CHECKING:
     import optuna
     from matplotlib.figure import Figure
 
     from workbench.runtime import Kernel
-    from workbench.targets import Target
 
 MARGIN = 0.01  # the default schedule takes the place of a measured winner only if it is this much faster
 ROWS_SHOWN = 5
 
 
-@dataclass(frozen=True)
-class Clock:
-    """Where a search's times come from."""
-
-    kind: str  # "measured", "predicted" or "recorded"
-    device: str = ""
-    dated: str = ""  # the date of times that an earlier version of workbench or of NVRTC gave
-
-    @classmethod
-    def of(cls, target: Target, dated: str = "") -> Clock:
-        return cls("predicted" if target.simulated else "measured", target.name, dated)
-
-    def __str__(self) -> str:
-        if self.dated:
-            return f"{replace(self, dated='')}, by an earlier version ({self.dated})"
-        if self.kind == "measured":
-            return f"measured on the {self.device}, cold L2"
-        return f"predicted for the {self.device}" if self.kind == "predicted" else self.device or "recorded"
-
-
 @dataclass(repr=False, eq=False)
-class Findings:
+class SearchResult:
     """The trials of a search, as a table, a report and plots. `wb.replay` returns one."""
 
     name: str
     trials: tuple[Trial, ...]
     study: optuna.Study
-    clock: Clock
+    time_source: TimeSource
     ending: Ending
     rejections: Sequence[Rejection] = ()
     baseline: Trial | None = None  # the default schedule, which is a row only if the space holds it
@@ -112,11 +91,11 @@ class Findings:
 
     @property
     def measured(self) -> bool:
-        return self.clock.kind != "predicted" and not self.clock.device.startswith("predicted")
+        return self.time_source.is_measured
 
     @property
     def device(self) -> str:
-        return self.clock.device
+        return self.time_source.device
 
     @property
     def exhausted(self) -> bool:
@@ -146,7 +125,9 @@ class Findings:
             frame["predicted_ms"] = pd.Series([trial.predicted_ms for trial in trials], dtype=float)
         if self.finals:
             frame["final_ms"] = pd.Series([self.finals.get(trial.digest) for trial in trials], dtype=float)
-        frame["time_source"] = [str(replace(self.clock, dated=t.dated or self.clock.dated)) for t in trials]
+        frame["time_source"] = [
+            str(replace(self.time_source, dated=t.dated or self.time_source.dated)) for t in trials
+        ]
         if any(trial.remarks for trial in trials):
             frame["remarks"] = [trial.remarks for trial in trials]
         return frame
@@ -170,7 +151,7 @@ class Findings:
         """Each trial's time, and the best so far."""
         from workbench.search import plots
 
-        return plots.history(self.name, self.trials, self.clock, self.baseline)
+        return plots.history(self.name, self.trials, self.time_source, self.baseline)
 
     def plot_importance(self) -> Figure:
         """How much each knob matters to the time."""
@@ -193,7 +174,7 @@ class Findings:
     def __repr__(self) -> str:
         count, failed = len(self.trials), sum(not trial.ok for trial in self.trials)
         summary = f"{self.name}: {count} trial{'s' * (count != 1)}" + f", {failed} failed" * bool(failed)
-        lines = [f"{summary}; {self.ending}. Times are {self.clock}."]
+        lines = [f"{summary}; {self.ending}. Times are {self.time_source}."]
         if earlier := count - len(self.comparable):
             lines.append(f"Measured by an earlier version, and not ranked with the rest: {earlier} of them.")
         for trial in (*self.trials, self.baseline):
@@ -241,7 +222,7 @@ class Findings:
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
-class Result(Findings):
+class Result(SearchResult):
     """What `wb.tune` returns: its findings, and the best kernel."""
 
     build: Callable[[Trial], Kernel]
@@ -252,24 +233,24 @@ class Result(Findings):
         return self.build(self.winner)
 
 
-def require_a_valid_trial(findings: Findings) -> None:
+def require_a_valid_trial(result: SearchResult) -> None:
     """A search that ran its course and found nothing that works is an error. One cut short is not."""
-    trials, rejections = findings.trials, findings.rejections
-    ran_its_course = findings.ending in (
+    trials, rejections = result.trials, result.rejections
+    ran_its_course = result.ending in (
         Ending.BUDGET,
         Ending.EXHAUSTED,
         Ending.NO_NEW_CONFIGS,
         Ending.SAMPLER_DONE,
     )
-    if findings.fastest or not ran_its_course:
+    if result.fastest or not ran_its_course:
         return
     if trials:
         config = describe(trials[0].config, trials[0].labels)
         reason = f"none of the {len(trials)} candidates is valid; with {config}: "
         fix = "correct the space or the program, or allow more trials"
-        raise KernelError("tune", findings.name, reason + trials[0].status.rstrip("."), fix)
+        raise KernelError("tune", result.name, reason + trials[0].status.rstrip("."), fix)
     if error := next((each.error for each in rejections if each.error), None):
         reason = f"none of the {len(rejections)} configurations tried is valid; "
         reason += f"with {describe(rejections[0].point.config)}, "
         reason += f"cannot {error.step} {error.culprit}: {error.reason}"
-        raise type(error)("tune", findings.name, reason, error.fix, error.where)
+        raise type(error)("tune", result.name, reason, error.fix, error.where)

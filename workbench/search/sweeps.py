@@ -51,7 +51,7 @@ class Sweep:
             "config": "the default schedule" if result.default_won else describe(result.config),
             "trials": len(result.trials),
             "status": OK,
-            "time_source": str(result.clock),
+            "time_source": str(result.time_source),
         }
 
     def plot(self) -> Figure:
@@ -60,8 +60,8 @@ class Sweep:
 
         if not self.results:
             raise ArgumentError("plot", f"the sweep of {self.name}", "no size has a result", "read its frame")
-        clock = next(iter(self.results.values())).clock
-        figure, axes = plots.new_plot(f"{self.name} by size", "size", plots.time_label(clock))
+        time_source = next(iter(self.results.values())).time_source
+        figure, axes = plots.new_plot(f"{self.name} by size", "size", plots.time_label(time_source))
         numeric = all(isinstance(size, Real) and float(size) > 0 for size in self.sizes)
         frame = self.frame.sort_values("size") if numeric else self.frame
         places = frame["size"] if numeric else range(len(frame))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from workbench.search.space.knobs import Point
+from workbench.search.space.knobs import SpacePoint
 from workbench.search.space.labels import Labels
+from workbench.targets import Target
 
 OK = "ok"
 # How the status begins if a trial's values could not be judged. An older file may have it in the remarks.
@@ -23,7 +24,7 @@ COLUMNS = ("time_ms", "status", "predicted_ms", "final_ms", "time_source", "rema
 class Candidate:
     """A legal configuration. Two that would run the same code have the same digest."""
 
-    point: Point
+    point: SpacePoint
     digest: str
     steps: str = ""  # its schedule, as JSON
     kernel: Any = None
@@ -87,3 +88,28 @@ class Trial:
     def cost(self) -> float:
         """Its time, with a failure counting as endless."""
         return float("inf") if self.time_ms is None else self.time_ms
+
+
+@dataclass(frozen=True)
+class TimeSource:
+    """Where a search's times come from."""
+
+    kind: str  # "measured", "predicted" or "recorded"
+    device: str = ""
+    dated: str = ""  # the date of times that an earlier version of workbench or of NVRTC gave
+
+    @classmethod
+    def of(cls, target: Target, dated: str = "") -> TimeSource:
+        return cls("predicted" if target.simulated else "measured", target.name, dated)
+
+    @property
+    def is_measured(self) -> bool:
+        """False for predictions, and for a replayed table of them, whose `device` is its time_source cell."""
+        return self.kind != "predicted" and not self.device.startswith("predicted")
+
+    def __str__(self) -> str:
+        if self.dated:
+            return f"{replace(self, dated='')}, by an earlier version ({self.dated})"
+        if self.kind == "measured":
+            return f"measured on the {self.device}, cold L2"
+        return f"predicted for the {self.device}" if self.kind == "predicted" else self.device or "recorded"

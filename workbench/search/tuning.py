@@ -27,20 +27,20 @@ from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import Executor, LocalExecutor
 from workbench.search.problems import Problem, as_program
 from workbench.search.progress import show_progress
-from workbench.search.results import Clock, Result, require_a_valid_trial
-from workbench.search.space.knobs import Point, Space, configure
+from workbench.search.results import Result, require_a_valid_trial
+from workbench.search.space.knobs import Space, SpacePoint, configure
 from workbench.search.space.labels import Labels
-from workbench.search.space.search_space import SpaceTerritory
+from workbench.search.space.search_space import KnobSearchSpace
 from workbench.search.stopping.search_limits import TRIAL_TIMEOUT_S, Ending, SearchLimits, SearchStopped
 from workbench.search.stopping.timeouts import POLL_S, PhaseTimeout
-from workbench.search.storage.identity import Key
+from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
-from workbench.search.storage.resuming import Review
-from workbench.search.storage.studies import Record
-from workbench.search.storage.warm_start import HeadStart
-from workbench.search.strategy.candidate_pool import Frontier
-from workbench.search.strategy.sampler import Effort
-from workbench.search.trials import FINALISTS, Candidate, Outcome, Trial
+from workbench.search.storage.resuming import Resumption
+from workbench.search.storage.studies import TrialStore
+from workbench.search.storage.warm_start import WarmStart
+from workbench.search.strategy.candidate_pool import CandidatePool
+from workbench.search.strategy.sampler import PredictionBudget
+from workbench.search.trials import FINALISTS, Candidate, Outcome, TimeSource, Trial
 from workbench.targets import Target
 
 CONTENDING = 1.1  # a trial within this factor of the best may owe its place to noise
@@ -95,7 +95,7 @@ def tune_further(
     space: Space | None,
     target: Target,
     options: Options,
-    start: HeadStart,
+    start: WarmStart,
 ) -> Result:
     """`tune` for the widget. The earlier trials of `start` count towards `options.trials`."""
     evaluator = _evaluator_for(
@@ -168,9 +168,9 @@ class _Tuning:
         storage: Path | None,
         options: Options,
         progress: bool,
-        start: HeadStart | None = None,
+        start: WarmStart | None = None,
     ) -> None:
-        self.start = start or HeadStart()
+        self.start = start or WarmStart()
         self.evaluator, self.limits, self.options, self.progress = (
             evaluator,
             evaluator.limits,
@@ -178,9 +178,9 @@ class _Tuning:
             progress,
         )
         self.target, self.plain = evaluator.problem.target, Schedule(evaluator.problem.graph)
-        self.name, self.space, self.clock = self.plain.graph.name, space, Clock.of(self.target)
+        self.name, self.space, self.time_source = self.plain.graph.name, space, TimeSource.of(self.target)
         self.journal = None if storage is None else Journal(storage, check=self.limits.check)
-        self.review: Review | None = None
+        self.resumption: Resumption | None = None
         self.search: Search | None = None
         self.baseline: Trial | None = None
         self.finals: dict[str, float] = {}
@@ -188,17 +188,17 @@ class _Tuning:
     def run(self) -> Result:
         with _fewer_collections():
             ending = self.limits.guard(self._tune, self._close)
-        search, review = self.search, self.review
+        search, resumption = self.search, self.resumption
         result = Result(
             self.name,
-            tuple(search.trials if search else review.vouched_for if review else ()),
-            (search.record if search else Record(self.name)).study,
-            self.clock,
+            tuple(search.trials if search else resumption.trusted_trials if resumption else ()),
+            (search.store if search else TrialStore(self.name)).study,
+            self.time_source,
             ending,
-            rejections=list(search.frontier.rejected.values()) if search else [],
+            rejections=list(search.pool.rejected.values()) if search else [],
             baseline=self.baseline,
             finals=self.finals,
-            checked=self.evaluator.describe_checks(search.record.checked if search else ""),
+            checked=self.evaluator.describe_checks(search.store.checked if search else ""),
             build=partial(rebuild, self.plain, self.target, self.space),
         )
         if ending is Ending.INTERRUPTED and not (result.trials or result.baseline):
@@ -216,12 +216,12 @@ class _Tuning:
         search = self.search = self._open_search(default)
         total, trials = self.options.trials, search.trials
         with show_progress(
-            self.progress, self.name, total, self.clock, trials, lambda: self.baseline
+            self.progress, self.name, total, self.time_source, trials, lambda: self.baseline
         ) as show:
             self._measure_baseline(search, default)
             self.limits.needs_a_result = False
             ending = search.run(show)
-        self.finals = search.record.finals(len(trials))
+        self.finals = search.store.finals(len(trials))
         is_cut_short = ending in (Ending.STOPPED, Ending.INTERRUPTED) or not search.is_idle
         if not (is_cut_short or self.target.simulated or self.finals):
             self._retime_finalists(search)
@@ -231,7 +231,7 @@ class _Tuning:
         """The default schedule, or its trial if it has no kernel."""
         try:
             schedule = self.limits.run_phase("scheduling", lambda: default_schedule(self.plain, self.target))
-            candidate = self.evaluator.lower(Point({}, {}, schedule))
+            candidate = self.evaluator.lower(SpacePoint({}, {}, schedule))
         except PhaseTimeout as overrun:
             return Trial(-1, {}, overrun.reason, None)
         except Error as error:
@@ -242,32 +242,36 @@ class _Tuning:
         evaluator, kind = self.evaluator, "derived" if self.space is None else "own"
         if self.space is None:
             self.space = self.limits.run_setup(lambda: derive(self.plain.graph, self.target))
-        territory = SpaceTerritory(self.space, self.plain, self.limits.run_phase)
+        search_space = KnobSearchSpace(self.space, self.plain, self.limits.run_phase)
         enqueued: list[Labels] = [{}] if kind == "derived" else []  # its first row is the default schedule
         known = {}
         if self.journal:
             self.journal.create()
-            key = Key.of(
+            key = StudyKey.of(
                 self.plain.graph, self.target, evaluator.executor.nvrtc, kind, evaluator.problem.misaligned
             )
-            review = self.review = Review(self.journal, key, evaluator, self.plain, territory.peek)
-            review.run(default)
-            record = review.open_record()
-            enqueued += review.to_repeat
-            for digest, kept in review.kept.items():
-                known[digest] = territory.mark(kept.point) if kept.is_offered else None
+            resumption = self.resumption = Resumption(
+                self.journal, key, evaluator, self.plain, search_space.peek
+            )
+            resumption.run(default)
+            store = resumption.open_store()
+            enqueued += resumption.to_repeat
+            for digest, reused in resumption.reused.items():
+                known[digest] = search_space.mark_seen(reused.point) if reused.is_offered else None
         else:
-            record = Record(self.name)
-            known = self.start.fill(record)
-        frontier = Frontier(territory, evaluator.prepare, evaluator.predict, evaluator.predicted_by_tensor)
-        effort = Effort.of(self.options.trials, self.target.simulated)
+            store = TrialStore(self.name)
+            known = self.start.fill(store)
+        pool = CandidatePool(
+            search_space, evaluator.prepare, evaluator.predict, evaluator.predicted_by_tensor
+        )
+        budget = PredictionBudget.of(self.options.trials, self.target.simulated)
         search = Search(
-            frontier,
-            record,
+            pool,
+            store,
             self.options,
             self._submit,
             evaluator.executor.concurrency,
-            effort,
+            budget,
             self.limits,
             known,
         )
@@ -277,14 +281,14 @@ class _Tuning:
 
     def _measure_baseline(self, search: Search, default: Candidate | Trial) -> None:
         """Once for a study: if another process is at it, wait for that one's result."""
-        record = search.record
+        store = search.store
         while True:
-            with record.locked():
-                if record.baseline:
-                    self.baseline = record.baseline
+            with store.locked():
+                if store.baseline:
+                    self.baseline = store.baseline
                     return
-                if "baseline" not in record.claims_of_others(self.limits.setup_timeout):
-                    record.claim("baseline")
+                if "baseline" not in store.claims_of_others(self.limits.setup_timeout):
+                    store.claim("baseline")
                     break
             self.limits.check()
             time.sleep(POLL_S)
@@ -292,8 +296,8 @@ class _Tuning:
             self._try_default(search, default)
         finally:
             if self.baseline:
-                record.set_baseline(self.baseline, self.evaluator.describe_checks())
-        record.release("baseline")
+                store.set_baseline(self.baseline, self.evaluator.describe_checks())
+        store.release("baseline")
 
     def _try_default(self, search: Search, default: Candidate | Trial) -> None:
         if isinstance(default, Trial):
@@ -333,14 +337,14 @@ class _Tuning:
             except PhaseTimeout:
                 return  # their first times stand
             self.finals = self.evaluator.retime(kernels)
-            search.record.set_finals(len(search.trials), self.finals)
+            search.store.set_finals(len(search.trials), self.finals)
 
 
 def rebuilds(
     plain: Schedule, target: Target, space: Space | None, trial: Trial
 ) -> Iterator[Candidate | Error]:
     """What a trial's stored steps give today, and then what its knobs give in the space."""
-    ways = [lambda: Point({}, trial.labels, plain.apply(trial.steps))]
+    ways = [lambda: SpacePoint({}, trial.labels, plain.apply(trial.steps))]
     if space and trial.number >= 0:  # the default schedule is not the space's
         ways.append(lambda: configure(space, plain, trial.labels))
     for way in ways:

@@ -18,14 +18,14 @@ from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
 from workbench.errors import Error
 from workbench.kernels import transpose
-from workbench.search.space.knobs import Knob, Point, Space, run_space
+from workbench.search.space.knobs import Knob, Space, SpacePoint, run_space
 from workbench.search.space.labels import Label, Labels
 
 _MATRIX = floats(128, 128)
 _MOST_POINTS = 200
 
 
-def points_of(space: Space, schedule: Schedule) -> Iterator[Point]:
+def points_of(space: Space, schedule: Schedule) -> Iterator[SpacePoint]:
     """Every configuration. Those that leave fewer knobs' first choices come earlier."""
     waiting = deque[Labels]([{}])
     while waiting:

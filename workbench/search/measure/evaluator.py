@@ -33,7 +33,7 @@ from workbench.search.measure.workers import (
     stripped_for_pickling,
 )
 from workbench.search.problems import Problem
-from workbench.search.space.knobs import Point
+from workbench.search.space.knobs import SpacePoint
 from workbench.search.space.labels import describe
 from workbench.search.stopping.search_limits import GRACE_S, SearchLimits
 from workbench.search.stopping.timeouts import PhaseTimeout, in_background
@@ -42,7 +42,7 @@ from workbench.search.trials import OK, Candidate, Outcome
 from workbench.targets import Target
 
 
-def candidate_of(point: Point, target: Target) -> Candidate:
+def candidate_of(point: SpacePoint, target: Target) -> Candidate:
     """Lower a configuration. It raises wb.Error if that shows it to be illegal."""
     built = point.schedule
     kernel = built.on(target) if isinstance(built, Kernel) else Kernel(built, target)
@@ -61,7 +61,7 @@ def _stage_times(profile: Profile, graph: Graph) -> dict[str, float]:
 
 
 @contextmanager
-def _as_error(point: Point) -> Iterator[None]:
+def _as_error(point: SpacePoint) -> Iterator[None]:
     """A bug that one configuration meets in a pass or the cost model should not cost the whole search."""
     try:
         yield
@@ -124,7 +124,7 @@ class Evaluator:
         misaligned = ", ".join(sorted(problem.misaligned))
         return text + f"; the times are of the variant for a misaligned {misaligned}" * bool(misaligned)
 
-    def lower(self, point: Point) -> Candidate:
+    def lower(self, point: SpacePoint) -> Candidate:
         """As `candidate_of`, but one that takes too long gives a candidate that has already timed out."""
         name = digest_of("timed out", point.labels)
         if point.labels and name in self._overruns:
@@ -138,7 +138,7 @@ class Evaluator:
             self._overruns[name] = Candidate(point, name, timeout_status=overrun.reason)
             return self._overruns[name]
 
-    def prepare(self, point: Point) -> Candidate:
+    def prepare(self, point: SpacePoint) -> Candidate:
         if not isinstance(point.schedule, Schedule) or point.schedule.graph is not self.problem.graph:
             return self.lower(point)
         # A knob that makes no difference to the steps costs no second lowering.

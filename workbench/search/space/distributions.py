@@ -26,7 +26,7 @@ def stored_distribution(knob: Knob, label: Label) -> BaseDistribution:
     return _integers(knob) or CategoricalDistribution([label])
 
 
-class Parameters:
+class SamplerParameters:
     """What a sampler sees of the knobs: each under its own name, whatever choices it has on this branch."""
 
     def __init__(self) -> None:

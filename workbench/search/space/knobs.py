@@ -101,7 +101,7 @@ class _Integers(Mapping[Label, Any]):
 
 
 @dataclass(frozen=True)
-class Point:
+class SpacePoint:
     """One run of a space. If a step was illegal, it has the knobs asked until then, and the error."""
 
     knobs: dict[str, Knob]
@@ -114,20 +114,23 @@ class Point:
         return {name: self.knobs[name].by_label[label] for name, label in self.labels.items()}
 
 
+Point = SpacePoint  # until ui/ takes the new name
+
+
 class MalformedSpace(ArgumentError):
     """A fault in the space itself, as opposed to one illegal configuration."""
 
 
-def configure(space: Space, schedule: Any, config: Mapping[str, Any] | None = None) -> Point:
+def configure(space: Space, schedule: Any, config: Mapping[str, Any] | None = None) -> SpacePoint:
     """Run a space with these values. A knob whose value is missing, or not on offer, takes its default."""
-    return run_space(space, schedule, following(config or {}))
+    return run_space(space, schedule, choosing(config or {}))
 
 
-def following(config: Mapping[str, Any]) -> Callable[[Knob], Label]:
+def choosing(config: Mapping[str, Any]) -> Callable[[Knob], Label]:
     return lambda knob: knob.find(config.get(knob.name, knob.default))
 
 
-def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> Point:
+def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> SpacePoint:
     """Run a space, asking `choose` once for each knob."""
     knobs: dict[str, Knob] = {}
     labels: Labels = {}
@@ -151,11 +154,11 @@ def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> P
         fix = "pass one such as `def space(s, knob): return s.split('i', knob('tile', [32, 64]))`"
         raise MalformedSpace("use", "the space", "it is not a function of `s` and `knob`", fix) from None
     except Error as error:
-        return Point(knobs, labels, error=error)
+        return SpacePoint(knobs, labels, error=error)
     if not hasattr(scheduled, "graph"):
         reason = f"it returned {type(scheduled).__name__}, not a schedule"
         raise MalformedSpace("use", "the space", reason, "return the schedule that its last step gives")
-    return Point(knobs, labels, scheduled)
+    return SpacePoint(knobs, labels, scheduled)
 
 
 def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:

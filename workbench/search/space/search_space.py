@@ -9,35 +9,43 @@ from typing import Any, Protocol
 import numpy as np
 
 from workbench.errors import ArgumentError
-from workbench.search.space.knobs import FEW_CHOICES, Knob, MalformedSpace, Point, Space, following, run_space
+from workbench.search.space.encoding import Codes, Encoding
+from workbench.search.space.knobs import (
+    FEW_CHOICES,
+    Knob,
+    MalformedSpace,
+    Space,
+    SpacePoint,
+    choosing,
+    run_space,
+)
 from workbench.search.space.labels import Label, Labels
 from workbench.search.stopping.timeouts import PhaseTimeout, phase_timer_paused
-from workbench.search.strategy.encoding import Catalog, Codes
 from workbench.search.trials import COLUMNS
 
 Choose = Callable[[Knob], Label]
-Stage = Callable[[str, Callable[[], Point]], Point]  # runs work under a time limit
+Stage = Callable[[str, Callable[[], SpacePoint]], SpacePoint]  # runs work under a time limit
 Pick = Callable[[Knob, Sequence[Label]], Label]  # given the labels that lead to something unseen
-Key = frozenset[tuple[str, Label]]
+LabelsKey = frozenset[tuple[str, Label]]
 
 GUESSES = 1500  # far from the leaders, and again as many near them
 ROWS_SCORED = 3000  # the same for a table, whose rows are all legal and cost nothing to make
 
 
-def key_of(labels: Labels) -> Key:
+def key_of(labels: Labels) -> LabelsKey:
     return frozenset(labels.items())
 
 
-class Territory(Protocol):
-    catalog: Catalog
+class SearchSpace(Protocol):
+    encoding: Encoding
 
     @property
     def exhausted(self) -> bool:
         """Whether `run` has given every configuration."""
 
-    def run(self, choose: Choose) -> Point: ...
+    def run(self, choose: Choose) -> SpacePoint: ...
 
-    def unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
+    def choose_unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
         """A way to a configuration that `run` has not given yet: a random one, or that of `pick`."""
 
     def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
@@ -56,28 +64,32 @@ class _Fork:
     finished: set[Label] = field(default_factory=set)  # the branches that hold nothing unseen
 
 
-class SpaceTerritory:
+class KnobSearchSpace:
     """A space's knobs may depend on earlier ones, so it is a tree that shows itself only by being run."""
 
     def __init__(self, space: Space, schedule: Any, stage: Stage = lambda name, work: work()) -> None:
         self.space, self.schedule, self.stage = space, schedule, stage
-        self._overruns: dict[Key, PhaseTimeout] = {}  # by the choices after which the space took too long
-        self.catalog = Catalog()
+        self._overruns: dict[
+            LabelsKey, PhaseTimeout
+        ] = {}  # by the choices after which the space took too long
+        self.encoding = Encoding()
         self.exhausted = False
         self._root = _Fork()
         self._next_knobs: dict[tuple[Label, ...], Knob] = {}  # by the choices before them
 
-    def run(self, choose: Choose) -> Point:
-        return self.mark(self.peek(choose))
+    def run(self, choose: Choose) -> SpacePoint:
+        return self.mark_seen(self.peek(choose))
 
-    def peek(self, choose: Choose) -> Point:
+    def peek(self, choose: Choose) -> SpacePoint:
         """Run the space, and leave the configuration unseen. A slow run's error is an PhaseTimeout."""
         asked: list[tuple[Knob, Label]] = []
         over: list[bool] = []
 
-        def so_far(error: PhaseTimeout | None = None) -> Point:
+        def so_far(error: PhaseTimeout | None = None) -> SpacePoint:
             pairs = list(asked)
-            return Point({k.name: k for k, _ in pairs}, {k.name: label for k, label in pairs}, error=error)
+            return SpacePoint(
+                {k.name: k for k, _ in pairs}, {k.name: label for k, label in pairs}, error=error
+            )
 
         def noting(knob: Knob) -> Label:
             if over:
@@ -97,7 +109,7 @@ class SpaceTerritory:
         finally:
             over.append(True)
 
-    def mark(self, point: Point) -> Point:
+    def mark_seen(self, point: SpacePoint) -> SpacePoint:
         """Count a configuration as seen."""
         fork, path = self._root, []
         for name, knob in point.knobs.items():
@@ -106,11 +118,11 @@ class SpaceTerritory:
                 raise MalformedSpace("use", f"knob {name!r}", reason, "give the knob another name")
             if fork.knob is None:
                 fork.knob = knob
-                self.catalog.learn(name, knob.labels)
+                self.encoding.learn(name, knob.labels)
             elif (fork.knob.name, fork.knob.labels) != (name, knob.labels):
                 reason = "the same earlier choices led to another knob, or other choices, before"
                 raise MalformedSpace("use", f"knob {name!r}", reason, "let only knobs steer the space")
-            self.catalog.refine(name, knob.labels, point.labels[name])
+            self.encoding.refine(name, knob.labels, point.labels[name])
             path.append((fork, knob, point.labels[name]))
             fork = fork.branches.setdefault(point.labels[name], _Fork())
         for fork, knob, label in reversed(path):
@@ -120,7 +132,7 @@ class SpaceTerritory:
         self.exhausted = True
         return point
 
-    def unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
+    def choose_unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
         fork = self._root
 
         def choose(knob: Knob) -> Label:
@@ -140,7 +152,7 @@ class SpaceTerritory:
 
     def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
         # Each guess varies a known configuration, so that it names the knobs that such a one is asked for.
-        known = self.catalog.encode(leaders)
+        known = self.encoding.encode(leaders)
         near = known[np.minimum(rng.geometric(0.4, GUESSES) - 1, len(known) - 1)]
         far = known[rng.integers(len(known), size=GUESSES)]
         templates = np.vstack([near, far])
@@ -148,7 +160,7 @@ class SpaceTerritory:
         changes = np.concatenate([rng.choice([1, 2, 3], GUESSES), np.full(GUESSES, known.shape[1])])
         order = np.where(asked, rng.random(templates.shape), 2).argsort(axis=1).argsort(axis=1)
         changed = asked & (order < changes[:, None])
-        rows = np.where(changed, self.catalog.redrawn(templates, rng), templates).astype(np.int32)
+        rows = np.where(changed, self.encoding.redrawn(templates, rng), templates).astype(np.int32)
         return rows[list({row.tobytes(): position for position, row in enumerate(rows)}.values())]
 
     def completed(self, guess: Labels) -> Labels | None:
@@ -171,7 +183,7 @@ class SpaceTerritory:
         if point.error:
             return guess  # trying it puts on record that it is illegal, or slow
         for name, label in point.labels.items():
-            self.catalog.learn(name, [label])
+            self.encoding.learn(name, [label])
         return point.labels
 
 
@@ -179,20 +191,20 @@ class _RuledOut(BaseException):
     """It ends a run of a space, whatever the space catches."""
 
 
-class TableTerritory:
+class TableSearchSpace:
     """A list of configurations. Any other combination of their values is illegal."""
 
     def __init__(self, choices: Mapping[str, Knob], configs: Sequence[Labels]) -> None:
         self.configs = configs
-        self.catalog = Catalog()
+        self.encoding = Encoding()
         self._knobs: dict[str, Knob] = {}
         for name, knob in choices.items():
             labels = tuple(dict.fromkeys(config[name] for config in configs if name in config))
-            self.catalog.learn(name, labels)
+            self.encoding.learn(name, labels)
             blank = (_NOT_ASKED,) * any(name not in config for config in configs)
             self._knobs[name] = knob.narrowed(labels + blank, (blank or labels)[0])
-        self._codes = self.catalog.encode(configs)
-        self._features = self.catalog.features(self._codes).astype(np.float32)
+        self._codes = self.encoding.encode(configs)
+        self._features = self.encoding.features(self._codes).astype(np.float32)
         self._positions = {key_of(config): position for position, config in enumerate(configs)}
         self._unseen = np.ones(len(configs), bool)
 
@@ -200,24 +212,24 @@ class TableTerritory:
     def exhausted(self) -> bool:
         return not self._unseen.any()
 
-    def run(self, choose: Choose) -> Point:
+    def run(self, choose: Choose) -> SpacePoint:
         chosen = {name: choose(knob) for name, knob in self._knobs.items()}
         labels = {name: label for name, label in chosen.items() if label != _NOT_ASKED}
         knobs = {name: self._knobs[name] for name in labels}
         if (position := self._positions.get(key_of(labels))) is None:
-            return Point(knobs, labels, error=ArgumentError("replay", "it", "the table has no such row"))
+            return SpacePoint(knobs, labels, error=ArgumentError("replay", "it", "the table has no such row"))
         self._unseen[position] = False
-        return Point(knobs, labels)
+        return SpacePoint(knobs, labels)
 
-    def unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
+    def choose_unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
         left = np.flatnonzero(self._unseen)
         if pick is None:
-            return following(self.configs[rng.choice(left)])
+            return choosing(self.configs[rng.choice(left)])
 
         def choose(knob: Knob) -> Label:
             nonlocal left
-            known = self.catalog.codes[knob.name]
-            codes = self._codes[left, list(self.catalog.codes).index(knob.name)]
+            known = self.encoding.codes[knob.name]
+            codes = self._codes[left, list(self.encoding.codes).index(knob.name)]
             present = set(codes.tolist())
             label = pick(knob, [each for each in knob.labels if known.get(each, 0) in present] or knob.labels)
             left = left[codes == known.get(label, 0)]
@@ -230,7 +242,7 @@ class TableTerritory:
 
         left = np.flatnonzero(self._unseen)
         if len(left) > 2 * ROWS_SCORED:
-            anchors = self.catalog.features(self.catalog.encode(leaders[:3]))
+            anchors = self.encoding.features(self.encoding.encode(leaders[:3]))
             distance = cdist(anchors, self._features[left], "cityblock").min(axis=0)
             near = left[np.argpartition(distance, ROWS_SCORED)[:ROWS_SCORED]]
             left = np.union1d(near, rng.choice(left, ROWS_SCORED, replace=False))

@@ -39,7 +39,7 @@ def generator_version(simulated: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Key:
+class StudyKey:
     """A study is found by its program and its device, which no upgrade changes. The rest dates it."""
 
     program: str = ""  # the graph's text, with its constants, shapes and dtypes; two programs may share it
@@ -53,14 +53,14 @@ class Key:
     @classmethod
     def of(
         cls, graph: Graph, target: Target, nvrtc: str, space: str = "", misaligned: Iterable[str] = ()
-    ) -> Key:
+    ) -> StudyKey:
         device = _device(target.name, target.capability, target.simulated)
         device += "".join(f", misaligned {name}" for name in sorted(misaligned))  # those run other variants
         generator = generator_version(target.simulated)
         return cls(repr(graph), graph.fingerprint, device, space, generator, repr(target), nvrtc)
 
     @classmethod
-    def read(cls, stored: Any) -> Key:
+    def read(cls, stored: Any) -> StudyKey:
         """A study's key, as any version wrote it. A study that is not the tuner's has an empty one."""
         parts = (
             {each.name: str(stored.get(each.name, "")) for each in fields(cls)}
@@ -76,13 +76,13 @@ class Key:
     def written(self) -> dict[str, str]:
         return asdict(self)
 
-    def may_be_program_of(self, other: Key) -> bool:
+    def may_be_program_of(self, other: StudyKey) -> bool:
         """One version's fingerprints tell programs apart. Between versions, the text must do."""
         if self.fingerprint == other.fingerprint:
             return True
         return self.program == other.program and self.generator != other.generator
 
-    def as_traced_in(self, stored: Iterable[Key]) -> Key:
+    def with_stored_program(self, stored: Iterable[StudyKey]) -> StudyKey:
         """This key, with the text that the program has among the stored ones.
 
         An upgrade can change what a function traces to. So if today's text is not there, the nearest one of
@@ -101,7 +101,7 @@ class Key:
         nearest = max(texts, key=lambda text: SequenceMatcher(None, text.split(), words).quick_ratio())
         return self if _is_an_edit(nearest, self.program) else replace(self, program=nearest)
 
-    def is_as_new_as(self, today: Key) -> bool:
+    def is_as_new_as(self, today: StudyKey) -> bool:
         """Whether this study's times can be ranked with today's. A machine may have no NVRTC to compare."""
         same = (self.generator, self.target) == (today.generator, today.target)
         return same and today.nvrtc in ("", self.nvrtc)

@@ -18,13 +18,19 @@ from workbench.api.schedule import Schedule
 from workbench.errors import Error
 from workbench.runtime import Kernel
 from workbench.search.measure.evaluator import Evaluator
-from workbench.search.space.knobs import Knob, Point, following
+from workbench.search.space.knobs import Knob, SpacePoint, choosing
 from workbench.search.space.labels import Label, Labels
 from workbench.search.space.search_space import Choose
 from workbench.search.stopping.timeouts import timeout_in
-from workbench.search.storage.identity import Key
+from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
-from workbench.search.storage.studies import Distributions, Record, StoredStudy, digest_of, distributions_of
+from workbench.search.storage.studies import (
+    Distributions,
+    StoredStudy,
+    TrialStore,
+    digest_of,
+    distributions_of,
+)
 from workbench.search.trials import CHECKS, FINALISTS, OK, UNCHECKED, Candidate, Trial
 
 # What says more about the machine than about the kernel: SIGHUP, SIGINT, SIGKILL or SIGTERM, for instance.
@@ -34,15 +40,15 @@ _BAD_LUCK = re.compile(
 
 
 @dataclass(frozen=True)
-class Kept:
+class ReusedTrial:
     trial: Trial
-    point: Point
+    point: SpacePoint
     is_offered: bool  # a derived space may have lost it in an upgrade, and then its steps stand for it
     distributions: Distributions
     is_news: bool  # whether no study of this version has it yet
 
 
-class Review:
+class Resumption:
     """Compares the stored trials of a program and a device, from any space, with what the code gives today.
 
     A trial counts only if its CUDA is the same, so a study of another program that prints alike does no harm.
@@ -51,10 +57,10 @@ class Review:
     def __init__(
         self,
         journal: Journal,
-        key: Key,
+        key: StudyKey,
         evaluator: Evaluator,
         plain: Schedule,
-        run_space: Callable[[Choose], Point],
+        run_space: Callable[[Choose], SpacePoint],
     ) -> None:
         self.journal, self.key, self.evaluator, self.plain, self.run_space = (
             journal,
@@ -63,12 +69,12 @@ class Review:
             plain,
             run_space,
         )
-        self.kept: dict[str, Kept] = {}  # by digest
+        self.reused: dict[str, ReusedTrial] = {}  # by digest
         self.baseline: Trial | None = None
         self.to_repeat: list[Labels] = []  # what is worth a new trial, the fastest first
         stored = StoredStudy.all_in(journal)
         self._by_name = {study.name: study for study in stored}
-        program = key.as_traced_in(study.key for study in stored).program
+        program = key.with_stored_program(study.key for study in stored).program
         related = [
             study
             for study in reversed(stored)
@@ -86,7 +92,7 @@ class Review:
             is_current = study.key.is_as_new_as(self.key) and study.baseline == self.baseline
             for trial, distributions in study.rows:
                 mark = (trial.digest, trial.status, repr(trial.labels), study.is_derived)
-                if mark not in seen and trial.digest not in self.kept:
+                if mark not in seen and trial.digest not in self.reused:
                     seen.add(mark)
                     if not self._review(study, is_current, trial, distributions):
                         stale.append(trial)
@@ -94,26 +100,28 @@ class Review:
         self.to_repeat = [trial.labels for trial in sorted(stale, key=lambda trial: trial.cost)]
 
     @property
-    def vouched_for(self) -> list[Trial]:
+    def trusted_trials(self) -> list[Trial]:
         """The rows that can be shown if the review is cut short, and the leaders were never confirmed."""
         trials = [
-            kept.trial for kept in self.kept.values() if self.evaluator.data_checksum in ("", kept.trial.data)
+            reused.trial
+            for reused in self.reused.values()
+            if self.evaluator.data_checksum in ("", reused.trial.data)
         ]
         best = min((trial.cost for trial in trials if trial.checks >= CHECKS), default=math.inf)
         trials = [trial for trial in trials if trial.checks >= CHECKS or trial.cost > best]
         return [replace(trial, number=number) for number, trial in enumerate(trials)]
 
-    def open_record(self) -> Record:
-        record = Record(next(self._names_that_hold()), self.journal, key=self.key.written())
-        with record.locked():
-            present = {trial.digest for trial in record.since(0) if trial}
-            for digest, kept in self.kept.items():
+    def open_store(self) -> TrialStore:
+        store = TrialStore(next(self._names_that_hold()), self.journal, key=self.key.written())
+        with store.locked():
+            present = {trial.digest for trial in store.trials_since(0) if trial}
+            for digest, reused in self.reused.items():
                 if digest not in present:
-                    record.add(kept.trial, kept.distributions)
-            if self.baseline and not record.baseline:
+                    store.add(reused.trial, reused.distributions)
+            if self.baseline and not store.baseline:
                 earlier = next((study.checked for study in self._studies if study.baseline), "")
-                record.set_baseline(self.baseline, self.evaluator.describe_checks(earlier))
-        return record
+                store.set_baseline(self.baseline, self.evaluator.describe_checks(earlier))
+        return store
 
     def _names_that_hold(self) -> Iterator[str]:
         """Processes that resume at the same time come to the same name."""
@@ -127,8 +135,8 @@ class Review:
                 yield name
 
     def _is_kept(self, trial: Trial) -> bool:
-        kept = self.kept.get(trial.digest)
-        return kept is not None and replace(kept.trial, number=trial.number, config=trial.config) == trial
+        reused = self.reused.get(trial.digest)
+        return reused is not None and replace(reused.trial, number=trial.number, config=trial.config) == trial
 
     def _carry_baseline(self, default: Candidate) -> Trial | None:
         for study in self._studies:
@@ -153,17 +161,17 @@ class Review:
             distributions = distributions_of(point)
         elif is_derived:
             candidate = self._same_kernel(
-                trial, lambda: Point({}, trial.labels, self.plain.apply(trial.steps))
+                trial, lambda: SpacePoint({}, trial.labels, self.plain.apply(trial.steps))
             )
         if candidate and (carried := self._carry(study, is_current, trial, candidate)):
             is_news = not study.key.is_as_new_as(self.key)
-            self.kept[trial.digest] = Kept(
+            self.reused[trial.digest] = ReusedTrial(
                 carried, candidate.point, candidate.point is point, distributions, is_news
             )
             return True
         return not (candidate or is_offered or is_derived)
 
-    def _same_kernel(self, trial: Trial, point: Callable[[], Point]) -> Candidate | None:
+    def _same_kernel(self, trial: Trial, point: Callable[[], SpacePoint]) -> Candidate | None:
         try:
             candidate = self.evaluator.lower(point())
         except Error:
@@ -198,18 +206,20 @@ class Review:
     def _confirm_leaders(self) -> None:
         """Run again those that could win, if their times or their checks are not today's."""
         wanted = 1 if self.evaluator.problem.target.simulated else FINALISTS
-        ranked = sorted((kept for kept in self.kept.values() if kept.trial.ok), key=lambda k: k.trial.cost)
-        has_enough = sum(not kept.trial.dated for kept in ranked) >= wanted
-        for kept in ranked:
-            trial = kept.trial
-            is_outdated = (kept.is_news or not has_enough) if trial.dated else trial.checks < CHECKS
+        ranked = sorted(
+            (reused for reused in self.reused.values() if reused.trial.ok), key=lambda k: k.trial.cost
+        )
+        has_enough = sum(not reused.trial.dated for reused in ranked) >= wanted
+        for reused in ranked:
+            trial = reused.trial
+            is_outdated = (reused.is_news or not has_enough) if trial.dated else trial.checks < CHECKS
             if is_outdated or (not trial.dated and self.evaluator.data_checksum not in ("", trial.data)):
-                candidate = self.evaluator.lower(kept.point)
+                candidate = self.evaluator.lower(reused.point)
                 outcome = self.evaluator.limits.wait(self.evaluator.submit(candidate, None))
                 if is_outdated or outcome.status != OK:
                     again = Trial.of(candidate, outcome, self.evaluator.predict(candidate))
                     trial = replace(again, digest=trial.digest, config=trial.config)
-                    self.kept[trial.digest] = replace(kept, trial=trial)
+                    self.reused[trial.digest] = replace(reused, trial=trial)
             wanted -= trial.ok
             if not wanted:
                 return
@@ -224,11 +234,11 @@ def _following_stored(labels: Labels, distributions: Distributions) -> Choose:
             position = stored.choices.index(labels[knob.name])
             if len(stored.choices) == len(knob.labels):
                 return knob.labels[position]
-        return following(labels)(knob)
+        return choosing(labels)(knob)
 
     return choose
 
 
-def _steps_of(point: Point) -> str | None:
+def _steps_of(point: SpacePoint) -> str | None:
     built = point.schedule
     return built and (built.schedule if isinstance(built, Kernel) else built).to_json()

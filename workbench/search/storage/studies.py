@@ -15,9 +15,9 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from workbench.search.space.distributions import stored_distribution
-from workbench.search.space.knobs import Point
+from workbench.search.space.knobs import SpacePoint
 from workbench.search.space.labels import unlabelled
-from workbench.search.storage.identity import Key
+from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.trials import Trial
 
@@ -50,7 +50,7 @@ def quiet_optuna() -> Iterator[None]:
         optuna.logging.set_verbosity(before)
 
 
-def distributions_of(point: Point) -> Distributions:
+def distributions_of(point: SpacePoint) -> Distributions:
     return {name: stored_distribution(knob, point.labels[name]) for name, knob in point.knobs.items()}
 
 
@@ -93,7 +93,7 @@ class StoredStudy(_Study):
     def __init__(self, study: optuna.Study) -> None:
         super().__init__(study)
         self._attributes, self._trials = study.user_attrs, study.get_trials(deepcopy=False)
-        self.name, self.key = study.study_name, Key.read(self.attribute("key"))
+        self.name, self.key = study.study_name, StudyKey.read(self.attribute("key"))
 
     @classmethod
     def all_in(cls, journal: Journal) -> list[StoredStudy]:
@@ -122,7 +122,7 @@ class StoredStudy(_Study):
         return bool(self.rows and self.baseline and self.rows[0][0].digest == self.baseline.digest)
 
 
-class Record(_Study):
+class TrialStore(_Study):
     """A trial enters the study whole, when it ends, so a killed search leaves none marked as running."""
 
     def __init__(self, name: str, journal: Journal | None = None, **attributes: Any) -> None:
@@ -143,7 +143,7 @@ class Record(_Study):
         """While this is held, no other process adds or claims a trial."""
         return self.journal.locked() if self.journal else nullcontext()
 
-    def since(self, position: int) -> list[Trial | None]:
+    def trials_since(self, position: int) -> list[Trial | None]:
         """The trials from this position on, whichever process added them."""
         return [as_trial(each) for each in self.study.get_trials(deepcopy=False)[position:]]
 

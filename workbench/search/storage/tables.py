@@ -43,7 +43,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class TimingTable:
     name: str
     knobs: list[str]
     rows: list[Row]
@@ -51,7 +51,7 @@ class Table:
     choices: dict[str, Knob] = field(default_factory=dict)  # what the labels stand for
 
 
-def read_table(table: Any, decimal: str | None = None) -> Table:
+def read_table(table: Any, decimal: str | None = None) -> TimingTable:
     """A DataFrame, or the path of a CSV file, which may be gzipped."""
     if decimal not in (None, ".", ","):
         raise ArgumentError("replay with", f"decimal={decimal!r}", "it is no decimal mark", 'pass "." or ","')
@@ -125,7 +125,7 @@ class _Reader:
                     row[column] = cell.strip() if self.is_text and not cell.startswith(GUARD) else cell
         self.rows = [(where, row) for where, row in self.rows if not self._is_layout(row)]
 
-    def table(self, decimal: str | None, separator: str = "") -> Table:
+    def table(self, decimal: str | None, separator: str = "") -> TimingTable:
         self.numbers = Numbers(self.name, self.rows, self.knobs if self.is_text else [], decimal, separator)
         self.rows = [(where, row) for where, row in self.rows if not self._is_total(where, row)]
         if not self.rows:
@@ -137,7 +137,7 @@ class _Reader:
         configs: list[Labels] = [{} for _ in self.rows]
         choices = {name: knob for name in self.knobs if (knob := self._label(name, configs, bool(sources)))}
         rows = [self._row(where, row, labels) for (where, row), labels in zip(self.rows, configs)]
-        return Table(self.name, self.knobs, rows, sources[0] if sources else "", choices)
+        return TimingTable(self.name, self.knobs, rows, sources[0] if sources else "", choices)
 
     def _is_layout(self, row: Cells) -> bool:
         """Whether a row is blank, the header again, the unit, or a sentence or a rule that stands alone."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from workbench.errors import Error
-from workbench.search.space.knobs import Point
+from workbench.search.space.knobs import SpacePoint
 from workbench.search.space.labels import Labels, describe
-from workbench.search.space.search_space import Choose, Key, Territory, key_of
+from workbench.search.space.search_space import Choose, LabelsKey, SearchSpace, key_of
 from workbench.search.stopping.timeouts import PhaseTimeout
 from workbench.search.trials import Candidate, Trial
 
@@ -20,13 +20,13 @@ MAX_FRUITLESS = 1000
 class Rejection:
     """A configuration that costs no trial: it is illegal, or gives the same code as its `twin`."""
 
-    point: Point
+    point: SpacePoint
     reason: str
     error: Error | None = None
     twin: str = ""  # a digest
 
 
-class Frontier:
+class CandidatePool:
     """Sorts configurations into the rejected, the `waiting`, the `started` and the `finished`.
 
     `prepare` lowers a configuration or raises wb.Error; `predict` is the cost model, if there is one.
@@ -35,25 +35,30 @@ class Frontier:
 
     def __init__(
         self,
-        territory: Territory,
-        prepare: Callable[[Point], Candidate],
+        search_space: SearchSpace,
+        prepare: Callable[[SpacePoint], Candidate],
         predict: Callable[[Candidate], float | None] | None = None,
         by_stage: Callable[[Candidate], Mapping[str, float]] | None = None,
     ) -> None:
-        self.territory, self.prepare, self.predict, self.by_stage = territory, prepare, predict, by_stage
-        self.rejected: dict[Key, Rejection] = {}
+        self.search_space, self.prepare, self.predict, self.by_stage = (
+            search_space,
+            prepare,
+            predict,
+            by_stage,
+        )
+        self.rejected: dict[LabelsKey, Rejection] = {}
         self.waiting: dict[str, Candidate] = {}  # these three, and the predictions, go by digest
         self.started: dict[str, Candidate] = {}
         self.finished: dict[str, Trial] = {}
         self.predictions: dict[str, float] = {}
         self.stage_times: list[tuple[Labels, Mapping[str, float]]] = []
         self.fruitless = 0
-        self._digests: dict[Key, str] = {}
+        self._digests: dict[LabelsKey, str] = {}
         self._labels: dict[str, Labels] = {}
 
     @property
     def can_grow(self) -> bool:
-        return not self.territory.exhausted and self.fruitless < MAX_FRUITLESS
+        return not self.search_space.exhausted and self.fruitless < MAX_FRUITLESS
 
     @property
     def is_spent(self) -> bool:
@@ -69,7 +74,7 @@ class Frontier:
 
     def visit(self, choose: Choose) -> str | None:
         """The digest of the configuration that `choose` picks, or None if it is illegal. A new one waits."""
-        point = self.territory.run(choose)
+        point = self.search_space.run(choose)
         key = key_of(point.labels)
         self.fruitless += 1
         if key in self.rejected:

@@ -13,7 +13,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
 from threadpoolctl import ThreadpoolController
 
-from workbench.search.strategy.encoding import Array
+from workbench.search.space.encoding import Array
 
 DECAY = 3.0  # configurations that differ in every knob have a correlation of about exp(-DECAY)
 MAX_POINTS = 150  # a fit takes cubic time, so a long search keeps its best points and a sample of the rest
@@ -41,7 +41,7 @@ Outlook = Literal["wary", "local", "global"]
 _THREADS = ThreadpoolController()
 
 
-class Likeness(Kernel):
+class ExponentialCovariance(Kernel):
     """Falls off exponentially with the L1 distance: times have cliffs, which a smooth kernel would blur.
 
     With a `trend`, the last coordinate is no part of the distance, and the function is linear in it.
@@ -93,20 +93,20 @@ def novelty(known: Array, unknown: Array, roundness: Array, rng: np.random.Gener
     """How unlike the known points a few random unknown ones are. Scoring all would pick only corners."""
     drawn = np.argsort(-(ROUND_ODDS * roundness + rng.gumbel(size=len(unknown))))[:CONTESTANTS]
     scores = np.zeros(len(unknown))
-    scores[drawn] = 1 / (1 + Likeness()(unknown[drawn], known).sum(axis=1))
+    scores[drawn] = 1 / (1 + ExponentialCovariance()(unknown[drawn], known).sum(axis=1))
     return scores
 
 
-def promise(
+def acquisition(
     known: Array, times: Array, unknown: Array, roundness: Array, rng: np.random.Generator, outlook: Outlook
 ) -> Array:
     """The expected improvement at each unknown point. Only the times' ranks count, so outliers do no harm."""
     scores = ndtri((rankdata(times) - 0.5) / len(times))
-    kernel: Kernel = Likeness(offset=1)
+    kernel: Kernel = ExponentialCovariance(offset=1)
     noise = PREDICTED_RANK_NOISE
     if outlook == "wary":
         # The known points were picked as promising, so one far from them all is likely to be slower.
-        scores, kernel, noise = scores - PESSIMISM, Likeness(), RANK_NOISE
+        scores, kernel, noise = scores - PESSIMISM, ExponentialCovariance(), RANK_NOISE
     elif outlook == "global":
         points = np.vstack([known, unknown])
         half = np.ptp(points, axis=0) / 2
@@ -126,7 +126,7 @@ def correct_predictions(
     errors = np.clip(errors - usual, -1, 1)  # a failure or a wild miss should not drown the rest
     centre, kept = np.log(predicted.min()), _kept(times, rng)
     mean, deviation = _regress(
-        Likeness(max(LOCAL_ERROR, errors.std()), OFFSET_ERROR, SLOPE_ERROR),
+        ExponentialCovariance(max(LOCAL_ERROR, errors.std()), OFFSET_ERROR, SLOPE_ERROR),
         TIMING_NOISE,
         np.column_stack([known, np.log(predicted) - centre])[kept],
         errors[kept],

@@ -13,12 +13,12 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState
 
 from workbench.errors import ArgumentError
-from workbench.search.space.distributions import NotOffered, Parameters
-from workbench.search.space.knobs import Knob, MalformedSpace, Point
+from workbench.search.space.distributions import NotOffered, SamplerParameters
+from workbench.search.space.knobs import Knob, MalformedSpace, SpacePoint
 from workbench.search.space.labels import Label
 from workbench.search.space.search_space import Choose
 from workbench.search.storage.studies import quiet_optuna
-from workbench.search.strategy.candidate_pool import Frontier
+from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.trials import Candidate, Trial
 
 PATIENCE = 50  # asks in a row that may hit illegal or known points, before the sampler is shown only new ones
@@ -30,35 +30,35 @@ class Proposer:
     def __init__(
         self,
         sampler: optuna.samplers.BaseSampler,
-        frontier: Frontier,
+        pool: CandidatePool,
         rng: np.random.Generator,
         should_stop: Callable[[], object],
     ) -> None:
-        self.sampler, self.frontier, self.rng, self.should_stop = sampler, frontier, rng, should_stop
+        self.sampler, self.pool, self.rng, self.should_stop = sampler, pool, rng, should_stop
         self.scratch = self._new_study()
         self.is_done = False  # whether the sampler has said that it has no more
         self._asked: dict[str, optuna.Trial] = {}
-        self._parameters = Parameters()
+        self._parameters = SamplerParameters()
         self._sees_all = True  # whether the scratch study has held every knob
         self._miss: NotOffered | None = None
 
     def propose(self) -> Candidate | None:
         """Start a new candidate, unless none is left or the search is to stop."""
-        frontier, misses = self.frontier, 0
-        while not (frontier.is_spent or self.is_done or self.should_stop()):
-            if not frontier.can_grow and misses > PATIENCE:
-                return frontier.start(next(iter(frontier.waiting)))
+        pool, misses = self.pool, 0
+        while not (pool.is_spent or self.is_done or self.should_stop()):
+            if not pool.can_grow and misses > PATIENCE:
+                return pool.start(next(iter(pool.waiting)))
             # A sampler that is stuck on what it knows is asked, every other time, as if it knew nothing.
             digest = self._ask_afresh() if misses >= PATIENCE and misses % 2 == 0 else self._ask()
-            if digest in frontier.waiting:
-                return frontier.start(digest)
+            if digest in pool.waiting:
+                return pool.start(digest)
             misses += 1
-        has_met_any = frontier.finished or frontier.started or frontier.rejected
+        has_met_any = pool.finished or pool.started or pool.rejected
         if self._miss and not has_met_any and not self.should_stop():
             raise ArgumentError("search with", "the sampler", str(self._miss), "give it values that are")
         return None
 
-    def learn(self, trial: Trial, point: Point) -> None:
+    def learn(self, trial: Trial, point: SpacePoint) -> None:
         if asked := self._asked.pop(trial.digest, None):
             self._tell(asked, trial.time_ms)
             return
@@ -84,21 +84,21 @@ class Proposer:
             return self._draw(knob, lambda: asked._suggest(knob.name, distribution))
 
         digest = self._visit(choose)
-        if digest in self.frontier.waiting:
+        if digest in self.pool.waiting:
             self._asked[digest] = asked
         else:
-            known = self.frontier.finished.get(digest or "")
+            known = self.pool.finished.get(digest or "")
             self._tell(asked, known.time_ms if known else None)
         return digest
 
     def _ask_afresh(self) -> str | None:
         """With no past, and only untried choices, a sampler draws at random but keeps what it has fixed."""
         pick = partial(self._pick, self._new_study().ask())
-        return self._visit(self.frontier.territory.unseen(self.rng, pick))
+        return self._visit(self.pool.search_space.choose_unseen(self.rng, pick))
 
     def _pick(self, asked: optuna.Trial, knob: Knob, labels: Sequence[Label]) -> Label:
         """One of the labels, or another of the knob's if the sampler insists."""
-        distribution = Parameters().distribution(Knob(knob.name, labels))
+        distribution = SamplerParameters().distribution(Knob(knob.name, labels))
         assert isinstance(distribution, BaseDistribution)
         study = asked.study
         return self._draw(
@@ -120,10 +120,10 @@ class Proposer:
 
     def _visit(self, choose: Choose) -> str | None:
         try:
-            return self.frontier.visit(choose)
+            return self.pool.visit(choose)
         except NotOffered as miss:
             self._miss = miss.with_traceback(None)
-            self.frontier.fruitless += 1
+            self.pool.fruitless += 1
             return None
 
     def _new_study(self) -> optuna.Study:

@@ -13,10 +13,10 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
+from workbench.search.space.encoding import Array
 from workbench.search.space.labels import Labels
-from workbench.search.strategy.candidate_pool import Frontier
-from workbench.search.strategy.encoding import Array
-from workbench.search.strategy.model_search import BATCH, Explorer
+from workbench.search.strategy.candidate_pool import CandidatePool
+from workbench.search.strategy.model_search import BATCH, ModelSearch
 from workbench.search.strategy.surrogate import Timed
 
 SURVEYED_PER_TRIAL = 4
@@ -24,14 +24,14 @@ MOST_SURVEYED = 400
 
 
 @dataclass(frozen=True)
-class Effort:
+class PredictionBudget:
     """How many configurations the cost model ranks. Each costs a lowering and a profile, but no trial."""
 
     first: int  # at most, before the first trial
-    each: int  # for each later one
+    per_trial: int  # for each later one
 
     @classmethod
-    def of(cls, trials: int, simulated: bool = False) -> Effort:
+    def of(cls, trials: int, simulated: bool = False) -> PredictionBudget:
         """A measurement may point to other configurations. A trial on the simulator has no such news."""
         least, each = (12, 0) if simulated else (40, BATCH)
         return cls(min(least + SURVEYED_PER_TRIAL * trials, MOST_SURVEYED), each)
@@ -47,19 +47,19 @@ class GuidedSampler(optuna.samplers.BaseSampler):
 
     def __init__(
         self,
-        frontier: Frontier,
+        pool: CandidatePool,
         rng: np.random.Generator,
-        effort: Effort,
+        budget: PredictionBudget,
         is_late: Callable[[], bool],
         deadline: float = math.inf,
     ) -> None:
         self.deadline = deadline
-        self.frontier, self.rng, self.effort, self.is_late = frontier, rng, effort, is_late
-        self._catalog = frontier.territory.catalog
+        self.pool, self.rng, self.budget, self.is_late = pool, rng, budget, is_late
+        self._encoding = pool.search_space.encoding
         self._next: Labels = {}
         self._cutoff = math.inf
-        self._explorer = Explorer(
-            frontier, rng, self._known, lambda: is_late() or time.monotonic() > self._cutoff
+        self._model_search = ModelSearch(
+            pool, rng, self._known, lambda: is_late() or time.monotonic() > self._cutoff
         )
         self._has_surveyed = False
 
@@ -84,8 +84,8 @@ class GuidedSampler(optuna.samplers.BaseSampler):
 
     def warm_up(self) -> None:
         """Rank the first configurations, which are random, and so need no trial's result."""
-        if self.frontier.predict:
-            self._in_half_the_time(self._explorer.start)
+        if self.pool.predict:
+            self._in_half_the_time(self._model_search.start)
 
     def _in_half_the_time(self, rank: Callable[[], None]) -> None:
         """The other half of what is left until the deadline stays for the trials."""
@@ -94,54 +94,54 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         self._cutoff = math.inf
 
     def _rank_more(self) -> None:
-        frontier = self.frontier
-        if frontier.predict and not self._has_surveyed:
+        pool = self.pool
+        if pool.predict and not self._has_surveyed:
             self._has_surveyed = True
-            self._in_half_the_time(lambda: self._explorer.survey(self.effort.first))
-        goal = len(frontier.waiting) + (self.effort.each if frontier.predict else 1)
+            self._in_half_the_time(lambda: self._model_search.survey(self.budget.first))
+        goal = len(pool.waiting) + (self.budget.per_trial if pool.predict else 1)
         # However long the search, the trials go to the better half of what was ranked.
-        if frontier.predict and goal <= len(frontier.finished):
+        if pool.predict and goal <= len(pool.finished):
             goal += BATCH
-        while len(frontier.waiting) < goal and frontier.can_grow:
-            if frontier.waiting and self.is_late():
+        while len(pool.waiting) < goal and pool.can_grow:
+            if pool.waiting and self.is_late():
                 return
-            self._explorer.discover(min(goal - len(frontier.waiting), BATCH))
+            self._model_search.discover(min(goal - len(pool.waiting), BATCH))
 
     def _choose(self) -> Labels:
         self._rank_more()
-        frontier = self.frontier
-        digests = list(frontier.waiting)
+        pool = self.pool
+        digests = list(pool.waiting)
         if not digests:
             return {}
         mean, deviation = self._estimate(digests)
-        best = min((trial.cost for trial in frontier.finished.values()), default=math.inf)
+        best = min((trial.cost for trial in pool.finished.values()), default=math.inf)
         gain = np.zeros(len(digests))
         if best < math.inf and deviation.any():
             from workbench.search.strategy.gaussian_process import expected_improvement
 
             gain = expected_improvement(math.log(best), mean, deviation)
-        return frontier.waiting[digests[np.lexsort([mean, -gain])[0]]].point.labels
+        return pool.waiting[digests[np.lexsort([mean, -gain])[0]]].point.labels
 
     def _known(self) -> Timed:
         """The measured times, and then the estimates for the rest."""
-        pending = self.frontier.waiting | self.frontier.started
+        pending = self.pool.waiting | self.pool.started
         estimates = zip(pending.values(), np.exp(self._estimate(list(pending))[0]))
-        measured = [(trial.labels, trial.cost) for trial in self.frontier.finished.values()]
+        measured = [(trial.labels, trial.cost) for trial in self.pool.finished.values()]
         return measured + [(candidate.point.labels, ms) for candidate, ms in estimates]
 
     def _estimate(self, digests: Sequence[str]) -> tuple[Array, Array]:
         """The mean and deviation of log(time) for configurations that have no result yet."""
-        frontier, predictions = self.frontier, self.frontier.predictions
+        pool, predictions = self.pool, self.pool.predictions
         # One that the cost model could not follow is unlikely to be good.
-        known = list(predictions.values()) or [trial.cost for trial in frontier.finished.values() if trial.ok]
+        known = list(predictions.values()) or [trial.cost for trial in pool.finished.values() if trial.ok]
         fallback = max(known, default=1.0)
         predicted = np.array([predictions.get(digest, fallback) for digest in digests])
-        evidence = [trial for trial in frontier.finished.values() if trial.predicted_ms]
+        evidence = [trial for trial in pool.finished.values() if trial.predicted_ms]
         if not digests or all(trial.time_ms == trial.predicted_ms for trial in evidence):
             return np.log(predicted), np.zeros(len(digests))  # no error so far, as always on the simulator
         from workbench.search.strategy import gaussian_process
 
-        pending = frontier.waiting | frontier.started
+        pending = pool.waiting | pool.started
         return gaussian_process.correct_predictions(
             self._features([trial.labels for trial in evidence]),
             np.array([trial.cost for trial in evidence]),
@@ -152,4 +152,4 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         )
 
     def _features(self, configs: Sequence[Labels]) -> Array:
-        return self._catalog.features(self._catalog.encode(configs))
+        return self._encoding.features(self._encoding.encode(configs))

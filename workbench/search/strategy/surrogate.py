@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench.search.space.encoding import Array
 from workbench.search.space.labels import Labels
-from workbench.search.space.search_space import Key, key_of
-from workbench.search.strategy.candidate_pool import Frontier
-from workbench.search.strategy.encoding import Array
+from workbench.search.space.search_space import LabelsKey, key_of
+from workbench.search.strategy.candidate_pool import CandidatePool
 
 if TYPE_CHECKING:
     from workbench.search.strategy.gaussian_process import Outlook
@@ -29,7 +29,7 @@ FIRST_OUTLOOKS: tuple[Outlook, ...] = ("global", "local") * 4
 Timed = Sequence[tuple[Labels, float]]
 
 
-class Guesser:
+class Surrogate:
     """Ranks untried values of the knobs that it `owns` by expected improvement.
 
     A knob's choices may depend on earlier knobs, so a guess may not exist. Running the space shows that far
@@ -38,27 +38,27 @@ class Guesser:
 
     def __init__(
         self,
-        frontier: Frontier,
+        pool: CandidatePool,
         rng: np.random.Generator,
         is_late: Callable[[], bool],
         owns: Callable[[str], bool] = lambda name: True,
     ) -> None:
-        self.frontier, self.rng, self.is_late, self.owns = frontier, rng, is_late, owns
-        self._catalog = frontier.territory.catalog
+        self.pool, self.rng, self.is_late, self.owns = pool, rng, is_late, owns
+        self._encoding = pool.search_space.encoding
         self._outlooks: Iterator[Outlook] = (
-            chain(FIRST_OUTLOOKS, repeat("local")) if frontier.predict else repeat("wary")
+            chain(FIRST_OUTLOOKS, repeat("local")) if pool.predict else repeat("wary")
         )
-        self._tried: set[Key] = set()
-        self._existing: dict[Key, Labels] = {}  # found in place of a guess, and not tried yet
+        self._tried: set[LabelsKey] = set()
+        self._existing: dict[LabelsKey, Labels] = {}  # found in place of a guess, and not tried yet
 
     @property
     def bits(self) -> float:
         """The base-2 logarithm of how many combinations the known choices make."""
-        return sum(math.log2(len(known)) for name, known in self._catalog.codes.items() if self.owns(name))
+        return sum(math.log2(len(known)) for name, known in self._encoding.codes.items() if self.owns(name))
 
     def look_afar(self) -> None:
         """Let the next guesses follow the global trend again."""
-        if self.frontier.predict:
+        if self.pool.predict:
             self._outlooks = chain(["global"], self._outlooks)
 
     def own_part(self, labels: Labels) -> Labels:
@@ -72,7 +72,7 @@ class Guesser:
             if self._existing.pop(key, None) is None:
                 if runs >= TRIES or self.is_late():
                     continue
-                whole = self.frontier.territory.completed(guess)
+                whole = self.pool.search_space.completed(guess)
                 runs += CUT_SHORT if whole is None else 1
                 if (found := whole and self.own_part(whole)) != guess:
                     self._tried.add(key)
@@ -83,7 +83,7 @@ class Guesser:
             yield guess
 
     def _is_new(self, labels: Labels) -> bool:
-        return key_of(labels) not in self._tried and not self.frontier.has_met(labels)
+        return key_of(labels) not in self._tried and not self.pool.has_met(labels)
 
     def _ranked(self, known: Timed) -> Iterator[Labels]:
         from workbench.search.strategy import gaussian_process
@@ -92,22 +92,24 @@ class Guesser:
         self._tried.update(distinct)
         configs, times = [each for each, _ in distinct.values()], np.array([t for _, t in distinct.values()])
         leaders = [configs[position] for position in np.argsort(times, kind="stable")[:LEADERS]]
-        guessed = self.frontier.territory.guesses(leaders, self.rng)
-        codes = np.vstack([guessed, self._catalog.encode(list(self._existing.values()))])
-        seen, unseen = self._features(configs), self._catalog.features(codes, self.owns)
-        roundness = self._catalog.roundness(codes)
+        guessed = self.pool.search_space.guesses(leaders, self.rng)
+        codes = np.vstack([guessed, self._encoding.encode(list(self._existing.values()))])
+        seen, unseen = self._features(configs), self._encoding.features(codes, self.owns)
+        roundness = self._encoding.roundness(codes)
         if len(configs) < SPREAD_START:
             gain = gaussian_process.novelty(seen, unseen, roundness, self.rng)
         else:
-            gain = gaussian_process.promise(seen, times, unseen, roundness, self.rng, next(self._outlooks))
+            gain = gaussian_process.acquisition(
+                seen, times, unseen, roundness, self.rng, next(self._outlooks)
+            )
 
-        rejected = [each.point.labels for each in list(self.frontier.rejected.values())[-VOTERS:]]
+        rejected = [each.point.labels for each in list(self.pool.rejected.values())[-VOTERS:]]
         if useless := list(map(self.own_part, rejected)):
-            usual = len(known) / (len(known) + len(self.frontier.rejected))
+            usual = len(known) / (len(known) + len(self.pool.rejected))
             gain *= gaussian_process.chance_of_use(seen[-VOTERS:], self._features(useless), unseen, usual)
         order = np.argsort(-gain)
         order = order[(np.arange(len(order)) < SHORTLIST) | (order >= len(guessed))]
-        return filter(self._is_new, map(self._catalog.decode, codes[order]))
+        return filter(self._is_new, map(self._encoding.decode, codes[order]))
 
     def _features(self, configs: Sequence[Labels]) -> Array:
-        return self._catalog.features(self._catalog.encode(configs), self.owns)
+        return self._encoding.features(self._encoding.encode(configs), self.owns)

@@ -18,7 +18,7 @@ MAX_UNORDERED = 16  # more names than this are placed in a row, to keep the feat
 STRIDES = (0.05, 0.5, 3.0)  # by which a guess moves the logarithm of a number
 
 
-class Catalog:
+class Encoding:
     def __init__(self) -> None:
         self.codes: dict[str, dict[Label, int]] = {}
         self._labels: dict[str, list[Label]] = {}  # in the order of their codes
