@@ -14,20 +14,21 @@ from workbench.frontend.graph import Graph
 from workbench.ir import DType, convert
 from workbench.runtime import arrays
 from workbench.runtime.arrays import Array
-from workbench.runtime.verify.floats import FORMATS
 from workbench.runtime.verify.reference import evaluate_outputs, output_tiles
 from workbench.runtime.verify.reference.domains import TILE, as_array
-from workbench.runtime.verify.reference.error_bounds import distance, roundoff, working_dtype
-from workbench.runtime.verify.reference.tables import Table
+from workbench.runtime.verify.reference.error_bounds import distance, finfo, roundoff, working_dtype
+from workbench.runtime.verify.reference.storage import TensorValues
 
-# As shares of an element's size, or of its neighbours' if they are larger. An element is judged if its
-# tolerance is within the first, or if the result lies within the second however wide the tolerance is.
+# An element counts as judged if its tolerance is at most TIGHT times its size, or if the result is within
+# CLOSE times its size. The size is its own magnitude, or the typical one if that is larger.
 TIGHT, CLOSE = 0.05, 0.001
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """`counts` has, for each output, how many elements were "compared", and how many of those were:
+    """The outcome of comparing a kernel's results with the expected ones. It is true if they match.
+
+    `counts` has, for each output, how many elements were "compared", and how many of those were:
 
     - "judged": seen to be right. Of these, "finite" and "nonzero" say more than a NaN or a zero does.
       The others are "infinite" or "nan".
@@ -45,13 +46,15 @@ class Comparison:
     dispute: str = ""  # the first element that is not judged, and is NaN or infinite on one side
 
     def count(self, kind: str) -> int:
-        return sum(each[kind] for each in self.counts.values())
+        return sum(counts[kind] for counts in self.counts.values())
 
     def shares(self, kind: str) -> dict[str, float]:
-        return {name: each[kind] / each["compared"] for name, each in self.counts.items() if each["compared"]}
+        """For each output, the share of its compared elements that are of this kind."""
+        return {name: n[kind] / n["compared"] for name, n in self.counts.items() if n["compared"]}
 
     @property
     def checked(self) -> int:
+        """How many elements were seen to be right."""
         return self.count("judged")
 
     @property
@@ -70,10 +73,9 @@ class Comparison:
             return self.mismatch
         if self.judged_share < 0.5:
             return self.least_judged
-        extent = (
-            f"all {self.total:,}" if self.checked == self.total else f"{self.checked:,} of {self.total:,}"
-        )
-        return f"matches {self.source} in {extent} elements: largest error {self.largest_error:.2g}"
+        share = "all" if self.checked == self.total else f"{self.checked:,} of"
+        extent = f"{share} {self.total:,} elements"
+        return f"matches {self.source} in {extent}: largest error {self.largest_error:.2g}"
 
     @property
     def least_judged(self) -> str:
@@ -90,59 +92,60 @@ class Comparison:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ExpectedOutput:
-    """What one output should hold, in all its elements or in those that the table keeps."""
+    """What one output should hold, in all its elements or in those at `tensor.kept`."""
 
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    table: Table
+    tensor: TensorValues
 
     def kept_part(self, array: Array) -> np.ndarray:
-        """The elements that the table has. Only they are fetched from a GPU."""
-        kept = self.table.kept
-        if all(isinstance(each, range) for each in kept):
-            return arrays.to_numpy(array[(*(slice(each[0], each[-1] + 1) for each in kept), ...)])
+        """The array's elements at the kept indices. Only those are copied from a GPU."""
+        kept = self.tensor.kept
+        if all(isinstance(indices, range) for indices in kept):
+            return arrays.to_numpy(array[(*(slice(span[0], span[-1] + 1) for span in kept), ...)])
         array = arrays.to_numpy(array) if arrays.device_of(array) is None else arrays.to_cupy(array)
-        indices = tuple([arrays.like(array, each) for each in np.ix_(*map(as_array, kept))])
+        indices = tuple([arrays.like(array, index) for index in np.ix_(*map(as_array, kept))])
         with arrays.on_device_of(array):
             return arrays.to_numpy(array[indices])
 
     def label(self, place: Sequence[Any]) -> str:
-        indices = ", ".join(str(kept[at]) for kept, at in zip(self.table.kept, place))
+        """An element as text, such as `Y[3, 4]`, from its position among the kept ones."""
+        indices = ", ".join(str(kept[at]) for kept, at in zip(self.tensor.kept, place))
         return f"{self.name}[{indices}]" if indices else self.name
 
     def replaced_by(self, result: np.ndarray, lenient: bool = False) -> ExpectedOutput:
-        """Someone else's result in place of the reference. It was rounded too, so the tolerance is wider.
+        """This part with a user's result as the expected values. Those were rounded too, so errors grow.
 
-        `lenient` is for inputs that its author did not choose. A formula that is right on paper may then
-        overflow, leave its domain or cancel, so only its finite values count, to a fixed number of places.
+        `lenient` is for test inputs, on which a formula that is right on paper may overflow, leave its domain
+        or cancel. Only its finite values then count, to a fixed number of places.
         """
-        values, errors = self.kept_part(result), self.table.errors
+        values, errors = self.kept_part(result), self.tensor.errors
         if self.dtype.is_float:
             values = values.astype(working_dtype(self.dtype))
             size = np.abs(np.nan_to_num(values, posinf=0, neginf=0))
-            own = 4 * roundoff(self.dtype) * (size + FORMATS[self.dtype].smallest_normal)
+            own = 4 * roundoff(self.dtype) * (size + float(finfo(self.dtype).smallest_normal))
             errors = own if errors is None else own + 4 * errors
             if lenient:
-                places = 4 * max(roundoff(self.dtype.computed_as), 1e-10) * _typical(self.table.values)
-                is_finite = np.isfinite(values) & np.isfinite(self.table.values)
+                places = 4 * max(roundoff(self.dtype.computed_as), 1e-10) * _typical(self.tensor.values)
+                is_finite = np.isfinite(values) & np.isfinite(self.tensor.values)
                 errors = np.where(is_finite, errors + places, np.inf)
-        return replace(self, table=Table(values, errors, self.table.kept))
+        return replace(self, tensor=TensorValues(values, errors, self.tensor.kept))
 
     def in_slices(self) -> Iterator[ExpectedOutput]:
         """Parts that are small enough to compare in the processor's cache."""
-        values, errors, kept = self.table.values, self.table.errors, self.table.kept
+        values, errors, kept = self.tensor.values, self.tensor.errors, self.tensor.kept
         if values.size <= TILE:
             yield self
             return
         axis = int(np.argmax(values.shape))
         step = max(values.shape[axis] * TILE // values.size, 1)
         for start in range(0, values.shape[axis], step):
-            cut = tuple(
-                [slice(start, start + step) if n == axis else slice(None) for n in range(values.ndim)]
+            part = slice(start, start + step)
+            cut, indices = (*[slice(None)] * axis, part), [*kept[:axis], kept[axis][part], *kept[axis + 1 :]]
+            yield replace(
+                self, tensor=TensorValues(values[cut], None if errors is None else errors[cut], indices)
             )
-            indices = [each[part] for each, part in zip(kept, cut)]
-            yield replace(self, table=Table(values[cut], None if errors is None else errors[cut], indices))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -157,9 +160,8 @@ class Expected:
             if tuple(result.shape) != output.shape:
                 mismatch = f"{output.name} has shape {tuple(result.shape)} against {output.shape}"
                 return Comparison(mismatch, {}, 0, math.inf, math.inf, "the reference")
-            by_name[output.name] = (
-                arrays.to_numpy(result) if output.table.values.shape == output.shape else result
-            )
+            is_complete = output.tensor.values.shape == output.shape
+            by_name[output.name] = arrays.to_numpy(result) if is_complete else result
         return compare((part for output in self.outputs for part in output.in_slices()), by_name)
 
 
@@ -174,13 +176,11 @@ def compare(
     largest = worst = 0.0
     mismatch = culprit = dispute = ""
     for part in parts:
-        if not part.table.values.size:
+        if not part.tensor.values.size:
             continue
-        actual, wanted = part.kept_part(results[part.name]), part.table.values
-        tolerance = np.broadcast_to(0.0 if part.table.errors is None else part.table.errors, wanted.shape)
-        compared = (
-            np.broadcast_to(True, wanted.shape) if written is None else part.kept_part(written[part.name])
-        )
+        actual, wanted = part.kept_part(results[part.name]), part.tensor.values
+        tolerance = np.broadcast_to(0.0 if part.tensor.errors is None else part.tensor.errors, wanted.shape)
+        compared = np.ones(wanted.shape, bool) if written is None else part.kept_part(written[part.name])
         with np.errstate(all="ignore"):
             gap = distance(actual, wanted)
             if not part.dtype.is_float and wanted.dtype.kind in "iu":  # float64 blurs large integers
@@ -190,22 +190,21 @@ def compare(
             judged = compared & _is_judged(actual, wanted, gap, tolerance, part.dtype)
             is_defined = np.isfinite(wanted)
             finite, unbounded = judged & is_defined, compared & ~bounded & ~judged
-        found = {"compared": compared, "judged": judged, "finite": finite, "nonzero": finite & (wanted != 0)}
-        found |= {"unbounded": unbounded, "wrong": share > 1}
+        masks = {"compared": compared, "judged": judged, "finite": finite, "nonzero": finite & (wanted != 0)}
+        masks |= {"unbounded": unbounded, "wrong": share > 1}
         if not is_defined.all():
-            found |= {"infinite": judged & np.isinf(wanted), "nan": judged & np.isnan(wanted)}
-            found["undefined"] = compared & ~is_defined
+            masks |= {"infinite": judged & np.isinf(wanted), "nan": judged & np.isnan(wanted)}
+            masks["undefined"] = compared & ~is_defined
         if unbounded.any():
-            found["lost"] = unbounded & is_defined & ~np.isfinite(actual)
-            if not dispute and (disputed := found["lost"] | (unbounded & ~is_defined)).any():
+            masks["lost"] = unbounded & is_defined & ~np.isfinite(actual)
+            if not dispute and (disputed := masks["lost"] | (unbounded & ~is_defined)).any():
                 dispute = _difference(part, actual, _first(disputed), source)
-        counts[part.name].update({kind: int(np.count_nonzero(flags)) for kind, flags in found.items()})
+        counts[part.name].update({kind: int(np.count_nonzero(mask)) for kind, mask in masks.items()})
         worst, largest = max(worst, share.max()), max(largest, np.where(bounded, gap, 0).max())
         if worst > 1 and not mismatch:
             place, culprit = _first(share > 1), part.name
-            mismatch = (
-                f"{_difference(part, actual, place, source)}, with a tolerance of {tolerance[place]:.2g}"
-            )
+            mismatch = _difference(part, actual, place, source)
+            mismatch += f", with a tolerance of {tolerance[place]:.2g}"
     if mismatch:
         mismatch += f"; {counts[culprit]['wrong']:,} of {counts[culprit]['compared']:,} elements differ"
     total = sum(math.prod(result.shape) for result in results.values())
@@ -217,12 +216,12 @@ def _first(flags: np.ndarray) -> tuple[Any, ...]:
 
 
 def _difference(part: ExpectedOutput, actual: np.ndarray, place: tuple[Any, ...], source: str) -> str:
-    ours, theirs = (_number(values[place], part.dtype) for values in (actual, part.table.values))
+    ours, theirs = (_number(values[place], part.dtype) for values in (actual, part.tensor.values))
     return f"{part.label(place)} is {ours} against {theirs} from {source}"
 
 
 def _is_judged(actual: Any, wanted: Any, gap: Any, tolerance: Any, dtype: DType) -> Any:
-    """The tolerance is a worst case. Where it would let nearly anything pass, the result must be close."""
+    """Which elements the comparison says something of: the tolerance is tight, or the result is close."""
     size = np.abs(wanted * 1.0)
     if (tight := (tolerance <= TIGHT * size) | (tolerance == 0)).all() and np.isfinite(tolerance).all():
         return tight
@@ -258,8 +257,8 @@ def expect(
     output, indices for each dimension. `longest_sum` narrows the tolerance to schedules that never make more
     additions than that in a row.
     """
-    found = zip(graph.outputs, evaluate_outputs(graph, args, True, sample, seed, longest_sum, at))
-    return Expected(tuple([ExpectedOutput(output.name, output.dtype, *parts) for output, parts in found]))
+    results = zip(graph.outputs, evaluate_outputs(graph, args, True, sample, seed, longest_sum, at))
+    return Expected(tuple([ExpectedOutput(output.name, output.dtype, *parts) for output, parts in results]))
 
 
 def expect_in_tiles(
@@ -269,5 +268,5 @@ def expect_in_tiles(
     at: Mapping[str, Sequence[Any]] | None = None,
 ) -> Iterator[ExpectedOutput]:
     """The same as `expect`, a tile at a time, so that no output is held in float64."""
-    for output, shape, table in output_tiles(graph, args, longest_sum, at):
-        yield ExpectedOutput(output.name, output.dtype, shape, table)
+    for output, shape, tensor in output_tiles(graph, args, longest_sum, at):
+        yield ExpectedOutput(output.name, output.dtype, shape, tensor)

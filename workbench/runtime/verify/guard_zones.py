@@ -12,8 +12,11 @@ _FLOAT_POISON = 0xFF  # as a float of any width: a NaN, and not the one that ari
 _INTEGER_POISON = 0xA5
 
 
-class Guarded:
-    """An array full of poison, with more of it on both sides: stray reads get NaN, and stray writes show."""
+class GuardedArray:
+    """An array with a guard zone on each side, all filled with a poison pattern at first.
+
+    A read outside the array gets a NaN, and a write outside it changes a guard zone.
+    """
 
     def __init__(
         self, xp: Any, shape: tuple[int, ...], dtype: np.dtype[Any], misaligned: bool = False
@@ -28,9 +31,11 @@ class Guarded:
 
     @property
     def is_breached(self) -> bool:
+        """Whether a guard zone was written to."""
         return any(_any(zone != self._poison) for zone in self._zones)
 
     def holds(self, other_bytes: Any) -> bool:
+        """Whether the array's bytes equal these."""
         return not _any(self.bytes != other_bytes)
 
     def first_poisoned(self) -> int | None:
@@ -56,7 +61,7 @@ def as_bytes(array: Any) -> Any:
 
 
 def _any(flags: Any) -> bool:
-    """CuPy's `max` is precompiled and fast. Its `any` would first compile for seconds."""
+    """`flags.any()`, by way of `max`: CuPy has that precompiled, while its `any` compiles for seconds."""
     return bool(flags.size and flags.view(np.uint8).max())
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,10 @@ Random = np.random.Generator
 Shape = tuple[int, ...]
 Draw = Callable[[Random, Shape, ir.DType], np.ndarray]
 
-RANDOM_INPUTS, SPECIAL_VALUES = "random inputs", "special values"
+OWN_INPUTS, RANDOM_INPUTS, SPECIAL_VALUES = "your inputs", "random inputs", "special values"
 # Large inputs repeat after this many elements. It is a prime, so no tile or row falls in step with it.
 PERIOD = 1_000_003
-MAX_EXACT_TERMS = 2**24
+MAX_EXACT_TERMS = 2**24  # float32 holds every whole number up to this
 _NEED_POSITIVE = {"log", "log2", "log1p", "sqrt", "rsqrt", "pow"}
 _HAVE_TIES = {"lt", "le", "gt", "ge", "eq", "ne", "min", "max", "floor", "ceil", "rint", "floordiv", "mod"}
 
@@ -40,17 +41,15 @@ class InputGenerator:
             node for node in nodes if isinstance(node, ir.Apply) and node.args[0].dtype is not ir.INDEX
         ]
         reductions = [node for node in nodes if isinstance(node, ir.Reduce)]
-        reducers = {ir.REDUCERS[each.reducer].op for each in reductions}
-        lengths = {length_of(axis, sizes) for each in reductions for axis in each.axes}
-        terms = max(
-            (math.prod(length_of(axis, sizes) for axis in each.axes) for each in reductions), default=1
-        )
+        reducers = {ir.REDUCERS[node.reducer].op for node in reductions}
+        extents = [[length_of(axis, sizes) for axis in node.axes] for node in reductions]
+        lengths, terms = set(chain(*extents)), max(map(math.prod, extents), default=1)
         signed = not any(node.op in _NEED_POSITIVE for node in applied)
         truncates = any(
             isinstance(n, ir.Cast) and n.value.dtype.is_float and not n.dtype.is_float for n in nodes
         )
         tied = [node for node in applied if node.op in _HAVE_TIES]
-        has_integers = any(each.dtype.is_integer and each not in self.limits for each in graph.inputs)
+        has_integers = any(x.dtype.is_integer and x not in self.limits for x in graph.inputs)
 
         # Those that show most come first. Kernels are timed on the first, so it gives finite results.
         kinds: dict[str, Draw] = {RANDOM_INPUTS: _normal} if signed else {"positive inputs": _positive}
@@ -70,12 +69,11 @@ class InputGenerator:
         if reducers and any(node.op == "sub" and node.dtype.is_float for node in applied):
             kinds["offset inputs"] = _offset
         # Right formulas may differ in where a product of large integers wraps.
-        integer_digits = (
-            math.inf if not ordinary else 2 if "mul" in reducers or any(map(_grows, applied)) else 6
-        )
+        wraps_soon = "mul" in reducers or any(map(_grows, applied))
+        integer_digits = math.inf if not ordinary else 2 if wraps_soon else 6
         kinds["large inputs"] = partial(_large, signed, integer_digits)
         kinds["small inputs"] = partial(_small, signed)
-        if tied or truncates or any(ir.REDUCERS[each.reducer].locates for each in reductions):
+        if tied or truncates or any(ir.REDUCERS[node.reducer].locates for node in reductions):
             limits = [arg.value for node in tied for arg in node.args if isinstance(arg, ir.Const)]
             kinds["ties"] = partial(_ties, [limit for limit in limits if math.isfinite(limit)])
         if not ordinary:
@@ -86,11 +84,12 @@ class InputGenerator:
         """The arguments, with an array of this kind in place of each spec."""
         random = np.random.default_rng(list(self.kinds).index(kind))
         return [
-            self._array(kind, random, param, each) if isinstance(each, Spec) else each
-            for param, each in zip(self.graph.params, given)
+            self._array(kind, random, param, arg) if isinstance(arg, Spec) else arg
+            for param, arg in zip(self.graph.params, given)
         ]
 
     def _array(self, kind: str, random: Random, param: Any, spec: Spec) -> np.ndarray:
+        """One test array. An array of indices gets values that are in range, whatever the kind."""
         if not spec.dtype.is_integer or param not in self.limits:
             return self.kinds[kind](random, spec.shape, spec.dtype)
         high = int(max(min(self.limits[param], spec.dtype.highest + 1), 1))
@@ -99,15 +98,15 @@ class InputGenerator:
 
 
 def _grows(node: ir.Apply) -> bool:
-    """Whether it makes integers with many more digits than its operands."""
-    if node.op == "mul":
-        return node.dtype.is_integer and not any(
-            isinstance(arg, ir.Const) and abs(arg.value) < 100 for arg in node.args
-        )
-    return node.dtype.is_integer and node.op in ("pow", "lshift")
+    """Whether the operation makes integers with many more digits than its operands."""
+    has_small_factor = any(isinstance(arg, ir.Const) and abs(arg.value) < 100 for arg in node.args)
+    return node.dtype.is_integer and (
+        not has_small_factor if node.op == "mul" else node.op in ("pow", "lshift")
+    )
 
 
 def _repeated(draw: Callable[[int], np.ndarray], shape: Shape, dtype: ir.DType) -> np.ndarray:
+    """An array of the values that `draw(count)` gives, repeated after PERIOD elements to save time."""
     values = draw(min(math.prod(shape), PERIOD))
     if dtype.kind in "bu":
         values = values > 0 if dtype.kind == "b" else np.abs(values)
@@ -121,32 +120,32 @@ def _normal(random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
 
 
 def _positive(random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """Floats lie below 1, where log(1 - x) is defined too. Conditions mostly hold."""
+    """Positive values. Floats lie below 1, where log(1 - x) is defined too, and booleans are mostly true."""
     low, high = (1 / 64, 63 / 64) if dtype.is_float else (-1, 9) if dtype.kind == "b" else (1, 10)
     return _repeated(lambda count: random.uniform(low, high, count), shape, dtype)
 
 
 def _negative(random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """They show a maximum that starts from 0."""
+    """Negative values, which expose a maximum that starts from 0."""
     if dtype.kind == "b":
         return np.zeros(shape, bool)
     return _repeated(lambda count: -_magnitudes(0, 2, False, random, count), shape, dtype)
 
 
 def _offset(random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """Values that lie close together, far from 0. They show digits that are lost when a mean is taken off."""
+    """Values close together and far from 0, which expose cancellation when a mean is subtracted."""
     if not dtype.is_float:
         return _positive(random, shape, dtype)
     return _repeated(lambda count: random.normal(30 if dtype.itemsize == 2 else 1000, 1, count), shape, dtype)
 
 
 def _magnitudes(low: float, high: float, signed: bool, random: Random, count: int) -> np.ndarray:
-    """Between two powers of ten, with as many in each decade."""
+    """Values spread log-uniformly from 10 ** low to 10 ** high."""
     return 10 ** random.uniform(low, high, count) * (random.choice([-1, 1], count) if signed else 1)
 
 
 def _large(signed: bool, integer_digits: float, random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """They show a lost clamp, a narrower type, and an `exp` that overflows."""
+    """Large values, which expose a lost clamp, a narrower type, or an `exp` that overflows."""
     if dtype.is_float:
         digits = 4.0 if dtype is ir.FLOAT16 else 6.0
     else:
@@ -155,20 +154,16 @@ def _large(signed: bool, integer_digits: float, random: Random, shape: Shape, dt
 
 
 def _small(signed: bool, random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """They show a lost epsilon, and a constant that is slightly off."""
+    """Small values, which expose a lost epsilon, or a constant that is slightly off."""
     if not dtype.is_float:
         return _repeated(lambda count: random.integers(-3, 4, count), shape, dtype)
     return _repeated(partial(_magnitudes, -5, -3, signed, random), shape, dtype)
 
 
 def _ties(limits: Sequence[float], random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """Few values, among them halves and those that the program compares with. They tell `<` from `<=`."""
-    values = [*np.arange(-3, 3.5, 0.5), *limits[:16]]
-    return _repeated(
-        lambda count: np.resize(random.permutation(values * 5), count)[random.permutation(count)],
-        shape,
-        dtype,
-    )
+    """Few distinct values, with halves and the program's own thresholds, which tell `<` from `<=`."""
+    values = [*np.arange(-3, 3.5, 0.5), *limits[:16]] * 5
+    return _repeated(lambda n: np.resize(random.permutation(values), n)[random.permutation(n)], shape, dtype)
 
 
 def _special(terms: int, random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
@@ -185,7 +180,7 @@ def _signs(random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
 
 
 def _near_one(terms: int, random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """Their product neither overflows nor vanishes, and none is 1, so each factor shows in it."""
+    """Factors near 1 but not equal to it, so that each changes the product and it stays finite."""
     if not dtype.is_float:
         return _repeated(lambda count: random.choice([-3, -1, 3, 5], count), shape, dtype)  # odd: never 0
     spread = min(2 / math.sqrt(max(terms, 1)), 0.5)
@@ -197,7 +192,7 @@ def _near_one(terms: int, random: Random, shape: Shape, dtype: ir.DType) -> np.n
 
 
 def _whole_numbers(terms: int, random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """Their sums are exact in any order, and none is 0, so one dropped or doubled term shows.
+    """Small whole numbers other than 0. Their sums are exact, so one dropped or doubled term shows.
 
     Mixed signs keep the totals small enough for a 16-bit result to tell apart.
     """

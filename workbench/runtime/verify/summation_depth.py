@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from workbench import ir
 
-_TERMS_OF_A_FRAGMENT = 16
+_MMA_ADDITIONS = 16  # one tensor-core instruction adds this many products into each element
 
 
 def longest_sum(functions: Sequence[ir.Function], sizes: Mapping[str, int]) -> int | None:
-    """All the floating-point additions of one thread of each launch. None if a loop's length is unknown.
+    """Count the floating-point additions of one thread of each launch. None if a loop's length is unknown.
 
-    A sum that passes from thread to thread still moves forward through the code, so it cannot be longer.
+    No chain of additions is longer: a sum that passes between threads still moves forward through the code.
     """
     total = 0
     pending = [(function.body, 1) for function in functions]
@@ -21,13 +21,10 @@ def longest_sum(functions: Sequence[ir.Function], sizes: Mapping[str, int]) -> i
         for statement in body:
             if isinstance(statement, ir.For) and statement.var.role is not ir.Role.GPU:
                 start, stop = statement.var.start, statement.var.stop
-                if (
-                    start is None
-                    or stop is None
-                    or any(v.role is not ir.Role.SIZE for v in (stop - start).variables)
-                ):
+                length = None if start is None or stop is None else stop - start
+                if length is None or any(var.role is not ir.Role.SIZE for var in length.variables):
                     return None
-                pending.append((statement.body, runs * max(ir.evaluate_size(stop - start, sizes), 0)))
+                pending.append((statement.body, runs * max(ir.evaluate_size(length, sizes), 0)))
             else:
                 pending += [(inner, runs) for inner in ir.bodies(statement)]
                 total += runs * _additions(statement)
@@ -36,7 +33,7 @@ def longest_sum(functions: Sequence[ir.Function], sizes: Mapping[str, int]) -> i
 
 def _additions(statement: ir.Stmt) -> int:
     if isinstance(statement, ir.MatrixMultiply):
-        return _TERMS_OF_A_FRAGMENT
+        return _MMA_ADDITIONS
     nodes = [node for root in ir.expressions(statement) for node in ir.postorder(root)]
     return sum(
         isinstance(node, ir.Apply) and node.op in ("add", "sub", "fma") and node.dtype.is_float

@@ -11,8 +11,8 @@ import numpy as np
 from workbench.ir import Var
 
 Indices = range | np.ndarray  # increasing
-Domain = dict[Var, Indices]  # their cross product. An array over it has one dimension for each, in order.
-TILE = 2**16
+Domain = dict[Var, Indices]  # all combinations of the variables' values; an array has an axis per variable
+TILE = 2**16  # elements; 512 KiB of float64
 
 
 def shape(domain: Domain) -> tuple[int, ...]:
@@ -31,7 +31,7 @@ def values_of(var: Var, domain: Domain) -> np.ndarray:
 def tiles(
     domain: Domain, groups: Collection[Collection[Var]] | None = None, limit: int = TILE
 ) -> Iterator[tuple[tuple[slice, ...], Domain]]:
-    """Where each tile lies, and its iterations. No group of variables spans more than `limit` in a tile."""
+    """Yield each tile's slices and iterations. No group of variables spans more than `limit` in a tile."""
     steps = {var: max(len(indices), 1) for var, indices in domain.items()}
     for group in groups or [domain]:
         members = [var for var in domain if var in group]

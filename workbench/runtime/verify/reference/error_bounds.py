@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from workbench.ir import BOOL, FLOAT32, FLOAT64, OPERATORS, DType, convert
-from workbench.runtime.verify.floats import FORMATS
+from workbench.ir import BFLOAT16, BOOL, FLOAT32, FLOAT64, OPERATORS, DType, convert
 
 # Errors, in units of the roundoff. CUDA's and NumPy's maths functions stay within 4 ulp, which is 8 units.
 _LIBRARY_ERROR = 12
@@ -21,11 +20,11 @@ _ROUNDINGS |= {"add": 1, "sub": 1, "mul": 1, "div": 4, "sqrt": 4}
 
 @dataclass(slots=True)
 class Estimate:
-    """The three parts broadcast together."""
+    """An expression's reference value over a tile, with its error bound. The three arrays broadcast."""
 
     value: Any
     error: Any = None  # None where every kernel must give `value`. Infinite where it may give anything.
-    fault: Any = None  # not 0 where the value rests on an index out of range: which Checked failed
+    fault: Any = None  # not 0 where the value depends on an index out of range; it numbers the tensor
 
     @property
     def radius(self) -> Any:
@@ -33,16 +32,27 @@ class Estimate:
 
 
 def working_dtype(dtype: DType) -> np.dtype[Any]:
+    """The type in which the reference computes: float64 for all floats, and otherwise the type itself."""
     return FLOAT64.numpy if dtype.is_float else dtype.numpy
 
 
+@cache
+def finfo(dtype: DType) -> Any:
+    """NumPy's description of a floating-point type."""
+    if dtype is not BFLOAT16:
+        return np.finfo(dtype.numpy)
+    import ml_dtypes  # slow to load, and NumPy alone does not know bfloat16
+
+    return ml_dtypes.finfo(dtype.numpy)
+
+
 def roundoff(dtype: DType) -> float:
-    """In float64 the reference rounds as much as the kernel does, so that counts twice."""
-    return FORMATS[dtype].roundoff * (2 if dtype is FLOAT64 else 1)
+    """The largest relative error of one rounding. It is doubled for float64, as the reference rounds too."""
+    return float(finfo(dtype).eps) * (1 if dtype is FLOAT64 else 0.5)
 
 
 def distance(first: Any, second: Any) -> Any:
-    """0 between equal infinities and between NaNs, and infinite from a NaN to anything else."""
+    """|first - second|, but 0 between equal infinities or two NaNs, and infinite from a NaN to a number."""
     first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
     gap = np.abs(first - second)
     if np.isnan(gap).any():
@@ -58,10 +68,11 @@ def is_whole(values: Any) -> bool:
 
 def holds_whole_numbers(dtype: DType, magnitude: Any) -> bool:
     """Whether every whole number up to this magnitude is exact in the type."""
-    return bool(np.max(magnitude, initial=0) < 2 ** FORMATS[dtype].digits)
+    return bool(np.max(magnitude, initial=0) < 2 ** (finfo(dtype).nmant + 1))
 
 
-def combined(merge: np.ufunc, parts: Sequence[Any]) -> Any:
+def merge_present(merge: np.ufunc, parts: Sequence[Any]) -> Any:
+    """Merge the parts that are not None. The result is None if all are."""
     present = [part for part in parts if part is not None]
     return reduce(merge, present) if present else None
 
@@ -70,9 +81,9 @@ def unbounded_where(condition: Any, error: Any = 0.0) -> Any:
     return np.where(condition, np.inf, error)
 
 
-def past_overflow(value: Any, inherited: Any, error: Any, magnitude: Any, dtype: DType) -> Any:
+def with_overflow(value: Any, inherited: Any, error: Any, magnitude: Any, dtype: DType) -> Any:
     """`error`, but unbounded where the kernel may overflow, and 0 where the answer is surely inf or NaN."""
-    largest = FORMATS[dtype].largest
+    largest = float(finfo(dtype).max)
     if np.max(magnitude, initial=0) <= largest:
         return error
     finite = unbounded_where(~(magnitude <= largest), error)
@@ -83,16 +94,16 @@ def rounded(value: Any, inherited: Any, dtype: DType, units: int = 1) -> Any:
     """The error once the kernel has rounded a result that was already off by `inherited`."""
     inherited = 0.0 if inherited is None else inherited
     magnitude = np.abs(value) + inherited
-    underflow = np.sign(magnitude) * FORMATS[dtype].smallest_normal
+    underflow = np.sign(magnitude) * float(finfo(dtype).smallest_normal)
     error = magnitude * (units * roundoff(dtype)) + underflow + inherited
-    return past_overflow(value, inherited, error, magnitude, dtype)
+    return with_overflow(value, inherited, error, magnitude, dtype)
 
 
 def _at_corners(function: Callable[..., Any], operands: Sequence[Estimate], value: Any) -> Any:
     """The error of a function that is monotonic in each operand, whose extremes lie at the corners."""
     ends = [(x.value,) if x.error is None else (x.value - x.error, x.value + x.error) for x in operands]
-    error = combined(np.maximum, [distance(function(*corner), value) for corner in product(*ends)])
-    return unbounded_where(np.isinf(combined(np.maximum, [x.error for x in operands])), error)
+    error = merge_present(np.maximum, [distance(function(*corner), value) for corner in product(*ends)])
+    return unbounded_where(np.isinf(merge_present(np.maximum, [x.error for x in operands])), error)
 
 
 def _may_be_zero(x: Estimate) -> Any:
@@ -103,11 +114,11 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
     """How far the operands' errors can move a floating-point result."""
     a, b = operands[0], operands[-1]
     if op in ("add", "sub", "neg", "abs", "sin", "cos"):
-        return combined(np.add, [x.error for x in operands])
+        return merge_present(np.add, [x.error for x in operands])
     if op == "mul":
         from_a = None if a.error is None else a.error * np.abs(b.value)
         from_b = None if b.error is None else b.error * (np.abs(a.value) + a.radius)
-        if np.isfinite(error := combined(np.add, [from_a, from_b])).all():
+        if np.isfinite(error := merge_present(np.add, [from_a, from_b])).all():
             return error
     error = _at_corners(OPERATORS[op].numpy, operands, value)
     match op:  # the poles and jumps that may lie between the corners
@@ -128,35 +139,31 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
 
 
 def operation_error(op: str, operands: Sequence[Estimate], value: Any, dtype: DType) -> Any:
-    """The error of an operator's result."""
+    """The error bound of an operator's result, or None if the result is exact."""
     if dtype.is_float:
         exact = all(x.error is None for x in operands)
         units = _ROUNDINGS.get(op, _LIBRARY_ERROR)
-        if (
-            exact
-            and units == 1
-            and all(is_whole(x.value) for x in operands)
-            and holds_whole_numbers(dtype, np.abs(value))
-        ):
+        is_integral = exact and units == 1 and all(is_whole(x.value) for x in operands)
+        if is_integral and holds_whole_numbers(dtype, np.abs(value)):
             return None
         inherited = None if exact else _inherited(op, operands, value)
         return rounded(value, inherited, dtype, units) if units else inherited
-    widest = combined(np.add, [x.error for x in operands])
+    widest = merge_present(np.add, [x.error for x in operands])
     if widest is None:
         return None
     if OPERATORS[op].rule != "test":
         return np.minimum(widest, 1.0) if dtype is BOOL else unbounded_where(widest > 0)
     a, b = operands
     close = False if a is b else (distance(a.value, b.value) <= widest) & (widest > 0)  # x != x tests for NaN
-    return _if_any((close | np.isinf(widest)) * 1.0)
+    return _none_if_zero((close | np.isinf(widest)) * 1.0)
 
 
-def _if_any(error: Any) -> Any:
+def _none_if_zero(error: Any) -> Any:
     return error if np.any(error) else None
 
 
 def cast(x: Estimate, source: DType, dtype: DType, bounded: bool) -> Estimate:
-    """Floats stay in float64, except that a conversion to fewer bits is part of the program, and rounds."""
+    """A conversion. Floats stay in float64, but one to fewer bits is part of the program, so it rounds."""
     narrows = dtype.is_float and (
         dtype.itemsize == 2 or (source.is_float and dtype.itemsize < source.itemsize)
     )
@@ -180,11 +187,11 @@ def cast(x: Estimate, source: DType, dtype: DType, bounded: bool) -> Estimate:
         error = _at_corners(converted, [x], value)
     else:
         error = x.error if source is BOOL else unbounded_where(x.error > 0)
-    return Estimate(value, _if_any(error), x.fault)
+    return Estimate(value, _none_if_zero(error), x.fault)
 
 
 def select(condition: Estimate, then: Estimate, otherwise: Estimate) -> Estimate:
-    """Where rounding may flip the condition, either branch is right."""
+    """A choice between two estimates. Where rounding may flip the condition, the bound covers both."""
     taken, error, fault = condition.value, None, None
     if then.error is not None or otherwise.error is not None:
         error = np.where(taken, then.radius, otherwise.radius)
@@ -194,5 +201,7 @@ def select(condition: Estimate, then: Estimate, otherwise: Estimate) -> Estimate
     if then.fault is not None or otherwise.fault is not None:
         fault = np.where(taken, *(0 if x.fault is None else x.fault for x in (then, otherwise)))
     return Estimate(
-        np.where(taken, then.value, otherwise.value), error, combined(np.maximum, [condition.fault, fault])
+        np.where(taken, then.value, otherwise.value),
+        error,
+        merge_present(np.maximum, [condition.fault, fault]),
     )

@@ -3,43 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from workbench import ir
-from workbench.runtime.verify.floats import FORMATS
+from workbench.runtime.verify.reference import error_bounds as bounds
 from workbench.runtime.verify.reference.domains import TILE, Domain, shape, tiles, values_of
-from workbench.runtime.verify.reference.error_bounds import (
-    Estimate,
-    holds_whole_numbers,
-    is_whole,
-    past_overflow,
-    roundoff,
-    unbounded_where,
-    working_dtype,
-)
-
-if TYPE_CHECKING:
-    from workbench.runtime.verify.reference.evaluator import Evaluator
+from workbench.runtime.verify.reference.error_bounds import Estimate, finfo, unbounded_where, working_dtype
 
 Place = tuple[slice, ...]
-_MAX_FACTORS = 8
-_MAX_EINSUM_AXES = 26
+_MAX_FACTORS, _MAX_EINSUM_AXES = 8, 26  # einsum plans slowly for more, and has only so many labels
 
 
 class Total:
-    """A running reduction with a cell for each value of the free variables."""
+    """A running reduction by one ufunc, with a cell for each value of the free variables."""
 
     def __init__(self, reduction: Reduction, merge: np.ufunc, start: Any, dtype: Any = np.float64) -> None:
         self.merge, self.cells = merge, np.full(shape(reduction.free), start, dtype)
 
     def add(self, place: Place, tile: Domain, terms: Any) -> None:
         axes = tuple(range(self.cells.ndim, len(tile)))
-        self.add_partial(
-            place, self.merge.reduce(np.broadcast_to(terms, shape(tile)), axes, self.cells.dtype)
-        )
+        partial = self.merge.reduce(np.broadcast_to(terms, shape(tile)), axes, self.cells.dtype)
+        self.add_partial(place, partial)
 
     def add_partial(self, place: Place, partial: Any) -> None:
         part: Any = (*place[: self.cells.ndim], ...)
@@ -47,15 +35,21 @@ class Total:
         self.merge(cells, partial, out=cells)
 
 
+@dataclass
 class Reduction:
-    """One Reduce at some values of its free variables."""
+    """Computes one Reduce node, with its error bound, at given values of its free variables."""
 
-    def __init__(self, evaluator: Evaluator, node: ir.Reduce, free: Domain) -> None:
-        self.evaluator, self.node, self.free = evaluator, node, free
-        self.domain = free | {axis: evaluator.range_of(axis) for axis in node.axes}
-        self.length = math.prod(len(self.domain[axis]) for axis in node.axes)
-        self.dtype = node.value.dtype
-        self.rounds = evaluator.bounded and self.dtype.is_float
+    node: ir.Reduce
+    free: Domain
+    axes: Domain
+    evaluate: Callable[[ir.Expr, Domain], Estimate]
+    bounded: bool  # whether error bounds are wanted
+    longest_sum: int | None  # the most additions that the kernel makes in a row, if that is known
+
+    def __post_init__(self) -> None:
+        self.domain, self.length = self.free | self.axes, math.prod(shape(self.axes))
+        self.dtype = self.node.value.dtype
+        self.rounds = self.bounded and self.dtype.is_float
         self._faults: Total | None = None
 
     def result(self) -> Estimate:
@@ -68,17 +62,19 @@ class Reduction:
         return Estimate(value, error if np.any(error) else None, fault)
 
     def _evaluate(self, expr: ir.Expr, place: Place, tile: Domain) -> Estimate:
-        found = self.evaluator.evaluate(expr, tile)
-        if found.fault is not None:
+        """Evaluate over one tile, and record any index that is out of range."""
+        term = self.evaluate(expr, tile)
+        if term.fault is not None:
             self._faults = self._faults or Total(self, np.maximum, 0, np.int64)
-            self._faults.add(place, tile, found.fault)
-        return found
+            self._faults.add(place, tile, term.fault)
+        return term
 
     def _terms(self) -> Iterator[tuple[Place, Domain, Estimate]]:
         for place, tile in tiles(self.domain):
             yield place, tile, self._evaluate(self.node.value, place, tile)
 
     def _sum(self) -> tuple[Any, Any]:
+        """The sum and its error: the terms' own, plus a rounding of the largest partial sum per addition."""
         total = Total(self, np.add, 0, working_dtype(self.node.dtype))
         magnitude, inherited = Total(self, np.add, 0), Total(self, np.add, 0)
         if factors := self._factors():
@@ -91,22 +87,24 @@ class Reduction:
                     inherited.add(place, tile, term.error)
                 if self.rounds:
                     magnitude.add(place, tile, np.abs(term.value))
-                    whole = whole and term.error is None and is_whole(term.value)
+                    whole = whole and term.error is None and bounds.is_whole(term.value)
         if not self.rounds:
             return total.cells, inherited.cells
         # No partial sum passes the sum of the positive terms, nor that of the negative ones.
         peak = (magnitude.cells + np.abs(total.cells)) / 2 + inherited.cells
-        if whole and holds_whole_numbers(self.dtype, peak):
+        if whole and bounds.holds_whole_numbers(self.dtype, peak):
             return total.cells, None
-        unit = roundoff(self.dtype)
+        unit = bounds.roundoff(self.dtype)
         if any(node.dtype.itemsize == 2 for node in ir.postorder(self.node.value)):
             unit *= 2  # tensor cores cut off where other arithmetic rounds
         chain = self.length
-        if self.evaluator.longest_sum is not None and self.dtype is not ir.FLOAT64:
-            chain = min(chain, self.evaluator.longest_sum)
+        if self.longest_sum is not None and self.dtype is not ir.FLOAT64:
+            chain = min(chain, self.longest_sum)
         error = inherited.cells + peak * math.expm1(min((chain + 2 * len(factors)) * unit, 100))
-        error += np.sign(peak) * self.length * FORMATS[self.dtype].smallest_normal
-        return total.cells, past_overflow(total.cells, inherited.cells, error, peak + error, self.dtype)
+        error += np.sign(peak) * self.length * float(finfo(self.dtype).smallest_normal)
+        return total.cells, bounds.with_overflow(
+            total.cells, inherited.cells, error, peak + error, self.dtype
+        )
 
     def _factors(self) -> list[ir.Expr]:
         """The factors of a sum of products in which none spans all the loops, as in a matrix product."""
@@ -137,19 +135,20 @@ class Reduction:
 
         whole = True
         for place, tile in tiles(self.domain, [self.free, *(f.variables for f in factors)], 4 * TILE):
-            found = [self._evaluate(factor, place, tile) for factor in factors]
-            total.add_partial(place, contracted(tile, [x.value for x in found]))
+            parts = [self._evaluate(factor, place, tile) for factor in factors]
+            total.add_partial(place, contracted(tile, [x.value for x in parts]))
             if self.rounds:
-                (a, b), sizes = found, [np.abs(x.value) for x in found]
+                (a, b), sizes = parts, [np.abs(x.value) for x in parts]
                 magnitude.add_partial(place, contracted(tile, sizes))
                 if a.error is not None:
                     inherited.add_partial(place, contracted(tile, [a.error, sizes[1]]))
                 if b.error is not None:
                     inherited.add_partial(place, contracted(tile, [sizes[0] + a.radius, b.error]))
-                whole = whole and all(x.error is None and is_whole(x.value) for x in found)
+                whole = whole and all(x.error is None and bounds.is_whole(x.value) for x in parts)
         return whole
 
     def _product(self) -> tuple[Any, Any]:
+        """The product and its error, which is unbounded if some order of the factors overflows."""
         total = Total(self, np.multiply, 1, working_dtype(self.node.dtype))
         upper, peak, trough = (Total(self, np.multiply, 1) for _ in range(3))
         inherited, whole = Total(self, np.add, 0), True
@@ -162,22 +161,21 @@ class Reduction:
                 upper.add(place, tile, size)
                 peak.add(place, tile, np.maximum(size, 1))  # the largest partial product, in any order
                 trough.add(place, tile, np.where(size > 0, np.minimum(size, 1), 1))
-                whole = whole and term.error is None and is_whole(term.value)
+                whole = whole and term.error is None and bounds.is_whole(term.value)
         if not self.rounds:
             return total.cells, unbounded_where(inherited.cells > 0)
-        if whole and holds_whole_numbers(self.dtype, peak.cells):
+        if whole and bounds.holds_whole_numbers(self.dtype, peak.cells):
             return total.cells, None
-        tiny, largest = FORMATS[self.dtype].smallest_normal, FORMATS[self.dtype].largest
-        error = upper.cells * math.exp(min((self.length + 2) * roundoff(self.dtype), 100)) - np.abs(
-            total.cells
-        )
+        tiny, largest = float(finfo(self.dtype).smallest_normal), float(finfo(self.dtype).max)
+        growth = math.exp(min((self.length + 2) * bounds.roundoff(self.dtype), 100))
+        error = upper.cells * growth - np.abs(total.cells)
         error += np.where(trough.cells < 2 * tiny, self.length * tiny * peak.cells, 0)
         return total.cells, unbounded_where(~(peak.cells <= largest / 2), error)
 
     def _extreme(self, reducer: ir.Reducer) -> tuple[Any, Any]:
-        merge, start = (
-            (np.maximum, self.dtype.lowest) if reducer.op == "max" else (np.minimum, self.dtype.highest)
-        )
+        """The maximum or minimum, or its position, and how far the terms' errors can move it."""
+        merge = np.maximum if reducer.op == "max" else np.minimum
+        start = self.dtype.lowest if reducer.op == "max" else self.dtype.highest
         best = Total(self, merge, start, working_dtype(self.dtype))
         low, high = Total(self, merge, start), Total(self, merge, start)
         widest = Total(self, np.maximum, 0)
@@ -187,7 +185,7 @@ class Reduction:
                 widest.add(place, tile, term.error)
                 low.add(place, tile, term.value - term.error)
                 high.add(place, tile, term.value + term.error)
-            elif self.evaluator.bounded:
+            elif self.bounded:
                 for bound in (low, high):
                     bound.add(place, tile, term.value)
         spread = np.fmax(np.fmax(high.cells - best.cells, best.cells - low.cells), 0)
@@ -201,8 +199,8 @@ class Reduction:
         for place, tile, term in self._terms():
             at: Any = (*place[: best.ndim], ...) + (np.newaxis,) * len(self.node.axes)
             position: Any = 0
-            for axis in self.node.axes:
-                position = position * len(self.domain[axis]) + values_of(axis, tile) - self.domain[axis][0]
+            for axis, indices in self.axes.items():
+                position = position * len(indices) + values_of(axis, tile) - indices[0]
             wins = (term.value == best[at]) | (term.value != term.value)  # as in NumPy, the first NaN wins
             first.add(place, tile, np.where(wins, position, self.length))
             if doubtful.any():

@@ -11,9 +11,9 @@ from workbench import ir
 from workbench.frontend.graph import Graph
 from workbench.runtime.signature import shape_of
 from workbench.runtime.verify.reference.domains import Domain, Indices, as_array, shape
-from workbench.runtime.verify.reference.evaluator import Evaluator
+from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 
-_MAX_ENUMERATED = 2**22
+_MAX_ENUMERATED = 2**22  # iterations; an index over more is taken to reach its whole dimension
 
 
 def sample_of(extents: Sequence[int], count: int, random: np.random.Generator) -> list[Indices]:
@@ -21,17 +21,15 @@ def sample_of(extents: Sequence[int], count: int, random: np.random.Generator) -
     chosen: list[Indices] = [range(extent) for extent in extents]
     if math.prod(extents) > count:
         room = float(count)
-        for done, dimension in enumerate(
-            np.argsort(extents)
-        ):  # short ones first: they leave room for the rest
+        for done, dimension in enumerate(np.argsort(extents)):  # short ones first, which leave room
             share = max(round(room ** (1 / (len(extents) - done))), 4)
             if share < extents[dimension]:
-                chosen[dimension] = _telling_indices(extents[dimension], share, random)
+                chosen[dimension] = _edge_and_random_indices(extents[dimension], share, random)
             room /= len(chosen[dimension])
     return chosen
 
 
-def _telling_indices(extent: int, count: int, random: np.random.Generator) -> np.ndarray:
+def _edge_and_random_indices(extent: int, count: int, random: np.random.Generator) -> np.ndarray:
     """Both ends, both sides of the first and last edge of tiles of each size, and then random ones."""
     edges = [0, extent - 1]
     for tile in (128, 32, 4, 64, 256, 16, 1024, 8, 2, 512, 4096, 2048):
@@ -42,19 +40,17 @@ def _telling_indices(extent: int, count: int, random: np.random.Generator) -> np
 
 
 def needed_indices(
-    graph: Graph, wanted: Mapping[ir.Buffer, Sequence[Indices]], evaluator: Evaluator
+    graph: Graph, wanted: Mapping[ir.Buffer, Sequence[Indices]], interpreter: ReferenceInterpreter
 ) -> dict[ir.Buffer, list[Indices]]:
     """For each tensor, indices whose cross product holds all that is read on the way to `wanted`."""
-    extents = {tensor.buffer: shape_of(tensor.buffer, evaluator.scalars) for tensor in graph.tensors}
-    needed = {
-        buffer: list(wanted.get(buffer, [np.arange(0)] * len(each))) for buffer, each in extents.items()
-    }
+    extents = {tensor.buffer: shape_of(tensor.buffer, interpreter.scalars) for tensor in graph.tensors}
+    needed = {buffer: list(wanted.get(buffer, [np.arange(0)] * len(buffer.shape))) for buffer in extents}
     for tensor in reversed(graph.tensors):
         own = dict(zip(tensor.axes, needed[tensor.buffer]))
         for element in ir.loads(tensor.body):
             for dimension, kept in enumerate(needed.get(element.buffer, ())):
                 extent = extents[element.buffer][dimension]
-                read = _values_taken(element.indices[dimension], own, extent, evaluator)
+                read = _values_taken(element.indices[dimension], own, extent, interpreter)
                 if max(len(read), len(kept)) > extent // 2:
                     needed[element.buffer][dimension] = range(extent)
                 else:
@@ -62,10 +58,11 @@ def needed_indices(
     return needed
 
 
-def _values_taken(index: ir.Expr, own: Domain, extent: int, evaluator: Evaluator) -> Indices:
+def _values_taken(index: ir.Expr, own: Domain, extent: int, interpreter: ReferenceInterpreter) -> Indices:
+    """The values within `extent` that an index can take, when the reader's axes are limited to `own`."""
     loops = [var for var in index.variables if var.role is ir.Role.LOOP]
-    domain = {var: own[var] if var in own else evaluator.range_of(var) for var in loops}
+    domain = {var: own[var] if var in own else interpreter.range_of(var) for var in loops}
     if index.buffers or math.prod(shape(domain)) > _MAX_ENUMERATED:
         return range(extent)
-    values = np.unique(evaluator.evaluate(index, domain).value)
+    values = np.unique(interpreter.evaluate(index, domain).value)
     return values[(values >= 0) & (values < extent)]

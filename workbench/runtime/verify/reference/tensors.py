@@ -1,4 +1,4 @@
-"""A program's tensors, one after another."""
+"""Running the reference over a whole graph: its tensors in order, each a tile at a time."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from workbench.runtime.arrays import to_numpy
 from workbench.runtime.signature import bind, shape_of, within_memory
 from workbench.runtime.verify.reference.domains import Domain, Indices, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import working_dtype
-from workbench.runtime.verify.reference.evaluator import Evaluator
+from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 from workbench.runtime.verify.reference.sampling import needed_indices, sample_of
-from workbench.runtime.verify.reference.tables import Table
+from workbench.runtime.verify.reference.storage import TensorValues
 
 
 def reference(graph: Graph, args: Sequence[Any]) -> tuple[np.ndarray, ...]:
     """Each output in NumPy. Floats are computed and returned in float64; integers wrap in their own type."""
-    return tuple([table.values for _, table in evaluate_outputs(graph, args)])
+    return tuple([part.values for _, part in evaluate_outputs(graph, args)])
 
 
 def evaluate_outputs(
@@ -32,82 +32,82 @@ def evaluate_outputs(
     seed: int = 0,
     longest_sum: int | None = None,
     at: Mapping[str, Sequence[Any]] | None = None,
-) -> list[tuple[tuple[int, ...], Table]]:
+) -> list[tuple[tuple[int, ...], TensorValues]]:
     """Each output's shape and its values, or the part of them asked for. With `bounded`, errors too."""
-    evaluation = _Evaluation(graph, args, bounded, longest_sum)
-    evaluation.restrict(at, sample, seed)
-    for _ in evaluation.run(keep=graph.outputs):
+    run = _ReferenceRun(graph, args, bounded, longest_sum)
+    run.restrict(at, sample, seed)
+    for _ in run.tiles(keep=graph.outputs):
         pass
-    return [(evaluation.shapes[output], evaluation.evaluator.tables[output]) for output in graph.outputs]
+    return [(run.shapes[output], run.interpreter.tensors[output]) for output in graph.outputs]
 
 
 def output_tiles(
     graph: Graph, args: Sequence[Any], longest_sum: int | None, at: Mapping[str, Sequence[Any]] | None
-) -> Iterator[tuple[Buffer, tuple[int, ...], Table]]:
+) -> Iterator[tuple[Buffer, tuple[int, ...], TensorValues]]:
     """Each tile of each output, with its errors, and that output's shape."""
-    evaluation = _Evaluation(graph, args, True, longest_sum)
-    evaluation.restrict(at)
-    for buffer, table in evaluation.run(keep=()):
+    run = _ReferenceRun(graph, args, True, longest_sum)
+    run.restrict(at)
+    for buffer, part in run.tiles(keep=()):
         if buffer in graph.outputs:
-            yield buffer, evaluation.shapes[buffer], table
+            yield buffer, run.shapes[buffer], part
 
 
-class _Evaluation:
+class _ReferenceRun:
+    """One run of the reference on given arguments. `needed` has the indices to compute, by tensor."""
+
     def __init__(self, graph: Graph, args: Sequence[Any], bounded: bool, longest_sum: int | None) -> None:
         call = bind(graph, args)
         inputs = call.inputs
         scalars = {name: value for name, value in call.values.items() if name not in inputs}
-        self.graph, self.evaluator = graph, Evaluator(scalars | call.sizes, bounded, longest_sum)
+        self.graph, self.interpreter = graph, ReferenceInterpreter(scalars | call.sizes, bounded, longest_sum)
         for buffer in graph.inputs:
             values = to_numpy(inputs[buffer.name])
-            self.evaluator.tables[buffer] = Table(values, None, [range(extent) for extent in values.shape])
+            self.interpreter.tensors[buffer] = TensorValues(
+                values, None, [range(extent) for extent in values.shape]
+            )
         self.shapes = {tensor.buffer: shape_of(tensor.buffer, call.sizes) for tensor in graph.tensors}
-        self.needed: dict[Buffer, list[Indices]] = {
-            b: list(map(range, each)) for b, each in self.shapes.items()
-        }
+        self.needed: dict[Buffer, list[Indices]] = {b: list(map(range, s)) for b, s in self.shapes.items()}
 
     def restrict(
         self, at: Mapping[str, Sequence[Any]] | None, sample: int | None = None, seed: int = 0
     ) -> None:
-        """Leave out all that the elements `at`, or a sample of that many, do not need."""
+        """Compute only what the elements `at` depend on, or else a sample of that many elements."""
         outputs, random = self.graph.outputs, np.random.default_rng(seed)
         wanted: dict[Buffer, list[Any]]
         if at is not None:
-            wanted = {
-                output: list(map(np.unique, at[output.name])) for output in outputs if output.name in at
-            }
+            wanted = {out: list(map(np.unique, at[out.name])) for out in outputs if out.name in at}
         elif sample is not None:
             wanted = {output: sample_of(self.shapes[output], sample, random) for output in outputs}
         else:
             return
         with np.errstate(all="ignore"), within_memory(self.graph):
-            self.needed = needed_indices(self.graph, wanted, self.evaluator)
+            self.needed = needed_indices(self.graph, wanted, self.interpreter)
 
-    def run(self, keep: Collection[Buffer]) -> Iterator[tuple[Buffer, Table]]:
+    def tiles(self, keep: Collection[Buffer]) -> Iterator[tuple[Buffer, TensorValues]]:
         """Each tile of each tensor. One that is not in `keep` is stored only until its last reader ends."""
-        tables = self.evaluator.tables
+        tensors = self.interpreter.tensors
         last_reader = {buffer: tensor for tensor in self.graph.tensors for buffer in tensor.body.buffers}
         with within_memory(self.graph):
             for tensor in self.graph.tensors:
                 buffer, domain = tensor.buffer, dict(zip(tensor.axes, self.needed[tensor.buffer]))
                 if is_stored := buffer in keep or buffer in last_reader:
                     empty = np.empty(shape(domain), working_dtype(buffer.dtype))
-                    tables[buffer] = Table(empty, None, self.needed[buffer])
+                    tensors[buffer] = TensorValues(empty, None, self.needed[buffer])
                 for place, tile in tiles(domain):
                     part = self._compute(tensor, tile)
                     if is_stored:
-                        tables[buffer].write(place, part)
+                        tensors[buffer].write(place, part)
                     yield buffer, part
-                self.evaluator.forget_reductions()
+                self.interpreter.forget_reductions()
                 for source in tensor.body.buffers:
                     if last_reader[source] is tensor and source not in keep:
-                        del tables[source]
+                        del tensors[source]
 
-    def _compute(self, tensor: Computed, tile: Domain) -> Table:
+    def _compute(self, tensor: Computed, tile: Domain) -> TensorValues:
         with np.errstate(all="ignore"):
-            found = self.evaluator.evaluate(tensor.body.astype(tensor.buffer.dtype), tile)
-        if np.any(found.fault):
-            raise index_error(self.graph.name, self.evaluator.failed_checks[np.max(found.fault) - 1])
-        values = np.broadcast_to(np.asarray(found.value, working_dtype(tensor.buffer.dtype)), shape(tile))
-        errors = None if found.error is None else np.broadcast_to(found.error, shape(tile))
-        return Table(values, errors, list(tile.values()))
+            result = self.interpreter.evaluate(tensor.body.astype(tensor.buffer.dtype), tile)
+        if np.any(result.fault):
+            raise index_error(self.graph.name, self.interpreter.failed_checks[np.max(result.fault) - 1])
+        values = np.broadcast_to(np.asarray(result.value, working_dtype(tensor.buffer.dtype)), shape(tile))
+        errors = None if result.error is None else np.broadcast_to(result.error, shape(tile))
+        return TensorValues(values, errors, list(tile.values()))

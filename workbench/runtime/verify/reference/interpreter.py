@@ -1,4 +1,4 @@
-"""An expression's value at every iteration of a tile."""
+"""The reference interpreter: an expression's value at every iteration of a tile, in NumPy."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ import numpy as np
 from workbench import ir
 from workbench.runtime.verify.reference import error_bounds
 from workbench.runtime.verify.reference.domains import Domain, values_of
-from workbench.runtime.verify.reference.error_bounds import Estimate, combined, working_dtype
+from workbench.runtime.verify.reference.error_bounds import Estimate, merge_present, working_dtype
 from workbench.runtime.verify.reference.reductions import Reduction
-from workbench.runtime.verify.reference.tables import Affine, Table, affine_form
+from workbench.runtime.verify.reference.storage import TensorValues, affine_terms
+from workbench.sim.ranges import Terms
 
 
-class Evaluator:
-    """It recurses only into reductions. With `bounded`, it works out errors beside the values."""
+class ReferenceInterpreter:
+    """Computes a traced program's expressions over tiles. With `bounded`, it computes error bounds too."""
 
     def __init__(self, scalars: Mapping[str, Any], bounded: bool, longest_sum: int | None = None) -> None:
         self.scalars, self.bounded, self.longest_sum = scalars, bounded, longest_sum
-        self.tables: dict[ir.Buffer, Table] = {}
+        self.tensors: dict[ir.Buffer, TensorValues] = {}
         self.failed_checks: list[str] = []  # the tensors that a fault's number stands for, from 1
-        self._orders: dict[ir.Expr, tuple[list[ir.Expr], Counter[ir.Expr]]] = {}
-        self._forms: dict[ir.Expr, list[Affine] | None] = {}
-        self._latest: dict[ir.Expr, tuple[list[Any], Estimate]] = {}
+        self._orders: dict[ir.Expr, tuple[list[ir.Expr], Counter[ir.Expr]]] = {}  # with each node's uses
+        self._forms: dict[ir.Expr, list[Terms] | None] = {}
+        self._latest: dict[ir.Expr, tuple[list[Any], Estimate]] = {}  # each reduction's last result
 
     def range_of(self, axis: ir.Var) -> range:
         assert axis.start is not None and axis.stop is not None
@@ -36,17 +37,16 @@ class Evaluator:
         self._latest.clear()
 
     def evaluate(self, root: ir.Expr, domain: Domain) -> Estimate:
+        """The expression over the domain. Only reductions recurse, so any depth of expression works."""
         if root not in self._orders:
             order = ir.postorder(root, self._needs_operands)
-            self._orders[root] = (
-                order,
-                Counter(x for node in order if self._needs_operands(node) for x in node.operands),
-            )
+            uses = Counter(x for node in order if self._needs_operands(node) for x in node.operands)
+            self._orders[root] = order, uses
         order, uses = self._orders[root]
         left, known = uses.copy(), dict[ir.Expr, Estimate]()
         for node in order:
             operands = node.operands if self._needs_operands(node) else ()
-            known[node] = self._step(node, [known[operand] for operand in operands], domain)
+            known[node] = self._node(node, [known[operand] for operand in operands], domain)
             for operand in operands:  # a long chain would otherwise keep a tile for each of its links
                 left[operand] -= 1
                 if not left[operand]:
@@ -58,13 +58,13 @@ class Evaluator:
             return self._affine_indices(node) is None
         return not isinstance(node, ir.Reduce)
 
-    def _affine_indices(self, node: ir.Element) -> list[Affine] | None:
+    def _affine_indices(self, node: ir.Element) -> list[Terms] | None:
         if node not in self._forms:
-            forms = [form for index in node.indices if (form := affine_form(index, self.scalars)) is not None]
-            self._forms[node] = forms if len(forms) == len(node.indices) else None
+            forms: list[Any] = [affine_terms(index, self.scalars) for index in node.indices]
+            self._forms[node] = None if None in forms else forms
         return self._forms[node]
 
-    def _step(self, node: ir.Expr, operands: list[Estimate], domain: Domain) -> Estimate:
+    def _node(self, node: ir.Expr, operands: list[Estimate], domain: Domain) -> Estimate:
         match node:
             case ir.Const(value, dtype):
                 return Estimate(np.asarray(value, working_dtype(dtype)))
@@ -75,15 +75,15 @@ class Evaluator:
             case ir.Apply(op, _, dtype):
                 value = ir.OPERATORS[op].numpy(*(x.value for x in operands))
                 error = error_bounds.operation_error(op, operands, value, dtype) if self.bounded else None
-                return Estimate(value, error, combined(np.maximum, [x.fault for x in operands]))
+                return Estimate(value, error, merge_present(np.maximum, [x.fault for x in operands]))
             case ir.Cast(value, dtype):
                 return error_bounds.cast(operands[0], value.dtype, dtype, self.bounded)
             case ir.Select():
                 return error_bounds.select(*operands)
             case ir.Element(buffer):
-                table, forms = self.tables[buffer], self._affine_indices(node)
-                found = table.read(operands) if forms is None else table.read_affine(forms, domain)
-                return Estimate(np.asarray(found.value, working_dtype(node.dtype)), found.error, found.fault)
+                tensor, forms = self.tensors[buffer], self._affine_indices(node)
+                read = tensor.read(operands) if forms is None else tensor.read_affine(forms, domain)
+                return Estimate(np.asarray(read.value, working_dtype(node.dtype)), read.error, read.fault)
             case ir.Checked():
                 return self._checked(node, *operands)
             case ir.Reduce():
@@ -91,6 +91,7 @@ class Evaluator:
         raise TypeError(f"a traced program holds no {type(node).__name__}")
 
     def _checked(self, node: ir.Checked, index: Estimate, extent: Estimate) -> Estimate:
+        """An index that is checked at run time. Where it is out of range, the estimate has a fault."""
         inside = (index.value >= (-extent.value if node.wraps else 0)) & (index.value < extent.value)
         position = np.where(inside, index.value, 0).astype(np.int64)
         fault = None
@@ -99,18 +100,17 @@ class Evaluator:
                 self.failed_checks.append(node.tensor)
             fault = ~inside * (self.failed_checks.index(node.tensor) + 1)
         position = np.where(position < 0, position + extent.value, position)
-        return Estimate(position, index.error, combined(np.maximum, [index.fault, fault]))
+        return Estimate(position, index.error, merge_present(np.maximum, [index.fault, fault]))
 
     def _reduce(self, node: ir.Reduce, domain: Domain) -> Estimate:
-        """Neighbouring tiles often need the same totals, such as a row's, so the latest are kept."""
+        """A reduction. Its last result is cached, since neighbouring tiles often need the same totals."""
         free = {var: indices for var, indices in domain.items() if var in node.variables}
-        key = [(var, each if isinstance(each, range) else each.tobytes()) for var, each in free.items()]
+        key = [(var, at if isinstance(at, range) else at.tobytes()) for var, at in free.items()]
         if node not in self._latest or self._latest[node][0] != key:
-            self._latest[node] = key, Reduction(self, node, free).result()
-        total, shape = (
-            self._latest[node][1],
-            [len(each) if var in free else 1 for var, each in domain.items()],
-        )
-        return Estimate(
-            *(None if x is None else np.reshape(x, shape) for x in (total.value, total.error, total.fault))
-        )
+            axes = {axis: self.range_of(axis) for axis in node.axes}
+            reduction = Reduction(node, free, axes, self.evaluate, self.bounded, self.longest_sum)
+            self._latest[node] = key, reduction.result()
+        total = self._latest[node][1]
+        shape = [len(indices) if var in free else 1 for var, indices in domain.items()]
+        parts = total.value, total.error, total.fault
+        return Estimate(*(None if part is None else np.reshape(part, shape) for part in parts))
