@@ -13,8 +13,8 @@ from workbench.errors import Error
 from workbench.runtime import Expected, expect
 from workbench.runtime.extents import elements_of, work_of
 from workbench.runtime.signature import spec_of
-from workbench.runtime.verify.checking import MAX_REPEATED_WORK, OWN_INPUTS
-from workbench.runtime.verify.inputs import InputGenerator
+from workbench.runtime.verify.checking import MAX_REPEATED_WORK
+from workbench.runtime.verify.inputs import OWN_INPUTS, InputGenerator
 from workbench.search.problems import Problem
 
 MAX_WHOLE_WORK = 2**23  # beyond it, neither the simulator nor the reference does all elements for each trial

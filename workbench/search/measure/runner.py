@@ -22,13 +22,10 @@ from workbench.runtime import (
 )
 from workbench.runtime.extents import bytes_of, elements_of
 from workbench.runtime.signature import bind, shape_of
-from workbench.runtime.verify.checking import (
-    OWN_INPUTS,
-    Simulation,
-    breaks_index_rules,
-    require_enough_judged,
-)
-from workbench.runtime.verify.guard_zones import Guarded, as_bytes
+from workbench.runtime.verify.coverage import require_enough_judged
+from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes
+from workbench.runtime.verify.inputs import OWN_INPUTS
+from workbench.runtime.verify.simulated_run import SimulatedRun, is_caused_by_inputs
 from workbench.search.measure.inputs import TestInput, kinds_for, make_test_input, sample_size, samples_blocks
 from workbench.search.problems import Problem
 from workbench.search.trials import UNCHECKED, Outcome
@@ -155,21 +152,21 @@ class BenchmarkRunner:
         out = tuple([output.array for output in outputs])
         return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}
 
-    def place(self, test_input: TestInput) -> tuple[list[Any], dict[str, Guarded], list[Guarded]]:
+    def place(self, test_input: TestInput) -> tuple[list[Any], dict[str, GuardedArray], list[GuardedArray]]:
         """A test_input's arguments with fresh copies of its arrays, those by name, and poisoned outputs."""
         args, inputs = list(test_input.args), {}
         for place, param in enumerate(self.graph.params):
             if param in self.graph.inputs:
                 is_misaligned = param.name in self.problem.misaligned
-                copy = inputs[param.name] = Guarded(
+                copy = inputs[param.name] = GuardedArray(
                     self.xp, args[place].shape, param.dtype.numpy, is_misaligned
                 )
                 copy.bytes[...] = as_bytes(args[place])
                 args[place] = copy.array
-        outputs = [Guarded(self.xp, shape_of(each, {}), each.dtype.numpy) for each in self.graph.outputs]
+        outputs = [GuardedArray(self.xp, shape_of(each, {}), each.dtype.numpy) for each in self.graph.outputs]
         return args, inputs, outputs
 
-    def compare(self, test_input: TestInput, outputs: list[Guarded]) -> Comparison:
+    def compare(self, test_input: TestInput, outputs: list[GuardedArray]) -> Comparison:
         trusted = self.trusted.get(test_input.name)
         if trusted and all(output.holds(other) for output, other in zip(outputs, trusted.outputs)):
             return trusted.comparison
@@ -181,14 +178,14 @@ class BenchmarkRunner:
             )
         return comparison
 
-    def _suspects(self, test_input: TestInput, outputs: list[Guarded]) -> dict[str, list[Any]]:
+    def _suspects(self, test_input: TestInput, outputs: list[GuardedArray]) -> dict[str, list[Any]]:
         """Indices for the reference to decide on: elements unwritten, or far from the trusted ones."""
         suspects, trusted = {}, self.trusted.get(test_input.name)
         for number, (output, expected) in enumerate(zip(outputs, test_input.expected.outputs)):
             positions = [first] if (first := output.first_poisoned()) is not None else []
             if trusted and output.array.size:
                 position, gap = output.furthest_from(self.xp, trusted.outputs[number])
-                errors = expected.table.errors
+                errors = expected.tensor.errors
                 if not gap < (0 if errors is None else np.median(errors)):
                     positions.append(position)
             if positions and expected.shape:
@@ -215,7 +212,7 @@ class _Checks:
                 fault = self._between_guards(test_input, keep)
         except sim.Fault as error:
             # A sample of the reference can miss the rare made-up index that is out of range.
-            if test_input.name != OWN_INPUTS and breaks_index_rules(
+            if test_input.name != OWN_INPUTS and is_caused_by_inputs(
                 error, self.runner.graph, test_input.args
             ):
                 self.runner.refused.add(test_input.name)
@@ -224,7 +221,7 @@ class _Checks:
         return f"wrong result: {fault} (on {test_input.name})" if fault else ""
 
     def _in_sampled_blocks(self, test_input: TestInput) -> str:
-        run = Simulation(self.kernel.variants, bind(self.runner.graph, test_input.args), self._samples)
+        run = SimulatedRun(self.kernel.variants, bind(self.runner.graph, test_input.args), self._samples)
         comparison = self.comparisons[test_input.name] = run.compare()
         return comparison.mismatch
 
@@ -234,7 +231,7 @@ class _Checks:
         guarded = inputs | {buffer.name: output for buffer, output in zip(graph.outputs, outputs)}
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-            workspace = guarded[f"workspace {len(guarded)}"] = Guarded(runner.xp, shape, dtype)
+            workspace = guarded[f"workspace {len(guarded)}"] = GuardedArray(runner.xp, shape, dtype)
             return workspace.array
 
         out = tuple([output.array for output in outputs])

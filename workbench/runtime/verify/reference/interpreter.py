@@ -107,7 +107,7 @@ class ReferenceInterpreter:
         free = {var: indices for var, indices in domain.items() if var in node.variables}
         key = [(var, at if isinstance(at, range) else at.tobytes()) for var, at in free.items()]
         if node not in self._latest or self._latest[node][0] != key:
-            axes = {axis: self.range_of(axis) for axis in node.axes}
+            axes: Domain = {axis: self.range_of(axis) for axis in node.axes}
             reduction = Reduction(node, free, axes, self.evaluate, self.bounded, self.longest_sum)
             self._latest[node] = key, reduction.result()
         total = self._latest[node][1]
