@@ -39,4 +39,4 @@ class Displayed:
     __slots__ = ()
 
     def _repr_html_(self) -> str:
-        return styled(import_module("workbench.ui.values").html_of(self))
+        return styled(import_module("workbench.ui.views.objects").html_of(self))

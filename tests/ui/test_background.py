@@ -9,8 +9,8 @@ from tests.ui.subjects import SAXPY, floats, text_of, tiled
 from tuning.benchmarks import four_kernels as four
 from workbench import cost_model, cuda
 from workbench.runtime import resolve_target
-from workbench.ui import background
-from workbench.ui.wording import duration
+from workbench.ui.widget import background
+from workbench.ui.formatting import duration
 
 PATIENCE_S = 60
 

@@ -22,8 +22,8 @@ from tests.ui.subjects import (
     widgets,
 )
 from tuning.benchmarks import four_kernels as four
-from workbench.ui import lifetime
-from workbench.ui.viewer import VIEWS
+from workbench.ui.widget import lifetime
+from workbench.ui.widget.viewer import VIEWS
 
 
 def test_a_control_moves_the_config_the_kernel_and_the_view_before_it_returns(explore):

@@ -13,7 +13,7 @@ import workbench as wb
 from tests.ui.subjects import SAXPY, Reading, floats, html_of, text_of, tiled
 from tuning.benchmarks import four_kernels as four
 from workbench.targets import A100
-from workbench.ui.meanings import MEANINGS
+from workbench.ui.hover_texts import MEANINGS
 from workbench.wording import BOTTLENECKS
 
 SIZE = 1_000_003

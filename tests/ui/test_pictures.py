@@ -13,10 +13,10 @@ from tests.ui.subjects import Reading, floats
 from tuning.benchmarks import four_kernels as four
 from workbench.ui.pictures import memory
 from workbench.ui.pictures.canvas import TINTS
-from workbench.ui.requests import first_requests
-from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import duration
-from workbench.ui.writers import writers_of
+from workbench.ui.pictures.warp_requests import first_requests
+from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.formatting import duration
+from workbench.ui.pictures.element_writers import writers_of
 
 BIG = floats(4096, 4096)
 

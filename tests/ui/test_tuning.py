@@ -8,7 +8,7 @@ import workbench as wb
 from tests.ui.subjects import SAXPY, floats, press, take, text_of, tiled
 from tuning.benchmarks import four_kernels as four
 from workbench import ir
-from workbench.ui.wording import duration
+from workbench.ui.formatting import duration
 
 PATIENCE_S = 60
 LARGE = (four.saxpy, 2.0, floats(2**22), floats(2**22))

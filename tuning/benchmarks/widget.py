@@ -17,7 +17,7 @@ from pathlib import Path
 
 import workbench as wb
 from tuning.benchmarks.four_kernels import matmul, saxpy, softmax, transpose
-from workbench.ui.viewer import VIEWS
+from workbench.ui.widget.viewer import VIEWS
 
 BUDGET_MS = 100
 VECTOR, MATRIX = wb.spec((2**24 + 3,), "float32"), wb.spec((4096, 4096), "float32")

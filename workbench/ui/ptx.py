@@ -9,10 +9,10 @@ from functools import lru_cache
 
 from workbench import cost_model, cuda
 from workbench.ui import markup
-from workbench.ui.listings import note_on
+from workbench.ui.views.listings import note_on
 from workbench.ui.markup import Note, Page, paragraph
-from workbench.ui.meanings import meaning
-from workbench.ui.wording import counted
+from workbench.ui.hover_texts import meaning
+from workbench.ui.formatting import counted
 
 _ACCESS = re.compile(r"\b(ld|st)\.(global|shared|local)\S*?(?:\.v(\d))?\.[a-z]+(\d+)\s")
 _INSTRUCTION = re.compile(r"^\s+(?:@!?%\w+\s+)?([a-z]\w*)[\w.:]*[\s;]", re.MULTILINE)

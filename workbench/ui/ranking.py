@@ -8,10 +8,10 @@ from functools import partial
 import ipywidgets as widgets
 
 from workbench.search.trials import OK
-from workbench.ui.attempts import Attempt, Attempts
+from workbench.ui.widget.history import Attempt, Attempts
 from workbench.ui.markup import escape, paragraph
-from workbench.ui.parts import button, pane
-from workbench.ui.wording import counted, duration, shortened
+from workbench.ui.widget.controls import button, pane
+from workbench.ui.formatting import counted, duration, shortened
 
 ROWS_SHOWN = 10
 

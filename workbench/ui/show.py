@@ -12,14 +12,16 @@ from typing import Any
 from workbench.errors import ArgumentError
 from workbench.runtime import Kernel
 from workbench.schedule import Plan
-from workbench.ui import listings, markup, summaries
+from workbench.ui import markup
+from workbench.ui.views import listings
+from workbench.ui.views import summaries
 from workbench.ui.markup import Page
 from workbench.ui.pictures import charts, memory
 from workbench.ui.pictures import occupancy as _occupancy
 from workbench.ui.pictures import threads as _threads
 from workbench.ui.pictures.canvas import Picture
 from workbench.ui.ptx import ptx_listing
-from workbench.ui.snapshot import Snapshot
+from workbench.ui.profiled_kernel import Snapshot
 
 __all__ = ["banks", "compare", "cuda", "diff", "occupancy", "ptx", "roofline", "sectors", "threads", "times"]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from workbench.ui.meanings import meaning
+from workbench.ui.hover_texts import meaning
 from workbench.ui.pictures.canvas import (
     BLUE,
     EMPTY,
@@ -18,8 +18,8 @@ from workbench.ui.pictures.canvas import (
     Picture,
     width_of,
 )
-from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import duration, ratio, scaled, shortened, time_source
+from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.formatting import duration, ratio, scaled, shortened, time_source
 
 _LEFT, _RIGHT, _TOP = 76, WIDTH - 14, 24
 _TELLING_OVERHEAD = 0.1

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from workbench.errors import ArgumentError, suggest
 from workbench.memory_system import BANK_BYTES, BANKS, SECTOR, global_counts, shared_counts
 from workbench.targets import WARP
-from workbench.ui.meanings import meaning
+from workbench.ui.hover_texts import meaning
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, PALE, WIDTH, Canvas, Picture
-from workbench.ui.requests import Request, first_requests
-from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import counted, shortened
+from workbench.ui.pictures.warp_requests import Request, first_requests
+from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.formatting import counted, shortened
 
 MOST_REQUESTS = 6
 _SECTOR_GAP = 6

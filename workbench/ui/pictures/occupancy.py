@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from workbench.targets import WARP
-from workbench.ui.meanings import meaning
+from workbench.ui.hover_texts import meaning
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, TINTS, WIDTH, Canvas, Picture
-from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import counted
+from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.formatting import counted
 
 _SLOTS_IN_A_ROW, _TOP, _ROW = 32, 18.0, 17
 _SLOT = WIDTH / _SLOTS_IN_A_ROW

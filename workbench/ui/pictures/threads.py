@@ -11,9 +11,9 @@ from workbench.errors import ArgumentError, suggest
 from workbench.sim.lanes import Value
 from workbench.targets import WARP
 from workbench.ui.pictures.canvas import EMPTY, TINTS, WIDTH, Canvas, Picture
-from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import counted, dimensions, shortened
-from workbench.ui.writers import COLUMNS, UNKNOWN, Writers, writers_of
+from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.formatting import counted, dimensions, shortened
+from workbench.ui.pictures.element_writers import COLUMNS, UNKNOWN, Writers, writers_of
 
 COLOURINGS = ("block", "warp", "thread")
 _LEFT, _TOP, _WIDEST_CELL = 24, 16, 21

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from workbench import cuda
 from workbench.errors import Error
 from workbench.runtime import Kernel
-from workbench.ui.wording import misalignment
+from workbench.ui.formatting import misalignment
 
 if TYPE_CHECKING:
     from workbench import cost_model

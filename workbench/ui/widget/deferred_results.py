@@ -8,12 +8,12 @@ from functools import partial
 
 from workbench.errors import Error
 from workbench.search.trials import OK
-from workbench.ui.background import Latest, on_this_device, outcome
+from workbench.ui.widget.background import Latest, on_this_device, outcome
 from workbench.ui.ptx import ptx_listing
-from workbench.ui.scene import Built, Scene
-from workbench.ui.tuner import Tuner
-from workbench.ui.viewer import Viewer
-from workbench.ui.wording import duration
+from workbench.ui.widget.state import Built, Scene
+from workbench.ui.widget.tuner import Tuner
+from workbench.ui.widget.viewer import Viewer
+from workbench.ui.formatting import duration
 
 SLOWEST_MEASURED_MS = 200  # a launch cannot be interrupted, and an unscheduled kernel may take hours
 

@@ -14,12 +14,13 @@ from workbench.api import Program
 from workbench.search.space.knobs import Space
 from workbench.search.trials import OK, Trial
 from workbench.targets import Target
-from workbench.ui import markup, summaries
-from workbench.ui.attempts import Attempt
-from workbench.ui.background import on_this_device, outcome
-from workbench.ui.parts import button, pane
-from workbench.ui.scene import Scene
-from workbench.ui.wording import counted, duration, ratio
+from workbench.ui import markup
+from workbench.ui.views import summaries
+from workbench.ui.widget.history import Attempt
+from workbench.ui.widget.background import on_this_device, outcome
+from workbench.ui.widget.controls import button, pane
+from workbench.ui.widget.state import Scene
+from workbench.ui.formatting import counted, duration, ratio
 
 if TYPE_CHECKING:
     from workbench.search.results import Result

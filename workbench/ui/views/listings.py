@@ -11,9 +11,9 @@ from workbench.runtime.history import PassStep
 from workbench.targets import WARP
 from workbench.ui import markup
 from workbench.ui.markup import Note, Page, paragraph
-from workbench.ui.meanings import meaning
-from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import counted, shortened
+from workbench.ui.hover_texts import meaning
+from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.formatting import counted, shortened
 
 _GOOD_EFFICIENCY = 0.75
 _TELLING_SHARE = 0.05  # of a kernel's sectors or wavefronts; a smaller waste is not worth a warning

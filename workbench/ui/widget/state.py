@@ -12,8 +12,8 @@ from workbench.runtime import Kernel
 from workbench.search.space.labels import Labels
 from workbench.search.trials import Trial
 from workbench.targets import Target
-from workbench.ui.attempts import Attempt, Attempts
-from workbench.ui.snapshot import Snapshot
+from workbench.ui.widget.history import Attempt, Attempts
+from workbench.ui.profiled_kernel import Snapshot
 
 
 class Built(Snapshot):

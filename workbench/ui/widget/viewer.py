@@ -8,15 +8,17 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.errors import ArgumentError, Error, suggest
-from workbench.ui import listings, markup, summaries
-from workbench.ui.background import outcome
+from workbench.ui import markup
+from workbench.ui.views import listings
+from workbench.ui.views import summaries
+from workbench.ui.widget.background import outcome
 from workbench.ui.markup import paragraph
-from workbench.ui.parts import button, buttons_for, labelled, offer, pane, row
+from workbench.ui.widget.controls import button, buttons_for, labelled, offer, pane, row
 from workbench.ui.pictures import charts, memory, occupancy, threads
 from workbench.ui.ptx import ptx_listing
 from workbench.ui.ranking import Ranking
-from workbench.ui.scene import Built, Scene
-from workbench.ui.snapshot import Snapshot
+from workbench.ui.widget.state import Built, Scene
+from workbench.ui.profiled_kernel import Snapshot
 
 # Each view, with its tab, its tooltip and the controls that it has.
 VIEWS = {

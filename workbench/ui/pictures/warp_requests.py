@@ -13,7 +13,7 @@ from workbench.sim.lanes import Group, Mask, Value, both, of_active
 from workbench.sim.launch import Site, Touch
 from workbench.sim.profiler.address_slice import Walker
 from workbench.targets import WARP
-from workbench.ui.snapshot import Snapshot
+from workbench.ui.profiled_kernel import Snapshot
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from workbench.search.trials import OK
 from workbench.targets import Target
 from workbench.ui.pictures import charts
 from workbench.ui.pictures.canvas import Picture
-from workbench.ui.wording import time_source
+from workbench.ui.formatting import time_source
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,9 +13,9 @@ from workbench.runtime import Kernel
 from workbench.runtime.history import History, PassStep
 from workbench.schedule import Plan
 from workbench.ui import markup
-from workbench.ui.listings import pass_listing
+from workbench.ui.views.listings import pass_listing
 from workbench.ui.markup import escape, paragraph
-from workbench.ui.wording import counted, dimensions, duration, misalignment, scaled, time_source
+from workbench.ui.formatting import counted, dimensions, duration, misalignment, scaled, time_source
 
 
 @singledispatch

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from workbench.errors import Error
 from workbench.ui import markup
 from workbench.ui.markup import Page, escape, hover, paragraph
-from workbench.ui.meanings import meaning
-from workbench.ui.snapshot import Snapshot
-from workbench.ui.wording import counted, dimensions, duration, ratio, time_source
+from workbench.ui.hover_texts import meaning
+from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.formatting import counted, dimensions, duration, ratio, time_source
 from workbench.wording import BOTTLENECKS
 
 _NOTABLE = 0.05  # a change in the predicted time

@@ -12,9 +12,10 @@ from workbench.errors import Error
 from workbench.schedule.plan import LoopInfo
 from workbench.search.space.knobs import Point
 from workbench.targets import BLOCK_AXES, THREAD_AXES
-from workbench.ui import markup, summaries
-from workbench.ui.background import outcome
-from workbench.ui.parts import button, buttons_for, labelled, offer, pane, row
+from workbench.ui import markup
+from workbench.ui.views import summaries
+from workbench.ui.widget.background import outcome
+from workbench.ui.widget.controls import button, buttons_for, labelled, offer, pane, row
 
 # Each step, with what it does and the fields that it needs.
 _STEPS = {

@@ -17,19 +17,19 @@ from workbench.search.problems import as_program
 from workbench.search.space.knobs import Point, Space
 from workbench.search.trials import OK
 from workbench.targets import Target
-from workbench.ui import summaries
-from workbench.ui.attempts import Attempt
-from workbench.ui.background import collector_paused, outcome
-from workbench.ui.editor import Editor
-from workbench.ui.knobs import Knobs
-from workbench.ui.lifetime import close_all, replace_in_cell
-from workbench.ui.parts import button, pane, row, stylesheet
-from workbench.ui.pasting import as_cell, as_function
-from workbench.ui.scene import Built, Scene
-from workbench.ui.slow_answers import SlowAnswers
-from workbench.ui.tuner import Request, Tuner
-from workbench.ui.viewer import Viewer, check_view
-from workbench.ui.waiting import style_while_waiting
+from workbench.ui.views import summaries
+from workbench.ui.widget.history import Attempt
+from workbench.ui.widget.background import collector_paused, outcome
+from workbench.ui.widget.schedule_editor import Editor
+from workbench.ui.widget.knob_controls import Knobs
+from workbench.ui.widget.lifetime import close_all, replace_in_cell
+from workbench.ui.widget.controls import button, pane, row, stylesheet
+from workbench.ui.views.python_cell import as_cell, as_function
+from workbench.ui.widget.state import Built, Scene
+from workbench.ui.widget.deferred_results import SlowAnswers
+from workbench.ui.widget.tuner import Request, Tuner
+from workbench.ui.widget.viewer import Viewer, check_view
+from workbench.ui.widget.style import style_while_waiting
 
 if TYPE_CHECKING:
     import pandas as pd
