@@ -6,6 +6,8 @@ Each name loads on first use, so importing this package costs next to nothing.
 from importlib import import_module
 from typing import Any
 
+from workbench import display
+
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -20,20 +22,30 @@ _HOMES = {
     "runtime": "Kernel",
     "api": "program Program Schedule",
     "search": "tune replay sweep load_tuned",
-    "ui": "explore show",
+    "ui.widget.explorer": "explore",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
-_PACKAGES = ("ir", "arith", "passes", "sim", "kernels", "search")
+_MODULES = {name: name for name in ("ir", "arith", "passes", "sim", "kernels", "search")} | {
+    "show": "ui.show"
+}
+
+
+def _load(module: str) -> Any:
+    return import_module(f"{__name__}.{module}")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return import_module(f"{__name__}.{name}")
+    if name in _MODULES:
+        return _load(_MODULES[name])
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+    globals()[name] = getattr(_load(_HOME_OF[name]), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return [*_HOME_OF, *_PACKAGES]
+    return [*_HOME_OF, *_MODULES]
+
+
+# Importing any module of the package runs this file first, so the renderer is always in place.
+display.renderer = lambda value: _load("ui.views.objects").html_of(value)

@@ -1,8 +1,11 @@
-"""How this package's objects show in a notebook. The drawing itself is in `workbench.ui`."""
+"""The stylesheet, and the base class that makes an object show as HTML in a notebook."""
 
 from __future__ import annotations
 
-from importlib import import_module
+from collections.abc import Callable
+
+# Gives the HTML of a `Displayed` object. The package's `__init__`, which is above every layer, sets it.
+renderer: Callable[[object], str] = repr
 
 # No colour here is opaque. Each is mixed with the page's own, so one sheet serves light and dark themes.
 # A repeated class outranks the notebook's own rules.
@@ -29,14 +32,14 @@ STYLESHEET = (
 
 
 def styled(html: str) -> str:
-    """HTML with our stylesheet. It stays readable where a viewer strips the styles."""
+    """Wrap HTML in the stylesheet. It stays readable where a viewer strips the styles."""
     return f'<div class="wb"><style>{STYLESHEET}</style>{html}</div>'
 
 
 class Displayed:
-    """Gives a class its HTML form, and loads the code for that only when a notebook asks."""
+    """A mixin for objects that a notebook shows as HTML, which `renderer` makes."""
 
     __slots__ = ()
 
     def _repr_html_(self) -> str:
-        return styled(import_module("workbench.ui.views.objects").html_of(self))
+        return styled(renderer(self))

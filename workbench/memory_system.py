@@ -6,6 +6,7 @@ gives counts over the other axes. `width` is the bytes that each lane moves.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,10 @@ def global_counts(addresses: Value, width: int) -> dict[str, Value]:
     return {"requests": cells > 0, "bytes": cells * width, "sectors": sectors, "lines": lines}
 
 
+def _lanes_at_once(width: int) -> int:
+    return min(BANKS * BANK_BYTES // width, WARP)
+
+
 def _wavefronts(addresses: Value, width: int, lanes: int) -> Value:
     """For each part of `lanes` lanes, the most distinct words that it wants from one bank."""
     word = max(width, BANK_BYTES)  # a wide access is aligned, so its banks act as one
@@ -53,7 +58,7 @@ def shared_counts(addresses: Value, width: int, may_pair: bool = False) -> dict[
     as many lanes at once if they want the same address in pairs. Conflicts are the wavefronts beyond one for
     each part.
     """
-    lanes = min(BANKS * BANK_BYTES // width, WARP)
+    lanes = _lanes_at_once(width)
     parts = _wavefronts(addresses, width, lanes)
     wavefronts, least = parts.sum(-1), (parts > 0).sum(-1)
     if may_pair and lanes < WARP:
@@ -62,3 +67,23 @@ def shared_counts(addresses: Value, width: int, may_pair: bool = False) -> dict[
         if (paired := agree[0] | agree[1]).any():
             wavefronts = np.where(paired, _wavefronts(addresses, width, 2 * lanes).sum(-1), wavefronts)
     return {"requests": least > 0, "wavefronts": wavefronts, "conflicts": np.maximum(wavefronts - least, 0)}
+
+
+def shared_wavefronts(
+    addresses: Value, width: int, may_pair: bool = False
+) -> list[tuple[bool, dict[int, Value]]]:
+    """For one request, list the wavefronts that `shared_counts` counts.
+
+    Each has whether a conflict caused it, and the lanes that it serves, by the first bank of their word.
+    """
+    lanes, word, wavefronts = _lanes_at_once(width), max(width, BANK_BYTES), []
+    if shared_counts(addresses, width, may_pair)["wavefronts"] < _wavefronts(addresses, width, lanes).sum():
+        lanes *= 2
+    for first in range(0, WARP, lanes):
+        words, queues = addresses[first : first + lanes] // word, defaultdict(list)
+        for wanted in dict.fromkeys(words[words >= 0].tolist()):
+            queues[wanted * word // BANK_BYTES % BANKS].append(first + np.flatnonzero(words == wanted))
+        for place in range(max(map(len, queues.values()), default=0)):
+            served = {bank: queue[place] for bank, queue in queues.items() if place < len(queue)}
+            wavefronts.append((place > 0, served))
+    return wavefronts

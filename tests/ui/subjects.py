@@ -47,7 +47,7 @@ def descendants(widget):
 
 
 def html_of(widget):
-    return "".join(each.value for each in descendants(widget) if isinstance(each, widgets.HTML))
+    return "".join(part.value for part in descendants(widget) if isinstance(part, widgets.HTML))
 
 
 def text_of(widget):

@@ -9,15 +9,15 @@ from tests.ui.subjects import SAXPY, floats, text_of, tiled
 from tuning.benchmarks import four_kernels as four
 from workbench import cost_model, cuda
 from workbench.runtime import resolve_target
-from workbench.ui.widget import background
-from workbench.ui.formatting import duration
+from workbench.ui.widget import background, deferred_results
+from workbench.wording import duration
 
 PATIENCE_S = 60
 
 
 @pytest.fixture(autouse=True)
 def no_settling(monkeypatch):
-    monkeypatch.setattr(background, "SETTLE_S", 0)
+    monkeypatch.setattr(deferred_results, "SETTLE_S", 0)
 
 
 def test_a_late_answer_never_replaces_a_newer_one(explore, monkeypatch):
@@ -87,13 +87,13 @@ def test_the_sentence_the_tiles_and_the_views_all_take_nvrtcs_registers(explore,
     w = explore(four.saxpy, 2.0, floats(2**24), floats(2**24), space=tiled, config={"threads": 256})
     w.pin()
     w.wait()
-    informed = cost_model.profile(w.kernel.functions, registers=255)
-    assert informed.occupancy == 0.125 and w.profile.occupancy == 1
+    refined = cost_model.profile(w.kernel.functions, registers=255)
+    assert refined.occupancy == 0.125 and w.profile.occupancy == 1
     assert "12% occupancy" in text_of(w) and "255 registers, by NVRTC" in text_of(w)
     assert w.profile.verdict not in text_of(w) and "latency" in text_of(w)
     # The time stays the one that History and Tune rank by, and the other is named beside it.
     assert f"{duration(w.frame['time_ms'][0])} predicted" in text_of(w)
-    assert f"With NVRTC's figures this one would be {duration(informed.predicted_ms)}" in text_of(w)
+    assert f"With NVRTC's figures this one would be {duration(refined.predicted_ms)}" in text_of(w)
     for view, words in (("occupancy", "8 of its 64 warp slots: 12%"), ("compare", "occupancy12%12%")):
         w.view = view
         assert words in text_of(w)
@@ -107,10 +107,10 @@ def test_the_advice_follows_with_its_steps(explore):
 
 
 def test_a_schedule_that_was_pinned_in_passing_is_measured_too(cupy, explore, monkeypatch):
-    monkeypatch.setattr(background, "SETTLE_S", PATIENCE_S)
+    monkeypatch.setattr(deferred_results, "SETTLE_S", PATIENCE_S)
     w = explore(*SAXPY, space=tiled, target="cuda")
     w.pin()
-    monkeypatch.setattr(background, "SETTLE_S", 0)
+    monkeypatch.setattr(deferred_results, "SETTLE_S", 0)
     w.controls["lanes"].value = 4
     w.wait()
     assert "pinned, measured" in text_of(w) and w.frame["time_ms"].notna().all()

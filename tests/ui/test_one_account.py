@@ -13,7 +13,7 @@ import workbench as wb
 from tests.ui.subjects import SAXPY, Reading, floats, html_of, text_of, tiled
 from tuning.benchmarks import four_kernels as four
 from workbench.targets import A100
-from workbench.ui.hover_texts import MEANINGS
+from workbench.ui.hover_texts import HOVER_TEXTS
 from workbench.wording import BOTTLENECKS
 
 SIZE = 1_000_003
@@ -89,7 +89,7 @@ def test_each_figure_explains_itself(explore):
     tiles = ElementTree.fromstring(re.search(r'<div class="wb-figures">.*?</div></div>', html, re.S)[0])
     _, *rows = ElementTree.fromstring(re.search(r"<table>.*</table>", html, re.S)[0])
     assert len(tiles) >= 7 and len(rows) >= 10
-    assert all(each.get("title").startswith(tuple(MEANINGS.values())) for each in (*tiles, *rows))
+    assert all(figure.get("title").startswith(tuple(HOVER_TEXTS.values())) for figure in (*tiles, *rows))
 
 
 @wb.program

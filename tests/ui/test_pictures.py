@@ -11,12 +11,12 @@ import sympy
 import workbench as wb
 from tests.ui.subjects import Reading, floats
 from tuning.benchmarks import four_kernels as four
-from workbench.ui.pictures import memory
+from workbench.memory_system import IDLE, shared_counts, shared_wavefronts
 from workbench.ui.pictures.canvas import TINTS
-from workbench.ui.pictures.warp_requests import first_requests
-from workbench.ui.profiled_kernel import Snapshot
-from workbench.ui.formatting import duration
 from workbench.ui.pictures.element_writers import writers_of
+from workbench.ui.pictures.warp_requests import first_requests
+from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.wording import duration
 
 BIG = floats(4096, 4096)
 
@@ -24,7 +24,8 @@ BIG = floats(4096, 4096)
 def texts(picture):
     """Each piece of text in a picture, which must be well-formed XML."""
     return [
-        each.text for each in ElementTree.fromstring(picture.svg).iter("{http://www.w3.org/2000/svg}text")
+        element.text
+        for element in ElementTree.fromstring(picture.svg).iter("{http://www.w3.org/2000/svg}text")
     ]
 
 
@@ -78,7 +79,9 @@ def test_requests_are_those_of_the_trace():
     first = {}
     for event in kernel.trace(block=(1, 1), warp=1, limit=5000).events:
         first.setdefault((event.line, event.buffer, event.kind), event)
-    requests = [r for scope in ("global", "shared") for r in first_requests(Snapshot(kernel), scope, 3, 1)]
+    requests = [
+        r for scope in ("global", "shared") for r in first_requests(ProfiledKernel(kernel), scope, 3, 1)
+    ]
     assert len(requests) >= 7
     for request in requests:
         event = first[request.access.line, request.access.buffer, request.access.kind]
@@ -100,18 +103,44 @@ def test_sectors(schedule, summary):
     assert heading.endswith(f"load X: {summary}") and heading in repr(picture)
 
 
-@pytest.mark.parametrize(("pad", "turns"), [(0, 32), (1, 1), (2, 2)])
-def test_banks(pad, turns):
+@pytest.mark.parametrize(("pad", "wavefronts"), [(0, 32), (1, 1), (2, 2)])
+def test_banks(pad, wavefronts):
     kernel = transposed(pad)
-    load = first_requests(Snapshot(kernel), "shared")[-1]
-    assert [waits for waits, _ in memory._wavefronts(load, 32)] == [False] + [True] * (turns - 1)
-    assert any(
-        f"load A_shared: {turns} wavefront" in text for text in texts(wb.show.banks(kernel, tensor="A"))
+    load = first_requests(ProfiledKernel(kernel), "shared")[-1]
+    assert [waits for waits, _ in shared_wavefronts(load.addresses, load.width)] == [False] + [True] * (
+        wavefronts - 1
     )
-    note = f"{turns}-way conflict" if turns > 1 else "no bank conflict"
+    assert any(
+        f"load A_shared: {wavefronts} wavefront" in text for text in texts(wb.show.banks(kernel, tensor="A"))
+    )
+    note = f"{wavefronts}-way conflict" if wavefronts > 1 else "no bank conflict"
     assert (
         f"A_shared[{32 + pad} * tx" in (line := repr(wb.show.cuda(kernel)).split("T[")[-1]) and note in line
     )
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
+def test_the_wavefronts_drawn_are_those_counted_and_serve_each_lane_once(width):
+    rng = np.random.default_rng(width)
+    for repeats in [1, 2, 4] * 20:
+        addresses = rng.integers(0, rng.choice([4, 64, 1024]), 32 // repeats).repeat(repeats) * width
+        addresses[rng.random(32) < 0.2] = IDLE
+        for may_pair in (False, True):
+            wavefronts = shared_wavefronts(addresses, width, may_pair)
+            assert len(wavefronts) == shared_counts(addresses, width, may_pair)["wavefronts"]
+            served = [lane for _, banks in wavefronts for lanes in banks.values() for lane in lanes]
+            assert sorted(served) == np.flatnonzero(addresses != IDLE).tolist()
+
+
+def test_an_object_shows_as_html_however_it_was_imported():
+    script = """
+import sys
+from workbench.api.program import Program
+assert not any(name.startswith("workbench.ui") for name in sys.modules)
+print(Program(lambda X: X)._repr_html_())
+"""
+    html = subprocess.check_output([sys.executable, "-c", script], cwd=wb.__path__[0] + "/..", text=True)
+    assert "<b>Program</b>" in html
 
 
 def test_occupancy_names_its_limit():
@@ -160,7 +189,9 @@ def test_the_ptx_has_the_counters_of_each_line_of_cuda_once():
     pytest.importorskip("cuda.bindings")
     kernel = transposed(0)
     text = Reading(wb.show.ptx(kernel)._repr_html_()).text
-    [load] = [each for each in kernel.predict().accesses if (each.scope, each.kind) == ("shared", "load")]
+    [load] = [
+        access for access in kernel.predict().accesses if (access.scope, access.kind) == ("shared", "load")
+    ]
     assert f"line {load.line}: shared load, 4 bytes" in text and text.count("32-way conflict") == 1
 
 

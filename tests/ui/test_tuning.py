@@ -8,7 +8,7 @@ import workbench as wb
 from tests.ui.subjects import SAXPY, floats, press, take, text_of, tiled
 from tuning.benchmarks import four_kernels as four
 from workbench import ir
-from workbench.ui.formatting import duration
+from workbench.wording import duration
 
 PATIENCE_S = 60
 LARGE = (four.saxpy, 2.0, floats(2**22), floats(2**22))
@@ -89,7 +89,7 @@ def test_a_fast_schedule_with_wrong_results_does_not_win_and_says_so(explore):
     assert cheats < w.profile.time_ms
     assert w.config == w.result.config == {"cheat": False} and is_on_the_fastest(w)
     w.pick(0)
-    assert "Cannot vouch for this schedule" in text_of(w) and w.frame["status"][0] != "ok"
+    assert "Cannot trust this schedule" in text_of(w) and w.frame["status"][0] != "ok"
 
 
 def test_a_double_click_is_one_search_and_an_early_stop_loses_nothing(explore):
@@ -175,14 +175,14 @@ def test_in_the_editor_rows_differ_by_their_steps_and_a_pick_can_be_undone(explo
 
 def test_a_trial_that_ends_after_the_widget_was_closed_leaves_no_widget_behind(explore, monkeypatch):
     w = explore(*LARGE, space=tiled, view="history", trials=4)
-    record = w._scene.record
+    record = w._state.record
 
     def close_and_record(trial, time_ms):
         if len(w.frame) == 1 and trial.config != w.config:
             w.close()
         record(trial, time_ms)
 
-    monkeypatch.setattr(w._scene, "record", close_and_record)
+    monkeypatch.setattr(w._state, "record", close_and_record)
     w.tune(wait=True)
     assert len(w.frame) > 1
     assert all(line.comm is None for line in w.viewer.results.children[1].children)

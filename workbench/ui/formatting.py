@@ -1,21 +1,19 @@
-"""Figures in words, the same in every view."""
+"""Phrases about kernels that several views share. Plain numbers and lists are in `workbench.wording`."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
 from workbench.targets import WIDEST_ACCESS, Target
-from workbench.wording import counted, duration, scaled, shortened
-
-__all__ = ["counted", "dimensions", "duration", "misalignment", "ratio", "scaled", "shortened", "time_source"]
 
 
 def time_source(target: Target, measured: bool = False) -> str:
+    """Where a time comes from, as in "predicted for the H100"."""
     return f"measured on the {target.name}" if measured else f"predicted for the {target.name}"
 
 
 def misalignment(names: Collection[str]) -> str:
-    """What makes this variant of a kernel differ from the usual one, if anything."""
+    """A sentence that names a kernel variant's misaligned arrays. It is empty if there are none."""
     if not names:
         return ""
     verb, pronoun = ("starts", "it") if len(names) == 1 else ("start", "them")
@@ -26,7 +24,7 @@ def misalignment(names: Collection[str]) -> str:
 
 
 def ratio(ms: float, other_ms: float) -> str:
-    """How one time stands to another, as in "2.1× faster than"."""
+    """Compare two times in words, as in "2.1× faster than"."""
     slow, fast = max(ms, other_ms), min(ms, other_ms)
     if slow <= 1.005 * fast or not fast:  # only a kernel with nothing to do takes no time
         return "as fast as"

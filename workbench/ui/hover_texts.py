@@ -1,6 +1,6 @@
-"""What each figure means, in the words that it shows on hover. They agree with notebooks/glossary.md."""
+"""The explanation that each figure shows under the mouse. They agree with notebooks/glossary.md."""
 
-MEANINGS = {
+HOVER_TEXTS = {
     "predicted time": "How long one run of the kernel should take, by the cost model. Nothing ran on a GPU. "
     "It rests on estimated registers, as the times in History and Tune do.",
     "measured time": "How long one run of the kernel took on the GPU, starting from a cold cache.",
@@ -16,8 +16,8 @@ MEANINGS = {
     "Fewer is better.",
     "bytes used": "Global memory moves in sectors of 32 bytes. This is the share of the moved bytes that "
     "threads asked for. It is 100% when neighbouring threads touch neighbouring elements.",
-    "bank conflicts": "Shared memory has 32 banks, each of which serves one 4-byte word a turn. Threads of a "
-    "warp that want different words from one bank take turns, and each extra turn is a conflict. 0 is best.",
+    "bank conflicts": "Shared memory has 32 banks, each of which serves one 4-byte word in a wavefront. "
+    "Each further word that a warp wants from one bank takes one more wavefront: a conflict. 0 is best.",
     "joined": "The compiler is likely to join neighbouring accesses into one wide one, which has fewer.",
     "shared memory": "Fast memory on the multiprocessor, which the threads of one block share. The more a "
     "block takes, the fewer blocks fit at once.",
@@ -29,11 +29,11 @@ MEANINGS = {
     "spills": "What does not fit in a thread's registers is spilled: kept in local memory, which is slow.",
     "bottleneck": "The part of the GPU that the cost model expects to be busy for longest.",
     "roofline": "The roof is the most speed that the GPU's memory and arithmetic allow this program.",
-    "sampled": "≈ marks an estimate, scaled up from a sample of the blocks and loop turns.",
+    "sampled": "≈ marks an estimate, scaled up from a sample of the blocks and loop iterations.",
     "rare": "This access runs so seldom that its cost hardly counts.",
 }
 
 
-def meaning(*terms: str) -> str:
+def hover_text(*terms: str) -> str:
     """The hover text for these terms. An empty one is skipped."""
-    return "\n\n".join(MEANINGS[term] for term in terms if term)
+    return "\n\n".join(HOVER_TEXTS[term] for term in terms if term)

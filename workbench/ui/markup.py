@@ -53,14 +53,14 @@ def escape(text: object) -> str:
     return html.escape(str(text), quote=False)
 
 
-def hover(text: str) -> str:
+def title_attribute(text: str) -> str:
     """The attribute that makes an element explain itself under the mouse."""
     return text and f' title="{html.escape(text)}"'
 
 
-def paragraph(text: object, lead: str = "", quiet: bool = False, meaning: str = "") -> str:
-    """`lead` comes first, in bold."""
-    attributes = ' class="wb-dim"' * quiet + hover(meaning)
+def paragraph(text: object, lead: str = "", quiet: bool = False, hover: str = "") -> str:
+    """A paragraph that opens with `lead` in bold. `quiet` dims it, and `hover` shows under the mouse."""
+    attributes = ' class="wb-dim"' * quiet + title_attribute(hover)
     return f"<p{attributes}>{f'<b>{escape(lead)}</b> ' if lead else ''}{escape(text)}</p>"
 
 
@@ -72,18 +72,18 @@ def bullets(items: Iterable[str]) -> str:
 def table(
     header: Sequence[object],
     rows: Iterable[Sequence[object]],
-    words: Collection[int] = (0,),
-    meanings: Sequence[str] = (),
+    text_columns: Collection[int] = (0,),
+    hovers: Sequence[str] = (),
 ) -> str:
-    """The columns in `words` align left, and the others right. Each row may have a meaning."""
+    """A table whose `text_columns` align left, and the others right. `hovers` has a text for each row."""
 
     def cells(tag: str, values: Sequence[object]) -> str:
-        openings = [f'<{tag} class="wb-text">' if n in words else f"<{tag}>" for n in range(len(values))]
-        return "".join(f"{opening}{escape(value)}</{tag}>" for opening, value in zip(openings, values))
+        aligned = (' class="wb-text"' * (n in text_columns) for n in range(len(values)))
+        return "".join(f"<{tag}{align}>{escape(value)}</{tag}>" for align, value in zip(aligned, values))
 
     lines = [f"<tr>{cells('th', header)}</tr>"] if header else []
-    for row, meaning in zip_longest(rows, meanings, fillvalue=""):
-        lines.append(f"<tr{hover(meaning)}>{cells('td', row)}</tr>")
+    for row, hover in zip_longest(rows, hovers, fillvalue=""):
+        lines.append(f"<tr{title_attribute(hover)}>{cells('td', row)}</tr>")
     return f"<table>{''.join(lines)}</table>"
 
 
@@ -98,7 +98,7 @@ def _tag_of(token: Any) -> str:
 
 
 def _tagged(text: str, language: str) -> str:
-    """Pygments' own formatter tags every token, which triples a notebook's size."""
+    """Highlight code. Pygments' own formatter tags every token, which triples a notebook's size."""
     tokens = _lexer(language).get_tokens_unprocessed(text + "\n")
     pieces = ((_tag_of(token), escape(part)) for _, token, part in tokens)
     return "".join(f"<{tag}>{part}</{tag}>" if tag else part for tag, part in pieces)
@@ -116,27 +116,29 @@ def highlighted(lines: Sequence[str], language: str) -> list[str]:
 
 
 def python_source(text: str) -> str:
-    """A person's code, whose strings may span lines."""
+    """Highlight a user's code as a whole, since its strings may span lines."""
     return f"<pre>{_tagged(text.rstrip(), 'python').rstrip()}</pre>"
 
 
-def _cut(lines: Sequence[str]) -> str:
+def _truncation(lines: Sequence[str]) -> str:
     left = len(lines) - MOST_LINES
     return paragraph(f"{left:,} more lines are not shown.", quiet=True) if left > 0 else ""
 
 
 def code(text: str, language: str) -> str:
+    """A highlighted block of generated code."""
     lines = text.rstrip("\n").split("\n")
-    return "<pre>" + "\n".join(highlighted(lines[:MOST_LINES], language)) + "</pre>" + _cut(lines)
+    return "<pre>" + "\n".join(highlighted(lines[:MOST_LINES], language)) + "</pre>" + _truncation(lines)
 
 
-def _remark(note: Note) -> str:
-    attributes = (note.tone and f' class="wb-{note.tone}"') + hover(note.hover)
+def _note_html(note: Note) -> str:
+    attributes = (note.tone and f' class="wb-{note.tone}"') + title_attribute(note.hover)
     return f"<span{attributes}>  {'⚠ ' * (note.tone == 'costly')}{escape(note.text)} </span>"
 
 
 def _line(margin: str, content: str, notes: Sequence[Note] = (), kind: str = "") -> str:
-    remarks = "\n".join(map(_remark, notes))
+    """One line of a listing or a diff: its number or sign, its highlighted code, and its notes."""
+    remarks = "\n".join(map(_note_html, notes))
     beside = remarks and f"<em>{remarks}</em>"
     classes = f"wb-line {kind}".strip()
     depth = len(content) - len(content.lstrip(" "))
@@ -151,11 +153,11 @@ def listing(text: str, language: str, notes: Mapping[int, Sequence[Note]]) -> st
     shown = highlighted(lines[:MOST_LINES], language)
     width = len(str(len(shown)))
     rows = (_line(f"{n:>{width}}", content, notes.get(n, ())) for n, content in enumerate(shown, 1))
-    return f"<pre>{''.join(rows)}</pre>{_cut(lines)}"
+    return f"<pre>{''.join(rows)}</pre>{_truncation(lines)}"
 
 
 def _changes(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each line with its sign. Indentation is ignored, or removing one loop would change all that it held."""
+    """The sign and text of each line of a diff. It ignores indentation, which a removed loop shifts."""
     old, new = ([line.strip() for line in side] for side in (before, after))
     matcher = SequenceMatcher(None, old, new, autojunk=False)
     reached = 0
@@ -171,11 +173,11 @@ def _changes(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[str,
 
 
 def diff(before: str, after: str, language: str) -> Page:
-    """The lines that went (-) and came (+), among their neighbours. It is empty if none did."""
+    """The removed (-) and added (+) lines, with some context. It is empty if nothing changed."""
     changes = list(_changes(before.splitlines(), after.splitlines()))
     shown = changes[:MOST_LINES]
     contents = highlighted([line for _, line in shown], language)
     kinds = {"-": "wb-old", "+": "wb-new"}
     rows = "".join(_line(sign, text, kind=kinds.get(sign, "")) for (sign, _), text in zip(shown, contents))
     lines = [f"{sign} {line}".rstrip() for sign, line in changes]
-    return Page(rows and f"<pre>{rows}</pre>{_cut(lines)}", "\n".join(lines))
+    return Page(rows and f"<pre>{rows}</pre>{_truncation(lines)}", "\n".join(lines))

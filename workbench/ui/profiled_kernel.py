@@ -1,37 +1,30 @@
-"""One kernel on one set of arguments: what every view draws."""
+"""A kernel with its profile for one set of arguments. Every view and picture draws one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from workbench import cuda
+from workbench import cost_model, cuda
 from workbench.errors import Error
 from workbench.runtime import Kernel
 from workbench.ui.formatting import misalignment
 
-if TYPE_CHECKING:
-    from workbench import cost_model
 
+class ProfiledKernel:
+    """A kernel variant and its profile. The widget fills in `compiled`, `measured` and `advice` later.
 
-class Snapshot:
-    """The simulator's counts are there at once. The slow answers are filled in later.
-
-    Predicted times are always those of `profile`, which the tuner ranks by too. What is said of registers,
-    occupancy and the bottleneck is that of `informed`, which has NVRTC's count once that is known.
+    Predicted times come from `profile`, which the tuner ranks by too. Registers, occupancy and the bottleneck
+    come from `refined`: the same profile with NVRTC's register count, once that is known.
     """
 
     def __init__(self, kernel: Kernel, args: Sequence[Any] = ()) -> None:
         self.kernel, self.args = kernel.variant_for(*args), tuple(args)
         self.profile: cost_model.Profile = self.kernel.predict(*args)
-        self.informed = self.profile
+        self.refined = self.profile
         self.compiled: cuda.Compiled | Error | None = None
         self.measured: float | Error | None = None  # in ms
         self.advice: cost_model.Advice | Error | None = None
-
-    @property
-    def source(self) -> cuda.Source:
-        return self.profile.source
 
     @property
     def is_measured(self) -> bool:
@@ -50,10 +43,10 @@ class Snapshot:
     def misalignment(self) -> str:
         return misalignment(self.kernel.misaligned)
 
-    def counted_by(self, registers: int) -> str:
-        """Who gave this count. NVRTC's is that of the worst launch, and the others keep their estimates."""
-        is_nvrtcs = not self.informed.registers_estimated and registers == self.informed.registers
+    def register_source(self, registers: int) -> str:
+        """Where a register count comes from. NVRTC gives only that of the launch which needs the most."""
+        is_nvrtcs = not self.refined.registers_estimated and registers == self.refined.registers
         return "by NVRTC" if is_nvrtcs else "estimated"
 
     def compile(self) -> cuda.Compiled:
-        return cuda.compile_source(self.source.text, self.kernel.target.arch, line_info=True)
+        return cuda.compile_source(self.profile.source.text, self.kernel.target.arch, line_info=True)

@@ -13,15 +13,13 @@ from workbench.errors import ArgumentError
 from workbench.runtime import Kernel
 from workbench.schedule import Plan
 from workbench.ui import markup
-from workbench.ui.views import listings
-from workbench.ui.views import summaries
 from workbench.ui.markup import Page
 from workbench.ui.pictures import charts, memory
 from workbench.ui.pictures import occupancy as _occupancy
 from workbench.ui.pictures import threads as _threads
 from workbench.ui.pictures.canvas import Picture
-from workbench.ui.ptx import ptx_listing
-from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.ui.views import listings, summaries
 
 __all__ = ["banks", "compare", "cuda", "diff", "occupancy", "ptx", "roofline", "sectors", "threads", "times"]
 
@@ -31,57 +29,57 @@ Several = Shown | Mapping[Any, Shown]
 
 def threads(kernel: Shown, /, *args: Any, tensor: str | None = None, by: str | None = None) -> Picture:
     """Which thread writes which element, coloured `by` "block", "warp" or "thread"."""
-    return _threads.threads(_snapshot(kernel, args), tensor, by)
+    return _threads.threads(_profiled(kernel, args), tensor, by)
 
 
 def sectors(
     kernel: Shown, /, *args: Any, tensor: str | None = None, block: int = 0, warp: int = 0
 ) -> Picture:
     """One warp's requests to global memory, laid over the 32-byte sectors that they move."""
-    return memory.sectors(_snapshot(kernel, args), tensor, block, warp)
+    return memory.sectors(_profiled(kernel, args), tensor, block, warp)
 
 
 def banks(kernel: Shown, /, *args: Any, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
     """One warp's requests to shared memory, laid over its banks."""
-    return memory.banks(_snapshot(kernel, args), tensor, block, warp)
+    return memory.banks(_profiled(kernel, args), tensor, block, warp)
 
 
 def occupancy(kernel: Shown, /, *args: Any) -> Picture:
     """How many blocks a multiprocessor holds, and what keeps more out."""
-    return _occupancy.occupancy(_snapshot(kernel, args))
+    return _occupancy.occupancy(_profiled(kernel, args))
 
 
 def roofline(kernels: Several, /, *args: Any) -> Picture:
     """One kernel, or a dict of them by label, under the roofs of memory and arithmetic."""
-    return charts.roofline(_snapshots(kernels, args))
+    return charts.roofline(_profiled_by_label(kernels, args))
 
 
 def times(kernels: Several, /, *args: Any) -> Picture:
-    """A bar for each kernel in a dict."""
-    return charts.times(_snapshots(kernels, args))
+    """A bar chart of the predicted times of a dict of kernels."""
+    return charts.times(_profiled_by_label(kernels, args))
 
 
 def compare(kernels: Several, /, *args: Any) -> Page:
     """A table of counters, with a column for each kernel in a dict."""
-    return summaries.comparison(_snapshots(kernels, args))
+    return summaries.comparison(_profiled_by_label(kernels, args))
 
 
 def cuda(kernel: Shown, /, *args: Any) -> Page:
     """The CUDA, with counters beside the lines that touch memory."""
-    return listings.cuda_listing(_snapshot(kernel, args))
+    return listings.cuda_listing(_profiled(kernel, args))
 
 
 def ptx(kernel: Shown, /, *args: Any) -> Page:
     """The PTX, with the width, the line of CUDA and the counters of its loads and stores. It needs NVRTC."""
-    snapshot = _snapshot(kernel, args)
-    return ptx_listing(snapshot.compile(), snapshot.profile)
+    profiled = _profiled(kernel, args)
+    return listings.ptx_listing(profiled.compile(), profiled.profile)
 
 
 def diff(kernel: Shown, other: Any, /, *args: Any) -> Page:
     """What the pass of that name did, or how the CUDA of another kernel differs."""
 
-    def variant(each: Shown) -> Kernel:
-        return _built(each).variant_for(*args) if args else _built(each)
+    def variant(shown: Shown) -> Kernel:
+        return _as_kernel(shown).variant_for(*args) if args else _as_kernel(shown)
 
     if not isinstance(other, Shown):
         return listings.pass_listing(variant(kernel).passes[other])
@@ -90,19 +88,19 @@ def diff(kernel: Shown, other: Any, /, *args: Any) -> Page:
     return changes if changes.html else Page(markup.paragraph(same), same)
 
 
-def _built(kernel: Shown) -> Kernel:
+def _as_kernel(kernel: Shown) -> Kernel:
     if not isinstance(kernel, Shown):
         fix = "pass a kernel or a schedule, such as program.kernel(*args)"
         raise ArgumentError("show", f"a {type(kernel).__name__}", "it is not a kernel", fix)
     return kernel if isinstance(kernel, Kernel) else Kernel(kernel, "sim")
 
 
-def _snapshot(kernel: Shown, args: Sequence[Any]) -> Snapshot:
-    return Snapshot(_built(kernel), args)
+def _profiled(kernel: Shown, args: Sequence[Any]) -> ProfiledKernel:
+    return ProfiledKernel(_as_kernel(kernel), args)
 
 
-def _snapshots(kernels: Several, args: Sequence[Any]) -> dict[str, Snapshot]:
-    named = kernels if isinstance(kernels, Mapping) else {_built(kernels).graph.name: kernels}
+def _profiled_by_label(kernels: Several, args: Sequence[Any]) -> dict[str, ProfiledKernel]:
+    named = kernels if isinstance(kernels, Mapping) else {_as_kernel(kernels).graph.name: kernels}
     if not named:
         raise ArgumentError("show", "an empty dict", "it has no kernel", 'pass {"a label": kernel, ...}')
-    return {str(name): _snapshot(kernel, args) for name, kernel in named.items()}
+    return {str(name): _profiled(kernel, args) for name, kernel in named.items()}

@@ -21,11 +21,13 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _THEMES = "svg{color:#222;background:#fff}@media(prefers-color-scheme:dark){svg{color:#eee;background:#111}}"
 
 
-def _n(number: float) -> str:
+def _px(number: float) -> str:
+    """A coordinate to a tenth of a pixel, which keeps the file small."""
     return f"{round(number, 1):g}"
 
 
 def width_of(text: str, size: float, bold: bool = False) -> float:
+    """An estimate of a text's width in pixels."""
     return _CHARACTER * size * len(text) * (1.15 if bold else 1)
 
 
@@ -39,23 +41,24 @@ class Canvas:
         self.headings: list[str] = []
 
     def box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
-        self._boxes[f'fill="{fill}"'].append(f"M{_n(x)} {_n(y)}h{_n(width)}v{_n(height)}h{_n(-width)}")
+        self._boxes[f'fill="{fill}"'].append(f"M{_px(x)} {_px(y)}h{_px(width)}v{_px(height)}h{_px(-width)}")
 
     def line(self, *points: tuple[float, float], width: float = 1, faint: bool = False) -> None:
         style = f'fill="none" stroke="currentColor" stroke-width="{width}"' + ' opacity=".2"' * faint
-        self._lines[style].append("M" + " ".join(f"{_n(x)} {_n(y)}" for x, y in points))
+        self._lines[style].append("M" + " ".join(f"{_px(x)} {_px(y)}" for x, y in points))
 
     def tick(self, x: float, y: float, length: float) -> None:
         """A short mark on a tinted box."""
-        self._lines['stroke="#0006"'].append(f"M{_n(x)} {_n(y)}v{_n(length)}")
+        self._lines['stroke="#0006"'].append(f"M{_px(x)} {_px(y)}v{_px(length)}")
 
     def outline(self, x: float, y: float, width: float, height: float) -> None:
         self.line((x, y), (x + width, y), (x + width, y + height), (x, y + height), (x, y))
 
     def marker(self, x: float, y: float, fill: str, diamond: bool = False) -> None:
+        """A point of a chart: a circle or a diamond."""
         shape = "m0-7 7 7-7 7-7-7z" if diamond else "m-4.5 0a4.5 4.5 0 109 0 4.5 4.5 0 10-9 0"
         self._lines[f'fill="{fill}" stroke="currentColor" stroke-width=".7"'].append(
-            f"M{_n(x)} {_n(y)}{shape}"
+            f"M{_px(x)} {_px(y)}{shape}"
         )
 
     def text(
@@ -66,24 +69,24 @@ class Canvas:
         size: float = 12,
         anchor: str = "start",
         bold: bool = False,
-        meaning: str = "",
+        hover: str = "",
     ) -> None:
-        """`meaning` shows on hover."""
+        """One line of text. `hover` shows under the mouse."""
         style = f'font-size="{size}" text-anchor="{anchor}"' + ' font-weight="bold"' * bold
-        self._write(style, x, y, text, meaning)
+        self._write(style, x, y, text, hover)
 
     def paragraph(
-        self, top: float, text: str, size: float = 12, bold: bool = False, meaning: str = ""
+        self, top: float, text: str, size: float = 12, bold: bool = False, hover: str = ""
     ) -> float:
         """Text in as many lines as it needs. It returns the bottom edge."""
         for line in wrap(text, int(WIDTH / width_of(" ", size, bold))):
-            self.text(0, top + size, line, size, bold=bold, meaning=meaning)
+            self.text(0, top + size, line, size, bold=bold, hover=hover)
             top += size + 4
         return top
 
-    def heading(self, top: float, text: str, meaning: str = "") -> float:
+    def heading(self, top: float, text: str, hover: str = "") -> float:
         self.headings.append(text)
-        return self.paragraph(top, text, bold=True, meaning=meaning)
+        return self.paragraph(top, text, bold=True, hover=hover)
 
     def label(self, x: float, y: float, text: object, room: float) -> None:
         """A number centred on a tinted box, which is light in either theme. It narrows to fit its room."""
@@ -102,11 +105,13 @@ class Canvas:
         return top + 18
 
     def _write(
-        self, style: str, x: float, y: float, text: object, meaning: str = "", squeeze: float = 1
+        self, style: str, x: float, y: float, text: object, hover: str = "", squeeze: float = 1
     ) -> None:
-        across = f'transform="scale({squeeze} 1)" x="{_n(x / squeeze)}"' if squeeze < 0.95 else f'x="{_n(x)}"'
-        element = f'<text {across} y="{_n(y)}">{_NOT_XML.sub(" ", escape(text))}</text>'
-        self._texts[style].append(f"<g><title>{escape(meaning)}</title>{element}</g>" if meaning else element)
+        across = (
+            f'transform="scale({squeeze} 1)" x="{_px(x / squeeze)}"' if squeeze < 0.95 else f'x="{_px(x)}"'
+        )
+        element = f'<text {across} y="{_px(y)}">{_NOT_XML.sub(" ", escape(text))}</text>'
+        self._texts[style].append(f"<g><title>{escape(hover)}</title>{element}</g>" if hover else element)
 
     def markup(self) -> str:
         paths = [f'<path {style} d="{"".join(d)}"/>' for style, d in (self._boxes | self._lines).items() if d]
@@ -134,7 +139,7 @@ class LogScale:
 
 @dataclass(frozen=True, repr=False)
 class Picture:
-    """As a cell's value it is one SVG image, which code hosts show as it is."""
+    """An SVG drawing with a title and a caption. As a cell's value it is one image, which code hosts show."""
 
     title: str
     caption: str
@@ -157,7 +162,7 @@ class Picture:
 
     @property
     def svg(self) -> str:
-        """A file of its own, with the title and the caption in it."""
+        """The text of a standalone SVG file, which includes the title and the caption."""
         heading = Canvas()
         top = heading.paragraph(heading.paragraph(0, self.title, 14, bold=True), self.caption) + 8
         shapes = (

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from workbench.ui.hover_texts import meaning
+from workbench.ui.formatting import ratio, time_source
+from workbench.ui.hover_texts import hover_text
 from workbench.ui.pictures.canvas import (
     BLUE,
     EMPTY,
@@ -18,15 +19,15 @@ from workbench.ui.pictures.canvas import (
     Picture,
     width_of,
 )
-from workbench.ui.profiled_kernel import Snapshot
-from workbench.ui.formatting import duration, ratio, scaled, shortened, time_source
+from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.wording import duration, scaled, shortened
 
-_LEFT, _RIGHT, _TOP = 76, WIDTH - 14, 24
-_TELLING_OVERHEAD = 0.1
+_LEFT, _RIGHT, _TOP = 76, WIDTH - 14, 24  # the edges of the plotting area, in pixels
+_NOTABLE_OVERHEAD = 0.1  # the share of the time from which a caption mentions launch overhead
 
 
-def _source(snapshots: Mapping[str, Snapshot]) -> str:
-    sources = {name: time_source(each.kernel.target, each.is_measured) for name, each in snapshots.items()}
+def _time_sources(kernels: Mapping[str, ProfiledKernel]) -> str:
+    sources = {name: time_source(shown.kernel.target, shown.is_measured) for name, shown in kernels.items()}
     if len(set(sources.values())) == 1:
         return next(iter(sources.values()))
     return "; ".join(f"{source} ({name})" for name, source in sources.items())
@@ -54,31 +55,32 @@ def _bars(
     return canvas.markup(), y - 6, tuple(f"{name}: {remark}" for name, _, remark in rows)
 
 
-def times(snapshots: Mapping[str, Snapshot]) -> Picture:
-    first, *_ = snapshots
+def times(kernels: Mapping[str, ProfiledKernel]) -> Picture:
+    """A bar for each kernel's time, compared with the first kernel's."""
+    first, *_ = kernels
     rows = []
-    for name, each in snapshots.items():
-        against = ratio(each.time_ms, snapshots[first].time_ms).removesuffix(" than").removesuffix(" as")
-        rows.append((name, each.time_ms, duration(each.time_ms) + f", {against}" * (name != first)))
+    for name, shown in kernels.items():
+        against = ratio(shown.time_ms, kernels[first].time_ms).removesuffix(" than").removesuffix(" as")
+        rows.append((name, shown.time_ms, duration(shown.time_ms) + f", {against}" * (name != first)))
     caption = "Shorter is better." + f" Each is compared with {first}." * (len(rows) > 1)
-    return Picture(f"Time, {_source(snapshots)}", caption, *_bars(rows, max(row[1] for row in rows) or 1))
+    return Picture(f"Time, {_time_sources(kernels)}", caption, *_bars(rows, max(row[1] for row in rows) or 1))
 
 
-def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
-    """Kernels on tensor cores and on ordinary ones each get their own arithmetic roof."""
-    snapshots = {name: each for name, each in snapshots.items() if each.time_ms and each.profile.bytes}
-    if not snapshots:
+def roofline(kernels: Mapping[str, ProfiledKernel]) -> Picture:
+    """Speed against arithmetic intensity. Tensor cores and ordinary cores each get their own roof."""
+    kernels = {name: shown for name, shown in kernels.items() if shown.time_ms and shown.profile.bytes}
+    if not kernels:
         return Picture("Roofline", "Nothing is launched.")
-    *_, last = snapshots.values()
+    *_, last = kernels.values()
     roof, title = last.profile.roofline, f"Roofline of the {last.profile.target.name}"
-    if not all(each.profile.flops for each in snapshots.values()):
-        return _bandwidth(title, snapshots, roof.bandwidth)
-    points = {name: (s.profile.intensity, s.profile.flops / s.time_ms * 1e3) for name, s in snapshots.items()}
+    if not all(shown.profile.flops for shown in kernels.values()):
+        return _bandwidth(title, kernels, roof.bandwidth)
+    points = {name: (k.profile.intensity, k.profile.flops / k.time_ms * 1e3) for name, k in kernels.items()}
     intensities, speeds = zip(*points.values())
-    right, bottom = _RIGHT, 210
-    peaks = sorted({each.profile.roofline.peak_flops for each in snapshots.values()})
+    bottom = 210
+    peaks = sorted({shown.profile.roofline.peak_flops for shown in kernels.values()})
     ridges = [peak / roof.bandwidth for peak in peaks]
-    x = LogScale([min(intensities) / 2, max(intensities) * 2, ridges[0] / 20, ridges[-1] * 10], _LEFT, right)
+    x = LogScale([min(intensities) / 2, max(intensities) * 2, ridges[0] / 20, ridges[-1] * 10], _LEFT, _RIGHT)
     y = LogScale([*speeds, max(peaks) * 1.5, x.low * roof.bandwidth], bottom, _TOP)
     canvas = Canvas()
     canvas.text(0, 11, "speed", 11)
@@ -86,54 +88,52 @@ def roofline(snapshots: Mapping[str, Snapshot]) -> Picture:
     for tick in x.ticks:
         canvas.text(x(tick), bottom + 15, f"{tick:g}", 11, "middle")
     canvas.text(
-        (_LEFT + right) / 2, bottom + 32, "FLOPs for each byte that must cross the memory bus", 11, "middle"
+        (_LEFT + _RIGHT) / 2, bottom + 32, "FLOPs for each byte that must cross the memory bus", 11, "middle"
     )
     for peak, ridge in zip(peaks, ridges):
-        canvas.line((_LEFT, y(x.low * roof.bandwidth)), (x(ridge), y(peak)), (right, y(peak)), width=2)
-        canvas.text(right, y(peak) - 6, f"arithmetic: {scaled(peak, 'FLOP/s')}", 11, "end")
+        canvas.line((_LEFT, y(x.low * roof.bandwidth)), (x(ridge), y(peak)), (_RIGHT, y(peak)), width=2)
+        canvas.text(_RIGHT, y(peak) - 6, f"arithmetic: {scaled(peak, 'FLOP/s')}", 11, "end")
     memory = f"memory: {scaled(roof.bandwidth, 'B/s')}"
     slope = ridges[0] / 2  # its label ends here, unless that leaves it no room
     canvas.text(max(x(slope) - 8, _LEFT + 100), y(slope * roof.bandwidth) - 4, memory, 11, "end")
     for number, (name, (intensity, speed)) in enumerate(points.items()):
-        own = snapshots[name].profile.roofline
+        own = kernels[name].profile.roofline
         share, key_y = speed / min(own.peak_flops, intensity * roof.bandwidth), bottom + 50 + 18 * number
         for across, down in ((x(intensity), y(speed)), (8, key_y)):
             canvas.marker(across, down, TINTS[number % len(TINTS)], diamond=number % 2 == 1)
         canvas.text(22, key_y + 4, shortened(name, 40), bold=True)
         canvas.text(
-            right, key_y + 4, f"{_percent(share)} of its roof", 12, "end", meaning=meaning("roofline")
+            _RIGHT, key_y + 4, f"{_percent(share)} of its roof", 12, "end", hover=hover_text("roofline")
         )
     caption = (
         f"No kernel can lie above the line. At {roof.intensity:,.4g} FLOPs a byte this program is under the "
-        f"{'memory' if roof.bound == 'memory' else 'arithmetic'} roof. {_speeds(snapshots)}"
+        f"{'memory' if roof.bound == 'memory' else 'arithmetic'} roof. {_speeds_remark(kernels)}"
     )
     return Picture(title, caption, canvas.markup(), bottom + 42 + 18 * len(points))
 
 
-def _speeds(snapshots: Mapping[str, Snapshot]) -> str:
+def _speeds_remark(kernels: Mapping[str, ProfiledKernel]) -> str:
     """Where the speeds come from, and why a short kernel stays under its roof however good it is."""
-    *_, (name, last) = snapshots.items()
-    text, share = (
-        f"Speeds are {_source(snapshots)}.",
-        last.profile.terms["launch"] / last.profile.predicted_ms,
-    )
-    whose = f" of {name}" * (len(snapshots) > 1)
+    *_, (name, last) = kernels.items()
+    share = last.profile.terms["launch"] / last.profile.predicted_ms
+    whose = f" of {name}" * (len(kernels) > 1)
     overhead = f" Roofs leave out launch overhead, which is {share:.0%} of the predicted time{whose}."
-    return text + overhead * (share >= _TELLING_OVERHEAD)
+    return f"Speeds are {_time_sources(kernels)}." + overhead * (share >= _NOTABLE_OVERHEAD)
 
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.01 else "under 1%"
 
 
-def _bandwidth(title: str, snapshots: Mapping[str, Snapshot], peak: float) -> Picture:
-    speeds = {name: each.profile.bytes / each.time_ms * 1e3 for name, each in snapshots.items()}
+def _bandwidth(title: str, kernels: Mapping[str, ProfiledKernel], peak: float) -> Picture:
+    """The roofline of kernels that do no arithmetic: bars of their share of the peak bandwidth."""
+    speeds = {name: shown.profile.bytes / shown.time_ms * 1e3 for name, shown in kernels.items()}
     rows = [
         (name, speed, f"{scaled(speed, 'B/s')}, {_percent(speed / peak)}") for name, speed in speeds.items()
     ]
     caption = (
         f"With no floating-point arithmetic, the only roof is the memory's {scaled(peak, 'B/s')}. "
-        + _speeds(snapshots)
+        + _speeds_remark(kernels)
     )
     return Picture(title, caption, *_bars(rows, peak, track=True))
 

@@ -1,4 +1,4 @@
-"""Which thread writes each element in the first corner of a tensor, however large the launch is."""
+"""Finds which thread writes each element in the top left corner of a tensor, without running every block."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from workbench.targets import THREAD_AXES
 
 ROWS, COLUMNS, VECTOR = 16, 32, 256  # the corner of a matrix, and of a vector
 UNKNOWN = -1
-_MOST_BLOCKS = 2**15  # that are asked where they start
-_MOST_LANES = 2**18  # threads times loop turns, for one store
+_MOST_BLOCKS = 2**15  # that are probed for the first element they write
+_MOST_LANES = 2**18  # threads times loop iterations, for one store
 
 
 @dataclass(frozen=True, eq=False)
 class Writers:
-    """For each element of the corner, the numbers of its block and of its thread there, or UNKNOWN."""
+    """For each element of the corner, the number of the block and of the thread that write it, or UNKNOWN."""
 
     shape: tuple[int, ...]  # of the whole tensor
     launch: cost_model.LaunchProfile
@@ -30,19 +30,21 @@ class Writers:
     threads: Value
 
 
-class _Stores(Walker):
-    """Runs only the stores to one buffer, with the first turns of their loops all at once."""
+class _StoreRecorder(Walker):
+    """Records the stores to one buffer by some blocks, in at most `budget` iterations of their loops."""
 
-    def __init__(self, launch: cost_model.LaunchProfile, buffer: ir.Buffer, blocks: Value, room: int) -> None:
+    def __init__(
+        self, launch: cost_model.LaunchProfile, buffer: ir.Buffer, blocks: Value, budget: int
+    ) -> None:
         super().__init__(Group(launch.sample.launch, blocks), launch.sample.values)
-        self.buffer, self.found = buffer, list[list[Value]]()
+        self.buffer, self.recorded = buffer, list[list[Value]]()
         stores = [site for site in self.launch.sites if _writes(site, buffer)]
-        self.needed = {each for site in (*stores, *self.steering.sites) for each in (site, *site.around)}
-        self.turns = {loop: loop.trips for site in self.needed for loop in site.loops}
+        self.needed = {outer for site in (*stores, *self.steering.sites) for outer in (site, *site.around)}
+        self.iterations = {loop: loop.trips for site in self.needed for loop in site.loops}
         for site in self.launch.sites:
-            while site in self.needed and prod(self.turns[loop] for loop in site.loops) > max(room, 1):
-                longest = max(site.loops, key=self.turns.__getitem__)
-                self.turns[longest] = (self.turns[longest] + 1) // 2
+            while site in self.needed and prod(self.iterations[loop] for loop in site.loops) > max(budget, 1):
+                longest = max(site.loops, key=self.iterations.__getitem__)
+                self.iterations[longest] = (self.iterations[longest] + 1) // 2
 
     def execute(self, site: Site, mask: Mask) -> None:
         if site in self.needed or isinstance(site.statement, ir.Allocate):
@@ -52,17 +54,17 @@ class _Stores(Walker):
         """Loads do not matter here."""
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
-        yield np.arange(min(trips, self.turns.get(loop, 1)))
+        yield np.arange(min(trips, self.iterations.get(loop, 1)))
 
     def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
         if touch.writes and touch.element.buffer is self.buffer and mask is not False:
             offsets = self.widened(offset, touch.lanes)
-            self.found.append(of_active(mask, offsets, self.group.blocks, self.group.thread_numbers))
+            self.recorded.append(of_active(mask, offsets, self.group.blocks, self.group.thread_numbers))
 
     def writes(self) -> list[Value]:
-        """The offset, the block and the thread of each."""
+        """Run, and give three arrays: the offset, the block and the thread of each element written."""
         self.run()
-        return [np.concatenate([np.zeros(0, int), *(each[n] for each in self.found)]) for n in range(3)]
+        return [np.concatenate([np.zeros(0, int), *(store[n] for store in self.recorded)]) for n in range(3)]
 
 
 def _writes(site: Site, buffer: ir.Buffer) -> bool:
@@ -72,7 +74,7 @@ def _writes(site: Site, buffer: ir.Buffer) -> bool:
 def _blocks_near(
     launch: cost_model.LaunchProfile, buffer: ir.Buffer, row_starts: Value, columns: int
 ) -> Value:
-    """The blocks whose first element is in the corner, or is the last such before one of its rows."""
+    """The blocks that may write the corner: those that start in it, or last before one of its rows."""
     sizes = launch.sample.launch
     if sizes.blocks * sizes.threads <= _MOST_LANES // 64:
         return np.arange(sizes.blocks)
@@ -80,7 +82,7 @@ def _blocks_near(
     blocks = np.union1d(
         np.arange(min(sizes.blocks, _MOST_BLOCKS)), np.ravel_multi_index(near, sizes.grid, order="F")
     )
-    probe = _Stores(launch, buffer, blocks, room=1)
+    probe = _StoreRecorder(launch, buffer, blocks, budget=1)
     probe.group.thread_numbers = np.zeros((1, 1, 1, 1), int)
     probe.scope |= {axis: probe.scope[axis]._replace(value=np.int64(0)) for axis in THREAD_AXES}
     offsets, owners, _ = probe.writes()
@@ -93,7 +95,7 @@ def _blocks_near(
 
 
 def writers_of(profile: cost_model.Profile, name: str) -> Writers | None:
-    """None if no launch writes that tensor. Of more than two dimensions, the last two are taken."""
+    """The writers of a tensor's corner, in its last two dimensions. None if no launch writes it."""
     written = [
         (launch, buffer)
         for launch in profile.launches
@@ -109,8 +111,8 @@ def writers_of(profile: cost_model.Profile, name: str) -> Writers | None:
     height, width = (1, 1, *shape)[-2:]
     rows, columns = min(height, ROWS), min(width, COLUMNS if len(shape) > 1 else VECTOR)
     chosen = _blocks_near(launch, buffer, np.arange(rows) * width, columns)
-    room = _MOST_LANES // (len(chosen) * launch.sample.launch.threads)
-    offsets, blocks, threads = _Stores(launch, buffer, chosen, room).writes()
+    budget = _MOST_LANES // (len(chosen) * launch.sample.launch.threads)
+    offsets, blocks, threads = _StoreRecorder(launch, buffer, chosen, budget).writes()
     row, column = np.divmod(offsets, width)
     inside = np.flatnonzero((offsets >= 0) & (row < rows) & (column < columns))[::-1]  # the first writer wins
     corners = np.full((2, rows, columns), UNKNOWN)

@@ -5,61 +5,65 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from workbench.errors import ArgumentError, suggest
-from workbench.memory_system import BANK_BYTES, BANKS, SECTOR, global_counts, shared_counts
-from workbench.targets import WARP
-from workbench.ui.hover_texts import meaning
+from workbench.memory_system import (
+    BANK_BYTES,
+    BANKS,
+    SECTOR,
+    Value,
+    global_counts,
+    shared_counts,
+    shared_wavefronts,
+)
+from workbench.ui.hover_texts import hover_text
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, PALE, WIDTH, Canvas, Picture
-from workbench.ui.pictures.warp_requests import Request, first_requests
-from workbench.ui.profiled_kernel import Snapshot
-from workbench.ui.formatting import counted, shortened
+from workbench.ui.pictures.warp_requests import WarpRequest, first_requests, most_blocks_and_warps
+from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.wording import counted, shortened
 
-MOST_REQUESTS = 6
-_SECTOR_GAP = 6
-_MOST_WAVEFRONTS, _BANKS_LEFT, _BANK, _WAVEFRONT = 8, 33, 12.7, 17
+_MOST_REQUESTS, _MOST_WAVEFRONTS = 6, 8  # drawn in one picture, and for one request
+_SECTOR_GAP, _BANKS_LEFT, _BANK_WIDTH, _ROW_HEIGHT = 6, 33, 12.7, 17  # in pixels
 
-Draw = Callable[[Canvas, Request, float], float]  # from a top edge, and returns the bottom one
+Draw = Callable[[Canvas, WarpRequest, float], float]  # draws below a top edge, and returns the bottom edge
 
 
-def sectors(snapshot: Snapshot, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
+def sectors(profiled: ProfiledKernel, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
     caption = (
         f"Global memory moves in sectors of {SECTOR} bytes, each drawn as a box under its byte offset. "
         "The numbers in it are the warp's threads that asked for those bytes."
     )
-    caption += f" {snapshot.misalignment}".rstrip()
+    caption += f" {profiled.misalignment}".rstrip()
     legend = [(BLUE, "asked for"), (PALE, "moved for nothing")]
-    requests = _chosen(snapshot, "global", tensor, block, warp)
-    return _picture(
-        f"Sectors that warp {warp} of block {block} moves", caption, requests, _draw_sectors, legend
-    )
+    requests = _chosen_requests(profiled, "global", tensor, block, warp)
+    title = f"Sectors that warp {warp} of block {block} moves"
+    return _picture(title, caption, requests, _draw_sectors, legend)
 
 
-def banks(snapshot: Snapshot, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
+def banks(profiled: ProfiledKernel, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
     title = f"Shared-memory banks that warp {warp} of block {block} uses"
-    if not snapshot.profile.shared_bytes:
-        return Picture(
-            title, 'This kernel uses no shared memory. stage(tensor, "shared", at=loop) adds some.'
-        )
+    if not profiled.profile.shared_bytes:
+        hint = 'This kernel uses no shared memory. stage(tensor, "shared", at=loop) adds some.'
+        return Picture(title, hint)
     caption = (
-        f"Each column is a bank, which serves one {BANK_BYTES}-byte word at a time. Each row is one turn, "
-        "a wavefront. The numbers are threads, and + marks a word that several threads share."
+        f"Each column is a bank, which serves one {BANK_BYTES}-byte word at a time. Each row is one "
+        "wavefront. The numbers are threads, and + marks a word that several threads share."
     )
     legend = [(BLUE, "served at once"), (ORANGE, "a conflict: it waits for its bank")]
-    return _picture(title, caption, _chosen(snapshot, "shared", tensor, block, warp), _draw_banks, legend)
+    requests = _chosen_requests(profiled, "shared", tensor, block, warp)
+    return _picture(title, caption, requests, _draw_banks, legend)
 
 
-def _chosen(snapshot: Snapshot, scope: str, tensor: str | None, block: int, warp: int) -> list[Request]:
-    launches = [each.sample.launch for each in snapshot.profile.launches]
-    for what, number, counts in (
-        ("block", block, [launch.blocks for launch in launches]),
-        ("warp", warp, [launch.warps for launch in launches]),
-    ):
-        if number not in range(count := max(counts, default=1)):
+def _chosen_requests(
+    profiled: ProfiledKernel, scope: str, tensor: str | None, block: int, warp: int
+) -> list[WarpRequest]:
+    """Check the user's choice of tensor, block and warp, and give the requests that match it."""
+    for what, number, count in zip(("block", "warp"), (block, warp), most_blocks_and_warps(profiled)):
+        if number not in range(count):
             fix = f"choose from 0 up to {count - 1}"
             raise ArgumentError("show", f"{what} {number!r}", f"the kernel has no such {what}", fix)
-    requests = first_requests(snapshot, scope, block, warp)
+    requests = first_requests(profiled, scope, block, warp)
     if tensor is None:
         return requests
-    names = [access.buffer for access in snapshot.profile.accesses if access.scope == scope]
+    names = [access.buffer for access in profiled.profile.accesses if access.scope == scope]
     name = tensor if tensor in names else f"{tensor}_{scope}"  # a staged tile goes by its tensor's name too
     if name not in names:
         reason = f"the kernel does not touch it in {scope} memory"
@@ -68,32 +72,31 @@ def _chosen(snapshot: Snapshot, scope: str, tensor: str | None, block: int, warp
 
 
 def _picture(
-    title: str, caption: str, requests: Sequence[Request], draw: Draw, legend: list[tuple[str, str]]
+    title: str, caption: str, requests: Sequence[WarpRequest], draw: Draw, legend: list[tuple[str, str]]
 ) -> Picture:
     if not requests:
-        return Picture(title, "This warp makes no such request in the first turn of its loops.")
+        return Picture(title, "This warp makes no such request in the first iteration of its loops.")
     canvas = Canvas()
     top = canvas.legend(0, legend)
-    for request in requests[:MOST_REQUESTS]:
+    for request in requests[:_MOST_REQUESTS]:
         top = draw(canvas, request, top + 8)
-    if len(requests) > MOST_REQUESTS:
-        caption += (
-            f" These are the first {MOST_REQUESTS} of {len(requests)} accesses: name a tensor for the rest."
-        )
-    return Picture(
-        title, f"{caption} Loops are in their first turn.", canvas.markup(), top, tuple(canvas.headings)
-    )
+    if len(requests) > _MOST_REQUESTS:
+        shown = f"the first {_MOST_REQUESTS} of {len(requests)} accesses"
+        caption += f" These are {shown}: name a tensor for the rest."
+    caption += " Loops are in their first iteration."
+    return Picture(title, caption, canvas.markup(), top, tuple(canvas.headings))
 
 
-def _lanes(lanes: Sequence[int]) -> str:
+def _lane_label(lanes: Sequence[int] | Value) -> str:
     return f"{lanes[0]}{'+' * (len(lanes) > 1)}"
 
 
-def _draw_sectors(canvas: Canvas, request: Request, top: float) -> float:
+def _draw_sectors(canvas: Canvas, request: WarpRequest, top: float) -> float:
+    """Draw a box for each sector that a request moves, with the lanes in the bytes that they ask for."""
     counts = global_counts(request.addresses, request.width)
     used, moved = int(counts["bytes"]), int(counts["sectors"]) * SECTOR
     summary = f"{counted(moved // SECTOR, 'sector')} for {used} bytes, {used / moved:.0%} used"
-    top = canvas.heading(top, f"{shortened(request.name, 50)}: {summary}", meaning("bytes used"))
+    top = canvas.heading(top, f"{shortened(request.name, 50)}: {summary}", hover_text("bytes used"))
     in_a_row = 2 if request.width == 2 else 4  # so that a thread's number fits in its bytes
     pitch = (WIDTH + _SECTOR_GAP) / in_a_row
     byte = (pitch - _SECTOR_GAP) / SECTOR
@@ -113,50 +116,35 @@ def _draw_sectors(canvas: Canvas, request: Request, top: float) -> float:
         start, width = left + address % SECTOR * byte, request.width * byte
         canvas.box(start + 0.5, y, width - 1, 18, BLUE)
         if request.width > 1:
-            canvas.label(start + width / 2, y + 9, _lanes(askers), width - 2)
+            canvas.label(start + width / 2, y + 9, _lane_label(askers), width - 2)
     return places[touched[-1]][1] + 22
 
 
-def _wavefronts(request: Request, lanes_at_once: int) -> list[tuple[bool, dict[int, list[int]]]]:
-    """For each wavefront, whether a conflict caused it, and the lanes that each first bank serves in it."""
-    word, rows = max(request.width, BANK_BYTES), []
-    for first in range(0, WARP, lanes_at_once):
-        queues: dict[int, dict[int, list[int]]] = {}
-        for address, lanes in request.lanes_by_address(range(first, first + lanes_at_once)).items():
-            start = address // word * word
-            queues.setdefault(start // BANK_BYTES % BANKS, {}).setdefault(start, []).extend(lanes)
-        for turn in range(max(map(len, queues.values()), default=0)):
-            served = {bank: list(queue.values())[turn] for bank, queue in queues.items() if turn < len(queue)}
-            rows.append((turn > 0, served))
-    return rows
-
-
-def _draw_banks(canvas: Canvas, request: Request, top: float) -> float:
-    counts = shared_counts(request.addresses, request.width, request.may_pair)
-    wavefronts, conflicts = int(counts["wavefronts"]), int(counts["conflicts"])
-    lanes_at_once = min(BANKS * BANK_BYTES // request.width, WARP)
-    rows = _wavefronts(request, lanes_at_once)
-    if len(rows) != wavefronts:  # lanes that want the same words in pairs go twice as many at a time
-        rows = _wavefronts(request, 2 * lanes_at_once)
-    summary = f"{counted(wavefronts, 'wavefront')}, {counted(conflicts, 'conflict')}"
+def _draw_banks(canvas: Canvas, request: WarpRequest, top: float) -> float:
+    """Draw a row for each wavefront of a request, with the lanes in the banks that serve them."""
+    rows = shared_wavefronts(request.addresses, request.width, request.may_pair)
+    conflicts = int(shared_counts(request.addresses, request.width, request.may_pair)["conflicts"])
+    summary = f"{counted(len(rows), 'wavefront')}, {counted(conflicts, 'conflict')}"
     if request.width > BANK_BYTES:
         summary += f", {request.width} bytes a thread"
     if conflicts and not request.access.joined_conflicts:
         summary += " (none once the compiler joins the loads)"
-    top = canvas.heading(top, f"{shortened(request.name, 40)}: {summary}", meaning("bank conflicts"))
+    top = canvas.heading(top, f"{shortened(request.name, 40)}: {summary}", hover_text("bank conflicts"))
     canvas.text(_BANKS_LEFT - 4, top + 12, "bank", 10, "end")
     for bank in range(0, BANKS, 4):
-        canvas.text(_BANKS_LEFT + (bank + 0.5) * _BANK, top + 12, bank, 10, "middle")
-    y, span = top + 16, max(request.width // BANK_BYTES, 1) * _BANK
+        canvas.text(_BANKS_LEFT + (bank + 0.5) * _BANK_WIDTH, top + 12, bank, 10, "middle")
+    y, span = top + 16, max(request.width // BANK_BYTES, 1) * _BANK_WIDTH
     for number, (waits, served) in enumerate(rows[:_MOST_WAVEFRONTS], 1):
-        canvas.text(_BANKS_LEFT - 4, y + 12, f"turn {number}", 10, "end")
-        canvas.box(_BANKS_LEFT, y, BANKS * _BANK, _WAVEFRONT - 1, EMPTY)
+        canvas.text(_BANKS_LEFT - 4, y + 12, f"#{number}", 10, "end")
+        canvas.box(_BANKS_LEFT, y, BANKS * _BANK_WIDTH, _ROW_HEIGHT - 1, EMPTY)
         for bank, lanes in served.items():
-            x = _BANKS_LEFT + bank * _BANK
-            canvas.box(x + 0.5, y, span - 1, _WAVEFRONT - 1, ORANGE if waits else BLUE)
-            canvas.label(x + span / 2, y + _WAVEFRONT / 2, _lanes(lanes), span - 2)
-        y += _WAVEFRONT
+            x = _BANKS_LEFT + bank * _BANK_WIDTH
+            canvas.box(x + 0.5, y, span - 1, _ROW_HEIGHT - 1, ORANGE if waits else BLUE)
+            canvas.label(x + span / 2, y + _ROW_HEIGHT / 2, _lane_label(lanes), span - 2)
+        y += _ROW_HEIGHT
     if len(rows) > _MOST_WAVEFRONTS:
-        canvas.text(_BANKS_LEFT, y + 12, f"… and {counted(len(rows) - _MOST_WAVEFRONTS, 'more turn')}", 11)
-        y += _WAVEFRONT
+        canvas.text(
+            _BANKS_LEFT, y + 12, f"… and {counted(len(rows) - _MOST_WAVEFRONTS, 'more wavefront')}", 11
+        )
+        y += _ROW_HEIGHT
     return y

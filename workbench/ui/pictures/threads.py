@@ -1,4 +1,4 @@
-"""Which thread computes which element."""
+"""The picture of which thread computes which element."""
 
 from __future__ import annotations
 
@@ -10,23 +10,25 @@ import numpy as np
 from workbench.errors import ArgumentError, suggest
 from workbench.sim.lanes import Value
 from workbench.targets import WARP
+from workbench.ui.formatting import dimensions
 from workbench.ui.pictures.canvas import EMPTY, TINTS, WIDTH, Canvas, Picture
-from workbench.ui.profiled_kernel import Snapshot
-from workbench.ui.formatting import counted, dimensions, shortened
 from workbench.ui.pictures.element_writers import COLUMNS, UNKNOWN, Writers, writers_of
+from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.wording import counted, shortened
 
 COLOURINGS = ("block", "warp", "thread")
-_LEFT, _TOP, _WIDEST_CELL = 24, 16, 21
+_LEFT, _TOP, _WIDEST_CELL = 24, 16, 21  # in pixels
 
 
-def written_tensors(snapshot: Snapshot) -> list[str]:
-    """The outputs, and then what passes from one launch to the next."""
-    kernel = snapshot.kernel
+def written_tensors(profiled: ProfiledKernel) -> list[str]:
+    """The names of the outputs, followed by those of the intermediates in global memory."""
+    kernel = profiled.kernel
     return [buffer.name for buffer in (*kernel.graph.outputs, *kernel.variants.workspaces)]
 
 
-def threads(snapshot: Snapshot, tensor: str | None = None, by: str | None = None) -> Picture:
-    names = written_tensors(snapshot)
+def threads(profiled: ProfiledKernel, tensor: str | None = None, by: str | None = None) -> Picture:
+    """Draw a tensor's corner with each element's thread. By default colours tell the largest groups apart."""
+    names = written_tensors(profiled)
     if tensor not in (None, *names):
         reason = "the kernel does not write it to global memory"
         raise ArgumentError("show the threads of", repr(tensor), reason, suggest(tensor, names))
@@ -34,12 +36,12 @@ def threads(snapshot: Snapshot, tensor: str | None = None, by: str | None = None
         raise ArgumentError("colour by", repr(by), "there is no such group", suggest(by, COLOURINGS))
     name = tensor or names[0]
     title = f"Which thread computes which element of {shortened(name, 40)}"
-    if (writers := writers_of(snapshot.profile, name)) is None:
+    if (writers := writers_of(profiled.profile, name)) is None:
         return Picture(title, "It is empty, so no thread runs.")
 
     known = writers.threads != UNKNOWN
     groups = {"block": writers.blocks, "warp": writers.threads // WARP, "thread": writers.threads}
-    by = by or next((each for each in COLOURINGS if len(np.unique(groups[each][known])) > 1), "thread")
+    by = by or next((level for level in COLOURINGS if len(np.unique(groups[level][known])) > 1), "thread")
     tints = {int(group): TINTS[n % len(TINTS)] for n, group in enumerate(np.unique(groups[by][known]))}
     canvas = Canvas()
     is_vector = len(writers.shape) < 2
@@ -52,15 +54,16 @@ def threads(snapshot: Snapshot, tensor: str | None = None, by: str | None = None
 
 
 def _folded(vector: Value) -> list[Value]:
+    """Cut a vector into rows that fit the picture."""
     return [vector[0, start : start + COLUMNS] for start in range(0, vector.shape[1], COLUMNS)]
 
 
 def _draw_cells(canvas: Canvas, layers: list[Value], tints: dict[int, str], is_vector: bool) -> float:
-    """Neighbours in a row that one thread writes share one number. It returns the bottom edge."""
+    """Draw the grid, and return its bottom edge. Adjacent elements of one thread share one number."""
     blocks, threads, groups = layers
     columns = len(threads[0])
     cell = min((WIDTH - _LEFT) / columns, _WIDEST_CELL)
-    # Where numbers of three digits have a narrow cell each, they stand high and low in turn.
+    # Where numbers of three digits have a narrow cell each, they stand alternately high and low.
     is_crowded = cell < 18 and any(
         ((row[1:] != row[:-1]) & (row[1:] > 99)).mean() > 0.5 for row in threads if len(row) > 1
     )

@@ -1,4 +1,4 @@
-"""One warp's first request at each of a kernel's loads and stores."""
+"""Finds the addresses that one warp asks for, the first time it reaches each load and store."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from workbench.sim.lanes import Group, Mask, Value, both, of_active
 from workbench.sim.launch import Site, Touch
 from workbench.sim.profiler.address_slice import Walker
 from workbench.targets import WARP
-from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.profiled_kernel import ProfiledKernel
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class WarpRequest:
+    """One warp's execution of one load or store."""
+
     access: cost_model.Access  # the same load or store, counted over the whole launch
     addresses: Value  # in bytes, for each of the 32 lanes; memory_system.IDLE for those that take no part
-    may_pair: bool
+    may_pair: bool  # see `memory_system.shared_counts`
 
     @property
     def width(self) -> int:
@@ -30,21 +32,21 @@ class Request:
     def name(self) -> str:
         return f"Line {self.access.line}, {self.access.kind} {self.access.buffer}"
 
-    def lanes_by_address(self, lanes: range = range(WARP)) -> dict[int, list[int]]:
-        found: dict[int, list[int]] = {}
-        for lane in lanes:
+    def lanes_by_address(self) -> dict[int, list[int]]:
+        lanes: dict[int, list[int]] = {}
+        for lane in range(WARP):
             if self.addresses[lane] != memory_system.IDLE:
-                found.setdefault(int(self.addresses[lane]), []).append(lane)
-        return found
+                lanes.setdefault(int(self.addresses[lane]), []).append(lane)
+        return lanes
 
 
-class _FirstTurns(Walker):
-    """Runs only the first turn of each loop, so it reaches the last store of a long kernel at once."""
+class _FirstIterations(Walker):
+    """Records one warp's addresses. It runs only the first iteration of each loop, so it is quick."""
 
     def __init__(self, launch: cost_model.LaunchProfile, block: int, warp: int) -> None:
         super().__init__(Group(launch.sample.launch, np.array([block])), launch.sample.values)
         self.watched = self.group.thread_numbers // WARP == warp
-        self.found: dict[tuple[Site, Touch], Any] = {}
+        self.requests: dict[tuple[Site, Touch], Any] = {}
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         yield np.int64(0)
@@ -52,21 +54,27 @@ class _FirstTurns(Walker):
     def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
         if (mask := both(mask, self.watched)) is not False:
             threads, offsets = of_active(mask, self.group.thread_numbers, offset)
-            addresses = self.found[site, touch] = np.full(WARP, memory_system.IDLE)
+            addresses = self.requests[site, touch] = np.full(WARP, memory_system.IDLE)
             addresses[threads % WARP] = np.abs(self.addresses(touch.element.buffer, offsets))
 
 
-def first_requests(snapshot: Snapshot, scope: str, block: int = 0, warp: int = 0) -> list[Request]:
-    """Those to "global" or "shared" memory, in order. A launch with fewer blocks or warps gives its last."""
-    profile, requests = snapshot.profile, []
+def most_blocks_and_warps(profiled: ProfiledKernel) -> tuple[int, int]:
+    """The most blocks that a launch of the kernel has, and the most warps in a block."""
+    sizes = [launch.sample.launch for launch in profiled.profile.launches]
+    return max((size.blocks for size in sizes), default=1), max((size.warps for size in sizes), default=1)
+
+
+def first_requests(profiled: ProfiledKernel, scope: str, block: int = 0, warp: int = 0) -> list[WarpRequest]:
+    """The requests to "global" or "shared" memory, in order. `block` and `warp` are capped per launch."""
+    profile, requests = profiled.profile, []
     counted = iter(profile.accesses)
     for launch in profile.launches:
         accesses = dict(zip(launch.sample.accesses, counted))
         sizes = launch.sample.launch
-        walker = _FirstTurns(launch, min(block, sizes.blocks - 1), min(warp, sizes.warps - 1))
+        walker = _FirstIterations(launch, min(block, sizes.blocks - 1), min(warp, sizes.warps - 1))
         walker.run()
-        for (site, touch), addresses in walker.found.items():
+        for (site, touch), addresses in walker.requests.items():
             if (access := accesses.get((site, touch))) and access.scope == scope:
                 may_pair = not touch.writes and not isinstance(site.statement, ir.LoadMatrix)
-                requests.append(Request(access, addresses, may_pair))
+                requests.append(WarpRequest(access, addresses, may_pair))
     return requests

@@ -6,20 +6,26 @@ import inspect
 from functools import singledispatch
 from textwrap import dedent
 
-from workbench import cost_model, sim
+from workbench import cost_model, ir, sim
 from workbench.api import Program
 from workbench.cost_model.summary import access_rows, worded_terms
 from workbench.runtime import Kernel
 from workbench.runtime.history import History, PassStep
 from workbench.schedule import Plan
 from workbench.ui import markup
-from workbench.ui.views.listings import pass_listing
+from workbench.ui.formatting import dimensions, misalignment, time_source
 from workbench.ui.markup import escape, paragraph
-from workbench.ui.formatting import counted, dimensions, duration, misalignment, scaled, time_source
+from workbench.ui.views.listings import pass_listing
+from workbench.wording import counted, duration, scaled
+
+
+def _launch(launch: ir.Function | cost_model.LaunchProfile) -> str:
+    return f"grid {dimensions(launch.grid)}, block {dimensions(launch.block)}"
 
 
 @singledispatch
 def html_of(value: object) -> str:
+    """The HTML of a `Displayed` object. Each kind of object registers its own function below."""
     return f"<pre>{escape(repr(value))}</pre>"
 
 
@@ -40,10 +46,8 @@ def _schedule(schedule: Plan) -> str:
 
 @html_of.register
 def _kernel(kernel: Kernel) -> str:
-    launches = "; then ".join(
-        f"grid {dimensions(each.grid)}, block {dimensions(each.block)}" for each in kernel.functions
-    )
     device = f"{'a simulated' if kernel.target.simulated else 'the'} {kernel.target.name}"
+    launches = "; then ".join(map(_launch, kernel.functions))
     heading = paragraph(f"{kernel.graph.name} for {device}: {launches}", lead="Kernel")
     if kernel.misaligned:
         heading += paragraph(misalignment(kernel.misaligned), quiet=True)
@@ -72,9 +76,7 @@ def _profile(profile: cost_model.Profile) -> str:
     time = f"{duration(profile.time_ms)} {time_source(profile.target, profile.measured)}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers a thread"
     facts = {
-        "launch": "; ".join(
-            f"grid {dimensions(n.grid)}, block {dimensions(n.block)}" for n in profile.launches
-        ),
+        "launch": "; ".join(map(_launch, profile.launches)),
         "memory": f"{profile.global_efficiency:.0%} global efficiency, "
         + counted(profile.bank_conflicts, "bank conflict"),
         "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
@@ -92,8 +94,8 @@ def _profile(profile: cost_model.Profile) -> str:
         [
             paragraph(f"{profile.verdict} {advice.words}", lead=f"{time}."),
             advice.steps and f"<pre>{escape(advice.steps)}</pre>",
-            markup.table([], facts.items(), words=(0, 1)),
-            markup.table(header, rows, words=(1,)),
+            markup.table([], facts.items(), text_columns=(0, 1)),
+            markup.table(header, rows, text_columns=(1,)),
             paragraph(" ".join(notes), quiet=True),
         ]
     )

@@ -1,4 +1,4 @@
-"""A kernel as Python that builds it again, when it is pasted into a cell beside the widget."""
+"""Python code that rebuilds a kernel, for pasting into a cell of the same notebook."""
 
 from __future__ import annotations
 
@@ -27,60 +27,61 @@ def as_function(schedule: Plan) -> str:
 
 
 def as_cell(kernel: Kernel, program: Program, args: Sequence[Any], constants: Mapping[str, Any]) -> str:
-    """The function of steps, and the lines that apply it. Specs stand for the arrays."""
-    names, params = _Names(), kernel.graph.params
+    """A cell with the imports, a function of the schedule's steps, and the build. Specs replace arrays."""
+    expressions, params = _Expressions(), kernel.graph.params
     given = [
-        f"wb.{spec_of(param)!r}" if isinstance(param, Buffer) else names.of(arg)
+        f"wb.{spec_of(param)!r}" if isinstance(param, Buffer) else expressions.of(arg)
         for param, arg in zip(params, args)
     ]
     for place, param in enumerate(params):
         if param.name in kernel.misaligned:
             given[place] = f"{given[place][:-1]}, offset=1)"
     own = {name: value for name, value in constants.items() if name in program.parameters.constants}
-    keywords = "".join(f", {name}={names.of(value)}" for name, value in own.items())
-    options = [names.of_target(kernel.target)] if kernel.target.simulated else []
+    keywords = "".join(f", {name}={expressions.of(value)}" for name, value in own.items())
+    options = [expressions.of_target(kernel.target)] if kernel.target.simulated else []
     if kernel.variants.passes != tuple(PIPELINE):
-        options.append(f"passes=[{', '.join(_passes(kernel.variants.passes, names))}]")
+        options.append(f"passes=[{', '.join(_passes(kernel.variants.passes, expressions))}]")
     if kernel.index_bits:
         options.append(f"index_bits={kernel.index_bits}")
     lines = [
         f"args = [{', '.join(given)}]",
-        f"s = schedule({names.of(program)}.schedule(*args{keywords}))",
+        f"s = schedule({expressions.of(program)}.schedule(*args{keywords}))",
         f"kernel = s.build({', '.join(options)})" + ".variant_for(*args)" * bool(kernel.misaligned),
     ]
-    return "\n\n\n".join(["\n".join(names.imports), as_function(kernel.schedule), "\n".join(lines)])
+    return "\n\n\n".join(["\n".join(expressions.imports), as_function(kernel.schedule), "\n".join(lines)])
 
 
-def _passes(passes: Sequence[Pass], names: _Names) -> list[str]:
-    """Ours go by their places in the pipeline, in runs."""
+def _passes(passes: Sequence[Pass], expressions: _Expressions) -> list[str]:
+    """Expressions for a list of passes. Consecutive built-in ones become a slice of `wb.PIPELINE`."""
     runs: list[range | str] = []
-    for each in passes:
-        if each not in PIPELINE:
-            runs.append(names.of(each))
-        elif runs and isinstance(last := runs[-1], range) and last.stop == PIPELINE.index(each):
+    for function in passes:
+        if function not in PIPELINE:
+            runs.append(expressions.of(function))
+        elif runs and isinstance(last := runs[-1], range) and last.stop == PIPELINE.index(function):
             runs[-1] = range(last.start, last.stop + 1)
         else:
-            runs.append(range(PIPELINE.index(each), PIPELINE.index(each) + 1))
+            runs.append(range(PIPELINE.index(function), PIPELINE.index(function) + 1))
     return [run if isinstance(run, str) else f"*wb.PIPELINE[{run.start}:{run.stop}]" for run in runs]
 
 
-class _Names:
-    """Finds an expression for a value, and collects the imports that those need."""
+class _Expressions:
+    """Writes Python expressions for values, and collects the imports that they need."""
 
-    _ASSIGNED = ("schedule", "args", "s", "kernel")
+    _ASSIGNED = ("schedule", "args", "s", "kernel")  # the cell overwrites these variables
 
     def __init__(self) -> None:
         self.imports = {"import workbench as wb": None}
 
     def of_target(self, target: Target) -> str:
         """A simulated GPU's name, or the definition of one that the user made."""
-        for name, each in SIMULATED.items():
-            if each == target:
+        for name, simulated in SIMULATED.items():
+            if simulated == target:
                 return repr(name)
         self.imports["from workbench.targets import Target"] = None
         return repr(target)
 
     def of(self, value: Any) -> str:
+        """A literal if the value has one, or else its name in the notebook or in its module."""
         if isinstance(value, np.generic | np.dtype):
             self.imports["import numpy as np"] = None
             if isinstance(value, np.dtype):
@@ -91,8 +92,8 @@ class _Names:
                 return repr(value)
         if isinstance(value, float):
             return f"float('{value}')"
-        for name, each in list(vars(sys.modules["__main__"]).items()):  # the notebook's variables
-            if each is value and not name.startswith("_") and name not in self._ASSIGNED:
+        for name, variable in list(vars(sys.modules["__main__"]).items()):  # the notebook's variables
+            if variable is value and not name.startswith("_") and name not in self._ASSIGNED:
                 return name
         name, home = getattr(value, "__name__", ""), getattr(value, "__module__", "")
         if getattr(sys.modules.get(home), name, None) is value:

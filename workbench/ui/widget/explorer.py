@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
+from workbench import cost_model
 from workbench.api import Program, Schedule
 from workbench.auto import default_schedule, derive
 from workbench.errors import ArgumentError, Error, suggest
@@ -15,29 +16,27 @@ from workbench.runtime import Kernel, resolve_target
 from workbench.runtime.arrays import device_among
 from workbench.search.problems import as_program
 from workbench.search.space.knobs import Point, Space
-from workbench.search.trials import OK
+from workbench.search.trials import OK, Trial
 from workbench.targets import Target
+from workbench.ui.pictures.canvas import Picture
 from workbench.ui.views import summaries
-from workbench.ui.widget.history import Attempt
-from workbench.ui.widget.background import collector_paused, outcome
-from workbench.ui.widget.schedule_editor import Editor
-from workbench.ui.widget.knob_controls import Knobs
-from workbench.ui.widget.lifetime import close_all, replace_in_cell
-from workbench.ui.widget.controls import button, pane, row, stylesheet
 from workbench.ui.views.python_cell import as_cell, as_function
-from workbench.ui.widget.state import Built, Scene
-from workbench.ui.widget.deferred_results import SlowAnswers
-from workbench.ui.widget.tuner import Request, Tuner
+from workbench.ui.widget.background import gc_paused, result_or_error
+from workbench.ui.widget.controls import button, pane, row, set_class, set_visible
+from workbench.ui.widget.deferred_results import DeferredResults
+from workbench.ui.widget.history import HistoryRow
+from workbench.ui.widget.knob_controls import KnobControls
+from workbench.ui.widget.lifetime import close_all, replace_in_cell
+from workbench.ui.widget.schedule_editor import ScheduleEditor
+from workbench.ui.widget.state import ExplorerState, RowKernel
+from workbench.ui.widget.style import style_while_waiting, stylesheet
+from workbench.ui.widget.tuner import Tuner, TuningJob
 from workbench.ui.widget.viewer import Viewer, check_view
-from workbench.ui.widget.style import style_while_waiting
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from workbench import cost_model
     from workbench.search.results import Result
-    from workbench.search.trials import Trial
-    from workbench.ui.pictures.canvas import Picture
 
 
 def explore(
@@ -73,15 +72,15 @@ def explore(
     resolved = resolve_target(target, device_among(ordered))
     plain = Schedule(graph).apply(start.to_json()) if start else Schedule(graph)
     chosen: Any = derive(graph, resolved) if isinstance(space, str) and space == "auto" else space
-    request = Request(program, args, named, space if callable(space) else None, resolved, trials)
+    job = TuningJob(program, args, named, space if callable(space) else None, resolved, trials)
     first_view = check_view(view or ("loops" if space is None else "cuda"))
-    explorer = Explorer(plain, ordered, chosen, config or {}, first_view, request)
+    explorer = Explorer(plain, ordered, chosen, config or {}, first_view, job)
     replace_in_cell(explorer)
     return explorer
 
 
 class Explorer(widgets.VBox):
-    """What `explore` returns. Its attributes are up to date as soon as a change of a control returns."""
+    """The widget that `explore` returns. Its attributes are up to date once a control's change returns."""
 
     def __init__(
         self,
@@ -90,22 +89,22 @@ class Explorer(widgets.VBox):
         space: Space | None,
         config: Mapping[str, Any],
         view: str,
-        request: Request,
+        job: TuningJob,
     ) -> None:
-        target, plain = request.target, Schedule(start.graph)
+        target, plain = job.target, Schedule(start.graph)
         self._name, self._args, self._target = start.graph.name, args, target
-        cell = partial(as_cell, program=request.program, args=args, constants=request.named)
-        self._scene = Scene(target, plain if space is None else None, cell)
-        self._lock = self._scene.lock
+        cell = partial(as_cell, program=job.program, args=args, constants=job.named)
+        self._state = ExplorerState(target, plain if space is None else None, cell)
+        self._lock = self._state.lock
         self._failure: Error | None = None  # why the controls' schedule does not build
-        self._chooser: Knobs | Editor = (
-            Editor(start, partial(default_schedule, plain, target), self._update)
+        self._chooser: KnobControls | ScheduleEditor = (
+            ScheduleEditor(start, partial(default_schedule, plain, target), self._update)
             if space is None
-            else Knobs(space, start, config, self._update)
+            else KnobControls(space, start, config, self._update)
         )
-        self.tuner = Tuner(request, self._scene, self._saw_trial, self._tuned)
-        self.viewer = Viewer(self._scene, view, self._draw, self.pick)
-        self._answers = SlowAnswers(self._scene, self.tuner, self.viewer, self._draw)
+        self.tuner = Tuner(job, self._state, self._on_trial, self._on_search_end)
+        self.viewer = Viewer(self._state, view, self._draw, self.pick)
+        self._deferred = DeferredResults(self._state, self.tuner, self.viewer, self._draw)
         self._pin = button("Pin", "Keep this schedule, to compare others with it", self._pin_pressed)
         self._problem, self._headline, self._waiting = pane(), pane("wb-live"), pane("wb-waiting")
         actions = row(*self._chooser.actions, self.tuner.button, self._pin, *self.tuner.widgets)
@@ -117,7 +116,7 @@ class Explorer(widgets.VBox):
         try:
             point = self._chooser.point()  # a space that is no space at all raises here, in the user's cell
             _check_config(point, config)
-            self._adopt(point)
+            self._set_point(point)
         except BaseException:
             self.close()
             raise
@@ -125,11 +124,11 @@ class Explorer(widgets.VBox):
     @property
     def controls(self) -> dict[str, widgets.ValueWidget]:
         """A widget for each knob, by name. Setting its `value` moves the knob."""
-        return self._chooser.controls if isinstance(self._chooser, Knobs) else {}
+        return self._chooser.controls if isinstance(self._chooser, KnobControls) else {}
 
     @property
-    def editor(self) -> Editor | None:
-        return self._chooser if isinstance(self._chooser, Editor) else None
+    def editor(self) -> ScheduleEditor | None:
+        return self._chooser if isinstance(self._chooser, ScheduleEditor) else None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -139,7 +138,7 @@ class Explorer(widgets.VBox):
     @property
     def kernel(self) -> Kernel | None:
         """The last kernel that built, in the variant that the arguments run. See `stale`."""
-        return self._scene.current.kernel if self._scene.current else None
+        return self._state.current.kernel if self._state.current else None
 
     @property
     def schedule(self) -> Schedule | None:
@@ -148,7 +147,7 @@ class Explorer(widgets.VBox):
     @property
     def profile(self) -> cost_model.Profile | None:
         """The simulator's counters and prediction for the kernel."""
-        return self._scene.current.profile if self._scene.current else None
+        return self._state.current.profile if self._state.current else None
 
     @property
     def error(self) -> Error | None:
@@ -162,7 +161,7 @@ class Explorer(widgets.VBox):
 
     @property
     def pinned(self) -> Kernel | None:
-        return self._scene.pinned.kernel if self._scene.pinned else None
+        return self._state.pinned.kernel if self._state.pinned else None
 
     @property
     def python(self) -> str:
@@ -178,7 +177,7 @@ class Explorer(widgets.VBox):
     def frame(self) -> pd.DataFrame:
         """A row for each schedule that was tried."""
         with self._lock:
-            return self._scene.attempts.frame()
+            return self._state.history.frame()
 
     @property
     def view(self) -> str:
@@ -191,20 +190,20 @@ class Explorer(widgets.VBox):
     def plot(self) -> Picture:
         """The time of each schedule that was tried."""
         with self._lock:
-            return self._scene.attempts.plot()
+            return self._state.history.plot()
 
     def pick(self, row: int) -> None:
         """Go back to the schedule that has this number in History and in `frame`."""
         with self._lock:
-            choice = self._scene.choice_of(self._scene.attempts[row])
-            if isinstance(self._chooser, Knobs) and isinstance(choice, dict):
+            choice = self._state.choice_of(self._state.history[row])
+            if isinstance(self._chooser, KnobControls) and isinstance(choice, dict):
                 self._chooser.choose(choice)
             elif self.editor and isinstance(choice, Schedule) and choice.steps != self.editor.schedule.steps:
                 self.editor.load(choice)
 
     def pin(self) -> None:
         """Keep the current kernel, to compare later ones with it."""
-        self._set_pinned(self._scene.current)
+        self._set_pinned(self._state.current)
 
     def unpin(self) -> None:
         self._set_pinned(None)
@@ -222,14 +221,14 @@ class Explorer(widgets.VBox):
     def wait(self) -> None:
         """Return once the search, the compiler and the GPU have all answered."""
         self.tuner.wait()
-        self._answers.wait()
+        self._deferred.wait()
 
     def close(self) -> None:
         """Stop all work, and take the widget off the page. Its attributes keep their values."""
         if self.comm is not None:
             with self._lock:  # another thread may be drawing
                 self.tuner.close()
-                self._answers.cancel()
+                self._deferred.cancel()
                 super().close()
                 close_all([*self.children, self.layout])
 
@@ -238,88 +237,90 @@ class Explorer(widgets.VBox):
         return f"<Run this cell to explore {self._name}: {what}>"
 
     def _update(self) -> None:
-        with self._lock, collector_paused():
-            point = outcome("run", "the space", self._chooser.point)
+        """Follow a change of the controls."""
+        with self._lock, gc_paused():
+            point = result_or_error("run", "the space", self._chooser.point)
             if isinstance(point, Error):
-                self._failure, self._scene.attempts.current = point, None
+                self._failure, self._state.history.current = point, None
                 self._draw()
             else:
-                self._adopt(point)
+                self._set_point(point)
 
-    def _adopt(self, point: Point) -> None:
+    def _set_point(self, point: Point) -> None:
+        """Add the point's schedule to History, build it, and draw it or else its error."""
         with self._lock:
-            attempts, steps = self._scene.attempts, point.schedule.steps if self.editor else None
-            attempt = attempts.current = attempts.note(point.config, point.labels, steps)
-            build = partial(self._build, point.schedule, attempt)
-            built: Built | Error = point.error or outcome("build", self._name, build)
+            history, steps = self._state.history, point.schedule.steps if self.editor else None
+            row = history.current = history.add(point.config, point.labels, steps)
+            build = partial(self._build, point.schedule, row)
+            built: RowKernel | Error = point.error or result_or_error("build", self._name, build)
             self._failure = built if isinstance(built, Error) else None
             if isinstance(built, Error):
-                attempt.status = f"illegal: {built.reason}"
+                row.status = f"illegal: {built.reason}"
             else:
-                self._scene.current, attempt.predicted_ms = built, built.profile.predicted_ms
-                attempt.status = attempt.status if attempt.had_trial else OK
-                self._answers.ask()
+                self._state.current, row.predicted_ms = built, built.profile.predicted_ms
+                row.status = row.status if row.had_trial else OK
+                self._deferred.request()
             self._draw()
 
-    def _build(self, built: Schedule | Kernel, attempt: Attempt) -> Built:
+    def _build(self, built: Schedule | Kernel, row: HistoryRow) -> RowKernel:
         kernel = built.on(self._target) if isinstance(built, Kernel) else Kernel(built, self._target)
-        return Built(kernel, self._args, attempt)
+        return RowKernel(kernel, self._args, row)
 
     def _draw(self) -> None:
         with self._lock:
             if self.comm is None:  # drawing a late trial would make rows of History that nothing closes
                 return
-            current = self._scene.current
+            current = self._state.current
             self._problem.value = self._warning()
-            self._problem.layout.display = None if self._problem.value else "none"
-            self._headline.value = summaries.headline(current, self._scene.pinned) if current else ""
+            set_visible(self._problem, self._problem.value)
+            self._headline.value = summaries.headline(current, self._state.pinned) if current else ""
             self.viewer.draw()
-            for each, is_stale in ((self._headline, True), (self.viewer.pane, self.view != "history")):
-                (each.add_class if self.stale and is_stale else each.remove_class)("wb-stale")
+            set_class(self._headline, "wb-stale", self.stale)
+            set_class(self.viewer.pane, "wb-stale", self.stale and self.view != "history")
             self._waiting.value = style_while_waiting([*self.controls.values(), *self.viewer.controls])
 
     def _warning(self) -> str:
-        current = self._scene.current
+        current = self._state.current
         if self._failure:
             remark = "The results below are stale: they are those of the last schedule that built."
             return summaries.problem(self._failure, remark if current else "")
         if current and current.row.status != OK:
             reason = f"its trial ended with “{current.row.status.rstrip('.')}”"
-            return summaries.problem(Error("vouch for", "this schedule", reason))
+            return summaries.problem(Error("trust", "this schedule", reason))
         return ""
 
-    def _set_pinned(self, snapshot: Built | None) -> None:
+    def _set_pinned(self, profiled: RowKernel | None) -> None:
         with self._lock:
-            self._scene.pinned = snapshot
-            self._pin.description = "Unpin" if snapshot else "Pin"
+            self._state.pinned = profiled
+            self._pin.description = "Unpin" if profiled else "Pin"
             self._draw()
 
     def _pin_pressed(self) -> None:
-        self.unpin() if self._scene.pinned else self.pin()
+        self.unpin() if self._state.pinned else self.pin()
 
-    def _saw_trial(self, trial: Trial) -> None:
+    def _on_trial(self, trial: Trial) -> None:
         with self._lock:
-            in_sight = [each.row for each in (self._scene.current, self._scene.pinned) if each]
-            if self.view == "history" or self._scene.row_of(trial) in in_sight:
+            in_sight = [shown.row for shown in (self._state.current, self._state.pinned) if shown]
+            if self.view == "history" or self._state.row_of(trial) in in_sight:
                 self._draw()
 
-    def _tuned(self, best: Attempt | None) -> None:
+    def _on_search_end(self, best: HistoryRow | None) -> None:
         if self.comm is None:
             return
-        if best and best is not self._scene.attempts.current:
+        if best and best is not self._state.history.current:
             self.pick(best.number)
         else:
-            self._answers.ask()  # nothing was measured while the search ran
+            self._deferred.request()  # nothing was measured while the search ran
             self._draw()
 
 
 def _check_config(point: Point, config: Mapping[str, Any]) -> None:
+    """Refuse a `config` that names a knob or a value which the space does not have."""
     for name, value in config.items():
         knob = point.knobs.get(name)
         if knob is None and not point.error:
-            raise ArgumentError(
-                "set", f"knob {name!r}", "the space has no such knob", suggest(name, point.knobs)
-            )
+            fix = suggest(name, point.knobs)
+            raise ArgumentError("set", f"knob {name!r}", "the space has no such knob", fix)
         if knob is not None and not knob.matches(value):
             fix = f"use one of {', '.join(map(repr, knob.labels[:20]))}"
             raise ArgumentError("set", f"knob {name!r}", f"{value!r} is not among its choices", fix)

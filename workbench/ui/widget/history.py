@@ -1,32 +1,39 @@
-"""Every schedule that was tried, by hand or by the tuner."""
+"""The History tab: every schedule that was tried, by hand or by the tuner, and the table of the fastest."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from functools import partial
 from math import inf
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
+
+import ipywidgets as widgets
 
 from workbench.errors import ArgumentError
 from workbench.schedule.steps import Step, as_calls
 from workbench.search.space.labels import Labels, describe
 from workbench.search.trials import OK
 from workbench.targets import Target
+from workbench.ui.formatting import time_source
+from workbench.ui.markup import escape, paragraph
 from workbench.ui.pictures import charts
 from workbench.ui.pictures.canvas import Picture
-from workbench.ui.formatting import time_source
+from workbench.ui.widget.controls import button, pane, set_class, set_visible
+from workbench.wording import counted, duration, shortened
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_DOTS_SHOWN = 300
+_DOTS_SHOWN = 300  # the latest rows, in the chart
+_ROWS_SHOWN = 10  # the fastest rows, in the table
 
 
 @dataclass(slots=True, eq=False)
-class Attempt:
-    """It keeps no kernel, so a long session stays small."""
+class HistoryRow:
+    """One schedule that was tried, with its times. It holds no kernel, which keeps a long session small."""
 
     number: int
     config: dict[str, Any]
@@ -47,58 +54,54 @@ class Attempt:
             return describe(self.config, self.labels)
         return self.code if self.steps else "no steps"
 
-    def differences_from(self, other: Attempt) -> str:
-        """The knobs that it sets otherwise, or else the steps that it adds and lacks."""
+    def differences_from(self, other: HistoryRow) -> str:
+        """In words, the knobs that differ from another row's, or else the steps added and removed."""
         if self.config and other.config:
-            unlike = [
-                name for name, label in self.labels.items() if (name, label) not in other.labels.items()
-            ]
-            return (
-                f"with {describe({name: self.config[name] for name in unlike or self.config}, self.labels)}"
-            )
+            unlike = dict(self.labels.items() - other.labels.items()) or self.config
+            changed = {name: value for name, value in self.config.items() if name in unlike}
+            return f"with {describe(changed, self.labels)}"
         old, new = other.steps or (), self.steps or ()
-        changes = SequenceMatcher(
-            None, list(map(str, old)), list(map(str, new)), autojunk=False
-        ).get_opcodes()
+        changes = SequenceMatcher(None, [*map(str, old)], [*map(str, new)], autojunk=False).get_opcodes()
         added = [step for kind, _, _, start, stop in changes if kind != "equal" for step in new[start:stop]]
         gone = [step for kind, start, stop, _, _ in changes if kind != "equal" for step in old[start:stop]]
         parts = (f"{word} {as_calls(steps)}" for word, steps in (("with", added), ("without", gone)) if steps)
         return " and ".join(parts)
 
 
-class Attempts:
-    """One row for each distinct schedule. On a GPU its time is the measured one, and else the predicted."""
+class HistoryRows:
+    """The rows of History in the order tried, one for each distinct schedule."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self._rows = target, dict[Hashable, Attempt]()
-        self.current: Attempt | None = None  # that of the controls, even if it is illegal
+        self.target, self._rows = target, dict[Hashable, HistoryRow]()
+        self.current: HistoryRow | None = None  # the row of the controls' values, even if it is illegal
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __iter__(self) -> Iterator[Attempt]:
+    def __iter__(self) -> Iterator[HistoryRow]:
         return iter(self._rows.values())
 
-    def __getitem__(self, number: int) -> Attempt:
+    def __getitem__(self, number: int) -> HistoryRow:
         if not isinstance(number, Integral) or number not in range(len(self)):
             fix = f"choose from 0 up to {len(self) - 1}"
             raise ArgumentError("pick", f"row {number!r}", "History has no such row", fix)
         return list(self)[number]
 
-    def note(
+    def add(
         self, config: Mapping[str, Any], labels: Labels, steps: Sequence[Step] | None, by_tuner: bool = False
-    ) -> Attempt:
-        """The row of this schedule, which is new if it was not tried before."""
-        row = Attempt(len(self), dict(config), labels, None if steps is None else tuple(steps), by_tuner)
+    ) -> HistoryRow:
+        """Return the row of this schedule, adding one if it was not tried before."""
+        row = HistoryRow(len(self), dict(config), labels, None if steps is None else tuple(steps), by_tuner)
         return self._rows.setdefault(tuple(labels.items()) if steps is None else row.code, row)
 
-    def time(self, row: Attempt) -> float | None:
+    def time(self, row: HistoryRow) -> float | None:
+        """A valid row's time: predicted on the simulator, and measured on a GPU."""
         if row.status != OK:
             return None
         return row.predicted_ms if self.target.simulated else row.measured_ms
 
-    def ranked(self) -> list[Attempt]:
-        """The fastest first, and last those that have no time."""
+    def ranked(self) -> list[HistoryRow]:
+        """The rows from fastest to slowest, followed by those that have no time."""
         return sorted(
             self, key=lambda row: (self.time(row) or inf, row.status != OK, row.predicted_ms or inf)
         )
@@ -127,3 +130,51 @@ class Attempts:
     @property
     def _source(self) -> str:
         return time_source(self.target, measured=not self.target.simulated)
+
+
+class Leaderboard:
+    """A clickable table of the fastest rows and the current one. Its widgets are reused on each redraw."""
+
+    def __init__(self, history: HistoryRows, on_pick: Callable[[int], None]) -> None:
+        self._history, self._on_pick = history, on_pick
+        self._shown: list[HistoryRow] = []
+        self._lines: list[widgets.HBox] = []
+        self._remark = pane()
+        self.widget = widgets.VBox([self._remark])
+
+    def draw(self) -> None:
+        history, ranked = self._history, self._history.ranked()
+        self._shown = ranked[:_ROWS_SHOWN] + [row for row in ranked[_ROWS_SHOWN:] if row is history.current]
+        while len(self._lines) < len(self._shown):
+            pick = button("", "Go back to this schedule", partial(self._pick, len(self._lines)))
+            self._lines.append(widgets.HBox([pick, pane()]).add_class("wb-row"))
+        self.widget.children = (self._remark, *self._lines)
+        for line, row, words in zip(self._lines, self._shown, _descriptions(self._shown)):
+            pick, cells = line.children
+            pick.description, cells.value = f"row {row.number}", self._cells(row, words)
+            set_class(line, "wb-new", row is history.current)
+        for place, line in enumerate(self._lines):
+            set_visible(line, place < len(self._shown))
+        remark = f"The fastest first, of {counted(len(ranked), 'row')}. Click one to go back to it."
+        self._remark.value = paragraph(remark, quiet=True)
+
+    def _cells(self, row: HistoryRow, words: str) -> str:
+        time = self._history.time(row)
+        remarks = ["current"] * (row is self._history.current)
+        remarks += [shortened(row.status, 120)] if row.status != OK else ["not measured"] * (time is None)
+        remark = f" <b>({escape('; '.join(remarks))})</b>" * bool(remarks)
+        cells = (duration(time) if time else "", "tuner" if row.by_tuner else "hand", escape(words) + remark)
+        return " ".join(f"<span>{cell}</span>" for cell in cells)
+
+    def _pick(self, place: int) -> None:
+        if place < len(self._shown):
+            self._on_pick(self._shown[place].number)
+
+
+def _descriptions(rows: Sequence[HistoryRow]) -> Iterator[str]:
+    """Describe each row in full or, where that is shorter, by how it differs from the first of its kind."""
+    firsts: dict[bool, HistoryRow] = {}
+    for row in rows:
+        first = firsts.setdefault(bool(row.config), row)
+        relative = f"as row {first.number}, {row.differences_from(first)}"
+        yield str(row) if row is first else min(str(row), relative, key=len)

@@ -11,20 +11,20 @@ import traitlets
 
 from workbench.search.space.knobs import FEW_CHOICES, Knob, Point, Space, configure
 from workbench.search.space.labels import Label, text_of
-from workbench.ui.widget.lifetime import close_all
 from workbench.ui.widget.controls import labelled, row
+from workbench.ui.widget.lifetime import close_all
 
 _MOST_BUTTONS, _BUTTONS_TEXT = 4, 60  # more choices, or more characters in all, go into a menu
 
 
 class _Selection(widgets.ValueWidget):
-    """Selects by position. ipywidgets compares values, so it takes 1 for True and fails on arrays."""
+    """A mixin that selects by position, as ipywidgets' comparison takes 1 for True and fails on arrays."""
 
     knob: Knob
     labels: list[Label]
 
-    def offer(self, knob: Knob) -> None:
-        self.knob, self.labels = knob, _ordered(knob)
+    def set_knob(self, knob: Knob) -> None:
+        self.knob, self.labels = knob, _ordered_labels(knob)
         with self.hold_sync():
             self.options = _options(knob)
 
@@ -32,10 +32,10 @@ class _Selection(widgets.ValueWidget):
     def _validate_value(self, proposal: Any) -> Any:
         if self.index is None or proposal.value is self.options[self.index][1]:
             return proposal.value
-        if not (found := self.knob.matches(proposal.value)):
+        if not (matches := self.knob.matches(proposal.value)):
             raise traitlets.TraitError(f"{proposal.value!r} is not among the choices of {self.knob.name!r}")
-        self.index: int | None = self.labels.index(found[0])
-        return self.knob.by_label[found[0]]
+        self.index: int | None = self.labels.index(matches[0])
+        return self.knob.by_label[matches[0]]
 
     @traitlets.observe("value")
     def _propagate_value(self, change: Any) -> None:
@@ -56,6 +56,7 @@ class Dropdown(_Selection, widgets.Dropdown):
 
 
 def _kind_for(knob: Knob) -> type[widgets.ValueWidget]:
+    """The type of control that suits a knob's choices."""
     choices = knob.choices
     if isinstance(choices, range) and len(choices) > FEW_CHOICES:
         return widgets.IntSlider
@@ -67,32 +68,33 @@ def _kind_for(knob: Knob) -> type[widgets.ValueWidget]:
     return ToggleButtons if fits else Dropdown
 
 
-def _ordered(knob: Knob) -> list[Label]:
+def _ordered_labels(knob: Knob) -> list[Label]:
     is_slider = _kind_for(knob) is SelectionSlider
     return sorted(knob.labels, key=knob.by_label.__getitem__) if is_slider else list(knob.labels)
 
 
 def _options(knob: Knob) -> list[tuple[str, Any]]:
-    return [(text_of(knob.by_label[label], label), knob.by_label[label]) for label in _ordered(knob)]
+    return [(text_of(knob.by_label[label], label), knob.by_label[label]) for label in _ordered_labels(knob)]
 
 
 def _control_for(knob: Knob) -> widgets.ValueWidget:
     kind = _kind_for(knob)
     if kind is widgets.Checkbox:
         return widgets.Checkbox(description=knob.name, indent=False, layout={"width": "auto"})
-    width = f"calc({len(knob.name)}ch + 190px)" if kind in (SelectionSlider, widgets.IntSlider) else ""
-    if isinstance(numbers := knob.choices, range) and kind is widgets.IntSlider:
-        low, high = sorted((numbers[0], numbers[-1]))
-        return labelled(kind, knob.name, width, min=low, max=high, step=abs(numbers.step))
-    control = labelled(kind, knob.name, "auto" if kind is ToggleButtons else width, options=_options(knob))
+    slider_width = f"calc({len(knob.name)}ch + 190px)"
+    if isinstance(values := knob.choices, range) and kind is widgets.IntSlider:
+        low, high = sorted((values[0], values[-1]))
+        return labelled(kind, knob.name, slider_width, min=low, max=high, step=abs(values.step))
+    width = {SelectionSlider: slider_width, ToggleButtons: "auto", Dropdown: "max-content"}[kind]
+    control = labelled(kind, knob.name, width, options=_options(knob))
     if kind is ToggleButtons:
         control.style.button_width = "auto"
-    control.offer(knob)
+    control.set_knob(knob)
     return control
 
 
-class Knobs:
-    """Runs the space with the controls' values. Controls come, go and change as the space asks."""
+class KnobControls:
+    """The controls of a search space. They are added, removed and changed as the space's knobs are."""
 
     def __init__(
         self, space: Space, plain: Any, config: Mapping[str, Any], on_change: Callable[[], None]
@@ -106,11 +108,11 @@ class Knobs:
         self._adjusting = False
 
     def point(self) -> Point:
-        """Run the space, and make the controls agree with what it asked."""
+        """Run the space with the controls' values, and update the controls to the knobs that it used."""
         point = configure(self.space, self._plain, self._wanted)
         self._adjusting = True
         try:
-            self._follow(point)
+            self._sync_controls(point)
         finally:
             self._adjusting = False
         return point
@@ -120,7 +122,7 @@ class Knobs:
         self._wanted |= config
         self._on_change()
 
-    def _follow(self, point: Point) -> None:
+    def _sync_controls(self, point: Point) -> None:
         # A space that fails never gets to its later knobs. They stay, so that the controls do not jump about.
         knobs = self._knobs | point.knobs if point.error else point.knobs
         controls = {name: self._control(knob) for name, knob in knobs.items()}
@@ -139,6 +141,7 @@ class Knobs:
         close_all(gone)
 
     def _control(self, knob: Knob) -> widgets.ValueWidget:
+        """The knob's control: the existing one if it still suits the knob, and else a new one."""
         control = self.controls.get(knob.name)
         has_changed = control is not None and knob.labels != self._knobs[knob.name].labels
         kind = _kind_for(knob)
@@ -146,7 +149,7 @@ class Knobs:
             control = _control_for(knob)
             control.observe(self._moved, "index" if isinstance(control, _Selection) else "value")
         elif isinstance(control, _Selection) and knob is not control.knob:
-            control.offer(knob)
+            control.set_knob(knob)
         return control
 
     def _moved(self, change: Any) -> None:

@@ -1,4 +1,4 @@
-"""Letting widgets go. ipywidgets keeps each one, in the kernel and in the browser, until it is closed."""
+"""Closes old widgets. ipywidgets keeps each one, in the kernel and in the browser, until it is closed."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ def close_all(closing: Iterable[widgets.Widget]) -> None:
 
 
 def replace_in_cell(widget: widgets.Widget) -> None:
-    """Note that the running cell made this widget, and close those of its last run."""
+    """Register a widget with the running cell, and close the widgets of that cell's previous run."""
     shell = get_ipython()
     request = shell.get_parent() if hasattr(shell, "get_parent") else {}  # only a Jupyter kernel has cells
     metadata = request.get("metadata", {})
     if not (cell := metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")):
         return
     run = request["header"]["msg_id"]
-    last_run, made = _by_cell.get(cell, (run, []))
+    last_run, opened = _by_cell.get(cell, (run, []))
     if last_run != run:
-        for old in made:
+        for old in opened:
             old.close()
-        made = []
-    _by_cell[cell] = run, [*made, widget]
+        opened = []
+    _by_cell[cell] = run, [*opened, widget]

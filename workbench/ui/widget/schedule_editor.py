@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -14,8 +15,8 @@ from workbench.search.space.knobs import Point
 from workbench.targets import BLOCK_AXES, THREAD_AXES
 from workbench.ui import markup
 from workbench.ui.views import summaries
-from workbench.ui.widget.background import outcome
-from workbench.ui.widget.controls import button, buttons_for, labelled, offer, pane, row
+from workbench.ui.widget.background import result_or_error
+from workbench.ui.widget.controls import button, labelled, pane, row, set_options, set_visible, toggle_buttons
 
 # Each step, with what it does and the fields that it needs.
 _STEPS = {
@@ -32,45 +33,40 @@ _STEPS = {
 _MOST_UNDOS = 500
 
 
-class Editor:
-    """Its controls are in `fields`, by name. `apply` takes the step that they describe."""
+class ScheduleEditor:
+    """Builds a schedule step by step, with undo. `fields` holds the controls that describe the next step."""
 
     def __init__(
         self, start: Schedule, default: Callable[[], Schedule], on_change: Callable[[], None]
     ) -> None:
-        self.schedule, self._default, self._on_change = start, default, on_change
+        self.schedule, self._on_change = start, on_change
         self._undone: list[Schedule] = []
         self._earlier: list[Schedule] = []
         self.refusal: Error | None = None  # of the last step, which then changed nothing
         graph = start.graph
-        tensors = [each.buffer.name for each in graph.tensors]
+        tensors = [tensor.buffer.name for tensor in graph.tensors]
+        inputs = [buffer.name for buffer in graph.inputs]
+        steps = [step for step, (_, fields) in _STEPS.items() if len(tensors) > 1 or "producer" not in fields]
         self.fields: dict[str, Any] = {
             "loop": labelled(widgets.Dropdown, "loop"),
-            "step": buttons_for("", list(_STEPS), tooltips=[purpose for purpose, _ in _STEPS.values()]),
+            "step": toggle_buttons("", steps, tooltips=[_STEPS[step][0] for step in steps]),
             "factor": labelled(widgets.IntText, "inner extent", "160px", value=32),
             "outer": labelled(widgets.Text, "outer loop", "170px", placeholder="any name"),
             "inner": labelled(widgets.Text, "inner loop", "170px", placeholder="any name"),
             "place": labelled(widgets.Dropdown, "to the place of"),
             "axis": labelled(widgets.Dropdown, "to", options=[*THREAD_AXES, *BLOCK_AXES]),
-            "tensor": labelled(
-                widgets.Dropdown, "tensor", options=[each.name for each in graph.inputs] + tensors
-            ),
+            "tensor": labelled(widgets.Dropdown, "tensor", options=inputs + tensors),
             "scope": labelled(widgets.Dropdown, "in", options=["shared", "local"]),
             "pad": labelled(widgets.IntText, "pad rows by", "150px"),
             "producer": labelled(widgets.Dropdown, "producer", options=tensors[:-1]),
         }
-        if len(tensors) == 1:
-            self.fields["step"].options = [
-                name for name, (_, needs) in _STEPS.items() if "producer" not in needs
-            ]
+        load_default = partial(self._try_load, default)
         self.buttons = {
             "apply": button("Apply", "Take this step", self.apply),
             "undo": button("Undo", "Take back the last change", self.undo),
             "redo": button("Redo", "Make that change again", self.redo),
             "clear": button("Clear", "Go back to the plain loops", lambda: self.load(Schedule(graph))),
-            "default": button(
-                "Default schedule", "Load the schedule that a plain call runs", self._load_default
-            ),
+            "default": button("Default schedule", "Load the schedule that a plain call runs", load_default),
         }
         self.buttons["apply"].button_style = "primary"
         self._steps, self._refused = pane("wb-copy", "wb-steps"), pane()
@@ -78,55 +74,52 @@ class Editor:
         apply, *self.actions = self.buttons.values()
         self.widget = widgets.VBox([row(loop, step), row(*details, apply), self._refused, self._steps])
         for control in (loop, step):
-            control.observe(lambda _: self._show_fields(), "value")
-        self._show(wanted=next((n for n, each in self._loops().items() if each.tensor == tensors[-1]), None))
+            control.observe(lambda _: self._draw_fields(), "value")
+        self._draw(wanted=next((n for n, info in self._loops().items() if info.tensor == tensors[-1]), None))
 
     def point(self) -> Point:
         return Point({}, {}, self.schedule)
 
     def apply(self) -> None:
         """Take the step that the fields describe. If it is refused, the schedule stays as it was."""
-        self._attempt(self._stepped)
+        self._try_load(self._with_step)
 
     def load(self, schedule: Schedule) -> None:
-        """Put another schedule in this one's place. Undo brings this one back."""
+        """Replace the schedule, in a way that Undo takes back."""
         self._earlier = [*self._earlier[-_MOST_UNDOS:], self.schedule]
         self._undone = []
-        self._become(schedule)
+        self._set_schedule(schedule)
 
     def undo(self) -> None:
         if self.refusal:
-            self._refuse(None)
+            self._set_refusal(None)
         elif self._earlier:
             self._undone.append(self.schedule)
-            self._become(self._earlier.pop())
+            self._set_schedule(self._earlier.pop())
 
     def redo(self) -> None:
         if self._undone:
             self._earlier.append(self.schedule)
-            self._become(self._undone.pop())
+            self._set_schedule(self._undone.pop())
 
-    def _load_default(self) -> None:
-        self._attempt(self._default)
-
-    def _attempt(self, make: Callable[[], Schedule]) -> None:
-        if isinstance(made := outcome("take", "this step", make), Error):
-            self._refuse(made)
+    def _try_load(self, make: Callable[[], Schedule]) -> None:
+        if isinstance(schedule := result_or_error("take", "this step", make), Error):
+            self._set_refusal(schedule)
         else:
-            self.load(made)
+            self.load(schedule)
 
-    def _refuse(self, refusal: Error | None) -> None:
+    def _set_refusal(self, refusal: Error | None) -> None:
         self.refusal = refusal
-        self._show()
+        self._draw()
 
-    def _become(self, schedule: Schedule) -> None:
+    def _set_schedule(self, schedule: Schedule) -> None:
         old = set(self._loops())
         self.schedule, self.refusal = schedule, None
-        self._show(wanted=next((name for name in self._loops() if name not in old), None))
+        self._draw(wanted=next((name for name in self._loops() if name not in old), None))
         self._on_change()
 
     def _loops(self) -> dict[str, LoopInfo]:
-        """By the shortest name that a step understands."""
+        """The schedule's loops, by the shortest name that a step accepts."""
         several = len(self.schedule.graph.tensors) > 1
         return {loop.name if several else loop.label: loop for loop in self.schedule.loops}
 
@@ -136,7 +129,8 @@ class Editor:
         chosen = loops.get(self.fields["loop"].value)
         return [name for name, loop in loops.items() if chosen and loop.tensor == chosen.tensor]
 
-    def _stepped(self) -> Schedule:
+    def _with_step(self) -> Schedule:
+        """The schedule after the step that the fields describe."""
         values = {name: control.value for name, control in self.fields.items()}
         s: Any = self.schedule
         loop, siblings = values["loop"], self._siblings()
@@ -149,9 +143,8 @@ class Editor:
                 return s.split(loop, values["factor"], into=(names[0] or label, names[1] or label))
             case "fuse":
                 if loop in siblings[-1:] or not siblings:
-                    raise Error(
-                        "fuse", repr(loop), "no loop stands inside it", "pick the outer loop of the two"
-                    )
+                    fix = "pick the outer loop of the two"
+                    raise Error("fuse", repr(loop), "no loop stands inside it", fix)
                 return s.fuse(loop, siblings[siblings.index(loop) + 1])
             case "reorder":
                 if values["place"] is None:
@@ -171,14 +164,14 @@ class Editor:
             case step:
                 return getattr(s, step)(loop)
 
-    def _show(self, wanted: str | None = None) -> None:
+    def _draw(self, wanted: str | None = None) -> None:
         options = [(f"{name} ({_describe(loop)})", name) for name, loop in self._loops().items()]
-        offer(self.fields["loop"], options, wanted)
+        set_options(self.fields["loop"], options, wanted)
         self._refused.value = summaries.problem(self.refusal, "Nothing was changed.") if self.refusal else ""
-        self._refused.layout.display = None if self.refusal else "none"
+        set_visible(self._refused, self.refusal)
         if not self.refusal:
             self.fields["outer"].value = self.fields["inner"].value = ""
-        self._show_fields()
+        self._draw_fields()
         self.buttons["undo"].disabled = not (self._earlier or self.refusal)
         self.buttons["redo"].disabled = not self._undone
         self.buttons["clear"].disabled = not self.schedule.steps
@@ -186,12 +179,12 @@ class Editor:
         steps = markup.highlighted([f".{step}" for step in self.schedule.steps], "python")
         self._steps.value = f"<pre>s<span>{'</span><span>'.join(steps)}</span></pre>" if steps else hint
 
-    def _show_fields(self) -> None:
-        others = [(name, name) for name in self._siblings() if name != self.fields["loop"].value]
-        offer(self.fields["place"], others)
+    def _draw_fields(self) -> None:
+        others = [name for name in self._siblings() if name != self.fields["loop"].value]
+        set_options(self.fields["place"], others)
         needed = ("loop", "step", *_STEPS[self.fields["step"].value][1])
         for name, control in self.fields.items():
-            control.layout.display = None if name in needed else "none"
+            set_visible(control, name in needed)
 
 
 def _describe(loop: LoopInfo) -> str:

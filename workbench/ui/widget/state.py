@@ -1,4 +1,4 @@
-"""What a workbench has to draw. The controls, the search and the background thread all change it."""
+"""The widget's state, which the controls, the search and the background thread share."""
 
 from __future__ import annotations
 
@@ -12,49 +12,54 @@ from workbench.runtime import Kernel
 from workbench.search.space.labels import Labels
 from workbench.search.trials import Trial
 from workbench.targets import Target
-from workbench.ui.widget.history import Attempt, Attempts
-from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.ui.widget.history import HistoryRow, HistoryRows
 
 
-class Built(Snapshot):
-    """The snapshot of a row of History. A schedule is measured once, so both give the same time."""
+class RowKernel(ProfiledKernel):
+    """The kernel of a row of History. It starts with the row's time, since a schedule is measured once."""
 
-    def __init__(self, kernel: Kernel, args: Sequence[Any], row: Attempt) -> None:
+    def __init__(self, kernel: Kernel, args: Sequence[Any], row: HistoryRow) -> None:
         super().__init__(kernel, args)
         self.row, self.measured = row, row.measured_ms
 
 
-class Scene:
-    """`plain` is given in the editor, whose rows go by their steps and not by their knobs."""
+class ExplorerState:
+    """The history, and the current and the pinned kernel. Hold `lock` to read or change them.
+
+    `plain` is the unscheduled program if the editor is open, whose rows are identified by their steps, and
+    None if rows are identified by their knobs. `as_cell` writes the code of the Python tab.
+    """
 
     def __init__(self, target: Target, plain: Schedule | None, as_cell: Callable[[Kernel], str]) -> None:
         self.lock = threading.RLock()
-        self.attempts, self._plain, self.as_cell = Attempts(target), plain, as_cell
-        self.current: Built | None = None  # the last kernel that built
-        self.pinned: Built | None = None
+        self.history, self._plain, self.as_cell = HistoryRows(target), plain, as_cell
+        self.current: RowKernel | None = None  # the last kernel that built
+        self.pinned: RowKernel | None = None
 
-    def choice_of(self, row: Attempt) -> Labels | Schedule:
-        """What brings a row back: its knobs, or its schedule."""
+    def choice_of(self, row: HistoryRow) -> Labels | Schedule:
+        """The knobs' labels, or in the editor the schedule, that restore a row."""
         if self._plain is None or row.steps is None:
             return row.labels
         return reduce(lambda schedule, step: step.take(schedule), row.steps, self._plain)
 
-    def row_of(self, trial: Trial) -> Attempt:
+    def row_of(self, trial: Trial) -> HistoryRow:
+        """The row of a trial's schedule, which is added if it is new."""
         # A trial that timed out before it had a schedule has only its knobs.
         steps = self._plain.apply(trial.steps).steps if self._plain is not None and trial.steps else None
         with self.lock:
-            return self.attempts.note(trial.config, trial.labels, steps, by_tuner=True)
+            return self.history.add(trial.config, trial.labels, steps, by_tuner=True)
 
     def record(self, trial: Trial, time_ms: float | None) -> None:
-        """Take in what the tuner found of a schedule."""
+        """Copy a trial's status and times to its row."""
         with self.lock:
             row = self.row_of(trial)
             row.had_trial, row.status = True, trial.status
             row.predicted_ms = trial.predicted_ms or row.predicted_ms  # one from outside the space has none
-            if not self.attempts.target.simulated:
-                self.measure(row, time_ms)
+            if not self.history.target.simulated:
+                self.set_measured(row, time_ms)
 
-    def measure(self, row: Attempt, time_ms: float | None) -> None:
+    def set_measured(self, row: HistoryRow, time_ms: float | None) -> None:
         row.measured_ms = time_ms
         for built in (self.current, self.pinned):
             if built and built.row is row:

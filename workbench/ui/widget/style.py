@@ -1,8 +1,4 @@
-"""Greying the results while a moved control waits for Python, as it does when another cell is running.
-
-Python cannot act then, so the browser must. Each drawing comes with a style that applies only if a control
-shows another choice than the one that was drawn.
-"""
+"""The widget's CSS."""
 
 from __future__ import annotations
 
@@ -10,20 +6,66 @@ from collections.abc import Iterable
 
 import ipywidgets as widgets
 
+from workbench.display import STYLESHEET
+
+_LAYOUT = """
+.wb-explorer{border:1px solid #8886;border-radius:6px;padding:8px 10px;gap:4px;max-width:1000px}
+.wb-explorer .widget-html,.wb-explorer .widget-html-content{min-width:0;max-width:100%;line-height:1.4}
+.wb-explorer .widget-toggle-buttons{display:flex;align-items:baseline}
+.wb-explorer .widget-toggle-buttons .widget-label{flex:none;margin-right:6px}
+.wb-explorer .widget-toggle-button{padding:0 9px;margin:1px;border-radius:4px}
+.wb-explorer .widget-toggle-button.mod-active{background:#0072B2;color:#fff;box-shadow:none}
+.wb-explorer .widget-button{border-radius:4px}
+.wb-explorer .widget-readout{min-width:40px;text-align:left}
+.wb-explorer .wb-tabs{border-top:1px solid #8886;padding-top:6px;margin:2px 0}
+.wb-explorer .wb-view{max-height:560px;overflow:auto}
+.wb-explorer .wb-live{opacity:calc(1 - .6*var(--waiting,0));filter:grayscale(var(--waiting,0));
+transition:opacity 0s calc(var(--waiting,0)*.4s),filter 0s calc(var(--waiting,0)*.4s)}
+.wb-explorer .wb-stale{opacity:.4;filter:grayscale(1)}
+.wb-explorer .wb-waiting{position:absolute;z-index:1;margin:24px 12px;padding:4px 10px;border-radius:4px;
+background:#EEDD88;color:#000;pointer-events:none;visibility:var(--notice,hidden);
+transition:visibility 0s calc(var(--waiting,0)*.4s)}
+.wb-waiting::after{content:"Waiting for Python, which is busy. These results are out of date."}
+.wb-explorer svg{width:100%;min-width:400px;max-width:560px;height:auto}
+.wb-explorer .wb-row{position:relative;align-items:baseline;border-bottom:1px solid #8884;flex:none}
+.wb-explorer .wb-row:hover{background:#8882}
+.wb-explorer .wb-row>button{position:static;flex:none;min-width:66px;height:22px;line-height:22px;padding:0}
+.wb-row>button::after{content:"";position:absolute;inset:0;z-index:1}
+.wb-row .widget-html-content{display:grid;grid-template-columns:58px 38px 1fr;gap:8px;overflow-wrap:anywhere}
+.wb-figures{display:flex;flex-wrap:wrap;gap:4px;font-size:11px}
+.wb-figures div{flex:1 1 66px;min-width:min-content;padding:4px 8px;background:#8881;border-radius:4px}
+.wb-figures b{display:block;font-size:15px;white-space:nowrap}
+.wb-problem{padding:2px 10px;border-left:4px solid #D55E00;background:#E69F0026}
+.wb-words{min-height:5em;container-type:inline-size}.wb-words summary{cursor:pointer}
+@container (max-width:700px){.wb-words>:nth-child(2){min-height:2.8em}}
+.wb.wb.wb .wb-words pre,.wb.wb.wb .wb-copy pre{white-space:pre-wrap}
+.wb-copy pre{user-select:all}
+.wb-steps span{display:inline-block}
+.wb.wb.wb.wb-steps pre{white-space:normal}
+"""
+
+
+def stylesheet() -> widgets.HTML:
+    return widgets.HTML(f"<style>{STYLESHEET}{_LAYOUT}</style>", layout={"display": "none"})
+
 
 def style_while_waiting(controls: Iterable[widgets.Widget]) -> str:
-    """Once any of these has moved, it sets two variables in their workbench. The stylesheet does the rest."""
+    """A style that greys the results as soon as one of these controls differs from its present value.
+
+    While another cell runs, Python cannot answer a moved control, so the browser must notice the move by
+    itself. The rule sets two CSS variables, which the stylesheet above acts on.
+    """
     moved = []
     for control in controls:
-        if selector := _once_moved(control):
+        if selector := _moved_selector(control):
             control.add_class(name := f"wb-{control.model_id}")
             moved.append(f".{name} {selector}")
     rule = f".wb-explorer:has({','.join(moved)}){{--waiting:1;--notice:visible}}"
     return f"<style>{rule}</style>" if moved else ""
 
 
-def _once_moved(control: widgets.Widget) -> str:
-    """What matches in ipywidgets' own HTML for the control only if it is not as Python has it."""
+def _moved_selector(control: widgets.Widget) -> str:
+    """A CSS selector that matches in a control's HTML only if the browser shows another value than Python."""
     if isinstance(control, widgets.Checkbox):
         return "input:not(:checked)" if control.value else "input:checked"
     place = control.value if isinstance(control, widgets.IntSlider) else getattr(control, "index", None)

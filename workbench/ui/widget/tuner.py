@@ -1,4 +1,4 @@
-"""The Tune button: a search on a thread of its own, which goes on from all that was tried."""
+"""The Tune and Stop buttons, and the thread that runs the search."""
 
 from __future__ import annotations
 
@@ -15,23 +15,24 @@ from workbench.search.space.knobs import Space
 from workbench.search.trials import OK, Trial
 from workbench.targets import Target
 from workbench.ui import markup
+from workbench.ui.formatting import ratio
 from workbench.ui.views import summaries
-from workbench.ui.widget.history import Attempt
-from workbench.ui.widget.background import on_this_device, outcome
-from workbench.ui.widget.controls import button, pane
-from workbench.ui.widget.state import Scene
-from workbench.ui.formatting import counted, duration, ratio
+from workbench.ui.widget.background import on_this_device, result_or_error
+from workbench.ui.widget.controls import button, pane, set_visible
+from workbench.ui.widget.history import HistoryRow
+from workbench.ui.widget.state import ExplorerState
+from workbench.wording import counted, duration
 
 if TYPE_CHECKING:
     from workbench.search.results import Result
 
 
-_MOST_BY_HAND = 100  # of the rows that the search is told of; each costs it a lowering
+_MOST_BY_HAND = 100  # the rows tried by hand that a search is told of; each costs it a lowering
 
 
 @dataclass(frozen=True)
-class Request:
-    """What to tune. The space is None where it is derived."""
+class TuningJob:
+    """What the Tune button tunes. A `space` of None stands for the derived one."""
 
     program: Program
     args: tuple[Any, ...]
@@ -42,24 +43,27 @@ class Request:
 
 
 class Tuner:
-    """The callbacks run on the search's thread, and `on_end` gets the row to end on, if any has a time."""
+    """Runs a search on its own thread, which continues from all that was tried.
+
+    The callbacks run on that thread. `on_end` gets the fastest row, or None if no row has a time.
+    """
 
     def __init__(
         self,
-        request: Request,
-        scene: Scene,
+        job: TuningJob,
+        state: ExplorerState,
         on_trial: Callable[[Trial], None],
-        on_end: Callable[[Attempt | None], None],
+        on_end: Callable[[HistoryRow | None], None],
     ) -> None:
-        self._request, self._scene, self._on_trial, self._on_end = request, scene, on_trial, on_end
-        self._search = on_this_device(request.target, self._search_until_ahead)
+        self._job, self._state, self._on_trial, self._on_end = job, state, on_trial, on_end
+        self._search = on_this_device(job.target, self._search_and_check_best)
         self.result: Result | None = None
         self.running = self.has_gpu = False
         # With a button for each, a double click can neither stop a new search nor start one after Stop.
         self.button = button("Tune", "Search on from all that was tried, and go to the fastest", self.start)
         self.button.button_style = "primary"
         self._stop_button = button("Stop", "End the search, and go to the fastest so far", self.stop)
-        self.progress = widgets.IntProgress(max=request.trials, layout={"width": "120px"})
+        self.progress = widgets.IntProgress(max=job.trials, layout={"width": "120px"})
         self.status = pane()
         self.status.layout.flex = "1 1 240px"
         self.widgets = (self.progress, self._stop_button, self.status)
@@ -68,19 +72,19 @@ class Tuner:
         self._set_running(False)
 
     def start(self) -> None:
-        with self._scene.lock:
+        with self._state.lock:
             if self.running:
                 return
             self._stop, self.has_gpu, self.progress.value = threading.Event(), True, 0
             self._set_running(True)
-            self.status.value = markup.paragraph("Starting the search…")
+            self._say("Starting the search…")
             self._thread = threading.Thread(target=self._run, name="workbench-tuner", daemon=True)
             self._thread.start()
 
     def stop(self) -> None:
-        with self._scene.lock:
+        with self._state.lock:
             if self.running:
-                self.status.value = markup.paragraph("Stopping after this trial…")
+                self._say("Stopping after this trial…")
                 self._stop.set()
 
     def close(self) -> None:
@@ -95,14 +99,17 @@ class Tuner:
             self.stop()
             raise
 
+    def _say(self, text: str) -> None:
+        self.status.value = markup.paragraph(text)
+
     def _set_running(self, running: bool) -> None:
         self.running = self.button.disabled = running
-        for each in (self.progress, self._stop_button):
-            each.layout.display = None if running else "none"
+        for widget in (self.progress, self._stop_button):
+            set_visible(widget, running)
 
     def _run(self) -> None:
-        failure = outcome("tune", self._request.program.name, self._search)
-        with self._scene.lock:
+        failure = result_or_error("tune", self._job.program.name, self._search)
+        with self._state.lock:
             try:
                 self.has_gpu, best = False, self._best_row()
                 self._on_end(best)
@@ -110,9 +117,9 @@ class Tuner:
             finally:
                 self._set_running(False)
 
-    def _search_until_ahead(self) -> None:
-        """A row made by hand that beats the result's winner gets a trial too, even after Stop."""
-        self._search_once(self._request.trials, self._stop)
+    def _search_and_check_best(self) -> None:
+        """Search, and then give a trial to each row made by hand that beats the winner, even after Stop."""
+        self._search_once(self._job.trials, self._stop)
         offered = set()  # one whose code has had a trial under other knobs gets none
         while self.result and not self._closed.is_set():
             if (best := self._best_row()) is None or best.had_trial or best in offered:
@@ -121,51 +128,47 @@ class Tuner:
             self._search_once(1, self._closed)
 
     def _search_once(self, trials: int, stop: threading.Event) -> None:
+        """Run up to `trials` more trials, starting from the earlier result and the rows made by hand."""
+        # The search's libraries take seconds to load.
         from workbench.search.loop import Options
-        from workbench.search.storage.warm_start import (
-            HeadStart,  # the search's libraries take seconds to load
-        )
+        from workbench.search.storage.warm_start import HeadStart
         from workbench.search.tuning import tune_further
 
-        request, done = self._request, len(self.result.trials) if self.result else 0
-        with self._scene.lock:
-            best, ranked = self._best_row(), self._scene.attempts.ranked()
+        job, done = self._job, len(self.result.trials) if self.result else 0
+        with self._state.lock:
+            best, ranked = self._best_row(), self._state.history.ranked()
         others = [row.labels for row in ranked if row.labels and row.status == OK and not row.had_trial]
         # The editor's rows may be plain loops, which take very long. One gets a trial once it beats a result.
         is_contender = best and not best.had_trial and (self.result or best.steps is None)
-        first = self._scene.choice_of(best) if best and is_contender else None
+        first = self._state.choice_of(best) if best and is_contender else None
         start = HeadStart(self.result, first, others[:_MOST_BY_HAND])
-        options = Options(done + trials, on_trial=self._saw, stop=stop)
-        result = tune_further(
-            request.program, request.args, request.named, request.space, request.target, options, start
-        )
+        options = Options(done + trials, on_trial=self._record, stop=stop)
+        result = tune_further(job.program, job.args, job.named, job.space, job.target, options, start)
         # One that is stopped as it starts has not yet taken in the earlier trials.
         if result.fastest and not (stop.is_set() and len(result.trials) <= done):
             self.result = result
         for trial in result.trials:
             if trial.digest in result.finals:
-                self._scene.record(trial, result.finals[trial.digest])
+                self._state.record(trial, result.finals[trial.digest])
 
-    def _saw(self, trial: Trial) -> None:
-        self._scene.record(trial, trial.time_ms)
+    def _record(self, trial: Trial) -> None:
+        self._state.record(trial, trial.time_ms)
         self.progress.value += 1
         if not self._stop.is_set():
-            self.status.value = markup.paragraph(
-                f"Trial {self.progress.value} of at most {self.progress.max}…"
-            )
+            self._say(f"Trial {self.progress.value} of at most {self.progress.max}…")
         self._on_trial(trial)
 
-    def _best_row(self) -> Attempt | None:
+    def _best_row(self) -> HistoryRow | None:
         """The search's winner, unless a row that has had no trial is faster."""
-        attempts, fastest = self._scene.attempts, self.result and self.result.fastest
-        rows = [self._scene.row_of(fastest)] if fastest else []
-        with self._scene.lock:
-            rows += [row for row in attempts if not (fastest and row.had_trial)]
-        return min(filter(attempts.time, rows), key=lambda row: attempts.time(row) or inf, default=None)
+        history, fastest = self._state.history, self.result and self.result.fastest
+        rows = [self._state.row_of(fastest)] if fastest else []
+        with self._state.lock:
+            rows += [row for row in history if not (fastest and row.had_trial)]
+        return min(filter(history.time, rows), key=lambda row: history.time(row) or inf, default=None)
 
-    def _report(self, best: Attempt | None) -> str:
+    def _report(self, best: HistoryRow | None) -> str:
         result, lead = self.result, "Stopped." if self._stop.is_set() else "Tuned."
-        if best is None or not (time := self._scene.attempts.time(best)):
+        if best is None or not (time := self._state.history.time(best)):
             return markup.paragraph("No trial has given a valid result.", lead)
         trials = counted(len(result.trials) if result else 0, "trial")
         text = f"After {trials} the fastest was row {best.number}, at {duration(time)}"

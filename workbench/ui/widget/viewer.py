@@ -9,16 +9,15 @@ import ipywidgets as widgets
 
 from workbench.errors import ArgumentError, Error, suggest
 from workbench.ui import markup
-from workbench.ui.views import listings
-from workbench.ui.views import summaries
-from workbench.ui.widget.background import outcome
 from workbench.ui.markup import paragraph
-from workbench.ui.widget.controls import button, buttons_for, labelled, offer, pane, row
 from workbench.ui.pictures import charts, memory, occupancy, threads
-from workbench.ui.ptx import ptx_listing
-from workbench.ui.ranking import Ranking
-from workbench.ui.widget.state import Built, Scene
-from workbench.ui.profiled_kernel import Snapshot
+from workbench.ui.pictures.warp_requests import most_blocks_and_warps
+from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.ui.views import listings, summaries
+from workbench.ui.widget.background import result_or_error
+from workbench.ui.widget.controls import button, labelled, pane, row, set_options, set_visible, toggle_buttons
+from workbench.ui.widget.history import Leaderboard
+from workbench.ui.widget.state import ExplorerState, RowKernel
 
 # Each view, with its tab, its tooltip and the controls that it has.
 VIEWS = {
@@ -44,17 +43,18 @@ def check_view(view: str) -> str:
 
 
 class Viewer:
-    """`on_change` is told when a tab or one of its controls moves, and should then call `draw`.
+    """The tabs, their controls, and the view in sight.
 
-    `on_pick` gets the number of a row of History to go back to.
+    `on_change` is called when a tab or one of its controls moves, and should call `draw`. `on_pick` gets the
+    number of a row of History to go back to.
     """
 
     def __init__(
-        self, scene: Scene, view: str, on_change: Callable[[], None], on_pick: Callable[[int], None]
+        self, state: ExplorerState, view: str, on_change: Callable[[], None], on_pick: Callable[[int], None]
     ) -> None:
-        self._scene, self._drawing, self._ptx_shown = scene, False, ""
+        self._state, self._drawing, self._ptx_shown = state, False, ""
         options = [(title, name) for name, (title, _, _) in VIEWS.items()]
-        self.tabs = buttons_for("", options, value=view, tooltips=[tip for _, tip, _ in VIEWS.values()])
+        self.tabs = toggle_buttons("", options, value=view, tooltips=[tip for _, tip, _ in VIEWS.values()])
         self.tabs.add_class("wb-tabs")
         colourings = [("automatic", ""), *((name, name) for name in threads.COLOURINGS)]
         self.fields: dict[str, Any] = {
@@ -69,13 +69,13 @@ class Viewer:
             "row": labelled(widgets.BoundedIntText, "go to row", "150px", min=0),
         }
         self._bar, self.pane = row(*self.fields.values()), pane("wb-view")
-        self._ranking = Ranking(scene.attempts, on_pick)
-        self.results = widgets.VBox([self.pane, self._ranking.widget])
+        self._leaderboard = Leaderboard(state.history, on_pick)
+        self.results = widgets.VBox([self.pane, self._leaderboard.widget])
         self.widget = widgets.VBox([self.tabs, self._bar, self.results])
         self.results.add_class("wb-live")
 
         def moved(change: Any) -> None:
-            with scene.lock:  # another thread may be drawing
+            with state.lock:  # another thread may be drawing
                 if not self._drawing:
                     on_pick(change.new) if change.owner is self.fields["row"] else on_change()
 
@@ -88,76 +88,75 @@ class Viewer:
         return [self.tabs, *(self.fields[name] for name in VIEWS[self.tabs.value][2])]
 
     def draw(self) -> None:
-        """The old view stays until the new one is ready."""
-        view, snapshot = self.tabs.value, self._scene.current
+        """Redraw the view in sight. The old one stays until the new one is ready."""
+        view, profiled = self.tabs.value, self._state.current
         self._drawing = True
         try:
-            drawn = outcome("draw", f"the {view} view", lambda: self._html(view, snapshot))
+            drawn = result_or_error("draw", f"the {view} view", lambda: self._html(view, profiled))
         finally:
             self._drawing = False
-        needed = VIEWS[view][2] if snapshot or view == "history" else ()
-        self._ranking.widget.layout.display = None if view == "history" else "none"
+        needed = VIEWS[view][2] if profiled or view == "history" else ()
+        set_visible(self._leaderboard.widget, view == "history")
         for name, control in self.fields.items():
-            control.layout.display = None if name in needed else "none"
-        self._bar.layout.display = None if needed else "none"
+            set_visible(control, name in needed)
+        set_visible(self._bar, needed)
         self.pane.value = summaries.problem(drawn) if isinstance(drawn, Error) else drawn
 
-    def _html(self, view: str, snapshot: Built | None) -> str:
+    def _html(self, view: str, profiled: RowKernel | None) -> str:
         if view == "history":
             return self._history()
-        if snapshot is None:
+        if profiled is None:
             return paragraph("No schedule has built yet.", quiet=True)
-        pinned = self._scene.pinned
-        pair = {"pinned": pinned, "current": snapshot} if pinned else {"current": snapshot}
+        pinned = self._state.pinned
+        pair = {"pinned": pinned, "current": profiled} if pinned else {"current": profiled}
         match view:
             case "loops":
-                return markup.code(repr(snapshot.kernel.schedule), "python")
+                return markup.code(repr(profiled.kernel.schedule), "python")
             case "cuda":
-                return listings.cuda_listing(snapshot).html
+                return listings.cuda_listing(profiled).html
             case "ptx":
-                return self._ptx(snapshot)
+                return self._ptx(profiled)
             case "passes":
-                return self._passes(snapshot)
+                return self._passes(profiled)
             case "threads":
-                offer(self.fields["result"], [(name, name) for name in threads.written_tensors(snapshot)])
-                return threads.threads(
-                    snapshot, self.fields["result"].value, self.fields["colour"].value or None
-                ).html
+                set_options(self.fields["result"], threads.written_tensors(profiled))
+                tensor, colour = self.fields["result"].value, self.fields["colour"].value
+                return threads.threads(profiled, tensor, colour or None).html
             case "sectors":
-                return memory.sectors(snapshot, *self._place(snapshot, "global")).html
+                return memory.sectors(profiled, *self._place(profiled, "global")).html
             case "banks":
-                return memory.banks(snapshot, *self._place(snapshot, "shared")).html
+                return memory.banks(profiled, *self._place(profiled, "shared")).html
             case "occupancy":
-                return occupancy.occupancy(snapshot).html
+                return occupancy.occupancy(profiled).html
             case "roofline":
                 return charts.roofline(pair).html
             case "compare":
                 return _comparison(pair)
+        cell = markup.code(self._state.as_cell(profiled.kernel), "python")
         hint = paragraph("Click the code to select it, and paste it into a cell.", quiet=True)
-        return (
-            f'<div class="wb-copy">{markup.code(self._scene.as_cell(snapshot.kernel), "python")}</div>{hint}'
-        )
+        return f'<div class="wb-copy">{cell}</div>{hint}'
 
     def _history(self) -> str:
-        attempts, number = self._scene.attempts, self.fields["row"]
-        number.max = max(len(attempts) - 1, 0)
-        if attempts.current:
-            number.value = attempts.current.number
-        self._ranking.draw()
-        return attempts.plot().html
+        history, number = self._state.history, self.fields["row"]
+        number.max = max(len(history) - 1, 0)
+        if history.current:
+            number.value = history.current.number
+        self._leaderboard.draw()
+        return history.plot().html
 
-    def _ptx(self, snapshot: Snapshot) -> str:
-        if isinstance(snapshot.compiled, Error):
-            return summaries.problem(snapshot.compiled)
-        if snapshot.compiled is None:
+    def _ptx(self, profiled: ProfiledKernel) -> str:
+        """The PTX view. While NVRTC runs, it shows the previous listing in grey."""
+        if isinstance(profiled.compiled, Error):
+            return summaries.problem(profiled.compiled)
+        if profiled.compiled is None:
             old = self._ptx_shown and f'<div class="wb-stale">{self._ptx_shown}</div>'
             return paragraph("NVRTC is compiling this kernel…") + old
-        self._ptx_shown = ptx_listing(snapshot.compiled, snapshot.profile).html
+        self._ptx_shown = listings.ptx_listing(profiled.compiled, profiled.profile).html
         return self._ptx_shown
 
-    def _passes(self, snapshot: Snapshot) -> str:
-        history, menu = snapshot.kernel.passes, self.fields["pass"]
-        offer(menu, [(f"{n}. {name}" if n else name, n) for n, name in enumerate(history.names)])
+    def _passes(self, profiled: ProfiledKernel) -> str:
+        history, menu = profiled.kernel.passes, self.fields["pass"]
+        set_options(menu, [(f"{n}. {name}" if n else name, n) for n, name in enumerate(history.names)])
         self.fields["previous"].disabled = menu.value == 0
         self.fields["next"].disabled = menu.value == len(history) - 1
         return listings.pass_listing(history[menu.value]).html
@@ -167,33 +166,24 @@ class Viewer:
         if (menu.index or 0) + distance in range(len(menu.options)):
             menu.index += distance
 
-    def _place(self, snapshot: Snapshot, scope: str) -> tuple[str | None, int, int]:
+    def _place(self, profiled: ProfiledKernel, scope: str) -> tuple[str | None, int, int]:
         """The chosen tensor, block and warp, kept within what this kernel has."""
         tensor, block, warp = (self.fields[name] for name in ("tensor", "block", "warp"))
-        names = dict.fromkeys(each.buffer for each in snapshot.profile.accesses if each.scope == scope)
-        offer(tensor, [("all", ""), *((name, name) for name in names)])
-        launches = [each.sample.launch for each in snapshot.profile.launches]
-        block.max = max((launch.blocks for launch in launches), default=1) - 1
-        warp.max = max((launch.warps for launch in launches), default=1) - 1
+        names = dict.fromkeys(access.buffer for access in profiled.profile.accesses if access.scope == scope)
+        set_options(tensor, [("all", ""), *names])
+        block.max, warp.max = (count - 1 for count in most_blocks_and_warps(profiled))
         return tensor.value or None, block.value, warp.value
 
 
-def _comparison(pair: dict[str, Built]) -> str:
+def _comparison(pair: dict[str, RowKernel]) -> str:
+    """The Compare tab: how the pinned and the current kernel differ in knobs, figures and CUDA."""
     if "pinned" not in pair:
         return paragraph("Press Pin to keep this schedule, then change it to see the two side by side.")
-    changes = markup.diff(pair["pinned"].source.text, pair["current"].source.text, "cuda").html
+    before, after = (side.profile.source.text for side in pair.values())
+    changes = markup.diff(before, after, "cuda").html
     heading = "From the pinned CUDA (-) to the current (+):" if changes else "Their CUDA is the same."
     pinned, current = pair["pinned"].row, pair["current"].row
-    which = paragraph(f"row {pinned.number} of History: {pinned}.", lead="Pinned:")
-    unlike = (
-        "the same."
-        if current is pinned
-        else f"row {current.number}, the same but {current.differences_from(pinned)}."
-    )
-    return (
-        which
-        + paragraph(unlike, lead="Current:")
-        + summaries.comparison(pair).html
-        + paragraph(heading)
-        + changes
-    )
+    differences = f"row {current.number}, the same but {current.differences_from(pinned)}."
+    rows = paragraph(f"row {pinned.number} of History: {pinned}.", lead="Pinned:")
+    rows += paragraph("the same." if current is pinned else differences, lead="Current:")
+    return rows + summaries.comparison(pair).html + paragraph(heading) + changes

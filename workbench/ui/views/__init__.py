@@ -1,0 +1,1 @@
+"""Text views of a kernel, as static HTML: listings, tables of figures and code to paste."""

@@ -1,0 +1,1 @@
+"""The interactive widget behind `wb.explore`. Start reading at explorer.py."""
