@@ -1,7 +1,7 @@
 """Calibrate the cost model: measure varied schedules on a GPU, then fit its constants anywhere.
 
     python -m tuning.calibrate record FOLDER [--seconds 60] [--each 40]
-    python -m tuning.calibrate fit data/calibration-h100.csv [--write]
+    python -m tuning.calibrate fit data/calibration-h100-80gb-hbm3.csv [--write]
 
 `record` writes FOLDER/calibration-CARD.csv, a row a schedule, and beside it a JSON file with the card and the
 versions. `fit` rebuilds each row's kernel. It reports errors for each program under constants fitted
@@ -17,7 +17,7 @@ import random
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, astuple
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -26,6 +26,16 @@ import numpy as np
 
 import workbench as wb
 from tuning.provenance import card_label, provenance
+from tuning.recordings import (
+    VERSION,
+    accuracy,
+    plain_schedule,
+    predicted,
+    read,
+    relative_errors,
+    target_of,
+    with_workloads,
+)
 from workbench import cost_model
 from workbench.auto import derive
 from workbench.cost_model import time_model
@@ -34,9 +44,7 @@ from workbench.runtime import resolve_target
 from workbench.runtime.examples import filled
 from workbench.runtime.signature import bind
 from workbench.search.space.knobs import run_space
-from workbench.targets import Target
 
-VERSION = 1
 COLUMNS = ["program", "sizes", "space", "time_ms", "spread", "registers", "spill_bytes", "source", "schedule"]
 SLOWEST_MS = 30  # a schedule predicted to take longer is not worth the GPU's time
 COMPILING_AHEAD = 24
@@ -66,13 +74,9 @@ CASES = [
 ]
 
 
-def plain_schedule(name, sizes):
-    return GALLERY[name].program.schedule(*GALLERY[name].make_arguments(*sizes))
-
-
 def careless(s, knob):
     """What a beginner tries: any loop across the threads, any block size, and no staging or fusion."""
-    threads, each = knob("threads", [8, 32, 64, 128, 256, 1024]), knob("each", [1, 1, 2, 8])
+    threads, items = knob("threads", [8, 32, 64, 128, 256, 1024]), knob("items", [1, 1, 2, 8])
     backwards, adjacent = knob("backwards", [False, False, True]), knob("adjacent", [False, True])
     for tensor in dict.fromkeys(loop.tensor for loop in s.loops):
         loops = [loop.name for loop in s.loops if loop.tensor == tensor and not loop.is_reduction]
@@ -81,8 +85,8 @@ def careless(s, knob):
         if len(loops) > 1:
             loops = loops[::-1] if backwards else loops
             s, loops = s.reorder(*loops).fuse(*loops, into="flat"), [f"{tensor}.flat"]
-        s = s.split(loops[0], threads * each, into=("block", "rest"))
-        factor, names = (each, ("thread", "turn")) if adjacent else (threads, ("turn", "thread"))
+        s = s.split(loops[0], threads * items, into=("block", "rest"))
+        factor, names = (items, ("thread", "turn")) if adjacent else (threads, ("turn", "thread"))
         s = s.split(f"{tensor}.rest", factor, into=names)
         s = s.bind(f"{tensor}.block", "blockIdx.x").bind(f"{tensor}.thread", "threadIdx.x")
     return s
@@ -121,8 +125,8 @@ def candidates(name, sizes, target):
             yield name, sizes, space, kernel
 
 
-def in_turns(iterators):
-    """One from each in turn, so that every case has rows wherever the time runs out."""
+def round_robin(iterators):
+    """An item from each iterator in rotation, so that every case has rows wherever the time runs out."""
     waiting = deque(iterators)
     while waiting:
         iterator = waiting.popleft()
@@ -146,7 +150,7 @@ def record(folder, seconds, each, cases=CASES):
     path = folder / f"calibration-{card_label()}.csv"
     about = {"version": VERSION, "cache": "cold", **provenance(), "target": asdict(target)}
     path.with_suffix(".json").write_text(json.dumps(about, indent=2) + "\n")
-    items = in_turns(islice(candidates(*case, target), each) for case in cases)
+    items = round_robin(islice(candidates(*case, target), each) for case in cases)
     data, rows = {}, 0
     with path.open("w", newline="", buffering=1) as file, ThreadPoolExecutor() as pool:
         table = csv.writer(file, lineterminator="\n")
@@ -178,29 +182,10 @@ def record(folder, seconds, each, cases=CASES):
 
 
 def load(path):
-    """The recorded rows, each with the workloads of its kernel as the compiler now builds it."""
-    import pandas as pd
-
-    about = json.loads(path.with_suffix(".json").read_text())
-    if about["version"] != VERSION:
-        raise SystemExit(f"{path} has version {about['version']}, and this script reads {VERSION}")
-    card = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in about["target"].items()
-    }
-    target, frame = replace(Target(**card), simulated=True), pd.read_csv(path, dtype={"source": str})
-
-    def rebuilt(row):
-        plain = plain_schedule(row.program, json.loads(row.sizes))
-        kernel = plain.apply(row.schedule).build(target)
-        profile = cost_model.profile(kernel.functions, registers=row.registers, spill_bytes=row.spill_bytes)
-        return [launch.work for launch in profile.launches], digest(kernel) != row.source
-
-    frame["work"], frame["changed"] = zip(*map(rebuilt, frame.itertuples()))
-    return frame, target
-
-
-def predicted(frame, constants):
-    return np.array([sum(time_model.time_ms(work, constants) for work in works) for works in frame.work])
+    """The recorded rows with their workloads. `changed` marks kernels whose CUDA is not the measured one."""
+    target = target_of(path)
+    frame = with_workloads(read(path), target)
+    return frame.assign(changed=frame.kernel.map(digest) != frame.source), target
 
 
 def fitted(frame):
@@ -218,23 +203,6 @@ def fitted(frame):
     return constants(least_squares(errors, np.zeros(len(start)), loss="soft_l1", f_scale=0.1, ftol=1e-4).x)
 
 
-def accuracy(frame):
-    """For each case, Spearman's rank correlation and the median relative error."""
-    import pandas as pd
-
-    def of_case(rows):
-        return pd.Series(
-            {
-                "schedules": len(rows),
-                "rank_correlation": rows.predicted_ms.corr(rows.time_ms, method="spearman"),
-                "median_error": (rows.predicted_ms / rows.time_ms - 1).abs().median(),
-                "pick_over_best": rows.time_ms[rows.predicted_ms.idxmin()] / rows.time_ms.min(),
-            }
-        )
-
-    return frame.groupby(["program", "sizes"], sort=False).apply(of_case).astype({"schedules": int})
-
-
 def fit(path, write):
     frame, target = load(path)
     frame["predicted_ms"] = math.nan
@@ -245,7 +213,7 @@ def fit(path, write):
     print(f"Predicted against measured on the {target.name}, each program left out of its own fit:")
     print(table.round(3).to_string())
     for label, rows in (("All", frame), ("Without the careless", frame[frame.space != "careless"])):
-        error, ranks = (rows.predicted_ms / rows.time_ms - 1).abs().median(), accuracy(rows).rank_correlation
+        error, ranks = relative_errors(rows).median(), accuracy(rows).rank_correlation
         print(f"{label}: {len(rows)} schedules, median error {error:.1%}, ", end="")
         print(f"rank correlation {ranks.median():.3f} in the median case and {ranks.min():.3f} in the worst.")
     print(f"{frame.changed.sum()} kernels now have other CUDA than when they were measured.")

@@ -58,6 +58,10 @@ def _packaged() -> tuple[Constants, str]:
     return Constants(**stored["constants"]), stored["fitted_on"]
 
 
+def fitted_constants() -> Constants:
+    return _packaged()[0]
+
+
 def fitted_on() -> str:
     """The GPU whose measurements the constants were fitted to, or "" if they are uncalibrated."""
     return _packaged()[1]
@@ -90,7 +94,7 @@ def _chain_clocks(work: Workload, c: Constants) -> float:
 
 def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, float]:
     """The time that each part would take if nothing else held it up."""
-    c, target, count = constants or _packaged()[0], work.target, work.instructions
+    c, target, count = constants or fitted_constants(), work.target, work.instructions
     # The busiest multiprocessor decides, so a partial last wave costs as much as a whole one.
     blocks = ceil(work.blocks / target.multiprocessors)
     share = blocks / work.blocks
@@ -131,7 +135,7 @@ def _overlapped(terms: Iterable[float], power: float) -> float:
 
 def time_ms(work: Workload, constants: Constants | None = None) -> float:
     """The parts work at the same time, but not perfectly, so the time is a little over the largest term."""
-    c = constants or _packaged()[0]
+    c = constants or fitted_constants()
     terms = terms_ms(work, c)
     launch, latency, starts = (terms.pop(name) for name in ("launch", "latency", "blocks"))
     memory = max(terms.pop("memory"), terms.pop("l2"))
