@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from workbench.cli.arguments import describe_call, read_arguments
+from workbench.cli.program_arguments import describe_call, read_arguments
 
 MINE = """\
 import workbench as wb

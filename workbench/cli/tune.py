@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import workbench as wb
-from workbench.cli.arguments import describe_call, read_arguments
-from workbench.cli.sources import blaming, find, split_reference
+from workbench.cli.program_arguments import describe_call, read_arguments
+from workbench.cli.user_files import blaming, find, split_reference
 from workbench.errors import ArgumentError, suggest
 from workbench.runtime import resolve_target
 

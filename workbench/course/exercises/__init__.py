@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from workbench.course.exercises import fusion, indices, matmul, memory, passes, shared, spaces, threads
+from workbench.course.exercises import fusion, indices, matmul, passes, spaces, threads
+from workbench.course.exercises import global_memory
+from workbench.course.exercises import shared_memory
 from workbench.course.marking import Exercise
 
 _TOPICS = (threads, memory, shared, fusion, indices, matmul, spaces, passes)

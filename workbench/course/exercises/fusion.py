@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.course import counts, hints
-from workbench.course.answers import computes, floats, schedules
+from workbench.course.verifiers import computes, floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise, condition
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.course import counts, hints
-from workbench.course.answers import floats, scales_down, schedules, serves_every_size, wrong_kind
+from workbench.course.verifiers import floats, scales_down, schedules, serves_every_size, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.course import counts
-from workbench.course.answers import floats, schedules
+from workbench.course.verifiers import floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise, condition
 from workbench.frontend import spec

@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench.api import program
 from workbench.course import counts
-from workbench.course.answers import Formula, compare, wrong_kind
+from workbench.course.verifiers import Formula, compare, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer
 from workbench.errors import Error, KernelError

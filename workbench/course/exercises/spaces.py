@@ -13,7 +13,7 @@ import numpy as np
 from workbench import ir
 from workbench.api import Program, Schedule
 from workbench.course import counts
-from workbench.course.answers import built, compare, floats, wrong_kind
+from workbench.course.verifiers import built, compare, floats, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
 from workbench.errors import Error

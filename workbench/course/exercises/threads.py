@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from workbench.course import counts, hints
-from workbench.course.answers import computes, floats, schedules
+from workbench.course.verifiers import computes, floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise
 

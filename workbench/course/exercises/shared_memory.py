@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench import cost_model, ir, sim
 from workbench.course import counts, hints
-from workbench.course.answers import floats, schedules, wrong_kind
+from workbench.course.verifiers import floats, schedules, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer
 

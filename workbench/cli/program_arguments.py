@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 import numpy as np
 
 from workbench.api import Program
-from workbench.cli.values import kind_like, read_value
+from workbench.cli.typed_values import kind_like, read_value
 from workbench.errors import ArgumentError, suggest
 from workbench.frontend import Spec, spec
 

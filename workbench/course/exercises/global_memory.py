@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from workbench.course import counts, hints
-from workbench.course.answers import floats, schedules
+from workbench.course.verifiers import floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise
 from workbench.frontend import spec

@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 
 import workbench as wb
-from workbench.cli.arguments import read_arguments
+from workbench.cli.program_arguments import read_arguments
 from workbench.cli.options import parse
 
 Mode = enum.Enum("Mode", {"FAST": "f", "EXACT": "e"})
