@@ -149,7 +149,7 @@ def test_jupyterlab_serves_the_course_on_localhost_behind_a_token(tmp_path):
             found, fetch = json.loads(record.read_text()), build_opener(ProxyHandler({})).open
             assert found["hostname"] == "localhost" and len(found["token"]) >= 32
             with fetch(f"{found['url']}api/contents?token={found['token']}", timeout=60) as reply:
-                names = {each["name"] for each in json.load(reply)["content"]}
+                names = {entry["name"] for entry in json.load(reply)["content"]}
             assert names >= {path.name for path in (ROOT / "notebooks").glob("*.ipynb")} != set()
             with pytest.raises(HTTPError, match="403"):
                 fetch(f"{found['url']}api/contents", timeout=60)

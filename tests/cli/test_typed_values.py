@@ -6,8 +6,8 @@ from typing import Literal
 import pytest
 
 import workbench as wb
-from workbench.cli.program_arguments import read_arguments
 from workbench.cli.options import parse
+from workbench.cli.program_arguments import read_arguments
 
 Mode = enum.Enum("Mode", {"FAST": "f", "EXACT": "e"})
 

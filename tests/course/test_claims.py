@@ -66,7 +66,7 @@ class Lesson:
     def both(self, figure, **setting):
         """A figure with estimated registers, and with NVRTC's. The widget shows some of each."""
         kernel = self.kernel(**setting)
-        return np.array([getattr(each(*self.args), figure) for each in (kernel.predict, kernel.profile)])
+        return np.array([getattr(method(*self.args), figure) for method in (kernel.predict, kernel.profile)])
 
     def time(self, **setting):
         return self.both("time_ms", **setting)
@@ -155,13 +155,13 @@ def test_3_coalesced_is_never_beaten(lesson):
     chunks = (1, 2, 4, 8, 16)
     profiles, times = [three.profile(chunk=n) for n in chunks], [three.time(chunk=n) for n in chunks]
     three.says("the blocks and the arithmetic never change")
-    assert len({(each.launches[0].grid, each.flops, each.requests) for each in profiles}) == 1
+    assert len({(profile.launches[0].grid, profile.flops, profile.requests) for profile in profiles}) == 1
     three.says("Why does the share of bytes used stop falling at 8?")
-    assert [each.global_efficiency for each in profiles] == [1, 1 / 2, 1 / 4, 1 / 8, 1 / 8]
+    assert [profile.global_efficiency for profile in profiles] == [1, 1 / 2, 1 / 4, 1 / 8, 1 / 8]
     three.says("At 2, half the bytes go unused, and yet the time stays")
     assert are_level(*times[:2]) and np.all(times[0] <= times[1] * 1.001)
     three.says("From 4 on they cannot, and the time climbs")
-    assert falls(times[:0:-1], by=1.2) and {each.bottleneck for each in profiles[2:]} <= {"l1", "l2"}
+    assert falls(times[:0:-1], by=1.2) and {profile.bottleneck for profile in profiles[2:]} <= {"l1", "l2"}
 
 
 def test_4_vectors(lesson):
@@ -173,8 +173,8 @@ def test_4_vectors(lesson):
     four.says("Here `X[i + 1]` starts four bytes off")
     assert "+ 1] goes lane by lane" in str(four.names["kernel"].passes["vectorize"].notes)
     four.says("Find the wide path, and the slow path for the tail. How many threads take the slow one?")
-    loads = [each for each in four.profile(lanes=4).accesses if each.kind == "load"]
-    assert [each.bytes_per_thread for each in loads] == [16, 4] and loads[1].bytes == 3 * 4
+    loads = [access for access in four.profile(lanes=4).accesses if access.kind == "load"]
+    assert [access.bytes_per_thread for access in loads] == [16, 4] and loads[1].bytes == 3 * 4
     four.says("why is that worse than four?")
     assert four.profile(lanes=8).global_efficiency < 0.51 and falls([four.time(lanes=8), four.time(lanes=4)])
 
@@ -189,7 +189,7 @@ def test_5_staging_and_padding(lesson):
     five = lesson(5)
     direct, staged, padded = map(predicted, (five.direct, five.staged, five.padded))
     five.says("`T` is written well, and `A` is read badly")
-    assert {each.buffer: each.efficiency for each in direct.accesses} == {"A": 1 / 8, "T": 1}
+    assert {access.buffer: access.efficiency for access in direct.accesses} == {"A": 1 / 8, "T": 1}
     five.says("Staging alone swaps one waste for another. With the pad, both are gone")
     assert staged.global_efficiency == padded.global_efficiency == 1
     assert staged.bank_conflicts > padded.bank_conflicts == 0
@@ -197,7 +197,7 @@ def test_5_staging_and_padding(lesson):
 
     five.says("Guess how high the stacks are for a pad of 2, 3 and 16")
     for pad, height in {0: 32, 2: 2, 3: 1, 16: 16}.items():
-        assert max(each.wavefronts / each.requests for each in five.profile(pad=pad).accesses) == height
+        assert max(access.wavefronts / access.requests for access in five.profile(pad=pad).accesses) == height
     five.says("Only the tallest stack shows in the time")
     assert are_level(*[five.time(pad=pad) for pad in (1, 2, 3, 4, 8, 16)])
     assert falls([five.time(pad=0), five.time(pad=16)], by=1.4)
@@ -227,9 +227,26 @@ def test_6_reductions_and_fusion(lesson):
     assert (len(separate.launches), len(fused.launches)) == (3, 1) and separate.time_ms > 1.5 * fused.time_ms
     six.says("The row is still loaded three times")
     six.says("Now `X` is read once and `Y` is written once")
-    assert [each.sectors * 32 / (4 * 4096**2) for each in (fused, kept)] == [3 + 1, 1 + 1]
+    assert [profile.sectors * 32 / (4 * 4096**2) for profile in (fused, kept)] == [3 + 1, 1 + 1]
     six.says("The time hardly changes")
     assert are_level(fused.time_ms, kept.time_ms, within=0.05)
+
+
+def test_6_split_k(lesson):
+    six = lesson(6)
+    six.says("each block sums one chunk of a row, and a second launch adds up those partial sums")
+    s = six.row_sum.schedule(wb.spec((4, 2**20), "float32")).bind("i", "blockIdx.x")
+    split = s.split("k", 4096, into=("chunk", "k")).bind("chunk", "blockIdx.y")
+    whole, chunks = (predicted(six.share(schedule, "k", 256)) for schedule in (s, split))
+    assert len(chunks.launches) == 2 and chunks.time_ms < whole.time_ms / 2
+
+
+def test_7_common_subexpressions(lesson):
+    seven = lesson(7)
+    seven.says("computes it once and names it `offset`")
+    kernel = seven.names["kernel"]
+    assert "Y[offset] = X[offset]" in kernel.source and "offset" in kernel.passes["name_temporaries"].text
+    assert "offset" not in kernel.passes["name_temporaries"].previous.text
 
 
 def test_7_divisions(lesson):
@@ -287,11 +304,11 @@ def test_9_recomputing_is_cheaper_than_memory(lesson):
 def test_10_each_step_is_faster(lesson):
     ten = lesson(10)
     steps = list(map(predicted, (ten.steps | ten.more_steps).values()))
-    assert len(steps) == 5 and falls([each.time_ms for each in steps], by=1.4)
+    assert len(steps) == 5 and falls([profile.time_ms for profile in steps], by=1.4)
     ten.says("Occupancy fell, and yet the kernel got faster")
     assert steps[2].occupancy < steps[1].occupancy and steps[2].requests < steps[1].requests / 4
     ten.says("so it lies under the flat one")
-    assert {each.roofline.bound for each in steps[:3]} == {"compute"}
+    assert {profile.roofline.bound for profile in steps[:3]} == {"compute"}
     ten.says("loading is the limit again. A swizzle removes the bank conflicts")
     assert steps[3].bottleneck == "shared" and steps[3].bank_conflicts > steps[4].bank_conflicts == 0
     ten.says("Find the two barriers")
@@ -386,7 +403,7 @@ def test_13_the_recipe(lesson):
     plain = last.cosine.schedule(last.big, last.big)
     rows = plain.inline("AB").inline("AA").inline("BB").bind("C.i", "blockIdx.x")
     done = rows.split("C.k", 256).bind("k_inner", "threadIdx.x")
-    times = [predicted(each).time_ms for each in (plain, rows, done)]
+    times = [predicted(schedule).time_ms for schedule in (plain, rows, done)]
     assert falls(times, by=2) and are_level(times[-1], default.time_ms, within=0.15)
 
     last.says("They go into the folder `exported`, beside this lesson")

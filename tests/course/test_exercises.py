@@ -67,7 +67,7 @@ def test_the_solutions_steps_on_another_program_fail(number, monkeypatch):
         assert "The result is wrong" in repr(run(number, solutions))
 
 
-@pytest.mark.parametrize("number", [each for each in EXERCISES if each not in ("1.1", "13.1")])
+@pytest.mark.parametrize("number", [number for number in EXERCISES if number not in ("1.1", "13.1")])
 def test_a_bare_program_and_its_default_schedule_are_no_answer(number):
     if number == "9.2":
         pytest.importorskip("islpy")
@@ -79,7 +79,7 @@ def test_a_bare_program_and_its_default_schedule_are_no_answer(number):
         assert not check(number, default) and not check(number, default.build("sim"))
         assert not check(number, Schedule(graph))
     run_cell(starting_points(LESSON_OF[number])[number], namespace)
-    for program in (each for each in namespace.values() if isinstance(each, Program)):
+    for program in (value for value in namespace.values() if isinstance(value, Program)):
         assert "The answer should be" in repr(check(number, program))
 
 

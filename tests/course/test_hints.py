@@ -24,7 +24,7 @@ class Learner(SimpleNamespace):
         super().__init__(**names | {"number": number, "start": start, "plain": plain})
 
     def follows(self, *steps):
-        """Answers and words of their hints, in turn. Each answer does what the hint before it says."""
+        """Answers and words of their hints, alternately. Each answer does what the hint before it says."""
         verdicts = [check(self.number, answer) for answer in steps[::2]]
         for verdict, words in zip(verdicts, steps[1::2]):
             assert not verdict and words in verdict.hint, verdict
@@ -76,7 +76,7 @@ def test_1_2():
     me = Learner("1.2")
     right, unmarked = spread(lanes(me.plain, 4), 128), me.plain.split("i", 4, into=("i", "lane"))
     me.follows(
-        *(me.start, '"block" still takes turns. Bind it to "blockIdx.x"'),
+        *(me.start, '"block" is still serial. Bind it to "blockIdx.x"'),
         *(me.start.bind("block", "blockIdx.x"), "split off an inner loop"),
         *(spread(unmarked, 128), 'vectorize("lane")', right),
     )
@@ -97,7 +97,7 @@ def test_2_1():
         *(spread(me.plain, 32), "too small", right),
     )
     me.follows(me.plain, "Split it", spread(me.plain, 4000), "Split the loop", right)
-    me.follows(me.plain.split("i", 160).bind("i_inner", "threadIdx.x"), '"i_outer" still takes turns', right)
+    me.follows(me.plain.split("i", 160).bind("i_inner", "threadIdx.x"), '"i_outer" is still serial', right)
     me.follows(spread(lanes(me.plain, 4), 160), "Leave out vectorize", right)
     me.solves(spread(me.plain, 800))
 
@@ -134,15 +134,15 @@ def test_3_2():
         s = me.plain.split("i", each_block, into=("block", "i")).split("i", inner, into=into)
         return bound(s, "block", "thread")
 
-    in_turns = ("turn", "thread")
-    right = dealt(128, in_turns)
-    me.follows(me.start, "32 bytes apart", dealt(8, in_turns), "8 threads, and each computes 128", right)
+    interleaved = ("iteration", "thread")
+    right = dealt(128, interleaved)
+    me.follows(me.start, "32 bytes apart", dealt(8, interleaved), "8 threads, and each computes 128", right)
     me.follows(spread(me.plain, 128), "each computes 1.", right)
     me.follows(
         spread(lanes(me.plain, 8), 128), "fewer lanes", spread(lanes(me.plain, 4), 256), "computes 4", right
     )
-    me.follows(dealt(8, in_turns, 64), "multiple of 32", right)
-    me.solves(dealt(256, in_turns, 2048), me.plain.grid_stride("i", blocks=16, threads=128))
+    me.follows(dealt(8, interleaved, 64), "multiple of 32", right)
+    me.solves(dealt(256, interleaved, 2048), me.plain.grid_stride("i", blocks=16, threads=128))
 
 
 def test_4_1():
@@ -219,7 +219,7 @@ def test_6_1():
         *(me.share(rows, "k", 32), "32 threads share a row", right),
     )
     me.follows(rows.split("k", 4).bind("k_outer", "threadIdx.x"), "16 bytes apart", right)
-    me.follows(me.share(me.plain, "k", 128), '"i" still takes turns', right)
+    me.follows(me.share(me.plain, "k", 128), '"i" is still serial', right)
     me.solves(rows.bind("k", "threadIdx.x"), lanes(rows, 4, "k").bind("k", "threadIdx.x"))
 
 
@@ -261,7 +261,7 @@ def test_7_2():
     )
     me.follows(bound(me.plain, "i", "j"), "Keep flat", right)
     me.follows(
-        me.plain.fuse("i", "j").split("i_j", 96).bind("i_j_inner", "threadIdx.x"), "takes turns", right
+        me.plain.fuse("i", "j").split("i_j", 96).bind("i_j_inner", "threadIdx.x"), "is still serial", right
     )
     me.solves(right.build("sim"), spread(me.plain.fuse("i", "j", into="i"), 96))
 
@@ -381,7 +381,9 @@ def test_11_1():
             s = me.tiled(s, 32, knob("rows", [4, 8]))
             if unused:
                 knob("unused", unused)
-            options = {"width": 1, "pad": fixed} | {name: knob(name, each) for name, each in choices.items()}
+            options = {"width": 1, "pad": fixed} | {
+                name: knob(name, values) for name, values in choices.items()
+            }
             return s.stage("A", "shared", at="bj", **options)
 
         return staged
@@ -423,9 +425,9 @@ def test_12_1():
 
     def merging(result=lambda a, b: a + b, outer=("mul",), inner=("exp",), of=ir.Expr):
         def rule(node):
-            if is_call(node, *outer) and all(is_call(each, *inner) for each in node.operands):
-                arguments = [each.operands[0] for each in node.operands]
-                if all(isinstance(each, of) for each in arguments):
+            if is_call(node, *outer) and all(is_call(operand, *inner) for operand in node.operands):
+                arguments = [operand.operands[0] for operand in node.operands]
+                if all(isinstance(operand, of) for operand in arguments):
                     return ir.apply("exp", result(*arguments))
             return node
 

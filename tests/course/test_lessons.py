@@ -29,7 +29,9 @@ def test_it_was_saved_from_one_clean_run_and_is_small(lesson):
     counts = [cell.execution_count for cell in cells(lesson)]
     assert counts == list(range(1, len(counts) + 1))
     assert not [
-        each for each in outputs(lesson) if each.output_type == "error" or each.get("name") == "stderr"
+        output
+        for output in outputs(lesson)
+        if output.output_type == "error" or output.get("name") == "stderr"
     ]
     assert lesson.stat().st_size < 150_000
 
@@ -138,7 +140,7 @@ def test_the_first_lesson_explains_each_word_before_it_shows_it():
         if cell.cell_type == "markdown":
             explained += " ".join(re.findall(r"\*\*.+?\*\*|^\| .+? \|", cell.source, re.MULTILINE)).lower()
             continue
-        shown = cell.source + "".join(each.get("data", {}).get("text/plain", "") for each in cell.outputs)
+        shown = cell.source + "".join(output.get("data", {}).get("text/plain", "") for output in cell.outputs)
         shown += f" {in_the_widget}" if "wb.explore(" in cell.source else ""
         for word in ["knob", "launch", "race", *in_the_widget.split(", ")]:
             assert not re.search(rf"\b{word}", shown) or word.lower() in explained, word

@@ -27,7 +27,9 @@ _OPTIONAL = (
 )
 
 
-class Finding(NamedTuple):
+class Status(NamedTuple):
+    """One line of the report: the state of a part of the installation, and how to fix it."""
+
     part: str
     state: str
     fix: str = ""
@@ -41,73 +43,74 @@ def run(options: Namespace) -> int:
             gpu = devices.find_gpu()
         print(devices.fitting_extra(gpu))
         return 0
-    findings = list(_examine())
-    if not any(each.is_fatal for each in findings):
-        findings.append(_try_a_kernel())
-    for each in findings:
-        print(f"{each.part:<13}{each.state}")
-        if each.fix:
-            print(f"{'':<13}Fix: {each.fix}")
-    return int(any(each.is_fatal for each in findings))
+    statuses = list(_examine())
+    if not any(status.is_fatal for status in statuses):
+        statuses.append(_try_a_kernel())
+    for status in statuses:
+        print(f"{status.part:<13}{status.state}")
+        if status.fix:
+            print(f"{'':<13}Fix: {status.fix}")
+    return int(any(status.is_fatal for status in statuses))
 
 
-def _examine() -> Iterator[Finding]:
-    yield Finding("workbench", wb.__version__)
-    yield Finding("Python", f"{platform.python_version()}, {sys.executable}")
+def _examine() -> Iterator[Status]:
+    yield Status("workbench", wb.__version__)
+    yield Status("Python", f"{platform.python_version()}, {sys.executable}")
     gpu = None
     try:
         gpu = devices.find_gpu()
     except SetupError as error:
-        yield Finding("Driver", error.reason, error.fix, is_fatal=True)
+        yield Status("Driver", error.reason, error.fix, is_fatal=True)
     else:
         yield from _examine_gpu(gpu)
     yield _examine_nvrtc(gpu)
     for name, extra, feature, lacking in _OPTIONAL:
         fix = "" if sys.platform == lacking else how_to_install(extra)
         version = version_of(name)
-        yield Finding(name, version) if version else Finding(name, f"missing; only {feature} needs it", fix)
-    yield Finding("PyTorch", version_of("torch") or "missing; only its tensors and operators need it")
-    yield Finding("Cache", str(cache_folder()))
+        yield Status(name, version) if version else Status(name, f"missing; only {feature} needs it", fix)
+    yield Status("PyTorch", version_of("torch") or "missing; only its tensors and operators need it")
+    yield Status("Cache", str(cache_folder()))
 
 
-def _examine_gpu(gpu: devices.Gpu | None) -> Iterator[Finding]:
+def _examine_gpu(gpu: devices.Gpu | None) -> Iterator[Status]:
     if gpu is None:
-        yield Finding(
+        yield Status(
             "Driver", "no NVIDIA GPU was found: kernels run on the simulator, and times are predicted"
         )
-        yield Finding("CuPy", installed_cupy() or "missing; only a GPU needs it")
+        yield Status("CuPy", installed_cupy() or "missing; only a GPU needs it")
         return
     driver = f"CUDA {gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"
-    found = f"{driver}, with {gpu.count} x {gpu.name} (sm_{gpu.capability})"
+    state = f"{driver}, with {gpu.count} x {gpu.name} (sm_{gpu.capability})"
     if gpu.driver_version < 12000:
-        yield Finding("Driver", found, "update the NVIDIA driver to one for CUDA 12 or later", is_fatal=True)
+        yield Status("Driver", state, "update the NVIDIA driver to one for CUDA 12 or later", is_fatal=True)
     else:
-        yield Finding("Driver", found)
+        yield Status("Driver", state)
     try:
         cupy = devices.load_cupy()
     except SetupError as error:
-        yield Finding("CuPy", error.reason, error.fix, is_fatal=True)
+        yield Status("CuPy", error.reason, error.fix, is_fatal=True)
     else:
-        yield Finding("CuPy", installed_cupy() or cupy.__version__)
+        yield Status("CuPy", installed_cupy() or cupy.__version__)
 
 
-def _examine_nvrtc(gpu: devices.Gpu | None) -> Finding:
+def _examine_nvrtc(gpu: devices.Gpu | None) -> Status:
     try:
         major, minor = nvrtc_version()
     except SetupError:
         if sys.platform == "darwin":
-            return Finding("NVRTC", "has no build for macOS; only `compile()` and the PTX view need it")
+            return Status("NVRTC", "has no build for macOS; only `compile()` and the PTX view need it")
         need = "the GPU needs it" if gpu else "only `compile()` and the PTX view need it"
-        return Finding(
-            "NVRTC", f"missing; {need}", how_to_install(devices.fitting_extra(gpu)), is_fatal=bool(gpu)
-        )
+        fix = how_to_install(devices.fitting_extra(gpu))
+        return Status("NVRTC", f"missing; {need}", fix, is_fatal=bool(gpu))
     if gpu and major > gpu.cuda_major:
         state = f"{major}.{minor}, whose code does not load on this driver or GPU"
-        return Finding("NVRTC", state, how_to_install("nvrtc12"), is_fatal=True)
-    return Finding("NVRTC", f"{major}.{minor}")
+        return Status("NVRTC", state, how_to_install("nvrtc12"), is_fatal=True)
+    return Status("NVRTC", f"{major}.{minor}")
 
 
-def _try_a_kernel() -> Finding:
+def _try_a_kernel() -> Status:
+    """Run one small kernel on the default target, and check its result."""
+
     @wb.program
     def double(X: Tensor) -> Tensor:
         return wb.compute(X.shape, lambda i: 2 * X[i])
@@ -116,6 +119,6 @@ def _try_a_kernel() -> Finding:
     try:
         is_right, target = np.array_equal(double(x), 2 * x), double.kernel(x).target
     except Error as error:
-        return Finding("Test kernel", f"failed: {error.reason}", error.fix, is_fatal=True)
+        return Status("Test kernel", f"failed: {error.reason}", error.fix, is_fatal=True)
     place = f"the {'simulated ' * target.simulated}{target.name}"
-    return Finding("Test kernel", f"{'right' if is_right else 'WRONG'} on {place}", is_fatal=not is_right)
+    return Status("Test kernel", f"{'right' if is_right else 'WRONG'} on {place}", is_fatal=not is_right)

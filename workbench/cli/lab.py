@@ -19,7 +19,7 @@ _COURSE_FILES = ("[0-9][0-9]_*.ipynb", "*.md", "solutions/[0-9]*", "recorded/[!.
 
 
 def course_folder() -> Path:
-    """A wheel has the course inside the package, and a checkout has it beside the package."""
+    """Where the lessons are: inside the package in a wheel, and beside it in a checkout."""
     package = Path(workbench.__file__).parent
     return (package if (package / "notebooks").is_dir() else package.parent) / "notebooks"
 
@@ -60,7 +60,7 @@ def run(options: Namespace) -> int:
 
 
 def jupyter_options(folder: Path) -> list[str]:
-    """The address and the token stay JupyterLab's own: localhost, and a random one."""
+    """The options for JupyterLab. Its address and token keep their defaults: localhost, and random."""
     options = [f"--ServerApp.root_dir={folder}"]
     lessons = sorted(path.name for path in course_folder().glob(_COURSE_FILES[0]))
     if lessons and not (folder / ".ipynb_checkpoints").exists():  # Jupyter has opened nothing here yet

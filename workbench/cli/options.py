@@ -1,4 +1,4 @@
-"""What may be typed after `workbench`."""
+"""The command line's parser and help texts."""
 
 from __future__ import annotations
 
@@ -79,6 +79,7 @@ _COMMANDS = {
 
 
 def parse(argv: Sequence[str]) -> Namespace:
+    """The chosen command and its options. On a mistake or `--help` it prints and exits."""
     top = _Parser(prog="workbench", description="Write, schedule, simulate and tune GPU kernels.")
     top.add_argument("--version", action="version", version=f"workbench {__version__}")
     commands = top.add_subparsers(dest="command", metavar="command", required=True)
@@ -105,7 +106,7 @@ def parse(argv: Sequence[str]) -> Namespace:
 
 
 def _split_lab_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """This command's own words, and JupyterLab's. The 8890 of `--port 8890` is a value, and no folder."""
+    """Separate this command's words from JupyterLab's. The 8890 of `--port 8890` is not a folder."""
     ours, jupyter = list[str](), list[str]()
     wants_value = False
     for word in words:

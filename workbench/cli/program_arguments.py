@@ -1,4 +1,4 @@
-"""A program's arguments, from the words of a command line."""
+"""Parses the arguments of the program to tune, such as `2.0 128x64 stride=2`."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _FORMS = "write a tensor as 4096, 128x64, 128x64:float16 or FILE.npy, and a scal
 def read_arguments(
     program: Program, words: Sequence[str], dtype: str | None = None, examples: Sequence[Any] = ()
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The run-time arguments in order, and the constants. Unnamed words take the places that names leave.
+    """Give the run-time arguments in order, and the constants by name.
 
-    `examples` stand in for whatever is not named, if there is no unnamed word.
+    Unnamed words fill the parameters that no NAME=VALUE sets. If there is no unnamed word, `examples` do.
     """
     names, defaults = program.parameters.names, program.parameters.defaults
-    usual = defaults | dict(zip(names, [_retyped(each, dtype) for each in examples]))
-    unnamed, named = _sort_words(program, words)
+    usual = defaults | dict(zip(names, [_retyped(example, dtype) for example in examples]))
+    unnamed, named = _split_words(program, words)
     free = [name for name in names if name not in named]
     annotations = _annotations(program)
     given = dict(defaults if unnamed else usual)
@@ -56,8 +56,8 @@ def read_arguments(
     return [given.pop(name) for name in names], given
 
 
-def _sort_words(program: Program, words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Those without a name, and the values of those with one."""
+def _split_words(program: Program, words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separate the unnamed words from the NAME=VALUE ones, whose names must be parameters."""
     known = [*program.parameters.names, *sorted(program.parameters.constants)]
     unnamed: list[str] = []
     named: dict[str, str] = {}
@@ -74,15 +74,14 @@ def _sort_words(program: Program, words: Sequence[str]) -> tuple[list[str], dict
 
 
 def describe_call(program: Program, args: Sequence[Any], constants: Mapping[str, Any]) -> str:
-    """Such as "saxpy(a=2.0, X=float32[1000], Y=float32[1000])"."""
+    """A call in words, such as "saxpy(a=2.0, X=float32[1000], Y=float32[1000])"."""
     named = {**dict(zip(program.parameters.names, args)), **constants}
-    parts = [
-        f"{name}={value.dtype}{list(value.shape)}"
-        if isinstance(value, Spec | np.ndarray)
-        else f"{name}={value!r}"
-        for name, value in named.items()
-    ]
+    parts = (f"{name}={_describe(value)}" for name, value in named.items())
     return f"{program.name}({', '.join(parts)})"
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, Spec | np.ndarray) else repr(value)
 
 
 def _tensor(word: str, dtype: str | None) -> Spec | np.ndarray:
@@ -101,16 +100,17 @@ def _scalar(word: str) -> bool | int | float:
 
 
 def _annotations(program: Program) -> dict[str, Any]:
-    """Those that say something. Each is looked up alone, as one may name what only a type checker imports."""
+    """The parameters' types. Each is resolved alone, as one may name what only a type checker imports."""
     function = inspect.unwrap(program.function)
-    found: dict[str, Any] = {}
+    hints: dict[str, Any] = {}
     for name, annotation in getattr(function, "__annotations__", {}).items():
         with suppress(NameError, AttributeError, TypeError, SyntaxError):
             alone = SimpleNamespace(__annotations__={name: annotation})
-            found |= get_type_hints(alone, getattr(function, "__globals__", {}))
-    return {name: annotation for name, annotation in found.items() if annotation is not Any}
+            hints |= get_type_hints(alone, getattr(function, "__globals__", {}))
+    return {name: annotation for name, annotation in hints.items() if annotation is not Any}
 
 
 def _retyped(example: Any, dtype: str | None) -> Any:
+    """Give an example the type of `--dtype`, if it is a floating-point tensor."""
     is_float_tensor = isinstance(example, Spec) and example.dtype.is_float
     return spec(example.shape, dtype) if dtype and is_float_tensor else example

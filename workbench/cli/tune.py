@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import workbench as wb
 from workbench.cli.program_arguments import describe_call, read_arguments
-from workbench.cli.user_files import blaming, find, split_reference
+from workbench.cli.user_files import errors_located_in, find, split_reference
 from workbench.errors import ArgumentError, suggest
 from workbench.runtime import resolve_target
 
@@ -22,6 +22,7 @@ _ROWS_SHOWN = 5
 
 
 def run(options: Namespace) -> int:
+    """Tune the program, print the result, and write the files that the options ask for."""
     if options.program is None:
         print("The gallery, with the arguments that each program is tuned on unless you give others:")
         for entry in wb.kernels.GALLERY.values():
@@ -30,7 +31,7 @@ def run(options: Namespace) -> int:
     _refuse_unwritable(options)
     file, name = split_reference(options.program)
     space_file, space_name = split_reference(options.space or "")
-    with blaming(file, space_file):
+    with errors_located_in(file, space_file):
         program, examples = _program(file, name)
         space = _space(space_file or file, space_name) if options.space else None
         args, constants = read_arguments(program, options.arguments, options.dtype, examples)
@@ -56,7 +57,7 @@ def run(options: Namespace) -> int:
 
 
 def _program(file: Path | None, name: str) -> tuple[wb.Program, Sequence[Any]]:
-    """The program, and the arguments that it comes with."""
+    """The program from a file or from the gallery, with the gallery's example arguments."""
     if file:
         return find(file, name, "program", lambda value: isinstance(value, wb.Program)), ()
     gallery = wb.kernels.GALLERY
@@ -73,13 +74,10 @@ def _space(file: Path | None, name: str) -> Any:
 
 
 def _refuse_unwritable(options: Namespace) -> None:
-    """Before the search, so that its result is not lost after it."""
+    """Check the output paths before the search, so that its result cannot be lost afterwards."""
     if csv := options.csv:
-        if (
-            csv.is_dir()
-            or not csv.parent.is_dir()
-            or not os.access(csv if csv.exists() else csv.parent, os.W_OK)
-        ):
+        is_writable = os.access(csv if csv.exists() else csv.parent, os.W_OK)
+        if csv.is_dir() or not csv.parent.is_dir() or not is_writable:
             fix = "name a file in a folder that exists, and that you may write to"
             raise ArgumentError("write", str(csv), "it is no place for a file", fix)
         if options.storage and csv.resolve() == options.storage.resolve():

@@ -1,4 +1,4 @@
-"""Finding a function in the user's own file."""
+"""Loads a program or a space from the user's own .py file."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ def split_reference(text: str) -> tuple[Path | None, str]:
 
 
 def find(file: Path, name: str, kind: str, fits: Callable[[Any], bool]) -> Any:
-    """What the file calls `name`. With no name, its only thing that fits."""
+    """The object `name` in a file, for which `fits` must hold. With no name, the only one that fits."""
     if file.suffix != ".py" or not file.is_file():
         reason = "there is no such file" if file.suffix == ".py" else "it is not a .py file"
         raise ArgumentError("read", str(file), reason, f"name the {kind} as FILE.py:NAME")
-    everything = vars(_load(file.resolve()))
-    found = {each: value for each, value in everything.items() if fits(value)}
-    if name in found or (not name and len(found) == 1):
-        return found[name or next(iter(found))]
-    if name in everything or not found:
+    namespace = vars(_load(file.resolve()))
+    candidates = {key: value for key, value in namespace.items() if fits(value)}
+    if name in candidates or (not name and len(candidates) == 1):
+        return candidates[name or next(iter(candidates))]
+    if name in namespace or not candidates:
         fix = "put @wb.program above a def" if kind == "program" else "define one as def NAME(s, knob)"
         raise ArgumentError("find", f"a {kind} {name}".rstrip(), f"{file} has no such {kind}", fix)
     reason = f"{file} has none of that name" if name else f"{file} has several, so write {file}:NAME"
-    raise ArgumentError("find", f"the {kind} {name}".rstrip(), reason, suggest(name, found))
+    raise ArgumentError("find", f"the {kind} {name}".rstrip(), reason, suggest(name, candidates))
 
 
 @cache
@@ -52,7 +52,7 @@ def _load(file: Path) -> ModuleType:
 
 
 @contextmanager
-def blaming(*files: Path | None) -> Iterator[None]:
+def errors_located_in(*files: Path | None) -> Iterator[None]:
     """Report an exception from the user's files by its line. Any other keeps its traceback."""
     try:
         yield

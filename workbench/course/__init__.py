@@ -10,7 +10,7 @@ __all__ = ["EXERCISES", "Verdict", "check"]
 
 
 def check(number: str, answer: object) -> Verdict:
-    """Mark an answer by running it: its result, then what its task asks. A wrong one raises nothing."""
+    """Mark an answer by running it. The verdict says what is wrong; a wrong answer raises nothing."""
     if str(number) not in EXERCISES:
         raise ArgumentError("check", f"exercise {number}", "there is none", suggest(number, EXERCISES))
     return EXERCISES[str(number)].mark(str(number), answer)

@@ -1,4 +1,4 @@
-"""An answer whose result is right, and what requirements and hints ask about it."""
+"""`Attempt`: a verified answer, with the queries that requirements and hints make of it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,8 @@ class Attempt:
         return [access for access in self.profile.accesses if access.scope == "global" and access.requests]
 
     def took(self, step: str) -> bool:
-        return any(each.name == step for each in self.kernel.schedule.steps)
+        """Whether the schedule has a step of this name."""
+        return any(taken.name == step for taken in self.kernel.schedule.steps)
 
     def loops(self, tensor: str | None = None) -> list[LoopInfo]:
         """A tensor's loops, outermost first. By default they are the output's."""
@@ -53,8 +54,8 @@ class Attempt:
     def bound_to(self, axis: str, tensor: str | None = None) -> LoopInfo | None:
         return next((loop for loop in self.loops(tensor) if loop.axis == axis), None)
 
-    def taking_turns(self, tensor: str | None = None) -> list[LoopInfo]:
-        """The loops that each thread goes through by itself, one iteration after another."""
+    def serial_loops(self, tensor: str | None = None) -> list[LoopInfo]:
+        """The loops that each thread runs by itself: neither bound nor vectorized."""
         unbound = (loop for loop in self.loops(tensor) if not loop.axis and loop.extent != 1)
         return [loop for loop in unbound if loop.kind is not ir.LoopKind.VECTORIZED]
 
@@ -64,4 +65,4 @@ class Attempt:
 
     def staged(self, scope: str) -> dict[str, ir.Layout]:
         """The layout of each tensor that is staged in "shared" or "local" memory."""
-        return {each.tensor: each.layout for each in self.state.stagings if each.scope == scope}
+        return {stage.tensor: stage.layout for stage in self.state.stagings if stage.scope == scope}

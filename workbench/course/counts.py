@@ -1,32 +1,30 @@
-"""What requirements count. Each is read off the simulator's counters, never off the cost model or NVRTC."""
+"""The counts that exercises set budgets for. All come from the simulator, never the cost model or NVRTC."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
+from operator import attrgetter
 
-from workbench import ir
+from workbench import cost_model, ir
 from workbench.cost_model.instructions import nodes_of
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count
+from workbench.frontend.graph import Graph
 from workbench.sim.launch import Site
 
 
-def _count(label: str) -> Callable[[Callable[[Attempt], int]], Count[Attempt]]:
-    return lambda function: Count(label, function)
-
-
-def in_one_thread(body: Sequence[Site], weight: Callable[[Site], int]) -> int:
-    """The sum of the statements' weights along the longest way through a body."""
+def longest_path(body: Sequence[Site], weight: Callable[[Site], int]) -> int:
+    """The greatest total weight of the statements that one thread can execute in a body."""
     return sum(
-        weight(site) + site.trips * max((in_one_thread(inner, weight) for inner in site.bodies), default=0)
+        weight(site) + site.trips * max((longest_path(inner, weight) for inner in site.bodies), default=0)
         for site in body
     )
 
 
 def _in_busiest_thread(attempt: Attempt, weight: Callable[[Site], int]) -> int:
-    return max(in_one_thread(launch.sample.launch.body, weight) for launch in attempt.profile.launches)
+    return max(longest_path(launch.sample.launch.body, weight) for launch in attempt.profile.launches)
 
 
 def _elements(buffer: ir.Buffer, site: Site) -> int:
@@ -39,7 +37,7 @@ def _applications(operator: str, site: Site) -> int:
 
 def calls(operator: str) -> Count[Attempt]:
     def count(attempt: Attempt) -> int:
-        runs = (each for launch in attempt.profile.launches for each in launch.sample.threads.items())
+        runs = (run for launch in attempt.profile.launches for run in launch.sample.threads.items())
         return round(sum(threads * _applications(operator, site) for site, threads in runs))
 
     return Count(f"Calls of {operator}", count)
@@ -50,74 +48,54 @@ def calls_per_thread(operator: str) -> Count[Attempt]:
     return Count(f"Calls of {operator} in the busiest thread", partial(_in_busiest_thread, weight=weight))
 
 
-@_count("Launches")
-def launches(attempt: Attempt) -> int:
-    return len(attempt.profile.launches)
+def _per_thread(label: str, buffer_of: Callable[[Graph], ir.Buffer]) -> Count[Attempt]:
+    """The count of a buffer's elements that the busiest thread touches."""
+
+    def count(attempt: Attempt) -> int:
+        return _in_busiest_thread(attempt, partial(_elements, buffer_of(attempt.kernel.graph)))
+
+    return Count(label, count)
 
 
-@_count("Blocks")
-def blocks(attempt: Attempt) -> int:
-    return sum(prod(launch.grid) for launch in attempt.profile.launches)
+def _requests(scope: str) -> Count[Attempt]:
+    def count(attempt: Attempt) -> int:
+        return sum(access.requests for access in attempt.profile.accesses if access.scope == scope)
+
+    return Count(f"Requests to {scope} memory", count)
 
 
-@_count("Warps")
-def warps(attempt: Attempt) -> int:
-    return sum(prod(launch.grid) * launch.work.warps for launch in attempt.profile.launches)
+def _summed(label: str, of_launch: Callable[[cost_model.LaunchProfile], int]) -> Count[Attempt]:
+    return Count(label, lambda attempt: sum(map(of_launch, attempt.profile.launches)))
 
 
-@_count("Elements that one thread computes")
-def results_per_thread(attempt: Attempt) -> int:
-    return _in_busiest_thread(attempt, partial(_elements, attempt.kernel.graph.outputs[0]))
+def _index_bits(attempt: Attempt) -> int:
+    return max(launch.sample.launch.function.index_bits or 64 for launch in attempt.profile.launches)
 
 
-@_count("Elements that one thread reads")
-def reads_per_thread(attempt: Attempt) -> int:
-    return _in_busiest_thread(attempt, partial(_elements, attempt.kernel.graph.inputs[0]))
-
-
-@_count("Times that the input is read")
-def input_reads(attempt: Attempt) -> int:
+def _input_reads(attempt: Attempt) -> int:
     buffer = attempt.kernel.graph.inputs[0]
     read = sum(access.bytes for access in attempt.global_accesses if access.buffer == buffer.name)
     return -(-read // (prod(buffer.static_shape or ()) * buffer.dtype.itemsize))
 
 
-@_count("Bytes in the narrowest access")
-def access_bytes(attempt: Attempt) -> int:
-    return min(access.bytes_per_thread for access in attempt.global_accesses)
-
-
-@_count("Requests to global memory")
-def requests(attempt: Attempt) -> int:
-    return sum(access.requests for access in attempt.global_accesses)
-
-
-@_count("Sectors")
-def sectors(attempt: Attempt) -> int:
-    return attempt.profile.sectors
-
-
-@_count("Bank conflicts")
-def conflicts(attempt: Attempt) -> int:
-    return attempt.profile.bank_conflicts
-
-
-@_count("Bytes of shared memory in a block")
-def shared_bytes(attempt: Attempt) -> int:
-    return attempt.profile.shared_bytes
-
-
-@_count("Requests to shared memory")
-def shared_requests(attempt: Attempt) -> int:
-    return sum(access.requests for access in attempt.profile.accesses if access.scope == "shared")
-
-
-@_count("Divisions and remainders in the kernel")
-def divisions(attempt: Attempt) -> int:
+def _divisions(attempt: Attempt) -> int:
     nodes = {node for site in attempt.sites for node in nodes_of(site)}
     return sum(isinstance(node, ir.Apply) and node.op in ("floordiv", "mod") for node in nodes)
 
 
-@_count("Bits in an index")
-def index_bits(attempt: Attempt) -> int:
-    return max(launch.sample.launch.function.index_bits or 64 for launch in attempt.profile.launches)
+launches = Count[Attempt]("Launches", lambda attempt: len(attempt.profile.launches))
+blocks = _summed("Blocks", lambda launch: prod(launch.grid))
+warps = _summed("Warps", lambda launch: prod(launch.grid) * launch.work.warps)
+index_bits = Count("Bits in an index", _index_bits)
+results_per_thread = _per_thread("Elements that one thread computes", lambda graph: graph.outputs[0])
+reads_per_thread = _per_thread("Elements that one thread reads", lambda graph: graph.inputs[0])
+input_reads = Count("Times that the input is read", _input_reads)
+divisions = Count("Divisions and remainders in the kernel", _divisions)
+sectors = Count[Attempt]("Sectors", attrgetter("profile.sectors"))
+conflicts = Count[Attempt]("Bank conflicts", attrgetter("profile.bank_conflicts"))
+shared_bytes = Count[Attempt]("Bytes of shared memory in a block", attrgetter("profile.shared_bytes"))
+requests, shared_requests = _requests("global"), _requests("shared")
+access_bytes = Count[Attempt](
+    "Bytes in the narrowest access",
+    lambda attempt: min(access.bytes_per_thread for access in attempt.global_accesses),
+)

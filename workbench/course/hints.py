@@ -1,4 +1,4 @@
-"""Hints that several exercises share. Each reads the attempt, and names the next step from there."""
+"""Hints that several exercises share. Each looks at the attempt, and words the next step to take."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP, WIDEST_ACCESS
 
 
 def bind_loop(attempt: Attempt, loop: LoopInfo) -> str:
-    """How to spread a loop that takes turns."""
-    start = f'The loop "{loop.label}" still takes turns.'
+    """The hint for a serial loop that should be bound to blocks or threads."""
+    start = f'The loop "{loop.label}" is still serial.'
     has_threads = any(attempt.bound_to(axis, loop.tensor) for axis in THREAD_AXES)
     free = next((axis for axis in BLOCK_AXES if not attempt.bound_to(axis, loop.tensor)), None)
-    if has_threads or loop != attempt.taking_turns(loop.tensor)[-1]:
+    if has_threads or loop != attempt.serial_loops(loop.tensor)[-1]:
         return f'{start} Bind it to "{free}".' if free else f"{start} Fuse it with a loop that you bind."
     if isinstance(loop.extent, int) and loop.extent <= attempt.kernel.target.max_threads:
         return f'{start} Bind it to "threadIdx.x".'
@@ -22,14 +22,14 @@ def bind_loop(attempt: Attempt, loop: LoopInfo) -> str:
 
 
 def one_element_each(attempt: Attempt) -> str:
-    """For a thread that computes several elements, and should compute one."""
-    if loops := attempt.taking_turns():
+    """The hint for a thread that computes several elements, and should compute one."""
+    if loops := attempt.serial_loops():
         return bind_loop(attempt, loops[0])
     return "A vector gives a thread several elements. Leave out vectorize, and the split for its lanes."
 
 
 def fill_warps(attempt: Attempt, threads: int) -> str:
-    """For a launch of more warps than this many threads would fill."""
+    """The hint for a launch with more warps than `threads` threads need."""
     size = attempt.block_size
     if size % WARP:
         places = -(-size // WARP) * WARP
@@ -41,11 +41,11 @@ def fill_warps(attempt: Attempt, threads: int) -> str:
 
 
 def widen(attempt: Attempt, if_refused: str) -> str:
-    """For accesses of under 16 bytes. `if_refused` is for a vector that the compiler could not widen."""
+    """The hint for accesses of under 16 bytes. `if_refused` is for a vector that could not be widened."""
     vector, itemsize = attempt.vector, attempt.kernel.graph.outputs[0].dtype.itemsize
     lanes = WIDEST_ACCESS // itemsize
     if vector is None:
-        if ready := [loop for loop in attempt.taking_turns() if loop.extent == lanes]:
+        if ready := [loop for loop in attempt.serial_loops() if loop.extent == lanes]:
             return f'A thread moves its elements one by one. Add vectorize("{ready[-1].label}").'
         return "No loop is vectorized. First split off an inner loop for the lanes, and vectorize it."
     if isinstance(vector.extent, int) and vector.extent != lanes:
@@ -57,7 +57,7 @@ def widen(attempt: Attempt, if_refused: str) -> str:
 
 
 def coalesce(attempt: Attempt) -> str:
-    """For too many sectors. It looks at what the first warp does in the access that wastes the most."""
+    """The hint for too many sectors, from the first warp's addresses in the most wasteful access."""
     vector, itemsize = attempt.vector, attempt.kernel.graph.outputs[0].dtype.itemsize
     if vector and isinstance(vector.extent, int) and vector.extent * itemsize > WIDEST_ACCESS:
         return (
@@ -71,12 +71,11 @@ def coalesce(attempt: Attempt) -> str:
             'Give "threadIdx.x" to the loop that runs along memory, or to the inner part of its split.'
         )
     worst = max(attempt.global_accesses, key=lambda access: access.sectors * SECTOR - access.bytes)
-    if (gap := distance_between_threads(attempt, worst.buffer)) > worst.bytes_per_thread:
+    if (gap := _stride_between_threads(attempt, worst.buffer)) > worst.bytes_per_thread:
         return (
             f'With threads on "{threads.label}", neighbouring threads touch {worst.buffer} {gap:,} bytes '
-            "apart. "
-            'Give "threadIdx.x" to the loop that steps by one element: the last index, or the inner part of '
-            "its last split."
+            'apart. Give "threadIdx.x" to the loop that steps by one element: the last index, or the inner '
+            "part of its last split."
         )
     if isinstance(threads.extent, int) and threads.extent % WARP:
         return (
@@ -88,7 +87,7 @@ def coalesce(attempt: Attempt) -> str:
     return f"{worst.buffer} wastes the most. wb.show.sectors(s) draws what a warp touches."
 
 
-def distance_between_threads(attempt: Attempt, buffer: str) -> int:
+def _stride_between_threads(attempt: Attempt, buffer: str) -> int:
     """The bytes between two neighbouring threads' first accesses to a buffer, or 0 if no two touch it."""
     events = attempt.kernel.trace(*attempt.args, warp=0, limit=64).events
     addresses = next((e.addresses for e in events if e.buffer == buffer and len(e.addresses) > 1), (0, 0))

@@ -10,12 +10,12 @@ from typing import Generic, TypeVar
 from workbench.display import styled
 from workbench.errors import Error
 
-Counted = TypeVar("Counted")
+Counted = TypeVar("Counted")  # what a verifier makes of an answer: usually an Attempt
 Hint = Callable[[Counted], str] | str  # a function words it for the attempt at hand
 
 
 class WrongAnswer(Error):
-    """An answer that cannot be counted. Its fix is the hint."""
+    """An answer of the wrong kind, or with a wrong result. The error's fix is the hint."""
 
     def __init__(self, reason: str, hint: str, where: str = "") -> None:
         super().__init__("accept", "the answer", reason, hint, where)
@@ -23,6 +23,8 @@ class WrongAnswer(Error):
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of a verdict: whether a requirement is met, and a hint if it is not."""
+
     passed: bool
     text: str
     hint: str = ""
@@ -34,8 +36,12 @@ class Finding:
 Requirement = Callable[[Counted], Finding]
 
 
+def hint_for(hint: Hint[Counted], attempt: Counted) -> str:
+    return hint if isinstance(hint, str) else hint(attempt)
+
+
 def _finding(passed: bool, text: str, hint: Hint[Counted], attempt: Counted) -> Finding:
-    return Finding(passed, text, "" if passed else hint if isinstance(hint, str) else hint(attempt))
+    return Finding(passed, text, "" if passed else hint_for(hint, attempt))
 
 
 @dataclass(frozen=True)
@@ -46,15 +52,17 @@ class Count(Generic[Counted]):
     of: Callable[[Counted], int]
 
     def at_most(self, limit: int, hint: Hint[Counted]) -> Requirement[Counted]:
-        return self._held_to(lambda count: count <= limit, f"budget {limit:,}", hint)
+        return self._requirement(lambda count: count <= limit, f"budget {limit:,}", hint)
 
     def at_least(self, limit: int, hint: Hint[Counted]) -> Requirement[Counted]:
-        return self._held_to(lambda count: count >= limit, f"at least {limit:,}", hint)
+        return self._requirement(lambda count: count >= limit, f"at least {limit:,}", hint)
 
     def exactly(self, wanted: int, hint: Hint[Counted]) -> Requirement[Counted]:
-        return self._held_to(lambda count: count == wanted, f"wanted {wanted:,}", hint)
+        return self._requirement(lambda count: count == wanted, f"wanted {wanted:,}", hint)
 
-    def _held_to(self, holds: Callable[[int], bool], goal: str, hint: Hint[Counted]) -> Requirement[Counted]:
+    def _requirement(
+        self, holds: Callable[[int], bool], goal: str, hint: Hint[Counted]
+    ) -> Requirement[Counted]:
         def judge(attempt: Counted) -> Finding:
             count = self.of(attempt)
             return _finding(holds(count), f"{self.label}: {count:,} ({goal})", hint, attempt)
@@ -74,7 +82,7 @@ def condition(label: str, holds: Callable[[Counted], bool], hint: Hint[Counted])
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True if the exercise is solved. The first finding is about the result, and the rest about the task."""
+    """What `check` returns: true if solved. The first finding is about the result, the rest the task."""
 
     number: str
     findings: tuple[Finding, ...]
@@ -84,7 +92,7 @@ class Verdict:
 
     @property
     def hint(self) -> str:
-        """For the first thing that failed: one step at a time."""
+        """The hint for the first failed requirement, so that the learner takes one step at a time."""
         return next((finding.hint for finding in self.findings if not finding.passed), "")
 
     @property
@@ -103,7 +111,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Exercise(Generic[Counted]):
-    """`verify` runs an answer. It gives what is counted, or raises a wb.Error for a wrong result."""
+    """A verifier, which runs an answer and raises a wb.Error if it is wrong, and the requirements to meet."""
 
     verify: Callable[[object], Counted]
     requirements: Sequence[Requirement[Counted]]
@@ -119,13 +127,11 @@ class Exercise(Generic[Counted]):
 
 def _failure(error: Error) -> Finding:
     """What went wrong, with the error's own fix as the hint."""
-    text = (
-        error.reason
-        if isinstance(error, WrongAnswer)
-        else f"cannot {error.step} {error.culprit}: {error.reason}"
-    )
+    opening = "" if isinstance(error, WrongAnswer) else f"cannot {error.step} {error.culprit}: "
     where = f"\nAt {error.where}" if error.where else ""
-    return Finding(False, _sentence(text) + where, _sentence(error.fix or "undo your last change"))
+    return Finding(
+        False, _sentence(opening + error.reason) + where, _sentence(error.fix or "undo your last change")
+    )
 
 
 def _sentence(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Running an answer that is a program or a schedule, to see whether its result is right."""
+"""Verifiers, which run an answer and check its result. Each gives an `Attempt` or raises `WrongAnswer`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from workbench import ir
 from workbench.api import Program, Schedule
 from workbench.auto import default_schedule
 from workbench.course.attempts import Attempt
-from workbench.course.marking import WrongAnswer
+from workbench.course.marking import Hint, WrongAnswer, hint_for
 from workbench.errors import ArgumentError, KernelError
 from workbench.frontend import Computed, Spec, spec
 from workbench.frontend.graph import Graph
@@ -37,15 +37,15 @@ def wrong_kind(answer: object, kind: str, hint: str) -> WrongAnswer:
     return WrongAnswer(f"the answer should be {kind}, and its type is {type(answer).__name__}", hint)
 
 
-def built(answer: Kernel | Plan) -> Kernel:
+def simulated_kernel(answer: Kernel | Plan) -> Kernel:
     return answer.on("sim") if isinstance(answer, Kernel) else Kernel(answer, "sim")
 
 
-def own_schedule(answer: object) -> Kernel:
-    """The kernel of a schedule that the learner wrote. A program, or its default schedule, is none."""
+def learners_kernel(answer: object) -> Kernel:
+    """Build an answer that must be a schedule of the learner's own, and not the default one."""
     if not isinstance(answer, Kernel | Plan):
         raise wrong_kind(answer, "a schedule", "Hand in `s`, the schedule that your steps give.")
-    kernel = built(answer)
+    kernel = simulated_kernel(answer)
     steps = kernel.schedule.steps
     if steps and steps == default_schedule(Schedule(kernel.graph), kernel.target).steps:
         hint = "Start from the plain loops, program.schedule(...), and take the steps yourself."
@@ -54,23 +54,25 @@ def own_schedule(answer: object) -> Kernel:
 
 
 def require_arguments(kernel: Kernel, args: Sequence[Any], hint: str = "") -> None:
+    """Refuse a kernel that does not take these arguments."""
     try:
         bind(kernel.graph, args, needs_data=False)
     except ArgumentError:
-        arrays = (each for each in args if not isinstance(each, float))
-        listed = ", ".join(f"wb.spec({each.shape}, '{each.dtype}')" for each in arrays)
+        arrays = (arg for arg in args if not isinstance(arg, float))
+        specs = ", ".join(f"wb.spec({array.shape}, '{array.dtype}')" for array in arrays)
         takes = ", ".join(
-            f"{each.name}: {each.dtype}{list(each.shape) if isinstance(each, ir.Buffer) else ''}"
-            for each in kernel.graph.params
+            f"{param.name}: {param.dtype}{list(param.shape) if isinstance(param, ir.Buffer) else ''}"
+            for param in kernel.graph.params
         )
         reason = f"the answer is for ({takes}), and the exercise has other arguments"
-        raise WrongAnswer(
-            reason, hint or f"Keep the program's parameters, and make it for {listed}."
-        ) from None
+        hint = hint or f"Keep the program's parameters, and make it for {specs}."
+        raise WrongAnswer(reason, hint) from None
 
 
-def compare(kernel: Kernel, formula: Formula, args: Sequence[Any], hint: Callable[[], str]) -> None:
-    """Specs in `args` are filled with test inputs. A fault, such as a race, keeps its own fix."""
+def require_result(
+    kernel: Kernel, formula: Formula, args: Sequence[Any], hint: Hint[Kernel] = _KEEP_THE_PROGRAM
+) -> None:
+    """Refuse a kernel whose result differs from `formula`'s. A fault, such as a race, keeps its own fix."""
 
     def NumPy(*values: Any) -> Any:  # a failed comparison names this function
         return formula(*values)
@@ -81,26 +83,26 @@ def compare(kernel: Kernel, formula: Formula, args: Sequence[Any], hint: Callabl
     except Fault:
         raise
     except (KernelError, ArgumentError) as error:
-        raise WrongAnswer(f"the result is wrong: {error.reason}", hint()) from None
+        raise WrongAnswer(f"the result is wrong: {error.reason}", hint_for(hint, kernel)) from None
 
 
 def schedules(formula: Formula, *args: Any) -> Verify:
-    """The answer is the learner's schedule of a program that agrees with a NumPy function."""
+    """A verifier for a schedule whose program must agree with a NumPy function."""
 
     def verify(answer: object) -> Attempt:
-        kernel = own_schedule(answer)
-        compare(kernel, formula, args, lambda: _KEEP_THE_PROGRAM)
+        kernel = learners_kernel(answer)
+        require_result(kernel, formula, args)
         return Attempt(kernel, args)
 
     return verify
 
 
 def computes(formula: Formula, *args: Spec, mistakes: Mapping[str, Formula], hint: str) -> Verify:
-    """The answer is a program, or a schedule of one. `mistakes` has likely wrong formulas, by their hints."""
+    """A verifier for a program or its schedule. `mistakes` maps hints to the wrong formulas they are for."""
 
     def diagnose(kernel: Kernel) -> str:
         random = np.random.default_rng(0)
-        arrays = [random.standard_normal(each.shape, np.float32) for each in args]  # type: ignore[arg-type]
+        arrays = [random.standard_normal(arg.shape, np.float32) for arg in args]  # type: ignore[arg-type]
         got = kernel(*arrays)
         for text, mistake in mistakes.items():
             if np.shape(got) == (wrong := mistake(*arrays)).shape and np.allclose(got, wrong, 1e-2, 1e-6):
@@ -109,39 +111,36 @@ def computes(formula: Formula, *args: Spec, mistakes: Mapping[str, Formula], hin
 
     def verify(answer: object) -> Attempt:
         if not isinstance(answer, Program | Plan | Kernel):
-            raise wrong_kind(
-                answer, "a program", "Hand in the function under @wb.program, without calling it."
-            )
-        kernel = answer.kernel(*args, target="sim") if isinstance(answer, Program) else built(answer)
-        compare(kernel, formula, args, lambda: diagnose(kernel))
+            fix = "Hand in the function under @wb.program, without calling it."
+            raise wrong_kind(answer, "a program", fix)
+        kernel = (
+            answer.kernel(*args, target="sim") if isinstance(answer, Program) else simulated_kernel(answer)
+        )
+        require_result(kernel, formula, args, diagnose)
         return Attempt(kernel, args)
 
     return verify
 
 
 def serves_every_size(formula: Formula, checked: Sequence[Spec], counted: Spec) -> Verify:
-    """One kernel must take each of the arrays in `checked`. It is counted on one that is too large to run."""
+    """A verifier for one kernel that must take all of `checked`. `counted` is too large to run."""
 
     def verify(answer: object) -> Attempt:
-        kernel = own_schedule(answer)
-        hint = (
-            ""
-            if kernel.graph.sizes
-            else "Make the length a symbol: wb.spec(n, 'float32'), with the lesson's n."
-        )
+        kernel = learners_kernel(answer)
+        make_symbolic = "Make the length a symbol: wb.spec(n, 'float32'), with the lesson's n."
         for array in checked:
-            require_arguments(kernel, [array], hint)
-            compare(kernel, formula, [array], lambda: _KEEP_THE_PROGRAM)
+            require_arguments(kernel, [array], "" if kernel.graph.sizes else make_symbolic)
+            require_result(kernel, formula, [array])
         return Attempt(kernel, [counted])
 
     return verify
 
 
 def scales_down(formula: Formula, length: int, dtype: str) -> Verify:
-    """The answer's array is too long to run, so its own program and steps are run on a short one."""
+    """A verifier for a schedule of an array too long to simulate. It runs the steps on a short one."""
 
     def verify(answer: object) -> Attempt:
-        kernel, array = own_schedule(answer), spec(length, dtype)
+        kernel, array = learners_kernel(answer), spec(length, dtype)
         require_arguments(kernel, [array])
         if kernel.index_bits:
             reason = f"index_bits={kernel.index_bits} overrules the compiler, which then proves nothing"
@@ -150,14 +149,14 @@ def scales_down(formula: Formula, length: int, dtype: str) -> Verify:
             raise WrongAnswer("the result is not as long as the input", _KEEP_THE_PROGRAM)
         small = Schedule(_resized(kernel.graph, length, _SMALL)).apply(kernel.schedule.to_json())
         kept_passes = small.build("sim", kernel.variants.passes)
-        compare(kept_passes, formula, [spec(_SMALL, dtype)], lambda: _KEEP_THE_PROGRAM)
+        require_result(kept_passes, formula, [spec(_SMALL, dtype)])
         return Attempt(kernel, [array])
 
     return verify
 
 
 def _resized(graph: Graph, old: int, new: int) -> Graph:
-    """The program with another number in each place where it has this size."""
+    """The program with every constant `old` replaced by `new`."""
 
     @cache
     def change(part: Any) -> Any:
@@ -168,5 +167,5 @@ def _resized(graph: Graph, old: int, new: int) -> Graph:
             return tuple(map(visit, part))
         return change(part) if isinstance(part, ir.Expr | ir.Buffer) else part
 
-    tensors = tuple([Computed(*visit((each.buffer, each.axes, each.body))) for each in graph.tensors])
+    tensors = tuple([Computed(*visit((tensor.buffer, tensor.axes, tensor.body))) for tensor in graph.tensors])
     return replace(graph, params=visit(graph.params), tensors=tensors, outputs=visit(graph.outputs))

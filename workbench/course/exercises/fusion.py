@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from workbench.course import counts, hints
-from workbench.course.verifiers import computes, floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise, condition
+from workbench.course.verifiers import computes, floats, schedules
 
 
 def _threads_along_rows(attempt: Attempt) -> str:
@@ -27,12 +27,12 @@ def _threads_along_rows(attempt: Attempt) -> str:
 
 
 def _four_of_a_row(attempt: Attempt) -> str:
-    if rows := [loop for loop in attempt.taking_turns() if not loop.is_reduction]:
+    if rows := [loop for loop in attempt.serial_loops() if not loop.is_reduction]:
         return hints.bind_loop(attempt, rows[0])
     return f"{attempt.block_size} threads share a row of 512. How many does it take, at four elements each?"
 
 
-def _own_launches(attempt: Attempt) -> list[str]:
+def _separately_launched(attempt: Attempt) -> list[str]:
     """The tensors, other than the output, that are neither inlined nor computed at a loop."""
     placed = {*attempt.state.attached, *(output.name for output in attempt.kernel.graph.outputs)}
     return [name for name in attempt.state.nests if name not in placed]
@@ -51,7 +51,7 @@ def _read_once(attempt: Attempt) -> str:
     name = attempt.kernel.graph.inputs[0].name
     if attempt.took("inline"):
         return "An inlined sum is done again for each element. Use compute_at in place of inline."
-    if counts.blocks.of(attempt) == 1 and (loops := attempt.taking_turns()):
+    if counts.blocks.of(attempt) == 1 and (loops := attempt.serial_loops()):
         return hints.bind_loop(attempt, loops[0])
     if name in attempt.staged("local") | attempt.staged("shared"):
         return (
@@ -68,11 +68,12 @@ def _smoothed_scores(x: Any, w: Any) -> Any:
 
 
 def _at_blocks(attempt: Attempt) -> str:
+    """The text of the step that computes E once in each block."""
     return f'compute_at("E", "{(attempt.bound_to("blockIdx.x") or attempt.loops()[0]).label}")'
 
 
 def _place_the_rest(attempt: Attempt) -> str:
-    if (name := next(iter(_own_launches(attempt)), "E")) == "E":
+    if (name := next(iter(_separately_launched(attempt)), "E")) == "E":
         return f"E has a launch of its own. Have each block compute its part: {_at_blocks(attempt)}."
     return f'{name} has a launch of its own. It is read once, so inline("{name}") costs nothing.'
 
@@ -93,7 +94,7 @@ def _exp_once(attempt: Attempt) -> str:
 def _share_exp(attempt: Attempt) -> str:
     if "E" in attempt.state.nests and not attempt.bound_to("threadIdx.x", "E"):
         return 'One thread computes all of a block\'s E. Split "e", and bind its inner part to "threadIdx.x".'
-    if loops := attempt.taking_turns():
+    if loops := attempt.serial_loops():
         return hints.bind_loop(attempt, loops[0])
     return f'The block has {attempt.block_size} threads, and few of them work on E. Split "e" by that number.'
 
@@ -118,7 +119,7 @@ def _lengths(x: Any, axis: int = 1, order: int = 2) -> Any:
 
 
 def _fuse_the_lengths(attempt: Attempt) -> str:
-    name = next(iter(_own_launches(attempt)), "The sum")
+    name = next(iter(_separately_launched(attempt)), "The sum")
     return f"{name} has a launch of its own. Use compute_at as in lesson 6, or hand in the program itself."
 
 

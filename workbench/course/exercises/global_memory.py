@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from workbench.course import counts, hints
-from workbench.course.verifiers import floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise
+from workbench.course.verifiers import floats, schedules
 from workbench.frontend import spec
 
 
 def _eight_each(attempt: Attempt) -> str:
-    threads, each = attempt.block_size, counts.results_per_thread.of(attempt)
-    if (loops := attempt.taking_turns()) and 1 in (counts.blocks.of(attempt), threads):
+    threads, results = attempt.block_size, counts.results_per_thread.of(attempt)
+    if (loops := attempt.serial_loops()) and 1 in (counts.blocks.of(attempt), threads):
         return hints.bind_loop(attempt, loops[-1 if threads == 1 else 0])
     return (
-        f"A block has {threads} threads, and each computes {each}. A split's number is the length of its "
-        f"inner loop. How many threads share {threads * each:,} elements, at eight each?"
+        f"A block has {threads} threads, and each computes {results}. A split's number is the length of its "
+        f"inner loop. How many threads share {threads * results:,} elements, at eight each?"
     )
 
 

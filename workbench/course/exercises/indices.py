@@ -8,15 +8,15 @@ import numpy as np
 
 from workbench import ir
 from workbench.course import counts, hints
-from workbench.course.verifiers import floats, scales_down, schedules, serves_every_size, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
+from workbench.course.verifiers import floats, scales_down, schedules, serves_every_size, wrong_kind
 
-_LONGEST = 2**31 - 1
+_LONGEST = 2**31 - 1  # the greatest length that a 32-bit index can hold
 
 
-def _numbers_the_warps(answer: object) -> ir.Expr:
-    """The expression is tried on every block and thread."""
+def _verify_warp_index(answer: object) -> ir.Expr:
+    """Verify an expression for a thread's warp in the grid, by evaluating it for every block and thread."""
     if not isinstance(answer, ir.Expr) or any(v.name not in ("block", "thread") for v in answer.variables):
         raise wrong_kind(answer, "an expression of block and thread", "Build it from those two variables.")
     block, thread = np.indices((50, 96))
@@ -74,7 +74,7 @@ def _no_idle_overflow(attempt: Attempt) -> str:
 
 EXERCISES = {
     "7.1": Exercise(
-        _numbers_the_warps,
+        _verify_warp_index,
         [Count[ir.Expr]("Divisions and remainders", attrgetter("divisions")).at_most(1, _simplify)],
     ),
     "7.2": Exercise(

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from workbench.course import counts
-from workbench.course.verifiers import floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise, condition
+from workbench.course.verifiers import floats, schedules
 from workbench.frontend import spec
 
 _HALVES = spec((128, 128), "float16")
@@ -20,14 +20,14 @@ def _product(a: Any, b: Any) -> Any:
 
 
 def _larger_tiles(attempt: Attempt) -> str:
-    blocks, each = counts.blocks.of(attempt), counts.results_per_thread.of(attempt)
+    blocks, results = counts.blocks.of(attempt), counts.results_per_thread.of(attempt)
     if blocks > 4:
         return (
             f"Each of the {blocks} blocks loads whole rows and columns. Raise `tile`, and `each` with it, "
             "since a block has (tile / each) ** 2 threads."
         )
     return (
-        f"The tiles are large enough, but with {each} results each, a block has too few threads. "
+        f"The tiles are large enough, but with {results} results each, a block has too few threads. "
         "Lower `each`."
     )
 
@@ -65,7 +65,7 @@ def _pad(attempt: Attempt) -> str:
 
 
 def _both_shared(attempt: Attempt) -> bool:
-    return all(each.name in attempt.staged("shared") for each in attempt.kernel.graph.inputs)
+    return all(buffer.name in attempt.staged("shared") for buffer in attempt.kernel.graph.inputs)
 
 
 EXERCISES = {

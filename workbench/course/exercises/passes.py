@@ -11,9 +11,9 @@ import numpy as np
 
 from workbench.api import program
 from workbench.course import counts
-from workbench.course.verifiers import Formula, compare, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer
+from workbench.course.verifiers import Formula, require_result, wrong_kind
 from workbench.errors import Error, KernelError
 from workbench.frontend import compute
 from workbench.frontend.functions import cos, exp, sin, sqrt
@@ -28,7 +28,7 @@ _COSTLY = ("exp", "exp2", "expm1", "pow", "sqrt", "rsqrt")
 
 @dataclass(frozen=True)
 class Case:
-    """A formula that a rule must keep right. The hints are for a wrong value, and for a saving missed."""
+    """A formula to test a pass on, with the hints for a wrong value and for a missed rewrite."""
 
     text: str
     formula: Formula
@@ -37,6 +37,7 @@ class Case:
 
 
 def _pipeline_of(answer: object) -> Sequence[Pass]:
+    """The passes of an answer, which is a kernel built with the learner's pass, or that pass itself."""
     hint = "Hand in a kernel that is built with passes=with_pass(...), as the exercise does at its start."
     if isfunction(answer):
         return (PIPELINE[0], answer, *PIPELINE[1:])
@@ -48,6 +49,8 @@ def _pipeline_of(answer: object) -> Sequence[Pass]:
 
 
 def _run(case: Case, passes: Sequence[Pass]) -> Attempt:
+    """Build a case's formula with these passes, and check its result."""
+
     def formula(X: Any, Y: Any) -> Any:
         return compute(X.shape, lambda i: case.formula(X[i], Y[i]), name="Z")
 
@@ -61,9 +64,8 @@ def _run(case: Case, passes: Sequence[Pass]) -> Attempt:
     try:
         kernel.check(_X, _Y)
     except KernelError as error:
-        raise WrongAnswer(
-            f"your pass changes the value of {case.text}: {error.reason}", case.if_wrong
-        ) from None
+        reason = f"your pass changes the value of {case.text}: {error.reason}"
+        raise WrongAnswer(reason, case.if_wrong) from None
     return Attempt(kernel, [_X, _Y])
 
 
@@ -73,18 +75,17 @@ def _costly_calls(attempt: Attempt) -> int:
 
 
 def _rewrites(operator: str, calls: int, cases: Sequence[Case], own: Formula, *args: Any) -> Exercise[Any]:
-    """A pass must keep every case right, and leave `calls` for each element where its rule applies."""
+    """An exercise whose pass must keep each case right, and leave `calls` costly calls for each element.
+
+    `own` and `args` are the NumPy formula and the arguments of the lesson's program.
+    """
 
     def verify(answer: object) -> list[Case]:
         passes = _pipeline_of(answer)
         attempts = {case: _run(case, passes) for case in cases}
         if isinstance(answer, Kernel):
-            compare(
-                answer.on("sim"),
-                own,
-                args,
-                lambda: "Put the program back as it was, and change only the pass.",
-            )
+            hint = "Put the program back as it was, and change only the pass."
+            require_result(answer.on("sim"), own, args, hint)
         return [case for case in cases if case.if_missed and _costly_calls(attempts[case]) > calls * len(_X)]
 
     missed = Count[list[Case]](f"Test formulas that keep a needless {operator}", len)

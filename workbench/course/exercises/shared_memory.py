@@ -8,15 +8,16 @@ import numpy as np
 
 from workbench import cost_model, ir, sim
 from workbench.course import counts, hints
-from workbench.course.verifiers import floats, schedules, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer
+from workbench.course.verifiers import floats, schedules, wrong_kind
 
 _ROWS = np.arange(256, dtype=np.float32).reshape(4, 64)
 _KEEP_THE_STORES = "Keep the two stores as they were, through the tile, and change only the barriers."
 
 
-def _mirrors(answer: object) -> ir.Function:
+def _verify_mirror(answer: object) -> ir.Function:
+    """Verify a function that mirrors each row through a tile in shared memory, with no race."""
     if not isinstance(answer, ir.Function):
         raise wrong_kind(answer, "an ir.Function", "Hand in what for_each_row gives.")
     try:
@@ -26,7 +27,7 @@ def _mirrors(answer: object) -> ir.Function:
         raise WrongAnswer(fault.reason, hint, fault.where) from None
     if not np.array_equal(results.get("Y", ()), _ROWS[:, ::-1]):
         raise WrongAnswer("the rows of Y are not those of X, mirrored", _KEEP_THE_STORES)
-    if _handed_over(answer) < _ROWS.size:
+    if _exchanged(answer) < _ROWS.size:
         raise WrongAnswer("the rows do not pass from thread to thread through the tile", _KEEP_THE_STORES)
     return answer
 
@@ -36,13 +37,14 @@ def _tile_accesses(function: ir.Function) -> list[sim.Event]:
 
 
 def _place_a_barrier(function: ir.Function) -> str:
-    unparted = {(a.kind, b.kind) for a, b in pairwise(_tile_accesses(function)) if a.phase == b.phase}
-    if ("store", "load") in unparted:
+    """The hint for a race, from which accesses to the tile have no barrier between them."""
+    same_phase = {(a.kind, b.kind) for a, b in pairwise(_tile_accesses(function)) if a.phase == b.phase}
+    if ("store", "load") in same_phase:
         return (
             "A thread reads a cell that another may not have filled yet. "
             "Put a barrier between the two stores."
         )
-    if ("load", "store") in unparted:
+    if ("load", "store") in same_phase:
         return (
             "A fast thread starts on the next row, and refills a cell that a slower one has yet to read. "
             "Where would a barrier stop that?"
@@ -50,10 +52,12 @@ def _place_a_barrier(function: ir.Function) -> str:
     return _KEEP_THE_STORES
 
 
-def _handed_over(function: ir.Function) -> int:
-    """The elements that one thread puts into shared memory, and another takes out and stores."""
-    stores = [each for each in ir.walk(function.body) if isinstance(each, ir.Store)]
-    if any({each.target.buffer.name, *(b.name for b in each.value.buffers)} >= {"X", "Y"} for each in stores):
+def _exchanged(function: ir.Function) -> int:
+    """How many elements one thread stores in shared memory and another thread loads."""
+    stores = [store for store in ir.walk(function.body) if isinstance(store, ir.Store)]
+    if any(
+        {store.target.buffer.name, *(b.name for b in store.value.buffers)} >= {"X", "Y"} for store in stores
+    ):
         return 0
     writers, count = dict[tuple[str, int], int](), 0
     for event in _tile_accesses(function):
@@ -67,7 +71,7 @@ def _handed_over(function: ir.Function) -> int:
 
 def _barriers(function: ir.Function) -> int:
     body = cost_model.profile(function).launches[0].sample.launch.body
-    return counts.in_one_thread(body, lambda site: isinstance(site.statement, ir.Barrier))
+    return counts.longest_path(body, lambda site: isinstance(site.statement, ir.Barrier))
 
 
 def _tile_size(attempt: Attempt) -> str:
@@ -94,10 +98,8 @@ def _swizzle(attempt: Attempt) -> str:
 
 EXERCISES = {
     "5.1": Exercise(
-        _mirrors,
-        [
-            Count("Barriers that a thread passes", _barriers).at_most(8, "Two for each row are enough."),
-        ],
+        _verify_mirror,
+        [Count("Barriers that a thread passes", _barriers).at_most(8, "Two for each row are enough.")],
     ),
     "5.2": Exercise(
         schedules(np.transpose, floats(128, 128)),

@@ -13,20 +13,20 @@ import numpy as np
 from workbench import ir
 from workbench.api import Program, Schedule
 from workbench.course import counts
-from workbench.course.verifiers import built, compare, floats, wrong_kind
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
+from workbench.course.verifiers import floats, require_result, simulated_kernel, wrong_kind
 from workbench.errors import Error
 from workbench.kernels import transpose
 from workbench.search.space.knobs import Knob, Space, SpacePoint, run_space
 from workbench.search.space.labels import Label, Labels
 
 _MATRIX = floats(128, 128)
-_MOST_POINTS = 200
+_MOST_POINTS = 200  # of the learner's space, which are built
 
 
 def points_of(space: Space, schedule: Schedule) -> Iterator[SpacePoint]:
-    """Every configuration. Those that leave fewer knobs' first choices come earlier."""
+    """Every configuration, breadth first: those with fewer knobs off their first choice come earlier."""
     waiting = deque[Labels]([{}])
     while waiting:
         fixed = waiting.popleft()
@@ -45,7 +45,7 @@ def _chosen(knob: Knob, fixed: Labels) -> Label:
 
 @dataclass(frozen=True)
 class Survey:
-    """What a space holds. `best` has the fewest sectors, and of those the fewest conflicts."""
+    """What a learner's space contains. `best` has the fewest sectors, and then the fewest conflicts."""
 
     knobs: dict[str, Knob]
     layouts: set[ir.Layout]  # of its tiles in shared memory
@@ -53,6 +53,7 @@ class Survey:
 
 
 def _survey(answer: Any) -> Survey:
+    """Build the schedules of a space, and verify the best of them."""
     if not callable(answer) or isinstance(answer, Program):
         raise wrong_kind(answer, "a space", "Hand in the function my_space, without calling it.")
     try:
@@ -64,15 +65,17 @@ def _survey(answer: Any) -> Survey:
     attempts, refusals = [], [point.error for point in points if point.error]
     for point in (point for point in points if not point.error):
         try:
-            attempts.append(Attempt(built(point.schedule), [_MATRIX]))
+            attempts.append(Attempt(simulated_kernel(point.schedule), [_MATRIX]))
         except Error as error:
             refusals.append(error)
     if not attempts:
         raise refusals[0]
-    best = min(attempts, key=lambda each: (each.profile.sectors, each.profile.bank_conflicts))
-    compare(best.kernel, np.transpose, [_MATRIX], lambda: "Return a schedule that is made from `s`.")
+    best = min(attempts, key=lambda attempt: (attempt.profile.sectors, attempt.profile.bank_conflicts))
+    require_result(best.kernel, np.transpose, [_MATRIX], "Return a schedule that is made from `s`.")
     knobs = {name: knob for point in points for name, knob in point.knobs.items()}
-    return Survey(knobs, {layout for each in attempts for layout in each.staged("shared").values()}, best)
+    return Survey(
+        knobs, {layout for attempt in attempts for layout in attempt.staged("shared").values()}, best
+    )
 
 
 def _add_a_knob(survey: Survey) -> str:
@@ -91,8 +94,8 @@ def _add_a_knob(survey: Survey) -> str:
     return "A tuner finds only what is in its space. Which option of stage cured conflicts in lesson 5?"
 
 
-def _new_choices(survey: Survey) -> list[Knob]:
-    return [knob for name, knob in survey.knobs.items() if name != "rows" and len(knob.labels) > 1]
+def _has_new_knob(survey: Survey) -> bool:
+    return any(name != "rows" and len(knob.labels) > 1 for name, knob in survey.knobs.items())
 
 
 def _offer_more(survey: Survey) -> str:
@@ -115,11 +118,11 @@ EXERCISES = {
         _survey,
         [
             Count[Survey](
-                "Layouts of the tile that the space offers", lambda each: len(each.layouts)
+                "Layouts of the tile that the space offers", lambda survey: len(survey.layouts)
             ).at_least(2, _add_a_knob),
             condition(
                 "It has a new knob",
-                lambda each: bool(_new_choices(each)),
+                _has_new_knob,
                 'The layout follows "rows", so no search can set them apart. Give it a knob of its own.',
             ),
             _in_the_best(counts.sectors).at_most(4096, "Keep the threads as tiled(s, 32, ...) has them."),

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from workbench.course import counts, hints
-from workbench.course.verifiers import computes, floats, schedules
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise
+from workbench.course.verifiers import computes, floats, schedules
 
 _VECTOR = floats(4096)
 
 
 def _four_each(attempt: Attempt) -> str:
-    loops = attempt.taking_turns()
+    loops = attempt.serial_loops()
     if loops and (len(loops) > 1 or attempt.vector or not attempt.bound_to("blockIdx.x")):
         return hints.bind_loop(attempt, loops[0])
     loop = attempt.vector or loops[0]
