@@ -1,1 +1,1 @@
-"""Keeping trials, and reading them again: journals, studies and tables."""
+"""Keeping trials: Optuna studies in a journal file, resuming from them, and CSV tables of times."""

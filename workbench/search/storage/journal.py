@@ -1,7 +1,8 @@
 """The file that trials are kept in: an Optuna journal, guarded against crashes and mistakes.
 
 It holds one JSON record a line. The first gives the version of the format, and each of ours ends with a
-checksum. Locks are the operating system's, so they go when their process does, however it ends.
+checksum. Optuna's own file backend has neither, and its lock file outlives a killed process. The locks here
+are the operating system's, so they end with their process.
 """
 
 from __future__ import annotations
@@ -26,13 +27,14 @@ FORMAT = 1
 # To Optuna this sets an attribute of a study that does not exist, so its own tools read past it.
 _HEADER = {"op_code": 2, "worker_id": "workbench", "study_id": -1, "user_attr": {"workbench_format": FORMAT}}
 _RECORD_START = b'{"op_code":'
-_LONGEST_HEADER = 4096
+_USUAL_FIX = "the file was left as it is; pass another path, or move this file away"
+_LONGEST_HEADER = 4096  # bytes; a large file of another kind is refused without being read
 _LOCK_POLL_S = 0.5
 LOCK_PATIENCE_S = 60  # the lock is held for a few writes at a time
 
 
 class Journal(BaseJournalBackend):
-    """Nothing is written before `create`. `check` raises if a wait for the lock is to be given up."""
+    """A backend for Optuna's JournalStorage. `check` may raise to end a wait for the file's lock."""
 
     def __init__(
         self, path: Any, must_exist: bool = False, check: Callable[[], object] = lambda: None
@@ -45,13 +47,13 @@ class Journal(BaseJournalBackend):
         self._records: list[tuple[dict[str, Any], int]] = []  # each with the offset of its end
         self._claims: dict[str, FileLock] = {}
         self._lock, self._check = FileLock(self._locks / "journal"), check
-        with self._reporting():
+        with self._reporting_os_errors():
             if must_exist or self.path.exists():
                 self._read()  # before anything is made beside a file that is not ours
 
     def create(self) -> None:
-        """Make the file, unless it exists."""
-        with self._reporting():
+        """Make the file, unless it exists. Nothing is written to disk before this."""
+        with self._reporting_os_errors():
             self._locks.mkdir(parents=True, exist_ok=True)
             with self.locked():
                 if not self.path.exists() or not self.path.stat().st_size:
@@ -64,7 +66,7 @@ class Journal(BaseJournalBackend):
                 return self._lock.acquire(_LOCK_POLL_S)
             self._check()
         reason = f"another process has kept it locked for {LOCK_PATIENCE_S} s"
-        raise ArgumentError("use", f"storage {str(self.path)!r}", reason, "resume or end that process")
+        raise self._refusal(reason, "resume or end that process")
 
     def storage(self) -> JournalStorage:
         try:
@@ -73,12 +75,12 @@ class Journal(BaseJournalBackend):
             raise self._refusal(f"it is damaged, as Optuna cannot follow its records ({error!r})") from None
 
     def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
-        with self._reporting():
+        with self._reporting_os_errors():
             self._read()
         return [record for record, _ in self._records[log_number_from:]]
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        with self._reporting(), self.locked():
+        with self._reporting_os_errors(), self.locked():
             if self._read():
                 # Writers hold the lock, so this record's writer is dead. Nobody has been told of its trial.
                 warnings.warn(f"{self.path} ended in a half-written record, which was dropped.", stacklevel=2)
@@ -86,7 +88,7 @@ class Journal(BaseJournalBackend):
             self._write(logs)
 
     def claim(self, name: str) -> bool:
-        """Tell other processes that this one is running a trial, unless one of them is. Hold the lock."""
+        """Mark a trial as running in this process. False if another has it. The caller holds the lock."""
         # It is listed before it is taken, so that `release_all` finds it wherever an interrupt falls.
         self._claims[name] = FileLock(self._locks / f"{name}.running", blocking=False)
         try:
@@ -109,7 +111,7 @@ class Journal(BaseJournalBackend):
         self._claims = {}
 
     def claims_of_others(self, prefix: str) -> set[str]:
-        """The rest of each name with this prefix that a living process has claimed."""
+        """The names with this prefix, less the prefix, that other living processes have claimed."""
         alive = set()
         with self.locked():
             for name in {path.stem for path in self._locks.glob(f"{prefix}*.running")} - self._claims.keys():
@@ -131,10 +133,10 @@ class Journal(BaseJournalBackend):
             os.fsync(file.fileno())
 
     def _read(self) -> bytes:
-        """Take in the new whole lines, and return what follows them."""
+        """Parse the lines that were added since the last read, and return any unfinished last line."""
         with open(self.path, "rb") as file:
-            if not self._read_bytes:
-                self._check_header(file.readline(_LONGEST_HEADER))
+            if not self._read_bytes and (header := file.readline(_LONGEST_HEADER)):
+                self._check_header(header)
             if os.fstat(file.fileno()).st_size < self._read_bytes:
                 raise self._refusal("it was cut short or replaced during the search")
             file.seek(self._read_bytes)
@@ -146,8 +148,6 @@ class Journal(BaseJournalBackend):
         return rest
 
     def _check_header(self, line: bytes) -> None:
-        if not line:
-            return
         try:
             version = json.loads(line)["user_attr"]["workbench_format"]
         except (ValueError, KeyError, TypeError):
@@ -158,26 +158,22 @@ class Journal(BaseJournalBackend):
             raise self._refusal("it is damaged at line 1")
 
     def _parse(self, line: bytes) -> dict[str, Any]:
-        try:
+        with suppress(ValueError, TypeError, AttributeError):
             record = json.loads(line)
             # Records that Optuna's own tools add, such as a note from its dashboard, have no checksum.
             if "op_code" in record and record.pop("crc", None) in (None, _checksum(record)):
                 return record
-        except (ValueError, TypeError, AttributeError):
-            pass
         raise self._refusal(f"it is damaged at line {len(self._records) + 1}")
 
-    def _refusal(self, reason: str) -> ArgumentError:
-        fix = "the file was left as it is; pass another path, or move this file away"
+    def _refusal(self, reason: str, fix: str = _USUAL_FIX) -> ArgumentError:
         return ArgumentError("use", f"storage {str(self.path)!r}", reason, fix)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            reason = (error.strerror or str(error)).lower()
-            raise ArgumentError("use", f"storage {str(self.path)!r}", reason, "check the path") from None
+            raise self._refusal((error.strerror or str(error)).lower(), "check the path") from None
 
 
 def _as_json(record: dict[str, Any]) -> str:

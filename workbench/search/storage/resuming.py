@@ -1,15 +1,15 @@
-"""Resuming a search: which stored trials still hold, and which study it goes on in.
+"""Resuming a search from a journal: which stored trials are still valid, and which study gets the new ones.
 
-A stored study is never rewritten. The search goes on in one whose every trial holds as it stands. If there
-is none, it begins a new study in the same file, with a copy of each trial that holds.
+A stored study is never rewritten. The search continues a study only if all its trials are still valid as they
+are. Otherwise it begins a new study in the same file, with a copy of each valid trial.
 """
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 
 from optuna.distributions import CategoricalDistribution
@@ -22,57 +22,47 @@ from workbench.search.space.knobs import Knob, SpacePoint, choosing
 from workbench.search.space.labels import Label, Labels
 from workbench.search.space.search_space import Choose
 from workbench.search.stopping.timeouts import timeout_in
+from workbench.search.storage import studies
 from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
-from workbench.search.storage.studies import (
-    Distributions,
-    StoredStudy,
-    TrialStore,
-    digest_of,
-    distributions_of,
-)
+from workbench.search.storage.studies import Distributions, StoredStudy, TrialStore
 from workbench.search.trials import CHECKS, FINALISTS, OK, UNCHECKED, Candidate, Trial
 
-# What says more about the machine than about the kernel: SIGHUP, SIGINT, SIGKILL or SIGTERM, for instance.
-_BAD_LUCK = re.compile(
+# Statuses that blame the machine and not the kernel. The signals are SIGHUP, SIGINT, SIGKILL and SIGTERM.
+_MACHINE_FAULT = re.compile(
     r"crashed: .*(by signal (1|2|9|15) |workers of the cluster were lost|Memory)|timed out: the cluster"
 )
 
 
 @dataclass(frozen=True)
 class ReusedTrial:
+    """A stored trial whose kernel is unchanged, and so counts in the resumed search."""
+
     trial: Trial
     point: SpacePoint
-    is_offered: bool  # a derived space may have lost it in an upgrade, and then its steps stand for it
+    is_offered: bool  # whether today's space has it; if not, it was rebuilt from its stored steps
     distributions: Distributions
-    is_news: bool  # whether no study of this version has it yet
+    is_older: bool  # whether only studies of earlier versions have it
 
 
+@dataclass
 class Resumption:
     """Compares the stored trials of a program and a device, from any space, with what the code gives today.
 
     A trial counts only if its CUDA is the same, so a study of another program that prints alike does no harm.
     """
 
-    def __init__(
-        self,
-        journal: Journal,
-        key: StudyKey,
-        evaluator: Evaluator,
-        plain: Schedule,
-        run_space: Callable[[Choose], SpacePoint],
-    ) -> None:
-        self.journal, self.key, self.evaluator, self.plain, self.run_space = (
-            journal,
-            key,
-            evaluator,
-            plain,
-            run_space,
-        )
-        self.reused: dict[str, ReusedTrial] = {}  # by digest
-        self.baseline: Trial | None = None
-        self.to_repeat: list[Labels] = []  # what is worth a new trial, the fastest first
-        stored = StoredStudy.all_in(journal)
+    journal: Journal
+    key: StudyKey
+    evaluator: Evaluator
+    plain: Schedule
+    run_space: Callable[[Choose], SpacePoint]
+    reused: dict[str, ReusedTrial] = field(default_factory=dict)  # by digest
+    baseline: Trial | None = None
+    to_repeat: list[Labels] = field(default_factory=list)  # what is worth a new trial, the fastest first
+
+    def __post_init__(self) -> None:
+        key, stored = self.key, StoredStudy.all_in(self.journal)
         self._by_name = {study.name: study for study in stored}
         program = key.with_stored_program(study.key for study in stored).program
         related = [
@@ -84,35 +74,32 @@ class Resumption:
         self._studies = sorted(related, key=lambda study: not study.key.is_as_new_as(key))
 
     def run(self, default: Candidate | Trial) -> None:
-        """`default` is the default schedule, or its trial if it is illegal."""
-        self.baseline = default if isinstance(default, Trial) else self._carry_baseline(default)
+        """Fill in `reused`, `baseline` and `to_repeat`. `default` is the default schedule, or its failure."""
+        self.baseline = default if isinstance(default, Trial) else self._stored_baseline(default)
         seen, stale = set(), []
         for study in self._studies:
             # Other data can change predictions too, and then it changes that of the default schedule.
             is_current = study.key.is_as_new_as(self.key) and study.baseline == self.baseline
             for trial, distributions in study.rows:
-                mark = (trial.digest, trial.status, repr(trial.labels), study.is_derived)
-                if mark not in seen and trial.digest not in self.reused:
-                    seen.add(mark)
-                    if not self._review(study, is_current, trial, distributions):
+                identity = (trial.digest, trial.status, repr(trial.labels), study.is_derived)
+                if identity not in seen and trial.digest not in self.reused:
+                    seen.add(identity)
+                    if not self._reuse(study, is_current, trial, distributions):
                         stale.append(trial)
-        self._confirm_leaders()
+        self._recheck_fastest()
         self.to_repeat = [trial.labels for trial in sorted(stale, key=lambda trial: trial.cost)]
 
     @property
     def trusted_trials(self) -> list[Trial]:
-        """The rows that can be shown if the review is cut short, and the leaders were never confirmed."""
-        trials = [
-            reused.trial
-            for reused in self.reused.values()
-            if self.evaluator.data_checksum in ("", reused.trial.data)
-        ]
+        """The trials to report if `run` is cut short, less those that would win on outdated checks."""
+        trials = [reused.trial for reused in self.reused.values() if self._has_same_data(reused.trial)]
         best = min((trial.cost for trial in trials if trial.checks >= CHECKS), default=math.inf)
         trials = [trial for trial in trials if trial.checks >= CHECKS or trial.cost > best]
         return [replace(trial, number=number) for number, trial in enumerate(trials)]
 
     def open_store(self) -> TrialStore:
-        store = TrialStore(next(self._names_that_hold()), self.journal, key=self.key.written())
+        """Open the study that the search continues in, and copy the reused trials into it."""
+        store = TrialStore(self._study_name(), self.journal, key=asdict(self.key))
         with store.locked():
             present = {trial.digest for trial in store.trials_since(0) if trial}
             for digest, reused in self.reused.items():
@@ -123,65 +110,65 @@ class Resumption:
                 store.set_baseline(self.baseline, self.evaluator.describe_checks(earlier))
         return store
 
-    def _names_that_hold(self) -> Iterator[str]:
-        """Processes that resume at the same time come to the same name."""
-        for edition in count():
-            name = f"{self.plain.graph.name}-{digest_of(self.key, edition)}"
-            study = self._by_name.get(name)
-            if study is None or (
-                study.baseline in (None, self.baseline)
-                and all(self._is_kept(trial) for trial, _ in study.rows)
-            ):
-                yield name
+    def _study_name(self) -> str:
+        """The first name that is free, or whose trials all still hold. Concurrent searches agree on it."""
+        names = (f"{self.plain.graph.name}-{studies.digest_of(self.key, number)}" for number in count())
+        return next(name for name in names if name not in self._by_name or self._holds(self._by_name[name]))
 
-    def _is_kept(self, trial: Trial) -> bool:
+    def _holds(self, study: StoredStudy) -> bool:
+        has_same_baseline = study.baseline in (None, self.baseline)
+        return has_same_baseline and all(self._is_unchanged(trial) for trial, _ in study.rows)
+
+    def _has_same_data(self, trial: Trial) -> bool:
+        return self.evaluator.data_checksum in ("", trial.data)
+
+    def _is_unchanged(self, trial: Trial) -> bool:
         reused = self.reused.get(trial.digest)
         return reused is not None and replace(reused.trial, number=trial.number, config=trial.config) == trial
 
-    def _carry_baseline(self, default: Candidate) -> Trial | None:
+    def _stored_baseline(self, default: Candidate) -> Trial | None:
         for study in self._studies:
             if study.baseline and study.baseline.digest == default.digest:
-                trial = self._carry(study, False, study.baseline, default)
+                trial = self._updated(study, False, study.baseline, default)
                 if trial and not trial.dated and trial.checks >= CHECKS:
                     return trial
         return None
 
-    def _review(
+    def _reuse(
         self, study: StoredStudy, is_current: bool, trial: Trial, distributions: Distributions
     ) -> bool:
-        """Keep a trial if it holds. False if it does not, and today's space has something in its place."""
+        """Add a trial to `reused` if it is still valid. False means that its knobs should be run again."""
         is_derived = study.is_derived and self.key.space == "derived"
-        point = self.run_space(_following_stored(trial.labels, distributions))
+        point = self.run_space(_choosing_stored(trial.labels, distributions))
         is_offered = point.labels == trial.labels
         candidate = None
         if is_offered or _steps_of(point) == trial.steps:
-            candidate = self._same_kernel(trial, lambda: point)
+            candidate = self._same_kernel(trial, point)
         if candidate:
             trial = replace(trial, config=point.config, labels=point.labels, steps=candidate.steps)
-            distributions = distributions_of(point)
+            distributions = studies.distributions_of(point)
         elif is_derived:
-            candidate = self._same_kernel(
-                trial, lambda: SpacePoint({}, trial.labels, self.plain.apply(trial.steps))
-            )
-        if candidate and (carried := self._carry(study, is_current, trial, candidate)):
-            is_news = not study.key.is_as_new_as(self.key)
-            self.reused[trial.digest] = ReusedTrial(
-                carried, candidate.point, candidate.point is point, distributions, is_news
-            )
+            candidate = self._same_kernel(trial)
+        if candidate and (updated := self._updated(study, is_current, trial, candidate)):
+            is_older, is_offered = not study.key.is_as_new_as(self.key), candidate.point is point
+            reused = ReusedTrial(updated, candidate.point, is_offered, distributions, is_older)
+            self.reused[trial.digest] = reused
             return True
         return not (candidate or is_offered or is_derived)
 
-    def _same_kernel(self, trial: Trial, point: Callable[[], SpacePoint]) -> Candidate | None:
+    def _same_kernel(self, trial: Trial, point: SpacePoint | None = None) -> Candidate | None:
+        """Lower the point, or else the trial's stored steps. None unless that gives the trial's CUDA."""
         try:
-            candidate = self.evaluator.lower(point())
+            point = point or SpacePoint({}, trial.labels, self.plain.apply(trial.steps))
+            candidate = self.evaluator.lower(point)
         except Error:
             return None
         return candidate if candidate.digest == trial.digest else None
 
-    def _carry(
+    def _updated(
         self, study: StoredStudy, is_current: bool, trial: Trial, candidate: Candidate
     ) -> Trial | None:
-        """A trial of an unchanged kernel as it stands today, or None if it deserves another run."""
+        """A trial of an unchanged kernel, with today's prediction. None if it must be run again."""
         is_older = not study.key.is_as_new_as(self.key)
         if self._deserves_another_run(trial, is_older):
             return None
@@ -195,25 +182,26 @@ class Resumption:
         return replace(trial, dated=trial.dated or study.date) if is_older else trial
 
     def _deserves_another_run(self, trial: Trial, is_older: bool) -> bool:
+        """Whether a longer timeout, other data, newer checks or better luck could change the outcome."""
         if (limit := timeout_in(trial.status)) is not None:
             return float(f"{self.evaluator.limits.trial_timeout:g}") > limit  # rounded as in the status
         if trial.ok:
             return UNCHECKED in trial.remarks and trial.checks < CHECKS
         if trial.status.startswith(UNCHECKED):
             return trial.data != self.evaluator.data_checksum or trial.checks < CHECKS
-        return bool(_BAD_LUCK.match(trial.status)) or (is_older and trial.status.startswith("compile error"))
-
-    def _confirm_leaders(self) -> None:
-        """Run again those that could win, if their times or their checks are not today's."""
-        wanted = 1 if self.evaluator.problem.target.simulated else FINALISTS
-        ranked = sorted(
-            (reused for reused in self.reused.values() if reused.trial.ok), key=lambda k: k.trial.cost
+        return bool(_MACHINE_FAULT.match(trial.status)) or (
+            is_older and trial.status.startswith("compile error")
         )
-        has_enough = sum(not reused.trial.dated for reused in ranked) >= wanted
-        for reused in ranked:
+
+    def _recheck_fastest(self) -> None:
+        """Rerun the trials that could win, if their times, checks or test data are out of date."""
+        wanted = 1 if self.evaluator.problem.target.simulated else FINALISTS
+        valid = [reused for reused in self.reused.values() if reused.trial.ok]
+        has_enough = sum(not reused.trial.dated for reused in valid) >= wanted
+        for reused in sorted(valid, key=lambda reused: reused.trial.cost):
             trial = reused.trial
-            is_outdated = (reused.is_news or not has_enough) if trial.dated else trial.checks < CHECKS
-            if is_outdated or (not trial.dated and self.evaluator.data_checksum not in ("", trial.data)):
+            is_outdated = (reused.is_older or not has_enough) if trial.dated else trial.checks < CHECKS
+            if is_outdated or (not trial.dated and not self._has_same_data(trial)):
                 candidate = self.evaluator.lower(reused.point)
                 outcome = self.evaluator.limits.wait(self.evaluator.submit(candidate, None))
                 if is_outdated or outcome.status != OK:
@@ -225,8 +213,8 @@ class Resumption:
                 return
 
 
-def _following_stored(labels: Labels, distributions: Distributions) -> Choose:
-    """A label that names no choice today, such as one with an object's address, goes by its position."""
+def _choosing_stored(labels: Labels, distributions: Distributions) -> Choose:
+    """Choose the stored labels. One that no choice has today, such as an address, goes by its position."""
 
     def choose(knob: Knob) -> Label:
         stored = distributions.get(knob.name)

@@ -6,7 +6,7 @@ import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import cached_property
 from typing import Any
 
@@ -22,18 +22,8 @@ from workbench.search.storage.journal import Journal
 from workbench.search.trials import Trial
 
 Distributions = dict[str, BaseDistribution]
-# A trial's fields that Optuna has no place for. Version 0.1.0 wrote the first five.
-_ATTRIBUTES = (
-    "status",
-    "predicted_ms",
-    "remarks",
-    "digest",
-    "steps",
-    "needs_space",
-    "checks",
-    "data",
-    "dated",
-)
+_IN_OPTUNA = ("number", "config", "labels", "time_ms")  # a trial's other fields become user attributes
+_ATTRIBUTES = [field.name for field in fields(Trial) if field.name not in _IN_OPTUNA]
 
 
 def digest_of(*parts: object) -> str:
@@ -55,7 +45,7 @@ def distributions_of(point: SpacePoint) -> Distributions:
 
 
 def as_trial(stored: FrozenTrial) -> Trial | None:
-    """Its knobs have their labels for values. None for a trial that another tool added."""
+    """Convert Optuna's trial, with labels as the knobs' values. None if another tool added it."""
     if "digest" not in stored.user_attrs:
         return None
     attributes = {name: value for name, value in stored.user_attrs.items() if name in _ATTRIBUTES}
@@ -64,10 +54,9 @@ def as_trial(stored: FrozenTrial) -> Trial | None:
 
 
 class _Study:
-    """What the tuner keeps in a study beside its trials."""
+    """Reads what the tuner keeps in a study's attributes: the baseline, its checks and the final times."""
 
-    def __init__(self, study: optuna.Study) -> None:
-        self.study = study
+    study: optuna.Study
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.study.user_attrs.get(name, default)
@@ -82,48 +71,51 @@ class _Study:
         return self.attribute("checked", "")
 
     def finals(self, trials: int) -> dict[str, float]:
-        """The times of the final, unless there have been trials since."""
+        """The finalists' second times by digest, if they were taken after exactly this many trials."""
         final = self.attribute("final", {})
         return final["times"] if final.get("trials") == trials else {}
 
 
 class StoredStudy(_Study):
-    """A study as it stood when it was read."""
+    """A read-only snapshot of a study in a journal."""
 
     def __init__(self, study: optuna.Study) -> None:
-        super().__init__(study)
-        self._attributes, self._trials = study.user_attrs, study.get_trials(deepcopy=False)
+        self.study, self._attributes, self._trials = study, study.user_attrs, study.get_trials(deepcopy=False)
         self.name, self.key = study.study_name, StudyKey.read(self.attribute("key"))
 
     @classmethod
     def all_in(cls, journal: Journal) -> list[StoredStudy]:
-        """The oldest first."""
+        """Every study in the journal, the oldest first."""
         storage, sampler = journal.storage(), optuna.samplers.RandomSampler()
-        return [cls(optuna.Study(each.study_name, storage, sampler)) for each in storage.get_all_studies()]
+        return [cls(optuna.Study(study.study_name, storage, sampler)) for study in storage.get_all_studies()]
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self._attributes.get(name, default)
 
     @cached_property
     def rows(self) -> list[tuple[Trial, Distributions]]:
-        return [(trial, each.distributions) for each in self._trials if (trial := as_trial(each))]
+        return [(trial, frozen.distributions) for frozen in self._trials if (trial := as_trial(frozen))]
 
     @cached_property
     def date(self) -> str:
         """The day of its last trial."""
-        days = [each.datetime_complete.date() for each in self._trials if each.datetime_complete]
+        days = [frozen.datetime_complete.date() for frozen in self._trials if frozen.datetime_complete]
         return max(days).isoformat() if days else "date unknown"
 
     @cached_property
     def is_derived(self) -> bool:
-        """Version 0.1.0 did not say, but a derived space begins with the default schedule."""
+        """Whether the space was derived. In version 0.1.0 that shows only by the default being row 0."""
         if self.key.space:
             return self.key.space == "derived"
         return bool(self.rows and self.baseline and self.rows[0][0].digest == self.baseline.digest)
 
 
 class TrialStore(_Study):
-    """A trial enters the study whole, when it ends, so a killed search leaves none marked as running."""
+    """The study that a running search writes to, and shares with other processes through the journal.
+
+    A trial is added only when it ends, so a killed search leaves none marked as running. Until then, the
+    process claims the trial's digest, so that no other process runs the same kernel.
+    """
 
     def __init__(self, name: str, journal: Journal | None = None, **attributes: Any) -> None:
         self.journal = journal
@@ -134,7 +126,7 @@ class TrialStore(_Study):
             # `load_if_exists` would write a record each time.
             is_stored = storage is not None and name in optuna.get_all_study_names(storage)
             open_study: Any = optuna.load_study if is_stored else optuna.create_study
-            super().__init__(open_study(study_name=name, storage=storage, sampler=sampler))
+            self.study = open_study(study_name=name, storage=storage, sampler=sampler)
             for attribute, value in attributes.items():
                 if attribute not in self.study.user_attrs:
                     self.study.set_user_attr(attribute, value)
@@ -145,18 +137,17 @@ class TrialStore(_Study):
 
     def trials_since(self, position: int) -> list[Trial | None]:
         """The trials from this position on, whichever process added them."""
-        return [as_trial(each) for each in self.study.get_trials(deepcopy=False)[position:]]
+        return list(map(as_trial, self.study.get_trials(deepcopy=False)[position:]))
 
     def add(self, trial: Trial, distributions: Distributions) -> None:
-        self.study.add_trial(
-            optuna.trial.create_trial(
-                state=TrialState.FAIL if trial.time_ms is None else TrialState.COMPLETE,
-                value=trial.time_ms,
-                params=trial.labels,
-                distributions=distributions,
-                user_attrs={name: getattr(trial, name) for name in _ATTRIBUTES},
-            )
+        frozen = optuna.trial.create_trial(
+            state=TrialState.FAIL if trial.time_ms is None else TrialState.COMPLETE,
+            value=trial.time_ms,
+            params=trial.labels,
+            distributions=distributions,
+            user_attrs={name: getattr(trial, name) for name in _ATTRIBUTES},
         )
+        self.study.add_trial(frozen)
 
     def set_baseline(self, trial: Trial, checked: str) -> None:
         self.study.set_user_attr("checked", checked)
@@ -178,7 +169,7 @@ class TrialStore(_Study):
             self.journal.release_all()
 
     def claims_of_others(self, patience_s: float) -> set[str]:
-        """A process that holds a claim for longer than `patience_s` is taken to be stuck."""
+        """The digests that other processes are running. A claim older than `patience_s` counts as stuck."""
         claims, now = self.journal.claims_of_others(self._prefix) if self.journal else set(), time.monotonic()
         self._claimed_since = {digest: self._claimed_since.get(digest, now) for digest in claims}
         return {digest for digest, since in self._claimed_since.items() if now - since <= patience_s}

@@ -1,4 +1,4 @@
-"""The cells of a table of times: what their text means, and how a result's values are written as text."""
+"""Converting between Python values and the cells of a table of times, to read and write CSV files."""
 
 from __future__ import annotations
 
@@ -15,8 +15,13 @@ from workbench.errors import ArgumentError
 from workbench.search.space.labels import Label, Labels, is_bare, text_of, value_of
 from workbench.search.trials import COLUMNS
 
+Cells = dict[str, Any]  # the filled cells of a row, by column
+Rows = Sequence[tuple[str, Cells]]  # each with its place for messages, such as "line 3"
+
 GUARD = "'"  # as in a spreadsheet, what follows it is text
 _NEEDS_GUARD = re.compile(r"""[-=+@'\d.,−]|NaN$""")
+_TIME_COLUMNS = ("time_ms", "predicted_ms", "final_ms")
+_MAX_INT_DIGITS = 300  # a longer integer might not fit a float
 _WHOLE = r"([1-9]\d{0,2}([%s '’\u00a0\u202f]\d{3})+|\d+)"
 _NUMBERS = {  # by decimal mark
     mark: re.compile(rf"[-+−]?({_WHOLE % group}(\{mark}\d*)?|\{mark}\d+)([eE][-+]?\d+)?")
@@ -24,21 +29,16 @@ _NUMBERS = {  # by decimal mark
 }
 
 
-class Numbers:
-    """Reads numbers by the decimal mark of their table. 1.250 alone could be 1.25 or 1250."""
+class NumberParser:
+    """Parses numbers by the table's decimal mark, inferred unless given: 1.250 may be 1.25 or 1250."""
 
     def __init__(
-        self,
-        table: str,
-        rows: Sequence[tuple[str, Mapping[str, Any]]],
-        knobs: Sequence[str],
-        mark: str | None,
-        separator: str,
+        self, table: str, rows: Rows, knobs: Sequence[str], mark: str | None, separator: str
     ) -> None:
         # Knobs have a say only if the times leave it open, since 1,2 may be a knob's name for a pair.
-        shown, doubt = ({mark: ""}, "") if mark else _marks(rows, ("time_ms", "predicted_ms", "final_ms"))
+        shown, doubt = ({mark: ""}, "") if mark else _decimal_marks(rows, _TIME_COLUMNS)
         if not shown:
-            shown, knobs_doubt = _marks(rows, knobs)
+            shown, knobs_doubt = _decimal_marks(rows, knobs)
             shown, doubt = shown if len(shown) == 1 and separator == ";" else {}, doubt or knobs_doubt
         if len(shown) > 1:
             reason = f"its times mix decimal points and commas: {' and '.join(shown.values())}"
@@ -53,13 +53,11 @@ class Numbers:
         if not _NUMBERS[self.mark].fullmatch(text):
             return None
         text = re.sub(rf"[^-+\deE{self.mark}]", "", text.replace("−", "-")).replace(",", ".")
-        return int(text) if text.lstrip("+-").isdigit() and len(text) < 300 else float(text)
+        return int(text) if text.lstrip("+-").isdigit() and len(text) < _MAX_INT_DIGITS else float(text)
 
 
-def _marks(
-    rows: Sequence[tuple[str, Mapping[str, Any]]], columns: Sequence[str]
-) -> tuple[dict[str, str], str]:
-    """The decimal marks that some cell proves, each with that cell, and a cell that reads in both ways."""
+def _decimal_marks(rows: Rows, columns: Sequence[str]) -> tuple[dict[str, str], str]:
+    """Find the decimal marks that the cells prove, each with an example, and one ambiguous cell."""
     shown: dict[str, str] = {}
     doubts: dict[bool, str] = {}
     for where, row in rows:
@@ -95,7 +93,8 @@ def is_gap(cells: Sequence[Any], column: str | None, is_text: bool) -> list[bool
     ]
 
 
-def knob_value(cell: str, numbers: Numbers) -> Any:
+def knob_value(cell: str, numbers: NumberParser) -> Any:
+    """The value that the text of a knob's cell stands for."""
     if cell.startswith(GUARD):
         return cell.removeprefix(GUARD)
     if (number := numbers.read(cell)) is None:
@@ -108,25 +107,22 @@ def knob_value(cell: str, numbers: Numbers) -> Any:
 
 
 def knob_frame(configs: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    """A column for each knob, in which every value keeps its type."""
+    """A DataFrame with a column for each knob, in which every value keeps its type."""
     columns = {}
     for name in dict.fromkeys(name for config in configs for name in config):
         gap = pd.NA if any(_is_nan(config.get(name)) for config in configs) else np.nan
         values = [config.get(name, gap) for config in configs]
-        kinds = set(map(type, values))
         # Left to itself, pandas would turn 4 into 4.0 and None into NaN in a column with gaps.
-        is_uniform = all(name in config for config in configs) and len(kinds) == 1
-        column = np.fromiter(values, object, len(values))
-        columns[name] = (
-            pd.Series(values) if is_uniform and np.isscalar(values[0]) else pd.Series(column, dtype=object)
-        )
+        is_uniform = all(name in config for config in configs) and len(set(map(type, values))) == 1
+        is_typed = is_uniform and np.isscalar(values[0])
+        columns[name] = pd.Series(values, dtype=None if is_typed else object)
     return pd.DataFrame(columns, index=pd.RangeIndex(len(configs)))
 
 
 def write_csv(
     frame: pd.DataFrame, path: str | os.PathLike[str], knobs: Sequence[tuple[Mapping[str, Any], Labels]]
 ) -> None:
-    """`knobs` has each row's configuration and labels. No text can be taken for a formula or a number."""
+    """Write a result's table. `knobs` has each row's configuration and labels."""
     text = {}
     for name in frame.columns:
         if name in COLUMNS:
@@ -145,6 +141,7 @@ def write_csv(
 
 
 def _cell(value: Any, label: Label = None) -> str:
+    """A value as text, guarded if a spreadsheet or `knob_value` would read a formula or another value."""
     text = value if type(value) is str else text_of(value, label)
     if isinstance(value, str):
         return text if is_bare(text) and not _NEEDS_GUARD.match(text) else GUARD + text

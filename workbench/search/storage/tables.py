@@ -1,4 +1,7 @@
-"""Reading tables of configurations and times: which rows are trials, and what they say."""
+"""Reading a table of configurations and times for `wb.replay`, from a DataFrame or a CSV file.
+
+pandas splits the cells. This module finds the header, skips titles and totals, and checks the values.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import os
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -20,7 +23,7 @@ import pandas as pd
 from workbench.errors import ArgumentError
 from workbench.search.space.knobs import Knob
 from workbench.search.space.labels import Labels
-from workbench.search.storage.table_cells import GUARD, Numbers, column_name, is_gap, knob_value
+from workbench.search.storage.table_cells import GUARD, Cells, NumberParser, column_name, is_gap, knob_value
 from workbench.search.trials import COLUMNS, OK
 
 # The header is the first line with a cell such as time_ms or "Time (ms)". The separator stands beside that.
@@ -31,11 +34,11 @@ _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean|median|min|minimu
 _SPARE_COLUMNS = 16  # rows may run on beyond the header, with empty cells
 _COLUMNS_FIX = "give it a column for each knob, and time_ms in milliseconds"
 
-Cells = dict[str, Any]  # the filled cells of a row, by column
-
 
 @dataclass(frozen=True)
 class Row:
+    """One recorded trial. `time_ms` is None if it failed."""
+
     labels: Labels
     time_ms: float | None
     status: str = OK
@@ -48,36 +51,35 @@ class TimingTable:
     knobs: list[str]
     rows: list[Row]
     time_source: str
-    choices: dict[str, Knob] = field(default_factory=dict)  # what the labels stand for
+    choices: dict[str, Knob]  # what the labels stand for
 
 
 def read_table(table: Any, decimal: str | None = None) -> TimingTable:
-    """A DataFrame, or the path of a CSV file, which may be gzipped."""
+    """Read a DataFrame, or a CSV file, which may be gzipped. `decimal` is its decimal mark, if known."""
     if decimal not in (None, ".", ","):
         raise ArgumentError("replay with", f"decimal={decimal!r}", "it is no decimal mark", 'pass "." or ","')
     if isinstance(table, pd.DataFrame):
         if levels := [name for name in table.index.names if name is not None and name not in table.columns]:
             table = table.reset_index(levels)  # after groupby or set_index, knobs are in the index
-        return _Reader("the table", table, "row").table(decimal)
+        return _TableReader("the table", table, is_text=False).table(decimal)
     if not isinstance(table, str | os.PathLike):
         reason = "it is neither a DataFrame nor the path of a CSV file"
         raise ArgumentError("replay", f"a {type(table).__name__}", reason, "pass one, such as `result.frame`")
     name, path = os.path.basename(table), os.path.expanduser(table)
+    opener = gzip.open if name.endswith(".gz") else open
     try:
-        with (gzip.open if name.endswith(".gz") else open)(
-            path, "rt", encoding="utf-8-sig", newline=""
-        ) as file:
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
             cells, separator = _parse(name, file.read())
     except UnicodeDecodeError:
         raise ArgumentError("replay", name, "it is not UTF-8 text", 'save it as "CSV UTF-8"') from None
     except (OSError, EOFError, zlib.error, csv.Error, pd.errors.ParserError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         raise ArgumentError("replay", repr(os.fspath(table)), reason, "check the path and the file") from None
-    return _Reader(name, cells, "line").table(decimal, separator)
+    return _TableReader(name, cells, is_text=True).table(decimal, separator)
 
 
 def _parse(name: str, text: str) -> tuple[pd.DataFrame, str]:
-    """The cells below the header as text, indexed by their line, and the separator."""
+    """Split CSV text into the cells below its header, indexed by line number, and give its separator."""
     if not (header := _HEADER.search(text)):
         first = text.strip()[:80].splitlines()
         reason = f"no line names a time_ms column and a knob; the first is {first[0]!r}" if first else None
@@ -100,17 +102,17 @@ def _parse(name: str, text: str) -> tuple[pd.DataFrame, str]:
     return cells.iloc[1:].set_axis(pd.Index(names, dtype=object), axis=1), separator
 
 
-class _Reader:
-    """`place` is "line" for a file, whose cells are text, and "row" for a DataFrame, which holds values."""
+class _TableReader:
+    """Turns cells into a TimingTable. They are text if they come from a file, and else Python values."""
 
-    def __init__(self, name: str, cells: pd.DataFrame, place: str) -> None:
-        self.name, self.is_text = name, place == "line"
-        header = [None if each is None and self.is_text else column_name(str(each)) for each in cells.columns]
+    def __init__(self, name: str, cells: pd.DataFrame, is_text: bool) -> None:
+        self.name, self.is_text, place = name, is_text, "line" if is_text else "row"
+        header = [None if cell is None and is_text else column_name(str(cell)) for cell in cells.columns]
         if not self.is_text and {"time_ms", "status", "time_source"} <= set(cells.columns):
-            header = [each and str(name) for each, name in zip(header, cells.columns)]  # ours, so exact
-        named = [each for each in header if each]  # a column without a name holds row numbers, or nothing
-        self.knobs = [each for each in named if each not in COLUMNS]
-        if repeated := [each for each in named if named.count(each) > 1]:
+            header = [name and str(cell) for name, cell in zip(header, cells.columns)]  # ours, so exact
+        named = list(filter(None, header))  # a column without a name holds row numbers, or nothing
+        self.knobs = [column for column in named if column not in COLUMNS]
+        if repeated := [column for column in named if named.count(column) > 1]:
             raise self._refusal(f"it has two columns named {repeated[0]!r}", "rename or remove one")
         if "time_ms" not in named or not self.knobs:
             raise self._refusal(f"its columns are {', '.join(named) or 'none'}", _COLUMNS_FIX)
@@ -126,7 +128,9 @@ class _Reader:
         self.rows = [(where, row) for where, row in self.rows if not self._is_layout(row)]
 
     def table(self, decimal: str | None, separator: str = "") -> TimingTable:
-        self.numbers = Numbers(self.name, self.rows, self.knobs if self.is_text else [], decimal, separator)
+        self.numbers = NumberParser(
+            self.name, self.rows, self.knobs if self.is_text else [], decimal, separator
+        )
         self.rows = [(where, row) for where, row in self.rows if not self._is_total(where, row)]
         if not self.rows:
             raise self._refusal("it has no rows", "add a row for each configuration")
@@ -135,7 +139,9 @@ class _Reader:
             reason = f"it mixes times that cannot be ranked together: {' and '.join(map(repr, sources[:2]))}"
             raise self._refusal(reason, "keep the rows of one time_source")
         configs: list[Labels] = [{} for _ in self.rows]
-        choices = {name: knob for name in self.knobs if (knob := self._label(name, configs, bool(sources)))}
+        choices = {
+            name: knob for name in self.knobs if (knob := self._read_knob(name, configs, bool(sources)))
+        }
         rows = [self._row(where, row, labels) for (where, row), labels in zip(self.rows, configs)]
         return TimingTable(self.name, self.knobs, rows, sources[0] if sources else "", choices)
 
@@ -152,20 +158,20 @@ class _Reader:
         word = row[filled[0]].lower() if filled and self.is_text else ""
         if "status" in row or not self.is_text or (filled and not _SUMMARY.fullmatch(word)):
             return False
-        column = {each.get(filled[0], "").lower() for _, each in self.rows} if filled else set()
+        column = {other.get(filled[0], "").lower() for _, other in self.rows} if filled else set()
         others = [self.numbers.read(cell) for cell in column if cell and not _SUMMARY.fullmatch(cell)]
         among_numbers = bool(others) and None not in others
         stands_alone = len(filled) == 1 and (len(self.knobs) > 1 or among_numbers)
         is_likely = not filled or ("total" in word) + among_numbers + stands_alone > 1
         if not (is_likely or "total" in word):
             return False
+        # A total is half of the column's sum, which includes it.
         adds_up = math.isclose(2 * (self._time(where, row, "time_ms") or -1), self._sum, rel_tol=1e-4)
         if adds_up == is_likely:
             return adds_up
         if not filled:
-            raise self._refusal(
-                f"{where} has no knob, only {next(iter(row.values()))!r}", "fill or delete it"
-            )
+            reason = f"{where} has no knob, only {next(iter(row.values()))!r}"
+            raise self._refusal(reason, "fill or delete it")
         fix = f"delete the row, or write {GUARD}{row[filled[0]]} if that is a value of {filled[0]}"
         raise self._refusal(f"{row[filled[0]]!r} on {where} may be a summary of the other rows", fix)
 
@@ -174,15 +180,15 @@ class _Reader:
         timed = [(where, row) for where, row in self.rows if row.get("status", OK).lower() == OK]
         return sum(self._time(where, row, "time_ms") or 0 for where, row in timed)
 
-    def _label(self, name: str, configs: Sequence[Labels], is_exact: bool) -> Knob | None:
-        """Enter one knob's labels in the configurations."""
+    def _read_knob(self, name: str, configs: Sequence[Labels], is_exact: bool) -> Knob | None:
+        """Add one column's labels to the configurations. `is_exact` if workbench wrote the table."""
         cells = [(config, row[name]) for config, (_, row) in zip(configs, self.rows) if name in row]
         values = {(type(cell), repr(cell)): cell for _, cell in cells}
         if self.is_text:
             values = {key: knob_value(cell, self.numbers) for key, cell in values.items()}
         # Other programs write 4.0 for 4, as pandas does in a column with gaps. Our own tables do not.
-        if not is_exact and all(type(each) is float and each.is_integer() for each in values.values()):
-            values = {key: each if str(each) == "-0.0" else int(each) for key, each in values.items()}
+        if not is_exact and all(type(value) is float and value.is_integer() for value in values.values()):
+            values = {key: value if str(value) == "-0.0" else int(value) for key, value in values.items()}
         if not values:
             return None
         knob = Knob(name, list(values.values()))
@@ -199,7 +205,7 @@ class _Reader:
         return Row(labels, time_ms, status, self._time(where, row, "predicted_ms"))
 
     def _time(self, where: str, row: Cells, column: str) -> float | None:
-        """None for a gap, for infinity, and for words such as "failed"."""
+        """A cell's time in milliseconds. None for a gap, for infinity, and for words such as "failed"."""
         cell = row.get(column, "")
         if isinstance(cell, str) and not any(map(str.isdigit, cell)):
             return None

@@ -1,4 +1,4 @@
-"""What a search can go on from without a file: an earlier result, and schedules that were made by hand."""
+"""Starting a search from what the widget has: an earlier result, and schedules that were made by hand."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from workbench.search.trials import Candidate
 
 @dataclass(frozen=True)
 class WarmStart:
+    """The trials and configurations that a search begins with."""
+
     earlier: SearchResult | None = None  # of the same program, arguments, target and space
     first: Labels | Schedule | None = None  # gets the first trial; a schedule need not be in the space
     others: Sequence[Labels] = ()  # the cost model ranks these, and the sampler may try them
 
     def fill(self, store: TrialStore) -> dict[str, SpacePoint | None]:
-        """Copy in the earlier trials. It returns the digests of those that only their steps describe."""
+        """Copy the earlier trials into the store. The result has the digests of those with no knobs."""
         if self.earlier is None:
             return {}
         store.study.add_trials(self.earlier.study.trials)
@@ -30,8 +32,9 @@ class WarmStart:
         return {trial.digest: None for trial in self.earlier.trials if not trial.labels}
 
     def offer(self, search: Search, lower: Callable[[SpacePoint], Candidate], default_digest: str) -> None:
+        """Enqueue `first` for a trial, and add `others` to the candidate pool."""
         if isinstance(self.first, Schedule):
-            # The default schedule is on the enqueued already, with its knobs.
+            # The default schedule is enqueued already, with its knobs.
             if (candidate := lower(SpacePoint({}, {}, self.first))).digest != default_digest:
                 search.enqueue_candidate(candidate)
         elif self.first is not None:
