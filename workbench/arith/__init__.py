@@ -1,9 +1,9 @@
 """Index algebra on linear forms: ranges, proofs, normal forms and regions."""
 
-from workbench.arith.division import count_divisions
-from workbench.arith.forms import Linear, common_terms, factors, linear
+from workbench.arith.linear_forms import Linear, common_terms, factors, linear
 from workbench.arith.normal_form import ceil_div, normalize, simple_form, simplify, var
 from workbench.arith.proofs import (
+    OPPOSITE,
     facts_of,
     facts_of_running,
     is_nonnegative,
@@ -12,6 +12,6 @@ from workbench.arith.proofs import (
     prove,
     slack,
 )
-from workbench.arith.properties import is_dynamic, is_index, known_factor, length
+from workbench.arith.properties import count_divisions, is_dynamic, is_index, known_factor, length
 from workbench.arith.ranges import Range, bounds, form_bounds, range_of
 from workbench.arith.regions import Digits, digits, is_bounded, may_overlap, span, tells_apart

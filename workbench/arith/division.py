@@ -12,16 +12,10 @@ from itertools import accumulate, permutations, product
 from math import gcd, inf
 from typing import NamedTuple
 
-from workbench.arith.forms import NOTHING, UNIT, Linear, factors, linear, monomial, order
+from workbench.arith.linear_forms import NOTHING, UNIT, Linear, factors, linear, monomial, order
 from workbench.arith.proofs import never_negative
 from workbench.arith.ranges import form_bounds
-from workbench.ir import INDEX, Apply, Const, Expr
-from workbench.ir.caching import cached
-
-
-def count_divisions(expr: Expr) -> int:
-    """How many // and % the expression has when written out."""
-    return expr.divisions
+from workbench.ir import INDEX, Apply, Const, Expr, cached
 
 
 def fixed_quotient(x: Linear, d: Linear) -> int | None:
@@ -50,6 +44,7 @@ class _Reduced(NamedTuple):
 
 @cached
 def _reduce(x: Linear, d: Linear) -> _Reduced:
+    """Take out of x / d the multiples of d, and the factors that x and d share."""
     if not d.terms and d.constant <= 0:
         if not d.constant:
             return _Reduced(NOTHING, x, d)
@@ -83,9 +78,9 @@ def _shared_factors(x: Linear, d: Linear) -> list[Linear]:
     """Proper factors of the divisor that some terms of x have too, largest first."""
     if not d.terms:
         coefficients = sorted(map(abs, x.terms.values()), reverse=True)
-        found = {*accumulate(coefficients, gcd, initial=d.constant)}
-        found.update([gcd(k, d.constant) for k in coefficients])
-        return [Linear(None, factor) for factor in sorted(found - {1, d.constant}, reverse=True)]
+        divisors = {*accumulate(coefficients, gcd, initial=d.constant)}
+        divisors.update([gcd(k, d.constant) for k in coefficients])
+        return [Linear(None, factor) for factor in sorted(divisors - {1, d.constant}, reverse=True)]
     if len(d.terms) > 1 or d.constant:
         return []
     [(symbols, scale)] = d.terms.items()
@@ -106,15 +101,16 @@ class _Digit(NamedTuple):
 
 
 def _digits(form: Linear, op: str) -> list[_Digit]:
-    found = []
+    """The form's terms that have a quotient, or a remainder, as a factor."""
+    digits = []
     for atom, coefficient in form.terms.items():
         for place, part in enumerate(parts := factors(atom) if atom.divisions else []):
             if isinstance(part, Apply) and part.op == op:
                 scale = monomial(parts[:place] + parts[place + 1 :], coefficient)
-                found.append(_Digit(Linear({atom: coefficient}), scale, *map(linear, part.args)))
-    if len(found) > 1:  # equal forms must give equal results
-        found.sort(key=lambda digit: order(*digit.term.terms))
-    return found
+                digits.append(_Digit(Linear({atom: coefficient}), scale, *map(linear, part.args)))
+    if len(digits) > 1:  # equal forms must give equal digits
+        digits.sort(key=lambda digit: order(*digit.term.terms))
+    return digits
 
 
 def _atom(op: str, x: Linear, d: Linear) -> Linear:
@@ -126,11 +122,14 @@ def _cost(form: Linear) -> tuple[int, int]:
 
 
 def _cancelled(part: Linear, form: Linear) -> bool:
+    """Whether none of the part's divisions is left in the form."""
     return not any(atom.divisions and atom in form.terms for atom in part.terms)
 
 
 class Divider(NamedTuple):
-    merges: bool = True
+    """Simplifies // and % of linear forms, with the rules that one level of the normal form allows."""
+
+    merges: bool = True  # whether quotients and remainders are joined across a sum
     broadcast: frozenset[frozenset[Expr]] = frozenset()  # pairs of sizes that are equal, or of which one is 1
 
     def quotient(self, x: Linear, d: Linear) -> Linear:
@@ -183,14 +182,17 @@ class Divider(NamedTuple):
     def merge(self, form: Linear) -> Linear:
         """Join quotients and remainders that add up to something simpler."""
         while self.merges and len(form.terms) > 1 and (cost := _cost(form))[0]:
-            better = next((each for each in self._rewritings(form) if _cost(each) < cost), None)
+            better = next((new for new in self._rewritings(form) if _cost(new) < cost), None)
             if better is None:
                 break
             form = better
         return form
 
     def _rewritings(self, form: Linear) -> Iterator[Linear]:
-        """A part that cancels only in part is left alone: `7*x - 895*(x // 128)` would hide its digits."""
+        """Equal forms, in which a quotient or a remainder is written in terms of the other.
+
+        A term that cancels only in part is left alone: `7*x - 895*(x // 128)` would hide its digits.
+        """
         several = sum([atom.divisions > 0 for atom in form.terms]) > 1
         remainders = _digits(form, "mod") if several else []
         for term, scale, x, d in remainders:  # x % d = x - d*(x // d)

@@ -5,46 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from workbench import ir
 from workbench.arith.division import Divider, rejoined
-from workbench.arith.forms import Linear, factors, is_sum, linear
+from workbench.arith.linear_forms import Linear, factors, is_sum, linear
 from workbench.arith.proofs import negated, never_negative, prove
 from workbench.arith.ranges import bounds
 from workbench.errors import ArgumentError
-from workbench.ir import (
-    BOOL,
-    FALSE,
-    INDEX,
-    ONE,
-    TRUE,
-    Apply,
-    Cast,
-    Const,
-    Expr,
-    Operand,
-    Select,
-    Var,
-    as_index,
-    const,
-    convert,
-    evaluate,
-    postorder,
-    substitute,
-    transform,
-    variable,
-)
-from workbench.ir.caching import cached
+from workbench.ir import BOOL, FALSE, INDEX, TRUE, Apply, Const, Expr, Operand, Var, cached, const
 
 _FULL = Divider()
 _MOST_ROUNDS = 8
 
 
 def var(name: str, start: Operand | None = 0, stop: Operand | None = None) -> Var:
-    """An index variable in [start, stop), for index algebra. None leaves a side unbounded."""
-    made = variable(name, start, stop)
-    if made.start is not None and made.stop is not None and prove(made.stop <= made.start):
+    """An index ir.variable in [start, stop), for index algebra. None leaves a side unbounded."""
+    result = ir.variable(name, start, stop)
+    if result.start is not None and result.stop is not None and prove(result.stop <= result.start):
         reason = f"its range [{start}, {stop}) is empty"
-        raise ArgumentError("make", f"the variable {name!r}", reason, "give a stop above the start")
-    return made
+        raise ArgumentError("make", f"the ir.variable {name!r}", reason, "give a stop above the start")
+    return result
 
 
 def normalize(expr: Operand, level: int = 4, broadcast: Iterable[tuple[Operand, Operand]] = ()) -> Expr:
@@ -60,9 +39,9 @@ def normalize(expr: Operand, level: int = 4, broadcast: Iterable[tuple[Operand, 
     divider = Divider(level >= 2, frozenset(map(_pair_of_sizes, broadcast if level == 4 else ())))
     current = expr if isinstance(expr, Expr) else const(expr)
     for _ in range(_MOST_ROUNDS):
-        twins = _without_ranges(current) if level < 3 else {}
-        result = _normal(substitute(current, twins), divider)
-        result = substitute(result, {twin: original for original, twin in twins.items()})
+        copies = _without_ranges(current) if level < 3 else {}
+        result = _normal(ir.substitute(current, copies), divider)
+        result = ir.substitute(result, {copy: original for original, copy in copies.items()})
         if result is current or result.divisions > current.divisions:
             break
         current = result
@@ -74,33 +53,28 @@ def normalize(expr: Operand, level: int = 4, broadcast: Iterable[tuple[Operand, 
 def _pair_of_sizes(pair: object) -> frozenset[Expr]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ArgumentError("broadcast", f"`{pair}`", "it is not a pair of sizes", "write broadcast=[(A, B)]")
-    return frozenset(simplify(as_index(size)) for size in pair)
+    return frozenset(simplify(ir.as_index(size)) for size in pair)
 
 
 def _without_ranges(expr: Expr) -> dict[Var, Var]:
-    """Twins of the variables that know nothing of their ranges, except that a divisor is positive."""
-    divisions = [
-        node for node in postorder(expr) if isinstance(node, Apply) and node.op in ("floordiv", "mod")
-    ]
-    divisors = {each for node in divisions for each in node.args[1].variables if bounds(each)[0] >= 0}
-    return {
-        each: replace(
-            each,
-            start=const(min(bounds(each)[0], ONE.value)) if each in divisors else None,
-            stop=None,
-            owner=f"{each.owner} {each.start} {each.stop}",
-        )
-        for each in expr.variables
-        if each.dtype is INDEX
-    }
+    """Copies of the variables with their ranges removed, except that a divisor stays positive."""
+    divisions = [node for node in ir.postorder(expr) if getattr(node, "op", "") in ("floordiv", "mod")]
+    divisors = {v for node in divisions for v in node.operands[1].variables if bounds(v)[0] >= 0}
+    copies = {}
+    for v in expr.variables:
+        if v.dtype is INDEX:
+            start = const(min(bounds(v)[0], 1)) if v in divisors else None
+            copies[v] = replace(v, start=start, stop=None, owner=f"{v.owner} {v.start} {v.stop}")
+    return copies
 
 
 def simplify(expr: Expr) -> Expr:
-    """One round at level 3, which is what the passes use. It reaches the indices inside any expression."""
+    """Simplify the indices anywhere in an expression. It is one round of `normalize` at level 3."""
     return _normal(expr, _FULL)
 
 
 def simple_form(expr: Expr) -> Linear:
+    """`simplify`, giving a linear form."""
     return _form(expr, _FULL)
 
 
@@ -112,7 +86,7 @@ def ceil_div(x: Expr, d: Operand) -> Expr:
 def _normal(expr: Expr, divider: Divider) -> Expr:
     if expr.dtype is INDEX:
         return _form(expr, divider).expr()
-    return transform(
+    return ir.transform(
         expr,
         lambda node: _normal(node, divider) if node.dtype is INDEX else _fold(node),
         enter=lambda node: node.dtype is not INDEX,
@@ -158,12 +132,12 @@ def _atom_form(atom: Expr, divider: Divider) -> Linear:
 
 
 def _fold(node: Expr) -> Expr:
-    """Decide what can be decided in a node whose operands are already normal."""
+    """Constant folding of a node whose operands are already normal."""
     match node:
-        case Select(condition, then, otherwise) if isinstance(condition, Const) or then is otherwise:
+        case ir.Select(condition, then, otherwise) if isinstance(condition, Const) or then is otherwise:
             return otherwise if condition is FALSE else then
-        case Cast(Const(value, dtype)):
-            return const(convert(dtype.numpy.type(value), node.dtype).item(), node.dtype)
+        case ir.Cast(Const(value, dtype)):
+            return const(ir.convert(dtype.numpy.type(value), node.dtype).item(), node.dtype)
         case Apply("and" | "or" as op, (a, b), dtype) if dtype is BOOL:
             neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
             return decisive if decisive in (a, b) else a if b in (neutral, a) else b if a is neutral else node
@@ -172,7 +146,7 @@ def _fold(node: Expr) -> Expr:
         case Apply(_, args, dtype) if dtype is BOOL and args[0].dtype is INDEX:
             return TRUE if prove(node) else FALSE if prove(negated(node)) else node
         case Apply(_, args, dtype) if dtype is INDEX and all(isinstance(arg, Const) for arg in args):
-            return const(evaluate(node, {}))
+            return const(ir.evaluate(node, {}))
         case Apply("xor", (a, Const(0)) | (Const(0), a), dtype) if dtype is INDEX:
             return a
     return node

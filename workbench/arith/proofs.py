@@ -1,16 +1,16 @@
-"""Proofs of comparisons. "No proof" never means "false": it only makes a pass keep its guard."""
+"""Proofs of comparisons between indices. False means "not proved", and only makes a pass keep its guard."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from workbench.arith.forms import Linear, factors, linear, order, product
+from workbench.arith.linear_forms import Linear, factors, linear, order, product
 from workbench.arith.ranges import bounds, form_bounds
-from workbench.ir import BOOL, INDEX, ZERO, Apply, Checked, Const, Expr, Role, Select, Var, conjuncts
-from workbench.ir.caching import cached
+from workbench.ir import BOOL, INDEX, ZERO, Apply, Checked, Const, Expr, Role, Select, Var, cached, conjuncts
 
 _EFFORT = 48  # eliminations that one proof may try
-_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
+_DEEPEST = 50  # levels of & and | that are taken apart, which takes recursion
+OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq", "and": "or", "or": "and"}
 
 Facts = Sequence[Linear]  # forms that are known not to be negative
 
@@ -25,15 +25,16 @@ def slack(condition: Expr) -> Linear | None:
 
 
 def negated(condition: Expr) -> Expr:
+    """The opposite condition, with the negation pushed into comparisons of indices."""
     match condition:
         case Const(value):
             return Const(not value, BOOL)
         case Apply("not", (inner,)):
             return inner
-        case Apply("and" | "or" as op, (a, b)) if condition.depth < 50:
-            return Apply(_OPPOSITE[op], (negated(a), negated(b)), BOOL)
-        case Apply(op, args) if op in _OPPOSITE and args[0].dtype is INDEX:
-            return Apply(_OPPOSITE[op], args, BOOL)
+        case Apply("and" | "or" as op, (a, b)) if condition.depth < _DEEPEST:
+            return Apply(OPPOSITE[op], (negated(a), negated(b)), BOOL)
+        case Apply(op, args) if op in OPPOSITE and args[0].dtype is INDEX:
+            return Apply(OPPOSITE[op], args, BOOL)
     return ~condition
 
 
@@ -60,7 +61,7 @@ def facts_of_running(loops: Iterable[Var]) -> list[Linear]:
             length = linear(loop.stop)
             parts = factors(*length.terms) if len(length.terms) == 1 and not length.constant else []
             sides = [linear(part) for part in parts if bounds(part)[0] >= 0]  # a product has no factor of 0
-            facts += [each - 1 for each in dict.fromkeys([length, *sides])]
+            facts += [form - 1 for form in dict.fromkeys([length, *sides])]
     return facts
 
 
@@ -73,7 +74,7 @@ def _prove_part(condition: Expr, facts: Facts) -> bool:
     match condition:
         case Const(value):
             return bool(value)
-        case Apply("or", (a, b)) if condition.depth < 50:
+        case Apply("or", (a, b)) if condition.depth < _DEEPEST:
             return prove(a, facts) or prove(b, [*facts, *facts_of(negated(a))])
         case Apply("not", (inner,)) if (flipped := negated(inner)) is not condition:
             return prove(flipped, facts)
@@ -91,7 +92,10 @@ def is_nonnegative(expr: Expr) -> bool:
 
 
 def never_negative(form: Linear, facts: Facts = ()) -> bool:
-    """Where plain ranges do not show it, cancel one atom after another against what is known of it."""
+    """Whether the form is provably >= 0, given the facts.
+
+    If its range does not show that, atoms are cancelled against facts, as in Fourier-Motzkin elimination.
+    """
     effort = _EFFORT
 
     def search(goal: Linear, unused: Facts) -> bool:
@@ -113,7 +117,7 @@ def never_negative(form: Linear, facts: Facts = ()) -> bool:
                     for condition, value in branches
                 ):
                     return True
-        return any(all(search(each, unused) for each in goals) for goals in _subgoals(goal))
+        return any(all(search(case, unused) for case in goals) for goals in _subgoals(goal))
 
     return search(form, facts)
 
@@ -126,9 +130,9 @@ def _cancel(goal: Linear, fact: Linear, atom: Expr) -> Linear:
 
 def _subgoals(goal: Linear) -> Iterator[list[Linear]]:
     """Sets of simpler goals, each of which implies this one."""
-    for atom in sorted(goal.terms, key=lambda each: (-each.size, getattr(each, "role", "") is Role.SIZE)):
+    for atom in sorted(goal.terms, key=lambda term: (-term.size, getattr(term, "role", "") is Role.SIZE)):
         coefficient = goal.terms[atom]
-        rest = goal.only(lambda each: each is not atom) + goal.constant  # noqa: B023
+        rest = goal - Linear({atom: coefficient})
         match atom:
             case Apply("min" | "max" as op, args):
                 cases = [rest.plus(linear(arg), coefficient) for arg in args]

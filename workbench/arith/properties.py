@@ -1,10 +1,10 @@
-"""Questions about one expression."""
+"""Simple properties of one expression: its length, its divisors, and what it depends on."""
 
 from __future__ import annotations
 
 from math import gcd, prod
 
-from workbench.arith.forms import factors, linear
+from workbench.arith.linear_forms import factors, linear
 from workbench.ir import INDEX, Apply, Cast, Const, Element, Expr, Role, Select, Var, postorder
 
 _INDEX_OPERATORS = ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max")
@@ -21,11 +21,16 @@ def is_index(expr: Expr) -> bool:
 
 
 def length(expr: Expr) -> int:
-    """Its operators and operands when written out. A load counts as one."""
+    """How many operators and operands the expression has when written out. A load counts as one."""
     lengths: dict[Expr, int] = {}
     for node in postorder(expr):
         lengths[node] = 1 if isinstance(node, Element) else 1 + sum(lengths[part] for part in node.operands)
     return lengths[expr]
+
+
+def count_divisions(expr: Expr) -> int:
+    """How many // and % the expression has when written out."""
+    return expr.divisions
 
 
 def is_dynamic(expr: Expr) -> bool:

@@ -7,9 +7,8 @@ from functools import reduce
 from math import inf
 from typing import Any
 
-from workbench.arith.forms import Linear, factors, is_sum, linear
-from workbench.ir import INDEX, Apply, Cast, Checked, Const, Expr, Select, Var
-from workbench.ir.caching import cached
+from workbench.arith.linear_forms import Linear, factors, is_sum, linear
+from workbench.ir import INDEX, Apply, Cast, Checked, Const, Expr, Select, Var, cached
 
 Range = tuple[Any, Any]  # both ends included; an int, or an infinity
 UNBOUNDED: Range = (-inf, inf)

@@ -1,4 +1,4 @@
-"""Which part of a buffer a set of accesses touches."""
+"""Which part of a buffer a set of accesses touches, for bounds inference and for race freedom."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import gcd, inf, lcm
 
 from workbench.arith.division import fixed_quotient
-from workbench.arith.forms import Linear, common_terms, linear
+from workbench.arith.linear_forms import Linear, common_terms, linear
 from workbench.arith.normal_form import simple_form
 from workbench.arith.ranges import bounds, form_bounds
 from workbench.ir import Apply, Const, Expr, Var
@@ -101,10 +101,10 @@ def tells_apart(forms: Sequence[Linear], ids: Collection[Var]) -> bool:
     rests = [form - own for form in forms]
     if any(rest.involving(ids).terms or not is_bounded(rest) for rest in rests):
         return False
-    if not all(_spell_out(id, own.terms) for id in ids):
+    if not all(_determine(id, own.terms) for id in ids):
         return False
-    found = digits(rests)
-    places = list(zip(found.strides, found.counts))
+    layout = digits(rests)
+    places = list(zip(layout.strides, layout.counts))
     for atom, coefficient in own.terms.items():
         low, high = bounds(atom)
         places.append((abs(coefficient), high - low + 1))
@@ -116,8 +116,8 @@ def tells_apart(forms: Sequence[Linear], ids: Collection[Var]) -> bool:
     return True
 
 
-def _spell_out(id: Var, atoms: Collection[Expr]) -> bool:
-    """Whether the atoms' values give away the id's, as `id // 32` and `id % 32` do."""
+def _determine(id: Var, atoms: Collection[Expr]) -> bool:
+    """Whether the atoms' values determine the id's, as `id // 32` and `id % 32` do."""
     known = 1  # the id is known modulo this
     low, high = bounds(id)
     for first, end in sorted(filter(None, (_digit_of(id, atom) for atom in atoms))):
@@ -129,7 +129,7 @@ def _spell_out(id: Var, atoms: Collection[Expr]) -> bool:
 
 
 def _digit_of(id: Var, atom: Expr) -> tuple[int, float] | None:
-    """(a, a*b) for `id // a % b`."""
+    """(a, a*b) if the atom is `id // a % b`, with a*b infinite if there is no %."""
     match atom:
         case Apply("mod", (inner, Const(count))) if count > 0:
             place = _digit_of(id, inner)

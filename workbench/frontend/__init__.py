@@ -1,7 +1,11 @@
-"""The front end: it traces a Python function into a graph of tensors."""
+"""The front end: it traces a Python function into a graph of tensors.
+
+`tracing` calls the function with stand-ins from `tensors` and `traced_values`, whose operators build IR.
+`promotion/` gives each operation NumPy's type, and `range_checks/` rules out bad reads and integer overflow.
+"""
 
 from workbench.frontend.graph import Computed, Graph
 from workbench.frontend.specs import Spec, spec
-from workbench.frontend.tensors import RECORDING, Tensor, claim_name, compute, fresh_name
+from workbench.frontend.tensors import CURRENT_TRACE, Tensor, claim_name, compute, fresh_name
+from workbench.frontend.traced_values import Value
 from workbench.frontend.tracing import trace
-from workbench.frontend.values import Value

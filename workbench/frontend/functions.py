@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import ProgramError
-from workbench.frontend.promotion import clipped, extreme, operate, select
-from workbench.frontend.requirements import inside_loops, not_empty, renamed
-from workbench.frontend.tensors import as_extent, fresh_name
-from workbench.frontend.totals import total_fits
-from workbench.frontend.typed import Rounding, Typed, both_ways, cast, fitted
-from workbench.frontend.values import Arithmetic, Value, typed
+from workbench.frontend.promotion.operators import clipped, extreme, operate, select
+from workbench.frontend.promotion.typed_expr import Rounding, Typed, as_int_or_float, cast, fitted
+from workbench.frontend.range_checks.requirements import inside_loops, not_empty, renamed, total_fits
+from workbench.frontend.tensors import as_extent, claim_name
+from workbench.frontend.traced_values import Arithmetic, Value, typed
 from workbench.ir import INT64, REDUCERS, UINT64, ZERO, Expr, Reduce, Role, Var, substitute, variable
 
 _AXIS = "axis "  # starts the owner of a variable that wb.axis made
@@ -23,26 +22,28 @@ _serials = count()
 
 
 def _traced(function: Callable[..., Typed], *args: Any) -> Any:
-    """Index algebra's expressions go in and come out as they are; all else is a traced value."""
+    """Apply a function to the arguments. It gives a traced value, or bare IR if it was given only that."""
     result = function(*map(typed, args))
-    is_algebra = any(isinstance(arg, Expr) for arg in args) and not any(
-        isinstance(a, Arithmetic) for a in args
-    )
+    is_algebra = any(isinstance(x, Expr) for x in args) and not any(isinstance(x, Arithmetic) for x in args)
     return result.expr if is_algebra else Value(result)
 
 
-def _unary(op: str) -> Callable[[Any], Any]:
-    def function(x: Any) -> Any:
-        return _traced(lambda value: operate(op, value), x)
+def _unary(op: str | np.ufunc) -> Callable[[Any], Any]:
+    """The public function for an operator of the IR, or for a NumPy function that is made of those."""
+    name = op if isinstance(op, str) else op.__name__
 
-    function.__name__ = function.__qualname__ = op
-    function.__doc__ = f"`{op}` of one element."
+    def function(x: Any) -> Any:
+        return _traced(lambda value: operate(op, value) if isinstance(op, str) else op(Value(value)).typed, x)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{name}` of one element."
     return function
 
 
 abs, floor, ceil, rint = map(_unary, ("abs", "floor", "ceil", "rint"))
 exp, exp2, expm1, log, log2, log1p = map(_unary, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
 sqrt, rsqrt, sin, cos, tan, tanh, erf = map(_unary, ("sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "erf"))
+isnan, isinf, isfinite, sign, log10 = map(_unary, (np.isnan, np.isinf, np.isfinite, np.sign, np.log10))
 
 
 def arctan2(y: Any, x: Any) -> Any:
@@ -70,18 +71,6 @@ def clip(x: Any, low: Any, high: Any) -> Any:
     return _traced(clipped, x, low, high)
 
 
-def _like_numpy(function: np.ufunc) -> Callable[[Any], Any]:
-    def traced(x: Any) -> Any:
-        return _traced(lambda value: function(Value(value)).typed, x)
-
-    traced.__name__ = traced.__qualname__ = function.__name__
-    traced.__doc__ = f"`{function.__name__}` of one element."
-    return traced
-
-
-isnan, isinf, isfinite, sign, log10 = map(_like_numpy, (np.isnan, np.isinf, np.isfinite, np.sign, np.log10))
-
-
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))."""
     return 1 / (1 + exp(-x if typed(x).type.is_float else -1.0 * x))
@@ -95,37 +84,37 @@ def axis(extent: Any, name: str = "k") -> Value:
 
 
 def _reduce(reducer: str, element: Any, axes: tuple[Any, ...], named: Any) -> Value:
-    listed = [
-        each for part in (*axes, named) for each in (part if isinstance(part, tuple | list) else (part,))
-    ]
-    given = [each.typed.expr if isinstance(each, Value) else each for each in listed]
-    made = [each for each in given if isinstance(each, Var) and each.owner.startswith(_AXIS)]
-    if not given or len(set(made)) != len(given):
+    """Check the arguments of `wb.sum` or another reduction, and trace it."""
+    listed = [k for part in (*axes, named) for k in (part if isinstance(part, tuple | list) else (part,))]
+    given = [k.typed.expr if isinstance(k, Value) else k for k in listed]
+    loops = [k for k in given if isinstance(k, Var) and k.owner.startswith(_AXIS)]
+    if not given or len(set(loops)) != len(given):
         of_two = {"max": "wb.maximum", "min": "wb.minimum"}.get(reducer)
         fix = f"write k = wb.axis(extent, 'k') and wb.{reducer}(X[i, k], k)"
         reason = "it needs an element, and then one or more distinct wb.axis values"
-        raise ProgramError(
-            "reduce with", f"wb.{reducer}", reason, f"{fix}, or {of_two}(a, b)" if of_two else fix
-        )
-    return Value(both_ways(lambda value: _reduced(reducer, value, made), [typed(element)]))
+        fix += f", or {of_two}(a, b)" if of_two else ""
+        raise ProgramError("reduce with", f"wb.{reducer}", reason, fix)
+    return Value(as_int_or_float(lambda value: _reduced(reducer, value, loops), [typed(element)]))
 
 
 def _reduced(reducer: str, value: Typed, axes: list[Var]) -> Typed:
+    """A Reduce node with NumPy's result type, and what must hold for it: no overflow, or no empty axis."""
     value, dtype, needs_terms = fitted(value, value.type), value.type, reducer not in ("sum", "prod")
     if not needs_terms:
         dtype = dtype if dtype.is_float else UINT64 if dtype.kind == "u" else INT64
-    elif any(each.stop is ZERO for each in axes):
+    elif any(loop.stop is ZERO for loop in axes):
         raise ProgramError("take", f"the {reducer} of nothing", "an axis is empty", "pass a non-empty array")
 
     # The reduction gets its own copies of the axes, so one axis can serve nested reductions too.
     own: dict[Var, Var] = {}
     taken = {other.name for other in value.expr.variables.difference(axes) if other.role is not Role.SIZE}
-    for place, each in enumerate(axes):
-        own[each] = replace(each, name=fresh_name(each.name, taken), owner=f"{value.expr.nesting}.{place}")
-        taken.add(own[each].name)
+    for position, loop in enumerate(axes):
+        own[loop] = replace(loop, name=claim_name(loop.name, taken), owner=f"{value.expr.nesting}.{position}")
     body = substitute(cast(value.expr, dtype.computed_as), own)
     result = INT64 if REDUCERS[reducer].locates else dtype
-    required = value.requirements if needs_terms else value.requirements | total_fits(reducer, value, axes)
+    required = value.requirements
+    if not needs_terms and value.weak and value.type is INT64:  # typed data may wrap, as in NumPy
+        required = required | total_fits(reducer, value.meaning, axes)
     required = inside_loops(renamed(required, own), axes)
     return Typed(
         Reduce(reducer, body, tuple(own.values()), result.computed_as),

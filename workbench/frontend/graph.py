@@ -15,7 +15,7 @@ PYTHON_NUMBER = "python"  # the owner of a scalar that is a Python number, and i
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Computed:
-    """`buffer[axes] = body` for all values of the axes. The body may hold reductions anywhere."""
+    """A tensor's definition: `buffer[axes] = body` at all values of the axes. The body may reduce."""
 
     buffer: Buffer
     axes: tuple[Var, ...]
@@ -35,6 +35,8 @@ class Precondition(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
+    """A traced program: what it computes, with nothing about how. A schedule adds that."""
+
     name: str
     params: tuple[Buffer | Var, ...]  # one for each argument of a call: a tensor or a run-time scalar
     sizes: tuple[Var, ...]  # symbolic sizes; each is the whole of at least one dimension of a parameter
@@ -52,7 +54,7 @@ class Graph:
     def fingerprint(self) -> str:
         """Equal for two graphs only if they compute the same thing under the same names."""
         tensors = tuple([(tensor.buffer, tensor.axes, tensor.body) for tensor in self.tensors])
-        checks = tuple([each.code for each in self.preconditions])
+        checks = tuple([precondition.code for precondition in self.preconditions])
         return fingerprint((self.name, self.params, tensors, self.outputs, self.returns_tuple, checks))
 
     def __repr__(self) -> str:

@@ -16,6 +16,8 @@ MAX_RANK = 32
 
 @dataclass(frozen=True, slots=True)
 class Spec:
+    """An array's shape and dtype, without its data. `wb.spec` makes one."""
+
     shape: tuple[Any, ...]  # ints and SymPy expressions
     dtype: DType
     offset: int = field(default=0, compare=False)  # elements past a 16-byte boundary; no trace depends on it
@@ -24,13 +26,12 @@ class Spec:
         return f"spec({self.shape}, {self.dtype.name!r}{f', offset={self.offset}' * bool(self.offset)})"
 
     def extents(self) -> tuple[Expr, ...]:
+        """The shape as index expressions."""
         if all(isinstance(size, int) for size in self.shape):
             return tuple(map(const, self.shape))
         from workbench.ir.formulas import from_sympy
 
-        return tuple(
-            const(size) if isinstance(size, int) else simplify(from_sympy(size)) for size in self.shape
-        )
+        return tuple(const(n) if isinstance(n, int) else simplify(from_sympy(n)) for n in self.shape)
 
 
 def spec(shape: Any, dtype: Any = "float32", offset: int = 0) -> Spec:
@@ -39,18 +40,12 @@ def spec(shape: Any, dtype: Any = "float32", offset: int = 0) -> Spec:
     With `offset`, it stands for a view such as `x[offset:]` of an array on a GPU, which may be misaligned.
     """
     if not isinstance(offset, Integral) or offset < 0:
-        raise ArgumentError(
-            "make", f"a spec with offset={offset!r}", "that is no count of elements", "pass 0 or more"
-        )
+        reason = "that is no count of elements"
+        raise ArgumentError("make", f"a spec with offset={offset!r}", reason, "pass 0 or more")
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     for size in sizes:
         if not (int(size) >= 0 if isinstance(size, Integral) else getattr(size, "free_symbols", None)):
-            reason = f"{size!r} is not a size"
-            raise ArgumentError(
-                "make", f"a spec of shape {shape}", reason, "use whole numbers or SymPy symbols"
-            )
-    return Spec(
-        tuple(int(size) if isinstance(size, Integral) else size for size in sizes),
-        as_dtype(dtype),
-        int(offset),
-    )
+            fix = "use whole numbers or SymPy symbols"
+            raise ArgumentError("make", f"a spec of shape {shape}", f"{size!r} is not a size", fix)
+    sizes = tuple(int(size) if isinstance(size, Integral) else size for size in sizes)
+    return Spec(sizes, as_dtype(dtype), int(offset))

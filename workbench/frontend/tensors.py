@@ -1,4 +1,4 @@
-"""Tensors, as a program's Python code sees them."""
+"""The stand-ins for tensors that a program indexes while it is traced, and `wb.compute`, which makes them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import numpy as np
 
 from workbench.arith import bounds, simplify
 from workbench.errors import ProgramError
-from workbench.frontend.access import confine_reads
 from workbench.frontend.graph import Computed, Precondition
-from workbench.frontend.places import Place, current_place
-from workbench.frontend.requirements import inside_loops, settle
+from workbench.frontend.promotion.typed_expr import Rounding, Typed, cast, fitted, requirements_of, resolved
+from workbench.frontend.range_checks.reads import check_reads
+from workbench.frontend.range_checks.requirements import inside_loops, settle
+from workbench.frontend.source_lines import SourceLine, current_line
 from workbench.frontend.specs import MAX_RANK
-from workbench.frontend.typed import Rounding, Typed, cast, decided, fitted, requirements_of
-from workbench.frontend.values import Arithmetic, Value, typed
+from workbench.frontend.traced_values import Arithmetic, Value, typed
 from workbench.ir import INDEX, INT64, Buffer, Checked, Const, Element, Expr, Role, Var, variable
 
 MAX_TENSORS = 2_000
@@ -27,22 +27,22 @@ _DEFAULT_LOOPS = "ijlmnopq"  # k is left for reductions
 
 
 @dataclass
-class Recording:
-    """What one trace has met so far."""
+class TraceState:
+    """What the running trace has recorded so far."""
 
-    names: set[str] = field(default_factory=set)
-    known: set[Buffer | Var] = field(default_factory=set)
+    names: set[str]  # those that are taken
+    known: set[Buffer | Var]  # the parameters, sizes and tensors that belong to this trace
     tensors: list[Computed] = field(default_factory=list)
-    places: dict[Element, Place] = field(default_factory=dict)
+    read_lines: dict[Element, SourceLine] = field(default_factory=dict)
     preconditions: dict[Buffer | None, list[Precondition]] = field(default_factory=dict)  # None for sizes
 
-    def require(self, used: Buffer | Var) -> None:
+    def require_known(self, used: Buffer | Var) -> None:
         if used not in self.known:
             reason = "it belongs to another trace, or to no argument of this program"
             raise ProgramError("use", repr(used.name), reason, "pass it as an argument")
 
 
-RECORDING: ContextVar[Recording] = ContextVar("recording")
+CURRENT_TRACE: ContextVar[TraceState] = ContextVar("current_trace")
 
 
 def fresh_name(wanted: str, taken: Container[str]) -> str:
@@ -82,9 +82,7 @@ class Tensor(Arithmetic):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Plain ints, and traced values for symbolic sizes."""
-        return tuple(
-            size.value if isinstance(size, Const) else Value(typed(size)) for size in self.buffer.shape
-        )
+        return tuple(n.value if isinstance(n, Const) else Value(typed(n)) for n in self.buffer.shape)
 
     @property
     def ndim(self) -> int:
@@ -111,9 +109,8 @@ class Tensor(Arithmetic):
         return self[()]
 
     def __iter__(self) -> NoReturn:
-        raise ProgramError(
-            "iterate over", repr(self.name), "it has no data while tracing", "reduce over a wb.axis"
-        )
+        fix = "reduce over a wb.axis"
+        raise ProgramError("iterate over", repr(self.name), "it has no data while tracing", fix)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         fix = "define a new tensor with wb.compute and return it"
@@ -131,12 +128,13 @@ class Tensor(Arithmetic):
             raise ProgramError("index", culprit, reason, f"write {example}, or check the argument's shape")
         indices = [_as_integer(index) for index in given]
         element = Element(self.buffer, tuple(map(self._index, indices, self.buffer.shape)))
-        if (recording := RECORDING.get(None)) and element not in recording.places:
-            recording.places[element] = current_place()
+        if (state := CURRENT_TRACE.get(None)) and element not in state.read_lines:
+            state.read_lines[element] = current_line()
         value, required = cast(element, element.dtype.computed_as), requirements_of(indices)
         return Value(Typed(value, element.dtype, requirements=required, rounding=self._rounding))
 
     def _index(self, given: Typed, extent: Expr) -> Expr:
+        """An index as IR. One from data is checked in the kernel, and a negative one counts from the end."""
         index = given.expr
         if not index.dtype.is_integer:
             fix = "divide with //, or convert with astype('int64')"
@@ -150,7 +148,7 @@ class Tensor(Arithmetic):
 
 
 def _as_integer(given: Any) -> Typed:
-    """An index or a size. A constant must fit in int64 even if it is a NumPy uint64."""
+    """An index or a size as an operand. A constant must fit in int64 even if it is a NumPy uint64."""
     value = typed(given)
     if isinstance(value.expr, Const) and value.type.is_integer and value.expr.value > INT64.highest:
         value = typed(value.expr.value)
@@ -158,38 +156,31 @@ def _as_integer(given: Any) -> Typed:
 
 
 def as_extent(given: Any) -> Expr:
+    """A tensor's dimension or an axis's length as IR. It may depend on symbolic sizes and nothing else."""
     value = _as_integer(given)
-    extent = value.expr
-    extent = simplify(cast(extent, INDEX)) if extent.dtype.is_integer else extent
-    if (
-        extent.dtype is not INDEX
-        or extent.buffers
-        or any(var.role is not Role.SIZE for var in extent.variables)
-    ):
+    extent = simplify(cast(value.expr, INDEX)) if value.expr.dtype.is_integer else value.expr
+    if extent.dtype is not INDEX or extent.buffers or any(v.role is not Role.SIZE for v in extent.variables):
+        reason = "a size must be an integer that the shapes decide"
         fix = "use whole numbers, tensors' sizes and keyword-only parameters; to cut a loop short, mask it"
-        raise ProgramError(
-            "use", f"`{given}` as a size", "a size must be an integer that the shapes decide", fix
-        )
+        raise ProgramError("use", f"`{given}` as a size", reason, fix)
     if bounds(extent)[1] < 0:
         raise ProgramError("use", f"{given} as a size", "it is negative", "check the shapes of the arguments")
-    if recording := RECORDING.get(None):
+    if state := CURRENT_TRACE.get(None):
         for size in extent.variables:
-            recording.require(size)
-        recording.preconditions.setdefault(None, []).extend(settle(value.requirements))
+            state.require_known(size)
+        state.preconditions.setdefault(None, []).extend(settle(value.requirements))
     return extent
 
 
 def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tensor:
     """A tensor whose element at (i, j, ...) is `fn(i, j, ...)`. Its loops are named as fn's parameters."""
-    recording = RECORDING.get(None)
-    if recording is None:
-        raise ProgramError(
-            "call", "wb.compute here", "no program is being traced", "call it inside a @wb.program"
-        )
-    if len(recording.tensors) >= MAX_TENSORS:
+    if (state := CURRENT_TRACE.get(None)) is None:
+        fix = "call it inside a @wb.program"
+        raise ProgramError("call", "wb.compute here", "no program is being traced", fix)
+    if len(state.tensors) >= MAX_TENSORS:
         reason = f"a program may have {MAX_TENSORS} tensors"
         raise ProgramError("define", "one more tensor", reason, "split it into several programs")
-    name = claim_name(str(name) if name else f"T{len(recording.tensors)}", recording.names)
+    name = claim_name(str(name) if name else f"T{len(state.tensors)}", state.names)
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     extents = tuple(map(as_extent, sizes))
     loops = _loop_names(fn, len(extents), name)
@@ -198,30 +189,28 @@ def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tens
     result = fn(*(Value(typed(axis)) for axis in axes))
     if result is None or isinstance(result, tuple | list):
         reason = f"its function returned {'None' if result is None else 'several values'}"
-        raise ProgramError(
-            "define", repr(name), reason, "return one element, and give each result a wb.compute"
-        )
-    value = decided(typed(result))
+        fix = "return one element, and give each result a wb.compute"
+        raise ProgramError("define", repr(name), reason, fix)
+    value = resolved(typed(result))
     value = fitted(value, value.type)
-    for used in sorted(
-        value.expr.variables.difference(axes) | value.expr.buffers, key=lambda each: each.name
-    ):
+    for used in sorted(value.expr.variables.difference(axes) | value.expr.buffers, key=lambda x: x.name):
         if isinstance(used, Var) and used.role is Role.LOOP:
             reason = f"{used.name!r} is used outside the reduction or tensor that it belongs to"
             fix = f"reduce over it, as in wb.sum(..., {used.name}), or make it a parameter of this function"
             raise ProgramError("define", repr(name), reason, fix)
-        recording.require(used)
+        state.require_known(used)
 
     rounding = Rounding.STORED if value.rounding is Rounding.COMPUTED else value.rounding
     tensor = Tensor(Buffer(name, value.type, extents), rounding)
-    recording.preconditions[tensor.buffer] = settle(inside_loops(value.requirements, axes))
-    body = confine_reads(cast(value.expr, value.type.computed_as), axes, recording.places)
-    recording.tensors.append(Computed(tensor.buffer, axes, body))
-    recording.known.add(tensor.buffer)
+    state.preconditions[tensor.buffer] = settle(inside_loops(value.requirements, axes))
+    body = check_reads(cast(value.expr, value.type.computed_as), axes, state.read_lines)
+    state.tensors.append(Computed(tensor.buffer, axes, body))
+    state.known.add(tensor.buffer)
     return tensor
 
 
 def _loop_names(fn: Callable[..., Any], rank: int, tensor: str) -> list[str]:
+    """The names of fn's parameters, with default names for the indices that `*args` takes."""
     try:
         bound = inspect.signature(fn).bind(*range(rank))
     except (TypeError, ValueError):
@@ -232,4 +221,4 @@ def _loop_names(fn: Callable[..., Any], rank: int, tensor: str) -> list[str]:
 
 
 def _spare_names(count: int) -> list[str]:
-    return [*_DEFAULT_LOOPS, *(f"i{place}" for place in range(len(_DEFAULT_LOOPS), count))]
+    return [*_DEFAULT_LOOPS, *(f"i{n}" for n in range(len(_DEFAULT_LOOPS), count))]

@@ -7,29 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.errors import Error, ProgramError
+from workbench.frontend.error_messages import explained, failing_line, refuse_identity_tests
 from workbench.frontend.graph import PYTHON_NUMBER, Computed, Graph
-from workbench.frontend.mistakes import explained, refuse_identity_tests, users_line
+from workbench.frontend.promotion.typed_expr import Typed, cast
 from workbench.frontend.specs import Spec
-from workbench.frontend.tensors import RECORDING, Recording, Tensor, compute
-from workbench.frontend.typed import Typed, cast
-from workbench.frontend.values import Value
-from workbench.ir import (
-    BOOL,
-    FLOAT64,
-    INT64,
-    Buffer,
-    Cast,
-    Const,
-    DType,
-    Element,
-    Expr,
-    Role,
-    Select,
-    Var,
-    const,
-    postorder,
-    transform,
-)
+from workbench.frontend.tensors import CURRENT_TRACE, Tensor, TraceState, compute
+from workbench.frontend.traced_values import Value
+from workbench.ir import Buffer, Cast, Const, Element, Expr, Role, Select, Var, const, postorder, transform
+from workbench.ir.dtypes import BOOL, FLOAT64, INT64, DType
 
 _WEAK_SCALARS: dict[Any, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
 
@@ -37,10 +22,13 @@ _WEAK_SCALARS: dict[Any, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
 def trace(
     fn: Callable[..., Any], arguments: Mapping[str, Spec | type | DType], constants: Mapping[str, Any]
 ) -> Graph:
-    """An argument is a Spec, a Python number's type (a weak scalar), or a DType (a NumPy scalar)."""
+    """Call `fn` with stand-ins for its arguments, and return the graph of what it computed.
+
+    An argument is a Spec, a Python number's type (a weak scalar), or a DType (a NumPy scalar).
+    """
     params = [_parameter(name, kind) for name, kind in arguments.items()]
     sizes = _sizes([param for param in params if isinstance(param, Buffer)], set(arguments))
-    recording = Recording({*arguments, *(size.name for size in sizes)}, {*params, *sizes})
+    state = TraceState({*arguments, *(size.name for size in sizes)}, {*params, *sizes})
     stand_ins = [
         Tensor(param)
         if isinstance(param, Buffer)
@@ -48,29 +36,28 @@ def trace(
         for param, kind in zip(params, arguments.values())
     ]
     name = getattr(fn, "__name__", "kernel")
-    if (flags := {each for each, kind in arguments.items() if kind is bool}) and hasattr(fn, "__code__"):
+    if (flags := {flag for flag, kind in arguments.items() if kind is bool}) and hasattr(fn, "__code__"):
         refuse_identity_tests(fn.__code__, flags)
-    token = RECORDING.set(recording)
+    token = CURRENT_TRACE.set(state)
     try:
         returned = fn(*stand_ins, **constants)
-        outputs = _outputs(name, returned, recording)
+        outputs = _outputs(name, returned, state)
     except Error as error:
-        error.where = error.where or users_line(error, fn)
+        error.where = error.where or failing_line(error, fn)
         raise
     except Exception as error:
         if (ours := explained(error, name, arguments)) is None:
             raise
-        ours.where = users_line(error, fn)
+        ours.where = failing_line(error, fn)
         raise ours.with_traceback(error.__traceback__) from None
     finally:
-        RECORDING.reset(token)
+        CURRENT_TRACE.reset(token)
 
-    tensors = _needed(recording.tensors, outputs)
-    scalars = _narrowed_scalars(
-        tensors, [p for p, kind in zip(params, arguments.values()) if kind in (int, float)]
-    )
+    tensors = _live_tensors(state.tensors, outputs)
+    numbers = [param for param, kind in zip(params, arguments.values()) if kind in (int, float)]
+    scalars = _narrowed_scalars(tensors, numbers)
     owners = (None, *(tensor.buffer for tensor in tensors))
-    preconditions = [each for owner in owners for each in recording.preconditions.get(owner, ())]
+    checks = {check.code: check for owner in owners for check in state.preconditions.get(owner, ())}
     return Graph(
         name,
         tuple(scalars.get(param, param) for param in params),
@@ -78,7 +65,7 @@ def trace(
         _with_storage_types(tensors, outputs, scalars),
         outputs,
         isinstance(returned, tuple | list),
-        preconditions=tuple({each.code: each for each in preconditions}.values()),
+        preconditions=tuple(checks.values()),
     )
 
 
@@ -89,6 +76,7 @@ def _parameter(name: str, kind: Spec | type | DType) -> Buffer | Var:
 
 
 def _sizes(inputs: list[Buffer], names: set[str]) -> tuple[Var, ...]:
+    """The inputs' symbolic sizes. Each must be a whole dimension, from which a call can read it."""
     extents = [extent for buffer in inputs for extent in buffer.shape]
     sizes = tuple(dict.fromkeys(extent for extent in extents if isinstance(extent, Var)))
     for size in sorted({var for extent in extents for var in extent.variables}, key=str):
@@ -99,15 +87,13 @@ def _sizes(inputs: list[Buffer], names: set[str]) -> tuple[Var, ...]:
     return sizes
 
 
-def _outputs(program: str, returned: Any, recording: Recording) -> tuple[Buffer, ...]:
-    """Each result gets a tensor of its own, also a lone element, an input, or one that is returned twice."""
+def _outputs(program: str, returned: Any, state: TraceState) -> tuple[Buffer, ...]:
+    """The output buffers. A lone element, an input or a repeated result is copied to a tensor of its own."""
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not results or not all(isinstance(result, Tensor | Value) for result in results):
-        reason = f"it returned {returned!r}"
-        raise ProgramError(
-            "trace", repr(program), reason, "return a tensor from wb.compute, or a tuple of them"
-        )
-    unclaimed = {tensor.buffer for tensor in recording.tensors}
+        fix = "return a tensor from wb.compute, or a tuple of them"
+        raise ProgramError("trace", repr(program), f"it returned {returned!r}", fix)
+    unclaimed = {tensor.buffer for tensor in state.tensors}
     outputs = []
     for result in results:
         if isinstance(result, Value):
@@ -119,7 +105,8 @@ def _outputs(program: str, returned: Any, recording: Recording) -> tuple[Buffer,
     return tuple(outputs)
 
 
-def _needed(tensors: list[Computed], outputs: tuple[Buffer, ...]) -> list[Computed]:
+def _live_tensors(tensors: list[Computed], outputs: tuple[Buffer, ...]) -> list[Computed]:
+    """Dead code elimination: the tensors that the outputs depend on."""
     needed = set(outputs)
     for tensor in reversed(tensors):
         if tensor.buffer in needed:
@@ -128,7 +115,7 @@ def _needed(tensors: list[Computed], outputs: tuple[Buffer, ...]) -> list[Comput
 
 
 def _narrowed_scalars(tensors: list[Computed], weak: list[Any]) -> dict[Any, Var]:
-    """A Python number that is only ever used as one type is passed as that type."""
+    """New parameters for the Python numbers that are used as only one type, and can be passed as that."""
     uses: dict[Expr, set[DType]] = {var: set() for var in weak}
     for tensor in tensors if weak else ():
         uses.get(tensor.body, set()).add(tensor.body.dtype)
@@ -146,7 +133,7 @@ def _narrowed_scalars(tensors: list[Computed], weak: list[Any]) -> dict[Any, Var
 def _with_storage_types(
     tensors: list[Computed], outputs: tuple[Buffer, ...], scalars: dict[Any, Var]
 ) -> tuple[Computed, ...]:
-    """16-bit floats are rounded at outputs only: other tensors hold float32 unless 16 bits are exact."""
+    """Give each tensor the type that it is stored in. Inexact 16-bit intermediates become float32."""
     widened: dict[Buffer, Buffer] = {}
 
     def retype(node: Expr) -> Expr:

@@ -11,60 +11,30 @@ import numpy as np
 
 from workbench.arith import bounds, facts_of_running, is_dynamic, is_nonnegative, prove
 from workbench.errors import ProgramError
-from workbench.frontend.comparisons import compare
-from workbench.frontend.places import current_place
-from workbench.frontend.requirements import on_branches
-from workbench.frontend.typed import (
-    Rounding,
-    Typed,
-    are_indices,
-    both_ways,
-    cast,
-    fitted,
-    formula_of,
-    promoted,
-    requirements_of,
-    result_type,
-    rounding_of,
-    span_of,
-    weak_number,
-)
-from workbench.ir import (
-    BOOL,
-    FLOAT16,
-    FLOAT64,
-    INDEX,
-    INT8,
-    INT32,
-    INT64,
-    OPERATORS,
-    ZERO,
-    Const,
-    DType,
-    Expr,
-    Role,
-    Select,
-    Var,
-    apply,
-    const,
-)
+from workbench.frontend.promotion import typed_expr
+from workbench.frontend.promotion.comparisons import compare
+from workbench.frontend.promotion.typed_expr import Rounding, Typed, cast, fitted, promoted, requirements_of
+from workbench.frontend.range_checks.requirements import on_branches
+from workbench.frontend.source_lines import current_line
+from workbench.ir import OPERATORS, ZERO, Const, Expr, Role, Select, Var, apply, const
+from workbench.ir.dtypes import BOOL, FLOAT16, FLOAT64, INDEX, INT8, INT32, INT64, DType
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _TYPICAL_SIZE = 1 << 10  # stands for a symbolic size, in judging whether index arithmetic may overflow
 _INDEX_OPERATORS = ("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "and", "or", "xor")
-# The low bits of their results need only the low bits of their operands, so what counts is that the end fits.
+# The low bits of their results depend only on their operands' low bits, so only the final result must fit.
 _MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "not")
 _NEVER_ROUND = ("neg", "abs", "min", "max", "floor", "ceil", "rint")
 
 
 def operate(op: str, *values: Typed) -> Typed:
     """Apply an operator of the IR's table as NumPy would."""
-    return both_ways(partial(_operate, op), values, is_smooth=op not in ("floordiv", "mod"))
+    return typed_expr.as_int_or_float(partial(_operate, op), values, is_smooth=op not in ("floordiv", "mod"))
 
 
 def _operate(op: str, *values: Typed) -> Typed:
     rule, weak = OPERATORS[op].rule, all(value.weak for value in values)
-    dtype = result_type(values)
+    dtype = typed_expr.result_type(values)
     if rule == "test":
         return compare(op, values, dtype)
     if op in ("floor", "ceil") and not dtype.is_float:
@@ -72,16 +42,15 @@ def _operate(op: str, *values: Typed) -> Typed:
     if rule == "float" and not dtype.is_float:
         # A function takes the smallest float that holds its operands: exp of an int8 is a float16.
         held = [Typed(value.expr, dtype) if value.weak else value for value in values]
-        dtype = FLOAT64 if weak or op == "div" else result_type([Typed(ZERO, FLOAT16), *held])
+        dtype = FLOAT64 if weak or op == "div" else typed_expr.result_type([Typed(ZERO, FLOAT16), *held])
     if dtype is BOOL and op not in ("and", "or", "xor", "not"):
         if weak:
             dtype = INT64
         elif op == "abs":
             return values[0]
         elif op in ("sub", "neg"):
-            raise ProgramError(
-                "subtract", "conditions", "NumPy refuses it too", "use ^ or ~, or astype first"
-            )
+            fix = "use ^ or ~, or astype first"
+            raise ProgramError("subtract", "conditions", "NumPy refuses it too", fix)
         else:
             op, dtype = (_ON_BOOLS[op], BOOL) if op in _ON_BOOLS else (op, INT8)
     if weak and dtype is INT64:
@@ -95,31 +64,22 @@ def _operate(op: str, *values: Typed) -> Typed:
     if weak and len(numbers) == len(values):
         with np.errstate(all="ignore"):
             result = const(OPERATORS[op].numpy(*numbers), result.dtype)
-    return Typed(
-        result,
-        dtype,
-        weak,
-        requirements=requirements_of(values),
-        formula=formula_of(op, values, result) if dtype is BOOL else None,
-        rounding=_rounding(op, values, dtype),
-    )
+    formula = typed_expr.formula_of(op, values, result) if dtype is BOOL else None
+    required, rounding = requirements_of(values), _rounding(op, values, dtype)
+    return Typed(result, dtype, weak, requirements=required, formula=formula, rounding=rounding)
 
 
 def _on_weak_integers(op: str, values: Sequence[Typed]) -> Typed:
-    """Python's arithmetic. Its result may be beyond int64, which is refused only where that would show."""
-    span = span_of(op, values)
+    """An operator on Python's integers. A result beyond int64 is refused only where wrapping would show."""
+    span = typed_expr.span_of(op, values)
     is_constant = all(isinstance(value.expr, Const) for value in values) and span[0] == span[1]
-    if (
-        is_constant
-        and max(abs(end) for end in (*span, *values[0].bounds, *values[-1].bounds)) > INT64.highest
-    ):
-        return replace(weak_number(span[0]), requirements=requirements_of(values))
+    if is_constant and max(map(abs, (*span, *values[0].bounds, *values[-1].bounds))) > INT64.highest:
+        return replace(typed_expr.weak_number(span[0]), requirements=requirements_of(values))
     last = values[-1].expr
     is_mask = op == "mod" and isinstance(last, Const) and last.value > 0 and last.value.bit_count() == 1
-    exempt = len(values) if op in _MODULAR else int(op == "lshift" or is_mask)
-    exact = (
-        _on_indices(op, [cast(value.expr, INDEX) for value in values]) if _stays_index(op, values) else None
-    )
+    exempt = len(values) if op in _MODULAR else int(op == "lshift" or is_mask)  # operands that may wrap
+    stays_index = typed_expr.are_indices(values) and _reach(op, values) <= INT64.highest
+    exact = _on_indices(op, [cast(value.expr, INDEX) for value in values]) if stays_index else None
     # Index algebra assumes that nothing wraps, so an index has to fit before anything cuts its high bits.
     is_sum = exact is not None and op in ("add", "sub", "mul", "neg")
     values = [
@@ -135,18 +95,14 @@ def _on_weak_integers(op: str, values: Sequence[Typed]) -> Typed:
         weak=True,
         reach=0 if exact is None else _reach(op, values),
         requirements=requirements_of(values),
-        formula=formula_of(op, values, result),
+        formula=typed_expr.formula_of(op, values, result),
         span=span,
-        place=current_place() if max(map(abs, span)) > INT64.highest else None,
+        place=current_line() if max(map(abs, span)) > INT64.highest else None,
     )
 
 
-def _stays_index(op: str, values: Sequence[Typed]) -> bool:
-    return are_indices(values) and _reach(op, values) <= INT64.highest
-
-
 def _clamped(op: str, value: Typed, dtype: DType) -> Typed:
-    """A weak operand of a minimum or a maximum, moved into the data's range on the side where it loses."""
+    """A weak operand of a minimum or maximum, clamped to the data's range where that keeps the result."""
     if not value.weak or value.type is not INT64 or isinstance(value.expr, Const):
         return value
     # These seldom fail to fit, so the call checks them and the kernel is spared 64-bit arithmetic.
@@ -157,18 +113,18 @@ def _clamped(op: str, value: Typed, dtype: DType) -> Typed:
     exceeds = min(high, INT64.highest) > limit if op == "min" else max(low, INT64.lowest) < limit
     if exceeds and value.expr.dtype is INDEX:
         exceeds = not prove(value.expr <= limit if op == "min" else value.expr >= limit)
-    return _operate(op, value, weak_number(limit)) if exceeds else value
+    return _operate(op, value, typed_expr.weak_number(limit)) if exceeds else value
 
 
 def extreme(op: str, *values: Typed) -> Typed:
-    """A minimum or a maximum. A number that the data can never pass is no bound, as in NumPy's clip."""
-    dtype, pick = result_type(values), min if op == "min" else max
+    """A minimum or a maximum. A constant beyond the data's range has no effect, as in NumPy's clip."""
+    dtype, pick = typed_expr.result_type(values), min if op == "min" else max
 
     def within_range(value: Typed) -> Typed:
         if not (value.weak and dtype.is_integer and isinstance(value.expr, Const)):
             return value
         number = pick(value.expr.value, dtype.highest if op == "min" else dtype.lowest)
-        return value if number == value.expr.value else weak_number(int(number))
+        return value if number == value.expr.value else typed_expr.weak_number(int(number))
 
     return operate(op, *(values if all(value.weak for value in values) else map(within_range, values)))
 
@@ -178,21 +134,22 @@ def clipped(x: Typed, low: Typed, high: Typed) -> Typed:
 
 
 def _rounding(op: str, values: Sequence[Typed], dtype: DType) -> Rounding:
+    """How the result relates to NumPy's, if it is a 16-bit float."""
     if dtype.computed_as is dtype:
         return Rounding.EXACT
     if op in _NEVER_ROUND:
-        return rounding_of(values, dtype)
+        return typed_expr.rounding_of(values, dtype)
     for data, other in (values, values[::-1]) if op in ("add", "sub", "mul", "div") else ():
-        if isinstance(other.expr, Const) and rounding_of([other], dtype) is Rounding.EXACT:
+        if isinstance(other.expr, Const) and typed_expr.rounding_of([other], dtype) is Rounding.EXACT:
             adds_zero = op in ("add", "sub") and other.expr.value == 0
             scales = op == "mul" or (op == "div" and other is values[1])
             if adds_zero or (scales and abs(frexp(other.expr.value)[0]) == 0.5):  # by a power of two
-                return max(rounding_of([data], dtype), Rounding.STORED)
+                return max(typed_expr.rounding_of([data], dtype), Rounding.STORED)
     return Rounding.COMPUTED
 
 
 def _reach(op: str, values: Sequence[Typed]) -> int:
-    """Index algebra assumes that nothing wraps, so what may, such as a hash, is done on int64 data."""
+    """A bound on the result's magnitude. Beyond int64, as in a hash, index algebra must not be used."""
     reaches = [value.reach or _magnitude(value.expr) for value in values]
     if op == "lshift":
         return reaches[0] << min(reaches[1], 64)
@@ -222,11 +179,10 @@ def _on_indices(op: str, operands: list[Expr]) -> Expr | None:
 
 
 def _divided(op: str, x: Expr, d: Expr) -> Expr | None:
-    """Index algebra assumes that no divisor is 0, where NumPy gives 0."""
-    x_is_size, d_is_size = (all(var.role is Role.SIZE for var in each.variables) for each in (x, d))
-    if (x_is_size and d_is_size and d.variables) or prove(
-        ~d.equals(0), facts_of_running(x.variables | d.variables)
-    ):
+    """Index // or %, or None if d may be 0: index algebra assumes that it is not, while NumPy gives 0."""
+    x_is_size, d_is_size = (all(var.role is Role.SIZE for var in side.variables) for side in (x, d))
+    running = facts_of_running(x.variables | d.variables)
+    if (x_is_size and d_is_size and d.variables) or prove(~d.equals(0), running):
         return apply(op, x, d)
     if not d_is_size or not is_nonnegative(d):
         return None
@@ -235,28 +191,27 @@ def _divided(op: str, x: Expr, d: Expr) -> Expr | None:
 
 
 def select(condition: Typed, then: Typed, otherwise: Typed) -> Typed:
-    return both_ways(_select, (converted(condition, BOOL), then, otherwise))
+    """`wb.where`. What a branch requires applies only where that branch is taken."""
+    return typed_expr.as_int_or_float(_select, (converted(condition, BOOL), then, otherwise))
 
 
 def _select(condition: Typed, then: Typed, otherwise: Typed) -> Typed:
-    dtype, weak, test = result_type([then, otherwise]), then.weak and otherwise.weak, condition.expr
-    held_as = INDEX if dtype is INT64 and are_indices((then, otherwise)) else dtype
+    dtype, weak, test = (
+        typed_expr.result_type([then, otherwise]),
+        then.weak and otherwise.weak,
+        condition.expr,
+    )
+    held_as = INDEX if dtype is INT64 and typed_expr.are_indices((then, otherwise)) else dtype
     # Two weak branches stay weak, so what must fit is their use; an index, as always, must fit by itself.
     branches = [
-        each if weak and dtype is INT64 and each.expr.dtype is not INDEX else fitted(each, dtype)
-        for each in (then, otherwise)
+        branch if weak and dtype is INT64 and branch.expr.dtype is not INDEX else fitted(branch, dtype)
+        for branch in (then, otherwise)
     ]
     a, b = (promoted(branch, held_as) for branch in branches)
     chosen = (a if test.value else b) if isinstance(test, Const) else Select(test, a, b)
-    required = on_branches(condition.meaning, *(branch.requirements for branch in branches))
-    result = Typed(
-        chosen,
-        dtype,
-        weak,
-        reach=max(each.reach or _magnitude(each.expr) for each in branches) if held_as is INDEX else 0,
-        requirements=condition.requirements | required,
-        rounding=rounding_of(branches, dtype),
-    )
+    required = condition.requirements | on_branches(condition.meaning, *(x.requirements for x in branches))
+    reach = max(x.reach or _magnitude(x.expr) for x in branches) if held_as is INDEX else 0
+    result = Typed(chosen, dtype, weak, reach, required, rounding=typed_expr.rounding_of(branches, dtype))
     if not weak or dtype is not INT64:
         return result
     ends = [end for branch in branches for end in branch.bounds]
@@ -276,4 +231,4 @@ def converted(value: Typed, dtype: DType) -> Typed:
         result = value.expr.astype(dtype) if value.expr.buffers else cast(value.expr, dtype)
         return Typed(cast(result, dtype.computed_as), dtype, requirements=value.requirements)
 
-    return both_ways(convert, [value])
+    return typed_expr.as_int_or_float(convert, [value])

@@ -1,4 +1,4 @@
-"""Pointing at the user's line, and explaining what Python itself says about a traced program."""
+"""Turning the exceptions that Python raises during a trace into errors that explain the mistake."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import ProgramError
-from workbench.frontend.places import describe
+from workbench.frontend.source_lines import describe
 from workbench.frontend.specs import Spec
-from workbench.frontend.values import Arithmetic
+from workbench.frontend.traced_values import Arithmetic
 
 _LIBRARIES = (Path(__file__).parents[1], Path(np.__file__).parents[1], Path(sysconfig.get_path("stdlib")))
 _WRONG_RANK = re.compile("values to unpack|tuple index out of range")
@@ -32,7 +32,7 @@ _INSTEAD_OF = {
 }
 
 
-def users_line(error: BaseException, program: Any) -> str:
+def failing_line(error: BaseException, program: Any) -> str:
     """The innermost line of the user's that led to the error, or else the program's first."""
     code = getattr(program, "__code__", None)
     place = (code.co_filename, code.co_firstlineno) if code else None
@@ -44,31 +44,29 @@ def users_line(error: BaseException, program: Any) -> str:
 
 
 def refuse_identity_tests(code: CodeType, flags: Set[str]) -> None:
-    """`flag is True`, and `case True` likewise, ask nothing of the stand-in, so only the code shows them."""
+    """Raise if the bytecode has `flag is True` or `case True` on a run-time flag.
+
+    Python calls no method of the stand-in for these, so they would silently take one branch.
+    """
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("COPY", "EXTENDED_ARG")]
     flags = flags - {step.argval for step in steps if step.opname.startswith("STORE")}
     for subject, constant, test in zip(steps, steps[1:], steps[2:]):
         name = subject.argval[-1] if type(subject.argval) is tuple and subject.argval else subject.argval
         is_flag = subject.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and name in flags
         if is_flag and type(constant.argval) is bool and test.opname == "IS_OP":
-            raise ProgramError(
-                "decide",
-                f"`{name} is {constant.argval}` in Python",
-                "it is only known in the kernel",
-                f"use wb.where({name}, ...), or make it a constant, as a keyword-only parameter",
-                describe(
-                    (code.co_filename, (test.positions and test.positions.lineno) or code.co_firstlineno)
-                ),
-            )
+            line = (test.positions and test.positions.lineno) or code.co_firstlineno
+            culprit, where = f"`{name} is {constant.argval}` in Python", describe((code.co_filename, line))
+            fix = f"use wb.where({name}, ...), or make it a constant, as a keyword-only parameter"
+            raise ProgramError("decide", culprit, "it is only known in the kernel", fix, where)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             refuse_identity_tests(inner, flags & set(inner.co_freevars))
 
 
-def _ours(name: str) -> Any:
-    """The function of that name among those that programs have fetched from the package, if any."""
-    found = vars(sys.modules["workbench"]).get(name)
-    return found if inspect.isfunction(found) else None
+def _public_function(name: str) -> Any:
+    """The function `wb.<name>`, if there is one and it has been loaded."""
+    value = vars(sys.modules["workbench"]).get(name)
+    return value if inspect.isfunction(value) else None
 
 
 def explained(error: Exception, program: str, arguments: Mapping[str, Any]) -> ProgramError | None:
@@ -77,7 +75,9 @@ def explained(error: Exception, program: str, arguments: Mapping[str, Any]) -> P
         case AttributeError(obj=ModuleType(__name__="workbench"), name=str(name)):
             fix = "build it from those that exist, as in wb.maximum(x, 0) or x ** 2; a dtype is 'float32'"
             return ProgramError("use", f"wb.{name}", "there is nothing of that name", fix)
-        case TypeError() if (call := _WRONG_CALL.match(str(error))) and (function := _ours(call[1])):
+        case TypeError() if (call := _WRONG_CALL.match(str(error))) and (
+            function := _public_function(call[1])
+        ):
             fix = f"call wb.{call[1]}({', '.join(inspect.signature(function).parameters)})"
             return ProgramError("call", f"wb.{call[1]}", str(error).partition("() ")[2], fix)
         case AttributeError(obj=Arithmetic(), name=str(name)):

@@ -1,4 +1,4 @@
-"""An expression with its NumPy type, and what it takes for a Python number to become one of that type."""
+"""Expressions with their NumPy types, and the rules by which those types are promoted and converted."""
 
 from __future__ import annotations
 
@@ -10,29 +10,17 @@ from functools import cache
 import numpy as np
 
 from workbench.errors import ProgramError
-from workbench.frontend.intervals import Formulas, number
-from workbench.frontend.limits import Limits, any_value
-from workbench.frontend.places import Place, current_place
-from workbench.frontend.requirements import Claim, Requirement, Requirements, has_negative_exponent
-from workbench.ir import (
-    BFLOAT16,
-    BOOL,
-    FLOAT16,
-    FLOAT32,
-    INDEX,
-    INT64,
-    Apply,
-    Call,
-    Cast,
-    Const,
-    DType,
-    Expr,
-    Select,
-    as_dtype,
-    cached,
-    const,
-    convert,
+from workbench.frontend.range_checks.interval_arithmetic import IntervalArithmetic, number
+from workbench.frontend.range_checks.range_analysis import RangeAnalysis, any_value
+from workbench.frontend.range_checks.requirements import (
+    Claim,
+    Requirement,
+    Requirements,
+    has_negative_exponent,
 )
+from workbench.frontend.source_lines import SourceLine, current_line
+from workbench.ir import Apply, Call, Cast, Const, Expr, Select, cached, const, convert
+from workbench.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INDEX, INT64, DType, as_dtype
 
 Span = tuple[int, int]  # both ends included
 _INT64 = INT64.lowest, INT64.highest
@@ -62,13 +50,16 @@ class Typed:
     requirements: Requirements = field(default_factory=dict)  # what must hold for `expr` to be right
     formula: Expr | None = None  # see `meaning`
     span: Span | None = None  # see `bounds`
-    place: Place | None = None  # the line that computed a weak integer which may be beyond int64
-    fraction: Typed | None = None  # the same in floats, if it rests on a power that integers may not hold
+    place: SourceLine | None = None  # the line that computed a weak integer which may be beyond int64
+    as_float: Typed | None = None  # the value in floats, while it is open whether a power in it is a float
     rounding: Rounding = Rounding.EXACT
 
     @property
     def meaning(self) -> Expr:
-        """A weak integer or a condition as Python would compute it. Typed data wraps, so it is opaque."""
+        """The formula that range checks analyse: the value as Python would compute it, with no wrapping.
+
+        Typed data may wrap, so it is hidden in an opaque call.
+        """
         if self.formula is not None:
             return self.formula
         return self.expr if self.weak or not self.expr.operands else Call("data", (self.expr,), self.type)
@@ -81,7 +72,7 @@ class Typed:
 
 @cached
 def _widest(formula: Expr) -> Span:
-    low, high = Limits(any_value).of(formula)
+    low, high = RangeAnalysis(any_value).of(formula)
     return low.constant, high.constant
 
 
@@ -91,9 +82,9 @@ def weak_number(value: int) -> Typed:
 
 def span_of(op: str, values: Sequence[Typed]) -> Span:
     """The range of an operation on weak integers."""
-    formulas = Formulas()
+    arithmetic = IntervalArithmetic()
     a, b = ((number(low), number(high)) for low, high in (values[0].bounds, values[-1].bounds))
-    low, high = formulas.shortened(formulas.apply(op, a, b))
+    low, high = arithmetic.shortened(arithmetic.apply(op, a, b))
     return low.constant, high.constant
 
 
@@ -107,16 +98,16 @@ def formula_of(op: str, values: Sequence[Typed], result: Expr) -> Expr:
 
 
 def requirements_of(values: Sequence[Typed]) -> Requirements:
-    """Those of all the values. A dict of requirements is never changed, so it may be shared."""
-    found: Requirements = {}
+    """The requirements of all the values. Such a dict is never changed, so it may be shared."""
+    merged: Requirements = {}
     for value in values:
-        if value.requirements and value.requirements is not found:
-            found = found | value.requirements if found else value.requirements
-    return found
+        if value.requirements and value.requirements is not merged:
+            merged = merged | value.requirements if merged else value.requirements
+    return merged
 
 
 def rounding_of(values: Sequence[Typed], dtype: DType) -> Rounding:
-    """That of a result in `dtype` which is one of these values."""
+    """The rounding state of a result in `dtype` that is one of these values, as a maximum is."""
     if dtype.computed_as is dtype:
         return Rounding.EXACT
     return max(
@@ -128,15 +119,13 @@ def rounding_of(values: Sequence[Typed], dtype: DType) -> Rounding:
 def _holds(dtype: DType, value: Typed) -> bool:
     """Whether a 16-bit float holds a weak value exactly."""
     if isinstance(value.expr, Const):
-        return (
-            value.expr.value != value.expr.value
-            or _as_float(value.expr.value, dtype).value == value.expr.value
-        )
-    return not value.type.is_float and max(map(abs, value.bounds)) <= (2048 if dtype is FLOAT16 else 256)
+        constant = value.expr.value
+        return constant != constant or _float_constant(constant, dtype).value == constant
+    return not value.type.is_float and max(map(abs, value.bounds)) <= 2 ** (11 if dtype is FLOAT16 else 8)
 
 
 def fitted(value: Typed, dtype: DType) -> Typed:
-    """The value, on the condition that a weak integer comes through a conversion to `dtype` unwrapped."""
+    """The value, with the added requirement that it fits `dtype` if it is a weak integer."""
     if not value.weak or value.type is not INT64:
         return value
     if isinstance(value.expr, Const):
@@ -148,56 +137,56 @@ def fitted(value: Typed, dtype: DType) -> Typed:
     if lowest <= low and high <= highest:
         return value
     held_as = dtype if dtype.is_integer else INT64
-    place = value.place if value.place and held_as is INT64 else current_place()
+    place = value.place if value.place and held_as is INT64 else current_line()
     required = {Requirement(Claim(value.meaning, int(lowest), int(highest), held_as)): place}
     return replace(value, requirements=value.requirements | required)
 
 
-def decided(value: Typed) -> Typed:
-    """The value as an integer, unless it rests on a power whose exponent is plainly negative at times."""
-    if value.fraction is None:
+def resolved(value: Typed) -> Typed:
+    """Settle whether a power in the value is an integer: it is, unless its exponent is plainly negative."""
+    if value.as_float is None:
         return value
-    return value.fraction if has_negative_exponent(value.requirements) else replace(value, fraction=None)
+    return value.as_float if has_negative_exponent(value.requirements) else replace(value, as_float=None)
 
 
-def both_ways(function: Callable[..., Typed], values: Sequence[Typed], is_smooth: bool = True) -> Typed:
-    """Apply a function, and keep open for as long as possible whether a power among the values is a float.
+def as_int_or_float(function: Callable[..., Typed], values: Sequence[Typed], is_smooth: bool = True) -> Typed:
+    """Apply a function to values that may hold `a ** b`, which Python makes a float if b is negative.
 
-    It is one if it meets floats. It is an integer in an index, and in bit operations. A function that is not
-    smooth would magnify the rounding of a float, so it uses one only where it must.
+    The function is applied to the integer and the float version, and both are kept until a use decides:
+    float data picks the float, and an index or a bit operation the integer. A function that is not smooth,
+    such as //, would magnify a float's rounding, so it uses the float only where it must.
     """
-    if all(value.fraction is None for value in values):
+    if all(value.as_float is None for value in values):
         return function(*values)
-    is_negative = any(decided(value) is value.fraction for value in values)
-    fractions = [value.fraction or value for value in values]
+    is_negative = any(resolved(value) is value.as_float for value in values)
+    floats = [value.as_float or value for value in values]
     try:
-        whole = function(*[replace(value, fraction=None) for value in values])
+        whole = function(*[replace(value, as_float=None) for value in values])
     except ProgramError:
         if not is_negative:
             raise
-        return function(*fractions)
+        return function(*floats)
     if whole.type.is_float:
-        return function(*fractions)
+        return function(*floats)
     try:
-        fraction = function(*fractions)
+        as_float = function(*floats)
     except ProgramError:
         return whole
-    if not fraction.type.is_float:
-        return fraction if is_negative else whole
+    if not as_float.type.is_float:
+        return as_float if is_negative else whole
     is_open = (whole.weak and is_smooth) or has_negative_exponent(whole.requirements)
-    return replace(whole, fraction=fraction) if is_open else whole
+    return replace(whole, as_float=as_float) if is_open else whole
 
 
 def result_type(values: Sequence[Typed]) -> DType:
+    """The type that NumPy 2 promotes these values to."""
     return _result_type(frozenset([(value.type, value.weak) for value in values]))
 
 
 @cache
 def _result_type(types: frozenset[tuple[DType, bool]]) -> DType:
     strong = [dtype for dtype, is_weak in types if not is_weak]
-    weak = max(
-        (dtype for dtype, is_weak in types if is_weak), key=lambda t: "bif".index(t.kind), default=BOOL
-    )
+    weak = max((t for t, is_weak in types if is_weak), key=lambda t: "bif".index(t.kind), default=BOOL)
     if not strong:
         return weak
     if FLOAT16 in strong and BFLOAT16 in strong:
@@ -213,7 +202,7 @@ def cast(expr: Expr, dtype: DType) -> Expr:
         case _ if expr.dtype is dtype:
             return expr
         case Const(value, source) if source is INDEX and dtype.is_float:
-            return _as_float(value, dtype)
+            return _float_constant(value, dtype)
         case Const(value, source) if source is INDEX and dtype is BOOL:
             return const(value, BOOL)
         case Const(value, source):
@@ -230,18 +219,17 @@ def promoted(value: Typed, dtype: DType) -> Expr:
     """The value as an operand of arithmetic in `dtype`."""
     expr = value.expr
     if isinstance(expr, Const) and dtype.is_integer and not dtype.lowest <= expr.value <= dtype.highest:
-        fix = "convert the data to a wider type with astype"
-        raise ProgramError(
-            "combine", f"{expr.value} with {dtype.numpy} data", "it is out of that type's range", fix
-        )
+        reason, fix = "it is out of that type's range", "convert the data to a wider type with astype"
+        raise ProgramError("combine", f"{expr.value} with {dtype.numpy} data", reason, fix)
     return cast(expr, dtype.computed_as)
 
 
 def are_indices(values: Sequence[Typed]) -> bool:
+    """Whether all the values are weak, and are held as indices or conditions."""
     return all(value.weak and value.expr.dtype in (INDEX, BOOL) for value in values)
 
 
-def _as_float(value: float, dtype: DType) -> Const:
+def _float_constant(value: float, dtype: DType) -> Const:
     try:
         return const(value, dtype)
     except OverflowError as error:

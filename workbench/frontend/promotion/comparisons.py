@@ -5,31 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from workbench.arith import bounds
-from workbench.frontend.typed import (
-    Rounding,
-    Typed,
-    are_indices,
-    cast,
-    fitted,
-    formula_of,
-    promoted,
-    requirements_of,
-    rounding_of,
-)
+from workbench.frontend.promotion import typed_expr
+from workbench.frontend.promotion.typed_expr import Rounding, Typed, cast, fitted, promoted, requirements_of
 from workbench.ir import BOOL, INDEX, INT8, INT64, OPERATORS, UINT64, Const, DType, Expr, Select, apply, const
 
 
 def compare(op: str, values: Sequence[Typed], dtype: DType) -> Typed:
-    """`dtype` is the type that the operands promote to."""
+    """Apply a comparison operator. `dtype` is the type that the operands promote to."""
     weak = all(value.weak for value in values)
     values = [value if isinstance(value.expr, Const) else fitted(value, INT64) for value in values]
-    result = (
-        _of_floats(op, values, dtype)
-        if any(v.type.is_float for v in values)
-        else _of_integers(op, values, dtype)
-    )
+    has_float = any(value.type.is_float for value in values)
+    result = (_of_floats if has_float else _of_integers)(op, values, dtype)
     is_plain = weak and dtype is INT64 and all(abs(end) <= INT64.highest for end in _constants(values))
-    formula = formula_of(op, values, result) if is_plain else None
+    formula = typed_expr.formula_of(op, values, result) if is_plain else None
     return Typed(result, BOOL, weak, requirements=requirements_of(values), formula=formula)
 
 
@@ -38,11 +26,11 @@ def _constants(values: Sequence[Typed]) -> list[int]:
 
 
 def _of_floats(op: str, values: Sequence[Typed], dtype: DType) -> Expr:
-    """Beside 16-bit data a number is rounded as the data was, so that float16(0.1) == 0.1.
+    """Compare floats. Against 16-bit data a number is rounded as the data was, so float16(0.1) == 0.1.
 
-    The result of arithmetic has all of float32's precision, so beside that nothing is rounded.
+    The result of arithmetic has all of float32's precision, so against that nothing is rounded.
     """
-    rounding = rounding_of(values, dtype)
+    rounding = typed_expr.rounding_of(values, dtype)
 
     def operand(value: Typed) -> Expr:
         if value.weak and rounding is not Rounding.COMPUTED:
@@ -55,7 +43,7 @@ def _of_floats(op: str, values: Sequence[Typed], dtype: DType) -> Expr:
 
 
 def _of_integers(op: str, values: Sequence[Typed], dtype: DType) -> Expr:
-    """Integers compare by their true values, whatever their types."""
+    """Compare integers by their true values, in a type that holds both or else by the sign first."""
     if any(not INT64.lowest <= number <= UINT64.highest for number in _constants(values)):
         numbers = [value.expr.value if isinstance(value.expr, Const) else 0 for value in values]
         return const(OPERATORS[op].numpy(*numbers, dtype=object), BOOL)
@@ -63,7 +51,7 @@ def _of_integers(op: str, values: Sequence[Typed], dtype: DType) -> Expr:
         Typed(cast(value.expr, UINT64), UINT64) if value.weak and _is_past_int64(value.expr) else value
         for value in values
     ]
-    if are_indices(values) and dtype is not BOOL:
+    if typed_expr.are_indices(values) and dtype is not BOOL:
         return apply(op, *(cast(value.expr, INDEX) for value in values))
     ranges = [bounds(value.expr) for value in values]
     for common in (INT8 if dtype is BOOL else dtype, INT64, UINT64):

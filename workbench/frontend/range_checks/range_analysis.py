@@ -1,12 +1,12 @@
-"""The lowest and highest true value of a weak integer, over all iterations that reach it."""
+"""Range analysis of Python's integers in a traced program, narrowed by the conditions around them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from copy import copy
 
-from workbench.arith import Linear, simplify
-from workbench.frontend.intervals import Formulas, Interval, number
+from workbench.arith import OPPOSITE, Linear, simplify
+from workbench.frontend.range_checks.interval_arithmetic import Interval, IntervalArithmetic, number
 from workbench.ir import (
     BOOL,
     INDEX,
@@ -23,13 +23,12 @@ from workbench.ir import (
     postorder,
 )
 
-Test = tuple[Expr, bool]  # a condition, and whether it holds
+Condition = tuple[Expr, bool]  # a boolean expression, and the value that it has
 
 _LARGEST_BRANCH = 100  # nodes; a weak `where` narrows no larger one, as each is gone through afresh
 _DEEPEST_LOGIC = 8  # levels of &, | and ~ that are taken apart
 _LARGEST_SIZE = 2**62
 _LARGE = 32  # nodes; a smaller formula cannot give numbers that are slow to compute
-_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 
 
 def _is_arithmetic(node: Expr) -> bool:
@@ -65,11 +64,11 @@ def _is_linear(node: Expr) -> bool:
     return _is_arithmetic(node)
 
 
-def _margins(test: Test) -> list[Linear] | None:
+def _margins(test: Condition) -> list[Linear] | None:
     """For a comparison of weak integers, forms that are all not negative exactly when it passes."""
     match test:
-        case (Apply(op, (a, b)), holds) if op in _OPPOSITE and a.dtype in (INDEX, INT64):
-            op, difference = op if holds else _OPPOSITE[op], _form(a) - _form(b)
+        case (Apply(op, (a, b)), holds) if op in OPPOSITE and a.dtype in (INDEX, INT64):
+            op, difference = op if holds else OPPOSITE[op], _form(a) - _form(b)
             if op in ("eq", "ne"):
                 return [difference, -difference] if op == "eq" else None
             return [(difference if op[0] == "g" else -difference) - (op[1] == "t")]
@@ -78,7 +77,7 @@ def _margins(test: Test) -> list[Linear] | None:
     return None
 
 
-def _parts(test: Test) -> tuple[list[Test], bool] | None:
+def _parts(test: Condition) -> tuple[list[Condition], bool] | None:
     """The tests that a compound one consists of, and whether all of them must pass or just one."""
     match test:
         case (Apply("not", (inner,)), holds):
@@ -90,37 +89,38 @@ def _parts(test: Test) -> tuple[list[Test], bool] | None:
     return None
 
 
-def _facts(test: Test, depth: int = _DEEPEST_LOGIC) -> list[Linear]:
+def _facts(test: Condition, depth: int = _DEEPEST_LOGIC) -> list[Linear]:
+    """Forms that are not negative wherever the test passes."""
     if (parts := _parts(test)) is None:
         return _margins(test) or []
     return [fact for part in parts[0] for fact in _facts(part, depth - 1)] if parts[1] and depth else []
 
 
-class Limits:
-    """Intervals of weak integers. `given` says what is known of a scalar or a size."""
+class RangeAnalysis:
+    """Finds the interval of a weak integer's true value. `given` gives that of a scalar or a size."""
 
     def __init__(self, given: Callable[[Var], Interval]) -> None:
-        self.formulas, self._given, self._anywhere = Formulas(), given, self
-        self._tests: tuple[Test, ...] = ()
+        self.arithmetic, self._given, self._anywhere = IntervalArithmetic(), given, self
+        self._tests: tuple[Condition, ...] = ()
         self._facts: list[Linear] = []  # forms that the tests show not to be negative
         self._atoms: dict[Expr, Interval] = {}
-        self._inner: dict[tuple[Test, ...], Limits] = {}
+        self._inner: dict[tuple[Condition, ...], RangeAnalysis] = {}
         self._simplified: dict[Expr, Expr] = {}
 
-    def where(self, tests: tuple[Test, ...]) -> Limits:
-        """The limits where these tests pass too."""
+    def where(self, tests: tuple[Condition, ...]) -> RangeAnalysis:
+        """The analysis for the iterations where these tests pass too."""
         if tests and tests not in self._inner:
             self._inner[tests] = inner = copy(self)
-            inner._tests += tuple([(self._simple(condition), holds) for condition, holds in tests])
+            inner._tests += tuple([(self._normalized(condition), holds) for condition, holds in tests])
             inner._facts = [fact for test in inner._tests for fact in _facts(test)]
             inner._atoms, inner._inner = {}, {}
         return self._inner[tests] if tests else self
 
     def of(self, value: Expr) -> Interval:
-        return self._of(self._simple(value))
+        return self._of(self._normalized(value))
 
-    def _simple(self, root: Expr) -> Expr:
-        """With its indices in normal form. Formulas share long parts, so each part is done once."""
+    def _normalized(self, root: Expr) -> Expr:
+        """The expression with its indices in normal form. Parts that formulas share are done once."""
         known = self._simplified
 
         def enter(node: Expr) -> bool:
@@ -137,23 +137,24 @@ class Limits:
         # Operands come first, so that a long chain needs no deep recursion.
         for node in postorder(value, lambda node: _is_arithmetic(node) and node not in self._atoms):
             if not _is_linear(node) and not isinstance(node, Const):
-                self._atom(node)
+                self._add_atom(node)
         return self._narrowed(_form(value))
 
     def reached(self) -> Linear:
-        """Negative if no iteration passes all the tests."""
-        return self.formulas.least(number(0), *map(self._anywhere._possible, self._tests))
+        """A number that is negative if no iteration passes all the tests."""
+        return self.arithmetic.least(number(0), *map(self._anywhere._possible, self._tests))
 
-    def _possible(self, test: Test, depth: int = _DEEPEST_LOGIC) -> Linear:
+    def _possible(self, test: Condition, depth: int = _DEEPEST_LOGIC) -> Linear:
+        """A number that is negative if the test can never pass."""
         if isinstance(test[0], Const):
             return number(0 if test[0].value == test[1] else -1)
         if (parts := _parts(test)) is not None and depth:
-            join = self.formulas.least if parts[1] else self.formulas.most
+            join = self.arithmetic.least if parts[1] else self.arithmetic.most
             return join(*[self._possible(part, depth - 1) for part in parts[0]])
-        highs = [self._sum(margin)[1] for margin in _margins(test) or ()]
-        return self.formulas.least(*highs) if highs else number(0)
+        highs = [self._of_form(margin)[1] for margin in _margins(test) or ()]
+        return self.arithmetic.least(*highs) if highs else number(0)
 
-    def _sum(self, form: Linear) -> Interval:
+    def _of_form(self, form: Linear) -> Interval:
         low = high = number(form.constant)
         for atom, k in form.terms.items():
             ends = self._atoms.get(atom) or self._of(atom)
@@ -161,7 +162,8 @@ class Limits:
         return low, high
 
     def _narrowed(self, form: Linear, plain: Interval | None = None) -> Interval:
-        low, high = plain or self._sum(form)
+        """A form's interval, tightened by each known fact that shares an atom with it."""
+        low, high = plain or self._of_form(form)
         for fact in self._facts if low != high else ():
             atom = next((atom for atom in form.terms if atom in fact.terms), None)
             if atom is None:
@@ -169,19 +171,23 @@ class Limits:
             # The fact is not negative, so adding it gives an upper bound, and subtracting it a lower one.
             own, other = form.terms[atom], fact.terms[atom]
             side, scale = int(own * other < 0), number(abs(other))
-            bound = self._anywhere._sum((form * abs(other)).plus(fact, abs(own) if side else -abs(own)))[side]
+            bound = self._anywhere._of_form((form * abs(other)).plus(fact, abs(own) if side else -abs(own)))[
+                side
+            ]
             if scale.constant > 1:
-                bound = self.formulas.apply("floordiv", (bound, bound), (scale, scale))[0]
-            low, high = (
-                (low, self.formulas.least(high, bound)) if side else (self.formulas.most(low, bound), high)
-            )
+                bound = self.arithmetic.apply("floordiv", (bound, bound), (scale, scale))[0]
+            if side:
+                high = self.arithmetic.least(high, bound)
+            else:
+                low = self.arithmetic.most(low, bound)
         return low, high
 
-    def _atom(self, node: Expr) -> None:
+    def _add_atom(self, node: Expr) -> None:
         if node not in self._atoms:
-            self._atoms[node] = self._narrowed(Linear({node: 1}), self._plain(node))
+            self._atoms[node] = self._narrowed(Linear({node: 1}), self._unnarrowed(node))
 
-    def _plain(self, node: Expr) -> Interval:
+    def _unnarrowed(self, node: Expr) -> Interval:
+        """An atom's interval from its operands alone."""
         match node:
             case Var(role=Role.LOOP, start=Expr() as start, stop=Expr() as stop):
                 longest = self.of(stop)[1]  # unbounded if floats went into it, yet no loop passes the limit
@@ -190,26 +196,27 @@ class Limits:
             case Var():
                 return self._given(node)
             case Apply(op, args) if _is_arithmetic(node):
-                result = self.formulas.apply(op, *(self._narrowed(_form(args[at])) for at in (0, -1)))
+                result = self.arithmetic.apply(op, *(self._narrowed(_form(args[at])) for at in (0, -1)))
                 grows = node.size > _LARGE and op in ("mul", "pow", "lshift")
-                return self.formulas.shortened(result) if grows else result
+                return self.arithmetic.shortened(result) if grows else result
             case Select(condition, then, otherwise):
-                return self._either(condition, then, otherwise)
+                return self._of_select(condition, then, otherwise)
             case Cast(Var(dtype=source) as flag) if source is BOOL:
                 return self._given(flag)
         source = node.value.dtype if isinstance(node, Cast) and node.value.dtype is BOOL else node.dtype
         return number(int(source.lowest)), number(int(source.highest))
 
-    def _either(self, condition: Expr, then: Expr, otherwise: Expr) -> Interval:
+    def _of_select(self, condition: Expr, then: Expr, otherwise: Expr) -> Interval:
+        """The union of the intervals of those branches of a `where` that can be taken."""
         sides = []
         for test, branch in (((condition, True), then), ((condition, False), otherwise)):
             inner = self.where((test,)) if branch.size <= _LARGEST_BRANCH and _facts(test) else self
             sides.append((inner._of(branch), self._anywhere._possible(test)))
         (a, a_reached), (b, b_reached) = sides
-        choose = self.formulas.choose
+        choose = self.arithmetic.choose
         low, high = (
             choose(a_reached, choose(b_reached, join(a[end], b[end]), a[end]), b[end])
-            for end, join in enumerate((self.formulas.least, self.formulas.most))
+            for end, join in enumerate((self.arithmetic.least, self.arithmetic.most))
         )
         return low, high
 

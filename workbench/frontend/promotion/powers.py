@@ -9,34 +9,23 @@ from typing import Any
 
 from workbench.arith import bounds
 from workbench.errors import ProgramError
-from workbench.frontend.places import current_place
-from workbench.frontend.promotion import operate
-from workbench.frontend.requirements import is_proved, not_negative
-from workbench.frontend.typed import (
-    Typed,
-    both_ways,
-    cast,
-    fitted,
-    formula_of,
-    promoted,
-    requirements_of,
-    result_type,
-    rounding_of,
-    span_of,
-    weak_number,
-)
+from workbench.frontend.promotion import typed_expr
+from workbench.frontend.promotion.operators import operate
+from workbench.frontend.promotion.typed_expr import Typed, cast, fitted, promoted, requirements_of
+from workbench.frontend.range_checks.requirements import is_proved, not_negative
+from workbench.frontend.source_lines import current_line
 from workbench.ir import BOOL, FLOAT64, INDEX, INT8, INT64, Const, DType, Expr, apply, const
 
 _MOST_MULTIPLIED = 8  # a float's higher powers would lose precision
 
 
 def power(base: Typed, exponent: Typed) -> Typed:
-    return both_ways(_power, (base, exponent))
+    return typed_expr.as_int_or_float(_power, (base, exponent))
 
 
 def _power(base: Typed, exponent: Typed) -> Typed:
-    """Whole exponents become multiplications, which are exact for integers and far quicker than pow."""
-    dtype, weak = result_type([base, exponent]), base.weak and exponent.weak
+    """base ** exponent. A whole exponent becomes multiplications, which are exact and quicker than pow."""
+    dtype, weak = typed_expr.result_type([base, exponent]), base.weak and exponent.weak
     count = exponent.expr.value if isinstance(exponent.expr, Const) else None
     if dtype is BOOL:
         dtype = INT64 if weak else INT8
@@ -52,22 +41,21 @@ def _power(base: Typed, exponent: Typed) -> Typed:
 
 
 def _widened(value: Typed, dtype: DType, weak: bool) -> Typed:
-    requirements = fitted(value, dtype).requirements
-    return Typed(
-        promoted(value, dtype), dtype, weak, requirements=requirements, rounding=rounding_of([value], dtype)
-    )
+    required, rounding = fitted(value, dtype).requirements, typed_expr.rounding_of([value], dtype)
+    return Typed(promoted(value, dtype), dtype, weak, requirements=required, rounding=rounding)
 
 
 def _float_power(base: Typed, exponent: Typed, count: float | None) -> Typed | None:
-    """None where multiplications will do."""
+    """A float's power by sqrt, division or pow, or None where multiplications will do."""
     if count == 0.5:
         return operate("sqrt", base)
     if count == -1:
-        return operate("div", weak_number(1), base)
+        return operate("div", typed_expr.weak_number(1), base)
     return None if count in range(_MOST_MULTIPLIED + 1) else operate("pow", base, exponent)
 
 
 def _multiplied(base: Typed, exponent: Typed, count: Any) -> Typed:
+    """A constant whole power, by repeated squaring."""
     if count < 0:
         reason = "NumPy refuses it too"
         raise ProgramError("raise", f"an integer to the power {count}", reason, "convert it to a float first")
@@ -82,29 +70,20 @@ def _squares(base: Typed, count: int) -> list[Typed]:
 
 
 def _integer_power(base: Typed, exponent: Typed) -> Typed:
-    """Of weak operands it is Python's power, which is a float if the exponent is negative."""
-    required = requirements_of([base, exponent])
-    is_signed = exponent.weak and exponent.bounds[0] < 0 and not is_proved(not_negative(exponent.meaning))
-    whole = Typed(
-        _by_squaring(base, exponent),
-        base.type,
-        base.weak,
-        requirements=required | not_negative(exponent.meaning) if is_signed else required,
-    )
+    """An integer to a variable power. Weak operands follow Python, where a negative one gives a float."""
+    may_be_negative = exponent.weak and exponent.bounds[0] < 0
+    is_signed = may_be_negative and not is_proved(not_negative(exponent.meaning))
+    required = requirements_of([base, exponent]) | (not_negative(exponent.meaning) if is_signed else {})
+    whole = Typed(_by_squaring(base, exponent), base.type, base.weak, requirements=required)
     if not base.weak:
         return whole
     base = fitted(base, INT64)
-    operands = [base, exponent]
-    whole = replace(
-        whole,
-        requirements=whole.requirements | base.requirements,
-        formula=formula_of("pow", operands, whole.expr),
-        span=span_of("pow", operands),
-        place=current_place(),
-    )
+    formula = typed_expr.formula_of("pow", [base, exponent], whole.expr)
+    span, required = typed_expr.span_of("pow", [base, exponent]), required | base.requirements
+    whole = replace(whole, requirements=required, formula=formula, span=span, place=current_line())
     if not is_signed and max(map(abs, whole.bounds)) <= INT64.highest:
         return whole
-    return replace(whole, fraction=operate("pow", _widened(base, FLOAT64, weak=True), exponent))
+    return replace(whole, as_float=operate("pow", _widened(base, FLOAT64, weak=True), exponent))
 
 
 def _by_squaring(base: Typed, exponent: Typed) -> Expr:

@@ -1,4 +1,4 @@
-"""The value that a program's Python code sees while it is traced."""
+"""The stand-in for one element that a program sees while it is traced, with its overloaded operators."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ import numpy as np
 
 from workbench.arith import negated, prove, simplify
 from workbench.errors import ProgramError
-from workbench.frontend.powers import power
-from workbench.frontend.promotion import clipped, converted, operate, select
-from workbench.frontend.typed import Typed, cast, decided
+from workbench.frontend.promotion.operators import clipped, converted, operate, select
+from workbench.frontend.promotion.powers import power
+from workbench.frontend.promotion.typed_expr import Typed, cast, resolved, weak_number
 from workbench.ir import BOOL, FLOAT64, INDEX, INT64, OPERATORS, Const, Expr, as_dtype, const
 
 
 def _sign(x: Value) -> Any:
-    """What is neither above nor below 0 is NaN or a zero, and the sign of -0.0 is 0.0."""
+    """np.sign: 1 or -1, but NaN for NaN and 0.0 for both zeros."""
     rest = abs(x) if x.typed.type.is_float else x
     return np.where(x > 0, 1, np.where(x < 0, -1, rest) if x.dtype.kind != "u" else x)
 
 
 _UFUNCS: dict[Any, Callable[..., Typed]] = {
-    **{each.numpy: partial(operate, name) for name, each in OPERATORS.items()},
+    **{row.numpy: partial(operate, name) for name, row in OPERATORS.items()},
     np.power: power,
     np.where: select,
     np.clip: clipped,
@@ -57,7 +57,7 @@ def typed(given: Any) -> Typed:
         case bool():
             return Typed(const(given, BOOL), BOOL, weak=True)
         case int():
-            return Typed(const(int(given)), INT64, weak=True)
+            return weak_number(int(given))
         case float():
             return Typed(const(given, FLOAT64), FLOAT64, weak=True)
         case Expr():
@@ -73,7 +73,7 @@ def typed(given: Any) -> Typed:
 
 
 def _binary(function: Callable[..., Typed]) -> tuple[Callable[..., Value], Callable[..., Value]]:
-    """A method, and its reflected twin."""
+    """The two methods for a binary operator, such as `__add__` and `__radd__`."""
     return (
         lambda self, other: Value(function(typed(self), typed(other))),
         lambda self, other: Value(function(typed(other), typed(self))),
@@ -81,7 +81,7 @@ def _binary(function: Callable[..., Typed]) -> tuple[Callable[..., Value], Calla
 
 
 class Arithmetic:
-    """Python's operators and NumPy's functions, for anything that `typed` takes."""
+    """The base of Value and Tensor, which traces Python's operators and NumPy's functions on them."""
 
     __slots__ = ()
 
@@ -105,16 +105,13 @@ class Arithmetic:
     __ne__ = _binary(partial(operate, "ne"))[0]  # type: ignore[assignment]
 
     def __hash__(self) -> int:
-        """A set or a dict finds a key by its hash, so it would silently miss one that the value equals."""
-        value = decided(typed(self))
+        """Only a constant has a hash: a set or a dict would silently miss a key that the value equals."""
+        value = resolved(typed(self))
         if isinstance(expr := simplify(value.expr), Const):
             return hash(expr.value)
-        raise ProgramError(
-            "look up",
-            f"`{_brief(value.expr)}` in Python",
-            "it is only known in the kernel, and sets, dicts and caches work while tracing",
-            "compare with ==, choose with wb.where, use wb.exp and its kin, or pass the table as an array",
-        )
+        reason = "it is only known in the kernel, and sets, dicts and caches work while tracing"
+        fix = "compare with ==, choose with wb.where, use wb.exp and its kin, or pass the table as an array"
+        raise ProgramError("look up", f"`{_brief(value.expr)}` in Python", reason, fix)
 
     def __pow__(self, other: Any, modulus: Any = None) -> Value:
         if modulus is not None:
@@ -149,10 +146,10 @@ class Arithmetic:
         return Value(converted(typed(self), as_dtype(dtype)))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
-        return through_numpy(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
+        return _through_numpy(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Value:
-        return through_numpy(function, *args, **options)
+        return _through_numpy(function, *args, **options)
 
     @classmethod
     def __torch_function__(cls, function: Any, *call: Any) -> NoReturn:
@@ -165,26 +162,21 @@ class Arithmetic:
         raise ProgramError("give NumPy", f"`{_brief(self)}`", reason, fix)
 
     def __bool__(self) -> bool:
-        condition = simplify(cast(decided(typed(self)).expr, BOOL))
+        condition = simplify(cast(resolved(typed(self)).expr, BOOL))
         if prove(condition) or prove(negated(condition)):
             return prove(condition)
-        raise ProgramError(
-            "decide",
-            f"`{_brief(condition)}` in Python",
-            "it is only known in the kernel, and `if`, `and`, `or`, `min` and `max` run while tracing",
-            "use wb.where, wb.minimum or wb.maximum, and combine conditions with &, | and ~",
-        )
+        reason = "it is only known in the kernel, and `if`, `and`, `or`, `min` and `max` run while tracing"
+        fix = "use wb.where, wb.minimum or wb.maximum, and combine conditions with &, | and ~"
+        raise ProgramError("decide", f"`{_brief(condition)}` in Python", reason, fix)
 
     def _number(self) -> Any:
-        expr = simplify(decided(typed(self)).expr)
+        """The value as a Python number. Raises unless it is a constant."""
+        expr = simplify(resolved(typed(self)).expr)
         if isinstance(expr, Const):
             return expr.value
-        raise ProgramError(
-            "turn",
-            f"`{_brief(expr)}` into a Python number",
-            "it is only known in the kernel, so `math`, `int`, `float`, `range` and lists cannot take it",
-            "use wb.exp and its kin, astype or wb.axis; or make it a constant, as a keyword-only parameter",
-        )
+        reason = "it is only known in the kernel, so `math`, `int`, `float`, `range` and lists cannot take it"
+        fix = "use wb.exp and its kin, astype or wb.axis; or make it a constant, as a keyword-only parameter"
+        raise ProgramError("turn", f"`{_brief(expr)}` into a Python number", reason, fix)
 
     def __float__(self) -> float:
         return float(self._number())
@@ -196,7 +188,7 @@ class Arithmetic:
         return int(self._number())
 
     def __round__(self, digits: int | None = None) -> Value:
-        value = decided(typed(self))
+        value = resolved(typed(self))
         if value.type.is_float:
             return round(self * 10.0**digits) / 10.0**digits if digits else Value(operate("rint", value))
         if not digits or digits > 0:
@@ -216,7 +208,7 @@ class Value(Arithmetic):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return decided(self.typed).type.numpy
+        return resolved(self.typed).type.numpy
 
     def __repr__(self) -> str:
         return str(self.typed.expr)
@@ -231,7 +223,7 @@ def _brief(shown: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def through_numpy(function: Any, /, *args: Any, **options: Any) -> Value:
+def _through_numpy(function: Any, /, *args: Any, **options: Any) -> Value:
     """One of NumPy's element functions on traced values."""
     if not options and len(args) == getattr(function, "nin", 3):
         if function in _UFUNCS:

@@ -42,6 +42,7 @@ def argument(name: str) -> Linear:
 
 
 def code_of(form: Linear) -> str:
+    """An end as Python code."""
     terms = [str(atom) if k == 1 else f"{k} * {atom}" for atom, k in form.terms.items()]
     terms += [str(form.constant)] * bool(form.constant or not terms)
     return " + ".join(terms) if len(terms) <= _MOST_ADDED else f"sum([{', '.join(terms)}])"
@@ -50,8 +51,8 @@ def code_of(form: Linear) -> str:
 _ZERO, _ONE = number(0), number(1)
 
 
-class Formulas:
-    """Operations on ends and on intervals. It keeps the assignments that long formulas need."""
+class IntervalArithmetic:
+    """Operations on intervals and on their ends. It keeps the assignments that long code needs."""
 
     def __init__(self) -> None:
         self._variables: dict[str, str] = {}  # by the code that each is assigned
@@ -72,10 +73,11 @@ class Formulas:
         return Linear({Var(code): 1})
 
     def _call(self, name: str, *operands: Linear) -> Linear:
+        """A function of ends: folded if they are constants, and otherwise left as code."""
         template, function = _FUNCTIONS[name]
-        if any(each.terms for each in operands):
+        if any(end.terms for end in operands):
             return self._atom(template, *operands)
-        return number(function(*(each.constant for each in operands)))
+        return number(function(*(end.constant for end in operands)))
 
     def least(self, *ends: Linear) -> Linear:
         return self._extreme(min, ends)
@@ -109,6 +111,7 @@ class Formulas:
         return self.least(*values), self.most(*values)
 
     def shortened(self, a: Interval) -> Interval:
+        """The interval with ends far beyond 64 bits clamped, which keeps the numbers small."""
         near, far = number(2**_LOW_BITS), number(2**_HIGH_BITS)
         return self._clamp(a[0], -far, near), self._clamp(a[1], -near, far)
 
@@ -158,7 +161,7 @@ class Formulas:
         return self.choose(self.most(a[0], b[0]), _ZERO, -limit), self.least(*highs)
 
     def _power(self, base: Interval, exponent: Interval) -> Interval:
-        """Over the exponents that are not negative."""
+        """The interval of base ** exponent, over the exponents that are not negative."""
         fewest = self._clamp(exponent[0], _ZERO, number(_LOW_BITS))
         most = self._clamp(exponent[1], _ZERO, number(_HIGH_BITS))
         size = self.most(-base[0], base[1], _ONE)

@@ -12,15 +12,14 @@ from functools import cmp_to_key, reduce
 from math import gcd
 from typing import Any
 
-from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, postorder
-from workbench.ir.caching import cached
+from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, cached, postorder
 
 _SHALLOW = 24  # a sum of less depth is safe to recurse on
 _MOST_PRODUCTS = 64  # beyond this, a product of sums is left unexpanded
 
 
 class Linear:
-    """Treat it as immutable."""
+    """A constant plus a sum of coefficient × atom. It must not be changed once it is made."""
 
     __slots__ = ("_expr", "constant", "terms")
 
@@ -30,6 +29,7 @@ class Linear:
         self._expr: Expr | None = None
 
     def plus(self, other: Linear, times: int = 1) -> Linear:
+        """self + times * other."""
         if not other.terms:
             return Linear(self.terms, self.constant + other.constant * times) if other.constant else self
         terms = dict(self.terms)
@@ -61,7 +61,7 @@ class Linear:
             return Linear({Apply("mul", (self.expr(), other.expr()), INDEX): 1})
         total = (self * other.constant).plus(Linear(other.terms), self.constant)
         for atom, coefficient in self.terms.items():
-            row = {product([*factors(atom), *factors(each)]): k for each, k in other.terms.items()}
+            row = {product([*factors(atom), *factors(second)]): k for second, k in other.terms.items()}
             total = total.plus(Linear(row), coefficient)
         return total
 
@@ -118,9 +118,7 @@ class Linear:
     def _written_out(self) -> Expr:
         ordered = list(self.terms.items())
         if len(ordered) > 1:
-            ordered.sort(
-                key=lambda term: (term[1] < 0, -len(factors(term[0])), -abs(term[1]), order(term[0]))
-            )
+            ordered.sort(key=lambda t: (t[1] < 0, -len(factors(t[0])), -abs(t[1]), order(t[0])))
         constant = self.constant
         total: Expr | None = None
         if not ordered or (ordered[0][1] < 0 < constant):
@@ -141,24 +139,23 @@ class Linear:
 NOTHING, UNIT = Linear(), Linear(None, 1)
 
 _text = cached(str)
-_by_text = cmp_to_key(
-    lambda a, b: (_text(a) > _text(b)) - (_text(a) < _text(b))
-)  # prints only to break a tie
+_by_text = cmp_to_key(lambda a, b: (_text(a) > _text(b)) - (_text(a) < _text(b)))  # prints only on a tie
 
 
 def order(atom: Expr) -> tuple[bool, int, Any]:
-    """A key that is the same in every process, so that the CUDA is too."""
+    """A sort key for atoms that is the same in every process, so that the CUDA is too."""
     if isinstance(atom, Var):
         return atom.role is Role.SIZE, 0, (atom.name, atom.owner)
     return False, atom.size, _by_text(atom)
 
 
 def factors(atom: Expr) -> list[Expr]:
-    found = []
+    """The factors of a product, or else just the atom."""
+    rest = []
     while isinstance(atom, Apply) and atom.op == "mul":
         atom, last = atom.args
-        found.append(last)
-    return [atom, *reversed(found)]
+        rest.append(last)
+    return [atom, *reversed(rest)]
 
 
 def product(atoms: list[Expr]) -> Expr:
@@ -170,6 +167,7 @@ def monomial(atoms: list[Expr], coefficient: int) -> Linear:
 
 
 def is_sum(node: Expr) -> bool:
+    """Whether the node is one that linear forms take apart: +, - or * of indices."""
     return type(node) is Apply and node.dtype is INDEX and node.op in ("add", "sub", "mul", "neg")
 
 
