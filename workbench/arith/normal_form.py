@@ -18,11 +18,11 @@ _MOST_ROUNDS = 8
 
 
 def var(name: str, start: Operand | None = 0, stop: Operand | None = None) -> Var:
-    """An index ir.variable in [start, stop), for index algebra. None leaves a side unbounded."""
+    """An index variable in [start, stop), for index algebra. None leaves a side unbounded."""
     result = ir.variable(name, start, stop)
     if result.start is not None and result.stop is not None and prove(result.stop <= result.start):
         reason = f"its range [{start}, {stop}) is empty"
-        raise ArgumentError("make", f"the ir.variable {name!r}", reason, "give a stop above the start")
+        raise ArgumentError("make", f"the variable {name!r}", reason, "give a stop above the start")
     return result
 
 

@@ -6,6 +6,7 @@
 
 from workbench.frontend.graph import Computed, Graph
 from workbench.frontend.specs import Spec, spec
-from workbench.frontend.tensors import CURRENT_TRACE, Tensor, claim_name, compute, fresh_name
+from workbench.frontend.tensors import RECORDING, Tensor, compute
 from workbench.frontend.traced_values import Value
 from workbench.frontend.tracing import trace
+from workbench.ir.names import claim_name, fresh_name

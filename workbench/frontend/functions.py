@@ -13,9 +13,10 @@ from workbench.errors import ProgramError
 from workbench.frontend.promotion.operators import clipped, extreme, operate, select
 from workbench.frontend.promotion.typed_expr import Rounding, Typed, as_int_or_float, cast, fitted
 from workbench.frontend.range_checks.requirements import inside_loops, not_empty, renamed, total_fits
-from workbench.frontend.tensors import as_extent, claim_name
+from workbench.frontend.tensors import as_extent
 from workbench.frontend.traced_values import Arithmetic, Value, typed
 from workbench.ir import INT64, REDUCERS, UINT64, ZERO, Expr, Reduce, Role, Var, substitute, variable
+from workbench.ir.names import claim_name
 
 _AXIS = "axis "  # starts the owner of a variable that wb.axis made
 _serials = count()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -21,6 +21,7 @@ from workbench.frontend.source_lines import SourceLine, current_line
 from workbench.frontend.specs import MAX_RANK
 from workbench.frontend.traced_values import Arithmetic, Value, typed
 from workbench.ir import INDEX, INT64, Buffer, Checked, Const, Element, Expr, Role, Var, variable
+from workbench.ir.names import claim_name
 
 MAX_TENSORS = 2_000
 _DEFAULT_LOOPS = "ijlmnopq"  # k is left for reductions
@@ -42,22 +43,7 @@ class TraceState:
             raise ProgramError("use", repr(used.name), reason, "pass it as an argument")
 
 
-CURRENT_TRACE: ContextVar[TraceState] = ContextVar("current_trace")
-
-
-def fresh_name(wanted: str, taken: Container[str]) -> str:
-    name, number = wanted, 1
-    while name in taken:
-        number += 1
-        name = f"{wanted}_{number}"
-    return name
-
-
-def claim_name(wanted: str, taken: set[str]) -> str:
-    """A fresh name, which is taken from then on."""
-    name = fresh_name(wanted, taken)
-    taken.add(name)
-    return name
+RECORDING: ContextVar[TraceState] = ContextVar("current_trace")
 
 
 class Tensor(Arithmetic):
@@ -128,7 +114,7 @@ class Tensor(Arithmetic):
             raise ProgramError("index", culprit, reason, f"write {example}, or check the argument's shape")
         indices = [_as_integer(index) for index in given]
         element = Element(self.buffer, tuple(map(self._index, indices, self.buffer.shape)))
-        if (state := CURRENT_TRACE.get(None)) and element not in state.read_lines:
+        if (state := RECORDING.get(None)) and element not in state.read_lines:
             state.read_lines[element] = current_line()
         value, required = cast(element, element.dtype.computed_as), requirements_of(indices)
         return Value(Typed(value, element.dtype, requirements=required, rounding=self._rounding))
@@ -165,7 +151,7 @@ def as_extent(given: Any) -> Expr:
         raise ProgramError("use", f"`{given}` as a size", reason, fix)
     if bounds(extent)[1] < 0:
         raise ProgramError("use", f"{given} as a size", "it is negative", "check the shapes of the arguments")
-    if state := CURRENT_TRACE.get(None):
+    if state := RECORDING.get(None):
         for size in extent.variables:
             state.require_known(size)
         state.preconditions.setdefault(None, []).extend(settle(value.requirements))
@@ -174,7 +160,7 @@ def as_extent(given: Any) -> Expr:
 
 def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tensor:
     """A tensor whose element at (i, j, ...) is `fn(i, j, ...)`. Its loops are named as fn's parameters."""
-    if (state := CURRENT_TRACE.get(None)) is None:
+    if (state := RECORDING.get(None)) is None:
         fix = "call it inside a @wb.program"
         raise ProgramError("call", "wb.compute here", "no program is being traced", fix)
     if len(state.tensors) >= MAX_TENSORS:
