@@ -69,7 +69,7 @@ def test_one_dropped_or_doubled_term_of_a_long_sum_is_caught(dtype, weight, posi
 
     x = wb.spec((2, 4099), dtype)
     faulty = across_threads(rows.schedule(x), 256).build("sim")
-    assert runner_for(row_reduction(), x).judge(faulty, None).status.startswith("wrong result")
+    assert runner_for(row_reduction(), x).check_and_time(faulty, None).status.startswith("wrong result")
 
 
 @pytest.mark.parametrize("reduce", [wb.sum, wb.max, wb.min, wb.argmax])
@@ -98,7 +98,7 @@ def test_a_factor_of_zero_hides_nothing():
         return wb.program(lambda a, X: wb.compute(X.shape, lambda i: a * (X[i] + shift), name="Z"))
 
     faulty = tile(scaled(1).schedule(0.0, ones(64)), 32).build("sim")
-    assert runner_for(scaled(0), 0.0, ones(64)).judge(faulty, None).status.startswith("wrong result")
+    assert runner_for(scaled(0), 0.0, ones(64)).check_and_time(faulty, None).status.startswith("wrong result")
 
 
 def test_indices_that_obey_rules_of_their_own_are_kept():
@@ -107,7 +107,10 @@ def test_indices_that_obey_rules_of_their_own_are_kept():
         return wb.compute(I.shape, lambda i: T[I[i] - 1000], name="G")
 
     args = ones(50), np.arange(1000, 1040, dtype=np.int32)
-    assert runner_for(gather, *args).judge(tile(gather.schedule(*args), 32).build("sim"), None).status == "ok"
+    assert (
+        runner_for(gather, *args).check_and_time(tile(gather.schedule(*args), 32).build("sim"), None).status
+        == "ok"
+    )
 
 
 @pytest.mark.parametrize("length", [64, 2**26])

@@ -52,11 +52,10 @@ def test_a_silent_cluster_is_reported_with_the_real_wait_and_its_trials_are_run_
     pytest.importorskip("distributed")
     monkeypatch.setattr("workbench.search.measure.cluster.SHORTEST_SETUP_S", 0)
     silent = DaskExecutor.__new__(DaskExecutor)
-    silent.client = SimpleNamespace(submit=lambda *args, **options: Future(), nthreads=lambda: {"worker": 1})
-    silent._problems = {}
+    silent.client = SimpleNamespace(nthreads=lambda: {"worker": 1})
 
     def wait_in_vain(worker, job, *args):
-        silent._call_on("worker", print, replace(job, timeout_s=0.01), ())
+        silent._wait("worker", replace(job, timeout_s=0.01), Future())
 
     def statuses():
         x, storage = ones(64), tmp_path / "tuning.jsonl"

@@ -9,6 +9,7 @@ from tests.support.tuning import add, ones, spare_the_timeout, tile
 from tests.support.tuning_gpu import Sabotaged
 from workbench.runtime import devices
 from workbench.search.measure import workers
+from workbench.search.trials import CHECKS
 
 X = wb.spec((4099,), "float32")
 
@@ -88,6 +89,30 @@ def test_even_the_first_candidate_stops_early_if_the_default_schedule_is_far_fas
     result = wb.tune(add, X, X, space=with_faults({96: tuning_gpu.take_longer}, [96, 160]), target="cuda")
     remarks = result.frame.set_index("threads").remarks
     assert "2 runs" in remarks[96] and "stopped early" in remarks[96] and "5 runs" in remarks[160]
+
+
+@pytest.mark.parametrize("cupy", ["fake"], indirect=True)
+def test_a_trial_that_skipped_test_inputs_is_checked_in_full_before_it_wins(
+    gpu, monkeypatch, tmp_path, request
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import tests.support.tuning_gpu as t\nt.install_fake_gpu()\n"
+        "t.load_cupy().cuda.runtime.memGetInfo = lambda: (0, 0)\n"  # so only one test input is kept
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    worker = workers.Worker()
+    request.addfinalizer(worker.stop)
+    monkeypatch.setattr(workers, "worker_for", lambda job: worker)
+    options = {"target": "cuda", "storage": tmp_path / "tuning.jsonl"}
+    faults = {96: tuning_gpu.take_longer_and_fail_on_large_inputs}
+    wb.tune(add, X, X, space=with_faults(faults, [160]), **options)
+    first = wb.tune(add, X, X, space=with_faults(faults, [160, 96]), **options)
+    assert [(trial.status, trial.checks) for trial in first.trials] == [("ok", CHECKS), ("ok", 0)]
+    with pytest.raises(wb.Error, match="threads=96: wrong result"):
+        wb.tune(add, X, X, space=with_faults(faults, [96]), **options)
+    # The default schedule is far faster, but the first row has no row to lose to.
+    with pytest.raises(wb.Error, match="threads=96: wrong result"):
+        wb.tune(add, X, X, space=with_faults(faults, [96]), target="cuda")
 
 
 @pytest.mark.gpu

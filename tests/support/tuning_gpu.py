@@ -90,6 +90,12 @@ def take_longer(args, out):
     fake_cupy.card.clock_ms += 1
 
 
+def take_longer_and_fail_on_large_inputs(args, out):
+    take_longer(args, out)
+    if np.abs(load_cupy().asnumpy(args[0])).max() > 10:
+        out[0].reshape(-1).view(np.uint8)[:4].fill(0xFF)
+
+
 def install_fake_gpu():
     """For a worker process: the fake CuPy, with the array operations that the tuner's checks use."""
     install_fake_gpu.context = fake_cupy.installed(pytest.MonkeyPatch())

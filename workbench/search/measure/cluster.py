@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import socket
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from workbench.errors import ArgumentError, SetupError
@@ -17,16 +18,16 @@ from workbench.extras import how_to_install
 from workbench.runtime import find_gpu, load_cupy, resolve_target
 from workbench.runtime.devices import device_target
 from workbench.search.measure import workers
-from workbench.search.measure.executors import Answer, nvrtc_for
+from workbench.search.measure.executors import nvrtc_for
 from workbench.search.measure.workers import Job, TrialFailure
 from workbench.search.problems import Problem
-from workbench.search.stopping.timeouts import SHORTEST_SETUP_S
+from workbench.search.stopping.timeouts import SHORTEST_SETUP_S, T
 from workbench.targets import Target
 
-AHEAD = 2  # trials in hand for each GPU: one runs while the other compiles
+TRIALS_PER_GPU = 2  # one runs while the other compiles
 ATTEMPTS = 3  # a trial that loses this many workers is taken to be the cause
 POLL_S = 0.2
-STAGES = 4  # of a trial on a worker: compiling, starting its process, the test inputs, and the run
+PHASES = 4  # of a trial on a worker: compiling, starting its process, the test inputs, and the run
 FETCH_S = 10  # a worker may be lost after its trial has ended, and take the answer with it
 PATIENCE_S = 60  # how long a cluster may be without a worker that fits
 
@@ -35,39 +36,35 @@ PATIENCE_S = 60  # how long a cluster may be without a worker that fits
 class ClusterGpu:
     """A GPU that a Dask worker can see."""
 
-    place: str  # its host and bus, by which two workers know that they see the same one
+    bus: str  # its host and PCI bus, which show when two workers see the same GPU
     device: int
     target: Target
     nvrtc: str = ""
 
 
 def visible_gpus() -> list[ClusterGpu]:
-    found = find_gpu()
+    """The GPUs of the Dask worker that runs this."""
+    host, gpu = socket.gethostname(), find_gpu()
     return [
-        ClusterGpu(
-            f"{socket.gethostname()} {load_cupy().cuda.Device(device).pci_bus_id}",
-            device,
-            device_target(device),
-            nvrtc_for(device_target(device)),
-        )
-        for device in range(found.count if found else 0)
+        ClusterGpu(f"{host} {load_cupy().cuda.Device(device).pci_bus_id}", device, target, nvrtc_for(target))
+        for device, target in enumerate(map(device_target, range(gpu.count if gpu else 0)))
     ]
 
 
 def assign_gpus(
     seen: dict[str, list[ClusterGpu]], target: Target, taken: dict[str, ClusterGpu]
 ) -> dict[str, ClusterGpu]:
-    """A GPU of its own, of the target's model, for as many workers as can have one."""
+    """Give as many workers as possible a GPU of their own, of the target's model. Those `taken` stay."""
     assigned = {worker: gpu for worker, gpu in taken.items() if worker in seen}
     for worker in sorted(seen.keys() - assigned.keys(), key=lambda worker: (len(seen[worker]), worker)):
-        used = {gpu.place for gpu in assigned.values()}
-        if free := [gpu for gpu in seen[worker] if gpu.target.name == target.name and gpu.place not in used]:
+        used = {gpu.bus for gpu in assigned.values()}
+        if free := [gpu for gpu in seen[worker] if gpu.target.name == target.name and gpu.bus not in used]:
             assigned[worker] = free[0]
     return assigned
 
 
 class DaskExecutor:
-    """Each trial is pinned to one worker, so that it is known which GPU timed it."""
+    """Runs trials on a Dask cluster. Each is pinned to one worker, so its GPU is known."""
 
     def __init__(self, client: Any, target: Target | str | None) -> None:
         if not all(hasattr(client, name) for name in ("scatter", "nthreads", "wait_for_workers")):
@@ -76,9 +73,9 @@ class DaskExecutor:
         self.client = client
         self._lock = threading.Lock()
         self._gpus: dict[str, ClusterGpu] = {}  # by the address of the worker that has it
-        self._known: set[str] = set()
-        self._busy: Counter[str] = Counter()
-        self._problems: dict[tuple[str, str], Any] = {}
+        self._addresses: set[str] = set()
+        self._busy: Counter[str] = Counter()  # the trials under way on each worker
+        self._problems: dict[tuple[str, str], Any] = {}  # Dask futures, by worker and problem token
         try:
             client.wait_for_workers(1, timeout=PATIENCE_S)
         except TimeoutError:
@@ -86,52 +83,49 @@ class DaskExecutor:
         self.target = self._choose_target(target)
         self._refresh()
         if not self._gpus:
-            raise SetupError(
-                "tune on", "the cluster", f"no worker has a {self.target.name}", "leave `target` out"
-            )
+            reason = f"no worker has a {self.target.name}"
+            raise SetupError("tune on", "the cluster", reason, "leave `target` out")
         self.nvrtc = ", ".join(sorted({gpu.nvrtc for gpu in self._gpus.values()}))
 
     @property
     def concurrency(self) -> int:
-        return max(len(self._gpus), 1) * (1 if self.target.simulated else AHEAD)
+        return max(len(self._gpus), 1) * (1 if self.target.simulated else TRIALS_PER_GPU)
 
     def _choose_target(self, target: Target | str | None) -> Target:
-        """The model that the cluster has most of, unless one is asked for."""
+        """The target asked for, or else the model of GPU that the cluster has most of."""
         if target not in (None, "cuda"):
             return resolve_target(target)
-        gpus = {gpu.place: gpu for gpus in self.client.run(visible_gpus).values() for gpu in gpus}
+        gpus = {gpu.bus: gpu for gpus in self.client.run(visible_gpus).values() for gpu in gpus}
         if not gpus and target == "cuda":
             raise SetupError("tune on", "the cluster", "none of its workers has a GPU", 'use target="sim"')
-        counts = Counter(sorted(gpu.target.name for gpu in gpus.values()))
-        return max(
-            (gpu.target for gpu in gpus.values()),
-            key=lambda t: (counts[t.name], t.name),
-            default=resolve_target("sim"),
-        )
+        targets = [gpu.target for gpu in gpus.values()]
+        counts = Counter(target.name for target in targets)
+        return max(targets, key=lambda t: (counts[t.name], t.name), default=resolve_target("sim"))
 
     def _refresh(self) -> None:
-        """Take note of workers that have come or gone."""
+        """Assign the GPUs again if workers have come or gone."""
         with self._lock:
             alive = set(self.client.nthreads())
-            if alive != self._known and self.target.simulated:
+            if alive != self._addresses and self.target.simulated:
                 self._gpus = {worker: ClusterGpu(worker, 0, self.target) for worker in alive}
-            elif alive != self._known:
+            elif alive != self._addresses:
                 seen = self.client.run(visible_gpus, on_error="ignore")
                 self._gpus = assign_gpus(seen, self.target, self._gpus)
-            self._known = alive
+            self._addresses = alive
 
-    def call(self, function: Callable[..., Answer], job: Job, *args: Any) -> Answer:
+    def call(self, function: Callable[..., T], job: Job, *args: Any) -> T:
         for _ in range(ATTEMPTS):
             worker, gpu = self._reserve(job)
             try:
-                with suppress(_Lost):
-                    return self._call_on(worker, function, replace(job, device=gpu.device), args)
+                with suppress(_WorkerLost):
+                    return self._wait(worker, job, self._submit(worker, gpu.device, function, job, *args))
             finally:
                 with self._lock:
                     self._busy[worker] -= 1
         raise TrialFailure(f"crashed: {ATTEMPTS} workers of the cluster were lost while they ran it")
 
     def _reserve(self, job: Job) -> tuple[str, ClusterGpu]:
+        """Pick the least busy worker that has a GPU, waiting for one if there is none."""
         deadline = time.monotonic() + PATIENCE_S
         while time.monotonic() < deadline:
             self._refresh()
@@ -140,40 +134,42 @@ class DaskExecutor:
                     worker = min(self._gpus, key=self._busy.__getitem__)
                     self._busy[worker] += 1
                     return worker, self._gpus[worker]
-            if job.cancelled and job.cancelled.wait(POLL_S):
-                raise CancelledError
+            job.cancelled.wait(POLL_S)
+            job.check()
         reason = f"it has had no worker with a {self.target.name} for {PATIENCE_S} s"
         raise SetupError("tune on", "the cluster", reason, "start one; with `storage`, the search resumes")
 
-    def _call_on(
-        self, worker: str, function: Callable[..., Answer], job: Job, args: tuple[Any, ...]
-    ) -> Answer:
-        from distributed import KilledWorker
-
-        pinned = {"workers": [worker], "pure": False}
+    def _submit(self, worker: str, device: int, function: Callable[..., Any], job: Job, *args: Any) -> Any:
+        """Start `function` on one worker, and return its Dask future."""
+        # Dask searches a task's arguments for other tasks, but leaves those bound in a partial whole.
+        submit = partial(self.client.submit, workers=[worker], pure=False)
         key = (worker, job.problem.token)
         if key not in self._problems:  # the inputs cross the network once for each worker
-            self._problems[key] = self.client.submit(_same, _Opaque(job.problem), **pinned)
-        parcel = _Opaque((function, job.device, job.timeout_s, args))
-        future = self.client.submit(_call_remotely, self._problems[key], parcel, **pinned)
+            self._problems[key] = submit(partial(copy.copy, job.problem))
+        return submit(partial(_call_remotely, function, device, job.timeout_s, args), self._problems[key])
+
+    def _wait(self, worker: str, job: Job, future: Any) -> Any:
+        """The result of a Dask future, unless its worker is lost or silent, or the job is cancelled."""
+        from distributed import KilledWorker
+
         # Polling `result` would abort, again and again, a transfer that takes longer than one poll.
         ended = threading.Event()
         future.add_done_callback(lambda _: ended.set())
-        # The worker limits each stage itself, unless it is frozen or has other work.
-        seconds = AHEAD * STAGES * max(job.timeout_s, SHORTEST_SETUP_S)
+        # The worker times each phase out itself, unless it is frozen or has other work.
+        seconds = TRIALS_PER_GPU * PHASES * max(job.timeout_s, SHORTEST_SETUP_S)
         deadline = time.monotonic() + seconds
         try:
-            while not (job.cancelled and job.cancelled.is_set()):
+            while True:
+                job.check()
                 if ended.wait(POLL_S):
                     with suppress(TimeoutError):
                         return future.result(FETCH_S)
                 if worker not in self.client.nthreads():
-                    raise _Lost
+                    raise _WorkerLost
                 if time.monotonic() > deadline:
                     raise TrialFailure(f"timed out: the cluster gave no answer for {seconds:g} s")
-            raise CancelledError
         except KilledWorker:
-            raise _Lost from None
+            raise _WorkerLost from None
         finally:
             if not future.done():
                 future.cancel()
@@ -182,29 +178,14 @@ class DaskExecutor:
         from distributed import fire_and_forget
 
         for worker, gpu in self._gpus.items():
-            if problem := self._problems.pop((worker, job.problem.token), None):
-                parcel = _Opaque((workers.unload, gpu.device, job.timeout_s, ()))
-                fire_and_forget(
-                    self.client.submit(_call_remotely, problem, parcel, workers=[worker], pure=False)
-                )
+            if (key := (worker, job.problem.token)) in self._problems:
+                fire_and_forget(self._submit(worker, gpu.device, workers.unload, job))
+                del self._problems[key]
 
 
-class _Lost(Exception):
-    pass
+class _WorkerLost(Exception):
+    """A Dask worker left the cluster while it ran a request."""
 
 
-class _Opaque:
-    """Dask searches tuples, dictionaries and dataclasses for tasks, and leaves other objects whole."""
-
-    def __init__(self, content: Any) -> None:
-        self.content = content
-
-
-def _same(parcel: _Opaque) -> _Opaque:
-    return parcel
-
-
-def _call_remotely(problem: _Opaque, request: _Opaque) -> Any:
-    function, device, timeout_s, args = request.content
-    loaded: Problem = problem.content
-    return function(Job(loaded, device, timeout_s), *args)
+def _call_remotely(function: Callable[..., T], device: int, seconds: float, args: Any, problem: Problem) -> T:
+    return function(Job(problem, device, seconds), *args)

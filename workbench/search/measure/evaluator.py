@@ -1,102 +1,73 @@
-"""Turning configurations into kernels, and kernels into outcomes."""
+"""The evaluator: it lowers a configuration to a kernel, predicts its time, and runs its trial."""
 
 from __future__ import annotations
 
-import threading
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from workbench.api.schedule import Schedule
-from workbench.cost_model import Profile
 from workbench.errors import Error
 from workbench.frontend.graph import Graph
 from workbench.passes import PIPELINE
 from workbench.runtime import Kernel
 from workbench.runtime.extents import work_of
+from workbench.search.measure import workers
 from workbench.search.measure.executors import Executor
-from workbench.search.measure.inputs import MAX_WHOLE_WORK
-from workbench.search.measure.runner import describe_checks
+from workbench.search.measure.inputs import MAX_WHOLE_WORK, describe_checks
 from workbench.search.measure.small_problems import SmallProblems
-from workbench.search.measure.workers import (
-    Job,
-    TrialFailure,
-    retime_finalists,
-    run_trial,
-    stripped_for_pickling,
-)
 from workbench.search.problems import Problem
 from workbench.search.space.knobs import SpacePoint
 from workbench.search.space.labels import describe
 from workbench.search.stopping.search_limits import GRACE_S, SearchLimits
-from workbench.search.stopping.timeouts import PhaseTimeout, in_background
+from workbench.search.stopping.timeouts import BackgroundCall, PhaseTimeout, T
 from workbench.search.storage.studies import digest_of
 from workbench.search.trials import OK, Candidate, Outcome
 from workbench.targets import Target
 
 
 def candidate_of(point: SpacePoint, target: Target) -> Candidate:
-    """Lower a configuration. It raises wb.Error if that shows it to be illegal."""
+    """Lower a configuration to a candidate, or raise wb.Error if it is illegal."""
     built = point.schedule
     kernel = built.on(target) if isinstance(built, Kernel) else Kernel(built, target)
     launches = [(function.grid, function.block) for function in kernel.functions]
     needs_space = kernel.variants.passes != tuple(PIPELINE) or kernel.index_bits is not None
-    return Candidate(
-        point, digest_of(kernel.source, launches), kernel.schedule.to_json(), kernel, needs_space
-    )
-
-
-def _stage_times(profile: Profile, graph: Graph) -> dict[str, float]:
-    times: dict[str, float] = defaultdict(float)
-    for launch in profile.launches:
-        times[launch.name.removeprefix(f"{graph.name}_").removesuffix("_finish")] += launch.predicted_ms
-    return times
-
-
-@contextmanager
-def _as_error(point: SpacePoint) -> Iterator[None]:
-    """A bug that one configuration meets in a pass or the cost model should not cost the whole search."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as bug:
-        warnings.warn(f"The tuner passed over a bug at {describe(point.labels)}: {bug!r}", stacklevel=2)
-        raise Error("evaluate", describe(point.labels), f"it meets a bug, {bug!r}") from bug
+    digest = digest_of(kernel.source, launches)
+    return Candidate(point, digest, kernel.schedule.to_json(), kernel, needs_space)
 
 
 class Evaluator:
-    """Runs the trials of one search. `trace` gives the program's graph for other arguments."""
+    """Lowers, predicts and runs the candidates of one search, each phase under the search's limits.
+
+    `trace` gives the program's graph for other arguments, to check a large problem at a small size.
+    """
 
     def __init__(
         self, problem: Problem, trace: Callable[..., Graph], executor: Executor, limits: SearchLimits
     ) -> None:
         self.problem, self.executor, self.limits = problem, executor, limits
-        self._job = Job(problem, 0, limits.trial_timeout, threading.Event())
+        self._job = workers.Job(problem, 0, limits.trial_timeout)
         is_too_large = problem.target.simulated and work_of(problem.graph) > MAX_WHOLE_WORK
         self._small_problems = SmallProblems(self._job, trace) if is_too_large else None
         self._refusals: dict[str, frozenset[str]] = {}
-        self._overruns: dict[str, Candidate] = {}
+        self._timed_out: dict[str, Candidate] = {}
         self._lowered: dict[str, Candidate] = {}  # by steps, and without their kernels
-        self._predictions: dict[str, float | Error] = {}
-        self._stage_times: dict[str, dict[str, float]] = {}
+        self._predictions: dict[str, float | Error] = {}  # by digest, as is the next
+        self._by_tensor: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def close(self) -> None:
         """End the trials that still run, and free the workers' memory."""
-        assert self._job.cancelled
         self._job.cancelled.set()
-        jobs = [
-            replace(self._job, problem=problem) for problem in (self.problem, *(self._small_problems or ()))
-        ]
-        # Another search may have the worker, and then this goes on unwatched.
-        wait([in_background(partial(self.executor.close, job)) for job in jobs], GRACE_S)
+        jobs = [replace(self._job, problem=p) for p in (self.problem, *(self._small_problems or ()))]
+        # Another search may have the worker. The unloading then ends in the background.
+        wait([BackgroundCall(partial(self.executor.close, job)) for job in jobs], GRACE_S)
 
     @cached_property
     def data_checksum(self) -> str:
@@ -108,7 +79,7 @@ class Evaluator:
         return digest_of(args) if self.problem.has_data else ""
 
     def describe_checks(self, earlier: str = "") -> str:
-        """What each candidate goes through, for the result's report.
+        """Say how candidates are checked, for `result.checked`.
 
         Only a trial shows which inputs the program accepts, so until there is one an `earlier` report stands.
         """
@@ -124,66 +95,79 @@ class Evaluator:
         misaligned = ", ".join(sorted(problem.misaligned))
         return text + f"; the times are of the variant for a misaligned {misaligned}" * bool(misaligned)
 
+    def _run_phase(self, name: str, point: SpacePoint, work: Callable[[], T]) -> T:
+        """Run a phase. A bug that it meets becomes a warning and a wb.Error, so that the search goes on."""
+        try:
+            return self.limits.run_phase(name, work)
+        except Error:
+            raise
+        except Exception as bug:
+            warnings.warn(f"The tuner passed over a bug at {describe(point.labels)}: {bug!r}", stacklevel=2)
+            raise Error("evaluate", describe(point.labels), f"it meets a bug, {bug!r}") from bug
+
     def lower(self, point: SpacePoint) -> Candidate:
-        """As `candidate_of`, but one that takes too long gives a candidate that has already timed out."""
-        name = digest_of("timed out", point.labels)
-        if point.labels and name in self._overruns:
-            return replace(self._overruns[name], point=point)
+        """`candidate_of` under the timeout, past which the candidate has a status and no kernel."""
+        digest = digest_of("timed out", point.labels)
+        if point.labels and digest in self._timed_out:
+            return replace(self._timed_out[digest], point=point)
         try:
             if point.error:
                 raise point.error
-            with _as_error(point):
-                return self.limits.run_phase("lowering", lambda: candidate_of(point, self.problem.target))
-        except PhaseTimeout as overrun:
-            self._overruns[name] = Candidate(point, name, timeout_status=overrun.reason)
-            return self._overruns[name]
+            return self._run_phase("lowering", point, lambda: candidate_of(point, self.problem.target))
+        except PhaseTimeout as timeout:
+            self._timed_out[digest] = Candidate(point, digest, timeout_status=timeout.reason)
+            return self._timed_out[digest]
 
     def prepare(self, point: SpacePoint) -> Candidate:
+        """`lower`, except that steps seen before give their earlier digest, and no kernel, at no cost."""
         if not isinstance(point.schedule, Schedule) or point.schedule.graph is not self.problem.graph:
             return self.lower(point)
-        # A knob that makes no difference to the steps costs no second lowering.
-        if twin := self._lowered.get(point.schedule.to_json()):
-            return replace(twin, point=point)
+        if earlier := self._lowered.get(point.schedule.to_json()):
+            return replace(earlier, point=point)
         candidate = self.lower(point)
         self._lowered[point.schedule.to_json()] = replace(candidate, kernel=None)
         return candidate
 
     def predict(self, candidate: Candidate) -> float | None:
+        """The cost model's time in milliseconds, or None if it fails. Each digest is predicted once."""
+        problem, digest = self.problem, candidate.digest
         if candidate.timeout_status:
             return None
-        if candidate.digest not in self._predictions:
+        if digest not in self._predictions:
             try:
-                with _as_error(candidate.point):
-                    profile = self.limits.run_phase(
-                        "the cost model",
-                        lambda: candidate.kernel.assuming(self.problem.misaligned).predict(
-                            *self.problem.args
-                        ),
-                    )
-                self._predictions[candidate.digest] = profile.predicted_ms
-                self._stage_times[candidate.digest] = _stage_times(profile, self.problem.graph)
+                profile = self._run_phase(
+                    "the cost model",
+                    candidate.point,
+                    lambda: candidate.kernel.assuming(problem.misaligned).predict(*problem.args),
+                )
+                self._predictions[digest] = profile.predicted_ms
+                for launch in profile.launches:
+                    tensor = launch.name.removeprefix(f"{problem.graph.name}_").removesuffix("_finish")
+                    self._by_tensor[digest][tensor] += launch.predicted_ms
             except Error as error:
-                self._predictions[candidate.digest] = error
-        found = self._predictions[candidate.digest]
-        return None if isinstance(found, Error) else found
+                self._predictions[digest] = error
+        prediction = self._predictions[digest]
+        return None if isinstance(prediction, Error) else prediction
 
     def predicted_by_tensor(self, candidate: Candidate) -> dict[str, float]:
-        """The parts of a prediction that has been made, by the tensor that the launches compute."""
-        return self._stage_times[candidate.digest]
+        """The time that `predict` gave, divided among the tensors that the launches compute."""
+        return self._by_tensor[candidate.digest]
 
-    def submit(self, candidate: Candidate, best_ms: float | None) -> Future[Outcome]:
+    def submit(self, candidate: Candidate, best_ms: float | None) -> BackgroundCall[Outcome]:
+        """Start a trial. `best_ms` is the best recorded time; with None, no check is skipped."""
         self.predict(candidate)
-        return in_background(lambda: replace(self._run(candidate, best_ms), data=self.data_checksum))
+        return BackgroundCall(lambda: replace(self._run(candidate, best_ms), data=self.data_checksum))
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
-        travelling = {digest: stripped_for_pickling(kernel) for digest, kernel in kernels.items()}
-        with suppress(TrialFailure):
-            return self.limits.wait(
-                in_background(lambda: self.executor.call(retime_finalists, self._job, travelling))
-            )
+        """Time the finalists again, by digest. If that fails it gives none, and their first times stand."""
+        stripped = {digest: workers.stripped_for_pickling(kernel) for digest, kernel in kernels.items()}
+        call = BackgroundCall(lambda: self.executor.call(workers.retime_finalists, self._job, stripped))
+        with suppress(workers.TrialFailure):
+            return self.limits.wait(call)
         return {}
 
     def _run(self, candidate: Candidate, best_ms: float | None) -> Outcome:
+        """Check and time a candidate. On the simulator, its time is the prediction."""
         if candidate.timeout_status:
             return Outcome(candidate.timeout_status)
         predicted = self._predictions[candidate.digest]
@@ -192,17 +176,19 @@ class Evaluator:
 
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
-            outcome = self.executor.call(run_trial, job, stripped_for_pickling(kernel), best_ms)
+            outcome = self.executor.call(
+                workers.run_trial, job, workers.stripped_for_pickling(kernel), best_ms
+            )
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome
 
         try:
             if self._small_problems:
                 leads = best_ms is None or isinstance(predicted, Error) or predicted <= best_ms
-                outcome = self._small_problems.judge(candidate, leads, check)
+                outcome = self._small_problems.check(candidate, leads, check)
             else:
                 outcome = check(candidate.kernel, self.problem)
-        except TrialFailure as failure:
+        except workers.TrialFailure as failure:
             return Outcome(str(failure))
         if not self.problem.target.simulated or outcome.status != OK:
             return outcome

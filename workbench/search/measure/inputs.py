@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,54 +17,58 @@ from workbench.runtime.signature import spec_of
 from workbench.runtime.verify.checking import MAX_REPEATED_WORK
 from workbench.runtime.verify.inputs import OWN_INPUTS, InputGenerator
 from workbench.search.problems import Problem
+from workbench.wording import listed
 
 MAX_WHOLE_WORK = 2**23  # beyond it, neither the simulator nor the reference does all elements for each trial
-MAX_WHOLE_OUTPUT = 2**18
-SAMPLE_SIZES = (256, 2**14)
+MAX_WHOLE_OUTPUT = 2**18  # the same for the number of output elements, on a GPU
+SAMPLE_SIZES = (256, 2**14)  # the fewest and the most elements in a sample of the reference
+
+Refusals = Mapping[str, frozenset[str]]  # the kinds of input that the program refused, by the problem's token
 
 
 @dataclass(frozen=True)
 class TestInput:
+    """One set of arguments, such as "random inputs", with the reference's results for them."""
+
     name: str
     args: list[Any]
     expected: Expected
 
 
 def kinds_for(problem: Problem) -> list[str]:
-    """The kinds of input to check on. Times are taken on the first."""
+    """The names of the kinds of test input for a problem. Times are taken on the first."""
     return [*[OWN_INPUTS] * problem.has_data, *InputGenerator(problem.graph, {}).kinds][: problem.most_kinds]
 
 
 def make_test_input(problem: Problem, kind: str) -> TestInput | None:
-    """None if the program refuses test inputs of this kind."""
+    """Generate one kind of test input, or return None if the program refuses it."""
     generator = InputGenerator(problem.graph, {})
     sample = SAMPLE_SIZES[0] if samples_blocks(problem, kind) else sample_size(problem)
     if kind == OWN_INPUTS:
         args = generator.arguments(next(iter(generator.kinds)), problem.args)
         return TestInput(kind, args, expect(problem.graph, args, sample))
-    # Integers may obey rules of their own, such as offsets into rows, that made-up ones break.
+    # Integers may obey rules of their own, such as offsets into rows, that generated ones break.
     for keeps_integers in (False, True):
-        args = generator.arguments(kind, _blanked(problem, keeps_integers))
+        args = generator.arguments(kind, _templates(problem, keeps_integers))
         try:
-            return TestInput(
-                kind, args, expect(problem.graph, args, sample, seed=kinds_for(problem).index(kind))
-            )
+            seed = kinds_for(problem).index(kind)
+            return TestInput(kind, args, expect(problem.graph, args, sample, seed=seed))
         except Error:
             continue
     return None
 
 
-def _blanked(problem: Problem, keeps_integers: bool) -> list[Any]:
-    """The arguments with specs for arrays. A factor of 0 would hide what it multiplies, so it becomes 2."""
+def _templates(problem: Problem, keeps_integers: bool) -> list[Any]:
+    """The arguments with specs in place of arrays. A scalar 0 would hide what it multiplies, so becomes 2."""
 
-    def blank(param: ir.Buffer | ir.Var, given: Any) -> Any:
+    def template(param: ir.Buffer | ir.Var, given: Any) -> Any:
         if keeps_integers and param.dtype.is_integer:
             return given
         if isinstance(param, ir.Buffer):
             return spec_of(param)
         return given if param.dtype is ir.BOOL or 0 < abs(given) < math.inf else 2
 
-    return list(map(blank, problem.graph.params, problem.args))
+    return list(map(template, problem.graph.params, problem.args))
 
 
 def samples_blocks(problem: Problem, kind: str) -> bool:
@@ -79,3 +84,24 @@ def sample_size(problem: Problem) -> int | None:
         return None
     size = int(np.clip(MAX_WHOLE_WORK * elements // work, *SAMPLE_SIZES))
     return size if size < elements else None
+
+
+def kinds_run(problem: Problem, refusals: Refusals) -> list[str]:
+    return [kind for kind in kinds_for(problem) if kind not in refusals.get(problem.token, ())]
+
+
+def describe_checks(problem: Problem, refusals: Refusals) -> str:
+    """Say on which inputs and elements results are compared. It is empty if the program refuses all."""
+    if not (kinds := kinds_run(problem, refusals)):
+        return ""
+    sampled = [kind for kind in kinds if samples_blocks(problem, kind)]
+    if (sample := sample_size(problem)) is not None:
+        total = elements_of(problem.graph.outputs)
+        return (
+            f"on {listed(kinds)}: against the reference in about {sample:,} of {total:,} elements, ends and "
+            "tile edges among them, and in all against the first kernel that passed"
+        )
+    whole = [kind for kind in kinds if kind not in sampled]
+    coverage = {"every element": whole, "sampled blocks": sampled}
+    parts = [f"in {where}, on {listed(names)}" for where, names in coverage.items() if names]
+    return f"against the reference {'; and '.join(parts)}"

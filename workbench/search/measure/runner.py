@@ -1,26 +1,18 @@
-"""Checking and timing candidates. This runs in the worker, where a bad kernel can do no harm."""
+"""The benchmark runner, which checks and times kernels. It lives in the worker process."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from workbench import sim
+from workbench import runtime, sim
 from workbench.errors import KernelError, SetupError
-from workbench.runtime import (
-    Comparison,
-    Kernel,
-    expect,
-    load_cupy,
-    resolve_target,
-    time_call,
-    time_interleaved,
-)
-from workbench.runtime.extents import bytes_of, elements_of
+from workbench.runtime import Comparison, Kernel
+from workbench.runtime.extents import bytes_of
 from workbench.runtime.signature import bind, shape_of
 from workbench.runtime.verify.coverage import require_enough_judged
 from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes
@@ -29,74 +21,55 @@ from workbench.runtime.verify.simulated_run import SimulatedRun, is_caused_by_in
 from workbench.search.measure.inputs import TestInput, kinds_for, make_test_input, sample_size, samples_blocks
 from workbench.search.problems import Problem
 from workbench.search.trials import UNCHECKED, Outcome
-from workbench.wording import listed
 
-HOPELESS = 1.5  # times the best so far: two runs that slow end a candidate's timing
-TRIAL_BUDGET_MS = 50
-FINAL_RUNS = 20
-HOST_BYTES = 2**30  # for the test_inputs that the simulator keeps
-
-Refusals = Mapping[str, frozenset[str]]  # the kinds of input that the program refused, by the problem's token
-
-
-def kinds_run(problem: Problem, refusals: Refusals) -> list[str]:
-    return [kind for kind in kinds_for(problem) if kind not in refusals.get(problem.token, ())]
-
-
-def describe_checks(problem: Problem, refusals: Refusals) -> str:
-    """Empty if the program refuses every kind of input."""
-    if not (kinds := kinds_run(problem, refusals)):
-        return ""
-    sampled = [kind for kind in kinds if samples_blocks(problem, kind)]
-    if (sample := sample_size(problem)) is not None:
-        total = elements_of(problem.graph.outputs)
-        return (
-            f"on {listed(kinds)}: against the reference in about {sample:,} of {total:,} elements, ends and "
-            "tile edges among them, and in all against the first kernel that passed"
-        )
-    whole = [kind for kind in kinds if kind not in sampled]
-    parts = [
-        f"in {where}, on {listed(on)}"
-        for where, on in (("every element", whole), ("sampled blocks", sampled))
-        if on
-    ]
-    return f"against the reference {'; and '.join(parts)}"
+SLOW_FACTOR = 1.5  # a kernel that takes this many times the best time cannot win
+TRIAL_BUDGET_MS = 50  # for the timed runs of one trial
+RETIMING_RUNS, RETIMING_PRECISION = 20, 0.002  # the least runs of a finalist, and its median's relative error
+HOST_BYTES = 2**30  # for the test inputs that the simulator keeps
 
 
 @dataclass
-class _Passed:
-    """What the first kernel that passed every check gave on one test_input."""
+class _Run:
+    """What a kernel gave on one test input."""
 
-    outputs: list[Any]
     comparison: Comparison
+    outputs: list[Any]  # as bytes, where the whole kernel ran and there is room to keep them
+
+
+class _WrongResult(Exception):
+    """A kernel failed a check. The message says how."""
 
 
 class BenchmarkRunner:
-    """Checks and times kernels on one problem's test inputs."""
+    """Checks and times kernels on one problem's test inputs.
+
+    It keeps as many test inputs on the device as fit, and generates the others again for each kernel.
+    """
 
     def __init__(self, problem: Problem, device: int = 0) -> None:
         self.problem, self.graph = problem, problem.graph
         self.xp: Any = np
         room = HOST_BYTES
         if not problem.target.simulated:
-            self.xp = load_cupy()
+            self.xp = runtime.load_cupy()
             self.xp.cuda.Device(device).use()
-            if (name := resolve_target("cuda").name) != problem.target.name:
+            if (name := runtime.resolve_target("cuda").name) != problem.target.name:
                 reason = f"the search is for the {problem.target.name}, and their times cannot be compared"
                 raise SetupError("measure on", f"the {name}", reason, "tune for each model of GPU apart")
-            room = self.xp.cuda.runtime.memGetInfo()[0] // 3
+            room = self.xp.cuda.runtime.memGetInfo()[0] // 3  # the rest is for copies and workspaces
         kept = max(room // max(bytes_of([*self.graph.inputs, *self.graph.outputs]), 1), 1)
         self.test_inputs: list[TestInput] = []
-        self.refused: set[str] = set()
+        self.refused: set[str] = set()  # the kinds of input that the program does not accept
         self._unkept = kinds_for(problem)
-        self.in_sampled_blocks = {kind for kind in self._unkept if samples_blocks(problem, kind)}
+        self._in_sampled_blocks = {kind for kind in self._unkept if samples_blocks(problem, kind)}
         while self._unkept and len(self.test_inputs) < kept:
             self.test_inputs += filter(None, [self._load(self._unkept.pop(0))])
         self._is_sampled = sample_size(problem) is not None
-        self._best_ms = math.inf  # the search's own figure is older: trials are sent ahead of their turn
-        self.trusted: dict[str, _Passed] = {}  # by test_input
+        self._best_ms = math.inf  # fresher than the search's figure, since trials are sent in advance
+        self._trusted: dict[str, _Run] = {}  # the runs of the first kernel that passed, by test input
 
     def _load(self, kind: str) -> TestInput | None:
+        """Generate a test input and copy its arrays to the device, unless the program refuses it."""
         if (test_input := make_test_input(self.problem, kind)) is None:
             self.refused.add(kind)
             return None
@@ -110,77 +83,127 @@ class BenchmarkRunner:
         return replace(test_input, args=args)
 
     def check_and_time(self, kernel: Kernel, best_ms: float | None) -> Outcome:
-        """Check a kernel on every test_input, and time it if this is a GPU."""
-        outcome = self._judge(kernel, best_ms)
+        """Check a kernel on the test inputs, and time it on a GPU. `best_ms` is the best recorded time."""
+        try:
+            # The simulator takes the test inputs, which are on the host, to be aligned.
+            kernel = kernel.assuming(self.problem.misaligned) if self.xp is np else kernel
+            outcome = self._run_trial(kernel, best_ms or math.inf)
+        except _WrongResult as wrong:
+            outcome = Outcome(f"wrong result: {wrong}")
         return replace(outcome, refused=frozenset(self.refused))
 
     @sim.sharing_checks()
-    def _judge(self, kernel: Kernel, best_ms: float | None) -> Outcome:
-        # The simulator takes the test_inputs, which are on the host, to be aligned.
-        trial = _Checks(self, kernel.assuming(self.problem.misaligned) if self.xp is np else kernel)
-        if fault := next(filter(None, map(trial.run, self.test_inputs)), ""):
-            return Outcome(fault)
-        outcome, self._best_ms = Outcome(), min(self._best_ms, best_ms or math.inf)
+    def _run_trial(self, kernel: Kernel, best_ms: float) -> Outcome:
+        samples: dict[Any, sim.BlockSample] = {}
+        runs = dict(self._check(kernel, self.test_inputs, samples, keep=not self._trusted))
+        outcome, self._best_ms = Outcome(), min(self._best_ms, best_ms)
         if not self.problem.target.simulated and self.test_inputs:
             outcome = self._time(kernel)
-        # Making a test input takes far longer than running on it, so a hopeless kernel is spared those.
-        if (outcome.time_ms or 0) <= HOPELESS * self._best_ms:
-            for test_input in filter(None, map(self._load, self._unkept)):
-                if fault := trial.run(test_input, keep=False):
-                    return Outcome(fault)
+        # Generating an input takes far longer than running on it, so a kernel that cannot win skips that.
+        # Only a recorded time shows that it cannot: this runner's own best may belong to no row.
+        if self._unkept and (outcome.time_ms or 0) > SLOW_FACTOR * best_ms:
+            outcome = replace(outcome, is_partly_checked=True)
+        else:
+            runs.update(self._check(kernel, filter(None, map(self._load, self._unkept)), samples))
         try:
-            require_enough_judged(self.graph, trial.comparisons)
+            require_enough_judged(self.graph, {name: run.comparison for name, run in runs.items()})
         except KernelError as error:
             return Outcome(f"{UNCHECKED}: {error.reason}; {error.fix}")
-        self.trusted = self.trusted or trial.passed
+        self._trusted = self._trusted or {name: run for name, run in runs.items() if run.outputs}
         self._best_ms = min(self._best_ms, outcome.time_ms or math.inf)
         return outcome
 
     def _time(self, kernel: Kernel) -> Outcome:
-        bound = self._best_ms * HOPELESS if self._best_ms < math.inf else None
-        timing = time_call(self._launchers({"": kernel})[""], bound_ms=bound, budget_ms=TRIAL_BUDGET_MS)
+        bound = self._best_ms * SLOW_FACTOR if self._best_ms < math.inf else None
+        launch = self._launchers({"": kernel})[""]
+        timing = runtime.time_call(launch, bound_ms=bound, budget_ms=TRIAL_BUDGET_MS)
         remarks = f"{timing.runs} runs, spread {timing.spread:.1%}" + ", stopped early" * timing.stopped_early
         return Outcome(time_ms=timing.time_ms, remarks=remarks)
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
-        """Time the finalists in turns, so that a drifting clock favours none."""
-        timings = time_interleaved(self._launchers(kernels), min_runs=FINAL_RUNS, precision=0.002)
+        """Time the finalists with their runs interleaved, so that a drifting clock favours none."""
+        launchers = self._launchers(kernels)
+        timings = runtime.time_interleaved(launchers, min_runs=RETIMING_RUNS, precision=RETIMING_PRECISION)
         return {name: timing.time_ms for name, timing in timings.items()}
 
     def _launchers(self, kernels: Mapping[str, Kernel]) -> dict[str, Callable[[], None]]:
-        args, _, outputs = self.place(self.test_inputs[0])
+        args, _, outputs = self._guarded_copies(self.test_inputs[0])
         out = tuple([output.array for output in outputs])
         return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}
 
-    def place(self, test_input: TestInput) -> tuple[list[Any], dict[str, GuardedArray], list[GuardedArray]]:
-        """A test_input's arguments with fresh copies of its arrays, those by name, and poisoned outputs."""
+    def _guarded_copies(
+        self, test_input: TestInput
+    ) -> tuple[list[Any], dict[str, GuardedArray], list[GuardedArray]]:
+        """Copy the arrays between guard zones. Return the arguments, the copies, and poisoned outputs."""
         args, inputs = list(test_input.args), {}
-        for place, param in enumerate(self.graph.params):
+        for index, (param, arg) in enumerate(zip(self.graph.params, test_input.args)):
             if param in self.graph.inputs:
                 is_misaligned = param.name in self.problem.misaligned
-                copy = inputs[param.name] = GuardedArray(
-                    self.xp, args[place].shape, param.dtype.numpy, is_misaligned
-                )
-                copy.bytes[...] = as_bytes(args[place])
-                args[place] = copy.array
-        outputs = [GuardedArray(self.xp, shape_of(each, {}), each.dtype.numpy) for each in self.graph.outputs]
+                copy = inputs[param.name] = GuardedArray(self.xp, arg.shape, param.dtype.numpy, is_misaligned)
+                copy.bytes[...] = as_bytes(arg)
+                args[index] = copy.array
+        outputs = [GuardedArray(self.xp, shape_of(out, {}), out.dtype.numpy) for out in self.graph.outputs]
         return args, inputs, outputs
 
-    def compare(self, test_input: TestInput, outputs: list[GuardedArray]) -> Comparison:
-        trusted = self.trusted.get(test_input.name)
+    def _check(
+        self, kernel: Kernel, test_inputs: Iterable[TestInput], samples: dict[Any, Any], keep: bool = False
+    ) -> Iterator[tuple[str, _Run]]:
+        """Run a kernel on each test input, or raise _WrongResult. `keep` holds on to the outputs."""
+        for test_input in test_inputs:
+            name, args = test_input.name, test_input.args
+            try:
+                if name in self._in_sampled_blocks and kernel.graph.fingerprint == self.graph.fingerprint:
+                    simulation = SimulatedRun(kernel.variants, bind(self.graph, args), samples)
+                    run = _Run(simulation.compare(), [])
+                else:
+                    run = self._run_between_guards(kernel, test_input, keep)
+            except sim.Fault as error:
+                # A sample of the reference can miss the rare generated index that is out of range.
+                if name == OWN_INPUTS or not is_caused_by_inputs(error, self.graph, args):
+                    raise
+                self.refused.add(name)
+                continue
+            if run.comparison.mismatch:
+                raise _WrongResult(f"{run.comparison.mismatch} (on {name})")
+            yield name, run
+
+    def _run_between_guards(self, kernel: Kernel, test_input: TestInput, keep: bool) -> _Run:
+        """Run the whole kernel, and see that it wrote to nothing but its outputs and workspaces."""
+        args, inputs, outputs = self._guarded_copies(test_input)
+        guarded = inputs | {buffer.name: output for buffer, output in zip(self.graph.outputs, outputs)}
+
+        def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+            workspace = guarded[f"workspace {len(guarded)}"] = GuardedArray(self.xp, shape, dtype)
+            return workspace.array
+
+        out = tuple([output.array for output in outputs])
+        if self.problem.target.simulated:
+            kernel.simulate(*args, out=out)
+        else:
+            kernel.prepare(*args, out=out, allocate=allocate)()
+        for name, array in guarded.items():
+            if array.is_breached:
+                raise _WrongResult(f"it wrote outside {name} (on {test_input.name})")
+        for param, original in zip(self.graph.params, test_input.args):
+            if param.name in inputs and not inputs[param.name].holds(as_bytes(original)):
+                raise _WrongResult(f"it changed its input {param.name} (on {test_input.name})")
+        return _Run(self._compare(test_input, outputs), [output.bytes for output in outputs if keep])
+
+    def _compare(self, test_input: TestInput, outputs: list[GuardedArray]) -> Comparison:
+        """Compare with the reference. If that is only a sample, extend it to the most suspect elements."""
+        trusted = self._trusted.get(test_input.name)
         if trusted and all(output.holds(other) for output, other in zip(outputs, trusted.outputs)):
             return trusted.comparison
         arrays = [output.array for output in outputs]
         comparison = test_input.expected.compare(arrays)
         if not comparison.mismatch and self._is_sampled and (suspects := self._suspects(test_input, outputs)):
-            return replace(
-                comparison, mismatch=expect(self.graph, test_input.args, at=suspects).compare(arrays).mismatch
-            )
+            expected = runtime.expect(self.graph, test_input.args, at=suspects)
+            return replace(comparison, mismatch=expected.compare(arrays).mismatch)
         return comparison
 
     def _suspects(self, test_input: TestInput, outputs: list[GuardedArray]) -> dict[str, list[Any]]:
-        """Indices for the reference to decide on: elements unwritten, or far from the trusted ones."""
-        suspects, trusted = {}, self.trusted.get(test_input.name)
+        """For each output, the indices of its first unwritten element and of the furthest from `_trusted`."""
+        suspects, trusted = {}, self._trusted.get(test_input.name)
         for number, (output, expected) in enumerate(zip(outputs, test_input.expected.outputs)):
             positions = [first] if (first := output.first_poisoned()) is not None else []
             if trusted and output.array.size:
@@ -191,63 +214,3 @@ class BenchmarkRunner:
             if positions and expected.shape:
                 suspects[expected.name] = list(map(np.unique, np.unravel_index(positions, expected.shape)))
         return suspects
-
-
-class _Checks:
-    """One kernel's runs on a runner's test_inputs."""
-
-    def __init__(self, runner: BenchmarkRunner, kernel: Kernel) -> None:
-        self.runner, self.kernel = runner, kernel
-        self.comparisons: dict[str, Comparison] = {}
-        self.passed: dict[str, _Passed] = {}
-        self._samples: dict[Any, sim.BlockSample] = {}
-
-    def run(self, test_input: TestInput, keep: bool = True) -> str:
-        """The kernel's status if it is wrong on this test_input, and else nothing."""
-        try:
-            is_same = self.kernel.graph.fingerprint == self.runner.graph.fingerprint
-            if is_same and test_input.name in self.runner.in_sampled_blocks:
-                fault = self._in_sampled_blocks(test_input)
-            else:
-                fault = self._between_guards(test_input, keep)
-        except sim.Fault as error:
-            # A sample of the reference can miss the rare made-up index that is out of range.
-            if test_input.name != OWN_INPUTS and is_caused_by_inputs(
-                error, self.runner.graph, test_input.args
-            ):
-                self.runner.refused.add(test_input.name)
-                return ""
-            raise
-        return f"wrong result: {fault} (on {test_input.name})" if fault else ""
-
-    def _in_sampled_blocks(self, test_input: TestInput) -> str:
-        run = SimulatedRun(self.kernel.variants, bind(self.runner.graph, test_input.args), self._samples)
-        comparison = self.comparisons[test_input.name] = run.compare()
-        return comparison.mismatch
-
-    def _between_guards(self, test_input: TestInput, keep: bool) -> str:
-        runner, graph = self.runner, self.runner.graph
-        args, inputs, outputs = runner.place(test_input)
-        guarded = inputs | {buffer.name: output for buffer, output in zip(graph.outputs, outputs)}
-
-        def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-            workspace = guarded[f"workspace {len(guarded)}"] = GuardedArray(runner.xp, shape, dtype)
-            return workspace.array
-
-        out = tuple([output.array for output in outputs])
-        if runner.problem.target.simulated:
-            self.kernel.simulate(*args, out=out)
-        else:
-            self.kernel.prepare(*args, out=out, allocate=allocate)()
-        faults = [f"it wrote outside {name}" for name, array in guarded.items() if array.is_breached]
-        faults += [
-            f"it changed its input {param.name}"
-            for param, original in zip(graph.params, test_input.args)
-            if param.name in inputs and not inputs[param.name].holds(as_bytes(original))
-        ]
-        if faults:
-            return faults[0]
-        comparison = self.comparisons[test_input.name] = runner.compare(test_input, outputs)
-        if keep and not runner.trusted:
-            self.passed[test_input.name] = _Passed([output.bytes for output in outputs], comparison)
-        return comparison.mismatch

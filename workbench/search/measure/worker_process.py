@@ -1,10 +1,7 @@
-"""The process that candidates run in: `python -m workbench.search.measure.worker_process PARENT_PID`.
+"""The worker's main program, which answers pickled requests from its parent over standard input and output.
 
-It reads pickled requests from its parent on standard input, and answers each on standard output. Being a
-program of its own, it never imports the user's script, which so needs no `__main__` guard.
-
-It reads only between requests. On Windows, a library such as NumPy's looks at standard input as it loads,
-and hangs if another thread is waiting to read from it.
+Being a program of its own, it never imports the user's script, which so needs no `__main__` guard. It reads
+only between requests: on Windows, loading NumPy hangs if another thread is reading standard input.
 """
 
 from __future__ import annotations
@@ -16,49 +13,49 @@ import threading
 import time
 from typing import IO, Any
 
-_LENGTH_BYTES = 8
-_WATCH_S = 0.2
+_PARENT_POLL_S = 0.2
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(len(message).to_bytes(_LENGTH_BYTES, "big"))
-    pipe.write(message)
+    """Write a message. The outer pickle only frames it, so one that fails to load spoils no other."""
+    pickle.dump(message, pipe)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> bytes:
     """The next message, or an empty one if the other end has gone."""
-    length = int.from_bytes(pipe.read(_LENGTH_BYTES), "big")
-    message = pipe.read(length)
-    return message if len(message) == length else b""
+    try:
+        return pickle.load(pipe)
+    except (EOFError, pickle.UnpicklingError):
+        return b""
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """End this process when its parent ends, however that happens, and even if a kernel hangs."""
     try:
         if sys.platform == "win32":
             import _winapi
 
-            _winapi.WaitForSingleObject(
-                _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE
-            )
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
+            _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
         else:
             adopter = os.getppid()  # it changes when the parent dies, even if nobody reaps the parent
             while os.getppid() == adopter:
                 os.kill(parent, 0)  # only asks whether it exists
-                time.sleep(_WATCH_S)
+                time.sleep(_PARENT_POLL_S)
     finally:
         os._exit(0)
 
 
 def serve(parent: int) -> None:
+    """Answer each (problem token, method, arguments) with (True, result) or (False, error)."""
     requests = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     # So that a stray read cannot take a request, and a stray print cannot garble a reply.
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), sys.stdin.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
     from workbench.errors import Error
     from workbench.search.measure.runner import BenchmarkRunner
@@ -73,7 +70,7 @@ def serve(parent: int) -> None:
                 del runners[token]
                 if cupy := sys.modules.get("cupy"):
                     cupy.get_default_memory_pool().free_all_blocks()
-            elif method != "greet":
+            elif method != "ping":
                 answer = getattr(runners[token], method)(*args)
             reply: tuple[bool, Any] = (True, answer)
         except Error as error:

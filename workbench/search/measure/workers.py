@@ -1,4 +1,8 @@
-"""A worker is a GPU, or the simulator, with the worker process that runs candidates on it."""
+"""Starting, calling and replacing the worker process that measures candidates on one device.
+
+It is a plain subprocess. loky's workers cannot start inside a Dask worker, which is daemonic, and they
+outlive a killed parent, receive the terminal's Ctrl-C, and report their exit code only as prose.
+"""
 
 from __future__ import annotations
 
@@ -6,81 +10,76 @@ import atexit
 import copy
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.errors import Error, KernelError, SetupError
 from workbench.runtime import Kernel
 from workbench.search.measure.worker_process import receive, send
 from workbench.search.problems import Problem
-from workbench.search.stopping.timeouts import (
-    POLL_S,
-    SHORTEST_SETUP_S,
-    Answer,
-    PhaseTimeout,
-    in_background,
-    run_phase,
-    timeout_in,
-    wait_for,
-)
+from workbench.search.stopping import timeouts
+from workbench.search.stopping.timeouts import SHORTEST_SETUP_S, BackgroundCall, PhaseTimeout, T
 from workbench.search.trials import Outcome
 
 EXIT_S = 5  # a process that is stuck in the driver may outlast even SIGKILL
-LONGEST_REASON = 400
+MAX_STATUS_LENGTH = 400
 # By default glibc gives each large array back to the system, and the next one's pages fault in anew.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
-_CUDA_FAULTS = {"illegal_address": "illegal memory access", "illegaladdress": "illegal memory access"}
 
 
 class TrialFailure(Exception):
-    """A request that the worker did not answer with a result. Its text is a trial's status."""
+    """A request to a worker gave no result. The message becomes the trial's status."""
 
 
 class WorkerDied(TrialFailure):
-    pass
+    """The worker's process ended during a request."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """Where and under what limits a request runs."""
+    """What the requests of one search share: the problem, the GPU's number, and the timeout of a phase."""
 
     problem: Problem
     device: int
     timeout_s: float
-    cancelled: threading.Event | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
     def check(self) -> None:
-        if self.cancelled and self.cancelled.is_set():
+        if self.cancelled.is_set():
             raise CancelledError
 
-    def run_phase(self, name: str, work: Callable[[], Answer]) -> Answer:
-        """Run a stage of a trial in this process. If it takes too long, that is the trial's TrialFailure."""
+    def run_phase(self, name: str, work: Callable[[], T]) -> T:
+        """Run one phase of a trial in this process, and raise TrialFailure if it times out."""
         try:
-            return run_phase(work, name, self.timeout_s, self.check)
-        except PhaseTimeout as overrun:
-            raise TrialFailure(overrun.reason) from None
+            return timeouts.run_phase(work, name, self.timeout_s, self.check)
+        except PhaseTimeout as timeout:
+            raise TrialFailure(timeout.reason) from None
 
 
 class Worker:
-    """Its worker starts on first use, is kept for later searches, and is replaced when a kernel spoils it."""
+    """The worker process that measures candidates on one device.
+
+    It starts on first use, is kept for later searches, and is replaced after a crash, a hang or a CUDA error.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # one kernel at a time, or the times would mean nothing
         self._process: subprocess.Popen[bytes] | None = None
-        self._loaded: set[str] = set()  # the tokens of the problems that the worker has
-        self._reply: Future[bytes] | None = None  # to the latest request
+        self._loaded: set[str] = set()  # the tokens of the problems that the process has
+        self._reply: BackgroundCall[bytes] | None = None  # to the latest request
 
     def ask(self, job: Job, method: str, *args: Any) -> Any:
-        """Call a method of the worker's BenchmarkRunner for the job's problem."""
-        with self._turn(job):
+        """Call a method of the process's BenchmarkRunner for the job's problem, or raise TrialFailure."""
+        with self._locked(job):
             if self._process and self._process.poll() is not None:
                 self.stop()
             if job.problem.token not in self._loaded:
@@ -89,18 +88,19 @@ class Worker:
                 return self._exchange(job, "it", method, *args)
             except Error as error:
                 if not job.problem.target.simulated:
-                    self.stop()  # the error may come from the driver, and have spoilt the context
+                    self.stop()  # the error may come from the driver, and have poisoned the context
                 raise TrialFailure(f"failed: {error.reason}") from None
 
     def unload(self, job: Job) -> None:
-        """Give back the memory of a problem's test_inputs."""
-        job = replace(job, timeout_s=SHORTEST_SETUP_S, cancelled=None)
-        with self._turn(job), suppress(TrialFailure):
+        """Free the memory of a problem's test inputs, even if the job is cancelled."""
+        job = Job(job.problem, job.device, SHORTEST_SETUP_S)
+        with self._locked(job), suppress(TrialFailure):
             if job.problem.token in self._loaded:
                 self._loaded.remove(job.problem.token)
                 self._exchange(job, "unloading", "unload")
 
     def stop(self) -> None:
+        """Kill the process. The next request starts a new one."""
         process, reply, self._process, self._loaded = self._process, self._reply, None, set()
         if process:
             process.kill()
@@ -111,9 +111,9 @@ class Worker:
                 reply.add_done_callback(lambda _: _close_pipes(process))
 
     @contextmanager
-    def _turn(self, job: Job) -> Iterator[None]:
-        """Whoever has the worker gives it up within the limits of their own job."""
-        while not self._lock.acquire(timeout=POLL_S):
+    def _locked(self, job: Job) -> Iterator[None]:
+        """Take the lock, unless the job is cancelled first. Its holder's own timeouts bound the wait."""
+        while not self._lock.acquire(timeout=timeouts.POLL_S):
             job.check()
         try:
             job.check()
@@ -132,74 +132,66 @@ class Worker:
             env={**_KEEP_MEMORY, **os.environ, "PYTHONPATH": path},
             start_new_session=True,  # Ctrl-C is for the search to handle
         )
-        self._exchange(job, "starting the worker", "greet")
+        self._exchange(job, "starting the worker", "ping")
 
-    def _load(self, job: Job) -> None:
-        """A failure here is no candidate's fault, and would meet them all, so it ends the search."""
+    def _load(self, job: Job, retry: bool = True) -> None:
+        """Have the process make the test inputs. A failure would meet all candidates, so ends the search."""
         job = replace(job, timeout_s=max(job.timeout_s, SHORTEST_SETUP_S))
-
-        def load() -> None:
+        try:
             if not self._process:
                 self._start(job)
             self._exchange(job, "working out the reference", "load", job.problem, job.device)
-
-        try:
-            try:
-                load()
-            except WorkerDied:
-                load()
         except TrialFailure as failure:
+            if retry and isinstance(failure, WorkerDied):
+                return self._load(job, retry=False)
             fix = "free memory or use smaller inputs, and see that a plain call of the program works"
-            if timeout_in(str(failure)):
+            if timeouts.timeout_in(str(failure)):
                 fix = "pass a longer trial_timeout, or use smaller inputs"
-            raise SetupError(
-                "prepare", f"the inputs of {job.problem.graph.name}", str(failure), fix
-            ) from None
+            culprit = f"the inputs of {job.problem.graph.name}"
+            raise SetupError("prepare", culprit, str(failure), fix) from None
         self._loaded.add(job.problem.token)
 
-    def _exchange(self, job: Job, stage: str, method: str, *args: Any) -> Any:
+    def _exchange(self, job: Job, phase: str, method: str, *args: Any) -> Any:
+        """Send a request and return its result. Anything but a result or a wb.Error kills the process."""
         message = pickle.dumps((job.problem.token, method, args), pickle.HIGHEST_PROTOCOL)
+        process = self._process
+        assert process
         try:
-            succeeded, answer = pickle.loads(self._converse(job, stage, message))
+            # Sending is under the timeout too: it blocks if the process does not read.
+            self._reply = BackgroundCall(lambda: _send_and_receive(process, message))
+            if not (reply := self._reply.wait(job.check, phase, job.timeout_s)):
+                raise WorkerDied(self._crash_status(process.returncode))
+            succeeded, answer = pickle.loads(reply)
             if not succeeded and not isinstance(answer, Error):
                 # After an illegal address, every later call in that CUDA context fails too.
-                cause = next((name for key, name in _CUDA_FAULTS.items() if key in answer.lower()), "crashed")
-                raise TrialFailure(f"{cause}: {answer}")
-        except BaseException:
+                is_stray = re.search("illegal_?address", answer, re.IGNORECASE)
+                raise TrialFailure(f"{'illegal memory access' if is_stray else 'crashed'}: {answer}")
+        except BaseException as error:
             self.stop()
+            if isinstance(error, PhaseTimeout):
+                raise TrialFailure(error.reason) from None
             raise
         if not succeeded:
             raise answer
         return answer
 
-    def _converse(self, job: Job, stage: str, message: bytes) -> bytes:
-        """The worker's reply. Sending is under the limit too: it blocks if the worker does not read."""
-        process = self._process
-        assert process
-
-        def talk() -> bytes:
-            assert process.stdin and process.stdout
-            with suppress(OSError):
-                send(process.stdin, message)
-                if reply := receive(process.stdout):
-                    return reply
-            process.wait()
-            return b""
-
-        self._reply = in_background(talk)
-        try:
-            if reply := wait_for(self._reply, stage, job.timeout_s, job.check):
-                return reply
-        except PhaseTimeout as overrun:
-            raise TrialFailure(overrun.reason) from None
-        raise WorkerDied(self._obituary(process.returncode))
-
-    def _obituary(self, code: int) -> str:
+    def _crash_status(self, code: int) -> str:
         if code < 0:
             return f"crashed: the worker was killed by signal {-code} ({signal.strsignal(-code)})"
         self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([f"crashed: the worker exited with code {code}", *last_words])
+        last_line = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([f"crashed: the worker exited with code {code}", *last_line])
+
+
+def _send_and_receive(process: subprocess.Popen[bytes], message: bytes) -> bytes:
+    """The process's reply, or an empty one once it has exited."""
+    assert process.stdin and process.stdout
+    with suppress(OSError):
+        send(process.stdin, message)
+        if reply := receive(process.stdout):
+            return reply
+    process.wait()
+    return b""
 
 
 def _close_pipes(process: subprocess.Popen[bytes]) -> None:
@@ -208,11 +200,11 @@ def _close_pipes(process: subprocess.Popen[bytes]) -> None:
             pipe.close()
 
 
-_workers: dict[tuple[int, int | None], Worker] = {}
+_workers: dict[tuple[int, int | None], Worker] = {}  # by the process that owns it, and by device
 
 
 def worker_for(job: Job) -> Worker:
-    # A forked process must not talk to its parent's worker.
+    """This process's worker for the job's device. A forked process must not use its parent's."""
     return _workers.setdefault((os.getpid(), None if job.problem.target.simulated else job.device), Worker())
 
 
@@ -224,7 +216,7 @@ def stop_workers() -> None:
 
 
 def stripped_for_pickling(kernel: Kernel) -> Kernel:
-    """A copy that only launches. Its history is slow to pickle, and a notebook's own passes cannot be."""
+    """A copy without its history, which is slow to pickle, or its passes, which may not pickle at all."""
     light = copy.copy(kernel)
     light.variants = copy.copy(kernel.variants)
     light.variants.steps = light.variants.passes = ()
@@ -233,36 +225,26 @@ def stripped_for_pickling(kernel: Kernel) -> Kernel:
 
 
 def run_trial(job: Job, kernel: Kernel, best_ms: float | None) -> Outcome:
-    """Compile, while another trial has the GPU, and then check and time. A fault becomes the status."""
+    """Compile a kernel here, while another trial has the GPU, and then have the worker check and time it."""
     remarks = []
-    if not job.problem.target.simulated:
-        try:
-            compiled = job.run_phase("NVRTC", kernel.compile)  # the worker finds it in the cache
-        except TrialFailure as failure:
-            return Outcome(str(failure))
-        except KernelError as error:
-            return Outcome(_one_line(f"compile error: {error.reason}"))
-        remarks.append(f"{compiled.registers} registers")
-        remarks += [f"{compiled.spill_bytes} bytes spilled"] * bool(compiled.spill_bytes)
     try:
+        if not job.problem.target.simulated:
+            try:
+                compiled = job.run_phase("NVRTC", kernel.compile)  # the worker finds it in the cache
+            except KernelError as error:
+                raise TrialFailure(f"compile error: {error.reason}") from None
+            remarks.append(f"{compiled.registers} registers")
+            remarks += [f"{compiled.spill_bytes} bytes spilled"] * bool(compiled.spill_bytes)
         outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms)
     except TrialFailure as failure:
         outcome = Outcome(str(failure))
-    remarks += [outcome.remarks] * bool(outcome.remarks)
-    return replace(outcome, status=_one_line(outcome.status), remarks=", ".join(remarks))
+    status = " ".join(outcome.status.split())[:MAX_STATUS_LENGTH]
+    return replace(outcome, status=status, remarks=", ".join(filter(None, [*remarks, outcome.remarks])))
 
 
 def retime_finalists(job: Job, kernels: Mapping[str, Kernel]) -> dict[str, float]:
-    """The finalists' times, or none if the final failed, in which case their first times stand."""
-    try:
-        return worker_for(job).ask(job, "retime", kernels)
-    except TrialFailure:
-        return {}
+    return worker_for(job).ask(job, "retime", kernels)
 
 
 def unload(job: Job) -> None:
     worker_for(job).unload(job)
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:LONGEST_REASON]

@@ -7,11 +7,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from enum import StrEnum
 
-from workbench.search.stopping.timeouts import SHORTEST_SETUP_S, Answer, run_phase, wait_for
+from workbench.search.stopping.timeouts import SHORTEST_SETUP_S, BackgroundCall, T, run_phase
 from workbench.search.strategy.candidate_pool import MAX_FRUITLESS
 
 TRIAL_TIMEOUT_S = 60
@@ -20,6 +19,8 @@ FIRST_GRACE_S = 8.0  # the same until there is a kernel to return, for which a w
 
 
 class Ending(StrEnum):
+    """Why a search ended. The text is the result's `stop_reason`."""
+
     BUDGET = "the trials are spent"
     EXHAUSTED = "the space is exhausted"
     NO_NEW_CONFIGS = f"{MAX_FRUITLESS} configurations in a row were illegal or gave known code"
@@ -31,14 +32,14 @@ class Ending(StrEnum):
 
 
 class SearchStopped(BaseException):
-    """The search ended during a wait. Like a KeyboardInterrupt, it passes every `except Exception`."""
+    """Raised by a wait when the search must end. Like KeyboardInterrupt, it passes `except Exception`."""
 
     def __init__(self, ending: Ending) -> None:
         self.ending = ending
 
 
 class SearchLimits:
-    """The clock of one search, which starts when this is made. Every wait of the search polls `check`."""
+    """The deadline, stop event and Ctrl-C flag of one search. All of its waits poll `check`."""
 
     def __init__(
         self,
@@ -49,12 +50,13 @@ class SearchLimits:
         self.stop, self.trial_timeout = stop, float(trial_timeout)
         self.setup_timeout = max(self.trial_timeout, SHORTEST_SETUP_S)
         self.deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        self.needs_a_result = False
+        self.needs_a_result = False  # true until there is a kernel to return; it lengthens the grace
         self.interrupted = False
         self._stopped_at = math.inf
         self._is_interruptible = False
 
     def ending(self, grace_s: float = 0) -> Ending | None:
+        """Why the search must end, or None if it may go on. `grace_s` extends the deadline."""
         now = time.monotonic()
         if self.interrupted:
             return Ending.INTERRUPTED
@@ -68,20 +70,20 @@ class SearchLimits:
         if ending := self.ending(FIRST_GRACE_S if self.needs_a_result else GRACE_S):
             raise SearchStopped(ending)
 
-    def run_phase(self, name: str, work: Callable[[], Answer]) -> Answer:
-        """Run a stage of a candidate. It raises an PhaseTimeout after `trial_timeout`."""
+    def run_phase(self, name: str, work: Callable[[], T]) -> T:
+        """Run one phase of a candidate, and raise PhaseTimeout if it outlasts `trial_timeout`."""
         return run_phase(work, name, self.trial_timeout, self.check)
 
-    def run_setup(self, work: Callable[[], Answer]) -> Answer:
-        """Run work that belongs to no candidate, for as long as the search lasts."""
+    def run_setup(self, work: Callable[[], T]) -> T:
+        """Run work that belongs to no candidate. Only the end of the search cuts it short."""
         return run_phase(work, "", math.inf, self.check)
 
-    def wait(self, future: Future[Answer]) -> Answer:
-        """Wait for work whose stages have limits of their own."""
-        return wait_for(future, "", math.inf, self.check)
+    def wait(self, call: BackgroundCall[T]) -> T:
+        """Wait for a call that enforces its own timeouts, unless the search ends first."""
+        return call.wait(self.check)
 
     def guard(self, work: Callable[[], Ending], clean_up: Callable[[], object]) -> Ending:
-        """Do the work, and clean up whatever ends it. A `clean_up` that is interrupted is called again.
+        """Run `work` and return why it ended. `clean_up` always follows, and is repeated if interrupted.
 
         Meanwhile Ctrl-C only sets `interrupted`. An exception at any bytecode could leave a lock held or a
         record half read, and Python would drop it in a finalizer. A second Ctrl-C does raise.
@@ -117,7 +119,7 @@ class SearchLimits:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For the user's own callbacks, which do not poll: here the first Ctrl-C raises."""
+        """Let the first Ctrl-C raise at once. It is for the user's callbacks, which do not poll `check`."""
         self._is_interruptible = True
         try:
             yield

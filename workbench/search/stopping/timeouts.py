@@ -1,9 +1,14 @@
-"""Running one stage of a candidate, such as its lowering, on a thread that can be given up on."""
+"""Timeouts for the phases of a candidate: running the space, lowering, predicting, compiling and so on.
+
+A phase runs on a daemon thread, so that the search can abandon it. A ThreadPoolExecutor would not do: it
+cannot end a call that has started, and Python waits for its threads at exit.
+"""
 
 from __future__ import annotations
 
 import contextvars
 import ctypes
+import math
 import re
 import sys
 import threading
@@ -16,108 +21,92 @@ from typing import TypeVar
 
 from workbench.errors import KernelError
 
-Answer = TypeVar("Answer")
-Check = Callable[[], object]  # it raises once the answer is no longer wanted
+T = TypeVar("T")
+CancelCheck = Callable[[], object]  # polled during a wait; it raises if the result is no longer wanted
 
 POLL_S = 0.05
-# However short `trial_timeout` is, some time goes to work that is not the candidate's: imports and garbage
+# Floors under `trial_timeout`. Some time goes to work that is not the candidate's: imports and garbage
 # collection in this process, and a worker's start and test inputs.
 SHORTEST_PHASE_S = 1.0
 SHORTEST_SETUP_S = 10.0
-UNWIND_S = 0.5  # how long a thread that was given up on may take to end by itself
-_paused = contextvars.ContextVar[threading.Event]("paused")  # the clock of the stage that this code is in
+UNWIND_S = 0.5  # how long an abandoned thread may take to end by itself
+_paused = contextvars.ContextVar[threading.Event]("paused")  # set while the current phase's timer is paused
 
 
 class PhaseTimeout(KernelError):
-    """A stage took too long. Its reason is a trial's status."""
-
-    @classmethod
-    def of(cls, stage: str, seconds: float) -> PhaseTimeout:
-        reason = f"timed out: {stage} had not ended after {seconds:g} s"
-        return cls("evaluate", "a candidate", reason, "pass a longer trial_timeout")
+    """A phase took too long. Its `reason` becomes the trial's status."""
 
 
 def timeout_in(status: str) -> float | None:
-    """The seconds after which a trial timed out, if it did."""
-    found = re.fullmatch(r"timed out: .* after (\S+) s", status)
-    return float(found[1]) if found else None
+    """The timeout in seconds that a trial's status reports, or None if the trial did not time out."""
+    match = re.fullmatch(r"timed out: .* after (\S+) s", status)
+    return float(match[1]) if match else None
 
 
-def in_background(work: Callable[[], Answer]) -> Future[Answer]:
-    """Unlike an executor's thread, this one does not keep Python from exiting."""
-    return _start(work)[0]
+class BackgroundCall(Future[T]):
+    """The future result of `work`, which starts at once on a daemon thread."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        self.paused = threading.Event()
+        self.set_running_or_notify_cancel()
+        context = contextvars.copy_context()
+        context.run(_paused.set, self.paused)
+        self._thread = threading.Thread(target=context.run, args=(self._run, work), name="tune", daemon=True)
+        self._thread.start()
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            result = work()
+        except BaseException as error:  # whoever waits raises it, even a KeyboardInterrupt
+            self.set_exception(error)
+        else:
+            self.set_result(result)
+
+    def wait(self, check: CancelCheck, phase: str = "", seconds: float = math.inf) -> T:
+        """Return the result, or raise PhaseTimeout after `seconds`. The work then goes on running."""
+        elapsed, last = 0.0, time.monotonic()
+        while not wait([self], POLL_S).done:
+            check()
+            now = time.monotonic()
+            elapsed, last = elapsed + (0 if self.paused.is_set() else now - last), now
+            if elapsed > seconds:
+                reason = f"timed out: {phase} had not ended after {seconds:g} s"
+                raise PhaseTimeout("evaluate", "a candidate", reason, "pass a longer trial_timeout")
+        return self.result()
+
+    def kill(self) -> None:
+        """Raise SystemExit in the thread until it ends: an endless loop would slow all other threads."""
+        thread = self._thread
+        assert thread.ident
+        while thread.is_alive():
+            thread.join(UNWIND_S)
+            with suppress(KeyError):
+                frames = traceback.walk_stack(sys._current_frames()[thread.ident])
+                # A module that is half imported would stay broken.
+                is_importing = any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in frames)
+                if thread.is_alive() and not is_importing:
+                    ident, error = ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
 
 
-def wait_for(
-    future: Future[Answer], stage: str, seconds: float, check: Check, paused: threading.Event | None = None
-) -> Answer:
-    last = time.monotonic()
-    deadline = last + seconds
-    while not wait([future], POLL_S).done:
-        check()
-        now = time.monotonic()
-        if paused and paused.is_set():
-            deadline += now - last
-        last = now
-        if now > deadline:
-            raise PhaseTimeout.of(stage, seconds)
-    return future.result()
-
-
-def run_phase(work: Callable[[], Answer], stage: str, seconds: float, check: Check) -> Answer:
-    """The result of `work`, or a PhaseTimeout."""
+def run_phase(work: Callable[[], T], phase: str, seconds: float, check: CancelCheck) -> T:
+    """Return the result of `work`, or raise PhaseTimeout. Work that is abandoned is killed."""
     check()
-    paused = threading.Event()
-
-    def on_the_clock() -> Answer:
-        _paused.set(paused)
-        return work()
-
-    future, thread = _start(on_the_clock)
+    call = BackgroundCall(work)
     try:
-        return wait_for(future, stage, max(seconds, SHORTEST_PHASE_S), check, paused)
+        return call.wait(check, phase, max(seconds, SHORTEST_PHASE_S))
     finally:
-        if not future.done():
-            in_background(lambda: _end(thread))
+        if not call.done():
+            BackgroundCall(call.kill)
 
 
 @contextmanager
 def phase_timer_paused() -> Iterator[None]:
-    """Within a stage, work that is not the candidate's. Only the search's own limits apply to it."""
+    """Stop the current phase's timer for work that is not the candidate's. The search's limits still hold."""
     paused = _paused.get(threading.Event())
     paused.set()
     try:
         yield
     finally:
         paused.clear()
-
-
-def _start(work: Callable[[], Answer]) -> tuple[Future[Answer], threading.Thread]:
-    future, context = Future[Answer](), contextvars.copy_context()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            answer = context.run(work)
-        except BaseException as error:  # whoever waits raises it, be it a KeyboardInterrupt
-            future.set_exception(error)
-        else:
-            future.set_result(answer)
-
-    thread = threading.Thread(target=run, name="tune", daemon=True)
-    thread.start()
-    return future, thread
-
-
-def _end(thread: threading.Thread) -> None:
-    """Raise SystemExit in a thread until it ends: an endless loop would slow every other thread for good."""
-    assert thread.ident
-    while thread.is_alive():
-        thread.join(UNWIND_S)
-        with suppress(KeyError):
-            frames = traceback.walk_stack(sys._current_frames()[thread.ident])
-            # A module that is half imported would stay broken.
-            is_importing = any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in frames)
-            if thread.is_alive() and not is_importing:
-                ident, error = ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
