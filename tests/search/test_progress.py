@@ -37,10 +37,10 @@ def test_a_notebook_gets_one_plot_that_is_redrawn_and_then_cleared(monkeypatch):
 
 
 def test_the_live_plot_of_a_long_search_starts_narrow(monkeypatch):
-    drawn, history = [], plots.history
+    drawn, history = [], plots.SearchPlots.history
     monkeypatch.setattr("IPython.display.display", lambda *args, **options: Mock())
     monkeypatch.setattr(progress, "in_notebook", lambda: True)
     monkeypatch.setattr(progress, "REDRAW_S", 0)
-    monkeypatch.setattr(plots, "history", lambda *args: drawn.append(history(*args)) or drawn[-1])
+    monkeypatch.setattr(plots.SearchPlots, "history", lambda *args: drawn.append(history(*args)) or drawn[-1])
     wb.replay(TABLE.head(1), trials=10_000)
     assert [figure.axes[0].get_xlim() for figure in drawn] == [(0.5, 40.5)]

@@ -148,10 +148,8 @@ def test_plots_say_where_their_times_come_from_and_leave_no_figure_open(table):
 
 
 def test_the_knob_that_matters_comes_first(table):
-    from workbench.search.plots import importances
-
     result = wb.replay(table.assign(time_ms=1.0 + table.tile), 25, sampler=optuna.samplers.RandomSampler(0))
-    assert next(iter(importances(result))) == "tile"
+    assert next(iter(result._plots().importances())) == "tile"
 
 
 def test_names_are_escaped_in_html():

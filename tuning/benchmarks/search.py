@@ -42,12 +42,12 @@ def shares(path, samplers, seeds, trials):
             result = wb.replay(recording, trials, seed, sampler=SAMPLERS[name](seed), progress=False)
             own_ms = (time.process_time() - start) * 1000 / len(result.trials)
             best = np.minimum.accumulate([trial.cost for trial in result.trials])
-            found = {str(budget): optimum / best[:budget][-1] for budget in BUDGETS if budget <= trials}
+            reached = {str(budget): optimum / best[:budget][-1] for budget in BUDGETS if budget <= trials}
             yield {
                 "space": path.name.split(".")[0],
                 "sampler": name,
                 "seed": seed,
-                **found,
+                **reached,
                 "ms a trial": own_ms,
             }
 
@@ -99,7 +99,7 @@ def own_kernels(path, target, seeds):
         # As in `wb.tune`, the first measurement goes to the default schedule, which is the first row.
         runs = [wb.replay(recording, 19, seed, progress=False).trials for seed in seeds]
         times = [[table.rows[0].time_ms, *(trial.cost for trial in trials)] for trials in runs]
-        excess = [[min(each[:n]) / optimum - 1 for n in (1, 5, 20)] for each in times]
+        excess = [[min(run[:n]) / optimum - 1 for n in (1, 5, 20)] for run in times]
         after = dict(zip(("default", "after 5", "after 20"), 100 * np.mean(excess, axis=0)))
         worst = 100 * np.max(excess, axis=0)[-1]
         rows.append({"kernel": name, "size": size, "points": len(known), **after, "worst seed": worst})

@@ -104,22 +104,22 @@ def main():
     )  # load the libraries and the worker
     for name in options.names or CASES:
         program, dtype, shapes = CASES[name]
-        args, found, seconds = [wb.spec(shape, dtype) for shape in shapes], [], []
+        args, bests, seconds = [wb.spec(shape, dtype) for shape in shapes], [], []
         for seed in options.seeds:
             start = cpu_seconds()
             result = wb.tune(program, *args, trials=options.trials, seed=seed, target="sim", progress=False)
-            found.append(result.time_ms)
+            bests.append(result.time_ms)
             seconds.append(cpu_seconds() - start)
         line = f"{name}:"
-        if found:
+        if bests:
             line += (
-                f" {' '.join(f'{1e3 * ms:.2f}' for ms in found)} us in {statistics.median(seconds):.1f} s;"
+                f" {' '.join(f'{1e3 * ms:.2f}' for ms in bests)} us in {statistics.median(seconds):.1f} s;"
             )
         if options.most:
             best, is_whole = best_known(program, args, options.most)
-            best = min([best, *found])
+            best = min([best, *bests])
             line += f" best {'of the whole space' if is_whole else 'known'} {1e3 * best:.2f} us"
-            line += f", worst seed +{max(found) / best - 1:.1%}" if found else ""
+            line += f", worst seed +{max(bests) / best - 1:.1%}" if bests else ""
         print(line, flush=True)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -25,10 +24,17 @@ def show_progress(
     baseline: Callable[[], Trial | None] = lambda: None,
 ) -> Iterator[Show | None]:
     """Gives a function to call after each trial has been added to `trials`. The baseline may come later."""
+
+    def draw() -> bytes:
+        from workbench.search.plots import SearchPlots
+
+        width = min(total, max(2 * len(trials), LEAST_WIDTH))
+        return SearchPlots(name, trials, time_source).history(baseline(), width)._repr_png_()
+
     if not wanted:
         yield None
     elif in_notebook():
-        yield from _live_plot(name, total, time_source, trials, baseline)
+        yield from _live_plot(name, draw)
     else:
         yield from _bar(name, total, time_source, trials)
 
@@ -44,21 +50,15 @@ def _bar(name: str, total: int, time_source: TimeSource, trials: Collection[Tria
     # `disable=None` draws on a terminal only, and keeps logs clean.
     with tqdm(desc=name, total=total, initial=min(len(trials), total), unit="trial", disable=None) as bar:
 
-        def show(trial: Trial) -> None:
-            if (best := min((each.cost for each in trials if not each.dated), default=math.inf)) < math.inf:
-                bar.set_postfix_str(f"best {best:.4g} ms, {time_source}", refresh=False)
+        def show(_: Trial) -> None:
+            if times := [trial.time_ms for trial in trials if trial.time_ms and not trial.dated]:
+                bar.set_postfix_str(f"best {min(times):.4g} ms, {time_source}", refresh=False)
             bar.update()
 
         yield show
 
 
-def _live_plot(
-    name: str,
-    total: int,
-    time_source: TimeSource,
-    trials: Collection[Trial],
-    baseline: Callable[[], Trial | None],
-) -> Iterator[Show]:
+def _live_plot(name: str, draw: Callable[[], bytes]) -> Iterator[Show]:
     from IPython.display import display
 
     nothing = {"text/plain": ""}  # so that a saved notebook does not depend on how long the search took
@@ -69,11 +69,7 @@ def _live_plot(
     def show(trial: Trial) -> None:
         nonlocal drawn
         if time.monotonic() - drawn >= REDRAW_S:
-            from workbench.search import plots
-
-            width = min(total, max(2 * len(trials), LEAST_WIDTH))
-            figure = plots.history(name, trials, time_source, baseline(), width)
-            handle.update({"image/png": figure._repr_png_()}, raw=True)
+            handle.update({"image/png": draw()}, raw=True)
             drawn = time.monotonic()
 
     try:

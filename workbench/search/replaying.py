@@ -25,7 +25,7 @@ _UNDER_WAY = ("queued", "pending", "waiting", "started", "running")  # a log has
 
 
 class ReplayTable:
-    """A table, read once so that it can be replayed many times."""
+    """A TimingTable that stands in for the cost model and the GPU. A row's position is its digest."""
 
     def __init__(self, table: TimingTable) -> None:
         self.name, self.knobs = table.name, table.knobs
@@ -35,7 +35,7 @@ class ReplayTable:
         for row in table.rows:
             repeats.setdefault(key_of(row.labels), []).append(row)
         # In a fixed order, so that sorting the table, perhaps by time, changes nothing.
-        self.rows = sorted(map(_merged, repeats.values()), key=self._order)
+        self.rows = sorted(map(_merge_repeats, repeats.values()), key=self._order)
         self._positions = {key_of(row.labels): position for position, row in enumerate(self.rows)}
         # Predictions that are the times themselves would give the answers away.
         self.has_predictions = any(
@@ -58,8 +58,8 @@ class ReplayTable:
         return future
 
 
-def _merged(repeats: list[Row]) -> Row:
-    """Rows for one configuration are repeated measurements of it."""
+def _merge_repeats(repeats: list[Row]) -> Row:
+    """Merge the rows of one configuration into one, with their median time or their failures."""
     timed = [row for row in repeats if row.time_ms]
     if not timed:
         statuses = sorted({row.status for row in repeats})
@@ -87,15 +87,15 @@ def replay(
     needed only if no number in the file shows which it uses.
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
-    recording = table if isinstance(table, ReplayTable) else ReplayTable(read_table(table, decimal))
-    search_space = TableSearchSpace(recording.choices, [row.labels for row in recording.rows])
+    recorded = table if isinstance(table, ReplayTable) else ReplayTable(read_table(table, decimal))
+    search_space = TableSearchSpace(recorded.choices, [row.labels for row in recorded.rows])
     pool = CandidatePool(
-        search_space, recording.prepare, recording.predict if recording.has_predictions else None
+        search_space, recorded.prepare, recorded.predict if recorded.has_predictions else None
     )
-    store = TrialStore(recording.name)
-    search = Search(pool, store, options, recording.submit)
-    with show_progress(progress, recording.name, trials, recording.time_source, search.trials) as show:
+    store = TrialStore(recorded.name)
+    search = Search(pool, store, options, recorded.submit)
+    with show_progress(progress, recorded.name, trials, recorded.time_source, search.trials) as show:
         ending = search.run(show)
-    result = SearchResult(recording.name, tuple(search.trials), store.study, recording.time_source, ending)
+    result = SearchResult(recorded.name, tuple(search.trials), store.study, recorded.time_source, ending)
     require_a_valid_trial(result)
     return result

@@ -1,4 +1,4 @@
-"""What a search found."""
+"""The results of a search: its best configuration, its table of trials, its report and its plots."""
 
 from __future__ import annotations
 
@@ -25,9 +25,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from workbench.runtime import Kernel
+    from workbench.search.plots import SearchPlots
 
 MARGIN = 0.01  # the default schedule takes the place of a measured winner only if it is this much faster
 ROWS_SHOWN = 5
+_NATURAL_ENDINGS = (Ending.BUDGET, Ending.EXHAUSTED, Ending.NO_NEW_CONFIGS, Ending.SAMPLER_DONE)
 
 
 @dataclass(repr=False, eq=False)
@@ -52,11 +54,10 @@ class SearchResult:
 
     @cached_property
     def fastest(self) -> Trial | None:
-        """The winning row: the best of the finalists, if there was a final."""
+        """The best row. If the fastest few were timed again (`finals`), those times decide."""
         valid = [trial for trial in self.comparable if trial.ok and trial.digest not in self.passed_over]
-        return min(
-            [trial for trial in valid if trial.digest in self.finals] or valid, key=self._time, default=None
-        )
+        finalists = [trial for trial in valid if trial.digest in self.finals]
+        return min(finalists or valid, key=self._time, default=None)
 
     @property
     def default_won(self) -> bool:
@@ -68,6 +69,7 @@ class SearchResult:
 
     @property
     def winner(self) -> Trial:
+        """The fastest row, or the default schedule's trial if that won. It raises if neither is valid."""
         if winner := self.baseline if self.default_won else self.fastest:
             return winner
         reason = f"{self.ending}, and no trial gave a valid result"
@@ -86,7 +88,7 @@ class SearchResult:
 
     @property
     def speedup(self) -> float | None:
-        """Over the default schedule."""
+        """The default schedule's time over the winner's."""
         return self._time(self.baseline) / self.time_ms if self.baseline and self.baseline.ok else None
 
     @property
@@ -125,9 +127,8 @@ class SearchResult:
             frame["predicted_ms"] = pd.Series([trial.predicted_ms for trial in trials], dtype=float)
         if self.finals:
             frame["final_ms"] = pd.Series([self.finals.get(trial.digest) for trial in trials], dtype=float)
-        frame["time_source"] = [
-            str(replace(self.time_source, dated=t.dated or self.time_source.dated)) for t in trials
-        ]
+        dates = [trial.dated or self.time_source.dated for trial in trials]
+        frame["time_source"] = [str(replace(self.time_source, dated=date)) for date in dates]
         if any(trial.remarks for trial in trials):
             frame["remarks"] = [trial.remarks for trial in trials]
         return frame
@@ -149,27 +150,24 @@ class SearchResult:
 
     def plot(self) -> Figure:
         """Each trial's time, and the best so far."""
-        from workbench.search import plots
-
-        return plots.history(self.name, self.trials, self.time_source, self.baseline)
+        return self._plots().history(self.baseline)
 
     def plot_importance(self) -> Figure:
         """How much each knob matters to the time."""
-        from workbench.search import plots
-
-        return plots.importance(self)
+        return self._plots().importance()
 
     def plot_heatmap(self, x: str | None = None, y: str | None = None) -> Figure:
         """The best time for each pair of values of two knobs: by default the two that matter most."""
-        from workbench.search import plots
-
-        return plots.heatmap(self, x, y)
+        return self._plots().heatmap(x, y)
 
     def plot_predictions(self) -> Figure:
         """The cost model's times against the measured ones."""
-        from workbench.search import plots
+        return self._plots().predictions()
 
-        return plots.predictions(self)
+    def _plots(self) -> SearchPlots:
+        from workbench.search.plots import SearchPlots  # matplotlib is slow to load
+
+        return SearchPlots(self.name, self.trials, self.time_source, self.knobs)
 
     def __repr__(self) -> str:
         count, failed = len(self.trials), sum(not trial.ok for trial in self.trials)
@@ -186,36 +184,29 @@ class SearchResult:
             title = "Fastest in the space" if self.default_won else "Best"
             lines.append(f"{title}: {self._name(self.fastest)}: {self._time(self.fastest):.4g} ms.")
         if self.baseline and self.fastest and self.speedup and not self.default_won:
-            lines.append(
-                f"Default schedule: {self._time(self.baseline):.4g} ms; speed-up {self.speedup:.2f}."
-            )
+            default_ms = self._time(self.baseline)
+            lines.append(f"Default schedule: {default_ms:.4g} ms; speed-up {self.speedup:.2f}.")
         elif self.baseline and not self.baseline.ok:
             lines.append(f"The default schedule failed: {self.baseline.status}")
         if self.rejections:
-            kinds = Counter("with known code" if each.twin else "illegal" for each in self.rejections)
-            lines.append(
-                f"Skipped at no cost: {', '.join(f'{n} {kind}' for kind, n in sorted(kinds.items()))}."
-            )
+            kinds = Counter("with known code" if skipped.twin else "illegal" for skipped in self.rejections)
+            counts = ", ".join(f"{number} {kind}" for kind, number in sorted(kinds.items()))
+            lines.append(f"Skipped at no cost: {counts}.")
         if self.fastest and not self.default_won and UNCHECKED in self.fastest.remarks:
             lines.append(f"Beware: for the best, {self.fastest.remarks}.")
         return "\n".join([*lines, f"Checked: {self.checked}."] if self.checked else lines)
 
     def _repr_html_(self) -> str:
         report = "<br>".join(map(html.escape, repr(self).splitlines()))
-        rows = self.leaders(ROWS_SHOWN)
-        table = rows[["time_ms", *self.knobs, "status"]].to_html(
-            float_format="{:.4g}".format, na_rep="", border=0
-        )
+        rows = self.leaders(ROWS_SHOWN)[["time_ms", *self.knobs, "status"]]
+        table = rows.to_html(float_format="{:.4g}".format, na_rep="", border=0)
         return styled(f"<p>{report}</p>{table}")
 
     def _name(self, trial: Trial) -> str:
         if trial.config:
             return describe(trial.config, trial.labels)
-        return (
-            "the default schedule"
-            if self.baseline and trial.digest == self.baseline.digest
-            else "your own schedule"
-        )
+        is_default = self.baseline and trial.digest == self.baseline.digest
+        return "the default schedule" if is_default else "your own schedule"
 
     def _time(self, trial: Trial) -> float:
         return self.finals.get(trial.digest, trial.cost)
@@ -223,7 +214,7 @@ class SearchResult:
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class Result(SearchResult):
-    """What `wb.tune` returns: its findings, and the best kernel."""
+    """What `wb.tune` returns: a SearchResult that can also build the best kernel."""
 
     build: Callable[[Trial], Kernel]
 
@@ -234,22 +225,16 @@ class Result(SearchResult):
 
 
 def require_a_valid_trial(result: SearchResult) -> None:
-    """A search that ran its course and found nothing that works is an error. One cut short is not."""
+    """Raise if a search ended by itself and found nothing that works. One cut short is no error."""
     trials, rejections = result.trials, result.rejections
-    ran_its_course = result.ending in (
-        Ending.BUDGET,
-        Ending.EXHAUSTED,
-        Ending.NO_NEW_CONFIGS,
-        Ending.SAMPLER_DONE,
-    )
-    if result.fastest or not ran_its_course:
+    if result.fastest or result.ending not in _NATURAL_ENDINGS:
         return
     if trials:
         config = describe(trials[0].config, trials[0].labels)
         reason = f"none of the {len(trials)} candidates is valid; with {config}: "
         fix = "correct the space or the program, or allow more trials"
         raise KernelError("tune", result.name, reason + trials[0].status.rstrip("."), fix)
-    if error := next((each.error for each in rejections if each.error), None):
+    if error := next((rejection.error for rejection in rejections if rejection.error), None):
         reason = f"none of the {len(rejections)} configurations tried is valid; "
         reason += f"with {describe(rejections[0].point.config)}, "
         reason += f"cannot {error.step} {error.culprit}: {error.reason}"

@@ -20,45 +20,45 @@ class NotOffered(ValueError):
 
 
 def stored_distribution(knob: Knob, label: Label) -> BaseDistribution:
-    """What a trial is stored with. Its size does not grow with a long list of choices."""
+    """The distribution that a trial is stored with. Its size does not grow with a long list of choices."""
     if len(knob.labels) <= FEW_CHOICES:
         return CategoricalDistribution(tuple(knob.labels))
-    return _integers(knob) or CategoricalDistribution([label])
+    return _int_distribution(knob) or CategoricalDistribution([label])
 
 
 class SamplerParameters:
-    """What a sampler sees of the knobs: each under its own name, whatever choices it has on this branch."""
+    """Maps knobs to Optuna's parameters: one distribution for each name, though its choices may vary."""
 
     def __init__(self) -> None:
-        self._kinds: dict[str, _Choices | None] = {}  # None for integers
+        self._categories: dict[str, _GrowingChoices | None] = {}  # None for integers
 
     def distribution(self, knob: Knob) -> BaseDistribution | None:
-        """None if these choices are not of the kind that the name had first, which Optuna would refuse."""
+        """None if the name was first an integer parameter and now cannot be, or has too many choices."""
         is_range = isinstance(knob.labels, range)
-        if knob.name not in self._kinds:
-            is_integers = is_range or (len(knob.labels) > FEW_CHOICES and _integers(knob))
-            self._kinds[knob.name] = None if is_integers else _Choices(knob)
-        if (choices := self._kinds[knob.name]) is None:
-            return _integers(knob)
+        if knob.name not in self._categories:
+            is_integers = is_range or (len(knob.labels) > FEW_CHOICES and _int_distribution(knob))
+            self._categories[knob.name] = None if is_integers else _GrowingChoices(knob)
+        if (choices := self._categories[knob.name]) is None:
+            return _int_distribution(knob)
         return choices.including(knob) if len(knob.labels) <= MAX_CHOICES else None
 
     def value(self, knob: Knob, label: Label) -> Label:
-        """What the sampler calls this choice."""
-        choices = self._kinds[knob.name]
-        return label if choices is None else choices.to_external_repr(choices.to_internal_repr(_plain(label)))
+        """The sampler's value for one of the knob's labels."""
+        choices, value = self._categories[knob.name], _without_type(label)
+        return label if choices is None else choices.to_external_repr(choices.to_internal_repr(value))
 
     def label(self, knob: Knob, value: Any) -> Label:
-        """The choice that the sampler means."""
-        if not (found := knob.matches(value) or knob.matches(_plain(value))):
+        """The knob's label for a value that the sampler drew."""
+        if not (labels := knob.matches(value) or knob.matches(_without_type(value))):
             raise NotOffered(knob.name, value)
-        return found[0]
+        return labels[0]
 
 
-class _Choices(CategoricalDistribution):
-    """All that a knob has offered so far.
+class _GrowingChoices(CategoricalDistribution):
+    """A categorical distribution over all the choices that a knob has offered so far.
 
     Optuna allows one list under a name, and looks the values of past trials up in it. So all trials share
-    this one object, which only grows. A draw that the branch does not offer counts as illegal.
+    this one object, which only grows. A draw that the earlier knobs rule out counts as illegal.
     """
 
     def __init__(self, knob: Knob) -> None:
@@ -68,10 +68,10 @@ class _Choices(CategoricalDistribution):
         self._last: Knob | None = None
         super().__init__(self.including(knob).choices)
 
-    def including(self, knob: Knob) -> _Choices:
+    def including(self, knob: Knob) -> _GrowingChoices:
         if knob is not self._last:
             self._last, before = knob, len(self._values)
-            for value in map(_plain, knob.labels):
+            for value in map(_without_type, knob.labels):
                 if self._positions.setdefault(fingerprint(value), len(self._values)) == len(self._values):
                     self._values.append(value)
             if len(self._values) > before:
@@ -80,7 +80,7 @@ class _Choices(CategoricalDistribution):
 
     def to_internal_repr(self, param_value_in_external_repr: Any) -> float:
         value = param_value_in_external_repr
-        for known in (_plain(value), label_of(value)):
+        for known in (_without_type(value), label_of(value)):
             if (position := self._positions.get(fingerprint(known))) is not None:
                 return position
         if label_of(value) not in self.choices:
@@ -90,14 +90,10 @@ class _Choices(CategoricalDistribution):
     def single(self) -> bool:
         return False  # else the sampler would not be asked, and could not insist on another value
 
-    def __deepcopy__(self, memo: Any) -> _Choices:
+    def __deepcopy__(self, memo: Any) -> _GrowingChoices:
         return self
 
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __hash__(self) -> int:
-        return id(self)
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def _asdict(self) -> dict[str, Any]:
         return {"choices": self.choices}
@@ -106,20 +102,18 @@ class _Choices(CategoricalDistribution):
         return repr(CategoricalDistribution(self.choices))
 
 
-def _plain(label: Any) -> Any:
-    """Which of 1 and True keeps its own label depends on the branch, so here both go by their values."""
-    return unlabelled(label) if isinstance(label, str) and label.endswith(_PYTHON_TYPES) else label
+def _without_type(label: Any) -> Any:
+    """Turn "1 (int)" into 1. Which of 1 and True gets the suffix varies with the other choices on offer."""
+    is_typed = isinstance(label, str) and label.endswith(("(bool)", "(int)", "(float)"))
+    return unlabelled(label) if is_typed else label
 
 
-_PYTHON_TYPES = ("(bool)", "(int)", "(float)")
-
-
-def _integers(knob: Knob) -> IntDistribution | None:
-    """The fewest evenly spaced integers that hold the choices, if those are integers."""
+def _int_distribution(knob: Knob) -> IntDistribution | None:
+    """The smallest evenly spaced range that holds the knob's choices, or None if they are not integers."""
     labels = knob.labels
     numbers = cast(list[int], [labels[0], labels[-1]] if isinstance(labels, range) else labels)
-    if not all(type(each) is int and abs(each) <= MAX_IN_RANGE for each in numbers):
+    if not all(type(number) is int and abs(number) <= MAX_IN_RANGE for number in numbers):
         return None
     low = min(numbers)
-    step = abs(labels.step) if isinstance(labels, range) else math.gcd(*(each - low for each in numbers))
+    step = abs(labels.step) if isinstance(labels, range) else math.gcd(*(number - low for number in numbers))
     return IntDistribution(low, max(numbers), step=step or 1)

@@ -1,4 +1,4 @@
-"""The knobs and choices seen so far, and configurations as numbers that a regression can use."""
+"""Encoding configurations as integer codes, and as the feature vectors that a regression works on."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from workbench.search.space.knobs import FEW_CHOICES
+from workbench.search.space.knobs import FEW_CHOICES, MAX_IN_RANGE
 from workbench.search.space.labels import Label, Labels
 
 Array = np.ndarray[Any, Any]
 Codes = Array  # a row for each configuration, a column for each knob; 0 where it is not asked
 
 MANY = 6  # a knob with more numbers than this may favour the round ones among them
-MAX_UNORDERED = 16  # more names than this are placed in a row, to keep the features few
-STRIDES = (0.05, 0.5, 3.0)  # by which a guess moves the logarithm of a number
+MAX_UNORDERED = 16  # more names than this get one coordinate and not one-hot ones, to keep features few
+STRIDES = (0.05, 0.5, 3.0)  # standard deviations of a mutation's step in the logarithm of a number
+SAMPLE_STEPS = 32  # even steps in the sample of a long range
 
 
 class Encoding:
+    """Numbers each knob's choices from 1, in the order in which the search meets them."""
+
     def __init__(self) -> None:
         self.codes: dict[str, dict[Label, int]] = {}
         self._labels: dict[str, list[Label]] = {}  # in the order of their codes
@@ -26,10 +29,10 @@ class Encoding:
         self._tables: dict[str, Array] = {}
 
     def learn(self, name: str, labels: Sequence[Label]) -> None:
-        """Of a long range it takes a sample."""
+        """Give codes to a knob's new labels. Of a long range, only a sample gets codes."""
         known = self.codes.setdefault(name, {})
         if isinstance(labels, range) and len(labels) > FEW_CHOICES:
-            labels = _landmarks(labels)
+            labels = _sample_of(labels)
             self._sampled.add(name)
         for label in labels:
             if label not in known:
@@ -40,7 +43,7 @@ class Encoding:
     def refine(self, name: str, labels: Sequence[Label], tried: Label) -> None:
         """Make the sample of a long range finer round a number that was tried."""
         if isinstance(labels, range) and isinstance(tried, int) and len(labels) > FEW_CHOICES:
-            self.learn(name, _surroundings(labels, labels.index(tried)))
+            self.learn(name, _neighbours(labels, labels.index(tried)))
 
     def encode(self, configs: Sequence[Labels]) -> Codes:
         rows = [
@@ -52,17 +55,17 @@ class Encoding:
     def decode(self, row: Codes) -> Labels:
         return {name: self._labels[name][code - 1] for name, code in zip(self.codes, row) if code}
 
-    def features(self, rows: Codes, counts: Callable[[str], bool] = lambda name: True) -> Array:
-        """Coordinates in which the L1 distance, about 1 at most, says how unlike the knobs that count are."""
+    def features(self, rows: Codes, includes: Callable[[str], bool] = lambda name: True) -> Array:
+        """Feature vectors of the included knobs, scaled so that their L1 distances are about 1 at most."""
         for name, known in self.codes.items():
             if name not in self._tables:
                 self._tables[name] = _coordinates(list(known), name in self._sampled)
-        parts = [self._tables[name][column] for name, column in zip(self.codes, rows.T) if counts(name)]
-        varied = sum(len(known) > 1 for name, known in self.codes.items() if counts(name))
+        parts = [self._tables[name][column] for name, column in zip(self.codes, rows.T) if includes(name)]
+        varied = sum(len(known) > 1 for name, known in self.codes.items() if includes(name))
         return np.hstack([np.zeros((len(rows), 1)), *parts]) / max(varied, 1)
 
-    def redrawn(self, rows: Codes, rng: np.random.Generator) -> Codes:
-        """Random codes. Among many integers they would all be far off, so half are scaled from the rows'."""
+    def mutated(self, rows: Codes, rng: np.random.Generator) -> Codes:
+        """Random codes for each row. In knobs of many integers, every other row gets a nearby number."""
         counts = np.array([len(known) for known in self.codes.values()], int)
         drawn = rng.integers(1, counts + 1, rows.shape)
         for column, labels in enumerate(self._labels[name] for name in self.codes):
@@ -84,13 +87,15 @@ class Encoding:
         return total
 
 
-def _landmarks(numbers: range) -> list[int]:
-    """The ends, even steps between them, and the round numbers that hardware favours."""
-    spread = [numbers[(len(numbers) - 1) * step // 32] for step in range(33)]
-    return spread + [each for power in range(54) for each in (1 << power, 3 << power) if each in numbers]
+def _sample_of(numbers: range) -> list[int]:
+    """A range's ends, even steps between them, and the round numbers that hardware favours."""
+    spread = [numbers[(len(numbers) - 1) * step // SAMPLE_STEPS] for step in range(SAMPLE_STEPS + 1)]
+    powers = range(MAX_IN_RANGE.bit_length())
+    return spread + [size for power in powers for size in (1 << power, 3 << power) if size in numbers]
 
 
-def _surroundings(numbers: range, position: int) -> list[int]:
+def _neighbours(numbers: range, position: int) -> list[int]:
+    """The number at this position of a range, and those 1, 4, 16 and so on places to either side."""
     distances = [0, *(4**power for power in range(len(numbers).bit_length() // 2 - 1))]
     places = (position + sign * distance for distance in distances for sign in (-1, 1))
     return [numbers[place] for place in places if 0 <= place < len(numbers)]

@@ -1,4 +1,4 @@
-"""Running a space, `space(schedule, knob)`, to learn its knobs and get the schedule that they pick."""
+"""Knobs, and running the user's `space(schedule, knob)` function to learn them and get a schedule."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ FEW_CHOICES = 256  # more than these are not gone through one by one, nor stored
 
 
 class Knob:
-    """A name with its distinct choices, each under a label."""
+    """A tunable parameter: its name, its distinct choices, their labels (see labels.py) and its default."""
 
     def __init__(self, name: str, choices: Sequence[Any], default: Any = None) -> None:
         self.name = name
@@ -36,14 +36,14 @@ class Knob:
         self.default = self.choices[0] if default is None else default
 
     def narrowed(self, labels: Sequence[Label], default: Label) -> Knob:
-        """With these labels, in this order. One that is new stands for itself."""
+        """A copy that offers these labels, in this order. An unknown label becomes its own choice."""
         knob = Knob(self.name, labels)
         knob.by_label = {label: self.by_label.get(label, label) for label in labels}
         knob.choices, knob.default = tuple(knob.by_label.values()), knob.by_label[default]
         return knob
 
     def matches(self, value: Any) -> list[Label]:
-        """The labels of the choices that a value names, as a choice or as a label. The nearest is first."""
+        """The labels that a value may mean, the best match first. It may be a choice or a label."""
         label = label_of(value)
         if isinstance(self.labels, range):
             is_whole = isinstance(label, int | float) and label == int(label)
@@ -52,13 +52,13 @@ class Knob:
             return [self._by_identity[id(value)]]
         if isinstance(value, str) and value in self.by_label:
             return [str(value)]
-        if found := self._by_fingerprint.get(fingerprint(value)):
-            return found
+        if labels := self._by_fingerprint.get(fingerprint(value)):
+            return labels
         if label in self.by_label:  # an equal number of another type, or something that prints alike
             return [self.labels[self.labels.index(label)]]
         if (row := _labels_in(value)) is None:
             return []
-        return [each for each, choice in self.by_label.items() if _labels_in(choice) == row]
+        return [label for label, choice in self.by_label.items() if _labels_in(choice) == row]
 
     def find(self, value: Any) -> Label:
         """The label of a choice, given as itself or as a label; that of the default if it is not offered."""
@@ -70,20 +70,20 @@ class Knob:
 
     @cached_property
     def _by_fingerprint(self) -> dict[str, list[Label]]:
-        found: dict[str, list[Label]] = {}
+        labels: dict[str, list[Label]] = {}
         for label, choice in self.by_label.items():
-            found.setdefault(fingerprint(choice), []).append(label)
-        return found
+            labels.setdefault(fingerprint(choice), []).append(label)
+        return labels
 
 
 def _labels_in(value: Any) -> tuple[Label, ...] | None:
-    """Tuples, lists and the rows of an array stand for each other."""
+    """The labels of a sequence's items, so that a tuple, a list and a 1-D array can match each other."""
     is_row = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1)
     return tuple(map(label_of, value)) if is_row else None
 
 
 class _Integers(Mapping[Label, Any]):
-    """The numbers of a range, each of which is its own label."""
+    """`Knob.by_label` for a range, without listing it. Each number is its own label."""
 
     def __init__(self, numbers: range) -> None:
         self.numbers = numbers
@@ -102,7 +102,7 @@ class _Integers(Mapping[Label, Any]):
 
 @dataclass(frozen=True)
 class SpacePoint:
-    """One run of a space. If a step was illegal, it has the knobs asked until then, and the error."""
+    """One configuration and its schedule. If it is illegal, it has the error and the knobs until then."""
 
     knobs: dict[str, Knob]
     labels: Labels
@@ -127,11 +127,12 @@ def configure(space: Space, schedule: Any, config: Mapping[str, Any] | None = No
 
 
 def choosing(config: Mapping[str, Any]) -> Callable[[Knob], Label]:
+    """A chooser that gives each knob its value in `config`, or else its default."""
     return lambda knob: knob.find(config.get(knob.name, knob.default))
 
 
 def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> SpacePoint:
-    """Run a space, asking `choose` once for each knob."""
+    """Run a space, asking `choose` once for each knob's label. An illegal step becomes the point's error."""
     knobs: dict[str, Knob] = {}
     labels: Labels = {}
 
@@ -162,6 +163,8 @@ def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> S
 
 
 def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
+    """Validate the arguments of a space's call of `knob`, and make the Knob."""
+
     def refuse(reason: str, fix: str) -> MalformedSpace:
         return MalformedSpace("use", f"knob {name!r}", reason, fix)
 
@@ -170,7 +173,7 @@ def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
     if isinstance(choices, str) or not np.iterable(choices):
         raise refuse(f"its choices are {choices!r}, not a list", f"write knob({name!r}, [{choices!r}])")
     if isinstance(choices, set | frozenset):  # the order of a set of strings differs between processes
-        choices = sorted(choices, key=_place_in_set)
+        choices = sorted(choices, key=_order_in_set)
     listed = choices if isinstance(choices, range) else tuple(islice(choices, MAX_CHOICES + 1))
     if not listed:
         # Earlier knobs may leave a later one nothing to offer, which rules out only this configuration.
@@ -180,11 +183,10 @@ def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
             raise refuse("its range goes beyond 2**53", "split it into several knobs")
         knob = Knob(name, listed, default)
     elif len(listed) > MAX_CHOICES:
-        raise refuse(
-            f"it has more than {MAX_CHOICES} choices", "give a range, or split it into several knobs"
-        )
+        fix = "give a range, or split it into several knobs"
+        raise refuse(f"it has more than {MAX_CHOICES} choices", fix)
     elif len(listed) > FEW_CHOICES and _are_scalars_of_one_type(listed) and isinstance(default, Hashable):
-        signs_of_zeros = str([each for each in listed if not each])
+        signs_of_zeros = str([choice for choice in listed if not choice])
         knob = _shared_knob(name, listed, default, repr(type(listed[0])), signs_of_zeros, repr(default))
     else:
         knob = Knob(name, listed, default)
@@ -193,7 +195,7 @@ def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
     return knob
 
 
-def _place_in_set(choice: Any) -> tuple[int, str, str]:
+def _order_in_set(choice: Any) -> tuple[int, str, str]:
     text = str(label_of(choice))
     return len(text), text, fingerprint(choice)
 
@@ -203,6 +205,6 @@ def _are_scalars_of_one_type(values: Sequence[Any]) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _shared_knob(name: str, choices: tuple[Any, ...], default: Any, *what_equality_misses: Any) -> Knob:
-    """Each configuration keeps its knobs, so they share the one copy of a long list."""
+def _shared_knob(name: str, choices: tuple[Any, ...], default: Any, *cache_key: Any) -> Knob:
+    """One Knob for all runs that ask for a long list. `cache_key` tells 1 from 1.0, and 0.0 from -0.0."""
     return Knob(name, choices, default)

@@ -1,6 +1,7 @@
-"""A knob's choices as plain data that is the same in every process, and as text.
+"""Labels: the JSON scalars that stand for a knob's choices (any objects) in Optuna and in files.
 
-Python calls 1, 1.0 and True equal, but a space may tell them apart, so `==` never decides alone here.
+A label is the same in every process. Python calls 1, 1.0 and True equal, but a space may tell them apart, so
+`==` never decides alone here.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _DEPTH = 4  # of the objects within objects that a fingerprint looks into
 
 
 def label_of(value: Any) -> Label:
-    """A choice's label, unless another choice of its knob has the same."""
+    """A choice's natural label: itself if it is a JSON scalar, and else its name or its text."""
     if isinstance(value, np.generic):
         value = value.item()
     if _is_label(value):
@@ -38,12 +39,12 @@ def label_of(value: Any) -> Label:
 
 
 def labelled(choices: Sequence[Any]) -> dict[Label, Any]:
-    """The distinct choices, in order. A choice that is its own label is the first to get it."""
+    """Give each distinct choice a unique label, in order. A clash adds a suffix: "1 (int)" or "tile #3"."""
     natural = [label_of(choice) for choice in choices]
     owners: dict[Label, int] = {}
     for position in sorted(range(len(choices)), key=lambda position: not _is_label(choices[position])):
         owners.setdefault(natural[position], position)
-    found: dict[Label, Any] = {}
+    by_label: dict[Label, Any] = {}
     rivals: dict[tuple[Label, str], list[Any]] = {}  # the choices that lost their label, by fingerprint
     for position, (label, choice) in enumerate(zip(natural, choices)):
         if owners[label] != position:
@@ -53,10 +54,10 @@ def labelled(choices: Sequence[Any]) -> dict[Label, Any]:
             alike.append(choice)
             if isinstance(label, int | float):
                 label = f"{label} ({type(choice).__name__})"
-            while label in owners or label in found:
+            while label in owners or label in by_label:
                 label = f"{label} #{position}"
-        found[label] = choice
-    return found
+        by_label[label] = choice
+    return by_label
 
 
 def unlabelled(label: Label) -> Any:
@@ -99,11 +100,12 @@ def value_of(text: str) -> Any:
 
 
 def is_bare(text: str) -> bool:
-    """Whether a string needs no quotes to be taken for itself."""
+    """Whether a string can be written without quotes, and not be read back as another value."""
     return text == text.strip() != "" and value_of(text) is text
 
 
 def describe(config: Mapping[str, Any], labels: Labels | None = None) -> str:
+    """A configuration as text, such as "tile=32, unroll=True"."""
     parts = (f"{name}={text_of(value, (labels or {}).get(name))}" for name, value in config.items())
     return ", ".join(parts) or "no knobs"
 
@@ -127,8 +129,8 @@ def _stable_text(value: Any, spell: Callable[[Any], str]) -> str:
     """`spell(value)`, less what differs between processes: addresses, and the order within sets."""
     text = spell(value)
     if "{" in text:
-        if isinstance(value, set | frozenset) and not all(isinstance(each, int) for each in value):
-            return "{" + ", ".join(sorted(_stable_text(each, repr) for each in value)) + "}"
+        if isinstance(value, set | frozenset) and not all(isinstance(item, int) for item in value):
+            return "{" + ", ".join(sorted(_stable_text(item, repr) for item in value)) + "}"
         for part in _parts(value):
             text = text.replace(repr(part), _stable_text(part, repr))
     return text if isinstance(value, str) else _ADDRESS.sub("", text)

@@ -1,4 +1,4 @@
-"""Where configurations come from: the runs of a space, or the rows of a table."""
+"""Search spaces: the configurations that a space function can give, or those that a table lists."""
 
 from __future__ import annotations
 
@@ -23,13 +23,15 @@ from workbench.search.space.labels import Label, Labels
 from workbench.search.stopping.timeouts import PhaseTimeout, phase_timer_paused
 from workbench.search.trials import COLUMNS
 
-Choose = Callable[[Knob], Label]
+Choose = Callable[[Knob], Label]  # a chooser: it gives the label for each knob that a space asks for
 Stage = Callable[[str, Callable[[], SpacePoint]], SpacePoint]  # runs work under a time limit
-Pick = Callable[[Knob, Sequence[Label]], Label]  # given the labels that lead to something unseen
+Pick = Callable[[Knob, Sequence[Label]], Label]  # chooses among labels that lead to something unseen
 LabelsKey = frozenset[tuple[str, Label]]
 
-GUESSES = 1500  # far from the leaders, and again as many near them
+GUESSES = 1500  # mutations of a few knobs of the fastest configurations, and as many of all knobs
+LEADER_BIAS = 0.4  # the share of those that start from the fastest; it falls geometrically with the rank
 ROWS_SCORED = 3000  # the same for a table, whose rows are all legal and cost nothing to make
+_NOT_ASKED = "(not asked)"  # the label of an empty cell in a table
 
 
 def key_of(labels: Labels) -> LabelsKey:
@@ -37,115 +39,113 @@ def key_of(labels: Labels) -> LabelsKey:
 
 
 class SearchSpace(Protocol):
+    """A set of configurations, which remembers those that it has given."""
+
     encoding: Encoding
 
     @property
     def exhausted(self) -> bool:
         """Whether `run` has given every configuration."""
 
-    def run(self, choose: Choose) -> SpacePoint: ...
+    def run(self, choose: Choose) -> SpacePoint:
+        """The configuration that `choose` picks, which then counts as seen."""
 
     def choose_unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
-        """A way to a configuration that `run` has not given yet: a random one, or that of `pick`."""
+        """A chooser that leads to an unseen configuration: a random one, or that which `pick` selects."""
 
     def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
-        """Configurations worth scoring, many of them near the leaders. Some may not exist."""
+        """Configurations worth scoring, many near the fastest ones (`leaders`). Some may not exist."""
 
-    def completed(self, guess: Labels) -> Labels | None:
-        """The configuration that a guess leads to, which stays unseen. None if a choice is not on offer."""
+    def complete(self, guess: Labels) -> Labels | None:
+        """Add the knobs that a guess lacks, and leave it unseen. None if a choice is not on offer."""
 
 
 @dataclass
-class _Fork:
-    """A knob, as reached by one series of earlier choices."""
+class _TreeNode:
+    """A knob as reached by one series of earlier choices, with a branch for each choice tried."""
 
     knob: Knob | None = None
-    branches: dict[Label, _Fork] = field(default_factory=dict)
+    branches: dict[Label, _TreeNode] = field(default_factory=dict)
     finished: set[Label] = field(default_factory=set)  # the branches that hold nothing unseen
 
 
 class KnobSearchSpace:
-    """A space's knobs may depend on earlier ones, so it is a tree that shows itself only by being run."""
+    """The configurations of a space function: a tree, as knobs may depend on earlier ones."""
 
     def __init__(self, space: Space, schedule: Any, stage: Stage = lambda name, work: work()) -> None:
         self.space, self.schedule, self.stage = space, schedule, stage
-        self._overruns: dict[
+        self._timeouts: dict[
             LabelsKey, PhaseTimeout
         ] = {}  # by the choices after which the space took too long
         self.encoding = Encoding()
         self.exhausted = False
-        self._root = _Fork()
+        self._root = _TreeNode()
         self._next_knobs: dict[tuple[Label, ...], Knob] = {}  # by the choices before them
 
     def run(self, choose: Choose) -> SpacePoint:
         return self.mark_seen(self.peek(choose))
 
     def peek(self, choose: Choose) -> SpacePoint:
-        """Run the space, and leave the configuration unseen. A slow run's error is an PhaseTimeout."""
-        asked: list[tuple[Knob, Label]] = []
-        over: list[bool] = []
+        """Run the space, and leave the configuration unseen. A slow run's error is a PhaseTimeout."""
+        knobs: dict[str, Knob] = {}
+        labels: Labels = {}
+        is_abandoned = False
 
-        def so_far(error: PhaseTimeout | None = None) -> SpacePoint:
-            pairs = list(asked)
-            return SpacePoint(
-                {k.name: k for k, _ in pairs}, {k.name: label for k, label in pairs}, error=error
-            )
-
-        def noting(knob: Knob) -> Label:
-            if over:
+        def recording_choose(knob: Knob) -> Label:
+            if is_abandoned:
                 raise SystemExit  # the search has gone on without this thread
             with phase_timer_paused():  # a sampler may fit its model when it is first asked
-                asked.append((knob, choose(knob)))
-            if self._overruns and (known := self._overruns.get(key_of(so_far().labels))):
+                knobs[knob.name], labels[knob.name] = knob, choose(knob)
+            if self._timeouts and (known := self._timeouts.get(key_of(labels))):
                 raise known
-            return asked[-1][1]
+            return labels[knob.name]
 
         try:
-            return self.stage("the space", lambda: run_space(self.space, self.schedule, noting))
-        except PhaseTimeout as overrun:
-            point = so_far(overrun)
-            self._overruns[key_of(point.labels)] = overrun
-            return point
+            return self.stage("the space", lambda: run_space(self.space, self.schedule, recording_choose))
+        except PhaseTimeout as timeout:
+            chosen = dict(labels)  # the space's thread may still be adding to them
+            self._timeouts[key_of(chosen)] = timeout
+            return SpacePoint({name: knobs[name] for name in chosen}, chosen, error=timeout)
         finally:
-            over.append(True)
+            is_abandoned = True
 
     def mark_seen(self, point: SpacePoint) -> SpacePoint:
-        """Count a configuration as seen."""
-        fork, path = self._root, []
+        """Add a configuration's path to the tree, and mark the branches that are now fully seen."""
+        node, path = self._root, []
         for name, knob in point.knobs.items():
             if name in COLUMNS:
                 reason = "the table of results has a column of that name"
                 raise MalformedSpace("use", f"knob {name!r}", reason, "give the knob another name")
-            if fork.knob is None:
-                fork.knob = knob
+            if node.knob is None:
+                node.knob = knob
                 self.encoding.learn(name, knob.labels)
-            elif (fork.knob.name, fork.knob.labels) != (name, knob.labels):
+            elif (node.knob.name, node.knob.labels) != (name, knob.labels):
                 reason = "the same earlier choices led to another knob, or other choices, before"
                 raise MalformedSpace("use", f"knob {name!r}", reason, "let only knobs steer the space")
             self.encoding.refine(name, knob.labels, point.labels[name])
-            path.append((fork, knob, point.labels[name]))
-            fork = fork.branches.setdefault(point.labels[name], _Fork())
-        for fork, knob, label in reversed(path):
-            fork.finished.add(label)
-            if len(fork.finished) < len(knob.labels):
+            path.append((node, knob, point.labels[name]))
+            node = node.branches.setdefault(point.labels[name], _TreeNode())
+        for node, knob, label in reversed(path):
+            node.finished.add(label)
+            if len(node.finished) < len(knob.labels):
                 return point
         self.exhausted = True
         return point
 
     def choose_unseen(self, rng: np.random.Generator, pick: Pick | None = None) -> Choose:
-        fork = self._root
+        node = self._root
 
         def choose(knob: Knob) -> Label:
-            nonlocal fork
+            nonlocal node
             labels = knob.labels
-            if len(labels) > 2 * max(FEW_CHOICES, len(fork.finished)):
+            if len(labels) > 2 * max(FEW_CHOICES, len(node.finished)):
                 positions = rng.integers(len(labels), size=FEW_CHOICES)
                 if pick is None:  # small sizes are few among all numbers, and often the only legal ones
                     positions[::2] = len(labels) ** rng.random(FEW_CHOICES // 2) - 1
                 labels = [labels[position] for position in positions.tolist()]
-            left = [label for label in labels if label not in fork.finished] or labels
+            left = [label for label in labels if label not in node.finished] or labels
             label = pick(knob, left) if pick else left[int(rng.integers(len(left)))]
-            fork = fork.branches.get(label, _Fork())
+            node = node.branches.get(label, _TreeNode())
             return label
 
         return choose
@@ -153,17 +153,17 @@ class KnobSearchSpace:
     def guesses(self, leaders: Sequence[Labels], rng: np.random.Generator) -> Codes:
         # Each guess varies a known configuration, so that it names the knobs that such a one is asked for.
         known = self.encoding.encode(leaders)
-        near = known[np.minimum(rng.geometric(0.4, GUESSES) - 1, len(known) - 1)]
+        near = known[np.minimum(rng.geometric(LEADER_BIAS, GUESSES) - 1, len(known) - 1)]
         far = known[rng.integers(len(known), size=GUESSES)]
         templates = np.vstack([near, far])
         asked = templates > 0
         changes = np.concatenate([rng.choice([1, 2, 3], GUESSES), np.full(GUESSES, known.shape[1])])
         order = np.where(asked, rng.random(templates.shape), 2).argsort(axis=1).argsort(axis=1)
         changed = asked & (order < changes[:, None])
-        rows = np.where(changed, self.encoding.redrawn(templates, rng), templates).astype(np.int32)
+        rows = np.where(changed, self.encoding.mutated(templates, rng), templates).astype(np.int32)
         return rows[list({row.tobytes(): position for position, row in enumerate(rows)}.values())]
 
-    def completed(self, guess: Labels) -> Labels | None:
+    def complete(self, guess: Labels) -> Labels | None:
         path: list[Label] = []
 
         def choose(knob: Knob) -> Label:
@@ -188,7 +188,7 @@ class KnobSearchSpace:
 
 
 class _RuledOut(BaseException):
-    """It ends a run of a space, whatever the space catches."""
+    """Ends a run of a space. It is no Exception, so that the user's code does not catch it."""
 
 
 class TableSearchSpace:
@@ -231,7 +231,8 @@ class TableSearchSpace:
             known = self.encoding.codes[knob.name]
             codes = self._codes[left, list(self.encoding.codes).index(knob.name)]
             present = set(codes.tolist())
-            label = pick(knob, [each for each in knob.labels if known.get(each, 0) in present] or knob.labels)
+            offered = [label for label in knob.labels if known.get(label, 0) in present]
+            label = pick(knob, offered or knob.labels)
             left = left[codes == known.get(label, 0)]
             return label
 
@@ -248,8 +249,5 @@ class TableSearchSpace:
             left = np.union1d(near, rng.choice(left, ROWS_SCORED, replace=False))
         return self._codes[left]
 
-    def completed(self, guess: Labels) -> Labels | None:
+    def complete(self, guess: Labels) -> Labels | None:
         return guess  # its guesses are all rows
-
-
-_NOT_ASKED = "(not asked)"

@@ -1,4 +1,4 @@
-"""What a search knows about each configuration that it has met."""
+"""The candidate pool: every configuration that a search has met, and its state."""
 
 from __future__ import annotations
 
@@ -26,33 +26,23 @@ class Rejection:
     twin: str = ""  # a digest
 
 
+@dataclass(eq=False)
 class CandidatePool:
-    """Sorts configurations into the rejected, the `waiting`, the `started` and the `finished`.
+    """Sorts configurations into `rejected` ones and candidates, which go `waiting`, `started`, `finished`."""
 
-    `prepare` lowers a configuration or raises wb.Error; `predict` is the cost model, if there is one.
-    `by_stage` divides a prediction among the tensors that have launches of their own.
-    """
+    search_space: SearchSpace
+    prepare: Callable[[SpacePoint], Candidate]  # lowers a configuration, or raises wb.Error
+    predict: Callable[[Candidate], float | None] | None = None  # the cost model, in milliseconds
+    by_stage: Callable[[Candidate], Mapping[str, float]] | None = None  # its share for each launched tensor
 
-    def __init__(
-        self,
-        search_space: SearchSpace,
-        prepare: Callable[[SpacePoint], Candidate],
-        predict: Callable[[Candidate], float | None] | None = None,
-        by_stage: Callable[[Candidate], Mapping[str, float]] | None = None,
-    ) -> None:
-        self.search_space, self.prepare, self.predict, self.by_stage = (
-            search_space,
-            prepare,
-            predict,
-            by_stage,
-        )
+    def __post_init__(self) -> None:
         self.rejected: dict[LabelsKey, Rejection] = {}
         self.waiting: dict[str, Candidate] = {}  # these three, and the predictions, go by digest
         self.started: dict[str, Candidate] = {}
         self.finished: dict[str, Trial] = {}
         self.predictions: dict[str, float] = {}
         self.stage_times: list[tuple[Labels, Mapping[str, float]]] = []
-        self.fruitless = 0
+        self.fruitless = 0  # visits since the last new candidate
         self._digests: dict[LabelsKey, str] = {}
         self._labels: dict[str, Labels] = {}
 
@@ -73,7 +63,7 @@ class CandidatePool:
         return key_of(labels) in self._digests or key_of(labels) in self.rejected
 
     def visit(self, choose: Choose) -> str | None:
-        """The digest of the configuration that `choose` picks, or None if it is illegal. A new one waits."""
+        """Lower and predict the chosen configuration, if it is new. Gives its digest, or None if illegal."""
         point = self.search_space.run(choose)
         key = key_of(point.labels)
         self.fruitless += 1
@@ -91,9 +81,8 @@ class CandidatePool:
             return None
         digest = candidate.digest
         if digest in self._labels:
-            self.rejected[key] = Rejection(
-                point, f"same code as {describe(self._labels[digest])}", twin=digest
-            )
+            reason = f"same code as {describe(self._labels[digest])}"
+            self.rejected[key] = Rejection(point, reason, twin=digest)
             return digest
         self.fruitless = 0
         self._digests[key], self._labels[digest], self.waiting[digest] = digest, point.labels, candidate

@@ -1,4 +1,7 @@
-"""The Gaussian processes behind the default sampler. It imports them on first use, as that takes a second."""
+"""The default sampler's Gaussian processes, on scikit-learn. Import this late, as that takes a second.
+
+`known` and `unknown` are feature vectors (see space/encoding.py) of configurations with and without a time.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,15 @@ DECAY = 3.0  # configurations that differ in every knob have a correlation of ab
 MAX_POINTS = 150  # a fit takes cubic time, so a long search keeps its best points and a sample of the rest
 
 # In standard deviations of the scores that stand for the times' ranks.
-RANK_NOISE = 0.3
+RANK_NOISE = 0.3  # of measured times
 PREDICTED_RANK_NOISE = 0.1
-PESSIMISM = 0.7
+PESSIMISM = 0.7  # how much slower than the known points a wary prior expects the others to be
 ROUND_BONUS = 0.1  # for each knob that is a power of two
 INTERACTION = 10  # the variance of the terms in two knobs, and of those in three
 
-CONTESTANTS = 20  # for each of the first points
+INITIAL_DRAWS = 20  # random points, of which the most remote becomes the next of the initial design
 ROUND_ODDS = 1.5  # the logarithm of how much likelier a power of two is to be among them
+VOTE_DECAY = 4 * DECAY  # legality changes over shorter distances than time does
 
 # What is believed of the cost model before any measurement, as standard deviations of log(measured time).
 OFFSET_ERROR = 1.0  # the same for all configurations
@@ -34,9 +38,9 @@ SLOPE_ERROR = 0.3  # in proportion to log(predicted time)
 LOCAL_ERROR = 0.2  # shared by like configurations
 TIMING_NOISE = 0.02
 
-# A measurement is dear, so it calls for a "wary" guess. Predictions can afford to follow a "local" likeness
-# wherever it leads, or a "global" trend to the far ends of the space.
-Outlook = Literal["wary", "local", "global"]
+# The prior of the acquisition function. "wary" expects untried regions to be slow, which suits costly
+# measurements. For cheap predictions, "local" is neutral, and "global" adds a trend across the whole space.
+Prior = Literal["wary", "local", "global"]
 
 _THREADS = ThreadpoolController()
 
@@ -53,11 +57,11 @@ class ExponentialCovariance(Kernel):
     def __call__(self, X: Array, Y: Array | None = None, eval_gradient: bool = False) -> Array:
         Y = X if Y is None else Y
         spatial = slice(-1 if self.trend else None)
-        likeness = self.scale**2 * np.exp(-DECAY * cdist(X[:, spatial], Y[:, spatial], "cityblock"))
+        covariance = self.scale**2 * np.exp(-DECAY * cdist(X[:, spatial], Y[:, spatial], "cityblock"))
         if self.trend:
-            likeness += self.trend**2 * np.outer(X[:, -1], Y[:, -1])
-        likeness += self.offset**2
-        return likeness
+            covariance += self.trend**2 * np.outer(X[:, -1], Y[:, -1])
+        covariance += self.offset**2
+        return covariance
 
     def diag(self, X: Array) -> Array:
         return self.scale**2 + self.offset**2 + (self.trend * X[:, -1]) ** 2
@@ -66,8 +70,8 @@ class ExponentialCovariance(Kernel):
         return not self.trend
 
 
-class Interactions(Kernel):
-    """A cubic polynomial. What counts is often a product of knobs, such as the threads of a block.
+class PolynomialCovariance(Kernel):
+    """A cubic polynomial kernel, as what counts is often a product of knobs, such as a block's threads.
 
     The points lie round `centre`, at a squared distance of `reach` at most.
     """
@@ -76,43 +80,43 @@ class Interactions(Kernel):
         self.centre, self.reach = centre, reach
 
     def __call__(self, X: Array, Y: Array | None = None, eval_gradient: bool = False) -> Array:
-        return self._of((X - self.centre) @ ((X if Y is None else Y) - self.centre).T)
+        return self._polynomial((X - self.centre) @ ((X if Y is None else Y) - self.centre).T)
 
     def diag(self, X: Array) -> Array:
-        return self._of(np.square(X - self.centre).sum(axis=1))
+        return self._polynomial(np.square(X - self.centre).sum(axis=1))
 
     def is_stationary(self) -> bool:
         return False
 
-    def _of(self, products: Array) -> Array:
+    def _polynomial(self, products: Array) -> Array:
         agreement = products / self.reach
         return agreement * (1 + INTERACTION * agreement * (1 + agreement))
 
 
-def novelty(known: Array, unknown: Array, roundness: Array, rng: np.random.Generator) -> Array:
-    """How unlike the known points a few random unknown ones are. Scoring all would pick only corners."""
-    drawn = np.argsort(-(ROUND_ODDS * roundness + rng.gumbel(size=len(unknown))))[:CONTESTANTS]
+def initial_design_scores(known: Array, unknown: Array, roundness: Array, rng: np.random.Generator) -> Array:
+    """Score a few random points by distance from the known ones. Scoring all would pick only corners."""
+    drawn = np.argsort(-(ROUND_ODDS * roundness + rng.gumbel(size=len(unknown))))[:INITIAL_DRAWS]
     scores = np.zeros(len(unknown))
     scores[drawn] = 1 / (1 + ExponentialCovariance()(unknown[drawn], known).sum(axis=1))
     return scores
 
 
 def acquisition(
-    known: Array, times: Array, unknown: Array, roundness: Array, rng: np.random.Generator, outlook: Outlook
+    known: Array, times: Array, unknown: Array, roundness: Array, rng: np.random.Generator, prior: Prior
 ) -> Array:
-    """The expected improvement at each unknown point. Only the times' ranks count, so outliers do no harm."""
+    """The expected improvement at each unknown point. It is fitted to ranks, so outliers do no harm."""
     scores = ndtri((rankdata(times) - 0.5) / len(times))
     kernel: Kernel = ExponentialCovariance(offset=1)
     noise = PREDICTED_RANK_NOISE
-    if outlook == "wary":
+    if prior == "wary":
         # The known points were picked as promising, so one far from them all is likely to be slower.
         scores, kernel, noise = scores - PESSIMISM, ExponentialCovariance(), RANK_NOISE
-    elif outlook == "global":
+    elif prior == "global":
         points = np.vstack([known, unknown])
         half = np.ptp(points, axis=0) / 2
-        kernel += Interactions(points.min(axis=0) + half, float(half @ half) or 1.0)
-    kept = _kept(times, rng)
-    mean, deviation = _regress(kernel, noise, known[kept], scores[kept], unknown)
+        kernel += PolynomialCovariance(points.min(axis=0) + half, float(half @ half) or 1.0)
+    subset = _training_subset(times, rng)
+    mean, deviation = _regress(kernel, noise, known[subset], scores[subset], unknown)
     gain = expected_improvement(scores.min(), mean - ROUND_BONUS * roundness, deviation)
     return gain * rng.uniform(1, 1 + 1e-6, len(gain))  # ties fall at random
 
@@ -120,51 +124,53 @@ def acquisition(
 def correct_predictions(
     known: Array, times: Array, predicted: Array, unknown: Array, to_correct: Array, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """The mean and deviation of log(time) at the unknown points, from how far off the known ones were."""
+    """The mean and deviation of log(time) at the unknown points, whose predictions are `to_correct`.
+
+    A Gaussian process learns the cost model's error, log(times / predicted), from the known points.
+    """
     errors = np.log(times / predicted)
     usual = np.median(errors[np.isfinite(errors)]) if np.isfinite(errors).any() else 0.0
     errors = np.clip(errors - usual, -1, 1)  # a failure or a wild miss should not drown the rest
-    centre, kept = np.log(predicted.min()), _kept(times, rng)
+    centre, subset = np.log(predicted.min()), _training_subset(times, rng)
     mean, deviation = _regress(
         ExponentialCovariance(max(LOCAL_ERROR, errors.std()), OFFSET_ERROR, SLOPE_ERROR),
         TIMING_NOISE,
-        np.column_stack([known, np.log(predicted) - centre])[kept],
-        errors[kept],
+        np.column_stack([known, np.log(predicted) - centre])[subset],
+        errors[subset],
         np.column_stack([unknown, np.log(to_correct) - centre]),
     )
     return np.log(to_correct) + usual + mean, deviation
 
 
 def expected_improvement(best: float, mean: Array, deviation: Array) -> Array:
+    """The expected amount by which a normal variable falls below `best`."""
     z = (best - mean) / np.maximum(deviation, 1e-9)
     return deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
 
 
-def chance_of_use(useful: Array, useless: Array, unknown: Array, usual: float) -> Array:
-    """How likely each unknown point is to be legal and new, by a vote in which near points count most.
+def feasibility(useful: Array, useless: Array, unknown: Array, usual: float) -> Array:
+    """The chance that each unknown point is legal and new, by a vote in which near points count most.
 
-    Far from all of them, the chance is the `usual` one.
+    Far from all the voters, the chance is the `usual` one.
     """
-    votes = [
-        np.exp(-4 * DECAY * cdist(unknown, points, "cityblock")).sum(axis=1) for points in (useful, useless)
-    ]
+    distances = (cdist(unknown, points, "cityblock") for points in (useful, useless))
+    votes = [np.exp(-VOTE_DECAY * distance).sum(axis=1) for distance in distances]
     doubt = np.exp(-DECAY)
     return (votes[0] + doubt * usual) / (votes[0] + votes[1] + doubt)
 
 
-def _regress(
-    kernel: Kernel, noise: float, known: Array, values: Array, unknown: Array
-) -> tuple[Array, Array]:
+def _regress(kernel: Kernel, noise: float, known: Array, y: Array, unknown: Array) -> tuple[Array, Array]:
+    """Fit a Gaussian process to `y`, and give its mean and standard deviation at the unknown points."""
     # The matrices are small, so BLAS's threads would only compete with the compiler's.
     with (
         _THREADS.limit(limits=1, user_api="blas"),
         sklearn.config_context(assume_finite=True, skip_parameter_validation=True),
     ):
-        process = GaussianProcessRegressor(kernel, alpha=noise**2, optimizer=None).fit(known, values)
+        process = GaussianProcessRegressor(kernel, alpha=noise**2, optimizer=None).fit(known, y)
         return process.predict(unknown, return_std=True)
 
 
-def _kept(times: Array, rng: np.random.Generator) -> Array:
+def _training_subset(times: Array, rng: np.random.Generator) -> Array:
     order = np.argsort(times, kind="stable")
     if len(order) <= MAX_POINTS:
         return order

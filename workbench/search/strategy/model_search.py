@@ -1,11 +1,16 @@
-"""Searching the cost model: choosing the configurations that are lowered and get a predicted time."""
+"""Searching the cost model: choosing the configurations that are lowered and get a predicted time.
+
+A stage is a tensor with launches of its own. The stages' times add up, so their knobs are searched apart.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
+from operator import itemgetter
 
 import numpy as np
 
@@ -22,18 +27,17 @@ GAIN = 1.003  # the least speedup that counts as one
 REJECTED_COST = 0.05  # of a prediction
 
 
+@dataclass
 class ModelSearch:
-    """Adds promising configurations to those that wait. `known` gives all times, measured or estimated."""
+    """Adds promising configurations to the pool's waiting candidates. It runs no trial."""
 
-    def __init__(
-        self,
-        pool: CandidatePool,
-        rng: np.random.Generator,
-        known: Callable[[], Timed],
-        is_late: Callable[[], bool],
-    ) -> None:
-        self.pool, self.rng, self.known, self.is_late = pool, rng, known, is_late
-        self._surrogate = Surrogate(pool, rng, is_late)
+    pool: CandidatePool
+    rng: np.random.Generator
+    known: Callable[[], Timed]  # all times so far, measured or estimated
+    is_late: Callable[[], bool]
+
+    def __post_init__(self) -> None:
+        self._surrogate = Surrogate(self.pool, self.rng, self.is_late)
 
     def discover(self, most: int) -> None:
         """Add at least one legal, new configuration, and up to `most` if there are good guesses."""
@@ -56,40 +60,39 @@ class ModelSearch:
             pool.visit(pool.search_space.choose_unseen(self.rng))
 
     def survey(self, most: int) -> None:
-        """Go on until the predicted times stop falling, or for about `most` predictions."""
+        """Search until the predicted times stop falling, or for about `most` predictions."""
         self.start()
         pool = self.pool
-        limit = self._effort - len(pool.waiting) + most
-
-        def may_go_on() -> bool:
-            return pool.can_grow and self._effort < limit and not self.is_late()
-
-        stages = self._stages()
+        limit = self._cost - len(pool.waiting) + most
+        stages = self._stage_surrogates()
         surrogates = list(stages.values()) or [self._surrogate]
-        best, since = math.inf, self._effort
-        while may_go_on() and (stale := self._effort - since) < (patience := _patience(surrogates)):
+        best, last_gain = math.inf, self._cost
+        while pool.can_grow and self._cost < limit and not self.is_late():
+            stale, patience = self._cost - last_gain, PATIENCE * max(model.bits for model in surrogates)
+            if stale >= patience:
+                break
             if stale > STUCK * patience:
                 for surrogate in surrogates:
-                    surrogate.look_afar()
+                    surrogate.use_global_prior()
             if stages:
-                found = self._discover_in(stages)
+                fastest_ms = self._discover_by_stage(stages)
             else:
                 self.discover(BATCH)
-                found = min(pool.predictions.values(), default=math.inf)
-            if found * GAIN < best:
-                best, since = found, self._effort
+                fastest_ms = min(pool.predictions.values(), default=math.inf)
+            if fastest_ms * GAIN < best:
+                best, last_gain = fastest_ms, self._cost
         if stages:
-            pool.visit(choosing(_joined(labels for labels, _ in self._fastest(stages))))
+            pool.visit(choosing(_joined(self._fastest_knobs(stages))))
 
     @property
-    def _effort(self) -> float:
-        """In predictions. A space may hold so many illegal points that even those take time."""
+    def _cost(self) -> float:
+        """The work so far, in predictions. Rejected points count too, as a space may have very many."""
         pool = self.pool
         legal = len(pool.waiting) + len(pool.started) + len(pool.finished)
         return legal + REJECTED_COST * len(pool.rejected)
 
-    def _stages(self) -> dict[str, Surrogate]:
-        """A guesser for each tensor that has launches of its own, if each knob is named after one of them."""
+    def _stage_surrogates(self) -> dict[str, Surrogate]:
+        """A surrogate for each stage, if there are several and every knob is named after one. Else none."""
         stages = {frozenset(times) for _, times in self.pool.stage_times}
         if len(stages) != 1:
             return {}
@@ -103,42 +106,34 @@ class ModelSearch:
 
         return {stage: surrogate(stage) for stage in owners}
 
-    def _discover_in(self, stages: Mapping[str, Surrogate]) -> float:
-        """The stages' times add up, so one prediction tries a guess for each. It gives the best sum yet."""
-        pool, before = self.pool, self._effort
-        fastest = [labels for labels, _ in self._fastest(stages)]
-        guessed = [list(islice(each.guesses(self._times_of(stage)), BATCH)) for stage, each in stages.items()]
-        for turn in range(max(map(len, guessed))):
-            changes = [(own, each[turn]) for own, each in enumerate(guessed) if turn < len(each)]
+    def _discover_by_stage(self, stages: Mapping[str, Surrogate]) -> float:
+        """Try a guess for every stage in each prediction, and give the sum of the stages' best times."""
+        pool, before = self.pool, self._cost
+        fastest = self._fastest_knobs(stages)
+        guesses = [islice(model.guesses(self._times_of(stage)), BATCH) for stage, model in stages.items()]
+        for row in zip_longest(*map(list, guesses)):
+            changes = {stage: guess for stage, guess in zip(stages, row) if guess is not None}
             if self.is_late():
                 break
-            if pool.visit(choosing(_joined(fastest, changes))) is None:
-                for change in changes:  # one illegal guess should not cost the others their turn
-                    pool.visit(choosing(_joined(fastest, [change])))
-        if self._effort == before:
+            if pool.visit(choosing(_joined(fastest | changes))) is None:
+                for stage, guess in changes.items():  # one illegal guess should not waste the others
+                    pool.visit(choosing(_joined(fastest | {stage: guess})))
+        if self._cost == before:
             self.discover(1)
-        return sum(time for _, time in self._fastest(stages))
+        return sum(min(time for _, time in self._times_of(stage)) for stage in stages)
 
     def _times_of(self, stage: str) -> Timed:
         return [(labels, times[stage]) for labels, times in self.pool.stage_times if stage in times]
 
-    def _fastest(self, stages: Mapping[str, Surrogate]) -> Timed:
-        """The best knobs of each stage, with its time."""
-        best = [min(self._times_of(stage), key=lambda each: each[1]) for stage in stages]
-        return [
-            (surrogate.own_part(labels), time) for surrogate, (labels, time) in zip(stages.values(), best)
-        ]
-
-
-def _patience(surrogates: Iterable[Surrogate]) -> float:
-    return PATIENCE * max(each.bits for each in surrogates)
+    def _fastest_knobs(self, stages: Mapping[str, Surrogate]) -> dict[str, Labels]:
+        best = {stage: min(self._times_of(stage), key=itemgetter(1))[0] for stage in stages}
+        return {stage: stages[stage].own_part(labels) for stage, labels in best.items()}
 
 
 def _owner(stages: Collection[str], knob: str) -> str:
+    """The stage that a knob is named after, as "H" for "H_tile", or "" if there is none."""
     return max((stage for stage in stages if knob.startswith(f"{stage}_")), key=len, default="")
 
 
-def _joined(parts: Iterable[Labels], changes: Iterable[tuple[int, Labels]] = ()) -> Labels:
-    """One configuration from the knobs of each stage, with those at some positions replaced."""
-    chosen = dict(enumerate(parts)) | dict(changes)
-    return {name: label for part in chosen.values() for name, label in part.items()}
+def _joined(by_stage: Mapping[str, Labels]) -> Labels:
+    return {name: label for labels in by_stage.values() for name, label in labels.items()}

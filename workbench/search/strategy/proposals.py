@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution
-from optuna.trial import TrialState
+from optuna.trial import TrialState, create_trial
 
 from workbench.errors import ArgumentError
 from workbench.search.space.distributions import NotOffered, SamplerParameters
@@ -25,7 +25,7 @@ PATIENCE = 50  # asks in a row that may hit illegal or known points, before the 
 
 
 class Proposer:
-    """Samplers ask for illegal and repeated points too. Those stay in a scratch study, and cost no trial."""
+    """Runs a sampler on a scratch study, so that its illegal and repeated draws cost no trial."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Proposer:
         self.sampler, self.pool, self.rng, self.should_stop = sampler, pool, rng, should_stop
         self.scratch = self._new_study()
         self.is_done = False  # whether the sampler has said that it has no more
-        self._asked: dict[str, optuna.Trial] = {}
+        self._asked: dict[str, optuna.Trial] = {}  # the scratch trials that await a time, by digest
         self._parameters = SamplerParameters()
         self._sees_all = True  # whether the scratch study has held every knob
         self._miss: NotOffered | None = None
@@ -59,21 +59,22 @@ class Proposer:
         return None
 
     def learn(self, trial: Trial, point: SpacePoint) -> None:
+        """Tell the sampler a trial's time, whether or not it proposed that trial."""
         if asked := self._asked.pop(trial.digest, None):
             self._tell(asked, trial.time_ms)
             return
-        found = {name: self._parameters.distribution(knob) for name, knob in point.knobs.items()}
-        distributions = {name: each for name, each in found.items() if each is not None}
-        params = {
-            name: self._parameters.value(point.knobs[name], point.labels[name]) for name in distributions
-        }
+        params, distributions = {}, {}
+        for name, knob in point.knobs.items():
+            if (distribution := self._parameters.distribution(knob)) is not None:
+                params[name] = self._parameters.value(knob, point.labels[name])
+                distributions[name] = distribution
+        state, value = _state(trial.time_ms), trial.time_ms
         self.scratch.add_trial(
-            optuna.trial.create_trial(
-                state=_state(trial.time_ms), value=trial.time_ms, params=params, distributions=distributions
-            )
+            create_trial(state=state, value=value, params=params, distributions=distributions)
         )
 
     def _ask(self) -> str | None:
+        """Run the space with the sampler's draws, and give the digest, or None if they are illegal."""
         asked, fresh = self.scratch.ask(), cache(lambda: self._new_study().ask())
 
         def choose(knob: Knob) -> Label:
@@ -92,12 +93,12 @@ class Proposer:
         return digest
 
     def _ask_afresh(self) -> str | None:
-        """With no past, and only untried choices, a sampler draws at random but keeps what it has fixed."""
+        """Ask with no history and only untried choices, so that all but fixed knobs are random."""
         pick = partial(self._pick, self._new_study().ask())
         return self._visit(self.pool.search_space.choose_unseen(self.rng, pick))
 
     def _pick(self, asked: optuna.Trial, knob: Knob, labels: Sequence[Label]) -> Label:
-        """One of the labels, or another of the knob's if the sampler insists."""
+        """Let the sampler draw one of these labels. One with fixed knobs may give another of the knob's."""
         distribution = SamplerParameters().distribution(Knob(knob.name, labels))
         assert isinstance(distribution, BaseDistribution)
         study = asked.study
@@ -106,6 +107,7 @@ class Proposer:
         )
 
     def _draw(self, knob: Knob, sample: Callable[[], Any]) -> Label:
+        """Turn the value that `sample` draws into a label, and the sampler's complaints into our errors."""
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".* is out of range")  # it says that the value will be used

@@ -19,8 +19,9 @@ from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.strategy.model_search import BATCH, ModelSearch
 from workbench.search.strategy.surrogate import Timed
 
-SURVEYED_PER_TRIAL = 4
-MOST_SURVEYED = 400
+SURVEY_ON_SIMULATOR, SURVEY_ON_GPU = 12, 40  # predictions before the first trial
+SURVEY_PER_TRIAL = 4  # added for each trial
+MAX_SURVEY = 400
 
 
 @dataclass(frozen=True)
@@ -32,35 +33,30 @@ class PredictionBudget:
 
     @classmethod
     def of(cls, trials: int, simulated: bool = False) -> PredictionBudget:
-        """A measurement may point to other configurations. A trial on the simulator has no such news."""
-        least, each = (12, 0) if simulated else (40, BATCH)
-        return cls(min(least + SURVEYED_PER_TRIAL * trials, MOST_SURVEYED), each)
+        """The budget for a search. Simulated trials only repeat predictions, so none is added for them."""
+        least, per_trial = (SURVEY_ON_SIMULATOR, 0) if simulated else (SURVEY_ON_GPU, BATCH)
+        return cls(min(least + SURVEY_PER_TRIAL * trials, MAX_SURVEY), per_trial)
 
 
+@dataclass(eq=False, repr=False)
 class GuidedSampler(optuna.samplers.BaseSampler):
-    """Chooses in two steps, both by expected improvement.
+    """Chooses each trial in two steps, both by expected improvement.
 
-    An explorer, which sees all times, measured or predicted, picks configurations for the cost model to rank.
-    Of the ranked ones, a regression over the cost model's errors picks the one to measure: the best, until an
-    error shows. Without a cost model, the explorer's pick is measured.
+    ModelSearch, which sees all times, measured or predicted, picks configurations for the cost model to rank.
+    Of those, a regression on the cost model's errors picks the one to measure: the best ranked, until an
+    error shows. Without a cost model, ModelSearch's pick is measured.
     """
 
-    def __init__(
-        self,
-        pool: CandidatePool,
-        rng: np.random.Generator,
-        budget: PredictionBudget,
-        is_late: Callable[[], bool],
-        deadline: float = math.inf,
-    ) -> None:
-        self.deadline = deadline
-        self.pool, self.rng, self.budget, self.is_late = pool, rng, budget, is_late
-        self._encoding = pool.search_space.encoding
+    pool: CandidatePool
+    rng: np.random.Generator
+    budget: PredictionBudget
+    is_late: Callable[[], bool]
+    deadline: float = math.inf  # by time.monotonic
+
+    def __post_init__(self) -> None:
         self._next: Labels = {}
-        self._cutoff = math.inf
-        self._model_search = ModelSearch(
-            pool, rng, self._known, lambda: is_late() or time.monotonic() > self._cutoff
-        )
+        self._cutoff = math.inf  # when the ranking that is under way must end
+        self._model_search = ModelSearch(self.pool, self.rng, self._known, self._is_out_of_time)
         self._has_surveyed = False
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
@@ -87,13 +83,17 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         if self.pool.predict:
             self._in_half_the_time(self._model_search.start)
 
+    def _is_out_of_time(self) -> bool:
+        return self.is_late() or time.monotonic() > self._cutoff
+
     def _in_half_the_time(self, rank: Callable[[], None]) -> None:
-        """The other half of what is left until the deadline stays for the trials."""
+        """Run `rank` for at most half the time until the deadline, and leave the rest for trials."""
         self._cutoff = (time.monotonic() + self.deadline) / 2
         rank()
         self._cutoff = math.inf
 
     def _rank_more(self) -> None:
+        """Add waiting candidates: by a survey the first time, and then a few for each trial."""
         pool = self.pool
         if pool.predict and not self._has_surveyed:
             self._has_surveyed = True
@@ -108,6 +108,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             self._model_search.discover(min(goal - len(pool.waiting), BATCH))
 
     def _choose(self) -> Labels:
+        """The waiting candidate with the highest expected improvement, or else the least estimate."""
         self._rank_more()
         pool = self.pool
         digests = list(pool.waiting)
@@ -152,4 +153,5 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         )
 
     def _features(self, configs: Sequence[Labels]) -> Array:
-        return self._encoding.features(self._encoding.encode(configs))
+        encoding = self.pool.search_space.encoding
+        return encoding.features(encoding.encode(configs))
