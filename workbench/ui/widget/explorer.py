@@ -15,7 +15,7 @@ from workbench.errors import ArgumentError, Error, suggest
 from workbench.runtime import Kernel, resolve_target
 from workbench.runtime.arrays import device_among
 from workbench.search.problems import as_program
-from workbench.search.space.knobs import Point, Space
+from workbench.search.space.knobs import Space, SpacePoint
 from workbench.search.trials import OK, Trial
 from workbench.targets import Target
 from workbench.ui.pictures.canvas import Picture
@@ -246,7 +246,7 @@ class Explorer(widgets.VBox):
             else:
                 self._set_point(point)
 
-    def _set_point(self, point: Point) -> None:
+    def _set_point(self, point: SpacePoint) -> None:
         """Add the point's schedule to History, build it, and draw it or else its error."""
         with self._lock:
             history, steps = self._state.history, point.schedule.steps if self.editor else None
@@ -314,7 +314,7 @@ class Explorer(widgets.VBox):
             self._draw()
 
 
-def _check_config(point: Point, config: Mapping[str, Any]) -> None:
+def _check_config(point: SpacePoint, config: Mapping[str, Any]) -> None:
     """Refuse a `config` that names a knob or a value which the space does not have."""
     for name, value in config.items():
         knob = point.knobs.get(name)

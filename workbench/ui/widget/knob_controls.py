@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 import traitlets
 
-from workbench.search.space.knobs import FEW_CHOICES, Knob, Point, Space, configure
+from workbench.search.space.knobs import FEW_CHOICES, Knob, Space, SpacePoint, configure
 from workbench.search.space.labels import Label, text_of
 from workbench.ui.widget.controls import labelled, row
 from workbench.ui.widget.lifetime import close_all
@@ -107,7 +107,7 @@ class KnobControls:
         self._knobs: dict[str, Knob] = {}
         self._adjusting = False
 
-    def point(self) -> Point:
+    def point(self) -> SpacePoint:
         """Run the space with the controls' values, and update the controls to the knobs that it used."""
         point = configure(self.space, self._plain, self._wanted)
         self._adjusting = True
@@ -122,7 +122,7 @@ class KnobControls:
         self._wanted |= config
         self._on_change()
 
-    def _sync_controls(self, point: Point) -> None:
+    def _sync_controls(self, point: SpacePoint) -> None:
         # A space that fails never gets to its later knobs. They stay, so that the controls do not jump about.
         knobs = self._knobs | point.knobs if point.error else point.knobs
         controls = {name: self._control(knob) for name, knob in knobs.items()}

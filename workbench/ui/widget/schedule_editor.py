@@ -11,7 +11,7 @@ import ipywidgets as widgets
 from workbench.api import Schedule
 from workbench.errors import Error
 from workbench.schedule.plan import LoopInfo
-from workbench.search.space.knobs import Point
+from workbench.search.space.knobs import SpacePoint
 from workbench.targets import BLOCK_AXES, THREAD_AXES
 from workbench.ui import markup
 from workbench.ui.views import summaries
@@ -77,8 +77,8 @@ class ScheduleEditor:
             control.observe(lambda _: self._draw_fields(), "value")
         self._draw(wanted=next((n for n, info in self._loops().items() if info.tensor == tensors[-1]), None))
 
-    def point(self) -> Point:
-        return Point({}, {}, self.schedule)
+    def point(self) -> SpacePoint:
+        return SpacePoint({}, {}, self.schedule)
 
     def apply(self) -> None:
         """Take the step that the fields describe. If it is refused, the schedule stays as it was."""

@@ -131,7 +131,7 @@ class Tuner:
         """Run up to `trials` more trials, starting from the earlier result and the rows made by hand."""
         # The search's libraries take seconds to load.
         from workbench.search.loop import Options
-        from workbench.search.storage.warm_start import HeadStart
+        from workbench.search.storage.warm_start import WarmStart
         from workbench.search.tuning import tune_further
 
         job, done = self._job, len(self.result.trials) if self.result else 0
@@ -141,7 +141,7 @@ class Tuner:
         # The editor's rows may be plain loops, which take very long. One gets a trial once it beats a result.
         is_contender = best and not best.had_trial and (self.result or best.steps is None)
         first = self._state.choice_of(best) if best and is_contender else None
-        start = HeadStart(self.result, first, others[:_MOST_BY_HAND])
+        start = WarmStart(self.result, first, others[:_MOST_BY_HAND])
         options = Options(done + trials, on_trial=self._record, stop=stop)
         result = tune_further(job.program, job.args, job.named, job.space, job.target, options, start)
         # One that is stopped as it starts has not yet taken in the earlier trials.
