@@ -6,7 +6,8 @@ gives counts over the other axes. `width` is the bytes that each lane moves.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from workbench.targets import WARP
 
 Value = NDArray[Any]
+Wavefront = tuple[bool, dict[int, list[int]]]  # whether a conflict caused it, and its lanes by first bank
 
 IDLE = -1
 SECTOR = 32  # global memory moves in these
@@ -51,6 +53,13 @@ def _wavefronts(addresses: Value, width: int, lanes: int) -> Value:
     return hits.reshape(*addresses.shape[:-1], WARP // lanes, banks).max(-1)
 
 
+def _is_paired(addresses: Value) -> Value:
+    """Whether every lane wants the same address as its neighbour, or every lane as the next but one."""
+    partners = (addresses[..., np.arange(WARP) ^ distance] for distance in (1, 2))
+    agree = [((addresses == other) | (addresses < 0) | (other < 0)).all(-1) for other in partners]
+    return agree[0] | agree[1]
+
+
 def shared_counts(addresses: Value, width: int, may_pair: bool = False) -> dict[str, Value]:
     """A wavefront serves one word from each bank, to all the lanes that want that word.
 
@@ -61,29 +70,25 @@ def shared_counts(addresses: Value, width: int, may_pair: bool = False) -> dict[
     lanes = _lanes_at_once(width)
     parts = _wavefronts(addresses, width, lanes)
     wavefronts, least = parts.sum(-1), (parts > 0).sum(-1)
-    if may_pair and lanes < WARP:
-        partners = (addresses[..., np.arange(WARP) ^ distance] for distance in (1, 2))
-        agree = [((addresses == other) | (addresses < 0) | (other < 0)).all(-1) for other in partners]
-        if (paired := agree[0] | agree[1]).any():
-            wavefronts = np.where(paired, _wavefronts(addresses, width, 2 * lanes).sum(-1), wavefronts)
+    if may_pair and lanes < WARP and (paired := _is_paired(addresses)).any():
+        wavefronts = np.where(paired, _wavefronts(addresses, width, 2 * lanes).sum(-1), wavefronts)
     return {"requests": least > 0, "wavefronts": wavefronts, "conflicts": np.maximum(wavefronts - least, 0)}
 
 
-def shared_wavefronts(
-    addresses: Value, width: int, may_pair: bool = False
-) -> list[tuple[bool, dict[int, Value]]]:
-    """For one request, list the wavefronts that `shared_counts` counts.
+def shared_wavefronts(addresses: Value, width: int, may_pair: bool = False) -> list[Wavefront]:
+    """For one request, list the wavefronts that `shared_counts` counts."""
+    lanes, word = _lanes_at_once(width), max(width, BANK_BYTES)
+    words = (addresses // word).tolist()
 
-    Each has whether a conflict caused it, and the lanes that it serves, by the first bank of their word.
-    """
-    lanes, word, wavefronts = _lanes_at_once(width), max(width, BANK_BYTES), []
-    if shared_counts(addresses, width, may_pair)["wavefronts"] < _wavefronts(addresses, width, lanes).sum():
-        lanes *= 2
-    for first in range(0, WARP, lanes):
-        words, queues = addresses[first : first + lanes] // word, defaultdict(list)
-        for wanted in dict.fromkeys(words[words >= 0].tolist()):
-            queues[wanted * word // BANK_BYTES % BANKS].append(first + np.flatnonzero(words == wanted))
-        for place in range(max(map(len, queues.values()), default=0)):
-            served = {bank: queue[place] for bank, queue in queues.items() if place < len(queue)}
-            wavefronts.append((place > 0, served))
-    return wavefronts
+    def in_parts_of(size: int) -> Iterator[Wavefront]:
+        for first in range(0, WARP, size):
+            queues: dict[int, dict[int, list[int]]] = {}  # the lanes, by bank and then by word
+            for lane, wanted in enumerate(words[first : first + size], first):
+                if wanted >= 0:
+                    bank = wanted * word // BANK_BYTES % BANKS
+                    queues.setdefault(bank, {}).setdefault(wanted, []).append(lane)
+            for place, served in enumerate(zip_longest(*(queue.values() for queue in queues.values()))):
+                yield place > 0, {bank: askers for bank, askers in zip(queues, served) if askers}
+
+    sizes = (lanes, 2 * lanes) if may_pair and lanes < WARP and _is_paired(addresses) else (lanes,)
+    return min((list(in_parts_of(size)) for size in sizes), key=len)

@@ -9,7 +9,6 @@ from workbench.memory_system import (
     BANK_BYTES,
     BANKS,
     SECTOR,
-    Value,
     global_counts,
     shared_counts,
     shared_wavefronts,
@@ -87,7 +86,7 @@ def _picture(
     return Picture(title, caption, canvas.markup(), top, tuple(canvas.headings))
 
 
-def _lane_label(lanes: Sequence[int] | Value) -> str:
+def _lane_label(lanes: Sequence[int]) -> str:
     return f"{lanes[0]}{'+' * (len(lanes) > 1)}"
 
 
