@@ -15,6 +15,7 @@ from tests.support.tuning import Troubled, add, ones, runs_in, six, tile, with_p
 from workbench import cuda, ir, kernels
 from workbench.frontend.graph import Graph
 from workbench.search import tuning
+from workbench.search.rebuilding import Rebuilder
 from workbench.search.storage import identity, resuming
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
@@ -148,7 +149,7 @@ def test_a_released_search_resumes_and_the_file_only_grows(released, name):
     before, space = released.read_bytes(), tiled if name == "saxpy" else None
     old = load(*request_for(name), storage=released)
     plain = request_for(name)[0].schedule(*request_for(name)[1:])
-    today = {t.digest: next(tuning.rebuilds(plain, H100, None, t)).digest for t in old.trials}
+    today = {t.digest: Rebuilder(plain, H100, None).nearest(t).digest for t in old.trials}
     unchanged = {digest for digest in today if today[digest] == digest}
 
     result, new = resume(*request_for(name), space=space, storage=released, trials=7)

@@ -1,20 +1,24 @@
 """Auto-tuning: search a space of schedules for the fastest kernel that is right.
 
-entry points    tuning, loading, recordings (replay), sweeps
-what to try     spaces, labels, territories, frontier, proposals, distributions, sampler, explorer,
-                guesses, regression, catalog; loop drives them
-running it      evaluator lowers a candidate; an executor sends it to a GPU's worker, whose
-                worker process checks and times it (runner, test_inputs, guards)
-ending it       limits, stages
-keeping it      records, journal, identity, resuming, head_start
-showing it      results, tables, cells, plots, progress
+tuning.py (`wb.tune`) wires the folders together, and loop.py runs the trials. The other entry points are
+loading.py, replaying.py and sweeps.py.
+
+space/      the search space: knobs, their labels, and their encoding as numbers
+strategy/   what to try next: the candidate pool, the surrogate model and the sampler
+measure/    trying it: the evaluator lowers a candidate, an executor sends it to a device's worker
+            process, and the benchmark runner there checks and times it on the test inputs
+stopping/   what ends work early: the search's limits, and each phase's timeout
+storage/    the journal of trials, resuming from it, and CSV tables
+
+problems.py and trials.py hold the records that pass between them. results.py, plots.py and progress.py show
+the trials, and rebuilding.py turns one back into its kernel.
 """
 
 from importlib import import_module
 from typing import Any
 
 # Optuna, scikit-learn and pandas take seconds to load, and the workers and widgets need none of them.
-_HOMES = {
+_MODULES = {
     "tune": "tuning",
     "load_tuned": "loading",
     "replay": "replaying",
@@ -24,10 +28,10 @@ _HOMES = {
     "Result": "results",
     "Trial": "trials",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from workbench.api import Program
-from workbench.api.schedule import Schedule
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import find_gpu, resolve_target
 from workbench.runtime.arrays import device_among
@@ -18,17 +18,18 @@ from workbench.runtime.variants import misaligned_in
 from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import LocalExecutor, nvrtc_for
 from workbench.search.problems import as_program
+from workbench.search.rebuilding import Rebuilder
 from workbench.search.results import Result
 from workbench.search.space.knobs import Space
 from workbench.search.stopping.search_limits import Ending, SearchLimits
 from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
-from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource, Trial
-from workbench.search.tuning import Path, open_evaluator, rebuild, rebuilds
+from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource
+from workbench.search.tuning import Path, open_evaluator
 from workbench.targets import Target
 
-_FAULTS = ("wrong result", "illegal memory access", "failed")
+_FAULTS = ("wrong result", "illegal memory access", "failed")  # statuses that are the kernel's own fault
 
 
 def load_tuned(
@@ -57,21 +58,20 @@ def load_tuned(
     of_program = [study for study in stored if study.key.may_be_program_of(traced)]
     # What was tuned on aligned arrays serves misaligned ones too, unless they have results of their own.
     exact = StudyKey.of(plain.graph, resolved, today.nvrtc, misaligned=misaligned_in(call))
-    found = ([study for study in of_program if study.key.device == key.device] for key in (exact, today))
-    studies = next(filter(None, found), [])
+    by_device = ([study for study in of_program if study.key.device == key.device] for key in (exact, today))
+    studies = next(filter(None, by_device), [])
     own_space = None if isinstance(space, str) and space == "auto" else space
 
     @cache
     def evaluator() -> Evaluator:
         # The client of a cluster has no GPU, and checks on the simulator.
-        has_gpu = (
-            not resolved.simulated and find_gpu() and resolve_target("cuda", device).name == resolved.name
-        )
+        gpu = not resolved.simulated and find_gpu()
+        has_gpu = gpu and resolve_target("cuda", device).name == resolved.name
         executor = LocalExecutor(resolved if has_gpu else replace(resolved, simulated=True), device)
         return open_evaluator(program, args, named, executor, SearchLimits())
 
     try:
-        result = _Loading(plain, resolved, own_space, today, evaluator).best_of(studies)
+        result = _Loading(Rebuilder(plain, resolved, own_space), today, evaluator).best_of(studies)
     finally:
         if evaluator.cache_info().currsize:
             evaluator().close()
@@ -87,29 +87,20 @@ def load_tuned(
     raise ArgumentError("load", f"a tuned {program.name} from {journal.path.name}", reason, fix)
 
 
+@dataclass
 class _Loading:
-    """One call of `load_tuned`. `evaluator` opens the evaluator, which most calls never need."""
+    """Chooses among stored studies, and checks the winner again if its stored check no longer holds."""
 
-    def __init__(
-        self,
-        plain: Schedule,
-        target: Target,
-        space: Space | None,
-        today: StudyKey,
-        evaluator: Callable[[], Evaluator],
-    ) -> None:
-        self.plain, self.target, self.space, self.today, self.evaluator = (
-            plain,
-            target,
-            space,
-            today,
-            evaluator,
-        )
-        self._outcomes: dict[str, Outcome] = {}
+    rebuilder: Rebuilder
+    today: StudyKey
+    evaluator: Callable[[], Evaluator]  # it opens on first use, since most calls run nothing
+
+    def __post_init__(self) -> None:
+        self._outcomes: dict[str, Outcome] = {}  # of the kernels that were run again, by digest
         self._winners: dict[Result, Candidate] = {}
 
     def best_of(self, studies: list[StoredStudy]) -> Result | None:
-        """Stored times rank the results of one version. Between versions, only today's times can."""
+        """The best result: by stored times within a version, and by today's times between versions."""
         versions: dict[StudyKey, list[Result]] = {}
         newest_first, faults = studies[::-1], self._known_faults(studies)
         for study in sorted(newest_first, key=lambda study: not study.key.is_as_new_as(self.today)):
@@ -121,7 +112,7 @@ class _Loading:
             if min(results, key=lambda result: result.time_ms).winner.steps not in known:
                 bests.append(self._confirmed(results))
                 contenders += [bests[-1]] * _has_winner(bests[-1])
-            known.update(row.steps for each in results for row in each.trials if not row.needs_space)
+            known.update(row.steps for result in results for row in result.trials if not row.needs_space)
         if len(contenders) > 1:
             return min(contenders, key=self._time_today)
         return next(iter(contenders + bests), None)
@@ -135,78 +126,53 @@ class _Loading:
     def _as_stored(self, study: StoredStudy, faults: dict[str, str]) -> Result:
         trials = tuple([trial for trial, _ in study.rows])
         return Result(
-            self.plain.graph.name,
+            self.rebuilder.plain.graph.name,
             trials,
             study.study,
-            TimeSource.of(self.target, "" if study.key.is_as_new_as(self.today) else study.date),
+            TimeSource.of(self.rebuilder.target, "" if study.key.is_as_new_as(self.today) else study.date),
             Ending.LOADED,
             baseline=study.baseline,
             finals=study.finals(len(trials)),
             checked=study.checked,
             passed_over={t.digest: faults[t.digest] for t in trials if t.ok and t.digest in faults},
-            build=partial(rebuild, self.plain, self.target, self.space),
+            build=self.rebuilder.exact,
         )
 
     def _confirmed(self, results: list[Result]) -> Result:
-        """The result with the fastest kernel that can be vouched for. If there is none, it has no winner."""
+        """The result with the fastest kernel that passes today's checks. If none does, it has no winner."""
         while True:
-            result = min(
-                results, key=lambda r: (r.time_ms if _has_winner(r) else float("inf"), -len(r.trials))
-            )
+            result = min(results, key=lambda r: (r.time_ms if _has_winner(r) else math.inf, -len(r.trials)))
             if not _has_winner(result):
                 return result
             trial = result.winner
             try:
-                candidate = self._rebuilt(trial)
-                if candidate is None:
-                    return result  # its `best` will ask for the space
-                is_same = candidate.digest == trial.digest
-                is_trusted = is_same and trial.checks >= CHECKS and UNCHECKED not in trial.remarks
+                candidate = self.rebuilder.nearest(trial)
             except Error as error:
                 fault = f"it cannot be rebuilt: {error.reason}"
             else:
-                if not (fault := "" if is_trusted else self._fault_of(candidate)):
-                    return self._with_winner(result, candidate, is_trusted)
+                if candidate is None:
+                    return result  # its `best` will ask for the space
+                is_same = candidate.digest == trial.digest
+                if is_same and trial.checks >= CHECKS and UNCHECKED not in trial.remarks:
+                    return self._with_winner(result, candidate)
+                if (fault := self._run(candidate).status) == OK:
+                    return self._with_winner(self._noting_new_check(result, is_same), candidate)
             passed_over = {**result.passed_over, trial.digest: fault}
             results[results.index(result)] = replace(result, passed_over=passed_over)
 
-    def _rebuilt(self, trial: Trial) -> Candidate | None:
-        """The same kernel if there is a way to it, else the nearest. None if that takes the space."""
-        found = []
-        for candidate in rebuilds(self.plain, self.target, self.space, trial):
-            if isinstance(candidate, Candidate) and candidate.digest == trial.digest:
-                return candidate
-            found.append(candidate)
-        if trial.needs_space and not self.space:
-            return None
-        # By its steps, unless the space builds kernels itself.
-        nearest, last = found[0], found[-1]
-        if isinstance(last, Candidate) and last.needs_space and last.point.labels == trial.labels:
-            nearest = last
-        if isinstance(nearest, Error):
-            raise nearest
-        return nearest
+    def _noting_new_check(self, result: Result, is_same_cuda: bool) -> Result:
+        """Add to a result that its winner was checked again, and date its times if the CUDA changed."""
+        why = "its stored check was weaker than today's" if is_same_cuda else "its CUDA has changed since"
+        checks, source = self.evaluator().describe_checks(), result.time_source
+        if not (is_same_cuda or source.dated):
+            source = replace(source, dated=StoredStudy(result.study).date)
+        checked = f"{result.checked}. The best was checked again, as {why}: {checks}"
+        return replace(result, checked=checked, time_source=source)
 
-    def _with_winner(self, result: Result, candidate: Candidate, is_trusted: bool) -> Result:
-        if not is_trusted:
-            is_same = candidate.digest == result.winner.digest
-            why = "its stored check was weaker than today's" if is_same else "its CUDA has changed since"
-            checks = self.evaluator().describe_checks()
-            checked = f"{result.checked}. The best was checked again, as {why}: {checks}"
-            result = replace(result, checked=checked)
-            if not (is_same or result.time_source.dated):
-                result = replace(
-                    result, time_source=TimeSource.of(self.target, StoredStudy(result.study).date)
-                )
+    def _with_winner(self, result: Result, candidate: Candidate) -> Result:
         result = replace(result, build=lambda _: candidate.kernel)
         self._winners[result] = candidate
         return result
-
-    def _fault_of(self, candidate: Candidate) -> str:
-        outcome = self._run(candidate)
-        if outcome.status != OK:
-            return outcome.status
-        return outcome.remarks if UNCHECKED in outcome.remarks else ""
 
     def _run(self, candidate: Candidate) -> Outcome:
         if candidate.digest not in self._outcomes:
@@ -216,15 +182,12 @@ class _Loading:
         return self._outcomes[candidate.digest]
 
     def _time_today(self, result: Result) -> float:
+        """The winner's time as predicted or measured now, by which versions can be compared."""
         if (candidate := self._winners.get(result)) is None:
-            return float("inf") if result.time_source.dated else result.time_ms
-        evaluator = self.evaluator()
-        time_ms = (
-            evaluator.predict(candidate)
-            if evaluator.problem.target.simulated
-            else self._run(candidate).time_ms
-        )
-        return time_ms or float("inf")
+            return math.inf if result.time_source.dated else result.time_ms
+        if self.evaluator().problem.target.simulated:
+            return self.evaluator().predict(candidate) or math.inf
+        return self._run(candidate).time_ms or math.inf
 
 
 def _has_winner(result: Result) -> bool:

@@ -1,24 +1,30 @@
-"""The search itself: propose, run and record, until the trials, the time or the space run out."""
+"""The search loop: propose, run and record trials until the budget, the time or the space runs out."""
 
 from __future__ import annotations
 
 import math
-import numbers
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import optuna
+from optuna.samplers import BaseSampler
 
 from workbench.errors import ArgumentError
 from workbench.search.space.knobs import SpacePoint, choosing
 from workbench.search.space.labels import Labels
-from workbench.search.stopping.search_limits import GRACE_S, Ending, SearchLimits, SearchStopped
+from workbench.search.stopping.search_limits import (
+    GRACE_S,
+    TRIAL_TIMEOUT_S,
+    Ending,
+    SearchLimits,
+    SearchStopped,
+)
 from workbench.search.stopping.timeouts import POLL_S
 from workbench.search.storage.studies import TrialStore, distributions_of
 from workbench.search.strategy.candidate_pool import CandidatePool
@@ -26,39 +32,46 @@ from workbench.search.strategy.proposals import Proposer
 from workbench.search.strategy.sampler import GuidedSampler, PredictionBudget
 from workbench.search.trials import Candidate, Outcome, Trial
 
+# The type of each option, and what an error asks for. Numbers may not be negative.
+_OPTION_TYPES: dict[str, tuple[Any, str]] = {
+    "trials": (Integral, "a whole number, 0 or more"),
+    "timeout": (Real | None, "a number of seconds, 0 or more"),
+    "seed": (Integral | None, "a whole number, 0 or more"),
+    "sampler": (BaseSampler | None, "one such as optuna.samplers.TPESampler()"),
+    "on_trial": (Callable | None, "a function of one trial"),
+    "stop": (threading.Event | None, "a threading.Event"),
+    "trial_timeout": (Real, "a number of seconds"),
+}
+
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `wb.tune` and `wb.replay` that steer the search, validated."""
+
     trials: int
     timeout: float | None = None
     seed: int | None = None
-    sampler: optuna.samplers.BaseSampler | None = None
+    sampler: BaseSampler | None = None
     on_trial: Callable[[Trial], object] | None = None
     stop: threading.Event | None = None
+    trial_timeout: float = TRIAL_TIMEOUT_S
 
     def __post_init__(self) -> None:
-        require("trials", self.trials, numbers.Integral, "a whole number, 0 or more", optional=False)
-        require("timeout", self.timeout, numbers.Real, "a number of seconds, 0 or more")
-        require("seed", self.seed, numbers.Integral, "a whole number, 0 or more")
-        require(
-            "sampler", self.sampler, optuna.samplers.BaseSampler, "one such as optuna.samplers.TPESampler()"
-        )
-        require("on_trial", self.on_trial, Callable, "a function of one trial")
-        require("stop", self.stop, threading.Event, "a threading.Event")
+        for name, (kind, wanted) in _OPTION_TYPES.items():
+            value = getattr(self, name)
+            is_negative = isinstance(value, Real) and not float(value) >= 0
+            if not isinstance(value, kind) or isinstance(value, bool) or is_negative:
+                culprit = f"{name}={value!r}"
+                raise ArgumentError("search with", culprit, "it is not a valid value", f"pass {wanted}")
 
-
-def require(name: str, value: Any, kind: Any, wanted: str, optional: bool = True) -> None:
-    if value is None and optional:
-        return
-    fits = isinstance(value, kind) and not isinstance(value, bool)
-    if not fits or (isinstance(value, numbers.Real) and not float(value) >= 0):
-        raise ArgumentError("search with", f"{name}={value!r}", "it is not a valid value", f"pass {wanted}")
+    def start_limits(self) -> SearchLimits:
+        return SearchLimits(self.timeout, self.stop, self.trial_timeout)
 
 
 class Search:
-    """`submit(candidate, best time so far)` starts a trial, and up to `depth` of them run at once.
+    """One run of the search loop. Other processes may add trials to the same store meanwhile.
 
-    `known` has the configurations of the trials that the record already holds, by digest.
+    `submit(candidate, best time so far)` starts a trial, and up to `concurrency` of them run at once.
     """
 
     def __init__(
@@ -67,17 +80,17 @@ class Search:
         store: TrialStore,
         options: Options,
         submit: Callable[[Candidate, float | None], Future[Outcome]],
-        depth: int = 1,
+        concurrency: int = 1,
         budget: PredictionBudget | None = None,
         limits: SearchLimits | None = None,
         known: Mapping[str, SpacePoint | None] | None = None,
     ) -> None:
         self.pool, self.store, self.options = pool, store, options
-        self.submit, self.depth = submit, depth
-        self.limits = limits or SearchLimits(options.timeout, options.stop)
-        self._known = dict(known or {})
+        self.submit, self.concurrency = submit, concurrency
+        self.limits = limits or options.start_limits()
+        self._known = dict(known or {})  # the configurations of the trials already in the store, by digest
         self._rows: dict[str, Trial] = {}  # by digest
-        self._read = 0  # how many of the record's trials have been taken in
+        self._read = 0  # how many of the store's trials have been read
         self.trials: Collection[Trial] = self._rows.values()
         self.enqueued: list[Labels] = []  # to be tried before the sampler is asked
         self.queue: list[Candidate] = []  # proposed, and not yet running here
@@ -88,8 +101,8 @@ class Search:
         store.study.sampler = sampler
         self._proposer = Proposer(sampler, pool, rng, self._must_stop)
         self._show: Callable[[Trial], object] | None = None
-        self._is_watched = False
-        self._absorb()
+        self._reports_trials = False
+        self._read_store()
 
     @property
     def is_idle(self) -> bool:
@@ -98,12 +111,12 @@ class Search:
 
     def enqueue_candidate(self, candidate: Candidate) -> None:
         """Give a trial to a schedule that did not come from the space. Its row has no knobs."""
-        if all(candidate.digest != each.digest for each in self.queue):
+        if all(candidate.digest != queued.digest for queued in self.queue):
             self._known[candidate.digest] = None
             self.queue.append(candidate)
 
     def look_ahead(self) -> None:
-        """Do some of the work that `run` would start with."""
+        """Begin ranking or proposing before `run`, to use the time while the baseline is measured."""
         sampler, room = self._proposer.sampler, self.options.trials - len(self.trials) - len(self.queue)
         if isinstance(sampler, GuidedSampler) and room > len(self.enqueued):
             sampler.warm_up()
@@ -112,41 +125,42 @@ class Search:
 
     def run(self, show: Callable[[Trial], object] | None = None) -> Ending:
         """Search, and pass each new trial to `show` and to the options' `on_trial`."""
-        self._show, self._is_watched = show, True
-        return self.limits.guard(self._search, self._wind_up)
+        self._show, self._reports_trials = show, True
+        return self.limits.guard(self._search, self._clean_up)
 
     def _search(self) -> Ending:
         while (ending := self._step()) is None:
             pass
         return ending
 
-    def _wind_up(self) -> None:
-        """Keep the trials that have ended, and leave the others to any process."""
-        self._is_watched = False
+    def _clean_up(self) -> None:
+        """Record the trials that have ended, and release the claims on the others."""
+        self._reports_trials = False
         try:
             self.store.release_all()  # an interrupt may have left the lock held
-            self._collect([each for each in self._running if each.done() and not each.exception()])
+            self._record([future for future in self._running if future.done() and not future.exception()])
         except SearchStopped:
             pass  # another process has the lock
         finally:
             self.store.release_all()
 
     def _step(self) -> Ending | None:
-        self._collect([future for future in self._running if future.done()])
+        """Record what has ended, and then start, propose or wait for one trial. None means go on."""
+        self._record([future for future in self._running if future.done()])
         if ending := self._must_stop():
             if not self._running or self.limits.ending(GRACE_S):
                 return ending
             wait(self._running, POLL_S, FIRST_COMPLETED)
             return None
         self.queue[:0] = [self.pool.start(digest) for digest in self.pool.overruns]
-        self.queue = [each for each in self.queue if each.digest not in self._rows]
+        self.queue = [queued for queued in self.queue if queued.digest not in self._rows]
         with self.store.locked():
             if self.store.trials_since(self._read):
-                return None  # taking them in runs the user's code, for which the lock must be free
+                return None  # reading them runs the user's code, for which the lock must be free
             elsewhere = self.store.claims_of_others(self.limits.setup_timeout) - self._rows.keys()
             room = self.options.trials - len(self.trials) - len(self._running) - len(elsewhere)
-            has_room = room > 0 and len(self._running) < self.depth
-            ready = next((each for each in self.queue if each.digest not in elsewhere), None)
+            has_room = room > 0 and len(self._running) < self.concurrency
+            ready = next((queued for queued in self.queue if queued.digest not in elsewhere), None)
             if has_room and ready:
                 self.store.claim(ready.digest)
         if has_room and ready:
@@ -178,9 +192,9 @@ class Search:
         self.queue += [proposed] if proposed else []
         return proposed is not None
 
-    def _collect(self, ended: list[Future[Outcome]]) -> None:
-        """Record these trials. Each step may be repeated, as it is after an interrupt."""
-        self._absorb()
+    def _record(self, ended: list[Future[Outcome]]) -> None:
+        """Store these ended trials. It is safe to repeat at any point, as happens after an interrupt."""
+        self._read_store()
         for future in ended:
             candidate = self._running[future]
             if candidate.digest not in self._rows:
@@ -188,22 +202,22 @@ class Search:
                 self.store.add(trial, distributions_of(candidate.point))
             self.store.release(candidate.digest)
             del self._running[future]
-            self._absorb()
+            self._read_store()
 
-    def _absorb(self) -> None:
-        """Take in the trials that any process has recorded."""
+    def _read_store(self) -> None:
+        """Add a row for each new trial in the store, from any process, and report it to the callbacks."""
         for trial in self.store.trials_since(self._read):
-            is_new = trial is not None and trial.digest not in self._rows and self._take(trial)
+            is_new = trial is not None and trial.digest not in self._rows and self._add_row(trial)
             self._read += 1
-            if trial and is_new and self._is_watched:
+            if trial and is_new and self._reports_trials:
                 if self._show:
                     self._show(self._rows[trial.digest])
                 if self.options.on_trial:
                     with self.limits.interruptible():
                         self.options.on_trial(self._rows[trial.digest])
 
-    def _take(self, trial: Trial) -> bool:
-        """Make a trial a row, unless it comes from a process that searches another space."""
+    def _add_row(self, trial: Trial) -> bool:
+        """Add a trial's row and teach the sampler, unless it comes from a process with another space."""
         pool, candidate = self.pool, self.pool.started.get(trial.digest)
         if candidate and candidate.point.labels == trial.labels:
             point: SpacePoint | None = candidate.point

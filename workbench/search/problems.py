@@ -1,4 +1,4 @@
-"""What is being tuned, in a form that can travel to a worker."""
+"""The problem that a search tunes: a traced program, its arguments and the target, all picklable."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from workbench.targets import Target
 
 MAX_COPIED_BYTES = 2**25  # inputs up to this size are copied, so that the caller may change them meanwhile
 MAX_DATA_BYTES = 2**31  # larger inputs stay with the caller, and test inputs take their place
-SMALLEST_SIZE = 8
+SMALLEST_SIZE = 8  # of a dimension that is shrunk
 
 
 def as_program(given: Any, step: str) -> Program:
@@ -35,6 +35,8 @@ def as_program(given: Any, step: str) -> Program:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """All that a worker needs to make test inputs and check a kernel on them."""
+
     graph: Graph
     args: tuple[Any, ...]  # scalars, the caller's arrays in NumPy, and specs
     target: Target
@@ -44,15 +46,16 @@ class Problem:
 
     @classmethod
     def of(cls, graph: Graph, args: Sequence[Any], target: Target) -> Problem:
+        """The problem of one call, with the caller's arrays in NumPy unless they are too large."""
         call = bind(graph, args, needs_data=False)
         values = call.values
         if not elements_of(graph.outputs):
             reason = "its result is empty, so no kernel would run"
             raise ArgumentError("tune", graph.name, reason, "tune it on inputs of the size that matters")
-        total = bytes_of([each for each in graph.inputs if each.name in values])
+        total = bytes_of([buffer for buffer in graph.inputs if buffer.name in values])
         indices = index_limits(graph, {})
 
-        def kept(param: ir.Buffer | ir.Var, given: Any) -> Any:
+        def stored(param: ir.Buffer | ir.Var, given: Any) -> Any:
             if isinstance(param, ir.Var):
                 return given if type(given) in (bool, int, float) else values[param.name]
             # Which elements a gather reads decides its time, so indices are kept whatever their size.
@@ -61,7 +64,7 @@ class Problem:
             array = plain_numpy(values[param.name])
             return array.copy() if total <= MAX_COPIED_BYTES else array
 
-        return cls(graph, tuple(map(kept, graph.params, args)), target, misaligned_in(call))
+        return cls(graph, tuple(map(stored, graph.params, args)), target, misaligned_in(call))
 
     @property
     def has_data(self) -> bool:
@@ -69,17 +72,15 @@ class Problem:
 
     @property
     def shapes(self) -> str:
-        return ", ".join(f"{each.name}{list(shape_of(each, {}))}" for each in self.graph.inputs)
+        return ", ".join(f"{buffer.name}{list(shape_of(buffer, {}))}" for buffer in self.graph.inputs)
 
-    def only(self, kinds: int) -> Problem:
+    def with_first_kinds(self, kinds: int) -> Problem:
         return replace(self, most_kinds=kinds, token=uuid.uuid4().hex)
 
     def shrunk(self, trace: Callable[..., Graph], work: int, elements: int) -> Problem | None:
-        """The same program on smaller inputs, within these limits, if it can be traced so."""
-        size = (
-            2
-            ** max([extent for each in self.graph.inputs for extent in shape_of(each, {})] + [1]).bit_length()
-        )
+        """The program traced at the largest size within `work` iterations and `elements`, if any is."""
+        extents = [extent for buffer in self.graph.inputs for extent in shape_of(buffer, {})]
+        size = 2 ** max([*extents, 1]).bit_length()
         while (size := size // 2) >= SMALLEST_SIZE:
             args = [_shrunk(arg, size) if isinstance(arg, Spec | np.ndarray) else arg for arg in self.args]
             try:
@@ -92,7 +93,6 @@ class Problem:
 
 
 def _shrunk(array: Any, size: int) -> Spec:
-    """Each dimension keeps its remainder by `size`, so tiles that left a tail still leave one."""
-    return Spec(
-        tuple([min(extent, size + extent % size) for extent in array.shape]), ir.as_dtype(array.dtype)
-    )
+    """Cut each dimension to `size` plus its remainder, so that tiles that left a tail still leave one."""
+    shape = tuple([min(extent, size + extent % size) for extent in array.shape])
+    return Spec(shape, ir.as_dtype(array.dtype))

@@ -22,11 +22,13 @@ from workbench.search.tuning import tune
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_CUT_SHORT = "The sweep was interrupted."
+_INTERRUPTED = "The sweep was interrupted."
 
 
 @dataclass(repr=False, eq=False)
 class Sweep:
+    """What `wb.sweep` returns: a result for each size, with a table and a plot of them."""
+
     name: str
     sizes: list[Any]
     results: dict[Any, Result]
@@ -64,11 +66,11 @@ class Sweep:
         figure, axes = plots.new_plot(f"{self.name} by size", "size", plots.time_label(time_source))
         numeric = all(isinstance(size, Real) and float(size) > 0 for size in self.sizes)
         frame = self.frame.sort_values("size") if numeric else self.frame
-        places = frame["size"] if numeric else range(len(frame))
-        axes.plot(places, frame["default_ms"], "s--", color=plots.GREY, label="default schedule")
-        axes.plot(places, frame["time_ms"], "o-", color=plots.BLUE, label="tuned")
+        positions = frame["size"] if numeric else range(len(frame))
+        axes.plot(positions, frame["default_ms"], "s--", color=plots.GREY, label="default schedule")
+        axes.plot(positions, frame["time_ms"], "o-", color=plots.BLUE, label="tuned")
         axes.set(xscale="log" if numeric else "linear", yscale="log")
-        axes.set_xticks(places, list(map(plots.plain, frame["size"])))
+        axes.set_xticks(positions, list(map(plots.plain, frame["size"])))
         axes.set_xticks([], minor=True)
         plots.readable_ticks(axes.yaxis, axes.get_ylim())
         axes.legend(frameon=False, labelcolor=plots.INK)
@@ -76,11 +78,11 @@ class Sweep:
 
     def __repr__(self) -> str:
         table = self.frame.to_string(index=False, float_format="{:.4g}".format)
-        return table + f"\n{_CUT_SHORT}" * self.interrupted
+        return table + f"\n{_INTERRUPTED}" * self.interrupted
 
     def _repr_html_(self) -> str:
         table = self.frame.to_html(index=False, float_format="{:.4g}".format, na_rep="", border=0)
-        return styled(table + f"<p>{_CUT_SHORT}</p>" * self.interrupted)
+        return styled(table + f"<p>{_INTERRUPTED}</p>" * self.interrupted)
 
 
 def sweep(
@@ -96,20 +98,20 @@ def sweep(
     if arguments is None and not isinstance(sizes, Mapping):
         fix = "pass {size: arguments, ...}, or the sizes and then a function from a size to the arguments"
         raise ArgumentError("sweep", "these sizes", "nothing says which arguments they stand for", fix)
-    done = Sweep(getattr(program, "name", ""), [], {}, {})
+    report = Sweep(getattr(program, "name", ""), [], {}, {})
     try:
         for size in dict.fromkeys(sizes):
             args = arguments(size) if arguments else sizes[size]  # type: ignore[index]
             try:
                 result = tune(program, *(args if isinstance(args, tuple | list) else (args,)), **options)
-                done.interrupted = result.ending in (Ending.STOPPED, Ending.INTERRUPTED)
+                report.interrupted = result.ending in (Ending.STOPPED, Ending.INTERRUPTED)
                 if result.winner:  # it raises if the search was cut short before it had one
-                    done.results[size] = result
+                    report.results[size] = result
             except (KernelError, ScheduleError) as error:
-                done.failures[size] = error.reason
-            done.sizes.append(size)
-            if done.interrupted:
+                report.failures[size] = error.reason
+            report.sizes.append(size)
+            if report.interrupted:
                 break
     except KeyboardInterrupt:
-        done.interrupted = True
-    return done
+        report.interrupted = True
+    return report

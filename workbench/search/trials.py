@@ -1,4 +1,4 @@
-"""A candidate before it runs, and the trial that it becomes."""
+"""The records of a search: a candidate, the outcome of running it, and the trial that holds both."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ UNCHECKED = "values not checked"
 # Raise this when the checks catch a new kind of fault: a stored trial that passed older ones must pass these
 # before it wins.
 CHECKS = 2
-FINALISTS = 4
+FINALISTS = 4  # how many of the fastest trials are timed again at the end of a search on a GPU
 # The columns of a result's table that are not knobs.
 COLUMNS = ("time_ms", "status", "predicted_ms", "final_ms", "time_source", "remarks")
 
@@ -40,7 +40,7 @@ class Outcome:
     time_ms: float | None = None
     remarks: str = ""
     data: str = ""  # a checksum of the caller's arrays, if it was checked on any
-    is_partly_checked: bool = False  # whether it was spared some checks, as it could not win
+    is_partly_checked: bool = False  # whether it skipped some checks because it was too slow to win
     refused: frozenset[str] = frozenset()  # the kinds of test input that the program does not accept
 
 
@@ -64,7 +64,7 @@ class Trial:
 
     @classmethod
     def of(cls, candidate: Candidate, outcome: Outcome, predicted_ms: float | None) -> Trial:
-        """It gets its number when it enters a study."""
+        """The trial of a candidate that has run. Its number is -1 until it enters a study."""
         return cls(
             -1,
             candidate.point.config if candidate.point.knobs else {},
@@ -86,7 +86,7 @@ class Trial:
 
     @property
     def cost(self) -> float:
-        """Its time, with a failure counting as endless."""
+        """Its time, or infinity if it failed."""
         return float("inf") if self.time_ms is None else self.time_ms
 
 

@@ -35,11 +35,11 @@ class SmallProblems:
     def __init__(self, job: Job, trace: Callable[..., Graph]) -> None:
         self.job, self.problem, graph = job, job.problem, job.problem.graph
         self.quick = self.problem.shrunk(trace, *QUICK_CHECK)
-        self.brief = self.quick and self.quick.only(BRIEF_KINDS)
+        self.brief = self.quick and self.quick.with_first_kinds(BRIEF_KINDS)
         middle = self.problem.shrunk(trace, *THOROUGH_CHECK)
-        self.middle = middle and middle.only(2)
+        self.middle = middle and middle.with_first_kinds(2)
         self.fits = bytes_of([*graph.inputs, *graph.outputs]) <= 2 * MAX_DATA_BYTES
-        self.full = self.problem.only(1) if self.fits else None
+        self.full = self.problem.with_first_kinds(1) if self.fits else None
         self._fallback = self.problem if self.fits else self.middle  # where the quick check can judge nothing
 
     def __iter__(self) -> Iterator[Problem]:

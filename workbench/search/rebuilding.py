@@ -1,0 +1,58 @@
+"""Building a trial's kernel again, from the steps and the knobs that the trial records."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from workbench.api.schedule import Schedule
+from workbench.errors import ArgumentError, Error
+from workbench.runtime import Kernel
+from workbench.search.measure.evaluator import candidate_of
+from workbench.search.space.knobs import Space, SpacePoint, configure
+from workbench.search.trials import Candidate, Trial
+from workbench.targets import Target
+
+
+@dataclass(frozen=True)
+class Rebuilder:
+    """Rebuilds the trials of one program. `plain` is its schedule with no steps."""
+
+    plain: Schedule
+    target: Target
+    space: Space | None
+
+    def nearest(self, trial: Trial) -> Candidate | None:
+        """The trial's own kernel if its steps or its knobs still give it, else what its steps give today.
+
+        It is None if that takes a space and there is none, and raises wb.Error if the steps are now illegal.
+        """
+        error = by_steps = None
+        try:
+            point = SpacePoint({}, trial.labels, self.plain.apply(trial.steps))
+            if (by_steps := candidate_of(point, self.target)).digest == trial.digest:
+                return by_steps
+        except Error as refusal:
+            error = refusal
+        if self.space and trial.number >= 0:  # the default schedule is not the space's
+            with suppress(Error):
+                if not (point := configure(self.space, self.plain, trial.labels)).error:
+                    by_knobs = candidate_of(point, self.target)
+                    # Steps cannot stand for a kernel that the space builds itself.
+                    is_nearer = by_knobs.needs_space and point.labels == trial.labels
+                    if by_knobs.digest == trial.digest or is_nearer:
+                        return by_knobs
+        if trial.needs_space and not self.space:
+            return None
+        if error:
+            raise error
+        return by_steps
+
+    def exact(self, trial: Trial) -> Kernel:
+        """The very kernel that a trial verified."""
+        with suppress(Error):
+            if (candidate := self.nearest(trial)) and candidate.digest == trial.digest:
+                return candidate.kernel
+        reason = "its steps no longer give the code that was verified"
+        fix = "pass the `space` that it came from"
+        raise ArgumentError("rebuild", f"the best {self.plain.graph.name}", reason, fix)
