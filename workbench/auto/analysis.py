@@ -1,32 +1,19 @@
-"""What a schedule needs to know of a tensor: which axes are contiguous, reduced or reused."""
+"""Analysis of a tensor's definition for scheduling: which axes are contiguous, reduced or reused."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
+from workbench import ir
 from workbench.arith import Linear, known_factor, linear, simple_form, simplify
-from workbench.ir import (
-    ONE,
-    Buffer,
-    Element,
-    Expr,
-    Var,
-    evaluate_size,
-    loads,
-    substitute,
-    transform,
-    variable,
-)
+from workbench.ir import Buffer, Element, Expr, Var
 from workbench.targets import WIDEST_ACCESS
 
 _TYPICAL_SIZE = 4096  # what a symbolic size is taken to be when choosing a schedule
-
-
-def typical(size: Expr) -> int:
-    return max(evaluate_size(size, {var.name: _TYPICAL_SIZE for var in size.variables}), 1)
+_MINOR_ACCESS = 4  # an access this many times smaller than the largest does not shape the schedule
 
 
 def extent(axis: Var) -> Expr:
@@ -35,24 +22,17 @@ def extent(axis: Var) -> Expr:
 
 
 def volume(axes: Iterable[Var]) -> int:
-    return math.prod(typical(extent(axis)) for axis in axes)
+    """The product of the axes' extents, with a typical value for each symbolic size."""
+    sizes = map(extent, axes)
+    return math.prod(max(ir.evaluate_size(n, {v.name: _TYPICAL_SIZE for v in n.variables}), 1) for n in sizes)
 
 
 def is_symbolic(axes: Iterable[Var]) -> bool:
     return any(extent(axis).variables for axis in axes)
 
 
-def power_above(count: float) -> int:
-    """The least power of two that is not below `count`."""
-    return 1 << (max(math.ceil(count), 1) - 1).bit_length()
-
-
-def powers(low: int, high: int) -> list[int]:
-    return [1 << bit for bit in range(high.bit_length()) if low <= 1 << bit] or [high]
-
-
 def fastest_axis(element: Element) -> Var | None:
-    """The axis whose steps move the address least: threads along it touch neighbouring cells."""
+    """The axis whose steps move the address least: threads along it touch neighbouring elements."""
     for index in reversed(element.indices):
         form = linear(index)
         steps = {var: abs(form.terms.get(var, 1)) for var in index.variables if var.stop is not None}
@@ -62,26 +42,26 @@ def fastest_axis(element: Element) -> Var | None:
 
 
 @dataclass(frozen=True, slots=True)
-class _Window:
-    """The cells of one tensor that one iteration reads, dimension by dimension."""
+class _ReadPattern:
+    """The indices of all the reads of one tensor, as a linear form and a width for each dimension."""
 
     steps: list[Linear]  # the first read's index, without its constant
     widths: list[int]  # from the lowest constant to the highest
     is_regular: bool  # whether all reads share those steps, which are along plain axes
 
     @staticmethod
-    def of(reads: Sequence[Element]) -> _Window:
+    def of(reads: Sequence[Element]) -> _ReadPattern:
         dimensions = [list(map(linear, indices)) for indices in zip(*(read.indices for read in reads))]
         steps = [Linear(forms[0].terms) for forms in dimensions]
         offsets = [[form.constant for form in forms] for forms in dimensions]
         same = all(form.terms == forms[0].terms for forms in dimensions for form in forms)
         plain = all(isinstance(atom, Var) and atom.stop is not None for form in steps for atom in form.terms)
-        return _Window(steps, [max(each) - min(each) + 1 for each in offsets], same and plain)
+        return _ReadPattern(steps, [max(shifts) - min(shifts) + 1 for shifts in offsets], same and plain)
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
-    """One tensor's computation, with inlined tensors put in."""
+class Computation:
+    """One tensor's definition after inlining: its spatial axes, its reduction axes and its formula."""
 
     buffer: Buffer
     spatial: tuple[Var, ...]
@@ -94,19 +74,24 @@ class Shape:
 
     @cached_property
     def reads(self) -> list[Element]:
-        return loads(self.body)
+        return ir.loads(self.body)
 
     @cached_property
     def store(self) -> Element:
         return self.buffer[tuple(map(simplify, self.spatial))]
 
     @cached_property
-    def streams(self) -> list[Element]:
-        """The accesses that make up most of its traffic, largest first."""
-        accesses = sorted([*self.reads, self.store], key=lambda each: -self.cells(each))
-        return [each for each in accesses if 4 * self.cells(each) >= self.cells(accesses[0])]
+    def main_accesses(self) -> list[Element]:
+        """The reads and the store that make up most of the memory traffic, largest first."""
+        accesses = sorted([*self.reads, self.store], key=self.footprint, reverse=True)
+        least = self.footprint(accesses[0]) / _MINOR_ACCESS
+        return [access for access in accesses if self.footprint(access) >= least]
 
-    def cells(self, element: Element) -> int:
+    @property
+    def main_reads(self) -> list[Element]:
+        return [access for access in self.main_accesses if access is not self.store]
+
+    def footprint(self, element: Element) -> int:
         return volume(axis for axis in (*self.spatial, *self.reducing) if axis in element.variables)
 
     @cached_property
@@ -117,68 +102,72 @@ class Shape:
         return reads
 
     @cached_property
-    def _windows(self) -> dict[Buffer, _Window]:
-        """Found once, as a long filter has thousands of reads, and schedules ask about each."""
-        return {tensor: _Window.of(reads) for tensor, reads in self.reads_of.items()}
+    def _patterns(self) -> dict[Buffer, _ReadPattern]:
+        """Cached, because a long filter has thousands of reads."""
+        return {tensor: _ReadPattern.of(reads) for tensor, reads in self.reads_of.items()}
 
     def pattern(self, tensor: Buffer) -> list[Linear] | None:
-        """The linear index that all reads of a tensor follow, up to constants. A tile of it is then small."""
-        window = self._windows[tensor]
-        return window.steps if window.is_regular else None
+        """The linear indices that all reads of a tensor share up to constants, or None if they differ."""
+        pattern = self._patterns[tensor]
+        return pattern.steps if pattern.is_regular else None
 
     @cached_property
     def read_two_ways(self) -> list[Element]:
         """The second read of each tensor whose two reads no one tile covers, as in A[i, k] * A[j, k]."""
-        return [
-            each[1] for tensor, each in self.reads_of.items() if len(each) == 2 and not self.pattern(tensor)
-        ]
+        return [reads[1] for of, reads in self.reads_of.items() if len(reads) == 2 and not self.pattern(of)]
 
-    def with_aliases(self) -> Shape:
-        """As if those were reads of other tensors."""
+    def with_aliases(self) -> Computation:
+        """This computation with each of `read_two_ways` renamed, as if it read another tensor."""
         renamed: dict[Expr, Expr] = {
             read: replace(read.buffer, name=f"{read.buffer.name} again")[read.indices]
             for read in self.read_two_ways
         }
-        return replace(self, body=transform(self.body, lambda n: renamed.get(n, n))) if renamed else self
+        return replace(self, body=ir.transform(self.body, lambda n: renamed.get(n, n))) if renamed else self
 
     def tile_of(self, tensor: Buffer, tile: dict[Var, int]) -> list[int]:
-        """The box of a tensor with a `pattern` that a tile of the axes reads. Axes left out stand still."""
-        window = self._windows[tensor]
+        """The shape of the region of `tensor` that a tile of the axes reads. Other axes are held fixed."""
+        pattern = self._patterns[tensor]
         return [
             width + sum(abs(k) * (tile.get(atom, 1) - 1) for atom, k in form.terms.items())  # type: ignore[call-overload]
-            for form, width in zip(window.steps, window.widths)
+            for form, width in zip(pattern.steps, pattern.widths)
         ]
 
 
+@dataclass(eq=False)
+class FusionGroup:
+    """The tensors of one launch: a root, and the reductions computed inside it, once for each of its rows."""
+
+    root: Computation
+    rows: tuple[Var, ...] = ()  # the root's axes that tell rows apart, once it has members
+    members: dict[Computation, tuple[Var, ...]] = field(default_factory=dict)  # with their axes for `rows`
+
+
 def most_lanes(accesses: Sequence[Element]) -> int:
-    return WIDEST_ACCESS // max(each.dtype.itemsize for each in accesses)
+    return WIDEST_ACCESS // max(access.dtype.itemsize for access in accesses)
 
 
-def widest(accesses: Sequence[Element], axes: Sequence[Var]) -> int:
-    """The most lanes of a loop over the fused `axes` with which all these accesses are aligned vectors.
-
-    One that is not would be made lane by lane, with gaps between neighbouring threads.
-    """
+def vector_lanes(accesses: Sequence[Element], axes: Sequence[Var]) -> int:
+    """The widest vector along the fused `axes` for which all the accesses are contiguous and aligned."""
     lanes = most_lanes(accesses) if axes and accesses else 1
-    while lanes > 1 and not all(_is_vector(each, axes, lanes) for each in accesses):
+    while lanes > 1 and not all(_is_vector(access, axes, lanes) for access in accesses):
         lanes //= 2
     return lanes
 
 
 def _is_vector(element: Element, axes: Sequence[Var], lanes: int) -> bool:
+    """Whether `lanes` consecutive iterations of the fused axes touch one element or an aligned run."""
     length = simplify(reduce(Expr.__mul__, map(extent, axes)))
-    lane = variable("lane", 0, lanes, "probe")
-    rest = variable("group", 0, simplify((length + lanes - 1) // lanes), "probe") * lanes + lane
+    lane = ir.variable("lane", 0, lanes, "probe")
+    rest = ir.variable("group", 0, simplify((length + lanes - 1) // lanes), "probe") * lanes + lane
     values = {}
     for axis in reversed(axes):
-        size = ONE if volume([axis]) == 1 else extent(axis)
+        size = ir.ONE if volume([axis]) == 1 else extent(axis)
         values[axis], rest = rest if axis is axes[0] else simplify(rest % size), simplify(rest // size)
-    form = simple_form(substitute(element.offset, values))
+    form = simple_form(ir.substitute(element.offset, values))
     moving = form.involving([lane])
-    start = (form - moving).only(
-        lambda atom: all(var.stop is not None for var in atom.variables)
-    ) + form.constant
-    aligned = known_factor(start.expr()) % lanes == 0  # a symbolic stride is checked when the kernel runs
+    # Terms with a symbolic stride are left out: the kernel checks their alignment when it runs.
+    start = (form - moving).only(lambda atom: all(var.stop is not None for var in atom.variables))
+    aligned = known_factor((start + form.constant).expr()) % lanes == 0
     return not moving.terms or (moving.terms == {lane: 1} and aligned)
 
 

@@ -1,12 +1,12 @@
-"""Which tensors share a launch."""
+"""Operator fusion: decides which tensors are inlined, and which share a launch."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from workbench.arith import simplify
-from workbench.auto.analysis import Shape, fastest_axis, is_symbolic, volume
+from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.transposes import crossing_reads
 from workbench.frontend import fresh_name
@@ -14,43 +14,30 @@ from workbench.ir import ONE, Buffer, Cast, Element, Expr, Select, Var
 from workbench.schedule import Plan
 from workbench.targets import Target
 
-_MOST_INLINED_READS = (
-    40  # stencils of stencils multiply their reads, and then a launch of their own is cheaper
-)
+_MOST_INLINED_READS = 40  # stencils of stencils multiply their reads; past this, a launch is cheaper
 _MOST_INLINED_DEPTH, _MOST_INLINED_NESTING = 4000, 24  # well inside the IR's limits
 _MOST_FOR_ONE_BLOCK = 1 << 15  # elements that a lone block reduces sooner than a second launch starts
+_COLUMNS_PER_BLOCK = 16  # the fewest that a block takes when it reduces down columns, to use whole sectors
+
+_Uses = list[tuple[Computation, Element]]  # the reads of a tensor, each with the computation that makes it
 
 
-@dataclass(eq=False)
-class Group:
-    """A tensor, and the reductions that are computed inside it, once for each of its rows."""
-
-    root: Shape
-    rows: tuple[Var, ...] = ()  # the root's axes that tell rows apart, once it has members
-    members: dict[Shape, tuple[Var, ...]] = field(
-        default_factory=dict
-    )  # with their axes in the order of `rows`
-
-
-def shapes_of(plan: Plan) -> list[Shape]:
+def computations_of(plan: Plan) -> list[Computation]:
     nests = list(plan.state.nests.values())
-    bodies = plan.state.expanded([nest.tensor.body for nest in nests])
-    return [
-        Shape(n.tensor.buffer, n.tensor.axes, n.reduction_axes, simplify(body))
-        for n, body in zip(nests, bodies)
-    ]
+    bodies = map(simplify, plan.state.expanded([nest.tensor.body for nest in nests]))
+    return [Computation(n.tensor.buffer, n.tensor.axes, n.reduction_axes, b) for n, b in zip(nests, bodies)]
 
 
-def _readers(shapes: list[Shape]) -> dict[Buffer, list[tuple[Shape, Element]]]:
+def _readers(comps: list[Computation]) -> dict[Buffer, _Uses]:
     readers = defaultdict(list)
-    for shape in shapes:
-        for read in shape.reads:
-            readers[read.buffer].append((shape, read))
+    for comp in comps:
+        for read in comp.reads:
+            readers[read.buffer].append((comp, read))
     return readers
 
 
 def _only_moves(value: Expr) -> bool:
-    """Whether it only rearranges, converts or pads another tensor."""
+    """Whether the expression only rearranges, converts or pads another tensor."""
     match value:
         case Cast(inner):
             return _only_moves(inner)
@@ -60,8 +47,8 @@ def _only_moves(value: Expr) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Weight:
-    """What computing one element costs, with all that is inlined into it."""
+class _InliningCost:
+    """The cost of computing one element of a tensor, counting everything that is inlined into it."""
 
     places: int = 1  # distinct positions that it reads
     depth: int = 0
@@ -69,149 +56,137 @@ class _Weight:
     only_moves: bool = True
 
     @staticmethod
-    def of(shape: Shape, inlined: dict[Buffer, _Weight]) -> _Weight:
-        parts = [inlined.get(read.buffer, _Weight()) for read in shape.reads]
+    def of(comp: Computation, inlined: dict[Buffer, _InliningCost]) -> _InliningCost:
+        parts = [inlined.get(read.buffer, _InliningCost()) for read in comp.reads]
         places: dict[tuple[Expr, ...], int] = {}
-        for read, part in zip(shape.reads, parts):
+        for read, part in zip(comp.reads, parts):
             places[read.indices] = max(places.get(read.indices, 0), part.places)
-        return _Weight(
+        return _InliningCost(
             sum(places.values()),
-            shape.body.depth + max((part.depth for part in parts), default=0),
-            shape.body.nesting + max((part.nesting for part in parts), default=0),
-            _only_moves(shape.body) and all(part.only_moves for part in parts),
+            comp.body.depth + max((part.depth for part in parts), default=0),
+            comp.body.nesting + max((part.nesting for part in parts), default=0),
+            _only_moves(comp.body) and all(part.only_moves for part in parts),
         )
 
 
 def cheap_to_repeat(plan: Plan, outputs_too: bool) -> list[str]:
-    """Tensors without a reduction that cost less to compute where they are read than to store and load."""
-    shapes = shapes_of(plan)
-    readers, outputs = _readers(shapes), plan.graph.outputs
-    contractions = {shape for shape in shapes if Contraction.of(shape.with_aliases())}
-    last_of_shape = {shape.buffer.shape: shape for shape in shapes if shape.buffer in outputs}
-    inlined: dict[Buffer, _Weight] = {}
-    for shape in shapes:
-        weight, uses = _Weight.of(shape, inlined), [reader for reader, _ in readers[shape.buffer]]
+    """The tensors to inline: those with no reduction that are cheaper to recompute than to store."""
+    comps = computations_of(plan)
+    readers, outputs = _readers(comps), plan.graph.outputs
+    contractions = {comp for comp in comps if Contraction.of(comp.with_aliases())}
+    last_of_shape = {comp.buffer.shape: comp for comp in comps if comp.buffer in outputs}
+    inlined: dict[Buffer, _InliningCost] = {}
+    for comp in comps:
+        cost, uses = _InliningCost.of(comp, inlined), [reader for reader, _ in readers[comp.buffer]]
         repeats = max(map(uses.count, uses), default=1)
-        too_deep = weight.depth > _MOST_INLINED_DEPTH or weight.nesting > _MOST_INLINED_NESTING
-        too_often = repeats > 1 and weight.places * repeats > _MOST_INLINED_READS
-        too_often |= not weight.only_moves and not contractions.isdisjoint(uses)
-        is_stored_by_another = outputs_too and (uses or last_of_shape.get(shape.buffer.shape) is not shape)
-        if not (shape.reducing or too_deep or too_often) and (
-            shape.buffer not in outputs or is_stored_by_another
-        ):
-            inlined[shape.buffer] = weight
+        too_deep = cost.depth > _MOST_INLINED_DEPTH or cost.nesting > _MOST_INLINED_NESTING
+        too_often = repeats > 1 and cost.places * repeats > _MOST_INLINED_READS
+        too_often |= not cost.only_moves and not contractions.isdisjoint(uses)
+        is_stored_by_another = outputs_too and (uses or last_of_shape.get(comp.buffer.shape) is not comp)
+        needs_launch = comp.buffer in outputs and not is_stored_by_another
+        if not (comp.reducing or too_deep or too_often or needs_launch):
+            inlined[comp.buffer] = cost
     return [buffer.name for buffer in inlined]
 
 
-def _own_axes(read: Element, reader: Shape) -> tuple[Var, ...] | None:
-    """The reader's axes, if the read is at just those: each cell then belongs to one row of the reader."""
+def _own_axes(read: Element, reader: Computation) -> tuple[Var, ...] | None:
+    """The axes that index the read, if each index is a distinct, whole spatial axis of the reader."""
     pairs = [(index, size) for index, size in zip(read.indices, read.buffer.shape) if size is not ONE]
-    axes = tuple(
-        index
-        for index, size in pairs
-        if isinstance(index, Var) and index in reader.spatial and index.stop is size
-    )
+    axes = tuple(i for i, size in pairs if isinstance(i, Var) and i in reader.spatial and i.stop is size)
     return axes if len(set(axes)) == len(pairs) else None
 
 
-def _moving(axes: tuple[Var, ...]) -> tuple[Var, ...]:
+def _non_unit(axes: tuple[Var, ...]) -> tuple[Var, ...]:
     return tuple(axis for axis in axes if axis.stop is not ONE)
 
 
 def with_epilogues(plan: Plan) -> Plan:
-    """Inline each reduction whose only reader takes one result for each of its own."""
-    shapes = shapes_of(plan)
-    readers = _readers(shapes)
-    taken: dict[
-        Shape, list[Expr | None]
-    ] = {}  # a reader has one set of reduction loops for all that it takes in
-    for shape in reversed(shapes):
-        if shape.reducing and shape.buffer not in plan.graph.outputs and len(readers[shape.buffer]) == 1:
-            [(reader, read)] = readers[shape.buffer]
+    """Inline each reduction that one tensor reads one to one, so that the reader becomes its epilogue."""
+    comps = computations_of(plan)
+    readers = _readers(comps)
+    taken: dict[Computation, list[Expr | None]] = {}  # a reader has one set of reduction loops for them all
+    for comp in reversed(comps):
+        if comp.reducing and comp.buffer not in plan.graph.outputs and len(readers[comp.buffer]) == 1:
+            [(reader, read)] = readers[comp.buffer]
             axes = _own_axes(read, reader)
-            is_one_to_one = axes is not None and len(axes) == len(_moving(reader.spatial))
-            lengths = [axis.stop for axis in shape.reducing]
+            is_one_to_one = axes is not None and len(axes) == len(_non_unit(reader.spatial))
+            lengths = [axis.stop for axis in comp.reducing]
             if is_one_to_one and not reader.reducing and taken.setdefault(reader, lengths) == lengths:
-                plan = plan.inline(shape.name)
+                plan = plan.inline(comp.name)
     return plan
 
 
 def with_aliases(plan: Plan) -> Plan:
-    """Name the second read of a tensor apart, where that lets both be tiled."""
-    for shape in shapes_of(plan):
-        if not shape.read_two_ways:
+    """Give the second read of a tensor a name of its own, where each read then gets its own tile."""
+    for comp in computations_of(plan):
+        if not comp.read_two_ways:
             continue
-        apart = shape.with_aliases()
-        job = Contraction.of(apart)
-        tiled = job.operands if job else apart.streams if crossing_reads(apart) else ()
-        for read in shape.read_two_ways:
-            if any(each.buffer is read.buffer for each in tiled):
+        apart = comp.with_aliases()
+        contraction = Contraction.of(apart)
+        tiled = contraction.operands if contraction else apart.main_accesses if crossing_reads(apart) else ()
+        for read in comp.read_two_ways:
+            if any(access.buffer is read.buffer for access in tiled):
                 name = fresh_name(read.buffer.name, plan.state.names)
-                plan = plan.alias(read.buffer.name, name, reader=shape.name)
+                plan = plan.alias(read.buffer.name, name, reader=comp.name)
     return plan
 
 
-def groups_of(plan: Plan, target: Target, fuses_rows: bool) -> list[Group]:
-    shapes = shapes_of(plan)
-    readers = _readers(shapes)
-    homes: dict[Shape, Group] = {}
-    for shape in reversed(shapes):
-        homes[shape] = Group(shape)
-        if not fuses_rows or not shape.reducing or Contraction.of(shape):
+def groups_of(plan: Plan, target: Target, fuses_rows: bool) -> list[FusionGroup]:
+    """One group for each launch. With `fuses_rows`, a reduction joins its readers' group where it can."""
+    comps = computations_of(plan)
+    readers = _readers(comps)
+    group_of: dict[Computation, FusionGroup] = {}
+    for comp in reversed(comps):
+        group_of[comp] = FusionGroup(comp)
+        if not fuses_rows or not comp.reducing or Contraction.of(comp):
             continue
-        uses = readers[shape.buffer] or _twin(shape, homes)
-        if (
-            uses
-            and len({homes[reader] for reader, _ in uses}) == 1
-            and _join(homes[uses[0][0]], shape, uses, target)
-        ):
-            homes[shape] = homes[uses[0][0]]
-    return [group for shape, group in reversed(homes.items()) if group.root is shape]
+        uses = readers[comp.buffer] or _sibling_use(comp, group_of)
+        hosts = {group_of[reader] for reader, _ in uses}
+        if len(hosts) == 1 and _try_join(host := hosts.pop(), comp, uses, target):
+            group_of[comp] = host
+    return [group for comp, group in reversed(group_of.items()) if group.root is comp]
 
 
-def _twin(shape: Shape, homes: dict[Shape, Group]) -> list[tuple[Shape, Element]]:
-    """An output that nothing reads can go with a later one of its shape that streams the same input."""
-    for other, group in homes.items():
-        alike = other is not shape and other.reducing and other.buffer.shape == shape.buffer.shape
-        if alike and group.root is other and _sweep_alike(shape, other):
-            return [(other, shape.buffer[other.spatial])]
+def _sibling_use(comp: Computation, group_of: dict[Computation, FusionGroup]) -> _Uses:
+    """A pretended use by a later reduction of the same shape and input, so two outputs share a launch."""
+    for other, group in group_of.items():
+        alike = other is not comp and other.reducing and other.buffer.shape == comp.buffer.shape
+        if alike and group.root is other and _sweep_alike(comp, other):
+            return [(other, comp.buffer[other.spatial])]
     return []
 
 
-def _sweep_alike(first: Shape, second: Shape) -> bool:
-    """Row sums and column sums of a square matrix read the same tensor, but across each other."""
+def _sweep_alike(first: Computation, second: Computation) -> bool:
+    """Whether both read the same tensor in the same direction, unlike a matrix's row and column sums."""
 
-    def sweep(shape: Shape) -> tuple[Buffer, bool]:
-        return shape.streams[0].buffer, fastest_axis(shape.streams[0]) in shape.spatial
+    def sweep(comp: Computation) -> tuple[Buffer, bool]:
+        return comp.main_accesses[0].buffer, fastest_axis(comp.main_accesses[0]) in comp.spatial
 
     return sweep(first) == sweep(second)
 
 
-def _join(group: Group, shape: Shape, uses: list[tuple[Shape, Element]], target: Target) -> bool:
-    root, own = group.root, _moving(shape.spatial)
-    found = set()
+def _try_join(group: FusionGroup, comp: Computation, uses: _Uses, target: Target) -> bool:
+    """Add a reduction to the group if all its uses take one result for each row, and say whether it was."""
+    root, own = group.root, _non_unit(comp.spatial)
+    orders = set()
     for reader, read in uses:
         axes = _own_axes(read, reader)
         if axes is None or (reader is not root and len(axes) != len(group.rows)):
             return False
         in_root = dict(zip(group.members[reader], group.rows)) if reader is not root else {}
-        found.add(tuple(in_root.get(axis, axis) for axis in axes))
-    as_read = found.pop()
+        orders.add(tuple(in_root.get(axis, axis) for axis in axes))
+    as_read = orders.pop()
     rows = tuple(axis for axis in root.spatial if axis in as_read)
-    differs = (
-        found or (group.members and rows != group.rows) or (root.reducing and rows != _moving(root.spatial))
-    )
+    differs = (group.members and rows != group.rows) or (root.reducing and rows != _non_unit(root.spatial))
     has_no_loop = not rows and (not root.spatial + root.reducing or is_symbolic(root.spatial + root.reducing))
-    if differs or has_no_loop or Contraction.of(root):
+    if orders or differs or has_no_loop or Contraction.of(root):
         return False
 
     # One block takes a whole row, or a few dozen columns, so there must be enough of them to fill the GPU.
-    abreast = 16 if fastest_axis(shape.streams[0]) in shape.spatial else 1
-    if (
-        volume(rows) < abreast * target.multiprocessors // 2
-        and abreast * volume(shape.reducing) > _MOST_FOR_ONE_BLOCK
-    ):
+    per_block = _COLUMNS_PER_BLOCK if fastest_axis(comp.main_accesses[0]) in comp.spatial else 1
+    has_few_blocks = volume(rows) < per_block * target.multiprocessors // 2
+    if has_few_blocks and per_block * volume(comp.reducing) > _MOST_FOR_ONE_BLOCK:
         return False
     group.rows = rows
-    group.members[shape] = tuple(own[as_read.index(axis)] for axis in rows)
+    group.members[comp] = tuple(own[as_read.index(axis)] for axis in rows)
     return True

@@ -1,4 +1,4 @@
-"""The search space of a program, from its structure alone. Its default point is the default schedule."""
+"""Derives a program's search space from its structure. The space's default point is the default schedule."""
 
 from __future__ import annotations
 
@@ -7,16 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from workbench.auto.analysis import is_symbolic, volume
-from workbench.auto.editor import AnyPlan, Editor, Knob
-from workbench.auto.fusion import Group, cheap_to_repeat, groups_of, with_aliases, with_epilogues
-from workbench.auto.templates.contractions import Contraction
-from workbench.auto.templates.elementwise import MOST_UNROLLED_TERMS, schedule_flat
-from workbench.auto.templates.reductions import runs_along_rows, schedule_reductions
-from workbench.auto.templates.register_tiles import schedule_register_tiles
-from workbench.auto.templates.stencils import schedule_stencil, windowed_tensors
-from workbench.auto.templates.tensor_cores import schedule_tensor_cores
-from workbench.auto.templates.transposes import crossing_reads, schedule_transpose
+from workbench.auto.analysis import FusionGroup
+from workbench.auto.builder import AnyPlan, AskKnob, ScheduleBuilder
+from workbench.auto.fusion import cheap_to_repeat, groups_of, with_aliases, with_epilogues
+from workbench.auto.templates import apply_template
 from workbench.errors import ScheduleError
 from workbench.frontend import Graph
 from workbench.passes import lower
@@ -27,73 +21,44 @@ from workbench.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
-class Space:
-    """Call it as `space(s, knob)`, like one that a user wrote."""
+class DerivedSpace:
+    """A search space that fuses, then applies a template to each launch. Call it as `space(s, knob)`."""
 
     target: Target
     fusion: tuple[Step, ...]  # the steps that no knob affects
-    groups: tuple[Group, ...]
-    stages: bool
+    groups: tuple[FusionGroup, ...]
+    may_stage: bool
 
-    def __call__(self, plan: AnyPlan, knob: Knob) -> AnyPlan:
+    def __call__(self, plan: AnyPlan, knob: AskKnob) -> AnyPlan:
         for step in self.fusion:
             plan = step.take(plan)
         for group in self.groups:
-            edit = Editor(plan, knob, f"{group.root.name}_" if len(self.groups) > 1 else "")
-            self._schedule(edit, group)
-            plan = edit.plan
+            prefix = f"{group.root.name}_" if len(self.groups) > 1 else ""
+            build = ScheduleBuilder(plan, self.target, self.may_stage, knob, prefix)
+            apply_template(build, group)
+            plan = build.plan
         return plan
-
-    def _schedule(self, edit: Editor[AnyPlan], group: Group) -> None:
-        root, target = group.root, self.target
-        reused = windowed_tensors(root) if self.stages else []
-        is_long_filter = reused and volume(root.reducing) > MOST_UNROLLED_TERMS
-        if self.stages and (contraction := Contraction.of(root)):
-            on_cores = target.has_tensor_cores and contraction.suits_tensor_cores()
-            (schedule_tensor_cores if on_cores else schedule_register_tiles)(edit, contraction, target)
-        elif group.members or (root.reducing and not _is_short(group) and not is_long_filter):
-            schedule_reductions(edit, group, target, self.stages)
-        elif self.stages and (crossing := crossing_reads(root)):
-            schedule_transpose(edit, root, crossing)
-        elif reused:
-            schedule_stencil(edit, root, reused, target)
-        elif root.spatial:
-            schedule_flat(edit, root, target)
-
-
-def _is_short(group: Group) -> bool:
-    """Whether each thread had better do a whole reduction by itself, as in pooling or a small filter."""
-    root = group.root
-    if (
-        is_symbolic(root.reducing)
-        or volume(root.reducing) > MOST_UNROLLED_TERMS
-        or volume(root.spatial) < 1024
-    ):
-        return False
-    read = next((each for each in root.streams if each is not root.store and each.indices), None)
-    if read is None or not runs_along_rows(group) or not read.indices[-1].variables.isdisjoint(root.spatial):
-        return True
-    return volume(root.reducing) <= 8 and root.spatial[-1] not in read.variables  # neighbours share a row
 
 
 def _default(name: str, choices: Sequence[Any], default: Any = None) -> Any:
     return default
 
 
-def _space(graph: Graph, target: Target, fuses_outputs: bool, fuses_rows: bool, stages: bool) -> Space:
+def _space(graph: Graph, target: Target, outputs: bool, rows: bool, may_stage: bool) -> DerivedSpace:
+    """`outputs` lets outputs be inlined too, and `rows` lets reductions share their reader's launch."""
     plan = Plan(graph)
-    for name in cheap_to_repeat(plan, fuses_outputs):
+    for name in cheap_to_repeat(plan, outputs):
         plan = plan.inline(name)
-    plan = with_aliases(with_epilogues(plan)) if stages else with_epilogues(plan)
-    return Space(target, plan.steps, tuple(groups_of(plan, target, fuses_rows)), stages)
+    plan = with_aliases(with_epilogues(plan)) if may_stage else with_epilogues(plan)
+    return DerivedSpace(target, plan.steps, tuple(groups_of(plan, target, rows)), may_stage)
 
 
 @lru_cache(64)
-def derive(graph: Graph, target: Target) -> Space:
-    """The most ambitious space whose default is legal. The last resort has no step that can fail."""
-    for ambition in ((True, True, True), (False, True, True), (False, False, True)):
+def derive(graph: Graph, target: Target) -> DerivedSpace:
+    """The space with the most fusion whose default schedule lowers. The fallback's steps cannot fail."""
+    for options in ((True, True, True), (False, True, True), (False, False, True)):
         try:
-            space = _space(graph, target, *ambition)
+            space = _space(graph, target, *options)
             plan = space(Plan(graph), _default)
             if _all_scheduled(plan, space):
                 for function in skeletons(plan, target):
@@ -104,8 +69,8 @@ def derive(graph: Graph, target: Target) -> Space:
     return _space(graph, target, False, False, False)
 
 
-def _all_scheduled(plan: Plan, space: Space) -> bool:
-    """A fused output that no launch can store gets one of its own, with the plain serial loops."""
+def _all_scheduled(plan: Plan, space: DerivedSpace) -> bool:
+    """Whether each launch is a group's. A fused output that no launch can store gets a serial one."""
     launches = plan_launches(plan.state, set())
     return {launch.root.nest.name for launch in launches} == {group.root.name for group in space.groups}
 

@@ -1,22 +1,29 @@
-"""Recognising and tiling contractions: reductions whose operands serve whole rows or columns of results."""
+"""Recognises contractions, and chooses the block tiling that register_tiles.py and tensor_cores.py share."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from workbench.auto.analysis import Shape, is_symbolic, power_above, powers, volume
-from workbench.auto.editor import Editor
+from workbench.auto.analysis import Computation, is_symbolic, volume
+from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.ir import Apply, Cast, Element, Reduce, Var, loads, postorder
-from workbench.targets import Target
 
 _LEAST_REUSE = 8  # below this, tiles save too little to pay for themselves
 _MOST_INNER_TERMS = 49  # of a convolution's window, which is staged whole
+_LEAST_TILE, _USUAL_TILE, _LARGEST_TILE = 16, 128, 256  # the rows or columns of a block's results
+_MOST_RESULTS = 32768  # of a block: their accumulators take half of a multiprocessor's registers
+_LONG_DEPTH = 1024  # from this many terms on, the shallowest tile would only add barriers
+_MOST_BUFFERS = 4  # stages of the software pipeline
+RESULT_PAD = 8  # elements after each row of results in shared memory, against bank conflicts
 
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
-    shape: Shape
+    """A matmul-like reduction, in which each operand's element serves a row or a column of results."""
+
+    computation: Computation
+    reductions: list[Reduce]  # each needs an accumulator for every result
     operands: tuple[Element, ...]
     row: Var
     column: Var
@@ -24,132 +31,121 @@ class Contraction:
     window: tuple[Var, ...]  # short reduction axes, which a tile holds whole
 
     @staticmethod
-    def of(shape: Shape) -> Contraction | None:
-        reductions = (
-            [node for node in postorder(shape.body) if isinstance(node, Reduce)] if shape.reducing else []
-        )
-        operands = tuple(dict.fromkeys(load for each in reductions for load in loads(each.value)))
-        if not 2 <= len(operands) <= 3 or len({each.buffer for each in operands}) < len(operands):
+    def of(comp: Computation) -> Contraction | None:
+        """Find the computation's M, N and K axes (`row`, `column`, `depth`), or None if it has none."""
+        reductions = [n for n in postorder(comp.body) if isinstance(n, Reduce)] if comp.reducing else []
+        operands = tuple(dict.fromkeys(load for node in reductions for load in loads(node.value)))
+        if not 2 <= len(operands) <= 3 or len({read.buffer for read in operands}) < len(operands):
             return None
 
         def lacking(axis: Var) -> frozenset[Element]:
-            return frozenset(each for each in operands if axis not in each.variables)
+            return frozenset(read for read in operands if axis not in read.variables)
 
-        reused = [axis for axis in shape.spatial if lacking(axis) and volume([axis]) >= _LEAST_REUSE]
+        reused = [axis for axis in comp.spatial if lacking(axis) and volume([axis]) >= _LEAST_REUSE]
         rows = [axis for axis in reused if not lacking(axis) & lacking(reused[-1])]
-        if not rows or not all(shape.pattern(each.buffer) for each in operands):
+        if not rows or not all(comp.pattern(read.buffer) for read in operands):
             return None
-        depth = max(shape.reducing, key=lambda axis: (_is_plain(axis, operands), volume([axis])))
-        window = tuple(axis for axis in shape.reducing if axis is not depth)
+        depth = max(comp.reducing, key=lambda axis: (_is_plain(axis, operands), volume([axis])))
+        window = tuple(axis for axis in comp.reducing if axis is not depth)
         short = volume(window) <= _MOST_INNER_TERMS and not is_symbolic(window)
         row = max(reversed(rows), key=lambda axis: volume([axis]))
-        return Contraction(shape, operands, row, reused[-1], depth, window if short else ())
-
-    @property
-    def accumulators(self) -> int:
-        return sum(isinstance(node, Reduce) for node in postorder(self.shape.body))
+        return Contraction(comp, reductions, operands, row, reused[-1], depth, window if short else ())
 
     def suits_tensor_cores(self) -> bool:
+        """Whether it sums products of 16-bit floats whose operands are contiguous along a tiled axis."""
+
         def is_product(node: Reduce) -> bool:
             match node.value:
                 case Apply("mul", (Cast(Element() as a), Cast(Element() as b))) if node.reducer == "sum":
                     return a.dtype is b.dtype and a.dtype.is_float and a.dtype.computed_as is not a.dtype
             return False
 
-        tiled = (self.row, self.column, self.depth)
-        return all(
-            is_product(node) for node in postorder(self.shape.body) if isinstance(node, Reduce)
-        ) and all(
-            each.indices[-1] in tiled
-            and each.dtype.computed_as is not each.dtype
-            and _is_plain(self.depth, (each,))
-            for each in self.operands
-        )
+        contiguous = all(read.indices[-1] in (self.row, self.column, self.depth) for read in self.operands)
+        return all(map(is_product, self.reductions)) and _is_plain(self.depth, self.operands) and contiguous
 
     def tile_bytes(self, rows: int, columns: int, depth: int) -> int:
-        tile = {
-            self.row: rows,
-            self.column: columns,
-            self.depth: depth,
-            **{a: volume([a]) for a in self.window},
-        }
-        boxes = [(self.shape.tile_of(each.buffer, tile), each.dtype.itemsize) for each in self.operands]
+        """The shared memory for one tile of every operand."""
+        tile = {self.row: rows, self.column: columns, self.depth: depth}
+        tile |= {axis: volume([axis]) for axis in self.window}
+        boxes = [(self.computation.tile_of(read.buffer, tile), read.dtype.itemsize) for read in self.operands]
         slack = 8 if self.window else 0  # a halo is loaded in whole vectors
         return sum(math.prod(box[:-1]) * (box[-1] + slack * (box[-1] > 8)) * size for box, size in boxes)
 
 
 def _is_plain(axis: Var, operands: tuple[Element, ...]) -> bool:
-    """Whether the axis is an index by itself in all of them."""
-    return all(axis in each.indices for each in operands)
+    """Whether the axis is an index by itself in every operand."""
+    return all(axis in read.indices for read in operands)
 
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
+    """The M, N and K sizes of a block's tile, and how the loop over K runs."""
+
     rows: int
     columns: int
     depth: int
-    buffers: int
-    parts: int
+    buffers: int  # stages of the software pipeline
+    parts: int  # the split-K factor
 
 
 def choose_tiling(
-    edit: Editor, job: Contraction, target: Target, depths: list[int], deepest: int, result_bytes: int = 0
+    build: ScheduleBuilder, contraction: Contraction, depths: list[int], deepest: int, result_bytes: int = 0
 ) -> Tiling:
-    """The largest tiles that give every multiprocessor work. Results may need shared memory too."""
-    limits = [min(max(power_above(volume([axis])), 16), 256) for axis in (job.row, job.column)]
+    """Choose the tiles, the depth of software pipelining and the split-K factor.
 
-    def blocks(rows: int, columns: int) -> int:
-        others = volume(axis for axis in job.shape.spatial if axis not in (job.row, job.column))
-        return others * math.ceil(volume([job.row]) / rows) * math.ceil(volume([job.column]) / columns)
+    The default is the largest tiles that give every multiprocessor work, no deeper than `deepest`.
+    `result_bytes` is the size of a result, if results pass through shared memory too.
+    """
+    target, axes = build.target, (contraction.row, contraction.column)
+    limits = [min(max(ceil_pow2(volume([axis])), _LEAST_TILE), _LARGEST_TILE) for axis in axes]
+    batch = volume(axis for axis in contraction.computation.spatial if axis not in axes)
 
-    usual = [min(limit, 128) for limit in limits]
-    while blocks(*usual) < 0.9 * target.multiprocessors and max(usual) > 64:
+    def blocks(*tile: int) -> int:
+        return batch * math.prod(math.ceil(volume([axis]) / size) for axis, size in zip(axes, tile))
+
+    usual = [min(limit, _USUAL_TILE) for limit in limits]
+    while blocks(*usual) < 0.9 * target.multiprocessors and max(usual) > _USUAL_TILE // 2:
         usual[usual.index(max(usual))] //= 2
-    rows = edit.choose("tile_rows", powers(max(usual[0] // 2, 16), limits[0]), usual[0])
-    columns = edit.choose(
-        "tile_columns", powers(max(usual[1] // 2, 16), min(limits[1], 32768 // rows)), usual[1]
-    )
+    rows = build.choose("tile_rows", powers_of_two(max(usual[0] // 2, _LEAST_TILE), limits[0]), usual[0])
+    widths = powers_of_two(max(usual[1] // 2, _LEAST_TILE), min(limits[1], _MOST_RESULTS // rows))
+    columns = build.choose("tile_columns", widths, usual[1])
 
-    def fitting(depth: int, room: float) -> int:
-        return int((room - result_bytes * rows * (columns + 8)) // job.tile_bytes(rows, columns, depth))
+    def buffers_in(room: float, depth: int) -> int:
+        results = result_bytes * rows * (columns + RESULT_PAD)
+        return int((room - results) // contraction.tile_bytes(rows, columns, depth))
 
     # Where it can, the default leaves room for a second block, whose work then covers this one's waits.
-    length, room = volume([job.depth]), target.max_shared_bytes
-    depths = [each for each in depths if each < 2 * length and fitting(each, room) >= 1] or depths[:1]
-    depths = depths[1:] if length >= 1024 and not job.window and len(depths) > 2 else depths
-    slots = 1 + target.has_async_copy + bool(result_bytes)
-    modest = [each for each in depths if each <= deepest and fitting(each, room / 2.05) >= slots]
-    depth = edit.choose("tile_depth", depths, (modest or depths[:1])[-1])
-    steps = math.ceil(length / depth)
-    most = max(min(fitting(depth, room), steps, 4), 1) if target.has_async_copy else 1
-    ahead = min(max(fitting(depth, room / 2.05), 2), 2 if job.window else 4, most)
-    buffers = edit.choose("buffers", range(1 if steps < 8 or job.window else 2, most + 1), ahead)
+    room, half_room = target.max_shared_bytes, target.max_shared_bytes / 2.05
+    length, window = volume([contraction.depth]), contraction.window
+    depths = [depth for depth in depths if depth < 2 * length and buffers_in(room, depth) >= 1] or depths[:1]
+    depths = depths[1:] if length >= _LONG_DEPTH and not window and len(depths) > 2 else depths
+    wanted = 1 + target.has_async_copy + bool(result_bytes)
+    modest = [depth for depth in depths if depth <= deepest and buffers_in(half_room, depth) >= wanted]
+    depth = build.choose("tile_depth", depths, (modest or depths[:1])[-1])
 
+    # Software pipelining needs asynchronous copies. A long loop always gains from it, so it starts at 2.
+    steps = math.ceil(length / depth)
+    most = max(min(buffers_in(room, depth), steps, _MOST_BUFFERS), 1) if target.has_async_copy else 1
+    ahead = min(max(buffers_in(half_room, depth), 2), 2 if window else _MOST_BUFFERS, most)
+    buffers = build.choose("buffers", range(1 if steps < 8 or window else 2, most + 1), ahead)
+
+    # Split-K gives work to idle multiprocessors. A part keeps at least 4 steps, and by default 16.
     idle = target.multiprocessors // blocks(rows, columns)
-    most_parts = 1 if is_symbolic([job.depth]) else max(min(2 * idle, steps // 4), 1)
-    parts = edit.choose(
-        "parts", powers(1, most_parts), powers(1, max(min(idle, steps // 16, most_parts), 1))[-1]
-    )
+    most_parts = 1 if is_symbolic([contraction.depth]) else max(min(2 * idle, steps // 4), 1)
+    usual_parts = powers_of_two(1, max(min(idle, steps // 16, most_parts), 1))[-1]
+    parts = build.choose("parts", powers_of_two(1, most_parts), usual_parts)
     return Tiling(rows, columns, depth, buffers, parts)
 
 
 def outer_loops(
-    edit: Editor, job: Contraction, tiling: Tiling
+    build: ScheduleBuilder, contraction: Contraction, tiling: Tiling
 ) -> tuple[list[str], list[str], list[str], list[str]]:
-    """The loops over tiles of results, and over the reduction's parts, steps and window."""
-    name = job.shape.name
-    [step] = edit.loops(name, [job.depth])
-    part = []
+    """Apply split-K. Return the loops over tiles of results, over K's parts and tiles, and the window's."""
+    comp, depth, window = contraction.computation, contraction.depth, contraction.window
+    [step], part = build.loops(comp.name, [depth]), []
     if tiling.parts > 1:
-        part, step = (
-            [step],
-            edit.peel(step, math.ceil(volume([job.depth]) / tiling.depth / tiling.parts), "step"),
-        )
-        edit.take("bind", part[0], "blockIdx.y")
-    long = [axis for axis in job.shape.reducing if axis is not job.depth and axis not in job.window]
-    return (
-        edit.loops(name, job.shape.spatial),
-        part,
-        [*edit.loops(name, long), step],
-        edit.loops(name, job.window),
-    )
+        steps_in_part = math.ceil(volume([depth]) / tiling.depth / tiling.parts)
+        part, step = [step], build.split(step, steps_in_part, "step")
+        build.take("bind", part[0], "blockIdx.y")
+    long = build.loops(comp.name, [axis for axis in comp.reducing if axis not in (depth, *window)])
+    return build.loops(comp.name, comp.spatial), part, [*long, step], build.loops(comp.name, window)

@@ -1,49 +1,49 @@
-"""The schedule for tensors whose elements are each one thread's work: maps, broadcasts and gathers."""
+"""The template for tensors whose elements are each one thread's work: maps, broadcasts and gathers."""
 
 from __future__ import annotations
 
-from workbench.auto.analysis import (
-    Shape,
-    is_symbolic,
-    power_above,
-    powers,
-    volume,
-    widest,
-)
-from workbench.auto.editor import Editor
+from workbench.auto.analysis import Computation, is_symbolic, vector_lanes, volume
+from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.ir import Element, postorder
-from workbench.targets import WARP, Target
+from workbench.targets import WARP
 
 MOST_UNROLLED_TERMS = 64  # of a reduction that each thread does by itself
 _LONG_FORMULA = 200  # operations
 _BYTES_IN_FLIGHT = 32  # for each thread: with a full multiprocessor, enough to hide the memory's latency
+_AMPLE_THREADS = 4096  # for each multiprocessor: two full waves, past which threads may take several items
+_SYMBOLIC_GROWTH = 1024  # a tensor of symbolic size is scheduled as a large one
 
 
-def serial_terms(edit: Editor, shape: Shape) -> list[str]:
-    loops = edit.loops(shape.name, shape.reducing)
-    for loop in (
-        loops if volume(shape.reducing) <= MOST_UNROLLED_TERMS and not is_symbolic(shape.reducing) else ()
-    ):
-        edit.take("unroll", loop)
+def is_long(comp: Computation) -> bool:
+    """Whether the reduction has too many terms to unroll."""
+    return volume(comp.reducing) > MOST_UNROLLED_TERMS
+
+
+def unroll_if_short(build: ScheduleBuilder, comp: Computation) -> list[str]:
+    """Unroll a short reduction, and return its loops."""
+    loops = build.loops(comp.name, comp.reducing)
+    for loop in () if is_long(comp) or is_symbolic(comp.reducing) else loops:
+        build.take("unroll", loop)
     return loops
 
 
-def schedule_flat(edit: Editor, shape: Shape, target: Target) -> None:
+def schedule_elementwise(build: ScheduleBuilder, comp: Computation) -> None:
     """Neighbouring threads take neighbouring vectors of the flattened tensor."""
-    widest_lanes = widest(shape.streams, shape.spatial)
+    widest_lanes = vector_lanes(comp.main_accesses, comp.spatial)
     # Arithmetic limits a long formula, and a copy of it for each lane or item would only slow the compiler.
-    is_long = len(postorder(shape.body, lambda node: not isinstance(node, Element))) > _LONG_FORMULA
-    lanes = edit.choose("lanes", powers(1, widest_lanes), 1 if is_long else widest_lanes)
-    vectors = volume(shape.spatial) * (1024 if is_symbolic(shape.spatial) else 1) / lanes
-    loaded = sum(each.dtype.itemsize for each in shape.streams if each is not shape.store) or 4
-    wanted = power_above(_BYTES_IN_FLIGHT / (lanes * loaded * volume(shape.reducing)))
-    spare = power_above(vectors / (4096 * target.multiprocessors))
-    items = edit.choose("items", powers(1, min(8, 4 * spare)), 1 if is_long else min(wanted, spare, 8))
-    most_threads = max(power_above(vectors / items), WARP)
-    threads = edit.choose("threads", powers(64, min(1024, most_threads)), min(256, most_threads))
+    is_heavy = len(postorder(comp.body, lambda node: not isinstance(node, Element))) > _LONG_FORMULA
+    lanes = build.choose("lanes", powers_of_two(1, widest_lanes), 1 if is_heavy else widest_lanes)
+    vectors = volume(comp.spatial) * (_SYMBOLIC_GROWTH if is_symbolic(comp.spatial) else 1) / lanes
+    loaded = sum(read.dtype.itemsize for read in comp.main_reads) or 4
+    wanted = ceil_pow2(_BYTES_IN_FLIGHT / (lanes * loaded * volume(comp.reducing)))
+    spare = ceil_pow2(vectors / (_AMPLE_THREADS * build.target.multiprocessors))
+    usual = 1 if is_heavy else min(wanted, spare, 8)
+    items = build.choose("items", powers_of_two(1, min(8, 4 * spare)), usual)
+    most_threads = max(ceil_pow2(vectors / items), WARP)
+    threads = build.choose("threads", powers_of_two(64, min(1024, most_threads)), min(256, most_threads))
 
-    loop = edit.fuse(edit.loops(shape.name, shape.spatial), "element")
-    lane = edit.maybe_peel(loop, lanes, "lane", "vectorize")
-    thread = edit.maybe_peel(loop, threads, "thread", "threadIdx.x")
-    item = edit.maybe_peel(loop, items, "item", "unroll")
-    edit.grid([loop], [*thread, *item, *serial_terms(edit, shape), *lane])
+    loop = build.fuse(build.loops(comp.name, comp.spatial), "element")
+    lane = build.split_as(loop, lanes, "lane", "vectorize")
+    thread = build.split_as(loop, threads, "thread", "threadIdx.x")
+    item = build.split_as(loop, items, "item", "unroll")
+    build.grid([loop], [*thread, *item, *unroll_if_short(build, comp), *lane])

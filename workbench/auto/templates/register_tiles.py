@@ -1,88 +1,87 @@
-"""The schedule for contractions in which each thread keeps a tile of results in registers."""
+"""The template for contractions on the ordinary cores: each thread keeps a tile of results in registers."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from workbench.auto.analysis import most_lanes, power_above, powers
-from workbench.auto.editor import Editor
+from workbench.auto.analysis import most_lanes
+from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import Contraction, Tiling, choose_tiling, outer_loops
 from workbench.ir import Element, Var
-from workbench.targets import Target
 
 
-def _choose_thread_tile(edit: Editor, job: Contraction, tiling: Tiling, turned: bool) -> tuple[int, int]:
+def _choose_thread_tile(
+    build: ScheduleBuilder, contraction: Contraction, tiling: Tiling, transposed: bool
+) -> tuple[int, int]:
     """The rows and columns of one thread's results. A warp covers 4 x 8 such tiles."""
+    # Accumulators must fit in registers. A block has 128 or 256 threads by default, and at most 512.
     results = tiling.rows * tiling.columns
-    most = 128 if job.accumulators == 1 and job.shape.buffer.dtype.itemsize <= 4 else 32
-    usual = min(max(results // (128 if turned else 256), 16), most)
-    heights = powers(4, min(tiling.rows // 4, 16, most // 4))
-    high = edit.choose("thread_rows", heights, min(power_above(math.sqrt(usual)), heights[-1]))
-    widths = powers(4, min(tiling.columns // 8, 16))
-    widths = [each for each in widths if max(results / 512, usual / 2) <= each * high <= most] or widths[-1:]
-    return high, edit.choose("thread_columns", widths, min(widths, key=lambda each: abs(each * high - usual)))
+    is_light = len(contraction.reductions) == 1 and contraction.computation.buffer.dtype.itemsize <= 4
+    most = 128 if is_light else 32
+    usual = min(max(results // (128 if transposed else 256), 16), most)
+    heights = powers_of_two(4, min(tiling.rows // 4, 16, most // 4))
+    height = build.choose("thread_rows", heights, min(ceil_pow2(math.sqrt(usual)), heights[-1]))
+    widths = powers_of_two(4, min(tiling.columns // 8, 16))
+    widths = [w for w in widths if max(results / 512, usual / 2) <= w * height <= most] or widths[-1:]
+    return height, build.choose("thread_columns", widths, min(widths, key=lambda w: abs(w * height - usual)))
 
 
-def schedule_register_tiles(edit: Editor, job: Contraction, target: Target) -> None:
-    """A value that a thread loads serves a whole row or column of its results."""
-    lanes = min(most_lanes(job.operands), 4)
+def schedule_register_tiles(build: ScheduleBuilder, contraction: Contraction) -> None:
+    """Tile for the block, the warp and the thread, and stage operands in shared memory, then in registers."""
+    operands = contraction.operands
+    lanes = min(most_lanes(operands), 4)
 
-    def side(operand: Element) -> Var:
-        return job.column if job.column in operand.variables else job.row
+    def result_axis(operand: Element) -> Var:
+        return contraction.column if contraction.column in operand.variables else contraction.row
 
-    # Turning a tile as it is filled takes narrow copies, but threads then read vectors along their results.
-    crossing = [each for each in job.operands if side(each) in each.indices[:-1]]
-    pays = target.has_async_copy and not job.window and all(each.dtype.itemsize == 4 for each in crossing)
-    turned = crossing if crossing and edit.choose("turn_tiles", (False, True), pays) else []
-    tiling = choose_tiling(edit, job, target, [4, 8, 16, 32], 8 if turned or job.window else 16)
-    high, wide = _choose_thread_tile(edit, job, tiling, bool(turned))
+    # Transposing a tile on the way in takes narrow copies, but lets threads read vectors along their results.
+    crossing = [read for read in operands if result_axis(read) in read.indices[:-1]]
+    has_words = all(read.dtype.itemsize == 4 for read in crossing)
+    pays = build.target.has_async_copy and not contraction.window and has_words
+    transposed = crossing if crossing and build.choose("turn_tiles", (False, True), pays) else []
+    tiling = choose_tiling(build, contraction, [4, 8, 16, 32], 8 if transposed or contraction.window else 16)
+    height, width = _choose_thread_tile(build, contraction, tiling, bool(transposed))
 
     def vector(axis: Var, count: int) -> int:
-        """Neighbouring results for one thread, if the operands can be loaded as vectors along that axis."""
-        followers = [each for each in job.operands if axis in each.variables]
-        return (
-            min(lanes, count) if all(each.indices[-1] is axis or each in turned for each in followers) else 1
-        )
+        """How many of a thread's results along the axis are adjacent, so that it loads vectors for them."""
+        followers = [read for read in operands if axis in read.variables]
+        is_contiguous = all(read.indices[-1] is axis or read in transposed for read in followers)
+        return min(lanes, count) if is_contiguous else 1
 
-    name = job.shape.name
-    row, column, depth = edit.loops(name, [job.row, job.column, job.depth])
-    vectors = vector(job.row, high), vector(job.column, wide)
+    name = contraction.computation.name
+    row, column, depth = build.loops(name, [contraction.row, contraction.column, contraction.depth])
     sides = []
-    for loop, letter, run, count, threads, tile in (
-        (row, "i", vectors[0], high, 4, tiling.rows),
-        (column, "j", vectors[1], wide, 8, tiling.columns),
+    for loop, letter, gpu_axis, run, count, threads, tile in (
+        (row, "i", "threadIdx.y", vector(contraction.row, height), height, 4, tiling.rows),
+        (column, "j", "threadIdx.x", vector(contraction.column, width), width, 8, tiling.columns),
     ):
-        near = edit.maybe_peel(loop, run, f"{letter}_near", "unroll")
-        thread = edit.maybe_peel(
-            loop, threads, f"{letter}_thread", "threadIdx.y" if letter == "i" else "threadIdx.x"
-        )
-        far = edit.maybe_peel(loop, count // run, f"{letter}_far", "unroll")
-        sides.append((edit.peel(loop, tile // (count * threads), f"{letter}_warp"), thread, far + near))
-    along_depth = [each for each in job.operands if each.indices[-1] is job.depth and each not in turned]
-    term = edit.maybe_peel(depth, lanes if along_depth else 1, "term", "unroll")
-    group = edit.peel(depth, tiling.depth // (lanes if along_depth else 1), "group")
-    tiles, part, steps, window = outer_loops(edit, job, tiling)
+        near = build.split_as(loop, run, f"{letter}_near", "unroll")
+        thread = build.split_as(loop, threads, f"{letter}_thread", gpu_axis)
+        far = build.split_as(loop, count // run, f"{letter}_far", "unroll")
+        sides.append((build.split(loop, tile // (count * threads), f"{letter}_warp"), thread, far + near))
+    along_depth = {read for read in operands if read.indices[-1] is contraction.depth} - set(transposed)
+    term = build.split_as(depth, lanes if along_depth else 1, "term", "unroll")
+    group = build.split(depth, tiling.depth // (lanes if along_depth else 1), "group")
+    tiles, part, steps, window = outer_loops(build, contraction, tiling)
     for loop in [*window[-2:], *([] if window else [group])]:
-        edit.take("unroll", loop)
+        build.take("unroll", loop)
 
     (row_warp, row_thread, rows), (column_warp, column_thread, columns) = sides
     lane_loops = [*row_thread, *column_thread]
-    edit.grid(
-        tiles, [*part, row_warp, column_warp, *lane_loops, *steps, group, *window, *term, *rows, *columns]
-    )
-    edit.take("bind", edit.fuse([row_warp, column_warp], "warp"), "threadIdx.z")
-    edit.take("stage", name, "local", at=lane_loops[-1])
-    for each in job.operands:
-        options: dict[str, Any] = {"swizzle": True} if each in along_depth else {}  # read down its columns
-        if each in turned:
-            order = sorted(
-                range(len(each.indices)), key=[index is side(each) for index in each.indices].__getitem__
-            )
+    serial = [*steps, group, *window, *term, *rows, *columns]
+    build.grid(tiles, [*part, row_warp, column_warp, *lane_loops, *serial])
+    build.take("bind", build.fuse([row_warp, column_warp], "warp"), "threadIdx.z")
+    build.take("stage", name, "local", at=lane_loops[-1])
+    for read in operands:
+        options: dict[str, Any] = {"swizzle": True} if read in along_depth else {}  # read down its columns
+        if read in transposed:
+            order = sorted(range(len(read.indices)), key=lambda dim: read.indices[dim] is result_axis(read))
             options = {"layout": order, "pad": lanes, "width": 1}
-        edit.take("stage", each.buffer.name, "shared", at=steps[-1], buffers=tiling.buffers, **options)
-        innermost = [group, *window, *([] if each in along_depth else term)][-1]
-        edit.take("stage", each.buffer.name, "local", at=innermost)
-    threads_in_block = tiling.rows * tiling.columns // (high * wide)
-    if high * wide <= 64 and threads_in_block == 256 and edit.choose("two_blocks", (False, True), True):
-        edit.take("min_blocks", 2, name)
+        build.take("stage", read.buffer.name, "shared", at=steps[-1], buffers=tiling.buffers, **options)
+        innermost = [group, *window, *([] if read in along_depth else term)][-1]
+        build.take("stage", read.buffer.name, "local", at=innermost)
+    # Two blocks of 256 threads leave each thread 128 registers, which is enough for 64 accumulators.
+    threads_in_block = tiling.rows * tiling.columns // (height * width)
+    if height * width <= 64 and threads_in_block == 256 and build.choose("two_blocks", (False, True), True):
+        build.take("min_blocks", 2, name)

@@ -1,34 +1,33 @@
-"""The schedule for contractions of 16-bit floats."""
+"""The template for contractions of 16-bit floats, which run on the tensor cores."""
 
 from __future__ import annotations
 
-from workbench.auto.analysis import power_above, powers
-from workbench.auto.editor import Editor
-from workbench.auto.templates.contractions import Contraction, choose_tiling, outer_loops
-from workbench.targets import Target
+from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
+from workbench.auto.templates.contractions import RESULT_PAD, Contraction, choose_tiling, outer_loops
 
 
-def schedule_tensor_cores(edit: Editor, job: Contraction, target: Target) -> None:
+def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction) -> None:
     """Each warp keeps a tile of results as fragments. Swizzled tiles spare ldmatrix bank conflicts."""
-    shape = job.shape
-    narrow = shape.buffer.dtype.itemsize < 4 or job.column is not shape.spatial[-1]
-    tiling = choose_tiling(edit, job, target, [16, 32, 64], 64, shape.buffer.dtype.itemsize)
-    states = job.accumulators
-    high = edit.choose("warp_rows", powers(32, min(tiling.rows, 64)), min(max(tiling.rows // 2, 16), 64))
-    most = min(tiling.columns, 64 // power_above(states))
-    wide = edit.choose("warp_columns", powers(32, most), min(max(tiling.columns // 2, 16), most))
+    comp = contraction.computation
+    narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]
+    tiling = choose_tiling(build, contraction, [16, 32, 64], 64, comp.buffer.dtype.itemsize)
+    # By default 2 x 2 warps share the tile. A warp's 64 x 64 accumulators take 128 registers of each thread.
+    most = min(tiling.rows, 64)
+    height = build.choose("warp_rows", powers_of_two(32, most), min(max(tiling.rows // 2, 16), most))
+    most = min(tiling.columns, 64 // ceil_pow2(len(contraction.reductions)))
+    width = build.choose("warp_columns", powers_of_two(32, most), min(max(tiling.columns // 2, 16), most))
 
-    row, column, depth = edit.loops(shape.name, [job.row, job.column, job.depth])
-    fragment = [edit.peel(loop, 16, letter) for loop, letter in ((row, "m"), (column, "n"), (depth, "k16"))]
-    fragments = [*edit.maybe_peel(row, high // 16, "i_fragment", "unroll")]
-    fragments += edit.maybe_peel(column, wide // 16, "j_fragment", "unroll")
-    warps = edit.maybe_peel(row, tiling.rows // high, "i_warp", "threadIdx.z")
-    warps += edit.maybe_peel(column, tiling.columns // wide, "j_warp", "threadIdx.y")
-    group = edit.maybe_peel(depth, tiling.depth // 16, "group", "unroll")
-    tiles, part, steps, window = outer_loops(edit, job, tiling)
-    block = edit.grid(tiles, [*part, *warps, *steps, *window, *group, *fragments, *fragment])
-    edit.take("tensorize", *fragment)
-    for each in job.operands:
-        edit.take("stage", each.buffer.name, "shared", at=steps[-1], swizzle=True, buffers=tiling.buffers)
+    row, column, depth = build.loops(comp.name, [contraction.row, contraction.column, contraction.depth])
+    fragment = [build.split(loop, 16, letter) for loop, letter in ((row, "m"), (column, "n"), (depth, "k16"))]
+    fragments = build.split_as(row, height // 16, "i_fragment", "unroll")
+    fragments += build.split_as(column, width // 16, "j_fragment", "unroll")
+    warps = build.split_as(row, tiling.rows // height, "i_warp", "threadIdx.z")
+    warps += build.split_as(column, tiling.columns // width, "j_warp", "threadIdx.y")
+    group = build.split_as(depth, tiling.depth // 16, "group", "unroll")
+    tiles, part, steps, window = outer_loops(build, contraction, tiling)
+    block = build.grid(tiles, [*part, *warps, *steps, *window, *group, *fragments, *fragment])
+    build.take("tensorize", *fragment)
+    for read in contraction.operands:
+        build.take("stage", read.buffer.name, "shared", at=steps[-1], swizzle=True, buffers=tiling.buffers)
     if narrow and not part:  # a lane's pair of results is too short for a full sector
-        edit.take("stage", shape.name, "shared", at=block, pad=8)
+        build.take("stage", comp.name, "shared", at=block, pad=RESULT_PAD)
