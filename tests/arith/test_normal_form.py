@@ -105,7 +105,7 @@ def test_tempting_rules_that_would_change_the_value(level, expr, at, expected):
 def test_a_transposed_tile_comes_apart_again():
     fused = wb.var("f", 0, 896)
     offset = fused % 128 * 7 + fused // 128
-    assert [str(wb.normalize(each)) for each in (offset // 7, offset % 7)] == ["f % 128", "f // 128"]
+    assert [str(wb.normalize(index)) for index in (offset // 7, offset % 7)] == ["f % 128", "f // 128"]
 
 
 def test_a_long_sum_needs_no_recursion():

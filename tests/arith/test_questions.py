@@ -76,7 +76,7 @@ def test_the_largest_known_factor(expr, expected):
 
 
 def test_length_counts_a_load_as_one():
-    assert [arith.length(each) for each in (i, 2 * i + j, T[2 * i + j], T[i].astype("int64"))] == [1, 5, 1, 2]
+    assert [arith.length(expr) for expr in (i, 2 * i + j, T[2 * i + j], T[i].astype("int64"))] == [1, 5, 1, 2]
 
 
 def test_index_expressions_are_integer_arithmetic_with_loads_and_casts():

@@ -80,11 +80,11 @@ def test_what_is_proved_holds_wherever_the_facts_do(seed):
         variables = variables[: rng.randint(1, 3)]
         known = ir.all_of(random_condition(rng, sizes, variables) for _ in range(rng.randint(0, 2)))
         claim = random_condition(rng, sizes, variables, 2)
-        for each in (claim, arith.negated(claim)):
-            if arith.prove(each, arith.facts_of(known)):
+        for goal in (claim, arith.negated(claim)):
+            if arith.prove(goal, arith.facts_of(known)):
                 proved += 1
-                for at, (applies, holds) in defined([known, each], some_points(rng, known, each, most=150)):
-                    assert holds or not applies, (known, each, at)
+                for at, (applies, holds) in defined([known, goal], some_points(rng, known, goal, most=150)):
+                    assert holds or not applies, (known, goal, at)
         simple = arith.simplify(claim)
         for at, (expected,) in defined([claim], some_points(rng, claim, most=10)):
             assert value(simple, at) == expected != value(arith.negated(claim), at), (claim, simple, at)
@@ -118,7 +118,7 @@ def random_offsets(rng, variables):
     strides = (0, 1, 1, 2, 3, 4, 8, 16, 64, -1, -4)
     shared = [term(var) for var in variables]
     return [
-        sum((each if rng.random() < 0.8 else term(var) for var, each in zip(variables, shared)), ir.ZERO)
+        sum((same if rng.random() < 0.8 else term(var) for var, same in zip(variables, shared)), ir.ZERO)
         + rng.choice([0, 0, 1, 2, 4, 7, -3])
         for _ in range(rng.randint(1, 3))
     ]
@@ -137,13 +137,13 @@ def test_a_span_holds_every_index(seed):
         variables = small_variables(rng)
         varying = variables[: rng.randint(0, 3)]
         indices = [
-            rng.choice([each, each // 3, each // 4, ir.apply("max", each, 0), each % 5])
-            for each in random_offsets(rng, variables)
+            rng.choice([x, x // 3, x // 4, ir.apply("max", x, 0), x % 5])
+            for x in random_offsets(rng, variables)
         ]
         origin, extent = arith.span(indices, varying)
         assert origin.variables.isdisjoint(varying)
         for at, (start, *found) in defined([origin, *indices], points(*variables)):
-            assert all(start <= each < start + extent for each in found), (indices, varying, at)
+            assert all(start <= index < start + extent for index in found), (indices, varying, at)
 
 
 @batches
@@ -173,6 +173,6 @@ def test_indices_that_tell_ids_apart_give_each_cell_one_owner(seed):
             told += 1
             owners = {}
             for at, offset in itertools.product(points(*variables), offsets):
-                owner = [at[each] for each in ids]
+                owner = [at[var] for var in ids]
                 assert owners.setdefault(value(offset, at), owner) == owner, (offsets, ids, at)
     assert told > 20

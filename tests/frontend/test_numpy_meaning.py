@@ -184,7 +184,7 @@ def run(function, *args):
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32", "uint64", "float16", "float32"])
 def test_a_kernel_gives_the_same(dtype):
-    a, b = (each.ravel() for each in np.meshgrid(*[samples(ir.as_dtype(dtype))] * 2))
+    a, b = (grid.ravel() for grid in np.meshgrid(*[samples(ir.as_dtype(dtype))] * 2))
     b = np.where(b < 0, 0, b).astype(dtype) if dtype.startswith("int") else b
     functions = [function for function in BINARY if in_numpy(function, a, b) is not None]
 

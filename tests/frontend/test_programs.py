@@ -177,8 +177,8 @@ def test_axes_of_one_name_stay_apart_also_in_the_programs_text():
         return wb.sum(X[a, b] * (Y[b, a] if swapped else Y[a, b]), a, b)
 
     x = TABLE[:, :3]
-    assert [run(paired, x, x, swapped=each) for each in (False, True)] == [(x * x).sum(), (x * x.T).sum()]
-    assert len({repr(wb.program(paired).graph(x, x, swapped=each)) for each in (False, True)}) == 2
+    assert [run(paired, x, x, swapped=flag) for flag in (False, True)] == [(x * x).sum(), (x * x.T).sum()]
+    assert len({repr(wb.program(paired).graph(x, x, swapped=flag)) for flag in (False, True)}) == 2
 
 
 def test_a_loop_may_have_the_name_of_a_size_a_scalar_or_a_tensor():

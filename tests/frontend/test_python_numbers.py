@@ -214,7 +214,7 @@ def test_an_empty_maximum_may_be_guarded():
 def test_the_check_of_a_chain_grows_in_step_with_it(step):
     def length_of_check(steps):
         program = elementwise(lambda x, i, t, n: x + reduce(lambda h, k: step(h, i, t, k), range(steps), i))
-        return sum(len(each.code) for each in program.graph(wb.spec((8,), "int8"), 1).preconditions)
+        return sum(len(check.code) for check in program.graph(wb.spec((8,), "int8"), 1).preconditions)
 
     assert 0 < length_of_check(90) < 4 * length_of_check(30)
 

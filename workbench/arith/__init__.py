@@ -1,6 +1,6 @@
 """Index algebra on linear forms: ranges, proofs, normal forms and regions."""
 
-from workbench.arith.linear_forms import Linear, common_terms, factors, linear
+from workbench.arith.linear_forms import Linear, combine_forms, common_terms, factors, linear
 from workbench.arith.normal_form import ceil_div, normalize, simple_form, simplify, var
 from workbench.arith.proofs import (
     OPPOSITE,

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cmp_to_key, reduce
-from math import gcd
 from typing import Any
 
 from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, cached, postorder
@@ -81,9 +80,6 @@ class Linear:
     def involving(self, variables: Iterable[Var]) -> Linear:
         return self.only(lambda atom: not atom.variables.isdisjoint(variables))
 
-    def common_factor(self) -> int:
-        return gcd(self.constant, *self.terms.values())
-
     def split(self, divisor: Linear | int) -> tuple[Linear, Linear]:
         """(q, r) with self = q*divisor + r, where q takes the terms that plainly divide."""
         if isinstance(divisor, int) or not divisor.terms:
@@ -111,11 +107,8 @@ class Linear:
 
     def expr(self) -> Expr:
         """The canonical expression: large strides first, and subtracted terms last."""
-        if self._expr is None:
-            self._expr = self._written_out()
-        return self._expr
-
-    def _written_out(self) -> Expr:
+        if self._expr is not None:
+            return self._expr
         ordered = list(self.terms.items())
         if len(ordered) > 1:
             ordered.sort(key=lambda t: (t[1] < 0, -len(factors(t[0])), -abs(t[1]), order(t[0])))
@@ -133,6 +126,7 @@ class Linear:
         assert total is not None
         if constant:
             total = Apply("add" if constant > 0 else "sub", (total, Const(abs(constant), INDEX)), INDEX)
+        self._expr = total
         return total
 
 
@@ -177,14 +171,15 @@ def linear(root: Expr) -> Linear:
     if not is_sum(root):
         return Linear(None, root.value) if isinstance(root, Const) else Linear({root: 1})
     if root.depth < _SHALLOW:  # through the cache, as many indices share their parts
-        return _combined(root, linear)
+        return combine_forms(root, linear)
     known: dict[Expr, Linear] = {}
     for node in postorder(root, is_sum):
-        known[node] = _combined(node, known.__getitem__) if is_sum(node) else linear(node)
+        known[node] = combine_forms(node, known.__getitem__) if is_sum(node) else linear(node)
     return known[root]
 
 
-def _combined(node: Any, form_of: Callable[[Expr], Linear]) -> Linear:
+def combine_forms(node: Any, form_of: Callable[[Expr], Linear]) -> Linear:
+    """The form of a +, - or * node, given a way to get those of its operands."""
     a, b, op = form_of(node.args[0]), form_of(node.args[-1]), node.op
     return a * b if op == "mul" else -a if op == "neg" else a.plus(b, 1 if op == "add" else -1)
 

@@ -71,7 +71,7 @@ def digits(forms: Sequence[Linear]) -> Digits:
     low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
     if low == high:
         return Digits(low, (), (), ((),) * len(forms))
-    scale = gcd(*[(form - low).common_factor() for form in forms])
+    scale = gcd(*[k for form in forms for k in (form.constant - low, *form.terms.values())])
     forms = [(form - low).split(scale)[0] for form in forms]
 
     for cut in sorted({abs(k) for form in forms for k in form.terms.values()} - {1}):

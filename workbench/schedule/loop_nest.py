@@ -11,8 +11,9 @@ from functools import cached_property, reduce
 from typing import Protocol
 
 from workbench.arith import bounds, ceil_div, prove, simplify
-from workbench.frontend import Computed, claim_name
+from workbench.frontend import Computed
 from workbench.ir import ONE, TRUE, ZERO, Expr, LoopKind, Var, const, variable
+from workbench.ir.names import claim_name
 from workbench.schedule.reductions import extents_of, reductions_in
 
 Key = tuple[str, int]  # a loop's name and the number of moves before it, as names can be used again

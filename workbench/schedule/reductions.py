@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from workbench.frontend import Computed, claim_name, fresh_name
+from workbench.frontend import Computed
 from workbench.ir import (
     FALSE,
     ONE,
@@ -26,6 +26,7 @@ from workbench.ir import (
     substitute,
     transform,
 )
+from workbench.ir.names import claim_name, fresh_name
 
 
 def reductions_in(root: Expr) -> list[Reduce]:

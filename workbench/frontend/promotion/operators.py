@@ -33,6 +33,7 @@ def operate(op: str, *values: Typed) -> Typed:
 
 
 def _operate(op: str, *values: Typed) -> Typed:
+    """Find the result's type, convert the operands to it, and apply the operator."""
     rule, weak = OPERATORS[op].rule, all(value.weak for value in values)
     dtype = typed_expr.result_type(values)
     if rule == "test":
@@ -97,7 +98,7 @@ def _on_weak_integers(op: str, values: Sequence[Typed]) -> Typed:
         requirements=requirements_of(values),
         formula=typed_expr.formula_of(op, values, result),
         span=span,
-        place=current_line() if max(map(abs, span)) > INT64.highest else None,
+        line=current_line() if max(map(abs, span)) > INT64.highest else None,
     )
 
 
@@ -159,6 +160,7 @@ def _reach(op: str, values: Sequence[Typed]) -> int:
 
 
 def _magnitude(index: Expr) -> int:
+    """A bound on an index's absolute value, taking a symbolic size to be a typical one."""
     most = max(map(abs, bounds(index)))
     return _TYPICAL_SIZE if most == np.inf else most + (not isinstance(index, Const))
 

@@ -80,7 +80,7 @@ def _integer_power(base: Typed, exponent: Typed) -> Typed:
     base = fitted(base, INT64)
     formula = typed_expr.formula_of("pow", [base, exponent], whole.expr)
     span, required = typed_expr.span_of("pow", [base, exponent]), required | base.requirements
-    whole = replace(whole, requirements=required, formula=formula, span=span, place=current_line())
+    whole = replace(whole, requirements=required, formula=formula, span=span, line=current_line())
     if not is_signed and max(map(abs, whole.bounds)) <= INT64.highest:
         return whole
     return replace(whole, as_float=operate("pow", _widened(base, FLOAT64, weak=True), exponent))

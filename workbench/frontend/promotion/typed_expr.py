@@ -50,7 +50,7 @@ class Typed:
     requirements: Requirements = field(default_factory=dict)  # what must hold for `expr` to be right
     formula: Expr | None = None  # see `meaning`
     span: Span | None = None  # see `bounds`
-    place: SourceLine | None = None  # the line that computed a weak integer which may be beyond int64
+    line: SourceLine | None = None  # the line that computed a weak integer which may be beyond int64
     as_float: Typed | None = None  # the value in floats, while it is open whether a power in it is a float
     rounding: Rounding = Rounding.EXACT
 
@@ -137,8 +137,8 @@ def fitted(value: Typed, dtype: DType) -> Typed:
     if lowest <= low and high <= highest:
         return value
     held_as = dtype if dtype.is_integer else INT64
-    place = value.place if value.place and held_as is INT64 else current_line()
-    required = {Requirement(Claim(value.meaning, int(lowest), int(highest), held_as)): place}
+    line = value.line if value.line and held_as is INT64 else current_line()
+    required = {Requirement(Claim(value.meaning, int(lowest), int(highest), held_as)): line}
     return replace(value, requirements=value.requirements | required)
 
 

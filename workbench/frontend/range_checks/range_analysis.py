@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 
-from workbench.arith import OPPOSITE, Linear, simplify
+from workbench.arith import OPPOSITE, Linear, combine_forms, simplify
 from workbench.frontend.range_checks.interval_arithmetic import Interval, IntervalArithmetic, number
 from workbench.ir import (
     BOOL,
@@ -43,15 +43,12 @@ def _form(root: Expr) -> Linear:
     """The value as a linear form, so that `n - 1 - i + i` has no width."""
     known: dict[Expr, Linear] = {}
     for node in postorder(root, _is_linear):
-        if _is_linear(node):
-            a, b = known[node.operands[0]], known[node.operands[-1]]
-            op = node.op if isinstance(node, Apply) else "cast"
-            if op in ("add", "sub"):
-                known[node] = a.plus(b, 1 if op == "add" else -1)
-            else:
-                known[node] = a * b if op == "mul" else -a if op == "neg" else a
-        else:
+        if not _is_linear(node):
             known[node] = number(int(node.value)) if isinstance(node, Const) else Linear({node: 1})
+        elif isinstance(node, Cast):
+            known[node] = known[node.value]
+        else:
+            known[node] = combine_forms(node, known.__getitem__)
     return known[root]
 
 

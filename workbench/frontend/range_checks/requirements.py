@@ -42,7 +42,7 @@ class Requirement(NamedTuple):
     """A claim, and the conditions of the enclosing `where`s under which it must hold."""
 
     claim: Claim
-    path: tuple[Condition, ...] = ()  # it applies only where these pass
+    path: tuple[Condition, ...] = ()
 
 
 Requirements = dict[Requirement, SourceLine]  # each with the user's line that gave rise to it
@@ -135,6 +135,7 @@ def is_proved(requirements: Requirements) -> bool:
 
 
 def _is_proved(requirement: Requirement, widest: RangeAnalysis) -> bool:
+    """Whether the requirement holds in every call: by intervals, or else by index algebra."""
     if all(margin.constant >= 0 for margin in _margins(requirement, widest)):
         return True
     if requirement.claim.value.dtype is not INDEX or requirement.claim.about is INT64:
@@ -145,7 +146,7 @@ def _is_proved(requirement: Requirement, widest: RangeAnalysis) -> bool:
 
 
 def _as_conditions(requirement: Requirement) -> tuple[Expr, Expr]:
-    """That the claim is true, and that the path is taken."""
+    """The claim and its path, each as one boolean expression."""
     (value, low, high, _), path = requirement
     inside = value >= low if high is None or high == INT64.highest else (value >= low) & (value <= high)
     return inside, ir.all_of(condition if holds else negated(condition) for condition, holds in path)

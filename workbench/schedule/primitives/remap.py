@@ -10,8 +10,8 @@ from typing import Any
 from workbench.arith import simplify
 from workbench.errors import ScheduleError, SetupError
 from workbench.extras import how_to_install
-from workbench.frontend import fresh_name
 from workbench.ir import ONE, ZERO, Const, Expr, Select, Var, apply, conjuncts, const, substitute, variable
+from workbench.ir.names import fresh_name
 from workbench.schedule.loop_nest import Guard, Key, Loop, Replay
 from workbench.schedule.primitives.loops import require_new_names, require_plain
 from workbench.schedule.state import State
