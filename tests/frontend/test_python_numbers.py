@@ -244,3 +244,13 @@ def test_random_formulas_agree_with_python_or_are_refused():
         formula, right = eval(text, in_python), right + 1
         assert result.tolist() == [formula(0, i, t, len(x)) for i in range(len(x))], (text, t, x.dtype)
     assert right > 60
+
+
+@pytest.mark.parametrize("length", range(300, 310))
+def test_loops_of_one_name_are_listed_in_a_fixed_order(length):
+    def program(X):
+        k = wb.axis(length)
+        return wb.sum(wb.where(k < 3, wb.sum(X[0] + k, k), 0), k)
+
+    with pytest.raises(wb.Error, match="at k = 256, k = 0 it can leave"):
+        wb.program(program).graph(wb.spec((8,), "uint8"))

@@ -9,8 +9,8 @@ from workbench.arith import simplify
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.transposes import crossing_reads
-from workbench.frontend import fresh_name
 from workbench.ir import ONE, Buffer, Cast, Element, Expr, Select, Var
+from workbench.ir.names import fresh_name
 from workbench.schedule import Plan
 from workbench.targets import Target
 

@@ -99,7 +99,7 @@ def _holds(inside: Expr, path: Expr, element: Element, lines: Mapping[Element, S
     violated = ir.all_of([path, negated(inside)])
     if needs_data(violated):
         return False
-    loops = {var: var.stop for var in sorted(violated.variables, key=str) if var.stop is not None}
+    loops = loops_of(violated)
     symbols = violated.variables.union(*(stop.variables for stop in loops.values())).difference(loops)
     if len(symbols) > 1:
         return False
@@ -114,6 +114,12 @@ def _holds(inside: Expr, path: Expr, element: Element, lines: Mapping[Element, S
     if examples:
         raise _out_of_bounds_error(element, examples[-1], lines)
     return False
+
+
+def loops_of(expr: Expr) -> dict[Var, Expr]:
+    """The loop variables with their lengths, in an order that is the same in every process."""
+    ordered = sorted(expr.variables, key=lambda var: (var.name, var.owner))
+    return {var: var.stop for var in ordered if var.stop is not None}
 
 
 def find_point(condition: Expr, extents: Mapping[Var, int]) -> Point | None:

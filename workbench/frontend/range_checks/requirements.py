@@ -19,7 +19,7 @@ from workbench.errors import ProgramError
 from workbench.frontend.graph import Precondition
 from workbench.frontend.range_checks.interval_arithmetic import Interval, argument, code_of, number
 from workbench.frontend.range_checks.range_analysis import Condition, RangeAnalysis, any_value
-from workbench.frontend.range_checks.reads import MAX_POINTS, find_point, needs_data
+from workbench.frontend.range_checks.reads import MAX_POINTS, find_point, loops_of, needs_data
 from workbench.frontend.source_lines import SourceLine, current_line, describe
 from workbench.ir import INDEX, INT64, Call, Cast, Const, DType, Expr, Var, cached, substitute
 
@@ -170,8 +170,7 @@ def _counterexample(requirement: Requirement) -> str | None:
     if not _is_fixed(inside):
         return ""
     violated = ir.all_of([*parts, negated(inside)])
-    loops = sorted(violated.variables, key=str)
-    extents = {var: ir.evaluate_size(var.stop, {}) for var in loops if var.stop is not None}
+    extents = {var: ir.evaluate_size(stop, {}) for var, stop in loops_of(violated).items()}
     if (point := find_point(violated, extents)) is None:
         return None if math.prod(extents.values()) <= MAX_POINTS else ""
     return ", ".join(f"{var} = {value}" for var, value in point.items())
