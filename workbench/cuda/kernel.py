@@ -6,7 +6,7 @@ import math
 
 from workbench import ir
 from workbench.cuda.expressions import INDENT, ExpressionPrinter, static_threads
-from workbench.cuda.ptx import load_matrix_name
+from workbench.cuda.ptx import load_matrix_name, matrix_multiply_name
 from workbench.cuda.syntax import SUM, Code
 from workbench.passes import shared_bytes
 from workbench.targets import GPU_AXES
@@ -206,8 +206,8 @@ class KernelPrinter(ExpressionPrinter):
                 return helper("wait_copies", template=pending)
             case ir.LoadMatrix(count=count, transposed=transposed):
                 return helper(load_matrix_name(count, transposed), *addresses)
-            case ir.MatrixMultiply(a=a):
-                return helper(f"mma_{a.dtype}", *addresses)
+            case ir.MatrixMultiply(instruction=instruction):
+                return helper(matrix_multiply_name(instruction), *addresses)
         reason = f"{type(statement).__name__} is not a statement that has a CUDA form"
         raise self.refusal(reason, "replace it in a pass")
 
@@ -219,7 +219,7 @@ def _starts_a_phase(statement: ir.Stmt, previous: ir.Stmt | None) -> bool:
 
 def _operands(statement: ir.Stmt) -> list[ir.Element]:
     """The first elements of what a wide copy or a tensor-core instruction touches."""
-    if not isinstance(statement, ir.Copy | ir.LoadMatrix | ir.MatrixMultiply):
+    if isinstance(statement, ir.Store) or not statement.memory_operands():
         return []
     return [part for part in ir.expressions(statement) if isinstance(part, ir.Element)]
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+
+from workbench.ir import MATRIX_INSTRUCTIONS, MatrixInstruction
+
 
 def _extreme(name: str, instruction: str, symbol: str) -> str:
     return f"""\
@@ -43,17 +47,31 @@ __device__ inline void {load_matrix_name(count, transposed)}(void* fragment, con
 }}"""
 
 
-def _matrix_multiply(dtype: str, suffix: str) -> str:
+def matrix_multiply_name(instruction: MatrixInstruction) -> str:
+    return f"mma_{instruction.a.dtype}"
+
+
+def _matrix_multiply(instruction: MatrixInstruction) -> str:
+    (m, n, k), dtype, name = instruction.shape, instruction.a.dtype, matrix_multiply_name(instruction)
+    # The accumulators are a register each, and the other fragments are packed into 32-bit words.
+    c = [f'"+f"(c[{i}])' for i in range(instruction.c.size)]
+    a, b = (
+        [f'"r"({operand}_pairs[{i}])' for i in range(fragment.size * dtype.itemsize // 4)]
+        for operand, fragment in (("a", instruction.a), ("b", instruction.b))
+    )
+    numbers = itertools.count()
+    c_list, a_list, b_list = ("{" + ", ".join(f"%{next(numbers)}" for _ in part) + "}" for part in (c, a, b))
     return f"""\
-// The warp adds a (16 x 16) times b (16 x 8) to c on the tensor cores. Each lane holds a fragment of each.
-__device__ inline void mma_{dtype}(float* c, const {dtype}* a, const {dtype}* b) {{
+// The warp adds a ({m} x {k}) times b ({k} x {n}) to c on the tensor cores. \
+Each lane holds a fragment of each.
+__device__ inline void {name}(float* c, const {dtype}* a, const {dtype}* b) {{
     const unsigned* a_pairs = reinterpret_cast<const unsigned*>(a);
     const unsigned* b_pairs = reinterpret_cast<const unsigned*>(b);
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{suffix}.{suffix}.f32 "
-                 "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-                 : "r"(a_pairs[0]), "r"(a_pairs[1]), "r"(a_pairs[2]), "r"(a_pairs[3]),
-                   "r"(b_pairs[0]), "r"(b_pairs[1]));
+    asm volatile("{instruction.ptx} "
+                 "{c_list}, {a_list}, {b_list}, {c_list};"
+                 : {", ".join(c)}
+                 : {", ".join(a)},
+                   {", ".join(b)});
 }}"""
 
 
@@ -108,6 +126,5 @@ template <int pending> __device__ inline void wait_copies() {
         for count in (1, 2, 4)
         for transposed in (False, True)
     },
-    "mma_float16": _matrix_multiply("float16", "f16"),
-    "mma_bfloat16": _matrix_multiply("bfloat16", "bf16"),
+    **{matrix_multiply_name(mma): _matrix_multiply(mma) for mma in MATRIX_INSTRUCTIONS},
 }

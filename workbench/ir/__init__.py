@@ -5,7 +5,7 @@ from workbench.ir.building import (
     call,
     function_of,
     guarded,
-    loop,
+    loop, loops, from_sympy,
     size_variable,
     temporary,
     variable,
@@ -61,7 +61,6 @@ from workbench.ir.expressions import (
 )
 from workbench.ir.function import Definition, Function
 from workbench.ir.operators import OPERATORS, Operator
-from workbench.ir.printing import body_text
 from workbench.ir.reducers import REDUCERS, Reducer
 from workbench.ir.statements import (
     Allocate,
@@ -82,25 +81,12 @@ from workbench.ir.statements import (
     Stmt,
     Store,
     WaitCopies,
-    as_body,
+    as_body, body_text, Access, Sync,
 )
-from workbench.ir.traversal import (
-    allocations,
-    bodies,
-    expressions,
-    loads,
-    map_elements,
-    map_expressions,
-    map_parts,
-    map_statements,
-    postorder,
-    read,
-    rewrite,
-    substitute,
-    transform,
-    walk,
-    written,
-    written_buffers,
-)
-from workbench.ir.uses import Use, uses
+from workbench.ir.traversal import Context, all_expressions, allocations, bodies, expressions, walk, walk_with_context
+from workbench.ir.rewriting import map_elements, map_expressions, map_parts, map_statements, replace_expressions, rewrite, substitute
+from workbench.ir.dag import postorder, transform
+from workbench.ir.dependence import DataFlow, deciders, defined_by
+from workbench.ir.effects import Use, accesses, loads, uses, uses_by_buffer, waits_for, written, written_buffers
+from workbench.ir.matrix_instructions import MATRIX_INSTRUCTIONS, MATRIX_ROW, MatrixInstruction, matrix_instruction
 from workbench.ir.verification import verify

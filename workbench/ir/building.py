@@ -9,21 +9,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from functools import reduce
 from typing import Any, TypeVar
 
-from workbench.errors import ProgramError, suggest
+from workbench.errors import ArgumentError, ProgramError, suggest
 from workbench.ir.dtypes import INDEX, DType, as_dtype
-from workbench.ir.expressions import TRUE, ZERO, Buffer, Call, Expr, Operand, Role, Scope, Var, as_index
+from workbench.ir.expressions import TRUE, ZERO, Buffer, Call, Expr, Operand, Role, Scope, Var, apply, as_index, const
 from workbench.ir.function import Definition, Function
 from workbench.ir.statements import Body, For, If, LoopKind, Stmt, as_body
-from workbench.ir.traversal import expressions, walk
+from workbench.ir.traversal import all_expressions
 from workbench.ir.verification import verify
 from workbench.targets import GPU_AXES
 
 Choice = TypeVar("Choice", bound=StrEnum)
 
 
-def _chosen(given: str, among: type[Choice]) -> Choice:
+def _enum_member(given: str, among: type[Choice]) -> Choice:
     try:
         return among(given)
     except ValueError:
@@ -53,7 +54,7 @@ def buffer(
     name: str, dtype: DType | str, shape: Iterable[Operand] | Operand, scope: Scope | str = Scope.GLOBAL
 ) -> Buffer:
     extents = shape if isinstance(shape, Iterable) else (shape,)
-    return Buffer(name, as_dtype(dtype), tuple(map(as_index, extents)), _chosen(scope, Scope))
+    return Buffer(name, as_dtype(dtype), tuple(map(as_index, extents)), _enum_member(scope, Scope))
 
 
 def call(name: str, /, *args: Operand, dtype: DType | str = INDEX, **named: Operand) -> Call:
@@ -71,7 +72,14 @@ def loop(
         raise ProgramError("loop over", f"`{var}`", reason, "make one, as in ir.variable('i', 0, 8)")
     if axis is not None and axis not in GPU_AXES:
         raise ProgramError("bind", f"to {axis!r}", "there is no such GPU axis", suggest(axis, GPU_AXES))
-    return For(var, var.start, var.stop, as_body(body), _chosen(kind, LoopKind), axis)
+    return For(var, var.start, var.stop, as_body(body), _enum_member(kind, LoopKind), axis)
+
+
+def loops(variables: Sequence[Var], body: Body, kind: LoopKind = LoopKind.SERIAL) -> Body:
+    """The body inside a loop for each variable, outermost first. An empty body gets no loops."""
+    for var in reversed(variables if body else ()):
+        body = (loop(var, *body, kind=kind),)
+    return body
 
 
 def when(condition: Expr, *body: Stmt | Body, otherwise: Stmt | Body = ()) -> If:
@@ -79,7 +87,7 @@ def when(condition: Expr, *body: Stmt | Body, otherwise: Stmt | Body = ()) -> If
 
 
 def guarded(condition: Expr, body: Body) -> Body:
-    """Like `when`, for passes: it leaves out an If that decides nothing."""
+    """The body under an If, or the body alone if the condition is TRUE or the body is empty."""
     return body if condition is TRUE or not body else (If(condition, body),)
 
 
@@ -91,14 +99,33 @@ def function_of(
     `options` are further fields of Function, such as `target` or `index_bits`.
     """
     statements = as_body(body)
-    roots = [root for each in walk(statements) for root in expressions(each)]
+    roots = all_expressions(statements)
     for definition in definitions:
-        inner = definition.body
-        roots += (
-            [inner] if isinstance(inner, Expr) else [e for each in walk(inner) for e in expressions(each)]
-        )
-    buffers = {each for root in roots for each in root.buffers if each.scope is Scope.GLOBAL}
-    roots += [extent for each in buffers for extent in each.shape]
+        roots += [definition.body] if isinstance(definition.body, Expr) else all_expressions(definition.body)
+    buffers = {used for root in roots for used in root.buffers if used.scope is Scope.GLOBAL}
+    roots += [extent for used in buffers for extent in used.shape]
     scalars = {var for root in roots for var in root.variables if var.role in (Role.SIZE, Role.SCALAR)}
-    params: tuple[Any, ...] = (*sorted(buffers, key=lambda each: each.name), *sorted(scalars, key=str))
+    params: tuple[Any, ...] = (*sorted(buffers, key=lambda used: used.name), *sorted(scalars, key=str))
     return verify(Function(name, params, statements, definitions=tuple(definitions), **options))
+
+
+def from_sympy(formula: Any) -> Expr:
+    """Convert a dimension that is written with SymPy symbols, such as `n` or `2*n + 1`."""
+    import sympy
+
+    if formula.is_Integer:
+        return const(int(formula))
+    if formula.is_Symbol:
+        return size_variable(formula.name)
+    if formula.is_Pow and formula.exp.is_Integer and formula.exp > 0:
+        return reduce(Expr.__mul__, [from_sympy(formula.base)] * int(formula.exp))
+    if formula.func is sympy.floor:
+        numerator, denominator = sympy.fraction(sympy.together(formula.args[0]))
+        return from_sympy(numerator) // from_sympy(denominator)
+    op = {sympy.Add: "add", sympy.Mul: "mul", sympy.Min: "min", sympy.Max: "max", sympy.Mod: "mod"}.get(
+        formula.func
+    )
+    if op is None:
+        fix = "use symbols and whole numbers with +, -, *, // and %"
+        raise ArgumentError("use", f"{formula} as a size", "it may not be a whole number", fix)
+    return reduce(lambda a, b: apply(op, a, b), map(from_sympy, formula.args))

@@ -8,7 +8,8 @@ from workbench.errors import ProgramError
 from workbench.ir.expressions import Call, Expr, Var
 from workbench.ir.function import Definition
 from workbench.ir.statements import Body, Invoke, Stmt
-from workbench.ir.traversal import map_parts, map_statements, postorder, substitute, transform
+from workbench.ir.dag import postorder, transform
+from workbench.ir.rewriting import map_parts, map_statements, substitute
 
 MAX_EXPANSIONS = 20_000
 

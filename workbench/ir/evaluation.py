@@ -11,7 +11,7 @@ from workbench.errors import ArgumentError
 from workbench.ir.dtypes import DType
 from workbench.ir.expressions import Apply, Cast, Const, Expr, Select, Var
 from workbench.ir.operators import OPERATORS
-from workbench.ir.traversal import postorder
+from workbench.ir.dag import postorder
 
 
 def convert(values: Any, dtype: DType) -> Any:

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.errors import ProgramError, suggest
+from workbench.errors import ArgumentError, Error, ProgramError, suggest
 from workbench.ir.dtypes import BOOL, INDEX, DType, as_dtype, common_type
 from workbench.ir.interning import Interned
 from workbench.ir.operators import OPERATORS
+from workbench.ir.dag import postorder
+from workbench.ir.pickling import reduced
+from workbench.ir.printing import PRECEDENCE, Piece, call_text, expression_text, operator_text
 
 # Whole-expression walks use no recursion, so chains of arithmetic may be long. The few analyses that do
 # recurse go one level down at each `where`, gather, reduction, or division, min or max of indices.
 MAX_DEPTH = 10_000
 MAX_NESTING = 100
+_LONGEST_FORMULA = 500  # nodes; a notebook shows a longer expression as plain text
 
 _UNDEFINED_FOR = {"number": "b", "float": "biu", "bits": "f", "test": ""}  # kinds of dtype, by type rule
 _INDEX_RESULTS = {
-    name: BOOL if each.rule == "test" else INDEX
-    for name, each in OPERATORS.items()
-    if each.arity == 2 and each.rule != "float"
+    name: BOOL if operator.rule == "test" else INDEX
+    for name, operator in OPERATORS.items()
+    if operator.arity == 2 and operator.rule != "float"
 }
 _NOTHING: frozenset[Any] = frozenset()
 _set = object.__setattr__
@@ -33,7 +37,7 @@ Method = Callable[["Expr", "Operand"], "Expr"]
 
 
 def _binary(op: str) -> tuple[Method, Method]:
-    """An operator's method, and its reflected twin."""
+    """The two methods of a binary operator, such as `__add__` and `__radd__`."""
     return lambda self, other: apply(op, self, other), lambda self, other: apply(op, other, self)
 
 
@@ -47,12 +51,13 @@ class Expr(Interned):
     operands: tuple[Expr, ...]
     variables: frozenset[Var]
     buffers: frozenset[Buffer]  # those that it reads
-    depth: int
-    nesting: int
+    depth: int  # operations in its longest chain
+    nesting: int  # selections, reductions, checks and index divisions in its deepest nest
     size: int  # nodes, counting a shared one each time that it occurs
     divisions: int  # // and %, counted likewise
 
     def _derive(self, operands: tuple[Expr, ...], nests: bool = False, divisions: int = 0) -> None:
+        """Set the fields above from the operands, so that no analysis has to walk the tree for them."""
         variables = buffers = _NOTHING
         depth = nesting = size = 0
         for operand in operands:
@@ -85,27 +90,32 @@ class Expr(Interned):
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return self
 
-    def __repr__(self) -> str:
-        from workbench.ir.printing import expression_text
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        """This node as text, given the text of its operands."""
+        raise NotImplementedError
 
+    def __repr__(self) -> str:
         return expression_text(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from workbench.ir.pickling import reduced
-
         return reduced(self)
 
     def to_sympy(self) -> Any:
-        from workbench.ir.formulas import to_sympy
-
-        return to_sympy(self)
+        """The same value as a SymPy expression, over plain symbols of the variables' names."""
+        formulas: dict[Expr, Any] = {}
+        for node in postorder(self):
+            formulas[node] = _formula(node, [formulas[operand] for operand in node.operands])
+        return formulas[self]
 
     _sympy_ = to_sympy
 
     def _repr_latex_(self) -> str | None:
-        from workbench.ir.formulas import to_latex
+        from sympy import latex
 
-        return to_latex(self)
+        try:
+            return None if self.size > _LONGEST_FORMULA else f"$\\displaystyle {latex(self.to_sympy())}$"
+        except Error:
+            return None  # the notebook then shows the plain text
 
     def __bool__(self) -> bool:
         raise ProgramError(
@@ -161,6 +171,9 @@ class Const(Expr):
     def __repr__(self) -> str:
         return str(self.dtype.numpy.type(self.value) if self.dtype.is_float else self.value)
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return Piece(text := repr(self), PRECEDENCE["unary" if text.startswith("-") else "atom"])
+
     def __int__(self) -> int:
         return int(self.value)
 
@@ -170,6 +183,8 @@ class Const(Expr):
 
 
 class Role(StrEnum):
+    """Where a variable gets its value."""
+
     LOOP = "loop"
     GPU = "gpu"  # named after its axis, such as threadIdx.x
     SIZE = "size"  # a symbolic dimension
@@ -195,6 +210,9 @@ class Var(Expr):
     def __repr__(self) -> str:
         return self.name
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return Piece(self.name)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Apply(Expr):
@@ -211,6 +229,10 @@ class Apply(Expr):
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Apply(self.op, operands, self.dtype)
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        symbol = OPERATORS[self.op].symbol
+        return operator_text(symbol, operands, self.dtype is INDEX) if symbol else call_text(self.op, operands)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Cast(Expr):
@@ -224,6 +246,9 @@ class Cast(Expr):
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return operands[0].astype(self.dtype)
+
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return call_text(self.dtype, operands)
 
 
 class _TypedByOperands(Expr):
@@ -245,6 +270,9 @@ class Select(_TypedByOperands):
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Select(*operands)
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return call_text("where", operands)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Element(_TypedByOperands):
@@ -260,6 +288,10 @@ class Element(_TypedByOperands):
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Element(self.buffer, operands)
+
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        indices = ", ".join([index.text for index in operands])
+        return Piece(f"{self.buffer.name}[{indices}]" if indices else self.buffer.name)
 
     @property
     def offset(self) -> Expr:
@@ -290,6 +322,9 @@ class Checked(_TypedByOperands):
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Checked(operands[0], operands[1], self.tensor, self.wraps)
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return call_text("checked", operands)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Call(Expr):
@@ -308,6 +343,10 @@ class Call(Expr):
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Call(self.name, operands, self.dtype, self.keywords)
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        prefixes = [""] * (len(operands) - len(self.keywords)) + [f"{name}=" for name in self.keywords]
+        return call_text(self.name, (), *(prefix + arg.text for prefix, arg in zip(prefixes, operands)))
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Reduce(Expr):
@@ -325,6 +364,9 @@ class Reduce(Expr):
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Reduce(self.reducer, operands[0], self.axes, self.dtype)
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return call_text(self.reducer, operands, *(axis.name for axis in self.axes))
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Shuffle(_TypedByOperands):
@@ -340,8 +382,13 @@ class Shuffle(_TypedByOperands):
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Shuffle(*operands)
 
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return call_text("shuffle_xor", operands)
+
 
 class Scope(StrEnum):
+    """The memory that a buffer is in. Each block has its own shared one, and each thread its own local one."""
+
     GLOBAL = "global"
     SHARED = "shared"
     LOCAL = "local"
@@ -368,6 +415,11 @@ class Buffer(Interned):
             reason = f"it has {len(self.shape)} dimensions and got {len(given)} indices"
             raise ProgramError("index", repr(self.name), reason, "give one index for each dimension")
         return Element(self, tuple([as_index(index) for index in given]))
+
+    @property
+    def type_text(self) -> str:
+        """Its element type and shape, such as `float32[n, 64]`."""
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
@@ -399,6 +451,7 @@ def const(value: Any, dtype: DType = INDEX) -> Const:
 
 
 def as_index(value: Operand) -> Expr:
+    """Convert a number or an integer expression to the index type."""
     if not isinstance(value, Expr):
         return const(value)
     if value.dtype.is_float:
@@ -416,7 +469,7 @@ def apply(op: str, *args: Operand) -> Expr:
         if isinstance(a, Expr) and isinstance(b, Expr) and a.dtype is INDEX and b.dtype is INDEX:
             return Apply(op, (a, b), _INDEX_RESULTS[op])
     if op not in OPERATORS or OPERATORS[op].arity != len(args):
-        fix = suggest(op, (name for name, each in OPERATORS.items() if each.arity == len(args)))
+        fix = suggest(op, (name for name, known in OPERATORS.items() if known.arity == len(args)))
         raise ProgramError("apply", repr(op), f"there is no such operator of {len(args)} operands", fix)
     dtype = common_type(frozenset([arg.dtype for arg in args if isinstance(arg, Expr)]))
     rule = OPERATORS[op].rule
@@ -429,7 +482,30 @@ def apply(op: str, *args: Operand) -> Expr:
 
 
 def gpu_variable(axis: str, extent: Operand) -> Var:
+    """The id along a GPU axis, such as "threadIdx.x", in a launch that has this extent there."""
     return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU)
+
+
+def _formula(node: Expr, operands: list[Any]) -> Any:
+    """One node as a SymPy formula, given the formulas of its operands."""
+    import sympy
+
+    from workbench.ir.formulas import operator_formula
+
+    match node:
+        case Const(value):
+            return sympy.sympify(value)
+        case Var(name):
+            return sympy.Symbol(name)
+        case Apply(op):
+            return operator_formula(op, operands, node.dtype is BOOL)
+        case Select():
+            return sympy.Piecewise((operands[1], operands[0]), (operands[2], True))
+        case Element(buffer):
+            return sympy.IndexedBase(buffer.name)[tuple(operands) or 0]
+        case Checked() | Cast() if node.operands[0].dtype.is_integer:
+            return operands[0]
+    raise ArgumentError("convert", f"`{node}` to SymPy", "it is not an index expression")
 
 
 ZERO, ONE = const(0), const(1)

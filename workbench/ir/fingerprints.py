@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.ir.expressions import Expr
 from workbench.ir.interning import Interned
-from workbench.ir.traversal import postorder
+from workbench.ir.dag import postorder
 
 
 def fingerprint(root: Any) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from workbench.ir.expressions import ONE, Buffer, Expr, Var, gpu_variable
-from workbench.ir.statements import Body, as_body
+from workbench.ir.statements import Body, as_body, body_text
 from workbench.targets import GPU_AXES, H100, Target
 
 
@@ -41,6 +41,7 @@ class Function:
     min_blocks: int = 0  # if not 0, the compiler leaves registers for this many blocks on a multiprocessor
 
     def with_body(self, body: Body, *notes: str) -> Function:
+        """A copy with another body, and with further notes on what a pass decided."""
         return replace(self, body=as_body(body), notes=self.notes + tuple(dict.fromkeys(notes)))
 
     def extent(self, axis: str) -> Expr:
@@ -48,9 +49,14 @@ class Function:
         return (self.grid + self.block)[GPU_AXES.index(axis)]
 
     def id(self, axis: str) -> Var:
+        """The variable for the block or thread id along a GPU axis."""
         return gpu_variable(axis, self.extent(axis))
 
     def __repr__(self) -> str:
-        from workbench.ir.printing import function_text
-
-        return function_text(self)
+        """The body, under a line that gives the launch once the passes have decided it."""
+        facts = []
+        if any(extent is not ONE for extent in self.grid + self.block):
+            facts += [f"grid {self.grid}", f"block {self.block}"]
+        if self.index_bits:
+            facts.append(f"{self.index_bits}-bit indices")
+        return (f"# {', '.join(facts)}\n" if facts else "") + body_text(self.body)

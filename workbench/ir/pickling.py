@@ -1,12 +1,11 @@
-"""Deep expressions as flat lists, because pickle recurses and the tuner sends kernels to its workers."""
+"""Pickling deep expressions, which would overflow pickle's stack. The tuner sends kernels to its workers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.ir.expressions import Expr
-from workbench.ir.traversal import postorder
+from workbench.ir.dag import postorder
 
 _SHALLOW = 30  # pickle takes a few frames of the stack for each level
 
@@ -18,8 +17,8 @@ class _Earlier:
     position: int
 
 
-def reduced(root: Expr) -> tuple[Any, ...]:
-    """What `__reduce__` returns."""
+def reduced(root: Any) -> tuple[Any, ...]:
+    """The `__reduce__` of an expression. Its deep nodes go in a list, and refer to each other by position."""
     if root.depth <= _SHALLOW:
         return type(root), root.fields()
     deep = [node for node in postorder(root, lambda node: node.depth > _SHALLOW) if node.depth > _SHALLOW]
@@ -27,12 +26,12 @@ def reduced(root: Expr) -> tuple[Any, ...]:
     return _rebuilt, ([(type(node), _swapped(node.fields(), markers)) for node in deep],)
 
 
-def _rebuilt(nodes: list[tuple[Any, tuple[Any, ...]]]) -> Expr:
-    built: dict[_Earlier, Expr] = {}
+def _rebuilt(nodes: list[tuple[Any, tuple[Any, ...]]]) -> Any:
+    built: dict[_Earlier, Any] = {}
     for position, (kind, fields) in enumerate(nodes):
         built[_Earlier(position)] = kind(*_swapped(fields, built))
     return built[_Earlier(len(nodes) - 1)]
 
 
 def _swapped(fields: tuple[Any, ...], swaps: dict[Any, Any]) -> tuple[Any, ...]:
-    return tuple([_swapped(each, swaps) if type(each) is tuple else swaps.get(each, each) for each in fields])
+    return tuple([_swapped(part, swaps) if type(part) is tuple else swaps.get(part, part) for part in fields])

@@ -1,26 +1,62 @@
-"""Statements. A body is a tuple of them, and every thread of a launch runs the same one."""
+"""Statements. A body is a tuple of them, and every thread of a launch runs the same one.
+
+Each class declares all that generic code needs to know: its parts, its effects and its text.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, ClassVar
+from enum import IntEnum, StrEnum
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 from workbench.errors import ProgramError
 from workbench.ir.dtypes import BOOL, DType
-from workbench.ir.expressions import Buffer, Call, Element, Expr, Operand, Var, const
+from workbench.ir.expressions import ZERO, Apply, Buffer, Call, Element, Expr, Operand, Role, Var, const
+from workbench.ir.matrix_instructions import MATRIX_ROW, MatrixInstruction, matrix_instruction
+from workbench.ir.printing import expression_text
+
+Text = Callable[[Expr], str]
+
+
+class Access(NamedTuple):
+    """A read or a write of `lanes` consecutive elements, from `element` on."""
+
+    element: Element
+    lanes: int = 1
+    writes: bool = False
+
+
+class Sync(IntEnum):
+    """What a thread waits for at a statement, from the least to the most."""
+
+    NOTHING = 0
+    COPIES = 1  # its own asynchronous copies
+    WARP = 2  # the other threads of its warp, which must all reach the statement
+    BLOCK = 3  # likewise, the other threads of its block
 
 
 class Stmt:
+    """The base of statements."""
+
     __slots__ = ()
     __match_args__: tuple[str, ...] = ()
     # The fields that walks and rewrites look into. A variable that the statement declares is not among them.
     expression_fields: ClassVar[tuple[str, ...]] = ()
     body_fields: ClassVar[tuple[str, ...]] = ()
+    waits_for: ClassVar[Sync] = Sync.NOTHING
+    is_fence: ClassVar[bool] = False  # whether accesses must not move from one side of it to the other
+
+    def memory_operands(self) -> tuple[Access, ...]:
+        """The accesses to those of its elements that stand for places in memory, and not for values."""
+        return ()
+
+    def spell(self, text: Text) -> str:
+        """Its line of Python-like text, without its bodies. `text` gives that of an expression."""
+        return f"{type(self).__name__}(...)"
 
     def __repr__(self) -> str:
-        from workbench.ir.printing import body_text
-
         return body_text((self,))
 
 
@@ -28,6 +64,8 @@ Body = tuple[Stmt, ...]
 
 
 class LoopKind(StrEnum):
+    """How a loop is to be compiled."""
+
     SERIAL = "serial"
     UNROLLED = "unrolled"
     VECTORIZED = "vectorized"
@@ -47,9 +85,16 @@ class For(Stmt):
     expression_fields = ("start", "stop")
     body_fields = ("body",)
 
+    def spell(self, text: Text) -> str:
+        span = text(self.stop) if self.start is ZERO else f"{text(self.start)}, {text(self.stop)}"
+        remark = self.axis if self.axis and self.var.role is not Role.GPU else self.kind.replace("serial", "")
+        return f"for {text(self.var)} in range({span}):" + (f"  # {remark}" if remark else "")
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class If(Stmt):
+    """Each thread runs `then` if its condition holds, and else `otherwise`."""
+
     condition: Expr
     then: Body
     otherwise: Body = ()
@@ -62,10 +107,13 @@ class If(Stmt):
             fix = "compare with <, >= or a.equals(b); `==` only asks whether two expressions are the same"
             raise ProgramError("branch on", f"`{self.condition}`", "it is not a condition of the kernel", fix)
 
+    def spell(self, text: Text) -> str:
+        return f"if {text(self.condition)}:"
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Store(Stmt):
-    """Converts the value, which may be given as a number, to the target's type."""
+    """`target = value`. The value, which may be given as a number, is converted to the target's type."""
 
     target: Element
     value: Expr
@@ -81,6 +129,15 @@ class Store(Stmt):
         if not isinstance(self.value, Expr) or self.value.dtype is not self.target.dtype:
             object.__setattr__(self, "value", _converted(self.value, self.target.dtype))
 
+    def memory_operands(self) -> tuple[Access, ...]:
+        return (Access(self.target, 1, True),)
+
+    def spell(self, text: Text) -> str:
+        match self.value:
+            case Apply("add", (first, rest)) if first is self.target:
+                return f"{text(self.target)} += {text(rest)}"
+        return f"{text(self.target)} = {text(self.value)}"
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Let(Stmt):
@@ -94,6 +151,9 @@ class Let(Stmt):
     def __post_init__(self) -> None:
         if not isinstance(self.value, Expr) or self.value.dtype is not self.var.dtype:
             object.__setattr__(self, "value", _converted(self.value, self.var.dtype))
+
+    def spell(self, text: Text) -> str:
+        return f"{self.var.name} = {text(self.value)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +180,13 @@ class Allocate(Stmt):
 
     expression_fields = ("origin",)
 
+    def spell(self, text: Text) -> str:
+        name, scope = self.buffer.name, self.buffer.scope
+        if not (self.origin and self.extents):
+            return f"{name} = {scope}({self.buffer.type_text})"
+        starts = ", ".join(map(text, self.origin))
+        return f"{name} = {scope}({self.buffer.dtype}{list(self.extents)})  # from [{starts}]"
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Invoke(Stmt):
@@ -129,12 +196,16 @@ class Invoke(Stmt):
 
     expression_fields = ("call",)
 
+    def spell(self, text: Text) -> str:
+        return text(self.call)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Cooperative(Stmt):
-    """Work that all threads along `axes` share, even those that an outer bound loop leaves idle.
+    """A body that all threads along `axes` run together, even those that an outer bound loop leaves idle.
 
-    No two of them write one cell in it. A `prefetch` fills a slot that nobody reads until a later barrier.
+    Filling a shared tile is such work. No two threads write the same cell in it. With `prefetch`, it fills
+    a buffer of a software pipeline, which no thread reads before a later barrier.
     """
 
     axes: tuple[str, ...]
@@ -143,10 +214,18 @@ class Cooperative(Stmt):
 
     body_fields = ("body",)
 
+    def spell(self, text: Text) -> str:
+        return f"with {'prefetch' if self.prefetch else 'together'}({', '.join(self.axes)}):"
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Barrier(Stmt):
-    """Waits for every thread of the block."""
+    """`__syncthreads()`: waits for every thread of the block."""
+
+    waits_for, is_fence = Sync.BLOCK, True
+
+    def spell(self, text: Text) -> str:
+        return "barrier()"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -163,6 +242,14 @@ class AllReduce(Stmt):
     over: tuple[Var, ...] = ()
 
     expression_fields = ("state", "identity")
+    waits_for = Sync.BLOCK
+
+    def memory_operands(self) -> tuple[Access, ...]:
+        return tuple([Access(cell, 1, writes) for writes in (False, True) for cell in self.state])
+
+    def spell(self, text: Text) -> str:
+        loops = "".join(f" for {var.name} in range({var.stop})" for var in self.over)
+        return f"all_reduce({', '.join([self.reducer, *map(text, self.state), *self.axes])}){loops}"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -179,10 +266,22 @@ class Copy(Stmt):
 
     expression_fields = ("target", "source")
 
+    def memory_operands(self) -> tuple[Access, ...]:
+        return Access(self.source, self.lanes), Access(self.target, self.lanes, True)
+
+    def spell(self, text: Text) -> str:
+        name = "copy_async" if self.asynchronous else "copy"
+        return f"{name}({text(self.target)}, {text(self.source)}, lanes={self.lanes})"
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class CommitCopies(Stmt):
     """Closes a group, perhaps empty, of this thread's asynchronous copies."""
+
+    is_fence = True
+
+    def spell(self, text: Text) -> str:
+        return "commit_copies()"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -191,6 +290,11 @@ class WaitCopies(Stmt):
 
     pending: int
     tiles: tuple[str, ...] = ()  # the names of the buffers that those copies fill
+
+    waits_for, is_fence = Sync.COPIES, True
+
+    def spell(self, text: Text) -> str:
+        return f"wait_copies(pending={self.pending})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -206,20 +310,41 @@ class LoadMatrix(Stmt):
     transposed: bool = False
 
     expression_fields = ("target", "source")
+    waits_for = Sync.WARP
+
+    def memory_operands(self) -> tuple[Access, ...]:
+        return Access(self.source, MATRIX_ROW), Access(self.target, 2 * self.count, True)
+
+    def spell(self, text: Text) -> str:
+        options = f"count={self.count}, transposed={self.transposed}"
+        return f"load_matrix({text(self.target)}, {text(self.source)}, {options})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class MatrixMultiply(Stmt):
-    """`mma.sync.m16n8k16.row.col`: a warp adds a @ b to the accumulator.
-
-    Each operand is the first local element of a lane's fragment: 4 float32, and 8 and 4 16-bit floats.
-    """
+    """`mma.sync`: a warp adds a @ b to the accumulator. Each operand is the start of a lane's fragment."""
 
     accumulator: Element
     a: Element
     b: Element
 
     expression_fields = ("accumulator", "a", "b")
+    waits_for = Sync.WARP
+
+    @property
+    def instruction(self) -> MatrixInstruction:
+        if instruction := matrix_instruction(self.a.dtype):
+            return instruction
+        reason = "no tensor-core instruction takes that type"
+        raise ProgramError("multiply", f"fragments of {self.a.dtype}", reason, "use float16 or bfloat16")
+
+    def memory_operands(self) -> tuple[Access, ...]:
+        mma = self.instruction
+        total = Access(self.accumulator, mma.c.size)
+        return Access(self.a, mma.a.size), Access(self.b, mma.b.size), total, total._replace(writes=True)
+
+    def spell(self, text: Text) -> str:
+        return f"matrix_multiply({text(self.accumulator)}, {text(self.a)}, {text(self.b)})"
 
 
 def as_body(given: Any) -> Body:
@@ -230,10 +355,35 @@ def as_body(given: Any) -> Body:
         fix = "use statements such as ir.Store, ir.loop and ir.when; a rule returns () to delete one"
         raise ProgramError("put", f"`{given}` in a body", "it is not a statement", fix)
     body: list[Stmt] = []
-    for each in given:
-        body += (each,) if isinstance(each, Stmt) else as_body(each)
+    for part in given:
+        body += (part,) if isinstance(part, Stmt) else as_body(part)
     return tuple(body)
 
 
 def _converted(value: Operand, dtype: DType) -> Expr:
     return value.astype(dtype) if isinstance(value, Expr) else const(value, dtype)
+
+
+def body_text(body: Body) -> str:
+    """A body as Python-like text."""
+    return "\n".join(_lines(body, {}))
+
+
+def _lines(body: Body, names: Mapping[Var, str]) -> Iterator[str]:
+    """`names` has the enclosing loops' variables. One that hides another is shown with its owner."""
+    for statement in body:
+        if isinstance(statement, Cooperative) and not statement.axes:
+            yield from _lines(statement.body, names)
+            continue
+        inside = names
+        if isinstance(statement, For):
+            var = statement.var
+            hides = any(other is not var and other.name == var.name for other in names)
+            inside = {**names, var: f"{var.owner}.{var.name}" if hides and var.owner else var.name}
+        yield statement.spell(partial(expression_text, names=inside))
+        for field in statement.body_fields:
+            lines = [f"    {line}" for line in _lines(getattr(statement, field), inside)]
+            if field != "otherwise":
+                yield from lines or ["    pass"]
+            elif lines:
+                yield from ["else:", *lines]

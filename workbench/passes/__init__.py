@@ -1,5 +1,6 @@
 """The compiler passes: plain functions from an IR function to an IR function.
 
+A file that is named after a pass holds it, and pipeline.py has their order. The other files are their helpers.
 Their design follows the passes of CINN, the compiler of PaddlePaddle.
 """
 
@@ -12,7 +13,7 @@ from workbench.passes.lower_all_reduce import lower_all_reduce
 from workbench.passes.name_temporaries import name_temporaries
 from workbench.passes.narrow_indices import for_sizes, index_overflow, may_overflow_up_to, narrow_indices
 from workbench.passes.normalize_indices import normalize_indices
-from workbench.passes.pipeline import PIPELINE, Pass, Step, lower
+from workbench.passes.pipeline import PIPELINE, Pass, PassResult, lower
 from workbench.passes.remove_gpu_loops import remove_gpu_loops
 from workbench.passes.replace_calls import replace_calls
 from workbench.passes.separate_tails import separate_tails

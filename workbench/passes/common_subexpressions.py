@@ -1,4 +1,4 @@
-"""Values that statements use more than once are computed once, under a name."""
+"""Common subexpression elimination: a value that is used more than once is computed once, under a name."""
 
 from __future__ import annotations
 
@@ -6,47 +6,33 @@ from collections import Counter
 from collections.abc import Iterator
 
 from workbench.errors import ProgramError
-from workbench.ir import (
-    INDEX,
-    Allocate,
-    Body,
-    Buffer,
-    Cast,
-    Checked,
-    Const,
-    Element,
-    Expr,
-    If,
-    Let,
-    Role,
-    Scope,
-    Select,
-    Shuffle,
-    Stmt,
-    Store,
-    Var,
-    map_parts,
-    postorder,
-)
+from workbench import ir
 
 _LONG = 100  # nodes in a branch past which `where` becomes `if`, so that the branch can have names too
 MAX_OPERATIONS = 100_000
 
 
-class CommonValues:
+class SubexpressionEliminator:
+    """Eliminates common subexpressions within each run of neighbouring stores. Indices are left alone."""
+
     def __init__(self) -> None:
         self.names = self.operations = 0
-        self._sure: dict[Expr, set[Expr]] = {}
+        self._sure: dict[ir.Expr, set[ir.Expr]] = {}
 
-    def named(self, body: Body) -> Body:
-        rebuilt: list[Stmt] = []
+    def eliminate(self, body: ir.Body) -> ir.Body:
+        rebuilt: list[ir.Stmt] = []
         for run in _runs(body):
-            rebuilt += self._stores(run) if isinstance(run, list) else [map_parts(run, None, self.named)]
+            rebuilt += self._stores(run) if isinstance(run, list) else [ir.map_parts(run, None, self.eliminate)]
         return tuple(rebuilt)
 
-    def _stores(self, stores: list[Store]) -> list[Stmt]:
+    def _stores(self, stores: list[ir.Store]) -> list[ir.Stmt]:
+        """The stores, after a Let for each value that they share.
+
+        A value that only one branch of a `where` needs stays in that branch if it could fail elsewhere, as a
+        load can. A `where` with a long branch becomes an If, inside which values can be named in turn.
+        """
         roots = [store.value for store in stores]
-        nodes = list(dict.fromkeys(node for root in roots for node in postorder(root, is_value)))
+        nodes = list(dict.fromkeys(node for root in roots for node in ir.postorder(root, is_value)))
         nodes = [node for node in nodes if is_value(node)]
         uses = Counter([*roots, *(operand for node in nodes for operand in node.operands)])
         self.operations += len(nodes)
@@ -57,39 +43,39 @@ class CommonValues:
             return list(stores)
         sure = set().union(*map(self._surely_evaluated, roots))
 
-        before: list[Stmt] = []
-        new: dict[Expr, Expr] = {}
-        risky: set[Expr] = set()  # what only its branch may evaluate
+        before: list[ir.Stmt] = []
+        new: dict[ir.Expr, ir.Expr] = {}
+        risky: set[ir.Expr] = set()  # what only its branch may evaluate
         for node in nodes:
             operands = tuple([new.get(operand, operand) for operand in node.operands])
             value = new[node] = node if operands == node.operands else node.with_operands(operands)
             if node not in sure:
-                may_fail = isinstance(node, Element | Checked) or any(map(_may_fail, node.operands))
+                may_fail = isinstance(node, ir.Element | ir.Checked) or any(map(_may_fail, node.operands))
                 if may_fail or not risky.isdisjoint(node.operands):
                     risky.add(node)
                 if node in risky or value.size <= _LONG:
                     continue
-            if isinstance(value, Select) and max(value.then.size, value.otherwise.size) > _LONG:
-                new[node] = result = Buffer(self._name("chosen"), value.dtype, (), Scope.LOCAL)[()]
-                branches = (self.named((Store(result, branch),)) for branch in (value.then, value.otherwise))
-                before += [Allocate(result.buffer), If(value.condition, *branches)]
+            if isinstance(value, ir.Select) and max(value.then.size, value.otherwise.size) > _LONG:
+                new[node] = result = ir.Buffer(self._name("chosen"), value.dtype, (), ir.Scope.LOCAL)[()]
+                branches = (self.eliminate((ir.Store(result, branch),)) for branch in (value.then, value.otherwise))
+                before += [ir.Allocate(result.buffer), ir.If(value.condition, *branches)]
             elif uses[node] > 1 and not _is_trivial(value):
-                new[node] = var = Var(self._name(_hint(value)), value.dtype, role=Role.TEMPORARY)
-                before.append(Let(var, value))
-        return [*before, *(Store(store.target, new.get(store.value, store.value)) for store in stores)]
+                new[node] = var = ir.Var(self._name(_hint(value)), value.dtype, role=ir.Role.TEMPORARY)
+                before.append(ir.Let(var, value))
+        return [*before, *(ir.Store(store.target, new.get(store.value, store.value)) for store in stores)]
 
-    def _surely_evaluated(self, root: Expr) -> set[Expr]:
-        """A branch that is not taken must not read memory, so only what both branches need is sure."""
+    def _surely_evaluated(self, root: ir.Expr) -> set[ir.Expr]:
+        """The values that `root` computes whichever branch each `where` in it takes."""
         if root not in self._sure:
-            found: set[Expr] = set()
+            sure: set[ir.Expr] = set()
             pending = [root]
             while pending:
-                if (node := pending.pop()) not in found and is_value(node):
-                    found.add(node)
-                    pending += node.operands[:1] if isinstance(node, Select) else node.operands
-                    if isinstance(node, Select) and node.then.operands and node.otherwise.operands:
+                if (node := pending.pop()) not in sure and is_value(node):
+                    sure.add(node)
+                    pending += node.operands[:1] if isinstance(node, ir.Select) else node.operands
+                    if isinstance(node, ir.Select) and node.then.operands and node.otherwise.operands:
                         pending += self._surely_evaluated(node.then) & self._surely_evaluated(node.otherwise)
-            self._sure[root] = found
+            self._sure[root] = sure
         return self._sure[root]
 
     def _name(self, hint: str) -> str:
@@ -97,40 +83,42 @@ class CommonValues:
         return f"{hint}{self.names}"
 
 
-def is_value(node: Expr) -> bool:
+def is_value(node: ir.Expr) -> bool:
     """Whether it is anything but plain index arithmetic."""
-    return node.dtype is not INDEX or bool(node.buffers)
+    return node.dtype is not ir.INDEX or bool(node.buffers)
 
 
-def _runs(body: Body) -> Iterator[Stmt | list[Store]]:
+def _runs(body: ir.Body) -> Iterator[ir.Stmt | list[ir.Store]]:
     """The statements, with neighbouring stores together as long as none reads what another writes."""
-    run: list[Store] = []
-    for each in body:
-        if run and not (
-            isinstance(each, Store) and all(s.target.buffer not in each.value.buffers for s in run)
-        ):
+    run: list[ir.Store] = []
+    for statement in body:
+        written = {store.target.buffer for store in run}
+        if run and not (isinstance(statement, ir.Store) and written.isdisjoint(statement.value.buffers)):
             yield run
             run = []
-        if isinstance(each, Store):
-            run.append(each)
+        if isinstance(statement, ir.Store):
+            run.append(statement)
         else:
-            yield each
+            yield statement
     if run:
         yield run
 
 
-def _may_fail(index: Expr) -> bool:
+def _may_fail(index: ir.Expr) -> bool:
+    """Whether it is index arithmetic that may divide by zero, or be checked, outside its branch."""
     return not is_value(index) and index.nesting > 0
 
 
-def _is_trivial(value: Expr) -> bool:
-    while isinstance(value, Cast):
+def _is_trivial(value: ir.Expr) -> bool:
+    """Whether a name would gain nothing."""
+    while isinstance(value, ir.Cast):
         value = value.value
-    is_register = isinstance(value, Element) and value.buffer.scope is Scope.LOCAL
-    return is_register or isinstance(value, Const | Var | Shuffle)
+    is_register = isinstance(value, ir.Element) and value.buffer.scope is ir.Scope.LOCAL
+    return is_register or isinstance(value, ir.Const | ir.Var | ir.Shuffle)
 
 
-def _hint(value: Expr) -> str:
-    while isinstance(value, Cast):
+def _hint(value: ir.Expr) -> str:
+    """What to call a value: a load is named after its buffer."""
+    while isinstance(value, ir.Cast):
         value = value.value
-    return value.buffer.name.lower() if isinstance(value, Element) else "t"
+    return value.buffer.name.lower() if isinstance(value, ir.Element) else "t"

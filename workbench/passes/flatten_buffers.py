@@ -1,4 +1,4 @@
-"""flatten_buffers: each access gets one index, its position in memory."""
+"""The pass that gives each access one index: its position in memory."""
 
 from __future__ import annotations
 
@@ -6,44 +6,32 @@ from dataclasses import replace
 
 from workbench.arith import ceil_div, known_factor, simplify
 from workbench.errors import ScheduleError
-from workbench.ir import (
-    Allocate,
-    Buffer,
-    Element,
-    Expr,
-    Function,
-    Layout,
-    LoadMatrix,
-    Stmt,
-    map_elements,
-    map_statements,
-    walk,
-)
-
-_BANK_BYTES = 128  # shared memory's 32 banks, side by side
+from workbench.memory_system import BANK_BYTES, BANKS
+from workbench import ir
 
 
-def flatten_buffers(function: Function) -> Function:
+
+def flatten_buffers(function: ir.Function) -> ir.Function:
     """Lay out each tile as it was staged, and turn indices into offsets.
 
     Before, with a 32 x 32 tile padded by 1:      After:
         T[i, j] = tile[j, i]                          T[32*i + j] = tile[33*j + i]
     """
     layouts = {
-        s.buffer: s.layout for s in walk(function.body) if isinstance(s, Allocate) and s.layout != Layout()
+        s.buffer: s.layout for s in ir.walk(function.body) if isinstance(s, ir.Allocate) and s.layout != ir.Layout()
     }
     stored = {buffer: _as_stored(buffer, layout) for buffer, layout in layouts.items() if buffer.shape}
 
-    def flatten(element: Element) -> Element:
+    def flatten(element: ir.Element) -> ir.Element:
         if element.buffer in stored:
             element = _placed(element, stored[element.buffer], layouts[element.buffer])
-        return Element(element.buffer, (simplify(element.offset),)) if element.indices else element
+        return ir.Element(element.buffer, (simplify(element.offset),)) if element.indices else element
 
-    def declare(statement: Stmt) -> Stmt:
+    def declare(statement: ir.Stmt) -> ir.Stmt:
         match statement:
-            case Allocate(buffer) if buffer in stored:
-                return Allocate(stored[buffer])
-            case LoadMatrix(source=source) if known_factor(source.offset) % 8:
+            case ir.Allocate(buffer) if buffer in stored:
+                return ir.Allocate(stored[buffer])
+            case ir.LoadMatrix(source=source) if known_factor(source.offset) % ir.MATRIX_ROW:
                 reason = "each row of a fragment must start on a 16-byte boundary"
                 fix = "use multiples of 8 elements for a pad or a swizzle"
                 raise ScheduleError("load", f"fragments from {source.buffer.name!r}", reason, fix)
@@ -53,31 +41,33 @@ def flatten_buffers(function: Function) -> Function:
         f"{buffer.name} is stored as {list(new.shape)}{_remark(layouts[buffer])}."
         for buffer, new in stored.items()
     ]
-    return function.with_body(map_statements(map_elements(function.body, flatten), declare), *notes)
+    return function.with_body(ir.map_statements(ir.map_elements(function.body, flatten), declare), *notes)
 
 
-def _remark(layout: Layout) -> str:
+def _remark(layout: ir.Layout) -> str:
     return f", swizzled in groups of {layout.swizzle}" if layout.swizzle else ""
 
 
-def _as_stored(buffer: Buffer, layout: Layout) -> Buffer:
+def _as_stored(buffer: ir.Buffer, layout: ir.Layout) -> ir.Buffer:
+    """The buffer with its dimensions in the layout's order, and its rows padded."""
     *slow, row = (buffer.shape[dimension] for dimension in layout.order or range(len(buffer.shape)))
     if layout.swizzle:
         row = ceil_div(row, layout.swizzle) * layout.swizzle
     return replace(buffer, shape=(*slow, simplify(row + layout.pad)))
 
 
-def _placed(element: Element, stored: Buffer, layout: Layout) -> Element:
+def _placed(element: ir.Element, stored: ir.Buffer, layout: ir.Layout) -> ir.Element:
+    """The cell of the `stored` buffer that holds an element."""
     *slow, column = (element.indices[dimension] for dimension in layout.order or range(len(element.indices)))
     if layout.swizzle and slow:
         length = simplify(stored.shape[-1] - layout.pad)
         column = _swizzled(slow[-1], column, known_factor(length), layout.swizzle, stored.dtype.itemsize)
-    return Element(stored, (*slow, column))
+    return ir.Element(stored, (*slow, column))
 
 
-def _swizzled(row: Expr, column: Expr, length: int, group: int, itemsize: int) -> Expr:
+def _swizzled(row: ir.Expr, column: ir.Expr, length: int, group: int, itemsize: int) -> ir.Expr:
     """XOR a column's group with its row, so that going down a column visits all the banks."""
-    across_banks = max(_BANK_BYTES // (group * itemsize), 1)
+    across_banks = max(BANKS * BANK_BYTES // (group * itemsize), 1)
     groups = length // group
     patterns = min(across_banks, groups & -groups)  # XOR must not leave the row
     return ((column // group) ^ (row // (across_banks // patterns) % patterns)) * group + column % group

@@ -1,36 +1,36 @@
-"""Guarding a body while some of the statements in it stay free."""
+"""Putting a body under a condition, while some statements in it still run in every thread."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from workbench.ir import Allocate, Body, Expr, Let, Select, Stmt, bodies, const, guarded, map_parts, walk
+from workbench import ir
 
 
 def guard_around(
-    condition: Expr, body: Body, is_free: Callable[[Stmt], bool], freed: Callable[[Stmt], Body]
-) -> Body:
-    """`if condition: body`, in pieces, so that all threads run the free statements, as `freed` has them."""
-    if not any(map(is_free, walk(body))):
-        return guarded(condition, body)
-    rebuilt: list[Stmt] = []
-    piece: list[Stmt] = []
+    condition: ir.Expr, body: ir.Body, is_exempt: Callable[[ir.Stmt], bool], unguarded: Callable[[ir.Stmt], ir.Body]
+) -> ir.Body:
+    """`if condition: body`, cut into pieces around the exempt statements, which `unguarded` replaces."""
+    if not any(map(is_exempt, ir.walk(body))):
+        return ir.guarded(condition, body)
+    rebuilt: list[ir.Stmt] = []
+    piece: list[ir.Stmt] = []
     for statement in body:
-        if is_free(statement):
-            outside = freed(statement)
-        elif isinstance(statement, Allocate):  # later pieces must see what is declared
+        if is_exempt(statement):
+            outside = unguarded(statement)
+        elif isinstance(statement, ir.Allocate):  # later pieces must see what is declared
             outside = (statement,)
-        elif isinstance(statement, Let):
+        elif isinstance(statement, ir.Let):
             outside = (
-                Let(statement.var, Select(condition, statement.value, const(0, statement.value.dtype))),
+                ir.Let(statement.var, ir.Select(condition, statement.value, ir.const(0, statement.value.dtype))),
             )
-        elif any(is_free(each) for inner in bodies(statement) for each in walk(inner)):
+        elif any(map(is_exempt, ir.walk((statement,)))):
             outside = (
-                map_parts(statement, None, lambda inner: guard_around(condition, inner, is_free, freed)),
+                ir.map_parts(statement, None, lambda inner: guard_around(condition, inner, is_exempt, unguarded)),
             )
         else:
             piece.append(statement)
             continue
-        rebuilt += guarded(condition, tuple(piece)) + outside
+        rebuilt += ir.guarded(condition, tuple(piece)) + outside
         piece = []
-    return (*rebuilt, *guarded(condition, tuple(piece)))
+    return (*rebuilt, *ir.guarded(condition, tuple(piece)))

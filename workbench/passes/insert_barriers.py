@@ -1,53 +1,17 @@
-"""insert_barriers: threads wait for each other where one may touch a cell that another has touched."""
+"""The pass that makes threads wait for each other where one may touch a cell that another has touched."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from itertools import product
 from dataclasses import dataclass, field
 
 from workbench.arith import bounds, linear, may_overlap, tells_apart
-from workbench.ir import (
-    ONE,
-    Barrier,
-    Body,
-    Buffer,
-    Cooperative,
-    Copy,
-    Element,
-    For,
-    Function,
-    LoadMatrix,
-    Scope,
-    Stmt,
-    Use,
-    WaitCopies,
-    map_parts,
-    read,
-    uses,
-    written,
-)
-from workbench.passes.bind_axes import foreign_reads
+from workbench import ir
+from workbench.passes.ownership import foreign_reads
 from workbench.targets import THREAD_AXES
 
 
-@dataclass(frozen=True, slots=True)
-class _Access:
-    element: Element
-    writes: bool
-    team: Cooperative | None
-    is_wide: bool  # it touches more cells than its index says
-
-
-@dataclass(slots=True)
-class _Stretch:
-    """The accesses of some statements that lie before their first barrier, and after their last."""
-
-    head: list[_Access] = field(default_factory=list)
-    tail: list[_Access] = field(default_factory=list)
-    synchronizes: bool = False  # whether a barrier is always reached
-
-
-def insert_barriers(function: Function) -> Function:
+def insert_barriers(function: ir.Function) -> ir.Function:
     """Place a barrier between a write and another thread's read of it, and before the cell is overwritten.
 
     Before:                                After:
@@ -55,38 +19,44 @@ def insert_barriers(function: Function) -> Function:
         B[i] = tile[31 - threadIdx.x]          barrier()
                                                B[i] = tile[31 - threadIdx.x]
     """
-    ids = [function.id(axis) for axis in THREAD_AXES if function.extent(axis) is not ONE]
-    watched = _watched(function) if ids else set()
-    notes: list[str] = []
-    if not watched:
-        return function.with_body(
-            function.body, "No thread reads what another wrote, so no barrier is needed."
-        )
+    placer = _BarrierPlacer(function)
+    if not placer.watched:
+        note = "No thread reads what another wrote, so no barrier is needed."
+        return function.with_body(function.body, note)
+    body, _ = placer.in_body(function.body, ir.Context())
+    return function.with_body(body, *placer.notes)
 
-    def needs_barrier(earlier: list[_Access], later: list[_Access]) -> bool:
-        for b in later:
-            for a in earlier:
-                if a.element.buffer is b.element.buffer and (a.writes or b.writes) and collide(a, b):
-                    first, then = ("written" if a.writes else "read"), ("overwritten" if b.writes else "read")
-                    notes.append(
-                        f"A barrier comes after {a.element.buffer.name} is {first}, before it is {then}."
-                    )
-                    return True
-        return False
 
-    def collide(a: _Access, b: _Access) -> bool:
-        if a.writes and b.writes and a.team is not None and a.team is b.team:
-            return False
-        forms = [linear(a.element.offset), linear(b.element.offset)]
-        return a.is_wide or b.is_wide or (may_overlap(*forms) and not tells_apart(forms, ids))
+@dataclass(slots=True)
+class _Summary:
+    """The accesses of some statements that lie before their first barrier, and after their last."""
 
-    def visit(body: Body, team: Cooperative | None) -> tuple[Body, _Stretch]:
-        rebuilt: list[Stmt] = []
-        whole = _Stretch()
+    head: list[ir.Use] = field(default_factory=list)
+    tail: list[ir.Use] = field(default_factory=list)
+    synchronizes: bool = False  # whether a barrier is always reached
+
+
+class _BarrierPlacer:
+    """A dataflow analysis: it summarises statements from the inside out, and separates those that conflict."""
+
+    def __init__(self, function: ir.Function) -> None:
+        self.ids = [function.id(axis) for axis in THREAD_AXES if function.extent(axis) is not ir.ONE]
+        self.notes: list[str] = []
+        self.watched = {
+            buffer
+            for buffer, uses in ir.uses_by_buffer(function.body if self.ids else ()).items()
+            if buffer.scope is ir.Scope.SHARED
+            or (buffer.scope is ir.Scope.GLOBAL and foreign_reads(function, uses, THREAD_AXES))
+        }
+
+    def in_body(self, body: ir.Body, context: ir.Context) -> tuple[ir.Body, _Summary]:
+        """The body with its barriers, and its summary."""
+        rebuilt: list[ir.Stmt] = []
+        whole = _Summary()
         for statement in body:
-            statements, part = visit_one(statement, team)
-            if needs_barrier(whole.tail, part.head):
-                rebuilt.append(Barrier())
+            statements, part = self._in_statement(statement, context)
+            if self._needs_barrier(whole.tail, part.head):
+                rebuilt.append(ir.Barrier())
                 whole.tail, whole.synchronizes = [], True
             rebuilt += statements
             whole.head += [] if whole.synchronizes else part.head
@@ -94,55 +64,48 @@ def insert_barriers(function: Function) -> Function:
             whole.synchronizes |= part.synchronizes
         return tuple(rebuilt), whole
 
-    def visit_one(statement: Stmt, team: Cooperative | None) -> tuple[Body, _Stretch]:
+    def _in_statement(self, statement: ir.Stmt, context: ir.Context) -> tuple[ir.Body, _Summary]:
         match statement:
-            case Barrier():
-                return (statement,), _Stretch(synchronizes=True)
-            case WaitCopies():
-                notes.append("A barrier follows the wait, as each thread has waited only for its own copies.")
-                return (statement, Barrier()), _Stretch(synchronizes=True)
-            case Cooperative(prefetch=True):
-                return (statement,), _Stretch()
-        is_wide = isinstance(statement, Copy | LoadMatrix)
-        own = [
-            _Access(element, writes, team, is_wide)
-            for writes, elements in ((False, read(statement)), (True, written(statement)))
-            for element in elements
-            if element.buffer in watched
-        ]
-        parts: list[_Stretch] = []
+            case ir.Barrier():
+                return (statement,), _Summary(synchronizes=True)
+            case ir.WaitCopies():
+                self.notes.append("A barrier follows the wait, as each thread waits only for its own copies.")
+                return (statement, ir.Barrier()), _Summary(synchronizes=True)
+            case ir.Cooperative(prefetch=True):
+                return (statement,), _Summary()
+        accesses = [access for access in ir.accesses(statement) if access.element.buffer in self.watched]
+        own = [ir.Use(*access, statement, context) for access in accesses]
+        serial_loop = statement if isinstance(statement, ir.For) and not statement.axis else None
+        parts: list[_Summary] = []
 
-        def visit_inner(inner: Body) -> Body:
-            body, part = visit(inner, statement if isinstance(statement, Cooperative) else team)
-            repeats = isinstance(statement, For) and not statement.axis
-            if repeats and needs_barrier(part.tail, part.head):
-                body, part = (*body, Barrier()), _Stretch(part.head, [], True)
-            if needs_barrier(own, part.head):
-                body, part = (Barrier(), *body), _Stretch([], part.tail, True)
+        def in_inner_body(inner: ir.Body) -> ir.Body:
+            body, part = self.in_body(inner, ir.Context((*context.path, statement)))
+            if serial_loop and self._needs_barrier(part.tail, part.head):  # from one iteration to the next
+                body, part = (*body, ir.Barrier()), _Summary(part.head, [], True)
+            if self._needs_barrier(own, part.head):
+                body, part = (ir.Barrier(), *body), _Summary([], part.tail, True)
             parts.append(part)
             return body
 
-        rebuilt = map_parts(statement, None, visit_inner)
-        may_skip = (
-            isinstance(statement, For)
-            and not statement.axis
-            and bounds(statement.stop - statement.start)[0] < 1
-        )
+        rebuilt = ir.map_parts(statement, None, in_inner_body)
+        may_skip = serial_loop and bounds(serial_loop.stop - serial_loop.start)[0] < 1
         synchronizes = bool(parts) and not may_skip and all(part.synchronizes for part in parts)
-        head, tail = ([each for part in parts for each in getattr(part, end)] for end in ("head", "tail"))
-        return (rebuilt,), _Stretch(own + head, tail if synchronizes else own + tail, synchronizes)
+        head, tail = [use for part in parts for use in part.head], [use for part in parts for use in part.tail]
+        return (rebuilt,), _Summary(own + head, tail if synchronizes else own + tail, synchronizes)
 
-    return function.with_body(visit(function.body, None)[0], *notes)
+    def _needs_barrier(self, earlier: list[ir.Use], later: list[ir.Use]) -> bool:
+        for b, a in product(later, earlier):
+            if a.element.buffer is b.element.buffer and (a.writes or b.writes) and self._may_race(a, b):
+                name = a.element.buffer.name
+                first, then = ("written" if a.writes else "read"), ("overwritten" if b.writes else "read")
+                self.notes.append(f"A barrier comes after {name} is {first}, before it is {then}.")
+                return True
+        return False
 
-
-def _watched(function: Function) -> set[Buffer]:
-    """Shared buffers, and global ones of which a thread may read what another wrote."""
-    by_buffer: dict[Buffer, list[Use]] = defaultdict(list)
-    for use in uses(function.body):
-        by_buffer[use.element.buffer].append(use)
-    return {
-        buffer
-        for buffer, found in by_buffer.items()
-        if buffer.scope is Scope.SHARED
-        or (buffer.scope is Scope.GLOBAL and foreign_reads(function, found, THREAD_AXES))
-    }
+    def _may_race(self, a: ir.Use, b: ir.Use) -> bool:
+        """Whether two different threads may touch one cell with these accesses."""
+        work = a.context.cooperatives[-1:]
+        if a.writes and b.writes and work and work == b.context.cooperatives[-1:]:
+            return False  # a Cooperative promises that no two threads write one cell
+        forms = [linear(a.element.offset), linear(b.element.offset)]
+        return max(a.lanes, b.lanes) > 1 or (may_overlap(*forms) and not tells_apart(forms, self.ids))

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 
 from workbench.arith import bounds
 from workbench.errors import ScheduleError
-from workbench.ir import Buffer, Const, Function, Role, Scope, allocations, evaluate_size
-from workbench.passes.bind_axes import bound_loops
+from workbench import ir
+from workbench.passes.launch_shape import loops_by_axis
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES, WIDEST_ACCESS
 
 
-def shared_bytes(function: Function) -> dict[Buffer, int]:
-    """The room that each shared buffer takes. They lie end to end in this order."""
-    return _bytes(function, Scope.SHARED)
+def shared_bytes(function: ir.Function) -> dict[ir.Buffer, int]:
+    """The bytes that each shared buffer takes, with its padding. They lie end to end in this order."""
+    return _bytes(function, ir.Scope.SHARED)
 
 
-def _bytes(function: Function, scope: Scope) -> dict[Buffer, int]:
+def _bytes(function: ir.Function, scope: ir.Scope) -> dict[ir.Buffer, int]:
     sizes = {}
-    for buffer in allocations(function.body, scope):
+    for buffer in ir.allocations(function.body, scope):
         if buffer.static_shape is None:
             reason = f"its shape {buffer.shape} is not known when the kernel is compiled"
             raise ScheduleError(
@@ -30,9 +30,10 @@ def _bytes(function: Function, scope: Scope) -> dict[Buffer, int]:
     return sizes
 
 
-def check_memory(function: Function) -> None:
+def check_memory(function: ir.Function) -> None:
+    """Refuse a function that needs more shared or local memory than its target has."""
     target = function.target
-    for scope, limit in ((Scope.SHARED, target.max_shared_bytes), (Scope.LOCAL, target.max_local_bytes)):
+    for scope, limit in ((ir.Scope.SHARED, target.max_shared_bytes), (ir.Scope.LOCAL, target.max_local_bytes)):
         sizes = _bytes(function, scope)
         if sum(sizes.values()) > limit:
             largest = sorted(sizes, key=lambda buffer: -sizes[buffer])[:6]
@@ -44,17 +45,17 @@ def check_memory(function: Function) -> None:
             )
 
 
-def check_limits(function: Function, sizes: Mapping[str, int] | None = None) -> None:
+def check_limits(function: ir.Function, sizes: Mapping[str, int] | None = None) -> None:
     """Refuse a launch that the target cannot make. Symbolic extents wait until `sizes` are given."""
     target, extents = function.target, {}
     for axis in GPU_AXES:
         extent = function.extent(axis)
-        extents[axis] = evaluate_size(extent, sizes or {}) if sizes or isinstance(extent, Const) else 1
+        extents[axis] = ir.evaluate_size(extent, sizes or {}) if sizes or isinstance(extent, ir.Const) else 1
 
     def culprit(*axes: str) -> str:
-        loops = bound_loops(function.body)
+        loops = loops_by_axis(function.body)
         longest = {axis: max(loops[axis], key=lambda loop: bounds(loop.stop)[1]).var for axis in loops}
-        names = {axis: repr(var.name) for axis, var in longest.items() if var.role is not Role.GPU}
+        names = {axis: repr(var.name) for axis, var in longest.items() if var.role is not ir.Role.GPU}
         return " x ".join(f"{names.get(axis, axis)} ({extents[axis]})" for axis in axes if extents[axis] > 1)
 
     threads = math.prod(extents[axis] for axis in THREAD_AXES)

@@ -1,4 +1,4 @@
-"""localize_buffers: each block's or thread's copy of a buffer shrinks to what it uses."""
+"""The pass that shrinks each block's or thread's copy of a buffer to the cells that it uses."""
 
 from __future__ import annotations
 
@@ -20,35 +20,8 @@ from workbench.arith import (
     tells_apart,
 )
 from workbench.errors import ScheduleError
-from workbench.ir import (
-    ONE,
-    ZERO,
-    Allocate,
-    Body,
-    Buffer,
-    Const,
-    Copy,
-    Element,
-    Expr,
-    For,
-    Function,
-    LoadMatrix,
-    LoopKind,
-    MatrixMultiply,
-    Role,
-    Scope,
-    Stmt,
-    Use,
-    Var,
-    bodies,
-    const,
-    loads,
-    map_expressions,
-    map_statements,
-    transform,
-    uses,
-)
-from workbench.passes.bind_axes import foreign_reads
+from workbench import ir
+from workbench.passes.ownership import foreign_reads
 from workbench.targets import BLOCK_AXES, GPU_AXES
 
 MOST_REGISTERS = 512  # a larger local array cannot stay in registers, so unrolling its loops gains nothing
@@ -56,172 +29,171 @@ MOST_REGISTERS = 512  # a larger local array cannot stay in registers, so unroll
 
 @dataclass(frozen=True, slots=True)
 class _Shrunk:
+    """A buffer's smaller shape, and where its elements are in that."""
+
     shape: tuple[int, ...]
-    indices: list[tuple[Expr, ...]]  # for each distinct element
+    indices: list[tuple[ir.Expr, ...]]  # for each distinct element
 
 
-def localize_buffers(function: Function) -> Function:
+def localize_buffers(function: ir.Function) -> ir.Function:
     """Drop from indices what is the same for all of a block's (or a thread's) accesses, and close the gaps.
 
     Before:                                After:
         t = local(float32[4096])               t = local(float32[8])
         t[32*threadIdx.x + 4*k] = 0.0          t[k] = 0.0
     """
-    by_buffer: dict[Buffer, list[Use]] = defaultdict(list)
-    for use in uses(function.body):
-        by_buffer[use.element.buffer].append(use)
-    declared: dict[Buffer, tuple[Allocate, set[Var]]] = {}
-    _find_allocations(function.body, set(), declared)
-
-    moved: dict[Element, Element] = {}
-    smaller: dict[Buffer, Buffer] = {}
+    by_buffer = ir.uses_by_buffer(function.body)
+    declared = {
+        statement.buffer: (statement, {loop.var for loop in context.loops})
+        for statement, context in ir.walk_with_context(function.body)
+        if isinstance(statement, ir.Allocate)
+    }
+    moved: dict[ir.Element, ir.Element] = {}
+    smaller: dict[ir.Buffer, ir.Buffer] = {}
     notes = []
-    for buffer, found in by_buffer.items():
-        if buffer.scope is Scope.GLOBAL:
-            _require_own_block(function, found)
-        elif buffer in declared and (shrunk := _shrink(found, *declared[buffer])):
-            smaller[buffer] = replace(buffer, shape=tuple(map(const, shrunk.shape)))
-            moved.update(zip(_distinct(found), (Element(smaller[buffer], cell) for cell in shrunk.indices)))
-            holder = "block" if buffer.scope is Scope.SHARED else "thread"
+    for buffer, uses in by_buffer.items():
+        if buffer.scope is ir.Scope.GLOBAL:
+            _require_own_block(function, uses)
+        elif buffer in declared and (shrunk := _shrink(uses, *declared[buffer])):
+            smaller[buffer] = replace(buffer, shape=tuple(map(ir.const, shrunk.shape)))
+            moved.update(zip(_distinct(uses), (ir.Element(smaller[buffer], cell) for cell in shrunk.indices)))
+            holder = "block" if buffer.scope is ir.Scope.SHARED else "thread"
             notes.append(f"{buffer.name}: each {holder} keeps {list(shrunk.shape)} of {list(buffer.shape)}.")
 
     # A register has no address, so every index of a local array must be a constant in the end.
     in_registers = [
         moved.get(use.element, use.element)
-        for buffer, found in by_buffer.items()
-        if buffer.scope is Scope.LOCAL
+        for buffer, uses in by_buffer.items()
+        if buffer.scope is ir.Scope.LOCAL
         and math.prod(smaller.get(buffer, buffer).static_shape or ()) <= MOST_REGISTERS
-        for use in found
+        for use in uses
     ]
     unrolled = {var for element in in_registers for var in element.variables}
 
-    def update(statement: Stmt) -> Stmt:
+    def update(statement: ir.Stmt) -> ir.Stmt:
         match statement:
-            case Allocate(buffer) if buffer in smaller:
-                return Allocate(smaller[buffer], layout=statement.layout)
-            case For(var, Const(), Const(), kind=LoopKind.SERIAL, axis=None) if var in unrolled:
-                return replace(statement, kind=LoopKind.UNROLLED)
+            case ir.Allocate(buffer) if buffer in smaller:
+                return ir.Allocate(smaller[buffer], layout=statement.layout)
+            case ir.For(var, ir.Const(), ir.Const(), kind=ir.LoopKind.SERIAL, axis=None) if var in unrolled:
+                return replace(statement, kind=ir.LoopKind.UNROLLED)
         return statement
 
     body = _moved(function.body, moved) if moved else function.body
-    return function.with_body(map_statements(body, update), *notes)
+    return function.with_body(ir.map_statements(body, update), *notes)
 
 
-def _moved(body: Body, moved: dict[Element, Element]) -> Body:
-    """An element may stand in another's index, so each is looked up as it was, and then looked into."""
+def _moved(body: ir.Body, moved: dict[ir.Element, ir.Element]) -> ir.Body:
+    """The body with each element replaced as `moved` says, also where one stands in another's index."""
     changed = {element.buffer for element in moved}
-    for element in [inner for outer in moved for index in outer.indices for inner in loads(index)]:
+    for element in [inner for outer in moved for index in outer.indices for inner in ir.loads(index)]:
         while element in moved and (simpler := simplify(element)) not in moved:
-            assert isinstance(simpler, Element)  # it was simplified along with the index that it stands in
+            assert isinstance(simpler, ir.Element)  # it was simplified along with the index that it stands in
             moved[simpler], element = moved[element], simpler
 
-    def change(root: Expr) -> Expr:
+    def change(root: ir.Expr) -> ir.Expr:
         if changed.isdisjoint(root.buffers):
             return root
-        return transform(root, rule, lambda node: node not in moved and not changed.isdisjoint(node.buffers))
+        return ir.transform(root, rule, lambda node: node not in moved and not changed.isdisjoint(node.buffers))
 
-    def rule(node: Expr) -> Expr:
-        if isinstance(node, Element) and node in moved:
+    def rule(node: ir.Expr) -> ir.Expr:
+        if isinstance(node, ir.Element) and node in moved:
             return moved[node].with_operands(tuple(map(change, moved[node].indices)))
         return node
 
-    return map_expressions(body, change)
+    return ir.map_expressions(body, change)
 
 
-def _find_allocations(body: Body, outer: set[Var], declared: dict[Buffer, tuple[Allocate, set[Var]]]) -> None:
-    for statement in body:
-        if isinstance(statement, Allocate):
-            declared[statement.buffer] = statement, outer
-        for inner in bodies(statement):
-            _find_allocations(
-                inner, outer | {statement.var} if isinstance(statement, For) else outer, declared
-            )
+def _distinct(uses: Sequence[ir.Use]) -> list[ir.Element]:
+    return list(dict.fromkeys(use.element for use in uses))
 
 
-def _distinct(found: Sequence[Use]) -> list[Element]:
-    return list(dict.fromkeys(use.element for use in found))
+def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var]) -> _Shrunk | None:
+    """The smallest form of one buffer, or None to leave it. `outer` has the loops around its allocation.
 
-
-def _shrink(found: Sequence[Use], allocation: Allocate, outer: set[Var]) -> _Shrunk | None:
-    buffer, elements = allocation.buffer, _distinct(found)
+    What varies while one copy of the buffer lives stays in the indices, and everything else is dropped.
+    """
+    buffer, elements = allocation.buffer, _distinct(uses)
     variables = {var for element in elements for var in element.variables}
-    axes = BLOCK_AXES if buffer.scope is Scope.SHARED else GPU_AXES
-    ids = {var for var in variables if var.role is Role.GPU and var.name in axes}
+    axes = BLOCK_AXES if buffer.scope is ir.Scope.SHARED else GPU_AXES
+    ids = {var for var in variables if var.role is ir.Role.GPU and var.name in axes}
     varying = {
-        var for var in variables if (var.role is Role.GPU or var not in outer) and var.role is not Role.SIZE
+        var for var in variables if (var.role is ir.Role.GPU or var not in outer) and var.role is not ir.Role.SIZE
     } - ids
 
     if allocation.origin is not None and allocation.extents is not None:  # the schedule has proved the window
         cells = [
-            tuple(simplify(i - start) for i, start in zip(each.indices, allocation.origin))
-            for each in elements
+            tuple(simplify(i - start) for i, start in zip(element.indices, allocation.origin))
+            for element in elements
         ]
         window = _Shrunk(tuple(max(extent, 1) for extent in allocation.extents), cells)
-        if buffer.scope is Scope.SHARED:
+        if buffer.scope is ir.Scope.SHARED:
             return window
         packed = _packed(
-            [Buffer("", buffer.dtype, tuple(map(const, window.shape)))[c].offset for c in cells], varying
+            [ir.Buffer("", buffer.dtype, tuple(map(ir.const, window.shape)))[c].offset for c in cells], varying
         )
         return packed if packed and math.prod(packed.shape) <= math.prod(window.shape) else window
 
-    _require_own_cells(found, ids - outer, varying)  # in its loop, each id has its own buffer
+    _require_own_cells(uses, ids - outer, varying)  # in its loop, each id has its own buffer
     is_tight = len(elements) == 1 and all(
-        (isinstance(i, Var) and i in varying and i.start is ZERO and i.stop is size)
-        or (i is ZERO and size is ONE)
+        (isinstance(i, ir.Var) and i in varying and i.start is ir.ZERO and i.stop is size)
+        or (i is ir.ZERO and size is ir.ONE)
         for i, size in zip(elements[0].indices, buffer.shape)
     )
-    if is_tight or any(isinstance(use.statement, Copy | LoadMatrix | MatrixMultiply) for use in found):
+    if is_tight or any(use.lanes > 1 for use in uses):
         return None
-    if buffer.scope is Scope.LOCAL:
+    if buffer.scope is ir.Scope.LOCAL:
         return _packed([element.offset for element in elements], varying)
     origin, shape = [], []
     for dimension, size in enumerate(buffer.shape):
         interval = span([element.indices[dimension] for element in elements], varying)
         if interval is None:
             return None
-        keeps_padding = dimension > 0 and interval[0] is ZERO and isinstance(size, Const)
+        keeps_padding = dimension > 0 and interval[0] is ir.ZERO and isinstance(size, ir.Const)
         origin.append(interval[0])
-        shape.append(size.value if keeps_padding and isinstance(size, Const) else interval[1])
+        shape.append(size.value if keeps_padding and isinstance(size, ir.Const) else interval[1])
     return _Shrunk(
-        tuple(shape), [tuple(simplify(i - o) for i, o in zip(each.indices, origin)) for each in elements]
+        tuple(shape), [tuple(simplify(i - o) for i, o in zip(element.indices, origin)) for element in elements]
     )
 
 
-def _varying_parts(offsets: Sequence[Expr], varying: set[Var]) -> list[Linear]:
+def _varying_parts(offsets: Sequence[ir.Expr], varying: set[ir.Var]) -> list[Linear]:
+    """The offsets without the terms that all share and that do not vary."""
     forms = [simple_form(offset) for offset in offsets]
     fixed = common_terms(forms).only(lambda atom: not atom.buffers and atom.variables.isdisjoint(varying))
     return [form - fixed for form in forms]
 
 
-def _packed(offsets: Sequence[Expr], varying: set[Var]) -> _Shrunk | None:
+def _packed(offsets: Sequence[ir.Expr], varying: set[ir.Var]) -> _Shrunk | None:
+    """A shape with no gaps for the cells that these offsets reach, or None if they are unbounded."""
     parts = _varying_parts(offsets, varying)
     if not all(map(is_bounded, parts)):
         return None
-    found = digits(parts)
-    return _Shrunk(found.counts, [tuple(digit.expr() for digit in cell) for cell in found.digits])
+    packing = digits(parts)
+    return _Shrunk(packing.counts, [tuple(digit.expr() for digit in cell) for cell in packing.digits])
 
 
-def _reads_own_writes(found: Sequence[Use], ids: set[Var], varying: set[Var]) -> bool:
+def _reads_own_writes(uses: Sequence[ir.Use], ids: set[ir.Var], varying: set[ir.Var]) -> bool:
     """Whether each thread or block, told apart by `ids`, reads only cells that it writes itself."""
-    if tells_apart([simple_form(element.offset) for element in _distinct(found)], ids):
+    if tells_apart([simple_form(element.offset) for element in _distinct(uses)], ids):
         return True
-    parts = _varying_parts([use.element.offset for use in found], varying)
+    parts = _varying_parts([use.element.offset for use in uses], varying)
     if any(part.involving(ids).terms or not is_bounded(part) for part in parts):
         return False
     boxes = [[form_bounds(digit) for digit in cell] for cell in digits(parts).digits]
-    filled = [box for box, use in zip(boxes, found) if use.writes]
+    filled = [box for box, use in zip(boxes, uses) if use.writes]
     return all(
         any(all(low <= a and b <= high for (a, b), (low, high) in zip(box, whole)) for whole in filled)
         for box in boxes
     )
 
 
-def _require_own_cells(found: Sequence[Use], ids: set[Var], varying: set[Var]) -> None:
-    dividing = {id for use in found if use.writes for id in use.element.variables & ids}
-    if dividing and not _reads_own_writes(found, dividing, varying):
-        buffer = found[0].element.buffer
+def _require_own_cells(uses: Sequence[ir.Use], ids: set[ir.Var], varying: set[ir.Var]) -> None:
+    """Refuse a shared or local buffer in which one block or thread would need another's copy."""
+    dividing = {id for use in uses if use.writes for id in use.element.variables & ids}
+    if dividing and not _reads_own_writes(uses, dividing, varying):
+        buffer = uses[0].element.buffer
         other = "block" if all(id.name in BLOCK_AXES for id in dividing) else "thread"
-        accesses = " and ".join(map(str, _distinct(found)[:3]))
+        accesses = " and ".join(map(str, _distinct(uses)[:3]))
         raise ScheduleError(
             "keep",
             f"{buffer.name!r} in {buffer.scope} memory",
@@ -230,11 +202,11 @@ def _require_own_cells(found: Sequence[Use], ids: set[Var], varying: set[Var]) -
         )
 
 
-def _require_own_block(function: Function, found: Sequence[Use]) -> None:
-    """Nothing orders blocks within a launch, so none may read what another writes."""
-    written = {use.element for use in found if use.writes}
-    for read in foreign_reads(function, found, BLOCK_AXES):
-        ids = {function.id(axis) for axis in BLOCK_AXES if function.extent(axis) is not ONE}
+def _require_own_block(function: ir.Function, uses: Sequence[ir.Use]) -> None:
+    """Refuse a global buffer of which a block reads what another writes, since nothing orders blocks."""
+    written = {use.element for use in uses if use.writes}
+    for read in foreign_reads(function, uses, BLOCK_AXES):
+        ids = {function.id(axis) for axis in BLOCK_AXES if function.extent(axis) is not ir.ONE}
         for write in written:
             forms = [simple_form(read.offset), simple_form(write.offset)]
             if may_overlap(*forms) and not tells_apart(forms, ids):

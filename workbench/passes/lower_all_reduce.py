@@ -1,4 +1,4 @@
-"""lower_all_reduce: threads combine their values through warp shuffles, and warps through shared memory."""
+"""The pass that combines threads' values through warp shuffles, and warps' values through shared memory."""
 
 from __future__ import annotations
 
@@ -9,52 +9,27 @@ from functools import partial
 
 from workbench.arith import bounds, simplify
 from workbench.errors import ScheduleError
-from workbench.ir import (
-    REDUCERS,
-    ZERO,
-    Allocate,
-    AllReduce,
-    Barrier,
-    Body,
-    Const,
-    Element,
-    Expr,
-    For,
-    Function,
-    Let,
-    LoopKind,
-    Role,
-    Scope,
-    Shuffle,
-    Stmt,
-    Store,
-    Var,
-    buffer,
-    const,
-    guarded,
-    loop,
-    map_parts,
-    variable,
-)
+from workbench import ir
 from workbench.targets import THREAD_AXES, WARP
 
-_MOST_SCRATCH_BYTES = 16 * 1024  # beyond this, a thread's cells take turns
-_MOST_READ_IN_A_ROW = 16
+_MOST_SCRATCH_BYTES = 16 * 1024  # beyond this, a thread's cells are combined one by one
+_MOST_READ_IN_A_ROW = 16  # partial results; more are first halved in a tree
+_unrolled = partial(ir.loops, kind=ir.LoopKind.UNROLLED)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Teams:
-    """How a block divides into the teams of threads that combine their values."""
+class _ThreadGroups:
+    """How a block divides into the groups of threads that combine their values."""
 
-    member: Expr
+    member: ir.Expr  # this thread's place in its group
     size: int
-    team: Expr
+    number: ir.Expr  # of this thread's group
     count: int
     spacing: int  # lanes between neighbouring members
     in_warp: int  # how many neighbouring members can reach each other by shuffles
 
 
-def lower_all_reduce(function: Function) -> Function:
+def lower_all_reduce(function: ir.Function) -> ir.Function:
     """Spell out each all-reduce. The order of the operations is fixed, so the result is repeatable.
 
     Before, with 4 threads:                After:
@@ -63,30 +38,23 @@ def lower_all_reduce(function: Function) -> Function:
     """
     notes: list[str] = []
 
-    def visit(body: Body, repeats: bool) -> Body:
-        rebuilt: list[Stmt] = []
-        for each in body:
-            if isinstance(each, AllReduce):
-                teams = _teams(function, each.axes)
-                ways = ["warp shuffles"] * (teams.in_warp > 1) + ["shared memory"] * (
-                    teams.in_warp < teams.size
-                )
-                if ways:
-                    name = each.state[0].buffer.name
-                    notes.append(f"{teams.size} threads combine {name} through {', then '.join(ways)}.")
-                rebuilt += _lowered(each, teams, repeats)
-            else:
-                rebuilt.append(
-                    map_parts(each, None, partial(visit, repeats=repeats or isinstance(each, For)))
-                )
-        return tuple(rebuilt)
+    def lower(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
+        if not isinstance(statement, ir.AllReduce):
+            return statement
+        groups = _groups(function, statement.axes)
+        ways = ["warp shuffles"] * (groups.in_warp > 1) + ["shared memory"] * (groups.in_warp < groups.size)
+        if ways:
+            name = statement.state[0].buffer.name
+            notes.append(f"{groups.size} threads combine {name} through {', then '.join(ways)}.")
+        return _lowered(statement, groups, repeats=bool(context.loops))
 
-    return function.with_body(visit(function.body, False), *notes)
+    return function.with_body(ir.rewrite(function.body, after=lower), *notes)
 
 
-def _teams(function: Function, axes: Sequence[str]) -> _Teams:
+def _groups(function: ir.Function, axes: Sequence[str]) -> _ThreadGroups:
+    """Divide the block into groups whose threads differ only along `axes`."""
     extents = {
-        axis: extent.value for axis, extent in zip(THREAD_AXES, function.block) if isinstance(extent, Const)
+        axis: extent.value for axis, extent in zip(THREAD_AXES, function.block) if isinstance(extent, ir.Const)
     }
     if len(extents) < len(THREAD_AXES):
         reason = f"the block's size {function.block} is symbolic"
@@ -95,8 +63,8 @@ def _teams(function: Function, axes: Sequence[str]) -> _Teams:
         )
     used = [axis for axis, extent in extents.items() if extent > 1]
 
-    def numbered(chosen: list[str]) -> tuple[Expr, int]:
-        number: Expr = ZERO
+    def numbered(chosen: list[str]) -> tuple[ir.Expr, int]:
+        number: ir.Expr = ir.ZERO
         for axis in reversed(chosen):
             number = number * extents[axis] + function.id(axis)
         return simplify(number), math.prod(extents[axis] for axis in chosen)
@@ -107,80 +75,79 @@ def _teams(function: Function, axes: Sequence[str]) -> _Teams:
     spacing = math.prod(extents[axis] for axis in used[:first])
     can_shuffle = used[first : first + len(inside)] == inside and WARP % spacing == 0
     in_warp = min(size & -size, WARP // spacing) if can_shuffle else 1
-    return _Teams(member, size, *numbered([axis for axis in used if axis not in axes]), spacing, in_warp)
+    return _ThreadGroups(member, size, *numbered([axis for axis in used if axis not in axes]), spacing, in_warp)
 
 
-def _lowered(reduction: AllReduce, teams: _Teams, repeats: bool) -> Body:
+def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> ir.Body:
+    """The statements for one all-reduce. It `repeats` if it stands in a loop.
+
+    Each warp first combines its own members by shuffles. If a group spans several warps, each leaves its
+    partial result in shared memory, and after a barrier every thread combines those.
+    """
     state, over = reduction.state, reduction.over
-    shuffles = _shuffles(reduction, teams.in_warp, teams.spacing, "lanes")
-    parts = teams.size // teams.in_warp
+    shuffles = _shuffles(reduction, groups.in_warp, groups.spacing, "lanes")
+    parts = groups.size // groups.in_warp
     if parts == 1:
-        return _for_each(over, shuffles)
+        return _unrolled(over, shuffles)
 
     cells = math.prod(bounds(var)[1] + 1 for var in over)
-    take_turns = (
-        cells * parts * teams.count * sum(cell.dtype.itemsize for cell in state) > _MOST_SCRATCH_BYTES
+    one_by_one = (
+        cells * parts * groups.count * sum(cell.dtype.itemsize for cell in state) > _MOST_SCRATCH_BYTES
     )
-    at_once = () if take_turns else over
-    shape = (*(bounds(var)[1] + 1 for var in at_once), parts, teams.count)
-    scratch = [buffer(f"{cell.buffer.name}_of_warps", cell.dtype, shape, Scope.SHARED) for cell in state]
+    at_once = () if one_by_one else over
+    shape = (*(bounds(var)[1] + 1 for var in at_once), parts, groups.count)
+    scratch = [ir.buffer(f"{cell.buffer.name}_of_warps", cell.dtype, shape, ir.Scope.SHARED) for cell in state]
 
-    def part(number: Expr) -> tuple[Element, ...]:
+    def part(number: ir.Expr) -> tuple[ir.Element, ...]:
         return tuple(
-            Element(each, (simplify(each[(*at_once, number, teams.team)].offset),)) for each in scratch
+            ir.Element(array, (simplify(array[(*at_once, number, groups.number)].offset),)) for array in scratch
         )
 
-    own = simplify(teams.member // teams.in_warp)
-    leads = simplify((teams.member % teams.in_warp).equals(0))
-    steps = [(*shuffles, *guarded(leads, tuple(map(Store, part(own), state))))]
-    shuffles_again = teams.in_warp == WARP and parts > 4 and WARP % parts == 0
+    own = simplify(groups.member // groups.in_warp)
+    leads = simplify((groups.member % groups.in_warp).equals(0))
+    steps = [(*shuffles, *ir.guarded(leads, tuple(map(ir.Store, part(own), state))))]
+    shuffles_again = groups.in_warp == WARP and parts > 4 and WARP % parts == 0
     while parts > _MOST_READ_IN_A_ROW and not shuffles_again:
         half = (parts + 1) // 2
         steps.append(
-            guarded(simplify(leads & (own < parts - half)), _combine(reduction, part(own), part(own + half)))
+            ir.guarded(simplify(leads & (own < parts - half)), _combine(reduction, part(own), part(own + half)))
         )
         parts = half
     if shuffles_again:
         steps.append(
-            (*map(Store, state, part(teams.member % parts)), *_shuffles(reduction, parts, 1, "warps"))
+            (*map(ir.Store, state, part(groups.member % parts)), *_shuffles(reduction, parts, 1, "warps"))
         )
     else:
-        other = variable("part", 1, parts, scratch[0].name)
-        rest = _for_each([other] * (parts > 2), _combine(reduction, state, part(other)))
-        steps.append((*map(Store, state, part(ZERO)), *rest))
+        other = ir.variable("part", 1, parts, scratch[0].name)
+        rest = _unrolled([other] * (parts > 2), _combine(reduction, state, part(other)))
+        steps.append((*map(ir.Store, state, part(ir.ZERO)), *rest))
 
-    body = [statement for step in steps for statement in (*_for_each(at_once, step), Barrier())]
-    if not repeats and not take_turns:
+    body = [statement for step in steps for statement in (*_unrolled(at_once, step), ir.Barrier())]
+    if not repeats and not one_by_one:
         body.pop()  # nothing will overwrite the scratch
-    return *map(Allocate, scratch), *_for_each(over if take_turns else (), tuple(body))
+    return *map(ir.Allocate, scratch), *_unrolled(over if one_by_one else (), tuple(body))
 
 
-def _combine(reduction: AllReduce, into: tuple[Element, ...], other: tuple[Expr, ...]) -> Body:
-    return tuple(map(Store, into, REDUCERS[reduction.reducer].combine(into, other)))
+def _combine(reduction: ir.AllReduce, into: tuple[ir.Element, ...], other: tuple[ir.Expr, ...]) -> ir.Body:
+    return tuple(map(ir.Store, into, ir.REDUCERS[reduction.reducer].combine(into, other)))
 
 
-def _shuffles(reduction: AllReduce, members: int, spacing: int, stage: str) -> Body:
+def _shuffles(reduction: ir.AllReduce, members: int, spacing: int, stage: str) -> ir.Body:
     """A butterfly: after log2(members) exchanges every member holds the whole result."""
-    body: list[Stmt] = []
+    body: list[ir.Stmt] = []
     while (members := members // 2) > 0:
-        theirs: tuple[Expr, ...] = tuple(Shuffle(cell, const(members * spacing)) for cell in reduction.state)
+        theirs: tuple[ir.Expr, ...] = tuple(ir.Shuffle(cell, ir.const(members * spacing)) for cell in reduction.state)
         if len(theirs) > 1:  # a shuffle may not stand under a condition, and combining has some
             names = [
-                Var(
+                ir.Var(
                     f"their_{what}",
                     cell.dtype,
-                    role=Role.TEMPORARY,
+                    role=ir.Role.TEMPORARY,
                     owner=f"{cell.buffer.name} {members} {stage}",
                 )
                 for what, cell in zip(("position", "value"), reduction.state)
             ]
-            body += map(Let, names, theirs)
+            body += map(ir.Let, names, theirs)
             theirs = tuple(names)
         body += _combine(reduction, reduction.state, theirs)
     return tuple(body)
-
-
-def _for_each(variables: Sequence[Var], body: Body) -> Body:
-    for var in reversed(variables if body else ()):
-        body = (loop(var, *body, kind=LoopKind.UNROLLED),)
-    return body

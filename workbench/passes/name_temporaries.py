@@ -1,4 +1,4 @@
-"""name_temporaries: what is used twice is computed once, under a name."""
+"""The pass that names a thread's position, and eliminates common subexpressions."""
 
 from __future__ import annotations
 
@@ -6,28 +6,11 @@ from collections import Counter
 
 from workbench.arith import Linear, bounds, linear, simple_form
 from workbench.frontend import fresh_name
-from workbench.ir import (
-    INDEX,
-    Apply,
-    Body,
-    Checked,
-    Const,
-    Expr,
-    Function,
-    Let,
-    Role,
-    Var,
-    const,
-    expressions,
-    map_expressions,
-    postorder,
-    transform,
-    walk,
-)
-from workbench.passes.common_subexpressions import CommonValues, is_value
+from workbench import ir
+from workbench.passes.common_subexpressions import SubexpressionEliminator, is_value
 
 
-def name_temporaries(function: Function) -> Function:
+def name_temporaries(function: ir.Function) -> ir.Function:
     """Name the thread's position after the user's axes, and values that are used more than once.
 
     Before:                                            After:
@@ -36,30 +19,35 @@ def name_temporaries(function: Function) -> Function:
                                                            Y[i] = x * x
     """
     positions, body = _name_positions(function)
-    notes = [f"`{each.value}` is called {each.var.name}." for each in positions]
-    return function.with_body((*positions, *CommonValues().named(body)), *notes)
+    notes = [f"`{let.value}` is called {let.var.name}." for let in positions]
+    return function.with_body((*positions, *SubexpressionEliminator().eliminate(body)), *notes)
 
 
-def _is_position(atom: Expr) -> bool:
+def _is_position(atom: ir.Expr) -> bool:
     """Whether it depends on nothing but which thread this is, and can be computed anywhere."""
     roles = {var.role for var in atom.variables}
-    if atom.buffers or Role.GPU not in roles or not roles <= {Role.GPU, Role.SIZE}:
+    if atom.buffers or ir.Role.GPU not in roles or not roles <= {ir.Role.GPU, ir.Role.SIZE}:
         return False
     risky = (
-        n for n in postorder(atom) if isinstance(n, Checked) or getattr(n, "op", "") in ("floordiv", "mod")
+        n for n in ir.postorder(atom) if isinstance(n, ir.Checked) or getattr(n, "op", "") in ("floordiv", "mod")
     )
-    return all(isinstance(node, Apply) and isinstance(node.args[1], Const) for node in risky)
+    return all(isinstance(node, ir.Apply) and isinstance(node.args[1], ir.Const) for node in risky)
 
 
-def _name_positions(function: Function) -> tuple[list[Let], Body]:
-    roots = [root for statement in walk(function.body) for root in expressions(statement)]
+def _name_positions(function: ir.Function) -> tuple[list[ir.Let], ir.Body]:
+    """Lets for the parts of indices that depend only on the thread, and the body in terms of those.
+
+    A part takes the name of the user's axis whose value it is, and any other is called `offset`.
+    """
+    roots = ir.all_expressions(function.body)
     indices = Counter(
-        node for root in roots for node in postorder(root, is_value) if not is_value(node) and node.operands
+        node for root in roots for node in ir.postorder(root, is_value) if not is_value(node) and node.operands
     )
     forms = {index: linear(index) for index in indices}
-    lets: list[Let] = []
+    lets: list[ir.Let] = []
 
     def name(wanted: str, part: Linear, least_uses: int) -> None:
+        """Name a sum of terms if enough indices contain a multiple of it, and put the name in them."""
         if len(part.terms) < 2 and not any(atom.nesting for atom in part.terms):
             return
         lead, scale = next(iter(part.terms.items()))
@@ -70,11 +58,11 @@ def _name_positions(function: Function) -> tuple[list[Let], Body]:
                 users[index] = times
         if sum(indices[index] for index in users) >= least_uses:
             low, high = bounds(part.expr())
-            start, stop = (const(end) if isinstance(end, int) else None for end in (low, high + 1))
-            var = Var(
-                fresh_name(wanted, [each.var.name for each in lets]), INDEX, start, stop, Role.TEMPORARY
+            start, stop = (ir.const(end) if isinstance(end, int) else None for end in (low, high + 1))
+            var = ir.Var(
+                fresh_name(wanted, [let.var.name for let in lets]), ir.INDEX, start, stop, ir.Role.TEMPORARY
             )
-            lets.append(Let(var, part.expr()))
+            lets.append(ir.Let(var, part.expr()))
             for index, times in users.items():
                 forms[index] = forms[index].plus(part, -times).plus(Linear({var: 1}), times)
 
@@ -89,6 +77,6 @@ def _name_positions(function: Function) -> tuple[list[Let], Body]:
     renamed = {index: form.expr() for index, form in forms.items() if form != linear(index)}
     if not renamed:
         return lets, function.body
-    return lets, map_expressions(
-        function.body, lambda root: transform(root, lambda n: renamed.get(n, n), is_value)
+    return lets, ir.map_expressions(
+        function.body, lambda root: ir.transform(root, lambda n: renamed.get(n, n), is_value)
     )

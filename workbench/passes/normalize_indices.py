@@ -1,24 +1,12 @@
-"""normalize_indices: every index gets its simplest form, and needless guards go."""
+"""The pass that gives every index its simplest form, and removes needless guards."""
 
 from __future__ import annotations
 
 from workbench.arith import Linear, facts_of, negated, prove, simplify
-from workbench.ir import (
-    FALSE,
-    TRUE,
-    Body,
-    Function,
-    If,
-    Stmt,
-    all_of,
-    conjuncts,
-    expressions,
-    map_parts,
-    walk,
-)
+from workbench import ir
 
 
-def normalize_indices(function: Function) -> Function:
+def normalize_indices(function: ir.Function) -> ir.Function:
     """Simplify indices with the loops' ranges, and drop the conditions that those ranges prove.
 
     Before, with i in range(8):            After:
@@ -26,35 +14,45 @@ def normalize_indices(function: Function) -> Function:
             B[i % 8] = A[i // 8]
     """
     notes: list[str] = []
-    body = simplify_body(function.body, [], notes)
-    before, after = (
-        sum(root.divisions for statement in walk(each) for root in expressions(statement))
-        for each in (function.body, body)
-    )
+    body = simplify_body(function.body, notes)
+    before, after = (sum(root.divisions for root in ir.all_expressions(b)) for b in (function.body, body))
     if after < before:
         notes.append(f"Divisions and remainders went from {before} to {after}.")
     return function.with_body(body, *notes)
 
 
-def simplify_body(body: Body, facts: list[Linear], notes: list[str]) -> Body:
-    rebuilt: list[Stmt] = []
-    for statement in body:
-        if not isinstance(statement, If):
-            rebuilt.append(map_parts(statement, simplify, lambda inner: simplify_body(inner, facts, notes)))
-            continue
-        needed, known = [], list(facts)
-        for part in conjuncts(statement.condition):
+def facts_at(context: ir.Context) -> list[Linear]:
+    """What the guards around a statement prove. One that reads memory proves nothing, as that may change."""
+    return [fact for guard in context.guards for fact in _lasting_facts(guard)]
+
+
+@ir.cached
+def _lasting_facts(guard: ir.Expr) -> list[Linear]:
+    return [fact for part in ir.conjuncts(guard) if not part.buffers for fact in facts_of(part)]
+
+
+def simplify_body(body: ir.Body, notes: list[str]) -> ir.Body:
+    """Simplify every expression, and decide the conditions that can be. It adds to `notes`."""
+
+    def simplify_statement(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
+        if not isinstance(statement, ir.If):
+            return ir.map_parts(statement, simplify)
+        needed, facts = [], facts_at(context)
+        for part in ir.conjuncts(statement.condition):
             simple = simplify(part)
-            if simple is TRUE or (known and prove(simple, known)):
+            if simple is ir.TRUE or (facts and prove(simple, facts)):
                 notes.append(f"The guard `{part}` always holds, so it is gone.")
             else:
                 needed.append(simple)
-                known += [] if simple.buffers else facts_of(simple)  # memory may change under the guard
-        condition = all_of(needed)
-        then = () if condition is FALSE else simplify_body(statement.then, known, notes)
-        otherwise = () if condition is TRUE else simplify_body(statement.otherwise, facts, notes)
-        if condition in (TRUE, FALSE):
-            rebuilt += then + otherwise
-        elif then or otherwise:
-            rebuilt.append(If(condition, then, otherwise) if then else If(negated(condition), otherwise))
-    return tuple(rebuilt)
+                facts += _lasting_facts(simple)
+        condition = ir.all_of(needed)
+        if condition in (ir.TRUE, ir.FALSE):
+            return statement.then if condition is ir.TRUE else statement.otherwise
+        return ir.If(condition, statement.then, statement.otherwise)
+
+    def drop_empty_branch(statement: ir.Stmt, _: ir.Context) -> ir.Stmt | ir.Body:
+        if isinstance(statement, ir.If) and not statement.then:
+            return ir.guarded(negated(statement.condition), statement.otherwise)
+        return statement
+
+    return ir.rewrite(body, before=simplify_statement, after=drop_empty_branch)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from workbench.errors import ArgumentError
-from workbench.ir import Function, verify
-from workbench.passes.bind_axes import bind_axes, launch_of
+from workbench import ir
+from workbench.passes.bind_axes import bind_axes
+from workbench.passes.launch_shape import with_launch_shape
 from workbench.passes.flatten_buffers import flatten_buffers
 from workbench.passes.insert_barriers import insert_barriers
 from workbench.passes.limits import check_limits, check_memory
@@ -23,7 +24,7 @@ from workbench.passes.start_copies_early import start_copies_early
 from workbench.passes.unguard_barriers import unguard_barriers
 from workbench.passes.vectorize import vectorize
 
-Pass = Callable[[Function], Function]
+Pass = Callable[[ir.Function], ir.Function]
 
 PIPELINE: tuple[Pass, ...] = (
     replace_calls,
@@ -44,27 +45,27 @@ PIPELINE: tuple[Pass, ...] = (
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Step:
+class PassResult:
     """A function as one pass left it, with what that pass said."""
 
     name: str
-    function: Function
+    function: ir.Function
     notes: tuple[str, ...]
 
 
-def lower(function: Function, passes: Sequence[Pass] = PIPELINE) -> tuple[Step, ...]:
-    """Run the passes, and check that the target can launch what they give."""
-    check_limits(launch_of(function))  # first while the loops still have the user's names
-    steps = [Step("schedule", function, ())]
-    for each in passes:
-        name = getattr(each, "__name__", repr(each))
-        result = each(function) if callable(each) else None
-        if not isinstance(result, Function):
+def lower(function: ir.Function, passes: Sequence[Pass] = PIPELINE) -> tuple[PassResult, ...]:
+    """Run the passes in order, and give the function after each. It checks the target's limits too."""
+    check_limits(with_launch_shape(function))  # first while the loops still have the user's names
+    steps = [PassResult("schedule", function, ())]
+    for compiler_pass in passes:
+        name = getattr(compiler_pass, "__name__", repr(compiler_pass))
+        result = compiler_pass(function) if callable(compiler_pass) else None
+        if not isinstance(result, ir.Function):
             reason = "a pass is a function that takes an ir.Function and returns one"
             raise ArgumentError("run", f"the pass {name}", reason, "return function.with_body(new_body)")
-        if each not in PIPELINE:
-            verify(result)
-        steps.append(Step(name, result, result.notes[len(function.notes) :]))
+        if compiler_pass not in PIPELINE:
+            ir.verify(result)
+        steps.append(PassResult(name, result, result.notes[len(function.notes) :]))
         function = result
     check_limits(function)
     check_memory(function)

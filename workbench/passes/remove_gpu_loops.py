@@ -1,91 +1,68 @@
-"""remove_gpu_loops: the launch takes the place of bound loops."""
+"""The pass that replaces bound loops by their bodies, since the launch now does their work."""
 
 from __future__ import annotations
 
 from workbench.arith import prove
-from workbench.ir import (
-    ONE,
-    TRUE,
-    ZERO,
-    Body,
-    Cooperative,
-    For,
-    Function,
-    Role,
-    Scope,
-    Stmt,
-    all_of,
-    bodies,
-    expressions,
-    guarded,
-    map_parts,
-    walk,
-    written,
-)
-from workbench.passes.bind_axes import bound_loops
+from workbench import ir
+from workbench.passes.launch_shape import loops_by_axis
 from workbench.passes.guards import guard_around
 from workbench.targets import GPU_AXES, THREAD_AXES
 
 
-def remove_gpu_loops(function: Function) -> Function:
+def remove_gpu_loops(function: ir.Function) -> ir.Function:
     """Replace each bound loop by its body, under a guard unless the loop covers the launch.
 
     Before, with 128 threads:              After:
         for threadIdx.x in range(100):         if threadIdx.x < 100:
             B[threadIdx.x] = 0.0                   B[threadIdx.x] = 0.0
     """
-    launched = _axes_of_loops(function)
+    launched = _launched_axes(function)
     notes = []
 
-    def visit(body: Body, unbound: set[str]) -> Body:
-        rebuilt: list[Stmt] = []
-        for statement in body:
-            match statement:
-                case For(var, axis=str(axis)) if var.role is Role.GPU:
-                    rebuilt += visit(guard_loop(statement, axis), unbound - {axis})
-                case Cooperative(axes, inner):
-                    rebuilt += visit(inner, unbound | launched.intersection(axes))
-                case _ if bodies(statement):
-                    rebuilt.append(map_parts(statement, None, lambda inner: visit(inner, unbound)))
-                case _:
-                    rebuilt += guard_store(statement, unbound)
-        return tuple(rebuilt)
+    def guard_store(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
+        """Along an axis that no loop around it binds, only the first block or thread makes a store."""
+        for buffer in (target.buffer for target in ir.written(statement)):
+            if buffer.scope is not ir.Scope.LOCAL:
+                bound = {axis for axis, loop in context.bound_loops.items() if loop.var.role is ir.Role.GPU}
+                sharers = GPU_AXES if buffer.scope is ir.Scope.GLOBAL else THREAD_AXES
+                if axes := sorted(launched.intersection(sharers) - bound):
+                    notes.append(f"Only the first along {' and '.join(axes)} stores {buffer.name}.")
+                    return ir.If(ir.all_of(function.id(axis).equals(0) for axis in axes), (statement,))
+        return statement
 
-    def guard_loop(loop: For, axis: str) -> Body:
-        covers = loop.start is ZERO and loop.stop is loop.var.stop
-        edges = () if covers else (loop.var >= loop.start, loop.var < loop.stop)
-        condition = all_of(edge for edge in edges if not prove(edge))
-        if condition is TRUE:
-            notes.append(f"A loop of {loop.stop} covers {axis} exactly, so it needs no guard.")
-            return loop.body
-        notes.append(f"{axis} runs to {loop.var.stop}, so a shorter loop is guarded by `{condition}`.")
+    def remove_loop(statement: ir.Stmt, _: ir.Context) -> ir.Stmt | ir.Body:
+        match statement:
+            case ir.For(var, axis=str()) if var.role is ir.Role.GPU:
+                return _guarded_body(statement, notes)
+            case ir.Cooperative(body=body):
+                return body
+        return statement
 
-        def needs_all(inner: Stmt) -> bool:
-            return (
-                axis in inner.axes
-                if isinstance(inner, Cooperative)
-                else isinstance(inner, For) and inner.axis == axis
-            )
-
-        return guard_around(condition, loop.body, needs_all, lambda inner: (inner,))
-
-    def guard_store(statement: Stmt, unbound: set[str]) -> Body:
-        for target in written(statement):
-            if target.buffer.scope is not Scope.LOCAL:
-                axes = sorted(
-                    unbound if target.buffer.scope is Scope.GLOBAL else unbound.intersection(THREAD_AXES)
-                )
-                if axes:
-                    notes.append(f"Only the first along {' and '.join(axes)} stores {target.buffer.name}.")
-                return guarded(all_of(function.id(axis).equals(0) for axis in axes), (statement,))
-        return (statement,)
-
-    return function.with_body(visit(function.body, launched), *notes)
+    body = ir.rewrite(function.body, after=guard_store)
+    return function.with_body(ir.rewrite(body, before=remove_loop), *notes)
 
 
-def _axes_of_loops(function: Function) -> set[str]:
-    """The launch's axes, even one whose loops were dead code; but not one whose id is used by hand."""
-    axes = {axis for axis in GPU_AXES if function.extent(axis) is not ONE}
-    loopless = axes.difference(bound_loops(function.body))
-    roots = (root for each in walk(function.body if loopless else ()) for root in expressions(each))
+def _guarded_body(loop: ir.For, notes: list[str]) -> ir.Body:
+    """A bound loop's body, guarded against the ids that lie outside the loop's range."""
+    covers = loop.start is ir.ZERO and loop.stop is loop.var.stop
+    edges = () if covers else (loop.var >= loop.start, loop.var < loop.stop)
+    condition = ir.all_of(edge for edge in edges if not prove(edge))
+    if condition is ir.TRUE:
+        notes.append(f"A loop of {loop.stop} covers {loop.axis} exactly, so it needs no guard.")
+        return loop.body
+    notes.append(f"{loop.axis} runs to {loop.var.stop}, so a shorter loop is guarded by `{condition}`.")
+
+    def needs_all_ids(inner: ir.Stmt) -> bool:
+        if isinstance(inner, ir.Cooperative):
+            return loop.axis in inner.axes
+        return isinstance(inner, ir.For) and inner.axis == loop.axis
+
+    return guard_around(condition, loop.body, needs_all_ids, lambda inner: (inner,))
+
+
+def _launched_axes(function: ir.Function) -> set[str]:
+    """The axes with several ids, other than those that no loop binds and that the body uses by hand."""
+    axes = {axis for axis in GPU_AXES if function.extent(axis) is not ir.ONE}
+    loopless = axes.difference(loops_by_axis(function.body))
+    roots = ir.all_expressions(function.body) if loopless else ()
     return axes - loopless.intersection(var.name for root in roots for var in root.variables)

@@ -1,34 +1,13 @@
-"""separate_tails: threads that are far from any edge run an unrolled loop without its guards."""
+"""The pass that lets threads far from any edge run an unrolled loop without its guards."""
 
 from __future__ import annotations
 
 from workbench.arith import bounds, simplify, slack
-from workbench.ir import (
-    FALSE,
-    Body,
-    Const,
-    Expr,
-    For,
-    Function,
-    If,
-    Let,
-    LoopKind,
-    Scope,
-    Stmt,
-    Var,
-    all_of,
-    conjuncts,
-    const,
-    map_parts,
-    read,
-    substitute,
-    walk,
-)
-from workbench.passes.vectorize import is_collective
+from workbench import ir
 from workbench.targets import THREAD_AXES
 
 
-def separate_tails(function: Function) -> Function:
+def separate_tails(function: ir.Function) -> ir.Function:
     """Test an unrolled loop's guards once, for its last iteration.
 
     The CUDA compiler moves no load across a branch, so under guards each iteration waits for its own data.
@@ -39,57 +18,45 @@ def separate_tails(function: Function) -> Function:
                 B[i + 256*u] = ...           else: the loop as it was
     """
     notes = []
+    separated: set[ir.Stmt] = set()
 
-    def visit(body: Body) -> Body:
-        rebuilt: list[Stmt] = []
-        for each in body:
-            if isinstance(each, For) and (needed := _guards_at_worst(each)):
-                whole = all_of(needed.values())
-                notes.append(
-                    f"Where `{whole}`, the loop {each.var.name!r} needs no guards, so its loads overlap."
-                )
-                rebuilt.append(If(whole, _without((each,), needed), (each,)))
-            elif isinstance(each, If):  # its other branch is a tail already
-                rebuilt.append(If(each.condition, visit(each.then), each.otherwise))
-            else:
-                rebuilt.append(map_parts(each, None, visit))
-        return tuple(rebuilt)
+    def separate(statement: ir.Stmt, context: ir.Context) -> ir.Stmt:
+        if not isinstance(statement, ir.For) or not separated.isdisjoint(context.path):
+            return statement
+        if context.is_in_else or not (guards := _guards_at_worst(statement)):  # an `else` is a tail already
+            return statement
+        whole = ir.all_of(guards.values())
+        notes.append(f"Where `{whole}`, the loop {statement.var.name!r} needs no guards, so its loads overlap.")
+        separated.add(choice := ir.If(whole, _without((statement,), guards), (statement,)))
+        return choice
 
-    return function.with_body(visit(function.body), *notes)
+    return function.with_body(ir.rewrite(function.body, before=separate), *notes)
 
 
-def _guards_at_worst(loop: For) -> dict[Expr, Expr]:
-    """Guards on the loop that stand around loads, each with its form for the iteration that fails first."""
-    if loop.kind is not LoopKind.UNROLLED:
+def _guards_at_worst(loop: ir.For) -> dict[ir.Expr, ir.Expr]:
+    """Guards in the loop that stand around loads, each with its form for the iteration that fails first."""
+    inside = list(ir.walk((loop,))) if loop.kind is ir.LoopKind.UNROLLED else []
+    if not any(isinstance(statement, ir.If) for statement in inside) or ir.waits_for((loop,)):
         return {}
-    inside = list(walk((loop,)))
-    loops = [each for each in inside if isinstance(each, For)]
-    if not any(isinstance(each, If) for each in inside) or any(map(is_collective, inside)):
+    loops = [statement for statement in inside if isinstance(statement, ir.For)]
+    if not all(inner.kind is ir.LoopKind.UNROLLED and isinstance(inner.var.stop, ir.Const) for inner in loops):
         return {}
-    if not all(each.kind is LoopKind.UNROLLED and isinstance(each.var.stop, Const) for each in loops):
-        return {}
-    counters, named = {each.var for each in loops}, {each.var for each in inside if isinstance(each, Let)}
-    found: dict[Expr, Expr] = {}
-
-    def collect(body: Body) -> None:
-        for each in body:
-            if isinstance(each, If) and _loads(each.then):
-                worst = {part: _at_worst(part, counters) for part in conjuncts(each.condition)}
-                found.update(
-                    {k: v for k, v in worst.items() if v is not None and named.isdisjoint(k.variables)}
-                )
-            collect(each.then if isinstance(each, If) else each.body if isinstance(each, For) else ())
-
-    collect(loop.body)
-    return found if any(loop.var in guard.variables for guard in found) else {}
+    counters, named = {inner.var for inner in loops}, {let.var for let in inside if isinstance(let, ir.Let)}
+    guards: dict[ir.Expr, ir.Expr] = {}
+    for statement, context in ir.walk_with_context(loop.body):
+        if isinstance(statement, ir.If) and not context.is_in_else and _loads_globally(statement.then):
+            for part in ir.conjuncts(statement.condition):
+                if named.isdisjoint(part.variables) and (worst := _at_worst(part, counters)) is not None:
+                    guards[part] = worst
+    return guards if any(loop.var in guard.variables for guard in guards) else {}
 
 
-def _loads(body: Body) -> bool:
-    return any(element.buffer.scope is Scope.GLOBAL for each in walk(body) for element in read(each))
+def _loads_globally(body: ir.Body) -> bool:
+    return any(use.element.buffer.scope is ir.Scope.GLOBAL and not use.writes for use in ir.uses(body))
 
 
-def _at_worst(guard: Expr, counters: set[Var]) -> Expr | None:
-    """None for a guard that has no worst iteration, or that the same threads fail in every block."""
+def _at_worst(guard: ir.Expr, counters: set[ir.Var]) -> ir.Expr | None:
+    """The guard at its worst iteration. None if there is none, or if the same threads fail in every block."""
     form = slack(guard)
     if (
         form is None
@@ -100,19 +67,17 @@ def _at_worst(guard: Expr, counters: set[Var]) -> Expr | None:
     moving = form.involving(counters).terms
     if not counters.issuperset(moving):
         return None
-    worst = simplify(substitute(guard, {v: const(bounds(v)[moving.get(v, 0) < 0]) for v in counters}))
-    return None if worst is FALSE else worst
+    worst = simplify(ir.substitute(guard, {v: ir.const(bounds(v)[moving.get(v, 0) < 0]) for v in counters}))
+    return None if worst is ir.FALSE else worst
 
 
-def _without(body: Body, guards: dict[Expr, Expr]) -> Body:
-    rebuilt: list[Stmt] = []
-    for each in body:
-        if isinstance(each, If):
-            rest, then = (
-                [part for part in conjuncts(each.condition) if part not in guards],
-                _without(each.then, guards),
-            )
-            rebuilt += (If(all_of(rest), then, each.otherwise),) if rest else then
-        else:
-            rebuilt.append(map_parts(each, None, lambda inner: _without(inner, guards)))
-    return tuple(rebuilt)
+def _without(body: ir.Body, guards: dict[ir.Expr, ir.Expr]) -> ir.Body:
+    """The body as it runs where these guards hold."""
+
+    def unguard(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
+        if not isinstance(statement, ir.If) or context.is_in_else:
+            return statement
+        rest = [part for part in ir.conjuncts(statement.condition) if part not in guards]
+        return ir.If(ir.all_of(rest), statement.then, statement.otherwise) if rest else statement.then
+
+    return ir.rewrite(body, after=unguard)

@@ -1,4 +1,4 @@
-"""unguard_barriers: every thread of a block reaches every barrier."""
+"""The pass that lets every thread of a block reach every barrier."""
 
 from __future__ import annotations
 
@@ -8,34 +8,12 @@ from math import inf
 
 from workbench.arith import bounds, negated, prove
 from workbench.errors import ScheduleError
-from workbench.ir import (
-    BOOL,
-    AllReduce,
-    Barrier,
-    Body,
-    Expr,
-    For,
-    Function,
-    If,
-    Let,
-    LoopKind,
-    Role,
-    Stmt,
-    Store,
-    Var,
-    all_of,
-    const,
-    guarded,
-    loop,
-    map_statements,
-    substitute,
-    walk,
-)
+from workbench import ir
 from workbench.passes.guards import guard_around
 from workbench.targets import THREAD_AXES
 
 
-def unguard_barriers(function: Function) -> Function:
+def unguard_barriers(function: ir.Function) -> ir.Function:
     """Take barriers and all-reduces out of conditions and loops that differ between threads.
 
     Before:                                After:
@@ -47,14 +25,14 @@ def unguard_barriers(function: Function) -> Function:
     notes = []
     serials = count()
 
-    def free(statement: Stmt) -> Stmt | Body:
+    def unguard(statement: ir.Stmt) -> ir.Stmt | ir.Body:
         match statement:
-            case If(condition) if _differs(condition) and _synchronizes(statement):
+            case ir.If(condition) if _differs(condition) and _synchronizes(statement):
                 notes.append(
                     f"Threads for which `{condition}` fails still reach the barriers and all-reduces in it."
                 )
                 return split(statement)
-            case For(var, start, stop, body, axis=None) if (
+            case ir.For(var, start, stop, body, axis=None) if (
                 _differs(start) or _differs(stop)
             ) and _synchronizes(statement):
                 first, last = _uniform(var.start, start, 0), _uniform(var.stop, stop, 1)
@@ -62,40 +40,40 @@ def unguard_barriers(function: Function) -> Function:
                     f"All threads run {var.name!r} over range({first}, {last}), as it holds a barrier."
                 )
                 wide = replace(var, start=first, stop=last)
-                needed = all_of(edge for edge in (wide >= start, wide < stop) if not prove(edge))
-                return For(
-                    wide, first, last, split(If(needed, substitute(body, {var: wide}))), statement.kind
+                needed = ir.all_of(edge for edge in (wide >= start, wide < stop) if not prove(edge))
+                return ir.For(
+                    wide, first, last, split(ir.If(needed, ir.substitute(body, {var: wide}))), statement.kind
                 )
         return statement
 
-    def split(branch: If) -> Body:
+    def split(branch: ir.If) -> ir.Body:
         # The condition is evaluated once, since the first piece may change what it reads.
-        active = Var("active", BOOL, role=Role.TEMPORARY, owner=str(next(serials)))
+        active = ir.Var("active", ir.BOOL, role=ir.Role.TEMPORARY, owner=str(next(serials)))
         return (
-            Let(active, branch.condition),
+            ir.Let(active, branch.condition),
             *_masked(active, branch.then),
             *_masked(negated(active), branch.otherwise),
         )
 
-    return function.with_body(map_statements(function.body, free), *notes)
+    return function.with_body(ir.map_statements(function.body, unguard), *notes)
 
 
-def _is_collective(statement: Stmt) -> bool:
-    return isinstance(statement, Barrier | AllReduce)
+def _waits_for_block(statement: ir.Stmt) -> bool:
+    return statement.waits_for is ir.Sync.BLOCK
 
 
-def _synchronizes(statement: Stmt) -> bool:
-    return any(map(_is_collective, walk((statement,))))
+def _synchronizes(statement: ir.Stmt) -> bool:
+    return any(map(_waits_for_block, ir.walk((statement,))))
 
 
-def _differs(expr: Expr) -> bool:
+def _differs(expr: ir.Expr) -> bool:
     """Whether two threads of a block may get different values."""
     return bool(expr.buffers) or any(
-        var.name in THREAD_AXES or var.role is Role.TEMPORARY for var in expr.variables
+        var.name in THREAD_AXES or var.role is ir.Role.TEMPORARY for var in expr.variables
     )
 
 
-def _uniform(declared: Expr | None, actual: Expr, end: int) -> Expr:
+def _uniform(declared: ir.Expr | None, actual: ir.Expr, end: int) -> ir.Expr:
     """A loop bound that all threads share, and that is at least as wide as each one's own."""
     if not _differs(actual):
         return actual
@@ -106,16 +84,16 @@ def _uniform(declared: Expr | None, actual: Expr, end: int) -> Expr:
         raise ScheduleError(
             "place a barrier in", f"a loop up to `{actual}`", reason, "give its variable a range"
         )
-    return const(bounds(actual)[end])
+    return ir.const(bounds(actual)[end])
 
 
-def _masked(active: Expr, body: Body) -> Body:
-    def freed(statement: Stmt) -> Body:
-        if not isinstance(statement, AllReduce):
+def _masked(active: ir.Expr, body: ir.Body) -> ir.Body:
+    """The body for the active threads. The others only pass its barriers, and add identities to reductions."""
+
+    def unguarded(statement: ir.Stmt) -> ir.Body:
+        if not isinstance(statement, ir.AllReduce):
             return (statement,)
-        idle: Body = tuple(map(Store, statement.state, statement.identity))
-        for var in reversed(statement.over):
-            idle = (loop(var, *idle, kind=LoopKind.UNROLLED),)
-        return *guarded(negated(active), idle), statement
+        idle = ir.loops(statement.over, tuple(map(ir.Store, statement.state, statement.identity)), ir.LoopKind.UNROLLED)
+        return *ir.guarded(negated(active), idle), statement
 
-    return guard_around(active, body, _is_collective, freed)
+    return guard_around(active, body, _waits_for_block, unguarded)

@@ -25,7 +25,7 @@ def without(outer: Outer, axes: Collection[str]) -> Outer:
 
 def team_axes(found: Sequence[Use]) -> set[str]:
     """Thread axes along which some of the accesses are made on behalf of other threads."""
-    return {axis for use in found for team in use.teams for axis in team.axes}
+    return {axis for use in found for team in use.context.cooperatives for axis in team.axes}
 
 
 def window_of(found: Sequence[Use], fixed: Outer, clip: bool = False) -> Window:
@@ -36,9 +36,7 @@ def window_of(found: Sequence[Use], fixed: Outer, clip: bool = False) -> Window:
     buffer = found[0].element.buffer
     cells = [use.element.indices for use in found]
     cells += [
-        (*u.element.indices[:-1], u.element.indices[-1] + 7)
-        for u in found
-        if isinstance(u.statement, LoadMatrix)
+        (*use.element.indices[:-1], use.element.indices[-1] + use.lanes - 1) for use in found if use.lanes > 1
     ]
     varying = {var for cell in cells for index in cell for var in index.variables if var.role is Role.LOOP}
     varying -= {loop.var for loop in fixed}
@@ -65,7 +63,7 @@ def thread_ids(
     Different tensors' loops on one axis are the same thread, which their own variables do not show.
     """
     open_axes = [axis for axis in THREAD_AXES if all(loop.axis != axis for loop in fixed)]
-    loops = [{a: loop for a, loop in use.bound_loops.items() if a in open_axes} for use in found]
+    loops = [{a: loop for a, loop in use.context.bound_loops.items() if a in open_axes} for use in found]
     ids = {}
     for axis in open_axes:
         if stops := [each[axis].stop for each in loops if axis in each]:
@@ -85,8 +83,8 @@ def stays_in_thread(writes: Sequence[Use], reads: Sequence[Use], window: Window,
         for index, start, extent in zip(cell, window.origin, window.extents):
             offset = offset * extent + (index - start)
         forms.append(simple_form(offset))
-    axes = [axis for axis in ids if any(axis in use.bound_loops for use in writes)]
-    if any(axis not in use.bound_loops for axis in axes for use in (*writes, *reads)):
+    axes = [axis for axis in ids if any(axis in use.context.bound_loops for use in writes)]
+    if any(axis not in use.context.bound_loops for axis in axes for use in (*writes, *reads)):
         return False  # all threads along that axis make the access, and only one holds the cell
     divided = [ids[axis] for axis in axes]
     others = [id for id in ids.values() if id not in divided]

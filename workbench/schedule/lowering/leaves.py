@@ -11,6 +11,7 @@ from workbench.ir import (
     Body,
     Buffer,
     Call,
+    Context,
     Checked,
     Definition,
     Element,
@@ -64,20 +65,20 @@ class Leaves:
             self._buffers[statement] = frozenset(found)
         return self._buffers[statement]
 
-    def uses(self, buffer: Buffer, body: Body, path: tuple[Stmt, ...], writes: bool = False) -> list[Use]:
+    def uses(self, buffer: Buffer, body: Body, context: Context, writes: bool = False) -> list[Use]:
         """The leaves' reads, or writes, of a tensor, with indices in terms of the loops."""
         found = []
         for statement in body:
             if buffer not in self._touched(statement):
                 continue
             for inner in bodies(statement):
-                found += self.uses(buffer, inner, (*path, statement), writes)
+                found += self.uses(buffer, inner, Context((*context.path, statement)), writes)
             if isinstance(statement, Invoke):
                 arguments = dict(zip(self.definitions[statement.call.name].params, statement.call.args))
-                for use in uses(self._body(statement), path):
+                for use in uses(self._body(statement), context):
                     if use.element.buffer is buffer and use.writes == writes:
                         indices = tuple(_reach(substitute(index, arguments)) for index in use.element.indices)
-                        found.append(replace(use, element=Element(buffer, indices)))
+                        found.append(use._replace(element=Element(buffer, indices)))
         return found
 
     def rewrite(self, buffer: Buffer, body: Body, rule: Callable[[Expr], Expr]) -> None:

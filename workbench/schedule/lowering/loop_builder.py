@@ -16,6 +16,7 @@ from workbench.ir import (
     Body,
     Buffer,
     Const,
+    Context,
     Cooperative,
     Element,
     Expr,
@@ -115,7 +116,7 @@ class Builder:
             tensor = (
                 item.nest.tensor.buffer if isinstance(item, Work) else self.state.buffer("stage", item.tensor)
             )
-            found = self.leaves.uses(tensor, body, outer, writes=isinstance(item, Staging) and item.is_result)
+            found = self.leaves.uses(tensor, body, Context(outer), writes=isinstance(item, Staging) and item.is_result)
             if not found:
                 continue
             self.placed.add(item)
@@ -157,7 +158,7 @@ class Builder:
 
         staging = self.held.get((tensor.name, Scope.SHARED))
         in_registers = not staging and stays_in_thread(
-            self.leaves.uses(tensor, producer, fixed, writes=True), reads, window, fixed
+            self.leaves.uses(tensor, producer, Context(fixed), writes=True), reads, window, fixed
         )
         scope = Scope.LOCAL if in_registers else Scope.SHARED
         # Threads that do not share the work each get a slice of the shared buffer.

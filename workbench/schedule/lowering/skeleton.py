@@ -21,7 +21,7 @@ from workbench.ir import (
     Scope,
     Stmt,
     Var,
-    body_text,
+    body_text, all_expressions,
     expand_calls,
     expressions,
     map_elements,
@@ -145,7 +145,7 @@ def _without_aliases(leaf: Definition, state: State) -> Definition:
 
 
 def _variables(body: Body) -> set[Var]:
-    return {var for statement in walk(body) for expr in expressions(statement) for var in expr.variables}
+    return {var for root in all_expressions(body) for var in root.variables}
 
 
 def _check_depth(state: State) -> None:

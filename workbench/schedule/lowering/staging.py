@@ -16,6 +16,7 @@ from workbench.ir import (
     Cast,
     CommitCopies,
     Const,
+    Context,
     Cooperative,
     Element,
     Expr,
@@ -154,7 +155,7 @@ class Tiles:
 
         # Some cells of the box are not computed here, so each thread writes back those that it computed.
         drain = (self.leaves.call(name, dict(zip(cell, write.element.indices)), copy),)
-        for around in reversed(write.path[len(outer) :]):
+        for around in reversed(write.context.path[len(outer) :]):
             assert isinstance(around, For | If | Cooperative)
             drain = (If(around.condition, drain) if isinstance(around, If) else replace(around, body=drain),)
         return allocation, Cooperative((), body), *drain
@@ -169,7 +170,7 @@ class Tiles:
         fixed = without(outer, axes)
         view = View.fitting(tensor.shape, [read.element.indices for read in reads])
         whole = replace(tensor, shape=view.shape)
-        reads = [replace(read, element=Element(whole, view.joined(read.element.indices))) for read in reads]
+        reads = [read._replace(element=Element(whole, view.joined(read.element.indices))) for read in reads]
         window_of(reads, fixed)  # refuses a part whose size is symbolic
         tile = self._tile(tensor, Scope.LOCAL, view.shape)
         ids, cells = thread_ids(reads, fixed, tile.name)
@@ -201,7 +202,7 @@ class Tiles:
             )
 
         self._read_from(tensor, body, in_tile)
-        window = window_of([*reads, *self.leaves.uses(tile, (fill,), (), writes=True)], fixed)
+        window = window_of([*reads, *self.leaves.uses(tile, (fill,), Context(), writes=True)], fixed)
         together = Cooperative(tuple(sorted(axes)), (fill,)) if axes else fill
         return Allocate(tile, window.origin, window.extents), together, *body
 
@@ -299,7 +300,7 @@ def with_outer_dimensions(layout: Layout, count: int) -> Layout:
 
 def _fills(write: Use, window: Window, fixed: Outer) -> bool:
     """Whether one block's store meets every cell of the window, guards aside. It meets none twice."""
-    moving = [each for each in write.path if isinstance(each, For) and each not in fixed]
+    moving = [each for each in write.context.path if isinstance(each, For) and each not in fixed]
     counts = [each.stop for each in moving if each.var in write.element.variables]
     cells = math.prod(count.value if isinstance(count, Const) else 0 for count in counts)
     return cells == math.prod(window.extents) and all(each.axis not in BLOCK_AXES for each in moving)

@@ -1,144 +1,122 @@
-"""The three innermost loops of a contraction as one warp's `ldmatrix` and `mma.sync` instructions.
-
-The fragment layouts are those of the PTX manual for the shape m16n8k16.
-"""
+"""The three innermost loops of a contraction as one warp's `ldmatrix` and `mma.sync` instructions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from workbench import ir
 from workbench.arith import linear, simplify
 from workbench.errors import ScheduleError
-from workbench.ir import (
-    Allocate,
-    Apply,
-    Body,
-    Buffer,
-    Cast,
-    Const,
-    Element,
-    Expr,
-    For,
-    LoadMatrix,
-    LoopKind,
-    MatrixMultiply,
-    Scope,
-    Stmt,
-    Var,
-    buffer,
-    const,
-    loop,
-    substitute,
-    variable,
-)
 from workbench.schedule.lowering.launches import Work
 from workbench.schedule.lowering.leaves import Leaves
 from workbench.targets import WARP, Target
 
 
 class TensorCores:
-    def __init__(self, work: Work, loops: Sequence[For], values: Mapping[Var, Expr], target: Target) -> None:
-        nest = work.nest
-        self.name = nest.name
-        if not target.has_tensor_cores:
-            reason = f"the {target.name} ({target.arch}) lacks mma.sync m16n8k16, which needs sm_80"
-            raise self.error(reason, "leave this step out, or build for a newer GPU")
-        sizes = [each.stop.value if isinstance(each.stop, Const) else each.stop for each in loops[-3:]]
-        in_place = tuple(each.key for each in nest.loops[-3:]) == nest.tensorized
-        if not in_place or sizes not in ([16, 8, 16], [16, 16, 16]) or any(each.axis for each in loops[-3:]):
-            reason = "its loops must be the innermost three, in order, unbound, and 16, 8 or 16, and 16 long"
-            raise self.error(reason, "split and reorder them so")
-        if any(each.axis == "threadIdx.x" for each in loops):
-            raise self.error(
-                "threadIdx.x is the lane within a warp", "bind the warps to threadIdx.y and threadIdx.z"
-            )
-        self.i, self.j, self.k = (each.var for each in loops[-3:])
-        self.panels = 1 if sizes[1] == 8 else 2  # of 8 columns
-        self.operands = [
-            self._operands(fold.reducer.name, substitute(fold.values[-1], values)) for fold in work.folds
-        ]
+    """Lowers a tensorized nest. Its loops `i`, `j` and `k` cover one instruction, or two side by side.
 
-        # A lane holds two neighbouring results in each of two rows of each panel.
-        self.lane = variable("lane", 0, WARP, self.name + " fragment")
-        panel, half, pair = (
-            variable(n, 0, c, self.lane.owner) for n, c in (("panel", self.panels), ("half", 2), ("pair", 2))
+    The columns of one instruction are a panel. `result_loops` run over the results that each lane holds, and
+    `result_position` gives `i` and `j` in terms of those loops.
+    """
+
+    def __init__(
+        self, work: Work, loops: Sequence[ir.For], values: Mapping[ir.Var, ir.Expr], target: Target
+    ) -> None:
+        nest, self.name = work.nest, work.nest.name
+        if tuple(loop.key for loop in nest.loops[-3:]) != nest.tensorized or any(loop.axis for loop in loops[-3:]):
+            raise self.error("its loops must be the innermost three, in order, and unbound", "reorder them so")
+        self.i, self.j, self.k = (loop.var for loop in loops[-3:])
+        self.operands = [
+            self._operands(fold.reducer.name, ir.substitute(fold.values[-1], values)) for fold in work.folds
+        ]
+        mma = ir.matrix_instruction(self.operands[0][0].dtype)
+        assert mma
+        self.mma, (m, n, k) = mma, mma.shape
+        if target.capability < mma.capability:
+            lack = f"lacks mma.sync {mma.shape_name}, which needs sm_{mma.capability}"
+            reason = f"the {target.name} ({target.arch}) {lack}"
+            raise self.error(reason, "leave this step out, or build for a newer GPU")
+        sizes = [loop.stop.value if isinstance(loop.stop, ir.Const) else loop.stop for loop in loops[-3:]]
+        if sizes not in ([m, n, k], [m, 2 * n, k]):
+            reason = f"its loops must be the innermost three, and {m}, {n} or {2 * n}, and {k} long"
+            raise self.error(reason, "split and reorder them so")
+        if any(loop.axis == "threadIdx.x" for loop in loops):
+            fix = "bind the warps to threadIdx.y and threadIdx.z"
+            raise self.error("threadIdx.x is the lane within a warp", fix)
+
+        self.panels = 1 if sizes[1] == n else 2
+        counts = {"lane": WARP, "panel": self.panels, "half": mma.c.size // 2, "pair": 2}
+        self.lane, panel, half, pair = (
+            ir.variable(name, 0, count, f"{self.name} fragment") for name, count in counts.items()
         )
         self.result_loops = [
-            loop(self.lane, axis="threadIdx.x"),
-            loop(panel, kind=LoopKind.UNROLLED),
-            loop(half, kind=LoopKind.UNROLLED),
-            loop(pair, kind=LoopKind.VECTORIZED),
+            ir.loop(self.lane, axis="threadIdx.x"),
+            ir.loop(panel, kind=ir.LoopKind.UNROLLED),
+            ir.loop(half, kind=ir.LoopKind.UNROLLED),
+            ir.loop(pair, kind=ir.LoopKind.VECTORIZED),  # two neighbours in a row
         ]
-        self.result_position = {
-            self.i: self.lane // 4 + 8 * half,
-            self.j: 8 * panel + 2 * (self.lane % 4) + pair,
-        }
+        row, column = map(simplify, mma.c.position(self.lane, 2 * half + pair))
+        self.result_position = {self.i: row, self.j: n * panel + column}
 
     def error(self, reason: str, fix: str) -> ScheduleError:
         return ScheduleError("tensorize", repr(self.name), reason, fix)
 
-    def _operands(self, reducer: str, term: Expr) -> tuple[Element, Element]:
+    def _operands(self, reducer: str, term: ir.Expr) -> tuple[ir.Element, ir.Element]:
+        """The row's and the column's element in a term of the sum."""
         match term:
-            case Apply("mul", (Cast(Element() as a), Cast(Element() as b))) if reducer == "sum":
+            case ir.Apply("mul", (ir.Cast(ir.Element() as a), ir.Cast(ir.Element() as b))) if reducer == "sum":
                 a, b = (b, a) if self.j in a.variables or self.i in b.variables else (a, b)
-                is_half = a.dtype is b.dtype and a.dtype.computed_as is term.dtype
-                if is_half and self.j not in a.variables and self.i not in b.variables:
+                mma = ir.matrix_instruction(a.dtype)
+                types_fit = mma and mma.b.dtype is b.dtype and mma.c.dtype is term.dtype
+                if types_fit and self.j not in a.variables and self.i not in b.variables:
                     return a, b
         reason = "tensor cores sum products of two float16, or two bfloat16, elements: a row's and a column's"
         raise self.error(reason, "convert the inputs in tensors of their own, or leave this step out")
 
-    def multiply(self, leaves: Leaves, loops: Sequence[For], accumulators: Sequence[Element]) -> Body:
+    def multiply(self, leaves: Leaves, loops: Sequence[ir.For], accumulators: Sequence[ir.Element]) -> ir.Body:
         """Load each fragment that `loops` need once, then multiply all pairs."""
-        panel = self.result_loops[1]
-        loads: list[Stmt] = []
-        fragments: dict[Element, Element] = {}
-        products: list[Stmt] = []
+        panel, mma = self.result_loops[1], self.mma
+        loads: list[ir.Stmt] = []
+        fragments: dict[ir.Element, ir.Element] = {}
+        products: list[ir.Stmt] = []
         for (a, b), accumulator in zip(self.operands, accumulators):
-            for operand, outer, matrices in ((a, self.i, 4), (b, self.j, 2 * self.panels)):
+            for operand, outer, size in ((a, self.i, mma.a.size), (b, self.j, mma.b.size * self.panels)):
                 if operand not in fragments:
-                    own = [each for each in loops if each.var in operand.variables]
+                    own = [loop for loop in loops if loop.var in operand.variables]
                     name = leaves.new_name(f"{operand.buffer.name}_fragment")
-                    shape = (*(each.stop for each in own), const(2 * matrices))
-                    fragments[operand] = buffer(name, operand.dtype, shape, Scope.LOCAL)[
-                        (*(each.var for each in own), 0)
-                    ]
-                    load = leaves.call(
-                        f"load_{name}", {}, (self._load(fragments[operand], operand, outer, matrices),)
-                    )
-                    loads += [Allocate(fragments[operand].buffer), *_unrolled(own, load)]
-            columns = fragments[b].buffer[(*fragments[b].indices[:-1], 4 * panel.var)]
-            products.append(
-                MatrixMultiply(accumulator.buffer[(*accumulator.indices[:-2], 0, 0)], fragments[a], columns)
-            )
+                    held = ir.buffer(name, operand.dtype, (*(loop.stop for loop in own), size), "local")
+                    fragments[operand] = held[(*(loop.var for loop in own), 0)]
+                    load = self._load(fragments[operand], operand, outer, matrices=size // 2)
+                    loads += [ir.Allocate(held), *_unrolled(own, leaves.call(f"load_{name}", {}, (load,)))]
+            columns = fragments[b].buffer[(*fragments[b].indices[:-1], mma.b.size * panel.var)]
+            total = accumulator.buffer[(*accumulator.indices[:-2], 0, 0)]
+            products.append(ir.MatrixMultiply(total, fragments[a], columns))
         return (replace(self.result_loops[0], body=(*loads, *_unrolled([*loops, panel], *products))),)
 
-    def _load(self, fragment: Element, operand: Element, outer: Var, matrices: int) -> LoadMatrix:
-        """Lane 8*m + r points at row r of the m-th 8 x 8 matrix. Rows run along the last dimension."""
+    def _load(self, fragment: ir.Element, operand: ir.Element, outer: ir.Var, matrices: int) -> ir.LoadMatrix:
+        """The `ldmatrix` for one operand. Lane 8*m + r points at row r of the m-th 8 x 8 matrix."""
         *slow, fast = map(simplify, operand.indices)
-        for along in (self.k, outer):
+        for along in (self.k, outer):  # a row runs along the operand's last dimension
             form = linear(fast).involving([along])
             if form.terms == {along: 1} and not any(along in index.variables for index in slow):
                 break
         else:
             reason = f"{operand.buffer.name!r} is not contiguous along {outer.name!r} or {self.k.name!r}"
             raise self.error(reason, "make one of those loops run along its last dimension")
-        matrix, row = self.lane // 8 % matrices, self.lane % 8
-        # The first of these advances from one matrix to the next.
-        first, second = (self.i, self.k) if outer is self.i else (self.k, self.j)
-        corner = {first: 8 * (matrix % 2), second: 8 * (matrix // 2)}
-        position = {var: start if var is along else start + row for var, start in corner.items()}
-        source = Element(
-            operand.buffer, tuple(simplify(substitute(index, position)) for index in (*slow, fast))
-        )
-        return LoadMatrix(fragment, source, matrices, transposed=along is not self.k)
+        matrix, row = self.lane // ir.MATRIX_ROW % matrices, self.lane % ir.MATRIX_ROW
+        axes, layout = ((self.i, self.k), self.mma.a) if outer is self.i else ((self.k, self.j), self.mma.b)
+        corner = map(simplify, layout.position(0, 2 * matrix))  # lane 0 gets each matrix's first two values
+        position = {var: start if var is along else start + row for var, start in zip(axes, corner)}
+        indices = tuple(simplify(ir.substitute(index, position)) for index in (*slow, fast))
+        return ir.LoadMatrix(fragment, ir.Element(operand.buffer, indices), matrices, along is not self.k)
 
     @property
-    def tensors(self) -> set[Buffer]:
+    def tensors(self) -> set[ir.Buffer]:
         return {operand.buffer for pair in self.operands for operand in pair}
 
 
-def _unrolled(loops: Sequence[For], *body: Stmt) -> Body:
-    for each in reversed(loops):
-        body = (replace(each, body=body, kind=LoopKind.UNROLLED),)
+def _unrolled(loops: Sequence[ir.For], *body: ir.Stmt) -> ir.Body:
+    for loop in reversed(loops):
+        body = (replace(loop, body=body, kind=ir.LoopKind.UNROLLED),)
     return body

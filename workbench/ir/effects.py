@@ -1,0 +1,74 @@
+"""What statements read, write and wait for, worked out from what each class of statement declares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from workbench.ir.caching import cached
+from workbench.ir.dag import postorder
+from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
+from workbench.ir.statements import Access, Body, Stmt, Sync
+from workbench.ir.traversal import TOP_LEVEL, Context, expressions, walk, walk_with_context
+
+
+class Use(NamedTuple):
+    """An access, with the statement that makes it and where that stands."""
+
+    element: Element
+    lanes: int
+    writes: bool
+    statement: Stmt
+    context: Context
+
+
+def loads(root: Expr) -> list[Element]:
+    """The distinct elements that an expression reads."""
+    return list(_loads(root)) if root.buffers else []
+
+
+@cached
+def _loads(root: Expr) -> tuple[Element, ...]:
+    return tuple([node for node in postorder(root, lambda node: node.buffers) if isinstance(node, Element)])
+
+
+def accesses(statement: Stmt) -> list[Access]:
+    """The accesses of the statement itself: the loads in its values and indices, then its memory operands."""
+    operands, values = statement.memory_operands(), expressions(statement)
+    for operand in operands:
+        if operand.element in values:
+            values.remove(operand.element)
+            values += operand.element.indices
+    loaded = {element: None for root in values if root.buffers for element in _loads(root)}
+    return [*map(Access, loaded), *operands]
+
+
+def written(statement: Stmt) -> list[Element]:
+    """The elements that the statement itself writes; for a wide access, the first."""
+    return [access.element for access in statement.memory_operands() if access.writes]
+
+
+def written_buffers(body: Body) -> set[Buffer]:
+    return {element.buffer for statement in walk(body) for element in written(statement)}
+
+
+def uses(body: Body, context: Context = TOP_LEVEL) -> Iterator[Use]:
+    """Every access in a body, in the order that they run."""
+    for statement, place in walk_with_context(body, context):
+        for access in accesses(statement):
+            yield Use(*access, statement, place)
+
+
+def uses_by_buffer(body: Body) -> dict[Buffer, list[Use]]:
+    grouped: dict[Buffer, list[Use]] = {}
+    for use in uses(body):
+        grouped.setdefault(use.element.buffer, []).append(use)
+    return grouped
+
+
+def waits_for(body: Body) -> Sync:
+    """The most that any statement of a body waits for. A shuffle in an expression waits for the warp."""
+    statements = list(walk(body))
+    nodes = (node for statement in statements for root in expressions(statement) for node in postorder(root))
+    most = max([statement.waits_for for statement in statements], default=Sync.NOTHING)
+    return Sync.WARP if most < Sync.WARP and any(isinstance(node, Shuffle) for node in nodes) else most

@@ -1,0 +1,159 @@
+"""The rewrite engine. A pass gives it rules, and mentions only the nodes that it changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from workbench.errors import ProgramError
+from workbench.ir.dag import transform
+from workbench.ir.expressions import Buffer, Element, Expr, Operand, Var, const
+from workbench.ir.function import Function
+from workbench.ir.statements import Body, Stmt, as_body
+from workbench.ir.traversal import TOP_LEVEL, Context
+
+Tree = TypeVar("Tree", Function, Body, Expr)
+StatementRule = Callable[[Stmt, Context], Stmt | Body]
+
+
+def rewrite(
+    tree: Tree,
+    rule: Callable[[Any], Any] | None = None,
+    *,
+    before: StatementRule | None = None,
+    after: StatementRule | None = None,
+) -> Tree:
+    """Rebuild a function, a body or an expression. Each rule returns the node that it got, or a replacement.
+
+    rule(node): sees every expression and statement, children first.
+    before(statement, context): sees a statement before the statements inside it.
+    after(statement, context): sees a statement after them.
+
+    A statement may be replaced by a tuple of any number. Those that `before` gives are rewritten in turn.
+    """
+    if isinstance(tree, Function):
+        definitions = tuple(replace(d, body=rewrite(d.body, rule)) for d in tree.definitions if rule)  # type: ignore[type-var]
+        body = rewrite(tree.body, rule, before=before, after=after)
+        return replace(tree, body=body, definitions=definitions or tree.definitions)
+
+    def apply_rule(node: Any) -> Any:
+        return _checked(node, rule(node)) if rule else node
+
+    def rebuild(body: Body, context: Context) -> Body:
+        rebuilt: list[Stmt] = []
+        for statement in body:
+            if before and (changed := before(statement, context)) is not statement:
+                if not isinstance(changed, Stmt):
+                    rebuilt += rebuild(_checked(statement, changed), context)
+                    continue
+                statement = changed
+            if statement.body_fields:
+                inner = {
+                    name: rebuild(getattr(statement, name), context.inside(statement, name))
+                    for name in statement.body_fields
+                }
+                statement = _with_fields(statement, inner)
+            results: Body = (statement,)
+            if rule:
+                results = apply_rule(map_parts(statement, lambda root: transform(root, apply_rule)))
+            for result in results:
+                changed = after(result, context) if after else result
+                rebuilt += (changed,) if isinstance(changed, Stmt) else _checked(result, changed)
+        return tuple(rebuilt)
+
+    return transform(tree, apply_rule) if isinstance(tree, Expr) else rebuild(as_body(tree), TOP_LEVEL)
+
+
+def _checked(node: Expr | Stmt, result: Any) -> Any:
+    """What a rule gave for a node, as an expression or a body. Anything else is the rule's mistake."""
+    if not isinstance(result, Expr if isinstance(node, Expr) else Stmt | tuple | list):
+        fix = "return the node itself where the rule does not apply, and ir.const(...) for a number"
+        raise ProgramError("rewrite", f"`{str(node).splitlines()[0]}`", f"the rule gave {result!r}", fix)
+    return result if isinstance(result, Expr) else as_body(result)
+
+
+def _with_fields(statement: Stmt, fields: Mapping[str, Any]) -> Stmt:
+    """A copy of the statement with these fields, or the statement itself if it has them already."""
+    for name, value in fields.items():
+        if value != getattr(statement, name):
+            names = statement.__match_args__
+            return type(statement)(*[fields[n] if n in fields else getattr(statement, n) for n in names])
+    return statement
+
+
+def map_parts(
+    statement: Stmt,
+    on_expr: Callable[[Expr], Expr] | None = None,
+    on_body: Callable[[Body], Body] | None = None,
+) -> Stmt:
+    """The statement with its own expressions and bodies passed through these functions, one level deep."""
+    fields: dict[str, Any] = {}
+    if on_expr:
+        for name in statement.expression_fields:
+            if (old := getattr(statement, name)) is not None:
+                fields[name] = tuple(map(on_expr, old)) if type(old) is tuple else on_expr(old)
+    if on_body:
+        for name in statement.body_fields:
+            fields[name] = on_body(getattr(statement, name))
+    return _with_fields(statement, fields)
+
+
+def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
+    """`rewrite` with a rule for statements alone that needs no context."""
+    return rewrite(body, after=lambda statement, _: rule(statement))
+
+
+def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
+    """Pass each whole expression in a body through `change`."""
+
+    def visit(inner: Body) -> Body:
+        return tuple([map_parts(statement, change, visit) for statement in inner])
+
+    return visit(body)
+
+
+def map_elements(body: Body, change: Callable[[Element], Expr], only: Iterable[Buffer] | None = None) -> Body:
+    """Pass each load and store target through `change`, or those of the buffers in `only`."""
+    wanted = None if only is None else frozenset(only)
+
+    def holds_one(node: Expr) -> bool:
+        return bool(node.buffers) and (wanted is None or not wanted.isdisjoint(node.buffers))
+
+    def rule(node: Expr) -> Expr:
+        return (
+            change(node) if isinstance(node, Element) and (wanted is None or node.buffer in wanted) else node
+        )
+
+    return map_expressions(body, lambda root: transform(root, rule, holds_one) if holds_one(root) else root)
+
+
+def replace_expressions(body: Body, new: Mapping[Expr, Expr]) -> Body:
+    """Replace each outermost expression that is a key of `new`."""
+
+    def change(root: Expr) -> Expr:
+        return transform(root, lambda node: new.get(node, node), lambda node: node not in new)
+
+    return map_expressions(body, change) if new else body
+
+
+def substitute(tree: Tree, values: Mapping[Var, Operand]) -> Tree:
+    """Replace variables, all at once, so that swapping two of them works."""
+    changed: dict[Expr, Expr] = {
+        var: value if isinstance(value, Expr) else const(value, var.dtype)
+        for var, value in values.items()
+        if var is not value
+    }
+    if not changed:
+        return tree
+    replaced = frozenset(changed)
+
+    def affected(node: Expr) -> bool:
+        return not replaced.isdisjoint(node.variables)
+
+    def change(root: Expr) -> Expr:
+        return transform(root, lambda node: changed.get(node, node), affected) if affected(root) else root
+
+    if isinstance(tree, Function):
+        return tree.with_body(map_expressions(tree.body, change))
+    return change(tree) if isinstance(tree, Expr) else map_expressions(tree, change)

@@ -1,0 +1,43 @@
+"""The grid and the block that a function's bound loops ask for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+from math import inf
+
+from workbench import ir
+from workbench.arith import bounds, simplify
+from workbench.errors import ScheduleError
+from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
+
+
+def loops_by_axis(body: ir.Body) -> dict[str, list[ir.For]]:
+    """The loops that are bound to each GPU axis."""
+    loops: dict[str, list[ir.For]] = {}
+    for statement in ir.walk(body):
+        if isinstance(statement, ir.For) and statement.axis:
+            loops.setdefault(statement.axis, []).append(statement)
+    return loops
+
+
+def with_launch_shape(function: ir.Function) -> ir.Function:
+    """The function with a launch that is, along each axis, as long as the longest loop bound to it."""
+    loops, extents = loops_by_axis(function.body), []
+    for axis in GPU_AXES:
+        stops = list(dict.fromkeys(map(_largest_stop, loops.get(axis, ())))) or [function.extent(axis)]
+        extent = simplify(reduce(lambda a, b: ir.apply("max", a, b), stops))
+        extents.append(ir.ONE if extent is ir.ZERO and axis in THREAD_AXES else extent)
+    return replace(function, grid=tuple(extents[: len(BLOCK_AXES)]), block=tuple(extents[len(BLOCK_AXES) :]))
+
+
+def _largest_stop(loop: ir.For) -> ir.Expr:
+    """A bound on the loop's stop that the host can work out before the launch."""
+    for stop in (loop.stop, loop.var.stop):
+        known = stop is not None and not stop.buffers and all(var.role is ir.Role.SIZE for var in stop.variables)
+        if stop is not None and known and bounds(loop.start)[0] >= 0:
+            return stop
+    if bounds(loop.start)[0] < 0 or bounds(loop.stop)[1] == inf:
+        reason = "ids start at 0, and the launch must be known before the kernel runs"
+        raise ScheduleError("bind", repr(loop.var.name), reason, "give its variable a range within [0, size)")
+    return ir.const(bounds(loop.stop)[1])
