@@ -3,9 +3,11 @@
 from workbench.ir.building import (
     buffer,
     call,
+    from_sympy,
     function_of,
     guarded,
-    loop, loops, from_sympy,
+    loop,
+    loops,
     size_variable,
     temporary,
     variable,
@@ -14,6 +16,8 @@ from workbench.ir.building import (
 from workbench.ir.caching import cached, clear_caches
 from workbench.ir.calls import expand_calls
 from workbench.ir.conditions import all_of, conjuncts
+from workbench.ir.dag import postorder, transform
+from workbench.ir.dependence import DataFlow, deciders, defined_by
 from workbench.ir.dtypes import (
     BFLOAT16,
     BOOL,
@@ -32,6 +36,16 @@ from workbench.ir.dtypes import (
     UINT64,
     DType,
     as_dtype,
+)
+from workbench.ir.effects import (
+    Use,
+    accesses,
+    loads,
+    uses,
+    uses_by_buffer,
+    waits_for,
+    written,
+    written_buffers,
 )
 from workbench.ir.evaluation import convert, evaluate, evaluate_size
 from workbench.ir.expressions import (
@@ -60,9 +74,25 @@ from workbench.ir.expressions import (
     gpu_variable,
 )
 from workbench.ir.function import Definition, Function
+from workbench.ir.matrix_instructions import (
+    MATRIX_INSTRUCTIONS,
+    MATRIX_ROW,
+    MatrixInstruction,
+    matrix_instruction,
+)
 from workbench.ir.operators import OPERATORS, Operator
 from workbench.ir.reducers import REDUCERS, Reducer
+from workbench.ir.rewriting import (
+    map_elements,
+    map_expressions,
+    map_parts,
+    map_statements,
+    replace_expressions,
+    rewrite,
+    substitute,
+)
 from workbench.ir.statements import (
+    Access,
     Allocate,
     AllReduce,
     Barrier,
@@ -80,13 +110,18 @@ from workbench.ir.statements import (
     MatrixMultiply,
     Stmt,
     Store,
+    Sync,
     WaitCopies,
-    as_body, body_text, Access, Sync,
+    as_body,
+    body_text,
 )
-from workbench.ir.traversal import Context, all_expressions, allocations, bodies, expressions, walk, walk_with_context
-from workbench.ir.rewriting import map_elements, map_expressions, map_parts, map_statements, replace_expressions, rewrite, substitute
-from workbench.ir.dag import postorder, transform
-from workbench.ir.dependence import DataFlow, deciders, defined_by
-from workbench.ir.effects import Use, accesses, loads, uses, uses_by_buffer, waits_for, written, written_buffers
-from workbench.ir.matrix_instructions import MATRIX_INSTRUCTIONS, MATRIX_ROW, MatrixInstruction, matrix_instruction
+from workbench.ir.traversal import (
+    Context,
+    all_expressions,
+    allocations,
+    bodies,
+    expressions,
+    walk,
+    walk_with_context,
+)
 from workbench.ir.verification import verify

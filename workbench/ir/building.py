@@ -14,7 +14,20 @@ from typing import Any, TypeVar
 
 from workbench.errors import ArgumentError, ProgramError, suggest
 from workbench.ir.dtypes import INDEX, DType, as_dtype
-from workbench.ir.expressions import TRUE, ZERO, Buffer, Call, Expr, Operand, Role, Scope, Var, apply, as_index, const
+from workbench.ir.expressions import (
+    TRUE,
+    ZERO,
+    Buffer,
+    Call,
+    Expr,
+    Operand,
+    Role,
+    Scope,
+    Var,
+    apply,
+    as_index,
+    const,
+)
 from workbench.ir.function import Definition, Function
 from workbench.ir.statements import Body, For, If, LoopKind, Stmt, as_body
 from workbench.ir.traversal import all_expressions

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from workbench.errors import ProgramError
+from workbench.ir.dag import postorder, transform
 from workbench.ir.expressions import Call, Expr, Var
 from workbench.ir.function import Definition
-from workbench.ir.statements import Body, Invoke, Stmt
-from workbench.ir.dag import postorder, transform
 from workbench.ir.rewriting import map_parts, map_statements, substitute
+from workbench.ir.statements import Body, Invoke, Stmt
 
 MAX_EXPANSIONS = 20_000
 

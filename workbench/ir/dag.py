@@ -21,7 +21,7 @@ NodeType = TypeVar("NodeType", bound=Node)
 
 
 def postorder(root: NodeType, enter: Callable[[NodeType], Any] | None = None) -> list[NodeType]:
-    """List each distinct node once, operands first. The operands of a node that `enter` rejects are skipped."""
+    """List each distinct node once, operands first. It does not look into a node that `enter` rejects."""
     done: dict[NodeType, None] = {}
     path = [(root, iter(root.operands if enter is None or enter(root) else ()))]
     while path:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 from workbench.ir.dag import postorder
 from workbench.ir.effects import loads, written
-from workbench.ir.expressions import Buffer, Element, Expr, Select, Shuffle, Var
+from workbench.ir.expressions import Buffer, Const, Element, Expr, Select, Shuffle, Var
 from workbench.ir.statements import Body, Let, Stmt
 from workbench.ir.traversal import expressions, walk
 
@@ -40,7 +40,7 @@ class DataFlow:
         pending = list(roots)
         while pending:
             root = pending.pop()
-            for name in {*root.variables, *filter(self._is_followed, root.buffers)} - names:
+            for name in set[Name](root.variables).union(filter(self._is_followed, root.buffers)) - names:
                 names.add(name)
                 for statement in self._definitions.get(name, ()):
                     pending += expressions(statement)
@@ -60,7 +60,7 @@ def deciders(root: Expr, matters: Callable[[Element], bool] = lambda _: True) ->
     for node in postorder(root):
         if isinstance(node, Element) and matters(node):
             parts += node.indices
-        elif isinstance(node, Shuffle):
+        elif isinstance(node, Shuffle) and not isinstance(node.distance, Const):
             parts.append(node.distance)
         elif isinstance(node, Select) and any(map(matters, _conditional_loads(node))):
             parts.append(node.condition)

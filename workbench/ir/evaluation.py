@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import ArgumentError
+from workbench.ir.dag import postorder
 from workbench.ir.dtypes import DType
 from workbench.ir.expressions import Apply, Cast, Const, Expr, Select, Var
 from workbench.ir.operators import OPERATORS
-from workbench.ir.dag import postorder
 
 
 def convert(values: Any, dtype: DType) -> Any:

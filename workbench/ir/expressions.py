@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from workbench.errors import ArgumentError, Error, ProgramError, suggest
+from workbench.ir.dag import postorder
 from workbench.ir.dtypes import BOOL, INDEX, DType, as_dtype, common_type
 from workbench.ir.interning import Interned
 from workbench.ir.operators import OPERATORS
-from workbench.ir.dag import postorder
 from workbench.ir.pickling import reduced
 from workbench.ir.printing import PRECEDENCE, Piece, call_text, expression_text, operator_text
 
@@ -231,7 +231,9 @@ class Apply(Expr):
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
         symbol = OPERATORS[self.op].symbol
-        return operator_text(symbol, operands, self.dtype is INDEX) if symbol else call_text(self.op, operands)
+        return (
+            operator_text(symbol, operands, self.dtype is INDEX) if symbol else call_text(self.op, operands)
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -387,7 +389,7 @@ class Shuffle(_TypedByOperands):
 
 
 class Scope(StrEnum):
-    """The memory that a buffer is in. Each block has its own shared one, and each thread its own local one."""
+    """The memory that a buffer is in. Each block has its own shared memory, and each thread its local."""
 
     GLOBAL = "global"
     SHARED = "shared"

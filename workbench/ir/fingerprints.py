@@ -5,9 +5,9 @@ from __future__ import annotations
 from hashlib import sha256
 from typing import Any
 
+from workbench.ir.dag import postorder
 from workbench.ir.expressions import Expr
 from workbench.ir.interning import Interned
-from workbench.ir.dag import postorder
 
 
 def fingerprint(root: Any) -> str:

@@ -90,6 +90,6 @@ def matrix_instruction(dtype: DType, capability: int | None = None) -> MatrixIns
 
 
 def loaded_from(lane: Any, element: Any, transposed: bool) -> tuple[Any, Any]:
-    """Where `ldmatrix` finds an element of a lane's fragment: (the lane that points at its row, its column)."""
+    """Where `ldmatrix` finds an element of a lane's fragment: (the lane that gave its row, its column)."""
     row, column = (_in_column_major_blocks if transposed else _in_row_major_blocks)(lane, element % 2)
     return MATRIX_ROW * (element // 2) + row, column

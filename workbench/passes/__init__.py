@@ -1,6 +1,6 @@
 """The compiler passes: plain functions from an IR function to an IR function.
 
-A file that is named after a pass holds it, and pipeline.py has their order. The other files are their helpers.
+Each pass is in the file of its name, and pipeline.py has their order. The other files are their helpers.
 Their design follows the passes of CINN, the compiler of PaddlePaddle.
 """
 

@@ -37,7 +37,9 @@ def bind_axes(function: ir.Function) -> ir.Function:
             launched = function.extent(loop.axis)
             share = f", and uses {loop.stop} of the {launched} launched" if loop.stop is not launched else ""
             notes.append(f"The loop {loop.var.name!r} becomes {loop.axis}{share}.")
-    notes.append(f"The launch has {_counted(function.grid, 'block')} of {_counted(function.block, 'thread')}.")
+    notes.append(
+        f"The launch has {_counted(function.grid, 'block')} of {_counted(function.block, 'thread')}."
+    )
     values = {loop.var: value for loop, value in value_of.items()}
     labels = tuple((name, ir.substitute(index, values)) for name, index in function.labels)
     return replace(function, labels=labels).with_body(ir.rewrite(function.body, after=bind), *notes)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from workbench.errors import ProgramError
 from workbench import ir
+from workbench.errors import ProgramError
 
 _LONG = 100  # nodes in a branch past which `where` becomes `if`, so that the branch can have names too
 MAX_OPERATIONS = 100_000
@@ -22,7 +22,9 @@ class SubexpressionEliminator:
     def eliminate(self, body: ir.Body) -> ir.Body:
         rebuilt: list[ir.Stmt] = []
         for run in _runs(body):
-            rebuilt += self._stores(run) if isinstance(run, list) else [ir.map_parts(run, None, self.eliminate)]
+            rebuilt += (
+                self._stores(run) if isinstance(run, list) else [ir.map_parts(run, None, self.eliminate)]
+            )
         return tuple(rebuilt)
 
     def _stores(self, stores: list[ir.Store]) -> list[ir.Stmt]:
@@ -57,7 +59,9 @@ class SubexpressionEliminator:
                     continue
             if isinstance(value, ir.Select) and max(value.then.size, value.otherwise.size) > _LONG:
                 new[node] = result = ir.Buffer(self._name("chosen"), value.dtype, (), ir.Scope.LOCAL)[()]
-                branches = (self.eliminate((ir.Store(result, branch),)) for branch in (value.then, value.otherwise))
+                branches = (
+                    self.eliminate((ir.Store(result, branch),)) for branch in (value.then, value.otherwise)
+                )
                 before += [ir.Allocate(result.buffer), ir.If(value.condition, *branches)]
             elif uses[node] > 1 and not _is_trivial(value):
                 new[node] = var = ir.Var(self._name(_hint(value)), value.dtype, role=ir.Role.TEMPORARY)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from workbench import ir
 from workbench.arith import ceil_div, known_factor, simplify
 from workbench.errors import ScheduleError
 from workbench.memory_system import BANK_BYTES, BANKS
-from workbench import ir
-
 
 
 def flatten_buffers(function: ir.Function) -> ir.Function:
@@ -18,7 +17,9 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
         T[i, j] = tile[j, i]                          T[32*i + j] = tile[33*j + i]
     """
     layouts = {
-        s.buffer: s.layout for s in ir.walk(function.body) if isinstance(s, ir.Allocate) and s.layout != ir.Layout()
+        s.buffer: s.layout
+        for s in ir.walk(function.body)
+        if isinstance(s, ir.Allocate) and s.layout != ir.Layout()
     }
     stored = {buffer: _as_stored(buffer, layout) for buffer, layout in layouts.items() if buffer.shape}
 

@@ -8,7 +8,10 @@ from workbench import ir
 
 
 def guard_around(
-    condition: ir.Expr, body: ir.Body, is_exempt: Callable[[ir.Stmt], bool], unguarded: Callable[[ir.Stmt], ir.Body]
+    condition: ir.Expr,
+    body: ir.Body,
+    is_exempt: Callable[[ir.Stmt], bool],
+    unguarded: Callable[[ir.Stmt], ir.Body],
 ) -> ir.Body:
     """`if condition: body`, cut into pieces around the exempt statements, which `unguarded` replaces."""
     if not any(map(is_exempt, ir.walk(body))):
@@ -22,11 +25,15 @@ def guard_around(
             outside = (statement,)
         elif isinstance(statement, ir.Let):
             outside = (
-                ir.Let(statement.var, ir.Select(condition, statement.value, ir.const(0, statement.value.dtype))),
+                ir.Let(
+                    statement.var, ir.Select(condition, statement.value, ir.const(0, statement.value.dtype))
+                ),
             )
         elif any(map(is_exempt, ir.walk((statement,)))):
             outside = (
-                ir.map_parts(statement, None, lambda inner: guard_around(condition, inner, is_exempt, unguarded)),
+                ir.map_parts(
+                    statement, None, lambda inner: guard_around(condition, inner, is_exempt, unguarded)
+                ),
             )
         else:
             piece.append(statement)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import product
 from dataclasses import dataclass, field
+from itertools import product
 
-from workbench.arith import bounds, linear, may_overlap, tells_apart
 from workbench import ir
+from workbench.arith import bounds, linear, may_overlap, tells_apart
 from workbench.passes.ownership import foreign_reads
 from workbench.targets import THREAD_AXES
 
@@ -37,7 +37,7 @@ class _Summary:
 
 
 class _BarrierPlacer:
-    """A dataflow analysis: it summarises statements from the inside out, and separates those that conflict."""
+    """A dataflow analysis: it summarises statements from the inside out, and parts those that may race."""
 
     def __init__(self, function: ir.Function) -> None:
         self.ids = [function.id(axis) for axis in THREAD_AXES if function.extent(axis) is not ir.ONE]
@@ -90,7 +90,10 @@ class _BarrierPlacer:
         rebuilt = ir.map_parts(statement, None, in_inner_body)
         may_skip = serial_loop and bounds(serial_loop.stop - serial_loop.start)[0] < 1
         synchronizes = bool(parts) and not may_skip and all(part.synchronizes for part in parts)
-        head, tail = [use for part in parts for use in part.head], [use for part in parts for use in part.tail]
+        head, tail = (
+            [use for part in parts for use in part.head],
+            [use for part in parts for use in part.tail],
+        )
         return (rebuilt,), _Summary(own + head, tail if synchronizes else own + tail, synchronizes)
 
     def _needs_barrier(self, earlier: list[ir.Use], later: list[ir.Use]) -> bool:

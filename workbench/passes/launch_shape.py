@@ -34,7 +34,9 @@ def with_launch_shape(function: ir.Function) -> ir.Function:
 def _largest_stop(loop: ir.For) -> ir.Expr:
     """A bound on the loop's stop that the host can work out before the launch."""
     for stop in (loop.stop, loop.var.stop):
-        known = stop is not None and not stop.buffers and all(var.role is ir.Role.SIZE for var in stop.variables)
+        known = (
+            stop is not None and not stop.buffers and all(var.role is ir.Role.SIZE for var in stop.variables)
+        )
         if stop is not None and known and bounds(loop.start)[0] >= 0:
             return stop
     if bounds(loop.start)[0] < 0 or bounds(loop.stop)[1] == inf:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from workbench import ir
 from workbench.arith import bounds
 from workbench.errors import ScheduleError
-from workbench import ir
 from workbench.passes.launch_shape import loops_by_axis
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES, WIDEST_ACCESS
 
@@ -33,7 +33,10 @@ def _bytes(function: ir.Function, scope: ir.Scope) -> dict[ir.Buffer, int]:
 def check_memory(function: ir.Function) -> None:
     """Refuse a function that needs more shared or local memory than its target has."""
     target = function.target
-    for scope, limit in ((ir.Scope.SHARED, target.max_shared_bytes), (ir.Scope.LOCAL, target.max_local_bytes)):
+    for scope, limit in (
+        (ir.Scope.SHARED, target.max_shared_bytes),
+        (ir.Scope.LOCAL, target.max_local_bytes),
+    ):
         sizes = _bytes(function, scope)
         if sum(sizes.values()) > limit:
             largest = sorted(sizes, key=lambda buffer: -sizes[buffer])[:6]

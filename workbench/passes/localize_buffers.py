@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from workbench import ir
 from workbench.arith import (
     Linear,
     common_terms,
@@ -20,7 +20,6 @@ from workbench.arith import (
     tells_apart,
 )
 from workbench.errors import ScheduleError
-from workbench import ir
 from workbench.passes.ownership import foreign_reads
 from workbench.targets import BLOCK_AXES, GPU_AXES
 
@@ -93,7 +92,9 @@ def _moved(body: ir.Body, moved: dict[ir.Element, ir.Element]) -> ir.Body:
     def change(root: ir.Expr) -> ir.Expr:
         if changed.isdisjoint(root.buffers):
             return root
-        return ir.transform(root, rule, lambda node: node not in moved and not changed.isdisjoint(node.buffers))
+        return ir.transform(
+            root, rule, lambda node: node not in moved and not changed.isdisjoint(node.buffers)
+        )
 
     def rule(node: ir.Expr) -> ir.Expr:
         if isinstance(node, ir.Element) and node in moved:
@@ -117,7 +118,9 @@ def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var])
     axes = BLOCK_AXES if buffer.scope is ir.Scope.SHARED else GPU_AXES
     ids = {var for var in variables if var.role is ir.Role.GPU and var.name in axes}
     varying = {
-        var for var in variables if (var.role is ir.Role.GPU or var not in outer) and var.role is not ir.Role.SIZE
+        var
+        for var in variables
+        if (var.role is ir.Role.GPU or var not in outer) and var.role is not ir.Role.SIZE
     } - ids
 
     if allocation.origin is not None and allocation.extents is not None:  # the schedule has proved the window
@@ -129,7 +132,8 @@ def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var])
         if buffer.scope is ir.Scope.SHARED:
             return window
         packed = _packed(
-            [ir.Buffer("", buffer.dtype, tuple(map(ir.const, window.shape)))[c].offset for c in cells], varying
+            [ir.Buffer("", buffer.dtype, tuple(map(ir.const, window.shape)))[c].offset for c in cells],
+            varying,
         )
         return packed if packed and math.prod(packed.shape) <= math.prod(window.shape) else window
 
@@ -152,7 +156,8 @@ def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var])
         origin.append(interval[0])
         shape.append(size.value if keeps_padding and isinstance(size, ir.Const) else interval[1])
     return _Shrunk(
-        tuple(shape), [tuple(simplify(i - o) for i, o in zip(element.indices, origin)) for element in elements]
+        tuple(shape),
+        [tuple(simplify(i - o) for i, o in zip(element.indices, origin)) for element in elements],
     )
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from workbench import ir
 from workbench.arith import bounds, simplify
 from workbench.errors import ScheduleError
-from workbench import ir
 from workbench.targets import THREAD_AXES, WARP
 
 _MOST_SCRATCH_BYTES = 16 * 1024  # beyond this, a thread's cells are combined one by one
@@ -54,7 +54,9 @@ def lower_all_reduce(function: ir.Function) -> ir.Function:
 def _groups(function: ir.Function, axes: Sequence[str]) -> _ThreadGroups:
     """Divide the block into groups whose threads differ only along `axes`."""
     extents = {
-        axis: extent.value for axis, extent in zip(THREAD_AXES, function.block) if isinstance(extent, ir.Const)
+        axis: extent.value
+        for axis, extent in zip(THREAD_AXES, function.block)
+        if isinstance(extent, ir.Const)
     }
     if len(extents) < len(THREAD_AXES):
         reason = f"the block's size {function.block} is symbolic"
@@ -75,7 +77,9 @@ def _groups(function: ir.Function, axes: Sequence[str]) -> _ThreadGroups:
     spacing = math.prod(extents[axis] for axis in used[:first])
     can_shuffle = used[first : first + len(inside)] == inside and WARP % spacing == 0
     in_warp = min(size & -size, WARP // spacing) if can_shuffle else 1
-    return _ThreadGroups(member, size, *numbered([axis for axis in used if axis not in axes]), spacing, in_warp)
+    return _ThreadGroups(
+        member, size, *numbered([axis for axis in used if axis not in axes]), spacing, in_warp
+    )
 
 
 def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> ir.Body:
@@ -96,11 +100,14 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
     )
     at_once = () if one_by_one else over
     shape = (*(bounds(var)[1] + 1 for var in at_once), parts, groups.count)
-    scratch = [ir.buffer(f"{cell.buffer.name}_of_warps", cell.dtype, shape, ir.Scope.SHARED) for cell in state]
+    scratch = [
+        ir.buffer(f"{cell.buffer.name}_of_warps", cell.dtype, shape, ir.Scope.SHARED) for cell in state
+    ]
 
     def part(number: ir.Expr) -> tuple[ir.Element, ...]:
         return tuple(
-            ir.Element(array, (simplify(array[(*at_once, number, groups.number)].offset),)) for array in scratch
+            ir.Element(array, (simplify(array[(*at_once, number, groups.number)].offset),))
+            for array in scratch
         )
 
     own = simplify(groups.member // groups.in_warp)
@@ -110,7 +117,9 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
     while parts > _MOST_READ_IN_A_ROW and not shuffles_again:
         half = (parts + 1) // 2
         steps.append(
-            ir.guarded(simplify(leads & (own < parts - half)), _combine(reduction, part(own), part(own + half)))
+            ir.guarded(
+                simplify(leads & (own < parts - half)), _combine(reduction, part(own), part(own + half))
+            )
         )
         parts = half
     if shuffles_again:
@@ -136,7 +145,9 @@ def _shuffles(reduction: ir.AllReduce, members: int, spacing: int, stage: str) -
     """A butterfly: after log2(members) exchanges every member holds the whole result."""
     body: list[ir.Stmt] = []
     while (members := members // 2) > 0:
-        theirs: tuple[ir.Expr, ...] = tuple(ir.Shuffle(cell, ir.const(members * spacing)) for cell in reduction.state)
+        theirs: tuple[ir.Expr, ...] = tuple(
+            ir.Shuffle(cell, ir.const(members * spacing)) for cell in reduction.state
+        )
         if len(theirs) > 1:  # a shuffle may not stand under a condition, and combining has some
             names = [
                 ir.Var(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+from workbench import ir
 from workbench.arith import Linear, bounds, linear, simple_form
 from workbench.frontend import fresh_name
-from workbench import ir
 from workbench.passes.common_subexpressions import SubexpressionEliminator, is_value
 
 
@@ -29,7 +29,9 @@ def _is_position(atom: ir.Expr) -> bool:
     if atom.buffers or ir.Role.GPU not in roles or not roles <= {ir.Role.GPU, ir.Role.SIZE}:
         return False
     risky = (
-        n for n in ir.postorder(atom) if isinstance(n, ir.Checked) or getattr(n, "op", "") in ("floordiv", "mod")
+        n
+        for n in ir.postorder(atom)
+        if isinstance(n, ir.Checked) or getattr(n, "op", "") in ("floordiv", "mod")
     )
     return all(isinstance(node, ir.Apply) and isinstance(node.args[1], ir.Const) for node in risky)
 
@@ -41,7 +43,10 @@ def _name_positions(function: ir.Function) -> tuple[list[ir.Let], ir.Body]:
     """
     roots = ir.all_expressions(function.body)
     indices = Counter(
-        node for root in roots for node in ir.postorder(root, is_value) if not is_value(node) and node.operands
+        node
+        for root in roots
+        for node in ir.postorder(root, is_value)
+        if not is_value(node) and node.operands
     )
     forms = {index: linear(index) for index in indices}
     lets: list[ir.Let] = []

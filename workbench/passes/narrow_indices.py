@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from workbench.arith import Range, range_of
 from workbench import ir
+from workbench.arith import Range, range_of
 
 
 def narrow_indices(function: ir.Function) -> ir.Function:
@@ -16,7 +16,9 @@ def narrow_indices(function: ir.Function) -> ir.Function:
     """
     if function.index_bits is not None:
         return function.with_body(function.body, f"Indices are {function.index_bits}-bit, as was asked for.")
-    sizes = [param.name for param in function.params if isinstance(param, ir.Var) and param.role is ir.Role.SIZE]
+    sizes = [
+        param.name for param in function.params if isinstance(param, ir.Var) and param.role is ir.Role.SIZE
+    ]
     overflow = _overflow(function, lambda name: (1, 1))
     if overflow:
         note = f"Indices stay 64-bit, because `{overflow[0]}` can reach {overflow[1]:,}."

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from workbench.arith import Linear, facts_of, negated, prove, simplify
 from workbench import ir
+from workbench.arith import Linear, facts_of, negated, prove, simplify
 
 
 def normalize_indices(function: ir.Function) -> ir.Function:

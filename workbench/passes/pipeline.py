@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from workbench.errors import ArgumentError
 from workbench import ir
+from workbench.errors import ArgumentError
 from workbench.passes.bind_axes import bind_axes
-from workbench.passes.launch_shape import with_launch_shape
 from workbench.passes.flatten_buffers import flatten_buffers
 from workbench.passes.insert_barriers import insert_barriers
+from workbench.passes.launch_shape import with_launch_shape
 from workbench.passes.limits import check_limits, check_memory
 from workbench.passes.localize_buffers import localize_buffers
 from workbench.passes.lower_all_reduce import lower_all_reduce

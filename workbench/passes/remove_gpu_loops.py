@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from workbench.arith import prove
 from workbench import ir
-from workbench.passes.launch_shape import loops_by_axis
+from workbench.arith import prove
 from workbench.passes.guards import guard_around
+from workbench.passes.launch_shape import loops_by_axis
 from workbench.targets import GPU_AXES, THREAD_AXES
 
 

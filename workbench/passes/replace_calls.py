@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from workbench.arith import simplify
 from workbench import ir
+from workbench.arith import simplify
 
 
 def replace_calls(function: ir.Function) -> ir.Function:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from workbench.arith import bounds, simplify, slack
 from workbench import ir
+from workbench.arith import bounds, simplify, slack
 from workbench.targets import THREAD_AXES
 
 
@@ -26,7 +26,9 @@ def separate_tails(function: ir.Function) -> ir.Function:
         if context.is_in_else or not (guards := _guards_at_worst(statement)):  # an `else` is a tail already
             return statement
         whole = ir.all_of(guards.values())
-        notes.append(f"Where `{whole}`, the loop {statement.var.name!r} needs no guards, so its loads overlap.")
+        notes.append(
+            f"Where `{whole}`, the loop {statement.var.name!r} needs no guards, so its loads overlap."
+        )
         separated.add(choice := ir.If(whole, _without((statement,), guards), (statement,)))
         return choice
 
@@ -39,7 +41,9 @@ def _guards_at_worst(loop: ir.For) -> dict[ir.Expr, ir.Expr]:
     if not any(isinstance(statement, ir.If) for statement in inside) or ir.waits_for((loop,)):
         return {}
     loops = [statement for statement in inside if isinstance(statement, ir.For)]
-    if not all(inner.kind is ir.LoopKind.UNROLLED and isinstance(inner.var.stop, ir.Const) for inner in loops):
+    if not all(
+        inner.kind is ir.LoopKind.UNROLLED and isinstance(inner.var.stop, ir.Const) for inner in loops
+    ):
         return {}
     counters, named = {inner.var for inner in loops}, {let.var for let in inside if isinstance(let, ir.Let)}
     guards: dict[ir.Expr, ir.Expr] = {}

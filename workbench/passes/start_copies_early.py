@@ -19,7 +19,9 @@ def start_copies_early(function: ir.Function) -> ir.Function:
 
     def start(statement: ir.Stmt) -> ir.Stmt:
         match statement:
-            case ir.Copy(target, source) | ir.Store(target, ir.Element() as source) if target.buffer.name in awaited:
+            case ir.Copy(target, source) | ir.Store(target, ir.Element() as source) if (
+                target.buffer.name in awaited
+            ):
                 lanes = getattr(statement, "lanes", 1)
                 size = lanes * target.dtype.itemsize
                 if source.buffer.scope is ir.Scope.GLOBAL and size in _ASYNCHRONOUS_BYTES:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import count
 from math import inf
 
+from workbench import ir
 from workbench.arith import bounds, negated, prove
 from workbench.errors import ScheduleError
-from workbench import ir
 from workbench.passes.guards import guard_around
 from workbench.targets import THREAD_AXES
 
@@ -88,12 +88,14 @@ def _uniform(declared: ir.Expr | None, actual: ir.Expr, end: int) -> ir.Expr:
 
 
 def _masked(active: ir.Expr, body: ir.Body) -> ir.Body:
-    """The body for the active threads. The others only pass its barriers, and add identities to reductions."""
+    """The body for the active threads. The others pass its barriers, and give all-reduces an identity."""
 
     def unguarded(statement: ir.Stmt) -> ir.Body:
         if not isinstance(statement, ir.AllReduce):
             return (statement,)
-        idle = ir.loops(statement.over, tuple(map(ir.Store, statement.state, statement.identity)), ir.LoopKind.UNROLLED)
+        idle = ir.loops(
+            statement.over, tuple(map(ir.Store, statement.state, statement.identity)), ir.LoopKind.UNROLLED
+        )
         return *ir.guarded(negated(active), idle), statement
 
     return guard_around(active, body, _waits_for_block, unguarded)

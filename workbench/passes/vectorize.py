@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from math import gcd
 
+from workbench import ir
 from workbench.arith import Linear, facts_of, simplify, slack
 from workbench.errors import ScheduleError
-from workbench import ir
 from workbench.passes.normalize_indices import facts_at, simplify_body
 from workbench.passes.wide_accesses import Widener
 
@@ -65,7 +65,9 @@ def _vectorized(loop: ir.For, facts: list[Linear], widener: Widener) -> ir.Body:
     return wide if condition is ir.TRUE else (ir.If(condition, wide, (scalar,)),)
 
 
-def _settle_conditions(body: ir.Body, lane: ir.Var, lanes: int) -> tuple[dict[ir.Expr, ir.Expr], list[ir.Expr]]:
+def _settle_conditions(
+    body: ir.Body, lane: ir.Var, lanes: int
+) -> tuple[dict[ir.Expr, ir.Expr], list[ir.Expr]]:
     """Take the lane out of conditions where that can be done.
 
     It gives a replacement for each such condition, and what must hold for the replacements to be right.
@@ -85,7 +87,9 @@ def _settle_conditions(body: ir.Body, lane: ir.Var, lanes: int) -> tuple[dict[ir
         reach = form.terms[lane] * (lanes - 1)
         hardest = simplify(ir.substitute(condition, {lane: ir.const(lanes - 1 if reach < 0 else 0)}))
         step = gcd(*(k for atom, k in form.terms.items() if atom is not lane))
-        lanes_agree = step and form.constant // step == (form.constant + reach) // step  # as in 4*t + v < 1000
+        lanes_agree = (
+            step and form.constant // step == (form.constant + reach) // step
+        )  # as in 4*t + v < 1000
         if lanes_agree:
             settled[condition] = simplify(ir.substitute(condition, {lane: ir.ZERO}))
         elif condition in guards and declared.isdisjoint(condition.variables) and hardest is not ir.FALSE:

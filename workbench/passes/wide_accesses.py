@@ -8,6 +8,7 @@ from functools import reduce
 from itertools import product
 from math import gcd
 
+from workbench import ir
 from workbench.arith import (
     Linear,
     bounds,
@@ -21,7 +22,6 @@ from workbench.arith import (
 )
 from workbench.errors import ScheduleError
 from workbench.frontend import claim_name
-from workbench import ir
 from workbench.targets import WIDEST_ACCESS
 
 Path = ir.Expr | None  # the condition under which all lanes make an access, or None if there is no such thing
@@ -45,7 +45,9 @@ class Widener:
         declared = (s.buffer for s in ir.walk(function.body) if isinstance(s, ir.Allocate))
         self.names = {item.name for item in (*function.params, *declared)}
 
-    def widened(self, body: ir.Body, lane: ir.Var, facts: list[Linear]) -> tuple[ir.Body | None, list[ir.Expr]]:
+    def widened(
+        self, body: ir.Body, lane: ir.Var, facts: list[Linear]
+    ) -> tuple[ir.Body | None, list[ir.Expr]]:
         """The loop over `lane` with wide accesses, or None if it has none; and what it assumes of sizes."""
         vector = _VectorLoop(self, lane)
         rebuilt = vector.rebuilt(body, facts)
@@ -110,9 +112,14 @@ class _VectorLoop:
                 self.note(element, "goes lane by lane, as not all lanes are sure to make that access")
             elif self.lane not in element.variables and not access.writes:
                 self.note(element, "is the same for all lanes, so it is loaded once")
-                once = ir.Var(self.widener.new_name(f"{buffer.name}_once"), element.dtype, role=ir.Role.TEMPORARY)
+                once = ir.Var(
+                    self.widener.new_name(f"{buffer.name}_once"), element.dtype, role=ir.Role.TEMPORARY
+                )
                 before.append(
-                    ir.Let(once, element if path is ir.TRUE else ir.Select(path, element, ir.const(0, element.dtype)))
+                    ir.Let(
+                        once,
+                        element if path is ir.TRUE else ir.Select(path, element, ir.const(0, element.dtype)),
+                    )
                 )
                 replaced[element], self.gains = once, True
             elif (width := self.width(element)) > 1:
@@ -204,10 +211,14 @@ class _VectorLoop:
         """Wide copies that move all lanes, `width` at a time."""
 
         def at(element: ir.Element, lane: int) -> ir.Element:
-            return ir.Element(element.buffer, (simplify(ir.substitute(element.offset, {self.lane: ir.const(lane)})),))
+            return ir.Element(
+                element.buffer, (simplify(ir.substitute(element.offset, {self.lane: ir.const(lane)})),)
+            )
 
         self.gains = True
-        return tuple(ir.Copy(at(target, lane), at(source, lane), width) for lane in range(0, self.lanes, width))
+        return tuple(
+            ir.Copy(at(target, lane), at(source, lane), width) for lane in range(0, self.lanes, width)
+        )
 
     def pieces(self, element: ir.Element, width: int) -> str:
         count, size = self.lanes // width, width * element.dtype.itemsize
@@ -250,7 +261,11 @@ def _paths_by_element(body: ir.Body, varying: set[ir.Var]) -> dict[ir.Element, _
     def in_body(statements: ir.Body, path: Path) -> None:
         for statement in statements:
             own_path = path if isinstance(statement, ir.Store | ir.Let | ir.If) else None
-            for root in (*statement.target.indices, statement.value) if isinstance(statement, ir.Store) else ir.expressions(statement):
+            for root in (
+                (*statement.target.indices, statement.value)
+                if isinstance(statement, ir.Store)
+                else ir.expressions(statement)
+            ):
                 in_expression(root, own_path)
             for element, lanes, writes in statement.memory_operands():
                 paths[element].is_wide |= lanes > 1

@@ -10,10 +10,12 @@ import numpy as np
 
 from workbench import ir
 from workbench.ir import Buffer, Scope
-from workbench.sim.lanes import Group, Mask, Value, of_active
-from workbench.sim.launch import Functions, Launch, Site, Touch, prepare
-from workbench.sim.profiler.address_slice import Walker, steering_of
-from workbench.sim.running import GROUP_LANES, GROUP_THREADS, check_blocks, groups, require_written
+from workbench.sim.lanes import BlockGroup, Mask, Value, of_active
+from workbench.sim.launch import Functions, Launch, Site, prepare
+from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
+from workbench.sim.profiler.address_slice import address_slice
+from workbench.sim.profiler.counters import count_access
+from workbench.sim.running import GROUP_LANES, GROUP_THREADS, check_blocks, in_groups, require_written
 
 SAMPLE_STEPS = 2**22  # statements over all threads, for the blocks that are picked in one launch
 SAMPLE_BLOCKS = (3, 64)  # the fewest and the most
@@ -32,7 +34,7 @@ class BlockSample:
         writers = [_writers(launch, values) for launch in self.launches]
         for name in outputs:
             written = np.zeros(values[name].shape, bool)
-            for owners in (each[name] for each in writers if name in each):
+            for owners in (by_name[name] for by_name in writers if name in by_name):
                 written |= owners.reshape(written.shape) != _NOBODY
             require_written(self.launches, name, written)
 
@@ -43,7 +45,7 @@ class BlockSample:
             picked = _picked(launch) if owners.keys() & set(outputs) else np.arange(0)
             blocks = np.setdiff1d(np.concatenate([picked, *needed]), [_NOBODY])
             self.blocks.insert(0, blocks)
-            _mark_reads(launch, blocks, values, {name for each in writers for name in each}, read)
+            _mark_reads(launch, blocks, values, set[str]().union(*writers), read)
 
     def check(self, values: Mapping[str, Any]) -> dict[str, Value]:
         """Run the blocks with every check on. It gives, by output, which elements they wrote."""
@@ -51,6 +53,7 @@ class BlockSample:
 
 
 def _picked(launch: Launch) -> Value:
+    """The first block, the last, and as many random ones as SAMPLE_STEPS allows."""
     count = int(np.clip(SAMPLE_STEPS // max(launch.threads * launch.steps, 1), *SAMPLE_BLOCKS))
     others = np.random.default_rng(0).choice(launch.blocks, min(count, launch.blocks), replace=False)
     return np.union1d([0, launch.blocks - 1], others[: count - 2] if count < launch.blocks else others)
@@ -76,8 +79,9 @@ def _writers(launch: Launch, values: Mapping[str, Any]) -> dict[str, Value]:
 def _mark_reads(
     launch: Launch, blocks: Value, values: Mapping[str, Any], names: set[str], read: dict[str, Value]
 ) -> None:
+    """Set in `read` the flags of the cells that these blocks read of the buffers in `names`."""
     buffers = [param for param in launch.function.params if isinstance(param, Buffer) and param.name in names]
-    follows_data = any(isinstance(name, Buffer) for name in steering_of(launch).names)
+    follows_data = bool(address_slice(launch).buffers)
     for buffer in buffers:
         cells = read.setdefault(buffer.name, np.zeros(launch.size(buffer), bool))
         cells |= follows_data  # which cells it reads is not known before it runs
@@ -93,43 +97,36 @@ def _follow(
     launch: Launch,
     blocks: Value,
     values: Mapping[str, Any],
-    is_wanted: Callable[[Touch], bool],
+    is_wanted: Callable[[ir.Access], bool],
     note: Callable[[str, Value, Value], None],
 ) -> None:
     """Call `note(buffer's name, cells, blocks)` for each wanted access of these blocks, computing no data."""
-    sites = [site for site in launch.sites if any(map(is_wanted, site.touches))]
-    needed = {each for site in (*sites, *steering_of(launch).sites) for each in (site, *site.around)}
-    for group in groups(launch, blocks, max(GROUP_THREADS // launch.threads, 1)) if sites else ():
-        _AddressWalker(group, values, needed, is_wanted, note).run()
+    sites = [site for site in launch.sites if any(map(is_wanted, site.accesses))]
+    for group in in_groups(blocks, GROUP_THREADS // launch.threads) if sites else ():
+        _CellFinder(launch, group, values, sites, is_wanted, note).run()
 
 
-class _AddressWalker(Walker):
+class _CellFinder(AddressInterpreter):
     def __init__(
         self,
-        group: Group,
+        launch: Launch,
+        blocks: Value,
         values: Mapping[str, Any],
-        sites: set[Site],
-        is_wanted: Callable[[Touch], bool],
+        sites: list[Site],
+        is_wanted: Callable[[ir.Access], bool],
         note: Callable[[str, Value, Value], None],
     ) -> None:
-        super().__init__(group, values)
-        self.sites, self.is_wanted, self.note = sites, is_wanted, note
-
-    def execute(self, site: Site, mask: Mask) -> None:
-        if site in self.sites or isinstance(site.statement, ir.Allocate):
-            super().execute(site, mask)
+        super().__init__(launch, blocks, values, only=sites)
+        self.is_wanted, self.note = is_wanted, note
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
-        lanes = self.group.size * prod(len(steps) for _, steps in self.spread)
+        lanes = self.group.size * prod(len(steps) for _, steps in self.batched)
         width = max(8 * GROUP_LANES // lanes, 1)
         for first in range(0, trips, width):
-            yield (
-                np.arange(first, min(first + width, trips))
-                if min(width, trips - first) > 1
-                else np.int64(first)
-            )
+            count = min(width, trips - first)
+            yield np.arange(first, first + count) if count > 1 else np.int64(first)
 
-    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
-        if mask is not False and self.is_wanted(touch) and self.launch.size(touch.element.buffer):
-            cells, blocks = of_active(mask, self.widened(offset, touch.lanes), self.group.blocks)
-            self.note(touch.element.buffer.name, cells, blocks)
+    def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
+        if mask is not False and self.is_wanted(access) and self.launch.size(access.element.buffer):
+            cells, blocks = of_active(mask, self.widened(offset, access.lanes), self.group.blocks)
+            self.note(access.element.buffer.name, cells, blocks)

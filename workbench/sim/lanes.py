@@ -1,4 +1,4 @@
-"""Values over many threads at once.
+"""Values and masks over many threads at once, as every interpreter holds them.
 
 A value is a NumPy array over the axes (..., z, y, x, block), of length 1 along those that it does not depend
 on: `threadIdx.x * 4` has 32 elements however many blocks run. Loops whose iterations run at once, and the
@@ -9,12 +9,10 @@ an address that is the same in every block moves whole rows.
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.sim.launch import Launch
-from workbench.sim.sanitizer.faults import Thread
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP
 
 Value = Any  # a NumPy array or scalar
@@ -23,12 +21,13 @@ LAUNCH_AXES = 4
 
 
 def settled(condition: Value) -> Mask:
-    """True or False where all threads agree, so that the common case costs nothing."""
+    """A condition as a mask. It is True or False if all threads agree, so the common case costs nothing."""
     active = np.count_nonzero(condition)
     return condition if 0 < active < condition.size else bool(active)
 
 
 def both(mask: Mask, condition: Value) -> Mask:
+    """The threads of the mask for which the condition holds."""
     if mask is False or condition is True:
         return mask
     if condition is False or (condition := settled(condition)) is False:
@@ -37,6 +36,7 @@ def both(mask: Mask, condition: Value) -> Mask:
 
 
 def either(first: Mask, second: Mask) -> Mask:
+    """The threads that are in either mask."""
     if first is False or second is True or first is second:
         return second
     return first if second is False or first is True else settled(first | second)
@@ -57,10 +57,33 @@ def of_active(mask: Mask, *values: Value) -> list[Value]:
     return [value[chosen] for value in whole]
 
 
-class Group:
-    """The blocks that run together, by their numbers in the grid."""
+class Thread(NamedTuple):
+    """One thread of a launch, as (x, y, z) triples."""
 
-    def __init__(self, launch: Launch, blocks: Value) -> None:
+    block: tuple[int, ...]
+    thread: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"thread {self.thread} of block {self.block}"
+
+
+class LaunchShape:
+    """A grid and a block in numbers. `threads` and `warps` are those of one block."""
+
+    def __init__(self, grid: tuple[int, ...], block: tuple[int, ...]) -> None:
+        self.grid, self.block = grid, block
+        self.blocks, self.threads = (prod(max(n, 0) for n in dims) for dims in (grid, block))
+        self.warps = -(-self.threads // WARP)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.blocks * self.threads
+
+
+class BlockGroup:
+    """The blocks that are simulated together, by their numbers in the grid. `ids` has each GPU axis's id."""
+
+    def __init__(self, launch: LaunchShape, blocks: Value) -> None:
         self.launch, self.blocks = launch, blocks
         self.shape = (*launch.block[::-1], len(blocks))
         self.size = prod(self.shape)
@@ -93,6 +116,7 @@ class Group:
         return rows.reshape(*outer, self.launch.warps, WARP, *blocks)
 
     def from_warps(self, value: Value) -> Value:
+        """The inverse of `to_warps`."""
         outer, blocks = value.shape[:-3], value.shape[-1]
         rows = value.reshape(*outer, -1, blocks)[..., : self.launch.threads, :]
         return rows.reshape(*outer, *self.shape[:3], blocks)

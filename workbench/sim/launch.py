@@ -14,30 +14,24 @@ from workbench import ir
 from workbench.errors import ArgumentError, KernelError, suggest
 from workbench.ir import Buffer, Element, Expr, Function, Role, Stmt, Var
 from workbench.passes import check_limits
+from workbench.sim.lanes import LaunchShape, Value
+from workbench.sim.sanitizer.memory import Allocation
 from workbench.sim.ranges import Ranges, Terms, add_terms, range_of, range_of_terms, terms_of
 from workbench.targets import GPU_AXES, WARP
 
 Functions = Function | Sequence[Function]
 _LONGEST_INDEX = 400  # nodes; a longer definition is not put into the indices that use it
 _UNKNOWN_TRIPS = 2**62
-# The statements that the machines run. Any other is refused, so none is ever passed over.
+# The statements that the interpreters run. Any other is refused, so none is ever passed over.
 _RUNNABLE = (
     *(ir.Store, ir.Let, ir.For, ir.If, ir.Cooperative, ir.Allocate, ir.Barrier),
     *(ir.Copy, ir.CommitCopies, ir.WaitCopies, ir.LoadMatrix, ir.MatrixMultiply),
 )
 
 
-class Touch(NamedTuple):
-    """One access that a statement makes: `lanes` consecutive elements from `element` on."""
-
-    element: Element
-    lanes: int
-    writes: bool
-
-
 @dataclass(eq=False)
 class Site:
-    """One statement in its place. (The same statement object may stand in several places.)"""
+    """One statement at one place in a launch, with what is known there. A statement may stand in several."""
 
     statement: Stmt
     number: int
@@ -46,10 +40,11 @@ class Site:
     definitions: Mapping[Var, Expr]  # of named indices and sizes, in terms of loop variables and GPU ids
     bodies: list[list[Site]] = field(default_factory=list)
     trips: int = 1  # of a loop, at most
-    cache: dict[Any, Any] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)  # what analyses have worked out for it
 
     @property
     def loop_variable(self) -> Var | None:
+        """The counter, if this is a loop that each thread runs by itself."""
         if isinstance(self.statement, ir.For) and self.statement.var.role is not Role.GPU:
             return self.statement.var
         return None
@@ -59,36 +54,23 @@ class Site:
         return tuple(outer for outer in self.around if outer.loop_variable is not None)
 
     @cached_property
-    def touches(self) -> list[Touch]:
-        statement = self.statement
-        wide: list[Touch] = []
-        match statement:
-            case ir.Store(target, value):
-                roots, wide = [value, *target.indices], [Touch(target, 1, True)]
-            case ir.Copy(target, source, lanes):
-                wide = [Touch(source, lanes, False), Touch(target, lanes, True)]
-            case ir.LoadMatrix(target, source, count):
-                wide = [Touch(source, 8, False), Touch(target, 2 * count, True)]
-            case ir.MatrixMultiply(total, a, b):
-                wide = [Touch(a, 8, False), Touch(b, 4, False), Touch(total, 4, False), Touch(total, 4, True)]
-            case _:
-                roots = ir.expressions(statement)
-        if wide and not isinstance(statement, ir.Store):
-            roots = [index for touch in wide for index in touch.element.indices]
-        loads = dict.fromkeys(element for root in roots for element in ir.loads(root))
-        return [Touch(element, 1, False) for element in loads] + wide
+    def accesses(self) -> list[ir.Access]:
+        return ir.accesses(self.statement)
 
     def inside(self) -> Iterator[Site]:
+        """The sites in its bodies, at any depth."""
         for body in self.bodies:
             for site in body:
                 yield site
                 yield from site.inside()
 
     def expanded(self, index: Expr) -> Expr:
+        """An index with the definitions of its named parts put in."""
         used = {var: self.definitions[var] for var in index.variables if var in self.definitions}
         return ir.substitute(index, used)
 
     def terms(self, element: Element) -> Terms:
+        """An element's offset as a linear form."""
         key = ("terms", element)
         if key not in self.cache:
             self.cache[key] = terms_of(self.expanded(element.offset))
@@ -96,15 +78,13 @@ class Site:
         return terms
 
 
-class Launch:
-    """A function with numbers for its sizes."""
+class Launch(LaunchShape):
+    """A function with numbers for its sizes. `sites` has all its statements, and `body` the outermost."""
 
     def __init__(self, function: Function, sizes: Mapping[str, int]) -> None:
+        extents = [ir.evaluate_size(extent, sizes) for extent in function.grid + function.block]
+        super().__init__(tuple(extents[:3]), tuple(extents[3:]))
         self.function, self.sizes = function, dict(sizes)
-        self.grid = tuple(ir.evaluate_size(extent, sizes) for extent in function.grid)
-        self.block = tuple(ir.evaluate_size(extent, sizes) for extent in function.block)
-        self.blocks, self.threads = (prod(max(n, 0) for n in dims) for dims in (self.grid, self.block))
-        self.warps = -(-self.threads // WARP)
         self.sites: list[Site] = []
         self._shapes: dict[Buffer, tuple[int, ...]] = {}
         ranges: dict[Var | str, Any] = {axis: (0, n - 1) for axis, n in zip(GPU_AXES, self.grid + self.block)}
@@ -117,10 +97,6 @@ class Launch:
         self.ranges: Ranges = ranges
         self.body = self._place(function.body, (), ranges, numbers)
 
-    @property
-    def is_empty(self) -> bool:
-        return not self.blocks * self.threads
-
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         if buffer not in self._shapes:
             self._shapes[buffer] = shape_of(buffer, self.sizes)
@@ -129,9 +105,27 @@ class Launch:
     def size(self, buffer: Buffer) -> int:
         return prod(self.shape(buffer))
 
+    def scalars(self, values: Mapping[str, Any]) -> dict[str, Value]:
+        """Its sizes, and those of its scalar parameters that `values` has, as NumPy scalars by name."""
+        scalars = {name: np.int64(size) for name, size in self.sizes.items()}
+        for param in self.function.params:
+            if isinstance(param, Var) and param.name in values:
+                scalars[param.name] = ir.convert(values[param.name], param.dtype)[()]
+        return scalars
+
     def allocated_bytes(self, scope: ir.Scope) -> int:
         buffers = ir.allocations(self.function.body, scope)
         return sum(self.size(buffer) * buffer.dtype.itemsize for buffer in buffers)
+
+    @cached_property
+    def allocations(self) -> dict[Buffer, Allocation]:
+        """Every buffer that it takes, declares or uses, as the sanitizer knows it."""
+        buffers = {param for param in self.function.params if isinstance(param, Buffer)}
+        for site in self.sites:
+            buffers.update(access.element.buffer for access in site.accesses)
+            buffers.update([site.statement.buffer] if isinstance(site.statement, ir.Allocate) else ())
+        misaligned = {b for b in buffers if b.scope is ir.Scope.GLOBAL and b.name in self.function.misaligned}
+        return {b: Allocation(b.name, str(b.scope), b.dtype.numpy, self.shape(b), b in misaligned) for b in buffers}
 
     @cached_property
     def written(self) -> set[Buffer]:
@@ -149,6 +143,7 @@ class Launch:
     def _place(
         self, body: ir.Body, around: tuple[Site, ...], ranges: Ranges, definitions: Mapping[Var, Expr]
     ) -> list[Site]:
+        """Make the sites of a body, carrying variables' ranges and definitions forward through it."""
         placed = []
         for statement in body:
             site = Site(statement, len(self.sites), around, ranges, definitions)
@@ -179,6 +174,7 @@ def _is_short(value: Expr, definitions: Mapping[Var, Expr]) -> bool:
 
 
 def not_lowered(node: Stmt | Expr) -> KernelError:
+    """The error for a node that a pass should have replaced."""
     if not isinstance(node, ir.AllReduce | ir.Invoke | ir.Call):
         reason = "the simulator does not know what it does"
         return KernelError("simulate", f"a {type(node).__name__}", reason, "replace it in a later pass")
@@ -221,10 +217,3 @@ def _is_size(param: Buffer | Var | None, value: Any) -> bool:
     if param is None:  # a size that only a buffer's shape mentions
         return isinstance(value, int)
     return isinstance(param, Var) and param.dtype is ir.INDEX and param.role is not Role.SCALAR
-
-
-def reject_unknown(functions: Sequence[Function], names: Sequence[str]) -> None:
-    known = [param.name for function in functions for param in function.params]
-    for name in names:
-        if name not in known:
-            raise ArgumentError("pass", repr(name), "no parameter has that name", suggest(name, known))

@@ -30,6 +30,7 @@ def range_of(root: Expr, variables: Ranges) -> Range:
 
 
 def _range(node: Expr, operands: list[Range], variables: Ranges) -> Range:
+    """One node's range from its operands'. One that may wrap gets the whole range of its type."""
     if not node.dtype.is_integer:
         return UNBOUNDED
     whole_type = node.dtype.lowest, node.dtype.highest
@@ -52,6 +53,7 @@ def _range(node: Expr, operands: list[Range], variables: Ranges) -> Range:
 
 
 def _applied(op: str, left: Range, right: Range) -> Range:
+    """Interval arithmetic for one operator."""
     (a, b), (c, d) = left, right
     match op:
         case "add":

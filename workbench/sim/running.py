@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from workbench import ir
-from workbench.errors import ArgumentError, KernelError
+from workbench.errors import ArgumentError, KernelError, suggest
 from workbench.ir import Buffer, Function, Scope, Var
-from workbench.sim.interpreter.simulator import Checker
-from workbench.sim.lanes import Group, Value
-from workbench.sim.launch import Functions, Launch, prepare, reject_unknown
-from workbench.sim.sanitizer.faults import Listing, Report
-from workbench.sim.sanitizer.memory import Memory, element_at, rubbish
-from workbench.sim.sanitizer.reruns import VouchedMemory, accesses_key, follows_data, passed_runs
+from workbench.sim.interpreter.simulator import Simulator
+from workbench.sim.lanes import BlockGroup, Value
+from workbench.sim.launch import Functions, Launch, prepare
+from workbench.sim.listing import Listing
+from workbench.sim.sanitizer.report import Report
+from workbench.sim.sanitizer.memory import CheckedMemory, element_at, uninitialized
+from workbench.sim.reruns import RerunMemory, accesses_key, follows_data, passed_runs
 from workbench.wording import counted
 
 MAX_STEPS = 5 * 10**11  # statements run, over all threads
@@ -26,17 +27,9 @@ GROUP_LANES = 2**19  # threads times the iterations run at once: few enough to s
 GROUP_BYTES = 2**26  # for shared memory, registers and named values
 PATIENCE = 2.0  # seconds before progress is shown
 
-CHECKS = (
-    "races",
-    "out-of-bounds and misaligned accesses",
-    "uninitialized reads",
-    "outputs never written",
-    "divergent barriers and shuffles",
-    "index overflow",
-)
 
 
-class Progress:
+class _ProgressBar:
     """A bar that appears only once a run has proved slow."""
 
     def __init__(self, name: str, total: int) -> None:
@@ -82,9 +75,7 @@ def check(functions: Functions, values: Mapping[str, Any], outputs: Collection[s
     active = [launch for launch in launches if not launch.is_empty]
     blocks = sum(launch.blocks for launch in active)
     threads = sum(launch.blocks * launch.threads for launch in active)
-    return Report(
-        launches[0].function.target.name if launches else "GPU", len(active), blocks, threads, CHECKS
-    )
+    return Report(launches[0].function.target.name if launches else "GPU", len(active), blocks, threads)
 
 
 def check_blocks(
@@ -101,21 +92,15 @@ def simulate(function: Functions, /, **values: Any) -> dict[str, Value]:
     Buffers that are left out hold nothing at first. A part of one may stay unwritten; all else is checked.
     """
     functions = [function] if isinstance(function, Function) else function
-    reject_unknown(functions, list(values))
-    for param in (param for each in functions for param in each.params):
-        if isinstance(param, Buffer) and param.name in values:
-            given = values[param.name]
+    params = {param.name: param for launch in functions for param in launch.params}
+    for name in values:
+        if (param := params.get(name)) is None:
+            raise ArgumentError("pass", repr(name), "no parameter has that name", suggest(name, params))
+        if isinstance(param, Buffer):
+            given = values[name]
             dtype = None if isinstance(given, np.ndarray) else param.dtype.numpy
-            values[param.name] = np.array(given, dtype, order="C")
+            values[name] = np.array(given, dtype, order="C")
     return _run(prepare(functions, values), values, ())[0]
-
-
-def scalars_of(launch: Launch, values: Mapping[str, Any]) -> dict[str, Value]:
-    scalars = {name: np.int64(size) for name, size in launch.sizes.items()}
-    for param in launch.function.params:
-        if isinstance(param, Var) and param.name in values:
-            scalars[param.name] = ir.convert(values[param.name], param.dtype)[()]
-    return scalars
 
 
 def _run(
@@ -124,12 +109,15 @@ def _run(
     outputs: Collection[str] | None,
     sample: Sequence[Value] | None = None,
 ) -> tuple[dict[str, Value], dict[str, Value]]:
-    """The global buffers, and which cells of outputs and workspaces were written. `sample` picks blocks."""
+    """Run the launches. It gives the global buffers, and which cells of outputs and workspaces were written.
+
+    With `outputs` of None, it does not look for uninitialized reads. `sample` picks each launch's blocks.
+    """
     if not launches:
         return {}, {}
     name = launches[0].function.name
     blocks = [range(launch.blocks) for launch in launches] if sample is None else sample
-    threads = [len(each) * launch.threads for launch, each in zip(launches, blocks)]
+    threads = [len(numbers) * launch.threads for launch, numbers in zip(launches, blocks)]
     steps = sum(count * launch.steps for launch, count in zip(launches, threads))
     if steps > MAX_STEPS or max(threads) > MAX_THREADS:
         reason = (
@@ -145,22 +133,23 @@ def _run(
         written = {name: np.zeros(arrays[name].size, bool) for name in empty}
     listing = Listing([launch.function for launch in launches])
     passed, key = passed_runs(), None if outputs is None else accesses_key(launches, values, outputs)
-    is_vouched_for = key in passed and not any(map(follows_data, launches))
+    is_rerun = key in passed and not any(map(follows_data, launches))
     reads_unwritten = False
-    progress = Progress(name, steps)
+    progress = _ProgressBar(name, steps)
     try:
         for launch, numbers in zip(launches, blocks):
             if not launch.is_empty:
-                if is_vouched_for:
-                    followed, marked = written if passed[key] else None, written if sample else None
-                    memory: Memory = VouchedMemory(launch, listing, arrays, followed, marked or {})
+                source = listing.source_map(launch)
+                if is_rerun:
+                    tracked, marked = written if passed[key] else None, written if sample else None
+                    memory: CheckedMemory = RerunMemory(launch, source, tracked, marked or {})
                 else:
-                    memory = Memory(launch, listing, arrays, written)
-                _run_launch(launch, numbers, memory, scalars_of(launch, values), progress)
+                    memory = CheckedMemory(launch, source, written)
+                _run_launch(launch, numbers, memory, {**values, **arrays}, progress)
                 reads_unwritten |= bool(memory.origins)
     finally:
         progress.close()
-    if written is not None and sample is None and not is_vouched_for:
+    if written is not None and sample is None and not is_rerun:
         for output in outputs or ():
             shape = np.shape(arrays.get(output, values.get(output, ())))
             # An output that no launch takes is not written at all.
@@ -171,6 +160,7 @@ def _run(
 
 
 def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, Value]:
+    """An array for each global buffer: the caller's, or else a new one that holds nothing."""
     arrays: dict[str, Value] = {}
     for launch in launches:
         for buffer in launch.function.params:
@@ -178,7 +168,7 @@ def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, 
                 continue
             shape, size = launch.shape(buffer), launch.size(buffer)
             array = (
-                values[buffer.name] if buffer.name in values else rubbish(size, buffer.dtype).reshape(shape)
+                values[buffer.name] if buffer.name in values else uninitialized(size, buffer.dtype.numpy).reshape(shape)
             )
             if array.size != size or array.dtype != buffer.dtype.numpy or not array.flags.c_contiguous:
                 got = f"{'' if array.flags.c_contiguous else 'a strided '}{array.dtype}{list(array.shape)}"
@@ -189,39 +179,45 @@ def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, 
 
 
 def _run_launch(
-    launch: Launch, blocks: Value, memory: Memory, scalars: Mapping[str, Value], progress: Progress
+    launch: Launch, blocks: Value, memory: CheckedMemory, values: Mapping[str, Any], progress: _ProgressBar
 ) -> None:
+    """Run these blocks in groups that are as large as GROUP_THREADS and GROUP_BYTES allow."""
+    for buffer in launch.function.params:
+        if isinstance(buffer, Buffer):
+            memory.attach(launch.allocations[buffer], values[buffer.name], buffer in launch.written)
     named = sum(isinstance(site.statement, ir.Let) for site in launch.sites)
     thread_bytes = launch.allocated_bytes(Scope.LOCAL) + 8 * (named + 1)
     block_bytes = thread_bytes * launch.threads + 8 * launch.allocated_bytes(Scope.SHARED)
-    count = max(1, min(GROUP_THREADS // launch.threads, GROUP_BYTES // block_bytes))
-    for group in groups(launch, blocks, count):
-        room = min(GROUP_LANES, 4 * GROUP_BYTES // thread_bytes) // group.size
-        goal = progress.done + group.size * launch.steps
-        Checker(group, scalars, memory, room, progress.advance).run()
+    count, scalars = min(GROUP_THREADS // launch.threads, GROUP_BYTES // block_bytes), launch.scalars(values)
+    for group in in_groups(blocks, count):
+        threads = len(group) * launch.threads
+        room = min(GROUP_LANES, 4 * GROUP_BYTES // thread_bytes) // threads
+        goal = progress.done + threads * launch.steps
+        Simulator(launch, group, scalars, memory, room, progress.advance).run()
         progress.advance(goal - progress.done)
     memory.finish()
 
 
-def groups(launch: Launch, blocks: Value, count: int) -> Iterator[Group]:
-    """The blocks with these numbers, a range or an array, `count` at a time."""
-    for first in range(0, len(blocks), count):
+def in_groups(blocks: Value, count: int) -> Iterator[Value]:
+    """These blocks' numbers, a range or an array, as arrays of `count`, or of one if that is less."""
+    for first in range(0, len(blocks), count := max(count, 1)):
         part = blocks[first : first + count]
-        yield Group(launch, np.arange(part.start, part.stop) if isinstance(part, range) else part)
+        yield np.arange(part.start, part.stop) if isinstance(part, range) else part
 
 
 def require_written(launches: Sequence[Launch], name: str, written: Value) -> None:
+    """Raise a fault unless every flag in `written`, one for each cell of an output, is set."""
     if written.all():
         return
     listing = Listing([launch.function for launch in launches])
     element = element_at(written.shape, int(written.argmin()))
     stores = (
-        site.statement
+        (launch, site.number)
         for launch in launches
         for site in launch.sites
-        if any(touch.writes and touch.element.buffer.name == name for touch in site.touches)
+        if any(access.writes and access.element.buffer.name == name for access in site.accesses)
     )
+    launch, site = next(stores, (launches[0], None))
     missing = counted(int(written.size - np.count_nonzero(written)), "element")
     reason = f"{name}{list(element)} is never written: no thread writes {missing} of its {written.size:,}"
-    kernel = launches[0].function.name
-    raise listing.fault("never written", reason, kernel, next(stores, None), buffer=name, element=element)
+    raise listing.source_map(launch).fault("never written", reason, site, buffer=name, element=element)

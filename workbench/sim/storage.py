@@ -1,4 +1,4 @@
-"""The contents of a buffer, for all its owners at once."""
+"""The contents of a buffer, for all the blocks or threads that have a copy of it at once."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def inside(offset: Value, size: int) -> bool:
     return bool(offset.view(np.uint64).max() < max(size, 0))  # a negative one reads as huge
 
 
-class Cells:
-    """An array over (cell, *owner axes).
+class Storage:
+    """The cells of one buffer, as an array over (cell, *owner axes).
 
     The owner axes are the last few axes of a value: none for global memory, the block for shared memory, and
     all of them for registers. Each has length 1 until owners come to hold different things.
@@ -34,12 +34,13 @@ class Cells:
         return value.shape[:cut], value.shape[cut:]
 
     def _flat(self, offset: Value) -> Value:
+        """Each owner's own position of a cell, in the flattened array."""
         owners = self.data.shape[1:]
         count = prod(owners)
         return offset if count == 1 else offset * count + np.arange(count).reshape(owners)
 
     def load(self, offset: Value) -> Value:
-        """An offset out of range gives some other cell: checking is the caller's job."""
+        """Read a cell for each lane. An offset out of range gives some other cell, so the caller must check."""
         outer, owners = self._split(offset)
         if prod(owners) == 1:
             return self.data.take(offset.reshape(outer), axis=0, mode="clip")
@@ -63,6 +64,7 @@ class Cells:
         return as_strided(self.data[cells.flat[0] :], shape, (*strides, *self.data.strides[1:]))
 
     def store(self, offset: Value, value: Value, mask: Mask = True) -> None:
+        """Write a cell for each active lane. Whole rows are written where all owners use the same offsets."""
         outer, owners = self._split(np.broadcast(offset, value, mask, self.data[0]))
         if owners != self.data.shape[1:]:
             narrow, self.data = self.data, np.empty((len(self.data), *owners), self.data.dtype)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from workbench.arith import Linear, bounds, simple_form, span, tells_apart
 from workbench.errors import ScheduleError
-from workbench.ir import ZERO, Const, Expr, For, LoadMatrix, Role, Use, Var, substitute, variable
+from workbench.ir import ZERO, Const, Expr, For, Role, Use, Var, substitute, variable
 from workbench.targets import THREAD_AXES
 
 Outer = tuple[For, ...]  # the loops around a place, outermost first, without their bodies

@@ -116,7 +116,9 @@ class Builder:
             tensor = (
                 item.nest.tensor.buffer if isinstance(item, Work) else self.state.buffer("stage", item.tensor)
             )
-            found = self.leaves.uses(tensor, body, Context(outer), writes=isinstance(item, Staging) and item.is_result)
+            found = self.leaves.uses(
+                tensor, body, Context(outer), writes=isinstance(item, Staging) and item.is_result
+            )
             if not found:
                 continue
             self.placed.add(item)

@@ -21,15 +21,14 @@ from workbench.ir import (
     Scope,
     Stmt,
     Var,
-    body_text, all_expressions,
+    all_expressions,
+    body_text,
     expand_calls,
-    expressions,
     map_elements,
     map_parts,
     map_statements,
     transform,
     uses,
-    walk,
 )
 from workbench.schedule.lowering.launches import Launch, plan_launches
 from workbench.schedule.lowering.loop_builder import Builder

@@ -24,8 +24,12 @@ class TensorCores:
         self, work: Work, loops: Sequence[ir.For], values: Mapping[ir.Var, ir.Expr], target: Target
     ) -> None:
         nest, self.name = work.nest, work.nest.name
-        if tuple(loop.key for loop in nest.loops[-3:]) != nest.tensorized or any(loop.axis for loop in loops[-3:]):
-            raise self.error("its loops must be the innermost three, in order, and unbound", "reorder them so")
+        if tuple(loop.key for loop in nest.loops[-3:]) != nest.tensorized or any(
+            loop.axis for loop in loops[-3:]
+        ):
+            raise self.error(
+                "its loops must be the innermost three, in order, and unbound", "reorder them so"
+            )
         self.i, self.j, self.k = (loop.var for loop in loops[-3:])
         self.operands = [
             self._operands(fold.reducer.name, ir.substitute(fold.values[-1], values)) for fold in work.folds
@@ -65,7 +69,9 @@ class TensorCores:
     def _operands(self, reducer: str, term: ir.Expr) -> tuple[ir.Element, ir.Element]:
         """The row's and the column's element in a term of the sum."""
         match term:
-            case ir.Apply("mul", (ir.Cast(ir.Element() as a), ir.Cast(ir.Element() as b))) if reducer == "sum":
+            case ir.Apply("mul", (ir.Cast(ir.Element() as a), ir.Cast(ir.Element() as b))) if (
+                reducer == "sum"
+            ):
                 a, b = (b, a) if self.j in a.variables or self.i in b.variables else (a, b)
                 mma = ir.matrix_instruction(a.dtype)
                 types_fit = mma and mma.b.dtype is b.dtype and mma.c.dtype is term.dtype
@@ -74,7 +80,9 @@ class TensorCores:
         reason = "tensor cores sum products of two float16, or two bfloat16, elements: a row's and a column's"
         raise self.error(reason, "convert the inputs in tensors of their own, or leave this step out")
 
-    def multiply(self, leaves: Leaves, loops: Sequence[ir.For], accumulators: Sequence[ir.Element]) -> ir.Body:
+    def multiply(
+        self, leaves: Leaves, loops: Sequence[ir.For], accumulators: Sequence[ir.Element]
+    ) -> ir.Body:
         """Load each fragment that `loops` need once, then multiply all pairs."""
         panel, mma = self.result_loops[1], self.mma
         loads: list[ir.Stmt] = []

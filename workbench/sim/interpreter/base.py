@@ -12,53 +12,37 @@ import numpy as np
 from workbench import ir
 from workbench.errors import KernelError
 from workbench.ir import Buffer, Element, Expr, Role, Var
+from workbench.targets import WARP
 from workbench.sim import warp_instructions
-from workbench.sim.interpreter.expressions import Recipe, flattened
-from workbench.sim.lanes import LAUNCH_AXES, Group, Mask, Value, along, both
-from workbench.sim.launch import Site
+from workbench.sim.interpreter.expressions import CompiledExpression, flattened
+from workbench.sim.lanes import LAUNCH_AXES, BlockGroup, Mask, Value, along, both
+from workbench.sim.launch import Launch, Site
+from workbench.sim.sanitizer.poison import Tracked, merged_poison
 
 
-class Datum(NamedTuple):
-    """A value, and its poison: where not 0, it says which unwritten cell the value came from.
-
-    Idle threads may compute on rubbish, so poison is a fault only once it is stored or steers the kernel.
-    """
-
-    value: Value
-    poison: Value | None = None
+Values = dict[Expr, Value]  # of the nodes of an expression
+Variables = dict[Var | str, Tracked]  # GPU ids and parameters go by name
 
 
-class Evaluation(NamedTuple):
-    recipe: Recipe
-    known: dict[Expr, Value]
-    poison: dict[Expr, Value]
+class Interpreter(ABC):
+    """Control flow and expressions. Its subclasses say what memory does, and which iterations run."""
 
-
-Names = dict[Var | str, Datum]  # GPU ids and parameters go by name
-
-
-def merged(*poisons: Value | None) -> Value | None:
-    present = [poison for poison in poisons if poison is not None]
-    return reduce(np.maximum, present) if present else None
-
-
-class Machine(ABC):
-    """Control flow and expressions. Subclasses say what memory does: the checker and the profiler differ."""
-
-    def __init__(self, group: Group, scalars: Mapping[str, Value]) -> None:
-        self.group, self.launch = group, group.launch
-        self.scope: Names = {name: Datum(value) for name, value in {**scalars, **group.ids}.items()}
-        self.spread: list[tuple[Site, Value]] = []  # the loops that are axes now, each with its iterations
+    def __init__(self, launch: Launch, blocks: Value, scalars: Mapping[str, Value]) -> None:
+        self.launch, self.group = launch, BlockGroup(launch, blocks)
+        self.scope: Variables = {name: Tracked(value) for name, value in {**scalars, **self.group.ids}.items()}
+        self.batched: list[tuple[Site, Value]] = []  # the loops that are axes now, each with its iterations
 
     @property
     def axes(self) -> int:
-        return LAUNCH_AXES + len(self.spread)
+        """How many axes a value may have now."""
+        return LAUNCH_AXES + len(self.batched)
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
             self.run_body(self.launch.body, True)
 
-    def run_body(self, body: list[Site], mask: Mask, counter: Names | None = None) -> None:
+    def run_body(self, body: list[Site], mask: Mask, counter: Variables | None = None) -> None:
+        """Run statements in the threads of `mask`. The body of a loop gets that loop's `counter`."""
         if mask is False:
             return
         outer = self.scope
@@ -95,29 +79,30 @@ class Machine(ABC):
         trips = self.decide(site, loop.stop, mask) - start
         most = int(np.where(mask, trips, 0).max() if trips.ndim else trips)
         for steps in self.batches(site, most) if most > 0 else ():
-            if spreads := bool(steps.ndim):
-                self.spread.append((site, steps))
+            if is_axis := bool(steps.ndim):
+                self.batched.append((site, steps))
                 steps = along(steps, self.axes - 1)
             active = both(mask, steps < trips) if trips.ndim else mask
-            self.run_body(site.bodies[0], active, {loop.var: Datum(start + steps)})
-            if spreads:
-                self.spread.pop()
+            self.run_body(site.bodies[0], active, {loop.var: Tracked(start + steps)})
+            if is_axis:
+                self.batched.pop()
 
-    def evaluate(self, site: Site, root: Expr, mask: Mask) -> Datum:
+    def evaluate(self, site: Site, root: Expr, mask: Mask) -> Tracked:
         key = type(self), root
-        recipe = site.cache.get(key)
-        if recipe is None:
-            recipe = site.cache[key] = self.recipe(site, flattened(root))
-        return self.follow(site, recipe, mask)
+        compiled = site.cache.get(key)
+        if compiled is None:
+            compiled = site.cache[key] = self.compile(site, flattened(root))
+        return self.run_compiled(site, compiled, mask)
 
-    def follow(self, site: Site, recipe: Recipe, mask: Mask) -> Datum:
-        known: dict[Expr, Value] = recipe.constants.copy()
-        poison: dict[Expr, Value] = {}
-        for var in recipe.variables:
+    def run_compiled(self, site: Site, compiled: CompiledExpression, mask: Mask) -> Tracked:
+        """Compute an expression for all lanes, and then report its accesses for the lanes that need them."""
+        known: Values = compiled.constants.copy()
+        poison: Values = {}
+        for var in compiled.variables:
             known[var], tainted = self.scope.get(var) or self._parameter(var)
             if tainted is not None:
                 poison[var] = tainted
-        for node, compute, finished in recipe.steps:
+        for node, compute, finished in compiled.operations:
             operands = [known[operand] for operand in node.operands]
             if compute is not None:
                 known[node] = compute(*operands)
@@ -126,20 +111,20 @@ class Machine(ABC):
                 known[node], tainted = self.fetch(site, node.buffer, operands[0])
             else:
                 known[node], tainted = self.shuffle(
-                    site, Datum(operands[0], poison.get(node.operands[0])), operands[1]
+                    site, Tracked(operands[0], poison.get(node.operands[0])), operands[1]
                 )
             if tainted is not None:
                 poison[node] = tainted
             for operand in finished:
                 del known[operand]
                 poison.pop(operand, None)
-        if recipe.watched:
-            for node, needed in recipe.needs(known, mask).items():
+        if compiled.watched:
+            for node, needed in compiled.needs(known, mask).items():
                 if needed is not False:
-                    self.watch(site, node, Evaluation(recipe, known, poison), needed)
-        return Datum(known.get(recipe.root), poison.get(recipe.root))
+                    self.watch(site, node, known, poison, needed)
+        return Tracked(known.get(compiled.root), poison.get(compiled.root))
 
-    def _parameter(self, var: Var) -> Datum:
+    def _parameter(self, var: Var) -> Tracked:
         if var.name not in self.scope:
             reason = "no loop, definition or argument gives it a value here"
             raise KernelError("simulate", f"the use of {var.name!r}", reason, "declare it first, or pass it")
@@ -154,29 +139,29 @@ class Machine(ABC):
 
     def row_lanes(self, count: int) -> Value:
         """The lanes whose addresses an `ldmatrix` of `count` matrices uses."""
-        return self.group.thread_numbers % len(warp_instructions.LANE) < 8 * count
+        return self.group.thread_numbers % WARP < ir.MATRIX_ROW * count
 
     def decide(self, site: Site, root: Expr, mask: Mask) -> Value:
         """The value of an address, a condition or a loop bound."""
         return self.evaluate(site, root, mask).value
 
-    def shuffle(self, site: Site, datum: Datum, distance: Value) -> Datum:
-        return Datum(warp_instructions.shuffle(self.group, datum.value, distance))
+    def shuffle(self, site: Site, tracked: Tracked, distance: Value) -> Tracked:
+        return Tracked(warp_instructions.shuffle(self.group, tracked.value, distance))
 
     @abstractmethod
-    def recipe(self, site: Site, root: Expr) -> Recipe: ...
+    def compile(self, site: Site, root: Expr) -> CompiledExpression: ...
 
     @abstractmethod
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         """The iterations to run, counted from 0: each a scalar, or an array of some that run at once."""
 
     @abstractmethod
-    def fetch(self, site: Site, buffer: Buffer, offset: Value) -> Datum:
+    def fetch(self, site: Site, buffer: Buffer, offset: Value) -> Tracked:
         """Read for every lane, active or not, with no check and no effect."""
 
     @abstractmethod
-    def watch(self, site: Site, node: Expr, done: Evaluation, mask: Mask) -> None:
-        """Told of each load, shuffle and risky index in an expression, with the threads that needed it."""
+    def watch(self, site: Site, node: Expr, known: Values, poison: Values, mask: Mask) -> None:
+        """Called for each load, shuffle and risky index of an expression, with the threads that need it."""
 
     @abstractmethod
     def allocate(self, buffer: Buffer) -> None: ...
@@ -186,17 +171,18 @@ class Machine(ABC):
 
     @abstractmethod
     def perform(self, site: Site, mask: Mask) -> None:
-        """A barrier, a copy or a matrix instruction."""
+        """Run a barrier, a copy or a matrix instruction."""
 
 
-def _passed_on(node: Expr, operands: list[Value], poison: dict[Expr, Value]) -> Value | None:
+def _passed_on(node: Expr, operands: list[Value], poison: Values) -> Value | None:
+    """The poison of a result. An operand that does not decide it, as in `False & x`, passes none on."""
     if poison.keys().isdisjoint(node.operands):
         return None
     if isinstance(node, ir.Select):
         taken = np.where(operands[0], poison.get(node.then, 0), poison.get(node.otherwise, 0))
-        return merged(taken, poison.get(node.condition))
+        return merged_poison(taken, poison.get(node.condition))
     if isinstance(node, ir.Apply) and node.op in ("and", "or") and node.dtype is ir.BOOL:
         first, second = (poison.get(operand, 0) for operand in node.operands)
         decides = [value == (node.op == "or") for value in operands]
         return np.where(decides[0] & (first == 0) | decides[1] & (second == 0), 0, np.maximum(first, second))
-    return merged(*map(poison.get, node.operands))
+    return merged_poison(*map(poison.get, node.operands))

@@ -1,4 +1,4 @@
-"""An expression as a flat list of NumPy calls, so that nothing recurses on its depth."""
+"""Expressions compiled to flat lists of NumPy calls, so that nothing recurses on their depth."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ from workbench.sim.ranges import Ranges, ranges_of
 _QUICK = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "lt", "le", "gt", "ge")}
 
 
-class Step(NamedTuple):
+class _Operation(NamedTuple):
     node: Expr
-    compute: Callable[..., Value] | None  # None where the machine must do it: a load or a shuffle
+    compute: Callable[..., Value] | None  # None where the interpreter must do it: a load or a shuffle
     finished: tuple[Expr, ...]  # operands that nothing later needs
 
 
-class Recipe:
-    """Both branches of a `where` are computed. `needs` then says which threads really made each access."""
+class CompiledExpression:
+    """The `operations` that compute an expression, and the `watched` nodes that the interpreter must check.
+
+    Both branches of a `where` are computed, so `needs` says which threads really make each access.
+    """
 
     def __init__(
         self, root: Expr, ranges: Ranges | None = None, only: Collection[Expr] | None = None
@@ -38,12 +41,12 @@ class Recipe:
             n: n.dtype.numpy.type(n.value) for n in wanted if isinstance(n, Const)
         }
         self.variables = [node for node in wanted if isinstance(node, Var)]
-        self.risky = set() if ranges is None else _may_overflow(root, ranges)
+        risky = set() if ranges is None else _may_overflow(root, ranges)
         self.watched = [
-            n for n in self.nodes if isinstance(n, Element | Checked | Shuffle) or n in self.risky
+            n for n in self.nodes if isinstance(n, Element | Checked | Shuffle) or n in risky
         ]
         self._watching = set(self.watched)  # those, and the nodes above them
-        kept = {root, *self.risky, *(operand for node in self.watched for operand in node.operands)}
+        kept = {root, *(node for node in self.watched if node.dtype is INDEX), *(operand for node in self.watched for operand in node.operands)}
         self.guarded = False
         for node in self.nodes:
             if not self._watching.isdisjoint(node.operands):
@@ -51,12 +54,12 @@ class Recipe:
                 if isinstance(node, Select) and not self._watching.isdisjoint(node.operands[1:]):
                     self.guarded = True
                     kept.add(node.condition)
-        self.steps: list[Step] = []
+        self.operations: list[_Operation] = []
         for node in reversed(wanted):
             if not isinstance(node, Const | Var):
-                self.steps.append(Step(node, _compute(node), tuple(set(node.operands) - kept)))
+                self.operations.append(_Operation(node, _compute(node), tuple(set(node.operands) - kept)))
                 kept.update(node.operands)
-        self.steps.reverse()
+        self.operations.reverse()
 
     def needs(self, known: dict[Expr, Value], mask: Mask) -> dict[Expr, Mask]:
         """For each watched node, the threads whose result depends on it."""
@@ -98,11 +101,11 @@ def in_range(node: Checked, value: Value, extent: Value) -> Value:
 
 
 def _compute(node: Expr) -> Callable[..., Any] | None:
+    """The NumPy function for one node."""
     match node:
         case Apply("mod", (_, Const(divisor)), dtype) if dtype.is_integer and divisor > 0:
-            return lambda a, b: (
-                a - a // b * b
-            )  # NumPy divides by a scalar far quicker than it takes remainders
+            # NumPy divides by a scalar far quicker than it takes remainders.
+            return lambda a, b: a - a // b * b
         case Apply(op):
             return _QUICK.get(op) or ir.OPERATORS[op].numpy
         case Cast(_, dtype):

@@ -1,4 +1,4 @@
-"""Which loops can run many iterations at once, as one more array axis, with the same result.
+"""Loop batching: which loops can run many iterations at once, as one more array axis.
 
 That needs each thread's iterations to touch different cells. The exception is a fold, `x = x + term`: its
 terms are computed at once, and then added in the loop's own order.
@@ -12,16 +12,17 @@ from math import gcd, inf
 
 from workbench import ir
 from workbench.ir import ONE, Buffer, Expr, Role, Scope, Var
-from workbench.sim.launch import Site, Touch
+from workbench.sim.launch import Site
 from workbench.sim.ranges import range_of, range_of_terms
 
-_IN_ORDER = (ir.Barrier, ir.CommitCopies, ir.WaitCopies)
 
 
 @dataclass(frozen=True)
-class Spread:
+class Batching:
+    """How to run a loop's iterations at once."""
+
     folds: frozenset[Site]  # the stores that fold over this loop
-    cost: int  # lanes that one iteration of one thread needs, if the loops inside are spread too
+    cost: int  # lanes that one iteration of one thread needs, if the loops inside are batched too
 
 
 def as_fold(statement: ir.Stmt) -> tuple[str, Expr] | None:
@@ -34,36 +35,37 @@ def as_fold(statement: ir.Stmt) -> tuple[str, Expr] | None:
     return None
 
 
-def spread_of(loop: Site) -> Spread | None:
-    if "spread" not in loop.cache:
-        loop.cache["spread"] = _analyse(loop)
-    spread: Spread | None = loop.cache["spread"]
-    return spread
+def batching_of(loop: Site) -> Batching | None:
+    """How to batch a loop, or None if its iterations must run one by one."""
+    if "batching" not in loop.cache:
+        loop.cache["batching"] = _analyse(loop)
+    batching: Batching | None = loop.cache["batching"]
+    return batching
 
 
-def _analyse(loop: Site) -> Spread | None:
+def _analyse(loop: Site) -> Batching | None:
     sites = list(loop.inside())
-    if any(isinstance(site.statement, _IN_ORDER) for site in sites):
+    if any(site.statement.is_fence for site in sites):
         return None
     private = {site.statement.buffer for site in sites if isinstance(site.statement, ir.Allocate)}
     inner = {site.loop_variable for site in sites}
     if loop.loop_variable in inner or any(buffer.scope is not Scope.LOCAL for buffer in private):
         return None
-    uses: dict[Buffer, list[tuple[Site, Touch]]] = defaultdict(list)
+    uses: dict[Buffer, list[tuple[Site, ir.Access]]] = defaultdict(list)
     for site in sites:
-        for touch in site.touches:
-            uses[touch.element.buffer].append((site, touch))
+        for access in site.accesses:
+            uses[access.element.buffer].append((site, access))
     folds = set()
-    for buffer, touches in uses.items():
-        if buffer in private or not any(touch.writes for _, touch in touches):
+    for buffer, accesses in uses.items():
+        if buffer in private or not any(access.writes for _, access in accesses):
             continue
-        if not all(_is_plain(atom, site) for site, touch in touches for atom in site.terms(touch.element)):
+        if not all(_is_plain(atom, site) for site, access in accesses for atom in site.terms(access.element)):
             return None
-        if _folds(loop, touches):
-            folds.add(touches[0][0])
-        elif not _disjoint(loop, touches, inner):
+        if _folds(loop, accesses):
+            folds.add(accesses[0][0])
+        elif not _disjoint(loop, accesses, inner):
             return None
-    return Spread(frozenset(folds), _cost(loop.bodies[0]))
+    return Batching(frozenset(folds), _cost(loop.bodies[0]))
 
 
 def _is_plain(atom: Expr, site: Site) -> bool:
@@ -75,27 +77,28 @@ def _is_plain(atom: Expr, site: Site) -> bool:
     )
 
 
-def _folds(loop: Site, touches: list[tuple[Site, Touch]]) -> bool:
-    site, touch = touches[0]
-    if len(touches) != 2 or touches[1][0] is not site or as_fold(site.statement) is None:
+def _folds(loop: Site, accesses: list[tuple[Site, ir.Access]]) -> bool:
+    """Whether a buffer's only accesses are those of one fold, into a cell that the loop does not move."""
+    site, touch = accesses[0]
+    if len(accesses) != 2 or touches[1][0] is not site or as_fold(site.statement) is None:
         return False
-    if any(loop.loop_variable in atom.variables for atom in site.terms(touch.element)):
+    if any(loop.loop_variable in atom.variables for atom in site.terms(access.element)):
         return False
     # A serial loop in between would change the order of the terms.
-    return all(spread_of(between) for between in site.loops[len(loop.loops) + 1 :])
+    return all(batching_of(between) for between in site.loops[len(loop.loops) + 1 :])
 
 
-def _disjoint(loop: Site, touches: list[tuple[Site, Touch]], inner: set[Var | None]) -> bool:
+def _disjoint(loop: Site, accesses: list[tuple[Site, ir.Access]], inner: set[Var | None]) -> bool:
     """Whether every offset is `fixed + stride * counter + rest`, with a rest too small to bridge a stride.
 
     Multiples of some period may be added too, if the whole loop stays within one period.
     """
     counter = loop.loop_variable
     assert counter is not None
-    first, last = range_of(counter, touches[0][0].ranges)
+    first, last = range_of(counter, accesses[0][0].ranges)
     shapes, period, low, high = set(), 0, inf, -inf
-    for site, touch in touches:
-        terms = dict(site.terms(touch.element))
+    for site, access in accesses:
+        terms = dict(site.terms(access.element))
         stride = abs(step := terms.pop(counter, 0))
         if not stride or any(counter in atom.variables for atom in terms):
             return False
@@ -104,16 +107,17 @@ def _disjoint(loop: Site, touches: list[tuple[Site, Touch]], inner: set[Var | No
         rest = {atom: n for atom, n in moving.items() if atom is ONE or abs(n) <= stride * (last - first)}
         period = gcd(period, *(n for atom, n in moving.items() if atom not in rest))
         least, most = range_of_terms(rest, site.ranges)
-        low, high = min(low, least), max(high, most + touch.lanes - 1)
+        low, high = min(low, least), max(high, most + access.lanes - 1)
     reach = stride * (last - first) + high - low
     return len(shapes) == 1 and high - low < stride and (not period or reach < period)
 
 
 def _cost(body: list[Site]) -> int:
+    """The most lanes that any statement of a body takes for each thread."""
     most = 1
     for site in body:
-        if site.loop_variable is not None and (spread := spread_of(site)):
-            most = max(most, site.trips * spread.cost)
+        if site.loop_variable is not None and (batching := batching_of(site)):
+            most = max(most, site.trips * batching.cost)
         else:
-            most = max(most, *map(_cost, site.bodies), *(touch.lanes for touch in site.touches), 1)
+            most = max(most, *map(_cost, site.bodies), *(access.lanes for access in site.accesses), 1)
     return most

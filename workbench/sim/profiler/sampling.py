@@ -14,9 +14,11 @@ import numpy as np
 
 from workbench import ir, memory_system
 from workbench.ir import Buffer, Expr, Role, Scope, Var
-from workbench.sim.lanes import Group, Mask, Value, both
-from workbench.sim.launch import Launch, Site, Touch
-from workbench.sim.profiler.address_slice import Walker, steering_of
+from workbench.sim.lanes import BlockGroup, Mask, Value, both
+from workbench.sim.launch import Launch, Site
+from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
+from workbench.sim.profiler.address_slice import address_slice
+from workbench.sim.profiler.counters import count_access
 from workbench.sim.profiler.unrolling import merged_loads
 from workbench.sim.ranges import range_of_terms, terms_of
 from workbench.targets import BLOCK_AXES, WARP
@@ -28,14 +30,14 @@ _MOST_AXES = 24  # NumPy broadcasts no more than 32
 Axis = Site | str  # a loop, or a block axis
 
 
-def sample(extent: int, count: int, tail: int = 0) -> tuple[Value, Value]:
+def sample_positions(extent: int, count: int, tail: int = 0) -> tuple[Value, Value]:
     """Positions in range(extent), and how many each stands for.
 
     The ends stand for themselves, since edges and tails differ. The rest are an odd step apart, so that they
     meet every alignment. `tail` more positions at the end stand for themselves too.
     """
     if tail := min(tail, max(extent - count, 0)):
-        positions, shares = sample(extent - tail, count)
+        positions, shares = sample_positions(extent - tail, count)
         return np.append(positions, np.arange(extent - tail, extent)), np.append(shares, np.ones(tail))
     if extent <= count:
         return np.arange(extent), np.ones(extent)
@@ -49,21 +51,21 @@ def sample(extent: int, count: int, tail: int = 0) -> tuple[Value, Value]:
 
 def _dependences(launch: Launch) -> Iterator[set[Axis]]:
     """For each address and condition, the axes that it varies along."""
-    steering = steering_of(launch)
+    sliced = address_slice(launch)
     varies: dict[Var | Buffer, set[Axis]] = defaultdict(set)
     masks: dict[Site, set[Axis]] = {}
 
     def axes_of(roots: list[Expr]) -> set[Axis]:
-        found: set[Axis] = set()
+        axes: set[Axis] = set()
         for root in roots:
             if any(var.role is Role.GPU and var.name in BLOCK_AXES for var in root.variables):
-                found.update(BLOCK_AXES)  # blocks lie along one array axis
-            found.update(*(varies[var] for var in root.variables), *(varies[each] for each in root.buffers))
-        return found
+                axes.update(BLOCK_AXES)  # blocks lie along one array axis
+            axes.update(*(varies[var] for var in root.variables), *(varies[buffer] for buffer in root.buffers))
+        return axes
 
     for site in launch.sites:
         outer = masks[site.around[-1]] if site.around else set()
-        roots = ir.expressions(site.statement) if site in steering.sites else steering.guides[site]
+        roots = ir.expressions(site.statement) if site in sliced.sites else sliced.parts[site]
         axes = masks[site] = outer | axes_of(roots)
         if site.loop_variable is not None:
             varies[site.loop_variable] = {site} | axes_of(roots)
@@ -71,8 +73,8 @@ def _dependences(launch: Launch) -> Iterator[set[Axis]]:
                 axes.add(site)
         elif isinstance(site.statement, ir.Let):
             varies[site.statement.var] = axes_of(roots)
-        elif site in steering.sites:
-            varies[site.touches[-1].element.buffer] |= axes
+        elif site in sliced.sites:
+            varies[site.accesses[-1].element.buffer] |= axes
         if roots:
             yield axes
 
@@ -81,7 +83,7 @@ def plan_samples(launch: Launch) -> dict[Axis, int]:
     """How many positions to take along each axis, so that no array grows too large."""
     counts: dict[Axis, int] = dict(zip(BLOCK_AXES, launch.grid))
     counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
-    accesses = sum(t.element.buffer.scope is not Scope.LOCAL for site in launch.sites for t in site.touches)
+    accesses = sum(t.element.buffer.scope is not Scope.LOCAL for site in launch.sites for t in site.accesses)
     room = max(LANES_FOR_ALL // max(accesses, 1), LANES_FOR_ONE) // (launch.warps * WARP)
     order = {axis: position for position, axis in enumerate(counts)}
     for axes in dict.fromkeys(map(frozenset, [BLOCK_AXES, *_dependences(launch)])):
@@ -110,29 +112,29 @@ def _live_trips(loop: Site, trips: int, tail: int) -> int:
     return max((end for end in ends if end < trips - max(tail, 1)), default=trips)
 
 
-class Sampler(Walker):
-    """Its results are estimates for the whole launch, and `exact` if nothing was left out."""
+class SamplingProfiler(AddressInterpreter):
+    """Counts a launch on construction. The counts are scaled to the whole, and `exact` if all of it ran."""
 
     def __init__(self, launch: Launch, values: Mapping[str, Any]) -> None:
         self.counts = plan_samples(launch)
-        x, y, z = (sample(extent, self.counts[axis]) for axis, extent in zip(BLOCK_AXES, launch.grid))
+        x, y, z = (sample_positions(extent, self.counts[axis]) for axis, extent in zip(BLOCK_AXES, launch.grid))
         blocks = np.ravel_multi_index(np.ix_(x[0], y[0], z[0]), launch.grid, order="F").ravel()
-        super().__init__(Group(launch, blocks), values)
+        super().__init__(launch, blocks, values)
         self.weights = [np.multiply.outer(np.outer(x[1], y[1]), z[1]).ravel()]  # blocks', then each loop's
         self.exact = len(blocks) == launch.blocks
-        self.accesses: dict[tuple[Site, Touch], Counter[str]] = defaultdict(Counter)
+        self.accesses: dict[tuple[Site, ir.Access], Counter[str]] = defaultdict(Counter)
         self.warps: dict[Site, float] = defaultdict(float)  # how often a warp runs each statement
         self.threads: dict[Site, float] = defaultdict(float)
         self.split_warps: dict[Site, float] = defaultdict(float)  # how often a branch splits a warp
         self.run()
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
-        # A loop that copies ahead stops copying some turns before its end.
+        # A loop that copies ahead stops copying some iterations before its end.
         waits = [site.statement for site in loop.inside() if isinstance(site.statement, ir.WaitCopies)]
         tail = max((wait.pending for wait in waits), default=0)
         count = self.counts[loop] if self.axes < _MOST_AXES else 1
         live = _live_trips(loop, trips, tail) if 1 < count < trips else trips
-        steps, weights = sample(live, count, tail)
+        steps, weights = sample_positions(live, count, tail)
         if live < trips:  # the rest fail a guard, so one stands for them all
             steps, weights = np.append(steps, trips - 1), np.append(weights, trips - live)
         self.exact &= len(steps) == trips
@@ -169,27 +171,17 @@ class Sampler(Walker):
             self.split_warps[site] = self.total(sides[0] & sides[1])
         super().branch(site, holds, mask)
 
-    def _count(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> dict[str, float]:
-        buffer = touch.element.buffer
-        addresses = np.abs(self.addresses(buffer, offset))
-        if mask is not True:
-            addresses = np.where(mask, addresses, memory_system.IDLE)
-        by_lane = np.ascontiguousarray(self.group.to_warps(addresses, memory_system.IDLE).swapaxes(-1, -2))
-        width = touch.lanes * buffer.dtype.itemsize
-        if buffer.scope is Scope.GLOBAL:
-            counts = memory_system.global_counts(by_lane, width)
-            # The L1 cache has the same banks as shared memory.
-            counts["l1 wavefronts"] = memory_system.shared_counts(by_lane, width)["wavefronts"]
-        else:
-            may_pair = not touch.writes and not isinstance(site.statement, ir.LoadMatrix)
-            counts = memory_system.shared_counts(by_lane, width, may_pair)
+    def _count(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> dict[str, float]:
+        buffer = access.element.buffer
+        addresses, width = self.addresses(buffer, offset), access.lanes * buffer.dtype.itemsize
+        counts = count_access(self.group, buffer.scope, addresses, width, mask, may_pair(site, access))
         return {name: self.total(count) for name, count in counts.items()}
 
-    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
+    def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
         if mask is False:
             return
-        counts = self._count(site, touch, offset, mask)
-        if (lanes := merged_loads(site, touch)) > 1:
-            wide = self._count(site, touch._replace(lanes=lanes), offset // lanes * lanes, mask)
+        counts = self._count(site, access, offset, mask)
+        if (lanes := merged_loads(site, access)) > 1:
+            wide = self._count(site, access._replace(lanes=lanes), offset // lanes * lanes, mask)
             counts |= {f"merged {name}": count / lanes for name, count in wide.items()}
-        self.accesses[site, touch] = Counter(counts)
+        self.accesses[site, access] = Counter(counts)

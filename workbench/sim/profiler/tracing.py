@@ -1,4 +1,4 @@
-"""Who touched which cell, and when, in one block."""
+"""The memory accesses of one block, in order."""
 
 from __future__ import annotations
 
@@ -14,17 +14,19 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.memory_system import BANK_BYTES, BANKS, SECTOR
-from workbench.sim.lanes import Group, Mask, Value, both, of_active
-from workbench.sim.launch import Functions, Site, Touch, prepare
-from workbench.sim.profiler.address_slice import Walker
-from workbench.sim.sanitizer.faults import Listing
+from workbench.sim.lanes import BlockGroup, Mask, Value, both, of_active
+from workbench.sim.launch import Functions, Launch, Site, prepare
+from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
+from workbench.sim.profiler.address_slice import address_slice
+from workbench.sim.profiler.counters import count_access
+from workbench.sim.listing import Listing
 from workbench.targets import WARP
 from workbench.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_TURNS = 10**5  # of loops, so that a trace of a block that touches nothing still ends
+_MOST_ITERATIONS = 10**5  # of loops, so that a trace of a block that touches nothing still ends
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,8 @@ class Event:
 
 @dataclass(frozen=True, repr=False)
 class Trace:
+    """The events of one block. It is `truncated` if it stopped at its limit."""
+
     block: tuple[int, ...]
     block_dim: tuple[int, ...]
     events: tuple[Event, ...]
@@ -88,27 +92,29 @@ class Trace:
 
 
 class _Full(Exception):
-    pass
+    """Ends a trace at its limit."""
 
 
-class _Tracer(Walker):
+class _Tracer(AddressInterpreter):
     def __init__(
-        self, group: Group, values: Mapping[str, Any], listing: Listing, watched: Mask, limit: int
+        self, launch: Launch, block: int, warp: int | None, values: Mapping[str, Any], listing: Listing, limit: int
     ) -> None:
-        super().__init__(group, values)
-        self.listing, self.watched, self.limit = listing, watched, limit
+        super().__init__(launch, np.array([block]), values)
+        self.listing, self.limit = listing, limit
+        self.watched = True if warp is None else self.group.thread_numbers // WARP == warp
         self.events: list[Event] = []
-        self.phase = self.turns = 0
+        self.phase = self.iterations = 0
 
     def _matters(self, site: Site) -> bool:
-        in_memory = any(touch.element.buffer.scope is not ir.Scope.LOCAL for touch in site.touches)
-        steers = site in self.steering.sites and not isinstance(site.statement, ir.Let)
+        """Whether a loop that holds this site has to be run."""
+        in_memory = any(access.element.buffer.scope is not ir.Scope.LOCAL for access in site.accesses)
+        steers = site in self.slice.sites and not isinstance(site.statement, ir.Let)
         return in_memory or steers or isinstance(site.statement, ir.Barrier)
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         for step in range(trips if any(map(self._matters, loop.inside())) else 0):
-            self.turns += 1
-            if self.turns > max(_MOST_TURNS, 10 * self.limit):
+            self.iterations += 1
+            if self.iterations > max(_MOST_ITERATIONS, 10 * self.limit):
                 raise _Full
             yield np.int64(step)
 
@@ -116,16 +122,16 @@ class _Tracer(Walker):
         self.phase += isinstance(site.statement, ir.Barrier)
         super().perform(site, mask)
 
-    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
+    def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
         if (mask := both(mask, self.watched)) is False:
             return
         if len(self.events) >= self.limit:
             raise _Full
-        buffer = touch.element.buffer
+        buffer = access.element.buffer
         threads, offsets = of_active(mask, self.group.thread_numbers, offset)
         when = len(self.events), self.phase, self.listing.line(site.statement)
-        what = buffer.name, str(buffer.scope), "store" if touch.writes else "load"
-        layout = self.launch.shape(buffer), buffer.dtype.itemsize, touch.lanes
+        what = buffer.name, str(buffer.scope), "store" if access.writes else "load"
+        layout = self.launch.shape(buffer), buffer.dtype.itemsize, access.lanes
         self.events.append(Event(*when, *what, *layout, threads, offsets, self.addresses(buffer, offsets)))
 
 
@@ -156,9 +162,8 @@ def trace(
     place += (0,) * (3 - len(place))
     _require_within("block", place, chosen.grid)
     _require_within("warp", [warp or 0], [chosen.warps])
-    group = Group(chosen, np.atleast_1d(np.ravel_multi_index(place, chosen.grid, order="F")))
-    watched = True if warp is None else group.thread_numbers // WARP == warp
-    tracer = _Tracer(group, values, Listing([each.function for each in launches]), watched, limit)
+    number = int(np.ravel_multi_index(place, chosen.grid, order="F"))
+    tracer = _Tracer(chosen, number, warp, values, Listing([one.function for one in launches]), limit)
     truncated = True
     with suppress(_Full):
         tracer.run()

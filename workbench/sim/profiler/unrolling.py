@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from workbench import ir
 from workbench.ir import Expr, Scope
-from workbench.sim.launch import Site, Touch
+from workbench.sim.launch import Site
 from workbench.targets import WIDEST_ACCESS
 
 _UNROLLED_STATEMENTS = 512  # the compiler unrolls a loop unasked if that leaves no more than these
@@ -12,6 +12,7 @@ UNROLLED_TRIPS = 32
 
 
 def unrolled_size(body: list[Site]) -> int:
+    """How many statements a body has once the compiler has unrolled its loops."""
     return sum(
         (site.trips if is_unrolled(site) else 1) * sum(map(unrolled_size, site.bodies)) if site.bodies else 1
         for site in body
@@ -19,6 +20,7 @@ def unrolled_size(body: list[Site]) -> int:
 
 
 def is_unrolled(loop: Site) -> bool:
+    """Whether a loop has constant bounds, and is short or marked for unrolling."""
     if "unrolled" not in loop.cache:
         statement, unrolled = loop.statement, False
         if isinstance(statement, ir.For) and not (statement.start.variables or statement.stop.variables):
@@ -42,15 +44,16 @@ def written_in(loop: Site) -> set[ir.Buffer] | None:
 
 
 def variables_of(site: Site, node: Expr) -> set[ir.Var]:
-    return {each for var in node.variables for each in site.definitions.get(var, var).variables}
+    """The variables of an expression, looking through named indices."""
+    return {inner for var in node.variables for inner in site.definitions.get(var, var).variables}
 
 
-def merged_loads(site: Site, touch: Touch) -> int:
+def merged_loads(site: Site, access: ir.Access) -> int:
     """How many scalar shared-memory accesses of an unrolled loop become one wide one."""
-    buffer = touch.element.buffer
-    if buffer.scope is not Scope.SHARED or touch.lanes > 1:
+    buffer = access.element.buffer
+    if buffer.scope is not Scope.SHARED or access.lanes > 1:
         return 1
-    terms = site.terms(touch.element)
+    terms = site.terms(access.element)
     neighbours = [atom for atom, stride in terms.items() if stride == 1]
     for loop in site.loops:
         if loop.loop_variable in neighbours and is_unrolled(loop) and written_in(loop) is not None:

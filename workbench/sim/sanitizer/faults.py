@@ -1,19 +1,14 @@
-"""What the checker reports."""
+"""The faults that the simulator finds, and the lines of source that they point to."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from workbench.display import Displayed
 from workbench.errors import KernelError
-from workbench.ir import Function, Stmt
-from workbench.wording import counted, shortened
-
-if TYPE_CHECKING:
-    from workbench.cuda import Source
+from workbench.sim.lanes import Thread
+from workbench.wording import shortened
 
 FIXES = {
     "race": "put a barrier between the two (insert_barriers and unguard_barriers place them), "
@@ -30,16 +25,6 @@ FIXES = {
 }
 
 
-class Thread(NamedTuple):
-    """One thread of a launch, as (x, y, z) triples."""
-
-    block: tuple[int, ...]
-    thread: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"thread {self.thread} of block {self.block}"
-
-
 class Fault(KernelError):
     """Something that would go wrong on a GPU. `kind` is a key of FIXES, and `line` is a line of the CUDA."""
 
@@ -50,52 +35,21 @@ class Fault(KernelError):
     line: int | None = None
 
 
-class Listing:
-    """The CUDA text of a kernel's launches, rendered only once a line is asked for."""
+@dataclass(frozen=True)
+class SourceMap:
+    """Where a kernel's sites are in its source. A site is the number of a statement or an instruction."""
 
-    def __init__(self, functions: Sequence[Function]) -> None:
-        self.functions = tuple(functions)
+    kernel: str
+    sites: int  # how many there are
+    locate: Callable[[int], tuple[int, str]]  # a site's line number, and the code on that line
 
-    @cached_property
-    def source(self) -> Source:
-        from workbench.cuda import render
+    def line(self, site: int) -> int:
+        return self.locate(site)[0]
 
-        return render(self.functions)
-
-    @cached_property
-    def _lines(self) -> list[str]:
-        return self.source.text.split("\n")
-
-    def line(self, statement: Stmt) -> int:
-        return self.source.line_of(statement)
-
-    def code(self, line: int) -> str:
-        return self._lines[line - 1].strip()
-
-    def fault(self, kind: str, reason: str, name: str, statement: Stmt | None, **details: Any) -> Fault:
-        line = None if statement is None else self.line(statement)
-        where = "" if line is None else f"line {line} of the CUDA: {shortened(self.code(line))}"
-        fault = Fault("run", repr(name), reason, FIXES[kind], where)
+    def fault(self, kind: str, reason: str, site: int | None, **details: Any) -> Fault:
+        """A fault at a site. `details` are further attributes of it."""
+        line, code = (None, "") if site is None else self.locate(site)
+        where = "" if line is None else f"line {line} of the CUDA: {shortened(code)}"
+        fault = Fault("run", repr(self.kernel), reason, FIXES[kind], where)
         vars(fault).update(details, kind=kind, line=line)
         return fault
-
-
-@dataclass(frozen=True, repr=False)
-class Report(Displayed):
-    """What a run that found no fault has checked."""
-
-    target: str
-    launches: int
-    blocks: int
-    threads: int
-    checks: tuple[str, ...]
-    comparison: str = ""
-
-    def __repr__(self) -> str:
-        size = f"{counted(self.threads, 'thread')} in {counted(self.blocks, 'block')}"
-        lines = [
-            f"No faults in {size} ({counted(self.launches, 'launch', 'launches')}, simulated {self.target}).",
-            f"Checked for: {', '.join(self.checks)}.",
-            self.comparison,
-        ]
-        return "\n".join(filter(None, lines))

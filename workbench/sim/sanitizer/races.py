@@ -1,4 +1,4 @@
-"""Races. Lock step hides them from the results, so they are found from who touched each cell, and when.
+"""Race detection. Lock step hides races from the results, so they are found from each cell's history.
 
 Two accesses are ordered if one thread made both, or if they are from one block with a barrier between them.
 """
@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.sim.lanes import Mask, Value, of_active
-from workbench.sim.launch import Launch
 
 _THREAD_BITS = 10
 _MOST_DEFERRED = 2**22  # lanes
@@ -19,10 +18,10 @@ _MOST_DEFERRED = 2**22  # lanes
 class Stamps:
     """Packs (block, phase, thread, site) into one integer. The phase is 1 + the barriers passed."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.thread_shift = len(launch.sites).bit_length()
+    def __init__(self, blocks: int, sites: int) -> None:
+        self.thread_shift = sites.bit_length()
         self.phase_shift = self.thread_shift + _THREAD_BITS
-        self.block_shift = 62 - launch.blocks.bit_length()
+        self.block_shift = 62 - blocks.bit_length()
         # Under this mask the lowest block and thread become the highest.
         self.mirror = 2**62 - 2**self.block_shift + 2**self.phase_shift - 2**self.thread_shift
 
@@ -35,12 +34,15 @@ class Stamps:
         return stamp >> self.block_shift, thread, site
 
     def unordered(self, earlier: Value, later: Value) -> Value:
+        """Whether they are from different blocks, or from different threads with no barrier between."""
         change = earlier ^ later
         same_phase_other_thread = (change >= 2**self.thread_shift) & (change < 2**self.phase_shift)
         return same_phase_other_thread | (change >= 2**self.block_shift)
 
 
 class Race(NamedTuple):
+    """Two unordered accesses to one cell, as stamps. At least one is a write."""
+
     offset: int
     column: int  # which block of the group, for shared memory
     earlier: int
@@ -48,8 +50,8 @@ class Race(NamedTuple):
     later: int
 
 
-class History:
-    """For each cell, its last writer and two readers.
+class AccessHistory:
+    """For each cell of a buffer, the stamps of its last write and of two reads.
 
     Two are enough: the highest and the lowest block, and within a block's latest phase the highest and the
     lowest thread. If a write is ordered after both, it is ordered after every read.
@@ -65,6 +67,7 @@ class History:
         return of_active(mask, offset, stamp)
 
     def _race(self, cells: Value, earlier: Value, later: Value, writes: bool, mirror: int = 0) -> Race | None:
+        """The first lane whose `later` access races with the `earlier` one on record, if any does."""
         if not earlier.any():
             return None
         racing = (earlier != 0) & self.stamps.unordered(earlier ^ mirror, later)
@@ -91,8 +94,8 @@ class History:
         return race or (None if (kept == stamp).all() else self._race(cells, kept, stamp, True))
 
 
-class SharedHistory(History):
-    """The same for a shared buffer, where two things save nearly all the work.
+class SharedAccessHistory(AccessHistory):
+    """The history of a shared buffer, where two things save nearly all the work.
 
     One column stands for all blocks while they act alike. And a read is only recorded once a write of the
     same phase comes near it, which in a correct kernel is rare.
@@ -131,5 +134,5 @@ class SharedHistory(History):
         return super().write(offset, stamp, mask)
 
     def pass_barrier(self) -> None:
-        """Every block has passed one, so no later access can race with these."""
+        """Forget the deferred reads: once every block has passed a barrier, nothing can race with them."""
         self.deferred, self.written = [], None

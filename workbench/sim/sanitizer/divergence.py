@@ -1,0 +1,38 @@
+"""Checks that the threads which must reach a barrier or a warp instruction together do so."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from workbench.sim.lanes import BlockGroup, Mask, settled
+from workbench.sim.sanitizer.faults import SourceMap
+from workbench.targets import WARP
+
+
+def blocks_at_barrier(group: BlockGroup, source: SourceMap, site: int, mask: Mask) -> Mask:
+    """The blocks that reach a barrier. It is a fault if only some threads of a block do."""
+    if mask is True:
+        return True
+    everyone = np.broadcast_to(mask, group.shape)
+    reached = everyone.any(axis=(0, 1, 2))
+    if (missing := reached & ~everyone).any():
+        (absent,), (present,) = group.first(missing), group.first(everyone & missing.any(axis=(0, 1, 2)))
+        reason = f"divergent barrier: {present} reaches it and {absent} does not"
+        raise source.fault("divergent barrier", reason, site, threads=(present, absent))
+    return settled(reached)
+
+
+def check_whole_warps(
+    group: BlockGroup, source: SourceMap, site: int, mask: Mask, what: str, may_be_short: bool = False
+) -> None:
+    """Check that each warp reaches a site whole or not at all. If `may_be_short`, it may lack some lanes."""
+    if mask is True and (may_be_short or group.launch.threads % WARP == 0):
+        return
+    active = group.to_warps(mask, False)
+    partial = active.any(-2, keepdims=True) & ~group.to_warps(mask, may_be_short).all(-2, keepdims=True)
+    if partial.any():
+        sides = (group.from_warps(partial & side) for side in (active, ~active))
+        threads = tuple(group.first(side)[0] for side in sides if side.any())
+        other = f"{threads[1]}, in the same warp, does not" if threads[1:] else "its warp is not whole"
+        reason = f"divergent warp: {threads[0]} reaches {what} and {other}"
+        raise source.fault("divergent warp", reason, site, threads=threads)
