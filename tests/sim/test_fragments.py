@@ -4,7 +4,7 @@ import pytest
 from tests.sim.by_hand import TX, counter, kernel, local, number, shared, tensor, when
 from workbench import ir, sim
 from workbench.ir import FLOAT16, Allocate, Barrier, LoadMatrix, MatrixMultiply, Store, loop
-from workbench.sim.warp_instructions import A_LAYOUT, B_LAYOUT, C_LAYOUT
+from workbench.sim.warp_instructions import positions
 
 
 def test_lane_13_holds_what_the_ptx_manual_says():
@@ -12,9 +12,10 @@ def test_lane_13_holds_what_the_ptx_manual_says():
         return list(zip(layout[0][:, 13].tolist(), layout[1][:, 13].tolist()))
 
     # groupID is 3 and threadID_in_group is 1.
-    assert held(A_LAYOUT) == [(3, 2), (3, 3), (11, 2), (11, 3), (3, 10), (3, 11), (11, 10), (11, 11)]
-    assert held(B_LAYOUT) == [(2, 3), (3, 3), (10, 3), (11, 3)]
-    assert held(C_LAYOUT) == [(3, 2), (3, 3), (11, 2), (11, 3)]
+    mma = ir.matrix_instruction(FLOAT16)
+    assert held(positions(mma.a)) == [(3, 2), (3, 3), (11, 2), (11, 3), (3, 10), (3, 11), (11, 10), (11, 11)]
+    assert held(positions(mma.b)) == [(2, 3), (3, 3), (10, 3), (11, 3)]
+    assert held(positions(mma.c)) == [(3, 2), (3, 3), (11, 2), (11, 3)]
 
 
 def tile_product(dtype=FLOAT16, threads_that_multiply=64):

@@ -7,8 +7,8 @@ from tests.sim.by_hand import TX, kernel, local, number, shared, tensor, when
 from workbench import ir, sim
 from workbench.ir import Allocate, Barrier, Select, Store
 from workbench.sim.launch import prepare
+from workbench.sim.reruns import follows_data
 from workbench.sim.sanitizer import races
-from workbench.sim.sanitizer.reruns import follows_data
 
 A, OUT, TILE, HELD = tensor("a", 64), tensor("out", 64), shared("tile", 64), local("held", 4)
 TAME, WILD = np.zeros(64, np.float32), np.full(64, 70, np.float32)
@@ -31,7 +31,7 @@ def test_a_rerun_computes_anew_and_looks_for_no_race(monkeypatch):
     data = np.arange(64, dtype=np.float32)
     with sim.sharing_checks():
         checked(reverse, TAME)
-        monkeypatch.setattr(races.History, "write", lambda *_: pytest.fail("it looked"))
+        monkeypatch.setattr(races.AccessHistory, "write", lambda *_: pytest.fail("it looked"))
         np.testing.assert_array_equal(checked(reverse, data), data[::-1])
     with pytest.raises(pytest.fail.Exception):
         checked(reverse, data)

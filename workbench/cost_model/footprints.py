@@ -9,8 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from math import prod
 
+from workbench import ir
 from workbench.ir import ONE, Expr, Scope, Var
-from workbench.sim.launch import Launch, Site, Touch
+from workbench.sim.launch import Launch, Site
 from workbench.sim.ranges import Range, Ranges, range_of
 from workbench.targets import BLOCK_AXES
 
@@ -18,7 +19,7 @@ from workbench.targets import BLOCK_AXES
 class Stream:
     """Accesses to one buffer whose offsets differ only by constants, such as a stencil's."""
 
-    def __init__(self, launch: Launch, accesses: list[tuple[Site, Touch]]) -> None:
+    def __init__(self, launch: Launch, accesses: list[tuple[Site, ir.Access]]) -> None:
         self.launch, self.accesses = launch, accesses
         self.site, touch = accesses[0]
         self.buffer, self.writes = touch.element.buffer, touch.writes
@@ -69,8 +70,8 @@ def _dimension(atom: Expr, stride: int, ranges: Ranges) -> tuple[float, float]:
     return stride * max((high - low + 1) // count, 1), count
 
 
-def streams_of(launch: Launch, accesses: Iterable[tuple[Site, Touch]]) -> list[Stream]:
-    grouped: dict[object, list[tuple[Site, Touch]]] = defaultdict(list)
+def streams_of(launch: Launch, accesses: Iterable[tuple[Site, ir.Access]]) -> list[Stream]:
+    grouped: dict[object, list[tuple[Site, ir.Access]]] = defaultdict(list)
     for site, touch in accesses:
         terms = frozenset((atom, n) for atom, n in site.terms(touch.element).items() if atom is not ONE)
         grouped[touch.element.buffer, touch.writes, touch.lanes, terms].append((site, touch))
@@ -80,7 +81,7 @@ def streams_of(launch: Launch, accesses: Iterable[tuple[Site, Touch]]) -> list[S
 def swept_streams(launch: Launch) -> Iterator[Stream]:
     """The streams of global memory that likely cover their footprint: stores, and loads that loops repeat."""
     accesses = [
-        (site, t) for site in launch.sites for t in site.touches if t.element.buffer.scope is Scope.GLOBAL
+        (site, t) for site in launch.sites for t in site.accesses if t.element.buffer.scope is Scope.GLOBAL
     ]
     for stream in streams_of(launch, accesses):
         itemsize = stream.buffer.dtype.itemsize

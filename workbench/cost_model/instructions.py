@@ -11,7 +11,7 @@ from math import prod
 
 from workbench import ir
 from workbench.ir import FLOAT64, INDEX, Apply, Expr, Scope
-from workbench.sim.launch import Launch, Site, Touch
+from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.unrolling import (
     UNROLLED_TRIPS,
     is_unrolled,
@@ -140,11 +140,11 @@ def _batch(loop: Site) -> int:
 
 def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> float:
     """How often, in all, a warp waits for global memory. Independent loads share one wait."""
-    batches: dict[tuple[Site | None, int, bool], list[tuple[Site, Touch]]] = defaultdict(list)
+    batches: dict[tuple[Site | None, int, bool], list[tuple[Site, ir.Access]]] = defaultdict(list)
     barriers = 0
     for site in launch.sites:
         barriers += isinstance(site.statement, ir.Barrier)
-        for touch in site.touches:
+        for touch in site.accesses:
             if touch.element.buffer.scope is Scope.GLOBAL and not touch.writes and site in warps:
                 rolled = [loop for loop in site.loops if not is_unrolled(loop) or written_in(loop) is None]
                 gathers = any(atom.buffers for atom in site.terms(touch.element))

@@ -26,7 +26,7 @@ from workbench.frontend.graph import Computed, Graph
 from workbench.ir import ONE, Apply, Buffer, Cast, Element, Expr, Reduce, Select, Var
 from workbench.memory_system import LINE, SECTOR
 from workbench.sim.lanes import Value
-from workbench.sim.profiler.address_slice import made_up
+from workbench.sim.profiler.address_interpreter import synthetic_values
 from workbench.sim.ranges import Range, range_of, terms_of
 from workbench.targets import WARP, Target
 
@@ -198,7 +198,9 @@ class _Needs:
             offset, array = ir.evaluate(node.offset, known), self.values.get(node.buffer.name, ())
             name = f"load {len(known)}"
             known[name] = (
-                array.take(offset, mode="clip") if np.size(array) else made_up(offset, node.dtype, 2**31)
+                array.take(offset, mode="clip")
+                if np.size(array)
+                else synthetic_values(offset, node.dtype, 2**31)
             )
             return Var(name, node.dtype)
 

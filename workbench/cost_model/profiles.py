@@ -20,9 +20,9 @@ from workbench.frontend.graph import Graph
 from workbench.ir import Buffer, If, Scope
 from workbench.memory_system import SECTOR
 from workbench.sim.launch import Functions, Launch, prepare
-from workbench.sim.profiler.sampling import Sampler
+from workbench.sim.listing import Listing
+from workbench.sim.profiler.sampling import SamplingProfiler
 from workbench.sim.profiler.unrolling import merged_loads
-from workbench.sim.sanitizer.faults import Listing
 from workbench.targets import H100
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Roofline:
 class _Counters:
     """The totals of the accesses of one launch, or of several."""
 
-    def _count(self, samples: Sequence[Sampler]) -> None:
+    def _count(self, samples: Sequence[SamplingProfiler]) -> None:
         def total(counter: str) -> int:
             return sum(round(counts[counter]) for sample in samples for counts in sample.accesses.values())
 
@@ -97,7 +97,7 @@ class LaunchProfile(_Counters):
         spill_bytes: int | None,
     ) -> None:
         self.index, self.name, self.grid, self.block = index, launch.function.name, launch.grid, launch.block
-        self.sample = Sampler(launch, values)
+        self.sample = SamplingProfiler(launch, values)
         self.work = workload_of(self.sample, index > 0, registers, spill_bytes)
         self.terms = time_model.terms_ms(self.work)
         self.predicted_ms = time_model.time_ms(self.work)

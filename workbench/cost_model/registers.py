@@ -27,7 +27,7 @@ def indexed_at_run_time(launch: Launch) -> set[Buffer]:
     found = set()
     for site in launch.sites:
         unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
-        for touch in site.touches:
+        for touch in site.accesses:
             local = touch.element.buffer.scope is Scope.LOCAL
             if local and not all(atom.variables <= unrolled for atom in site.terms(touch.element)):
                 found.add(touch.element.buffer)
@@ -42,7 +42,7 @@ def _words_held(launch: Launch) -> tuple[int, int]:
         parts = (node for root in ir.expressions(site.statement) for node in root.operands)
         waits += isinstance(site.statement, ir.Barrier) or any(isinstance(n, ir.Shuffle) for n in parts)
         rolled = tuple(loop for loop in site.loops if not is_unrolled(loop))
-        for touch in site.touches:
+        for touch in site.accesses:
             if touch.element.buffer.scope is Scope.LOCAL:
                 places[touch.element.buffer].add((rolled, waits))
     words = [0, 0]
@@ -56,7 +56,7 @@ def estimate_registers(launch: Launch) -> tuple[int, int]:
     in_flight = 0
     for site in launch.sites:
         copies = prod(loop.trips if is_unrolled(loop) else 4 for loop in site.loops)
-        loads = [t for t in site.touches if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
+        loads = [t for t in site.accesses if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
         in_flight = max(in_flight, copies * sum(touch.lanes for touch in loads))
     held, passing = _words_held(launch)
     if any(site.loops and isinstance(site.statement, ir.Barrier) for site in launch.sites):
@@ -75,8 +75,8 @@ def _unrolled_updates(launch: Launch, least_cells: int) -> int:
     """How many times the unrolled code updates one accumulator of a tile that has this many or more."""
     most = 1
     for site in launch.sites:
-        read = {touch.element for touch in site.touches if not touch.writes}
-        for touch in site.touches:
+        read = {touch.element for touch in site.accesses if not touch.writes}
+        for touch in site.accesses:
             buffer = touch.element.buffer
             is_tile = buffer.scope is Scope.LOCAL and launch.size(buffer) >= least_cells
             if is_tile and touch.writes and touch.element in read:

@@ -18,7 +18,7 @@ from workbench.cost_model.registers import estimate_registers, indexed_at_run_ti
 from workbench.ir import Buffer, Scope
 from workbench.memory_system import LINE, SECTOR
 from workbench.sim.launch import Site
-from workbench.sim.profiler.sampling import Sampler
+from workbench.sim.profiler.sampling import SamplingProfiler
 from workbench.sim.profiler.unrolling import is_unrolled, merged_loads
 from workbench.targets import WARP, Target
 
@@ -57,7 +57,9 @@ class Workload:
         return self.blocks / (max(self.occupancy.blocks, 1) * self.target.multiprocessors)
 
 
-def workload_of(sampler: Sampler, follows: bool, registers: int | None, spill_bytes: int | None) -> Workload:
+def workload_of(
+    sampler: SamplingProfiler, follows: bool, registers: int | None, spill_bytes: int | None
+) -> Workload:
     launch, target = sampler.launch, sampler.launch.function.target
     if registers is None:
         registers, spill_bytes = estimate_registers(launch)
@@ -81,7 +83,7 @@ def workload_of(sampler: Sampler, follows: bool, registers: int | None, spill_by
     spills = (spill_bytes or 0) / 4 * max([launch.blocks * launch.warps, *turns])
     in_memory = indexed_at_run_time(launch)
     for site, runs in sampler.warps.items():
-        spills += runs * sum(touch.lanes for touch in site.touches if touch.element.buffer in in_memory)
+        spills += runs * sum(touch.lanes for touch in site.accesses if touch.element.buffer in in_memory)
     instructions["memory"] += spills
 
     resident = min(max(fit.blocks, 1), -(-launch.blocks // target.multiprocessors))
@@ -161,7 +163,7 @@ def _dram_bytes(asked: dict[Stream, float], wave: int, target: Target) -> float:
     return total
 
 
-def flops_of(sampler: Sampler) -> dict[str, float]:
+def flops_of(sampler: SamplingProfiler) -> dict[str, float]:
     """The floating-point operations that the source asks for, by type. A library function counts as one."""
     flops: dict[str, float] = defaultdict(float)
     for site, threads in sampler.threads.items():

@@ -28,7 +28,7 @@ def _in_busiest_thread(attempt: Attempt, weight: Callable[[Site], int]) -> int:
 
 
 def _elements(buffer: ir.Buffer, site: Site) -> int:
-    return sum(touch.lanes for touch in site.touches if touch.element.buffer.name == buffer.name)
+    return sum(touch.lanes for touch in site.accesses if touch.element.buffer.name == buffer.name)
 
 
 def _applications(operator: str, site: Site) -> int:

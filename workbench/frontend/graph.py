@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from workbench.ir import Buffer, Expr, Reduce, Var, postorder
 from workbench.ir.fingerprints import fingerprint
-from workbench.ir.printing import buffer_text
 
 PYTHON_NUMBER = "python"  # the owner of a scalar that is a Python number, and is passed as a 16-bit float
 
@@ -58,10 +57,10 @@ class Graph:
         return fingerprint((self.name, self.params, tensors, self.outputs, self.returns_tuple, checks))
 
     def __repr__(self) -> str:
-        params = (f"{p.name}: {buffer_text(p) if isinstance(p, Buffer) else p.dtype}" for p in self.params)
+        params = (f"{p.name}: {p.type_text if isinstance(p, Buffer) else p.dtype}" for p in self.params)
         lines = [f"def {self.name}({', '.join(params)}):"]
         for tensor in self.tensors:
             reductions = [node for node in postorder(tensor.body) if isinstance(node, Reduce)]
             ranges = dict.fromkeys(f", {axis} < {axis.stop}" for node in reductions for axis in node.axes)
-            lines.append(f"    {tensor}  # {buffer_text(tensor.buffer)}{''.join(ranges)}")
+            lines.append(f"    {tensor}  # {tensor.buffer.type_text}{''.join(ranges)}")
         return "\n".join([*lines, f"    return {', '.join(output.name for output in self.outputs)}"])

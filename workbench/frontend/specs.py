@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+from workbench import ir
 from workbench.arith import simplify
 from workbench.errors import ArgumentError
 from workbench.ir import DType, Expr, as_dtype, const
@@ -29,9 +30,7 @@ class Spec:
         """The shape as index expressions."""
         if all(isinstance(size, int) for size in self.shape):
             return tuple(map(const, self.shape))
-        from workbench.ir.formulas import from_sympy
-
-        return tuple(const(n) if isinstance(n, int) else simplify(from_sympy(n)) for n in self.shape)
+        return tuple(const(n) if isinstance(n, int) else simplify(ir.from_sympy(n)) for n in self.shape)
 
 
 def spec(shape: Any, dtype: Any = "float32", offset: int = 0) -> Spec:

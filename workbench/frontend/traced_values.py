@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from workbench import ir
 from workbench.arith import negated, prove, simplify
 from workbench.errors import ProgramError
 from workbench.frontend.promotion.operators import clipped, converted, operate, select
@@ -65,9 +66,7 @@ def typed(given: Any) -> Typed:
         case _ if hasattr(given, "as_operand"):
             return typed(given.as_operand())
         case _ if hasattr(given, "free_symbols"):
-            from workbench.ir.formulas import from_sympy
-
-            return typed(from_sympy(given))
+            return typed(ir.from_sympy(given))
     fix = "pass arrays as arguments of the program, and index them inside wb.compute"
     raise ProgramError("compute with", f"a {type(given).__name__}", "it is not a number or one element", fix)
 

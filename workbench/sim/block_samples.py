@@ -10,11 +10,10 @@ import numpy as np
 
 from workbench import ir
 from workbench.ir import Buffer, Scope
-from workbench.sim.lanes import BlockGroup, Mask, Value, of_active
+from workbench.sim.lanes import Mask, Value, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
-from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
+from workbench.sim.profiler.address_interpreter import AddressInterpreter
 from workbench.sim.profiler.address_slice import address_slice
-from workbench.sim.profiler.counters import count_access
 from workbench.sim.running import GROUP_LANES, GROUP_THREADS, check_blocks, in_groups, require_written
 
 SAMPLE_STEPS = 2**22  # statements over all threads, for the blocks that are picked in one launch

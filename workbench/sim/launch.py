@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from workbench import ir
-from workbench.errors import ArgumentError, KernelError, suggest
+from workbench.errors import ArgumentError, KernelError
 from workbench.ir import Buffer, Element, Expr, Function, Role, Stmt, Var
 from workbench.passes import check_limits
 from workbench.sim.lanes import LaunchShape, Value
-from workbench.sim.sanitizer.memory import Allocation
 from workbench.sim.ranges import Ranges, Terms, add_terms, range_of, range_of_terms, terms_of
-from workbench.targets import GPU_AXES, WARP
+from workbench.sim.sanitizer.memory import Allocation
+from workbench.targets import GPU_AXES
 
 Functions = Function | Sequence[Function]
 _LONGEST_INDEX = 400  # nodes; a longer definition is not put into the indices that use it
@@ -125,7 +125,10 @@ class Launch(LaunchShape):
             buffers.update(access.element.buffer for access in site.accesses)
             buffers.update([site.statement.buffer] if isinstance(site.statement, ir.Allocate) else ())
         misaligned = {b for b in buffers if b.scope is ir.Scope.GLOBAL and b.name in self.function.misaligned}
-        return {b: Allocation(b.name, str(b.scope), b.dtype.numpy, self.shape(b), b in misaligned) for b in buffers}
+        return {
+            b: Allocation(b.name, str(b.scope), b.dtype.numpy, self.shape(b), b in misaligned)
+            for b in buffers
+        }
 
     @cached_property
     def written(self) -> set[Buffer]:

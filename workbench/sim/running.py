@@ -10,14 +10,14 @@ import numpy as np
 
 from workbench import ir
 from workbench.errors import ArgumentError, KernelError, suggest
-from workbench.ir import Buffer, Function, Scope, Var
+from workbench.ir import Buffer, Function, Scope
 from workbench.sim.interpreter.simulator import Simulator
-from workbench.sim.lanes import BlockGroup, Value
+from workbench.sim.lanes import Value
 from workbench.sim.launch import Functions, Launch, prepare
 from workbench.sim.listing import Listing
-from workbench.sim.sanitizer.report import Report
-from workbench.sim.sanitizer.memory import CheckedMemory, element_at, uninitialized
 from workbench.sim.reruns import RerunMemory, accesses_key, follows_data, passed_runs
+from workbench.sim.sanitizer.memory import CheckedMemory, element_at, uninitialized
+from workbench.sim.sanitizer.report import Report
 from workbench.wording import counted
 
 MAX_STEPS = 5 * 10**11  # statements run, over all threads
@@ -26,7 +26,6 @@ GROUP_THREADS = 2**16  # enough to hide the cost of calling NumPy
 GROUP_LANES = 2**19  # threads times the iterations run at once: few enough to stay in the CPU's caches
 GROUP_BYTES = 2**26  # for shared memory, registers and named values
 PATIENCE = 2.0  # seconds before progress is shown
-
 
 
 class _ProgressBar:
@@ -168,7 +167,9 @@ def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, 
                 continue
             shape, size = launch.shape(buffer), launch.size(buffer)
             array = (
-                values[buffer.name] if buffer.name in values else uninitialized(size, buffer.dtype.numpy).reshape(shape)
+                values[buffer.name]
+                if buffer.name in values
+                else uninitialized(size, buffer.dtype.numpy).reshape(shape)
             )
             if array.size != size or array.dtype != buffer.dtype.numpy or not array.flags.c_contiguous:
                 got = f"{'' if array.flags.c_contiguous else 'a strided '}{array.dtype}{list(array.shape)}"

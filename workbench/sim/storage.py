@@ -40,7 +40,7 @@ class Storage:
         return offset if count == 1 else offset * count + np.arange(count).reshape(owners)
 
     def load(self, offset: Value) -> Value:
-        """Read a cell for each lane. An offset out of range gives some other cell, so the caller must check."""
+        """Read a cell for each lane. An offset out of range gives some other cell: the caller checks."""
         outer, owners = self._split(offset)
         if prod(owners) == 1:
             return self.data.take(offset.reshape(outer), axis=0, mode="clip")

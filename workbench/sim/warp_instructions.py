@@ -18,7 +18,7 @@ LANE = np.arange(WARP)
 
 
 def shuffle(group: BlockGroup, value: Value, distance: Value, missing: Value = 0) -> Value:
-    """For each lane, the value of the lane `own ^ distance`, or `missing` where the block has no such thread."""
+    """For each lane, the value of lane `own ^ distance`, or `missing` if the block has no such thread."""
     warps = group.to_warps(value, missing)
     if not distance.ndim:
         return group.from_warps(warps.take((LANE ^ distance) % WARP, axis=-2))

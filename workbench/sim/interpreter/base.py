@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
 from workbench import ir
 from workbench.errors import KernelError
 from workbench.ir import Buffer, Element, Expr, Role, Var
-from workbench.targets import WARP
 from workbench.sim import warp_instructions
 from workbench.sim.interpreter.expressions import CompiledExpression, flattened
 from workbench.sim.lanes import LAUNCH_AXES, BlockGroup, Mask, Value, along, both
 from workbench.sim.launch import Launch, Site
 from workbench.sim.sanitizer.poison import Tracked, merged_poison
-
+from workbench.targets import WARP
 
 Values = dict[Expr, Value]  # of the nodes of an expression
 Variables = dict[Var | str, Tracked]  # GPU ids and parameters go by name
@@ -29,7 +26,9 @@ class Interpreter(ABC):
 
     def __init__(self, launch: Launch, blocks: Value, scalars: Mapping[str, Value]) -> None:
         self.launch, self.group = launch, BlockGroup(launch, blocks)
-        self.scope: Variables = {name: Tracked(value) for name, value in {**scalars, **self.group.ids}.items()}
+        self.scope: Variables = {
+            name: Tracked(value) for name, value in {**scalars, **self.group.ids}.items()
+        }
         self.batched: list[tuple[Site, Value]] = []  # the loops that are axes now, each with its iterations
 
     @property

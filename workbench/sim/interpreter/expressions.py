@@ -42,11 +42,13 @@ class CompiledExpression:
         }
         self.variables = [node for node in wanted if isinstance(node, Var)]
         risky = set() if ranges is None else _may_overflow(root, ranges)
-        self.watched = [
-            n for n in self.nodes if isinstance(n, Element | Checked | Shuffle) or n in risky
-        ]
+        self.watched = [n for n in self.nodes if isinstance(n, Element | Checked | Shuffle) or n in risky]
         self._watching = set(self.watched)  # those, and the nodes above them
-        kept = {root, *(node for node in self.watched if node.dtype is INDEX), *(operand for node in self.watched for operand in node.operands)}
+        kept = {
+            root,
+            *(node for node in self.watched if node.dtype is INDEX),
+            *(operand for node in self.watched for operand in node.operands),
+        }
         self.guarded = False
         for node in self.nodes:
             if not self._watching.isdisjoint(node.operands):

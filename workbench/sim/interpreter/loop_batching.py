@@ -16,7 +16,6 @@ from workbench.sim.launch import Site
 from workbench.sim.ranges import range_of, range_of_terms
 
 
-
 @dataclass(frozen=True)
 class Batching:
     """How to run a loop's iterations at once."""
@@ -79,8 +78,8 @@ def _is_plain(atom: Expr, site: Site) -> bool:
 
 def _folds(loop: Site, accesses: list[tuple[Site, ir.Access]]) -> bool:
     """Whether a buffer's only accesses are those of one fold, into a cell that the loop does not move."""
-    site, touch = accesses[0]
-    if len(accesses) != 2 or touches[1][0] is not site or as_fold(site.statement) is None:
+    site, access = accesses[0]
+    if len(accesses) != 2 or accesses[1][0] is not site or as_fold(site.statement) is None:
         return False
     if any(loop.loop_variable in atom.variables for atom in site.terms(access.element)):
         return False

@@ -66,7 +66,9 @@ class Simulator(Interpreter):
     def decide(self, site: Site, root: Expr, mask: Mask) -> Value:
         value, poison = self.evaluate(site, root, mask)
         if poison is not None:
-            self.memory.check_poison(site.number, poison, mask, "a condition" if root.dtype is ir.BOOL else "an index")
+            self.memory.check_poison(
+                site.number, poison, mask, "a condition" if root.dtype is ir.BOOL else "an index"
+            )
         return value
 
     def shuffle(self, site: Site, tracked: Tracked, distance: Value) -> Tracked:
@@ -111,7 +113,9 @@ class Simulator(Interpreter):
         buffer = next(indexed, None)
         what = f"`{shortened(str(node), 60)}`" + (f", in an index of {buffer}," if buffer else "")
         reason = f"32-bit overflow: {what} reaches {number:,} in {thread}"
-        raise self.source.fault("overflow", reason, site.number, buffer=buffer, element=(number,), threads=(thread,))
+        raise self.source.fault(
+            "overflow", reason, site.number, buffer=buffer, element=(number,), threads=(thread,)
+        )
 
     def store(self, site: Site, store: ir.Store, mask: Mask) -> None:
         folded = [
@@ -185,14 +189,18 @@ class Simulator(Interpreter):
                 check_whole_warps(self.group, self.source, site.number, mask, "ldmatrix")
                 rows = self._read_wide(site, operands[0], both(mask, self.row_lanes(count)))
                 parts = [
-                    None if part is None else warp_instructions.load_matrices(self.group, part, count, transposed)
+                    None
+                    if part is None
+                    else warp_instructions.load_matrices(self.group, part, count, transposed)
                     for part in rows
                 ]
                 offset = self._wide_offset(site, operands[1], mask, aligned=False)
                 self._write(site, target, offset, Tracked(*parts), mask)
             case ir.MatrixMultiply(accumulator, instruction=mma):
                 check_whole_warps(self.group, self.source, site.number, mask, "mma")
-                a, b, total = (self._read_wide(site, operand, mask, aligned=False) for operand in operands[:3])
+                a, b, total = (
+                    self._read_wide(site, operand, mask, aligned=False) for operand in operands[:3]
+                )
                 offset = self._wide_offset(site, operands[3], mask, aligned=False)
                 self._write(site, accumulator, offset, self._multiply_add(mma, a, b, total), mask)
 
@@ -200,7 +208,9 @@ class Simulator(Interpreter):
         """The offset of each element of a wide access. A fragment in registers need not be `aligned`."""
         offset = self.offset(site, access.element, mask)
         if aligned:
-            self.memory.check_aligned(site.number, self.buffers[access.element.buffer], offset, access.lanes, mask)
+            self.memory.check_aligned(
+                site.number, self.buffers[access.element.buffer], offset, access.lanes, mask
+            )
         return self.widened(offset, access.lanes)
 
     def _read_wide(self, site: Site, access: ir.Access, mask: Mask, aligned: bool = True) -> Tracked:

@@ -69,7 +69,11 @@ class AddressInterpreter(Interpreter):
             self.run_compiled(site, CompiledExpression(flat, only=needed), mask)
 
     def execute(self, site: Site, mask: Mask) -> None:
-        if self.needed is not None and site not in self.needed and not isinstance(site.statement, ir.Allocate):
+        if (
+            self.needed is not None
+            and site not in self.needed
+            and not isinstance(site.statement, ir.Allocate)
+        ):
             return
         if isinstance(site.statement, ir.Let) and site not in self.slice.sites:
             self.skim(site, site.statement.value, mask)

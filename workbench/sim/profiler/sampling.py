@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench import ir, memory_system
+from workbench import ir
 from workbench.ir import Buffer, Expr, Role, Scope, Var
-from workbench.sim.lanes import BlockGroup, Mask, Value, both
+from workbench.sim.lanes import Mask, Value, both
 from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
 from workbench.sim.profiler.address_slice import address_slice
@@ -60,7 +60,9 @@ def _dependences(launch: Launch) -> Iterator[set[Axis]]:
         for root in roots:
             if any(var.role is Role.GPU and var.name in BLOCK_AXES for var in root.variables):
                 axes.update(BLOCK_AXES)  # blocks lie along one array axis
-            axes.update(*(varies[var] for var in root.variables), *(varies[buffer] for buffer in root.buffers))
+            axes.update(
+                *(varies[var] for var in root.variables), *(varies[buffer] for buffer in root.buffers)
+            )
         return axes
 
     for site in launch.sites:
@@ -117,7 +119,9 @@ class SamplingProfiler(AddressInterpreter):
 
     def __init__(self, launch: Launch, values: Mapping[str, Any]) -> None:
         self.counts = plan_samples(launch)
-        x, y, z = (sample_positions(extent, self.counts[axis]) for axis, extent in zip(BLOCK_AXES, launch.grid))
+        x, y, z = (
+            sample_positions(extent, self.counts[axis]) for axis, extent in zip(BLOCK_AXES, launch.grid)
+        )
         blocks = np.ravel_multi_index(np.ix_(x[0], y[0], z[0]), launch.grid, order="F").ravel()
         super().__init__(launch, blocks, values)
         self.weights = [np.multiply.outer(np.outer(x[1], y[1]), z[1]).ravel()]  # blocks', then each loop's

@@ -14,12 +14,10 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.memory_system import BANK_BYTES, BANKS, SECTOR
-from workbench.sim.lanes import BlockGroup, Mask, Value, both, of_active
+from workbench.sim.lanes import Mask, Value, both, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
-from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
-from workbench.sim.profiler.address_slice import address_slice
-from workbench.sim.profiler.counters import count_access
 from workbench.sim.listing import Listing
+from workbench.sim.profiler.address_interpreter import AddressInterpreter
 from workbench.targets import WARP
 from workbench.wording import counted
 
@@ -97,7 +95,13 @@ class _Full(Exception):
 
 class _Tracer(AddressInterpreter):
     def __init__(
-        self, launch: Launch, block: int, warp: int | None, values: Mapping[str, Any], listing: Listing, limit: int
+        self,
+        launch: Launch,
+        block: int,
+        warp: int | None,
+        values: Mapping[str, Any],
+        listing: Listing,
+        limit: int,
     ) -> None:
         super().__init__(launch, np.array([block]), values)
         self.listing, self.limit = listing, limit

@@ -126,7 +126,9 @@ class CheckedMemory:
             unwritten = ~self.written[buffer.name].take(offset, mode="clip")
             if buffer in self.histories:
                 unwritten &= self.histories[buffer].writers.take(offset, mode="clip") == 0
-            self._forbid("uninitialized", site, buffer, offset, both(mask, unwritten), "reads", "nothing wrote")
+            self._forbid(
+                "uninitialized", site, buffer, offset, both(mask, unwritten), "reads", "nothing wrote"
+            )
 
     def write(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
         self._check(site, buffer, offset, mask, writes=True)
@@ -170,7 +172,9 @@ class CheckedMemory:
         """Check that an access of `lanes` elements starts at a multiple of its own size."""
         if (odd := (offset & (lanes - 1)) | (buffer.is_misaligned and lanes > 1)).any():
             why = f"is not on a {lanes * buffer.dtype.itemsize}-byte boundary"
-            self._forbid("misaligned", site, buffer, offset, both(mask, odd != 0), "makes a wide access at", why)
+            self._forbid(
+                "misaligned", site, buffer, offset, both(mask, odd != 0), "makes a wide access at", why
+            )
 
     def check_poison(self, site: int, poison: Value | None, mask: Mask, use: str) -> None:
         """Check that no active lane uses a poisoned value. `use` says what for, in words."""

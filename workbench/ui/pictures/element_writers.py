@@ -9,9 +9,9 @@ from math import prod
 import numpy as np
 
 from workbench import cost_model, ir
-from workbench.sim.lanes import Group, Mask, Value, of_active
-from workbench.sim.launch import Site, Touch
-from workbench.sim.profiler.address_slice import Walker
+from workbench.sim.lanes import Mask, Value, of_active
+from workbench.sim.launch import Site
+from workbench.sim.profiler.address_interpreter import AddressInterpreter
 from workbench.targets import THREAD_AXES
 
 ROWS, COLUMNS, VECTOR = 16, 32, 256  # the corner of a matrix, and of a vector
@@ -30,25 +30,21 @@ class Writers:
     threads: Value
 
 
-class _StoreRecorder(Walker):
+class _StoreRecorder(AddressInterpreter):
     """Records the stores to one buffer by some blocks, in at most `budget` iterations of their loops."""
 
     def __init__(
         self, launch: cost_model.LaunchProfile, buffer: ir.Buffer, blocks: Value, budget: int
     ) -> None:
-        super().__init__(Group(launch.sample.launch, blocks), launch.sample.values)
+        stores = [site for site in launch.sample.launch.sites if _writes(site, buffer)]
+        super().__init__(launch.sample.launch, blocks, launch.sample.values, only=stores)
         self.buffer, self.recorded = buffer, list[list[Value]]()
-        stores = [site for site in self.launch.sites if _writes(site, buffer)]
-        self.needed = {outer for site in (*stores, *self.steering.sites) for outer in (site, *site.around)}
-        self.iterations = {loop: loop.trips for site in self.needed for loop in site.loops}
-        for site in self.launch.sites:
-            while site in self.needed and prod(self.iterations[loop] for loop in site.loops) > max(budget, 1):
+        needed = [site for site in self.launch.sites if site in (self.needed or ())]
+        self.iterations = {loop: loop.trips for site in needed for loop in site.loops}
+        for site in needed:
+            while prod(self.iterations[loop] for loop in site.loops) > max(budget, 1):
                 longest = max(site.loops, key=self.iterations.__getitem__)
                 self.iterations[longest] = (self.iterations[longest] + 1) // 2
-
-    def execute(self, site: Site, mask: Mask) -> None:
-        if site in self.needed or isinstance(site.statement, ir.Allocate):
-            super().execute(site, mask)
 
     def skim(self, site: Site, root: ir.Expr, mask: Mask) -> None:
         """Loads do not matter here."""
@@ -56,9 +52,9 @@ class _StoreRecorder(Walker):
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         yield np.arange(min(trips, self.iterations.get(loop, 1)))
 
-    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
-        if touch.writes and touch.element.buffer is self.buffer and mask is not False:
-            offsets = self.widened(offset, touch.lanes)
+    def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
+        if access.writes and access.element.buffer is self.buffer and mask is not False:
+            offsets = self.widened(offset, access.lanes)
             self.recorded.append(of_active(mask, offsets, self.group.blocks, self.group.thread_numbers))
 
     def writes(self) -> list[Value]:
@@ -68,7 +64,7 @@ class _StoreRecorder(Walker):
 
 
 def _writes(site: Site, buffer: ir.Buffer) -> bool:
-    return any(touch.writes and touch.element.buffer is buffer for touch in site.touches)
+    return any(access.writes and access.element.buffer is buffer for access in site.accesses)
 
 
 def _blocks_near(

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from workbench import cost_model, ir, memory_system
-from workbench.sim.lanes import Group, Mask, Value, both, of_active
-from workbench.sim.launch import Site, Touch
-from workbench.sim.profiler.address_slice import Walker
+from workbench.sim.lanes import Mask, Value, both, of_active
+from workbench.sim.launch import Site
+from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
 from workbench.targets import WARP
 from workbench.ui.profiled_kernel import ProfiledKernel
 
@@ -40,22 +40,22 @@ class WarpRequest:
         return lanes
 
 
-class _FirstIterations(Walker):
+class _FirstIterations(AddressInterpreter):
     """Records one warp's addresses. It runs only the first iteration of each loop, so it is quick."""
 
     def __init__(self, launch: cost_model.LaunchProfile, block: int, warp: int) -> None:
-        super().__init__(Group(launch.sample.launch, np.array([block])), launch.sample.values)
+        super().__init__(launch.sample.launch, np.array([block]), launch.sample.values)
         self.watched = self.group.thread_numbers // WARP == warp
-        self.requests: dict[tuple[Site, Touch], Any] = {}
+        self.requests: dict[tuple[Site, ir.Access], Any] = {}
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         yield np.int64(0)
 
-    def access(self, site: Site, touch: Touch, offset: Value, mask: Mask) -> None:
+    def on_access(self, site: Site, made: ir.Access, offset: Value, mask: Mask) -> None:
         if (mask := both(mask, self.watched)) is not False:
             threads, offsets = of_active(mask, self.group.thread_numbers, offset)
-            addresses = self.requests[site, touch] = np.full(WARP, memory_system.IDLE)
-            addresses[threads % WARP] = np.abs(self.addresses(touch.element.buffer, offsets))
+            addresses = self.requests[site, made] = np.full(WARP, memory_system.IDLE)
+            addresses[threads % WARP] = np.abs(self.addresses(made.element.buffer, offsets))
 
 
 def most_blocks_and_warps(profiled: ProfiledKernel) -> tuple[int, int]:
@@ -73,8 +73,7 @@ def first_requests(profiled: ProfiledKernel, scope: str, block: int = 0, warp: i
         sizes = launch.sample.launch
         walker = _FirstIterations(launch, min(block, sizes.blocks - 1), min(warp, sizes.warps - 1))
         walker.run()
-        for (site, touch), addresses in walker.requests.items():
-            if (access := accesses.get((site, touch))) and access.scope == scope:
-                may_pair = not touch.writes and not isinstance(site.statement, ir.LoadMatrix)
-                requests.append(WarpRequest(access, addresses, may_pair))
+        for (site, made), addresses in walker.requests.items():
+            if (access := accesses.get((site, made))) and access.scope == scope:
+                requests.append(WarpRequest(access, addresses, may_pair(site, made)))
     return requests

@@ -9,7 +9,7 @@ from tests.sim import by_hand
 from tests.sim.by_hand import TX, counter, kernel, local, tensor, when
 from workbench import ir, sim
 from workbench.ir import INT32, Allocate, Store, loop
-from workbench.sim.interpreter.loop_batching import spread_of
+from workbench.sim.interpreter.loop_batching import batching_of
 from workbench.sim.launch import prepare
 from workbench.sim.ranges import range_of, terms_of
 
@@ -81,7 +81,7 @@ def test_random_loop_nests_agree_with_running_them_in_turn(threads):
             in_turn([nest], thread, cells, {})
             assert (result["a"][thread] == cells[A]).all(), nest
             assert (result["out"][thread] == cells[HELD]).all(), nest
-        spreads = spread_of(prepare(function, {})[0].body[2]) is not None
+        spreads = batching_of(prepare(function, {})[0].body[2]) is not None
         spread, serial = spread + spreads, serial + (not spreads)
     assert min(spread, serial) >= 10
 
@@ -100,7 +100,7 @@ def test_a_plain_matmul_nest_spreads_whole_and_a_loop_with_barriers_does_not():
         (by_hand.matmul(16, 16, 32), [False, True]),
     ]:
         loops = [site for site in prepare(function, {})[0].sites if site.loop_variable is not None]
-        assert [spread_of(site) is not None for site in loops] == expected
+        assert [batching_of(site) is not None for site in loops] == expected
 
 
 def test_ranges_and_sums_hold_for_every_value_of_random_indices():
