@@ -139,7 +139,7 @@ def test_samples_agree_with_a_full_count_on_awkward_rows(monkeypatch):
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 6, 10, 34])
 def test_a_sample_stands_for_the_whole_range(count):
     for extent in range(1, 80):
-        positions, weights = sampling.sample(extent, count)
+        positions, weights = sampling.sample_positions(extent, count)
         assert weights.sum() == extent
         assert len(set(positions)) == len(weights) == min(count, extent)
         assert set(positions) <= set(range(extent))
