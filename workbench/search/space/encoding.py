@@ -12,6 +12,7 @@ from workbench.search.space.labels import Label, Labels
 
 Array = np.ndarray[Any, Any]
 Codes = Array  # a row for each configuration, a column for each knob; 0 where it is not asked
+Includes = Callable[[str], bool]  # whether the knob of this name is part of the features
 
 MANY = 6  # a knob with more numbers than this may favour the round ones among them
 MAX_UNORDERED = 16  # more names than this get one coordinate and not one-hot ones, to keep features few
@@ -55,7 +56,7 @@ class Encoding:
     def decode(self, row: Codes) -> Labels:
         return {name: self._labels[name][code - 1] for name, code in zip(self.codes, row) if code}
 
-    def features(self, rows: Codes, includes: Callable[[str], bool] = lambda name: True) -> Array:
+    def features(self, rows: Codes, includes: Includes = lambda name: True) -> Array:
         """Feature vectors of the included knobs, scaled so that their L1 distances are about 1 at most."""
         for name, known in self.codes.items():
             if name not in self._tables:
@@ -63,6 +64,9 @@ class Encoding:
         parts = [self._tables[name][column] for name, column in zip(self.codes, rows.T) if includes(name)]
         varied = sum(len(known) > 1 for name, known in self.codes.items() if includes(name))
         return np.hstack([np.zeros((len(rows), 1)), *parts]) / max(varied, 1)
+
+    def features_of(self, configs: Sequence[Labels], includes: Includes = lambda name: True) -> Array:
+        return self.features(self.encode(configs), includes)
 
     def mutated(self, rows: Codes, rng: np.random.Generator) -> Codes:
         """Random codes for each row. In knobs of many integers, every other row gets a nearby number."""

@@ -121,6 +121,10 @@ class MalformedSpace(ArgumentError):
     """A fault in the space itself, as opposed to one illegal configuration."""
 
 
+def bad_knob(name: str, reason: str, fix: str) -> MalformedSpace:
+    return MalformedSpace("use", f"knob {name!r}", reason, fix)
+
+
 def configure(space: Space, schedule: Any, config: Mapping[str, Any] | None = None) -> SpacePoint:
     """Run a space with these values. A knob whose value is missing, or not on offer, takes its default."""
     return run_space(space, schedule, choosing(config or {}))
@@ -142,7 +146,7 @@ def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> S
             knobs[name], labels[name] = asked, choose(asked)
         elif knobs[name].labels != asked.labels:
             reason = "it is asked for twice with different choices"
-            raise MalformedSpace("use", f"knob {name!r}", reason, "give each knob a name of its own")
+            raise bad_knob(name, reason, "give each knob a name of its own")
         return knobs[name].by_label[labels[name]]
 
     try:
@@ -165,13 +169,11 @@ def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> S
 def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
     """Validate the arguments of a space's call of `knob`, and make the Knob."""
 
-    def refuse(reason: str, fix: str) -> MalformedSpace:
-        return MalformedSpace("use", f"knob {name!r}", reason, fix)
-
     if not isinstance(name, str) or not name:
-        raise refuse("its name is not a word", 'call it as knob("threads", [64, 128])')
+        raise bad_knob(name, "its name is not a word", 'call it as knob("threads", [64, 128])')
     if isinstance(choices, str) or not np.iterable(choices):
-        raise refuse(f"its choices are {choices!r}, not a list", f"write knob({name!r}, [{choices!r}])")
+        fix = f"write knob({name!r}, [{choices!r}])"
+        raise bad_knob(name, f"its choices are {choices!r}, not a list", fix)
     if isinstance(choices, set | frozenset):  # the order of a set of strings differs between processes
         choices = sorted(choices, key=_order_in_set)
     listed = choices if isinstance(choices, range) else tuple(islice(choices, MAX_CHOICES + 1))
@@ -180,18 +182,19 @@ def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
         raise ArgumentError("use", f"knob {name!r}", "it has no choices", "give it at least one")
     if isinstance(listed, range):
         if max(abs(listed[0]), abs(listed[-1])) > MAX_IN_RANGE:
-            raise refuse("its range goes beyond 2**53", "split it into several knobs")
+            raise bad_knob(name, "its range goes beyond 2**53", "split it into several knobs")
         knob = Knob(name, listed, default)
     elif len(listed) > MAX_CHOICES:
         fix = "give a range, or split it into several knobs"
-        raise refuse(f"it has more than {MAX_CHOICES} choices", fix)
+        raise bad_knob(name, f"it has more than {MAX_CHOICES} choices", fix)
     elif len(listed) > FEW_CHOICES and _are_scalars_of_one_type(listed) and isinstance(default, Hashable):
         signs_of_zeros = str([choice for choice in listed if not choice])
         knob = _shared_knob(name, listed, default, repr(type(listed[0])), signs_of_zeros, repr(default))
     else:
         knob = Knob(name, listed, default)
     if default is not None and not knob.matches(default):
-        raise refuse(f"its default {default!r} is not among its choices", "add it, or leave the default out")
+        reason = f"its default {default!r} is not among its choices"
+        raise bad_knob(name, reason, "add it, or leave the default out")
     return knob
 
 

@@ -10,15 +10,7 @@ import numpy as np
 
 from workbench.errors import ArgumentError
 from workbench.search.space.encoding import Codes, Encoding
-from workbench.search.space.knobs import (
-    FEW_CHOICES,
-    Knob,
-    MalformedSpace,
-    Space,
-    SpacePoint,
-    choosing,
-    run_space,
-)
+from workbench.search.space.knobs import FEW_CHOICES, Knob, Space, SpacePoint, bad_knob, choosing, run_space
 from workbench.search.space.labels import Label, Labels
 from workbench.search.stopping.timeouts import PhaseTimeout, phase_timer_paused
 from workbench.search.trials import COLUMNS
@@ -115,13 +107,13 @@ class KnobSearchSpace:
         for name, knob in point.knobs.items():
             if name in COLUMNS:
                 reason = "the table of results has a column of that name"
-                raise MalformedSpace("use", f"knob {name!r}", reason, "give the knob another name")
+                raise bad_knob(name, reason, "give the knob another name")
             if node.knob is None:
                 node.knob = knob
                 self.encoding.learn(name, knob.labels)
             elif (node.knob.name, node.knob.labels) != (name, knob.labels):
                 reason = "the same earlier choices led to another knob, or other choices, before"
-                raise MalformedSpace("use", f"knob {name!r}", reason, "let only knobs steer the space")
+                raise bad_knob(name, reason, "let only knobs steer the space")
             self.encoding.refine(name, knob.labels, point.labels[name])
             path.append((node, knob, point.labels[name]))
             node = node.branches.setdefault(point.labels[name], _TreeNode())
@@ -243,7 +235,7 @@ class TableSearchSpace:
 
         left = np.flatnonzero(self._unseen)
         if len(left) > 2 * ROWS_SCORED:
-            anchors = self.encoding.features(self.encoding.encode(leaders[:3]))
+            anchors = self.encoding.features_of(leaders[:3])
             distance = cdist(anchors, self._features[left], "cityblock").min(axis=0)
             near = left[np.argpartition(distance, ROWS_SCORED)[:ROWS_SCORED]]
             left = np.union1d(near, rng.choice(left, ROWS_SCORED, replace=False))

@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import ndtr, ndtri
 from scipy.stats import rankdata
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import Kernel
+from sklearn.gaussian_process.kernels import ConstantKernel, DotProduct, Kernel
 from threadpoolctl import ThreadpoolController
 
 from workbench.search.space.encoding import Array
@@ -70,27 +70,14 @@ class ExponentialCovariance(Kernel):
         return not self.trend
 
 
-class PolynomialCovariance(Kernel):
-    """A cubic polynomial kernel, as what counts is often a product of knobs, such as a block's threads.
+def _cubic_covariance(reach: float) -> Kernel:
+    """A polynomial kernel, as what counts is often a product of knobs, such as a block's threads.
 
-    The points lie round `centre`, at a squared distance of `reach` at most.
+    The points lie round the origin, at a squared distance of `reach` at most.
     """
-
-    def __init__(self, centre: Array, reach: float) -> None:
-        self.centre, self.reach = centre, reach
-
-    def __call__(self, X: Array, Y: Array | None = None, eval_gradient: bool = False) -> Array:
-        return self._polynomial((X - self.centre) @ ((X if Y is None else Y) - self.centre).T)
-
-    def diag(self, X: Array) -> Array:
-        return self._polynomial(np.square(X - self.centre).sum(axis=1))
-
-    def is_stationary(self) -> bool:
-        return False
-
-    def _polynomial(self, products: Array) -> Array:
-        agreement = products / self.reach
-        return agreement * (1 + INTERACTION * agreement * (1 + agreement))
+    one, weight, scale = (ConstantKernel(value, "fixed") for value in (1, INTERACTION, 1 / reach))
+    linear = scale * DotProduct(0, "fixed")
+    return linear * (one + weight * linear * (one + linear))
 
 
 def initial_design_scores(known: Array, unknown: Array, roundness: Array, rng: np.random.Generator) -> Array:
@@ -114,7 +101,9 @@ def acquisition(
     elif prior == "global":
         points = np.vstack([known, unknown])
         half = np.ptp(points, axis=0) / 2
-        kernel += PolynomialCovariance(points.min(axis=0) + half, float(half @ half) or 1.0)
+        centre = points.min(axis=0) + half
+        known, unknown = known - centre, unknown - centre
+        kernel += _cubic_covariance(float(half @ half) or 1.0)
     subset = _training_subset(times, rng)
     mean, deviation = _regress(kernel, noise, known[subset], scores[subset], unknown)
     gain = expected_improvement(scores.min(), mean - ROUND_BONUS * roundness, deviation)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState, create_trial
 
 from workbench.errors import ArgumentError
@@ -24,17 +24,16 @@ from workbench.search.trials import Candidate, Trial
 PATIENCE = 50  # asks in a row that may hit illegal or known points, before the sampler is shown only new ones
 
 
+@dataclass
 class Proposer:
     """Runs a sampler on a scratch study, so that its illegal and repeated draws cost no trial."""
 
-    def __init__(
-        self,
-        sampler: optuna.samplers.BaseSampler,
-        pool: CandidatePool,
-        rng: np.random.Generator,
-        should_stop: Callable[[], object],
-    ) -> None:
-        self.sampler, self.pool, self.rng, self.should_stop = sampler, pool, rng, should_stop
+    sampler: optuna.samplers.BaseSampler
+    pool: CandidatePool
+    rng: np.random.Generator
+    should_stop: Callable[[], object]
+
+    def __post_init__(self) -> None:
         self.scratch = self._new_study()
         self.is_done = False  # whether the sampler has said that it has no more
         self._asked: dict[str, optuna.Trial] = {}  # the scratch trials that await a time, by digest
@@ -100,7 +99,7 @@ class Proposer:
     def _pick(self, asked: optuna.Trial, knob: Knob, labels: Sequence[Label]) -> Label:
         """Let the sampler draw one of these labels. One with fixed knobs may give another of the knob's."""
         distribution = SamplerParameters().distribution(Knob(knob.name, labels))
-        assert isinstance(distribution, BaseDistribution)
+        assert distribution is not None
         study = asked.study
         return self._draw(
             knob, lambda: self.sampler.sample_independent(study, study.trials[0], knob.name, distribution)

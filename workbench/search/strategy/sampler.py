@@ -142,16 +142,12 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             return np.log(predicted), np.zeros(len(digests))  # no error so far, as always on the simulator
         from workbench.search.strategy import gaussian_process
 
-        pending = pool.waiting | pool.started
+        pending, encoding = pool.waiting | pool.started, pool.search_space.encoding
         return gaussian_process.correct_predictions(
-            self._features([trial.labels for trial in evidence]),
+            encoding.features_of([trial.labels for trial in evidence]),
             np.array([trial.cost for trial in evidence]),
             np.array([trial.predicted_ms for trial in evidence]),
-            self._features([pending[digest].point.labels for digest in digests]),
+            encoding.features_of([pending[digest].point.labels for digest in digests]),
             predicted,
             self.rng,
         )
-
-    def _features(self, configs: Sequence[Labels]) -> Array:
-        encoding = self.pool.search_space.encoding
-        return encoding.features(encoding.encode(configs))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.search.space.encoding import Array
 from workbench.search.space.labels import Labels
 from workbench.search.space.search_space import LabelsKey, key_of
 from workbench.search.strategy.candidate_pool import CandidatePool
@@ -41,7 +40,7 @@ class Surrogate:
     pool: CandidatePool
     rng: np.random.Generator
     is_late: Callable[[], bool]
-    owns: Callable[[str], bool] = field(default=lambda name: True)
+    owns: Callable[[str], bool] = lambda name: True
 
     def __post_init__(self) -> None:
         self._encoding = self.pool.search_space.encoding
@@ -94,7 +93,8 @@ class Surrogate:
         leaders = [configs[position] for position in np.argsort(times, kind="stable")[:LEADERS]]
         guessed = self.pool.search_space.guesses(leaders, self.rng)
         codes = np.vstack([guessed, self._encoding.encode(list(self._substitutes.values()))])
-        seen, unseen = self._features(configs), self._encoding.features(codes, self.owns)
+        seen = self._encoding.features_of(configs, self.owns)
+        unseen = self._encoding.features(codes, self.owns)
         roundness = self._encoding.roundness(codes)
         if len(configs) < INITIAL_DESIGN:
             gain = gaussian_process.initial_design_scores(seen, unseen, roundness, self.rng)
@@ -104,10 +104,8 @@ class Surrogate:
         rejections = list(self.pool.rejected.values())[-VOTERS:]
         if useless := [self.own_part(rejection.point.labels) for rejection in rejections]:
             usual = len(known) / (len(known) + len(self.pool.rejected))
-            gain *= gaussian_process.feasibility(seen[-VOTERS:], self._features(useless), unseen, usual)
+            against = self._encoding.features_of(useless, self.owns)
+            gain *= gaussian_process.feasibility(seen[-VOTERS:], against, unseen, usual)
         order = np.argsort(-gain)
         order = order[(np.arange(len(order)) < SHORTLIST) | (order >= len(guessed))]
         return filter(self._is_new, map(self._encoding.decode, codes[order]))
-
-    def _features(self, configs: Sequence[Labels]) -> Array:
-        return self._encoding.features(self._encoding.encode(configs), self.owns)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
-from typing import NamedTuple
 
+from workbench.search.history import Dot, HistoryChart
 from workbench.ui.formatting import ratio, time_source
 from workbench.ui.hover_texts import hover_text
 from workbench.ui.pictures.canvas import (
@@ -22,6 +22,7 @@ from workbench.ui.pictures.canvas import (
 from workbench.ui.profiled_kernel import ProfiledKernel
 from workbench.wording import duration, scaled, shortened
 
+BY_HAND, BY_TUNER = "by hand", "by the tuner"  # the series of the history
 _LEFT, _RIGHT, _TOP = 76, WIDTH - 14, 24  # the edges of the plotting area, in pixels
 _NOTABLE_OVERHEAD = 0.1  # the share of the time from which a caption mentions launch overhead
 
@@ -138,19 +139,14 @@ def _bandwidth(title: str, kernels: Mapping[str, ProfiledKernel], peak: float) -
     return Picture(title, caption, *_bars(rows, peak, track=True))
 
 
-class Dot(NamedTuple):
-    number: int
-    time_ms: float
-    by_tuner: bool
-    is_current: bool
-
-
-def history(dots: Sequence[Dot], source: str) -> Picture:
+def history(dots: Sequence[Dot], current: int | None, source: str) -> Picture:
+    """The times of the widget's rows and the best so far, with a box round the row numbered `current`."""
     title = "Every schedule tried"
     if not dots:
         return Picture(title, "None has a time yet.")
     canvas, right, bottom = Canvas(), _RIGHT, 130
-    y = LogScale([dot.time_ms for dot in dots], bottom, _TOP + 4)
+    chart = HistoryChart(dots, outlier=math.inf)  # a slow start by hand is what shows the gain
+    y = LogScale([dot.time_ms for dot in chart.plotted], bottom, _TOP + 4)
     _y_axis(canvas, y, duration)
     first, span = dots[0].number, max(dots[-1].number - dots[0].number, 8)
 
@@ -160,16 +156,16 @@ def history(dots: Sequence[Dot], source: str) -> Picture:
     for number in range(first, first + span + 1, -(-span // 12)):
         canvas.text(x(number), bottom + 15, number, 11, "middle")
     canvas.text((_LEFT + right) / 2, bottom + 31, "row, in the order tried", 11, "middle")
-    bests = list(accumulate((dot.time_ms for dot in dots), min))
-    steps = zip(dots, [bests[0], *bests], bests)
-    canvas.line(*((x(dot.number), y(best)) for dot, *pair in steps for best in pair))
-    for dot in dots:
-        canvas.marker(x(dot.number), y(dot.time_ms), ORANGE if dot.by_tuner else BLUE, dot.by_tuner)
-        if dot.is_current:
+    steps = zip(chart.numbers, [chart.best_so_far[0], *chart.best_so_far], chart.best_so_far)
+    canvas.line(*((x(number), y(best)) for number, *pair in steps for best in pair))
+    for dot in chart.plotted:
+        by_tuner = dot.series == BY_TUNER
+        canvas.marker(x(dot.number), y(dot.time_ms), ORANGE if by_tuner else BLUE, by_tuner)
+        if dot.number == current:
             canvas.outline(x(dot.number) - 9, y(dot.time_ms) - 9, 18, 18)
-    keys = {"by hand": 82, "by the tuner": 157, "current": 252, "best so far": 325}
-    canvas.marker(keys["by hand"], 8, BLUE)
-    canvas.marker(keys["by the tuner"], 8, ORANGE, diamond=True)
+    keys = {BY_HAND: 82, BY_TUNER: 157, "current": 252, "best so far": 325}
+    canvas.marker(keys[BY_HAND], 8, BLUE)
+    canvas.marker(keys[BY_TUNER], 8, ORANGE, diamond=True)
     canvas.outline(keys["current"] - 6, 2, 12, 12)
     canvas.line((keys["best so far"] - 7, 8), (keys["best so far"] + 7, 8))
     for name, across in keys.items():

@@ -14,13 +14,14 @@ import ipywidgets as widgets
 
 from workbench.errors import ArgumentError
 from workbench.schedule.steps import Step, as_calls
+from workbench.search.history import Dot
 from workbench.search.space.labels import Labels, describe
 from workbench.search.trials import OK
 from workbench.targets import Target
 from workbench.ui.formatting import time_source
 from workbench.ui.markup import escape, paragraph
-from workbench.ui.pictures import charts
 from workbench.ui.pictures.canvas import Picture
+from workbench.ui.pictures.charts import BY_HAND, BY_TUNER, history
 from workbench.ui.widget.controls import button, pane, set_class, set_visible
 from workbench.wording import counted, duration, shortened
 
@@ -124,8 +125,8 @@ class HistoryRows:
 
     def plot(self) -> Picture:
         timed = [(row, time) for row in self if (time := self.time(row))]
-        dots = [charts.Dot(row.number, time, row.by_tuner, row is self.current) for row, time in timed]
-        return charts.history(dots[-_DOTS_SHOWN:], self._source)
+        dots = [Dot(row.number, time, BY_TUNER if row.by_tuner else BY_HAND) for row, time in timed]
+        return history(dots[-_DOTS_SHOWN:], self.current.number if self.current else None, self._source)
 
     @property
     def _source(self) -> str:
