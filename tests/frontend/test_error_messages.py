@@ -81,7 +81,7 @@ def test_a_mistake_in_an_element(element, advice):
     error = refusal(lambda X: wb.compute(X.shape, lambda i, j: element(X, i, j)))
     assert advice in f"cannot {error.step} {error.culprit}: {error.reason}. {error.fix}"
     assert error.where.startswith(
-        f"test_mistakes.py, line {element.__code__.co_firstlineno}: (lambda X, i, j"
+        f"test_error_messages.py, line {element.__code__.co_firstlineno}: (lambda X, i, j"
     )
 
 
@@ -106,7 +106,7 @@ def test_a_mistake_in_an_element(element, advice):
 def test_a_mistake_in_a_program(program, advice):
     error = refusal(program)
     assert advice in str(error).replace(error.where, "")
-    assert error.where.startswith(f"test_mistakes.py, line {program.__code__.co_firstlineno}:")
+    assert error.where.startswith(f"test_error_messages.py, line {program.__code__.co_firstlineno}:")
 
 
 def test_unpacking_a_shape_of_another_rank_shows_the_shapes():
