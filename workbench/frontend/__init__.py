@@ -9,4 +9,3 @@ from workbench.frontend.specs import Spec, spec
 from workbench.frontend.tensors import RECORDING, Tensor, compute
 from workbench.frontend.traced_values import Value
 from workbench.frontend.tracing import trace
-from workbench.ir.names import claim_name, fresh_name

@@ -6,7 +6,7 @@ from collections import Counter
 
 from workbench import ir
 from workbench.arith import Linear, bounds, linear, simple_form
-from workbench.frontend import fresh_name
+from workbench.ir.names import fresh_name
 from workbench.passes.common_subexpressions import SubexpressionEliminator, is_value
 
 

@@ -21,7 +21,7 @@ from workbench.arith import (
     simplify,
 )
 from workbench.errors import ScheduleError
-from workbench.frontend import claim_name
+from workbench.ir.names import claim_name
 from workbench.targets import WIDEST_ACCESS
 
 Path = ir.Expr | None  # the condition under which all lanes make an access, or None if there is no such thing

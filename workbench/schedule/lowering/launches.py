@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from workbench.arith import bounds, simplify
 from workbench.errors import ScheduleError
-from workbench.frontend import Computed, claim_name, fresh_name
+from workbench.frontend import Computed
 from workbench.ir import (
     INDEX,
     INT64,
@@ -24,6 +24,7 @@ from workbench.ir import (
     uses,
     variable,
 )
+from workbench.ir.names import claim_name, fresh_name
 from workbench.schedule.loop_nest import Nest
 from workbench.schedule.reductions import Fold, folds_of
 from workbench.schedule.state import Site, State

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from workbench.arith import simplify
-from workbench.frontend import claim_name, fresh_name
 from workbench.ir import (
     Body,
     Buffer,
@@ -31,6 +30,7 @@ from workbench.ir import (
     variable,
     walk,
 )
+from workbench.ir.names import claim_name, fresh_name
 
 _GATHER = "gather "
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from workbench.arith import simplify
 from workbench.errors import Error
-from workbench.frontend import fresh_name
 from workbench.ir import (
     ZERO,
     Body,
@@ -30,6 +29,7 @@ from workbench.ir import (
     transform,
     uses,
 )
+from workbench.ir.names import fresh_name
 from workbench.schedule.lowering.launches import Launch, plan_launches
 from workbench.schedule.lowering.loop_builder import Builder
 from workbench.schedule.primitives.loops import MAX_LOOPS
