@@ -41,8 +41,7 @@ from workbench.auto import derive
 from workbench.cost_model import time_model
 from workbench.kernels import GALLERY
 from workbench.runtime import resolve_target
-from workbench.runtime.examples import filled
-from workbench.runtime.signature import bind
+from workbench.runtime.examples import example_arguments
 from workbench.search.space.knobs import run_space
 
 COLUMNS = ["program", "sizes", "space", "time_ms", "spread", "registers", "spill_bytes", "source", "schedule"]
@@ -160,8 +159,8 @@ def record(folder, seconds, each, cases=CASES):
             try:
                 compiled = compiling.result()
                 if case not in data:
-                    call = bind(kernel.graph, GALLERY[name].make_arguments(*sizes), needs_data=False)
-                    data[case] = filled(call, on_gpu=True).given
+                    specs = GALLERY[name].make_arguments(*sizes)
+                    data[case] = example_arguments(kernel.graph, specs, on_gpu=True)
                 timing = kernel.time(*data[case], min_runs=5, max_runs=15, budget_ms=15, bound_ms=2)
             except Exception as error:  # one failing kernel must not end the run
                 print(f"{name} failed under {kernel.schedule.to_json()}: {error}")

@@ -1,8 +1,7 @@
 """The gallery's kernels at their benchmark sizes, with data on the GPU."""
 
 from workbench.kernels import GALLERY
-from workbench.runtime.examples import filled
-from workbench.runtime.signature import bind
+from workbench.runtime.examples import example_arguments
 
 
 def add_filters(parser):
@@ -23,4 +22,4 @@ def chosen(options):
 
 def device_arguments(name, size):
     specs = GALLERY[name].arguments(size)
-    return list(filled(bind(GALLERY[name].program.graph(*specs), specs, needs_data=False), on_gpu=True).given)
+    return example_arguments(GALLERY[name].program.graph(*specs), specs, on_gpu=True)

@@ -20,7 +20,7 @@ _HOMES = {
     "passes": "PIPELINE",
     "sim": "simulate",
     "runtime": "Kernel",
-    "api": "program Program Schedule",
+    "api": "program Program Schedule from_ir",
     "search": "tune replay sweep load_tuned",
     "ui.widget.explorer": "explore",
 }

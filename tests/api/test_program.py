@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import workbench as wb
 from tests.runtime.programs import add_one, floats, n, saxpy, vectorized
-from workbench.runtime import caches
+from workbench.runtime.launcher import caches
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.support.tuning import row_reduction, with_pass
 from workbench import ir
 from workbench.kernels import GALLERY
 from workbench.runtime import expect
-from workbench.runtime.verify import checking, simulated_run
+from workbench.runtime.verify import checking, oracles
 
 
 def check(program, *args, **options):
@@ -342,7 +342,7 @@ def test_a_complex_result_is_not_cut_to_its_real_part():
 def test_the_boxes_round_sampled_blocks_hold_each_written_element_once(shape):
     graph = wb.program(lambda X: wb.compute(X.shape, lambda *i: -X[i], name="Y")).graph(floats(*shape))
     written, held = np.random.default_rng(0).random(shape) < 0.3, np.zeros(shape, int)
-    boxes = simulated_run._bounding_boxes(graph, {"Y": written})
+    boxes = oracles._bounding_boxes(graph, {"Y": written})
     for box in boxes:
         held[np.ix_(*box["Y"])] += 1
     assert len(boxes) > 1 and (held[written] == 1).all()

@@ -15,7 +15,7 @@ import workbench as wb
 from tests.runtime import programs
 from tests.runtime.programs import floats, gather, n, reverse, saxpy, softmax, vectorized
 from workbench import cuda
-from workbench.runtime import arguments, arrays
+from workbench.runtime.launcher import arguments, arrays
 
 
 @pytest.fixture
@@ -47,9 +47,9 @@ def test_the_launcher_takes_64_bit_indices_for_large_sizes(cupy, exported):
     )
     kernel = run.__globals__["_kernel"]
     assert 2**22 <= kernel.size_limit <= 2**24
-    assert [launch.index_bits for launch in kernel.code_for({"n": 2**24 + 1}, {}, frozenset()).launches] == [
-        64
-    ]
+    assert [
+        launch.index_bits for launch in kernel.sequence_for({"n": 2**24 + 1}, {}, frozenset()).launches
+    ] == [64]
     kernel.size_limit, kernel.variants[False, False] = 2, ()
     assert (run(cupy.zeros((3, 128), "int8")).get() == 1).all()
 
@@ -153,7 +153,7 @@ def test_the_launcher_refuses_sizes_that_its_launch_cannot_take(fake_gpu, export
     cupy, plain = sys.modules["cupy"], vectorized(programs.add_one.schedule(wb.spec((n,), "int8")))
     kernel = exported(plain.build(index_bits=32)).__globals__["_kernel"]
     with pytest.raises(ValueError, match="32 bits, and a size is 2147483648"):
-        kernel.code_for({"n": 2**31}, {}, frozenset())
+        kernel.sequence_for({"n": 2**31}, {}, frozenset())
     tall = exported(programs.add_one.schedule(wb.spec((n,), "int8")).bind("i", "blockIdx.y").build())
     with pytest.raises(ValueError, match=r"grid would be \(1, 70000, 1\)"):
         tall(cupy.zeros(70000, "int8"))
@@ -199,7 +199,7 @@ def test_the_launcher_uses_no_name_that_it_lacks(tmp_path):
     assert needed - set(dir(builtins)) == {"__file__", "gather", "_kernel", "_make_kernel"}
 
 
-def test_a_repeated_call_of_the_launcher_takes_the_short_way(cupy, exported):
+def test_a_repeated_call_of_the_launcher_is_cached(cupy, exported):
     x = cupy.asarray(floats(5))
     run = exported(saxpy.kernel(2.0, x, x))
     run(2.0, x, x)

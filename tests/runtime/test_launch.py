@@ -1,4 +1,4 @@
-"""The CuPy path: streams, devices, copies, waits and the short way for repeated calls."""
+"""The CuPy path: streams, devices, copies, waits and the cache of repeated calls."""
 
 import sys
 import types
@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import workbench as wb
 from tests.runtime import programs
 from tests.runtime.programs import add_one, floats, gather, n, reverse, saxpy, vectorized
-from workbench.runtime import caches, launch
+from workbench.runtime.launcher import caches
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_repeated_call_skips_the_full_checks(cupy, monkeypatch):
     ]
     for _ in range(2):
         assert [call().get().tolist() for call, _ in calls] == [values for _, values in calls]
-        monkeypatch.setattr(launch, "run", None)
+        monkeypatch.setattr(wb.Kernel, "run", None)
 
 
 def test_a_scalar_on_the_device_is_not_taken_for_an_address(cupy):
@@ -149,7 +149,7 @@ def test_remembered_calls_are_bounded(fake, monkeypatch):
     kernel = vectorized(add_one.schedule(wb.spec((n,), "float32"))).build()
     for size in range(1, 10):
         kernel(fake.asarray(floats(size)))
-    assert len(kernel._shortcuts._known) == 4
+    assert len(kernel._calls._by_shapes) == 4
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ def ramp(X, start):
 
 def refuses_misfits(run, zeros, error):
     x, out = zeros(10, np.uint8), zeros(10, np.uint8)
-    for start in (0, 246, 246):  # the later calls take the shortcut
+    for start in (0, 246, 246):  # the later calls are cached
         run(x, start, out=out)
     for start in (247, -1, 2**63 - 1):
         with pytest.raises(error, match=rf"start = {start}.*as uint8(.|\n)*X\[i\] \+ \(start \+ i\)"):

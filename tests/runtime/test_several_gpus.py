@@ -11,7 +11,7 @@ import workbench as wb
 from tests.runtime import programs
 from tests.runtime.programs import floats, n, saxpy
 from tests.support import fake_cupy
-from workbench.runtime import devices, expect, launch
+from workbench.runtime import devices, expect
 
 
 def foreign(array, **changes):
@@ -74,7 +74,7 @@ def test_specs_are_filled_on_the_gpu_of_the_other_arrays(there):
 def test_a_repeated_call_on_another_gpu_takes_the_short_way(cupy, there, add_one, monkeypatch):
     x = there(floats(10))
     add_one(x)
-    monkeypatch.setattr(launch, "run", None)
+    monkeypatch.setattr(wb.Kernel, "run", None)
     assert add_one(x).data.device_id == 1
     assert cupy.cuda.runtime.getDevice() == 0
 

@@ -11,7 +11,7 @@ import sympy
 import workbench as wb
 from tests.support import tuning as fixtures
 from tests.support.tuning import Troubled, add, ones, runs_in, six, ten, tile
-from workbench.runtime.verify.inputs import InputGenerator
+from workbench.runtime.verify.oracles import GraphOracle
 
 X = wb.spec((4099,), "float32")
 
@@ -35,7 +35,7 @@ def test_six_configurations_are_tried_once_each_and_then_the_space_is_exhausted(
         (t, n) for t in (32, 64, 128) for n in (1, 4)
     ]
     assert list(result.frame.status) == ["ok"] * 6
-    kinds = len(InputGenerator(add.graph(X, X), {}).kinds)
+    kinds = len(GraphOracle(add.graph(X, X), {}).test_inputs().kinds)
     reused = sum(trial.digest == result.baseline.digest for trial in result.trials)
     assert len(log.read_text().splitlines()) == kinds * (6 - reused)
     assert result.exhausted and "the space is exhausted" in str(result)

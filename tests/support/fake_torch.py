@@ -1,7 +1,7 @@
 """PyTorch's CPU tensors, passed off as CUDA ones beside the fake CuPy, whose memory is the host's."""
 
 from tests.support.fake_streams import pool
-from workbench.runtime.libraries import TorchLibrary
+from workbench.runtime.launcher.libraries import TorchLibrary
 
 STREAM = 7  # PyTorch's current stream, on every device: as within `torch.cuda.stream(s)`
 

@@ -48,9 +48,9 @@ def run_on_host(kernel, *args, fused=False):
 
 def run_all_on_host(calls, fused=False):
     """`run_on_host` for each (kernel, args)."""
-    from workbench.runtime.signature import bind
+    from workbench.runtime.binding import bind
 
-    cases, bound = [], [bind(kernel.graph, args) for kernel, args in calls]
+    cases, bound = [], [bind(kernel.signature, args) for kernel, args in calls]
     for (kernel, _), call in zip(calls, bound):
         cases.append((kernel.variants.select(call.sizes, call.inputs).functions, call.values | call.sizes))
     return [call.deliver(values) for call, values in zip(bound, run_all_functions(cases, fused))]

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from itertools import count, pairwise, takewhile
 
 from workbench.ir import Expr, loads
-from workbench.runtime.signature import sizes_of
+from workbench.runtime.binding import bind
 from workbench.schedule.lowering.launches import works_of
 from workbench.sim.launch import prepare
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
@@ -22,7 +22,7 @@ MOST_STATEMENTS = 4000
 def is_quick(kernel, sample):
     """Producers inside producers can repeat work without limit, and the simulator would take minutes."""
     values = {param.name: value for param, value in zip(kernel.graph.params, sample.arrays)}
-    values |= sizes_of(kernel.graph, sample.arrays)
+    values |= bind(kernel.signature, sample.arrays).sizes
     return sum(launch.steps for launch in prepare(kernel.functions, values)) <= MOST_STATEMENTS
 
 

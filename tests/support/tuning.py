@@ -11,6 +11,7 @@ import numpy as np
 
 import workbench as wb
 from workbench import ir
+from workbench.runtime import ScheduledKernel
 from workbench.search.measure import workers
 
 
@@ -59,7 +60,7 @@ def with_pass(s, rule, target="sim"):
     return s.build(target, (*wb.PIPELINE, lambda function: ir.rewrite(function, rule)))
 
 
-class Troubled(wb.Kernel):
+class Troubled(ScheduledKernel):
     """It notes each run in `log`, and then gets into `trouble`, in whichever process runs it."""
 
     def __init__(self, schedule, trouble=None, log=None):

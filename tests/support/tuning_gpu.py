@@ -8,10 +8,9 @@ import types
 import numpy as np
 import pytest
 
-import workbench as wb
 from tests.support import fake_cupy
 from workbench.cuda import compiler
-from workbench.runtime import load_cupy
+from workbench.runtime import ScheduledKernel, load_cupy
 
 SABOTAGE = r"""
 extern "C" __global__ void stray(int* nowhere) { *nowhere = 1; }
@@ -24,7 +23,7 @@ extern "C" __global__ void spin(int* unused) {
 """
 
 
-class Sabotaged(wb.Kernel):
+class Sabotaged(ScheduledKernel):
     """A kernel with one fault: "compile", "stray", "spin", or a function of its arguments and outputs."""
 
     def __init__(self, schedule, fault=None):

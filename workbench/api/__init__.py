@@ -1,4 +1,5 @@
-"""The Program and Schedule that users hold."""
+"""What users hold: programs, their schedules, and hand-written IR."""
 
+from workbench.api.ir_code import IRCode, from_ir
 from workbench.api.program import Program, program
 from workbench.api.schedule import Schedule

@@ -10,22 +10,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from workbench.api.parameters import Kind, ProgramParameters, constants_key, kind_of
 from workbench.api.schedule import Schedule
-from workbench.api.signatures import Kind, Parameters, constants_key, kind_of
-from workbench.api.snapshots import Snapshot
+from workbench.api.snapshots import StateSnapshot
 from workbench.auto import default_schedule
 from workbench.display import Displayed
 from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import RECORDING, Tensor, Value, trace
 from workbench.frontend.graph import Graph
 from workbench.ir import Buffer
-from workbench.runtime import Kernel, reference, resolve_target
-from workbench.runtime.arguments import outs_of
-from workbench.runtime.arrays import device_among
-from workbench.runtime.caches import remember
+from workbench.runtime import ScheduledKernel, reference, resolve_target
+from workbench.runtime.binding import bind
 from workbench.runtime.dynamo import is_compiling
-from workbench.runtime.shortcuts import Shortcuts
-from workbench.runtime.signature import bind, spec_of
+from workbench.runtime.extents import spec_of
+from workbench.runtime.launcher.arguments import outs_of
+from workbench.runtime.launcher.arrays import device_among
+from workbench.runtime.launcher.caches import remember
+from workbench.runtime.launcher.call_cache import MISS, CallCache
 from workbench.targets import Target
 
 
@@ -35,10 +36,10 @@ class _Traces:
 
     constants: Mapping[str, Any]
     objects: list[Any]  # those of the constants that can change in place
-    snapshot: Snapshot | None = None  # of those objects, after the latest trace
+    snapshot: StateSnapshot | None = None  # of those objects, after the latest trace
     graphs: dict[Hashable, Graph] = field(default_factory=dict)
-    kernels: dict[Hashable, Kernel] = field(default_factory=dict)
-    shortcuts: Shortcuts = field(default_factory=Shortcuts)
+    kernels: dict[Hashable, ScheduledKernel] = field(default_factory=dict)
+    calls: CallCache = field(default_factory=CallCache)
 
 
 class Program(Displayed):
@@ -50,13 +51,13 @@ class Program(Displayed):
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.parameters = Parameters(function)
+        self.parameters = ProgramParameters(function)
         functools.update_wrapper(self, function, updated=())
         self.function, self.name = function, self.parameters.program
-        self._snapshot = Snapshot(())  # of the state that the function reads, after the latest trace
+        self._snapshot = StateSnapshot(())  # of the state that the function reads, after the latest trace
         self._traces: dict[Hashable, _Traces] = {}  # by constants
-        self._defaults: dict[Hashable, Kernel] = {}  # by graph, so a repeated trace builds nothing
-        self._chosen: dict[str, Kernel] = {}  # by the fingerprint of the graph, oldest first
+        self._defaults: dict[Hashable, ScheduledKernel] = {}  # by graph, so a repeated trace builds nothing
+        self._chosen: dict[str, ScheduledKernel] = {}  # by the fingerprint of the graph, oldest first
 
     def __repr__(self) -> str:
         return f"<Program {self.name}{inspect.signature(self.function)}>"
@@ -80,16 +81,15 @@ class Program(Displayed):
             self._forget()
         if named or len(args) != self.parameters.count:
             args, named = self.parameters.split(args, named)
-        if RECORDING.get(None) and any(isinstance(each, Tensor | Value) for each in args):
+        if RECORDING.get(None) and any(isinstance(arg, Tensor | Value) for arg in args):
             return self.function(*args, **named)  # one program calls another, and takes in its tensors
         traces = self._traces.get(constants_key(named) if named else None)
         if traces and (traces.snapshot is None or traces.snapshot.is_current()):
-            result = traces.shortcuts.latest(args, out)
-            if result is not None or (result := traces.shortcuts.search(args, out)) is not None:
+            result = traces.calls.latest(args, out)
+            if result is not MISS or (result := traces.calls.search(args, out)) is not MISS:
                 return result
         traces = self._traces_for(named)
-        kernel = self._kernel(args, traces, None, out)
-        return kernel.run(bind(kernel.graph, args, out=out), traces.shortcuts)
+        return self._kernel(args, traces, None, out).run(args, out, traces.calls)
 
     def bind(self, /, *args: Any, **named: Any) -> tuple[Graph, tuple[Any, ...]]:
         """The traced program for these arguments, and the run-time ones in the order of its parameters."""
@@ -114,17 +114,17 @@ class Program(Displayed):
         graph, args = self.bind(*args, **named)
         return default_schedule(Schedule(graph), resolve_target(target, device_among(args)))
 
-    def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> Kernel:
+    def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> ScheduledKernel:
         """The kernel that a call with these arguments runs."""
         return self._kernel(*self._split(args, named), target)
 
     def use(self, choice: Any) -> Program:
         """Run a tuner's result, a kernel or a schedule for the arguments that it was made for."""
         kernel = choice.build() if isinstance(choice, Schedule) else getattr(choice, "best", choice)
-        if not isinstance(kernel, Kernel):
+        if not isinstance(kernel, ScheduledKernel):
             fix = "pass the result of wb.tune, a Kernel or a Schedule"
             raise ArgumentError(
-                "use", f"a {type(choice).__name__} for {self.name}", "it holds no kernel", fix
+                "use", f"a {type(choice).__name__} for {self.name}", "it holds no kernel of a schedule", fix
             )
         names = tuple([param.name for param in kernel.graph.params])
         if (kernel.graph.name, names) != (self.name, self.parameters.names):
@@ -135,7 +135,7 @@ class Program(Displayed):
         self._chosen.pop(kernel.graph.fingerprint, None)
         self._chosen[kernel.graph.fingerprint] = kernel
         for traces in self._traces.values():
-            traces.kernels, traces.shortcuts = {}, Shortcuts()
+            traces.kernels, traces.calls = {}, CallCache()
         return self
 
     def as_torch_op(
@@ -157,7 +157,7 @@ class Program(Displayed):
         return tuple([kind_of(value, name, self.name) for name, value in zip(self.parameters.names, args)])
 
     def _forget(self) -> None:
-        self.parameters, self._traces = Parameters(self.function), {}
+        self.parameters, self._traces = ProgramParameters(self.function), {}
 
     def _split(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], _Traces]:
         """The run-time arguments in order, and the traces that still hold for the constants."""
@@ -167,6 +167,7 @@ class Program(Displayed):
         return args, self._traces_for(constants)
 
     def _traces_for(self, given: Mapping[str, Any]) -> _Traces:
+        """The traces for these constants, begun anew if an object among them has changed."""
         constants, objects = {**self.parameters.constant_defaults, **given}, list[Any]()
         key = constants_key(constants, objects)
         traces = self._traces.get(key)
@@ -184,14 +185,14 @@ class Program(Displayed):
             graph = replace(graph, defaults=tuple(self.parameters.defaults.items()))
             # Afterwards, so that what the trace itself changed, such as a counter, does not call for another.
             if self._snapshot.is_complete:
-                self._snapshot = Snapshot([self.function])
-            traces.snapshot = Snapshot(traces.objects) if traces.objects else None
+                self._snapshot = StateSnapshot([self.function])
+            traces.snapshot = StateSnapshot(traces.objects) if traces.objects else None
             remember(traces.graphs, kinds, graph)
         return graph
 
     def _kernel(
         self, args: Sequence[Any], traces: _Traces, target: Target | str | None, out: Any = None
-    ) -> Kernel:
+    ) -> ScheduledKernel:
         kinds = self._kinds(args)
         resolved = resolve_target(target, device_among([*outs_of(out, returns_tuple=True), *args]))
         key = (kinds, resolved, target is None)
@@ -201,17 +202,21 @@ class Program(Displayed):
             kernel = remember(traces.kernels, key, kernel if target is None else kernel.on(resolved))
         return kernel
 
-    def _default(self, graph: Graph, target: Target) -> Kernel:
+    def _default(self, graph: Graph, target: Target) -> ScheduledKernel:
         key = (graph.fingerprint, target, *[id(value) for _, value in graph.defaults])
         if (kernel := self._defaults.get(key)) is None:
-            kernel = remember(self._defaults, key, Kernel(default_schedule(Schedule(graph), target), target))
+            kernel = remember(
+                self._defaults, key, ScheduledKernel(default_schedule(Schedule(graph), target), target)
+            )
         return kernel
 
-    def _chosen_for(self, args: Sequence[Any], kinds: tuple[Kind, ...], traces: _Traces) -> Kernel | None:
+    def _chosen_for(
+        self, args: Sequence[Any], kinds: tuple[Kind, ...], traces: _Traces
+    ) -> ScheduledKernel | None:
         """The latest kernel given to `use` that takes these arguments and computes the same thing."""
         for fingerprint, kernel in reversed(self._chosen.items()):
             try:
-                bind(kernel.graph, args, needs_data=False)
+                bind(kernel.signature, args, needs_data=False)
             except ArgumentError:
                 continue
             params = kernel.graph.params

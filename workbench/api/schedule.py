@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from workbench.display import Displayed
 from workbench.passes import PIPELINE, Pass
-from workbench.runtime import Kernel, resolve_target
+from workbench.runtime import ScheduledKernel
 from workbench.schedule import Plan
 from workbench.targets import Target
 
@@ -19,6 +19,6 @@ class Schedule(Plan, Displayed):
         target: str | Target | None = None,
         passes: Sequence[Pass] = PIPELINE,
         index_bits: int | None = None,
-    ) -> Kernel:
+    ) -> ScheduledKernel:
         """Lower it to a kernel. Nothing is compiled until it is needed."""
-        return Kernel(self, resolve_target(target), passes, index_bits)
+        return ScheduledKernel(self, target, passes, index_bits)

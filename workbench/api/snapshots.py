@@ -34,8 +34,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.api.references import Access, Reference, references
-from workbench.runtime import arrays
+from workbench.api.free_names import Accessor, FreeName, free_names
+from workbench.runtime.launcher import arrays
 
 # Past either limit, comparing would take longer than tracing, so the program is traced at every call.
 MAX_VALUES = 10_000
@@ -72,7 +72,7 @@ class _UntrackableError(Exception):
     """The state is too large, on a GPU, or reached by names that the bytecode does not show."""
 
 
-class Snapshot:
+class StateSnapshot:
     """The state that can be reached from `roots`, as it is now. An incomplete snapshot is never current."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
@@ -84,7 +84,7 @@ class Snapshot:
         self._holders: list[Any] = []  # containers and objects, which must still hold the same objects
         self.is_complete = True
         try:
-            _Walk(self).run(self._roots)
+            _StateWalk(self).run(self._roots)
         except _UntrackableError:
             self._lookups, self._values, self._holders, self.is_complete = [], [], [], False
         self._contents = gc.get_referents(*self._holders)
@@ -92,8 +92,8 @@ class Snapshot:
     def is_current(self) -> bool:
         """Whether nothing has changed. Every call of a program runs this."""
         try:
-            for look_up, owner, key, found in self._lookups:
-                if look_up(owner, key, _ABSENT) is not found:
+            for look_up, owner, key, value in self._lookups:
+                if look_up(owner, key, _ABSENT) is not value:
                     return False
             for read, source, value in self._values:
                 if read(source) != value:
@@ -106,10 +106,10 @@ class Snapshot:
         return self.is_complete
 
 
-class _Walk:
-    """Fills a snapshot."""
+class _StateWalk:
+    """Walks the objects that can be reached from the roots, and records in a snapshot how to recheck each."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: StateSnapshot) -> None:
         self.snapshot = snapshot
         self.pending: list[Any] = []
         self.seen: dict[Any, Any] = {}
@@ -135,7 +135,7 @@ class _Walk:
             raise _UntrackableError
 
     def _visit(self, value: Any) -> None:
-        """Record all of an object."""
+        """Record how to notice a change in this object, and queue the objects that it leads to."""
         kind = type(value)
         if any(value is function for function in _DYNAMIC):
             raise _UntrackableError
@@ -180,7 +180,7 @@ class _Walk:
         self.pending += gc.get_referents(value)
 
     def _attributes(self, value: Any) -> None:
-        """The garbage collector lists the values of an object's attributes, but not their names."""
+        """Record an object's attributes by name, since the garbage collector lists only their values."""
         self.pending.append(_stored_attribute(value, "__dict__", None))
         for cls in type(value).__mro__:
             for name, member in vars(cls).items():
@@ -223,26 +223,26 @@ class _Walk:
             self.pending.append(vars(function))
         elif not is_root:
             self._record(len, vars(function))
-        for reference in references(function.__code__):
-            self.pending.append(self._follow(self._resolve(reference, function, cells), reference.accesses))
+        for free in free_names(function.__code__):
+            self.pending.append(self._follow(self._resolve(free, function, cells), free.accesses))
 
-    def _resolve(self, reference: Reference, function: FunctionType, cells: dict[str, CellType]) -> Any:
+    def _resolve(self, free: FreeName, function: FunctionType, cells: dict[str, CellType]) -> Any:
         """What a name stands for."""
-        name = reference.name
-        if reference.scope == "global":
-            found = self._look_up(dict.get, function.__globals__, name)
-            return self._look_up(dict.get, function.__builtins__, name) if found is _ABSENT else found  # type: ignore[attr-defined]
-        if reference.scope == "import":
+        name = free.name
+        if free.scope == "global":
+            value = self._look_up(dict.get, function.__globals__, name)
+            return self._look_up(dict.get, function.__builtins__, name) if value is _ABSENT else value  # type: ignore[attr-defined]
+        if free.scope == "import":
             with suppress(ImportError):
                 name = resolve_name(name, function.__globals__.get("__package__"))
-            return tuple([self._look_up(dict.get, sys.modules, each) for each in (name, _package(name))])
+            return tuple([self._look_up(dict.get, sys.modules, module) for module in (name, _package(name))])
         if name not in cells:
             return None  # a variable of the function itself, which a function inside it reads
         if not gc.get_referents(cells[name]):
             return cells[name]  # it is empty, so watch it for a first value
         return self._look_up(getattr, cells[name], "cell_contents")
 
-    def _follow(self, value: Any, accesses: tuple[Access, ...]) -> Any:
+    def _follow(self, value: Any, accesses: tuple[Accessor, ...]) -> Any:
         """Record just the parts that the accesses pick, as far as that is safe. The last part is returned."""
         for kind, key in accesses:
             if kind == "item":
@@ -268,15 +268,17 @@ class _Walk:
         return value
 
     def _look_up(self, function: Callable[..., Any], owner: Any, key: Any) -> Any:
-        found = function(owner, key, _ABSENT)
+        """Look a key up with a function like `getattr`, and record that the result must stay the same."""
+        value = function(owner, key, _ABSENT)
         if self._is_new((function, id(owner), key), owner):
-            self.snapshot._lookups.append((function, owner, key, found))
-        return found
+            self.snapshot._lookups.append((function, owner, key, value))
+        return value
 
     def _record(self, read: Callable[[Any], Any], source: Any) -> None:
         self.snapshot._values.append((read, source, read(source)))
 
     def _hold(self, holder: Any) -> None:
+        """Record that a container must go on holding the same objects."""
         if contents := gc.get_referents(holder):
             self._count(len(contents))
         if contents or gc.is_tracked(holder) or isinstance(holder, dict):
@@ -288,11 +290,8 @@ def _is_special(name: str) -> bool:
 
 
 def _describes_a_class(name: str) -> bool:
-    return name.startswith(("__dataclass_", "__annotat", "_abc_")) or name in (
-        "__dict__",
-        "__weakref__",
-        "__repr__",
-    )
+    prefixes = ("__dataclass_", "__annotat", "_abc_")
+    return name.startswith(prefixes) or name in ("__dict__", "__weakref__", "__repr__")
 
 
 def _is_plain(value: Any) -> bool:

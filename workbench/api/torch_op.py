@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import sympy
@@ -15,15 +15,27 @@ import torch
 from torch._functorch import eager_transforms
 
 from workbench import ir
+from workbench.api.parameters import ProgramParameters
 from workbench.errors import ArgumentError, Error
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
-from workbench.runtime.arrays import to_torch, torch_dtype
-from workbench.runtime.extents import nodes_of
-from workbench.runtime.signature import spec_of
+from workbench.runtime.extents import nodes_of, spec_of
+from workbench.runtime.launcher.arrays import to_torch, torch_dtype
 
-if TYPE_CHECKING:
-    from workbench.api.program import Program
+
+class Traceable(Protocol):
+    """What an operator needs of a Program."""
+
+    name: str
+    function: Callable[..., Any]
+    parameters: ProgramParameters
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any: ...
+
+    def bind(self, /, *args: Any, **named: Any) -> tuple[Graph, tuple[Any, ...]]: ...
+
+    def graph(self, /, *args: Any, **named: Any) -> Graph: ...
+
 
 # A Scalar is an int or a float, so a default of 1 does not shut out 2.5.
 _SCALARS = {"b": "bool", "i": "Scalar", "u": "Scalar", "f": "float"}
@@ -32,12 +44,13 @@ _SYMBOLIC_SCALARS = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
 
 
 def register(
-    program: Program,
+    program: Traceable,
     name: str,
     examples: Sequence[Any],
-    backward: Program | None,
+    backward: Traceable | None,
     constants: Mapping[str, Any],
 ) -> Any:
+    """Define the operator and its backward pass. The parameters are those of `Program.as_torch_op`."""
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(name), re.ASCII):
         fix = f'use a name such as "mylib::{program.name}"'
         raise ArgumentError("register", repr(name), "an operator's name is namespace::name", fix)
@@ -47,37 +60,37 @@ def register(
         types = ["Tensor" if isinstance(p, ir.Buffer) else _SCALARS[p.dtype.kind] for p in graph.params]
         results = len(graph.outputs)
     else:
-        types, results = [_declared_type(program, each) for each in names], 1
+        types, results = [_declared_type(program, param) for param in names], 1
     forward = _define(program, name, types, results, constants, examples)
     if backward is not None:
-        floats = [spec_of(each) for each in graph.outputs if each.dtype.is_float] if examples else []
+        floats = [spec_of(output) for output in graph.outputs if output.dtype.is_float] if examples else []
         examples = (*floats, *program.bind(*examples, **constants)[1]) if examples else ()
-        _attach(forward, backward, name, types, constants, examples)
+        _attach_backward(forward, backward, name, types, constants, examples)
     return forward
 
 
-def _declared_type(program: Program, name: str) -> str:
+def _declared_type(program: Traceable, name: str) -> str:
     """A parameter is a tensor unless its annotation or its default says that it is a number."""
     annotation = inspect.signature(program.function).parameters[name].annotation
     by_default = _SCALARS.get(np.dtype(type(program.parameters.defaults.get(name))).kind, "Tensor")
     return _ANNOTATED.get(str(getattr(annotation, "__name__", annotation)), by_default)
 
 
-def _schema_defaults(program: Program) -> dict[str, Any]:
+def _schema_defaults(program: Traceable) -> dict[str, Any]:
     """The trailing defaults that are finite numbers, as a schema can spell no others."""
     defaults = reversed(program.parameters.defaults.items())
     return dict(takewhile(lambda item: np.isscalar(item[1]) and np.isfinite(item[1]), defaults))
 
 
 def _define(
-    program: Program,
+    program: Traceable,
     name: str,
     types: Sequence[str],
     results: int | None,
     constants: Mapping[str, Any],
     examples: Sequence[Any],
 ) -> Any:
-    """The operator. With `results` None it returns a list of any length."""
+    """Define one operator. With `results` None it returns a list of any length."""
 
     def packed(tensors: Sequence[torch.Tensor]) -> Any:
         if results is not None and len(tensors) != results:
@@ -94,12 +107,15 @@ def _define(
             raise ArgumentError("differentiate", name, "it has no forward mode", fix)
         with torch.no_grad():  # PyTorch records the operator as a whole
             returned = program(*args, **constants)
-        return packed([to_torch(each) for each in (returned if isinstance(returned, tuple) else (returned,))])
+        return packed(
+            [to_torch(array) for array in (returned if isinstance(returned, tuple) else (returned,))]
+        )
 
     defaults = _schema_defaults(program) if results is not None else {}
     parameters = (
-        f"{kind} {each if each.isascii() else f'arg{n}'}" + (f"={defaults[each]}" if each in defaults else "")
-        for n, (kind, each) in enumerate(zip(types, program.parameters.names))
+        f"{kind} {param if param.isascii() else f'arg{n}'}"
+        + (f"={defaults[param]}" if param in defaults else "")
+        for n, (kind, param) in enumerate(zip(types, program.parameters.names))
     )
     returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
     schema = f"({', '.join(parameters)}) -> {returns}"
@@ -119,7 +135,7 @@ def _define(
     return defined
 
 
-def _may_wait(program: Program, examples: Sequence[Any], constants: Mapping[str, Any]) -> bool:
+def _may_wait(program: Traceable, examples: Sequence[Any], constants: Mapping[str, Any]) -> bool:
     """Whether a call may wait for an index check, which a CUDA graph cannot hold. If in doubt, it may."""
     try:
         return not examples or _has_run_time_index(program.graph(*examples, **constants))
@@ -136,38 +152,39 @@ def _has_run_time_index(graph: Graph) -> bool:
     )
 
 
-def _attach(
+def _attach_backward(
     forward: Any,
-    backward: Program,
+    backward: Traceable,
     name: str,
     types: Sequence[str],
     constants: Mapping[str, Any],
     examples: Sequence[Any],
 ) -> None:
+    """Define `backward` as a second operator, and make it the gradient of `forward`."""
     gradients = len(backward.parameters.names) - len(types)
     if gradients < 1:
         reason = f"it takes {len(backward.parameters.names)} arguments, and the forward pass {len(types)}"
         fix = "take the gradient of each floating-point result, and then the forward pass's arguments"
         raise ArgumentError("use", f"{backward.name} as a backward pass", reason, fix)
-    shared = {each: value for each, value in constants.items() if each in backward.parameters.constants}
+    shared = {key: value for key, value in constants.items() if key in backward.parameters.constants}
     backward_op = _define(
         backward, f"{name}_backward", ["Tensor"] * gradients + list(types), None, shared, examples
     )
 
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.numbers = [None if torch.is_tensor(each) else each for each in inputs]
+        ctx.numbers = [None if torch.is_tensor(arg) else arg for arg in inputs]
         ctx.save_for_backward(*filter(torch.is_tensor, inputs))
 
     def differentiate(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         saved = iter(ctx.saved_tensors)
         args = [next(saved) if number is None else number for number in ctx.numbers]
-        found = backward_op(*filter(_has_gradient, incoming), *args)
-        if len(found) != sum(map(_has_gradient, args)):
+        given = backward_op(*filter(_has_gradient, incoming), *args)
+        if len(given) != sum(map(_has_gradient, args)):
             reason = (
-                f"it gives {len(found)} gradients for {sum(map(_has_gradient, args))} floating-point tensors"
+                f"it gives {len(given)} gradients for {sum(map(_has_gradient, args))} floating-point tensors"
             )
             raise ArgumentError("use", f"{backward.name} as a backward pass", reason, "return one for each")
-        outgoing = [found.pop(0) if _has_gradient(each) else None for each in args]
+        outgoing = [given.pop(0) if _has_gradient(arg) else None for arg in args]
         return tuple(outgoing[: len(ctx.needs_input_grad)])  # PyTorch leaves out arguments at their defaults
 
     forward.register_autograd(differentiate, setup_context=save)
@@ -177,7 +194,9 @@ def _has_gradient(value: Any) -> bool:
     return torch.is_tensor(value) and value.is_floating_point()
 
 
-def _empty_results(program: Program, args: Sequence[Any], constants: Mapping[str, Any]) -> list[torch.Tensor]:
+def _empty_results(
+    program: Traceable, args: Sequence[Any], constants: Mapping[str, Any]
+) -> list[torch.Tensor]:
     """The results' shapes and dtypes, for torch.compile. Its symbolic sizes stay symbolic where they can."""
     sizes: dict[str, Any] = {}
 
@@ -191,10 +210,10 @@ def _empty_results(program: Program, args: Sequence[Any], constants: Mapping[str
 
     def described(convert: Any) -> list[Any]:
         return [
-            Spec(tuple(map(convert, each.shape)), ir.as_dtype(each.dtype))
-            if torch.is_tensor(each)
-            else _SYMBOLIC_SCALARS.get(type(each), each)
-            for each in args
+            Spec(tuple(map(convert, arg.shape)), ir.as_dtype(arg.dtype))
+            if torch.is_tensor(arg)
+            else _SYMBOLIC_SCALARS.get(type(arg), arg)
+            for arg in args
         ]
 
     try:
@@ -216,6 +235,7 @@ def _empty_results(program: Program, args: Sequence[Any], constants: Mapping[str
 
 
 def _size(extent: ir.Expr, sizes: Mapping[str, Any]) -> Any:
+    """Evaluate an extent on PyTorch's sizes, which may be symbolic."""
     match extent:
         case ir.Var(name):
             return sizes[name]

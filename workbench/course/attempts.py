@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from workbench import cost_model, ir
-from workbench.runtime import Kernel
+from workbench.runtime import ScheduledKernel
 from workbench.schedule.plan import LoopInfo
 from workbench.schedule.state import State
 from workbench.sim.launch import Site
@@ -19,7 +19,7 @@ from workbench.sim.launch import Site
 class Attempt:
     """The learner's kernel, and the arguments that it is counted on."""
 
-    kernel: Kernel
+    kernel: ScheduledKernel
     args: Sequence[Any]
 
     @cached_property

@@ -17,8 +17,8 @@ from workbench.course.marking import Hint, WrongAnswer, hint_for
 from workbench.errors import ArgumentError, KernelError
 from workbench.frontend import Computed, Spec, spec
 from workbench.frontend.graph import Graph
-from workbench.runtime import Kernel
-from workbench.runtime.signature import bind
+from workbench.runtime import ScheduledKernel
+from workbench.runtime.binding import bind
 from workbench.schedule import Plan
 from workbench.sim import Fault
 
@@ -37,13 +37,13 @@ def wrong_kind(answer: object, kind: str, hint: str) -> WrongAnswer:
     return WrongAnswer(f"the answer should be {kind}, and its type is {type(answer).__name__}", hint)
 
 
-def simulated_kernel(answer: Kernel | Plan) -> Kernel:
-    return answer.on("sim") if isinstance(answer, Kernel) else Kernel(answer, "sim")
+def simulated_kernel(answer: ScheduledKernel | Plan) -> ScheduledKernel:
+    return answer.on("sim") if isinstance(answer, ScheduledKernel) else ScheduledKernel(answer, "sim")
 
 
-def learners_kernel(answer: object) -> Kernel:
+def learners_kernel(answer: object) -> ScheduledKernel:
     """Build an answer that must be a schedule of the learner's own, and not the default one."""
-    if not isinstance(answer, Kernel | Plan):
+    if not isinstance(answer, ScheduledKernel | Plan):
         raise wrong_kind(answer, "a schedule", "Hand in `s`, the schedule that your steps give.")
     kernel = simulated_kernel(answer)
     steps = kernel.schedule.steps
@@ -53,10 +53,10 @@ def learners_kernel(answer: object) -> Kernel:
     return kernel
 
 
-def require_arguments(kernel: Kernel, args: Sequence[Any], hint: str = "") -> None:
+def require_arguments(kernel: ScheduledKernel, args: Sequence[Any], hint: str = "") -> None:
     """Refuse a kernel that does not take these arguments."""
     try:
-        bind(kernel.graph, args, needs_data=False)
+        bind(kernel.signature, args, needs_data=False)
     except ArgumentError:
         arrays = (arg for arg in args if not isinstance(arg, float))
         specs = ", ".join(f"wb.spec({array.shape}, '{array.dtype}')" for array in arrays)
@@ -70,7 +70,10 @@ def require_arguments(kernel: Kernel, args: Sequence[Any], hint: str = "") -> No
 
 
 def require_result(
-    kernel: Kernel, formula: Formula, args: Sequence[Any], hint: Hint[Kernel] = _KEEP_THE_PROGRAM
+    kernel: ScheduledKernel,
+    formula: Formula,
+    args: Sequence[Any],
+    hint: Hint[ScheduledKernel] = _KEEP_THE_PROGRAM,
 ) -> None:
     """Refuse a kernel whose result differs from `formula`'s. A fault, such as a race, keeps its own fix."""
 
@@ -100,7 +103,7 @@ def schedules(formula: Formula, *args: Any) -> Verify:
 def computes(formula: Formula, *args: Spec, mistakes: Mapping[str, Formula], hint: str) -> Verify:
     """A verifier for a program or its schedule. `mistakes` maps hints to the wrong formulas they are for."""
 
-    def diagnose(kernel: Kernel) -> str:
+    def diagnose(kernel: ScheduledKernel) -> str:
         random = np.random.default_rng(0)
         arrays = [random.standard_normal(arg.shape, np.float32) for arg in args]  # type: ignore[arg-type]
         got = kernel(*arrays)
@@ -110,7 +113,7 @@ def computes(formula: Formula, *args: Spec, mistakes: Mapping[str, Formula], hin
         return hint
 
     def verify(answer: object) -> Attempt:
-        if not isinstance(answer, Program | Plan | Kernel):
+        if not isinstance(answer, Program | Plan | ScheduledKernel):
             fix = "Hand in the function under @wb.program, without calling it."
             raise wrong_kind(answer, "a program", fix)
         kernel = (

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from workbench.frontend.graph import Graph
-from workbench.ir import Buffer, Function, loads, read, walk
+from workbench.ir import Buffer, loads
+from workbench.runtime.descriptions import cached_per_graph
 
 
-def in_place_pairs(graph: Graph, functions: Sequence[Function]) -> frozenset[tuple[str, str]]:
-    """The (output, input) names that may be one array: each element is read only to compute its successor."""
-    reread = {element.buffer for each in functions for step in walk(each.body) for element in read(step)}
+@cached_per_graph
+def overwritable_pairs(graph: Graph) -> frozenset[tuple[str, str]]:
+    """The (output, input) names where each input element is read only to compute the one that replaces it."""
     return frozenset(
         (output.name, source.name)
         for output in graph.outputs
-        if output not in reread  # a sum that accumulates in the output would spoil the input early
         for source in _read_only_for(graph, output)
         if source in graph.inputs and source.dtype.itemsize == output.dtype.itemsize
     )

@@ -1,9 +1,11 @@
-"""A program's signature and launches as plain data, which is all that the launcher knows of them."""
+"""Translating graphs and IR functions into the plain data that the launcher takes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,9 +13,16 @@ from workbench import cuda, ir
 from workbench.frontend.graph import PYTHON_NUMBER, Graph
 from workbench.ir.operators import OPERATORS
 from workbench.ir.printing import buffer_text
-from workbench.runtime.arguments import Formula, Scalar, Signature, Tensor
-from workbench.runtime.caches import CAPACITY
-from workbench.runtime.launcher import Launch
+from workbench.runtime.launcher.launches import LaunchConfig
+from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, Signature
+
+T = TypeVar("T")
+
+
+def cached_per_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
+    """Cache a function of a graph without keeping the graph alive."""
+    results: WeakKeyDictionary[Graph, T] = WeakKeyDictionary()
+    return wraps(function)(lambda g: results[g] if g in results else results.setdefault(g, function(g)))
 
 
 def formula_of(size: ir.Expr) -> Formula:
@@ -36,25 +45,26 @@ def _formulas(sizes: Iterable[ir.Expr]) -> tuple[Formula, ...]:
     return tuple(map(formula_of, sizes))
 
 
-def tensor_of(buffer: ir.Buffer) -> Tensor:
-    return Tensor(buffer.name, buffer.dtype.numpy.name, _formulas(buffer.shape), buffer_text(buffer))
+def array_of(buffer: ir.Buffer) -> ArrayParam:
+    return ArrayParam(buffer.name, buffer.dtype.numpy.name, _formulas(buffer.shape), buffer_text(buffer))
 
 
-@lru_cache(maxsize=CAPACITY)
+def param_of(param: ir.Buffer | ir.Var) -> ArrayParam | ScalarParam:
+    if isinstance(param, ir.Buffer):
+        return array_of(param)
+    return ScalarParam(param.name, param.dtype.numpy.name, param.owner == PYTHON_NUMBER)
+
+
+@cached_per_graph
 def signature_of(graph: Graph) -> Signature:
-    params = [
-        tensor_of(p)
-        if isinstance(p, ir.Buffer)
-        else Scalar(p.name, p.dtype.numpy.name, p.owner == PYTHON_NUMBER)
-        for p in graph.params
-    ]
-    outputs, preconditions = tuple(map(tensor_of, graph.outputs)), tuple(map(tuple, graph.preconditions))
-    return Signature(graph.name, tuple(params), outputs, graph.returns_tuple, preconditions)
+    params, outputs = tuple(map(param_of, graph.params)), tuple(map(array_of, graph.outputs))
+    preconditions = tuple(map(tuple, graph.preconditions))
+    return Signature(graph.name, params, outputs, graph.returns_tuple, preconditions, graph.defaults)
 
 
-def launches_of(functions: Sequence[ir.Function], source: cuda.Source) -> tuple[Launch, ...]:
+def launches_of(functions: Sequence[ir.Function], source: cuda.Source) -> tuple[LaunchConfig, ...]:
     return tuple(
-        Launch(
+        LaunchConfig(
             entry=source.entries[number],
             grid=_formulas(function.grid),
             block=_formulas(function.block),

@@ -92,7 +92,7 @@ def device_target(device: int) -> Target:
 
 
 def fitting_extra(gpu: Gpu | None) -> str:
-    """CuPy and NVRTC for this GPU. A CuPy that is there stays, and gets the NVRTC of its own CUDA version."""
+    """The package extra to install for this GPU. If CuPy is installed, it is the NVRTC that matches it."""
     cupy = installed_cupy()
     if gpu and not cupy:
         return f"cuda{gpu.cuda_major}"
@@ -128,7 +128,7 @@ def load_module(text: str, device: int) -> Any:
 
 
 def resolve_target(target: Target | str | None = None, device: int | None = None) -> Target:
-    """None is the GPU if there is one, else the simulator. "cuda" is the GPU, or an error.
+    """The Target that the user named. None is the GPU if there is one, else the simulator.
 
     The GPU is `device`, which holds a call's arrays, or else the current one.
     """

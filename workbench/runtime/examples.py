@@ -11,43 +11,48 @@ import numpy as np
 
 from workbench import ir
 from workbench.frontend.graph import Graph
+from workbench.runtime.binding import bind, placeholders
+from workbench.runtime.descriptions import signature_of
 from workbench.runtime.devices import load_cupy
-from workbench.runtime.signature import Call, bind, placeholders, shape_of
+from workbench.runtime.launcher.arguments import Arguments
+from workbench.runtime.launcher.arrays import cupy_dtype
 
 _SMALL_INTEGERS = 10
 _LARGEST_INDEX = 100  # nodes
 
 
-def example_arguments(graph: Graph, args: Sequence[Any] = (), seed: int = 0) -> list[Any]:
-    """The arguments, with a random NumPy array for each spec. With none, those of the trace stand in."""
-    return list(filled(bind(graph, args or placeholders(graph), needs_data=False), seed).given)
+def example_arguments(
+    graph: Graph, args: Sequence[Any] = (), seed: int = 0, on_gpu: bool = False
+) -> list[Any]:
+    """The arguments, with a random array for each spec. With none, those of the trace stand in."""
+    signature = signature_of(graph)
+    call = bind(signature, args or placeholders(signature), needs_data=False)
+    return list(filled(call, index_limits(graph, call.sizes), seed, on_gpu).given)
 
 
-def filled(call: Call, seed: int = 0, on_gpu: bool = False) -> Call:
-    """Floats lie in [0, 1), where log and sqrt are defined. Integers that index a tensor stay inside it."""
-    missing = [buffer for buffer in call.graph.inputs if buffer.name not in call.values]
-    if not missing:
-        return call
+def filled(call: Arguments, limits: Mapping[str, int], seed: int = 0, on_gpu: bool = False) -> Arguments:
+    """The call with a random array for each spec.
+
+    Floats lie in [0, 1), where log and sqrt are defined. Integers stay below their array's entry in `limits`.
+    """
+    values, given = dict(call.values), list(call.given)
     random = (load_cupy() if on_gpu else np).random.default_rng(seed)
-    limits, values = index_limits(call.graph, call.sizes), dict(call.values)
-    offsets = {param: each.offset for param, each in zip(call.graph.params, call.given) if param in missing}
-    for buffer in missing:
-        shape, dtype = shape_of(buffer, call.sizes), buffer.dtype
-        count = offsets[buffer] + math.prod(shape)
+    for position, (param, spec) in enumerate(zip(call.signature.params, call.given)):
+        if param.name in values:
+            continue
+        count, dtype = spec.offset + math.prod(spec.shape), spec.dtype
         if dtype.is_float:
             drawn = random.random(count, dtype.computed_as.numpy)
         else:
             drawn = random.integers(
-                0, max(min(limits.get(buffer, _SMALL_INTEGERS), dtype.highest + 1), 1), count
+                0, max(min(limits.get(param.name, _SMALL_INTEGERS), dtype.highest + 1), 1), count
             )
-        values[buffer.name] = drawn.astype(dtype.numpy, copy=False)[offsets[buffer] :].reshape(shape)
-    given = [
-        values[param.name] if param in missing else each for param, each in zip(call.graph.params, call.given)
-    ]
+        array = drawn.astype(cupy_dtype(param.dtype) if on_gpu else dtype.numpy, copy=False)
+        given[position] = values[param.name] = array[spec.offset :].reshape(spec.shape)
     return replace(call, given=given, values=values)
 
 
-def index_limits(graph: Graph, sizes: Mapping[str, int]) -> dict[ir.Buffer, int]:
+def index_limits(graph: Graph, sizes: Mapping[str, int]) -> dict[str, int]:
     """For each buffer that an index is read from, how many values keep all those indices in range.
 
     Integers that are compared with a loop's index, such as labels and lengths, count as indices too.
@@ -59,7 +64,7 @@ def index_limits(graph: Graph, sizes: Mapping[str, int]) -> dict[ir.Buffer, int]
             bounds.append((tensor.body.buffers, limits[tensor.buffer]))
         for buffers, extent in bounds:
             limits |= {buffer: min(limits.get(buffer, extent), extent) for buffer in buffers}
-    return limits
+    return {buffer.name: limit for buffer, limit in limits.items()}
 
 
 def _limit_of(index: ir.Checked, sizes: Mapping[str, int]) -> int:

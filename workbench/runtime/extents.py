@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from workbench import ir
+from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
-from workbench.runtime.signature import shape_of
 
 _NO_SIZES: Mapping[str, int] = {}
 
@@ -19,6 +19,19 @@ def nodes_of(graph: Graph) -> Iterator[ir.Expr]:
 def length_of(axis: ir.Var, sizes: Mapping[str, int] = _NO_SIZES) -> int:
     assert axis.start is not None and axis.stop is not None
     return max(ir.evaluate_size(axis.stop - axis.start, sizes), 0)
+
+
+def shape_of(buffer: ir.Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """The shape in numbers. A dimension such as n - 2 is empty where it would be negative, as a slice is."""
+    return tuple([max(ir.evaluate_size(extent, sizes), 0) for extent in buffer.shape])
+
+
+def spec_of(buffer: ir.Buffer) -> Spec:
+    """A spec that traces to this buffer, with SymPy expressions for its symbolic dimensions."""
+    shape = buffer.static_shape or tuple(
+        [size.to_sympy() if size.variables else ir.evaluate_size(size, {}) for size in buffer.shape]
+    )
+    return Spec(shape, buffer.dtype)
 
 
 def elements_of(buffers: Sequence[ir.Buffer], sizes: Mapping[str, int] = _NO_SIZES) -> int:

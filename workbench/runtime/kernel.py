@@ -1,226 +1,136 @@
-"""A built schedule: something to run, read, check, profile and export."""
+"""`Kernel`: what users call, check, profile, time and export, wherever its code came from."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from copy import copy
-from dataclasses import replace
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from workbench import cuda
 from workbench.display import Displayed
-from workbench.errors import ArgumentError, SetupError
-from workbench.frontend.graph import Graph
-from workbench.ir import Function
-from workbench.passes import PIPELINE, Step
-from workbench.runtime import launch, profiling, simulation
-from workbench.runtime.arguments import refuse_gradients
-from workbench.runtime.devices import compile_for, device_target, resolve_target
+from workbench.errors import ArgumentError, KernelError, SetupError
+from workbench.runtime.binding import bind, in_order, misaligned_in, placeholders, within_memory
+from workbench.runtime.devices import compile_for, device_target, load_cupy, resolve_target
 from workbench.runtime.dynamo import is_compiling
+from workbench.runtime.examples import filled
 from workbench.runtime.export import export
-from workbench.runtime.history import History
-from workbench.runtime.launcher import Allocate
-from workbench.runtime.libraries import library_for
-from workbench.runtime.shortcuts import Shortcuts
-from workbench.runtime.signature import Call, bind, in_order, placeholders, within_memory
+from workbench.runtime.launcher.arguments import Arguments, refuse_gradients
+from workbench.runtime.launcher.call_cache import MISS, CallCache
+from workbench.runtime.launcher.exported import ExportedKernel
+from workbench.runtime.launcher.launches import Allocate, Launchable, run_call
+from workbench.runtime.launcher.libraries import library_for
+from workbench.runtime.launcher.signature import Signature, Sizes
+from workbench.runtime.pass_history import PassHistory
+from workbench.runtime.prepared_call import PreparedCall
 from workbench.runtime.timing import Timing, time_call
-from workbench.runtime.variants import Pass, Variants, misaligned_in, with_misaligned
 from workbench.runtime.verify import checking
-from workbench.schedule import Plan, skeletons
+from workbench.runtime.verify.oracles import Against, FunctionOracle, Oracle, SimulatedRun
 from workbench.targets import Target
+from workbench.wording import counted
 
 if TYPE_CHECKING:
     from workbench import cost_model, sim
 
 
-class Kernel(Displayed):
-    """A schedule, lowered for one target. It is compiled when it first runs on a GPU.
+class Kernel(Displayed, ABC):
+    """Code for one target. Call it on NumPy, CuPy or PyTorch arrays; it is compiled when a GPU first runs it.
 
-    Call it as you would the program, on NumPy, CuPy or PyTorch arrays.
+    This class needs only a signature, and variants for the launcher. A subclass says, in the methods at the
+    end, how its kind of code is simulated and profiled.
     """
 
-    def __init__(
-        self,
-        schedule: Plan,
-        target: Target | str | None = None,
-        passes: Sequence[Pass] = PIPELINE,
-        index_bits: int | None = None,
-    ) -> None:
-        if index_bits not in (None, 32, 64):
-            reason = f"index_bits is {index_bits!r}"
-            raise ArgumentError(
-                "build", schedule.graph.name, reason, "pass 32 or 64, or None to let the sizes decide"
-            )
-        if not isinstance(passes, Iterable):
-            reason, fix = f"passes is {passes!r}", "pass a sequence of functions, such as wb.PIPELINE"
-            raise ArgumentError("build", schedule.graph.name, reason, fix)
-        self.schedule: Any = schedule
-        self.graph: Graph = schedule.graph
-        self.target, self.index_bits = resolve_target(target), index_bits
-        launches = skeletons(schedule, self.target)
-        if index_bits:
-            launches = tuple([replace(skeleton, index_bits=index_bits) for skeleton in launches])
-        self._lower(launches, passes)
-
-    def _lower(self, launches: Sequence[Function], passes: Sequence[Pass]) -> None:
-        self.variants = Variants(self.graph, launches, passes)
-        self._shortcuts = Shortcuts()
-        self._on_other_gpus: dict[Target, Kernel] = {}
-        self._variant_kernels: dict[Hashable, Kernel] = {}
-        vars(self).pop("passes", None)
+    def __init__(self, signature: Signature, variants: Launchable, target: Target) -> None:
+        self.signature, self.name, self.variants, self.target = signature, signature.name, variants, target
+        self._calls = CallCache()
+        self._on_other_gpus: dict[Target, Self] = {}
 
     def __repr__(self) -> str:
-        count, device = len(self.functions), self.target.name
-        where = f"a simulated {device}" if self.target.simulated else f"the {device}"
-        return f"<Kernel {self.graph.name}: {count} launch{'es' * (count != 1)} for {where}>"
-
-    def on(self, target: Target | str | None) -> Kernel:
-        """The same schedule, built for another target."""
-        resolved = resolve_target(target)
-        if resolved == self.target:
-            return self
-        return Kernel(self.schedule, resolved, self.variants.passes, self.index_bits).assuming(
-            self.misaligned
-        )
-
-    @property
-    def misaligned(self) -> frozenset[str]:
-        """The arrays that it never accesses widely, as they may start off a 16-byte boundary."""
-        return frozenset[str]().union(*(skeleton.misaligned for skeleton in self.variants.skeletons))
-
-    def variant_for(self, /, *args: Any, **named: Any) -> Kernel:
-        """The variant that these arguments run, as a kernel whose source, passes and profile are its own.
-
-        That is this kernel, unless an array is misaligned or a symbolic size needs 64-bit indices.
-        """
-        call = self._described(args, named)
-        misaligned = misaligned_in(call)
-        chosen = self.variants.select_by_name(call.sizes, misaligned).functions
-        widened = [
-            n for n, (a, b) in enumerate(zip(self.functions, chosen)) if b.index_bits == 64 != a.index_bits
-        ]
-        return self.assuming(misaligned, tuple(widened))
-
-    def assuming(self, misaligned: frozenset[str], widened: tuple[int, ...] = ()) -> Kernel:
-        """The variant for these misaligned arrays, with 64-bit indices in the launches of these numbers."""
-        launches = [
-            with_misaligned(replace(skeleton, index_bits=64) if n in widened else skeleton, misaligned)
-            for n, skeleton in enumerate(self.variants.skeletons)
-        ]
-        if tuple(launches) == self.variants.skeletons:
-            return self
-        if (misaligned, widened) not in self._variant_kernels:
-            variant = copy(self)
-            variant._lower(launches, self.variants.passes)
-            self._variant_kernels[misaligned, widened] = variant
-        return self._variant_kernels[misaligned, widened]
-
-    @property
-    def functions(self) -> tuple[Function, ...]:
-        """The final IR of each launch."""
-        return self.variants.aligned.functions
-
-    @property
-    def launches(self) -> tuple[tuple[Step, ...], ...]:
-        """For each launch, its IR after each pass."""
-        return self.variants.steps
-
-    @cached_property
-    def passes(self) -> History:
-        """The program after each pass, with what the pass decided. Index it by position or by name."""
-        return History(self.launches)
-
-    @property
-    def rendered(self) -> cuda.Source:
-        return self.variants.aligned.source
-
-    @property
-    def source(self) -> str:
-        """The CUDA C++. It is for aligned arrays, unless this kernel came from `variant_for`."""
-        return self.rendered.text
-
-    def compile(self) -> cuda.Compiled:
-        """Compile with NVRTC, which needs no GPU. Results are cached by their source."""
-        return compile_for(self.source, self.target)
+        where = f"{'a simulated' if self.target.simulated else 'the'} {self.target.name}"
+        return f"<Kernel {self.name}: {counted(len(self.launch_shapes), 'launch', 'launches')} for {where}>"
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         if "torch._dynamo" in sys.modules and is_compiling():
             from workbench.runtime.graph_break import call_eagerly
 
             return call_eagerly(self, args, out, named)
-        if named or len(args) != len(self.graph.params):
-            args = tuple(in_order(self.graph, args, named))
-        result = self._shortcuts.latest(args, out)
-        if result is None:
-            result = self._shortcuts.search(args, out)
-        return self.run(bind(self.graph, args, out=out), self._shortcuts) if result is None else result
-
-    def run(self, call: Call, shortcuts: Shortcuts) -> Any:
-        """Run a checked call, and teach `shortcuts` to repeat it."""
-        refuse_gradients(call)
-        if self.target.simulated:
-            return simulation.run(self.variants, call)
-        result, placed = launch.run(self._for_gpu_of(call).variants, call)
-        shortcuts.learn(placed)
+        if named or len(args) != len(self.signature.params):
+            args = tuple(in_order(self.signature, args, named))
+        result = self._calls.latest(args, out)
+        if result is MISS and (result := self._calls.search(args, out)) is MISS:
+            return self.run(args, out, self._calls)
         return result
 
-    def _for_gpu_of(self, call: Call) -> Kernel:
-        """If the arrays are on another model of GPU, the schedule is built again within that one's limits."""
-        gpu = device_target(library_for(call.model).device)
-        if (gpu.name, gpu.capability) == (self.target.name, self.target.capability):
-            return self
-        if gpu not in self._on_other_gpus:
-            self._on_other_gpus[gpu] = self.on(gpu)
-        return self._on_other_gpus[gpu]
+    def run(self, args: Sequence[Any], out: Any, calls: CallCache) -> Any:
+        """Check a call in full, run it, and add it to `calls`."""
+        call = bind(self.signature, args, out=out)
+        if self.target.simulated:
+            return self._simulated(call, every_check=False)
+        refuse_gradients(call)
+        driver_error = load_cupy().cuda.driver.CUDADriverError
+        try:
+            result, placed = run_call(self._for_gpu_of(call).variants, call)
+        except driver_error as error:
+            fix = "run kernel.check(...) to look for the cause; after an illegal address, restart Python"
+            raise KernelError("launch", self.name, f"the driver answers {error}", fix) from error
+        calls.add(placed)
+        return result
+
+    def on(self, target: Target | str | None) -> Self:
+        """The same kernel, built for another target."""
+        resolved = resolve_target(target)
+        return self if resolved == self.target else self._built_for(resolved)
+
+    def compile(self) -> cuda.Compiled:
+        """Compile with NVRTC, which needs no GPU. Results are cached by their source."""
+        return compile_for(self.source, self.target)
 
     def simulate(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         """Run on the simulator with every check on, whatever the target."""
-        call = bind(self.graph, args, named, out)
-        refuse_gradients(call)
-        return simulation.run(self.variants, call, every_check=True)
+        return self._simulated(bind(self.signature, args, named, out), every_check=True)
 
-    def check(self, /, *args: Any, against: Callable[..., Any] | None = None, **named: Any) -> sim.Report:
+    def check(self, /, *args: Any, against: Against | None = None, **named: Any) -> sim.Report:
         """Simulate with every check on, and compare with the reference or with your own NumPy function.
 
-        It returns a report, or raises a wb.Error. Specs are filled with several kinds of test input.
+        It returns a report, or raises a wb.Error. Specs are filled with test inputs.
         """
         if against is not None and not callable(against):
             reason, fix = "`against` is not a function", "pass one that takes the arguments as NumPy arrays"
-            raise ArgumentError("check", self.graph.name, reason, fix)
-        with within_memory(self.graph):
-            call = self._described(args or self._stand_ins(named), named)
-            return checking.check(self.assuming(misaligned_in(call)).variants, call, against)
+            raise ArgumentError("check", self.name, reason, fix)
+        if not (args or named):
+            args = tuple(placeholders(self.signature, real=1.5))  # a factor of 1 would hide its own loss
+        with within_memory(self.name):
+            call = self._bind_specs(args, named)
+            variant = self.assuming(misaligned_in(call))
+            report = checking.check(variant.checked_run, call, self.oracle(call.sizes, against))
+        _ = variant.source  # it raises for a kernel that can be simulated, but has no CUDA form
+        return report
 
     def predict(self, /, *args: Any, **named: Any) -> cost_model.Profile:
         """The simulator's counters and predicted time. It needs neither a GPU nor the compiler."""
-        return profiling.profile(self, self._described(args, named), compiled=False)
+        return self._profile(self._bind_specs(args, named), compiled=False)
 
     def profile(self, /, *args: Any, **named: Any) -> cost_model.Profile:
         """Counters from the simulator, with the time measured if the target is a real GPU, else predicted."""
-        call = self._described(args, named)
+        call = self._bind_specs(args, named)
         if self.target.simulated:
-            return profiling.profile(self, call, compiled=True)
-        kernel = self._for_gpu_of(call)
-        return profiling.profile(
-            kernel, call, True, time_call(launch.Prepared(kernel.variants, call)).time_ms
-        )
+            return self._profile(call, compiled=True)
+        measured_ms = time_call(self._prepared(call)).time_ms
+        return self._for_gpu_of(call)._profile(call, compiled=True, measured_ms=measured_ms)
 
     def trace(self, /, *args: Any, **options: Any) -> sim.Trace:
         """The memory accesses of one block, in order. The options are those of `sim.trace`."""
-        return simulation.trace(self.variants, self._described(args, {}), **options)
+        return self._trace(self._bind_specs(args, {}), **options)
 
-    def prepare(self, /, *args: Any, out: Any = None, allocate: Allocate | None = None) -> launch.Prepared:
+    def prepare(self, /, *args: Any, out: Any = None, allocate: Allocate | None = None) -> PreparedCall:
         """A function of no arguments that only launches: it checks nothing, and never waits for the GPU."""
         if self.target.simulated:
             reason = f"it was built for a simulated {self.target.name}"
             fix = 'build it with target="cuda", or use kernel.profile for a prediction'
-            raise SetupError("launch", f"{self.graph.name} on a GPU", reason, fix)
-        call = self._described(args, {}, out)
-        return launch.Prepared(self._for_gpu_of(call).variants, call, allocate)
+            raise SetupError("launch", f"{self.name} on a GPU", reason, fix)
+        return self._prepared(self._bind_specs(args, {}, out), allocate)
 
     def time(self, /, *args: Any, **options: Any) -> Timing:
         """Measure on the GPU. The options are those of `time_call`."""
@@ -228,18 +138,95 @@ class Kernel(Displayed):
 
     def export(self, folder: str | os.PathLike[str]) -> tuple[Path, Path]:
         """Write a `.cu` file and a Python launcher that needs CuPy alone, and return their paths."""
-        return export(self.variants, self.target, Path(folder))
+        return export(*self._exported(), self.target, Path(folder))
 
-    def _stand_ins(self, named: dict[str, Any]) -> list[Any]:
-        """The arguments of a check that is given none. A factor of 1 would hide its own loss."""
-        defaults = dict(self.graph.defaults)
-        return [
-            1.5 if each is True and param.dtype.is_float and param.name not in defaults else each
-            for param, each in zip(self.graph.params, () if named else placeholders(self.graph))
-        ]
+    def _bind_specs(self, args: Sequence[Any], named: dict[str, Any], out: Any = None) -> Arguments:
+        """Check a call that may hold specs. With no arguments, arrays are specs and scalars are 1."""
+        given = args if args or named else placeholders(self.signature)
+        return bind(self.signature, given, named, out, needs_data=False)
 
-    def _described(self, args: Sequence[Any], named: dict[str, Any], out: Any = None) -> Call:
-        """A call that may hold specs. With no arguments, those of the build stand in, and scalars are 1."""
-        return bind(
-            self.graph, args if args or named else placeholders(self.graph), named, out, needs_data=False
-        )
+    def _simulated(self, call: Arguments, every_check: bool) -> Any:
+        refuse_gradients(call)
+        with within_memory(self.name):
+            results = self._simulate(call, every_check)
+        return call.deliver(results)
+
+    def _prepared(self, call: Arguments, allocate: Allocate | None = None) -> PreparedCall:
+        library = library_for(call.model)
+        if len(call.values) < len(call.given):  # some are specs
+            with load_cupy().cuda.Device(library.device):
+                call = filled(call, self.oracle(call.sizes).index_limits, on_gpu=True)
+        return PreparedCall(self._for_gpu_of(call).variants, call, library, allocate)
+
+    def _for_gpu_of(self, call: Arguments) -> Self:
+        """This kernel, built again if the call's arrays are on another model of GPU."""
+        gpu = device_target(library_for(call.model).device)
+        if (gpu.name, gpu.capability) == (self.target.name, self.target.capability):
+            return self
+        if gpu not in self._on_other_gpus:
+            self._on_other_gpus[gpu] = self.on(gpu)
+        return self._on_other_gpus[gpu]
+
+    # What a kind of kernel may override. These defaults suit one with a single variant and no reference.
+
+    @property
+    def passes(self) -> PassHistory:
+        """The program after each pass, with what the pass decided. Index it by position or by name."""
+        return PassHistory(())
+
+    @property
+    def misaligned(self) -> frozenset[str]:
+        """The arrays that it never accesses widely, as they may start off a 16-byte boundary."""
+        return frozenset()
+
+    def assuming(self, misaligned: frozenset[str]) -> Self:
+        """The variant for these misaligned arrays."""
+        return self
+
+    def variant_for(self, /, *args: Any, **named: Any) -> Self:
+        """The variant that these arguments run, as a kernel whose source, passes and profile are its own."""
+        return self.assuming(misaligned_in(self._bind_specs(args, named)))
+
+    def oracle(self, sizes: Sizes, against: Against | None = None) -> Oracle:
+        """The test inputs and the expected results for a call with these symbolic sizes."""
+        return FunctionOracle(self.signature, sizes, against)
+
+    def for_worker(self) -> Self:
+        """A copy to pickle for another process, which will only compile, run and simulate it."""
+        return self
+
+    # What each kind of kernel defines.
+
+    @property
+    @abstractmethod
+    def source(self) -> str:
+        """The CUDA C++. It is for aligned arrays, unless this kernel came from `variant_for`."""
+
+    @property
+    @abstractmethod
+    def launch_shapes(self) -> list[tuple[Any, Any]]:
+        """The grid and the block of each launch. With `source`, they tell one kernel from another."""
+
+    @abstractmethod
+    def checked_run(self, call: Arguments, samples: dict[Any, Any] | None = None) -> SimulatedRun:
+        """Simulate on copies with every check on. With `samples`, a cache, only some blocks need to run."""
+
+    @abstractmethod
+    def _simulate(self, call: Arguments, every_check: bool) -> dict[str, Any]:
+        """The call's results by name, in new NumPy arrays."""
+
+    @abstractmethod
+    def _profile(
+        self, call: Arguments, compiled: bool, measured_ms: float | None = None
+    ) -> cost_model.Profile:
+        """The call's profile. If `compiled`, it has NVRTC's count of registers, where that is installed."""
+
+    @abstractmethod
+    def _trace(self, call: Arguments, **options: Any) -> sim.Trace: ...
+
+    @abstractmethod
+    def _built_for(self, target: Target) -> Self: ...
+
+    @abstractmethod
+    def _exported(self) -> tuple[str, ExportedKernel]:
+        """The text of the `.cu` file, and the description of its kernels."""

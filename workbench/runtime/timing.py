@@ -14,13 +14,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from workbench.runtime.devices import device_target, load_cupy, load_module
-from workbench.runtime.launch import Prepared
-from workbench.runtime.libraries import CupyLibrary, TorchLibrary, wait_for
+from workbench.runtime.launcher.libraries import CupyLibrary, TorchLibrary, wait_for
+from workbench.runtime.prepared_call import PreparedCall
 
 Name = TypeVar("Name", bound=Hashable)
 _FLUSHED_CACHES = 3  # L2 does not evict strictly by age, so reading its own size would leave some lines
 _LONGEST_HOLD_NS = 5_000_000
-_BATCH = 5
+_FIRST_HOST_NS = 250_000  # a guess at the host's time to queue a run, until one is measured
+_HOLD_MARGIN_NS = 20_000
+_BATCH = 5  # runs between two waits for the GPU
+# For normal noise: the standard deviation over the median absolute one, and a median's error over a mean's.
+_SIGMAS_PER_MAD, _MEDIAN_ERROR = 1.4826, 1.25
 
 # It empties L2 by reading: writing would leave dirty lines for the timed kernel to write back.
 # It then keeps the GPU busy until the host has queued the timed work, so that no launch overhead is timed.
@@ -67,14 +71,12 @@ class Timing:
     def spread(self) -> float:
         """The typical deviation of a run, as a share of the time. Outliers do not move it."""
         middle = self.time_ms
-        return (
-            1.4826 * statistics.median(abs(each - middle) for each in self.samples) / middle
-            if middle
-            else 0.0
-        )
+        deviation = statistics.median(abs(sample - middle) for sample in self.samples)
+        return _SIGMAS_PER_MAD * deviation / middle if middle else 0.0
 
     def is_stable(self, precision: float) -> bool:
-        return 1.25 * self.spread / math.sqrt(self.runs) <= precision  # the standard error of a median
+        """Whether the median's standard error is within this share of it."""
+        return _MEDIAN_ERROR * self.spread / math.sqrt(self.runs) <= precision
 
     def __repr__(self) -> str:
         cache_state, early = "cold" if self.cold else "warm", ", stopped early" * self.stopped_early
@@ -86,6 +88,7 @@ class Timing:
 
 @cache
 def _prelude_on(device: int) -> Callable[[bool, int, Any], None]:
+    """A function that launches `flush_and_hold` on this GPU."""
     cupy, target = load_cupy(), device_target(device)
     entry = load_module(_PRELUDE, device).get_function("flush_and_hold")
     zeros = cupy.zeros(_FLUSHED_CACHES * target.l2_bytes, np.uint8)
@@ -100,7 +103,7 @@ def _prelude_on(device: int) -> Callable[[bool, int, Any], None]:
 
 def _streams_of(function: Callable[[], Any]) -> tuple[int, list[Any]]:
     """The GPU that a callable launches on, and the streams that it may use there, the likeliest first."""
-    if isinstance(function, Prepared):
+    if isinstance(function, PreparedCall):
         return function.library.device, [function.library.stream()]
     device = load_cupy().cuda.runtime.getDevice()
     streams = [CupyLibrary(device).stream()]
@@ -111,6 +114,8 @@ def _streams_of(function: Callable[[], Any]) -> tuple[int, list[Any]]:
 
 
 class _Stopwatch:
+    """Queues timed runs of one callable, and collects their times."""
+
     def __init__(self, function: Callable[[], Any], cold: bool) -> None:
         self._cupy, self._function, self._cold = load_cupy(), function, cold
         self._queued: list[tuple[Any, Any]] = []
@@ -123,10 +128,12 @@ class _Stopwatch:
             self._prelude = _prelude_on(self._device)
 
     def queue_run(self) -> None:
-        """The two events enclose what the callable puts on any of its streams."""
+        """Queue one run between two events, which enclose what the callable puts on any of its streams."""
         with self._cupy.cuda.Device(self._device):
             start, stop = self._cupy.cuda.Event(), self._cupy.cuda.Event()
-            hold_ns = 2 * int(statistics.median(self._host_ns[-_BATCH:] or [250_000])) + 20_000
+            hold_ns = (
+                2 * int(statistics.median(self._host_ns[-_BATCH:] or [_FIRST_HOST_NS])) + _HOLD_MARGIN_NS
+            )
             self._prelude(self._cold, min(hold_ns, _LONGEST_HOLD_NS), self._stream)
             began = time.perf_counter_ns()
             start.record(self._stream)
@@ -156,7 +163,7 @@ def time_interleaved(
     budget_ms: float = 100,
     precision: float = 0.01,
 ) -> dict[Name, Timing]:
-    """Time callables in turns, so that a drifting clock favours none.
+    """Time callables in alternation, so that a drifting clock favours none.
 
     A prepared call is timed on its own GPU and stream. Any other callable must launch on the current GPU, and
     on CuPy's or PyTorch's current stream.

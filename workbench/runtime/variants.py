@@ -2,44 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
-from workbench import cuda
-from workbench.frontend import Spec
-from workbench.frontend.graph import Graph
-from workbench.ir import Buffer, Checked, Function, Select, loads, postorder
-from workbench.passes import check_limits, for_sizes, lower
-from workbench.runtime.aliasing import in_place_pairs
-from workbench.runtime.arguments import check_narrow_sizes
-from workbench.runtime.arrays import Array, address, device_of, is_plain
-from workbench.runtime.caches import remember
-from workbench.runtime.descriptions import launches_of, tensor_of
+from workbench import cuda, ir
+from workbench.passes import Pass, check_limits, for_sizes, lower, may_overflow_up_to
+from workbench.runtime.binding import off_boundary
+from workbench.runtime.descriptions import array_of, launches_of
 from workbench.runtime.devices import load_module
-from workbench.runtime.launcher import Code
-from workbench.runtime.signature import Call
-from workbench.targets import WIDEST_ACCESS
-
-Pass = Callable[[Function], Function]
-
-
-def _off_a_boundary(arrays: Mapping[str, Array]) -> frozenset[str]:
-    return frozenset([name for name, array in arrays.items() if address(array) % WIDEST_ACCESS])
+from workbench.runtime.launcher.arguments import check_narrow_sizes
+from workbench.runtime.launcher.arrays import Array
+from workbench.runtime.launcher.caches import remember
+from workbench.runtime.launcher.exported import ExportedKernel
+from workbench.runtime.launcher.launches import LaunchSequence
+from workbench.runtime.launcher.signature import ArrayParam, Signature, symbols_in
+from workbench.targets import WIDEST_ACCESS, Target
 
 
-def misaligned_in(call: Call) -> frozenset[str]:
-    """The arguments that would start off a 16-byte boundary on a GPU. One that is copied there does not."""
-    passed = call.inputs | call.destinations
-    in_place = {name: each for name, each in passed.items() if device_of(each) is not None and is_plain(each)}
-    specs = [(p.name, each) for p, each in zip(call.graph.params, call.given) if isinstance(each, Spec)]
-    return _off_a_boundary(in_place).union(
-        name for name, spec in specs if spec.offset * spec.dtype.itemsize % WIDEST_ACCESS
-    )
-
-
-def with_misaligned(skeleton: Function, names: frozenset[str]) -> Function:
+def with_misaligned(skeleton: ir.Function, names: frozenset[str]) -> ir.Function:
+    """The function, with those of these arrays that it takes marked as misaligned."""
     names = skeleton.misaligned | names.intersection(param.name for param in skeleton.params)
     return skeleton if names == skeleton.misaligned else replace(skeleton, misaligned=names)
 
@@ -48,7 +34,7 @@ def with_misaligned(skeleton: Function, names: frozenset[str]) -> Function:
 class Variant:
     """The final IR of each launch, and its CUDA text."""
 
-    functions: tuple[Function, ...]
+    functions: tuple[ir.Function, ...]
     loaded: dict[int, Any] = field(default_factory=dict)  # its module on each GPU that has run it
 
     @cached_property
@@ -65,44 +51,44 @@ class Variant:
 
 
 class Variants:
-    """Lowers the aligned variant at once, and any other when a call first needs it."""
+    """The variants of a kernel made of IR. The aligned one is lowered at once, and others on first use."""
 
     alignment, takes_misaligned = WIDEST_ACCESS, True
 
-    def __init__(self, graph: Graph, skeletons: Sequence[Function], passes: Sequence[Pass]) -> None:
-        self.graph, self.skeletons, self.passes = graph, tuple(skeletons), tuple(passes)
+    def __init__(
+        self,
+        signature: Signature,
+        skeletons: Sequence[ir.Function],
+        passes: Sequence[Pass],
+        overwritable: frozenset[tuple[str, str]],
+    ) -> None:
+        self.signature, self.skeletons, self.passes = signature, tuple(skeletons), tuple(passes)
+        self.overwritable = overwritable
         self.steps = tuple([lower(skeleton, self.passes) for skeleton in self.skeletons])
         self.aligned = Variant(tuple([steps[-1].function for steps in self.steps]))
         self._by_alignment = {frozenset[str](): self.aligned}
-        self._codes: dict[tuple[Variant, frozenset[str]], Code] = {}
+        self._sequences: dict[tuple[Variant, frozenset[str]], LaunchSequence] = {}
         self._by_width: dict[tuple[Any, ...], Variant] = {}
         self._by_sizes: dict[tuple[Any, ...], Variant] = {}
 
     @cached_property
-    def workspaces(self) -> tuple[Buffer, ...]:
+    def workspaces(self) -> tuple[ArrayParam, ...]:
         """The global buffers that pass values from one launch to the next."""
-        params = dict.fromkeys(param for function in self.aligned.functions for param in function.params)
-        visible = {buffer.name for buffer in (*self.graph.inputs, *self.graph.outputs)}
-        return tuple([param for param in params if isinstance(param, Buffer) and param.name not in visible])
+        params = {param.name: param for function in self.aligned.functions for param in function.params}
+        visible = {array.name for array in (*self.signature.inputs, *self.signature.outputs)}
+        return tuple(
+            [array_of(p) for p in params.values() if isinstance(p, ir.Buffer) and p.name not in visible]
+        )
 
     @cached_property
     def in_place(self) -> frozenset[tuple[str, str]]:
         """The (output, input) names that may be one array. A kernel that can fail leaves its inputs whole."""
         if any(self.aligned.source.takes_fault_flag):
             return frozenset()
-        return in_place_pairs(self.graph, self.aligned.functions)
-
-    @cached_property
-    def steering(self) -> frozenset[str]:
-        """The inputs whose values may decide an address or a branch, and so the profile."""
-        found: set[Buffer] = set()
-        for tensor in reversed(self.graph.tensors):
-            deciders = [
-                node.operands[0] for node in postorder(tensor.body) if isinstance(node, Checked | Select)
-            ]
-            deciders += [index for element in loads(tensor.body) for index in element.indices]
-            found.update(*(each.buffers for each in ([tensor.body] if tensor.buffer in found else deciders)))
-        return frozenset([buffer.name for buffer in found])
+        # A sum that accumulates in the output would spoil the input early.
+        uses = (use for function in self.aligned.functions for use in ir.uses(function.body))
+        reread = {use.element.buffer.name for use in uses if not use.writes}
+        return frozenset([pair for pair in self.overwritable if pair[0] not in reread])
 
     def for_alignment(self, misaligned: frozenset[str]) -> Variant:
         if misaligned not in self._by_alignment:
@@ -115,30 +101,65 @@ class Variants:
 
     def select(self, sizes: Mapping[str, int], arrays: Mapping[str, Array]) -> Variant:
         """The right variant for these sizes and addresses. It raises if a launch would be too large."""
-        return self.select_by_name(sizes, _off_a_boundary(arrays))
+        return self.select_by_name(sizes, off_boundary(arrays))
 
     def select_by_name(self, sizes: Mapping[str, int], misaligned: frozenset[str]) -> Variant:
-        if not self.graph.sizes:
+        """As `select`, given the names of the misaligned arrays."""
+        if not sizes:
             return self.for_alignment(misaligned)
         key = (misaligned, *sizes.items())
         return self._by_sizes.get(key) or remember(self._by_sizes, key, self._for_sizes(sizes, misaligned))
 
-    def code_for(
+    def sequence_for(
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
-    ) -> Code:
+    ) -> LaunchSequence:
         """What the launcher runs. Pointers that are `aliased` must not be declared `__restrict__`."""
         variant = self.select(sizes, arrays)
-        if (variant, aliased) not in self._codes:
-            self._codes[variant, aliased] = self._code(variant, aliased)
-        return self._codes[variant, aliased]
+        if (key := (variant, aliased)) not in self._sequences:
+            if aliased:
+                variant = Variant(
+                    tuple([replace(function, aliased=aliased) for function in variant.functions])
+                )
+            launches, checked = launches_of(variant.functions, variant.source), variant.source.checked_tensors
+            self._sequences[key] = LaunchSequence(launches, checked, variant.module_on)
+        return self._sequences[key]
 
-    def _code(self, variant: Variant, aliased: frozenset[str]) -> Code:
-        if aliased:
-            variant = Variant(tuple([replace(each, aliased=aliased) for each in variant.functions]))
-        source, workspaces = variant.source, tuple(map(tensor_of, self.workspaces))
-        return Code(
-            launches_of(variant.functions, source), workspaces, source.checked_tensors, variant.module_on
+    def exported(self, target: Target) -> tuple[str, ExportedKernel]:
+        """The CUDA of each variant that a call on aligned arrays may need, and their description."""
+        limit, aliased = self._largest_narrow_size(), frozenset[str]().union(*self.in_place)
+        kinds = list(product(sorted({False, limit < math.inf}), sorted({False, bool(aliased)})))
+        functions = [
+            replace(
+                function,
+                name=function.name + "_wide" * wide + "_in_place" * in_place,
+                index_bits=64 if wide else function.index_bits,
+                aliased=aliased if in_place else frozenset(),
+            )
+            for wide, in_place in kinds
+            for function in self.aligned.functions
+        ]
+        source, count = cuda.render(functions), len(self.aligned.functions)
+        launches = launches_of(functions, source)
+        return source.text, ExportedKernel(
+            options=cuda.OPTIONS,
+            signature=self.signature,
+            workspaces=self.workspaces,
+            checked_tensors=source.checked_tensors,
+            in_place=self.in_place,
+            alignment=WIDEST_ACCESS,
+            size_limit=limit,
+            max_grid=target.max_grid,
+            variants={kind: launches[n * count : (n + 1) * count] for n, kind in enumerate(kinds)},
         )
+
+    def _largest_narrow_size(self) -> float:
+        """Up to what value of the symbolic sizes 32-bit indices are safe. Infinite if there is one width."""
+        narrow = [function for function in self.aligned.functions if function.index_bits == 32]
+        is_symbolic = any(symbols_in([extent for param in self.signature.inputs for extent in param.shape]))
+        if not is_symbolic or not narrow or all(skeleton.index_bits for skeleton in self.skeletons):
+            return math.inf
+        bits = bisect_left(range(31), True, key=lambda n: any(may_overflow_up_to(f, 2**n) for f in narrow))
+        return 2 ** (bits - 1) if bits else -1
 
     def _for_sizes(self, sizes: Mapping[str, int], misaligned: frozenset[str]) -> Variant:
         functions = []
@@ -146,6 +167,6 @@ class Variants:
             check_limits(function, sizes)
             functions.append(function if skeleton.index_bits else for_sizes(function, sizes))
         if any(function.index_bits == 32 for function in functions):
-            check_narrow_sizes(self.graph.name, sizes)
+            check_narrow_sizes(self.signature.name, sizes)
         key = (misaligned, *(function.index_bits for function in functions))
         return self._by_width.setdefault(key, Variant(tuple(functions)))

@@ -12,9 +12,9 @@ from typing import Any
 from workbench.api import Program
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import find_gpu, resolve_target
-from workbench.runtime.arrays import device_among
-from workbench.runtime.signature import bind
-from workbench.runtime.variants import misaligned_in
+from workbench.runtime.binding import bind, misaligned_in
+from workbench.runtime.descriptions import signature_of
+from workbench.runtime.launcher.arrays import device_among
 from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import LocalExecutor, nvrtc_for
 from workbench.search.problems import as_program
@@ -49,7 +49,8 @@ def load_tuned(
     """
     named = {**(constants or {}), **named}
     plain = as_program(program, "load").schedule(*args, **named)
-    call = bind(*program.bind(*args, **named), needs_data=False)
+    graph, args_in_order = program.bind(*args, **named)
+    call = bind(signature_of(graph), args_in_order, needs_data=False)
     device = device_among(call.given)
     resolved, journal = resolve_target(target, device), Journal(storage, must_exist=True)
     today = StudyKey.of(plain.graph, resolved, nvrtc_for(resolved))

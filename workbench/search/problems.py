@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from workbench.api import Program
 from workbench.errors import ArgumentError, Error
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
-from workbench.runtime.arrays import plain_numpy
+from workbench.runtime.binding import bind, misaligned_in
+from workbench.runtime.descriptions import signature_of
 from workbench.runtime.examples import index_limits
-from workbench.runtime.extents import bytes_of, elements_of, work_of
-from workbench.runtime.signature import bind, shape_of, spec_of
-from workbench.runtime.variants import misaligned_in
+from workbench.runtime.extents import bytes_of, elements_of, shape_of, spec_of, work_of
+from workbench.runtime.launcher.arrays import plain_numpy
+from workbench.runtime.verify.oracles import GraphOracle
 from workbench.targets import Target
 
 MAX_COPIED_BYTES = 2**25  # inputs up to this size are copied, so that the caller may change them meanwhile
@@ -47,7 +49,7 @@ class Problem:
     @classmethod
     def of(cls, graph: Graph, args: Sequence[Any], target: Target) -> Problem:
         """The problem of one call, with the caller's arrays in NumPy unless they are too large."""
-        call = bind(graph, args, needs_data=False)
+        call = bind(signature_of(graph), args, needs_data=False)
         values = call.values
         if not elements_of(graph.outputs):
             reason = "its result is empty, so no kernel would run"
@@ -59,12 +61,16 @@ class Problem:
             if isinstance(param, ir.Var):
                 return given if type(given) in (bool, int, float) else values[param.name]
             # Which elements a gather reads decides its time, so indices are kept whatever their size.
-            if param.name not in values or (total > MAX_DATA_BYTES and param not in indices):
+            if param.name not in values or (total > MAX_DATA_BYTES and param.name not in indices):
                 return spec_of(param)
             array = plain_numpy(values[param.name])
             return array.copy() if total <= MAX_COPIED_BYTES else array
 
         return cls(graph, tuple(map(stored, graph.params, args)), target, misaligned_in(call))
+
+    @cached_property
+    def oracle(self) -> GraphOracle:
+        return GraphOracle(self.graph, {})
 
     @property
     def has_data(self) -> bool:

@@ -18,7 +18,7 @@ from workbench.api import Program
 from workbench.api.schedule import Schedule
 from workbench.auto import default_schedule, derive
 from workbench.errors import Error, SetupError
-from workbench.runtime.arrays import cupy_dtype, device_among
+from workbench.runtime.launcher.arrays import cupy_dtype, device_among
 from workbench.search.loop import Options, Search
 from workbench.search.measure.cluster import DaskExecutor
 from workbench.search.measure.evaluator import Evaluator

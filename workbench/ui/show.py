@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from workbench.errors import ArgumentError
-from workbench.runtime import Kernel
+from workbench.runtime import Kernel, ScheduledKernel
 from workbench.schedule import Plan
 from workbench.ui import markup
 from workbench.ui.markup import Page
@@ -92,7 +92,7 @@ def _as_kernel(kernel: Shown) -> Kernel:
     if not isinstance(kernel, Shown):
         fix = "pass a kernel or a schedule, such as program.kernel(*args)"
         raise ArgumentError("show", f"a {type(kernel).__name__}", "it is not a kernel", fix)
-    return kernel if isinstance(kernel, Kernel) else Kernel(kernel, "sim")
+    return kernel if isinstance(kernel, Kernel) else ScheduledKernel(kernel, "sim")
 
 
 def _profiled(kernel: Shown, args: Sequence[Any]) -> ProfiledKernel:
@@ -100,7 +100,7 @@ def _profiled(kernel: Shown, args: Sequence[Any]) -> ProfiledKernel:
 
 
 def _profiled_by_label(kernels: Several, args: Sequence[Any]) -> dict[str, ProfiledKernel]:
-    named = kernels if isinstance(kernels, Mapping) else {_as_kernel(kernels).graph.name: kernels}
+    named = kernels if isinstance(kernels, Mapping) else {_as_kernel(kernels).name: kernels}
     if not named:
         raise ArgumentError("show", "an empty dict", "it has no kernel", 'pass {"a label": kernel, ...}')
     return {str(name): _profiled(kernel, args) for name, kernel in named.items()}

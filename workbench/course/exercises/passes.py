@@ -18,7 +18,7 @@ from workbench.errors import Error, KernelError
 from workbench.frontend import compute
 from workbench.frontend.functions import cos, exp, sin, sqrt
 from workbench.passes import PIPELINE, Pass
-from workbench.runtime import Kernel
+from workbench.runtime import ScheduledKernel
 
 # Mild values, since both rules change what overflows. X and Y have the same sign, so X * Y has a root.
 _X = np.linspace(-2, 2, 4096, dtype=np.float32)
@@ -41,7 +41,7 @@ def _pipeline_of(answer: object) -> Sequence[Pass]:
     hint = "Hand in a kernel that is built with passes=with_pass(...), as the exercise does at its start."
     if isfunction(answer):
         return (PIPELINE[0], answer, *PIPELINE[1:])
-    if not isinstance(answer, Kernel):
+    if not isinstance(answer, ScheduledKernel):
         raise wrong_kind(answer, "a kernel with your pass", hint)
     if set(answer.variants.passes) <= set(PIPELINE):
         raise WrongAnswer("the kernel has no pass of yours", hint)
@@ -83,7 +83,7 @@ def _rewrites(operator: str, calls: int, cases: Sequence[Case], own: Formula, *a
     def verify(answer: object) -> list[Case]:
         passes = _pipeline_of(answer)
         attempts = {case: _run(case, passes) for case in cases}
-        if isinstance(answer, Kernel):
+        if isinstance(answer, ScheduledKernel):
             hint = "Put the program back as it was, and change only the pass."
             require_result(answer.on("sim"), own, args, hint)
         return [case for case in cases if case.if_missed and _costly_calls(attempts[case]) > calls * len(_X)]

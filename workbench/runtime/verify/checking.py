@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from workbench import sim
+from workbench import ir, sim
 from workbench.errors import Error, KernelError
 from workbench.frontend import Spec
-from workbench.runtime.extents import work_of
-from workbench.runtime.signature import Call, bind
-from workbench.runtime.variants import Variants
+from workbench.runtime.binding import bind
+from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.verify.comparison import Comparison
 from workbench.runtime.verify.coverage import (
     ENOUGH,
@@ -19,71 +18,80 @@ from workbench.runtime.verify.coverage import (
     require_enough_judged,
     require_same_nans,
 )
-from workbench.runtime.verify.inputs import OWN_INPUTS, InputGenerator
-from workbench.runtime.verify.simulated_run import READ_PASSES, Against, SimulatedRun, is_caused_by_inputs
+from workbench.runtime.verify.inputs import OWN_INPUTS
+from workbench.runtime.verify.oracles import READ_PASSES, Oracle, SimulatedRun
 from workbench.wording import listed
 
 MAX_REPEATED_WORK = 2**19  # loop iterations; above it, only the first kind of test input runs in every block
+Simulate = Callable[[Arguments, dict[Any, Any] | None], SimulatedRun]  # as Kernel.checked_run
 
 
-def check(variants: Variants, call: Call, against: Against | None) -> sim.Report:
+def check(simulate: Simulate, call: Arguments, oracle: Oracle) -> sim.Report:
     """Check a call. Test inputs replace specs, and arrays on which too few elements can be judged."""
-    results = _CheckResults(variants, call, against)
     given = list(call.given)
+    if not oracle.has_reference:
+        generator = oracle.test_inputs()
+        report = simulate(
+            bind(call.signature, generator.arguments(next(iter(generator.kinds)), given)), None
+        ).report
+        assert report
+        return replace(
+            report, comparison="Its results were not compared: pass a NumPy function as `against`."
+        )
+    results = _CheckResults(simulate, oracle)
     if not any(isinstance(arg, Spec) for arg in given):
         own = results.add_own_inputs(call)
-        require_bounded(call.graph, own)
+        require_bounded(oracle, own)
         if own.judged_share < ENOUGH or not all(own.shares("nonzero").values()):
-            for position, param in enumerate(call.graph.params):
-                if param in call.graph.inputs and param.dtype.is_float:
-                    given[position] = Spec(tuple(call.values[param.name].shape), param.dtype)
+            for position, param in enumerate(call.signature.params):
+                if param in call.signature.inputs and (dtype := ir.as_dtype(param.dtype)).is_float:
+                    given[position] = Spec(tuple(call.values[param.name].shape), dtype)
     if any(isinstance(arg, Spec) for arg in given):
         results.add_test_inputs(given)
-    if against is not None:
-        require_same_nans(call.graph, results.comparisons)
-    require_enough_judged(call.graph, results.comparisons)
-    _ = variants.aligned.source  # it raises for a kernel that can be simulated, but has no CUDA form
+    if oracle.against is not None:
+        require_same_nans(oracle, results.comparisons)
+    require_enough_judged(oracle, results.comparisons)
     return results.report()
 
 
 class _CheckResults:
     """Runs the simulations of one `check`, keeps their comparisons, and raises at the first mismatch."""
 
-    def __init__(self, variants: Variants, call: Call, against: Against | None) -> None:
-        self.variants, self.graph, self.sizes, self.against = variants, call.graph, call.sizes, against
+    def __init__(self, simulate: Simulate, oracle: Oracle) -> None:
+        self.simulate, self.oracle = simulate, oracle
         self.comparisons: dict[str, Comparison] = {}
         self.first_report: sim.Report | None = None
         self.is_sampled = False
 
     def add(self, kind: str, run: SimulatedRun, comparison: Comparison) -> None:
         if comparison.mismatch:
-            fix = "compare the program with your function" if self.against else READ_PASSES
+            fix = "compare the program with your function" if self.oracle.against else READ_PASSES
             inputs = "" if kind == OWN_INPUTS else f" (on {kind})"
-            raise KernelError("verify", self.graph.name, comparison.mismatch + inputs, fix)
+            raise KernelError("verify", self.oracle.signature.name, comparison.mismatch + inputs, fix)
         self.comparisons[kind], self.first_report = comparison, self.first_report or run.report
         self.is_sampled |= run.report is None
 
-    def add_own_inputs(self, call: Call) -> Comparison:
-        run = SimulatedRun(self.variants, call)
-        self.add(OWN_INPUTS, run, comparison := run.compare(self.against))
+    def add_own_inputs(self, call: Arguments) -> Comparison:
+        run = self.simulate(call, None)
+        self.add(OWN_INPUTS, run, comparison := self.oracle.compare(run))
         return comparison
 
     def add_test_inputs(self, given: Sequence[Any]) -> None:
         """Run each kind of test input, but skip those that the program or the user's function refuses."""
-        generator = InputGenerator(self.graph, self.sizes, ordinary=self.against is not None)
-        is_large, samples = work_of(self.graph, self.sizes) > MAX_REPEATED_WORK, dict[Any, sim.BlockSample]()
+        generator = self.oracle.test_inputs()
+        is_large, samples = self.oracle.work > MAX_REPEATED_WORK, dict[Any, sim.BlockSample]()
         refusals: list[Exception] = []
         for kind in generator.kinds:
-            call = bind(self.graph, generator.arguments(kind, given))
+            call = bind(self.oracle.signature, generator.arguments(kind, given))
             try:
-                run = SimulatedRun(self.variants, call, samples if is_large and self.first_report else None)
+                run = self.simulate(call, samples if is_large and self.first_report else None)
             except sim.Fault as fault:
-                if not is_caused_by_inputs(fault, self.graph, call.given):
+                if not self.oracle.blames_inputs(fault, call.given):
                     raise
                 refusals.append(fault)
                 continue
             try:
-                comparison = run.compare(self.against, lenient=True)
+                comparison = self.oracle.compare(run, lenient=True)
             except Exception as error:
                 if isinstance(error, Error | MemoryError):
                     raise

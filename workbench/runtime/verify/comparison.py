@@ -12,8 +12,8 @@ import numpy as np
 
 from workbench.frontend.graph import Graph
 from workbench.ir import DType, convert
-from workbench.runtime import arrays
-from workbench.runtime.arrays import Array
+from workbench.runtime.launcher import arrays
+from workbench.runtime.launcher.arrays import Array
 from workbench.runtime.verify.reference import evaluate_outputs, output_tiles
 from workbench.runtime.verify.reference.domains import TILE, as_array
 from workbench.runtime.verify.reference.error_bounds import distance, finfo, roundoff, working_dtype
@@ -99,6 +99,26 @@ class ExpectedOutput:
     shape: tuple[int, ...]
     tensor: TensorValues
 
+    @classmethod
+    def around(
+        cls, name: str, dtype: DType, narrow: np.ndarray, wide: np.ndarray, involved: Iterable[DType]
+    ) -> ExpectedOutput:
+        """A user's result as the expected values, where no error bound is known. Integers must be equal.
+
+        `narrow` was computed in the kernel's types and `wide` in float64, and anything between them passes.
+        Beyond that, a float may lose about half the digits of the narrowest type that the kernel computes in.
+        """
+        values, errors = narrow, None
+        if dtype.is_float:
+            values = wide.real.astype(np.float64)
+            coarsest = max(roundoff(other.computed_as) for other in involved if other.is_float)
+            size = np.abs(np.nan_to_num(values, posinf=0, neginf=0)) + _typical(values)
+            with np.errstate(all="ignore"):
+                spread = np.nan_to_num(distance(narrow.real, values), posinf=0)
+            errors = (math.sqrt(coarsest) / 4 + 4 * roundoff(dtype)) * size + np.minimum(spread, TIGHT * size)
+            errors += float(finfo(dtype).smallest_subnormal)
+        return cls(name, dtype, values.shape, TensorValues(values, errors, list(map(range, values.shape))))
+
     def kept_part(self, array: Array) -> np.ndarray:
         """The array's elements at the kept indices. Only those are copied from a GPU."""
         kept = self.tensor.kept
@@ -153,16 +173,17 @@ class Expected:
     """What a program should give for some arguments. Work it out once, and compare any number of results."""
 
     outputs: tuple[ExpectedOutput, ...]
+    source: str = "the reference"
 
     def compare(self, results: Sequence[Array]) -> Comparison:
         by_name = {}
         for output, result in zip(self.outputs, results, strict=True):
             if tuple(result.shape) != output.shape:
                 mismatch = f"{output.name} has shape {tuple(result.shape)} against {output.shape}"
-                return Comparison(mismatch, {}, 0, math.inf, math.inf, "the reference")
+                return Comparison(mismatch, {}, 0, math.inf, math.inf, self.source)
             is_complete = output.tensor.values.shape == output.shape
             by_name[output.name] = arrays.to_numpy(result) if is_complete else result
-        return compare((part for output in self.outputs for part in output.in_slices()), by_name)
+        return compare((part for output in self.outputs for part in output.in_slices()), by_name, self.source)
 
 
 def compare(

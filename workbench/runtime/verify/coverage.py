@@ -9,15 +9,14 @@ import numpy as np
 
 from workbench import ir
 from workbench.errors import KernelError
-from workbench.frontend.graph import Graph
-from workbench.runtime.extents import nodes_of
 from workbench.runtime.verify.comparison import Comparison
 from workbench.runtime.verify.inputs import OWN_INPUTS, RANDOM_INPUTS
+from workbench.runtime.verify.oracles import Oracle
 
 ENOUGH = 0.9  # the share of each output that must be judged for one set of inputs to settle a check
 
 
-def require_bounded(graph: Graph, own: Comparison) -> None:
+def require_bounded(oracle: Oracle, own: Comparison) -> None:
     """Raise if too many elements have no finite error bound on the user's own inputs."""
     if max(own.shares("unbounded").values(), default=0) > 1 - ENOUGH:
         reason = (
@@ -27,10 +26,10 @@ def require_bounded(graph: Graph, own: Comparison) -> None:
             "look for a difference of nearly equal numbers, as in mean(x * x) - mean(x) ** 2, or for a value "
             "that overflows, and rewrite it; or compute in float64, or pass inputs of a milder scale"
         )
-        raise KernelError("verify", graph.name, reason, fix)
+        raise KernelError("verify", oracle.signature.name, reason, fix)
 
 
-def require_same_nans(graph: Graph, comparisons: Mapping[str, Comparison]) -> None:
+def require_same_nans(oracle: Oracle, comparisons: Mapping[str, Comparison]) -> None:
     """Raise if the kernel and the user's function differ in their NaNs or infinities, and not just by chance.
 
     Two right formulas may differ on test inputs that overflow, or that lie outside the domain of both.
@@ -43,17 +42,17 @@ def require_same_nans(graph: Graph, comparisons: Mapping[str, Comparison]) -> No
             fix = "look for a mask, an overflow, or a log or root of a negative number in only one of them"
             if kind != OWN_INPUTS:
                 fix += "; or pass arrays, if they are meant for some range only"
-            raise KernelError("verify", graph.name, f"{comparison.dispute} (on {kind})", fix)
+            raise KernelError("verify", oracle.signature.name, f"{comparison.dispute} (on {kind})", fix)
 
 
-def require_enough_judged(graph: Graph, comparisons: Mapping[str, Comparison]) -> None:
+def require_enough_judged(oracle: Oracle, comparisons: Mapping[str, Comparison]) -> None:
     """Raise unless these comparisons, by kind of input, show that the kernel computes the right values."""
     if not comparisons:
         reason = "the program refuses every kind of test input, as it does an index that is out of range"
-        raise KernelError("verify", graph.name, reason, "pass arrays in place of specs")
+        raise KernelError("verify", oracle.signature.name, reason, "pass arrays in place of specs")
     own = comparisons.get(OWN_INPUTS)
     if own is not None:
-        require_bounded(graph, own)
+        require_bounded(oracle, own)
         if own.judged_share >= ENOUGH:
             return
     seen: defaultdict[str, float] = defaultdict(float)  # by output, the judged shares, added over the kinds
@@ -62,7 +61,7 @@ def require_enough_judged(graph: Graph, comparisons: Mapping[str, Comparison]) -
             seen[name] += share
     # An infinity or a NaN that every kind of input gives is meant, as in a mask, if the program writes one.
     # So are infinities beside finite values. An output of nothing else has overflowed.
-    constants = [float(node.value) for node in nodes_of(graph) if isinstance(node, ir.Const)]
+    constants = [float(node.value) for node in oracle.nodes if isinstance(node, ir.Const)]
     for name in seen:
         meant = {"infinite": seen[name] or np.isinf(constants).any(), "nan": np.isnan(constants).any()}
         for category in filter(meant.get, meant):
@@ -71,4 +70,6 @@ def require_enough_judged(graph: Graph, comparisons: Mapping[str, Comparison]) -
         reason = (
             f"most of {unseen[0]} could not be judged: it is NaN, or lost in rounding, on every kind of input"
         )
-        raise KernelError("verify", graph.name, reason, "pass arrays on which the program has finite results")
+        raise KernelError(
+            "verify", oracle.signature.name, reason, "pass arrays on which the program has finite results"
+        )

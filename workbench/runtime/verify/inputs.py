@@ -12,9 +12,8 @@ import numpy as np
 
 from workbench import ir
 from workbench.frontend import Spec
-from workbench.frontend.graph import Graph
-from workbench.runtime.examples import index_limits
-from workbench.runtime.extents import length_of, nodes_of
+from workbench.runtime.extents import length_of
+from workbench.runtime.launcher.signature import Signature
 
 Random = np.random.Generator
 Shape = tuple[int, ...]
@@ -34,9 +33,15 @@ class InputGenerator:
     With `ordinary`, there are no NaNs, infinities, negative indices or integers beyond a million.
     """
 
-    def __init__(self, graph: Graph, sizes: Mapping[str, int], ordinary: bool = False) -> None:
-        self.graph, self.limits = graph, index_limits(graph, sizes)
-        nodes = list(nodes_of(graph))
+    def __init__(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        nodes: Sequence[ir.Expr],
+        index_limits: Mapping[str, int],
+        ordinary: bool,
+    ) -> None:
+        self.params, self.limits = signature.params, index_limits
         applied = [
             node for node in nodes if isinstance(node, ir.Apply) and node.args[0].dtype is not ir.INDEX
         ]
@@ -49,7 +54,7 @@ class InputGenerator:
             isinstance(n, ir.Cast) and n.value.dtype.is_float and not n.dtype.is_float for n in nodes
         )
         tied = [node for node in applied if node.op in _HAVE_TIES]
-        has_integers = any(x.dtype.is_integer and x not in self.limits for x in graph.inputs)
+        has_integers = any("int" in x.dtype and x.name not in self.limits for x in signature.inputs)
 
         # Those that show most come first. Kernels are timed on the first, so it gives finite results.
         kinds: dict[str, Draw] = {RANDOM_INPUTS: _normal} if signed else {"positive inputs": _positive}
@@ -84,15 +89,15 @@ class InputGenerator:
         """The arguments, with an array of this kind in place of each spec."""
         random = np.random.default_rng(list(self.kinds).index(kind))
         return [
-            self._array(kind, random, param, arg) if isinstance(arg, Spec) else arg
-            for param, arg in zip(self.graph.params, given)
+            self._array(kind, random, param.name, arg) if isinstance(arg, Spec) else arg
+            for param, arg in zip(self.params, given)
         ]
 
-    def _array(self, kind: str, random: Random, param: Any, spec: Spec) -> np.ndarray:
+    def _array(self, kind: str, random: Random, name: str, spec: Spec) -> np.ndarray:
         """One test array. An array of indices gets values that are in range, whatever the kind."""
-        if not spec.dtype.is_integer or param not in self.limits:
+        if not spec.dtype.is_integer or name not in self.limits:
             return self.kinds[kind](random, spec.shape, spec.dtype)
-        high = int(max(min(self.limits[param], spec.dtype.highest + 1), 1))
+        high = int(max(min(self.limits[name], spec.dtype.highest + 1), 1))
         low = -high if kind == SPECIAL_VALUES and spec.dtype.kind == "i" else 0
         return random.integers(low, high, spec.shape, spec.dtype.numpy)
 

@@ -17,7 +17,7 @@ from workbench.api.schedule import Schedule
 from workbench.errors import Error
 from workbench.frontend.graph import Graph
 from workbench.passes import PIPELINE
-from workbench.runtime import Kernel
+from workbench.runtime import Kernel, ScheduledKernel
 from workbench.runtime.extents import work_of
 from workbench.search.measure import workers
 from workbench.search.measure.executors import Executor
@@ -36,11 +36,11 @@ from workbench.targets import Target
 def candidate_of(point: SpacePoint, target: Target) -> Candidate:
     """Lower a configuration to a candidate, or raise wb.Error if it is illegal."""
     built = point.schedule
-    kernel = built.on(target) if isinstance(built, Kernel) else Kernel(built, target)
-    launches = [(function.grid, function.block) for function in kernel.functions]
-    needs_space = kernel.variants.passes != tuple(PIPELINE) or kernel.index_bits is not None
+    kernel = built.on(target) if isinstance(built, Kernel) else ScheduledKernel(built, target)
+    launches = [(function.grid, function.block) for function in kernel.functions]  # type: ignore[attr-defined]
+    needs_space = kernel.variants.passes != tuple(PIPELINE) or kernel.index_bits is not None  # type: ignore[attr-defined]
     digest = digest_of(kernel.source, launches)
-    return Candidate(point, digest, kernel.schedule.to_json(), kernel, needs_space)
+    return Candidate(point, digest, kernel.schedule.to_json(), kernel, needs_space)  # type: ignore[attr-defined]
 
 
 class Evaluator:
@@ -160,7 +160,7 @@ class Evaluator:
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
         """Time the finalists again, by digest. If that fails it gives none, and their first times stand."""
-        stripped = {digest: workers.stripped_for_pickling(kernel) for digest, kernel in kernels.items()}
+        stripped = {digest: kernel.for_worker() for digest, kernel in kernels.items()}
         call = BackgroundCall(lambda: self.executor.call(workers.retime_finalists, self._job, stripped))
         with suppress(workers.TrialFailure):
             return self.limits.wait(call)
@@ -176,9 +176,7 @@ class Evaluator:
 
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
-            outcome = self.executor.call(
-                workers.run_trial, job, workers.stripped_for_pickling(kernel), best_ms
-            )
+            outcome = self.executor.call(workers.run_trial, job, kernel.for_worker(), best_ms)
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome
 

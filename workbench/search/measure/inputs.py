@@ -12,10 +12,9 @@ import numpy as np
 from workbench import ir
 from workbench.errors import Error
 from workbench.runtime import Expected, expect
-from workbench.runtime.extents import elements_of, work_of
-from workbench.runtime.signature import spec_of
+from workbench.runtime.extents import elements_of, spec_of, work_of
 from workbench.runtime.verify.checking import MAX_REPEATED_WORK
-from workbench.runtime.verify.inputs import OWN_INPUTS, InputGenerator
+from workbench.runtime.verify.inputs import OWN_INPUTS
 from workbench.search.problems import Problem
 from workbench.wording import listed
 
@@ -37,12 +36,12 @@ class TestInput:
 
 def kinds_for(problem: Problem) -> list[str]:
     """The names of the kinds of test input for a problem. Times are taken on the first."""
-    return [*[OWN_INPUTS] * problem.has_data, *InputGenerator(problem.graph, {}).kinds][: problem.most_kinds]
+    return [*[OWN_INPUTS] * problem.has_data, *problem.oracle.test_inputs().kinds][: problem.most_kinds]
 
 
 def make_test_input(problem: Problem, kind: str) -> TestInput | None:
     """Generate one kind of test input, or return None if the program refuses it."""
-    generator = InputGenerator(problem.graph, {})
+    generator = problem.oracle.test_inputs()
     sample = SAMPLE_SIZES[0] if samples_blocks(problem, kind) else sample_size(problem)
     if kind == OWN_INPUTS:
         args = generator.arguments(next(iter(generator.kinds)), problem.args)

@@ -12,12 +12,12 @@ import numpy as np
 from workbench import runtime, sim
 from workbench.errors import KernelError, SetupError
 from workbench.runtime import Comparison, Kernel
-from workbench.runtime.extents import bytes_of
-from workbench.runtime.signature import bind, shape_of
+from workbench.runtime.binding import bind
+from workbench.runtime.descriptions import signature_of
+from workbench.runtime.extents import bytes_of, shape_of
 from workbench.runtime.verify.coverage import require_enough_judged
 from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes
 from workbench.runtime.verify.inputs import OWN_INPUTS
-from workbench.runtime.verify.simulated_run import SimulatedRun, is_caused_by_inputs
 from workbench.search.measure.inputs import TestInput, kinds_for, make_test_input, sample_size, samples_blocks
 from workbench.search.problems import Problem
 from workbench.search.trials import UNCHECKED, Outcome
@@ -106,7 +106,7 @@ class BenchmarkRunner:
         else:
             runs.update(self._check(kernel, filter(None, map(self._load, self._unkept)), samples))
         try:
-            require_enough_judged(self.graph, {name: run.comparison for name, run in runs.items()})
+            require_enough_judged(self.problem.oracle, {name: run.comparison for name, run in runs.items()})
         except KernelError as error:
             return Outcome(f"{UNCHECKED}: {error.reason}; {error.fix}")
         self._trusted = self._trusted or {name: run for name, run in runs.items() if run.outputs}
@@ -152,14 +152,14 @@ class BenchmarkRunner:
         for test_input in test_inputs:
             name, args = test_input.name, test_input.args
             try:
-                if name in self._in_sampled_blocks and kernel.graph.fingerprint == self.graph.fingerprint:
-                    simulation = SimulatedRun(kernel.variants, bind(self.graph, args), samples)
-                    run = _Run(simulation.compare(), [])
+                if name in self._in_sampled_blocks and kernel.graph.fingerprint == self.graph.fingerprint:  # type: ignore[attr-defined]
+                    simulation = kernel.checked_run(bind(signature_of(self.graph), args), samples)
+                    run = _Run(self.problem.oracle.compare(simulation), [])
                 else:
                     run = self._run_between_guards(kernel, test_input, keep)
             except sim.Fault as error:
                 # A sample of the reference can miss the rare generated index that is out of range.
-                if name == OWN_INPUTS or not is_caused_by_inputs(error, self.graph, args):
+                if name == OWN_INPUTS or not self.problem.oracle.blames_inputs(error, args):
                     raise
                 self.refused.add(name)
                 continue

@@ -10,7 +10,7 @@ from workbench.api.schedule import Schedule
 from workbench.errors import Error
 from workbench.frontend.graph import Graph
 from workbench.passes import index_overflow
-from workbench.runtime import Kernel
+from workbench.runtime import ScheduledKernel
 from workbench.runtime.extents import bytes_of
 from workbench.search.measure.inputs import Refusals, describe_checks, kinds_for, kinds_run
 from workbench.search.measure.workers import Job
@@ -22,7 +22,7 @@ QUICK_CHECK = (2**19, 2**20)
 THOROUGH_CHECK = (2**25, 2**21)
 BRIEF_KINDS = 3  # of test input, for a candidate that cannot win
 
-RunTrial = Callable[[Kernel, Problem], Outcome]
+RunTrial = Callable[[ScheduledKernel, Problem], Outcome]
 
 
 class SmallProblems:
@@ -86,7 +86,7 @@ class SmallProblems:
         further = self._check_on(self.middle, kernel, run)
         return outcome if further.status.startswith(UNCHECKED) else further
 
-    def _check_on(self, problem: Problem | None, kernel: Kernel, run: RunTrial) -> Outcome:
+    def _check_on(self, problem: Problem | None, kernel: ScheduledKernel, run: RunTrial) -> Outcome:
         """Apply the kernel's steps and passes to a problem, which may be smaller, and check the result."""
         if problem is None:
             return Outcome(f"{UNCHECKED}: it is too large to simulate, and does not trace at a smaller size")
@@ -99,6 +99,6 @@ class SmallProblems:
         return run(kernel, problem)
 
 
-def _rebuilt(kernel: Kernel, graph: Graph) -> Kernel:
+def _rebuilt(kernel: ScheduledKernel, graph: Graph) -> ScheduledKernel:
     schedule = Schedule(graph).apply(kernel.schedule.to_json())
-    return Kernel(schedule, kernel.target, kernel.variants.passes, kernel.index_bits)
+    return ScheduledKernel(schedule, kernel.target, kernel.variants.passes, kernel.index_bits)

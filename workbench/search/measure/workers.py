@@ -7,7 +7,6 @@ outlive a killed parent, receive the terminal's Ctrl-C, and report their exit co
 from __future__ import annotations
 
 import atexit
-import copy
 import os
 import pickle
 import re
@@ -213,15 +212,6 @@ def stop_workers() -> None:
     for (owner, _), worker in list(_workers.items()):
         if owner == os.getpid():
             worker.stop()
-
-
-def stripped_for_pickling(kernel: Kernel) -> Kernel:
-    """A copy without its history, which is slow to pickle, or its passes, which may not pickle at all."""
-    light = copy.copy(kernel)
-    light.variants = copy.copy(kernel.variants)
-    light.variants.steps = light.variants.passes = ()
-    vars(light).pop("passes", None)
-    return light
 
 
 def run_trial(job: Job, kernel: Kernel, best_ms: float | None) -> Outcome:

@@ -229,4 +229,4 @@ def _choosing_stored(labels: Labels, distributions: Distributions) -> Choose:
 
 def _steps_of(point: SpacePoint) -> str | None:
     built = point.schedule
-    return built and (built.schedule if isinstance(built, Kernel) else built).to_json()
+    return built and (built.schedule if isinstance(built, Kernel) else built).to_json()  # type: ignore[attr-defined]

@@ -23,7 +23,7 @@ _LEFT, _TOP, _WIDEST_CELL = 24, 16, 21  # in pixels
 def written_tensors(profiled: ProfiledKernel) -> list[str]:
     """The names of the outputs, followed by those of the intermediates in global memory."""
     kernel = profiled.kernel
-    return [buffer.name for buffer in (*kernel.graph.outputs, *kernel.variants.workspaces)]
+    return [array.name for array in (*kernel.signature.results, *kernel.variants.workspaces)]
 
 
 def threads(profiled: ProfiledKernel, tensor: str | None = None, by: str | None = None) -> Picture:

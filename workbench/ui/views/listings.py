@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from workbench import cost_model, cuda
 from workbench.passes import PIPELINE
-from workbench.runtime.history import PassStep
+from workbench.runtime.pass_history import PassStep
 from workbench.targets import WARP
 from workbench.ui import markup
 from workbench.ui.hover_texts import hover_text

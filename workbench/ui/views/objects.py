@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from functools import singledispatch
 from textwrap import dedent
 
-from workbench import cost_model, ir, sim
+from workbench import cost_model, sim
 from workbench.api import Program
 from workbench.cost_model.summary import access_rows, worded_terms
 from workbench.runtime import Kernel
-from workbench.runtime.history import History, PassStep
+from workbench.runtime.pass_history import PassHistory, PassStep
 from workbench.schedule import Plan
 from workbench.ui import markup
 from workbench.ui.formatting import dimensions, misalignment, time_source
@@ -19,8 +20,8 @@ from workbench.ui.views.listings import pass_listing
 from workbench.wording import counted, duration, scaled
 
 
-def _launch(launch: ir.Function | cost_model.LaunchProfile) -> str:
-    return f"grid {dimensions(launch.grid)}, block {dimensions(launch.block)}"
+def _launch(grid: Sequence[object], block: Sequence[object]) -> str:
+    return f"grid {dimensions(grid)}, block {dimensions(block)}"
 
 
 @singledispatch
@@ -47,8 +48,8 @@ def _schedule(schedule: Plan) -> str:
 @html_of.register
 def _kernel(kernel: Kernel) -> str:
     device = f"{'a simulated' if kernel.target.simulated else 'the'} {kernel.target.name}"
-    launches = "; then ".join(map(_launch, kernel.functions))
-    heading = paragraph(f"{kernel.graph.name} for {device}: {launches}", lead="Kernel")
+    launches = "; then ".join(_launch(*shape) for shape in kernel.launch_shapes)
+    heading = paragraph(f"{kernel.name} for {device}: {launches}", lead="Kernel")
     if kernel.misaligned:
         heading += paragraph(misalignment(kernel.misaligned), quiet=True)
     return heading + markup.code(kernel.source, "cuda")
@@ -60,7 +61,7 @@ def _pass(step: PassStep) -> str:
 
 
 @html_of.register
-def _passes(history: History) -> str:
+def _passes(history: PassHistory) -> str:
     parts = [
         paragraph("Open one to see what it did.", lead=f"{counted(len(history) - 1, 'pass', 'passes')}.")
     ]
@@ -76,7 +77,7 @@ def _profile(profile: cost_model.Profile) -> str:
     time = f"{duration(profile.time_ms)} {time_source(profile.target, profile.measured)}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers a thread"
     facts = {
-        "launch": "; ".join(map(_launch, profile.launches)),
+        "launch": "; ".join(_launch(launch.grid, launch.block) for launch in profile.launches),
         "memory": f"{profile.global_efficiency:.0%} global efficiency, "
         + counted(profile.bank_conflicts, "bank conflict"),
         "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "

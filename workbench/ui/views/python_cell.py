@@ -14,9 +14,9 @@ import numpy as np
 from workbench.api import Program
 from workbench.ir import Buffer
 from workbench.passes import PIPELINE, Pass
-from workbench.runtime import Kernel
+from workbench.runtime import ScheduledKernel
 from workbench.runtime.devices import SIMULATED
-from workbench.runtime.signature import spec_of
+from workbench.runtime.extents import spec_of
 from workbench.schedule import Plan
 from workbench.targets import Target
 
@@ -26,7 +26,9 @@ def as_function(schedule: Plan) -> str:
     return f"def schedule(s):\n    return {steps.lstrip()}"
 
 
-def as_cell(kernel: Kernel, program: Program, args: Sequence[Any], constants: Mapping[str, Any]) -> str:
+def as_cell(
+    kernel: ScheduledKernel, program: Program, args: Sequence[Any], constants: Mapping[str, Any]
+) -> str:
     """A cell with the imports, a function of the schedule's steps, and the build. Specs replace arrays."""
     expressions, params = _Expressions(), kernel.graph.params
     given = [

@@ -60,7 +60,7 @@ class DeferredResults:
                     step(built)
         if current.advice is None and not cancelled.is_set():
             advise = partial(current.profile.advise, cancelled.is_set)
-            advice = result_or_error("advise on", current.kernel.graph.name, advise)
+            advice = result_or_error("advise on", current.kernel.name, advise)
             if not cancelled.is_set():
                 current.advice = advice
                 self._draw_if_shown(current)
@@ -68,7 +68,7 @@ class DeferredResults:
     def _compile(self, built: RowKernel) -> None:
         if built.compiled is not None:
             return
-        compiled, refined = result_or_error("compile", built.kernel.graph.name, built.compile), built.profile
+        compiled, refined = result_or_error("compile", built.kernel.name, built.compile), built.profile
         if not isinstance(compiled, Error):
             refined = built.profile.with_registers(compiled.registers, compiled.spill_bytes)
             if self._viewer.tabs.value == "ptx" and built is self._state.current:
@@ -82,7 +82,7 @@ class DeferredResults:
         is_barred = built.kernel.target.simulated or self._tuner.has_gpu or built.row.status != OK
         if is_barred or built.measured is not None:
             return
-        time = result_or_error("measure", built.kernel.graph.name, partial(self._time, built))
+        time = result_or_error("measure", built.kernel.name, partial(self._time, built))
         with self._state.lock:
             built.measured = time
             if not isinstance(time, Error):
@@ -98,5 +98,5 @@ class DeferredResults:
 def _time(built: RowKernel) -> float:
     if (predicted := built.profile.predicted_ms) > SLOWEST_MEASURED_MS:
         reason = f"it would hold the GPU for about {duration(predicted)} a run"
-        raise Error("measure", built.kernel.graph.name, reason)
+        raise Error("measure", built.kernel.name, reason)
     return float(built.kernel.time(*built.args).time_ms)

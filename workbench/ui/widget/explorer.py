@@ -12,8 +12,8 @@ from workbench import cost_model
 from workbench.api import Program, Schedule
 from workbench.auto import default_schedule, derive
 from workbench.errors import ArgumentError, Error, suggest
-from workbench.runtime import Kernel, resolve_target
-from workbench.runtime.arrays import device_among
+from workbench.runtime import Kernel, ScheduledKernel, resolve_target
+from workbench.runtime.launcher.arrays import device_among
 from workbench.search.problems import as_program
 from workbench.search.space.knobs import Space, SpacePoint
 from workbench.search.trials import OK, Trial
@@ -142,7 +142,7 @@ class Explorer(widgets.VBox):
 
     @property
     def schedule(self) -> Schedule | None:
-        return self.kernel.schedule if self.kernel else None
+        return self.kernel.schedule if self.kernel else None  # type: ignore[attr-defined]
 
     @property
     def profile(self) -> cost_model.Profile | None:
@@ -166,7 +166,7 @@ class Explorer(widgets.VBox):
     @property
     def python(self) -> str:
         """The schedule as a function to paste."""
-        return as_function(self.kernel.schedule) if self.kernel else ""
+        return as_function(self.kernel.schedule) if self.kernel else ""  # type: ignore[attr-defined]
 
     @property
     def result(self) -> Result | None:
@@ -263,7 +263,7 @@ class Explorer(widgets.VBox):
             self._draw()
 
     def _build(self, built: Schedule | Kernel, row: HistoryRow) -> RowKernel:
-        kernel = built.on(self._target) if isinstance(built, Kernel) else Kernel(built, self._target)
+        kernel = built.on(self._target) if isinstance(built, Kernel) else ScheduledKernel(built, self._target)
         return RowKernel(kernel, self._args, row)
 
     def _draw(self) -> None:

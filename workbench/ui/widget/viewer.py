@@ -111,7 +111,7 @@ class Viewer:
         pair = {"pinned": pinned, "current": profiled} if pinned else {"current": profiled}
         match view:
             case "loops":
-                return markup.code(repr(profiled.kernel.schedule), "python")
+                return markup.code(repr(profiled.kernel.schedule), "python")  # type: ignore[attr-defined]
             case "cuda":
                 return listings.cuda_listing(profiled).html
             case "ptx":

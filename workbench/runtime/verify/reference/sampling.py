@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.frontend.graph import Graph
-from workbench.runtime.signature import shape_of
+from workbench.runtime.extents import shape_of
 from workbench.runtime.verify.reference.domains import Domain, Indices, as_array, shape
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from workbench.frontend.graph import Computed, Graph
 from workbench.ir import Buffer
-from workbench.runtime.arguments import index_error
-from workbench.runtime.arrays import to_numpy
-from workbench.runtime.signature import bind, shape_of, within_memory
+from workbench.runtime.binding import bind, within_memory
+from workbench.runtime.descriptions import signature_of
+from workbench.runtime.extents import shape_of
+from workbench.runtime.launcher.arguments import index_error
+from workbench.runtime.launcher.arrays import to_numpy
 from workbench.runtime.verify.reference.domains import Domain, Indices, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import working_dtype
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
@@ -56,7 +58,7 @@ class _ReferenceRun:
     """One run of the reference on given arguments. `needed` has the indices to compute, by tensor."""
 
     def __init__(self, graph: Graph, args: Sequence[Any], bounded: bool, longest_sum: int | None) -> None:
-        call = bind(graph, args)
+        call = bind(signature_of(graph), args)
         inputs = call.inputs
         scalars = {name: value for name, value in call.values.items() if name not in inputs}
         self.graph, self.interpreter = graph, ReferenceInterpreter(scalars | call.sizes, bounded, longest_sum)
@@ -80,14 +82,14 @@ class _ReferenceRun:
             wanted = {output: sample_of(self.shapes[output], sample, random) for output in outputs}
         else:
             return
-        with np.errstate(all="ignore"), within_memory(self.graph):
+        with np.errstate(all="ignore"), within_memory(self.graph.name):
             self.needed = needed_indices(self.graph, wanted, self.interpreter)
 
     def tiles(self, keep: Collection[Buffer]) -> Iterator[tuple[Buffer, TensorValues]]:
         """Each tile of each tensor. One that is not in `keep` is stored only until its last reader ends."""
         tensors = self.interpreter.tensors
         last_reader = {buffer: tensor for tensor in self.graph.tensors for buffer in tensor.body.buffers}
-        with within_memory(self.graph):
+        with within_memory(self.graph.name):
             for tensor in self.graph.tensors:
                 buffer, domain = tensor.buffer, dict(zip(tensor.axes, self.needed[tensor.buffer]))
                 if is_stored := buffer in keep or buffer in last_reader:

@@ -1,7 +1,4 @@
-"""Caches of a bounded size whose look-up is a plain dict's.
-
-Exported launchers hold a copy of this file: see export.py for what it may import.
-"""
+"""Caches of a bounded size whose look-up is a plain dict's."""
 
 from __future__ import annotations
 

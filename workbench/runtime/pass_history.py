@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cached_property
@@ -33,7 +33,9 @@ class PassStep(Displayed):
     def text(self) -> str:
         if len(self.functions) == 1:
             return str(self.function)
-        return "\n\n".join(f"# launch {n}: {each.name}\n{each}" for n, each in enumerate(self.functions, 1))
+        return "\n\n".join(
+            f"# launch {n}: {function.name}\n{function}" for n, function in enumerate(self.functions, 1)
+        )
 
     @property
     def changed(self) -> bool:
@@ -56,10 +58,10 @@ class PassStep(Displayed):
 
 
 class UnknownPassError(ArgumentError, KeyError):
-    """Also a KeyError, as a failed look-up by name should be."""
+    """The error for a pass that did not run. It is a KeyError too, as a failed look-up should be."""
 
 
-class History(Sequence[PassStep], Displayed):
+class PassHistory(Sequence[PassStep], Displayed):
     """The steps in order, starting with the schedule itself. Index it by position or by a pass's name."""
 
     def __init__(self, launches: Sequence[Sequence[Step]]) -> None:
@@ -77,9 +79,6 @@ class History(Sequence[PassStep], Displayed):
 
     def __len__(self) -> int:
         return len(self._steps)
-
-    def __iter__(self) -> Iterator[PassStep]:
-        return iter(self._steps)
 
     def __contains__(self, step: object) -> bool:
         return step in self.names or step in self._steps

@@ -1,7 +1,4 @@
-"""Putting a call's arrays where a kernel needs them, and launching it.
-
-Exported launchers hold a copy of this file: see export.py for what it may import.
-"""
+"""Putting a call's arrays where a kernel needs them, and launching it."""
 
 from __future__ import annotations
 
@@ -12,17 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from workbench.runtime.arguments import (
-    Arguments,
-    Formula,
-    Scalar,
-    Signature,
-    Tensor,
-    extents_at,
-    index_error,
-    outs_of,
-)
-from workbench.runtime.arrays import (
+from workbench.runtime.devices import load_cupy
+from workbench.runtime.launcher.arguments import Arguments, index_error, outs_of
+from workbench.runtime.launcher.arrays import (
     Array,
     address,
     device_of,
@@ -33,14 +22,14 @@ from workbench.runtime.arrays import (
     numpy_dtype,
     overlap,
 )
-from workbench.runtime.devices import load_cupy
-from workbench.runtime.libraries import Library, library_for, working_on
+from workbench.runtime.launcher.libraries import Library, library_for, working_on
+from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, extents_at
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
 
 
-class Launch(NamedTuple):
+class LaunchConfig(NamedTuple):
     """One `__global__` function, and how to launch it."""
 
     entry: str
@@ -52,38 +41,41 @@ class Launch(NamedTuple):
     takes_fault_flag: bool
 
 
-class Code(NamedTuple):
+class LaunchSequence(NamedTuple):
     """One variant of a kernel: its launches in order, and what they need."""
 
-    launches: tuple[Launch, ...]
-    workspaces: tuple[Tensor, ...]
+    launches: tuple[LaunchConfig, ...]
     checked_tensors: tuple[str, ...]  # the fault flag is 1 plus a position in this
     module_on: Callable[[int], Any]  # CuPy's Module for the GPU of this number, which is the current one
 
 
-class Build(Protocol):
-    """The variants of one kernel."""
+class Launchable(Protocol):
+    """What the launcher needs of a kernel: its variants, and the rules for choosing among them."""
 
     alignment: int  # in bytes, for wide accesses
     takes_misaligned: bool  # if not, an array that starts off such a boundary is copied
 
     @property
+    def workspaces(self) -> tuple[ArrayParam, ...]:
+        """The arrays that pass values from one launch to the next."""
+
+    @property
     def in_place(self) -> frozenset[tuple[str, str]]:
         """The (output, input) names that may be one array."""
 
-    def code_for(
+    def sequence_for(
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
-    ) -> Code:
+    ) -> LaunchSequence:
         """The variant for these sizes and addresses. Each array named in `aliased` is written in place."""
 
 
 def as_parameter(scalar: Any) -> Any:
-    """CuPy passes a NumPy scalar at its own width. Not every release knows bfloat16, so that goes as bits."""
+    """A NumPy scalar as CuPy takes it. Not every release knows bfloat16, so that goes as bits."""
     return scalar.view(np.uint16) if dtype_name(scalar) == "bfloat16" else scalar
 
 
 def _never_empty(shape: Sequence[int]) -> tuple[int, ...]:
-    """An index that is out of range reads element 0 before the call raises, so there must be one."""
+    """The shape with no extent of 0, since an index out of range reads element 0 before the call raises."""
     return tuple([max(extent, 1) for extent in shape])
 
 
@@ -94,25 +86,28 @@ class Launcher:
     an address or a NumPy scalar. The sizes, the workspaces and the fault flag get the slots after those.
     """
 
-    def __init__(self, signature: Signature, code: Code, sizes: Mapping[str, int], library: Library) -> None:
-        self.name, self.code, self.library = signature.name, code, library
+    def __init__(
+        self, call: Arguments, sequence: LaunchSequence, workspaces: Sequence[ArrayParam], library: Library
+    ) -> None:
+        signature, sizes = call.signature, call.sizes
+        self.name, self.sequence, self.library = signature.name, sequence, library
         self.workspaces = [
-            (_never_empty(each.shape_at(sizes)), numpy_dtype(each.dtype)) for each in code.workspaces
+            (_never_empty(array.shape_at(sizes)), numpy_dtype(array.dtype)) for array in workspaces
         ]
         self._allocators = [  # of bytes, as not every CuPy has every dtype
             library.allocator((math.prod(shape) * dtype.itemsize,), "uint8")
             for shape, dtype in self.workspaces
         ]
-        self.may_fault = any(launch.takes_fault_flag for launch in code.launches)
+        self.may_fault = any(launch.takes_fault_flag for launch in sequence.launches)
 
-        widths = sorted({launch.index_bits for launch in code.launches})
+        widths = sorted({launch.index_bits for launch in sequence.launches})
         size_slots = [(name, bits) for name in sizes for bits in widths]
         self.sizes = [np.int64(sizes[name]).astype(f"int{bits}") for name, bits in size_slots]
         slots: list[Any] = [param.name for param in (*signature.params, *signature.outputs)]
-        slots += [*size_slots, *(each.name for each in code.workspaces)]
+        slots += [*size_slots, *(array.name for array in workspaces)]
 
         self.launches = []
-        for launch in code.launches:
+        for launch in sequence.launches:
             grid, block = extents_at(launch.grid, sizes), extents_at(launch.block, sizes)
             if 0 in grid + block:
                 continue  # CuPy would launch one block
@@ -126,7 +121,7 @@ class Launcher:
                 if len(positions) > 1
                 else itemgetter(slice(positions[0], positions[0] + 1))
             )
-            entry = code.module_on(library.device).get_function(launch.entry)
+            entry = sequence.module_on(library.device).get_function(launch.entry)
             if shared_bytes := launch.dynamic_shared_bytes:
                 load_cupy().cuda.driver.funcSetAttribute(
                     entry.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
@@ -142,6 +137,7 @@ class Launcher:
         return [*made, self.library.zeros((1,), "int32")] if self.may_fault else made
 
     def enqueue(self, slots: Sequence[Any]) -> None:
+        """Launch on the current stream, given all the slots."""
         stream = self.library.stream()
         for entry, grid, block, pick, shared_bytes in self.launches:
             entry(grid, block, pick(slots), shared_bytes, stream)
@@ -154,39 +150,47 @@ class Launcher:
         slots += map(self.library.address, scratch)
         self.enqueue(slots)
         if self.may_fault and (fault := scratch[-1].item()):  # the only wait for the GPU
-            raise index_error(self.name, self.code.checked_tensors[fault - 1])
+            raise index_error(self.name, self.sequence.checked_tensors[fault - 1])
 
 
-class Placed:
+class PlacedCall:
     """A call whose arrays lie on the GPU as the kernel needs them. Make and use it with that GPU current."""
 
-    def __init__(self, build: Build, call: Arguments, library: Library) -> None:
-        self.build, self.call, self.library = build, call, library
-        self.inputs = {each.name: self._input(each) for each in call.signature.inputs}
+    def __init__(self, variants: Launchable, call: Arguments, library: Library) -> None:
+        self.variants, self.call, self.library = variants, call, library
+        self.inputs = {param.name: self._input(param) for param in call.signature.inputs}
         self.results = {output.name: self._result(output) for output in call.signature.outputs}
+        self.results |= {p.name: self.inputs[p.name] for p in call.signature.inputs if p.updated}
         # The (output, input) names that are one array in this call.
         self.in_place = {
             (output, name)
             for output in call.destinations
             for name, array in self.inputs.items()
-            if address(self.results[output]) == address(array)
+            if name != output and address(self.results[output]) == address(array)
         }
-        code = build.code_for(call.sizes, self.inputs | self.results, frozenset().union(*self.in_place))
-        self.launcher = Launcher(call.signature, code, call.sizes, library)
+        sequence = variants.sequence_for(
+            call.sizes, self.inputs | self.results, frozenset().union(*self.in_place)
+        )
+        self.launcher = Launcher(call, sequence, variants.workspaces, library)
 
     def _is_usable(self, array: Array) -> bool:
-        return is_plain(array) and (self.build.takes_misaligned or address(array) % self.build.alignment == 0)
+        return is_plain(array) and (
+            self.variants.takes_misaligned or address(array) % self.variants.alignment == 0
+        )
 
-    def _input(self, param: Tensor) -> Array:
+    def _input(self, param: ArrayParam) -> Array:
+        """The caller's array if the kernel can use it as it lies, else a copy on the GPU."""
         given = self.call.values[param.name]
         if not given.nbytes:
             return self.library.zeros(_never_empty(given.shape), param.dtype)
         array = self.library.adopt(given)
         # A copy that another library made on the way would go back to its pool in the order of its stream.
         is_borrowed_copy = device_of(given) is not None and address(array) != address(given)
-        return array if self._is_usable(array) and not is_borrowed_copy else self.library.copy(array)
+        updated = (self.call.values[p.name] for p in self.call.signature.inputs if p.updated and p != param)
+        needs_copy = is_borrowed_copy or not self._is_usable(array) or any(overlap(array, x) for x in updated)
+        return self.library.copy(array) if needs_copy else array
 
-    def _result(self, output: Tensor) -> Array:
+    def _result(self, output: ArrayParam) -> Array:
         """The caller's `out` if the kernel can write to it safely, else a new array."""
         wanted = self.call.destinations.get(output.name)
         if (
@@ -195,7 +199,7 @@ class Placed:
             and self._is_usable(wanted)
             and all(
                 not overlap(wanted, array)
-                or ((output.name, name) in self.build.in_place and address(wanted) == address(array))
+                or ((output.name, name) in self.variants.in_place and address(wanted) == address(array))
                 for name, array in self.inputs.items()
             )
         ):
@@ -203,13 +207,14 @@ class Placed:
         return self.library.allocator(output.shape_at(self.call.sizes), output.dtype)()
 
     def slots(self) -> list[Any]:
+        """What `Launcher.run` takes for this call."""
         values = self.call.values
         return [
             as_parameter(values[param.name])
-            if isinstance(param, Scalar)
+            if isinstance(param, ScalarParam)
             else address(self.inputs[param.name])
             for param in self.call.signature.params
-        ] + [address(result) for result in self.results.values()]
+        ] + [address(self.results[output.name]) for output in self.call.signature.outputs]
 
     @property
     def is_direct(self) -> bool:
@@ -224,11 +229,11 @@ class Placed:
         )
 
 
-def run_call(build: Build, call: Arguments) -> tuple[Any, Placed]:
-    """What the call returns, and how it was placed."""
+def run_call(variants: Launchable, call: Arguments) -> tuple[Any, PlacedCall]:
+    """Launch a checked call. Return its result, and the placement for a CallCache to repeat."""
     library = library_for(call.model)
     with working_on(call, library):
-        placed = Placed(build, call, library)
+        placed = PlacedCall(variants, call, library)
         placed.launcher.run(placed.slots())
         for destination in filter(is_torch, call.destinations.values()):
             mark_changed(destination)

@@ -1,24 +1,21 @@
-"""Checking a call's arguments. The simulator, the GPU and exported launchers share this, so they agree.
-
-Exported launchers hold a copy of this file: see export.py for what it may import.
-"""
+"""Checking a call's arguments. The simulator, the GPU and exported launchers share this, so they agree."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 from itertools import combinations
 from textwrap import indent
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from workbench.errors import ArgumentError, KernelError
-from workbench.runtime.arrays import (
+from workbench.runtime.launcher.arrays import (
     Array,
     as_array,
     assign,
@@ -33,66 +30,11 @@ from workbench.runtime.arrays import (
     on_device_of,
     overlap,
 )
+from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature, Sizes, symbols_in
 
-Sizes = dict[str, int]
-# A number, a symbolic size's name, or a NumPy function's name and its operands: ("subtract", "n", 2).
-Formula = int | float | str | tuple[Any, ...]
+_NUMPY = (np.ndarray, np.generic)
 _BACKWARD = "requires a gradient, which a plain call does not record"
 _FORWARD = "has a forward-mode gradient, which kernels do not compute"
-_NOT_IN_NUMPY = {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": math.erf}
-
-
-class Tensor(NamedTuple):
-    """An array that a kernel takes, gives, or passes from one launch to the next."""
-
-    name: str
-    dtype: str
-    shape: tuple[Formula, ...]
-    text: str  # its dtype and shape as messages show them
-
-    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return extents_at(self.shape, sizes)
-
-
-class Scalar(NamedTuple):
-    name: str
-    dtype: str
-    overflows: bool = False  # whether a number beyond the type becomes infinite, as NumPy makes it to compare
-
-
-class Signature(NamedTuple):
-    """What a kernel takes and gives, as plain data."""
-
-    name: str
-    params: tuple[Tensor | Scalar, ...]
-    outputs: tuple[Tensor, ...]
-    returns_tuple: bool
-    preconditions: tuple[tuple[Any, ...], ...] = ()  # each with the fields of frontend.graph.Precondition
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [param for param in self.params if isinstance(param, Tensor)]
-
-
-def value_at(formula: Formula, sizes: Mapping[str, int]) -> Any:
-    if not isinstance(formula, tuple):
-        return sizes[formula] if isinstance(formula, str) else formula
-    name, *operands = formula
-    with np.errstate(all="ignore"):
-        return (_NOT_IN_NUMPY.get(name) or getattr(np, name))(*[value_at(each, sizes) for each in operands])
-
-
-def extents_at(formulas: Sequence[Formula], sizes: Mapping[str, int]) -> tuple[int, ...]:
-    """An extent such as n - 2 is empty where it would be negative, as a slice is."""
-    return tuple([max(int(value_at(formula, sizes)), 0) for formula in formulas])
-
-
-def _symbols(formulas: Sequence[Formula]) -> Iterator[str]:
-    for formula in formulas:
-        if isinstance(formula, tuple):
-            yield from _symbols(formula[1:])
-        elif isinstance(formula, str):
-            yield formula
 
 
 @dataclass(slots=True)
@@ -104,13 +46,17 @@ class Arguments:
     values: dict[str, Any]  # by parameter: an array or a NumPy scalar. Specs are left out.
     sizes: Sizes
     out: Any  # as the caller passed it
-    destinations: dict[str, Array]  # the arrays of `out`, by output
+    destinations: dict[
+        str, Array
+    ]  # the caller's arrays that it writes: those of `out`, and updated arguments
 
     @property
     def inputs(self) -> dict[str, Array]:
         values = self.values
         return {
-            p.name: values[p.name] for p in self.signature.params if type(p) is Tensor and p.name in values
+            p.name: values[p.name]
+            for p in self.signature.params
+            if type(p) is ArrayParam and p.name in values
         }
 
     @property
@@ -123,21 +69,17 @@ class Arguments:
         return choose_model(self.arrays)
 
     def deliver(self, results: Mapping[str, Array]) -> Any:
-        """What the call returns: `out`, filled, or the results as the caller's kind of array."""
-        if self.out is not None:
-            for name, destination in self.destinations.items():
-                if results[name] is not destination:
-                    assign(destination, results[name])
+        """Fill the destinations, and return `out`, or else the outputs as the caller's kind of array."""
+        for name, destination in self.destinations.items():
+            if results[name] is not destination:
+                assign(destination, results[name])
+        if self.out is not None or not self.signature.outputs:
             return self.out
         model = self.model
         returned = [like(model, results[output.name]) for output in self.signature.outputs]
         for param, given in zip(self.signature.params, self.given):
-            foreign = self.values[param.name] is model and given is not model
-            if (
-                foreign
-                and hasattr(given, "__array_namespace__")
-                and not isinstance(given, np.ndarray | np.generic)
-            ):
+            is_foreign = self.values[param.name] is model and given is not model
+            if is_foreign and hasattr(given, "__array_namespace__") and not isinstance(given, _NUMPY):
                 returned = list(map(given.__array_namespace__().from_dlpack, returned))
         return tuple(returned) if self.signature.returns_tuple else returned[0]
 
@@ -154,9 +96,9 @@ def check_arguments(
 ) -> Arguments:
     """Check all that can be known before a call runs. The parameters named in `specs` have no data."""
     values: dict[str, Any] = {}
-    described: dict[Tensor, Any] = {}
+    described: dict[ArrayParam, Any] = {}
     for param, value in zip(signature.params, given):
-        if isinstance(param, Scalar):
+        if isinstance(param, ScalarParam):
             values[param.name] = scalar_converter(signature.name, param)(value)
         elif param.name in specs:
             described[param] = value
@@ -166,7 +108,7 @@ def check_arguments(
     for param, array in described.items():
         _check_array(signature.name, f"argument {param.name!r}", param, array, sizes)
     _check_preconditions(signature, values | sizes)
-    destinations = {} if out is None else _destinations(signature, out, sizes)
+    destinations = _destinations(signature, given, out, values, sizes)
     arguments = Arguments(signature, given, values, sizes, out, destinations)
     _check_one_device(arguments)
     return arguments
@@ -188,7 +130,7 @@ def _check_preconditions(signature: Signature, values: Mapping[str, Any]) -> Non
             raise ArgumentError("call", f"{signature.name} with {given}", *failures[failure])
 
 
-def scalar_converter(program: str, param: Scalar) -> Callable[[Any], Any]:
+def scalar_converter(program: str, param: ScalarParam) -> Callable[[Any], Any]:
     """A function from a number to the NumPy scalar that the kernel takes. It refuses a misfit."""
     dtype = numpy_dtype(param.dtype)
     make, (low, high) = dtype.type, _open_range(dtype)
@@ -241,7 +183,7 @@ def _describe(value: Any) -> str:
     )
 
 
-def _array(program: str, param: Tensor, value: Any) -> Array:
+def _array(program: str, param: ArrayParam, value: Any) -> Array:
     array = np.asarray(value) if isinstance(value, np.generic) else as_array(value, param.name)
     if array is None:
         reason = f"argument {param.name!r} should be {param.text}, and is {_describe(value)}"
@@ -255,7 +197,8 @@ def _array(program: str, param: Tensor, value: Any) -> Array:
     return array
 
 
-def _bind_sizes(described: Mapping[Tensor, Any]) -> Sizes:
+def _bind_sizes(described: Mapping[ArrayParam, Any]) -> Sizes:
+    """Read each symbolic size off the first array that has it as a whole dimension."""
     sizes: Sizes = {}
     for param, array in described.items():
         for extent, length in zip(param.shape, array.shape):
@@ -264,8 +207,8 @@ def _bind_sizes(described: Mapping[Tensor, Any]) -> Sizes:
     return sizes
 
 
-def _check_array(program: str, label: str, param: Tensor, array: Any, sizes: Sizes) -> None:
-    symbols = sorted(set(_symbols(param.shape)))
+def _check_array(program: str, label: str, param: ArrayParam, array: Any, sizes: Sizes) -> None:
+    symbols = sorted(set(symbols_in(param.shape)))
     if dtype_name(array) != param.dtype:
         fix = f"convert it to {param.dtype}, or build a kernel for this dtype"
     elif len(array.shape) == len(param.shape) and any(name not in sizes for name in symbols):
@@ -286,26 +229,35 @@ def outs_of(out: Any, returns_tuple: bool) -> Sequence[Any]:
     return out if isinstance(out, tuple) or (isinstance(out, list) and returns_tuple) else (out,)
 
 
-def _destinations(signature: Signature, out: Any, sizes: Sizes) -> dict[str, Array]:
-    program, outputs, given = signature.name, signature.outputs, outs_of(out, signature.returns_tuple)
-    if len(given) != len(outputs):
-        reason = f"it gives {len(outputs)} results, and `out` has room for {len(given)}"
+def _destinations(
+    signature: Signature, given: Sequence[Any], out: Any, values: Mapping[str, Any], sizes: Sizes
+) -> dict[str, Array]:
+    """Check the caller's arrays that the call writes, and return them by name."""
+    program, outputs, outs = signature.name, signature.outputs, outs_of(out, signature.returns_tuple)
+    if out is not None and len(outs) != len(outputs):
+        reason = f"it gives {len(outputs)} results, and `out` has room for {len(outs)}"
         raise ArgumentError("call", program, reason, "pass a tuple with one array for each result")
-    destinations = {}
-    for output, value in zip(outputs, given):
-        label = f"`out` for {output.name!r}"
+    updated = [
+        (param, value)
+        for param, value in zip(signature.params, given)
+        if isinstance(param, ArrayParam) and param.updated and param.name in values
+    ]
+    destinations, labels = {}, {}
+    for param, value in [*zip(outputs, outs), *updated]:
+        label = labels[param.name] = f"{'updated argument' if param.updated else '`out` for'} {param.name!r}"
         array = as_array(value, "out")
         is_copy = isinstance(array, np.ndarray) and array is not value and array.flags.owndata  # as of a list
         if array is None or is_copy:
-            reason = f"{label} should be {output.text}, and is {_describe(value)}"
+            reason = f"{label} should be {param.text}, and is {_describe(value)}"
             raise ArgumentError("call", program, reason, "pass a NumPy, CuPy or PyTorch array")
-        _check_array(program, label, output, array, sizes)
+        _check_array(program, label, param, array, sizes)
         if obstacle := _why_not_writable(value, array):
-            raise ArgumentError("call", program, f"{label} {obstacle}", "pass a copy, or leave `out` out")
-        destinations[output.name] = array
+            fix = "pass a copy" if param.updated else "pass a copy, or leave `out` out"
+            raise ArgumentError("call", program, f"{label} {obstacle}", fix)
+        destinations[param.name] = array
     for first, second in combinations(destinations, 2):
         if overlap(destinations[first], destinations[second], exactly=True):
-            reason = f"`out` for {first!r} and for {second!r} share memory"
+            reason = f"{labels[first]} and {labels[second].removeprefix('`out` ')} share memory"
             raise ArgumentError("call", program, reason, "give each result an array of its own")
     return destinations
 

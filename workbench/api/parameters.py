@@ -13,13 +13,13 @@ from workbench.api.snapshots import is_library_class
 from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import Spec
 from workbench.ir import DType, as_dtype
-from workbench.runtime.arrays import as_array, dtype_name
+from workbench.runtime.launcher.arrays import as_array, dtype_name
 
 Kind = Spec | type | DType  # a tensor, a Python scalar or a NumPy scalar
 _SIMPLE = frozenset((bool, int, str, type(None)))
 
 
-class Parameters:
+class ProgramParameters:
     """A function's run-time parameters, and its keyword-only ones, which are compile-time constants."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -28,16 +28,16 @@ class Parameters:
         self.program: str = getattr(function, "__name__", "program")
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
-        for each in parameters:
-            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-                reason = f"its inputs take their parameters' names, and {each} has none"
+        for param in parameters:
+            if param.kind in (param.VAR_POSITIONAL, param.VAR_KEYWORD):
+                reason = f"its inputs take their parameters' names, and {param} has none"
                 raise ProgramError("trace", self.program, reason, "list the parameters one by one")
-            if each.name == "out" and each.kind is each.KEYWORD_ONLY:
+            if param.name == "out" and param.kind is param.KEYWORD_ONLY:
                 reason = "`out` is how a call says where to put the result"
                 raise ProgramError("trace", self.program, reason, "rename that parameter")
-        self.names = tuple([each.name for each in parameters if each.kind is not each.KEYWORD_ONLY])
+        self.names = tuple([param.name for param in parameters if param.kind is not param.KEYWORD_ONLY])
         self.constants = frozenset(self._signature.parameters).difference(self.names)
-        given = {each.name: each.default for each in parameters if each.default is not each.empty}
+        given = {param.name: param.default for param in parameters if param.default is not param.empty}
         self.defaults = {name: value for name, value in given.items() if name in self.names}
         self.constant_defaults = {name: value for name, value in given.items() if name in self.constants}
         self._required = self.constants.difference(given)
@@ -46,7 +46,7 @@ class Parameters:
         self._default_values = tuple(self.defaults.values())
 
     def split(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A value for each run-time parameter in order, and the constants that the call gives."""
+        """A value for param run-time parameter in order, and the constants that the call gives."""
         missing = len(self.names) - len(args)
         if 0 <= missing <= len(self.defaults) and self._required <= named.keys() <= self.constants:
             return (args + self._default_values[-missing:] if missing else args), named
@@ -81,7 +81,7 @@ def kind_of(value: Any, name: str, program: str) -> Kind:
 
 
 def constants_key(constants: Mapping[str, Any], objects: list[Any] | None = None) -> Hashable:
-    """Equal only for constants that trace alike. Python calls 1, 1.0 and True equal, and 0.0 and -0.0.
+    """A key that is equal only for constants that trace alike, so not for 1, 1.0 and True, or 0.0 and -0.0.
 
     It adds to `objects` those that the key names without their contents, for the caller to watch.
     """

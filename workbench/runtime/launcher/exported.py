@@ -1,7 +1,4 @@
-"""A kernel as an exported launcher holds it: a CUDA file, with a few variants, that CuPy compiles.
-
-Exported launchers hold a copy of this file: see export.py for what it may import.
-"""
+"""A kernel as an exported launcher holds it: a CUDA file, with a few variants, that CuPy compiles."""
 
 from __future__ import annotations
 
@@ -11,48 +8,44 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import ArgumentError
-from workbench.runtime.arguments import (
-    Signature,
-    Tensor,
-    check_arguments,
-    check_narrow_sizes,
-    extents_at,
-    refuse_gradients,
-)
-from workbench.runtime.arrays import Array
 from workbench.runtime.devices import load_cupy
-from workbench.runtime.launcher import Code, Launch, run_call
-from workbench.runtime.shortcuts import Shortcuts
+from workbench.runtime.launcher.arguments import check_arguments, check_narrow_sizes, refuse_gradients
+from workbench.runtime.launcher.arrays import Array
+from workbench.runtime.launcher.call_cache import MISS, CallCache
+from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, run_call
+from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at
 
 
 @dataclass(eq=False)
 class ExportedKernel:
-    path: Path  # of the CUDA file
+    """The object behind an exported module's function. export.py writes its fields as literals."""
+
     options: tuple[str, ...]  # for NVRTC
     signature: Signature
-    workspaces: tuple[Tensor, ...]
+    workspaces: tuple[ArrayParam, ...]
     checked_tensors: tuple[str, ...]
     in_place: frozenset[tuple[str, str]]
     alignment: int
     size_limit: float  # a symbolic size past this needs the wide variant, whose indices have 64 bits
     max_grid: tuple[int, ...]
-    variants: dict[tuple[bool, bool], tuple[Launch, ...]]  # by whether it is wide, and whether in place
-    takes_misaligned: bool = False
-    shortcuts: Shortcuts = field(default_factory=Shortcuts)
-    modules: dict[int, Any] = field(default_factory=dict)  # for each GPU that has run it
+    variants: dict[tuple[bool, bool], tuple[LaunchConfig, ...]]  # by whether it is wide, and whether in place
+    path: Path = Path()  # of the CUDA file
+    takes_misaligned: bool = field(default=False, init=False)
+    calls: CallCache = field(default_factory=CallCache, init=False)
+    modules: dict[int, Any] = field(default_factory=dict, init=False)  # for each GPU that has run it
 
     def __call__(self, args: tuple[Any, ...], out: Any) -> Any:
-        result = self.shortcuts.latest(args, out)
-        if result is None and (result := self.shortcuts.search(args, out)) is None:
+        result = self.calls.latest(args, out)
+        if result is MISS and (result := self.calls.search(args, out)) is MISS:
             call = check_arguments(self.signature, args, out)
             refuse_gradients(call)
             result, placed = run_call(self, call)
-            self.shortcuts.learn(placed)
+            self.calls.add(placed)
         return result
 
-    def code_for(
+    def sequence_for(
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
-    ) -> Code:
+    ) -> LaunchSequence:
         launches = self.variants[max(sizes.values(), default=0) > self.size_limit, bool(aliased)]
         for launch in launches:
             if launch.index_bits == 32:
@@ -61,7 +54,7 @@ class ExportedKernel:
             if any(blocks > limit for blocks, limit in zip(grid, self.max_grid)):
                 reason = f"its grid would be {grid}, and CUDA allows {self.max_grid}"
                 raise ArgumentError("call", self.signature.name, reason, "export a schedule for these sizes")
-        return Code(launches, self.workspaces, self.checked_tensors, self.module_on)
+        return LaunchSequence(launches, self.checked_tensors, self.module_on)
 
     def module_on(self, device: int) -> Any:
         if device not in self.modules:

@@ -1,7 +1,4 @@
-"""NumPy, CuPy and PyTorch arrays behind one set of functions. None of them imports PyTorch.
-
-Exported launchers hold a copy of this file: see export.py for what it may import.
-"""
+"""NumPy, CuPy and PyTorch arrays behind one set of functions. None of them imports PyTorch."""
 
 from __future__ import annotations
 
@@ -32,13 +29,13 @@ def is_cupy(value: Any) -> bool:
 
 
 def dtype_name(array: Array) -> str:
-    """Such as "float32", whatever the library and the byte order."""
+    """The name of the array's dtype, such as "float32", whatever the library and the byte order."""
     return _name_of(array.dtype)
 
 
 @lru_cache
 def _name_of(dtype: Any) -> str:
-    """Cached, as NumPy takes microseconds to spell a name."""
+    """This is cached because NumPy takes microseconds to spell a name."""
     return getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
 
 
@@ -141,7 +138,7 @@ def device_of(array: Array) -> int | None:
 
 
 def first_on_gpu(arrays: Iterable[Array]) -> Array | None:
-    """An empty array may not know its GPU, so those come last."""
+    """The first array that is on a GPU. An empty array may not know its GPU, so those come last."""
     empty = None
     for array in arrays:
         if device_of(array) is not None:
@@ -153,12 +150,12 @@ def first_on_gpu(arrays: Iterable[Array]) -> Array | None:
 
 def device_among(values: Iterable[Any]) -> int | None:
     """The GPU of the first array that is on one."""
-    arrays = (as_array(each, "array") for each in values if not isinstance(each, _ON_THE_HOST))
+    arrays = (as_array(value, "array") for value in values if not isinstance(value, _ON_THE_HOST))
     return device_of(first_on_gpu(arrays))
 
 
 def on_device_of(array: Array) -> AbstractContextManager[Any]:
-    """CuPy works on the current GPU and its current stream, wherever the array is."""
+    """Make a CuPy array's GPU current, since CuPy works on the current one wherever the array is."""
     return array.device if is_cupy(array) else nullcontext()
 
 
@@ -180,7 +177,7 @@ def is_plain(array: Array) -> bool:
 
 
 def overlap(first: Array, second: Array, exactly: bool = False) -> bool:
-    """Whether two arrays lie in the same stretch of memory or, `exactly`, share a byte."""
+    """Whether two arrays lie in the same range of addresses or, `exactly`, share a byte."""
     if device_of(first) != device_of(second) or not (first.nbytes and second.nbytes):
         return False
     return (np.shares_memory if exactly else np.may_share_memory)(_outline(first), _outline(second))
@@ -257,6 +254,6 @@ def assign(destination: Array, values: Array) -> None:
             destination[...] = like(destination, values)
 
 
-def mark_changed(tensors: Any) -> None:
-    """Tell autograd that a tensor, or each of a tuple, was overwritten: it may have saved the old values."""
-    sys.modules["torch"].autograd.graph.increment_version(tensors)
+def mark_changed(tensor: Array) -> None:
+    """Tell autograd that a tensor was overwritten: it may have saved the old values."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)

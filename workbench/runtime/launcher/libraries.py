@@ -1,7 +1,4 @@
-"""Device memory and streams, through the library that the caller's arrays belong to.
-
-Exported launchers hold a copy of this file: see export.py for what it may import.
-"""
+"""Device memory and streams, through the library that the caller's arrays belong to."""
 
 from __future__ import annotations
 
@@ -9,11 +6,13 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
-from workbench.runtime.arguments import Arguments, outs_of
-from workbench.runtime.arrays import (
+from workbench.runtime.devices import load_cupy
+from workbench.runtime.launcher.arguments import Arguments, outs_of
+from workbench.runtime.launcher.arrays import (
     Array,
     cuda_interface,
     cupy_dtype,
@@ -24,11 +23,13 @@ from workbench.runtime.arrays import (
     to_torch,
     torch_dtype,
 )
-from workbench.runtime.devices import load_cupy
 
 
 class CupyLibrary:
     """CuPy's memory pool and current stream. NumPy arrays and CPU tensors are copied through it too."""
+
+    address = attrgetter("data.ptr")
+    layout_of = attrgetter("shape", "dtype", "strides", "data.device_id")
 
     def __init__(self, device: int) -> None:
         self.cupy, self.device = load_cupy(), device
@@ -50,10 +51,6 @@ class CupyLibrary:
     def copy(self, array: Array) -> Array:
         return array.copy(order="C")
 
-    @staticmethod
-    def address(array: Array) -> int:
-        return array.data.ptr
-
 
 class TorchLibrary:
     """PyTorch's caching allocator and current stream."""
@@ -65,6 +62,10 @@ class TorchLibrary:
 
     def holds(self, array: Array) -> bool:
         return is_torch(array) and array.is_cuda
+
+    def layout_of(self, x: Array) -> Any:
+        """All that a launch depends on in a tensor, except its address."""
+        return x.layout is self.torch.strided and (x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg())
 
     def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
         return partial(self.torch.empty, shape, dtype=torch_dtype(dtype), device=self.place)
@@ -87,6 +88,7 @@ Library = CupyLibrary | TorchLibrary
 
 
 def library_for(model: Array | None) -> Library:
+    """The library and GPU of this array. For the host's arrays, it is CuPy on the current GPU."""
     device = None if model is None else device_of(model)
     if device is None:
         return CupyLibrary(load_cupy().cuda.runtime.getDevice())
@@ -112,9 +114,9 @@ def working_on(arguments: Arguments, library: Library) -> Iterator[None]:
     given = [*arguments.given, *outs_of(arguments.out, arguments.signature.returns_tuple)]
     with load_cupy().cuda.Device(library.device):
         own = library.stream().ptr
-        foreign = [each for each in arguments.arrays if not library.holds(each)]
-        others = {library_for(each).stream().ptr for each in foreign if device_of(each) == library.device}
-        others |= {cuda_interface(each).get("stream") or own for each in given}
+        foreign = [array for array in arguments.arrays if not library.holds(array)]
+        others = {library_for(array).stream().ptr for array in foreign if device_of(array) == library.device}
+        others |= {cuda_interface(value).get("stream") or own for value in given}
         others.discard(own)
         wait_for(own, others)
         try:

@@ -1,0 +1,112 @@
+"""Binding a call to a signature: arguments by name, defaults, and specs in place of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from workbench.errors import ArgumentError, suggest
+from workbench.frontend import Spec
+from workbench.ir import as_dtype
+from workbench.runtime.launcher.arguments import Arguments, check_arguments
+from workbench.runtime.launcher.arrays import Array, address, device_of, is_plain
+from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at, symbols_in
+from workbench.targets import WIDEST_ACCESS
+
+_SMALL_INTEGERS = (1, 0, -1, *(2**bits for bits in range(1, 11)))
+
+
+def bind(
+    signature: Signature,
+    args: Sequence[Any],
+    named: Mapping[str, Any] | None = None,
+    out: Any = None,
+    needs_data: bool = True,
+) -> Arguments:
+    """Check everything about a call that can be known before it runs."""
+    given = in_order(signature, args, named or {})
+    specs = {param.name: value for param, value in zip(signature.params, given) if isinstance(value, Spec)}
+    for name, spec in specs.items():
+        if needs_data:
+            reason = f"argument {name!r} is a wb.spec, which holds no data"
+            raise ArgumentError("call", signature.name, reason, "pass an array")
+        if symbolic := [length for length in spec.shape if not isinstance(length, int)]:
+            reason = f"argument {name!r} has the symbolic size {symbolic[0]}, and this needs a number"
+            raise ArgumentError(
+                "call", signature.name, reason, "pass arrays, or specs with numbers for sizes"
+            )
+    return check_arguments(signature, given, out, specs)
+
+
+def in_order(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+    """One argument for each parameter, whether it came by position, by name or as a default."""
+    if len(args) == len(signature.params) and not named:
+        return args
+    names = [param.name for param in signature.params]
+    for name in named:
+        if name not in names:
+            reason = f"it has no run-time parameter {name!r}, and constants are fixed when a kernel is built"
+            raise ArgumentError("call", signature.name, reason, suggest(name, names))
+        if name in names[: len(args)]:
+            raise ArgumentError("call", signature.name, f"it got argument {name!r} twice", "pass it once")
+    by_name = {**dict(signature.defaults), **dict(zip(names, args)), **named}
+    missing = [name for name in names if name not in by_name]
+    if missing or len(args) > len(names):
+        reason = f"it takes {len(names)} argument{'s' * (len(names) != 1)} and got {len(args) + len(named)}"
+        reason += f", so {missing[0]!r} is missing" if missing else ""
+        raise ArgumentError("call", signature.name, reason, f"pass ({signature.params_text})")
+    return [by_name[name] for name in names]
+
+
+def placeholders(signature: Signature, real: float = True) -> list[Any]:
+    """Arguments for a call that gives none: a spec for each array, and for each scalar its default or 1.
+
+    Floating-point scalars get `real`. Where a precondition rules out 1, as for `bits` in 2 ** (bits - 2),
+    another small integer stands in.
+    """
+    defaults = dict(signature.defaults)
+
+    def with_integers(number: int) -> list[Any]:
+        return [
+            spec_for(p)
+            if isinstance(p, ArrayParam)
+            else defaults.get(p.name, number if as_dtype(p.dtype).is_integer else p.dtype == "bool" or real)
+            for p in signature.params
+        ]
+
+    for number in _SMALL_INTEGERS if signature.preconditions else ():
+        with suppress(ArgumentError):
+            return list(bind(signature, with_integers(number), needs_data=False).given)
+    return with_integers(True)  # True is the 1 that fits a scalar of any type
+
+
+def spec_for(param: ArrayParam) -> Spec:
+    """A spec of the parameter. A symbolic dimension holds its size's name, for `bind` to report."""
+    shape = [next(symbols_in([extent]), None) or extents_at([extent], {})[0] for extent in param.shape]
+    return Spec(tuple(shape), as_dtype(param.dtype))
+
+
+def off_boundary(arrays: Mapping[str, Array]) -> frozenset[str]:
+    """The names of the arrays that start off a 16-byte boundary."""
+    return frozenset([name for name, array in arrays.items() if address(array) % WIDEST_ACCESS])
+
+
+def misaligned_in(call: Arguments) -> frozenset[str]:
+    """The arguments that would start off a 16-byte boundary on a GPU. One that is copied there does not."""
+    passed = call.inputs | call.destinations
+    uncopied = {name: x for name, x in passed.items() if device_of(x) is not None and is_plain(x)}
+    specs = [(p.name, arg) for p, arg in zip(call.signature.params, call.given) if isinstance(arg, Spec)]
+    return off_boundary(uncopied).union(
+        name for name, spec in specs if spec.offset * spec.dtype.itemsize % WIDEST_ACCESS
+    )
+
+
+@contextmanager
+def within_memory(name: str) -> Iterator[None]:
+    """Turn NumPy's refusal to allocate an array into an error of ours."""
+    try:
+        yield
+    except MemoryError as error:
+        fix = "use smaller arrays; kernel.predict takes specs of any size"
+        raise ArgumentError("find memory for", name, str(error).rstrip(".") or "none is left", fix) from None

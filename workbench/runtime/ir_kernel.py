@@ -1,0 +1,206 @@
+"""A kernel whose launches are IR functions, which passes lower and the simulator runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from workbench import cost_model, cuda, ir, sim
+from workbench.errors import ArgumentError, KernelError, SetupError
+from workbench.passes import Pass, Step
+from workbench.runtime.binding import misaligned_in
+from workbench.runtime.kernel import Kernel
+from workbench.runtime.launcher.arguments import Arguments
+from workbench.runtime.launcher.arrays import device_of, plain_numpy
+from workbench.runtime.launcher.exported import ExportedKernel
+from workbench.runtime.launcher.signature import Signature, Sizes
+from workbench.runtime.pass_history import PassHistory
+from workbench.runtime.variants import Variants, with_misaligned
+from workbench.runtime.verify.oracles import READ_PASSES, Against, FunctionOracle, Oracle, SimulatedRun
+from workbench.runtime.verify.summation_depth import longest_sum
+from workbench.targets import Target
+
+
+class IRKernel(Kernel):
+    """A kernel made of one IR function for each launch, lowered by `passes` for the functions' target.
+
+    `overwritable` has the (output, input) names that the computation allows to be one array.
+    """
+
+    variants: Variants
+
+    def __init__(
+        self,
+        signature: Signature,
+        functions: Sequence[ir.Function],
+        target: Target,
+        passes: Sequence[Pass],
+        overwritable: frozenset[tuple[str, str]] = frozenset(),
+    ) -> None:
+        if not isinstance(passes, Iterable):
+            reason, fix = f"passes is {passes!r}", "pass a sequence of functions, such as wb.PIPELINE"
+            raise ArgumentError("build", signature.name, reason, fix)
+        super().__init__(signature, Variants(signature, functions, passes, overwritable), target)
+        self._variant_kernels: dict[tuple[Any, ...], Self] = {}
+
+    @property
+    def functions(self) -> tuple[ir.Function, ...]:
+        """The final IR of each launch."""
+        return self.variants.aligned.functions
+
+    @property
+    def launches(self) -> tuple[tuple[Step, ...], ...]:
+        """For each launch, its IR after each pass."""
+        return self.variants.steps
+
+    @cached_property
+    def passes(self) -> PassHistory:
+        return PassHistory(self.launches)
+
+    @property
+    def rendered(self) -> cuda.Source:
+        return self.variants.aligned.source
+
+    @property
+    def source(self) -> str:
+        return self.rendered.text
+
+    @property
+    def launch_shapes(self) -> list[tuple[Any, Any]]:
+        return [(function.grid, function.block) for function in self.functions]
+
+    @property
+    def misaligned(self) -> frozenset[str]:
+        return frozenset[str]().union(*(skeleton.misaligned for skeleton in self.variants.skeletons))
+
+    def variant_for(self, /, *args: Any, **named: Any) -> Self:
+        """This kernel, unless an array is misaligned or a symbolic size needs 64-bit indices."""
+        call = self._bind_specs(args, named)
+        pairs = enumerate(zip(self.functions, self._functions_for(call)))
+        widened = [n for n, (own, chosen) in pairs if chosen.index_bits == 64 != own.index_bits]
+        return self.assuming(misaligned_in(call), tuple(widened))
+
+    def assuming(self, misaligned: frozenset[str], widened: tuple[int, ...] = ()) -> Self:
+        """The variant for these misaligned arrays, with 64-bit indices in the launches of these numbers."""
+        skeletons = [
+            with_misaligned(replace(skeleton, index_bits=64) if n in widened else skeleton, misaligned)
+            for n, skeleton in enumerate(self.variants.skeletons)
+        ]
+        if tuple(skeletons) == self.variants.skeletons:
+            return self
+        if (misaligned, widened) not in self._variant_kernels:
+            self._variant_kernels[misaligned, widened] = self._lowered_from(skeletons, self.target)
+        return self._variant_kernels[misaligned, widened]
+
+    def oracle(self, sizes: Sizes, against: Against | None = None) -> Oracle:
+        statements = (statement for function in self.functions for statement in ir.walk(function.body))
+        nodes = [node for s in statements for root in ir.expressions(s) for node in ir.postorder(root)]
+        return FunctionOracle(self.signature, sizes, against, nodes)
+
+    def for_worker(self) -> Self:
+        """A copy without its history, which is slow to pickle, or its passes, which may not pickle at all."""
+        light = self._copy()
+        light.variants = copy(self.variants)
+        light.variants.steps = light.variants.passes = ()
+        return light
+
+    def checked_run(self, call: Arguments, samples: dict[Any, Any] | None = None) -> SimulatedRun:
+        functions, values = self._functions_for(call), _with_results(call)
+        written = {buffer.name for function in functions for buffer in ir.written_buffers(function.body)}
+        for param in self.signature.inputs:
+            if param.name in written and not param.updated:
+                raise KernelError("verify", self.name, f"it writes to its input {param.name}", READ_PASSES)
+        inputs, outputs = _on_host(call.inputs), [output.name for output in self.signature.outputs]
+        args = [inputs.get(param.name, arg) for param, arg in zip(self.signature.params, call.given)]
+        results = {result.name: values[result.name] for result in self.signature.results}
+        run = SimulatedRun(args, results, longest_sum(functions, call.sizes))
+        if samples is None:
+            return replace(run, report=sim.check(functions, values, outputs))
+        if functions not in samples:
+            samples[functions] = sim.BlockSample(functions, values, outputs)
+        return replace(run, written=samples[functions].check(values))
+
+    def _simulate(self, call: Arguments, every_check: bool) -> dict[str, Any]:
+        functions, values = self._functions_for(call), _with_results(call)
+        if every_check:
+            sim.check(functions, values, [output.name for output in self.signature.outputs])
+        else:
+            sim.run(functions, values)
+        return values
+
+    def _profile(
+        self, call: Arguments, compiled: bool, measured_ms: float | None = None
+    ) -> cost_model.Profile:
+        values = self._profiled_values(call)
+        return self._profile_at(call.sizes, misaligned_in(call), values, compiled, measured_ms=measured_ms)
+
+    def _profile_at(
+        self,
+        sizes: Sizes,
+        misaligned: frozenset[str],
+        values: Mapping[str, Any],
+        compiled: bool,
+        **known: Any,
+    ) -> cost_model.Profile:
+        """The profile of the variant for these sizes and arrays. `known` goes to `cost_model.profile`."""
+        variant = self.variants.select_by_name(sizes, misaligned)
+        if compiled:
+            with suppress(SetupError):
+                result = cuda.compile_source(variant.source.text, self.target.arch)
+                known |= {"registers": result.registers, "spill_bytes": result.spill_bytes}
+        return cost_model.profile(variant.functions, values, **known)
+
+    def _trace(self, call: Arguments, **options: Any) -> sim.Trace:
+        return sim.trace(self._functions_for(call), self._profiled_values(call), **options)
+
+    def _built_for(self, target: Target) -> Self:
+        return self._lowered_from([replace(f, target=target) for f in self.variants.skeletons], target)
+
+    def _exported(self) -> tuple[str, ExportedKernel]:
+        return self.variants.exported(self.target)
+
+    def _functions_for(self, call: Arguments) -> tuple[ir.Function, ...]:
+        """The final IR of the variant that a GPU would run."""
+        return self.variants.select_by_name(call.sizes, misaligned_in(call)).functions
+
+    def _profiled_values(self, call: Arguments) -> dict[str, Any]:
+        """The values for a profile. A GPU's array is fetched only if it may steer addresses or branches."""
+        inputs = call.inputs
+        needed = {name: x for name, x in inputs.items() if device_of(x) is None or name in self._steering}
+        return (
+            {name: x for name, x in call.values.items() if name not in inputs} | call.sizes | _on_host(needed)
+        )
+
+    @cached_property
+    def _steering(self) -> frozenset[str]:
+        return frozenset([param.name for param in self.signature.inputs])
+
+    def _lowered_from(self, skeletons: Sequence[ir.Function], target: Target) -> Self:
+        """A copy of this kernel, with these functions lowered in place of its own."""
+        kernel, variants = self._copy(), self.variants
+        IRKernel.__init__(kernel, self.signature, skeletons, target, variants.passes, variants.overwritable)
+        return kernel
+
+    def _copy(self) -> Self:
+        kernel = copy(self)
+        vars(kernel).pop("passes", None)  # the cached history is that of this kernel's variants
+        return kernel
+
+
+def _on_host(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {name: plain_numpy(array) for name, array in arrays.items()}
+
+
+def _with_results(call: Arguments) -> dict[str, Any]:
+    """The values for the simulator. Results go to new arrays, so a kernel that fails changes nothing."""
+    values: dict[str, Any] = call.values | call.sizes | _on_host(call.inputs)
+    for result in call.signature.results:
+        shape, dtype = result.shape_at(call.sizes), ir.as_dtype(result.dtype).numpy
+        values[result.name] = values[result.name].copy() if result.updated else np.zeros(shape, dtype)
+    return values

@@ -1,0 +1,85 @@
+"""What a kernel takes and gives, as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Sizes = dict[str, int]  # the values of the symbolic sizes, by name
+# A number, a symbolic size's name, or a NumPy function's name and its operands: ("subtract", "n", 2).
+Formula = int | float | str | tuple[Any, ...]
+_NOT_IN_NUMPY = {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": math.erf}
+
+
+class ArrayParam(NamedTuple):
+    """An array that a kernel takes, gives, or passes from one launch to the next."""
+
+    name: str
+    dtype: str
+    shape: tuple[Formula, ...]
+    text: str  # its dtype and shape as messages show them
+    updated: bool = False  # whether it is an argument that the kernel writes in place
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return extents_at(self.shape, sizes)
+
+
+class ScalarParam(NamedTuple):
+    """A number that a kernel takes at run time."""
+
+    name: str
+    dtype: str
+    overflows: bool = False  # whether a number beyond the type becomes infinite, as NumPy makes it to compare
+
+    @property
+    def text(self) -> str:
+        return self.dtype
+
+
+class Signature(NamedTuple):
+    """A kernel's name, its parameters in the order of a call's arguments, and the arrays that it returns."""
+
+    name: str
+    params: tuple[ArrayParam | ScalarParam, ...]
+    outputs: tuple[ArrayParam, ...]
+    returns_tuple: bool
+    preconditions: tuple[tuple[Any, ...], ...] = ()  # each with the fields of frontend.graph.Precondition
+    defaults: tuple[tuple[str, Any], ...] = ()  # by parameter
+
+    @property
+    def inputs(self) -> list[ArrayParam]:
+        return [param for param in self.params if isinstance(param, ArrayParam)]
+
+    @property
+    def results(self) -> list[ArrayParam]:
+        """The arrays that a call writes: the outputs, and then the arguments that it updates in place."""
+        return [*self.outputs, *(param for param in self.inputs if param.updated)]
+
+    @property
+    def params_text(self) -> str:
+        return ", ".join(f"{param.name}: {param.text}" for param in self.params)
+
+
+def value_at(formula: Formula, sizes: Mapping[str, int]) -> Any:
+    if not isinstance(formula, tuple):
+        return sizes[formula] if isinstance(formula, str) else formula
+    name, *operands = formula
+    with np.errstate(all="ignore"):
+        return (_NOT_IN_NUMPY.get(name) or getattr(np, name))(*[value_at(part, sizes) for part in operands])
+
+
+def extents_at(formulas: Sequence[Formula], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """Evaluate a shape. An extent such as n - 2 is empty where it would be negative, as a slice is."""
+    return tuple([max(int(value_at(formula, sizes)), 0) for formula in formulas])
+
+
+def symbols_in(formulas: Sequence[Formula]) -> Iterator[str]:
+    """The names of the symbolic sizes that the formulas use."""
+    for formula in formulas:
+        if isinstance(formula, tuple):
+            yield from symbols_in(formula[1:])
+        elif isinstance(formula, str):
+            yield formula

@@ -1,0 +1,95 @@
+"""A kernel built from a schedule, which adds the program's reference, its formulas, and advice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from workbench import cost_model
+from workbench.advice import Adviser
+from workbench.errors import ArgumentError, ScheduleError
+from workbench.passes import PIPELINE, Pass, insert_barriers
+from workbench.runtime.aliasing import overwritable_pairs
+from workbench.runtime.binding import misaligned_in
+from workbench.runtime.descriptions import signature_of
+from workbench.runtime.devices import resolve_target
+from workbench.runtime.ir_kernel import IRKernel
+from workbench.runtime.launcher.arguments import Arguments
+from workbench.runtime.launcher.signature import Sizes
+from workbench.runtime.verify.oracles import Against, GraphOracle
+from workbench.schedule import Plan, skeletons
+from workbench.targets import Target
+
+
+class ScheduledKernel(IRKernel):
+    """A schedule, lowered for one target. `Schedule.build` makes one."""
+
+    def __init__(
+        self,
+        schedule: Plan,
+        target: Target | str | None = None,
+        passes: Sequence[Pass] = PIPELINE,
+        index_bits: int | None = None,
+    ) -> None:
+        self.schedule: Any = schedule
+        self.graph, self.index_bits = schedule.graph, index_bits
+        if index_bits not in (None, 32, 64):
+            fix = "pass 32 or 64, or None to let the sizes decide"
+            raise ArgumentError("build", self.graph.name, f"index_bits is {index_bits!r}", fix)
+        resolved = resolve_target(target)
+        functions = [
+            replace(f, index_bits=index_bits) if index_bits else f for f in skeletons(schedule, resolved)
+        ]
+        super().__init__(
+            signature_of(self.graph), functions, resolved, passes, overwritable_pairs(self.graph)
+        )
+
+    def with_schedule(self, schedule: Plan, target: Target | None = None) -> Self:
+        """Build another schedule with this kernel's passes and index width, and by default its target."""
+        kernel = self._copy()
+        ScheduledKernel.__init__(
+            kernel, schedule, target or self.target, self.variants.passes, self.index_bits
+        )
+        return kernel
+
+    def oracle(self, sizes: Sizes, against: Against | None = None) -> GraphOracle:
+        return GraphOracle(self.graph, sizes, against)
+
+    def _built_for(self, target: Target) -> Self:
+        return self.with_schedule(self.schedule, target).assuming(self.misaligned)
+
+    def _profile(
+        self, call: Arguments, compiled: bool, measured_ms: float | None = None
+    ) -> cost_model.Profile:
+        """The profile, with an adviser that can profile edits of the schedule on the same call."""
+        sizes, values, misaligned = (
+            call.sizes,
+            self._profiled_values(call),
+            misaligned_in(call) | self.misaligned,
+        )
+        adviser = Adviser(self.schedule, partial(self._profile_of, sizes, misaligned, values), compiled)
+        known = {"graph": self.graph, "adviser": adviser, "measured_ms": measured_ms}
+        return self._profile_at(sizes, misaligned, values, compiled, **known)
+
+    def _profile_of(
+        self,
+        sizes: Sizes,
+        misaligned: frozenset[str],
+        values: dict[str, Any],
+        schedule: Plan,
+        *,
+        aligned: bool = False,
+        compiled: bool = False,
+    ) -> cost_model.Profile:
+        kernel, misaligned = self.with_schedule(schedule), frozenset() if aligned else misaligned
+        profile = kernel._profile_at(sizes, misaligned, values, compiled, graph=self.graph)
+        if (
+            profile.shared_bytes
+            and insert_barriers not in self.variants.passes
+            and schedule is not self.schedule
+        ):
+            reason = "without insert_barriers, its threads may race in shared memory"
+            raise ScheduleError("advise", "this schedule", reason)
+        return profile

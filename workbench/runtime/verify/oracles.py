@@ -1,0 +1,221 @@
+"""Test oracles: the inputs that a kernel is tested on, and the results that it should give on them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from workbench import ir, sim
+from workbench.errors import ArgumentError, KernelError
+from workbench.frontend.graph import Graph
+from workbench.runtime.descriptions import signature_of
+from workbench.runtime.examples import index_limits
+from workbench.runtime.extents import nodes_of, work_of
+from workbench.runtime.launcher.arrays import device_of, to_numpy
+from workbench.runtime.launcher.signature import Signature, Sizes
+from workbench.runtime.verify.comparison import (
+    Comparison,
+    Expected,
+    ExpectedOutput,
+    compare,
+    expect,
+    expect_in_tiles,
+)
+from workbench.runtime.verify.inputs import InputGenerator
+
+# A user's function of a kernel's arguments. It returns the outputs, and updates arguments in place.
+Against = Callable[..., Any]
+READ_PASSES = "read kernel.passes for the step that went wrong"
+_SMALLEST_BOX, _MOST_BOXES = 2**16, 16  # limits on cutting up a box, since each part has a fixed cost
+
+
+@dataclass(frozen=True)
+class SimulatedRun:
+    """One run of a kernel with every check on, in all its blocks or in a sample of them."""
+
+    args: Sequence[Any]  # with the arrays in NumPy, as they were before the run
+    results: Mapping[str, np.ndarray]
+    longest_sum: int | None = None  # the most additions in a row that the kernel makes
+    report: sim.Report | None = None  # if all blocks ran
+    written: Mapping[str, np.ndarray] | None = None  # if a sample ran: a mask of what it wrote, by output
+
+
+@dataclass(eq=False)
+class Oracle(ABC):
+    """What `check` and the tuner test a kernel against, at given symbolic sizes."""
+
+    signature: Signature
+    sizes: Sizes
+    against: Against | None = None
+    nodes: Sequence[ir.Expr] = ()  # the computation's expressions, which say what test inputs suit it
+    index_limits: Mapping[str, int] = field(
+        default_factory=dict
+    )  # by array of indices: how many are in range
+    work: int = 0  # the reference's loop iterations. At 0, results are never compared in a sample only.
+
+    @property
+    def has_reference(self) -> bool:
+        return True
+
+    @property
+    def source(self) -> str:
+        """Where the expected results come from, as messages say it."""
+        return getattr(self.against, "__name__", "your function") if self.against else "the reference"
+
+    def test_inputs(self) -> InputGenerator:
+        ordinary = self.against is not None
+        return InputGenerator(self.signature, self.sizes, self.nodes, self.index_limits, ordinary)
+
+    def blames_inputs(self, fault: sim.Fault, args: Sequence[Any]) -> bool:
+        """Whether a right kernel would fail on these arguments too, as it may on test inputs."""
+        return False
+
+    @abstractmethod
+    def expect(self, args: Sequence[Any], **part: Any) -> Expected:
+        """The results that any right kernel gives. `part` may ask for some only, as in `expect`."""
+
+    @abstractmethod
+    def compare(self, run: SimulatedRun, lenient: bool = False) -> Comparison:
+        """Compare one kernel's results with the expected ones. `lenient` is for test inputs."""
+
+    def _call_against(self, args: Sequence[Any], quietly: bool) -> dict[str, np.ndarray]:
+        """The results of the user's function by name. It gets copies. Results that do not fit raise."""
+        assert self.against
+        signature, source = self.signature, self.source
+        copies = [arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args]
+        # Test inputs may make NumPy warn, as of the log of a negative number.
+        with warnings.catch_warnings(action="ignore" if quietly else None):
+            returned = self.against(*copies)
+        names = [output.name for output in signature.outputs]
+        several = isinstance(returned, tuple) or (isinstance(returned, list) and len(names) > 1)
+        given = returned if several else () if returned is None else (returned,)
+        if len(given) != len(names):
+            reason = f"it gives {len(given)} results, and the program {len(names)}"
+            fix = (
+                "return one array for each result"
+                if names
+                else "write into its arguments, as the kernel does"
+            )
+            raise ArgumentError("compare with", source, reason, fix)
+        by_name = dict(zip([param.name for param in signature.params], copies)) | dict(zip(names, given))
+        theirs = {result.name: to_numpy(by_name[result.name]) for result in signature.results}
+        for result, values in zip(signature.results, theirs.values()):
+            if values.dtype.kind == "c" and values.imag.any():
+                raise KernelError(
+                    "compare with", source, f"its {result.name} is complex", "return real numbers"
+                )
+            if values.shape != (shape := result.shape_at(self.sizes)):
+                reason = f"{result.name} has shape {shape} against {values.shape}"
+                raise KernelError("compare with", source, reason, "make the two return the same shape")
+        return theirs
+
+
+class GraphOracle(Oracle):
+    """The oracle of a traced program: the reference, with a bound on each element's rounding error.
+
+    With `against`, that function's results take the place of the reference's, and the bounds still apply.
+    """
+
+    def __init__(self, graph: Graph, sizes: Sizes, against: Against | None = None) -> None:
+        nodes, limits, work = list(nodes_of(graph)), index_limits(graph, sizes), work_of(graph, sizes)
+        super().__init__(signature_of(graph), sizes, against, nodes, limits, work)
+        self.graph = graph
+
+    def blames_inputs(self, fault: sim.Fault, args: Sequence[Any]) -> bool:
+        """Whether the fault is an index out of range that the reference finds too."""
+        try:
+            for _ in expect_in_tiles(self.graph, args) if fault.kind == "index" else ():
+                pass
+        except KernelError:
+            return True
+        return False
+
+    def expect(self, args: Sequence[Any], **part: Any) -> Expected:
+        return expect(self.graph, args, **part)
+
+    def compare(self, run: SimulatedRun, lenient: bool = False) -> Comparison:
+        if self.against is None:
+            return compare(self._tiles(run), run.results, written=run.written)
+        comparison = self._compare_with_function(run, run.args, lenient)
+        if comparison.mismatch or comparison.dispute:
+            # NumPy rounds each step to a narrow type, unlike a kernel, so try the same values in a wide one.
+            with suppress(Exception):
+                again = self._compare_with_function(run, list(map(_widened, run.args)), lenient)
+                if not again.mismatch and (comparison.mismatch or not again.dispute):
+                    return again
+        return comparison
+
+    def _tiles(self, run: SimulatedRun) -> Iterator[ExpectedOutput]:
+        for at in [None] if run.written is None else _bounding_boxes(self.graph, run.written):
+            yield from expect_in_tiles(self.graph, run.args, run.longest_sum, at)
+
+    def _compare_with_function(self, run: SimulatedRun, args: Sequence[Any], lenient: bool) -> Comparison:
+        theirs = self._call_against(args, quietly=lenient)
+        parts = (part.replaced_by(theirs[part.name], lenient) for part in self._tiles(run))
+        return compare(parts, run.results, self.source, run.written)
+
+
+class FunctionOracle(Oracle):
+    """The oracle of a kernel with no graph: `against` alone, with a tolerance that suits the dtypes."""
+
+    @property
+    def has_reference(self) -> bool:
+        return self.against is not None
+
+    def test_inputs(self) -> InputGenerator:
+        """Only the mildest kind: with no error bounds, a right kernel could fail on the extreme ones."""
+        generator = super().test_inputs()
+        generator.kinds = dict([next(iter(generator.kinds.items()))])
+        return generator
+
+    def expect(self, args: Sequence[Any], **part: Any) -> Expected:
+        args = [arg if device_of(arg) is None else to_numpy(arg) for arg in args]
+        narrow = wide = self._call_against(args, quietly=True)
+        with suppress(Exception):  # the function may take only the kernel's own types
+            wide = self._call_against([_widened(arg, integers=False) for arg in args], quietly=True)
+        dtypes = [ir.as_dtype(array.dtype) for array in (*self.signature.inputs, *self.signature.outputs)]
+        parts = [
+            ExpectedOutput.around(r.name, ir.as_dtype(r.dtype), narrow[r.name], wide[r.name], dtypes)
+            for r in self.signature.results
+        ]
+        return Expected(tuple(parts), self.source)
+
+    def compare(self, run: SimulatedRun, lenient: bool = False) -> Comparison:
+        return self.expect(run.args).compare(list(run.results.values()))
+
+
+def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dict[str, list[np.ndarray]]]:
+    """Boxes that hold each written element once: by output, the indices along each dimension.
+
+    A box around scattered tiles is mostly empty, so it is cut up, unless each part might repeat a reduction.
+    """
+    places = {
+        name: np.unravel_index(np.flatnonzero(mask), mask.shape) if mask.ndim else ()
+        for name, mask in written.items()
+    }
+    whole = {name: list(map(np.unique, coordinates)) for name, coordinates in places.items()}
+    if len(whole) > 1 or any(isinstance(node, ir.Reduce) for node in nodes_of(graph)):
+        return [whole]
+    [(name, box)] = whole.items()
+    count = min(math.prod(map(len, box)) // _SMALLEST_BOX, _MOST_BOXES)
+    if count < 2:
+        return [whole]
+    axis = next((axis for axis, indices in enumerate(box) if len(indices) >= count), 0)
+    slabs = (np.isin(places[name][axis], part) for part in np.array_split(box[axis], count) if len(part))
+    return [{name: [np.unique(indices[slab]) for indices in places[name]]} for slab in slabs]
+
+
+def _widened(value: Any, integers: bool = True) -> Any:
+    """A NumPy value converted to float64 or int64, if that holds it."""
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype in (bool, np.uint64):
+        return value
+    if ir.as_dtype(value.dtype).is_float:
+        return value.astype(np.float64)
+    return value.astype(np.int64) if integers else value
