@@ -18,7 +18,7 @@ def bowl(threads, tile, layout):
 @pytest.fixture(scope="module")
 def table():
     configs = itertools.product([16, 32, 64, 128, 256, 512, 1024], range(1, 13), "abc")
-    rows = [(*each, bowl(*each)) for each in configs if each[0] * each[1] <= 4096]
+    rows = [(*config, bowl(*config)) for config in configs if config[0] * config[1] <= 4096]
     frame = pd.DataFrame(rows, columns=["threads", "tile", "layout", "time_ms"])
     frame.loc[(frame.threads == 16) & (frame.tile > 6), "time_ms"] = np.nan
     return frame
@@ -42,7 +42,7 @@ def test_rows_are_distinct_rows_of_the_table(table):
 
 def test_a_seed_fixes_the_search_whatever_the_order_of_rows(table):
     first, again = (
-        wb.replay(each, trials=15, seed=3).frame for each in (table, table.sort_values("time_ms"))
+        wb.replay(variant, trials=15, seed=3).frame for variant in (table, table.sort_values("time_ms"))
     )
     pd.testing.assert_frame_equal(first, again)
     assert not first.equals(wb.replay(table, trials=15, seed=4).frame)
@@ -89,7 +89,7 @@ def test_a_cost_model_that_is_wrong_about_a_knob_is_corrected(table):
 
 def test_predictions_that_are_the_times_are_not_used(table):
     plain, doubled = (
-        wb.replay(each, 10, 0).frame for each in (table, table.assign(predicted_ms=table.time_ms))
+        wb.replay(variant, 10, 0).frame for variant in (table, table.assign(predicted_ms=table.time_ms))
     )
     pd.testing.assert_frame_equal(plain, doubled)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.search.test_knobs import ALIKE, ARGS, blocks_of
+from tests.search.space.test_knobs import ALIKE, ARGS, blocks_of
 
 
 def explore(choices, seen, **options):

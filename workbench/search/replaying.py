@@ -89,9 +89,8 @@ def replay(
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
     recorded = table if isinstance(table, ReplayTable) else ReplayTable(read_table(table, decimal))
     search_space = TableSearchSpace(recorded.choices, [row.labels for row in recorded.rows])
-    pool = CandidatePool(
-        search_space, recorded.prepare, recorded.predict if recorded.has_predictions else None
-    )
+    predict = recorded.predict if recorded.has_predictions else None
+    pool = CandidatePool(search_space, recorded.prepare, predict)
     store = TrialStore(recorded.name)
     search = Search(pool, store, options, recorded.submit)
     with show_progress(progress, recorded.name, trials, recorded.time_source, search.trials) as show:

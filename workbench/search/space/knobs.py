@@ -114,9 +114,6 @@ class SpacePoint:
         return {name: self.knobs[name].by_label[label] for name, label in self.labels.items()}
 
 
-Point = SpacePoint  # until ui/ takes the new name
-
-
 class MalformedSpace(ArgumentError):
     """A fault in the space itself, as opposed to one illegal configuration."""
 

@@ -16,13 +16,13 @@ from workbench.search.stopping.timeouts import PhaseTimeout, phase_timer_paused
 from workbench.search.trials import COLUMNS
 
 Choose = Callable[[Knob], Label]  # a chooser: it gives the label for each knob that a space asks for
-Stage = Callable[[str, Callable[[], SpacePoint]], SpacePoint]  # runs work under a time limit
+RunPhase = Callable[[str, Callable[[], SpacePoint]], SpacePoint]  # runs work under a time limit
 Pick = Callable[[Knob, Sequence[Label]], Label]  # chooses among labels that lead to something unseen
 LabelsKey = frozenset[tuple[str, Label]]
 
 GUESSES = 1500  # mutations of a few knobs of the fastest configurations, and as many of all knobs
 LEADER_BIAS = 0.4  # the share of those that start from the fastest; it falls geometrically with the rank
-ROWS_SCORED = 3000  # the same for a table, whose rows are all legal and cost nothing to make
+ROWS_SCORED = 3000  # in a large table: the rows nearest the fastest ones, and as many random rows
 _NOT_ASKED = "(not asked)"  # the label of an empty cell in a table
 
 
@@ -64,11 +64,9 @@ class _TreeNode:
 class KnobSearchSpace:
     """The configurations of a space function: a tree, as knobs may depend on earlier ones."""
 
-    def __init__(self, space: Space, schedule: Any, stage: Stage = lambda name, work: work()) -> None:
-        self.space, self.schedule, self.stage = space, schedule, stage
-        self._timeouts: dict[
-            LabelsKey, PhaseTimeout
-        ] = {}  # by the choices after which the space took too long
+    def __init__(self, space: Space, schedule: Any, run_phase: RunPhase = lambda _, work: work()) -> None:
+        self.space, self.schedule, self.run_phase = space, schedule, run_phase
+        self._timeouts: dict[LabelsKey, PhaseTimeout] = {}  # by the choices before the space hung
         self.encoding = Encoding()
         self.exhausted = False
         self._root = _TreeNode()
@@ -83,7 +81,7 @@ class KnobSearchSpace:
         labels: Labels = {}
         is_abandoned = False
 
-        def recording_choose(knob: Knob) -> Label:
+        def record_choice(knob: Knob) -> Label:
             if is_abandoned:
                 raise SystemExit  # the search has gone on without this thread
             with phase_timer_paused():  # a sampler may fit its model when it is first asked
@@ -93,7 +91,7 @@ class KnobSearchSpace:
             return labels[knob.name]
 
         try:
-            return self.stage("the space", lambda: run_space(self.space, self.schedule, recording_choose))
+            return self.run_phase("the space", lambda: run_space(self.space, self.schedule, record_choice))
         except PhaseTimeout as timeout:
             chosen = dict(labels)  # the space's thread may still be adding to them
             self._timeouts[key_of(chosen)] = timeout

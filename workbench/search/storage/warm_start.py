@@ -42,6 +42,3 @@ class WarmStart:
         for labels in self.others:
             search.limits.check()
             search.pool.visit(choosing(labels))
-
-
-HeadStart = WarmStart  # until ui/ takes the new name

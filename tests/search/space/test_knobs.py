@@ -41,7 +41,7 @@ def test_choices_that_compare_or_print_alike_are_distinct_everywhere(choices, tm
 
     first = tune(space, trials=2, storage=tmp_path / "log")
     result = tune(space, storage=tmp_path / "log")
-    assert [each.digest for each in result.trials[:2]] == [each.digest for each in first.trials]
+    assert [trial.digest for trial in result.trials[:2]] == [trial.digest for trial in first.trials]
     assert sorted(map(repr, result.frame.x)) == sorted(names) and result.exhausted
     ticks = {tick.get_text() for tick in result.plot_heatmap("x", "other").axes[0].get_xticklabels()}
     assert len(ticks) == len(choices)
@@ -119,8 +119,8 @@ def test_many_choices_cost_little_memory_and_storage(choices, tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 50e6 and (tmp_path / "log").stat().st_size < 20_000
-    assert [each.config for each in tune(space, trials=5, storage=tmp_path / "log").trials[:4]] == [
-        each.config for each in result.trials
+    assert [trial.config for trial in tune(space, trials=5, storage=tmp_path / "log").trials[:4]] == [
+        trial.config for trial in result.trials
     ]
 
 
@@ -132,9 +132,9 @@ def test_trials_whose_stored_labels_hold_addresses_are_kept(tmp_path, monkeypatc
 
     with monkeypatch.context() as patch:  # as version 0.1.0 labelled them
         patch.setattr(
-            "workbench.search.space.knobs.labelled", lambda given: {str(each): each for each in given}
+            "workbench.search.space.knobs.labelled", lambda given: {str(choice): choice for choice in given}
         )
         stored = tune(space, storage=tmp_path / "log")
     choices[:], new = [object() for _ in range(3)], []
     resumed = tune(space, storage=tmp_path / "log", on_trial=new.append)
-    assert [each.digest for each in resumed.trials] == [each.digest for each in stored.trials] and not new
+    assert [trial.digest for trial in resumed.trials] == [trial.digest for trial in stored.trials] and not new

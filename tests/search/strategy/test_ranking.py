@@ -49,7 +49,7 @@ def off(value, best):
 
 def dependent(knob):
     rows = knob("rows", SIZES)
-    columns = knob("columns", [each for each in SIZES if each * rows <= 2048])
+    columns = knob("columns", [size for size in SIZES if size * rows <= 2048])
     depth = knob("depth", SIZES[:5])
     parts = knob("parts", SIZES[:4]) if rows * columns > 256 else 1
     buffers = knob("buffers", range(1, min(64 // depth, 4) + 1))
@@ -116,8 +116,8 @@ def test_a_resumed_search_goes_on_to_new_configurations(tmp_path):
     x, options = wb.spec((4099,)), {"space": space, "seed": 0, "target": "sim", "progress": False}
     threshold = gc.get_threshold()
     first, second = (wb.tune(add, x, x, trials=n, storage=tmp_path / "t.jsonl", **options) for n in (3, 6))
-    assert [each.digest for each in second.trials[:3]] == [each.digest for each in first.trials]
-    assert len({each.digest for each in second.trials}) == 6 and second.time_ms <= first.time_ms
+    assert [trial.digest for trial in second.trials[:3]] == [trial.digest for trial in first.trials]
+    assert len({trial.digest for trial in second.trials}) == 6 and second.time_ms <= first.time_ms
     assert gc.get_threshold() == threshold
 
 

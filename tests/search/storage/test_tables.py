@@ -149,7 +149,7 @@ def test_a_row_that_says_started_hides_no_outcome(statuses):
     table = pd.DataFrame(
         {"x": [1, 1, 2, 2], "time_ms": [None] * 3 + [3], "status": [*statuses, "started", "ok"]}
     )
-    assert {each.config["x"]: each.status for each in wb.replay(table).trials} == {1: "error", 2: "ok"}
+    assert {trial.config["x"]: trial.status for trial in wb.replay(table).trials} == {1: "error", 2: "ok"}
 
 
 @pytest.mark.parametrize(

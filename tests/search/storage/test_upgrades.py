@@ -95,7 +95,7 @@ class LaterTarget(Target):
 
 def change_target(monkeypatch):
     """A later Target, with one more field and a corrected rate."""
-    return LaterTarget(**{each.name: getattr(H100, each.name) for each in fields(H100)} | {"clock_hz": 1e9})
+    return LaterTarget(**{part.name: getattr(H100, part.name) for part in fields(H100)} | {"clock_hz": 1e9})
 
 
 def rewrite_trials(path, change):

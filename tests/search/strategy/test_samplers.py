@@ -20,7 +20,7 @@ LEGAL = [(1, 64), (1, 128), (1, 256), (2, 64), (2, 128), (4, 64), (8, 16), (8, 3
 
 def dependent(s, knob):
     lanes = knob("lanes", [1, 2, 4, 8])
-    knob("threads", [threads for each, threads in LEGAL if each == lanes])
+    knob("threads", [threads for width, threads in LEGAL if width == lanes])
     return s
 
 

@@ -43,7 +43,7 @@ def start_script(path, trouble):
     script.write_text(SCRIPT)
     return subprocess.Popen(
         [sys.executable, script, path, path.with_name("runs"), trouble],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[3])},
         stdout=subprocess.PIPE,
     )
 
