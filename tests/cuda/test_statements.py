@@ -80,7 +80,10 @@ def test_ir_that_skipped_passes_still_runs():
     [
         (ir.Invoke(ir.Call("Y", (ir.ZERO,))), "replace_calls"),
         (Store(Y[0], ir.Call("X", (ir.ZERO,), FLOAT32)), "replace_calls"),
-        (ir.AllReduce("sum", (Y[0],), (ir.const(0, FLOAT32),), ("threadIdx.x",)), "lower_all_reduce"),
+        (
+            ir.AllReduce(ir.builtin_reducer("sum", ir.FLOAT32, ir.ONE), (Y[0],), ("threadIdx.x",)),
+            "lower_all_reduce",
+        ),
         (Store(Y[ir.variable("i")], X[0]), "'i' is used where nothing declares it"),
         (Allocate(local("tile", FLOAT32, ir.size_variable("n"))), "'tile' has a symbolic size"),
         (Copy(Y[0], X[0], 3), "12 bytes"),

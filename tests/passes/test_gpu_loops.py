@@ -208,7 +208,7 @@ def test_a_cooperative_load_is_not_guarded_by_which_threads_have_an_output():
 @pytest.mark.parametrize(("reducer", "identity", "expected"), [("sum", 0, -703), ("max", -np.inf, -1)])
 def test_masked_threads_give_an_all_reduce_its_identity_and_all_get_the_result(reducer, identity, expected):
     total, t = local("total"), counter("t", 128)
-    combine = AllReduce(reducer, (total[()],), (ir.const(identity, ir.FLOAT32),), ("threadIdx.x",))
+    combine = AllReduce(ir.builtin_reducer(reducer, ir.FLOAT32, ir.ONE), (total[()],), ("threadIdx.x",))
     given = function_of(
         Allocate(total),
         threads(

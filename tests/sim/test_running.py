@@ -158,4 +158,9 @@ def test_what_a_pass_should_have_removed_names_the_pass():
     with pytest.raises(Error, match="replace_calls"):
         sim.simulate(kernel([], ir.Invoke(ir.Call("C", ()))))
     with pytest.raises(Error, match="lower_all_reduce"):
-        sim.simulate(kernel([], ir.AllReduce("sum", (total[()],), (number(0),), ("threadIdx.x",))))
+        sim.simulate(
+            kernel(
+                [],
+                ir.AllReduce(ir.builtin_reducer("sum", ir.FLOAT32, ir.ONE), (total[()],), ("threadIdx.x",)),
+            )
+        )

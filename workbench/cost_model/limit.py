@@ -141,7 +141,7 @@ class _Needs:
         """Count a tensor's operations and note its reads. Each is done once for the axes that it uses."""
         nodes = ir.postorder(tensor.body)
         sums = [node.args for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
-        sums += [(node.value,) for node in nodes if isinstance(node, Reduce) and node.reducer == "sum"]
+        sums += [(node.value,) for node in nodes if isinstance(node, Reduce) and node.reducer.name == "sum"]
         sums.append((tensor.body,))  # a reader may add it to something
         fused = {fused_product(terms) for terms in sums}
         for node, mask in self._reached(nodes, tensor.axes[-1:]):
@@ -269,7 +269,7 @@ def _never_meet(first: Element, first_box: list[Range], second: Element, second_
 def _suits_tensor_cores(node: Reduce) -> bool:
     """Whether it sums products of 16-bit floats, each of which serves a whole row or column of results."""
     match node.value:
-        case Apply("mul", (Cast(a), Cast(b))) if node.reducer == "sum" and a.dtype is b.dtype:
+        case Apply("mul", (Cast(a), Cast(b))) if node.reducer.name == "sum" and a.dtype is b.dtype:
             is_matrix = a.variables - b.variables and b.variables - a.variables
             return bool(is_matrix) and a.dtype.is_float and a.dtype.itemsize == 2
     return False

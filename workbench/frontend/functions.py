@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
@@ -9,13 +10,26 @@ from typing import Any
 
 import numpy as np
 
+from workbench.arith import simplify
 from workbench.errors import ProgramError
 from workbench.frontend.promotion.operators import clipped, extreme, operate, select
 from workbench.frontend.promotion.typed_expr import Rounding, Typed, as_int_or_float, cast, fitted
 from workbench.frontend.range_checks.requirements import inside_loops, not_empty, renamed, total_fits
 from workbench.frontend.tensors import as_extent
 from workbench.frontend.traced_values import Arithmetic, Value, typed
-from workbench.ir import INT64, REDUCERS, UINT64, ZERO, Expr, Reduce, Role, Var, substitute, variable
+from workbench.ir import (
+    INT64,
+    ONE,
+    UINT64,
+    ZERO,
+    Expr,
+    Reduce,
+    Role,
+    Var,
+    builtin_reducer,
+    substitute,
+    variable,
+)
 from workbench.ir.names import claim_name
 
 _AXIS = "axis "  # starts the owner of a variable that wb.axis made
@@ -112,13 +126,15 @@ def _reduced(reducer: str, value: Typed, axes: list[Var]) -> Typed:
     for position, loop in enumerate(axes):
         own[loop] = replace(loop, name=claim_name(loop.name, taken), owner=f"{value.expr.nesting}.{position}")
     body = substitute(cast(value.expr, dtype.computed_as), own)
-    result = INT64 if REDUCERS[reducer].locates else dtype
+    length = simplify(math.prod([loop.stop for loop in axes if loop.stop is not None], start=ONE))
+    combining = builtin_reducer(reducer, body.dtype, length)
+    result = INT64 if combining.locates else dtype
     required = value.requirements
     if not needs_terms and value.weak and value.type is INT64:  # typed data may wrap, as in NumPy
         required = required | total_fits(reducer, value.meaning, axes)
     required = inside_loops(renamed(required, own), axes)
     return Typed(
-        Reduce(reducer, body, tuple(own.values()), result.computed_as),
+        Reduce(combining, (body,), tuple(own.values()), result.computed_as),
         result,
         requirements=required | not_empty(reducer, axes) if needs_terms else required,
         rounding=value.rounding if needs_terms else Rounding.COMPUTED,

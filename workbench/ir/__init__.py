@@ -1,6 +1,7 @@
 """The intermediate representation: expressions, statements, and functions made of them."""
 
 from workbench.ir.building import (
+    assign,
     buffer,
     call,
     from_sympy,
@@ -62,7 +63,6 @@ from workbench.ir.expressions import (
     Element,
     Expr,
     Operand,
-    Reduce,
     Role,
     Scope,
     Select,
@@ -81,7 +81,7 @@ from workbench.ir.matrix_instructions import (
     matrix_instruction,
 )
 from workbench.ir.operators import OPERATORS, Operator
-from workbench.ir.reducers import REDUCERS, Reducer
+from workbench.ir.reducers import Reduce, Reducer, builtin_reducer, make_reducer
 from workbench.ir.rewriting import (
     map_elements,
     map_expressions,

@@ -19,6 +19,7 @@ from workbench.ir.expressions import (
     ZERO,
     Buffer,
     Call,
+    Element,
     Expr,
     Operand,
     Role,
@@ -29,7 +30,7 @@ from workbench.ir.expressions import (
     const,
 )
 from workbench.ir.function import Definition, Function
-from workbench.ir.statements import Body, For, If, LoopKind, Stmt, as_body
+from workbench.ir.statements import Body, For, If, Let, LoopKind, Stmt, Store, as_body
 from workbench.ir.traversal import all_expressions
 from workbench.ir.verification import verify
 from workbench.targets import GPU_AXES
@@ -93,6 +94,14 @@ def loops(variables: Sequence[Var], body: Body, kind: LoopKind = LoopKind.SERIAL
     for var in reversed(variables if body else ()):
         body = (loop(var, *body, kind=kind),)
     return body
+
+
+def assign(cells: Sequence[Element], values: Sequence[Expr], owner: str = "") -> Body:
+    """Store values in cells all at once. They go through Lets if one reads the buffer of an earlier cell."""
+    if not any(cell.buffer in later.buffers for n, cell in enumerate(cells) for later in values[n + 1 :]):
+        return tuple(map(Store, cells, values))
+    names = [Var(f"next_{cell.buffer.name}", cell.dtype, role=Role.TEMPORARY, owner=owner) for cell in cells]
+    return *map(Let, names, values), *map(Store, cells, names)
 
 
 def when(condition: Expr, *body: Stmt | Body, otherwise: Stmt | Body = ()) -> If:

@@ -177,7 +177,7 @@ class Const(Expr):
     def __int__(self) -> int:
         return int(self.value)
 
-    def identity(self) -> tuple[Any, ...]:
+    def interning_key(self) -> tuple[Any, ...]:
         # As text, -0.0 differs from 0.0 and NaN equals itself.
         return repr(self.value) if self.dtype.is_float else self.value, self.dtype
 
@@ -348,26 +348,6 @@ class Call(Expr):
     def spell(self, operands: Sequence[Piece]) -> Piece:
         prefixes = [""] * (len(operands) - len(self.keywords)) + [f"{name}=" for name in self.keywords]
         return call_text(self.name, (), *(prefix + arg.text for prefix, arg in zip(prefixes, operands)))
-
-
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Reduce(Expr):
-    """A reduction of `value` over `axes`. It exists only in traced programs: schedules make loops of it."""
-
-    reducer: str  # a key of reducers.REDUCERS
-    value: Expr
-    axes: tuple[Var, ...]
-    dtype: DType
-
-    def __post_init__(self) -> None:
-        self._derive((self.value,), nests=True)
-        _set(self, "variables", self.variables.difference(self.axes))
-
-    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
-        return Reduce(self.reducer, operands[0], self.axes, self.dtype)
-
-    def spell(self, operands: Sequence[Piece]) -> Piece:
-        return call_text(self.reducer, operands, *(axis.name for axis in self.axes))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

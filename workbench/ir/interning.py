@@ -36,8 +36,8 @@ class _Interning(type):
             if not named and (entry := _alive.get(key)) is not None and (known := entry()) is not None:
                 return known
             node = _build(cls, *args, **named)
-            if len(args) != len(cls.__match_args__) or cls.identity is not Interned.fields:
-                key = cls, node.identity()
+            if len(args) != len(cls.__match_args__) or cls.interning_key is not Interned.fields:
+                key = cls, node.interning_key()
             with _lock:
                 if (entry := _alive.get(key)) is not None and (known := entry()) is not None:
                     return known
@@ -56,7 +56,7 @@ class Interned(metaclass=_Interning):
     def fields(self) -> tuple[Any, ...]:
         return tuple([getattr(self, name) for name in self.__match_args__])
 
-    identity = fields  # what makes two of them the same
+    interning_key = fields  # what makes two of them the same
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.fields()

@@ -1,55 +1,117 @@
-"""What each reduction starts from, and how it takes in one more value."""
+"""Reductions. A reducer is an identity, a combine and a finish, over a state that is any tuple."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 
-from workbench.ir.dtypes import BOOL, INDEX, DType
-from workbench.ir.expressions import Expr, Select, apply, const
+from workbench.ir.dag import transform
+from workbench.ir.dtypes import BOOL, DType
+from workbench.ir.expressions import Expr, Role, Select, Var, apply, const
+from workbench.ir.interning import Interned
+from workbench.ir.printing import Piece, call_text
+
+Parts = tuple[Expr, ...]  # of a state
 
 
-@dataclass(frozen=True, slots=True)
-class Reducer:
-    """A reduction whose result does not depend on the order of the values, rounding aside.
+@dataclass(frozen=True, slots=True, eq=False)
+class Reducer(Interned):
+    """How to reduce terms in any order. Its functions are held as expressions, so it is plain IR.
 
-    Its state is (value,), or (position, value) if it `locates`. The first part is the result.
+    Each term is itself a state. If the reducer `locates`, the loops put the term's position in front of it.
     """
 
     name: str
-    op: str
-    locates: bool = False
+    identity: Parts
+    old: tuple[Var, ...]  # the parameters of `combined` and `result`
+    new: tuple[Var, ...]
+    combined: Parts
+    result: Expr
+    locates: bool
 
-    def identity(self, dtype: DType, length: Expr) -> tuple[Expr, ...]:
-        """The state before any of `length` values. Its position loses every tie."""
-        start = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[self.op]
-        return (length, const(start, dtype)) if self.locates else (const(start, dtype),)
+    def combine(self, old: Parts, new: Parts) -> Parts:
+        """The state that stands for the terms of two states."""
+        return _instantiated(self.combined, self.old + self.new, old + new)
 
-    def state_types(self, dtype: DType) -> tuple[DType, ...]:
-        return (INDEX, dtype) if self.locates else (dtype,)
-
-    def combine(self, old: tuple[Expr, ...], new: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        """The merged state. Its parts may be stored one after another: none reads an earlier one."""
-        best, value = old[-1], new[-1]
-        op = {"max": "or", "min": "and"}[self.op] if best.dtype is BOOL else self.op
-        # A product's last step could otherwise be fused into one use of it, and not into another.
-        merged = apply("rounded_mul" if op == "mul" and best.dtype.is_float else op, best, value)
-        if not self.locates:
-            return (merged,)
-        better, tied = value > best if self.op == "max" else value < best, value.equals(best)
-        if value.dtype.is_float:  # as in NumPy, the first NaN wins
-            is_nan, had_nan = apply("ne", value, value), apply("ne", best, best)
-            better, tied = better | (is_nan & ~had_nan), tied | (is_nan & had_nan)
-        return Select(better | (tied & (new[0] < old[0])), new[0], old[0]), merged
+    def finish(self, state: Parts) -> Expr:
+        """The reduction's result, from the state that stands for all its terms."""
+        return _instantiated((self.result,), self.old, state)[0]
 
 
-REDUCERS = {
-    reducer.name: reducer
-    for reducer in (
-        Reducer("sum", "add"),
-        Reducer("prod", "mul"),
-        Reducer("max", "max"),
-        Reducer("min", "min"),
-        Reducer("argmax", "max", locates=True),
-        Reducer("argmin", "min", locates=True),
+def _instantiated(roots: Parts, params: Sequence[Var], args: Parts) -> Parts:
+    values: dict[Expr, Expr] = {
+        param: arg.astype(param.dtype) for param, arg in zip(params, args, strict=True)
+    }
+    return tuple([transform(root, lambda node: values.get(node, node)) for root in roots])
+
+
+def make_reducer(
+    name: str,
+    identity: dict[str, Expr],
+    combine: Callable[[Parts, Parts], Parts],
+    finish: Callable[[Parts], Expr] = itemgetter(0),
+    locates: bool = False,
+) -> Reducer:
+    """Trace a reducer's functions. `identity` names each part of the state, and gives its starting value."""
+    old, new = (
+        tuple([Var(part, start.dtype, role=Role.TEMPORARY, owner=side) for part, start in identity.items()])
+        for side in ("old", "new")
     )
-}
+    return Reducer(name, tuple(identity.values()), old, new, combine(old, new), finish(old), locates)
+
+
+def builtin_reducer(name: str, dtype: DType, length: Expr) -> Reducer:
+    """The sum, prod, max, min, argmax or argmin of `length` values."""
+    starts = {"sum": 0, "prod": 1, "max": dtype.lowest, "min": dtype.highest}
+    plain = name.removeprefix("arg")
+    identity: dict[str, Expr] = {"value": const(starts[plain], dtype)}
+    if name == plain:
+        return make_reducer(name, identity, partial(_combine_values, name))
+    # A position past the end loses every tie.
+    return make_reducer(name, {"position": length} | identity, partial(_combine_located, plain), locates=True)
+
+
+def _combine_values(name: str, old: Parts, new: Parts) -> Parts:
+    dtype = old[-1].dtype
+    # A product's last step could otherwise be fused into one use of it, and not into another.
+    ops = {"sum": "add", "prod": "rounded_mul" if dtype.is_float else "mul"}
+    ops |= {"max": "or", "min": "and"} if dtype is BOOL else {}
+    return (apply(ops.get(name, name), old[-1], new[-1]),)
+
+
+def _combine_located(name: str, old: Parts, new: Parts) -> Parts:
+    """The better of two (position, value) pairs. As in NumPy, the first of equals wins, and NaN beats all."""
+    best, value = old[1], new[1]
+    better, tied = value > best if name == "max" else value < best, value.equals(best)
+    if value.dtype.is_float:
+        is_nan, had_nan = apply("ne", value, value), apply("ne", best, best)
+        better, tied = better | (is_nan & ~had_nan), tied | (is_nan & had_nan)
+    return Select(better | (tied & (new[0] < old[0])), new[0], old[0]), *_combine_values(name, old, new)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Reduce(Expr):
+    """A reduction over `axes`, with `term` as each term. Schedules make loops of it, so no pass meets one."""
+
+    reducer: Reducer
+    term: Parts
+    axes: tuple[Var, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(self.term, nests=True)
+        object.__setattr__(self, "variables", self.variables.difference(self.axes))
+
+    @property
+    def value(self) -> Expr:
+        """The term of a built-in reducer, which has one part."""
+        (value,) = self.term
+        return value
+
+    def with_operands(self, operands: Parts) -> Expr:
+        return Reduce(self.reducer, operands, self.axes, self.dtype)
+
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return call_text(self.reducer.name, operands, *(axis.name for axis in self.axes))

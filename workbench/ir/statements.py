@@ -16,6 +16,7 @@ from workbench.ir.dtypes import BOOL, DType
 from workbench.ir.expressions import ZERO, Apply, Buffer, Call, Element, Expr, Operand, Role, Var, const
 from workbench.ir.matrix_instructions import MATRIX_ROW, MatrixInstruction, matrix_instruction
 from workbench.ir.printing import expression_text
+from workbench.ir.reducers import Reducer
 
 Text = Callable[[Expr], str]
 
@@ -232,16 +233,15 @@ class Barrier(Stmt):
 class AllReduce(Stmt):
     """Combines the local `state` of the threads along `axes`, and leaves the result in all of them.
 
-    It does so for each value of the variables in `over`. `identity` is what an idle thread contributes.
+    It does so for each value of the variables in `over`.
     """
 
-    reducer: str
+    reducer: Reducer
     state: tuple[Element, ...]
-    identity: tuple[Expr, ...]
     axes: tuple[str, ...]
     over: tuple[Var, ...] = ()
 
-    expression_fields = ("state", "identity")
+    expression_fields = ("state",)
     waits_for = Sync.BLOCK
 
     def memory_operands(self) -> tuple[Access, ...]:
@@ -249,7 +249,7 @@ class AllReduce(Stmt):
 
     def spell(self, text: Text) -> str:
         loops = "".join(f" for {var.name} in range({var.stop})" for var in self.over)
-        return f"all_reduce({', '.join([self.reducer, *map(text, self.state), *self.axes])}){loops}"
+        return f"all_reduce({', '.join([self.reducer.name, *map(text, self.state), *self.axes])}){loops}"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

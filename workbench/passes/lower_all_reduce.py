@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from workbench import ir
@@ -118,7 +118,8 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
         half = (parts + 1) // 2
         steps.append(
             ir.guarded(
-                simplify(leads & (own < parts - half)), _combine(reduction, part(own), part(own + half))
+                simplify(leads & (own < parts - half)),
+                _combine(reduction, part(own), part(own + half), str(parts)),
             )
         )
         parts = half
@@ -128,7 +129,7 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
         )
     else:
         other = ir.variable("part", 1, parts, scratch[0].name)
-        rest = _unrolled([other] * (parts > 2), _combine(reduction, state, part(other)))
+        rest = _unrolled([other] * (parts > 2), _combine(reduction, state, part(other), "rest"))
         steps.append((*map(ir.Store, state, part(ir.ZERO)), *rest))
 
     body = [statement for step in steps for statement in (*_unrolled(at_once, step), ir.Barrier())]
@@ -137,28 +138,25 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
     return *map(ir.Allocate, scratch), *_unrolled(over if one_by_one else (), tuple(body))
 
 
-def _combine(reduction: ir.AllReduce, into: tuple[ir.Element, ...], other: tuple[ir.Expr, ...]) -> ir.Body:
-    return tuple(map(ir.Store, into, ir.REDUCERS[reduction.reducer].combine(into, other)))
+def _combine(
+    reduction: ir.AllReduce, into: tuple[ir.Element, ...], other: tuple[ir.Expr, ...], stage: str
+) -> ir.Body:
+    """Combine another state into these cells. `stage` tells this step's temporaries from the others'."""
+    return ir.assign(into, reduction.reducer.combine(into, other), stage)
 
 
 def _shuffles(reduction: ir.AllReduce, members: int, spacing: int, stage: str) -> ir.Body:
     """A butterfly: after log2(members) exchanges every member holds the whole result."""
     body: list[ir.Stmt] = []
+    state, reducer = reduction.state, reduction.reducer
+    # A shuffle may stand neither under a condition, nor after a store to another part of the state.
+    has_conditions = any(isinstance(node, ir.Select) for node in ir.postorder(reducer.combined[0]))
     while (members := members // 2) > 0:
-        theirs: tuple[ir.Expr, ...] = tuple(
-            ir.Shuffle(cell, ir.const(members * spacing)) for cell in reduction.state
-        )
-        if len(theirs) > 1:  # a shuffle may not stand under a condition, and combining has some
-            names = [
-                ir.Var(
-                    f"their_{what}",
-                    cell.dtype,
-                    role=ir.Role.TEMPORARY,
-                    owner=f"{cell.buffer.name} {members} {stage}",
-                )
-                for what, cell in zip(("position", "value"), reduction.state)
-            ]
+        step = f"{state[0].buffer.name} {members} {stage}"
+        theirs: tuple[ir.Expr, ...] = tuple(ir.Shuffle(cell, ir.const(members * spacing)) for cell in state)
+        if len(state) > 1 or has_conditions:
+            names = tuple(replace(part, name=f"their_{part.name}", owner=step) for part in reducer.new)
             body += map(ir.Let, names, theirs)
-            theirs = tuple(names)
-        body += _combine(reduction, reduction.state, theirs)
+            theirs = names
+        body += _combine(reduction, state, theirs, step)
     return tuple(body)

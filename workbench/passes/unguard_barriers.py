@@ -94,7 +94,9 @@ def _masked(active: ir.Expr, body: ir.Body) -> ir.Body:
         if not isinstance(statement, ir.AllReduce):
             return (statement,)
         idle = ir.loops(
-            statement.over, tuple(map(ir.Store, statement.state, statement.identity)), ir.LoopKind.UNROLLED
+            statement.over,
+            tuple(map(ir.Store, statement.state, statement.reducer.identity)),
+            ir.LoopKind.UNROLLED,
         )
         return *ir.guarded(negated(active), idle), statement
 

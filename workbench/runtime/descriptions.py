@@ -12,7 +12,6 @@ import numpy as np
 from workbench import cuda, ir
 from workbench.frontend.graph import PYTHON_NUMBER, Graph
 from workbench.ir.operators import OPERATORS
-from workbench.ir.printing import buffer_text
 from workbench.runtime.launcher.launches import LaunchConfig
 from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, Signature
 
@@ -46,7 +45,7 @@ def _formulas(sizes: Iterable[ir.Expr]) -> tuple[Formula, ...]:
 
 
 def array_of(buffer: ir.Buffer) -> ArrayParam:
-    return ArrayParam(buffer.name, buffer.dtype.numpy.name, _formulas(buffer.shape), buffer_text(buffer))
+    return ArrayParam(buffer.name, buffer.dtype.numpy.name, _formulas(buffer.shape), buffer.type_text)
 
 
 def param_of(param: ir.Buffer | ir.Var) -> ArrayParam | ScalarParam:

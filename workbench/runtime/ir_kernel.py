@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench import cost_model, cuda, ir, sim
 from workbench.errors import ArgumentError, KernelError, SetupError
-from workbench.passes import Pass, Step
+from workbench.passes import Pass, PassResult
 from workbench.runtime.binding import misaligned_in
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
@@ -55,7 +55,7 @@ class IRKernel(Kernel):
         return self.variants.aligned.functions
 
     @property
-    def launches(self) -> tuple[tuple[Step, ...], ...]:
+    def launches(self) -> tuple[tuple[PassResult, ...], ...]:
         """For each launch, its IR after each pass."""
         return self.variants.steps
 

@@ -12,7 +12,7 @@ from typing import Any
 from workbench.display import Displayed
 from workbench.errors import ArgumentError, suggest
 from workbench.ir import Function
-from workbench.passes import Step
+from workbench.passes import PassResult
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,7 +64,7 @@ class UnknownPassError(ArgumentError, KeyError):
 class PassHistory(Sequence[PassStep], Displayed):
     """The steps in order, starting with the schedule itself. Index it by position or by a pass's name."""
 
-    def __init__(self, launches: Sequence[Sequence[Step]]) -> None:
+    def __init__(self, launches: Sequence[Sequence[PassResult]]) -> None:
         self._steps: list[PassStep] = []
         for steps in zip(*launches):
             notes = tuple(dict.fromkeys(note for step in steps for note in step.notes))

@@ -8,7 +8,6 @@ from workbench.frontend import Computed
 from workbench.ir import (
     FALSE,
     ONE,
-    REDUCERS,
     TRUE,
     ZERO,
     Buffer,
@@ -85,10 +84,12 @@ def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None
 
     def place(reduction: Reduce, path: Expr, scope: tuple[Var, ...], nested: bool) -> Expr:
         nonlocal own_axes
-        value = visit(reduction.value, path, scope + reduction.axes, True)
-        if path is not TRUE and value.buffers:  # the loops run outside the branch, so it must not read there
-            value = Select(path, value, REDUCERS[reduction.reducer].identity(value.dtype, ZERO)[-1])
-        reduction = replace(reduction, value=value)
+        term = tuple(visit(part, path, scope + reduction.axes, True) for part in reduction.term)
+        # The loops run outside the branch, so they must not read where it is not taken.
+        if path is not TRUE and any(part.buffers for part in term):
+            identity = reduction.reducer.identity[-len(term) :]
+            term = tuple(Select(path, part, start) for part, start in zip(term, identity))
+        reduction = replace(reduction, term=term)
         repeats = any(axis not in reduction.variables and axis.stop is not ONE for axis in tensor.axes)
         if not nested and (inlining is not None or not repeats):
             if not own_axes:
@@ -96,11 +97,11 @@ def separate(tensor: Computed, names: set[str], inlining: tuple[Var, ...] | None
                 first_names.extend(axis.name for axis in reduction.axes)
             same_names = inlining is not None or first_names == [axis.name for axis in reduction.axes]
             if same_names and [axis.stop for axis in own_axes] == [axis.stop for axis in reduction.axes]:
-                value = substitute(value, dict(zip(reduction.axes, own_axes)))
-                return replace(reduction, value=value, axes=own_axes)
+                term = tuple(substitute(part, dict(zip(reduction.axes, own_axes))) for part in term)
+                return replace(reduction, term=term, axes=own_axes)
         if reduction not in hoisted:
             free = tuple(axis for axis in scope if axis in reduction.variables)
-            name = claim_name(f"{tensor.buffer.name}_{reduction.reducer}", names)
+            name = claim_name(f"{tensor.buffer.name}_{reduction.reducer.name}", names)
             axes = _renamed(free, name, ())
             buffer = Buffer(name, reduction.dtype, extents_of(axes))
             helpers.extend(
@@ -129,29 +130,26 @@ def _renamed(axes: tuple[Var, ...], tensor: str, beside: tuple[Var, ...]) -> tup
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fold:
-    """A running reduction, from `identity`, that takes in `values`. `result` stands for its outcome."""
+    """A reduction as loops see it: `values` is each term's whole state, and `result` names the outcome."""
 
     reducer: Reducer
-    identity: tuple[Expr, ...]
     values: tuple[Expr, ...]
     result: Var
 
 
 def fold_of(reduction: Reduce, name: str) -> Fold:
-    reducer = REDUCERS[reduction.reducer]
+    reducer = reduction.reducer
     position: Expr = ZERO
-    length: Expr = ONE
     for axis, extent in zip(reduction.axes, extents_of(reduction.axes)):
-        position, length = position * extent + axis, length * extent
-    values = (position, reduction.value) if reducer.locates else (reduction.value,)
-    result = Var(name, values[0].dtype, role=Role.TEMPORARY)
-    return Fold(reducer, reducer.identity(reduction.value.dtype, length), values, result)
+        position = position * extent + axis
+    values = (position, *reduction.term) if reducer.locates else reduction.term
+    return Fold(reducer, values, Var(name, reducer.result.dtype, role=Role.TEMPORARY))
 
 
 def folds_of(body: Expr) -> tuple[tuple[Fold, ...], Expr]:
     """A separated tensor's reductions, and its value in terms of their results."""
     folds: dict[Expr, Fold] = {
-        each: fold_of(each, f"{each.reducer}{place}") for place, each in enumerate(reductions_in(body))
+        each: fold_of(each, f"{each.reducer.name}{place}") for place, each in enumerate(reductions_in(body))
     }
     if folds:
         body = transform(

@@ -88,7 +88,7 @@ def _passes_through(node: Expr) -> bool:
 
 
 def _is_term_of(node: Expr, operand: Expr) -> bool:
-    return isinstance(node, Reduce) and node.reducer == "sum" and _is_product(operand)
+    return isinstance(node, Reduce) and node.reducer.name == "sum" and _is_product(operand)
 
 
 class _Values:

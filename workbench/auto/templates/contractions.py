@@ -56,7 +56,7 @@ class Contraction:
 
         def is_product(node: Reduce) -> bool:
             match node.value:
-                case Apply("mul", (Cast(Element() as a), Cast(Element() as b))) if node.reducer == "sum":
+                case Apply("mul", (Cast(Element() as a), Cast(Element() as b))) if node.reducer.name == "sum":
                     return a.dtype is b.dtype and a.dtype.is_float and a.dtype.computed_as is not a.dtype
             return False
 

@@ -53,8 +53,8 @@ def check_reads(body: Expr, axes: tuple[Var, ...], lines: Mapping[Element, Sourc
                 path = path if visits[node] <= _MOST_PATHS else _UNKNOWN
                 taken, other = _within(path, condition), _within(path, negated(condition))
                 return Select(visit(condition, path), visit(then, taken), visit(otherwise, other))
-            case Reduce(value=value) if all(axis.stop is not ZERO for axis in node.axes):
-                return node.with_operands((visit(value, path),))
+            case Reduce(term=term) if all(axis.stop is not ZERO for axis in node.axes):
+                return node.with_operands(tuple(visit(part, path) for part in term))
             case Element(buffer, indices):
                 cell = [visit(index, path) for index in indices]
                 for axis, inside in enumerate(_inside(node)):

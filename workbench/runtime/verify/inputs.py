@@ -46,7 +46,7 @@ class InputGenerator:
             node for node in nodes if isinstance(node, ir.Apply) and node.args[0].dtype is not ir.INDEX
         ]
         reductions = [node for node in nodes if isinstance(node, ir.Reduce)]
-        reducers = {ir.REDUCERS[node.reducer].op for node in reductions}
+        reducers = {node.reducer.name.removeprefix("arg") for node in reductions}
         extents = [[length_of(axis, sizes) for axis in node.axes] for node in reductions]
         lengths, terms = set(chain(*extents)), max(map(math.prod, extents), default=1)
         signed = not any(node.op in _NEED_POSITIVE for node in applied)
@@ -58,14 +58,14 @@ class InputGenerator:
 
         # Those that show most come first. Kernels are timed on the first, so it gives finite results.
         kinds: dict[str, Draw] = {RANDOM_INPUTS: _normal} if signed else {"positive inputs": _positive}
-        if "add" in reducers:
+        if "sum" in reducers:
             kinds["whole numbers"] = partial(_whole_numbers, terms)
         kinds[RANDOM_INPUTS] = _normal
         if truncates or has_integers or "min" in reducers:
             kinds["positive inputs"] = _positive
-        if "mul" in reducers:
+        if "prod" in reducers:
             kinds["factors near 1"] = partial(_near_one, terms)
-        if reducers & {"add", "max"}:
+        if reducers & {"sum", "max"}:
             kinds["peaks at the edges"] = partial(_peaks, 1, lengths, signed)
         if "min" in reducers:
             kinds["troughs at the edges"] = partial(_peaks, -1, lengths, signed)
@@ -74,11 +74,11 @@ class InputGenerator:
         if reducers and any(node.op == "sub" and node.dtype.is_float for node in applied):
             kinds["offset inputs"] = _offset
         # Right formulas may differ in where a product of large integers wraps.
-        wraps_soon = "mul" in reducers or any(map(_grows, applied))
+        wraps_soon = "prod" in reducers or any(map(_grows, applied))
         integer_digits = math.inf if not ordinary else 2 if wraps_soon else 6
         kinds["large inputs"] = partial(_large, signed, integer_digits)
         kinds["small inputs"] = partial(_small, signed)
-        if tied or truncates or any(ir.REDUCERS[node.reducer].locates for node in reductions):
+        if tied or truncates or any(node.reducer.locates for node in reductions):
             limits = [arg.value for node in tied for arg in node.args if isinstance(arg, ir.Const)]
             kinds["ties"] = partial(_ties, [limit for limit in limits if math.isfinite(limit)])
         if not ordinary:

@@ -31,6 +31,7 @@ from workbench.ir import (
     Select,
     Stmt,
     Store,
+    assign,
     const,
     loop,
     postorder,
@@ -126,9 +127,7 @@ class NestStatements:
                 "accumulate", repr(work.nest.name), reason, "move the reduction loops further in"
             )
 
-        types = [fold.reducer.state_types(fold.values[-1].dtype) for fold in work.folds] or [
-            (work.value.dtype,)
-        ]
+        types = [[part.dtype for part in fold.values] for fold in work.folds] or [[work.value.dtype]]
         states = [
             tuple(self._accumulator(dtype, tile if in_registers else None) for dtype in each)
             for each in types
@@ -136,7 +135,7 @@ class NestStatements:
         start: Body = tuple(
             Store(cell, value.astype(cell.dtype))
             for fold, state in zip(work.folds, states)
-            for cell, value in zip(state, fold.identity)
+            for cell, value in zip(state, fold.reducer.identity)
         )
         body: list[Stmt] = [Allocate(cell.buffer) for state in states for cell in state if in_registers]
         if in_registers:
@@ -148,9 +147,7 @@ class NestStatements:
 
         body += self._update(inner, guards, outer, states, in_registers)
         for fold, state in zip(work.folds if across else (), states):
-            body.append(
-                AllReduce(fold.reducer.name, state, fold.identity, across, tuple(each.var for each in tile))
-            )
+            body.append(AllReduce(fold.reducer, state, across, tuple(each.var for each in tile)))
         if is_staged and tile and spatial[-1] is tile[-1] and self._is_contiguous(tile[-1]):
             spatial[-1] = replace(tile[-1], kind=LoopKind.VECTORIZED)
         return *body, *builder.nested(
@@ -188,13 +185,9 @@ class NestStatements:
         if self.cores:
             return self._update_on_cores(self.cores, inner, guards, outer, [state[0] for state in states])
 
-        stores = [] if work.folds else [Store(states[0][0], work.value)]
+        stores: list[Stmt] = [] if work.folds else [Store(states[0][0], work.value)]
         for fold, state in zip(work.folds, states):
-            old = tuple(cell.astype(value.dtype) for cell, value in zip(state, fold.values))
-            stores += [
-                Store(cell, new.astype(cell.dtype))
-                for cell, new in zip(state, fold.reducer.combine(old, fold.values))
-            ]
+            stores += assign(state, fold.reducer.combine(state, fold.values))
         return builder.nested(inner, (self._leaf("update", (*stores, *work.with_each_term)),), guards, outer)
 
     def _update_on_cores(
@@ -247,7 +240,7 @@ class NestStatements:
             cell = (part, *tensor.axes) if work.parts_first else (*tensor.axes, part)
             pairs = (pair for buffers, state in zip(work.partials, states) for pair in zip(buffers, state))
             return tuple(Store(buffer[cell], value.astype(buffer.dtype)) for buffer, value in pairs)
-        results = {fold.result: state[0].astype(fold.result.dtype) for fold, state in zip(work.folds, states)}
+        results = {fold.result: fold.reducer.finish(state) for fold, state in zip(work.folds, states)}
         value = states[0][0] if states and not work.folds else substitute(work.value, results)
         return Store(tensor.buffer[tensor.axes], value), *work.with_each_result
 

@@ -17,6 +17,7 @@ from workbench.ir import (
     Select,
     Stmt,
     Store,
+    assign,
     loop,
     map_parts,
     substitute,
@@ -41,15 +42,15 @@ def with_reduction_loops(body: Body, new_name: Callable[[str], str]) -> Body:
             choice = If(node.condition, (Store(cell, node.then),), (Store(cell, node.otherwise),))
             rebuilt.extend(with_reduction_loops((choice,), new_name))
             return cell
-        fold = fold_of(node, node.reducer)
-        state = tuple(variable(f"inner_{node.reducer}", value) for value in fold.values)
+        fold = fold_of(node, node.reducer.name)
+        state = tuple(variable(f"inner_{node.reducer.name}", value) for value in fold.values)
         own = {axis: replace(axis, owner=state[0].buffer.name) for axis in node.axes}
         terms = tuple(substitute(value, own) for value in fold.values)
-        update = with_reduction_loops(tuple(map(Store, state, fold.reducer.combine(state, terms))), new_name)
+        update = with_reduction_loops(assign(state, fold.reducer.combine(state, terms)), new_name)
         for axis in reversed(own.values()):
             update = (loop(axis, *update),)
-        rebuilt.extend((*map(Store, state, fold.identity), *update))
-        return state[0].astype(node.dtype)
+        rebuilt.extend((*map(Store, state, fold.reducer.identity), *update))
+        return fold.reducer.finish(state).astype(node.dtype)
 
     def without_reductions(root: Expr) -> Expr:
         holders = holders_of_reductions(root)

@@ -72,11 +72,13 @@ class Launch:
 
 def works_of(state: State, nests: list[Nest]) -> dict[str, Work]:
     parts = [folds_of(nest.tensor.body) for nest in nests]
-    roots = [root for folds, value in parts for root in (value, *(fold.values[-1] for fold in folds))]
+    roots = [
+        root for folds, value in parts for root in (value, *(part for fold in folds for part in fold.values))
+    ]
     new = dict(zip(roots, state.expanded(roots)))
     return {
         nest.name: Work(
-            nest, tuple(replace(f, values=(*f.values[:-1], new[f.values[-1]])) for f in folds), new[value]
+            nest, tuple(replace(f, values=tuple(map(new.__getitem__, f.values))) for f in folds), new[value]
         )
         for nest, (folds, value) in zip(nests, parts)
     }

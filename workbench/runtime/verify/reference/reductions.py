@@ -53,11 +53,8 @@ class Reduction:
         self._faults: Total | None = None
 
     def result(self) -> Estimate:
-        reducer = ir.REDUCERS[self.node.reducer]
-        if reducer.op in ("max", "min"):
-            value, error = self._extreme(reducer)
-        else:
-            value, error = self._sum() if reducer.op == "add" else self._product()
+        methods = {"sum": self._sum, "prod": self._product, "max": self._extreme, "min": self._extreme}
+        value, error = methods[self.node.reducer.name.removeprefix("arg")]()
         fault = None if self._faults is None else self._faults.cells
         return Estimate(value, error if np.any(error) else None, fault)
 
@@ -172,10 +169,11 @@ class Reduction:
         error += np.where(trough.cells < 2 * tiny, self.length * tiny * peak.cells, 0)
         return total.cells, unbounded_where(~(peak.cells <= largest / 2), error)
 
-    def _extreme(self, reducer: ir.Reducer) -> tuple[Any, Any]:
+    def _extreme(self) -> tuple[Any, Any]:
         """The maximum or minimum, or its position, and how far the terms' errors can move it."""
-        merge = np.maximum if reducer.op == "max" else np.minimum
-        start = self.dtype.lowest if reducer.op == "max" else self.dtype.highest
+        reducer = self.node.reducer
+        merge = np.maximum if reducer.name.endswith("max") else np.minimum
+        start = self.dtype.lowest if reducer.name.endswith("max") else self.dtype.highest
         best = Total(self, merge, start, working_dtype(self.dtype))
         low, high = Total(self, merge, start), Total(self, merge, start)
         widest = Total(self, np.maximum, 0)
