@@ -125,7 +125,3 @@ from workbench.ir.traversal import (
     walk_with_context,
 )
 from workbench.ir.verification import verify
-
-
-def read(statement: Stmt) -> list[Element]:  # TEMPORARY
-    return [access.element for access in accesses(statement) if not access.writes]

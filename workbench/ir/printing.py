@@ -75,7 +75,3 @@ def expression_text(root: Printable, names: Mapping[Any, str] | None = None) -> 
 @cached
 def _short_piece(node: Printable) -> Piece:
     return node.spell([_short_piece(operand) for operand in node.operands])
-
-
-def buffer_text(buffer: Any) -> str:  # TEMPORARY
-    return str(buffer.type_text)

@@ -20,5 +20,3 @@ from workbench.passes.separate_tails import separate_tails
 from workbench.passes.start_copies_early import start_copies_early
 from workbench.passes.unguard_barriers import unguard_barriers
 from workbench.passes.vectorize import vectorize
-
-Step = PassResult  # TEMPORARY
