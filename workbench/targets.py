@@ -15,7 +15,7 @@ GPU_AXES = BLOCK_AXES + THREAD_AXES
 
 
 class Rates(NamedTuple):
-    """What one multiprocessor does in a clock."""
+    """The operations that one multiprocessor completes in a clock."""
 
     float32: int  # multiply-adds
     float64: int
@@ -88,14 +88,14 @@ class Target:
 
     @property
     def rates(self) -> Rates:
-        """Those of the nearest generation that is no newer."""
+        """A multiprocessor's throughputs, from the newest known generation that is not newer than this."""
         rates = _RATES[max((known for known in _RATES if known <= self.capability), default=min(_RATES))]
         divisor = next((n for cards, n in _TENSOR_DIVISORS.items() if re.search(cards, self.name)), 1)
         return rates._replace(tensor=rates.tensor // divisor)
 
     @property
     def peak_flops(self) -> float:
-        """In float32, counting a multiply-add as two."""
+        """Float32 operations a second, counting a multiply-add as two."""
         return 2 * self.rates.float32 * self.multiprocessors * self.clock_hz
 
     @property

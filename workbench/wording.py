@@ -1,4 +1,4 @@
-"""Numbers and names as they stand in a sentence."""
+"""Formats numbers, durations and lists of names for messages."""
 
 from collections.abc import Sequence
 
@@ -25,11 +25,13 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 def scaled(amount: float, unit: str) -> str:
+    """The amount with an SI prefix, as in "1.5 GB"."""
     power = next((power for power in (5, 4, 3, 2, 1) if amount >= 999.5 * 1000 ** (power - 1)), 0)
     return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
 
 
 def listed(names: Sequence[str]) -> str:
+    """The names joined as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 

@@ -1,4 +1,4 @@
-"""Choosing the advice: the edit with the lowest predicted time, if that is lower than the kernel's."""
+"""Chooses the advice: the edit with the lowest predicted time, if that is lower than the kernel's."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple, Protocol
 
-from workbench.advice.changes import instructions
 from workbench.advice.edits import edits_for
+from workbench.advice.step_diff import describe_changes
 from workbench.auto import default_schedule
 from workbench.cost_model import Advice, Profile
 from workbench.cost_model.advice import BELOW_LIMIT, LEAST_GAIN
@@ -25,7 +25,8 @@ from workbench.wording import duration, listed
 
 _MOST_EDITS, _FEWEST_EDITS = 20, 3
 _MOST_NODES = 6000  # of the program, over all the edits: a long program is slow to build
-_MOST_COMPILED = 3
+_MOST_COMPILED = 3  # edits whose gain is confirmed with NVRTC's count of registers
+_LATER_EDIT_PENALTY = 1.002  # of edits that are about as good, the first wins: it answers the verdict's cause
 
 
 class Predict(Protocol):
@@ -33,7 +34,7 @@ class Predict(Protocol):
         """The profile of another schedule, with the kernel's own target, passes and arguments."""
 
 
-class _Trial(NamedTuple):
+class _PredictedEdit(NamedTuple):
     words: str
     steps: str
     schedule: Plan
@@ -42,6 +43,8 @@ class _Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Adviser:
+    """Builds and predicts edits of one kernel's schedule. It does no work until the profile asks."""
+
     schedule: Plan
     predict: Predict
     compiled: bool  # whether the profile has NVRTC's count of registers
@@ -54,6 +57,7 @@ class Adviser:
         return self.predict(self.schedule, aligned=True, compiled=self.compiled)
 
     def improve(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None:
+        """The best change that gains enough, or None if there is none or the kernel is near its limit."""
         if not _is_gain(profile.limit_ms, profile.predicted_ms):
             return None
         choices = [self._alignment(profile), self._best_edit(profile, cancelled)]
@@ -62,40 +66,36 @@ class Adviser:
         return min(filter(None, choices), key=lambda advice: advice.predicted_ms or 0, default=None)
 
     def _alignment(self, profile: Profile) -> Advice | None:
-        if profile.aligned is None or not _is_gain(
-            time := profile.aligned.predicted_ms, profile.predicted_ms
-        ):
+        time = profile.aligned.predicted_ms if profile.aligned else inf
+        if not _is_gain(time, profile.predicted_ms):
             return None
         names = listed(sorted(profile.misaligned))
         words = f"Align {names} to {WIDEST_ACCESS} bytes, as a new array or a copy is"
-        return Advice(_promise(words, time, profile), predicted_ms=time)
+        return Advice(_with_gain(words, time, profile), predicted_ms=time)
 
     def _best_edit(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None:
-        trials = []
-        for trial in self._edited(profile, cancelled):
-            trials.append(trial)
-            if not _is_gain(profile.limit_ms, trial.predicted_ms):
+        """The fastest of the edits and the default schedule. It stops at the first edit near the limit."""
+        edits = []
+        for edit in self._predicted_edits(profile, cancelled):
+            edits.append(edit)
+            if not _is_gain(profile.limit_ms, edit.predicted_ms):
                 break
-        # Of edits that are about as good, the first answers the verdict's cause.
-        ranked = sorted(enumerate(trials), key=lambda each: each[1].predicted_ms * 1.002 ** each[0])
-        trials = [trial for _, trial in ranked]
-        best_ms = min([profile.predicted_ms, *(trial.predicted_ms for trial in trials)])
+        order = sorted(range(len(edits)), key=lambda n: edits[n].predicted_ms * _LATER_EDIT_PENALTY**n)
+        edits = [edits[n] for n in order]
+        best_ms = min([profile.predicted_ms, *(edit.predicted_ms for edit in edits)])
         if _is_gain(profile.limit_ms, best_ms) and not cancelled() and (default := self._default(profile)):
             # The user's own schedule is kept if an edit goes half of the way, in factors of speed.
             is_far_better = best_ms**2 > profile.predicted_ms * default.predicted_ms
-            trials.insert(0 if is_far_better else 1, default)
-        gains = (trial for trial in trials if _is_gain(trial.predicted_ms, profile.predicted_ms))
-        for trial in islice(gains, _MOST_COMPILED):
-            time = (
-                self._time(trial.schedule, profile, True)
-                if self.compiled and not cancelled()
-                else trial.predicted_ms
-            )
+            edits.insert(0 if is_far_better else 1, default)
+        gains = (edit for edit in edits if _is_gain(edit.predicted_ms, profile.predicted_ms))
+        for edit in islice(gains, _MOST_COMPILED):
+            compiles = self.compiled and not cancelled()
+            time = self._time(edit.schedule, profile, compiled=True) if compiles else edit.predicted_ms
             if _is_gain(time, profile.predicted_ms):
-                return Advice(_promise(trial.words, time, profile), trial.steps, trial.schedule, time)
+                return Advice(_with_gain(edit.words, time, profile), edit.steps, edit.schedule, time)
         return None
 
-    def _edited(self, profile: Profile, cancelled: Callable[[], bool]) -> Iterator[_Trial]:
+    def _predicted_edits(self, profile: Profile, cancelled: Callable[[], bool]) -> Iterator[_PredictedEdit]:
         old, graph = self.schedule.steps, self.schedule.graph
         nodes = sum(len(postorder(tensor.body)) for tensor in graph.tensors)
         left, seen = max(min(_MOST_NODES // nodes, _MOST_EDITS), _FEWEST_EDITS), {old}
@@ -110,40 +110,37 @@ class Adviser:
                 for step in steps:
                     edited = step.take(edited)
                 left -= 1
-                yield _Trial(words, instructions(old, steps), edited, self._time(edited, profile))
+                yield _PredictedEdit(words, describe_changes(old, steps), edited, self._time(edited, profile))
 
-    def _default(self, profile: Profile) -> _Trial | None:
+    def _default(self, profile: Profile) -> _PredictedEdit | None:
         default = default_schedule(type(self.schedule)(self.schedule.graph), profile.target)
         if default.steps == self.schedule.steps:
             return None
-        on_cores = [any(step.name == "tensorize" for step in each.steps) for each in (default, self.schedule)]
+        on_cores = [any(step.name == "tensorize" for step in plan.steps) for plan in (default, self.schedule)]
         words = "Take the default schedule, from auto_schedule"
         words += ", which uses the tensor cores" * (on_cores == [True, False])
         steps = f"{'Replace all steps with' if self.schedule.steps else 'Add'} {as_calls(default.steps)}"
-        return _Trial(words, steps, default, self._time(default, profile))
+        return _PredictedEdit(words, steps, default, self._time(default, profile))
 
     def _time(self, schedule: Plan, profile: Profile, compiled: bool = False) -> float:
-        """Infinite if it cannot be built, or if it only seems fast because the sample missed its work."""
+        """The predicted time, or infinity if the build fails or the profile's sample missed some work."""
         try:
             edited = self.predict(schedule, compiled=compiled)
         except Error:
             return inf
-        counted, needed = counted_work(edited.launches), profile.least_work
+        launches, needed = edited.launches, profile.least_work
         # The need is in whole sectors, of which a strided read asks for only a part.
-        moved = sum(
-            max(launch.bytes, launch.work.dram_reads + launch.work.dram_writes) for launch in edited.launches
-        )
-        is_whole = all(launch.sample.exact for launch in edited.launches) or (
-            counted.arithmetic >= 0.75 * needed.arithmetic and moved >= 0.8 * needed.bytes
-        )
-        return (
-            edited.predicted_ms if is_whole and edited.predicted_ms > BELOW_LIMIT * profile.limit_ms else inf
-        )
+        moved = sum(max(launch.bytes, launch.work.dram_bytes) for launch in launches)
+        done = counted_work(launches).arithmetic
+        has_most = done >= 0.75 * needed.arithmetic and moved >= 0.8 * needed.bytes
+        is_whole = has_most or all(launch.sample.exact for launch in launches)
+        is_possible = edited.predicted_ms > BELOW_LIMIT * profile.limit_ms
+        return edited.predicted_ms if is_whole and is_possible else inf
 
 
 def _is_gain(new_ms: float, old_ms: float) -> bool:
     return LEAST_GAIN * new_ms <= old_ms
 
 
-def _promise(words: str, time_ms: float, profile: Profile) -> str:
+def _with_gain(words: str, time_ms: float, profile: Profile) -> str:
     return f"{words}: the predicted time falls from {duration(profile.predicted_ms)} to {duration(time_ms)}."

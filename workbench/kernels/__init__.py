@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import starmap
+
 from workbench.frontend import Spec, spec
 from workbench.kernels.contractions import (
     conv2d,
@@ -24,7 +26,7 @@ from workbench.kernels.elementwise import (
     transpose,
     transpose_schedule,
 )
-from workbench.kernels.entry import Entry
+from workbench.kernels.entry import GalleryEntry
 from workbench.kernels.reductions import (
     column_sum,
     column_sum_schedule,
@@ -47,10 +49,15 @@ def _array(*shape: int) -> Spec:
     return spec(shape, "float32")
 
 
-def _alone(*shape: int) -> tuple[Spec]:
+def _one_array(*shape: int) -> tuple[Spec]:
     return (_array(*shape),)
 
 
+def _halves(*shapes: tuple[int, ...]) -> tuple[Spec, ...]:
+    return tuple(spec(shape, "float16") for shape in shapes)
+
+
+# The "awkward" sizes are multiples of no tile, so they need guards, and most have unaligned rows.
 _VECTORS = {"small": (100_003,), "medium": (1 << 20,), "large": (1 << 26,), "awkward": (67_108_867,)}
 _MATRICES = {"small": (70, 1000), "medium": (1024, 1024), "large": (16384, 4096), "awkward": (16381, 4097)}
 _ROWS = {
@@ -67,33 +74,22 @@ _PRODUCTS = {
 }
 _IMAGES = {"small": (2, 6, 20, 36, 24), "medium": (8, 64, 56, 56, 64), "large": (32, 128, 64, 64, 128)}
 
-GALLERY = {
-    entry.program.name: entry
-    for entry in (
-        Entry(saxpy, saxpy_schedule, lambda n: (2.0, _array(n), _array(n)), _VECTORS),
-        Entry(bias_gelu, bias_gelu_schedule, lambda m, n: (_array(m, n), _array(n)), _MATRICES),
-        Entry(swiglu, flat_schedule, lambda m, n: (_array(m, n), _array(m, n)), _MATRICES),
-        Entry(transpose, transpose_schedule, _alone, _MATRICES),
-        Entry(row_sum, row_sum_schedule, _alone, _ROWS),
-        Entry(column_sum, column_sum_schedule, _alone, _ROWS),
-        Entry(full_sum, full_sum_schedule, _alone, _VECTORS),
-        Entry(softmax, softmax_schedule, _alone, _ROWS),
-        Entry(layer_norm, layer_norm_schedule, lambda m, n: (_array(m, n), _array(n), _array(n)), _ROWS),
-        Entry(rms_norm, rms_norm_schedule, lambda m, n: (_array(m, n), _array(m, n), _array(n)), _MATRICES),
-        Entry(
-            cross_entropy, cross_entropy_schedule, lambda m, n: (_array(m, n), spec(m, "int64")), _MATRICES
-        ),
-        Entry(embedding, flat_schedule, lambda m, n: (_array(4 * m, n), spec(m, "int64")), _MATRICES),
-        Entry(stencil, stencil_schedule, _alone, _MATRICES),
-        Entry(
-            conv2d, conv2d_schedule, lambda n, c, y, x, f: (_array(n, c, y, x), _array(f, c, 3, 3)), _IMAGES
-        ),
-        Entry(matmul, matmul_schedule, lambda m, k, n: (_array(m, k), _array(k, n)), _PRODUCTS),
-        Entry(
-            matmul_bias_relu,
-            matmul_bias_relu_schedule,
-            lambda m, k, n: tuple(spec(shape, "float16") for shape in ((m, k), (k, n), n)),
-            _PRODUCTS,
-        ),
-    )
-}
+_ENTRIES = (
+    (saxpy, saxpy_schedule, lambda n: (2.0, _array(n), _array(n)), _VECTORS),
+    (bias_gelu, bias_gelu_schedule, lambda m, n: (_array(m, n), _array(n)), _MATRICES),
+    (swiglu, flat_schedule, lambda m, n: (_array(m, n), _array(m, n)), _MATRICES),
+    (transpose, transpose_schedule, _one_array, _MATRICES),
+    (row_sum, row_sum_schedule, _one_array, _ROWS),
+    (column_sum, column_sum_schedule, _one_array, _ROWS),
+    (full_sum, full_sum_schedule, _one_array, _VECTORS),
+    (softmax, softmax_schedule, _one_array, _ROWS),
+    (layer_norm, layer_norm_schedule, lambda m, n: (_array(m, n), _array(n), _array(n)), _ROWS),
+    (rms_norm, rms_norm_schedule, lambda m, n: (_array(m, n), _array(m, n), _array(n)), _MATRICES),
+    (cross_entropy, cross_entropy_schedule, lambda m, n: (_array(m, n), spec(m, "int64")), _MATRICES),
+    (embedding, flat_schedule, lambda m, n: (_array(4 * m, n), spec(m, "int64")), _MATRICES),
+    (stencil, stencil_schedule, _one_array, _MATRICES),
+    (conv2d, conv2d_schedule, lambda n, c, y, x, f: (_array(n, c, y, x), _array(f, c, 3, 3)), _IMAGES),
+    (matmul, matmul_schedule, lambda m, k, n: (_array(m, k), _array(k, n)), _PRODUCTS),
+    (matmul_bias_relu, matmul_bias_relu_schedule, lambda m, k, n: _halves((m, k), (k, n), (n,)), _PRODUCTS),
+)
+GALLERY = {entry.program.name: entry for entry in starmap(GalleryEntry, _ENTRIES)}

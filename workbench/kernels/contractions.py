@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import workbench as wb
-from workbench.kernels.shapes import require
+from workbench.kernels.shapes import require_shape
 
 
 @wb.program
 def matmul(A: Any, B: Any) -> Any:
-    require(B, A.shape[-1], B.shape[-1])
+    require_shape(B, A.shape[-1], B.shape[-1])
     k = wb.axis(A.shape[1], "k")
     return wb.compute((A.shape[0], B.shape[1]), lambda i, j: wb.sum(A[i, k] * B[k, j], k), name="C")
 
@@ -43,15 +43,15 @@ def matmul_schedule(s: Any) -> Any:
 @wb.program
 def matmul_bias_relu(A: Any, B: Any, bias: Any) -> Any:
     """A dense layer. With float16 or bfloat16 inputs it runs on tensor cores."""
-    require(B, A.shape[-1], B.shape[-1])
-    require(bias, B.shape[-1])
+    require_shape(B, A.shape[-1], B.shape[-1])
+    require_shape(bias, B.shape[-1])
     shape, k = (A.shape[0], B.shape[1]), wb.axis(A.shape[1], "k")
     C = wb.compute(shape, lambda i, j: wb.sum(A[i, k] * B[k, j], k), name="C")
     return wb.compute(shape, lambda i, j: wb.maximum(C[i, j] + bias[j], 0), name="Y")
 
 
 def matmul_bias_relu_schedule(s: Any) -> Any:
-    """Four warps each take 64 x 64 results, while the next tiles are on their way. Needs sm_80."""
+    """Four warps each take 64 x 64 results, with a three-stage software pipeline. Needs sm_80."""
     s = s.inline("C").split("k", 32, into=("step", "k")).split("k", 16, into=("group", "k"))
     for loop in "ij":
         s = (
@@ -76,7 +76,7 @@ def matmul_bias_relu_schedule(s: Any) -> Any:
 @wb.program
 def conv2d(X: Any, W: Any) -> Any:
     """Images [n, c, y, x] with filters [f, c, r, s], padded with zeros to keep their size."""
-    require(W, W.shape[0], X.shape[1], *W.shape[2:])
+    require_shape(W, W.shape[0], X.shape[1], *W.shape[2:])
     images, channels, height, width = X.shape
     filters, _, rows, columns = W.shape
     c, r, s = wb.axis(channels, "c"), wb.axis(rows, "r"), wb.axis(columns, "s")

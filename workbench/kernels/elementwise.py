@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import workbench as wb
-from workbench.kernels.shapes import require
+from workbench.kernels.shapes import require_shape
 
 
-def one_vector_each(s: Any, loop: str) -> Any:
+def one_vector_per_thread(s: Any, loop: str) -> Any:
     """Each thread moves 16 bytes, and neighbouring threads move neighbouring bytes."""
     return (
         s.split(loop, 4, into=("vector", "lane"))
@@ -21,28 +21,28 @@ def one_vector_each(s: Any, loop: str) -> Any:
 
 @wb.program
 def saxpy(a: Any, X: Any, Y: Any) -> Any:
-    require(Y, *X.shape)
+    require_shape(Y, *X.shape)
     return wb.compute(X.shape, lambda i: a * X[i] + Y[i], name="Z")
 
 
 def saxpy_schedule(s: Any) -> Any:
-    return one_vector_each(s, "i")
+    return one_vector_per_thread(s, "i")
 
 
 @wb.program
 def bias_gelu(X: Any, bias: Any) -> Any:
-    require(bias, X.shape[-1])
+    require_shape(bias, X.shape[-1])
     H = wb.compute(X.shape, lambda i, j: X[i, j] + bias[j], name="H")
     return wb.compute(X.shape, lambda i, j: 0.5 * H[i, j] * (1 + wb.erf(H[i, j] * 0.5**0.5)), name="Y")
 
 
 def bias_gelu_schedule(s: Any) -> Any:
-    return one_vector_each(s.inline("H").fuse("i", "j", into="element"), "element")
+    return one_vector_per_thread(s.inline("H").fuse("i", "j", into="element"), "element")
 
 
 @wb.program
 def swiglu(gate: Any, up: Any) -> Any:
-    require(up, *gate.shape)
+    require_shape(up, *gate.shape)
     return wb.compute(gate.shape, lambda i, j: gate[i, j] * wb.sigmoid(gate[i, j]) * up[i, j], name="Y")
 
 
@@ -53,7 +53,7 @@ def embedding(table: Any, ids: Any) -> Any:
 
 def flat_schedule(s: Any) -> Any:
     """Rows lie end to end in memory, so one loop over all elements loses no threads at their ends."""
-    return one_vector_each(s.fuse("i", "j", into="element"), "element")
+    return one_vector_per_thread(s.fuse("i", "j", into="element"), "element")
 
 
 @wb.program

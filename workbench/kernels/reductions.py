@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import workbench as wb
-from workbench.kernels.shapes import require
+from workbench.kernels.shapes import require_shape
 
 
 def across_threads(s: Any, tensor: str, loop: str) -> Any:
@@ -18,8 +18,8 @@ def across_threads(s: Any, tensor: str, loop: str) -> Any:
     )
 
 
-def block_for_each_row(s: Any, output: str, reductions: str) -> Any:
-    """The reductions over `k` run inside the output's loop over rows, so all is one launch."""
+def block_per_row(s: Any, output: str, reductions: str) -> Any:
+    """Compute the `reductions`, named by a letter each, inside the output's loop over rows: one launch."""
     s = s.bind(f"{output}.i", "blockIdx.x")
     for tensor in reductions:
         s = across_threads(s.compute_at(tensor, f"{output}.i"), tensor, "k")
@@ -43,7 +43,7 @@ def column_sum(X: Any) -> Any:
 
 
 def column_sum_schedule(s: Any) -> Any:
-    """A warp reads along a row. The rows are dealt out to 8 warps of each of 16 blocks."""
+    """A warp reads along a row. 8 warps share a column's rows, and so do 16 blocks (split-K)."""
     return (
         s.split("j", 4, into=("j", "lane"))
         .split("j", 32, into=("block", "thread"))
@@ -78,14 +78,14 @@ def softmax(X: Any) -> Any:
 
 
 def softmax_schedule(s: Any) -> Any:
-    """All three passes deal the row out alike, so each thread can keep its share in registers."""
-    return across_threads(block_for_each_row(s, "Y", "MS"), "Y", "j").stage("X", "local", at="Y.i")
+    """All three passes divide the row among threads alike, so each keeps its share in registers."""
+    return across_threads(block_per_row(s, "Y", "MS"), "Y", "j").stage("X", "local", at="Y.i")
 
 
 @wb.program
 def layer_norm(X: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Any:
-    require(weight, X.shape[-1])
-    require(bias, X.shape[-1])
+    require_shape(weight, X.shape[-1])
+    require_shape(bias, X.shape[-1])
     rows, columns = X.shape
     k = wb.axis(columns, "k")
     # In a row far from zero, the mean's rounding error would swamp the deviations. So the mean gets more
@@ -107,14 +107,14 @@ def layer_norm(X: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Any:
 
 def layer_norm_schedule(s: Any) -> Any:
     reductions = "MER" if any(loop.name == "E.k" for loop in s.loops) else "MR"
-    return across_threads(block_for_each_row(s, "Y", reductions), "Y", "j").stage("X", "local", at="Y.i")
+    return across_threads(block_per_row(s, "Y", reductions), "Y", "j").stage("X", "local", at="Y.i")
 
 
 @wb.program
 def rms_norm(X: Any, residual: Any, weight: Any, *, eps: float = 1e-6) -> Any:
-    """Gives the normalised sum, and the sum itself for the next layer."""
-    require(residual, *X.shape)
-    require(weight, X.shape[-1])
+    """Returns the normalised `X + residual`, and that sum itself for the next layer."""
+    require_shape(residual, *X.shape)
+    require_shape(weight, X.shape[-1])
     rows, columns = X.shape
     k = wb.axis(columns, "k")
     H = wb.compute(X.shape, lambda i, j: X[i, j] + residual[i, j], name="H")
@@ -123,14 +123,14 @@ def rms_norm(X: Any, residual: Any, weight: Any, *, eps: float = 1e-6) -> Any:
 
 
 def rms_norm_schedule(s: Any) -> Any:
-    s = across_threads(block_for_each_row(s.inline("H"), "Y", "R"), "Y", "j")
+    s = across_threads(block_per_row(s.inline("H"), "Y", "R"), "Y", "j")
     return s.stage("X", "local", at="Y.i").stage("residual", "local", at="Y.i")
 
 
 @wb.program
 def cross_entropy(logits: Any, labels: Any, *, ignore_index: int = -100) -> Any:
     """Each row's loss. As in PyTorch, it is 0 for a row whose label is `ignore_index`."""
-    require(labels, logits.shape[0])
+    require_shape(labels, logits.shape[0])
     k = wb.axis(logits.shape[1], "k")
     M = wb.compute(labels.shape, lambda i: wb.max(logits[i, k], k), name="M")
     S = wb.compute(labels.shape, lambda i: wb.sum(wb.exp(logits[i, k] - M[i]), k), name="S")
@@ -143,5 +143,5 @@ def cross_entropy(logits: Any, labels: Any, *, ignore_index: int = -100) -> Any:
 
 
 def cross_entropy_schedule(s: Any) -> Any:
-    """The second pass finds the row in the cache."""
-    return block_for_each_row(s, "L", "MS")
+    """A block reduces each row twice. The row is not staged, as the second pass finds it in the cache."""
+    return block_per_row(s, "L", "MS")

@@ -38,7 +38,7 @@ _LEAST_SERIAL_RESULTS = 1024  # with fewer, a thread for each result would leave
 
 
 @dataclass(frozen=True, eq=False)
-class _Sweep:
+class _RowSweep:
     """One tensor's loop over a row: `rows` are the axes that pick the row, and `along` those inside it."""
 
     comp: Computation
@@ -59,14 +59,14 @@ def _sharing_axes(group: FusionGroup) -> tuple[Var, ...]:
     return axes if volume(axes) <= _MOST_SHARING and not is_symbolic(axes) else ()
 
 
-def _sweeps(group: FusionGroup) -> list[_Sweep]:
+def _sweeps(group: FusionGroup) -> list[_RowSweep]:
     """The root's sweep, then its members'."""
     root, sharing = group.root, _sharing_axes(group)
     own = tuple(axis for axis in root.spatial if axis not in sharing)
     rows = group.rows if group.members else own
     along = root.reducing or tuple(axis for axis in root.spatial if axis not in rows)
-    members = [_Sweep(comp, axes, comp.reducing) for comp, axes in group.members.items()]
-    return [_Sweep(root, own if root.reducing else rows, along), *members]
+    members = [_RowSweep(comp, axes, comp.reducing) for comp, axes in group.members.items()]
+    return [_RowSweep(root, own if root.reducing else rows, along), *members]
 
 
 def _runs_along_rows(group: FusionGroup) -> bool:
@@ -169,7 +169,7 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
     row_lanes, column_lanes = (layout.lanes, 1) if layout.along_rows else (1, layout.lanes)
     thread_axis, group_axis = THREAD_AXES[:2] if layout.along_rows else THREAD_AXES[1::-1]
 
-    def split_row(sweep: _Sweep) -> tuple[list[str], list[str]]:
+    def split_row(sweep: _RowSweep) -> tuple[list[str], list[str]]:
         """Split a sweep's loop. Return the split-K loop, and the loops inside a block, outermost first."""
         if not sweep.along:
             return [], []
@@ -212,7 +212,7 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
         build.take("stage", tensor.name, "local", at=rows[-1])
 
 
-def _read_twice(sweeps: list[_Sweep]) -> list[Buffer]:
+def _read_twice(sweeps: list[_RowSweep]) -> list[Buffer]:
     """The tensors whose row several sweeps read in the same order, so that threads can cache their share."""
     if any(is_symbolic(sweep.along) for sweep in sweeps):
         return []

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from workbench.schedule.steps import Step, as_calls
 
 
-def instructions(old: Sequence[Step], new: Sequence[Step]) -> str:
+def describe_changes(old: Sequence[Step], new: Sequence[Step]) -> str:
     lines = []
     matcher = SequenceMatcher(None, list(map(str, old)), list(map(str, new)), autojunk=False)
     for kind, start, stop, first, last in matcher.get_opcodes():
