@@ -106,11 +106,6 @@ class Target:
     def has_async_copy(self) -> bool:
         return self.capability >= 80
 
-    @property
-    def has_tensor_cores(self) -> bool:
-        """Whether it has `mma.sync` in the shape m16n8k16. Turing's tensor cores lack that shape."""
-        return self.capability >= 80
-
 
 # From NVIDIA's data sheets and tuning guides. The H100 and the A100 are the SXM cards with 80 GB.
 H100 = Target("H100", 90, 132, 227 * 1024)

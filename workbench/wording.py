@@ -2,19 +2,6 @@
 
 from collections.abc import Sequence
 
-# The plain words for each of the cost model's terms.
-BOTTLENECKS = {
-    "memory": "memory bandwidth",
-    "l2": "the L2 cache's bandwidth",
-    "l1": "the L1 cache",
-    "shared": "shared memory",
-    "issue": "instruction issue",
-    "tensor": "the tensor cores",
-    "latency": "latency",
-    "blocks": "the rate at which blocks start",
-    "launch": "launch overhead",
-}
-
 
 def shortened(text: str, width: int = 140) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
@@ -35,7 +22,8 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def times(ratio: float) -> str:
+def multiple(ratio: float) -> str:
+    """A ratio as in "2.5 times"."""
     return f"{ratio:.3g} times" if ratio < 100 else f"{ratio:,.0f} times"
 
 

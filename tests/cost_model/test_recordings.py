@@ -69,7 +69,7 @@ def test_predicted_times_are_no_further_from_the_measured_ones(name):
 @pytest.mark.parametrize("factor", [0.8, 1.2])
 @pytest.mark.parametrize("constant", ["launch_us", "dram_efficiency", "issue_efficiency", "l2_latency"])
 def test_a_constant_that_is_off_by_a_fifth_is_noticed(constant, factor):
-    fitted = time_model.fitted_constants()
+    fitted = time_model.calibration()[0]
     planted = replace(fitted, **{constant: factor * getattr(fitted, constant)})
     assert any(worse_scores(name, sample(name), planted) for name in SCORES)
 

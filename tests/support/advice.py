@@ -10,10 +10,10 @@ from tests.auto.programs import UNSEEN
 from tests.support.random_programs import random_program
 from tests.support.random_schedules import Chain
 from workbench.auto import default_schedule, derive
+from workbench.cost_model import BOTTLENECKS
 from workbench.frontend import Spec
 from workbench.kernels import GALLERY
 from workbench.targets import SIMULATED
-from workbench.wording import BOTTLENECKS
 
 TARGETS = ["sim:h100", "sim:h100", "sim:a100", "sim:rtx4090", "sim:t4"]
 NOTHING_LEFT = re.compile("little is left|costs little|no schedule helps", re.IGNORECASE)
@@ -82,7 +82,7 @@ def check_verdict(profile):
         r"at (\d+%) occupancy": lambda share: any(f"{each.occupancy:.0%}" == share for each in launches),
         r"of one wave": lambda: min(each.waves for each in launches) < 1,
         r"(\w+) starts? off": lambda name: name in profile.misaligned,
-        r"do not run on the tensor cores": lambda: profile.target.has_tensor_cores,
+        r"do not run on the tensor cores": lambda: profile.target.capability >= 80,
         r"takes (\d+)% of the time": lambda share: (
             abs(100 * profile.terms["launch"] / profile.predicted_ms - int(share)) <= 0.5
         ),

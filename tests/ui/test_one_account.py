@@ -12,9 +12,9 @@ import sympy
 import workbench as wb
 from tests.ui.subjects import SAXPY, Reading, floats, html_of, text_of, tiled
 from tuning.benchmarks import four_kernels as four
+from workbench.cost_model import BOTTLENECKS
 from workbench.targets import A100
 from workbench.ui.hover_texts import HOVER_TEXTS
-from workbench.wording import BOTTLENECKS
 
 SIZE = 1_000_003
 SHIFTED = (2.0, floats(SIZE), wb.spec(SIZE, "float32", offset=3))

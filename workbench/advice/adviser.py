@@ -14,8 +14,7 @@ from workbench.advice.edits import edits_for
 from workbench.advice.step_diff import describe_changes
 from workbench.auto import default_schedule
 from workbench.cost_model import Advice, Profile
-from workbench.cost_model.advice import BELOW_LIMIT, LEAST_GAIN
-from workbench.cost_model.limit import counted_work
+from workbench.cost_model.diagnosis import BELOW_LIMIT, LEAST_GAIN
 from workbench.errors import Error
 from workbench.ir import postorder
 from workbench.schedule import Plan
@@ -131,9 +130,8 @@ class Adviser:
         launches, needed = edited.launches, profile.least_work
         # The need is in whole sectors, of which a strided read asks for only a part.
         moved = sum(max(launch.bytes, launch.work.dram_bytes) for launch in launches)
-        done = counted_work(launches).arithmetic
-        has_most = done >= 0.75 * needed.arithmetic and moved >= 0.8 * needed.bytes
-        is_whole = has_most or all(launch.sample.exact for launch in launches)
+        has_most = edited.counted_work.arithmetic >= 0.75 * needed.arithmetic and moved >= 0.8 * needed.bytes
+        is_whole = has_most or all(launch.exact for launch in launches)
         is_possible = edited.predicted_ms > BELOW_LIMIT * profile.limit_ms
         return edited.predicted_ms if is_whole and is_possible else inf
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from math import ceil
-from typing import TYPE_CHECKING, Any, NamedTuple
+from math import ceil, prod
+from typing import Any, NamedTuple
 
-from workbench.cost_model import time_model
-from workbench.cost_model.limit import ARITHMETIC
+from workbench.cost_model.figures import Access, KernelFigures
+from workbench.cost_model.time_model import BOTTLENECKS, terms_ms
+from workbench.cost_model.workload import ARITHMETIC
 from workbench.memory_system import SECTOR
 from workbench.targets import WARP, WIDEST_ACCESS
-from workbench.wording import BOTTLENECKS, counted, listed, times
+from workbench.wording import counted, duration, listed, multiple
 
-if TYPE_CHECKING:
-    from workbench.cost_model.profiles import Access, Profile
-
-_EXCESS = 1.3  # so many times what is needed is worth naming
+BELOW_LIMIT, NEAR_LIMIT = 0.95, 1.15  # times the limit
+LEAST_GAIN = 1.05  # a smaller one is within the model's error
+_EXCESS = 1.3  # a quantity is named as a cause from this many times what is needed
 
 
 class Cause(NamedTuple):
@@ -26,15 +26,17 @@ class Cause(NamedTuple):
 
 
 class Diagnosis:
-    """Of the launch that takes longest. `part` is its largest term other than the launch overhead."""
+    """The cause of a kernel's largest term, `part`, in the launch where that term is largest.
 
-    def __init__(self, profile: Profile) -> None:
+    The launch overhead is left out. A method that looks for one cause returns None if it does not apply.
+    """
+
+    def __init__(self, profile: KernelFigures) -> None:
         self.profile = profile
         terms = {name: ms for name, ms in profile.terms.items() if name != "launch"}
         self.part = max(terms, key=terms.__getitem__)
-        self.launch = max(profile.launches, key=lambda each: each.terms[self.part])
-        self.work = self.launch.work
-        self.accesses = [access for access in profile.accesses if access.launch == self.launch.index]
+        self.launch = max(profile.launches, key=lambda launch: launch.terms[self.part])
+        self.work, self.accesses = self.launch.work, self.launch.accesses
         misalignment = self._misalignment()
         self.cause = misalignment if misalignment and self._alignment_decides() else self._cause()
         # What a reader sees in the counters needs a word, even where it costs little time.
@@ -53,19 +55,40 @@ class Diagnosis:
         starts = "starting the kernel" if count == 1 else f"starting its {count} launches"
         return f"{lead} {BOTTLENECKS['launch']}: {starts} takes {share:.0%} of the time. Next comes {rest}"
 
+    def distance_from_limit(self, searched: bool) -> str:
+        """The advice when no change is known to help. `searched` says whether edits were tried."""
+        profile = self.profile
+        # A measured time that is far from the limit counts, whatever the model says.
+        slowest = max(profile.time_ms, profile.predicted_ms)
+        ratio, limit = slowest / profile.limit_ms, f"the program's limit of {duration(profile.limit_ms)}"
+        time = f"the {'measured' if slowest > profile.predicted_ms else 'predicted'} time"
+        if ratio < BELOW_LIMIT:
+            return f"The model has missed some of this kernel's work: {time} is below {limit}."
+        if ratio > NEAR_LIMIT:
+            distance = f"{time} is {multiple(ratio)} {limit}"
+            if not searched:
+                return f"There is no schedule to edit; {distance}."
+            outcome = f"None of the edits tried gains {LEAST_GAIN - 1:.0%}"
+            return f"{outcome}, though {distance}. wb.tune searches more widely."
+        distance = f"{time} is within {max(ceil(100 * abs(ratio - 1)), 1)}% of {limit}"
+        if self.flaw:
+            return f"That costs little here: {distance}."
+        return f"Little is left to gain: {distance}."
+
     def _cause(self) -> Cause:
         match self.part:
             case "memory":
-                return self._traffic(self.work.dram_reads + self.work.dram_writes)
+                return self._traffic(self.work.dram_bytes)
             case "l2":
                 return self._few_blocks() or self._traffic(self.work.l2_reads + self.work.l2_writes)
             case "blocks":
                 return self._small_blocks() or self._short_blocks()
             case "tensor":
-                return self._few_blocks() or self._repeated_work() or self._last_round() or self._busy_cores()
-        found = self._few_blocks() or self._small_blocks() or self._missed_tensor_cores() or self._spills()
-        if found:
-            return found
+                cause = self._few_blocks() or self._repeated_work() or self._partial_wave()
+                return cause or self._busy_cores()
+        cause = self._few_blocks() or self._small_blocks() or self._missed_tensor_cores() or self._spills()
+        if cause:
+            return cause
         match self.part:
             case "l1":
                 return self._wasted_sectors() or self._traffic(SECTOR * self.launch.sectors)
@@ -73,23 +96,19 @@ class Diagnosis:
                 return self._conflicts() or self._shared_traffic()
             case "latency":
                 return self._latency()
-        return self._repeated_work() or self._last_round() or self._instructions()
+        return self._repeated_work() or self._partial_wave() or self._instructions()
 
     def _share(self, **without: Any) -> float:
         """How much of the term would go if the workload had these figures in place of its own."""
-        return (
-            1 - time_model.terms_ms(replace(self.work, **without))[self.part] / self.launch.terms[self.part]
-        )
+        return 1 - terms_ms(replace(self.work, **without))[self.part] / self.launch.terms[self.part]
 
     def _place(self, access: Access) -> tuple[str, str]:
-        """An access in words, and its tensor. The compiler names its own buffers after the tensors."""
+        """Describe an access, and find its tensor. The compiler names its own buffers after the tensors."""
         names = [name for name in self.profile.tensors if f"{access.buffer}_".startswith(f"{name}_")]
         tensor = max(names, key=len, default=access.buffer)
         kind = f"shared-memory {access.kind}" if access.scope == "shared" else access.kind
-        return (
-            f"the {kind} {'of' if tensor == access.buffer else 'for'} {tensor} on line {access.line}",
-            tensor,
-        )
+        link = "of" if tensor == access.buffer else "for"
+        return f"the {kind} {link} {tensor} on line {access.line}", tensor
 
     def _alignment_decides(self) -> bool:
         """Whether aligned arrays would win back half of the time that is lost."""
@@ -106,7 +125,7 @@ class Diagnosis:
         if used < usual - 0.1:
             effect = f"{used:.0%} of the moved bytes are used, not {usual:.0%}"
         elif aligned.predicted_ms < 0.97 * profile.predicted_ms:
-            effect = f"it takes {times(profile.predicted_ms / aligned.predicted_ms)} as long"
+            effect = f"it takes {multiple(profile.predicted_ms / aligned.predicted_ms)} as long"
         else:
             return None
         names = sorted(profile.misaligned)
@@ -117,12 +136,11 @@ class Diagnosis:
         blocks, multiprocessors = self.work.blocks, self.work.target.multiprocessors
         if 2 * blocks > multiprocessors:
             return None
-        return Cause(
-            "few blocks", f"{counted(blocks, 'block')} cannot fill {multiprocessors} multiprocessors"
-        )
+        words = f"{counted(blocks, 'block')} cannot fill {multiprocessors} multiprocessors"
+        return Cause("few blocks", words)
 
     def _small_blocks(self) -> Cause | None:
-        if 2 * (threads := self.launch.sample.launch.threads) > WARP:
+        if 2 * (threads := prod(self.launch.block)) > WARP:
             return None
         idle = "half" if 2 * threads == WARP else "most"
         return Cause("few threads", f"a block of {counted(threads, 'thread')} leaves {idle} of a warp idle")
@@ -130,7 +148,7 @@ class Diagnosis:
     def _short_blocks(self) -> Cause:
         return Cause("short blocks", f"its {counted(self.work.blocks, 'block')} each do very little")
 
-    def _last_round(self) -> Cause | None:
+    def _partial_wave(self) -> Cause | None:
         blocks, multiprocessors = self.work.blocks, self.work.target.multiprocessors
         if ceil(blocks / multiprocessors) * multiprocessors < _EXCESS * blocks:
             return None
@@ -151,31 +169,26 @@ class Diagnosis:
         return Cause("arithmetic", f"they are busy for {share:.0%} of the time")
 
     def _spills(self) -> Cause | None:
-        """They are the cause if they make a fair share of the instructions, or of the L1 cache's work."""
+        """Blame local memory if it makes over a fifth of the instructions, or of the L1 cache's work."""
         work = self.work
-        spills = work.l1_wavefronts - sum(
-            each["l1 wavefronts"] for each in self.launch.sample.accesses.values()
-        )
+        spills = work.l1_wavefronts - sum(counts["l1 wavefronts"] for counts in self.launch.counts)
         on_path = self.part in ("l1", "shared")
-        if spills <= 0.2 * (
-            work.l1_wavefronts + work.wavefronts if on_path else sum(work.instructions.values())
-        ):
+        total = work.l1_wavefronts + work.wavefronts if on_path else sum(work.instructions.values())
+        if spills <= 0.2 * total:
             return None
         if work.spill_bytes:
             return Cause("spills", f"each thread spills {work.spill_bytes:,} bytes of registers")
-        return Cause(
-            "spills", "a thread's tile is indexed by a loop that is not unrolled, so it leaves the registers"
-        )
+        words = "a thread's tile is indexed by a loop that is not unrolled, so it leaves the registers"
+        return Cause("spills", words)
 
     def _repeated_work(self) -> Cause | None:
         units = ["tensor"] if self.part == "tensor" else ARITHMETIC
-        done, needed = (
-            sum(work.instructions[unit] for unit in units) for work in (self.work, self.profile.least_work)
-        )
+        done = sum(self.work.instructions[unit] for unit in units)
+        needed = sum(self.profile.least_work.instructions[unit] for unit in units)
         is_large = self.part == "tensor" or done > 0.4 * sum(self.work.instructions.values())
         if not (needed and done > 2 * needed and is_large):
             return None
-        return Cause("repeats", f"it issues {times(done / needed)} the arithmetic that the program needs")
+        return Cause("repeats", f"it issues {multiple(done / needed)} the arithmetic that the program needs")
 
     def _wasted_sectors(self) -> Cause | None:
         def waste(access: Access) -> float:
@@ -198,15 +211,15 @@ class Diagnosis:
         return Cause("conflicts", f"{place} has {f'{ways:.3g}-way ' * (ways > 1)}bank conflicts", tensor)
 
     def _traffic(self, moved: float) -> Cause:
-        """`moved` is the bytes that pass through the part."""
+        """Explain why `moved` bytes pass through the bottleneck."""
         profile, wasted = self.profile, self._wasted_sectors()
         if moved > _EXCESS * self.launch.bytes:
             busiest = max(self.accesses, key=lambda access: access.sectors, default=None)
-            words = f"it moves its data {times(moved / max(self.launch.bytes, 1))} over"
+            words = f"it moves its data {multiple(moved / max(self.launch.bytes, 1))} over"
             return wasted or Cause("reuse", words, self._place(busiest)[1] if busiest else "")
         needed = profile.least_work.bytes
         if len(profile.launches) > 1 and profile.bytes > _EXCESS * needed > 0:
-            words = f"its {len(profile.launches)} launches move {times(profile.bytes / needed)} the bytes"
+            words = f"its {len(profile.launches)} launches move {multiple(profile.bytes / needed)} the bytes"
             return Cause("launches", f"{words} that the program needs")
         if self.part == "l1":
             return Cause("instructions", "its warps make many small requests")
@@ -215,9 +228,8 @@ class Diagnosis:
 
     def _shared_traffic(self) -> Cause:
         if 2 * self.work.instructions["shuffle"] > self.work.wavefronts:
-            return Cause(
-                "shuffles", "its threads combine their values with many shuffles, which take that path"
-            )
+            words = "its threads combine their values with many shuffles, which take that path"
+            return Cause("shuffles", words)
         loads = sum(access.wavefronts for access in self.accesses if access.kind == "load")
         if loads > 0.6 * self.launch.wavefronts:
             return Cause("shared", "each value read from shared memory is used too few times")
@@ -247,6 +259,5 @@ class Diagnosis:
         if overhead < 0.3:
             return Cause("arithmetic", f"the arithmetic itself takes {1 - overhead:.0%} of that time")
         others = 1 - sum(arithmetic.values()) / sum(count.values())
-        return Cause(
-            "instructions", f"{others:.0%} of its instructions are loads, stores, indices and branches"
-        )
+        words = f"{others:.0%} of its instructions are loads, stores, indices and branches"
+        return Cause("instructions", words)

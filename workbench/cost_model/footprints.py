@@ -15,20 +15,22 @@ from workbench.sim.launch import Launch, Site
 from workbench.sim.ranges import Range, Ranges, range_of
 from workbench.targets import BLOCK_AXES
 
+SiteAccess = tuple[Site, ir.Access]  # one load or store, at one place in a launch
+
 
 class Stream:
     """Accesses to one buffer whose offsets differ only by constants, such as a stencil's."""
 
-    def __init__(self, launch: Launch, accesses: list[tuple[Site, ir.Access]]) -> None:
+    def __init__(self, launch: Launch, accesses: list[SiteAccess]) -> None:
         self.launch, self.accesses = launch, accesses
-        self.site, touch = accesses[0]
-        self.buffer, self.writes = touch.element.buffer, touch.writes
-        self.terms = {atom: n for atom, n in self.site.terms(touch.element).items() if atom is not ONE}
-        self.lanes = touch.lanes
-        self.shifts = {site.terms(each.element).get(ONE, 0) for site, each in accesses}
+        self.site, access = accesses[0]
+        self.buffer, self.writes = access.element.buffer, access.writes
+        self.terms = {atom: n for atom, n in self.site.terms(access.element).items() if atom is not ONE}
+        self.lanes = access.lanes
+        self.shifts = {site.terms(access.element).get(ONE, 0) for site, access in accesses}
 
     def footprint(self, blocks: int, unit: int, still: Iterable[Site] = ()) -> float:
-        """The bytes, in whole units, that the first `blocks` touch while the `still` loops stand still."""
+        """The bytes, in whole units, that the first `blocks` touch in one iteration of `still` loops."""
         ranges: dict[Var | str, Range] = dict(self.site.ranges)
         for axis, extent in zip(BLOCK_AXES, self.launch.grid):
             ranges[axis] = 0, min(blocks, extent) - 1
@@ -38,16 +40,16 @@ class Stream:
                 ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
         dimensions = sorted(_dimension(atom, abs(n), ranges) for atom, n in self.terms.items())
         itemsize = self.buffer.dtype.itemsize
+        # The constant shifts widen the dimensions, as a stencil's halo does.
         spread: float = max(self.shifts) - min(self.shifts)
         widened = []
         for stride, count in reversed(dimensions):
             extra = (spread + stride // 4) // stride if count > 1 else 0
             widened.append((stride, count + min(extra, (len(self.shifts) - 1) * count)))
             spread = max(spread - extra * stride, 0)
-        run, runs = (
-            float(self.lanes + min(spread, (len(self.shifts) - 1) * max(unit // itemsize, self.lanes))),
-            1.0,
-        )
+        # From the smallest stride up, a dimension lengthens the contiguous run, or else repeats it.
+        run = float(self.lanes + min(spread, (len(self.shifts) - 1) * max(unit // itemsize, self.lanes)))
+        runs = 1.0
         for stride, count in reversed(widened):
             if stride <= max(run, unit / itemsize):
                 run += stride * (count - 1)
@@ -62,28 +64,26 @@ def _dimension(atom: Expr, stride: int, ranges: Ranges) -> tuple[float, float]:
     low, high = range_of(atom, ranges)
     spans = (range_of(var, ranges) for var in atom.variables)
     count = prod(last - first + 1 for first, last in spans)
-    if staged := [each for each in atom.buffers if each.scope is not Scope.GLOBAL]:
+    if staged := [buffer for buffer in atom.buffers if buffer.scope is not Scope.GLOBAL]:
         # An index that was staged differs from block to block, though no variable here shows it.
-        cells = max(prod(each.static_shape or ()) for each in staged)
+        cells = max(prod(buffer.static_shape or ()) for buffer in staged)
         count = max(count, cells * prod(ranges[axis][1] + 1 for axis in BLOCK_AXES))
     count = min(high - low + 1, count)
     return stride * max((high - low + 1) // count, 1), count
 
 
-def streams_of(launch: Launch, accesses: Iterable[tuple[Site, ir.Access]]) -> list[Stream]:
-    grouped: dict[object, list[tuple[Site, ir.Access]]] = defaultdict(list)
-    for site, touch in accesses:
-        terms = frozenset((atom, n) for atom, n in site.terms(touch.element).items() if atom is not ONE)
-        grouped[touch.element.buffer, touch.writes, touch.lanes, terms].append((site, touch))
+def streams_of(launch: Launch, accesses: Iterable[SiteAccess]) -> list[Stream]:
+    grouped: dict[object, list[SiteAccess]] = defaultdict(list)
+    for site, access in accesses:
+        terms = frozenset((atom, n) for atom, n in site.terms(access.element).items() if atom is not ONE)
+        grouped[access.element.buffer, access.writes, access.lanes, terms].append((site, access))
     return [Stream(launch, group) for group in grouped.values()]
 
 
 def swept_streams(launch: Launch) -> Iterator[Stream]:
     """The streams of global memory that likely cover their footprint: stores, and loads that loops repeat."""
-    accesses = [
-        (site, t) for site in launch.sites for t in site.accesses if t.element.buffer.scope is Scope.GLOBAL
-    ]
-    for stream in streams_of(launch, accesses):
+    accesses = ((site, access) for site in launch.sites for access in site.accesses)
+    for stream in streams_of(launch, ((s, a) for s, a in accesses if a.element.buffer.scope is Scope.GLOBAL)):
         itemsize = stream.buffer.dtype.itemsize
         runs = launch.blocks * launch.threads * prod(loop.trips for loop in stream.site.loops)
         if stream.writes or runs * stream.lanes * itemsize > 2 * stream.footprint(launch.blocks, itemsize):

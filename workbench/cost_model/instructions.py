@@ -1,6 +1,6 @@
-"""What NVIDIA's compiler is likely to make of the source: instructions, and round trips to memory.
+"""Estimates the instructions and the round trips to memory that NVIDIA's compiler makes of the source.
 
-It unrolls short loops, computes a value once where it can, and joins neighbouring shared-memory accesses.
+The compiler unrolls short loops, hoists invariant values, and eliminates common subexpressions.
 """
 
 from __future__ import annotations
@@ -12,16 +12,11 @@ from math import prod
 from workbench import ir
 from workbench.ir import FLOAT64, INDEX, Apply, Expr, Scope
 from workbench.sim.launch import Launch, Site
-from workbench.sim.profiler.unrolling import (
-    UNROLLED_TRIPS,
-    is_unrolled,
-    unrolled_size,
-    variables_of,
-    written_in,
-)
+from workbench.sim.profiler import unrolling
+from workbench.sim.profiler.unrolling import is_unrolled, variables_of, written_in
 
 _PROLOGUE = 7  # instructions that fetch the ids and the parameters, and end the thread
-_MOST_AHEAD = 32  # turns of a simple loop whose loads it starts together
+_MOST_AHEAD = 32  # iterations of a simple loop whose loads it starts together
 _BUSY_REGISTERS = 12  # those that loads cannot have
 _LEAST_ROOM = 16  # if it uses fewer, that is because it needs no more
 _PARTIAL_UNROLLING = 4  # of a longer loop with no barrier
@@ -39,7 +34,10 @@ _LIBRARY = {
 
 
 def repeats(site: Site, node: Expr, folds_constants: bool = False) -> int:
-    """How many runs of a statement share one computation of this part of it."""
+    """How many runs of a statement share one evaluation of `node`, once loops are unrolled and hoisted from.
+
+    With `folds_constants`, an unrolled loop's variable counts as free, as it does in an address.
+    """
     variables, shared, outermost = variables_of(site, node), 1, True
     opaque = any(var.role is ir.Role.TEMPORARY for var in variables)
     for loop in reversed(site.loops):
@@ -82,18 +80,16 @@ def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str,
             total["integer"] += 2 * warps.get(site.bodies[0][0], 0) / _batch(site)
         nodes = nodes_of(site)
         sums = [node for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
-        fused = {fused_product(each.args) for each in sums}
+        fused = {fused_product(node.args) for node in sums}
         for node in nodes:
             if node in fused or (not node.buffers and (node, site.loops) in seen):
                 continue
             seen.add((node, site.loops))
-            linear = isinstance(node, ir.Element) or (
-                isinstance(node, Apply) and node.dtype is INDEX and node.op in ("add", "sub", "mul")
-            )
             if isinstance(node, ir.Element):  # its address
                 if node.buffer.scope is Scope.GLOBAL:
                     total["integer"] += runs / repeats(site, node.offset, True)
                 continue
+            linear = isinstance(node, Apply) and node.dtype is INDEX and node.op in ("add", "sub", "mul")
             unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
             if node.buffers or not variables_of(site, node) <= unrolled:
                 for unit, count in cost_of(node, wide).items():
@@ -132,10 +128,10 @@ def cost_of(node: Expr, wide: int = 1) -> dict[str, int]:
 
 def _batch(loop: Site) -> int:
     """How many iterations of a rolled loop are compiled side by side."""
-    simple = written_in(loop) is not None and all(
-        is_unrolled(s) for s in loop.inside() if s.loop_variable is not None
-    )
-    return _PARTIAL_UNROLLING if simple and unrolled_size(loop.bodies[0]) <= UNROLLED_TRIPS else 1
+    inner = (site for site in loop.inside() if site.loop_variable is not None)
+    simple = written_in(loop) is not None and all(map(is_unrolled, inner))
+    is_short = simple and unrolling.unrolled_size(loop.bodies[0]) <= unrolling.UNROLLED_TRIPS
+    return _PARTIAL_UNROLLING if is_short else 1
 
 
 def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> float:
@@ -144,24 +140,22 @@ def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> 
     barriers = 0
     for site in launch.sites:
         barriers += isinstance(site.statement, ir.Barrier)
-        for touch in site.accesses:
-            if touch.element.buffer.scope is Scope.GLOBAL and not touch.writes and site in warps:
+        for access in site.accesses:
+            if access.element.buffer.scope is Scope.GLOBAL and not access.writes and site in warps:
                 rolled = [loop for loop in site.loops if not is_unrolled(loop) or written_in(loop) is None]
-                gathers = any(atom.buffers for atom in site.terms(touch.element))
-                batches[rolled[-1] if rolled else None, barriers, gathers].append((site, touch))
+                gathers = any(atom.buffers for atom in site.terms(access.element))
+                batches[rolled[-1] if rolled else None, barriers, gathers].append((site, access))
     waits = 0.0
     for (loop, *_), loads in batches.items():
         inner = {site: site.loops[site.loops.index(loop) + 1 if loop else 0 :] for site, _ in loads}
-        copies = {site: prod(max(each.trips, 1) for each in loops) for site, loops in inner.items()}
-        turns = max(warps[site] / copies[site] for site in copies)
+        copies = {site: prod(max(nested.trips, 1) for nested in loops) for site, loops in inner.items()}
+        iterations = max(warps[site] / copies[site] for site in copies)
         # Every load on its way holds registers, unless it goes straight to shared memory.
         words = sum(
-            warps[site]
-            / repeats(site, touch.element)
-            * max(touch.lanes * touch.element.dtype.itemsize / 4, 1)
-            for site, touch in loads
+            warps[site] / repeats(site, element) * max(lanes * element.dtype.itemsize / 4, 1)
+            for site, (element, lanes, _) in loads
             if not (isinstance(site.statement, ir.Copy) and site.statement.asynchronous)
         )
         ahead = min(_MOST_AHEAD, max(loop.trips, 1)) if loop and _batch(loop) > 1 else 1
-        waits += max(words / max(registers - _BUSY_REGISTERS, _LEAST_ROOM), turns / ahead)
+        waits += max(words / max(registers - _BUSY_REGISTERS, _LEAST_ROOM), iterations / ahead)
     return waits

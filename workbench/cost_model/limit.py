@@ -1,127 +1,61 @@
-"""A program's limit: the time that the cost model gives its unavoidable work, under a perfect schedule.
+"""Finds the bytes and the arithmetic that a traced program needs under any schedule, which set its limit.
 
-Where the work cannot be counted exactly it is counted low, so that a kernel does not seem nearer than it is.
+Work that cannot be counted exactly is counted low, so that a kernel never seems nearer the limit than it is.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from math import gcd, prod
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench import ir
-from workbench.cost_model import time_model
-from workbench.cost_model.instructions import (
-    cost_of,
-    fused_product,
-)
-from workbench.cost_model.occupancy import occupancy
-from workbench.cost_model.workload import MMA_FLOPS, Workload
+from workbench.cost_model.instructions import cost_of, fused_product
+from workbench.cost_model.workload import UsefulWork
 from workbench.frontend.graph import Computed, Graph
 from workbench.ir import ONE, Apply, Buffer, Cast, Element, Expr, Reduce, Select, Var
-from workbench.memory_system import LINE, SECTOR
+from workbench.memory_system import SECTOR
 from workbench.sim.lanes import Value
 from workbench.sim.profiler.address_interpreter import synthetic_values
+from workbench.sim.profiler.sampling import SamplingProfiler
 from workbench.sim.ranges import Range, range_of, terms_of
-from workbench.targets import WARP, Target
+from workbench.targets import WARP
 
-if TYPE_CHECKING:
-    from workbench.cost_model.profiles import LaunchProfile
-
-ARITHMETIC = ("float32", "float64", "special", "tensor")  # the units that do a program's own work
-_MOST_APART = 64  # reads of one tensor that are compared with each other
+_MOST_DISJOINT = 64  # reads of one tensor that are compared with each other
 _POINTS = 2**14  # at which the conditions of `wb.where` are tried
-_RUN = 8  # they lie in runs along the last axis, as a sector moves if any of its cells is read
+_RUN = 8  # they lie in runs along the last axis, as a sector moves if any of its elements is read
 
 
-@dataclass
-class Work:
-    """Bytes that cross the memory bus, and arithmetic."""
-
-    reads: float = 0.0  # bytes
-    writes: float = 0.0
-    instructions: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by the warp
-
-    @property
-    def bytes(self) -> float:
-        return self.reads + self.writes
-
-    @property
-    def arithmetic(self) -> float:
-        return sum(self.instructions[unit] for unit in ARITHMETIC)
-
-    def time_ms(self, target: Target) -> float:
-        """One launch that fills every multiprocessor, moves each byte once and waits for memory once."""
-        fit = occupancy(target, WARP, registers=1, shared_bytes=0)
-        blocks = fit.blocks * target.multiprocessors
-        perfect = Workload(
-            target,
-            follows=False,
-            blocks=blocks,
-            warps=1,
-            registers=1,
-            spill_bytes=0,
-            shared_bytes=0,
-            occupancy=fit,
-            dram_reads=self.reads,
-            dram_writes=self.writes,
-            l2_reads=self.reads,
-            l2_writes=self.writes,
-            l2_read_lines=self.reads / LINE,
-            l2_write_lines=self.writes / LINE,
-            l1_lines=0,
-            l1_wavefronts=0,
-            wavefronts=0,
-            instructions=self.instructions,
-            round_trips=blocks,
-            prefetches=True,
-        )
-        terms = time_model.terms_ms(perfect)
-        del terms["blocks"]  # fewer, larger blocks would do as well
-        return terms.pop("launch") + max(terms.values())
+def least_work(graph: Graph, samples: Sequence[SamplingProfiler]) -> UsefulWork:
+    """The work that the program needs at the sizes of these launches."""
+    return _DemandAnalysis(graph, samples).work
 
 
-def least_work(graph: Graph | None, launches: Sequence[LaunchProfile]) -> Work:
-    """Of the traced program. IR that has none is taken to need the work that it does."""
-    return _Needs(graph, launches).work if graph and launches else counted_work(launches)
-
-
-def counted_work(launches: Sequence[LaunchProfile]) -> Work:
-    work = Work()
-    for launch in launches:
-        work.writes += (written := min(launch.work.dram_writes, launch.bytes))
-        work.reads += launch.bytes - written
-        for unit in ARITHMETIC:
-            work.instructions[unit] += launch.work.instructions[unit]
-    return work
-
-
-@dataclass(frozen=True)
-class _Read:
+class _Read(NamedTuple):
     element: Element
     share: float  # of its axes' values at which it is made
 
 
-class _Needs:
-    """Goes from the outputs back to the inputs, as a tensor is needed only where it is read."""
+class _DemandAnalysis:
+    """Walks from the outputs back to the inputs, counting each tensor only where it is read."""
 
-    def __init__(self, graph: Graph, launches: Sequence[LaunchProfile]) -> None:
-        self.launches, self.work = launches, Work()
-        self.sizes = {name: n for launch in launches for name, n in launch.sample.launch.sizes.items()}
-        self.has_tensor_cores = launches[0].work.target.has_tensor_cores
-        self.inputs, self.values = graph.inputs, launches[0].sample.values
+    def __init__(self, graph: Graph, samples: Sequence[SamplingProfiler]) -> None:
+        self.samples, self.work = samples, UsefulWork()
+        self.sizes = {name: size for sample in samples for name, size in sample.launch.sizes.items()}
+        self.capability = samples[0].launch.function.target.capability
+        self.inputs, self.values = graph.inputs, samples[0].values
         self.random = np.random.default_rng(0)
         self.reads: dict[Buffer, list[_Read]] = defaultdict(list)
         for tensor in reversed(graph.tensors):
             buffer = tensor.buffer
-            if cells := prod(self._shape(buffer)):
-                self._visit(tensor, 1 if buffer in graph.outputs else self._cells_read(buffer, 1) / cells)
-        self.work.writes = sum(prod(self._shape(each)) * each.dtype.itemsize for each in graph.outputs)
+            if elements := prod(self._shape(buffer)):
+                read = elements if buffer in graph.outputs else self._elements_read(buffer, 1)
+                self._visit(tensor, read / elements)
+        self.work.writes = sum(prod(self._shape(out)) * out.dtype.itemsize for out in graph.outputs)
         self.work.reads = sum(map(self._bytes_read, graph.inputs))
 
     def _shape(self, buffer: Buffer) -> list[int]:
@@ -153,8 +87,9 @@ class _Needs:
                 self.reads[node.buffer].append(_Read(node, runs))
             elif isinstance(node, Reduce) and node.value.dtype.is_float:
                 terms = runs * self._volume(node.value.variables)
-                if self.has_tensor_cores and _suits_tensor_cores(node):
-                    self.work.instructions["tensor"] += 2 * terms / MMA_FLOPS
+                if instruction := _instruction_for(node, self.capability):
+                    self.work.instructions["tensor"] += 2 * terms / instruction.flops
+                    self.work.tensor_flops += 2 * terms
                 else:
                     self.work.instructions[node.value.dtype.computed_as.name] += terms / WARP
             elif isinstance(node, Apply) and node.dtype.is_float and node not in fused:
@@ -162,7 +97,7 @@ class _Needs:
                     self.work.instructions[unit] += count * runs * self._volume(node.variables) / WARP
 
     def _reached(self, nodes: list[Expr], last: Sequence[Var]) -> Iterator[tuple[Expr, Value]]:
-        """Each node, with whether each of some random points needs it."""
+        """Yield each node with a mask of the random points at which the `wb.where` conditions reach it."""
 
         @cache
         def points(axis: Var) -> Value:
@@ -179,11 +114,11 @@ class _Needs:
             if isinstance(node, Select):
                 holds = self._evaluate(node.condition, points)
                 passed[1:] = [np.False_] * 2 if holds is None else [mask & holds, mask & ~holds]
-            for operand, each in zip(node.operands, passed):
-                masks[operand] = masks.get(operand, False) | each
+            for operand, needed in zip(node.operands, passed):
+                masks[operand] = masks.get(operand, False) | needed
 
     def _evaluate(self, condition: Expr, points: Callable[[Var], Value]) -> Value:
-        """On the data that the profile has or makes up. None if that would take running the program."""
+        """A condition's values on the given or synthetic inputs, or None if it needs a computed tensor."""
         is_plain = not any(isinstance(node, ir.Checked | Reduce) for node in ir.postorder(condition))
         if not is_plain or not condition.buffers.issubset(self.inputs):
             return None
@@ -197,26 +132,26 @@ class _Needs:
                 return node
             offset, array = ir.evaluate(node.offset, known), self.values.get(node.buffer.name, ())
             name = f"load {len(known)}"
-            known[name] = (
-                array.take(offset, mode="clip")
-                if np.size(array)
-                else synthetic_values(offset, node.dtype, 2**31)
-            )
+            if np.size(array):
+                known[name] = array.take(offset, mode="clip")
+            else:
+                known[name] = synthetic_values(offset, node.dtype, 2**31)
             return Var(name, node.dtype)
 
         return ir.evaluate(ir.transform(condition, loaded), known)
 
-    def _cells_read(self, buffer: Buffer, unit: int) -> float:
-        """In runs of `unit` cells. Reads that may overlap count as the largest of them."""
+    def _elements_read(self, buffer: Buffer, unit: int) -> float:
+        """The elements read, in whole runs of `unit`. Reads that may overlap count as the largest."""
         shape, counted = self._shape(buffer), []
         for read in self.reads[buffer]:
             box = [self._span(index, extent) for index, extent in zip(read.element.indices, shape)]
-            counted.append((self._cells(read, box, shape, unit), read.element, box))
-        apart: list[tuple[float, Element, list[Range]]] = []
-        for cells, element, box in sorted(counted, key=lambda each: -each[0]):
-            if len(apart) < _MOST_APART and all(_never_meet(element, box, *each[1:]) for each in apart):
-                apart.append((cells, element, box))
-        return min(sum(cells for cells, _, _ in apart), prod(shape))
+            counted.append((self._elements(read, box, shape, unit), read.element, box))
+        disjoint: list[tuple[float, Element, list[Range]]] = []
+        for elements, element, box in sorted(counted, key=lambda entry: -entry[0]):
+            has_room = len(disjoint) < _MOST_DISJOINT
+            if has_room and all(_are_disjoint(element, box, *other[1:]) for other in disjoint):
+                disjoint.append((elements, element, box))
+        return min(sum(elements for elements, _, _ in disjoint), prod(shape))
 
     def _span(self, index: Expr, extent: int) -> Range:
         low, high = self._bounds(index)
@@ -229,11 +164,12 @@ class _Needs:
         return range_of(index, ranges)
 
     def _distinct_values(self, index: Expr) -> float:
-        """At most. `2 * (i // 8)` has no more than `i // 8` has."""
+        """An upper bound on the values that an index takes. `2 * (i // 8)` has no more than `i // 8`."""
         of_terms = prod(max(high - low + 1, 0) for low, high in map(self._bounds, terms_of(index)))
         return min(of_terms, self._volume(index.variables))
 
-    def _cells(self, read: _Read, box: list[Range], shape: list[int], unit: int) -> float:
+    def _elements(self, read: _Read, box: list[Range], shape: list[int], unit: int) -> float:
+        """The elements that one read touches inside its bounding box, in whole runs of `unit`."""
         spans = [max(high - low + 1, 0) for low, high in box]
         counts = [min(n, self._distinct_values(index)) for n, index in zip(spans, read.element.indices)]
         if counts:  # along the last dimension, a cell brings its neighbours
@@ -243,19 +179,17 @@ class _Needs:
         return min(prod(counts), read.share * volume * min(neighbours, unit))
 
     def _bytes_read(self, buffer: Buffer) -> float:
-        """A gather may take only part of the tensor, which the kernel's own counts then show."""
+        """The bytes needed of an input. For a gather, the kernel's own count of sectors bounds them."""
         itemsize = buffer.dtype.itemsize
-        most = self._cells_read(buffer, SECTOR // itemsize) * itemsize
+        most = self._elements_read(buffer, SECTOR // itemsize) * itemsize
         if not any(index.buffers for read in self.reads[buffer] for index in read.element.indices):
             return most
-        accesses = (each for launch in self.launches for each in launch.sample.accesses.items())
-        sectors = sum(
-            count["sectors"] for (_, touch), count in accesses if touch.element.buffer.name == buffer.name
-        )
+        counted = (item for sample in self.samples for item in sample.accesses.items())
+        sectors = sum(n["sectors"] for (_, access), n in counted if access.element.buffer.name == buffer.name)
         return min(most, SECTOR * sectors)
 
 
-def _never_meet(first: Element, first_box: list[Range], second: Element, second_box: list[Range]) -> bool:
+def _are_disjoint(first: Element, first_box: list[Range], second: Element, second_box: list[Range]) -> bool:
     """Whether two reads lie in separate boxes, or in rows that interleave, such as 2 * i and 2 * i + 1."""
     if any(a[1] < b[0] or b[1] < a[0] for a, b in zip(first_box, second_box)):
         return True
@@ -266,10 +200,10 @@ def _never_meet(first: Element, first_box: list[Range], second: Element, second_
     return False
 
 
-def _suits_tensor_cores(node: Reduce) -> bool:
-    """Whether it sums products of 16-bit floats, each of which serves a whole row or column of results."""
+def _instruction_for(node: Reduce, capability: int) -> ir.MatrixInstruction | None:
+    """The tensor-core instruction for a sum of products, if each factor serves a row or column of results."""
     match node.value:
         case Apply("mul", (Cast(a), Cast(b))) if node.reducer.name == "sum" and a.dtype is b.dtype:
-            is_matrix = a.variables - b.variables and b.variables - a.variables
-            return bool(is_matrix) and a.dtype.is_float and a.dtype.itemsize == 2
-    return False
+            if a.variables - b.variables and b.variables - a.variables:
+                return ir.matrix_instruction(a.dtype, capability)
+    return None

@@ -1,143 +1,56 @@
-"""Counters and a predicted time for a kernel, from its sizes alone."""
+"""The entry point of the cost model: profiles a kernel's IR from its sizes, with a verdict and advice."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from workbench.cost_model import summary, time_model
-from workbench.cost_model.advice import Advice, Adviser, never, without_change
+from workbench.cost_model import summary
 from workbench.cost_model.diagnosis import Diagnosis
-from workbench.cost_model.footprints import swept_streams
-from workbench.cost_model.limit import Work, least_work
+from workbench.cost_model.figures import KernelFigures
+from workbench.cost_model.launch_profile import LaunchProfile, workload_of
+from workbench.cost_model.limit import least_work
 from workbench.cost_model.registers import estimate_registers
-from workbench.cost_model.workload import flops_of, workload_of
+from workbench.cost_model.workload import UsefulWork
+from workbench.cuda import Source
 from workbench.display import Displayed
 from workbench.frontend.graph import Graph
-from workbench.ir import Buffer, If, Scope
-from workbench.memory_system import SECTOR
-from workbench.sim.launch import Functions, Launch, prepare
+from workbench.sim.launch import Functions, prepare
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.sampling import SamplingProfiler
-from workbench.sim.profiler.unrolling import merged_loads
 from workbench.targets import H100
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from workbench.cuda import Source
 
 PerLaunch = int | Sequence[int] | None
 
 
 @dataclass(frozen=True)
-class Access:
-    """One load or store of the source, over the whole launch. A request is one warp making it once."""
+class Advice:
+    words: str
+    steps: str = ""  # how to change the schedule's text, an instruction to a line
+    schedule: Any = None  # with those changes made
+    predicted_ms: float | None = None  # after following the advice; None if there is nothing to follow
 
-    launch: int
-    line: int
-    code: str
-    buffer: str
-    scope: str
-    kind: str
-    bytes_per_thread: int
-    requests: int
-    bytes: int  # distinct within each request; for global memory, like the next two
-    sectors: int
-    efficiency: float
-    wavefronts: int  # for shared memory, like the next
-    conflicts: int
-    joined: int  # how many turns of an unrolled loop the compiler is likely to make one wide access
-    joined_conflicts: int  # the conflicts that are left if it does
+    def __str__(self) -> str:
+        return f"{self.words}\n{self.steps}".rstrip()
 
 
-@dataclass(frozen=True)
-class Roofline:
-    """In FLOPs, bytes and seconds. `attained` rests on the profile's time, which may be a prediction."""
-
-    intensity: float
-    attained: float
-    peak_flops: float
-    bandwidth: float
+class AdviceSource(Protocol):
+    """What a profile needs from `workbench.advice.Adviser`, which is a layer up as it edits schedules."""
 
     @property
-    def ridge(self) -> float:
-        return self.peak_flops / self.bandwidth
+    def tensors(self) -> frozenset[str]: ...
 
-    @property
-    def bound(self) -> str:
-        return "memory" if self.intensity < self.ridge else "compute"
+    def aligned(self) -> Profile: ...
 
-
-class _Counters:
-    """The totals of the accesses of one launch, or of several."""
-
-    def _count(self, samples: Sequence[SamplingProfiler]) -> None:
-        def total(counter: str) -> int:
-            return sum(round(counts[counter]) for sample in samples for counts in sample.accesses.values())
-
-        self.requests, self.sectors, self.wavefronts, self.bank_conflicts = map(
-            total, ("requests", "sectors", "wavefronts", "conflicts")
-        )
-        self.global_efficiency = total("bytes") / (self.sectors * SECTOR) if self.sectors else 1.0
+    def improve(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None: ...
 
 
-class LaunchProfile(_Counters):
-    """The counts and the prediction for one launch."""
+class Profile(KernelFigures, Displayed):
+    """A kernel's figures, with its CUDA, the verdict on its bottleneck, and advice."""
 
-    def __init__(
-        self,
-        index: int,
-        launch: Launch,
-        values: Mapping[str, Any],
-        registers: int | None,
-        spill_bytes: int | None,
-    ) -> None:
-        self.index, self.name, self.grid, self.block = index, launch.function.name, launch.grid, launch.block
-        self.sample = SamplingProfiler(launch, values)
-        self.work = workload_of(self.sample, index > 0, registers, spill_bytes)
-        self.terms = time_model.terms_ms(self.work)
-        self.predicted_ms = time_model.time_ms(self.work)
-        # A GPU times all of a kernel's launches together, so one launch's time is always a prediction.
-        self.time_ms, self.measured = self.predicted_ms, False
-        self.registers, self.spill_bytes = self.work.registers, self.work.spill_bytes
-        self.shared_bytes, self.waves = self.work.shared_bytes, self.work.waves
-        self.occupancy, self.occupancy_limit = self.work.occupancy.fraction, self.work.occupancy.limit
-        self.bottleneck = max(self.terms, key=self.terms.__getitem__)
-        self._count([self.sample])
-
-    @property
-    def flops(self) -> int:
-        return round(sum(self.flops_by_type.values()))
-
-    @cached_property
-    def flops_by_type(self) -> Mapping[str, float]:
-        return flops_of(self.sample)
-
-    @cached_property
-    def bytes(self) -> float:
-        """The least that must cross the memory bus: each element that is read or written, once."""
-        asked: dict[tuple[Buffer, bool], float] = defaultdict(float)
-        for (_, touch), counts in self.sample.accesses.items():
-            asked[touch.element.buffer, touch.writes] += counts["bytes"]
-        # A sample can miss the few iterations in which a guarded access happens.
-        for stream in () if self.sample.exact else swept_streams(self.sample.launch):
-            key = stream.buffer, stream.writes
-            asked[key] = max(asked[key], stream.footprint(stream.launch.blocks, stream.buffer.dtype.itemsize))
-        size = self.sample.launch.size
-        return sum(min(moved, size(buffer) * buffer.dtype.itemsize) for (buffer, _), moved in asked.items())
-
-    def __repr__(self) -> str:
-        return (
-            f"launch {self.index}: grid {self.grid}, block {self.block}, {self.predicted_ms:.3g} ms predicted"
-        )
-
-
-class Profile(_Counters, Displayed):
-    """With several launches, times and counts are totals, and registers and occupancy the worst."""
+    launches: tuple[LaunchProfile, ...]
 
     def __init__(
         self,
@@ -146,64 +59,18 @@ class Profile(_Counters, Displayed):
         registers_estimated: bool,
         measured_ms: float | None,
         graph: Graph | None,
-        adviser: Adviser | None = None,
+        adviser: AdviceSource | None,
     ) -> None:
-        self._adviser = adviser
-        self._advice: Advice | None = None
-        self._listing, self._graph, self.launches = listing, graph, tuple(launches)
-        self.target = listing.functions[0].target if listing.functions else H100
-        self.predicted_ms = sum((launch.predicted_ms for launch in launches), 0.0)
-        self.measured = measured_ms is not None
-        self.time_ms = self.predicted_ms if measured_ms is None else measured_ms
-        self.registers = max((launch.registers for launch in launches), default=0)
+        super().__init__(listing.functions[0].target if listing.functions else H100, launches, measured_ms)
+        self._listing, self._graph, self._adviser = listing, graph, adviser
         self.registers_estimated = registers_estimated
-        self.spill_bytes = max((launch.spill_bytes for launch in launches), default=0)
-        self.shared_bytes = max((launch.shared_bytes for launch in launches), default=0)
-        self.waves = sum(launch.waves for launch in launches)
-        fits = [(launch.occupancy, launch.occupancy_limit) for launch in launches]
-        self.occupancy, self.occupancy_limit = min(fits, default=(0.0, "threads"))
-        names = launches[0].terms if launches else ["launch"]
-        self.terms = {name: sum(launch.terms[name] for launch in launches) for name in names}
-        self.bottleneck = max(self.terms, key=self.terms.__getitem__)
-        self._count([launch.sample for launch in launches])
-        self.bytes = round(sum(launch.bytes for launch in launches))
+        self.tensors = adviser.tensors if adviser else frozenset()
+        self._advice: Advice | None = None
 
     @property
     def source(self) -> Source:
         """The CUDA that the line numbers refer to."""
         return self._listing.source
-
-    @property
-    def flops(self) -> int:
-        return round(sum(sum(launch.flops_by_type.values()) for launch in self.launches))
-
-    @property
-    def intensity(self) -> float:
-        return self.flops / self.bytes if self.bytes else 0.0
-
-    @property
-    def divergence(self) -> float:
-        """The share of branches at which a warp's threads go different ways."""
-        samples = [launch.sample for launch in self.launches]
-        branches = sum(
-            runs for s in samples for site, runs in s.warps.items() if isinstance(site.statement, If)
-        )
-        return sum(sum(sample.split_warps.values()) for sample in samples) / branches if branches else 0.0
-
-    @property
-    def roofline(self) -> Roofline:
-        """Its roof is that of the type that most of the FLOPs have."""
-        rates = self.target.rates
-        speeds = {
-            "float32": 1.0,
-            "float64": rates.float64 / rates.float32,
-            "tensor": rates.tensor / (2 * rates.float32),
-        }
-        main = max(speeds, key=lambda kind: sum(launch.flops_by_type[kind] for launch in self.launches))
-        attained = self.flops / self.time_ms * 1e3 if self.time_ms else 0.0
-        return Roofline(
-            self.intensity, attained, self.target.peak_flops * speeds[main], self.target.bandwidth
-        )
 
     @cached_property
     def formulas(self) -> dict[str, Any]:
@@ -218,73 +85,16 @@ class Profile(_Counters, Displayed):
         return {"flops": flops, "bytes": moved, "intensity": flops / max(moved, 1)}
 
     @cached_property
-    def accesses(self) -> tuple[Access, ...]:
-        rows = []
-        for launch in self.launches:
-            for (site, touch), counts in launch.sample.accesses.items():
-                buffer, line = touch.element.buffer, self._listing.line(site.statement)
-                in_global = buffer.scope is Scope.GLOBAL
-                rows.append(
-                    Access(
-                        launch.index,
-                        line,
-                        self._listing.code(line),
-                        buffer.name,
-                        str(buffer.scope),
-                        "store" if touch.writes else "load",
-                        touch.lanes * buffer.dtype.itemsize,
-                        efficiency=counts["bytes"] / (counts["sectors"] * SECTOR)
-                        if in_global
-                        else float("nan"),
-                        joined=merged_loads(site, touch),
-                        joined_conflicts=round(counts.get("merged conflicts", counts["conflicts"])),
-                        **{name: round(counts[name]) for name in _COUNTS},
-                    )
-                )
-        return tuple(rows)
-
-    @cached_property
-    def frame(self) -> pd.DataFrame:
-        """A row for each access."""
-        import pandas as pd
-
-        return pd.DataFrame(map(asdict, self.accesses), columns=[field.name for field in fields(Access)])
-
-    @cached_property
-    def lines(self) -> pd.DataFrame:
-        """A row for each line of CUDA that touches memory."""
-        lines = self.frame.groupby(["line", "code"], as_index=False)[list(_COUNTS)].sum()
-        return lines.assign(
-            efficiency=lines["bytes"] / (lines["sectors"] * SECTOR).where(lines["sectors"] > 0)
-        )
-
-    @cached_property
     def notes(self) -> tuple[str, ...]:
         return summary.notes(self)
 
     @cached_property
-    def least_work(self) -> Work:
-        """The bytes and the arithmetic that no schedule avoids."""
-        return least_work(self._graph, self.launches)
-
-    @cached_property
-    def limit_ms(self) -> float:
-        """The predicted time of that work alone, in one perfect launch."""
-        return self.least_work.time_ms(self.target) if self.launches else 0.0
-
-    @property
-    def tensors(self) -> frozenset[str]:
-        """The names by which a schedule knows the program's tensors."""
-        return self._adviser.tensors if self._adviser else frozenset()
-
-    @property
-    def misaligned(self) -> frozenset[str]:
-        """The arrays that start off a 16-byte boundary."""
-        return frozenset[str]().union(*(each.sample.launch.function.misaligned for each in self.launches))
+    def least_work(self) -> UsefulWork:
+        samples = [launch.sample for launch in self.launches]
+        return least_work(self._graph, samples) if self._graph and samples else self.counted_work
 
     @cached_property
     def aligned(self) -> Profile | None:
-        """The same schedule's profile on aligned arrays, if some here are not."""
         return self._adviser.aligned() if self._adviser and self.misaligned else None
 
     @cached_property
@@ -301,21 +111,17 @@ class Profile(_Counters, Displayed):
         if not self.launches:
             return self
         functions, values = self._listing.functions, self.launches[0].sample.values
-        return profile(
-            functions,
-            values,
-            registers=registers,
-            spill_bytes=spill_bytes,
-            graph=self._graph,
-            adviser=self._adviser,
-        )
+        known: dict[str, Any] = {"graph": self._graph, "adviser": self._adviser}
+        return profile(functions, values, registers=registers, spill_bytes=spill_bytes, **known)
 
-    def advise(self, cancelled: Callable[[], bool] = never) -> Advice:
+    def advise(self, cancelled: Callable[[], bool] = lambda: False) -> Advice:
         """Try edits of the schedule, which takes a moment. It stops early once `cancelled()` is true."""
+        if not self.launches:
+            return Advice("There is nothing to speed up.")
         if self._advice is not None:
             return self._advice
-        found = self._adviser.improve(self, cancelled) if self._adviser and self.launches else None
-        advice = found or without_change(self, searched=self._adviser is not None)
+        change = self._adviser.improve(self, cancelled) if self._adviser else None
+        advice = change or Advice(self.diagnosis.distance_from_limit(searched=self._adviser is not None))
         if not cancelled():
             self._advice = advice
         return advice
@@ -331,10 +137,7 @@ class Profile(_Counters, Displayed):
         return self.advise().schedule
 
     def __repr__(self) -> str:
-        return summary.text(self)
-
-
-_COUNTS = ("requests", "bytes", "sectors", "wavefronts", "conflicts")
+        return summary.text(self, self.verdict, self.advice)
 
 
 def profile(
@@ -345,15 +148,17 @@ def profile(
     spill_bytes: PerLaunch = None,
     measured_ms: float | None = None,
     graph: Graph | None = None,
-    adviser: Adviser | None = None,
+    adviser: AdviceSource | None = None,
 ) -> Profile:
-    """`values` needs only symbolic sizes. Arrays in it are read only where they steer addresses or branches.
+    """Count a kernel's launches and predict their time.
 
+    `values` needs only symbolic sizes. Arrays in it are read only where addresses or branches depend on them.
     `registers` and `spill_bytes` are the compiler's, and are estimated if left out.
     `graph` is the traced program, which gives the formulas and the limit. `adviser` edits its schedule.
     """
     values = values or {}
     launches = prepare(functions, values)
+    listing = Listing([launch.function for launch in launches])
 
     def of_launch(given: PerLaunch, index: int, figure: int) -> int | None:
         if isinstance(given, Sequence):
@@ -364,12 +169,13 @@ def profile(
         estimates = [estimate_registers(launch) for launch in launches]
         return given if estimates[index] == max(estimates) else min(given, estimates[index][figure])
 
-    profiles = [
-        LaunchProfile(index, launch, values, of_launch(registers, index, 0), of_launch(spill_bytes, index, 1))
-        for index, launch in enumerate(launches)
-        if not launch.is_empty
-    ]
-    listing = Listing([launch.function for launch in launches])
+    profiles = []
+    for index, launch in enumerate(launches):
+        if not launch.is_empty:
+            used, spilled = of_launch(registers, index, 0), of_launch(spill_bytes, index, 1)
+            usage = estimate_registers(launch) if used is None else (used, spilled or 0)
+            sample = SamplingProfiler(launch, values)
+            profiles.append(LaunchProfile(index, sample, workload_of(sample, index > 0, *usage), listing))
     return Profile(listing, profiles, registers is None, measured_ms, graph, adviser)
 
 

@@ -1,4 +1,4 @@
-"""An estimate of a thread's registers, for when the compiler is absent or would take too long."""
+"""Estimates a thread's registers and spills, for when the compiler is absent or would take too long."""
 
 from __future__ import annotations
 
@@ -23,28 +23,28 @@ _FULL_OCCUPANCY = 32  # the compiler tries hard to stay within this many
 
 
 def indexed_at_run_time(launch: Launch) -> set[Buffer]:
-    """Registers have no addresses, so these local arrays lie in memory."""
-    found = set()
+    """The local arrays that lie in memory, because registers cannot be indexed by a run-time value."""
+    in_memory = set()
     for site in launch.sites:
         unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
-        for touch in site.accesses:
-            local = touch.element.buffer.scope is Scope.LOCAL
-            if local and not all(atom.variables <= unrolled for atom in site.terms(touch.element)):
-                found.add(touch.element.buffer)
-    return found
+        for access in site.accesses:
+            local = access.element.buffer.scope is Scope.LOCAL
+            if local and not all(atom.variables <= unrolled for atom in site.terms(access.element)):
+                in_memory.add(access.element.buffer)
+    return in_memory
 
 
 def _words_held(launch: Launch) -> tuple[int, int]:
-    """Of the local arrays that must be held whole, and of those that only pass through."""
+    """The 4-byte words of local arrays that live across loops or barriers, and those of short-lived ones."""
     places: dict[Buffer, set[tuple[tuple[Site, ...], int]]] = defaultdict(set)
     waits = 0
     for site in launch.sites:
         parts = (node for root in ir.expressions(site.statement) for node in root.operands)
         waits += isinstance(site.statement, ir.Barrier) or any(isinstance(n, ir.Shuffle) for n in parts)
         rolled = tuple(loop for loop in site.loops if not is_unrolled(loop))
-        for touch in site.accesses:
-            if touch.element.buffer.scope is Scope.LOCAL:
-                places[touch.element.buffer].add((rolled, waits))
+        for access in site.accesses:
+            if access.element.buffer.scope is Scope.LOCAL:
+                places[access.element.buffer].add((rolled, waits))
     words = [0, 0]
     for buffer in places.keys() - indexed_at_run_time(launch):
         words[len(places[buffer]) == 1] += -(-launch.size(buffer) * buffer.dtype.itemsize // 4)
@@ -52,12 +52,12 @@ def _words_held(launch: Launch) -> tuple[int, int]:
 
 
 def estimate_registers(launch: Launch) -> tuple[int, int]:
-    """Registers, and bytes spilled."""
+    """A thread's registers, and the bytes that it spills."""
     in_flight = 0
     for site in launch.sites:
         copies = prod(loop.trips if is_unrolled(loop) else 4 for loop in site.loops)
-        loads = [t for t in site.accesses if not t.writes and t.element.buffer.scope is not Scope.LOCAL]
-        in_flight = max(in_flight, copies * sum(touch.lanes for touch in loads))
+        loads = [a for a in site.accesses if not a.writes and a.element.buffer.scope is not Scope.LOCAL]
+        in_flight = max(in_flight, copies * sum(access.lanes for access in loads))
     held, passing = _words_held(launch)
     if any(site.loops and isinstance(site.statement, ir.Barrier) for site in launch.sites):
         wanted = _BASE + held + _READ_AHEAD + held // 2
@@ -71,16 +71,16 @@ def estimate_registers(launch: Launch) -> tuple[int, int]:
     return min(wanted, limit), _SPILL_BYTES * copies * max(_BASE + held + passing - limit, 0)
 
 
-def _unrolled_updates(launch: Launch, least_cells: int) -> int:
-    """How many times the unrolled code updates one accumulator of a tile that has this many or more."""
+def _unrolled_updates(launch: Launch, least_size: int) -> int:
+    """How many times the unrolled code updates one accumulator, in tiles of `least_size` or more."""
     most = 1
     for site in launch.sites:
-        read = {touch.element for touch in site.accesses if not touch.writes}
-        for touch in site.accesses:
-            buffer = touch.element.buffer
-            is_tile = buffer.scope is Scope.LOCAL and launch.size(buffer) >= least_cells
-            if is_tile and touch.writes and touch.element in read:
-                moving = {var for atom in site.terms(touch.element) for var in atom.variables}
+        read = {access.element for access in site.accesses if not access.writes}
+        for access in site.accesses:
+            buffer = access.element.buffer
+            is_tile = buffer.scope is Scope.LOCAL and launch.size(buffer) >= least_size
+            if is_tile and access.writes and access.element in read:
+                moving = {var for atom in site.terms(access.element) for var in atom.variables}
                 loops = takewhile(is_unrolled, reversed(site.loops))
                 most = max(most, prod(loop.trips for loop in loops if loop.loop_variable not in moving))
     return most
@@ -92,7 +92,5 @@ def _resident_threads(launch: Launch) -> int:
     is_symbolic = any(extent.variables for extent in launch.function.block)
     threads = target.max_threads if is_symbolic else launch.warps * WARP
     # ptxas ignores a number of blocks that a multiprocessor could not hold.
-    fits = (
-        blocks <= target.blocks_per_multiprocessor and blocks * threads <= target.threads_per_multiprocessor
-    )
-    return threads * blocks if fits else threads
+    most = min(target.blocks_per_multiprocessor, target.threads_per_multiprocessor // threads)
+    return threads * blocks if blocks <= most else threads

@@ -13,18 +13,30 @@ from functools import cache
 from importlib.resources import files
 from math import ceil
 
-from workbench.cost_model.occupancy import SCHEDULERS
-from workbench.cost_model.workload import MMA_FLOPS, Workload
-from workbench.memory_system import SECTOR
-from workbench.targets import WARP
+from workbench.cost_model.occupancy import SCHEDULERS, occupancy
+from workbench.cost_model.workload import UsefulWork, Workload
+from workbench.memory_system import LINE, SECTOR
+from workbench.targets import WARP, Target
 
 SPECIAL_LANES = 16  # of a multiprocessor, for exp, reciprocals and roots
 INTEGER_LANES = 64
+# The plain words for each of the cost model's terms.
+BOTTLENECKS = {
+    "memory": "memory bandwidth",
+    "l2": "the L2 cache's bandwidth",
+    "l1": "the L1 cache",
+    "shared": "shared memory",
+    "issue": "instruction issue",
+    "tensor": "the tensor cores",
+    "latency": "latency",
+    "blocks": "the rate at which blocks start",
+    "launch": "launch overhead",
+}
 
 
 @dataclass(frozen=True)
 class Constants:
-    """The defaults are first guesses, from which a fit starts."""
+    """The hardware figures that calibration fits. The defaults are the guesses from which a fit starts."""
 
     launch_us: float = 5.0  # what a kernel that does next to nothing takes
     next_launch_us: float = 2.0  # and one that is queued behind it
@@ -53,22 +65,14 @@ class Constants:
 
 
 @cache
-def _packaged() -> tuple[Constants, str]:
+def calibration() -> tuple[Constants, str]:
+    """The fitted constants, and the GPU whose measurements they were fitted to."""
     stored = json.loads(files("workbench.cost_model").joinpath("constants.json").read_text("utf-8"))
     return Constants(**stored["constants"]), stored["fitted_on"]
 
 
-def fitted_constants() -> Constants:
-    return _packaged()[0]
-
-
-def fitted_on() -> str:
-    """The GPU whose measurements the constants were fitted to, or "" if they are uncalibrated."""
-    return _packaged()[1]
-
-
 def _l2_clocks(work: Workload, c: Constants, share: float) -> float:
-    """The whole cache may be the limit, or the port of the busiest multiprocessor."""
+    """The longer of the whole L2 cache's time and that of the busiest multiprocessor's port to it."""
     moved = work.l2_reads + work.l2_writes
     requests = work.l2_read_lines * c.l2_read_clocks + work.l2_write_lines * c.l2_write_clocks
     whole = (moved / c.l2_bytes_per_clock + requests) / work.target.multiprocessors
@@ -79,22 +83,18 @@ def _chain_clocks(work: Workload, c: Constants) -> float:
     """How long a block holds its place when it has the multiprocessor to itself."""
     trips = work.round_trips
     # A round trip goes as far as its furthest sector.
-    waits = (
-        min(trips, work.l2_reads / SECTOR) * c.l2_latency
-        + min(trips, work.dram_reads / SECTOR) * c.dram_latency
-    )
+    waits = min(trips, work.l2_reads / SECTOR) * c.l2_latency
+    waits += min(trips, work.dram_reads / SECTOR) * c.dram_latency
     count = work.instructions
-    busy = (
-        sum(count.values()) * c.instruction_latency
-        + (count["barrier"] + count["shuffle"]) * c.barrier_latency
-    )
+    busy = sum(count.values()) * c.instruction_latency
+    busy += (count["barrier"] + count["shuffle"]) * c.barrier_latency
     chain = max(waits, busy) if work.prefetches else waits + busy
     return chain / (work.blocks * work.warps) + c.block_latency + work.warps * c.warp_latency
 
 
 def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, float]:
     """The time that each part would take if nothing else held it up."""
-    c, target, count = constants or fitted_constants(), work.target, work.instructions
+    c, target, count = constants or calibration()[0], work.target, work.instructions
     # The busiest multiprocessor decides, so a partial last wave costs as much as a whole one.
     blocks = ceil(work.blocks / target.multiprocessors)
     share = blocks / work.blocks
@@ -108,7 +108,7 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
         count["integer"] * WARP / INTEGER_LANES,
         count["special"] * WARP / SPECIAL_LANES,
     )
-    tensor = count["tensor"] * MMA_FLOPS / target.rates.tensor
+    tensor = work.tensor_flops / target.rates.tensor
     # Shared memory and the L1 cache have one data path, and its term goes by the name of the busier.
     l1 = max(work.l1_lines * c.line_clocks, work.l1_wavefronts * c.wavefront_clocks)
     shared = work.wavefronts * c.wavefront_clocks
@@ -130,15 +130,41 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
 
 
 def _overlapped(terms: Iterable[float], power: float) -> float:
+    """The p-norm of the terms: their sum for a power of 1, and nearer the largest for higher powers."""
     return float(sum(term**power for term in terms) ** (1 / power))
 
 
 def time_ms(work: Workload, constants: Constants | None = None) -> float:
-    """The parts work at the same time, but not perfectly, so the time is a little over the largest term."""
-    c = constants or fitted_constants()
+    """The predicted time: a little over the largest term, since the parts overlap imperfectly."""
+    c = constants or calibration()[0]
     terms = terms_ms(work, c)
     launch, latency, starts = (terms.pop(name) for name in ("launch", "latency", "blocks"))
     memory = max(terms.pop("memory"), terms.pop("l2"))
     throughput = max(memory, _overlapped(terms.values(), c.core_overlap))
     throughput *= 1 + c.drain / max(work.waves, 1)
     return launch + max(_overlapped([throughput, latency], c.latency_overlap), starts)
+
+
+def limit_ms(work: UsefulWork, target: Target) -> float:
+    """The time of a perfect launch: it fills the GPU, moves each byte once and waits for memory once."""
+    fit = occupancy(target, WARP, registers=1, shared_bytes=0)
+    blocks = fit.blocks * target.multiprocessors
+    perfect = Workload(
+        target,
+        blocks,
+        warps=1,
+        occupancy=fit,
+        instructions=work.instructions,
+        tensor_flops=work.tensor_flops,
+        dram_reads=work.reads,
+        dram_writes=work.writes,
+        l2_reads=work.reads,
+        l2_writes=work.writes,
+        l2_read_lines=work.reads / LINE,
+        l2_write_lines=work.writes / LINE,
+        round_trips=blocks,
+        prefetches=True,
+    )
+    terms = terms_ms(perfect)
+    del terms["blocks"]  # fewer, larger blocks would do as well
+    return terms.pop("launch") + max(terms.values())

@@ -20,8 +20,10 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     reused = windowed_tensors(root) if build.may_stage else []
     is_long_filter = reused and is_long(root)
     if build.may_stage and (contraction := Contraction.of(root)):
-        on_cores = build.target.has_tensor_cores and contraction.suits_tensor_cores()
-        (schedule_tensor_cores if on_cores else schedule_register_tiles)(build, contraction)
+        if instruction := contraction.matrix_instruction(build.target.capability):
+            schedule_tensor_cores(build, contraction, instruction)
+        else:
+            schedule_register_tiles(build, contraction)
     elif group.members or (root.reducing and not suits_one_thread(group) and not is_long_filter):
         schedule_reductions(build, group)
     elif build.may_stage and (crossing := crossing_reads(root)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from workbench import ir
 from workbench.auto.analysis import Computation, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.ir import Apply, Cast, Element, Reduce, Var, loads, postorder
@@ -51,17 +52,18 @@ class Contraction:
         row = max(reversed(rows), key=lambda axis: volume([axis]))
         return Contraction(comp, reductions, operands, row, reused[-1], depth, window if short else ())
 
-    def suits_tensor_cores(self) -> bool:
-        """Whether it sums products of 16-bit floats whose operands are contiguous along a tiled axis."""
+    def matrix_instruction(self, capability: int) -> ir.MatrixInstruction | None:
+        """The tensor-core instruction for it, if it sums products whose operands run along a tiled axis."""
 
         def is_product(node: Reduce) -> bool:
             match node.value:
                 case Apply("mul", (Cast(Element() as a), Cast(Element() as b))) if node.reducer.name == "sum":
-                    return a.dtype is b.dtype and a.dtype.is_float and a.dtype.computed_as is not a.dtype
+                    return a.dtype is b.dtype is self.operands[0].dtype
             return False
 
         contiguous = all(read.indices[-1] in (self.row, self.column, self.depth) for read in self.operands)
-        return all(map(is_product, self.reductions)) and _is_plain(self.depth, self.operands) and contiguous
+        suits = all(map(is_product, self.reductions)) and _is_plain(self.depth, self.operands) and contiguous
+        return ir.matrix_instruction(self.operands[0].dtype, capability) if suits else None
 
     def tile_bytes(self, rows: int, columns: int, depth: int) -> int:
         """The shared memory for one tile of every operand."""

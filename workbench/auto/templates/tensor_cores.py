@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import RESULT_PAD, Contraction, choose_tiling, outer_loops
+from workbench.ir import MatrixInstruction
 
 
-def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction) -> None:
+def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma: MatrixInstruction) -> None:
     """Each warp keeps a tile of results as fragments. Swizzled tiles spare ldmatrix bank conflicts."""
-    comp = contraction.computation
+    comp, (m, n, k) = contraction.computation, mma.shape
+    n *= 2  # one ldmatrix loads the second operand of two instructions
     narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]
-    tiling = choose_tiling(build, contraction, [16, 32, 64], 64, comp.buffer.dtype.itemsize)
+    tiling = choose_tiling(build, contraction, [k, 2 * k, 4 * k], 4 * k, comp.buffer.dtype.itemsize)
     # By default 2 x 2 warps share the tile. A warp's 64 x 64 accumulators take 128 registers of each thread.
     most = min(tiling.rows, 64)
-    height = build.choose("warp_rows", powers_of_two(32, most), min(max(tiling.rows // 2, 16), most))
+    height = build.choose("warp_rows", powers_of_two(32, most), min(max(tiling.rows // 2, m), most))
     most = min(tiling.columns, 64 // ceil_pow2(len(contraction.reductions)))
-    width = build.choose("warp_columns", powers_of_two(32, most), min(max(tiling.columns // 2, 16), most))
+    width = build.choose("warp_columns", powers_of_two(32, most), min(max(tiling.columns // 2, n), most))
 
     row, column, depth = build.loops(comp.name, [contraction.row, contraction.column, contraction.depth])
-    fragment = [build.split(loop, 16, letter) for loop, letter in ((row, "m"), (column, "n"), (depth, "k16"))]
-    fragments = build.split_as(row, height // 16, "i_fragment", "unroll")
-    fragments += build.split_as(column, width // 16, "j_fragment", "unroll")
+    fragment = [build.split(row, m, "m"), build.split(column, n, "n"), build.split(depth, k, f"k{k}")]
+    fragments = build.split_as(row, height // m, "i_fragment", "unroll")
+    fragments += build.split_as(column, width // n, "j_fragment", "unroll")
     warps = build.split_as(row, tiling.rows // height, "i_warp", "threadIdx.z")
     warps += build.split_as(column, tiling.columns // width, "j_warp", "threadIdx.y")
-    group = build.split_as(depth, tiling.depth // 16, "group", "unroll")
+    group = build.split_as(depth, tiling.depth // k, "group", "unroll")
     tiles, part, steps, window = outer_loops(build, contraction, tiling)
     block = build.grid(tiles, [*part, *warps, *steps, *window, *group, *fragments, *fragment])
     build.take("tensorize", *fragment)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from workbench.cost_model import BOTTLENECKS
 from workbench.errors import Error
 from workbench.ui import markup
 from workbench.ui.formatting import dimensions, ratio, time_source
 from workbench.ui.hover_texts import hover_text
 from workbench.ui.markup import Page, escape, paragraph, title_attribute
 from workbench.ui.profiled_kernel import ProfiledKernel
-from workbench.wording import BOTTLENECKS, counted, duration
+from workbench.wording import counted, duration
 
 _NOTABLE = 0.05  # the share by which NVRTC's registers must change the predicted time to be mentioned
 

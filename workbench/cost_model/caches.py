@@ -1,0 +1,86 @@
+"""The cache model: how much of a launch's global-memory traffic gets past L1 to L2, and past L2 to DRAM.
+
+Both caches start cold. What they catch is estimated from the footprints of the accesses.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import filterfalse
+
+from workbench.cost_model.footprints import SiteAccess, Stream, streams_of
+from workbench.ir import Buffer
+from workbench.memory_system import LINE, SECTOR
+from workbench.sim.launch import Launch
+from workbench.sim.profiler.unrolling import is_unrolled
+
+_DRAM_ACCESS = 64  # bytes
+_L1_BESIDE_SHARED = 28 * 1024  # the L1 cache is this, and whatever shared memory leaves
+
+_Bytes = dict[Stream, float]
+
+
+def cache_traffic(
+    launch: Launch, counts: Mapping[SiteAccess, Mapping[str, float]], resident: int, shared_bytes: int
+) -> dict[str, float]:
+    """A `Workload`'s L2 and DRAM fields, from each access's "sectors" and "lines".
+
+    `resident` blocks share a multiprocessor and its L1 cache. Stores pass straight through to L2.
+    """
+    target = launch.function.target
+    l1_bytes = max(target.shared_per_multiprocessor - resident * shared_bytes, 0) + _L1_BESIDE_SHARED
+    asked = {
+        s: SECTOR * sum(counts[key]["sectors"] for key in s.accesses) for s in streams_of(launch, counts)
+    }
+    reads = {stream: moved for stream, moved in asked.items() if not stream.writes}
+    writes = {stream: moved for stream, moved in asked.items() if stream.writes}
+    l2_reads = _misses(launch, reads, 1, l1_bytes / resident, LINE)
+
+    def lines(moved: _Bytes) -> float:
+        return sum(moved[s] / asked[s] * counts[key]["lines"] for s in moved for key in s.accesses)
+
+    return {
+        "dram_reads": _dram_bytes(launch, l2_reads, resident),
+        "dram_writes": _dram_bytes(launch, writes, resident),
+        "l2_reads": sum(l2_reads.values()),
+        "l2_writes": sum(writes.values()),
+        "l2_read_lines": lines(l2_reads),
+        "l2_write_lines": lines(writes),
+    }
+
+
+def _misses(launch: Launch, asked: _Bytes, blocks: int, capacity: float, line: int) -> _Bytes:
+    """The bytes of each stream that miss a cache with lines of `line` bytes, which `blocks` blocks share."""
+    rounds = launch.blocks / min(blocks, launch.blocks)
+    passes = {stream: stream.footprint(blocks, SECTOR) for stream in asked}
+    steps = [s.footprint(blocks, line, filterfalse(is_unrolled, s.site.loops)) for s in asked]
+    largest: dict[Buffer, float] = defaultdict(float)
+    for stream, size in passes.items():
+        largest[stream.buffer] = max(largest[stream.buffer], size)
+    # A loop hits its last iteration's data if one iteration fits. A second pass hits if the whole first fits.
+    loop_hits = min(capacity / max([*steps, 1]), 1)
+    pass_hits = min(capacity / max(sum(largest.values()), 1), 1) ** 2
+    missed, seen = {}, set()
+    for stream, moved in sorted(asked.items(), key=lambda item: -item[1]):
+        once = min(passes[stream] * rounds, moved)
+        missed[stream] = (once + (moved - once) * (1 - loop_hits)) * (1 - pass_hits * (stream.buffer in seen))
+        seen.add(stream.buffer)
+    return missed
+
+
+def _dram_bytes(launch: Launch, asked: _Bytes, resident: int) -> float:
+    """The bytes that miss L2: each buffer's footprint, and later waves' repeats if that does not fit."""
+    target = launch.function.target
+    capacity = target.l2_bytes / 2  # the rest holds other buffers, and copies for the cache's far half
+    wave = resident * target.multiprocessors
+    missed: dict[Buffer, float] = defaultdict(float)
+    distinct: dict[Buffer, float] = defaultdict(float)
+    for stream, moved in _misses(launch, asked, wave, capacity, _DRAM_ACCESS).items():
+        missed[stream.buffer] += moved
+        distinct[stream.buffer] += min(stream.footprint(launch.blocks, SECTOR), asked[stream])
+    total = 0.0
+    for buffer, moved in missed.items():
+        once = min(distinct[buffer], launch.size(buffer) * buffer.dtype.itemsize)
+        total += once + max(moved - once, 0) * (1 - min(capacity / max(once, 1), 1))
+    return total

@@ -1,0 +1,206 @@
+"""A profile's figures: counts and predicted times, with no reference to the IR or the simulator.
+
+The diagnosis and the summary read nothing else, so any interpreter that fills in `LaunchFigures` gets both.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from workbench.cost_model import time_model
+from workbench.cost_model.workload import ARITHMETIC, UsefulWork, Workload
+from workbench.memory_system import SECTOR
+from workbench.targets import Target
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COUNTS = ("requests", "bytes", "sectors", "wavefronts", "conflicts")
+
+
+@dataclass(frozen=True)
+class Access:
+    """One load or store of the source, over the whole launch. A request is one warp making it once."""
+
+    launch: int
+    line: int
+    code: str
+    buffer: str
+    scope: str
+    kind: str
+    bytes_per_thread: int
+    requests: int
+    bytes: int  # distinct within each request; for global memory, like the next two
+    sectors: int
+    efficiency: float
+    wavefronts: int  # for shared memory, like the next
+    conflicts: int
+    joined: int  # how many iterations of an unrolled loop the compiler is likely to join in one access
+    joined_conflicts: int  # the conflicts that are left if it does
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """A point on the roofline, in FLOPs, bytes and seconds. `attained` may rest on a predicted time."""
+
+    intensity: float
+    attained: float
+    peak_flops: float
+    bandwidth: float
+
+    @property
+    def ridge(self) -> float:
+        return self.peak_flops / self.bandwidth
+
+    @property
+    def bound(self) -> str:
+        return "memory" if self.intensity < self.ridge else "compute"
+
+
+class _Totals:
+    """The sums of the counters of some accesses, each given as `count_access` names them."""
+
+    def __init__(self, counts: Iterable[Mapping[str, float]]) -> None:
+        self.counts = list(counts)
+        totals = (sum(round(counts[name]) for counts in self.counts) for name in COUNTS)
+        self.requests, used, self.sectors, self.wavefronts, self.bank_conflicts = totals
+        self.global_efficiency = used / (self.sectors * SECTOR) if self.sectors else 1.0
+
+
+class LaunchFigures(_Totals, ABC):
+    """The counts and the prediction for one launch. A subclass supplies what is declared here."""
+
+    name: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    bytes: float  # the least that must cross the memory bus: each element that is read or written, once
+    branches: tuple[float, float]  # how often a warp meets a branch, and how often it diverges there
+    exact: bool = True  # whether everything was counted, and not just a sample
+    invented: Collection[str] = ()  # the arrays for which random values stood in
+    misaligned: Collection[str] = ()  # the arrays that start off a 16-byte boundary
+
+    def __init__(self, index: int, work: Workload, counts: Iterable[Mapping[str, float]]) -> None:
+        super().__init__(counts)
+        self.index, self.work, self.terms = index, work, time_model.terms_ms(work)
+        # A GPU times all of a kernel's launches together, so one launch's time is always a prediction.
+        self.time_ms = self.predicted_ms = time_model.time_ms(work)
+        self.measured = False
+        self.registers, self.spill_bytes = work.registers, work.spill_bytes
+        self.shared_bytes, self.waves = work.shared_bytes, work.waves
+        self.occupancy, self.occupancy_limit = work.occupancy.fraction, work.occupancy.limit
+        self.bottleneck = max(self.terms, key=self.terms.__getitem__)
+
+    @property
+    @abstractmethod
+    def accesses(self) -> Sequence[Access]: ...
+
+    @property
+    @abstractmethod
+    def flops_by_type(self) -> Mapping[str, float]:
+        """The floating-point operations under each type's name, or "tensor"; 0 under any other key."""
+
+    @property
+    def flops(self) -> int:
+        return round(sum(self.flops_by_type.values()))
+
+    def __repr__(self) -> str:
+        time = f"{self.predicted_ms:.3g} ms predicted"
+        return f"launch {self.index}: grid {self.grid}, block {self.block}, {time}"
+
+
+class KernelFigures(_Totals):
+    """The figures of a kernel's launches: total times and counts, and the worst registers and occupancy."""
+
+    registers_estimated = False
+    tensors: frozenset[str] = frozenset()  # the user's names, after which the compiler's buffers are named
+
+    def __init__(self, target: Target, launches: Sequence[LaunchFigures], measured_ms: float | None) -> None:
+        super().__init__(counts for launch in launches for counts in launch.counts)
+        self.target, self.launches = target, tuple(launches)
+        self.predicted_ms = sum((launch.predicted_ms for launch in launches), 0.0)
+        self.measured = measured_ms is not None
+        self.time_ms = self.predicted_ms if measured_ms is None else measured_ms
+        self.registers = max((launch.registers for launch in launches), default=0)
+        self.spill_bytes = max((launch.spill_bytes for launch in launches), default=0)
+        self.shared_bytes = max((launch.shared_bytes for launch in launches), default=0)
+        self.waves = sum(launch.waves for launch in launches)
+        fits = [(launch.occupancy, launch.occupancy_limit) for launch in launches]
+        self.occupancy, self.occupancy_limit = min(fits, default=(0.0, "threads"))
+        names = launches[0].terms if launches else ["launch"]
+        self.terms = {name: sum(launch.terms[name] for launch in launches) for name in names}
+        self.bottleneck = max(self.terms, key=self.terms.__getitem__)
+        self.bytes = round(sum(launch.bytes for launch in launches))
+        self.misaligned = frozenset(name for launch in launches for name in launch.misaligned)
+
+    @property
+    def flops(self) -> int:
+        return round(sum(sum(launch.flops_by_type.values()) for launch in self.launches))
+
+    @property
+    def intensity(self) -> float:
+        return self.flops / self.bytes if self.bytes else 0.0
+
+    @property
+    def divergence(self) -> float:
+        """The share of branches at which a warp's threads go different ways."""
+        branches, divergent = (sum(launch.branches[n] for launch in self.launches) for n in (0, 1))
+        return divergent / branches if branches else 0.0
+
+    @property
+    def roofline(self) -> Roofline:
+        """The kernel's place on the roofline of the type that most of its FLOPs have."""
+        rates = self.target.rates
+        speeds = {"float32": rates.float32, "float64": rates.float64, "tensor": rates.tensor / 2}
+        main = max(speeds, key=lambda kind: sum(launch.flops_by_type[kind] for launch in self.launches))
+        peak = self.target.peak_flops * (speeds[main] / rates.float32)
+        attained = self.flops / self.time_ms * 1e3 if self.time_ms else 0.0
+        return Roofline(self.intensity, attained, peak, self.target.bandwidth)
+
+    @cached_property
+    def accesses(self) -> tuple[Access, ...]:
+        return tuple(access for launch in self.launches for access in launch.accesses)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """A row for each access."""
+        import pandas as pd
+
+        return pd.DataFrame(map(asdict, self.accesses), columns=[field.name for field in fields(Access)])
+
+    @cached_property
+    def lines(self) -> pd.DataFrame:
+        """A row for each line of CUDA that touches memory."""
+        lines = self.frame.groupby(["line", "code"], as_index=False)[list(COUNTS)].sum()
+        moved = (lines["sectors"] * SECTOR).where(lines["sectors"] > 0)
+        return lines.assign(efficiency=lines["bytes"] / moved)
+
+    @property
+    def counted_work(self) -> UsefulWork:
+        """The bytes and the arithmetic that these launches were counted to do."""
+        work = UsefulWork()
+        for launch in self.launches:
+            work.writes += (written := min(launch.work.dram_writes, launch.bytes))
+            work.reads += launch.bytes - written
+            work.tensor_flops += launch.work.tensor_flops
+            for unit in ARITHMETIC:
+                work.instructions[unit] += launch.work.instructions[unit]
+        return work
+
+    @cached_property
+    def least_work(self) -> UsefulWork:
+        """The work that no schedule avoids. With no program to analyse, it is the work that was counted."""
+        return self.counted_work
+
+    @cached_property
+    def limit_ms(self) -> float:
+        """The predicted time of `least_work` alone, in one perfect launch."""
+        return time_model.limit_ms(self.least_work, self.target) if self.launches else 0.0
+
+    @cached_property
+    def aligned(self) -> KernelFigures | None:
+        """The same kernel's figures on aligned arrays, if some here are not and it can be rebuilt."""
+        return None

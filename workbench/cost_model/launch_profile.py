@@ -1,0 +1,131 @@
+"""Turns the simulator's counts for one launch of IR into a `Workload` and the other figures of a profile."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cached_property
+
+from workbench import ir, passes
+from workbench.cost_model.caches import cache_traffic
+from workbench.cost_model.figures import COUNTS, Access, LaunchFigures
+from workbench.cost_model.footprints import swept_streams
+from workbench.cost_model.instructions import count_instructions, nodes_of, repeats, round_trips
+from workbench.cost_model.occupancy import occupancy
+from workbench.cost_model.registers import indexed_at_run_time
+from workbench.cost_model.workload import Workload
+from workbench.memory_system import SECTOR
+from workbench.sim.listing import Listing
+from workbench.sim.profiler.sampling import SamplingProfiler
+from workbench.sim.profiler.unrolling import is_unrolled, merged_loads
+from workbench.targets import WARP
+
+
+class LaunchProfile(LaunchFigures):
+    """The figures of a launch that the sampling profiler has counted. Costly ones are computed on demand."""
+
+    def __init__(self, index: int, sample: SamplingProfiler, work: Workload, listing: Listing) -> None:
+        super().__init__(index, work, sample.accesses.values())
+        self.sample, self._listing, launch = sample, listing, sample.launch
+        self.name, self.grid, self.block = launch.function.name, launch.grid, launch.block
+        self.exact, self.invented, self.misaligned = sample.exact, sample.invented, launch.function.misaligned
+        branches = sum(runs for site, runs in sample.warps.items() if isinstance(site.statement, ir.If))
+        self.branches, self.bytes = (branches, sum(sample.split_warps.values())), _distinct_bytes(sample)
+
+    @cached_property
+    def flops_by_type(self) -> dict[str, float]:
+        """The floating-point operations that the source asks for. A library function counts as one."""
+        flops: dict[str, float] = defaultdict(float)
+        for site, threads in self.sample.threads.items():
+            if isinstance(site.statement, ir.MatrixMultiply):
+                flops["tensor"] += threads / WARP * site.statement.instruction.flops
+            for node in nodes_of(site):
+                if isinstance(node, ir.Apply) and node.dtype.is_float:
+                    flops[node.dtype.name] += threads * ir.OPERATORS[node.op].flops
+        return flops
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        rows = []
+        for (site, access), counts in self.sample.accesses.items():
+            buffer, line = access.element.buffer, self._listing.line(site.statement)
+            in_global = buffer.scope is ir.Scope.GLOBAL
+            row = Access(
+                self.index,
+                line,
+                self._listing.code(line),
+                buffer.name,
+                str(buffer.scope),
+                "store" if access.writes else "load",
+                access.lanes * buffer.dtype.itemsize,
+                efficiency=counts["bytes"] / (counts["sectors"] * SECTOR) if in_global else float("nan"),
+                joined=merged_loads(site, access),
+                joined_conflicts=round(counts.get("merged conflicts", counts["conflicts"])),
+                **{name: round(counts[name]) for name in COUNTS},
+            )
+            rows.append(row)
+        return rows
+
+
+def _distinct_bytes(sample: SamplingProfiler) -> float:
+    """The bytes of the elements that are read, and of those that are written."""
+    launch = sample.launch
+    asked: dict[tuple[ir.Buffer, bool], float] = defaultdict(float)
+    for (_, access), counts in sample.accesses.items():
+        asked[access.element.buffer, access.writes] += counts["bytes"]
+    # A sample can miss the few iterations in which a guarded access happens.
+    for stream in () if sample.exact else swept_streams(launch):
+        key = stream.buffer, stream.writes
+        asked[key] = max(asked[key], stream.footprint(launch.blocks, stream.buffer.dtype.itemsize))
+    return sum(min(n, launch.size(buffer) * buffer.dtype.itemsize) for (buffer, _), n in asked.items())
+
+
+def _local_accesses(sample: SamplingProfiler, spill_bytes: int) -> float:
+    """The warp requests for local memory: for spilled registers, and for arrays indexed at run time."""
+    launch = sample.launch
+    # Spilled values go to the L1 cache and back about once in each iteration of the main loop.
+    loops = [site for site in launch.sites if site.loop_variable is not None and not is_unrolled(site)]
+    iterations = [sample.warps.get(loop.bodies[0][0], 0) for loop in loops if loop.bodies[0]]
+    requests = spill_bytes / 4 * max([launch.blocks * launch.warps, *iterations])
+    in_memory = indexed_at_run_time(launch)
+    for site, runs in sample.warps.items():
+        requests += runs * sum(access.lanes for access in site.accesses if access.element.buffer in in_memory)
+    return requests
+
+
+def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_bytes: int) -> Workload:
+    """Correct the counts for what the compiler hoists, joins and spills, and pass them through the caches."""
+    launch, target = sample.launch, sample.launch.function.target
+    shared_bytes = sum(passes.shared_bytes(launch.function).values())
+    fit = occupancy(target, launch.threads, registers, shared_bytes)
+    instructions = count_instructions(launch, sample.warps)
+    wavefronts = l1_lines = l1_wavefronts = 0.0
+    in_global = {}
+    for (site, access), counts in sample.accesses.items():
+        share = 1 / (1 if access.writes else repeats(site, access.element))
+        instructions["memory"] += share * counts["requests"] / merged_loads(site, access)
+        wavefronts += share * counts.get("merged wavefronts", counts["wavefronts"])
+        l1_lines += share * counts["lines"]
+        l1_wavefronts += share * counts["l1 wavefronts"]
+        if access.element.buffer.scope is ir.Scope.GLOBAL:
+            in_global[site, access] = {name: share * counts[name] for name in ("sectors", "lines")}
+    instructions["memory"] += (local := _local_accesses(sample, spill_bytes))
+    runs = [(site.statement, count) for site, count in sample.warps.items()]
+    resident = min(max(fit.blocks, 1), -(-launch.blocks // target.multiprocessors))
+    return Workload(
+        target,
+        launch.blocks,
+        launch.warps,
+        fit,
+        instructions,
+        tensor_flops=sum(n * s.instruction.flops for s, n in runs if isinstance(s, ir.MatrixMultiply)),
+        **cache_traffic(launch, in_global, resident, shared_bytes),
+        round_trips=round_trips(launch, sample.warps, registers),
+        prefetches=any(isinstance(site.statement, ir.WaitCopies) for site in launch.sites),
+        l1_lines=l1_lines + local,
+        l1_wavefronts=l1_wavefronts + local,
+        wavefronts=wavefronts + instructions["shuffle"],
+        registers=registers,
+        spill_bytes=spill_bytes,
+        shared_bytes=shared_bytes,
+        follows=follows,
+    )
