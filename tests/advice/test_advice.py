@@ -147,7 +147,7 @@ def test_edits_are_predicted_with_the_kernels_own_passes_and_index_width():
         return function
 
     options = {
-        "passes": [*(each for each in wb.PIPELINE if each is not passes.vectorize), spy],
+        "passes": [*(step for step in wb.PIPELINE if step is not passes.vectorize), spy],
         "index_bits": 64,
     }
     profile = flat(1, 32).build("sim", **options).predict()
@@ -156,7 +156,7 @@ def test_edits_are_predicted_with_the_kernels_own_passes_and_index_width():
 
 
 def test_a_kernel_with_no_barriers_is_not_sent_to_shared_memory():
-    unsafe = [each for each in wb.PIPELINE if each is not passes.insert_barriers]
+    unsafe = [step for step in wb.PIPELINE if step is not passes.insert_barriers]
     assert "'shared'" in tiles().build("sim").predict().advice
     assert "'shared'" not in tiles().build("sim", passes=unsafe).predict().advice
 

@@ -55,8 +55,7 @@ def test_names_play_no_part():
 
         kernel = wb.program(program).auto_schedule(f32(64, 4096), target="sim").build("sim")
         return [
-            (step.name, *(each for each in step.args if isinstance(each, int)))
-            for step in kernel.schedule.steps
+            (step.name, *(arg for arg in step.args if isinstance(arg, int))) for step in kernel.schedule.steps
         ]
 
     assert steps("softmax", "k") == steps("a.b", "thread")
@@ -65,7 +64,7 @@ def test_names_play_no_part():
 def test_a_row_that_is_reduced_and_then_used_is_read_once():
     for program, args in ((kernels.softmax, [f32(256, 4096)]), (group_norm, [f32(16, 8, 8, 256)])):
         accesses = program.auto_schedule(*args, target="sim").build("sim").predict(*args).accesses
-        sectors = sum(each.sectors for each in accesses if each.buffer == "X")
+        sectors = sum(access.sectors for access in accesses if access.buffer == "X")
         assert 32 * sectors == 4 * np.prod(args[0].shape)
 
 
@@ -82,7 +81,8 @@ def test_a_skinny_matmul_reads_its_large_operand_once(shapes):
     kernel.check(*args)
     large = "B" if shapes[0][0] == 3 else "A"
     assert (
-        32 * sum(each.sectors for each in kernel.predict().accesses if each.buffer == large) == 4 * 512 * 1024
+        32 * sum(access.sectors for access in kernel.predict().accesses if access.buffer == large)
+        == 4 * 512 * 1024
     )
 
 

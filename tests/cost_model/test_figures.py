@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from workbench.cost_model import Access, summary
+from workbench.cost_model import AccessCounts, summary
 from workbench.cost_model.diagnosis import Diagnosis
 from workbench.cost_model.figures import KernelFigures, LaunchFigures
 from workbench.cost_model.occupancy import occupancy
@@ -19,7 +19,9 @@ class StridedLoad(LaunchFigures):
     name, grid, block = "strided", (THREADS // 256, 1, 1), (256, 1, 1)
     bytes, branches, flops_by_type = 4 * THREADS, (0, 0), Counter()
     accesses = (
-        Access(0, 7, "ld.global.f32", "x", "global", "load", 4, WARPS, bytes, THREADS, 1 / 8, 0, 0, 1, 0),
+        AccessCounts(
+            0, 7, "ld.global.f32", "x", "global", "load", 4, WARPS, bytes, THREADS, 1 / 8, 0, 0, 1, 0
+        ),
     )
 
 

@@ -99,5 +99,7 @@ def test_a_loop_that_mostly_fails_its_guard_is_counted_in_full():
 def test_rows_that_a_division_skips_are_not_counted():
     flat = wb.program(lambda X: wb.compute((2048**2,), lambda i: X[i // 2048 * 2, i % 2048 * 2]))
     square = wb.program(lambda X: wb.compute((2048, 2048), lambda i, j: X[i * 2, j * 2]))
-    first, second = (each.kernel(wb.spec((4096, 4096)), target="sim").predict() for each in (flat, square))
+    first, second = (
+        program.kernel(wb.spec((4096, 4096)), target="sim").predict() for program in (flat, square)
+    )
     assert first.limit_ms == pytest.approx(second.limit_ms, rel=0.01) and first.limit_ms <= first.time_ms

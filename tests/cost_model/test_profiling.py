@@ -189,7 +189,7 @@ def test_several_launches_give_totals_and_the_worst_occupancy():
     functions = [by_hand.add(2**20), by_hand.add(2**20, threads=32)]
     both, parts = (
         cost_model.profile(functions, registers=[16, 24]),
-        [cost_model.profile(each) for each in functions],
+        [cost_model.profile(function) for function in functions],
     )
     assert both.time_ms == pytest.approx(sum(launch.predicted_ms for launch in both.launches))
     assert both.terms["memory"] == pytest.approx(sum(part.terms["memory"] for part in parts))

@@ -68,7 +68,7 @@ def test_layer_norm(dtype):
     most, offset = limits(dtype)
     steps, ones = np.random.default_rng(0).integers(0, 8, 999), np.ones(999)
     constants = [1000.1, min(123456789.1, most / 3), min(1.1e30, most / 7), 1 / most]
-    x = np.array([offset + steps, -offset - steps, *(each * ones for each in constants)], dtype)
+    x = np.array([offset + steps, -offset - steps, *(constant * ones for constant in constants)], dtype)
     deviations = steps - float(Fraction(int(steps.sum()), 999))
     normal = deviations / np.sqrt(np.mean(deviations**2) + 1e-5)
     weight, bias = (2 * ones).astype(dtype), ones.astype(dtype)

@@ -46,11 +46,11 @@ def test_both_schedules_are_right_and_repeatable_on_the_gpu(name):
     for kernel in both_schedules(name, "small", "cuda"):
         args = example_arguments(kernel.graph)
         first, second = (
-            each if isinstance(each, tuple) else (each,) for each in (kernel(*args), kernel(*args))
+            result if isinstance(result, tuple) else (result,) for result in (kernel(*args), kernel(*args))
         )
         comparison = expect(kernel.graph, args).compare(first)
         assert comparison.ok, comparison.message
-        assert [each.tobytes() for each in first] == [each.tobytes() for each in second]
+        assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
 
 
 def test_an_unknown_size_lists_those_that_exist():

@@ -1,6 +1,6 @@
 """The cost model: from the simulator's counters to a predicted time, its cause, and the program's limit."""
 
-from workbench.cost_model.figures import Access, Roofline
+from workbench.cost_model.figures import AccessCounts, Roofline
 from workbench.cost_model.launch_profile import LaunchProfile
 from workbench.cost_model.profiles import Advice, Profile, predict, profile
 from workbench.cost_model.time_model import BOTTLENECKS

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import ceil, prod
 from typing import Any, NamedTuple
 
-from workbench.cost_model.figures import Access, KernelFigures
+from workbench.cost_model.figures import AccessCounts, KernelFigures
 from workbench.cost_model.time_model import BOTTLENECKS, terms_ms
 from workbench.cost_model.workload import ARITHMETIC
 from workbench.memory_system import SECTOR
@@ -102,7 +102,7 @@ class Diagnosis:
         """How much of the term would go if the workload had these figures in place of its own."""
         return 1 - terms_ms(replace(self.work, **without))[self.part] / self.launch.terms[self.part]
 
-    def _place(self, access: Access) -> tuple[str, str]:
+    def _place(self, access: AccessCounts) -> tuple[str, str]:
         """Describe an access, and find its tensor. The compiler names its own buffers after the tensors."""
         names = [name for name in self.profile.tensors if f"{access.buffer}_".startswith(f"{name}_")]
         tensor = max(names, key=len, default=access.buffer)
@@ -191,7 +191,7 @@ class Diagnosis:
         return Cause("repeats", f"it issues {multiple(done / needed)} the arithmetic that the program needs")
 
     def _wasted_sectors(self) -> Cause | None:
-        def waste(access: Access) -> float:
+        def waste(access: AccessCounts) -> float:
             return access.sectors - access.bytes / SECTOR
 
         # A warp that reads one value wastes most of a sector, and can do no better.

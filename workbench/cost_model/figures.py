@@ -23,7 +23,7 @@ COUNTS = ("requests", "bytes", "sectors", "wavefronts", "conflicts")
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessCounts:
     """One load or store of the source, over the whole launch. A request is one warp making it once."""
 
     launch: int
@@ -96,7 +96,7 @@ class LaunchFigures(_Totals, ABC):
 
     @property
     @abstractmethod
-    def accesses(self) -> Sequence[Access]: ...
+    def accesses(self) -> Sequence[AccessCounts]: ...
 
     @property
     @abstractmethod
@@ -161,7 +161,7 @@ class KernelFigures(_Totals):
         return Roofline(self.intensity, attained, peak, self.target.bandwidth)
 
     @cached_property
-    def accesses(self) -> tuple[Access, ...]:
+    def accesses(self) -> tuple[AccessCounts, ...]:
         return tuple(access for launch in self.launches for access in launch.accesses)
 
     @cached_property
@@ -169,7 +169,8 @@ class KernelFigures(_Totals):
         """A row for each access."""
         import pandas as pd
 
-        return pd.DataFrame(map(asdict, self.accesses), columns=[field.name for field in fields(Access)])
+        columns = [field.name for field in fields(AccessCounts)]
+        return pd.DataFrame(map(asdict, self.accesses), columns=columns)
 
     @cached_property
     def lines(self) -> pd.DataFrame:

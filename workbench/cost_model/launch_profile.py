@@ -7,7 +7,7 @@ from functools import cached_property
 
 from workbench import ir, passes
 from workbench.cost_model.caches import cache_traffic
-from workbench.cost_model.figures import COUNTS, Access, LaunchFigures
+from workbench.cost_model.figures import COUNTS, AccessCounts, LaunchFigures
 from workbench.cost_model.footprints import swept_streams
 from workbench.cost_model.instructions import count_instructions, nodes_of, repeats, round_trips
 from workbench.cost_model.occupancy import occupancy
@@ -44,12 +44,12 @@ class LaunchProfile(LaunchFigures):
         return flops
 
     @cached_property
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[AccessCounts]:
         rows = []
         for (site, access), counts in self.sample.accesses.items():
             buffer, line = access.element.buffer, self._listing.line(site.statement)
             in_global = buffer.scope is ir.Scope.GLOBAL
-            row = Access(
+            row = AccessCounts(
                 self.index,
                 line,
                 self._listing.code(line),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from workbench.cost_model.figures import Access, KernelFigures
+from workbench.cost_model.figures import AccessCounts, KernelFigures
 from workbench.cost_model.time_model import BOTTLENECKS, calibration
 from workbench.wording import counted, scaled, shortened
 
@@ -24,7 +24,7 @@ def notes(profile: KernelFigures) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def access_rows(accesses: Sequence[Access]) -> list[list[str]]:
+def access_rows(accesses: Sequence[AccessCounts]) -> list[list[str]]:
     """A header, and a row for each of the first accesses."""
     rows = [["line", "access", "bytes", "requests", "sectors", "efficiency", "wavefronts", "conflicts"]]
     for row in accesses[:_SHOWN_ACCESSES]:
@@ -35,7 +35,7 @@ def access_rows(accesses: Sequence[Access]) -> list[list[str]]:
     return rows
 
 
-def _table(accesses: Sequence[Access]) -> list[str]:
+def _table(accesses: Sequence[AccessCounts]) -> list[str]:
     rows = access_rows(accesses)
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [

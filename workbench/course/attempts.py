@@ -39,7 +39,7 @@ class Attempt:
         return max(prod(launch.block) for launch in self.profile.launches)
 
     @property
-    def global_accesses(self) -> list[cost_model.Access]:
+    def global_accesses(self) -> list[cost_model.AccessCounts]:
         return [access for access in self.profile.accesses if access.scope == "global" and access.requests]
 
     def took(self, step: str) -> bool:

@@ -20,7 +20,7 @@ from workbench.ui.profiled_kernel import ProfiledKernel
 class WarpRequest:
     """One warp's execution of one load or store."""
 
-    access: cost_model.Access  # the same load or store, counted over the whole launch
+    access: cost_model.AccessCounts  # the same load or store, counted over the whole launch
     addresses: Value  # in bytes, for each of the 32 lanes; memory_system.IDLE for those that take no part
     may_pair: bool  # see `memory_system.shared_counts`
 

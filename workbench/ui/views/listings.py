@@ -26,14 +26,14 @@ _PTX_INSTRUCTION = re.compile(r"^\s+(?:@!?%\w+\s+)?([a-z]\w*)[\w.:]*[\s;]", re.M
 _PTX_LOCATION = re.compile(r"\s*\.loc\s+\d+ (\d+ \d+)(?:.*inlined_at \d+ (\d+ \d+))?")
 
 
-def _is_tail(access: cost_model.Access, profile: cost_model.Profile) -> bool:
+def _is_tail(access: cost_model.AccessCounts, profile: cost_model.Profile) -> bool:
     """Whether an access is a negligible remainder: a few requests by one thread, or very rare ones."""
     busiest = max(profile.accesses, key=lambda other: other.bytes)
     is_lone = access.bytes == access.requests * access.bytes_per_thread and access.requests < WARP
     return access.bytes < busiest.bytes and (is_lone or access.requests * _RARE < busiest.requests)
 
 
-def _access_note(access: cost_model.Access, profile: cost_model.Profile) -> Note:
+def _access_note(access: cost_model.AccessCounts, profile: cost_model.Profile) -> Note:
     """The cost of one request of an access. It is a warning only if the waste matters in the whole kernel."""
     name, requests = f"{access.kind} {shortened(access.buffer, 20)}", max(access.requests, 1)
     if access.scope == "global":
