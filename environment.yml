@@ -6,6 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - cloudpickle>=3.0
   - filelock>=3.13
   - ipywidgets>=8.0
   - jupyterlab>=4.2

@@ -12,16 +12,16 @@ from tests.runtime.test_checking import one_pass_norm
 from tests.support.tuning import across_threads, add, ones, row_reduction, six, tile, with_pass
 from workbench import ir
 from workbench.auto import default_schedule
-from workbench.runtime.extents import work_of
 from workbench.search.measure.inputs import make_test_input
 from workbench.search.measure.runner import BenchmarkRunner
 from workbench.search.problems import Problem
 from workbench.search.trials import CHECKS
+from workbench.search.tunables.program import TunableProgram
 from workbench.targets import H100
 
 
 def runner_for(program, *args):
-    return BenchmarkRunner(Problem.of(*program.bind(*args), H100))
+    return BenchmarkRunner(Problem.of(TunableProgram(program, args, {}, None), H100))
 
 
 def sum_of_first(count):
@@ -86,7 +86,9 @@ def test_a_dropped_tail_is_caught_with_zeros_or_specs_and_a_right_kernel_passes(
 
 def test_a_sum_of_more_terms_than_float32_can_count_still_has_an_exact_probe():
     length = 2**25 + 5
-    problem = Problem.of(*sum_of_first(length).bind(wb.spec((length,), "float32")), H100)
+    problem = Problem.of(
+        TunableProgram(sum_of_first(length), [wb.spec((length,), "float32")], {}, None), H100
+    )
     test_input = make_test_input(problem, "whole numbers")
     [x] = test_input.args
     assert test_input.expected.compare([x.sum(keepdims=True)]).ok
@@ -128,10 +130,10 @@ def test_a_pass_that_breaks_a_kernel_is_caught_at_any_size(length):
 
 
 def test_a_smaller_problem_keeps_its_tails():
-    program = row_reduction()
-    problem = Problem.of(*program.bind(wb.spec((4096, 2**20 + 3), "float32")), H100)
-    assert work_of(problem.graph) == 4096 * (2**20 + 3)
-    assert problem.shrunk(program.graph, 2**17, 2**20).shapes == "X[256, 259]"
+    tunable = TunableProgram(row_reduction(), [wb.spec((4096, 2**20 + 3), "float32")], {}, None)
+    problem = Problem.of(tunable, H100)
+    assert problem.oracle.work == 4096 * (2**20 + 3)
+    assert problem.shrunk(tunable, 2**17, 2**20).shapes == "X[256, 259]"
 
 
 def right_and_broken(schedule_of, rule):

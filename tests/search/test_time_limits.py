@@ -19,6 +19,8 @@ from workbench.search.measure import evaluator, worker_process, workers
 from workbench.search.problems import Problem
 from workbench.search.stopping import search_limits, timeouts
 from workbench.search.storage import journal, studies
+from workbench.search.tunables import program as tunable_program
+from workbench.search.tunables.program import TunableProgram
 from workbench.targets import H100
 
 X = wb.spec((4099,), "float32")
@@ -127,13 +129,13 @@ def test_nvrtc_is_under_the_limit(hang, monkeypatch):
     gpu = replace(H100, simulated=False)
     kernel = add.kernel(X, X, target=gpu)
     monkeypatch.setattr(wb.Kernel, "compile", lambda kernel: hang())
-    job = workers.Job(Problem.of(kernel.graph, (X, X), gpu), 0, 0.1)
+    job = workers.Job(Problem.of(TunableProgram(add, (X, X), {}, None), gpu), 0, 0.1)
     assert workers.run_trial(job, kernel, None).status.startswith("timed out: NVRTC")
 
 
 def test_the_timeout_ends_a_default_schedule_that_hangs(hang, monkeypatch):
     monkeypatch.setattr(search_limits, "FIRST_GRACE_S", 0.1)
-    monkeypatch.setattr(tuning, "default_schedule", lambda *_: hang())
+    monkeypatch.setattr(tunable_program, "default_schedule", lambda *_: hang())
     sweep = wb.sweep(add, {1: (X, X)}, space=three, timeout=0, target="sim")
     assert list(sweep.frame.status) == ["the time is up, and no trial gave a valid result"]
 
@@ -184,7 +186,7 @@ def test_a_worker_that_never_gets_ready_is_given_up_on(code, phase, tmp_path, ow
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs SIGSTOP")
 def test_sending_to_a_frozen_worker_is_under_the_limit(own_worker):
-    job = workers.Job(Problem.of(add.graph(X, X), (X, X), H100), 0, 600)
+    job = workers.Job(Problem.of(TunableProgram(add, (X, X), {}, None), H100), 0, 600)
     own_worker._load(job)
     os.kill(own_worker._process.pid, signal.SIGSTOP)
     with pytest.raises(workers.TrialFailure, match="timed out"):

@@ -60,15 +60,16 @@ CASES = {
 def best_known(program, args, most):
     """The least predicted time, and whether the whole space was seen. It runs no trial."""
     from workbench.auto import derive
+    from workbench.search.measure.evaluator import Evaluator
     from workbench.search.measure.executors import LocalExecutor
     from workbench.search.space.search_space import KnobSearchSpace
     from workbench.search.stopping.search_limits import SearchLimits
     from workbench.search.strategy.candidate_pool import CandidatePool
     from workbench.search.strategy.model_search import BATCH, ModelSearch
-    from workbench.search.tuning import open_evaluator
+    from workbench.search.tunables.program import TunableProgram
 
     evaluator, plain = (
-        open_evaluator(program, args, {}, LocalExecutor("sim"), SearchLimits()),
+        Evaluator(TunableProgram(program, args, {}, None), LocalExecutor("sim"), SearchLimits()),
         program.schedule(*args),
     )
     search_space = KnobSearchSpace(derive(plain.graph, evaluator.problem.target), plain)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,14 +27,18 @@ class IRCode:
     outputs: tuple[str, ...]
     inputs: tuple[str, ...] | None
     passes: Sequence[Pass]
+    target: Target | None = None  # for a `build` that names none; the tuner sets it
 
     def build(self, target: Target | str | None = None, **config: Any) -> IRKernel:
         """Lower the IR to a kernel. The keywords go to the function that writes it."""
-        if config and not callable(self.source):
-            fix = "give wb.from_ir a Python function that takes it and returns the IR"
-            raise ArgumentError("build", "this IR", f"it is fixed, and got {next(iter(config))!r}", fix)
-        functions = _as_functions(self.source(**config) if callable(self.source) else self.source)
-        resolved = resolve_target(target)
+        write: Callable[..., Any] = self.source if callable(self.source) else lambda: self.source
+        try:
+            inspect.signature(write).bind(**config)
+        except TypeError as error:
+            fix = "pass the keywords of the Python function that wb.from_ir was given"
+            raise ArgumentError("build", "this IR", str(error), fix) from None
+        functions = _as_functions(write(**config))
+        resolved = resolve_target(self.target if target is None else target)
         retargeted = [replace(ir.verify(function), target=resolved) for function in functions]
         return IRKernel(self._signature(functions), retargeted, resolved, self.passes)
 

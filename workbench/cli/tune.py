@@ -98,4 +98,5 @@ def _report(result: Result) -> None:
         table = rows[[*result.knobs, "time_ms", "status"]]
         print(f"\nThe fastest trials ({result.time_source}):")
         print(table.to_string(float_format="{:.4g}".format, na_rep="", max_colwidth=60))
-    print(f"\nThe best schedule:\n{result.best.schedule.to_python()}")  # type: ignore[attr-defined]
+    best: Any = result.best  # of a program, so it has a schedule
+    print(f"\nThe best schedule:\n{best.schedule.to_python()}")

@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench import cost_model, cuda, ir, sim
 from workbench.errors import ArgumentError, KernelError, SetupError
-from workbench.passes import Pass, PassResult
+from workbench.passes import Pass, PassResult, replace_calls
 from workbench.runtime.binding import misaligned_in
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
@@ -21,6 +21,7 @@ from workbench.runtime.launcher.arrays import device_of, plain_numpy
 from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.signature import Signature, Sizes
 from workbench.runtime.pass_history import PassHistory
+from workbench.runtime.steering import steering_arrays
 from workbench.runtime.variants import Variants, with_misaligned
 from workbench.runtime.verify.oracles import READ_PASSES, Against, FunctionOracle, Oracle, SimulatedRun
 from workbench.runtime.verify.summation_depth import longest_sum
@@ -99,9 +100,7 @@ class IRKernel(Kernel):
         return self._variant_kernels[misaligned, widened]
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> Oracle:
-        statements = (statement for function in self.functions for statement in ir.walk(function.body))
-        nodes = [node for s in statements for root in ir.expressions(s) for node in ir.postorder(root)]
-        return FunctionOracle(self.signature, sizes, against, nodes)
+        return FunctionOracle(self.signature, sizes, against, self._computation())
 
     def for_worker(self) -> Self:
         """A copy without its history, which is slow to pickle, or its passes, which may not pickle at all."""
@@ -179,7 +178,11 @@ class IRKernel(Kernel):
 
     @cached_property
     def _steering(self) -> frozenset[str]:
-        return frozenset([param.name for param in self.signature.inputs])
+        return steering_arrays(self._computation())
+
+    def _computation(self) -> ir.Body:
+        """What all the launches compute, before the passes flatten their indices."""
+        return tuple([statement for f in self.variants.skeletons for statement in replace_calls(f).body])
 
     def _lowered_from(self, skeletons: Sequence[ir.Function], target: Target) -> Self:
         """A copy of this kernel, with these functions lowered in place of its own."""

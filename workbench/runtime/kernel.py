@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from workbench import cuda
 from workbench.display import Displayed
-from workbench.errors import ArgumentError, KernelError, SetupError
+from workbench.errors import KernelError, SetupError
 from workbench.runtime.binding import bind, in_order, misaligned_in, placeholders, within_memory
 from workbench.runtime.devices import compile_for, device_target, load_cupy, resolve_target
 from workbench.runtime.dynamo import is_compiling
@@ -27,7 +27,7 @@ from workbench.runtime.pass_history import PassHistory
 from workbench.runtime.prepared_call import PreparedCall
 from workbench.runtime.timing import Timing, time_call
 from workbench.runtime.verify import checking
-from workbench.runtime.verify.oracles import Against, FunctionOracle, Oracle, SimulatedRun
+from workbench.runtime.verify.oracles import Against, FunctionOracle, Oracle, SimulatedRun, require_function
 from workbench.targets import Target
 from workbench.wording import counted
 
@@ -96,9 +96,7 @@ class Kernel(Displayed, ABC):
 
         It returns a report, or raises a wb.Error. Specs are filled with test inputs.
         """
-        if against is not None and not callable(against):
-            reason, fix = "`against` is not a function", "pass one that takes the arguments as NumPy arrays"
-            raise ArgumentError("check", self.name, reason, fix)
+        require_function(against, "check", self.name)
         if not (args or named):
             args = tuple(placeholders(self.signature, real=1.5))  # a factor of 1 would hide its own loss
         with within_memory(self.name):
@@ -178,6 +176,11 @@ class Kernel(Displayed, ABC):
     def misaligned(self) -> frozenset[str]:
         """The arrays that it never accesses widely, as they may start off a 16-byte boundary."""
         return frozenset()
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of what it is meant to compute, if that is known apart from its code."""
+        return ""
 
     def assuming(self, misaligned: frozenset[str]) -> Self:
         """The variant for these misaligned arrays."""

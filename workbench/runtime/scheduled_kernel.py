@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from workbench import cost_model
+from workbench import cost_model, ir
 from workbench.advice import Adviser
 from workbench.errors import ArgumentError, ScheduleError
 from workbench.passes import PIPELINE, Pass, insert_barriers
@@ -18,6 +18,7 @@ from workbench.runtime.devices import resolve_target
 from workbench.runtime.ir_kernel import IRKernel
 from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.signature import Sizes
+from workbench.runtime.steering import body_of
 from workbench.runtime.verify.oracles import Against, GraphOracle
 from workbench.schedule import Plan, skeletons
 from workbench.targets import Target
@@ -46,6 +47,10 @@ class ScheduledKernel(IRKernel):
             signature_of(self.graph), functions, resolved, passes, overwritable_pairs(self.graph)
         )
 
+    @property
+    def fingerprint(self) -> str:
+        return self.graph.fingerprint
+
     def with_schedule(self, schedule: Plan, target: Target | None = None) -> Self:
         """Build another schedule with this kernel's passes and index width, and by default its target."""
         kernel = self._copy()
@@ -56,6 +61,9 @@ class ScheduledKernel(IRKernel):
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> GraphOracle:
         return GraphOracle(self.graph, sizes, against)
+
+    def _computation(self) -> ir.Body:
+        return body_of(self.graph)
 
     def _built_for(self, target: Target) -> Self:
         return self.with_schedule(self.schedule, target).assuming(self.misaligned)

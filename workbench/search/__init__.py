@@ -3,6 +3,7 @@
 tuning.py (`wb.tune`) wires the folders together, and loop.py runs the trials. The other entry points are
 loading.py, replaying.py and sweeps.py.
 
+tunables/   what is tuned: a program's schedules, or hand-written code
 space/      the search space: knobs, their labels, and their encoding as numbers
 strategy/   what to try next: the candidate pool, the surrogate model and the sampler
 measure/    trying it: the evaluator lowers a candidate, an executor sends it to a device's worker

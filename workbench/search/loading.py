@@ -9,15 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from workbench.api import Program
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import find_gpu, resolve_target
 from workbench.runtime.binding import bind, misaligned_in
-from workbench.runtime.descriptions import signature_of
 from workbench.runtime.launcher.arrays import device_among
 from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import LocalExecutor, nvrtc_for
-from workbench.search.problems import as_program
 from workbench.search.rebuilding import Rebuilder
 from workbench.search.results import Result
 from workbench.search.space.knobs import Space
@@ -26,14 +23,15 @@ from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
 from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource
-from workbench.search.tuning import Path, open_evaluator
+from workbench.search.tunables.registry import tunable_for
+from workbench.search.tuning import Path
 from workbench.targets import Target
 
 _FAULTS = ("wrong result", "illegal memory access", "failed")  # statuses that are the kernel's own fault
 
 
 def load_tuned(
-    program: Program,
+    program: Any,
     /,
     *args: Any,
     storage: Path,
@@ -47,21 +45,18 @@ def load_tuned(
     Its best kernel is rebuilt from its steps. If that changes its CUDA, it is checked again, and gives way to
     the next best if it fails. `space` is needed only if it built its kernels itself, with passes of its own.
     """
-    named = {**(constants or {}), **named}
-    plain = as_program(program, "load").schedule(*args, **named)
-    graph, args_in_order = program.bind(*args, **named)
-    call = bind(signature_of(graph), args_in_order, needs_data=False)
+    tunable = tunable_for("load", program, args, {**(constants or {}), **named}, space)
+    call = bind(tunable.signature, tunable.args, needs_data=False)
     device = device_among(call.given)
     resolved, journal = resolve_target(target, device), Journal(storage, must_exist=True)
-    today = StudyKey.of(plain.graph, resolved, nvrtc_for(resolved))
+    today = StudyKey.of(tunable.identity, resolved, nvrtc_for(resolved))
     stored = StoredStudy.all_in(journal)
     traced = today.with_stored_program(study.key for study in stored)
     of_program = [study for study in stored if study.key.may_be_program_of(traced)]
     # What was tuned on aligned arrays serves misaligned ones too, unless they have results of their own.
-    exact = StudyKey.of(plain.graph, resolved, today.nvrtc, misaligned=misaligned_in(call))
+    exact = StudyKey.of(tunable.identity, resolved, today.nvrtc, misaligned=misaligned_in(call))
     by_device = ([study for study in of_program if study.key.device == key.device] for key in (exact, today))
     studies = next(filter(None, by_device), [])
-    own_space = None if isinstance(space, str) and space == "auto" else space
 
     @cache
     def evaluator() -> Evaluator:
@@ -69,10 +64,10 @@ def load_tuned(
         gpu = not resolved.simulated and find_gpu()
         has_gpu = gpu and resolve_target("cuda", device).name == resolved.name
         executor = LocalExecutor(resolved if has_gpu else replace(resolved, simulated=True), device)
-        return open_evaluator(program, args, named, executor, SearchLimits())
+        return Evaluator(tunable, executor, SearchLimits())
 
     try:
-        result = _Loading(Rebuilder(plain, resolved, own_space), today, evaluator).best_of(studies)
+        result = _Loading(Rebuilder(tunable, resolved, tunable.own_space), today, evaluator).best_of(studies)
     finally:
         if evaluator.cache_info().currsize:
             evaluator().close()
@@ -85,7 +80,7 @@ def load_tuned(
     if of_program and not studies:
         reason = f"its results are for another device: none are {TimeSource.of(resolved)}"
     fix = "run wb.tune with this storage first"
-    raise ArgumentError("load", f"a tuned {program.name} from {journal.path.name}", reason, fix)
+    raise ArgumentError("load", f"a tuned {tunable.name} from {journal.path.name}", reason, fix)
 
 
 @dataclass
@@ -127,7 +122,7 @@ class _Loading:
     def _as_stored(self, study: StoredStudy, faults: dict[str, str]) -> Result:
         trials = tuple([trial for trial, _ in study.rows])
         return Result(
-            self.rebuilder.plain.graph.name,
+            self.rebuilder.tunable.name,
             trials,
             study.study,
             TimeSource.of(self.rebuilder.target, "" if study.key.is_as_new_as(self.today) else study.date),
@@ -136,6 +131,7 @@ class _Loading:
             finals=study.finals(len(trials)),
             checked=study.checked,
             passed_over={t.digest: faults[t.digest] for t in trials if t.ok and t.digest in faults},
+            noun=self.rebuilder.tunable.noun,
             build=self.rebuilder.exact,
         )
 
@@ -178,7 +174,11 @@ class _Loading:
     def _run(self, candidate: Candidate) -> Outcome:
         if candidate.digest not in self._outcomes:
             evaluator = self.evaluator()
-            here = candidate_of(replace(candidate.point, schedule=candidate.kernel), evaluator.problem.target)
+            here = candidate_of(
+                replace(candidate.point, schedule=candidate.kernel),
+                evaluator.tunable,
+                evaluator.problem.target,
+            )
             self._outcomes[candidate.digest] = evaluator.limits.wait(evaluator.submit(here, None))
         return self._outcomes[candidate.digest]
 

@@ -1,9 +1,9 @@
-"""The problem that a search tunes: a traced program, its arguments and the target, all picklable."""
+"""The problem that a search tunes: an oracle, the arguments and the target, all picklable."""
 
 from __future__ import annotations
 
+import math
 import uuid
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,16 +11,13 @@ from typing import Any
 import numpy as np
 
 from workbench import ir
-from workbench.api import Program
-from workbench.errors import ArgumentError, Error
+from workbench.errors import ArgumentError
 from workbench.frontend import Spec
-from workbench.frontend.graph import Graph
 from workbench.runtime.binding import bind, misaligned_in
-from workbench.runtime.descriptions import signature_of
-from workbench.runtime.examples import index_limits
-from workbench.runtime.extents import bytes_of, elements_of, shape_of, spec_of, work_of
 from workbench.runtime.launcher.arrays import plain_numpy
-from workbench.runtime.verify.oracles import GraphOracle
+from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature
+from workbench.runtime.verify.oracles import Oracle
+from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
 MAX_COPIED_BYTES = 2**25  # inputs up to this size are copied, so that the caller may change them meanwhile
@@ -28,18 +25,11 @@ MAX_DATA_BYTES = 2**31  # larger inputs stay with the caller, and test inputs ta
 SMALLEST_SIZE = 8  # of a dimension that is shrunk
 
 
-def as_program(given: Any, step: str) -> Program:
-    if not isinstance(given, Program):
-        fix = "pass a function that is decorated with @wb.program, and then its arguments"
-        raise ArgumentError(step, f"a {type(given).__name__}", "it is not a program", fix)
-    return given
-
-
 @dataclass(frozen=True, eq=False)
 class Problem:
     """All that a worker needs to make test inputs and check a kernel on them."""
 
-    graph: Graph
+    oracle: Oracle
     args: tuple[Any, ...]  # scalars, the caller's arrays in NumPy, and specs
     target: Target
     misaligned: frozenset[str] = frozenset()  # the inputs that start off a 16-byte boundary on a GPU
@@ -47,30 +37,48 @@ class Problem:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a worker see that it has this one
 
     @classmethod
-    def of(cls, graph: Graph, args: Sequence[Any], target: Target) -> Problem:
+    def of(cls, tunable: Tunable, target: Target) -> Problem:
         """The problem of one call, with the caller's arrays in NumPy unless they are too large."""
-        call = bind(signature_of(graph), args, needs_data=False)
-        values = call.values
-        if not elements_of(graph.outputs):
-            reason = "its result is empty, so no kernel would run"
-            raise ArgumentError("tune", graph.name, reason, "tune it on inputs of the size that matters")
-        total = bytes_of([buffer for buffer in graph.inputs if buffer.name in values])
-        indices = index_limits(graph, {})
+        call = bind(tunable.signature, tunable.args, needs_data=False)
+        oracle, values, inputs = tunable.oracle(target), call.values, call.inputs
+        total = sum(array.nbytes for array in inputs.values())
 
-        def stored(param: ir.Buffer | ir.Var, given: Any) -> Any:
-            if isinstance(param, ir.Var):
+        def stored(param: ArrayParam | ScalarParam, given: Any) -> Any:
+            if isinstance(param, ScalarParam):
                 return given if type(given) in (bool, int, float) else values[param.name]
             # Which elements a gather reads decides its time, so indices are kept whatever their size.
-            if param.name not in values or (total > MAX_DATA_BYTES and param.name not in indices):
-                return spec_of(param)
-            array = plain_numpy(values[param.name])
+            if param.name not in inputs or (total > MAX_DATA_BYTES and param.name not in oracle.index_limits):
+                return Spec(tuple(inputs.get(param.name, given).shape), ir.as_dtype(param.dtype))
+            array = plain_numpy(inputs[param.name])
             return array.copy() if total <= MAX_COPIED_BYTES else array
 
-        return cls(graph, tuple(map(stored, graph.params, args)), target, misaligned_in(call))
+        problem = cls(
+            oracle, tuple(map(stored, tunable.signature.params, tunable.args)), target, misaligned_in(call)
+        )
+        if not problem.result_elements:
+            reason = "its result is empty, so no kernel would run"
+            raise ArgumentError("tune", tunable.name, reason, "tune it on inputs of the size that matters")
+        return problem
+
+    @property
+    def signature(self) -> Signature:
+        return self.oracle.signature
 
     @cached_property
-    def oracle(self) -> GraphOracle:
-        return GraphOracle(self.graph, {})
+    def arrays(self) -> dict[str, Spec]:
+        """The shapes and dtypes of the array arguments and the outputs, by name."""
+        signature = self.signature
+        shapes = {p: arg.shape for p, arg in zip(signature.params, self.args) if p in signature.inputs}
+        shapes |= {output: output.shape_at(self.oracle.sizes) for output in signature.outputs}
+        return {param.name: Spec(shape, ir.as_dtype(param.dtype)) for param, shape in shapes.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in self.arrays.values())
+
+    @property
+    def result_elements(self) -> int:
+        return sum(math.prod(self.arrays[result.name].shape) for result in self.signature.results)
 
     @property
     def has_data(self) -> bool:
@@ -78,23 +86,25 @@ class Problem:
 
     @property
     def shapes(self) -> str:
-        return ", ".join(f"{buffer.name}{list(shape_of(buffer, {}))}" for buffer in self.graph.inputs)
+        return ", ".join(
+            f"{param.name}{list(self.arrays[param.name].shape)}" for param in self.signature.inputs
+        )
 
     def with_first_kinds(self, kinds: int) -> Problem:
         return replace(self, most_kinds=kinds, token=uuid.uuid4().hex)
 
-    def shrunk(self, trace: Callable[..., Graph], work: int, elements: int) -> Problem | None:
-        """The program traced at the largest size within `work` iterations and `elements`, if any is."""
-        extents = [extent for buffer in self.graph.inputs for extent in shape_of(buffer, {})]
+    def shrunk(self, tunable: Tunable, work: int, elements: int) -> Problem | None:
+        """The same problem at the largest size within `work` iterations and `elements`, if any is."""
+        extents = [extent for param in self.signature.inputs for extent in self.arrays[param.name].shape]
         size = 2 ** max([*extents, 1]).bit_length()
         while (size := size // 2) >= SMALLEST_SIZE:
-            args = [_shrunk(arg, size) if isinstance(arg, Spec | np.ndarray) else arg for arg in self.args]
-            try:
-                graph = trace(*args)
-            except (Error, AssertionError, ValueError):  # the program may insist on its sizes
-                continue
-            if work_of(graph) <= work and elements_of([*graph.inputs, *graph.outputs]) <= elements:
-                return replace(self, graph=graph, args=tuple(args), token=uuid.uuid4().hex)
+            args = tuple(
+                [_shrunk(arg, size) if isinstance(arg, Spec | np.ndarray) else arg for arg in self.args]
+            )
+            if (oracle := tunable.oracle_for(args)) and oracle.work <= work:
+                smaller = replace(self, oracle=oracle, args=args, token=uuid.uuid4().hex)
+                if sum(math.prod(spec.shape) for spec in smaller.arrays.values()) <= elements:
+                    return smaller
         return None
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 
-from workbench.api.schedule import Schedule
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import Kernel
 from workbench.search.measure.evaluator import candidate_of
 from workbench.search.space.knobs import Space, SpacePoint, configure
 from workbench.search.trials import Candidate, Trial
+from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
 
 @dataclass(frozen=True)
 class Rebuilder:
-    """Rebuilds the trials of one program. `plain` is its schedule with no steps."""
+    """Rebuilds the trials of one search."""
 
-    plain: Schedule
+    tunable: Tunable
     target: Target
     space: Space | None
 
@@ -27,17 +27,20 @@ class Rebuilder:
 
         It is None if that takes a space and there is none, and raises wb.Error if the steps are now illegal.
         """
+        tunable, target = self.tunable, self.target
+        if trial.number < 0 and trial.needs_space:  # a default that has no steps
+            return candidate_of(SpacePoint({}, {}, tunable.default(target)), tunable, target)
         error = by_steps = None
         try:
-            point = SpacePoint({}, trial.labels, self.plain.apply(trial.steps))
-            if (by_steps := candidate_of(point, self.target)).digest == trial.digest:
+            point = SpacePoint({}, trial.labels, tunable.restore(trial.steps))
+            if (by_steps := candidate_of(point, tunable, target)).digest == trial.digest:
                 return by_steps
         except Error as refusal:
             error = refusal
         if self.space and trial.number >= 0:  # the default schedule is not the space's
             with suppress(Error):
-                if not (point := configure(self.space, self.plain, trial.labels)).error:
-                    by_knobs = candidate_of(point, self.target)
+                if not (point := configure(self.space, tunable.base(target), trial.labels)).error:
+                    by_knobs = candidate_of(point, tunable, target)
                     # Steps cannot stand for a kernel that the space builds itself.
                     is_nearer = by_knobs.needs_space and point.labels == trial.labels
                     if by_knobs.digest == trial.digest or is_nearer:
@@ -55,4 +58,4 @@ class Rebuilder:
                 return candidate.kernel
         reason = "its steps no longer give the code that was verified"
         fix = "pass the `space` that it came from"
-        raise ArgumentError("rebuild", f"the best {self.plain.graph.name}", reason, fix)
+        raise ArgumentError("rebuild", f"the best {self.tunable.name}", reason, fix)

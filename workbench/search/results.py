@@ -46,6 +46,7 @@ class SearchResult:
     finals: Mapping[str, float] = field(default_factory=dict)  # the finalists' second times, by digest
     checked: str = ""  # how the candidates were verified
     passed_over: Mapping[str, str] = field(default_factory=dict)  # why stored kernels now fail, by digest
+    noun: str = "schedule"  # what the report calls the default
 
     @cached_property
     def comparable(self) -> tuple[Trial, ...]:
@@ -179,15 +180,15 @@ class SearchResult:
             if trial and (fault := self.passed_over.get(trial.digest)):
                 lines.append(f"Passed over {self._name(trial)}: {fault.rstrip('.')}.")
         if self.default_won:
-            lines.append(f"Best: the default schedule, {self.time_ms:.4g} ms.")
+            lines.append(f"Best: the default {self.noun}, {self.time_ms:.4g} ms.")
         if self.fastest:
             title = "Fastest in the space" if self.default_won else "Best"
             lines.append(f"{title}: {self._name(self.fastest)}: {self._time(self.fastest):.4g} ms.")
         if self.baseline and self.fastest and self.speedup and not self.default_won:
             default_ms = self._time(self.baseline)
-            lines.append(f"Default schedule: {default_ms:.4g} ms; speed-up {self.speedup:.2f}.")
+            lines.append(f"Default {self.noun}: {default_ms:.4g} ms; speed-up {self.speedup:.2f}.")
         elif self.baseline and not self.baseline.ok:
-            lines.append(f"The default schedule failed: {self.baseline.status}")
+            lines.append(f"The default {self.noun} failed: {self.baseline.status}")
         if self.rejections:
             kinds = Counter("with known code" if skipped.twin else "illegal" for skipped in self.rejections)
             counts = ", ".join(f"{number} {kind}" for kind, number in sorted(kinds.items()))
@@ -206,7 +207,7 @@ class SearchResult:
         if trial.config:
             return describe(trial.config, trial.labels)
         is_default = self.baseline and trial.digest == self.baseline.digest
-        return "the default schedule" if is_default else "your own schedule"
+        return f"the default {self.noun}" if is_default else "your own schedule"
 
     def _time(self, trial: Trial) -> float:
         return self.finals.get(trial.digest, trial.cost)

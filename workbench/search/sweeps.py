@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.api import Program
 from workbench.display import styled
 from workbench.errors import ArgumentError, KernelError, ScheduleError
 from workbench.search.results import Result
@@ -86,7 +85,7 @@ class Sweep:
 
 
 def sweep(
-    program: Program,
+    program: Any,
     sizes: Mapping[Any, Any] | Iterable[Any],
     arguments: Callable[[Any], Any] | None = None,
     **options: Any,
@@ -105,6 +104,7 @@ def sweep(
             try:
                 result = tune(program, *(args if isinstance(args, tuple | list) else (args,)), **options)
                 report.interrupted = result.ending in (Ending.STOPPED, Ending.INTERRUPTED)
+                report.name = result.name
                 if result.winner:  # it raises if the search was cut short before it had one
                     report.results[size] = result
             except (KernelError, ScheduleError) as error:

@@ -6,7 +6,7 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,16 +14,12 @@ from typing import Any, Literal
 
 import optuna
 
-from workbench.api import Program
-from workbench.api.schedule import Schedule
-from workbench.auto import default_schedule, derive
 from workbench.errors import Error, SetupError
 from workbench.runtime.launcher.arrays import cupy_dtype, device_among
 from workbench.search.loop import Options, Search
 from workbench.search.measure.cluster import DaskExecutor
 from workbench.search.measure.evaluator import Evaluator
 from workbench.search.measure.executors import Executor, LocalExecutor
-from workbench.search.problems import Problem, as_program
 from workbench.search.progress import show_progress
 from workbench.search.rebuilding import Rebuilder
 from workbench.search.results import Result, require_a_valid_trial
@@ -40,6 +36,8 @@ from workbench.search.storage.warm_start import WarmStart
 from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.strategy.sampler import PredictionBudget
 from workbench.search.trials import CHECKS, FINALISTS, Candidate, Outcome, TimeSource, Trial
+from workbench.search.tunables.registry import tunable_for
+from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
 FINALIST_FACTOR = 1.1  # a trial within this factor of the best may owe its place to noise
@@ -48,7 +46,7 @@ Path = str | os.PathLike[str]
 
 
 def tune(
-    program: Program,
+    program: Any,
     /,
     *args: Any,
     space: Space | Literal["auto"] | None = None,
@@ -71,6 +69,8 @@ def tune(
     `args` are arrays or specs, and scalars; the arrays are never written. Other keywords go to the program,
     as do `constants`, which is for names that this function has too.
 
+    `program` may be code from `wb.from_ir`, with a NumPy function as the keyword `against` to check it by.
+
     space: `space(s, knob)` returns a schedule. Without it, or with "auto", one is derived from the program.
     trials: how many distinct configurations to evaluate, counting those already in `storage`.
     timeout, trial_timeout: in seconds, for the search and for each phase of one candidate.
@@ -80,57 +80,34 @@ def tune(
     on_trial, stop: a function that sees each trial, and an event that ends the search as Ctrl-C does.
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop, trial_timeout)
-    evaluator = _evaluator_for(program, args, {**(constants or {}), **named}, target, executor, options)
-    own_space = None if isinstance(space, str) and space == "auto" else space
-    return _Tuning(evaluator, own_space, options, storage, progress).run()
+    limits = options.start_limits()
+    tunable = tunable_for("tune", program, args, {**(constants or {}), **named}, space)
+    return _Tuning(_evaluator_for(tunable, target, executor, limits), options, storage, progress).run()
 
 
-def tune_further(
-    program: Program,
-    args: Sequence[Any],
-    named: Mapping[str, Any],
-    space: Space | None,
-    target: Target,
-    options: Options,
-    start: WarmStart,
-) -> Result:
+def tune_further(tunable: Tunable, target: Target, options: Options, start: WarmStart) -> Result:
     """`tune` for the widget. The earlier trials of `start` count towards `options.trials`."""
-    evaluator = _evaluator_for(program, args, named, target, None, options)
-    return _Tuning(evaluator, space, options, start=start).run()
+    return _Tuning(_evaluator_for(tunable, target, None, options.start_limits()), options, start=start).run()
 
 
 def _evaluator_for(
-    program: Program,
-    args: Sequence[Any],
-    named: Mapping[str, Any],
-    target: Target | str | None,
-    client: Any,
-    options: Options,
+    tunable: Tunable, target: Target | str | None, client: Any, limits: SearchLimits
 ) -> Evaluator:
-    """Start the search's limits, and open an evaluator on this machine or on a Dask client's cluster."""
-    limits = options.start_limits()
+    """Open an evaluator on this machine, or on a Dask client's cluster."""
     limits.needs_a_result = True
-    graph, ordered = as_program(program, "tune").bind(*args, **named)
     if client is None:
-        executor: Executor = LocalExecutor(target, device_among(ordered))
-        for buffer in () if executor.target.simulated else (*graph.inputs, *graph.outputs):
-            cupy_dtype(buffer.dtype.numpy.name)  # CuPy holds the test data, whatever the caller's arrays are
+        executor: Executor = LocalExecutor(target, device_among(tunable.args))
+        for array in (
+            () if executor.target.simulated else (*tunable.signature.inputs, *tunable.signature.outputs)
+        ):
+            cupy_dtype(array.dtype)  # CuPy holds the test data, whatever the caller's arrays are
     else:
         try:
             executor = limits.run_setup(lambda: DaskExecutor(client, target))
         except SearchStopped as stopped:
             reason = f"{stopped.ending}, and no worker has answered"
             raise SetupError("tune on", "the cluster", reason, "start one") from None
-    return open_evaluator(program, args, named, executor, limits)
-
-
-def open_evaluator(
-    program: Program, args: Sequence[Any], named: Mapping[str, Any], executor: Executor, limits: SearchLimits
-) -> Evaluator:
-    graph, args = program.bind(*args, **named)
-    constants = {name: value for name, value in named.items() if name not in {p.name for p in graph.params}}
-    problem = Problem.of(graph, args, executor.target)
-    return Evaluator(problem, partial(program.graph, **constants), executor, limits)
+    return Evaluator(tunable, executor, limits)
 
 
 @contextmanager
@@ -155,7 +132,6 @@ class _Tuning:
     """
 
     evaluator: Evaluator
-    space: Space | None
     options: Options
     storage: Path | None = None
     progress: bool = False
@@ -163,8 +139,9 @@ class _Tuning:
 
     def __post_init__(self) -> None:
         self.limits, self.problem = self.evaluator.limits, self.evaluator.problem
-        self.target, self.plain = self.problem.target, Schedule(self.problem.graph)
-        self.name, self.time_source = self.plain.graph.name, TimeSource.of(self.target)
+        self.target, self.tunable = self.problem.target, self.evaluator.tunable
+        self.space = self.tunable.own_space  # or, once the search opens, the derived one
+        self.name, self.time_source = self.tunable.name, TimeSource.of(self.target)
         self.journal = None if self.storage is None else Journal(self.storage, check=self.limits.check)
         self.resumption: Resumption | None = None
         self.search: Search | None = None
@@ -185,7 +162,8 @@ class _Tuning:
             baseline=self.baseline,
             finals=self.finals,
             checked=self.evaluator.describe_checks(search.store.checked if search else ""),
-            build=Rebuilder(self.plain, self.target, self.space).exact,
+            noun=self.tunable.noun,
+            build=Rebuilder(self.tunable, self.target, self.space).exact,
         )
         if ending is Ending.INTERRUPTED and not (result.trials or result.baseline):
             raise KeyboardInterrupt  # there is no best so far
@@ -216,7 +194,7 @@ class _Tuning:
     def _default(self) -> Candidate | Trial:
         """The default schedule as a candidate, or its failed trial if it has no kernel."""
         try:
-            schedule = self.limits.run_phase("scheduling", lambda: default_schedule(self.plain, self.target))
+            schedule = self.limits.run_phase("scheduling", lambda: self.tunable.default(self.target))
             candidate = self.evaluator.lower(SpacePoint({}, {}, schedule))
         except PhaseTimeout as timeout:
             return Trial(-1, {}, timeout.reason, None)
@@ -228,15 +206,15 @@ class _Tuning:
         """Set up the space, the store with the earlier trials that still hold, and the search loop."""
         evaluator, kind = self.evaluator, "derived" if self.space is None else "own"
         if self.space is None:
-            self.space = self.limits.run_setup(lambda: derive(self.plain.graph, self.target))
-        space = KnobSearchSpace(self.space, self.plain, self.limits.run_phase)
+            self.space = self.limits.run_setup(lambda: self.tunable.derived_space(self.target))
+        space = KnobSearchSpace(self.space, self.tunable.base(self.target), self.limits.run_phase)
         enqueued: list[Labels] = [{}] if kind == "derived" else []  # its first row is the default schedule
         known = {}
         if self.journal:
             self.journal.create()
             nvrtc, misaligned = evaluator.executor.nvrtc, self.problem.misaligned
-            key = StudyKey.of(self.plain.graph, self.target, nvrtc, kind, misaligned)
-            resumption = Resumption(self.journal, key, evaluator, self.plain, space.peek)
+            key = StudyKey.of(self.tunable.identity, self.target, nvrtc, kind, misaligned)
+            resumption = Resumption(self.journal, key, evaluator, space.peek)
             self.resumption = resumption
             resumption.run(default)
             store = resumption.open_store()
@@ -302,7 +280,7 @@ class _Tuning:
         contenders = (*ranked, self.baseline)
         finalists = {t.digest: t for t in contenders if t and t.cost <= bound and t.checks >= CHECKS}
         if len(finalists) > 1:
-            build = Rebuilder(self.plain, self.target, self.space).exact
+            build = Rebuilder(self.tunable, self.target, self.space).exact
             with suppress(PhaseTimeout):  # their first times then stand
                 kernels = {
                     digest: self.limits.run_phase("lowering", partial(build, trial))

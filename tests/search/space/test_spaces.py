@@ -7,6 +7,7 @@ import pytest
 import workbench as wb
 from workbench.search.space.knobs import configure
 from workbench.search.space.search_space import KnobSearchSpace
+from workbench.search.tunables.program import space_of_schedules
 
 PLAIN = types.SimpleNamespace(graph=None)
 
@@ -65,4 +66,4 @@ def test_a_tree_of_knobs_is_walked_once_and_then_exhausted():
 )
 def test_a_malformed_space_is_an_error(space, cause):
     with pytest.raises(wb.Error, match=cause):
-        configure(space, PLAIN)
+        configure(space_of_schedules(space), PLAIN)

@@ -19,6 +19,7 @@ from workbench.search.rebuilding import Rebuilder
 from workbench.search.storage import identity, resuming
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
+from workbench.search.tunables import program as tunable_program
 from workbench.targets import H100, Target
 
 RELEASED = Path(__file__).parent / "released" / "2afb407"
@@ -148,8 +149,8 @@ def test_a_released_journal_loads_whole_with_its_times_labelled(released, monkey
 def test_a_released_search_resumes_and_the_file_only_grows(released, name):
     before, space = released.read_bytes(), tiled if name == "saxpy" else None
     old = load(*request_for(name), storage=released)
-    plain = request_for(name)[0].schedule(*request_for(name)[1:])
-    today = {t.digest: Rebuilder(plain, H100, None).nearest(t).digest for t in old.trials}
+    tunable = tunable_program.TunableProgram(request_for(name)[0], request_for(name)[1:], {}, None)
+    today = {t.digest: Rebuilder(tunable, H100, None).nearest(t).digest for t in old.trials}
     unchanged = {digest for digest in today if today[digest] == digest}
 
     result, new = resume(*request_for(name), space=space, storage=released, trials=7)
@@ -208,10 +209,12 @@ def test_a_changed_target_orphans_nothing(path, monkeypatch):
 
 
 def test_a_derived_space_that_changed_keeps_the_kernels_that_it_no_longer_offers(path, monkeypatch):
-    monkeypatch.setattr(tuning, "derive", lambda graph, target: six)
+    monkeypatch.setattr(tunable_program, "derive", lambda graph, target: six)
     first, _ = resume(add, X, X, storage=path)
     upgrade(monkeypatch)
-    monkeypatch.setattr(tuning, "derive", lambda *_: lambda s, knob: tile(s, knob("size", [96, 64, 160])))
+    monkeypatch.setattr(
+        tunable_program, "derive", lambda *_: lambda s, knob: tile(s, knob("size", [96, 64, 160]))
+    )
     result, new = resume(add, X, X, storage=path)
     assert sorted(trial.config["size"] for trial in new) == [96, 160]
     assert {trial.digest for trial in first.trials} < {trial.digest for trial in result.trials}
@@ -237,7 +240,7 @@ def test_a_best_that_is_now_wrong_gives_way_to_the_next(path, monkeypatch):
         return with_pass(tile(s, threads), subtracting if threads in broken else lambda node: node)
 
     change_cost_model(monkeypatch)
-    monkeypatch.setattr(tuning, "default_schedule", lambda s, target: tile(s, 1))
+    monkeypatch.setattr(tunable_program, "default_schedule", lambda s, target: tile(s, 1))
     resume(add, X, X, space=space, storage=path)
     change_cuda(monkeypatch)
     broken.add(128)

@@ -20,6 +20,7 @@ from workbench.errors import Error
 from workbench.kernels import transpose
 from workbench.search.space.knobs import Knob, Space, SpacePoint, run_space
 from workbench.search.space.labels import Label, Labels
+from workbench.search.tunables.program import space_of_schedules
 
 _MATRIX = floats(128, 128)
 _MOST_POINTS = 200  # of the learner's space, which are built
@@ -57,7 +58,9 @@ def _survey(answer: Any) -> Survey:
     if not callable(answer) or isinstance(answer, Program):
         raise wrong_kind(answer, "a space", "Hand in the function my_space, without calling it.")
     try:
-        points = list(islice(points_of(answer, transpose.schedule(_MATRIX)), _MOST_POINTS))
+        points = list(
+            islice(points_of(space_of_schedules(answer), transpose.schedule(_MATRIX)), _MOST_POINTS)
+        )
     except Error:
         raise
     except Exception as error:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from workbench.runtime.devices import load_cupy
-from workbench.runtime.launcher.arguments import failure_finder, outs_of, scalar_converter
+from workbench.runtime.launcher.arguments import Arguments, failure_finder, outs_of, scalar_converter
 from workbench.runtime.launcher.arrays import mark_changed
 from workbench.runtime.launcher.caches import remember
 from workbench.runtime.launcher.launches import PlacedCall, as_parameter
@@ -66,41 +66,34 @@ def _repeater(placed: PlacedCall) -> Repeat:
     params = [*signature.params, *signature.outputs]
     first = [*call.given, *outs_of(call.out, signature.returns_tuple)]
     layout_of, address, alignment = library.layout_of, library.address, placed.variants.alignment
-    out_type, types = type(call.out), list(map(type, first))
-    arrays = [(n, layout_of(x), address(x) % alignment) for n, x in enumerate(first) if library.holds(x)]
-    written = [n for n, _, _ in arrays if params[n].name in call.destinations]
+    arrays = [
+        (n, type(x), layout_of(x), address(x) % alignment) for n, x in enumerate(first) if library.holds(x)
+    ]
+    positions = [n for n, *_ in arrays]
+    scalars = [
+        (n, type(first[n]), _converter(signature, p))
+        for n, p in enumerate(params)
+        if isinstance(p, ScalarParam)
+    ]
+    written = [n for n in positions if params[n].name in call.destinations]
+    pairs = [(n, m) for n in written for m in positions if m != n]
+    aliased = [(n, m) for n, m in pairs if (params[n].name, params[m].name) in placed.in_place]
     # Two operands overlap if their addresses differ by more than the third number and less than the fourth.
-    pairs = [(n, m, -first[n].nbytes, first[m].nbytes) for n in written for m, _, _ in arrays if m != n]
-    aliased = [(n, m) for n, m, _, _ in pairs if (params[n].name, params[m].name) in placed.in_place]
-    disjoint = [pair for pair in pairs if pair[:2] not in aliased]
-    converters = [(n, _converter(signature, p)) for n, p in enumerate(params) if isinstance(p, ScalarParam)]
-    scalars, sizes = {params[n].name: n for n, _ in converters}, call.sizes
-    # The shapes are those of a call that passed, so only a precondition that reads a scalar can fail now.
-    preconditions = [(code, names) for code, names, _ in signature.preconditions if scalars.keys() & names]
-    returned = signature.outputs if call.out is None else ()
-    allocators = [library.allocator(output.shape_at(sizes), output.dtype) for output in returned]
+    disjoint = [(n, m, -first[n].nbytes, first[m].nbytes) for n, m in pairs if (n, m) not in aliased]
+    meets_preconditions, launch = _precondition_check(call), _launch_function(placed)
     is_torch, current_device = isinstance(library, TorchLibrary), load_cupy().cuda.runtime.getDevice
-    device, run = current_device(), placed.launcher.run
-
-    def launch_and_return(slots: list[Any]) -> Any:
-        results = [allocate() for allocate in allocators]
-        slots += map(address, results) if is_torch else results
-        run(slots)
-        return tuple(results) if signature.returns_tuple else results[0]
-
-    launch = launch_and_return if allocators else run
-    if device != library.device:
-        launch = partial(_on_device, load_cupy().cuda.Device(library.device), launch)
+    device, out_type, count = current_device(), type(call.out), len(first)
 
     def repeat(args: Sequence[Any], out: Any) -> Any:
         operands = [*args] if out is None else [*args, *out] if type(out) is tuple else [*args, out]
-        if type(out) is not out_type or [*map(type, operands)] != types or current_device() != device:
+        if type(out) is not out_type or len(operands) != count or current_device() != device:
             return MISS
-        starts = operands.copy()  # with an address in place of each array
-        for n, layout, offset in arrays:
-            if layout_of(operands[n]) != layout:
+        starts = [*operands]  # with an address in place of each array
+        for n, kind, layout, offset in arrays:
+            array = operands[n]
+            if type(array) is not kind or layout_of(array) != layout:
                 return MISS
-            starts[n] = start = address(operands[n])
+            starts[n] = start = address(array)
             if start % alignment != offset:
                 return MISS
         for n, m, low, high in disjoint:
@@ -109,21 +102,59 @@ def _repeater(placed: PlacedCall) -> Repeat:
         for n, m in aliased:
             if starts[n] != starts[m]:
                 return MISS
-        for code, names in preconditions:
-            numbers = {name: int(args[scalars[name]]) if name in scalars else sizes[name] for name in names}
-            if failure_finder(code)(numbers) is not None:
+        for n, kind, convert in scalars:
+            if type(operands[n]) is not kind:
                 return MISS
-        if is_torch and _autograd_may_follow([operands[n] for n, _, _ in arrays]):
+            starts[n] = operands[n] = convert(operands[n])
+        if meets_preconditions and not meets_preconditions(args):
             return MISS
-        slots = starts if is_torch else operands  # CuPy takes its own arrays as they are
-        for n, convert in converters:
-            slots[n] = convert(operands[n])
-        result = launch(slots)
-        for n in written if is_torch else ():
-            mark_changed(operands[n])
+        if not is_torch:
+            result = launch(operands)  # CuPy takes its own arrays as they are
+        elif _autograd_may_follow([operands[n] for n in positions]):
+            return MISS
+        else:
+            result = launch(starts)
+            for n in written:
+                mark_changed(operands[n])
         return result if out is None else out
 
     return repeat
+
+
+def _precondition_check(call: Arguments) -> Callable[[Sequence[Any]], bool] | None:
+    """A test of other scalars with this call's shapes, or None if no precondition reads a scalar."""
+    sizes, position = call.sizes, {param.name: n for n, param in enumerate(call.signature.params)}
+    checks = [
+        (failure_finder(code), names)
+        for code, names, _ in call.signature.preconditions
+        if position.keys() & names
+    ]
+
+    def holds(args: Sequence[Any]) -> bool:
+        return all(
+            find({name: int(args[position[name]]) if name in position else sizes[name] for name in names})
+            is None
+            for find, names in checks
+        )
+
+    return holds if checks else None
+
+
+def _launch_function(placed: PlacedCall) -> Callable[[list[Any]], Any]:
+    """A function of the operands' slots that launches on the arrays' GPU, and returns any new outputs."""
+    call, library, run = placed.call, placed.library, placed.launcher.run
+    returned, returns_tuple = call.signature.outputs if call.out is None else (), call.signature.returns_tuple
+    is_torch = isinstance(library, TorchLibrary)
+    allocators = [library.allocator(output.shape_at(call.sizes), output.dtype) for output in returned]
+
+    def allocate_and_run(slots: list[Any]) -> Any:
+        results = [allocate() for allocate in allocators]
+        run([*slots, *(map(library.address, results) if is_torch else results)])
+        return tuple(results) if returns_tuple else results[0]
+
+    launch, cuda = allocate_and_run if allocators else run, load_cupy().cuda
+    is_current = cuda.runtime.getDevice() == library.device
+    return launch if is_current else partial(_on_device, cuda.Device(library.device), launch)
 
 
 def _converter(signature: Signature, param: ScalarParam) -> Callable[[Any], Any]:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
+import pickle
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from workbench import ir, sim
-from workbench.errors import ArgumentError, KernelError
+from workbench.errors import ArgumentError, Error, KernelError
+from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
 from workbench.runtime.descriptions import signature_of
-from workbench.runtime.examples import index_limits
 from workbench.runtime.extents import nodes_of, work_of
 from workbench.runtime.launcher.arrays import device_of, to_numpy
 from workbench.runtime.launcher.signature import Signature, Sizes
+from workbench.runtime.steering import body_of, index_limits, nodes_in
 from workbench.runtime.verify.comparison import (
     Comparison,
     Expected,
@@ -32,8 +36,15 @@ from workbench.runtime.verify.inputs import InputGenerator
 
 # A user's function of a kernel's arguments. It returns the outputs, and updates arguments in place.
 Against = Callable[..., Any]
+TestCase = tuple[list[Any], Expected]
 READ_PASSES = "read kernel.passes for the step that went wrong"
 _SMALLEST_BOX, _MOST_BOXES = 2**16, 16  # limits on cutting up a box, since each part has a fixed cost
+
+
+def require_function(against: Any, step: str, name: str) -> None:
+    if against is not None and not callable(against):
+        reason, fix = "`against` is not a function", "pass one that takes the arguments as NumPy arrays"
+        raise ArgumentError(step, name, reason, fix)
 
 
 @dataclass(frozen=True)
@@ -54,11 +65,17 @@ class Oracle(ABC):
     signature: Signature
     sizes: Sizes
     against: Against | None = None
-    nodes: Sequence[ir.Expr] = ()  # the computation's expressions, which say what test inputs suit it
-    index_limits: Mapping[str, int] = field(
-        default_factory=dict
-    )  # by array of indices: how many are in range
+    body: ir.Body = ()  # the computation, where it is known, which says what test inputs suit it
     work: int = 0  # the reference's loop iterations. At 0, results are never compared in a sample only.
+    fingerprint: str = ""  # as a kernel's
+
+    @cached_property
+    def nodes(self) -> list[ir.Expr]:
+        return nodes_in(self.body)
+
+    @cached_property
+    def index_limits(self) -> dict[str, int]:
+        return index_limits(self.body, self.sizes, unchecked=True)
 
     @property
     def has_reference(self) -> bool:
@@ -80,6 +97,10 @@ class Oracle(ABC):
     @abstractmethod
     def expect(self, args: Sequence[Any], **part: Any) -> Expected:
         """The results that any right kernel gives. `part` may ask for some only, as in `expect`."""
+
+    @abstractmethod
+    def test_case(self, kind: str, args: Sequence[Any], **part: Any) -> TestCase | None:
+        """Arguments like these with test inputs of one kind, and their results. None if those are refused."""
 
     @abstractmethod
     def compare(self, run: SimulatedRun, lenient: bool = False) -> Comparison:
@@ -124,9 +145,21 @@ class GraphOracle(Oracle):
     """
 
     def __init__(self, graph: Graph, sizes: Sizes, against: Against | None = None) -> None:
-        nodes, limits, work = list(nodes_of(graph)), index_limits(graph, sizes), work_of(graph, sizes)
-        super().__init__(signature_of(graph), sizes, against, nodes, limits, work)
+        super().__init__(
+            signature_of(graph), sizes, against, body_of(graph), work_of(graph, sizes), graph.fingerprint
+        )
         self.graph = graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphOracle, (self.graph, self.sizes, self.against)
+
+    @cached_property
+    def nodes(self) -> list[ir.Expr]:
+        return list(nodes_of(self.graph))
+
+    @cached_property
+    def index_limits(self) -> dict[str, int]:
+        return index_limits(self.body, self.sizes)
 
     def blames_inputs(self, fault: sim.Fault, args: Sequence[Any]) -> bool:
         """Whether the fault is an index out of range that the reference finds too."""
@@ -139,6 +172,24 @@ class GraphOracle(Oracle):
 
     def expect(self, args: Sequence[Any], **part: Any) -> Expected:
         return expect(self.graph, args, **part)
+
+    def test_case(self, kind: str, args: Sequence[Any], **part: Any) -> TestCase | None:
+        def template(param: ir.Buffer | ir.Var, given: Any, keeps_integers: bool) -> Any:
+            if keeps_integers and param.dtype.is_integer:
+                return given
+            if isinstance(param, ir.Buffer):
+                return Spec(given.shape, param.dtype)
+            return (
+                given if param.dtype is ir.BOOL or 0 < abs(given) < math.inf else 2
+            )  # 0 would hide a factor
+
+        # Integers may obey rules of their own, such as offsets into rows, that generated ones break.
+        for keeps_integers in (False, True):
+            templates = [template(param, arg, keeps_integers) for param, arg in zip(self.graph.params, args)]
+            with suppress(Error):
+                generated = self.test_inputs().arguments(kind, templates)
+                return generated, self.expect(generated, **part)
+        return None
 
     def compare(self, run: SimulatedRun, lenient: bool = False) -> Comparison:
         if self.against is None:
@@ -165,6 +216,14 @@ class GraphOracle(Oracle):
 class FunctionOracle(Oracle):
     """The oracle of a kernel with no graph: `against` alone, with a tolerance that suits the dtypes."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle `against` by value, as it may be a lambda or a function of a notebook."""
+        try:
+            return _function_oracle, (self.signature, self.sizes, cloudpickle.dumps(self.against), self.body)
+        except (pickle.PicklingError, TypeError) as error:
+            fix = "let it use only its arguments, arrays and modules"
+            raise ArgumentError("send", f"{self.source} to a worker", str(error), fix) from None
+
     @property
     def has_reference(self) -> bool:
         return self.against is not None
@@ -187,8 +246,30 @@ class FunctionOracle(Oracle):
         ]
         return Expected(tuple(parts), self.source)
 
+    def test_case(self, kind: str, args: Sequence[Any], **part: Any) -> TestCase | None:
+        """Only floating-point data is replaced, since nothing says what rules the rest must obey."""
+        templates = [
+            Spec(arg.shape, dtype)
+            if isinstance(arg, np.ndarray)
+            and (dtype := ir.as_dtype(arg.dtype)).is_float
+            and param.name not in self.index_limits
+            else arg
+            for param, arg in zip(self.signature.params, args)
+        ]
+        generated = self.test_inputs().arguments(kind, templates)
+        try:
+            return generated, self.expect(generated)
+        except Exception:
+            if not any(isinstance(arg, np.ndarray) for arg in args):  # there are no other inputs to check on
+                raise
+            return None
+
     def compare(self, run: SimulatedRun, lenient: bool = False) -> Comparison:
         return self.expect(run.args).compare(list(run.results.values()))
+
+
+def _function_oracle(signature: Signature, sizes: Sizes, against: bytes, body: ir.Body) -> FunctionOracle:
+    return FunctionOracle(signature, sizes, pickle.loads(against), body)
 
 
 def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dict[str, list[np.ndarray]]]:

@@ -13,12 +13,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from workbench.api.schedule import Schedule
 from workbench.errors import Error
-from workbench.frontend.graph import Graph
-from workbench.passes import PIPELINE
-from workbench.runtime import Kernel, ScheduledKernel
-from workbench.runtime.extents import work_of
+from workbench.runtime import Kernel
 from workbench.search.measure import workers
 from workbench.search.measure.executors import Executor
 from workbench.search.measure.inputs import MAX_WHOLE_WORK, describe_checks
@@ -30,32 +26,26 @@ from workbench.search.stopping.search_limits import GRACE_S, SearchLimits
 from workbench.search.stopping.timeouts import BackgroundCall, PhaseTimeout, T
 from workbench.search.storage.studies import digest_of
 from workbench.search.trials import OK, Candidate, Outcome
+from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
 
-def candidate_of(point: SpacePoint, target: Target) -> Candidate:
+def candidate_of(point: SpacePoint, tunable: Tunable, target: Target) -> Candidate:
     """Lower a configuration to a candidate, or raise wb.Error if it is illegal."""
-    built = point.schedule
-    kernel = built.on(target) if isinstance(built, Kernel) else ScheduledKernel(built, target)
-    launches = [(function.grid, function.block) for function in kernel.functions]  # type: ignore[attr-defined]
-    needs_space = kernel.variants.passes != tuple(PIPELINE) or kernel.index_bits is not None  # type: ignore[attr-defined]
-    digest = digest_of(kernel.source, launches)
-    return Candidate(point, digest, kernel.schedule.to_json(), kernel, needs_space)  # type: ignore[attr-defined]
+    kernel = tunable.kernel_of(point.schedule, target)
+    digest = digest_of(kernel.source, kernel.launch_shapes)
+    return Candidate(point, digest, tunable.steps_of(kernel), kernel, not tunable.is_restorable(kernel))
 
 
 class Evaluator:
-    """Lowers, predicts and runs the candidates of one search, each phase under the search's limits.
+    """Lowers, predicts and runs the candidates of one search, each phase under the search's limits."""
 
-    `trace` gives the program's graph for other arguments, to check a large problem at a small size.
-    """
-
-    def __init__(
-        self, problem: Problem, trace: Callable[..., Graph], executor: Executor, limits: SearchLimits
-    ) -> None:
-        self.problem, self.executor, self.limits = problem, executor, limits
+    def __init__(self, tunable: Tunable, executor: Executor, limits: SearchLimits) -> None:
+        self.problem = problem = Problem.of(tunable, executor.target)
+        self.tunable, self.executor, self.limits = tunable, executor, limits
         self._job = workers.Job(problem, 0, limits.trial_timeout)
-        is_too_large = problem.target.simulated and work_of(problem.graph) > MAX_WHOLE_WORK
-        self._small_problems = SmallProblems(self._job, trace) if is_too_large else None
+        is_too_large = problem.target.simulated and problem.oracle.work > MAX_WHOLE_WORK
+        self._small_problems = SmallProblems(self._job, tunable) if is_too_large else None
         self._refusals: dict[str, frozenset[str]] = {}
         self._timed_out: dict[str, Candidate] = {}
         self._lowered: dict[str, Candidate] = {}  # by steps, and without their kernels
@@ -113,19 +103,21 @@ class Evaluator:
         try:
             if point.error:
                 raise point.error
-            return self._run_phase("lowering", point, lambda: candidate_of(point, self.problem.target))
+            return self._run_phase(
+                "lowering", point, lambda: candidate_of(point, self.tunable, self.problem.target)
+            )
         except PhaseTimeout as timeout:
             self._timed_out[digest] = Candidate(point, digest, timeout_status=timeout.reason)
             return self._timed_out[digest]
 
     def prepare(self, point: SpacePoint) -> Candidate:
         """`lower`, except that steps seen before give their earlier digest, and no kernel, at no cost."""
-        if not isinstance(point.schedule, Schedule) or point.schedule.graph is not self.problem.graph:
+        if point.error or not (steps := self.tunable.cache_key(point.schedule)):
             return self.lower(point)
-        if earlier := self._lowered.get(point.schedule.to_json()):
+        if earlier := self._lowered.get(steps):
             return replace(earlier, point=point)
         candidate = self.lower(point)
-        self._lowered[point.schedule.to_json()] = replace(candidate, kernel=None)
+        self._lowered[steps] = replace(candidate, kernel=None)
         return candidate
 
     def predict(self, candidate: Candidate) -> float | None:
@@ -142,7 +134,7 @@ class Evaluator:
                 )
                 self._predictions[digest] = profile.predicted_ms
                 for launch in profile.launches:
-                    tensor = launch.name.removeprefix(f"{problem.graph.name}_").removesuffix("_finish")
+                    tensor = launch.name.removeprefix(f"{self.tunable.name}_").removesuffix("_finish")
                     self._by_tensor[digest][tensor] += launch.predicted_ms
             except Error as error:
                 self._predictions[digest] = error

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from workbench import ir
-from workbench.errors import Error
-from workbench.runtime import Expected, expect
-from workbench.runtime.extents import elements_of, spec_of, work_of
+from workbench.runtime import Expected
 from workbench.runtime.verify.checking import MAX_REPEATED_WORK
 from workbench.runtime.verify.inputs import OWN_INPUTS
 from workbench.search.problems import Problem
@@ -41,45 +37,26 @@ def kinds_for(problem: Problem) -> list[str]:
 
 def make_test_input(problem: Problem, kind: str) -> TestInput | None:
     """Generate one kind of test input, or return None if the program refuses it."""
-    generator = problem.oracle.test_inputs()
+    oracle = problem.oracle
     sample = SAMPLE_SIZES[0] if samples_blocks(problem, kind) else sample_size(problem)
     if kind == OWN_INPUTS:
+        generator = oracle.test_inputs()
         args = generator.arguments(next(iter(generator.kinds)), problem.args)
-        return TestInput(kind, args, expect(problem.graph, args, sample))
-    # Integers may obey rules of their own, such as offsets into rows, that generated ones break.
-    for keeps_integers in (False, True):
-        args = generator.arguments(kind, _templates(problem, keeps_integers))
-        try:
-            seed = kinds_for(problem).index(kind)
-            return TestInput(kind, args, expect(problem.graph, args, sample, seed=seed))
-        except Error:
-            continue
-    return None
-
-
-def _templates(problem: Problem, keeps_integers: bool) -> list[Any]:
-    """The arguments with specs in place of arrays. A scalar 0 would hide what it multiplies, so becomes 2."""
-
-    def template(param: ir.Buffer | ir.Var, given: Any) -> Any:
-        if keeps_integers and param.dtype.is_integer:
-            return given
-        if isinstance(param, ir.Buffer):
-            return spec_of(param)
-        return given if param.dtype is ir.BOOL or 0 < abs(given) < math.inf else 2
-
-    return list(map(template, problem.graph.params, problem.args))
+        return TestInput(kind, args, oracle.expect(args, sample=sample))
+    case = oracle.test_case(kind, problem.args, sample=sample, seed=kinds_for(problem).index(kind))
+    return TestInput(kind, *case) if case else None
 
 
 def samples_blocks(problem: Problem, kind: str) -> bool:
     """Whether the simulator runs only some of the blocks on this kind of input."""
     limit = MAX_WHOLE_WORK if kind == kinds_for(problem)[0] else MAX_REPEATED_WORK
-    return problem.target.simulated and work_of(problem.graph) > limit
+    return problem.target.simulated and problem.oracle.work > limit
 
 
 def sample_size(problem: Problem) -> int | None:
     """How many elements of each output the reference gives for a run of all blocks, or None for all."""
-    work, elements = work_of(problem.graph), elements_of(problem.graph.outputs)
-    if problem.target.simulated or (work <= MAX_WHOLE_WORK and elements <= MAX_WHOLE_OUTPUT):
+    work, elements = problem.oracle.work, problem.result_elements
+    if problem.target.simulated or not work or (work <= MAX_WHOLE_WORK and elements <= MAX_WHOLE_OUTPUT):
         return None
     size = int(np.clip(MAX_WHOLE_WORK * elements // work, *SAMPLE_SIZES))
     return size if size < elements else None
@@ -95,7 +72,7 @@ def describe_checks(problem: Problem, refusals: Refusals) -> str:
         return ""
     sampled = [kind for kind in kinds if samples_blocks(problem, kind)]
     if (sample := sample_size(problem)) is not None:
-        total = elements_of(problem.graph.outputs)
+        total = problem.result_elements
         return (
             f"on {listed(kinds)}: against the reference in about {sample:,} of {total:,} elements, ends and "
             "tile edges among them, and in all against the first kernel that passed"
@@ -103,4 +80,4 @@ def describe_checks(problem: Problem, refusals: Refusals) -> str:
     whole = [kind for kind in kinds if kind not in sampled]
     coverage = {"every element": whole, "sampled blocks": sampled}
     parts = [f"in {where}, on {listed(names)}" for where, names in coverage.items() if names]
-    return f"against the reference {'; and '.join(parts)}"
+    return f"against {problem.oracle.source} {'; and '.join(parts)}"

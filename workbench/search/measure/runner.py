@@ -13,8 +13,6 @@ from workbench import runtime, sim
 from workbench.errors import KernelError, SetupError
 from workbench.runtime import Comparison, Kernel
 from workbench.runtime.binding import bind
-from workbench.runtime.descriptions import signature_of
-from workbench.runtime.extents import bytes_of, shape_of
 from workbench.runtime.verify.coverage import require_enough_judged
 from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes
 from workbench.runtime.verify.inputs import OWN_INPUTS
@@ -47,7 +45,7 @@ class BenchmarkRunner:
     """
 
     def __init__(self, problem: Problem, device: int = 0) -> None:
-        self.problem, self.graph = problem, problem.graph
+        self.problem, self.oracle, self.signature = problem, problem.oracle, problem.signature
         self.xp: Any = np
         room = HOST_BYTES
         if not problem.target.simulated:
@@ -57,7 +55,7 @@ class BenchmarkRunner:
                 reason = f"the search is for the {problem.target.name}, and their times cannot be compared"
                 raise SetupError("measure on", f"the {name}", reason, "tune for each model of GPU apart")
             room = self.xp.cuda.runtime.memGetInfo()[0] // 3  # the rest is for copies and workspaces
-        kept = max(room // max(bytes_of([*self.graph.inputs, *self.graph.outputs]), 1), 1)
+        kept = max(room // max(problem.nbytes, 1), 1)
         self.test_inputs: list[TestInput] = []
         self.refused: set[str] = set()  # the kinds of input that the program does not accept
         self._unkept = kinds_for(problem)
@@ -76,9 +74,9 @@ class BenchmarkRunner:
         # As bytes, since not every CuPy takes a bfloat16 array from the host.
         args = [
             self.xp.asarray(as_bytes(arg)).view(arg.dtype).reshape(arg.shape)
-            if param in self.graph.inputs
+            if param in self.signature.inputs
             else arg
-            for param, arg in zip(self.graph.params, test_input.args)
+            for param, arg in zip(self.signature.params, test_input.args)
         ]
         return replace(test_input, args=args)
 
@@ -106,7 +104,7 @@ class BenchmarkRunner:
         else:
             runs.update(self._check(kernel, filter(None, map(self._load, self._unkept)), samples))
         try:
-            require_enough_judged(self.problem.oracle, {name: run.comparison for name, run in runs.items()})
+            require_enough_judged(self.oracle, {name: run.comparison for name, run in runs.items()})
         except KernelError as error:
             return Outcome(f"{UNCHECKED}: {error.reason}; {error.fix}")
         self._trusted = self._trusted or {name: run for name, run in runs.items() if run.outputs}
@@ -127,23 +125,23 @@ class BenchmarkRunner:
         return {name: timing.time_ms for name, timing in timings.items()}
 
     def _launchers(self, kernels: Mapping[str, Kernel]) -> dict[str, Callable[[], None]]:
-        args, _, outputs = self._guarded_copies(self.test_inputs[0])
-        out = tuple([output.array for output in outputs])
+        args, out, _ = self._guarded_copies(self.test_inputs[0])
         return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}
 
     def _guarded_copies(
         self, test_input: TestInput
-    ) -> tuple[list[Any], dict[str, GuardedArray], list[GuardedArray]]:
-        """Copy the arrays between guard zones. Return the arguments, the copies, and poisoned outputs."""
-        args, inputs = list(test_input.args), {}
-        for index, (param, arg) in enumerate(zip(self.graph.params, test_input.args)):
-            if param in self.graph.inputs:
-                is_misaligned = param.name in self.problem.misaligned
-                copy = inputs[param.name] = GuardedArray(self.xp, arg.shape, param.dtype.numpy, is_misaligned)
-                copy.bytes[...] = as_bytes(arg)
-                args[index] = copy.array
-        outputs = [GuardedArray(self.xp, shape_of(out, {}), out.dtype.numpy) for out in self.graph.outputs]
-        return args, inputs, outputs
+    ) -> tuple[list[Any], tuple[Any, ...], dict[str, GuardedArray]]:
+        """Put copies of the inputs and poisoned outputs between guard zones: `args`, `out`, and both."""
+        guarded = {
+            name: GuardedArray(self.xp, spec.shape, spec.dtype.numpy, name in self.problem.misaligned)
+            for name, spec in self.problem.arrays.items()
+        }
+        args = list(test_input.args)
+        for index, param in enumerate(self.signature.params):
+            if param.name in guarded:
+                guarded[param.name].bytes[...] = as_bytes(args[index])
+                args[index] = guarded[param.name].array
+        return args, tuple([guarded[output.name].array for output in self.signature.outputs]), guarded
 
     def _check(
         self, kernel: Kernel, test_inputs: Iterable[TestInput], samples: dict[Any, Any], keep: bool = False
@@ -152,14 +150,14 @@ class BenchmarkRunner:
         for test_input in test_inputs:
             name, args = test_input.name, test_input.args
             try:
-                if name in self._in_sampled_blocks and kernel.graph.fingerprint == self.graph.fingerprint:  # type: ignore[attr-defined]
-                    simulation = kernel.checked_run(bind(signature_of(self.graph), args), samples)
-                    run = _Run(self.problem.oracle.compare(simulation), [])
+                if name in self._in_sampled_blocks and kernel.fingerprint == self.oracle.fingerprint:
+                    simulation = kernel.checked_run(bind(self.signature, args), samples)
+                    run = _Run(self.oracle.compare(simulation), [])
                 else:
                     run = self._run_between_guards(kernel, test_input, keep)
             except sim.Fault as error:
                 # A sample of the reference can miss the rare generated index that is out of range.
-                if name == OWN_INPUTS or not self.problem.oracle.blames_inputs(error, args):
+                if name == OWN_INPUTS or not self.oracle.blames_inputs(error, args):
                     raise
                 self.refused.add(name)
                 continue
@@ -168,15 +166,14 @@ class BenchmarkRunner:
             yield name, run
 
     def _run_between_guards(self, kernel: Kernel, test_input: TestInput, keep: bool) -> _Run:
-        """Run the whole kernel, and see that it wrote to nothing but its outputs and workspaces."""
-        args, inputs, outputs = self._guarded_copies(test_input)
-        guarded = inputs | {buffer.name: output for buffer, output in zip(self.graph.outputs, outputs)}
+        """Run the whole kernel, and see that it wrote to nothing but its results and workspaces."""
+        args, out, guarded = self._guarded_copies(test_input)
+        results = {result.name: guarded[result.name] for result in self.signature.results}
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
             workspace = guarded[f"workspace {len(guarded)}"] = GuardedArray(self.xp, shape, dtype)
             return workspace.array
 
-        out = tuple([output.array for output in outputs])
         if self.problem.target.simulated:
             kernel.simulate(*args, out=out)
         else:
@@ -184,9 +181,10 @@ class BenchmarkRunner:
         for name, array in guarded.items():
             if array.is_breached:
                 raise _WrongResult(f"it wrote outside {name} (on {test_input.name})")
-        for param, original in zip(self.graph.params, test_input.args):
-            if param.name in inputs and not inputs[param.name].holds(as_bytes(original)):
+        for param, original in zip(self.signature.params, test_input.args):
+            if param.name in guarded.keys() - results and not guarded[param.name].holds(as_bytes(original)):
                 raise _WrongResult(f"it changed its input {param.name} (on {test_input.name})")
+        outputs = list(results.values())
         return _Run(self._compare(test_input, outputs), [output.bytes for output in outputs if keep])
 
     def _compare(self, test_input: TestInput, outputs: list[GuardedArray]) -> Comparison:
@@ -197,7 +195,7 @@ class BenchmarkRunner:
         arrays = [output.array for output in outputs]
         comparison = test_input.expected.compare(arrays)
         if not comparison.mismatch and self._is_sampled and (suspects := self._suspects(test_input, outputs)):
-            expected = runtime.expect(self.graph, test_input.args, at=suspects)
+            expected = self.oracle.expect(test_input.args, at=suspects)
             return replace(comparison, mismatch=expected.compare(arrays).mismatch)
         return comparison
 

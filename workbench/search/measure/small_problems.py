@@ -6,23 +6,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from workbench.api.schedule import Schedule
 from workbench.errors import Error
-from workbench.frontend.graph import Graph
-from workbench.passes import index_overflow
-from workbench.runtime import ScheduledKernel
-from workbench.runtime.extents import bytes_of
+from workbench.runtime import Kernel
 from workbench.search.measure.inputs import Refusals, describe_checks, kinds_for, kinds_run
 from workbench.search.measure.workers import Job
 from workbench.search.problems import MAX_DATA_BYTES, Problem
 from workbench.search.trials import OK, UNCHECKED, Candidate, Outcome
+from workbench.search.tunables.tunable import Tunable
 
 # The most loop iterations and array elements of a small problem: for any candidate, and for one that leads.
 QUICK_CHECK = (2**19, 2**20)
 THOROUGH_CHECK = (2**25, 2**21)
 BRIEF_KINDS = 3  # of test input, for a candidate that cannot win
 
-RunTrial = Callable[[ScheduledKernel, Problem], Outcome]
+RunTrial = Callable[[Kernel, Problem], Outcome]
 
 
 class SmallProblems:
@@ -32,13 +29,13 @@ class SmallProblems:
     user's own passes, runs on `quick` (every kind) and then in sampled blocks on `full` or `middle` size.
     """
 
-    def __init__(self, job: Job, trace: Callable[..., Graph]) -> None:
-        self.job, self.problem, graph = job, job.problem, job.problem.graph
-        self.quick = self.problem.shrunk(trace, *QUICK_CHECK)
+    def __init__(self, job: Job, tunable: Tunable) -> None:
+        self.job, self.problem, self.tunable = job, job.problem, tunable
+        self.quick = self.problem.shrunk(tunable, *QUICK_CHECK)
         self.brief = self.quick and self.quick.with_first_kinds(BRIEF_KINDS)
-        middle = self.problem.shrunk(trace, *THOROUGH_CHECK)
+        middle = self.problem.shrunk(tunable, *THOROUGH_CHECK)
         self.middle = middle and middle.with_first_kinds(2)
-        self.fits = bytes_of([*graph.inputs, *graph.outputs]) <= 2 * MAX_DATA_BYTES
+        self.fits = self.problem.nbytes <= 2 * MAX_DATA_BYTES
         self.full = self.problem.with_first_kinds(1) if self.fits else None
         self._fallback = self.problem if self.fits else self.middle  # where the quick check can judge nothing
 
@@ -67,10 +64,8 @@ class SmallProblems:
     def check(self, candidate: Candidate, leads: bool, run: RunTrial) -> Outcome:
         """Run the checks that a candidate needs. The outcome is "ok" only if its values were compared."""
         kernel = candidate.kernel
-        if kernel.graph.fingerprint != self.problem.graph.fingerprint:
-            return Outcome("wrong result: it is a schedule of another program")
-        for index, reach in filter(None, map(index_overflow, kernel.functions)):
-            return Outcome(f"failed: 32-bit overflow: `{index}` can reach {reach:,}")
+        if fault := self.tunable.fault_at_full_size(kernel):
+            return Outcome(fault)
         if not leads and not candidate.needs_space:
             outcome = self._check_on(self.brief, kernel, run)
             if not outcome.status.startswith(UNCHECKED):
@@ -86,19 +81,14 @@ class SmallProblems:
         further = self._check_on(self.middle, kernel, run)
         return outcome if further.status.startswith(UNCHECKED) else further
 
-    def _check_on(self, problem: Problem | None, kernel: ScheduledKernel, run: RunTrial) -> Outcome:
+    def _check_on(self, problem: Problem | None, kernel: Kernel, run: RunTrial) -> Outcome:
         """Apply the kernel's steps and passes to a problem, which may be smaller, and check the result."""
         if problem is None:
             return Outcome(f"{UNCHECKED}: it is too large to simulate, and does not trace at a smaller size")
-        if problem.graph is not self.problem.graph:
+        if problem.oracle is not self.problem.oracle:
             try:
-                kernel = self.job.run_phase("lowering", partial(_rebuilt, kernel, problem.graph))
+                kernel = self.job.run_phase("lowering", partial(self.tunable.resized, kernel, problem.oracle))
             except Error as error:
                 reason = f"it is too large to simulate, and at a smaller size {error.reason}"
                 return Outcome(f"{UNCHECKED}: {reason}")
         return run(kernel, problem)
-
-
-def _rebuilt(kernel: ScheduledKernel, graph: Graph) -> ScheduledKernel:
-    schedule = Schedule(graph).apply(kernel.schedule.to_json())
-    return ScheduledKernel(schedule, kernel.target, kernel.variants.passes, kernel.index_bits)

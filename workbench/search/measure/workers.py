@@ -146,7 +146,7 @@ class Worker:
             fix = "free memory or use smaller inputs, and see that a plain call of the program works"
             if timeouts.timeout_in(str(failure)):
                 fix = "pass a longer trial_timeout, or use smaller inputs"
-            culprit = f"the inputs of {job.problem.graph.name}"
+            culprit = f"the inputs of {job.problem.signature.name}"
             raise SetupError("prepare", culprit, str(failure), fix) from None
         self._loaded.add(job.problem.token)
 

@@ -106,7 +106,7 @@ class SpacePoint:
 
     knobs: dict[str, Knob]
     labels: Labels
-    schedule: Any = None  # a Schedule, or a Kernel if the space built it
+    schedule: Any = None  # what the space returned: a schedule, or a kernel
     error: Error | None = None
 
     @property
@@ -122,9 +122,9 @@ def bad_knob(name: str, reason: str, fix: str) -> MalformedSpace:
     return MalformedSpace("use", f"knob {name!r}", reason, fix)
 
 
-def configure(space: Space, schedule: Any, config: Mapping[str, Any] | None = None) -> SpacePoint:
+def configure(space: Space, base: Any, config: Mapping[str, Any] | None = None) -> SpacePoint:
     """Run a space with these values. A knob whose value is missing, or not on offer, takes its default."""
-    return run_space(space, schedule, choosing(config or {}))
+    return run_space(space, base, choosing(config or {}))
 
 
 def choosing(config: Mapping[str, Any]) -> Callable[[Knob], Label]:
@@ -132,7 +132,7 @@ def choosing(config: Mapping[str, Any]) -> Callable[[Knob], Label]:
     return lambda knob: knob.find(config.get(knob.name, knob.default))
 
 
-def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> SpacePoint:
+def run_space(space: Space, base: Any, choose: Callable[[Knob], Label]) -> SpacePoint:
     """Run a space, asking `choose` once for each knob's label. An illegal step becomes the point's error."""
     knobs: dict[str, Knob] = {}
     labels: Labels = {}
@@ -147,20 +147,29 @@ def run_space(space: Space, schedule: Any, choose: Callable[[Knob], Label]) -> S
         return knobs[name].by_label[labels[name]]
 
     try:
-        scheduled = space(schedule, knob)
+        build = space(base, knob)
     except MalformedSpace:
         raise
-    except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside the space
-            raise
-        fix = "pass one such as `def space(s, knob): return s.split('i', knob('tile', [32, 64]))`"
-        raise MalformedSpace("use", "the space", "it is not a function of `s` and `knob`", fix) from None
     except Error as error:
         return SpacePoint(knobs, labels, error=error)
-    if not hasattr(scheduled, "graph"):
-        reason = f"it returned {type(scheduled).__name__}, not a schedule"
-        raise MalformedSpace("use", "the space", reason, "return the schedule that its last step gives")
-    return SpacePoint(knobs, labels, scheduled)
+    return SpacePoint(knobs, labels, build)
+
+
+def checked_space(space: Any, check_build: Callable[[Any], None]) -> Space:
+    """A user's space, which raises MalformedSpace if it is none. `check_build` sees what it returns."""
+
+    def checked(base: Any, knob: Callable[..., Any]) -> Any:
+        try:
+            build = space(base, knob)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside the space
+                raise
+            fix = "pass one such as `def space(s, knob): return s.split('i', knob('tile', [32, 64]))`"
+            raise MalformedSpace("use", "the space", "it is not a function of `s` and `knob`", fix) from None
+        check_build(build)
+        return build
+
+    return checked
 
 
 def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:

@@ -64,8 +64,8 @@ class _TreeNode:
 class KnobSearchSpace:
     """The configurations of a space function: a tree, as knobs may depend on earlier ones."""
 
-    def __init__(self, space: Space, schedule: Any, run_phase: RunPhase = lambda _, work: work()) -> None:
-        self.space, self.schedule, self.run_phase = space, schedule, run_phase
+    def __init__(self, space: Space, base: Any, run_phase: RunPhase = lambda _, work: work()) -> None:
+        self.space, self.base, self.run_phase = space, base, run_phase
         self._timeouts: dict[LabelsKey, PhaseTimeout] = {}  # by the choices before the space hung
         self.encoding = Encoding()
         self.exhausted = False
@@ -91,7 +91,7 @@ class KnobSearchSpace:
             return labels[knob.name]
 
         try:
-            return self.run_phase("the space", lambda: run_space(self.space, self.schedule, record_choice))
+            return self.run_phase("the space", lambda: run_space(self.space, self.base, record_choice))
         except PhaseTimeout as timeout:
             chosen = dict(labels)  # the space's thread may still be adding to them
             self._timeouts[key_of(chosen)] = timeout

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import workbench
-from workbench.frontend.graph import Graph
 from workbench.targets import Target
 
 _CODE_GENERATOR = ("ir", "arith", "frontend", "schedule", "passes", "auto", "cuda", "runtime")
@@ -53,12 +52,18 @@ class StudyKey:
 
     @classmethod
     def of(
-        cls, graph: Graph, target: Target, nvrtc: str, space: str = "", misaligned: Iterable[str] = ()
+        cls,
+        identity: tuple[str, str],
+        target: Target,
+        nvrtc: str,
+        space: str = "",
+        misaligned: Iterable[str] = (),
     ) -> StudyKey:
+        """Today's key, for a tunable's `identity`."""
         device = _device(target.name, target.capability, target.simulated)
         device += "".join(f", misaligned {name}" for name in sorted(misaligned))  # those run other variants
         generator = generator_version(target.simulated)
-        return cls(repr(graph), graph.fingerprint, device, space, generator, repr(target), nvrtc)
+        return cls(*identity, device, space, generator, repr(target), nvrtc)
 
     @classmethod
     def read(cls, stored: Any) -> StudyKey:

@@ -14,9 +14,7 @@ from itertools import count
 
 from optuna.distributions import CategoricalDistribution
 
-from workbench.api.schedule import Schedule
 from workbench.errors import Error
-from workbench.runtime import Kernel
 from workbench.search.measure.evaluator import Evaluator
 from workbench.search.space.knobs import Knob, SpacePoint, choosing
 from workbench.search.space.labels import Label, Labels
@@ -55,7 +53,6 @@ class Resumption:
     journal: Journal
     key: StudyKey
     evaluator: Evaluator
-    plain: Schedule
     run_space: Callable[[Choose], SpacePoint]
     reused: dict[str, ReusedTrial] = field(default_factory=dict)  # by digest
     baseline: Trial | None = None
@@ -112,7 +109,7 @@ class Resumption:
 
     def _study_name(self) -> str:
         """The first name that is free, or whose trials all still hold. Concurrent searches agree on it."""
-        names = (f"{self.plain.graph.name}-{studies.digest_of(self.key, number)}" for number in count())
+        names = (f"{self.evaluator.tunable.name}-{studies.digest_of(self.key, number)}" for number in count())
         return next(name for name in names if name not in self._by_name or self._holds(self._by_name[name]))
 
     def _holds(self, study: StoredStudy) -> bool:
@@ -142,7 +139,7 @@ class Resumption:
         point = self.run_space(_choosing_stored(trial.labels, distributions))
         is_offered = point.labels == trial.labels
         candidate = None
-        if is_offered or _steps_of(point) == trial.steps:
+        if is_offered or (not point.error and self.evaluator.tunable.steps_of(point.schedule) == trial.steps):
             candidate = self._same_kernel(trial, point)
         if candidate:
             trial = replace(trial, config=point.config, labels=point.labels, steps=candidate.steps)
@@ -159,7 +156,7 @@ class Resumption:
     def _same_kernel(self, trial: Trial, point: SpacePoint | None = None) -> Candidate | None:
         """Lower the point, or else the trial's stored steps. None unless that gives the trial's CUDA."""
         try:
-            point = point or SpacePoint({}, trial.labels, self.plain.apply(trial.steps))
+            point = point or SpacePoint({}, trial.labels, self.evaluator.tunable.restore(trial.steps))
             candidate = self.evaluator.lower(point)
         except Error:
             return None
@@ -225,8 +222,3 @@ def _choosing_stored(labels: Labels, distributions: Distributions) -> Choose:
         return choosing(labels)(knob)
 
     return choose
-
-
-def _steps_of(point: SpacePoint) -> str | None:
-    built = point.schedule
-    return built and (built.schedule if isinstance(built, Kernel) else built).to_json()  # type: ignore[attr-defined]

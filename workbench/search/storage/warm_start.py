@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from workbench.api.schedule import Schedule
 from workbench.search.loop import Search
 from workbench.search.results import SearchResult
 from workbench.search.space.knobs import SpacePoint, choosing
@@ -19,7 +19,7 @@ class WarmStart:
     """The trials and configurations that a search begins with."""
 
     earlier: SearchResult | None = None  # of the same program, arguments, target and space
-    first: Labels | Schedule | None = None  # gets the first trial; a schedule need not be in the space
+    first: Any = None  # for the first trial: labels, or a build, which need not be in the space
     others: Sequence[Labels] = ()  # the cost model ranks these, and the sampler may try them
 
     def fill(self, store: TrialStore) -> dict[str, SpacePoint | None]:
@@ -33,12 +33,12 @@ class WarmStart:
 
     def offer(self, search: Search, lower: Callable[[SpacePoint], Candidate], default_digest: str) -> None:
         """Enqueue `first` for a trial, and add `others` to the candidate pool."""
-        if isinstance(self.first, Schedule):
-            # The default schedule is enqueued already, with its knobs.
-            if (candidate := lower(SpacePoint({}, {}, self.first))).digest != default_digest:
-                search.enqueue_candidate(candidate)
-        elif self.first is not None:
+        if isinstance(self.first, dict):
             search.enqueued.insert(0, self.first)
+        elif self.first is not None:
+            candidate = lower(SpacePoint({}, {}, self.first))
+            if candidate.digest != default_digest:  # the default is enqueued already, with its knobs
+                search.enqueue_candidate(candidate)
         for labels in self.others:
             search.limits.check()
             search.pool.visit(choosing(labels))

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from textwrap import indent
 from typing import Any
 
 import numpy as np
 
-from workbench.api import Program
 from workbench.ir import Buffer
 from workbench.passes import PIPELINE, Pass
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.devices import SIMULATED
 from workbench.runtime.extents import spec_of
 from workbench.schedule import Plan
+from workbench.search.tunables.program import TunableProgram
 from workbench.targets import Target
 
 
@@ -26,20 +26,17 @@ def as_function(schedule: Plan) -> str:
     return f"def schedule(s):\n    return {steps.lstrip()}"
 
 
-def as_cell(
-    kernel: ScheduledKernel, program: Program, args: Sequence[Any], constants: Mapping[str, Any]
-) -> str:
+def as_cell(kernel: ScheduledKernel, tunable: TunableProgram) -> str:
     """A cell with the imports, a function of the schedule's steps, and the build. Specs replace arrays."""
     expressions, params = _Expressions(), kernel.graph.params
     given = [
         f"wb.{spec_of(param)!r}" if isinstance(param, Buffer) else expressions.of(arg)
-        for param, arg in zip(params, args)
+        for param, arg in zip(params, tunable.args)
     ]
     for place, param in enumerate(params):
         if param.name in kernel.misaligned:
             given[place] = f"{given[place][:-1]}, offset=1)"
-    own = {name: value for name, value in constants.items() if name in program.parameters.constants}
-    keywords = "".join(f", {name}={expressions.of(value)}" for name, value in own.items())
+    keywords = "".join(f", {name}={expressions.of(value)}" for name, value in tunable.constants.items())
     options = [expressions.of_target(kernel.target)] if kernel.target.simulated else []
     if kernel.variants.passes != tuple(PIPELINE):
         options.append(f"passes=[{', '.join(_passes(kernel.variants.passes, expressions))}]")
@@ -47,7 +44,7 @@ def as_cell(
         options.append(f"index_bits={kernel.index_bits}")
     lines = [
         f"args = [{', '.join(given)}]",
-        f"s = schedule({expressions.of(program)}.schedule(*args{keywords}))",
+        f"s = schedule({expressions.of(tunable.program)}.schedule(*args{keywords}))",
         f"kernel = s.build({', '.join(options)})" + ".variant_for(*args)" * bool(kernel.misaligned),
     ]
     return "\n\n\n".join(["\n".join(expressions.imports), as_function(kernel.schedule), "\n".join(lines)])

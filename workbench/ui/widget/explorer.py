@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
 from workbench import cost_model
-from workbench.api import Program, Schedule
-from workbench.auto import default_schedule, derive
 from workbench.errors import ArgumentError, Error, suggest
-from workbench.runtime import Kernel, ScheduledKernel, resolve_target
+from workbench.runtime import Kernel, resolve_target
 from workbench.runtime.launcher.arrays import device_among
-from workbench.search.problems import as_program
 from workbench.search.space.knobs import Space, SpacePoint
 from workbench.search.trials import OK, Trial
+from workbench.search.tunables.registry import tunable_for
 from workbench.targets import Target
 from workbench.ui.pictures.canvas import Picture
 from workbench.ui.views import summaries
-from workbench.ui.views.python_cell import as_cell, as_function
+from workbench.ui.views.python_cell import as_function
 from workbench.ui.widget.background import gc_paused, result_or_error
 from workbench.ui.widget.controls import button, pane, row, set_class, set_visible
 from workbench.ui.widget.deferred_results import DeferredResults
 from workbench.ui.widget.history import HistoryRow
 from workbench.ui.widget.knob_controls import KnobControls
 from workbench.ui.widget.lifetime import close_all, replace_in_cell
-from workbench.ui.widget.schedule_editor import ScheduleEditor
+from workbench.ui.widget.schedule_editor import ScheduleEditor, first_schedule
 from workbench.ui.widget.state import ExplorerState, RowKernel
 from workbench.ui.widget.style import style_while_waiting, stylesheet
 from workbench.ui.widget.tuner import Tuner, TuningJob
@@ -40,14 +38,14 @@ if TYPE_CHECKING:
 
 
 def explore(
-    program: Program,
+    program: Any,
     /,
     *args: Any,
     space: Space | str | None = None,
     target: Target | str | None = None,
     view: str | None = None,
     config: Mapping[str, Any] | None = None,
-    start: Schedule | None = None,
+    start: Any = None,
     trials: int = 24,
     constants: Mapping[str, Any] | None = None,
     **named: Any,
@@ -57,24 +55,18 @@ def explore(
     `args` are arrays or specs, and scalars; the arrays are never written. Other keywords go to the program,
     as do `constants`, which is for names that this function has too.
 
+    `program` may be code from `wb.from_ir`, with a NumPy function as the keyword `against` to check it by.
+
     space: `space(s, knob)` gives a control for each knob, and "auto" derives one. None gives an editor.
     config, start: the knobs' first values, and the editor's first schedule.
     view: the tab that opens first.
     trials: how many more schedules each press of Tune tries.
     """
-    named = {**(constants or {}), **named}
-    graph, ordered = as_program(program, "explore").bind(*args, **named)
-    if start is not None and (space is not None or not isinstance(start, Schedule)):
-        reason = "`start` is a Schedule for the editor, which opens only if there is no space"
-        raise ArgumentError("explore", program.name, reason, "pass a schedule as `start`, or a `space`")
+    tunable = tunable_for("explore", program, args, {**(constants or {}), **named}, space)
     if not isinstance(trials, int) or trials < 1:
-        raise ArgumentError("explore", program.name, f"`trials` is {trials!r}", "give a whole number above 0")
-    resolved = resolve_target(target, device_among(ordered))
-    plain = Schedule(graph).apply(start.to_json()) if start else Schedule(graph)
-    chosen: Any = derive(graph, resolved) if isinstance(space, str) and space == "auto" else space
-    job = TuningJob(program, args, named, space if callable(space) else None, resolved, trials)
-    first_view = check_view(view or ("loops" if space is None else "cuda"))
-    explorer = Explorer(plain, ordered, chosen, config or {}, first_view, job)
+        raise ArgumentError("explore", tunable.name, f"`trials` is {trials!r}", "give a whole number above 0")
+    job = TuningJob(tunable, resolve_target(target, device_among(tunable.args)), trials)
+    explorer = Explorer(job, space is None and tunable.has_schedules, start, config or {}, view)
     replace_in_cell(explorer)
     return explorer
 
@@ -83,24 +75,18 @@ class Explorer(widgets.VBox):
     """The widget that `explore` returns. Its attributes are up to date once a control's change returns."""
 
     def __init__(
-        self,
-        start: Schedule,
-        args: Sequence[Any],
-        space: Space | None,
-        config: Mapping[str, Any],
-        view: str,
-        job: TuningJob,
+        self, job: TuningJob, has_editor: bool, start: Any, config: Mapping[str, Any], view: str | None
     ) -> None:
-        target, plain = job.target, Schedule(start.graph)
-        self._name, self._args, self._target = start.graph.name, args, target
-        cell = partial(as_cell, program=job.program, args=args, constants=job.named)
-        self._state = ExplorerState(target, plain if space is None else None, cell)
+        self._tunable, self._target = tunable, target = job.tunable, job.target
+        view = check_view(view or ("loops" if has_editor else "cuda"), tunable)
+        start = first_schedule(tunable, target, start, has_editor)
+        self._state = ExplorerState(tunable, target, has_editor)
         self._lock = self._state.lock
         self._failure: Error | None = None  # why the controls' schedule does not build
         self._chooser: KnobControls | ScheduleEditor = (
-            ScheduleEditor(start, partial(default_schedule, plain, target), self._update)
-            if space is None
-            else KnobControls(space, start, config, self._update)
+            ScheduleEditor(start, partial(tunable.default, target), self._update)
+            if has_editor
+            else KnobControls(tunable.space(target), start, config, self._update)
         )
         self.tuner = Tuner(job, self._state, self._on_trial, self._on_search_end)
         self.viewer = Viewer(self._state, view, self._draw, self.pick)
@@ -141,8 +127,10 @@ class Explorer(widgets.VBox):
         return self._state.current.kernel if self._state.current else None
 
     @property
-    def schedule(self) -> Schedule | None:
-        return self.kernel.schedule if self.kernel else None  # type: ignore[attr-defined]
+    def schedule(self) -> Any:
+        """The kernel's Schedule, or None for hand-written code."""
+        kernel: Any = self.kernel
+        return kernel.schedule if kernel and self._tunable.has_schedules else None
 
     @property
     def profile(self) -> cost_model.Profile | None:
@@ -166,7 +154,7 @@ class Explorer(widgets.VBox):
     @property
     def python(self) -> str:
         """The schedule as a function to paste."""
-        return as_function(self.kernel.schedule) if self.kernel else ""  # type: ignore[attr-defined]
+        return as_function(self.schedule) if self.schedule else ""
 
     @property
     def result(self) -> Result | None:
@@ -185,7 +173,7 @@ class Explorer(widgets.VBox):
 
     @view.setter
     def view(self, name: str) -> None:
-        self.viewer.tabs.value = check_view(name)
+        self.viewer.tabs.value = check_view(name, self._tunable)
 
     def plot(self) -> Picture:
         """The time of each schedule that was tried."""
@@ -198,7 +186,7 @@ class Explorer(widgets.VBox):
             choice = self._state.choice_of(self._state.history[row])
             if isinstance(self._chooser, KnobControls) and isinstance(choice, dict):
                 self._chooser.choose(choice)
-            elif self.editor and isinstance(choice, Schedule) and choice.steps != self.editor.schedule.steps:
+            elif self.editor and not isinstance(choice, dict) and choice.steps != self.editor.schedule.steps:
                 self.editor.load(choice)
 
     def pin(self) -> None:
@@ -233,8 +221,9 @@ class Explorer(widgets.VBox):
                 close_all([*self.children, self.layout])
 
     def __repr__(self) -> str:
-        what = f"controls for {', '.join(self.controls)}" if self.controls else "a schedule editor"
-        return f"<Run this cell to explore {self._name}: {what}>"
+        what = f"controls for {', '.join(self.controls)}" if self.controls else "no controls"
+        what = "a schedule editor" if self.editor else what
+        return f"<Run this cell to explore {self._tunable.name}: {what}>"
 
     def _update(self) -> None:
         """Follow a change of the controls."""
@@ -252,7 +241,7 @@ class Explorer(widgets.VBox):
             history, steps = self._state.history, point.schedule.steps if self.editor else None
             row = history.current = history.add(point.config, point.labels, steps)
             build = partial(self._build, point.schedule, row)
-            built: RowKernel | Error = point.error or result_or_error("build", self._name, build)
+            built: RowKernel | Error = point.error or result_or_error("build", self._tunable.name, build)
             self._failure = built if isinstance(built, Error) else None
             if isinstance(built, Error):
                 row.status = f"illegal: {built.reason}"
@@ -262,9 +251,8 @@ class Explorer(widgets.VBox):
                 self._deferred.request()
             self._draw()
 
-    def _build(self, built: Schedule | Kernel, row: HistoryRow) -> RowKernel:
-        kernel = built.on(self._target) if isinstance(built, Kernel) else ScheduledKernel(built, self._target)
-        return RowKernel(kernel, self._args, row)
+    def _build(self, build: Any, row: HistoryRow) -> RowKernel:
+        return RowKernel(self._tunable.kernel_of(build, self._target), self._tunable.args, row)
 
     def _draw(self) -> None:
         with self._lock:

@@ -9,10 +9,11 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.api import Schedule
-from workbench.errors import Error
+from workbench.errors import ArgumentError, Error
 from workbench.schedule.plan import LoopInfo
 from workbench.search.space.knobs import SpacePoint
-from workbench.targets import BLOCK_AXES, THREAD_AXES
+from workbench.search.tunables.tunable import Tunable
+from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 from workbench.ui import markup
 from workbench.ui.views import summaries
 from workbench.ui.widget.background import result_or_error
@@ -31,6 +32,14 @@ _STEPS = {
     "inline": ("Compute a producer where it is read", ("producer",)),
 }
 _MOST_UNDOS = 500
+
+
+def first_schedule(tunable: Tunable, target: Target, start: Any, has_editor: bool) -> Any:
+    """The editor's first schedule: `start`, applied to this program, or else the plain loops."""
+    if start is not None and not (has_editor and isinstance(start, Schedule)):
+        reason = "`start` is a Schedule for the editor, which opens only if there is no space"
+        raise ArgumentError("explore", tunable.name, reason, "pass a schedule as `start`, or a `space`")
+    return tunable.restore(start.to_json()) if start else tunable.base(target)
 
 
 class ScheduleEditor:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from workbench.api import Schedule
 from workbench.runtime import Kernel
-from workbench.search.space.labels import Labels
 from workbench.search.trials import Trial
+from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 from workbench.ui.profiled_kernel import ProfiledKernel
 from workbench.ui.widget.history import HistoryRow, HistoryRows
@@ -27,17 +26,17 @@ class RowKernel(ProfiledKernel):
 class ExplorerState:
     """The history, and the current and the pinned kernel. Hold `lock` to read or change them.
 
-    `plain` is the unscheduled program if the editor is open, whose rows are identified by their steps, and
-    None if rows are identified by their knobs. `as_cell` writes the code of the Python tab.
+    Rows are identified by their steps if the editor is open, and else by their knobs.
     """
 
-    def __init__(self, target: Target, plain: Schedule | None, as_cell: Callable[[Kernel], str]) -> None:
+    def __init__(self, tunable: Tunable, target: Target, has_editor: bool) -> None:
         self.lock = threading.RLock()
-        self.history, self._plain, self.as_cell = HistoryRows(target), plain, as_cell
+        self.tunable, self.history = tunable, HistoryRows(target)
+        self._plain = tunable.base(target) if has_editor else None
         self.current: RowKernel | None = None  # the last kernel that built
         self.pinned: RowKernel | None = None
 
-    def choice_of(self, row: HistoryRow) -> Labels | Schedule:
+    def choice_of(self, row: HistoryRow) -> Any:
         """The knobs' labels, or in the editor the schedule, that restore a row."""
         if self._plain is None or row.steps is None:
             return row.labels

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 
-from workbench.api import Program
-from workbench.search.space.knobs import Space
 from workbench.search.trials import OK, Trial
+from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 from workbench.ui import markup
 from workbench.ui.formatting import ratio
@@ -32,12 +31,9 @@ _MOST_BY_HAND = 100  # the rows tried by hand that a search is told of; each cos
 
 @dataclass(frozen=True)
 class TuningJob:
-    """What the Tune button tunes. A `space` of None stands for the derived one."""
+    """What the Tune button tunes."""
 
-    program: Program
-    args: tuple[Any, ...]
-    named: Mapping[str, Any]
-    space: Space | None
+    tunable: Tunable
     target: Target
     trials: int  # for each press
 
@@ -108,7 +104,7 @@ class Tuner:
             set_visible(widget, running)
 
     def _run(self) -> None:
-        failure = result_or_error("tune", self._job.program.name, self._search)
+        failure = result_or_error("tune", self._job.tunable.name, self._search)
         with self._state.lock:
             try:
                 self.has_gpu, best = False, self._best_row()
@@ -143,7 +139,7 @@ class Tuner:
         first = self._state.choice_of(best) if best and is_contender else None
         start = WarmStart(self.result, first, others[:_MOST_BY_HAND])
         options = Options(done + trials, on_trial=self._record, stop=stop)
-        result = tune_further(job.program, job.args, job.named, job.space, job.target, options, start)
+        result = tune_further(job.tunable, job.target, options, start)
         # One that is stopped as it starts has not yet taken in the earlier trials.
         if result.fastest and not (stop.is_set() and len(result.trials) <= done):
             self.result = result
@@ -173,6 +169,6 @@ class Tuner:
         trials = counted(len(result.trials) if result else 0, "trial")
         text = f"After {trials} the fastest was row {best.number}, at {duration(time)}"
         if result and result.speedup:
-            text += f": {ratio(time, result.speedup * result.time_ms)} the default schedule"
+            text += f": {ratio(time, result.speedup * result.time_ms)} the default {result.noun}"
         text += ". The space has no others." if result and result.exhausted else ". Tune again to go on."
         return markup.paragraph(text, lead)

@@ -8,12 +8,14 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.errors import ArgumentError, Error, suggest
+from workbench.search.tunables.tunable import Tunable
 from workbench.ui import markup
 from workbench.ui.markup import paragraph
 from workbench.ui.pictures import charts, memory, occupancy, threads
 from workbench.ui.pictures.warp_requests import most_blocks_and_warps
 from workbench.ui.profiled_kernel import ProfiledKernel
 from workbench.ui.views import listings, summaries
+from workbench.ui.views.python_cell import as_cell
 from workbench.ui.widget.background import result_or_error
 from workbench.ui.widget.controls import button, labelled, pane, row, set_options, set_visible, toggle_buttons
 from workbench.ui.widget.history import Leaderboard
@@ -36,9 +38,13 @@ VIEWS = {
 }
 
 
-def check_view(view: str) -> str:
-    if view not in list(VIEWS):
-        raise ArgumentError("show", f"the view {view!r}", "there is no such view", suggest(view, VIEWS))
+def _views_of(tunable: Tunable) -> list[str]:
+    return [name for name in VIEWS if tunable.has_schedules or name not in ("loops", "python")]
+
+
+def check_view(view: str, tunable: Tunable) -> str:
+    if view not in (views := _views_of(tunable)):
+        raise ArgumentError("show", f"the view {view!r}", "there is no such view", suggest(view, views))
     return view
 
 
@@ -53,8 +59,9 @@ class Viewer:
         self, state: ExplorerState, view: str, on_change: Callable[[], None], on_pick: Callable[[int], None]
     ) -> None:
         self._state, self._drawing, self._ptx_shown = state, False, ""
-        options = [(title, name) for name, (title, _, _) in VIEWS.items()]
-        self.tabs = toggle_buttons("", options, value=view, tooltips=[tip for _, tip, _ in VIEWS.values()])
+        views = _views_of(state.tunable)
+        options, tips = [(VIEWS[name][0], name) for name in views], [VIEWS[name][1] for name in views]
+        self.tabs = toggle_buttons("", options, value=view, tooltips=tips)
         self.tabs.add_class("wb-tabs")
         colourings = [("automatic", ""), *((name, name) for name in threads.COLOURINGS)]
         self.fields: dict[str, Any] = {
@@ -110,8 +117,8 @@ class Viewer:
         pinned = self._state.pinned
         pair = {"pinned": pinned, "current": profiled} if pinned else {"current": profiled}
         match view:
-            case "loops":
-                return markup.code(repr(profiled.kernel.schedule), "python")  # type: ignore[attr-defined]
+            case "loops" | "python":
+                return _schedule_view(view, profiled.kernel, self._state.tunable)
             case "cuda":
                 return listings.cuda_listing(profiled).html
             case "ptx":
@@ -130,11 +137,7 @@ class Viewer:
                 return occupancy.occupancy(profiled).html
             case "roofline":
                 return charts.roofline(pair).html
-            case "compare":
-                return _comparison(pair)
-        cell = markup.code(self._state.as_cell(profiled.kernel), "python")
-        hint = paragraph("Click the code to select it, and paste it into a cell.", quiet=True)
-        return f'<div class="wb-copy">{cell}</div>{hint}'
+        return _comparison(pair)
 
     def _history(self) -> str:
         history, number = self._state.history, self.fields["row"]
@@ -156,6 +159,8 @@ class Viewer:
 
     def _passes(self, profiled: ProfiledKernel) -> str:
         history, menu = profiled.kernel.passes, self.fields["pass"]
+        if not history:
+            return paragraph("No pass ran on this kernel.", quiet=True)
         set_options(menu, [(f"{n}. {name}" if n else name, n) for n, name in enumerate(history.names)])
         self.fields["previous"].disabled = menu.value == 0
         self.fields["next"].disabled = menu.value == len(history) - 1
@@ -173,6 +178,15 @@ class Viewer:
         set_options(tensor, [("all", ""), *names])
         block.max, warp.max = (count - 1 for count in most_blocks_and_warps(profiled))
         return tensor.value or None, block.value, warp.value
+
+
+def _schedule_view(view: str, kernel: Any, tunable: Any) -> str:
+    """The Loops or the Python tab, for a kernel that has a schedule."""
+    if view == "loops":
+        return markup.code(repr(kernel.schedule), "python")
+    cell = markup.code(as_cell(kernel, tunable), "python")
+    hint = paragraph("Click the code to select it, and paste it into a cell.", quiet=True)
+    return f'<div class="wb-copy">{cell}</div>{hint}'
 
 
 def _comparison(pair: dict[str, RowKernel]) -> str:

@@ -1,0 +1,89 @@
+"""The arrays whose data steers a kernel's addresses or branches, and the values that they may hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from workbench import ir
+from workbench.frontend.graph import Graph
+
+_LARGEST_INDEX = 100  # nodes; a larger index is not taken apart
+
+
+def body_of(graph: Graph) -> ir.Body:
+    """A graph as one statement for each tensor."""
+    return tuple([ir.Store(tensor.buffer[tensor.axes], tensor.body) for tensor in graph.tensors])
+
+
+def nodes_in(body: ir.Body) -> list[ir.Expr]:
+    return [node for root in ir.all_expressions(body) for node in ir.postorder(root)]
+
+
+def steering_arrays(body: ir.Body) -> frozenset[str]:
+    """The names of the buffers whose values may decide an address or a branch, and so the profile."""
+    roots = [part for root in ir.all_expressions(body) for part in ir.deciders(root)]
+    roots += [node.operands[0] for node in nodes_in(body) if isinstance(node, ir.Checked | ir.Select)]
+    roots += [root for s in ir.walk(body) if isinstance(s, ir.If | ir.For) for root in ir.expressions(s)]
+    return frozenset([buffer.name for buffer in ir.DataFlow(body).buffers(roots)])
+
+
+def index_limits(body: ir.Body, sizes: Mapping[str, int], unchecked: bool = False) -> dict[str, int]:
+    """For each buffer that an index is read from, how many values keep all those indices in range.
+
+    Integers that are compared with a loop's index, such as labels and lengths, count as indices too. A traced
+    program marks the indices that may be out of range. Hand-written IR does not, so it is `unchecked`.
+    """
+    flow, limits = ir.DataFlow(body), dict[str, int]()
+    for node in nodes_in(body):
+        for data, limit in _bounds(node, sizes, unchecked):
+            limits |= {
+                buffer.name: min(limits.get(buffer.name, limit), limit) for buffer in flow.buffers([data])
+            }
+    return limits
+
+
+def _bounds(node: ir.Expr, sizes: Mapping[str, int], unchecked: bool) -> Iterator[tuple[ir.Expr, int]]:
+    """The operands that this node needs in a range, each with the number of values that its data may take."""
+    if isinstance(node, ir.Checked):
+        yield node.value, _limit_of(node.value, node.extent, sizes)
+    elif isinstance(node, ir.Element) and unchecked:
+        yield from ((index, _limit_of(index, n, sizes)) for index, n in zip(node.indices, node.buffer.shape))
+    elif (
+        isinstance(node, ir.Apply) and ir.OPERATORS[node.op].rule == "test" and node.args[0].dtype.is_integer
+    ):
+        for data, index in (node.args, node.args[::-1]):
+            stops = [stop for var in index.variables if (stop := _stop_of(var, sizes)) is not None]
+            if stops and not index.buffers:
+                yield data, max(stops)
+
+
+def _stop_of(var: ir.Var, sizes: Mapping[str, int]) -> int | None:
+    """Where a loop variable ends, if the sizes decide that."""
+    stop = var.stop if var.role is ir.Role.LOOP else None
+    is_known = stop is not None and not stop.buffers and all(v.name in sizes for v in stop.variables)
+    return ir.evaluate_size(stop, sizes) if stop is not None and is_known else None
+
+
+def _limit_of(index: ir.Expr, length: ir.Expr, sizes: Mapping[str, int]) -> int:
+    """How many values the data in an index may take. In `T[4 * I[i] + k]` that is a quarter of T's length."""
+    extent, (stride, offset) = ir.evaluate_size(length, sizes), _stride_and_offset(index, sizes)
+    return (extent - 1 - offset) // stride + 1 if stride and 0 <= offset < extent else extent
+
+
+def _stride_and_offset(index: ir.Expr, sizes: Mapping[str, int]) -> tuple[int, int]:
+    """The index is at most `stride * data + offset`. What is not a sum or a multiple counts as data."""
+    match index:
+        case ir.Const(value):
+            return 0, int(value)
+        case ir.Var() if (stop := _stop_of(index, sizes)) is not None:
+            return 0, stop - 1
+        case ir.Var(name) if name in sizes:
+            return 0, sizes[name]
+        case ir.Cast(value) if not value.dtype.is_float:
+            return _stride_and_offset(value, sizes)
+        case ir.Apply("add" | "mul" as op, args) if index.size <= _LARGEST_INDEX:
+            (a, b), (c, d) = (_stride_and_offset(arg, sizes) for arg in args)
+            stride, offset = (a + c, b + d) if op == "add" else (a * d + c * b, b * d)
+            if stride >= 0 and not (op == "mul" and a and c):
+                return stride, offset
+    return int(bool(index.buffers)), 0

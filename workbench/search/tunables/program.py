@@ -1,0 +1,93 @@
+"""A `Program` as something to tune: its builds are schedules, and its oracle is the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from workbench.api import Program, Schedule
+from workbench.auto import default_schedule, derive
+from workbench.errors import Error
+from workbench.passes import PIPELINE, index_overflow
+from workbench.runtime import ScheduledKernel
+from workbench.runtime.descriptions import signature_of
+from workbench.runtime.verify.oracles import GraphOracle
+from workbench.schedule import Plan
+from workbench.search.space.knobs import MalformedSpace, Space, checked_space
+from workbench.search.tunables.tunable import Tunable
+from workbench.targets import Target
+
+Build = Plan | ScheduledKernel  # a space builds the kernel itself to choose its passes
+
+
+def space_of_schedules(space: Any) -> Space:
+    """A user's space, which raises MalformedSpace if it returns anything but a schedule or its kernel."""
+
+    def require_schedule(build: Any) -> None:
+        if not isinstance(build, Build):
+            reason = f"it returned {type(build).__name__}, not a schedule"
+            raise MalformedSpace("use", "the space", reason, "return the schedule that its last step gives")
+
+    return checked_space(space, require_schedule)
+
+
+class TunableProgram(Tunable):
+    """A program, traced for one call."""
+
+    noun, has_schedules = "schedule", True
+
+    def __init__(self, program: Program, args: Sequence[Any], named: Mapping[str, Any], space: Any) -> None:
+        self.program, (self.graph, self.args) = program, program.bind(*args, **named)
+        self.constants = {
+            name: value for name, value in named.items() if name in program.parameters.constants
+        }
+        self.signature, self.plain = signature_of(self.graph), Schedule(self.graph)
+        self.own_space = None if space is None else space_of_schedules(space)
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return repr(self.graph), self.graph.fingerprint
+
+    def base(self, target: Target) -> Schedule:
+        return self.plain
+
+    def kernel_of(self, build: Build, target: Target) -> ScheduledKernel:
+        return ScheduledKernel(build, target) if isinstance(build, Plan) else build.on(target)
+
+    def oracle(self, target: Target) -> GraphOracle:
+        return GraphOracle(self.graph, {})
+
+    def default(self, target: Target) -> Schedule:
+        return default_schedule(self.plain, target)
+
+    def derived_space(self, target: Target) -> Space:
+        return derive(self.graph, target)
+
+    def steps_of(self, build: Build) -> str:
+        return (build if isinstance(build, Plan) else build.schedule).to_json()
+
+    def is_restorable(self, kernel: ScheduledKernel) -> bool:
+        return kernel.variants.passes == tuple(PIPELINE) and kernel.index_bits is None
+
+    def cache_key(self, build: Build) -> str:
+        return build.to_json() if isinstance(build, Plan) and build.graph is self.graph else ""
+
+    def restore(self, steps: str) -> Schedule:
+        return self.plain.apply(steps)
+
+    def oracle_for(self, args: tuple[Any, ...]) -> GraphOracle | None:
+        try:
+            return GraphOracle(self.program.graph(*args, **self.constants), {})
+        except (Error, AssertionError, ValueError):  # the program may insist on its sizes
+            return None
+
+    def resized(self, kernel: Any, oracle: Any) -> ScheduledKernel:
+        schedule = Schedule(oracle.graph).apply(kernel.schedule.to_json())
+        return ScheduledKernel(schedule, kernel.target, kernel.variants.passes, kernel.index_bits)
+
+    def fault_at_full_size(self, kernel: Any) -> str:
+        if kernel.fingerprint != self.graph.fingerprint:
+            return "wrong result: it is a schedule of another program"
+        for index, reach in filter(None, map(index_overflow, kernel.functions)):
+            return f"failed: 32-bit overflow: `{index}` can reach {reach:,}"
+        return ""

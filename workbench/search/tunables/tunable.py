@@ -1,0 +1,92 @@
+"""`Tunable`: all that the tuner and the widget know about what they tune."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from workbench.errors import ArgumentError
+from workbench.runtime import Kernel
+from workbench.runtime.launcher.signature import Signature
+from workbench.runtime.verify.oracles import Oracle
+from workbench.search.space.knobs import Space
+from workbench.targets import Target
+
+
+class Tunable(ABC):
+    """Something that builds a kernel from a configuration, with the arguments and the space of one search.
+
+    A space turns `base(target)` into a "build", such as a schedule, which `kernel_of` turns into a kernel.
+    The kernel predicts its own time.
+    """
+
+    signature: Signature  # which all its kernels have
+    args: tuple[Any, ...]  # one for each parameter: arrays, specs and scalars
+    own_space: Space | None  # the user's, with what it returns checked
+    noun = "kernel"  # what reports call a build
+    has_schedules = False  # whether builds are schedules, which the widget can edit and write out as Python
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    @property
+    @abstractmethod
+    def identity(self) -> tuple[str, str]:
+        """What stored studies are found by: a text that outlasts upgrades, and a hash that need not."""
+
+    @abstractmethod
+    def base(self, target: Target) -> Any:
+        """The first argument of `space(base, knob)`."""
+
+    @abstractmethod
+    def kernel_of(self, build: Any, target: Target) -> Kernel:
+        """The kernel of a build, or of one of its own kernels. It raises wb.Error if that is illegal."""
+
+    @abstractmethod
+    def oracle(self, target: Target) -> Oracle:
+        """The test inputs and the expected results. It is pickled for the workers."""
+
+    @abstractmethod
+    def default(self, target: Target) -> Any:
+        """The build that candidates are compared with."""
+
+    @abstractmethod
+    def derived_space(self, target: Target) -> Space:
+        """The space to search if the user gives none. Its default configuration gives `default`."""
+
+    def space(self, target: Target) -> Space:
+        return self.own_space or self.derived_space(target)
+
+    # Saved steps rebuild a stored trial without its space. By default there are none.
+
+    def steps_of(self, build: Any) -> str:
+        """Text from which `restore` gives this build again."""
+        return ""
+
+    def is_restorable(self, kernel: Any) -> bool:
+        """Whether its steps alone give the same kernel."""
+        return False
+
+    def cache_key(self, build: Any) -> str:
+        """Text that two builds share only if their kernels are the same, or "" if only lowering can tell."""
+        return ""
+
+    def restore(self, steps: str) -> Any:
+        raise ArgumentError(
+            "rebuild", self.name, "it has no saved steps", "pass the `space` that it came from"
+        )
+
+    # Smaller problems stand in for one that is too large to simulate. By default there are none.
+
+    def oracle_for(self, args: tuple[Any, ...]) -> Oracle | None:
+        """The oracle of the same computation on arguments of other sizes, if it takes them."""
+        return None
+
+    def resized(self, kernel: Kernel, oracle: Oracle) -> Kernel:
+        """The same configuration at the size of an oracle from `oracle_for`."""
+        raise NotImplementedError
+
+    def fault_at_full_size(self, kernel: Kernel) -> str:
+        """The status of a kernel with a fault that running it at a smaller size would hide, or else ""."""
+        return ""
