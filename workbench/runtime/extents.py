@@ -1,22 +1,20 @@
-"""How large a traced program is, at given symbolic sizes."""
+"""The shapes of a traced program's buffers and the lengths of its loops, at given symbolic sizes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from workbench import ir
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
-
-_NO_SIZES: Mapping[str, int] = {}
 
 
 def nodes_of(graph: Graph) -> Iterator[ir.Expr]:
     return (node for tensor in graph.tensors for node in ir.postorder(tensor.body))
 
 
-def length_of(axis: ir.Var, sizes: Mapping[str, int] = _NO_SIZES) -> int:
+def length_of(axis: ir.Var, sizes: Mapping[str, int]) -> int:
     assert axis.start is not None and axis.stop is not None
     return max(ir.evaluate_size(axis.stop - axis.start, sizes), 0)
 
@@ -34,15 +32,7 @@ def spec_of(buffer: ir.Buffer) -> Spec:
     return Spec(shape, buffer.dtype)
 
 
-def elements_of(buffers: Sequence[ir.Buffer], sizes: Mapping[str, int] = _NO_SIZES) -> int:
-    return sum(math.prod(shape_of(buffer, sizes)) for buffer in buffers)
-
-
-def bytes_of(buffers: Sequence[ir.Buffer]) -> int:
-    return sum(elements_of([buffer]) * buffer.dtype.itemsize for buffer in buffers)
-
-
-def work_of(graph: Graph, sizes: Mapping[str, int] = _NO_SIZES) -> int:
+def work_of(graph: Graph, sizes: Mapping[str, int]) -> int:
     """The iterations of all the program's innermost loops."""
 
     def iterations(root: ir.Expr) -> int:
@@ -53,4 +43,6 @@ def work_of(graph: Graph, sizes: Mapping[str, int] = _NO_SIZES) -> int:
         )
         return max(sum(terms), 1)
 
-    return sum(elements_of([tensor.buffer], sizes) * iterations(tensor.body) for tensor in graph.tensors)
+    return sum(
+        math.prod(shape_of(tensor.buffer, sizes)) * iterations(tensor.body) for tensor in graph.tensors
+    )
