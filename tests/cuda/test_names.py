@@ -10,7 +10,7 @@ from tests.support.host_kernels import body_of, kernel, local, thread
 from workbench import ir
 from workbench.cuda import compile_source, render
 from workbench.cuda.helpers import HELPERS
-from workbench.cuda.names import Names
+from workbench.cuda.names import Identifiers
 from workbench.ir import FLOAT32, INT32, Store, buffer
 
 AWKWARD = [
@@ -50,13 +50,15 @@ AWKWARD = [
     ],
 )
 def test_a_name_changes_only_as_far_as_it_must(name, spelt):
-    assert Names().declare(name) == spelt
+    assert Identifiers().declare(name) == spelt
 
 
 def test_awkward_names_compile_and_stay_apart():
     t, inputs = thread(4), [buffer(name, FLOAT32, [4]) for name in AWKWARD]
     Out, held, k = buffer("Out", FLOAT32, [len(inputs), 4]), local("held", FLOAT32, 4), ir.variable("k", 0, 1)
-    body = [Store(Out[n, t], each[ir.Checked(t, each.shape[0], each.name)]) for n, each in enumerate(inputs)]
+    body = [
+        Store(Out[n, t], array[ir.Checked(t, array.shape[0], array.name)]) for n, array in enumerate(inputs)
+    ]
     uses_built_ins = ir.apply("max", ir.apply("exp", held[ir.apply("min", t, 2)] * 0), 0.5) // 1
     body += [ir.Allocate(held), ir.Copy(held[0], inputs[0][0], 4), ir.Barrier()]
     body.append(ir.loop(k, Store(Out[0, t], Out[0, t] * uses_built_ins), kind="unrolled"))

@@ -119,7 +119,7 @@ def index_case(bits):
             found += [
                 ir.apply(operator.name, *args[: operator.arity]) for args in ((a, b), (a, 4), (-9, b), (9, 4))
             ]
-    results = [each.astype(ir.INT64) for each in found] + [a.astype(dtype) for dtype in DTYPES]
+    results = [result.astype(ir.INT64) for result in found] + [a.astype(dtype) for dtype in DTYPES]
     return case_of(a, b, np.array([-40_000, -9, -4, -1, 0, 1, 4, 9, 40_000]), results, bits)
 
 

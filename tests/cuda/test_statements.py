@@ -196,7 +196,7 @@ def shuffles(threads):
         (buffer(f"A{dtype}", dtype, [threads]), buffer(f"B{dtype}", dtype, [threads])) for dtype in dtypes
     ]
     stores = [Store(B[t], ir.Shuffle(A[t], ir.ONE)) for A, B in pairs]
-    return kernel([each for pair in pairs for each in pair], *stores, threads=threads)
+    return kernel([buffer for pair in pairs for buffer in pair], *stores, threads=threads)
 
 
 def test_shuffles_move_every_dtype_in_whole_and_short_warps():
@@ -276,7 +276,7 @@ def test_an_asynchronous_copy_lands_at_the_wait_that_covers_it():
         np.testing.assert_array_equal(result["Y"][:56], np.where(x < landed, x, np.nan)[:56])
     ptx = compile_source(render(async_copies(1)).text, "sm_80").ptx
     found = re.findall(r"cp\.async\.(\w+).*?(\d*);", ptx)
-    assert [each for each in found if each[0] != "commit_group"] == [
+    assert [entry for entry in found if entry[0] != "commit_group"] == [
         ("cg", "16"),
         ("ca", "8"),
         ("ca", "4"),

@@ -86,10 +86,10 @@ def test_a_reduction_across_any_axis_of_any_block(block, axis):
 
     sizes = dict(zip("xyz", block))
     axes = [*(other for other in "xyz" if other != axis), axis]
-    a = whole_numbers(*(sizes[each] for each in axes))
+    a = whole_numbers(*(sizes[axis] for axis in axes))
     schedule = sums.schedule(a)
-    for loop, each in zip("ijk", axes):
-        schedule = schedule.bind(loop, f"threadIdx.{each}")
+    for loop, axis in zip("ijk", axes):
+        schedule = schedule.bind(loop, f"threadIdx.{axis}")
     checked(schedule, a)
 
 

@@ -81,7 +81,7 @@ def test_threads_without_an_output_still_reach_the_barrier(backend):
     schedule = on_threads(neighbours.schedule(a), 64).stage("A", "shared", at="thread")
     np.testing.assert_array_equal(run(backend, schedule, a), np.arange(1, 140, 2))
     [function] = schedule.build("sim").functions
-    barriers = [each for each in ir.walk(function.body) if isinstance(each, ir.Barrier)]
+    barriers = [statement for statement in ir.walk(function.body) if isinstance(statement, ir.Barrier)]
     assert len(barriers) == 1 and barriers[0] in function.body
 
 
@@ -119,7 +119,7 @@ def test_either_barrier_is_needed(dropped):
             lambda node: () if isinstance(node, ir.Barrier) and next(places) == dropped else node,
         )
 
-    passes = [insert_one_barrier if each is insert_barriers else each for each in wb.PIPELINE]
+    passes = [insert_one_barrier if step is insert_barriers else step for step in wb.PIPELINE]
     with pytest.raises(wb.Error, match=r"race on shared [AB]_shared"):
         staged_matmul().build("sim", passes=passes).check(COUNTING, ONES)
 
@@ -175,7 +175,7 @@ def test_division_and_remainder_round_down(backend):
     a, x = np.array([-9, -1, 0, 9], np.int32), np.array([10, 20, 30, 40, 50], np.int32)
     plain = rounding.schedule(a, x)
     for schedule in plain, plain.vectorize("Q.i").unroll("R.i").bind("B.i", "threadIdx.x"):
-        results = [each.tolist() for each in run(backend, schedule, a, x)]
+        results = [result.tolist() for result in run(backend, schedule, a, x)]
         assert results == [[-3, -1, 0, 2], [3, 3, 0, 1], [50, 10, 20, 30, 40]]
 
 

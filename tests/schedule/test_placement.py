@@ -25,7 +25,7 @@ from workbench import ir
 
 def kept(kernel, scope):
     """The shapes of the buffers in shared memory or registers, by name."""
-    buffers = (buffer for each in kernel.functions for buffer in ir.allocations(each.body, ir.Scope(scope)))
+    buffers = (buffer for f in kernel.functions for buffer in ir.allocations(f.body, ir.Scope(scope)))
     return {buffer.name: buffer.static_shape for buffer in buffers}
 
 
@@ -52,7 +52,7 @@ def tiled_matmul(a, b):
 
 @pytest.mark.parametrize("buffers", [2, 3, 4])
 @pytest.mark.parametrize("depth", [4, 22])
-def test_tiles_rotate_through_asynchronous_copies(backend, buffers, depth):
+def test_tiles_are_pipelined_through_asynchronous_copies(backend, buffers, depth):
     a, b = whole_numbers(10, depth), whole_numbers(depth, 12)
     schedule = tiled_matmul(a, b)
     for name in "AB":

@@ -50,7 +50,9 @@ def softmaxes(target):
 
 @with_and_without_fusion
 def test_a_softmax_of_huge_scaled_scores_is_right_as_cuda_text(fused):
-    assert {tuple(each[0]) for each in run_all_on_host(list(softmaxes("sim")), fused)} == {(0, 0, 0, 0, 1)}
+    assert {tuple(result[0]) for result in run_all_on_host(list(softmaxes("sim")), fused)} == {
+        (0, 0, 0, 0, 1)
+    }
 
 
 @pytest.mark.parametrize("target", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -84,7 +86,8 @@ def test_equal_values_have_a_difference_of_zero():
 
     args = np.full(5, 0.7, np.float32), 1e10
     calls = [
-        (wb.program(each).kernel(*args, target="sim"), args) for each in (pairs, neighbours, twice, first)
+        (wb.program(function).kernel(*args, target="sim"), args)
+        for function in (pairs, neighbours, twice, first)
     ]
     assert not any(result.any() for result in run_all_on_host(calls, fused=True))
 

@@ -5,7 +5,7 @@ from itertools import count, pairwise, takewhile
 
 from workbench.ir import Expr, loads
 from workbench.runtime.binding import bind
-from workbench.schedule.lowering.launches import works_of
+from workbench.schedule.lowering.launches import tensor_computations
 from workbench.sim.launch import prepare
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
 
@@ -50,8 +50,9 @@ class Chain:
     def reads(self):
         """For each tensor with loops of its own: what it reads, with the loops that hold all those reads."""
         state, found = self.schedule.state, {}
-        for name, work in works_of(state, list(state.nests.values())).items():
-            loops = self.loops(name)
+        computations = tensor_computations(state)
+        for name in state.nests:
+            loops, work = self.loops(name), computations[name]
             spatial = [loop for loop in loops if not loop.is_reduction]
             read = sorted(work.reads, key=lambda buffer: buffer.name)
             found[name] = {each.name: spatial if each in work.value.buffers else loops for each in read}
@@ -109,9 +110,9 @@ class Chain:
 
         options = [around(reader) for reader in reads if tensor in reads[reader]]
         for staging in (each for each in self.schedule.state.stagings if each.tensor == tensor):
-            loops = self.loops(staging.site.tensor)
-            place = [loop.name for loop in loops].index(str(staging.site)) + (staging.buffers == 1)
-            options.append(around(staging.site.tensor, loops[:place]))
+            loops = self.loops(staging.level.tensor)
+            place = [loop.name for loop in loops].index(str(staging.level)) + (staging.buffers == 1)
+            options.append(around(staging.level.tensor, loops[:place]))
         common = [loop for loop in options[0] if all(loop in each for each in options)] if options else []
         return (
             common[int(self.random.random() ** 1.5 * len(common))] if common and self.chance(0.75) else None

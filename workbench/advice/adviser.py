@@ -17,7 +17,7 @@ from workbench.cost_model import Advice, Profile
 from workbench.cost_model.diagnosis import BELOW_LIMIT, LEAST_GAIN
 from workbench.errors import Error
 from workbench.ir import postorder
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.schedule.steps import as_calls
 from workbench.targets import WIDEST_ACCESS
 from workbench.wording import duration, listed
@@ -29,14 +29,14 @@ _LATER_EDIT_PENALTY = 1.002  # of edits that are about as good, the first wins: 
 
 
 class Predict(Protocol):
-    def __call__(self, schedule: Plan, *, aligned: bool = False, compiled: bool = False) -> Profile:
+    def __call__(self, schedule: BaseSchedule, *, aligned: bool = False, compiled: bool = False) -> Profile:
         """The profile of another schedule, with the kernel's own target, passes and arguments."""
 
 
 class _PredictedEdit(NamedTuple):
     words: str
     steps: str
-    schedule: Plan
+    schedule: BaseSchedule
     predicted_ms: float
 
 
@@ -44,7 +44,7 @@ class _PredictedEdit(NamedTuple):
 class Adviser:
     """Builds and predicts edits of one kernel's schedule. It does no work until the profile asks."""
 
-    schedule: Plan
+    schedule: BaseSchedule
     predict: Predict
     compiled: bool  # whether the profile has NVRTC's count of registers
 
@@ -121,7 +121,7 @@ class Adviser:
         steps = f"{'Replace all steps with' if self.schedule.steps else 'Add'} {as_calls(default.steps)}"
         return _PredictedEdit(words, steps, default, self._time(default, profile))
 
-    def _time(self, schedule: Plan, profile: Profile, compiled: bool = False) -> float:
+    def _time(self, schedule: BaseSchedule, profile: Profile, compiled: bool = False) -> float:
         """The predicted time, or infinity if the build fails or the profile's sample missed some work."""
         try:
             edited = self.predict(schedule, compiled=compiled)

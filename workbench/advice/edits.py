@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from workbench.auto.builder import make_step, split_step
 from workbench.cost_model import Profile
 from workbench.ir import LoopKind
-from workbench.schedule import LoopInfo, Plan
+from workbench.schedule import BaseSchedule, LoopInfo
 from workbench.schedule.loop_nest import loop_names
 from workbench.schedule.lowering.launches import plan_launches
 from workbench.schedule.steps import PRIMITIVES, Step
@@ -65,13 +65,13 @@ class _EditProposer:
     An edit adds steps, or replaces earlier ones in place, since later steps may depend on them.
     """
 
-    def __init__(self, plan: Plan, profile: Profile) -> None:
-        self.plan, self.steps, diagnosis = plan, plan.steps, profile.diagnosis
+    def __init__(self, schedule: BaseSchedule, profile: Profile) -> None:
+        self.schedule, self.steps, diagnosis = schedule, schedule.steps, profile.diagnosis
         self.launch = diagnosis.launch
-        planned = plan_launches(plan.state, set(plan.state.names))[self.launch.index]
+        planned = plan_launches(schedule.state, set(schedule.state.names))[self.launch.index]
         self.root = planned.root.nest.name
         self.tensors = {self.root, *planned.attached}
-        self.all_loops = plan.loops
+        self.all_loops = schedule.loops
         self.loops = [loop for loop in self.all_loops if loop.tensor == self.root]
         self.labels = Counter(loop.label for loop in self.all_loops)
         self.bound = {loop.axis: loop for loop in self.loops if loop.axis}
@@ -83,13 +83,13 @@ class _EditProposer:
 
     def _loop_of_step(self) -> Iterator[tuple[int, _LoopKey]]:
         """Replay the steps to find the loop of this launch that each one marks, or splits off."""
-        plan = Plan(self.plan.graph)
+        schedule = BaseSchedule(self.schedule.graph)
         for number, step in enumerate(self.steps):
-            before, plan = plan, step.take(plan)
+            before, schedule = schedule, step.take(schedule)
             if step.name in ("split", "grid_stride", "bind", "unroll", "vectorize"):
                 nest, loop = before.state.find(step.name, _arguments(step)["loop"])
                 if step.name == "split":
-                    loop = plan.state.nests[nest.name].loops[nest.loops.index(loop) + 1]
+                    loop = schedule.state.nests[nest.name].loops[nest.loops.index(loop) + 1]
                 if nest.name in self.tensors:
                     yield number, (nest.name, loop.name)
 
@@ -104,7 +104,8 @@ class _EditProposer:
 
     def _fresh(self, *wanted: str) -> list[str]:
         """Labels that no loop of any tensor has, so that they need no tensor's name before them."""
-        return loop_names(wanted, [loop for nest in self.plan.state.nests.values() for loop in nest.loops])
+        nests = self.schedule.state.nests.values()
+        return loop_names(wanted, [loop for nest in nests for loop in nest.loops])
 
     def _added(self, words: str, *steps: Step) -> Edit:
         return Edit(words, (*self.steps, *steps))
@@ -223,7 +224,8 @@ class _EditProposer:
 
     def _scaled(self, scale: float, only: set[_LoopKey] | None = None) -> Iterator[Edit]:
         """Multiply one split factor or launch size by `scale`. Tensorized loops keep their sizes."""
-        fixed = {(name, key[0]) for name, nest in self.plan.state.nests.items() for key in nest.tensorized}
+        nests = self.schedule.state.nests.values()
+        fixed = {(nest.name, key.name) for nest in nests for key in nest.tensorized}
         for number, step, loop in self._taken("split", "grid_stride"):
             if loop in fixed or (only is not None and loop not in only):
                 continue
@@ -236,7 +238,9 @@ class _EditProposer:
     def _stagings(self) -> list[tuple[int, Step, dict[str, Any]]]:
         """This launch's `stage` steps with their positions and arguments, the tensor at fault first."""
         stages = [(n, step, _arguments(step)) for n, step in enumerate(self.steps) if step.name == "stage"]
-        here = compress(stages, (staging.site.tensor in self.tensors for staging in self.plan.state.stagings))
+        here = compress(
+            stages, (staging.level.tensor in self.tensors for staging in self.schedule.state.stagings)
+        )
         return sorted(here, key=lambda stage: stage[2]["tensor"] != self.at_fault)
 
     def layouts(self) -> Iterator[Edit]:
@@ -246,7 +250,7 @@ class _EditProposer:
         for number, step, given in self._stagings():
             if given["scope"] == "shared":
                 tile = f"the shared tile of {given['tensor']!r}"
-                itemsize = self.plan.state.buffer("stage", given["tensor"]).dtype.itemsize
+                itemsize = self.schedule.state.buffer("stage", given["tensor"]).dtype.itemsize
                 for pad in dict.fromkeys([max(4 // itemsize, 1), WIDEST_ACCESS // itemsize]):
                     padded = _with(step, pad=pad, **({"swizzle": False} if given.get("swizzle") else {}))
                     yield self._replaced(f"Pad the rows of {tile} by {pad}", {number: [padded]})
@@ -267,7 +271,7 @@ class _EditProposer:
 
     def tiles(self) -> Iterator[Edit]:
         """Keep inputs in shared memory, and the sums in registers."""
-        staged = {(staging.tensor, str(staging.scope)) for staging in self.plan.state.stagings}
+        staged = {(staging.tensor, str(staging.scope)) for staging in self.schedule.state.stagings}
         names = [read.name for read in self.inputs if (read.name, "shared") not in staged and read.shape]
         blocks = self._block_loops(self.root)
         threads = [loop for loop in self.loops if loop.axis in THREAD_AXES]
@@ -294,7 +298,7 @@ class _EditProposer:
 
     def fusions(self) -> Iterator[Edit]:
         """Compute a tensor where it is read, and not in a launch of its own."""
-        state = self.plan.state
+        state = self.schedule.state
         bodies = dict(zip(state.nests, state.expanded([nest.tensor.body for nest in state.nests.values()])))
         readers = {buffer.name: name for name, body in bodies.items() for buffer in body.buffers}  # the last
         producers = [name for name in state.nests if name in readers and name not in state.attached]
@@ -339,8 +343,8 @@ def _interleaved(sources: Iterable[Iterator[Edit]]) -> Iterator[Edit]:
     return filter(None, chain.from_iterable(zip_longest(*sources)))
 
 
-def edits_for(plan: Plan, profile: Profile) -> Iterator[Edit]:
+def edits_for(schedule: BaseSchedule, profile: Profile) -> Iterator[Edit]:
     """Yield edits, the likeliest first. Kinds are interleaved, so that the first few edits differ in kind."""
-    proposer, cures = _EditProposer(plan, profile), _CURES.get(profile.diagnosis.cause.kind, [])
+    proposer, cures = _EditProposer(schedule, profile), _CURES.get(profile.diagnosis.cause.kind, [])
     others = [kind for kind in _KINDS if kind not in cures]
     return _interleaved(_interleaved(kind(proposer) for kind in kinds) for kinds in (cures, others))

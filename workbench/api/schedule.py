@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from workbench.display import Displayed
 from workbench.passes import PIPELINE, Pass
 from workbench.runtime import ScheduledKernel
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.targets import Target
 
 
-class Schedule(Plan, Displayed):
+class Schedule(BaseSchedule, Displayed):
     """How a program's loops map onto a GPU. It is immutable, and prints as its loop nest."""
 
     def build(

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from workbench.ir import Var
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.schedule.loop_nest import loop_names
 from workbench.schedule.steps import Step
 from workbench.targets import Target
 
-AnyPlan = TypeVar("AnyPlan", bound=Plan)
+AnySchedule = TypeVar("AnySchedule", bound=BaseSchedule)
 
 
 class AskKnob(Protocol):
@@ -42,10 +42,10 @@ def split_step(loop: str, factor: int, inner: str) -> Step:
 
 
 @dataclass
-class ScheduleBuilder(Generic[AnyPlan]):
+class ScheduleBuilder(Generic[AnySchedule]):
     """Holds the schedule so far. Loops are passed and returned by their full names, such as "Y.i"."""
 
-    plan: AnyPlan
+    schedule: AnySchedule
     target: Target
     may_stage: bool  # whether tensors may be staged in shared memory or registers
     knob: AskKnob
@@ -57,23 +57,23 @@ class ScheduleBuilder(Generic[AnyPlan]):
         return default if len(offered) == 1 else self.knob(self.prefix + name, offered, default)
 
     def take(self, primitive: str, *args: Any, **options: Any) -> None:
-        self.plan = make_step(primitive, *args, **options).take(self.plan)
+        self.schedule = make_step(primitive, *args, **options).take(self.schedule)
 
     def loops(self, tensor: str, axes: Sequence[Var]) -> list[str]:
         """The names that the loops over these axes had before any step."""
-        names = {axis: loop.name for axis, loop in self.plan.state.nests[tensor].roots}
+        names = {axis: loop.name for axis, loop in self.schedule.state.nests[tensor].roots}
         return [f"{tensor}.{names[axis]}" for axis in axes]
 
     def _fresh(self, beside: str, wanted: str) -> tuple[str, str]:
         """An unused label for a new loop of the same tensor as `beside`, and that loop's full name."""
         tensor = beside.rpartition(".")[0]
-        [label] = loop_names([wanted], self.plan.state.nests[tensor].loops)
+        [label] = loop_names([wanted], self.schedule.state.nests[tensor].loops)
         return label, f"{tensor}.{label}"
 
     def split(self, loop: str, factor: int, inner: str) -> str:
         """Split off an inner loop of `factor` iterations, and return its name."""
         label, name = self._fresh(loop, inner)
-        self.plan = split_step(loop, factor, label).take(self.plan)
+        self.schedule = split_step(loop, factor, label).take(self.schedule)
         return name
 
     def split_as(self, loop: str, factor: int, inner: str, role: str) -> list[str]:
@@ -93,7 +93,8 @@ class ScheduleBuilder(Generic[AnyPlan]):
 
     def reorder(self, *loops: str) -> None:
         tensor = loops[0].rpartition(".")[0] if loops else ""
-        if loops and tuple(f"{tensor}.{loop.name}" for loop in self.plan.state.nests[tensor].loops) != loops:
+        nests = self.schedule.state.nests
+        if loops and tuple(f"{tensor}.{loop.name}" for loop in nests[tensor].loops) != loops:
             self.take("reorder", *loops)
 
     def grid(self, outer: Sequence[str], inner: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.transposes import crossing_reads
 from workbench.ir import ONE, Buffer, Cast, Element, Expr, Select, Var
 from workbench.ir.names import fresh_name
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.targets import Target
 
 _MOST_INLINED_READS = 40  # stencils of stencils multiply their reads; past this, a launch is cheaper
@@ -22,9 +22,9 @@ _COLUMNS_PER_BLOCK = 16  # the fewest that a block takes when it reduces down co
 _Uses = list[tuple[Computation, Element]]  # the reads of a tensor, each with the computation that makes it
 
 
-def computations_of(plan: Plan) -> list[Computation]:
-    nests = list(plan.state.nests.values())
-    bodies = map(simplify, plan.state.expanded([nest.tensor.body for nest in nests]))
+def computations_of(schedule: BaseSchedule) -> list[Computation]:
+    nests = list(schedule.state.nests.values())
+    bodies = map(simplify, schedule.state.expanded([nest.tensor.body for nest in nests]))
     return [Computation(n.tensor.buffer, n.tensor.axes, n.reduction_axes, b) for n, b in zip(nests, bodies)]
 
 
@@ -69,10 +69,10 @@ class _InliningCost:
         )
 
 
-def cheap_to_repeat(plan: Plan, outputs_too: bool) -> list[str]:
+def cheap_to_repeat(schedule: BaseSchedule, outputs_too: bool) -> list[str]:
     """The tensors to inline: those with no reduction that are cheaper to recompute than to store."""
-    comps = computations_of(plan)
-    readers, outputs = _readers(comps), plan.graph.outputs
+    comps = computations_of(schedule)
+    readers, outputs = _readers(comps), schedule.graph.outputs
     contractions = {comp for comp in comps if Contraction.of(comp.with_aliases())}
     last_of_shape = {comp.buffer.shape: comp for comp in comps if comp.buffer in outputs}
     inlined: dict[Buffer, _InliningCost] = {}
@@ -100,25 +100,25 @@ def _non_unit(axes: tuple[Var, ...]) -> tuple[Var, ...]:
     return tuple(axis for axis in axes if axis.stop is not ONE)
 
 
-def with_epilogues(plan: Plan) -> Plan:
+def with_epilogues(schedule: BaseSchedule) -> BaseSchedule:
     """Inline each reduction that one tensor reads one to one, so that the reader becomes its epilogue."""
-    comps = computations_of(plan)
+    comps = computations_of(schedule)
     readers = _readers(comps)
     taken: dict[Computation, list[Expr | None]] = {}  # a reader has one set of reduction loops for them all
     for comp in reversed(comps):
-        if comp.reducing and comp.buffer not in plan.graph.outputs and len(readers[comp.buffer]) == 1:
+        if comp.reducing and comp.buffer not in schedule.graph.outputs and len(readers[comp.buffer]) == 1:
             [(reader, read)] = readers[comp.buffer]
             axes = _own_axes(read, reader)
             is_one_to_one = axes is not None and len(axes) == len(_non_unit(reader.spatial))
             lengths = [axis.stop for axis in comp.reducing]
             if is_one_to_one and not reader.reducing and taken.setdefault(reader, lengths) == lengths:
-                plan = plan.inline(comp.name)
-    return plan
+                schedule = schedule.inline(comp.name)
+    return schedule
 
 
-def with_aliases(plan: Plan) -> Plan:
+def with_aliases(schedule: BaseSchedule) -> BaseSchedule:
     """Give the second read of a tensor a name of its own, where each read then gets its own tile."""
-    for comp in computations_of(plan):
+    for comp in computations_of(schedule):
         if not comp.read_two_ways:
             continue
         apart = comp.with_aliases()
@@ -126,14 +126,14 @@ def with_aliases(plan: Plan) -> Plan:
         tiled = contraction.operands if contraction else apart.main_accesses if crossing_reads(apart) else ()
         for read in comp.read_two_ways:
             if any(access.buffer is read.buffer for access in tiled):
-                name = fresh_name(read.buffer.name, plan.state.names)
-                plan = plan.alias(read.buffer.name, name, reader=comp.name)
-    return plan
+                name = fresh_name(read.buffer.name, schedule.state.names)
+                schedule = schedule.alias(read.buffer.name, name, reader=comp.name)
+    return schedule
 
 
-def groups_of(plan: Plan, target: Target, fuses_rows: bool) -> list[FusionGroup]:
+def groups_of(schedule: BaseSchedule, target: Target, fuses_rows: bool) -> list[FusionGroup]:
     """One group for each launch. With `fuses_rows`, a reduction joins its readers' group where it can."""
-    comps = computations_of(plan)
+    comps = computations_of(schedule)
     readers = _readers(comps)
     group_of: dict[Computation, FusionGroup] = {}
     for comp in reversed(comps):

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench import cost_model, ir
 from workbench.runtime import ScheduledKernel
-from workbench.schedule.plan import LoopInfo
+from workbench.schedule import LoopInfo
 from workbench.schedule.state import State
 from workbench.sim.launch import Site
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from workbench.course import counts
 from workbench.course.attempts import Attempt
 from workbench.memory_system import SECTOR
-from workbench.schedule.plan import LoopInfo
+from workbench.schedule import LoopInfo
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP, WIDEST_ACCESS
 
 

@@ -19,7 +19,7 @@ from workbench.frontend import Computed, Spec, spec
 from workbench.frontend.graph import Graph
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.binding import bind
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.sim import Fault
 
 Formula = Callable[..., Any]
@@ -37,13 +37,13 @@ def wrong_kind(answer: object, kind: str, hint: str) -> WrongAnswer:
     return WrongAnswer(f"the answer should be {kind}, and its type is {type(answer).__name__}", hint)
 
 
-def simulated_kernel(answer: ScheduledKernel | Plan) -> ScheduledKernel:
+def simulated_kernel(answer: ScheduledKernel | BaseSchedule) -> ScheduledKernel:
     return answer.on("sim") if isinstance(answer, ScheduledKernel) else ScheduledKernel(answer, "sim")
 
 
 def learners_kernel(answer: object) -> ScheduledKernel:
     """Build an answer that must be a schedule of the learner's own, and not the default one."""
-    if not isinstance(answer, ScheduledKernel | Plan):
+    if not isinstance(answer, ScheduledKernel | BaseSchedule):
         raise wrong_kind(answer, "a schedule", "Hand in `s`, the schedule that your steps give.")
     kernel = simulated_kernel(answer)
     steps = kernel.schedule.steps
@@ -113,7 +113,7 @@ def computes(formula: Formula, *args: Spec, mistakes: Mapping[str, Formula], hin
         return hint
 
     def verify(answer: object) -> Attempt:
-        if not isinstance(answer, Program | Plan | ScheduledKernel):
+        if not isinstance(answer, Program | BaseSchedule | ScheduledKernel):
             fix = "Hand in the function under @wb.program, without calling it."
             raise wrong_kind(answer, "a program", fix)
         kernel = (

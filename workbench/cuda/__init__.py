@@ -1,4 +1,14 @@
-"""From the final IR to CUDA text, and from that text to machine code."""
+"""From the final IR to CUDA text, and from that text to machine code.
+
+source.py       `render`: a program's launches as one file
+kernel.py       one function's signature and statements
+expressions.py  whole expressions, with their temporaries
+operations.py   single constants, casts and operators, with NumPy's meaning
+syntax.py       C++ types, literals and precedence
+names.py        users' names as C++ identifiers
+helpers.py      the device functions that kernels call; ptx.py has those with inline PTX
+compiler.py     NVRTC; cache.py keeps its output on disk
+"""
 
 from workbench.cuda.compiler import NO_NVRTC, OPTIONS, Compiled, compile_source, nvrtc_version
 from workbench.cuda.source import Source, render

@@ -36,7 +36,7 @@ def load(key: str, names: Iterable[str]) -> dict[str, bytes] | None:
 
 
 def save(key: str, files: Mapping[str, bytes]) -> None:
-    """Others see the whole entry or none of it. If the folder cannot be written, nothing is kept."""
+    """Write an entry atomically. If the folder cannot be written, nothing is kept."""
     folder = cache_folder()
     draft = folder / f"{key}.{uuid4().hex}.draft"
     with suppress(OSError):
@@ -54,12 +54,12 @@ def save(key: str, files: Mapping[str, bytes]) -> None:
 
 def _trim(folder: Path) -> None:
     """Keep the entries that were used last, up to MAX_BYTES."""
-    found = {}
+    stats = {}
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # another process may be trimming too
-            found[path] = path.stat()
+            stats[path] = path.stat()
     total = 0
-    for path in sorted(found, key=lambda path: -found[path].st_mtime):
-        total += found[path].st_size
+    for path in sorted(stats, key=lambda path: -stats[path].st_mtime):
+        total += stats[path].st_size
         if total > MAX_BYTES:
             path.unlink(missing_ok=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from workbench import ir
-from workbench.cuda.names import Names
+from workbench.cuda.names import Identifiers
 from workbench.cuda.operations import Operations
-from workbench.cuda.syntax import CHOICE, OR, Code, call
+from workbench.cuda.syntax import CHOICE, OR, CppExpr, call
 from workbench.errors import KernelError
 from workbench.targets import WARP
 
@@ -26,12 +26,13 @@ def static_threads(function: ir.Function) -> int | None:
 
 
 class ExpressionPrinter:
-    """Holds a kernel's lines so far, and what is in scope at their end."""
+    """Prints expressions. It holds a kernel's lines so far, and what is in scope at their end."""
 
     def __init__(self, function: ir.Function, checked_tensors: list[str]) -> None:
         self.function = function
         self.operations = Operations(function.index_bits)
-        self.names = Names()
+        self.c_type = self.operations.c_type
+        self.names = Identifiers()
         self.lines: list[str] = []
         self.indent = INDENT
         self.in_scope: dict[ir.Var | ir.Buffer, str] = {}
@@ -40,14 +41,14 @@ class ExpressionPrinter:
         self.fault_flag = ""
         self.uses_fault_flag = False
         self._checked_tensors = checked_tensors
-        self._known: dict[ir.Expr, Code] = {}  # what the current statement has evaluated
+        self._known: dict[ir.Expr, CppExpr] = {}  # what the current statement has evaluated
         self._before_branches: dict[ir.Select, list[ir.Expr]] = {}
 
     def refusal(self, reason: str, fix: str) -> KernelError:
         return KernelError("print CUDA for", repr(self.function.name), reason, fix)
 
-    def missing_pass(self, found: ir.Expr | ir.Stmt, name: str) -> KernelError:
-        reason = f"`{str(found)[:80]}` has no CUDA form until the pass {name} replaces it"
+    def missing_pass(self, node: ir.Expr | ir.Stmt, name: str) -> KernelError:
+        reason = f"`{str(node)[:80]}` has no CUDA form until the pass {name} replaces it"
         return self.refusal(reason, f"keep {name} among the passes")
 
     def emit(self, line: str) -> None:
@@ -59,20 +60,21 @@ class ExpressionPrinter:
 
     @contextmanager
     def block(self) -> Iterator[None]:
-        """What stands between a pair of braces."""
+        """Open a C++ scope: indent, and afterwards forget what was declared in it."""
         outer = self.indent, self.in_scope
-        opened_at, known_outside = self.names.open_block(), len(self._known)
+        names_outside, known_outside = len(self.names.taken), len(self._known)
         self.indent, self.in_scope = self.indent + INDENT, {**self.in_scope}
         yield
         self.indent, self.in_scope = outer
         while len(self._known) > known_outside:
             self._known.popitem()
-        self.names.close_block(opened_at)
+        self.names.keep_first(names_outside)
 
     def start_statement(self) -> None:
         self._known = {}  # the previous statement may have changed memory
 
-    def value(self, root: ir.Expr) -> Code:
+    def value(self, root: ir.Expr) -> CppExpr:
+        """A statement's expression as C++. A large one is printed from its leaves up, not by recursion."""
         if root in self._known:
             return self._known[root]
         if root.size > _FEW_NODES:
@@ -80,7 +82,8 @@ class ExpressionPrinter:
                 self.operand(node)
         return self._spell(root)
 
-    def operand(self, node: ir.Expr) -> Code:
+    def operand(self, node: ir.Expr) -> CppExpr:
+        """A subexpression as C++, printed once for each statement. A long one goes into a temporary."""
         code = self._known.get(node)
         if code is None:
             code = self._spell(node)
@@ -89,47 +92,45 @@ class ExpressionPrinter:
             self._known[node] = code
         return code
 
-    def temporary(self, code: Code, dtype: ir.DType, name: str = "part") -> Code:
+    def temporary(self, code: CppExpr, dtype: ir.DType, name: str = "part") -> CppExpr:
         name = self.names.declare(name)
-        self.emit(f"const {self.operations.c_type(dtype)} {name} = {code.text};")
-        return Code(name)
+        self.emit(f"const {self.c_type(dtype)} {name} = {code.text};")
+        return CppExpr(name)
 
-    def element(self, node: ir.Element) -> Code:
+    def element(self, node: ir.Element) -> CppExpr:
         name = self._name(node.buffer)
         if not node.indices and node.buffer.scope is ir.Scope.LOCAL:
-            return Code(name)
-        return Code(f"{name}[{self.value(node.offset).text}]")
+            return CppExpr(name)
+        return CppExpr(f"{name}[{self.value(node.offset).text}]")
 
     def _always_evaluated(self, root: ir.Expr) -> list[ir.Expr]:
         """The nodes that `root` needs whichever way its Selects go, operands first."""
-        found = []
+        nodes = []
         for node in ir.postorder(root, lambda node: not isinstance(node, ir.Select)):
             if isinstance(node, ir.Select):
-                found += self._before_branching(node)
-            found.append(node)
-        return found
+                nodes += self._before_branching(node)
+            nodes.append(node)
+        return nodes
 
     def _before_branching(self, node: ir.Select) -> list[ir.Expr]:
-        """The condition, and what both branches need: printed in each, that would double at every level."""
+        """The nodes of the condition, and those of both branches, which would double at every level."""
         if node not in self._before_branches:
             in_otherwise = set(self._always_evaluated(node.otherwise))
             in_both = [part for part in self._always_evaluated(node.then) if part in in_otherwise]
-            self._before_branches[node] = list(
-                dict.fromkeys(self._always_evaluated(node.condition) + in_both)
-            )
+            self._before_branches[node] = [*dict.fromkeys(self._always_evaluated(node.condition) + in_both)]
         return self._before_branches[node]
 
-    def _spell(self, node: ir.Expr) -> Code:
-        if isinstance(node, ir.Apply):
+    def _spell(self, node: ir.Expr) -> CppExpr:
+        if isinstance(node, ir.Apply):  # the commonest node, and isinstance is quicker than match
             return self.operations.apply(node, [self.operand(arg) for arg in node.args])
-        if isinstance(node, ir.Const):
-            return self.operations.constant(node.value, node.dtype)
         match node:
+            case ir.Const():
+                return self.operations.constant(node.value, node.dtype)
             case ir.Var(role=ir.Role.GPU):
                 self.used_axes.add(node.name)
-                return Code(self.gpu_ids[node.name])
+                return CppExpr(self.gpu_ids[node.name])
             case ir.Var():
-                return Code(self._name(node))
+                return CppExpr(self._name(node))
             case ir.Element():
                 return self.element(node)
             case ir.Cast():
@@ -140,8 +141,7 @@ class ExpressionPrinter:
                 return self._checked(node)
             case ir.Shuffle():
                 return self._shuffle(node)
-        needed = "replace_calls" if isinstance(node, ir.Call) else "lower_all_reduce"
-        raise self.missing_pass(node, needed)
+        raise self.missing_pass(node, "replace_calls" if isinstance(node, ir.Call) else "lower_all_reduce")
 
     def _name(self, item: ir.Var | ir.Buffer) -> str:
         if item not in self.in_scope:
@@ -151,7 +151,8 @@ class ExpressionPrinter:
             )
         return self.in_scope[item]
 
-    def _select(self, node: ir.Select) -> Code:
+    def _select(self, node: ir.Select) -> CppExpr:
+        """A choice as `a ? b : c`, or as an if statement where a branch needs lines of its own."""
         condition = self.operand(node.condition)
         outer_lines = self.lines
         branches = []
@@ -164,33 +165,33 @@ class ExpressionPrinter:
         if not then_lines and not otherwise_lines:
             either, both = then.is_int or otherwise.is_int, then.is_int and otherwise.is_int
             text = f"{condition.within(OR)} ? {then.within(OR)} : {otherwise.text}"
-            return Code(text, CHOICE, either if node.dtype.itemsize < 4 else both)
+            return CppExpr(text, CHOICE, either if node.dtype.itemsize < 4 else both)
         # A branch's temporaries may read memory, so they stay inside it.
         chosen = self.names.declare("chosen")
-        self.emit(f"{self.operations.c_type(node.dtype)} {chosen};")
+        self.emit(f"{self.c_type(node.dtype)} {chosen};")
         for opening, (code, lines) in zip((f"if ({condition.text}) {{", "} else {"), branches):
             self.emit(opening)
             self.lines += lines
             self.emit(f"{INDENT}{chosen} = {code.text};")
         self.emit("}")
-        return Code(chosen)
+        return CppExpr(chosen)
 
-    def _checked(self, node: ir.Checked) -> Code:
+    def _checked(self, node: ir.Checked) -> CppExpr:
         if node.tensor not in self._checked_tensors:
             self._checked_tensors.append(node.tensor)
         self.uses_fault_flag = True
         number = self._checked_tensors.index(node.tensor) + 1
         helper = "checked_from_end" if node.wraps and node.value.dtype.kind == "i" else "checked"
         extent = self.operations.exactly(self.operand(node.extent), ir.INDEX)
-        arguments = self.operand(node.value), extent, Code(self.fault_flag), Code(str(number))
+        arguments = self.operand(node.value), extent, CppExpr(self.fault_flag), CppExpr(str(number))
         return self.operations.helper(helper, *arguments)
 
-    def _shuffle(self, node: ir.Shuffle) -> Code:
+    def _shuffle(self, node: ir.Shuffle) -> CppExpr:
         threads, dtype = static_threads(self.function), node.dtype
         if threads is None or (threads > WARP and threads % WARP):
             mask = self.operations.helper("warp_lanes")
         else:
-            mask = Code(hex(2 ** min(threads, WARP) - 1))
+            mask = CppExpr(hex(2 ** min(threads, WARP) - 1))
         value = self.operand(node.value)
         if dtype.computed_as is not dtype:
             value = self.operations.convert(value, dtype, ir.FLOAT32)

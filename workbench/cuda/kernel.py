@@ -7,7 +7,7 @@ import math
 from workbench import ir
 from workbench.cuda.expressions import INDENT, ExpressionPrinter, static_threads
 from workbench.cuda.ptx import load_matrix_name, matrix_multiply_name
-from workbench.cuda.syntax import SUM, Code
+from workbench.cuda.syntax import SUM, CppExpr
 from workbench.passes import shared_bytes
 from workbench.targets import GPU_AXES
 
@@ -19,7 +19,7 @@ _RAW_VECTORS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
 class KernelPrinter(ExpressionPrinter):
-    """Prints on construction. `lines` is the kernel, and `positions` says where each statement is in it."""
+    """Prints a kernel when it is made: `lines` is the text, and `positions` has each statement's line."""
 
     def __init__(self, function: ir.Function, entry: str, checked_tensors: list[str]) -> None:
         super().__init__(function, checked_tensors)
@@ -42,7 +42,7 @@ class KernelPrinter(ExpressionPrinter):
         self.positions = {statement: len(opening) + line for statement, line in self.positions.items()}
 
     def _parameter(self, parameter: ir.Buffer | ir.Var) -> str:
-        c_type, name = self.operations.c_type(parameter.dtype), self.declare(parameter)
+        c_type, name = self.c_type(parameter.dtype), self.declare(parameter)
         if isinstance(parameter, ir.Var):
             return f"{c_type} {name}"
         restrict = "" if parameter.name in self.function.aliased else " __restrict__"
@@ -59,18 +59,19 @@ class KernelPrinter(ExpressionPrinter):
         return [f'extern "C" __global__ void __launch_bounds__({bounds})', *declaration.split("\n")]
 
     def _signed_ids(self) -> list[str]:
-        """CUDA's own ids are unsigned and 32 bits wide, so `threadIdx.x - 1` would wrap."""
+        """Signed copies of the ids in use. CUDA's own are unsigned, so `threadIdx.x - 1` would wrap."""
         ids = [f"{name} = {axis}" for axis, name in self.gpu_ids.items() if axis in self.used_axes]
-        return [f"{INDENT}const {self.operations.c_type(ir.INDEX)} {', '.join(ids)};"] if ids else []
+        return [f"{INDENT}const {self.c_type(ir.INDEX)} {', '.join(ids)};"] if ids else []
 
     def _shared_memory(self) -> None:
+        """Declare the shared buffers: as static arrays if they fit, and else as parts of one dynamic pool."""
         sizes = shared_bytes(self.function)
         is_dynamic = sum(sizes.values()) > MAX_STATIC_SHARED_BYTES
         if is_dynamic:
             pool = self.names.declare("shared_memory")
             self.emit(f"extern __shared__ __align__(16) unsigned char {pool}[];  // sized at the launch")
         for buffer, size in sizes.items():
-            c_type, name = self.operations.c_type(buffer.dtype), self.declare(buffer)
+            c_type, name = self.c_type(buffer.dtype), self.declare(buffer)
             if is_dynamic:
                 start = f"{pool} + {self.dynamic_shared_bytes}" if self.dynamic_shared_bytes else pool
                 self.emit(f"{c_type}* const {name} = reinterpret_cast<{c_type}*>({start});")
@@ -92,26 +93,19 @@ class KernelPrinter(ExpressionPrinter):
             self.start_statement()
             if self.indent == INDENT and _starts_a_phase(statement, previous):
                 self.lines.append("")
-            if isinstance(statement, ir.Store):
-                self._store(statement, previous)
-            else:
-                self._statement(statement)
-
-    def _nested(self, body: ir.Body) -> None:
-        with self.block():
-            self._body(body)
+            self._statement(statement, previous)
 
     def _line(self, statement: ir.Stmt, text: str) -> None:
         self.positions.setdefault(statement, len(self.lines))
         self.emit(text)
 
-    def _statement(self, statement: ir.Stmt) -> None:
+    def _statement(self, statement: ir.Stmt, previous: ir.Stmt | None) -> None:
         match statement:
+            case ir.Store():
+                self._store(statement, previous)
             case ir.Let(var, value):
-                text = self.value(value.astype(var.dtype)).text
-                self._line(
-                    statement, f"const {self.operations.c_type(var.dtype)} {self.declare(var)} = {text};"
-                )
+                text = self.value(value).text
+                self._line(statement, f"const {self.c_type(var.dtype)} {self.declare(var)} = {text};")
             case ir.For(var=ir.Var(role=ir.Role.GPU), body=body) | ir.Cooperative(body=body):
                 self.positions.setdefault(statement, len(self.lines))
                 outer = {**self.in_scope}
@@ -133,7 +127,8 @@ class KernelPrinter(ExpressionPrinter):
                 self._line(statement, f"{self._instruction(statement).text};")
 
     def _store(self, store: ir.Store, previous: ir.Stmt | None) -> None:
-        buffer, value = store.target.buffer, store.value.astype(store.target.dtype)
+        """Print a store, as the initializer of the declaration before it or with `+=` where it can."""
+        buffer, value = store.target.buffer, store.value
         lines_before = len(self.lines)
         target, code = self.element(store.target).text, self.value(value)
         is_scalar = not buffer.shape and buffer.scope is ir.Scope.LOCAL
@@ -152,22 +147,23 @@ class KernelPrinter(ExpressionPrinter):
             stop = self.temporary(stop, ir.INDEX, f"{loop.var.name}_stop")
         if loop.kind is not ir.LoopKind.SERIAL:
             self.emit("#pragma unroll")
-        outer, c_type = self.indent, self.operations.c_type(loop.var.dtype)
+        outer, c_type = self.indent, self.c_type(loop.var.dtype)
         with self.block():
             name = self.declare(loop.var)
             self.positions.setdefault(loop, len(self.lines))
-            self.lines.append(
-                f"{outer}for ({c_type} {name} = {start.text}; {name} < {stop.within(SUM)}; ++{name}) {{"
-            )
+            header = f"for ({c_type} {name} = {start.text}; {name} < {stop.within(SUM)}; ++{name})"
+            self.lines.append(f"{outer}{header} {{")
             self._body(loop.body)
         self.emit("}")
 
     def _branch(self, branch: ir.If) -> None:
         self._line(branch, f"if ({self.value(branch.condition).text}) {{")
-        self._nested(branch.then)
+        with self.block():
+            self._body(branch.then)
         if branch.otherwise:
             self.emit("} else {")
-            self._nested(branch.otherwise)
+            with self.block():
+                self._body(branch.otherwise)
         self.emit("}")
 
     def _allocate(self, allocate: ir.Allocate) -> None:
@@ -177,17 +173,15 @@ class KernelPrinter(ExpressionPrinter):
             return
         alignment = "__align__(16) " if buffer in self._aligned else ""
         extent = f"[{self._cells(buffer)}]" if buffer.shape else ""
-        self._line(
-            allocate, f"{alignment}{self.operations.c_type(buffer.dtype)} {self.declare(buffer)}{extent};"
-        )
+        self._line(allocate, f"{alignment}{self.c_type(buffer.dtype)} {self.declare(buffer)}{extent};")
 
-    def _address(self, element: ir.Element) -> Code:
-        text = self.element(element).text
-        return Code(text.removesuffix("[0]") if text.endswith("[0]") else f"&{text}")
+    def _addresses(self, *elements: ir.Element) -> list[CppExpr]:
+        texts = [self.element(element).text for element in elements]
+        return [CppExpr(text.removesuffix("[0]") if text.endswith("[0]") else f"&{text}") for text in texts]
 
-    def _instruction(self, statement: ir.Stmt) -> Code:
+    def _instruction(self, statement: ir.Stmt) -> CppExpr:
+        """The helper call for a wide or asynchronous copy, or for a tensor-core instruction."""
         helper = self.operations.helper
-        addresses = [self._address(element) for element in _operands(statement)]
         match statement:
             case ir.Copy(target, source, lanes, asynchronous):
                 size = lanes * target.dtype.itemsize
@@ -195,34 +189,29 @@ class KernelPrinter(ExpressionPrinter):
                     reason = f"no instruction copies {size} bytes, as `{statement}` would"
                     raise self.refusal(reason, "copy 4, 8 or 16 bytes at a time")
                 if asynchronous:
-                    return helper("copy_async", *addresses, template=size)
+                    return helper("copy_async", *self._addresses(target, source), template=size)
                 if lanes == 1:
-                    return Code(f"{self.element(target).text} = {self.element(source).text}")
+                    return CppExpr(f"{self.element(target).text} = {self.element(source).text}")
                 vector = _VECTORS.get((target.dtype, size)) or _RAW_VECTORS[size]
-                return helper("copy_as", *addresses, template=vector)
+                return helper("copy_as", *self._addresses(target, source), template=vector)
             case ir.CommitCopies():
                 return helper("commit_copies")
             case ir.WaitCopies(pending):
                 return helper("wait_copies", template=pending)
-            case ir.LoadMatrix(count=count, transposed=transposed):
-                return helper(load_matrix_name(count, transposed), *addresses)
-            case ir.MatrixMultiply(instruction=instruction):
-                return helper(matrix_multiply_name(instruction), *addresses)
+            case ir.LoadMatrix(target, source, count, transposed):
+                return helper(load_matrix_name(count, transposed), *self._addresses(target, source))
+            case ir.MatrixMultiply(total, a, b):
+                return helper(matrix_multiply_name(statement.instruction), *self._addresses(total, a, b))
         reason = f"{type(statement).__name__} is not a statement that has a CUDA form"
         raise self.refusal(reason, "replace it in a pass")
 
 
 def _starts_a_phase(statement: ir.Stmt, previous: ir.Stmt | None) -> bool:
-    """Where a blank line helps: after a loop or a barrier, which stays with the work that it waits for."""
+    """Whether a blank line goes before a statement: after a loop or a barrier, but not before a barrier."""
     return isinstance(previous, ir.For | ir.Barrier) and not isinstance(statement, ir.Barrier)
 
 
-def _operands(statement: ir.Stmt) -> list[ir.Element]:
-    """The first elements of what a wide copy or a tensor-core instruction touches."""
-    if isinstance(statement, ir.Store) or not statement.memory_operands():
-        return []
-    return [part for part in ir.expressions(statement) if isinstance(part, ir.Element)]
-
-
 def _accessed_widely(body: ir.Body) -> set[ir.Buffer]:
-    return {element.buffer for statement in ir.walk(body) for element in _operands(statement)}
+    """The buffers of wide copies and tensor-core instructions, which must be aligned."""
+    statements = (statement for statement in ir.walk(body) if not isinstance(statement, ir.Store))
+    return {operand.element.buffer for statement in statements for operand in statement.memory_operands()}

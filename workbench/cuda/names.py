@@ -51,11 +51,11 @@ def identifier(name: str) -> str:
     return joined if joined[:1].isalpha() else f"v{joined}"
 
 
-class Names:
-    """Hands out identifiers that hide nothing. One is free again when the block that declared it closes."""
+class Identifiers:
+    """Hands out C++ identifiers that shadow no keyword, macro, helper or other identifier in scope."""
 
     def __init__(self) -> None:
-        self._taken: dict[str, str] = {}  # each with its stem, in the order of declaration
+        self.taken: dict[str, str] = {}  # each with its stem, in the order of declaration
         self._uses: Counter[str] = Counter()  # of each stem
 
     def declare(self, name: str) -> str:
@@ -63,18 +63,16 @@ class Names:
         if stem in _RESERVED or _MACRO_FAMILIES.fullmatch(stem):
             stem += "_"
         chosen, number = stem, max(self._uses[stem], 1)
-        while chosen in self._taken:
+        while chosen in self.taken:
             number += 1
             chosen = f"{stem}{number}_" if stem.endswith("_") else f"{stem}_{number}"
             if _MACRO_FAMILIES.fullmatch(chosen):
                 chosen += "_"
-        self._taken[chosen] = stem
+        self.taken[chosen] = stem
         self._uses[stem] += 1
         return chosen
 
-    def open_block(self) -> int:
-        return len(self._taken)
-
-    def close_block(self, opened_at: int) -> None:
-        while len(self._taken) > opened_at:
-            self._uses[self._taken.popitem()[1]] -= 1
+    def keep_first(self, count: int) -> None:
+        """Free all but the first `count` identifiers, as when a scope closes."""
+        while len(self.taken) > count:
+            self._uses[self.taken.popitem()[1]] -= 1

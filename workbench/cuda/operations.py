@@ -7,11 +7,11 @@ import re
 
 from workbench import arith, ir
 from workbench.cuda.helpers import HELPERS
-from workbench.cuda.syntax import C_TYPES, Code, call, cast, float_literal, infix, integer_literal, prefix
+from workbench.cuda.syntax import C_TYPES, CppExpr, call, cast, float_literal, infix, integer_literal, prefix
 
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 _CALL_WITH_EFFECTS = re.compile(r"\b(checked|checked_from_end|__shfl_xor_sync)\(")
-_ZERO = Code("0", is_int=True)
+_ZERO = CppExpr("0", is_int=True)
 
 
 class Operations:
@@ -27,18 +27,18 @@ class Operations:
             self.helpers.add(name)
         return name
 
-    def helper(self, name: str, *arguments: Code, template: object = None) -> Code:
+    def helper(self, name: str, *arguments: CppExpr, template: object = None) -> CppExpr:
         self.helpers.add(name)
         return call(name if template is None else f"{name}<{template}>", *arguments)
 
-    def exactly(self, code: Code, dtype: ir.DType) -> Code:
-        """With the very type of `dtype`, for where C++ picks an overload or deduces a template's type."""
+    def exactly(self, code: CppExpr, dtype: ir.DType) -> CppExpr:
+        """The expression cast to exactly this type, for where C++ picks an overload or deduces a type."""
         c_type = self.c_type(dtype)
         return cast(code, c_type) if code.is_int and c_type != "int" else code
 
-    def constant(self, value: float, dtype: ir.DType) -> Code:
+    def constant(self, value: float, dtype: ir.DType) -> CppExpr:
         if dtype is ir.BOOL:
-            return Code("true" if value else "false")
+            return CppExpr("true" if value else "false")
         if not dtype.is_float:
             return integer_literal(int(value), dtype)
         if math.isfinite(value):
@@ -46,7 +46,8 @@ class Operations:
         special = self.helper("not_a_number" if math.isnan(value) else "infinity")
         return self.convert(prefix("-", special) if value < 0 else special, ir.FLOAT32, dtype)
 
-    def convert(self, code: Code, source: ir.DType, target: ir.DType) -> Code:
+    def convert(self, code: CppExpr, source: ir.DType, target: ir.DType) -> CppExpr:
+        """A conversion that rounds once, and saturates where C++ leaves the result undefined."""
         c_type = self.c_type(target)
         if self.c_type(source) == c_type:
             return code
@@ -62,7 +63,7 @@ class Operations:
             return self.helper("truncate_to", code, template=c_type)
         return cast(code, c_type)
 
-    def apply(self, node: ir.Apply, operands: list[Code]) -> Code:
+    def apply(self, node: ir.Apply, operands: list[CppExpr]) -> CppExpr:
         dtype, operator = node.args[0].dtype, ir.OPERATORS[node.op]
         if operator.rule == "test":
             return infix(operands[0], operator.cuda, operands[1])
@@ -72,7 +73,7 @@ class Operations:
             return self._on_conditions(node, operands)
         return self._on_integers(node, operands)
 
-    def _on_floats(self, operator: ir.Operator, dtype: ir.DType, operands: list[Code]) -> Code:
+    def _on_floats(self, operator: ir.Operator, dtype: ir.DType, operands: list[CppExpr]) -> CppExpr:
         name = operator.cuda
         if not name.isidentifier():
             return _with_symbol(name, operands)
@@ -84,14 +85,14 @@ class Operations:
             return self.helper(f"double_{name}" if dtype is ir.FLOAT64 else name, *operands)
         return call(name if dtype is ir.FLOAT64 else f"{name}f", *operands)
 
-    def _on_conditions(self, node: ir.Apply, operands: list[Code]) -> Code:
+    def _on_conditions(self, node: ir.Apply, operands: list[CppExpr]) -> CppExpr:
         if node.op == "not":
             return prefix("!", operands[0])
         if node.op != "xor" and _CALL_WITH_EFFECTS.search(operands[1].text):  # && and || might skip it
             return _with_symbol(ir.OPERATORS[node.op].cuda, operands, is_int=True)
         return infix(operands[0], _LOGICAL[node.op], operands[1])
 
-    def _on_integers(self, node: ir.Apply, operands: list[Code]) -> Code:
+    def _on_integers(self, node: ir.Apply, operands: list[CppExpr]) -> CppExpr:
         op, dtype, operator = node.op, node.dtype, ir.OPERATORS[node.op]
         promoted = dtype.itemsize < 4  # C++ computes on these as ints
         if op == "abs" and dtype.kind != "i":
@@ -113,7 +114,7 @@ class Operations:
         return _with_symbol(symbol, operands)
 
 
-def _with_symbol(symbol: str, operands: list[Code], is_int: bool = False) -> Code:
+def _with_symbol(symbol: str, operands: list[CppExpr], is_int: bool = False) -> CppExpr:
     if len(operands) == 1:
         return prefix(symbol, operands[0], is_int)
     return infix(operands[0], symbol, operands[1], is_int)

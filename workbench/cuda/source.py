@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from workbench import ir
 from workbench.cuda.helpers import helper_text
 from workbench.cuda.kernel import KernelPrinter
-from workbench.cuda.names import Names
+from workbench.cuda.names import Identifiers
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -38,7 +38,7 @@ class Source:
 def render(functions: ir.Function | Iterable[ir.Function]) -> Source:
     """Print final IR as CUDA C++ that needs no header."""
     functions = (functions,) if isinstance(functions, ir.Function) else tuple(functions)
-    names = Names()
+    names = Identifiers()
     # The suffix keeps a kernel called `norm` or `main` apart from the C library's functions.
     entries = tuple(names.declare(f"{function.name[:48]}_kernel") for function in functions)
     checked_tensors: list[str] = []

@@ -48,7 +48,7 @@ _OPERANDS_NEED = {
 }
 
 
-class Code(NamedTuple):
+class CppExpr(NamedTuple):
     """A C++ expression."""
 
     text: str
@@ -57,46 +57,48 @@ class Code(NamedTuple):
     symbol: str = ""  # its outermost operator, if that stands between two operands
 
     def within(self, precedence: int) -> str:
+        """The text, in parentheses if it binds less tightly than `precedence`."""
         return self.text if self.precedence >= precedence else f"({self.text})"
 
 
-def infix(left: Code, symbol: str, right: Code, is_int: bool = False) -> Code:
-    """Keeps the tree's association: `a + (b + c)` rounds and overflows unlike `a + b + c`."""
+def infix(left: CppExpr, symbol: str, right: CppExpr, is_int: bool = False) -> CppExpr:
+    """A binary operation. It keeps the tree's association, as `a + (b + c)` rounds unlike `a + b + c`."""
     precedence = _PRECEDENCE[symbol]
     left_needs, right_needs = _OPERANDS_NEED[precedence]
     if left.symbol == symbol and precedence <= BITWISE:
         left_needs = precedence
     if right.symbol == symbol and precedence <= AND:
         right_needs = precedence
-    return Code(f"{left.within(left_needs)} {symbol} {right.within(right_needs)}", precedence, is_int, symbol)
+    text = f"{left.within(left_needs)} {symbol} {right.within(right_needs)}"
+    return CppExpr(text, precedence, is_int, symbol)
 
 
-def prefix(symbol: str, operand: Code, is_int: bool = False) -> Code:
+def prefix(symbol: str, operand: CppExpr, is_int: bool = False) -> CppExpr:
     doubled = symbol == "-" and operand.text.startswith("-")  # `--x` would count down
-    return Code(symbol + operand.within(ATOM if doubled else PREFIX), PREFIX, is_int)
+    return CppExpr(symbol + operand.within(ATOM if doubled else PREFIX), PREFIX, is_int)
 
 
-def call(function: str, *arguments: Code, is_int: bool = False) -> Code:
-    return Code(f"{function}({', '.join([argument.text for argument in arguments])})", ATOM, is_int)
+def call(function: str, *arguments: CppExpr, is_int: bool = False) -> CppExpr:
+    return CppExpr(f"{function}({', '.join([argument.text for argument in arguments])})", ATOM, is_int)
 
 
-def cast(operand: Code, c_type: str) -> Code:
+def cast(operand: CppExpr, c_type: str) -> CppExpr:
     if c_type == "long long" and operand.text.lstrip("-").isdigit():
-        return Code(f"{operand.text}LL", operand.precedence)
+        return CppExpr(f"{operand.text}LL", operand.precedence)
     return prefix(f"({c_type})", operand)
 
 
-def integer_literal(value: int, dtype: ir.DType) -> Code:
+def integer_literal(value: int, dtype: ir.DType) -> CppExpr:
     if dtype.kind == "u" and dtype.itemsize >= 4:
-        return Code(f"{value}u" if dtype is ir.UINT32 else f"{value}ull")
+        return CppExpr(f"{value}u" if dtype is ir.UINT32 else f"{value}ull")
     is_int = -(2**31) <= value < 2**31
     suffix = "" if is_int else "LL"
     if value in (-(2**31), -(2**63)):  # C++ negates a positive literal, and this one would not fit its type
-        return Code(f"{value + 1}{suffix} - 1", SUM, is_int)
-    return Code(f"{value}{suffix}", PREFIX if value < 0 else ATOM, is_int)
+        return CppExpr(f"{value + 1}{suffix} - 1", SUM, is_int)
+    return CppExpr(f"{value}{suffix}", PREFIX if value < 0 else ATOM, is_int)
 
 
-def float_literal(value: float, dtype: ir.DType) -> Code:
+def float_literal(value: float, dtype: ir.DType) -> CppExpr:
     """The fewest digits that give the same finite float or double."""
     text = repr(float(value)) if dtype is ir.FLOAT64 else f"{np.float32(value)!s}f"
-    return Code(text, PREFIX if math.copysign(1, value) < 0 else ATOM)
+    return CppExpr(text, PREFIX if math.copysign(1, value) < 0 else ATOM)

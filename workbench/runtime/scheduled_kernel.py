@@ -20,7 +20,7 @@ from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.signature import Sizes
 from workbench.runtime.steering import body_of
 from workbench.runtime.verify.oracles import Against, GraphOracle
-from workbench.schedule import Plan, skeletons
+from workbench.schedule import BaseSchedule, skeletons
 from workbench.targets import Target
 
 
@@ -29,7 +29,7 @@ class ScheduledKernel(IRKernel):
 
     def __init__(
         self,
-        schedule: Plan,
+        schedule: BaseSchedule,
         target: Target | str | None = None,
         passes: Sequence[Pass] = PIPELINE,
         index_bits: int | None = None,
@@ -41,7 +41,8 @@ class ScheduledKernel(IRKernel):
             raise ArgumentError("build", self.graph.name, f"index_bits is {index_bits!r}", fix)
         resolved = resolve_target(target)
         functions = [
-            replace(f, index_bits=index_bits) if index_bits else f for f in skeletons(schedule, resolved)
+            replace(f, index_bits=index_bits) if index_bits else f
+            for f in skeletons(schedule.state, resolved)
         ]
         super().__init__(
             signature_of(self.graph), functions, resolved, passes, overwritable_pairs(self.graph)
@@ -51,7 +52,7 @@ class ScheduledKernel(IRKernel):
     def fingerprint(self) -> str:
         return self.graph.fingerprint
 
-    def with_schedule(self, schedule: Plan, target: Target | None = None) -> Self:
+    def with_schedule(self, schedule: BaseSchedule, target: Target | None = None) -> Self:
         """Build another schedule with this kernel's passes and index width, and by default its target."""
         kernel = self._copy()
         ScheduledKernel.__init__(
@@ -86,7 +87,7 @@ class ScheduledKernel(IRKernel):
         sizes: Sizes,
         misaligned: frozenset[str],
         values: dict[str, Any],
-        schedule: Plan,
+        schedule: BaseSchedule,
         *,
         aligned: bool = False,
         compiled: bool = False,

@@ -1,6 +1,6 @@
-"""One tensor's loops, and the moves that made them from its axes.
+"""One tensor's loops, and the transforms (split, fuse, remap) that made them from its axes.
 
-Moves hold no extents: `compute_at` may shrink a tensor to a region, and they then apply to that.
+Transforms hold no extents: `compute_at` may shrink a tensor to a region, and they then apply to that.
 """
 
 from __future__ import annotations
@@ -8,36 +8,44 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from workbench.arith import bounds, ceil_div, prove, simplify
 from workbench.frontend import Computed
-from workbench.ir import ONE, TRUE, ZERO, Expr, LoopKind, Var, const, variable
+from workbench.ir import TRUE, ZERO, Expr, LoopKind, Var, const, variable
 from workbench.ir.names import claim_name
+from workbench.schedule.indexing import unravel
 from workbench.schedule.reductions import extents_of, reductions_in
 
-Key = tuple[str, int]  # a loop's name and the number of moves before it, as names can be used again
+_MOSTLY_IDLE = 64  # a loop that runs this many times too far is shortened instead of guarded
+
+
+class LoopKey(NamedTuple):
+    """Identifies a loop within its nest, where a later loop may take the name of one that is gone."""
+
+    name: str
+    generation: int  # the number of the transform that made it; 0 for an axis, -1 for a reduction axis
 
 
 @dataclass(frozen=True, slots=True)
 class Loop:
-    key: Key
+    """A loop of a schedule. `axis` is the GPU axis that it is bound to."""
+
+    key: LoopKey
     is_reduction: bool
     kind: LoopKind = LoopKind.SERIAL
     axis: str | None = None
 
     @property
     def name(self) -> str:
-        return self.key[0]
+        return self.key.name
 
 
 def loop_names(wanted: Sequence[str], beside: Iterable[Loop] = ()) -> list[str]:
-    """Names for new loops. One that is taken gets a suffix. A dot would end a tensor's name, so it is _."""
+    """Unique names for new loops. Dots become _, since a dot parts a tensor's name from its loop's."""
     taken = {loop.name for loop in beside}
-    claimed = {
-        place: claim_name(name.replace(".", "_"), taken)
-        for place, name in sorted(enumerate(wanted), key=lambda each: "." in each[1])
-    }
+    undotted_first = sorted(range(len(wanted)), key=lambda place: "." in wanted[place])
+    claimed = {place: claim_name(wanted[place].replace(".", "_"), taken) for place in undotted_first}
     return [claimed[place] for place in range(len(wanted))]
 
 
@@ -52,96 +60,99 @@ class Guard:
 
 
 @dataclass(slots=True)
-class Replay:
-    """The state of a walk back through the moves, from the final loops to the axes."""
+class LoopIndices:
+    """The index of each loop that a nest has or had, in terms of the final loops' variables."""
 
-    extents: dict[Key, Expr]
-    values: dict[Key, Expr] = field(default_factory=dict)
-    overshoots: set[Key] = field(default_factory=set)  # values that may pass their extent
+    extents: dict[LoopKey, Expr]
+    values: dict[LoopKey, Expr] = field(default_factory=dict)
+    overshoots: set[LoopKey] = field(default_factory=set)  # values that may pass their extent
     guards: list[Guard] = field(default_factory=list)
 
-    def confine(self, key: Key, is_reduction: bool, edge_of: Var | None = None) -> None:
+    def confine(self, key: LoopKey, is_reduction: bool, edge_of: Var | None = None) -> None:
+        """Add a guard that keeps a loop's index below its extent, if it needs one."""
         if key in self.overshoots:
             value, extent = self.values[key], self.extents[key]
-            mostly_idle = bounds(value)[1] > 64 * bounds(extent)[1]
+            mostly_idle = bounds(value)[1] > _MOSTLY_IDLE * bounds(extent)[1]
             self.guards.append(Guard(simplify(value < extent), is_reduction, edge_of, mostly_idle))
 
 
-class Move(Protocol):
-    def forward(self, extents: dict[Key, Expr]) -> None:
-        """Add the new loops' extents."""
+class LoopTransform(Protocol):
+    """A replacement of some loops by new ones that run the same iterations."""
 
-    def backward(self, replay: Replay) -> None:
-        """Add the old loops' values."""
+    def derive_extents(self, extents: dict[LoopKey, Expr]) -> None:
+        """Add the new loops' extents, given those of the old ones."""
+
+    def recover_indices(self, indices: LoopIndices) -> None:
+        """Add the old loops' indices, given those of the new ones."""
 
 
 @dataclass(frozen=True, slots=True)
 class Split:
+    """The transform `loop = outer * factor + inner`."""
+
     loop: Loop
-    outer: Key
-    inner: Key
+    outer: LoopKey
+    inner: LoopKey
     factor: int
 
-    def forward(self, extents: dict[Key, Expr]) -> None:
-        extents[self.outer], extents[self.inner] = (
-            ceil_div(extents[self.loop.key], self.factor),
-            const(self.factor),
-        )
+    def derive_extents(self, extents: dict[LoopKey, Expr]) -> None:
+        extents[self.outer] = ceil_div(extents[self.loop.key], self.factor)
+        extents[self.inner] = const(self.factor)
 
-    def backward(self, replay: Replay) -> None:
-        key, extent = self.loop.key, replay.extents[self.loop.key]
-        replay.confine(self.inner, self.loop.is_reduction)
-        replay.values[key] = simplify(replay.values[self.outer] * self.factor + replay.values[self.inner])
-        if self.outer in replay.overshoots or simplify(extent % self.factor) is not ZERO:
-            replay.overshoots.add(key)  # one guard on the whole covers the outer part's too
+    def recover_indices(self, indices: LoopIndices) -> None:
+        key, extent = self.loop.key, indices.extents[self.loop.key]
+        indices.confine(self.inner, self.loop.is_reduction)
+        indices.values[key] = simplify(indices.values[self.outer] * self.factor + indices.values[self.inner])
+        if self.outer in indices.overshoots or simplify(extent % self.factor) is not ZERO:
+            indices.overshoots.add(key)  # one guard on the whole covers the outer part's too
 
 
 @dataclass(frozen=True, slots=True)
 class Fuse:
-    loops: tuple[Loop, ...]
-    fused: Key
+    """The transform that runs several loops as one, in row-major order."""
 
-    def forward(self, extents: dict[Key, Expr]) -> None:
-        extents[self.fused] = simplify(reduce(Expr.__mul__, [extents[loop.key] for loop in self.loops]))
+    loops: tuple[LoopKey, ...]
+    fused: Loop
 
-    def backward(self, replay: Replay) -> None:
-        replay.confine(self.fused, self.loops[0].is_reduction)
-        rest = replay.values[self.fused]
-        for loop in reversed(self.loops[1:]):
-            extent = ONE if replay.extents[loop.key] is ZERO else replay.extents[loop.key]
-            replay.values[loop.key], rest = simplify(rest % extent), simplify(rest // extent)
-        replay.values[self.loops[0].key] = rest
+    def derive_extents(self, extents: dict[LoopKey, Expr]) -> None:
+        extents[self.fused.key] = simplify(reduce(Expr.__mul__, [extents[key] for key in self.loops]))
+
+    def recover_indices(self, indices: LoopIndices) -> None:
+        indices.confine(self.fused.key, self.fused.is_reduction)
+        extents = [indices.extents[key] for key in self.loops]
+        indices.values.update(zip(self.loops, unravel(indices.values[self.fused.key], extents)))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Unfolded:
-    """A nest at given extents: a variable for each loop, and the axes in terms of those."""
+class IterationDomain(NamedTuple):
+    """A nest at given extents: a variable for each loop, the axes in terms of those, and the guards."""
 
-    variables: dict[Key, Var]
+    variables: list[Var]
     values: dict[Var, Expr]
     guards: list[Guard]
 
 
 @dataclass(frozen=True, eq=False)
 class Nest:
+    """The loops that compute one tensor, outermost first."""
+
     tensor: Computed
     roots: tuple[tuple[Var, Loop], ...]  # each axis with the loop that it began as
     loops: tuple[Loop, ...]
-    moves: tuple[Move, ...] = ()
-    tensorized: tuple[Key, ...] = ()
+    transforms: tuple[LoopTransform, ...] = ()
+    tensorized: tuple[LoopKey, ...] = ()
     min_blocks: int = 0
 
     @staticmethod
     def plain(tensor: Computed, reduction_axes: Sequence[Var] | None = None) -> Nest:
-        names = loop_names([axis.name for axis in tensor.axes])
-        roots = tuple((axis, Loop((name, 0), False)) for axis, name in zip(tensor.axes, names))
-        nest = Nest(tensor, roots, tuple(loop for _, loop in roots))
-        return nest.reducing(reduction_axes or next((each.axes for each in reductions_in(tensor.body)), ()))
+        """The unscheduled nest: a serial loop for each axis, and then one for each reduction axis."""
+        loops = [Loop(LoopKey(name, 0), False) for name in loop_names([axis.name for axis in tensor.axes])]
+        nest = Nest(tensor, tuple(zip(tensor.axes, loops)), tuple(loops))
+        return nest.reducing(reduction_axes or next((node.axes for node in reductions_in(tensor.body)), ()))
 
     def reducing(self, axes: Sequence[Var]) -> Nest:
-        """With new innermost loops over reduction axes."""
+        """The nest with new innermost loops over reduction axes."""
         names = loop_names([axis.name for axis in axes], self.loops)
-        loops = [Loop((name, -1), True) for name in names]
+        loops = [Loop(LoopKey(name, -1), True) for name in names]
         return replace(self, roots=(*self.roots, *zip(axes, loops)), loops=(*self.loops, *loops))
 
     @property
@@ -156,56 +167,56 @@ class Nest:
     def reduction_axes(self) -> tuple[Var, ...]:
         return self.axes[len(self.tensor.axes) :]
 
-    def new_key(self, name: str) -> Key:
-        return name, len(self.moves) + 1
+    def new_loop(self, name: str, is_reduction: bool) -> Loop:
+        """A loop for the next transform to make."""
+        return Loop(LoopKey(name, len(self.transforms) + 1), is_reduction)
 
-    def moved(self, move: Move, old: Sequence[Loop], new: Sequence[Loop]) -> Nest:
-        """With the new loops where the outermost old one stood."""
+    def transformed(self, transform: LoopTransform, old: Sequence[Loop], new: Sequence[Loop]) -> Nest:
+        """The nest after a transform. The new loops stand where the outermost old one stood."""
         place = min(map(self.loops.index, old))
         kept = [loop for loop in self.loops if loop not in old]
-        return replace(self, loops=(*kept[:place], *new, *kept[place:]), moves=(*self.moves, move))
+        loops = (*kept[:place], *new, *kept[place:])
+        return replace(self, loops=loops, transforms=(*self.transforms, transform))
 
     def split(self, loop: Loop, factor: int, names: Sequence[str]) -> Nest:
-        outer, inner = (Loop(self.new_key(name), loop.is_reduction) for name in names)
-        return self.moved(Split(loop, outer.key, inner.key, factor), [loop], [outer, inner])
+        outer, inner = (self.new_loop(name, loop.is_reduction) for name in names)
+        return self.transformed(Split(loop, outer.key, inner.key, factor), [loop], [outer, inner])
 
     def fuse(self, loops: Sequence[Loop], name: str) -> Nest:
-        fused = Loop(self.new_key(name), loops[0].is_reduction)
-        return self.moved(Fuse(tuple(loops), fused.key), loops, [fused])
+        fused = self.new_loop(name, loops[0].is_reduction)
+        return self.transformed(Fuse(tuple(loop.key for loop in loops), fused), loops, [fused])
 
     def marked(self, loop: Loop, kind: LoopKind = LoopKind.SERIAL, axis: str | None = None) -> Nest:
+        """The nest with one loop unrolled, vectorized or bound."""
         new = replace(loop, kind=kind, axis=axis)
-        return replace(self, loops=tuple(new if each.key == loop.key else each for each in self.loops))
+        return replace(self, loops=tuple(new if old.key == loop.key else old for old in self.loops))
 
     @cached_property
-    def extents(self) -> dict[Key, Expr]:
-        """Of every loop that it has or had, over the whole tensor."""
+    def extents(self) -> dict[LoopKey, Expr]:
+        """The extent of every loop that the nest has or had, when it computes the whole tensor."""
         return self._extents_over(self.tensor.buffer.shape)
 
-    def _extents_over(self, region: Sequence[Expr]) -> dict[Key, Expr]:
-        sizes = [*region, *extents_of(self.reduction_axes)]
+    def _extents_over(self, shape: Sequence[Expr]) -> dict[LoopKey, Expr]:
+        sizes = [*shape, *extents_of(self.reduction_axes)]
         extents = {loop.key: size for (_, loop), size in zip(self.roots, sizes)}
-        for move in self.moves:
-            move.forward(extents)
+        for transform in self.transforms:
+            transform.derive_extents(extents)
         return extents
 
-    def unfold(self, origin: Sequence[Expr] | None = None, region: Sequence[Expr] | None = None) -> Unfolded:
-        """Over the whole tensor, or over the `region` that starts at `origin`."""
-        replay = Replay(self.extents if region is None else self._extents_over(region))
-        variables = {
-            loop.key: variable(loop.name, 0, replay.extents[loop.key], self.name) for loop in self.loops
-        }
-        replay.values.update(variables)
-        for move in reversed(self.moves):
-            move.backward(replay)
-        values = {}
+    def domain(self, origin: Sequence[Expr] = (), shape: Sequence[int] = ()) -> IterationDomain:
+        """The iterations over the whole tensor, or over the region of this shape that starts at `origin`."""
+        extents = list(map(const, shape))
+        indices = LoopIndices(self._extents_over(extents) if extents else self.extents)
+        variables = [variable(loop.name, 0, indices.extents[loop.key], self.name) for loop in self.loops]
+        indices.values.update(zip([loop.key for loop in self.loops], variables))
+        for transform in reversed(self.transforms):
+            transform.recover_indices(indices)
         for axis, loop in self.roots:
-            replay.confine(loop.key, loop.is_reduction, edge_of=axis)
-            values[axis] = replay.values[loop.key]
-        windows = zip(origin or (), region or ())
-        for axis, (start, extent), size in zip(self.tensor.axes, windows, self.tensor.buffer.shape):
+            indices.confine(loop.key, loop.is_reduction, edge_of=axis)
+        values, guards = {axis: indices.values[loop.key] for axis, loop in self.roots}, indices.guards
+        for axis, start, extent, size in zip(self.tensor.axes, origin, extents, self.tensor.buffer.shape):
             if start is not ZERO or not prove(extent <= size):
                 values[axis] = simplify(start + values[axis])
                 edges = (values[axis] >= 0, values[axis] < size)
-                replay.guards += [Guard(simplify(edge), False, axis) for edge in edges if not prove(edge)]
-        return Unfolded(variables, values, [guard for guard in replay.guards if guard.condition is not TRUE])
+                guards += [Guard(simplify(edge), False, axis) for edge in edges if not prove(edge)]
+        return IterationDomain(variables, values, [guard for guard in guards if guard.condition is not TRUE])

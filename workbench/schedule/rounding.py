@@ -18,26 +18,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeGuard
 
+from workbench import ir
 from workbench.arith import linear
 from workbench.frontend import Computed, Graph
-from workbench.ir import (
-    FLOAT32,
-    FLOAT64,
-    INDEX,
-    Apply,
-    Buffer,
-    Cast,
-    Const,
-    Element,
-    Expr,
-    Reduce,
-    Role,
-    Select,
-    Var,
-    apply,
-    loads,
-    postorder,
-)
 
 _OUTPUT = -1  # the value number of "stored in a result", as a user of a value
 # With a constant of this magnitude, an operator may change only the sign.
@@ -46,83 +29,82 @@ _NEUTRAL = {"mul": 1, "div": 1, "pow": 1, "add": 0, "sub": 0, "min": math.inf, "
 
 def with_fixed_rounding(graph: Graph) -> Sequence[Computed]:
     """The graph's tensors, with `rounded_mul` and `fma` where the compiler's choice could differ."""
-    nodes = {tensor: postorder(tensor.body) for tensor in graph.tensors}
-    if not all(
-        any(test(node) for each in nodes.values() for node in each) for test in (_is_product, _is_sum)
-    ):
+    nodes = {tensor: ir.postorder(tensor.body) for tensor in graph.tensors}
+    everything = [node for listed in nodes.values() for node in listed]
+    if not any(map(_is_product, everything)) or not any(map(_is_sum, everything)):
         return graph.tensors
-    values = _Values(graph, nodes)
+    values = _ValueNumbering(graph, nodes)
     rounded, fused = values.decide()
     if not rounded and not fused:
         return graph.tensors
-    return [
-        replace(each, body=_rewritten(nodes[each], values.numbers[each], rounded, fused)) for each in nodes
-    ]
+    return [replace(t, body=_rewritten(nodes[t], values.numbers[t], rounded, fused)) for t in nodes]
 
 
-def _is_product(node: Expr) -> bool:
+def _is_product(node: ir.Expr) -> bool:
     """Whether it is a product that may round. One by a power of two does not."""
     return (
-        isinstance(node, Apply)
+        isinstance(node, ir.Apply)
         and node.op == "mul"
         and node.dtype.is_float
-        and not any(isinstance(arg, Const) and abs(math.frexp(arg.value)[0]) == 0.5 for arg in node.args)
+        and not any(isinstance(arg, ir.Const) and abs(math.frexp(arg.value)[0]) == 0.5 for arg in node.args)
     )
 
 
-def _is_sum(node: Expr) -> TypeGuard[Apply]:
-    is_sum = isinstance(node, Apply) and node.op in ("add", "sub") and node.dtype.is_float
+def _is_sum(node: ir.Expr) -> TypeGuard[ir.Apply]:
+    is_sum = isinstance(node, ir.Apply) and node.op in ("add", "sub") and node.dtype.is_float
     return is_sum and not _passes_through(node)
 
 
-def _passes_through(node: Expr) -> bool:
+def _passes_through(node: ir.Expr) -> bool:
     """Whether a compiler can fuse a product into a sum across this node, or can drop the node first."""
     match node:
-        case Select() | Apply("neg" | "abs"):  # the abs of a square is dropped
+        case ir.Select() | ir.Apply("neg" | "abs"):  # the abs of a square is dropped
             return True
-        case Cast(value):
-            return {node.dtype, value.dtype} <= {FLOAT32, FLOAT64}
-        case Apply(op, args) if op in _NEUTRAL:
-            return any(isinstance(arg, Const) and abs(arg.value) == _NEUTRAL[op] for arg in args)
+        case ir.Cast(value):
+            return {node.dtype, value.dtype} <= {ir.FLOAT32, ir.FLOAT64}
+        case ir.Apply(op, args) if op in _NEUTRAL:
+            return any(isinstance(arg, ir.Const) and abs(arg.value) == _NEUTRAL[op] for arg in args)
     return False
 
 
-def _is_term_of(node: Expr, operand: Expr) -> bool:
-    return isinstance(node, Reduce) and node.reducer.name == "sum" and _is_product(operand)
+def _is_term_of(node: ir.Expr, operand: ir.Expr) -> bool:
+    """Whether `operand` is a product that `node` sums over an axis."""
+    return isinstance(node, ir.Reduce) and node.reducer.name == "sum" and _is_product(operand)
 
 
-class _Values:
-    """Value numbering over the whole program: expressions that may be one value get one number.
+class _ValueNumbering:
+    """Gives one number to all the program's expressions that may be one value, and counts each one's uses.
 
     It looks through computed tensors, since any may be inlined, and it takes X[i] and X[j] to be one value.
     """
 
-    def __init__(self, graph: Graph, nodes: dict[Computed, list[Expr]]) -> None:
-        self.numbers: dict[Computed, dict[Expr, int]] = {}
-        self.example: dict[int, Expr] = {}
+    def __init__(self, graph: Graph, nodes: dict[Computed, list[ir.Expr]]) -> None:
+        self.numbers: dict[Computed, dict[ir.Expr, int]] = {}
+        self.example: dict[int, ir.Expr] = {}  # one expression for each number
         self.users: dict[int, set[tuple[int, int]]] = defaultdict(set)  # the user's number, and which operand
         self.copies: Counter[int] = Counter()  # how often the code may compute it
         self.named: set[int] = set()  # those that are a whole tensor's value
         self._known: dict[Any, int] = {}
-        self._of_tensor: dict[Buffer, int] = {}
+        self._of_tensor: dict[ir.Buffer, int] = {}
         self._shifted = _dimensions_read_at_shifts(graph)
         reads = Counter(graph.outputs)
         for tensor in reversed(graph.tensors):
-            for element in loads(tensor.body):
+            for element in ir.loads(tensor.body):
                 reads[element.buffer] += min(reads[tensor.buffer], 2)
         for tensor in graph.tensors:
             self._number(tensor, nodes[tensor], reads[tensor.buffer])
         for output in graph.outputs:
             self.users[self._of_tensor[output]].add((_OUTPUT, 0))
 
-    def _number(self, tensor: Computed, nodes: list[Expr], copies: int) -> None:
+    def _number(self, tensor: Computed, nodes: list[ir.Expr], copies: int) -> None:
+        """Number a tensor's nodes, operands first. The code may compute the tensor `copies` times."""
         numbers = self.numbers[tensor] = {}
         for node in nodes:
-            if isinstance(node, Element) and node.buffer in self._of_tensor:
+            if isinstance(node, ir.Element) and node.buffer in self._of_tensor:
                 numbers[node] = self._of_tensor[node.buffer]
                 continue
             operands = [numbers[operand] for operand in node.operands]
-            if isinstance(node, Apply) and node.op in ("add", "mul"):
+            if isinstance(node, ir.Apply) and node.op in ("add", "mul"):
                 operands.sort()
             number = numbers[node] = self._known.setdefault(self._key(node, operands), len(self._known))
             self.example.setdefault(number, node)
@@ -133,14 +115,15 @@ class _Values:
         self._of_tensor[tensor.buffer] = numbers[tensor.body]
         self.named.add(numbers[tensor.body])
 
-    def _key(self, node: Expr, operands: list[int]) -> Any:
+    def _key(self, node: ir.Expr, operands: list[int]) -> Any:
+        """What two nodes must agree in to get one number."""
         match node:
-            case Element(buffer, indices):
+            case ir.Element(buffer, indices):
                 shifted = (index for place, index in enumerate(indices) if (buffer, place) in self._shifted)
                 return buffer, *shifted
-            case _ if node.dtype is INDEX and not isinstance(node, Const):
-                return INDEX
-            case Const() | Var():
+            case _ if node.dtype is ir.INDEX and not isinstance(node, ir.Const):
+                return ir.INDEX
+            case ir.Const() | ir.Var():
                 return node
         return type(node), getattr(node, "op", None) or getattr(node, "reducer", None), node.dtype, *operands
 
@@ -160,41 +143,45 @@ class _Values:
         return rounded, fused
 
     def _final_users(self, number: int) -> list[int]:
-        found, pending, seen = [], [number], {number}
+        """The users of a value, looking through those that a compiler can fuse across."""
+        users, pending, seen = [], [number], {number}
         while pending:
             for user, _ in self.users[pending.pop()]:
                 if user == _OUTPUT or not _passes_through(self.example[user]):
-                    found.append(user)
+                    users.append(user)
                 elif user not in seen:
                     seen.add(user)
                     pending.append(user)
-        return found
+        return users
 
 
-def _dimensions_read_at_shifts(graph: Graph) -> set[tuple[Buffer, int]]:
+def _dimensions_read_at_shifts(graph: Graph) -> set[tuple[ir.Buffer, int]]:
     """The dimensions whose indices all differ by constants, as in a stencil, so no two are one element."""
-    forms: dict[tuple[Buffer, int], set[Any]] = defaultdict(set)
+    forms: dict[tuple[ir.Buffer, int], set[Any]] = defaultdict(set)
     for tensor in graph.tensors:
-        for element in loads(tensor.body):
+        for element in ir.loads(tensor.body):
             for place, index in enumerate(element.indices):
-                is_reduced = any(var.role is Role.LOOP and var not in tensor.axes for var in index.variables)
+                is_reduced = any(v.role is ir.Role.LOOP and v not in tensor.axes for v in index.variables)
                 form = None if is_reduced or index.buffers else frozenset(linear(index).terms.items())
                 forms[element.buffer, place].add(form)
-    return {dimension for dimension, found in forms.items() if len(found) == 1 and None not in found}
+    return {dimension for dimension, seen in forms.items() if len(seen) == 1 and None not in seen}
 
 
-def _rewritten(nodes: list[Expr], numbers: dict[Expr, int], rounded: set[int], fused: dict[int, int]) -> Expr:
-    new: dict[Expr, Expr] = {}
-    plain: dict[Expr, Expr] = {}  # with new operands, but its own operator unchanged
+def _rewritten(
+    nodes: list[ir.Expr], numbers: dict[ir.Expr, int], rounded: set[int], fused: dict[int, int]
+) -> ir.Expr:
+    """The last of the nodes, with the products and sums that `decide` chose in their fixed forms."""
+    new: dict[ir.Expr, ir.Expr] = {}
+    plain: dict[ir.Expr, ir.Expr] = {}  # with new operands, but its own operator unchanged
     for node in nodes:
-        operands = tuple([(plain if _is_term_of(node, each) else new)[each] for each in node.operands])
+        operands = tuple([(plain if _is_term_of(node, part) else new)[part] for part in node.operands])
         new[node] = plain[node] = node if operands == node.operands else node.with_operands(operands)
         if numbers[node] in rounded and _is_product(node):
-            new[node] = apply("rounded_mul", *operands)
+            new[node] = ir.apply("rounded_mul", *operands)
         elif numbers[node] in fused and _is_sum(node):
             place = int(numbers[node.args[0]] != fused[numbers[node]])
             (a, b), addend = operands[place].operands, operands[1 - place]
             if node.op == "sub":
                 a, addend = (-a, addend) if place else (a, -addend)
-            new[node] = apply("fma", a, b, addend)
+            new[node] = ir.apply("fma", a, b, addend)
     return new[nodes[-1]]

@@ -1,83 +1,95 @@
-"""What a schedule has decided so far."""
+"""What a schedule has decided so far: each tensor's loop nest, and where it is computed and staged."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from workbench import ir
 from workbench.arith import simplify
 from workbench.errors import ScheduleError, suggest
 from workbench.frontend import Graph
-from workbench.ir import (
-    Buffer,
-    Call,
-    Definition,
-    Element,
-    Expr,
-    Layout,
-    Let,
-    Scope,
-    Var,
-    expand_calls,
-    transform,
-)
-from workbench.schedule.loop_nest import Key, Loop, Nest
-from workbench.schedule.reductions import separate
+from workbench.schedule.loop_nest import Loop, LoopKey, Nest
+from workbench.schedule.reductions import separate_reductions
 from workbench.schedule.rounding import with_fixed_rounding
 
 MAX_INLINED_INDICES = 50_000
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
-    """The start of a loop's body."""
+class LoopLevel:
+    """A place for a producer or a tile: the start of the body of one of a tensor's loops."""
 
     tensor: str
-    key: Key
+    key: LoopKey
 
     def __str__(self) -> str:
-        return f"{self.tensor}.{self.key[0]}"
+        return f"{self.tensor}.{self.key.name}"
 
 
 @dataclass(frozen=True, slots=True)
 class Staging:
+    """A `stage` step: a tensor is kept in shared memory or registers during each iteration of a loop."""
+
     tensor: str
-    scope: Scope
-    site: Site
-    layout: Layout
+    scope: ir.Scope
+    level: LoopLevel
+    layout: ir.Layout
     width: int | None
     buffers: int
 
     @property
     def is_result(self) -> bool:
-        return self.tensor == self.site.tensor
+        """Whether the tensor is staged at one of its own loops, so that the tile holds what they write."""
+        return self.tensor == self.level.tensor
 
     def error(self, reason: str, fix: str) -> ScheduleError:
-        return ScheduleError("stage", f"{self.tensor!r} in {self.scope} memory at '{self.site}'", reason, fix)
+        culprit = f"{self.tensor!r} in {self.scope} memory at '{self.level}'"
+        return ScheduleError("stage", culprit, reason, fix)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class State:
+    """The outcome of a schedule's steps. A method's `step` is the verb for its error message."""
+
     graph: Graph
     nests: Mapping[str, Nest]  # producers before their consumers
     inlined: Mapping[str, Nest] = field(default_factory=dict)
-    attached: Mapping[str, Site] = field(default_factory=dict)
+    attached: Mapping[str, LoopLevel] = field(default_factory=dict)  # by compute_at
     stagings: tuple[Staging, ...] = ()
-    aliases: Mapping[Element, Buffer] = field(default_factory=dict)  # reads that have a name of their own
+    aliases: Mapping[ir.Element, ir.Buffer] = field(default_factory=dict)  # reads with a name of their own
 
     @staticmethod
     def plain(graph: Graph) -> State:
-        names = {
-            each.name for each in (*graph.params, *graph.sizes, *(tensor.buffer for tensor in graph.tensors))
-        }
-        tensors = [part for tensor in with_fixed_rounding(graph) for part in separate(tensor, names)]
-        return State(graph, {tensor.buffer.name: Nest.plain(tensor) for tensor in tensors})
+        """The state before any step, in which each tensor is a launch of serial loops."""
+        names = {named.name for named in (*graph.params, *graph.sizes, *(t.buffer for t in graph.tensors))}
+        parts = [part for tensor in with_fixed_rounding(graph) for part in separate_reductions(tensor, names)]
+        return State(graph, {tensor.buffer.name: Nest.plain(tensor) for tensor in parts})
 
     def with_nest(self, nest: Nest) -> State:
         return replace(self, nests={**self.nests, nest.name: nest})
 
+    def with_transformed_nest(self, nest: Nest) -> State:
+        """Like `with_nest`, for a nest whose last transform removed loops.
+
+        Placements at a removed loop move to the new loop of that name, or else to the innermost new loop.
+        """
+        gone = {loop.key for loop in self.nests[nest.name].loops} - {loop.key for loop in nest.loops}
+        new = {loop.name: loop.key for loop in nest.loops if loop.key.generation == len(nest.transforms)}
+
+        def moved(level: LoopLevel) -> LoopLevel:
+            if level.tensor != nest.name or level.key not in gone:
+                return level
+            return LoopLevel(level.tensor, new.get(level.key.name, [*new.values()][-1]))
+
+        return replace(
+            self.with_nest(nest),
+            attached={name: moved(level) for name, level in self.attached.items()},
+            stagings=tuple(replace(staging, level=moved(staging.level)) for staging in self.stagings),
+        )
+
     def nest(self, step: str, name: str | None) -> Nest:
-        """The tensor of that name, or the only output."""
+        """The nest of the tensor of that name, or by default of the only output."""
         outputs = [output.name for output in self.graph.outputs if output.name in self.nests]
         name = outputs[0] if name is None and len(outputs) == 1 else name
         if not isinstance(name, str) or name not in self.nests:
@@ -85,39 +97,36 @@ class State:
             raise ScheduleError(step, repr(name), reason, suggest(name, self.nests))
         return self.nests[name]
 
-    def buffer(self, step: str, name: str) -> Buffer:
-        """An input, an alias or a computed tensor."""
+    def buffer(self, step: str, name: str) -> ir.Buffer:
+        """The input, alias or computed tensor of that name."""
         inputs = {buffer.name: buffer for buffer in (*self.graph.inputs, *self.aliases.values())}
         if isinstance(name, str) and name in inputs:
             return inputs[name]
         if name not in [*self.nests, *self.inlined]:
-            raise ScheduleError(
-                step, repr(name), "there is no such tensor", suggest(name, [*inputs, *self.nests])
-            )
+            fix = suggest(name, [*inputs, *self.nests])
+            raise ScheduleError(step, repr(name), "there is no such tensor", fix)
         return self.nest(step, name).tensor.buffer
 
     def find(self, step: str, name: str, skip: str = "") -> tuple[Nest, Loop]:
-        """The loop "i" or "M.i". A bare name that several tensors have means the output's."""
+        """The loop "i" or "M.i". A bare name that several tensors have means the output's, never `skip`'s."""
         tensor, _, label = str(name).rpartition(".")
-        if tensor in self.nests:
-            found = [(self.nests[tensor], loop) for loop in self.nests[tensor].loops if loop.name == label]
-        else:
-            found = [(nest, loop) for nest in self.nests.values() for loop in nest.loops if loop.name == name]
-        found = found or self._by_axis(name)
+        nests, label = ([self.nests[tensor]], label) if tensor in self.nests else (self.nests.values(), name)
+        matches = [(nest, loop) for nest in nests for loop in nest.loops if loop.name == label]
+        matches = matches or self._by_axis(name)
         if tensor not in self.nests:
-            found = [each for each in found if each[0].name != skip] or found
-        chosen = found if len(found) == 1 else [f for f in found if f[0].tensor.buffer in self.graph.outputs]
-        if len(chosen) == 1:
+            matches = [(nest, loop) for nest, loop in matches if nest.name != skip] or matches
+        of_outputs = [(nest, loop) for nest, loop in matches if nest.tensor.buffer in self.graph.outputs]
+        if len(chosen := of_outputs or matches) == 1:
             return chosen[0]
-        if found:
-            options = suggest("", [f"{nest.name}.{loop.name}" for nest, loop in found])
+        if matches:
+            options = suggest("", [f"{nest.name}.{loop.name}" for nest, loop in matches])
             raise ScheduleError(step, repr(name), "several tensors have a loop of that name", options)
         prefix = "{}." if len(self.nests) > 1 else ""
         names = [prefix.format(nest.name) + loop.name for nest in self.nests.values() for loop in nest.loops]
         raise ScheduleError(step, repr(name), "there is no such loop", suggest(name, names))
 
     def _by_axis(self, name: str) -> list[tuple[Nest, Loop]]:
-        """The loop "k_0" also answers to the name of its axis, "k.0"."""
+        """The loops whose axis has this name with a dot, such as "k.0" for the loop "k_0"."""
         return [
             (nest, loop)
             for nest in self.nests.values()
@@ -127,75 +136,66 @@ class State:
             if loop.key == root.key
         ]
 
+    def levels_around(self, name: str) -> Iterator[LoopLevel]:
+        """The level that a tensor is computed at, then that of the level's own tensor, and so on outwards."""
+        while level := self.attached.get(name):
+            yield level
+            name = level.tensor
+
     def misplaced(self, name: str, reason: str, fix: str) -> ScheduleError:
+        """The error for a tensor's `compute_at` step."""
         return ScheduleError("compute", f"{name!r} at '{self.attached[name]}'", reason, fix)
 
     def unread(self, name: str) -> ScheduleError:
+        """The error for a tensor that is computed at a loop which does not read it."""
         fix = "name a loop of a tensor that reads it, or compute that one there too"
         return self.misplaced(name, "nothing inside that loop reads it", fix)
 
-    def following(self, old: Nest, new: Nest) -> State:
-        """With `new` for `old`. What stood at a lost loop goes to its namesake, or its innermost heir."""
-        gone = {loop.key for loop in old.loops} - {loop.key for loop in new.loops}
-        heirs = [loop.key for loop in new.loops if loop.key[1] == len(new.moves)]
-
-        def follow(site: Site) -> Site:
-            if site.tensor != old.name or site.key not in gone:
-                return site
-            return Site(site.tensor, next((key for key in heirs if key[0] == site.key[0]), heirs[-1]))
-
-        return replace(
-            self.with_nest(new),
-            attached={name: follow(site) for name, site in self.attached.items()},
-            stagings=tuple(replace(each, site=follow(each.site)) for each in self.stagings),
-        )
-
     @property
     def names(self) -> set[str]:
-        named = (*self.graph.params, *self.graph.sizes, *self.aliases.values())
-        return {*self.nests, *self.inlined, *(each.name for each in named)}
+        """A new set of all the names that tensors, parameters and sizes have."""
+        others = (*self.graph.params, *self.graph.sizes, *self.aliases.values())
+        return {*self.nests, *self.inlined, *(other.name for other in others)}
 
-    def original(self, buffer: Buffer) -> Buffer:
-        """The tensor whose memory this is."""
+    @property
+    def inlined_outputs(self) -> list[Nest]:
+        return [nest for nest in self.inlined.values() if nest.tensor.buffer in self.graph.outputs]
+
+    def original(self, buffer: ir.Buffer) -> ir.Buffer:
+        """The tensor that an alias stands for. Any other buffer stands for itself."""
         return next((read.buffer for read, alias in self.aliases.items() if alias is buffer), buffer)
 
-    def expanded(self, values: list[Expr]) -> list[Expr]:
+    def expanded(self, values: list[ir.Expr]) -> list[ir.Expr]:
         """The values, with the definitions of inlined tensors put in, and reads under their aliases."""
 
-        def renamed(node: Expr) -> Expr:
-            if isinstance(node, Element) and node in self.aliases:
-                return Element(self.aliases[node], node.indices)
+        def renamed(node: ir.Expr) -> ir.Expr:
+            if isinstance(node, ir.Element) and node in self.aliases:
+                return ir.Element(self.aliases[node], node.indices)
             return node
 
-        values = self._with_definitions(values)
-        return [transform(value, renamed) for value in values] if self.aliases else values
+        values = self._with_definitions(values) if self.inlined else values
+        return [ir.transform(value, renamed) for value in values] if self.aliases else values
 
-    def _with_definitions(self, values: list[Expr]) -> list[Expr]:
-        if not self.inlined:
-            return values
+    def _with_definitions(self, values: list[ir.Expr]) -> list[ir.Expr]:
+        """Turn the reads of inlined tensors into calls, and expand those."""
+        operations = 0
 
-        def as_call(node: Expr) -> Expr:
-            if isinstance(node, Element) and node.buffer.name in self.inlined:
-                return Call(node.buffer.name, tuple(map(simplify, node.indices)), node.dtype)
+        def as_call(node: ir.Expr) -> ir.Expr:
+            if isinstance(node, ir.Element) and node.buffer.name in self.inlined:
+                return ir.Call(node.buffer.name, tuple(map(simplify, node.indices)), node.dtype)
             return node
 
-        definitions = {
-            name: Definition(name, nest.tensor.axes, transform(nest.tensor.body, as_call))
-            for name, nest in self.inlined.items()
-        }
-        spent = 0
-
-        def tidy(index: Expr) -> Expr:
-            nonlocal spent
-            if (spent := spent + index.size * (1 + index.nesting)) > MAX_INLINED_INDICES:
-                reason = (
-                    f"the indices that they are read at have over {MAX_INLINED_INDICES:,} operations in all"
-                )
-                raise ScheduleError(
-                    "inline", f"these {len(definitions)} tensors", reason, "inline fewer tensors"
-                )
+        def simplify_within_limit(index: ir.Expr) -> ir.Expr:
+            nonlocal operations
+            if (operations := operations + index.size * (1 + index.nesting)) > MAX_INLINED_INDICES:
+                culprit, limit = f"these {len(self.inlined)} tensors", f"{MAX_INLINED_INDICES:,}"
+                reason = f"the indices that they are read at have over {limit} operations in all"
+                raise ScheduleError("inline", culprit, reason, "inline fewer tensors")
             return simplify(index)
 
-        holders = (Let(Var("value", value.dtype), transform(value, as_call)) for value in values)
-        body = expand_calls(tuple(holders), definitions, tidy)
-        return [statement.value for statement in body if isinstance(statement, Let)]
+        definitions = {
+            name: ir.Definition(name, nest.tensor.axes, ir.transform(nest.tensor.body, as_call))
+            for name, nest in self.inlined.items()
+        }
+        lets = tuple(ir.Let(ir.Var("value", value.dtype), ir.transform(value, as_call)) for value in values)
+        return ir.all_expressions(ir.expand_calls(lets, definitions, simplify_within_limit))

@@ -17,12 +17,14 @@ FORMAT, VERSION = "workbench.schedule", 1
 MAX_STEPS = 10_000
 PRIMITIVES: dict[str, inspect.Signature] = {}  # saved steps can name nothing else
 
-Holder = TypeVar("Holder")
+AnySchedule = TypeVar("AnySchedule")
 Arguments = ParamSpec("Arguments")
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One call of a primitive, with its arguments."""
+
     name: str
     args: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
@@ -31,12 +33,13 @@ class Step:
         parts = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.options)]
         return f"{self.name}({', '.join(parts)})"
 
-    def take(self, plan: Holder) -> Holder:
-        return getattr(plan, self.name)(*self.args, **dict(self.options))
+    def take(self, schedule: AnySchedule) -> AnySchedule:
+        """The schedule with this step added."""
+        return getattr(schedule, self.name)(*self.args, **dict(self.options))
 
 
 def _plain(value: Any) -> Any:
-    """Knob values may come from NumPy or pandas, and lists from JSON."""
+    """An argument in plain Python types: knob values may come from NumPy or pandas, and lists from JSON."""
     return tuple(map(_scalar, value)) if isinstance(value, list | tuple) else _scalar(value)
 
 
@@ -45,23 +48,21 @@ def _scalar(value: Any) -> Any:
 
 
 def recorded(
-    primitive: Callable[Concatenate[Holder, Arguments], Any],
-) -> Callable[Concatenate[Holder, Arguments], Holder]:
+    primitive: Callable[Concatenate[AnySchedule, Arguments], Any],
+) -> Callable[Concatenate[AnySchedule, Arguments], AnySchedule]:
     """Turn a method that gives a new state into one that gives a new schedule, and records the step."""
     name = primitive.__name__
     PRIMITIVES[name] = inspect.signature(primitive)
 
     @wraps(primitive)
-    def method(plan: Any, /, *args: Any, **options: Any) -> Any:
-        step = Step(
-            name, tuple(map(_plain, args)), tuple((key, _plain(value)) for key, value in options.items())
-        )
+    def method(schedule: Any, /, *args: Any, **options: Any) -> Any:
+        step = Step(name, tuple(map(_plain, args)), tuple(zip(options, map(_plain, options.values()))))
         try:
-            state = primitive(plan, *step.args, **dict(step.options))  # type: ignore[call-arg]
+            state = primitive(schedule, *step.args, **dict(step.options))  # type: ignore[call-arg]
         except TypeError:
             _check_arguments(step)
             raise
-        return plan.after(step, state)
+        return schedule.with_step(step, state)
 
     return method
 
@@ -90,7 +91,7 @@ def to_json(steps: Sequence[Step]) -> str:
 
 
 def from_json(saved: Any) -> list[Step]:
-    """`saved` is the text that `to_json` gave, or that text parsed."""
+    """The steps in the text that `to_json` gave, or in that text parsed."""
 
     def unreadable(reason: str, fix: str = "pass the text that Schedule.to_json gave") -> ScheduleError:
         return ScheduleError("apply", "the saved schedule", reason, fix)
@@ -100,12 +101,9 @@ def from_json(saved: Any) -> list[Step]:
         if data["format"] != FORMAT:
             raise unreadable(f"its format is {data['format']!r}")
         if data["version"] != VERSION:
-            raise unreadable(
-                f"its version is {data['version']!r}, and {VERSION} is known", "upgrade workbench"
-            )
-        steps = [
-            Step(each["step"], tuple(each["args"]), tuple(each["options"].items())) for each in data["steps"]
-        ]
+            reason = f"its version is {data['version']!r}, and {VERSION} is known"
+            raise unreadable(reason, "upgrade workbench")
+        steps = [Step(s["step"], tuple(s["args"]), tuple(s["options"].items())) for s in data["steps"]]
         unknown = [step.name for step in steps if step.name not in PRIMITIVES]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise unreadable(f"it is damaged, or not a schedule ({type(error).__name__}: {error})") from None

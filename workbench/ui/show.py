@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.errors import ArgumentError
 from workbench.runtime import Kernel, ScheduledKernel
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.ui import markup
 from workbench.ui.markup import Page
 from workbench.ui.pictures import charts, memory
@@ -23,7 +23,7 @@ from workbench.ui.views import listings, summaries
 
 __all__ = ["banks", "compare", "cuda", "diff", "occupancy", "ptx", "roofline", "sectors", "threads", "times"]
 
-Shown = Kernel | Plan
+Shown = Kernel | BaseSchedule
 Several = Shown | Mapping[Any, Shown]
 
 

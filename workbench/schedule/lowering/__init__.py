@@ -1,1 +1,14 @@
-"""From a schedule's `State` to loop nests in the IR, one for each launch."""
+"""From a schedule's `State` to one IR function for each launch.
+
+skeleton.py          the entry point
+launches.py          which tensors share a launch, split-K, and the order of the launches
+placements.py        which producers and tiles stand at which loop
+loop_builder.py      nests the loops, and puts guards, producers and tiles in them
+accumulation.py      one tensor's statements: start, update and store
+inner_reductions.py  serial loops for inlined reductions
+tensorize.py         the update on tensor cores
+leaves.py            the named statements that the loops call
+bounds_inference.py  the region of a tensor that one iteration touches
+staging.py           the copies between a tensor and its tiles, and software pipelining
+register_tiles.py    the cells that one thread holds of a local tile
+"""

@@ -1,264 +1,235 @@
-"""One tensor's statements: start its accumulators, take in the terms, combine across threads, store."""
+"""One tensor's statements: start its accumulators, take in the terms, combine across threads, store.
+
+for i:                          the outer loops
+    for j: acc[j] = 0           start
+    for k:
+        for j: acc[j] += ...    update, in the inner loops
+    for j: C[i, j] = acc[j]     store
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from workbench import ir
 from workbench.arith import bounds, linear, simplify
 from workbench.errors import ScheduleError
-from workbench.ir import (
-    INDEX,
-    INT64,
-    ZERO,
-    Allocate,
-    AllReduce,
-    Apply,
-    Body,
-    Buffer,
-    Cast,
-    Checked,
-    Const,
-    DType,
-    Element,
-    Expr,
-    For,
-    Invoke,
-    LoopKind,
-    Scope,
-    Select,
-    Stmt,
-    Store,
-    assign,
-    const,
-    loop,
-    postorder,
-    substitute,
-)
-from workbench.schedule.loop_nest import Guard
-from workbench.schedule.lowering.bounds_inference import Outer, Window
-from workbench.schedule.lowering.inner_reductions import with_reduction_loops
-from workbench.schedule.lowering.launches import Work
+from workbench.schedule.indexing import ravel
+from workbench.schedule.loop_nest import Guard, IterationDomain
+from workbench.schedule.lowering.bounds_inference import OuterLoops
+from workbench.schedule.lowering.launches import TensorComputation, global_buffer
+from workbench.schedule.lowering.leaves import LeafTable
+from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.tensorize import TensorCores
-from workbench.schedule.state import Site
-from workbench.targets import BLOCK_AXES, THREAD_AXES
-
-if TYPE_CHECKING:
-    from workbench.schedule.lowering.loop_builder import Builder
+from workbench.schedule.state import LoopLevel
+from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
 _MOST_ACCUMULATORS = 4096  # for one thread; beyond that they go to global memory
+_DEEPEST_PRODUCT = 8  # that is searched for zero factors, by recursion
+
+Accumulators = list[tuple[ir.Element, ...]]  # for each fold, a cell for each part of its state
 
 
-class NestStatements:
-    def __init__(self, builder: Builder, work: Work, window: Window | None, outer: Outer) -> None:
-        self.builder, self.work, self.outer, self.is_root = builder, work, outer, window is None
-        nest = work.nest
-        unfolded = nest.unfold(window.origin, list(map(const, window.extents))) if window else nest.unfold()
-        self.values, self.guards = unfolded.values, unfolded.guards
-        self.loops = [
-            loop(unfolded.variables[each.key], kind=each.kind, axis=each.axis) for each in nest.loops
+class Phase(NamedTuple):
+    """Statements, with the loops and guards that are to go around them."""
+
+    loops: Sequence[ir.For]
+    guards: Sequence[Guard]
+    body: ir.Body
+
+
+class Accumulation:
+    """Divides a tensor's loops at the place where its accumulators live, and makes the phases inside."""
+
+    def __init__(
+        self,
+        computation: TensorComputation,
+        domain: IterationDomain,
+        outer: OuterLoops,
+        is_root: bool,
+        placements: Placements,
+        leaves: LeafTable,
+        target: Target,
+    ) -> None:
+        self.computation, self.nest, self.values = computation, computation.nest, domain.values
+        self.is_root, self.placements, self.leaves = is_root, placements, leaves
+        nest, loops = self.nest, []
+        self.reducing: list[ir.For] = []  # the reduction loops within a block
+        self.split_k: list[ir.For] = []  # those that are bound to blocks
+        for loop, var in zip(nest.loops, domain.variables):
+            loops.append(ir.loop(var, kind=loop.kind, axis=loop.axis))
+            placements.levels[var] = LoopLevel(nest.name, loop.key)
+            if loop.is_reduction:
+                (self.split_k if loop.axis in BLOCK_AXES else self.reducing).append(loops[-1])
+        self.cores = TensorCores(computation, loops, self.values, target) if nest.tensorized else None
+        # Vectorized loops move innermost. Only placements depend on the order of a nest's loops.
+        for lanes in [loop for loop in loops[:-1] if loop.kind is ir.LoopKind.VECTORIZED and not self.cores]:
+            if not any(map(placements.at, loops[loops.index(lanes) :])):
+                loops.append(loops.pop(loops.index(lanes)))
+
+        depth = self._accumulator_depth(loops)
+        self.outer_loops, self.inner_loops = loops[:depth], loops[depth:]
+        self.enclosing = (*outer, *self.outer_loops)
+        inner_variables = {loop.var for loop in self.inner_loops}
+        has_placements = any(map(placements.at, self.inner_loops))  # then all guards must stay inside
+        self.outer_guards = [
+            guard
+            for guard in domain.guards
+            if not (has_placements or guard.is_reduction or inner_variables & guard.condition.variables)
         ]
-        builder.sites.update({unfolded.variables[each.key]: Site(nest.name, each.key) for each in nest.loops})
-        reducing = [made for made, each in zip(self.loops, nest.loops) if each.is_reduction]
-        self.parts = [each for each in reducing if each.axis in BLOCK_AXES]  # with a result for each block
-        self.reducing = [each for each in reducing if each not in self.parts]
-        self.cores = TensorCores(work, self.loops, self.values, builder.target) if nest.tensorized else None
-        if all(guard.edge_of is not None or guard.is_reduction for guard in self.guards):
-            builder.exact.add(nest.name)
-        if self.is_root:
-            builder.labels += [(axis.name, value) for axis, value in self.values.items()]
-        for each in self.loops[:-1]:  # lanes belong innermost, and nothing in a nest depends on its order
-            inside = self.loops[self.loops.index(each) :]
-            if each.kind is LoopKind.VECTORIZED and not self.cores and not any(map(builder.items_at, inside)):
-                self.loops.remove(each)
-                self.loops.append(each)
+        self.inner_guards = [guard for guard in domain.guards if guard not in self.outer_guards]
 
-    def body(self) -> Body:
-        work, loops, builder = self.work, self.loops, self.builder
-        staged = {s.scope: s for s in builder.state.stagings if s.is_result and s.tensor == work.nest.name}
-        depth_of = {builder.sites[each.var]: depth for depth, each in enumerate(loops)}
-        first = min([len(loops) - 3 * bool(self.cores), *map(loops.index, self.reducing)])
-        if Scope.LOCAL in staged and staged[Scope.LOCAL].site in depth_of:
-            first = min(first, depth_of[staged[Scope.LOCAL].site] + 1)
-            builder.placed.add(staged[Scope.LOCAL])
-        if (shared := staged.get(Scope.SHARED)) and self.is_root:
-            if self.parts:
-                reason = f"{self.parts[0].var.name!r} is bound to blocks, so no block finishes any of it"
+    def _accumulator_depth(self, loops: list[ir.For]) -> int:
+        """The number of outer loops. They end before the first reduction loop, or after a local stage's."""
+        depth_of = {self.placements.levels[loop.var]: depth for depth, loop in enumerate(loops)}
+        depth = min([len(loops) - len(self.nest.tensorized), *map(loops.index, self.reducing)])
+        if local := self.placements.of_results.get((self.nest.name, ir.Scope.LOCAL)):
+            depth = min(depth, depth_of[local.level] + 1)
+            self.placements.placed.add(local)
+        if self.is_root and (shared := self.placements.of_results.get((self.nest.name, ir.Scope.SHARED))):
+            if self.split_k:
+                reason = f"{self.split_k[0].var.name!r} is bound to blocks, so no block finishes any of it"
                 raise shared.error(reason, "leave this step out")
-            if depth_of[shared.site] >= first:
-                reason = (
-                    "none of it is finished inside that loop, as it is still being accumulated in registers"
-                )
+            if depth_of[shared.level] >= depth:
                 raise shared.error(
-                    reason, "stage it outside the reduction loops, and outside its local stage"
+                    "none of it is finished inside that loop, as it is still being accumulated in registers",
+                    "stage it outside the reduction loops, and outside its local stage",
                 )
+        return depth
 
-        inner, inside = loops[first:], (*self.outer, *loops[:first])
-        if not work.folds and not inner:
-            return builder.nested(loops, (self._leaf("store", self._finish([])),), self.guards, self.outer)
-        moving = {each.var for each in inner}
-        held = any(map(builder.items_at, inner))  # then even guards on outer loops must stay inside
-        late = [
-            g for g in self.guards if held or g.is_reduction or not moving.isdisjoint(g.condition.variables)
-        ]
-        core = self._accumulate(inner, late, inside, Scope.LOCAL in staged)
-        return builder.nested(
-            loops[:first], core, [guard for guard in self.guards if guard not in late], self.outer
-        )
+    def phases(self) -> Iterator[Phase]:
+        """What runs inside the outer loops, in order: start, update, combine across threads, and store.
 
-    def _accumulate(self, inner: list[For], guards: list[Guard], outer: Outer, is_staged: bool) -> Body:
-        work, builder = self.work, self.builder
-        spatial = [each for each in inner if each not in self.reducing]
-        spatial_guards = [guard for guard in guards if not guard.is_reduction]
+        A thread has an accumulator for each iteration of its unbound inner loops that are not reductions.
+        A tensor without reductions that is staged locally collects its values in the same way.
+        """
+        folds = self.computation.folds
+        if not folds and not self.inner_loops:
+            yield Phase((), (), self._store([]))
+            return
+        spatial = [loop for loop in self.inner_loops if loop not in self.reducing]
+        guards = [guard for guard in self.inner_guards if not guard.is_reduction]
         if self.cores:
             spatial = spatial[:-2] + self.cores.result_loops
-            spatial_guards = [replace(g, condition=self._per_lane(g.condition)) for g in spatial_guards]
-        tile = [each for each in spatial if not each.axis]
-        across = tuple(each.axis for each in self.reducing if each.axis in THREAD_AXES)
-        cells = math.prod(bounds(each.stop)[1] for each in tile)
-        in_registers = (
-            cells <= _MOST_ACCUMULATORS or bool(across or self.cores) or not self.is_root or is_staged
-        )
-        if in_registers and cells == math.inf:
+            guards = [replace(guard, condition=self._per_lane(guard.condition)) for guard in guards]
+        tile = [loop for loop in spatial if not loop.axis]
+        counters = tuple(loop.var for loop in tile)
+        across = tuple(loop.axis for loop in self.reducing if loop.axis in THREAD_AXES)
+        is_staged = (self.nest.name, ir.Scope.LOCAL) in self.placements.of_results
+        cells = math.prod(bounds(loop.stop)[1] for loop in tile)
+        needs_registers = bool(across or self.cores) or is_staged or not self.is_root
+        if needs_registers and cells == math.inf:
             reason = "each thread would need a number of accumulators that is symbolic"
-            raise ScheduleError(
-                "accumulate", repr(work.nest.name), reason, "move the reduction loops further in"
-            )
+            fix = "move the reduction loops further in"
+            raise ScheduleError("accumulate", repr(self.nest.name), reason, fix)
+        in_registers = needs_registers or cells <= _MOST_ACCUMULATORS
 
-        types = [[part.dtype for part in fold.values] for fold in work.folds] or [[work.value.dtype]]
         states = [
-            tuple(self._accumulator(dtype, tile if in_registers else None) for dtype in each)
-            for each in types
+            tuple(self._accumulator(value, tile if in_registers else None) for value in values)
+            for values in [fold.values for fold in folds] or [(self.computation.value,)]
         ]
-        start: Body = tuple(
-            Store(cell, value.astype(cell.dtype))
-            for fold, state in zip(work.folds, states)
-            for cell, value in zip(state, fold.reducer.identity)
-        )
-        body: list[Stmt] = [Allocate(cell.buffer) for state in states for cell in state if in_registers]
+        pairs = (pair for fold, state in zip(folds, states) for pair in zip(state, fold.reducer.identity))
+        start = tuple(ir.Store(cell, identity) for cell, identity in pairs)
         if in_registers:
-            for each in reversed(tile if start else []):
-                start = (replace(each, body=start, kind=LoopKind.SERIAL),)
-            body += start
+            allocations = (ir.Allocate(cell.buffer) for state in states for cell in state)
+            yield Phase((), (), (*allocations, *ir.loops(counters, start)))
         elif start:
-            body += builder.nested(spatial, (self._leaf("start", start),), spatial_guards, outer)
+            yield Phase(spatial, guards, self._leaf("start_", self.nest.tensor.axes, start))
+        yield self._update(states, in_registers)
+        for fold, state in zip(folds if across else (), states):
+            yield Phase((), (), (ir.AllReduce(fold.reducer, state, across, counters),))
+        if is_staged and tile and spatial[-1] is tile[-1] and self._can_store_widely(tile[-1]):
+            spatial[-1] = replace(tile[-1], kind=ir.LoopKind.VECTORIZED)
+        yield Phase(spatial, guards, self._store(states))
 
-        body += self._update(inner, guards, outer, states, in_registers)
-        for fold, state in zip(work.folds if across else (), states):
-            body.append(AllReduce(fold.reducer, state, across, tuple(each.var for each in tile)))
-        if is_staged and tile and spatial[-1] is tile[-1] and self._is_contiguous(tile[-1]):
-            spatial[-1] = replace(tile[-1], kind=LoopKind.VECTORIZED)
-        return *body, *builder.nested(
-            spatial, (self._leaf("store", self._finish(states)),), spatial_guards, outer
-        )
+    def _accumulator(self, like: ir.Expr, tile: Sequence[ir.For] | None) -> ir.Element:
+        """The current cell of a new buffer: local over the tile's loops, or without a tile, global."""
+        name = self.leaves.new_name(f"{self.nest.name}_{'position' if like.dtype is ir.INDEX else 'acc'}")
+        loops, tensor = self.split_k if tile is None else tile, self.nest.tensor
+        shape, indices = tuple(loop.stop for loop in loops), tuple(loop.var for loop in loops)
+        if tile is None:
+            return global_buffer(name, like, shape + tensor.buffer.shape)[indices + tensor.axes]
+        return ir.Buffer(name, like.dtype, shape, ir.Scope.LOCAL)[indices]
 
-    def _accumulator(self, dtype: DType, tile: Sequence[For] | None) -> Element:
-        name = self.builder.leaves.new_name(
-            f"{self.work.nest.name}_{'position' if dtype is INDEX else 'acc'}"
-        )
-        if tile is not None:
-            return Buffer(name, dtype, tuple(e.stop for e in tile), Scope.LOCAL)[tuple(e.var for e in tile)]
-        tensor = self.work.nest.tensor
-        shape = (*(each.stop for each in self.parts), *tensor.buffer.shape)
-        return Buffer(name, INT64 if dtype is INDEX else dtype, shape)[
-            (*(e.var for e in self.parts), *tensor.axes)
-        ]
-
-    def _update(
-        self,
-        inner: list[For],
-        guards: list[Guard],
-        outer: Outer,
-        states: list[tuple[Element, ...]],
-        in_registers: bool,
-    ) -> Body:
-        work, builder = self.work, self.builder
-        terms = [value for fold in work.folds for value in fold.values] or [work.value]
-        around = (*outer, *inner)
-        gathers = any(isinstance(node, Checked) for term in terms if term.nesting for node in postorder(term))
-        on_tiles = all(builder.stagings_of(tensor, around) for term in terms for tensor in term.buffers)
-        if in_registers and on_tiles and not gathers and not work.with_each_term:
+    def _update(self, states: Accumulators, in_registers: bool) -> Phase:
+        """The phase that combines each term into the accumulators."""
+        computation, guards = self.computation, self.inner_guards
+        if in_registers and not computation.with_each_term and self._reads_only_tiles():
             # Tiles hold zeros beyond the edges. Results there are never stored, and zero terms add nothing.
-            guards = [g for g in guards if g.is_reduction and not self._adds_zeros_past(g)]
+            guards = [guard for guard in guards if guard.is_reduction and not self._adds_zeros_past(guard)]
         if self.cores:
-            return self._update_on_cores(self.cores, inner, guards, outer, [state[0] for state in states])
+            return self._update_on_cores(self.cores, guards, [state[0] for state in states])
+        stores: ir.Body = () if computation.folds else (ir.Store(states[0][0], computation.value),)
+        for fold, state in zip(computation.folds, states):
+            stores += ir.assign(state, fold.reducer.combine(state, fold.values))
+        update = self._leaf("update_", self.nest.axes, stores + computation.with_each_term)
+        return Phase(self.inner_loops, guards, update)
 
-        stores: list[Stmt] = [] if work.folds else [Store(states[0][0], work.value)]
-        for fold, state in zip(work.folds, states):
-            stores += assign(state, fold.reducer.combine(state, fold.values))
-        return builder.nested(inner, (self._leaf("update", (*stores, *work.with_each_term)),), guards, outer)
-
-    def _update_on_cores(
-        self,
-        cores: TensorCores,
-        inner: list[For],
-        guards: list[Guard],
-        outer: Outer,
-        accumulators: list[Element],
-    ) -> Body:
-        builder, loops = self.builder, inner[:-3]
-        for tensor in cores.tensors:
-            stagings = builder.stagings_of(tensor, (*outer, *loops))
-            if not stagings or stagings[-1].scope is not Scope.SHARED or stagings[-1].layout.order:
-                reason = f"fragments of {tensor.name!r} are loaded from shared memory"
-                raise cores.error(reason, "stage it in 'shared' at an outer loop, in its own layout")
-        if any(map(builder.items_at, inner[-3:])) or any(
-            cores.k in guard.condition.variables for guard in guards
-        ):
-            reason = "one instruction cannot leave out some terms, or have something placed inside it"
-            raise cores.error(reason, "split the reduction by multiples of 16, and stage at outer loops")
-        guarded_vars = {var for guard in guards for var in guard.condition.variables}
-        fixed = [e in self.reducing or e.axis or builder.items_at(e) or e.var in guarded_vars for e in loops]
-        cut = max([0, *(depth + 1 for depth, stays in enumerate(fixed) if stays)])
-        return builder.nested(
-            loops[:cut], cores.multiply(builder.leaves, loops[cut:], accumulators), guards, outer
-        )
+    def _reads_only_tiles(self) -> bool:
+        """Whether the terms are safe to compute past the edges: all reads are staged, and none is checked."""
+        terms = self.computation.terms or [self.computation.value]
+        loops = (*self.enclosing, *self.inner_loops)
+        nodes = (node for term in terms if term.nesting for node in ir.postorder(term))
+        is_staged = all(self.placements.stagings_of(read, loops) for term in terms for read in term.buffers)
+        return is_staged and not any(isinstance(node, ir.Checked) for node in nodes)
 
     def _adds_zeros_past(self, guard: Guard) -> bool:
-        def is_zero_there(term: Expr) -> bool:
+        """Whether the terms that a guard leaves out are zeros in a sum, when they are read from tiles."""
+
+        def is_zero_there(term: ir.Expr) -> bool:
             match term:
-                case Cast(inner):
+                case ir.Cast(inner) | ir.Select(_, inner, ir.Const(0)):
                     return is_zero_there(inner)
-                case Apply("mul", factors) if term.depth < 8:
+                case ir.Apply("mul", factors) if term.depth < _DEEPEST_PRODUCT:
                     return all(map(is_zero_there, factors))  # not any: 0 * inf is NaN
-                case Select(_, then, Const(0)):
-                    return is_zero_there(then)
-                case Element(tensor, indices) if (axis := guard.edge_of) is not None:
+                case ir.Element(tensor, indices) if (axis := guard.edge_of) is not None:
                     return any(i is axis and n is axis.stop for i, n in zip(indices, tensor.shape))
             return False
 
-        return all(fold.reducer.name == "sum" and is_zero_there(fold.values[0]) for fold in self.work.folds)
+        return all(f.reducer.name == "sum" and is_zero_there(f.values[0]) for f in self.computation.folds)
 
-    def _finish(self, states: list[tuple[Element, ...]]) -> Body:
-        work, tensor = self.work, self.work.nest.tensor
-        if work.partials:
-            part: Expr = ZERO
-            for each in self.parts:
-                part = part * each.stop + each.var
-            cell = (part, *tensor.axes) if work.parts_first else (*tensor.axes, part)
-            pairs = (pair for buffers, state in zip(work.partials, states) for pair in zip(buffers, state))
-            return tuple(Store(buffer[cell], value.astype(buffer.dtype)) for buffer, value in pairs)
-        results = {fold.result: fold.reducer.finish(state) for fold, state in zip(work.folds, states)}
-        value = states[0][0] if states and not work.folds else substitute(work.value, results)
-        return Store(tensor.buffer[tensor.axes], value), *work.with_each_result
+    def _update_on_cores(self, cores: TensorCores, guards: list[Guard], totals: list[ir.Element]) -> Phase:
+        """The update as matrix instructions. Plain spatial loops just around them share their fragments."""
+        loops, placed_at = self.inner_loops[:-3], self.placements.at
+        for tensor in cores.tensors:
+            stagings = self.placements.stagings_of(tensor, (*self.enclosing, *loops))
+            if not stagings or stagings[-1].scope is not ir.Scope.SHARED or stagings[-1].layout.order:
+                reason = f"fragments of {tensor.name!r} are loaded from shared memory"
+                raise cores.error(reason, "stage it in 'shared' at an outer loop, in its own layout")
+        guarded = {var for guard in guards for var in guard.condition.variables}
+        if cores.k in guarded or any(map(placed_at, self.inner_loops[-3:])):
+            reason = "one instruction cannot leave out some terms, or have something placed inside it"
+            raise cores.error(reason, "split the reduction by multiples of 16, and stage at outer loops")
+        fixed = [o for o in loops if o in self.reducing or o.axis or placed_at(o) or o.var in guarded]
+        cut = loops.index(fixed[-1]) + 1 if fixed else 0
+        return Phase(loops[:cut], guards, cores.multiply(self.leaves, loops[cut:], totals))
 
-    def _leaf(self, verb: str, body: Body) -> Invoke:
-        nest = self.work.nest
-        axes = nest.axes if verb == "update" else nest.tensor.axes
-        name = nest.name if verb == "store" else f"{verb}_{nest.name}"
-        if self.builder.inlines_reductions:
-            body = with_reduction_loops(body, self.builder.leaves.new_name)
-        return self.builder.leaves.call(
-            name, {axis: self._per_lane(self.values[axis]) for axis in axes}, body
-        )
+    def _store(self, states: Accumulators) -> ir.Body:
+        """The leaf that stores a finished element, or with split-K, this block's part of it."""
+        computation, tensor, folds = self.computation, self.nest.tensor, self.computation.folds
+        if computation.partials:
+            part = ravel([loop.var for loop in self.split_k], [loop.stop for loop in self.split_k])
+            cell = (part, *tensor.axes) if computation.parts_first else (*tensor.axes, part)
+            pairs = (pair for parts, state in zip(computation.partials, states) for pair in zip(parts, state))
+            return self._leaf("", tensor.axes, tuple(ir.Store(parts[cell], value) for parts, value in pairs))
+        results = {fold.result: fold.reducer.finish(state) for fold, state in zip(folds, states)}
+        value = states[0][0] if states and not folds else ir.substitute(computation.value, results)
+        store = ir.Store(tensor.buffer[tensor.axes], value)
+        return self._leaf("", tensor.axes, (store, *computation.with_each_result))
 
-    def _per_lane(self, expr: Expr) -> Expr:
-        return simplify(substitute(expr, self.cores.result_position)) if self.cores else expr
+    def _leaf(self, prefix: str, axes: Sequence[ir.Var], body: ir.Body) -> ir.Body:
+        """Make statements over the tensor's axes a leaf, and call it with the indices that the loops give."""
+        arguments = {axis: self._per_lane(self.values[axis]) for axis in axes}
+        return (self.leaves.call(prefix + self.nest.name, arguments, body),)
 
-    def _is_contiguous(self, each: For) -> bool:
-        axes = self.work.nest.tensor.axes
-        return (
-            bounds(each.stop)[1] in (2, 4, 8, 16) and linear(self.values[axes[-1]]).terms.get(each.var) == 1
-        )
+    def _per_lane(self, expr: ir.Expr) -> ir.Expr:
+        """On tensor cores, the expression at the row and column of the result that a lane holds."""
+        return simplify(ir.substitute(expr, self.cores.result_position)) if self.cores else expr
+
+    def _can_store_widely(self, loop: ir.For) -> bool:
+        """Whether a loop runs over one vector of neighbouring elements in a row of the tensor."""
+        is_vector = bounds(loop.stop)[1] in (2, 4, 8, 16)
+        return is_vector and linear(self.values[self.nest.tensor.axes[-1]]).terms.get(loop.var) == 1

@@ -1,43 +1,45 @@
-"""The window of a tensor that a piece of a loop nest touches, and whether threads share it."""
+"""Bounds inference: the region of a tensor that a piece of a loop nest uses, and whether threads share it."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from workbench.arith import Linear, bounds, simple_form, span, tells_apart
 from workbench.errors import ScheduleError
 from workbench.ir import ZERO, Const, Expr, For, Role, Use, Var, substitute, variable
+from workbench.schedule.indexing import ravel
 from workbench.targets import THREAD_AXES
 
-Outer = tuple[For, ...]  # the loops around a place, outermost first, without their bodies
+OuterLoops = tuple[For, ...]  # the loops around a place, outermost first, without their bodies
+Cell = tuple[Expr, ...]  # the indices of an element
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Window:
-    origin: tuple[Expr, ...]
+class Region(NamedTuple):
+    """A box in a tensor. Its origin may depend on outer loops, and its size is fixed."""
+
+    origin: Cell
     extents: tuple[int, ...]
 
 
-def without(outer: Outer, axes: Collection[str]) -> Outer:
+def without(outer: OuterLoops, axes: Collection[str]) -> OuterLoops:
+    """The loops that are not bound to these GPU axes."""
     return tuple(loop for loop in outer if loop.axis not in axes)
 
 
-def team_axes(found: Sequence[Use]) -> set[str]:
-    """Thread axes along which some of the accesses are made on behalf of other threads."""
-    return {axis for use in found for team in use.context.cooperatives for axis in team.axes}
+def cooperative_axes(uses: Sequence[Use]) -> set[str]:
+    """The thread axes along which some of the uses are made on behalf of other threads."""
+    return {axis for use in uses for cooperative in use.context.cooperatives for axis in cooperative.axes}
 
 
-def window_of(found: Sequence[Use], fixed: Outer, clip: bool = False) -> Window:
-    """The box that the accesses stay in during one iteration of the `fixed` loops.
+def infer_region(uses: Sequence[Use], fixed: OuterLoops, clip: bool = False) -> Region:
+    """The box that the uses of a tensor stay in during one iteration of the `fixed` loops.
 
     Unless it is clipped to the tensor, it also holds what they would touch without their guards.
     """
-    buffer = found[0].element.buffer
-    cells = [use.element.indices for use in found]
-    cells += [
-        (*use.element.indices[:-1], use.element.indices[-1] + use.lanes - 1) for use in found if use.lanes > 1
-    ]
+    buffer = uses[0].element.buffer
+    cells = [use.element.indices for use in uses]
+    cells += [(*cell[:-1], cell[-1] + use.lanes - 1) for use, cell in zip(uses, cells) if use.lanes > 1]
     varying = {var for cell in cells for index in cell for var in index.variables if var.role is Role.LOOP}
     varying -= {loop.var for loop in fixed}
     origin, extents = [], []
@@ -47,45 +49,36 @@ def window_of(found: Sequence[Use], fixed: Outer, clip: bool = False) -> Window:
             interval = ZERO, size.value
         if interval is None:
             reason = f"one iteration needs a part of it that grows with {size}, and a buffer has a fixed size"
-            raise ScheduleError(
-                "keep", f"{buffer.name!r} on the chip", reason, "split that loop and place it further in"
-            )
+            fix = "split that loop and place it further in"
+            raise ScheduleError("keep", f"{buffer.name!r} on the chip", reason, fix)
         origin.append(interval[0])
         extents.append(interval[1])
-    return Window(tuple(origin), tuple(extents))
+    return Region(tuple(origin), tuple(extents))
 
 
-def thread_ids(
-    found: Sequence[Use], fixed: Outer, owner: str
-) -> tuple[dict[str, Var], list[tuple[Expr, ...]]]:
-    """One variable for each thread axis that is not fixed, and each access's indices in terms of those.
+def thread_ids(uses: Sequence[Use], fixed: OuterLoops, owner: str) -> tuple[dict[str, Var], list[Cell]]:
+    """One variable for each thread axis that is not fixed, and each use's indices in terms of those.
 
     Different tensors' loops on one axis are the same thread, which their own variables do not show.
     """
-    open_axes = [axis for axis in THREAD_AXES if all(loop.axis != axis for loop in fixed)]
-    loops = [{a: loop for a, loop in use.context.bound_loops.items() if a in open_axes} for use in found]
+    bound = [use.context.bound_loops for use in uses]
     ids = {}
-    for axis in open_axes:
-        if stops := [each[axis].stop for each in loops if axis in each]:
+    for axis in THREAD_AXES:
+        stops = [loops[axis].stop for loops in bound if axis in loops]
+        if stops and all(loop.axis != axis for loop in fixed):
             ids[axis] = variable(f"t{axis[-1]}", 0, max(stops, key=lambda stop: bounds(stop)[1]), owner)
-    renamed = [{loop.var: ids[axis] for axis, loop in each.items()} for each in loops]
-    return ids, [
-        tuple(substitute(i, names) for i in use.element.indices) for use, names in zip(found, renamed)
-    ]
+    renamed = [{loop.var: ids[axis] for axis, loop in loops.items() if axis in ids} for loops in bound]
+    return ids, [tuple(substitute(i, new) for i in use.element.indices) for use, new in zip(uses, renamed)]
 
 
-def stays_in_thread(writes: Sequence[Use], reads: Sequence[Use], window: Window, fixed: Outer) -> bool:
+def stays_in_thread(writes: Sequence[Use], reads: Sequence[Use], region: Region, fixed: OuterLoops) -> bool:
     """Whether each thread reads only the cells that it wrote, and no cell is computed for another thread."""
     ids, cells = thread_ids([*writes, *reads], fixed, "")
-    forms = []
-    for cell in cells:
-        offset: Expr = ZERO
-        for index, start, extent in zip(cell, window.origin, window.extents):
-            offset = offset * extent + (index - start)
-        forms.append(simple_form(offset))
     axes = [axis for axis in ids if any(axis in use.context.bound_loops for use in writes)]
     if any(axis not in use.context.bound_loops for axis in axes for use in (*writes, *reads)):
         return False  # all threads along that axis make the access, and only one holds the cell
+    offsets = ([index - start for index, start in zip(cell, region.origin)] for cell in cells)
+    forms = [simple_form(ravel(offset, region.extents)) for offset in offsets]
     divided = [ids[axis] for axis in axes]
     others = [id for id in ids.values() if id not in divided]
     if any(form.involving(others) != Linear() for form in forms):

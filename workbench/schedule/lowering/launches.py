@@ -6,226 +6,211 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 
+from workbench import ir
 from workbench.arith import bounds, simplify
 from workbench.errors import ScheduleError
 from workbench.frontend import Computed
-from workbench.ir import (
-    INDEX,
-    INT64,
-    ONE,
-    Body,
-    Buffer,
-    Expr,
-    Store,
-    Var,
-    all_of,
-    guarded,
-    loads,
-    uses,
-    variable,
-)
 from workbench.ir.names import claim_name, fresh_name
 from workbench.schedule.loop_nest import Nest
 from workbench.schedule.reductions import Fold, folds_of
-from workbench.schedule.state import Site, State
+from workbench.schedule.state import State
 from workbench.targets import BLOCK_AXES, WARP
+
+_FINISHING_THREADS = 512  # the most in a block of split-K's second launch
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Work:
-    """What one nest computes, with inlined tensors put in."""
+class TensorComputation:
+    """What one nest computes, with inlined tensors put in: its reductions, and a value of their results."""
 
     nest: Nest
     folds: tuple[Fold, ...]
-    value: Expr
+    value: ir.Expr
     # Stores of fused outputs. A producer may compute a cell twice or never; its consumer meets each once.
-    with_each_term: Body = ()
-    with_each_result: Body = ()
-    partials: tuple[tuple[Buffer, ...], ...] = ()  # for each fold, where blocks leave their parts of it
-    parts_first: bool = True  # whether the part is a partial buffer's first index, or its last
+    with_each_term: ir.Body = ()
+    with_each_result: ir.Body = ()
+    partials: tuple[tuple[ir.Buffer, ...], ...] = ()  # with split-K, where blocks store each fold's state
+    parts_first: bool = True  # whether the block's number is the first index of those buffers, or the last
 
     @property
-    def reads(self) -> frozenset[Buffer]:
-        return self.value.buffers.union(*(value.buffers for fold in self.folds for value in fold.values))
+    def terms(self) -> list[ir.Expr]:
+        return [value for fold in self.folds for value in fold.values]
+
+    @property
+    def reads(self) -> frozenset[ir.Buffer]:
+        return self.value.buffers.union(*(term.buffers for term in self.terms))
 
 
 @dataclass(slots=True, eq=False)
-class Launch:
-    root: Work
-    attached: dict[str, Work] = field(default_factory=dict)
-    also_writes: set[Buffer] = field(default_factory=set)
-    folds_parts: bool = False  # then its loops are ours, and nothing that the user staged applies
+class LaunchPlan:
+    """What one launch computes: a root tensor, and the producers that `compute_at` puts inside its loops."""
+
+    root: TensorComputation
+    attached: dict[str, TensorComputation] = field(default_factory=dict)
+    fused_outputs: set[ir.Buffer] = field(default_factory=set)  # which the root stores as well
+    finishes_split_k: bool = False  # then its loops are not the user's, and no staging applies
 
     @property
-    def reads(self) -> set[Buffer]:
-        """What other launches, or the caller, must provide."""
-        extra = (*self.root.with_each_term, *self.root.with_each_result)
-        found = {use.element.buffer for use in uses(extra) if not use.writes}
-        found = found.union(self.root.reads, *(work.reads for work in self.attached.values()))
-        return found - {work.nest.tensor.buffer for work in self.attached.values()}
+    def operands(self) -> frozenset[ir.Buffer]:
+        """The tensors that the root and its producers read."""
+        return self.root.reads.union(*(producer.reads for producer in self.attached.values()))
 
     @property
-    def writes(self) -> set[Buffer]:
+    def reads(self) -> frozenset[ir.Buffer]:
+        """The tensors that other launches, or the caller, must provide."""
+        stores = (*self.root.with_each_term, *self.root.with_each_result)
+        needed = self.operands | {use.element.buffer for use in ir.uses(stores) if not use.writes}
+        return needed - {producer.nest.tensor.buffer for producer in self.attached.values()}
+
+    @property
+    def writes(self) -> set[ir.Buffer]:
         partials = {buffer for parts in self.root.partials for buffer in parts}
-        return (partials or {self.root.nest.tensor.buffer}) | self.also_writes
+        return (partials or {self.root.nest.tensor.buffer}) | self.fused_outputs
 
 
-def works_of(state: State, nests: list[Nest]) -> dict[str, Work]:
-    parts = [folds_of(nest.tensor.body) for nest in nests]
-    roots = [
-        root for folds, value in parts for root in (value, *(part for fold in folds for part in fold.values))
-    ]
-    new = dict(zip(roots, state.expanded(roots)))
-    return {
-        nest.name: Work(
-            nest, tuple(replace(f, values=tuple(map(new.__getitem__, f.values))) for f in folds), new[value]
-        )
-        for nest, (folds, value) in zip(nests, parts)
-    }
+def tensor_computations(state: State) -> dict[str, TensorComputation]:
+    """The computation of each tensor that has loops, and of each inlined output."""
+    nests = [*state.nests.values(), *state.inlined_outputs]
+    plain = [TensorComputation(nest, *folds_of(nest.tensor.body)) for nest in nests]
+    roots = [root for computation in plain for root in (computation.value, *computation.terms)]
+    expanded = dict(zip(roots, state.expanded(roots)))
+
+    def with_inlined(old: TensorComputation) -> TensorComputation:
+        folds = tuple(replace(fold, values=tuple(expanded[v] for v in fold.values)) for fold in old.folds)
+        return TensorComputation(old.nest, folds, expanded[old.value])
+
+    return {computation.nest.name: with_inlined(computation) for computation in plain}
 
 
-def plan_launches(state: State, names: set[str]) -> list[Launch]:
-    loose = [nest for nest in state.inlined.values() if nest.tensor.buffer in state.graph.outputs]
-    works = works_of(state, [*state.nests.values(), *loose])
-    launches = {name: Launch(works[name]) for name in state.nests if name not in state.attached}
-    home = {name: _root_of(state, name) for name in state.nests}
+def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
+    """The launches of a schedule, in an order that they can run in. New buffers' names are added to `names`.
+
+    Each tensor that is neither inlined nor computed at a loop is the root of a launch. An output that is
+    fused must still be written whole: by a root if one can, and else by a launch of its own.
+    """
+    computations = tensor_computations(state)
+    hosts = {name: [level.tensor for level in state.levels_around(name)] for name in state.nests}
+    inside: dict[str, dict[str, TensorComputation]] = {name: {} for name in computations}
     for name in state.nests:
-        if name in state.attached:
-            launches[home[name]].attached[name] = works[name]
+        for host in hosts[name]:
+            inside[host][name] = computations[name]
 
-    order = {name: place for place, name in enumerate(state.nests)}
-    alone = []  # fused outputs that no consumer can write, and then the fused tensors that those read
-    for output in state.graph.outputs:
-        name = output.name
-        if name in state.inlined:
-            takers = sorted(
-                launches.values(), key=lambda each: output not in each.root.nest.tensor.body.buffers
-            )
-            if not any(_write_too(launch, output, None, state) for launch in takers):
-                alone.append(name)
-        elif name in state.attached:
-            site, root = state.attached[name], home[name]
-            readers = [home[each] for each in state.nests if output in works[each].reads]
-            needed_sooner = any(order[reader] < order[root] for reader in readers)
-            if site.tensor != root or needed_sooner or not _write_too(launches[root], output, site, state):
-                alone.append(name)
-    for name in alone:
+    def is_stored_by_a_root(output: ir.Buffer) -> bool:
+        if output.name in state.inlined:  # any root can compute it, and those that read it are tried first
+            takers = sorted(launches.values(), key=lambda t: output not in t.root.nest.tensor.body.buffers)
+            return any(_store_fused_output(state, launch, output) for launch in takers)
+        root, order = hosts[output.name][0], list(state.nests)
+        readers = [[name, *hosts[name]][-1] for name in state.nests if output in computations[name].reads]
+        is_needed_sooner = any(order.index(reader) < order.index(root) for reader in readers)
+        return not (hosts[root] or is_needed_sooner) and _store_fused_output(state, launches[root], output)
+
+    launches = {name: LaunchPlan(computations[name], inside[name]) for name in state.nests if not hosts[name]}
+    fused = [out for out in state.graph.outputs if out.name in state.inlined or out.name in state.attached]
+    pending = [output.name for output in fused if not is_stored_by_a_root(output)]
+    for name in pending:  # a launch of its own may read other fused tensors, which then need one too
         if name not in launches:
-            inside = [each for each in state.attached if each != name == _root_of(state, each, name)]
-            launches[name] = Launch(works[name], {each: works[each] for each in inside})
-            alone += sorted(each.name for each in launches[name].reads if each.name in state.attached)
+            launches[name] = LaunchPlan(computations[name], inside[name])
+            pending += sorted(read.name for read in launches[name].reads if read.name in state.attached)
 
     for launch in launches.values():
-        needed = launch.root.reads.union(*(work.reads for work in launch.attached.values()))
-        for name, work in launch.attached.items():
-            if work.nest.tensor.buffer not in needed and not launch.also_writes:
+        needed = launch.operands
+        for name, producer in launch.attached.items():
+            if producer.nest.tensor.buffer not in needed and not launch.fused_outputs:
                 raise state.unread(name)
-    return _in_order(
-        state, [part for launch in launches.values() for part in _across_blocks(state, launch, names)]
-    )
+    return _in_order(state, [part for launch in launches.values() for part in _split_k(state, launch, names)])
 
 
-def _root_of(state: State, name: str, stop: str = "") -> str:
-    while name in state.attached and name != stop:
-        name = state.attached[name].tensor
-    return name
+def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> bool:
+    """Add the store of a fused output to a launch's root, and say whether that was possible.
 
-
-def _write_too(launch: Launch, output: Buffer, site: Site | None, state: State) -> bool:
-    """Have the root store a fused output, if its loops meet each of the output's cells."""
-    root, nest = launch.root, launch.root.nest
-    readers = [nest.tensor.body, root.value, *(value for fold in root.folds for value in fold.values)]
-    candidates = [load.indices for value in readers for load in loads(value) if load.buffer is output]
+    It is where some of the root's axes run over exactly the output's dimensions. The store is made in the
+    iterations where all the other axes are 0, so that each cell is written once.
+    """
+    root, nest, level = launch.root, launch.root.nest, state.attached.get(output.name)
+    # Try the indices at which the root reads the output, and then its first axes of the right extents.
+    readers = [nest.tensor.body, root.value, *root.terms]
+    options = [load.indices for value in readers for load in ir.loads(value) if load.buffer is output]
     remaining = iter(nest.axes)
-    candidates.append(
-        tuple(next((axis for axis in remaining if axis.stop is size), ONE) for size in output.shape)
+    options.append(tuple(next((a for a in remaining if a.stop is size), ir.ONE) for size in output.shape))
+    needs_reduction_loops = any(
+        loop.is_reduction and (loop.axis in BLOCK_AXES or (level and level.key == loop.key))
+        for loop in nest.loops
     )
-
-    for indices in candidates:
+    for indices in options:
         own = [axis for axis in nest.axes if axis in indices]
-        if len(own) != len(indices) or any(
-            getattr(i, "stop", None) is not n for i, n in zip(indices, output.shape)
-        ):
+        if len(own) != len(indices) or tuple(getattr(i, "stop", None) for i in indices) != output.shape:
             continue
-        reduction_loops = [loop for loop in nest.loops if loop.is_reduction]
-        with_term = not set(own).isdisjoint(nest.reduction_axes) or any(
-            loop.axis in BLOCK_AXES or (site and site.key == loop.key) for loop in reduction_loops
-        )
+        with_term = needs_reduction_loops or not set(own).isdisjoint(nest.reduction_axes)
         others = [axis for axis in (nest.axes if with_term else nest.tensor.axes) if axis not in own]
-        if any(axis.stop is None or bounds(axis.stop)[0] < 1 for axis in others) or (
-            with_term and nest.tensorized
-        ):
+        may_be_empty = any(axis.stop is None or bounds(axis.stop)[0] < 1 for axis in others)
+        if may_be_empty or (with_term and nest.tensorized):
             continue
         [value] = state.expanded([output[indices]])
-        store = guarded(all_of(axis.equals(0) for axis in others), (Store(output[indices], value),))
+        store = ir.guarded(ir.all_of(axis.equals(0) for axis in others), (ir.Store(output[indices], value),))
         if with_term:
             launch.root = replace(root, with_each_term=root.with_each_term + store)
         else:
             launch.root = replace(root, with_each_result=root.with_each_result + store)
-        launch.also_writes.add(output)
+        launch.fused_outputs.add(output)
         return True
     return False
 
 
-def _across_blocks(state: State, launch: Launch, names: set[str]) -> list[Launch]:
-    """Blocks that share a reduction each store their part, and a second launch folds the parts.
+def _split_k(state: State, launch: LaunchPlan, names: set[str]) -> list[LaunchPlan]:
+    """Split-K: blocks that share a reduction each store their part, and a second launch combines the parts.
 
     Atomics would save that launch, but the order of their additions, and so the result, would vary.
     """
     root, tensor = launch.root, launch.root.nest.tensor
-    shared = [loop for loop in root.nest.loops if loop.is_reduction and loop.axis in BLOCK_AXES]
-    if not shared:
+    split = [loop for loop in root.nest.loops if loop.is_reduction and loop.axis in BLOCK_AXES]
+    if not split:
         return [launch]
-    for name, work in launch.attached.items():
-        if work.nest.tensor.buffer in root.value.buffers:
-            reason = f"{shared[0].name!r} is bound to blocks, so a later launch finishes {root.nest.name!r}"
+    for name, producer in launch.attached.items():
+        if producer.nest.tensor.buffer in root.value.buffers:
+            reason = f"{split[0].name!r} is bound to blocks, so a later launch finishes {root.nest.name!r}"
             raise state.misplaced(name, reason, "inline it, or let it run as a launch of its own")
-    extents = root.nest.extents
-    count = simplify(reduce(Expr.__mul__, [extents[loop.key] for loop in shared]))
-    results = bounds(reduce(Expr.__mul__, (ONE, *tensor.buffer.shape)))[1]
+    count = simplify(reduce(ir.Expr.__mul__, [root.nest.extents[loop.key] for loop in split]))
+    results = bounds(reduce(ir.Expr.__mul__, (ir.ONE, *tensor.buffer.shape)))[1]
     parts_first = results >= WARP  # whichever of the two is long enough to fill a warp lies contiguous
-    part = variable(
-        fresh_name("part", [axis.name for axis in tensor.axes]), 0, count, f"{tensor.buffer.name}[]"
-    )
-    axes: tuple[Var, ...] = (part, *tensor.axes) if parts_first else (*tensor.axes, part)
+    part = ir.variable(fresh_name("part", [a.name for a in tensor.axes]), 0, count, f"{root.nest.name}[]")
+    axes = (part, *tensor.axes) if parts_first else (*tensor.axes, part)
     shape = (count, *tensor.buffer.shape) if parts_first else (*tensor.buffer.shape, count)
 
-    def partial(value: Expr) -> Buffer:
-        name = claim_name(f"{tensor.buffer.name}_parts", names)
-        return Buffer(name, INT64 if value.dtype is INDEX else value.dtype, shape)
-
-    partials = tuple(tuple(map(partial, fold.values)) for fold in root.folds)
-    folds = tuple(
-        replace(
-            fold, values=tuple(buffer[axes].astype(old.dtype) for buffer, old in zip(buffers, fold.values))
-        )
-        for fold, buffers in zip(root.folds, partials)
-    )
-    launch.root = replace(root, value=ONE, partials=partials, parts_first=parts_first)
-    nest = _folding_nest(
-        Nest.plain(Computed(tensor.buffer, tensor.axes, root.value), [part]), parts_first, count
-    )
-    return [launch, Launch(Work(nest, folds, root.value), folds_parts=True)]
+    partials, folds = [], []
+    for fold in root.folds:
+        buffers = [global_buffer(claim_name(f"{root.nest.name}_parts", names), v, shape) for v in fold.values]
+        partials.append(tuple(buffers))
+        parts = tuple(buffer[axes].astype(value.dtype) for buffer, value in zip(buffers, fold.values))
+        folds.append(replace(fold, values=parts))
+    launch.root = replace(root, value=ir.ONE, partials=tuple(partials), parts_first=parts_first)
+    nest = _finishing_nest(Computed(tensor.buffer, tensor.axes, root.value), part, count, parts_first)
+    return [launch, LaunchPlan(TensorComputation(nest, tuple(folds), root.value), finishes_split_k=True)]
 
 
-def _folding_nest(nest: Nest, parts_first: bool, count: Expr) -> Nest:
+def global_buffer(name: str, like: ir.Expr, shape: tuple[ir.Expr, ...]) -> ir.Buffer:
+    """A buffer for values like this one. Indices are stored in 64 bits, as their width is decided later."""
+    return ir.Buffer(name, ir.INT64 if like.dtype is ir.INDEX else like.dtype, shape)
+
+
+def _finishing_nest(tensor: Computed, part: ir.Var, count: ir.Expr, parts_first: bool) -> Nest:
+    """The loops of split-K's second launch. threadIdx.x runs along the contiguous dimension of the parts."""
+    nest = Nest.plain(tensor, [part])
     if spatial := nest.loops[:-1]:
         nest = nest.fuse(spatial, "result")
         if parts_first:
             nest = nest.split(nest.loops[0], WARP, ("block", "column"))
             nest = nest.marked(nest.loops[1], axis="threadIdx.x")
         nest = nest.marked(nest.loops[0], axis="blockIdx.x")
-    most = 16 if parts_first else 512
-    threads = 1 << (int(max(min(bounds(count)[1], most), 1)) - 1).bit_length()
+    most = _FINISHING_THREADS // WARP if parts_first else _FINISHING_THREADS
+    threads = 1 << (int(max(min(bounds(count)[1], most), 1)) - 1).bit_length()  # the next power of two
     nest = nest.split(nest.loops[-1], threads, ("round", "part"))
     return nest.marked(nest.loops[-1], axis="threadIdx.y" if parts_first else "threadIdx.x")
 
 
-def _in_order(state: State, launches: list[Launch]) -> list[Launch]:
+def _in_order(state: State, launches: list[LaunchPlan]) -> list[LaunchPlan]:
+    """The launches, each after those that write what it reads."""
     writer = {buffer: launch for launch in launches for buffer in launch.writes}
-    sorter: TopologicalSorter[Launch] = TopologicalSorter()
-    for launch in launches:
-        sorter.add(launch)
+    sorter = TopologicalSorter[LaunchPlan](dict.fromkeys(launches, ()))
     for launch in launches:
         needed = sorted(map(state.original, launch.reads), key=lambda buffer: buffer.name)
         sorter.add(launch, *(writer[buffer] for buffer in needed if buffer in writer))
@@ -234,6 +219,5 @@ def _in_order(state: State, launches: list[Launch]) -> list[Launch]:
     except CycleError as cycle:
         culprit = " and ".join(dict.fromkeys(repr(launch.root.nest.name) for launch in cycle.args[1]))
         reason = "with what is fused into them, each needs another's result first"
-        raise ScheduleError(
-            "order the launches of", culprit, reason, "leave out a compute_at or inline"
-        ) from None
+        fix = "leave out a compute_at or inline"
+        raise ScheduleError("order the launches of", culprit, reason, fix) from None

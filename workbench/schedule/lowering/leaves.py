@@ -3,134 +3,119 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
+from workbench import ir
 from workbench.arith import simplify
-from workbench.ir import (
-    Body,
-    Buffer,
-    Call,
-    Checked,
-    Context,
-    Definition,
-    Element,
-    Expr,
-    Invoke,
-    Stmt,
-    Store,
-    Use,
-    Var,
-    bodies,
-    map_parts,
-    map_statements,
-    postorder,
-    substitute,
-    transform,
-    uses,
-    variable,
-    walk,
-)
 from workbench.ir.names import claim_name, fresh_name
+from workbench.schedule.lowering.inner_reductions import with_reduction_loops
 
-_GATHER = "gather "
+_GATHER = "gather "  # starts the owner of a variable that stands for a checked index
+
+Redirection = Callable[[ir.Element], ir.Element]
 
 
-class Leaves:
-    def __init__(self, names: set[str]) -> None:
-        self.names = names
-        self.definitions: dict[str, Definition] = {}
-        self._buffers: dict[Stmt, frozenset[Buffer]] = {}
+class LeafTable:
+    """The definitions of one launch's leaves. Staging edits them in place, and leaves the loops alone."""
+
+    def __init__(self, names: set[str], may_reduce: bool) -> None:
+        self._names = names
+        self._may_reduce = may_reduce  # whether a leaf can hold the reduction of an inlined tensor
+        self._params: dict[str, tuple[ir.Var, ...]] = {}
+        self._bodies: dict[str, ir.Body] = {}
+        self._buffers: dict[ir.Stmt, frozenset[ir.Buffer]] = {}
 
     def new_name(self, wanted: str) -> str:
-        return claim_name(wanted, self.names)
+        """A name for a buffer, unique in the whole program."""
+        return claim_name(wanted, self._names)
 
-    def call(self, name: str, arguments: Mapping[Var, Expr], body: Body) -> Invoke:
+    def call(self, name: str, arguments: Mapping[ir.Var, ir.Expr], body: ir.Body) -> ir.Invoke:
         """Define a leaf over the variables in `arguments`, and call it with their values."""
-        name = fresh_name(name, self.definitions)
-        self.definitions[name] = Definition(name, tuple(arguments), body)
-        return Invoke(Call(name, tuple(arguments.values())))
+        name = fresh_name(name, self._bodies)
+        self._params[name] = tuple(arguments)
+        self._bodies[name] = with_reduction_loops(body, self.new_name) if self._may_reduce else body
+        return ir.Invoke(ir.Call(name, tuple(arguments.values())))
 
-    def _body(self, leaf: Invoke) -> Body:
-        body = self.definitions[leaf.call.name].body
-        assert isinstance(body, tuple)
-        return body
+    def definitions(self, aliases: Mapping[ir.Buffer, ir.Buffer]) -> tuple[ir.Definition, ...]:
+        """The finished leaves. Reads of an alias that no tile serves go back to the alias's tensor."""
 
-    def _touched(self, statement: Stmt) -> frozenset[Buffer]:
-        """The tensors that it touched when it was made. Redirecting only takes some away."""
+        def restored(read: ir.Element) -> ir.Element:
+            return ir.Element(aliases[read.buffer], read.indices)
+
+        bodies = (ir.map_elements(b, restored, aliases) if aliases else b for b in self._bodies.values())
+        return tuple(map(ir.Definition, self._bodies, self._params.values(), bodies))
+
+    def _touched(self, statement: ir.Stmt) -> frozenset[ir.Buffer]:
+        """The buffers that a statement's leaves use. It is cached, so some may have been redirected since."""
         if statement not in self._buffers:
-            if isinstance(statement, Invoke):
-                found = {use.element.buffer for use in uses(self._body(statement))}
+            if isinstance(statement, ir.Invoke):
+                buffers = {use.element.buffer for use in ir.uses(self._bodies[statement.call.name])}
             else:
-                found = {b for body in bodies(statement) for inner in body for b in self._touched(inner)}
-            self._buffers[statement] = frozenset(found)
+                buffers = {b for body in ir.bodies(statement) for inner in body for b in self._touched(inner)}
+            self._buffers[statement] = frozenset(buffers)
         return self._buffers[statement]
 
-    def uses(self, buffer: Buffer, body: Body, context: Context, writes: bool = False) -> list[Use]:
-        """The leaves' reads, or writes, of a tensor, with indices in terms of the loops."""
-        found = []
+    def uses(self, buffer: ir.Buffer, body: ir.Body, context: ir.Context, writes: bool) -> list[ir.Use]:
+        """The reads, or the writes, of a tensor by the leaves in a body, indexed in terms of the loops."""
+        uses = []
         for statement in body:
             if buffer not in self._touched(statement):
                 continue
-            for inner in bodies(statement):
-                found += self.uses(buffer, inner, Context((*context.path, statement)), writes)
-            if isinstance(statement, Invoke):
-                arguments = dict(zip(self.definitions[statement.call.name].params, statement.call.args))
-                for use in uses(self._body(statement), context):
+            for inner in ir.bodies(statement):
+                uses += self.uses(buffer, inner, ir.Context((*context.path, statement)), writes)
+            if isinstance(statement, ir.Invoke):
+                arguments = dict(zip(self._params[statement.call.name], statement.call.args))
+                for use in ir.uses(self._bodies[statement.call.name], context):
                     if use.element.buffer is buffer and use.writes == writes:
-                        indices = tuple(_reach(substitute(index, arguments)) for index in use.element.indices)
-                        found.append(use._replace(element=Element(buffer, indices)))
-        return found
+                        indices = (_unchecked(ir.substitute(i, arguments)) for i in use.element.indices)
+                        uses.append(use._replace(element=ir.Element(buffer, tuple(indices))))
+        return uses
 
-    def rewrite(self, buffer: Buffer, body: Body, rule: Callable[[Expr], Expr]) -> None:
+    def rewrite(self, buffer: ir.Buffer, body: ir.Body, rule: Callable[[ir.Expr], ir.Expr]) -> None:
         """Pass each value that reads a tensor, in the leaves of a body, through `rule`."""
 
-        def changed(root: Expr) -> Expr:
-            return transform(root, rule, lambda node: buffer in node.buffers)
+        def changed(root: ir.Expr) -> ir.Expr:
+            return ir.transform(root, rule, lambda node: buffer in node.buffers)
 
-        def change(statement: Stmt) -> Stmt:
-            if isinstance(statement, Store) and statement.target.buffer is buffer:
-                return Store(statement.target, changed(statement.value))
-            return map_parts(statement, changed)
+        def change(statement: ir.Stmt) -> ir.Stmt:
+            if isinstance(statement, ir.Store) and statement.target.buffer is buffer:
+                return ir.Store(statement.target, changed(statement.value))
+            return ir.map_parts(statement, changed)
 
-        self._change(buffer, body, change)
+        self._edit(buffer, body, change)
 
-    def redirect(self, buffer: Buffer, body: Body, to: Callable[[Element], Element]) -> None:
+    def redirect_loads(self, buffer: ir.Buffer, body: ir.Body, to: Redirection) -> None:
         """Make the leaves in a body read a tile in the tensor's place."""
-        self.rewrite(buffer, body, lambda n: to(n) if isinstance(n, Element) and n.buffer is buffer else n)
+        self.rewrite(buffer, body, lambda n: to(n) if isinstance(n, ir.Element) and n.buffer is buffer else n)
 
-    def redirect_stores(self, buffer: Buffer, body: Body, to: Callable[[Element], Element]) -> None:
-        def change(statement: Stmt) -> Stmt:
-            if isinstance(statement, Store) and statement.target.buffer is buffer:
-                return Store(to(statement.target), statement.value)
+    def redirect_stores(self, buffer: ir.Buffer, body: ir.Body, to: Redirection) -> None:
+        """Make the leaves in a body write a tile in the tensor's place."""
+
+        def change(statement: ir.Stmt) -> ir.Stmt:
+            if isinstance(statement, ir.Store) and statement.target.buffer is buffer:
+                return ir.Store(to(statement.target), statement.value)
             return statement
 
-        self._change(buffer, body, change)
+        self._edit(buffer, body, change)
 
-    def _change(self, buffer: Buffer, body: Body, change: Callable[[Stmt], Stmt]) -> None:
-        for leaf in walk(tuple(statement for statement in body if buffer in self._touched(statement))):
-            if isinstance(leaf, Invoke) and buffer in self._touched(leaf):
-                name = leaf.call.name
-                changed = map_statements(self._body(leaf), change)
-                self.definitions[name] = replace(self.definitions[name], body=changed)
+    def _edit(self, buffer: ir.Buffer, body: ir.Body, change: Callable[[ir.Stmt], ir.Stmt]) -> None:
+        for leaf in ir.walk(tuple(statement for statement in body if buffer in self._touched(statement))):
+            if isinstance(leaf, ir.Invoke) and buffer in self._touched(leaf):
+                self._bodies[leaf.call.name] = ir.map_statements(self._bodies[leaf.call.name], change)
 
 
-def _reach(index: Expr) -> Expr:
-    """A checked index may be anything in its range. No window may depend on it, as evaluating it can fail."""
+def _unchecked(index: ir.Expr) -> ir.Expr:
+    """The index with a variable for each checked part. No region may depend on a check, which can fail."""
 
-    def anywhere(node: Expr) -> Expr:
-        return (
-            variable(f"index into {node.tensor}", 0, node.extent, f"{_GATHER}{id(node)}")
-            if isinstance(node, Checked)
-            else node
-        )
+    def anywhere(node: ir.Expr) -> ir.Expr:
+        if isinstance(node, ir.Checked):
+            return ir.variable(f"index into {node.tensor}", 0, node.extent, f"{_GATHER}{id(node)}")
+        return node
 
-    return simplify(transform(index, anywhere, lambda node: node.nesting and not isinstance(node, Checked)))
+    return simplify(ir.transform(index, anywhere, lambda n: n.nesting and not isinstance(n, ir.Checked)))
 
 
-def is_gathered(element: Element) -> bool:
-    """Whether data or a check decides which cell it is, be it a leaf's element or one that `uses` gave."""
-    nodes = (node for index in element.indices for node in postorder(index))
-    return any(
-        isinstance(node, Checked | Element) or (isinstance(node, Var) and node.owner.startswith(_GATHER))
-        for node in nodes
-    )
+def is_gathered(element: ir.Element) -> bool:
+    """Whether data or a check decides the indices of a leaf's element, or of one that `uses` gave."""
+    nodes = [node for index in element.indices for node in ir.postorder(index)]
+    stands_for_check = any(isinstance(node, ir.Var) and node.owner.startswith(_GATHER) for node in nodes)
+    return stands_for_check or any(isinstance(node, ir.Checked | ir.Element) for node in nodes)

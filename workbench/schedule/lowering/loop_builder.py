@@ -1,6 +1,6 @@
 """Building one launch's loop skeleton, from the inside out.
 
-At each loop, the code inside is known, so the window that it reads of a producer or a staged tensor is too.
+At each loop, the code inside is known, so the region that it reads of a producer or a staged tensor is too.
 """
 
 from __future__ import annotations
@@ -9,194 +9,156 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from workbench import ir
 from workbench.arith import bounds, simplify, slack
-from workbench.ir import (
-    ZERO,
-    Allocate,
-    Body,
-    Buffer,
-    Const,
-    Context,
-    Cooperative,
-    Element,
-    Expr,
-    For,
-    Layout,
-    LoopKind,
-    Scope,
-    Use,
-    Var,
-    all_of,
-    apply,
-    guarded,
+from workbench.schedule.loop_nest import Guard, IterationDomain
+from workbench.schedule.lowering.accumulation import Accumulation
+from workbench.schedule.lowering.bounds_inference import (
+    OuterLoops,
+    cooperative_axes,
+    infer_region,
+    stays_in_thread,
+    without,
 )
-from workbench.schedule.loop_nest import Guard
-from workbench.schedule.lowering.accumulation import NestStatements
-from workbench.schedule.lowering.bounds_inference import Outer, stays_in_thread, team_axes, window_of, without
-from workbench.schedule.lowering.launches import Launch, Work
-from workbench.schedule.lowering.leaves import Leaves
-from workbench.schedule.lowering.staging import Tiles, with_outer_dimensions
-from workbench.schedule.state import Site, Staging, State
+from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
+from workbench.schedule.lowering.leaves import LeafTable
+from workbench.schedule.lowering.placements import Placements
+from workbench.schedule.lowering.staging import TileBuilder, with_outer_dimensions
+from workbench.schedule.state import Staging, State
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
 
-class Builder:
-    def __init__(self, state: State, launch: Launch, target: Target, names: set[str]) -> None:
-        state = replace(state, stagings=()) if launch.folds_parts else state
-        self.state, self.launch, self.target = state, launch, target
-        self.leaves = Leaves(names)
-        self.tiles = Tiles(self.leaves)
-        self.sites: dict[Var, Site] = {}
-        self.placed: set[Work | Staging] = set()
-        self.exact: set[str] = set()  # tensors whose guards leave out only what lies beyond their edges
-        self.labels: list[tuple[str, Expr]] = []
-        self.inlines_reductions = any(nest.reduction_axes for nest in state.inlined.values())
+class LoopBuilder:
+    """Builds the body of one launch. The statements that its loops call collect in `leaves`."""
 
-        # In the order that they run: inputs, then producers before their readers; shared before local.
-        rank = {name: place for place, name in enumerate(state.nests)}
-        entries: list[tuple[tuple[int, int], Site, Work | Staging]] = [
-            *(((rank[name], 0), state.attached[name], work) for name, work in launch.attached.items()),
-            *(((rank.get(s.tensor, -1), 1 + (s.scope is Scope.LOCAL)), s.site, s) for s in state.stagings),
-        ]
-        self.items: dict[Site, list[Work | Staging]] = defaultdict(list)
-        self.held: dict[tuple[str, Scope], Staging] = {}  # results that get there without a copy
-        for _, site, item in sorted(entries, key=lambda entry: entry[0]):
-            match item:
-                case Staging(tensor, scope) if item.is_result and (
-                    scope is Scope.LOCAL or tensor in launch.attached
-                ):
-                    self.held[tensor, scope] = item
-                case _:
-                    self.items[site].append(item)
+    def __init__(self, state: State, launch: LaunchPlan, target: Target, names: set[str]) -> None:
+        self.state, self.root, self.target = state, launch.root, target
+        self.placements = Placements(state, launch)
+        self.leaves = LeafTable(names, any(nest.reduction_axes for nest in state.inlined.values()))
+        self.tiles = TileBuilder(self.leaves)
+        self.domain = launch.root.nest.domain()
+        self.labels = tuple((axis.name, value) for axis, value in self.domain.values.items())
 
-    def body(self) -> Body:
-        return self.tiles.distribute(NestStatements(self, self.launch.root, None, ()).body())
+    def body(self) -> ir.Body:
+        return self.tiles.distribute_copies(self._lower(self.root, self.domain, ()))
 
-    def items_at(self, each: For) -> list[Work | Staging]:
-        return self.items.get(self.sites[each.var], []) if each.var in self.sites else []
+    def _lower(self, computation: TensorComputation, domain: IterationDomain, outer: OuterLoops) -> ir.Body:
+        """One tensor's loop nest, with all that is placed in it."""
+        is_root = computation is self.root
+        nest = Accumulation(computation, domain, outer, is_root, self.placements, self.leaves, self.target)
+        core: ir.Body = ()
+        for loops, guards, body in nest.phases():
+            core += self._wrap_in_loops(loops, guards, body, nest.enclosing)
+        return self._wrap_in_loops(nest.outer_loops, nest.outer_guards, core, outer)
 
-    def stagings_of(self, tensor: Buffer, outer: Sequence[For]) -> list[Staging]:
-        """Those that serve reads inside the loops, outermost first."""
-        items = (item for each in outer for item in self.items_at(each))
-        return [
-            item
-            for item in items
-            if isinstance(item, Staging) and item.tensor == tensor.name and not item.is_result
-        ]
-
-    def nested(self, loops: Sequence[For], core: Body, guards: Sequence[Guard], outer: Outer) -> Body:
-        """The loops around `core`, with what is placed at them.
+    def _wrap_in_loops(
+        self, loops: Sequence[ir.For], guards: Sequence[Guard], body: ir.Body, outer: OuterLoops
+    ) -> ir.Body:
+        """Put a body inside loops and guards, and add the producers and tiles that stand at those loops.
 
         A guard goes as far out as it can, but inside all loops that have something placed:
         threads that it leaves without work must still help to fill tiles.
         """
-        floor = max([-1, *(depth for depth, each in enumerate(loops) if self.items_at(each))])
-        at_depth: dict[int, list[Guard]] = defaultdict(list)
+        floor = max([-1, *(depth for depth, loop in enumerate(loops) if self.placements.at(loop))])
+        guards_at: dict[int, list[Guard]] = defaultdict(list)
         for guard in guards:
-            at_depth[
-                max([floor, *(d for d, each in enumerate(loops) if each.var in guard.condition.variables)])
-            ].append(guard)
+            depths = (depth for depth, loop in enumerate(loops) if loop.var in guard.condition.variables)
+            guards_at[max([floor, *depths])].append(guard)
 
-        body = core
-        for depth, each in reversed(list(enumerate(loops))):
+        for depth, loop in reversed(list(enumerate(loops))):
             conditions = []
-            for guard in at_depth[depth]:
-                if guard.shortens and depth > floor and (stop := _as_stop(guard.condition, each)) is not None:
-                    each = replace(each, stop=stop)
+            for guard in guards_at[depth]:
+                if guard.shortens and depth > floor and (stop := _as_stop(guard.condition, loop)) is not None:
+                    loop = replace(loop, stop=stop)
                 else:
                     conditions.append(guard.condition)
-            before, body = self._place(each, guarded(all_of(conditions), body), (*outer, *loops[: depth + 1]))
-            body = *before, replace(each, body=body)
-        return guarded(all_of(guard.condition for guard in at_depth[-1]), body)
+            around = (*outer, *loops[: depth + 1])
+            prologue, body = self._add_placements(ir.guarded(ir.all_of(conditions), body), around)
+            body = *prologue, replace(loop, body=body)
+        return ir.guarded(ir.all_of(guard.condition for guard in guards_at[-1]), body)
 
-    def _place(self, each: For, body: Body, outer: Outer) -> tuple[Body, Body]:
-        """What goes before the loop, and its body with the producers and tiles that belong at its start."""
-        rotating: dict[Staging, list[Use]] = {}
-        for item in reversed(self.items_at(each)):
-            tensor = (
-                item.nest.tensor.buffer if isinstance(item, Work) else self.state.buffer("stage", item.tensor)
-            )
-            found = self.leaves.uses(
-                tensor, body, Context(outer), writes=isinstance(item, Staging) and item.is_result
-            )
-            if not found:
+    def _add_placements(self, body: ir.Body, outer: OuterLoops) -> tuple[ir.Body, ir.Body]:
+        """Start the body of the innermost loop in `outer` with the producers and tiles that stand there.
+
+        Gives the prologue that a software pipeline needs before that loop, and the new body. The last to
+        run is added first, since what it reads counts towards the regions of those before it.
+        """
+        pipelined: dict[Staging, list[ir.Use]] = {}
+        for item in reversed(self.placements.at(outer[-1])):
+            tensor = self.state.buffer("stage", item.tensor if isinstance(item, Staging) else item.nest.name)
+            writes = isinstance(item, Staging) and item.is_result
+            if not (uses := self.leaves.uses(tensor, body, ir.Context(outer), writes)):
                 continue
-            self.placed.add(item)
-            if isinstance(item, Work):
-                body = self._produce(item, found, body, outer)
+            self.placements.placed.add(item)
+            if isinstance(item, TensorComputation):
+                body = self._add_producer(item, uses, body, outer)
             elif item.is_result:
-                body = self.tiles.shared_result(item, found, body, outer, item.tensor in self.exact)
-            elif item.scope is Scope.LOCAL:
-                shared = [each for each in self.stagings_of(tensor, outer) if each.scope is Scope.SHARED]
-                body = self.tiles.local_input(item, found, body, outer, shared[-1] if shared else None)
+                is_exact = all(g.edge_of is not None or g.is_reduction for g in self.domain.guards)
+                body = self.tiles.shared_result(item, uses, body, outer, is_exact)
+            elif item.scope is ir.Scope.LOCAL:
+                shared = [s for s in self.placements.stagings_of(tensor, outer) if s.scope is ir.Scope.SHARED]
+                body = self.tiles.local_input(item, uses, body, outer, shared[-1] if shared else None)
             elif item.buffers == 1:
-                body = self.tiles.shared_input(item, found, body, outer)
-            elif self.state.attached.get(item.tensor) == item.site:
-                raise item.error(
-                    "it is computed in that loop, so later tiles do not exist yet", "use buffers=1"
-                )
+                body = self.tiles.shared_input(item, uses, body, outer)
+            elif self.state.attached.get(item.tensor) == item.level:
+                reason = "it is computed in that loop, so later tiles do not exist yet"
+                raise item.error(reason, "use buffers=1")
             elif self.target.has_async_copy:
-                rotating = {item: found, **rotating}
+                pipelined = {item: uses, **pipelined}
             else:
                 reason = f"asynchronous copies need sm_80, and the {self.target.name} is {self.target.arch}"
                 raise item.error(reason, "use buffers=1")
-        return self.tiles.rotating_inputs(rotating, body, outer) if rotating else ((), body)
+        return self.tiles.pipelined_inputs(pipelined, body, outer) if pipelined else ((), body)
 
-    def _produce(self, work: Work, reads: list[Use], body: Body, outer: Outer) -> Body:
-        tensor = work.nest.tensor.buffer
-        for each in work.nest.loops:
-            if each.axis in BLOCK_AXES:
-                reason = f"{each.name!r} is bound to {each.axis}, and blocks cannot read each other's values"
-                fix = f"leave out the step that binds '{tensor.name}.{each.name}', or bind it to threads"
+    def _add_producer(
+        self, producer: TensorComputation, reads: list[ir.Use], body: ir.Body, outer: OuterLoops
+    ) -> ir.Body:
+        """Carry out a `compute_at`: compute the region that a body reads into a tile, before that body.
+
+        The tile is in registers if each thread reads only what it computed, and else in shared memory.
+        """
+        tensor = producer.nest.tensor.buffer
+        for loop in producer.nest.loops:
+            if loop.axis in BLOCK_AXES:
+                reason = f"{loop.name!r} is bound to {loop.axis}, and blocks cannot read each other's values"
+                fix = f"leave out the step that binds '{tensor.name}.{loop.name}', or bind it to threads"
                 raise self.state.misplaced(tensor.name, reason, fix)
         # Threads that share the work compute what all of them need, not each what it needs itself.
-        bound_outside = {each.axis for each in outer}
-        axes = tuple(
-            a for a in THREAD_AXES if a in self._thread_axes(work) | team_axes(reads) and a in bound_outside
-        )
+        sharing = self.placements.bound_axes(producer) | cooperative_axes(reads)
+        axes = tuple(axis for axis in THREAD_AXES if axis in sharing and any(o.axis == axis for o in outer))
         fixed = without(outer, axes)
-        window = window_of(reads, fixed, clip=True)
-        producer = NestStatements(self, work, window, fixed).body()
+        region = infer_region(reads, fixed, clip=True)
+        fill = self._lower(producer, producer.nest.domain(region.origin, region.extents), fixed)
 
-        staging = self.held.get((tensor.name, Scope.SHARED))
-        in_registers = not staging and stays_in_thread(
-            self.leaves.uses(tensor, producer, Context(fixed), writes=True), reads, window, fixed
-        )
-        scope = Scope.LOCAL if in_registers else Scope.SHARED
+        if staging := self.placements.of_results.get((tensor.name, ir.Scope.SHARED)):
+            self.placements.placed.add(staging)
+        writes = self.leaves.uses(tensor, fill, ir.Context(fixed), writes=True)
+        in_registers = not staging and stays_in_thread(writes, reads, region, fixed)
+        scope = ir.Scope.LOCAL if in_registers else ir.Scope.SHARED
         # Threads that do not share the work each get a slice of the shared buffer.
-        slices = [] if in_registers else [each for each in fixed if each.axis in THREAD_AXES]
-        if any(not isinstance(each.stop, Const) for each in slices):
+        slices = [] if in_registers else [loop for loop in fixed if loop.axis in THREAD_AXES]
+        if any(not isinstance(loop.stop, ir.Const) for loop in slices):
             reason = "it needs shared memory for a number of threads that is symbolic"
             raise self.state.misplaced(tensor.name, reason, "split the outer loop before binding it")
-        name = self.leaves.new_name(f"{tensor.name}_{scope}")
-        tile = Buffer(name, tensor.dtype, (*(each.stop for each in slices), *tensor.shape), scope)
+        tile = self.tiles.new_tile(tensor, scope, (*(loop.stop for loop in slices), *tensor.shape))
 
-        def in_tile(element: Element) -> Element:
-            return Element(tile, (*(each.var for each in slices), *element.indices))
+        def in_tile(element: ir.Element) -> ir.Element:
+            return ir.Element(tile, (*(loop.var for loop in slices), *element.indices))
 
-        self.leaves.redirect_stores(tensor, producer, in_tile)
-        self.leaves.redirect(tensor, body, in_tile)
-        extents = (*(bounds(each.stop)[1] for each in slices), *window.extents)
-        layout = with_outer_dimensions(staging.layout, len(slices)) if staging else Layout()
-        allocation = Allocate(tile, (*(ZERO for _ in slices), *window.origin), extents, layout)
-        self.placed.update([staging] if staging else [])
-        return allocation, *(producer if in_registers and not axes else (Cooperative(axes, producer),)), *body
-
-    def _thread_axes(self, work: Work) -> set[str | None]:
-        """Those that a producer, or one computed inside it, binds."""
-        axes = {each.axis for each in work.nest.loops} | ({"threadIdx.x"} if work.nest.tensorized else set())
-        inside = (
-            item for each in work.nest.loops for item in self.items.get(Site(work.nest.name, each.key), ())
-        )
-        return axes.union(*(self._thread_axes(item) for item in inside if isinstance(item, Work)))
+        self.leaves.redirect_stores(tensor, fill, in_tile)
+        self.leaves.redirect_loads(tensor, body, in_tile)
+        extents = (*(bounds(loop.stop)[1] for loop in slices), *region.extents)
+        layout = with_outer_dimensions(staging.layout, len(slices)) if staging else ir.Layout()
+        allocation = ir.Allocate(tile, (*(ir.ZERO for _ in slices), *region.origin), extents, layout)
+        return allocation, *(fill if in_registers and not axes else (ir.Cooperative(axes, fill),)), *body
 
 
-def _as_stop(condition: Expr, each: For) -> Expr | None:
-    """The loop's stop with a guard such as `2*i + j < n` folded in."""
+def _as_stop(condition: ir.Expr, loop: ir.For) -> ir.Expr | None:
+    """The loop's stop with a guard such as `2*i + j < n` folded in, or None if the guard must stay."""
     form = slack(condition)
-    if form is None or each.axis or each.kind is not LoopKind.SERIAL:
+    if form is None or loop.axis or loop.kind is not ir.LoopKind.SERIAL:
         return None
-    own = form.involving([each.var])
-    if list(own.terms) != [each.var] or own.terms[each.var] > 0:
+    own = form.involving([loop.var])
+    if list(own.terms) != [loop.var] or own.terms[loop.var] > 0:
         return None
-    return simplify(apply("min", each.stop, (form - own).expr() // -own.terms[each.var] + 1))
+    return simplify(ir.apply("min", loop.stop, (form - own).expr() // -own.terms[loop.var] + 1))

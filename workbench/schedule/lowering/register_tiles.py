@@ -6,85 +6,70 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from workbench.arith import (
-    Digits,
-    common_terms,
-    count_divisions,
-    digits,
-    is_bounded,
-    known_factor,
-    prove,
-    simple_form,
-    simplify,
-    span,
-)
+from workbench import arith
 from workbench.ir import Expr, Role, Var, variable
-
-Cell = tuple[Expr, ...]
+from workbench.schedule.indexing import ravel, unravel
+from workbench.schedule.lowering.bounds_inference import Cell
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class View:
+class MergedView:
     """A tensor with some neighbouring dimensions taken as one, which undoes the divisions of fused loops."""
 
     sizes: Cell
     groups: list[range]
 
     @staticmethod
-    def fitting(sizes: Cell, cells: Sequence[Cell]) -> View:
-        view = View(sizes, [range(dimension, dimension + 1) for dimension in range(len(sizes))])
+    def fitting(sizes: Cell, cells: Sequence[Cell]) -> MergedView:
+        """The view in which the indices of these cells need the fewest divisions."""
+        view = MergedView(sizes, [range(dimension, dimension + 1) for dimension in range(len(sizes))])
         for place in reversed(range(len(sizes) - 1) if any(i.nesting for c in cells for i in c) else ()):
             groups = view.groups
-            joined = View(
-                sizes, [*groups[:place], range(place, groups[place + 1].stop), *groups[place + 2 :]]
-            )
+            merged = [*groups[:place], range(place, groups[place + 1].stop), *groups[place + 2 :]]
             # An index past the end of its row would land in the next row, where a tile must hold zero.
-            stays = all(prove((c[place + 1] >= 0) & (c[place + 1] < sizes[place + 1])) for c in cells)
-            if stays and joined.divisions(cells) < view.divisions(cells):
-                view = joined
+            stays = all(arith.prove((c[place + 1] >= 0) & (c[place + 1] < sizes[place + 1])) for c in cells)
+            if stays and MergedView(sizes, merged).divisions(cells) < view.divisions(cells):
+                view = MergedView(sizes, merged)
         return view
 
     @property
     def shape(self) -> Cell:
-        return tuple(simplify(reduce(Expr.__mul__, self.sizes[g.start : g.stop])) for g in self.groups)
+        return tuple(arith.simplify(reduce(Expr.__mul__, self.sizes[g.start : g.stop])) for g in self.groups)
 
     def divisions(self, cells: Sequence[Cell]) -> int:
-        return sum(count_divisions(simplify(index)) for cell in cells for index in self.joined(cell))
+        indices = (arith.simplify(index) for cell in cells for index in self.merge(cell))
+        return sum(map(arith.count_divisions, indices))
 
-    def joined(self, cell: Cell) -> Cell:
-        return tuple(
-            reduce(lambda index, d: index * self.sizes[d] + cell[d], group[1:], cell[group[0]])
-            for group in self.groups
-        )
+    def merge(self, cell: Cell) -> Cell:
+        """The view's indices for a cell of the tensor."""
+        return tuple(ravel(cell[g.start : g.stop], self.sizes[g.start : g.stop]) for g in self.groups)
 
-    def parted(self, cell: Cell) -> Cell:
-        indices: list[Expr] = []
-        for group, rest in zip(reversed(self.groups), reversed(cell)):
-            for dimension in reversed(group[1:]):
-                indices.append(rest % self.sizes[dimension])
-                rest = rest // self.sizes[dimension]
-            indices.append(rest)
-        return tuple(reversed(indices))
+    def split(self, cell: Cell) -> Cell:
+        """The tensor's indices for a cell of the view."""
+        parts = (unravel(index, self.sizes[g.start : g.stop]) for index, g in zip(cell, self.groups))
+        return tuple(index for part in parts for index in part)
 
 
-def own_cells(indices: Sequence[Expr], held: set[Var], name: Var, width: int) -> tuple[Expr, list[Var]]:
-    """Along one dimension, an index that meets all of one thread's cells, and the counters that it runs over.
+def cells_of_thread(indices: Cell, held: set[Var], name: Var, width: int) -> tuple[Expr, list[Var]]:
+    """The cells that one thread reads along one dimension, as an index and the loop counters in it.
 
-    A run of neighbouring cells grows to whole, aligned loads of `width` elements.
+    The `held` variables are constant for the thread. Reads at 8*t + 64*i + j, with t held, give that same
+    pattern with new counters for i and j, and so skip the cells between. Irregular reads give their whole
+    span. A run of neighbouring cells grows to whole, aligned loads of `width` elements.
     """
-    forms = [simple_form(index) for index in indices]
+    forms = [arith.simple_form(index) for index in indices]
     moving = {var for index in indices for var in index.variables if var.role is Role.LOOP} - held
-    base = common_terms(forms).only(lambda atom: not atom.buffers and atom.variables.isdisjoint(moving))
+    base = arith.common_terms(forms).only(lambda atom: not atom.buffers and atom.variables.isdisjoint(moving))
     rests = [form - base for form in forms]
-    if all(is_bounded(rest) and not rest.involving(held).terms for rest in rests):
-        found = digits(rests)
-        start, places = base + found.offset, _runs(found)
+    if all(arith.is_bounded(rest) and not rest.involving(held).terms for rest in rests):
+        digits = arith.digits(rests)
+        start, places = base + digits.offset, _runs(digits)
     else:
-        interval = span(indices, moving)
+        interval = arith.span(indices, moving)
         assert interval is not None
-        start, places = simple_form(interval[0]), [(1, interval[1])]
+        start, places = arith.simple_form(interval[0]), [(1, interval[1])]
 
-    steps = [known_factor((start - start.constant).expr()), *(stride for stride, _ in places[:-1])]
+    steps = [arith.known_factor((start - start.constant).expr()), *(stride for stride, _ in places[:-1])]
     if width > 1 and places and places[-1][0] == 1 and all(step % width == 0 for step in steps):
         before = start.constant % width
         loads = -(-(before + places[-1][1]) // width)
@@ -94,13 +79,13 @@ def own_cells(indices: Sequence[Expr], held: set[Var], name: Var, width: int) ->
     for place, (stride, count) in enumerate(places):
         counters.append(variable(f"{name.name}{place if len(places) > 1 else ''}", 0, count, name.owner))
         index = index + stride * counters[-1]
-    return simplify(index), counters
+    return arith.simplify(index), counters
 
 
-def _runs(found: Digits) -> list[tuple[int, int]]:
-    """Strides with their counts. Neighbours that leave no gap between them become one."""
+def _runs(digits: arith.Digits) -> list[tuple[int, int]]:
+    """The digits as (stride, count) pairs. Neighbours that leave no gap between them become one."""
     places: list[tuple[int, int]] = []
-    for stride, count in zip(found.strides, found.counts):
+    for stride, count in zip(digits.strides, digits.counts):
         repeats = places.pop()[1] if places and places[-1][0] == stride * count else 1
         places.append((stride, repeats * count))
     return places

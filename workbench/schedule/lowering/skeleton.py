@@ -3,174 +3,112 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from workbench import ir
 from workbench.arith import simplify
 from workbench.errors import Error
-from workbench.ir import (
-    ZERO,
-    Body,
-    Buffer,
-    Const,
-    Definition,
-    Element,
-    Expr,
-    Function,
-    If,
-    Scope,
-    Stmt,
-    Var,
-    all_expressions,
-    body_text,
-    expand_calls,
-    map_elements,
-    map_parts,
-    map_statements,
-    transform,
-    uses,
-)
 from workbench.ir.names import fresh_name
-from workbench.schedule.lowering.launches import Launch, plan_launches
-from workbench.schedule.lowering.loop_builder import Builder
+from workbench.schedule.lowering.launches import LaunchPlan, plan_launches
+from workbench.schedule.lowering.loop_builder import LoopBuilder
 from workbench.schedule.primitives.loops import MAX_LOOPS
 from workbench.schedule.state import State
 from workbench.targets import H100, Target
 
-if TYPE_CHECKING:
-    from workbench.schedule.plan import Plan
 
-
-def skeletons(plan: Plan, target: Target) -> tuple[Function, ...]:
-    """One function for each launch, in the order that they run."""
-    return _functions(plan.state, target)
-
-
-def outline(state: State) -> str:
-    """The loop nests with their statements in. Until the placements fit together, they are listed instead."""
-    try:
-        functions, remarks = _functions(state, H100), []
-    except Error as error:
-        nests = {name: replace(nest, tensorized=()) for name, nest in state.nests.items()}
-        remarks = [f"# {name} is to be computed at {site}" for name, site in state.attached.items()]
-        remarks += [
-            f"# {each.tensor} is to be staged in {each.scope} memory at {each.site}"
-            for each in state.stagings
-        ]
-        remarks += [f"# {line}" for line in f"Not yet: {error}".splitlines()]
-        try:
-            functions = _functions(replace(state, nests=nests, attached={}, stagings=()), H100)
-        except Error:
-            functions = ()
-    bodies = (expand_calls(each.body, {d.name: d for d in each.definitions}) for each in functions)
-    # Elements go first, innermost first, so that simplifying never recurses through a chain of gathers.
-    tidy = (map_statements(map_elements(body, simplify), _tidied) for body in bodies)
-    return "\n".join([*remarks, *map(body_text, tidy)])
-
-
-def _tidied(statement: Stmt) -> Stmt | Body:
-    statement = map_parts(statement, simplify)
-    if isinstance(statement, If) and isinstance(statement.condition, Const):
-        return statement.then if statement.condition.value else statement.otherwise
-    return statement
-
-
-def _functions(state: State, target: Target) -> tuple[Function, ...]:
-    graph = state.graph
+def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
+    """One function for each launch, in the order that they run. Placements that do not fit are refused."""
     _check_depth(state)
     names = state.names
     launches = plan_launches(state, names)
-    available = set(graph.inputs)
-    functions: list[Function] = []
+    available = set(state.graph.inputs)
+    aliases = {alias: read.buffer for read, alias in state.aliases.items()}
+    functions: dict[str, ir.Function] = {}
     placed: set[object] = set()
     for launch in launches:
-        builder = Builder(state, launch, target, names)
-        body = builder.body()
-        placed |= builder.placed
-        definitions = tuple(_without_aliases(each, state) for each in builder.leaves.definitions.values())
-        touched = [use for each in definitions if isinstance(each.body, tuple) for use in uses(each.body)]
-        touched = [use for use in touched if use.element.buffer.scope is Scope.GLOBAL]
-        scratch = {use.element.buffer for use in touched if use.writes} - launch.writes
-        _check_producers(
-            state,
-            launch,
-            builder,
-            {use.element.buffer for use in touched if not use.writes} - available - scratch,
-        )
+        builder = LoopBuilder(state, launch, target, names)
+        body, leaves = builder.body(), builder.leaves.definitions(aliases)
+        placed |= builder.placements.placed
+        statements = tuple(statement for leaf in leaves for statement in ir.as_body(leaf.body))
+        uses = [use for use in ir.uses(statements) if use.element.buffer.scope is ir.Scope.GLOBAL]
+        reads, writes = ([use.element.buffer for use in uses if use.writes == side] for side in (False, True))
+        scratch = set(writes) - launch.writes  # accumulators that are too many for registers
+        _check_producers(state, launch, placed, missing=set(reads) - available - scratch)
         available |= launch.writes
 
-        buffers = dict.fromkeys(use.element.buffer for use in sorted(touched, key=lambda use: use.writes))
-        used = {var for each in definitions if isinstance(each.body, tuple) for var in _variables(each.body)}
-        params = [param for param in graph.params if param in buffers or param in used]
-        params += [buffer for buffer in buffers if buffer not in params]
         nest = launch.root.nest
-        name = (
-            graph.name if len(launches) == 1 else f"{graph.name}_{nest.name}{'_finish' * launch.folds_parts}"
+        suffix = f"_{nest.name}{'_finish' * launch.finishes_split_k}" if len(launches) > 1 else ""
+        name = fresh_name(state.graph.name + suffix, functions)
+        params = _parameters(state, statements, [*reads, *writes])
+        function = ir.Function(
+            name, params, body, target, leaves, labels=builder.labels, min_blocks=nest.min_blocks
         )
-        function = Function(
-            fresh_name(name, [each.name for each in functions]),
-            (*params, *graph.sizes),
-            () if ZERO in nest.tensor.buffer.shape else body,
-            target,
-            definitions,
-            labels=tuple(builder.labels),
-            min_blocks=nest.min_blocks,
-        )
-        functions.append(
-            replace(function, grid=(ZERO, *function.grid[1:])) if not function.body else function
-        )
+        is_empty = not body or ir.ZERO in nest.tensor.buffer.shape
+        functions[name] = replace(function, body=(), grid=(ir.ZERO, ir.ONE, ir.ONE)) if is_empty else function
 
     for staging in state.stagings:
         if staging not in placed:
-            site = state.attached.get(staging.tensor)
-            reason, fix = "nothing inside that loop reads it", "name a loop that holds its reads"
-            if site:
-                reason += f" after it is computed at '{site}'"
-            raise staging.error(reason, fix)
-    return tuple(functions)
+            reason = "nothing inside that loop reads it"
+            if level := state.attached.get(staging.tensor):
+                reason += f" after it is computed at '{level}'"
+            raise staging.error(reason, "name a loop that holds its reads")
+    return tuple(functions.values())
 
 
-def _without_aliases(leaf: Definition, state: State) -> Definition:
-    """Once the tiles are made, what is left of an alias reads its tensor."""
-
-    def restored(node: Expr) -> Expr:
-        return Element(state.original(node.buffer), node.indices) if isinstance(node, Element) else node
-
-    def restore(statement: Stmt) -> Stmt:
-        return map_parts(statement, lambda root: transform(root, restored))
-
-    if state.aliases and isinstance(leaf.body, tuple):
-        return replace(leaf, body=map_statements(leaf.body, restore))
-    return leaf
-
-
-def _variables(body: Body) -> set[Var]:
-    return {var for root in all_expressions(body) for var in root.variables}
+def _parameters(state: State, leaves: ir.Body, buffers: list[ir.Buffer]) -> tuple[ir.Buffer | ir.Var, ...]:
+    """The program's parameters that a launch uses, then its other global buffers, then all the sizes."""
+    scalars = {var for root in ir.all_expressions(leaves) for var in root.variables}
+    used = [param for param in state.graph.params if param in scalars or param in buffers]
+    return tuple(dict.fromkeys([*used, *buffers, *state.graph.sizes]))
 
 
 def _check_depth(state: State) -> None:
-    """Passes recurse into loops, so how deep those nest has a limit."""
-    around = dict.fromkeys(state.nests.keys() - state.attached.keys(), 0)
+    """Refuse producers that are nested too deep, since the passes recurse into loops."""
     for name in state.attached:
-        chain = [name]
-        while chain[-1] not in around:
-            chain.append(state.attached[chain[-1]].tensor)
-        for inner in reversed(chain[:-1]):
-            site = state.attached[inner]
-            keys = [loop.key for loop in state.nests[site.tensor].loops]
-            around[inner] = around[site.tensor] + keys.index(site.key) + 1
-            if around[inner] + len(state.nests[inner].loops) > MAX_LOOPS:
-                reason = f"it would be nested more than {MAX_LOOPS} loops deep"
-                raise state.misplaced(inner, reason, "place several producers at one loop, or fuse loops")
+        depth = len(state.nests[name].loops)
+        for level in state.levels_around(name):
+            depth += [loop.key for loop in state.nests[level.tensor].loops].index(level.key) + 1
+        if depth > MAX_LOOPS:
+            reason = f"it would be nested more than {MAX_LOOPS} loops deep"
+            raise state.misplaced(name, reason, "place several producers at one loop, or fuse loops")
 
 
-def _check_producers(state: State, launch: Launch, builder: Builder, missing: set[Buffer]) -> None:
-    for name, work in reversed(launch.attached.items()):
-        if work not in builder.placed:
+def _check_producers(state: State, launch: LaunchPlan, placed: set[object], missing: set[ir.Buffer]) -> None:
+    """Refuse a `compute_at` whose loop holds none of the tensor's reads, or not all of them.
+
+    `missing` has the tensors that the launch reads from global memory, where nothing has written them.
+    """
+    for name, producer in reversed(launch.attached.items()):
+        if producer not in placed:
             raise state.unread(name)
     for tensor in sorted(missing, key=lambda buffer: buffer.name):
-        readers = [work for work in launch.attached.values() if tensor in work.reads]
-        readers += [launch.root] if tensor in launch.root.reads or not readers else []
-        names = " or ".join(repr(work.nest.name) for work in readers)
+        readers = [reader for reader in (*launch.attached.values(), launch.root) if tensor in reader.reads]
+        names = " or ".join(repr(reader.nest.name) for reader in readers or [launch.root])
         reason = f"{names} reads it outside that loop, where its values do not exist"
         fix = "compute its readers inside that loop too, place it further out, or leave this step out"
         raise state.misplaced(tensor.name, reason, fix)
+
+
+def outline(state: State) -> str:
+    """A schedule as text: its loop nests with their statements. Placements that do not fit yet are listed."""
+    try:
+        functions, remarks = skeletons(state, H100), []
+    except Error as error:
+        remarks = [f"# {name} is to be computed at {level}" for name, level in state.attached.items()]
+        remarks += [f"# {s.tensor} is to be staged in {s.scope} memory at {s.level}" for s in state.stagings]
+        remarks += [f"# {line}" for line in f"Not yet: {error}".splitlines()]
+        nests = {name: replace(nest, tensorized=()) for name, nest in state.nests.items()}
+        try:
+            functions = skeletons(replace(state, nests=nests, attached={}, stagings=()), H100)
+        except Error:
+            functions = ()
+    bodies = (ir.expand_calls(f.body, {leaf.name: leaf for leaf in f.definitions}) for f in functions)
+    # Elements go first, innermost first, so that simplifying never recurses through a chain of gathers.
+    simplified = (ir.map_statements(ir.map_elements(body, simplify), _simplified) for body in bodies)
+    return "\n".join([*remarks, *map(ir.body_text, simplified)])
+
+
+def _simplified(statement: ir.Stmt) -> ir.Stmt | ir.Body:
+    statement = ir.map_parts(statement, simplify)
+    if isinstance(statement, ir.If) and isinstance(statement.condition, ir.Const):
+        return statement.then if statement.condition.value else statement.otherwise
+    return statement

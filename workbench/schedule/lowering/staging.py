@@ -1,356 +1,321 @@
-"""Staging: copying a window of a tensor between global memory and a tile in shared memory or registers."""
+"""Staging: copying a region of a tensor between global memory and a tile in shared memory or registers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
+from workbench import ir
 from workbench.arith import facts_of, known_factor, linear, never_negative, prove, simplify
-from workbench.ir import (
-    TRUE,
-    ZERO,
-    Allocate,
-    Body,
-    Buffer,
-    Cast,
-    CommitCopies,
-    Const,
-    Context,
-    Cooperative,
-    Element,
-    Expr,
-    For,
-    If,
-    Invoke,
-    Layout,
-    LoopKind,
-    Scope,
-    Select,
-    Stmt,
-    Store,
-    Use,
-    Var,
-    WaitCopies,
-    all_of,
-    const,
-    guarded,
-    loop,
-    map_statements,
-    substitute,
-    variable,
-    walk,
-)
+from workbench.schedule.indexing import ravel, unravel
 from workbench.schedule.lowering.bounds_inference import (
-    Outer,
-    Window,
-    team_axes,
+    Cell,
+    OuterLoops,
+    Region,
+    cooperative_axes,
+    infer_region,
     thread_ids,
-    window_of,
     without,
 )
-from workbench.schedule.lowering.leaves import Leaves, is_gathered
-from workbench.schedule.lowering.register_tiles import View, own_cells
+from workbench.schedule.lowering.leaves import LeafTable, Redirection, is_gathered
+from workbench.schedule.lowering.register_tiles import MergedView, cells_of_thread
 from workbench.schedule.state import Staging
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WIDEST_ACCESS
 
-_MOST_UNROLLED_ROUNDS = 32
-_MOST_LANES = 64
+_MOST_UNROLLED_ITERATIONS = 32  # of one thread's loop in a copy
+_MOST_LANES = 64  # in the vectorized loop that fills a local tile
 
 
-@dataclass(frozen=True, slots=True)
-class _Transfer:
+class _BlockCopy(NamedTuple):
+    """A copy of a region that a block's threads make together, `width` elements at a time."""
+
     staging: Staging
-    offsets: list[Var]
+    region: Region
     width: int
 
 
-class Tiles:
-    def __init__(self, leaves: Leaves) -> None:
+class TileBuilder:
+    """Carries out `stage` steps: each method wraps the body of the innermost loop in `outer` with a tile.
+
+    A tile is indexed like its tensor, unless it is pipelined. Its Allocate says which region it holds.
+    """
+
+    def __init__(self, leaves: LeafTable) -> None:
         self.leaves = leaves
-        self._transfers: dict[str, _Transfer] = {}  # by leaf; they wait for the block's size to be known
+        # By the leaf's name, with its offsets in the region. They get loops once the block's size is known.
+        self._copies: dict[str, tuple[_BlockCopy, list[ir.Var]]] = {}
 
-    def shared_input(self, staging: Staging, reads: Sequence[Use], body: Body, outer: Outer) -> Body:
-        tensor = reads[0].element.buffer
-        window, width = _widened(
-            window_of(reads, without(outer, THREAD_AXES)), tensor, staging.width, grow=True
-        )
-        tile = self._tile(tensor, Scope.SHARED, tensor.shape)
-        self._read_from(tensor, body, lambda element: Element(tile, element.indices))
-        cell = _cell(tile, len(tensor.shape))
-        fill = _copy_or_zero(tile[cell], tensor[cell], _within(tensor[cell], window))
-        together = Cooperative(
-            THREAD_AXES, self._transfer(staging, f"fill_{tile.name}", cell, fill, window, width)
-        )
-        return Allocate(tile, window.origin, window.extents, staging.layout), together, *body
+    def new_tile(self, tensor: ir.Buffer, scope: ir.Scope, shape: tuple[ir.Expr, ...]) -> ir.Buffer:
+        return ir.Buffer(self.leaves.new_name(f"{tensor.name}_{scope}"), tensor.dtype, shape, scope)
 
-    def rotating_inputs(
-        self, group: Mapping[Staging, Sequence[Use]], body: Body, outer: Outer
-    ) -> tuple[Body, Body]:
-        """Tiles with several slots: while an iteration uses one, the next ones are in flight.
+    def shared_input(
+        self, staging: Staging, reads: list[ir.Use], body: ir.Body, outer: OuterLoops
+    ) -> ir.Body:
+        """The block fills a shared tile, and the body reads that."""
+        tensor, copy = reads[0].element.buffer, _plan_copy(staging, reads, outer)
+        tile = self.new_tile(tensor, ir.Scope.SHARED, tensor.shape)
+        self._read_from_tile(tensor, body, lambda element: ir.Element(tile, element.indices))
+        cell = _cell_variables(tile, len(tensor.shape))
+        fill = _copy_or_zero(tile[cell], tensor[cell], _within(tensor[cell], copy.region))
+        together = ir.Cooperative(THREAD_AXES, (self._copy_leaf(copy, f"fill_{tile.name}", cell, fill),))
+        return ir.Allocate(tile, *copy.region, staging.layout), together, *body
 
-        Gives what goes before the loop, and its new body.
+    def pipelined_inputs(
+        self, group: Mapping[Staging, list[ir.Use]], body: ir.Body, outer: OuterLoops
+    ) -> tuple[ir.Body, ir.Body]:
+        """Software pipelining: while an iteration reads one buffer of a tile, the next ones are being filled.
+
+        Gives the prologue, which starts the first iterations' copies before the loop, and the new body.
         """
-        steps, first = outer[-1], next(iter(group))
+        loop, first = outer[-1], next(iter(group))
         count = first.buffers
-        if steps.axis or any(staging.buffers != count for staging in group):
-            reason = "tiles rotate as a serial loop advances, all with one number of buffers"
+        if loop.axis or any(staging.buffers != count for staging in group):
+            reason = "a software pipeline needs a serial loop, and one number of buffers for all its tiles"
             raise first.error(reason, "stage them alike at a loop that is not bound")
-        early = variable("early", 0, count - 1, first.tensor)
-        allocations: list[Allocate] = []
-        fills: dict[Expr, list[Stmt]] = {early: [], steps.var + (count - 1): []}
+        early = ir.variable("early", 0, count - 1, first.tensor)
+        allocations = []
+        fills: dict[ir.Expr, ir.Body] = {
+            early: (),
+            loop.var + (count - 1): (),
+        }  # by the iteration they are for
         for staging, reads in group.items():
-            tensor = reads[0].element.buffer
-            window, width = _widened(
-                window_of(reads, without(outer, THREAD_AXES)), tensor, staging.width, grow=True
-            )
-            tile = self._tile(tensor, Scope.SHARED, tuple(map(const, (count, *window.extents))))
+            tensor, copy = reads[0].element.buffer, _plan_copy(staging, reads, outer)
+            origin, extents = copy.region
+            tile = self.new_tile(tensor, ir.Scope.SHARED, tuple(map(ir.const, (count, *extents))))
             layout = with_outer_dimensions(staging.layout, 1)
-            allocations.append(Allocate(tile, (ZERO,) * len(tile.shape), (count, *window.extents), layout))
+            allocations.append(ir.Allocate(tile, (ir.ZERO,) * len(tile.shape), (count, *extents), layout))
+            self._read_from_tile(tensor, body, partial(_in_buffer, tile, loop.var % count, origin))
+            cell = _cell_variables(tile, len(tensor.shape))
+            for iteration in fills:
+                later = Region(tuple(ir.substitute(i, {loop.var: iteration}) for i in origin), extents)
+                target = _in_buffer(tile, iteration % count, later.origin, tensor[cell])
+                fill = _copy_or_zero(target, tensor[cell], _within(tensor[cell]))
+                leaf = self._copy_leaf(copy._replace(region=later), f"fill_{tile.name}", cell, fill)
+                fills[iteration] += (leaf,)
 
-            def slot(
-                element: Element, step: Expr = steps.var, tile: Buffer = tile, window: Window = window
-            ) -> Element:
-                origin = [substitute(start, {steps.var: step}) for start in window.origin]
-                return tile[(step % count, *(index - start for index, start in zip(element.indices, origin)))]
-
-            self._read_from(tensor, body, slot)
-            cell = _cell(tile, len(tensor.shape))
-            for step, statements in fills.items():
-                moved = Window(
-                    tuple(substitute(start, {steps.var: step}) for start in window.origin), window.extents
-                )
-                fill = _copy_or_zero(slot(tensor[cell], step), tensor[cell], _within(tensor[cell]))
-                statements += self._transfer(staging, f"fill_{tile.name}", cell, fill, moved, width)
-
-        # Every step commits a group, even an empty one, so that a wait always counts the same groups.
-        start, ahead = (
-            (*guarded(simplify(s < steps.stop), tuple(fill)), CommitCopies()) for s, fill in fills.items()
-        )
-        wait = WaitCopies(count - 2, tuple(each.buffer.name for each in allocations))
-        before = (*allocations, Cooperative(THREAD_AXES, (loop(early, *start, kind=LoopKind.UNROLLED),)))
-        return before, (
-            Cooperative(THREAD_AXES, (wait,)),
-            Cooperative(THREAD_AXES, ahead, prefetch=True),
-            *body,
-        )
+        # Every iteration commits a group, even an empty one, so that a wait always counts the same groups.
+        start, ahead = ((*ir.guarded(simplify(i < loop.stop), fills[i]), ir.CommitCopies()) for i in fills)
+        prologue = ir.Cooperative(THREAD_AXES, ir.loops([early], start, ir.LoopKind.UNROLLED))
+        wait = ir.WaitCopies(count - 2, tuple(allocation.buffer.name for allocation in allocations))
+        prefetch = ir.Cooperative(THREAD_AXES, ahead, prefetch=True)
+        return (*allocations, prologue), (ir.Cooperative(THREAD_AXES, (wait,)), prefetch, *body)
 
     def shared_result(
-        self, staging: Staging, writes: Sequence[Use], body: Body, outer: Outer, is_exact: bool
-    ) -> Body:
-        """`is_exact` says that no guard leaves out cells but those beyond the tensor's edges."""
-        [write], fixed = writes, without(outer, THREAD_AXES)
-        tensor = write.element.buffer
-        window, width = _widened(window_of(writes, fixed), tensor, staging.width, grow=False)
-        tile = self._tile(tensor, Scope.SHARED, tensor.shape)
-        self.leaves.redirect_stores(tensor, body, lambda element: Element(tile, element.indices))
-        cell, name = _cell(tile, len(tensor.shape)), f"drain_{tile.name}"
-        copy = (Store(tensor[cell], tile[cell]),)
-        allocation = Allocate(tile, window.origin, window.extents, staging.layout)
-        if is_exact and _fills(write, window, fixed):
-            drain = self._transfer(
-                staging, name, cell, guarded(_within(tensor[cell], window), copy), window, width
-            )
-            return allocation, Cooperative((), body), Cooperative(THREAD_AXES, drain)
+        self, staging: Staging, writes: list[ir.Use], body: ir.Body, outer: OuterLoops, is_exact: bool
+    ) -> ir.Body:
+        """The body writes a shared tile, and the block then copies that to the tensor.
 
-        # Some cells of the box are not computed here, so each thread writes back those that it computed.
-        drain = (self.leaves.call(name, dict(zip(cell, write.element.indices)), copy),)
-        for around in reversed(write.context.path[len(outer) :]):
-            assert isinstance(around, For | If | Cooperative)
-            drain = (If(around.condition, drain) if isinstance(around, If) else replace(around, body=drain),)
-        return allocation, Cooperative((), body), *drain
+        `is_exact` says that no guard leaves out cells but those beyond the tensor's edges.
+        """
+        [write], copy = writes, _plan_copy(staging, writes, outer)
+        tensor = write.element.buffer
+        tile = self.new_tile(tensor, ir.Scope.SHARED, tensor.shape)
+        self.leaves.redirect_stores(tensor, body, lambda element: ir.Element(tile, element.indices))
+        cell, name = _cell_variables(tile, len(tensor.shape)), f"drain_{tile.name}"
+        store = (ir.Store(tensor[cell], tile[cell]),)
+        drain: ir.Stmt
+        if is_exact and _covers(write, copy.region, without(outer, THREAD_AXES)):
+            leaf = self._copy_leaf(copy, name, cell, ir.guarded(_within(tensor[cell], copy.region), store))
+            drain = ir.Cooperative(THREAD_AXES, (leaf,))
+        else:  # some cells of the region are not computed here, so each thread copies those that it computed
+            drain = self.leaves.call(name, dict(zip(cell, write.element.indices)), store)
+            for around in reversed(write.context.path[len(outer) :]):
+                assert isinstance(around, ir.For | ir.If | ir.Cooperative)
+                body_field: dict[str, Any] = {around.body_fields[0]: (drain,)}
+                drain = replace(around, **body_field)
+        return ir.Allocate(tile, *copy.region, staging.layout), ir.Cooperative((), body), drain
 
     def local_input(
-        self, staging: Staging, reads: Sequence[Use], body: Body, outer: Outer, shared: Staging | None
-    ) -> Body:
-        """Each thread loads just the cells that it reads, however far apart they lie."""
+        self, staging: Staging, reads: list[ir.Use], body: ir.Body, outer: OuterLoops, shared: Staging | None
+    ) -> ir.Body:
+        """Each thread loads just the cells that it reads into registers, from the `shared` tile if any."""
         regular = [read for read in reads if not is_gathered(read.element)]
         reads = regular or reads  # registers cannot be indexed by data, so gathers stay where they are
-        tensor, axes = reads[0].element.buffer, team_axes(reads)
+        tensor, axes = reads[0].element.buffer, cooperative_axes(reads)
         fixed = without(outer, axes)
-        view = View.fitting(tensor.shape, [read.element.indices for read in reads])
+        view = MergedView.fitting(tensor.shape, [read.element.indices for read in reads])
         whole = replace(tensor, shape=view.shape)
-        reads = [read._replace(element=Element(whole, view.joined(read.element.indices))) for read in reads]
-        window_of(reads, fixed)  # refuses a part whose size is symbolic
-        tile = self._tile(tensor, Scope.LOCAL, view.shape)
+        reads = [read._replace(element=ir.Element(whole, view.merge(read.element.indices))) for read in reads]
+        infer_region(reads, fixed)  # refuses a part whose size is symbolic
+        tile = self.new_tile(tensor, ir.Scope.LOCAL, view.shape)
+        fill = self._fill_registers(tile, tensor, view, reads, fixed, staging.width, shared)
+
+        def in_tile(read: ir.Element) -> ir.Element:
+            return read if regular and is_gathered(read) else ir.Element(tile, view.merge(read.indices))
+
+        self._read_from_tile(tensor, body, in_tile)
+        region = infer_region([*reads, *self.leaves.uses(tile, (fill,), ir.Context(), writes=True)], fixed)
+        together = ir.Cooperative(tuple(sorted(axes)), (fill,)) if axes else fill
+        return ir.Allocate(tile, *region), together, *body
+
+    def _fill_registers(
+        self,
+        tile: ir.Buffer,
+        tensor: ir.Buffer,
+        view: MergedView,
+        reads: list[ir.Use],
+        fixed: OuterLoops,
+        width: int | None,
+        shared: Staging | None,
+    ) -> ir.Stmt:
+        """The loops in which a thread loads its cells of a local tile, in the order that they are stored."""
         ids, cells = thread_ids(reads, fixed, tile.name)
-        held = {*ids.values(), *(each.var for each in fixed)}
-        cell = _cell(tile, len(tile.shape))
+        held = {*ids.values(), *(loop.var for loop in fixed)}
+        cell = _cell_variables(tile, len(tile.shape))
         stored = shared.layout.order if shared and shared.layout.order else range(len(tensor.shape))
         order = sorted(range(len(cell)), key=lambda dimension: stored.index(view.groups[dimension][-1]))
         dimensions = [
-            own_cells(indices, held, cell[dimension], (staging.width or 1) if dimension == order[-1] else 1)
+            cells_of_thread(indices, held, cell[dimension], (width or 1) if dimension == order[-1] else 1)
             for dimension, indices in enumerate(zip(*cells))
         ]
         counters = [counter for dimension in order for counter in dimensions[dimension][1]]
         values = {var: index for var, (index, _) in zip(cell, dimensions)}
 
         # A shared tile is filled to its edges, so reading it needs no guard.
-        inside = TRUE if shared else _within(tile[cell])
-        copy = _copy_or_zero(tile[cell], tensor[view.parted(cell)], inside)
-        fill: Stmt = self.leaves.call(f"fill_{tile.name}", values, copy)
+        copy = _copy_or_zero(tile[cell], tensor[view.split(cell)], ir.TRUE if shared else _within(tile[cell]))
+        fill: ir.Stmt = self.leaves.call(f"fill_{tile.name}", values, copy)
         for counter in reversed(counters):
-            is_wide = counter is counters[-1] and staging.width != 1 and _extent(counter) <= _MOST_LANES
-            fill = loop(counter, fill, kind=LoopKind.VECTORIZED if is_wide else LoopKind.SERIAL)
+            is_wide = counter is counters[-1] and width != 1 and _extent(counter) <= _MOST_LANES
+            fill = ir.loop(counter, fill, kind=ir.LoopKind.VECTORIZED if is_wide else ir.LoopKind.SERIAL)
         for axis, id in ids.items():
             if any(id in index.variables for index in values.values()):
-                fill = loop(id, fill, axis=axis)
+                fill = ir.loop(id, fill, axis=axis)
+        return fill
 
-        def in_tile(element: Element) -> Element:
-            return (
-                element if regular and is_gathered(element) else Element(tile, view.joined(element.indices))
-            )
+    def _read_from_tile(self, tensor: ir.Buffer, body: ir.Body, in_tile: Redirection) -> None:
+        """Redirect a body's reads to a tile. It holds zeros beyond the edges, so zero padding is dropped."""
 
-        self._read_from(tensor, body, in_tile)
-        window = window_of([*reads, *self.leaves.uses(tile, (fill,), Context(), writes=True)], fixed)
-        together = Cooperative(tuple(sorted(axes)), (fill,)) if axes else fill
-        return Allocate(tile, window.origin, window.extents), together, *body
-
-    def _read_from(self, tensor: Buffer, body: Body, in_tile: Callable[[Element], Element]) -> None:
-        """A tile holds zeros beyond the tensor's edges, so a `where` that only pads with zeros can go."""
-
-        def unpadded(node: Expr) -> Expr:
+        def unpadded(node: ir.Expr) -> ir.Expr:
             match node:
-                case Select(test, (Element() as read) | Cast(Element() as read), other) if (
-                    read.buffer is tensor
-                ):
-                    pads = other is const(0, node.dtype) and not is_gathered(read)
-                    if pads and prove(test, facts_of(_within(read))):
+                case ir.Select(test, (ir.Element() as read) | ir.Cast(ir.Element() as read), other):
+                    pads = read.buffer is tensor and other is ir.const(0, node.dtype)
+                    if pads and not is_gathered(read) and prove(test, facts_of(_within(read))):
                         return node.then
             return node
 
         self.leaves.rewrite(tensor, body, unpadded)
-        self.leaves.redirect(tensor, body, in_tile)
+        self.leaves.redirect_loads(tensor, body, in_tile)
 
-    def _tile(self, tensor: Buffer, scope: Scope, shape: tuple[Expr, ...]) -> Buffer:
-        return Buffer(self.leaves.new_name(f"{tensor.name}_{scope}"), tensor.dtype, shape, scope)
+    def _copy_leaf(self, copy: _BlockCopy, name: str, cell: tuple[ir.Var, ...], body: ir.Body) -> ir.Invoke:
+        """The leaf that copies one cell of a region. `distribute_copies` later gives it its loops."""
+        origin, extents = copy.region
+        offsets = [ir.variable(var.name, 0, n, f"{var.owner} offset") for var, n in zip(cell, extents)]
+        leaf = self.leaves.call(name, dict(zip(cell, map(ir.Expr.__add__, origin, offsets))), body)
+        self._copies[leaf.call.name] = copy, offsets
+        return leaf
 
-    def _transfer(
-        self, staging: Staging, name: str, cell: tuple[Var, ...], body: Body, window: Window, width: int
-    ) -> Body:
-        """A copy of the whole window. For now it has no loops, only a variable for each dimension."""
-        offsets = [
-            variable(var.name, 0, extent, f"{var.owner} offset") for var, extent in zip(cell, window.extents)
-        ]
-        leaf = self.leaves.call(name, dict(zip(cell, map(Expr.__add__, window.origin, offsets))), body)
-        self._transfers[leaf.call.name] = _Transfer(staging, offsets, width)
-        return (leaf,)
-
-    def distribute(self, body: Body) -> Body:
-        """Deal each window's copy out to the block's threads, neighbours taking neighbouring addresses."""
-        if not self._transfers:
+    def distribute_copies(self, body: ir.Body) -> ir.Body:
+        """Spread each copy of a region over all the block's threads, now that the launch's body is whole."""
+        if not self._copies:
             return body
-        bound = [each for each in walk(body) if isinstance(each, For) and each.axis in THREAD_AXES]
-        for each in bound:
-            if not isinstance(each.stop, Const):
-                staging = next(iter(self._transfers.values())).staging
-                raise staging.error(
-                    f"the block's size depends on {each.stop}", f"split {each.var.name!r} before binding"
-                )
-        block = {
-            axis: max([_extent(each.var) for each in bound if each.axis == axis] + [1])
-            for axis in THREAD_AXES
-        }
+        block = dict.fromkeys(THREAD_AXES, 1)
+        for loop in ir.walk(body):
+            if isinstance(loop, ir.For) and loop.axis in THREAD_AXES:
+                if not isinstance(loop.stop, ir.Const):
+                    copy, _ = next(iter(self._copies.values()))
+                    reason = f"the block's size depends on {loop.stop}"
+                    raise copy.staging.error(reason, f"split {loop.var.name!r} before binding")
+                block[loop.axis] = max(block[loop.axis], _extent(loop.var))
 
-        def deal(leaf: Stmt) -> Stmt | Body:
-            if not isinstance(leaf, Invoke) or leaf.call.name not in self._transfers:
-                return leaf
-            return _dealt(leaf, self._transfers[leaf.call.name], block)
+        def with_loops(leaf: ir.Stmt) -> ir.Stmt | ir.Body:
+            if isinstance(leaf, ir.Invoke) and leaf.call.name in self._copies:
+                return _copy_loops(leaf, *self._copies[leaf.call.name], block)
+            return leaf
 
-        return map_statements(body, deal)
+        return ir.map_statements(body, with_loops)
 
 
-def _dealt(leaf: Invoke, transfer: _Transfer, block: Mapping[str, int]) -> Body:
-    owner, threads = leaf.call.name, math.prod(block.values())
-    groups = math.prod(map(_extent, transfer.offsets)) // transfer.width
-    ids = {axis: variable(f"t{axis[-1]}", 0, extent, owner) for axis, extent in block.items() if extent > 1}
-    turn, lane = variable("turn", 0, -(-groups // threads), owner), variable("lane", 0, transfer.width, owner)
-    group: Expr = turn
-    for id in reversed(ids.values()):
-        group = group * _extent(id) + id
-    group = simplify(group)
-    rest, offsets = simplify(group * transfer.width + lane), {}
-    for offset in reversed(transfer.offsets):
-        is_slowest = offset is transfer.offsets[0]
-        offsets[offset], rest = (
-            rest if is_slowest else simplify(rest % _extent(offset)),
-            simplify(rest // _extent(offset)),
-        )
+def _copy_loops(
+    leaf: ir.Invoke, copy: _BlockCopy, offsets: list[ir.Var], block: Mapping[str, int]
+) -> ir.Body:
+    """The loops of a coalesced copy: in each iteration, neighbouring threads move neighbouring vectors."""
+    owner, extents = leaf.call.name, copy.region.extents
+    vectors = math.prod(extents) // copy.width
+    iterations = -(-vectors // math.prod(block.values()))
+    ids = {axis: ir.variable(f"t{axis[-1]}", 0, size, owner) for axis, size in block.items() if size > 1}
+    iteration, lane = ir.variable("turn", 0, iterations, owner), ir.variable("lane", 0, copy.width, owner)
+    counters = [iteration, *reversed(ids.values())]
+    vector = simplify(ravel(counters, list(map(_extent, counters))))
+    cell = unravel(simplify(vector * copy.width + lane), list(map(ir.const, extents)))
 
-    body = substitute((leaf,), offsets)
-    body = (loop(lane, *body, kind=LoopKind.VECTORIZED),) if transfer.width > 1 else body
-    body = guarded(simplify(group < groups), body)
-    if _extent(turn) > 1:
-        body = (
-            loop(
-                turn,
-                *body,
-                kind=LoopKind.UNROLLED if _extent(turn) <= _MOST_UNROLLED_ROUNDS else LoopKind.SERIAL,
-            ),
-        )
+    body = ir.substitute((leaf,), dict(zip(offsets, cell)))
+    body = ir.loops([lane] if copy.width > 1 else [], body, ir.LoopKind.VECTORIZED)
+    kind = ir.LoopKind.UNROLLED if iterations <= _MOST_UNROLLED_ITERATIONS else ir.LoopKind.SERIAL
+    body = ir.loops([iteration] if iterations > 1 else [], ir.guarded(simplify(vector < vectors), body), kind)
     for axis, id in ids.items():
-        body = (loop(id, *body, axis=axis),)
+        body = (ir.loop(id, *body, axis=axis),)
     return body
 
 
-def with_outer_dimensions(layout: Layout, count: int) -> Layout:
-    order = layout.order and (*range(count), *(dimension + count for dimension in layout.order))
-    return Layout(order, layout.pad, layout.swizzle)
+def _plan_copy(staging: Staging, uses: Sequence[ir.Use], outer: OuterLoops) -> _BlockCopy:
+    """The region that a block uses, and the widest aligned access to its rows.
 
-
-def _fills(write: Use, window: Window, fixed: Outer) -> bool:
-    """Whether one block's store meets every cell of the window, guards aside. It meets none twice."""
-    moving = [each for each in write.context.path if isinstance(each, For) and each not in fixed]
-    counts = [each.stop for each in moving if each.var in write.element.variables]
-    cells = math.prod(count.value if isinstance(count, Const) else 0 for count in counts)
-    return cells == math.prod(window.extents) and all(each.axis not in BLOCK_AXES for each in moving)
-
-
-def _extent(var: Var) -> int:
-    assert isinstance(var.stop, Const)
-    return var.stop.value
-
-
-def _cell(tile: Buffer, rank: int) -> tuple[Var, ...]:
-    names = ("row", "column")[-rank:] if 0 < rank <= 2 else [f"d{dimension}" for dimension in range(rank)]
-    return tuple(variable(name, None, None, tile.name) for name in names)
-
-
-def _within(element: Element, window: Window | None = None) -> Expr:
-    """The condition that a cell lies in its tensor, without the edges that its window never crosses."""
-    edges = []
-    for dimension, (index, size) in enumerate(zip(element.indices, element.buffer.shape)):
-        start = linear(window.origin[dimension]) if window else None
-        if start is None or not never_negative(start):
-            edges.append(index >= 0)
-        if (
-            start is None
-            or not window
-            or not never_negative(linear(size) - start - window.extents[dimension])
-        ):
-            edges.append(index < size)
-    return all_of(edges)
-
-
-def _copy_or_zero(target: Element, source: Element, inside: Expr) -> Body:
-    """Zeros beyond the tensor's edge let the code that reads the tile go without guards."""
-    copy = (Store(target, source),)
-    return copy if inside is TRUE else (If(inside, copy, (Store(target, const(0, target.dtype)),)),)
-
-
-def _widened(window: Window, tensor: Buffer, wanted: int | None, grow: bool) -> tuple[Window, int]:
-    """The widest aligned access to the window's rows, and the window grown to whole accesses."""
+    An input's region may grow to whole accesses. A result's may not, as that would store cells of others.
+    """
+    tensor, region = uses[0].element.buffer, infer_region(uses, without(outer, THREAD_AXES))
     if not tensor.shape:
-        return window, 1
-    start, extent, row = linear(window.origin[-1]), window.extents[-1], tensor.shape[-1]
-    width = wanted or WIDEST_ACCESS // tensor.dtype.itemsize
+        return _BlockCopy(staging, region, 1)
+    start, extent, row = linear(region.origin[-1]), region.extents[-1], tensor.shape[-1]
+    width = staging.width or WIDEST_ACCESS // tensor.dtype.itemsize
+    any_row_will_do = staging.width or len(tensor.shape) == 1 or row.variables
     while width > 1:
         before = start.constant % width
         grown = -(-(before + extent) // width) * width
-        rows_align = wanted or len(tensor.shape) == 1 or row.variables or known_factor(row) % width == 0
+        rows_align = any_row_will_do or known_factor(row) % width == 0
         aligns = rows_align and known_factor((start - start.constant).expr()) % width == 0
-        if aligns and (grown == extent or (grow and (wanted or extent >= 2 * width))):
-            origin = (*window.origin[:-1], (start - before).expr())
-            return Window(origin, (*window.extents[:-1], grown)), width
+        may_grow = not staging.is_result and (staging.width or extent >= 2 * width)
+        if aligns and (grown == extent or may_grow):
+            origin = (*region.origin[:-1], (start - before).expr())
+            return _BlockCopy(staging, Region(origin, (*region.extents[:-1], grown)), width)
         width //= 2
-    return window, 1
+    return _BlockCopy(staging, region, 1)
+
+
+def with_outer_dimensions(layout: ir.Layout, count: int) -> ir.Layout:
+    """The layout of a tile that gets `count` more dimensions in front of its own."""
+    order = layout.order and (*range(count), *(dimension + count for dimension in layout.order))
+    return replace(layout, order=order)
+
+
+def _in_buffer(tile: ir.Buffer, number: ir.Expr, origin: Cell, element: ir.Element) -> ir.Element:
+    """The place of a tensor's element in one buffer of a pipelined tile, which holds a region at `origin`."""
+    return tile[(number, *(index - start for index, start in zip(element.indices, origin)))]
+
+
+def _covers(write: ir.Use, region: Region, fixed: OuterLoops) -> bool:
+    """Whether one block's store meets every cell of the region, guards aside. It meets none twice."""
+    moving = [loop for loop in write.context.loops if loop not in fixed]
+    counts = [loop.stop for loop in moving if loop.var in write.element.variables]
+    cells = math.prod(count.value if isinstance(count, ir.Const) else 0 for count in counts)
+    return cells == math.prod(region.extents) and all(loop.axis not in BLOCK_AXES for loop in moving)
+
+
+def _extent(var: ir.Var) -> int:
+    assert isinstance(var.stop, ir.Const)
+    return var.stop.value
+
+
+def _cell_variables(tile: ir.Buffer, rank: int) -> tuple[ir.Var, ...]:
+    """The parameters of a leaf that copies one cell."""
+    names = ("row", "column")[-rank:] if 0 < rank <= 2 else [f"d{dimension}" for dimension in range(rank)]
+    return tuple(ir.variable(name, None, None, tile.name) for name in names)
+
+
+def _within(element: ir.Element, region: Region | None = None) -> ir.Expr:
+    """The condition that a cell lies in its tensor, without the edges that its region never crosses."""
+    edges = []
+    for dimension, (index, size) in enumerate(zip(element.indices, element.buffer.shape)):
+        if not (region and never_negative(start := linear(region.origin[dimension]))):
+            edges.append(index >= 0)
+        if not (region and never_negative(linear(size) - start - region.extents[dimension])):
+            edges.append(index < size)
+    return ir.all_of(edges)
+
+
+def _copy_or_zero(target: ir.Element, source: ir.Element, inside: ir.Expr) -> ir.Body:
+    """A copy that gives zero beyond the tensor's edges, so that the tile's readers can go without guards."""
+    copy, zero = ir.Store(target, source), ir.Store(target, ir.const(0, target.dtype))
+    return (copy if inside is ir.TRUE else ir.when(inside, copy, otherwise=zero),)

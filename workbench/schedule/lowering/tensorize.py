@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench import ir
 from workbench.arith import linear, simplify
 from workbench.errors import ScheduleError
-from workbench.schedule.lowering.launches import Work
-from workbench.schedule.lowering.leaves import Leaves
+from workbench.schedule.lowering.launches import TensorComputation
+from workbench.schedule.lowering.leaves import LeafTable
 from workbench.targets import WARP, Target
 
 
@@ -21,18 +21,21 @@ class TensorCores:
     """
 
     def __init__(
-        self, work: Work, loops: Sequence[ir.For], values: Mapping[ir.Var, ir.Expr], target: Target
+        self,
+        computation: TensorComputation,
+        loops: list[ir.For],
+        values: dict[ir.Var, ir.Expr],
+        target: Target,
     ) -> None:
-        nest, self.name = work.nest, work.nest.name
-        if tuple(loop.key for loop in nest.loops[-3:]) != nest.tensorized or any(
-            loop.axis for loop in loops[-3:]
-        ):
-            raise self.error(
-                "its loops must be the innermost three, in order, and unbound", "reorder them so"
-            )
+        nest, self.name = computation.nest, computation.nest.name
+        is_innermost = tuple(loop.key for loop in nest.loops[-3:]) == nest.tensorized
+        if not is_innermost or any(loop.axis for loop in loops[-3:]):
+            reason = "its loops must be the innermost three, in order, and unbound"
+            raise self.error(reason, "reorder them so")
         self.i, self.j, self.k = (loop.var for loop in loops[-3:])
         self.operands = [
-            self._operands(fold.reducer.name, ir.substitute(fold.values[-1], values)) for fold in work.folds
+            self._operands(fold.reducer.name, ir.substitute(fold.values[-1], values))
+            for fold in computation.folds
         ]
         mma = ir.matrix_instruction(self.operands[0][0].dtype)
         assert mma
@@ -69,19 +72,17 @@ class TensorCores:
     def _operands(self, reducer: str, term: ir.Expr) -> tuple[ir.Element, ir.Element]:
         """The row's and the column's element in a term of the sum."""
         match term:
-            case ir.Apply("mul", (ir.Cast(ir.Element() as a), ir.Cast(ir.Element() as b))) if (
-                reducer == "sum"
-            ):
+            case ir.Apply("mul", (ir.Cast(ir.Element() as a), ir.Cast(ir.Element() as b))):
                 a, b = (b, a) if self.j in a.variables or self.i in b.variables else (a, b)
                 mma = ir.matrix_instruction(a.dtype)
                 types_fit = mma and mma.b.dtype is b.dtype and mma.c.dtype is term.dtype
-                if types_fit and self.j not in a.variables and self.i not in b.variables:
+                if reducer == "sum" and types_fit and self.j not in a.variables and self.i not in b.variables:
                     return a, b
         reason = "tensor cores sum products of two float16, or two bfloat16, elements: a row's and a column's"
         raise self.error(reason, "convert the inputs in tensors of their own, or leave this step out")
 
     def multiply(
-        self, leaves: Leaves, loops: Sequence[ir.For], accumulators: Sequence[ir.Element]
+        self, leaves: LeafTable, loops: Sequence[ir.For], accumulators: Sequence[ir.Element]
     ) -> ir.Body:
         """Load each fragment that `loops` need once, then multiply all pairs."""
         panel, mma = self.result_loops[1], self.mma
@@ -125,6 +126,4 @@ class TensorCores:
 
 
 def _unrolled(loops: Sequence[ir.For], *body: ir.Stmt) -> ir.Body:
-    for loop in reversed(loops):
-        body = (replace(loop, body=body, kind=ir.LoopKind.UNROLLED),)
-    return body
+    return ir.loops([loop.var for loop in loops], body, ir.LoopKind.UNROLLED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from workbench.errors import ScheduleError, suggest
@@ -22,29 +23,26 @@ def whole_number(step: str, culprit: str, name: str, value: Any, least: int = 1)
 
 
 def require_plain(step: str, loop: Loop) -> None:
+    """Refuse a loop that is already bound, unrolled or vectorized."""
     if loop.axis or loop.kind is not LoopKind.SERIAL:
         reason = f"it is already {f'bound to {loop.axis}' if loop.axis else loop.kind}"
-        raise ScheduleError(
-            step, repr(loop.name), reason, "split and fuse first, then give each loop one role"
-        )
+        fix = "split and fuse first, then give each loop one role"
+        raise ScheduleError(step, repr(loop.name), reason, fix)
 
 
 def require_new_names(step: str, nest: Nest, old: Sequence[Loop], names: Any, count: int) -> None:
-    culprit = ", ".join(repr(loop.name) for loop in old)
+    """Check that `names` are `count` legal names for the loops that replace `old`."""
+    refusal = partial(ScheduleError, step, ", ".join(repr(loop.name) for loop in old))
     is_sequence = isinstance(names, list | tuple) and len(names) == count
     if not is_sequence or not all(isinstance(name, str) and name and "." not in name for name in names):
-        raise ScheduleError(step, culprit, f"`into` is {names!r}", f"give {count} loop name(s), without dots")
+        raise refusal(f"`into` is {names!r}", f"give {count} loop name(s), without dots")
     taken = [loop.name for loop in nest.loops if loop not in old]
     for name in names:
         if name in taken:
-            raise ScheduleError(
-                step, culprit, f"{nest.name} would have two loops {name!r}", "choose another name"
-            )
+            raise refusal(f"{nest.name} would have two loops {name!r}", "choose another name")
         taken.append(name)
     if len(taken) > MAX_LOOPS:
-        raise ScheduleError(
-            step, culprit, f"a tensor may have at most {MAX_LOOPS} loops", "fuse some of them"
-        )
+        raise refusal(f"a tensor may have at most {MAX_LOOPS} loops", "fuse some of them")
 
 
 def _default_names(nest: Nest, old: Sequence[Loop], *endings: str) -> list[str]:
@@ -54,17 +52,15 @@ def _default_names(nest: Nest, old: Sequence[Loop], *endings: str) -> list[str]:
 
 
 def find_together(state: State, step: str, names: Sequence[str]) -> tuple[Nest, list[Loop]]:
-    """Distinct loops of one tensor."""
-    found = [state.find(step, name) for name in names]
-    culprit = ", ".join(map(repr, names))
-    if len({nest.name for nest, _ in found}) > 1:
-        meant = ", ".join(f"{nest.name}.{loop.name}" for nest, loop in found)
-        raise ScheduleError(
-            step, culprit, f"they are loops of different tensors ({meant})", "name them as 'T.i'"
-        )
-    if not found or len({loop for _, loop in found}) < len(found):
-        raise ScheduleError(step, culprit, "it takes distinct loops", "name each loop once")
-    return found[0][0], [loop for _, loop in found]
+    """The loops of these names, which must be distinct loops of one tensor."""
+    matches = [state.find(step, name) for name in names]
+    refusal = partial(ScheduleError, step, ", ".join(map(repr, names)))
+    if len({nest.name for nest, _ in matches}) > 1:
+        meant = ", ".join(f"{nest.name}.{loop.name}" for nest, loop in matches)
+        raise refusal(f"they are loops of different tensors ({meant})", "name them as 'T.i'")
+    if not matches or len({loop for _, loop in matches}) < len(matches):
+        raise refusal("it takes distinct loops", "name each loop once")
+    return matches[0][0], [loop for _, loop in matches]
 
 
 def split(state: State, name: str, factor: int, into: Sequence[str] | None) -> State:
@@ -72,34 +68,31 @@ def split(state: State, name: str, factor: int, into: Sequence[str] | None) -> S
     names = _default_names(nest, [loop], "_outer", "_inner") if into is None else into
     require_plain("split", loop)
     require_new_names("split", nest, [loop], names, 2)
-    return state.following(
-        nest, nest.split(loop, whole_number("split", repr(name), "the factor", factor), names)
-    )
+    whole_number("split", repr(name), "the factor", factor)
+    return state.with_transformed_nest(nest.split(loop, factor, names))
 
 
 def fuse(state: State, names: Sequence[str], into: str | None) -> State:
     nest, loops = find_together(state, "fuse", names)
-    culprit, first = ", ".join(map(repr, names)), nest.loops.index(loops[0])
+    refusal = partial(ScheduleError, "fuse", ", ".join(map(repr, names)))
+    first = nest.loops.index(loops[0])
     for loop in loops:
         require_plain("fuse", loop)
     if list(nest.loops[first : first + len(loops)]) != loops:
-        raise ScheduleError(
-            "fuse", culprit, "each must stand directly inside the one before", "reorder them first"
-        )
+        raise refusal("each must stand directly inside the one before", "reorder them first")
     if len({loop.is_reduction for loop in loops}) > 1:
         reason = "one loop cannot run over both a reduction's terms and the results"
-        raise ScheduleError("fuse", culprit, reason, "fuse reduction loops only with each other")
+        raise refusal(reason, "fuse reduction loops only with each other")
     name = _default_names(nest, loops, "")[0] if into is None else into
     require_new_names("fuse", nest, loops, [name], 1)
-    return state.following(nest, nest.fuse(loops, name))
+    return state.with_transformed_nest(nest.fuse(loops, name))
 
 
 def reorder(state: State, names: Sequence[str]) -> State:
     nest, loops = find_together(state, "reorder", names)
     wanted = iter(loops)
-    return state.with_nest(
-        replace(nest, loops=tuple(next(wanted) if old in loops else old for old in nest.loops))
-    )
+    reordered = tuple(next(wanted) if old in loops else old for old in nest.loops)
+    return state.with_nest(replace(nest, loops=reordered))
 
 
 def mark(state: State, step: str, name: str, kind: LoopKind) -> State:
@@ -125,7 +118,7 @@ def grid_stride(state: State, name: str, blocks: int, threads: int, into: Sequen
     nest, loop = state.find("stride over", name)
     names = _default_names(nest, [loop], "_step", "_block", "_thread") if into is None else into
     require_new_names("stride over", nest, [loop], names, 3)
-    step, block, thread = (f"{nest.name}.{each}" for each in names)
+    step, block, thread = (f"{nest.name}.{label}" for label in names)
     state = split(split(state, name, threads, names[1:]), block, blocks, names[:2])
     return reorder(bind(bind(state, block, "blockIdx.x"), thread, "threadIdx.x"), (block, thread, step))
 
@@ -136,9 +129,8 @@ def tensorize(state: State, names: Sequence[str]) -> State:
         require_plain("tensorize", loop)
     if [loop.is_reduction for loop in loops] != [False, False, True]:
         reason = "it takes a row loop, a column loop and a reduction loop, in that order"
-        raise ScheduleError(
-            "tensorize", ", ".join(map(repr, names)), reason, "write tensorize('i', 'j', 'k')"
-        )
+        fix = "write tensorize('i', 'j', 'k')"
+        raise ScheduleError("tensorize", ", ".join(map(repr, names)), reason, fix)
     return state.with_nest(replace(nest, tensorized=tuple(loop.key for loop in loops)))
 
 

@@ -9,11 +9,14 @@ from workbench.errors import ScheduleError, suggest
 from workbench.ir import Element, Expr, Layout, Scope, loads, substitute, transform
 from workbench.schedule.loop_nest import Nest
 from workbench.schedule.primitives.loops import whole_number
-from workbench.schedule.reductions import reductions_in, separate
-from workbench.schedule.state import Site, Staging, State
+from workbench.schedule.reductions import reductions_in, separate_reductions
+from workbench.schedule.state import LoopLevel, Staging, State
 from workbench.targets import WIDEST_ACCESS
 
 MAX_BUFFERS = 8
+MAX_WIDTH = 64
+_SCOPES = ("shared", "local")
+_ALIAS_CONFLICT = "an alias reads it from global memory", "leave out one of the two steps"
 
 
 def stage(
@@ -28,36 +31,31 @@ def stage(
     buffers: int,
 ) -> State:
     buffer, culprit = state.buffer("stage", tensor), repr(tensor)
-    if scope not in ("shared", "local"):
-        raise ScheduleError(
-            "stage", culprit, f"{scope!r} is not a place", suggest(scope, ("shared", "local"))
-        )
+    if scope not in _SCOPES:
+        raise ScheduleError("stage", culprit, f"{scope!r} is not a place", suggest(scope, _SCOPES))
     host, loop = state.find("stage at", at)
     widest, dimensions = WIDEST_ACCESS // buffer.dtype.itemsize, list(range(len(buffer.shape)))
     group = widest if swizzle is True else whole_number("stage", culprit, "swizzle", swizzle or 0, 0)
-    is_numbers = isinstance(layout, list | tuple) and all(type(each) is int for each in layout)
+    is_numbers = isinstance(layout, list | tuple) and all(type(entry) is int for entry in layout)
     if layout is not None and not (is_numbers and sorted(layout) == dimensions):
         fix = f"list each of the dimensions {dimensions} once, slowest first"
         raise ScheduleError("stage", culprit, f"layout is {layout!r}", fix)
     staging = Staging(
         tensor,
         Scope(scope),
-        Site(host.name, loop.key),
+        LoopLevel(host.name, loop.key),
         Layout(tuple(layout) if layout else None, whole_number("stage", culprit, "pad", pad, 0), group),
         None if width is None else whole_number("stage", culprit, "width", width),
         whole_number("stage", culprit, "buffers", buffers),
     )
-    if group & (group - 1) or (width or 1) & ((width or 1) - 1) or (width or 1) > 64:
+    if group & (group - 1) or (width or 1) & ((width or 1) - 1) or (width or 1) > MAX_WIDTH:
         raise staging.error("width and swizzle count elements in powers of two", f"use 1, 2, ... {widest}")
     if scope == "local" and (staging.layout != Layout() or buffers > 1):
-        raise staging.error(
-            "registers have no padding, swizzle, layout or buffers", "stage it in 'shared' for those"
-        )
+        reason = "registers have no padding, swizzle, layout or buffers"
+        raise staging.error(reason, "stage it in 'shared' for those")
     if buffers > (1 if staging.is_result else MAX_BUFFERS):
         raise staging.error(f"an input can have up to {MAX_BUFFERS} buffers, and a result one", "use fewer")
-    if any(
-        (each.tensor, each.scope, each.site.tensor) == (tensor, scope, host.name) for each in state.stagings
-    ):
+    if any((s.tensor, s.scope, s.level.tensor) == (tensor, scope, host.name) for s in state.stagings):
         raise staging.error("it is already staged there for this tensor", "keep one of the two steps")
     return replace(state, stagings=(*state.stagings, staging))
 
@@ -65,15 +63,13 @@ def stage(
 def alias(state: State, tensor: str, name: str, read: int, reader: str | None) -> State:
     buffer, nest = state.original(state.buffer("alias", tensor)), state.nest("alias a read by", reader)
     [body] = state.expanded([nest.tensor.body])
-    reads = [each for each in loads(body) if each.buffer is buffer]
+    reads = [load for load in loads(body) if load.buffer is buffer]
     if len(reads) < 2 or whole_number("alias", repr(tensor), "read", read, 0) >= len(reads):
         reason = f"{nest.name!r} reads it as {' and '.join(map(str, reads)) or 'nothing'}"
         fix = "choose one of several reads, counting from 0; a lone read can be staged as it is"
         raise ScheduleError("alias", f"read {read} of {tensor!r}", reason, fix)
     if tensor in state.attached:
-        raise state.misplaced(
-            tensor, "an alias reads it from global memory", "leave out one of the two steps"
-        )
+        raise state.misplaced(tensor, *_ALIAS_CONFLICT)
     if not isinstance(name, str) or not name or name in state.names:
         raise ScheduleError("alias", f"{tensor!r} as {name!r}", "it needs a new name", "choose another")
     return replace(state, aliases={**state.aliases, reads[read]: replace(buffer, name=name)})
@@ -81,49 +77,41 @@ def alias(state: State, tensor: str, name: str, read: int, reader: str | None) -
 
 def _refuse_if_aliased(state: State, step: str, tensor: str) -> None:
     if any(read.buffer.name == tensor for read in state.aliases):
-        reason = "an alias reads it from global memory"
-        raise ScheduleError(step, repr(tensor), reason, "leave out one of the two steps")
+        raise ScheduleError(step, repr(tensor), *_ALIAS_CONFLICT)
 
 
 def compute_at(state: State, tensor: str, at: str) -> State:
     producer = state.nest("compute", tensor)
     _refuse_if_aliased(state, "compute", producer.name)
     host, loop = state.find("compute at", at, skip=producer.name)
-    outer = host.name
-    while outer != producer.name and outer in state.attached:
-        outer = state.attached[outer].tensor
-    if outer == producer.name:
-        raise ScheduleError(
-            "compute", f"{tensor!r} at {at!r}", "that loop is inside it", "name a consumer's loop"
-        )
-    return replace(state, attached={**state.attached, producer.name: Site(host.name, loop.key)})
+    if producer is host or any(level.tensor == producer.name for level in state.levels_around(host.name)):
+        fix = "name a consumer's loop"
+        raise ScheduleError("compute", f"{tensor!r} at {at!r}", "that loop is inside it", fix)
+    return replace(state, attached={**state.attached, producer.name: LoopLevel(host.name, loop.key)})
 
 
 def inline(state: State, tensor: str) -> State:
     nest = state.nest("inline", tensor)
     _refuse_if_aliased(state, "inline", nest.name)
-    sites = [*state.attached.values(), *(staging.site for staging in state.stagings)]
-    if any(site.tensor == nest.name for site in sites) or any(
-        each.tensor == nest.name for each in state.stagings
-    ):
+    staged = {name for staging in state.stagings for name in (staging.tensor, staging.level.tensor)}
+    if nest.name in staged or any(level.tensor == nest.name for level in state.attached.values()):
         reason = "it is staged, or something is placed at one of its loops"
         raise ScheduleError("inline", repr(tensor), reason, "leave out that step, or use compute_at")
     if len(state.nests) == 1:
-        raise ScheduleError(
-            "inline", repr(tensor), "no other tensor is left to take it in", "leave this step out"
-        )
+        reason = "no other tensor is left to take it in"
+        raise ScheduleError("inline", repr(tensor), reason, "leave this step out")
     state = replace(
         state,
-        nests={name: each for name, each in state.nests.items() if each is not nest},
-        attached={name: site for name, site in state.attached.items() if name != nest.name},
+        nests={name: other for name, other in state.nests.items() if other is not nest},
+        attached={name: level for name, level in state.attached.items() if name != nest.name},
     )
-    if nest.reduction_axes and (merged := _sharing_loops(state, nest)):
+    if nest.reduction_axes and (merged := _merge_reduction(state, nest)):
         return merged
     return replace(state, inlined={**state.inlined, nest.name: nest})
 
 
-def _sharing_loops(state: State, producer: Nest) -> State | None:
-    """Each consumer takes over the reduction's loops, if it can: so a contraction gets its epilogue."""
+def _merge_reduction(state: State, producer: Nest) -> State | None:
+    """Move an inlined reduction's loops into its consumers, as for an epilogue. None if one cannot."""
     source, outputs = producer.tensor, state.graph.outputs
 
     def put_in(node: Expr) -> Expr:
@@ -131,14 +119,14 @@ def _sharing_loops(state: State, producer: Nest) -> State | None:
             return substitute(source.body, dict(zip(source.axes, node.indices)))
         return node
 
-    loose = [nest.tensor.body for nest in state.inlined.values() if nest.tensor.buffer in outputs]
+    loose = [nest.tensor.body for nest in state.inlined_outputs]
     if source.buffer in outputs or any(source.buffer in body.buffers for body in state.expanded(loose)):
         return None
     consumers = list(state.nests.values())
-    for consumer, body in zip(consumers, state.expanded([each.tensor.body for each in consumers])):
+    for consumer, body in zip(consumers, state.expanded([nest.tensor.body for nest in consumers])):
         if source.buffer in body.buffers:
             merged = replace(consumer.tensor, body=transform(body, put_in))
-            *helpers, merged = separate(merged, set(), inlining=consumer.reduction_axes)
+            *helpers, merged = separate_reductions(merged, set(), inlining=consumer.reduction_axes)
             if helpers:
                 return None
             consumer = replace(consumer, tensor=merged)

@@ -11,9 +11,10 @@ from workbench.arith import simplify
 from workbench.errors import ScheduleError, SetupError
 from workbench.extras import how_to_install
 from workbench.ir import ONE, ZERO, Const, Expr, Select, Var, apply, conjuncts, const, substitute, variable
-from workbench.ir.names import fresh_name
-from workbench.schedule.loop_nest import Guard, Key, Loop, Replay
+from workbench.ir.names import claim_name
+from workbench.schedule.loop_nest import Guard, Loop, LoopIndices, LoopKey, Nest
 from workbench.schedule.primitives.loops import require_new_names, require_plain
+from workbench.schedule.reductions import extents_of
 from workbench.schedule.state import State
 
 _OPERATORS = {
@@ -43,9 +44,8 @@ def _parse(mapping: str) -> Any:
     try:
         parsed = isl.Map(mapping)
     except (isl.Error, TypeError):
-        raise _refusal(
-            mapping, "ISL cannot read it as a map", 'write it as "{ [i, j] -> [i + j, j] }"'
-        ) from None
+        fix = 'write it as "{ [i, j] -> [i + j, j] }"'
+        raise _refusal(mapping, "ISL cannot read it as a map", fix) from None
     if parsed.dim(isl.dim_type.param):
         raise _refusal(mapping, "it has parameters", "write their values into it")
     return parsed
@@ -62,13 +62,13 @@ def _restricted(mapping: str, extents: Sequence[Expr]) -> tuple[Any, dict[str, E
     order = order.align_params(domain.get_space()).intersect_domain(domain)
     if not order.is_bijective() or not order.domain().is_equal(domain):
         reason = "it is not one-to-one: each iteration needs exactly one new position, of its own"
-        raise _refusal(
-            mapping, reason, "keep enough of the old loops in the result, as in [i, j] -> [i + j, j]"
-        )
+        fix = "keep enough of the old loops in the result, as in [i, j] -> [i + j, j]"
+        raise _refusal(mapping, reason, fix)
     return order, sizes
 
 
 def _expression(node: Any, known: dict[str, Expr]) -> Expr:
+    """An expression of ISL's syntax tree as IR. `known` has the values of its identifiers."""
     isl = _isl()
     if node.get_type() == isl.ast_expr_type.int:
         return const(node.get_val().to_python())
@@ -82,7 +82,7 @@ def _expression(node: Any, known: dict[str, Expr]) -> Expr:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Generated:
+class _GeneratedNest:
     """ISL's nest as loops that count from 0 over a box, with guards for its real bounds."""
 
     counters: list[Var]
@@ -91,13 +91,14 @@ class _Generated:
 
 
 @lru_cache(64)
-def _generate(mapping: str, extents: tuple[Expr, ...]) -> _Generated:
+def _generate(mapping: str, extents: tuple[Expr, ...]) -> _GeneratedNest:
+    """Have ISL generate the loops that run a box of these extents in the map's order."""
     isl = _isl()
     order, known = _restricted(mapping, extents)
     rank = order.dim(isl.dim_type.out)
     counters = [variable(f"c{place}", 0, ZERO if order.is_empty() else ONE, "isl") for place in range(rank)]
     if order.is_empty():
-        return _Generated(counters, [], [ZERO] * len(extents))
+        return _GeneratedNest(counters, [], [ZERO] * len(extents))
     build = isl.AstBuild.from_context(isl.Set.universe(order.params().get_space()))
     points = ", ".join(counter.name for counter in counters)
     one_nest = build.set_options(isl.UnionMap(f"{{ [{points}] -> atomic[x] }}"))
@@ -120,43 +121,46 @@ def _generate(mapping: str, extents: tuple[Expr, ...]) -> _Generated:
             raise _refusal(mapping, "ISL needs several loop nests for it", "use a map of one piece")
     call = node.user_get_expr()
     values = [_expression(call.get_op_arg(place + 1), known) for place in range(len(extents))]
-    return _Generated(counters, guards, values)
+    return _GeneratedNest(counters, guards, values)
 
 
 @dataclass(frozen=True, slots=True)
 class Remap:
+    """The loop transform of an ISL map."""
+
     mapping: str
     old: tuple[Loop, ...]
     new: tuple[Loop, ...]
 
-    def _nest(self, extents: dict[Key, Expr]) -> _Generated:
+    def _nest(self, extents: dict[LoopKey, Expr]) -> _GeneratedNest:
         return _generate(self.mapping, tuple(extents[loop.key] for loop in self.old))
 
-    def forward(self, extents: dict[Key, Expr]) -> None:
-        for loop, counter in zip(self.new, self._nest(extents).counters):
-            assert counter.stop is not None
-            extents[loop.key] = counter.stop
+    def derive_extents(self, extents: dict[LoopKey, Expr]) -> None:
+        counters = tuple(self._nest(extents).counters)
+        extents.update(zip([loop.key for loop in self.new], extents_of(counters)))
 
-    def backward(self, replay: Replay) -> None:
-        generated = self._nest(replay.extents)
-        values = {counter: replay.values[loop.key] for counter, loop in zip(generated.counters, self.new)}
+    def recover_indices(self, indices: LoopIndices) -> None:
+        """Put the new loops' indices into ISL's formulas for the old loops, and add its bounds as guards.
+
+        A spatial loop must not depend on a new reduction loop, which runs within one accumulator.
+        """
+        generated = self._nest(indices.extents)
+        values = {counter: indices.values[loop.key] for counter, loop in zip(generated.counters, self.new)}
         reducing = {counter for counter, loop in zip(generated.counters, self.new) if loop.is_reduction}
         for loop in self.new:
-            replay.confine(loop.key, loop.is_reduction)
+            indices.confine(loop.key, loop.is_reduction)
         for loop, value in zip(self.old, generated.old_values):
             if not loop.is_reduction and not reducing.isdisjoint(simplify(value).variables):
-                reason = (
-                    "it breaks a dependence: the terms of one result would be spread among those of others"
-                )
                 raise _refusal(
-                    self.mapping, reason, "keep reduction loops out of the result's loops, and inside them"
+                    self.mapping,
+                    "it breaks a dependence: the terms of one result would be spread among those of others",
+                    "keep reduction loops out of the result's loops, and inside them",
                 )
-            replay.values[loop.key] = simplify(substitute(value, values))
+            indices.values[loop.key] = simplify(substitute(value, values))
+        only_reduces = all(loop.is_reduction for loop in self.old)
         for guard in generated.guards:
-            is_reduction = not reducing.isdisjoint(guard.variables) or all(
-                loop.is_reduction for loop in self.old
-            )
-            replay.guards.append(Guard(simplify(substitute(guard, values)), is_reduction, shortens=True))
+            is_reduction = only_reduces or not reducing.isdisjoint(guard.variables)
+            indices.guards.append(Guard(simplify(substitute(guard, values)), is_reduction, shortens=True))
 
 
 def remap(state: State, mapping: str, tensor: str | None) -> State:
@@ -168,35 +172,35 @@ def remap(state: State, mapping: str, tensor: str | None) -> State:
     inputs = [parsed.get_dim_name(inward, place) for place in range(parsed.dim(inward))]
     old = [by_name[name] for name in inputs] if set(inputs) <= set(by_name) else list(nest.loops)
     if len(old) != len(inputs) or not old or not parsed.dim(outward):
-        raise _refusal(
-            mapping, f"{nest.name}'s loops are {list(by_name)}", "name some of them, or list them all"
-        )
+        reason = f"{nest.name}'s loops are {list(by_name)}"
+        raise _refusal(mapping, reason, "name some of them, or list them all")
     for loop in old:
         require_plain("remap", loop)
-
-    extents = nest.extents
-    order, _ = _restricted(mapping, [extents[loop.key] for loop in old])
-    taken, new = [loop.name for loop in nest.loops if loop not in old], []
-    for place in range(parsed.dim(outward)):
-        alone = [_coordinate(relation, place) for relation in (parsed, order)]
-        same = [
-            loop.name
-            for source, loop in enumerate(old)
-            if alone[0].is_equal(_coordinate(_identity(parsed), source))
-        ]
-        taken.append(fresh_name(parsed.get_dim_name(outward, place) or [*same, f"c{place}"][0], taken))
-        for source in reversed([source for source, loop in enumerate(old) if loop.is_reduction]):
-            alone[1] = alone[1].project_out(inward, source, 1)
-        is_reduction = not alone[1].is_single_valued() or all(loop.is_reduction for loop in old)
-        new.append(Loop(nest.new_key(taken[-1]), is_reduction))
+    new = _new_loops(mapping, nest, old)
     require_new_names("remap", nest, old, [loop.name for loop in new], len(new))
-    remapped = nest.moved(Remap(mapping, tuple(old), tuple(new)), old, new)
-    remapped.unfold()  # refuses a broken dependence at this step, rather than at the build
-    return state.following(nest, remapped)
+    remapped = nest.transformed(Remap(mapping, tuple(old), tuple(new)), old, new)
+    remapped.domain()  # refuses a broken dependence at this step, rather than at the build
+    return state.with_transformed_nest(remapped)
 
 
-def _identity(relation: Any) -> Any:
-    return _isl().Map.identity(relation.get_space().domain().map_from_set())
+def _new_loops(mapping: str, nest: Nest, old: list[Loop]) -> list[Loop]:
+    """A loop for each result of the map. It is a reduction loop if the old spatial loops do not decide it.
+
+    It takes the map's name for it, or that of an old loop that it equals, or else c0, c1, ...
+    """
+    isl, parsed = _isl(), _parse(mapping)
+    order, _ = _restricted(mapping, [nest.extents[loop.key] for loop in old])
+    for place in reversed([place for place, loop in enumerate(old) if loop.is_reduction]):
+        order = order.project_out(isl.dim_type.in_, place, 1)
+    identity = isl.Map.identity(parsed.get_space().domain().map_from_set())
+    taken, new = {loop.name for loop in nest.loops if loop not in old}, []
+    for place in range(parsed.dim(isl.dim_type.out)):
+        result = _coordinate(parsed, place)
+        same = [loop.name for n, loop in enumerate(old) if result.is_equal(_coordinate(identity, n))]
+        name = claim_name(parsed.get_dim_name(isl.dim_type.out, place) or [*same, f"c{place}"][0], taken)
+        is_spatial = _coordinate(order, place).is_single_valued() and not all(o.is_reduction for o in old)
+        new.append(nest.new_loop(name, not is_spatial))
+    return new
 
 
 def _coordinate(relation: Any, place: int) -> Any:

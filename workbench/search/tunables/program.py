@@ -12,12 +12,12 @@ from workbench.passes import PIPELINE, index_overflow
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.descriptions import signature_of
 from workbench.runtime.verify.oracles import GraphOracle
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.search.space.knobs import MalformedSpace, Space, checked_space
 from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
-Build = Plan | ScheduledKernel  # a space builds the kernel itself to choose its passes
+Build = BaseSchedule | ScheduledKernel  # a space builds the kernel itself to choose its passes
 
 
 def space_of_schedules(space: Any) -> Space:
@@ -52,7 +52,7 @@ class TunableProgram(Tunable):
         return self.plain
 
     def kernel_of(self, build: Build, target: Target) -> ScheduledKernel:
-        return ScheduledKernel(build, target) if isinstance(build, Plan) else build.on(target)
+        return ScheduledKernel(build, target) if isinstance(build, BaseSchedule) else build.on(target)
 
     def oracle(self, target: Target) -> GraphOracle:
         return GraphOracle(self.graph, {})
@@ -64,13 +64,13 @@ class TunableProgram(Tunable):
         return derive(self.graph, target)
 
     def steps_of(self, build: Build) -> str:
-        return (build if isinstance(build, Plan) else build.schedule).to_json()
+        return (build if isinstance(build, BaseSchedule) else build.schedule).to_json()
 
     def is_restorable(self, kernel: ScheduledKernel) -> bool:
         return kernel.variants.passes == tuple(PIPELINE) and kernel.index_bits is None
 
     def cache_key(self, build: Build) -> str:
-        return build.to_json() if isinstance(build, Plan) and build.graph is self.graph else ""
+        return build.to_json() if isinstance(build, BaseSchedule) and build.graph is self.graph else ""
 
     def restore(self, steps: str) -> Schedule:
         return self.plain.apply(steps)

@@ -12,7 +12,7 @@ from workbench.api import Program
 from workbench.cost_model.summary import access_rows, worded_terms
 from workbench.runtime import Kernel
 from workbench.runtime.pass_history import PassHistory, PassStep
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.ui import markup
 from workbench.ui.formatting import dimensions, misalignment, time_source
 from workbench.ui.markup import escape, paragraph
@@ -40,7 +40,7 @@ def _program(program: Program) -> str:
 
 
 @html_of.register
-def _schedule(schedule: Plan) -> str:
+def _schedule(schedule: BaseSchedule) -> str:
     heading = paragraph(f"of {schedule.graph.name}, {counted(len(schedule.steps), 'step')}", lead="Schedule")
     return heading + markup.code(repr(schedule), "python")
 

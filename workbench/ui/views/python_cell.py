@@ -16,12 +16,12 @@ from workbench.passes import PIPELINE, Pass
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.devices import SIMULATED
 from workbench.runtime.extents import spec_of
-from workbench.schedule import Plan
+from workbench.schedule import BaseSchedule
 from workbench.search.tunables.program import TunableProgram
 from workbench.targets import Target
 
 
-def as_function(schedule: Plan) -> str:
+def as_function(schedule: BaseSchedule) -> str:
     steps = indent(schedule.to_python(), " " * len("    return "))
     return f"def schedule(s):\n    return {steps.lstrip()}"
 

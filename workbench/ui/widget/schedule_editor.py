@@ -10,7 +10,7 @@ import ipywidgets as widgets
 
 from workbench.api import Schedule
 from workbench.errors import ArgumentError, Error
-from workbench.schedule.plan import LoopInfo
+from workbench.schedule import LoopInfo
 from workbench.search.space.knobs import SpacePoint
 from workbench.search.tunables.tunable import Tunable
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target

@@ -1,9 +1,10 @@
-"""The schedule as users hold it: its primitives, and the record of the steps taken."""
+"""The primitives as a schedule's methods, and the record of the steps taken."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Self
 
 from workbench.errors import ScheduleError
@@ -19,6 +20,8 @@ from workbench.schedule.steps import MAX_STEPS, Step, from_json, recorded, to_js
 
 @dataclass(frozen=True, slots=True)
 class LoopInfo:
+    """One loop of a schedule, as `Schedule.loops` shows it."""
+
     tensor: str
     label: str
     extent: int | Expr  # over the whole tensor; compute_at may shrink it
@@ -31,8 +34,11 @@ class LoopInfo:
         return f"{self.tensor}.{self.label}"
 
 
-class Plan:
-    """Immutable: every primitive returns a new one. A loop is named "i", or "M.i" to say which tensor's."""
+class BaseSchedule:
+    """The users' `Schedule` without `build`, so that it needs no runtime.
+
+    It is immutable: every primitive returns a new one. A loop is named "i", or "M.i" to say which tensor's.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -42,23 +48,22 @@ class Plan:
     @property
     def loops(self) -> tuple[LoopInfo, ...]:
         """Every loop, tensor by tensor and outermost first."""
-        found = []
+        loops = []
         for nest in self.state.nests.values():
-            extents = nest.extents
             for loop in nest.loops:
-                extent = extents[loop.key]
+                extent = nest.extents[loop.key]
                 size = extent.value if isinstance(extent, Const) else extent
-                found.append(LoopInfo(nest.name, loop.name, size, loop.is_reduction, loop.kind, loop.axis))
-        return tuple(found)
+                loops.append(LoopInfo(nest.name, loop.name, size, loop.is_reduction, loop.kind, loop.axis))
+        return tuple(loops)
 
-    def after(self, step: Step, state: State) -> Self:
+    def with_step(self, step: Step, state: State) -> Self:
+        """A copy that has taken one more step, which led to `state`."""
         if len(self.steps) >= MAX_STEPS:
-            raise ScheduleError(
-                "add", f"a {step.name} step", f"a schedule may have {MAX_STEPS} steps", "use fewer"
-            )
-        plan = object.__new__(type(self))
-        plan.graph, plan.state, plan.steps = self.graph, state, (*self.steps, step)
-        return plan
+            reason = f"a schedule may have {MAX_STEPS} steps"
+            raise ScheduleError("add", f"a {step.name} step", reason, "use fewer")
+        schedule = object.__new__(type(self))
+        schedule.graph, schedule.state, schedule.steps = self.graph, state, (*self.steps, step)
+        return schedule
 
     @recorded
     def split(self, loop: str, factor: int, into: Sequence[str] | None = None) -> State:
@@ -155,10 +160,7 @@ class Plan:
 
     def apply(self, saved: Any) -> Self:
         """Take the steps that `to_json` saved."""
-        plan = self
-        for step in from_json(saved):
-            plan = step.take(plan)
-        return plan
+        return reduce(lambda schedule, step: step.take(schedule), from_json(saved), self)
 
     def __repr__(self) -> str:
         return outline(self.state)
