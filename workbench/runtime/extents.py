@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from workbench import ir
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
+from workbench.sim.launch import shape_of
 
 
 def nodes_of(graph: Graph) -> Iterator[ir.Expr]:
@@ -17,11 +18,6 @@ def nodes_of(graph: Graph) -> Iterator[ir.Expr]:
 def length_of(axis: ir.Var, sizes: Mapping[str, int]) -> int:
     assert axis.start is not None and axis.stop is not None
     return max(ir.evaluate_size(axis.stop - axis.start, sizes), 0)
-
-
-def shape_of(buffer: ir.Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    """The shape in numbers. A dimension such as n - 2 is empty where it would be negative, as a slice is."""
-    return tuple([max(ir.evaluate_size(extent, sizes), 0) for extent in buffer.shape])
 
 
 def spec_of(buffer: ir.Buffer) -> Spec:

@@ -9,9 +9,9 @@ import numpy as np
 
 from workbench import ir
 from workbench.frontend.graph import Graph
-from workbench.runtime.extents import shape_of
 from workbench.runtime.verify.reference.domains import Domain, Indices, as_array, shape
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
+from workbench.sim.launch import shape_of
 
 _MAX_ENUMERATED = 2**22  # iterations; an index over more is taken to reach its whole dimension
 

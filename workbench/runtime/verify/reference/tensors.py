@@ -11,7 +11,6 @@ from workbench.frontend.graph import Computed, Graph
 from workbench.ir import Buffer
 from workbench.runtime.binding import bind, within_memory
 from workbench.runtime.descriptions import signature_of
-from workbench.runtime.extents import shape_of
 from workbench.runtime.launcher.arguments import index_error
 from workbench.runtime.launcher.arrays import to_numpy
 from workbench.runtime.verify.reference.domains import Domain, Indices, shape, tiles
@@ -19,6 +18,7 @@ from workbench.runtime.verify.reference.error_bounds import working_dtype
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 from workbench.runtime.verify.reference.sampling import needed_indices, sample_of
 from workbench.runtime.verify.reference.storage import TensorValues
+from workbench.sim.launch import shape_of
 
 
 def reference(graph: Graph, args: Sequence[Any]) -> tuple[np.ndarray, ...]:
