@@ -2,47 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import starmap
+from typing import Any
 
+from workbench.api import Program, Schedule
+from workbench.errors import ArgumentError, suggest
 from workbench.frontend import Spec, spec
-from workbench.kernels.contractions import (
-    conv2d,
-    conv2d_schedule,
-    matmul,
-    matmul_bias_relu,
-    matmul_bias_relu_schedule,
-    matmul_schedule,
-)
-from workbench.kernels.elementwise import (
-    bias_gelu,
-    bias_gelu_schedule,
-    embedding,
-    flat_schedule,
-    saxpy,
-    saxpy_schedule,
-    stencil,
-    stencil_schedule,
-    swiglu,
-    transpose,
-    transpose_schedule,
-)
-from workbench.kernels.entry import GalleryEntry
-from workbench.kernels.reductions import (
-    column_sum,
-    column_sum_schedule,
-    cross_entropy,
-    cross_entropy_schedule,
-    full_sum,
-    full_sum_schedule,
-    layer_norm,
-    layer_norm_schedule,
-    rms_norm,
-    rms_norm_schedule,
-    row_sum,
-    row_sum_schedule,
-    softmax,
-    softmax_schedule,
-)
+
+# Every program and schedule of these files is public here.
+# ruff: noqa: F403, F405
+from workbench.kernels.contractions import *
+from workbench.kernels.elementwise import *
+from workbench.kernels.reductions import *
+
+
+@dataclass(frozen=True)
+class GalleryEntry:
+    """One kernel of the gallery: its program, its hand-written schedule and its sample sizes."""
+
+    program: Program
+    schedule: Callable[[Schedule], Schedule]  # written by hand; `program.auto_schedule` gives the derived one
+    make_arguments: Callable[..., tuple[Any, ...]]  # specs and scalars, from sizes
+    sizes: Mapping[str, tuple[int, ...]]
+
+    def arguments(self, size: str = "small") -> tuple[Any, ...]:
+        """Specs for a named size. "small" is quick to simulate, and "large" fills a GPU."""
+        if size not in self.sizes:
+            fix = suggest(size, self.sizes)
+            raise ArgumentError("find", f"the size {size!r}", "this kernel has no such size", fix)
+        return self.make_arguments(*self.sizes[size])
 
 
 def _array(*shape: int) -> Spec:
