@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from workbench import ir
 from workbench.arith import simplify
 from workbench.errors import ProgramError
 from workbench.frontend.promotion.operators import clipped, extreme, operate, select
@@ -17,19 +19,6 @@ from workbench.frontend.promotion.typed_expr import Rounding, Typed, as_int_or_f
 from workbench.frontend.range_checks.requirements import inside_loops, not_empty, renamed, total_fits
 from workbench.frontend.tensors import as_extent
 from workbench.frontend.traced_values import Arithmetic, Value, typed
-from workbench.ir import (
-    INT64,
-    ONE,
-    UINT64,
-    ZERO,
-    Expr,
-    Reduce,
-    Role,
-    Var,
-    builtin_reducer,
-    substitute,
-    variable,
-)
 from workbench.ir.names import claim_name
 
 _AXIS = "axis "  # starts the owner of a variable that wb.axis made
@@ -39,8 +28,8 @@ _serials = count()
 def _traced(function: Callable[..., Typed], *args: Any) -> Any:
     """Apply a function to the arguments. It gives a traced value, or bare IR if it was given only that."""
     result = function(*map(typed, args))
-    is_algebra = any(isinstance(x, Expr) for x in args) and not any(isinstance(x, Arithmetic) for x in args)
-    return result.expr if is_algebra else Value(result)
+    has_ir, has_traced = (any(isinstance(x, kind) for x in args) for kind in (ir.Expr, Arithmetic))
+    return result.expr if has_ir and not has_traced else Value(result)
 
 
 def _unary(op: str | np.ufunc) -> Callable[[Any], Any]:
@@ -63,17 +52,17 @@ isnan, isinf, isfinite, sign, log10 = map(_unary, (np.isnan, np.isinf, np.isfini
 
 def arctan2(y: Any, x: Any) -> Any:
     """The angle of the point (x, y)."""
-    return _traced(lambda *values: operate("arctan2", *values), y, x)
+    return _traced(partial(operate, "arctan2"), y, x)
 
 
 def maximum(a: Any, b: Any) -> Any:
     """The larger of two elements, or NaN if either is."""
-    return _traced(lambda *values: extreme("max", *values), a, b)
+    return _traced(partial(extreme, "max"), a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
     """The smaller of two elements, or NaN if either is."""
-    return _traced(lambda *values: extreme("min", *values), a, b)
+    return _traced(partial(extreme, "min"), a, b)
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
@@ -95,77 +84,61 @@ def axis(extent: Any, name: str = "k") -> Value:
     """An index to reduce over, from 0 up to `extent`. Its loop gets `name`."""
     if not isinstance(name, str) or not name:
         raise ProgramError("name", f"an axis {name!r}", "a name must be text", "write wb.axis(extent, 'k')")
-    return Value(typed(variable(name, 0, as_extent(extent), owner=f"{_AXIS}{next(_serials)}")))
+    return Value(typed(ir.variable(name, 0, as_extent(extent), owner=f"{_AXIS}{next(_serials)}")))
 
 
-def _reduce(reducer: str, element: Any, axes: tuple[Any, ...], named: Any) -> Value:
-    """Check the arguments of `wb.sum` or another reduction, and trace it."""
-    listed = [k for part in (*axes, named) for k in (part if isinstance(part, tuple | list) else (part,))]
-    given = [k.typed.expr if isinstance(k, Value) else k for k in listed]
-    loops = [k for k in given if isinstance(k, Var) and k.owner.startswith(_AXIS)]
-    if not given or len(set(loops)) != len(given):
-        of_two = {"max": "wb.maximum", "min": "wb.minimum"}.get(reducer)
-        fix = f"write k = wb.axis(extent, 'k') and wb.{reducer}(X[i, k], k)"
-        reason = "it needs an element, and then one or more distinct wb.axis values"
-        fix += f", or {of_two}(a, b)" if of_two else ""
-        raise ProgramError("reduce with", f"wb.{reducer}", reason, fix)
-    return Value(as_int_or_float(lambda value: _reduced(reducer, value, loops), [typed(element)]))
+def _reduction(reducer: str, doc: str) -> Callable[..., Value]:
+    """The public function for a reducer, such as `wb.sum`. It checks its axes, and traces the reduction."""
+
+    def function(element: Any, *axes: Any, axis: Any = ()) -> Value:
+        listed = [k for part in (*axes, axis) for k in (part if isinstance(part, tuple | list) else (part,))]
+        given = [k.typed.expr if isinstance(k, Value) else k for k in listed]
+        loops = [k for k in given if isinstance(k, ir.Var) and k.owner.startswith(_AXIS)]
+        if not given or len(set(loops)) != len(given):
+            of_two = {"max": "wb.maximum", "min": "wb.minimum"}.get(reducer)
+            fix = f"write k = wb.axis(extent, 'k') and wb.{reducer}(X[i, k], k)"
+            reason = "it needs an element, and then one or more distinct wb.axis values"
+            fix += f", or {of_two}(a, b)" if of_two else ""
+            raise ProgramError("reduce with", f"wb.{reducer}", reason, fix)
+        return Value(as_int_or_float(lambda value: _reduced(reducer, value, loops), [typed(element)]))
+
+    function.__name__, function.__qualname__, function.__doc__ = reducer, reducer, doc
+    return function
 
 
-def _reduced(reducer: str, value: Typed, axes: list[Var]) -> Typed:
+def _reduced(reducer: str, value: Typed, axes: list[ir.Var]) -> Typed:
     """A Reduce node with NumPy's result type, and what must hold for it: no overflow, or no empty axis."""
     value, dtype, needs_terms = fitted(value, value.type), value.type, reducer not in ("sum", "prod")
     if not needs_terms:
-        dtype = dtype if dtype.is_float else UINT64 if dtype.kind == "u" else INT64
-    elif any(loop.stop is ZERO for loop in axes):
+        dtype = dtype if dtype.is_float else ir.UINT64 if dtype.kind == "u" else ir.INT64
+    elif any(loop.stop is ir.ZERO for loop in axes):
         raise ProgramError("take", f"the {reducer} of nothing", "an axis is empty", "pass a non-empty array")
 
     # The reduction gets its own copies of the axes, so one axis can serve nested reductions too.
-    own: dict[Var, Var] = {}
-    taken = {other.name for other in value.expr.variables.difference(axes) if other.role is not Role.SIZE}
+    own: dict[ir.Var, ir.Var] = {}
+    taken = {other.name for other in value.expr.variables.difference(axes) if other.role is not ir.Role.SIZE}
     for position, loop in enumerate(axes):
         own[loop] = replace(loop, name=claim_name(loop.name, taken), owner=f"{value.expr.nesting}.{position}")
-    body = substitute(cast(value.expr, dtype.computed_as), own)
-    length = simplify(math.prod([loop.stop for loop in axes if loop.stop is not None], start=ONE))
-    combining = builtin_reducer(reducer, body.dtype, length)
-    result = INT64 if combining.locates else dtype
+    body = ir.substitute(cast(value.expr, dtype.computed_as), own)
+    length = simplify(math.prod([loop.stop for loop in axes if loop.stop is not None], start=ir.ONE))
+    combining = ir.builtin_reducer(reducer, body.dtype, length)
+    result = ir.INT64 if combining.locates else dtype
     required = value.requirements
-    if not needs_terms and value.weak and value.type is INT64:  # typed data may wrap, as in NumPy
+    if not needs_terms and value.weak and value.type is ir.INT64:  # typed data may wrap, as in NumPy
         required = required | total_fits(reducer, value.meaning, axes)
     required = inside_loops(renamed(required, own), axes)
     return Typed(
-        Reduce(combining, (body,), tuple(own.values()), result.computed_as),
+        ir.Reduce(combining, (body,), tuple(own.values()), result.computed_as),
         result,
         requirements=required | not_empty(reducer, axes) if needs_terms else required,
         rounding=value.rounding if needs_terms else Rounding.COMPUTED,
     )
 
 
-def sum(element: Any, *axes: Any, axis: Any = ()) -> Value:
-    """The sum over the axes. Integers add up in 64 bits, and 16-bit floats in float32."""
-    return _reduce("sum", element, axes, axis)
-
-
-def prod(element: Any, *axes: Any, axis: Any = ()) -> Value:
-    """The product over the axes."""
-    return _reduce("prod", element, axes, axis)
-
-
-def max(element: Any, *axes: Any, axis: Any = ()) -> Value:
-    """The largest element over the axes, or NaN if there is one."""
-    return _reduce("max", element, axes, axis)
-
-
-def min(element: Any, *axes: Any, axis: Any = ()) -> Value:
-    """The smallest element over the axes, or NaN if there is one."""
-    return _reduce("min", element, axes, axis)
-
-
-def argmax(element: Any, *axes: Any, axis: Any = ()) -> Value:
-    """Where the first NaN is, or else the first largest element. Several axes count in row-major order."""
-    return _reduce("argmax", element, axes, axis)
-
-
-def argmin(element: Any, *axes: Any, axis: Any = ()) -> Value:
-    """Where the first NaN is, or else the first smallest element. Several axes count in row-major order."""
-    return _reduce("argmin", element, axes, axis)
+_ROW_MAJOR = "Several axes count in row-major order."
+sum = _reduction("sum", "The sum over the axes. Integers add up in 64 bits, and 16-bit floats in float32.")
+prod = _reduction("prod", "The product over the axes.")
+max = _reduction("max", "The largest element over the axes, or NaN if there is one.")
+min = _reduction("min", "The smallest element over the axes, or NaN if there is one.")
+argmax = _reduction("argmax", f"Where the first NaN is, or else the first largest element. {_ROW_MAJOR}")
+argmin = _reduction("argmin", f"Where the first NaN is, or else the first smallest element. {_ROW_MAJOR}")

@@ -28,8 +28,6 @@ class Spec:
 
     def extents(self) -> tuple[Expr, ...]:
         """The shape as index expressions."""
-        if all(isinstance(size, int) for size in self.shape):
-            return tuple(map(const, self.shape))
         return tuple(const(n) if isinstance(n, int) else simplify(ir.from_sympy(n)) for n in self.shape)
 
 

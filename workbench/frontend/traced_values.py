@@ -17,6 +17,7 @@ from workbench.frontend.promotion.operators import clipped, converted, operate, 
 from workbench.frontend.promotion.powers import power
 from workbench.frontend.promotion.typed_expr import Typed, cast, resolved, weak_number
 from workbench.ir import BOOL, FLOAT64, INDEX, INT64, OPERATORS, Const, Expr, as_dtype, const
+from workbench.wording import shortened
 
 
 def _sign(x: Value) -> Any:
@@ -218,8 +219,7 @@ class Value(Arithmetic):
 
 
 def _brief(shown: object) -> str:
-    text = str(shown)
-    return text if len(text) <= 60 else text[:57] + "..."
+    return shortened(str(shown), 60)
 
 
 def _through_numpy(function: Any, /, *args: Any, **options: Any) -> Value:

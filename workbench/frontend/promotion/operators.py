@@ -198,11 +198,8 @@ def select(condition: Typed, then: Typed, otherwise: Typed) -> Typed:
 
 
 def _select(condition: Typed, then: Typed, otherwise: Typed) -> Typed:
-    dtype, weak, test = (
-        typed_expr.result_type([then, otherwise]),
-        then.weak and otherwise.weak,
-        condition.expr,
-    )
+    dtype, test = typed_expr.result_type([then, otherwise]), condition.expr
+    weak = then.weak and otherwise.weak
     held_as = INDEX if dtype is INT64 and typed_expr.are_indices((then, otherwise)) else dtype
     # Two weak branches stay weak, so what must fit is their use; an index, as always, must fit by itself.
     branches = [

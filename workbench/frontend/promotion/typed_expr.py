@@ -12,13 +12,8 @@ import numpy as np
 from workbench.errors import ProgramError
 from workbench.frontend.range_checks.interval_arithmetic import IntervalArithmetic, number
 from workbench.frontend.range_checks.range_analysis import RangeAnalysis, any_value
-from workbench.frontend.range_checks.requirements import (
-    Claim,
-    Requirement,
-    Requirements,
-    has_negative_exponent,
-)
-from workbench.frontend.source_lines import SourceLine, current_line
+from workbench.frontend.range_checks.requirements import Requirements, has_negative_exponent, within
+from workbench.frontend.source_lines import SourceLine
 from workbench.ir import Apply, Call, Cast, Const, Expr, Select, cached, const, convert
 from workbench.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INDEX, INT64, DType, as_dtype
 
@@ -137,8 +132,8 @@ def fitted(value: Typed, dtype: DType) -> Typed:
     if lowest <= low and high <= highest:
         return value
     held_as = dtype if dtype.is_integer else INT64
-    line = value.line if value.line and held_as is INT64 else current_line()
-    required = {Requirement(Claim(value.meaning, int(lowest), int(highest), held_as)): line}
+    line = value.line if held_as is INT64 else None
+    required = within(value.meaning, int(lowest), int(highest), held_as, line)
     return replace(value, requirements=value.requirements | required)
 
 

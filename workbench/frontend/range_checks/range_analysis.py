@@ -5,23 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 
+from workbench import ir
 from workbench.arith import OPPOSITE, Linear, combine_forms, simplify
 from workbench.frontend.range_checks.interval_arithmetic import Interval, IntervalArithmetic, number
-from workbench.ir import (
-    BOOL,
-    INDEX,
-    INT64,
-    Apply,
-    Call,
-    Cast,
-    Const,
-    Expr,
-    Role,
-    Select,
-    Var,
-    cached,
-    postorder,
-)
+from workbench.ir import BOOL, INDEX, INT64, Apply, Cast, Const, Expr, Var, postorder
 
 Condition = tuple[Expr, bool]  # a boolean expression, and the value that it has
 
@@ -38,7 +25,7 @@ def _is_arithmetic(node: Expr) -> bool:
     return isinstance(node, Apply) and node.dtype in (INDEX, INT64)
 
 
-@cached
+@ir.cached
 def _form(root: Expr) -> Linear:
     """The value as a linear form, so that `n - 1 - i + i` has no width."""
     known: dict[Expr, Linear] = {}
@@ -121,7 +108,7 @@ class RangeAnalysis:
         known = self._simplified
 
         def enter(node: Expr) -> bool:
-            return node not in known and node.dtype is not INDEX and not isinstance(node, Call)
+            return node not in known and node.dtype is not INDEX and not isinstance(node, ir.Call)
 
         for node in postorder(root, enter):
             if enter(node):
@@ -133,8 +120,8 @@ class RangeAnalysis:
     def _of(self, value: Expr) -> Interval:
         # Operands come first, so that a long chain needs no deep recursion.
         for node in postorder(value, lambda node: _is_arithmetic(node) and node not in self._atoms):
-            if not _is_linear(node) and not isinstance(node, Const):
-                self._add_atom(node)
+            if not _is_linear(node) and not isinstance(node, Const) and node not in self._atoms:
+                self._atoms[node] = self._narrowed(Linear({node: 1}), self._unnarrowed(node))
         return self._narrowed(_form(value))
 
     def reached(self) -> Linear:
@@ -168,9 +155,8 @@ class RangeAnalysis:
             # The fact is not negative, so adding it gives an upper bound, and subtracting it a lower one.
             own, other = form.terms[atom], fact.terms[atom]
             side, scale = int(own * other < 0), number(abs(other))
-            bound = self._anywhere._of_form((form * abs(other)).plus(fact, abs(own) if side else -abs(own)))[
-                side
-            ]
+            without_atom = (form * abs(other)).plus(fact, abs(own) if side else -abs(own))
+            bound = self._anywhere._of_form(without_atom)[side]
             if scale.constant > 1:
                 bound = self.arithmetic.apply("floordiv", (bound, bound), (scale, scale))[0]
             if side:
@@ -179,14 +165,10 @@ class RangeAnalysis:
                 low = self.arithmetic.most(low, bound)
         return low, high
 
-    def _add_atom(self, node: Expr) -> None:
-        if node not in self._atoms:
-            self._atoms[node] = self._narrowed(Linear({node: 1}), self._unnarrowed(node))
-
     def _unnarrowed(self, node: Expr) -> Interval:
         """An atom's interval from its operands alone."""
         match node:
-            case Var(role=Role.LOOP, start=Expr() as start, stop=Expr() as stop):
+            case Var(role=ir.Role.LOOP, start=Expr() as start, stop=Expr() as stop):
                 longest = self.of(stop)[1]  # unbounded if floats went into it, yet no loop passes the limit
                 longest = longest if longest.terms else number(min(longest.constant, _LARGEST_SIZE))
                 return self.of(start)[0], longest - 1
@@ -196,7 +178,7 @@ class RangeAnalysis:
                 result = self.arithmetic.apply(op, *(self._narrowed(_form(args[at])) for at in (0, -1)))
                 grows = node.size > _LARGE and op in ("mul", "pow", "lshift")
                 return self.arithmetic.shortened(result) if grows else result
-            case Select(condition, then, otherwise):
+            case ir.Select(condition, then, otherwise):
                 return self._of_select(condition, then, otherwise)
             case Cast(Var(dtype=source) as flag) if source is BOOL:
                 return self._given(flag)
@@ -220,5 +202,5 @@ class RangeAnalysis:
 
 def any_value(var: Var) -> Interval:
     """All that a scalar or a size can be."""
-    low, high = (0, _LARGEST_SIZE) if var.role is Role.SIZE else (var.dtype.lowest, var.dtype.highest)
+    low, high = (0, _LARGEST_SIZE) if var.role is ir.Role.SIZE else (var.dtype.lowest, var.dtype.highest)
     return number(int(low)), number(int(high))

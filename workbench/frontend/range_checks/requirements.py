@@ -48,8 +48,15 @@ class Requirement(NamedTuple):
 Requirements = dict[Requirement, SourceLine]  # each with the user's line that gave rise to it
 
 
+def within(
+    value: Expr, low: int, high: int | None, about: DType | str, line: SourceLine | None = None
+) -> Requirements:
+    """The requirement that a value lies in [low, high]. By default it is the traced line's."""
+    return {Requirement(Claim(value, low, high, about)): line or current_line()}
+
+
 def not_negative(exponent: Expr) -> Requirements:
-    return {Requirement(Claim(exponent, 0, None, "exponent")): current_line()}
+    return within(exponent, 0, None, "exponent")
 
 
 def not_empty(reducer: str, axes: Iterable[Var]) -> Requirements:
@@ -62,7 +69,7 @@ def total_fits(reducer: str, term: Expr, axes: Sequence[Var]) -> Requirements:
 
     def fits(op: str, operands: Sequence[Expr]) -> Requirements:
         total = reduce(lambda a, b: ir.Apply(op, (a, b), INT64), [x.astype(INT64) for x in operands])
-        return {Requirement(Claim(total, int(INT64.lowest), int(INT64.highest), INT64)): current_line()}
+        return within(total, int(INT64.lowest), int(INT64.highest), INT64)
 
     combine, repeat = ("add", "mul") if reducer == "sum" else ("mul", "pow")
     extents = [axis.stop for axis in axes if axis.stop is not None]
@@ -216,7 +223,8 @@ def settle(requirements: Requirements) -> list[Precondition]:
 
 def _wording(claim: Claim) -> tuple[str, str, str, str]:
     """An error's step, culprit, reason and fix."""
-    shown = f"`{_plain(claim.value)}`" if claim.value.size <= _LONGEST_SHOWN else "a Python integer"
+    is_short = claim.value.size <= _LONGEST_SHOWN
+    shown = f"`{ir.transform(claim.value, _as_written)}`" if is_short else "a Python integer"
     if claim.about == "exponent":
         fix = "make the base a float, as in 2.0 ** n"
         return "raise", f"an integer to the power {shown}", "that exponent can be negative", fix
@@ -231,11 +239,7 @@ def _wording(claim: Claim) -> tuple[str, str, str, str]:
     return "use", f"{shown} as {claim.about}", reason, fix
 
 
-def _plain(value: Expr) -> Expr:
-    """The expression as the user wrote it, without the conversions that tracing added."""
-
-    def unwrapped(node: Expr) -> Expr:
-        is_added = isinstance(node, Call) or (isinstance(node, Cast) and node.dtype is INT64)
-        return node.operands[0] if is_added else node
-
-    return ir.transform(value, unwrapped)
+def _as_written(node: Expr) -> Expr:
+    """The node as the user wrote it, without a conversion that tracing added."""
+    is_added = isinstance(node, Call) or (isinstance(node, Cast) and node.dtype is INT64)
+    return node.operands[0] if is_added else node
