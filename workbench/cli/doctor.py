@@ -74,9 +74,8 @@ def _examine() -> Iterator[Status]:
 
 def _examine_gpu(gpu: devices.Gpu | None) -> Iterator[Status]:
     if gpu is None:
-        yield Status(
-            "Driver", "no NVIDIA GPU was found: kernels run on the simulator, and times are predicted"
-        )
+        state = "no NVIDIA GPU was found: kernels run on the simulator, and times are predicted"
+        yield Status("Driver", state)
         yield Status("CuPy", installed_cupy() or "missing; only a GPU needs it")
         return
     driver = f"CUDA {gpu.driver_version // 1000}.{gpu.driver_version % 1000 // 10}"

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from workbench.course.exercises import EXERCISES
-from workbench.course.marking import Verdict
+from typing import Any
+
+from workbench.course.exercises import fusion, indices, matmul, memory, passes, spaces, threads
+from workbench.course.marking import Exercise, Verdict
 from workbench.errors import ArgumentError, suggest
 
 __all__ = ["EXERCISES", "Verdict", "check"]
+
+_TOPICS = (threads, memory, fusion, indices, matmul, spaces, passes)
+EXERCISES: dict[str, Exercise[Any]] = dict(
+    sorted((item for topic in _TOPICS for item in topic.EXERCISES.items()), key=lambda item: float(item[0]))
+)
 
 
 def check(number: str, answer: object) -> Verdict:

@@ -28,7 +28,7 @@ def _in_busiest_thread(attempt: Attempt, weight: Callable[[Site], int]) -> int:
 
 
 def _elements(buffer: ir.Buffer, site: Site) -> int:
-    return sum(touch.lanes for touch in site.accesses if touch.element.buffer.name == buffer.name)
+    return sum(access.lanes for access in site.accesses if access.element.buffer.name == buffer.name)
 
 
 def _applications(operator: str, site: Site) -> int:
@@ -36,6 +36,8 @@ def _applications(operator: str, site: Site) -> int:
 
 
 def calls(operator: str) -> Count[Attempt]:
+    """The count of an operator's applications by all threads."""
+
     def count(attempt: Attempt) -> int:
         runs = (run for launch in attempt.profile.launches for run in launch.sample.threads.items())
         return round(sum(threads * _applications(operator, site) for site, threads in runs))

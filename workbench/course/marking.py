@@ -129,9 +129,8 @@ def _failure(error: Error) -> Finding:
     """What went wrong, with the error's own fix as the hint."""
     opening = "" if isinstance(error, WrongAnswer) else f"cannot {error.step} {error.culprit}: "
     where = f"\nAt {error.where}" if error.where else ""
-    return Finding(
-        False, _sentence(opening + error.reason) + where, _sentence(error.fix or "undo your last change")
-    )
+    hint = _sentence(error.fix or "undo your last change")
+    return Finding(False, _sentence(opening + error.reason) + where, hint)
 
 
 def _sentence(text: str) -> str:

@@ -50,9 +50,8 @@ def _more_each(attempt: Attempt) -> str:
 
 def _pad(attempt: Attempt) -> str:
     def conflicts(name: str) -> int:
-        return sum(
-            access.conflicts for access in attempt.profile.accesses if access.buffer == f"{name}_shared"
-        )
+        accesses = attempt.profile.accesses
+        return sum(access.conflicts for access in accesses if access.buffer == f"{name}_shared")
 
     name = max(layouts := attempt.staged("shared"), key=conflicts)
     pad = layouts[name].pad

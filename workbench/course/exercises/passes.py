@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench import ir
 from workbench.api import program
 from workbench.course import counts
 from workbench.course.attempts import Attempt
@@ -30,10 +31,12 @@ _COSTLY = ("exp", "exp2", "expm1", "pow", "sqrt", "rsqrt")
 class Case:
     """A formula to test a pass on, with the hints for a wrong value and for a missed rewrite."""
 
-    text: str
     formula: Formula
     if_wrong: str
     if_missed: str = ""  # only where the rule applies
+
+    def __str__(self) -> str:
+        return str(self.formula(ir.Var("x", ir.FLOAT32), ir.Var("y", ir.FLOAT32)))
 
 
 def _pipeline_of(answer: object) -> Sequence[Pass]:
@@ -60,11 +63,11 @@ def _run(case: Case, passes: Sequence[Pass]) -> Attempt:
     except Error:
         raise
     except Exception as error:
-        raise WrongAnswer(f"on {case.text}, your pass raised {error!r}", case.if_wrong) from error
+        raise WrongAnswer(f"on {case}, your pass raised {error!r}", case.if_wrong) from error
     try:
         kernel.check(_X, _Y)
     except KernelError as error:
-        reason = f"your pass changes the value of {case.text}: {error.reason}"
+        reason = f"your pass changes the value of {case}: {error.reason}"
         raise WrongAnswer(reason, case.if_wrong) from None
     return Attempt(kernel, [_X, _Y])
 
@@ -89,72 +92,43 @@ def _rewrites(operator: str, calls: int, cases: Sequence[Case], own: Formula, *a
         return [case for case in cases if case.if_missed and _costly_calls(attempts[case]) > calls * len(_X)]
 
     missed = Count[list[Case]](f"Test formulas that keep a needless {operator}", len)
-    return Exercise(verify, [missed.at_most(0, lambda left: f"{left[0].text} keeps it. {left[0].if_missed}")])
+    return Exercise(verify, [missed.at_most(0, lambda left: f"{left[0]} keeps it. {left[0].if_missed}")])
 
 
 _TWO_EXPS = 'Match only where both factors are "exp" nodes, and return every other node as it is.'
 _SAME_FACTORS = "The rule holds only where the two factors are the same. Keep `if a is b`."
 _SIGN = "What is the square root of (-2) * (-2)? Python's abs works on expressions."
 
+_EXP_CASES = [
+    Case(
+        lambda x, y: exp(x) * exp(y),
+        'For a match, return ir.apply("exp", a + b), where a and b are the two arguments.',
+        'Match ir.Apply("mul", (ir.Apply("exp", (a,)), ir.Apply("exp", (b,)))), and return the new call.',
+    ),
+    Case(
+        lambda x, y: exp(x / 2) * exp(y - 1) + x,
+        "Build the result from the arguments that the pattern names, whatever they are.",
+        "Let the arguments be any expressions, not only elements.",
+    ),
+    Case(lambda x, y: exp(x) + exp(y), 'The rule is for products: match only "mul".'),
+    Case(lambda x, y: exp(x) * sin(y), _TWO_EXPS),
+    Case(lambda x, y: cos(x) * exp(y), _TWO_EXPS),
+    Case(lambda x, y: sin(x) * sin(y), _TWO_EXPS),
+    Case(lambda x, y: exp(x) * y, _TWO_EXPS),
+]
+_ROOT_CASES = [
+    Case(lambda x, y: sqrt(x * x), _SIGN, "Keep the rule, and have it return a value with no root."),
+    Case(
+        lambda x, y: sqrt((x - y) * (x - y)) + y,
+        _SIGN,
+        "Let the factor be any expression, not only an element.",
+    ),
+    Case(lambda x, y: sqrt(x * y), _SAME_FACTORS),
+    Case(lambda x, y: sqrt(abs(x) + abs(x)), 'Match only a "mul" under the root.'),
+    Case(lambda x, y: exp(x * x) + y * y, 'Match the product only under a "sqrt".'),
+]
+
 EXERCISES = {
-    "12.1": _rewrites(
-        "exp",
-        1,
-        [
-            Case(
-                "exp(x) * exp(y)",
-                lambda x, y: exp(x) * exp(y),
-                'For a match, return ir.apply("exp", a + b), where a and b are the two arguments.',
-                'Match ir.Apply("mul", (ir.Apply("exp", (a,)), ir.Apply("exp", (b,)))), and return the new '
-                "call.",
-            ),
-            Case(
-                "exp(x / 2) * exp(y - 1) + x",
-                lambda x, y: exp(x / 2) * exp(y - 1) + x,
-                "Build the result from the arguments that the pattern names, whatever they are.",
-                "Let the arguments be any expressions, not only elements.",
-            ),
-            Case(
-                "exp(x) + exp(y)", lambda x, y: exp(x) + exp(y), 'The rule is for products: match only "mul".'
-            ),
-            Case("exp(x) * sin(y)", lambda x, y: exp(x) * sin(y), _TWO_EXPS),
-            Case("cos(x) * exp(y)", lambda x, y: cos(x) * exp(y), _TWO_EXPS),
-            Case("sin(x) * sin(y)", lambda x, y: sin(x) * sin(y), _TWO_EXPS),
-            Case("exp(x) * y", lambda x, y: exp(x) * y, _TWO_EXPS),
-        ],
-        lambda x, y: np.exp(x) * np.exp(y),
-        _X,
-        _Y,
-    ),
-    "12.2": _rewrites(
-        "sqrt",
-        0,
-        [
-            Case(
-                "sqrt(x * x)",
-                lambda x, y: sqrt(x * x),
-                _SIGN,
-                "Keep the rule, and have it return a value with no root.",
-            ),
-            Case(
-                "sqrt((x - y) * (x - y)) + y",
-                lambda x, y: sqrt((x - y) * (x - y)) + y,
-                _SIGN,
-                "Let the factor be any expression, not only an element.",
-            ),
-            Case("sqrt(x * y)", lambda x, y: sqrt(x * y), _SAME_FACTORS),
-            Case(
-                "sqrt(abs(x) + abs(x))",
-                lambda x, y: sqrt(abs(x) + abs(x)),
-                'Match only a "mul" under the root.',
-            ),
-            Case(
-                "exp(x * x) + y * y",
-                lambda x, y: exp(x * x) + y * y,
-                'Match the product only under a "sqrt".',
-            ),
-        ],
-        np.abs,
-        _X,
-    ),
+    "12.1": _rewrites("exp", 1, _EXP_CASES, lambda x, y: np.exp(x) * np.exp(y), _X, _Y),
+    "12.2": _rewrites("sqrt", 0, _ROOT_CASES, np.abs, _X),
 }

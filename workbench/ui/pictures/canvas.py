@@ -120,23 +120,6 @@ class Canvas:
         )
 
 
-class LogScale:
-    """Maps a range of positive values, widened to round ones, onto a range of pixels."""
-
-    def __init__(self, values: Iterable[float], start: float, end: float) -> None:
-        low, high = min(listed := list(values)) / 1.05, max(listed) * 1.05
-        decades = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
-        digits = (1,) if high > 200 * low else (1, 2, 5) if high > 4 * low else (1, 1.5, 2, 3, 4, 5, 7)
-        round_values = [digit * 10.0**decade for decade in decades for digit in digits]
-        self.low = max(value for value in round_values if value <= low)
-        self.high = min(value for value in round_values if value >= high)
-        self.ticks = [value for value in round_values if self.low <= value <= self.high]
-        self.start, self.end = start, end
-
-    def __call__(self, value: float) -> float:
-        return self.start + (self.end - self.start) * math.log(value / self.low, self.high / self.low)
-
-
 @dataclass(frozen=True, repr=False)
 class Picture:
     """An SVG drawing with a title and a caption. As a cell's value it is one image, which code hosts show."""

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from workbench.search.history import Dot, HistoryChart
 from workbench.ui.formatting import ratio, time_source
 from workbench.ui.hover_texts import hover_text
-from workbench.ui.pictures.canvas import (
-    BLUE,
-    EMPTY,
-    ORANGE,
-    TINTS,
-    WIDTH,
-    Canvas,
-    LogScale,
-    Picture,
-    width_of,
-)
+from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, TINTS, WIDTH, Canvas, Picture, width_of
 from workbench.ui.profiled_kernel import ProfiledKernel
 from workbench.wording import duration, scaled, shortened
 
 BY_HAND, BY_TUNER = "by hand", "by the tuner"  # the series of the history
 _LEFT, _RIGHT, _TOP = 76, WIDTH - 14, 24  # the edges of the plotting area, in pixels
 _NOTABLE_OVERHEAD = 0.1  # the share of the time from which a caption mentions launch overhead
+
+
+class LogScale:
+    """Maps a range of positive values, widened to round ones, onto a range of pixels."""
+
+    def __init__(self, values: Iterable[float], start: float, end: float) -> None:
+        low, high = min(listed := list(values)) / 1.05, max(listed) * 1.05
+        decades = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+        digits = (1,) if high > 200 * low else (1, 2, 5) if high > 4 * low else (1, 1.5, 2, 3, 4, 5, 7)
+        round_values = [digit * 10.0**decade for decade in decades for digit in digits]
+        self.low = max(value for value in round_values if value <= low)
+        self.high = min(value for value in round_values if value >= high)
+        self.ticks = [value for value in round_values if self.low <= value <= self.high]
+        self.start, self.end = start, end
+
+    def __call__(self, value: float) -> float:
+        return self.start + (self.end - self.start) * math.log(value / self.low, self.high / self.low)
 
 
 def _time_sources(kernels: Mapping[str, ProfiledKernel]) -> str:
@@ -88,9 +95,8 @@ def roofline(kernels: Mapping[str, ProfiledKernel]) -> Picture:
     _y_axis(canvas, y, lambda value: scaled(value, "FLOP/s"))
     for tick in x.ticks:
         canvas.text(x(tick), bottom + 15, f"{tick:g}", 11, "middle")
-    canvas.text(
-        (_LEFT + _RIGHT) / 2, bottom + 32, "FLOPs for each byte that must cross the memory bus", 11, "middle"
-    )
+    x_label = "FLOPs for each byte that must cross the memory bus"
+    canvas.text((_LEFT + _RIGHT) / 2, bottom + 32, x_label, 11, "middle")
     for peak, ridge in zip(peaks, ridges):
         canvas.line((_LEFT, y(x.low * roof.bandwidth)), (x(ridge), y(peak)), (_RIGHT, y(peak)), width=2)
         canvas.text(_RIGHT, y(peak) - 6, f"arithmetic: {scaled(peak, 'FLOP/s')}", 11, "end")
@@ -144,18 +150,18 @@ def history(dots: Sequence[Dot], current: int | None, source: str) -> Picture:
     title = "Every schedule tried"
     if not dots:
         return Picture(title, "None has a time yet.")
-    canvas, right, bottom = Canvas(), _RIGHT, 130
+    canvas, bottom = Canvas(), 130
     chart = HistoryChart(dots, outlier=math.inf)  # a slow start by hand is what shows the gain
     y = LogScale([dot.time_ms for dot in chart.plotted], bottom, _TOP + 4)
     _y_axis(canvas, y, duration)
     first, span = dots[0].number, max(dots[-1].number - dots[0].number, 8)
 
     def x(number: int) -> float:
-        return _LEFT + 14 + (right - _LEFT - 28) * (number - first) / span
+        return _LEFT + 14 + (_RIGHT - _LEFT - 28) * (number - first) / span
 
     for number in range(first, first + span + 1, -(-span // 12)):
         canvas.text(x(number), bottom + 15, number, 11, "middle")
-    canvas.text((_LEFT + right) / 2, bottom + 31, "row, in the order tried", 11, "middle")
+    canvas.text((_LEFT + _RIGHT) / 2, bottom + 31, "row, in the order tried", 11, "middle")
     steps = zip(chart.numbers, [chart.best_so_far[0], *chart.best_so_far], chart.best_so_far)
     canvas.line(*((x(number), y(best)) for number, *pair in steps for best in pair))
     for dot in chart.plotted:

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from workbench import memory_system
 from workbench.errors import ArgumentError, suggest
-from workbench.memory_system import (
-    BANK_BYTES,
-    BANKS,
-    SECTOR,
-    global_counts,
-    shared_counts,
-    shared_wavefronts,
-)
+from workbench.memory_system import BANK_BYTES, BANKS, SECTOR
 from workbench.ui.hover_texts import hover_text
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, PALE, WIDTH, Canvas, Picture
 from workbench.ui.pictures.warp_requests import WarpRequest, first_requests, most_blocks_and_warps
@@ -92,7 +86,7 @@ def _lane_label(lanes: Sequence[int]) -> str:
 
 def _draw_sectors(canvas: Canvas, request: WarpRequest, top: float) -> float:
     """Draw a box for each sector that a request moves, with the lanes in the bytes that they ask for."""
-    counts = global_counts(request.addresses, request.width)
+    counts = memory_system.global_counts(request.addresses, request.width)
     used, moved = int(counts["bytes"]), int(counts["sectors"]) * SECTOR
     summary = f"{counted(moved // SECTOR, 'sector')} for {used} bytes, {used / moved:.0%} used"
     top = canvas.heading(top, f"{shortened(request.name, 50)}: {summary}", hover_text("bytes used"))
@@ -121,8 +115,9 @@ def _draw_sectors(canvas: Canvas, request: WarpRequest, top: float) -> float:
 
 def _draw_banks(canvas: Canvas, request: WarpRequest, top: float) -> float:
     """Draw a row for each wavefront of a request, with the lanes in the banks that serve them."""
-    rows = shared_wavefronts(request.addresses, request.width, request.may_pair)
-    conflicts = int(shared_counts(request.addresses, request.width, request.may_pair)["conflicts"])
+    access = request.addresses, request.width, request.may_pair
+    rows = memory_system.shared_wavefronts(*access)
+    conflicts = int(memory_system.shared_counts(*access)["conflicts"])
     summary = f"{counted(len(rows), 'wavefront')}, {counted(conflicts, 'conflict')}"
     if request.width > BANK_BYTES:
         summary += f", {request.width} bytes a thread"
