@@ -121,11 +121,11 @@ class ExpressionPrinter:
         return self._before_branches[node]
 
     def _spell(self, node: ir.Expr) -> CppExpr:
-        if isinstance(node, ir.Apply):  # the commonest node, and isinstance is quicker than match
+        if isinstance(node, ir.Apply):  # the commonest nodes first, as isinstance is quicker than match
             return self.operations.apply(node, [self.operand(arg) for arg in node.args])
+        if isinstance(node, ir.Const):
+            return self.operations.constant(node.value, node.dtype)
         match node:
-            case ir.Const():
-                return self.operations.constant(node.value, node.dtype)
             case ir.Var(role=ir.Role.GPU):
                 self.used_axes.add(node.name)
                 return CppExpr(self.gpu_ids[node.name])
