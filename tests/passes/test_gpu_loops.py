@@ -237,3 +237,9 @@ def test_such_a_loop_is_refused_if_no_limit_is_known():
     steps = ir.For(k, ir.ZERO, t * N, (Store(B[t], 1), Barrier()))
     with pytest.raises(wb.ScheduleError, match="differs between threads"):
         lowered(function_of(threads(t, steps)))
+
+
+def test_a_loop_that_runs_once_only_after_an_outer_one_is_gone_loses_its_variable_too():
+    i, j = ir.variable("i", 0, 1), ir.variable("j", 0, 4)
+    function = function_of(loop(i, ir.For(j, i, ir.ONE, (Store(B[j], 1.0),))))
+    assert str(ir.verify(bind_axes(function))) == "B[0] = 1.0"

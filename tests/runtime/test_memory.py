@@ -8,7 +8,7 @@ import workbench as wb
 from tests.runtime.programs import add_one
 from workbench import kernels
 from workbench.auto import derive
-from workbench.ir import caching, interning
+from workbench.ir import interning
 
 
 def test_builds_leave_nothing_behind_but_in_bounded_caches():
@@ -17,7 +17,7 @@ def test_builds_leave_nothing_behind_but_in_bounded_caches():
             program = wb.program(kernels.softmax.function)
             assert program.kernel(wb.spec((size, size + 1)), target="sim").source
         del program
-        caching.clear_caches()
+        interning.clear_caches()
         derive.cache_clear()
         while gc.collect():  # a node's key holds its operands until the node is gone
             pass

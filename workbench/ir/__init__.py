@@ -1,9 +1,11 @@
 """The intermediate representation: expressions, statements, and functions made of them."""
 
 from workbench.ir.building import (
+    all_of,
     assign,
     buffer,
     call,
+    conjuncts,
     from_sympy,
     function_of,
     guarded,
@@ -14,9 +16,7 @@ from workbench.ir.building import (
     variable,
     when,
 )
-from workbench.ir.caching import cached, clear_caches
 from workbench.ir.calls import expand_calls
-from workbench.ir.conditions import all_of, conjuncts
 from workbench.ir.dag import postorder, transform
 from workbench.ir.dependence import DataFlow, deciders, defined_by
 from workbench.ir.dtypes import (
@@ -74,6 +74,7 @@ from workbench.ir.expressions import (
     gpu_variable,
 )
 from workbench.ir.function import Definition, Function
+from workbench.ir.interning import cached, clear_caches
 from workbench.ir.matrix_instructions import (
     MATRIX_INSTRUCTIONS,
     MATRIX_ROW,

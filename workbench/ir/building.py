@@ -1,4 +1,4 @@
-"""Short ways to write IR by hand.
+"""Short ways to build IR, by hand or in a pass.
 
 A, B = (buffer(name, "float32", (8,)) for name in "AB")
 i = variable("i", 0, 8)
@@ -9,14 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 from workbench.errors import ArgumentError, ProgramError, suggest
 from workbench.ir.dtypes import INDEX, DType, as_dtype
 from workbench.ir.expressions import (
+    FALSE,
     TRUE,
     ZERO,
+    Apply,
     Buffer,
     Call,
     Element,
@@ -108,6 +110,24 @@ def when(condition: Expr, *body: Stmt | Body, otherwise: Stmt | Body = ()) -> If
     return If(condition, as_body(body), as_body(otherwise))
 
 
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    """The conjunction, with repeats and constant truths left out."""
+    needed = [condition for condition in dict.fromkeys(conditions) if condition is not TRUE]
+    return FALSE if FALSE in needed else reduce(Expr.__and__, needed) if needed else TRUE
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that `&` joins."""
+    parts, pending = [], [condition]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Apply) and part.op == "and":
+            pending += reversed(part.args)
+        elif part is not TRUE:
+            parts.append(part)
+    return parts
+
+
 def guarded(condition: Expr, body: Body) -> Body:
     """The body under an If, or the body alone if the condition is TRUE or the body is empty."""
     return body if condition is TRUE or not body else (If(condition, body),)
@@ -144,10 +164,8 @@ def from_sympy(formula: Any) -> Expr:
     if formula.func is sympy.floor:
         numerator, denominator = sympy.fraction(sympy.together(formula.args[0]))
         return from_sympy(numerator) // from_sympy(denominator)
-    op = {sympy.Add: "add", sympy.Mul: "mul", sympy.Min: "min", sympy.Max: "max", sympy.Mod: "mod"}.get(
-        formula.func
-    )
-    if op is None:
+    ops = {sympy.Add: "add", sympy.Mul: "mul", sympy.Min: "min", sympy.Max: "max", sympy.Mod: "mod"}
+    if formula.func not in ops:
         fix = "use symbols and whole numbers with +, -, *, // and %"
         raise ArgumentError("use", f"{formula} as a size", "it may not be a whole number", fix)
-    return reduce(lambda a, b: apply(op, a, b), map(from_sympy, formula.args))
+    return reduce(partial(apply, ops[formula.func]), map(from_sympy, formula.args))

@@ -15,13 +15,12 @@ MAX_EXPANSIONS = 20_000
 
 
 def _arguments(call: Call, definition: Definition) -> dict[Var, Expr]:
+    """The argument that a call gives for each parameter."""
     by_position = len(call.args) - len(call.keywords)
     rest = {param.name: param for param in definition.params[by_position:]}
     if len(call.args) != len(definition.params) or set(call.keywords) != set(rest):
-        expected = f"{call.name}({', '.join(param.name for param in definition.params)})"
-        raise ProgramError(
-            "replace", f"the call {call}", f"it is defined as {expected}", "give each argument once"
-        )
+        reason = f"it is defined as {call.name}({', '.join(param.name for param in definition.params)})"
+        raise ProgramError("replace", f"the call {call}", reason, "give each argument once")
     return dict(zip([*definition.params[:by_position], *(rest[name] for name in call.keywords)], call.args))
 
 
@@ -70,10 +69,8 @@ def expand_calls(
         call = statement.call
         definition = definitions[call.name]
         if isinstance(definition.body, Expr) or call.name in callers:
-            reason = "it stands for a value, or for itself"
-            raise ProgramError(
-                "replace", f"the statement {call}", reason, "define it as a tuple of statements"
-            )
+            reason, fix = "it stands for a value, or for itself", "define it as a tuple of statements"
+            raise ProgramError("replace", f"the statement {call}", reason, fix)
         instance = substitute(definition.body, _arguments(call, definition))
         return map_statements(instance, lambda inner: in_statement(inner, (*callers, call.name)))
 

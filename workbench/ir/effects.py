@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from workbench.ir.caching import cached
 from workbench.ir.dag import postorder
 from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
+from workbench.ir.interning import cached
 from workbench.ir.statements import Access, Body, Stmt, Sync
 from workbench.ir.traversal import TOP_LEVEL, Context, expressions, walk, walk_with_context
 

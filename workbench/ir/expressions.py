@@ -13,7 +13,7 @@ from workbench.errors import ArgumentError, Error, ProgramError, suggest
 from workbench.ir.dag import postorder
 from workbench.ir.dtypes import BOOL, INDEX, DType, as_dtype, common_type
 from workbench.ir.interning import Interned
-from workbench.ir.operators import OPERATORS
+from workbench.ir.operators import OPERATORS, operator_formula
 from workbench.ir.pickling import reduced
 from workbench.ir.printing import PRECEDENCE, Piece, call_text, expression_text, operator_text
 
@@ -88,7 +88,8 @@ class Expr(Interned):
         _set(self, "divisions", divisions)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
-        return self
+        """This node with other operands. A class whose fields are not just its operands overrides this."""
+        return type(self)(*operands) if operands else self
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
         """This node as text, given the text of its operands."""
@@ -150,9 +151,8 @@ class Expr(Interned):
         return apply("eq", self, other)
 
     def astype(self, dtype: DType | str) -> Expr:
-        return (
-            self if dtype is self.dtype or (wanted := as_dtype(dtype)) is self.dtype else Cast(self, wanted)
-        )
+        wanted = dtype if dtype is self.dtype else as_dtype(dtype)
+        return self if wanted is self.dtype else Cast(self, wanted)
 
 
 Operand = Expr | int | float
@@ -230,10 +230,9 @@ class Apply(Expr):
         return Apply(self.op, operands, self.dtype)
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
-        symbol = OPERATORS[self.op].symbol
-        return (
-            operator_text(symbol, operands, self.dtype is INDEX) if symbol else call_text(self.op, operands)
-        )
+        if symbol := OPERATORS[self.op].symbol:
+            return operator_text(symbol, operands, self.dtype is INDEX)
+        return call_text(self.op, operands)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -254,6 +253,8 @@ class Cast(Expr):
 
 
 class _TypedByOperands(Expr):
+    """The base of nodes whose `dtype` is worked out, and is not one of their fields."""
+
     __slots__ = ("dtype",)
 
 
@@ -268,9 +269,6 @@ class Select(_TypedByOperands):
     def __post_init__(self) -> None:
         self._derive((self.condition, self.then, self.otherwise), nests=True)
         _set(self, "dtype", self.then.dtype)
-
-    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
-        return Select(*operands)
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
         return call_text("where", operands)
@@ -361,9 +359,6 @@ class Shuffle(_TypedByOperands):
         self._derive((self.value, self.distance))
         _set(self, "dtype", self.value.dtype)
 
-    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
-        return Shuffle(*operands)
-
     def spell(self, operands: Sequence[Piece]) -> Piece:
         return call_text("shuffle_xor", operands)
 
@@ -386,10 +381,9 @@ class Buffer(Interned):
     scope: Scope = Scope.GLOBAL
 
     def __setitem__(self, indices: Any, value: Any) -> NoReturn:
+        reason = "a buffer holds no data, and a store is a statement"
         fix = f"write ir.Store({self.name}[i], value), and put that in a body"
-        raise ProgramError(
-            "assign to", repr(self.name), "a buffer holds no data, and a store is a statement", fix
-        )
+        raise ProgramError("assign to", repr(self.name), reason, fix)
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Element:
         given = indices if isinstance(indices, tuple) else (indices,)
@@ -414,11 +408,8 @@ def const(value: Any, dtype: DType = INDEX) -> Const:
     """`value` as a constant of `dtype`, rounded to it."""
     if dtype is INDEX and type(value) is int:
         return Const(value, INDEX)
-    if (
-        isinstance(value, str | Expr)
-        or not hasattr(value, "__float__")
-        or getattr(value, "free_symbols", None)
-    ):
+    is_symbolic = isinstance(value, Expr) or getattr(value, "free_symbols", None)
+    if is_symbolic or isinstance(value, str) or not hasattr(value, "__float__"):
         fix = "use numbers, and variables from wb.var"
         raise ProgramError("compute with", repr(value), f"a {type(value).__name__} is not a number", fix)
     if dtype.is_float:
@@ -471,8 +462,6 @@ def gpu_variable(axis: str, extent: Operand) -> Var:
 def _formula(node: Expr, operands: list[Any]) -> Any:
     """One node as a SymPy formula, given the formulas of its operands."""
     import sympy
-
-    from workbench.ir.formulas import operator_formula
 
     match node:
         case Const(value):

@@ -22,9 +22,8 @@ def fingerprint(root: Any) -> str:
             return repr(part)
         if part not in numbers:
             # Operands come first, so that a long chain needs no deep recursion.
-            for node in (
-                postorder(part, lambda node: node not in numbers) if isinstance(part, Expr) else [part]
-            ):
+            nodes = postorder(part, lambda node: node not in numbers) if isinstance(part, Expr) else [part]
+            for node in nodes:
                 if node not in numbers:
                     digest.update(f"{type(node).__name__}{text(node.fields())};".encode())
                     numbers[node] = f"#{len(numbers)}"

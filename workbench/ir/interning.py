@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from operator import methodcaller
 from threading import RLock
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import ref
+
+_KEPT = 1 << 11  # results for each analysis, so that memory stays flat
+_caches: list[Any] = []
+
+Analysis = TypeVar("Analysis", bound=Callable[..., Any])
 
 
 class _Entry(ref):  # type: ignore[type-arg]
@@ -60,3 +65,14 @@ class Interned(metaclass=_Interning):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.fields()
+
+
+def cached(analysis: Analysis) -> Analysis:
+    """Remember an analysis's latest results. A look-up of an interned argument hashes only its address."""
+    _caches.append(remembering := lru_cache(_KEPT)(analysis))
+    return cast(Analysis, remembering)
+
+
+def clear_caches() -> None:
+    for analysis in _caches:
+        analysis.cache_clear()

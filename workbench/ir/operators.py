@@ -1,8 +1,9 @@
-"""The meaning of each operator: its type rule, its NumPy form and its CUDA form."""
+"""The meaning of each operator: its type rule, and its forms in NumPy, CUDA and SymPy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator as python_operators
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -77,3 +78,16 @@ OPERATORS = {
         Operator("rint", 1, "float", np.rint, "rint"),
     )
 }
+
+
+def operator_formula(op: str, operands: Sequence[Any], is_boolean: bool) -> Any:
+    """Apply an operator to SymPy formulas. One that SymPy lacks becomes a function of that name."""
+    import sympy
+
+    if op in ("add", "sub", "mul", "div", "neg", "lt", "le", "gt", "ge"):
+        return getattr(python_operators, "truediv" if op == "div" else op)(*operands)
+    if op in ("abs", "min", "max", "eq", "ne") or (is_boolean and op in ("and", "or", "not", "xor")):
+        return getattr(sympy, op.capitalize())(*operands)
+    if op == "mod":
+        return sympy.Mod(*operands, evaluate=False)  # as written; SymPy's own rules for it are slow
+    return sympy.floor(operands[0] / operands[1]) if op == "floordiv" else sympy.Function(op)(*operands)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from workbench.errors import ProgramError
 from workbench.ir.dag import transform
-from workbench.ir.expressions import Buffer, Element, Expr, Operand, Var, const
+from workbench.ir.expressions import Element, Expr, Operand, Var, const
 from workbench.ir.function import Function
 from workbench.ir.statements import Body, Stmt, as_body
 from workbench.ir.traversal import TOP_LEVEL, Context
@@ -48,15 +48,14 @@ def rewrite(
                     rebuilt += rebuild(_checked(statement, changed), context)
                     continue
                 statement = changed
-            if statement.body_fields:
-                inner = {
-                    name: rebuild(getattr(statement, name), context.inside(statement, name))
-                    for name in statement.body_fields
-                }
-                statement = _with_fields(statement, inner)
-            results: Body = (statement,)
+            changes = {}
+            for name in statement.body_fields:
+                old = getattr(statement, name)
+                if old and (new := rebuild(old, context.inside(statement, name))) != old:
+                    changes[name] = new
+            results: Body = (_with_fields(statement, changes) if changes else statement,)
             if rule:
-                results = apply_rule(map_parts(statement, lambda root: transform(root, apply_rule)))
+                results = apply_rule(map_parts(results[0], lambda root: transform(root, apply_rule)))
             for result in results:
                 changed = after(result, context) if after else result
                 rebuilt += (changed,) if isinstance(changed, Stmt) else _checked(result, changed)
@@ -73,13 +72,10 @@ def _checked(node: Expr | Stmt, result: Any) -> Any:
     return result if isinstance(result, Expr) else as_body(result)
 
 
-def _with_fields(statement: Stmt, fields: Mapping[str, Any]) -> Stmt:
-    """A copy of the statement with these fields, or the statement itself if it has them already."""
-    for name, value in fields.items():
-        if value != getattr(statement, name):
-            names = statement.__match_args__
-            return type(statement)(*[fields[n] if n in fields else getattr(statement, n) for n in names])
-    return statement
+def _with_fields(statement: Stmt, changes: Mapping[str, Any]) -> Stmt:
+    """A quicker `dataclasses.replace`."""
+    fields = [changes.get(name, getattr(statement, name)) for name in statement.__match_args__]
+    return type(statement)(*fields)
 
 
 def map_parts(
@@ -88,15 +84,16 @@ def map_parts(
     on_body: Callable[[Body], Body] | None = None,
 ) -> Stmt:
     """The statement with its own expressions and bodies passed through these functions, one level deep."""
-    fields: dict[str, Any] = {}
-    if on_expr:
-        for name in statement.expression_fields:
-            if (old := getattr(statement, name)) is not None:
-                fields[name] = tuple(map(on_expr, old)) if type(old) is tuple else on_expr(old)
-    if on_body:
-        for name in statement.body_fields:
-            fields[name] = on_body(getattr(statement, name))
-    return _with_fields(statement, fields)
+    changes: dict[str, Any] = {}
+    for name in statement.expression_fields:
+        if on_expr and (old := getattr(statement, name)) is not None:
+            new = tuple(map(on_expr, old)) if type(old) is tuple else on_expr(old)
+            if new != old:
+                changes[name] = new
+    for name in statement.body_fields:
+        if on_body and (inner := on_body(old := getattr(statement, name))) != old:
+            changes[name] = inner
+    return _with_fields(statement, changes) if changes else statement
 
 
 def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
@@ -113,19 +110,13 @@ def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
     return visit(body)
 
 
-def map_elements(body: Body, change: Callable[[Element], Expr], only: Iterable[Buffer] | None = None) -> Body:
-    """Pass each load and store target through `change`, or those of the buffers in `only`."""
-    wanted = None if only is None else frozenset(only)
-
-    def holds_one(node: Expr) -> bool:
-        return bool(node.buffers) and (wanted is None or not wanted.isdisjoint(node.buffers))
+def map_elements(body: Body, change: Callable[[Element], Expr]) -> Body:
+    """Pass each load and store target through `change`."""
 
     def rule(node: Expr) -> Expr:
-        return (
-            change(node) if isinstance(node, Element) and (wanted is None or node.buffer in wanted) else node
-        )
+        return change(node) if isinstance(node, Element) else node
 
-    return map_expressions(body, lambda root: transform(root, rule, holds_one) if holds_one(root) else root)
+    return map_expressions(body, lambda root: transform(root, rule, lambda node: node.buffers))
 
 
 def replace_expressions(body: Body, new: Mapping[Expr, Expr]) -> Body:

@@ -123,10 +123,9 @@ class Store(Stmt):
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, Element):
+            culprit = f"`{getattr(self.target, 'name', self.target)}`"
             fix = "store to a buffer's element, such as B[i], or B[()] where its shape is ()"
-            raise ProgramError(
-                "store to", f"`{getattr(self.target, 'name', self.target)}`", "it is no element", fix
-            )
+            raise ProgramError("store to", culprit, "it is no element", fix)
         if not isinstance(self.value, Expr) or self.value.dtype is not self.target.dtype:
             object.__setattr__(self, "value", _converted(self.value, self.target.dtype))
 

@@ -49,8 +49,7 @@ TOP_LEVEL = Context()
 
 def bodies(statement: Stmt) -> list[Body]:
     """The bodies directly inside a statement."""
-    names = statement.body_fields
-    return [getattr(statement, name) for name in names] if names else []
+    return [getattr(statement, name) for name in statement.body_fields]
 
 
 def walk(body: Body) -> Iterator[Stmt]:

@@ -29,12 +29,9 @@ def _verify(body: Body, outer: set[Buffer | Var]) -> None:
         for root in expressions(statement):
             for var in sorted(root.variables - declared - own, key=str):
                 if var.role is not Role.GPU:
-                    _refuse(
-                        statement,
-                        f"{var.name!r} has no value here",
-                        "use it inside its loop, or after its Let",
-                    )
-            for buffer in sorted(root.buffers - declared, key=lambda each: each.name):
+                    fix = "use it inside its loop, or after its Let"
+                    _refuse(statement, f"{var.name!r} has no value here", fix)
+            for buffer in sorted(root.buffers - declared, key=lambda used: used.name):
                 fix = "add it to the parameters" if buffer.scope is Scope.GLOBAL else "put an Allocate before"
                 _refuse(statement, f"the {buffer.scope} buffer {buffer.name!r} is not declared here", fix)
         match statement:

@@ -18,31 +18,32 @@ def bind_axes(function: ir.Function) -> ir.Function:
                 B[i, j] = 0.0
     """
     function = with_launch_shape(function)
-    loops = [statement for statement in ir.walk(function.body) if isinstance(statement, ir.For)]
-    value_of = {
-        loop: ir.ZERO if _runs_once(loop) else function.id(loop.axis) if loop.axis else loop.var
-        for loop in loops
-    }
-
-    def bind(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
-        values = {loop.var: value_of[loop] for loop in context.loops}
-        statement = ir.map_parts(statement, lambda root: ir.substitute(root, values))
-        if isinstance(statement, ir.For) and statement.axis:
-            return replace(statement, var=function.id(statement.axis))
-        return statement.body if isinstance(statement, ir.For) and _runs_once(statement) else statement
-
     notes = []
-    for loop in loops:
-        if loop.axis:
-            launched = function.extent(loop.axis)
-            share = f", and uses {loop.stop} of the {launched} launched" if loop.stop is not launched else ""
-            notes.append(f"The loop {loop.var.name!r} becomes {loop.axis}{share}.")
-    notes.append(
-        f"The launch has {_counted(function.grid, 'block')} of {_counted(function.block, 'thread')}."
-    )
-    values = {loop.var: value for loop, value in value_of.items()}
-    labels = tuple((name, ir.substitute(index, values)) for name, index in function.labels)
-    return replace(function, labels=labels).with_body(ir.rewrite(function.body, after=bind), *notes)
+    values_inside: dict[ir.Stmt, dict[ir.Var, ir.Expr]] = {}  # of the loop variables in a statement's bodies
+
+    def bind(statement: ir.Stmt, context: ir.Context) -> ir.Stmt:
+        values = values_inside[context.path[-1]] if context.path else {}
+        statement = ir.map_parts(statement, lambda root: ir.substitute(root, values))
+        if isinstance(statement, ir.For):
+            var, stop = function.id(statement.axis) if statement.axis else statement.var, statement.stop
+            values = values | {statement.var: ir.ZERO if _runs_once(statement) else var}
+            if statement.axis:
+                share = f", and uses {stop} of the {var.stop} launched" if stop is not var.stop else ""
+                notes.append(f"The loop {statement.var.name!r} becomes {statement.axis}{share}.")
+                statement = replace(statement, var=var)
+        values_inside[statement] = values
+        return statement
+
+    def drop_unit_loop(statement: ir.Stmt, _: ir.Context) -> ir.Stmt | ir.Body:
+        if isinstance(statement, ir.For) and not statement.axis and _runs_once(statement):
+            return statement.body
+        return statement
+
+    body = ir.rewrite(function.body, before=bind, after=drop_unit_loop)
+    everywhere = {var: value for values in values_inside.values() for var, value in values.items()}
+    labels = tuple((name, ir.substitute(index, everywhere)) for name, index in function.labels)
+    launch = f"The launch has {_counted(function.grid, 'block')} of {_counted(function.block, 'thread')}."
+    return replace(function, labels=labels).with_body(body, *notes, launch)
 
 
 def _runs_once(loop: ir.For) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 
 from workbench import ir
 from workbench.errors import ProgramError
@@ -20,12 +19,19 @@ class SubexpressionEliminator:
         self._sure: dict[ir.Expr, set[ir.Expr]] = {}
 
     def eliminate(self, body: ir.Body) -> ir.Body:
+        """The body with shared values named. A run ends before a store that reads what it has written."""
         rebuilt: list[ir.Stmt] = []
-        for run in _runs(body):
-            rebuilt += (
-                self._stores(run) if isinstance(run, list) else [ir.map_parts(run, None, self.eliminate)]
-            )
-        return tuple(rebuilt)
+        run: list[ir.Store] = []
+        for statement in body:
+            written = {store.target.buffer for store in run}
+            if run and not (isinstance(statement, ir.Store) and written.isdisjoint(statement.value.buffers)):
+                rebuilt += self._stores(run)
+                run = []
+            if isinstance(statement, ir.Store):
+                run.append(statement)
+            else:
+                rebuilt.append(ir.map_parts(statement, None, self.eliminate))
+        return (*rebuilt, *self._stores(run)) if run else tuple(rebuilt)
 
     def _stores(self, stores: list[ir.Store]) -> list[ir.Stmt]:
         """The stores, after a Let for each value that they share.
@@ -63,8 +69,8 @@ class SubexpressionEliminator:
                     self.eliminate((ir.Store(result, branch),)) for branch in (value.then, value.otherwise)
                 )
                 before += [ir.Allocate(result.buffer), ir.If(value.condition, *branches)]
-            elif uses[node] > 1 and not _is_trivial(value):
-                new[node] = var = ir.Var(self._name(_hint(value)), value.dtype, role=ir.Role.TEMPORARY)
+            elif uses[node] > 1 and (hint := _name_for(value)) is not None:
+                new[node] = var = ir.Var(self._name(hint), value.dtype, role=ir.Role.TEMPORARY)
                 before.append(ir.Let(var, value))
         return [*before, *(ir.Store(store.target, new.get(store.value, store.value)) for store in stores)]
 
@@ -92,37 +98,15 @@ def is_value(node: ir.Expr) -> bool:
     return node.dtype is not ir.INDEX or bool(node.buffers)
 
 
-def _runs(body: ir.Body) -> Iterator[ir.Stmt | list[ir.Store]]:
-    """The statements, with neighbouring stores together as long as none reads what another writes."""
-    run: list[ir.Store] = []
-    for statement in body:
-        written = {store.target.buffer for store in run}
-        if run and not (isinstance(statement, ir.Store) and written.isdisjoint(statement.value.buffers)):
-            yield run
-            run = []
-        if isinstance(statement, ir.Store):
-            run.append(statement)
-        else:
-            yield statement
-    if run:
-        yield run
-
-
 def _may_fail(index: ir.Expr) -> bool:
     """Whether it is index arithmetic that may divide by zero, or be checked, outside its branch."""
     return not is_value(index) and index.nesting > 0
 
 
-def _is_trivial(value: ir.Expr) -> bool:
-    """Whether a name would gain nothing."""
+def _name_for(value: ir.Expr) -> str | None:
+    """What to call a value, or None if a name would gain nothing. A load is named after its buffer."""
     while isinstance(value, ir.Cast):
         value = value.value
-    is_register = isinstance(value, ir.Element) and value.buffer.scope is ir.Scope.LOCAL
-    return is_register or isinstance(value, ir.Const | ir.Var | ir.Shuffle)
-
-
-def _hint(value: ir.Expr) -> str:
-    """What to call a value: a load is named after its buffer."""
-    while isinstance(value, ir.Cast):
-        value = value.value
-    return value.buffer.name.lower() if isinstance(value, ir.Element) else "t"
+    if isinstance(value, ir.Element):
+        return None if value.buffer.scope is ir.Scope.LOCAL else value.buffer.name.lower()
+    return None if isinstance(value, ir.Const | ir.Var | ir.Shuffle) else "t"

@@ -16,11 +16,8 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
     Before, with a 32 x 32 tile padded by 1:      After:
         T[i, j] = tile[j, i]                          T[32*i + j] = tile[33*j + i]
     """
-    layouts = {
-        s.buffer: s.layout
-        for s in ir.walk(function.body)
-        if isinstance(s, ir.Allocate) and s.layout != ir.Layout()
-    }
+    declared = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.Allocate))
+    layouts = {tile.buffer: tile.layout for tile in declared if tile.layout != ir.Layout()}
     stored = {buffer: _as_stored(buffer, layout) for buffer, layout in layouts.items() if buffer.shape}
 
     def flatten(element: ir.Element) -> ir.Element:
@@ -38,15 +35,11 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
                 raise ScheduleError("load", f"fragments from {source.buffer.name!r}", reason, fix)
         return statement
 
-    notes = [
-        f"{buffer.name} is stored as {list(new.shape)}{_remark(layouts[buffer])}."
-        for buffer, new in stored.items()
-    ]
+    notes = []
+    for buffer, new in stored.items():
+        swizzle = f", swizzled in groups of {layouts[buffer].swizzle}" if layouts[buffer].swizzle else ""
+        notes.append(f"{buffer.name} is stored as {list(new.shape)}{swizzle}.")
     return function.with_body(ir.map_statements(ir.map_elements(function.body, flatten), declare), *notes)
-
-
-def _remark(layout: ir.Layout) -> str:
-    return f", swizzled in groups of {layout.swizzle}" if layout.swizzle else ""
 
 
 def _as_stored(buffer: ir.Buffer, layout: ir.Layout) -> ir.Buffer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from workbench import ir
 
@@ -16,6 +17,7 @@ def guard_around(
     """`if condition: body`, cut into pieces around the exempt statements, which `unguarded` replaces."""
     if not any(map(is_exempt, ir.walk(body))):
         return ir.guarded(condition, body)
+    inside = partial(guard_around, condition, is_exempt=is_exempt, unguarded=unguarded)
     rebuilt: list[ir.Stmt] = []
     piece: list[ir.Stmt] = []
     for statement in body:
@@ -24,17 +26,10 @@ def guard_around(
         elif isinstance(statement, ir.Allocate):  # later pieces must see what is declared
             outside = (statement,)
         elif isinstance(statement, ir.Let):
-            outside = (
-                ir.Let(
-                    statement.var, ir.Select(condition, statement.value, ir.const(0, statement.value.dtype))
-                ),
-            )
+            value = ir.Select(condition, statement.value, ir.const(0, statement.value.dtype))
+            outside = (ir.Let(statement.var, value),)
         elif any(map(is_exempt, ir.walk((statement,)))):
-            outside = (
-                ir.map_parts(
-                    statement, None, lambda inner: guard_around(condition, inner, is_exempt, unguarded)
-                ),
-            )
+            outside = (ir.map_parts(statement, None, inside),)
         else:
             piece.append(statement)
             continue

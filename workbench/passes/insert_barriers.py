@@ -90,10 +90,8 @@ class _BarrierPlacer:
         rebuilt = ir.map_parts(statement, None, in_inner_body)
         may_skip = serial_loop and bounds(serial_loop.stop - serial_loop.start)[0] < 1
         synchronizes = bool(parts) and not may_skip and all(part.synchronizes for part in parts)
-        head, tail = (
-            [use for part in parts for use in part.head],
-            [use for part in parts for use in part.tail],
-        )
+        head = [use for part in parts for use in part.head]
+        tail = [use for part in parts for use in part.tail]
         return (rebuilt,), _Summary(own + head, tail if synchronizes else own + tail, synchronizes)
 
     def _needs_barrier(self, earlier: list[ir.Use], later: list[ir.Use]) -> bool:

@@ -31,15 +31,18 @@ def with_launch_shape(function: ir.Function) -> ir.Function:
     return replace(function, grid=tuple(extents[: len(BLOCK_AXES)]), block=tuple(extents[len(BLOCK_AXES) :]))
 
 
+def is_size(expr: ir.Expr) -> bool:
+    """Whether it is made of numbers and symbolic sizes alone, and so is known before the launch."""
+    return not expr.buffers and all(var.role is ir.Role.SIZE for var in expr.variables)
+
+
 def _largest_stop(loop: ir.For) -> ir.Expr:
     """A bound on the loop's stop that the host can work out before the launch."""
-    for stop in (loop.stop, loop.var.stop):
-        known = (
-            stop is not None and not stop.buffers and all(var.role is ir.Role.SIZE for var in stop.variables)
-        )
-        if stop is not None and known and bounds(loop.start)[0] >= 0:
+    is_nonnegative = bounds(loop.start)[0] >= 0
+    for stop in (loop.stop, loop.var.stop) if is_nonnegative else ():
+        if stop is not None and is_size(stop):
             return stop
-    if bounds(loop.start)[0] < 0 or bounds(loop.stop)[1] == inf:
+    if not is_nonnegative or bounds(loop.stop)[1] == inf:
         reason = "ids start at 0, and the launch must be known before the kernel runs"
         raise ScheduleError("bind", repr(loop.var.name), reason, "give its variable a range within [0, size)")
     return ir.const(bounds(loop.stop)[1])

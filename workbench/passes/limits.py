@@ -22,9 +22,8 @@ def _bytes(function: ir.Function, scope: ir.Scope) -> dict[ir.Buffer, int]:
     for buffer in ir.allocations(function.body, scope):
         if buffer.static_shape is None:
             reason = f"its shape {buffer.shape} is not known when the kernel is compiled"
-            raise ScheduleError(
-                "keep", f"{buffer.name!r} in {scope} memory", reason, "let localize_buffers shrink it"
-            )
+            fix = "let localize_buffers shrink it"
+            raise ScheduleError("keep", f"{buffer.name!r} in {scope} memory", reason, fix)
         size = math.prod(buffer.static_shape) * buffer.dtype.itemsize
         sizes[buffer] = -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
     return sizes
@@ -33,19 +32,15 @@ def _bytes(function: ir.Function, scope: ir.Scope) -> dict[ir.Buffer, int]:
 def check_memory(function: ir.Function) -> None:
     """Refuse a function that needs more shared or local memory than its target has."""
     target = function.target
-    for scope, limit in (
-        (ir.Scope.SHARED, target.max_shared_bytes),
-        (ir.Scope.LOCAL, target.max_local_bytes),
-    ):
+    limits = {ir.Scope.SHARED: target.max_shared_bytes, ir.Scope.LOCAL: target.max_local_bytes}
+    for scope, limit in limits.items():
         sizes = _bytes(function, scope)
-        if sum(sizes.values()) > limit:
+        if (total := sum(sizes.values())) > limit:
             largest = sorted(sizes, key=lambda buffer: -sizes[buffer])[:6]
-            raise ScheduleError(
-                "fit",
-                " and ".join(f"{buffer.name!r} ({sizes[buffer]} bytes)" for buffer in largest),
-                f"{sum(sizes.values())} bytes of {scope} memory are needed; the {target.name} allows {limit}",
-                "use smaller tiles, or place them at a loop further in",
-            )
+            culprit = " and ".join(f"{buffer.name!r} ({sizes[buffer]} bytes)" for buffer in largest)
+            reason = f"{total} bytes of {scope} memory are needed; the {target.name} allows {limit}"
+            fix = "use smaller tiles, or place them at a loop further in"
+            raise ScheduleError("fit", culprit, reason, fix)
 
 
 def check_limits(function: ir.Function, sizes: Mapping[str, int] | None = None) -> None:
@@ -69,12 +64,8 @@ def check_limits(function: ir.Function, sizes: Mapping[str, int] | None = None) 
     for axis, limit in zip(GPU_AXES, target.max_grid + target.max_block):
         if extents[axis] > limit:
             kind, roomiest = ("grid", BLOCK_AXES[0]) if axis in BLOCK_AXES else ("block", THREAD_AXES[0])
-            reason = (
-                f"{kind} {axis[-1]} would be {extents[axis]}, and the {target.name} allows {limit} on {axis}"
-            )
-            fix = (
-                "split the loop"
-                if axis == roomiest
-                else f"bind it to {roomiest}, which allows more, or split it"
-            )
+            allowed = f"the {target.name} allows {limit} on {axis}"
+            reason = f"{kind} {axis[-1]} would be {extents[axis]}, and {allowed}"
+            rebind = f"bind it to {roomiest}, which allows more, or split it"
+            fix = "split the loop" if axis == roomiest else rebind
             raise ScheduleError("bind", culprit(axis), reason, fix)

@@ -6,19 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from workbench import ir
-from workbench.arith import (
-    Linear,
-    common_terms,
-    digits,
-    form_bounds,
-    is_bounded,
-    may_overlap,
-    simple_form,
-    simplify,
-    span,
-    tells_apart,
-)
+from workbench import arith, ir
 from workbench.errors import ScheduleError
 from workbench.passes.ownership import foreign_reads
 from workbench.targets import BLOCK_AXES, GPU_AXES
@@ -85,16 +73,12 @@ def _moved(body: ir.Body, moved: dict[ir.Element, ir.Element]) -> ir.Body:
     """The body with each element replaced as `moved` says, also where one stands in another's index."""
     changed = {element.buffer for element in moved}
     for element in [inner for outer in moved for index in outer.indices for inner in ir.loads(index)]:
-        while element in moved and (simpler := simplify(element)) not in moved:
+        while element in moved and (simpler := arith.simplify(element)) not in moved:
             assert isinstance(simpler, ir.Element)  # it was simplified along with the index that it stands in
             moved[simpler], element = moved[element], simpler
 
     def change(root: ir.Expr) -> ir.Expr:
-        if changed.isdisjoint(root.buffers):
-            return root
-        return ir.transform(
-            root, rule, lambda node: node not in moved and not changed.isdisjoint(node.buffers)
-        )
+        return ir.transform(root, rule, lambda node: node not in moved and changed & node.buffers)
 
     def rule(node: ir.Expr) -> ir.Expr:
         if isinstance(node, ir.Element) and node in moved:
@@ -117,24 +101,16 @@ def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var])
     variables = {var for element in elements for var in element.variables}
     axes = BLOCK_AXES if buffer.scope is ir.Scope.SHARED else GPU_AXES
     ids = {var for var in variables if var.role is ir.Role.GPU and var.name in axes}
-    varying = {
-        var
-        for var in variables
-        if (var.role is ir.Role.GPU or var not in outer) and var.role is not ir.Role.SIZE
-    } - ids
+    varying = {var for var in variables - ids if var.role is ir.Role.GPU or var not in outer}
+    varying = {var for var in varying if var.role is not ir.Role.SIZE}
 
     if allocation.origin is not None and allocation.extents is not None:  # the schedule has proved the window
-        cells = [
-            tuple(simplify(i - start) for i, start in zip(element.indices, allocation.origin))
-            for element in elements
-        ]
+        cells = _relative(elements, allocation.origin)
         window = _Shrunk(tuple(max(extent, 1) for extent in allocation.extents), cells)
         if buffer.scope is ir.Scope.SHARED:
             return window
-        packed = _packed(
-            [ir.Buffer("", buffer.dtype, tuple(map(ir.const, window.shape)))[c].offset for c in cells],
-            varying,
-        )
+        whole = ir.buffer("", buffer.dtype, window.shape)
+        packed = _packed([whole[cell].offset for cell in cells], varying)
         return packed if packed and math.prod(packed.shape) <= math.prod(window.shape) else window
 
     _require_own_cells(uses, ids - outer, varying)  # in its loop, each id has its own buffer
@@ -149,42 +125,45 @@ def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var])
         return _packed([element.offset for element in elements], varying)
     origin, shape = [], []
     for dimension, size in enumerate(buffer.shape):
-        interval = span([element.indices[dimension] for element in elements], varying)
+        interval = arith.span([element.indices[dimension] for element in elements], varying)
         if interval is None:
             return None
         keeps_padding = dimension > 0 and interval[0] is ir.ZERO and isinstance(size, ir.Const)
         origin.append(interval[0])
         shape.append(size.value if keeps_padding and isinstance(size, ir.Const) else interval[1])
-    return _Shrunk(
-        tuple(shape),
-        [tuple(simplify(i - o) for i, o in zip(element.indices, origin)) for element in elements],
-    )
+    return _Shrunk(tuple(shape), _relative(elements, origin))
 
 
-def _varying_parts(offsets: Sequence[ir.Expr], varying: set[ir.Var]) -> list[Linear]:
+def _relative(elements: Sequence[ir.Element], origin: Sequence[ir.Expr]) -> list[tuple[ir.Expr, ...]]:
+    """Each element's indices, counted from `origin`."""
+    return [tuple(arith.simplify(i - start) for i, start in zip(cell.indices, origin)) for cell in elements]
+
+
+def _varying_parts(offsets: Sequence[ir.Expr], varying: set[ir.Var]) -> list[arith.Linear]:
     """The offsets without the terms that all share and that do not vary."""
-    forms = [simple_form(offset) for offset in offsets]
-    fixed = common_terms(forms).only(lambda atom: not atom.buffers and atom.variables.isdisjoint(varying))
+    forms = [arith.simple_form(offset) for offset in offsets]
+    shared = arith.common_terms(forms)
+    fixed = shared.only(lambda atom: not atom.buffers and atom.variables.isdisjoint(varying))
     return [form - fixed for form in forms]
 
 
 def _packed(offsets: Sequence[ir.Expr], varying: set[ir.Var]) -> _Shrunk | None:
     """A shape with no gaps for the cells that these offsets reach, or None if they are unbounded."""
     parts = _varying_parts(offsets, varying)
-    if not all(map(is_bounded, parts)):
+    if not all(map(arith.is_bounded, parts)):
         return None
-    packing = digits(parts)
+    packing = arith.digits(parts)
     return _Shrunk(packing.counts, [tuple(digit.expr() for digit in cell) for cell in packing.digits])
 
 
 def _reads_own_writes(uses: Sequence[ir.Use], ids: set[ir.Var], varying: set[ir.Var]) -> bool:
     """Whether each thread or block, told apart by `ids`, reads only cells that it writes itself."""
-    if tells_apart([simple_form(element.offset) for element in _distinct(uses)], ids):
+    if arith.tells_apart([arith.simple_form(element.offset) for element in _distinct(uses)], ids):
         return True
     parts = _varying_parts([use.element.offset for use in uses], varying)
-    if any(part.involving(ids).terms or not is_bounded(part) for part in parts):
+    if any(part.involving(ids).terms or not arith.is_bounded(part) for part in parts):
         return False
-    boxes = [[form_bounds(digit) for digit in cell] for cell in digits(parts).digits]
+    boxes = [[arith.form_bounds(digit) for digit in cell] for cell in arith.digits(parts).digits]
     filled = [box for box, use in zip(boxes, uses) if use.writes]
     return all(
         any(all(low <= a and b <= high for (a, b), (low, high) in zip(box, whole)) for whole in filled)
@@ -199,12 +178,9 @@ def _require_own_cells(uses: Sequence[ir.Use], ids: set[ir.Var], varying: set[ir
         buffer = uses[0].element.buffer
         other = "block" if all(id.name in BLOCK_AXES for id in dividing) else "thread"
         accesses = " and ".join(map(str, _distinct(uses)[:3]))
-        raise ScheduleError(
-            "keep",
-            f"{buffer.name!r} in {buffer.scope} memory",
-            f"with {accesses}, a {other} may read a cell that another {other} wrote",
-            "keep it in shared memory" if other == "thread" else "compute it in a launch of its own",
-        )
+        reason = f"with {accesses}, a {other} may read a cell that another {other} wrote"
+        fix = "keep it in shared memory" if other == "thread" else "compute it in a launch of its own"
+        raise ScheduleError("keep", f"{buffer.name!r} in {buffer.scope} memory", reason, fix)
 
 
 def _require_own_block(function: ir.Function, uses: Sequence[ir.Use]) -> None:
@@ -213,12 +189,8 @@ def _require_own_block(function: ir.Function, uses: Sequence[ir.Use]) -> None:
     for read in foreign_reads(function, uses, BLOCK_AXES):
         ids = {function.id(axis) for axis in BLOCK_AXES if function.extent(axis) is not ir.ONE}
         for write in written:
-            forms = [simple_form(read.offset), simple_form(write.offset)]
-            if may_overlap(*forms) and not tells_apart(forms, ids):
+            forms = [arith.simple_form(read.offset), arith.simple_form(write.offset)]
+            if arith.may_overlap(*forms) and not arith.tells_apart(forms, ids):
                 reason = f"a block may read {read} while another writes {write}"
-                raise ScheduleError(
-                    "share",
-                    f"{read.buffer.name!r} between blocks",
-                    reason,
-                    "compute it in a launch of its own",
-                )
+                fix = "compute it in a launch of its own"
+                raise ScheduleError("share", f"{read.buffer.name!r} between blocks", reason, fix)

@@ -53,16 +53,11 @@ def lower_all_reduce(function: ir.Function) -> ir.Function:
 
 def _groups(function: ir.Function, axes: Sequence[str]) -> _ThreadGroups:
     """Divide the block into groups whose threads differ only along `axes`."""
-    extents = {
-        axis: extent.value
-        for axis, extent in zip(THREAD_AXES, function.block)
-        if isinstance(extent, ir.Const)
-    }
+    extents = {axis: n.value for axis, n in zip(THREAD_AXES, function.block) if isinstance(n, ir.Const)}
     if len(extents) < len(THREAD_AXES):
         reason = f"the block's size {function.block} is symbolic"
-        raise ScheduleError(
-            "reduce across", " and ".join(axes), reason, "split the loop, and bind its inner part"
-        )
+        fix = "split the loop, and bind its inner part"
+        raise ScheduleError("reduce across", " and ".join(axes), reason, fix)
     used = [axis for axis, extent in extents.items() if extent > 1]
 
     def numbered(chosen: list[str]) -> tuple[ir.Expr, int]:
@@ -77,9 +72,8 @@ def _groups(function: ir.Function, axes: Sequence[str]) -> _ThreadGroups:
     spacing = math.prod(extents[axis] for axis in used[:first])
     can_shuffle = used[first : first + len(inside)] == inside and WARP % spacing == 0
     in_warp = min(size & -size, WARP // spacing) if can_shuffle else 1
-    return _ThreadGroups(
-        member, size, *numbered([axis for axis in used if axis not in axes]), spacing, in_warp
-    )
+    number, count = numbered([axis for axis in used if axis not in axes])
+    return _ThreadGroups(member, size, number, count, spacing, in_warp)
 
 
 def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> ir.Body:
@@ -95,9 +89,8 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
         return _unrolled(over, shuffles)
 
     cells = math.prod(bounds(var)[1] + 1 for var in over)
-    one_by_one = (
-        cells * parts * groups.count * sum(cell.dtype.itemsize for cell in state) > _MOST_SCRATCH_BYTES
-    )
+    state_bytes = sum(cell.dtype.itemsize for cell in state)
+    one_by_one = cells * parts * groups.count * state_bytes > _MOST_SCRATCH_BYTES
     at_once = () if one_by_one else over
     shape = (*(bounds(var)[1] + 1 for var in at_once), parts, groups.count)
     scratch = [
@@ -105,10 +98,8 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
     ]
 
     def part(number: ir.Expr) -> tuple[ir.Element, ...]:
-        return tuple(
-            ir.Element(array, (simplify(array[(*at_once, number, groups.number)].offset),))
-            for array in scratch
-        )
+        offset = simplify(scratch[0][(*at_once, number, groups.number)].offset)
+        return tuple(ir.Element(array, (offset,)) for array in scratch)
 
     own = simplify(groups.member // groups.in_warp)
     leads = simplify((groups.member % groups.in_warp).equals(0))
@@ -116,17 +107,12 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
     shuffles_again = groups.in_warp == WARP and parts > 4 and WARP % parts == 0
     while parts > _MOST_READ_IN_A_ROW and not shuffles_again:
         half = (parts + 1) // 2
-        steps.append(
-            ir.guarded(
-                simplify(leads & (own < parts - half)),
-                _combine(reduction, part(own), part(own + half), str(parts)),
-            )
-        )
+        halving = _combine(reduction, part(own), part(own + half), str(parts))
+        steps.append(ir.guarded(simplify(leads & (own < parts - half)), halving))
         parts = half
     if shuffles_again:
-        steps.append(
-            (*map(ir.Store, state, part(groups.member % parts)), *_shuffles(reduction, parts, 1, "warps"))
-        )
+        loads = map(ir.Store, state, part(groups.member % parts))
+        steps.append((*loads, *_shuffles(reduction, parts, 1, "warps")))
     else:
         other = ir.variable("part", 1, parts, scratch[0].name)
         rest = _unrolled([other] * (parts > 2), _combine(reduction, state, part(other), "rest"))

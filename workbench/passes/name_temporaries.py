@@ -28,12 +28,13 @@ def _is_position(atom: ir.Expr) -> bool:
     roles = {var.role for var in atom.variables}
     if atom.buffers or ir.Role.GPU not in roles or not roles <= {ir.Role.GPU, ir.Role.SIZE}:
         return False
-    risky = (
-        n
-        for n in ir.postorder(atom)
-        if isinstance(n, ir.Checked) or getattr(n, "op", "") in ("floordiv", "mod")
-    )
-    return all(isinstance(node, ir.Apply) and isinstance(node.args[1], ir.Const) for node in risky)
+    return not any(map(_may_fail, ir.postorder(atom)))
+
+
+def _may_fail(node: ir.Expr) -> bool:
+    """Whether it is a checked index, or a division by something that may be zero."""
+    divides = isinstance(node, ir.Apply) and node.op in ("floordiv", "mod")
+    return isinstance(node, ir.Checked) or (divides and not isinstance(node.operands[1], ir.Const))
 
 
 def _name_positions(function: ir.Function) -> tuple[list[ir.Let], ir.Body]:
@@ -41,13 +42,8 @@ def _name_positions(function: ir.Function) -> tuple[list[ir.Let], ir.Body]:
 
     A part takes the name of the user's axis whose value it is, and any other is called `offset`.
     """
-    roots = ir.all_expressions(function.body)
-    indices = Counter(
-        node
-        for root in roots
-        for node in ir.postorder(root, is_value)
-        if not is_value(node) and node.operands
-    )
+    nodes = (node for root in ir.all_expressions(function.body) for node in ir.postorder(root, is_value))
+    indices = Counter(node for node in nodes if node.operands and not is_value(node))
     forms = {index: linear(index) for index in indices}
     lets: list[ir.Let] = []
 
@@ -64,9 +60,8 @@ def _name_positions(function: ir.Function) -> tuple[list[ir.Let], ir.Body]:
         if sum(indices[index] for index in users) >= least_uses:
             low, high = bounds(part.expr())
             start, stop = (ir.const(end) if isinstance(end, int) else None for end in (low, high + 1))
-            var = ir.Var(
-                fresh_name(wanted, [let.var.name for let in lets]), ir.INDEX, start, stop, ir.Role.TEMPORARY
-            )
+            unique = fresh_name(wanted, [let.var.name for let in lets])
+            var = ir.Var(unique, ir.INDEX, start, stop, ir.Role.TEMPORARY)
             lets.append(ir.Let(var, part.expr()))
             for index, times in users.items():
                 forms[index] = forms[index].plus(part, -times).plus(Linear({var: 1}), times)

@@ -62,11 +62,8 @@ def _loads_globally(body: ir.Body) -> bool:
 def _at_worst(guard: ir.Expr, counters: set[ir.Var]) -> ir.Expr | None:
     """The guard at its worst iteration. None if there is none, or if the same threads fail in every block."""
     form = slack(guard)
-    if (
-        form is None
-        or guard.buffers
-        or all(var in counters or var.name in THREAD_AXES for var in guard.variables)
-    ):
+    same_in_all_blocks = all(var in counters or var.name in THREAD_AXES for var in guard.variables)
+    if form is None or guard.buffers or same_in_all_blocks:
         return None
     moving = form.involving(counters).terms
     if not counters.issuperset(moving):

@@ -28,32 +28,25 @@ def unguard_barriers(function: ir.Function) -> ir.Function:
     def unguard(statement: ir.Stmt) -> ir.Stmt | ir.Body:
         match statement:
             case ir.If(condition) if _differs(condition) and _synchronizes(statement):
-                notes.append(
-                    f"Threads for which `{condition}` fails still reach the barriers and all-reduces in it."
-                )
+                idle = f"Threads for which `{condition}` fails"
+                notes.append(f"{idle} still reach the barriers and all-reduces in it.")
                 return split(statement)
-            case ir.For(var, start, stop, body, axis=None) if (
+            case ir.For(var, start, stop, body, kind, None) if (
                 _differs(start) or _differs(stop)
             ) and _synchronizes(statement):
                 first, last = _uniform(var.start, start, 0), _uniform(var.stop, stop, 1)
-                notes.append(
-                    f"All threads run {var.name!r} over range({first}, {last}), as it holds a barrier."
-                )
+                span = f"range({first}, {last})"
+                notes.append(f"All threads run {var.name!r} over {span}, as it holds a barrier.")
                 wide = replace(var, start=first, stop=last)
                 needed = ir.all_of(edge for edge in (wide >= start, wide < stop) if not prove(edge))
-                return ir.For(
-                    wide, first, last, split(ir.If(needed, ir.substitute(body, {var: wide}))), statement.kind
-                )
+                return ir.For(wide, first, last, split(ir.If(needed, ir.substitute(body, {var: wide}))), kind)
         return statement
 
     def split(branch: ir.If) -> ir.Body:
         # The condition is evaluated once, since the first piece may change what it reads.
         active = ir.Var("active", ir.BOOL, role=ir.Role.TEMPORARY, owner=str(next(serials)))
-        return (
-            ir.Let(active, branch.condition),
-            *_masked(active, branch.then),
-            *_masked(negated(active), branch.otherwise),
-        )
+        then, otherwise = _masked(active, branch.then), _masked(negated(active), branch.otherwise)
+        return ir.Let(active, branch.condition), *then, *otherwise
 
     return function.with_body(ir.map_statements(function.body, unguard), *notes)
 
@@ -81,9 +74,8 @@ def _uniform(declared: ir.Expr | None, actual: ir.Expr, end: int) -> ir.Expr:
         return declared
     if abs(bounds(actual)[end]) == inf:
         reason = "its length differs between threads and has no known limit, so some would wait forever"
-        raise ScheduleError(
-            "place a barrier in", f"a loop up to `{actual}`", reason, "give its variable a range"
-        )
+        fix = "give its variable a range"
+        raise ScheduleError("place a barrier in", f"a loop up to `{actual}`", reason, fix)
     return ir.const(bounds(actual)[end])
 
 
@@ -93,11 +85,8 @@ def _masked(active: ir.Expr, body: ir.Body) -> ir.Body:
     def unguarded(statement: ir.Stmt) -> ir.Body:
         if not isinstance(statement, ir.AllReduce):
             return (statement,)
-        idle = ir.loops(
-            statement.over,
-            tuple(map(ir.Store, statement.state, statement.reducer.identity)),
-            ir.LoopKind.UNROLLED,
-        )
+        identity = tuple(map(ir.Store, statement.state, statement.reducer.identity))
+        idle = ir.loops(statement.over, identity, ir.LoopKind.UNROLLED)
         return *ir.guarded(negated(active), idle), statement
 
     return guard_around(active, body, _waits_for_block, unguarded)

@@ -39,9 +39,8 @@ def _vectorized(loop: ir.For, facts: list[Linear], widener: Widener) -> ir.Body:
     length = simplify(loop.stop - loop.start)
     if not isinstance(length, ir.Const) or length.value > MAX_LANES:
         reason = f"it has {length} iterations, and a vector has a fixed number of lanes, up to {MAX_LANES}"
-        raise ScheduleError(
-            "vectorize", repr(loop.var.name), reason, "split it by 4, say, and vectorize the inner loop"
-        )
+        fix = "split it by 4, say, and vectorize the inner loop"
+        raise ScheduleError("vectorize", repr(loop.var.name), reason, fix)
     scalar = replace(loop, kind=ir.LoopKind.UNROLLED)
     if length.value < 2 or ir.waits_for(loop.body):
         why = "it runs once" if length.value < 2 else "threads work together inside it"
@@ -54,14 +53,14 @@ def _vectorized(loop: ir.For, facts: list[Linear], widener: Widener) -> ir.Body:
     settled, whole = _settle_conditions(body, lane, length.value)
     if settled:
         body = simplify_body(ir.replace_expressions(body, settled), [])
-    wide, assumed = widener.widened(body, lane, facts + facts_of(ir.all_of(whole)))
+    wide = widener.widened(body, lane, facts + facts_of(ir.all_of(whole)))
     if wide is None:
         return (scalar,)
     if whole:
         widener.notes.append(
             f"Where `{ir.all_of(whole)}` fails, the last lanes of {lane.name!r} run one by one."
         )
-    condition = ir.all_of([*assumed, *whole])
+    condition = ir.all_of([*widener.assumed, *whole])
     return wide if condition is ir.TRUE else (ir.If(condition, wide, (scalar,)),)
 
 
@@ -87,10 +86,8 @@ def _settle_conditions(
         reach = form.terms[lane] * (lanes - 1)
         hardest = simplify(ir.substitute(condition, {lane: ir.const(lanes - 1 if reach < 0 else 0)}))
         step = gcd(*(k for atom, k in form.terms.items() if atom is not lane))
-        lanes_agree = (
-            step and form.constant // step == (form.constant + reach) // step
-        )  # as in 4*t + v < 1000
-        if lanes_agree:
+        # All lanes may agree, as in 4*t + v < 1000.
+        if step and form.constant // step == (form.constant + reach) // step:
             settled[condition] = simplify(ir.substitute(condition, {lane: ir.ZERO}))
         elif condition in guards and declared.isdisjoint(condition.variables) and hardest is not ir.FALSE:
             settled[condition] = ir.TRUE

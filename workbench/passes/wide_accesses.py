@@ -8,20 +8,10 @@ from functools import reduce
 from itertools import product
 from math import gcd
 
-from workbench import ir
-from workbench.arith import (
-    Linear,
-    bounds,
-    factors,
-    facts_of,
-    known_factor,
-    negated,
-    never_negative,
-    simple_form,
-    simplify,
-)
+from workbench import arith, ir
 from workbench.errors import ScheduleError
 from workbench.ir.names import claim_name
+from workbench.passes.launch_shape import is_size
 from workbench.targets import WIDEST_ACCESS
 
 Path = ir.Expr | None  # the condition under which all lanes make an access, or None if there is no such thing
@@ -37,7 +27,7 @@ class _Paths:
 
 
 class Widener:
-    """Widens the loops of one function, and keeps the notes and the names that they share."""
+    """Widens the vectorised loops of one function, one at a time."""
 
     def __init__(self, function: ir.Function) -> None:
         self.misaligned = function.misaligned
@@ -45,27 +35,15 @@ class Widener:
         declared = (s.buffer for s in ir.walk(function.body) if isinstance(s, ir.Allocate))
         self.names = {item.name for item in (*function.params, *declared)}
 
-    def widened(
-        self, body: ir.Body, lane: ir.Var, facts: list[Linear]
-    ) -> tuple[ir.Body | None, list[ir.Expr]]:
-        """The loop over `lane` with wide accesses, or None if it has none; and what it assumes of sizes."""
-        vector = _VectorLoop(self, lane)
-        rebuilt = vector.rebuilt(body, facts)
-        return rebuilt if vector.gains else None, vector.assumed
+    def widened(self, body: ir.Body, lane: ir.Var, facts: list[arith.Linear]) -> ir.Body | None:
+        """The loop over `lane` with wide accesses, or None if it has none. It holds where `assumed` does."""
+        self.lane, self.lanes = lane, arith.bounds(lane)[1] + 1
+        self.assumed: list[ir.Expr] = []  # conditions on sizes, for the kernel to test
+        self.gains = False  # whether an access has become wide, or been hoisted
+        rebuilt = self.rebuilt(body, facts)
+        return rebuilt if self.gains else None
 
-    def new_name(self, wanted: str) -> str:
-        return claim_name(wanted, self.names)
-
-
-class _VectorLoop:
-    """One loop that is being widened. It `gains` once an access has become wide, or been hoisted."""
-
-    def __init__(self, widener: Widener, lane: ir.Var) -> None:
-        self.widener, self.lane, self.lanes = widener, lane, bounds(lane)[1] + 1
-        self.assumed: list[ir.Expr] = []
-        self.gains = False
-
-    def rebuilt(self, body: ir.Body, facts: list[Linear]) -> ir.Body:
+    def rebuilt(self, body: ir.Body, facts: list[arith.Linear]) -> ir.Body:
         """Statements that do what the body does for all lanes: wide loads, a loop over lanes, wide stores."""
         match body:
             case ():
@@ -73,25 +51,16 @@ class _VectorLoop:
             case (ir.If(condition, then, otherwise),) if (
                 self.lane not in condition.variables and not condition.buffers
             ):
-                return (
-                    ir.If(
-                        condition,
-                        self.rebuilt(then, facts + facts_of(condition)),
-                        self.rebuilt(otherwise, facts),
-                    ),
-                )
+                then = self.rebuilt(then, facts + arith.facts_of(condition))
+                return (ir.If(condition, then, self.rebuilt(otherwise, facts)),)
             case (ir.Store(target, ir.Element() as source),) if target.buffer is not source.buffer:
-                widths = [self.width(target), self.width(source)]
-                in_memory = [
-                    w for w, cell in zip(widths, (target, source)) if cell.buffer.scope is not ir.Scope.LOCAL
-                ]
-                if in_memory and min(widths) == max(in_memory) > 1:
-                    self.note(
-                        source, f"is copied to {target.buffer.name} in {self.pieces(target, min(widths))}"
-                    )
+                widths = {cell: self.width(cell) for cell in (target, source)}
+                in_memory = [widths[cell] for cell in widths if cell.buffer.scope is not ir.Scope.LOCAL]
+                if in_memory and (width := min(widths.values())) == max(in_memory) > 1:
+                    self.note(source, f"is copied to {target.buffer.name} in {self.pieces(target, width)}")
                     if source.buffer.scope is ir.Scope.LOCAL:
-                        self.note(target, f"is {self.pieces(target, min(widths))}")
-                    return self.copies(target, source, min(widths))
+                        self.note(target, f"is {self.pieces(target, width)}")
+                    return self.copies(target, source, width)
 
         inner = {s.var for s in ir.walk(body) if isinstance(s, ir.For | ir.Let)}
         private = {s.buffer for s in ir.walk(body) if isinstance(s, ir.Allocate)}
@@ -112,49 +81,33 @@ class _VectorLoop:
                 self.note(element, "goes lane by lane, as not all lanes are sure to make that access")
             elif self.lane not in element.variables and not access.writes:
                 self.note(element, "is the same for all lanes, so it is loaded once")
-                once = ir.Var(
-                    self.widener.new_name(f"{buffer.name}_once"), element.dtype, role=ir.Role.TEMPORARY
-                )
-                before.append(
-                    ir.Let(
-                        once,
-                        element if path is ir.TRUE else ir.Select(path, element, ir.const(0, element.dtype)),
-                    )
-                )
+                once = ir.temporary(claim_name(f"{buffer.name}_once", self.names), element.dtype)
+                value = element if path is ir.TRUE else ir.Select(path, element, ir.const(0, element.dtype))
+                before.append(ir.Let(once, value))
                 replaced[element], self.gains = once, True
             elif (width := self.width(element)) > 1:
                 self.note(element, f"is {self.pieces(element, width)}")
-                lanes = ir.Buffer(
-                    self.widener.new_name(f"{buffer.name}_lanes"),
-                    buffer.dtype,
-                    (ir.const(self.lanes),),
-                    ir.Scope.LOCAL,
-                )
-                replaced[element] = held = lanes[self.lane]
-                before += [
-                    ir.Allocate(lanes),
-                    *ir.guarded(path, self.copies(held, element, width) if access.reads else ()),
-                ]
+                name = claim_name(f"{buffer.name}_lanes", self.names)
+                replaced[element] = held = ir.buffer(name, buffer.dtype, self.lanes, "local")[self.lane]
+                before.append(ir.Allocate(held.buffer))
+                before += ir.guarded(path, self.copies(held, element, width) if access.reads else ())
                 after += ir.guarded(path, self.copies(element, held, width) if access.writes else ())
 
         body = ir.replace_expressions(body, replaced)
         return *before, ir.loop(self.lane, *body, kind=ir.LoopKind.UNROLLED), *after
 
-    def common_path(self, element: ir.Element, access: _Paths, facts: list[Linear]) -> Path:
+    def common_path(self, element: ir.Element, access: _Paths, facts: list[arith.Linear]) -> Path:
         """The condition under which the access may be made for all lanes at once."""
         paths = access.reads | access.writes
         if len(paths) == 1 and None not in paths:
             return paths.pop()
         if access.writes:
             return None
-        offset, size = (
-            simple_form(element.offset),
-            simple_form(reduce(ir.Expr.__mul__, (ir.ONE, *element.buffer.shape))),
-        )
-        is_plain = (
-            element.buffer.scope is ir.Scope.GLOBAL and not element.offset.buffers and not _has_check(element)
-        )
-        inside = is_plain and never_negative(offset, facts) and never_negative(size - offset - 1, facts)
+        offset = arith.simple_form(element.offset)
+        size = arith.simple_form(reduce(ir.Expr.__mul__, (ir.ONE, *element.buffer.shape)))
+        has_check = any(isinstance(node, ir.Checked) for node in ir.postorder(element))
+        is_plain = element.buffer.scope is ir.Scope.GLOBAL and not element.offset.buffers and not has_check
+        inside = is_plain and all(arith.never_negative(gap, facts) for gap in (offset, size - offset - 1))
         return ir.TRUE if ir.TRUE in paths or inside else None
 
     def independent(self, buffer: ir.Buffer, accesses: dict[ir.Element, _Paths]) -> bool:
@@ -164,15 +117,10 @@ class _VectorLoop:
         for store, other in product([element for element in own if own[element].writes], own):
             if other is store:
                 continue
-            form = simple_form(store.offset)
-            distance, stride = form - simple_form(other.offset), form.terms.get(self.lane, 0)
-            if (
-                own[store].is_wide
-                or own[other].is_wide
-                or distance.terms
-                or not stride
-                or len(form.involving([self.lane]).terms) > 1
-            ):
+            form = arith.simple_form(store.offset)
+            distance, stride = form - arith.simple_form(other.offset), form.terms.get(self.lane, 0)
+            is_strided = stride and len(form.involving([self.lane]).terms) == 1
+            if own[store].is_wide or own[other].is_wide or distance.terms or not is_strided:
                 apart = False
             elif distance.constant % stride == 0 and abs(later := distance.constant // stride) < self.lanes:
                 if later > 0 and own[other].reads:
@@ -183,42 +131,36 @@ class _VectorLoop:
 
     def width(self, element: ir.Element) -> int:
         """How many lanes one access can move. Contiguity and alignment are proved for all threads."""
-        buffer, form = element.buffer, simple_form(element.offset)
+        buffer, form = element.buffer, arith.simple_form(element.offset)
         most = min(self.lanes & -self.lanes, WIDEST_ACCESS // buffer.dtype.itemsize)
         if form.involving([self.lane]).terms != {self.lane: 1} or buffer.dtype is ir.INDEX:
             self.note(element, "goes lane by lane, as neighbouring lanes do not touch neighbouring elements")
             return 1
-        if buffer.name in self.widener.misaligned:
+        if buffer.name in self.misaligned:
             self.note(element, "goes lane by lane, as the array does not start on a 16-byte boundary")
             return 1
-        start = form - Linear({self.lane: 1})
-        unproved = start.only(lambda atom: known_factor(start.terms[atom] * atom) % most)
-        sizes = [next((part for part in factors(atom) if _is_size(part)), None) for atom in unproved.terms]
+        start = form - arith.Linear({self.lane: 1})
+        unproved = start.only(lambda atom: arith.known_factor(start.terms[atom] * atom) % most)
+        sizes = [next(filter(is_size, arith.factors(atom)), None) for atom in unproved.terms]
         if sizes and None not in sizes and start.constant % most == 0:  # the rows align if their length does
-            self.assumed += [simplify((size % most).equals(0)) for size in sizes if size is not None]
+            self.assumed += [arith.simplify((size % most).equals(0)) for size in sizes if size is not None]
             self.note(element, f"is wide where `{ir.all_of(self.assumed)}`, which the kernel tests")
             return most
-        width = gcd(most, known_factor(start.expr()))
-        if width == 1 < most:
-            self.note(element, f"goes lane by lane, as `{start}` is not always a multiple of {most}")
-        elif width < most:
-            self.note(
-                element, f"cannot move {most} lanes at once, as `{start}` is not always a multiple of {most}"
-            )
+        width = gcd(most, arith.known_factor(start.expr()))
+        if width < most:
+            outcome = "goes lane by lane" if width == 1 else f"cannot move {most} lanes at once"
+            self.note(element, f"{outcome}, as `{start}` is not always a multiple of {most}")
         return width
 
     def copies(self, target: ir.Element, source: ir.Element, width: int) -> ir.Body:
         """Wide copies that move all lanes, `width` at a time."""
 
         def at(element: ir.Element, lane: int) -> ir.Element:
-            return ir.Element(
-                element.buffer, (simplify(ir.substitute(element.offset, {self.lane: ir.const(lane)})),)
-            )
+            offset = ir.substitute(element.offset, {self.lane: lane})
+            return ir.Element(element.buffer, (arith.simplify(offset),))
 
         self.gains = True
-        return tuple(
-            ir.Copy(at(target, lane), at(source, lane), width) for lane in range(0, self.lanes, width)
-        )
+        return tuple(ir.Copy(at(target, n), at(source, n), width) for n in range(0, self.lanes, width))
 
     def pieces(self, element: ir.Element, width: int) -> str:
         count, size = self.lanes // width, width * element.dtype.itemsize
@@ -226,15 +168,7 @@ class _VectorLoop:
 
     def note(self, element: ir.Element, what: str) -> None:
         if element.buffer.scope is not ir.Scope.LOCAL:
-            self.widener.notes.append(f"{element} {what}.")
-
-
-def _is_size(expr: ir.Expr) -> bool:
-    return not expr.buffers and all(var.role is ir.Role.SIZE for var in expr.variables)
-
-
-def _has_check(element: ir.Element) -> bool:
-    return any(isinstance(node, ir.Checked) for node in ir.postorder(element))
+            self.notes.append(f"{element} {what}.")
 
 
 def _paths_by_element(body: ir.Body, varying: set[ir.Var]) -> dict[ir.Element, _Paths]:
@@ -256,16 +190,15 @@ def _paths_by_element(body: ir.Body, varying: set[ir.Var]) -> dict[ir.Element, _
             elif isinstance(node, ir.Select):
                 in_expression(node.condition, path)
                 in_expression(node.then, within(path, node.condition))
-                in_expression(node.otherwise, within(path, negated(node.condition)))
+                in_expression(node.otherwise, within(path, arith.negated(node.condition)))
 
     def in_body(statements: ir.Body, path: Path) -> None:
         for statement in statements:
             own_path = path if isinstance(statement, ir.Store | ir.Let | ir.If) else None
-            for root in (
-                (*statement.target.indices, statement.value)
-                if isinstance(statement, ir.Store)
-                else ir.expressions(statement)
-            ):
+            roots = ir.expressions(statement)
+            if isinstance(statement, ir.Store):  # whose target is not read
+                roots = [*statement.target.indices, statement.value]
+            for root in roots:
                 in_expression(root, own_path)
             for element, lanes, writes in statement.memory_operands():
                 paths[element].is_wide |= lanes > 1
@@ -273,7 +206,7 @@ def _paths_by_element(body: ir.Body, varying: set[ir.Var]) -> dict[ir.Element, _
                     paths[element].writes.add(own_path)
             if isinstance(statement, ir.If):
                 in_body(statement.then, within(path, statement.condition))
-                in_body(statement.otherwise, within(path, negated(statement.condition)))
+                in_body(statement.otherwise, within(path, arith.negated(statement.condition)))
             else:
                 for inner in ir.bodies(statement):
                     in_body(inner, None)

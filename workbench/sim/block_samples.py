@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.ir import Buffer, Scope
-from workbench.sim.lanes import Mask, Value, of_active
+from workbench.sim.lanes import Mask, Value, in_batches, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
 from workbench.sim.profiler.address_interpreter import AddressInterpreter
 from workbench.sim.profiler.address_slice import address_slice
@@ -19,6 +19,8 @@ from workbench.sim.running import GROUP_LANES, GROUP_THREADS, check_blocks, in_g
 SAMPLE_STEPS = 2**22  # statements over all threads, for the blocks that are picked in one launch
 SAMPLE_BLOCKS = (3, 64)  # the fewest and the most
 _NOBODY = -1
+
+Marks = dict[Buffer, Value]  # an array with an entry for each cell
 
 
 class BlockSample:
@@ -61,18 +63,12 @@ def _picked(launch: Launch) -> Value:
 def _writers(launch: Launch, values: Mapping[str, Any]) -> dict[str, Value]:
     """For each global buffer that the launch writes, the block that writes each cell."""
     owners = {
-        buffer.name: np.full(launch.size(buffer), _NOBODY, np.min_scalar_type(-launch.blocks))
+        buffer: np.full(launch.size(buffer), _NOBODY, np.min_scalar_type(-launch.blocks))
         for buffer in launch.written
         if buffer.scope is Scope.GLOBAL
     }
-
-    def note(name: str, cells: Value, blocks: Value) -> None:
-        owners[name].put(cells, blocks, mode="clip")
-
-    _follow(
-        launch, range(launch.blocks), values, lambda t: t.writes and t.element.buffer.name in owners, note
-    )
-    return owners
+    _mark_cells(launch, range(launch.blocks), values, owners, writes=True)
+    return {buffer.name: blocks for buffer, blocks in owners.items()}
 
 
 def _mark_reads(
@@ -80,52 +76,36 @@ def _mark_reads(
 ) -> None:
     """Set in `read` the flags of the cells that these blocks read of the buffers in `names`."""
     buffers = [param for param in launch.function.params if isinstance(param, Buffer) and param.name in names]
-    follows_data = bool(address_slice(launch).buffers)
-    for buffer in buffers:
-        cells = read.setdefault(buffer.name, np.zeros(launch.size(buffer), bool))
-        cells |= follows_data  # which cells it reads is not known before it runs
-
-    def note(name: str, cells: Value, _: Value) -> None:
-        read[name].put(cells, True, mode="clip")
-
-    if not follows_data:
-        _follow(launch, blocks, values, lambda t: not t.writes and t.element.buffer in buffers, note)
+    flags = {buffer: read.setdefault(buffer.name, np.zeros(launch.size(buffer), bool)) for buffer in buffers}
+    if address_slice(launch).buffers:  # which cells it reads is not known before it runs
+        for cells in flags.values():
+            cells.fill(True)
+    else:
+        _mark_cells(launch, blocks, values, flags, writes=False)
 
 
-def _follow(
-    launch: Launch,
-    blocks: Value,
-    values: Mapping[str, Any],
-    is_wanted: Callable[[ir.Access], bool],
-    note: Callable[[str, Value, Value], None],
-) -> None:
-    """Call `note(buffer's name, cells, blocks)` for each wanted access of these blocks, computing no data."""
-    sites = [site for site in launch.sites if any(map(is_wanted, site.accesses))]
-    for group in in_groups(blocks, GROUP_THREADS // launch.threads) if sites else ():
-        _CellFinder(launch, group, values, sites, is_wanted, note).run()
+def _mark_cells(launch: Launch, blocks: Value, values: Mapping[str, Any], marks: Marks, writes: bool) -> None:
+    """Mark the cells that these blocks write with the writer's number, or those they read with True."""
+    for group in in_groups(blocks, GROUP_THREADS // launch.threads) if marks else ():
+        _CellMarker(launch, group, values, marks, writes).run()
 
 
-class _CellFinder(AddressInterpreter):
-    def __init__(
-        self,
-        launch: Launch,
-        blocks: Value,
-        values: Mapping[str, Any],
-        sites: list[Site],
-        is_wanted: Callable[[ir.Access], bool],
-        note: Callable[[str, Value, Value], None],
-    ) -> None:
+class _CellMarker(AddressInterpreter):
+    """Does the work of `_mark_cells` for one group of blocks, computing no data."""
+
+    def __init__(self, launch: Launch, blocks: Value, values: Mapping[str, Any], marks: Marks, writes: bool):
+        self.marks, self.writes = marks, writes
+        sites = [site for site in launch.sites if any(map(self._is_wanted, site.accesses))]
         super().__init__(launch, blocks, values, only=sites)
-        self.is_wanted, self.note = is_wanted, note
+
+    def _is_wanted(self, access: ir.Access) -> bool:
+        return access.writes == self.writes and access.element.buffer in self.marks
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         lanes = self.group.size * prod(len(steps) for _, steps in self.batched)
-        width = max(8 * GROUP_LANES // lanes, 1)
-        for first in range(0, trips, width):
-            count = min(width, trips - first)
-            yield np.arange(first, first + count) if count > 1 else np.int64(first)
+        return in_batches(trips, 8 * GROUP_LANES // lanes)
 
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
-        if mask is not False and self.is_wanted(access) and self.launch.size(access.element.buffer):
+        if mask is not False and self._is_wanted(access) and self.marks[access.element.buffer].size:
             cells, blocks = of_active(mask, self.widened(offset, access.lanes), self.group.blocks)
-            self.note(access.element.buffer.name, cells, blocks)
+            self.marks[access.element.buffer].put(cells, blocks if self.writes else True, mode="clip")

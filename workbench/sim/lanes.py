@@ -8,6 +8,8 @@ an address that is the same in every block moves whole rows.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
@@ -47,6 +49,12 @@ def along(values: Value, axis: int) -> Value:
     return values.reshape((-1,) + (1,) * axis)
 
 
+def in_batches(trips: int, width: int) -> Iterator[Value]:
+    """A loop's iterations, `width` at a time: an array for several, and a scalar for one."""
+    for first in range(0, trips, width := max(width, 1)):
+        yield np.arange(first, last) if (last := min(first + width, trips)) > first + 1 else np.int64(first)
+
+
 def of_active(mask: Mask, *values: Value) -> list[Value]:
     """Flat arrays with one entry for each active lane."""
     shape = np.broadcast(mask, *values).shape
@@ -55,6 +63,23 @@ def of_active(mask: Mask, *values: Value) -> list[Value]:
         return [value.ravel() for value in whole]
     chosen = np.broadcast_to(mask, shape)
     return [value[chosen] for value in whole]
+
+
+class Tracked(NamedTuple):
+    """A value and its poison. Where the poison is not 0, it says which unwritten cell the value came from.
+
+    Idle threads may compute on such values, so poison is a fault only once it is stored in global memory, or
+    decides an address or a branch.
+    """
+
+    value: Value
+    poison: Value | None = None
+
+
+def merged_poison(*poisons: Value | None) -> Value | None:
+    """The poison of a result whose operands have these."""
+    present = [poison for poison in poisons if poison is not None]
+    return reduce(np.maximum, present) if present else None
 
 
 class Thread(NamedTuple):

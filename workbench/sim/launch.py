@@ -121,9 +121,8 @@ class Launch(LaunchShape):
     def allocations(self) -> dict[Buffer, Allocation]:
         """Every buffer that it takes, declares or uses, as the sanitizer knows it."""
         buffers = {param for param in self.function.params if isinstance(param, Buffer)}
-        for site in self.sites:
-            buffers.update(access.element.buffer for access in site.accesses)
-            buffers.update([site.statement.buffer] if isinstance(site.statement, ir.Allocate) else ())
+        buffers.update(s.buffer for s in ir.walk(self.function.body) if isinstance(s, ir.Allocate))
+        buffers.update(*(root.buffers for root in ir.all_expressions(self.function.body)))
         misaligned = {b for b in buffers if b.scope is ir.Scope.GLOBAL and b.name in self.function.misaligned}
         return {
             b: Allocation(b.name, str(b.scope), b.dtype.numpy, self.shape(b), b in misaligned)
@@ -182,9 +181,8 @@ def not_lowered(node: Stmt | Expr) -> KernelError:
         reason = "the simulator does not know what it does"
         return KernelError("simulate", f"a {type(node).__name__}", reason, "replace it in a later pass")
     missing = "lower_all_reduce" if isinstance(node, ir.AllReduce) else "replace_calls"
-    return KernelError(
-        "simulate", f"`{node}`", "a GPU has no such instruction", f"keep the pass {missing} in the pipeline"
-    )
+    fix = f"keep the pass {missing} in the pipeline"
+    return KernelError("simulate", f"`{node}`", "a GPU has no such instruction", fix)
 
 
 def shape_of(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:

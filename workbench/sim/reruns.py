@@ -16,12 +16,11 @@ import numpy as np
 
 from workbench import ir
 from workbench.ir import Buffer
-from workbench.sim.lanes import Mask, Value
+from workbench.sim.lanes import Mask, Tracked, Value
 from workbench.sim.launch import Launch, Site
 from workbench.sim.ranges import range_of
 from workbench.sim.sanitizer.faults import SourceMap
 from workbench.sim.sanitizer.memory import Allocation, CheckedMemory
-from workbench.sim.sanitizer.poison import Tracked
 from workbench.sim.storage import Storage
 
 # The runs that have passed, each with whether it read a cell that nothing had written.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from math import prod
 from time import monotonic
 from typing import Any
 
@@ -38,21 +39,13 @@ class _ProgressBar:
 
     def advance(self, steps: int) -> None:
         self.done += steps
-        if monotonic() < self.due:
-            return
-        if self.bar is None:
+        if self.bar is None and monotonic() >= self.due:
             from tqdm import tqdm
 
-            layout = "{l_bar}{bar}| {remaining} to go"
-            self.bar = tqdm(
-                desc=f"simulating {self.name}",
-                total=self.total,
-                initial=self.done,
-                leave=False,
-                bar_format=layout,
-            )
-        self.bar.update(max(min(self.done, self.total) - self.bar.n, 0))
-        self.due = monotonic() + 0.1
+            label, layout = f"simulating {self.name}", "{l_bar}{bar}| {remaining} to go"
+            self.bar = tqdm(desc=label, total=self.total, initial=self.done, leave=False, bar_format=layout)
+        if self.bar is not None:
+            self.bar.update(max(min(self.done, self.total) - self.bar.n, 0))
 
     def close(self) -> None:
         if self.bar is not None:
@@ -119,12 +112,10 @@ def _run(
     threads = [len(numbers) * launch.threads for launch, numbers in zip(launches, blocks)]
     steps = sum(count * launch.steps for launch, count in zip(launches, threads))
     if steps > MAX_STEPS or max(threads) > MAX_THREADS:
-        reason = (
-            f"it runs {steps:.1e} statements, and the limits are {MAX_STEPS:.0e} and {MAX_THREADS:,} threads"
-        )
-        raise KernelError(
-            "simulate", repr(name), reason, "check it at a smaller size, and profile it at this one"
-        )
+        limits = f"{MAX_STEPS:.0e} and {MAX_THREADS:,} threads"
+        reason = f"it runs {steps:.1e} statements, and the limits are {limits}"
+        fix = "check it at a smaller size, and profile it at this one"
+        raise KernelError("simulate", repr(name), reason, fix)
     arrays = _arrays(launches, values)
     written = None
     if outputs is not None:
@@ -165,17 +156,13 @@ def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, 
         for buffer in launch.function.params:
             if not isinstance(buffer, Buffer) or buffer.name in arrays:
                 continue
-            shape, size = launch.shape(buffer), launch.size(buffer)
-            array = (
-                values[buffer.name]
-                if buffer.name in values
-                else uninitialized(size, buffer.dtype.numpy).reshape(shape)
-            )
-            if array.size != size or array.dtype != buffer.dtype.numpy or not array.flags.c_contiguous:
+            name, shape, dtype = buffer.name, launch.shape(buffer), buffer.dtype.numpy
+            array = values[name] if name in values else uninitialized(prod(shape), dtype).reshape(shape)
+            if array.size != prod(shape) or array.dtype != dtype or not array.flags.c_contiguous:
                 got = f"{'' if array.flags.c_contiguous else 'a strided '}{array.dtype}{list(array.shape)}"
                 reason = f"expected {buffer.dtype}{list(shape)} and got {got}"
-                raise ArgumentError("pass", repr(buffer.name), reason, "pass a contiguous array of that kind")
-            arrays[buffer.name] = array
+                raise ArgumentError("pass", repr(name), reason, "pass a contiguous array of that kind")
+            arrays[name] = array
     return arrays
 
 

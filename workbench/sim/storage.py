@@ -50,11 +50,9 @@ class Storage:
         """The cells themselves, to combine with `value` in place, if they are evenly spaced and fit it."""
         outer, owners = self._split(offset)
         shape = outer + self.data.shape[1:]
-        if (
-            prod(owners) > 1
-            or not inside(offset, self.size)
-            or np.broadcast_shapes(shape, value.shape) != shape
-        ):
+        if prod(owners) > 1 or not inside(offset, self.size):
+            return None
+        if np.broadcast_shapes(shape, value.shape) != shape:
             return None
         cells = offset.reshape(outer)
         steps = [np.diff(cells, axis=axis) if n > 1 else np.zeros(1, int) for axis, n in enumerate(outer)]

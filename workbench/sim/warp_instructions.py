@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from workbench.ir.matrix_instructions import Fragment, MatrixInstruction, loaded_from
-from workbench.sim.lanes import BlockGroup, Value
+from workbench.sim.lanes import BlockGroup, Tracked, Value
 from workbench.targets import WARP
 
 LANE = np.arange(WARP)
@@ -35,10 +35,11 @@ def _by_thread(group: BlockGroup, by_lane: Value) -> Value:
     return group.from_warps(np.moveaxis(by_lane, (-2, -1), (0, -2)))
 
 
-def load_matrices(group: BlockGroup, rows: Value, count: int, transposed: bool) -> Value:
+def load_matrices(group: BlockGroup, rows: Tracked, count: int, transposed: bool) -> Tracked:
     """The fragments that `ldmatrix` gives, from the `rows` that the lanes have read."""
     lanes, columns = loaded_from(LANE, np.arange(2 * count)[:, None], transposed)
-    return _by_thread(group, _by_lane(group, rows)[..., columns, lanes])
+    parts = (part for part in rows if part is not None)  # the values, and their poison if they have any
+    return Tracked(*(_by_thread(group, _by_lane(group, part)[..., columns, lanes]) for part in parts))
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from workbench.errors import KernelError
 from workbench.ir import Buffer, Element, Expr, Role, Var
 from workbench.sim import warp_instructions
 from workbench.sim.interpreter.expressions import CompiledExpression, flattened
-from workbench.sim.lanes import LAUNCH_AXES, BlockGroup, Mask, Value, along, both
+from workbench.sim.lanes import LAUNCH_AXES, BlockGroup, Mask, Tracked, Value, along, both, merged_poison
 from workbench.sim.launch import Launch, Site
-from workbench.sim.sanitizer.poison import Tracked, merged_poison
 from workbench.targets import WARP
 
 Values = dict[Expr, Value]  # of the nodes of an expression
@@ -24,11 +23,9 @@ Variables = dict[Var | str, Tracked]  # GPU ids and parameters go by name
 class Interpreter(ABC):
     """Control flow and expressions. Its subclasses say what memory does, and which iterations run."""
 
-    def __init__(self, launch: Launch, blocks: Value, scalars: Mapping[str, Value]) -> None:
+    def __init__(self, launch: Launch, blocks: Value, scalars: dict[str, Value]) -> None:
         self.launch, self.group = launch, BlockGroup(launch, blocks)
-        self.scope: Variables = {
-            name: Tracked(value) for name, value in {**scalars, **self.group.ids}.items()
-        }
+        self.scope: Variables = {name: Tracked(value) for name, value in (scalars | self.group.ids).items()}
         self.batched: list[tuple[Site, Value]] = []  # the loops that are axes now, each with its iterations
 
     @property
@@ -109,9 +106,8 @@ class Interpreter(ABC):
             elif isinstance(node, Element):
                 known[node], tainted = self.fetch(site, node.buffer, operands[0])
             else:
-                known[node], tainted = self.shuffle(
-                    site, Tracked(operands[0], poison.get(node.operands[0])), operands[1]
-                )
+                shuffled = Tracked(operands[0], poison.get(node.operands[0]))
+                known[node], tainted = self.shuffle(site, shuffled, operands[1])
             if tainted is not None:
                 poison[node] = tainted
             for operand in finished:

@@ -44,11 +44,8 @@ class CompiledExpression:
         risky = set() if ranges is None else _may_overflow(root, ranges)
         self.watched = [n for n in self.nodes if isinstance(n, Element | Checked | Shuffle) or n in risky]
         self._watching = set(self.watched)  # those, and the nodes above them
-        kept = {
-            root,
-            *(node for node in self.watched if node.dtype is INDEX),
-            *(operand for node in self.watched for operand in node.operands),
-        }
+        kept = {root, *(node for node in self.watched if node.dtype is INDEX)}  # needed after the operations
+        kept.update(operand for node in self.watched for operand in node.operands)
         self.guarded = False
         for node in self.nodes:
             if not self._watching.isdisjoint(node.operands):
@@ -91,11 +88,8 @@ def flattened(root: Expr) -> Expr:
 
 
 def _may_overflow(root: Expr, ranges: Ranges) -> set[Expr]:
-    return {
-        node
-        for node, (low, high) in ranges_of(root, ranges).items()
-        if node.dtype is INDEX and (low < ir.INT32.lowest or high > ir.INT32.highest)
-    }
+    indices = ((node, ends) for node, ends in ranges_of(root, ranges).items() if node.dtype is INDEX)
+    return {node for node, (low, high) in indices if low < ir.INT32.lowest or high > ir.INT32.highest}
 
 
 def in_range(node: Checked, value: Value, extent: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
@@ -14,12 +14,11 @@ from workbench.sim import warp_instructions
 from workbench.sim.interpreter.base import Interpreter, Values
 from workbench.sim.interpreter.expressions import CompiledExpression, in_range
 from workbench.sim.interpreter.loop_batching import as_fold, batching_of
-from workbench.sim.lanes import LAUNCH_AXES, Mask, Value, both, settled
+from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, both, in_batches, merged_poison, settled
 from workbench.sim.launch import Launch, Site
 from workbench.sim.sanitizer.async_copies import CopyQueue
 from workbench.sim.sanitizer.divergence import blocks_at_barrier, check_whole_warps
 from workbench.sim.sanitizer.memory import CheckedMemory
-from workbench.sim.sanitizer.poison import Tracked, merged_poison
 from workbench.targets import WARP
 from workbench.wording import shortened
 
@@ -33,7 +32,7 @@ class Simulator(Interpreter):
         self,
         launch: Launch,
         blocks: Value,
-        scalars: Mapping[str, Value],
+        scalars: dict[str, Value],
         memory: CheckedMemory,
         room: int,
         advance: Callable[[int], None],
@@ -50,12 +49,11 @@ class Simulator(Interpreter):
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         copies = prod(len(steps) for _, steps in self.batched)
         batching = batching_of(loop) if trips > 1 and self.room >= 2 * copies else None
-        width = max(self.room // (copies * batching.cost), 1) if batching else 1
+        width = self.room // (copies * batching.cost) if batching else 1
         work = self.group.size * copies * sum(not site.bodies for site in loop.bodies[0])
-        for first in range(0, trips, width):
-            count = min(width, trips - first)
-            yield np.arange(first, first + count) if count > 1 else np.int64(first)
-            self.advance(work * count)
+        for steps in in_batches(trips, width):
+            yield steps
+            self.advance(work * steps.size)
 
     def allocate(self, buffer: Buffer) -> None:
         self.memory.allocate(self.buffers[buffer], self.axes)
@@ -66,9 +64,8 @@ class Simulator(Interpreter):
     def decide(self, site: Site, root: Expr, mask: Mask) -> Value:
         value, poison = self.evaluate(site, root, mask)
         if poison is not None:
-            self.memory.check_poison(
-                site.number, poison, mask, "a condition" if root.dtype is ir.BOOL else "an index"
-            )
+            use = "a condition" if root.dtype is ir.BOOL else "an index"
+            self.memory.check_poison(site.number, poison, mask, use)
         return value
 
     def shuffle(self, site: Site, tracked: Tracked, distance: Value) -> Tracked:
@@ -113,9 +110,8 @@ class Simulator(Interpreter):
         buffer = next(indexed, None)
         what = f"`{shortened(str(node), 60)}`" + (f", in an index of {buffer}," if buffer else "")
         reason = f"32-bit overflow: {what} reaches {number:,} in {thread}"
-        raise self.source.fault(
-            "overflow", reason, site.number, buffer=buffer, element=(number,), threads=(thread,)
-        )
+        details = {"buffer": buffer, "element": (number,), "threads": (thread,)}
+        raise self.source.fault("overflow", reason, site.number, **details)
 
     def store(self, site: Site, store: ir.Store, mask: Mask) -> None:
         folded = [
@@ -188,33 +184,24 @@ class Simulator(Interpreter):
             case ir.LoadMatrix(target, _, count, transposed):
                 check_whole_warps(self.group, self.source, site.number, mask, "ldmatrix")
                 rows = self._read_wide(site, operands[0], both(mask, self.row_lanes(count)))
-                parts = [
-                    None
-                    if part is None
-                    else warp_instructions.load_matrices(self.group, part, count, transposed)
-                    for part in rows
-                ]
-                offset = self._wide_offset(site, operands[1], mask, aligned=False)
-                self._write(site, target, offset, Tracked(*parts), mask)
+                loaded = warp_instructions.load_matrices(self.group, rows, count, transposed)
+                self._write(site, target, self._wide_offset(site, operands[1], mask), loaded, mask)
             case ir.MatrixMultiply(accumulator, instruction=mma):
                 check_whole_warps(self.group, self.source, site.number, mask, "mma")
-                a, b, total = (
-                    self._read_wide(site, operand, mask, aligned=False) for operand in operands[:3]
-                )
-                offset = self._wide_offset(site, operands[3], mask, aligned=False)
+                a, b, total = (self._read_wide(site, operand, mask) for operand in operands[:3])
+                offset = self._wide_offset(site, operands[3], mask)
                 self._write(site, accumulator, offset, self._multiply_add(mma, a, b, total), mask)
 
-    def _wide_offset(self, site: Site, access: ir.Access, mask: Mask, aligned: bool = True) -> Value:
-        """The offset of each element of a wide access. A fragment in registers need not be `aligned`."""
-        offset = self.offset(site, access.element, mask)
-        if aligned:
-            self.memory.check_aligned(
-                site.number, self.buffers[access.element.buffer], offset, access.lanes, mask
-            )
+    def _wide_offset(self, site: Site, access: ir.Access, mask: Mask) -> Value:
+        """The offset of each element of a wide access. A fragment in registers need not be aligned."""
+        offset, buffer = self.offset(site, access.element, mask), self.buffers[access.element.buffer]
+        is_row = isinstance(site.statement, ir.LoadMatrix) and not access.writes
+        if is_row or isinstance(site.statement, ir.Copy):
+            self.memory.check_aligned(site.number, buffer, offset, access.lanes, mask)
         return self.widened(offset, access.lanes)
 
-    def _read_wide(self, site: Site, access: ir.Access, mask: Mask, aligned: bool = True) -> Tracked:
-        offset, buffer = self._wide_offset(site, access, mask, aligned), self.buffers[access.element.buffer]
+    def _read_wide(self, site: Site, access: ir.Access, mask: Mask) -> Tracked:
+        offset, buffer = self._wide_offset(site, access, mask), self.buffers[access.element.buffer]
         self.memory.check_read(site.number, buffer, offset, mask)
         return self.memory.fetch(site.number, buffer, offset)
 

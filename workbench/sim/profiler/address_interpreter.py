@@ -12,10 +12,9 @@ from workbench import ir
 from workbench.ir import Buffer, Element, Expr, Scope, Var
 from workbench.sim.interpreter.base import Interpreter, Values
 from workbench.sim.interpreter.expressions import CompiledExpression, flattened
-from workbench.sim.lanes import Mask, Value, both
+from workbench.sim.lanes import Mask, Tracked, Value, both
 from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.address_slice import address_parts, address_slice, is_memory
-from workbench.sim.sanitizer.poison import Tracked
 from workbench.sim.storage import Storage
 
 
@@ -69,11 +68,7 @@ class AddressInterpreter(Interpreter):
             self.run_compiled(site, CompiledExpression(flat, only=needed), mask)
 
     def execute(self, site: Site, mask: Mask) -> None:
-        if (
-            self.needed is not None
-            and site not in self.needed
-            and not isinstance(site.statement, ir.Allocate)
-        ):
+        if not (self.needed is None or site in self.needed or isinstance(site.statement, ir.Allocate)):
             return
         if isinstance(site.statement, ir.Let) and site not in self.slice.sites:
             self.skim(site, site.statement.value, mask)

@@ -19,6 +19,10 @@ def _is_followed(buffer: ir.Buffer) -> bool:
     return buffer.scope is ir.Scope.GLOBAL or not buffer.dtype.is_float
 
 
+def _writes_globally(site: Site) -> bool:
+    return any(cell.buffer.scope is ir.Scope.GLOBAL for cell in ir.written(site.statement))
+
+
 def address_parts(root: ir.Expr) -> list[ir.Expr]:
     """The parts of an expression that decide where, and whether, it reads memory, if they can be followed."""
     if not any(map(is_memory, root.buffers)):
@@ -35,11 +39,12 @@ class AddressSlice:
         for site in launch.sites:
             roots = ir.expressions(site.statement)
             self.parts[site] = roots if site.bodies else [p for root in roots for p in address_parts(root)]
-        flow = ir.DataFlow(launch.function.body, _is_followed)
-        self.names = flow.sources(part for parts in self.parts.values() for part in parts)
-        self.buffers = {name for name in self.names if isinstance(name, ir.Buffer)}
-        computed = self.names - {buffer for buffer in self.buffers if buffer.scope is ir.Scope.GLOBAL}
-        self.sites = {site for site in launch.sites if not computed.isdisjoint(ir.defined_by(site.statement))}
+        # Stores to global memory are not made here, so what they store is not needed.
+        kept = [site for site in launch.sites if not site.bodies and not _writes_globally(site)]
+        flow = ir.DataFlow(tuple(site.statement for site in kept), _is_followed)
+        names = flow.sources(part for parts in self.parts.values() for part in parts)
+        self.buffers = {name for name in names if isinstance(name, ir.Buffer)}
+        self.sites = {site for site in kept if not names.isdisjoint(ir.defined_by(site.statement))}
         self.extents: dict[ir.Buffer, int] = {}  # the shortest dimension that each buffer's values index
         for site in launch.sites if self.buffers else ():
             for node in (node for root in ir.expressions(site.statement) for node in ir.postorder(root)):

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from workbench import ir
-from workbench.ir import Buffer, Expr, Role, Scope, Var
+from workbench.ir import Buffer, Expr, Role, Var
 from workbench.sim.lanes import Mask, Value, both
 from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
-from workbench.sim.profiler.address_slice import address_slice
+from workbench.sim.profiler.address_slice import address_slice, is_memory
 from workbench.sim.profiler.counters import count_access
 from workbench.sim.profiler.unrolling import merged_loads
 from workbench.sim.ranges import range_of_terms, terms_of
@@ -60,9 +60,7 @@ def _dependences(launch: Launch) -> Iterator[set[Axis]]:
         for root in roots:
             if any(var.role is Role.GPU and var.name in BLOCK_AXES for var in root.variables):
                 axes.update(BLOCK_AXES)  # blocks lie along one array axis
-            axes.update(
-                *(varies[var] for var in root.variables), *(varies[buffer] for buffer in root.buffers)
-            )
+            axes.update(*(varies[name] for name in root.variables | root.buffers))
         return axes
 
     for site in launch.sites:
@@ -85,7 +83,7 @@ def plan_samples(launch: Launch) -> dict[Axis, int]:
     """How many positions to take along each axis, so that no array grows too large."""
     counts: dict[Axis, int] = dict(zip(BLOCK_AXES, launch.grid))
     counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
-    accesses = sum(t.element.buffer.scope is not Scope.LOCAL for site in launch.sites for t in site.accesses)
+    accesses = sum(is_memory(access.element.buffer) for site in launch.sites for access in site.accesses)
     room = max(LANES_FOR_ALL // max(accesses, 1), LANES_FOR_ONE) // (launch.warps * WARP)
     order = {axis: position for position, axis in enumerate(counts)}
     for axes in dict.fromkeys(map(frozenset, [BLOCK_AXES, *_dependences(launch)])):

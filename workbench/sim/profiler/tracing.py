@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -18,6 +17,7 @@ from workbench.sim.lanes import Mask, Value, both, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.address_interpreter import AddressInterpreter
+from workbench.sim.profiler.address_slice import is_memory
 from workbench.targets import WARP
 from workbench.wording import counted
 
@@ -72,16 +72,10 @@ class Trace:
             name: np.repeat([getattr(event, name) for event in self.events], lengths)
             for name in ("step", "phase", "line", "buffer", "scope", "kind", "lanes")
         }
-        for name, plural in (
-            ("thread", "threads"),
-            ("offset", "offsets"),
-            ("address", "addresses"),
-            ("sector", "sectors"),
-            ("bank", "banks"),
-        ):
-            columns[name] = np.concatenate(
-                [np.zeros(0, int), *(getattr(event, plural) for event in self.events)]
-            )
+        for name in ("thread", "offset", "address", "sector", "bank"):
+            plural = "addresses" if name == "address" else f"{name}s"
+            arrays = [getattr(event, plural) for event in self.events]
+            columns[name] = np.concatenate([np.zeros(0, int), *arrays])
         return pd.DataFrame(columns | {"warp": columns["thread"] // WARP})
 
     def __repr__(self) -> str:
@@ -94,6 +88,8 @@ class _Full(Exception):
 
 
 class _Tracer(AddressInterpreter):
+    """Runs one block's loops an iteration at a time, and records its accesses as events."""
+
     def __init__(
         self,
         launch: Launch,
@@ -111,7 +107,7 @@ class _Tracer(AddressInterpreter):
 
     def _matters(self, site: Site) -> bool:
         """Whether a loop that holds this site has to be run."""
-        in_memory = any(access.element.buffer.scope is not ir.Scope.LOCAL for access in site.accesses)
+        in_memory = any(is_memory(access.element.buffer) for access in site.accesses)
         steers = site in self.slice.sites and not isinstance(site.statement, ir.Let)
         return in_memory or steers or isinstance(site.statement, ir.Barrier)
 
@@ -168,8 +164,8 @@ def trace(
     _require_within("warp", [warp or 0], [chosen.warps])
     number = int(np.ravel_multi_index(place, chosen.grid, order="F"))
     tracer = _Tracer(chosen, number, warp, values, Listing([one.function for one in launches]), limit)
-    truncated = True
-    with suppress(_Full):
+    try:
         tracer.run()
-        truncated = False
-    return Trace(place, chosen.block, tuple(tracer.events), truncated)
+    except _Full:
+        return Trace(place, chosen.block, tuple(tracer.events), truncated=True)
+    return Trace(place, chosen.block, tuple(tracer.events), truncated=False)

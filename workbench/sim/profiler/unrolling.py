@@ -24,10 +24,8 @@ def is_unrolled(loop: Site) -> bool:
     if "unrolled" not in loop.cache:
         statement, unrolled = loop.statement, False
         if isinstance(statement, ir.For) and not (statement.start.variables or statement.stop.variables):
-            short = (
-                loop.trips <= UNROLLED_TRIPS
-                and loop.trips * unrolled_size(loop.bodies[0]) <= _UNROLLED_STATEMENTS
-            )
+            size = loop.trips * unrolled_size(loop.bodies[0])
+            short = loop.trips <= UNROLLED_TRIPS and size <= _UNROLLED_STATEMENTS
             unrolled = short or statement.kind is not ir.LoopKind.SERIAL
         loop.cache["unrolled"] = unrolled
     return bool(loop.cache["unrolled"])

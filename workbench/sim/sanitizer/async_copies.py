@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.sim.lanes import Mask, Value, both
+from workbench.sim.lanes import Mask, Tracked, Value, both
 from workbench.sim.sanitizer.memory import Allocation, CheckedMemory
-from workbench.sim.sanitizer.poison import Tracked
 
 
 @dataclass

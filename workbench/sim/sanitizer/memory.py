@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import KernelError
-from workbench.sim.lanes import BlockGroup, LaunchShape, Mask, Value, both
+from workbench.sim.lanes import BlockGroup, LaunchShape, Mask, Tracked, Value, both
 from workbench.sim.sanitizer.faults import Fault, SourceMap
-from workbench.sim.sanitizer.poison import Tracked
 from workbench.sim.sanitizer.races import AccessHistory, Race, SharedAccessHistory, Stamps
 from workbench.sim.storage import Storage, inside
 
@@ -126,9 +125,8 @@ class CheckedMemory:
             unwritten = ~self.written[buffer.name].take(offset, mode="clip")
             if buffer in self.histories:
                 unwritten &= self.histories[buffer].writers.take(offset, mode="clip") == 0
-            self._forbid(
-                "uninitialized", site, buffer, offset, both(mask, unwritten), "reads", "nothing wrote"
-            )
+            guilty = both(mask, unwritten)
+            self._forbid("uninitialized", site, buffer, offset, guilty, "reads", "nothing wrote")
 
     def write(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
         self._check(site, buffer, offset, mask, writes=True)
@@ -171,10 +169,8 @@ class CheckedMemory:
     def check_aligned(self, site: int, buffer: Allocation, offset: Value, lanes: int, mask: Mask) -> None:
         """Check that an access of `lanes` elements starts at a multiple of its own size."""
         if (odd := (offset & (lanes - 1)) | (buffer.is_misaligned and lanes > 1)).any():
-            why = f"is not on a {lanes * buffer.dtype.itemsize}-byte boundary"
-            self._forbid(
-                "misaligned", site, buffer, offset, both(mask, odd != 0), "makes a wide access at", why
-            )
+            guilty, why = both(mask, odd != 0), f"is not on a {lanes * buffer.dtype.itemsize}-byte boundary"
+            self._forbid("misaligned", site, buffer, offset, guilty, "makes a wide access at", why)
 
     def check_poison(self, site: int, poison: Value | None, mask: Mask, use: str) -> None:
         """Check that no active lane uses a poisoned value. `use` says what for, in words."""
