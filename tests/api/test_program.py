@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import workbench as wb
 from tests.runtime.programs import add_one, floats, n, saxpy, vectorized
-from workbench.runtime.launcher import caches
+from workbench.runtime.launcher import call_cache
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ def test_use_refuses_what_was_made_for_something_else(affine):
 
 
 def test_the_caches_are_bounded(affine, monkeypatch):
-    monkeypatch.setattr(caches, "CAPACITY", 3)
+    monkeypatch.setattr(call_cache, "CAPACITY", 3)
     for size in range(1, 7):
         affine.kernel(floats(size), target="sim")
     traces = affine._traces[None]

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import workbench as wb
 from tests.runtime import programs
 from tests.runtime.programs import add_one, floats, gather, n, reverse, saxpy, vectorized
-from workbench.runtime.launcher import caches
+from workbench.runtime.launcher import call_cache
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_a_dlpack_array_comes_back_in_its_own_library():
 
 
 def test_remembered_calls_are_bounded(fake, monkeypatch):
-    monkeypatch.setattr(caches, "CAPACITY", 4)
+    monkeypatch.setattr(call_cache, "CAPACITY", 4)
     kernel = vectorized(add_one.schedule(wb.spec((n,), "float32"))).build()
     for size in range(1, 10):
         kernel(fake.asarray(floats(size)))

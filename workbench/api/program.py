@@ -25,8 +25,7 @@ from workbench.runtime.dynamo import is_compiling
 from workbench.runtime.extents import spec_of
 from workbench.runtime.launcher.arguments import outs_of
 from workbench.runtime.launcher.arrays import device_among
-from workbench.runtime.launcher.caches import remember
-from workbench.runtime.launcher.call_cache import MISS, CallCache
+from workbench.runtime.launcher.call_cache import MISS, CallCache, remember
 from workbench.targets import Target
 
 

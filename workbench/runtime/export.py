@@ -27,7 +27,7 @@ from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.targets import Target
 
 # The modules of launcher/, each after those that it imports.
-COPIED = ("caches", "signature", "arrays", "arguments", "libraries", "launches", "call_cache", "exported")
+COPIED = ("signature", "arrays", "arguments", "libraries", "launches", "call_cache", "exported")
 
 
 def export(source: str, kernel: ExportedKernel, target: Target, folder: Path) -> tuple[Path, Path]:

@@ -17,7 +17,7 @@ from workbench.runtime.descriptions import array_of, launches_of
 from workbench.runtime.devices import load_module
 from workbench.runtime.launcher.arguments import check_narrow_sizes
 from workbench.runtime.launcher.arrays import Array
-from workbench.runtime.launcher.caches import remember
+from workbench.runtime.launcher.call_cache import remember
 from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.launches import LaunchSequence
 from workbench.runtime.launcher.signature import ArrayParam, Signature, symbols_in

@@ -1,29 +1,53 @@
 """Cached launches, keyed by the arguments' types and shapes.
 
-Checking a call in full takes many times as long as a launch. So once a call has passed, a later call whose
-arguments have the same types, layouts and alignment goes straight to the launch.
+Checking a call in full takes many times as long as a launch. So a call that has passed becomes a small
+generated function, which launches any later call like it. For `kernel(2.0, x, out=y)` it reads, in outline:
+
+    def repeat(args, out):
+        a0, a1 = args
+        a2 = out
+        if type(a0) is not float: return MISS
+        if type(a1) is not cupy.ndarray or a1.shape != (1000,) or ...: return MISS
+        if a1's address % 16 != 0: return MISS
+        ... the same for a2 ...
+        if a2 overlaps a1: return MISS
+        launch([to_scalar(a0), a1, a2])
+        return out
+
+It is generated, as a dataclass's methods are, for speed. A closure that looped over the same tests was
+measured to add 0.3 to 0.7 microseconds, which is up to 7% of a whole call.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import combinations
+from typing import Any, TypeVar
 
 import numpy as np
 
 from workbench.runtime.devices import load_cupy
-from workbench.runtime.launcher.arguments import Arguments, failure_finder, outs_of, scalar_converter
-from workbench.runtime.launcher.arrays import mark_changed
-from workbench.runtime.launcher.caches import remember
+from workbench.runtime.launcher.arguments import failure_finder, outs_of, scalar_converter
+from workbench.runtime.launcher.arrays import address, mark_changed
 from workbench.runtime.launcher.launches import PlacedCall, as_parameter
 from workbench.runtime.launcher.libraries import TorchLibrary
-from workbench.runtime.launcher.signature import ScalarParam, Signature
+from workbench.runtime.launcher.signature import ScalarParam
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+CAPACITY = 256  # of each cache that `remember` fills
 MISS = object()  # returned in place of a result, when a call needs the full checks
 Repeat = Callable[[Sequence[Any], Any], Any]  # takes a call's arguments and its `out`
 _PER_SHAPE = 16  # calls of one shape that differ in dtype, alignment, library, device or `out`
+
+
+def remember(cache: dict[Key, Value], key: Key, value: Value) -> Value:
+    """Store a value, dropping the oldest one if the cache is full. A look-up stays that of a plain dict."""
+    if len(cache) >= CAPACITY:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+    return value
 
 
 class CallCache:
@@ -49,7 +73,7 @@ class CallCache:
         call = placed.call
         scalars = [arg for p, arg in zip(call.signature.params, call.given) if isinstance(p, ScalarParam)]
         if placed.is_direct and all(isinstance(scalar, int | float | np.generic) for scalar in scalars):
-            self.latest, key = _repeater(placed), _shapes(call.given)
+            self.latest, key = _RepeatWriter(placed).function(), _shapes(call.given)
             remember(self._by_shapes, key, [self.latest, *self._by_shapes.get(key, ())][:_PER_SHAPE])
 
 
@@ -57,118 +81,108 @@ def _shapes(args: Sequence[Any]) -> Hashable:
     return tuple([shape if isinstance(shape := getattr(x, "shape", ()), tuple) else () for x in args])
 
 
-def _repeater(placed: PlacedCall) -> Repeat:
-    """A function that launches a call if it is like this one in all that the full checks look at.
+class _RepeatWriter:
+    """Writes the function that launches a call if it is like this one in all that the full checks look at.
 
-    The operands are the arguments and then the arrays of `out`. It keeps none of this call's alive.
+    The operands a0, a1, ... are the arguments and then the arrays of `out`. The function keeps none of this
+    call's alive. Values reach it through its globals, so no text of the user's becomes code.
     """
-    call, library, signature = placed.call, placed.library, placed.call.signature
-    params = [*signature.params, *signature.outputs]
-    first = [*call.given, *outs_of(call.out, signature.returns_tuple)]
-    layout_of, address, alignment = library.layout_of, library.address, placed.variants.alignment
-    arrays = [
-        (n, type(x), layout_of(x), address(x) % alignment) for n, x in enumerate(first) if library.holds(x)
-    ]
-    positions = [n for n, *_ in arrays]
-    scalars = [
-        (n, type(first[n]), _converter(signature, p))
-        for n, p in enumerate(params)
-        if isinstance(p, ScalarParam)
-    ]
-    written = [n for n in positions if params[n].name in call.destinations]
-    pairs = [(n, m) for n in written for m in positions if m != n]
-    aliased = [(n, m) for n, m in pairs if (params[n].name, params[m].name) in placed.in_place]
-    # Two operands overlap if their addresses differ by more than the third number and less than the fourth.
-    disjoint = [(n, m, -first[n].nbytes, first[m].nbytes) for n, m in pairs if (n, m) not in aliased]
-    meets_preconditions, launch = _precondition_check(call), _launch_function(placed)
-    is_torch, current_device = isinstance(library, TorchLibrary), load_cupy().cuda.runtime.getDevice
-    device, out_type, count = current_device(), type(call.out), len(first)
 
-    def repeat(args: Sequence[Any], out: Any) -> Any:
-        operands = [*args] if out is None else [*args, *out] if type(out) is tuple else [*args, out]
-        if type(out) is not out_type or len(operands) != count or current_device() != device:
-            return MISS
-        starts = [*operands]  # with an address in place of each array
-        for n, kind, layout, offset in arrays:
-            array = operands[n]
-            if type(array) is not kind or layout_of(array) != layout:
-                return MISS
-            starts[n] = start = address(array)
-            if start % alignment != offset:
-                return MISS
-        for n, m, low, high in disjoint:
-            if low < starts[n] - starts[m] < high:
-                return MISS
-        for n, m in aliased:
-            if starts[n] != starts[m]:
-                return MISS
-        for n, kind, convert in scalars:
-            if type(operands[n]) is not kind:
-                return MISS
-            starts[n] = operands[n] = convert(operands[n])
-        if meets_preconditions and not meets_preconditions(args):
-            return MISS
-        if not is_torch:
-            result = launch(operands)  # CuPy takes its own arrays as they are
-        elif _autograd_may_follow([operands[n] for n in positions]):
-            return MISS
+    def __init__(self, placed: PlacedCall) -> None:
+        self.placed, self.library, self.call = placed, placed.library, placed.call
+        self.signature, self.cuda = self.call.signature, load_cupy().cuda
+        self.torch = sys.modules["torch"] if isinstance(self.library, TorchLibrary) else None
+        self.params = [*self.signature.params, *self.signature.outputs]
+        self.operands = [*self.call.given, *outs_of(self.call.out, self.signature.returns_tuple)]
+        self.arrays = {n: x for n, x in enumerate(self.operands) if self.library.holds(x)}
+        self.written = [n for n in self.arrays if self.params[n].name in self.call.destinations]
+        self.globals: dict[str, Any] = {"MISS": MISS}
+
+    def function(self) -> Repeat:
+        lines = [*self._unpack(), *(f"if {test}: return MISS" for test in self._differences())]
+        if self.library.device == self.cuda.runtime.getDevice():
+            lines += self._launch()
         else:
-            result = launch(starts)
-            for n in written:
-                mark_changed(operands[n])
-        return result if out is None else out
+            lines += [f"with {self._name(self.cuda.Device(self.library.device))}:"]
+            lines += [f"    {line}" for line in self._launch()]
+        exec("\n    ".join(["def repeat(args, out):", *lines]), self.globals)
+        return self.globals.pop("repeat")
 
-    return repeat
+    def _name(self, value: Any) -> str:
+        """The name of a new global that holds the value."""
+        name = f"known{len(self.globals)}"
+        self.globals[name] = value
+        return name
 
+    def _unpack(self) -> Iterator[str]:
+        count, out = len(self.call.given), self.call.out
+        names = [f"a{n}" for n in range(len(self.operands))]
+        yield f"if len(args) != {count}: return MISS"
+        yield f"[{', '.join(names[:count])}] = args"
+        if out is None:
+            yield "if out is not None: return MISS"
+        elif type(out) is tuple:
+            yield f"if type(out) is not tuple or len(out) != {len(out)}: return MISS"
+            yield f"[{', '.join(names[count:])}] = out"
+        else:
+            yield f"a{count} = out"
 
-def _precondition_check(call: Arguments) -> Callable[[Sequence[Any]], bool] | None:
-    """A test of other scalars with this call's shapes, or None if no precondition reads a scalar."""
-    sizes, position = call.sizes, {param.name: n for n, param in enumerate(call.signature.params)}
-    checks = [
-        (failure_finder(code), names)
-        for code, names, _ in call.signature.preconditions
-        if position.keys() & names
-    ]
+    def _differences(self) -> Iterator[str]:
+        """The tests that send a call to the full checks. They leave the arrays' addresses in variables."""
+        current_device, alignment = self.cuda.runtime.getDevice, self.placed.variants.alignment
+        yield f"{self._name(current_device)}() != {current_device()}"
+        yield from (f"type(a{n}) is not {self._name(type(x))}" for n, x in enumerate(self.operands))
+        for n, array in self.arrays.items():
+            yield from (f"a{n}.{fact} != {self._name(value)}" for fact, value in self._layout(array).items())
+            pointer = "data_ptr()" if self.torch else "data.ptr"
+            yield f"(address{n} := a{n}.{pointer}) % {alignment} != {address(array) % alignment}"
+        yield from self._overlaps()
+        yield from self._failed_preconditions()
+        if self.torch:  # only the full checks can tell whether a tensor has a forward-mode gradient
+            needs_gradient = " or ".join(f"a{n}.requires_grad" for n in self.arrays)
+            yield f"({needs_gradient}) and {self._name(self.torch.is_grad_enabled)}()"
+            yield f"{self._name(self.torch.autograd.forward_ad)}._current_level >= 0"
 
-    def holds(args: Sequence[Any]) -> bool:
-        return all(
-            find({name: int(args[position[name]]) if name in position else sizes[name] for name in names})
-            is None
-            for find, names in checks
-        )
+    def _layout(self, array: Any) -> dict[str, Any]:
+        """All that a launch depends on in an array, except its address, by the attribute that gives it."""
+        common = {"shape": array.shape, "dtype": array.dtype}
+        if not self.torch:
+            return common | {"strides": array.strides, "data.device_id": self.library.device}
+        plain = {"layout": self.torch.strided, "is_contiguous()": True, "is_neg()": False}
+        return plain | common | {"device": array.device}
 
-    return holds if checks else None
+    def _overlaps(self) -> Iterator[str]:
+        """An output that this call wrote in place must be so again. Other written arrays must not overlap."""
+        for (n, first), (m, second) in combinations(self.arrays.items(), 2):
+            if (self.params[m].name, self.params[n].name) in self.placed.in_place:
+                yield f"address{n} != address{m}"
+            elif n in self.written or m in self.written:
+                yield f"{-first.nbytes} < address{n} - address{m} < {second.nbytes}"
 
+    def _failed_preconditions(self) -> Iterator[str]:
+        """The shapes are those of a call that passed, so only a precondition that reads a scalar can fail."""
+        numbers = {name: str(size) for name, size in self.call.sizes.items()}
+        numbers |= {param.name: f"int(a{n})" for n, param in enumerate(self.signature.params)}
+        for code, names, _ in self.signature.preconditions:
+            if not self.call.sizes.keys() >= set(names):
+                given = ", ".join(f"{self._name(name)}: {numbers[name]}" for name in names)
+                yield f"{self._name(failure_finder(code))}({{{given}}}) is not None"
 
-def _launch_function(placed: PlacedCall) -> Callable[[list[Any]], Any]:
-    """A function of the operands' slots that launches on the arrays' GPU, and returns any new outputs."""
-    call, library, run = placed.call, placed.library, placed.launcher.run
-    returned, returns_tuple = call.signature.outputs if call.out is None else (), call.signature.returns_tuple
-    is_torch = isinstance(library, TorchLibrary)
-    allocators = [library.allocator(output.shape_at(call.sizes), output.dtype) for output in returned]
-
-    def allocate_and_run(slots: list[Any]) -> Any:
-        results = [allocate() for allocate in allocators]
-        run([*slots, *(map(library.address, results) if is_torch else results)])
-        return tuple(results) if returns_tuple else results[0]
-
-    launch, cuda = allocate_and_run if allocators else run, load_cupy().cuda
-    is_current = cuda.runtime.getDevice() == library.device
-    return launch if is_current else partial(_on_device, cuda.Device(library.device), launch)
-
-
-def _converter(signature: Signature, param: ScalarParam) -> Callable[[Any], Any]:
-    convert = scalar_converter(signature.name, param)
-    return (lambda value: as_parameter(convert(value))) if param.dtype == "bfloat16" else convert
-
-
-def _on_device(device: Any, launch: Callable[[list[Any]], Any], slots: list[Any]) -> Any:
-    with device:
-        return launch(slots)
-
-
-def _autograd_may_follow(tensors: Sequence[Any]) -> bool:
-    """Whether only the full checks can tell that no tensor needs a gradient."""
-    torch = sys.modules["torch"]
-    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return in_forward_mode or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    def _launch(self) -> Iterator[str]:
+        """Allocate the outputs if there is no `out`, and launch. CuPy takes a tensor as its address."""
+        slots, results = [], []
+        for n, param in enumerate(self.params):
+            if isinstance(param, ScalarParam):
+                scalar = f"{self._name(scalar_converter(self.signature.name, param))}(a{n})"
+                slots.append(f"{self._name(as_parameter)}({scalar})" if param.dtype == "bfloat16" else scalar)
+            elif n in self.arrays:
+                slots.append(f"address{n}" if self.torch else f"a{n}")
+            else:
+                allocate = self.library.allocator(param.shape_at(self.call.sizes), param.dtype)
+                yield f"a{n} = {self._name(allocate)}()"
+                results.append(f"a{n}")
+                slots.append(f"a{n}.data_ptr()" if self.torch else f"a{n}")
+        yield f"{self._name(self.placed.launcher.run)}([{', '.join(slots)}])"
+        if self.torch:
+            yield from (f"{self._name(mark_changed)}(a{n})" for n in self.written)
+        yield f"return {', '.join(results)}{',' * self.signature.returns_tuple}" if results else "return out"

@@ -29,7 +29,6 @@ class CupyLibrary:
     """CuPy's memory pool and current stream. NumPy arrays and CPU tensors are copied through it too."""
 
     address = attrgetter("data.ptr")
-    layout_of = attrgetter("shape", "dtype", "strides", "data.device_id")
 
     def __init__(self, device: int) -> None:
         self.cupy, self.device = load_cupy(), device
@@ -62,10 +61,6 @@ class TorchLibrary:
 
     def holds(self, array: Array) -> bool:
         return is_torch(array) and array.is_cuda
-
-    def layout_of(self, x: Array) -> Any:
-        """All that a launch depends on in a tensor, except its address."""
-        return x.layout is self.torch.strided and (x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg())
 
     def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
         return partial(self.torch.empty, shape, dtype=torch_dtype(dtype), device=self.place)
