@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,7 @@ from workbench.auto import default_schedule
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Hint, WrongAnswer, hint_for
 from workbench.errors import ArgumentError, KernelError
-from workbench.frontend import Computed, Spec, spec
-from workbench.frontend.graph import Graph
+from workbench.frontend import Spec, spec
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.binding import bind
 from workbench.schedule import BaseSchedule
@@ -25,8 +22,7 @@ from workbench.sim import Fault
 Formula = Callable[..., Any]
 Verify = Callable[[object], Attempt]
 
-_KEEP_THE_PROGRAM = "Put the program back as it was: this exercise is about its schedule."
-_SMALL = 5003  # a prime, so that every size of block leaves a tail
+KEEP_THE_PROGRAM = "Put the program back as it was: this exercise is about its schedule."
 
 
 def floats(*shape: int) -> Spec:
@@ -73,7 +69,7 @@ def require_result(
     kernel: ScheduledKernel,
     formula: Formula,
     args: Sequence[Any],
-    hint: Hint[ScheduledKernel] = _KEEP_THE_PROGRAM,
+    hint: Hint[ScheduledKernel] = KEEP_THE_PROGRAM,
 ) -> None:
     """Refuse a kernel whose result differs from `formula`'s. A fault, such as a race, keeps its own fix."""
 
@@ -123,52 +119,3 @@ def computes(formula: Formula, *args: Spec, mistakes: Mapping[str, Formula], hin
         return Attempt(kernel, args)
 
     return verify
-
-
-def serves_every_size(formula: Formula, checked: Sequence[Spec], counted: Spec) -> Verify:
-    """A verifier for one kernel that must take all of `checked`. `counted` is too large to run."""
-
-    def verify(answer: object) -> Attempt:
-        kernel = learners_kernel(answer)
-        make_symbolic = "Make the length a symbol: wb.spec(n, 'float32'), with the lesson's n."
-        for array in checked:
-            require_arguments(kernel, [array], "" if kernel.graph.sizes else make_symbolic)
-            require_result(kernel, formula, [array])
-        return Attempt(kernel, [counted])
-
-    return verify
-
-
-def scales_down(formula: Formula, length: int, dtype: str) -> Verify:
-    """A verifier for a schedule of an array too long to simulate. It runs the steps on a short one."""
-
-    def verify(answer: object) -> Attempt:
-        kernel, array = learners_kernel(answer), spec(length, dtype)
-        require_arguments(kernel, [array])
-        if kernel.index_bits:
-            reason = f"index_bits={kernel.index_bits} overrules the compiler, which then proves nothing"
-            raise WrongAnswer(reason, "Leave index_bits out, and change the schedule.")
-        if kernel.graph.outputs[0].static_shape != (length,):
-            raise WrongAnswer("the result is not as long as the input", _KEEP_THE_PROGRAM)
-        small = Schedule(_resized(kernel.graph, length, _SMALL)).apply(kernel.schedule.to_json())
-        kept_passes = small.build("sim", kernel.variants.passes)
-        require_result(kept_passes, formula, [spec(_SMALL, dtype)])
-        return Attempt(kernel, [array])
-
-    return verify
-
-
-def _resized(graph: Graph, old: int, new: int) -> Graph:
-    """The program with every constant `old` replaced by `new`."""
-
-    @cache
-    def change(part: Any) -> Any:
-        return ir.const(new) if part is ir.const(old) else type(part)(*map(visit, part.fields()))
-
-    def visit(part: Any) -> Any:
-        if isinstance(part, tuple):
-            return tuple(map(visit, part))
-        return change(part) if isinstance(part, ir.Expr | ir.Buffer) else part
-
-    tensors = tuple([Computed(*visit((tensor.buffer, tensor.axes, tensor.body))) for tensor in graph.tensors])
-    return replace(graph, params=visit(graph.params), tensors=tensors, outputs=visit(graph.outputs))

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cache
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from workbench import ir
-from workbench.course import counts, hints
+from workbench.api import Schedule
+from workbench.course import counts, hints, verifiers
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
-from workbench.course.verifiers import floats, scales_down, schedules, serves_every_size, wrong_kind
+from workbench.course.verifiers import floats, schedules, wrong_kind
+from workbench.frontend import Computed, Graph, spec
 
 _LONGEST = 2**31 - 1  # the greatest length that a 32-bit index can hold
+_SMALL = 5003  # a prime, so that every size of block leaves a tail
 
 
 def _verify_warp_index(answer: object) -> ir.Expr:
@@ -48,6 +54,47 @@ def _size_of_a_row(attempt: Attempt) -> str:
     return (
         f"The column is ({size}*block + thread) % 96. For which size in place of {size} is that just thread?"
     )
+
+
+def _verify_every_size(answer: object) -> Attempt:
+    """Verify that one kernel adds 1 to arrays of several lengths. It is counted on one too long to run."""
+    kernel = verifiers.learners_kernel(answer)
+    make_symbolic = "Make the length a symbol: wb.spec(n, 'float32'), with the lesson's n."
+    for array in map(floats, (1000, 1, _SMALL)):
+        verifiers.require_arguments(kernel, [array], "" if kernel.graph.sizes else make_symbolic)
+        verifiers.require_result(kernel, lambda x: x + 1, [array])
+    return Attempt(kernel, [floats(2**24)])
+
+
+def _verify_longest(answer: object) -> Attempt:
+    """Verify a schedule for an array too long to simulate, by running its steps on a short one."""
+    kernel, array = verifiers.learners_kernel(answer), spec(_LONGEST, "int8")
+    verifiers.require_arguments(kernel, [array])
+    if kernel.index_bits:
+        reason = f"index_bits={kernel.index_bits} overrules the compiler, which then proves nothing"
+        raise WrongAnswer(reason, "Leave index_bits out, and change the schedule.")
+    if kernel.graph.outputs[0].static_shape != (_LONGEST,):
+        raise WrongAnswer("the result is not as long as the input", verifiers.KEEP_THE_PROGRAM)
+    small = Schedule(_resized(kernel.graph, _LONGEST, _SMALL)).apply(kernel.schedule.to_json())
+    kept_passes = small.build("sim", kernel.variants.passes)
+    verifiers.require_result(kept_passes, lambda x: x + 1, [spec(_SMALL, "int8")])
+    return Attempt(kernel, [array])
+
+
+def _resized(graph: Graph, old: int, new: int) -> Graph:
+    """The program with every constant `old` replaced by `new`."""
+
+    @cache
+    def change(part: Any) -> Any:
+        return ir.const(new) if part is ir.const(old) else type(part)(*map(visit, part.fields()))
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(visit, part))
+        return change(part) if isinstance(part, ir.Expr | ir.Buffer) else part
+
+    tensors = tuple([Computed(*visit((tensor.buffer, tensor.axes, tensor.body))) for tensor in graph.tensors])
+    return replace(graph, params=visit(graph.params), tensors=tensors, outputs=visit(graph.outputs))
 
 
 def _fewer_blocks(attempt: Attempt) -> str:
@@ -90,11 +137,11 @@ EXERCISES = {
         ],
     ),
     "8.1": Exercise(
-        serves_every_size(lambda x: x + 1, [floats(1000), floats(1), floats(5003)], floats(2**24)),
+        _verify_every_size,
         [counts.blocks.at_most(1024, _fewer_blocks), counts.results_per_thread.at_most(64, _more_threads)],
     ),
     "8.2": Exercise(
-        scales_down(lambda x: x + 1, _LONGEST, "int8"),
+        _verify_longest,
         [
             counts.results_per_thread.at_most(1, hints.one_element_each),
             counts.index_bits.at_most(32, _no_idle_overflow),
