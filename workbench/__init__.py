@@ -25,9 +25,8 @@ _HOMES = {
     "ui.widget.explorer": "explore",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
-_MODULES = {name: name for name in ("ir", "arith", "passes", "sim", "kernels", "search")} | {
-    "show": "ui.show"
-}
+_MODULES = {name: name for name in ("ir", "arith", "passes", "sim", "kernels", "search")}
+_MODULES["show"] = "ui.show"
 
 
 def _load(module: str) -> Any:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import islice
 from math import inf
 from typing import NamedTuple, Protocol
 
 from workbench.advice.edits import edits_for
-from workbench.advice.step_diff import describe_changes
 from workbench.auto import default_schedule
 from workbench.cost_model import Advice, Profile
 from workbench.cost_model.diagnosis import BELOW_LIMIT, LEAST_GAIN
 from workbench.errors import Error
 from workbench.ir import postorder
 from workbench.schedule import BaseSchedule
-from workbench.schedule.steps import as_calls
+from workbench.schedule.steps import Step, as_calls
 from workbench.targets import WIDEST_ACCESS
 from workbench.wording import duration, listed
 
@@ -109,7 +109,7 @@ class Adviser:
                 for step in steps:
                     edited = step.take(edited)
                 left -= 1
-                yield _PredictedEdit(words, describe_changes(old, steps), edited, self._time(edited, profile))
+                yield _PredictedEdit(words, _instructions(old, steps), edited, self._time(edited, profile))
 
     def _default(self, profile: Profile) -> _PredictedEdit | None:
         default = default_schedule(type(self.schedule)(self.schedule.graph), profile.target)
@@ -127,11 +127,11 @@ class Adviser:
             edited = self.predict(schedule, compiled=compiled)
         except Error:
             return inf
-        launches, needed = edited.launches, profile.least_work
+        needed = profile.least_work
         # The need is in whole sectors, of which a strided read asks for only a part.
-        moved = sum(max(launch.bytes, launch.work.dram_bytes) for launch in launches)
+        moved = sum(max(launch.bytes, launch.work.dram_bytes) for launch in edited.launches)
         has_most = edited.counted_work.arithmetic >= 0.75 * needed.arithmetic and moved >= 0.8 * needed.bytes
-        is_whole = has_most or all(launch.exact for launch in launches)
+        is_whole = has_most or not edited.is_sampled
         is_possible = edited.predicted_ms > BELOW_LIMIT * profile.limit_ms
         return edited.predicted_ms if is_whole and is_possible else inf
 
@@ -142,3 +142,20 @@ def _is_gain(new_ms: float, old_ms: float) -> bool:
 
 def _with_gain(words: str, time_ms: float, profile: Profile) -> str:
     return f"{words}: the predicted time falls from {duration(profile.predicted_ms)} to {duration(time_ms)}."
+
+
+def _instructions(old: Sequence[Step], new: Sequence[Step]) -> str:
+    """The difference between two lists of steps, as instructions that a user can follow."""
+    lines = []
+    matcher = SequenceMatcher(None, list(map(str, old)), list(map(str, new)), autojunk=False)
+    for kind, start, stop, first, last in matcher.get_opcodes():
+        gone, added = as_calls(old[start:stop]), as_calls(new[first:last])
+        if kind == "replace":
+            lines.append(f"Replace {gone} with {added}")
+        elif kind == "delete":
+            lines.append(f"Remove {gone}")
+        elif kind == "insert" and start == len(old):
+            lines.append(f"Add {added}")
+        elif kind == "insert":
+            lines.append(f"Before {as_calls(old[start : start + 1])} add {added}")
+    return "\n".join(lines)

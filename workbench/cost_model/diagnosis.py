@@ -206,8 +206,7 @@ class Diagnosis:
         if sum(access.joined_conflicts for access in self.accesses) <= 0.2 * self.work.wavefronts:
             return None
         worst = max(self.accesses, key=lambda access: access.joined_conflicts)
-        ways = worst.wavefronts / (worst.wavefronts - worst.conflicts)
-        place, tensor = self._place(worst)
+        (place, tensor), ways = self._place(worst), worst.ways
         return Cause("conflicts", f"{place} has {f'{ways:.3g}-way ' * (ways > 1)}bank conflicts", tensor)
 
     def _traffic(self, moved: float) -> Cause:

@@ -42,6 +42,11 @@ class AccessCounts:
     joined: int  # how many iterations of an unrolled loop the compiler is likely to join in one access
     joined_conflicts: int  # the conflicts that are left if it does
 
+    @property
+    def ways(self) -> float:
+        """The n of an n-way bank conflict: the wavefronts over those that no conflict would take."""
+        return self.wavefronts / (self.wavefronts - self.conflicts)
+
 
 @dataclass(frozen=True)
 class Roofline:
@@ -135,6 +140,7 @@ class KernelFigures(_Totals):
         self.bottleneck = max(self.terms, key=self.terms.__getitem__)
         self.bytes = round(sum(launch.bytes for launch in launches))
         self.misaligned = frozenset(name for launch in launches for name in launch.misaligned)
+        self.is_sampled = not all(launch.exact for launch in launches)  # if so, its counts are estimates
 
     @property
     def flops(self) -> int:

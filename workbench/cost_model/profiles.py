@@ -179,8 +179,6 @@ def profile(
     return Profile(listing, profiles, registers is None, measured_ms, graph, adviser)
 
 
-def predict(
-    functions: Functions, values: Mapping[str, Any] | None = None, registers: PerLaunch = None
-) -> float:
+def predict(functions: Functions, values: Mapping[str, Any] | None = None) -> float:
     """The predicted time in milliseconds."""
-    return profile(functions, values, registers=registers).predicted_ms
+    return profile(functions, values).predicted_ms

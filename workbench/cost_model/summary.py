@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from workbench.cost_model.figures import AccessCounts, KernelFigures
 from workbench.cost_model.time_model import BOTTLENECKS, calibration
-from workbench.wording import counted, scaled, shortened
+from workbench.wording import aligned, counted, scaled, shortened, time_source
 
 _SHOWN_ACCESSES = 24
 
@@ -14,7 +14,7 @@ _SHOWN_ACCESSES = 24
 def notes(profile: KernelFigures) -> tuple[str, ...]:
     """The caveats that a reader must know to trust the figures."""
     lines = [f"The cost model was fitted to measurements of one GPU, the {calibration()[1]}."]
-    if not all(launch.exact for launch in profile.launches):
+    if profile.is_sampled:
         lines.append("Counts are scaled up from a sample of the blocks and loop iterations.")
     if invented := ", ".join(sorted({name for launch in profile.launches for name in launch.invented})):
         lines.append(f"Seeded random values stand in for {invented}, which addresses or branches depend on.")
@@ -35,35 +35,23 @@ def access_rows(accesses: Sequence[AccessCounts]) -> list[list[str]]:
     return rows
 
 
-def _table(accesses: Sequence[AccessCounts]) -> list[str]:
-    rows = access_rows(accesses)
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [
-        "  ".join(f"{cell:{'<' if i == 1 else '>'}{widths[i]}}" for i, cell in enumerate(row)) for row in rows
-    ]
-    more = len(accesses) - _SHOWN_ACCESSES
-    return [line.rstrip() for line in lines] + [f"and {more} more in .frame"] * (more > 0)
-
-
 def worded_terms(profile: KernelFigures) -> list[tuple[str, float]]:
     """The cost model's terms in plain words, each with its time, the largest first."""
     terms = [(BOTTLENECKS[name], ms) for name, ms in profile.terms.items() if ms]
     return sorted(terms, key=lambda term: -term[1])
 
 
-def text(profile: KernelFigures, verdict: str, advice: str) -> str:
-    if not profile.launches:
-        return f"{verdict} {advice}"
+def facts(profile: KernelFigures, duration: Callable[[float], str]) -> dict[str, str]:
+    """The figures in words, by topic. `duration` words the time and the limit."""
     roofline, kind = profile.roofline, "measured" if profile.measured else "predicted"
-    time = f"{profile.time_ms:.3g} ms {kind} {'on' if profile.measured else 'for'} the {profile.target.name}"
+    time = f"{duration(profile.time_ms)} {time_source(profile.target.name, profile.measured)}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"
     conflicts = counted(profile.bank_conflicts, "bank conflict")
     work = f"{scaled(profile.flops, 'FLOP')} and {scaled(profile.bytes, 'B')}"
-    terms = [f"{ms:.2g} ms predicted for {words}" for words, ms in worded_terms(profile)]
-    facts = {
-        "time": time + (f" ({profile.predicted_ms:.3g} ms predicted)" if profile.measured else ""),
-        "limit": f"{profile.limit_ms:.3g} ms predicted, for the work that no schedule avoids",
-        "terms": f"\n{'':<11}".join(terms),
+    return {
+        "time": time + (f" ({duration(profile.predicted_ms)} predicted)" if profile.measured else ""),
+        "limit": f"{duration(profile.limit_ms)} predicted, for the work that no schedule avoids",
+        "terms": "\n".join(f"{ms:.2g} ms predicted for {words}" for words, ms in worded_terms(profile)),
         "launch": "; ".join(f"grid {launch.grid}, block {launch.block}" for launch in profile.launches)
         + f"; {profile.waves:.3g} waves",
         "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
@@ -74,5 +62,14 @@ def text(profile: KernelFigures, verdict: str, advice: str) -> str:
         "roofline": f"{scaled(roofline.attained, 'FLOP/s')} {kind}, under the {roofline.bound} roof "
         f"(the ridge is at {roofline.ridge:.3g} FLOP/B)",
     }
-    lines = [f"{name:<10} {fact}" for name, fact in facts.items()]
-    return "\n".join([*lines, "", *_table(profile.accesses), "", *notes(profile), verdict, advice])
+
+
+def text(profile: KernelFigures, verdict: str, advice: str) -> str:
+    if not profile.launches:
+        return f"{verdict} {advice}"
+    worded = facts(profile, "{:.3g} ms".format)
+    lines = [f"{name:<10} {fact}".replace("\n", f"\n{'':<11}") for name, fact in worded.items()]
+    table = aligned(access_rows(profile.accesses), text_column=1)
+    if (more := len(profile.accesses) - _SHOWN_ACCESSES) > 0:
+        table.append(f"and {more} more in .frame")
+    return "\n".join([*lines, "", *table, "", *notes(profile), verdict, advice])

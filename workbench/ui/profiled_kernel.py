@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from workbench import cost_model, cuda
 from workbench.errors import Error
 from workbench.runtime import Kernel
-from workbench.ui.formatting import misalignment
+from workbench.targets import WIDEST_ACCESS
+from workbench.wording import time_source
+
+
+def misalignment(names: Collection[str]) -> str:
+    """A sentence that names a kernel variant's misaligned arrays. It is empty if there are none."""
+    if not names:
+        return ""
+    verb, pronoun = ("starts", "it") if len(names) == 1 else ("start", "them")
+    return (
+        f"{', '.join(sorted(names))} {verb} off a {WIDEST_ACCESS}-byte boundary, so this is the variant for "
+        f"misaligned arrays, which never moves {pronoun} in wide accesses."
+    )
 
 
 class ProfiledKernel:
@@ -31,9 +43,8 @@ class ProfiledKernel:
         return isinstance(self.measured, float)
 
     @property
-    def is_sampled(self) -> bool:
-        """Whether the counts are scaled up from a sample, and so are estimates."""
-        return not all(launch.sample.exact for launch in self.profile.launches)
+    def time_source(self) -> str:
+        return time_source(self.kernel.target.name, self.is_measured)
 
     @property
     def time_ms(self) -> float:

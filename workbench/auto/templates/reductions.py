@@ -7,15 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workbench.auto.analysis import (
-    Computation,
-    FusionGroup,
-    extent,
-    fastest_axis,
-    is_symbolic,
-    vector_lanes,
-    volume,
-)
+from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.elementwise import is_long
 from workbench.ir import Buffer, Element, Expr, Var, substitute, variable
@@ -222,7 +214,7 @@ def _read_twice(sweeps: list[_RowSweep]) -> list[Buffer]:
         rows = [axis for axis in sweep.rows if volume([axis]) > 1 or is_symbolic([axis])]
         named = [(f"row{place}", axis) for place, axis in enumerate(rows)]
         named += [(f"term{n}", axis) for n, axis in enumerate(a for a in sweep.along if volume([a]) > 1)]
-        common = {axis: variable(name, 0, extent(axis)) for name, axis in named}
+        common = {axis: variable(name, 0, axis.stop) for name, axis in named}
         main_accesses = set(sweep.accesses)
         for read in sweep.comp.reads:
             if any(index.buffers for index in read.indices):

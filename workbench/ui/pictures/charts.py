@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from workbench.search.history import Dot, HistoryChart
-from workbench.ui.formatting import ratio, time_source
 from workbench.ui.hover_texts import hover_text
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, TINTS, WIDTH, Canvas, Picture, width_of
 from workbench.ui.profiled_kernel import ProfiledKernel
-from workbench.wording import duration, scaled, shortened
+from workbench.wording import duration, ratio, scaled, shortened
 
 BY_HAND, BY_TUNER = "by hand", "by the tuner"  # the series of the history
 _LEFT, _RIGHT, _TOP = 76, WIDTH - 14, 24  # the edges of the plotting area, in pixels
@@ -35,7 +34,7 @@ class LogScale:
 
 
 def _time_sources(kernels: Mapping[str, ProfiledKernel]) -> str:
-    sources = {name: time_source(shown.kernel.target, shown.is_measured) for name, shown in kernels.items()}
+    sources = {name: shown.time_source for name, shown in kernels.items()}
     if len(set(sources.values())) == 1:
         return next(iter(sources.values()))
     return "; ".join(f"{source} ({name})" for name, source in sources.items())

@@ -10,11 +10,10 @@ import numpy as np
 from workbench.errors import ArgumentError, suggest
 from workbench.sim.lanes import Value
 from workbench.targets import WARP
-from workbench.ui.formatting import dimensions
 from workbench.ui.pictures.canvas import EMPTY, TINTS, WIDTH, Canvas, Picture
 from workbench.ui.pictures.element_writers import COLUMNS, UNKNOWN, Writers, writers_of
 from workbench.ui.profiled_kernel import ProfiledKernel
-from workbench.wording import counted, shortened
+from workbench.wording import counted, dimensions, shortened
 
 COLOURINGS = ("block", "warp", "thread")
 _LEFT, _TOP, _WIDEST_CELL = 24, 16, 21  # in pixels

@@ -44,14 +44,13 @@ def _access_note(access: cost_model.AccessCounts, profile: cost_model.Profile) -
     else:
         text, hover = f"{name}: no bank conflict", hover_text("bank conflicts")
         if access.conflicts:
-            text = f"{name}: {access.wavefronts / (access.wavefronts - access.conflicts):.3g}-way conflict"
+            text = f"{name}: {access.ways:.3g}-way conflict"
             if not access.joined_conflicts:
                 text, hover = f"{text} unless joined", hover_text("bank conflicts", "joined")
         share = access.joined_conflicts / max(profile.wavefronts, 1)
     if access.scope == "global" and _is_tail(access, profile):
-        return Note(
-            f"{name}: only {counted(access.requests, 'request')}", "dim", hover_text("rare", "requests")
-        )
+        text = f"{name}: only {counted(access.requests, 'request')}"
+        return Note(text, "dim", hover_text("rare", "requests"))
     return Note(text, "costly" if share >= _TELLING_SHARE else "", hover)
 
 
@@ -61,7 +60,7 @@ def cuda_listing(profiled: ProfiledKernel) -> Page:
     for access in profiled.profile.accesses:
         notes[access.line].append(_access_note(access, profiled.profile))
     text, variant = profiled.profile.source.text, profiled.misalignment
-    how = "estimated from a sample" if profiled.is_sampled else "counted"
+    how = "estimated from a sample" if profiled.profile.is_sampled else "counted"
     key = paragraph(
         f"Notes give what one warp's request costs on average, {how} by the simulator.", quiet=True
     )

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
 from functools import singledispatch
 from textwrap import dedent
 
 from workbench import cost_model, sim
 from workbench.api import Program
-from workbench.cost_model.summary import access_rows, worded_terms
+from workbench.cost_model import summary
 from workbench.runtime import Kernel
 from workbench.runtime.pass_history import PassHistory, PassStep
 from workbench.schedule import BaseSchedule
 from workbench.ui import markup
-from workbench.ui.formatting import dimensions, misalignment, time_source
 from workbench.ui.markup import escape, paragraph
+from workbench.ui.profiled_kernel import misalignment
 from workbench.ui.views.listings import pass_listing
-from workbench.wording import counted, duration, scaled
-
-
-def _launch(grid: Sequence[object], block: Sequence[object]) -> str:
-    return f"grid {dimensions(grid)}, block {dimensions(block)}"
+from workbench.wording import counted, dimensions, duration
 
 
 @singledispatch
@@ -48,7 +43,8 @@ def _schedule(schedule: BaseSchedule) -> str:
 @html_of.register
 def _kernel(kernel: Kernel) -> str:
     device = f"{'a simulated' if kernel.target.simulated else 'the'} {kernel.target.name}"
-    launches = "; then ".join(_launch(*shape) for shape in kernel.launch_shapes)
+    shapes = (f"grid {dimensions(grid)}, block {dimensions(block)}" for grid, block in kernel.launch_shapes)
+    launches = "; then ".join(shapes)
     heading = paragraph(f"{kernel.name} for {device}: {launches}", lead="Kernel")
     if kernel.misaligned:
         heading += paragraph(misalignment(kernel.misaligned), quiet=True)
@@ -67,27 +63,18 @@ def _passes(history: PassHistory) -> str:
     ]
     for step in history:
         remark = step.notes[0] if step.notes else "" if step.changed else "no change"
-        summary = f'<b>{escape(step.name)}</b> <span class="wb-dim">{escape(remark)}</span>'
-        parts.append(f"<details><summary>{summary}</summary>{pass_listing(step).html}</details>")
+        title = f'<b>{escape(step.name)}</b> <span class="wb-dim">{escape(remark)}</span>'
+        parts.append(f"<details><summary>{title}</summary>{pass_listing(step).html}</details>")
     return "".join(parts)
 
 
 @html_of.register
 def _profile(profile: cost_model.Profile) -> str:
-    time = f"{duration(profile.time_ms)} {time_source(profile.target, profile.measured)}"
-    registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers a thread"
-    facts = {
-        "launch": "; ".join(_launch(launch.grid, launch.block) for launch in profile.launches),
-        "memory": f"{profile.global_efficiency:.0%} global efficiency, "
-        + counted(profile.bank_conflicts, "bank conflict"),
-        "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
-        f"({registers}, {profile.shared_bytes:,} shared bytes a block)",
-        "work": f"{scaled(profile.flops, 'FLOP')} on {scaled(profile.bytes, 'B')}, "
-        f"under the {profile.roofline.bound} roof; {profile.divergence:.0%} of branches diverge",
-        "limit": f"{duration(profile.limit_ms)} predicted, for the work that no schedule avoids",
-        "predicted terms": "; ".join(f"{duration(ms)} for {words}" for words, ms in worded_terms(profile)),
-    }
-    header, *rows = access_rows(profile.accesses)
+    facts = summary.facts(profile, duration)
+    time, _ = facts.pop("time"), facts.pop("terms")
+    terms = (f"{duration(ms)} for {words}" for words, ms in summary.worded_terms(profile))
+    facts["predicted terms"] = "; ".join(terms)
+    header, *rows = summary.access_rows(profile.accesses)
     notes, advice = list(profile.notes), profile.advise()
     if (more := len(profile.accesses) - len(rows)) > 0:
         notes.insert(0, f"{counted(more, 'more access', 'more accesses')} are in .frame.")

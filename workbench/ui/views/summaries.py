@@ -8,11 +8,10 @@ from typing import NamedTuple
 from workbench.cost_model import BOTTLENECKS
 from workbench.errors import Error
 from workbench.ui import markup
-from workbench.ui.formatting import dimensions, ratio, time_source
 from workbench.ui.hover_texts import hover_text
 from workbench.ui.markup import Page, escape, paragraph, title_attribute
 from workbench.ui.profiled_kernel import ProfiledKernel
-from workbench.wording import counted, duration
+from workbench.wording import aligned, counted, dimensions, duration, ratio, time_source
 
 _NOTABLE = 0.05  # the share by which NVRTC's registers must change the predicted time to be mentioned
 
@@ -33,7 +32,7 @@ def _figure(value: str, name: str, term: str = "") -> _Figure:
 def _counter(profiled: ProfiledKernel, value: str, name: str, *terms: str) -> _Figure:
     """One of the simulator's counts, marked if it is an estimate."""
     is_certain = value == "0" and not profiled.profile.wavefronts  # no shared memory, so no conflict
-    sampled = profiled.is_sampled and not is_certain
+    sampled = profiled.profile.is_sampled and not is_certain
     return _Figure("≈" * sampled + value, name, hover_text(*terms, "sampled" * sampled))
 
 
@@ -46,9 +45,9 @@ def _time_ratio(current: ProfiledKernel, pinned: ProfiledKernel) -> _Figure:
 
 
 def _headline_figures(profiled: ProfiledKernel, pinned: ProfiledKernel | None) -> Iterator[_Figure]:
-    profile, measured = profiled.refined, profiled.is_measured
-    kind = "measured time" if measured else "predicted time"
-    yield _figure(duration(profiled.time_ms), time_source(profile.target, measured), kind)
+    profile = profiled.refined
+    kind = "measured time" if profiled.is_measured else "predicted time"
+    yield _figure(duration(profiled.time_ms), profiled.time_source, kind)
     if pinned:
         yield _time_ratio(profiled, pinned)
     if len(profile.launches) == 1:
@@ -83,7 +82,7 @@ def headline(profiled: ProfiledKernel, pinned: ProfiledKernel | None = None) -> 
         f"<div{title_attribute(figure.hover)}><b>{escape(figure.value)}</b> {escape(figure.name)}</div>"
         for figure in _headline_figures(profiled, pinned)
     )
-    remarks = ["≈ marks counts that are estimated from a sample."] * profiled.is_sampled
+    remarks = ["≈ marks counts that are estimated from a sample."] * profiled.profile.is_sampled
     estimated, refined = profiled.profile, profiled.refined
     if abs(refined.predicted_ms - estimated.predicted_ms) > _NOTABLE * estimated.predicted_ms:
         remarks.append(
@@ -99,10 +98,10 @@ def headline(profiled: ProfiledKernel, pinned: ProfiledKernel | None = None) -> 
 
 def _column(profiled: ProfiledKernel) -> Iterator[_Figure]:
     """One kernel's figures in the comparison."""
-    profile, target = profiled.refined, profiled.profile.target
+    profile, gpu = profiled.refined, profiled.profile.target.name
     if profiled.is_measured:
-        yield _figure(duration(profiled.time_ms), f"time, {time_source(target, True)}", "measured time")
-    yield _figure(duration(profiled.profile.predicted_ms), f"time, {time_source(target)}", "predicted time")
+        yield _figure(duration(profiled.time_ms), f"time, {profiled.time_source}", "measured time")
+    yield _figure(duration(profiled.profile.predicted_ms), f"time, {time_source(gpu)}", "predicted time")
     yield _figure("; ".join(dimensions(launch.grid) for launch in profile.launches), "blocks")
     block_sizes = "; ".join(dimensions(launch.block) for launch in profile.launches)
     yield _figure(block_sizes, "threads in a block", "threads")
@@ -126,12 +125,9 @@ def comparison(kernels: Mapping[str, ProfiledKernel]) -> Page:
     names = sorted(hovers, key=lambda name: not name.startswith("time"))
     header = ["", *kernels]
     rows = [[name, *(column[name].value if name in column else "" for column in columns)] for name in names]
-    widths = [max(map(len, cells)) for cells in zip(header, *rows)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in (header, *rows)
-    ]
+    lines = aligned([header, *rows], text_column=0)
     html = markup.table(header, rows, hovers=[hovers[name] for name in names])
-    if any(profiled.is_sampled for profiled in kernels.values()):
+    if any(profiled.profile.is_sampled for profiled in kernels.values()):
         html, lines = html + paragraph(hover_text("sampled"), quiet=True), [*lines, hover_text("sampled")]
     return Page(html, "\n".join(lines))
 

@@ -18,12 +18,11 @@ from workbench.search.history import Dot
 from workbench.search.space.labels import Labels, describe
 from workbench.search.trials import OK
 from workbench.targets import Target
-from workbench.ui.formatting import time_source
 from workbench.ui.markup import escape, paragraph
 from workbench.ui.pictures.canvas import Picture
 from workbench.ui.pictures.charts import BY_HAND, BY_TUNER, history
 from workbench.ui.widget.controls import button, pane, set_class, set_visible
-from workbench.wording import counted, duration, shortened
+from workbench.wording import counted, duration, shortened, time_source
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -130,7 +129,7 @@ class HistoryRows:
 
     @property
     def _source(self) -> str:
-        return time_source(self.target, measured=not self.target.simulated)
+        return time_source(self.target.name, measured=not self.target.simulated)
 
 
 class Leaderboard:

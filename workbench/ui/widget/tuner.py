@@ -14,13 +14,12 @@ from workbench.search.trials import OK, Trial
 from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 from workbench.ui import markup
-from workbench.ui.formatting import ratio
 from workbench.ui.views import summaries
 from workbench.ui.widget.background import on_this_device, result_or_error
 from workbench.ui.widget.controls import button, pane, set_visible
 from workbench.ui.widget.history import HistoryRow
 from workbench.ui.widget.state import ExplorerState
-from workbench.wording import counted, duration
+from workbench.wording import counted, duration, ratio
 
 if TYPE_CHECKING:
     from workbench.search.results import Result
