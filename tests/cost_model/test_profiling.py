@@ -171,6 +171,14 @@ def test_a_gather_uses_the_indices_given_or_says_that_it_made_them_up(through_a_
     assert "Seeded random values stand in for chosen" in str(guessed)
 
 
+def test_what_is_only_stored_in_global_memory_is_not_needed_for_addresses():
+    source, chosen = (tensor(name, 32, dtype=ir.INT32) for name in ("source", "chosen"))
+    out, value = tensor("out", 32), ir.temporary("value", ir.INT32)
+    body = ir.Let(value, source[TX]), Store(chosen[TX], value), Store(out[chosen[TX]], 1.0)
+    profile = cost_model.profile(kernel([source, chosen, out], *body, block=[32]))
+    assert "Seeded random values stand in for chosen, which" in str(profile)
+
+
 def test_a_prediction_is_never_called_a_measurement():
     function = by_hand.add(2**26)
     predicted, measured = (

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,13 @@ import numpy as np
 from workbench.errors import ArgumentError, suggest
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """There is one object for each type, so compare them with `is`."""
+    """An element type. There is one object for each, so compare them with `is`."""
 
     name: str
     kind: str  # NumPy's letters: b(ool), i(nt), u(nsigned), f(loat)
     itemsize: int
-    is_float: bool = field(init=False)
-    is_integer: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "is_float", self.kind == "f")
-        object.__setattr__(self, "is_integer", self.kind in "iu")
 
     def __repr__(self) -> str:
         return self.name
@@ -31,22 +25,34 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)
 
-    @property
-    def numpy(self) -> np.dtype[Any]:
-        return _numpy_dtype(self.name)
+    @cached_property
+    def is_float(self) -> bool:
+        return self.kind == "f"
 
-    @property
+    @cached_property
+    def is_integer(self) -> bool:
+        return self.kind in "iu"
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BFLOAT16:
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype("int64" if self is INDEX else self.name)
+
+    @cached_property
     def computed_as(self) -> DType:
         """16-bit floats are only stored: arithmetic on them is done in float32."""
         return FLOAT32 if self.is_float and self.itemsize == 2 else self
 
-    @property
+    @cached_property
     def lowest(self) -> float:
         if self.is_float:
             return -np.inf
         return -(2 ** (8 * self.itemsize - 1)) if self.kind == "i" else 0
 
-    @property
+    @cached_property
     def highest(self) -> float:
         if self.is_float:
             return np.inf
@@ -74,15 +80,6 @@ DATA_TYPES = {
 
 def _named(name: str) -> DType:
     return INDEX if name == "index" else DATA_TYPES[name]
-
-
-@cache
-def _numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype("int64" if name == "index" else name)
 
 
 def as_dtype(given: Any) -> DType:

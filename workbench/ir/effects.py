@@ -39,8 +39,8 @@ def accesses(statement: Stmt) -> list[Access]:
         if operand.element in values:
             values.remove(operand.element)
             values += operand.element.indices
-    loaded = {element: None for root in values if root.buffers for element in _loads(root)}
-    return [*map(Access, loaded), *operands]
+    loaded = [element for root in values if root.buffers for element in _loads(root)]
+    return [*map(Access, dict.fromkeys(loaded)), *operands] if loaded else list(operands)
 
 
 def written(statement: Stmt) -> list[Element]:

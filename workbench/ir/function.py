@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from workbench.ir.expressions import ONE, Buffer, Expr, Var, gpu_variable
-from workbench.ir.statements import Body, as_body, body_text
+from workbench.ir.statements import Body, as_body, body_text, with_fields
 from workbench.targets import GPU_AXES, H100, Target
 
 
@@ -42,7 +42,7 @@ class Function:
 
     def with_body(self, body: Body, *notes: str) -> Function:
         """A copy with another body, and with further notes on what a pass decided."""
-        return replace(self, body=as_body(body), notes=self.notes + tuple(dict.fromkeys(notes)))
+        return with_fields(self, {"body": as_body(body), "notes": self.notes + tuple(dict.fromkeys(notes))})
 
     def extent(self, axis: str) -> Expr:
         """The launch dimension along a GPU axis."""

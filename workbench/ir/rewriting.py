@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from workbench.errors import ProgramError
 from workbench.ir.dag import transform
-from workbench.ir.expressions import Element, Expr, Operand, Var, const
+from workbench.ir.expressions import Buffer, Element, Expr, Operand, Var, const
 from workbench.ir.function import Function
-from workbench.ir.statements import Body, Stmt, as_body
+from workbench.ir.statements import Body, Stmt, as_body, with_fields
 from workbench.ir.traversal import TOP_LEVEL, Context
 
 Tree = TypeVar("Tree", Function, Body, Expr)
@@ -53,7 +53,7 @@ def rewrite(
                 old = getattr(statement, name)
                 if old and (new := rebuild(old, context.inside(statement, name))) != old:
                     changes[name] = new
-            results: Body = (_with_fields(statement, changes) if changes else statement,)
+            results: Body = (with_fields(statement, changes) if changes else statement,)
             if rule:
                 results = apply_rule(map_parts(results[0], lambda root: transform(root, apply_rule)))
             for result in results:
@@ -72,12 +72,6 @@ def _checked(node: Expr | Stmt, result: Any) -> Any:
     return result if isinstance(result, Expr) else as_body(result)
 
 
-def _with_fields(statement: Stmt, changes: Mapping[str, Any]) -> Stmt:
-    """A quicker `dataclasses.replace`."""
-    fields = [changes.get(name, getattr(statement, name)) for name in statement.__match_args__]
-    return type(statement)(*fields)
-
-
 def map_parts(
     statement: Stmt,
     on_expr: Callable[[Expr], Expr] | None = None,
@@ -93,7 +87,7 @@ def map_parts(
     for name in statement.body_fields:
         if on_body and (inner := on_body(old := getattr(statement, name))) != old:
             changes[name] = inner
-    return _with_fields(statement, changes) if changes else statement
+    return with_fields(statement, changes) if changes else statement
 
 
 def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
@@ -110,13 +104,19 @@ def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
     return visit(body)
 
 
-def map_elements(body: Body, change: Callable[[Element], Expr]) -> Body:
-    """Pass each load and store target through `change`."""
+def map_elements(body: Body, change: Callable[[Element], Expr], only: Iterable[Buffer] | None = None) -> Body:
+    """Pass each load and store target through `change`, or those of the buffers in `only`."""
+    wanted = None if only is None else frozenset(only)
+
+    def holds_one(node: Expr) -> frozenset[Buffer]:
+        return node.buffers if wanted is None else node.buffers & wanted
 
     def rule(node: Expr) -> Expr:
-        return change(node) if isinstance(node, Element) else node
+        if isinstance(node, Element) and (wanted is None or node.buffer in wanted):
+            return change(node)
+        return node
 
-    return map_expressions(body, lambda root: transform(root, rule, lambda node: node.buffers))
+    return map_expressions(body, lambda root: transform(root, rule, holds_one))
 
 
 def replace_expressions(body: Body, new: Mapping[Expr, Expr]) -> Body:
@@ -130,6 +130,8 @@ def replace_expressions(body: Body, new: Mapping[Expr, Expr]) -> Body:
 
 def substitute(tree: Tree, values: Mapping[Var, Operand]) -> Tree:
     """Replace variables, all at once, so that swapping two of them works."""
+    if isinstance(tree, Expr) and tree.variables.isdisjoint(values):
+        return tree
     changed: dict[Expr, Expr] = {
         var: value if isinstance(value, Expr) else const(value, var.dtype)
         for var, value in values.items()

@@ -359,6 +359,11 @@ def as_body(given: Any) -> Body:
     return tuple(body)
 
 
+def with_fields(node: Any, changes: Mapping[str, Any]) -> Any:
+    """A quicker `dataclasses.replace`, for statements and functions."""
+    return type(node)(*[changes.get(name, getattr(node, name)) for name in node.__match_args__])
+
+
 def _converted(value: Operand, dtype: DType) -> Expr:
     return value.astype(dtype) if isinstance(value, Expr) else const(value, dtype)
 

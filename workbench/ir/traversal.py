@@ -62,12 +62,14 @@ def walk(body: Body) -> Iterator[Stmt]:
             pending += getattr(statement, name)[::-1]
 
 
-def walk_with_context(body: Body, context: Context = TOP_LEVEL) -> Iterator[tuple[Stmt, Context]]:
+def walk_with_context(body: Body, context: Context = TOP_LEVEL) -> list[tuple[Stmt, Context]]:
     """Like `walk`, with where each statement stands."""
+    placed = []
     for statement in body:
-        yield statement, context
+        placed.append((statement, context))
         for name in statement.body_fields:
-            yield from walk_with_context(getattr(statement, name), context.inside(statement, name))
+            placed += walk_with_context(getattr(statement, name), context.inside(statement, name))
+    return placed
 
 
 def expressions(statement: Stmt) -> list[Expr]:

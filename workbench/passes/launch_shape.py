@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from math import inf
 
 from workbench import ir
@@ -26,7 +26,7 @@ def with_launch_shape(function: ir.Function) -> ir.Function:
     loops, extents = loops_by_axis(function.body), []
     for axis in GPU_AXES:
         stops = list(dict.fromkeys(map(_largest_stop, loops.get(axis, ())))) or [function.extent(axis)]
-        extent = simplify(reduce(lambda a, b: ir.apply("max", a, b), stops))
+        extent = simplify(reduce(partial(ir.apply, "max"), stops))
         extents.append(ir.ONE if extent is ir.ZERO and axis in THREAD_AXES else extent)
     return replace(function, grid=tuple(extents[: len(BLOCK_AXES)]), block=tuple(extents[len(BLOCK_AXES) :]))
 

@@ -23,6 +23,7 @@ def name_temporaries(function: ir.Function) -> ir.Function:
     return function.with_body((*positions, *SubexpressionEliminator().eliminate(body)), *notes)
 
 
+@ir.cached
 def _is_position(atom: ir.Expr) -> bool:
     """Whether it depends on nothing but which thread this is, and can be computed anywhere."""
     roles = {var.role for var in atom.variables}
