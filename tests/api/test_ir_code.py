@@ -76,6 +76,28 @@ def test_the_tolerance_allows_a_long_sum_and_not_a_lost_tail(dtype):
         code.build("sim", terms=1980).check(data, against=lambda a: a.sum(keepdims=True))
 
 
+@pytest.mark.parametrize("given", [x, wb.spec(256)])
+def test_a_mask_does_not_widen_the_tolerance_of_the_other_elements(given):
+    def masking(factor):
+        return elementwise(lambda i: ir.Store(Y[i], wb.where(i < 200, X[i] - 1e9, factor * X[i])))
+
+    def masked(x):
+        return np.where(np.arange(256) < 200, x - 1e9, 2 * x)
+
+    assert wb.from_ir(masking, "Y").build("sim", factor=2.0).check(given, against=masked)
+    with pytest.raises(wb.KernelError, match=r"Y\[200\] is"):
+        wb.from_ir(masking, "Y").build("sim", factor=2.01).check(given, against=masked)
+
+
+def test_buffers_stand_for_their_names():
+    assert_array_equal(wb.from_ir(doubling, Y, [X]).build("sim")(x), 2 * x)
+
+
+def test_an_iterator_of_passes_serves_every_build():
+    code = wb.from_ir(doubling, "Y", passes=iter(wb.PIPELINE))
+    assert code.build("sim").source == code.build("sim").source == double.build("sim").source
+
+
 def test_check_without_a_function_finds_faults_and_says_that_it_compared_nothing():
     assert "were not compared" in double.build("sim").check().comparison
     with pytest.raises(wb.sim.Fault, match="never written"):

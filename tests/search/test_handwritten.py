@@ -3,10 +3,12 @@
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import workbench as wb
+from tests.support import handwritten
 from tests.support.handwritten import X, Y, axpy, double, elementwise, floats, numpy_axpy
 from workbench import ir
 
@@ -81,6 +83,87 @@ def test_a_stored_search_resumes_and_loads(tmp_path):
     assert wb.search.load_tuned(double, x, target="sim", **options).best.source == whole.best.source
     # Trials that were checked against another function say nothing of this one.
     assert tune(double, x, **options | {"against": lambda x: 3 * x}).config["factor"] == 3
+
+
+FACTOR = 2
+
+
+def scaling(factor):
+    return lambda x: factor * x
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factors = np.full(256, factor, np.float32)
+
+    def scale(self, x):
+        return self.factors * x
+
+
+def with_global(factor):
+    globals()["FACTOR"] = factor
+    return lambda x: FACTOR * x
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        scaling,
+        with_global,
+        lambda factor: partial(np.multiply, factor),
+        lambda factor: eval(f"lambda x: {factor} * x"),
+        lambda factor: Scaler(factor).scale,
+        lambda factor: lambda x, inner=scaling(factor): inner(x),  # noqa: B008
+        lambda factor: double.build("sim", factor=float(factor)),
+    ],
+)
+def test_stored_trials_count_only_for_what_the_reference_computed(reference, tmp_path):
+    options = {"space": space, "storage": tmp_path / "journal", "target": "sim"}
+    assert tune(double, x, against=reference(2), **options).config["factor"] == 2
+    with pytest.raises(wb.Error, match="it has no result"):
+        wb.load_tuned(double, x, against=reference(3), **options)
+    assert tune(double, x, against=reference(3), **options).config["factor"] == 3
+    assert wb.load_tuned(double, x, against=reference(2), **options).config["factor"] == 2
+
+
+def test_a_lambda_is_the_same_reference_wherever_it_is_written(tmp_path):
+    options = {"space": space, "storage": tmp_path / "journal", "target": "sim"}
+    tuned = tune(double, x, against=lambda x: np.add(x, x), **options)
+    assert wb.load_tuned(double, x, against=lambda x: np.add(x, x), **options).config == tuned.config
+
+
+def test_stored_trials_count_only_for_the_default_kernel_that_they_agreed_with(tmp_path):
+    def search(factors):
+        def factor_space(code, knob):
+            return code.build(factor=knob("factor", factors))
+
+        return tune(double, x, space=factor_space, storage=tmp_path / "journal")
+
+    assert [search(factors).config["factor"] for factors in ([2.0, 3.0], [3.0, 2.0])] == [2, 3]
+
+
+@pytest.mark.parametrize(("a", "lost"), [(0.0, lambda a: 0 * a), (1.0, lambda a: a * a)])
+def test_a_scalar_of_0_or_1_does_not_hide_a_wrong_kernel(a, lost):
+    def scaled(right):
+        return elementwise(lambda i: ir.Store(Y[i], (handwritten.a if right else lost(handwritten.a)) * X[i]))
+
+    result = tune(wb.from_ir(scaled, "Y"), x, a, space=right_or_wrong, against=lambda x, a: a * x)
+    assert [trial.config["right"] for trial in result.trials if trial.ok] == [True] and len(
+        result.trials
+    ) == 2
+
+
+def test_integer_zeros_do_not_hide_a_wrong_kernel():
+    A, B = (ir.buffer(name, "int32", 256) for name in "AB")
+    code = wb.from_ir(lambda right: elementwise(lambda i: ir.Store(B[i], 2 * A[i] if right else A[i])), "B")
+    result = tune(code, np.zeros(256, np.int32), space=right_or_wrong, against=twice)
+    assert [trial.config["right"] for trial in result.trials if trial.ok] == [True] and len(
+        result.trials
+    ) == 2
+
+
+def right_or_wrong(code, knob):
+    return code.build(right=knob("right", [True, False]))
 
 
 def test_the_default_kernel_can_win_and_be_rebuilt():

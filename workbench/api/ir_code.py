@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from workbench.runtime.launcher.signature import Signature
 from workbench.targets import Target
 
 Functions = ir.Function | Sequence[ir.Function]
-Names = str | Iterable[str]
+Name = str | ir.Buffer | ir.Var
+Names = Name | Iterable[Name]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,12 +105,14 @@ def from_ir(
     """Hand-written IR as code to build, call, tune and explore.
 
     source: an `ir.Function`, a list of them to launch in order, or a Python function that returns either.
-    outputs: the names of the buffers that a call returns.
-    inputs: the names of a call's arguments, in order; by default, all that the IR only reads. One that the IR
-        writes is updated in place.
+    outputs: the buffers that a call returns, or their names.
+    inputs: a call's arguments or their names, in order; by default, all that the IR only reads. One that the
+        IR writes is updated in place.
     """
 
     def as_tuple(names: Names) -> tuple[str, ...]:
-        return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+        given = names if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+        return tuple([name.name if isinstance(name, ir.Buffer | ir.Var) else name for name in given])
 
+    passes = tuple(passes) if isinstance(passes, Iterator) else passes  # every build runs them
     return IRCode(source, as_tuple(outputs), None if inputs is None else as_tuple(inputs), passes)

@@ -68,6 +68,10 @@ def is_library_class(cls: type) -> bool:
     return _package(cls.__module__) in _LIBRARIES and (is_builtin or is_exported)
 
 
+def is_library_function(function: FunctionType) -> bool:
+    return _package(function.__globals__.get("__name__")) in _LIBRARIES
+
+
 class _UntrackableError(Exception):
     """The state is too large, on a GPU, or reached by names that the bytecode does not show."""
 

@@ -112,8 +112,10 @@ class ExpectedOutput:
         if dtype.is_float:
             values = wide.real.astype(np.float64)
             coarsest = max(roundoff(other.computed_as) for other in involved if other.is_float)
-            size = np.abs(np.nan_to_num(values, posinf=0, neginf=0)) + _typical(values)
             with np.errstate(all="ignore"):
+                # Each value counts once, or a mask of -1e9 over most elements would hide errors in the rest.
+                typical = _typical(np.unique(values.astype(dtype.computed_as.numpy)))
+                size = np.abs(np.nan_to_num(values, posinf=0, neginf=0)) + typical
                 spread = np.nan_to_num(distance(narrow.real, values), posinf=0)
             errors = (math.sqrt(coarsest) / 4 + 4 * roundoff(dtype)) * size + np.minimum(spread, TIGHT * size)
             errors += float(finfo(dtype).smallest_subnormal)

@@ -23,7 +23,7 @@ from workbench.runtime.descriptions import signature_of
 from workbench.runtime.extents import nodes_of, work_of
 from workbench.runtime.launcher.arrays import device_of, to_numpy
 from workbench.runtime.launcher.signature import Signature, Sizes
-from workbench.runtime.steering import body_of, index_limits, nodes_in
+from workbench.runtime.steering import body_of, index_limits, nodes_in, steering_arrays
 from workbench.runtime.verify.comparison import (
     Comparison,
     Expected,
@@ -247,15 +247,19 @@ class FunctionOracle(Oracle):
         return Expected(tuple(parts), self.source)
 
     def test_case(self, kind: str, args: Sequence[Any], **part: Any) -> TestCase | None:
-        """Only floating-point data is replaced, since nothing says what rules the rest must obey."""
-        templates = [
-            Spec(arg.shape, dtype)
-            if isinstance(arg, np.ndarray)
-            and (dtype := ir.as_dtype(arg.dtype)).is_float
-            and param.name not in self.index_limits
-            else arg
-            for param, arg in zip(self.signature.params, args)
-        ]
+        """Floats are replaced. Other data may obey rules of its own, so only arrays of zeros are."""
+        steering = steering_arrays(self.body)
+
+        def template(name: str, given: Any) -> Any:
+            if not isinstance(given, np.ndarray):  # a factor of 0 or 1 would hide a fault
+                return 1.5 if isinstance(given, float | np.floating) and given in (0, 1) else given
+            dtype = ir.as_dtype(given.dtype)
+            is_free = (
+                name not in self.index_limits if dtype.is_float else not (name in steering or given.any())
+            )
+            return Spec(given.shape, dtype) if is_free else given
+
+        templates = [template(param.name, arg) for param, arg in zip(self.signature.params, args)]
         generated = self.test_inputs().arguments(kind, templates)
         try:
             return generated, self.expect(generated)

@@ -143,7 +143,7 @@ class Worker:
         except TrialFailure as failure:
             if retry and isinstance(failure, WorkerDied):
                 return self._load(job, retry=False)
-            fix = "free memory or use smaller inputs, and see that a plain call of the program works"
+            fix = "free memory or use smaller inputs, and see that the program, or `against`, runs on them"
             if timeouts.timeout_in(str(failure)):
                 fix = "pass a longer trial_timeout, or use smaller inputs"
             culprit = f"the inputs of {job.problem.signature.name}"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -16,7 +16,7 @@ from workbench.runtime import Kernel, resolve_target
 from workbench.runtime.binding import bind, placeholders
 from workbench.runtime.verify.oracles import Oracle, require_function
 from workbench.search.space.knobs import MalformedSpace, Space, checked_space, configure, run_space
-from workbench.search.space.labels import fingerprint
+from workbench.search.tunables.references import reference_hash
 from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
@@ -57,17 +57,14 @@ class TunableCode(Tunable):
         )
         self.args, self._sizes = tuple(call.given), call.sizes
 
-    @property
+    @cached_property
     def identity(self) -> tuple[str, str]:
         """The signature and the reference. The code is left out, as each trial has the digest of its own."""
-        try:
-            reference = inspect.getsource(self.against)
-        except (OSError, TypeError):
-            reference = fingerprint(self.against)
+        reference = self.against or self.default(resolve_target("sim"))
         results = ", ".join(f"{result.name}: {result.text}" for result in self.signature.results)
         text = f"{self.name}({self.signature.params_text}) -> ({results}) at {self._sizes}"
-        text += f" against {_hash(reference)}"
-        return text, _hash(text)
+        text += f" against {reference_hash(reference)}"
+        return text, hashlib.sha256(text.encode()).hexdigest()[:20]
 
     def base(self, target: Target) -> IRCode:
         return replace(self.code, target=target)
@@ -101,7 +98,3 @@ class TunableCode(Tunable):
 
     def derived_space(self, target: Target) -> Space:
         return lambda code, knob: code.build()
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
