@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import workbench as wb
 from tests.runtime import programs
 from tests.runtime.programs import add_one, floats, gather, n, reverse, saxpy, vectorized
+from tests.support.handwritten import axpy
 from workbench.runtime.launcher import call_cache
 
 
@@ -177,3 +178,14 @@ def test_sizes_past_two_to_the_31_take_the_64_bit_variant():
     x = cupy.zeros(2**31 + 1001, np.int8)
     kernel(x, out=x)
     assert (int(x.min()), int(x.max())) == (1, 1)
+
+
+@pytest.mark.parametrize("cupy", ["fake"], indirect=True)
+def test_a_cached_call_updates_in_place_and_notices_a_new_overlap(cupy, monkeypatch):
+    kernel = axpy.build()
+    source, updated = (cupy.asarray(np.ones(kernel.signature.inputs[0].shape, np.float32)) for _ in range(2))
+    kernel(1.0, source, updated)
+    monkeypatch.setattr(kernel, "run", lambda *args: "checked in full")
+    assert kernel(1.0, source, updated) is None
+    assert (updated.get() == 3).all()
+    assert kernel(1.0, updated, updated) == "checked in full"

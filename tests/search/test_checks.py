@@ -302,3 +302,12 @@ def test_a_trial_that_was_checked_briefly_is_checked_in_full_before_it_wins(tmp_
 
     [again] = wb.tune(add, x, x, space=only_the_slowest, **options).trials
     assert (again.digest, again.checks) == (slowest.digest, CHECKS)
+
+
+@pytest.mark.parametrize("length", [4096, 2**24], ids=["whole", "shrunk"])
+def test_candidates_with_local_passes_are_checked_on_misaligned_arrays(length):
+    def space(s, knob):
+        return with_pass(tile(s, knob("threads", [64, 128]), 4), lambda node: node)
+
+    result = wb.tune(add, wb.spec((length,), offset=1), wb.spec((length,)), space=space, target="sim")
+    assert list(result.frame.status) == ["ok", "ok"] and result.baseline.ok

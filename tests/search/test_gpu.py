@@ -128,3 +128,9 @@ def test_a_large_matmul_is_checked_and_hopeless_candidates_stop_early(dtype):
     frame = wb.tune(matmul, a, a, space=space, target="cuda").frame.set_index("threads")
     assert list(frame.status) == ["ok", "ok"]
     assert "2 runs" in frame.remarks[1] and "stopped early" in frame.remarks[1]
+
+
+def test_candidates_are_measured_in_their_variant_for_a_misaligned_array(gpu):
+    shifted = wb.spec((4099,), offset=1)
+    result = wb.tune(add, shifted, X, space=with_faults({}, [64, 128]), target="cuda")
+    assert list(result.frame.status) == ["ok", "ok"] and result.baseline.ok

@@ -105,7 +105,7 @@ class IRKernel(Kernel):
     def for_worker(self) -> Self:
         """A copy without its history, which is slow to pickle, or its passes, which may not pickle at all."""
         light = self._copy()
-        light.variants = copy(self.variants)
+        light.variants, light._variant_kernels, light._on_other_gpus = copy(self.variants), {}, {}
         light.variants.steps = light.variants.passes = ()
         return light
 

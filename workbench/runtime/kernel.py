@@ -195,7 +195,7 @@ class Kernel(Displayed, ABC):
         return FunctionOracle(self.signature, sizes, against)
 
     def for_worker(self) -> Self:
-        """A copy to pickle for another process, which will only compile, run and simulate it."""
+        """A copy to pickle for another process, which will only compile, run and simulate this variant."""
         return self
 
     # What each kind of kernel defines.

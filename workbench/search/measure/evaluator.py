@@ -152,11 +152,20 @@ class Evaluator:
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
         """Time the finalists again, by digest. If that fails it gives none, and their first times stand."""
-        stripped = {digest: kernel.for_worker() for digest, kernel in kernels.items()}
-        call = BackgroundCall(lambda: self.executor.call(workers.retime_finalists, self._job, stripped))
         with suppress(workers.TrialFailure):
+            stripped = {digest: self._for_worker(kernel) for digest, kernel in kernels.items()}
+            call = BackgroundCall(lambda: self.executor.call(workers.retime_finalists, self._job, stripped))
             return self.limits.wait(call)
         return {}
+
+    def _for_worker(self, kernel: Kernel) -> Kernel:
+        """The variant that the problem's arrays run. It is lowered here, since a worker gets no passes."""
+        try:
+            if misaligned := self.problem.misaligned:
+                kernel = self._job.run_phase("lowering", partial(kernel.assuming, misaligned))
+        except Error as error:
+            raise workers.TrialFailure(f"failed: {error.reason}") from None
+        return kernel.for_worker()
 
     def _run(self, candidate: Candidate, best_ms: float | None) -> Outcome:
         """Check and time a candidate. On the simulator, its time is the prediction."""
@@ -168,7 +177,7 @@ class Evaluator:
 
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
-            outcome = self.executor.call(workers.run_trial, job, kernel.for_worker(), best_ms)
+            outcome = self.executor.call(workers.run_trial, job, self._for_worker(kernel), best_ms)
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome
 

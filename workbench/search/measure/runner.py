@@ -83,8 +83,6 @@ class BenchmarkRunner:
     def check_and_time(self, kernel: Kernel, best_ms: float | None) -> Outcome:
         """Check a kernel on the test inputs, and time it on a GPU. `best_ms` is the best recorded time."""
         try:
-            # The simulator takes the test inputs, which are on the host, to be aligned.
-            kernel = kernel.assuming(self.problem.misaligned) if self.xp is np else kernel
             outcome = self._run_trial(kernel, best_ms or math.inf)
         except _WrongResult as wrong:
             outcome = Outcome(f"wrong result: {wrong}")
