@@ -35,7 +35,8 @@ def _firsts(ordered: Value) -> Value:
 def global_counts(addresses: Value, width: int) -> dict[str, Value]:
     """The distinct bytes asked for, and the sectors and lines that hold them."""
     ordered = np.sort(addresses, axis=-1)
-    cells, sectors, lines = (_firsts(ordered // unit).sum(-1) for unit in (1, SECTOR, LINE))
+    cells = _firsts(ordered).sum(-1)
+    sectors, lines = (_firsts(ordered // unit).sum(-1) for unit in (SECTOR, LINE))
     return {"requests": cells > 0, "bytes": cells * width, "sectors": sectors, "lines": lines}
 
 

@@ -456,7 +456,7 @@ def apply(op: str, *args: Operand) -> Expr:
 
 def gpu_variable(axis: str, extent: Operand) -> Var:
     """The id along a GPU axis, such as "threadIdx.x", in a launch that has this extent there."""
-    return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU)
+    return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU, "")  # with all fields, it is found sooner
 
 
 def _formula(node: Expr, operands: list[Any]) -> Any:

@@ -23,7 +23,8 @@ def bind_axes(function: ir.Function) -> ir.Function:
 
     def bind(statement: ir.Stmt, context: ir.Context) -> ir.Stmt:
         values = values_inside[context.path[-1]] if context.path else {}
-        statement = ir.map_parts(statement, lambda root: ir.substitute(root, values))
+        if values:
+            statement = ir.map_parts(statement, lambda root: ir.substitute(root, values))
         if isinstance(statement, ir.For):
             var, stop = function.id(statement.axis) if statement.axis else statement.var, statement.stop
             values = values | {statement.var: ir.ZERO if _runs_once(statement) else var}

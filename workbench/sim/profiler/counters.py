@@ -15,8 +15,8 @@ def count_access(
 
     Each thread in `mask` moves `width` bytes at its address. `may_pair` is as for `shared_counts`.
     """
-    addresses = np.abs(addresses) if mask is True else np.where(mask, np.abs(addresses), IDLE)
-    by_lane = np.ascontiguousarray(group.to_warps(addresses, IDLE).swapaxes(-1, -2))
+    by_lane = np.abs(addresses) if mask is True else np.where(mask, np.abs(addresses), IDLE)
+    by_lane = np.ascontiguousarray(group.to_warps(by_lane, IDLE).swapaxes(-1, -2))
     if scope == "shared":
         return shared_counts(by_lane, width, may_pair)
     # The L1 cache has the same banks as shared memory.
