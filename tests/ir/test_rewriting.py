@@ -46,6 +46,17 @@ def test_statements_that_replace_one_from_above_are_rewritten_in_turn():
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("around", [lambda s: (s,), lambda s: (ir.Barrier(), s), lambda s: ir.when(i < 2, s)])
+def test_a_replacement_may_hold_the_statement_that_it_replaces(when, around):
+    def rule(statement, _):
+        return around(statement) if isinstance(statement, ir.Store) else statement
+
+    store = ir.Store(B[i], 1)
+    rewritten = ir.rewrite((ir.loop(i, store, store),), **{when: rule})
+    assert ir.body_text(rewritten) == ir.body_text((ir.loop(i, around(store), around(store)),))
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
 def test_a_rule_that_returns_nothing_is_an_error(when):
     with pytest.raises(wb.Error, match="the rule gave None"):
         ir.rewrite(NEST, **{when: lambda statement, context: None})

@@ -72,3 +72,16 @@ def test_a_reducer_of_three_parts_gives_the_variance(name, masked):
     np.testing.assert_allclose(kernel.simulate(x), expected, rtol=1e-4)
     if name == "eight warps" and masked:
         np.testing.assert_allclose(run_on_host(kernel, x), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("identity", "combine"),
+    [
+        ({"sum": 0.0}, lambda old, new: (old[0] + new[0],)),
+        ({"sum": ZERO}, lambda old, new: old[0] + new[0]),
+        ({"sum": ZERO, "count": ZERO}, lambda old, new: (old[0] + new[0],)),
+    ],
+)
+def test_a_malformed_reducer_is_refused(identity, combine):
+    with pytest.raises(wb.ProgramError, match="one expression for each part"):
+        ir.make_reducer("broken", identity, combine)

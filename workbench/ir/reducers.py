@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
+from typing import Any
 
+from workbench.errors import ProgramError
 from workbench.ir.dag import transform
 from workbench.ir.dtypes import BOOL, DType
 from workbench.ir.expressions import Expr, Role, Select, Var, apply, const
@@ -55,11 +57,23 @@ def make_reducer(
     locates: bool = False,
 ) -> Reducer:
     """Trace a reducer's functions. `identity` names each part of the state, and gives its starting value."""
+
+    def checked(parts: Any, source: str) -> Parts:
+        is_sequence = isinstance(parts, tuple | list)
+        if not (
+            is_sequence and len(parts) == len(identity) and all(isinstance(part, Expr) for part in parts)
+        ):
+            fix = "give one expression for each part of the state, and ir.const(...) for a number"
+            raise ProgramError("make", f"the reducer {name!r}", f"its {source} gives {parts!r}", fix)
+        return tuple(parts)
+
+    starts = checked(list(identity.values()), "identity")
     old, new = (
         tuple([Var(part, start.dtype, role=Role.TEMPORARY, owner=side) for part, start in identity.items()])
         for side in ("old", "new")
     )
-    return Reducer(name, tuple(identity.values()), old, new, combine(old, new), finish(old), locates)
+    combined = checked(combine(old, new), "combine")
+    return Reducer(name, starts, old, new, combined, finish(old), locates)
 
 
 def builtin_reducer(name: str, dtype: DType, length: Expr) -> Reducer:

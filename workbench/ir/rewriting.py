@@ -30,7 +30,8 @@ def rewrite(
     before(statement, context): sees a statement before the statements inside it.
     after(statement, context): sees a statement after them.
 
-    A statement may be replaced by a tuple of any number. Those that `before` gives are rewritten in turn.
+    A statement may be replaced by a tuple of any number. Those that `before` gives are rewritten in turn,
+    but it does not see the replaced statement again among them. Only `rule` sees a function's definitions.
     """
     if isinstance(tree, Function):
         definitions = tuple(replace(d, body=rewrite(d.body, rule)) for d in tree.definitions if rule)  # type: ignore[type-var]
@@ -40,18 +41,24 @@ def rewrite(
     def apply_rule(node: Any) -> Any:
         return _checked(node, rule(node)) if rule else node
 
-    def rebuild(body: Body, context: Context) -> Body:
+    def rebuild(body: Body, context: Context, replaced_above: Body = ()) -> Body:
         rebuilt: list[Stmt] = []
         for statement in body:
-            if before and (changed := before(statement, context)) is not statement:
+            replaced = replaced_above
+            if (
+                before
+                and statement not in replaced
+                and (changed := before(statement, context)) is not statement
+            ):
+                replaced += (statement,)
                 if not isinstance(changed, Stmt):
-                    rebuilt += rebuild(_checked(statement, changed), context)
+                    rebuilt += rebuild(_checked(statement, changed), context, replaced)
                     continue
                 statement = changed
             changes = {}
             for name in statement.body_fields:
                 old = getattr(statement, name)
-                if old and (new := rebuild(old, context.inside(statement, name))) != old:
+                if old and (new := rebuild(old, context.inside(statement, name), replaced)) != old:
                     changes[name] = new
             results: Body = (with_fields(statement, changes) if changes else statement,)
             if rule:
