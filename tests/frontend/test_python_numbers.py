@@ -254,3 +254,12 @@ def test_loops_of_one_name_are_listed_in_a_fixed_order(length):
 
     with pytest.raises(wb.Error, match="at k = 256, k = 0 it can leave"):
         wb.program(program).graph(wb.spec((8,), "uint8"))
+
+
+def test_a_tower_of_powers_is_checked_without_computing_its_digits():
+    def tower(x, i, t, n):
+        return (((t**t) ** t) ** t) ** t % 7
+
+    assert run(tower, BYTES, 2).tolist() == [2**16 % 7] * 3
+    with pytest.raises(wb.Error, match="64 bits"):
+        elementwise(tower)(BYTES, 1000)

@@ -15,7 +15,7 @@ Condition = tuple[Expr, bool]  # a boolean expression, and the value that it has
 _LARGEST_BRANCH = 100  # nodes; a weak `where` narrows no larger one, as each is gone through afresh
 _DEEPEST_LOGIC = 8  # levels of &, | and ~ that are taken apart
 _LARGEST_SIZE = 2**62
-_LARGE = 32  # nodes; a smaller formula cannot give numbers that are slow to compute
+_LARGE = 32  # nodes; in a smaller formula, only a tower of powers gives numbers that are slow to compute
 
 
 def _is_arithmetic(node: Expr) -> bool:
@@ -46,6 +46,13 @@ def _is_linear(node: Expr) -> bool:
         case Apply(op):
             return _is_arithmetic(node) and op in ("add", "sub", "neg")
     return _is_arithmetic(node)
+
+
+def _is_tower(node: Apply) -> bool:
+    """Whether it is a power of two more powers. Each can multiply the digits of an interval's end by 256."""
+    if node.op != "pow" or node.args[0].size > _LARGE:  # a large base is shortened already
+        return False
+    return sum(isinstance(part, Apply) and part.op == "pow" for part in postorder(node.args[0])) >= 2
 
 
 def _margins(test: Condition) -> list[Linear] | None:
@@ -175,7 +182,8 @@ class RangeAnalysis:
             case Var():
                 return self._given(node)
             case Apply(op, args) if _is_arithmetic(node):
-                result = self.arithmetic.apply(op, *(self._narrowed(_form(args[at])) for at in (0, -1)))
+                a, b = (self._narrowed(_form(args[at])) for at in (0, -1))
+                result = self.arithmetic.apply(op, self.arithmetic.shortened(a) if _is_tower(node) else a, b)
                 grows = node.size > _LARGE and op in ("mul", "pow", "lshift")
                 return self.arithmetic.shortened(result) if grows else result
             case ir.Select(condition, then, otherwise):
