@@ -25,6 +25,7 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
+from tuning.cases import example_arguments
 from tuning.provenance import card_label, provenance
 from tuning.recordings import (
     VERSION,
@@ -41,7 +42,6 @@ from workbench.auto import derive
 from workbench.cost_model import time_model
 from workbench.kernels import GALLERY
 from workbench.runtime import resolve_target
-from workbench.runtime.examples import example_arguments
 from workbench.search.space.knobs import run_space
 
 COLUMNS = ["program", "sizes", "space", "time_ms", "spread", "registers", "spill_bytes", "source", "schedule"]
@@ -112,11 +112,11 @@ def candidates(name, sizes, target):
             return knob.find(rng.choice(knob.choices) if rng.random() < stray else knob.default)
 
         point = run_space(spaces[space], plain, choose)
-        if point.error or point.schedule.to_json() in seen:
+        if point.error or point.returned.to_json() in seen:
             continue
-        seen.add(point.schedule.to_json())
+        seen.add(point.returned.to_json())
         try:
-            kernel = point.schedule.build(target)
+            kernel = point.returned.build(target)
         except wb.Error:
             continue
         if digest(kernel) not in seen and cost_model.predict(kernel.functions) < SLOWEST_MS:

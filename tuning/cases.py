@@ -1,7 +1,10 @@
 """The gallery's kernels at their benchmark sizes, with data on the GPU."""
 
 from workbench.kernels import GALLERY
-from workbench.runtime.examples import example_arguments
+from workbench.runtime.binding import bind, placeholders
+from workbench.runtime.descriptions import signature_of
+from workbench.runtime.prepared_call import with_random_arrays
+from workbench.runtime.steering import body_of, index_limits
 
 
 def add_filters(parser):
@@ -18,6 +21,13 @@ def chosen(options):
         if (size in options.size if options.size else size != "small")
     ]
     return sorted(pairs, key=lambda pair: pair[1] != "large")
+
+
+def example_arguments(graph, args=(), on_gpu=False):
+    """The arguments, with a random array for each spec. With none, those of the trace stand in."""
+    signature = signature_of(graph)
+    call = bind(signature, args or placeholders(signature), needs_data=False)
+    return list(with_random_arrays(call, index_limits(body_of(graph), call.sizes), on_gpu).given)
 
 
 def device_arguments(name, size):

@@ -50,7 +50,7 @@ def build(job):
     name, size, target, config = job
     plain = GALLERY[name].program.schedule(*GALLERY[name].arguments(size))
     try:
-        kernel = configure(derive(plain.graph, target), plain, config).schedule.build(target)
+        kernel = configure(derive(plain.graph, target), plain, config).returned.build(target)
         return job, kernel, kernel.compile().registers
     except wb.Error:
         return job, None, None

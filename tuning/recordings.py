@@ -90,7 +90,7 @@ def rebuild(row, target):
     plain = plain_schedule(row.program, json.loads(row.sizes))
     if isinstance(row.schedule, dict):
         point = configure(derive(plain.graph, target), plain, row.schedule)
-        return None if row.schedule and point.config != row.schedule else point.schedule.build(target)
+        return None if row.schedule and point.config != row.schedule else point.returned.build(target)
     schedule = GALLERY[row.program].schedule(plain) if row.schedule == "hand" else plain.apply(row.schedule)
     return schedule.build(target)
 

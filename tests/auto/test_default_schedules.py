@@ -36,14 +36,14 @@ def test_random_points_of_a_derived_space_are_right(name):
     plain = entry.program.schedule(*entry.arguments())
     for _ in range(2):
         point = run_space(derive(plain.graph, H100), plain, lambda knob: rng.choice(knob.labels))
-        assert point.schedule.build("sim").check(*entry.arguments()).comparison, point.config
+        assert point.returned.build("sim").check(*entry.arguments()).comparison, point.config
 
 
 def test_the_default_point_of_the_space_is_the_default_schedule():
     args = f32(512, 4096), f32(4096)
     plain = matvec.schedule(*args)
     point = configure(derive(plain.graph, H100), plain)
-    assert point.schedule.steps == matvec.auto_schedule(*args, target="sim").steps
+    assert point.returned.steps == matvec.auto_schedule(*args, target="sim").steps
     assert {"lanes", "threads"} <= set(point.knobs)
 
 
@@ -121,10 +121,10 @@ def test_the_space_leaves_out_what_the_target_lacks():
     args = f16(256, 256), f16(256, 256), f16(256)
     plain = kernels.matmul_bias_relu.schedule(*args)
     new, old = (configure(derive(plain.graph, target), plain) for target in (H100, T4))
-    assert "mma.sync" in new.schedule.build("sim").source
+    assert "mma.sync" in new.returned.build("sim").source
     assert "buffers" in new.knobs
     assert "buffers" not in old.knobs
-    assert "mma.sync" not in old.schedule.build("sim:t4").source
+    assert "mma.sync" not in old.returned.build("sim:t4").source
 
 
 @pytest.mark.parametrize(

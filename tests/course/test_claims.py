@@ -58,7 +58,7 @@ class Lesson:
         setting = {name.replace("_", " "): value for name, value in setting.items()}
         point = configure(self.knobs, self.program.schedule(*self.args), setting)
         assert setting.items() <= point.config.items()
-        return kernel_of(point.schedule)
+        return kernel_of(point.returned)
 
     def profile(self, **setting):
         return self.kernel(**setting).predict(*self.args)

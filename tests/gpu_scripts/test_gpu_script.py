@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from tuning import gpu, peers, record_spaces, report
+from tuning.cases import example_arguments
 from workbench.kernels import GALLERY
-from workbench.runtime.examples import example_arguments
 from workbench.targets import H100
 
 

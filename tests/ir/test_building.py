@@ -100,5 +100,5 @@ def test_every_field_that_holds_an_expression_or_a_body_is_walked():
 def test_what_each_pass_gives_is_well_formed(name):
     entry = kernels.GALLERY[name]
     kernel = entry.schedule(entry.program.schedule(*entry.arguments("small"))).build("sim")
-    for step in (step for launch in kernel.launches for step in launch):
+    for step in (step for launch in kernel.variants.steps for step in launch):
         assert ir.verify(step.function) is step.function

@@ -3,9 +3,9 @@ import pytest
 import workbench as wb
 from tests.support.host import run_all_on_host, with_and_without_fusion
 from tests.support.quality import assert_efficient
+from tuning.cases import example_arguments
 from workbench.kernels import GALLERY
 from workbench.runtime import expect
-from workbench.runtime.examples import example_arguments
 
 # Blocks must share these reductions to fill a GPU, and a repeatable result then takes a second launch.
 TWO_LAUNCHES = ("column_sum", "full_sum")

@@ -184,7 +184,7 @@ def test_the_index_width_follows_the_sizes():
     plain = vectorized(add_one.schedule(wb.spec((n,), "int8")))
 
     def width(kernel, size):
-        return kernel.variants.select({"n": size}, {}).functions[0].index_bits
+        return kernel.variants.select({"n": size}, frozenset()).functions[0].index_bits
 
     assert [width(plain.build("sim"), size) for size in (1000, 2**32)] == [32, 64]
     assert width(plain.build("sim", index_bits=64), 1000) == 64

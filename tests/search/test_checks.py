@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.runtime.programs import floats
-from tests.runtime.test_checking import one_pass_norm
+from tests.runtime.verify.test_checking import one_pass_norm
 from tests.support.tuning import across_threads, add, ones, row_reduction, six, tile, with_pass
 from workbench import ir
 from workbench.auto import default_schedule

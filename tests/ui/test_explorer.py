@@ -22,7 +22,7 @@ from tests.ui.subjects import (
     widgets,
 )
 from tuning.benchmarks import four_kernels as four
-from workbench.ui.widget import lifetime
+from workbench.ui.widget import controls as widget_controls
 from workbench.ui.widget.viewer import VIEWS
 
 
@@ -226,11 +226,11 @@ def test_a_slider_moved_then_its_cell_run_again_leaves_one_set_of_controls(explo
     def run_cell(cell, run):
         request = {"metadata": {"cellId": cell}, "header": {"msg_id": run}}
         monkeypatch.setattr(
-            lifetime, "get_ipython", lambda: types.SimpleNamespace(get_parent=lambda: request)
+            widget_controls, "get_ipython", lambda: types.SimpleNamespace(get_parent=lambda: request)
         )
         return explore(*SAXPY, space=space, view="threads")
 
-    monkeypatch.setattr(lifetime, "_by_cell", {})
+    monkeypatch.setattr(widget_controls, "_by_cell", {})
     other, first = run_cell("other", "1"), run_cell("this", "2")
     count, figures, redraws = open_widgets(), pyplot.get_fignums(), []
     first.viewer.pane.observe(lambda change: redraws.append(change.new), "value")

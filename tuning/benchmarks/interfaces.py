@@ -22,7 +22,7 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 import workbench as wb
-from workbench.runtime.examples import example_arguments
+from tuning.cases import example_arguments
 
 TARGET, TRIALS = "sim", 10
 SIZES = ("small", "large", "10 x large")

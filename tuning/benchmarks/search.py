@@ -91,7 +91,7 @@ def own_kernels(path, target, seeds):
             point = configure(space, plain, row.labels)
             if point.labels == row.labels:  # else the space has changed since the recording
                 with suppress(wb.Error):
-                    predicted = point.schedule and point.schedule.build(target).predict(*args).predicted_ms
+                    predicted = point.returned and point.returned.build(target).predict(*args).predicted_ms
                     known.append(replace(row, predicted_ms=predicted))
         if not known:
             continue
@@ -151,7 +151,7 @@ def against_nvrtc(trials=50):
     tuning_s = time.perf_counter() - start
     plain, target = matmul.schedule(a, a), result.best.target
     space = derive(plain.graph, target)
-    sources = [configure(space, plain, trial.config).schedule.build(target).source for trial in result.trials]
+    sources = [configure(space, plain, trial.config).returned.build(target).source for trial in result.trials]
     start = time.perf_counter()
     for source in sources:
         compile_source(f"// {start}: not in any cache\n{source}", target.arch)

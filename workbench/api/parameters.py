@@ -46,7 +46,7 @@ class ProgramParameters:
         self._default_values = tuple(self.defaults.values())
 
     def split(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A value for param run-time parameter in order, and the constants that the call gives."""
+        """A value for each run-time parameter in order, and the constants that the call gives."""
         missing = len(self.names) - len(args)
         if 0 <= missing <= len(self.defaults) and self._required <= named.keys() <= self.constants:
             return (args + self._default_values[-missing:] if missing else args), named

@@ -16,13 +16,12 @@ from workbench.api.snapshots import StateSnapshot
 from workbench.auto import default_schedule
 from workbench.display import Displayed
 from workbench.errors import ArgumentError, ProgramError
-from workbench.frontend import RECORDING, Tensor, Value, trace
+from workbench.frontend import CURRENT_TRACE, Tensor, Value, trace
 from workbench.frontend.graph import Graph
 from workbench.ir import Buffer
 from workbench.runtime import ScheduledKernel, reference, resolve_target
-from workbench.runtime.binding import bind
-from workbench.runtime.dynamo import is_compiling
-from workbench.runtime.extents import spec_of
+from workbench.runtime.binding import bind, spec_of
+from workbench.runtime.kernel import is_compiling
 from workbench.runtime.launcher.arguments import outs_of
 from workbench.runtime.launcher.arrays import device_among
 from workbench.runtime.launcher.call_cache import MISS, CallCache, remember
@@ -80,7 +79,7 @@ class Program(Displayed):
             self._forget()
         if named or len(args) != self.parameters.count:
             args, named = self.parameters.split(args, named)
-        if RECORDING.get(None) and any(isinstance(arg, Tensor | Value) for arg in args):
+        if CURRENT_TRACE.get(None) and any(isinstance(arg, Tensor | Value) for arg in args):
             return self.function(*args, **named)  # one program calls another, and takes in its tensors
         traces = self._traces.get(constants_key(named) if named else None)
         if traces and (traces.snapshot is None or traces.snapshot.is_current()):

@@ -19,8 +19,9 @@ from workbench.api.parameters import ProgramParameters
 from workbench.errors import ArgumentError, Error
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
-from workbench.runtime.extents import nodes_of, spec_of
+from workbench.runtime.binding import spec_of
 from workbench.runtime.launcher.arrays import to_torch, torch_dtype
+from workbench.runtime.steering import body_of, nodes_in
 
 
 class Traceable(Protocol):
@@ -145,7 +146,7 @@ def _may_wait(program: Traceable, examples: Sequence[Any], constants: Mapping[st
 
 def _has_run_time_index(graph: Graph) -> bool:
     """An index from data or a scalar counts even if it fits the examples: it may not fit other shapes."""
-    nodes = list(nodes_of(graph))
+    nodes = nodes_in(body_of(graph))
     indices = [index for node in nodes if isinstance(node, ir.Element) for index in node.indices]
     return any(isinstance(node, ir.Checked) for node in nodes) or any(
         index.buffers or not index.variables.isdisjoint(graph.params) for index in indices

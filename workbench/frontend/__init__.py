@@ -6,6 +6,6 @@
 
 from workbench.frontend.graph import Computed, Graph
 from workbench.frontend.specs import Spec, spec
-from workbench.frontend.tensors import RECORDING, Tensor, compute
+from workbench.frontend.tensors import CURRENT_TRACE, Tensor, compute
 from workbench.frontend.traced_values import Value
 from workbench.frontend.tracing import trace

@@ -43,7 +43,7 @@ class TraceState:
             raise ProgramError("use", repr(used.name), reason, "pass it as an argument")
 
 
-RECORDING: ContextVar[TraceState] = ContextVar("current_trace")
+CURRENT_TRACE: ContextVar[TraceState] = ContextVar("current_trace")
 
 
 class Tensor(Arithmetic):
@@ -114,7 +114,7 @@ class Tensor(Arithmetic):
             raise ProgramError("index", culprit, reason, f"write {example}, or check the argument's shape")
         indices = [_as_integer(index) for index in given]
         element = Element(self.buffer, tuple(map(self._index, indices, self.buffer.shape)))
-        if (state := RECORDING.get(None)) and element not in state.read_lines:
+        if (state := CURRENT_TRACE.get(None)) and element not in state.read_lines:
             state.read_lines[element] = current_line()
         value, required = cast(element, element.dtype.computed_as), requirements_of(indices)
         return Value(Typed(value, element.dtype, requirements=required, rounding=self._rounding))
@@ -151,7 +151,7 @@ def as_extent(given: Any) -> Expr:
         raise ProgramError("use", f"`{given}` as a size", reason, fix)
     if bounds(extent)[1] < 0:
         raise ProgramError("use", f"{given} as a size", "it is negative", "check the shapes of the arguments")
-    if state := RECORDING.get(None):
+    if state := CURRENT_TRACE.get(None):
         for size in extent.variables:
             state.require_known(size)
         state.preconditions.setdefault(None, []).extend(settle(value.requirements))
@@ -160,7 +160,7 @@ def as_extent(given: Any) -> Expr:
 
 def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tensor:
     """A tensor whose element at (i, j, ...) is `fn(i, j, ...)`. Its loops are named as fn's parameters."""
-    if (state := RECORDING.get(None)) is None:
+    if (state := CURRENT_TRACE.get(None)) is None:
         fix = "call it inside a @wb.program"
         raise ProgramError("call", "wb.compute here", "no program is being traced", fix)
     if len(state.tensors) >= MAX_TENSORS:

@@ -11,7 +11,7 @@ from workbench.frontend.error_messages import explained, failing_line, refuse_id
 from workbench.frontend.graph import PYTHON_NUMBER, Computed, Graph
 from workbench.frontend.promotion.typed_expr import Typed, cast
 from workbench.frontend.specs import Spec
-from workbench.frontend.tensors import RECORDING, Tensor, TraceState, compute
+from workbench.frontend.tensors import CURRENT_TRACE, Tensor, TraceState, compute
 from workbench.frontend.traced_values import Value
 from workbench.ir import Buffer, Cast, Const, Element, Expr, Role, Select, Var, const, postorder, transform
 from workbench.ir.dtypes import BOOL, FLOAT64, INT64, DType
@@ -38,7 +38,7 @@ def trace(
     name = getattr(fn, "__name__", "kernel")
     if (flags := {flag for flag, kind in arguments.items() if kind is bool}) and hasattr(fn, "__code__"):
         refuse_identity_tests(fn.__code__, flags)
-    token = RECORDING.set(state)
+    token = CURRENT_TRACE.set(state)
     try:
         returned = fn(*stand_ins, **constants)
         outputs = _outputs(name, returned, state)
@@ -51,7 +51,7 @@ def trace(
         ours.where = failing_line(error, fn)
         raise ours.with_traceback(error.__traceback__) from None
     finally:
-        RECORDING.reset(token)
+        CURRENT_TRACE.reset(token)
 
     tensors = _live_tensors(state.tensors, outputs)
     numbers = [param for param, kind in zip(params, arguments.values()) if kind in (int, float)]

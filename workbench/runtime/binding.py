@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from workbench import ir
 from workbench.errors import ArgumentError, suggest
 from workbench.frontend import Spec
-from workbench.ir import as_dtype
 from workbench.runtime.launcher.arguments import Arguments, check_arguments
 from workbench.runtime.launcher.arrays import Array, address, device_of, is_plain
 from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at, symbols_in
@@ -69,9 +69,11 @@ def placeholders(signature: Signature, real: float = True) -> list[Any]:
 
     def with_integers(number: int) -> list[Any]:
         return [
-            spec_for(p)
+            _placeholder_spec(p)
             if isinstance(p, ArrayParam)
-            else defaults.get(p.name, number if as_dtype(p.dtype).is_integer else p.dtype == "bool" or real)
+            else defaults.get(
+                p.name, number if ir.as_dtype(p.dtype).is_integer else p.dtype == "bool" or real
+            )
             for p in signature.params
         ]
 
@@ -81,10 +83,18 @@ def placeholders(signature: Signature, real: float = True) -> list[Any]:
     return with_integers(True)  # True is the 1 that fits a scalar of any type
 
 
-def spec_for(param: ArrayParam) -> Spec:
+def _placeholder_spec(param: ArrayParam) -> Spec:
     """A spec of the parameter. A symbolic dimension holds its size's name, for `bind` to report."""
     shape = [next(symbols_in([extent]), None) or extents_at([extent], {})[0] for extent in param.shape]
-    return Spec(tuple(shape), as_dtype(param.dtype))
+    return Spec(tuple(shape), ir.as_dtype(param.dtype))
+
+
+def spec_of(buffer: ir.Buffer) -> Spec:
+    """A spec that traces to this buffer, with SymPy expressions for its symbolic dimensions."""
+    shape = buffer.static_shape or tuple(
+        [size.to_sympy() if size.variables else ir.evaluate_size(size, {}) for size in buffer.shape]
+    )
+    return Spec(shape, buffer.dtype)
 
 
 def off_boundary(arrays: Mapping[str, Array]) -> frozenset[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench import cost_model, cuda, ir, sim
 from workbench.errors import ArgumentError, KernelError, SetupError
-from workbench.passes import Pass, PassResult, replace_calls
+from workbench.passes import Pass, replace_calls
 from workbench.runtime.binding import misaligned_in
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
@@ -55,14 +55,9 @@ class IRKernel(Kernel):
         """The final IR of each launch."""
         return self.variants.aligned.functions
 
-    @property
-    def launches(self) -> tuple[tuple[PassResult, ...], ...]:
-        """For each launch, its IR after each pass."""
-        return self.variants.steps
-
     @cached_property
     def passes(self) -> PassHistory:
-        return PassHistory(self.launches)
+        return PassHistory(self.variants.steps)
 
     @property
     def rendered(self) -> cuda.Source:
@@ -148,7 +143,7 @@ class IRKernel(Kernel):
         **known: Any,
     ) -> cost_model.Profile:
         """The profile of the variant for these sizes and arrays. `known` goes to `cost_model.profile`."""
-        variant = self.variants.select_by_name(sizes, misaligned)
+        variant = self.variants.select(sizes, misaligned)
         if compiled:
             with suppress(SetupError):
                 result = cuda.compile_source(variant.source.text, self.target.arch)
@@ -166,7 +161,7 @@ class IRKernel(Kernel):
 
     def _functions_for(self, call: Arguments) -> tuple[ir.Function, ...]:
         """The final IR of the variant that a GPU would run."""
-        return self.variants.select_by_name(call.sizes, misaligned_in(call)).functions
+        return self.variants.select(call.sizes, misaligned_in(call)).functions
 
     def _profiled_values(self, call: Arguments) -> dict[str, Any]:
         """The values for a profile. A GPU's array is fetched only if it may steer addresses or branches."""

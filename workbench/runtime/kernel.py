@@ -14,8 +14,6 @@ from workbench.display import Displayed
 from workbench.errors import KernelError, SetupError
 from workbench.runtime.binding import bind, in_order, misaligned_in, placeholders, within_memory
 from workbench.runtime.devices import compile_for, device_target, load_cupy, resolve_target
-from workbench.runtime.dynamo import is_compiling
-from workbench.runtime.examples import filled
 from workbench.runtime.export import export
 from workbench.runtime.launcher.arguments import Arguments, refuse_gradients
 from workbench.runtime.launcher.call_cache import MISS, CallCache
@@ -24,7 +22,7 @@ from workbench.runtime.launcher.launches import Allocate, Launchable, run_call
 from workbench.runtime.launcher.libraries import library_for
 from workbench.runtime.launcher.signature import Signature, Sizes
 from workbench.runtime.pass_history import PassHistory
-from workbench.runtime.prepared_call import PreparedCall
+from workbench.runtime.prepared_call import PreparedCall, with_random_arrays
 from workbench.runtime.timing import Timing, time_call
 from workbench.runtime.verify import checking
 from workbench.runtime.verify.oracles import Against, FunctionOracle, Oracle, SimulatedRun, require_function
@@ -33,6 +31,17 @@ from workbench.wording import counted
 
 if TYPE_CHECKING:
     from workbench import cost_model, sim
+
+
+def is_compiling() -> bool:
+    """Whether this runs under torch.compile, whose tracer can follow neither a launch nor a simulation.
+
+    Ask only once `torch._dynamo` is imported.
+    """
+    torch = sys.modules["torch"]
+    # Dynamo may pass over one frame, as when it holds no tensor, and still trace the functions that it calls.
+    hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    return torch.compiler.is_dynamo_compiling() or (hook is not None and hook() is not None)
 
 
 class Kernel(Displayed, ABC):
@@ -153,7 +162,7 @@ class Kernel(Displayed, ABC):
         library = library_for(call.model)
         if len(call.values) < len(call.given):  # some are specs
             with load_cupy().cuda.Device(library.device):
-                call = filled(call, self.oracle(call.sizes).index_limits, on_gpu=True)
+                call = with_random_arrays(call, self.oracle(call.sizes).index_limits, on_gpu=True)
         return PreparedCall(self._for_gpu_of(call).variants, call, library, allocate)
 
     def _for_gpu_of(self, call: Arguments) -> Self:

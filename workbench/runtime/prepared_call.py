@@ -1,12 +1,20 @@
-"""A call with everything but the launch done in advance, for timing."""
+"""A call with everything but the launch done in advance, and random data to time it on."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
 from workbench.runtime.devices import load_cupy
 from workbench.runtime.launcher.arguments import Arguments
-from workbench.runtime.launcher.arrays import Array, address
+from workbench.runtime.launcher.arrays import Array, address, cupy_dtype
 from workbench.runtime.launcher.launches import Allocate, Launchable, PlacedCall
 from workbench.runtime.launcher.libraries import Library, working_on
+
+_SMALL_INTEGERS = 10  # the limit of integers that are not indices
 
 
 class PreparedCall:
@@ -32,3 +40,25 @@ class PreparedCall:
     def __call__(self) -> None:
         with self._gpu:
             self._placed.launcher.enqueue(self._slots)
+
+
+def with_random_arrays(call: Arguments, limits: Mapping[str, int], on_gpu: bool) -> Arguments:
+    """The call with a seeded random array for each spec.
+
+    Floats lie in [0, 1), where log and sqrt are defined. Integers stay below their array's entry in `limits`.
+    """
+    values, given = dict(call.values), list(call.given)
+    random = (load_cupy() if on_gpu else np).random.default_rng(0)
+    for position, (param, spec) in enumerate(zip(call.signature.params, call.given)):
+        if param.name in values:
+            continue
+        count, dtype = spec.offset + math.prod(spec.shape), spec.dtype
+        if dtype.is_float:
+            drawn = random.random(count, dtype.computed_as.numpy)
+        else:
+            drawn = random.integers(
+                0, max(min(limits.get(param.name, _SMALL_INTEGERS), dtype.highest + 1), 1), count
+            )
+        array = drawn.astype(cupy_dtype(param.dtype) if on_gpu else dtype.numpy, copy=False)
+        given[position] = values[param.name] = array[spec.offset :].reshape(spec.shape)
+    return replace(call, given=given, values=values)

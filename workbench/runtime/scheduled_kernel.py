@@ -10,10 +10,10 @@ from typing import Any, Self
 from workbench import cost_model, ir
 from workbench.advice import Adviser
 from workbench.errors import ArgumentError, ScheduleError
+from workbench.frontend.graph import Graph
 from workbench.passes import PIPELINE, Pass, insert_barriers
-from workbench.runtime.aliasing import overwritable_pairs
 from workbench.runtime.binding import misaligned_in
-from workbench.runtime.descriptions import signature_of
+from workbench.runtime.descriptions import cached_per_graph, signature_of
 from workbench.runtime.devices import resolve_target
 from workbench.runtime.ir_kernel import IRKernel
 from workbench.runtime.launcher.arguments import Arguments
@@ -45,7 +45,7 @@ class ScheduledKernel(IRKernel):
             for f in skeletons(schedule.state, resolved)
         ]
         super().__init__(
-            signature_of(self.graph), functions, resolved, passes, overwritable_pairs(self.graph)
+            signature_of(self.graph), functions, resolved, passes, _overwritable_pairs(self.graph)
         )
 
     @property
@@ -73,11 +73,8 @@ class ScheduledKernel(IRKernel):
         self, call: Arguments, compiled: bool, measured_ms: float | None = None
     ) -> cost_model.Profile:
         """The profile, with an adviser that can profile edits of the schedule on the same call."""
-        sizes, values, misaligned = (
-            call.sizes,
-            self._profiled_values(call),
-            misaligned_in(call) | self.misaligned,
-        )
+        sizes, values = call.sizes, self._profiled_values(call)
+        misaligned = misaligned_in(call) | self.misaligned
         adviser = Adviser(self.schedule, partial(self._profile_of, sizes, misaligned, values), compiled)
         known = {"graph": self.graph, "adviser": adviser, "measured_ms": measured_ms}
         return self._profile_at(sizes, misaligned, values, compiled, **known)
@@ -92,6 +89,7 @@ class ScheduledKernel(IRKernel):
         aligned: bool = False,
         compiled: bool = False,
     ) -> cost_model.Profile:
+        """Another schedule's profile on the same call, for the adviser."""
         kernel, misaligned = self.with_schedule(schedule), frozenset() if aligned else misaligned
         profile = kernel._profile_at(sizes, misaligned, values, compiled, graph=self.graph)
         if (
@@ -102,3 +100,28 @@ class ScheduledKernel(IRKernel):
             reason = "without insert_barriers, its threads may race in shared memory"
             raise ScheduleError("advise", "this schedule", reason)
         return profile
+
+
+@cached_per_graph
+def _overwritable_pairs(graph: Graph) -> frozenset[tuple[str, str]]:
+    """The (output, input) names where each input element is read only to compute the one that replaces it."""
+    return frozenset(
+        (output.name, source.name)
+        for output in graph.outputs
+        for source in _read_only_for(graph, output)
+        if source in graph.inputs and source.dtype.itemsize == output.dtype.itemsize
+    )
+
+
+def _read_only_for(graph: Graph, output: ir.Buffer) -> set[ir.Buffer]:
+    """The buffers whose element at an index is used for nothing but the output's element at that index."""
+    private: set[ir.Buffer] = set()
+    exposed = set(graph.outputs)
+    for tensor in reversed(graph.tensors):
+        serves_output = tensor.buffer is output or tensor.buffer in private - exposed
+        for element in ir.loads(tensor.body):
+            if element.buffer is output:
+                return set()  # its consumer may compute it again, after it is stored
+            same_cell = element.indices == tensor.axes and element.buffer.shape == output.shape
+            (private if serves_output and same_cell else exposed).add(element.buffer)
+    return private - exposed

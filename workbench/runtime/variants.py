@@ -99,12 +99,8 @@ class Variants:
             self._by_alignment[misaligned] = Variant(tuple(functions))
         return self._by_alignment[misaligned]
 
-    def select(self, sizes: Mapping[str, int], arrays: Mapping[str, Array]) -> Variant:
-        """The right variant for these sizes and addresses. It raises if a launch would be too large."""
-        return self.select_by_name(sizes, off_boundary(arrays))
-
-    def select_by_name(self, sizes: Mapping[str, int], misaligned: frozenset[str]) -> Variant:
-        """As `select`, given the names of the misaligned arrays."""
+    def select(self, sizes: Mapping[str, int], misaligned: frozenset[str]) -> Variant:
+        """The variant for these sizes and misaligned arrays. It raises if a launch would be too large."""
         if not sizes:
             return self.for_alignment(misaligned)
         key = (misaligned, *sizes.items())
@@ -114,7 +110,7 @@ class Variants:
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
     ) -> LaunchSequence:
         """What the launcher runs. Pointers that are `aliased` must not be declared `__restrict__`."""
-        variant = self.select(sizes, arrays)
+        variant = self.select(sizes, off_boundary(arrays))
         if (key := (variant, aliased)) not in self._sequences:
             if aliased:
                 variant = Variant(

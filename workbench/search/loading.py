@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -24,7 +24,7 @@ from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
 from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource
 from workbench.search.tunables.registry import tunable_for
-from workbench.search.tuning import Path
+from workbench.search.tuning import StoragePath
 from workbench.targets import Target
 
 _FAULTS = ("wrong result", "illegal memory access", "failed")  # statuses that are the kernel's own fault
@@ -34,7 +34,7 @@ def load_tuned(
     program: Any,
     /,
     *args: Any,
-    storage: Path,
+    storage: StoragePath,
     space: Space | None = None,
     target: Target | str | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -64,13 +64,10 @@ def load_tuned(
         gpu = not resolved.simulated and find_gpu()
         has_gpu = gpu and resolve_target("cuda", device).name == resolved.name
         executor = LocalExecutor(resolved if has_gpu else replace(resolved, simulated=True), device)
-        return Evaluator(tunable, executor, SearchLimits())
+        return opened.enter_context(closing(Evaluator(tunable, executor, SearchLimits())))
 
-    try:
+    with ExitStack() as opened:
         result = _Loading(Rebuilder(tunable, resolved, tunable.own_space), today, evaluator).best_of(studies)
-    finally:
-        if evaluator.cache_info().currsize:
-            evaluator().close()
     if result and StoredStudy(result.study).key.program == traced.program != today.program:
         changed = "The program has changed since, by an upgrade or an edit, so tune it again"
         return replace(result, checked=f"{result.checked}. {changed}")
@@ -174,11 +171,8 @@ class _Loading:
     def _run(self, candidate: Candidate) -> Outcome:
         if candidate.digest not in self._outcomes:
             evaluator = self.evaluator()
-            here = candidate_of(
-                replace(candidate.point, schedule=candidate.kernel),
-                evaluator.tunable,
-                evaluator.problem.target,
-            )
+            point = replace(candidate.point, returned=candidate.kernel)
+            here = candidate_of(point, evaluator.tunable, evaluator.problem.target)
             self._outcomes[candidate.digest] = evaluator.limits.wait(evaluator.submit(here, None))
         return self._outcomes[candidate.digest]
 

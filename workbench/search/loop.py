@@ -152,7 +152,7 @@ class Search:
                 return ending
             wait(self._running, POLL_S, FIRST_COMPLETED)
             return None
-        self.queue[:0] = [self.pool.start(digest) for digest in self.pool.overruns]
+        self.queue[:0] = [self.pool.start(digest) for digest in self.pool.timed_out]
         self.queue = [queued for queued in self.queue if queued.digest not in self._rows]
         with self.store.locked():
             if self.store.trials_since(self._read):
@@ -241,7 +241,7 @@ class Search:
 
     def _is_late(self) -> bool:
         """Whether the sampler should stop ranking. A candidate that timed out may be the first of many."""
-        return bool(self.limits.ending() or self.pool.overruns)
+        return bool(self.limits.ending() or self.pool.timed_out)
 
     def _must_stop(self) -> Ending | None:
         # A short timeout still gets one trial, so that the result says something about the space.

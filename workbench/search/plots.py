@@ -99,7 +99,7 @@ class SearchPlots:
             draw(_DATED, color=GREY, fillstyle="none")
         shown = [dot.time_ms for dot in chart.plotted]
         if baseline and baseline.ok:
-            axes.axhline(baseline.cost, color=GREY, linestyle="--", linewidth=1, label="default schedule")
+            axes.axhline(baseline.cost, color=GREY, linestyle="--", linewidth=1, label="the default")
             shown.append(baseline.cost)
         for dots, marker, colour, label in (
             (chart.outliers, "^", BLUE, f"over {chart.ceiling:.3g} ms"),

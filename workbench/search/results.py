@@ -207,7 +207,7 @@ class SearchResult:
         if trial.config:
             return describe(trial.config, trial.labels)
         is_default = self.baseline and trial.digest == self.baseline.digest
-        return f"the default {self.noun}" if is_default else "your own schedule"
+        return f"the default {self.noun}" if is_default else f"your own {self.noun}"
 
     def _time(self, trial: Trial) -> float:
         return self.finals.get(trial.digest, trial.cost)

@@ -49,7 +49,7 @@ class Sweep:
             "time_ms": result.time_ms,
             "default_ms": result.speedup and result.speedup * result.time_ms,
             "speedup": result.speedup,
-            "config": "the default schedule" if result.default_won else describe(result.config),
+            "config": f"the default {result.noun}" if result.default_won else describe(result.config),
             "trials": len(result.trials),
             "status": OK,
             "time_source": str(result.time_source),
@@ -61,12 +61,12 @@ class Sweep:
 
         if not self.results:
             raise ArgumentError("plot", f"the sweep of {self.name}", "no size has a result", "read its frame")
-        time_source = next(iter(self.results.values())).time_source
-        figure, axes = plots.new_plot(f"{self.name} by size", "size", plots.time_label(time_source))
+        first = next(iter(self.results.values()))
+        figure, axes = plots.new_plot(f"{self.name} by size", "size", plots.time_label(first.time_source))
         numeric = all(isinstance(size, Real) and float(size) > 0 for size in self.sizes)
         frame = self.frame.sort_values("size") if numeric else self.frame
         positions = frame["size"] if numeric else range(len(frame))
-        axes.plot(positions, frame["default_ms"], "s--", color=plots.GREY, label="default schedule")
+        axes.plot(positions, frame["default_ms"], "s--", color=plots.GREY, label=f"default {first.noun}")
         axes.plot(positions, frame["time_ms"], "o-", color=plots.BLUE, label="tuned")
         axes.set(xscale="log" if numeric else "linear", yscale="log")
         axes.set_xticks(positions, list(map(plots.plain, frame["size"])))

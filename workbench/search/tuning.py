@@ -6,7 +6,7 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +23,7 @@ from workbench.search.measure.executors import Executor, LocalExecutor
 from workbench.search.progress import show_progress
 from workbench.search.rebuilding import Rebuilder
 from workbench.search.results import Result, require_a_valid_trial
-from workbench.search.space.knobs import Space, SpacePoint
+from workbench.search.space.knobs import Space, SpacePoint, choosing
 from workbench.search.space.labels import Labels
 from workbench.search.space.search_space import KnobSearchSpace
 from workbench.search.stopping.search_limits import TRIAL_TIMEOUT_S, Ending, SearchLimits, SearchStopped
@@ -32,7 +32,6 @@ from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.resuming import Resumption
 from workbench.search.storage.studies import TrialStore
-from workbench.search.storage.warm_start import WarmStart
 from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.strategy.sampler import PredictionBudget
 from workbench.search.trials import CHECKS, FINALISTS, Candidate, Outcome, TimeSource, Trial
@@ -42,7 +41,7 @@ from workbench.targets import Target
 
 FINALIST_FACTOR = 1.1  # a trial within this factor of the best may owe its place to noise
 GC_THRESHOLD = 100_000  # new objects between garbage collections
-Path = str | os.PathLike[str]
+StoragePath = str | os.PathLike[str]
 
 
 def tune(
@@ -53,7 +52,7 @@ def tune(
     trials: int = 40,
     timeout: float | None = None,
     seed: int | None = None,
-    storage: Path | None = None,
+    storage: StoragePath | None = None,
     target: Target | str | None = None,
     executor: Any = None,
     sampler: optuna.samplers.BaseSampler | None = None,
@@ -85,6 +84,36 @@ def tune(
     return _Tuning(_evaluator_for(tunable, target, executor, limits), options, storage, progress).run()
 
 
+@dataclass(frozen=True)
+class WarmStart:
+    """What the widget's search begins with: an earlier result, and configurations that were tried by hand."""
+
+    earlier: Result | None = None  # of the same program, arguments, target and space
+    first: Any = None  # for the first trial: labels, or a build, which need not be in the space
+    others: Sequence[Labels] = ()  # the cost model ranks these, and the sampler may try them
+
+    def fill(self, store: TrialStore) -> dict[str, SpacePoint | None]:
+        """Copy the earlier trials into the store. The result has the digests of those with no knobs."""
+        if self.earlier is None:
+            return {}
+        store.study.add_trials(self.earlier.study.trials)
+        if self.earlier.baseline:
+            store.set_baseline(self.earlier.baseline, self.earlier.checked)
+        return {trial.digest: None for trial in self.earlier.trials if not trial.labels}
+
+    def offer(self, search: Search, lower: Callable[[SpacePoint], Candidate], default_digest: str) -> None:
+        """Enqueue `first` for a trial, and add `others` to the candidate pool."""
+        if isinstance(self.first, dict):
+            search.enqueued.insert(0, self.first)
+        elif self.first is not None:
+            candidate = lower(SpacePoint({}, {}, self.first))
+            if candidate.digest != default_digest:  # the default is enqueued already, with its knobs
+                search.enqueue_candidate(candidate)
+        for labels in self.others:
+            search.limits.check()
+            search.pool.visit(choosing(labels))
+
+
 def tune_further(tunable: Tunable, target: Target, options: Options, start: WarmStart) -> Result:
     """`tune` for the widget. The earlier trials of `start` count towards `options.trials`."""
     return _Tuning(_evaluator_for(tunable, target, None, options.start_limits()), options, start=start).run()
@@ -97,10 +126,9 @@ def _evaluator_for(
     limits.needs_a_result = True
     if client is None:
         executor: Executor = LocalExecutor(target, device_among(tunable.args))
-        for array in (
-            () if executor.target.simulated else (*tunable.signature.inputs, *tunable.signature.outputs)
-        ):
-            cupy_dtype(array.dtype)  # CuPy holds the test data, whatever the caller's arrays are
+        if not executor.target.simulated:
+            for array in (*tunable.signature.inputs, *tunable.signature.outputs):
+                cupy_dtype(array.dtype)  # CuPy holds the test data, whatever the caller's arrays are
     else:
         try:
             executor = limits.run_setup(lambda: DaskExecutor(client, target))
@@ -133,7 +161,7 @@ class _Tuning:
 
     evaluator: Evaluator
     options: Options
-    storage: Path | None = None
+    storage: StoragePath | None = None
     progress: bool = False
     start: WarmStart = field(default_factory=WarmStart)
 
@@ -194,8 +222,8 @@ class _Tuning:
     def _default(self) -> Candidate | Trial:
         """The default schedule as a candidate, or its failed trial if it has no kernel."""
         try:
-            schedule = self.limits.run_phase("scheduling", lambda: self.tunable.default(self.target))
-            candidate = self.evaluator.lower(SpacePoint({}, {}, schedule))
+            build = self.limits.run_phase("scheduling", lambda: self.tunable.default(self.target))
+            candidate = self.evaluator.lower(SpacePoint({}, {}, build))
         except PhaseTimeout as timeout:
             return Trial(-1, {}, timeout.reason, None)
         except Error as error:

@@ -33,7 +33,7 @@ def test_an_illegal_step_is_kept_with_the_knobs_before_it():
         raise wb.ScheduleError("split", str(knob("factor", [0])), "it is 0")
 
     point = configure(space, PLAIN)
-    assert (point.config, point.schedule, point.error.reason) == ({"factor": 0}, None, "it is 0")
+    assert (point.config, point.returned, point.error.reason) == ({"factor": 0}, None, "it is 0")
 
 
 def test_choices_that_print_alike_stay_apart():

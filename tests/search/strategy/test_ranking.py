@@ -28,7 +28,7 @@ def search(space, seed, trials=24, limits=None):
         return Candidate(point, str(point.labels))
 
     def predict(candidate):
-        return sum(candidate.point.schedule.times.values())
+        return sum(candidate.point.returned.times.values())
 
     def submit(candidate, best_ms):
         future = Future()
@@ -36,7 +36,7 @@ def search(space, seed, trials=24, limits=None):
         return future
 
     search_space = KnobSearchSpace(lambda s, knob: SimpleNamespace(graph=None, times=space(knob)), None)
-    pool = CandidatePool(search_space, prepare, predict, lambda candidate: candidate.point.schedule.times)
+    pool = CandidatePool(search_space, prepare, predict, lambda candidate: candidate.point.returned.times)
     options, budget = Options(trials, seed=seed), PredictionBudget.of(trials, simulated=True)
     running = Search(pool, TrialStore("test"), options, submit, budget=budget, limits=limits)
     running.run()

@@ -68,7 +68,7 @@ def _survey(answer: Any) -> Survey:
     attempts, refusals = [], [point.error for point in points if point.error]
     for point in (point for point in points if not point.error):
         try:
-            attempts.append(Attempt(simulated_kernel(point.schedule), [_MATRIX]))
+            attempts.append(Attempt(simulated_kernel(point.returned), [_MATRIX]))
         except Error as error:
             refusals.append(error)
     if not attempts:

@@ -46,9 +46,7 @@ class Arguments:
     values: dict[str, Any]  # by parameter: an array or a NumPy scalar. Specs are left out.
     sizes: Sizes
     out: Any  # as the caller passed it
-    destinations: dict[
-        str, Array
-    ]  # the caller's arrays that it writes: those of `out`, and updated arguments
+    destinations: dict[str, Array]  # the caller's arrays that it writes: `out`, and updated arguments
 
     @property
     def inputs(self) -> dict[str, Array]:

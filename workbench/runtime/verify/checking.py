@@ -11,13 +11,8 @@ from workbench.errors import Error, KernelError
 from workbench.frontend import Spec
 from workbench.runtime.binding import bind
 from workbench.runtime.launcher.arguments import Arguments
+from workbench.runtime.verify import coverage
 from workbench.runtime.verify.comparison import Comparison
-from workbench.runtime.verify.coverage import (
-    ENOUGH,
-    require_bounded,
-    require_enough_judged,
-    require_same_nans,
-)
 from workbench.runtime.verify.inputs import OWN_INPUTS
 from workbench.runtime.verify.oracles import READ_PASSES, Oracle, SimulatedRun
 from workbench.wording import listed
@@ -31,26 +26,26 @@ def check(simulate: Simulate, call: Arguments, oracle: Oracle) -> sim.Report:
     given = list(call.given)
     if not oracle.has_reference:
         generator = oracle.test_inputs()
-        report = simulate(
-            bind(call.signature, generator.arguments(next(iter(generator.kinds)), given)), None
-        ).report
+        generated = generator.arguments(next(iter(generator.kinds)), given)
+        report = simulate(bind(call.signature, generated), None).report
         assert report
         return replace(
             report, comparison="Its results were not compared: pass a NumPy function as `against`."
         )
     results = _CheckResults(simulate, oracle)
     if not any(isinstance(arg, Spec) for arg in given):
-        own = results.add_own_inputs(call)
-        require_bounded(oracle, own)
-        if own.judged_share < ENOUGH or not all(own.shares("nonzero").values()):
+        run = simulate(call, None)
+        results.add(OWN_INPUTS, run, own := oracle.compare(run))
+        coverage.require_bounded(oracle, own)
+        if own.judged_share < coverage.ENOUGH or not all(own.shares("nonzero").values()):
             for position, param in enumerate(call.signature.params):
                 if param in call.signature.inputs and (dtype := ir.as_dtype(param.dtype)).is_float:
                     given[position] = Spec(tuple(call.values[param.name].shape), dtype)
     if any(isinstance(arg, Spec) for arg in given):
         results.add_test_inputs(given)
     if oracle.against is not None:
-        require_same_nans(oracle, results.comparisons)
-    require_enough_judged(oracle, results.comparisons)
+        coverage.require_same_nans(oracle, results.comparisons)
+    coverage.require_enough_judged(oracle, results.comparisons)
     return results.report()
 
 
@@ -70,11 +65,6 @@ class _CheckResults:
             raise KernelError("verify", self.oracle.signature.name, comparison.mismatch + inputs, fix)
         self.comparisons[kind], self.first_report = comparison, self.first_report or run.report
         self.is_sampled |= run.report is None
-
-    def add_own_inputs(self, call: Arguments) -> Comparison:
-        run = self.simulate(call, None)
-        self.add(OWN_INPUTS, run, comparison := self.oracle.compare(run))
-        return comparison
 
     def add_test_inputs(self, given: Sequence[Any]) -> None:
         """Run each kind of test input, but skip those that the program or the user's function refuses."""
@@ -118,4 +108,4 @@ class _CheckResults:
 
 def _strength(comparison: Comparison) -> tuple[bool, bool]:
     """A key that ranks comparisons by how much they show. The report quotes the strongest."""
-    return comparison.judged_share >= ENOUGH, comparison.count("finite") > comparison.count("nan")
+    return comparison.judged_share >= coverage.ENOUGH, comparison.count("finite") > comparison.count("nan")

@@ -14,8 +14,8 @@ from workbench.frontend.graph import Graph
 from workbench.ir import DType, convert
 from workbench.runtime.launcher import arrays
 from workbench.runtime.launcher.arrays import Array
-from workbench.runtime.verify.reference import evaluate_outputs, output_tiles
-from workbench.runtime.verify.reference.domains import TILE, as_array
+from workbench.runtime.verify.reference import ReferenceRun
+from workbench.runtime.verify.reference.domains import TILE, index_array
 from workbench.runtime.verify.reference.error_bounds import distance, finfo, roundoff, working_dtype
 from workbench.runtime.verify.reference.storage import TensorValues
 
@@ -127,7 +127,7 @@ class ExpectedOutput:
         if all(isinstance(indices, range) for indices in kept):
             return arrays.to_numpy(array[(*(slice(span[0], span[-1] + 1) for span in kept), ...)])
         array = arrays.to_numpy(array) if arrays.device_of(array) is None else arrays.to_cupy(array)
-        indices = tuple([arrays.like(array, index) for index in np.ix_(*map(as_array, kept))])
+        indices = tuple([arrays.like(array, index) for index in np.ix_(*map(index_array, kept))])
         with arrays.on_device_of(array):
             return arrays.to_numpy(array[indices])
 
@@ -280,8 +280,10 @@ def expect(
     output, indices for each dimension. `longest_sum` narrows the tolerance to schedules that never make more
     additions than that in a row.
     """
-    results = zip(graph.outputs, evaluate_outputs(graph, args, True, sample, seed, longest_sum, at))
-    return Expected(tuple([ExpectedOutput(output.name, output.dtype, *parts) for output, parts in results]))
+    run = ReferenceRun(graph, args, True, longest_sum)
+    run.restrict(at, sample, seed)
+    parts = run.outputs().items()
+    return Expected(tuple([ExpectedOutput(b.name, b.dtype, run.shapes[b], values) for b, values in parts]))
 
 
 def expect_in_tiles(
@@ -291,5 +293,8 @@ def expect_in_tiles(
     at: Mapping[str, Sequence[Any]] | None = None,
 ) -> Iterator[ExpectedOutput]:
     """The same as `expect`, a tile at a time, so that no output is held in float64."""
-    for output, shape, tensor in output_tiles(graph, args, longest_sum, at):
-        yield ExpectedOutput(output.name, output.dtype, shape, tensor)
+    run = ReferenceRun(graph, args, True, longest_sum)
+    run.restrict(at)
+    for buffer, values in run.tiles():
+        if buffer in graph.outputs:
+            yield ExpectedOutput(buffer.name, buffer.dtype, run.shapes[buffer], values)

@@ -20,7 +20,6 @@ from workbench.errors import ArgumentError, Error, KernelError
 from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
 from workbench.runtime.descriptions import signature_of
-from workbench.runtime.extents import nodes_of, work_of
 from workbench.runtime.launcher.arrays import device_of, to_numpy
 from workbench.runtime.launcher.signature import Signature, Sizes
 from workbench.runtime.steering import body_of, index_limits, nodes_in, steering_arrays
@@ -33,6 +32,8 @@ from workbench.runtime.verify.comparison import (
     expect_in_tiles,
 )
 from workbench.runtime.verify.inputs import InputGenerator
+from workbench.runtime.verify.reference.domains import range_of
+from workbench.sim.launch import shape_of
 
 # A user's function of a kernel's arguments. It returns the outputs, and updates arguments in place.
 Against = Callable[..., Any]
@@ -146,16 +147,12 @@ class GraphOracle(Oracle):
 
     def __init__(self, graph: Graph, sizes: Sizes, against: Against | None = None) -> None:
         super().__init__(
-            signature_of(graph), sizes, against, body_of(graph), work_of(graph, sizes), graph.fingerprint
+            signature_of(graph), sizes, against, body_of(graph), _work_of(graph, sizes), graph.fingerprint
         )
         self.graph = graph
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphOracle, (self.graph, self.sizes, self.against)
-
-    @cached_property
-    def nodes(self) -> list[ir.Expr]:
-        return list(nodes_of(self.graph))
 
     @cached_property
     def index_limits(self) -> dict[str, int]:
@@ -276,6 +273,21 @@ def _function_oracle(signature: Signature, sizes: Sizes, against: bytes, body: i
     return FunctionOracle(signature, sizes, pickle.loads(against), body)
 
 
+def _work_of(graph: Graph, sizes: Sizes) -> int:
+    """The iterations of all the program's innermost loops."""
+
+    def iterations(root: ir.Expr) -> int:
+        outermost = ir.postorder(root, lambda node: not isinstance(node, ir.Reduce))
+        terms = (
+            math.prod(len(range_of(axis, sizes)) for axis in node.axes) * iterations(node.value)
+            for node in outermost
+            if isinstance(node, ir.Reduce)
+        )
+        return max(sum(terms), 1)
+
+    return sum(math.prod(shape_of(t.buffer, sizes)) * iterations(t.body) for t in graph.tensors)
+
+
 def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dict[str, list[np.ndarray]]]:
     """Boxes that hold each written element once: by output, the indices along each dimension.
 
@@ -286,7 +298,7 @@ def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dic
         for name, mask in written.items()
     }
     whole = {name: list(map(np.unique, coordinates)) for name, coordinates in places.items()}
-    if len(whole) > 1 or any(isinstance(node, ir.Reduce) for node in nodes_of(graph)):
+    if len(whole) > 1 or any(isinstance(node, ir.Reduce) for node in nodes_in(body_of(graph))):
         return [whole]
     [(name, box)] = whole.items()
     count = min(math.prod(map(len, box)) // _SMALLEST_BOX, _MOST_BOXES)

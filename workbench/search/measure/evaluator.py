@@ -32,7 +32,7 @@ from workbench.targets import Target
 
 def candidate_of(point: SpacePoint, tunable: Tunable, target: Target) -> Candidate:
     """Lower a configuration to a candidate, or raise wb.Error if it is illegal."""
-    kernel = tunable.kernel_of(point.schedule, target)
+    kernel = tunable.kernel_of(point.returned, target)
     digest = digest_of(kernel.source, kernel.launch_shapes)
     return Candidate(point, digest, tunable.steps_of(kernel), kernel, not tunable.is_restorable(kernel))
 
@@ -112,7 +112,7 @@ class Evaluator:
 
     def prepare(self, point: SpacePoint) -> Candidate:
         """`lower`, except that steps seen before give their earlier digest, and no kernel, at no cost."""
-        if point.error or not (steps := self.tunable.cache_key(point.schedule)):
+        if point.error or not (steps := self.tunable.cache_key(point.returned)):
             return self.lower(point)
         if earlier := self._lowered.get(steps):
             return replace(earlier, point=point)

@@ -1,4 +1,4 @@
-"""Knobs, and running the user's `space(schedule, knob)` function to learn them and get a schedule."""
+"""Knobs, and running the user's `space(s, knob)` function to learn them and get what it builds."""
 
 from __future__ import annotations
 
@@ -102,11 +102,11 @@ class _Integers(Mapping[Label, Any]):
 
 @dataclass(frozen=True)
 class SpacePoint:
-    """One configuration and its schedule. If it is illegal, it has the error and the knobs until then."""
+    """One configuration and what it builds. An illegal one has the error, and the knobs until then."""
 
     knobs: dict[str, Knob]
     labels: Labels
-    schedule: Any = None  # what the space returned: a schedule, or a kernel
+    returned: Any = None  # by the space: a schedule, or a kernel
     error: Error | None = None
 
     @property

@@ -139,7 +139,7 @@ class Resumption:
         point = self.run_space(_choosing_stored(trial.labels, distributions))
         is_offered = point.labels == trial.labels
         candidate = None
-        if is_offered or (not point.error and self.evaluator.tunable.steps_of(point.schedule) == trial.steps):
+        if is_offered or (not point.error and self.evaluator.tunable.steps_of(point.returned) == trial.steps):
             candidate = self._same_kernel(trial, point)
         if candidate:
             trial = replace(trial, config=point.config, labels=point.labels, steps=candidate.steps)

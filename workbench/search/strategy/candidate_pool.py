@@ -55,7 +55,7 @@ class CandidatePool:
         return not self.waiting and not self.can_grow
 
     @property
-    def overruns(self) -> list[str]:
+    def timed_out(self) -> list[str]:
         """The waiting candidates that have timed out before they could run."""
         return [digest for digest, candidate in self.waiting.items() if candidate.timeout_status]
 

@@ -93,7 +93,7 @@ class TunableCode(Tunable):
             point = next((point for point in chain([first], drawn) if not point.error), first)
             if point.error:
                 raise point.error
-            self._defaults[target] = point.schedule
+            self._defaults[target] = point.returned
         return self._defaults[target]
 
     def derived_space(self, target: Target) -> Space:

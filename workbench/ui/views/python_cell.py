@@ -14,8 +14,8 @@ import numpy as np
 from workbench.ir import Buffer
 from workbench.passes import PIPELINE, Pass
 from workbench.runtime import ScheduledKernel
+from workbench.runtime.binding import spec_of
 from workbench.runtime.devices import SIMULATED
-from workbench.runtime.extents import spec_of
 from workbench.schedule import BaseSchedule
 from workbench.search.tunables.program import TunableProgram
 from workbench.targets import Target

@@ -1,11 +1,14 @@
-"""Helpers that make and change controls. All are stock ipywidgets, so the widget runs wherever those do."""
+"""Making, changing and closing controls. All are stock ipywidgets, so the widget runs wherever those do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
+from IPython import get_ipython
+
+_by_cell: dict[str, tuple[str, list[widgets.Widget]]] = {}  # each cell's last run, and what that run made
 
 
 def row(*children: widgets.Widget) -> widgets.HBox:
@@ -57,3 +60,27 @@ def set_visible(widget: widgets.Widget, visible: object) -> None:
 
 def set_class(widget: widgets.Widget, name: str, present: bool) -> None:
     (widget.add_class if present else widget.remove_class)(name)
+
+
+def close_all(closing: Iterable[widgets.Widget]) -> None:
+    """Close widgets with their children, layouts and styles. ipywidgets keeps each one until then."""
+    for widget in closing:
+        parts = [getattr(widget, name) for name in ("layout", "style") if widget.has_trait(name)]
+        widget.close()
+        close_all([*getattr(widget, "children", ()), *parts])
+
+
+def replace_in_cell(widget: widgets.Widget) -> None:
+    """Register a widget with the running cell, and close the widgets of that cell's previous run."""
+    shell = get_ipython()
+    request = shell.get_parent() if hasattr(shell, "get_parent") else {}  # only a Jupyter kernel has cells
+    metadata = request.get("metadata", {})
+    if not (cell := metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")):
+        return
+    run = request["header"]["msg_id"]
+    last_run, opened = _by_cell.get(cell, (run, []))
+    if last_run != run:
+        for old in opened:
+            old.close()
+        opened = []
+    _by_cell[cell] = run, [*opened, widget]

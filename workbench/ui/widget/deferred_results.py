@@ -31,7 +31,7 @@ class DeferredResults:
 
     def __init__(self, state: ExplorerState, tuner: Tuner, viewer: Viewer, draw: Callable[[], None]) -> None:
         self._state, self._tuner, self._viewer, self._draw = state, tuner, viewer, draw
-        self._time = on_this_device(state.history.target, _time)
+        self._time = on_this_device(state.target, _time)
         self._cancelled = threading.Event()
         self._running: Future[None] | None = None
 

@@ -20,15 +20,14 @@ from workbench.ui.pictures.canvas import Picture
 from workbench.ui.views import summaries
 from workbench.ui.views.python_cell import as_function
 from workbench.ui.widget.background import gc_paused, result_or_error
-from workbench.ui.widget.controls import button, pane, row, set_class, set_visible
+from workbench.ui.widget.controls import button, close_all, pane, replace_in_cell, row, set_class, set_visible
 from workbench.ui.widget.deferred_results import DeferredResults
 from workbench.ui.widget.history import HistoryRow
 from workbench.ui.widget.knob_controls import KnobControls
-from workbench.ui.widget.lifetime import close_all, replace_in_cell
 from workbench.ui.widget.schedule_editor import ScheduleEditor, first_schedule
 from workbench.ui.widget.state import ExplorerState, RowKernel
 from workbench.ui.widget.style import style_while_waiting, stylesheet
-from workbench.ui.widget.tuner import Tuner, TuningJob
+from workbench.ui.widget.tuner import Tuner
 from workbench.ui.widget.viewer import Viewer, check_view
 
 if TYPE_CHECKING:
@@ -60,13 +59,14 @@ def explore(
     space: `space(s, knob)` gives a control for each knob, and "auto" derives one. None gives an editor.
     config, start: the knobs' first values, and the editor's first schedule.
     view: the tab that opens first.
-    trials: how many more schedules each press of Tune tries.
+    trials: how many more configurations each press of Tune tries.
     """
     tunable = tunable_for("explore", program, args, {**(constants or {}), **named}, space)
     if not isinstance(trials, int) or trials < 1:
         raise ArgumentError("explore", tunable.name, f"`trials` is {trials!r}", "give a whole number above 0")
-    job = TuningJob(tunable, resolve_target(target, device_among(tunable.args)), trials)
-    explorer = Explorer(job, space is None and tunable.has_schedules, start, config or {}, view)
+    resolved = resolve_target(target, device_among(tunable.args))
+    state = ExplorerState(tunable, resolved, has_editor=space is None and tunable.has_schedules)
+    explorer = Explorer(state, start, config or {}, view, trials)
     replace_in_cell(explorer)
     return explorer
 
@@ -75,23 +75,22 @@ class Explorer(widgets.VBox):
     """The widget that `explore` returns. Its attributes are up to date once a control's change returns."""
 
     def __init__(
-        self, job: TuningJob, has_editor: bool, start: Any, config: Mapping[str, Any], view: str | None
+        self, state: ExplorerState, start: Any, config: Mapping[str, Any], view: str | None, trials: int
     ) -> None:
-        self._tunable, self._target = tunable, target = job.tunable, job.target
+        tunable, target, has_editor = state.tunable, state.target, state.has_editor
+        self._state, self._tunable, self._lock = state, tunable, state.lock
         view = check_view(view or ("loops" if has_editor else "cuda"), tunable)
         start = first_schedule(tunable, target, start, has_editor)
-        self._state = ExplorerState(tunable, target, has_editor)
-        self._lock = self._state.lock
-        self._failure: Error | None = None  # why the controls' schedule does not build
+        self._failure: Error | None = None  # why the controls' configuration does not build
         self._chooser: KnobControls | ScheduleEditor = (
             ScheduleEditor(start, partial(tunable.default, target), self._update)
             if has_editor
             else KnobControls(tunable.space(target), start, config, self._update)
         )
-        self.tuner = Tuner(job, self._state, self._on_trial, self._on_search_end)
-        self.viewer = Viewer(self._state, view, self._draw, self.pick)
-        self._deferred = DeferredResults(self._state, self.tuner, self.viewer, self._draw)
-        self._pin = button("Pin", "Keep this schedule, to compare others with it", self._pin_pressed)
+        self.tuner = Tuner(state, trials, self._on_trial, self._on_search_end)
+        self.viewer = Viewer(state, view, self._draw, self.pick)
+        self._deferred = DeferredResults(state, self.tuner, self.viewer, self._draw)
+        self._pin = button("Pin", f"Keep this {tunable.noun}, to compare others with it", self._pin_pressed)
         self._problem, self._headline, self._waiting = pane(), pane("wb-live"), pane("wb-waiting")
         actions = row(*self._chooser.actions, self.tuner.button, self._pin, *self.tuner.widgets)
         figures = widgets.VBox([self._waiting, self._headline])
@@ -139,12 +138,12 @@ class Explorer(widgets.VBox):
 
     @property
     def error(self) -> Error | None:
-        """Why the editor refused the last step, or else why the controls' schedule does not build."""
+        """Why the editor refused the last step, or else why the controls' configuration does not build."""
         return (self.editor and self.editor.refusal) or self._failure
 
     @property
     def stale(self) -> bool:
-        """Whether the results are those of an earlier schedule than that of the controls."""
+        """Whether the results are those of an earlier configuration than that of the controls."""
         return self._failure is not None
 
     @property
@@ -163,7 +162,7 @@ class Explorer(widgets.VBox):
 
     @property
     def frame(self) -> pd.DataFrame:
-        """A row for each schedule that was tried."""
+        """A row for each configuration that was tried."""
         with self._lock:
             return self._state.history.frame()
 
@@ -176,12 +175,12 @@ class Explorer(widgets.VBox):
         self.viewer.tabs.value = check_view(name, self._tunable)
 
     def plot(self) -> Picture:
-        """The time of each schedule that was tried."""
+        """The time of each configuration that was tried."""
         with self._lock:
             return self._state.history.plot()
 
     def pick(self, row: int) -> None:
-        """Go back to the schedule that has this number in History and in `frame`."""
+        """Go back to the configuration that has this number in History and in `frame`."""
         with self._lock:
             choice = self._state.choice_of(self._state.history[row])
             if isinstance(self._chooser, KnobControls) and isinstance(choice, dict):
@@ -236,11 +235,11 @@ class Explorer(widgets.VBox):
                 self._set_point(point)
 
     def _set_point(self, point: SpacePoint) -> None:
-        """Add the point's schedule to History, build it, and draw it or else its error."""
+        """Add the point to History, build it, and draw it or else its error."""
         with self._lock:
-            history, steps = self._state.history, point.schedule.steps if self.editor else None
+            history, steps = self._state.history, point.returned.steps if self.editor else None
             row = history.current = history.add(point.config, point.labels, steps)
-            build = partial(self._build, point.schedule, row)
+            build = partial(self._build, point.returned, row)
             built: RowKernel | Error = point.error or result_or_error("build", self._tunable.name, build)
             self._failure = built if isinstance(built, Error) else None
             if isinstance(built, Error):
@@ -252,7 +251,7 @@ class Explorer(widgets.VBox):
             self._draw()
 
     def _build(self, build: Any, row: HistoryRow) -> RowKernel:
-        return RowKernel(self._tunable.kernel_of(build, self._target), self._tunable.args, row)
+        return RowKernel(self._tunable.kernel_of(build, self._state.target), self._tunable.args, row)
 
     def _draw(self) -> None:
         with self._lock:
@@ -268,13 +267,13 @@ class Explorer(widgets.VBox):
             self._waiting.value = style_while_waiting([*self.controls.values(), *self.viewer.controls])
 
     def _warning(self) -> str:
-        current = self._state.current
+        current, noun = self._state.current, self._tunable.noun
         if self._failure:
-            remark = "The results below are stale: they are those of the last schedule that built."
+            remark = f"The results below are stale: they are those of the last {noun} that built."
             return summaries.problem(self._failure, remark if current else "")
         if current and current.row.status != OK:
             reason = f"its trial ended with “{current.row.status.rstrip('.')}”"
-            return summaries.problem(Error("trust", "this schedule", reason))
+            return summaries.problem(Error("trust", f"this {noun}", reason))
         return ""
 
     def _set_pinned(self, profiled: RowKernel | None) -> None:

@@ -1,4 +1,4 @@
-"""The History tab: every schedule that was tried, by hand or by the tuner, and the table of the fastest."""
+"""The History tab: every configuration tried, by hand or by the tuner, and the table of the fastest."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _ROWS_SHOWN = 10  # the fastest rows, in the table
 
 @dataclass(slots=True, eq=False)
 class HistoryRow:
-    """One schedule that was tried, with its times. It holds no kernel, which keeps a long session small."""
+    """One configuration that was tried, with its times. It holds no kernel, to keep a long session small."""
 
     number: int
     config: dict[str, Any]
@@ -69,7 +69,7 @@ class HistoryRow:
 
 
 class HistoryRows:
-    """The rows of History in the order tried, one for each distinct schedule."""
+    """The rows of History in the order tried, one for each distinct configuration."""
 
     def __init__(self, target: Target) -> None:
         self.target, self._rows = target, dict[Hashable, HistoryRow]()
@@ -90,7 +90,7 @@ class HistoryRows:
     def add(
         self, config: Mapping[str, Any], labels: Labels, steps: Sequence[Step] | None, by_tuner: bool = False
     ) -> HistoryRow:
-        """Return the row of this schedule, adding one if it was not tried before."""
+        """Return the row of this configuration, adding one if it was not tried before."""
         row = HistoryRow(len(self), dict(config), labels, None if steps is None else tuple(steps), by_tuner)
         return self._rows.setdefault(tuple(labels.items()) if steps is None else row.code, row)
 
@@ -146,7 +146,7 @@ class Leaderboard:
         history, ranked = self._history, self._history.ranked()
         self._shown = ranked[:_ROWS_SHOWN] + [row for row in ranked[_ROWS_SHOWN:] if row is history.current]
         while len(self._lines) < len(self._shown):
-            pick = button("", "Go back to this schedule", partial(self._pick, len(self._lines)))
+            pick = button("", "Go back to this row", partial(self._pick, len(self._lines)))
             self._lines.append(widgets.HBox([pick, pane()]).add_class("wb-row"))
         self.widget.children = (self._remark, *self._lines)
         for line, row, words in zip(self._lines, self._shown, _descriptions(self._shown)):

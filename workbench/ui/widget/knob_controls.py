@@ -11,8 +11,7 @@ import traitlets
 
 from workbench.search.space.knobs import FEW_CHOICES, Knob, Space, SpacePoint, configure
 from workbench.search.space.labels import Label, text_of
-from workbench.ui.widget.controls import labelled, row
-from workbench.ui.widget.lifetime import close_all
+from workbench.ui.widget.controls import close_all, labelled, row
 
 _MOST_BUTTONS, _BUTTONS_TEXT = 4, 60  # more choices, or more characters in all, go into a menu
 

@@ -16,7 +16,7 @@ from workbench.ui.widget.history import HistoryRow, HistoryRows
 
 
 class RowKernel(ProfiledKernel):
-    """The kernel of a row of History. It starts with the row's time, since a schedule is measured once."""
+    """The kernel of a row of History. It starts with the row's time, since a row is measured once."""
 
     def __init__(self, kernel: Kernel, args: Sequence[Any], row: HistoryRow) -> None:
         super().__init__(kernel, args)
@@ -31,7 +31,8 @@ class ExplorerState:
 
     def __init__(self, tunable: Tunable, target: Target, has_editor: bool) -> None:
         self.lock = threading.RLock()
-        self.tunable, self.history = tunable, HistoryRows(target)
+        self.tunable, self.target, self.has_editor = tunable, target, has_editor
+        self.history = HistoryRows(target)
         self._plain = tunable.base(target) if has_editor else None
         self.current: RowKernel | None = None  # the last kernel that built
         self.pinned: RowKernel | None = None
@@ -43,7 +44,7 @@ class ExplorerState:
         return reduce(lambda schedule, step: step.take(schedule), row.steps, self._plain)
 
     def row_of(self, trial: Trial) -> HistoryRow:
-        """The row of a trial's schedule, which is added if it is new."""
+        """The row of a trial, which is added if it is new."""
         # A trial that timed out before it had a schedule has only its knobs.
         steps = self._plain.apply(trial.steps).steps if self._plain is not None and trial.steps else None
         with self.lock:
@@ -55,7 +56,7 @@ class ExplorerState:
             row = self.row_of(trial)
             row.had_trial, row.status = True, trial.status
             row.predicted_ms = trial.predicted_ms or row.predicted_ms  # one from outside the space has none
-            if not self.history.target.simulated:
+            if not self.target.simulated:
                 self.set_measured(row, time_ms)
 
     def set_measured(self, row: HistoryRow, time_ms: float | None) -> None:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 
 from workbench.search.trials import OK, Trial
-from workbench.search.tunables.tunable import Tunable
-from workbench.targets import Target
 from workbench.ui import markup
 from workbench.ui.views import summaries
 from workbench.ui.widget.background import on_this_device, result_or_error
@@ -28,15 +25,6 @@ if TYPE_CHECKING:
 _MOST_BY_HAND = 100  # the rows tried by hand that a search is told of; each costs it a lowering
 
 
-@dataclass(frozen=True)
-class TuningJob:
-    """What the Tune button tunes."""
-
-    tunable: Tunable
-    target: Target
-    trials: int  # for each press
-
-
 class Tuner:
     """Runs a search on its own thread, which continues from all that was tried.
 
@@ -45,20 +33,20 @@ class Tuner:
 
     def __init__(
         self,
-        job: TuningJob,
         state: ExplorerState,
+        trials: int,  # for each press
         on_trial: Callable[[Trial], None],
         on_end: Callable[[HistoryRow | None], None],
     ) -> None:
-        self._job, self._state, self._on_trial, self._on_end = job, state, on_trial, on_end
-        self._search = on_this_device(job.target, self._search_and_check_best)
+        self._state, self._trials, self._on_trial, self._on_end = state, trials, on_trial, on_end
+        self._search = on_this_device(state.target, self._search_and_check_best)
         self.result: Result | None = None
         self.running = self.has_gpu = False
         # With a button for each, a double click can neither stop a new search nor start one after Stop.
         self.button = button("Tune", "Search on from all that was tried, and go to the fastest", self.start)
         self.button.button_style = "primary"
         self._stop_button = button("Stop", "End the search, and go to the fastest so far", self.stop)
-        self.progress = widgets.IntProgress(max=job.trials, layout={"width": "120px"})
+        self.progress = widgets.IntProgress(max=trials, layout={"width": "120px"})
         self.status = pane()
         self.status.layout.flex = "1 1 240px"
         self.widgets = (self.progress, self._stop_button, self.status)
@@ -103,7 +91,7 @@ class Tuner:
             set_visible(widget, running)
 
     def _run(self) -> None:
-        failure = result_or_error("tune", self._job.tunable.name, self._search)
+        failure = result_or_error("tune", self._state.tunable.name, self._search)
         with self._state.lock:
             try:
                 self.has_gpu, best = False, self._best_row()
@@ -114,7 +102,7 @@ class Tuner:
 
     def _search_and_check_best(self) -> None:
         """Search, and then give a trial to each row made by hand that beats the winner, even after Stop."""
-        self._search_once(self._job.trials, self._stop)
+        self._search_once(self._trials, self._stop)
         offered = set()  # one whose code has had a trial under other knobs gets none
         while self.result and not self._closed.is_set():
             if (best := self._best_row()) is None or best.had_trial or best in offered:
@@ -126,10 +114,9 @@ class Tuner:
         """Run up to `trials` more trials, starting from the earlier result and the rows made by hand."""
         # The search's libraries take seconds to load.
         from workbench.search.loop import Options
-        from workbench.search.storage.warm_start import WarmStart
-        from workbench.search.tuning import tune_further
+        from workbench.search.tuning import WarmStart, tune_further
 
-        job, done = self._job, len(self.result.trials) if self.result else 0
+        done = len(self.result.trials) if self.result else 0
         with self._state.lock:
             best, ranked = self._best_row(), self._state.history.ranked()
         others = [row.labels for row in ranked if row.labels and row.status == OK and not row.had_trial]
@@ -138,7 +125,7 @@ class Tuner:
         first = self._state.choice_of(best) if best and is_contender else None
         start = WarmStart(self.result, first, others[:_MOST_BY_HAND])
         options = Options(done + trials, on_trial=self._record, stop=stop)
-        result = tune_further(job.tunable, job.target, options, start)
+        result = tune_further(self._state.tunable, self._state.target, options, start)
         # One that is stopped as it starts has not yet taken in the earlier trials.
         if result.fastest and not (stop.is_set() and len(result.trials) <= done):
             self.result = result

@@ -32,8 +32,8 @@ VIEWS = {
     "banks": ("Banks", "One warp's addresses in shared memory", ("tensor", "block", "warp")),
     "occupancy": ("Occupancy", "How full a multiprocessor is", ()),
     "roofline": ("Roofline", "The speed against the limits of the GPU", ()),
-    "history": ("History", "Every schedule tried", ("row",)),
-    "compare": ("Compare", "This schedule beside the pinned one", ()),
+    "history": ("History", "Every {noun} tried", ("row",)),
+    "compare": ("Compare", "This {noun} beside the pinned one", ()),
     "python": ("Python", "This schedule as code to paste", ()),
 }
 
@@ -60,7 +60,8 @@ class Viewer:
     ) -> None:
         self._state, self._drawing, self._ptx_shown = state, False, ""
         views = _views_of(state.tunable)
-        options, tips = [(VIEWS[name][0], name) for name in views], [VIEWS[name][1] for name in views]
+        options = [(VIEWS[name][0], name) for name in views]
+        tips = [VIEWS[name][1].format(noun=state.tunable.noun) for name in views]
         self.tabs = toggle_buttons("", options, value=view, tooltips=tips)
         self.tabs.add_class("wb-tabs")
         colourings = [("automatic", ""), *((name, name) for name in threads.COLOURINGS)]
@@ -113,7 +114,7 @@ class Viewer:
         if view == "history":
             return self._history()
         if profiled is None:
-            return paragraph("No schedule has built yet.", quiet=True)
+            return paragraph(f"No {self._state.tunable.noun} has built yet.", quiet=True)
         pinned = self._state.pinned
         pair = {"pinned": pinned, "current": profiled} if pinned else {"current": profiled}
         match view:
@@ -137,7 +138,7 @@ class Viewer:
                 return occupancy.occupancy(profiled).html
             case "roofline":
                 return charts.roofline(pair).html
-        return _comparison(pair)
+        return _comparison(pair, self._state.tunable.noun)
 
     def _history(self) -> str:
         history, number = self._state.history, self.fields["row"]
@@ -189,10 +190,10 @@ def _schedule_view(view: str, kernel: Any, tunable: Any) -> str:
     return f'<div class="wb-copy">{cell}</div>{hint}'
 
 
-def _comparison(pair: dict[str, RowKernel]) -> str:
+def _comparison(pair: dict[str, RowKernel], noun: str) -> str:
     """The Compare tab: how the pinned and the current kernel differ in knobs, figures and CUDA."""
     if "pinned" not in pair:
-        return paragraph("Press Pin to keep this schedule, then change it to see the two side by side.")
+        return paragraph(f"Press Pin to keep this {noun}, then change it to see the two side by side.")
     before, after = (side.profile.source.text for side in pair.values())
     changes = markup.diff(before, after, "cuda").html
     heading = "From the pinned CUDA (-) to the current (+):" if changes else "Their CUDA is the same."

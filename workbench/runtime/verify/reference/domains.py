@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import product
+from typing import Any
 
 import numpy as np
 
-from workbench.ir import Var
+from workbench.ir import Var, evaluate_size
 
 Indices = range | np.ndarray  # increasing
 Domain = dict[Var, Indices]  # all combinations of the variables' values; an array has an axis per variable
 TILE = 2**16  # elements; 512 KiB of float64
 
 
+def range_of(axis: Var, scalars: Mapping[str, Any]) -> range:
+    """The values of a loop variable, at these symbolic sizes and scalars."""
+    assert axis.start is not None and axis.stop is not None
+    start, stop = (evaluate_size(end, scalars) for end in (axis.start, axis.stop))
+    return range(start, max(start, stop))
+
+
 def shape(domain: Domain) -> tuple[int, ...]:
     return tuple([len(indices) for indices in domain.values()])
 
 
-def as_array(indices: Indices) -> np.ndarray:
+def index_array(indices: Indices) -> np.ndarray:
     return np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
 
 
 def values_of(var: Var, domain: Domain) -> np.ndarray:
     """The variable's values, shaped to broadcast over the domain."""
-    return as_array(domain[var]).reshape([-1 if other is var else 1 for other in domain])
+    return index_array(domain[var]).reshape([-1 if other is var else 1 for other in domain])
 
 
 def tiles(

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.runtime.verify.reference import error_bounds
-from workbench.runtime.verify.reference.domains import Domain, values_of
+from workbench.runtime.verify.reference.domains import Domain, range_of, values_of
 from workbench.runtime.verify.reference.error_bounds import Estimate, merge_present, working_dtype
 from workbench.runtime.verify.reference.reductions import Reduction
 from workbench.runtime.verify.reference.storage import TensorValues, affine_terms
@@ -27,11 +27,6 @@ class ReferenceInterpreter:
         self._orders: dict[ir.Expr, tuple[list[ir.Expr], Counter[ir.Expr]]] = {}  # with each node's uses
         self._forms: dict[ir.Expr, list[Terms] | None] = {}
         self._latest: dict[ir.Expr, tuple[list[Any], Estimate]] = {}  # each reduction's last result
-
-    def range_of(self, axis: ir.Var) -> range:
-        assert axis.start is not None and axis.stop is not None
-        start, stop = (ir.evaluate_size(end, self.scalars) for end in (axis.start, axis.stop))
-        return range(start, max(start, stop))
 
     def forget_reductions(self) -> None:
         self._latest.clear()
@@ -107,7 +102,7 @@ class ReferenceInterpreter:
         free = {var: indices for var, indices in domain.items() if var in node.variables}
         key = [(var, at if isinstance(at, range) else at.tobytes()) for var, at in free.items()]
         if node not in self._latest or self._latest[node][0] != key:
-            axes: Domain = {axis: self.range_of(axis) for axis in node.axes}
+            axes: Domain = {axis: range_of(axis, self.scalars) for axis in node.axes}
             reduction = Reduction(node, free, axes, self.evaluate, self.bounded, self.longest_sum)
             self._latest[node] = key, reduction.result()
         total = self._latest[node][1]

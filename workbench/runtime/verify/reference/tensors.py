@@ -23,50 +23,25 @@ from workbench.sim.launch import shape_of
 
 def reference(graph: Graph, args: Sequence[Any]) -> tuple[np.ndarray, ...]:
     """Each output in NumPy. Floats are computed and returned in float64; integers wrap in their own type."""
-    return tuple([part.values for _, part in evaluate_outputs(graph, args)])
+    return tuple([part.values for part in ReferenceRun(graph, args).outputs().values()])
 
 
-def evaluate_outputs(
-    graph: Graph,
-    args: Sequence[Any],
-    bounded: bool = False,
-    sample: int | None = None,
-    seed: int = 0,
-    longest_sum: int | None = None,
-    at: Mapping[str, Sequence[Any]] | None = None,
-) -> list[tuple[tuple[int, ...], TensorValues]]:
-    """Each output's shape and its values, or the part of them asked for. With `bounded`, errors too."""
-    run = _ReferenceRun(graph, args, bounded, longest_sum)
-    run.restrict(at, sample, seed)
-    for _ in run.tiles(keep=graph.outputs):
-        pass
-    return [(run.shapes[output], run.interpreter.tensors[output]) for output in graph.outputs]
+class ReferenceRun:
+    """One run of the reference on given arguments. `needed` has the indices to compute, by tensor.
 
+    With `bounded`, it computes error bounds too.
+    """
 
-def output_tiles(
-    graph: Graph, args: Sequence[Any], longest_sum: int | None, at: Mapping[str, Sequence[Any]] | None
-) -> Iterator[tuple[Buffer, tuple[int, ...], TensorValues]]:
-    """Each tile of each output, with its errors, and that output's shape."""
-    run = _ReferenceRun(graph, args, True, longest_sum)
-    run.restrict(at)
-    for buffer, part in run.tiles(keep=()):
-        if buffer in graph.outputs:
-            yield buffer, run.shapes[buffer], part
-
-
-class _ReferenceRun:
-    """One run of the reference on given arguments. `needed` has the indices to compute, by tensor."""
-
-    def __init__(self, graph: Graph, args: Sequence[Any], bounded: bool, longest_sum: int | None) -> None:
+    def __init__(
+        self, graph: Graph, args: Sequence[Any], bounded: bool = False, longest_sum: int | None = None
+    ) -> None:
         call = bind(signature_of(graph), args)
         inputs = call.inputs
         scalars = {name: value for name, value in call.values.items() if name not in inputs}
         self.graph, self.interpreter = graph, ReferenceInterpreter(scalars | call.sizes, bounded, longest_sum)
         for buffer in graph.inputs:
             values = to_numpy(inputs[buffer.name])
-            self.interpreter.tensors[buffer] = TensorValues(
-                values, None, [range(extent) for extent in values.shape]
-            )
+            self.interpreter.tensors[buffer] = TensorValues(values, None, list(map(range, values.shape)))
         self.shapes = {tensor.buffer: shape_of(tensor.buffer, call.sizes) for tensor in graph.tensors}
         self.needed: dict[Buffer, list[Indices]] = {b: list(map(range, s)) for b, s in self.shapes.items()}
 
@@ -85,7 +60,13 @@ class _ReferenceRun:
         with np.errstate(all="ignore"), within_memory(self.graph.name):
             self.needed = needed_indices(self.graph, wanted, self.interpreter)
 
-    def tiles(self, keep: Collection[Buffer]) -> Iterator[tuple[Buffer, TensorValues]]:
+    def outputs(self) -> dict[Buffer, TensorValues]:
+        """Run to the end, and return each output's values."""
+        for _ in self.tiles(keep=self.graph.outputs):
+            pass
+        return {output: self.interpreter.tensors[output] for output in self.graph.outputs}
+
+    def tiles(self, keep: Collection[Buffer] = ()) -> Iterator[tuple[Buffer, TensorValues]]:
         """Each tile of each tensor. One that is not in `keep` is stored only until its last reader ends."""
         tensors = self.interpreter.tensors
         last_reader = {buffer: tensor for tensor in self.graph.tensors for buffer in tensor.body.buffers}
