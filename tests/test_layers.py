@@ -1,8 +1,10 @@
-"""Packages import one way only, and heavy libraries load on first use."""
+"""The package's structure: imports go one way, class names are unique, and heavy libraries load late."""
 
 import ast
 import subprocess
 import sys
+from collections import Counter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -29,14 +31,15 @@ LAYERS = [
     "__main__",
 ]
 LEVEL = {part: level for level, row in enumerate(LAYERS) for part in row.split()}
+TEXTS = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
 HEAVY = "optuna sympy pandas matplotlib ipywidgets IPython scipy sklearn cuda cupy torch islpy distributed"
 
 
 def imports(node, package):
-    """The dotted names that a module imports when it runs, inside functions too."""
+    """The dotted names that a module imports, also inside functions, for type checkers, or by name."""
     match node:
-        case ast.If(test=ast.Name("TYPE_CHECKING")):
-            return
+        case ast.Call(ast.Name("import_module"), [ast.Constant(name)]):
+            yield name
         case ast.Import(names):
             yield from (alias.name for alias in names)
         case ast.ImportFrom(module, names, level):
@@ -57,6 +60,18 @@ def upward_imports(text, path):
             yield f"{path} imports {name}"
 
 
+def import_graph(texts):
+    """For each module, by its path in the package, the modules that it imports."""
+    paths = {
+        ".".join(("workbench", *path.with_suffix("").parts)).removesuffix(".__init__"): path for path in texts
+    }
+    graph = {}
+    for path, text in texts.items():
+        names = imports(ast.parse(text), ("workbench", *path.parts[:-1]))
+        graph[path] = {paths.get(name) or paths.get(name.rpartition(".")[0]) for name in names} - {None, path}
+    return graph
+
+
 def loaded_by(code):
     script = f"import sys\n{code}\nprint(*sys.modules)"
     run = subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True)
@@ -65,9 +80,9 @@ def loaded_by(code):
 
 
 def test_imports_go_down():
-    modules = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+    modules = TEXTS.keys() - {Path("__init__.py")}
     assert {Path(path.parts[0]).stem for path in modules} <= set(LEVEL), "give a new part its row"
-    found = [each for path in modules for each in upward_imports((PACKAGE / path).read_text("utf-8"), path)]
+    found = [line for path in modules for line in upward_imports(TEXTS[path], path)]
     assert not found, "\n".join(found)
 
 
@@ -80,10 +95,33 @@ def test_imports_go_down():
         "from workbench import tune",
         "from ..api import Program",
         "def late():\n    from workbench.ui import explore",
+        "if TYPE_CHECKING:\n    from workbench.runtime import Kernel",
+        "import_module('workbench.ui')",
     ],
 )
 def test_each_way_to_import_upwards_is_seen(text):
     assert len(list(upward_imports(text, Path("passes/new.py")))) == 1
+
+
+def test_no_files_import_each_other():
+    TopologicalSorter(import_graph(TEXTS)).prepare()  # raises, and names the files of a circle
+    circle = {Path("a.py"): "from workbench.b import B", Path("b.py"): "def late():\n    from . import a"}
+    with pytest.raises(CycleError):
+        TopologicalSorter(import_graph(circle)).prepare()
+
+
+def test_the_sanitizer_and_the_counters_need_no_ir():
+    graph = import_graph(TEXTS)
+    reached = {Path("sim/profiler/counters.py"), *(path for path in graph if path.parent.name == "sanitizer")}
+    while more := set().union(*map(graph.get, reached)) - reached:
+        reached |= more
+    assert len(reached) > 8 and not [path for path in reached if path.parts[0] == "ir"]
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for text in TEXTS.values() for node in ast.parse(text).body)
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
 
 
 def test_importing_the_package_or_the_command_loads_no_library():
