@@ -29,16 +29,8 @@ def _verify(body: Body, outer: set[Buffer | Var]) -> None:
         for root in expressions(statement):
             for var in sorted(root.variables - declared - own, key=str):
                 if var.role is not Role.GPU:
-<<<<<<< HEAD
                     fix = "use it inside its loop, or after its Let"
                     _refuse(statement, f"{var.name!r} has no value here", fix)
-=======
-                    _refuse(
-                        statement,
-                        f"{var.name!r} has no value here",
-                        "use it inside its loop, or after its Let",
-                    )
->>>>>>> a8667fb (Hold the package to no import circles and no two classes of one name)
             for buffer in sorted(root.buffers - declared, key=lambda used: used.name):
                 fix = "add it to the parameters" if buffer.scope is Scope.GLOBAL else "put an Allocate before"
                 _refuse(statement, f"the {buffer.scope} buffer {buffer.name!r} is not declared here", fix)
