@@ -79,13 +79,13 @@ class Expr(Interned):
                 "gathers or index divisions",
                 "use a reduction for a long sum, or keep a part in a tensor of its own",
             )
-        _set(self, "operands", operands)
-        _set(self, "variables", variables)
-        _set(self, "buffers", buffers)
-        _set(self, "depth", depth + 1)
-        _set(self, "nesting", nesting + nests)
-        _set(self, "size", size + 1)
-        _set(self, "divisions", divisions)
+        _SETTERS["operands"](self, operands)
+        _SETTERS["variables"](self, variables)
+        _SETTERS["buffers"](self, buffers)
+        _SETTERS["depth"](self, depth + 1)
+        _SETTERS["nesting"](self, nesting + nests)
+        _SETTERS["size"](self, size + 1)
+        _SETTERS["divisions"](self, divisions)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         """This node with other operands. A class whose fields are not just its operands overrides this."""
@@ -156,6 +156,7 @@ class Expr(Interned):
 
 
 Operand = Expr | int | float
+_SETTERS = {name: vars(Expr)[name].__set__ for name in Expr.__slots__}  # quicker than object.__setattr__
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
