@@ -62,3 +62,19 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    for path in re.findall(r"`(\w+/[\w/]+\.(?:py|h|json))`", page.read_text("utf-8")):
+        assert (ROOT / path).exists() or (ROOT / "workbench" / path).exists(), path
+
+
+def test_the_reading_order_names_real_places_in_about_3000_lines():
+    page, lines = (ROOT / "docs" / "architecture.md").read_text("utf-8"), 0
+    for path, starts in re.findall(r"(?m)^\| \d+ \| `(\S+)` \| (.*?) \|", page):
+        text = (ROOT / "workbench" / path).read_text("utf-8")
+        lines += text.count("\n")
+        for name in re.findall(r"\w+", starts):
+            assert re.search(rf"(def|class) {name}\b", text), f"{path} has no {name}"
+    assert 2500 < lines < 3500
