@@ -8,7 +8,7 @@ from typing import NamedTuple
 from workbench.ir.dag import postorder
 from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
 from workbench.ir.interning import cached
-from workbench.ir.statements import Access, Body, Stmt, Sync
+from workbench.ir.statements import Access, Body, For, Stmt, Sync
 from workbench.ir.traversal import TOP_LEVEL, Context, expressions, walk, walk_with_context
 
 
@@ -20,6 +20,14 @@ class Use(NamedTuple):
     writes: bool
     statement: Stmt
     context: Context
+
+    @property
+    def path(self) -> tuple[Stmt, ...]:
+        return self.context.path
+
+    @property
+    def bound_loops(self) -> dict[str, For]:
+        return self.context.bound_loops
 
 
 def loads(root: Expr) -> list[Element]:

@@ -12,7 +12,7 @@ def foreign_reads(function: ir.Function, uses: Sequence[ir.Use], axes: Sequence[
     launched = {axis for axis in axes if function.extent(axis) is not ir.ONE}
 
     def bound_at(use: ir.Use) -> frozenset[str]:
-        return frozenset(launched.intersection(use.context.bound_loops))
+        return frozenset(launched.intersection(use.bound_loops))
 
     writes = {(use.element, bound_at(use)) for use in uses if use.writes}
 

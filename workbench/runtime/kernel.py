@@ -7,9 +7,9 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from workbench import cuda
+from workbench import cost_model, cuda, sim
 from workbench.display import Displayed
 from workbench.errors import KernelError, SetupError
 from workbench.runtime.binding import bind, in_order, misaligned_in, placeholders, within_memory
@@ -28,9 +28,6 @@ from workbench.runtime.verify import checking
 from workbench.runtime.verify.oracles import Against, FunctionOracle, Oracle, SimulatedRun, require_function
 from workbench.targets import Target
 from workbench.wording import counted
-
-if TYPE_CHECKING:
-    from workbench import cost_model, sim
 
 
 def is_compiling() -> bool:

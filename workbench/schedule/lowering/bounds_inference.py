@@ -61,7 +61,7 @@ def thread_ids(uses: Sequence[Use], fixed: OuterLoops, owner: str) -> tuple[dict
 
     Different tensors' loops on one axis are the same thread, which their own variables do not show.
     """
-    bound = [use.context.bound_loops for use in uses]
+    bound = [use.bound_loops for use in uses]
     ids = {}
     for axis in THREAD_AXES:
         stops = [loops[axis].stop for loops in bound if axis in loops]
@@ -74,8 +74,8 @@ def thread_ids(uses: Sequence[Use], fixed: OuterLoops, owner: str) -> tuple[dict
 def stays_in_thread(writes: Sequence[Use], reads: Sequence[Use], region: Region, fixed: OuterLoops) -> bool:
     """Whether each thread reads only the cells that it wrote, and no cell is computed for another thread."""
     ids, cells = thread_ids([*writes, *reads], fixed, "")
-    axes = [axis for axis in ids if any(axis in use.context.bound_loops for use in writes)]
-    if any(axis not in use.context.bound_loops for axis in axes for use in (*writes, *reads)):
+    axes = [axis for axis in ids if any(axis in use.bound_loops for use in writes)]
+    if any(axis not in use.bound_loops for axis in axes for use in (*writes, *reads)):
         return False  # all threads along that axis make the access, and only one holds the cell
     offsets = ([index - start for index, start in zip(cell, region.origin)] for cell in cells)
     forms = [simple_form(ravel(offset, region.extents)) for offset in offsets]

@@ -122,7 +122,7 @@ class TileBuilder:
             drain = ir.Cooperative(THREAD_AXES, (leaf,))
         else:  # some cells of the region are not computed here, so each thread copies those that it computed
             drain = self.leaves.call(name, dict(zip(cell, write.element.indices)), store)
-            for around in reversed(write.context.path[len(outer) :]):
+            for around in reversed(write.path[len(outer) :]):
                 assert isinstance(around, ir.For | ir.If | ir.Cooperative)
                 body_field: dict[str, Any] = {around.body_fields[0]: (drain,)}
                 drain = replace(around, **body_field)
