@@ -1,7 +1,5 @@
 """The stylesheet, and the base class that makes an object show as HTML in a notebook."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 # Gives the HTML of a `Displayed` object. The package's `__init__`, which is above every layer, sets it.

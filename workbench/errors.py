@@ -1,7 +1,5 @@
 """The errors that a user can cause."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches

@@ -4,8 +4,6 @@ Each function takes byte addresses over the axes (..., lane), with IDLE for lane
 gives counts over the other axes. `width` is the bytes that each lane moves.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any

@@ -1,7 +1,5 @@
 """Chooses the advice: the edit with the lowest predicted time, if that is lower than the kernel's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass

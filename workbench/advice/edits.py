@@ -1,7 +1,5 @@
 """Proposes small edits of a schedule that may fix what its profile shows. adviser.py predicts each one."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace

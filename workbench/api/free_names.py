@@ -1,7 +1,5 @@
 """The outside names that a function's code refers to, found in its bytecode."""
 
-from __future__ import annotations
-
 import dis
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """`wb.from_ir`: kernels whose IR is written by hand, with no program and no schedule."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """What a program's Python function takes, and what about an argument calls for a new trace."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping

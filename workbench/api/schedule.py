@@ -1,7 +1,5 @@
 """The schedule that users hold."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from workbench.display import Displayed

@@ -5,8 +5,6 @@ code names, then the functions, classes, modules, containers, objects and arrays
 hold more than the trace read: that costs a needless trace after a change, and never a wrong result.
 """
 
-from __future__ import annotations
-
 import gc
 import importlib
 import io

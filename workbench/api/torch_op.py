@@ -1,7 +1,5 @@
 """A program as a PyTorch custom operator, which autograd and torch.compile understand."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 import re

@@ -4,8 +4,6 @@ The rules aim at digits: sums of terms such as `8*(x // 4 % 3)`. A digit has an 
 division can take such a sum apart again.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, permutations, product

@@ -1,7 +1,5 @@
 """The normal form of index expressions, at four levels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 

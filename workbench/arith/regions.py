@@ -1,7 +1,5 @@
 """Which part of a buffer a set of accesses touches, for bounds inference and for race freedom."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import gcd, inf, lcm

@@ -1,7 +1,5 @@
 """A mutable wrapper with which a template takes schedule steps, without keeping track of loop names."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Derives a program's search space from its structure. The space's default point is the default schedule."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache

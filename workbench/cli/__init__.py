@@ -1,7 +1,5 @@
 """The `workbench` command. Only the module of the chosen command is loaded, so help comes at once."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`workbench doctor`: what this machine has, and what to install."""
 
-from __future__ import annotations
-
 import platform
 import sys
 from argparse import Namespace

@@ -1,7 +1,5 @@
 """`workbench lab`: the course in a folder of the learner's own, open in JupyterLab."""
 
-from __future__ import annotations
-
 import filecmp
 import os
 import shutil

@@ -1,7 +1,5 @@
 """The command line's parser and help texts."""
 
-from __future__ import annotations
-
 import re
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence

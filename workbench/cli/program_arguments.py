@@ -1,7 +1,5 @@
 """Parses the arguments of the program to tune, such as `2.0 128x64 stride=2`."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Converts a word of the command line to the type of a parameter's annotation or default."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Loads a program or a space from the user's own .py file."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Callable, Iterator

@@ -3,8 +3,6 @@
 Both caches start cold. What they catch is estimated from the footprints of the accesses.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import filterfalse

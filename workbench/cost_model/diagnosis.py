@@ -1,7 +1,5 @@
 """Why a kernel takes as long as it does: the cost model's largest term, and what makes it large."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 from math import ceil, prod

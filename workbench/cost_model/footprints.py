@@ -3,8 +3,6 @@
 Samples cannot say how often data is used again, and that decides what the caches catch.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from math import prod

@@ -1,7 +1,5 @@
 """A program's FLOPs and bytes as SymPy formulas of its sizes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import sympy

@@ -3,8 +3,6 @@
 The compiler unrolls short loops, hoists invariant values, and eliminates common subexpressions.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import prod

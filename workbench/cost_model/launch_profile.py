@@ -1,7 +1,5 @@
 """Turns the simulator's counts for one launch of IR into a `Workload` and the other figures of a profile."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from functools import cached_property
 

@@ -3,8 +3,6 @@
 Work that cannot be counted exactly is counted low, so that a kernel never seems nearer the limit than it is.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache

@@ -1,7 +1,5 @@
 """How many blocks a multiprocessor holds at once, by the rules of NVIDIA's occupancy calculator."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from workbench.targets import WARP, Target

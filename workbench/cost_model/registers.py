@@ -1,7 +1,5 @@
 """Estimates a thread's registers and spills, for when the compiler is absent or would take too long."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from itertools import takewhile
 from math import prod

@@ -1,7 +1,5 @@
 """Formats a profile's figures as text."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from workbench.cost_model.figures import AccessCounts, KernelFigures

@@ -4,8 +4,6 @@ Sizes and rates come from the target. The few constants that no data sheet gives
 tuning/calibrate.py fits them to measurements.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The time model's input: what one launch asks of the GPU, as plain numbers with no IR in them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The checks behind the course's exercises: `check("3.1", answer)`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from workbench.course.exercises import fusion, indices, matmul, memory, passes, spaces, threads

@@ -1,7 +1,5 @@
 """`Attempt`: a verified answer, with the queries that requirements and hints make of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property

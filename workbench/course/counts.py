@@ -1,7 +1,5 @@
 """The counts that exercises set budgets for. All come from the simulator, never the cost model or NVRTC."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod

@@ -1,7 +1,5 @@
 """Hints that several exercises share. Each looks at the attempt, and words the next step to take."""
 
-from __future__ import annotations
-
 from workbench.course import counts
 from workbench.course.attempts import Attempt
 from workbench.memory_system import SECTOR

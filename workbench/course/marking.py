@@ -1,7 +1,5 @@
 """Marking an answer. Requirements are counts, never times, so a verdict is the same on every machine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape

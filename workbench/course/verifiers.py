@@ -1,7 +1,5 @@
 """Verifiers, which run an answer and check its result. Each gives an `Attempt` or raises `WrongAnswer`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

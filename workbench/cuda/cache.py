@@ -1,7 +1,5 @@
 """Compiler output on disk, by content. Processes may share the folder, and anything in it may be deleted."""
 
-from __future__ import annotations
-
 import os
 import zipfile
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """CUDA text to machine code, through NVRTC. It needs neither a GPU nor a driver."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from functools import cache, lru_cache

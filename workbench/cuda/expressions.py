@@ -1,7 +1,5 @@
 """Whole expressions as C++, with the lines that have to come before them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager

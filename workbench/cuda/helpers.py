@@ -1,7 +1,5 @@
 """The device functions that stand in front of a kernel, in place of headers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

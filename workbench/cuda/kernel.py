@@ -1,7 +1,5 @@
 """One function as one CUDA kernel: its signature, its shared memory and its statements."""
 
-from __future__ import annotations
-
 import math
 
 from workbench import ir

@@ -1,7 +1,5 @@
 """Users' names as C++ identifiers: kept where they can be, changed where they must be."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections import Counter

@@ -1,7 +1,5 @@
 """Constants, casts and operators in C++, each with NumPy's meaning and no undefined behaviour."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -1,7 +1,5 @@
 """The helpers that need inline PTX. A compiler for the CPU skips them, and has to be given its own."""
 
-from __future__ import annotations
-
 import itertools
 
 from workbench.ir import MATRIX_INSTRUCTIONS, MatrixInstruction

@@ -1,7 +1,5 @@
 """A program's launches as one CUDA file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """C++ types, literals and operator precedence."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

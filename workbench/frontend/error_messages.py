@@ -1,7 +1,5 @@
 """Turning the exceptions that Python raises during a trace into errors that explain the mistake."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 import re

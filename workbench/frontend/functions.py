@@ -1,7 +1,5 @@
 """Element functions and reductions, with NumPy's meaning."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

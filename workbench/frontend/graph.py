@@ -1,7 +1,5 @@
 """A traced program: its parameters, and its tensors in the order that they are needed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Lines of the user's code, for error messages."""
 
-from __future__ import annotations
-
 import linecache
 import os
 import sys

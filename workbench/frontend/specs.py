@@ -1,7 +1,5 @@
 """Shapes and dtypes that stand for arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Integral

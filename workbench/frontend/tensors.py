@@ -1,7 +1,5 @@
 """The stand-ins for tensors that a program indexes while it is traced, and `wb.compute`, which makes them."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Iterable

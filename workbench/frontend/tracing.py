@@ -1,7 +1,5 @@
 """Running a program's Python code once, to record its graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any

@@ -5,8 +5,6 @@ i = variable("i", 0, 8)
 function_of(loop(i, Store(B[i], 2 * A[i]), axis="threadIdx.x"))
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from functools import partial, reduce

@@ -3,8 +3,6 @@
 Neither recurses, so an expression may be thousands of operations deep.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 

@@ -4,8 +4,6 @@ The profiler computes only that data, and test inputs keep it in range. A kernel
 accesses whatever its arrays hold.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """What statements read, write and wait for, worked out from what each class of statement declares."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The value of an expression that reads no memory, in NumPy."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -5,8 +5,6 @@ the PTX manual's "Matrix Fragments for mma.m16n8k16 with floating point type" an
 instruction: ldmatrix". They are plain arithmetic, so they work on NumPy arrays and on index expressions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The meaning of each operator: its type rule, and its forms in NumPy, CUDA and SymPy."""
 
-from __future__ import annotations
-
 import operator as python_operators
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Pickling deep expressions, which would overflow pickle's stack. The tuner sends kernels to its workers."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

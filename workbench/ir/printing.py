@@ -1,7 +1,5 @@
 """Expressions as Python-like text. Each node spells itself, and this joins the pieces."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol

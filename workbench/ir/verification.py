@@ -1,7 +1,5 @@
 """Finding the mistakes that IR written by hand, or by a new pass, tends to have."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import NoReturn
 

@@ -1,7 +1,5 @@
 """The gallery: ready programs, each with a hand-written schedule to read beside the derived one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import starmap

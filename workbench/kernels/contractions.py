@@ -1,7 +1,5 @@
 """Kernels that use each element many times. Arithmetic is their limit, once tiles keep the data close."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import workbench as wb

@@ -1,7 +1,5 @@
 """Kernels in which each result depends on one or a few elements. Memory bandwidth is their limit."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import workbench as wb

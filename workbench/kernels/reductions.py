@@ -1,7 +1,5 @@
 """Sums, and kernels that reduce each row and then use the result along that row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import workbench as wb

@@ -1,7 +1,5 @@
 """The gallery's check of argument shapes. Tracing makes none, as a program may read part of an input."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import workbench as wb

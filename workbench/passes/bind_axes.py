@@ -1,7 +1,5 @@
 """The pass that turns the variables of bound loops into block and thread ids."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

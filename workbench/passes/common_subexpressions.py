@@ -1,7 +1,5 @@
 """Common subexpression elimination: a value that is used more than once is computed once, under a name."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from workbench import ir

@@ -1,7 +1,5 @@
 """The pass that gives each access one index: its position in memory."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from workbench import ir

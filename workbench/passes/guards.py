@@ -1,7 +1,5 @@
 """Putting a body under a condition, while some statements in it still run in every thread."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The pass that makes threads wait for each other where one may touch a cell that another has touched."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from itertools import product
 

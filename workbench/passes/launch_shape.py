@@ -1,7 +1,5 @@
 """The grid and the block that a function's bound loops ask for."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial, reduce
 from math import inf

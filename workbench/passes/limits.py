@@ -1,7 +1,5 @@
 """What a target allows one launch: threads, blocks and memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """The pass that shrinks each block's or thread's copy of a buffer to the cells that it uses."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

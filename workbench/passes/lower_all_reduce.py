@@ -1,7 +1,5 @@
 """The pass that combines threads' values through warp shuffles, and warps' values through shared memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The pass that names a thread's position, and eliminates common subexpressions."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from workbench import ir

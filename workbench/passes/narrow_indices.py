@@ -1,7 +1,5 @@
 """The pass that chooses 32-bit index arithmetic where every value provably fits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 

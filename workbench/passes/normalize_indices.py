@@ -1,7 +1,5 @@
 """The pass that gives every index its simplest form, and removes needless guards."""
 
-from __future__ import annotations
-
 from workbench import ir
 from workbench.arith import Linear, facts_of, negated, prove, simplify
 

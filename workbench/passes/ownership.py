@@ -1,7 +1,5 @@
 """Whether a block or a thread reads global memory that another one wrote in the same launch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from workbench import ir

@@ -1,7 +1,5 @@
 """The passes in order, and running them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The pass that replaces bound loops by their bodies, since the launch now does their work."""
 
-from __future__ import annotations
-
 from workbench import ir
 from workbench.arith import prove
 from workbench.passes.guards import guard_around

@@ -1,7 +1,5 @@
 """The pass that puts statements in the place of the skeleton's leaves, which are calls."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from workbench import ir

@@ -1,7 +1,5 @@
 """The pass that lets threads far from any edge run an unrolled loop without its guards."""
 
-from __future__ import annotations
-
 from workbench import ir
 from workbench.arith import bounds, simplify, slack
 from workbench.targets import THREAD_AXES

@@ -1,7 +1,5 @@
 """The pass that makes the loads of a software pipeline asynchronous."""
 
-from __future__ import annotations
-
 from workbench import ir
 
 _ASYNCHRONOUS_BYTES = (4, 8, 16)  # the sizes that cp.async has

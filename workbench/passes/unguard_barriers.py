@@ -1,7 +1,5 @@
 """The pass that lets every thread of a block reach every barrier."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import count
 from math import inf

@@ -1,7 +1,5 @@
 """The pass that turns the contiguous accesses of a vectorised loop into wide ones."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from math import gcd
 

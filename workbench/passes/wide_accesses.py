@@ -1,7 +1,5 @@
 """Deciding for each access of a vectorised loop whether it is wide, made once for all lanes, or scalar."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import reduce

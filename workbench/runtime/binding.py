@@ -1,7 +1,5 @@
 """Binding a call to a signature: arguments by name, defaults, and specs in place of arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Translating graphs and IR functions into the plain data that the launcher takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Finding the GPU, and turning what the user wrote as `target` into a Target."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

@@ -4,8 +4,6 @@ The Python file is a copy of the package `launcher`, through which `Kernel` laun
 one kernel as plain data.
 """
 
-from __future__ import annotations
-
 import ast
 import builtins
 import keyword

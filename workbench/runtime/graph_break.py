@@ -1,7 +1,5 @@
 """How a plain call leaves torch.compile's graph. Importing this loads Dynamo, which takes seconds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

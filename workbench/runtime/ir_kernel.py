@@ -1,7 +1,5 @@
 """A kernel whose launches are IR functions, which passes lower and the simulator runs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy

@@ -1,7 +1,5 @@
 """`Kernel`: what users call, check, profile, time and export, wherever its code came from."""
 
-from __future__ import annotations
-
 import os
 import sys
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """A call with everything but the launch done in advance, and random data to time it on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A kernel built from a schedule, which adds the program's reference, its formulas, and advice."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

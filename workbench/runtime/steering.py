@@ -1,7 +1,5 @@
 """The arrays whose data steers a kernel's addresses or branches, and the values that they may hold."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from workbench import ir

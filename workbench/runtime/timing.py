@@ -1,7 +1,5 @@
 """Measuring time on the GPU, with CUDA events."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import sys

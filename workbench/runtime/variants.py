@@ -1,7 +1,5 @@
 """The versions of one kernel: for aligned, misaligned or aliased arrays, with 32-bit or 64-bit indices."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The primitives as a schedule's methods, and the record of the steps taken."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce

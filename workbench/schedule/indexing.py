@@ -1,7 +1,5 @@
 """Row-major index arithmetic on expressions, like NumPy's `ravel_multi_index` and `unravel_index`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from workbench.arith import simplify

@@ -1,7 +1,5 @@
 """Bringing a tensor to the form that loops can compute: one set of reduction axes, outside all branches."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from workbench import ir

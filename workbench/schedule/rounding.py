@@ -10,8 +10,6 @@ subtract it from unrounded ones. So where a value is used or computed twice, the
 Everything else is left to the compiler, and so are the terms of a sum, whose order is open anyway.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence

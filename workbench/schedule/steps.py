@@ -1,7 +1,5 @@
 """A schedule's steps as data, as JSON and as Python."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Sequence

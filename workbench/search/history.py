@@ -3,8 +3,6 @@
 There are two drawers because matplotlib takes several times as long as a whole move of the widget.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """`wb.load_tuned`: a stored result, from this version or any earlier one, with no search."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress

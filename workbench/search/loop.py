@@ -1,7 +1,5 @@
 """The search loop: propose, run and record trials until the budget, the time or the space runs out."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

@@ -1,7 +1,5 @@
 """Plots of a search. They are made without pyplot, so no figure stays open."""
 
-from __future__ import annotations
-
 import io
 import textwrap
 from collections.abc import Collection, Sequence

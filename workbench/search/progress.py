@@ -1,7 +1,5 @@
 """Showing a search as it runs: a bar in a terminal, and a live plot in a notebook."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator

@@ -1,7 +1,5 @@
 """Building a trial's kernel again, from the steps and the knobs that the trial records."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """`wb.replay`: the tuner's search, over times that were recorded earlier."""
 
-from __future__ import annotations
-
 import statistics
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`wb.tune`, which joins the search space, the strategy, the evaluator and the storage into one search."""
 
-from __future__ import annotations
-
 import gc
 import os
 import threading

@@ -1,7 +1,5 @@
 """Running some of a large kernel's blocks, with the blocks of earlier launches that they depend on."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Any

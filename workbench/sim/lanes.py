@@ -6,8 +6,6 @@ elements of a wide access, add axes on the left. Blocks come last, so that NumPy
 an address that is the same in every block moves whole rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import reduce
 from math import prod

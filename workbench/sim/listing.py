@@ -1,7 +1,5 @@
 """The CUDA text that faults, traces and profiles refer to by line."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 

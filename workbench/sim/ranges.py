@@ -4,8 +4,6 @@ The compiler's index algebra decides that a kernel needs no 64-bit arithmetic. T
 decision, so it trusts neither that algebra nor the ranges that variables declare.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from math import inf
 

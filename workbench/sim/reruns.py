@@ -4,8 +4,6 @@ If no address and no branch depends on an array's values, each run makes the sam
 Once one has passed, the others can show no race, and no access that is out of bounds or misaligned.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Running a kernel's launches, a group of blocks at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from time import monotonic

@@ -1,7 +1,5 @@
 """The contents of a buffer, for all the blocks or threads that have a copy of it at once."""
 
-from __future__ import annotations
-
 from math import prod
 
 import numpy as np

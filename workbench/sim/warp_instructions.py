@@ -3,8 +3,6 @@
 A fragment is an array over (element, ..., z, y, x, block). Its layout comes from ir/matrix_instructions.py.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 

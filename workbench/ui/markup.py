@@ -1,7 +1,5 @@
 """Text to HTML. Every function here escapes the text that it is given."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A kernel with its profile for one set of arguments. Every view and picture draws one."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ They are static, so they also show on a code host. Each takes a kernel or a sche
 only for symbolic sizes, misaligned arrays, or where data decides an address. Times are always predictions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The template for tensors whose elements are each one thread's work: maps, broadcasts and gathers."""
 
-from __future__ import annotations
-
 from workbench.auto.analysis import Computation, is_symbolic, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.ir import Element, postorder

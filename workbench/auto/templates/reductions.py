@@ -1,7 +1,5 @@
 """The template for reductions, and for tensors that are fused with them row by row, as in softmax."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The template for contractions on the ordinary cores: each thread keeps a tile of results in registers."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The template for stencils, filters and pooling, where neighbouring results read overlapping windows."""
 
-from __future__ import annotations
-
 import math
 
 from workbench.auto.analysis import (

@@ -1,7 +1,5 @@
 """The template for contractions of 16-bit floats, which run on the tensor cores."""
 
-from __future__ import annotations
-
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import RESULT_PAD, Contraction, choose_tiling, outer_loops
 from workbench.ir import MatrixInstruction

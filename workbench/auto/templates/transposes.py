@@ -1,7 +1,5 @@
 """The template for transposes and other permutations, which read an input across its rows."""
 
-from __future__ import annotations
-
 import math
 from itertools import product
 from typing import Any

@@ -1,7 +1,5 @@
 """Lessons 6, 9 and 13: reductions, fusion and remapping."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

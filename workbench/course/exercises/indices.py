@@ -1,7 +1,5 @@
 """Lessons 7 and 8: index algebra, index widths and symbolic sizes."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cache
 from operator import attrgetter

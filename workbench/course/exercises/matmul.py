@@ -1,7 +1,5 @@
 """Lesson 10: matmul."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Lessons 3 to 5: coalescing and vectors in global memory, and barriers and banks in shared memory."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Lesson 12: the answer is a pass. It is run on the exercise's program, and on others that test its rule."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from inspect import isfunction

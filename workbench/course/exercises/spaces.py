@@ -1,7 +1,5 @@
 """Lesson 11: the answer is a space, and its schedules are counted."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass

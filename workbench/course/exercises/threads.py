@@ -1,7 +1,5 @@
 """Lessons 1 and 2: a first program, and spreading it over threads."""
 
-from __future__ import annotations
-
 from workbench.course import counts, hints
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise

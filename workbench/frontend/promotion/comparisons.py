@@ -1,7 +1,5 @@
 """Comparisons of traced values, as NumPy makes them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from workbench.arith import bounds

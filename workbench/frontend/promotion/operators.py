@@ -1,7 +1,5 @@
 """Operators on traced values, by NumPy's type rules."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

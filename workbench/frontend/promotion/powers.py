@@ -1,7 +1,5 @@
 """`**` on traced values."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate

@@ -4,8 +4,6 @@ An end is a linear form. Each of its atoms is a variable whose name is Python co
 `min(n['hi'], 255)`, in which `n` holds the call's scalars and sizes. What is constant is folded at once.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any

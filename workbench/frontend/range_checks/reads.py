@@ -1,7 +1,5 @@
 """Bounds checks on a program's reads: by proof if possible, and otherwise in the kernel."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping

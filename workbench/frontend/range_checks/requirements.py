@@ -4,8 +4,6 @@ A value carries its requirements, and each `where` notes on which branch they ar
 they are settled: proved, refused, or left as preconditions that each call checks.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence

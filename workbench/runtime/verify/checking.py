@@ -1,7 +1,5 @@
 """`kernel.check`: simulating a kernel on the user's arrays or on test inputs, and reporting the outcome."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

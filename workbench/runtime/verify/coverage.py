@@ -1,7 +1,5 @@
 """Deciding whether comparisons that found no wrong element covered enough to call a kernel right."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 

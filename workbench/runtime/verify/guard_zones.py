@@ -1,7 +1,5 @@
 """Arrays between guard zones, and comparisons that stay on the device. `xp` is NumPy or CuPy."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

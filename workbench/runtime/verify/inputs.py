@@ -1,7 +1,5 @@
 """The test inputs that `check` and `tune` share. Each kind shows faults that the others could hide."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

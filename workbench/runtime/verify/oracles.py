@@ -1,7 +1,5 @@
 """Test oracles: the inputs that a kernel is tested on, and the results that it should give on them."""
 
-from __future__ import annotations
-
 import math
 import pickle
 import warnings

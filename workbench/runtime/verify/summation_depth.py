@@ -1,7 +1,5 @@
 """How long a chain of additions a lowered kernel can make, which bounds the rounding of its sums."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from workbench import ir

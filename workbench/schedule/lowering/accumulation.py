@@ -7,8 +7,6 @@ for i:                          the outer loops
     for j: C[i, j] = acc[j]     store
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

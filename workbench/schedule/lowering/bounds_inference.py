@@ -1,7 +1,5 @@
 """Bounds inference: the region of a tensor that a piece of a loop nest uses, and whether threads share it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """An inlined reduction that cannot share its consumer's loops runs serially where it is read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

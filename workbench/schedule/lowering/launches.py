@@ -1,7 +1,5 @@
 """Which tensors run together in one launch, and in what order the launches run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from graphlib import CycleError, TopologicalSorter

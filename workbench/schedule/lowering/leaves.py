@@ -1,7 +1,5 @@
 """The leaves of a skeleton: named statements that its loops call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 
 from workbench import ir

@@ -3,8 +3,6 @@
 At each loop, the code inside is known, so the region that it reads of a producer or a staged tensor is too.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace

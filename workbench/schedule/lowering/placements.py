@@ -1,7 +1,5 @@
 """Which producers and tiles of one launch stand at which loop."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

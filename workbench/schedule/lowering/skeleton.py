@@ -1,7 +1,5 @@
 """From a schedule to the functions that the passes start from: loops whose leaves are calls."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from workbench import ir

@@ -1,7 +1,5 @@
 """Staging: copying a region of a tensor between global memory and a tile in shared memory or registers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The three innermost loops of a contraction as one warp's `ldmatrix` and `mma.sync` instructions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

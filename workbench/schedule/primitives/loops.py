@@ -1,7 +1,5 @@
 """The primitives that rearrange or mark one tensor's loops. Each gives a new state."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

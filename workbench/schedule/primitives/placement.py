@@ -1,7 +1,5 @@
 """The primitives that say where a tensor is computed or kept. Most of their checks wait for the build."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

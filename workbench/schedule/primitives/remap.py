@@ -1,7 +1,5 @@
 """Reordering iterations by an ISL map. ISL generates the loop nest, and its call gives the old loops."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce

@@ -1,7 +1,5 @@
 """Running trials on the workers of a Dask cluster, each with a GPU of its own."""
 
-from __future__ import annotations
-
 import copy
 import socket
 import threading

@@ -1,7 +1,5 @@
 """The evaluator: it lowers a configuration to a kernel, predicts its time, and runs its trial."""
 
-from __future__ import annotations
-
 import warnings
 import zlib
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The interface that sends a trial to a device, and its local form. cluster.py has the one for Dask."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """The inputs that candidates are checked on, with the results that they should give."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The benchmark runner, which checks and times kernels. It lives in the worker process."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace

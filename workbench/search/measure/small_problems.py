@@ -1,7 +1,5 @@
 """Checking candidates at smaller sizes, where the problem is too large to simulate for every trial."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial

@@ -4,8 +4,6 @@ Being a program of its own, it never imports the user's script, which so needs n
 only between requests: on Windows, loading NumPy hangs if another thread is reading standard input.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import sys

@@ -4,8 +4,6 @@ It is a plain subprocess. loky's workers cannot start inside a Dask worker, whic
 outlive a killed parent, receive the terminal's Ctrl-C, and report their exit code only as prose.
 """
 
-from __future__ import annotations
-
 import atexit
 import os
 import pickle

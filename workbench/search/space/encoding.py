@@ -1,7 +1,5 @@
 """Encoding configurations as integer codes, and as the feature vectors that a regression works on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

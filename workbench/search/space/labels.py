@@ -4,8 +4,6 @@ A label is the same in every process. Python calls 1, 1.0 and True equal, but a 
 `==` never decides alone here.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import math

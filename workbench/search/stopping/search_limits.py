@@ -1,7 +1,5 @@
 """What ends a search early: its timeout, its stop event, and Ctrl-C."""
 
-from __future__ import annotations
-
 import math
 import signal
 import threading

@@ -4,8 +4,6 @@ A phase runs on a daemon thread, so that the search can abandon it. A ThreadPool
 cannot end a call that has started, and Python waits for its threads at exit.
 """
 
-from __future__ import annotations
-
 import contextvars
 import ctypes
 import math

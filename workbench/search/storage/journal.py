@@ -5,8 +5,6 @@ checksum. Optuna's own file backend has neither, and its lock file outlives a ki
 are the operating system's, so they end with their process.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import time

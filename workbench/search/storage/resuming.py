@@ -4,8 +4,6 @@ A stored study is never rewritten. The search continues a study only if all its 
 are. Otherwise it begins a new study in the same file, with a copy of each valid trial.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Converting between Python values and the cells of a table of times, to read and write CSV files."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

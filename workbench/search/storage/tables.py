@@ -3,8 +3,6 @@
 pandas splits the cells. This module finds the header, skips titles and totals, and checks the values.
 """
 
-from __future__ import annotations
-
 import csv
 import gzip
 import io

@@ -1,7 +1,5 @@
 """The candidate pool: every configuration that a search has met, and its state."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

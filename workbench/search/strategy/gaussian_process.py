@@ -3,8 +3,6 @@
 `known` and `unknown` are feature vectors (see space/encoding.py) of configurations with and without a time.
 """
 
-from __future__ import annotations
-
 from typing import Literal
 
 import numpy as np

@@ -3,8 +3,6 @@
 A stage is a tensor with launches of its own. The stages' times add up, so their knobs are searched apart.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Asking an Optuna sampler for the next candidate."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Hand-written code as something to tune: its space builds the kernels, and `against` is its reference."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A `Program` as something to tune: its builds are schedules, and its oracle is the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ It covers the function's bytecode and all that it names: closure variables, glob
 arrays. The source text would not do, as `lambda x: factor * x` reads the same for every factor.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType

@@ -1,7 +1,5 @@
 """The kinds of object that `tune` and `explore` take."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

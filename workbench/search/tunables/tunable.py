@@ -1,7 +1,5 @@
 """`Tunable`: all that the tuner and the widget know about what they tune."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs statements for a group of blocks in lock step: each value is an array, and each condition a mask."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 

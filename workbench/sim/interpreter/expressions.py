@@ -1,7 +1,5 @@
 """Expressions compiled to flat lists of NumPy calls, so that nothing recurses on their depth."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ That needs each thread's iterations to touch different cells. The exception is a
 terms are computed at once, and then added in the loop's own order.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from math import gcd, inf

@@ -1,7 +1,5 @@
 """The interpreter that computes a kernel's results, and reports each access to the sanitizer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any

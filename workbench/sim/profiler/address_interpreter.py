@@ -1,7 +1,5 @@
 """The interpreter behind profiles and traces. It computes only the address slice, and reports each access."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any

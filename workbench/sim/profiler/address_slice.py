@@ -1,7 +1,5 @@
 """The address slice of a launch: the statements that its addresses and branches depend on."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 from workbench import ir

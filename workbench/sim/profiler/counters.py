@@ -1,7 +1,5 @@
 """The counters of one access by a group of blocks. They know nothing of the IR."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from workbench.memory_system import IDLE, global_counts, shared_counts

@@ -3,8 +3,6 @@
 Every loop becomes an array axis, so each statement is visited once. A small launch is counted in full.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from math import inf, prod

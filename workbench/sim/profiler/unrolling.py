@@ -1,7 +1,5 @@
 """Which loops NVIDIA's compiler is likely to unroll, and which of their accesses it then merges."""
 
-from __future__ import annotations
-
 from workbench import ir
 from workbench.ir import Expr, Scope
 from workbench.sim.launch import Site

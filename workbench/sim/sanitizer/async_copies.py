@@ -1,7 +1,5 @@
 """Asynchronous copies. Each lands as late as CUDA allows, so that a missing wait shows as a fault."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Checks that the threads which must reach a barrier or a warp instruction together do so."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from workbench.sim.lanes import BlockGroup, Mask, settled

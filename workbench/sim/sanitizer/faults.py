@@ -1,7 +1,5 @@
 """The faults that the simulator finds, and the lines of source that they point to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Memory that checks every access for bounds, alignment, races and uninitialized values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from math import prod
 from typing import Any

@@ -3,8 +3,6 @@
 Two accesses are ordered if one thread made both, or if they are from one block with a barrier between them.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

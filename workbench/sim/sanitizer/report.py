@@ -1,7 +1,5 @@
 """The report of a run that found no fault."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from workbench.display import Displayed

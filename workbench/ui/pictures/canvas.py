@@ -1,7 +1,5 @@
 """Drawing in SVG. Text and lines take the page's colour, so a picture suits light and dark themes."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

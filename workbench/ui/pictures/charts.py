@@ -1,7 +1,5 @@
 """Charts of speed: the roofline, times side by side, and the times of all that was tried."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Finds which thread writes each element in the top left corner of a tensor, without running every block."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod

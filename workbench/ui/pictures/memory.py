@@ -1,7 +1,5 @@
 """One warp's requests, laid over the sectors of global memory and the banks of shared memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from workbench import memory_system

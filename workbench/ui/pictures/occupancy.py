@@ -1,7 +1,5 @@
 """How full a multiprocessor is, and what keeps more blocks out."""
 
-from __future__ import annotations
-
 from workbench.targets import WARP
 from workbench.ui.hover_texts import hover_text
 from workbench.ui.pictures.canvas import BLUE, EMPTY, ORANGE, TINTS, WIDTH, Canvas, Picture

@@ -1,7 +1,5 @@
 """The picture of which thread computes which element."""
 
-from __future__ import annotations
-
 from itertools import groupby
 from math import prod
 

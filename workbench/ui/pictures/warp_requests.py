@@ -1,7 +1,5 @@
 """Finds the addresses that one warp asks for, the first time it reaches each load and store."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

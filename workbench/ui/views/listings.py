@@ -1,7 +1,5 @@
 """Annotated listings: CUDA and PTX with counters beside their memory accesses, and the diff of a pass."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections import Counter, defaultdict

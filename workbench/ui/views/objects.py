@@ -1,7 +1,5 @@
 """The HTML of programs, schedules, kernels, passes, profiles and reports as a cell's value."""
 
-from __future__ import annotations
-
 import inspect
 from functools import singledispatch
 from textwrap import dedent

@@ -1,7 +1,5 @@
 """Summaries of figures: the widget's headline, the comparison table, and an error's box."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Helpers for work that runs in a control's callback or on another thread."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

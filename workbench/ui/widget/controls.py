@@ -1,7 +1,5 @@
 """Making, changing and closing controls. All are stock ipywidgets, so the widget runs wherever those do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

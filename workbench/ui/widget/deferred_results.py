@@ -1,7 +1,5 @@
 """The results that are too slow for a redraw: NVRTC's figures, the measured time, and the advice."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """A control for each knob of a space."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The schedule editor: pick a loop, then a step to take on it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

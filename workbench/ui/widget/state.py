@@ -1,7 +1,5 @@
 """The widget's state, which the controls, the search and the background thread share."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 from functools import reduce

@@ -1,7 +1,5 @@
 """The widget's CSS."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import ipywidgets as widgets

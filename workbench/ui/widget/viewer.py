@@ -1,7 +1,5 @@
 """The tabs. Only the view in sight is drawn, which is what keeps a moving control quick."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

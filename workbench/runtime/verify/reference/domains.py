@@ -1,7 +1,5 @@
 """Sets of loop iterations, and cutting them into tiles that fit the processor's cache."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Mapping
 from itertools import product

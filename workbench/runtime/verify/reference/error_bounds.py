@@ -1,7 +1,5 @@
 """Running error analysis: each operation's value in float64, and how far a kernel's may lie from it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce

@@ -1,7 +1,5 @@
 """The reference interpreter: an expression's value at every iteration of a tile, in NumPy."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any

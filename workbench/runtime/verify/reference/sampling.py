@@ -1,7 +1,5 @@
 """Which elements to compute when only a sample of a large result is wanted."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

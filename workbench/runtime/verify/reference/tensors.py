@@ -1,7 +1,5 @@
 """Running the reference over a whole graph: its tensors in order, each a tile at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
