@@ -91,9 +91,7 @@ def test_substitution_swaps_at_once_and_leaves_the_rest_as_it_is():
 def test_every_field_that_holds_an_expression_or_a_body_is_walked():
     for kind in [each for each in vars(ir).values() if isinstance(each, type) and ir.Stmt in each.__bases__]:
         fields = inspect.get_annotations(kind)
-        used = {
-            name for name, held in fields.items() if any(w in str(held) for w in ("Expr", "Element", "Call"))
-        }
+        used = {name for name, held in fields.items() if any(w in held for w in ("Expr", "Element", "Call"))}
         assert set(kind.expression_fields) == used, kind
         assert set(kind.body_fields) == {name for name, held in fields.items() if held == "Body"}, kind
 

@@ -3,6 +3,8 @@
 Each class declares all that generic code needs to know: its parts, its effects and its text.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
