@@ -6,7 +6,7 @@ import pytest
 from workbench.sim import Fault
 from workbench.sim.lanes import LAUNCH_AXES, BlockGroup, LaunchShape
 from workbench.sim.profiler.counters import count_access
-from workbench.sim.sanitizer.divergence import blocks_at_barrier
+from workbench.sim.sanitizer.divergence import blocks_reaching_barrier
 from workbench.sim.sanitizer.faults import SourceMap
 from workbench.sim.sanitizer.memory import Allocation, CheckedMemory
 
@@ -34,7 +34,7 @@ def reverse_each_block(filling=64, waiting=64, last=63):
 
     copy(0, tile, t, data, 64 * b + t, t < filling)
     if waiting:
-        memory.pass_barrier(blocks_at_barrier(group, source, 1, t < waiting))
+        memory.pass_barrier(blocks_reaching_barrier(group, source, 1, t < waiting))
     copy(2, data, 64 * b + t, tile, last - t)
     return array
 

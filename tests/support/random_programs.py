@@ -32,7 +32,7 @@ class Sample:
         inputs = zip(kernel.graph.params, self.arrays)
         names = [p.name for p, each in inputs if isinstance(each, np.ndarray) and each.ctypes.data % 16]
         try:
-            return kernel.assuming(frozenset(names)).check(*self.arrays)
+            return kernel.variant_for_misaligned(frozenset(names)).check(*self.arrays)
         except wb.KernelError as error:
             if "could be judged" not in error.reason:
                 raise

@@ -95,6 +95,7 @@ class Program(Displayed):
         return self._trace(self._kinds(args), traces), args
 
     def graph(self, /, *args: Any, **named: Any) -> Graph:
+        """The graph for these arguments. The function is traced only if no stored trace fits them."""
         return self.bind(*args, **named)[0]
 
     def reference(self, /, *args: Any, **named: Any) -> Any:

@@ -77,6 +77,9 @@ def simple_form(expr: Expr) -> Linear:
 
 
 def ceil_div(x: Expr, d: Operand) -> Expr:
+    """`x / d`, rounded up."""
+    if isinstance(x, ir.Const) and isinstance(d, int) and d > 0:  # the usual case needs no algebra
+        return ir.const(-(-x.value // d))
     return simplify((x + d - 1) // d)
 
 

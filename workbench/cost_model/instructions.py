@@ -32,7 +32,7 @@ _LIBRARY = {
 
 
 def repeats(site: Site, node: Expr, folds_constants: bool = False) -> int:
-    """How many runs of a statement share one evaluation of `node`, once loops are unrolled and hoisted from.
+    """How many runs of a statement share one evaluation of `node`, after unrolling and hoisting.
 
     With `folds_constants`, an unrolled loop's variable counts as free, as it does in an address.
     """
@@ -64,7 +64,7 @@ def nodes_of(site: Site) -> list[Expr]:
 def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str, float]:
     """Warp instructions other than loads and stores, by the unit that runs them."""
     total: dict[str, float] = defaultdict(float)
-    wide = 1 if launch.function.index_bits == 32 else 2
+    index_words = 1 if launch.function.index_bits == 32 else 2
     total["other"] = _PROLOGUE * launch.blocks * launch.warps
     seen: set[tuple[Expr, tuple[Site, ...]]] = set()
     for site, runs in warps.items():
@@ -75,7 +75,7 @@ def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str,
         elif isinstance(site.statement, ir.If):
             total["other"] += runs / repeats(site, site.statement.condition)
         elif site.loop_variable is not None and site.bodies[0] and not is_unrolled(site):
-            total["integer"] += 2 * warps.get(site.bodies[0][0], 0) / _batch(site)
+            total["integer"] += 2 * warps.get(site.bodies[0][0], 0) / _unroll_factor(site)
         nodes = nodes_of(site)
         sums = [node for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
         fused = {fused_product(node.args) for node in sums}
@@ -90,7 +90,7 @@ def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str,
             linear = isinstance(node, Apply) and node.dtype is INDEX and node.op in ("add", "sub", "mul")
             unrolled = {loop.loop_variable for loop in site.loops if is_unrolled(loop)}
             if node.buffers or not variables_of(site, node) <= unrolled:
-                for unit, count in cost_of(node, wide).items():
+                for unit, count in cost_of(node, index_words).items():
                     total[unit] += count * runs / repeats(site, node, linear)
     return total
 
@@ -100,8 +100,8 @@ def fused_product(terms: Sequence[Expr]) -> Expr | None:
     return next((term for term in terms if isinstance(term, Apply) and term.op == "mul"), None)
 
 
-def cost_of(node: Expr, wide: int = 1) -> dict[str, int]:
-    """One operation's instructions, by unit. `wide` is the registers that hold an index."""
+def cost_of(node: Expr, index_words: int = 1) -> dict[str, int]:
+    """One operation's instructions, by unit. `index_words` is 1 for 32-bit indices, and 2 for 64-bit."""
     dtype = node.operands[-1].dtype
     match node:
         case ir.Shuffle():
@@ -116,16 +116,16 @@ def cost_of(node: Expr, wide: int = 1) -> dict[str, int]:
                 return {"float64": count * 2 if count > 1 else count}
             return {"float32": count - special, "special": special}
         case Apply("floordiv" | "mod", (_, ir.Const(divisor))):
-            return {"integer": wide if divisor & (divisor - 1) == 0 else 4 * wide**2}
+            return {"integer": index_words if divisor & (divisor - 1) == 0 else 4 * index_words**2}
         case Apply("floordiv" | "mod"):
-            return {"integer": 20 * wide**2}
+            return {"integer": 20 * index_words**2}
         case Apply() if dtype is INDEX:
-            return {"integer": wide}
+            return {"integer": index_words}
     return {"other": 1}
 
 
-def _batch(loop: Site) -> int:
-    """How many iterations of a rolled loop are compiled side by side."""
+def _unroll_factor(loop: Site) -> int:
+    """The factor by which the compiler is expected to unroll a loop that it does not unroll fully."""
     inner = (site for site in loop.inside() if site.loop_variable is not None)
     simple = written_in(loop) is not None and all(map(is_unrolled, inner))
     is_short = simple and unrolling.unrolled_size(loop.bodies[0]) <= unrolling.UNROLLED_TRIPS
@@ -154,6 +154,6 @@ def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> 
             for site, (element, lanes, _) in loads
             if not (isinstance(site.statement, ir.Copy) and site.statement.asynchronous)
         )
-        ahead = min(_MOST_AHEAD, max(loop.trips, 1)) if loop and _batch(loop) > 1 else 1
+        ahead = min(_MOST_AHEAD, max(loop.trips, 1)) if loop and _unroll_factor(loop) > 1 else 1
         waits += max(words / max(registers - _BUSY_REGISTERS, _LEAST_ROOM), iterations / ahead)
     return waits

@@ -1,4 +1,4 @@
-"""The counts that exercises set budgets for. All come from the simulator, never the cost model or NVRTC."""
+"""The counts that exercises set budgets for. They come from the IR and its profile, never from a time."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -49,7 +49,7 @@ def calls_per_thread(operator: str) -> Count[Attempt]:
 
 
 def _per_thread(label: str, buffer_of: Callable[[Graph], ir.Buffer]) -> Count[Attempt]:
-    """The count of a buffer's elements that the busiest thread touches."""
+    """How many elements of a buffer the busiest thread reads or writes. Repeats count again."""
 
     def count(attempt: Attempt) -> int:
         return _in_busiest_thread(attempt, partial(_elements, buffer_of(attempt.kernel.graph)))
@@ -73,6 +73,7 @@ def _index_bits(attempt: Attempt) -> int:
 
 
 def _input_reads(attempt: Attempt) -> int:
+    """The bytes read from the first input, divided by its size and rounded up."""
     buffer = attempt.kernel.graph.inputs[0]
     read = sum(access.bytes for access in attempt.global_accesses if access.buffer == buffer.name)
     return -(-read // (prod(buffer.static_shape or ()) * buffer.dtype.itemsize))

@@ -1,4 +1,4 @@
-"""The device functions that stand in front of a kernel, in place of headers."""
+"""The `__device__` helpers that are printed above a kernel, so that it needs no #include."""
 
 import re
 from collections.abc import Iterable

@@ -23,8 +23,8 @@ _AXIS = "axis "  # starts the owner of a variable that wb.axis made
 _serials = count()
 
 
-def _traced(function: Callable[..., Typed], *args: Any) -> Any:
-    """Apply a function to the arguments. It gives a traced value, or bare IR if it was given only that."""
+def _call_typed(function: Callable[..., Typed], *args: Any) -> Any:
+    """Call `function` on typed arguments. It gives a Value, or an ir.Expr if some are IR and none traced."""
     result = function(*map(typed, args))
     has_ir, has_traced = (any(isinstance(x, kind) for x in args) for kind in (ir.Expr, Arithmetic))
     return result.expr if has_ir and not has_traced else Value(result)
@@ -35,7 +35,9 @@ def _unary(op: str | np.ufunc) -> Callable[[Any], Any]:
     name = op if isinstance(op, str) else op.__name__
 
     def function(x: Any) -> Any:
-        return _traced(lambda value: operate(op, value) if isinstance(op, str) else op(Value(value)).typed, x)
+        return _call_typed(
+            lambda value: operate(op, value) if isinstance(op, str) else op(Value(value)).typed, x
+        )
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`{name}` of one element."
@@ -50,27 +52,27 @@ isnan, isinf, isfinite, sign, log10 = map(_unary, (np.isnan, np.isinf, np.isfini
 
 def arctan2(y: Any, x: Any) -> Any:
     """The angle of the point (x, y)."""
-    return _traced(partial(operate, "arctan2"), y, x)
+    return _call_typed(partial(operate, "arctan2"), y, x)
 
 
 def maximum(a: Any, b: Any) -> Any:
     """The larger of two elements, or NaN if either is."""
-    return _traced(partial(extreme, "max"), a, b)
+    return _call_typed(partial(extreme, "max"), a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
     """The smaller of two elements, or NaN if either is."""
-    return _traced(partial(extreme, "min"), a, b)
+    return _call_typed(partial(extreme, "min"), a, b)
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
     """`then if condition else otherwise`. It reads only the branch that it takes, so it expresses padding."""
-    return _traced(select, condition, then, otherwise)
+    return _call_typed(select, condition, then, otherwise)
 
 
 def clip(x: Any, low: Any, high: Any) -> Any:
     """`x`, moved into [low, high]."""
-    return _traced(clipped, x, low, high)
+    return _call_typed(clipped, x, low, high)
 
 
 def sigmoid(x: Any) -> Any:
@@ -105,7 +107,7 @@ def _reduction(reducer: str, doc: str) -> Callable[..., Value]:
 
 
 def _reduced(reducer: str, value: Typed, axes: list[ir.Var]) -> Typed:
-    """A Reduce node with NumPy's result type, and what must hold for it: no overflow, or no empty axis."""
+    """A Reduce node of NumPy's type. Sums and products of Python ints must fit; others need a term."""
     value, dtype, needs_terms = fitted(value, value.type), value.type, reducer not in ("sum", "prod")
     if not needs_terms:
         dtype = dtype if dtype.is_float else ir.UINT64 if dtype.kind == "u" else ir.INT64

@@ -72,7 +72,7 @@ def buffer(
 
 
 def call(name: str, /, *args: Operand, dtype: DType | str = INDEX, **named: Operand) -> Call:
-    """A call of a Definition. One that stands for a value has its `dtype`; Invoke runs one for statements."""
+    """A call of a Definition. Give `dtype` if its body is an expression; else wrap the call in Invoke."""
     values = [arg if isinstance(arg, Expr) else as_index(arg) for arg in (*args, *named.values())]
     return Call(name, tuple(values), as_dtype(dtype), tuple(named))
 
@@ -134,7 +134,7 @@ def guarded(condition: Expr, body: Body) -> Body:
 def function_of(
     *body: Stmt | Body, name: str = "by_hand", definitions: Sequence[Definition] = (), **options: Any
 ) -> Function:
-    """A checked function. Its parameters are the global buffers, scalars and sizes that it uses, by name.
+    """A verified Function. Its parameters are its global buffers, then its scalars and sizes, each sorted.
 
     `options` are further fields of Function, such as `target` or `index_bits`.
     """

@@ -202,7 +202,7 @@ class Var(Expr):
     start: Expr | None = None
     stop: Expr | None = None
     role: Role = Role.LOOP
-    owner: str = ""  # tells apart variables of one name, such as two tensors' `i`
+    owner: str = ""  # where it came from, which tells apart variables of one name, such as two tensors' `i`
 
     def __post_init__(self) -> None:
         self._derive(())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from workbench.ir.expressions import ONE, Buffer, Expr, Var, gpu_variable
 from workbench.ir.statements import Body, as_body, body_text, with_fields
@@ -40,9 +41,10 @@ class Function:
     notes: tuple[str, ...] = ()  # what the passes decided, and why
     min_blocks: int = 0  # if not 0, the compiler leaves registers for this many blocks on a multiprocessor
 
-    def with_body(self, body: Body, *notes: str) -> Function:
-        """A copy with another body, and with further notes on what a pass decided."""
-        return with_fields(self, {"body": as_body(body), "notes": self.notes + tuple(dict.fromkeys(notes))})
+    def with_body(self, body: Body, *notes: str, **fields: Any) -> Function:
+        """A copy with another body, more notes on what a pass decided, and any other `fields` changed."""
+        fields.update(body=as_body(body), notes=self.notes + tuple(dict.fromkeys(notes)))
+        return with_fields(self, fields)
 
     def extent(self, axis: str) -> Expr:
         """The launch dimension along a GPU axis."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from workbench.errors import ProgramError
 from workbench.ir.dag import transform
@@ -38,37 +39,46 @@ def rewrite(
         body = rewrite(tree.body, rule, before=before, after=after)
         return replace(tree, body=body, definitions=definitions or tree.definitions)
 
-    def apply_rule(node: Any) -> Any:
-        return _checked(node, rule(node)) if rule else node
+    rules = _Rules(rule, before, after)
+    return (
+        transform(tree, rules.on_node) if isinstance(tree, Expr) else rules.rebuild(as_body(tree), TOP_LEVEL)
+    )
 
-    def rebuild(body: Body, context: Context, replaced_above: Body = ()) -> Body:
+
+class _Rules(NamedTuple):
+    """The rules of one `rewrite`."""
+
+    rule: Callable[[Any], Any] | None
+    before: StatementRule | None
+    after: StatementRule | None
+
+    def on_node(self, node: Any) -> Any:
+        return _checked(node, self.rule(node)) if self.rule else node
+
+    def rebuild(self, body: Body, context: Context, replaced_above: Body = ()) -> Body:
+        rule, before, after = self
         rebuilt: list[Stmt] = []
         for statement in body:
             replaced = replaced_above
-            if (
-                before
-                and statement not in replaced
-                and (changed := before(statement, context)) is not statement
-            ):
+            changed = before(statement, context) if before and statement not in replaced else statement
+            if changed is not statement:
                 replaced += (statement,)
                 if not isinstance(changed, Stmt):
-                    rebuilt += rebuild(_checked(statement, changed), context, replaced)
+                    rebuilt += self.rebuild(_checked(statement, changed), context, replaced)
                     continue
                 statement = changed
             changes = {}
             for name in statement.body_fields:
                 old = getattr(statement, name)
-                if old and (new := rebuild(old, context.inside(statement, name), replaced)) != old:
+                if old and (new := self.rebuild(old, context.inside(statement, name), replaced)) != old:
                     changes[name] = new
             results: Body = (with_fields(statement, changes) if changes else statement,)
             if rule:
-                results = apply_rule(map_parts(results[0], lambda root: transform(root, apply_rule)))
+                results = self.on_node(map_parts(results[0], lambda root: transform(root, self.on_node)))
             for result in results:
                 changed = after(result, context) if after else result
                 rebuilt += (changed,) if isinstance(changed, Stmt) else _checked(result, changed)
         return tuple(rebuilt)
-
-    return transform(tree, apply_rule) if isinstance(tree, Expr) else rebuild(as_body(tree), TOP_LEVEL)
 
 
 def _checked(node: Expr | Stmt, result: Any) -> Any:
@@ -104,11 +114,8 @@ def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
 
 def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
     """Pass each whole expression in a body through `change`."""
-
-    def visit(inner: Body) -> Body:
-        return tuple([map_parts(statement, change, visit) for statement in inner])
-
-    return visit(body)
+    inside = partial(map_expressions, change=change)
+    return tuple([map_parts(statement, change, inside) for statement in body])
 
 
 def map_elements(body: Body, change: Callable[[Element], Expr], only: Iterable[Buffer] | None = None) -> Body:

@@ -50,7 +50,7 @@ class Stmt:
     is_fence: ClassVar[bool] = False  # whether accesses must not move from one side of it to the other
 
     def memory_operands(self) -> tuple[Access, ...]:
-        """The accesses to those of its elements that stand for places in memory, and not for values."""
+        """The accesses to the elements that it takes by address, such as a store's target."""
         return ()
 
     def spell(self, text: Text) -> str:

@@ -42,7 +42,7 @@ def bind_axes(function: ir.Function) -> ir.Function:
     everywhere = {var: value for values in values_inside.values() for var, value in values.items()}
     labels = tuple((name, ir.substitute(index, everywhere)) for name, index in function.labels)
     launch = f"The launch has {_counted(function.grid, 'block')} of {_counted(function.block, 'thread')}."
-    return replace(function, labels=labels).with_body(body, *notes, launch)
+    return function.with_body(body, *notes, launch, labels=labels)
 
 
 def _runs_once(loop: ir.For) -> bool:

@@ -9,7 +9,7 @@ from workbench.memory_system import BANK_BYTES, BANKS
 
 
 def flatten_buffers(function: ir.Function) -> ir.Function:
-    """Lay out each tile as it was staged, and turn indices into offsets.
+    """Apply each tile's dimension order, padding and swizzle, and turn indices into offsets.
 
     Before, with a 32 x 32 tile padded by 1:      After:
         T[i, j] = tile[j, i]                          T[32*i + j] = tile[33*j + i]
@@ -58,7 +58,7 @@ def _placed(element: ir.Element, stored: ir.Buffer, layout: ir.Layout) -> ir.Ele
 
 
 def _swizzled(row: ir.Expr, column: ir.Expr, length: int, group: int, itemsize: int) -> ir.Expr:
-    """XOR a column's group with its row, so that going down a column visits all the banks."""
+    """XOR a column's group number with bits of its row, to spread a column over the banks."""
     across_banks = max(BANKS * BANK_BYTES // (group * itemsize), 1)
     groups = length // group
     patterns = min(across_banks, groups & -groups)  # XOR must not leave the row

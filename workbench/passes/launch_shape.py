@@ -1,13 +1,12 @@
 """The grid and the block that a function's bound loops ask for."""
 
-from dataclasses import replace
 from functools import partial, reduce
 from math import inf
 
 from workbench import ir
 from workbench.arith import bounds, simplify
 from workbench.errors import ScheduleError
-from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
+from workbench.targets import GPU_AXES, THREAD_AXES
 
 
 def loops_by_axis(body: ir.Body) -> dict[str, list[ir.For]]:
@@ -23,10 +22,10 @@ def with_launch_shape(function: ir.Function) -> ir.Function:
     """The function with a launch that is, along each axis, as long as the longest loop bound to it."""
     loops, extents = loops_by_axis(function.body), []
     for axis in GPU_AXES:
-        stops = list(dict.fromkeys(map(_largest_stop, loops.get(axis, ())))) or [function.extent(axis)]
-        extent = simplify(reduce(partial(ir.apply, "max"), stops))
+        stops = dict.fromkeys(map(_largest_stop, loops.get(axis, ())))
+        extent = simplify(reduce(partial(ir.apply, "max"), stops)) if stops else function.extent(axis)
         extents.append(ir.ONE if extent is ir.ZERO and axis in THREAD_AXES else extent)
-    return replace(function, grid=tuple(extents[: len(BLOCK_AXES)]), block=tuple(extents[len(BLOCK_AXES) :]))
+    return function.with_body(function.body, grid=tuple(extents[:3]), block=tuple(extents[3:]))
 
 
 def is_size(expr: ir.Expr) -> bool:

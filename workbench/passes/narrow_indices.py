@@ -24,7 +24,7 @@ def narrow_indices(function: ir.Function) -> ir.Function:
         note = f"Indices are 32-bit for any call whose {', '.join(sizes)} allows it, and else 64-bit."
     else:
         note = "Every index and every step towards one fits in 32 bits."
-    return replace(function, index_bits=64 if overflow else 32).with_body(function.body, note)
+    return function.with_body(function.body, note, index_bits=64 if overflow else 32)
 
 
 def for_sizes(function: ir.Function, sizes: Mapping[str, int]) -> ir.Function:

@@ -1,7 +1,5 @@
 """The pass that puts statements in the place of the skeleton's leaves, which are calls."""
 
-from dataclasses import replace
-
 from workbench import ir
 from workbench.arith import simplify
 
@@ -16,6 +14,4 @@ def replace_calls(function: ir.Function) -> ir.Function:
     leaves = [statement for statement in ir.walk(function.body) if isinstance(statement, ir.Invoke)]
     calls = [leaf.call for leaf in leaves if leaf.call.name in definitions]
     notes = [f"The call `{call}` gives way to the statements that it stands for." for call in calls]
-    return replace(function, definitions=()).with_body(
-        ir.expand_calls(function.body, definitions, simplify), *notes
-    )
+    return function.with_body(ir.expand_calls(function.body, definitions, simplify), *notes, definitions=())

@@ -78,9 +78,9 @@ class IRKernel(Kernel):
         call = self._bind_specs(args, named)
         pairs = enumerate(zip(self.functions, self._functions_for(call)))
         widened = [n for n, (own, chosen) in pairs if chosen.index_bits == 64 != own.index_bits]
-        return self.assuming(misaligned_in(call), tuple(widened))
+        return self.variant_for_misaligned(misaligned_in(call), tuple(widened))
 
-    def assuming(self, misaligned: frozenset[str], widened: tuple[int, ...] = ()) -> Self:
+    def variant_for_misaligned(self, misaligned: frozenset[str], widened: tuple[int, ...] = ()) -> Self:
         """The variant for these misaligned arrays, with 64-bit indices in the launches of these numbers."""
         skeletons = [
             with_misaligned(replace(skeleton, index_bits=64) if n in widened else skeleton, misaligned)

@@ -68,7 +68,7 @@ class Kernel(Displayed, ABC):
         return result
 
     def run(self, args: Sequence[Any], out: Any, calls: CallCache) -> Any:
-        """Check a call in full, run it, and add it to `calls`."""
+        """Check the arguments and run. A call on a GPU is cached in `calls`, to be repeated quickly."""
         call = bind(self.signature, args, out=out)
         if self.target.simulated:
             return self._simulated(call, every_check=False)
@@ -105,7 +105,7 @@ class Kernel(Displayed, ABC):
             args = tuple(placeholders(self.signature, real=1.5))  # a factor of 1 would hide its own loss
         with within_memory(self.name):
             call = self._bind_specs(args, named)
-            variant = self.assuming(misaligned_in(call))
+            variant = self.variant_for_misaligned(misaligned_in(call))
             report = checking.check(variant.checked_run, call, self.oracle(call.sizes, against))
         _ = variant.source  # it raises for a kernel that can be simulated, but has no CUDA form
         return report
@@ -178,21 +178,21 @@ class Kernel(Displayed, ABC):
 
     @property
     def misaligned(self) -> frozenset[str]:
-        """The arrays that it never accesses widely, as they may start off a 16-byte boundary."""
+        """The arrays that may not be 16-byte aligned, for which it uses no vector loads or stores."""
         return frozenset()
 
     @property
     def fingerprint(self) -> str:
-        """A hash of what it is meant to compute, if that is known apart from its code."""
+        """A hash of the traced graph that it was built from. It is empty if there is no graph."""
         return ""
 
-    def assuming(self, misaligned: frozenset[str]) -> Self:
+    def variant_for_misaligned(self, misaligned: frozenset[str]) -> Self:
         """The variant for these misaligned arrays."""
         return self
 
     def variant_for(self, /, *args: Any, **named: Any) -> Self:
         """The variant that these arguments run, as a kernel whose source, passes and profile are its own."""
-        return self.assuming(misaligned_in(self._bind_specs(args, named)))
+        return self.variant_for_misaligned(misaligned_in(self._bind_specs(args, named)))
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> Oracle:
         """The test inputs and the expected results for a call with these symbolic sizes."""

@@ -65,7 +65,7 @@ class ScheduledKernel(IRKernel):
         return body_of(self.graph)
 
     def _built_for(self, target: Target) -> Self:
-        return self.with_schedule(self.schedule, target).assuming(self.misaligned)
+        return self.with_schedule(self.schedule, target).variant_for_misaligned(self.misaligned)
 
     def _profile(
         self, call: Arguments, compiled: bool, measured_ms: float | None = None

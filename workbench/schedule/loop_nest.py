@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from workbench.arith import bounds, ceil_div, prove, simplify
 from workbench.frontend import Computed
-from workbench.ir import TRUE, ZERO, Expr, LoopKind, Var, const, variable
+from workbench.ir import TRUE, ZERO, Const, Expr, LoopKind, Var, const, variable
 from workbench.ir.names import claim_name
 from workbench.schedule.indexing import unravel
 from workbench.schedule.reductions import extents_of, reductions_in
@@ -103,7 +103,8 @@ class Split:
         key, extent = self.loop.key, indices.extents[self.loop.key]
         indices.confine(self.inner, self.loop.is_reduction)
         indices.values[key] = simplify(indices.values[self.outer] * self.factor + indices.values[self.inner])
-        if self.outer in indices.overshoots or simplify(extent % self.factor) is not ZERO:
+        rest = const(extent.value % self.factor) if isinstance(extent, Const) else extent % self.factor
+        if self.outer in indices.overshoots or simplify(rest) is not ZERO:
             indices.overshoots.add(key)  # one guard on the whole covers the outer part's too
 
 

@@ -91,7 +91,7 @@ class WarmStart:
     others: Sequence[Labels] = ()  # the cost model ranks these, and the sampler may try them
 
     def fill(self, store: TrialStore) -> dict[str, SpacePoint | None]:
-        """Copy the earlier trials into the store. The result has the digests of those with no knobs."""
+        """Copy the earlier trials into the store, and return the digests of those with no knobs."""
         if self.earlier is None:
             return {}
         store.study.add_trials(self.earlier.study.trials)
@@ -299,7 +299,7 @@ class _Tuning:
         return self.evaluator.submit(candidate, best_ms)
 
     def _retime_finalists(self, search: Search) -> None:
-        """Time the fastest rows and the default schedule again, where they are close enough to contend."""
+        """Time the fastest trials and the default schedule again, if they are within FINALIST_FACTOR."""
         valid = [trial for trial in search.trials if trial.ok and not trial.dated]
         ranked = sorted(valid, key=lambda trial: trial.cost)[:FINALISTS]
         bound = FINALIST_FACTOR * ranked[0].cost if ranked else 0

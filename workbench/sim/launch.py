@@ -1,4 +1,4 @@
-"""A function made ready to run: its launch in numbers, and what is known at each of its statements."""
+"""An IR function with concrete sizes: its grid, its block, and the variables' ranges at each statement."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _RUNNABLE = (
 
 @dataclass(eq=False)
 class Site:
-    """One statement at one place in a launch, with what is known there. A statement may stand in several."""
+    """One occurrence of a statement, with the loops around it and its variables' ranges."""
 
     statement: Stmt
     number: int
@@ -65,7 +65,7 @@ class Site:
                 yield from site.inside()
 
     def expanded(self, index: Expr) -> Expr:
-        """An index with the definitions of its named parts put in."""
+        """An index with Let variables and symbolic sizes replaced by their `definitions`."""
         used = {var: self.definitions[var] for var in index.variables if var in self.definitions}
         return ir.substitute(index, used)
 

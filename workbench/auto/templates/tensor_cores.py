@@ -6,7 +6,7 @@ from workbench.ir import MatrixInstruction
 
 
 def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma: MatrixInstruction) -> None:
-    """Each warp keeps a tile of results as fragments. Swizzled tiles spare ldmatrix bank conflicts."""
+    """Each warp keeps its results in mma fragments. Operand tiles are swizzled to avoid bank conflicts."""
     comp, (m, n, k) = contraction.computation, mma.shape
     n *= 2  # one ldmatrix loads the second operand of two instructions
     narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]

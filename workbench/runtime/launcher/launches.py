@@ -75,7 +75,7 @@ def as_parameter(scalar: Any) -> Any:
 
 
 def _never_empty(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape with no extent of 0, since an index out of range reads element 0 before the call raises."""
+    """The shape with each 0 raised to 1: a bad index reads element 0, so that element must exist."""
     return tuple([max(extent, 1) for extent in shape])
 
 
@@ -143,6 +143,7 @@ class Launcher:
             entry(grid, block, pick(slots), shared_bytes, stream)
 
     def run(self, slots: list[Any]) -> None:
+        """Append sizes and scratch to `slots`, launch, and raise if an index was out of range."""
         slots += self.sizes
         if not (self._allocators or self.may_fault):
             return self.enqueue(slots)
@@ -218,7 +219,7 @@ class PlacedCall:
 
     @property
     def is_direct(self) -> bool:
-        """Whether the kernel got the caller's own arrays, so that a like call needs no preparation."""
+        """Whether the kernel got the caller's own arrays, so that a similar call needs no copies either."""
         call, outs = self.call, outs_of(self.call.out, returns_tuple=False)
         return (
             bool(self.inputs or outs)
@@ -230,7 +231,7 @@ class PlacedCall:
 
 
 def run_call(variants: Launchable, call: Arguments) -> tuple[Any, PlacedCall]:
-    """Launch a checked call. Return its result, and the placement for a CallCache to repeat."""
+    """Launch a call whose arguments are checked. Return its result, and a PlacedCall for the CallCache."""
     library = library_for(call.model)
     with working_on(call, library):
         placed = PlacedCall(variants, call, library)

@@ -183,7 +183,7 @@ def _signs(random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
 
 
 def _near_one(terms: int, random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """Factors near 1 but not equal to it, so that each changes the product and it stays finite."""
+    """Random signs times factors near 1, so a product stays finite. Integers are small and odd."""
     if not dtype.is_float:
         return _repeated(lambda count: random.choice([-3, -1, 3, 5], count), shape, dtype)  # odd: never 0
     spread = min(2 / math.sqrt(max(terms, 1)), 0.5)
@@ -195,7 +195,7 @@ def _near_one(terms: int, random: Random, shape: Shape, dtype: ir.DType) -> np.n
 
 
 def _whole_numbers(terms: int, random: Random, shape: Shape, dtype: ir.DType) -> np.ndarray:
-    """Small whole numbers other than 0. Their sums are exact, so one dropped or doubled term shows.
+    """Small whole numbers, whose sums are exact. Zeros appear only beyond MAX_EXACT_TERMS terms.
 
     Mixed signs keep the totals small enough for a 16-bit result to tell apart.
     """

@@ -1,4 +1,4 @@
-"""The leaves of a skeleton: named statements that its loops call."""
+"""The leaves of a skeleton (a launch's loops, before the passes): the named bodies that the loops call."""
 
 from collections.abc import Callable, Mapping
 
@@ -34,7 +34,7 @@ class LeafTable:
         return ir.Invoke(ir.Call(name, tuple(arguments.values())))
 
     def definitions(self, aliases: Mapping[ir.Buffer, ir.Buffer]) -> tuple[ir.Definition, ...]:
-        """The finished leaves. Reads of an alias that no tile serves go back to the alias's tensor."""
+        """The finished leaves. A read renamed by `alias` but never staged reads the original tensor again."""
 
         def restored(read: ir.Element) -> ir.Element:
             return ir.Element(aliases[read.buffer], read.indices)
@@ -102,7 +102,7 @@ class LeafTable:
 
 
 def _unchecked(index: ir.Expr) -> ir.Expr:
-    """The index with a variable for each checked part. No region may depend on a check, which can fail."""
+    """The index with each `ir.Checked` replaced by a variable that spans the whole dimension."""
 
     def anywhere(node: ir.Expr) -> ir.Expr:
         if isinstance(node, ir.Checked):
@@ -113,7 +113,7 @@ def _unchecked(index: ir.Expr) -> ir.Expr:
 
 
 def is_gathered(element: ir.Element) -> bool:
-    """Whether data or a check decides the indices of a leaf's element, or of one that `uses` gave."""
+    """Whether an index of this element reads memory, is an `ir.Checked`, or was one before `_unchecked`."""
     nodes = [node for index in element.indices for node in ir.postorder(index)]
     stands_for_check = any(isinstance(node, ir.Var) and node.owner.startswith(_GATHER) for node in nodes)
     return stands_for_check or any(isinstance(node, ir.Checked | ir.Element) for node in nodes)

@@ -27,7 +27,7 @@ from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
 
 class LoopBuilder:
-    """Builds the body of one launch. The statements that its loops call collect in `leaves`."""
+    """Builds one launch's loops. Their bodies call named statements, whose definitions are in `leaves`."""
 
     def __init__(self, state: State, launch: LaunchPlan, target: Target, names: set[str]) -> None:
         self.state, self.root, self.target = state, launch.root, target

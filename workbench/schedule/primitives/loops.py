@@ -62,6 +62,7 @@ def find_together(state: State, step: str, names: Sequence[str]) -> tuple[Nest, 
 
 
 def split(state: State, name: str, factor: int, into: Sequence[str] | None) -> State:
+    """Replace a loop by an outer one, and an inner one of `factor` iterations."""
     nest, loop = state.find("split", name)
     names = _default_names(nest, [loop], "_outer", "_inner") if into is None else into
     require_plain("split", loop)
@@ -101,6 +102,7 @@ def mark(state: State, step: str, name: str, kind: LoopKind) -> State:
 
 
 def bind(state: State, name: str, axis: str) -> State:
+    """Mark a loop as spread over a GPU axis, which no other loop of its tensor may have."""
     nest, loop = state.find("bind", name)
     if axis not in GPU_AXES:
         raise ScheduleError("bind", repr(name), f"{axis!r} is not a GPU axis", suggest(axis, GPU_AXES))

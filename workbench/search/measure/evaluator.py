@@ -128,7 +128,9 @@ class Evaluator:
                 profile = self._run_phase(
                     "the cost model",
                     candidate.point,
-                    lambda: candidate.kernel.assuming(problem.misaligned).predict(*problem.args),
+                    lambda: candidate.kernel.variant_for_misaligned(problem.misaligned).predict(
+                        *problem.args
+                    ),
                 )
                 self._predictions[digest] = profile.predicted_ms
                 for launch in profile.launches:
@@ -160,7 +162,7 @@ class Evaluator:
         """The variant that the problem's arrays run. It is lowered here, since a worker gets no passes."""
         try:
             if misaligned := self.problem.misaligned:
-                kernel = self._job.run_phase("lowering", partial(kernel.assuming, misaligned))
+                kernel = self._job.run_phase("lowering", partial(kernel.variant_for_misaligned, misaligned))
         except Error as error:
             raise workers.TrialFailure(f"failed: {error.reason}") from None
         return kernel.for_worker()

@@ -8,7 +8,7 @@ from typing import Any, cast
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from workbench.search.space.knobs import FEW_CHOICES, MAX_CHOICES, MAX_IN_RANGE, Knob
-from workbench.search.space.labels import Label, fingerprint, label_of, labelled, unlabelled
+from workbench.search.space.labels import Label, identifying_text, label_of, labelled, unlabelled
 
 
 class NotOffered(ValueError):
@@ -72,7 +72,9 @@ class _GrowingChoices(CategoricalDistribution):
         if knob is not self._last:
             self._last, before = knob, len(self._values)
             for value in map(_without_type, knob.labels):
-                if self._positions.setdefault(fingerprint(value), len(self._values)) == len(self._values):
+                if self._positions.setdefault(identifying_text(value), len(self._values)) == len(
+                    self._values
+                ):
                     self._values.append(value)
             if len(self._values) > before:
                 self.choices = tuple(labelled(self._values))
@@ -81,7 +83,7 @@ class _GrowingChoices(CategoricalDistribution):
     def to_internal_repr(self, param_value_in_external_repr: Any) -> float:
         value = param_value_in_external_repr
         for known in (_without_type(value), label_of(value)):
-            if (position := self._positions.get(fingerprint(known))) is not None:
+            if (position := self._positions.get(identifying_text(known))) is not None:
                 return position
         if label_of(value) not in self.choices:
             raise NotOffered(self._name, value)

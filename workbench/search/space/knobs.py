@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import ArgumentError, Error
-from workbench.search.space.labels import Label, Labels, fingerprint, label_of, labelled
+from workbench.search.space.labels import Label, Labels, identifying_text, label_of, labelled
 
 Space = Callable[[Any, Callable[..., Any]], Any]
 
@@ -52,7 +52,7 @@ class Knob:
             return [self._by_identity[id(value)]]
         if isinstance(value, str) and value in self.by_label:
             return [str(value)]
-        if labels := self._by_fingerprint.get(fingerprint(value)):
+        if labels := self._by_fingerprint.get(identifying_text(value)):
             return labels
         if label in self.by_label:  # an equal number of another type, or something that prints alike
             return [self.labels[self.labels.index(label)]]
@@ -72,7 +72,7 @@ class Knob:
     def _by_fingerprint(self) -> dict[str, list[Label]]:
         labels: dict[str, list[Label]] = {}
         for label, choice in self.by_label.items():
-            labels.setdefault(fingerprint(choice), []).append(label)
+            labels.setdefault(identifying_text(choice), []).append(label)
         return labels
 
 
@@ -206,7 +206,7 @@ def _checked_knob(name: str, choices: Iterable[Any], default: Any) -> Knob:
 
 def _order_in_set(choice: Any) -> tuple[int, str, str]:
     text = str(label_of(choice))
-    return len(text), text, fingerprint(choice)
+    return len(text), text, identifying_text(choice)
 
 
 def _are_scalars_of_one_type(values: Sequence[Any]) -> bool:

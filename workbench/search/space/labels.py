@@ -43,10 +43,10 @@ def labelled(choices: Sequence[Any]) -> dict[Label, Any]:
     for position in sorted(range(len(choices)), key=lambda position: not _is_label(choices[position])):
         owners.setdefault(natural[position], position)
     by_label: dict[Label, Any] = {}
-    rivals: dict[tuple[Label, str], list[Any]] = {}  # the choices that lost their label, by fingerprint
+    rivals: dict[tuple[Label, str], list[Any]] = {}  # the choices that lost their label, by identifying_text
     for position, (label, choice) in enumerate(zip(natural, choices)):
         if owners[label] != position:
-            alike = rivals.setdefault((label, fingerprint(choice)), [])
+            alike = rivals.setdefault((label, identifying_text(choice)), [])
             if any(_is_same(other, choice) for other in (choices[owners[label]], *alike[:1])):
                 continue
             alike.append(choice)
@@ -64,14 +64,14 @@ def unlabelled(label: Label) -> Any:
     return value_of(typed[1]) if typed else label
 
 
-def fingerprint(value: Any, depth: int = _DEPTH) -> str:
+def identifying_text(value: Any, depth: int = _DEPTH) -> str:
     """Text that differs between values that differ, as far as their types, reprs and attributes show."""
     if isinstance(value, np.ndarray):
         return f"array({value.tolist()}, {value.dtype})"
     text = _stable_text(value, repr)
     if depth and not isinstance(value, type) and _ADDRESS.search(repr(value)):
         parts = value if isinstance(value, tuple | list) else getattr(value, "__dict__", {}).values()
-        text += str([fingerprint(part, depth - 1) for part in parts])
+        text += str([identifying_text(part, depth - 1) for part in parts])
     return text
 
 
@@ -115,7 +115,7 @@ def _is_label(value: Any) -> bool:
 def _is_same(first: Any, second: Any) -> bool:
     if first is second:
         return True
-    if type(first) is not type(second) or fingerprint(first) != fingerprint(second):
+    if type(first) is not type(second) or identifying_text(first) != identifying_text(second):
         return False
     try:
         return isinstance(first, float | np.generic | np.ndarray) or bool(first == second)

@@ -5,9 +5,9 @@ A strategy is an Optuna sampler, and `proposals.Proposer` runs any of them. To a
 - If it needs only the knobs and past times, subclass `optuna.samplers.BaseSampler` and pass it to `wb.tune`
   as `sampler`. Nothing here changes.
 - If it needs the cost model, put it beside `sampler.GuidedSampler`, the default and the example to follow,
-  and construct it in `loop.Search`, which has the `CandidatePool`. It may call the pool's `visit`, which
-  lowers and predicts a configuration without a trial, and read `waiting`, `predictions`, `finished`,
-  `rejected` and `search_space`. Only the proposer and the loop call `start` and `finish`.
+  and construct it in `loop.Search`, which has the `CandidatePool`. To let users choose it, add a field to
+  `loop.Options`. It may read the pool, and call `visit` and `predict`, which cost no trial. Only the proposer
+  and the loop call `start` and `finish`.
 
 The default's parts call each other in this order: sampler, model_search, surrogate, gaussian_process.
 """

@@ -16,7 +16,7 @@ from workbench.api.free_names import free_names
 from workbench.api.snapshots import is_library_class, is_library_function
 from workbench.runtime import Kernel
 from workbench.runtime.launcher import arrays
-from workbench.search.space.labels import fingerprint
+from workbench.search.space.labels import identifying_text
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
@@ -39,7 +39,7 @@ def reference_hash(reference: Any) -> str:
 
 
 def _parts(value: Any) -> list[Any]:
-    """The values that decide what this one does. File names, line numbers and caches are not among them."""
+    """What to hash in place of a value: its code, contents or state, but no file names or line numbers."""
     if arrays.is_torch(value) or arrays.is_cupy(value) or type(value) is np.ndarray:
         array = arrays.plain_numpy(value)
         data = array.tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
@@ -63,11 +63,11 @@ def _parts(value: Any) -> list[Any]:
         case tuple() | list():
             return list(value)
         case set() | frozenset():
-            return sorted(value, key=fingerprint)
+            return sorted(value, key=identifying_text)
     try:
         state = getattr(value, "__wrapped__", None) or value.__reduce_ex__(4)  # what pickle would save
     except Exception:
-        return [fingerprint(value)]
+        return [identifying_text(value)]
     if not isinstance(state, tuple):
         return [state]
     return [list(part) if isinstance(part, Iterator) else part for part in state]

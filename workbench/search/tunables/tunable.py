@@ -31,7 +31,7 @@ class Tunable(ABC):
     @property
     @abstractmethod
     def identity(self) -> tuple[str, str]:
-        """What stored studies are found by: a text that outlasts upgrades, and a hash that need not."""
+        """A text and a hash that identify what is tuned. Only the text must stay the same across versions."""
 
     @abstractmethod
     def base(self, target: Target) -> Any:
@@ -39,7 +39,7 @@ class Tunable(ABC):
 
     @abstractmethod
     def kernel_of(self, build: Any, target: Target) -> Kernel:
-        """The kernel of a build, or of one of its own kernels. It raises wb.Error if that is illegal."""
+        """The kernel for `target` of a build, or of a kernel made earlier. An illegal one raises wb.Error."""
 
     @abstractmethod
     def oracle(self, target: Target) -> Oracle:
@@ -86,5 +86,5 @@ class Tunable(ABC):
         raise NotImplementedError
 
     def fault_at_full_size(self, kernel: Kernel) -> str:
-        """The status of a kernel with a fault that running it at a smaller size would hide, or else ""."""
+        """The failed trial's status if a check at a smaller size would miss a fault. Else it is empty."""
         return ""

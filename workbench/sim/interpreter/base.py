@@ -89,7 +89,7 @@ class Interpreter(ABC):
         return self.run_compiled(site, compiled, mask)
 
     def run_compiled(self, site: Site, compiled: CompiledExpression, mask: Mask) -> Tracked:
-        """Compute an expression for all lanes, and then report its accesses for the lanes that need them."""
+        """Compute an expression for all threads, and then report the accesses of those that need them."""
         known: Values = compiled.constants.copy()
         poison: Values = {}
         for var in compiled.variables:
@@ -150,7 +150,7 @@ class Interpreter(ABC):
 
     @abstractmethod
     def fetch(self, site: Site, buffer: Buffer, offset: Value) -> Tracked:
-        """Read for every lane, active or not, with no check and no effect."""
+        """Read for every thread, active or not, with no check and no effect."""
 
     @abstractmethod
     def watch(self, site: Site, node: Expr, known: Values, poison: Values, mask: Mask) -> None:

@@ -13,9 +13,9 @@ from workbench.sim.interpreter.base import Interpreter, Values
 from workbench.sim.interpreter.expressions import CompiledExpression, in_range
 from workbench.sim.interpreter.loop_batching import as_fold, batching_of
 from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, both, in_batches, merged_poison, settled
-from workbench.sim.launch import Launch, Site
+from workbench.sim.launch import Launch, Site, not_lowered
 from workbench.sim.sanitizer.async_copies import CopyQueue
-from workbench.sim.sanitizer.divergence import blocks_at_barrier, check_whole_warps
+from workbench.sim.sanitizer.divergence import blocks_reaching_barrier, check_whole_warps
 from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.targets import WARP
 from workbench.wording import shortened
@@ -169,7 +169,7 @@ class Simulator(Interpreter):
         operands = site.statement.memory_operands()
         match site.statement:
             case ir.Barrier():
-                self.memory.pass_barrier(blocks_at_barrier(self.group, self.source, site.number, mask))
+                self.memory.pass_barrier(blocks_reaching_barrier(self.group, self.source, site.number, mask))
             case ir.Copy(target, asynchronous=asynchronous):
                 tracked = self._read_wide(site, operands[0], mask)
                 offset = self._wide_offset(site, operands[1], mask)
@@ -189,6 +189,8 @@ class Simulator(Interpreter):
                 a, b, total = (self._read_wide(site, operand, mask) for operand in operands[:3])
                 offset = self._wide_offset(site, operands[3], mask)
                 self._write(site, accumulator, offset, self._multiply_add(mma, a, b, total), mask)
+            case unknown:
+                raise not_lowered(unknown)
 
     def _wide_offset(self, site: Site, access: ir.Access, mask: Mask) -> Value:
         """The offset of each element of a wide access. A fragment in registers need not be aligned."""

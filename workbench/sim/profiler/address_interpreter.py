@@ -121,3 +121,6 @@ class AddressInterpreter(Interpreter):
                     self._keep(target.buffer, self.widened(end, lanes), value, mask)
             case ir.LoadMatrix(count=count):
                 self._make_access(site, site.accesses[-2], both(mask, self.row_lanes(count)))
+            case other:
+                for access in other.memory_operands():
+                    self._make_access(site, access, mask)

@@ -7,7 +7,7 @@ from workbench.sim.sanitizer.faults import SourceMap
 from workbench.targets import WARP
 
 
-def blocks_at_barrier(group: BlockGroup, source: SourceMap, site: int, mask: Mask) -> Mask:
+def blocks_reaching_barrier(group: BlockGroup, source: SourceMap, site: int, mask: Mask) -> Mask:
     """The blocks that reach a barrier. It is a fault if only some threads of a block do."""
     if mask is True:
         return True
@@ -23,7 +23,7 @@ def blocks_at_barrier(group: BlockGroup, source: SourceMap, site: int, mask: Mas
 def check_whole_warps(
     group: BlockGroup, source: SourceMap, site: int, mask: Mask, what: str, may_be_short: bool = False
 ) -> None:
-    """Check that each warp reaches a site whole or not at all. If `may_be_short`, it may lack some lanes."""
+    """Check that all of a warp reaches a site, or none. `may_be_short` allows a partial last warp."""
     if mask is True and (may_be_short or group.launch.threads % WARP == 0):
         return
     active = group.to_warps(mask, False)

@@ -16,7 +16,7 @@ def row(*children: widgets.Widget) -> widgets.HBox:
 
 
 def pane(*classes: str) -> widgets.HTML:
-    """A place for HTML that was made by `markup`."""
+    """An HTML widget with the CSS class "wb" and these classes, for the output of ui/markup.py."""
     html = widgets.HTML()
     for name in ("wb", *classes):
         html.add_class(name)
