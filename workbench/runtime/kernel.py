@@ -12,7 +12,6 @@ from workbench.display import Displayed
 from workbench.errors import KernelError, SetupError
 from workbench.runtime.binding import bind, in_order, misaligned_in, placeholders, within_memory
 from workbench.runtime.devices import compile_for, device_target, load_cupy, resolve_target
-from workbench.runtime.export import export
 from workbench.runtime.launcher.arguments import Arguments, refuse_gradients
 from workbench.runtime.launcher.call_cache import MISS, CallCache
 from workbench.runtime.launcher.exported import ExportedKernel
@@ -140,6 +139,8 @@ class Kernel(Displayed, ABC):
 
     def export(self, folder: str | os.PathLike[str]) -> tuple[Path, Path]:
         """Write a `.cu` file and a Python launcher that needs CuPy alone, and return their paths."""
+        from workbench.runtime.export import export
+
         return export(*self._exported(), self.target, Path(folder))
 
     def _bind_specs(self, args: Sequence[Any], named: dict[str, Any], out: Any = None) -> Arguments:

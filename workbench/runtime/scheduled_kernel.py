@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Self
 
 from workbench import cost_model, ir
-from workbench.advice import Adviser
 from workbench.errors import ArgumentError, ScheduleError
 from workbench.frontend.graph import Graph
 from workbench.passes import PIPELINE, Pass, insert_barriers
@@ -71,6 +70,8 @@ class ScheduledKernel(IRKernel):
         self, call: Arguments, compiled: bool, measured_ms: float | None = None
     ) -> cost_model.Profile:
         """The profile, with an adviser that can profile edits of the schedule on the same call."""
+        from workbench.advice import Adviser  # not at the top, since most programs never profile
+
         sizes, values = call.sizes, self._profiled_values(call)
         misaligned = misaligned_in(call) | self.misaligned
         adviser = Adviser(self.schedule, partial(self._profile_of, sizes, misaligned, values), compiled)

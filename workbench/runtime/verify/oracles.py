@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from workbench import ir, sim
@@ -213,6 +212,8 @@ class FunctionOracle(Oracle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle `against` by value, as it may be a lambda or a function of a notebook."""
+        import cloudpickle
+
         try:
             return _function_oracle, (self.signature, self.sizes, cloudpickle.dumps(self.against), self.body)
         except (pickle.PicklingError, TypeError) as error:
