@@ -1,9 +1,8 @@
 """Element functions and reductions, with NumPy's meaning."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import count
 from typing import Any
 
@@ -120,7 +119,7 @@ def _reduced(reducer: str, value: Typed, axes: list[ir.Var]) -> Typed:
     for position, loop in enumerate(axes):
         own[loop] = replace(loop, name=claim_name(loop.name, taken), owner=f"{value.expr.nesting}.{position}")
     body = ir.substitute(cast(value.expr, dtype.computed_as), own)
-    length = simplify(math.prod([loop.stop for loop in axes if loop.stop is not None], start=ir.ONE))
+    length = simplify(reduce(ir.Expr.__mul__, [loop.stop for loop in axes if loop.stop is not None]))
     combining = ir.builtin_reducer(reducer, body.dtype, length)
     result = ir.INT64 if combining.locates else dtype
     required = value.requirements

@@ -14,6 +14,8 @@ def count_access(
     Each thread in `mask` moves `width` bytes at its address. `may_pair` is as for `shared_counts`.
     """
     by_lane = np.abs(addresses) if mask is True else np.where(mask, np.abs(addresses), IDLE)
+    if by_lane.max() < 2**31:  # the counts below sort the addresses, which is quicker in 32 bits
+        by_lane = by_lane.astype(np.int32)
     by_lane = np.ascontiguousarray(group.to_warps(by_lane, IDLE).swapaxes(-1, -2))
     if scope == "shared":
         return shared_counts(by_lane, width, may_pair)
