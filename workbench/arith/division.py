@@ -1,7 +1,7 @@
 """Quotients and remainders of linear forms, rounding down as Python does.
 
-The rules aim at digits: sums of terms such as `8*(x // 4 % 3)`. A digit has an exact range, so the next
-division can take such a sum apart again.
+The rules rewrite towards sums of mixed-radix digits, such as `8*(x // 4 % 3)`. A digit's range is exact, so a
+later division can take such a sum apart again.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ def _is_positive(d: Linear) -> bool:
 
 
 class _Reduced(NamedTuple):
-    """x / d with all that needs no division taken out: x = whole*d + scale*rest + low, and d = scale*by."""
+    """x / d reduced to the smaller division rest / by: x = whole*d + scale*rest + low, and d = scale*by."""
 
     whole: Linear
     rest: Linear
@@ -116,6 +116,7 @@ def _atom(op: str, x: Linear, d: Linear) -> Linear:
 
 
 def _cost(form: Linear) -> tuple[int, int]:
+    """What `Divider.merge` minimizes: the number of divisions, and then of terms."""
     return sum([atom.divisions for atom in form.terms]), len(form.terms)
 
 
@@ -214,7 +215,7 @@ class Divider(NamedTuple):
 
 
 def rejoined(form: Linear) -> Linear:
-    """Undo a split that a fuse followed, d*(x // d) + x % d, while the two still look alike."""
+    """Rewrite d*(x // d) + x % d as x. It must run before the two terms are simplified separately."""
     before = None
     while form is not before:  # one join may complete the next pair
         before = form

@@ -81,7 +81,7 @@ class Linear:
         return self.only(lambda atom: not atom.variables.isdisjoint(variables))
 
     def split(self, divisor: Linear | int) -> tuple[Linear, Linear]:
-        """(q, r) with self = q*divisor + r, where q takes the terms that plainly divide."""
+        """(q, r) with self = q*divisor + r, where q takes the terms that are multiples of the divisor."""
         if isinstance(divisor, int) or not divisor.terms:
             by = divisor if isinstance(divisor, int) else divisor.constant
             whole, rest = {}, {}
@@ -101,7 +101,7 @@ class Linear:
         return (quotient, remainder) if len(remainder.terms) < len(self.terms) else (Linear(), self)
 
     def over(self, divisor: Linear | int) -> Linear | None:
-        """The exact quotient, if there plainly is one."""
+        """The quotient if `split` leaves no remainder, and otherwise None."""
         quotient, remainder = self.split(divisor)
         return None if remainder.terms or remainder.constant else quotient
 

@@ -1,4 +1,4 @@
-"""The normal form of index expressions, at four levels."""
+"""Simplifying index expressions to a normal form. `normalize` offers four levels of rewrite rules."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -72,7 +72,7 @@ def simplify(expr: Expr) -> Expr:
 
 
 def simple_form(expr: Expr) -> Linear:
-    """`simplify`, giving a linear form."""
+    """The simplified index expression, as a linear form."""
     return _form(expr, _FULL)
 
 
@@ -111,6 +111,7 @@ def _form(expr: Expr, divider: Divider) -> Linear:
 
 
 def _atom_form(atom: Expr, divider: Divider) -> Linear:
+    """Simplify an index expression that is not a sum, such as a variable, a division, a min or a max."""
     match atom:
         case Var(start=start, stop=stop) if start is not None and stop is not None:
             if isinstance(start, Const) and isinstance(stop, Const):

@@ -39,7 +39,7 @@ def negated(condition: Expr) -> Expr:
 
 
 def facts_of(condition: Expr) -> list[Linear]:
-    """What is known wherever the condition holds."""
+    """The linear forms that are known to be >= 0 wherever the condition holds."""
     facts: list[Linear] = []
     for part in conjuncts(condition):
         match part:
@@ -54,7 +54,7 @@ def facts_of(condition: Expr) -> list[Linear]:
 
 
 def facts_of_running(loops: Iterable[Var]) -> list[Linear]:
-    """What is known of symbolic sizes inside these loops, since none of them is empty there."""
+    """The facts `extent - 1 >= 0` for these loops' symbolic extents, which hold inside the loops."""
     facts = []
     for loop in sorted(loops, key=order):
         if loop.start is ZERO and loop.stop is not None and loop.stop.variables:
@@ -123,7 +123,7 @@ def never_negative(form: Linear, facts: Facts = ()) -> bool:
 
 
 def _cancel(goal: Linear, fact: Linear, atom: Expr) -> Linear:
-    """A goal without the atom that, with the fact, implies this one."""
+    """Eliminate the atom from the goal. If the result and the fact are both >= 0, so is the goal."""
     scale = abs(fact.terms[atom])
     return (goal * scale).plus(fact, -abs(goal.terms[atom])) + (scale - 1)  # integers: > -scale is >= 0
 
@@ -149,7 +149,7 @@ def _subgoals(goal: Linear) -> Iterator[list[Linear]]:
 
 @cached
 def _known_of(atom: Expr) -> list[Linear]:
-    """Facts that tie an atom to other expressions, which a numeric range cannot say."""
+    """Symbolic bounds on an atom as forms that are >= 0, such as `n - i - 1` for i in [0, n)."""
     itself = Linear({atom: 1})
     match atom:
         case Var(start=start, stop=stop):

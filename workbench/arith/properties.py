@@ -1,4 +1,4 @@
-"""Simple properties of one expression: its length, its divisors, and what it depends on."""
+"""Simple properties of one expression: its length, its known factors, and what it depends on."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def count_divisions(expr: Expr) -> int:
 
 
 def is_dynamic(expr: Expr) -> bool:
-    """Whether it depends on what only a call knows: a symbolic size, a scalar argument, or data."""
+    """Whether the expression depends on run-time values: a symbolic size, a scalar argument, or data."""
     return bool(expr.buffers) or any(var.role in (Role.SIZE, Role.SCALAR) for var in expr.variables)
 
 

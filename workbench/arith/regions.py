@@ -36,6 +36,7 @@ def _reach(form: Linear, varying: Collection[Var]) -> tuple[Linear, float]:
 
 
 def _atom_reach(atom: Expr, varying: Collection[Var]) -> tuple[Linear, float]:
+    """Like `_reach`, for one atom: the narrower of its numeric range and a range from its operands."""
     if not atom.buffers and atom.variables.isdisjoint(varying):
         return Linear({atom: 1}), 0
     low, high = bounds(atom)
@@ -64,7 +65,7 @@ class Digits:
 
 
 def digits(forms: Sequence[Linear]) -> Digits:
-    """Find the gaps that bounded indices leave: `64*a + b`, with a < 2 and b < 4, touches only 8 cells."""
+    """Write bounded indices as mixed-radix digits: `64*a + b`, a < 2, b < 4, has strides (64, 1)."""
     ranges = [form_bounds(form) for form in forms]
     low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
     if low == high:

@@ -1,4 +1,4 @@
-"""Compiler output on disk, by content. Processes may share the folder, and anything in it may be deleted."""
+"""A disk cache of compiler output, keyed by hash. Processes may share it, and any entry may be deleted."""
 
 import os
 import zipfile
@@ -51,7 +51,7 @@ def save(key: str, files: Mapping[str, bytes]) -> None:
 
 
 def _trim(folder: Path) -> None:
-    """Keep the entries that were used last, up to MAX_BYTES."""
+    """Delete the least recently used entries until the rest fit in MAX_BYTES."""
     stats = {}
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # another process may be trimming too

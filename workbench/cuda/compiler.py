@@ -57,7 +57,7 @@ def _options(arch: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=_KEPT_IN_MEMORY)
 def compile_source(text: str, arch: str, line_info: bool = False) -> Compiled:
-    """Compile for an architecture such as "sm_90", or fetch the result. Threads may call this at once.
+    """Compile for an architecture such as "sm_90", or return the cached result. It is thread-safe.
 
     With `line_info`, the PTX has `.loc` lines that say which line of the text each instruction came from.
     """

@@ -1,4 +1,4 @@
-"""Whole expressions as C++, with the lines that have to come before them."""
+"""Printing IR expressions as C++, with the declarations of the temporaries that they need."""
 
 import math
 from collections.abc import Iterator
@@ -111,7 +111,7 @@ class ExpressionPrinter:
         return nodes
 
     def _before_branching(self, node: ir.Select) -> list[ir.Expr]:
-        """The nodes of the condition, and those of both branches, which would double at every level."""
+        """The condition's nodes and those common to both branches, which are printed once, before them."""
         if node not in self._before_branches:
             in_otherwise = set(self._always_evaluated(node.otherwise))
             in_both = [part for part in self._always_evaluated(node.then) if part in in_otherwise]

@@ -17,7 +17,7 @@ _RAW_VECTORS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
 class KernelPrinter(ExpressionPrinter):
-    """Prints a kernel when it is made: `lines` is the text, and `positions` has each statement's line."""
+    """Prints a kernel in its constructor: `lines` is the text, and `positions` has each statement's line."""
 
     def __init__(self, function: ir.Function, entry: str, checked_tensors: list[str]) -> None:
         super().__init__(function, checked_tensors)

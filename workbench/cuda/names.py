@@ -43,7 +43,7 @@ def _in_ascii(character: str) -> str:
 
 @lru_cache(maxsize=4096)
 def identifier(name: str) -> str:
-    """ASCII letters, digits and single underscores, starting with a letter. C++ keeps `_X` and `a__b`."""
+    """ASCII letters, digits and single underscores, starting with a letter. C++ reserves `_X` and `a__b`."""
     if name.isascii() and name.isalpha():
         return name[:LONGEST_NAME]
     plain = "".join(map(_in_ascii, unicodedata.normalize("NFKD", name[:LONGEST_NAME])))

@@ -13,7 +13,7 @@ _ZERO = CppExpr("0", is_int=True)
 
 
 class Operations:
-    """Spells one operation at a time for a kernel, and notes the helpers that it calls."""
+    """Prints one constant, cast or operator as C++, and records the device helpers that the kernel needs."""
 
     def __init__(self, index_bits: int | None) -> None:
         self.index_dtype = ir.INT32 if index_bits == 32 else ir.INT64
@@ -30,7 +30,7 @@ class Operations:
         return call(name if template is None else f"{name}<{template}>", *arguments)
 
     def exactly(self, code: CppExpr, dtype: ir.DType) -> CppExpr:
-        """The expression cast to exactly this type, for where C++ picks an overload or deduces a type."""
+        """Cast an expression that C++ sees as `int` to `dtype`, so that overloads and templates match."""
         c_type = self.c_type(dtype)
         return cast(code, c_type) if code.is_int and c_type != "int" else code
 
@@ -91,6 +91,7 @@ class Operations:
         return infix(operands[0], _LOGICAL[node.op], operands[1])
 
     def _on_integers(self, node: ir.Apply, operands: list[CppExpr]) -> CppExpr:
+        """An integer operation: C++'s own operator where that agrees with NumPy, and otherwise a helper."""
         op, dtype, operator = node.op, node.dtype, ir.OPERATORS[node.op]
         promoted = dtype.itemsize < 4  # C++ computes on these as ints
         if op == "abs" and dtype.kind != "i":

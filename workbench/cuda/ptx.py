@@ -1,4 +1,4 @@
-"""The helpers that need inline PTX. A compiler for the CPU skips them, and has to be given its own."""
+"""The device helpers that need inline PTX. They are under `#ifdef __CUDACC__`: a CPU build needs its own."""
 
 import itertools
 

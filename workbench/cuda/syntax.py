@@ -72,7 +72,7 @@ def infix(left: CppExpr, symbol: str, right: CppExpr, is_int: bool = False) -> C
 
 
 def prefix(symbol: str, operand: CppExpr, is_int: bool = False) -> CppExpr:
-    doubled = symbol == "-" and operand.text.startswith("-")  # `--x` would count down
+    doubled = symbol == "-" and operand.text.startswith("-")  # `--x` would be a decrement
     return CppExpr(symbol + operand.within(ATOM if doubled else PREFIX), PREFIX, is_int)
 
 

@@ -31,7 +31,7 @@ _INSTEAD_OF = {
 
 
 def failing_line(error: BaseException, program: Any) -> str:
-    """The innermost line of the user's that led to the error, or else the program's first."""
+    """The innermost line of user code in the error's traceback, or else the program's first line."""
     code = getattr(program, "__code__", None)
     place = (code.co_filename, code.co_firstlineno) if code else None
     for frame, line in traceback.walk_tb(error.__traceback__):
@@ -68,7 +68,7 @@ def _public_function(name: str) -> Any:
 
 
 def explained(error: Exception, program: str, arguments: Mapping[str, Any]) -> ProgramError | None:
-    """Our error for one of Python's that tracing caused. The user's own exceptions stay as they are."""
+    """A ProgramError that explains a Python exception caused by tracing, or None for any other exception."""
     match error:
         case AttributeError(obj=ModuleType(__name__="workbench"), name=str(name)):
             fix = "build it from those that exist, as in wb.maximum(x, 0) or x ** 2; a dtype is 'float32'"

@@ -106,7 +106,7 @@ def _reduction(reducer: str, doc: str) -> Callable[..., Value]:
 
 
 def _reduced(reducer: str, value: Typed, axes: list[ir.Var]) -> Typed:
-    """A Reduce node of NumPy's type. Sums and products of Python ints must fit; others need a term."""
+    """Build a Reduce node. A sum or product of Python ints must fit int64; min and max need an element."""
     value, dtype, needs_terms = fitted(value, value.type), value.type, reducer not in ("sum", "prod")
     if not needs_terms:
         dtype = dtype if dtype.is_float else ir.UINT64 if dtype.kind == "u" else ir.INT64

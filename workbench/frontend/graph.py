@@ -1,4 +1,4 @@
-"""A traced program: its parameters, and its tensors in the order that they are needed."""
+"""A traced program: its parameters, and its tensors in dependency order."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,7 +32,7 @@ class Precondition(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """A traced program: what it computes, with nothing about how. A schedule adds that."""
+    """A traced program: its parameters and tensor definitions. Loops and memory are left to a schedule."""
 
     name: str
     params: tuple[Buffer | Var, ...]  # one for each argument of a call: a tensor or a run-time scalar

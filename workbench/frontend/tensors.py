@@ -56,7 +56,7 @@ class Tensor(Arithmetic):
         self.buffer, self._rounding = buffer, rounding
 
     def __hash__(self) -> int:
-        """A tensor may be a key, by identity. One of shape () is an element, and may not."""
+        """Hash by identity. A tensor of shape () is a traced element, which cannot be hashed."""
         return object.__hash__(self) if self.ndim else super().__hash__()
 
     @property
@@ -118,7 +118,7 @@ class Tensor(Arithmetic):
         return Value(Typed(value, element.dtype, requirements=required, rounding=self._rounding))
 
     def _index(self, given: Typed, extent: Expr) -> Expr:
-        """An index as IR. One from data is checked in the kernel, and a negative one counts from the end."""
+        """An index as IR. A data-dependent one is checked at run time; a negative one counts from the end."""
         index = given.expr
         if not index.dtype.is_integer:
             fix = "divide with //, or convert with astype('int64')"

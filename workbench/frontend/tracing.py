@@ -150,7 +150,7 @@ def _with_storage_types(
 
 
 def _is_exactly(value: Expr, dtype: DType) -> bool:
-    """Whether `dtype` holds every value that this can take."""
+    """Whether `dtype` represents exactly every value that the expression can take."""
 
     def enter(node: Expr) -> bool:
         return isinstance(node, Select) and node.dtype is value.dtype

@@ -65,17 +65,17 @@ class BaseSchedule:
 
     @recorded
     def split(self, loop: str, factor: int, into: Sequence[str] | None = None) -> State:
-        """Make two loops of one. `factor` is the inner extent, and a remainder is guarded."""
+        """Split a loop in two. `factor` is the inner extent, and a remainder is guarded."""
         return loop_steps.split(self.state, loop, factor, into)
 
     @recorded
     def fuse(self, *loops: str, into: str | None = None) -> State:
-        """Make one loop of several that stand directly inside each other."""
+        """Fuse several directly nested loops into one."""
         return loop_steps.fuse(self.state, loops, into)
 
     @recorded
     def reorder(self, *loops: str) -> State:
-        """Put these loops in this order, in the places that they hold between them."""
+        """Permute these loops into the given order. All other loops keep their positions."""
         return loop_steps.reorder(self.state, loops)
 
     @recorded
@@ -157,7 +157,7 @@ class BaseSchedule:
         return to_json(self.steps)
 
     def apply(self, saved: Any) -> Self:
-        """Take the steps that `to_json` saved."""
+        """Apply the steps that `to_json` saved, and return the new schedule."""
         return reduce(lambda schedule, step: step.take(schedule), from_json(saved), self)
 
     def __repr__(self) -> str:

@@ -17,7 +17,7 @@ from workbench.ir.names import claim_name
 from workbench.schedule.indexing import unravel
 from workbench.schedule.reductions import extents_of, reductions_in
 
-_MOSTLY_IDLE = 64  # a loop that runs this many times too far is shortened instead of guarded
+_MOSTLY_IDLE = 64  # a loop that overshoots its extent by this factor gets a tighter bound, not a guard
 
 
 class LoopKey(NamedTuple):
@@ -42,7 +42,7 @@ class Loop:
 
 
 def loop_names(wanted: Sequence[str], beside: Iterable[Loop] = ()) -> list[str]:
-    """Unique names for new loops. Dots become _, since a dot parts a tensor's name from its loop's."""
+    """Unique names for new loops. Dots become _, since a dot separates the tensor and the loop in "M.i"."""
     taken = {loop.name for loop in beside}
     undotted_first = sorted(range(len(wanted)), key=lambda place: "." in wanted[place])
     claimed = {place: claim_name(wanted[place].replace(".", "_"), taken) for place in undotted_first}
@@ -188,7 +188,7 @@ class Nest:
         return self.transformed(Fuse(tuple(loop.key for loop in loops), fused), loops, [fused])
 
     def marked(self, loop: Loop, kind: LoopKind = LoopKind.SERIAL, axis: str | None = None) -> Nest:
-        """The nest with one loop unrolled, vectorized or bound."""
+        """The nest with one loop marked as unrolled, vectorized or bound to a GPU axis."""
         new = replace(loop, kind=kind, axis=axis)
         return replace(self, loops=tuple(new if old.key == loop.key else old for old in self.loops))
 

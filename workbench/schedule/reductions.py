@@ -1,4 +1,4 @@
-"""Bringing a tensor to the form that loops can compute: one set of reduction axes, outside all branches."""
+"""Normalizing reductions, so that each tensor has one set of reduction axes, looped outside all branches."""
 
 from dataclasses import dataclass, replace
 
@@ -24,7 +24,7 @@ def holders_of_reductions(root: ir.Expr) -> set[ir.Expr]:
 
 
 def _narrowed(path: ir.Expr, condition: ir.Expr) -> ir.Expr:
-    """The condition for reaching a branch: `path`, and then the parts of its own that hold no reduction.
+    """The condition for reaching a branch: `path`, and the conjuncts of `condition` without a reduction.
 
     `&` evaluates both sides, so conditions that read memory or check an index go under a Select.
     """
@@ -38,7 +38,7 @@ def separate_reductions(
 ) -> list[Computed]:
     """Split a tensor into several that each have one set of reduction axes. The tensor itself comes last.
 
-    The first reduction gives the tensor its reduction axes, and later ones over like axes share them. A
+    The first reduction gives the tensor its reduction axes, and later ones with equal axes share them. A
     reduction becomes a tensor of its own if its axes differ, if it is inside another reduction, or if it
     does not depend on all of the tensor's axes and so would be repeated.
     For `inline`, repeats are wanted, and `inlining` gives the reduction axes that the consumer has already.
@@ -118,7 +118,7 @@ def _renamed(axes: tuple[ir.Var, ...], tensor: str, beside: tuple[ir.Var, ...]) 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fold:
-    """A reduction as loops see it: `values` is a term as the reducer's state, `result` names the outcome."""
+    """A reduction without its axes. Each iteration combines `values`; `result` stands for the final value."""
 
     reducer: ir.Reducer
     values: tuple[ir.Expr, ...]
@@ -133,7 +133,7 @@ def fold_of(reduction: ir.Reduce, name: str) -> Fold:
 
 
 def folds_of(body: ir.Expr) -> tuple[tuple[Fold, ...], ir.Expr]:
-    """A separated tensor's reductions, and its value in terms of their results."""
+    """A body's reductions (after `separate_reductions`), and its value in terms of their results."""
     folds = {node: fold_of(node, f"{node.reducer.name}{n}") for n, node in enumerate(reductions_in(body))}
     results: dict[ir.Expr, ir.Expr] = {node: fold.result.astype(node.dtype) for node, fold in folds.items()}
     if results:

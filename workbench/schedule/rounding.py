@@ -1,4 +1,4 @@
-"""Making sure that one value is rounded in one way.
+"""Fixing where multiply-adds are fused (FMA contraction), so that a value rounds alike at every use.
 
 A C++ compiler may fuse a product into an addition, which skips the product's rounding, and it decides
 that anew at each place. A softmax of `x * scale` would take the maximum of the rounded products, and
@@ -39,7 +39,7 @@ def with_fixed_rounding(graph: Graph) -> Sequence[Computed]:
 
 
 def _is_product(node: ir.Expr) -> bool:
-    """Whether it is a product that may round. One by a power of two does not."""
+    """Whether the node is a float product that may round. Multiplying by a power of two is exact."""
     return (
         isinstance(node, ir.Apply)
         and node.op == "mul"
@@ -126,7 +126,7 @@ class _ValueNumbering:
         return type(node), getattr(node, "op", None) or getattr(node, "reducer", None), node.dtype, *operands
 
     def decide(self) -> tuple[set[int], dict[int, int]]:
-        """The products to round by themselves, and for each sum to fuse, its product."""
+        """The value numbers of the products to round separately, and of the product in each sum to fuse."""
         rounded, fused = set[int](), dict[int, int]()
         for number, node in self.example.items():
             users = self._final_users(number) if _is_product(node) else []
@@ -154,7 +154,7 @@ class _ValueNumbering:
 
 
 def _dimensions_read_at_shifts(graph: Graph) -> set[tuple[ir.Buffer, int]]:
-    """The dimensions whose indices all differ by constants, as in a stencil, so no two are one element."""
+    """The dimensions whose reads differ only by constant offsets, as in a stencil, and so are distinct."""
     forms: dict[tuple[ir.Buffer, int], set[Any]] = defaultdict(set)
     for tensor in graph.tensors:
         for element in ir.loads(tensor.body):

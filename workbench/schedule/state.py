@@ -50,7 +50,7 @@ class Staging:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class State:
-    """The outcome of a schedule's steps. A method's `step` is the verb for its error message."""
+    """A schedule's loop nests and placements. A `step` parameter is the verb to use in an error message."""
 
     graph: Graph
     nests: Mapping[str, Nest]  # producers before their consumers
@@ -108,7 +108,7 @@ class State:
         return self.nest(step, name).tensor.buffer
 
     def find(self, step: str, name: str, skip: str = "") -> tuple[Nest, Loop]:
-        """The loop "i" or "M.i". A bare name that several tensors have means the output's, never `skip`'s."""
+        """Find the loop "i" or "M.i". An ambiguous name prefers an output, and avoids the tensor `skip`."""
         tensor, _, label = str(name).rpartition(".")
         nests, label = ([self.nests[tensor]], label) if tensor in self.nests else (self.nests.values(), name)
         matches = [(nest, loop) for nest in nests for loop in nest.loops if loop.name == label]
@@ -166,7 +166,7 @@ class State:
         return next((read.buffer for read, alias in self.aliases.items() if alias is buffer), buffer)
 
     def expanded(self, values: list[ir.Expr]) -> list[ir.Expr]:
-        """The values, with the definitions of inlined tensors put in, and reads under their aliases."""
+        """The values with inlined tensors' definitions substituted, and aliased reads renamed."""
 
         def renamed(node: ir.Expr) -> ir.Expr:
             if isinstance(node, ir.Element) and node in self.aliases:

@@ -24,9 +24,9 @@ def _constants(values: Sequence[Typed]) -> list[int]:
 
 
 def _of_floats(op: str, values: Sequence[Typed], dtype: DType) -> Expr:
-    """Compare floats. Against 16-bit data a number is rounded as the data was, so float16(0.1) == 0.1.
+    """Compare floats. A Python number is first rounded to the 16-bit data's type, so float16(0.1) == 0.1.
 
-    The result of arithmetic has all of float32's precision, so against that nothing is rounded.
+    If an operand is the result of arithmetic, it has float32's precision, and nothing is rounded.
     """
     rounding = typed_expr.rounding_of(values, dtype)
 

@@ -69,7 +69,7 @@ def _operate(op: str, *values: Typed) -> Typed:
 
 
 def _on_weak_integers(op: str, values: Sequence[Typed]) -> Typed:
-    """An operator on Python's integers. A result beyond int64 is refused only where wrapping would show."""
+    """Apply an operator to Python ints. An operand must fit int64 only if wrapping changes the result."""
     span = typed_expr.span_of(op, values)
     is_constant = all(isinstance(value.expr, Const) for value in values) and span[0] == span[1]
     if is_constant and max(map(abs, (*span, *values[0].bounds, *values[-1].bounds))) > INT64.highest:
@@ -116,7 +116,7 @@ def _clamped(op: str, value: Typed, dtype: DType) -> Typed:
 
 
 def extreme(op: str, *values: Typed) -> Typed:
-    """A minimum or a maximum. A constant beyond the data's range has no effect, as in NumPy's clip."""
+    """Apply "min" or "max". A constant bound beyond the data type's range has no effect, as in np.clip."""
     dtype, pick = typed_expr.result_type(values), min if op == "min" else max
 
     def within_range(value: Typed) -> Typed:
@@ -191,7 +191,7 @@ def _divided(op: str, x: Expr, d: Expr) -> Expr | None:
 
 
 def select(condition: Typed, then: Typed, otherwise: Typed) -> Typed:
-    """`wb.where`. What a branch requires applies only where that branch is taken."""
+    """Implement `wb.where`. A branch's range requirements apply only where that branch is taken."""
     return typed_expr.as_int_or_float(_select, (converted(condition, BOOL), then, otherwise))
 
 
@@ -217,7 +217,7 @@ def _select(condition: Typed, then: Typed, otherwise: Typed) -> Typed:
 
 
 def converted(value: Typed, dtype: DType) -> Typed:
-    """`astype`. A weak integer wraps into an integer type, as an int64 would."""
+    """Implement `astype`. A weak integer wraps into an integer type, as an int64 would."""
     if value.type is BOOL and dtype is BOOL:
         return replace(value, weak=False, formula=value.meaning)
 

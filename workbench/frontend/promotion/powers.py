@@ -68,7 +68,7 @@ def _squares(base: Typed, count: int) -> list[Typed]:
 
 
 def _integer_power(base: Typed, exponent: Typed) -> Typed:
-    """An integer to a variable power. Weak operands follow Python, where a negative one gives a float."""
+    """An integer to a variable power. With weak operands a negative exponent gives a float, as in Python."""
     may_be_negative = exponent.weak and exponent.bounds[0] < 0
     is_signed = may_be_negative and not is_proved(not_negative(exponent.meaning))
     required = requirements_of([base, exponent]) | (not_negative(exponent.meaning) if is_signed else {})

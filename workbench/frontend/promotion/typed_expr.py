@@ -34,8 +34,8 @@ class Rounding(IntEnum):
 class Typed:
     """An expression with the type that NumPy would give it. A 16-bit float is held in float32.
 
-    A weak value (a Python number, a size, a loop index) takes the type of the data that it meets. A weak
-    integer stands for Python's, of which the kernel computes the low 64 bits.
+    A weak value (a Python number, a size, a loop index) takes the other operand's type, as in NEP 50. A weak
+    integer stands for an unbounded Python int, of which the kernel computes the low 64 bits.
     """
 
     expr: Expr
@@ -46,7 +46,7 @@ class Typed:
     formula: Expr | None = None  # see `meaning`
     span: Span | None = None  # see `bounds`
     line: SourceLine | None = None  # the line that computed a weak integer which may be beyond int64
-    as_float: Typed | None = None  # the value in floats, while it is open whether a power in it is a float
+    as_float: Typed | None = None  # the value computed in floats, until `resolved` decides a power's type
     rounding: Rounding = Rounding.EXACT
 
     @property
@@ -61,7 +61,7 @@ class Typed:
 
     @property
     def bounds(self) -> Span:
-        """The range of a weak integer's true value, whatever the call."""
+        """The range of a weak integer's unwrapped value, over all possible arguments."""
         return self.span or ((0, 1) if self.type is BOOL else _widest(self.meaning))
 
 
@@ -84,7 +84,7 @@ def span_of(op: str, values: Sequence[Typed]) -> Span:
 
 
 def formula_of(op: str, values: Sequence[Typed], result: Expr) -> Expr:
-    """The meaning of `result`, which applies an operator to weak integers or to conditions."""
+    """The `Typed.meaning` of `result`, which applies an operator to weak integers or to conditions."""
     if op != "pow" and all(value.meaning is value.expr for value in values):
         return result
     dtype = BOOL if result.dtype is BOOL and all(value.type is BOOL for value in values) else INT64
@@ -138,7 +138,7 @@ def fitted(value: Typed, dtype: DType) -> Typed:
 
 
 def resolved(value: Typed) -> Typed:
-    """Settle whether a power in the value is an integer: it is, unless its exponent is plainly negative."""
+    """Choose the value's integer version, or its float version if a power in it has a negative exponent."""
     if value.as_float is None:
         return value
     return value.as_float if has_negative_exponent(value.requirements) else replace(value, as_float=None)

@@ -1,6 +1,6 @@
-"""Interval arithmetic on Python's integers, where an end may be a formula that only a call can evaluate.
+"""Interval arithmetic on Python's integers, where an endpoint may depend on a call's arguments.
 
-An end is a linear form. Each of its atoms is a variable whose name is Python code, such as `n['rows']` or
+An endpoint ("end") is a linear form. Each atom is a variable whose name is Python code, such as `n['w']` or
 `min(n['hi'], 255)`, in which `n` holds the call's scalars and sizes. What is constant is folded at once.
 """
 
@@ -50,13 +50,13 @@ _ZERO, _ONE = number(0), number(1)
 
 
 class IntervalArithmetic:
-    """Operations on intervals and on their ends. It keeps the assignments that long code needs."""
+    """Operations on intervals and their endpoints. Long code is assigned to temporaries; see `body`."""
 
     def __init__(self) -> None:
         self._variables: dict[str, str] = {}  # by the code that each is assigned
 
     def body(self, statements: Sequence[str]) -> str:
-        """These statements, after the assignments that they need."""
+        """Python code for these statements, preceded by the assignments of the temporaries that they use."""
         lines, used = [*reversed(statements)], set(re.findall(r"v\d+", " ".join(statements)))
         for code, name in reversed(self._variables.items()):
             if name in used:
@@ -93,7 +93,7 @@ class IntervalArithmetic:
         return left[0] if len(left) == 1 else self._atom(template, *left)
 
     def choose(self, test: Linear, then: Linear, otherwise: Linear) -> Linear:
-        """`then` if `test` is not negative."""
+        """The endpoint `then if test >= 0 else otherwise`."""
         if not test.terms or then == otherwise:
             return then if test.constant >= 0 else otherwise
         return self._atom("({1} if {0} >= 0 else {2})", test, then, otherwise)

@@ -12,7 +12,7 @@ from workbench.ir import BOOL, INDEX, INT64, Apply, Cast, Const, Expr, Var, post
 
 Condition = tuple[Expr, bool]  # a boolean expression, and the value that it has
 
-_LARGEST_BRANCH = 100  # nodes; a weak `where` narrows no larger one, as each is gone through afresh
+_LARGEST_BRANCH = 100  # nodes; a larger `where` branch is not narrowed, as that analyses it again
 _DEEPEST_LOGIC = 8  # levels of &, | and ~ that are taken apart
 _LARGEST_SIZE = 2**62
 _LARGE = 32  # nodes; in a smaller formula, only a tower of powers gives numbers that are slow to compute
@@ -27,7 +27,7 @@ def _is_arithmetic(node: Expr) -> bool:
 
 @ir.cached
 def _form(root: Expr) -> Linear:
-    """The value as a linear form, so that `n - 1 - i + i` has no width."""
+    """The value as a linear form, so that terms cancel before ranges are taken, as in `n - 1 - i + i`."""
     known: dict[Expr, Linear] = {}
     for node in postorder(root, _is_linear):
         if not _is_linear(node):
@@ -49,7 +49,7 @@ def _is_linear(node: Expr) -> bool:
 
 
 def _is_tower(node: Apply) -> bool:
-    """Whether it is a power of two more powers. Each can multiply the digits of an interval's end by 256."""
+    """Whether it is a power whose base holds two or more powers. Each can make an endpoint 256x longer."""
     if node.op != "pow" or node.args[0].size > _LARGE:  # a large base is shortened already
         return False
     return sum(isinstance(part, Apply) and part.op == "pow" for part in postorder(node.args[0])) >= 2
@@ -88,7 +88,7 @@ def _facts(test: Condition, depth: int = _DEEPEST_LOGIC) -> list[Linear]:
 
 
 class RangeAnalysis:
-    """Finds the interval of a weak integer's true value. `given` gives that of a scalar or a size."""
+    """Finds the interval of a Python integer's unwrapped value. `given` returns a scalar's or a size's."""
 
     def __init__(self, given: Callable[[Var], Interval]) -> None:
         self.arithmetic, self._given, self._anywhere = IntervalArithmetic(), given, self
@@ -209,6 +209,6 @@ class RangeAnalysis:
 
 
 def any_value(var: Var) -> Interval:
-    """All that a scalar or a size can be."""
+    """The interval of all values that a scalar argument or a symbolic size can take."""
     low, high = (0, _LARGEST_SIZE) if var.role is ir.Role.SIZE else (var.dtype.lowest, var.dtype.highest)
     return number(int(low)), number(int(high))

@@ -16,7 +16,7 @@ from workbench.ir import BOOL, TRUE, ZERO, Checked, Element, Expr, Reduce, Selec
 Point = dict[Var, int]
 
 MAX_POINTS = 1 << 18  # iterations that a search for a counterexample may try
-_MOST_PATHS = 16  # to one shared `where`; their number can double at each level
+_MOST_PATHS = 16  # path conditions tracked for one shared `where`; they can double at each level
 _TRIED_SIZES = (720_720, 4, 3, 2)  # a read that is outside at each of these symbolic sizes is a mistake
 _UNKNOWN = Var("unknown", BOOL, role=ir.Role.SCALAR)  # stands for conditions that only the kernel can decide
 
@@ -65,7 +65,7 @@ def check_reads(body: Expr, axes: tuple[Var, ...], lines: Mapping[Element, Sourc
 
 
 def _within(path: Expr, condition: Expr) -> Expr:
-    """The path with one more condition. Parts that depend on data count as unknown."""
+    """The path condition with one more condition added. Parts that depend on data count as unknown."""
     parts = [_UNKNOWN if needs_data(part) else part for part in ir.conjuncts(condition)]
     return ir.all_of([*ir.conjuncts(path), *parts])
 
@@ -93,7 +93,7 @@ def _is_proved(inside: Expr, path: Expr, axes: tuple[Var, ...]) -> bool:
 
 
 def _holds(inside: Expr, path: Expr, element: Element, lines: Mapping[Element, SourceLine]) -> bool:
-    """Whether trying every point shows `inside` wherever `path` holds. Raises at one that is outside."""
+    """Whether `inside` holds in every iteration on `path`, by enumeration. A counterexample raises."""
     violated = ir.all_of([path, negated(inside)])
     if needs_data(violated):
         return False

@@ -21,8 +21,8 @@ from workbench.frontend.range_checks.reads import MAX_POINTS, find_point, loops_
 from workbench.frontend.source_lines import SourceLine, current_line, describe
 from workbench.ir import INDEX, INT64, Call, Cast, Const, DType, Expr, Var, cached, substitute
 
-_MOST_PATHS = 16  # to one value; their number can double at each `where`
-_TRIED_ARGUMENTS = (2, 1024)  # an exponent that is negative with each of these is meant to be
+_MOST_PATHS = 16  # path conditions tracked for one claim; they can double at each `where`
+_TRIED_ARGUMENTS = (2, 1024)  # an exponent that is negative for both argument values counts as negative
 _MOST_TERMS = 128  # up to here each term of a total has a range of its own, so that 20! is seen to fit
 _LONGEST_SHOWN = 40  # nodes
 
@@ -49,7 +49,7 @@ Requirements = dict[Requirement, SourceLine]  # each with the user's line that g
 def within(
     value: Expr, low: int, high: int | None, about: DType | str, line: SourceLine | None = None
 ) -> Requirements:
-    """The requirement that a value lies in [low, high]. By default it is the traced line's."""
+    """The requirement that a value lies in [low, high]. `line` defaults to the line being traced."""
     return {Requirement(Claim(value, low, high, about)): line or current_line()}
 
 
@@ -122,7 +122,7 @@ def renamed(requirements: Requirements, variables: Mapping[Var, Var]) -> Require
 
 
 def has_negative_exponent(requirements: Requirements) -> bool:
-    """Whether an exponent is negative by its form, as -i and -t are, and not by the choice of an argument."""
+    """Whether an exponent goes negative even with positive arguments, as -i and -t do."""
     return any(required.claim.about == "exponent" and _always_fails(required) for required in requirements)
 
 
@@ -167,7 +167,7 @@ def _margins(requirement: Requirement, ranges: RangeAnalysis) -> Iterator[Linear
 
 
 def _counterexample(requirement: Requirement) -> str | None:
-    """An iteration that fails, as text. It is "" if none is known, and None if none exists."""
+    """An iteration that violates the requirement, as text: "" if none is known, None if none exists."""
     if requirement.claim.value.dtype is not INDEX:
         return ""
     inside, path = _as_conditions(requirement)

@@ -1,4 +1,4 @@
-"""One tensor's statements: start its accumulators, take in the terms, combine across threads, store.
+"""Lowering one tensor: initialize its accumulators, add the terms, combine across threads, and store.
 
 for i:                          the outer loops
     for j: acc[j] = 0           start
@@ -26,7 +26,7 @@ from workbench.schedule.state import LoopLevel
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
 _MOST_ACCUMULATORS = 4096  # for one thread; beyond that they go to global memory
-_DEEPEST_PRODUCT = 8  # that is searched for zero factors, by recursion
+_DEEPEST_PRODUCT = 8  # depth limit of the recursive search for zero factors in a product
 
 Accumulators = list[tuple[ir.Element, ...]]  # for each fold, a cell for each part of its state
 
@@ -40,7 +40,7 @@ class Phase(NamedTuple):
 
 
 class Accumulation:
-    """Divides a tensor's loops at the place where its accumulators live, and makes the phases inside."""
+    """Splits a tensor's loops into those outside and inside its accumulators, and builds each `Phase`."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Accumulation:
         self.inner_guards = [guard for guard in domain.guards if guard not in self.outer_guards]
 
     def _accumulator_depth(self, loops: list[ir.For]) -> int:
-        """The number of outer loops. They end before the first reduction loop, or after a local stage's."""
+        """The accumulators' loop depth: outside all reduction loops, and no deeper than a local stage."""
         depth_of = {self.placements.levels[loop.var]: depth for depth, loop in enumerate(loops)}
         depth = min([len(loops) - len(self.nest.tensorized), *map(loops.index, self.reducing)])
         if local := self.placements.of_results.get((self.nest.name, ir.Scope.LOCAL)):
@@ -144,7 +144,7 @@ class Accumulation:
         yield Phase(spatial, guards, self._store(states))
 
     def _accumulator(self, like: ir.Expr, tile: Sequence[ir.For] | None) -> ir.Element:
-        """The current cell of a new buffer: local over the tile's loops, or without a tile, global."""
+        """A new accumulator's element: in registers, indexed by the `tile` loops, or global if it is None."""
         name = self.leaves.new_name(f"{self.nest.name}_{'position' if like.dtype is ir.INDEX else 'acc'}")
         loops, tensor = self.split_k if tile is None else tile, self.nest.tensor
         shape, indices = tuple(loop.stop for loop in loops), tuple(loop.var for loop in loops)
@@ -219,7 +219,7 @@ class Accumulation:
         return self._leaf("", tensor.axes, (store, *computation.with_each_result))
 
     def _leaf(self, prefix: str, axes: Sequence[ir.Var], body: ir.Body) -> ir.Body:
-        """Make statements over the tensor's axes a leaf, and call it with the indices that the loops give."""
+        """Define `body` as a leaf whose parameters are `axes`, and call it with the loops' indices."""
         arguments = {axis: self._per_lane(self.values[axis]) for axis in axes}
         return (self.leaves.call(prefix + self.nest.name, arguments, body),)
 

@@ -26,7 +26,7 @@ def without(outer: OuterLoops, axes: Collection[str]) -> OuterLoops:
 
 
 def cooperative_axes(uses: Sequence[Use]) -> set[str]:
-    """The thread axes along which some of the uses are made on behalf of other threads."""
+    """The thread axes of the `ir.Cooperative` blocks around the uses, along which threads share work."""
     return {axis for use in uses for cooperative in use.context.cooperatives for axis in cooperative.axes}
 
 

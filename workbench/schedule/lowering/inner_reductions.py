@@ -1,4 +1,4 @@
-"""An inlined reduction that cannot share its consumer's loops runs serially where it is read."""
+"""Lowering inlined reductions that cannot share their consumer's loops: each gets serial loops of its own."""
 
 from collections.abc import Callable
 from dataclasses import replace

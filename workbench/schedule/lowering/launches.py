@@ -19,12 +19,12 @@ _FINISHING_THREADS = 512  # the most in a block of split-K's second launch
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TensorComputation:
-    """What one nest computes, with inlined tensors put in: its reductions, and a value of their results."""
+    """One nest's computation after inlining: its reductions, and the element's `value` from their results."""
 
     nest: Nest
     folds: tuple[Fold, ...]
     value: ir.Expr
-    # Stores of fused outputs. A producer may compute a cell twice or never; its consumer meets each once.
+    # Stores of fused outputs. The consumer makes them, as a producer may compute a cell twice or never.
     with_each_term: ir.Body = ()
     with_each_result: ir.Body = ()
     partials: tuple[tuple[ir.Buffer, ...], ...] = ()  # with split-K, where blocks store each fold's state
@@ -121,7 +121,7 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
 def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> bool:
     """Add the store of a fused output to a launch's root, and say whether that was possible.
 
-    It is where some of the root's axes run over exactly the output's dimensions. The store is made in the
+    It is possible if some of the root's axes span exactly the output's dimensions. The store is made in the
     iterations where all the other axes are 0, so that each cell is written once.
     """
     root, nest, level = launch.root, launch.root.nest, state.attached.get(output.name)

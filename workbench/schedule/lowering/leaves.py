@@ -1,4 +1,4 @@
-"""The leaves of a skeleton (a launch's loops, before the passes): the named bodies that the loops call."""
+"""Leaves: the named loop bodies, with indices as parameters, that a launch's loops call before the passes."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,7 +13,7 @@ Redirection = Callable[[ir.Element], ir.Element]
 
 
 class LeafTable:
-    """The definitions of one launch's leaves. Staging edits them in place, and leaves the loops alone."""
+    """The definitions of one launch's leaves. Staging edits them in place, without rebuilding the loops."""
 
     def __init__(self, names: set[str], may_reduce: bool) -> None:
         self._names = names

@@ -54,7 +54,7 @@ class LoopBuilder:
     ) -> ir.Body:
         """Put a body inside loops and guards, and add the producers and tiles that stand at those loops.
 
-        A guard goes as far out as it can, but inside all loops that have something placed:
+        A guard goes as far out as it can, but inside every loop that has a producer or a tile:
         threads that it leaves without work must still help to fill tiles.
         """
         floor = max([-1, *(depth for depth, loop in enumerate(loops) if self.placements.at(loop))])

@@ -1,4 +1,4 @@
-"""Which producers and tiles of one launch stand at which loop."""
+"""A launch's placements: the producers (`compute_at`) and tiles (`stage`) that are attached to each loop."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Placements:
             self._by_level[level].append(placement)
 
     def at(self, loop: ir.For) -> list[Placement]:
-        """What stands at the start of a loop's body, in the order that it runs."""
+        """The producers and tiles at the start of a loop's body, in the order that they run."""
         return self._by_level[self.levels.get(loop.var)]
 
     def stagings_of(self, tensor: ir.Buffer, loops: Sequence[ir.For]) -> list[Staging]:
@@ -43,7 +43,7 @@ class Placements:
         return [staging for staging in stagings if staging.tensor == tensor.name and not staging.is_result]
 
     def bound_axes(self, producer: TensorComputation) -> set[str | None]:
-        """The GPU axes that a producer binds, or one that is computed inside it."""
+        """The GPU axes that are bound by a producer's loops, or by those of producers computed inside it."""
         nest = producer.nest
         axes = {loop.axis for loop in nest.loops} | ({"threadIdx.x"} if nest.tensorized else set())
         inside = (item for loop in nest.loops for item in self._by_level[LoopLevel(nest.name, loop.key)])

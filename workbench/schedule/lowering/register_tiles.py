@@ -14,7 +14,7 @@ from workbench.schedule.lowering.bounds_inference import Cell
 
 @dataclass(frozen=True, slots=True, eq=False)
 class MergedView:
-    """A tensor with some neighbouring dimensions taken as one, which undoes the divisions of fused loops."""
+    """A tensor with some adjacent dimensions flattened, which removes the // and % that fused loops add."""
 
     sizes: Cell
     groups: list[range]

@@ -14,7 +14,7 @@ from workbench.targets import H100, Target
 
 
 def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
-    """One function for each launch, in the order that they run. Placements that do not fit are refused."""
+    """One function for each launch, in the order that they run. An invalid placement raises an error."""
     _check_depth(state)
     names = state.names
     launches = plan_launches(state, names)
@@ -87,7 +87,7 @@ def _check_producers(state: State, launch: LaunchPlan, placed: set[object], miss
 
 
 def outline(state: State) -> str:
-    """A schedule as text: its loop nests with their statements. Placements that do not fit yet are listed."""
+    """A schedule's loop nests as text. If it cannot be lowered yet, its placements are listed as comments."""
     try:
         functions, remarks = skeletons(state, H100), []
     except Error as error:

@@ -106,7 +106,7 @@ class TileBuilder:
     ) -> ir.Body:
         """The body writes a shared tile, and the block then copies that to the tensor.
 
-        `is_exact` says that no guard leaves out cells but those beyond the tensor's edges.
+        `is_exact` says that the guards skip only cells beyond the tensor's edges.
         """
         [write], copy = writes, _plan_copy(staging, writes, outer)
         tensor = write.element.buffer
@@ -251,7 +251,7 @@ def _copy_loops(
 def _plan_copy(staging: Staging, uses: Sequence[ir.Use], outer: OuterLoops) -> _BlockCopy:
     """The region that a block uses, and the widest aligned access to its rows.
 
-    An input's region may grow to whole accesses. A result's may not, as that would store cells of others.
+    An input's region may be rounded up to whole vectors. A result's may not: it would overwrite other cells.
     """
     tensor, region = uses[0].element.buffer, infer_region(uses, without(outer, THREAD_AXES))
     if not tensor.shape:
@@ -284,7 +284,7 @@ def _in_buffer(tile: ir.Buffer, number: ir.Expr, origin: Cell, element: ir.Eleme
 
 
 def _covers(write: ir.Use, region: Region, fixed: OuterLoops) -> bool:
-    """Whether one block's store meets every cell of the region, guards aside. It meets none twice."""
+    """Whether one block writes every cell of the region, ignoring guards. No cell is written twice."""
     moving = [loop for loop in write.context.loops if loop not in fixed]
     counts = [loop.stop for loop in moving if loop.var in write.element.variables]
     cells = math.prod(count.value if isinstance(count, ir.Const) else 0 for count in counts)

@@ -68,7 +68,7 @@ class TensorCores:
         return ScheduleError("tensorize", repr(self.name), reason, fix)
 
     def _operands(self, reducer: str, term: ir.Expr) -> tuple[ir.Element, ir.Element]:
-        """The row's and the column's element in a term of the sum."""
+        """The A and B operands of a term `A[i, k] * B[k, j]`. Raises if tensor cores cannot compute it."""
         match term:
             case ir.Apply("mul", (ir.Cast(ir.Element() as a), ir.Cast(ir.Element() as b))):
                 a, b = (b, a) if self.j in a.variables or self.i in b.variables else (a, b)

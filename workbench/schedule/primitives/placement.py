@@ -1,4 +1,4 @@
-"""The primitives that say where a tensor is computed or kept. Most of their checks wait for the build."""
+"""The primitives that say where a tensor is computed or kept. Most of their checks run during lowering."""
 
 from collections.abc import Sequence
 from dataclasses import replace

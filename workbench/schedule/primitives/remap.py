@@ -1,4 +1,4 @@
-"""Reordering iterations by an ISL map. ISL generates the loop nest, and its call gives the old loops."""
+"""Reordering iterations by an ISL map. ISL generates the new loops, and the old indices in terms of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -182,7 +182,7 @@ def remap(state: State, mapping: str, tensor: str | None) -> State:
 
 
 def _new_loops(mapping: str, nest: Nest, old: list[Loop]) -> list[Loop]:
-    """A loop for each result of the map. It is a reduction loop if the old spatial loops do not decide it.
+    """A loop for each result of the map. It is a reduction loop unless the old spatial indices fix it.
 
     It takes the map's name for it, or that of an old loop that it equals, or else c0, c1, ...
     """
