@@ -1,3 +1,3 @@
-"""Advice on a schedule: edits that its profile suggests, each built and predicted before it is given."""
+"""Advice on a schedule: edits that its profile suggests, kept only if the cost model predicts a gain."""
 
 from workbench.advice.adviser import Adviser

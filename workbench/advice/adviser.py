@@ -21,9 +21,9 @@ from workbench.targets import WIDEST_ACCESS
 from workbench.wording import duration, listed
 
 _MOST_EDITS, _FEWEST_EDITS = 20, 3
-_MOST_NODES = 6000  # of the program, over all the edits: a long program is slow to build
+_MOST_NODES = 6000  # the budget for expression nodes times edits, as a long program is slow to build
 _MOST_COMPILED = 3  # edits whose gain is confirmed with NVRTC's count of registers
-_LATER_EDIT_PENALTY = 1.002  # of edits that are about as good, the first wins: it answers the verdict's cause
+_LATER_EDIT_PENALTY = 1.002  # near ties go to the earlier edit, which addresses the diagnosed cause
 
 
 class Predict(Protocol):
@@ -40,7 +40,7 @@ class _PredictedEdit(NamedTuple):
 
 @dataclass(frozen=True)
 class Adviser:
-    """Builds and predicts edits of one kernel's schedule. It does no work until the profile asks."""
+    """Builds and predicts edits of one kernel's schedule, when a profile's advice is first read."""
 
     schedule: BaseSchedule
     predict: Predict
@@ -54,7 +54,7 @@ class Adviser:
         return self.predict(self.schedule, aligned=True, compiled=self.compiled)
 
     def improve(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None:
-        """The best change that gains enough, or None if there is none or the kernel is near its limit."""
+        """The best change that gains enough, or None if there is none or the time is near its lower bound."""
         if not _is_gain(profile.limit_ms, profile.predicted_ms):
             return None
         choices = [self._alignment(profile), self._best_edit(profile, cancelled)]
@@ -71,7 +71,7 @@ class Adviser:
         return Advice(_with_gain(words, time, profile), predicted_ms=time)
 
     def _best_edit(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None:
-        """The fastest of the edits and the default schedule. It stops at the first edit near the limit."""
+        """The best of the edits and the default schedule. It stops at an edit near the lower bound."""
         edits = []
         for edit in self._predicted_edits(profile, cancelled):
             edits.append(edit)
@@ -81,7 +81,7 @@ class Adviser:
         edits = [edits[n] for n in order]
         best_ms = min([profile.predicted_ms, *(edit.predicted_ms for edit in edits)])
         if _is_gain(profile.limit_ms, best_ms) and not cancelled() and (default := self._default(profile)):
-            # The user's own schedule is kept if an edit goes half of the way, in factors of speed.
+            # The default goes first only if no edit beats the geometric mean of its time and the kernel's.
             is_far_better = best_ms**2 > profile.predicted_ms * default.predicted_ms
             edits.insert(0 if is_far_better else 1, default)
         gains = (edit for edit in edits if _is_gain(edit.predicted_ms, profile.predicted_ms))
@@ -93,6 +93,7 @@ class Adviser:
         return None
 
     def _predicted_edits(self, profile: Profile, cancelled: Callable[[], bool]) -> Iterator[_PredictedEdit]:
+        """Build and predict the distinct legal edits. The longer the program, the fewer are tried."""
         old, graph = self.schedule.steps, self.schedule.graph
         nodes = sum(len(postorder(tensor.body)) for tensor in graph.tensors)
         left, seen = max(min(_MOST_NODES // nodes, _MOST_EDITS), _FEWEST_EDITS), {old}
@@ -120,13 +121,13 @@ class Adviser:
         return _PredictedEdit(words, steps, default, self._time(default, profile))
 
     def _time(self, schedule: BaseSchedule, profile: Profile, compiled: bool = False) -> float:
-        """The predicted time, or infinity if the build fails or the profile's sample missed some work."""
+        """The predicted time, or infinity if the build fails or the prediction is implausibly low."""
         try:
             edited = self.predict(schedule, compiled=compiled)
         except Error:
             return inf
         needed = profile.least_work
-        # The need is in whole sectors, of which a strided read asks for only a part.
+        # `needed.bytes` counts whole sectors, of which a strided read requests only a part.
         moved = sum(max(launch.bytes, launch.work.dram_bytes) for launch in edited.launches)
         has_most = edited.counted_work.arithmetic >= 0.75 * needed.arithmetic and moved >= 0.8 * needed.bytes
         is_whole = has_most or not edited.is_sampled

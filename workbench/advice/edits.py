@@ -58,7 +58,7 @@ def _is_at_most(loop: LoopInfo, extent: int) -> bool:
 
 
 class _EditProposer:
-    """Each public method yields the edits of one kind, for the launch that the verdict is about.
+    """Each public method yields the edits of one kind, for the launch that the profile diagnoses.
 
     An edit adds steps, or replaces earlier ones in place, since later steps may depend on them.
     """
@@ -80,7 +80,7 @@ class _EditProposer:
         self.loop_of_step = dict(self._loop_of_step())
 
     def _loop_of_step(self) -> Iterator[tuple[int, _LoopKey]]:
-        """Replay the steps to find the loop of this launch that each one marks, or splits off."""
+        """Yield the position of each loop step of this launch, with its loop (the inner one of a split)."""
         schedule = BaseSchedule(self.schedule.graph)
         for number, step in enumerate(self.steps):
             before, schedule = schedule, step.take(schedule)
@@ -101,7 +101,7 @@ class _EditProposer:
         return loop.label if self.labels[loop.label] == 1 else loop.name
 
     def _fresh(self, *wanted: str) -> list[str]:
-        """Labels that no loop of any tensor has, so that they need no tensor's name before them."""
+        """New loop labels, based on `wanted`, that are unique across all tensors."""
         nests = self.schedule.state.nests.values()
         return loop_names(wanted, [loop for nest in nests for loop in nest.loops])
 
@@ -190,7 +190,7 @@ class _EditProposer:
             yield self._added(f"Unroll {name!r}", make_step("unroll", name))
 
     def _lanes(self, lanes: int) -> Iterator[Edit]:
-        """Split a vector off the loop that the threads' loop was split from, or off the innermost one."""
+        """Vectorize by splitting the loop that was split for threadIdx.x, or the innermost loop."""
         words = f"Give each thread a vector of {lanes} elements"
         across, [lane] = self.bound.get(THREAD_AXES[0]), self._fresh("lane")
         vectorize = make_step("vectorize", lane)
@@ -256,7 +256,7 @@ class _EditProposer:
                 yield self._replaced(f"Swizzle {tile}", {number: [swizzled]})
 
     def buffers(self) -> Iterator[Edit]:
-        """Deepen the software pipeline, or take less shared memory."""
+        """Add or remove a software pipeline stage, or stop staging a tensor."""
         shared = {number: given for number, _, given in self._stagings() if given["scope"] == "shared"}
         tiles = {number: given for number, given in shared.items() if given["tensor"] not in self.tensors}
         old = max((given.get("buffers", 1) for given in tiles.values()), default=0)
@@ -268,7 +268,7 @@ class _EditProposer:
             yield self._replaced(f"Do not stage {given['tensor']!r} in {given['scope']} memory", {number: []})
 
     def tiles(self) -> Iterator[Edit]:
-        """Keep inputs in shared memory, and the sums in registers."""
+        """Stage tiles in shared memory, and a reduction's accumulators in registers."""
         staged = {(staging.tensor, str(staging.scope)) for staging in self.schedule.state.stagings}
         names = [read.name for read in self.inputs if (read.name, "shared") not in staged and read.shape]
         blocks = self._block_loops(self.root)
@@ -295,7 +295,7 @@ class _EditProposer:
             yield self._added(words, make_step("stage", self.root, "local", at=at))
 
     def fusions(self) -> Iterator[Edit]:
-        """Compute a tensor where it is read, and not in a launch of its own."""
+        """Fuse a producer into its consumer, with `inline` or `compute_at`, to save a launch."""
         state = self.schedule.state
         bodies = dict(zip(state.nests, state.expanded([nest.tensor.body for nest in state.nests.values()])))
         readers = {buffer.name: name for name, body in bodies.items() for buffer in body.buffers}  # the last

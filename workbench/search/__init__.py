@@ -1,4 +1,4 @@
-"""Auto-tuning: search a space of schedules for the fastest kernel that is right.
+"""Auto-tuning: search a space of schedules for the fastest correct kernel.
 
 tuning.py (`wb.tune`) wires the folders together, and loop.py runs the trials. The other entry points are
 loading.py, replaying.py and sweeps.py.

@@ -1,6 +1,6 @@
-"""What a chart of a search's history shows. plots.py draws it with matplotlib, and the widget as SVG.
+"""The data for a chart of trial times. plots.py draws it with matplotlib, and the widget as SVG.
 
-There are two drawers because matplotlib takes several times as long as a whole move of the widget.
+The widget has its own renderer because matplotlib takes several times as long as the rest of an update.
 """
 
 import math
@@ -20,7 +20,7 @@ class Dot(NamedTuple):
 
 
 class HistoryChart:
-    """Sorts dots into the `plotted`, the `outliers` above `ceiling` and the `failed`, and traces the best."""
+    """Sorts dots into `plotted`, `outliers` (above `ceiling`) and `failed`, and computes the best so far."""
 
     def __init__(self, dots: Sequence[Dot], outlier: float = OUTLIER) -> None:
         timed = [dot for dot in dots if dot.time_ms < math.inf]

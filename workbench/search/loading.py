@@ -1,4 +1,4 @@
-"""`wb.load_tuned`: a stored result, from this version or any earlier one, with no search."""
+"""`wb.load_tuned`: load the best stored result without searching, whichever version stored it."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -80,7 +80,7 @@ def load_tuned(
 
 @dataclass
 class _Loading:
-    """Chooses among stored studies, and checks the winner again if its stored check no longer holds."""
+    """Chooses among stored studies, and verifies the winner again if its CUDA or the checks have changed."""
 
     rebuilder: Rebuilder
     today: StudyKey
@@ -109,7 +109,7 @@ class _Loading:
         return next(iter(contenders + bests), None)
 
     def _known_faults(self, studies: list[StoredStudy]) -> dict[str, str]:
-        """The kernels whose latest trial showed them wrong, whatever an earlier study says of them."""
+        """The status, by digest, of each kernel whose latest trial was wrong or failed."""
         own = [study for study in studies if study.key.fingerprint == self.today.fingerprint]
         latest = {trial.digest: trial.status for study in own for trial, _ in study.rows}
         return {digest: status for digest, status in latest.items() if status.startswith(_FAULTS)}

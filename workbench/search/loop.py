@@ -108,7 +108,7 @@ class Search:
         return not self._running
 
     def enqueue_candidate(self, candidate: Candidate) -> None:
-        """Give a trial to a schedule that did not come from the space. Its row has no knobs."""
+        """Queue a trial for a schedule that did not come from the space, and so has no knobs."""
         if all(candidate.digest != queued.digest for queued in self.queue):
             self._known[candidate.digest] = None
             self.queue.append(candidate)
@@ -215,7 +215,7 @@ class Search:
                         self.options.on_trial(self._rows[trial.digest])
 
     def _add_row(self, trial: Trial) -> bool:
-        """Add a trial's row and teach the sampler, unless it comes from a process with another space."""
+        """Add a trial's row and tell the sampler. False if this space does not produce the trial's kernel."""
         pool, candidate = self.pool, self.pool.started.get(trial.digest)
         if candidate and candidate.point.labels == trial.labels:
             point: SpacePoint | None = candidate.point
@@ -238,7 +238,7 @@ class Search:
         return True
 
     def _is_late(self) -> bool:
-        """Whether the sampler should stop ranking. A candidate that timed out may be the first of many."""
+        """Whether the sampler should stop ranking: the search must end, or a candidate has timed out."""
         return bool(self.limits.ending() or self.pool.timed_out)
 
     def _must_stop(self) -> Ending | None:

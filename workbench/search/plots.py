@@ -61,7 +61,7 @@ def time_label(time_source: TimeSource) -> str:
 
 
 def readable_ticks(axis: Any, times: Sequence[float]) -> None:
-    """Plain numbers on a logarithmic axis, and enough of them when it spans less than a decade."""
+    """Label a logarithmic axis with plain numbers, with enough ticks even for a narrow range."""
     span = max(times) / min(times) if len(times) else 1
     axis.set_major_locator(LogLocator(subs=(1,) if span > 300 else (1, 2, 5)) if span > 6 else MaxNLocator(6))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))

@@ -1,4 +1,4 @@
-"""The problem that a search tunes: an oracle, the arguments and the target, all picklable."""
+"""The problem that a search tunes: the test oracle, the arguments and the target, all picklable."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class Problem:
     args: tuple[Any, ...]  # scalars, the caller's arrays in NumPy, and specs
     target: Target
     misaligned: frozenset[str] = frozenset()  # the inputs that start off a 16-byte boundary on a GPU
-    most_kinds: int | None = None  # of input to check on, where a smaller problem has had them all
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # lets a worker see that it has this one
+    most_kinds: int | None = None  # how many kinds of test input to use, or None for all
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # the key under which workers cache it
 
     @classmethod
     def of(cls, tunable: Tunable, target: Target) -> Problem:
@@ -94,7 +94,7 @@ class Problem:
         return replace(self, most_kinds=kinds, token=uuid.uuid4().hex)
 
     def shrunk(self, tunable: Tunable, work: int, elements: int) -> Problem | None:
-        """The same problem at the largest size within `work` iterations and `elements`, if any is."""
+        """The largest smaller problem within `work` loop iterations and `elements` elements, or None."""
         extents = [extent for param in self.signature.inputs for extent in self.arrays[param.name].shape]
         size = 2 ** max([*extents, 1]).bit_length()
         while (size := size // 2) >= SMALLEST_SIZE:
@@ -109,6 +109,6 @@ class Problem:
 
 
 def _shrunk(array: Any, size: int) -> Spec:
-    """Cut each dimension to `size` plus its remainder, so that tiles that left a tail still leave one."""
+    """Cut each dimension to `size` plus its remainder, so that partial tiles stay partial."""
     shape = tuple([min(extent, size + extent % size) for extent in array.shape])
     return Spec(shape, ir.as_dtype(array.dtype))

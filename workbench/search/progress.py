@@ -21,7 +21,7 @@ def show_progress(
     trials: Collection[Trial],
     baseline: Callable[[], Trial | None] = lambda: None,
 ) -> Iterator[Show | None]:
-    """Gives a function to call after each trial has been added to `trials`. The baseline may come later."""
+    """Yield a callback that updates the display after a trial is added to `trials`, or None if unwanted."""
 
     def draw() -> bytes:
         from workbench.search.plots import SearchPlots

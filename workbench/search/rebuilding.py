@@ -21,9 +21,9 @@ class Rebuilder:
     space: Space | None
 
     def nearest(self, trial: Trial) -> Candidate | None:
-        """The trial's own kernel if its steps or its knobs still give it, else what its steps give today.
+        """Rebuild a trial's exact kernel from its steps or knobs, or else the kernel that they give today.
 
-        It is None if that takes a space and there is none, and raises wb.Error if the steps are now illegal.
+        Returns None if the trial needs its space and none was given. Raises wb.Error for illegal steps.
         """
         tunable, target = self.tunable, self.target
         if trial.number < 0 and trial.needs_space:  # a default that has no steps
@@ -50,7 +50,7 @@ class Rebuilder:
         return by_steps
 
     def exact(self, trial: Trial) -> Kernel:
-        """The very kernel that a trial verified."""
+        """Rebuild a trial's kernel, and raise ArgumentError unless its CUDA is what the trial verified."""
         with suppress(Error):
             if (candidate := self.nearest(trial)) and candidate.digest == trial.digest:
                 return candidate.kernel

@@ -78,7 +78,7 @@ def replay(
     on_trial: Callable[[Trial], object] | None = None,
     stop: threading.Event | None = None,
 ) -> SearchResult:
-    """Search recorded measurements as `wb.tune` searches a GPU: a time is seen only by spending a trial.
+    """Run the search of `wb.tune` on recorded measurements: each trial looks up one row's time.
 
     `table` is a DataFrame or the path of a CSV file, with a column for each knob and `time_ms`, which is
     empty where a run failed. A `predicted_ms` column stands in for the cost model. `decimal`, "." or ",", is

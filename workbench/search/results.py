@@ -136,17 +136,17 @@ class SearchResult:
 
     @property
     def rejected(self) -> pd.DataFrame:
-        """The configurations that cost no trial, each with the reason as its status."""
+        """The illegal and duplicate configurations, which got no trial. The status gives the reason."""
         frame = table_cells.knob_frame([rejection.point.config for rejection in self.rejections])
         return frame.assign(status=[rejection.reason for rejection in self.rejections])
 
     def leaders(self, count: int) -> pd.DataFrame:
-        """The fastest rows of `frame`, among those that could win."""
+        """The `count` fastest rows of `frame`, without those of earlier versions or that now fail."""
         could_win = [not trial.dated and trial.digest not in self.passed_over for trial in self.trials]
         return self.frame.loc[could_win].sort_values("time_ms", kind="stable").head(count)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write the table for `wb.replay`, or for a spreadsheet, which will take no text for a formula."""
+        """Write the table for `wb.replay` or a spreadsheet. Text that looks like a formula is escaped."""
         table_cells.write_csv(self.frame, path, [(trial.config, trial.labels) for trial in self.trials])
 
     def plot(self) -> Figure:
@@ -226,7 +226,7 @@ class Result(SearchResult):
 
 
 def require_a_valid_trial(result: SearchResult) -> None:
-    """Raise if a search ended by itself and found nothing that works. One cut short is no error."""
+    """Raise if no trial is valid, unless the search was ended by its timeout, stop event or Ctrl-C."""
     trials, rejections = result.trials, result.rejections
     if result.fastest or result.ending not in _NATURAL_ENDINGS:
         return

@@ -46,7 +46,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trial:
-    """One row of a result."""
+    """One evaluated candidate, with its knobs, status and time. It is one row of a result."""
 
     number: int
     config: dict[str, Any]
@@ -60,7 +60,7 @@ class Trial:
     needs_space: bool = field(default=False, repr=False)
     checks: int = field(default=0, repr=False)  # the CHECKS that it ran under, or 0 if not all of them
     data: str = field(default="", repr=False)
-    dated: str = field(default="", repr=False)  # a date, if a version older than its search's measured it
+    dated: str = field(default="", repr=False)  # the date it was measured, if by an earlier version
 
     @classmethod
     def of(cls, candidate: Candidate, outcome: Outcome, predicted_ms: float | None) -> Trial:

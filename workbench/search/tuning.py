@@ -229,7 +229,7 @@ class _Tuning:
         return Trial(-1, {}, candidate.timeout_status, None) if candidate.timeout_status else candidate
 
     def _open_search(self, default: Candidate | Trial) -> Search:
-        """Set up the space, the store with the earlier trials that still hold, and the search loop."""
+        """Set up the space, the store with the earlier trials that are still valid, and the search loop."""
         evaluator, kind = self.evaluator, "derived" if self.space is None else "own"
         if self.space is None:
             self.space = self.limits.run_setup(lambda: self.tunable.derived_space(self.target))
@@ -282,6 +282,7 @@ class _Tuning:
         store.release("baseline")
 
     def _try_default(self, search: Search, default: Candidate) -> None:
+        """Run the default schedule's trial and set `baseline`. The sampler works ahead in the meantime."""
         running, predicted = self.evaluator.submit(default, None), self.evaluator.predict(default)
         running.add_done_callback(lambda _: setattr(self.limits, "needs_a_result", False))
         try:

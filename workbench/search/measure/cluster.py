@@ -23,7 +23,7 @@ from workbench.search.stopping.timeouts import SHORTEST_SETUP_S, T
 from workbench.targets import Target
 
 TRIALS_PER_GPU = 2  # one runs while the other compiles
-ATTEMPTS = 3  # a trial that loses this many workers is taken to be the cause
+ATTEMPTS = 3  # a trial during which this many workers are lost is recorded as crashed
 POLL_S = 0.2
 PHASES = 4  # of a trial on a worker: compiling, starting its process, the test inputs, and the run
 FETCH_S = 10  # a worker may be lost after its trial has ended, and take the answer with it
@@ -52,7 +52,7 @@ def visible_gpus() -> list[ClusterGpu]:
 def assign_gpus(
     seen: dict[str, list[ClusterGpu]], target: Target, taken: dict[str, ClusterGpu]
 ) -> dict[str, ClusterGpu]:
-    """Give as many workers as possible a GPU of their own, of the target's model. Those `taken` stay."""
+    """Give workers distinct GPUs of the target's model, keeping the assignments in `taken`."""
     assigned = {worker: gpu for worker, gpu in taken.items() if worker in seen}
     for worker in sorted(seen.keys() - assigned.keys(), key=lambda worker: (len(seen[worker]), worker)):
         used = {gpu.bus for gpu in assigned.values()}
@@ -147,7 +147,7 @@ class DaskExecutor:
         return submit(partial(_call_remotely, function, device, job.timeout_s, args), self._problems[key])
 
     def _wait(self, worker: str, job: Job, future: Any) -> Any:
-        """The result of a Dask future, unless its worker is lost or silent, or the job is cancelled."""
+        """Wait for a Dask future. Raises if its worker is lost or unresponsive, or the job is cancelled."""
         from distributed import KilledWorker
 
         # Polling `result` would abort, again and again, a transfer that takes longer than one poll.

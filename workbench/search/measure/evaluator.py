@@ -69,7 +69,7 @@ class Evaluator:
     def describe_checks(self, earlier: str = "") -> str:
         """Say how candidates are checked, for `result.checked`.
 
-        Only a trial shows which inputs the program accepts, so until there is one an `earlier` report stands.
+        Until a trial has shown which inputs the program accepts, the `earlier` text is returned, if given.
         """
         if earlier and not self._refusals:
             return earlier
@@ -84,7 +84,7 @@ class Evaluator:
         return text + f"; the times are of the variant for a misaligned {misaligned}" * bool(misaligned)
 
     def _run_phase(self, name: str, point: SpacePoint, work: Callable[[], T]) -> T:
-        """Run a phase. A bug that it meets becomes a warning and a wb.Error, so that the search goes on."""
+        """Run a phase under its timeout. An unexpected exception becomes a warning and a wb.Error."""
         try:
             return self.limits.run_phase(name, work)
         except Error:
@@ -94,7 +94,7 @@ class Evaluator:
             raise Error("evaluate", describe(point.labels), f"it meets a bug, {bug!r}") from bug
 
     def lower(self, point: SpacePoint) -> Candidate:
-        """`candidate_of` under the timeout, past which the candidate has a status and no kernel."""
+        """Lower a configuration. On a timeout, the candidate has a `timeout_status` and no kernel."""
         digest = digest_of("timed out", point.labels)
         if point.labels and digest in self._timed_out:
             return replace(self._timed_out[digest], point=point)
@@ -109,7 +109,7 @@ class Evaluator:
             return self._timed_out[digest]
 
     def prepare(self, point: SpacePoint) -> Candidate:
-        """`lower`, except that steps seen before give their earlier digest, and no kernel, at no cost."""
+        """`lower` with a cache: a schedule seen before gets its earlier digest, and no kernel."""
         if point.error or not (steps := self.tunable.cache_key(point.returned)):
             return self.lower(point)
         if earlier := self._lowered.get(steps):
@@ -151,7 +151,7 @@ class Evaluator:
         return BackgroundCall(lambda: replace(self._run(candidate, best_ms), data=self.data_checksum))
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
-        """Time the finalists again, by digest. If that fails it gives none, and their first times stand."""
+        """The finalists' new times by digest, or an empty dict if timing them fails."""
         with suppress(workers.TrialFailure):
             stripped = {digest: self._for_worker(kernel) for digest, kernel in kernels.items()}
             call = BackgroundCall(lambda: self.executor.call(workers.retime_finalists, self._job, stripped))
@@ -159,7 +159,7 @@ class Evaluator:
         return {}
 
     def _for_worker(self, kernel: Kernel) -> Kernel:
-        """The variant that the problem's arrays run. It is lowered here, since a worker gets no passes."""
+        """The kernel to send to a worker. A variant for misaligned arrays is lowered here, beforehand."""
         try:
             if misaligned := self.problem.misaligned:
                 kernel = self._job.run_phase("lowering", partial(kernel.variant_for_misaligned, misaligned))

@@ -12,8 +12,8 @@ from workbench.runtime.verify.inputs import OWN_INPUTS
 from workbench.search.problems import Problem
 from workbench.wording import listed
 
-MAX_WHOLE_WORK = 2**23  # beyond it, neither the simulator nor the reference does all elements for each trial
-MAX_WHOLE_OUTPUT = 2**18  # the same for the number of output elements, on a GPU
+MAX_WHOLE_WORK = 2**23  # loop iterations; a larger problem is simulated and checked only in samples
+MAX_WHOLE_OUTPUT = 2**18  # elements; on a GPU, the reference computes only a sample of a larger output
 SAMPLE_SIZES = (256, 2**14)  # the fewest and the most elements in a sample of the reference
 
 Refusals = Mapping[str, frozenset[str]]  # the kinds of input that the program refused, by the problem's token
@@ -34,7 +34,7 @@ def kinds_for(problem: Problem) -> list[str]:
 
 
 def make_test_input(problem: Problem, kind: str) -> TestInput | None:
-    """Generate one kind of test input, or return None if the program refuses it."""
+    """Generate one kind of test input, or return None if it is not valid for the program."""
     oracle = problem.oracle
     sample = SAMPLE_SIZES[0] if samples_blocks(problem, kind) else sample_size(problem)
     if kind == OWN_INPUTS:
@@ -65,7 +65,7 @@ def kinds_run(problem: Problem, refusals: Refusals) -> list[str]:
 
 
 def describe_checks(problem: Problem, refusals: Refusals) -> str:
-    """Say on which inputs and elements results are compared. It is empty if the program refuses all."""
+    """Say on which inputs and elements results are compared. It is empty if no test input is valid."""
     if not (kinds := kinds_run(problem, refusals)):
         return ""
     sampled = [kind for kind in kinds if samples_blocks(problem, kind)]

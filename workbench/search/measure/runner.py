@@ -20,7 +20,7 @@ from workbench.search.trials import UNCHECKED, Outcome
 
 SLOW_FACTOR = 1.5  # a kernel that takes this many times the best time cannot win
 TRIAL_BUDGET_MS = 50  # for the timed runs of one trial
-RETIMING_RUNS, RETIMING_PRECISION = 20, 0.002  # the least runs of a finalist, and its median's relative error
+RETIMING_RUNS, RETIMING_PRECISION = 20, 0.002  # a finalist's minimum runs, and its median's relative error
 HOST_BYTES = 2**30  # for the test inputs that the simulator keeps
 
 
@@ -94,7 +94,7 @@ class BenchmarkRunner:
         if not self.problem.target.simulated and self.test_inputs:
             outcome = self._time(kernel)
         # Generating an input takes far longer than running on it, so a kernel that cannot win skips that.
-        # Only a recorded time shows that it cannot: this runner's own best may belong to no row.
+        # Use the search's best time here: this runner's best may be from a trial that was never recorded.
         if self._unkept and (outcome.time_ms or 0) > SLOW_FACTOR * best_ms:
             outcome = replace(outcome, is_partly_checked=True)
         else:
@@ -127,7 +127,7 @@ class BenchmarkRunner:
     def _guarded_copies(
         self, test_input: TestInput
     ) -> tuple[list[Any], tuple[Any, ...], dict[str, GuardedArray]]:
-        """Put copies of the inputs and poisoned outputs between guard zones: `args`, `out`, and both."""
+        """Copy the inputs, and poison the outputs, between guard zones. Gives `args`, `out`, all by name."""
         guarded = {
             name: GuardedArray(self.xp, spec.shape, spec.dtype.numpy, name in self.problem.misaligned)
             for name, spec in self.problem.arrays.items()
@@ -162,7 +162,7 @@ class BenchmarkRunner:
             yield name, run
 
     def _run_between_guards(self, kernel: Kernel, test_input: TestInput, keep: bool) -> _Run:
-        """Run the whole kernel, and see that it wrote to nothing but its results and workspaces."""
+        """Run the whole kernel, check the guard zones and inputs for stray writes, and compare results."""
         args, out, guarded = self._guarded_copies(test_input)
         results = {result.name: guarded[result.name] for result in self.signature.results}
 
@@ -184,7 +184,7 @@ class BenchmarkRunner:
         return _Run(self._compare(test_input, outputs), [output.bytes for output in outputs if keep])
 
     def _compare(self, test_input: TestInput, outputs: list[GuardedArray]) -> Comparison:
-        """Compare with the reference. If that is only a sample, extend it to the most suspect elements."""
+        """Compare with the reference. If that is only a sample, also check the `_suspects`."""
         trusted = self._trusted.get(test_input.name)
         if trusted and all(output.holds(other) for output, other in zip(outputs, trusted.outputs)):
             return trusted.comparison
@@ -196,7 +196,7 @@ class BenchmarkRunner:
         return comparison
 
     def _suspects(self, test_input: TestInput, outputs: list[GuardedArray]) -> dict[str, list[Any]]:
-        """For each output, the indices of its first unwritten element and of the furthest from `_trusted`."""
+        """Per output, the first unwritten element and the one furthest from the first passing kernel's."""
         suspects, trusted = {}, self._trusted.get(test_input.name)
         for number, (output, expected) in enumerate(zip(outputs, test_input.expected.outputs)):
             positions = [first] if (first := output.first_poisoned()) is not None else []

@@ -12,7 +12,7 @@ from workbench.search.problems import MAX_DATA_BYTES, Problem
 from workbench.search.trials import OK, UNCHECKED, Candidate, Outcome
 from workbench.search.tunables.tunable import Tunable
 
-# The most loop iterations and array elements of a small problem: for any candidate, and for one that leads.
+# The most loop iterations and elements of a small problem: for any candidate, and for the best so far.
 QUICK_CHECK = (2**19, 2**20)
 THOROUGH_CHECK = (2**25, 2**21)
 BRIEF_KINDS = 3  # of test input, for a candidate that cannot win
@@ -23,8 +23,8 @@ RunTrial = Callable[[Kernel, Problem], Outcome]
 class SmallProblems:
     """Reduced forms of a large problem, and the choice of those that a candidate is simulated on.
 
-    Most candidates run on `brief`: a small size, with a few kinds of test input. One that leads, or has the
-    user's own passes, runs on `quick` (every kind) and then in sampled blocks on `full` or `middle` size.
+    Most candidates run on `brief`: a small size with few kinds of test input. The best so far, or one with
+    custom passes, runs on `quick` (every kind) and then in sampled blocks on `full` or `middle` size.
     """
 
     def __init__(self, job: Job, tunable: Tunable) -> None:
@@ -60,7 +60,7 @@ class SmallProblems:
         return f"{text}, {checks}; {large}, and was only profiled"
 
     def check(self, candidate: Candidate, leads: bool, run: RunTrial) -> Outcome:
-        """Run the checks that a candidate needs. The outcome is "ok" only if its values were compared."""
+        """Run the checks that a candidate needs. `leads` is whether it may be the fastest so far."""
         kernel = candidate.kernel
         if fault := self.tunable.fault_at_full_size(kernel):
             return Outcome(fault)

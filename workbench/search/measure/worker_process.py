@@ -1,6 +1,6 @@
 """The worker's main program, which answers pickled requests from its parent over standard input and output.
 
-Being a program of its own, it never imports the user's script, which so needs no `__main__` guard. It reads
+It never imports the user's script, so that script needs no `__main__` guard. It reads
 only between requests: on Windows, loading NumPy hangs if another thread is reading standard input.
 """
 
@@ -15,7 +15,7 @@ _PARENT_POLL_S = 0.2
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
-    """Write a message. The outer pickle only frames it, so one that fails to load spoils no other."""
+    """Write a message, framed by an outer pickle so that a bad payload cannot corrupt the stream."""
     pickle.dump(message, pipe)
     pipe.flush()
 

@@ -132,7 +132,7 @@ class Worker:
         self._exchange(job, "starting the worker", "ping")
 
     def _load(self, job: Job, retry: bool = True) -> None:
-        """Have the process make the test inputs. A failure would meet all candidates, so ends the search."""
+        """Have the process make the test inputs. A failure is no candidate's fault, so raises SetupError."""
         job = replace(job, timeout_s=max(job.timeout_s, SHORTEST_SETUP_S))
         try:
             if not self._process:

@@ -33,7 +33,7 @@ class SamplerParameters:
         self._categories: dict[str, _GrowingChoices | None] = {}  # None for integers
 
     def distribution(self, knob: Knob) -> BaseDistribution | None:
-        """None if the name was first an integer parameter and now cannot be, or has too many choices."""
+        """The knob's distribution. None if it has too many choices, or was integers and no longer is."""
         is_range = isinstance(knob.labels, range)
         if knob.name not in self._categories:
             is_integers = is_range or (len(knob.labels) > FEW_CHOICES and _int_distribution(knob))
@@ -105,7 +105,7 @@ class _GrowingChoices(CategoricalDistribution):
 
 
 def _without_type(label: Any) -> Any:
-    """Turn "1 (int)" into 1. Which of 1 and True gets the suffix varies with the other choices on offer."""
+    """Turn "1 (int)" into 1, since whether a label has that suffix depends on the other choices."""
     is_typed = isinstance(label, str) and label.endswith(("(bool)", "(int)", "(float)"))
     return unlabelled(label) if is_typed else label
 

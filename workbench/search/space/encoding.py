@@ -12,7 +12,7 @@ Array = np.ndarray[Any, Any]
 Codes = Array  # a row for each configuration, a column for each knob; 0 where it is not asked
 Includes = Callable[[str], bool]  # whether the knob of this name is part of the features
 
-MANY = 6  # a knob with more numbers than this may favour the round ones among them
+MANY = 6  # among more integer choices than this, powers of two are treated as special
 MAX_UNORDERED = 16  # more names than this get one coordinate and not one-hot ones, to keep features few
 STRIDES = (0.05, 0.5, 3.0)  # standard deviations of a mutation's step in the logarithm of a number
 SAMPLE_STEPS = 32  # even steps in the sample of a long range
@@ -40,7 +40,7 @@ class Encoding:
                 self._tables.pop(name, None)
 
     def refine(self, name: str, labels: Sequence[Label], tried: Label) -> None:
-        """Make the sample of a long range finer round a number that was tried."""
+        """Add codes for the neighbours of a tried number, in a long range that is only sampled."""
         if isinstance(labels, range) and isinstance(tried, int) and len(labels) > FEW_CHOICES:
             self.learn(name, _neighbours(labels, labels.index(tried)))
 
@@ -67,7 +67,7 @@ class Encoding:
         return self.features(self.encode(configs), includes)
 
     def mutated(self, rows: Codes, rng: np.random.Generator) -> Codes:
-        """Random codes for each row. In knobs of many integers, every other row gets a nearby number."""
+        """Random codes for each row. In every other row, knobs of many integers move to a nearby value."""
         counts = np.array([len(known) for known in self.codes.values()], int)
         drawn = rng.integers(1, counts + 1, rows.shape)
         for column, labels in enumerate(self._labels[name] for name in self.codes):
@@ -81,7 +81,7 @@ class Encoding:
         return drawn
 
     def roundness(self, rows: Codes) -> Array:
-        """How many knobs are a power of two, among those that offer many other numbers too."""
+        """For each row, how many knobs are set to a power of two, of those that offer other sizes too."""
         total = np.zeros(len(rows))
         for known, column in zip(self.codes.values(), rows.T):
             if (sizes := _many_sizes(list(known))) is not None:
@@ -112,10 +112,10 @@ def _many_sizes(labels: list[Label]) -> Array | None:
 
 
 def _coordinates(labels: list[Label], is_sample: bool) -> Array:
-    """A row of coordinates for each code of one knob. Code 0, not asked, sits in the middle."""
+    """The feature vector of each code of one knob. Code 0, for an unused knob, gets the mean."""
     count = len(labels)
     are_numbers = all(isinstance(label, int | float) for label in labels)
-    if are_numbers and is_sample:  # its ranks would say more about where the search has been
+    if are_numbers and is_sample:  # ranks would be skewed, as the sample is denser near tried values
         offsets = np.array(labels, float) - min(np.array(labels, float))
         table = np.column_stack([offsets / offsets.max(), np.log1p(offsets) / np.log1p(offsets.max())])
     elif are_numbers:

@@ -102,7 +102,7 @@ class _Integers(Mapping[Label, Any]):
 
 @dataclass(frozen=True)
 class SpacePoint:
-    """One configuration and what it builds. An illegal one has the error, and the knobs until then."""
+    """One configuration and what the space returned for it, or its error and the knobs chosen before that."""
 
     knobs: dict[str, Knob]
     labels: Labels
@@ -156,7 +156,7 @@ def run_space(space: Space, base: Any, choose: Callable[[Knob], Label]) -> Space
 
 
 def checked_space(space: Any, check_build: Callable[[Any], None]) -> Space:
-    """A user's space, which raises MalformedSpace if it is none. `check_build` sees what it returns."""
+    """Wrap a user's space to raise MalformedSpace if it cannot be called, and to `check_build` its result."""
 
     def checked(base: Any, knob: Callable[..., Any]) -> Any:
         try:
@@ -215,5 +215,5 @@ def _are_scalars_of_one_type(values: Sequence[Any]) -> bool:
 
 @lru_cache(maxsize=32)
 def _shared_knob(name: str, choices: tuple[Any, ...], default: Any, *cache_key: Any) -> Knob:
-    """One Knob for all runs that ask for a long list. `cache_key` tells 1 from 1.0, and 0.0 from -0.0."""
+    """A cached Knob for a long list of choices. `cache_key` tells 1 from 1.0, and 0.0 from -0.0."""
     return Knob(name, choices, default)

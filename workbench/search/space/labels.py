@@ -1,7 +1,7 @@
 """Labels: the JSON scalars that stand for a knob's choices (any objects) in Optuna and in files.
 
 A label is the same in every process. Python calls 1, 1.0 and True equal, but a space may tell them apart, so
-`==` never decides alone here.
+choices are compared by type and text as well as by `==`.
 """
 
 import ast
@@ -21,7 +21,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TYPED = re.compile(r"(\S+) \((bool|u?int|float)\d*\)")
 _WORDS = {"None": None, "True": True, "TRUE": True, "False": False, "FALSE": False}
 _WORDS_FOR_FLOATS = ("nan", "inf", "-inf")
-_DEPTH = 4  # of the objects within objects that a fingerprint looks into
+_DEPTH = 4  # how deep `identifying_text` looks into nested objects
 
 
 def label_of(value: Any) -> Label:
@@ -59,7 +59,7 @@ def labelled(choices: Sequence[Any]) -> dict[Label, Any]:
 
 
 def unlabelled(label: Label) -> Any:
-    """The number in a label such as "1 (int)", for where the space is not at hand to give the choice."""
+    """The number in a label such as "1 (int)". Any other label is returned as it is."""
     typed = isinstance(label, str) and _TYPED.fullmatch(label)
     return value_of(typed[1]) if typed else label
 

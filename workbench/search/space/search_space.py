@@ -49,7 +49,7 @@ class SearchSpace(Protocol):
         """Configurations worth scoring, many near the fastest ones (`leaders`). Some may not exist."""
 
     def complete(self, guess: Labels) -> Labels | None:
-        """Add the knobs that a guess lacks, and leave it unseen. None if a choice is not on offer."""
+        """Fill in a guess's missing knobs, without marking it seen. None if a choice is not offered."""
 
 
 @dataclass
@@ -76,7 +76,7 @@ class KnobSearchSpace:
         return self.mark_seen(self.peek(choose))
 
     def peek(self, choose: Choose) -> SpacePoint:
-        """Run the space, and leave the configuration unseen. A slow run's error is a PhaseTimeout."""
+        """Run the space without marking the configuration seen. A timeout becomes the point's error."""
         knobs: dict[str, Knob] = {}
         labels: Labels = {}
         is_abandoned = False
@@ -178,7 +178,7 @@ class KnobSearchSpace:
 
 
 class _RuledOut(BaseException):
-    """Ends a run of a space. It is no Exception, so that the user's code does not catch it."""
+    """Aborts a run of a space. As a BaseException, it passes through the user's `except Exception`."""
 
 
 class TableSearchSpace:

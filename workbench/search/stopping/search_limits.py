@@ -73,7 +73,7 @@ class SearchLimits:
         return run_phase(work, name, self.trial_timeout, self.check)
 
     def run_setup(self, work: Callable[[], T]) -> T:
-        """Run work that belongs to no candidate. Only the end of the search cuts it short."""
+        """Run setup work with no timeout of its own. It is abandoned only if the search ends."""
         return run_phase(work, "", math.inf, self.check)
 
     def wait(self, call: BackgroundCall[T]) -> T:
@@ -117,7 +117,7 @@ class SearchLimits:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Let the first Ctrl-C raise at once. It is for the user's callbacks, which do not poll `check`."""
+        """Within this block the first Ctrl-C raises at once, for user callbacks that do not poll `check`."""
         self._is_interruptible = True
         try:
             yield

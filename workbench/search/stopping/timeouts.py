@@ -23,7 +23,7 @@ T = TypeVar("T")
 CancelCheck = Callable[[], object]  # polled during a wait; it raises if the result is no longer wanted
 
 POLL_S = 0.05
-# Floors under `trial_timeout`. Some time goes to work that is not the candidate's: imports and garbage
+# Lower bounds on timeouts. Some time goes to work that is not the candidate's: imports and garbage
 # collection in this process, and a worker's start and test inputs.
 SHORTEST_PHASE_S = 1.0
 SHORTEST_SETUP_S = 10.0

@@ -59,9 +59,9 @@ class StudyKey:
         space: str = "",
         misaligned: Iterable[str] = (),
     ) -> StudyKey:
-        """Today's key, for a tunable's `identity`."""
+        """The key under which this version stores a study. `identity` is a `Tunable.identity`."""
         device = _device(target.name, target.capability, target.simulated)
-        device += "".join(f", misaligned {name}" for name in sorted(misaligned))  # those run other variants
+        device += "".join(f", misaligned {name}" for name in sorted(misaligned))  # they run other CUDA
         generator = generator_version(target.simulated)
         return cls(*identity, device, space, generator, repr(target), nvrtc)
 
@@ -103,7 +103,7 @@ class StudyKey:
         return self if _is_an_edit(nearest, self.program) else replace(self, program=nearest)
 
     def is_as_new_as(self, today: StudyKey) -> bool:
-        """Whether this study's times can be ranked with today's. A machine may have no NVRTC to compare."""
+        """Whether this study has today's code generator, target and NVRTC (if any), so its times compare."""
         same = (self.generator, self.target) == (today.generator, today.target)
         return same and today.nvrtc in ("", self.nvrtc)
 

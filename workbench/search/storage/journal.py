@@ -1,4 +1,4 @@
-"""The file that trials are kept in: an Optuna journal, guarded against crashes and mistakes.
+"""The file that stores trials: an Optuna journal that survives crashes and detects corruption.
 
 It holds one JSON record a line. The first gives the version of the format, and each of ours ends with a
 checksum. Optuna's own file backend has neither, and its lock file outlives a killed process. The locks here
@@ -80,7 +80,7 @@ class Journal(BaseJournalBackend):
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         with self._reporting_os_errors(), self.locked():
             if self._read():
-                # Writers hold the lock, so this record's writer is dead. Nobody has been told of its trial.
+                # Writers hold the lock, so the partial record's writer died before reporting its trial.
                 warnings.warn(f"{self.path} ended in a half-written record, which was dropped.", stacklevel=2)
                 os.truncate(self.path, self._read_bytes)
             self._write(logs)
@@ -103,7 +103,7 @@ class Journal(BaseJournalBackend):
                 del self._claims[name]
 
     def release_all(self) -> None:
-        """Give up every claim, and the lock. It never waits, and so leaves their files to the next search."""
+        """Release every claim and the lock without waiting. The next search deletes the claims' files."""
         for lock in (*self._claims.values(), self._lock):
             lock.release(force=True)
         self._claims = {}

@@ -45,7 +45,7 @@ class ReusedTrial:
 class Resumption:
     """Compares the stored trials of a program and a device, from any space, with what the code gives today.
 
-    A trial counts only if its CUDA is the same, so a study of another program that prints alike does no harm.
+    A trial is reused only if its CUDA is the same, so another program with the same text is not mixed in.
     """
 
     journal: Journal
@@ -54,7 +54,7 @@ class Resumption:
     run_space: Callable[[Choose], SpacePoint]
     reused: dict[str, ReusedTrial] = field(default_factory=dict)  # by digest
     baseline: Trial | None = None
-    to_repeat: list[Labels] = field(default_factory=list)  # what is worth a new trial, the fastest first
+    to_repeat: list[Labels] = field(default_factory=list)  # configurations to run again, the fastest first
 
     def __post_init__(self) -> None:
         key, stored = self.key, StoredStudy.all_in(self.journal)
@@ -86,7 +86,7 @@ class Resumption:
 
     @property
     def trusted_trials(self) -> list[Trial]:
-        """The trials to report if `run` is cut short, less those that would win on outdated checks."""
+        """The trials to report if `run` is cut short, without any that would win on outdated checks."""
         trials = [reused.trial for reused in self.reused.values() if self._has_same_data(reused.trial)]
         best = min((trial.cost for trial in trials if trial.checks >= CHECKS), default=math.inf)
         trials = [trial for trial in trials if trial.checks >= CHECKS or trial.cost > best]
@@ -106,7 +106,7 @@ class Resumption:
         return store
 
     def _study_name(self) -> str:
-        """The first name that is free, or whose trials all still hold. Concurrent searches agree on it."""
+        """The first study name that is unused, or whose trials are all still valid."""
         names = (f"{self.evaluator.tunable.name}-{studies.digest_of(self.key, number)}" for number in count())
         return next(name for name in names if name not in self._by_name or self._holds(self._by_name[name]))
 
@@ -132,7 +132,7 @@ class Resumption:
     def _reuse(
         self, study: StoredStudy, is_current: bool, trial: Trial, distributions: Distributions
     ) -> bool:
-        """Add a trial to `reused` if it is still valid. False means that its knobs should be run again."""
+        """Add a trial to `reused` if it is still valid. Returns False if its knobs need a new trial."""
         is_derived = study.is_derived and self.key.space == "derived"
         point = self.run_space(_choosing_stored(trial.labels, distributions))
         is_offered = point.labels == trial.labels
@@ -209,7 +209,7 @@ class Resumption:
 
 
 def _choosing_stored(labels: Labels, distributions: Distributions) -> Choose:
-    """Choose the stored labels. One that no choice has today, such as an address, goes by its position."""
+    """A chooser of the stored labels. A label that matches no choice today is mapped by its position."""
 
     def choose(knob: Knob) -> Label:
         stored = distributions.get(knob.name)

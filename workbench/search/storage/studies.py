@@ -104,7 +104,7 @@ class StoredStudy(_Study):
 
     @cached_property
     def is_derived(self) -> bool:
-        """Whether the space was derived. In version 0.1.0 that shows only by the default being row 0."""
+        """Whether the space was generated from the program. In 0.1.0, row 0 is then the default."""
         if self.key.space:
             return self.key.space == "derived"
         return bool(self.rows and self.baseline and self.rows[0][0].digest == self.baseline.digest)

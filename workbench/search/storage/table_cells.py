@@ -33,7 +33,7 @@ class NumberParser:
     def __init__(
         self, table: str, rows: Rows, knobs: Sequence[str], mark: str | None, separator: str
     ) -> None:
-        # Knobs have a say only if the times leave it open, since 1,2 may be a knob's name for a pair.
+        # Knob columns count only if the times do not show the mark, since a knob's 1,2 may be a pair.
         shown, doubt = ({mark: ""}, "") if mark else _decimal_marks(rows, _TIME_COLUMNS)
         if not shown:
             shown, knobs_doubt = _decimal_marks(rows, knobs)
@@ -41,7 +41,7 @@ class NumberParser:
         if len(shown) > 1:
             reason = f"its times mix decimal points and commas: {' and '.join(shown.values())}"
             raise ArgumentError("replay", table, reason, "write them all in one way")
-        # Where commas part the cells, a point is a decimal point.
+        # Where commas separate the cells, a point is a decimal point.
         if doubt and not shown and (separator not in ("", ",") or "," in doubt):
             reason = f"{doubt} may mark decimals or thousands"
             raise ArgumentError("replay", table, reason, 'pass decimal="." or decimal="," to wb.replay')
@@ -71,7 +71,7 @@ def _decimal_marks(rows: Rows, columns: Sequence[str]) -> tuple[dict[str, str], 
 
 
 def column_name(cell: str) -> str:
-    """Our name for a column such as "Time (ms)", a knob's name, or "" for row numbers."""
+    """The standard name for a header such as "Time (ms)", else the knob's name, or "" for row numbers."""
     if cell.startswith(GUARD):
         return cell.removeprefix(GUARD)
     plain = re.sub(r"[^a-z0-9]+", "_", cell.lower()).strip("_")
@@ -79,7 +79,7 @@ def column_name(cell: str) -> str:
 
 
 def is_gap(cells: Sequence[Any], column: str | None, is_text: bool) -> list[bool]:
-    """Which cells of a column are empty. None may be a knob's value, and so may NaN beside pd.NA."""
+    """Which cells of a column are empty. In a knob's column None is a value, as is NaN if gaps are pd.NA."""
     if is_text:
         return [cell is None or cell.strip() in ("", "NaN") for cell in cells]
     nan_is_value = column not in COLUMNS and any(cell is pd.NA for cell in cells)
@@ -139,7 +139,7 @@ def write_csv(
 
 
 def _cell(value: Any, label: Label = None) -> str:
-    """A value as text, guarded if a spreadsheet or `knob_value` would read a formula or another value."""
+    """A value as text, with a leading GUARD if it would be read as a formula or as another value."""
     text = value if type(value) is str else text_of(value, label)
     if isinstance(value, str):
         return text if is_bare(text) and not _NEEDS_GUARD.match(text) else GUARD + text

@@ -144,14 +144,14 @@ class _TableReader:
         return TimingTable(self.name, self.knobs, rows, sources[0] if sources else "", choices)
 
     def _is_layout(self, row: Cells) -> bool:
-        """Whether a row is blank, the header again, the unit, or a sentence or a rule that stands alone."""
+        """Whether a row holds no data: it is blank, a repeated header, a unit, a title or a ruled line."""
         if len(row) == 1 < len(self.knobs) and self.is_text and "time_ms" not in row:
             return bool(re.search(r"[^\W\d]{2}\W* |^\W{3,}$", *row.values()))
         time = row.get("time_ms")
         return not row or (isinstance(time, str) and bool(_UNIT.fullmatch(time)))
 
     def _is_total(self, where: str, row: Cells) -> bool:
-        """Whether a row adds up the others. One that may be a summary or a configuration is refused."""
+        """Whether a row is the total of the others. Raises if it could be a summary or a configuration."""
         filled = [name for name in self.knobs if name in row]
         word = row[filled[0]].lower() if filled and self.is_text else ""
         if "status" in row or not self.is_text or (filled and not _SUMMARY.fullmatch(word)):

@@ -16,22 +16,22 @@ MAX_FRUITLESS = 1000
 
 @dataclass(frozen=True)
 class Rejection:
-    """A configuration that costs no trial: it is illegal, or gives the same code as its `twin`."""
+    """A configuration that gets no trial: it is illegal, or generates the same code as an earlier one."""
 
     point: SpacePoint
     reason: str
     error: Error | None = None
-    twin: str = ""  # a digest
+    twin: str = ""  # the digest of that earlier one
 
 
 @dataclass(eq=False)
 class CandidatePool:
-    """Sorts configurations into `rejected` ones and candidates, which go `waiting`, `started`, `finished`."""
+    """Holds the `rejected` configurations, and candidates that are `waiting`, `started` or `finished`."""
 
     search_space: SearchSpace
     prepare: Callable[[SpacePoint], Candidate]  # lowers a configuration, or raises wb.Error
     predict: Callable[[Candidate], float | None] | None = None  # the cost model, in milliseconds
-    by_stage: Callable[[Candidate], Mapping[str, float]] | None = None  # its share for each launched tensor
+    by_stage: Callable[[Candidate], Mapping[str, float]] | None = None  # predicted time by tensor
 
     def __post_init__(self) -> None:
         self.rejected: dict[LabelsKey, Rejection] = {}
@@ -95,11 +95,11 @@ class CandidatePool:
         return self.started[digest]
 
     def exclude(self, trial: Trial) -> None:
-        """Take note of a stored kernel whose knobs the space no longer has, so that it is not tried again."""
+        """Record a trial that has no configuration in this space, so that its kernel is not tried again."""
         self._labels[trial.digest] = trial.labels
 
     def finish(self, trial: Trial) -> None:
-        """Take in a trial, be it this search's own, an earlier one's, or that of another process."""
+        """Record a finished trial, whether it is from this search, an earlier one or another process."""
         self.waiting.pop(trial.digest, None)
         self.started.pop(trial.digest, None)
         self.finished[trial.digest] = trial

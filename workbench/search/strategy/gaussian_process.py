@@ -19,7 +19,7 @@ from workbench.search.space.encoding import Array
 DECAY = 3.0  # configurations that differ in every knob have a correlation of about exp(-DECAY)
 MAX_POINTS = 150  # a fit takes cubic time, so a long search keeps its best points and a sample of the rest
 
-# In standard deviations of the scores that stand for the times' ranks.
+# In standard deviations of the normal scores of the times' ranks.
 RANK_NOISE = 0.3  # of measured times
 PREDICTED_RANK_NOISE = 0.1
 PESSIMISM = 0.7  # how much slower than the known points a wary prior expects the others to be
@@ -69,7 +69,7 @@ class ExponentialCovariance(Kernel):
 
 
 def _cubic_covariance(reach: float) -> Kernel:
-    """A polynomial kernel, as what counts is often a product of knobs, such as a block's threads.
+    """A cubic polynomial covariance, since time often depends on a product of knobs, such as block size.
 
     The points lie round the origin, at a squared distance of `reach` at most.
     """
@@ -136,9 +136,9 @@ def expected_improvement(best: float, mean: Array, deviation: Array) -> Array:
 
 
 def feasibility(useful: Array, useless: Array, unknown: Array, usual: float) -> Array:
-    """The chance that each unknown point is legal and new, by a vote in which near points count most.
+    """The chance that each unknown point is legal and new, by a distance-weighted vote of earlier points.
 
-    Far from all the voters, the chance is the `usual` one.
+    `useful` points became candidates and `useless` ones were rejected. Far from both, the chance is `usual`.
     """
     distances = (cdist(unknown, points, "cityblock") for points in (useful, useless))
     votes = [np.exp(-VOTE_DECAY * distance).sum(axis=1) for distance in distances]

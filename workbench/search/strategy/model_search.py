@@ -20,9 +20,9 @@ from workbench.search.strategy.surrogate import Surrogate, Timed
 RANDOM_START = 16  # configurations before the first guess: random ones reach every branch of a space
 BATCH = 4  # predictions for each fit of the regression
 PATIENCE = 4.5  # predictions without a gain that end a survey, for each doubling of the space's size
-STUCK = 0.6  # of those, after which the survey looks for another region
-GAIN = 1.003  # the least speedup that counts as one
-REJECTED_COST = 0.05  # of a prediction
+STUCK = 0.6  # the fraction of that patience after which the survey explores globally
+GAIN = 1.003  # the least speedup that counts as a gain
+REJECTED_COST = 0.05  # the cost of a rejected configuration, in predictions
 
 
 @dataclass
@@ -52,13 +52,13 @@ class ModelSearch:
                 return
 
     def start(self) -> None:
-        """Draw configurations at random, until enough wait."""
+        """Draw random configurations until RANDOM_START candidates are waiting."""
         pool = self.pool
         while len(pool.waiting) < RANDOM_START and pool.can_grow and not self.is_late():
             pool.visit(pool.search_space.choose_unseen(self.rng))
 
     def survey(self, most: int) -> None:
-        """Search until the predicted times stop falling, or for about `most` predictions."""
+        """The search before the first trial: until predictions stop improving, or about `most` are made."""
         self.start()
         pool = self.pool
         limit = self._cost - len(pool.waiting) + most
@@ -90,7 +90,7 @@ class ModelSearch:
         return legal + REJECTED_COST * len(pool.rejected)
 
     def _stage_surrogates(self) -> dict[str, Surrogate]:
-        """A surrogate for each stage, if there are several and every knob is named after one. Else none."""
+        """A surrogate model per stage, if there are several stages and each knob's name starts with one."""
         stages = {frozenset(times) for _, times in self.pool.stage_times}
         if len(stages) != 1:
             return {}
@@ -105,7 +105,7 @@ class ModelSearch:
         return {stage: surrogate(stage) for stage in owners}
 
     def _discover_by_stage(self, stages: Mapping[str, Surrogate]) -> float:
-        """Try a guess for every stage in each prediction, and give the sum of the stages' best times."""
+        """Predict a batch that varies all stages at once, and return the sum of the stages' best times."""
         pool, before = self.pool, self._cost
         fastest = self._fastest_knobs(stages)
         guesses = [islice(model.guesses(self._times_of(stage)), BATCH) for stage, model in stages.items()]

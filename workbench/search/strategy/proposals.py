@@ -40,7 +40,7 @@ class Proposer:
         self._miss: NotOffered | None = None
 
     def propose(self) -> Candidate | None:
-        """Start a new candidate, unless none is left or the search is to stop."""
+        """The next candidate, marked as started. None if none is left or the search must stop."""
         pool, misses = self.pool, 0
         while not (pool.is_spent or self.is_done or self.should_stop()):
             if not pool.can_grow and misses > PATIENCE:
@@ -90,12 +90,12 @@ class Proposer:
         return digest
 
     def _ask_afresh(self) -> str | None:
-        """Ask with no history and only untried choices, so that all but fixed knobs are random."""
+        """Ask the sampler with an empty history, offering only choices that lead to unseen configurations."""
         pick = partial(self._pick, self._new_study().ask())
         return self._visit(self.pool.search_space.choose_unseen(self.rng, pick))
 
     def _pick(self, asked: optuna.Trial, knob: Knob, labels: Sequence[Label]) -> Label:
-        """Let the sampler draw one of these labels. One with fixed knobs may give another of the knob's."""
+        """Have the sampler draw one of `labels`. A sampler that fixes the knob may return another label."""
         distribution = SamplerParameters().distribution(Knob(knob.name, labels))
         assert distribution is not None
         study = asked.study
@@ -104,7 +104,7 @@ class Proposer:
         )
 
     def _draw(self, knob: Knob, sample: Callable[[], Any]) -> Label:
-        """Turn the value that `sample` draws into a label, and the sampler's complaints into our errors."""
+        """Turn the value that `sample` draws into a label, and the sampler's ValueError into a wb.Error."""
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".* is out of range")  # it says that the value will be used

@@ -43,8 +43,8 @@ class GuidedSampler(optuna.samplers.BaseSampler):
     """Chooses each trial in two steps, both by expected improvement.
 
     ModelSearch, which sees all times, measured or predicted, picks configurations for the cost model to rank.
-    Of those, a regression on the cost model's errors picks the one to measure: the best ranked, until an
-    error shows. Without a cost model, ModelSearch's pick is measured.
+    Of those, a regression on the cost model's errors picks the one to measure. Until a measurement differs
+    from its prediction, that is the best ranked. Without a cost model, ModelSearch's pick is measured.
     """
 
     pool: CandidatePool
@@ -93,7 +93,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         self._cutoff = math.inf
 
     def _rank_more(self) -> None:
-        """Add waiting candidates: by a survey the first time, and then a few for each trial."""
+        """Predict more candidates: a whole `ModelSearch.survey` the first time, then a few for each trial."""
         pool = self.pool
         if pool.predict and not self._has_surveyed:
             self._has_surveyed = True
@@ -108,7 +108,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             self._model_search.discover(min(goal - len(pool.waiting), BATCH))
 
     def _choose(self) -> Labels:
-        """The waiting candidate with the highest expected improvement, or else the least estimate."""
+        """The waiting candidate with the highest expected improvement; ties go to the lowest estimate."""
         self._rank_more()
         pool = self.pool
         digests = list(pool.waiting)
@@ -124,7 +124,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         return pool.waiting[digests[np.lexsort([mean, -gain])[0]]].point.labels
 
     def _known(self) -> Timed:
-        """The measured times, and then the estimates for the rest."""
+        """Each configuration with its time: measured if its trial has finished, and else estimated."""
         pending = self.pool.waiting | self.pool.started
         estimates = zip(pending.values(), np.exp(self._estimate(list(pending))[0]))
         measured = [(trial.labels, trial.cost) for trial in self.pool.finished.values()]

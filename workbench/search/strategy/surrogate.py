@@ -17,7 +17,7 @@ from workbench.search.strategy.candidate_pool import CandidatePool
 if TYPE_CHECKING:
     from workbench.search.strategy.gaussian_process import Prior
 
-INITIAL_DESIGN = 5  # configurations far from each other, before the regression takes over
+INITIAL_DESIGN = 5  # space-filling configurations that are chosen before the first fit
 LEADERS = 16  # the fastest configurations, whose neighbours are scored
 SHORTLIST = 400  # of the most promising guesses
 VOTERS = 200  # the latest configurations, useful or not, that give a guess its chance of being legal
@@ -63,7 +63,7 @@ class Surrogate:
         return {name: label for name, label in labels.items() if self.owns(name)}
 
     def guesses(self, known: Timed) -> Iterator[Labels]:
-        """Untried configurations that the space has, the most promising first."""
+        """Yield untried configurations that exist in the space, the most promising first."""
         runs = 0.0
         for guess in self._ranked(known):
             key = key_of(guess)

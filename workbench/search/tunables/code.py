@@ -31,7 +31,7 @@ def _require_kernel(build: Any) -> None:
 
 @dataclass(frozen=True)
 class _DefaultKernel:
-    """A kernel in the place of `against`, under the name that messages give it."""
+    """The default kernel as the reference function, for when the user gives no `against`."""
 
     kernel: Kernel
     __name__ = "the default kernel"
@@ -57,7 +57,7 @@ class TunableCode(Tunable):
 
     @cached_property
     def identity(self) -> tuple[str, str]:
-        """The signature and the reference. The code is left out, as each trial has the digest of its own."""
+        """Identify by signature and reference. The code is left out, as each trial stores its own digest."""
         reference = self.against or self.default(resolve_target("sim"))
         results = ", ".join(f"{result.name}: {result.text}" for result in self.signature.results)
         text = f"{self.name}({self.signature.params_text}) -> ({results}) at {self._sizes}"
@@ -81,7 +81,7 @@ class TunableCode(Tunable):
         return default.oracle(self._sizes, self.against or _DefaultKernel(default.for_worker()))
 
     def default(self, target: Target) -> Kernel:
-        """The kernel of the knobs' defaults or, if those are illegal, of the first legal seeded draw."""
+        """The kernel for the knobs' defaults or, if those are illegal, for a legal seeded random draw."""
         if target not in self._defaults:
             space, base, draw = self.space(target), self.base(target), random.Random(0)
             first = configure(space, base)

@@ -1,4 +1,4 @@
-"""A `Program` as something to tune: its builds are schedules, and its oracle is the reference."""
+"""A `Program` as something to tune: its space returns schedules, checked against the program's reference."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

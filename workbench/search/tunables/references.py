@@ -74,7 +74,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
-    """The values of a function's free names. Of a module, only the attribute that the function uses."""
+    """The values of a function's globals and closure variables. For a module, only the attribute used."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     for scope, name, accesses in free_names(function.__code__):
         if scope == "closure":

@@ -16,7 +16,7 @@ TUNABLES: dict[type, Callable[..., Tunable]] = {
 def tunable_for(
     step: str, subject: Any, args: Sequence[Any], named: Mapping[str, Any], space: Any
 ) -> Tunable:
-    """Bind a user's object to its arguments and its space. `step` is what the user asked for, for errors."""
+    """Wrap a user's object, arguments and space in a Tunable. `step` is the verb for error messages."""
     for kind, implementation in TUNABLES.items():
         if isinstance(subject, kind):
             return implementation(

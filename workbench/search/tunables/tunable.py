@@ -1,4 +1,4 @@
-"""`Tunable`: all that the tuner and the widget know about what they tune."""
+"""`Tunable`: the interface between the tuner or the widget and the thing that is tuned."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -86,5 +86,5 @@ class Tunable(ABC):
         raise NotImplementedError
 
     def fault_at_full_size(self, kernel: Kernel) -> str:
-        """The failed trial's status if a check at a smaller size would miss a fault. Else it is empty."""
+        """A failure status for a fault that smaller sizes would hide, such as index overflow, or ""."""
         return ""
