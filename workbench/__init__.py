@@ -10,7 +10,7 @@ from workbench import display
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_HOMES = {  # the public names, by the module that defines them
     "errors": "Error ArgumentError KernelError ProgramError ScheduleError SetupError",
     "arith": "var normalize",
     "frontend": "spec compute",

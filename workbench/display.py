@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-# Gives the HTML of a `Displayed` object. The package's `__init__`, which is above every layer, sets it.
+# Gives the HTML of a `Displayed` object. `workbench/__init__.py` sets it, to avoid importing ui/ here.
 renderer: Callable[[object], str] = repr
 
 # No colour here is opaque. Each is mixed with the page's own, so one sheet serves light and dark themes.

@@ -9,8 +9,8 @@ from pathlib import Path
 class Error(Exception):
     """The base of every error that a user can cause.
 
-    It reads "cannot <step> <culprit>: <reason>. Fix: <fix>." The parts stay apart, because the notebook
-    highlights the culprit and the tuner logs the reason.
+    It reads "cannot <step> <culprit>: <reason>. Fix: <fix>." The parts are also attributes, because the
+    notebook highlights the culprit and the tuner logs the reason.
     """
 
     def __init__(self, step: str, culprit: str, reason: str, fix: str = "", where: str = "") -> None:
@@ -54,7 +54,7 @@ class SetupError(Error):
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A fix for a misspelt name: the nearest one, and all that exist."""
+    """The "Fix:" text for a misspelt name: the closest known name, and the first 20 known ones."""
     names = list(dict.fromkeys(known))
     listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
     nearest = get_close_matches(str(name), names, n=1)

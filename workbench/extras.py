@@ -3,7 +3,7 @@
 The commands name the packages themselves, so they work wherever this project was installed from.
 """
 
-# The extras of pyproject.toml that an error may ask for. A test holds the two lists together.
+# The extras of pyproject.toml that an error may ask for. A test checks that the two lists agree.
 PACKAGES = {
     "nvrtc": ("cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14"),
     "nvrtc12": ("cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12>=12.4"),
@@ -16,7 +16,7 @@ PACKAGES = {
 
 
 def how_to_install(extra: str) -> str:
-    """The fix for an error. Double quotes suit every shell, Windows' too."""
+    """An error's "Fix:" text, with the pip command for an extra. Its double quotes work in every shell."""
     packages = " ".join(f'"{package}"' for package in PACKAGES[extra])
     return f"add the extra [{extra}] with `pip install {packages}`"
 

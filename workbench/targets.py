@@ -31,7 +31,7 @@ _RATES = {
     90: Rates(128, 64, 4096),
     120: Rates(128, 2, 1024),
 }
-# Cards whose tensor cores sum in float32 at that rate over a divisor: GeForce ones, and a few for servers.
+# GeForce cards and a few server ones accumulate in float32 more slowly. These divide their `tensor` rate.
 _TENSOR_DIVISORS = {r"GeForce|RTX [2-5]0[5-9]0|\b(A10G|L20|L40)\b": 2, r"\bH20\b": 4}
 
 

@@ -32,7 +32,7 @@ def is_symbolic(axes: Iterable[Var]) -> bool:
 
 
 def fastest_axis(element: Element) -> Var | None:
-    """The axis whose steps move the address least: threads along it touch neighbouring elements."""
+    """The axis with the smallest stride in this access, along which threads coalesce best."""
     for index in reversed(element.indices):
         form = linear(index)
         steps = {var: abs(form.terms.get(var, 1)) for var in index.variables if var.stop is not None}
@@ -43,11 +43,11 @@ def fastest_axis(element: Element) -> Var | None:
 
 @dataclass(frozen=True, slots=True)
 class _ReadPattern:
-    """The indices of all the reads of one tensor, as a linear form and a width for each dimension."""
+    """The indices of one tensor's reads: for each dimension, a linear form and the range of its offsets."""
 
     steps: list[Linear]  # the first read's index, without its constant
-    widths: list[int]  # from the lowest constant to the highest
-    is_regular: bool  # whether all reads share those steps, which are along plain axes
+    widths: list[int]  # the span of the reads' constant offsets: 3 for i - 1, i and i + 1
+    is_regular: bool  # whether all reads have those forms, and each term is a loop axis
 
     @staticmethod
     def of(reads: Sequence[Element]) -> _ReadPattern:
@@ -92,6 +92,7 @@ class Computation:
         return [access for access in self.main_accesses if access is not self.store]
 
     def footprint(self, element: Element) -> int:
+        """The product of the extents of the axes that an access depends on."""
         return volume(axis for axis in (*self.spatial, *self.reducing) if axis in element.variables)
 
     @cached_property
@@ -113,7 +114,7 @@ class Computation:
 
     @cached_property
     def read_two_ways(self) -> list[Element]:
-        """The second read of each tensor whose two reads no one tile covers, as in A[i, k] * A[j, k]."""
+        """The second read of each tensor read twice with no common `pattern`, as in A[i, k] * A[j, k]."""
         return [reads[1] for of, reads in self.reads_of.items() if len(reads) == 2 and not self.pattern(of)]
 
     def with_aliases(self) -> Computation:
@@ -135,10 +136,10 @@ class Computation:
 
 @dataclass(eq=False)
 class FusionGroup:
-    """The tensors of one launch: a root, and the reductions computed inside it, once for each of its rows."""
+    """The tensors of one launch: its result `root`, and the reductions (`members`) computed for each row."""
 
     root: Computation
-    rows: tuple[Var, ...] = ()  # the root's axes that tell rows apart, once it has members
+    rows: tuple[Var, ...] = ()  # the root's axes that select a row; empty if there are no members
     members: dict[Computation, tuple[Var, ...]] = field(default_factory=dict)  # with their axes for `rows`
 
 
@@ -155,7 +156,7 @@ def vector_lanes(accesses: Sequence[Element], axes: Sequence[Var]) -> int:
 
 
 def _is_vector(element: Element, axes: Sequence[Var], lanes: int) -> bool:
-    """Whether `lanes` consecutive iterations of the fused axes touch one element or an aligned run."""
+    """Whether `lanes` consecutive iterations of the fused axes touch one element, or an aligned vector."""
     length = simplify(reduce(Expr.__mul__, map(extent, axes)))
     lane = ir.variable("lane", 0, lanes, "probe")
     rest = ir.variable("group", 0, simplify((length + lanes - 1) // lanes), "probe") * lanes + lane
@@ -172,7 +173,7 @@ def _is_vector(element: Element, axes: Sequence[Var], lanes: int) -> bool:
 
 
 def aligned_width(tensor: Buffer) -> int:
-    """The most elements in one access that leave every row aligned. Kernels check a symbolic length."""
+    """The widest vector, in elements, that keeps all rows aligned. Symbolic rows are checked at run time."""
     row = tensor.shape[-1]
     unproved = len(tensor.shape) == 1 or row.variables
     return math.gcd(WIDEST_ACCESS // tensor.dtype.itemsize, 0 if unproved else known_factor(row))

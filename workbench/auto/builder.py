@@ -1,4 +1,4 @@
-"""A mutable wrapper with which a template takes schedule steps, without keeping track of loop names."""
+"""A mutable wrapper through which a template applies schedule steps. It generates the new loops' names."""
 
 import math
 from collections.abc import Sequence
@@ -96,7 +96,7 @@ class ScheduleBuilder(Generic[AnySchedule]):
             self.take("reorder", *loops)
 
     def grid(self, outer: Sequence[str], inner: Sequence[str]) -> str:
-        """Put `outer` around `inner` and bind it, fused, to blockIdx.x: the one axis with no small limit."""
+        """Put `outer` around `inner`, fuse it, and bind it to blockIdx.x, which has the largest limit."""
         self.reorder(*outer, *inner)
         block = self.fuse(outer, "block")
         self.take("bind", block, "blockIdx.x")

@@ -16,7 +16,7 @@ from workbench.targets import Target
 
 _MOST_INLINED_READS = 40  # stencils of stencils multiply their reads; past this, a launch is cheaper
 _MOST_INLINED_DEPTH, _MOST_INLINED_NESTING = 4000, 24  # well inside the IR's limits
-_MOST_FOR_ONE_BLOCK = 1 << 15  # elements that a lone block reduces sooner than a second launch starts
+_MOST_FOR_ONE_BLOCK = 1 << 15  # elements; up to this, one block's reduction is quicker than an extra launch
 _COLUMNS_PER_BLOCK = 16  # the fewest that a block takes when it reduces down columns, to use whole sectors
 
 _Uses = list[tuple[Computation, Element]]  # the reads of a tensor, each with the computation that makes it
@@ -101,7 +101,7 @@ def _non_unit(axes: tuple[Var, ...]) -> tuple[Var, ...]:
 
 
 def with_epilogues(schedule: BaseSchedule) -> BaseSchedule:
-    """Inline each reduction that one tensor reads one to one, so that the reader becomes its epilogue."""
+    """Inline each reduction whose only use is elementwise, so that its reader becomes its epilogue."""
     comps = computations_of(schedule)
     readers = _readers(comps)
     taken: dict[Computation, list[Expr | None]] = {}  # a reader has one set of reduction loops for them all
@@ -117,7 +117,7 @@ def with_epilogues(schedule: BaseSchedule) -> BaseSchedule:
 
 
 def with_aliases(schedule: BaseSchedule) -> BaseSchedule:
-    """Give the second read of a tensor a name of its own, where each read then gets its own tile."""
+    """Alias a tensor's second read in a contraction or transpose, so that each read gets its own tile."""
     for comp in computations_of(schedule):
         if not comp.read_two_ways:
             continue
@@ -148,7 +148,7 @@ def groups_of(schedule: BaseSchedule, target: Target, fuses_rows: bool) -> list[
 
 
 def _sibling_use(comp: Computation, group_of: dict[Computation, FusionGroup]) -> _Uses:
-    """A pretended use by a later reduction of the same shape and input, so two outputs share a launch."""
+    """Treat an unread reduction as read by a later one of the same shape and input, to fuse the two."""
     for other, group in group_of.items():
         alike = other is not comp and other.reducing and other.buffer.shape == comp.buffer.shape
         if alike and group.root is other and _sweep_alike(comp, other):
@@ -166,7 +166,7 @@ def _sweep_alike(first: Computation, second: Computation) -> bool:
 
 
 def _try_join(group: FusionGroup, comp: Computation, uses: _Uses, target: Target) -> bool:
-    """Add a reduction to the group if all its uses take one result for each row, and say whether it was."""
+    """Add a reduction to the group if its uses read one result per row and fusing pays. True if added."""
     root, own = group.root, _non_unit(comp.spatial)
     orders = set()
     for reader, read in uses:
@@ -182,7 +182,7 @@ def _try_join(group: FusionGroup, comp: Computation, uses: _Uses, target: Target
     if orders or differs or has_no_loop or Contraction.of(root):
         return False
 
-    # One block takes a whole row, or a few dozen columns, so there must be enough of them to fill the GPU.
+    # A block reduces a whole row, or 16 or more columns, so long reductions need enough to fill the GPU.
     per_block = _COLUMNS_PER_BLOCK if fastest_axis(comp.main_accesses[0]) in comp.spatial else 1
     has_few_blocks = volume(rows) < per_block * target.multiprocessors // 2
     if has_few_blocks and per_block * volume(comp.reducing) > _MOST_FOR_ONE_BLOCK:

@@ -43,7 +43,7 @@ def _default(name: str, choices: Sequence[Any], default: Any = None) -> Any:
 
 
 def _space(graph: Graph, target: Target, outputs: bool, rows: bool, may_stage: bool) -> DerivedSpace:
-    """`outputs` lets outputs be inlined too, and `rows` lets reductions share their reader's launch."""
+    """Build a space. `outputs` lets outputs be inlined, and `rows` lets reductions join their readers."""
     schedule = BaseSchedule(graph)
     for name in cheap_to_repeat(schedule, outputs):
         schedule = schedule.inline(name)
@@ -53,7 +53,7 @@ def _space(graph: Graph, target: Target, outputs: bool, rows: bool, may_stage: b
 
 @lru_cache(64)
 def derive(graph: Graph, target: Target) -> DerivedSpace:
-    """The space with the most fusion whose default schedule lowers. The fallback's steps cannot fail."""
+    """The most fused space whose default schedule lowers, or else one with no staging or row fusion."""
     for options in ((True, True, True), (False, True, True), (False, False, True)):
         try:
             space = _space(graph, target, *options)
@@ -68,7 +68,7 @@ def derive(graph: Graph, target: Target) -> DerivedSpace:
 
 
 def _all_scheduled(schedule: BaseSchedule, space: DerivedSpace) -> bool:
-    """Whether each launch is a group's. A fused output that no launch can store gets a serial one."""
+    """Whether the launches match the fusion groups. An inlined output may add an unscheduled launch."""
     launches = plan_launches(schedule.state, set())
     return {launch.root.nest.name for launch in launches} == {group.root.name for group in space.groups}
 

@@ -12,7 +12,7 @@ import workbench
 from workbench.errors import SetupError
 from workbench.extras import how_to_install
 
-# What running a lesson leaves beside it in a checkout is not handed out.
+# Only these are copied, which leaves out the files that running a lesson creates in a checkout.
 _COURSE_FILES = ("[0-9][0-9]_*.ipynb", "*.md", "solutions/[0-9]*", "recorded/[!.]*")
 
 
@@ -31,7 +31,7 @@ def copy_course(course: Path, folder: Path) -> tuple[list[Path], list[Path]]:
         copy = folder / name
         if not os.path.lexists(copy):
             copy.parent.mkdir(parents=True, exist_ok=True)
-            # A half-written copy would pass for the learner's own, so it gets its name when it is whole.
+            # Copy and then rename, as a half-written file would later be taken for the learner's edit.
             shutil.copyfile(source, copy.with_name(f".{copy.name}.draft")).rename(copy)
             copied.append(name)
         elif not (copy.is_file() and filecmp.cmp(source, copy, shallow=False)):

@@ -96,7 +96,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     # The command's own parser, unlike the top one, lets options stand between the program's arguments.
     chosen = commands.choices[argv[0]]
     if argv[0] != "lab":
-        # argparse takes -1e3 and -inf for options, but no word that begins with a space.
+        # argparse mistakes -1e3 and -inf for options. A leading space, stripped later, prevents that.
         marked = [f" {word}" if _NEGATIVE.fullmatch(word) else word for word in argv[1:]]
         return chosen.parse_intermixed_args(marked)
     ours, jupyter = _split_lab_words(argv[1:])
@@ -104,7 +104,7 @@ def parse(argv: Sequence[str]) -> Namespace:
 
 
 def _split_lab_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Separate this command's words from JupyterLab's. The 8890 of `--port 8890` is not a folder."""
+    """Separate `lab`'s own arguments from JupyterLab's, to which the 8890 of `--port 8890` belongs."""
     ours, jupyter = list[str](), list[str]()
     wants_value = False
     for word in words:

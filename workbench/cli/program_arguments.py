@@ -98,7 +98,7 @@ def _scalar(word: str) -> bool | int | float:
 
 
 def _annotations(program: Program) -> dict[str, Any]:
-    """The parameters' types. Each is resolved alone, as one may name what only a type checker imports."""
+    """The parameters' types, resolved one by one so that an unresolvable annotation loses only itself."""
     function = inspect.unwrap(program.function)
     hints: dict[str, Any] = {}
     for name, annotation in getattr(function, "__annotations__", {}).items():

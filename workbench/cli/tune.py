@@ -52,7 +52,7 @@ def run(options: Namespace) -> int:
     if written:
         print(f"\nWrote {', '.join(map(str, written))}")
     if result.interrupted:
-        raise KeyboardInterrupt  # the best so far is out, and a shell's loop should now end too
+        raise KeyboardInterrupt  # the result is printed; exit as after Ctrl-C, to end a shell's loop too
     return 0
 
 

@@ -33,7 +33,7 @@ def read_value(name: str, word: str, kind: Any) -> Any:
 
 
 def kind_like(default: Any) -> Any:
-    """The annotation that a default suggests. Whatever has a default may be None, and an int a float."""
+    """The type to parse a value as, inferred from its default. It also allows None, and floats for an int."""
     if isinstance(default, tuple | list):
         kinds = {kind_like(element) for element in default}
         item = kinds.pop() if len(kinds) == 1 else Any
@@ -95,7 +95,7 @@ def _items(word: str, kinds: tuple[Any, ...]) -> list[Any]:
 
 
 def _untyped(word: str) -> Any:
-    """A truth value, None, a number, a tuple or the like if the word spells one, and else the word."""
+    """Parse a word of unknown type as a bool, None, number or other literal, or else keep it as a string."""
     if word.lower() in _WORDS:
         return _WORDS[word.lower()]
     readers: tuple[Callable[[str], Any], ...] = (int, float)

@@ -51,7 +51,7 @@ def _load(file: Path) -> ModuleType:
 
 @contextmanager
 def errors_located_in(*files: Path | None) -> Iterator[None]:
-    """Report an exception from the user's files by its line. Any other keeps its traceback."""
+    """Turn an exception raised in these files into a ProgramError with its line. Others pass through."""
     try:
         yield
     except Error:

@@ -15,7 +15,7 @@ from workbench.sim.launch import Site
 
 @dataclass(frozen=True)
 class Attempt:
-    """The learner's kernel, and the arguments that it is counted on."""
+    """A learner's kernel whose result is right, with the arguments that it is profiled on."""
 
     kernel: ScheduledKernel
     args: Sequence[Any]

@@ -14,7 +14,7 @@ from workbench.sim.launch import Site
 
 
 def longest_path(body: Sequence[Site], weight: Callable[[Site], int]) -> int:
-    """The greatest total weight of the statements that one thread can execute in a body."""
+    """The greatest sum of `weight` over the statements that one thread can execute, counting loop trips."""
     return sum(
         weight(site) + site.trips * max((longest_path(inner, weight) for inner in site.bodies), default=0)
         for site in body
@@ -34,7 +34,7 @@ def _applications(operator: str, site: Site) -> int:
 
 
 def calls(operator: str) -> Count[Attempt]:
-    """The count of an operator's applications by all threads."""
+    """A Count of how often all threads together evaluate an operator, such as "exp"."""
 
     def count(attempt: Attempt) -> int:
         runs = (run for launch in attempt.profile.launches for run in launch.sample.threads.items())

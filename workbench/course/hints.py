@@ -1,4 +1,4 @@
-"""Hints that several exercises share. Each looks at the attempt, and words the next step to take."""
+"""Hints that several exercises share. Each inspects an attempt, and tells the learner what to try next."""
 
 from workbench.course import counts
 from workbench.course.attempts import Attempt

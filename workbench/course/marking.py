@@ -9,7 +9,7 @@ from workbench.display import styled
 from workbench.errors import Error
 
 Counted = TypeVar("Counted")  # what a verifier makes of an answer: usually an Attempt
-Hint = Callable[[Counted], str] | str  # a function words it for the attempt at hand
+Hint = Callable[[Counted], str] | str  # a fixed text, or a function that writes one for an attempt
 
 
 class WrongAnswer(Error):
@@ -44,7 +44,7 @@ def _finding(passed: bool, text: str, hint: Hint[Counted], attempt: Counted) -> 
 
 @dataclass(frozen=True)
 class Count(Generic[Counted]):
-    """Something that can be counted in an attempt. Its methods make requirements of it."""
+    """A labelled metric of an attempt, such as its sectors. Its methods make requirements on its value."""
 
     label: str
     of: Callable[[Counted], int]
@@ -80,7 +80,7 @@ def condition(label: str, holds: Callable[[Counted], bool], hint: Hint[Counted])
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """What `check` returns: true if solved. The first finding is about the result, the rest the task."""
+    """What `check` returns: true if solved. Its findings cover the result, then each requirement."""
 
     number: str
     findings: tuple[Finding, ...]

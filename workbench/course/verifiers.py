@@ -69,7 +69,7 @@ def require_result(
     args: Sequence[Any],
     hint: Hint[ScheduledKernel] = KEEP_THE_PROGRAM,
 ) -> None:
-    """Refuse a kernel whose result differs from `formula`'s. A fault, such as a race, keeps its own fix."""
+    """Raise WrongAnswer if the result differs from `formula`'s. A fault, such as a race, is re-raised."""
 
     def NumPy(*values: Any) -> Any:  # a failed comparison names this function
         return formula(*values)

@@ -1,4 +1,4 @@
-"""Kernels that use each element many times. Arithmetic is their limit, once tiles keep the data close."""
+"""Matrix products and convolution. They reuse each element often, so once tiled they are compute-bound."""
 
 from typing import Any
 

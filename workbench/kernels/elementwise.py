@@ -50,7 +50,7 @@ def embedding(table: Any, ids: Any) -> Any:
 
 
 def flat_schedule(s: Any) -> Any:
-    """Rows lie end to end in memory, so one loop over all elements loses no threads at their ends."""
+    """Fuse the two loops before splitting, so that no threads idle at the end of each row."""
     return one_vector_per_thread(s.fuse("i", "j", into="element"), "element")
 
 

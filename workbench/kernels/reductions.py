@@ -7,7 +7,7 @@ from workbench.kernels.shapes import require_shape
 
 
 def across_threads(s: Any, tensor: str, loop: str) -> Any:
-    """256 threads step through a row together, 16 bytes each. A reduction combines at the end."""
+    """Spread a loop over 256 threads, in vectors of 4. A reduction's partial results combine at the end."""
     return (
         s.split(f"{tensor}.{loop}", 4, into=("step", "lane"))
         .split(f"{tensor}.step", 256, into=("step", "thread"))
@@ -76,7 +76,7 @@ def softmax(X: Any) -> Any:
 
 
 def softmax_schedule(s: Any) -> Any:
-    """All three passes divide the row among threads alike, so each keeps its share in registers."""
+    """One block per row. All three passes split the row alike, so a thread keeps its part in registers."""
     return across_threads(block_per_row(s, "Y", "MS"), "Y", "j").stage("X", "local", at="Y.i")
 
 

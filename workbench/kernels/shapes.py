@@ -1,4 +1,4 @@
-"""The gallery's check of argument shapes. Tracing makes none, as a program may read part of an input."""
+"""The gallery's shape check. Tracing does not compare shapes, since a program may read part of an input."""
 
 from typing import Any
 

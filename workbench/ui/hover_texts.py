@@ -1,4 +1,4 @@
-"""The explanation that each figure shows under the mouse. They agree with notebooks/glossary.md."""
+"""The tooltips that explain each reported figure. They agree with notebooks/glossary.md."""
 
 HOVER_TEXTS = {
     "predicted time": "How long one run of the kernel should take, by the cost model. Nothing ran on a GPU. "

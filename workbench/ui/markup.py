@@ -52,7 +52,7 @@ def escape(text: object) -> str:
 
 
 def title_attribute(text: str) -> str:
-    """The attribute that makes an element explain itself under the mouse."""
+    """The HTML `title` attribute, which shows as a tooltip. It is empty for an empty text."""
     return text and f' title="{html.escape(text)}"'
 
 
@@ -108,7 +108,7 @@ def _tagged_line(line: str, language: str) -> str:
 
 
 def highlighted(lines: Sequence[str], language: str) -> list[str]:
-    """HTML for each line of generated code. Most lines outlast a control's move, so they are cached."""
+    """Syntax-highlight each line of generated code. Lines are cached, as most recur in the next redraw."""
     parts = ((line, line.lstrip(" ")) for line in lines)
     return [" " * (len(line) - len(bare)) + _tagged_line(bare, language) for line, bare in parts]
 

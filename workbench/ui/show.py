@@ -1,6 +1,6 @@
 """`wb.show`: the workbench's views one at a time, each as a cell's value.
 
-They are static, so they also show on a code host. Each takes a kernel or a schedule. Arguments are needed
+They are static, so they also show on GitHub. Each takes a kernel or a schedule. Arguments are needed
 only for symbolic sizes, misaligned arrays, or where data decides an address. Times are always predictions.
 """
 
@@ -43,12 +43,12 @@ def banks(kernel: Shown, /, *args: Any, tensor: str | None = None, block: int = 
 
 
 def occupancy(kernel: Shown, /, *args: Any) -> Picture:
-    """How many blocks a multiprocessor holds, and what keeps more out."""
+    """How many blocks a multiprocessor holds at once, and which resource limits that."""
     return _occupancy.occupancy(_profiled(kernel, args))
 
 
 def roofline(kernels: Several, /, *args: Any) -> Picture:
-    """One kernel, or a dict of them by label, under the roofs of memory and arithmetic."""
+    """A roofline chart of one kernel, or of a dict of them by label."""
     return charts.roofline(_profiled_by_label(kernels, args))
 
 
@@ -74,7 +74,7 @@ def ptx(kernel: Shown, /, *args: Any) -> Page:
 
 
 def diff(kernel: Shown, other: Any, /, *args: Any) -> Page:
-    """What the pass of that name did, or how the CUDA of another kernel differs."""
+    """A diff of the IR across the pass that `other` names, or of the CUDA if `other` is a kernel."""
 
     def variant(shown: Shown) -> Kernel:
         return _as_kernel(shown).variant_for(*args) if args else _as_kernel(shown)

@@ -53,7 +53,7 @@ class Contraction:
         return Contraction(comp, reductions, operands, row, reused[-1], depth, window if short else ())
 
     def matrix_instruction(self, capability: int) -> ir.MatrixInstruction | None:
-        """The tensor-core instruction for it, if it sums products whose operands run along a tiled axis."""
+        """The tensor-core instruction to use, if this sums products of operands contiguous in M, N or K."""
 
         def is_product(node: Reduce) -> bool:
             match node.value:
@@ -125,7 +125,7 @@ def choose_tiling(
     modest = [depth for depth in depths if depth <= deepest and buffers_in(half_room, depth) >= wanted]
     depth = build.choose("tile_depth", depths, (modest or depths[:1])[-1])
 
-    # Software pipelining needs asynchronous copies. A long loop always gains from it, so it starts at 2.
+    # Software pipelining needs asynchronous copies. A long loop always gains, so it gets 2 stages or more.
     steps = math.ceil(length / depth)
     most = max(min(buffers_in(room, depth), steps, _MOST_BUFFERS), 1) if target.has_async_copy else 1
     ahead = min(max(buffers_in(half_room, depth), 2), 2 if window else _MOST_BUFFERS, most)
@@ -142,7 +142,7 @@ def choose_tiling(
 def outer_loops(
     build: ScheduleBuilder, contraction: Contraction, tiling: Tiling
 ) -> tuple[list[str], list[str], list[str], list[str]]:
-    """Apply split-K. Return the loops over tiles of results, over K's parts and tiles, and the window's."""
+    """Apply split-K. Return the loops over result tiles, split-K parts, K tiles and the `window` axes."""
     comp, depth, window = contraction.computation, contraction.depth, contraction.window
     [step], part = build.loops(comp.name, [depth]), []
     if tiling.parts > 1:

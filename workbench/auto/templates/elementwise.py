@@ -26,7 +26,7 @@ def unroll_if_short(build: ScheduleBuilder, comp: Computation) -> list[str]:
 
 
 def schedule_elementwise(build: ScheduleBuilder, comp: Computation) -> None:
-    """Neighbouring threads take neighbouring vectors of the flattened tensor."""
+    """Flatten the tensor, and give consecutive vectors to consecutive threads so that accesses coalesce."""
     widest_lanes = vector_lanes(comp.main_accesses, comp.spatial)
     # Arithmetic limits a long formula, and a copy of it for each lane or item would only slow the compiler.
     is_heavy = len(postorder(comp.body, lambda node: not isinstance(node, Element))) > _LONG_FORMULA

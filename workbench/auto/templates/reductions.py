@@ -41,7 +41,7 @@ class _RowSweep:
 
 
 def _sharing_axes(group: FusionGroup) -> tuple[Var, ...]:
-    """The axes of a few results that use the same terms of the largest input, as in a skinny matmul."""
+    """The short result axes that the largest input does not depend on, as in a skinny matmul."""
     root, largest = group.root, group.root.main_accesses[0]
     if group.members or largest is root.store:
         return ()
@@ -50,7 +50,7 @@ def _sharing_axes(group: FusionGroup) -> tuple[Var, ...]:
 
 
 def _sweeps(group: FusionGroup) -> list[_RowSweep]:
-    """The root's sweep, then its members'."""
+    """The loops over a row of the group's root, and then of each of its members."""
     root, sharing = group.root, _sharing_axes(group)
     own = tuple(axis for axis in root.spatial if axis not in sharing)
     rows = group.rows if group.members else own
@@ -66,7 +66,7 @@ def _runs_along_rows(group: FusionGroup) -> bool:
 
 
 def suits_one_thread(group: FusionGroup) -> bool:
-    """Whether each thread had better do a whole reduction by itself, as in pooling or a small filter."""
+    """Whether one thread should compute each whole reduction, as in pooling or a small filter."""
     root = group.root
     if is_symbolic(root.reducing) or is_long(root) or volume(root.spatial) < _LEAST_SERIAL_RESULTS:
         return False
@@ -83,7 +83,7 @@ class _ThreadLayout(NamedTuple):
     lanes: int  # elements in one access
     threads: int  # in a group
     groups: int  # in a block
-    steps: int  # that a group takes through its row
+    steps: int  # iterations that a group needs for its row
     total_groups: int
 
 
@@ -135,7 +135,7 @@ def _choose_parts(build: ScheduleBuilder, layout: _ThreadLayout, unroll: int) ->
 
 
 def _choose_items(build: ScheduleBuilder, layout: _ThreadLayout, length: int) -> int:
-    """Choose how many short rows a group takes, so that a thread loads 8 elements while two waves remain."""
+    """Choose how many short rows each thread group reduces. It takes several only if the GPU stays full."""
     if not layout.along_rows or length >= WARP or layout.steps * layout.lanes > 2:
         return 1
     waves = layout.total_groups * layout.threads / (_THREADS_TO_FILL * build.target.multiprocessors)
@@ -144,7 +144,7 @@ def _choose_items(build: ScheduleBuilder, layout: _ThreadLayout, length: int) ->
 
 
 def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
-    """Give each row to a group of threads, which runs the members' sweeps and then the root's."""
+    """Give each row to a group of threads, which computes the fused reductions and then the root tensor."""
     root, *members = sweeps = _sweeps(group)
     reread = _read_twice(sweeps) if build.may_stage else []
     layout = _choose_layout(build, group, bool(reread))
@@ -179,7 +179,7 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
         item = build.split_as(block, items, "item", "unroll")
         build.take("bind", block, "blockIdx.x")
     part, own = split_row(root)
-    if members and not rows:  # they need a loop to stand in, so one that runs once is made
+    if members and not rows:  # compute_at needs a loop, so make one with a single iteration
         steps = math.ceil(volume(root.along) / (row_lanes * layout.threads * unroll))
         rows, own[0] = own[:1], build.split(own[0], steps, "step")
     if members:

@@ -57,7 +57,7 @@ def windowed_tensors(comp: Computation) -> list[Buffer]:
 
 
 def schedule_stencil(build: ScheduleBuilder, comp: Computation, reused: list[Buffer]) -> None:
-    """A thread takes a few rows of one vector, and keeps the window that they read in registers."""
+    """Give each thread a tile of a few rows by one vector, and stage the inputs it reads in registers."""
     *slow, last = comp.spatial
     terms = _unrolled_terms(comp)
     others = [access for access in comp.main_accesses if access.buffer not in reused]

@@ -19,7 +19,7 @@ _MOST_PAD = 4
 
 
 def _contiguous_tile(element: Element, length: int) -> dict[Var, int]:
-    """The tile of the axes over which an access covers a run of at least `length` adjacent elements."""
+    """The tile sizes, by axis, with which an access covers a run of about `length` adjacent elements."""
     tile = {}
     for index in reversed(element.indices):
         for axis in sorted(index.variables, key=lambda var: (abs(linear(index).terms.get(var, 1)), var.name)):
@@ -47,9 +47,9 @@ def crossing_reads(comp: Computation) -> list[Element]:
 
 
 def schedule_transpose(build: ScheduleBuilder, comp: Computation, crossing: list[Element]) -> None:
-    """A block reads a tile along the input's rows and writes it along the output's."""
+    """Stage the `crossing` reads in shared memory, so that both the loads and the stores coalesce."""
     run_in = build.choose("read_run", (32, 64, 128), 64 if crossing[0].dtype.itemsize < 4 else 32)
-    # Two blocks each write a part of a sector where rows are not aligned, so long runs have fewer such seams.
+    # In unaligned rows, two blocks share the sector at a tile's edge (a seam). Wider tiles have fewer seams.
     has_seams = known_factor(comp.buffer.shape[-1]) * comp.buffer.dtype.itemsize % SECTOR != 0
     has_seams = has_seams and volume(comp.spatial[-1:]) >= 512 and not is_symbolic(comp.spatial[-1:])
     runs_out = powers_of_two(32, min(_LARGEST_TILE // run_in, 256))

@@ -55,7 +55,7 @@ def _size_of_a_row(attempt: Attempt) -> str:
 
 
 def _verify_every_size(answer: object) -> Attempt:
-    """Verify that one kernel adds 1 to arrays of several lengths. It is counted on one too long to run."""
+    """Verify that one kernel adds 1 to arrays of several lengths. Its counts are for 2**24 elements."""
     kernel = verifiers.learners_kernel(answer)
     make_symbolic = "Make the length a symbol: wb.spec(n, 'float32'), with the lesson's n."
     for array in map(floats, (1000, 1, _SMALL)):

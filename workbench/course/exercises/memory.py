@@ -76,7 +76,7 @@ def _place_a_barrier(function: ir.Function) -> str:
 
 
 def _exchanged(function: ir.Function) -> int:
-    """How many elements one thread stores in shared memory and another thread loads."""
+    """How many elements pass between two threads through shared memory. 0 if Y is stored straight from X."""
     stores = [store for store in ir.walk(function.body) if isinstance(store, ir.Store)]
     if any(
         {store.target.buffer.name, *(b.name for b in store.value.buffers)} >= {"X", "Y"} for store in stores

@@ -71,7 +71,7 @@ def _run(case: Case, passes: Sequence[Pass]) -> Attempt:
 
 
 def _costly_calls(attempt: Attempt) -> int:
-    """Powers and roots of every kind, since trading one for another saves nothing."""
+    """Count exponentials, powers and roots together, since replacing one with another saves nothing."""
     return sum(counts.calls(name).of(attempt) for name in _COSTLY)
 
 

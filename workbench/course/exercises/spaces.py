@@ -1,4 +1,4 @@
-"""Lesson 11: the answer is a space, and its schedules are counted."""
+"""Lesson 11: the answer is a search space, which is marked by building and profiling its schedules."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def _chosen(knob: Knob, fixed: Labels) -> Label:
 
 @dataclass(frozen=True)
 class Survey:
-    """What a learner's space contains. `best` has the fewest sectors, and then the fewest conflicts."""
+    """A summary of a learner's search space. `best` has the fewest sectors, then the fewest conflicts."""
 
     knobs: dict[str, Knob]
     layouts: set[ir.Layout]  # of its tiles in shared memory

@@ -14,7 +14,7 @@ WIDTH = 440  # what a notebook leaves in a window of 900 pixels, so that no text
 TINTS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33")
 BLUE, ORANGE = TINTS[:2]
 EMPTY, PALE = "#88888826", "#EEDD8866"  # these let the page show through, and lie under all else
-_CHARACTER, _DIGIT = 0.55, 0.6  # their widths over the size, with room for a font wider than Helvetica
+_CHARACTER, _DIGIT = 0.55, 0.6  # width over font size, with a margin for fonts wider than Helvetica
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _THEMES = "svg{color:#222;background:#fff}@media(prefers-color-scheme:dark){svg{color:#eee;background:#111}}"
 
@@ -76,7 +76,7 @@ class Canvas:
     def paragraph(
         self, top: float, text: str, size: float = 12, bold: bool = False, hover: str = ""
     ) -> float:
-        """Text in as many lines as it needs. It returns the bottom edge."""
+        """Draw text wrapped to the picture's width, and return its bottom edge."""
         for line in wrap(text, int(WIDTH / width_of(" ", size, bold))):
             self.text(0, top + size, line, size, bold=bold, hover=hover)
             top += size + 4
@@ -87,7 +87,7 @@ class Canvas:
         return self.paragraph(top, text, bold=True, hover=hover)
 
     def label(self, x: float, y: float, text: object, room: float) -> None:
-        """A number centred on a tinted box, which is light in either theme. It narrows to fit its room."""
+        """Draw a black number centred on a tinted box, narrowed if need be to fit `room` pixels."""
         squeeze = round(room / (_DIGIT * 10 * len(str(text))), 2)
         self._write('font-size="10" text-anchor="middle" fill="#000"', x, y + 3.6, text, squeeze=squeeze)
 
@@ -120,13 +120,13 @@ class Canvas:
 
 @dataclass(frozen=True, repr=False)
 class Picture:
-    """An SVG drawing with a title and a caption. As a cell's value it is one image, which code hosts show."""
+    """An SVG drawing with a title and a caption. It displays as one static image, which GitHub shows too."""
 
     title: str
     caption: str
     shapes: str = ""
     height: float = 0
-    findings: tuple[str, ...] = ()  # what the drawing says, for where only text is shown
+    findings: tuple[str, ...] = ()  # the drawing's main facts, for the plain-text repr
 
     def _svg(self, shapes: str, height: float, margin: int = 0) -> str:
         width, height = WIDTH + 2 * margin, math.ceil(height) + 2 * margin

@@ -117,7 +117,7 @@ def roofline(kernels: Mapping[str, ProfiledKernel]) -> Picture:
 
 
 def _speeds_remark(kernels: Mapping[str, ProfiledKernel]) -> str:
-    """Where the speeds come from, and why a short kernel stays under its roof however good it is."""
+    """The caption's ending: whether speeds are measured or predicted, and any notable launch overhead."""
     *_, (name, last) = kernels.items()
     share = last.profile.terms["launch"] / last.profile.predicted_ms
     whose = f" of {name}" * (len(kernels) > 1)
@@ -143,12 +143,12 @@ def _bandwidth(title: str, kernels: Mapping[str, ProfiledKernel], peak: float) -
 
 
 def history(dots: Sequence[Dot], current: int | None, source: str) -> Picture:
-    """The times of the widget's rows and the best so far, with a box round the row numbered `current`."""
+    """Plot the time of each History row and the best so far, with a box round the row numbered `current`."""
     title = "Every schedule tried"
     if not dots:
         return Picture(title, "None has a time yet.")
     canvas, bottom = Canvas(), 130
-    chart = HistoryChart(dots, outlier=math.inf)  # a slow start by hand is what shows the gain
+    chart = HistoryChart(dots, outlier=math.inf)  # keep slow rows too: they show the gain
     y = LogScale([dot.time_ms for dot in chart.plotted], bottom, _TOP + 4)
     _y_axis(canvas, y, duration)
     first, span = dots[0].number, max(dots[-1].number - dots[0].number, 8)

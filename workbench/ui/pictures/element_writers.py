@@ -12,7 +12,7 @@ from workbench.sim.launch import Site
 from workbench.sim.profiler.address_interpreter import AddressInterpreter
 from workbench.targets import THREAD_AXES
 
-ROWS, COLUMNS, VECTOR = 16, 32, 256  # the corner of a matrix, and of a vector
+ROWS, COLUMNS, VECTOR = 16, 32, 256  # the size of the corner that is drawn, for a matrix and for a vector
 UNKNOWN = -1
 _MOST_BLOCKS = 2**15  # that are probed for the first element they write
 _MOST_LANES = 2**18  # threads times loop iterations, for one store
@@ -45,7 +45,7 @@ class _StoreRecorder(AddressInterpreter):
                 self.iterations[longest] = (self.iterations[longest] + 1) // 2
 
     def skim(self, site: Site, root: ir.Expr, mask: Mask) -> None:
-        """Loads do not matter here."""
+        """Skip the loads in an expression, since only stores are recorded."""
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         yield np.arange(min(trips, self.iterations.get(loop, 1)))
@@ -68,7 +68,7 @@ def _writes(site: Site, buffer: ir.Buffer) -> bool:
 def _blocks_near(
     launch: cost_model.LaunchProfile, buffer: ir.Buffer, row_starts: Value, columns: int
 ) -> Value:
-    """The blocks that may write the corner: those that start in it, or last before one of its rows."""
+    """The blocks that may write the corner. In a large grid, they are found from thread 0's first store."""
     sizes = launch.sample.launch
     if sizes.blocks * sizes.threads <= _MOST_LANES // 64:
         return np.arange(sizes.blocks)

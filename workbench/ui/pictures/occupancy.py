@@ -1,4 +1,4 @@
-"""How full a multiprocessor is, and what keeps more blocks out."""
+"""The picture of a multiprocessor's occupancy, and of the resource that limits it."""
 
 from workbench.targets import WARP
 from workbench.ui.hover_texts import hover_text

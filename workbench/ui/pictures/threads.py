@@ -24,7 +24,7 @@ def written_tensors(profiled: ProfiledKernel) -> list[str]:
 
 
 def threads(profiled: ProfiledKernel, tensor: str | None = None, by: str | None = None) -> Picture:
-    """Draw a tensor's corner with each element's thread. By default colours tell the largest groups apart."""
+    """Draw the thread that writes each element of a tensor's corner, coloured `by` block, warp or thread."""
     names = written_tensors(profiled)
     if tensor not in (None, *names):
         reason = "the kernel does not write it to global memory"

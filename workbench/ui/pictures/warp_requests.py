@@ -63,7 +63,7 @@ def most_blocks_and_warps(profiled: ProfiledKernel) -> tuple[int, int]:
 
 
 def first_requests(profiled: ProfiledKernel, scope: str, block: int = 0, warp: int = 0) -> list[WarpRequest]:
-    """The requests to "global" or "shared" memory, in order. `block` and `warp` are capped per launch."""
+    """One warp's first request at each access in `scope`. `block` and `warp` are clamped to each launch."""
     profile, requests = profiled.profile, []
     counted = iter(profile.accesses)
     for launch in profile.launches:

@@ -25,14 +25,14 @@ _PTX_LOCATION = re.compile(r"\s*\.loc\s+\d+ (\d+ \d+)(?:.*inlined_at \d+ (\d+ \d
 
 
 def _is_tail(access: cost_model.AccessCounts, profile: cost_model.Profile) -> bool:
-    """Whether an access is a negligible remainder: a few requests by one thread, or very rare ones."""
+    """Whether an access is negligible beside the busiest: a few single-thread requests, or very rare ones."""
     busiest = max(profile.accesses, key=lambda other: other.bytes)
     is_lone = access.bytes == access.requests * access.bytes_per_thread and access.requests < WARP
     return access.bytes < busiest.bytes and (is_lone or access.requests * _RARE < busiest.requests)
 
 
 def _access_note(access: cost_model.AccessCounts, profile: cost_model.Profile) -> Note:
-    """The cost of one request of an access. It is a warning only if the waste matters in the whole kernel."""
+    """A note with an access's cost per request, marked costly if its waste matters to the whole kernel."""
     name, requests = f"{access.kind} {shortened(access.buffer, 20)}", max(access.requests, 1)
     if access.scope == "global":
         sectors = f"{access.sectors / requests:.3g} sector{'s' * (access.sectors != requests)}"

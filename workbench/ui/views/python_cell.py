@@ -27,7 +27,7 @@ def as_function(schedule: BaseSchedule) -> str:
 
 
 def as_cell(kernel: ScheduledKernel, tunable: TunableProgram) -> str:
-    """A cell with the imports, a function of the schedule's steps, and the build. Specs replace arrays."""
+    """Code that imports, defines the schedule and builds the kernel, with `wb.spec`s for the arrays."""
     expressions, params = _Expressions(), kernel.graph.params
     given = [
         f"wb.{spec_of(param)!r}" if isinstance(param, Buffer) else expressions.of(arg)

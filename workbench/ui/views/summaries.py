@@ -64,7 +64,7 @@ def _headline_figures(profiled: ProfiledKernel, pinned: ProfiledKernel | None) -
 
 
 def _advice(profiled: ProfiledKernel) -> str:
-    """The advice. Its steps open on a click, so that their arrival does not move the tabs below."""
+    """The advice as HTML. Its steps are collapsed, so that their late arrival does not move the tabs."""
     if (advice := profiled.advice) is None:
         return paragraph("Looking for a change that helps…", quiet=True)
     if isinstance(advice, Error):

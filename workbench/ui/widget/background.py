@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Pause garbage collection. A redraw would set off a full collection, which takes longer than it does."""
+    """Pause garbage collection, since a full collection set off by a redraw would dominate its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -40,7 +40,7 @@ def on_this_device(target: Target, work: Callable[Arguments, Result]) -> Callabl
 
 
 def result_or_error(step: str, culprit: str, work: Callable[[], Result]) -> Result | Error:
-    """Call `work`, and return any exception as an Error. One raised in a callback or thread goes unseen."""
+    """Call `work`, and return any exception as an Error, since a callback or a thread would hide it."""
     try:
         return work()
     except Error as error:

@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
-_by_cell: dict[str, tuple[str, list[widgets.Widget]]] = {}  # each cell's last run, and what that run made
+_by_cell: dict[str, tuple[str, list[widgets.Widget]]] = {}  # each cell's last run id and widgets
 
 
 def row(*children: widgets.Widget) -> widgets.HBox:
@@ -42,7 +42,7 @@ def toggle_buttons(label: str, options: Sequence[Any], **settings: Any) -> widge
 def set_options(
     control: widgets.ValueWidget, entries: Sequence[str | tuple[str, Any]], wanted: Any = None
 ) -> None:
-    """Give a menu new names or (label, value) pairs. It selects `wanted`, its old value or the first."""
+    """Replace a menu's entries, and select `wanted` if it is there, else the old value, else the first."""
     options = [(entry, entry) if isinstance(entry, str) else entry for entry in entries]
     values = [value for _, value in options]
     chosen = next((value for value in (wanted, control.value, *values) if value in values), None)
@@ -61,7 +61,7 @@ def set_class(widget: widgets.Widget, name: str, present: bool) -> None:
 
 
 def close_all(closing: Iterable[widgets.Widget]) -> None:
-    """Close widgets with their children, layouts and styles. ipywidgets keeps each one until then."""
+    """Close widgets with their children, layouts and styles, which ipywidgets otherwise keeps alive."""
     for widget in closing:
         parts = [getattr(widget, name) for name in ("layout", "style") if widget.has_trait(name)]
         widget.close()

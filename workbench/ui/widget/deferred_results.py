@@ -15,7 +15,7 @@ from workbench.ui.widget.tuner import Tuner
 from workbench.ui.widget.viewer import Viewer
 from workbench.wording import duration
 
-SETTLE_S = 0.15  # a slider that is being dragged starts no work
+SETTLE_S = 0.15  # the debounce delay, so that dragging a slider starts no work
 SLOWEST_MEASURED_MS = 200  # a launch cannot be interrupted, and an unscheduled kernel may take hours
 # One thread serves every widget, so that no two of them time kernels at once.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="workbench")
@@ -34,7 +34,7 @@ class DeferredResults:
         self._running: Future[None] | None = None
 
     def request(self) -> None:
-        """Start on the results that the current kernel and the pinned one still lack."""
+        """Start computing the results that the current kernel and the pinned one still lack."""
         if current := self._state.current:
             self.cancel()
             self._cancelled = threading.Event()
@@ -76,7 +76,7 @@ class DeferredResults:
             self._draw_if_shown(built)
 
     def _measure(self, built: RowKernel) -> None:
-        # A search has the GPU to itself, and a kernel that failed its trial may harm the process.
+        # A running search needs the GPU alone, and a kernel that failed its trial may crash this process.
         is_barred = built.kernel.target.simulated or self._tuner.has_gpu or built.row.status != OK
         if is_barred or built.measured is not None:
             return

@@ -49,10 +49,10 @@ def explore(
     constants: Mapping[str, Any] | None = None,
     **named: Any,
 ) -> Explorer:
-    """The notebook workbench: change a schedule, and see what becomes of it.
+    """Open a notebook widget for changing a schedule and seeing its code, counters and time.
 
     `args` are arrays or specs, and scalars; the arrays are never written. Other keywords go to the program,
-    as do `constants`, which is for names that this function has too.
+    as do `constants`: use that for names which clash with this function's parameters.
 
     `program` may be code from `wb.from_ir`, with a NumPy function as the keyword `against` to check it by.
 
@@ -99,7 +99,7 @@ class Explorer(widgets.VBox):
         )
         self.add_class("wb-explorer")
         try:
-            point = self._chooser.point()  # a space that is no space at all raises here, in the user's cell
+            point = self._chooser.point()  # an invalid space function raises here, in the user's cell
             _check_config(point, config)
             self._set_point(point)
         except BaseException:
@@ -143,7 +143,7 @@ class Explorer(widgets.VBox):
 
     @property
     def stale(self) -> bool:
-        """Whether the results are those of an earlier configuration than that of the controls."""
+        """Whether the controls' configuration fails to build, so that any results shown are older ones."""
         return self._failure is not None
 
     @property
@@ -196,7 +196,7 @@ class Explorer(widgets.VBox):
         self._set_pinned(None)
 
     def tune(self, wait: bool = False) -> None:
-        """Search on from all that was tried, and end by setting the controls to the fastest."""
+        """Continue the search from the rows in History, then set the controls to the fastest."""
         self.tuner.start()
         if wait:
             self.wait()
@@ -206,7 +206,7 @@ class Explorer(widgets.VBox):
         self.tuner.stop()
 
     def wait(self) -> None:
-        """Return once the search, the compiler and the GPU have all answered."""
+        """Block until the search and the background compilation, timing and advice have finished."""
         self.tuner.wait()
         self._deferred.wait()
 
@@ -225,7 +225,7 @@ class Explorer(widgets.VBox):
         return f"<Run this cell to explore {self._tunable.name}: {what}>"
 
     def _update(self) -> None:
-        """Follow a change of the controls."""
+        """Rebuild and redraw after a control has changed."""
         with self._lock, gc_paused():
             point = result_or_error("run", "the space", self._chooser.point)
             if isinstance(point, Error):
@@ -235,7 +235,7 @@ class Explorer(widgets.VBox):
                 self._set_point(point)
 
     def _set_point(self, point: SpacePoint) -> None:
-        """Add the point to History, build it, and draw it or else its error."""
+        """Add a configuration to History and build it, then draw its kernel or its error."""
         with self._lock:
             history, steps = self._state.history, point.returned.steps if self.editor else None
             row = history.current = history.add(point.config, point.labels, steps)

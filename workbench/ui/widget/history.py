@@ -38,9 +38,9 @@ class HistoryRow:
     number: int
     config: dict[str, Any]
     labels: Labels
-    steps: tuple[Step, ...] | None  # only in the editor; elsewhere the knobs say it all
+    steps: tuple[Step, ...] | None  # None unless the schedule editor is open
     by_tuner: bool
-    had_trial: bool = False  # whether the tuner has checked it, whoever made it
+    had_trial: bool = False  # whether the tuner has evaluated it, even if it was made by hand
     status: str = OK
     predicted_ms: float | None = None
     measured_ms: float | None = None
@@ -172,7 +172,7 @@ class Leaderboard:
 
 
 def _descriptions(rows: Sequence[HistoryRow]) -> Iterator[str]:
-    """Describe each row in full or, where that is shorter, by how it differs from the first of its kind."""
+    """Describe each row in full or, if shorter, as changes to the first of its kind (knobs or steps)."""
     firsts: dict[bool, HistoryRow] = {}
     for row in rows:
         first = firsts.setdefault(bool(row.config), row)

@@ -91,7 +91,7 @@ def _control_for(knob: Knob) -> widgets.ValueWidget:
 
 
 class KnobControls:
-    """The controls of a search space. They are added, removed and changed as the space's knobs are."""
+    """One control for each knob of a search space, updated as knobs appear, change or disappear."""
 
     def __init__(
         self, space: Space, plain: Any, config: Mapping[str, Any], on_change: Callable[[], None]
@@ -100,7 +100,7 @@ class KnobControls:
         self.controls: dict[str, widgets.ValueWidget] = {}
         self.widget = row()
         self.actions: tuple[widgets.Button, ...] = ()
-        self._wanted = dict(config)  # it outlasts the controls, so a knob that comes back has its old value
+        self._wanted = dict(config)  # kept when a knob disappears, so that it returns with its old value
         self._knobs: dict[str, Knob] = {}
         self._adjusting = False
 

@@ -1,4 +1,4 @@
-"""The schedule editor: pick a loop, then a step to take on it."""
+"""The schedule editor, in which the user picks a loop and applies a scheduling primitive to it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +33,7 @@ _MOST_UNDOS = 500
 
 
 def first_schedule(tunable: Tunable, target: Target, start: Any, has_editor: bool) -> Any:
-    """The editor's first schedule: `start`, applied to this program, or else the plain loops."""
+    """The schedule to start from: the steps of `start` applied to this program, or else the plain loops."""
     if start is not None and not (has_editor and isinstance(start, Schedule)):
         reason = "`start` is a Schedule for the editor, which opens only if there is no space"
         raise ArgumentError("explore", tunable.name, reason, "pass a schedule as `start`, or a `space`")
@@ -49,7 +49,7 @@ class ScheduleEditor:
         self.schedule, self._on_change = start, on_change
         self._undone: list[Schedule] = []
         self._earlier: list[Schedule] = []
-        self.refusal: Error | None = None  # of the last step, which then changed nothing
+        self.refusal: Error | None = None  # why the last step was rejected, if it was
         graph = start.graph
         tensors = [tensor.buffer.name for tensor in graph.tensors]
         inputs = [buffer.name for buffer in graph.inputs]

@@ -14,7 +14,7 @@ from workbench.ui.widget.history import HistoryRow, HistoryRows
 
 
 class RowKernel(ProfiledKernel):
-    """The kernel of a row of History. It starts with the row's time, since a row is measured once."""
+    """A profiled kernel with its row of History. It reuses the row's measured time, if there is one."""
 
     def __init__(self, kernel: Kernel, args: Sequence[Any], row: HistoryRow) -> None:
         super().__init__(kernel, args)
@@ -36,7 +36,7 @@ class ExplorerState:
         self.pinned: RowKernel | None = None
 
     def choice_of(self, row: HistoryRow) -> Any:
-        """The knobs' labels, or in the editor the schedule, that restore a row."""
+        """What reproduces a row: its schedule if the editor is open, and else its knobs' labels."""
         if self._plain is None or row.steps is None:
             return row.labels
         return reduce(lambda schedule, step: step.take(schedule), row.steps, self._plain)
@@ -53,7 +53,7 @@ class ExplorerState:
         with self.lock:
             row = self.row_of(trial)
             row.had_trial, row.status = True, trial.status
-            row.predicted_ms = trial.predicted_ms or row.predicted_ms  # one from outside the space has none
+            row.predicted_ms = trial.predicted_ms or row.predicted_ms  # none if outside the space
             if not self.target.simulated:
                 self.set_measured(row, time_ms)
 

@@ -63,7 +63,7 @@ def style_while_waiting(controls: Iterable[widgets.Widget]) -> str:
 
 
 def _moved_selector(control: widgets.Widget) -> str:
-    """A CSS selector that matches in a control's HTML only if the browser shows another value than Python."""
+    """A CSS selector that matches only while the control's value in the browser differs from Python's."""
     if isinstance(control, widgets.Checkbox):
         return "input:not(:checked)" if control.value else "input:checked"
     place = control.value if isinstance(control, widgets.IntSlider) else getattr(control, "index", None)

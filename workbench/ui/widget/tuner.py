@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from workbench.search.results import Result
 
 
-_MOST_BY_HAND = 100  # the rows tried by hand that a search is told of; each costs it a lowering
+_MOST_BY_HAND = 100  # the most hand-made rows that warm-start a search; each must be lowered
 
 
 class Tuner:
-    """Runs a search on its own thread, which continues from all that was tried.
+    """Runs a search on its own thread, warm-started from the rows in History.
 
     The callbacks run on that thread. `on_end` gets the fastest row, or None if no row has a time.
     """
@@ -101,9 +101,9 @@ class Tuner:
                 self._set_running(False)
 
     def _search_and_check_best(self) -> None:
-        """Search, and then give a trial to each row made by hand that beats the winner, even after Stop."""
+        """Search, then evaluate each hand-made row that looks faster than the winner, even after Stop."""
         self._search_once(self._trials, self._stop)
-        offered = set()  # one whose code has had a trial under other knobs gets none
+        offered = set()  # a row that duplicates an evaluated kernel gets no trial, so offer each only once
         while self.result and not self._closed.is_set():
             if (best := self._best_row()) is None or best.had_trial or best in offered:
                 return
@@ -120,13 +120,13 @@ class Tuner:
         with self._state.lock:
             best, ranked = self._best_row(), self._state.history.ranked()
         others = [row.labels for row in ranked if row.labels and row.status == OK and not row.had_trial]
-        # The editor's rows may be plain loops, which take very long. One gets a trial once it beats a result.
+        # An editor row may be unscheduled and very slow, so it is evaluated only if it beats a search's best.
         is_contender = best and not best.had_trial and (self.result or best.steps is None)
         first = self._state.choice_of(best) if best and is_contender else None
         start = WarmStart(self.result, first, others[:_MOST_BY_HAND])
         options = Options(done + trials, on_trial=self._record, stop=stop)
         result = tune_further(self._state.tunable, self._state.target, options, start)
-        # One that is stopped as it starts has not yet taken in the earlier trials.
+        # A search that is stopped at once has not loaded the earlier trials, so keep the old result.
         if result.fastest and not (stop.is_set() and len(result.trials) <= done):
             self.result = result
         for trial in result.trials:

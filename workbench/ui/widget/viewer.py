@@ -1,4 +1,4 @@
-"""The tabs. Only the view in sight is drawn, which is what keeps a moving control quick."""
+"""The widget's tabs. Only the selected tab is drawn, which keeps a redraw quick."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +47,7 @@ def check_view(view: str, tunable: Tunable) -> str:
 
 
 class Viewer:
-    """The tabs, their controls, and the view in sight.
+    """The tabs, their controls, and the selected tab's view.
 
     `on_change` is called when a tab or one of its controls moves, and should call `draw`. `on_pick` gets the
     number of a row of History to go back to.
@@ -90,11 +90,11 @@ class Viewer:
 
     @property
     def controls(self) -> list[widgets.Widget]:
-        """The tabs, and the controls of the one in sight."""
+        """The tab bar, and the controls of the selected tab."""
         return [self.tabs, *(self.fields[name] for name in VIEWS[self.tabs.value][2])]
 
     def draw(self) -> None:
-        """Redraw the view in sight. The old one stays until the new one is ready."""
+        """Redraw the selected tab. The old view stays until the new one is ready."""
         view, profiled = self.tabs.value, self._state.current
         self._drawing = True
         try:
