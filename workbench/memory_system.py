@@ -1,4 +1,4 @@
-"""What one warp's request costs the memory system, by NVIDIA's rules.
+"""Counting the sectors, cache lines and bank conflicts of one warp's memory request, by NVIDIA's rules.
 
 Each function takes byte addresses over the axes (..., lane), with IDLE for lanes that take no part, and
 gives counts over the other axes. `width` is the bytes that each lane moves.
@@ -17,8 +17,8 @@ Value = NDArray[Any]
 Wavefront = tuple[bool, dict[int, list[int]]]  # whether a conflict caused it, and its lanes by first bank
 
 IDLE = -1
-SECTOR = 32  # global memory moves in these
-LINE = 128  # and the L1 cache looks up one of these at a time
+SECTOR = 32  # bytes: the unit of global memory transfers
+LINE = 128  # bytes in an L1 cache line
 BANKS = 32
 BANK_BYTES = 4
 
@@ -43,7 +43,7 @@ def _lanes_at_once(width: int) -> int:
 
 
 def _wavefronts(addresses: Value, width: int, lanes: int) -> Value:
-    """For each part of `lanes` lanes, the most distinct words that it wants from one bank."""
+    """The wavefronts for each group of `lanes` lanes: the most distinct words that it needs from one bank."""
     word = max(width, BANK_BYTES)  # a wide access is aligned, so its banks act as one
     words = np.sort((addresses // word).reshape(-1, lanes), axis=-1)
     banks = BANKS * BANK_BYTES // word
@@ -53,14 +53,14 @@ def _wavefronts(addresses: Value, width: int, lanes: int) -> Value:
 
 
 def _is_paired(addresses: Value) -> Value:
-    """Whether every lane wants the same address as its neighbour, or every lane as the next but one."""
+    """Whether every lane i has the same address as lane i ^ 1, or every lane the same as lane i ^ 2."""
     partners = (addresses[..., np.arange(WARP) ^ distance] for distance in (1, 2))
     agree = [((addresses == other) | (addresses < 0) | (other < 0)).all(-1) for other in partners]
     return agree[0] | agree[1]
 
 
 def shared_counts(addresses: Value, width: int, may_pair: bool = False) -> dict[str, Value]:
-    """A wavefront serves one word from each bank, to all the lanes that want that word.
+    """Count shared-memory wavefronts and conflicts. A wavefront serves one word from each bank.
 
     8-byte accesses go half a warp at a time, and 16-byte ones a quarter. A load `may_pair`: it serves twice
     as many lanes at once if they want the same address in pairs. Conflicts are the wavefronts beyond one for

@@ -97,7 +97,7 @@ def loops(variables: Sequence[Var], body: Body, kind: LoopKind = LoopKind.SERIAL
 
 
 def assign(cells: Sequence[Element], values: Sequence[Expr], owner: str = "") -> Body:
-    """Store values in cells all at once. They go through Lets if one reads the buffer of an earlier cell."""
+    """Assign in parallel. The values go through Lets if one reads the buffer of an earlier target."""
     if not any(cell.buffer in later.buffers for n, cell in enumerate(cells) for later in values[n + 1 :]):
         return tuple(map(Store, cells, values))
     names = [Var(f"next_{cell.buffer.name}", cell.dtype, role=Role.TEMPORARY, owner=owner) for cell in cells]

@@ -1,4 +1,4 @@
-"""Putting definitions in the place of their calls."""
+"""Inlining: replacing each call with the body of its definition."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def expand_calls(
 ) -> Body:
     """Replace every call that has a definition, also those in arguments and in the definitions themselves.
 
-    All of a call's arguments go in at once. `tidy` sees each first, so that equal calls are expanded once.
+    Arguments are substituted simultaneously, after `tidy`, so that equal calls are expanded only once.
     """
     expanded: dict[Expr, Expr] = {}
     any_values = any(isinstance(definition.body, Expr) for definition in definitions.values())

@@ -1,4 +1,4 @@
-"""Which data decides a kernel's addresses and branches.
+"""Data-flow analysis: which data a kernel's addresses and branches depend on.
 
 The profiler computes only that data, and test inputs keep it in range. A kernel that has none makes the same
 accesses whatever its arrays hold.
@@ -25,7 +25,7 @@ class DataFlow:
     """For a body, which variables and buffers each value is computed from."""
 
     def __init__(self, body: Body, is_followed: Callable[[Buffer], bool] = lambda _: True) -> None:
-        """A buffer that is not followed counts as a constant."""
+        """A buffer for which `is_followed` is false counts as a constant."""
         self._is_followed = is_followed
         self._definitions: dict[Name, list[Stmt]] = defaultdict(list)
         for statement in walk(body):
@@ -50,9 +50,9 @@ class DataFlow:
 
 
 def deciders(root: Expr, matters: Callable[[Element], bool] = lambda _: True) -> list[Expr]:
-    """The parts of an expression that decide where, and whether, it makes the loads that matter.
+    """The subexpressions that decide the address of each load that `matters` accepts, and if it is made.
 
-    They are those loads' indices, the conditions that they stand under, and the distances of shuffles.
+    They are those loads' indices, the `where` conditions around them, and the distances of shuffles.
     """
     parts: list[Expr] = []
     for node in postorder(root):

@@ -43,7 +43,7 @@ class DType:
 
     @cached_property
     def computed_as(self) -> DType:
-        """16-bit floats are only stored: arithmetic on them is done in float32."""
+        """The type that its arithmetic uses: float32 for 16-bit floats, and otherwise itself."""
         return FLOAT32 if self.is_float and self.itemsize == 2 else self
 
     @cached_property
@@ -99,7 +99,7 @@ def as_dtype(given: Any) -> DType:
 
 @cache
 def common_type(dtypes: frozenset[DType]) -> DType:
-    """The type in which the IR computes with these. An index gives way to floats and to 64-bit data."""
+    """The type that mixed operands are promoted to. Floats and 64-bit integers outrank the index type."""
     data = [dtype.computed_as for dtype in dtypes if dtype is not INDEX]
     if floats := [dtype for dtype in data if dtype.is_float]:
         return max(floats, key=lambda dtype: dtype.itemsize)

@@ -11,7 +11,7 @@ from workbench.ir.traversal import TOP_LEVEL, Context, expressions, walk, walk_w
 
 
 class Use(NamedTuple):
-    """An access, with the statement that makes it and where that stands."""
+    """A memory access, with the statement that makes it and that statement's context."""
 
     element: Element
     lanes: int
@@ -59,7 +59,7 @@ def written_buffers(body: Body) -> set[Buffer]:
 
 
 def uses(body: Body, context: Context = TOP_LEVEL) -> Iterator[Use]:
-    """Every access in a body, in the order that they run."""
+    """Every access in a body, in program order."""
     for statement, place in walk_with_context(body, context):
         for access in accesses(statement):
             yield Use(*access, statement, place)
@@ -73,7 +73,7 @@ def uses_by_buffer(body: Body) -> dict[Buffer, list[Use]]:
 
 
 def waits_for(body: Body) -> Sync:
-    """The most that any statement of a body waits for. A shuffle in an expression waits for the warp."""
+    """The strongest synchronization in a body. A shuffle in an expression counts as Sync.WARP."""
     statements = list(walk(body))
     nodes = (node for statement in statements for root in expressions(statement) for node in postorder(root))
     most = max([statement.waits_for for statement in statements], default=Sync.NOTHING)

@@ -13,7 +13,7 @@ from workbench.ir.operators import OPERATORS
 
 
 def convert(values: Any, dtype: DType) -> Any:
-    """What Cast does. A float beyond an integer type, which NumPy leaves open, saturates; NaN gives 0."""
+    """Convert values as Cast does. A float outside an integer type's range saturates, and NaN gives 0."""
     values = np.asarray(values)
     with np.errstate(all="ignore"):
         if not dtype.is_integer or values.dtype.kind in "biu":
@@ -27,7 +27,7 @@ def convert(values: Any, dtype: DType) -> Any:
 
 
 def evaluate(root: Expr, values: Mapping[str, Any]) -> Any:
-    """`values` holds a number or an array for each variable, by name."""
+    """Evaluate an expression. `values` holds a number or an array for each variable, by name."""
     known: dict[Expr, Any] = {}
     with np.errstate(all="ignore"):
         for node in postorder(root):

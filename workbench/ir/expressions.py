@@ -277,7 +277,7 @@ class Select(_TypedByOperands):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Element(_TypedByOperands):
-    """One cell of a buffer: a load where it stands in an expression, and the target of a store."""
+    """One element of a buffer. It is a load inside an expression, and can be the target of a store."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -305,7 +305,7 @@ class Element(_TypedByOperands):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Checked(_TypedByOperands):
-    """An integer of any type as an index in [0, extent), checked when the kernel runs.
+    """An index that is bounds-checked against [0, extent) at run time. `value` has any integer type.
 
     One that is out of range gives 0 and makes the call raise. With `wraps`, a negative one counts from the
     end. `tensor` names what is indexed, for the message.
@@ -329,7 +329,7 @@ class Checked(_TypedByOperands):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Call(Expr):
-    """A use of a named definition, which `replace_calls` puts in. The last arguments may go by name."""
+    """A call of a Definition, which `replace_calls` inlines. `keywords` names the last arguments."""
 
     name: str
     args: tuple[Expr, ...]
@@ -351,7 +351,7 @@ class Call(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Shuffle(_TypedByOperands):
-    """`value` as the lane `own lane ^ distance` of this warp has it. The whole warp must take part."""
+    """A warp shuffle: lane i gets the `value` of lane `i ^ distance`. The whole warp must take part."""
 
     value: Expr
     distance: Expr
@@ -374,7 +374,7 @@ class Scope(StrEnum):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer(Interned):
-    """A row-major array. Shared and local ones start on a 16-byte boundary, and hold nothing at first."""
+    """A row-major array. Shared and local ones are aligned to 16 bytes, and start uninitialized."""
 
     name: str
     dtype: DType
@@ -435,7 +435,7 @@ def as_index(value: Operand) -> Expr:
 
 
 def apply(op: str, *args: Operand) -> Expr:
-    """Apply an operator. Numbers take the type of the expressions, and mixed types the one that holds all."""
+    """Apply an operator. Operands are promoted to a common type, which plain numbers take too."""
     if op in _INDEX_RESULTS and len(args) == 2:  # the common case, which needs no promotion
         a, b = args
         if type(b) is int:
@@ -457,7 +457,7 @@ def apply(op: str, *args: Operand) -> Expr:
 
 def gpu_variable(axis: str, extent: Operand) -> Var:
     """The id along a GPU axis, such as "threadIdx.x", in a launch that has this extent there."""
-    return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU, "")  # with all fields, it is found sooner
+    return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU, "")  # all fields given: a faster look-up
 
 
 def _formula(node: Expr, operands: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""A hash of IR by its structure. Printed text will not do: two variables may have one name."""
+"""A structural hash of IR. Hashing the printed text would confuse two variables that have one name."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A function: one launch, as the passes hand it on."""
+"""The IR function, which describes one kernel launch and is what each pass takes and returns."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from workbench.targets import GPU_AXES, H100, Target
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Definition:
-    """What a call of `name` stands for: statements for an Invoke, an expression for a Call in a value."""
+    """A named body that calls are replaced with: statements for an Invoke, or an expression for a Call."""
 
     name: str
     params: tuple[Var, ...]
@@ -25,7 +25,7 @@ class Definition:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Function:
-    """A kernel body with its parameters, its launch, and what the passes have said about it."""
+    """A kernel body with its parameters, its launch dimensions, and the passes' notes."""
 
     name: str
     params: tuple[Buffer | Var, ...]  # global buffers, run-time scalars and symbolic sizes
@@ -36,7 +36,7 @@ class Function:
     block: tuple[Expr, ...] = (ONE, ONE, ONE)
     index_bits: int | None = None  # None until decided, which runs as 64
     misaligned: frozenset[str] = frozenset()  # global buffers that may not start on a 16-byte boundary
-    aliased: frozenset[str] = frozenset()  # global buffers that may be one array with another
+    aliased: frozenset[str] = frozenset()  # global buffers that may share memory with another
     labels: tuple[tuple[str, Expr], ...] = ()  # the user's names for indices, to name temporaries after
     notes: tuple[str, ...] = ()  # what the passes decided, and why
     min_blocks: int = 0  # if not 0, the compiler leaves registers for this many blocks on a multiprocessor

@@ -1,4 +1,4 @@
-"""One object for each distinct value, so that equality is identity and analyses can be cached."""
+"""Hash-consing: equal IR nodes are one object, so equality is identity and analyses can be cached."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Analysis = TypeVar("Analysis", bound=Callable[..., Any])
 
 
 class _Entry(ref):  # type: ignore[type-arg]
-    """As in a WeakValueDictionary, whose own bookkeeping would take a tenth of the time of lowering."""
+    """A weak reference in the intern table. A WeakValueDictionary would take a tenth of lowering's time."""
 
     __slots__ = ("forget",)
     forget: Callable[[], None]
@@ -53,7 +53,7 @@ class _Interning(type):
 
 
 class Interned(metaclass=_Interning):
-    """The base of frozen dataclasses that are built only once."""
+    """The base of frozen dataclasses whose constructor returns the existing instance for equal fields."""
 
     __slots__ = ("__weakref__",)
     __match_args__: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class Interned(metaclass=_Interning):
 
 
 def cached(analysis: Analysis) -> Analysis:
-    """Remember an analysis's latest results. A look-up of an interned argument hashes only its address."""
+    """Memoize an analysis in an LRU cache. Interned arguments hash by identity, so look-ups are cheap."""
     _caches.append(remembering := lru_cache(_KEPT)(analysis))
     return cast(Analysis, remembering)
 

@@ -59,12 +59,12 @@ class MatrixInstruction:
 
 
 def _in_row_major_blocks(lane: Any, element: Any) -> tuple[Any, Any]:
-    """Each pair of elements is in another 8 x 8 block. Four lanes share a row, and blocks go down first."""
+    """The (row, column) of a fragment element: a pair per 8 x 8 block, 4 lanes per row, blocks downwards."""
     return lane // 4 + 8 * (element // 2 % 2), 2 * (lane % 4) + element % 2 + 8 * (element // 4)
 
 
 def _in_column_major_blocks(lane: Any, element: Any) -> tuple[Any, Any]:
-    """The same, but four lanes share a column."""
+    """Like `_in_row_major_blocks`, but four lanes share a column of each block."""
     return 2 * (lane % 4) + element % 2 + 8 * (element // 2 % 2), lane // 4 + 8 * (element // 4)
 
 

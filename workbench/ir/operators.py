@@ -10,11 +10,11 @@ import numpy as np
 
 @dataclass(frozen=True, slots=True)
 class Operator:
-    """All operands of an operator have one dtype; the front end inserts the casts."""
+    """One row of the operator table. All operands have one dtype; `apply` inserts the casts."""
 
     name: str
     arity: int
-    # "number": any type to the same. "float": floats only. "bits": integers or bool. "test": gives bool.
+    # Operand types. "number": all but bool. "float": floats. "bits": integers or bool. "test": any, to bool.
     rule: Literal["number", "float", "bits", "test"]
     numpy: Callable[..., Any]
     cuda: str  # a C operator, a function of CUDA's maths library, or one of our helpers

@@ -10,7 +10,7 @@ _SHALLOW = 30  # pickle takes a few frames of the stack for each level
 
 @dataclass(frozen=True, slots=True)
 class _Earlier:
-    """Stands for the node at this position of the list."""
+    """A reference to an earlier node, by its position in the pickled list."""
 
     position: int
 

@@ -1,4 +1,4 @@
-"""Expressions as Python-like text. Each node spells itself, and this joins the pieces."""
+"""Printing expressions as Python-like text. Each node's `spell` gives its text, and this joins them."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

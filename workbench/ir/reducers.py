@@ -20,9 +20,9 @@ Parts = tuple[Expr, ...]  # of a state
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Reducer(Interned):
-    """How to reduce terms in any order. Its functions are held as expressions, so it is plain IR.
+    """An associative, commutative reduction. Its functions are held as expressions, so it is plain IR.
 
-    Each term is itself a state. If the reducer `locates`, the loops put the term's position in front of it.
+    Each term is itself a state. With `locates`, as in argmax, a state's first part is the term's position.
     """
 
     name: str
@@ -34,11 +34,11 @@ class Reducer(Interned):
     locates: bool
 
     def combine(self, old: Parts, new: Parts) -> Parts:
-        """The state that stands for the terms of two states."""
+        """Merge two partial states into one."""
         return _instantiated(self.combined, self.old + self.new, old + new)
 
     def finish(self, state: Parts) -> Expr:
-        """The reduction's result, from the state that stands for all its terms."""
+        """The reduction's result, from its final state."""
         return _instantiated((self.result,), self.old, state)[0]
 
 
@@ -107,7 +107,7 @@ def _combine_located(name: str, old: Parts, new: Parts) -> Parts:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Reduce(Expr):
-    """A reduction over `axes`, with `term` as each term. Schedules make loops of it, so no pass meets one."""
+    """A reduction of `term` over `axes`. Schedules lower it to loops, so no pass sees one."""
 
     reducer: Reducer
     term: Parts

@@ -82,7 +82,7 @@ class _Rules(NamedTuple):
 
 
 def _checked(node: Expr | Stmt, result: Any) -> Any:
-    """What a rule gave for a node, as an expression or a body. Anything else is the rule's mistake."""
+    """Check that a rule returned an expression for an expression, or statements for a statement."""
     if not isinstance(result, Expr if isinstance(node, Expr) else Stmt | tuple | list):
         fix = "return the node itself where the rule does not apply, and ir.const(...) for a number"
         raise ProgramError("rewrite", f"`{str(node).splitlines()[0]}`", f"the rule gave {result!r}", fix)

@@ -1,6 +1,6 @@
 """Statements. A body is a tuple of them, and every thread of a launch runs the same one.
 
-Each class declares all that generic code needs to know: its parts, its effects and its text.
+Each class declares what generic code needs: its expression and body fields, its effects and its text.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ class Store(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Let(Stmt):
-    """Names a value for the rest of the body that it stands in."""
+    """Binds a variable to a value for the rest of the enclosing body."""
 
     var: Var
     value: Expr
@@ -158,19 +158,19 @@ class Let(Stmt):
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """How a tile lies in shared memory."""
+    """A tile's layout in shared memory."""
 
     order: tuple[int, ...] | None = None  # its dimensions from slowest to fastest
     pad: int = 0  # unused elements after each row
-    swizzle: int = 0  # if not 0, groups of this many elements change places from row to row
+    swizzle: int = 0  # if not 0, groups of this many elements are XOR-swizzled by row
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Allocate(Stmt):
-    """Declares a shared or local buffer for the rest of the body that it stands in.
+    """Declares a shared or local buffer for the rest of the enclosing body.
 
-    A schedule indexes a tile as it would the whole tensor, and vouches that the accesses stay in the window
-    of `extents` from `origin`. `localize_buffers` and `flatten_buffers` use up the window and the layout.
+    A schedule indexes a tile as it would the whole tensor, and guarantees that accesses stay in the window
+    of `extents` from `origin`. `localize_buffers` applies the window, and `flatten_buffers` the layout.
     """
 
     buffer: Buffer
@@ -190,7 +190,7 @@ class Allocate(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Invoke(Stmt):
-    """A leaf of a schedule's skeleton, which `replace_calls` turns into statements."""
+    """A call as a statement, at a leaf of a schedule's loop nest. `replace_calls` inlines it."""
 
     call: Call
 
@@ -204,7 +204,7 @@ class Invoke(Stmt):
 class Cooperative(Stmt):
     """A body that all threads along `axes` run together, even those that an outer bound loop leaves idle.
 
-    Filling a shared tile is such work. No two threads write the same cell in it. With `prefetch`, it fills
+    It is used to fill shared tiles. No two threads write the same element in it. With `prefetch`, it fills
     a buffer of a software pipeline, which no thread reads before a later barrier.
     """
 
@@ -255,7 +255,7 @@ class AllReduce(Stmt):
 class Copy(Stmt):
     """Moves `lanes` consecutive elements in one access of at most 16 bytes, aligned to its own size.
 
-    An `asynchronous` one (global to shared; 4, 8 or 16 bytes) lands by the WaitCopies that covers its group.
+    An `asynchronous` one (global to shared; 4, 8 or 16 bytes) is complete after the WaitCopies for its group.
     """
 
     target: Element
@@ -275,7 +275,7 @@ class Copy(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class CommitCopies(Stmt):
-    """Closes a group, perhaps empty, of this thread's asynchronous copies."""
+    """`cp.async.commit_group`: closes a group, perhaps empty, of this thread's asynchronous copies."""
 
     is_fence = True
 
@@ -374,7 +374,7 @@ def body_text(body: Body) -> str:
 
 
 def _lines(body: Body, names: Mapping[Var, str]) -> Iterator[str]:
-    """`names` has the enclosing loops' variables. One that hides another is shown with its owner."""
+    """The lines of a body. `names` has the enclosing loops' variables; a shadowing one shows its owner."""
     for statement in body:
         if isinstance(statement, Cooperative) and not statement.axes:
             yield from _lines(statement.body, names)

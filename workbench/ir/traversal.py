@@ -10,7 +10,7 @@ from workbench.ir.statements import Allocate, Body, Cooperative, For, If, Stmt
 
 
 class Context(NamedTuple):
-    """Where a statement stands."""
+    """The statements that enclose a statement, and the conditions under which it runs."""
 
     path: tuple[Stmt, ...] = ()  # the statements around it, outermost first
     guards: tuple[Expr, ...] = ()  # the conditions of those that are Ifs and have it in their `then`
@@ -34,7 +34,7 @@ class Context(NamedTuple):
 
     @property
     def bound_loops(self) -> dict[str, For]:
-        """For each GPU axis, the loop that decides what a thread does here."""
+        """For each GPU axis, the innermost enclosing loop bound to it, unless a Cooperative lies between."""
         loops: dict[str, For] = {}
         for outer in self.path:
             if isinstance(outer, Cooperative):
@@ -63,7 +63,7 @@ def walk(body: Body) -> Iterator[Stmt]:
 
 
 def walk_with_context(body: Body, context: Context = TOP_LEVEL) -> list[tuple[Stmt, Context]]:
-    """Like `walk`, with where each statement stands."""
+    """Like `walk`, but pairs each statement with its context."""
     placed = []
     for statement in body:
         placed.append((statement, context))
@@ -73,7 +73,7 @@ def walk_with_context(body: Body, context: Context = TOP_LEVEL) -> list[tuple[St
 
 
 def expressions(statement: Stmt) -> list[Expr]:
-    """The expressions that stand in the statement itself, store targets included."""
+    """The statement's own expressions, with store targets and without those of its bodies."""
     roots: list[Expr] = []
     for name in statement.expression_fields:
         value = getattr(statement, name)

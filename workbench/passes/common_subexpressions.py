@@ -17,7 +17,7 @@ class SubexpressionEliminator:
         self._sure: dict[ir.Expr, set[ir.Expr]] = {}
 
     def eliminate(self, body: ir.Body) -> ir.Body:
-        """The body with shared values named. A run ends before a store that reads what it has written."""
+        """The body with Lets for repeated values. A run ends before a store that reads the run's results."""
         rebuilt: list[ir.Stmt] = []
         run: list[ir.Store] = []
         for statement in body:
@@ -92,12 +92,12 @@ class SubexpressionEliminator:
 
 
 def is_value(node: ir.Expr) -> bool:
-    """Whether it is anything but plain index arithmetic."""
+    """Whether a node is subject to elimination, as all are but index arithmetic that reads no memory."""
     return node.dtype is not ir.INDEX or bool(node.buffers)
 
 
 def _may_fail(index: ir.Expr) -> bool:
-    """Whether it is index arithmetic that may divide by zero, or be checked, outside its branch."""
+    """Whether it is index arithmetic with a division, check or the like, so that hoisting it is unsafe."""
     return not is_value(index) and index.nesting > 0
 
 

@@ -1,4 +1,4 @@
-"""Putting a body under a condition, while some statements in it still run in every thread."""
+"""Guarding a body with a condition, except for statements, such as barriers, that all threads must run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ def guard_around(
     is_exempt: Callable[[ir.Stmt], bool],
     unguarded: Callable[[ir.Stmt], ir.Body],
 ) -> ir.Body:
-    """`if condition: body`, cut into pieces around the exempt statements, which `unguarded` replaces."""
+    """`if condition: body`, split around each exempt statement, which becomes `unguarded(statement)`."""
     if not any(map(is_exempt, ir.walk(body))):
         return ir.guarded(condition, body)
     inside = partial(guard_around, condition, is_exempt=is_exempt, unguarded=unguarded)

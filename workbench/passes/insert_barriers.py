@@ -1,4 +1,4 @@
-"""The pass that makes threads wait for each other where one may touch a cell that another has touched."""
+"""The pass that inserts barriers between memory accesses of different threads that may conflict."""
 
 from dataclasses import dataclass, field
 from itertools import product
@@ -27,7 +27,7 @@ def insert_barriers(function: ir.Function) -> ir.Function:
 
 @dataclass(slots=True)
 class _Summary:
-    """The accesses of some statements that lie before their first barrier, and after their last."""
+    """The accesses of some statements before their first barrier (`head`), and after their last (`tail`)."""
 
     head: list[ir.Use] = field(default_factory=list)
     tail: list[ir.Use] = field(default_factory=list)
@@ -35,7 +35,7 @@ class _Summary:
 
 
 class _BarrierPlacer:
-    """A dataflow analysis: it summarises statements from the inside out, and parts those that may race."""
+    """A dataflow analysis that summarises statements bottom-up, and puts barriers between racing ones."""
 
     def __init__(self, function: ir.Function) -> None:
         self.ids = [function.id(axis) for axis in THREAD_AXES if function.extent(axis) is not ir.ONE]

@@ -42,7 +42,7 @@ def check_memory(function: ir.Function) -> None:
 
 
 def check_limits(function: ir.Function, sizes: Mapping[str, int] | None = None) -> None:
-    """Refuse a launch that the target cannot make. Symbolic extents wait until `sizes` are given."""
+    """Refuse a grid or block over the target's limits. Symbolic extents are checked only with `sizes`."""
     target, extents = function.target, {}
     for axis in GPU_AXES:
         extent = function.extent(axis)

@@ -91,9 +91,9 @@ def _distinct(uses: Sequence[ir.Use]) -> list[ir.Element]:
 
 
 def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var]) -> _Shrunk | None:
-    """The smallest form of one buffer, or None to leave it. `outer` has the loops around its allocation.
+    """A buffer's smallest shape, or None to keep it. `outer` has the loop variables around its allocation.
 
-    What varies while one copy of the buffer lives stays in the indices, and everything else is dropped.
+    The indices keep only the terms that vary during the lifetime of one block's or thread's copy.
     """
     buffer, elements = allocation.buffer, _distinct(uses)
     variables = {var for element in elements for var in element.variables}
@@ -138,7 +138,7 @@ def _relative(elements: Sequence[ir.Element], origin: Sequence[ir.Expr]) -> list
 
 
 def _varying_parts(offsets: Sequence[ir.Expr], varying: set[ir.Var]) -> list[arith.Linear]:
-    """The offsets without the terms that all share and that do not vary."""
+    """The offsets as linear forms, without the terms that are common to all and use no `varying` variable."""
     forms = [arith.simple_form(offset) for offset in offsets]
     shared = arith.common_terms(forms)
     fixed = shared.only(lambda atom: not atom.buffers and atom.variables.isdisjoint(varying))
@@ -182,7 +182,7 @@ def _require_own_cells(uses: Sequence[ir.Use], ids: set[ir.Var], varying: set[ir
 
 
 def _require_own_block(function: ir.Function, uses: Sequence[ir.Use]) -> None:
-    """Refuse a global buffer of which a block reads what another writes, since nothing orders blocks."""
+    """Refuse a global buffer that one block writes and another reads, since blocks run in any order."""
     written = {use.element for use in uses if use.writes}
     for read in foreign_reads(function, uses, BLOCK_AXES):
         ids = {function.id(axis) for axis in BLOCK_AXES if function.extent(axis) is not ir.ONE}

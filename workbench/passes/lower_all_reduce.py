@@ -1,4 +1,4 @@
-"""The pass that combines threads' values through warp shuffles, and warps' values through shared memory."""
+"""The pass that lowers all-reduces to shuffles within a warp, and to shared memory between warps."""
 
 import math
 from collections.abc import Sequence
@@ -125,12 +125,12 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
 def _combine(
     reduction: ir.AllReduce, into: tuple[ir.Element, ...], other: tuple[ir.Expr, ...], stage: str
 ) -> ir.Body:
-    """Combine another state into these cells. `stage` tells this step's temporaries from the others'."""
+    """Combine the state `other` into `into`. `stage` keeps this step's temporaries distinct."""
     return ir.assign(into, reduction.reducer.combine(into, other), stage)
 
 
 def _shuffles(reduction: ir.AllReduce, members: int, spacing: int, stage: str) -> ir.Body:
-    """A butterfly: after log2(members) exchanges every member holds the whole result."""
+    """A butterfly reduction: after log2(members) shuffles, every member holds the whole result."""
     body: list[ir.Stmt] = []
     state, reducer = reduction.state, reduction.reducer
     # A shuffle may stand neither under a condition, nor after a store to another part of the state.

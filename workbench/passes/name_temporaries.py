@@ -1,4 +1,4 @@
-"""The pass that names a thread's position, and eliminates common subexpressions."""
+"""The pass that gives names to indices made of block and thread ids, and to common subexpressions."""
 
 from collections import Counter
 
@@ -23,7 +23,7 @@ def name_temporaries(function: ir.Function) -> ir.Function:
 
 @ir.cached
 def _is_position(atom: ir.Expr) -> bool:
-    """Whether it depends on nothing but which thread this is, and can be computed anywhere."""
+    """Whether an index term uses only GPU ids and sizes, and is safe to compute at the kernel's start."""
     roles = {var.role for var in atom.variables}
     if atom.buffers or ir.Role.GPU not in roles or not roles <= {ir.Role.GPU, ir.Role.SIZE}:
         return False

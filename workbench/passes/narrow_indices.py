@@ -28,24 +28,24 @@ def narrow_indices(function: ir.Function) -> ir.Function:
 
 
 def for_sizes(function: ir.Function, sizes: Mapping[str, int]) -> ir.Function:
-    """The variant of a lowered function that these symbolic sizes need."""
+    """The function itself, or its 64-bit variant if 32-bit indices may overflow at these sizes."""
     if sizes and function.index_bits == 32 and _overflow(function, lambda name: (sizes[name], sizes[name])):
         return replace(function, index_bits=64)
     return function
 
 
 def index_overflow(function: ir.Function) -> tuple[ir.Expr, float] | None:
-    """For 32-bit indices and constant sizes, the first index that may not fit, and how far it goes."""
+    """For a 32-bit function with constant sizes, the first index that may overflow, and its extreme."""
     return _overflow(function, lambda name: (1, 1)) if function.index_bits == 32 else None
 
 
 def may_overflow_up_to(function: ir.Function, largest: int) -> bool:
-    """Whether 32-bit indices may be too few for any symbolic sizes from 0 to `largest`."""
+    """Whether 32-bit indices may overflow for some symbolic sizes from 0 to `largest`."""
     return _overflow(function, lambda name: (0, largest)) is not None
 
 
 def _overflow(function: ir.Function, range_of_size: Callable[[str], Range]) -> tuple[ir.Expr, float] | None:
-    """The first index value that may not fit in 32 bits, and how far it goes."""
+    """The first index expression that may not fit in 32 bits, and its most extreme value."""
     known: dict[ir.Expr, Range] = {}
 
     def of(node: ir.Expr) -> Range:

@@ -20,7 +20,7 @@ def normalize_indices(function: ir.Function) -> ir.Function:
 
 
 def facts_at(context: ir.Context) -> list[Linear]:
-    """What the guards around a statement prove. One that reads memory proves nothing, as that may change."""
+    """The inequalities that the enclosing guards imply. Guards that read memory are left out as unstable."""
     return [fact for guard in context.guards for fact in _lasting_facts(guard)]
 
 
@@ -30,7 +30,7 @@ def _lasting_facts(guard: ir.Expr) -> list[Linear]:
 
 
 def simplify_body(body: ir.Body, notes: list[str]) -> ir.Body:
-    """Simplify every expression, and decide the conditions that can be. It adds to `notes`."""
+    """Simplify every expression, and remove the conditions that are always true or false. Adds to `notes`."""
 
     def simplify_statement(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
         if not isinstance(statement, ir.If):

@@ -44,7 +44,7 @@ PIPELINE: tuple[Pass, ...] = (
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PassResult:
-    """A function as one pass left it, with what that pass said."""
+    """The function after one pass, with the notes that the pass added."""
 
     name: str
     function: ir.Function

@@ -18,7 +18,7 @@ def remove_gpu_loops(function: ir.Function) -> ir.Function:
     notes = []
 
     def guard_store(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
-        """Along an axis that no loop around it binds, only the first block or thread makes a store."""
+        """Guard a store so that only id 0 makes it, along each launched axis that no enclosing loop binds."""
         for buffer in (target.buffer for target in ir.written(statement)):
             if buffer.scope is not ir.Scope.LOCAL:
                 bound = {axis for axis, loop in context.bound_loops.items() if loop.var.role is ir.Role.GPU}
@@ -59,7 +59,7 @@ def _guarded_body(loop: ir.For, notes: list[str]) -> ir.Body:
 
 
 def _launched_axes(function: ir.Function) -> set[str]:
-    """The axes with several ids, other than those that no loop binds and that the body uses by hand."""
+    """The GPU axes longer than 1, except those that no loop binds and whose id the body uses directly."""
     axes = {axis for axis in GPU_AXES if function.extent(axis) is not ir.ONE}
     loopless = axes.difference(loops_by_axis(function.body))
     roots = ir.all_expressions(function.body) if loopless else ()

@@ -1,4 +1,4 @@
-"""The pass that puts statements in the place of the skeleton's leaves, which are calls."""
+"""The pass that inlines the calls at the leaves of a schedule's loop nest."""
 
 from workbench import ir
 from workbench.arith import simplify

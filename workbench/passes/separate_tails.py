@@ -1,4 +1,4 @@
-"""The pass that lets threads far from any edge run an unrolled loop without its guards."""
+"""The pass that versions an unrolled loop: a copy without bounds guards, and the original for the tail."""
 
 from workbench import ir
 from workbench.arith import bounds, simplify, slack
@@ -34,7 +34,7 @@ def separate_tails(function: ir.Function) -> ir.Function:
 
 
 def _guards_at_worst(loop: ir.For) -> dict[ir.Expr, ir.Expr]:
-    """Guards in the loop that stand around loads, each with its form for the iteration that fails first."""
+    """Map each guard around a global load in the loop to that guard at the iteration that fails first."""
     inside = list(ir.walk((loop,))) if loop.kind is ir.LoopKind.UNROLLED else []
     if not any(isinstance(statement, ir.If) for statement in inside) or ir.waits_for((loop,)):
         return {}
@@ -58,7 +58,7 @@ def _loads_globally(body: ir.Body) -> bool:
 
 
 def _at_worst(guard: ir.Expr, counters: set[ir.Var]) -> ir.Expr | None:
-    """The guard at its worst iteration. None if there is none, or if the same threads fail in every block."""
+    """The guard at the iteration that fails first. None if unknown, or if it is the same in all blocks."""
     form = slack(guard)
     same_in_all_blocks = all(var in counters or var.name in THREAD_AXES for var in guard.variables)
     if form is None or guard.buffers or same_in_all_blocks:

@@ -65,7 +65,7 @@ def _differs(expr: ir.Expr) -> bool:
 
 
 def _uniform(declared: ir.Expr | None, actual: ir.Expr, end: int) -> ir.Expr:
-    """A loop bound that all threads share, and that is at least as wide as each one's own."""
+    """A loop's start (`end` 0) or stop (`end` 1), widened to be the same in all threads of a block."""
     if not _differs(actual):
         return actual
     if declared is not None and not _differs(declared):
@@ -78,7 +78,7 @@ def _uniform(declared: ir.Expr | None, actual: ir.Expr, end: int) -> ir.Expr:
 
 
 def _masked(active: ir.Expr, body: ir.Body) -> ir.Body:
-    """The body for the active threads. The others pass its barriers, and give all-reduces an identity."""
+    """Guard a body by `active`. Inactive threads still reach barriers, and give all-reduces the identity."""
 
     def unguarded(statement: ir.Stmt) -> ir.Body:
         if not isinstance(statement, ir.AllReduce):

@@ -33,7 +33,7 @@ def vectorize(function: ir.Function) -> ir.Function:
 
 
 def _vectorized(loop: ir.For, facts: list[Linear], widener: Widener) -> ir.Body:
-    """One loop with wide accesses, and with its scalar form for where some of its lanes fail a guard."""
+    """Vectorize one loop, with a scalar fallback for when a lane fails a guard or rows are misaligned."""
     length = simplify(loop.stop - loop.start)
     if not isinstance(length, ir.Const) or length.value > MAX_LANES:
         reason = f"it has {length} iterations, and a vector has a fixed number of lanes, up to {MAX_LANES}"
@@ -65,9 +65,9 @@ def _vectorized(loop: ir.For, facts: list[Linear], widener: Widener) -> ir.Body:
 def _settle_conditions(
     body: ir.Body, lane: ir.Var, lanes: int
 ) -> tuple[dict[ir.Expr, ir.Expr], list[ir.Expr]]:
-    """Take the lane out of conditions where that can be done.
+    """Find the conditions on `lane` that can be replaced by one test for the whole vector.
 
-    It gives a replacement for each such condition, and what must hold for the replacements to be right.
+    It returns a replacement for each, and the conditions under which those replacements are valid.
     """
     statements = list(ir.walk(body))
     declared = {statement.var for statement in statements if isinstance(statement, ir.For | ir.Let)}

@@ -1,4 +1,4 @@
-"""Deciding for each access of a vectorised loop whether it is wide, made once for all lanes, or scalar."""
+"""Deciding whether each access of a vectorised loop becomes a vector access, is hoisted, or stays scalar."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from workbench.ir.names import claim_name
 from workbench.passes.launch_shape import is_size
 from workbench.targets import WIDEST_ACCESS
 
-Path = ir.Expr | None  # the condition under which all lanes make an access, or None if there is no such thing
+Path = ir.Expr | None  # the condition under which all lanes make an access; None if lanes may differ
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class _Paths:
 
 
 class Widener:
-    """Widens the vectorised loops of one function, one at a time."""
+    """Rewrites a function's vectorised loops with wide accesses. A lane is one iteration of such a loop."""
 
     def __init__(self, function: ir.Function) -> None:
         self.misaligned = function.misaligned
@@ -34,7 +34,7 @@ class Widener:
         self.names = {item.name for item in (*function.params, *declared)}
 
     def widened(self, body: ir.Body, lane: ir.Var, facts: list[arith.Linear]) -> ir.Body | None:
-        """The loop over `lane` with wide accesses, or None if it has none. It holds where `assumed` does."""
+        """The loop over `lane` with wide or hoisted accesses, or None. It requires `self.assumed` to hold."""
         self.lane, self.lanes = lane, arith.bounds(lane)[1] + 1
         self.assumed: list[ir.Expr] = []  # conditions on sizes, for the kernel to test
         self.gains = False  # whether an access has become wide, or been hoisted
@@ -109,7 +109,7 @@ class Widener:
         return ir.TRUE if ir.TRUE in paths or inside else None
 
     def independent(self, buffer: ir.Buffer, accesses: dict[ir.Element, _Paths]) -> bool:
-        """Whether no two accesses to it meet. Refuses a lane that reads an earlier lane's result."""
+        """Whether no store overlaps a different access. Raises if a lane reads what an earlier one wrote."""
         own = {element: access for element, access in accesses.items() if element.buffer is buffer}
         apart = True
         for store, other in product([element for element in own if own[element].writes], own):
@@ -170,7 +170,7 @@ class Widener:
 
 
 def _paths_by_element(body: ir.Body, varying: set[ir.Var]) -> dict[ir.Element, _Paths]:
-    """Every element that a body touches. A condition on a `varying` variable, or on memory, gives no path."""
+    """The conditions under which a body accesses each element; None for one on `varying` or on memory."""
     paths: dict[ir.Element, _Paths] = defaultdict(lambda: _Paths(set(), set()))
     seen: set[tuple[ir.Expr, Path]] = set()
 

@@ -24,7 +24,7 @@ Marks = dict[Buffer, Value]  # an array with an entry for each cell
 class BlockSample:
     """The first, the last and some random blocks of each launch that writes an output.
 
-    Picking them follows the stores of all blocks, so it raises if a part of an output is never written.
+    The constructor computes the store addresses of all blocks, and raises if an output is not fully written.
     """
 
     def __init__(self, functions: Functions, values: Mapping[str, Any], outputs: Collection[str]) -> None:

@@ -21,7 +21,7 @@ LAUNCH_AXES = 4
 
 
 def settled(condition: Value) -> Mask:
-    """A condition as a mask. It is True or False if all threads agree, so the common case costs nothing."""
+    """A condition as a mask: plain True or False if all threads agree, which makes the common case fast."""
     active = np.count_nonzero(condition)
     return condition if 0 < active < condition.size else bool(active)
 
@@ -64,7 +64,7 @@ def of_active(mask: Mask, *values: Value) -> list[Value]:
 
 
 class Tracked(NamedTuple):
-    """A value and its poison. Where the poison is not 0, it says which unwritten cell the value came from.
+    """A value with its poison, which is nonzero where it derives from an uninitialized read, and names it.
 
     Idle threads may compute on such values, so poison is a fault only once it is stored in global memory, or
     decides an address or a branch.
@@ -75,7 +75,7 @@ class Tracked(NamedTuple):
 
 
 def merged_poison(*poisons: Value | None) -> Value | None:
-    """The poison of a result whose operands have these."""
+    """The poison of a result, from the poison of its operands."""
     present = [poison for poison in poisons if poison is not None]
     return reduce(np.maximum, present) if present else None
 
@@ -91,7 +91,7 @@ class Thread(NamedTuple):
 
 
 class LaunchShape:
-    """A grid and a block in numbers. `threads` and `warps` are those of one block."""
+    """A launch's concrete grid and block dimensions. `threads` and `warps` are counts for one block."""
 
     def __init__(self, grid: tuple[int, ...], block: tuple[int, ...]) -> None:
         self.grid, self.block = grid, block

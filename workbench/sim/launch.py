@@ -79,7 +79,7 @@ class Site:
 
 
 class Launch(LaunchShape):
-    """A function with numbers for its sizes. `sites` has all its statements, and `body` the outermost."""
+    """A function with concrete sizes. `sites` has all its statements, and `body` the outermost."""
 
     def __init__(self, function: Function, sizes: Mapping[str, int]) -> None:
         extents = [ir.evaluate_size(extent, sizes) for extent in function.grid + function.block]
@@ -119,7 +119,7 @@ class Launch(LaunchShape):
 
     @cached_property
     def allocations(self) -> dict[Buffer, Allocation]:
-        """Every buffer that it takes, declares or uses, as the sanitizer knows it."""
+        """The sanitizer's description of every buffer that the function takes, declares or uses."""
         buffers = {param for param in self.function.params if isinstance(param, Buffer)}
         buffers.update(s.buffer for s in ir.walk(self.function.body) if isinstance(s, ir.Allocate))
         buffers.update(*(root.buffers for root in ir.all_expressions(self.function.body)))
@@ -135,7 +135,7 @@ class Launch(LaunchShape):
 
     @cached_property
     def steps(self) -> int:
-        """How many statements one thread runs, if every condition holds."""
+        """The statements that one thread runs if every branch is taken. An unbounded loop counts once."""
         return sum(
             prod(loop.trips for loop in site.loops if loop.trips < _UNKNOWN_TRIPS)
             for site in self.sites

@@ -28,7 +28,7 @@ _passed = ContextVar[Passed]("passed")
 
 @contextmanager
 def sharing_checks() -> Iterator[None]:
-    """Within it, a checked run relies on an earlier one that made the same accesses."""
+    """A context in which a run skips the access checks that an earlier run with the same accesses passed."""
     token = _passed.set({})
     try:
         yield
@@ -42,7 +42,7 @@ def passed_runs() -> Passed:
 
 
 def accesses_key(launches: Sequence[Launch], values: Mapping[str, Any], outputs: Collection[str]) -> Hashable:
-    """All that decides the accesses of launches that ignore their data."""
+    """A key that is equal for runs with the same accesses, provided that none depends on array contents."""
     params = [param for launch in launches for param in launch.function.params if param.name in values]
     given = [param if isinstance(param, Buffer) else repr(values[param.name]) for param in params]
     return tuple(launches), tuple(given), tuple(outputs)
@@ -54,7 +54,7 @@ def follows_data(launch: Launch) -> bool:
     flow = ir.DataFlow(launch.function.body)
 
     def can_fail(element: ir.Element, site: Site) -> bool:
-        """Whether it matters if a load is made. One of a register that is surely there is harmless."""
+        """Whether a load could fault. Only one of a local array that is provably in bounds cannot."""
         shape = element.buffer.shape
         if element.buffer.scope is not ir.Scope.LOCAL or len(shape) != 1 or flow.buffers(element.indices):
             return True

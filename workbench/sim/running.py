@@ -59,7 +59,7 @@ def run(functions: Functions, values: Mapping[str, Any]) -> None:
 
 
 def check(functions: Functions, values: Mapping[str, Any], outputs: Collection[str] = ()) -> Report:
-    """Like `run`, with every check on. The `outputs` hold nothing at first, and must be wholly written."""
+    """Like `run`, with every check on. The `outputs` start uninitialized, and must be wholly written."""
     launches = prepare(functions, values)
     _run(launches, values, outputs)
     active = [launch for launch in launches if not launch.is_empty]
@@ -79,7 +79,7 @@ def check_blocks(
 def simulate(function: Functions, /, **values: Any) -> dict[str, Value]:
     """Run on copies of the arrays given, and return every global buffer by name.
 
-    Buffers that are left out hold nothing at first. A part of one may stay unwritten; all else is checked.
+    Buffers that are left out start uninitialized. Every check is on, but they need not be wholly written.
     """
     functions = [function] if isinstance(function, Function) else function
     params = {param.name: param for launch in functions for param in launch.params}
@@ -148,7 +148,7 @@ def _run(
 
 
 def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, Value]:
-    """An array for each global buffer: the caller's, or else a new one that holds nothing."""
+    """An array for each global buffer: the caller's, or else a new uninitialized one."""
     arrays: dict[str, Value] = {}
     for launch in launches:
         for buffer in launch.function.params:
@@ -185,7 +185,7 @@ def _run_launch(
 
 
 def in_groups(blocks: Value, count: int) -> Iterator[Value]:
-    """These blocks' numbers, a range or an array, as arrays of `count`, or of one if that is less."""
+    """Split block numbers, a range or an array, into arrays of at most `count` (and at least one)."""
     for first in range(0, len(blocks), count := max(count, 1)):
         part = blocks[first : first + count]
         yield np.arange(part.start, part.stop) if isinstance(part, range) else part

@@ -18,8 +18,8 @@ def inside(offset: Value, size: int) -> bool:
 class Storage:
     """The cells of one buffer, as an array over (cell, *owner axes).
 
-    The owner axes are the last few axes of a value: none for global memory, the block for shared memory, and
-    all of them for registers. Each has length 1 until owners come to hold different things.
+    The owner axes are a value's last axes, those that tell the buffer's copies apart: none for global memory,
+    the block for shared memory, all for registers. Each has length 1 until the owners' contents differ.
     """
 
     def __init__(self, data: Value, owner_axes: int = 0) -> None:
@@ -45,7 +45,7 @@ class Storage:
         return self.data.take(self._flat(offset), mode="clip")
 
     def view(self, offset: Value, value: Value) -> Value | None:
-        """The cells themselves, to combine with `value` in place, if they are evenly spaced and fit it."""
+        """A writable view of the cells at `offset`, if they are evenly spaced and `value` fits them."""
         outer, owners = self._split(offset)
         shape = outer + self.data.shape[1:]
         if prod(owners) > 1 or not inside(offset, self.size):

@@ -19,12 +19,12 @@ Variables = dict[Var | str, Tracked]  # GPU ids and parameters go by name
 
 
 class Interpreter(ABC):
-    """Control flow and expressions. Its subclasses say what memory does, and which iterations run."""
+    """The base interpreter, for control flow and expressions. Subclasses model memory and pick iterations."""
 
     def __init__(self, launch: Launch, blocks: Value, scalars: dict[str, Value]) -> None:
         self.launch, self.group = launch, BlockGroup(launch, blocks)
         self.scope: Variables = {name: Tracked(value) for name, value in (scalars | self.group.ids).items()}
-        self.batched: list[tuple[Site, Value]] = []  # the loops that are axes now, each with its iterations
+        self.batched: list[tuple[Site, Value]] = []  # enclosing batched loops, with their iterations
 
     @property
     def axes(self) -> int:
@@ -135,7 +135,7 @@ class Interpreter(ABC):
         return self.group.thread_numbers % WARP < ir.MATRIX_ROW * count
 
     def decide(self, site: Site, root: Expr, mask: Mask) -> Value:
-        """The value of an address, a condition or a loop bound."""
+        """Evaluate an address, a condition or a loop bound. A subclass may check that it is initialized."""
         return self.evaluate(site, root, mask).value
 
     def shuffle(self, site: Site, tracked: Tracked, distance: Value) -> Tracked:
@@ -154,7 +154,7 @@ class Interpreter(ABC):
 
     @abstractmethod
     def watch(self, site: Site, node: Expr, known: Values, poison: Values, mask: Mask) -> None:
-        """Called for each load, shuffle and risky index of an expression, with the threads that need it."""
+        """Check or record a load, shuffle, Checked or index that may overflow, for the threads in `mask`."""
 
     @abstractmethod
     def allocate(self, buffer: Buffer) -> None: ...

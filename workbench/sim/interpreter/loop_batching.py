@@ -1,7 +1,7 @@
 """Loop batching: which loops can run many iterations at once, as one more array axis.
 
-That needs each thread's iterations to touch different cells. The exception is a fold, `x = x + term`: its
-terms are computed at once, and then added in the loop's own order.
+That needs each thread's iterations to touch different cells. The exception is a fold (a reduction such as
+`x = x + term`): its terms are computed at once, and then accumulated in the loop's own order.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ class Batching:
     """How to run a loop's iterations at once."""
 
     folds: frozenset[Site]  # the stores that fold over this loop
-    cost: int  # lanes that one iteration of one thread needs, if the loops inside are batched too
+    cost: int  # array elements for one iteration of one thread, if the loops inside are batched too
 
 
 def as_fold(statement: ir.Stmt) -> tuple[str, Expr] | None:
@@ -75,7 +75,7 @@ def _is_plain(atom: Expr, site: Site) -> bool:
 
 
 def _folds(loop: Site, accesses: list[tuple[Site, ir.Access]]) -> bool:
-    """Whether a buffer's only accesses are those of one fold, into a cell that the loop does not move."""
+    """Whether a buffer is only accessed by one fold, at an index that does not depend on the loop."""
     site, access = accesses[0]
     if len(accesses) != 2 or accesses[1][0] is not site or as_fold(site.statement) is None:
         return False
@@ -86,9 +86,10 @@ def _folds(loop: Site, accesses: list[tuple[Site, ir.Access]]) -> bool:
 
 
 def _disjoint(loop: Site, accesses: list[tuple[Site, ir.Access]], inner: set[Var | None]) -> bool:
-    """Whether every offset is `fixed + stride * counter + rest`, with a rest too small to bridge a stride.
+    """Whether iterations touch different cells of a buffer, judged from the offsets' linear forms.
 
-    Multiples of some period may be added too, if the whole loop stays within one period.
+    Each must be `fixed + stride * counter + rest`, where the range of `rest` is under a stride. Inner loops
+    may also add multiples of a period that is longer than the span of the whole loop.
     """
     counter = loop.loop_variable
     assert counter is not None
@@ -110,7 +111,7 @@ def _disjoint(loop: Site, accesses: list[tuple[Site, ir.Access]], inner: set[Var
 
 
 def _cost(body: list[Site]) -> int:
-    """The most lanes that any statement of a body takes for each thread."""
+    """The most array elements that any statement of a body needs for each thread."""
     most = 1
     for site in body:
         if site.loop_variable is not None and (batching := batching_of(site)):

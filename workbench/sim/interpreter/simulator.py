@@ -35,7 +35,7 @@ class Simulator(Interpreter):
         room: int,
         advance: Callable[[int], None],
     ) -> None:
-        """`room` is how many iterations a thread may run at once. `advance` is told of the statements run."""
+        """`room` is the most iterations that a thread may run at once. `advance` reports progress."""
         super().__init__(launch, blocks, scalars)
         self.memory, self.room, self.advance = memory, room, advance
         self.buffers, self.source, self.copies = launch.allocations, memory.source, CopyQueue(memory)

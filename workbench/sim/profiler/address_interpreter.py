@@ -59,7 +59,7 @@ class AddressInterpreter(Interpreter):
         return CompiledExpression(root)
 
     def skim(self, site: Site, root: Expr, mask: Mask) -> None:
-        """Make an expression's accesses, without computing its value."""
+        """Report an expression's loads, computing their addresses but not its value."""
         if any(map(is_memory, root.buffers)):
             flat = flattened(root)
             needed = {node for part in address_parts(flat) for node in ir.postorder(part)}
@@ -91,7 +91,7 @@ class AddressInterpreter(Interpreter):
             self.on_access(site, ir.Access(node), known[node.indices[0]], mask)
 
     def _make_access(self, site: Site, access: ir.Access, mask: Mask) -> Value:
-        """Make a store or a wide access, and give its offsets if anything needs them."""
+        """Report a store or a wide access, and return its offsets if anything needs them."""
         if not is_memory(access.element.buffer) and site not in self.slice.sites:
             return None
         offset = self.offset(site, access.element, mask)

@@ -13,7 +13,7 @@ def is_memory(buffer: ir.Buffer) -> bool:
 
 
 def _is_followed(buffer: ir.Buffer) -> bool:
-    """Following floats through registers and tiles would mean running the whole kernel."""
+    """Whether to compute a buffer's values. For local or shared floats that would run the whole kernel."""
     return buffer.scope is ir.Scope.GLOBAL or not buffer.dtype.is_float
 
 
@@ -22,7 +22,7 @@ def _writes_globally(site: Site) -> bool:
 
 
 def address_parts(root: ir.Expr) -> list[ir.Expr]:
-    """The parts of an expression that decide where, and whether, it reads memory, if they can be followed."""
+    """The indices and conditions of an expression's loads, but for conditions on local or shared floats."""
     if not any(map(is_memory, root.buffers)):
         return []
     parts = ir.deciders(root, lambda element: is_memory(element.buffer))
@@ -30,7 +30,7 @@ def address_parts(root: ir.Expr) -> list[ir.Expr]:
 
 
 class AddressSlice:
-    """What a profile has to compute of a launch."""
+    """The `sites` and `buffers` that a profile must compute to know a launch's addresses and branches."""
 
     def __init__(self, launch: Launch) -> None:
         self.parts: dict[Site, list[ir.Expr]] = {}  # each site's addresses, conditions and loop bounds

@@ -29,10 +29,10 @@ Axis = Site | str  # a loop, or a block axis
 
 
 def sample_positions(extent: int, count: int, tail: int = 0) -> tuple[Value, Value]:
-    """Positions in range(extent), and how many each stands for.
+    """Sample `count` positions of range(extent), and weight each by how many positions it represents.
 
-    The ends stand for themselves, since edges and tails differ. The rest are an odd step apart, so that they
-    meet every alignment. `tail` more positions at the end stand for themselves too.
+    The ends have weight 1, since edges and tails differ. The rest are an odd step apart, so that they
+    meet every alignment. The last `tail` positions are added, each with weight 1.
     """
     if tail := min(tail, max(extent - count, 0)):
         positions, shares = sample_positions(extent - tail, count)
@@ -78,7 +78,7 @@ def _dependences(launch: Launch) -> Iterator[set[Axis]]:
 
 
 def plan_samples(launch: Launch) -> dict[Axis, int]:
-    """How many positions to take along each axis, so that no array grows too large."""
+    """How many positions to sample along each block axis and loop, so that no array grows too large."""
     counts: dict[Axis, int] = dict(zip(BLOCK_AXES, launch.grid))
     counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
     accesses = sum(is_memory(access.element.buffer) for site in launch.sites for access in site.accesses)
@@ -111,7 +111,7 @@ def _live_trips(loop: Site, trips: int, tail: int) -> int:
 
 
 class SamplingProfiler(AddressInterpreter):
-    """Counts a launch on construction. The counts are scaled to the whole, and `exact` if all of it ran."""
+    """Profiles a launch in its constructor. Counts are scaled to the whole; `exact` if all of it ran."""
 
     def __init__(self, launch: Launch, values: Mapping[str, Any]) -> None:
         self.counts = plan_samples(launch)
@@ -148,7 +148,7 @@ class SamplingProfiler(AddressInterpreter):
         self.weights = outer
 
     def total(self, counts: Value) -> float:
-        """The sum over the launch of counts over the axes (..., warp, block)."""
+        """Extrapolate sampled counts, over the axes (..., warp, block), to a total for the whole launch."""
         counts = counts.sum(-2, dtype=float)
         for weights in self.weights:
             if counts.ndim and counts.shape[-1] > 1:

@@ -18,7 +18,7 @@ def unrolled_size(body: list[Site]) -> int:
 
 
 def is_unrolled(loop: Site) -> bool:
-    """Whether a loop has constant bounds, and is short or marked for unrolling."""
+    """Whether NVIDIA's compiler is expected to unroll a loop: constant bounds, and short or marked so."""
     if "unrolled" not in loop.cache:
         statement, unrolled = loop.statement, False
         if isinstance(statement, ir.For) and not (statement.start.variables or statement.stop.variables):
@@ -40,12 +40,12 @@ def written_in(loop: Site) -> set[ir.Buffer] | None:
 
 
 def variables_of(site: Site, node: Expr) -> set[ir.Var]:
-    """The variables of an expression, looking through named indices."""
+    """The variables of an expression, with Let variables replaced by those of their definitions."""
     return {inner for var in node.variables for inner in site.definitions.get(var, var).variables}
 
 
 def merged_loads(site: Site, access: ir.Access) -> int:
-    """How many scalar shared-memory accesses of an unrolled loop become one wide one."""
+    """How many scalar shared accesses of an unrolled loop the compiler is expected to merge into one."""
     buffer = access.element.buffer
     if buffer.scope is not Scope.SHARED or access.lanes > 1:
         return 1

@@ -1,4 +1,4 @@
-"""Asynchronous copies. Each lands as late as CUDA allows, so that a missing wait shows as a fault."""
+"""Asynchronous copies. Each completes as late as CUDA allows, so that a missing wait shows as a fault."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class CopyQueue:
         self.committed = self.committed + mask
 
     def wait(self, pending: int, mask: Mask) -> None:
-        """Land all of each thread's committed groups but the latest `pending`."""
+        """Complete all of each thread's committed groups but the latest `pending`."""
         for copy in self.copies:
             landing = both(both(copy.mask, mask), copy.group < self.committed - pending)
             if landing is not False:

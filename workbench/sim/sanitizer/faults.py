@@ -24,7 +24,7 @@ FIXES = {
 
 
 class Fault(KernelError):
-    """Something that would go wrong on a GPU. `kind` is a key of FIXES, and `line` is a line of the CUDA."""
+    """A kernel bug that the simulator found. `kind` is a key of FIXES, and `line` is a line of the CUDA."""
 
     kind: str = ""
     buffer: str | None = None

@@ -19,7 +19,7 @@ _OFFSET_BITS = 32  # poison is the number of its origin, above this many bits fo
 
 @dataclass(frozen=True, eq=False)
 class Allocation:
-    """A buffer as the sanitizer knows it. Offsets into it count elements."""
+    """A buffer's description for the sanitizer, which does not use the IR. Offsets count elements."""
 
     name: str
     scope: str  # "global", "shared" or "local"
@@ -35,7 +35,7 @@ class Allocation:
 
 
 def uninitialized(size: int, dtype: np.dtype[Any]) -> Value:
-    """What fresh memory holds. NaN makes a use of it show in the result."""
+    """The contents of uninitialized memory: NaN for floats, so that a use shows, and otherwise zero."""
     return np.zeros(size, dtype) if dtype.kind in "biu" else np.full(size, np.nan, dtype)
 
 
@@ -49,7 +49,7 @@ class CheckedMemory:
     group: BlockGroup
 
     def __init__(self, launch: LaunchShape, source: SourceMap, written: dict[str, Value] | None) -> None:
-        """`written` flags the cells of outputs and workspaces that hold a value. None ignores poison."""
+        """`written` flags initialized cells of outputs and workspaces. None turns off tracking of them."""
         self.source, self.written = source, written
         self.stamps = Stamps(launch.blocks, source.sites)
         self.storage: dict[Allocation, Storage] = {}
@@ -114,7 +114,7 @@ class CheckedMemory:
         return cells
 
     def origin(self, site: int, buffer: Allocation | None) -> int:
-        """The poison for a read at a site. With no buffer, it is a shuffle from a thread that is absent."""
+        """The poison code for an uninitialized read at a site, or with no buffer for a bad shuffle source."""
         return self.origins.setdefault((site, buffer), len(self.origins) + 1) << _OFFSET_BITS
 
     def check_read(self, site: int, buffer: Allocation, offset: Value, mask: Mask) -> None:

@@ -14,13 +14,13 @@ _MOST_DEFERRED = 2**22  # lanes
 
 
 class Stamps:
-    """Packs (block, phase, thread, site) into one integer. The phase is 1 + the barriers passed."""
+    """Packs an access's (block, phase, thread, site) into an integer stamp. Phase is 1 + barriers passed."""
 
     def __init__(self, blocks: int, sites: int) -> None:
         self.thread_shift = sites.bit_length()
         self.phase_shift = self.thread_shift + _THREAD_BITS
         self.block_shift = 62 - blocks.bit_length()
-        # Under this mask the lowest block and thread become the highest.
+        # XOR with this reverses the order of blocks and of threads, so that a maximum finds the lowest.
         self.mirror = 2**62 - 2**self.block_shift + 2**self.phase_shift - 2**self.thread_shift
 
     def pack(self, block: Value, phase: Value, thread: Value, site: int) -> Value:
@@ -93,10 +93,10 @@ class AccessHistory:
 
 
 class SharedAccessHistory(AccessHistory):
-    """The history of a shared buffer, where two things save nearly all the work.
+    """The access history of a shared buffer, with two optimizations.
 
-    One column stands for all blocks while they act alike. And a read is only recorded once a write of the
-    same phase comes near it, which in a correct kernel is rare.
+    All blocks share one history while their accesses are the same. And a read is only recorded once a write
+    of the same phase may overlap it, which in a correct kernel is rare.
     """
 
     def __init__(self, size: int, stamps: Stamps, blocks: int) -> None:

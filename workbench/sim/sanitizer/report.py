@@ -17,7 +17,7 @@ CHECKS = (
 
 @dataclass(frozen=True, repr=False)
 class Report(Displayed):
-    """What a run that found no fault has checked."""
+    """The size of a simulated run that found no fault, and the checks that it passed."""
 
     target: str
     launches: int
