@@ -1,4 +1,4 @@
-"""What users hold: programs, their schedules, and hand-written IR."""
+"""The user-facing classes: programs, their schedules, and hand-written IR."""
 
 from workbench.api.ir_code import IRCode, from_ir
 from workbench.api.program import Program, program

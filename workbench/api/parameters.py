@@ -1,4 +1,4 @@
-"""What a program's Python function takes, and what about an argument calls for a new trace."""
+"""The parameters of a program's Python function, and the keys under which its traces are cached."""
 
 import dataclasses
 import inspect
@@ -59,7 +59,7 @@ class ProgramParameters:
 
 
 def kind_of(value: Any, name: str, program: str) -> Kind:
-    """What tracing needs to know of an argument."""
+    """An argument's type for tracing: a Spec for an array, else a Python scalar type or a DType."""
     if isinstance(value, Spec):
         return value
     for scalar in () if isinstance(value, np.generic) else (bool, int, float):
@@ -81,7 +81,7 @@ def kind_of(value: Any, name: str, program: str) -> Kind:
 def constants_key(constants: Mapping[str, Any], objects: list[Any] | None = None) -> Hashable:
     """A key that is equal only for constants that trace alike, so not for 1, 1.0 and True, or 0.0 and -0.0.
 
-    It adds to `objects` those that the key names without their contents, for the caller to watch.
+    Objects whose contents the key omits are appended to `objects`, so the caller can watch them for changes.
     """
     objects = [] if objects is None else objects
     return tuple([(name, _frozen(value, objects)) for name, value in constants.items()]) or None

@@ -80,7 +80,7 @@ class Program(Displayed):
         if named or len(args) != self.parameters.count:
             args, named = self.parameters.split(args, named)
         if CURRENT_TRACE.get(None) and any(isinstance(arg, Tensor | Value) for arg in args):
-            return self.function(*args, **named)  # one program calls another, and takes in its tensors
+            return self.function(*args, **named)  # called from another program's trace, so inline it
         traces = self._traces.get(constants_key(named) if named else None)
         if traces and (traces.snapshot is None or traces.snapshot.is_current()):
             result = traces.calls.latest(args, out)
@@ -182,7 +182,7 @@ class Program(Displayed):
         if (graph := traces.graphs.get(kinds)) is None:
             graph = trace(self.function, dict(zip(self.parameters.names, kinds)), traces.constants)
             graph = replace(graph, defaults=tuple(self.parameters.defaults.items()))
-            # Afterwards, so that what the trace itself changed, such as a counter, does not call for another.
+            # Snapshot after tracing, so that a counter that the trace itself changed causes no retrace.
             if self._snapshot.is_complete:
                 self._snapshot = StateSnapshot([self.function])
             traces.snapshot = StateSnapshot(traces.objects) if traces.objects else None

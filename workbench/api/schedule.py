@@ -1,4 +1,4 @@
-"""The schedule that users hold."""
+"""The public Schedule class, which adds `build` and notebook display to BaseSchedule."""
 
 from collections.abc import Sequence
 

@@ -229,7 +229,7 @@ class _StateWalk:
             self.pending.append(self._follow(self._resolve(free, function, cells), free.accesses))
 
     def _resolve(self, free: FreeName, function: FunctionType, cells: dict[str, CellType]) -> Any:
-        """What a name stands for."""
+        """Look up a free name's current value, and record the look-up in the snapshot."""
         name = free.name
         if free.scope == "global":
             value = self._look_up(dict.get, function.__globals__, name)
@@ -245,7 +245,7 @@ class _StateWalk:
         return self._look_up(getattr, cells[name], "cell_contents")
 
     def _follow(self, value: Any, accesses: tuple[Accessor, ...]) -> Any:
-        """Record just the parts that the accesses pick, as far as that is safe. The last part is returned."""
+        """Follow and record a chain of attribute and item accesses. Return the object left to walk."""
         for kind, key in accesses:
             if kind == "item":
                 if type(value) is not dict:

@@ -135,7 +135,7 @@ def _define(
 
 
 def _may_wait(program: Traceable, examples: Sequence[Any], constants: Mapping[str, Any]) -> bool:
-    """Whether a call may wait for an index check, which a CUDA graph cannot hold. If in doubt, it may."""
+    """Whether a call may synchronize for an index check, which CUDA graphs cannot capture. True if unsure."""
     try:
         return not examples or _has_run_time_index(program.graph(*examples, **constants))
     except Error:  # the first call reports it
@@ -143,7 +143,7 @@ def _may_wait(program: Traceable, examples: Sequence[Any], constants: Mapping[st
 
 
 def _has_run_time_index(graph: Graph) -> bool:
-    """An index from data or a scalar counts even if it fits the examples: it may not fit other shapes."""
+    """Whether any index is checked, or depends on data or a scalar, so other shapes may need a check."""
     nodes = nodes_in(body_of(graph))
     indices = [index for node in nodes if isinstance(node, ir.Element) for index in node.indices]
     return any(isinstance(node, ir.Checked) for node in nodes) or any(

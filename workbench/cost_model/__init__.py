@@ -1,4 +1,4 @@
-"""The cost model: from the simulator's counters to a predicted time, its cause, and the program's limit."""
+"""The cost model: from the simulator's counters to a predicted time, its bottleneck, and a lower bound."""
 
 from workbench.cost_model.figures import AccessCounts, Roofline
 from workbench.cost_model.launch_profile import LaunchProfile

@@ -14,7 +14,7 @@ from workbench.sim.launch import Launch
 from workbench.sim.profiler.unrolling import is_unrolled
 
 _DRAM_ACCESS = 64  # bytes
-_L1_BESIDE_SHARED = 28 * 1024  # the L1 cache is this, and whatever shared memory leaves
+_L1_BESIDE_SHARED = 28 * 1024  # L1's capacity is these bytes plus the unused shared memory
 
 _Bytes = dict[Stream, float]
 

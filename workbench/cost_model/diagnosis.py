@@ -12,9 +12,9 @@ from workbench.memory_system import SECTOR
 from workbench.targets import WARP, WIDEST_ACCESS
 from workbench.wording import counted, duration, listed, multiple
 
-BELOW_LIMIT, NEAR_LIMIT = 0.95, 1.15  # times the limit
-LEAST_GAIN = 1.05  # a smaller one is within the model's error
-_EXCESS = 1.3  # a quantity is named as a cause from this many times what is needed
+BELOW_LIMIT, NEAR_LIMIT = 0.95, 1.15  # ratios of a time to `limit_ms`, the program's lower bound
+LEAST_GAIN = 1.05  # the least speed-up worth advising; a smaller one is within the model's error
+_EXCESS = 1.3  # a quantity is blamed once it is this many times what is needed
 
 
 class Cause(NamedTuple):
@@ -37,7 +37,7 @@ class Diagnosis:
         self.work, self.accesses = self.launch.work, self.launch.accesses
         misalignment = self._misalignment()
         self.cause = misalignment if misalignment and self._alignment_decides() else self._cause()
-        # What a reader sees in the counters needs a word, even where it costs little time.
+        # A flaw that shows in the counters is mentioned even if it costs little time.
         self.flaw = misalignment or self._conflicts() or self._wasted_sectors()
 
     @property
@@ -97,7 +97,7 @@ class Diagnosis:
         return self._repeated_work() or self._partial_wave() or self._instructions()
 
     def _share(self, **without: Any) -> float:
-        """How much of the term would go if the workload had these figures in place of its own."""
+        """The fraction by which the largest term would shrink if these Workload fields were replaced."""
         return 1 - terms_ms(replace(self.work, **without))[self.part] / self.launch.terms[self.part]
 
     def _place(self, access: AccessCounts) -> tuple[str, str]:

@@ -34,17 +34,17 @@ class AccessCounts:
     kind: str
     bytes_per_thread: int
     requests: int
-    bytes: int  # distinct within each request; for global memory, like the next two
+    bytes: int  # distinct within each request. This, sectors and efficiency are for global memory only.
     sectors: int
     efficiency: float
-    wavefronts: int  # for shared memory, like the next
+    wavefronts: int  # this and conflicts are for shared memory only
     conflicts: int
     joined: int  # how many iterations of an unrolled loop the compiler is likely to join in one access
     joined_conflicts: int  # the conflicts that are left if it does
 
     @property
     def ways(self) -> float:
-        """The n of an n-way bank conflict: the wavefronts over those that no conflict would take."""
+        """The n of an n-way bank conflict: the wavefronts divided by the conflict-free number."""
         return self.wavefronts / (self.wavefronts - self.conflicts)
 
 
@@ -67,7 +67,7 @@ class Roofline:
 
 
 class _Totals:
-    """The sums of the counters of some accesses, each given as `count_access` names them."""
+    """Totals of the counters in COUNTS, over a set of accesses."""
 
     def __init__(self, counts: Iterable[Mapping[str, float]]) -> None:
         self.counts = list(counts)
@@ -86,7 +86,7 @@ class LaunchFigures(_Totals, ABC):
     branches: tuple[float, float]  # how often a warp meets a branch, and how often it diverges there
     exact: bool = True  # whether everything was counted, and not just a sample
     invented: Collection[str] = ()  # the arrays for which random values stood in
-    misaligned: Collection[str] = ()  # the arrays that start off a 16-byte boundary
+    misaligned: Collection[str] = ()  # the arrays that are not 16-byte aligned
 
     def __init__(self, index: int, work: Workload, counts: Iterable[Mapping[str, float]]) -> None:
         super().__init__(counts)

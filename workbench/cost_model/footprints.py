@@ -27,13 +27,13 @@ class Stream:
         self.lanes = access.lanes
         self.shifts = {site.terms(access.element).get(ONE, 0) for site, access in accesses}
 
-    def footprint(self, blocks: int, unit: int, still: Iterable[Site] = ()) -> float:
-        """The bytes, in whole units, that the first `blocks` touch in one iteration of `still` loops."""
+    def footprint(self, blocks: int, unit: int, fixed: Iterable[Site] = ()) -> float:
+        """The bytes, in lines of `unit`, that the first `blocks` touch in one iteration of `fixed` loops."""
         ranges: dict[Var | str, Range] = dict(self.site.ranges)
         for axis, extent in zip(BLOCK_AXES, self.launch.grid):
             ranges[axis] = 0, min(blocks, extent) - 1
             blocks = -(-blocks // extent)
-        for loop in still:
+        for loop in fixed:
             if loop.loop_variable is not None:
                 ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
         dimensions = sorted(_dimension(atom, abs(n), ranges) for atom, n in self.terms.items())
@@ -58,12 +58,12 @@ class Stream:
 
 
 def _dimension(atom: Expr, stride: int, ranges: Ranges) -> tuple[float, float]:
-    """The distance between an atom's values, and how many there are."""
+    """The stride and the number of distinct values of one term, `stride * atom`, of an affine offset."""
     low, high = range_of(atom, ranges)
     spans = (range_of(var, ranges) for var in atom.variables)
     count = prod(last - first + 1 for first, last in spans)
     if staged := [buffer for buffer in atom.buffers if buffer.scope is not Scope.GLOBAL]:
-        # An index that was staged differs from block to block, though no variable here shows it.
+        # An index read from shared or local memory differs between blocks, though no variable shows it.
         cells = max(prod(buffer.static_shape or ()) for buffer in staged)
         count = max(count, cells * prod(ranges[axis][1] + 1 for axis in BLOCK_AXES))
     count = min(high - low + 1, count)

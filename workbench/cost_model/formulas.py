@@ -28,7 +28,7 @@ def _elements(buffer: ir.Buffer) -> Any:
 
 
 def formulas_of(graph: Graph) -> dict[str, Any]:
-    """What the definition needs under any schedule: each tensor computed once, each argument moved once."""
+    """The FLOPs, bytes and intensity if each tensor is computed once and each input and output moves once."""
     flops = sympy.Add(*(_elements(tensor.buffer) * _flops(tensor.body) for tensor in graph.tensors))
     moved = sympy.Add(*(_elements(array) * array.dtype.itemsize for array in (*graph.inputs, *graph.outputs)))
     intensity = sympy.factor(flops / moved) if moved else sympy.S.Zero

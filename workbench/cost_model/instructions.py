@@ -1,4 +1,4 @@
-"""Estimates the instructions and the round trips to memory that NVIDIA's compiler makes of the source.
+"""Estimates the instruction counts and memory round trips of a launch, once NVIDIA's compiler has run.
 
 The compiler unrolls short loops, hoists invariant values, and eliminates common subexpressions.
 """
@@ -14,10 +14,10 @@ from workbench.sim.profiler import unrolling
 from workbench.sim.profiler.unrolling import is_unrolled, variables_of, written_in
 
 _PROLOGUE = 7  # instructions that fetch the ids and the parameters, and end the thread
-_MOST_AHEAD = 32  # iterations of a simple loop whose loads it starts together
-_BUSY_REGISTERS = 12  # those that loads cannot have
-_LEAST_ROOM = 16  # if it uses fewer, that is because it needs no more
-_PARTIAL_UNROLLING = 4  # of a longer loop with no barrier
+_MOST_AHEAD = 32  # the most iterations of a simple loop whose loads the compiler issues together
+_BUSY_REGISTERS = 12  # registers that are not available to outstanding loads
+_LEAST_ROOM = 16  # registers that outstanding loads are assumed to have, however few the kernel uses
+_PARTIAL_UNROLLING = 4  # the unroll factor of a long loop with a short body and no barrier
 
 # Instructions for one float32 operation of CUDA's maths library, and how many use the special-function unit.
 _LIBRARY = {
@@ -34,7 +34,7 @@ _LIBRARY = {
 def repeats(site: Site, node: Expr, folds_constants: bool = False) -> int:
     """How many runs of a statement share one evaluation of `node`, after unrolling and hoisting.
 
-    With `folds_constants`, an unrolled loop's variable counts as free, as it does in an address.
+    With `folds_constants`, an unrolled loop's variable costs nothing, as it folds into an address's offset.
     """
     variables, shared, outermost = variables_of(site, node), 1, True
     opaque = any(var.role is ir.Role.TEMPORARY for var in variables)
@@ -148,7 +148,7 @@ def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> 
         inner = {site: site.loops[site.loops.index(loop) + 1 if loop else 0 :] for site, _ in loads}
         copies = {site: prod(max(nested.trips, 1) for nested in loops) for site, loops in inner.items()}
         iterations = max(warps[site] / copies[site] for site in copies)
-        # Every load on its way holds registers, unless it goes straight to shared memory.
+        # Every outstanding load holds registers, unless it goes straight to shared memory.
         words = sum(
             warps[site] / repeats(site, element) * max(lanes * element.dtype.itemsize / 4, 1)
             for site, (element, lanes, _) in loads

@@ -65,7 +65,7 @@ class LaunchProfile(LaunchFigures):
 
 
 def _distinct_bytes(sample: SamplingProfiler) -> float:
-    """The bytes of the elements that are read, and of those that are written."""
+    """Estimate the distinct bytes of global memory that are read, plus those that are written."""
     launch = sample.launch
     asked: dict[tuple[ir.Buffer, bool], float] = defaultdict(float)
     for (_, access), counts in sample.accesses.items():
@@ -91,7 +91,7 @@ def _local_accesses(sample: SamplingProfiler, spill_bytes: int) -> float:
 
 
 def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_bytes: int) -> Workload:
-    """Correct the counts for what the compiler hoists, joins and spills, and pass them through the caches."""
+    """Build a Workload: correct the counts for hoisted, merged and spilled accesses, and model the caches."""
     launch, target = sample.launch, sample.launch.function.target
     shared_bytes = sum(passes.shared_bytes(launch.function).values())
     fit = occupancy(target, launch.threads, registers, shared_bytes)

@@ -1,4 +1,4 @@
-"""Finds the bytes and the arithmetic that a traced program needs under any schedule, which set its limit.
+"""Finds the bytes and arithmetic that a program needs under any schedule. Their time is its "limit".
 
 Work that cannot be counted exactly is counted low, so that a kernel never seems nearer the limit than it is.
 """
@@ -23,9 +23,9 @@ from workbench.sim.profiler.sampling import SamplingProfiler
 from workbench.sim.ranges import Range, range_of, terms_of
 from workbench.targets import WARP
 
-_MOST_DISJOINT = 64  # reads of one tensor that are compared with each other
-_POINTS = 2**14  # at which the conditions of `wb.where` are tried
-_RUN = 8  # they lie in runs along the last axis, as a sector moves if any of its elements is read
+_MOST_DISJOINT = 64  # the most reads of one tensor that are tested for overlap
+_POINTS = 2**14  # the number of random points at which `wb.where` conditions are evaluated
+_RUN = 8  # consecutive points along the last axis, as a sector moves if any of its elements is read
 
 
 def least_work(graph: Graph, samples: Sequence[SamplingProfiler]) -> UsefulWork:
@@ -35,7 +35,7 @@ def least_work(graph: Graph, samples: Sequence[SamplingProfiler]) -> UsefulWork:
 
 class _Read(NamedTuple):
     element: Element
-    share: float  # of its axes' values at which it is made
+    share: float  # the fraction of the iterations in which the read happens
 
 
 class _DemandAnalysis:
@@ -70,7 +70,7 @@ class _DemandAnalysis:
         return prod(len(self._range(var)) for var in variables if self._is_axis(var))
 
     def _visit(self, tensor: Computed, share: float) -> None:
-        """Count a tensor's operations and note its reads. Each is done once for the axes that it uses."""
+        """Count a tensor's operations and record its reads, each once per value of the axes that it uses."""
         nodes = ir.postorder(tensor.body)
         sums = [node.args for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
         sums += [(node.value,) for node in nodes if isinstance(node, Reduce) and node.reducer.name == "sum"]
@@ -170,7 +170,7 @@ class _DemandAnalysis:
         """The elements that one read touches inside its bounding box, in whole runs of `unit`."""
         spans = [max(high - low + 1, 0) for low, high in box]
         counts = [min(n, self._distinct_values(index)) for n, index in zip(spans, read.element.indices)]
-        if counts:  # along the last dimension, a cell brings its neighbours
+        if counts:  # along the last dimension, reading an element fetches its whole unit
             counts[-1] = min(counts[-1] * unit, max(spans[-1], unit), shape[-1])
         volume = self._volume(read.element.variables)
         neighbours = max(prod(counts) / max(volume, 1), 1)
@@ -199,7 +199,7 @@ def _are_disjoint(first: Element, first_box: list[Range], second: Element, secon
 
 
 def _instruction_for(node: Reduce, capability: int) -> ir.MatrixInstruction | None:
-    """The tensor-core instruction for a sum of products, if each factor serves a row or column of results."""
+    """The tensor-core instruction for a sum of products, or None if it is not a matrix product."""
     match node.value:
         case Apply("mul", (Cast(a), Cast(b))) if node.reducer.name == "sum" and a.dtype is b.dtype:
             if a.variables - b.variables and b.variables - a.variables:

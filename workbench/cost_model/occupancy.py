@@ -21,7 +21,7 @@ def _rounded_up(amount: int, unit: int) -> int:
 
 
 def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> Occupancy:
-    """For blocks of `threads` threads, with `registers` for each thread."""
+    """The occupancy of blocks of `threads` threads, with `registers` a thread and `shared_bytes` a block."""
     warps, most_warps = -(-threads // WARP), target.threads_per_multiprocessor // WARP
     warp_registers = _rounded_up(max(registers, 1) * WARP, _REGISTER_UNIT)
     register_warps = target.registers_per_multiprocessor // SCHEDULERS // warp_registers * SCHEDULERS
@@ -39,7 +39,7 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
 
 
 def register_limit(target: Target, threads: int) -> int:
-    """The most that the compiler gives a thread, if this many are to fit on a multiprocessor."""
+    """The most registers that a thread can have if `threads` threads are to fit on a multiprocessor."""
     warps_each = -(-threads // (WARP * SCHEDULERS))
     units = target.registers_per_multiprocessor // SCHEDULERS // warps_each // _REGISTER_UNIT
     return min(units * _REGISTER_UNIT // WARP, MAX_REGISTERS)

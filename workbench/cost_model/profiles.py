@@ -27,6 +27,8 @@ PerLaunch = int | Sequence[int] | None
 
 @dataclass(frozen=True)
 class Advice:
+    """A suggested change to a schedule, or just a remark if no change is known to help."""
+
     words: str
     steps: str = ""  # how to change the schedule's text, an instruction to a line
     schedule: Any = None  # with those changes made
@@ -103,7 +105,7 @@ class Profile(KernelFigures, Displayed):
 
     @property
     def verdict(self) -> str:
-        """The bottleneck and its cause."""
+        """A sentence that names the bottleneck and its cause."""
         return self.diagnosis.verdict if self.launches else "Nothing is launched."
 
     def with_registers(self, registers: int, spill_bytes: int) -> Profile:

@@ -11,13 +11,13 @@ from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.unrolling import is_unrolled
 from workbench.targets import WARP
 
-_BASE = 14  # for addresses and counters
-_IN_FLIGHT = 16  # the most that loads on their way take
-_READ_AHEAD = 32  # in a loop over tiles, the compiler reads shared memory well before it needs the values
+_BASE = 14  # registers for addresses and loop counters
+_IN_FLIGHT = 16  # the most registers that outstanding loads occupy
+_READ_AHEAD = 32  # registers for the shared-memory loads that the compiler issues early in a loop over tiles
 # For each word that does not fit, NVRTC reports about this many bytes of stores and loads.
 _SPILL_BYTES = 12
 _SLACK = 4  # with fewer registers than this to spare, accumulators are spilled too
-_FULL_OCCUPANCY = 32  # the compiler tries hard to stay within this many
+_FULL_OCCUPANCY = 32  # the most registers that allow full occupancy; the compiler tries to stay within it
 
 
 def indexed_at_run_time(launch: Launch) -> set[Buffer]:

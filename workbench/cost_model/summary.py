@@ -40,7 +40,7 @@ def worded_terms(profile: KernelFigures) -> list[tuple[str, float]]:
 
 
 def facts(profile: KernelFigures, duration: Callable[[float], str]) -> dict[str, str]:
-    """The figures in words, by topic. `duration` words the time and the limit."""
+    """The figures in words, by topic. `duration` formats milliseconds as text."""
     roofline, kind = profile.roofline, "measured" if profile.measured else "predicted"
     time = f"{duration(profile.time_ms)} {time_source(profile.target.name, profile.measured)}"
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"

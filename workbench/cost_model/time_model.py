@@ -36,30 +36,30 @@ BOTTLENECKS = {
 class Constants:
     """The hardware figures that calibration fits. The defaults are the guesses from which a fit starts."""
 
-    launch_us: float = 5.0  # what a kernel that does next to nothing takes
-    next_launch_us: float = 2.0  # and one that is queued behind it
+    launch_us: float = 5.0  # the time of an almost empty kernel
+    next_launch_us: float = 2.0  # the same, for a launch that is queued behind another
     block_clocks: float = 150.0  # a multiprocessor starts one block in this time
     dram_efficiency: float = 0.92  # the share of the published bandwidth that kernels get
-    unwritten_share: float = 0.2  # of L2, which still holds results when the kernel ends
-    l2_bytes_per_clock: float = 32.0  # in all, over the number of multiprocessors
-    l2_read_clocks: float = 1.0  # likewise, for each request
+    unwritten_share: float = 0.2  # the share of L2 that holds stores not yet written back at the kernel's end
+    l2_bytes_per_clock: float = 32.0  # L2's total bandwidth, divided by the number of multiprocessors
+    l2_read_clocks: float = 1.0  # the cost of one request, at one multiprocessor's share of L2
     l2_write_clocks: float = 3.0
     port_bytes_per_clock: float = 64.0  # between L2 and one multiprocessor
     line_clocks: float = 0.3  # for the L1 cache to look up one line
     wavefront_clocks: float = 1.0
     issue_efficiency: float = 0.9  # the share of the schedulers' slots that kernels can fill
     tensor_efficiency: float = 0.62  # the share of the tensor cores' peak that `mma.sync` reaches
-    dram_latency: float = 400.0  # clocks, on top of the next
+    dram_latency: float = 400.0  # clocks, in addition to l2_latency
     l2_latency: float = 250.0
-    block_latency: float = 300.0  # from a block's end until its place is in use again
-    warp_latency: float = 20.0  # and this for each of its warps, which do not end together
+    block_latency: float = 300.0  # clocks from a block's end until the next block runs in its slot
+    warp_latency: float = 20.0  # added to that for each warp, as a block's warps do not end together
     instruction_latency: float = 2.0  # clocks between one warp's instructions, when it runs alone
     barrier_latency: float = 25.0
-    barrier_clocks: float = 50.0  # that the schedulers stand idle at a barrier, if no other block is there
+    barrier_clocks: float = 50.0  # the schedulers' idle time at a barrier, with only one resident block
     drain: float = 0.05  # the share of a wave that is lost while the GPU fills and empties
     # How well terms overlap: 1 adds them up, and infinity takes the largest.
-    core_overlap: float = 3.0  # within a multiprocessor
-    latency_overlap: float = 3.0
+    core_overlap: float = 3.0  # among the units of a multiprocessor
+    latency_overlap: float = 3.0  # between throughput and latency
 
 
 @cache
@@ -78,9 +78,9 @@ def _l2_clocks(work: Workload, c: Constants, share: float) -> float:
 
 
 def _chain_clocks(work: Workload, c: Constants) -> float:
-    """How long a block holds its place when it has the multiprocessor to itself."""
+    """The latency of one block in clocks, when it runs alone on a multiprocessor."""
     trips = work.round_trips
-    # A round trip goes as far as its furthest sector.
+    # A round trip pays the latency of L2, or of DRAM too, if any of its sectors comes from there.
     waits = min(trips, work.l2_reads / SECTOR) * c.l2_latency
     waits += min(trips, work.dram_reads / SECTOR) * c.dram_latency
     count = work.instructions
@@ -91,7 +91,7 @@ def _chain_clocks(work: Workload, c: Constants) -> float:
 
 
 def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, float]:
-    """The time that each part would take if nothing else held it up."""
+    """The time that each resource in BOTTLENECKS would take if it were the only constraint."""
     c, target, count = constants or calibration()[0], work.target, work.instructions
     # The busiest multiprocessor decides, so a partial last wave costs as much as a whole one.
     blocks = ceil(work.blocks / target.multiprocessors)

@@ -27,7 +27,7 @@ class Workload:
     l2_write_lines: float
     round_trips: float  # to global memory
     prefetches: bool  # whether loads run ahead of the work that needs them, as in software pipelining
-    l1_lines: float = 0  # looked up for global and spilled data
+    l1_lines: float = 0  # L1 cache lines looked up, for global and spilled data
     l1_wavefronts: float = 0
     wavefronts: float = 0  # of shared memory
     registers: int = 0

@@ -22,7 +22,7 @@ def bind(
     out: Any = None,
     needs_data: bool = True,
 ) -> Arguments:
-    """Check everything about a call that can be known before it runs."""
+    """Match the arguments to the parameters and check them. With `needs_data`, specs are refused."""
     given = in_order(signature, args, named or {})
     specs = {param.name: value for param, value in zip(signature.params, given) if isinstance(value, Spec)}
     for name, spec in specs.items():
@@ -60,7 +60,7 @@ def in_order(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]
 def placeholders(signature: Signature, real: float = True) -> list[Any]:
     """Arguments for a call that gives none: a spec for each array, and for each scalar its default or 1.
 
-    Floating-point scalars get `real`. Where a precondition rules out 1, as for `bits` in 2 ** (bits - 2),
+    A float gets `real` in place of 1. Where a precondition rules out 1, as for `bits` in 2 ** (bits - 2),
     another small integer stands in.
     """
     defaults = dict(signature.defaults)
@@ -96,12 +96,12 @@ def spec_of(buffer: ir.Buffer) -> Spec:
 
 
 def off_boundary(arrays: Mapping[str, Array]) -> frozenset[str]:
-    """The names of the arrays that start off a 16-byte boundary."""
+    """The names of the arrays whose address is not 16-byte aligned."""
     return frozenset([name for name, array in arrays.items() if address(array) % WIDEST_ACCESS])
 
 
 def misaligned_in(call: Arguments) -> frozenset[str]:
-    """The arguments that would start off a 16-byte boundary on a GPU. One that is copied there does not."""
+    """The names of the arguments that are not 16-byte aligned on the GPU. Copied arrays are aligned."""
     passed = call.inputs | call.destinations
     uncopied = {name: x for name, x in passed.items() if device_of(x) is not None and is_plain(x)}
     specs = [(p.name, arg) for p, arg in zip(call.signature.params, call.given) if isinstance(arg, Spec)]
@@ -112,7 +112,7 @@ def misaligned_in(call: Arguments) -> frozenset[str]:
 
 @contextmanager
 def within_memory(name: str) -> Iterator[None]:
-    """Turn NumPy's refusal to allocate an array into an error of ours."""
+    """Turn a MemoryError into an ArgumentError that names the kernel."""
     try:
         yield
     except MemoryError as error:

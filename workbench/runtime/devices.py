@@ -21,7 +21,7 @@ _OR_SIMULATE = 'to simulate instead, pass target="sim" or set CUDA_VISIBLE_DEVIC
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
-    """What the driver says of the first GPU."""
+    """The first GPU's properties, the driver's version and the number of GPUs, as the driver reports them."""
 
     name: str
     capability: int  # 90 for sm_90
@@ -30,13 +30,13 @@ class Gpu:
 
     @property
     def cuda_major(self) -> int:
-        """The version of CuPy and NVRTC to install. CUDA 13 has dropped the cards before sm_75."""
+        """The CUDA version to install CuPy and NVRTC for. CUDA 13 has dropped the cards before sm_75."""
         return 13 if self.driver_version >= 13000 and self.capability >= 75 else 12
 
 
 @cache
 def find_gpu() -> Gpu | None:
-    """Ask the driver itself, so that a GPU is noticed even when CuPy is missing. It makes no context."""
+    """The first GPU, or None. It asks the driver, so it works without CuPy, and creates no CUDA context."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     try:
@@ -66,7 +66,7 @@ def find_gpu() -> Gpu | None:
 
 
 def load_cupy() -> Any:
-    """CuPy, or an error that says what is missing."""
+    """Import and return CuPy. Raise a SetupError if there is no GPU, or CuPy does not load."""
     gpu = find_gpu()
     if gpu is None:
         fix = 'use target="sim", or run on a machine with an NVIDIA GPU and its driver'

@@ -1,4 +1,4 @@
-"""A kernel as two files that need CuPy and nothing of this package.
+"""Exports a kernel as a CUDA file and a Python file, which need CuPy and nothing of this package.
 
 The Python file is a copy of the package `launcher`, through which `Kernel` launches too, and a description of
 one kernel as plain data.
@@ -96,7 +96,7 @@ def _library() -> str:
 
 
 def _literal(default: Any) -> str:
-    """Python for a default value. One that is no number, such as an array, must be passed."""
+    """Python source for a default value. One that is not a number becomes None, so callers must pass it."""
     number = python_number(default)
     if not isinstance(number, int | float):
         return "None"

@@ -1,4 +1,4 @@
-"""How a plain call leaves torch.compile's graph. Importing this loads Dynamo, which takes seconds."""
+"""A graph break for kernel calls under torch.compile. Importing this loads Dynamo, which takes seconds."""
 
 from collections.abc import Callable
 from typing import Any

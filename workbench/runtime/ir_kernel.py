@@ -74,14 +74,14 @@ class IRKernel(Kernel):
         return frozenset[str]().union(*(skeleton.misaligned for skeleton in self.variants.skeletons))
 
     def variant_for(self, /, *args: Any, **named: Any) -> Self:
-        """This kernel, unless an array is misaligned or a symbolic size needs 64-bit indices."""
+        """The variant that these arguments run: `self`, unless they are misaligned or need 64-bit indices."""
         call = self._bind_specs(args, named)
         pairs = enumerate(zip(self.functions, self._functions_for(call)))
         widened = [n for n, (own, chosen) in pairs if chosen.index_bits == 64 != own.index_bits]
         return self.variant_for_misaligned(misaligned_in(call), tuple(widened))
 
     def variant_for_misaligned(self, misaligned: frozenset[str], widened: tuple[int, ...] = ()) -> Self:
-        """The variant for these misaligned arrays, with 64-bit indices in the launches of these numbers."""
+        """The variant for these misaligned arrays. `widened` lists the launches that get 64-bit indices."""
         skeletons = [
             with_misaligned(replace(skeleton, index_bits=64) if n in widened else skeleton, misaligned)
             for n, skeleton in enumerate(self.variants.skeletons)
@@ -162,7 +162,7 @@ class IRKernel(Kernel):
         return self.variants.select(call.sizes, misaligned_in(call)).functions
 
     def _profiled_values(self, call: Arguments) -> dict[str, Any]:
-        """The values for a profile. A GPU's array is fetched only if it may steer addresses or branches."""
+        """The values for a profile. A GPU array is copied only if addresses or branches depend on it."""
         inputs = call.inputs
         needed = {name: x for name, x in inputs.items() if device_of(x) is None or name in self._steering}
         return (

@@ -144,7 +144,7 @@ class Kernel(Displayed, ABC):
         return export(*self._exported(), self.target, Path(folder))
 
     def _bind_specs(self, args: Sequence[Any], named: dict[str, Any], out: Any = None) -> Arguments:
-        """Check a call that may hold specs. With no arguments, arrays are specs and scalars are 1."""
+        """Check a call that may hold specs. With no arguments, it uses those of `placeholders`."""
         given = args if args or named else placeholders(self.signature)
         return bind(self.signature, given, named, out, needs_data=False)
 
@@ -188,7 +188,6 @@ class Kernel(Displayed, ABC):
         return ""
 
     def variant_for_misaligned(self, misaligned: frozenset[str]) -> Self:
-        """The variant for these misaligned arrays."""
         return self
 
     def variant_for(self, /, *args: Any, **named: Any) -> Self:
@@ -217,11 +216,11 @@ class Kernel(Displayed, ABC):
 
     @abstractmethod
     def checked_run(self, call: Arguments, samples: dict[Any, Any] | None = None) -> SimulatedRun:
-        """Simulate on copies with every check on. With `samples`, a cache, only some blocks need to run."""
+        """Simulate on copies with every check on. With `samples`, a cache, run only a sample of blocks."""
 
     @abstractmethod
     def _simulate(self, call: Arguments, every_check: bool) -> dict[str, Any]:
-        """The call's results by name, in new NumPy arrays."""
+        """Simulate the call. Return a dict that holds each result by name, in a new NumPy array."""
 
     @abstractmethod
     def _profile(

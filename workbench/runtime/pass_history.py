@@ -17,7 +17,7 @@ from workbench.passes import PassResult
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PassStep(Displayed):
-    """One pass, over all of a kernel's launches."""
+    """The IR of all of a kernel's launches after one pass, with that pass's notes."""
 
     name: str
     functions: tuple[Function, ...]

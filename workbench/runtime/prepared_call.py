@@ -12,7 +12,7 @@ from workbench.runtime.launcher.arrays import Array, address, cupy_dtype
 from workbench.runtime.launcher.launches import Allocate, Launchable, PlacedCall
 from workbench.runtime.launcher.libraries import Library, working_on
 
-_SMALL_INTEGERS = 10  # the limit of integers that are not indices
+_SMALL_INTEGERS = 10  # random integers that are not indices stay below this
 
 
 class PreparedCall:

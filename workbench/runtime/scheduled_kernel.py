@@ -1,4 +1,4 @@
-"""A kernel built from a schedule, which adds the program's reference, its formulas, and advice."""
+"""A kernel built from a schedule. Its traced graph gives it a reference result, cost formulas and advice."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The arrays whose data steers a kernel's addresses or branches, and the values that they may hold."""
+"""Finds the arrays that a kernel's addresses or branches depend on, and the valid range of index arrays."""
 
 from collections.abc import Iterator, Mapping
 
@@ -26,10 +26,10 @@ def steering_arrays(body: ir.Body) -> frozenset[str]:
 
 
 def index_limits(body: ir.Body, sizes: Mapping[str, int], unchecked: bool = False) -> dict[str, int]:
-    """For each buffer that an index is read from, how many values keep all those indices in range.
+    """For each buffer that holds indices, the n for which values in [0, n) keep all its uses in range.
 
     Integers that are compared with a loop's index, such as labels and lengths, count as indices too. A traced
-    program marks the indices that may be out of range. Hand-written IR does not, so it is `unchecked`.
+    program marks risky indices as `ir.Checked`. With `unchecked`, for hand-written IR, every index counts.
     """
     flow, limits = ir.DataFlow(body), dict[str, int]()
     for node in nodes_in(body):
@@ -41,7 +41,7 @@ def index_limits(body: ir.Body, sizes: Mapping[str, int], unchecked: bool = Fals
 
 
 def _bounds(node: ir.Expr, sizes: Mapping[str, int], unchecked: bool) -> Iterator[tuple[ir.Expr, int]]:
-    """The operands that this node needs in a range, each with the number of values that its data may take."""
+    """Yield each operand that this node uses as an index, with the exclusive upper bound on its data."""
     if isinstance(node, ir.Checked):
         yield node.value, _limit_of(node.value, node.extent, sizes)
     elif isinstance(node, ir.Element) and unchecked:
@@ -56,7 +56,7 @@ def _bounds(node: ir.Expr, sizes: Mapping[str, int], unchecked: bool) -> Iterato
 
 
 def _stop_of(var: ir.Var, sizes: Mapping[str, int]) -> int | None:
-    """Where a loop variable ends, if the sizes decide that."""
+    """A loop variable's exclusive upper bound, or None if it depends on more than the symbolic sizes."""
     stop = var.stop if var.role is ir.Role.LOOP else None
     is_known = stop is not None and not stop.buffers and all(v.name in sizes for v in stop.variables)
     return ir.evaluate_size(stop, sizes) if stop is not None and is_known else None
@@ -69,7 +69,7 @@ def _limit_of(index: ir.Expr, length: ir.Expr, sizes: Mapping[str, int]) -> int:
 
 
 def _stride_and_offset(index: ir.Expr, sizes: Mapping[str, int]) -> tuple[int, int]:
-    """The index is at most `stride * data + offset`. What is not a sum or a multiple counts as data."""
+    """Bound an index by `stride * data + offset`, where `data` is any non-affine part that reads memory."""
     match index:
         case ir.Const(value):
             return 0, int(value)

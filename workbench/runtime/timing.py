@@ -21,7 +21,7 @@ _LONGEST_HOLD_NS = 5_000_000
 _FIRST_HOST_NS = 250_000  # a guess at the host's time to queue a run, until one is measured
 _HOLD_MARGIN_NS = 20_000
 _BATCH = 5  # runs between two waits for the GPU
-# For normal noise: the standard deviation over the median absolute one, and a median's error over a mean's.
+# For Gaussian noise: sigma / median absolute deviation, and the median's standard error / the mean's.
 _SIGMAS_PER_MAD, _MEDIAN_ERROR = 1.4826, 1.25
 
 # It empties L2 by reading: writing would leave dirty lines for the timed kernel to write back.
@@ -55,7 +55,7 @@ class Timing:
     samples: tuple[float, ...]  # milliseconds
     cold: bool  # whether L2 was emptied before each run
     device: str
-    stopped_early: bool = False  # it was slower than the bound
+    stopped_early: bool = False  # timing stopped because every run took longer than `bound_ms`
 
     @property
     def time_ms(self) -> float:
@@ -67,7 +67,7 @@ class Timing:
 
     @property
     def spread(self) -> float:
-        """The typical deviation of a run, as a share of the time. Outliers do not move it."""
+        """The relative standard deviation, estimated robustly from the median absolute deviation."""
         middle = self.time_ms
         deviation = statistics.median(abs(sample - middle) for sample in self.samples)
         return _SIGMAS_PER_MAD * deviation / middle if middle else 0.0

@@ -56,7 +56,7 @@ class Variants:
     def __init__(
         self,
         signature: Signature,
-        skeletons: Sequence[ir.Function],
+        skeletons: Sequence[ir.Function],  # each launch's IR before any pass has run
         passes: Sequence[Pass],
         overwritable: frozenset[tuple[str, str]],
     ) -> None:
@@ -80,7 +80,7 @@ class Variants:
 
     @cached_property
     def in_place(self) -> frozenset[tuple[str, str]]:
-        """The (output, input) names that may be one array. A kernel that can fail leaves its inputs whole."""
+        """The (output, input) names that may alias. There are none if an index check can fail midway."""
         if any(self.aligned.source.takes_fault_flag):
             return frozenset()
         # A sum that accumulates in the output would spoil the input early.
@@ -107,7 +107,7 @@ class Variants:
     def sequence_for(
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
     ) -> LaunchSequence:
-        """What the launcher runs. Pointers that are `aliased` must not be declared `__restrict__`."""
+        """The launches for these sizes and arrays. Pointers in `aliased` are not declared `__restrict__`."""
         variant = self.select(sizes, off_boundary(arrays))
         if (key := (variant, aliased)) not in self._sequences:
             if aliased:
@@ -147,7 +147,7 @@ class Variants:
         )
 
     def _largest_narrow_size(self) -> float:
-        """Up to what value of the symbolic sizes 32-bit indices are safe. Infinite if there is one width."""
+        """The largest power-of-two size that is safe with 32-bit indices. Infinite if the width is fixed."""
         narrow = [function for function in self.aligned.functions if function.index_bits == 32]
         is_symbolic = any(symbols_in([extent for param in self.signature.inputs for extent in param.shape]))
         if not is_symbolic or not narrow or all(skeleton.index_bits for skeleton in self.skeletons):

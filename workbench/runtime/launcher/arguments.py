@@ -63,7 +63,7 @@ class Arguments:
 
     @property
     def model(self) -> Array | None:
-        """The array whose library and device the results take."""
+        """The argument that decides the results' array library and device."""
         return choose_model(self.arrays)
 
     def deliver(self, results: Mapping[str, Array]) -> Any:
@@ -114,8 +114,9 @@ def check_arguments(
 
 @lru_cache(maxsize=1024)
 def failure_finder(code: str) -> Callable[[Mapping[str, int]], int | None]:
-    """A precondition as a function. Tracing wrote its code, in which users' names stand only as strings."""
+    """Compile a precondition into a function that returns the number of the check that fails, or None."""
     scope: dict[str, Any] = {}
+    # The tracer generated `code`, and users' names appear in it only as string literals.
     exec(f"def find_failure(n):\n{indent(code, '    ')}", scope)
     return scope["find_failure"]
 
@@ -129,7 +130,7 @@ def _check_preconditions(signature: Signature, values: Mapping[str, Any]) -> Non
 
 
 def scalar_converter(program: str, param: ScalarParam) -> Callable[[Any], Any]:
-    """A function from a number to the NumPy scalar that the kernel takes. It refuses a misfit."""
+    """A function that converts a number to the parameter's dtype, and raises if the number does not fit."""
     dtype = numpy_dtype(param.dtype)
     make, (low, high) = dtype.type, _open_range(dtype)
     accepted = (bool,) if dtype.kind == "b" else (int, bool) if dtype.kind in "iu" else (float, int, bool)
@@ -151,7 +152,7 @@ def scalar_converter(program: str, param: ScalarParam) -> Callable[[Any], Any]:
 
 
 def _open_range(dtype: np.dtype[Any]) -> tuple[float, float]:
-    """The nearest numbers on each side that do not fit. For floats those round to infinity."""
+    """The exclusive bounds of the dtype's values. For floats, they are the first that round to infinity."""
     if dtype.kind in "biu":
         return (-1, 2) if dtype.kind == "b" else (np.iinfo(dtype).min - 1, np.iinfo(dtype).max + 1)
     info = (sys.modules["ml_dtypes"] if dtype.name == "bfloat16" else np).finfo(dtype)
@@ -279,7 +280,7 @@ def _check_one_device(arguments: Arguments) -> None:
 
 
 def refuse_gradients(arguments: Arguments) -> None:
-    """A kernel's result has no history, so autograd would take it for a constant and give wrong gradients."""
+    """Raise if an argument needs a gradient: autograd would treat the kernel's result as a constant."""
     if "torch" not in sys.modules:
         return
     for param, value in zip(arguments.signature.params, arguments.given):
@@ -291,7 +292,7 @@ def refuse_gradients(arguments: Arguments) -> None:
 
 
 def _gradient_needed(value: Any) -> str:
-    """How autograd follows this tensor, or one in this list. Empty if it does not."""
+    """The reason to refuse a tensor (or a list of them) that autograd tracks, or "" if it tracks none."""
     if isinstance(value, list | tuple):
         return next(filter(None, map(_gradient_needed, value)), "")
     if not is_torch(value):
@@ -303,7 +304,7 @@ def _gradient_needed(value: Any) -> str:
 
 
 def check_narrow_sizes(program: str, sizes: Mapping[str, int]) -> None:
-    """A kernel with 32-bit indices takes its sizes in 32 bits too."""
+    """Raise if a symbolic size does not fit in int32, as it must for a kernel with 32-bit indices."""
     if (largest := max(sizes.values(), default=0)) >= 2**31:
         reason = f"its indices have 32 bits, and a size is {largest}"
         raise ArgumentError("call", program, reason, "build it without index_bits=32")

@@ -66,7 +66,7 @@ def cupy_dtype(name: str) -> np.dtype[Any]:
 
 
 def as_array(value: Any, name: str) -> Array | None:
-    """The argument as an array of one of the three libraries, with no copy. None if it is not an array."""
+    """The argument as a NumPy, CuPy or PyTorch array, or None. Arrays are not copied; lists are converted."""
     if type(value) is np.ndarray or is_cupy(value):
         return value
     if is_torch(value):
@@ -120,7 +120,7 @@ def _cupy_view(value: Any, name: str) -> Array:
 
 
 def cuda_interface(value: Any) -> dict[str, Any]:
-    """The CUDA array interface of an argument that `as_array` takes by it. Empty for any other."""
+    """The value's `__cuda_array_interface__`. It is empty for CuPy arrays and those that support DLPack."""
     return (
         {}
         if is_cupy(value) or hasattr(value, "__dlpack__")
@@ -170,14 +170,14 @@ def byte_strides(array: Array) -> tuple[int, ...]:
 
 
 def is_plain(array: Array) -> bool:
-    """Whether a kernel can use the memory as it lies: row-major, with no gaps, in native byte order."""
+    """Whether a kernel can use the memory without a copy: C-contiguous, and in native byte order."""
     if is_torch(array):
         return array.is_contiguous() and not array.is_neg()
     return array.flags.c_contiguous and array.dtype.isnative and address(array) % array.itemsize == 0
 
 
 def overlap(first: Array, second: Array, exactly: bool = False) -> bool:
-    """Whether two arrays lie in the same range of addresses or, `exactly`, share a byte."""
+    """Whether two arrays' address ranges overlap. With `exactly`, whether they really share a byte."""
     if device_of(first) != device_of(second) or not (first.nbytes and second.nbytes):
         return False
     return (np.shares_memory if exactly else np.may_share_memory)(_outline(first), _outline(second))

@@ -61,7 +61,7 @@ class CallCache:
         return CallCache, ()
 
     def search(self, args: Sequence[Any], out: Any) -> Any:
-        """Run the call as a repeat of an earlier one than the latest, or return MISS."""
+        """Try the cached calls with these shapes, other than `latest`. Return the result, or MISS."""
         for repeat in self._by_shapes.get(_shapes(args), ()) if self._by_shapes else ():
             if repeat is not self.latest and (result := repeat(args, out)) is not MISS:
                 self.latest = repeat
@@ -82,10 +82,10 @@ def _shapes(args: Sequence[Any]) -> Hashable:
 
 
 class _RepeatWriter:
-    """Writes the function that launches a call if it is like this one in all that the full checks look at.
+    """Generates the `repeat` function for one checked call: guards on the arguments, and then the launch.
 
-    The operands a0, a1, ... are the arguments and then the arrays of `out`. The function keeps none of this
-    call's alive. Values reach it through its globals, so no text of the user's becomes code.
+    The operands a0, a1, ... are the arguments and then the arrays of `out`. The function holds no reference
+    to them. Other values reach it through its globals, so no text of the user's becomes code.
     """
 
     def __init__(self, placed: PlacedCall) -> None:
@@ -128,7 +128,7 @@ class _RepeatWriter:
             yield f"a{count} = out"
 
     def _differences(self) -> Iterator[str]:
-        """The tests that send a call to the full checks. They leave the arrays' addresses in variables."""
+        """Yield the guard conditions that mean a MISS. They also store the arrays' addresses in variables."""
         current_device, alignment = self.cuda.runtime.getDevice, self.placed.variants.alignment
         yield f"{self._name(current_device)}() != {current_device()}"
         yield from (f"type(a{n}) is not {self._name(type(x))}" for n, x in enumerate(self.operands))
@@ -152,7 +152,7 @@ class _RepeatWriter:
         return plain | common | {"device": array.device}
 
     def _overlaps(self) -> Iterator[str]:
-        """An output that this call wrote in place must be so again. Other written arrays must not overlap."""
+        """Yield the aliasing guards: in-place pairs must alias again, and other written arrays must not."""
         for (n, first), (m, second) in combinations(self.arrays.items(), 2):
             if (self.params[m].name, self.params[n].name) in self.placed.in_place:
                 yield f"address{n} != address{m}"
@@ -160,7 +160,7 @@ class _RepeatWriter:
                 yield f"{-first.nbytes} < address{n} - address{m} < {second.nbytes}"
 
     def _failed_preconditions(self) -> Iterator[str]:
-        """The shapes are those of a call that passed, so only a precondition that reads a scalar can fail."""
+        """Yield a guard for each precondition that reads a scalar. The shape guards cover the others."""
         numbers = {name: str(size) for name, size in self.call.sizes.items()}
         numbers |= {param.name: f"int(a{n})" for n, param in enumerate(self.signature.params)}
         for code, names, _ in self.signature.preconditions:
@@ -169,7 +169,7 @@ class _RepeatWriter:
                 yield f"{self._name(failure_finder(code))}({{{given}}}) is not None"
 
     def _launch(self) -> Iterator[str]:
-        """Allocate the outputs if there is no `out`, and launch. CuPy takes a tensor as its address."""
+        """Yield the lines that allocate missing outputs and launch. PyTorch tensors are passed by address."""
         slots, results = [], []
         for n, param in enumerate(self.params):
             if isinstance(param, ScalarParam):

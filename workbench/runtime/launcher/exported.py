@@ -1,4 +1,4 @@
-"""A kernel as an exported launcher holds it: a CUDA file, with a few variants, that CuPy compiles."""
+"""The run-time object of an exported kernel: it compiles the CUDA file with CuPy and picks a variant."""
 
 from __future__ import annotations
 

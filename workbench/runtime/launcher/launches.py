@@ -53,7 +53,7 @@ class Launchable(Protocol):
     """What the launcher needs of a kernel: its variants, and the rules for choosing among them."""
 
     alignment: int  # in bytes, for wide accesses
-    takes_misaligned: bool  # if not, an array that starts off such a boundary is copied
+    takes_misaligned: bool  # if not, a misaligned array is copied
 
     @property
     def workspaces(self) -> tuple[ArrayParam, ...]:
@@ -70,7 +70,7 @@ class Launchable(Protocol):
 
 
 def as_parameter(scalar: Any) -> Any:
-    """A NumPy scalar as CuPy takes it. Not every release knows bfloat16, so that goes as bits."""
+    """A NumPy scalar as a kernel argument. bfloat16 is passed as uint16, as older CuPy lacks that type."""
     return scalar.view(np.uint16) if dtype_name(scalar) == "bfloat16" else scalar
 
 
@@ -80,7 +80,7 @@ def _never_empty(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Launcher:
-    """A variant's launches at given sizes, with all that can be worked out before a call.
+    """Launches one variant at given sizes. Grids, entry points and argument order are computed once.
 
     `run` takes a list with a slot for each of the program's parameters and then each output: a CuPy array,
     an address or a NumPy scalar. The sizes, the workspaces and the fault flag get the slots after those.
@@ -155,7 +155,7 @@ class Launcher:
 
 
 class PlacedCall:
-    """A call whose arrays lie on the GPU as the kernel needs them. Make and use it with that GPU current."""
+    """A call with its inputs copied to the GPU if needed, and outputs allocated. That GPU must be current."""
 
     def __init__(self, variants: Launchable, call: Arguments, library: Library) -> None:
         self.variants, self.call, self.library = variants, call, library
@@ -180,7 +180,7 @@ class PlacedCall:
         )
 
     def _input(self, param: ArrayParam) -> Array:
-        """The caller's array if the kernel can use it as it lies, else a copy on the GPU."""
+        """The caller's array if the kernel can use it directly, else a copy on the GPU."""
         given = self.call.values[param.name]
         if not given.nbytes:
             return self.library.zeros(_never_empty(given.shape), param.dtype)
@@ -208,7 +208,7 @@ class PlacedCall:
         return self.library.allocator(output.shape_at(self.call.sizes), output.dtype)()
 
     def slots(self) -> list[Any]:
-        """What `Launcher.run` takes for this call."""
+        """The argument list for `Launcher.run`: each parameter's scalar or address, then the outputs'."""
         values = self.call.values
         return [
             as_parameter(values[param.name])

@@ -44,7 +44,7 @@ class CupyLibrary:
         return self.cupy.zeros(shape, cupy_dtype(dtype))
 
     def adopt(self, array: Array) -> Array:
-        """The array as this library's, with no copy if it is on the GPU."""
+        """Convert the array to this library's type, with no copy if it is on the GPU."""
         return to_cupy(array)
 
     def copy(self, array: Array) -> Array:
@@ -91,7 +91,7 @@ def library_for(model: Array | None) -> Library:
 
 
 def wait_for(waiting: int, streams: Collection[int]) -> None:
-    """Make one stream's later work wait for what the others hold now. The host does not wait."""
+    """Make the stream `waiting` wait for the work now queued on `streams`. The host does not wait."""
     for stream in streams:
         cuda = load_cupy().cuda
         event = cuda.Event(disable_timing=True)
@@ -103,8 +103,8 @@ def wait_for(waiting: int, streams: Collection[int]) -> None:
 def working_on(arguments: Arguments, library: Library) -> Iterator[None]:
     """Make the library's GPU current, for a call that runs on the library's stream.
 
-    Arrays of other libraries have streams of their own. The call follows the work that those hold, and their
-    later work follows the call. That covers memory too, which each library reuses in the order of its stream.
+    Arrays of other libraries have their own streams. The call waits for the work queued on those, and their
+    later work waits for the call. This also keeps each library's stream-ordered allocator safe.
     """
     given = [*arguments.given, *outs_of(arguments.out, arguments.signature.returns_tuple)]
     with load_cupy().cuda.Device(library.device):

@@ -1,4 +1,4 @@
-"""What a kernel takes and gives, as plain data."""
+"""A kernel's parameters and outputs as plain data, with shapes as formulas of the symbolic sizes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class ScalarParam(NamedTuple):
 
     name: str
     dtype: str
-    overflows: bool = False  # whether a number beyond the type becomes infinite, as NumPy makes it to compare
+    overflows: bool = False  # whether a number too large for the dtype becomes infinite, not an error
 
     @property
     def text(self) -> str:

@@ -20,7 +20,7 @@ Simulate = Callable[[Arguments, dict[Any, Any] | None], SimulatedRun]  # as Kern
 
 
 def check(simulate: Simulate, call: Arguments, oracle: Oracle) -> sim.Report:
-    """Check a call. Test inputs replace specs, and arrays on which too few elements can be judged."""
+    """Check a call. Test inputs fill its specs, and are also tried if the given arrays prove too little."""
     given = list(call.given)
     if not oracle.has_reference:
         generator = oracle.test_inputs()

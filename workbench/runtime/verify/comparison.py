@@ -30,8 +30,8 @@ class Comparison:
 
     `counts` has, for each output, how many elements were "compared", and how many of those were:
 
-    - "judged": seen to be right. Of these, "finite" and "nonzero" say more than a NaN or a zero does.
-      The others are "infinite" or "nan".
+    - "judged": compared tightly enough for a match to count (see TIGHT). By its expected value, each
+      is also "finite" (and perhaps "nonzero"), "infinite" or "nan".
     - "unbounded": not judged, as rounding or overflow could give any value there. Of these, the "lost" are
       NaN or infinite where a number is expected.
     - "undefined": expected to be NaN or infinite.
@@ -54,12 +54,12 @@ class Comparison:
 
     @property
     def checked(self) -> int:
-        """How many elements were seen to be right."""
+        """The number of judged elements, over all outputs."""
         return self.count("judged")
 
     @property
     def ok(self) -> bool:
-        """Whether no element is wrong, and at most half of any output could have held any value."""
+        """Whether no element is wrong, and at most half of each output's elements are "unbounded"."""
         return not self.mismatch and max(self.shares("unbounded").values(), default=0) <= 0.5
 
     @property
@@ -137,7 +137,7 @@ class ExpectedOutput:
         return f"{self.name}[{indices}]" if indices else self.name
 
     def replaced_by(self, result: np.ndarray, lenient: bool = False) -> ExpectedOutput:
-        """This part with a user's result as the expected values. Those were rounded too, so errors grow.
+        """A copy that expects a user's result. That result has rounding errors too, so the tolerance grows.
 
         `lenient` is for test inputs, on which a formula that is right on paper may overflow, leave its domain
         or cancel. Only its finite values then count, to a fixed number of places.
@@ -172,7 +172,7 @@ class ExpectedOutput:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Expected:
-    """What a program should give for some arguments. Work it out once, and compare any number of results."""
+    """A program's expected outputs for some arguments. It can be compared with any number of results."""
 
     outputs: tuple[ExpectedOutput, ...]
     source: str = "the reference"
@@ -244,7 +244,7 @@ def _difference(part: ExpectedOutput, actual: np.ndarray, place: tuple[Any, ...]
 
 
 def _is_judged(actual: Any, wanted: Any, gap: Any, tolerance: Any, dtype: DType) -> Any:
-    """Which elements the comparison says something of: the tolerance is tight, or the result is close."""
+    """A mask of the elements for which a match counts: the tolerance is tight, or the result is close."""
     size = np.abs(wanted * 1.0)
     if (tight := (tolerance <= TIGHT * size) | (tolerance == 0)).all() and np.isfinite(tolerance).all():
         return tight

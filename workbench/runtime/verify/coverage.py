@@ -1,4 +1,7 @@
-"""Deciding whether comparisons that found no wrong element covered enough to call a kernel right."""
+"""Decides whether comparisons that found no wrong element covered enough to call a kernel right.
+
+An element is "judged" if its tolerance is tight, or its result close, so that a match means something.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -57,8 +60,8 @@ def require_enough_judged(oracle: Oracle, comparisons: Mapping[str, Comparison])
     for comparison in comparisons.values():
         for name, share in comparison.shares("finite").items():
             seen[name] += share
-    # An infinity or a NaN that every kind of input gives is meant, as in a mask, if the program writes one.
-    # So are infinities beside finite values. An output of nothing else has overflowed.
+    # An infinity or a NaN that every kind of input gives is intended, as in a mask, if the program has such
+    # a constant. So are infinities beside finite values. Any other all-infinite output has overflowed.
     constants = [float(node.value) for node in oracle.nodes if isinstance(node, ir.Const)]
     for name in seen:
         meant = {"infinite": seen[name] or np.isinf(constants).any(), "nan": np.isnan(constants).any()}

@@ -37,7 +37,7 @@ class GuardedArray:
         return not _any(self.bytes != other_bytes)
 
     def first_poisoned(self) -> int | None:
-        """The flat position of an element that looks unwritten."""
+        """The flat position of the first element that still holds the poison pattern, or None."""
         width = self.array.dtype.itemsize
         bits = np.dtype(f"u{width}")
         poisoned = self.bytes.view(bits) == np.frombuffer(bytes([self._poison]) * width, bits)[0]

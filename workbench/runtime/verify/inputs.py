@@ -54,7 +54,7 @@ class InputGenerator:
         tied = [node for node in applied if node.op in _HAVE_TIES]
         has_integers = any("int" in x.dtype and x.name not in self.limits for x in signature.inputs)
 
-        # Those that show most come first. Kernels are timed on the first, so it gives finite results.
+        # The most revealing kinds come first. Kernels are timed on the first, so it must give finite results.
         kinds: dict[str, Draw] = {RANDOM_INPUTS: _normal} if signed else {"positive inputs": _positive}
         if "sum" in reducers:
             kinds["whole numbers"] = partial(_whole_numbers, terms)

@@ -36,7 +36,7 @@ from workbench.sim.launch import shape_of
 Against = Callable[..., Any]
 TestCase = tuple[list[Any], Expected]
 READ_PASSES = "read kernel.passes for the step that went wrong"
-_SMALLEST_BOX, _MOST_BOXES = 2**16, 16  # limits on cutting up a box, since each part has a fixed cost
+_SMALLEST_BOX, _MOST_BOXES = 2**16, 16  # limits on splitting a bounding box; each part has a fixed cost
 
 
 def require_function(against: Any, step: str, name: str) -> None:
@@ -64,8 +64,8 @@ class Oracle(ABC):
     sizes: Sizes
     against: Against | None = None
     body: ir.Body = ()  # the computation, where it is known, which says what test inputs suit it
-    work: int = 0  # the reference's loop iterations. At 0, results are never compared in a sample only.
-    fingerprint: str = ""  # as a kernel's
+    work: int = 0  # the reference's loop iterations. If 0, all blocks are always simulated.
+    fingerprint: str = ""  # the traced graph's hash, or empty
 
     @cached_property
     def nodes(self) -> list[ir.Expr]:
@@ -94,11 +94,11 @@ class Oracle(ABC):
 
     @abstractmethod
     def expect(self, args: Sequence[Any], **part: Any) -> Expected:
-        """The results that any right kernel gives. `part` may ask for some only, as in `expect`."""
+        """The results that any right kernel gives. `part` selects elements: see `comparison.expect`."""
 
     @abstractmethod
     def test_case(self, kind: str, args: Sequence[Any], **part: Any) -> TestCase | None:
-        """Arguments like these with test inputs of one kind, and their results. None if those are refused."""
+        """Test inputs of one kind, shaped like `args`, and their expected results. None if invalid."""
 
     @abstractmethod
     def compare(self, run: SimulatedRun, lenient: bool = False) -> Comparison:
@@ -225,7 +225,7 @@ class FunctionOracle(Oracle):
         return self.against is not None
 
     def test_inputs(self) -> InputGenerator:
-        """Only the mildest kind: with no error bounds, a right kernel could fail on the extreme ones."""
+        """Keep only the first kind of input: with no error bounds, a right kernel could fail the others."""
         generator = super().test_inputs()
         generator.kinds = dict([next(iter(generator.kinds.items()))])
         return generator
@@ -243,7 +243,7 @@ class FunctionOracle(Oracle):
         return Expected(tuple(parts), self.source)
 
     def test_case(self, kind: str, args: Sequence[Any], **part: Any) -> TestCase | None:
-        """Floats are replaced. Other data may obey rules of its own, so only arrays of zeros are."""
+        """Replace float arrays by test inputs. Other arrays may have invariants, so stay unless all zero."""
         steering = steering_arrays(self.body)
 
         def template(name: str, given: Any) -> Any:
@@ -288,7 +288,7 @@ def _work_of(graph: Graph, sizes: Sizes) -> int:
 
 
 def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dict[str, list[np.ndarray]]]:
-    """Boxes that hold each written element once: by output, the indices along each dimension.
+    """Disjoint boxes that cover the written elements. Each maps an output to its indices on each dimension.
 
     A box around scattered tiles is mostly empty, so it is cut up, unless each part might repeat a reduction.
     """

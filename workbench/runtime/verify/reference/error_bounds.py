@@ -22,7 +22,7 @@ class Estimate:
 
     value: Any
     error: Any = None  # None where every kernel must give `value`. Infinite where it may give anything.
-    fault: Any = None  # not 0 where the value depends on an index out of range; it numbers the tensor
+    fault: Any = None  # where an index was out of range: 1 + the tensor's position in `failed_checks`
 
     @property
     def radius(self) -> Any:

@@ -21,7 +21,7 @@ class ReferenceInterpreter:
     def __init__(self, scalars: Mapping[str, Any], bounded: bool, longest_sum: int | None = None) -> None:
         self.scalars, self.bounded, self.longest_sum = scalars, bounded, longest_sum
         self.tensors: dict[ir.Buffer, TensorValues] = {}
-        self.failed_checks: list[str] = []  # the tensors that a fault's number stands for, from 1
+        self.failed_checks: list[str] = []  # tensors indexed out of range; fault n refers to entry n - 1
         self._orders: dict[ir.Expr, tuple[list[ir.Expr], Counter[ir.Expr]]] = {}  # with each node's uses
         self._forms: dict[ir.Expr, list[Terms] | None] = {}
         self._latest: dict[ir.Expr, tuple[list[Any], Estimate]] = {}  # each reduction's last result

@@ -19,7 +19,7 @@ _MAX_FACTORS, _MAX_EINSUM_AXES = 8, 26  # einsum plans slowly for more, and has 
 
 
 class Total:
-    """A running reduction by one ufunc, with a cell for each value of the free variables."""
+    """A running reduction by one ufunc, with an accumulator for each value of the free variables."""
 
     def __init__(self, reduction: Reduction, merge: np.ufunc, start: Any, dtype: Any = np.float64) -> None:
         self.merge, self.cells = merge, np.full(shape(reduction.free), start, dtype)
@@ -93,7 +93,7 @@ class Reduction:
             return total.cells, None
         unit = bounds.roundoff(self.dtype)
         if any(node.dtype.itemsize == 2 for node in ir.postorder(self.node.value)):
-            unit *= 2  # tensor cores cut off where other arithmetic rounds
+            unit *= 2  # tensor cores truncate where other arithmetic rounds
         chain = self.length
         if self.longest_sum is not None and self.dtype is not ir.FLOAT64:
             chain = min(chain, self.longest_sum)
@@ -104,7 +104,7 @@ class Reduction:
         )
 
     def _factors(self) -> list[ir.Expr]:
-        """The factors of a sum of products in which none spans all the loops, as in a matrix product."""
+        """The term's factors if the sum is a contraction that einsum can do, as in a matmul. Else empty."""
         factors, pending = list[ir.Expr](), [self.node.value]
         while pending and len(factors) + len(pending) <= _MAX_FACTORS:
             part = pending.pop()
