@@ -39,7 +39,7 @@ def fill_warps(attempt: Attempt, threads: int) -> str:
 
 
 def widen(attempt: Attempt, if_refused: str) -> str:
-    """The hint for accesses of under 16 bytes. `if_refused` is for a vector that could not be widened."""
+    """The hint for accesses of under 16 bytes. It is `if_refused` if the lane count is right or symbolic."""
     vector, itemsize = attempt.vector, attempt.kernel.graph.outputs[0].dtype.itemsize
     lanes = WIDEST_ACCESS // itemsize
     if vector is None:

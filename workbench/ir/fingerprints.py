@@ -11,7 +11,7 @@ from workbench.ir.interning import Interned
 
 
 def fingerprint(root: Any) -> str:
-    """Hash expressions, buffers, plain values and tuples of these. It is the same in every process."""
+    """Hash expressions, buffers, plain values and tuples of these, names included, alike in every process."""
     numbers: dict[Interned, str] = {}
     digest = sha256()
 

@@ -59,7 +59,7 @@ class MatrixInstruction:
 
 
 def _in_row_major_blocks(lane: Any, element: Any) -> tuple[Any, Any]:
-    """The (row, column) of a fragment element: a pair per 8 x 8 block, 4 lanes per row, blocks downwards."""
+    """An element's (row, column). A lane has 2 adjacent cells per 8 x 8 block; blocks go down, then right."""
     return lane // 4 + 8 * (element // 2 % 2), 2 * (lane % 4) + element % 2 + 8 * (element // 4)
 
 
@@ -88,6 +88,6 @@ def matrix_instruction(dtype: DType, capability: int | None = None) -> MatrixIns
 
 
 def loaded_from(lane: Any, element: Any, transposed: bool) -> tuple[Any, Any]:
-    """Where `ldmatrix` finds an element of a lane's fragment: (the lane that gave its row, its column)."""
+    """For `ldmatrix`: (the lane that supplies the address of the element's row, its column in that row)."""
     row, column = (_in_column_major_blocks if transposed else _in_row_major_blocks)(lane, element % 2)
     return MATRIX_ROW * (element // 2) + row, column

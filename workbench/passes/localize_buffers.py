@@ -14,14 +14,14 @@ MOST_REGISTERS = 512  # a larger local array cannot stay in registers, so unroll
 
 @dataclass(frozen=True, slots=True)
 class _Shrunk:
-    """A buffer's smaller shape, and where its elements are in that."""
+    """A buffer's smaller shape, and the new indices of each distinct element that is accessed."""
 
     shape: tuple[int, ...]
     indices: list[tuple[ir.Expr, ...]]  # for each distinct element
 
 
 def localize_buffers(function: ir.Function) -> ir.Function:
-    """Drop from indices what is the same for all of a block's (or a thread's) accesses, and close the gaps.
+    """Shrink shared and local buffers to what one block or thread uses, and unroll loops over registers.
 
     Before:                                After:
         t = local(float32[4096])               t = local(float32[8])

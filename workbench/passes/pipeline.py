@@ -52,7 +52,7 @@ class PassResult:
 
 
 def lower(function: ir.Function, passes: Sequence[Pass] = PIPELINE) -> tuple[PassResult, ...]:
-    """Run the passes in order, and give the function after each. It checks the target's limits too."""
+    """Run the passes. The first result is the input, named "schedule". It checks the target's limits too."""
     check_limits(with_launch_shape(function))  # first while the loops still have the user's names
     steps = [PassResult("schedule", function, ())]
     for compiler_pass in passes:

@@ -38,6 +38,7 @@ class CupyLibrary:
         return is_cupy(array)
 
     def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+        """A function that makes a new uninitialized array of this shape and type at each call."""
         return partial(self.cupy.empty, shape, cupy_dtype(dtype))
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
@@ -63,6 +64,7 @@ class TorchLibrary:
         return is_torch(array) and array.is_cuda
 
     def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+        """A function that makes a new uninitialized tensor of this shape and type at each call."""
         return partial(self.torch.empty, shape, dtype=torch_dtype(dtype), device=self.place)
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
@@ -82,12 +84,12 @@ class TorchLibrary:
 Library = CupyLibrary | TorchLibrary
 
 
-def library_for(model: Array | None) -> Library:
+def library_for(array: Array | None) -> Library:
     """The library and GPU of this array. For the host's arrays, it is CuPy on the current GPU."""
-    device = None if model is None else device_of(model)
+    device = None if array is None else device_of(array)
     if device is None:
         return CupyLibrary(load_cupy().cuda.runtime.getDevice())
-    return TorchLibrary(device) if is_torch(model) else CupyLibrary(device)
+    return TorchLibrary(device) if is_torch(array) else CupyLibrary(device)
 
 
 def wait_for(waiting: int, streams: Collection[int]) -> None:

@@ -25,6 +25,7 @@ class Total:
         self.merge, self.cells = merge, np.full(shape(reduction.free), start, dtype)
 
     def add(self, place: Place, tile: Domain, terms: Any) -> None:
+        """Reduce a tile's terms into the accumulators. `place` is the tile's slices of the whole domain."""
         axes = tuple(range(self.cells.ndim, len(tile)))
         partial = self.merge.reduce(np.broadcast_to(terms, shape(tile)), axes, self.cells.dtype)
         self.add_partial(place, partial)
@@ -191,7 +192,7 @@ class Reduction:
         return self._locate(best.cells, error, widest.cells > 0) if reducer.locates else (best.cells, error)
 
     def _locate(self, best: np.ndarray, error: np.ndarray, doubtful: np.ndarray) -> tuple[Any, Any]:
-        """The first position of the best value. Rounding may let any term that comes close take its place."""
+        """The best value's first position, and how far off it may be where terms have errors (`doubtful`)."""
         first, earliest = (Total(self, np.minimum, self.length, np.int64) for _ in range(2))
         latest = Total(self, np.maximum, 0, np.int64)
         for place, tile, term in self._terms():
