@@ -128,9 +128,13 @@ def test_in_a_narrow_window_it_stays_legible_and_greys_while_python_is_busy(tmp_
         expect(explorer.locator(".wb-view")).to_contain_text("float4")
         expect(figures).to_have_css("opacity", "1")
 
-        assert min(line.bounding_box()["width"] for line in explorer.locator(".wb-line>tt").all()) > 350
+        # Each element is found and measured in one step, as a background answer may redraw the view.
+        widths = "top => [...top.querySelectorAll('.wb-line>tt')].map(tt => tt.getBoundingClientRect().width)"
+        smallest_text = f"top => ({SMALLEST_TEXT})(top.querySelector('.wb-view svg'))"
+        assert min(explorer.evaluate(widths)) > 350
         for tab in ("Threads", "Sectors", "Occupancy", "Roofline", "History"):
             before = explorer.locator(".wb-view").text_content()
             click(tab)()
             expect(explorer.locator(".wb-view")).not_to_have_text(before)
-            assert explorer.locator(".wb-view svg").evaluate(SMALLEST_TEXT) >= 9.5
+            expect(explorer.locator(".wb-view svg")).to_be_visible()
+            assert explorer.evaluate(smallest_text) >= 9.5
