@@ -19,7 +19,7 @@ from workbench.frontend import Spec
 from workbench.frontend.graph import Graph
 from workbench.runtime.binding import spec_of
 from workbench.runtime.launcher.arrays import to_torch, torch_dtype
-from workbench.runtime.steering import body_of, nodes_in
+from workbench.runtime.steering import body_of
 
 
 class Traceable(Protocol):
@@ -144,7 +144,7 @@ def _may_wait(program: Traceable, examples: Sequence[Any], constants: Mapping[st
 
 def _has_run_time_index(graph: Graph) -> bool:
     """Whether any index is checked, or depends on data or a scalar, so other shapes may need a check."""
-    nodes = nodes_in(body_of(graph))
+    nodes = ir.all_nodes(body_of(graph))
     indices = [index for node in nodes if isinstance(node, ir.Element) for index in node.indices]
     return any(isinstance(node, ir.Checked) for node in nodes) or any(
         index.buffers or not index.variables.isdisjoint(graph.params) for index in indices

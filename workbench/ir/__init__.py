@@ -119,6 +119,7 @@ from workbench.ir.statements import (
 from workbench.ir.traversal import (
     Context,
     all_expressions,
+    all_nodes,
     allocations,
     bodies,
     expressions,

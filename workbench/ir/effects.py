@@ -7,7 +7,7 @@ from workbench.ir.dag import postorder
 from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
 from workbench.ir.interning import cached
 from workbench.ir.statements import Access, Body, For, Stmt, Sync
-from workbench.ir.traversal import TOP_LEVEL, Context, expressions, walk, walk_with_context
+from workbench.ir.traversal import TOP_LEVEL, Context, all_nodes, expressions, walk, walk_with_context
 
 
 class Use(NamedTuple):
@@ -74,7 +74,6 @@ def uses_by_buffer(body: Body) -> dict[Buffer, list[Use]]:
 
 def waits_for(body: Body) -> Sync:
     """The strongest synchronization in a body. A shuffle in an expression counts as Sync.WARP."""
-    statements = list(walk(body))
-    nodes = (node for statement in statements for root in expressions(statement) for node in postorder(root))
-    most = max([statement.waits_for for statement in statements], default=Sync.NOTHING)
-    return Sync.WARP if most < Sync.WARP and any(isinstance(node, Shuffle) for node in nodes) else most
+    most = max([statement.waits_for for statement in walk(body)], default=Sync.NOTHING)
+    has_shuffle = most < Sync.WARP and any(isinstance(node, Shuffle) for node in all_nodes(body))
+    return Sync.WARP if has_shuffle else most

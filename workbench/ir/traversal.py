@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from workbench.ir.dag import postorder
 from workbench.ir.expressions import Buffer, Expr, Scope
 from workbench.ir.statements import Allocate, Body, Cooperative, For, If, Stmt
 
@@ -85,6 +86,11 @@ def expressions(statement: Stmt) -> list[Expr]:
 def all_expressions(body: Body) -> list[Expr]:
     """The expressions of every statement in a body, at any depth."""
     return [root for statement in walk(body) for root in expressions(statement)]
+
+
+def all_nodes(body: Body) -> list[Expr]:
+    """Every expression and subexpression in a body, operands first."""
+    return [node for root in all_expressions(body) for node in postorder(root)]
 
 
 def allocations(body: Body, scope: Scope) -> list[Buffer]:

@@ -13,14 +13,10 @@ def body_of(graph: Graph) -> ir.Body:
     return tuple([ir.Store(tensor.buffer[tensor.axes], tensor.body) for tensor in graph.tensors])
 
 
-def nodes_in(body: ir.Body) -> list[ir.Expr]:
-    return [node for root in ir.all_expressions(body) for node in ir.postorder(root)]
-
-
 def steering_arrays(body: ir.Body) -> frozenset[str]:
     """The names of the buffers whose values may decide an address or a branch, and so the profile."""
     roots = [part for root in ir.all_expressions(body) for part in ir.deciders(root)]
-    roots += [node.operands[0] for node in nodes_in(body) if isinstance(node, ir.Checked | ir.Select)]
+    roots += [node.operands[0] for node in ir.all_nodes(body) if isinstance(node, ir.Checked | ir.Select)]
     roots += [root for s in ir.walk(body) if isinstance(s, ir.If | ir.For) for root in ir.expressions(s)]
     return frozenset([buffer.name for buffer in ir.DataFlow(body).buffers(roots)])
 
@@ -32,7 +28,7 @@ def index_limits(body: ir.Body, sizes: Mapping[str, int], unchecked: bool = Fals
     program marks risky indices as `ir.Checked`. With `unchecked`, for hand-written IR, every index counts.
     """
     flow, limits = ir.DataFlow(body), dict[str, int]()
-    for node in nodes_in(body):
+    for node in ir.all_nodes(body):
         for data, limit in _bounds(node, sizes, unchecked):
             limits |= {
                 buffer.name: min(limits.get(buffer.name, limit), limit) for buffer in flow.buffers([data])

@@ -11,7 +11,7 @@ import numpy as np
 from workbench import ir
 from workbench.frontend import Spec
 from workbench.runtime.launcher.signature import Signature
-from workbench.runtime.verify.reference.domains import range_of
+from workbench.runtime.verify.reference.domains import axis_range
 
 Random = np.random.Generator
 Shape = tuple[int, ...]
@@ -45,7 +45,7 @@ class InputGenerator:
         ]
         reductions = [node for node in nodes if isinstance(node, ir.Reduce)]
         reducers = {node.reducer.name.removeprefix("arg") for node in reductions}
-        extents = [[len(range_of(axis, sizes)) for axis in node.axes] for node in reductions]
+        extents = [[len(axis_range(axis, sizes)) for axis in node.axes] for node in reductions]
         lengths, terms = set(chain(*extents)), max(map(math.prod, extents), default=1)
         signed = not any(node.op in _NEED_POSITIVE for node in applied)
         truncates = any(

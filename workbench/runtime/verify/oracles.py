@@ -19,7 +19,7 @@ from workbench.frontend.graph import Graph
 from workbench.runtime.descriptions import signature_of
 from workbench.runtime.launcher.arrays import device_of, to_numpy
 from workbench.runtime.launcher.signature import Signature, Sizes
-from workbench.runtime.steering import body_of, index_limits, nodes_in, steering_arrays
+from workbench.runtime.steering import body_of, index_limits, steering_arrays
 from workbench.runtime.verify.comparison import (
     Comparison,
     Expected,
@@ -29,7 +29,7 @@ from workbench.runtime.verify.comparison import (
     expect_in_tiles,
 )
 from workbench.runtime.verify.inputs import InputGenerator
-from workbench.runtime.verify.reference.domains import range_of
+from workbench.runtime.verify.reference.domains import axis_range
 from workbench.sim.launch import shape_of
 
 # A user's function of a kernel's arguments. It returns the outputs, and updates arguments in place.
@@ -69,7 +69,7 @@ class Oracle(ABC):
 
     @cached_property
     def nodes(self) -> list[ir.Expr]:
-        return nodes_in(self.body)
+        return ir.all_nodes(self.body)
 
     @cached_property
     def index_limits(self) -> dict[str, int]:
@@ -278,7 +278,7 @@ def _work_of(graph: Graph, sizes: Sizes) -> int:
     def iterations(root: ir.Expr) -> int:
         outermost = ir.postorder(root, lambda node: not isinstance(node, ir.Reduce))
         terms = (
-            math.prod(len(range_of(axis, sizes)) for axis in node.axes) * iterations(node.value)
+            math.prod(len(axis_range(axis, sizes)) for axis in node.axes) * iterations(node.value)
             for node in outermost
             if isinstance(node, ir.Reduce)
         )
@@ -297,7 +297,7 @@ def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dic
         for name, mask in written.items()
     }
     whole = {name: list(map(np.unique, coordinates)) for name, coordinates in places.items()}
-    if len(whole) > 1 or any(isinstance(node, ir.Reduce) for node in nodes_in(body_of(graph))):
+    if len(whole) > 1 or any(isinstance(node, ir.Reduce) for node in ir.all_nodes(body_of(graph))):
         return [whole]
     [(name, box)] = whole.items()
     count = min(math.prod(map(len, box)) // _SMALLEST_BOX, _MOST_BOXES)

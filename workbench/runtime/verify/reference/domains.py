@@ -14,7 +14,7 @@ Domain = dict[Var, Indices]  # all combinations of the variables' values; an arr
 TILE = 2**16  # elements; 512 KiB of float64
 
 
-def range_of(axis: Var, scalars: Mapping[str, Any]) -> range:
+def axis_range(axis: Var, scalars: Mapping[str, Any]) -> range:
     """The values of a loop variable, at these symbolic sizes and scalars."""
     assert axis.start is not None and axis.stop is not None
     start, stop = (evaluate_size(end, scalars) for end in (axis.start, axis.stop))

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.runtime.verify.reference import error_bounds
-from workbench.runtime.verify.reference.domains import Domain, range_of, values_of
+from workbench.runtime.verify.reference.domains import Domain, axis_range, values_of
 from workbench.runtime.verify.reference.error_bounds import Estimate, merge_present, working_dtype
 from workbench.runtime.verify.reference.reductions import Reduction
 from workbench.runtime.verify.reference.storage import TensorValues, affine_terms
@@ -100,7 +100,7 @@ class ReferenceInterpreter:
         free = {var: indices for var, indices in domain.items() if var in node.variables}
         key = [(var, at if isinstance(at, range) else at.tobytes()) for var, at in free.items()]
         if node not in self._latest or self._latest[node][0] != key:
-            axes: Domain = {axis: range_of(axis, self.scalars) for axis in node.axes}
+            axes: Domain = {axis: axis_range(axis, self.scalars) for axis in node.axes}
             reduction = Reduction(node, free, axes, self.evaluate, self.bounded, self.longest_sum)
             self._latest[node] = key, reduction.result()
         total = self._latest[node][1]

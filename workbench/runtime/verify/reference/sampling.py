@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.frontend.graph import Graph
-from workbench.runtime.verify.reference.domains import Domain, Indices, index_array, range_of, shape
+from workbench.runtime.verify.reference.domains import Domain, Indices, axis_range, index_array, shape
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 from workbench.sim.launch import shape_of
 
@@ -59,7 +59,7 @@ def needed_indices(
 def _values_taken(index: ir.Expr, own: Domain, extent: int, interpreter: ReferenceInterpreter) -> Indices:
     """The values within `extent` that an index can take, when the reader's axes are limited to `own`."""
     loops = [var for var in index.variables if var.role is ir.Role.LOOP]
-    domain = {var: own[var] if var in own else range_of(var, interpreter.scalars) for var in loops}
+    domain = {var: own[var] if var in own else axis_range(var, interpreter.scalars) for var in loops}
     if index.buffers or math.prod(shape(domain)) > _MAX_ENUMERATED:
         return range(extent)
     values = np.unique(interpreter.evaluate(index, domain).value)
