@@ -4,7 +4,7 @@
     python tuning/benchmarks/search.py --own data/CARD-spaces.csv [--target sim:h100]
     python tuning/benchmarks/search.py --overhead
 
-FOLDER holds recorded spaces as CSV files, which `wb.replay` reads. The figure is the share of the optimum:
+FOLDER holds recorded spaces as CSV or JSON files for `wb.replay`. The figure is the share of the optimum:
 the best time in the table over the best time found, after a number of distinct measurements. No sampler pays
 for an illegal or repeated point.
 """
@@ -53,9 +53,9 @@ def shares(path, samplers, seeds, trials):
 
 
 def compare(folder, seeds, trials, peers):
-    paths = sorted([*folder.glob("*.csv"), *folder.glob("*.csv.gz")])
+    paths = sorted(path for kind in ("csv", "csv.gz", "json", "json.gz") for path in folder.glob(f"*.{kind}"))
     if not paths:
-        raise SystemExit(f"{folder} holds no CSV file")
+        raise SystemExit(f"{folder} holds no CSV or JSON file")
 
     def run(*samplers):
         return pd.DataFrame([row for path in paths for row in shares(path, samplers, seeds, trials)])

@@ -2,7 +2,7 @@
 
 import statistics
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -71,6 +71,7 @@ def replay(
     trials: int = 50,
     seed: int | None = None,
     *,
+    knobs: Sequence[str] | None = None,
     decimal: str | None = None,
     sampler: optuna.samplers.BaseSampler | None = None,
     timeout: float | None = None,
@@ -82,10 +83,11 @@ def replay(
 
     `table` is a DataFrame or the path of a CSV file, with a column for each knob and `time_ms`, which is
     empty where a run failed. A `predicted_ms` column stands in for the cost model. `decimal`, "." or ",", is
-    needed only if no number in the file shows which it uses.
+    needed only if no number in the file shows which it uses. `knobs` names the knobs' columns, if others hold
+    metrics. `table` may also be the path of a Kernel Tuner cache file or of T4 results, gzipped or not.
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
-    recorded = table if isinstance(table, ReplayTable) else ReplayTable(read_table(table, decimal))
+    recorded = table if isinstance(table, ReplayTable) else ReplayTable(read_table(table, decimal, knobs))
     search_space = TableSearchSpace(recorded.choices, [row.labels for row in recorded.rows])
     predict = recorded.predict if recorded.has_predictions else None
     pool = CandidatePool(search_space, recorded.prepare, predict)

@@ -1,1 +1,1 @@
-"""Keeping trials: Optuna studies in a journal file, resuming from them, and CSV tables of times."""
+"""Keeping trials: Optuna studies in a journal file, resuming from them, and tables of recorded times."""

@@ -1,4 +1,4 @@
-"""Reading a table of configurations and times for `wb.replay`, from a DataFrame or a CSV file.
+"""Reading a table of configurations and times for `wb.replay`, from a DataFrame or a file.
 
 pandas splits the cells. This module finds the header, skips titles and totals, and checks the values.
 """
@@ -21,14 +21,18 @@ import pandas as pd
 from workbench.errors import ArgumentError
 from workbench.search.space.knobs import Knob
 from workbench.search.space.labels import Labels
+from workbench.search.storage.kernel_tuner import is_json, read_results
 from workbench.search.storage.table_cells import GUARD, Cells, NumberParser, column_name, is_gap, knob_value
+from workbench.search.storage.table_columns import OVERHEADS, inferred_knobs, named_knobs, with_time_column
 from workbench.search.trials import COLUMNS, OK
 
 # The header is the first line with a cell such as time_ms or "Time (ms)". The separator stands beside that.
-_TIME = r""" *"?time[^a-z0-9,;\t|\n]*ms[])]?"? *"""
+# Kernel Tuner's plain `time` could be any word, so its header is found by a cell such as compile_time.
+_TIME = rf""" *"?(?:time[^a-z0-9,;\t|\n]*ms[])]?|{OVERHEADS})"? *"""
 _HEADER = re.compile(rf"([,;\t|]){_TIME}(?=\1|\r|$)|(?:^|\r){_TIME}([,;\t|])", re.I | re.M)
 _UNIT = re.compile(r"(time)?[\W_]*(ms|milliseconds?)\W*", re.I)
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean|median|min|minimum|max|maximum|best|count):?")
+_GZIP_MAGIC = b"\x1f\x8b"
 _SPARE_COLUMNS = 16  # rows may run on beyond the header, with empty cells
 _COLUMNS_FIX = "give it a column for each knob, and time_ms in milliseconds"
 
@@ -52,28 +56,32 @@ class TimingTable:
     choices: dict[str, Knob]  # what the labels stand for
 
 
-def read_table(table: Any, decimal: str | None = None) -> TimingTable:
-    """Read a DataFrame, or a CSV file, which may be gzipped. `decimal` is its decimal mark, if known."""
+def read_table(table: Any, decimal: str | None = None, knobs: Sequence[str] | None = None) -> TimingTable:
+    """Read a DataFrame, or a CSV or JSON file, which may be gzipped. The options are those of `wb.replay`."""
     if decimal not in (None, ".", ","):
         raise ArgumentError("replay with", f"decimal={decimal!r}", "it is no decimal mark", 'pass "." or ","')
     if isinstance(table, pd.DataFrame):
         if levels := [name for name in table.index.names if name is not None and name not in table.columns]:
             table = table.reset_index(levels)  # after groupby or set_index, knobs are in the index
-        return _TableReader("the table", table, is_text=False).table(decimal)
+        return _TableReader("the table", table, knobs, is_text=False).table(decimal)
     if not isinstance(table, str | os.PathLike):
-        reason = "it is neither a DataFrame nor the path of a CSV file"
+        reason = "it is neither a DataFrame nor the path of a CSV or JSON file"
         raise ArgumentError("replay", f"a {type(table).__name__}", reason, "pass one, such as `result.frame`")
     name, path = os.path.basename(table), os.path.expanduser(table)
-    opener = gzip.open if name.endswith(".gz") else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-            cells, separator = _parse(name, file.read())
+        with open(path, "rb") as file:
+            data = file.read()
+        text = (gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data).decode("utf-8-sig")
+        if is_json(name, text):
+            return _TableReader(name, read_results(name, text), knobs, is_text=False).table(decimal)
+        cells, separator = _parse(name, text)
     except UnicodeDecodeError:
-        raise ArgumentError("replay", name, "it is not UTF-8 text", 'save it as "CSV UTF-8"') from None
+        fix = 'save it as UTF-8, which a spreadsheet calls "CSV UTF-8"'
+        raise ArgumentError("replay", name, "it is not UTF-8 text", fix) from None
     except (OSError, EOFError, zlib.error, csv.Error, pd.errors.ParserError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         raise ArgumentError("replay", repr(os.fspath(table)), reason, "check the path and the file") from None
-    return _TableReader(name, cells, is_text=True).table(decimal, separator)
+    return _TableReader(name, cells, knobs, is_text=True).table(decimal, separator)
 
 
 def _parse(name: str, text: str) -> tuple[pd.DataFrame, str]:
@@ -103,15 +111,23 @@ def _parse(name: str, text: str) -> tuple[pd.DataFrame, str]:
 class _TableReader:
     """Turns cells into a TimingTable. They are text if they come from a file, and else Python values."""
 
-    def __init__(self, name: str, cells: pd.DataFrame, is_text: bool) -> None:
+    def __init__(self, name: str, cells: pd.DataFrame, knobs: Sequence[str] | None, is_text: bool) -> None:
         self.name, self.is_text, place = name, is_text, "line" if is_text else "row"
         header = [None if cell is None and is_text else column_name(str(cell)) for cell in cells.columns]
         if not self.is_text and {"time_ms", "status", "time_source"} <= set(cells.columns):
             header = [name and str(cell) for name, cell in zip(header, cells.columns)]  # ours, so exact
+        is_ours = {"time_ms", "status", "time_source"} <= set(header)
+        header = with_time_column(header)
         named = list(filter(None, header))  # a column without a name holds row numbers, or nothing
-        self.knobs = [column for column in named if column not in COLUMNS]
         if repeated := [column for column in named if named.count(column) > 1]:
             raise self._refusal(f"it has two columns named {repeated[0]!r}", "rename or remove one")
+        if knobs is not None:
+            self.knobs = named_knobs(name, named, knobs)
+        elif is_ours or "time_ms" not in named:
+            self.knobs = [column for column in named if column not in COLUMNS]
+        else:
+            self.knobs = inferred_knobs(name, cells.set_axis(header, axis=1)[named])
+        header = [column if column in (None, *self.knobs, *COLUMNS) else "" for column in header]
         if "time_ms" not in named or not self.knobs:
             raise self._refusal(f"its columns are {', '.join(named) or 'none'}", _COLUMNS_FIX)
         self.rows: list[tuple[str, Cells]] = [(f"{place} {index}", {}) for index in cells.index]
