@@ -179,7 +179,7 @@ def _find_nth(opcode: Opcode) -> Operation:
 
     def compute(mask: Array, base: Array, n: Array) -> Array:
         found = np.where((n == 0) & (mask >> base & 1 == 1), base, ~U32.type(0))
-        step, left = unsigned(np.sign(n)), unsigned(np.abs(n))
+        step, left = unsigned(np.sign(n)), unsigned(np.abs(n)) * (base < 32)
         for distance in range(32):
             position = base + step * distance
             is_set = (mask >> position & 1 == 1) & (left > 0)

@@ -29,7 +29,7 @@ def saturate(values: Array, dtype: DType) -> Array:
 
 def _wide_product(a: Array, b: Array) -> Array:
     wide = integer(16 * a.itemsize, signed=a.dtype.kind == "i")
-    return a.astype(wide) * b.astype(wide)
+    return np.multiply(a, b, dtype=wide)
 
 
 def _high_product(a: Array, b: Array) -> Array:

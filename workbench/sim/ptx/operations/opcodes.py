@@ -63,13 +63,13 @@ class Opcode:
 Builder = Callable[[Opcode], Operation | None]
 
 
-class Definition(NamedTuple):
+class OpcodeFamily(NamedTuple):
     types: re.Pattern[str]
     results: tuple[int, ...]
     build: Builder
 
 
-DEFINITIONS: dict[str, list[Definition]] = {}
+DEFINITIONS: dict[str, list[OpcodeFamily]] = {}
 
 
 def defines(names: str, types: str, results: tuple[int, ...] = (1,)) -> Callable[[Builder], Builder]:
@@ -77,7 +77,7 @@ def defines(names: str, types: str, results: tuple[int, ...] = (1,)) -> Callable
 
     def enter(build: Builder) -> Builder:
         for name in names.split():
-            DEFINITIONS.setdefault(name, []).append(Definition(re.compile(types), results, build))
+            DEFINITIONS.setdefault(name, []).append(OpcodeFamily(re.compile(types), results, build))
         return build
 
     return enter
