@@ -1,5 +1,6 @@
 # In a clone: conda env create -f environment.yml && conda activate workbench && workbench lab
-# For NVRTC and a GPU, add `conda install -c conda-forge cuda-bindings cupy`. They have no build for macOS.
+# For NVRTC, CUDA's headers and a GPU, which have no build for macOS, add
+# `conda install -c conda-forge cuda-bindings cuda-pathfinder cuda-cudart-dev cuda-cccl cuda-crt cupy`.
 name: workbench
 channels:
   - conda-forge

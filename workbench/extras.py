@@ -3,12 +3,25 @@
 The commands name the packages themselves, so they work wherever this project was installed from.
 """
 
+# CUDA's headers, for kernels written by hand. CUDA 12 has those of crt/ in the wheel of nvcc.
+_HEADERS_13 = (
+    "cuda-pathfinder>=1.3",
+    "nvidia-cuda-runtime>=13,<14",
+    "nvidia-cuda-cccl>=13,<14",
+    "nvidia-cuda-crt>=13,<14",
+)
+_HEADERS_12 = (
+    "cuda-pathfinder>=1.3",
+    "nvidia-cuda-runtime-cu12>=12.4",
+    "nvidia-cuda-cccl-cu12>=12.4",
+    "nvidia-cuda-nvcc-cu12>=12.4",
+)
 # The extras of pyproject.toml that an error may ask for. A test checks that the two lists agree.
 PACKAGES = {
-    "nvrtc": ("cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14"),
-    "nvrtc12": ("cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12>=12.4"),
-    "cuda13": ("cupy-cuda13x[ctk]>=14", "cuda-bindings>=13,<14"),
-    "cuda12": ("cupy-cuda12x[ctk]>=14", "cuda-bindings>=12.8,<13"),
+    "nvrtc": ("cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", *_HEADERS_13),
+    "nvrtc12": ("cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12>=12.4", *_HEADERS_12),
+    "cuda13": ("cupy-cuda13x[ctk]>=14", "cuda-bindings>=13,<14", *_HEADERS_13),
+    "cuda12": ("cupy-cuda12x[ctk]>=14", "cuda-bindings>=12.8,<13", *_HEADERS_12),
     "isl": ("islpy>=2025.2",),
     "dask": ("distributed>=2024.8",),
     "lab": ("jupyterlab>=4.2",),

@@ -114,8 +114,8 @@ def test_threads_compile_at_once():
     factors = [3, 5, 3, 7, 5, 9]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda factor: compile_source(text(factor), "sm_90").cubin, factors))
-    options = compiler._options("sm_90")
-    assert together == [compiler._run_nvrtc(text(factor), "sm_90", options)["cubin"] for factor in factors]
+    jobs = [compiler.NvrtcJob(text(factor), compiler.options_for("sm_90")) for factor in factors]
+    assert together == [compiler._run_nvrtc(job)["cubin"] for job in jobs]
 
 
 def test_two_processes_share_the_cache(compilations):

@@ -12,6 +12,7 @@ import numpy as np
 import workbench as wb
 from workbench.cuda import nvrtc_version
 from workbench.cuda.cache import cache_folder
+from workbench.cuda.handwritten.libraries import has_cuda_headers, include_folders
 from workbench.errors import Error, SetupError
 from workbench.extras import how_to_install, installed_cupy, version_of
 from workbench.frontend import Tensor
@@ -62,6 +63,7 @@ def _examine() -> Iterator[Status]:
     else:
         yield from _examine_gpu(gpu)
     yield _examine_nvrtc(gpu)
+    yield _examine_headers(gpu)
     for name, extra, feature, lacking in _OPTIONAL:
         fix = "" if sys.platform == lacking else how_to_install(extra)
         version = version_of(name)
@@ -95,14 +97,23 @@ def _examine_nvrtc(gpu: devices.Gpu | None) -> Status:
         major, minor = nvrtc_version()
     except SetupError:
         if sys.platform == "darwin":
-            return Status("NVRTC", "has no build for macOS; only `compile()` and the PTX view need it")
-        need = "the GPU needs it" if gpu else "only `compile()` and the PTX view need it"
+            return Status(
+                "NVRTC", "has no build for macOS; `from_cuda`, `compile()` and the PTX view need it"
+            )
+        need = "the GPU needs it" if gpu else "`from_cuda`, `compile()` and the PTX view need it"
         fix = how_to_install(devices.fitting_extra(gpu))
         return Status("NVRTC", f"missing; {need}", fix, is_fatal=bool(gpu))
     if gpu and major > gpu.cuda_major:
         state = f"{major}.{minor}, whose code does not load on this driver or GPU"
         return Status("NVRTC", state, how_to_install("nvrtc12"), is_fatal=True)
     return Status("NVRTC", f"{major}.{minor}")
+
+
+def _examine_headers(gpu: devices.Gpu | None) -> Status:
+    if has_cuda_headers():
+        return Status("CUDA headers", include_folders()[0])
+    fix = "" if sys.platform == "darwin" else how_to_install(devices.fitting_extra(gpu))
+    return Status("CUDA headers", "missing; only includes such as cuda_fp16.h need them", fix)
 
 
 def _try_a_kernel() -> Status:

@@ -8,6 +8,7 @@ syntax.py       C++ types, literals and precedence
 names.py        users' names as C++ identifiers
 helpers.py      the device functions that kernels call; ptx.py has those with inline PTX
 compiler.py     NVRTC; cache.py keeps its output on disk
+handwritten/    CUDA that users wrote, on its way to the same compiler
 """
 
 from workbench.cuda.compiler import NO_NVRTC, OPTIONS, Compiled, compile_source, nvrtc_version
