@@ -6,9 +6,10 @@ import pytest
 from workbench.sim import Fault
 from workbench.sim.lanes import LAUNCH_AXES, BlockGroup, LaunchShape
 from workbench.sim.profiler.counters import count_access
+from workbench.sim.sanitizer.allocation import Allocation
 from workbench.sim.sanitizer.divergence import blocks_reaching_barrier
 from workbench.sim.sanitizer.faults import SourceMap
-from workbench.sim.sanitizer.memory import Allocation, CheckedMemory
+from workbench.sim.sanitizer.memory import CheckedMemory
 
 LINES = ["tile[t] = data[64 * b + t];", "__syncthreads();", "data[64 * b + t] = tile[last - t];"]
 SHAPE = LaunchShape((3, 1, 1), (64, 1, 1))

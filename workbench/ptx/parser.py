@@ -55,7 +55,7 @@ _CLOSING = {"[": "]", "{": "}", "(": ")"}
 @lru_cache(maxsize=16)
 def parse(text: str) -> PtxModule:
     """Read a module, or raise a KernelError that gives the line which cannot be read."""
-    parser = _Parser(text)
+    parser = _ModuleParser(text)
     try:
         return parser.read()
     except (ValueError, LookupError) as error:
@@ -93,7 +93,7 @@ def _opcode_parts(opcode: str) -> tuple[str, tuple[str, ...]]:
     return name, tuple(modifiers)
 
 
-class _Scope:
+class _NameScope:
     """The names that one pair of braces declares. An inner scope's get a suffix, which makes them unique."""
 
     def __init__(self, suffix: str) -> None:
@@ -108,7 +108,7 @@ class _Scope:
         return name in self.registers or int(name[len(stem) :] or 2**62) < self.ranges.get(stem, 0)
 
 
-class _Parser:
+class _ModuleParser:
     """Reads one module. A function's operands are read at its end, once all its labels are known."""
 
     function: PtxFunction  # the one whose header came last
@@ -118,9 +118,9 @@ class _Parser:
             PtxModule(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).rstrip("\0")),
             1,
         )
-        self.scopes: list[_Scope] = []
+        self.scopes: list[_NameScope] = []
         self.scope_count = 0
-        self.unread: list[tuple[Instruction, str | None, str, tuple[_Scope, ...]]] = []
+        self.unread: list[tuple[Instruction, str | None, str, tuple[_NameScope, ...]]] = []
         self.label = ""
         self.origin: Origin = ()
         self.origins: dict[tuple[str, ...], Origin] = {}  # by (file number, line, column)
@@ -182,7 +182,7 @@ class _Parser:
             if not hasattr(self, "function"):
                 raise ValueError(brace)
             self.scope_count += 1
-            self.scopes.append(_Scope(f"#{self.scope_count}" if self.scopes else ""))
+            self.scopes.append(_NameScope(f"#{self.scope_count}" if self.scopes else ""))
             return
         self.scopes.pop()
         if not self.scopes:
@@ -227,7 +227,7 @@ class _Parser:
         self.line, self.unread = last_line, []
 
 
-def _operands(tokens: Iterator[str], closing: str, scopes: tuple[_Scope, ...]) -> tuple[Operand, ...]:
+def _operands(tokens: Iterator[str], closing: str, scopes: tuple[_NameScope, ...]) -> tuple[Operand, ...]:
     """Read operands up to the `closing` bracket, or to the end if that is empty."""
     operands: list[Operand] = []
     for token in tokens:
@@ -250,14 +250,14 @@ def _operands(tokens: Iterator[str], closing: str, scopes: tuple[_Scope, ...]) -
     return tuple(operands)
 
 
-def _operand(text: str, scopes: tuple[_Scope, ...]) -> Operand:
+def _operand(text: str, scopes: tuple[_NameScope, ...]) -> Operand:
     known = scopes[-1].operands
     if text not in known:
         known[text] = _new_operand(text, scopes)
     return known[text]
 
 
-def _new_operand(text: str, scopes: tuple[_Scope, ...]) -> Operand:
+def _new_operand(text: str, scopes: tuple[_NameScope, ...]) -> Operand:
     if "|" in text:
         return OperandList(tuple([_operand(part, scopes) for part in text.split("|")]))
     if text[0] in "-.0123456789":

@@ -16,7 +16,7 @@ from workbench.ir import Buffer, Element, Expr, Function, Role, Stmt, Var
 from workbench.passes import check_limits
 from workbench.sim.lanes import LaunchShape, Value
 from workbench.sim.ranges import Ranges, Terms, add_terms, range_of, range_of_terms, terms_of
-from workbench.sim.sanitizer.memory import Allocation
+from workbench.sim.sanitizer.allocation import Allocation
 from workbench.targets import GPU_AXES
 
 Functions = Function | Sequence[Function]

@@ -17,8 +17,9 @@ from workbench.ir import Buffer
 from workbench.sim.lanes import Mask, Tracked, Value
 from workbench.sim.launch import Launch, Site
 from workbench.sim.ranges import range_of
+from workbench.sim.sanitizer.allocation import Allocation
 from workbench.sim.sanitizer.faults import SourceMap
-from workbench.sim.sanitizer.memory import Allocation, CheckedMemory
+from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.storage import Storage
 
 # The runs that have passed, each with whether it read a cell that nothing had written.
@@ -84,6 +85,10 @@ class RerunMemory(CheckedMemory):
     def attach(self, buffer: Allocation, array: Value, is_written: bool) -> None:
         super().attach(buffer, array, is_written=False)  # which keeps no history
 
+    def allocate(self, buffer: Allocation, axes: int) -> None:
+        super().allocate(buffer, axes)
+        self.histories.pop(buffer, None)
+
     def write(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
         super().write(site, buffer, offset, tracked, mask)
         if buffer.scope == "global" and buffer.name in self.marked:
@@ -92,4 +97,4 @@ class RerunMemory(CheckedMemory):
     def _skip(self, *access: Any, **details: Any) -> None:
         pass
 
-    start_copy = check_read = check_aligned = _check = _skip
+    start_copy = check_read = check_aligned = check_bounds = _skip

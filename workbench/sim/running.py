@@ -15,7 +15,8 @@ from workbench.sim.lanes import Value
 from workbench.sim.launch import Functions, Launch, prepare
 from workbench.sim.listing import Listing
 from workbench.sim.reruns import RerunMemory, accesses_key, follows_data, passed_runs
-from workbench.sim.sanitizer.memory import CheckedMemory, element_at, uninitialized
+from workbench.sim.sanitizer.allocation import element_at, uninitialized
+from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.sanitizer.report import Report
 from workbench.wording import counted
 
@@ -27,7 +28,7 @@ GROUP_BYTES = 2**26  # for shared memory, registers and named values
 PATIENCE = 2.0  # seconds before progress is shown
 
 
-class _ProgressBar:
+class ProgressBar:
     """A bar that appears only once a run has proved slow."""
 
     def __init__(self, name: str, total: int) -> None:
@@ -123,7 +124,7 @@ def _run(
     passed, key = passed_runs(), None if outputs is None else accesses_key(launches, values, outputs)
     is_rerun = key in passed and not any(map(follows_data, launches))
     reads_unwritten = False
-    progress = _ProgressBar(name, steps)
+    progress = ProgressBar(name, steps)
     try:
         for launch, numbers in zip(launches, blocks):
             if not launch.is_empty:
@@ -165,7 +166,7 @@ def _arrays(launches: Sequence[Launch], values: Mapping[str, Any]) -> dict[str, 
 
 
 def _run_launch(
-    launch: Launch, blocks: Value, memory: CheckedMemory, values: Mapping[str, Any], progress: _ProgressBar
+    launch: Launch, blocks: Value, memory: CheckedMemory, values: Mapping[str, Any], progress: ProgressBar
 ) -> None:
     """Run these blocks in groups that are as large as GROUP_THREADS and GROUP_BYTES allow."""
     for buffer in launch.function.params:

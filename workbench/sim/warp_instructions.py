@@ -15,13 +15,18 @@ from workbench.targets import WARP
 LANE = np.arange(WARP)
 
 
+def from_lanes(group: BlockGroup, value: Value, sources: Value, missing: Value = 0) -> Value:
+    """For each thread, the value in the lane that `sources` names, or `missing` if its warp lacks that."""
+    warps, lanes = group.to_warps(value, missing), group.to_warps(sources)
+    if lanes.ndim == 3 and lanes.shape[-1] == 1 and (lanes == lanes[0]).all():
+        return group.from_warps(warps.take(lanes[0, :, 0], axis=-2))
+    warps, lanes = np.broadcast_arrays(warps, lanes)
+    return group.from_warps(np.take_along_axis(warps, lanes, axis=-2))
+
+
 def shuffle(group: BlockGroup, value: Value, distance: Value, missing: Value = 0) -> Value:
     """For each lane, the value of lane `own ^ distance`, or `missing` if the block has no such thread."""
-    warps = group.to_warps(value, missing)
-    if not distance.ndim:
-        return group.from_warps(warps.take((LANE ^ distance) % WARP, axis=-2))
-    warps, partners = np.broadcast_arrays(warps, (LANE[:, None] ^ group.to_warps(distance)) % WARP)
-    return group.from_warps(np.take_along_axis(warps, partners, axis=-2))
+    return from_lanes(group, value, (group.thread_numbers ^ distance) % WARP, missing)
 
 
 def _by_lane(group: BlockGroup, fragment: Value) -> Value:

@@ -16,7 +16,7 @@ from workbench.sim.ranges import Ranges, ranges_of
 _QUICK = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "lt", "le", "gt", "ge")}
 
 
-class _Operation(NamedTuple):
+class _CompiledNode(NamedTuple):
     node: Expr
     compute: Callable[..., Value] | None  # None where the interpreter must do it: a load or a shuffle
     finished: tuple[Expr, ...]  # operands that nothing later needs
@@ -51,10 +51,10 @@ class CompiledExpression:
                 if isinstance(node, Select) and not self._watching.isdisjoint(node.operands[1:]):
                     self.guarded = True
                     kept.add(node.condition)
-        self.operations: list[_Operation] = []
+        self.operations: list[_CompiledNode] = []
         for node in reversed(wanted):
             if not isinstance(node, Const | Var):
-                self.operations.append(_Operation(node, _compute(node), tuple(set(node.operands) - kept)))
+                self.operations.append(_CompiledNode(node, _compute(node), tuple(set(node.operands) - kept)))
                 kept.update(node.operands)
         self.operations.reverse()
 

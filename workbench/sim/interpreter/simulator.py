@@ -16,7 +16,7 @@ from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, both, in_batc
 from workbench.sim.launch import Launch, Site, not_lowered
 from workbench.sim.sanitizer.async_copies import CopyQueue
 from workbench.sim.sanitizer.divergence import blocks_reaching_barrier, check_whole_warps
-from workbench.sim.sanitizer.memory import CheckedMemory
+from workbench.sim.sanitizer.memory import ABSENT_LANE, CheckedMemory
 from workbench.targets import WARP
 from workbench.wording import shortened
 
@@ -71,7 +71,7 @@ class Simulator(Interpreter):
         if self.memory.written is None or (tracked.poison is None and self.launch.threads % WARP == 0):
             return Tracked(value)
         poison = np.int64(0) if tracked.poison is None else tracked.poison
-        absent = self.memory.origin(site.number, None)
+        absent = self.memory.origin(site.number, ABSENT_LANE)
         return Tracked(value, warp_instructions.shuffle(self.group, poison, distance, absent))
 
     def watch(self, site: Site, node: Expr, known: Values, poison: Values, mask: Mask) -> None:

@@ -1,1 +1,15 @@
-"""The simulator for PTX."""
+"""The simulator for PTX. As in the IR's interpreter, each value is an array over many threads.
+
+program.py        a kernel, decoded once; source_lines.py finds the user's line for each instruction
+launch.py         a program with its grid and its arguments; running.py runs that, a group of blocks at a time
+scheduler.py      picks which threads run next. Threads at one place in the code are a path (paths.py).
+waiting.py        releases the threads that wait at barriers and warp instructions
+loops.py          notices loops that wait for another thread, or never end
+group_state.py    what instructions act on: loads and stores, through address_space.py, to the sanitizer
+operations/       instructions that compute registers from registers
+instructions/     all the others: memory, atomics, warps, barriers and calls
+"""
+
+from workbench.sim.ptx.launch import GlobalArray, ParameterValue, PtxLaunch
+from workbench.sim.ptx.program import PtxProgram
+from workbench.sim.ptx.running import PtxRun, run

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.sim.lanes import Mask, Tracked, Value, both
-from workbench.sim.sanitizer.memory import Allocation, CheckedMemory
+from workbench.sim.sanitizer.allocation import Allocation
+from workbench.sim.sanitizer.memory import CheckedMemory
 
 
 @dataclass
@@ -26,7 +27,7 @@ class CopyQueue:
         self.copies: list[_PendingCopy] = []
 
     def start(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
-        self.memory.start_copy(site, buffer, offset, mask)
+        self.memory.start_copy(site, buffer, offset, tracked, mask)
         self.copies.append(_PendingCopy(site, buffer, offset, tracked, mask, self.committed))
 
     def commit(self, mask: Mask) -> None:

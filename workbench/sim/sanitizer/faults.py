@@ -1,7 +1,7 @@
 """The faults that the simulator finds, and the lines of source that they point to."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.errors import KernelError
@@ -24,13 +24,14 @@ FIXES = {
 
 
 class Fault(KernelError):
-    """A kernel bug that the simulator found. `kind` is a key of FIXES, and `line` is a line of the CUDA."""
+    """A kernel bug that the simulator found. `kind` says which sort, and `line` is a line of its source."""
 
     kind: str = ""
     buffer: str | None = None
     element: tuple[int, ...] | None = None
     threads: tuple[Thread, ...] = ()
     line: int | None = None
+    other_line: int | None = None  # of the earlier access in a race
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,17 @@ class SourceMap:
     kernel: str
     sites: int  # how many there are
     locate: Callable[[int], tuple[int, str]]  # a site's line number, and the code on that line
+    fixes: Mapping[str, str] = field(default_factory=lambda: FIXES)  # by kind, or by kind and case
+    language: str = "CUDA"
 
     def line(self, site: int) -> int:
         return self.locate(site)[0]
 
-    def fault(self, kind: str, reason: str, site: int | None, **details: Any) -> Fault:
-        """A fault at a site. `details` are further attributes of it."""
+    def fault(self, kind: str, reason: str, site: int | None, case: str = "", /, **details: Any) -> Fault:
+        """A fault at a site. `case` picks a more specific fix, and `details` are further attributes of it."""
         line, code = (None, "") if site is None else self.locate(site)
-        where = "" if line is None else f"line {line} of the CUDA: {shortened(code)}"
-        fault = Fault("run", repr(self.kernel), reason, FIXES[kind], where)
+        where = "" if line is None else f"line {line} of the {self.language}: {shortened(code)}"
+        fix = self.fixes.get(f"{kind} {case}") or self.fixes[kind]
+        fault = Fault("run", repr(self.kernel), reason, fix, where)
         vars(fault).update(details, kind=kind, line=line)
         return fault

@@ -1,41 +1,22 @@
 """Race detection. Lock step hides races from the results, so they are found from each cell's history.
 
-Two accesses are ordered if one thread made both, or if they are from one block with a barrier between them.
+Two accesses to a cell race if one writes, they are not both atomic, and neither happens before the other.
 """
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.sim.lanes import Mask, Value, of_active
+from workbench.sim.sanitizer.ordering import Ordering, StrongAccess
+from workbench.sim.sanitizer.stamps import Stamps
 
-_THREAD_BITS = 10
 _MOST_DEFERRED = 2**22  # lanes
-
-
-class Stamps:
-    """Packs an access's (block, phase, thread, site) into an integer stamp. Phase is 1 + barriers passed."""
-
-    def __init__(self, blocks: int, sites: int) -> None:
-        self.thread_shift = sites.bit_length()
-        self.phase_shift = self.thread_shift + _THREAD_BITS
-        self.block_shift = 62 - blocks.bit_length()
-        # XOR with this reverses the order of blocks and of threads, so that a maximum finds the lowest.
-        self.mirror = 2**62 - 2**self.block_shift + 2**self.phase_shift - 2**self.thread_shift
-
-    def pack(self, block: Value, phase: Value, thread: Value, site: int) -> Value:
-        return (block << self.block_shift | phase << self.phase_shift | site) | thread << self.thread_shift
-
-    def unpack(self, stamp: int) -> tuple[int, int, int]:
-        """The block, the thread and the site."""
-        thread, site = divmod(stamp % 2**self.phase_shift, 2**self.thread_shift)
-        return stamp >> self.block_shift, thread, site
-
-    def unordered(self, earlier: Value, later: Value) -> Value:
-        """Whether they are from different blocks, or from different threads with no barrier between."""
-        change = earlier ^ later
-        same_phase_other_thread = (change >= 2**self.thread_shift) & (change < 2**self.phase_shift)
-        return same_phase_other_thread | (change >= 2**self.block_shift)
+# The kinds of access of which a cell remembers two, named by the verb that a message uses.
+READS, POLLS, UPDATES = "reads", "polls", "updates"
+WRITES = "writes"
 
 
 class Race(NamedTuple):
@@ -44,52 +25,149 @@ class Race(NamedTuple):
     offset: int
     column: int  # which block of the group, for shared memory
     earlier: int
-    earlier_writes: bool
+    earlier_kind: str
     later: int
 
 
-class AccessHistory:
-    """For each cell of a buffer, the stamps of its last write and of two reads.
+class StoredValues:
+    """The values of a plain write, for a history that lets threads store the same value to one cell."""
 
-    Two are enough: the highest and the lowest block, and within a block's latest phase the highest and the
-    lowest thread. If a write is ordered after both, it is ordered after every read.
+    def __init__(self, value: Value, before: Value, after: Callable[[], Value]) -> None:
+        """`before` and `after` are what each lane's cell holds on either side of the write."""
+        self.value, self.before, self.after = value, before, after
+        self.repeat: Race | None = None  # set by the history: a race that equal values made harmless
+
+    @cached_property
+    def is_unchanged(self) -> Value:
+        return self.before == self.value
+
+    @cached_property
+    def is_kept(self) -> Value:
+        return self.after() == self.value
+
+
+class AccessHistory:
+    """For each cell of a buffer, the stamps of its last plain write, and of two accesses of each other kind.
+
+    The two are from the highest and the lowest block, and within a block's latest phase from the highest and
+    the lowest thread. If a write is ordered after both by barriers, it is ordered after all. Finer ordering
+    can hide a race with a third access, but never makes one up.
     """
+
+    is_shared = False
 
     def __init__(self, size: int, stamps: Stamps) -> None:
         self.size, self.stamps = size, stamps
-        self.columns = 1
+        self.columns, self.has_writes = 1, False
         self.writers = np.zeros(size, np.int64)
-        self.readers: list[Value] = []
+        self.others: dict[str, list[Value]] = {}  # the highest stamps, and the highest mirrored ones
+
+    @property
+    def written(self) -> Value:
+        """Whether anything has written each cell."""
+        return (self.writers != 0) | (UPDATES in self.others and self.others[UPDATES][0] != 0)
+
+    def read(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, is_coherent: bool
+    ) -> Race | None:
+        cells, stamp = self._lanes(offset, stamp, mask)
+        self._record(READS, cells, stamp)
+        return self._race_with((WRITES, UPDATES), cells, stamp, ordering, is_coherent)
+
+    def write(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, values: StoredValues | None
+    ) -> Race | None:
+        """Check and record a plain write. With `values`, writes of the same value do not race."""
+        (cells, stamps), self.has_writes = self._lanes(offset, stamp, mask), True
+
+        def where(condition: Value) -> Value:
+            """The lanes for which it holds, in all the blocks that they stand for."""
+            shape = np.broadcast(offset, stamp, mask, np.empty(self.columns)).shape
+            condition = condition.all(-1, keepdims=True) if shape[-1] == 1 else condition
+            return of_active(mask, np.broadcast_to(condition, shape))[0]
+
+        if race := self._race_with((READS, POLLS), cells, stamps, ordering):
+            return race
+        if race := self._race_with((WRITES, UPDATES), cells, stamps, ordering):
+            if values is None:
+                return race
+            same, values.repeat = where(values.is_unchanged), race
+            if race := self._race_with((WRITES, UPDATES), cells[~same], stamps[~same], ordering):
+                return race
+            same &= self.writers.take(cells) != 0
+            self._record(UPDATES, cells[same], self.writers.take(cells[same]))  # so that it is not forgotten
+        elif ordering.observed:  # older accesses are ordered before this one, and would hide newer ones
+            for stamps_of_kind in self.others.values():
+                stamps_of_kind[0][cells] = stamps_of_kind[1][cells] = 0
+        self.writers[cells] = stamps
+        kept = self.writers.take(cells)  # where two lanes wrote one cell, one of them finds the other's stamp
+        if not (lost := kept != stamps).any():
+            return None
+        if values is not None:
+            values.repeat = self._first(lost, cells, kept, WRITES, stamps)
+            self._record(UPDATES, cells[lost], stamps[lost])
+            lost = ~where(values.is_kept)
+            if lost.any():  # name two threads whose values differ
+                self.writers[cells[~lost]] = stamps[~lost]
+                kept = self.writers.take(cells)
+        return self._first(lost, cells, kept, WRITES, stamps) if lost.any() else None
+
+    def strong(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, access: StrongAccess
+    ) -> Race | None:
+        """Check and record an atomic or volatile access."""
+        cells, stamp = self._lanes(offset, stamp, mask)
+        race = self._race_with((WRITES, READS) if access.writes else (WRITES,), cells, stamp, ordering)
+        self._record(UPDATES if access.writes else POLLS, cells, stamp)
+        self.has_writes |= access.writes
+        if access.within_block and not self.is_shared:  # it is not atomic for other blocks
+            race = race or self._race_with((UPDATES,), cells, stamp, ordering, only_other_blocks=True)
+        if access.reads and access.writes:  # the last in line has seen all the others, so it stands for them
+            highest, mirrored = self.others[UPDATES]
+            highest[cells] = 0
+            np.maximum.at(highest, cells, stamp)
+            mirrored[cells] = 0
+        return race
 
     def _lanes(self, offset: Value, stamp: Value, mask: Mask) -> list[Value]:
+        """The cell and the stamp of each active lane."""
         return of_active(mask, offset, stamp)
 
-    def _race(self, cells: Value, earlier: Value, later: Value, writes: bool, mirror: int = 0) -> Race | None:
-        """The first lane whose `later` access races with the `earlier` one on record, if any does."""
-        if not earlier.any():
-            return None
-        racing = (earlier != 0) & self.stamps.unordered(earlier ^ mirror, later)
-        if not racing.any():
-            return None
+    def _record(self, kind: str, cells: Value, stamp: Value) -> None:
+        if kind not in self.others:
+            self.others[kind] = [np.zeros(len(self.writers), np.int64) for _ in range(2)]
+        np.maximum.at(self.others[kind][0], cells, stamp)
+        np.maximum.at(self.others[kind][1], cells, stamp ^ self.stamps.mirror)
+
+    def _race_with(
+        self,
+        kinds: tuple[str, ...],
+        cells: Value,
+        later: Value,
+        ordering: Ordering,
+        is_coherent: bool = True,
+        only_other_blocks: bool = False,
+    ) -> Race | None:
+        """The first lane whose access races with one of these kinds on record, if any does."""
+        for kind in kinds:
+            records = [self.writers] if kind == WRITES else self.others.get(kind, [])
+            for record, mirror in zip(records, (0, self.stamps.mirror)):
+                if not (found := record.take(cells)).any():
+                    continue
+                earlier: Value = found ^ mirror if mirror else found
+                racing = (found != 0) & self.stamps.unordered(earlier, later)
+                if only_other_blocks:
+                    racing &= self.stamps.block(earlier ^ later) != 0
+                if racing.any():
+                    columns = cells[racing] % self.columns if self.is_shared else None
+                    racing[racing] = ~ordering.orders(earlier[racing], later[racing], columns, is_coherent)
+                    if racing.any():
+                        return self._first(racing, cells, earlier, kind, later)
+        return None
+
+    def _first(self, racing: Value, cells: Value, earlier: Value, kind: str, later: Value) -> Race:
         lane = racing.argmax()
-        offset, column = divmod(int(cells[lane]), self.columns)
-        return Race(offset, column, int(earlier[lane]) ^ mirror, writes, int(later[lane]))
-
-    def read(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
-        cells, stamp = self._lanes(offset, stamp, mask)
-        self.readers = self.readers or [np.zeros(len(self.writers), np.int64) for _ in range(2)]
-        np.maximum.at(self.readers[0], cells, stamp)
-        np.maximum.at(self.readers[1], cells, stamp ^ self.stamps.mirror)
-        return self._race(cells, self.writers.take(cells), stamp, True)
-
-    def write(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
-        cells, stamp = self._lanes(offset, stamp, mask)
-        race = self._race(cells, self.writers.take(cells), stamp, True)
-        for readers, mirror in zip(self.readers, (0, self.stamps.mirror)):
-            race = race or self._race(cells, readers.take(cells), stamp, False, mirror)
-        self.writers[cells] = stamp
-        kept = self.writers.take(cells)  # where two lanes wrote one cell, one of them finds the other's stamp
-        return race or (None if (kept == stamp).all() else self._race(cells, kept, stamp, True))
+        return Race(*divmod(int(cells[lane]), self.columns), int(earlier[lane]), kind, int(later[lane]))
 
 
 class SharedAccessHistory(AccessHistory):
@@ -99,38 +177,60 @@ class SharedAccessHistory(AccessHistory):
     of the same phase may overlap it, which in a correct kernel is rare.
     """
 
+    is_shared = True
+
     def __init__(self, size: int, stamps: Stamps, blocks: int) -> None:
         super().__init__(size, stamps)
         self.blocks = blocks
         self.deferred: list[tuple[Value, Value, Mask]] = []
-        self.written: tuple[int, int] | None = None  # the span of this phase's writes
+        self.span: tuple[int, int] | None = None  # of this phase's writes
+
+    def read(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, is_coherent: bool
+    ) -> Race | None:
+        size = offset.size + stamp.size + np.size(mask)
+        if (len(self.deferred) + 1) * size > _MOST_DEFERRED or self._near_writes(offset):
+            return super().read(offset, stamp, mask, ordering, True)
+        self.deferred.append((offset, stamp, mask))
+        return None
+
+    def write(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, values: StoredValues | None
+    ) -> Race | None:
+        self._widen_span(offset)
+        return super().write(offset, stamp, mask, ordering, values)
+
+    def strong(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, access: StrongAccess
+    ) -> Race | None:
+        if access.writes:
+            self._widen_span(offset)
+        return super().strong(offset, stamp, mask, ordering, access)
+
+    def pass_barrier(self) -> None:
+        """Forget the deferred reads: once every block has passed a barrier, nothing can race with them."""
+        self.deferred, self.span = [], None
 
     def _lanes(self, offset: Value, stamp: Value, mask: Mask) -> list[Value]:
         if self.columns == 1 and np.broadcast(offset, stamp, mask).shape[-1] > 1:
-            self.columns = self.blocks
-            self.writers, *self.readers = (np.repeat(a, self.blocks) for a in (self.writers, *self.readers))
+            self.columns, self.writers = self.blocks, np.repeat(self.writers, self.blocks)
+            for records in self.others.values():
+                records[:] = [np.repeat(record, self.blocks) for record in records]
         if self.columns > 1:
             offset = offset * self.columns + np.arange(self.columns)
         return of_active(mask, offset, stamp)
 
     def _near_writes(self, offset: Value) -> bool:
-        return bool(self.written and offset.max() >= self.written[0] and offset.min() <= self.written[1])
+        return bool(self.span and offset.max() >= self.span[0] and offset.min() <= self.span[1])
 
-    def read(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
-        size = offset.size + stamp.size + np.size(mask)
-        if (len(self.deferred) + 1) * size > _MOST_DEFERRED or self._near_writes(offset):
-            return super().read(offset, stamp, mask)
-        self.deferred.append((offset, stamp, mask))
-        return None
-
-    def write(self, offset: Value, stamp: Value, mask: Mask) -> Race | None:
-        low, high = self.written or (self.size, 0)
-        self.written = min(low, offset.min()), max(high, offset.max())
-        waiting, self.deferred = self.deferred, []
-        for access in waiting:
-            self.read(*access)
-        return super().write(offset, stamp, mask)
-
-    def pass_barrier(self) -> None:
-        """Forget the deferred reads: once every block has passed a barrier, nothing can race with them."""
-        self.deferred, self.written = [], None
+    def _widen_span(self, offset: Value) -> None:
+        """Add a write to the span, and record the deferred reads that the span now reaches."""
+        low, high = self.span or (self.size, 0)
+        self.span = min(low, offset.min()), max(high, offset.max())
+        if self.span != (low, high):
+            waiting, self.deferred = self.deferred, []
+            for read in waiting:
+                if self._near_writes(read[0]):
+                    self._record(READS, *self._lanes(*read))
+                else:
+                    self.deferred.append(read)

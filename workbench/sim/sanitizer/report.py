@@ -25,6 +25,7 @@ class Report(Displayed):
     threads: int
     checks: tuple[str, ...] = CHECKS
     comparison: str = ""
+    notes: tuple[str, ...] = ()  # on what is unusual, though no fault
 
     def __repr__(self) -> str:
         size = f"{counted(self.threads, 'thread')} in {counted(self.blocks, 'block')}"
@@ -32,5 +33,6 @@ class Report(Displayed):
             f"No faults in {size} ({counted(self.launches, 'launch', 'launches')}, simulated {self.target}).",
             f"Checked for: {', '.join(self.checks)}.",
             self.comparison,
+            *self.notes,
         ]
         return "\n".join(filter(None, lines))

@@ -1,0 +1,43 @@
+"""The instructions that do more than compute registers from registers, and the table that finds each.
+
+A decoder takes an instruction and its use. It returns its semantics, or None for a form that it lacks.
+"""
+
+from collections.abc import Callable
+
+from workbench.ptx import Instruction
+from workbench.ptx.data_flow import CARRY, results_and_sources
+from workbench.ptx.syntax import Register
+from workbench.sim.ptx.instructions import atomics, barriers, memory, special_registers, warps
+from workbench.sim.ptx.operations import find_operation
+from workbench.sim.ptx.steps import InstructionUse, Semantics, Waits
+
+DECODERS: dict[str, Callable[[Instruction, InstructionUse], Semantics | None]] = {
+    **memory.DECODERS,
+    **atomics.DECODERS,
+    **barriers.DECODERS,
+    **warps.DECODERS,
+}
+
+
+def semantics_of(instruction: Instruction, use: InstructionUse) -> Semantics | None:
+    """What an instruction does, or None if that is not known. Jumps and calls are the scheduler's."""
+    if decoder := DECODERS.get(instruction.name):
+        return decoder(instruction, use)
+    if special_registers.reads_clock(instruction):
+        return special_registers.CLOCK
+    results, sources = (
+        len(listed) - listed.count(Register(CARRY)) for listed in results_and_sources(instruction)
+    )
+    operation = find_operation(instruction.opcode, results, sources)
+    return Semantics(operation.operands, compute=operation.compute) if operation else None
+
+
+def waits_of(instruction: Instruction) -> Waits | None:
+    """Whom an instruction waits for, if anyone."""
+    name, modifiers = instruction.name, instruction.modifiers
+    if name in ("bar", "barrier"):
+        return Waits.MEMBERS if "warp" in modifiers else None if "cluster" in modifiers else Waits.BARRIER
+    if "sync" in modifiers and name != "setmaxnreg":
+        return Waits.WARP if "aligned" in modifiers else Waits.MEMBERS
+    return None

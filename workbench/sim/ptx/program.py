@@ -1,0 +1,208 @@
+"""A kernel of a PTX module, with the functions that it calls, analysed and decoded once for all its runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from workbench.cuda.handwritten import CudaKernel, demangle
+from workbench.ptx import Instruction, PtxFunction, PtxModule
+from workbench.ptx.control_flow import ENDINGS, JUMPS, BasicBlock, PtxLoop, basic_blocks
+from workbench.ptx.data_flow import RegisterFlow, names_in, pointer_origins, results_and_sources
+from workbench.ptx.syntax import SINK, Identifier, Immediate, MemoryOperand, Register
+from workbench.sim.lanes import Mask, Tracked
+from workbench.sim.ptx.address_space import MemoryPlan
+from workbench.sim.ptx.group_state import GroupState
+from workbench.sim.ptx.instructions import semantics_of, waits_of
+from workbench.sim.ptx.instructions.memory import access_shape
+from workbench.sim.ptx.instructions.special_registers import UNSUPPORTED
+from workbench.sim.ptx.loops import LoopSummary, summary_of
+from workbench.sim.ptx.source_lines import SourceLines
+from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
+from workbench.sim.ptx.values import ADDRESS, U32, immediate
+
+CONTROL = JUMPS | ENDINGS | {"call"}
+_SLOW_STEP = 12  # the time of an instruction that is no operation, in operations
+_WRITERS = ("st", "atom", "red")
+
+
+@dataclass(eq=False)
+class DecodedBlock:
+    """A basic block's steps. Other blocks are given by their numbers in the whole program."""
+
+    function: PtxFunction
+    steps: list[PtxStep]
+    last: PtxStep | None  # a step after those that jumps, returns, calls or waits
+    targets: list[int]
+    next: int | None
+    live: set[str]  # the registers that are needed from its start
+    cost: int  # of simulating it, in operations
+    latch: int | None = None  # for the header of a loop: the block that closes that loop
+    closes: LoopSummary | None = None  # for a latch
+    only_exits: bool = False
+
+
+@dataclass(eq=False)
+class DecodedFunction:
+    """A function's analyses, and where its blocks begin."""
+
+    function: PtxFunction
+    entry: int
+    blocks: list[BasicBlock]
+    flow: RegisterFlow
+    steps: dict[Instruction, PtxStep] = field(default_factory=dict)
+    first_uses: dict[str, int] = field(default_factory=dict)  # the site that first reads each register
+
+
+class PtxProgram:
+    """The blocks of a kernel and of the functions that it may call, in one list."""
+
+    def __init__(self, module: PtxModule, kernel: str, cuda: CudaKernel | None = None) -> None:
+        """`kernel` is the entry's name in the PTX. `cuda` is what it was compiled from, if that is known."""
+        self.module, self.kernel, self.name = (
+            module,
+            module.functions[kernel],
+            cuda.name if cuda else demangle(kernel),
+        )
+        self.lines, self.plan = SourceLines(module, cuda), MemoryPlan()
+        self.blocks: list[DecodedBlock] = []
+        self.functions: dict[str, DecodedFunction] = {}
+        self.used: set[str] = set()  # the names of variables and functions that it can reach
+        self.most_live = 0  # registers
+        unvisited: list[tuple[str, int | None]] = [(kernel, None)]
+        while unvisited:
+            name, site = unvisited.pop(0)
+            if name not in self.used:
+                self.used.add(name)
+                unvisited += self._visit(name, site)
+        self.source = self.lines.source_map(self.name)
+        steps = [step for function in self.functions.values() for step in function.steps.values()]
+        self.has_epochs = any(step.semantics.orders for step in steps)
+        self.may_spin = any(block.closes and block.closes.spins for block in self.blocks)
+
+    def _visit(self, name: str, site: int | None) -> Iterator[tuple[str, int | None]]:
+        """Decode what has this name, and give the names that it mentions, each with the site that does."""
+        if variable := self.module.variables.get(name):
+            addresses = (value[0] if isinstance(value, tuple) else value for value in variable.initial)
+            yield from ((address.name, site) for address in addresses if isinstance(address, Identifier))
+        elif (function := self.module.functions.get(name)) and function.has_body:
+            decoded = self._decode(function, site)
+            yield from ((name, decoded.first_uses[name]) for name in sorted(self.blocks[decoded.entry].live))
+
+    def _decode(self, function: PtxFunction, call_site: int | None) -> DecodedFunction:
+        blocks = basic_blocks(function, lambda instruction: waits_of(instruction) is not None)
+        flow, entry = RegisterFlow(blocks), len(self.blocks)
+        self.functions[function.name] = decoded = DecodedFunction(function, entry, blocks, flow)
+        loops = list(dict.fromkeys(loop for block in blocks for loop in block.loops))
+        uses = _Uses(flow, loops)
+        for block in blocks:
+            dying, live = flow.last_uses(block)
+            self.most_live = max(self.most_live, live)
+            steps = []
+            for instruction, names in zip(block.instructions, dying):
+                site = self.lines.site(instruction, call_site)
+                steps.append(_step(instruction, site, uses.of(instruction), names))
+                for name in flow.reads[instruction]:
+                    decoded.first_uses.setdefault(name, site)
+            decoded.steps.update(zip(block.instructions, steps))
+            self.blocks.append(self._block(decoded, block, steps))
+        for loop in loops:
+            self.blocks[entry + loop.header.number].latch = entry + loop.latch.number
+            self.blocks[entry + loop.latch.number].closes = summary_of(loop, flow, decoded.steps)
+        self._plan_memory(function, flow)
+        return decoded
+
+    def _block(self, decoded: DecodedFunction, block: BasicBlock, steps: list[PtxStep]) -> DecodedBlock:
+        function, entry = decoded.function, decoded.entry
+        cost = 1 + sum(1 if step.semantics.compute else _SLOW_STEP for step in steps)
+        last = steps.pop() if steps and (steps[-1].waits or steps[-1].instruction.name in CONTROL) else None
+        if last and last.waits:
+            before = last.instruction if function.is_kernel and not block.loops else None
+            last.allows_exits = partial(self.lines.may_return, self.kernel.instructions, before)
+        ends = last.instruction.name if last and not last.instruction.guard and not steps else ""
+        return DecodedBlock(
+            function,
+            steps,
+            last,
+            [entry + target.number for target in block.targets],
+            entry + block.next.number if block.next else None,
+            decoded.flow.live[block],
+            cost,
+            only_exits=ends == "exit" or (ends == "ret" and function.is_kernel),
+        )
+
+    def _plan_memory(self, function: PtxFunction, flow: RegisterFlow) -> None:
+        """Guess how wide each array's accesses are, and which arrays are written. A run corrects that."""
+        origins = pointer_origins(function, flow)
+        for instruction in flow.reads:
+            for operand in instruction.operands:
+                if isinstance(operand, MemoryOperand):
+                    shape = access_shape(instruction, instruction.modifiers)
+                    size = shape.size if shape and instruction.name in ("ld", *_WRITERS) else U32.itemsize
+                    writes = instruction.name in _WRITERS or "store" in instruction.modifiers
+                    for key in (key for name in names_in([operand.base]) for key in origins[name]):
+                        self.plan.expect(key, size, writes)
+
+
+class _Uses:
+    """Finds each instruction's `InstructionUse` within a function."""
+
+    def __init__(self, flow: RegisterFlow, loops: list[PtxLoop]) -> None:
+        self.flow, self.read = (
+            flow,
+            {name for one in flow.reads for name in names_in(results_and_sources(one)[1])},
+        )
+        self.read |= (guards := {one.guard.name for one in flow.reads if one.guard})
+        self.steering = flow.slice(guards)
+        self.polling = set[Instruction]()
+        for loop in loops:
+            conditions = [one.guard.name for one in loop.exits if one.guard]
+            self.polling |= flow.slice(conditions, set(loop.instructions))
+        swaps = [one for one in flow.reads if one.name == "atom" and "cas" in one.modifiers]
+        expected = flow.slice(name for swap in swaps for name in names_in(swap.operands[2:3]))
+        origins = [flow.slice(names_in(swap.operands[1:2])) for swap in swaps]
+        # A load that only computes the address, or the value to swap in, is no guess at the cell's value.
+        self.guesses = {one for one in expected if one.name == "ld" and not any(one in o for o in origins)}
+
+    def of(self, instruction: Instruction) -> InstructionUse:
+        has_users = not self.read.isdisjoint(self.flow.writes[instruction])
+        return InstructionUse(
+            has_users, *(instruction in found for found in (self.steering, self.polling, self.guesses))
+        )
+
+
+def _lacking(what: str) -> Semantics:
+    """Semantics that raise an error for the first thread that gets there."""
+
+    def refuse(state: GroupState, step: PtxStep, mask: Mask) -> list[Tracked]:
+        raise state.unsupported(step, what)
+
+    return Semantics((), refuse)
+
+
+def _step(instruction: Instruction, site: int, use: InstructionUse, dying: list[str]) -> PtxStep:
+    results, sources = results_and_sources(instruction)
+    waits = waits_of(instruction)
+    if instruction.name in CONTROL:
+        semantics: Semantics | None = Semantics([None] * len(sources))
+    else:
+        semantics = semantics_of(instruction, use)
+    special = next((name for name in names_in(sources) if name.startswith(UNSUPPORTED)), None)
+    if special or semantics is None or len(semantics.operands) not in (0, len(sources)):
+        what = f"the register {special}" if special else f"the PTX instruction `{instruction.opcode}`"
+        semantics, waits = _lacking(what), None
+    names = [result.name if isinstance(result, Register) else SINK for result in results]
+    step = PtxStep(instruction, site, semantics, [], [], [], names, dying, waits)
+    for position, (source, dtype) in enumerate(zip(sources, semantics.operands)):
+        source = source.base if isinstance(source, MemoryOperand) else source
+        step.constants.append(
+            immediate(source.value, dtype or ADDRESS) if isinstance(source, Immediate) else None
+        )
+        if isinstance(source, Register | Identifier):
+            step.registers.append((position, source.name, dtype))
+        if isinstance(source, Register) and source.negated:
+            step.adjustments.append((position, np.logical_not))
+        elif isinstance(source, Identifier) and source.offset:
+            step.adjustments.append((position, partial(np.add, immediate(source.offset, dtype or ADDRESS))))
+    return step

@@ -1,0 +1,144 @@
+"""Running a launch of a PTX kernel with the sanitizer, a group of blocks at a time."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.errors import KernelError
+from workbench.sim.lanes import BlockGroup, Value
+from workbench.sim.ptx.address_space import AddressSpace, MemoryRegion, PlanChanged
+from workbench.sim.ptx.group_state import GroupState, LaunchProgress
+from workbench.sim.ptx.instructions.builtins import MOST_PRINTED
+from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
+from workbench.sim.ptx.program import PtxProgram
+from workbench.sim.ptx.scheduler import Scheduler
+from workbench.sim.running import GROUP_BYTES, GROUP_THREADS, MAX_THREADS, ProgressBar, in_groups
+from workbench.sim.sanitizer.memory import CheckedMemory
+
+_SPINNING_GROUP_THREADS = 2**11  # threads at a lock get through one at a time, and each turn runs them all
+_CHECKED_CELL_BYTES = 40  # a cell's value, poison and history
+
+
+@dataclass(frozen=True)
+class PtxRun:
+    """What a launch that found no fault has done."""
+
+    space: AddressSpace
+    memory: CheckedMemory
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(self.memory.notes.values())
+
+    def written(self, array: GlobalArray) -> Value | None:
+        """For each element of an array, whether a thread wrote any of it. None if none wrote to the array."""
+        region, offset = self.space.arrays[array]
+        if not self._is_changed(region):
+            return None
+        flags, cell, item = (
+            self.memory.histories[region.buffer].written,
+            region.buffer.dtype.itemsize,
+            array.dtype.itemsize,
+        )
+        unit = int(np.gcd.reduce([cell, item, offset]))
+        flags = flags.repeat(cell // unit)[offset // unit : (offset + array.size) // unit]
+        return (flags if item == unit else flags.reshape(-1, item // unit).any(1)).reshape(array.shape)
+
+    def contents(self, array: GlobalArray) -> Value:
+        """An array as the kernel left it. It is the array's own `data` if the kernel did not write to it."""
+        region, offset = self.space.arrays[array]
+        if not self._is_changed(region):
+            return array.data
+        return region.data[offset : offset + array.size].view(array.dtype).reshape(array.shape)
+
+    @property
+    def symbols(self) -> dict[str, bytes]:
+        """The `__device__` variables that the kernel wrote, by name in the PTX."""
+        variables = self.space.variables.items()
+        return {name: region.data.tobytes() for name, region in variables if self._is_changed(region)}
+
+    def _is_changed(self, region: MemoryRegion) -> bool:
+        history = self.memory.histories.get(region.buffer)
+        return history is not None and history.has_writes
+
+
+def address_space(program: PtxProgram, launch: PtxLaunch) -> AddressSpace:
+    functions = [decoded.function for decoded in program.functions.values()]
+    return AddressSpace(program.module, functions, program.used, program.lines, program.plan, launch)
+
+
+def run(
+    program: PtxProgram,
+    launch: PtxLaunch,
+    every_check: bool = True,
+    blocks: Value = None,
+    output: Callable[[str], object] | None = None,
+) -> PtxRun:
+    """Run a launch, or only the blocks with these numbers, and raise at the first fault.
+
+    The launch's arrays stay as they are. Only with `every_check` does it look for uninitialized values.
+    `output` gets what the kernel prints, even if it then fails.
+    """
+    blocks = range(0 if launch.is_empty else launch.blocks) if blocks is None else blocks
+    if len(blocks) * launch.threads > MAX_THREADS:
+        reason = f"it has {len(blocks) * launch.threads:,} threads, and the limit is {MAX_THREADS:,}"
+        raise KernelError(
+            "simulate", repr(program.name), reason, "check it at a smaller size, and profile it at this one"
+        )
+    progress, bar = LaunchProgress(), ProgressBar(program.name, len(blocks))
+    try:
+        while True:
+            with suppress(PlanChanged), np.errstate(all="ignore"):
+                progress, bar.done = LaunchProgress(), 0
+                return _run_planned(program, launch, every_check, blocks, progress, bar)
+    finally:
+        bar.close()
+        if output and progress.printed:
+            cut = f"(Only the first {MOST_PRINTED:,} calls of printf are shown.)\n"
+            output("".join(progress.printed[:MOST_PRINTED]) + cut * (len(progress.printed) > MOST_PRINTED))
+
+
+def _run_planned(
+    program: PtxProgram,
+    launch: PtxLaunch,
+    every_check: bool,
+    blocks: Value,
+    progress: LaunchProgress,
+    bar: ProgressBar,
+) -> PtxRun:
+    """Run the groups in turn. While one waits for other blocks, more start, as far as the GPU has room."""
+    space = address_space(program, launch)
+    memory = CheckedMemory(
+        launch, program.source, {} if every_check else None, program.has_epochs, allows_repeats=True
+    )
+    for region in space.regions.values():
+        if region.data is not None:
+            memory.attach(region.buffer, region.data.view(region.buffer.dtype), region.is_written)
+    running: list[Scheduler] = []
+    size, started = _group_size(program, launch, space), 0
+    while running or started < len(blocks):
+        room = launch.most_running - sum(len(scheduler.state.group.blocks) for scheduler in running)
+        if room > 0 and started < len(blocks):
+            group = BlockGroup(launch, next(in_groups(blocks[started:], min(size, room))))
+            running.append(Scheduler(program, GroupState(launch, group, space, copy(memory), progress)))
+            started += len(group.blocks)
+        elif not any(scheduler.can_go_on for scheduler in running):
+            raise running[0].deadlock(unstarted=len(blocks) - started)
+        for scheduler in running if started == len(blocks) or room <= size else running[-1:]:
+            scheduler.resume()
+            bar.advance(len(scheduler.state.group.blocks) * scheduler.is_finished)
+        running = [scheduler for scheduler in running if not scheduler.is_finished]
+    return PtxRun(space, memory)
+
+
+def _group_size(program: PtxProgram, launch: PtxLaunch, space: AddressSpace) -> int:
+    """The blocks that run together: as many as GROUP_THREADS and GROUP_BYTES allow."""
+    variables = (v for decoded in program.functions.values() for v in decoded.function.variables.values())
+    thread_bytes = 2 * program.most_live + 2 * sum(v.size for v in variables if v.space in ("local", "param"))
+    cells = sum(region.buffer.cells for region in space.regions.values() if region.buffer.scope == "shared")
+    block_bytes = max(thread_bytes * launch.threads + _CHECKED_CELL_BYTES * cells // 2, 1)
+    threads = _SPINNING_GROUP_THREADS if program.may_spin else GROUP_THREADS
+    return max(min(threads // max(launch.threads, 1), GROUP_BYTES // block_bytes), 1)

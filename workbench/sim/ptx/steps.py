@@ -1,0 +1,59 @@
+"""A decoded instruction: where its operands come from, what it does, and where its results go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+from workbench.ptx import Instruction
+from workbench.sim.lanes import Tracked, Value
+from workbench.sim.ptx.values import Dtype
+
+
+class Waits(Enum):
+    """Whom an instruction waits for."""
+
+    MEMBERS = "the lanes that its last operand names, at any instruction with the same opcode"
+    WARP = "the whole warp, at this very instruction"
+    BARRIER = "the threads of a barrier"
+
+
+class Semantics(NamedTuple):
+    """What an instruction does. It has `compute` if it is an operation, and otherwise `perform`.
+
+    `perform(state, step, mask, *operands)` gets a GroupState and a Tracked for each source. It returns a
+    Tracked for each result. A source in brackets gives its base alone, with no offset added.
+    """
+
+    operands: Sequence[Dtype | None]  # None takes a register as it is
+    perform: Callable[..., Sequence[Tracked]] | None = None
+    compute: Callable[..., Any] | None = None
+    orders: bool = False  # whether it orders memory accesses other than as a block-wide barrier does
+
+
+class InstructionUse(NamedTuple):
+    """How a function uses an instruction, where that changes its meaning to the race detector."""
+
+    has_users: bool = True  # whether anything reads its results
+    steers: bool = False  # whether a branch depends on them
+    polls: bool = False  # whether a loop repeats it until they change
+    feeds_cas: bool = False  # whether a compare-and-swap takes them as the value that it expects
+
+
+@dataclass(eq=False, slots=True)
+class PtxStep:
+    """An instruction, ready to run."""
+
+    instruction: Instruction
+    site: int
+    semantics: Semantics
+    constants: list[Value]  # an entry for each source, which is None where a register gives the value
+    registers: list[tuple[int, str, Dtype | None]]  # (position among the sources, name, dtype)
+    adjustments: list[tuple[int, Callable[[Value], Value]]]  # negations, and offsets added to names
+    results: list[str]
+    dying: list[str]  # the registers that nothing reads after it
+    waits: Waits | None = None
+    decides_loop: bool = False  # whether it is a comparison on which a loop's end depends
+    allows_exits: Callable[[], bool] = bool  # for one that waits: whether threads may end without it
