@@ -159,14 +159,14 @@ def test_an_unknown_instruction_is_named_with_its_line():
     ],
 )
 def test_an_endless_loop_is_reported(loop, monkeypatch):
-    monkeypatch.setattr("workbench.sim.ptx.loops.PATIENCE_WORK", 1000)
+    monkeypatch.setattr("workbench.sim.ptx.loops.PATIENCE_SECONDS", 0)
     source = f"__global__ void k(int* out, const int* next, int n) {{\n{loop} // here\n}}"
     fault = fault_of(source, 1, 4, np.zeros(4, np.int32), np.array([1, 2, 0], np.int32), 7)
     assert fault.kind == "never finishes"
 
 
 def test_a_long_loop_that_nears_its_end_is_left_to_run(monkeypatch):
-    monkeypatch.setattr("workbench.sim.ptx.loops.PATIENCE_WORK", 1000)
+    monkeypatch.setattr("workbench.sim.ptx.loops.PATIENCE_SECONDS", 0)
     source = """__global__ void k(unsigned* out, unsigned n) {
         unsigned total = 0;
         #pragma unroll 1

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from math import inf
+from time import thread_time
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from workbench.sim.ptx.paths import ThreadPath
 from workbench.sim.ptx.steps import PtxStep, Waits
 
 MOST_ITERATIONS = 2**24  # that a loop may still need, at the rate at which its tests near their bounds
-PATIENCE_ITERATIONS, PATIENCE_WORK = 2**10, 2**21  # without progress. The work is about four seconds'.
+PATIENCE_ITERATIONS, PATIENCE_SECONDS = 2**9, 5.0  # both must pass without progress
 _CHECK_EVERY, _YIELD_EVERY = 16, 32  # iterations
 
 Comparisons = Mapping[PtxStep, tuple[Value, Value, Mask]]  # the latest operands of the tests of loops
@@ -96,13 +97,13 @@ class LoopVerdict(Enum):
 class LoopWatch:
     """The iterations of a loop since threads last entered it."""
 
-    def __init__(self, loop: LoopSummary, work: int) -> None:
+    def __init__(self, loop: LoopSummary) -> None:
         self.loop, self.iterations = loop, 0
         self.saved: tuple[Mask, list[Value], int] | None = None  # an earlier state
         self.threads = inf
         self.distances: dict[tuple[PtxStep, int], float] = {}
         self.progress_at = self.measured_at = 0  # iterations
-        self.work_at = work
+        self.progress_time = inf
 
     @property
     def is_suspect(self) -> bool:
@@ -114,9 +115,7 @@ class LoopWatch:
         self.iterations += 1
         return self.loop.polls or self.iterations % _CHECK_EVERY == 0
 
-    def judge(
-        self, path: ThreadPath, threads: int, changes: int, compared: Comparisons, work: int
-    ) -> LoopVerdict:
+    def judge(self, path: ThreadPath, threads: int, changes: int, compared: Comparisons) -> LoopVerdict:
         """Look at a path of so many threads, at the end of an iteration. `changes` counts those of memory."""
         loop, count = self.loop, self.iterations
         state = (
@@ -130,10 +129,13 @@ class LoopWatch:
         if loop.polls or count & (count - 1) == 0:  # as in Brent's algorithm, so that any period is found
             self.saved = state
         if threads < self.threads or (count % (8 * _CHECK_EVERY) == 0 and self._nears_bound(compared)):
-            self.progress_at, self.work_at = count, work
+            self.progress_at, self.progress_time = count, thread_time()
             if threads < self.threads:
                 self.threads, self.distances = threads, {}
-        elif count - self.progress_at >= PATIENCE_ITERATIONS and work - self.work_at >= PATIENCE_WORK:
+        elif (
+            count - self.progress_at >= PATIENCE_ITERATIONS
+            and thread_time() - self.progress_time > PATIENCE_SECONDS
+        ):
             return LoopVerdict.ENDLESS
         elif loop.polls and (count - self.progress_at) % _YIELD_EVERY == 0:
             return LoopVerdict.YIELDS

@@ -23,7 +23,6 @@ from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.values import ADDRESS, U32, immediate
 
 CONTROL = JUMPS | ENDINGS | {"call"}
-_SLOW_STEP = 12  # the time of an instruction that is no operation, in operations
 _WRITERS = ("st", "atom", "red")
 
 
@@ -37,7 +36,6 @@ class DecodedBlock:
     targets: list[int]
     next: int | None
     live: set[str]  # the registers that are needed from its start
-    cost: int  # of simulating it, in operations
     latch: int | None = None  # for the header of a loop: the block that closes that loop
     closes: LoopSummary | None = None  # for a latch
     only_exits: bool = False
@@ -115,7 +113,6 @@ class PtxProgram:
 
     def _block(self, decoded: DecodedFunction, block: BasicBlock, steps: list[PtxStep]) -> DecodedBlock:
         function, entry = decoded.function, decoded.entry
-        cost = 1 + sum(1 if step.semantics.compute else _SLOW_STEP for step in steps)
         last = steps.pop() if steps and (steps[-1].waits or steps[-1].instruction.name in CONTROL) else None
         if last and last.waits:
             before = last.instruction if function.is_kernel and not block.loops else None
@@ -128,7 +125,6 @@ class PtxProgram:
             [entry + target.number for target in block.targets],
             entry + block.next.number if block.next else None,
             decoded.flow.live[block],
-            cost,
             only_exits=ends == "exit" or (ends == "ret" and function.is_kernel),
         )
 

@@ -24,7 +24,6 @@ from workbench.sim.sanitizer.faults import Fault
 from workbench.sim.sanitizer.memory import UndefinedValue
 
 MOST_OPEN_CALLS = 512
-_LANES_IN_A_CALL = 4096  # that NumPy handles in the time that calling it takes
 _UNSET = UndefinedValue("uninitialized", "a variable is read before it is given a value")
 _ZERO = lanes(0, BOOL)
 
@@ -41,7 +40,6 @@ class Scheduler:
         self.stuck_at = self.signals_seen = 0  # the counts of changes and signals when a path first got stuck
         self.watches: dict[Position, LoopWatch] = {}  # by the position of the loop's latch
         self.compared: dict[PtxStep, tuple[Value, Value, Mask]] = {}
-        self.work, self.weight = 0, 1 + state.group.size // _LANES_IN_A_CALL
         kernel = program.functions[program.kernel.name]
         self._make_ready(ThreadPath((kernel.entry,), True, self._entry_registers(kernel, 0, {})))
 
@@ -89,7 +87,6 @@ class Scheduler:
     def run_block(self, path: ThreadPath) -> None:
         """Run a path's current block, and send its threads on."""
         block, registers = self.blocks[path.position[-1]], path.registers
-        self.work += block.cost * self.weight
         values, poison = registers.values, registers.poison
         for step in block.steps:
             compute = step.semantics.compute
@@ -207,15 +204,15 @@ class Scheduler:
         """Send a path from a loop's latch to its header, where it may sleep."""
         progress, verdict = self.state.progress, LoopVerdict.RUNS
         if (watch := self.watches.get(path.position)) is None:
-            watch = self.watches[path.position] = LoopWatch(loop, self.work)
+            watch = self.watches[path.position] = LoopWatch(loop)
         if watch.count_iteration():
             threads = int(np.count_nonzero(path.mask)) * self.state.group.size // np.size(path.mask)
             progress.is_watched |= loop.reads_memory and watch.is_suspect
-            verdict = watch.judge(path, threads, progress.changes, self.compared, self.work)
+            verdict = watch.judge(path, threads, progress.changes, self.compared)
         path.position = (*path.position[:-1], latch.next or 0)
         if verdict is LoopVerdict.ENDLESS:
             why = f"has run {watch.iterations:,} iterations of this loop, and is not coming closer to its end"
-            raise self._never_finishes(path, loop, why, "")
+            raise self._never_finishes(path, loop, why, "it seems")
         if (
             verdict is LoopVerdict.STUCK
             and loop.has_barrier
@@ -233,7 +230,7 @@ class Scheduler:
 
     def _never_finishes(self, path: ThreadPath, loop: LoopSummary, why: str, case: str) -> Fault:
         (thread,) = self.state.group.first(path.mask)
-        reason = f"it never finishes: {thread} {why}"
+        reason = f"it {'seems never to finish' if case == 'it seems' else 'never finishes'}: {thread} {why}"
         return self.state.source.fault("never finishes", reason, loop.site, case, threads=(thread,))
 
     def _call(self, path: ThreadPath, block: DecodedBlock, step: PtxStep) -> None:

@@ -25,6 +25,7 @@ FIXES = {
     "divergent warp": "make every thread that the mask names take part, and read only from those threads",
     "copy in flight": "wait for the copy's group, and pass a barrier before other threads use it",
     "never finishes": "check the loop's condition, and that the loop changes what it tests",
+    "never finishes it seems": "check the loop's condition. If the loop does end, simulate a smaller input",
     "never finishes waiting": "make sure that a thread writes what it waits for, and is not waiting too",
     "never finishes for blocks": "a block may wait only for blocks that are running: launch fewer blocks, "
     "or split the kernel in two",
