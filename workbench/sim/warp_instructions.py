@@ -1,4 +1,4 @@
-"""What the lanes of a warp compute together: shuffles, `ldmatrix` and `mma.sync`.
+"""What the lanes of a warp compute together: shuffles, and the moves and products of matrices.
 
 A fragment is an array over (element, ..., z, y, x, block). Its layout comes from ir/matrix_instructions.py.
 """
@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from workbench.ir.matrix_instructions import Fragment, MatrixInstruction, loaded_from
-from workbench.sim.lanes import BlockGroup, Tracked, Value
+from workbench.ir.matrix_instructions import MATRIX_ROW, Fragment, MatrixInstruction, loaded_from
+from workbench.sim.lanes import BlockGroup, Tracked, Value, merged_poison
 from workbench.targets import WARP
 
 LANE = np.arange(WARP)
@@ -30,19 +30,40 @@ def shuffle(group: BlockGroup, value: Value, distance: Value, missing: Value = 0
 
 
 def _by_lane(group: BlockGroup, fragment: Value) -> Value:
-    """The fragment over (..., warp, block, element, lane)."""
-    return np.moveaxis(group.to_warps(fragment), (0, -2), (-2, -1))
+    """The fragment over (..., warp, block, element * 32 + lane)."""
+    warps = group.to_warps(fragment)
+    by_lane = warps.transpose(*range(1, warps.ndim - 2), -1, 0, -2)
+    return by_lane.reshape(*by_lane.shape[:-2], -1)
 
 
-def _by_thread(group: BlockGroup, by_lane: Value) -> Value:
-    return group.from_warps(np.moveaxis(by_lane, (-2, -1), (0, -2)))
+def _by_thread(group: BlockGroup, cells: Value, places: Value) -> Value:
+    """A fragment, from each warp's cells along a last axis. `places` picks one for each (element, lane)."""
+    by_lane = cells.take(places, axis=-1)
+    return group.from_warps(by_lane.transpose(-2, *range(by_lane.ndim - 3), -1, -3).copy())
+
+
+def _moved(group: BlockGroup, fragment: Tracked, places: Value) -> Tracked:
+    """The fragment that has at each (element, lane) what this one has at that place of `_by_lane`."""
+    parts = (part for part in fragment if part is not None)  # the values, and their poison if they have any
+    return Tracked(*(_by_thread(group, _by_lane(group, part), places) for part in parts))
+
+
+@cache
+def _places_in_rows(count: int, transposed: bool) -> Value:
+    lanes, columns = loaded_from(LANE, np.arange(2 * count)[:, None], transposed)
+    return columns * WARP + lanes
 
 
 def load_matrices(group: BlockGroup, rows: Tracked, count: int, transposed: bool) -> Tracked:
     """The fragments that `ldmatrix` gives, from the `rows` that the lanes have read."""
-    lanes, columns = loaded_from(LANE, np.arange(2 * count)[:, None], transposed)
-    parts = (part for part in rows if part is not None)  # the values, and their poison if they have any
-    return Tracked(*(_by_thread(group, _by_lane(group, part)[..., columns, lanes]) for part in parts))
+    return _moved(group, rows, _places_in_rows(count, transposed))
+
+
+def store_matrices(group: BlockGroup, fragments: Tracked, count: int, transposed: bool) -> Tracked:
+    """The inverse of `load_matrices`: the rows that the first 8 * `count` lanes write in `stmatrix`."""
+    places = np.zeros((MATRIX_ROW, WARP), np.intp)
+    places.put(_places_in_rows(count, transposed), np.arange(2 * count * WARP))
+    return _moved(group, fragments, places)
 
 
 @cache
@@ -51,17 +72,50 @@ def positions(layout: Fragment) -> tuple[Value, Value]:
     return layout.position(LANE, np.arange(layout.size)[:, None])
 
 
-def _matrix(group: BlockGroup, fragment: Value, layout: Fragment) -> Value:
-    """Each warp's whole matrix, put together from its lanes' fragments."""
-    by_lane = _by_lane(group, fragment)
-    matrix = np.empty((*by_lane.shape[:-2], *layout.shape), fragment.dtype)
-    matrix[(..., *positions(layout))] = by_lane
-    return matrix
+@cache
+def _cells(layout: Fragment) -> Value:
+    """Like `positions`, but it numbers the matrix's cells row by row."""
+    rows, columns = positions(layout)
+    return rows * layout.shape[1] + columns
 
 
-def multiply(
-    group: BlockGroup, mma: MatrixInstruction, a: Value, b: Value, product: Callable[..., Value] = np.matmul
+@cache
+def _holders(layout: Fragment) -> Value:
+    """The inverse of `_cells`: for each cell of each matrix, its place in `_by_lane`."""
+    return np.argsort(_cells(layout), axis=None).reshape(layout.matrices, *layout.shape)
+
+
+def rearranged(group: BlockGroup, fragment: Tracked, old: Fragment, new: Fragment) -> Tracked:
+    """The same matrix in another layout."""
+    if old is new or np.array_equal(_cells(old), _cells(new)):
+        return fragment
+    return _moved(group, fragment, _holders(old).take(_cells(new)))
+
+
+def _multiply(
+    group: BlockGroup, mma: MatrixInstruction, a: Value, b: Value, product: Callable[..., Value]
 ) -> Value:
-    """The fragments of each warp's product of two matrices."""
-    result = product(_matrix(group, a, mma.a), _matrix(group, b, mma.b))
-    return _by_thread(group, result[(..., *positions(mma.c))])
+    result = product(*(_by_lane(group, x).take(_holders(of), axis=-1) for x, of in ((a, mma.a), (b, mma.b))))
+    return _by_thread(group, result.reshape(*result.shape[:-3], -1), _cells(mma.d))
+
+
+def _poison_of_product(a: Value, b: Value) -> Value:
+    return np.maximum(a.max(-1, keepdims=True), b.max(-2, keepdims=True))
+
+
+def multiply_add(
+    group: BlockGroup,
+    mma: MatrixInstruction,
+    a: Tracked,
+    b: Tracked,
+    c: Tracked,
+    product: Callable[..., Value] = np.matmul,
+) -> Tracked:
+    """The fragments of each warp's `a @ b + c`. A poisoned row of a, or column of b, poisons only its own."""
+    c, poison = rearranged(group, c, mma.c, mma.d), None
+    if a.poison is not None or b.poison is not None:
+        of_a, of_b = (np.zeros(x.value.shape, np.int64) if x.poison is None else x.poison for x in (a, b))
+        poison = _multiply(group, mma, of_a, of_b, _poison_of_product)
+    return Tracked(
+        c.value + _multiply(group, mma, a.value, b.value, product), merged_poison(c.poison, poison)
+    )

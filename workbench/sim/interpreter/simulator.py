@@ -188,7 +188,9 @@ class Simulator(Interpreter):
                 check_whole_warps(self.group, self.source, site.number, mask, "mma")
                 a, b, total = (self._read_wide(site, operand, mask) for operand in operands[:3])
                 offset = self._wide_offset(site, operands[3], mask)
-                self._write(site, accumulator, offset, self._multiply_add(mma, a, b, total), mask)
+                a, b = (x._replace(value=x.value.astype(mma.c.dtype.numpy)) for x in (a, b))
+                total = warp_instructions.multiply_add(self.group, mma, a, b, total)
+                self._write(site, accumulator, offset, total, mask)
             case unknown:
                 raise not_lowered(unknown)
 
@@ -204,18 +206,6 @@ class Simulator(Interpreter):
         offset, buffer = self._wide_offset(site, access, mask), self.buffers[access.element.buffer]
         self.memory.check_read(site.number, buffer, offset, mask)
         return self.memory.fetch(site.number, buffer, offset)
-
-    def _multiply_add(self, mma: ir.MatrixInstruction, a: Tracked, b: Tracked, total: Tracked) -> Tracked:
-        dtype, poison = mma.c.dtype.numpy, None
-        product = warp_instructions.multiply(self.group, mma, a.value.astype(dtype), b.value.astype(dtype))
-        if a.poison is not None or b.poison is not None:
-            of_a, of_b = (np.zeros(x.value.shape, np.int64) if x.poison is None else x.poison for x in (a, b))
-            poison = warp_instructions.multiply(self.group, mma, of_a, of_b, _poison_of_product)
-        return Tracked(total.value + product, merged_poison(total.poison, poison))
-
-
-def _poison_of_product(a: Value, b: Value) -> Value:
-    return np.maximum(a.max(-1, keepdims=True), b.max(-2, keepdims=True))
 
 
 def _collapsed(value: Value, axes: list[int], how: Callable[..., Value]) -> Value:

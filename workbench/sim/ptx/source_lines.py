@@ -19,6 +19,8 @@ FIXES = {
     "out of bounds dynamic": "pass the bytes that it needs as `shared=` to build, or check the index",
     "out of bounds address": "check the pointer, and the index that is added to it",
     "misaligned": "use a narrower access, or make its address a multiple of its width",
+    "misaligned tile": "start the tile on a 32-byte boundary, and pad its rows to a multiple of 16 bytes",
+    "divergent warp tile": "compute the tile's address and stride from the warp's number, not the thread's",
     "uninitialized": "give it a value before it is read",
     "never written": "make the grid and the loops cover the whole output",
     "divergent barrier": "move the barrier out of the condition or loop, so that the whole block reaches it",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from workbench.ptx import Instruction
 from workbench.ptx.data_flow import CARRY, results_and_sources
 from workbench.ptx.syntax import Register
-from workbench.sim.ptx.instructions import atomics, barriers, memory, special_registers, warps
+from workbench.sim.ptx.instructions import atomics, barriers, matrices, memory, special_registers, warps, wmma
 from workbench.sim.ptx.operations import find_operation
 from workbench.sim.ptx.steps import InstructionUse, Semantics, Waits
 
@@ -17,6 +17,8 @@ DECODERS: dict[str, Callable[[Instruction, InstructionUse], Semantics | None]] =
     **atomics.DECODERS,
     **barriers.DECODERS,
     **warps.DECODERS,
+    **matrices.DECODERS,
+    **wmma.DECODERS,
 }
 
 
