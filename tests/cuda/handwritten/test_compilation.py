@@ -171,7 +171,7 @@ const int N = half_of(8);
 struct Box { int n; Box() = default; Box(Host h) : n{1} { cout << R"(})"; } BOTH int get() const { return n; }
     friend ostream& operator<<(ostream& o, Box b) { return o; } };
 class Timer { public: std::string name; ~Timer() {} };
-__global__ void k(float* x, Box box, uint n, std::int64_t m) { int unset;
+__global__ void k(float* x, Box box, uint n, std::int64_t m) { short unset;
     x[unset] = std::min(std::sqrt(x[N]), FLT_MAX) + M_PI + numeric_limits<int>::max() + box.get() - INFINITY;
     static_assert(std::numeric_limits<short>::min() == SHRT_MIN && offsetof(Box, n) == 0, ""); }
 #ifdef _WIN32

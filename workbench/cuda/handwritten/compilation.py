@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from workbench.cuda import compiler
 from workbench.cuda.compiler import Compiled, NvrtcFailure
-from workbench.cuda.handwritten import libraries, probe
+from workbench.cuda.handwritten import libraries, probe, unset_variables
 from workbench.cuda.handwritten.defines import Defines, as_macros
 from workbench.cuda.handwritten.diagnostics import CompilerMessage, explain, messages
 from workbench.cuda.handwritten.files import CudaSource
@@ -43,6 +43,7 @@ class CudaKernel:
     module: PtxModule = field(repr=False)
     parameters: tuple[CParameter, ...]
     variables: Mapping[str, CVariable]  # by their names in the PTX
+    unset: Mapping[tuple[str, str], str]  # by function and register: a variable that has no value yet
     warnings: tuple[CompilerMessage, ...]
     unused_defines: tuple[str, ...]  # those that no file and no other define mentions
 
@@ -77,6 +78,7 @@ def _compile_kernel(source: CudaSource, arch: str, name: str | None, defines: De
     if not is_settled:
         chosen, output = _choose_by_compiling(translation, defines, virtual, name)
     ptx, answers = probe.read_answers(_with_own_file_names(output["ptx"].decode(), source))
+    ptx, unset = unset_variables.read_marks(ptx, translation.unset_names)
     module, entry = parse(ptx), output["names"].decode()
     types = answers.get(0, [])
     own_lines = [i.origin[-1][1] for i in module.functions[entry].instructions if i.origin]
@@ -92,6 +94,7 @@ def _compile_kernel(source: CudaSource, arch: str, name: str | None, defines: De
         module=module,
         parameters=tuple(map(CParameter, names, types)),
         variables=dict(_variables(module, translation, answers)),
+        unset=unset,
         warnings=tuple(
             m for m in messages(output["log"].decode(errors="replace"), source, "warning") if m.code
         ),

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import count, pairwise
 
-from workbench.cuda.handwritten import libraries, probe
+from workbench.cuda.handwritten import libraries, probe, unset_variables
 from workbench.cuda.handwritten.declarations import Declaration, declared_name, split_at_commas
 from workbench.cuda.handwritten.defines import Defines
 from workbench.cuda.handwritten.files import CudaSource, SourceFile, included
@@ -39,6 +39,7 @@ class Translation:
         self.missing_headers: list[str] = []
         self.cuda_headers: list[str] = []
         self.variables: list[tuple[str, str]] = []  # the function and name of each that is probed
+        self.unset_names: list[str] = []  # the local variables that are declared with no value, by tag
         self.heads = [head for file in source.files for head in self._heads(file)]
         self.host_names = {  # where each is declared
             name: (file, line_at(self._originals[file], declaration.tokens[0].start))
@@ -51,7 +52,7 @@ class Translation:
         edits = {file.name: [*self._directives(file), *self._host_code(file)] for file in source.files}
         self.texts = {name: apply_edits(text, edits[name]) for name, text in self._originals.items()}
         self.probed_texts = {
-            name: apply_edits(text, [*edits[name], *self._questions(name)])
+            name: apply_edits(text, [*edits[name], *self._questions(name), *self._marks(name)])
             for name, text in self._originals.items()
         }
         self._stand_ins = self._find_stand_ins()
@@ -63,7 +64,8 @@ class Translation:
     def support(self, defines: Defines) -> dict[str, str]:
         """The headers that are not the user's, by name."""
         macros = {name: f"#undef {name}\n#define {name} {body}\n" for name, body in defines}
-        headers = {PRELUDE: f"{probe.HEADER}\n{self._stand_ins}\n{''.join(macros.values())}"}
+        marks = unset_variables.HEADER * bool(self.unset_names)
+        headers = {PRELUDE: "\n".join([probe.HEADER, marks, self._stand_ins, "".join(macros.values())])}
         # CUDA's headers must not see defines such as T or BLOCK_THREADS, which are their own names too.
         hidden = [name for name in macros if not _LIBRARY_SETTING.match(name)]
         for header in self.cuda_headers:
@@ -146,6 +148,20 @@ class Translation:
                     self.variables.append((declaration.names[0] if is_function else "", name))
                     questions += probe.ask_variable(len(self.variables), name)
                 yield statement[-1].start, statement[-1].end, f";{questions}"
+
+    def _marks(self, file: str) -> Iterator[Edit]:
+        """A mark after each declaration of local variables with no value."""
+        excluded = self._split.with_macros_for(unset_variables.OTHER_STATEMENTS)
+        waiting = list(self._split.device[file])
+        for declaration in waiting:
+            waiting += declaration.members
+            if declaration.kind != "function" or "constexpr" in declaration.words:
+                continue
+            for end, names in unset_variables.declared_unset(declaration.tokens, excluded):
+                names = [name for name in names if name not in self._split.macros]
+                marks = map(unset_variables.mark, count(len(self.unset_names)), names)
+                yield end.end, end.end, "".join(marks)
+                self.unset_names += names
 
     def _find_stand_ins(self) -> str:
         split = self._split

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from workbench.cuda.handwritten import CudaKernel, demangle
+from workbench.cuda.handwritten.translation import PRELUDE
 from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.ptx.control_flow import ENDINGS, JUMPS, BasicBlock, PtxLoop, basic_blocks
 from workbench.ptx.data_flow import RegisterFlow, names_in, pointer_origins, results_and_sources
@@ -50,7 +51,18 @@ class DecodedFunction:
     blocks: list[BasicBlock]
     flow: RegisterFlow
     steps: dict[Instruction, PtxStep] = field(default_factory=dict)
-    first_uses: dict[str, int] = field(default_factory=dict)  # the site that first reads each register
+    readers: dict[str, list[Instruction]] = field(default_factory=dict)  # of each register, in order
+
+    def first_use(self, name: str) -> int:
+        """The site that first uses a register, or a copy of it."""
+        copies, users = [name], []
+        for copy in copies:
+            for reader in self.readers.get(copy, ()):
+                if _passes_value_on(reader):
+                    copies += [result for result in self.flow.writes[reader] if result not in copies]
+                else:
+                    users.append(reader)
+        return self.steps[min(users or self.readers[name], key=lambda user: user.line)].site
 
 
 class PtxProgram:
@@ -86,7 +98,8 @@ class PtxProgram:
             yield from ((address.name, site) for address in addresses if isinstance(address, Identifier))
         elif (function := self.module.functions.get(name)) and function.has_body:
             decoded = self._decode(function, site)
-            yield from ((name, decoded.first_uses[name]) for name in sorted(self.blocks[decoded.entry].live))
+            for name in sorted(self.blocks[decoded.entry].live):
+                yield name, decoded.steps[decoded.readers[name][0]].site
 
     def _decode(self, function: PtxFunction, call_site: int | None) -> DecodedFunction:
         blocks = basic_blocks(function, lambda instruction: waits_of(instruction) is not None)
@@ -102,7 +115,7 @@ class PtxProgram:
                 site = self.lines.site(instruction, call_site)
                 steps.append(_step(instruction, site, uses.of(instruction), names))
                 for name in flow.reads[instruction]:
-                    decoded.first_uses.setdefault(name, site)
+                    decoded.readers.setdefault(name, []).append(instruction)
             decoded.steps.update(zip(block.instructions, steps))
             self.blocks.append(self._block(decoded, block, steps))
         for loop in loops:
@@ -166,6 +179,12 @@ class _Uses:
         return InstructionUse(
             has_users, *(instruction in found for found in (self.steering, self.polling, self.guesses))
         )
+
+
+def _passes_value_on(instruction: Instruction) -> bool:
+    """Whether it may be the compiler's way to join two branches' values, or part of a variable's mark."""
+    is_mark = bool(instruction.origin) and instruction.origin[0][0] == PRELUDE
+    return is_mark or instruction.name in ("mov", "selp") or instruction.opcode in ("or.pred", "and.pred")
 
 
 def _lacking(what: str) -> Semantics:

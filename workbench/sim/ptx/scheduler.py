@@ -24,7 +24,6 @@ from workbench.sim.sanitizer.faults import Fault
 from workbench.sim.sanitizer.memory import UndefinedValue
 
 MOST_OPEN_CALLS = 512
-_UNSET = UndefinedValue("uninitialized", "a variable is read before it is given a value")
 _ZERO = lanes(0, BOOL)
 
 
@@ -279,6 +278,8 @@ class Scheduler:
             else:
                 value = _ZERO
                 if memory.written is not None:
-                    registers.poison[name] = lanes(memory.origin(decoded.first_uses[name], _UNSET), ADDRESS)
+                    what = self.program.lines.unset_variable(decoded.function.name, name)
+                    cause = UndefinedValue("uninitialized", f"{what} is read before it is given a value")
+                    registers.poison[name] = lanes(memory.origin(decoded.first_use(name), cause), ADDRESS)
             registers.values[name] = value
         return registers

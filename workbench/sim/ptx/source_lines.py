@@ -93,6 +93,11 @@ class SourceLines:
         code = re.sub(r"//.*", "", "\n".join([*macros, *self.lines[file][first - 1 : last]]))
         return bool(re.search(r"\breturn\s*;|\bexit\s*;", code))
 
+    def unset_variable(self, function: str, register: str) -> str:
+        """How a message names the variable in a register that nothing has written."""
+        name = self.cuda.unset.get((function, register)) if self.cuda else register
+        return f"`{name}`" if name else "a variable"
+
     def variable(self, name: str) -> tuple[str, int | None, tuple[int, ...] | None]:
         """What the user calls a variable of the PTX, with its element's bytes and its shape if known."""
         if not self.cuda or not (variable := self.cuda.variables.get(name)):

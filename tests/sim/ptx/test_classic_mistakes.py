@@ -1,0 +1,17 @@
+import numpy as np
+import pytest
+
+from tests.support.classic_mistakes import MISTAKES
+from tests.support.ptx_runs import fault_of, launch
+
+
+@pytest.mark.parametrize("mistake", MISTAKES.values(), ids=MISTAKES)
+def test_a_mistake_is_found_on_its_line_and_its_correction_passes(mistake):
+    shape, (wrong_shared, right_shared) = (mistake.grid, mistake.block), mistake.shared
+    fault = fault_of(mistake.source(corrected=False), *shape, *mistake.arguments(), shared=wrong_shared)
+    assert fault.kind == mistake.kind
+
+    actual, expected = mistake.arguments(), mistake.arguments()
+    launch(mistake.source(corrected=True), *shape, *actual, shared=right_shared)
+    mistake.reference(*expected)
+    np.testing.assert_equal(actual, expected)
