@@ -171,8 +171,8 @@ const int N = half_of(8);
 struct Box { int n; Box() = default; Box(Host h) : n{1} { cout << R"(})"; } BOTH int get() const { return n; }
     friend ostream& operator<<(ostream& o, Box b) { return o; } };
 class Timer { public: std::string name; ~Timer() {} };
-__global__ void k(float* x, Box box, uint n, std::int64_t m) { short unset;
-    x[unset] = std::min(std::sqrt(x[N]), FLT_MAX) + M_PI + numeric_limits<int>::max() + box.get() - INFINITY;
+__global__ void k(float* x, Box box, uint n, std::int64_t m) { int unused = 1;
+    x[0] = std::min(std::sqrt(x[N]), FLT_MAX) + M_PI + numeric_limits<int>::max() + box.get() - INFINITY;
     static_assert(std::numeric_limits<short>::min() == SHRT_MIN && offsetof(Box, n) == 0, ""); }
 #ifdef _WIN32
 int wmain() {
@@ -182,7 +182,7 @@ int main() {
     k<<<1, 1'000>>>(x, {}, 1, 2); CHECK(cudaFree(x)); }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("k", &k); }""")
     assert [(w.line, w.text) for w in kernel.warnings] == [
-        (14, 'variable "unset" is used before its value is set')
+        (13, 'variable "unused" was declared but never referenced')
     ]
     (store,) = [i for i in kernel.module.functions[kernel.entry].instructions if i.name == "st"]
     assert store.origin == (("kernel.cu", 14),)

@@ -14,7 +14,10 @@ from workbench.cuda.handwritten.tokens import NESTING, CppToken
 # simulator tracks each cell.
 _FUNCTION = "template <int _Tag> __device__ __forceinline__ void __unset({}& __v) {{ {} }}\n"
 _IN_REGISTERS = {"float": "f", "double": "d", "int": "r", "unsigned": "r", "long long": "l"}
-_CONVERTED = dict.fromkeys(["bool", "long", "unsigned long", "unsigned long long"], "long long")
+_CONVERTED = {
+    **dict.fromkeys(["bool", "char", "signed char", "unsigned char", "short", "unsigned short"], "int"),
+    **dict.fromkeys(["long", "unsigned long", "unsigned long long"], "long long"),
+}
 HEADER = "".join(
     [
         "namespace workbench_unset {\n",
