@@ -15,3 +15,9 @@ def test_a_mistake_is_found_on_its_line_and_its_correction_passes(mistake):
     launch(mistake.source(corrected=True), *shape, *actual, shared=right_shared)
     mistake.reference(*expected)
     np.testing.assert_equal(actual, expected)
+
+
+def test_a_fault_names_a_local_array():
+    mistake = MISTAKES["local array too short"]
+    fault = fault_of(mistake.source(corrected=False), 1, 1, *mistake.arguments())
+    assert fault.buffer == "counts" and 8 <= fault.element[0] < 16

@@ -98,10 +98,11 @@ class AddressSpace:
         self._add_variables(variables, launch)
         self._add_arguments(functions[0], launch)
 
-    def local(self, variable: PtxVariable, depth: int) -> int:
+    def local(self, function: PtxFunction, variable: PtxVariable, depth: int) -> int:
         """The address of a function's local variable or call parameter, when `depth` calls are open."""
         if (variable.name, depth) not in self.locals:
-            name = "arrays" if variable.name.startswith("__local_depot") else variable.name.partition("#")[0]
+            is_depot = variable.name.startswith("__local_depot")
+            name = self.lines.local_arrays(function) if is_depot else variable.name.partition("#")[0]
             region = self._add(name, "local", [variable.name], variable.size, align=variable.align)
             self.locals[variable.name, depth] = region
         return self.locals[variable.name, depth].start

@@ -272,7 +272,7 @@ class Scheduler:
             if name in params or name in self.specials:
                 value = params[name] if name in params else self.specials[name]
             elif variable and variable.space in ("local", "param"):
-                value = lanes(space.local(variable, depth), ADDRESS)
+                value = lanes(space.local(decoded.function, variable, depth), ADDRESS)
             elif name in space.addresses:
                 value = lanes(space.addresses[name], ADDRESS)
             else:

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 
 from workbench.cuda.handwritten import CudaKernel, demangle
-from workbench.ptx import Instruction, PtxModule
+from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.sim.sanitizer.faults import SourceMap
 
 _BARRIER = "put __syncthreads() between the two"
@@ -92,6 +92,19 @@ class SourceLines:
         macros = re.findall(r"#\s*define(?:.*\\\n)*.*", "\n".join(map("\n".join, self.lines.values())))
         code = re.sub(r"//.*", "", "\n".join([*macros, *self.lines[file][first - 1 : last]]))
         return bool(re.search(r"\breturn\s*;|\bexit\s*;", code))
+
+    def local_arrays(self, function: PtxFunction) -> str:
+        """What to call a function's local memory, in which the compiler lays all its arrays end to end."""
+        accesses = (one for one in function.instructions if "local" in one.modifiers)
+        places = {place for one in accesses for place in one.origin if place[0] in self.lines}
+        code = " ".join(" ".join(self.lines[file][line - 1 : line]) for file, line in places)
+        text = "\n".join(line for lines in self.lines.values() for line in lines if "__" not in line)
+        declared = re.findall(r"(?m)^\s*(?:\w+ +)+(\w+)\[[^]]*\](\[|\s*[;=,{])", text)
+        used = {(name, after == "[") for name, after in declared if re.search(rf"\b{name}\b", code)}
+        names = sorted(name for name, _ in used)
+        if len(used) == 1 and not used.pop()[1]:
+            return names[0]
+        return f"memory ({', '.join(names)})" if names else "memory"
 
     def unset_variable(self, function: str, register: str) -> str:
         """How a message names the variable in a register that nothing has written."""
