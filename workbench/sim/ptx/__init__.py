@@ -1,6 +1,7 @@
 """The simulator for PTX. As in the IR's interpreter, each value is an array over many threads.
 
 program.py        a kernel, decoded once; source_lines.py finds the user's line for each instruction
+uses.py           how a function uses each instruction, where that changes its meaning
 launch.py         a program with its grid and its arguments; running.py runs that, a group of blocks at a time
 scheduler.py      picks which threads run next. Threads at one place in the code are a path (paths.py).
 waiting.py        releases the threads that wait at barriers and warp instructions

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from workbench.errors import KernelError
 from workbench.ptx import PtxFunction, PtxModule, PtxVariable
-from workbench.ptx.data_flow import pointer_key
+from workbench.ptx.data_flow import names_in, pointer_key
 from workbench.ptx.syntax import Identifier, Immediate, size_of
 from workbench.sim.lanes import Value
 from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
@@ -27,6 +27,8 @@ _MOST_SHARED_VARIABLES = 2 ** (31 - SHARED_SLOT_BITS) - 1
 _SHARED_ALIGNMENT = 1024  # ptxas chooses the real layout, so each variable gets the benefit of the doubt
 _CODE = 2**32  # the address of the first function
 _WIDEST_CELL = 8
+# Where cooperative groups keep the barriers of tiles that span several warps, from sm_80 on.
+_RESERVED, _RESERVED_BYTES = "%reserved_smem_offset_1", 288
 
 
 @dataclass
@@ -56,15 +58,16 @@ class MemoryRegion:
     is_written: bool
     data: Value = None  # its bytes, if all blocks share them and they are known
     is_dynamic: bool = False  # whether it is the dynamic shared memory
+    is_reserved: bool = False  # whether it is CUDA's own shared memory, whose use is not checked
 
     @property
     def reach(self) -> int:
         """An offset from 0 up to this is surely in the region's own slot."""
-        return 2 ** ((SHARED_SLOT_BITS if self.buffer.scope == "shared" else SLOT_BITS) - 2)
+        return 2 ** ((SHARED_SLOT_BITS if self.start < 2**32 else SLOT_BITS) - 2)
 
 
 def slot_of(address: Value) -> Value:
-    """The slot of an address, or of each in an array. Those of shared memory are negative."""
+    """The slot of an address, or of each in an array. Those that fit in 32 bits are negative."""
     wide = address >> SLOT_BITS
     return (wide > 0) * wide - (wide == 0) * (address >> SHARED_SLOT_BITS)
 
@@ -96,6 +99,9 @@ class AddressSpace:
         ]
         variables = [v for v in declared if v.name in used and v.space not in ("local", "param")]
         self._add_variables(variables, launch)
+        if _RESERVED in used:
+            region = self._add("memory of cooperative groups", "shared", [_RESERVED], _RESERVED_BYTES)
+            region.is_reserved, self.addresses[_RESERVED] = True, region.start
         self._add_arguments(functions[0], launch)
 
     def local(self, function: PtxFunction, variable: PtxVariable, depth: int) -> int:
@@ -103,7 +109,13 @@ class AddressSpace:
         if (variable.name, depth) not in self.locals:
             is_depot = variable.name.startswith("__local_depot")
             name = self.lines.local_arrays(function) if is_depot else variable.name.partition("#")[0]
-            region = self._add(name, "local", [variable.name], variable.size, align=variable.align)
+            is_short = any(  # as in Triton's PTX
+                one.opcode in ("mov.b32", "mov.u32") and variable.name in names_in(one.operands)
+                for one in (function.instructions if variable.space == "local" else ())
+            )
+            region = self._add(
+                name, "local", [variable.name], variable.size, align=variable.align, is_short=is_short
+            )
             self.locals[variable.name, depth] = region
         return self.locals[variable.name, depth].start
 
@@ -122,8 +134,12 @@ class AddressSpace:
         shape: tuple[int, ...] | None = None,
         align: int = _WIDEST_CELL,
         misalignment: int = 0,
+        is_short: bool = False,
     ) -> MemoryRegion:
-        """Give a region of `size` bytes the next slot. Its cells are as wide as its accesses allow."""
+        """Give a region of `size` bytes the next slot. Its cells are as wide as its accesses allow.
+
+        `is_short` says that its address must fit in 32 bits, as that of every shared variable must.
+        """
         narrowest = min(
             (self.plan.narrowest[key] for key in keys if key in self.plan.narrowest), default=align
         )
@@ -132,7 +148,7 @@ class AddressSpace:
             element = cell
         if shape is None or prod(shape) * element != size:
             shape = (size // element,)
-        if scope == "shared":
+        if scope == "shared" or is_short:
             self.shared_count += 1
             if self.shared_count > _MOST_SHARED_VARIABLES:
                 reason = f"it has more than {_MOST_SHARED_VARIABLES} shared variables"

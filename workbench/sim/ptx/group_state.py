@@ -26,6 +26,11 @@ from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.sanitizer.ordering import StrongAccess
 from workbench.wording import shortened
 
+_RELAXED_READ, _RELAXED_WRITE = (
+    StrongAccess(reads=False, writes=False),
+    StrongAccess(reads=False, writes=True),
+)
+
 
 @dataclass
 class LaunchProgress:
@@ -103,8 +108,8 @@ class GroupState:
         """Read unsigned elements, which lie along a new first axis."""
         result = None
         for region, cells, part in self.resolve(step, base, shape, mask, writes=False):
-            if strong:
-                self.memory.check_strong(step.site, region.buffer, cells, part, strong)
+            if strong or region.is_reserved:
+                self.memory.check_strong(step.site, region.buffer, cells, part, strong or _RELAXED_READ)
             else:
                 self.memory.check_read(step.site, region.buffer, cells, part, is_volatile)
             result = merged(part, self.fetch(step, region, cells, shape), result)
@@ -124,8 +129,8 @@ class GroupState:
         for access in self.resolve(step, base, shape, mask, writes=True):
             region, cells, part = access
             tracked = self.before_write(access, elements, strong is not None)
-            if strong:
-                self.memory.check_strong(step.site, region.buffer, cells, part, strong)
+            if strong or region.is_reserved:
+                self.memory.check_strong(step.site, region.buffer, cells, part, strong or _RELAXED_WRITE)
                 self.memory.put(step.site, region.buffer, cells, tracked, part)
             else:
                 self.memory.write(step.site, region.buffer, cells, tracked, part)
@@ -179,6 +184,8 @@ class GroupState:
         """Called before each access, with its offsets in bytes. It allocates memory at its first use."""
         if region.buffer not in self.memory.storage:
             self.memory.allocate(region.buffer, LAUNCH_AXES)
+            if region.is_reserved and region.buffer in self.memory.poison:
+                self.memory.poison[region.buffer].data[...] = 0
         if region.is_dynamic and (past := both(mask, offsets + width > self.launch.shared)) is not False:
             thread, offset = self.group.first(past, offsets)
             cell, details = region.buffer.describe(offset // region.buffer.dtype.itemsize)

@@ -21,6 +21,8 @@ from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS
 from workbench.sim.ptx.instructions.special_registers import reads_clock
 from workbench.sim.ptx.paths import ThreadPath
 from workbench.sim.ptx.steps import PtxStep, Waits
+from workbench.sim.ptx.uses import ending_slice, relayed_reads
+from workbench.sim.ptx.values import UNSIGNED
 
 MOST_ITERATIONS = 2**24  # that a loop may still need, at the rate at which its tests near their bounds
 PATIENCE_ITERATIONS, PATIENCE_SECONDS = 2**9, 5.0  # both must pass without progress
@@ -51,13 +53,13 @@ def summary_of(loop: PtxLoop, flow: RegisterFlow, steps: Mapping[Instruction, Pt
     conditions += [name for one in instructions if one.name in ("brx", "call") for name in flow.reads[one]]
     steering = flow.slice(conditions, inside)
     names = {*conditions, *(name for one in steering for name in flow.reads[one])} & flow.live[loop.header]
-    ending = flow.slice([one.guard.name for one in exits if one.guard], inside)
+    ending = ending_slice(loop, flow)
     tests = [
         one for one in instructions if one in ending and one.name == "setp" and steps[one].semantics.compute
     ]
     for test in tests:
         steps[test].decides_loop = True
-    polls = any(map(_is_strong_read, ending))
+    polls = any(map(_is_strong_read, ending | relayed_reads(loop, flow)))
     counted = (
         test
         for test in tests
@@ -162,7 +164,7 @@ def _is_same(first: tuple[Mask, list[Value], int], second: tuple[Mask, list[Valu
     if first[2] != second[2] or not np.all(mask == second[0]):
         return False
     for new, old in zip(first[1], second[1]):
-        bits = [value.view(f"u{value.itemsize}") for value in (new, old)]
+        bits = [value.view(UNSIGNED[value.itemsize]) for value in (new, old)]
         if new is not old and (new.itemsize != old.itemsize or ((bits[0] != bits[1]) & mask).any()):
             return False
     return True

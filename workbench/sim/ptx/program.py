@@ -9,7 +9,7 @@ import numpy as np
 from workbench.cuda.handwritten import CudaKernel, demangle
 from workbench.cuda.handwritten.translation import PRELUDE
 from workbench.ptx import Instruction, PtxFunction, PtxModule
-from workbench.ptx.control_flow import ENDINGS, JUMPS, BasicBlock, PtxLoop, basic_blocks
+from workbench.ptx.control_flow import ENDINGS, JUMPS, BasicBlock, basic_blocks
 from workbench.ptx.data_flow import RegisterFlow, names_in, pointer_origins, results_and_sources
 from workbench.ptx.syntax import SINK, Identifier, Immediate, MemoryOperand, Register
 from workbench.sim.lanes import Mask, Tracked
@@ -21,6 +21,7 @@ from workbench.sim.ptx.instructions.special_registers import UNSUPPORTED
 from workbench.sim.ptx.loops import LoopSummary, summary_of
 from workbench.sim.ptx.source_lines import SourceLines
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
+from workbench.sim.ptx.uses import InstructionUses
 from workbench.sim.ptx.values import ADDRESS, U32, immediate
 
 CONTROL = JUMPS | ENDINGS | {"call"}
@@ -106,7 +107,7 @@ class PtxProgram:
         flow, entry = RegisterFlow(blocks), len(self.blocks)
         self.functions[function.name] = decoded = DecodedFunction(function, entry, blocks, flow)
         loops = list(dict.fromkeys(loop for block in blocks for loop in block.loops))
-        uses = _Uses(flow, loops)
+        uses = InstructionUses(flow, loops)
         for block in blocks:
             dying, live = flow.last_uses(block)
             self.most_live = max(self.most_live, live)
@@ -154,33 +155,6 @@ class PtxProgram:
                         self.plan.expect(key, size, writes)
 
 
-class _Uses:
-    """Finds each instruction's `InstructionUse` within a function."""
-
-    def __init__(self, flow: RegisterFlow, loops: list[PtxLoop]) -> None:
-        self.flow, self.read = (
-            flow,
-            {name for one in flow.reads for name in names_in(results_and_sources(one)[1])},
-        )
-        self.read |= (guards := {one.guard.name for one in flow.reads if one.guard})
-        self.steering = flow.slice(guards)
-        self.polling = set[Instruction]()
-        for loop in loops:
-            conditions = [one.guard.name for one in loop.exits if one.guard]
-            self.polling |= flow.slice(conditions, set(loop.instructions))
-        swaps = [one for one in flow.reads if one.name == "atom" and "cas" in one.modifiers]
-        expected = flow.slice(name for swap in swaps for name in names_in(swap.operands[2:3]))
-        origins = [flow.slice(names_in(swap.operands[1:2])) for swap in swaps]
-        # A load that only computes the address, or the value to swap in, is no guess at the cell's value.
-        self.guesses = {one for one in expected if one.name == "ld" and not any(one in o for o in origins)}
-
-    def of(self, instruction: Instruction) -> InstructionUse:
-        has_users = not self.read.isdisjoint(self.flow.writes[instruction])
-        return InstructionUse(
-            has_users, *(instruction in found for found in (self.steering, self.polling, self.guesses))
-        )
-
-
 def _passes_value_on(instruction: Instruction) -> bool:
     """Whether it may be the compiler's way to join two branches' values, or part of a variable's mark."""
     is_mark = bool(instruction.origin) and instruction.origin[0][0] == PRELUDE
@@ -203,7 +177,7 @@ def _step(instruction: Instruction, site: int, use: InstructionUse, dying: list[
         semantics: Semantics | None = Semantics([None] * len(sources))
     else:
         semantics = semantics_of(instruction, use)
-    special = next((name for name in names_in(sources) if name.startswith(UNSUPPORTED)), None)
+    special = next((name for name in names_in(sources) if UNSUPPORTED.match(name)), None)
     if special or semantics is None or len(semantics.operands) not in (0, len(sources)):
         what = f"the register {special}" if special else f"the PTX instruction `{instruction.opcode}`"
         semantics, waits = _lacking(what), None

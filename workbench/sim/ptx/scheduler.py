@@ -206,7 +206,7 @@ class Scheduler:
             watch = self.watches[path.position] = LoopWatch(loop)
         if watch.count_iteration():
             threads = int(np.count_nonzero(path.mask)) * self.state.group.size // np.size(path.mask)
-            progress.is_watched |= loop.reads_memory and watch.is_suspect
+            progress.is_watched |= loop.reads_memory and (loop.polls or watch.is_suspect)
             verdict = watch.judge(path, threads, progress.changes, self.compared)
         path.position = (*path.position[:-1], latch.next or 0)
         if verdict is LoopVerdict.ENDLESS:

@@ -40,6 +40,7 @@ class InstructionUse(NamedTuple):
     steers: bool = False  # whether a branch depends on them
     polls: bool = False  # whether a loop repeats it until they change
     feeds_cas: bool = False  # whether a compare-and-swap takes them as the value that it expects
+    starts_butterfly: bool = False  # whether it is an `fma` that adds its own product from another lane
 
 
 @dataclass(eq=False, slots=True)

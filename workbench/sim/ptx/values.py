@@ -8,6 +8,7 @@ from workbench.sim.lanes import LAUNCH_AXES, Mask, Value
 
 Dtype = np.dtype[Any]
 UNSIGNED: dict[int, Dtype] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+UNSIGNED[16] = np.dtype("V16")  # for `.b128`, which is only moved and compared
 BOOL, U32, U64, ADDRESS = np.dtype(bool), UNSIGNED[4], UNSIGNED[8], np.dtype(np.int64)
 
 

@@ -9,7 +9,7 @@ from workbench.ptx import Instruction
 from workbench.ptx.data_flow import CARRY, results_and_sources
 from workbench.ptx.syntax import Register
 from workbench.sim.ptx.instructions import atomics, barriers, matrices, memory, special_registers, warps, wmma
-from workbench.sim.ptx.operations import find_operation
+from workbench.sim.ptx.operations import Operation, find_operation
 from workbench.sim.ptx.steps import InstructionUse, Semantics, Waits
 
 DECODERS: dict[str, Callable[[Instruction, InstructionUse], Semantics | None]] = {
@@ -32,7 +32,21 @@ def semantics_of(instruction: Instruction, use: InstructionUse) -> Semantics | N
         len(listed) - listed.count(Register(CARRY)) for listed in results_and_sources(instruction)
     )
     operation = find_operation(instruction.opcode, results, sources)
+    if operation and use.starts_butterfly:
+        operation = _unfused(instruction.opcode) or operation
     return Semantics(operation.operands, compute=operation.compute) if operation else None
+
+
+def _unfused(opcode: str) -> Operation | None:
+    """An `fma` as the product and the sum that the source code had, each rounded.
+
+    Fused, the first step of a butterfly sum leaves the lanes with totals that differ by a rounding error.
+    They often all store that total in one cell, which would then count as a race.
+    """
+    multiply, add = (find_operation(opcode.replace("fma", name), 1, 2) for name in ("mul", "add"))
+    if not multiply or not add:
+        return None
+    return Operation(lambda a, b, c: add.compute(multiply.compute(a, b), c), add.operands[:1] * 3)
 
 
 def waits_of(instruction: Instruction) -> Waits | None:

@@ -25,7 +25,7 @@ _COMBINES: dict[str, Combine] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: old ^ (old ^ new) * (old == expected),
+    "cas": lambda old, expected, new: _chosen(old == expected, new, old),
     "inc": lambda old, most: (old + 1) * (old < most),
     "dec": lambda old, most: most ^ (most ^ old - 1) * ((old != 0) & (old <= most)),
 }
@@ -33,12 +33,21 @@ _FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f6
 _LONG_QUEUE = 48  # threads at one cell, from which that cell is best handled by itself
 
 
+def _chosen(condition: Any, first: Any, second: Any) -> Any:
+    return (
+        (first if condition else second)
+        if isinstance(condition, bool)
+        else np.where(condition, first, second)
+    )
+
+
 def decode_atomic(instruction: Instruction, use: InstructionUse) -> Semantics | None:
     name = next((modifier for modifier in instruction.modifiers if modifier in _COMBINES), None)
     if not name or not (shape := access_shape(instruction, (name, "noftz"))):
         return None
     element = instruction.modifiers[-1]
-    kind = _FLOATS.get(element.removesuffix("x2")) or f"{'i' if element[0] == 's' else 'u'}{shape.size}"
+    whole = np.dtype(f"i{shape.size}") if element[0] == "s" else UNSIGNED[shape.size]
+    kind = _FLOATS.get(element.removesuffix("x2"), whole)
     dtype, sources = np.dtype(kind), (1 + (name == "cas")) * shape.elements
     access = strong_access(instruction, reads=instruction.name == "atom" and use.has_users, writes=True)
     # Each element of a vector, and each half of a pair, is an atomic of its own.

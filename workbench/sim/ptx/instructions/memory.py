@@ -24,7 +24,7 @@ SCOPES = {
 }
 MEMORY_ORDERS = frozenset({"relaxed", "acquire", "release", "acq_rel", "cta", "cluster", "gpu", "sys"})
 _CACHE_HINTS = re.compile(r"L[12]::\w+|c[agsv]|lu|w[bt]|nc|weak")
-_ELEMENT_TYPE = re.compile(r"[bus](8|16|32|64)|f(32|64)|b?f16(x2)?")
+_ELEMENT_TYPE = re.compile(r"[bus](8|16|32|64)|b128|f(32|64)|b?f16(x2)?")
 
 
 def access_shape(instruction: Instruction, others: Iterable[str] = ()) -> AccessShape | None:
@@ -191,5 +191,5 @@ DECODERS = {
     "cp": decode_copy,
     "cvta": decode_conversion,
     "isspacep": decode_space_test,
-    **dict.fromkeys((*_HINTS, "griddepcontrol"), decode_hint),
+    **dict.fromkeys((*_HINTS, "discard", "griddepcontrol"), decode_hint),
 }

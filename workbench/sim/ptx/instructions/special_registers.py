@@ -1,5 +1,6 @@
 """The special registers, such as `%tid.x` and `%laneid`."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from workbench.sim.ptx.steps import PtxStep, Semantics
 from workbench.sim.ptx.values import BOOL, U32, U64, lanes
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP
 
-UNSUPPORTED = ("%pm", "%reserved_smem", "%aggr_smem", "%current_graph", "%clock_hi", "%globaltimer_hi")
+# The special registers that have no value here, and parts of registers, as in `%r1.b0`.
+UNSUPPORTED = re.compile(
+    r"%(pm\d|reserved_smem_offset_(?!1$)|(aggr|total)_smem_size|current_graph|(clock|globaltimer)_hi|.*\.[bh]\d)"
+)
 _CLOCKS = frozenset({"%clock", "%clock64", "%globaltimer", "%globaltimer_lo"})
 _TICKS = 1000  # between two readings of a clock. There is no real time here, but timed waits must end.
 

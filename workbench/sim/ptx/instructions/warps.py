@@ -40,8 +40,13 @@ def for_threads(group: BlockGroup, by_warp: Value) -> Value:
     return group.from_warps(np.broadcast_to(by_warp, (len(by_warp), WARP, by_warp.shape[-1])))
 
 
+def _sync_first(instruction: Instruction) -> list[str]:
+    """Its modifiers in the manual's order. CUB writes `vote.ballot.sync`, which ptxas takes too."""
+    return sorted(instruction.modifiers, key=lambda modifier: modifier != "sync")
+
+
 def decode_shuffle(instruction: Instruction, use: InstructionUse) -> Semantics | None:
-    match instruction.modifiers:
+    match _sync_first(instruction):
         case ("sync", "up" | "down" | "bfly" | "idx" as mode, "b32"):
             pass
         case _:
@@ -79,7 +84,7 @@ def decode_shuffle(instruction: Instruction, use: InstructionUse) -> Semantics |
 
 
 def decode_vote(instruction: Instruction, use: InstructionUse) -> Semantics | None:
-    match instruction.modifiers:
+    match _sync_first(instruction):
         case ("sync", "all" | "any" | "uni" as mode, "pred") | ("sync", "ballot" as mode, "b32"):
             pass
         case _:
@@ -115,7 +120,7 @@ def decode_match(instruction: Instruction, use: InstructionUse) -> Semantics | N
 
 
 def decode_reduction(instruction: Instruction, use: InstructionUse) -> Semantics | None:
-    match instruction.modifiers:
+    match _sync_first(instruction):
         case ("sync", name, "s32" | "u32" | "b32" as element) if name in _REDUCTIONS:
             dtype, combine = np.dtype(np.int32) if element == "s32" else UNSIGNED[4], _REDUCTIONS[name]
         case _:

@@ -17,6 +17,7 @@ from workbench.sim.ptx.operations.opcodes import (
 )
 from workbench.sim.ptx.operations.operation import Operation
 from workbench.sim.ptx.operations.packing import pack, unpack, unsigned
+from workbench.sim.ptx.values import UNSIGNED, regrouped, stacked
 
 LOGIC: dict[str, Compute] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
@@ -32,6 +33,18 @@ def _move(opcode: Opcode) -> Operation | None:
     if opcode.results == 1:
         return Operation(lambda *parts: pack(parts), (part,) * count)
     return Operation(lambda whole: unpack(whole, part), (dtype,))
+
+
+@defines("mov", "b128", results=(1, 2, 4))
+def _move_wide(opcode: Opcode) -> Operation | None:
+    """NumPy has no integers this wide, so they are packed and unpacked as bytes."""
+    if (count := opcode.results * opcode.sources) not in (1, 2, 4) or min(opcode.results, opcode.sources) > 1:
+        return None
+    whole = UNSIGNED[16]
+    part = UNSIGNED[whole.itemsize // count]
+    if opcode.results == 1:
+        return Operation(lambda *parts: regrouped(stacked(parts), whole.itemsize)[0], (part,) * count)
+    return Operation(lambda value: tuple(regrouped(value[None], part.itemsize)), (whole,))
 
 
 @defines("and or xor", f"pred|{BITS}")

@@ -1,0 +1,137 @@
+"""CUB, cooperative groups and libcu++, which are known to be right, and patterns that Triton's PTX has."""
+
+import numpy as np
+import pytest
+
+from tests.support.ptx_runs import fault_of, launch
+from workbench.errors import KernelError
+from workbench.targets import H100
+
+RNG = np.random.default_rng(0)
+
+
+def test_cub_reduces_scans_and_sorts_in_a_block_that_ends_in_part_of_a_warp():
+    source = """
+    #include <cub/block/block_radix_sort.cuh>
+    #include <cub/block/block_reduce.cuh>
+    #include <cub/block/block_scan.cuh>
+    using Reduce = cub::BlockReduce<float, 72, cub::BLOCK_REDUCE_RAKING>;
+    using Scan = cub::BlockScan<float, 72, cub::BLOCK_SCAN_WARP_SCANS>;
+    using Sort = cub::BlockRadixSort<float, 72, 2>;
+    __global__ void k(const float2* in, float* sums, float2* scanned, float2* sorted, bool waits) {
+        __shared__ union { Reduce::TempStorage reduce; Scan::TempStorage scan; Sort::TempStorage sort; } s;
+        int i = blockIdx.x * 72 + threadIdx.x;
+        float own[2] = {in[i].x, in[i].y}, prefix[2], sum = Reduce(s.reduce).Sum(own);
+        if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+        __syncthreads();
+        Scan(s.scan).InclusiveSum(own, prefix);
+        if (waits) __syncthreads();
+        Sort(s.sort).SortDescending(own);  // here
+        scanned[i] = {prefix[0], prefix[1]};
+        sorted[i] = {own[0], own[1]};
+    }"""
+    x = RNG.integers(-99, 99, (3, 144)).astype(np.float32)
+    sums, scanned, ordered = np.zeros(3, np.float32), np.zeros_like(x), np.zeros_like(x)
+    assert not launch(source, 3, 72, x, sums, scanned, ordered, True)
+    np.testing.assert_array_equal(sums, x.sum(1))
+    np.testing.assert_array_equal(scanned, x.cumsum(1))
+    np.testing.assert_array_equal(ordered, np.sort(x)[:, ::-1])
+    assert fault_of(source, 3, 72, x, sums, scanned, ordered, False).kind == "race"
+
+
+def test_a_tile_of_two_warps_reduces_and_synchronizes():
+    source = """
+    #include <cooperative_groups.h>
+    #include <cooperative_groups/reduce.h>
+    namespace cg = cooperative_groups;
+    __global__ void k(int* out, bool waits) {
+        __shared__ int cells[128];
+        auto tile = cg::tiled_partition<64>(cg::this_thread_block());
+        int t = threadIdx.x, sum = cg::reduce(tile, t, cg::plus<int>());
+        cells[t] = sum + tile.shfl(t, 63);
+        if (waits) tile.sync();
+        out[t] = cells[t ^ 32];  // here
+    }"""
+    out = np.zeros(128, np.int32)
+    assert not launch(source, 1, 128, out, True)
+    assert out.tolist() == [sum(range(64)) + 63] * 64 + [sum(range(64, 128)) + 127] * 64
+    assert fault_of(source, 1, 128, out, False).kind == "race"
+
+
+BLOCK_LOCK = """__global__ void k(int* lock, int* totals, bool unlocks) {
+    __shared__ int is_taken;
+    do {
+        __syncthreads();
+        if (threadIdx.x == 0) { is_taken = atomicCAS(lock, 0, 1); __threadfence(); }
+        __syncthreads();
+    } while (is_taken);  // here
+    totals[threadIdx.x] += blockIdx.x;
+    __syncthreads();
+    if (threadIdx.x == 0 && unlocks) { __threadfence(); atomicExch(lock, 0); }
+}"""
+
+
+def test_a_block_can_wait_for_a_lock_that_one_of_its_threads_tries():
+    lock, totals = np.zeros(1, np.int32), np.zeros(128, np.int32)
+    launch(BLOCK_LOCK, 24, 128, lock, totals, True)
+    assert totals.tolist() == [sum(range(24))] * 128
+    assert "a change that no thread makes" in str(fault_of(BLOCK_LOCK, 24, 128, lock, totals, False))
+
+
+@pytest.mark.parametrize("kind", ["float", "double"])
+def test_all_lanes_may_store_their_warps_sum_of_products(kind):
+    source = f"""__global__ void k({kind}* a, {kind}* b, {kind}* out, int threads) {{
+        int t = threadIdx.x;
+        {kind} sum = a[t] * b[t];
+        for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+        out[t / threads] = sum;  // here
+    }}"""
+    dtype = np.dtype(kind[0])
+    (a, b), out = RNG.standard_normal((2, 32, 32), dtype), np.zeros(32, dtype)
+    (note,) = launch(source, 1, 1024, a, b, out, 32)
+    assert "the same value" in note
+    np.testing.assert_allclose(out, (a * b).sum(1), atol=50 * np.finfo(dtype).eps)
+    assert fault_of(source, 1, 1024, a, b, out, 64).kind == "race"
+
+
+def test_a_local_address_in_32_bits_and_modifiers_in_another_order():
+    source = """__global__ void k(int* out) {
+        asm("{ .local .b32 cells[2]; .reg .b32 at; .reg .b64 wide; .reg .pred odd;"
+            "mov.b32 at, cells; st.local.b32 [at + 4], %1;"
+            "cvt.u64.u32 wide, at; cvta.local.u64 wide, wide; ld.b32 at, [wide + 4];"
+            "setp.ne.b32 odd, at, 0; vote.ballot.sync.b32 %0, odd, -1; }"
+            : "=r"(out[threadIdx.x]) : "r"(threadIdx.x < 3 ? 7 : 0));
+    }"""
+    launch(source, 1, 32, out := np.zeros(32, np.int32))
+    assert out.tolist() == [0b111] * 32
+
+
+@pytest.mark.parametrize("threads", [8, 64])
+def test_atomics_of_16_bytes(threads):
+    source = """struct alignas(16) Pair { long long low, high; };
+    __global__ void k(Pair* cells, Pair* found) {
+        long long t = threadIdx.x;
+        found[t] = atomicExch(cells, Pair{t, -t});
+        Pair old = {5, 0}, guess;
+        do {  // the low halves always agree, so only a comparison of all 16 bytes gives the sum
+            guess = old;
+            old = atomicCAS(cells + 1, guess, Pair{5, guess.high + t});
+        } while (old.high != guess.high);
+    }"""
+    cells, found = np.array([[-1, 1], [5, 0]]), np.zeros((threads, 2), np.int64)
+    launch(source, 1, threads, cells, found, target=H100)
+    assert [*found.tolist(), cells[0].tolist()] == [[t, -t] for t in range(-1, threads)]
+    assert cells[1].tolist() == [5, sum(range(threads))]
+
+
+@pytest.mark.parametrize(
+    "text, lacking",
+    [
+        ("mov.u32 %0, %%total_smem_size;", "%total_smem_size"),
+        ("vadd4.u32.u32.u32 %0, %1.b0123, %1, %1;", ".b0123"),
+    ],
+)
+def test_a_register_that_is_not_simulated_is_no_unset_variable(text, lacking):
+    source = f'__global__ void k(int* out) {{ asm("{text}" : "=r"(out[0]) : "r"(threadIdx.x)); }}'
+    with pytest.raises(KernelError, match=f"lacks the register .*{lacking}"):
+        launch(source, 1, 1, np.zeros(1, np.int32))
