@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from tests.support.ptx_runs import fault_of, launch
+from workbench.cuda.handwritten import compile_kernel, read_source
 from workbench.errors import KernelError
+from workbench.sim.ptx import PtxProgram
 from workbench.targets import H100
 
 RNG = np.random.default_rng(0)
@@ -92,6 +94,49 @@ def test_all_lanes_may_store_their_warps_sum_of_products(kind):
     assert "the same value" in note
     np.testing.assert_allclose(out, (a * b).sum(1), atol=50 * np.finfo(dtype).eps)
     assert fault_of(source, 1, 1024, a, b, out, 64).kind == "race"
+
+
+@pytest.mark.parametrize(
+    "value, races",
+    [
+        ("__shfl_xor_sync(~0u, a[t ^ 1], 2)", False),
+        ("__shfl_xor_sync(~0u, a[t ^ 32], 2)", True),
+        ("__shfl_xor_sync(~0u, a[t], 2) + a[t ^ 1]", True),
+    ],
+)
+def test_a_read_that_feeds_a_shuffle_is_over_for_its_warp(value, races):
+    source = f"__global__ void k(int* a) {{ int t = threadIdx.x; a[t] = {value}; }}  // here"
+    a = np.arange(64, dtype=np.int32)
+    if races:
+        assert fault_of(source, 1, 64, a).kind == "race"
+    else:
+        launch(source, 1, 64, a)
+        assert a.tolist() == [t ^ 3 for t in range(64)]
+
+
+def test_threads_may_load_what_only_others_update_if_they_drop_the_value():
+    source = """__global__ void k(int* a, int* copy) {
+        int t = threadIdx.x, *cell = a + FIRST + t % 16;
+        int value = *cell;
+        KEEP;
+        asm("{ .reg .pred p; setp.lt.s32 p, %2, 16; @p st.b32 [%0], %1; }"  // here
+            :: "l"(cell), "r"(2 * value), "r"(t));
+    }"""
+    a, copy = np.arange(32, dtype=np.int32), np.zeros(64, np.int32)
+    launch("#define FIRST 16 * blockIdx.x\n#define KEEP\n" + source, 2, 64, a, copy)
+    assert a.tolist() == list(range(0, 64, 2))
+    assert fault_of("#define FIRST 0\n#define KEEP copy[t] = value\n" + source, 1, 64, a, copy).kind == "race"
+    assert fault_of("#define FIRST 0\n#define KEEP\n" + source, 2, 64, a, copy).kind == "race"
+
+
+def test_atomics_whose_results_nothing_uses_keep_no_record_of_their_releases():
+    source = """__global__ void k(int* counts) {
+        asm("red.release.gpu.add.s32 [%0], 1;" :: "l"(counts + threadIdx.x));
+    }"""
+    launch(source, 3, 32, counts := np.zeros(32, np.int32))
+    assert counts.tolist() == [3] * 32
+    cuda = compile_kernel(read_source(source), "sm_80")
+    assert not PtxProgram(cuda.module, cuda.entry, cuda).has_epochs
 
 
 def test_a_local_address_in_32_bits_and_modifiers_in_another_order():

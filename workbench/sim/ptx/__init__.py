@@ -2,6 +2,7 @@
 
 program.py        a kernel, decoded once; source_lines.py finds the user's line for each instruction
 uses.py           how a function uses each instruction, where that changes its meaning
+harmless_reads.py the reads that a store may overwrite with no barrier between
 launch.py         a program with its grid and its arguments; running.py runs that, a group of blocks at a time
 scheduler.py      picks which threads run next. Threads at one place in the code are a path (paths.py).
 waiting.py        releases the threads that wait at barriers and warp instructions

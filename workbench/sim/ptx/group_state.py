@@ -133,7 +133,7 @@ class GroupState:
                 self.memory.check_strong(step.site, region.buffer, cells, part, strong or _RELAXED_WRITE)
                 self.memory.put(step.site, region.buffer, cells, tracked, part)
             else:
-                self.memory.write(step.site, region.buffer, cells, tracked, part)
+                self.memory.write(step.site, region.buffer, cells, tracked, part, step.harmless_reads)
 
     def fetch(self, step: PtxStep, region: MemoryRegion, cells: Value, shape: AccessShape) -> Tracked:
         """The elements in these cells, with no check."""

@@ -17,11 +17,10 @@ from workbench.ptx import Instruction
 from workbench.ptx.control_flow import PtxLoop
 from workbench.ptx.data_flow import RegisterFlow
 from workbench.sim.lanes import Mask, Value, of_active
-from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS
 from workbench.sim.ptx.instructions.special_registers import reads_clock
 from workbench.sim.ptx.paths import ThreadPath
 from workbench.sim.ptx.steps import PtxStep, Waits
-from workbench.sim.ptx.uses import ending_slice, relayed_reads
+from workbench.sim.ptx.uses import ending_slice, is_strong_read, relayed_reads
 from workbench.sim.ptx.values import UNSIGNED
 
 MOST_ITERATIONS = 2**24  # that a loop may still need, at the rate at which its tests near their bounds
@@ -59,7 +58,7 @@ def summary_of(loop: PtxLoop, flow: RegisterFlow, steps: Mapping[Instruction, Pt
     ]
     for test in tests:
         steps[test].decides_loop = True
-    polls = any(map(_is_strong_read, ending | relayed_reads(loop, flow)))
+    polls = any(map(is_strong_read, ending | relayed_reads(loop, flow)))
     counted = (
         test
         for test in tests
@@ -82,11 +81,6 @@ def summary_of(loop: PtxLoop, flow: RegisterFlow, steps: Mapping[Instruction, Pt
         has_barrier=calls or any(steps[one].waits is Waits.BARRIER for one in instructions),
         has_exit=bool(exits) or calls,
     )
-
-
-def _is_strong_read(instruction: Instruction) -> bool:
-    is_marked = not MEMORY_ORDERS.union(["volatile", "cg", "cv"]).isdisjoint(instruction.modifiers)
-    return instruction.name in ("atom", "mbarrier") or (instruction.name == "ld" and is_marked)
 
 
 class LoopVerdict(Enum):

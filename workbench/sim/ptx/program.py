@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from workbench.ptx.syntax import SINK, Identifier, Immediate, MemoryOperand, Reg
 from workbench.sim.lanes import Mask, Tracked
 from workbench.sim.ptx.address_space import MemoryPlan
 from workbench.sim.ptx.group_state import GroupState
+from workbench.sim.ptx.harmless_reads import harmless_reads
 from workbench.sim.ptx.instructions import semantics_of, waits_of
 from workbench.sim.ptx.instructions.memory import access_shape
 from workbench.sim.ptx.instructions.special_registers import UNSUPPORTED
@@ -107,7 +108,7 @@ class PtxProgram:
         flow, entry = RegisterFlow(blocks), len(self.blocks)
         self.functions[function.name] = decoded = DecodedFunction(function, entry, blocks, flow)
         loops = list(dict.fromkeys(loop for block in blocks for loop in block.loops))
-        uses = InstructionUses(flow, loops)
+        uses = InstructionUses(function, flow, loops)
         for block in blocks:
             dying, live = flow.last_uses(block)
             self.most_live = max(self.most_live, live)
@@ -122,6 +123,10 @@ class PtxProgram:
         for loop in loops:
             self.blocks[entry + loop.header.number].latch = entry + loop.latch.number
             self.blocks[entry + loop.latch.number].closes = summary_of(loop, flow, decoded.steps)
+        for store in (step for step in decoded.steps.values() if step.instruction.name == "st"):
+            store.harmless_reads = cache(
+                partial(harmless_reads, store.instruction, flow, loops, decoded.steps)
+            )
         self._plan_memory(function, flow)
         return decoded
 

@@ -56,7 +56,8 @@ class SourceLines:
         """The site of the innermost line that the user wrote. `otherwise` serves if there is none."""
         if self.cuda is None:
             site = self._site_at(("", instruction.line))
-            self.remarks[site] = "".join(f" // {PurePath(f).name}:{n}" for f, n in instruction.origin[:1])
+            places = [f"{PurePath(file).name}:{line}" for file, line in instruction.origin]
+            self.remarks[site] = " // " + ", inlined at ".join(places) if places else ""
             return site
         own = [place for place in instruction.origin if place[0] in self.lines]
         if place := next((place for place in own if place[0] == self.main), own[0] if own else None):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from workbench.ptx import Instruction
 from workbench.sim.lanes import Tracked, Value
 from workbench.sim.ptx.values import Dtype
+from workbench.sim.sanitizer.races import HarmlessReads
 
 
 class Waits(Enum):
@@ -41,6 +42,7 @@ class InstructionUse(NamedTuple):
     polls: bool = False  # whether a loop repeats it until they change
     feeds_cas: bool = False  # whether a compare-and-swap takes them as the value that it expects
     starts_butterfly: bool = False  # whether it is an `fma` that adds its own product from another lane
+    has_observers: bool = True  # whether the kernel may use the value of any atomic or volatile read
 
 
 @dataclass(eq=False, slots=True)
@@ -58,3 +60,4 @@ class PtxStep:
     waits: Waits | None = None
     decides_loop: bool = False  # whether it is a comparison on which a loop's end depends
     allows_exits: Callable[[], bool] = bool  # for one that waits: whether threads may end without it
+    harmless_reads: Callable[[], HarmlessReads] | None = None  # for a store

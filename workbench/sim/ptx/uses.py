@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable
 
-from workbench.ptx import Instruction
+from workbench.ptx import Instruction, PtxFunction
 from workbench.ptx.control_flow import PtxLoop
 from workbench.ptx.data_flow import RegisterFlow, names_in, results_and_sources
 from workbench.ptx.syntax import flattened
-from workbench.sim.ptx.instructions.memory import scopes_of
+from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS, scopes_of
 from workbench.sim.ptx.steps import InstructionUse
 
-_MOST_MOVES = 6  # between a product and the addition after its shuffle: a half is converted and packed twice
+_MOST_MOVES = 6  # around a shuffle, which takes 32 bits, to pack and unpack a value of another width
 
 
 class InstructionUses:
     """Finds each instruction's `InstructionUse` within a function."""
 
-    def __init__(self, flow: RegisterFlow, loops: list[PtxLoop]) -> None:
+    def __init__(self, function: PtxFunction, flow: RegisterFlow, loops: list[PtxLoop]) -> None:
         self.flow, self.read = (
             flow,
             {name for one in flow.reads for name in names_in(results_and_sources(one)[1])},
@@ -30,13 +30,30 @@ class InstructionUses:
         origins = [flow.slice(names_in(swap.operands[1:2])) for swap in swaps]
         # A load that only computes the address, or the value to swap in, is no guess at the cell's value.
         self.guesses = {one for one in expected if one.name == "ld" and not any(one in o for o in origins)}
+        self.has_observers = not function.is_kernel or any(
+            one.name == "call" or (is_strong_read(one) and self._has_users(one)) for one in flow.reads
+        )
+
+    def _has_users(self, instruction: Instruction) -> bool:
+        return not self.read.isdisjoint(self.flow.writes[instruction])
 
     def of(self, instruction: Instruction) -> InstructionUse:
-        has_users = not self.read.isdisjoint(self.flow.writes[instruction])
         steers, polls, feeds_cas = (
             instruction in found for found in (self.steering, self.polling, self.guesses)
         )
-        return InstructionUse(has_users, steers, polls, feeds_cas, _starts_butterfly(instruction, self.flow))
+        return InstructionUse(
+            self._has_users(instruction),
+            steers,
+            polls,
+            feeds_cas,
+            _starts_butterfly(instruction, self.flow),
+            self.has_observers,
+        )
+
+
+def is_strong_read(instruction: Instruction) -> bool:
+    is_marked = not MEMORY_ORDERS.union(["volatile", "cg", "cv"]).isdisjoint(instruction.modifiers)
+    return instruction.name in ("atom", "mbarrier") or (instruction.name == "ld" and is_marked)
 
 
 def ending_slice(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
@@ -73,7 +90,7 @@ def _starts_butterfly(instruction: Instruction, flow: RegisterFlow) -> bool:
         (source,) = definitions
         if source.name == "mul":
             return is_shuffled and set(source.operands[1:]) == factors
-        if source.name not in ("mov", "cvt") and "bfly" not in source.modifiers:
+        if source.name not in ("mov", "cvt", "or") and "bfly" not in source.modifiers:
             break
         names, is_shuffled = iter(flow.reads[source]), is_shuffled or source.name == "shfl"
     return False

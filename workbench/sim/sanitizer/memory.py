@@ -1,6 +1,7 @@
 """Memory that checks every access for bounds, alignment, races and uninitialized values."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from workbench.sim.sanitizer.races import (
     POLLS,
     UPDATES,
     AccessHistory,
+    HarmlessReads,
     Race,
     SharedAccessHistory,
     StoredValues,
@@ -149,13 +151,24 @@ class CheckedMemory:
             guilty = both(mask, unwritten)
             self.forbid("uninitialized", site, buffer, offset, guilty, "reads", "nothing wrote")
 
-    def write(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
-        """Check a plain write, and make it."""
+    def write(
+        self,
+        site: int,
+        buffer: Allocation,
+        offset: Value,
+        tracked: Tracked,
+        mask: Mask,
+        harmless: Callable[[], HarmlessReads] | None = None,
+    ) -> None:
+        """Check a plain write, and make it. `harmless` is called only if it would race with a read."""
         self.check_bounds(site, buffer, offset, mask, "writes")
         history, values = self.histories.get(buffer), None
         if history and self.allows_repeats:
             load = partial(self.storage[buffer].load, offset)
-            values = StoredValues(tracked.value, load(), load)
+            excuse = (
+                partial(self._is_harmless, harmless, mask) if harmless and buffer.scope == "global" else None
+            )
+            values = StoredValues(tracked.value, load(), load, excuse)
         self.storage[buffer].store(offset, tracked.value, mask)
         if history:
             race = history.write(offset, self._stamp(site, buffer), mask, self.ordering, values)
@@ -163,6 +176,18 @@ class CheckedMemory:
             if values and values.repeat and (site, buffer.name) not in self.notes:
                 self.notes[site, buffer.name] = self._repeat_note(site, buffer, values.repeat)
         self._store_poison(site, buffer, offset, tracked.poison, mask)
+
+    def _is_harmless(
+        self, harmless: Callable[[], HarmlessReads], mask: Mask, read: Value, write: Value
+    ) -> Value:
+        """Whether it is safe that each write, by the threads in `mask`, is not ordered after that read."""
+        stamps, group, (shuffled, only_stored) = self.stamps, self.group, harmless()
+        readers, sites = stamps.thread(read), stamps.site(read)
+        in_warp = readers // WARP == stamps.thread(write) // WARP
+        writing = np.broadcast_to(mask, group.shape).reshape(-1, len(group.blocks))
+        skips = ~writing[readers, np.searchsorted(group.blocks, stamps.block(write))]
+        is_safe = in_warp & np.isin(sites, shuffled) | skips & np.isin(sites, only_stored)
+        return is_safe & stamps.in_one_block(read, write)
 
     def check_strong(
         self, site: int, buffer: Allocation, offset: Value, mask: Mask, access: StrongAccess

@@ -29,12 +29,25 @@ class Race(NamedTuple):
     later: int
 
 
+class HarmlessReads(NamedTuple):
+    """The sites of reads that do not race with a certain write by another thread of their block."""
+
+    shuffled: list[int]  # a shuffle before the write takes their values, so its warp's reads are over
+    only_stored: list[int]  # nothing else uses their values, so a thread that skips the write drops them
+
+
+# Given the stamps of earlier and later accesses that would race, it says which pairs do no harm.
+Excuse = Callable[[Value, Value], Value]
+
+
 class StoredValues:
     """The values of a plain write, for a history that lets threads store the same value to one cell."""
 
-    def __init__(self, value: Value, before: Value, after: Callable[[], Value]) -> None:
+    def __init__(
+        self, value: Value, before: Value, after: Callable[[], Value], excuse: Excuse | None
+    ) -> None:
         """`before` and `after` are what each lane's cell holds on either side of the write."""
-        self.value, self.before, self.after = value, before, after
+        self.value, self.before, self.after, self.excuse = value, before, after, excuse
         self.repeat: Race | None = None  # set by the history: a race that equal values made harmless
 
     @cached_property
@@ -86,7 +99,9 @@ class AccessHistory:
             condition = condition.all(-1, keepdims=True) if shape[-1] == 1 else condition
             return of_active(mask, np.broadcast_to(condition, shape))[0]
 
-        if race := self._race_with((READS, POLLS), cells, stamps, ordering):
+        if race := self._race_with(
+            (READS, POLLS), cells, stamps, ordering, excuse=values.excuse if values else None
+        ):
             return race
         if race := self._race_with((WRITES, UPDATES), cells, stamps, ordering):
             if values is None:
@@ -121,7 +136,9 @@ class AccessHistory:
         self._record(UPDATES if access.writes else POLLS, cells, stamp)
         self.has_writes |= access.writes
         if access.within_block and not self.is_shared:  # it is not atomic for other blocks
-            race = race or self._race_with((UPDATES,), cells, stamp, ordering, only_other_blocks=True)
+            race = race or self._race_with(
+                (UPDATES,), cells, stamp, ordering, excuse=self.stamps.in_one_block
+            )
         if access.reads and access.writes:  # the last in line has seen all the others, so it stands for them
             highest, mirrored = self.others[UPDATES]
             highest[cells] = 0
@@ -146,7 +163,7 @@ class AccessHistory:
         later: Value,
         ordering: Ordering,
         is_coherent: bool = True,
-        only_other_blocks: bool = False,
+        excuse: Excuse | None = None,
     ) -> Race | None:
         """The first lane whose access races with one of these kinds on record, if any does."""
         for kind in kinds:
@@ -156,8 +173,8 @@ class AccessHistory:
                     continue
                 earlier: Value = found ^ mirror if mirror else found
                 racing = (found != 0) & self.stamps.unordered(earlier, later)
-                if only_other_blocks:
-                    racing &= self.stamps.block(earlier ^ later) != 0
+                if excuse and racing.any():
+                    racing[racing] = ~excuse(earlier[racing], later[racing])
                 if racing.any():
                     columns = cells[racing] % self.columns if self.is_shared else None
                     racing[racing] = ~ordering.orders(earlier[racing], later[racing], columns, is_coherent)

@@ -44,6 +44,9 @@ class Stamps:
         phase, epoch = stamp >> self.phase_shift, stamp >> self.epoch_shift
         return (phase % 2**self.phase_bits) << self.epoch_bits | epoch % 2**self.epoch_bits
 
+    def in_one_block(self, first: Value, second: Value) -> Value:
+        return self.block(first ^ second) == 0
+
     def unordered(self, earlier: Value, later: Value) -> Value:
         """Whether they are from different blocks, or from different threads with no barrier between."""
         change = earlier ^ later

@@ -1,6 +1,7 @@
 """`atom` and `red`. The threads that update one cell take turns, in the order of their blocks and numbers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -50,6 +51,8 @@ def decode_atomic(instruction: Instruction, use: InstructionUse) -> Semantics | 
     kind = _FLOATS.get(element.removesuffix("x2"), whole)
     dtype, sources = np.dtype(kind), (1 + (name == "cas")) * shape.elements
     access = strong_access(instruction, reads=instruction.name == "atom" and use.has_users, writes=True)
+    if not use.has_observers:  # Triton's atomics all release, and keeping a record of each is slow
+        access = replace(access, releases=False)
     # Each element of a vector, and each half of a pair, is an atomic of its own.
     parts = shape._replace(size=dtype.itemsize, elements=shape.size * shape.elements // dtype.itemsize)
 
