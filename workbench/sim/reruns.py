@@ -89,7 +89,15 @@ class RerunMemory(CheckedMemory):
         super().allocate(buffer, axes)
         self.histories.pop(buffer, None)
 
-    def write(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
+    def write(
+        self,
+        site: int,
+        buffer: Allocation,
+        offset: Value,
+        tracked: Tracked,
+        mask: Mask,
+        harmless: object = None,
+    ) -> None:
         super().write(site, buffer, offset, tracked, mask)
         if buffer.scope == "global" and buffer.name in self.marked:
             Storage(self.marked[buffer.name]).store(offset, np.True_, mask)
