@@ -131,7 +131,7 @@ def test_threads_may_load_what_only_others_update_if_they_drop_the_value():
 
 def test_atomics_whose_results_nothing_uses_keep_no_record_of_their_releases():
     source = """__global__ void k(int* counts) {
-        asm("red.release.gpu.add.s32 [%0], 1;" :: "l"(counts + threadIdx.x));
+        asm("red.release.gpu.s32.add [%0], 1;" :: "l"(counts + threadIdx.x));
     }"""
     launch(source, 3, 32, counts := np.zeros(32, np.int32))
     assert counts.tolist() == [3] * 32
@@ -142,7 +142,7 @@ def test_atomics_whose_results_nothing_uses_keep_no_record_of_their_releases():
 def test_a_local_address_in_32_bits_and_modifiers_in_another_order():
     source = """__global__ void k(int* out) {
         asm("{ .local .b32 cells[2]; .reg .b32 at; .reg .b64 wide; .reg .pred odd;"
-            "mov.b32 at, cells; st.local.b32 [at + 4], %1;"
+            "mov.b32 at, cells; st.b32.local [at + 4], %1;"
             "cvt.u64.u32 wide, at; cvta.local.u64 wide, wide; ld.b32 at, [wide + 4];"
             "setp.ne.b32 odd, at, 0; vote.ballot.sync.b32 %0, odd, -1; }"
             : "=r"(out[threadIdx.x]) : "r"(threadIdx.x < 3 ? 7 : 0));

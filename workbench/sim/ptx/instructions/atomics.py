@@ -11,7 +11,7 @@ import numpy as np
 from workbench.ptx import Instruction
 from workbench.sim.lanes import Mask, Tracked, Value, of_active, settled
 from workbench.sim.ptx.group_state import AccessShape, CellAccess, GroupState, merged, separated
-from workbench.sim.ptx.instructions.memory import access_shape, strong_access, with_cache_policy
+from workbench.sim.ptx.instructions.memory import access_shape, element_type, strong_access, with_cache_policy
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.values import UNSIGNED, regrouped, stacked
 from workbench.sim.sanitizer.ordering import StrongAccess
@@ -46,7 +46,7 @@ def decode_atomic(instruction: Instruction, use: InstructionUse) -> Semantics | 
     name = next((modifier for modifier in instruction.modifiers if modifier in _COMBINES), None)
     if not name or not (shape := access_shape(instruction, (name, "noftz"))):
         return None
-    element = instruction.modifiers[-1]
+    element = element_type(instruction)
     whole = np.dtype(f"i{shape.size}") if element[0] == "s" else UNSIGNED[shape.size]
     kind = _FLOATS.get(element.removesuffix("x2"), whole)
     dtype, sources = np.dtype(kind), (1 + (name == "cas")) * shape.elements

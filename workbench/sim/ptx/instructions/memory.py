@@ -29,13 +29,18 @@ _ELEMENT_TYPE = re.compile(r"[bus](8|16|32|64)|b128|f(32|64)|b?f16(x2)?")
 
 def access_shape(instruction: Instruction, others: Iterable[str] = ()) -> AccessShape | None:
     """The shape of a load, store or atomic. None if it has a modifier unknown here and not among `others`."""
-    *modifiers, element = instruction.modifiers or ("",)
+    modifiers, element = instruction.modifiers, element_type(instruction)
     address = next((operand for operand in instruction.operands if isinstance(operand, MemoryOperand)), None)
-    unknown = set(modifiers) - {*SCOPES, *MEMORY_ORDERS, "v2", "v4", "v8", *others}
-    if not address or not _ELEMENT_TYPE.fullmatch(element) or not all(map(_CACHE_HINTS.fullmatch, unknown)):
+    unknown = set(modifiers) - {*SCOPES, *MEMORY_ORDERS, "v2", "v4", "v8", element, *others}
+    if not address or not element or not all(map(_CACHE_HINTS.fullmatch, unknown)):
         return None
     count = next((int(modifier[1]) for modifier in modifiers if modifier in ("v2", "v4", "v8")), 1)
     return AccessShape(address.offset, size_of(element), count, scopes_of(instruction))
+
+
+def element_type(instruction: Instruction) -> str:
+    """The type that an access names, or "". It need not come last, as `atom.global.v4.f32.add` shows."""
+    return next(filter(_ELEMENT_TYPE.fullmatch, instruction.modifiers), "")
 
 
 def scopes_of(instruction: Instruction) -> tuple[str, ...]:
@@ -66,7 +71,7 @@ def decode_load(instruction: Instruction, use: InstructionUse) -> Semantics | No
     )
     is_strong = is_flag or use.feeds_cas or not modifiers.isdisjoint(MEMORY_ORDERS)
     strong = strong_access(instruction, reads=True, writes=False) if is_strong else None
-    dtype = np.dtype(f"i{shape.size}") if instruction.modifiers[-1][0] == "s" else None
+    dtype = np.dtype(f"i{shape.size}") if element_type(instruction)[0] == "s" else None
 
     def load(state: GroupState, step: PtxStep, mask: Mask, base: Tracked, *policy: Tracked) -> list[Tracked]:
         value, poison = state.load(step, base, shape, mask, strong, is_volatile)
@@ -80,7 +85,7 @@ def decode_store(instruction: Instruction, use: InstructionUse) -> Semantics | N
         return None
     is_strong = not MEMORY_ORDERS.union(["volatile"]).isdisjoint(instruction.modifiers)
     strong = strong_access(instruction, reads=False, writes=True) if is_strong else None
-    element = instruction.modifiers[-1]
+    element = element_type(instruction)
     dtype = np.dtype(f"f{shape.size}") if element in ("f32", "f64") else UNSIGNED[shape.size]
 
     def store(state: GroupState, step: PtxStep, mask: Mask, base: Tracked, *values: Tracked) -> list[Tracked]:
