@@ -20,7 +20,7 @@ _HOMES = {  # the public names, by the module that defines them
     "passes": "PIPELINE",
     "sim": "simulate",
     "runtime": "Kernel",
-    "api": "program Program Schedule from_ir",
+    "api": "program Program Schedule from_ir from_cuda from_ptx",
     "search": "tune replay sweep load_tuned",
     "ui.widget.explorer": "explore",
 }

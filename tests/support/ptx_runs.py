@@ -1,31 +1,21 @@
 """Runs CUDA on the PTX simulator."""
 
-import numpy as np
 import pytest
 
-from workbench.cuda.handwritten import compile_kernel, read_source
-from workbench.sim import Fault, ptx
+import workbench as wb
+from workbench.sim import Fault
 from workbench.targets import A100
 
 
-def launch(source, grid, block, *args, shared=0, target=A100):
-    """Run with every check on, and write the arrays in place. It returns the notes."""
+def build(source, grid=1, block=1, target=A100, **options):
     pytest.importorskip("cuda.bindings.nvrtc")
-    cuda = compile_kernel(read_source(source), target.arch)
-    arguments = [
-        ptx.ParameterValue(name, pointers={0: ptx.GlobalArray(name, arg.dtype, arg.shape, arg)})
-        if isinstance(arg, np.ndarray)
-        else ptx.ParameterValue(name, np.array(arg, ctype.dtype).tobytes())
-        for (name, ctype), arg in zip(cuda.parameters, args, strict=True)
-    ]
-    grid, block = ((*np.atleast_1d(extents).tolist(), 1, 1)[:3] for extents in (grid, block))
-    shape = ptx.PtxLaunch(grid, block, arguments, target, shared)
-    run = ptx.run(
-        ptx.PtxProgram(cuda.module, cuda.entry, cuda), shape, output=lambda text: print(text, end="")
-    )
-    for array in shape.arrays:
-        array.data[...] = run.contents(array)
-    return run.notes
+    return wb.from_cuda(source).build(grid, block, target=target, **options)
+
+
+def launch(source, grid, block, *args, shared=0, target=A100):
+    """Run with every check on, and write the arrays in place. It returns the simulator's notes."""
+    kernel = build(source, grid, block, target, shared=shared)
+    return tuple(note for note in kernel.simulate(*args).notes if note not in kernel.entry.notes)
 
 
 def fault_of(source, *args, **options):

@@ -63,6 +63,8 @@ def placeholders(signature: Signature, real: float = True) -> list[Any]:
     A float gets `real` in place of 1. Where a precondition rules out 1, as for `bits` in 2 ** (bits - 2),
     another small integer stands in.
     """
+    if signature.follows_c:
+        return []  # a pointer has no shape, and a count is no mere factor
     defaults = dict(signature.defaults)
 
     def with_integers(number: int) -> list[Any]:

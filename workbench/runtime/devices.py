@@ -4,6 +4,8 @@ import ctypes
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -100,9 +102,15 @@ def fitting_extra(gpu: Gpu | None) -> str:
 
 
 def compile_for(text: str, target: Target) -> cuda.Compiled:
-    """Compile CUDA text. If NVRTC is missing, the error names the one that this machine's driver can use."""
-    try:
+    with needing_nvrtc():
         return cuda.compile_source(text, target.arch)
+
+
+@contextmanager
+def needing_nvrtc() -> Iterator[None]:
+    """If NVRTC is missing, make the error name the one that this machine's driver can use."""
+    try:
+        yield
     except SetupError as error:
         if error.reason != cuda.NO_NVRTC or not (gpu := find_gpu()):
             raise
@@ -112,11 +120,16 @@ def compile_for(text: str, target: Target) -> cuda.Compiled:
 
 def load_module(text: str, device: int) -> Any:
     """Compile CUDA text for a GPU, and load it there. A module runs only on the GPU that loaded it."""
-    cupy, cubin = load_cupy(), compile_for(text, device_target(device)).cubin
+    return load_binary(compile_for(text, device_target(device)).cubin, device)
+
+
+def load_binary(binary: bytes, device: int) -> Any:
+    """Load a cubin on a GPU, or PTX, which the driver then compiles."""
+    cupy = load_cupy()
     module = cupy.cuda.Module()
     try:
         with cupy.cuda.Device(device):
-            module.load(cubin)
+            module.load(binary)
     except cupy.cuda.driver.CUDADriverError as error:
         gpu = find_gpu()
         fix = "restart Python if an earlier kernel crashed; else install the NVRTC that matches the driver"

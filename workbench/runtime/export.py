@@ -20,19 +20,29 @@ from textwrap import indent
 from typing import Any
 
 from workbench.errors import ArgumentError
-from workbench.runtime.launcher.arguments import python_number
 from workbench.runtime.launcher.exported import ExportedKernel
+from workbench.runtime.launcher.scalars import python_number
 from workbench.targets import Target
 
 # The modules of launcher/, each after those that it imports.
-COPIED = ("signature", "arrays", "arguments", "libraries", "launches", "call_cache", "exported")
+COPIED = (
+    "signature",
+    "arrays",
+    "scalars",
+    "pointers",
+    "arguments",
+    "libraries",
+    "launches",
+    "call_cache",
+    "exported",
+)
 
 
 def export(source: str, kernel: ExportedKernel, target: Target, folder: Path) -> tuple[Path, Path]:
-    """Write NAME.cu and NAME_launcher.py. Files of those names are replaced."""
+    """Write NAME.cu (or NAME.ptx) and NAME_launcher.py. Files of those names are replaced."""
     letters = re.sub(r"\W", "", kernel.signature.name, flags=re.ASCII).lstrip("_0123456789")
     name = _identifier(letters[:100] or "kernel")
-    paths = folder / f"{name}.cu", folder / f"{name}_launcher.py"
+    paths = folder / (name + kernel.suffix), folder / f"{name}_launcher.py"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, text in zip(paths, (source, _module_text(kernel, target, name))):
@@ -62,6 +72,7 @@ def _module_text(kernel: ExportedKernel, target: Target, name: str) -> str:
     lines = (f"{field}={pformat(value, width=100)}," for field, value in values.items() if field != "path")
     return Template(_read("module.py.template")).substitute(
         name=name,
+        file=name + kernel.suffix,
         arch=target.arch,
         parameters="".join(
             f"{new}={_literal(defaults[old])}, " if old in defaults else f"{new}, "

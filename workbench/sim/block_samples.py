@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.ir import Buffer, Scope
-from workbench.sim.lanes import Mask, Value, in_batches, of_active
+from workbench.sim.lanes import LaunchShape, Mask, Value, in_batches, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
 from workbench.sim.profiler.address_interpreter import AddressInterpreter
 from workbench.sim.profiler.address_slice import address_slice
@@ -41,7 +41,7 @@ class BlockSample:
         read: dict[str, Value] = {}  # which cells of each buffer the blocks of later launches read
         for launch, owners in zip(self.launches[::-1], writers[::-1]):
             needed = [owners[name][read[name]] for name in owners.keys() & read.keys()]
-            picked = _picked(launch) if owners.keys() & set(outputs) else np.arange(0)
+            picked = picked_blocks(launch, launch.steps) if owners.keys() & set(outputs) else np.arange(0)
             blocks = np.setdiff1d(np.concatenate([picked, *needed]), [_NOBODY])
             self.blocks.insert(0, blocks)
             _mark_reads(launch, blocks, values, set[str]().union(*writers), read)
@@ -51,9 +51,9 @@ class BlockSample:
         return check_blocks(self.launches, self.blocks, values, self.outputs)
 
 
-def _picked(launch: Launch) -> Value:
-    """The first block, the last, and as many random ones as SAMPLE_STEPS allows."""
-    count = int(np.clip(SAMPLE_STEPS // max(launch.threads * launch.steps, 1), *SAMPLE_BLOCKS))
+def picked_blocks(launch: LaunchShape, steps: int) -> Value:
+    """The first block, the last, and as many random ones as SAMPLE_STEPS allows at `steps` a thread."""
+    count = int(np.clip(SAMPLE_STEPS // max(launch.threads * steps, 1), *SAMPLE_BLOCKS))
     others = np.random.default_rng(0).choice(launch.blocks, min(count, launch.blocks), replace=False)
     return np.union1d([0, launch.blocks - 1], others[: count - 2] if count < launch.blocks else others)
 

@@ -138,7 +138,7 @@ def test_ldmatrix_stmatrix_and_movmatrix_move_rows(count, trans):
     }}"""
     x = np.arange(256, dtype=np.uint16).reshape(4, 8, 8)
     held, back, moved = (np.zeros(shape, np.uint16) for shape in ((8, 4, 4, 2), (4, 8, 8), (8, 8)))
-    launch(source, 1, 32, x, held, back, moved, target=H100)
+    launch(source, 1, 32, *(array.view(np.int32) for array in (x, held, back, moved)), target=H100)
     matrices = x.transpose(0, 2, 1) if trans else x
     np.testing.assert_array_equal(held.transpose(2, 0, 1, 3).reshape(4, 8, 8)[:count], matrices[:count])
     np.testing.assert_array_equal(back, x * (np.arange(4) < count)[:, None, None])

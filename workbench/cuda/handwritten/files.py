@@ -41,6 +41,14 @@ class CudaSource:
     def file_name(self) -> str:
         return self.files[0].name
 
+    def with_text(self, text: str | os.PathLike[str]) -> "CudaSource":
+        """The same with another main file. It keeps the headers that were read, and reads any new ones."""
+        main, *headers = self.files
+        edited, *found = read_source(text).files
+        includes = tuple((dict(edited.includes) | dict(main.includes)).items())
+        added = [file for file in found if file.name not in {known.name for known in self.files}]
+        return CudaSource((SourceFile(main.name, edited.text, includes), *headers, *added), self.options)
+
     @property
     def digest(self) -> str:
         """A hash of the contents that is the same in every process."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import lru_cache
 from itertools import combinations
 from textwrap import indent
@@ -19,17 +17,18 @@ from workbench.runtime.launcher.arrays import (
     Array,
     as_array,
     assign,
-    byte_strides,
-    cuda_interface,
     device_of,
     dtype_name,
     first_on_gpu,
+    is_plain,
+    is_same_view,
     is_torch,
     like,
     numpy_dtype,
-    on_device_of,
     overlap,
 )
+from workbench.runtime.launcher.pointers import resolve_pointers, why_not_writable
+from workbench.runtime.launcher.scalars import describe, scalar_converter
 from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature, Sizes, symbols_in
 
 _NUMPY = (np.ndarray, np.generic)
@@ -69,7 +68,7 @@ class Arguments:
     def deliver(self, results: Mapping[str, Array]) -> Any:
         """Fill the destinations, and return `out`, or else the outputs as the caller's kind of array."""
         for name, destination in self.destinations.items():
-            if results[name] is not destination:
+            if results[name] is not destination and destination.nbytes:
                 assign(destination, results[name])
         if self.out is not None or not self.signature.outputs:
             return self.out
@@ -93,6 +92,8 @@ def check_arguments(
     signature: Signature, given: Sequence[Any], out: Any = None, specs: Collection[str] = ()
 ) -> Arguments:
     """Check all that can be known before a call runs. The parameters named in `specs` have no data."""
+    if signature.has_pointers:
+        signature = resolve_pointers(signature, given, specs)
     values: dict[str, Any] = {}
     described: dict[ArrayParam, Any] = {}
     for param, value in zip(signature.params, given):
@@ -109,6 +110,8 @@ def check_arguments(
     destinations = _destinations(signature, given, out, values, sizes)
     arguments = Arguments(signature, given, values, sizes, out, destinations)
     _check_one_device(arguments)
+    if signature.follows_c:
+        _check_aliases(arguments)
     return arguments
 
 
@@ -129,63 +132,10 @@ def _check_preconditions(signature: Signature, values: Mapping[str, Any]) -> Non
             raise ArgumentError("call", f"{signature.name} with {given}", *failures[failure])
 
 
-def scalar_converter(program: str, param: ScalarParam) -> Callable[[Any], Any]:
-    """A function that converts a number to the parameter's dtype, and raises if the number does not fit."""
-    dtype = numpy_dtype(param.dtype)
-    make, (low, high) = dtype.type, _open_range(dtype)
-    accepted = (bool,) if dtype.kind == "b" else (int, bool) if dtype.kind in "iu" else (float, int, bool)
-
-    def to_scalar(value: Any) -> Any:
-        number = value if type(value) in accepted else python_number(value)
-        if type(number) not in accepted:
-            reason = f"argument {param.name!r} should be a scalar of {dtype}, and is {_describe(value)}"
-            fix = "pass such a number, or build a kernel for this argument"
-            raise ArgumentError("call", program, reason, fix)
-        if low < number < high or (type(number) is float and not math.isfinite(number)):
-            return make(number)
-        if param.overflows:
-            return make(math.inf if number > 0 else -math.inf)
-        reason = f"argument {param.name!r} is {_short(number)}, which does not fit {dtype}"
-        raise ArgumentError("call", program, reason, "pass a NumPy scalar of a wider type to the program")
-
-    return to_scalar
-
-
-def _open_range(dtype: np.dtype[Any]) -> tuple[float, float]:
-    """The exclusive bounds of the dtype's values. For floats, they are the first that round to infinity."""
-    if dtype.kind in "biu":
-        return (-1, 2) if dtype.kind == "b" else (np.iinfo(dtype).min - 1, np.iinfo(dtype).max + 1)
-    info = (sys.modules["ml_dtypes"] if dtype.name == "bfloat16" else np).finfo(dtype)
-    limit = 2**info.maxexp - 2 ** (info.maxexp - info.nmant - 2)
-    return (-limit, limit) if dtype.itemsize == 8 else (-float(limit), float(limit))  # floats compare faster
-
-
-def _short(number: Any) -> str:
-    return f"{Decimal(number):.3g}" if isinstance(number, int) and abs(number) > 10**30 else str(number)
-
-
-def python_number(value: Any) -> Any:
-    """The bool, int or float that a scalar or a 0-d array holds. Anything else comes back as it is."""
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        with on_device_of(value):
-            return value.item()
-    return next((kind(value) for kind in (bool, int, float) if isinstance(value, kind)), value)
-
-
-def _describe(value: Any) -> str:
-    if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic | type):
-        return f"{dtype_name(value)}[{', '.join(map(str, value.shape))}]"
-    return (
-        f"the {type(value).__name__} {_short(value)}"
-        if isinstance(value, int | float | np.generic)
-        else f"a {type(value).__name__}"
-    )
-
-
 def _array(program: str, param: ArrayParam, value: Any) -> Array:
     array = np.asarray(value) if isinstance(value, np.generic) else as_array(value, param.name)
     if array is None:
-        reason = f"argument {param.name!r} should be {param.text}, and is {_describe(value)}"
+        reason = f"argument {param.name!r} should be {param.text}, and is {describe(value)}"
         raise ArgumentError("call", program, reason, "pass a NumPy, CuPy or PyTorch array")
     if isinstance(value, list | tuple | range) and array.dtype.kind in "biuf":
         # A list has no dtype of its own, so it takes the parameter's if that keeps its numbers.
@@ -218,7 +168,7 @@ def _check_array(program: str, label: str, param: ArrayParam, array: Any, sizes:
         return
     known = ", ".join(f"{name} = {sizes[name]}" for name in symbols if name in sizes)
     expected = param.text + (f" with {known}" if known else "")
-    raise ArgumentError("call", program, f"{label} should be {expected}, and is {_describe(array)}", fix)
+    raise ArgumentError("call", program, f"{label} should be {expected}, and is {describe(array)}", fix)
 
 
 def outs_of(out: Any, returns_tuple: bool) -> Sequence[Any]:
@@ -247,27 +197,28 @@ def _destinations(
         array = as_array(value, "out")
         is_copy = isinstance(array, np.ndarray) and array is not value and array.flags.owndata  # as of a list
         if array is None or is_copy:
-            reason = f"{label} should be {param.text}, and is {_describe(value)}"
+            reason = f"{label} should be {param.text}, and is {describe(value)}"
             raise ArgumentError("call", program, reason, "pass a NumPy, CuPy or PyTorch array")
         _check_array(program, label, param, array, sizes)
-        if obstacle := _why_not_writable(value, array):
+        if obstacle := why_not_writable(value, array) or _gradient_needed(array):
             fix = "pass a copy" if param.updated else "pass a copy, or leave `out` out"
             raise ArgumentError("call", program, f"{label} {obstacle}", fix)
         destinations[param.name] = array
-    for first, second in combinations(destinations, 2):
+    for first, second in () if signature.follows_c else combinations(destinations, 2):
         if overlap(destinations[first], destinations[second], exactly=True):
             reason = f"{labels[first]} and {labels[second].removeprefix('`out` ')} share memory"
             raise ArgumentError("call", program, reason, "give each result an array of its own")
     return destinations
 
 
-def _why_not_writable(value: Any, array: Array) -> str:
-    _, read_only = cuda_interface(value).get("data", (0, False))
-    if read_only or (isinstance(array, np.ndarray) and not array.flags.writeable):
-        return "is read-only"
-    if array.nbytes and any(n > 1 and not step for n, step in zip(array.shape, byte_strides(array))):
-        return "is broadcast, so its elements share memory"
-    return _gradient_needed(array)
+def _check_aliases(arguments: Arguments) -> None:
+    """Raise if a written array overlaps another in a way that no two pointers could."""
+    for (name, first), (other, second) in combinations(arguments.inputs.items(), 2):
+        is_written = name in arguments.destinations or other in arguments.destinations
+        fits_pointers = is_same_view(first, second) or (is_plain(first) and is_plain(second))
+        if is_written and not fits_pointers and overlap(first, second, exactly=True):
+            reason = f"arguments {name!r} and {other!r} share memory, and one of them is not contiguous"
+            raise ArgumentError("call", arguments.signature.name, reason, "pass a copy of one")
 
 
 def _check_one_device(arguments: Arguments) -> None:

@@ -41,11 +41,17 @@ def _name_of(dtype: Any) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name.startswith(("bfloat16", "float8")):
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, name))
+    if name.startswith("void"):  # NumPy prints such a name for a struct, but does not read it
+        return np.dtype(f"V{int(name.removeprefix('void')) // 8}")
     return np.dtype(name)
+
+
+def is_struct(array: Array) -> bool:
+    return dtype_name(array).startswith("void")
 
 
 def torch_dtype(name: str) -> Any:
@@ -173,7 +179,15 @@ def is_plain(array: Array) -> bool:
     """Whether a kernel can use the memory without a copy: C-contiguous, and in native byte order."""
     if is_torch(array):
         return array.is_contiguous() and not array.is_neg()
-    return array.flags.c_contiguous and array.dtype.isnative and address(array) % array.itemsize == 0
+    return array.flags.c_contiguous and array.dtype.isnative and address(array) % array.dtype.alignment == 0
+
+
+def is_same_view(first: Array, second: Array) -> bool:
+    """Whether two arrays have the same elements at the same addresses."""
+    layouts = [
+        (device_of(x), address(x), tuple(x.shape), byte_strides(x), dtype_name(x)) for x in (first, second)
+    ]
+    return layouts[0] == layouts[1]
 
 
 def overlap(first: Array, second: Array, exactly: bool = False) -> bool:
@@ -202,20 +216,33 @@ def to_numpy(array: Array) -> np.ndarray:
             return array.get()
     if not is_torch(array):
         return np.asarray(array)
-    torch = sys.modules["torch"]
-    if array.dtype is torch.bfloat16:  # NumPy has no such type of its own, so the bits cross as integers
-        return array.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
+    if (name := dtype_name(array)).startswith(("bfloat16", "float8")):
+        # NumPy has no such types of its own, so the bits cross as integers.
+        return (
+            array.detach()
+            .view(torch_dtype(f"int{8 * array.itemsize}"))
+            .numpy(force=True)
+            .view(numpy_dtype(name))
+        )
     return array.numpy(force=True)
 
 
 def plain_numpy(array: Array) -> np.ndarray:
     values = to_numpy(array)
-    return values if is_plain(values) else np.array(values, numpy_dtype(dtype_name(values)), order="C")
+    return values if is_plain(values) else np.array(values, values.dtype.newbyteorder("="), order="C")
+
+
+def _as_bytes(array: Array) -> Array:
+    """A host array that CuPy and PyTorch may have no dtype for, as rows of bytes. Others stay as they are."""
+    if isinstance(array, np.ndarray) and dtype_name(array).startswith(("void", "bytes", "float8")):
+        return plain_numpy(array)[..., None].view(np.uint8)
+    return array
 
 
 def to_cupy(array: Array) -> Array:
     if is_cupy(array):
         return array
+    array = _as_bytes(array)
     cupy_dtype(dtype_name(array))
     if device_of(array) is None:
         return load_cupy().asarray(plain_numpy(array))
@@ -230,7 +257,7 @@ def to_torch(array: Array) -> Array:
     if is_cupy(array):
         with array.device:  # PyTorch has no negative strides
             return torch.from_dlpack(array if is_plain(array) else array.copy())
-    values = np.require(plain_numpy(array), requirements="W")
+    values = np.require(plain_numpy(_as_bytes(array)), requirements="W")
     if dtype_name(values) == "bfloat16":
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
@@ -248,7 +275,9 @@ def like(model: Array, array: Array) -> Array:
 
 def assign(destination: Array, values: Array) -> None:
     if is_torch(destination):
-        destination.copy_(like(destination, values))
+        destination.copy_(like(destination, values).view(destination.dtype).reshape(destination.shape))
+    elif isinstance(destination, np.ndarray) and len(values.shape) > destination.ndim:  # see `_as_bytes`
+        destination[...] = to_numpy(values).view(destination.dtype.newbyteorder("="))[..., 0]
     else:
         with on_device_of(destination):
             destination[...] = like(destination, values)

@@ -28,10 +28,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from workbench.runtime.devices import load_cupy
-from workbench.runtime.launcher.arguments import failure_finder, outs_of, scalar_converter
+from workbench.runtime.launcher.arguments import failure_finder, outs_of
 from workbench.runtime.launcher.arrays import address, mark_changed
 from workbench.runtime.launcher.launches import PlacedCall, as_parameter
 from workbench.runtime.launcher.libraries import TorchLibrary
+from workbench.runtime.launcher.scalars import scalar_converter
 from workbench.runtime.launcher.signature import ScalarParam
 
 Key = TypeVar("Key")
@@ -39,6 +40,7 @@ Value = TypeVar("Value")
 CAPACITY = 256  # of each cache that `remember` fills
 MISS = object()  # returned in place of a result, when a call needs the full checks
 Repeat = Callable[[Sequence[Any], Any], Any]  # takes a call's arguments and its `out`
+_PLAIN_SCALARS = {np.dtype(code).name for code in "?bhiqBHIQefd"}
 _PER_SHAPE = 16  # calls of one shape that differ in dtype, alignment, library, device or `out`
 
 
@@ -72,7 +74,9 @@ class CallCache:
         """Remember a call that has run, if it needed no copy and its scalars are on the host."""
         call = placed.call
         scalars = [arg for p, arg in zip(call.signature.params, call.given) if isinstance(p, ScalarParam)]
-        if placed.is_direct and all(isinstance(scalar, int | float | np.generic) for scalar in scalars):
+        if placed.is_direct and all(
+            isinstance(scalar, int | float | np.generic | None) for scalar in scalars
+        ):
             self.latest, key = _RepeatWriter(placed).function(), _shapes(call.given)
             remember(self._by_shapes, key, [self.latest, *self._by_shapes.get(key, ())][:_PER_SHAPE])
 
@@ -174,7 +178,8 @@ class _RepeatWriter:
         for n, param in enumerate(self.params):
             if isinstance(param, ScalarParam):
                 scalar = f"{self._name(scalar_converter(self.signature.name, param))}(a{n})"
-                slots.append(f"{self._name(as_parameter)}({scalar})" if param.dtype == "bfloat16" else scalar)
+                is_plain = param.dtype in _PLAIN_SCALARS and param.lanes == 1
+                slots.append(scalar if is_plain else f"{self._name(as_parameter)}({scalar})")
             elif n in self.arrays:
                 slots.append(f"address{n}" if self.torch else f"a{n}")
             else:

@@ -12,7 +12,7 @@ from workbench.runtime.devices import load_cupy
 from workbench.runtime.launcher.arguments import check_arguments, check_narrow_sizes, refuse_gradients
 from workbench.runtime.launcher.arrays import Array
 from workbench.runtime.launcher.call_cache import MISS, CallCache
-from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, run_call
+from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, run_call, store_symbols
 from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at
 
 
@@ -29,7 +29,9 @@ class ExportedKernel:
     size_limit: float  # a symbolic size past this needs the wide variant, whose indices have 64 bits
     max_grid: tuple[int, ...]
     variants: dict[tuple[bool, bool], tuple[LaunchConfig, ...]]  # by whether it is wide, and whether in place
-    path: Path = Path()  # of the CUDA file
+    symbols: dict[str, bytes] = field(default_factory=dict)  # the first values of variables
+    suffix: str = ".cu"  # of its file of code, or ".ptx"
+    path: Path = Path()  # of that file
     takes_misaligned: bool = field(default=False, init=False)
     calls: CallCache = field(default_factory=CallCache, init=False)
     modules: dict[int, Any] = field(default_factory=dict, init=False)  # for each GPU that has run it
@@ -46,7 +48,9 @@ class ExportedKernel:
     def sequence_for(
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
     ) -> LaunchSequence:
-        launches = self.variants[max(sizes.values(), default=0) > self.size_limit, bool(aliased)]
+        launches = self.variants[
+            max(sizes.values(), default=0) > self.size_limit, bool(aliased and self.in_place)
+        ]
         for launch in launches:
             if launch.index_bits == 32:
                 check_narrow_sizes(self.signature.name, sizes)
@@ -60,8 +64,11 @@ class ExportedKernel:
         if device not in self.modules:
             # Not RawModule, which adds -ftz=true, and so flushes subnormal numbers to zero.
             cuda = load_cupy().cuda
-            binary, _ = cuda.compiler.compile_using_nvrtc(self.path.read_text(encoding="utf-8"), self.options)
-            module = cuda.Module()
-            module.load(binary)
+            text, module = self.path.read_text(encoding="utf-8"), cuda.Module()
+            if self.suffix == ".ptx":
+                module.load(text.encode())  # the driver compiles it
+            else:
+                module.load(cuda.compiler.compile_using_nvrtc(text, self.options)[0])
+            store_symbols(module, self.symbols)
             self.modules[device] = module
         return self.modules[device]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from workbench.errors import ArgumentError
 from workbench.runtime.devices import load_cupy
 from workbench.runtime.launcher.arguments import Arguments, index_error, outs_of
 from workbench.runtime.launcher.arrays import (
@@ -17,12 +18,17 @@ from workbench.runtime.launcher.arrays import (
     device_of,
     dtype_name,
     is_plain,
+    is_same_view,
+    is_struct,
     is_torch,
     mark_changed,
     numpy_dtype,
     overlap,
+    plain_numpy,
+    to_numpy,
 )
 from workbench.runtime.launcher.libraries import Library, library_for, working_on
+from workbench.runtime.launcher.pointers import read_only_error
 from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, extents_at
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
@@ -70,8 +76,21 @@ class Launchable(Protocol):
 
 
 def as_parameter(scalar: Any) -> Any:
-    """A NumPy scalar as a kernel argument. bfloat16 is passed as uint16, as older CuPy lacks that type."""
-    return scalar.view(np.uint16) if dtype_name(scalar) == "bfloat16" else scalar
+    """A NumPy scalar as a kernel argument. Types that CuPy may lack are passed as their bits."""
+    if is_struct(scalar):
+        return np.array([scalar])  # CuPy passes a NumPy array of one element by value
+    return (
+        scalar.view(f"u{scalar.itemsize}") if dtype_name(scalar).startswith(("bfloat", "float8")) else scalar
+    )
+
+
+def store_symbols(module: Any, symbols: Mapping[str, bytes]) -> None:
+    """Give the `__constant__` and `__device__` variables of a module on the current GPU their values."""
+    runtime = load_cupy().cuda.runtime
+    for name, data in symbols.items():
+        values = np.frombuffer(data, np.uint8)
+        runtime.memcpy(module.get_global_var(name), address(values), len(data), runtime.memcpyHostToDevice)
+        runtime.deviceSynchronize()  # the copy may still be under way, and any stream may launch next
 
 
 def _never_empty(shape: Sequence[int]) -> tuple[int, ...]:
@@ -115,11 +134,12 @@ class Launcher:
                 slots.index((name, launch.index_bits) if name in sizes else name) for name in launch.params
             ]
             positions += [len(slots)] * launch.takes_fault_flag
-            # With one position, itemgetter would give the item and not a sequence.
+            # With fewer than two positions, itemgetter would not give a sequence.
+            first = min(positions, default=0)
             pick = (
                 itemgetter(*positions)
                 if len(positions) > 1
-                else itemgetter(slice(positions[0], positions[0] + 1))
+                else itemgetter(slice(first, first + len(positions)))
             )
             entry = sequence.module_on(library.device).get_function(launch.entry)
             if shared_bytes := launch.dynamic_shared_bytes:
@@ -159,7 +179,9 @@ class PlacedCall:
 
     def __init__(self, variants: Launchable, call: Arguments, library: Library) -> None:
         self.variants, self.call, self.library = variants, call, library
-        self.inputs = {param.name: self._input(param) for param in call.signature.inputs}
+        self.inputs: dict[str, Array] = {}
+        for param in call.signature.inputs:
+            self.inputs[param.name] = self._pointee(param) if call.signature.follows_c else self._input(param)
         self.results = {output.name: self._result(output) for output in call.signature.outputs}
         self.results |= {p.name: self.inputs[p.name] for p in call.signature.inputs if p.updated}
         # The (output, input) names that are one array in this call.
@@ -190,6 +212,30 @@ class PlacedCall:
         updated = (self.call.values[p.name] for p in self.call.signature.inputs if p.updated and p != param)
         needs_copy = is_borrowed_copy or not self._is_usable(array) or any(overlap(array, x) for x in updated)
         return self.library.copy(array) if needs_copy else array
+
+    def _pointee(self, param: ArrayParam) -> Array:
+        """The array that a pointer points to on the GPU. Arguments that overlap still do so there."""
+        given, signature = self.call.values[param.name], self.call.signature
+        if not given.nbytes:
+            return self.library.zeros((1,), "uint8")
+        array = self.library.adopt(given)
+        is_copy = address(array) != address(given)
+        if not is_plain(array) or (
+            device_of(given) is not None and (is_copy or param.name in signature.unwritable)
+        ):
+            array, is_copy = self.library.copy(array), True
+        for name, placed in self.inputs.items():
+            other, is_written = self.call.values[name], {name, param.name} & self.call.destinations.keys()
+            if not is_written or not overlap(given, other, exactly=True):
+                continue
+            if is_same_view(given, other):
+                return placed
+            if is_copy or address(placed) != address(other):
+                reason = (
+                    f"arguments {name!r} and {param.name!r} overlap, and their copies on the GPU would not"
+                )
+                raise ArgumentError("call", signature.name, reason, "pass views of one CuPy or PyTorch array")
+        return array
 
     def _result(self, output: ArrayParam) -> Array:
         """The caller's `out` if the kernel can write to it safely, else a new array."""
@@ -236,6 +282,10 @@ def run_call(variants: Launchable, call: Arguments) -> tuple[Any, PlacedCall]:
     with working_on(call, library):
         placed = PlacedCall(variants, call, library)
         placed.launcher.run(placed.slots())
+        for name in call.signature.unwritable:
+            before = plain_numpy(call.values[name])
+            if before.nbytes and to_numpy(placed.inputs[name]).tobytes() != before.tobytes():
+                raise read_only_error(call.signature, name)
         for destination in filter(is_torch, call.destinations.values()):
             mark_changed(destination)
         return call.deliver(placed.results), placed

@@ -28,26 +28,49 @@ class ArrayParam(NamedTuple):
 
 
 class ScalarParam(NamedTuple):
-    """A number that a kernel takes at run time."""
+    """A number that a kernel takes at run time. In C, it may also be a vector, a struct or a null pointer.
+
+    Besides NumPy's names, `dtype` may be "null", or for PTX "integer32" (of either sign) or "number32" (an
+    integer or a float), in any width. A struct of 12 bytes is a "void96", as in NumPy.
+    """
 
     name: str
     dtype: str
     overflows: bool = False  # whether a number too large for the dtype becomes infinite, not an error
+    declared: str = ""  # its type in C or PTX, if it was written by hand
+    lanes: int = 1  # 4 for a float4
 
     @property
     def text(self) -> str:
-        return self.dtype
+        return self.declared or self.dtype
+
+
+class PointerParam(NamedTuple):
+    """A pointer in C or PTX, which takes an array of any shape. Each call turns it into an ArrayParam."""
+
+    name: str
+    text: str
+    dtypes: tuple[str, ...]  # those that it takes; none for a pointer to void or to a struct
+    size: int  # of the element or struct, in bytes; 0 for void
+    updated: bool  # whether the kernel may write through it
+    or_scalar: str = ""  # the dtype of a number in its place, as PTX cannot always tell one from a pointer
 
 
 class Signature(NamedTuple):
     """A kernel's name, its parameters in the order of a call's arguments, and the arrays that it returns."""
 
     name: str
-    params: tuple[ArrayParam | ScalarParam, ...]
+    params: tuple[Any, ...]  # ArrayParams and ScalarParams, and PointerParams until a call has resolved them
     outputs: tuple[ArrayParam, ...]
     returns_tuple: bool
     preconditions: tuple[tuple[Any, ...], ...] = ()  # each with the fields of frontend.graph.Precondition
     defaults: tuple[tuple[str, Any], ...] = ()  # by parameter
+    follows_c: bool = False  # whether arguments that overlap are one piece of memory, as pointers are
+    unwritable: tuple[str, ...] = ()  # the pointers that are not const, and got read-only arrays
+
+    @property
+    def has_pointers(self) -> bool:
+        return self.follows_c and any(isinstance(param, PointerParam) for param in self.params)
 
     @property
     def inputs(self) -> list[ArrayParam]:

@@ -114,7 +114,7 @@ class ExpectedOutput:
             coarsest = max(roundoff(other.computed_as) for other in involved if other.is_float)
             with np.errstate(all="ignore"):
                 # Each value counts once, or a mask of -1e9 over most elements would hide errors in the rest.
-                typical = _typical(np.unique(values.astype(dtype.computed_as.numpy)))
+                typical = typical_size(np.unique(values.astype(dtype.computed_as.numpy)))
                 size = np.abs(np.nan_to_num(values, posinf=0, neginf=0)) + typical
                 spread = np.nan_to_num(distance(narrow.real, values), posinf=0)
             errors = (math.sqrt(coarsest) / 4 + 4 * roundoff(dtype)) * size + np.minimum(spread, TIGHT * size)
@@ -149,7 +149,7 @@ class ExpectedOutput:
             own = 4 * roundoff(self.dtype) * (size + float(finfo(self.dtype).smallest_normal))
             errors = own if errors is None else own + 4 * errors
             if lenient:
-                places = 4 * max(roundoff(self.dtype.computed_as), 1e-10) * _typical(self.tensor.values)
+                places = 4 * max(roundoff(self.dtype.computed_as), 1e-10) * typical_size(self.tensor.values)
                 is_finite = np.isfinite(values) & np.isfinite(self.tensor.values)
                 errors = np.where(is_finite, errors + places, np.inf)
         return replace(self, tensor=TensorValues(values, errors, self.tensor.kept))
@@ -248,14 +248,14 @@ def _is_judged(actual: Any, wanted: Any, gap: Any, tolerance: Any, dtype: DType)
     size = np.abs(wanted * 1.0)
     if (tight := (tolerance <= TIGHT * size) | (tolerance == 0)).all() and np.isfinite(tolerance).all():
         return tight
-    size = np.maximum(np.nan_to_num(size, posinf=0), _typical(wanted))
+    size = np.maximum(np.nan_to_num(size, posinf=0), typical_size(wanted))
     if dtype.is_float:
         gap = np.minimum(gap, distance(actual, convert(wanted, dtype)))  # both may have overflowed
     close = max(CLOSE, 4 * roundoff(dtype)) if dtype.is_float else 0
     return (tolerance <= TIGHT * size) | (gap <= close * size)
 
 
-def _typical(values: np.ndarray) -> float:
+def typical_size(values: np.ndarray) -> float:
     """The median magnitude of the finite values that are not 0."""
     some = np.abs(values.ravel()[:: values.size // 1024 | 1] * 1.0)
     some = some[np.isfinite(some) & (some > 0)]

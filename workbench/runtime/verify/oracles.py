@@ -6,7 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -54,6 +54,7 @@ class SimulatedRun:
     longest_sum: int | None = None  # the most additions in a row that the kernel makes
     report: sim.Report | None = None  # if all blocks ran
     written: Mapping[str, np.ndarray] | None = None  # if a sample ran: a mask of what it wrote, by output
+    stored: Mapping[str, np.ndarray] | None = None  # the same if all ran, for a kernel that may skip elements
 
 
 @dataclass(eq=False)
@@ -215,7 +216,8 @@ class FunctionOracle(Oracle):
         import cloudpickle
 
         try:
-            return _function_oracle, (self.signature, self.sizes, cloudpickle.dumps(self.against), self.body)
+            given = {field.name: getattr(self, field.name) for field in fields(self)}
+            return _function_oracle, (type(self), given | {"against": cloudpickle.dumps(self.against)})
         except (pickle.PicklingError, TypeError) as error:
             fix = "let it use only its arguments, arrays and modules"
             raise ArgumentError("send", f"{self.source} to a worker", str(error), fix) from None
@@ -268,8 +270,8 @@ class FunctionOracle(Oracle):
         return self.expect(run.args).compare(list(run.results.values()))
 
 
-def _function_oracle(signature: Signature, sizes: Sizes, against: bytes, body: ir.Body) -> FunctionOracle:
-    return FunctionOracle(signature, sizes, pickle.loads(against), body)
+def _function_oracle(kind: type[FunctionOracle], given: dict[str, Any]) -> FunctionOracle:
+    return kind(**given | {"against": pickle.loads(given["against"])})
 
 
 def _work_of(graph: Graph, sizes: Sizes) -> int:

@@ -1,0 +1,124 @@
+"""How far a right kernel's floats may be from those of a NumPy function, of which nothing else is known.
+
+A rounding error is relative to the terms that were added, not to their sum. The size of each element's terms
+is measured: the function is run again with its inputs changed by a small random share.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from workbench import ir
+from workbench.runtime.verify.comparison import TIGHT, typical_size
+from workbench.runtime.verify.reference.error_bounds import distance, finfo, roundoff
+
+Change = Callable[[np.ndarray], np.ndarray]  # of a float input
+Rerun = Callable[[Change], Mapping[str, np.ndarray] | None]  # the function's results, or None if it refuses
+_SHORT_FORMULA = 64  # roundings that any result may lose, as in a few calls of the maths library
+_NEAR_ZERO = 32  # roundings of a typical result, which one that cancels against a constant may lose
+_NUDGE, _DRAWS = 2**-8, 4  # a larger nudge would leave the linear range, and a smaller magnify steps
+_MOST_DRIFT = 0.01
+
+
+@dataclass(eq=False)
+class Tolerances:
+    """The tolerances of one call's results. `rtol` and `atol` replace the relative and the absolute part."""
+
+    results: Mapping[str, np.ndarray]  # the function's, in the kernel's own types
+    changed: Mapping[str, np.ndarray]  # the elements that it wrote, as far as they show it
+    rerun: Rerun
+    rtol: float | None = None
+    atol: float | None = None
+
+    def quick(self, name: str) -> np.ndarray:
+        """A lower bound on `full`, which needs no further run of the function."""
+        relative = self._relative(name) if self.rtol is None else self.rtol
+        smallest = float(finfo(self._dtype(name)).smallest_subnormal) if self.atol is None else self.atol
+        return relative * _magnitudes(self.results[name]) + smallest
+
+    def full(self, name: str) -> np.ndarray:
+        if self.atol is not None:
+            return self.quick(name)
+        values, relative = self.results[name], self._relative(name)
+        terms, typical = self._terms(name), typical_size(np.unique(values[self.changed[name]]))
+        absolute = relative * terms
+        if self._wide is not None:  # the function's own rounding error
+            own = distance(values, self._wide[name])
+            absolute += np.where(own <= TIGHT * (_magnitudes(values) + terms + typical), own, 0)
+        if not self._scales_with_inputs(name):  # it has constants, which no nudge reaches
+            unit = self._unit(name)
+            near_zero = _NEAR_ZERO * unit + 4 * self._storing(name)
+            absolute += typical * np.where(terms > 0, near_zero, max(near_zero, math.sqrt(unit) / 4))
+        return self.quick(name) + absolute * (1 if self.rtol is None else min(self.rtol / relative, 1))
+
+    def _dtype(self, name: str) -> ir.DType:
+        return ir.as_dtype(self.results[name].dtype)
+
+    def _unit(self, name: str) -> float:
+        """The rounding error of the narrowest type that the kernel may compute in."""
+        dtypes = map(self._dtype, self.results)
+        return max(roundoff(dtype.computed_as) for dtype in dtypes if dtype.is_float)
+
+    def _storing(self, name: str) -> float:
+        """The further rounding error of a result that is stored in 16 bits."""
+        return roundoff(dtype) if (dtype := self._dtype(name)).itemsize == 2 else 0
+
+    def _relative(self, name: str) -> float:
+        """The error of a sum of as many terms as the largest array has, added one after another."""
+        unit, terms = self._unit(name), max(array.size for array in self.results.values())
+        # In a very long sum, small terms are lost more often than they are rounded up.
+        drift = min((unit * terms / max(int(self.changed[name].sum()), 1)) ** 2 / 4, _MOST_DRIFT)
+        return unit * (_SHORT_FORMULA + math.sqrt(2 * terms)) + drift + 4 * self._storing(name)
+
+    @cached_property
+    def _wide(self) -> Mapping[str, np.ndarray] | None:
+        return self.rerun(_in_double_precision)
+
+    def _scaled(self, factors: Callable[[tuple[int, ...]], np.ndarray]) -> Mapping[str, np.ndarray] | None:
+        """The results for inputs times `factors(shape)`, in float64 if the function takes that."""
+
+        def change(array: np.ndarray) -> np.ndarray:
+            scaled = _in_double_precision(array) * factors(array.shape)
+            return scaled.astype(array.dtype) if self._wide is None else scaled
+
+        return self.rerun(change)
+
+    @cached_property
+    def _nudged(self) -> list[Mapping[str, np.ndarray]]:
+        random = np.random.default_rng(0)
+        runs = [
+            self._scaled(lambda shape: 1 + _NUDGE * random.uniform(-1.5, 1.5, shape)) for _ in range(_DRAWS)
+        ]
+        return [run for run in runs if run is not None]
+
+    @cached_property
+    def _doubled(self) -> Mapping[str, np.ndarray] | None:
+        return self._scaled(lambda shape: np.full(shape, 2.0))
+
+    def _terms(self, name: str) -> np.ndarray:
+        """For each element, about the root of the sum of its terms' squares."""
+        base = (self._wide or self.results)[name]
+        moves = [_magnitudes(distance(run[name], base)) / _NUDGE for run in self._nudged]
+        return np.max(moves, axis=0) if moves else np.full(base.shape, typical_size(base))
+
+    def _scales_with_inputs(self, name: str) -> bool:
+        """Whether doubled inputs multiply each result by a power of two, as they do a sum of products."""
+        if self._doubled is None:
+            return False
+        base, doubled = (
+            np.asarray(run[name], np.float64) for run in (self._wide or self.results, self._doubled)
+        )
+        counts = self.changed[name] & np.isfinite(base) & np.isfinite(doubled) & (base != 0)
+        powers = np.log2(doubled[counts] / base[counts])
+        return bool(powers.size and powers[0] and np.allclose(powers, np.rint(powers[0]), 0, 1e-6))
+
+
+def _in_double_precision(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _magnitudes(values: np.ndarray) -> np.ndarray:
+    return np.abs(np.nan_to_num(np.asarray(values, np.float64), posinf=0, neginf=0))
