@@ -13,13 +13,21 @@ _BYTES = ("int8", "uint8", "bytes8")
 
 
 def entry_signature(entry: KernelEntry) -> Signature:
+    defaults: list[tuple[str, None]] = []
     if entry.cuda:
         params = [c_param(name, c_type) for name, c_type in entry.cuda.parameters]
     else:
         kernel = entry.program.kernel
         flow = entry.program.functions[kernel.name].flow
         params = [_ptx_param(f"arg{at}", variable, flow) for at, variable in enumerate(kernel.params)]
-    return Signature(entry.name, tuple(params), (), returns_tuple=False, follows_c=True)
+        # Triton adds pointers to scratch memory, which few kernels use. A call may leave unused ones out.
+        for variable, param in zip(kernel.params[::-1], params[::-1]):
+            if not variable.is_pointer or variable.name in entry.program.used:
+                break
+            defaults.append((param.name, None))
+    return Signature(
+        entry.name, tuple(params), (), returns_tuple=False, defaults=tuple(defaults), follows_c=True
+    )
 
 
 def c_param(name: str, c_type: CType) -> PointerParam | ScalarParam:

@@ -28,6 +28,8 @@ def resolve_pointers(signature: Signature, given: Sequence[Any], specs: Collecti
     for position, (param, value) in enumerate(zip(signature.params, given)):
         if not isinstance(param, PointerParam):
             continue
+        if not param.or_scalar and _is_zero(value):
+            value = None  # as in C
         if value is None or (param.or_scalar and isinstance(value, int | float | np.generic)):
             dtype = "null" if value is None else param.or_scalar
             params[position] = ScalarParam(param.name, dtype, declared=param.text)
@@ -40,6 +42,10 @@ def resolve_pointers(signature: Signature, given: Sequence[Any], specs: Collecti
         text = f"{dtype}[{', '.join(map(str, shape))}]"
         params[position] = ArrayParam(param.name, dtype, shape, text, param.updated and is_writable)
     return signature._replace(params=tuple(params), unwritable=tuple(unwritable))
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value == 0)
 
 
 def _pointed_array(program: str, param: PointerParam, value: Any) -> Array:

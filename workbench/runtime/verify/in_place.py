@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from inspect import Parameter, signature
 from numbers import Real
 from typing import Any
 
@@ -151,6 +152,8 @@ class InPlaceResults:
             value = self.call.values[param.name]
             is_number = given is not None and not is_struct(value)
             args.append(arrays[param.name] if param.name in arrays else value.item() if is_number else given)
+        if optional := len(self.call.signature.defaults):  # unused pointers, which it need not take
+            args = args[: max(len(args) - optional, _positional_count(self.oracle.against, len(args)))]
         with warnings.catch_warnings(action="ignore" if quietly else None):
             return self.oracle.against(*args)
 
@@ -182,6 +185,15 @@ class InPlaceResults:
             if not any(overlap(self.after[name], result) for result in results.values()):
                 reason = f"it changes {name}, which the kernel may only read"
                 raise ArgumentError("compare with", self.source, reason, f"let it work on {name}.copy()")
+
+
+def _positional_count(function: Callable[..., Any], unlimited: int) -> int:
+    """How many arguments a function takes by position. One with `*args` counts as taking `unlimited`."""
+    kinds, rest = (
+        [parameter.kind for parameter in signature(function).parameters.values()],
+        Parameter.VAR_POSITIONAL,
+    )
+    return unlimited if rest in kinds else sum(kind < rest for kind in kinds)
 
 
 def _with_floats_changed(array: np.ndarray, change: Change, in_place: bool) -> np.ndarray:
