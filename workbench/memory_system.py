@@ -38,6 +38,24 @@ def global_counts(addresses: Value, width: int) -> dict[str, Value]:
     return {"requests": cells > 0, "bytes": cells * width, "sectors": sectors, "lines": lines}
 
 
+def local_addresses(offsets: Value, lanes: Value) -> Value:
+    """Where offsets into each thread's local memory lie: a warp's threads have consecutive 4-byte words."""
+    return (offsets // BANK_BYTES * WARP + lanes) * BANK_BYTES + offsets % BANK_BYTES
+
+
+def constant_counts(addresses: Value) -> dict[str, Value]:
+    """Constant memory serves one address at a time, so each further address takes another turn."""
+    distinct = _firsts(np.sort(addresses, axis=-1)).sum(-1)
+    return {"requests": distinct > 0, "serialized": np.maximum(distinct - 1, 0)}
+
+
+def atomic_turns(addresses: Value) -> Value:
+    """The turns that an atomic takes beyond the first: lanes with one address update it one after another."""
+    ordered, lanes = np.sort(addresses, axis=-1), np.arange(WARP)
+    run_starts = np.maximum.accumulate(_firsts(ordered) * lanes, axis=-1)
+    return ((lanes - run_starts) * (ordered >= 0)).max(-1)
+
+
 def _lanes_at_once(width: int) -> int:
     return min(BANKS * BANK_BYTES // width, WARP)
 

@@ -4,14 +4,11 @@ Both caches start cold. What they catch is estimated from the footprints of the 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
-from itertools import filterfalse
+from collections.abc import Hashable, Mapping
 
-from workbench.cost_model.footprints import SiteAccess, Stream, streams_of
-from workbench.ir import Buffer
+from workbench.cost_model.footprints import Stream
 from workbench.memory_system import LINE, SECTOR
-from workbench.sim.launch import Launch
-from workbench.sim.profiler.unrolling import is_unrolled
+from workbench.targets import Target
 
 _DRAM_ACCESS = 64  # bytes
 _L1_BESIDE_SHARED = 28 * 1024  # L1's capacity is these bytes plus the unused shared memory
@@ -20,27 +17,28 @@ _Bytes = dict[Stream, float]
 
 
 def cache_traffic(
-    launch: Launch, counts: Mapping[SiteAccess, Mapping[str, float]], resident: int, shared_bytes: int
+    target: Target,
+    grid_blocks: int,
+    counts: Mapping[Stream, Mapping[str, float]],
+    resident: int,
+    shared_bytes: int,
 ) -> dict[str, float]:
-    """A `Workload`'s L2 and DRAM fields, from each access's "sectors" and "lines".
+    """A `Workload`'s L2 and DRAM fields, from each stream's "sectors" and "lines".
 
     `resident` blocks share a multiprocessor and its L1 cache. Stores pass straight through to L2.
     """
-    target = launch.function.target
     l1_bytes = max(target.shared_per_multiprocessor - resident * shared_bytes, 0) + _L1_BESIDE_SHARED
-    asked = {
-        s: SECTOR * sum(counts[key]["sectors"] for key in s.accesses) for s in streams_of(launch, counts)
-    }
+    asked = {stream: SECTOR * counted["sectors"] for stream, counted in counts.items()}
     reads = {stream: moved for stream, moved in asked.items() if not stream.writes}
     writes = {stream: moved for stream, moved in asked.items() if stream.writes}
-    l2_reads = _misses(launch, reads, 1, l1_bytes / resident, LINE)
+    l2_reads = _misses(grid_blocks, reads, 1, l1_bytes / resident, LINE)
 
     def lines(moved: _Bytes) -> float:
-        return sum(moved[s] / asked[s] * counts[key]["lines"] for s in moved for key in s.accesses)
+        return sum(moved[s] / asked[s] * counts[s]["lines"] for s in moved)
 
     return {
-        "dram_reads": _dram_bytes(launch, l2_reads, resident),
-        "dram_writes": _dram_bytes(launch, writes, resident),
+        "dram_reads": _dram_bytes(target, grid_blocks, l2_reads, resident),
+        "dram_writes": _dram_bytes(target, grid_blocks, writes, resident),
         "l2_reads": sum(l2_reads.values()),
         "l2_writes": sum(writes.values()),
         "l2_read_lines": lines(l2_reads),
@@ -48,12 +46,12 @@ def cache_traffic(
     }
 
 
-def _misses(launch: Launch, asked: _Bytes, blocks: int, capacity: float, line: int) -> _Bytes:
+def _misses(grid_blocks: int, asked: _Bytes, blocks: int, capacity: float, line: int) -> _Bytes:
     """The bytes of each stream that miss a cache with lines of `line` bytes, which `blocks` blocks share."""
-    rounds = launch.blocks / min(blocks, launch.blocks)
+    rounds = grid_blocks / min(blocks, grid_blocks)
     passes = {stream: stream.footprint(blocks, SECTOR) for stream in asked}
-    steps = [s.footprint(blocks, line, filterfalse(is_unrolled, s.site.loops)) for s in asked]
-    largest: dict[Buffer, float] = defaultdict(float)
+    steps = [stream.footprint(blocks, line, in_one_iteration=True) for stream in asked]
+    largest: dict[Hashable, float] = defaultdict(float)
     for stream, size in passes.items():
         largest[stream.buffer] = max(largest[stream.buffer], size)
     # A loop hits its last iteration's data if one iteration fits. A second pass hits if the whole first fits.
@@ -67,18 +65,18 @@ def _misses(launch: Launch, asked: _Bytes, blocks: int, capacity: float, line: i
     return missed
 
 
-def _dram_bytes(launch: Launch, asked: _Bytes, resident: int) -> float:
+def _dram_bytes(target: Target, grid_blocks: int, asked: _Bytes, resident: int) -> float:
     """The bytes that miss L2: each buffer's footprint, and later waves' repeats if that does not fit."""
-    target = launch.function.target
     capacity = target.l2_bytes / 2  # the rest holds other buffers, and copies for the cache's far half
     wave = resident * target.multiprocessors
-    missed: dict[Buffer, float] = defaultdict(float)
-    distinct: dict[Buffer, float] = defaultdict(float)
-    for stream, moved in _misses(launch, asked, wave, capacity, _DRAM_ACCESS).items():
+    missed: dict[Hashable, float] = defaultdict(float)
+    distinct: dict[Hashable, float] = defaultdict(float)
+    for stream, moved in _misses(grid_blocks, asked, wave, capacity, _DRAM_ACCESS).items():
         missed[stream.buffer] += moved
-        distinct[stream.buffer] += min(stream.footprint(launch.blocks, SECTOR), asked[stream])
+        distinct[stream.buffer] += min(stream.footprint(grid_blocks, SECTOR), asked[stream])
+    sizes = {stream.buffer: stream.size for stream in asked}
     total = 0.0
     for buffer, moved in missed.items():
-        once = min(distinct[buffer], launch.size(buffer) * buffer.dtype.itemsize)
+        once = min(distinct[buffer], sizes[buffer])
         total += once + max(moved - once, 0) * (1 - min(capacity / max(once, 1), 1))
     return total

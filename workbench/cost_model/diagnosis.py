@@ -33,8 +33,9 @@ class Diagnosis:
         self.profile = profile
         terms = {name: ms for name, ms in profile.terms.items() if name != "launch"}
         self.part = max(terms, key=terms.__getitem__)
-        self.launch = max(profile.launches, key=lambda launch: launch.terms[self.part])
-        self.work, self.accesses = self.launch.work, self.launch.accesses
+        self.launch = max(profile.launches, key=lambda launch: launch.terms.get(self.part, 0))
+        self.work = self.launch.work
+        self.accesses = [access for access in self.launch.accesses if access.scope in ("global", "shared")]
         misalignment = self._misalignment()
         self.cause = misalignment if misalignment and self._alignment_decides() else self._cause()
         # A flaw that shows in the counters is mentioned even if it costs little time.
@@ -59,11 +60,15 @@ class Diagnosis:
         # A measured time that is far from the limit counts, whatever the model says.
         slowest = max(profile.time_ms, profile.predicted_ms)
         ratio, limit = slowest / profile.limit_ms, f"the program's limit of {duration(profile.limit_ms)}"
+        if profile.is_handwritten:
+            limit = f"the {duration(profile.limit_ms)} that its bytes and its arithmetic alone would take"
         time = f"the {'measured' if slowest > profile.predicted_ms else 'predicted'} time"
         if ratio < BELOW_LIMIT:
             return f"The model has missed some of this kernel's work: {time} is below {limit}."
         if ratio > NEAR_LIMIT:
             distance = f"{time} is {multiple(ratio)} {limit}"
+            if profile.is_handwritten:
+                return f"{distance[0].upper()}{distance[1:]}."
             if not searched:
                 return f"There is no schedule to edit; {distance}."
             outcome = f"None of the edits tried gains {LEAST_GAIN - 1:.0%}"
@@ -81,6 +86,8 @@ class Diagnosis:
                 return self._few_blocks() or self._traffic(self.work.l2_reads + self.work.l2_writes)
             case "blocks":
                 return self._small_blocks() or self._short_blocks()
+            case "atomics" | "constant":
+                return self._turns()
             case "tensor":
                 cause = self._few_blocks() or self._repeated_work() or self._partial_wave()
                 return cause or self._busy_cores()
@@ -177,7 +184,25 @@ class Diagnosis:
         if work.spill_bytes:
             return Cause("spills", f"each thread spills {work.spill_bytes:,} bytes of registers")
         words = "a thread's tile is indexed by a loop that is not unrolled, so it leaves the registers"
+        if self.profile.is_handwritten:
+            local = [access for access in self.launch.accesses if access.scope == "local"]
+            line = max(local, key=lambda access: access.sectors).line
+            words = f"an array on line {line} is indexed at run time, so it is in local memory, not registers"
         return Cause("spills", words)
+
+    def _turns(self) -> Cause:
+        """Blame the atomic, or the read of constant memory, that takes most turns."""
+        if self.part == "atomics":
+            atomics = (
+                access for access in self.accesses if (access.kind, access.scope) == ("atomic", "global")
+            )
+            place, tensor = self._place(max(atomics, key=lambda access: access.requests + access.serialized))
+            turns = counted(round(self.work.atomic_clocks), "update")
+            return Cause("atomics", f"{place} makes about {turns} of one place, one after another", tensor)
+        reads = (access for access in self.launch.accesses if access.scope == "constant")
+        worst = max(reads, key=lambda access: access.serialized)
+        (place, tensor), turns = self._place(worst), f"{1 + worst.serialized / worst.requests:.3g}"
+        return Cause("constant", f"{place} reads {turns} addresses in a warp, one after another", tensor)
 
     def _repeated_work(self) -> Cause | None:
         units = ["tensor"] if self.part == "tensor" else ARITHMETIC
@@ -224,6 +249,14 @@ class Diagnosis:
         return Cause("once", f"it moves each byte about once{', thanks to the caches' * bool(wasted)}")
 
     def _shared_traffic(self) -> Cause:
+        worst = max(
+            self.accesses, key=lambda access: access.serialized * (access.scope == "shared"), default=None
+        )
+        if worst and worst.scope == "shared" and 3 * worst.serialized > self.work.wavefronts:
+            (place, tensor), lanes = self._place(worst), 1 + worst.serialized / worst.requests
+            return Cause(
+                "atomics", f"in {place}, {lanes:.3g} lanes of a warp take turns at one address", tensor
+            )
         if 2 * self.work.instructions["shuffle"] > self.work.wavefronts:
             words = "its threads combine their values with many shuffles, which take that path"
             return Cause("shuffles", words)

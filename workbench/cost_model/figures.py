@@ -30,22 +30,62 @@ class AccessCounts:
     line: int
     code: str
     buffer: str
-    scope: str
-    kind: str
+    scope: str  # "global" or "shared"; in a hand-written kernel, also "local" or "constant"
+    kind: str  # "load", "store" or "atomic"
     bytes_per_thread: int
     requests: int
-    bytes: int  # distinct within each request. This, sectors and efficiency are for global memory only.
+    bytes: int  # distinct within each request. This, sectors and efficiency are for global and local memory.
     sectors: int
     efficiency: float
     wavefronts: int  # this and conflicts are for shared memory only
     conflicts: int
     joined: int  # how many iterations of an unrolled loop the compiler is likely to join in one access
     joined_conflicts: int  # the conflicts that are left if it does
+    serialized: int = 0  # extra turns, for lanes at one atomic's address or at different constant addresses
+
+    @classmethod
+    def of(
+        cls,
+        launch: int,
+        line: int,
+        code: str,
+        buffer: str,
+        scope: str,
+        kind: str,
+        width: int,
+        counts: Mapping[str, float],
+        joined: int,
+    ) -> AccessCounts:
+        """The row for an access, from the counts of `count_access`."""
+        return cls(
+            launch,
+            line,
+            code,
+            buffer,
+            scope,
+            kind,
+            width,
+            efficiency=counts["bytes"] / (counts["sectors"] * SECTOR) if counts["sectors"] else float("nan"),
+            joined=joined,
+            joined_conflicts=round(counts.get("merged conflicts", counts["conflicts"])),
+            **{name: round(counts[name]) for name in (*COUNTS, "serialized")},
+        )
 
     @property
     def ways(self) -> float:
         """The n of an n-way bank conflict: the wavefronts divided by the conflict-free number."""
-        return self.wavefronts / (self.wavefronts - self.conflicts)
+        return self.wavefronts / (self.wavefronts - self.conflicts) if self.wavefronts else 1.0
+
+
+@dataclass(frozen=True)
+class BranchCounts:
+    """The conditions on one line: how often a warp meets them, and how often its threads then part."""
+
+    launch: int
+    line: int
+    code: str
+    branches: int
+    divergent: int
 
 
 @dataclass(frozen=True)
@@ -87,6 +127,7 @@ class LaunchFigures(_Totals, ABC):
     exact: bool = True  # whether everything was counted, and not just a sample
     invented: Collection[str] = ()  # the arrays for which random values stood in
     misaligned: Collection[str] = ()  # the arrays that are not 16-byte aligned
+    notes: Sequence[str] = ()  # on counts that are uncertain
 
     def __init__(self, index: int, work: Workload, counts: Iterable[Mapping[str, float]]) -> None:
         super().__init__(counts)
@@ -102,6 +143,10 @@ class LaunchFigures(_Totals, ABC):
     @property
     @abstractmethod
     def accesses(self) -> Sequence[AccessCounts]: ...
+
+    @property
+    def branch_counts(self) -> Sequence[BranchCounts]:
+        return ()
 
     @property
     @abstractmethod
@@ -121,6 +166,7 @@ class KernelFigures(_Totals):
     """The figures of a kernel's launches: total times and counts, and the worst registers and occupancy."""
 
     registers_estimated = False
+    is_handwritten = False  # if so, it has no schedule and no traced program
     tensors: frozenset[str] = frozenset()  # the user's names, after which the compiler's buffers are named
 
     def __init__(self, target: Target, launches: Sequence[LaunchFigures], measured_ms: float | None) -> None:
@@ -135,8 +181,8 @@ class KernelFigures(_Totals):
         self.waves = sum(launch.waves for launch in launches)
         fits = [(launch.occupancy, launch.occupancy_limit) for launch in launches]
         self.occupancy, self.occupancy_limit = min(fits, default=(0.0, "threads"))
-        names = launches[0].terms if launches else ["launch"]
-        self.terms = {name: sum(launch.terms[name] for launch in launches) for name in names}
+        names = [name for launch in launches for name in launch.terms] or ["launch"]
+        self.terms = {name: sum(launch.terms.get(name, 0) for launch in launches) for name in names}
         self.bottleneck = max(self.terms, key=self.terms.__getitem__)
         self.bytes = round(sum(launch.bytes for launch in launches))
         self.misaligned = frozenset(name for launch in launches for name in launch.misaligned)
@@ -169,6 +215,10 @@ class KernelFigures(_Totals):
     @cached_property
     def accesses(self) -> tuple[AccessCounts, ...]:
         return tuple(access for launch in self.launches for access in launch.accesses)
+
+    @cached_property
+    def branch_counts(self) -> tuple[BranchCounts, ...]:
+        return tuple(branch for launch in self.launches for branch in launch.branch_counts)
 
     @cached_property
     def frame(self) -> pd.DataFrame:

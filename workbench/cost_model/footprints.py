@@ -3,37 +3,68 @@
 Samples cannot say how often data is used again, and that decides what the caches catch.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import filterfalse
 from math import prod
+from typing import Any
 
 from workbench import ir
 from workbench.ir import ONE, Expr, Scope, Var
 from workbench.sim.launch import Launch, Site
+from workbench.sim.profiler.unrolling import is_unrolled
 from workbench.sim.ranges import Range, Ranges, range_of
 from workbench.targets import BLOCK_AXES
 
+Dimension = tuple[float, float]  # a stride, and a number of places that far apart
 SiteAccess = tuple[Site, ir.Access]  # one load or store, at one place in a launch
 
 
-class Stream:
+class Stream(ABC):
+    """Accesses to one array of `size` bytes that sweep it together. The cache model asks only this."""
+
+    buffer: Hashable
+    size: int
+    writes: bool
+    accesses: Sequence[Any]
+
+    @abstractmethod
+    def footprint(self, blocks: int, unit: int, in_one_iteration: bool = False) -> float:
+        """The bytes, in lines of `unit`, that the first `blocks` touch, in all or in one iteration."""
+
+
+def covered(dimensions: Iterable[Dimension], run: float, unit: int) -> float:
+    """The bytes, in lines of `unit`, of a contiguous run that is repeated along some dimensions."""
+    # From the smallest stride up, a dimension lengthens the contiguous run, or else repeats it.
+    runs = 1.0
+    for stride, count in dimensions:
+        if stride <= max(run, unit):
+            run += stride * (count - 1)
+        else:
+            runs *= count
+    return runs * -(-run // unit) * unit
+
+
+class AffineStream(Stream):
     """Accesses to one buffer whose offsets differ only by constants, such as a stencil's."""
+
+    buffer: ir.Buffer
 
     def __init__(self, launch: Launch, accesses: list[SiteAccess]) -> None:
         self.launch, self.accesses = launch, accesses
         self.site, access = accesses[0]
         self.buffer, self.writes = access.element.buffer, access.writes
         self.terms = {atom: n for atom, n in self.site.terms(access.element).items() if atom is not ONE}
-        self.lanes = access.lanes
+        self.lanes, self.size = access.lanes, launch.size(self.buffer) * self.buffer.dtype.itemsize
         self.shifts = {site.terms(access.element).get(ONE, 0) for site, access in accesses}
 
-    def footprint(self, blocks: int, unit: int, fixed: Iterable[Site] = ()) -> float:
-        """The bytes, in lines of `unit`, that the first `blocks` touch in one iteration of `fixed` loops."""
+    def footprint(self, blocks: int, unit: int, in_one_iteration: bool = False) -> float:
         ranges: dict[Var | str, Range] = dict(self.site.ranges)
         for axis, extent in zip(BLOCK_AXES, self.launch.grid):
             ranges[axis] = 0, min(blocks, extent) - 1
             blocks = -(-blocks // extent)
-        for loop in fixed:
+        for loop in filterfalse(is_unrolled, self.site.loops) if in_one_iteration else ():
             if loop.loop_variable is not None:
                 ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
         dimensions = sorted(_dimension(atom, abs(n), ranges) for atom, n in self.terms.items())
@@ -45,19 +76,12 @@ class Stream:
             extra = (spread + stride // 4) // stride if count > 1 else 0
             widened.append((stride, count + min(extra, (len(self.shifts) - 1) * count)))
             spread = max(spread - extra * stride, 0)
-        # From the smallest stride up, a dimension lengthens the contiguous run, or else repeats it.
-        run = float(self.lanes + min(spread, (len(self.shifts) - 1) * max(unit // itemsize, self.lanes)))
-        runs = 1.0
-        for stride, count in reversed(widened):
-            if stride <= max(run, unit / itemsize):
-                run += stride * (count - 1)
-            else:
-                runs *= count
-        whole = self.launch.size(self.buffer) * itemsize
-        return min(runs * -(-run * itemsize // unit), -(-whole // unit)) * unit
+        run = self.lanes + min(spread, (len(self.shifts) - 1) * max(unit // itemsize, self.lanes))
+        in_bytes = [(stride * itemsize, count) for stride, count in reversed(widened)]
+        return min(covered(in_bytes, run * itemsize, unit), -(-self.size // unit) * unit)
 
 
-def _dimension(atom: Expr, stride: int, ranges: Ranges) -> tuple[float, float]:
+def _dimension(atom: Expr, stride: int, ranges: Ranges) -> Dimension:
     """The stride and the number of distinct values of one term, `stride * atom`, of an affine offset."""
     low, high = range_of(atom, ranges)
     spans = (range_of(var, ranges) for var in atom.variables)
@@ -70,15 +94,15 @@ def _dimension(atom: Expr, stride: int, ranges: Ranges) -> tuple[float, float]:
     return stride * max((high - low + 1) // count, 1), count
 
 
-def streams_of(launch: Launch, accesses: Iterable[SiteAccess]) -> list[Stream]:
+def streams_of(launch: Launch, accesses: Iterable[SiteAccess]) -> list[AffineStream]:
     grouped: dict[object, list[SiteAccess]] = defaultdict(list)
     for site, access in accesses:
         terms = frozenset((atom, n) for atom, n in site.terms(access.element).items() if atom is not ONE)
         grouped[access.element.buffer, access.writes, access.lanes, terms].append((site, access))
-    return [Stream(launch, group) for group in grouped.values()]
+    return [AffineStream(launch, group) for group in grouped.values()]
 
 
-def swept_streams(launch: Launch) -> Iterator[Stream]:
+def swept_streams(launch: Launch) -> Iterator[AffineStream]:
     """The streams of global memory that likely cover their footprint: stores, and loads that loops repeat."""
     accesses = ((site, access) for site in launch.sites for access in site.accesses)
     for stream in streams_of(launch, ((s, a) for s, a in accesses if a.element.buffer.scope is Scope.GLOBAL)):

@@ -155,5 +155,10 @@ def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> 
             if not (isinstance(site.statement, ir.Copy) and site.statement.asynchronous)
         )
         ahead = min(_MOST_AHEAD, max(loop.trips, 1)) if loop and _unroll_factor(loop) > 1 else 1
-        waits += max(words / max(registers - _BUSY_REGISTERS, _LEAST_ROOM), iterations / ahead)
+        waits += waits_for(words, iterations / ahead, registers)
     return waits
+
+
+def waits_for(words: float, batches: float, registers: int) -> float:
+    """The waits for `batches` of independent loads. There are more if the `words` overflow the registers."""
+    return max(words / max(registers - _BUSY_REGISTERS, _LEAST_ROOM), batches)

@@ -5,13 +5,12 @@ from functools import cached_property
 
 from workbench import ir, passes
 from workbench.cost_model.caches import cache_traffic
-from workbench.cost_model.figures import COUNTS, AccessCounts, LaunchFigures
-from workbench.cost_model.footprints import swept_streams
+from workbench.cost_model.figures import AccessCounts, BranchCounts, LaunchFigures
+from workbench.cost_model.footprints import Stream, streams_of, swept_streams
 from workbench.cost_model.instructions import count_instructions, nodes_of, repeats, round_trips
-from workbench.cost_model.occupancy import occupancy
+from workbench.cost_model.occupancy import occupancy, resident_blocks
 from workbench.cost_model.registers import indexed_at_run_time
 from workbench.cost_model.workload import Workload
-from workbench.memory_system import SECTOR
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.sampling import SamplingProfiler
 from workbench.sim.profiler.unrolling import is_unrolled, merged_loads
@@ -46,21 +45,22 @@ class LaunchProfile(LaunchFigures):
         rows = []
         for (site, access), counts in self.sample.accesses.items():
             buffer, line = access.element.buffer, self._listing.line(site.statement)
-            in_global = buffer.scope is ir.Scope.GLOBAL
-            row = AccessCounts(
-                self.index,
-                line,
-                self._listing.code(line),
-                buffer.name,
-                str(buffer.scope),
-                "store" if access.writes else "load",
-                access.lanes * buffer.dtype.itemsize,
-                efficiency=counts["bytes"] / (counts["sectors"] * SECTOR) if in_global else float("nan"),
-                joined=merged_loads(site, access),
-                joined_conflicts=round(counts.get("merged conflicts", counts["conflicts"])),
-                **{name: round(counts[name]) for name in COUNTS},
+            what = buffer.name, str(buffer.scope), "store" if access.writes else "load"
+            width, joined = access.lanes * buffer.dtype.itemsize, merged_loads(site, access)
+            rows.append(
+                AccessCounts.of(self.index, line, self._listing.code(line), *what, width, counts, joined)
             )
-            rows.append(row)
+        return rows
+
+    @cached_property
+    def branch_counts(self) -> list[BranchCounts]:
+        rows = []
+        for site, runs in self.sample.warps.items():
+            if isinstance(site.statement, ir.If):
+                line, split = self._listing.line(site.statement), self.sample.split_warps.get(site, 0)
+                rows.append(
+                    BranchCounts(self.index, line, self._listing.code(line), round(runs), round(split))
+                )
         return rows
 
 
@@ -108,7 +108,11 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
             in_global[site, access] = {name: share * counts[name] for name in ("sectors", "lines")}
     instructions["memory"] += (local := _local_accesses(sample, spill_bytes))
     runs = [(site.statement, count) for site, count in sample.warps.items()]
-    resident = min(max(fit.blocks, 1), -(-launch.blocks // target.multiprocessors))
+    resident = resident_blocks(target, launch.blocks, fit)
+    streams: dict[Stream, dict[str, float]] = {
+        stream: {name: sum(in_global[key][name] for key in stream.accesses) for name in ("sectors", "lines")}
+        for stream in streams_of(launch, in_global)
+    }
     return Workload(
         target,
         launch.blocks,
@@ -116,7 +120,7 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
         fit,
         instructions,
         tensor_flops=sum(n * s.instruction.flops for s, n in runs if isinstance(s, ir.MatrixMultiply)),
-        **cache_traffic(launch, in_global, resident, shared_bytes),
+        **cache_traffic(target, launch.blocks, streams, resident, shared_bytes),
         round_trips=round_trips(launch, sample.warps, registers),
         prefetches=any(isinstance(site.statement, ir.WaitCopies) for site in launch.sites),
         l1_lines=l1_lines + local,

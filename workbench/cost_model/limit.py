@@ -133,7 +133,7 @@ class _DemandAnalysis:
             if np.size(array):
                 known[name] = array.take(offset, mode="clip")
             else:
-                known[name] = synthetic_values(offset, node.dtype, 2**31)
+                known[name] = synthetic_values(offset, node.dtype.numpy, 2**31)
             return Var(name, node.dtype)
 
         return ir.evaluate(ir.transform(condition, loaded), known)

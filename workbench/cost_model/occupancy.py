@@ -38,6 +38,11 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
     return Occupancy(limits[limit], limits[limit] * warps / most_warps, limit)
 
 
+def resident_blocks(target: Target, blocks: int, fit: Occupancy) -> int:
+    """How many of a launch's `blocks` share the busiest multiprocessor at once."""
+    return min(max(fit.blocks, 1), -(-blocks // target.multiprocessors))
+
+
 def register_limit(target: Target, threads: int) -> int:
     """The most registers that a thread can have if `threads` threads are to fit on a multiprocessor."""
     warps_each = -(-threads // (WARP * SCHEDULERS))

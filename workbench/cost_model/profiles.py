@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from workbench.cost_model import summary
 from workbench.cost_model.diagnosis import Diagnosis
-from workbench.cost_model.figures import KernelFigures
+from workbench.cost_model.figures import KernelFigures, LaunchFigures
 from workbench.cost_model.launch_profile import LaunchProfile, workload_of
 from workbench.cost_model.limit import least_work
 from workbench.cost_model.registers import estimate_registers
@@ -20,7 +20,7 @@ from workbench.frontend.graph import Graph
 from workbench.sim.launch import Functions, prepare
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.sampling import SamplingProfiler
-from workbench.targets import H100
+from workbench.targets import H100, Target
 
 PerLaunch = int | Sequence[int] | None
 
@@ -52,19 +52,27 @@ class AdviceSource(Protocol):
 class Profile(KernelFigures, Displayed):
     """A kernel's figures, with its CUDA, the verdict on its bottleneck, and advice."""
 
-    launches: tuple[LaunchProfile, ...]
+    launches: tuple[Any, ...]  # each a LaunchProfile, or for a hand-written kernel a PtxLaunchProfile
 
     def __init__(
         self,
-        listing: Listing,
-        launches: Sequence[LaunchProfile],
+        target: Target,
+        launches: Sequence[LaunchFigures],
+        source: Callable[[], Source],
+        with_registers: Callable[[int, int], Profile],
         registers_estimated: bool,
         measured_ms: float | None,
         graph: Graph | None,
         adviser: AdviceSource | None,
     ) -> None:
-        super().__init__(listing.functions[0].target if listing.functions else H100, launches, measured_ms)
-        self._listing, self._graph, self._adviser = listing, graph, adviser
+        """`source` and `with_registers` do the work of the members with those names, when it is asked for."""
+        super().__init__(target, launches, measured_ms)
+        self._source, self._with_registers, self._graph, self._adviser = (
+            source,
+            with_registers,
+            graph,
+            adviser,
+        )
         self.registers_estimated = registers_estimated
         self.tensors = adviser.tensors if adviser else frozenset()
         self._advice: Advice | None = None
@@ -72,7 +80,7 @@ class Profile(KernelFigures, Displayed):
     @property
     def source(self) -> Source:
         """The CUDA that the line numbers refer to."""
-        return self._listing.source
+        return self._source()
 
     @cached_property
     def formulas(self) -> dict[str, Any]:
@@ -110,11 +118,7 @@ class Profile(KernelFigures, Displayed):
 
     def with_registers(self, registers: int, spill_bytes: int) -> Profile:
         """The same prediction, made with the compiler's figures in place of the estimates."""
-        if not self.launches:
-            return self
-        functions, values = self._listing.functions, self.launches[0].sample.values
-        known: dict[str, Any] = {"graph": self._graph, "adviser": self._adviser}
-        return profile(functions, values, registers=registers, spill_bytes=spill_bytes, **known)
+        return self._with_registers(registers, spill_bytes) if self.launches else self
 
     def advise(self, cancelled: Callable[[], bool] = lambda: False) -> Advice:
         """Try edits of the schedule, which takes a moment. It stops early once `cancelled()` is true."""
@@ -178,7 +182,15 @@ def profile(
             usage = estimate_registers(launch) if used is None else (used, spilled or 0)
             sample = SamplingProfiler(launch, values)
             profiles.append(LaunchProfile(index, sample, workload_of(sample, index > 0, *usage), listing))
-    return Profile(listing, profiles, registers is None, measured_ms, graph, adviser)
+
+    def again(registers: int, spill_bytes: int) -> Profile:
+        known: dict[str, Any] = {"graph": graph, "adviser": adviser}
+        return profile(listing.functions, values, registers=registers, spill_bytes=spill_bytes, **known)
+
+    target = listing.functions[0].target if listing.functions else H100
+    return Profile(
+        target, profiles, lambda: listing.source, again, registers is None, measured_ms, graph, adviser
+    )
 
 
 def predict(functions: Functions, values: Mapping[str, Any] | None = None) -> float:

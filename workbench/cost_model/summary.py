@@ -19,7 +19,7 @@ def notes(profile: KernelFigures) -> tuple[str, ...]:
     if joined := ", ".join({a.buffer: None for a in profile.accesses if a.joined_conflicts < a.conflicts}):
         left = counted(sum(access.joined_conflicts for access in profile.accesses), "conflict")
         lines.append(f"The compiler is likely to join scalar accesses of {joined}, which leaves {left}.")
-    return tuple(lines)
+    return (*lines, *(note for launch in profile.launches for note in launch.notes))
 
 
 def access_rows(accesses: Sequence[AccessCounts]) -> list[list[str]]:
@@ -28,8 +28,14 @@ def access_rows(accesses: Sequence[AccessCounts]) -> list[list[str]]:
     for row in accesses[:_SHOWN_ACCESSES]:
         in_global = [f"{row.sectors:,}", f"{row.efficiency:.0%}", "", ""]
         in_shared = ["", "", f"{row.wavefronts:,}", f"{row.conflicts:,}"]
-        start = [str(row.line), f"{row.kind} {shortened(row.buffer, 24)}", str(row.bytes_per_thread)]
-        rows.append([*start, f"{row.requests:,}", *(in_global if row.scope == "global" else in_shared)])
+        counts = in_shared if row.scope == "shared" else [""] * 4 if row.scope == "constant" else in_global
+        name = (
+            f"{row.kind} {f'{row.scope} ' * (row.scope in ('local', 'constant'))}{shortened(row.buffer, 24)}"
+        )
+        rows.append([str(row.line), name, str(row.bytes_per_thread), f"{row.requests:,}", *counts])
+    if any(turns := [row.serialized for row in accesses[:_SHOWN_ACCESSES]]):
+        for cells, cell in zip(rows, ["serialized", *(f"{count:,}" if count else "" for count in turns)]):
+            cells.append(cell)
     return rows
 
 
@@ -46,9 +52,12 @@ def facts(profile: KernelFigures, duration: Callable[[float], str]) -> dict[str,
     registers = f"{'about ' * profile.registers_estimated}{profile.registers} registers"
     conflicts = counted(profile.bank_conflicts, "bank conflict")
     work = f"{scaled(profile.flops, 'FLOP')} and {scaled(profile.bytes, 'B')}"
+    least = (
+        "its bytes and its arithmetic alone" if profile.is_handwritten else "the work that no schedule avoids"
+    )
     return {
         "time": time + (f" ({duration(profile.predicted_ms)} predicted)" if profile.measured else ""),
-        "limit": f"{duration(profile.limit_ms)} predicted, for the work that no schedule avoids",
+        "limit": f"{duration(profile.limit_ms)} predicted, for {least}",
         "terms": "\n".join(f"{ms:.2g} ms predicted for {words}" for words, ms in worded_terms(profile)),
         "launch": "; ".join(f"grid {launch.grid}, block {launch.block}" for launch in profile.launches)
         + f"; {profile.waves:.3g} waves",

@@ -11,7 +11,7 @@ from functools import cache
 from importlib.resources import files
 from math import ceil
 
-from workbench.cost_model.occupancy import SCHEDULERS, occupancy
+from workbench.cost_model.occupancy import SCHEDULERS, occupancy, resident_blocks
 from workbench.cost_model.workload import UsefulWork, Workload
 from workbench.memory_system import LINE, SECTOR
 from workbench.targets import WARP, Target
@@ -26,6 +26,8 @@ BOTTLENECKS = {
     "shared": "shared memory",
     "issue": "instruction issue",
     "tensor": "the tensor cores",
+    "atomics": "atomics that wait for each other",
+    "constant": "constant memory",
     "latency": "latency",
     "blocks": "the rate at which blocks start",
     "launch": "launch overhead",
@@ -96,7 +98,7 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
     # The busiest multiprocessor decides, so a partial last wave costs as much as a whole one.
     blocks = ceil(work.blocks / target.multiprocessors)
     share = blocks / work.blocks
-    resident = min(blocks, max(work.occupancy.blocks, 1))
+    resident = resident_blocks(target, work.blocks, work.occupancy)
     schedulers = min(SCHEDULERS, work.warps * resident)
     idle = count["barrier"] / work.warps * c.barrier_clocks / resident
     busiest_unit = max(
@@ -119,6 +121,9 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
         "latency": ceil(work.waves) * _chain_clocks(work, c),
         "blocks": blocks * c.block_clocks,
     }
+    # L2 updates a sector once a clock, and the constant cache serves one address a clock.
+    turns = {"atomics": work.atomic_clocks, "constant": share * work.constant_replays}
+    clocks |= {name: count for name, count in turns.items() if count}
     dram = work.dram_reads + max(work.dram_writes - c.unwritten_share * target.l2_bytes, 0)
     return {
         "memory": 1e3 * dram / (target.bandwidth * c.dram_efficiency),
@@ -137,7 +142,7 @@ def time_ms(work: Workload, constants: Constants | None = None) -> float:
     c = constants or calibration()[0]
     terms = terms_ms(work, c)
     launch, latency, starts = (terms.pop(name) for name in ("launch", "latency", "blocks"))
-    memory = max(terms.pop("memory"), terms.pop("l2"))
+    memory = max(terms.pop("memory"), terms.pop("l2"), terms.pop("atomics", 0))
     throughput = max(memory, _overlapped(terms.values(), c.core_overlap))
     throughput *= 1 + c.drain / max(work.waves, 1)
     return launch + max(_overlapped([throughput, latency], c.latency_overlap), starts)

@@ -30,6 +30,8 @@ class Workload:
     l1_lines: float = 0  # L1 cache lines looked up, for global and spilled data
     l1_wavefronts: float = 0
     wavefronts: float = 0  # of shared memory
+    atomic_clocks: float = 0  # the global atomics that one sector takes, one after another
+    constant_replays: float = 0  # extra turns of warps whose lanes read different constant addresses
     registers: int = 0
     spill_bytes: int = 0
     shared_bytes: int = 0

@@ -1,7 +1,7 @@
 """One kernel of a user's CUDA or PTX, compiled and decoded for a target."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Self
 
 from workbench.cuda import Compiled
@@ -59,15 +59,6 @@ class KernelEntry:
     @property
     def ptx(self) -> str:
         return self.program.module.text
-
-    @cached_property
-    def static_shared_bytes(self) -> int:
-        program, end = self.program, 0
-        scopes = [program.module.variables, *(each.function.variables for each in program.functions.values())]
-        for variable in (variable for scope in scopes for variable in scope.values()):
-            if variable.space == "shared" and variable.size and variable.name in program.used:
-                end += -end % variable.align + variable.size
-        return end
 
     @property
     def notes(self) -> tuple[str, ...]:

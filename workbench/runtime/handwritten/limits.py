@@ -72,7 +72,7 @@ def check_launch(entry: KernelEntry, grid: Extents, block: Extents, shared: int,
         reason = f"its PTX is for {needed[0]}, and the {target.name} is {target.arch}"
         raise refusal(reason, f"compile it for {target.arch}, or pass a newer `target`")
 
-    static = entry.static_shared_bytes
+    static = entry.program.static_shared_bytes
     if static > _MAX_STATIC_SHARED_BYTES:
         reason = (
             f"it declares {static:,} bytes of shared memory, and CUDA allows {_MAX_STATIC_SHARED_BYTES:,}"

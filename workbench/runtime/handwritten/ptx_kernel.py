@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from workbench import cost_model, sim
-from workbench.errors import KernelError
 from workbench.frontend import Spec
 from workbench.ptx.data_flow import names_in, pointer_key, pointer_origins
 from workbench.ptx.syntax import MemoryOperand
@@ -18,6 +17,7 @@ from workbench.runtime.launcher.arrays import address, device_of, is_plain, nump
 from workbench.runtime.verify.aliasing import host_arrays
 from workbench.sim.block_samples import picked_blocks
 from workbench.sim.ptx import GlobalArray, ParameterValue, PtxLaunch, PtxProgram
+from workbench.sim.ptx.profiler import trace_ptx
 from workbench.sim.sanitizer.allocation import element_at
 from workbench.sim.sanitizer.report import CHECKS
 from workbench.wording import counted
@@ -36,10 +36,13 @@ class PtxKernel(Kernel):
     def _profile(
         self, call: Arguments, compiled: bool, measured_ms: float | None = None
     ) -> cost_model.Profile:
-        raise KernelError("profile", self.name, "the profiler does not read PTX")
+        """CUDA needs the compiler anyway, so even a prediction has its count of registers."""
+        launches = list(self.ptx_launches(call))
+        codes = [program.lines.cuda.machine_code() for program, _ in launches if program.lines.cuda]
+        return cost_model.profile_ptx(launches, codes, source=self.source, measured_ms=measured_ms)
 
     def _trace(self, call: Arguments, **options: Any) -> sim.Trace:
-        raise KernelError("trace", self.name, "the profiler does not read PTX")
+        return trace_ptx(list(self.ptx_launches(call)), **options)
 
     def _report(self, launches: Sequence[PtxLaunch], notes: Sequence[str]) -> sim.Report:
         blocks = sum(launch.blocks for launch in launches)

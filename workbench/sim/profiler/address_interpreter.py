@@ -16,15 +16,15 @@ from workbench.sim.profiler.address_slice import address_parts, address_slice, i
 from workbench.sim.storage import Storage
 
 
-def synthetic_values(offset: Value, dtype: ir.DType, extent: int) -> Value:
+def synthetic_values(offset: Value, dtype: np.dtype[Any], extent: int) -> Value:
     """Random contents for a buffer that has none. They are a hash of the offset, so no array is needed."""
     bits = np.asarray(offset).astype(np.uint64) + np.uint64(1)
     for _ in range(2):
         bits = bits * np.uint64(0x9E3779B97F4A7C15)
         bits = bits ^ bits >> np.uint64(32)
-    if dtype.is_float:
-        return (bits / 2.0**63 - 1).astype(dtype.numpy)
-    return (bits % np.uint64(min(extent, dtype.highest + 1))).astype(dtype.numpy)
+    if dtype.kind not in "biu":
+        return (bits / 2.0**63 - 1).astype(dtype)
+    return (bits % np.uint64(min(extent, 2 if dtype.kind == "b" else np.iinfo(dtype).max + 1))).astype(dtype)
 
 
 def may_pair(site: Site, access: ir.Access) -> bool:
@@ -84,7 +84,7 @@ class AddressInterpreter(Interpreter):
         if buffer.scope is Scope.GLOBAL and np.size(self.values.get(buffer.name, ())):
             return Tracked(self.values[buffer.name].take(offset, mode="clip"))
         self.invented.add(buffer.name)
-        return Tracked(synthetic_values(offset, buffer.dtype, self.slice.extents.get(buffer, 2**31)))
+        return Tracked(synthetic_values(offset, buffer.dtype.numpy, self.slice.extents.get(buffer, 2**31)))
 
     def watch(self, site: Site, node: Expr, known: Values, poison: Values, mask: Mask) -> None:
         if isinstance(node, Element) and is_memory(node.buffer):

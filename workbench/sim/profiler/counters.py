@@ -2,22 +2,48 @@
 
 import numpy as np
 
-from workbench.memory_system import IDLE, global_counts, shared_counts
+from workbench.memory_system import (
+    BANK_BYTES,
+    IDLE,
+    atomic_turns,
+    constant_counts,
+    global_counts,
+    local_addresses,
+    shared_counts,
+)
 from workbench.sim.lanes import BlockGroup, Mask, Value
+from workbench.targets import WARP
 
 
 def count_access(
-    group: BlockGroup, scope: str, addresses: Value, width: int, mask: Mask, may_pair: bool
+    group: BlockGroup,
+    scope: str,
+    addresses: Value,
+    width: int,
+    mask: Mask,
+    may_pair: bool,
+    is_atomic: bool = False,
 ) -> dict[str, Value]:
     """Count the requests, sectors, wavefronts and so on, each over the axes (..., warp, block).
 
     Each thread in `mask` moves `width` bytes at its address. `may_pair` is as for `shared_counts`.
+    "serialized" counts the extra turns that a request takes, for an atomic or for constant memory.
     """
+    if scope == "local":
+        words = max(width // BANK_BYTES, 1)
+        interleaved = local_addresses(addresses, group.thread_numbers % WARP)
+        counts = count_access(group, "global", interleaved, width // words, mask, may_pair)
+        return {name: count * (1 if name == "requests" else words) for name, count in counts.items()}
     by_lane = np.abs(addresses) if mask is True else np.where(mask, np.abs(addresses), IDLE)
     if by_lane.max() < 2**31:  # the counts below sort the addresses, which is quicker in 32 bits
         by_lane = by_lane.astype(np.int32)
     by_lane = np.ascontiguousarray(group.to_warps(by_lane, IDLE).swapaxes(-1, -2))
+    if scope == "constant":
+        return constant_counts(by_lane)
+    turns = {"serialized": atomic_turns(by_lane)} if is_atomic else {}
     if scope == "shared":
-        return shared_counts(by_lane, width, may_pair)
+        return shared_counts(by_lane, width, may_pair) | turns
     # The L1 cache has the same banks as shared memory.
-    return global_counts(by_lane, width) | {"l1 wavefronts": shared_counts(by_lane, width)["wavefronts"]}
+    return (
+        global_counts(by_lane, width) | {"l1 wavefronts": shared_counts(by_lane, width)["wavefronts"]} | turns
+    )

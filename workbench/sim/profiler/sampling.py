@@ -4,7 +4,7 @@ Every loop becomes an array axis, so each statement is visited once. A small lau
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from math import inf, prod
 from typing import Any
 
@@ -83,15 +83,27 @@ def plan_samples(launch: Launch) -> dict[Axis, int]:
     counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
     accesses = sum(is_memory(access.element.buffer) for site in launch.sites for access in site.accesses)
     room = max(LANES_FOR_ALL // max(accesses, 1), LANES_FOR_ONE) // (launch.warps * WARP)
-    order = {axis: position for position, axis in enumerate(counts)}
     for axes in dict.fromkeys(map(frozenset, [BLOCK_AXES, *_dependences(launch)])):
-        while (lanes := prod(counts[axis] for axis in axes)) > room:
-            longest = max(axes, key=lambda axis: (counts[axis], order[axis]))
-            if counts[longest] <= 4 and lanes <= 4 * room:
-                break
-            fewer = 2 ** ((counts[longest] - 3).bit_length() - 1) + 2  # both ends, and a power of two
-            counts[longest] = fewer if counts[longest] > 4 else (counts[longest] + 1) // 2
+        thin_out(counts, axes, room)
     return counts
+
+
+def thin_out(counts: dict[Any, int], axes: Collection[Any], room: int) -> None:
+    """Lower the `counts` of some axes, the longest first, until their product is about `room` at most."""
+    order = {axis: position for position, axis in enumerate(counts)}
+    while (lanes := prod(counts[axis] for axis in axes)) > room:
+        longest = max(axes, key=lambda axis: (counts[axis], order[axis]))
+        if counts[longest] <= 4 and lanes <= 4 * room:
+            break
+        fewer = 2 ** ((counts[longest] - 3).bit_length() - 1) + 2  # both ends, and a power of two
+        counts[longest] = fewer if counts[longest] > 4 else (counts[longest] + 1) // 2
+
+
+def sample_blocks(grid: tuple[int, ...], counts: Mapping[Any, int]) -> tuple[Value, Value]:
+    """The numbers and the weights of a sample of blocks, with `counts` positions along each block axis."""
+    x, y, z = (sample_positions(extent, counts[axis]) for axis, extent in zip(BLOCK_AXES, grid))
+    blocks = np.ravel_multi_index(np.ix_(x[0], y[0], z[0]), grid, order="F").ravel()
+    return blocks, np.multiply.outer(np.outer(x[1], y[1]), z[1]).ravel()
 
 
 def _live_trips(loop: Site, trips: int, tail: int) -> int:
@@ -115,12 +127,9 @@ class SamplingProfiler(AddressInterpreter):
 
     def __init__(self, launch: Launch, values: Mapping[str, Any]) -> None:
         self.counts = plan_samples(launch)
-        x, y, z = (
-            sample_positions(extent, self.counts[axis]) for axis, extent in zip(BLOCK_AXES, launch.grid)
-        )
-        blocks = np.ravel_multi_index(np.ix_(x[0], y[0], z[0]), launch.grid, order="F").ravel()
+        blocks, weights = sample_blocks(launch.grid, self.counts)
         super().__init__(launch, blocks, values)
-        self.weights = [np.multiply.outer(np.outer(x[1], y[1]), z[1]).ravel()]  # blocks', then each loop's
+        self.weights = [weights]  # the blocks', and then each loop's
         self.exact = len(blocks) == launch.blocks
         self.accesses: dict[tuple[Site, ir.Access], Counter[str]] = defaultdict(Counter)
         self.warps: dict[Site, float] = defaultdict(float)  # how often a warp runs each statement

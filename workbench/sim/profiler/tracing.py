@@ -13,7 +13,7 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.memory_system import BANK_BYTES, BANKS, SECTOR
-from workbench.sim.lanes import Mask, Value, both, of_active
+from workbench.sim.lanes import LaunchShape, Mask, Value, both, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.address_interpreter import AddressInterpreter
@@ -142,6 +142,21 @@ def _require_within(what: str, given: Sequence[int], extents: Sequence[int]) -> 
         raise ArgumentError("trace", f"{what} {shown}", "the kernel has no such " + what, fix)
 
 
+def traced_block(
+    launches: Sequence[LaunchShape], launch: int, block: int | Sequence[int], warp: int | None, limit: int
+) -> tuple[tuple[int, ...], int]:
+    """Check a trace's options, and give the (x, y, z) and the number of its block."""
+    if not isinstance(limit, Integral) or limit < 0:
+        raise ArgumentError("trace with", f"limit={limit!r}", "it is not a count", "pass a number of events")
+    _require_within("launch", [launch], [len(launches)])
+    chosen = launches[launch]
+    place = tuple(block) if isinstance(block, Sequence) else (block,)
+    place += (0,) * (3 - len(place))
+    _require_within("block", place, chosen.grid)
+    _require_within("warp", [warp or 0], [chosen.warps])
+    return place, int(np.ravel_multi_index(place, chosen.grid, order="F"))
+
+
 def trace(
     functions: Functions,
     values: Mapping[str, Any] | None = None,
@@ -152,17 +167,10 @@ def trace(
     limit: int = 2000,
 ) -> Trace:
     """The first `limit` global and shared accesses of the block at (x, y, z), or of one of its warps."""
-    if not isinstance(limit, Integral) or limit < 0:
-        raise ArgumentError("trace with", f"limit={limit!r}", "it is not a count", "pass a number of events")
     values = values or {}
     launches = prepare(functions, values)
-    _require_within("launch", [launch], [len(launches)])
+    place, number = traced_block(launches, launch, block, warp, limit)
     chosen = launches[launch]
-    place = tuple(block) if isinstance(block, Sequence) else (block,)
-    place += (0,) * (3 - len(place))
-    _require_within("block", place, chosen.grid)
-    _require_within("warp", [warp or 0], [chosen.warps])
-    number = int(np.ravel_multi_index(place, chosen.grid, order="F"))
     tracer = _Tracer(chosen, number, warp, values, Listing([one.function for one in launches]), limit)
     try:
         tracer.run()

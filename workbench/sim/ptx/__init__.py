@@ -10,6 +10,7 @@ loops.py          notices loops that wait for another thread, or never end
 group_state.py    what instructions act on: loads and stores, through address_space.py, to the sanitizer
 operations/       instructions that compute registers from registers
 instructions/     all the others: memory, atomics, warps, barriers and calls
+profiler/         counts and traces accesses, computing only what addresses and branches depend on
 """
 
 from workbench.sim.ptx.launch import GlobalArray, ParameterValue, PtxLaunch

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -92,6 +92,17 @@ class PtxProgram:
         steps = [step for function in self.functions.values() for step in function.steps.values()]
         self.has_epochs = any(step.semantics.orders for step in steps)
         self.may_spin = any(block.closes and block.closes.spins for block in self.blocks)
+
+    @cached_property
+    def static_shared_bytes(self) -> int:
+        scopes, end = (
+            [self.module.variables, *(each.function.variables for each in self.functions.values())],
+            0,
+        )
+        for variable in (variable for scope in scopes for variable in scope.values()):
+            if variable.space == "shared" and variable.size and variable.name in self.used:
+                end += -end % variable.align + variable.size
+        return end
 
     def _visit(self, name: str, site: int | None) -> Iterator[tuple[str, int | None]]:
         """Decode what has this name, and give the names that it mentions, each with the site that does."""

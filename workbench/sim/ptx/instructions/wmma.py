@@ -54,7 +54,7 @@ def _in_memory(fragment: Fragment, is_row_major: bool) -> Fragment:
     return Fragment(fragment.type, fragment.shape, position, fragment.is_input)
 
 
-class _Tile:
+class WmmaTile:
     """The accesses of one instruction. A line is a row or a column, whichever is contiguous in memory."""
 
     def __init__(self, instruction: Instruction, fragment: Fragment, offset: int) -> None:
@@ -110,16 +110,24 @@ class _Tile:
             raise state.source.fault("misaligned", reason, step.site, "tile", threads=(thread,), **details)
 
 
-def decode_wmma(instruction: Instruction, use: InstructionUse) -> Semantics | None:
+def tile_of(instruction: Instruction) -> WmmaTile | None:
+    """The tile of a `wmma.load` or a `wmma.store`. None for another instruction, or an unknown form."""
     match [one for one in instruction.modifiers if one not in ("sync", "aligned", *ORDERS, *SCOPES)]:
         case ["load", "a" | "b" | "c" as operand, _, element] | ["store", "d" as operand, _, element]:
             fragment = find_wmma_fragment(operand.replace("d", "c"), shape_of(instruction), element)
         case _:
-            return decode_multiply(instruction, use)
-    results, sources = results_and_sources(instruction)
+            return None
+    sources = results_and_sources(instruction)[1]
     if fragment is None or not sources or not isinstance(sources[0], MemoryOperand):
         return None
-    tile, dtypes = _Tile(instruction, fragment, sources[0].offset), register_dtypes(fragment, instruction)
+    return WmmaTile(instruction, fragment, sources[0].offset)
+
+
+def decode_wmma(instruction: Instruction, use: InstructionUse) -> Semantics | None:
+    if (tile := tile_of(instruction)) is None:
+        return decode_multiply(instruction, use)
+    fragment, results = tile.fragment, results_and_sources(instruction)[0]
+    dtypes = register_dtypes(fragment, instruction)
     stride = [np.dtype(np.int32)] * (len(instruction.operands) > 2)
 
     def load(state: GroupState, step: PtxStep, mask: Mask, *operands: Tracked) -> list[Tracked]:
@@ -145,7 +153,7 @@ def decode_wmma(instruction: Instruction, use: InstructionUse) -> Semantics | No
             state.store(step, at, tile.shape, mask, gathered(words[number * count : (number + 1) * count]))
         return []
 
-    if operand == "d":
+    if "store" in instruction.modifiers:
         return Semantics((None, *dtypes, *stride), store, orders=True)
     return Semantics((None, *stride), load, orders=True) if len(results) == len(dtypes) else None
 

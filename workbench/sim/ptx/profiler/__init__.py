@@ -1,0 +1,15 @@
+"""Counts and traces a PTX kernel's accesses, by the rules in sim/profiler/counters.py.
+
+sliced_program.py  the kernel without the instructions that no address or branch depends on
+wide_accesses.py   the accesses of shared memory that ptxas joins
+counted_loops.py   finds the loops whose counters allow skipping iterations, and skips them
+unchecked.py       memory without the sanitizer, with random values for arrays that have no data
+slice_runner.py    runs the slice for some blocks, and ends loops that wait or run too long
+sampling.py        chooses the blocks and iterations, and scales their counts to the whole launch
+strides.py         where each access of global memory goes as threads, loops and blocks advance
+tracing.py         the accesses of one block, in order
+"""
+
+from workbench.sim.ptx.profiler.sampling import PtxSample
+from workbench.sim.ptx.profiler.slice_runner import PtxAccess
+from workbench.sim.ptx.profiler.tracing import first_addresses, trace_ptx
