@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 WARP = 32
@@ -119,6 +119,7 @@ A100 = Target(
     l2_bytes=40 * 2**20,
     shared_per_multiprocessor=164 * 1024,
 )
+A100_PCIE_40GB = replace(A100, name="A100-PCIE-40GB", bandwidth=1.555e12)
 RTX4090 = Target(
     "RTX 4090",
     89,
@@ -144,4 +145,11 @@ T4 = Target(
     blocks_per_multiprocessor=16,
 )
 
-SIMULATED = {"sim": H100, "sim:h100": H100, "sim:a100": A100, "sim:t4": T4, "sim:rtx4090": RTX4090}
+SIMULATED = {
+    "sim": H100,
+    "sim:h100": H100,
+    "sim:a100": A100,
+    "sim:a100-pcie-40gb": A100_PCIE_40GB,
+    "sim:t4": T4,
+    "sim:rtx4090": RTX4090,
+}
