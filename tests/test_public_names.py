@@ -61,6 +61,11 @@ def test_modules_have_their_names(module):
     assert [name for name in NAMES[module].split() if not hasattr(import_module(module), name)] == []
 
 
+def test_hand_written_kernels_have_their_names():
+    assert {"from_cuda", "from_ptx", "from_ir"} <= set(dir(wb))
+    assert callable(wb.from_cuda) and callable(wb.from_ptx) and callable(wb.Kernel.with_source)
+
+
 def test_show_has_its_pictures():
     assert [name for name in PICTURES.split() if not hasattr(wb.show, name)] == []
 

@@ -3,6 +3,7 @@
 Each name loads on first use, so importing this package costs next to nothing.
 """
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -48,3 +49,12 @@ def __dir__() -> list[str]:
 
 # Importing any module of the package runs this file first, so the renderer is always in place.
 display.renderer = lambda value: _load("ui.views.objects").html_of(value)
+
+
+def _cuda(line: str, cell: str) -> None:
+    """`%%cuda NAME [kernel] [options]` defines NAME from a cell of CUDA, as `wb.from_cuda` would."""
+    _load("ui.cuda_magic").define_from_cell(line, cell, sys.modules["IPython"].get_ipython().user_ns)
+
+
+if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
+    _shell.register_magic_function(_cuda, "cell", "cuda")

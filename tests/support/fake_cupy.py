@@ -2,7 +2,8 @@
 
 Arrays live in host memory. A launch is held to the rules of a real one (parameter widths, launch shape,
 shared-memory opt-in, device, alignment), and then runs the kernel's IR on the simulator, straight on the
-addresses that it was given. Nothing is compiled: the "cubin" is the source text.
+addresses that it was given. Nothing is compiled: the "cubin" is the source text. A hand-written kernel is
+compiled, and runs as its PTX: see fake_ptx.py.
 
 As in CuPy's source: a module belongs to the device that was current when it was loaded, each device has its
 own current stream, the pool reuses memory by stream, `asarray` copies from any other device, and RawModule
@@ -15,12 +16,15 @@ import math
 import sys
 import types
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
+from tests.support.fake_ptx import PtxCode
 from tests.support.fake_streams import Timeline, pool
 from workbench import cuda, ir, sim
+from workbench.cuda.handwritten import CudaKernel
 from workbench.runtime import devices, timing
 
 ATTRIBUTES = {
@@ -282,6 +286,8 @@ class Function:
             card.log.append("flush" if args[1] else "hold")
             card.clock_ms += 1
             return
+        if self.module.ptx:
+            return self._run_ptx(grid, block, args, shared_mem, stream)
         functions, source = card.rendered[self.module.text]
         number = source.entries.index(self.name)
         function = functions[number]
@@ -293,12 +299,7 @@ class Function:
         arrays = {p.name: values[p.name] for p in function.params if isinstance(p, ir.Buffer)}
         written = {buffer.name for buffer in ir.written_buffers(function.body)} & arrays.keys()
         _check_pointers(function, arrays, written)
-        used = card.stream(None if stream is None else stream.ptr)
-        clock = card.timeline.enqueue(used, arrays.values(), [arrays[name] for name in written])
-        facts = {"function": function, "stream": used[1], "device": card.device, "clock": clock}
-        card.launches.append(types.SimpleNamespace(**facts, ms=card.kernel_ms, module=self.module))
-        card.log.append("launch")
-        card.clock_ms += card.kernel_ms
+        self._enqueue(function, stream, arrays.values(), [arrays[name] for name in written])
         try:
             sim.run(function, values)
         except sim.Fault as fault:
@@ -306,6 +307,17 @@ class Function:
                 raise
             known = source.checked_tensors
             _at(args[-1], (1,), np.int32)[0] = known.index(fault.buffer) + 1 if fault.buffer in known else 1
+
+    def _run_ptx(self, grid, block, args, shared_mem, stream):
+        self.module.ptx.run(self.name, grid, block, args, shared_mem, partial(self._enqueue, None, stream))
+
+    def _enqueue(self, function, stream, reads, writes):
+        used = card.stream(None if stream is None else stream.ptr)
+        clock = card.timeline.enqueue(used, reads, writes)
+        facts = {"function": function, "stream": used[1], "device": card.device, "clock": clock}
+        card.launches.append(types.SimpleNamespace(**facts, ms=card.kernel_ms, module=self.module))
+        card.log.append("launch")
+        card.clock_ms += card.kernel_ms
 
 
 def _check_pointers(function, arrays, written):
@@ -351,6 +363,10 @@ class Module:
         assert type(cubin) is bytes
         options, _, self.text = cubin.decode().rpartition("\0")
         self.device, self.options = card.device, options.split()
+        self.ptx = PtxCode(self.text) if ".entry " in self.text else None
+
+    def get_global_var(self, name):
+        return self.ptx.address_of(name)
 
     def get_function(self, name):
         return Function(self, name)
@@ -385,6 +401,9 @@ def _module():
         driver=space(CUDADriverError=CUDADriverError, funcSetAttribute=_set_attribute),
         runtime=space(
             getDevice=current_device,
+            memcpy=lambda to, source, size, kind: ctypes.memmove(to, source, size),
+            **{"memcpyHostToDevice": 1, "memcpyDeviceToHost": 2},
+            deviceSynchronize=lambda: _synchronize(None),
             memGetInfo=lambda: (2**34, 2**34),
             getDeviceProperties=lambda device: {"name": card.models[device][0].encode()},
             pointerGetAttributes=lambda pointer: space(device=pool.device_at(pointer) or 0),
@@ -408,6 +427,9 @@ def installed(monkeypatch):
     def compile_source(text, arch):
         return cuda.Compiled(arch, text.encode(), "", "", 32, 0, 0, 0)
 
+    def machine_code(kernel, compile=CudaKernel.machine_code):
+        return replace(compile(kernel), cubin=kernel.ptx.encode())
+
     def forget_devices():
         devices.device_target.cache_clear()
         timing._prelude_on.cache_clear()
@@ -418,6 +440,7 @@ def installed(monkeypatch):
         patch.setattr(devices, "find_gpu", lambda: devices.Gpu("Fake H100", 90, 13000, 2))
         patch.setattr(cuda, "render", remembering)
         patch.setattr(cuda, "compile_source", compile_source)
+        patch.setattr(CudaKernel, "machine_code", machine_code)
         forget_devices()
         yield card
     forget_devices()

@@ -1,7 +1,7 @@
 """Running kernels: arguments, launches, checks, timing and export."""
 
 from workbench.runtime.devices import Gpu, find_gpu, load_cupy, resolve_target
-from workbench.runtime.handwritten import HandwrittenKernel, PtxKernel
+from workbench.runtime.handwritten import EditedKernel, HandwrittenKernel, PtxKernel
 from workbench.runtime.ir_kernel import IRKernel
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.scheduled_kernel import ScheduledKernel

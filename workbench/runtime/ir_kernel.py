@@ -13,6 +13,7 @@ from workbench import cost_model, cuda, ir, sim
 from workbench.errors import ArgumentError, KernelError, SetupError
 from workbench.passes import Pass, replace_calls
 from workbench.runtime.binding import misaligned_in
+from workbench.runtime.handwritten import EditedKernel
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.arrays import device_of, plain_numpy
@@ -91,6 +92,9 @@ class IRKernel(Kernel):
         if (misaligned, widened) not in self._variant_kernels:
             self._variant_kernels[misaligned, widened] = self._lowered_from(skeletons, self.target)
         return self._variant_kernels[misaligned, widened]
+
+    def with_source(self, text: Any) -> Kernel:
+        return EditedKernel(self, text)
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> Oracle:
         return FunctionOracle(self.signature, sizes, against, self._computation())

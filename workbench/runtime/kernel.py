@@ -215,6 +215,10 @@ class Kernel(Displayed, ABC):
         """The grid and the block of each launch. With `source`, they tell one kernel from another."""
 
     @abstractmethod
+    def with_source(self, text: Any) -> "Kernel":
+        """The same launches, arguments and reference, with an edit of `source`: text, or a `pathlib.Path`."""
+
+    @abstractmethod
     def checked_run(self, call: Arguments, samples: dict[Any, Any] | None = None) -> SimulatedRun:
         """Simulate on copies with every check on. With `samples`, a cache, run only a sample of blocks."""
 

@@ -25,6 +25,7 @@ class EntrySource:
     source: CudaSource | str  # a str is PTX
     name: str | None = None
     defines: Defines = ()
+    is_generated: bool = False  # if so, faults and counters go to the lines that call its helpers
 
     @property
     def text(self) -> str:
@@ -92,7 +93,7 @@ def _entry(source: EntrySource, arch: str) -> KernelEntry:
         return KernelEntry(PtxProgram(module, ptx_entry_name(module, source.name)), None)
     with needing_nvrtc():
         cuda = compile_kernel(source.source, arch, source.name, dict(source.defines))
-    return KernelEntry(PtxProgram(cuda.module, cuda.entry, cuda), cuda)
+    return KernelEntry(PtxProgram(cuda.module, cuda.entry, cuda, source.is_generated), cuda)
 
 
 def ptx_entry_name(module: PtxModule, name: str | None) -> str:

@@ -48,9 +48,10 @@ class ExportedKernel:
     def sequence_for(
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
     ) -> LaunchSequence:
-        launches = self.variants[
-            max(sizes.values(), default=0) > self.size_limit, bool(aliased and self.in_place)
-        ]
+        is_wide = max(sizes.values(), default=0) > self.size_limit
+        if (launches := self.variants.get((is_wide, bool(aliased and self.in_place)))) is None:
+            reason = f"its indices have 32 bits, which serve sizes up to {self.size_limit:,}"
+            raise ArgumentError("call", self.signature.name, reason, "export a kernel for these sizes")
         for launch in launches:
             if launch.index_bits == 32:
                 check_narrow_sizes(self.signature.name, sizes)

@@ -93,7 +93,7 @@ def store_symbols(module: Any, symbols: Mapping[str, bytes]) -> None:
         runtime.deviceSynchronize()  # the copy may still be under way, and any stream may launch next
 
 
-def _never_empty(shape: Sequence[int]) -> tuple[int, ...]:
+def never_empty(shape: Sequence[int]) -> tuple[int, ...]:
     """The shape with each 0 raised to 1: a bad index reads element 0, so that element must exist."""
     return tuple([max(extent, 1) for extent in shape])
 
@@ -111,7 +111,7 @@ class Launcher:
         signature, sizes = call.signature, call.sizes
         self.name, self.sequence, self.library = signature.name, sequence, library
         self.workspaces = [
-            (_never_empty(array.shape_at(sizes)), numpy_dtype(array.dtype)) for array in workspaces
+            (never_empty(array.shape_at(sizes)), numpy_dtype(array.dtype)) for array in workspaces
         ]
         self._allocators = [  # of bytes, as not every CuPy has every dtype
             library.allocator((math.prod(shape) * dtype.itemsize,), "uint8")
@@ -205,7 +205,7 @@ class PlacedCall:
         """The caller's array if the kernel can use it directly, else a copy on the GPU."""
         given = self.call.values[param.name]
         if not given.nbytes:
-            return self.library.zeros(_never_empty(given.shape), param.dtype)
+            return self.library.zeros(never_empty(given.shape), param.dtype)
         array = self.library.adopt(given)
         # A copy that another library made on the way would go back to its pool in the order of its stream.
         is_borrowed_copy = device_of(given) is not None and address(array) != address(given)

@@ -70,7 +70,7 @@ class Tolerances:
         """The error of a sum of as many terms as the largest array has, added one after another."""
         unit, terms = self._unit(name), max(array.size for array in self.results.values())
         # In a very long sum, small terms are lost more often than they are rounded up.
-        drift = min((unit * terms / max(int(self.changed[name].sum()), 1)) ** 2 / 4, _MOST_DRIFT)
+        drift = min((unit * terms / max(self.results[name].size, 1)) ** 2 / 4, _MOST_DRIFT)
         return unit * (_SHORT_FORMULA + math.sqrt(2 * terms)) + drift + 4 * self._storing(name)
 
     @cached_property

@@ -21,6 +21,7 @@ class GlobalArray:
     shape: tuple[int, ...]
     data: Value = None  # C-contiguous, and never changed. A profile may do without it.
     misalignment: int = 0  # its address on the GPU, modulo 256
+    initialized: Value = None  # a flag for each element, if reading the others is a fault
 
     @property
     def size(self) -> int:

@@ -70,14 +70,19 @@ class DecodedFunction:
 class PtxProgram:
     """The blocks of a kernel and of the functions that it may call, in one list."""
 
-    def __init__(self, module: PtxModule, kernel: str, cuda: CudaKernel | None = None) -> None:
-        """`kernel` is the entry's name in the PTX. `cuda` is what it was compiled from, if that is known."""
+    def __init__(
+        self, module: PtxModule, kernel: str, cuda: CudaKernel | None = None, at_calls: bool = False
+    ) -> None:
+        """`kernel` is the entry's name in the PTX. `cuda` is what it was compiled from, if that is known.
+
+        `at_calls` is for `SourceLines`.
+        """
         self.module, self.kernel, self.name = (
             module,
             module.functions[kernel],
             cuda.name if cuda else demangle(kernel),
         )
-        self.lines, self.plan = SourceLines(module, cuda), MemoryPlan()
+        self.lines, self.plan = SourceLines(module, cuda, at_calls), MemoryPlan()
         self.blocks: list[DecodedBlock] = []
         self.functions: dict[str, DecodedFunction] = {}
         self.used: set[str] = set()  # the names of variables and functions that it can reach

@@ -112,7 +112,11 @@ def _run_planned(
     """Run the groups in turn. While one waits for other blocks, more start, as far as the GPU has room."""
     space = address_space(program, launch)
     memory = CheckedMemory(
-        launch, program.source, {} if every_check else None, program.has_epochs, allows_repeats=True
+        launch,
+        program.source,
+        _initialized(space) if every_check else None,
+        program.has_epochs,
+        allows_repeats=True,
     )
     for region in space.regions.values():
         if region.data is not None:
@@ -132,6 +136,16 @@ def _run_planned(
             bar.advance(len(scheduler.state.group.blocks) * scheduler.is_finished)
         running = [scheduler for scheduler in running if not scheduler.is_finished]
     return PtxRun(space, memory)
+
+
+def _initialized(space: AddressSpace) -> dict[str, Value]:
+    """For each array that says which of its elements hold values, the same for its cells."""
+    flags = {}
+    for array, (region, _) in space.arrays.items():
+        if array.initialized is not None:
+            by_byte = array.initialized.repeat(array.dtype.itemsize)
+            flags[region.buffer.name] = by_byte.reshape(-1, region.buffer.dtype.itemsize).any(1)
+    return flags
 
 
 def _group_size(program: PtxProgram, launch: PtxLaunch, space: AddressSpace) -> int:

@@ -43,9 +43,11 @@ FIXES = {
 class SourceLines:
     """Numbers the lines that instructions are on. Those numbers are the sites that the sanitizer reports."""
 
-    def __init__(self, module: PtxModule, cuda: CudaKernel | None) -> None:
-        """Without `cuda`, the user's text is the PTX itself."""
-        self.cuda = cuda
+    def __init__(self, module: PtxModule, cuda: CudaKernel | None, at_calls: bool = False) -> None:
+        """Without `cuda`, the user's text is the PTX itself. With `at_calls`, inlined code is on the line of
+        its outermost call, which suits generated text: all its wide accesses go through one helper.
+        """
+        self.cuda, self.at_calls = cuda, at_calls
         texts = {file.name: file.text for file in cuda.source.files} if cuda else {"": module.text}
         self.main, self.lines = next(iter(texts)), {file: text.split("\n") for file, text in texts.items()}
         self.places: list[tuple[str, int]] = []  # each site's file and line
@@ -59,7 +61,7 @@ class SourceLines:
             places = [f"{PurePath(file).name}:{line}" for file, line in instruction.origin]
             self.remarks[site] = " // " + ", inlined at ".join(places) if places else ""
             return site
-        own = [place for place in instruction.origin if place[0] in self.lines]
+        own = [place for place in instruction.origin[:: -1 if self.at_calls else 1] if place[0] in self.lines]
         if place := next((place for place in own if place[0] == self.main), own[0] if own else None):
             return self._site_at(place)
         return self._site_at((self.main, 1)) if otherwise is None else otherwise
