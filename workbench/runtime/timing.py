@@ -114,11 +114,12 @@ def _streams_of(function: Callable[[], Any]) -> tuple[int, list[Any]]:
 class _Stopwatch:
     """Queues timed runs of one callable, and collects their times."""
 
-    def __init__(self, function: Callable[[], Any], cold: bool) -> None:
-        self._cupy, self._function, self._cold = load_cupy(), function, cold
+    def __init__(self, function: Callable[[], Any], cold: bool, reset: Callable[[], Any]) -> None:
+        self._cupy, self._function, self._cold, self._reset = load_cupy(), function, cold, reset
         self._queued: list[tuple[Any, Any]] = []
         self._samples: list[float] = []
         self._host_ns: list[int] = []
+        reset()
         function()  # the first run compiles and loads
         self._device, (self._stream, *others) = _streams_of(function)
         self._others = [stream.ptr for stream in others]
@@ -128,6 +129,7 @@ class _Stopwatch:
     def queue_run(self) -> None:
         """Queue one run between two events, which enclose what the callable puts on any of its streams."""
         with self._cupy.cuda.Device(self._device):
+            self._reset()
             start, stop = self._cupy.cuda.Event(), self._cupy.cuda.Event()
             hold_ns = (
                 2 * int(statistics.median(self._host_ns[-_BATCH:] or [_FIRST_HOST_NS])) + _HOLD_MARGIN_NS
@@ -160,6 +162,7 @@ def time_interleaved(
     max_runs: int = 100,
     budget_ms: float = 100,
     precision: float = 0.01,
+    reset: Callable[[], Any] = lambda: None,
 ) -> dict[Name, Timing]:
     """Time callables in alternation, so that a drifting clock favours none.
 
@@ -167,9 +170,10 @@ def time_interleaved(
     on CuPy's or PyTorch's current stream.
 
     Runs go on until every median is known to within `precision`, or `max_runs` or each one's `budget_ms` is
-    reached. One whose first two runs both take over `bound_ms` stops there.
+    reached. One whose first two runs both take over `bound_ms` stops there. Before each run it calls `reset`,
+    which is not timed, and can put back what a kernel changes in place.
     """
-    running = {name: _Stopwatch(function, cold) for name, function in functions.items()}
+    running = {name: _Stopwatch(function, cold, reset) for name, function in functions.items()}
     deadline = time.perf_counter() + budget_ms * len(running) / 1000
     timings: dict[Name, Timing] = {}
     runs, batch = 0, min_runs if bound_ms is None else 2

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from workbench.errors import ArgumentError, Error
+from workbench.frontend import Spec
 from workbench.runtime import find_gpu, resolve_target
 from workbench.runtime.binding import bind, misaligned_in
 from workbench.runtime.launcher.arrays import device_among
@@ -20,7 +21,7 @@ from workbench.search.stopping.search_limits import Ending, SearchLimits
 from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
-from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource
+from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource, Trial
 from workbench.search.tunables.registry import tunable_for
 from workbench.search.tuning import StoragePath
 from workbench.targets import Target
@@ -144,17 +145,28 @@ class _Loading:
             else:
                 if candidate is None:
                     return result  # its `best` will ask for the space
-                is_same = candidate.digest == trial.digest
-                if is_same and trial.checks >= CHECKS and UNCHECKED not in trial.remarks:
+                if not (doubt := self._doubt(trial, candidate)):
                     return self._with_winner(result, candidate)
                 if (fault := self._run(candidate).status) == OK:
-                    return self._with_winner(self._noting_new_check(result, is_same), candidate)
+                    noted = self._noting_new_check(result, doubt, candidate.digest == trial.digest)
+                    return self._with_winner(noted, candidate)
             passed_over = {**result.passed_over, trial.digest: fault}
             results[results.index(result)] = replace(result, passed_over=passed_over)
 
-    def _noting_new_check(self, result: Result, is_same_cuda: bool) -> Result:
+    def _doubt(self, trial: Trial, candidate: Candidate) -> str:
+        """Why a stored trial does not vouch for this kernel, or "" if it does."""
+        if candidate.digest != trial.digest:
+            return "its CUDA has changed since"
+        if trial.checks < CHECKS or UNCHECKED in trial.remarks:
+            return "its stored check was weaker than today's"
+        tunable = self.rebuilder.tunable
+        has_own_data = tunable.signature.follows_c and not any(isinstance(x, Spec) for x in tunable.args)
+        if has_own_data and trial.data != self.evaluator().data_seen_by(candidate):
+            return "it was tuned on other data"
+        return ""
+
+    def _noting_new_check(self, result: Result, why: str, is_same_cuda: bool) -> Result:
         """Add to a result that its winner was checked again, and date its times if the CUDA changed."""
-        why = "its stored check was weaker than today's" if is_same_cuda else "its CUDA has changed since"
         checks, source = self.evaluator().describe_checks(), result.time_source
         if not (is_same_cuda or source.dated):
             source = replace(source, dated=StoredStudy(result.study).date)

@@ -14,11 +14,13 @@ from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.frontend import Spec
 from workbench.runtime.binding import bind, misaligned_in
-from workbench.runtime.launcher.arrays import plain_numpy
+from workbench.runtime.launcher.arrays import address, device_of, is_plain, plain_numpy
 from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature
+from workbench.runtime.prepared_call import with_random_arrays
+from workbench.runtime.verify.aliasing import host_arrays, overlapping_groups
 from workbench.runtime.verify.oracles import Oracle
 from workbench.search.tunables.tunable import Tunable
-from workbench.targets import Target
+from workbench.targets import WIDEST_ACCESS, Target
 
 MAX_COPIED_BYTES = 2**25  # inputs up to this size are copied, so that the caller may change them meanwhile
 MAX_DATA_BYTES = 2**31  # larger inputs stay with the caller, and test inputs take their place
@@ -35,10 +37,41 @@ class Problem:
     misaligned: frozenset[str] = frozenset()  # the inputs that start off a 16-byte boundary on a GPU
     most_kinds: int | None = None  # how many kinds of test input to use, or None for all
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # the key under which workers cache it
+    # For a kernel that takes pointers: each piece of memory, as the offsets in bytes of the arrays in it.
+    layout: tuple[dict[str, int], ...] = ()
+    sanitizes: bool = False  # see Tunable
 
     @classmethod
     def of(cls, tunable: Tunable, target: Target) -> Problem:
         """The problem of one call, with the caller's arrays in NumPy unless they are too large."""
+        problem = (cls._of_pointers if tunable.signature.follows_c else cls._of_tensors)(tunable, target)
+        if not problem.result_elements:
+            reason = "its result is empty, so no kernel would run"
+            fix = "tune it on inputs of the size that matters"
+            if not problem.signature.results:
+                reason, fix = "it can write to no argument, so nothing can be verified", "pass it an output"
+            raise ArgumentError("tune", tunable.name, reason, fix)
+        return problem
+
+    @classmethod
+    def _of_pointers(cls, tunable: Tunable, target: Target) -> Problem:
+        """All arrays are copied, whatever their size: nothing is known that could stand in for them."""
+        call = with_random_arrays(bind(tunable.signature, tunable.args, needs_data=False), {}, on_gpu=False)
+        copies, misaligned = host_arrays(call.inputs, keeps_overlaps=True, copy=True), misaligned_in(call)
+        starts = {
+            name: address(array) % WIDEST_ACCESS if device_of(array) is not None and is_plain(array) else 0
+            for name, array in call.inputs.items()
+        }
+        layout = [
+            {name: starts[next(iter(group))] + offset for name, offset in group.items()}
+            for group in overlapping_groups(call.inputs)
+        ]
+        args = tuple([copies.get(param.name, arg) for param, arg in zip(call.signature.params, call.given)])
+        oracle = tunable.oracle(target)
+        return cls(oracle, args, target, misaligned, layout=tuple(layout), sanitizes=tunable.sanitizes)
+
+    @classmethod
+    def _of_tensors(cls, tunable: Tunable, target: Target) -> Problem:
         call = bind(tunable.signature, tunable.args, needs_data=False)
         oracle, values, inputs = tunable.oracle(target), call.values, call.inputs
         total = sum(array.nbytes for array in inputs.values())
@@ -52,13 +85,9 @@ class Problem:
             array = plain_numpy(inputs[param.name])
             return array.copy() if total <= MAX_COPIED_BYTES else array
 
-        problem = cls(
+        return cls(
             oracle, tuple(map(stored, tunable.signature.params, tunable.args)), target, misaligned_in(call)
         )
-        if not problem.result_elements:
-            reason = "its result is empty, so no kernel would run"
-            raise ArgumentError("tune", tunable.name, reason, "tune it on inputs of the size that matters")
-        return problem
 
     @property
     def signature(self) -> Signature:
@@ -78,7 +107,7 @@ class Problem:
 
     @property
     def result_elements(self) -> int:
-        return sum(math.prod(self.arrays[result.name].shape) for result in self.signature.results)
+        return sum(math.prod(result.shape_at(self.oracle.sizes)) for result in self.signature.results)
 
     @property
     def has_data(self) -> bool:

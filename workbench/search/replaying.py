@@ -45,6 +45,8 @@ class ReplayTable:
         return [(cell, "") if isinstance(cell, int | float) else (0, f" {cell}") for cell in cells]
 
     def prepare(self, point: SpacePoint) -> Candidate:
+        if point.error:
+            raise point.error
         return Candidate(point, str(self._positions[key_of(point.labels)]))
 
     def predict(self, candidate: Candidate) -> float | None:

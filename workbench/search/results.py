@@ -136,7 +136,7 @@ class SearchResult:
 
     @property
     def rejected(self) -> pd.DataFrame:
-        """The illegal and duplicate configurations, which got no trial. The status gives the reason."""
+        """The illegal, duplicate and broken configurations that got no trial. The status says why."""
         frame = table_cells.knob_frame([rejection.point.config for rejection in self.rejections])
         return frame.assign(status=[rejection.reason for rejection in self.rejections])
 
@@ -190,7 +190,7 @@ class SearchResult:
         elif self.baseline and not self.baseline.ok:
             lines.append(f"The default {self.noun} failed: {self.baseline.status}")
         if self.rejections:
-            kinds = Counter("with known code" if skipped.twin else "illegal" for skipped in self.rejections)
+            kinds = Counter(map(_kind_of, self.rejections))
             counts = ", ".join(f"{number} {kind}" for kind, number in sorted(kinds.items()))
             lines.append(f"Skipped at no cost: {counts}.")
         if self.fastest and not self.default_won and UNCHECKED in self.fastest.remarks:
@@ -211,6 +211,10 @@ class SearchResult:
 
     def _time(self, trial: Trial) -> float:
         return self.finals.get(trial.digest, trial.cost)
+
+
+def _kind_of(skipped: Rejection) -> str:
+    return "with known code" if skipped.twin else "illegal" if skipped.error else "that failed to build"
 
 
 @dataclass(repr=False, eq=False, kw_only=True)

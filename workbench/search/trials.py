@@ -12,6 +12,8 @@ from workbench.targets import Target
 OK = "ok"
 # How the status begins if a trial's values could not be judged. An older file may have it in the remarks.
 UNCHECKED = "values not checked"
+# How the remarks begin if the simulator ran only some blocks of a hand-written kernel.
+SAMPLED = "values checked in only"
 # Raise this when the checks catch a new kind of fault: a stored trial that passed older ones must pass these
 # before it wins.
 CHECKS = 2
@@ -29,7 +31,7 @@ class Candidate:
     steps: str = ""  # its schedule, as JSON
     kernel: Any = None
     needs_space: bool = False  # whether the space built it with passes or options that its steps do not hold
-    timeout_status: str = ""  # its status, if it has no kernel because the space or a pass took too long
+    failure: str = ""  # its status, if it has no kernel: building it took too long, or failed
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,9 @@ def tune(
     `args` are arrays or specs, and scalars; the arrays are never written. Other keywords go to the program,
     as do `constants`, which is for names that this function has too.
 
-    `program` may be code from `wb.from_ir`, with a NumPy function as the keyword `against` to check it by.
+    `program` may be code from `wb.from_cuda`, `wb.from_ptx` or `wb.from_ir`. Then `space(code, knob)` returns
+    a built kernel or None, and the keyword `against` is a NumPy function to check it by, as in its `check`.
+    CUDA and PTX also take `rtol` and `atol`, and `sanitize=False` to tune a kernel with races on a GPU.
 
     space: `space(s, knob)` returns a schedule. Without it, or with "auto", one is derived from the program.
     trials: how many distinct configurations to evaluate, counting those already in `storage`.
@@ -124,7 +126,7 @@ def _evaluator_for(
     limits.needs_a_result = True
     if client is None:
         executor: Executor = LocalExecutor(target, device_among(tunable.args))
-        if not executor.target.simulated:
+        if not (executor.target.simulated or tunable.signature.follows_c):
             for array in (*tunable.signature.inputs, *tunable.signature.outputs):
                 cupy_dtype(array.dtype)  # CuPy holds the test data, whatever the caller's arrays are
     else:
@@ -184,7 +186,7 @@ class _Tuning:
             (search.store if search else TrialStore(self.name)).study,
             self.time_source,
             ending,
-            rejections=list(search.pool.rejected.values()) if search else [],
+            rejections=search.pool.rejections if search else [],
             baseline=self.baseline,
             finals=self.finals,
             checked=self.evaluator.describe_checks(search.store.checked if search else ""),
@@ -194,6 +196,8 @@ class _Tuning:
         if ending is Ending.INTERRUPTED and not (result.trials or result.baseline):
             raise KeyboardInterrupt  # there is no best so far
         require_a_valid_trial(result)
+        if self.tunable.signature.follows_c and self.target.simulated and result.fastest:
+            result.checked += f"; for the best, {result.winner.remarks or 'every block ran'}"
         return result
 
     def _close(self) -> None:
@@ -226,7 +230,7 @@ class _Tuning:
             return Trial(-1, {}, timeout.reason, None)
         except Error as error:
             return Trial(-1, {}, f"illegal: {error.reason}", None)
-        return Trial(-1, {}, candidate.timeout_status, None) if candidate.timeout_status else candidate
+        return Trial(-1, {}, candidate.failure, None) if candidate.failure else candidate
 
     def _open_search(self, default: Candidate | Trial) -> Search:
         """Set up the space, the store with the earlier trials that are still valid, and the search loop."""
@@ -251,7 +255,9 @@ class _Tuning:
             store = TrialStore(self.name)
             known = self.start.fill(store)
         pool = CandidatePool(space, evaluator.prepare, evaluator.predict, evaluator.predicted_by_tensor)
-        budget = PredictionBudget.of(self.options.trials, self.target.simulated)
+        budget = PredictionBudget.of(
+            self.options.trials, self.target.simulated, self.tunable.has_costly_builds
+        )
         concurrency = evaluator.executor.concurrency
         search = Search(pool, store, self.options, self._submit, concurrency, budget, self.limits, known)
         search.enqueued = enqueued

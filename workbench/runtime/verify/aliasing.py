@@ -15,28 +15,39 @@ from workbench.runtime.launcher.arrays import (
 )
 
 
+def overlapping_groups(arrays: Mapping[str, Array]) -> list[dict[str, int]]:
+    """The arrays that are one piece of memory, each with its offset in bytes from the first."""
+    groups: list[list[str]] = []
+    for name, array in sorted(arrays.items(), key=lambda item: address(item[1])):
+        group = next((g for g in groups if any(_alias(array, arrays[n]) for n in g)), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(name)
+    return [{name: address(arrays[name]) - address(arrays[group[0]]) for name in group} for group in groups]
+
+
+def in_one_buffer(values: Mapping[str, np.ndarray], offsets: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Copies of the arrays that `offsets` names, at those places in one new piece of memory."""
+    memory = np.empty(max(offset + values[name].nbytes for name, offset in offsets.items()), np.uint8)
+    copies = {}
+    for name, offset in offsets.items():
+        copies[name] = np.ndarray(values[name].shape, values[name].dtype, memory, offset)
+        copies[name][...] = values[name]
+    return copies
+
+
 def host_arrays(
     arrays: Mapping[str, Array], keeps_overlaps: bool, copy: bool = False
 ) -> dict[str, np.ndarray]:
     """Contiguous NumPy arrays with these values. Without `copy`, they may be the caller's own."""
-    groups: list[list[str]] = []
-    for name, array in sorted(arrays.items(), key=lambda item: address(item[1])):
-        group = next((g for g in groups if keeps_overlaps and any(_alias(array, arrays[n]) for n in g)), None)
-        if group is None:
-            groups.append(group := [])
-        group.append(name)
     found: dict[str, np.ndarray] = {}
-    for group in groups:
+    for group in overlapping_groups(arrays) if keeps_overlaps else [{name: 0} for name in arrays]:
         values = {name: plain_numpy(arrays[name]) for name in group}
-        first = arrays[group[0]]
+        first = arrays[next(iter(group))]
         if len(group) == 1 or (not copy and device_of(first) is None and is_plain(first)):
             found |= {name: array.copy() if copy else array for name, array in values.items()}
-            continue
-        offsets = {name: address(arrays[name]) - address(first) for name in group}
-        memory = np.empty(max(offsets[name] + values[name].nbytes for name in group), np.uint8)
-        for name, array in values.items():
-            found[name] = np.ndarray(array.shape, array.dtype, memory, offsets[name])
-            found[name][...] = array
+        else:
+            found |= in_one_buffer(values, group)
     return {name: found[name] for name in arrays}
 
 

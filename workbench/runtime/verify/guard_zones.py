@@ -34,7 +34,7 @@ class GuardedArray:
 
     def holds(self, other_bytes: Any) -> bool:
         """Whether the array's bytes equal these."""
-        return not _any(self.bytes != other_bytes)
+        return same_bytes(self.bytes, other_bytes)
 
     def first_poisoned(self) -> int | None:
         """The flat position of the first element that still holds the poison pattern, or None."""
@@ -56,6 +56,10 @@ class GuardedArray:
 
 def as_bytes(array: Any) -> Any:
     return array.reshape(-1).view(np.uint8)
+
+
+def same_bytes(first: Any, second: Any) -> bool:
+    return not _any(first != second)
 
 
 def _any(flags: Any) -> bool:

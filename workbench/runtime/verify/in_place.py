@@ -53,11 +53,11 @@ class InPlaceResults:
         self.before = host_arrays(call.inputs, keeps_overlaps=True)
         self.after = self._copies()
         returned = self._call_against(self.after)
-        self.changed = {name: _differs(self.before[name], array) for name, array in self.after.items()}
+        self.changed = {name: bits_differ(self.before[name], array) for name, array in self.after.items()}
         self._require_writing(returned)
         numbers = _as_numbers(self.after)
         changed = {
-            label: _differs(array, numbers[label]) for label, array in _as_numbers(self.before).items()
+            label: bits_differ(array, numbers[label]) for label, array in _as_numbers(self.before).items()
         }
         # If nothing shows which elements it wrote, the array already held the results.
         changed = {
@@ -105,7 +105,7 @@ class InPlaceResults:
                     return name, missing
         wrote_any = any(stored.any() for stored in run.stored.values())
         for name, stored in run.stored.items():
-            if not stored.all() and (stored.any() or not wrote_any) and self._is_left_over(name, stored):
+            if not stored.all() and (stored.any() or not wrote_any) and self.is_left_over(name, stored):
                 return name, ~stored
         return None
 
@@ -115,12 +115,12 @@ class InPlaceResults:
         masks = {label: np.broadcast_to(mask.T, values.T.shape).T}
         return bool(compare([expected], {label: values}, written=masks).mismatch)
 
-    def _is_left_over(self, name: str, stored: np.ndarray) -> bool:
+    def is_left_over(self, name: str, stored: np.ndarray) -> bool:
         """Whether the elements that the kernel skips are right only because an earlier call filled them."""
         skipped = self.before[name][~stored]
         if is_struct(skipped) or skipped.dtype.kind == "S":
             return False
-        if not _differs(skipped, np.full_like(skipped, skipped[0])).any():
+        if not bits_differ(skipped, np.full_like(skipped, skipped[0])).any():
             # A kernel may count on an array that was filled for it, as a histogram counts on zeros.
             is_result = not stored.any() or (self.after[name][stored] == skipped[0]).any()
             if skipped[0] in (0, -1) or not np.isfinite(skipped[0]) or (skipped.size > 1 and not is_result):
@@ -129,7 +129,7 @@ class InPlaceResults:
         copies[name][~stored] = 0
         with suppress(Exception):
             self._call_against(copies, quietly=True)
-            return not _differs(copies[name], self.after[name]).any()
+            return not bits_differ(copies[name], self.after[name]).any()
         return False
 
     def _expected(self, label: str, tolerance: Any) -> ExpectedOutput:
@@ -226,7 +226,7 @@ def _as_numbers(arrays: NumpyArrays) -> dict[str, np.ndarray]:
     return {label: part for name, array in arrays.items() for label, part in _parts(name, array)}
 
 
-def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def bits_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Which elements differ in their bits, so that a NaN equals itself."""
     bits = np.dtype(f"u{first.itemsize}" if first.itemsize in (1, 2, 4, 8) else f"V{first.itemsize}")
     return np.asarray(first.view(bits) != second.view(bits))

@@ -15,7 +15,7 @@ from workbench.errors import Error
 from workbench.runtime import Kernel
 from workbench.search.measure import workers
 from workbench.search.measure.executors import Executor
-from workbench.search.measure.inputs import MAX_WHOLE_WORK, describe_checks
+from workbench.search.measure.inputs import MAX_WHOLE_WORK, describe_checks, describe_in_place_checks
 from workbench.search.measure.small_problems import SmallProblems
 from workbench.search.problems import Problem
 from workbench.search.space.knobs import SpacePoint
@@ -31,7 +31,7 @@ from workbench.targets import Target
 def candidate_of(point: SpacePoint, tunable: Tunable, target: Target) -> Candidate:
     """Lower a configuration to a candidate, or raise wb.Error if it is illegal."""
     kernel = tunable.kernel_of(point.returned, target)
-    digest = digest_of(kernel.source, kernel.launch_shapes)
+    digest = digest_of(*tunable.code_of(kernel))
     return Candidate(point, digest, tunable.steps_of(kernel), kernel, not tunable.is_restorable(kernel))
 
 
@@ -60,11 +60,20 @@ class Evaluator:
     @cached_property
     def data_checksum(self) -> str:
         """A checksum of the caller's arrays and scalars, or nothing if there are no arrays."""
-        args = [
+        return digest_of(self._checksums) if self.problem.has_data else ""
+
+    @cached_property
+    def _checksums(self) -> list[object]:
+        return [
             zlib.crc32(arg.reshape(-1).view(np.uint8).data) if isinstance(arg, np.ndarray) else arg
             for arg in self.problem.args
         ]
-        return digest_of(args) if self.problem.has_data else ""
+
+    def data_seen_by(self, candidate: Candidate) -> str:
+        """`data_checksum` without the arrays that a candidate only writes, such as those from `np.empty`."""
+        if candidate.kernel is None or not (unread := self.tunable.unread_arguments(candidate.kernel)):
+            return self.data_checksum
+        return digest_of([part for position, part in enumerate(self._checksums) if position not in unread])
 
     def describe_checks(self, earlier: str = "") -> str:
         """Say how candidates are checked, for `result.checked`.
@@ -74,6 +83,8 @@ class Evaluator:
         if earlier and not self._refusals:
             return earlier
         problem = self.problem
+        if problem.signature.follows_c:
+            return describe_in_place_checks(problem)
         verb = "simulated" if problem.target.simulated else "run between guard zones"
         text = (
             self._small_problems.describe(self._refusals)
@@ -94,7 +105,7 @@ class Evaluator:
             raise Error("evaluate", describe(point.labels), f"it meets a bug, {bug!r}") from bug
 
     def lower(self, point: SpacePoint) -> Candidate:
-        """Lower a configuration. On a timeout, the candidate has a `timeout_status` and no kernel."""
+        """Lower a configuration. If it times out or fails, the candidate has a `failure` and no kernel."""
         digest = digest_of("timed out", point.labels)
         if point.labels and digest in self._timed_out:
             return replace(self._timed_out[digest], point=point)
@@ -105,8 +116,12 @@ class Evaluator:
                 "lowering", point, lambda: candidate_of(point, self.tunable, self.problem.target)
             )
         except PhaseTimeout as timeout:
-            self._timed_out[digest] = Candidate(point, digest, timeout_status=timeout.reason)
+            self._timed_out[digest] = Candidate(point, digest, failure=timeout.reason)
             return self._timed_out[digest]
+        except Error as error:
+            if not (status := self.tunable.status_of(error)):
+                raise
+            return Candidate(point, digest_of(status, point.labels), failure=status)
 
     def prepare(self, point: SpacePoint) -> Candidate:
         """`lower` with a cache: a schedule seen before gets its earlier digest, and no kernel."""
@@ -121,7 +136,7 @@ class Evaluator:
     def predict(self, candidate: Candidate) -> float | None:
         """The cost model's time in milliseconds, or None if it fails. Each digest is predicted once."""
         problem, digest = self.problem, candidate.digest
-        if candidate.timeout_status:
+        if candidate.failure:
             return None
         if digest not in self._predictions:
             try:
@@ -148,7 +163,8 @@ class Evaluator:
     def submit(self, candidate: Candidate, best_ms: float | None) -> BackgroundCall[Outcome]:
         """Start a trial. `best_ms` is the best recorded time; with None, no check is skipped."""
         self.predict(candidate)
-        return BackgroundCall(lambda: replace(self._run(candidate, best_ms), data=self.data_checksum))
+        data = self.data_seen_by(candidate)
+        return BackgroundCall(lambda: replace(self._run(candidate, best_ms), data=data))
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
         """The finalists' new times by digest, or an empty dict if timing them fails."""
@@ -169,21 +185,23 @@ class Evaluator:
 
     def _run(self, candidate: Candidate, best_ms: float | None) -> Outcome:
         """Check and time a candidate. On the simulator, its time is the prediction."""
-        if candidate.timeout_status:
-            return Outcome(candidate.timeout_status)
+        if candidate.failure:
+            return Outcome(candidate.failure)
         predicted = self._predictions[candidate.digest]
         if isinstance(predicted, PhaseTimeout) and self.problem.target.simulated:
             return Outcome(predicted.reason)
+        leads = best_ms is None or isinstance(predicted, Error) or predicted <= best_ms
+        # On the simulator, a worker learns that a kernel leads from having no time to beat.
+        to_beat = None if leads and self.problem.target.simulated else best_ms
 
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
-            outcome = self.executor.call(workers.run_trial, job, self._for_worker(kernel), best_ms)
+            outcome = self.executor.call(workers.run_trial, job, self._for_worker(kernel), to_beat)
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome
 
         try:
             if self._small_problems:
-                leads = best_ms is None or isinstance(predicted, Error) or predicted <= best_ms
                 outcome = self._small_problems.check(candidate, leads, check)
             else:
                 outcome = check(candidate.kernel, self.problem)

@@ -79,3 +79,16 @@ def describe_checks(problem: Problem, refusals: Refusals) -> str:
     coverage = {"every element": whole, "sampled blocks": sampled}
     parts = [f"in {where}, on {listed(names)}" for where, names in coverage.items() if names]
     return f"against {problem.oracle.source} {'; and '.join(parts)}"
+
+
+def describe_in_place_checks(problem: Problem) -> str:
+    """The same for a kernel in CUDA or PTX, which has one input."""
+    compared = f"on copies of your arguments, and compared with {problem.oracle.source}"
+    if problem.target.simulated:
+        return f"each candidate simulated with every check {compared}"
+    text = f"each candidate run between guard zones {compared} in every element"
+    if problem.sanitizes:
+        return (
+            f"{text}; those that could win were also searched for races on the simulator, in sampled blocks"
+        )
+    return f"{text}; races were not looked for"

@@ -1,6 +1,7 @@
 """The benchmark runner, which checks and times kernels. It lives in the worker process."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,8 @@ TRIAL_BUDGET_MS = 50  # for the timed runs of one trial
 RETIMING_RUNS, RETIMING_PRECISION = 20, 0.002  # a finalist's minimum runs, and its median's relative error
 HOST_BYTES = 2**30  # for the test inputs that the simulator keeps
 
+Launchers = tuple[Mapping[str, Callable[[], None]], Callable[[], None]]
+
 
 @dataclass
 class _Run:
@@ -32,36 +35,74 @@ class _Run:
     outputs: list[Any]  # as bytes, where the whole kernel ran and there is room to keep them
 
 
-class _WrongResult(Exception):
+class WrongResult(Exception):
     """A kernel failed a check. The message says how."""
 
 
-class BenchmarkRunner:
-    """Checks and times kernels on one problem's test inputs.
-
-    It keeps as many test inputs on the device as fit, and generates the others again for each kernel.
-    """
+class TrialRunner(ABC):
+    """Checks and times kernels on one device. A subclass has the inputs and the checks."""
 
     def __init__(self, problem: Problem, device: int = 0) -> None:
         self.problem, self.oracle, self.signature = problem, problem.oracle, problem.signature
         self.xp: Any = np
-        room = HOST_BYTES
         if not problem.target.simulated:
             self.xp = runtime.load_cupy()
             self.xp.cuda.Device(device).use()
             if (name := runtime.resolve_target("cuda").name) != problem.target.name:
                 reason = f"the search is for the {problem.target.name}, and their times cannot be compared"
                 raise SetupError("measure on", f"the {name}", reason, "tune for each model of GPU apart")
-            room = self.xp.cuda.runtime.memGetInfo()[0] // 3  # the rest is for copies and workspaces
+        self.refused: set[str] = set()  # the kinds of input that the program does not accept
+        self._best_ms = math.inf  # fresher than the search's figure, since trials are sent in advance
+
+    def check_and_time(self, kernel: Kernel, best_ms: float | None, seconds: float = math.inf) -> Outcome:
+        """Check a kernel, and time it on a GPU, within `seconds`. `best_ms` is the best recorded time."""
+        try:
+            outcome = self._run_trial(kernel, best_ms or math.inf, seconds)
+        except WrongResult as wrong:
+            outcome = Outcome(f"wrong result: {wrong}")
+        return replace(outcome, refused=frozenset(self.refused))
+
+    def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
+        """Time the finalists with their runs interleaved, so that a drifting clock favours none."""
+        launchers, reset = self._launchers(kernels)
+        timings = runtime.time_interleaved(
+            launchers, min_runs=RETIMING_RUNS, precision=RETIMING_PRECISION, reset=reset
+        )
+        return {name: timing.time_ms for name, timing in timings.items()}
+
+    def _time(self, kernel: Kernel) -> Outcome:
+        bound = self._best_ms * SLOW_FACTOR if self._best_ms < math.inf else None
+        launchers, reset = self._launchers({"": kernel})
+        timing = runtime.time_call(launchers[""], bound_ms=bound, budget_ms=TRIAL_BUDGET_MS, reset=reset)
+        remarks = f"{timing.runs} runs, spread {timing.spread:.1%}" + ", stopped early" * timing.stopped_early
+        return Outcome(time_ms=timing.time_ms, remarks=remarks)
+
+    @abstractmethod
+    def _run_trial(self, kernel: Any, best_ms: float, seconds: float) -> Outcome:
+        """The trial's outcome. It may raise WrongResult or a wb.Error instead."""
+
+    def _launchers(self, kernels: Mapping[str, Any]) -> Launchers:
+        """A function that launches each kernel, and one that undoes a launch before the next is timed."""
+        raise NotImplementedError  # a runner that only simulates has none
+
+
+class BenchmarkRunner(TrialRunner):
+    """Runs kernels that return their outputs, on one problem's test inputs.
+
+    It keeps as many test inputs on the device as fit, and generates the others again for each kernel.
+    """
+
+    def __init__(self, problem: Problem, device: int = 0) -> None:
+        super().__init__(problem, device)
+        # The rest of a GPU's memory is for copies and workspaces.
+        room = HOST_BYTES if problem.target.simulated else self.xp.cuda.runtime.memGetInfo()[0] // 3
         kept = max(room // max(problem.nbytes, 1), 1)
         self.test_inputs: list[TestInput] = []
-        self.refused: set[str] = set()  # the kinds of input that the program does not accept
         self._unkept = kinds_for(problem)
         self._in_sampled_blocks = {kind for kind in self._unkept if samples_blocks(problem, kind)}
         while self._unkept and len(self.test_inputs) < kept:
             self.test_inputs += filter(None, [self._load(self._unkept.pop(0))])
         self._is_sampled = sample_size(problem) is not None
-        self._best_ms = math.inf  # fresher than the search's figure, since trials are sent in advance
         self._trusted: dict[str, _Run] = {}  # the runs of the first kernel that passed, by test input
 
     def _load(self, kind: str) -> TestInput | None:
@@ -78,16 +119,8 @@ class BenchmarkRunner:
         ]
         return replace(test_input, args=args)
 
-    def check_and_time(self, kernel: Kernel, best_ms: float | None) -> Outcome:
-        """Check a kernel on the test inputs, and time it on a GPU. `best_ms` is the best recorded time."""
-        try:
-            outcome = self._run_trial(kernel, best_ms or math.inf)
-        except _WrongResult as wrong:
-            outcome = Outcome(f"wrong result: {wrong}")
-        return replace(outcome, refused=frozenset(self.refused))
-
     @sim.sharing_checks()
-    def _run_trial(self, kernel: Kernel, best_ms: float) -> Outcome:
+    def _run_trial(self, kernel: Kernel, best_ms: float, seconds: float) -> Outcome:
         samples: dict[Any, sim.BlockSample] = {}
         runs = dict(self._check(kernel, self.test_inputs, samples, keep=not self._trusted))
         outcome, self._best_ms = Outcome(), min(self._best_ms, best_ms)
@@ -107,22 +140,9 @@ class BenchmarkRunner:
         self._best_ms = min(self._best_ms, outcome.time_ms or math.inf)
         return outcome
 
-    def _time(self, kernel: Kernel) -> Outcome:
-        bound = self._best_ms * SLOW_FACTOR if self._best_ms < math.inf else None
-        launch = self._launchers({"": kernel})[""]
-        timing = runtime.time_call(launch, bound_ms=bound, budget_ms=TRIAL_BUDGET_MS)
-        remarks = f"{timing.runs} runs, spread {timing.spread:.1%}" + ", stopped early" * timing.stopped_early
-        return Outcome(time_ms=timing.time_ms, remarks=remarks)
-
-    def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
-        """Time the finalists with their runs interleaved, so that a drifting clock favours none."""
-        launchers = self._launchers(kernels)
-        timings = runtime.time_interleaved(launchers, min_runs=RETIMING_RUNS, precision=RETIMING_PRECISION)
-        return {name: timing.time_ms for name, timing in timings.items()}
-
-    def _launchers(self, kernels: Mapping[str, Kernel]) -> dict[str, Callable[[], None]]:
+    def _launchers(self, kernels: Mapping[str, Kernel]) -> Launchers:
         args, out, _ = self._guarded_copies(self.test_inputs[0])
-        return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}
+        return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}, lambda: None
 
     def _guarded_copies(
         self, test_input: TestInput
@@ -142,7 +162,7 @@ class BenchmarkRunner:
     def _check(
         self, kernel: Kernel, test_inputs: Iterable[TestInput], samples: dict[Any, Any], keep: bool = False
     ) -> Iterator[tuple[str, _Run]]:
-        """Run a kernel on each test input, or raise _WrongResult. `keep` holds on to the outputs."""
+        """Run a kernel on each test input, or raise WrongResult. `keep` holds on to the outputs."""
         for test_input in test_inputs:
             name, args = test_input.name, test_input.args
             try:
@@ -158,7 +178,7 @@ class BenchmarkRunner:
                 self.refused.add(name)
                 continue
             if run.comparison.mismatch:
-                raise _WrongResult(f"{run.comparison.mismatch} (on {name})")
+                raise WrongResult(f"{run.comparison.mismatch} (on {name})")
             yield name, run
 
     def _run_between_guards(self, kernel: Kernel, test_input: TestInput, keep: bool) -> _Run:
@@ -176,10 +196,10 @@ class BenchmarkRunner:
             kernel.prepare(*args, out=out, allocate=allocate)()
         for name, array in guarded.items():
             if array.is_breached:
-                raise _WrongResult(f"it wrote outside {name} (on {test_input.name})")
+                raise WrongResult(f"it wrote outside {name} (on {test_input.name})")
         for param, original in zip(self.signature.params, test_input.args):
             if param.name in guarded.keys() - results and not guarded[param.name].holds(as_bytes(original)):
-                raise _WrongResult(f"it changed its input {param.name} (on {test_input.name})")
+                raise WrongResult(f"it changed its input {param.name} (on {test_input.name})")
         outputs = list(results.values())
         return _Run(self._compare(test_input, outputs), [output.bytes for output in outputs if keep])
 

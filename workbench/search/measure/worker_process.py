@@ -45,6 +45,16 @@ def _exit_with_parent(parent: int) -> None:
         os._exit(0)
 
 
+def _runner_for(problem: Any, device: int) -> Any:
+    from workbench.search.measure.in_place_gpu import InPlaceGpuRunner
+    from workbench.search.measure.in_place_simulator import InPlaceSimulatorRunner
+    from workbench.search.measure.runner import BenchmarkRunner
+
+    if not problem.signature.follows_c:
+        return BenchmarkRunner(problem, device)
+    return (InPlaceSimulatorRunner if problem.target.simulated else InPlaceGpuRunner)(problem, device)
+
+
 def serve(parent: int) -> None:
     """Answer each (problem token, method, arguments) with (True, result) or (False, error)."""
     requests = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
@@ -56,14 +66,13 @@ def serve(parent: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
     from workbench.errors import Error
-    from workbench.search.measure.runner import BenchmarkRunner
 
-    runners: dict[str, BenchmarkRunner] = {}
+    runners: dict[str, Any] = {}
     while request := receive(requests):
         try:
             (token, method, args), answer = pickle.loads(request), None
             if method == "load":
-                runners[token] = BenchmarkRunner(*args)
+                runners[token] = _runner_for(*args)
             elif method == "unload":
                 del runners[token]
                 if cupy := sys.modules.get("cupy"):

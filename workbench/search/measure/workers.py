@@ -20,7 +20,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.errors import Error, KernelError, SetupError
-from workbench.runtime import Kernel
+from workbench.runtime import HandwrittenKernel, Kernel
 from workbench.search.measure.worker_process import receive, send
 from workbench.search.problems import Problem
 from workbench.search.stopping import timeouts
@@ -216,14 +216,15 @@ def run_trial(job: Job, kernel: Kernel, best_ms: float | None) -> Outcome:
     """Compile a kernel here, while another trial has the GPU, and then have the worker check and time it."""
     remarks = []
     try:
-        if not job.problem.target.simulated:
+        is_ptx = isinstance(kernel, HandwrittenKernel) and not kernel.entry.cuda  # the driver compiles it
+        if not (job.problem.target.simulated or is_ptx):
             try:
                 compiled = job.run_phase("NVRTC", kernel.compile)  # the worker finds it in the cache
             except KernelError as error:
                 raise TrialFailure(f"compile error: {error.reason}") from None
             remarks.append(f"{compiled.registers} registers")
             remarks += [f"{compiled.spill_bytes} bytes spilled"] * bool(compiled.spill_bytes)
-        outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms)
+        outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms, job.timeout_s)
     except TrialFailure as failure:
         outcome = Outcome(str(failure))
     status = " ".join(outcome.status.split())[:MAX_STATUS_LENGTH]

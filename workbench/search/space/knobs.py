@@ -18,6 +18,7 @@ Space = Callable[[Any, Callable[..., Any]], Any]
 MAX_CHOICES = 100_000  # in a list; a range is never listed
 MAX_IN_RANGE = 2**53  # Optuna holds integers as floats
 FEW_CHOICES = 256  # more than these are not gone through one by one, nor stored with each trial
+_EXAMPLE = "def space(s, knob): return s.split('i', knob('tile', [32, 64]))"
 
 
 class Knob:
@@ -155,7 +156,7 @@ def run_space(space: Space, base: Any, choose: Callable[[Knob], Label]) -> Space
     return SpacePoint(knobs, labels, build)
 
 
-def checked_space(space: Any, check_build: Callable[[Any], None]) -> Space:
+def checked_space(space: Any, check_build: Callable[[Any], None], example: str = _EXAMPLE) -> Space:
     """Wrap a user's space to raise MalformedSpace if it cannot be called, and to `check_build` its result."""
 
     def checked(base: Any, knob: Callable[..., Any]) -> Any:
@@ -164,7 +165,7 @@ def checked_space(space: Any, check_build: Callable[[Any], None]) -> Space:
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside the space
                 raise
-            fix = "pass one such as `def space(s, knob): return s.split('i', knob('tile', [32, 64]))`"
+            fix = f"pass one such as `{example}`"
             raise MalformedSpace("use", "the space", "it is not a function of `s` and `knob`", fix) from None
         check_build(build)
         return build

@@ -15,7 +15,7 @@ from typing import Any
 import workbench
 from workbench.targets import Target
 
-_CODE_GENERATOR = ("ir", "arith", "frontend", "schedule", "passes", "auto", "cuda", "runtime")
+_CODE_GENERATOR = ("ir", "arith", "frontend", "schedule", "passes", "auto", "cuda", "ptx", "runtime")
 _TARGET_TEXT = re.compile(r"Target\(name=['\"](.*?)['\"], capability=(\d+),.* simulated=(True|False)")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
 _TOKEN = re.compile(rf"{_NUMBER.pattern}|\w+|[^\w\s]")

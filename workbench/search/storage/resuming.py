@@ -114,8 +114,13 @@ class Resumption:
         has_same_baseline = study.baseline in (None, self.baseline)
         return has_same_baseline and all(self._is_unchanged(trial) for trial, _ in study.rows)
 
+    @property
+    def _is_bound_to_data(self) -> bool:
+        """Whether a trial is reused only for the data that it saw."""
+        return self.evaluator.problem.signature.follows_c
+
     def _has_same_data(self, trial: Trial) -> bool:
-        return self.evaluator.data_checksum in ("", trial.data)
+        return self._is_bound_to_data or self.evaluator.data_checksum in ("", trial.data)
 
     def _is_unchanged(self, trial: Trial) -> bool:
         reused = self.reused.get(trial.digest)
@@ -165,7 +170,9 @@ class Resumption:
     ) -> Trial | None:
         """A trial of an unchanged kernel, with today's prediction. None if it must be run again."""
         is_older = not study.key.is_as_new_as(self.key)
-        if self._deserves_another_run(trial, is_older):
+        # The data of a kernel in C holds its indices and sizes, and is all that it was checked on.
+        is_stale = self._is_bound_to_data and trial.data != self.evaluator.data_seen_by(candidate)
+        if is_stale or self._deserves_another_run(trial, is_older):
             return None
         if is_current:
             return trial
@@ -183,7 +190,8 @@ class Resumption:
         if trial.ok:
             return UNCHECKED in trial.remarks and trial.checks < CHECKS
         if trial.status.startswith(UNCHECKED):
-            return trial.data != self.evaluator.data_checksum or trial.checks < CHECKS
+            has_other_data = not self._is_bound_to_data and trial.data != self.evaluator.data_checksum
+            return has_other_data or trial.checks < CHECKS
         return bool(_MACHINE_FAULT.match(trial.status)) or (
             is_older and trial.status.startswith("compile error")
         )

@@ -7,7 +7,6 @@ from workbench.errors import Error
 from workbench.search.space.knobs import SpacePoint
 from workbench.search.space.labels import Labels, describe
 from workbench.search.space.search_space import Choose, LabelsKey, SearchSpace, key_of
-from workbench.search.stopping.timeouts import PhaseTimeout
 from workbench.search.trials import Candidate, Trial
 
 # A space that yields nothing new in this many runs is taken to have nothing left.
@@ -55,7 +54,13 @@ class CandidatePool:
     @property
     def timed_out(self) -> list[str]:
         """The waiting candidates that have timed out before they could run."""
-        return [digest for digest, candidate in self.waiting.items() if candidate.timeout_status]
+        return [digest for digest, one in self.waiting.items() if one.failure.startswith("timed out")]
+
+    @property
+    def rejections(self) -> list[Rejection]:
+        """The rejected configurations, and those that failed to build and got no trial to say so."""
+        failed = [Rejection(one.point, one.failure) for one in self.waiting.values() if one.failure]
+        return [*self.rejected.values(), *failed]
 
     def has_met(self, labels: Labels) -> bool:
         return key_of(labels) in self._digests or key_of(labels) in self.rejected
@@ -70,8 +75,6 @@ class CandidatePool:
         if key in self._digests:
             return self._digests[key]
         try:
-            if point.error and not isinstance(point.error, PhaseTimeout):  # one that is slow may be legal
-                raise point.error
             candidate = self.prepare(point)
         except Error as error:
             # Without its traceback, the error does not keep a whole lowering alive.

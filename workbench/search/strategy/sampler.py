@@ -16,12 +16,14 @@ from optuna.trial import FrozenTrial
 from workbench.search.space.encoding import Array
 from workbench.search.space.labels import Labels
 from workbench.search.strategy.candidate_pool import CandidatePool
-from workbench.search.strategy.model_search import BATCH, ModelSearch
+from workbench.search.strategy.model_search import BATCH, RANDOM_START, ModelSearch
 from workbench.search.strategy.surrogate import Timed
 
 SURVEY_ON_SIMULATOR, SURVEY_ON_GPU = 12, 40  # predictions before the first trial
 SURVEY_PER_TRIAL = 4  # added for each trial
 MAX_SURVEY = 400
+# The same for configurations that must be compiled to be predicted, which costs about as much as a trial.
+COSTLY_PER_TRIAL, MAX_COSTLY_SURVEY = 2, 120
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,11 @@ class PredictionBudget:
     per_trial: int  # for each later one
 
     @classmethod
-    def of(cls, trials: int, simulated: bool = False) -> PredictionBudget:
+    def of(cls, trials: int, simulated: bool = False, costly: bool = False) -> PredictionBudget:
         """The budget for a search. Simulated trials only repeat predictions, so none is added for them."""
+        if costly:
+            first = min(RANDOM_START + COSTLY_PER_TRIAL * trials, MAX_COSTLY_SURVEY)
+            return cls(first, 0 if simulated else COSTLY_PER_TRIAL)
         least, per_trial = (SURVEY_ON_SIMULATOR, 0) if simulated else (SURVEY_ON_GPU, BATCH)
         return cls(min(least + SURVEY_PER_TRIAL * trials, MAX_SURVEY), per_trial)
 
@@ -102,16 +107,22 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         # However long the search, the trials go to the better half of what was ranked.
         if pool.predict and goal <= len(pool.finished):
             goal += BATCH
-        while len(pool.waiting) < goal and pool.can_grow:
+        while pool.can_grow and (len(pool.waiting) < goal or self._only_failures_wait(goal)):
             if pool.waiting and self.is_late():
                 return
-            self._model_search.discover(min(goal - len(pool.waiting), BATCH))
+            self._model_search.discover(min(max(goal - len(pool.waiting), 1), BATCH))
+
+    def _only_failures_wait(self, goal: int) -> bool:
+        """Whether to look a little beyond `goal` candidates, for one that builds."""
+        waiting = self.pool.waiting.values()
+        return len(waiting) < goal + BATCH and all(candidate.failure for candidate in waiting)
 
     def _choose(self) -> Labels:
         """The waiting candidate with the highest expected improvement; ties go to the lowest estimate."""
         self._rank_more()
         pool = self.pool
-        digests = list(pool.waiting)
+        # One that failed to build gets a trial, which reports that, only when no other is waiting.
+        digests = [digest for digest, one in pool.waiting.items() if not one.failure] or list(pool.waiting)
         if not digests:
             return {}
         mean, deviation = self._estimate(digests)

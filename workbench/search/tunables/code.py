@@ -1,32 +1,37 @@
-"""Hand-written code as something to tune: its space builds the kernels, and `against` is its reference."""
+"""Hand-written IR, CUDA or PTX as something to tune: its space builds the kernels."""
 
 import hashlib
 import random
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
-from workbench.api import IRCode
-from workbench.errors import ArgumentError
-from workbench.runtime import Kernel, resolve_target
-from workbench.runtime.binding import bind, placeholders
+import numpy as np
+
+from workbench.api import HandwrittenCode, IRCode
+from workbench.cuda.handwritten import CompileError
+from workbench.errors import ArgumentError, Error, KernelError, ScheduleError, SetupError
+from workbench.runtime import HandwrittenKernel, Kernel, resolve_target
+from workbench.runtime.binding import bind, in_order, placeholders
+from workbench.runtime.launcher.signature import ArrayParam
+from workbench.runtime.verify.aliasing import overlapping_groups
+from workbench.runtime.verify.in_place import InPlaceOracle
 from workbench.runtime.verify.oracles import Oracle, require_function
 from workbench.search.space.knobs import MalformedSpace, Space, checked_space, configure, run_space
 from workbench.search.tunables.references import reference_hash
 from workbench.search.tunables.tunable import Tunable
+from workbench.sim.ptx.profiler import pointer_uses
 from workbench.targets import Target
 
-_MOST_TRIES = 200  # random configurations, in search of a legal one when the knobs' defaults are not
+# In search of a legal configuration when the knobs' defaults are not: random draws, and failed compilations.
+_MOST_TRIES, _MOST_COMPILED = 1000, 16
+_EXAMPLE = 'def space(code, knob): return code.build(grid, block, defines={"TILE": knob("tile", [16, 32])})'
 
 
-def _require_kernel(build: Any) -> None:
-    if build is None:
-        raise ArgumentError("build", "this configuration", "the space rules it out", "choose other values")
-    if not isinstance(build, Kernel):
-        reason = f"it returned {type(build).__name__}, not a kernel"
-        raise MalformedSpace("use", "the space", reason, "return code.build(...), or None to rule one out")
+class _Excluded(ArgumentError):
+    """The space returned None."""
 
 
 @dataclass(frozen=True)
@@ -37,38 +42,86 @@ class _DefaultKernel:
     __name__ = "the default kernel"
 
     def __call__(self, *args: Any) -> Any:
-        return self.kernel(*args)
+        try:
+            return copy(self.kernel)(*args)  # a copy starts with fresh `__device__` variables
+        except KernelError as error:
+            fix = "correct it, make another configuration the knobs' default, or pass `against`"
+            raise KernelError("compare with", self.__name__, reason_with_line(error), fix) from None
+
+
+def reason_with_line(error: Error) -> str:
+    """An error's reason, after the line of the user's source that it blames, if any."""
+    line = getattr(error, "line", None)
+    return error.reason if line is None else f"line {line}: {error.reason}"
 
 
 class TunableCode(Tunable):
     """Code with a `build` method. Without `against`, candidates must agree with the default kernel."""
 
-    def __init__(self, code: IRCode, args: Sequence[Any], named: Mapping[str, Any], space: Any) -> None:
-        named = dict(named)
+    def __init__(
+        self, code: IRCode | HandwrittenCode, args: Sequence[Any], named: Mapping[str, Any], space: Any
+    ) -> None:
+        named, self._is_text = dict(named), isinstance(code, HandwrittenCode)
         self.code, self.against = code, named.pop("against", None)
-        self.own_space = None if space is None else checked_space(space, _require_kernel)
+        self._tolerances: dict[str, Any] = {}
+        if isinstance(code, HandwrittenCode):
+            if space is None:
+                reason = "CUDA and PTX have no grid or block until a `space` gives them one"
+                raise ArgumentError(
+                    "search", code.name or "this code", reason, f"pass one, as in `{_EXAMPLE}`"
+                )
+            self._tolerances = {name: named.pop(name, None) for name in ("rtol", "atol")}
+            self.has_costly_builds, self.sanitizes = True, bool(named.pop("sanitize", True))
+            args = [np.array(x) if isinstance(x, np.ndarray) and not x.flags.writeable else x for x in args]
+        self.own_space = None if space is None else checked_space(space, self._require_kernel, self._example)
+        self._given, self._named = args, named
         self._defaults: dict[Target, Kernel] = {}
-        self.signature = self.default(resolve_target("sim")).signature
+        self._first = self.default(resolve_target("sim"))
+        signature = self._first.signature
+        call = bind(signature, args if args or named else placeholders(signature), named, needs_data=False)
+        self.signature, self.args, self._call = call.signature, tuple(call.given), call
         require_function(self.against, "tune", self.name)
-        call = bind(
-            self.signature, args if args or named else placeholders(self.signature), named, needs_data=False
-        )
-        self.args, self._sizes = tuple(call.given), call.sizes
+
+    @property
+    def _example(self) -> str:
+        return _EXAMPLE if self._is_text else "def space(code, knob): return code.build(tile=knob(...))"
+
+    def _require_kernel(self, build: Any) -> None:
+        if build is None:
+            raise _Excluded("build", "this configuration", "the space rules it out", "choose other values")
+        if not isinstance(build, HandwrittenKernel if self._is_text else Kernel):
+            reason = f"it returned {type(build).__name__}, not a kernel" + " of this code" * isinstance(
+                build, Kernel
+            )
+            raise MalformedSpace(
+                "use", "the space", reason, "return code.build(...), or None to rule one out"
+            )
+
+    @property
+    def name(self) -> str:
+        """Without a template's arguments, which the space may choose."""
+        return self.signature.name.partition("<")[0]
 
     @cached_property
     def identity(self) -> tuple[str, str]:
         """Identify by signature and reference. The code is left out, as each trial stores its own digest."""
-        reference = self.against or self.default(resolve_target("sim"))
         results = ", ".join(f"{result.name}: {result.text}" for result in self.signature.results)
-        text = f"{self.name}({self.signature.params_text}) -> ({results}) at {self._sizes}"
-        text += f" against {reference_hash(reference)}"
+        text = f"{self.name}({self.signature.params_text}) -> ({results}) at {self._call.sizes}"
+        text += f" against {reference_hash(self.against or self._first)}"
+        if self._is_text:  # in C, scalars hold the sizes
+            values, params = self._call.values, self.signature.params
+            scalars = [values[p.name].tobytes().hex() for p in params if not isinstance(p, ArrayParam)]
+            shared = sorted(sorted(g.items()) for g in overlapping_groups(self._call.inputs) if len(g) > 1)
+            text += f" with {scalars}, overlaps {shared}, {self._tolerances}, sanitize={self.sanitizes}"
         return text, hashlib.sha256(text.encode()).hexdigest()[:20]
 
-    def base(self, target: Target) -> IRCode:
+    def base(self, target: Target) -> IRCode | HandwrittenCode:
         return replace(self.code, target=target)
 
     def kernel_of(self, build: Kernel, target: Target) -> Kernel:
-        if (build.signature.params, build.signature.outputs) != (
+        if self._is_text:  # a template's arguments may change the parameters' types
+            bind(build.signature, self.args, needs_data=False)
+        elif (build.signature.params, build.signature.outputs) != (
             self.signature.params,
             self.signature.outputs,
         ):
@@ -76,23 +129,65 @@ class TunableCode(Tunable):
             raise ArgumentError("build", self.name, reason, "give all configurations the same ones")
         return build.on(target)
 
+    def code_of(self, kernel: Any) -> tuple[Any, ...]:
+        """For text, the PTX: it holds the defines, the headers and the template's arguments that matter."""
+        if not self._is_text:
+            return super().code_of(kernel)
+        entry, launch = kernel.entry, (kernel.grid, kernel.block, kernel.shared)
+        options = entry.cuda.source.options if entry.cuda else ()
+        return entry.ptx, entry.mangled_name, options, launch, sorted(kernel.variants.symbols.items())
+
+    def status_of(self, error: Error) -> str:
+        if self._is_text and isinstance(error, CompileError):
+            return f"compile error: {reason_with_line(error)}"
+        return (
+            f"exceeds a limit: {error.reason}" if self._is_text and isinstance(error, ScheduleError) else ""
+        )
+
+    def unread_arguments(self, kernel: Any) -> frozenset[int]:
+        if not self._is_text:
+            return frozenset()
+        first: Any = self._first  # what it reads, the reference is taken to read too
+        read = pointer_uses(kernel.entry.program).read | pointer_uses(first.entry.program).read
+        arrays = (at for at, param in enumerate(self.signature.params) if isinstance(param, ArrayParam))
+        return frozenset(arrays) - read
+
     def oracle(self, target: Target) -> Oracle:
         default = self.default(target).on(target)
-        return default.oracle(self._sizes, self.against or _DefaultKernel(default.for_worker()))
+        against = self.against or _DefaultKernel(default.for_worker())
+        if self._is_text:
+            return InPlaceOracle(self.signature, {}, against, **self._tolerances)
+        return default.oracle(self._call.sizes, against)
 
     def default(self, target: Target) -> Kernel:
         """The kernel for the knobs' defaults or, if those are illegal, for a legal seeded random draw."""
         if target not in self._defaults:
-            space, base, draw = self.space(target), self.base(target), random.Random(0)
-            first = configure(space, base)
-            drawn = (
-                run_space(space, base, lambda knob: draw.choice(knob.labels)) for _ in range(_MOST_TRIES)
-            )
-            point = next((point for point in chain([first], drawn) if not point.error), first)
-            if point.error:
-                raise point.error
-            self._defaults[target] = point.returned
+            self._defaults[target] = self._first_legal(target)
         return self._defaults[target]
+
+    def _first_legal(self, target: Target) -> Kernel:
+        space, base, draw = self.space(target), self.base(target), random.Random(0)
+        point, errors = configure(space, base), dict[str, Error]()
+        for _ in range(_MOST_TRIES):
+            try:
+                if point.error:
+                    raise point.error
+                if self._is_text:
+                    given = in_order(point.returned.signature, self._given, self._named)
+                    bind(point.returned.signature, given, needs_data=False)
+                return point.returned
+            except SetupError:
+                raise
+            except _Excluded:
+                pass
+            except Error as error:
+                errors[repr(point.labels)] = error
+            if not point.knobs or (self._is_text and len(errors) >= _MOST_COMPILED):
+                break
+            point = run_space(space, base, lambda knob: draw.choice(knob.labels))
+        reason = "for every configuration that was tried, the space rules it out by returning None"
+        fix = "let it end with `return code.build(...)`, and make the knobs' defaults a legal configuration"
+        raise next(iter(errors.values()), ArgumentError("build", "a kernel", reason, fix))
 
     def derived_space(self, target: Target) -> Space:
         return lambda code, knob: code.build()

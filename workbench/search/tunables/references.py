@@ -14,7 +14,7 @@ import numpy as np
 from workbench.api import Program
 from workbench.api.free_names import free_names
 from workbench.api.snapshots import is_library_class, is_library_function
-from workbench.runtime import Kernel
+from workbench.runtime import HandwrittenKernel, Kernel
 from workbench.runtime.launcher import arrays
 from workbench.search.space.labels import identifying_text
 
@@ -45,6 +45,8 @@ def _parts(value: Any) -> list[Any]:
         data = array.tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
         return [str(array.dtype), array.shape, data]
     match value:
+        case HandwrittenKernel():
+            return [value.identity]
         case Kernel():  # its IR before the passes, which upgrades seldom change
             return [value.passes[0].text if value.passes else value.source]
         case Program():

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from workbench.errors import ArgumentError
+from workbench.errors import ArgumentError, Error
 from workbench.runtime import Kernel
 from workbench.runtime.launcher.signature import Signature
 from workbench.runtime.verify.oracles import Oracle
@@ -23,6 +23,8 @@ class Tunable(ABC):
     own_space: Space | None  # the user's, with what it returns checked
     noun = "kernel"  # what reports call a build
     has_schedules = False  # whether builds are schedules, which the widget can edit and write out as Python
+    has_costly_builds = False  # whether each build, and so each prediction, needs the compiler
+    sanitizes = False  # whether kernels that could win on a GPU also run on the simulator, to find races
 
     @property
     def name(self) -> str:
@@ -55,6 +57,18 @@ class Tunable(ABC):
 
     def space(self, target: Target) -> Space:
         return self.own_space or self.derived_space(target)
+
+    def code_of(self, kernel: Any) -> tuple[Any, ...]:
+        """Plain data that two kernels share only if they run the same code in the same way."""
+        return kernel.source, kernel.launch_shapes
+
+    def status_of(self, error: Error) -> str:
+        """The status of a configuration that fails to build in this way, or "" if it is simply illegal."""
+        return ""
+
+    def unread_arguments(self, kernel: Any) -> frozenset[int]:
+        """The positions of the arrays whose contents cannot matter to a kernel's trial."""
+        return frozenset()
 
     # Saved steps rebuild a stored trial without its space. By default there are none.
 

@@ -8,8 +8,10 @@ slice_runner.py    runs the slice for some blocks, and ends loops that wait or r
 sampling.py        chooses the blocks and iterations, and scales their counts to the whole launch
 strides.py         where each access of global memory goes as threads, loops and blocks advance
 tracing.py         the accesses of one block, in order
+array_uses.py      which arrays a kernel may read or write, and which elements a whole launch stores to
 """
 
+from workbench.sim.ptx.profiler.array_uses import pointer_uses, stored_elements
 from workbench.sim.ptx.profiler.sampling import PtxSample
 from workbench.sim.ptx.profiler.slice_runner import PtxAccess
 from workbench.sim.ptx.profiler.tracing import first_addresses, trace_ptx

@@ -1,0 +1,99 @@
+"""Checking and timing kernels in CUDA or PTX, which write their arguments. It lives in the worker process.
+
+in_place_simulator.py and in_place_gpu.py have the checks of each kind of device.
+"""
+
+import hashlib
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import cast
+
+import numpy as np
+
+from workbench import sim
+from workbench.runtime import HandwrittenKernel
+from workbench.runtime.binding import bind
+from workbench.runtime.handwritten.ptx_kernel import never_written
+from workbench.runtime.verify.aliasing import in_one_buffer
+from workbench.runtime.verify.guard_zones import as_bytes
+from workbench.runtime.verify.in_place import InPlaceResults
+from workbench.runtime.verify.oracles import SimulatedRun
+from workbench.search.measure.runner import TrialRunner, WrongResult
+from workbench.search.problems import Problem
+from workbench.search.stopping.timeouts import T, run_phase
+from workbench.search.trials import UNCHECKED, Outcome
+from workbench.search.tunables.code import reason_with_line
+from workbench.sim import ptx
+
+Masks = dict[str, np.ndarray]  # for each array, a flag for each element
+
+
+class NotJudged(Exception):
+    """The checks can say neither that a kernel is right nor that it is wrong. The message says why."""
+
+
+class InPlaceRunner(TrialRunner):
+    """Runs each kernel on fresh copies of the caller's arguments.
+
+    There are no test inputs, as nothing says which values a kernel in C may take. Arrays go by the default
+    kernel's names, and by position, since another kernel of the same file may name them otherwise.
+    """
+
+    def __init__(self, problem: Problem, device: int = 0) -> None:
+        super().__init__(problem, device)
+        self.names = [param.name for param in self.signature.params]
+        given = dict(zip(self.names, problem.args))
+        # Pickling has separated the arrays that overlap.
+        self.before = {name: x for group in problem.layout for name, x in in_one_buffer(given, group).items()}
+        self.args = list((given | self.before).values())
+        self.expected = cast(InPlaceResults, self.oracle.expect(self.args))
+        self.results = [result.name for result in self.signature.results]
+        self.inputs = [name for group in problem.layout if not group.keys() & self.results for name in group]
+        self._unwritten: dict[bytes, tuple[str, np.ndarray] | None] = {}  # for each set of written elements
+
+    def _run_trial(self, kernel: HandwrittenKernel, best_ms: float, seconds: float) -> Outcome:
+        self._started, self._seconds = time.monotonic(), seconds
+        try:
+            return self._judge(kernel, best_ms)
+        except sim.Fault as fault:
+            return Outcome(f"failed: {fault.kind}: {reason_with_line(fault)}")
+        except NotJudged as doubt:
+            return Outcome(f"{UNCHECKED}: {doubt}")
+
+    @abstractmethod
+    def _judge(self, kernel: HandwrittenKernel, best_ms: float) -> Outcome:
+        """The outcome of a kernel that passes. Any other raises."""
+
+    def _time_left(self, share: float) -> float:
+        return share * self._seconds - (time.monotonic() - self._started)
+
+    def _within(self, share: float, work: Callable[[], T]) -> T:
+        return run_phase(work, "it", self._time_left(share), lambda: None)
+
+    def _require_match(self, results: Mapping[str, np.ndarray], written: Masks | None = None) -> None:
+        if mismatch := self.expected.compare([results[name] for name in self.results], written).mismatch:
+            raise WrongResult(mismatch)
+
+    def _require_written(self, kernel: HandwrittenKernel, stored: Masks) -> None:
+        """Raise unless these are all the elements that the reference writes, even if the others are right."""
+        key = hashlib.sha256(b"".join(name.encode() + np.packbits(x).tobytes() for name, x in stored.items()))
+        if key.digest() not in self._unwritten:  # finding out may run the reference again
+            run = SimulatedRun(self.args, {}, stored=stored)
+            self._unwritten[key.digest()] = self.expected.first_unwritten(run)
+        if found := self._unwritten[key.digest()]:
+            remark = f", which {self.oracle.source} writes"
+            raise WrongResult(never_written([self._launch_of(kernel)], *found, remark).reason)
+
+    def _require_evidence(self, stored: Masks) -> None:
+        """Raise if zeros stay zeros, unless the kernel is seen to write them: doing nothing would pass."""
+        written = [mask for mask in stored.values() if mask.any()]
+        if any(mask.any() for mask in self.expected.changed.values()):
+            return
+        if not any(as_bytes(self.before[name]).any() for name in self.results) and not (
+            written and all(mask.all() for mask in written)
+        ):
+            raise NotJudged("its results are all zeros before and after it runs; pass other data")
+
+    def _launch_of(self, kernel: HandwrittenKernel) -> tuple[ptx.PtxProgram, ptx.PtxLaunch]:
+        return next(kernel.ptx_launches(bind(kernel.signature, self.args)))

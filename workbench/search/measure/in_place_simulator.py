@@ -1,0 +1,87 @@
+"""Checking a kernel in CUDA or PTX on the simulator, in as many blocks as time allows.
+
+A sample of blocks cannot show a wrong value or a stray read in another block, or a race with one. So a kernel
+that may win runs in all blocks if it can, and else at least the stores of all blocks are followed.
+"""
+
+import math
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from workbench.runtime import HandwrittenKernel
+from workbench.runtime.handwritten.ptx_kernel import sampled_blocks
+from workbench.search.measure.in_place_runner import InPlaceRunner, Masks, NotJudged
+from workbench.search.measure.runner import WrongResult
+from workbench.search.stopping.timeouts import PhaseTimeout
+from workbench.search.trials import SAMPLED, Outcome
+from workbench.sim import ptx
+from workbench.sim.ptx.profiler import stored_elements
+
+WHOLE_THREADS = 2**18  # the simulator runs all blocks of a launch up to this size, even if it cannot win
+GROWTH = 8  # how many times larger each sample of blocks is than the last, at most
+# The shares of a trial's time limit by which samples, and then the search for unwritten elements, must end.
+SAMPLES_SHARE, STORES_SHARE = 0.4, 0.85
+
+
+class InPlaceSimulatorRunner(InPlaceRunner):
+    """Looks for every fault that the simulator knows. The time is the evaluator's prediction."""
+
+    def _arrays_of(self, launch: ptx.PtxLaunch) -> dict[str, ptx.GlobalArray]:
+        return {name: x.pointers[0] for name, x in zip(self.names, launch.arguments) if name in self.before}
+
+    def _judge(self, kernel: HandwrittenKernel, best_ms: float) -> Outcome:
+        """Run ever larger samples of blocks, up to all. A large launch that cannot win stops at the first."""
+        program, launch = self._launch_of(kernel)
+        sample, total = sampled_blocks(program, launch), launch.blocks
+        blocks = np.arange(total) if sample is None or 2 * len(sample) >= total else sample
+        while True:
+            began = time.monotonic()
+            self._check_blocks(kernel, blocks)
+            if len(blocks) == total:
+                return Outcome()
+            remarks = f"{SAMPLED} {len(blocks):,} of {total:,} blocks"
+            if best_ms < math.inf and total * launch.threads > WHOLE_THREADS:
+                return Outcome(remarks=remarks, is_partly_checked=True)
+            fitting = len(blocks) * self._time_left(SAMPLES_SHARE) / max(time.monotonic() - began, 1e-6)
+            if fitting >= total:
+                blocks = np.arange(total)
+            elif fitting >= 2 * len(blocks):
+                more = np.random.default_rng(0).choice(total, int(min(fitting, GROWTH * len(blocks))), False)
+                blocks = np.union1d(blocks, more)
+            else:
+                self._check_all_stores(kernel)
+                return Outcome(remarks=f"{remarks}; the stores of all cover the output")
+
+    def _check_blocks(self, kernel: HandwrittenKernel, blocks: np.ndarray) -> None:
+        program, launch = self._launch_of(kernel)
+        run, arrays = ptx.run(program, launch, blocks=blocks), self._arrays_of(launch)
+        stored = self._of_results({name: run.written(array) for name, array in arrays.items()})
+        is_whole = len(blocks) == launch.blocks
+        if is_whole:
+            self._require_written(kernel, stored)
+        results = {name: run.contents(arrays[name]) for name in self.results}
+        self._require_match(results, None if is_whole else stored)
+        if is_whole:
+            self._require_evidence(stored)
+
+    def _check_all_stores(self, kernel: HandwrittenKernel) -> None:
+        """A grid that is too small is fast, and right in every block that it has. No sample shows that."""
+        program, launch = self._launch_of(kernel)
+        try:
+            masks = self._within(STORES_SHARE, lambda: stored_elements(program, launch))
+        except PhaseTimeout:
+            reason = "it is too large to see that its blocks cover the output"
+            raise NotJudged(f"{reason}; pass a longer trial_timeout, or smaller inputs") from None
+        stored = self._of_results({name: masks.get(array) for name, array in self._arrays_of(launch).items()})
+        self._require_written(kernel, stored)
+        self._require_evidence(stored)
+
+    def _of_results(self, masks: Mapping[str, np.ndarray | None]) -> Masks:
+        """The written elements of each result. It raises if there are some in an array that is only read."""
+        for name in self.inputs:
+            if (mask := masks[name]) is not None and mask.any():
+                raise WrongResult(f"it changed its input {name}")
+        found = {name: mask for name, mask in masks.items() if mask is not None}
+        return {name: found.get(name, np.zeros(self.before[name].shape, bool)) for name in self.results}

@@ -1,0 +1,102 @@
+"""Which arrays a kernel may read or write, and which elements a whole launch stores to, without its data."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.ptx.data_flow import pointer_key
+from workbench.sim.lanes import BlockGroup, Value, of_active
+from workbench.sim.ptx.address_space import MemoryPlan
+from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
+from workbench.sim.ptx.paths import Position
+from workbench.sim.ptx.profiler.counted_loops import FEWEST_SAMPLES
+from workbench.sim.ptx.profiler.slice_runner import MadeAccess, SliceRunner, run_slice
+from workbench.sim.ptx.profiler.sliced_program import ATOMICS, SlicedProgram, is_write, sliced
+from workbench.sim.ptx.program import PtxProgram
+from workbench.sim.running import GROUP_THREADS, in_groups
+
+
+class PointerUses(NamedTuple):
+    """The parameters, by position, through which a kernel may reach global memory."""
+
+    read: frozenset[int]
+    written: frozenset[int]
+    written_variables: frozenset[str]  # the `__device__` ones
+
+
+def pointer_uses(program: PtxProgram) -> PointerUses:
+    """An access whose pointer cannot be followed, as in a called function, counts for every parameter."""
+    keys = {pointer_key(param.name, 0): position for position, param in enumerate(program.kernel.params)}
+    variables = {name for name, v in program.module.variables.items() if v.space == "global"} & program.used
+    read, written = set[str](), set[str]()
+    for instruction, places in sliced(program).places.items():
+        for number, (scopes, origins) in enumerate(places):
+            if not scopes or "global" in scopes:
+                writes = number == 0 and is_write(instruction)
+                reached = origins or keys.keys() | variables
+                written.update(reached if writes else ())
+                read.update(reached if not writes or instruction.name in ATOMICS else ())
+    positions = (frozenset([keys[key] for key in found & keys.keys()]) for found in (read, written))
+    return PointerUses(next(positions), next(positions), frozenset(written & variables))
+
+
+class _StoreMarker(SliceRunner):
+    """Flags the bytes of global memory that a group of blocks writes."""
+
+    patience = 2**62  # no loop is cut short
+
+    def __init__(
+        self,
+        sliced: SlicedProgram,
+        launch: PtxLaunch,
+        group: BlockGroup,
+        plan: MemoryPlan,
+        starts: dict[tuple[int, int], Value],
+    ) -> None:
+        super().__init__(sliced, launch, group, plan)
+        self.starts = starts  # by the region's address and the access's width: a flag for each first byte
+        # Loops that write global memory, or that read or write what decides an address, run in full.
+        decisive = {
+            one
+            for one, (place, *_) in sliced.places.items()
+            if one in sliced.kept or (is_write(one) and (not place.scopes or "global" in place.scopes))
+        }
+        self.storing = {
+            latch
+            for nest, block in zip(sliced.latches, self.blocks)
+            if any(step.instruction in decisive for step in block.steps)
+            or (block.last and block.last.instruction.name == "call")
+            for latch in nest
+        }
+
+    def samples_of(self, latch: Position) -> int:
+        return 0 if latch[-1] in self.storing else FEWEST_SAMPLES
+
+    def on_access(self, made: MadeAccess) -> None:
+        access, region, base, offset, mask = made
+        if access.scope == "global" and access.kind != "load" and mask is not False:
+            size, width = region.buffer.cells * region.buffer.dtype.itemsize, access.width
+            if (region.start, width) not in self.starts:
+                self.starts[region.start, width] = np.zeros(size, bool)
+            [offsets] = of_active(mask, base + offset)
+            if len(outside := offsets[(offsets < 0) | (offsets + width > size)]):
+                reason = f"a thread writes at byte {outside[0]:,} of {access.buffer}, which has {size:,}"
+                raise self.program.source.fault("out of bounds", reason, access.step.site)
+            self.starts[region.start, width][offsets] = True
+
+
+def stored_elements(program: PtxProgram, launch: PtxLaunch) -> dict[GlobalArray, Value]:
+    """For each array, a flag for each element that any block writes. Only addresses are computed."""
+    starts: dict[tuple[int, int], Value] = {}
+    for blocks in in_groups(range(launch.blocks), max(GROUP_THREADS // launch.threads, 1)):
+        runner = run_slice(_StoreMarker, sliced(program), launch, BlockGroup(launch, blocks), starts)
+    masks = {}
+    for array, (region, offset) in runner.state.space.arrays.items():
+        written = np.zeros(region.buffer.cells * region.buffer.dtype.itemsize, bool)
+        for (start, width), flags in starts.items():
+            for byte in range(width) if start == region.start else ():
+                written[byte:] |= flags[: len(flags) - byte]
+        own = written[offset : offset + array.size].reshape(math.prod(array.shape), array.dtype.itemsize)
+        masks[array] = own.any(axis=1).reshape(array.shape)
+    return masks
