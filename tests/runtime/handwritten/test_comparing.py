@@ -136,12 +136,19 @@ def test_a_write_that_the_function_does_not_make_is_a_mismatch():
         (lambda x, y, n: 2 * x, "returns a value and changes no array"),
         (lambda x, y, n: None, "changed no array: let it write in place"),
         (lambda x, y, n: x.fill(0), "changes x, which the kernel may only read"),
+        (lambda x, y: None, r"the kernel's parameters: \(x, y, n\)"),
         (3, "not a function"),
     ],
 )
 def test_a_function_that_does_not_act_like_a_kernel_is_told_so(against, complaint):
     with pytest.raises(wb.Error, match=complaint):
         mapping("2 * x[i]").check(normal(8), np.zeros(8, np.float32), 8, against=against)
+
+
+def test_a_match_that_shows_nothing_gets_a_note():
+    kernel, x = mapping("2 * x[i]"), normal(8)
+    assert not kernel.check(x, 2 * x, 8, against=doubled).notes
+    assert "changed no array" in kernel.check(x, 2 * x, 8, against=lambda x, y, n: None).notes[0]
 
 
 def test_specs_are_filled_and_one_array_may_be_passed_twice():

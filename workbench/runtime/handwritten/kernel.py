@@ -171,7 +171,8 @@ class HandwrittenKernel(PtxKernel):
             if unwritten := expected.first_unwritten(run):
                 remark = f", which {oracle.source} writes"
                 raise never_written(list(self.ptx_launches(call)), *unwritten, remark)
-            return replace(run.report, comparison=expected.require_match(run))
+            text = expected.require_match(run)
+            return replace(run.report, comparison=text, notes=run.report.notes + expected.notes(run))
 
     def time(self, /, *args: Any, **options: Any) -> Timing:
         return super().time(*self._with_spare_arrays(args, {}), **options)

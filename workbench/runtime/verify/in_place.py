@@ -1,5 +1,6 @@
 """The oracle of a kernel written in C: a NumPy function that takes its arguments and writes its arrays."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,6 +38,14 @@ class InPlaceOracle(FunctionOracle):
             if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
                 fix = "pass a number of 0 or more, or leave it out"
                 raise ArgumentError("check", self.signature.name, f"{name} is {value!r}", fix)
+        names = [param.name for param in self.signature.params]
+        try:
+            with suppress(ValueError):  # a built-in function may not tell its parameters
+                if self.against:
+                    inspect.signature(self.against).bind(*names)
+        except TypeError as error:
+            fix = f"give it the kernel's parameters: ({', '.join(names)})"
+            raise ArgumentError("compare with", self.source, str(error), fix) from None
 
     def expect(self, args: Sequence[Any], **part: Any) -> "InPlaceResults":  # type: ignore[override]
         return InPlaceResults(self, bind(self.signature, args))
@@ -108,6 +117,23 @@ class InPlaceResults:
             if not stored.all() and (stored.any() or not wrote_any) and self.is_left_over(name, stored):
                 return name, ~stored
         return None
+
+    def notes(self, run: SimulatedRun) -> tuple[str, ...]:
+        """A warning if a match shows nothing, as when an earlier call left the results in the arrays."""
+        written = {name: mask for name, mask in (run.stored or {}).items() if mask.any()}
+        if not written or any(mask.any() for mask in self.changed.values()):
+            return ()
+        cleared = self._copies()
+        for name, mask in written.items():
+            cleared[name][mask] = np.zeros((), cleared[name].dtype)
+        if not any(bits_differ(cleared[name], self.before[name]).any() for name in written):
+            return ()
+        copies = host_arrays(cleared, keeps_overlaps=True, copy=True)
+        with suppress(Exception):
+            self._call_against(copies, quietly=True)
+            if not any(bits_differ(copies[name], cleared[name]).any() for name in written):
+                return (f"Note: {self.source} changed no array. It must write in place, as in `T[:] = ...`.",)
+        return ()
 
     def _is_wrong(self, label: str, values: np.ndarray, mask: np.ndarray) -> bool:
         with np.errstate(all="ignore"):
