@@ -110,7 +110,7 @@ def install_fake_gpu():
     array, cupy = fake_cupy.ndarray, sys.modules["cupy"]
     for name in ("view", "fill", "max", "argmax"):
         setattr(array, name, lifted(getattr(np.ndarray, name)))
-    for name in ("eq", "ne", "sub", "abs", "lshift"):
+    for name in ("eq", "ne", "sub", "abs", "lshift", "invert"):
         setattr(array, f"__{name}__", lifted(getattr(operator, name)))
     for kind in (bool, int, float):
         setattr(array, f"__{kind.__name__}__", lambda self, kind=kind: kind(self.item()))

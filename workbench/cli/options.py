@@ -16,10 +16,14 @@ The program's arguments, in order or as NAME=VALUE:
   stride=2  mode=relu            a scalar or a constant; after a name, 2 is a number, not a shape
   negate=false  window=3,3       a constant has the type of its annotation or its default
 
+For FILE.cu or FILE.ptx, a shape gives random values of the pointer's type. Also: 128x64:zeros, and null.
+A FORMULA is arithmetic on knobs, defines and whole numbers given as NAME=VALUE, such as "ceil(n / TILE)".
+
 Examples:
   workbench tune softmax
   workbench tune matmul 1024x512 512x2048 --dtype float16 --csv matmul.csv
   workbench tune mine.py:scale 2.0 1000000 --space tiled --storage mine.log
+  workbench tune add.cu 4096 4096:zeros n=4096 --knob THREADS=64,128,256 --block THREADS --size n
 """
 _NEGATIVE = re.compile(r"-([\d.][\d._]*e[-+]?\d+|\d[\d_]*\.|inf(inity)?|nan)", re.I)
 # JupyterLab's options that take no value. It may not be installed, so it cannot be asked.
@@ -46,7 +50,11 @@ def _tune(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s program [argument ...] [options]"
     parser.epilog = _TUNE_HELP
     add = parser.add_argument
-    add("program", nargs="?", help="a name from the gallery, or FILE.py:NAME; leave out to list the gallery")
+    add(
+        "program",
+        nargs="?",
+        help="a name from the gallery, FILE.py:NAME, FILE.cu[:KERNEL] or FILE.ptx; none lists the gallery",
+    )
     add(
         "arguments",
         nargs="*",
@@ -63,6 +71,21 @@ def _tune(parser: ArgumentParser) -> None:
     add("--storage", type=Path, metavar="FILE", help="keep each trial here; the same command resumes")
     add("--csv", type=Path, metavar="FILE", help="write the table of trials")
     add("--export", type=Path, metavar="FOLDER", help="write the best kernel's CUDA and a launcher")
+    add = parser.add_argument_group("for FILE.cu and FILE.ptx").add_argument
+    add("--knob", action="append", metavar="NAME=A,B,...", help="a macro's choices; or FIRST..LAST..STEP")
+    add("--define", action="append", metavar="NAME=VALUE", help="a macro with one value")
+    add("--block", metavar="FORMULAS", help="the threads of a block in x, y and z")
+    add("--size", metavar="FORMULAS", help="the elements that the grid must cover in x, y and z")
+    add("--per-block", metavar="FORMULAS", help="those that one block covers (one for each thread)")
+    add("--grid", metavar="FORMULAS", help="the blocks in x, y and z, in place of --size")
+    add("--shared", metavar="FORMULA", help="the bytes of dynamic shared memory (0)")
+    add("--restrict", action="append", metavar="FORMULA", help="a condition that configurations must meet")
+    add("--symbol", action="append", metavar="NAME=VALUE", help="numbers or FILE.npy for a __constant__")
+    add("--against", metavar="FILE.py[:NAME]", help="the same job in NumPy (the first configuration)")
+    add("--rtol", type=float, metavar="X", help="the relative tolerance (by the dtype and the sizes)")
+    add("--atol", type=float, metavar="X", help="the absolute one")
+    add("--no-sanitize", action="store_true", default=None, help="on a GPU, do not look for races")
+    add("--nvrtc", action="append", metavar="OPTION", help="for the compiler, as in --nvrtc=--use_fast_math")
 
 
 def _doctor(parser: ArgumentParser) -> None:
@@ -71,7 +94,7 @@ def _doctor(parser: ArgumentParser) -> None:
 
 _COMMANDS = {
     "lab": (_lab, "copy the course to a folder, and open JupyterLab there"),
-    "tune": (_tune, "search for a program's fastest schedule"),
+    "tune": (_tune, "search for a program's fastest schedule, or a CUDA kernel's fastest configuration"),
     "doctor": (_doctor, "say what was found on this machine, and what to install"),
 }
 

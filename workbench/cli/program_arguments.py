@@ -15,8 +15,8 @@ from workbench.cli.typed_values import kind_like, read_value
 from workbench.errors import ArgumentError, suggest
 from workbench.frontend import Spec, spec
 
-_SHAPE = re.compile(r"(?P<sizes>\d{1,18}(x\d{1,18})*)(:(?P<dtype>\w+))?")
-_NAMED = re.compile(r"(?P<name>[^\W\d]\w*)=(?P<value>.*)", re.S)
+SHAPE = re.compile(r"(?P<sizes>\d{1,18}(x\d{1,18})*)(:(?P<dtype>\w+))?")
+NAMED = re.compile(r"(?P<name>[^\W\d]\w*)=(?P<value>.*)", re.S)
 _FORMS = "write a tensor as 4096, 128x64, 128x64:float16 or FILE.npy, and a scalar as 2.0 or NAME=2"
 
 
@@ -29,7 +29,7 @@ def read_arguments(
     """
     names, defaults = program.parameters.names, program.parameters.defaults
     usual = defaults | dict(zip(names, [_retyped(example, dtype) for example in examples]))
-    unnamed, named = _split_words(program, words)
+    unnamed, named = split_words(program.name, [*names, *sorted(program.parameters.constants)], words)
     free = [name for name in names if name not in named]
     annotations = _annotations(program)
     given = dict(defaults if unnamed else usual)
@@ -41,12 +41,12 @@ def read_arguments(
         if name not in names:
             default = program.parameters.constant_defaults.get(name)
             given[name] = read_value(name, word, annotation or kind_like(default))
-        elif not is_number and (word.endswith(".npy") or _SHAPE.fullmatch(word)):
-            given[name] = _tensor(word, dtype)
+        elif not is_number and (word.endswith(".npy") or SHAPE.fullmatch(word)):
+            given[name] = read_tensor(word, dtype)
         elif annotation in (bool, int, float) or isinstance(usual.get(name), bool | np.generic):
             given[name] = read_value(name, word, annotation or type(usual[name]))
         else:
-            given[name] = _scalar(word)
+            given[name] = read_scalar(word)
     missing, surplus = [name for name in names if name not in given], len(unnamed) - len(free)
     if missing or surplus > 0:
         problem = f"{', '.join(missing)} not given" if missing else f"{surplus} too many given"
@@ -54,16 +54,15 @@ def read_arguments(
     return [given.pop(name) for name in names], given
 
 
-def _split_words(program: Program, words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def split_words(program: str, known: Sequence[str], words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Separate the unnamed words from the NAME=VALUE ones, whose names must be parameters."""
-    known = [*program.parameters.names, *sorted(program.parameters.constants)]
     unnamed: list[str] = []
     named: dict[str, str] = {}
     for word in words:
-        if not (match := _NAMED.fullmatch(word)):
+        if not (match := NAMED.fullmatch(word)):
             unnamed.append(word)
         elif (name := match["name"]) not in known:
-            raise ArgumentError("read", word, f"{program.name} has no such parameter", suggest(name, known))
+            raise ArgumentError("read", word, f"{program} has no such parameter", suggest(name, known))
         elif name in named:
             raise ArgumentError("read", word, f"{name} is given twice", "keep one")
         else:
@@ -73,17 +72,20 @@ def _split_words(program: Program, words: Sequence[str]) -> tuple[list[str], dic
 
 def describe_call(program: Program, args: Sequence[Any], constants: Mapping[str, Any]) -> str:
     """A call in words, such as "saxpy(a=2.0, X=float32[1000], Y=float32[1000])"."""
-    named = {**dict(zip(program.parameters.names, args)), **constants}
+    return describe_named_call(program.name, {**dict(zip(program.parameters.names, args)), **constants})
+
+
+def describe_named_call(function: str, named: Mapping[str, Any]) -> str:
     parts = (f"{name}={_describe(value)}" for name, value in named.items())
-    return f"{program.name}({', '.join(parts)})"
+    return f"{function}({', '.join(parts)})"
 
 
 def _describe(value: Any) -> str:
     return f"{value.dtype}{list(value.shape)}" if isinstance(value, Spec | np.ndarray) else repr(value)
 
 
-def _tensor(word: str, dtype: str | None) -> Spec | np.ndarray:
-    if match := _SHAPE.fullmatch(word):
+def read_tensor(word: str, dtype: str | None) -> Spec | np.ndarray:
+    if match := SHAPE.fullmatch(word):
         return spec(map(int, match["sizes"].split("x")), match["dtype"] or dtype or "float32")
     try:
         return np.asarray(np.load(word, mmap_mode="r"))
@@ -91,7 +93,7 @@ def _tensor(word: str, dtype: str | None) -> Spec | np.ndarray:
         raise ArgumentError("read", word, "it holds no array of numbers", "write it with np.save") from None
 
 
-def _scalar(word: str) -> bool | int | float:
+def read_scalar(word: str) -> bool | int | float:
     if isinstance(value := read_value("", word, Any), int | float):
         return value
     raise ArgumentError("read", repr(word), "it is neither a shape nor a number", _FORMS)

@@ -4,21 +4,39 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import workbench as wb
-from workbench.cli.program_arguments import describe_call, read_arguments
+from workbench.cli.kernel_arguments import named_integers, read_kernel_arguments
+from workbench.cli.kernel_space import SPACE_OPTIONS, KernelSpace
+from workbench.cli.program_arguments import describe_call, describe_named_call, read_arguments
 from workbench.cli.user_files import errors_located_in, find, split_reference
 from workbench.errors import ArgumentError, suggest
-from workbench.runtime import resolve_target
+from workbench.runtime import ScheduledKernel, resolve_target
+from workbench.search.tunables.code import first_legal, space_of_kernels
+from workbench.targets import Target
 
 if TYPE_CHECKING:
     from workbench.search.results import Result
 
 _ROWS_SHOWN = 5
+_KERNEL_FILE = re.compile(r"(?P<file>.*\.(cu|cuh|ptx))(:(?P<name>.+))?", re.I)
+_KERNEL_OPTIONS = (*SPACE_OPTIONS, "against", "rtol", "atol", "no_sanitize", "nvrtc")
+
+
+class _TuningCall(NamedTuple):
+    """What to pass to `wb.tune`, and the call in words."""
+
+    subject: Any
+    args: Sequence[Any]
+    named: dict[str, Any]
+    space: Any
+    text: str
 
 
 def run(options: Namespace) -> int:
@@ -29,19 +47,24 @@ def run(options: Namespace) -> int:
             print(" ", describe_call(entry.program, entry.arguments("large"), {}))
         return 0
     _refuse_unwritable(options)
-    file, name = split_reference(options.program)
-    space_file, space_name = split_reference(options.space or "")
-    with errors_located_in(file, space_file):
-        program, examples = _program(file, name)
-        space = _space(space_file or file, space_name) if options.space else None
-        args, constants = read_arguments(program, options.arguments, options.dtype, examples)
+    kernel_file = _KERNEL_FILE.fullmatch(options.program)
+    file, name = (None, "") if kernel_file else split_reference(options.program)
+    files = [file, *(split_reference(text or "")[0] for text in (options.space, options.against))]
+    with errors_located_in(*files):
         target = resolve_target(options.target)
+        if kernel_file:
+            call = _kernel_call(Path(kernel_file["file"]), kernel_file["name"], options, target)
+        else:
+            call = _program_call(file, name, options)
         place = f"the simulated {target.name}" if target.simulated else f"the {target.name}"
-        print(f"Tuning {describe_call(program, args, constants)} on {place}", flush=True)
-        program.graph(*args, **constants)  # a mistake shows now, before the tuner's libraries load
+        print(f"Tuning {call.text} on {place}", flush=True)
+        if isinstance(call.subject, wb.Program):  # a mistake shows now, before the tuner's libraries load
+            call.subject.graph(*call.args, **call.named)
         given = {key: getattr(options, key) for key in ("trials", "timeout", "seed", "storage")}
         settings = {key: value for key, value in given.items() if value is not None}
-        result = wb.tune(program, *args, space=space, target=target, constants=constants, **settings)
+        result = wb.tune(
+            call.subject, *call.args, space=call.space, target=target, constants=call.named, **settings
+        )
         written: list[Path] = []
         if options.csv:
             result.to_csv(options.csv)
@@ -56,6 +79,36 @@ def run(options: Namespace) -> int:
     return 0
 
 
+def _program_call(file: Path | None, name: str, options: Namespace) -> _TuningCall:
+    _refuse_options(options, _KERNEL_OPTIONS, "it is for a .cu or .ptx file")
+    program, examples = _program(file, name)
+    space = _function(options.space, "space", file)
+    args, constants = read_arguments(program, options.arguments, options.dtype, examples)
+    return _TuningCall(program, args, constants, space, describe_call(program, args, constants))
+
+
+def _kernel_call(file: Path, name: str | None, options: Namespace, target: Target) -> _TuningCall:
+    if file.suffix.lower() == ".ptx":
+        _refuse_options(options, ["nvrtc"], "PTX is compiled already")
+        code = wb.from_ptx(file, name)
+    else:
+        code = wb.from_cuda(file, name, options.nvrtc or ())
+    if options.space:
+        _refuse_options(options, SPACE_OPTIONS, "the function that --space names builds the kernels")
+    space = _function(options.space, "space") or KernelSpace(options, named_integers(options.arguments))
+    signature = first_legal(space_of_kernels(space, code), replace(code, target=target)).signature
+    args = read_kernel_arguments(signature, options.arguments, options.dtype)
+    named = {"against": _function(options.against, "reference"), "rtol": options.rtol, "atol": options.atol}
+    named["sanitize"] = not options.no_sanitize
+    return _TuningCall(code, list(args.values()), named, space, describe_named_call(signature.name, args))
+
+
+def _refuse_options(options: Namespace, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ArgumentError("use", f"--{name.replace('_', '-')}", reason, "leave it out")
+
+
 def _program(file: Path | None, name: str) -> tuple[wb.Program, Sequence[Any]]:
     """The program from a file or from the gallery, with the gallery's example arguments."""
     if file:
@@ -67,10 +120,14 @@ def _program(file: Path | None, name: str) -> tuple[wb.Program, Sequence[Any]]:
     return gallery[name].program, gallery[name].arguments("large")
 
 
-def _space(file: Path | None, name: str) -> Any:
-    if file is None:
-        raise ArgumentError("find", f"the space {name}", "no file is named", f"write --space FILE.py:{name}")
-    return find(file, name, "space", inspect.isfunction)
+def _function(reference: str | None, kind: str, usual_file: Path | None = None) -> Any:
+    """The space or the reference that an option names, or None if it was left out."""
+    if not reference:
+        return None
+    file, name = split_reference(reference)
+    if (file := file or usual_file) is None:
+        raise ArgumentError("find", f"the {kind} {name}", "no file is named", f"write FILE.py:{name}")
+    return find(file, name, kind, inspect.isfunction)
 
 
 def _refuse_unwritable(options: Namespace) -> None:
@@ -82,7 +139,7 @@ def _refuse_unwritable(options: Namespace) -> None:
             raise ArgumentError("write", str(csv), "it is no place for a file", fix)
         if options.storage and csv.resolve() == options.storage.resolve():
             raise ArgumentError("write", str(csv), "it is also the storage", "give --csv a file of its own")
-        if csv.exists() and csv.suffix in (".py", ".npy"):
+        if csv.exists() and csv.suffix in (".py", ".npy", ".cu", ".cuh", ".h", ".ptx"):
             raise ArgumentError("write", str(csv), "it holds a program or its data", "name a .csv file")
     if options.export:
         nearest = next(path for path in (options.export, *options.export.absolute().parents) if path.exists())
@@ -98,5 +155,5 @@ def _report(result: Result) -> None:
         table = rows[[*result.knobs, "time_ms", "status"]]
         print(f"\nThe fastest trials ({result.time_source}):")
         print(table.to_string(float_format="{:.4g}".format, na_rep="", max_colwidth=60))
-    best: Any = result.best  # of a program, so it has a schedule
-    print(f"\nThe best schedule:\n{best.schedule.to_python()}")
+    if isinstance(best := result.best, ScheduledKernel):
+        print(f"\nThe best schedule:\n{best.schedule.to_python()}")

@@ -1,4 +1,4 @@
-"""Loads a program or a space from the user's own .py file."""
+"""Loads a program, a space or a reference from the user's own .py file."""
 
 import sys
 import traceback
@@ -10,7 +10,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from workbench.errors import ArgumentError, Error, ProgramError, suggest
+
+_DEFINING = {
+    "program": "put @wb.program above a def",
+    "space": "define one as def NAME(s, knob)",
+    "reference": "define a function that takes the kernel's arguments, and writes what it should",
+}
 
 
 def split_reference(text: str) -> tuple[Path | None, str]:
@@ -31,8 +39,9 @@ def find(file: Path, name: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     if name in candidates or (not name and len(candidates) == 1):
         return candidates[name or next(iter(candidates))]
     if name in namespace or not candidates:
-        fix = "put @wb.program above a def" if kind == "program" else "define one as def NAME(s, knob)"
-        raise ArgumentError("find", f"a {kind} {name}".rstrip(), f"{file} has no such {kind}", fix)
+        raise ArgumentError(
+            "find", f"a {kind} {name}".rstrip(), f"{file} has no such {kind}", _DEFINING[kind]
+        )
     reason = f"{file} has none of that name" if name else f"{file} has several, so write {file}:NAME"
     raise ArgumentError("find", f"the {kind} {name}".rstrip(), reason, suggest(name, candidates))
 
@@ -46,6 +55,7 @@ def _load(file: Path) -> ModuleType:
     assert spec and spec.loader
     sys.modules[name] = module = module_from_spec(spec)
     spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # a worker gets its functions without importing it
     return module
 
 

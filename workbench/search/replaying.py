@@ -1,14 +1,18 @@
 """`wb.replay`: the tuner's search, over times that were recorded earlier."""
 
+import math
 import statistics
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import optuna
 
+from workbench.errors import ArgumentError, KernelError, ScheduleError
 from workbench.search.loop import Options, Search
 from workbench.search.progress import show_progress
 from workbench.search.results import SearchResult, require_a_valid_trial
@@ -17,7 +21,9 @@ from workbench.search.space.search_space import LabelsKey, TableSearchSpace, key
 from workbench.search.storage.studies import TrialStore
 from workbench.search.storage.tables import Row, TimingTable, read_table
 from workbench.search.strategy.candidate_pool import CandidatePool
+from workbench.search.strategy.sampler import PredictionBudget
 from workbench.search.trials import Candidate, Outcome, TimeSource, Trial
+from workbench.wording import shortened
 
 _UNDER_WAY = ("queued", "pending", "waiting", "started", "running")  # a log has these before the outcome
 
@@ -68,6 +74,18 @@ def _merge_repeats(repeats: list[Row]) -> Row:
     return replace(timed[0], time_ms=statistics.median(row.time_ms or 0 for row in timed))
 
 
+def _ask(predict: Callable[[dict[str, Any]], float | None], candidate: Candidate) -> float | None:
+    """A user's prediction, or None for a configuration that does not build or cannot be predicted."""
+    try:
+        time_ms = predict(candidate.point.config)
+    except (KernelError, ScheduleError):
+        return None
+    if time_ms is not None and not (isinstance(time_ms, Real) and 0 < time_ms < math.inf):
+        fix = "return positive milliseconds, such as kernel.predict(...).predicted_ms"
+        raise ArgumentError("replay with", "`predict`", f"it returned {shortened(repr(time_ms))}", fix)
+    return time_ms and float(time_ms)
+
+
 def replay(
     table: Any,
     trials: int = 50,
@@ -75,6 +93,7 @@ def replay(
     *,
     knobs: Sequence[str] | None = None,
     decimal: str | None = None,
+    predict: Callable[[dict[str, Any]], float | None] | None = None,
     sampler: optuna.samplers.BaseSampler | None = None,
     timeout: float | None = None,
     progress: bool = True,
@@ -87,14 +106,22 @@ def replay(
     empty where a run failed. A `predicted_ms` column stands in for the cost model. `decimal`, "." or ",", is
     needed only if no number in the file shows which it uses. `knobs` names the knobs' columns, if others hold
     metrics. `table` may also be the path of a Kernel Tuner cache file or of T4 results, gzipped or not.
+
+    `predict(config)` gives predicted milliseconds, in place of that column. It is called sparingly, as
+    if it compiled a kernel. None, or a kernel that fails to build, leaves a configuration unranked.
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop)
     recorded = table if isinstance(table, ReplayTable) else ReplayTable(read_table(table, decimal, knobs))
     search_space = TableSearchSpace(recorded.choices, [row.labels for row in recorded.rows])
-    predict = recorded.predict if recorded.has_predictions else None
-    pool = CandidatePool(search_space, recorded.prepare, predict)
+    if not (predict is None or callable(predict)):
+        fix = "pass one that takes a dict of knobs, and returns milliseconds"
+        raise ArgumentError("replay with", f"predict={predict!r}", "it is not a function", fix)
+    from_table = recorded.predict if recorded.has_predictions else None
+    pool = CandidatePool(search_space, recorded.prepare, partial(_ask, predict) if predict else from_table)
     store = TrialStore(recorded.name)
-    search = Search(pool, store, options, recorded.submit)
+    search = Search(
+        pool, store, options, recorded.submit, budget=PredictionBudget.of(trials, costly=bool(predict))
+    )
     with show_progress(progress, recorded.name, trials, recorded.time_source, search.trials) as show:
         ending = search.run(show)
     result = SearchResult(recorded.name, tuple(search.trials), store.study, recorded.time_source, ending)

@@ -6,6 +6,7 @@ import html
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,18 +14,18 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.display import styled
-from workbench.errors import KernelError
+from workbench.errors import Error, KernelError
+from workbench.runtime import HandwrittenKernel, Kernel
 from workbench.search.space.labels import describe
 from workbench.search.stopping.search_limits import Ending
 from workbench.search.storage import table_cells
 from workbench.search.strategy.candidate_pool import Rejection
-from workbench.search.trials import UNCHECKED, TimeSource, Trial
+from workbench.search.trials import SAMPLED, UNCHECKED, TimeSource, Trial
 
 if TYPE_CHECKING:
     import optuna
     from matplotlib.figure import Figure
 
-    from workbench.runtime import Kernel
     from workbench.search.plots import SearchPlots
 
 MARGIN = 0.01  # the default schedule takes the place of a measured winner only if it is this much faster
@@ -184,6 +185,7 @@ class SearchResult:
         if self.fastest:
             title = "Fastest in the space" if self.default_won else "Best"
             lines.append(f"{title}: {self._name(self.fastest)}: {self._time(self.fastest):.4g} ms.")
+        lines += self._how_to_build()
         if self.baseline and self.fastest and self.speedup and not self.default_won:
             default_ms = self._time(self.baseline)
             lines.append(f"Default {self.noun}: {default_ms:.4g} ms; speed-up {self.speedup:.2f}.")
@@ -195,6 +197,8 @@ class SearchResult:
             lines.append(f"Skipped at no cost: {counts}.")
         if self.fastest and not self.default_won and UNCHECKED in self.fastest.remarks:
             lines.append(f"Beware: for the best, {self.fastest.remarks}.")
+        elif self.fastest and self.winner.remarks.startswith(SAMPLED):
+            lines.append(f"Beware: for the best, {self.winner.remarks}.")
         return "\n".join([*lines, f"Checked: {self.checked}."] if self.checked else lines)
 
     def _repr_html_(self) -> str:
@@ -202,6 +206,9 @@ class SearchResult:
         rows = self.leaders(ROWS_SHOWN)[["time_ms", *self.knobs, "status"]]
         table = rows.to_html(float_format="{:.4g}".format, na_rep="", border=0)
         return styled(f"<p>{report}</p>{table}")
+
+    def _how_to_build(self) -> list[str]:
+        return []
 
     def _name(self, trial: Trial) -> str:
         if trial.config:
@@ -227,6 +234,13 @@ class Result(SearchResult):
     def best(self) -> Kernel:
         """The kernel of the fastest row, or of the default schedule if that is faster still."""
         return self.build(self.winner)
+
+    def _how_to_build(self) -> list[str]:
+        """The winner's launch and defines, if it is CUDA or PTX."""
+        with suppress(Error):
+            if self.noun == "kernel" and isinstance(self.best, HandwrittenKernel):
+                return [f"The best is {self.best.build_call}."]
+        return []
 
 
 def require_a_valid_trial(result: SearchResult) -> None:

@@ -1,5 +1,6 @@
 """A kernel that a user wrote in CUDA or PTX, with the launch that they gave it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -109,6 +110,18 @@ class HandwrittenKernel(PtxKernel):
     def source(self) -> str:
         """The user's text: CUDA C++, or PTX."""
         return self.code.text
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        """The macros that it was built with: whole numbers, or C as text."""
+        return {name: int(x) if re.fullmatch(r"-?[1-9]\d*|0", x) else x for name, x in self.code.defines}
+
+    @property
+    def build_call(self) -> str:
+        """The call of `build` that gives it, without the symbols' values."""
+        given = {"shared": self.shared, "defines": self.defines, "name": self.code.name}
+        rest = "".join(f", {name}={value!r}" for name, value in given.items() if value)
+        return f"build(grid={self.grid}, block={self.block}{rest}{', symbols=...' * bool(self.symbols)})"
 
     @property
     def launch_shapes(self) -> list[tuple[Any, Any]]:

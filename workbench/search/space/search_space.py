@@ -67,6 +67,9 @@ class KnobSearchSpace:
     def __init__(self, space: Space, base: Any, run_phase: RunPhase = lambda _, work: work()) -> None:
         self.space, self.base, self.run_phase = space, base, run_phase
         self._timeouts: dict[LabelsKey, PhaseTimeout] = {}  # by the choices before the space hung
+        self._failed: SpacePoint | None = (
+            None  # the latest guess that failed, which `run` may be asked for next
+        )
         self.encoding = Encoding()
         self.exhausted = False
         self._root = _TreeNode()
@@ -88,10 +91,15 @@ class KnobSearchSpace:
                 knobs[knob.name], labels[knob.name] = knob, choose(knob)
             if self._timeouts and (known := self._timeouts.get(key_of(labels))):
                 raise known
+            if (failed := self._failed) and failed.error and failed.labels == labels:
+                raise _FailsAgain  # building it may mean compiling it
             return labels[knob.name]
 
         try:
             return self.run_phase("the space", lambda: run_space(self.space, self.base, record_choice))
+        except _FailsAgain:
+            assert self._failed
+            return self._failed
         except PhaseTimeout as timeout:
             chosen = dict(labels)  # the space's thread may still be adding to them
             self._timeouts[key_of(chosen)] = timeout
@@ -171,10 +179,15 @@ class KnobSearchSpace:
         except _RuledOut:
             return None
         if point.error:
+            self._failed = point
             return guess  # trying it puts on record that it is illegal, or slow
         for name, label in point.labels.items():
             self.encoding.learn(name, [label])
         return point.labels
+
+
+class _FailsAgain(BaseException):
+    """Aborts a run of a space that has chosen the knobs of its last failure."""
 
 
 class _RuledOut(BaseException):

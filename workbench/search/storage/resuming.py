@@ -76,7 +76,7 @@ class Resumption:
             # Other data can change predictions too, and then it changes that of the default schedule.
             is_current = study.key.is_as_new_as(self.key) and study.baseline == self.baseline
             for trial, distributions in study.rows:
-                identity = (trial.digest, trial.status, repr(trial.labels), study.is_derived)
+                identity = (trial.digest, trial.status, repr(trial.labels), trial.data, study.is_derived)
                 if identity not in seen and trial.digest not in self.reused:
                     seen.add(identity)
                     if not self._reuse(study, is_current, trial, distributions):

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,12 +14,14 @@ from workbench.api import HandwrittenCode, IRCode
 from workbench.cuda.handwritten import CompileError
 from workbench.errors import ArgumentError, Error, KernelError, ScheduleError, SetupError
 from workbench.runtime import HandwrittenKernel, Kernel, resolve_target
-from workbench.runtime.binding import bind, in_order, placeholders
+from workbench.runtime.binding import bind, placeholders
 from workbench.runtime.launcher.signature import ArrayParam
 from workbench.runtime.verify.aliasing import overlapping_groups
 from workbench.runtime.verify.in_place import InPlaceOracle
 from workbench.runtime.verify.oracles import Oracle, require_function
-from workbench.search.space.knobs import MalformedSpace, Space, checked_space, configure, run_space
+from workbench.search.space.knobs import Knob, MalformedSpace, Space, checked_space, configure, run_space
+from workbench.search.space.labels import Label, Labels
+from workbench.search.space.search_space import LabelsKey, key_of
 from workbench.search.tunables.references import reference_hash
 from workbench.search.tunables.tunable import Tunable
 from workbench.sim.ptx.profiler import pointer_uses
@@ -28,6 +30,7 @@ from workbench.targets import Target
 # In search of a legal configuration when the knobs' defaults are not: random draws, and failed compilations.
 _MOST_TRIES, _MOST_COMPILED = 1000, 16
 _EXAMPLE = 'def space(code, knob): return code.build(grid, block, defines={"TILE": knob("tile", [16, 32])})'
+_IR_EXAMPLE = 'def space(code, knob): return code.build(tile=knob("tile", [16, 32]))'
 
 
 class _Excluded(ArgumentError):
@@ -55,6 +58,54 @@ def reason_with_line(error: Error) -> str:
     return error.reason if line is None else f"line {line}: {error.reason}"
 
 
+def space_of_kernels(space: Any, code: IRCode | HandwrittenCode) -> Space:
+    """A user's space, which raises MalformedSpace if it returns anything but None or such code's kernel."""
+    is_text = isinstance(code, HandwrittenCode)
+
+    def require_kernel(build: Any) -> None:
+        if build is None:
+            raise _Excluded("build", "this configuration", "the space rules it out", "choose other values")
+        if not isinstance(build, HandwrittenKernel if is_text else Kernel):
+            reason = f"it returned {type(build).__name__}, not a kernel of this code"
+            raise MalformedSpace(
+                "use", "the space", reason, "return code.build(...), or None to rule one out"
+            )
+
+    return checked_space(space, require_kernel, _EXAMPLE if is_text else _IR_EXAMPLE)
+
+
+def first_legal(space: Space, code: Any, check: Callable[[Kernel], None] = lambda kernel: None) -> Kernel:
+    """The kernel for the knobs' defaults or, if that is illegal or fails `check`, for a seeded draw."""
+    draw, point, errors = random.Random(0), configure(space, code), dict[LabelsKey, Error]()
+    drawn: Labels = {}
+
+    def choose(knob: Knob) -> Label:
+        drawn[knob.name] = draw.choice(knob.labels)
+        if known := errors.get(key_of(drawn)):  # building it again may mean compiling it again
+            raise known.with_traceback(None)
+        return drawn[knob.name]
+
+    for _ in range(_MOST_TRIES):
+        try:
+            if point.error:
+                raise point.error
+            check(point.returned)
+            return point.returned
+        except SetupError:
+            raise
+        except _Excluded:
+            pass
+        except Error as error:
+            errors.setdefault(key_of(point.labels), error)
+        if not point.labels or (isinstance(code, HandwrittenCode) and len(errors) >= _MOST_COMPILED):
+            break
+        drawn.clear()
+        point = replace(run_space(space, code, choose), labels=dict(drawn))
+    reason = "for every configuration that was tried, the space rules it out"
+    fix = "make the knobs' defaults a legal configuration, for which the space returns code.build(...)"
+    raise next(iter(errors.values()), ArgumentError("build", "a kernel", reason, fix))
+
+
 class TunableCode(Tunable):
     """Code with a `build` method. Without `against`, candidates must agree with the default kernel."""
 
@@ -73,7 +124,7 @@ class TunableCode(Tunable):
             self._tolerances = {name: named.pop(name, None) for name in ("rtol", "atol")}
             self.has_costly_builds, self.sanitizes = True, bool(named.pop("sanitize", True))
             args = [np.array(x) if isinstance(x, np.ndarray) and not x.flags.writeable else x for x in args]
-        self.own_space = None if space is None else checked_space(space, self._require_kernel, self._example)
+        self.own_space = None if space is None else space_of_kernels(space, code)
         self._given, self._named = args, named
         self._defaults: dict[Target, Kernel] = {}
         self._first = self.default(resolve_target("sim"))
@@ -81,21 +132,6 @@ class TunableCode(Tunable):
         call = bind(signature, args if args or named else placeholders(signature), named, needs_data=False)
         self.signature, self.args, self._call = call.signature, tuple(call.given), call
         require_function(self.against, "tune", self.name)
-
-    @property
-    def _example(self) -> str:
-        return _EXAMPLE if self._is_text else "def space(code, knob): return code.build(tile=knob(...))"
-
-    def _require_kernel(self, build: Any) -> None:
-        if build is None:
-            raise _Excluded("build", "this configuration", "the space rules it out", "choose other values")
-        if not isinstance(build, HandwrittenKernel if self._is_text else Kernel):
-            reason = f"it returned {type(build).__name__}, not a kernel" + " of this code" * isinstance(
-                build, Kernel
-            )
-            raise MalformedSpace(
-                "use", "the space", reason, "return code.build(...), or None to rule one out"
-            )
 
     @property
     def name(self) -> str:
@@ -160,34 +196,14 @@ class TunableCode(Tunable):
         return default.oracle(self._call.sizes, against)
 
     def default(self, target: Target) -> Kernel:
-        """The kernel for the knobs' defaults or, if those are illegal, for a legal seeded random draw."""
+        """See `first_legal`."""
         if target not in self._defaults:
-            self._defaults[target] = self._first_legal(target)
+            self._defaults[target] = first_legal(self.space(target), self.base(target), self._fit_arguments)
         return self._defaults[target]
 
-    def _first_legal(self, target: Target) -> Kernel:
-        space, base, draw = self.space(target), self.base(target), random.Random(0)
-        point, errors = configure(space, base), dict[str, Error]()
-        for _ in range(_MOST_TRIES):
-            try:
-                if point.error:
-                    raise point.error
-                if self._is_text:
-                    given = in_order(point.returned.signature, self._given, self._named)
-                    bind(point.returned.signature, given, needs_data=False)
-                return point.returned
-            except SetupError:
-                raise
-            except _Excluded:
-                pass
-            except Error as error:
-                errors[repr(point.labels)] = error
-            if not point.knobs or (self._is_text and len(errors) >= _MOST_COMPILED):
-                break
-            point = run_space(space, base, lambda knob: draw.choice(knob.labels))
-        reason = "for every configuration that was tried, the space rules it out by returning None"
-        fix = "let it end with `return code.build(...)`, and make the knobs' defaults a legal configuration"
-        raise next(iter(errors.values()), ArgumentError("build", "a kernel", reason, fix))
+    def _fit_arguments(self, kernel: Kernel) -> None:
+        if self._is_text:
+            bind(kernel.signature, self._given, self._named, needs_data=False)
 
     def derived_space(self, target: Target) -> Space:
         return lambda code, knob: code.build()
