@@ -1,5 +1,7 @@
 """Tuning kernels that are written in CUDA or PTX, on the simulator and on a GPU."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ import workbench as wb
 from workbench.search.measure import workers
 from workbench.search.measure.in_place_simulator import InPlaceSimulatorRunner
 from workbench.search.problems import Problem
+from workbench.search.trials import TimeAllowed
 from workbench.search.tunables.registry import tunable_for
 from workbench.targets import H100
 
@@ -86,7 +89,7 @@ def runs(monkeypatch):
     """The kernels that are sent to a worker."""
     sent, run = [], workers.run_trial
     monkeypatch.setattr(
-        workers, "run_trial", lambda job, kernel, best: sent.append(kernel) or run(job, kernel, best)
+        workers, "run_trial", lambda job, kernel, *rest: sent.append(kernel) or run(job, kernel, *rest)
     )
     return sent
 
@@ -197,7 +200,7 @@ def test_ptx_structs_null_pointers_and_read_only_arrays(x):
         assert found[2] == "ok" and found[1].startswith("wrong result")
 
 
-def test_a_sample_of_blocks_never_decides_the_winner_unless_time_is_short(monkeypatch):
+def test_a_sample_of_blocks_never_decides_the_winner_unless_time_is_short():
     n = 2**19
     x = np.random.default_rng(0).random(n, np.float32)
     tunable = tunable_for(
@@ -205,17 +208,18 @@ def test_a_sample_of_blocks_never_decides_the_winner_unless_time_is_short(monkey
     )
     runner = InPlaceSimulatorRunner(Problem.of(tunable, H100))
 
-    def outcome(fault, best_ms):
-        return runner.check_and_time(build(tunable.base(H100), fault, 256, n), best_ms)
+    def outcome(fault, best_ms, spare_s=math.inf):
+        return runner.check_and_time(
+            build(tunable.base(H100), fault, 256, n), best_ms, TimeAllowed(spare_s=spare_s)
+        )
 
     slower = outcome("one block", best_ms=1e-9)
     assert slower.is_partly_checked and slower.remarks == "values checked in only 64 of 2,048 blocks"
     assert outcome("last block", best_ms=1e-9).status.startswith("wrong result")
     assert outcome("one block", best_ms=None).status.startswith(f"wrong result: Y[{701 * 256}]")
     assert outcome("none", best_ms=None).remarks == ""
-    monkeypatch.setattr("workbench.search.measure.in_place_simulator.SAMPLES_SHARE", -1)
-    assert outcome("short", best_ms=None).status.startswith(f"wrong result: Y[{n - 256}] is never written")
-    assert outcome("none", best_ms=None).remarks.endswith("the stores of all cover the output")
+    assert outcome("short", None, spare_s=0).status.startswith(f"wrong result: Y[{n - 256}] is never written")
+    assert outcome("none", None, spare_s=0).remarks.endswith("the stores of all cover the output")
 
 
 def test_resuming_keeps_only_what_the_source_its_headers_and_the_data_leave_true(x, tmp_path, runs):
@@ -260,6 +264,20 @@ def test_a_sweep_and_its_tables(tmp_path):
     assert wb.replay(tmp_path / "times.csv", progress=False).time_ms == pytest.approx(
         sweep.results[512].time_ms
     )
+
+
+def test_a_cluster_runs_the_trials(x, tmp_path):
+    distributed = pytest.importorskip("dask.distributed")
+    private = {
+        "processes": False,
+        "dashboard_address": None,
+        "local_directory": str(tmp_path),
+        "host": "127.0.0.1",
+    }
+    private["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with distributed.Client(n_workers=1, threads_per_worker=2, protocol="tcp://", **private) as client:
+        found = statuses(tune(x, x.copy(), N, space=faulty("none", "last block"), executor=client))
+    assert found["none"] == "ok" and found["last block"].startswith("wrong result")
 
 
 def test_a_replay_is_guided_by_few_predictions_each_made_once():

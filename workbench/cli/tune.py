@@ -126,7 +126,8 @@ def _function(reference: str | None, kind: str, usual_file: Path | None = None) 
         return None
     file, name = split_reference(reference)
     if (file := file or usual_file) is None:
-        raise ArgumentError("find", f"the {kind} {name}", "no file is named", f"write FILE.py:{name}")
+        fix = f"write {'--space' if kind == 'space' else '--against'} FILE.py:{name}"
+        raise ArgumentError("find", f"the {kind} {name}", "no file is named", fix)
     return find(file, name, kind, inspect.isfunction)
 
 

@@ -3,11 +3,12 @@
 tuning.py (`wb.tune`) wires the folders together, and loop.py runs the trials. The other entry points are
 loading.py, replaying.py and sweeps.py.
 
-tunables/   what is tuned: a program's schedules, or hand-written code
+tunables/   what is tuned: a program's schedules, or hand-written IR, CUDA or PTX
 space/      the search space: knobs, their labels, and their encoding as numbers
 strategy/   what to try next: the candidate pool, the surrogate model and the sampler
 measure/    trying it: the evaluator lowers a candidate, an executor sends it to a device's worker
-            process, and the benchmark runner there checks and times it on the test inputs
+            process, and the benchmark runner there checks and times it on the test inputs; the
+            in_place_ files are the runners of CUDA and PTX
 stopping/   what ends work early: the search's limits, and each phase's timeout
 storage/    the journal of trials, resuming from it, and CSV tables
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +33,14 @@ class Candidate:
     kernel: Any = None
     needs_space: bool = False  # whether the space built it with passes or options that its steps do not hold
     failure: str = ""  # its status, if it has no kernel: building it took too long, or failed
+
+
+@dataclass(frozen=True)
+class TimeAllowed:
+    """The seconds that a worker has for a trial, and those of them for checks that it could do without."""
+
+    limit_s: float = math.inf
+    spare_s: float = math.inf
 
 
 @dataclass(frozen=True)

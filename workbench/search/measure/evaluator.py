@@ -1,5 +1,6 @@
 """The evaluator: it lowers a configuration to a kernel, predicts its time, and runs its trial."""
 
+import time
 import warnings
 import zlib
 from collections import defaultdict
@@ -23,9 +24,12 @@ from workbench.search.space.labels import describe
 from workbench.search.stopping.search_limits import GRACE_S, SearchLimits
 from workbench.search.stopping.timeouts import BackgroundCall, PhaseTimeout, T
 from workbench.search.storage.studies import digest_of
-from workbench.search.trials import OK, Candidate, Outcome
+from workbench.search.trials import OK, Candidate, Outcome, TimeAllowed
 from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
+
+# Of a trial's time limit, and of the time that the search has left: the shares for checks beyond the needed.
+SPARE_OF_TRIAL, SPARE_OF_SEARCH = 0.4, 0.2
 
 
 def candidate_of(point: SpacePoint, tunable: Tunable, target: Target) -> Candidate:
@@ -183,6 +187,10 @@ class Evaluator:
             raise workers.TrialFailure(f"failed: {error.reason}") from None
         return kernel.for_worker()
 
+    def _time_allowed(self) -> TimeAllowed:
+        limit_s, left_s = self.limits.trial_timeout, self.limits.deadline - time.monotonic()
+        return TimeAllowed(limit_s, min(SPARE_OF_TRIAL * limit_s, SPARE_OF_SEARCH * left_s))
+
     def _run(self, candidate: Candidate, best_ms: float | None) -> Outcome:
         """Check and time a candidate. On the simulator, its time is the prediction."""
         if candidate.failure:
@@ -196,7 +204,9 @@ class Evaluator:
 
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
-            outcome = self.executor.call(workers.run_trial, job, self._for_worker(kernel), to_beat)
+            outcome = self.executor.call(
+                workers.run_trial, job, self._for_worker(kernel), to_beat, self._time_allowed()
+            )
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome
 

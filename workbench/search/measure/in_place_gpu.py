@@ -24,8 +24,6 @@ from workbench.sim import ptx
 from workbench.sim.block_samples import picked_blocks
 from workbench.sim.ptx.profiler import pointer_uses
 
-SANITIZER_SHARE = 0.5  # of a trial's time limit, by which the simulator must have ended
-
 
 def _fresh_for_bytes(kernel: HandwrittenKernel) -> HandwrittenKernel:
     """A copy with its `__device__` variables as they start, and that takes bytes for any pointer.
@@ -70,7 +68,7 @@ class InPlaceGpuRunner(InPlaceRunner):
         if blocks is None:  # a block may wait for the ones before it
             blocks = np.arange(len(picked_blocks(launch, len(program.kernel.instructions))))
         try:
-            self._within(SANITIZER_SHARE, lambda: ptx.run(program, launch, blocks=blocks))
+            self._in_time("the simulator", lambda: ptx.run(program, launch, blocks=blocks))
         except KernelError as error:
             if isinstance(error, sim.Fault) and error.kind != "never finishes":  # it did, with all blocks
                 raise

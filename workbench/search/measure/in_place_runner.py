@@ -22,9 +22,11 @@ from workbench.runtime.verify.oracles import SimulatedRun
 from workbench.search.measure.runner import TrialRunner, WrongResult
 from workbench.search.problems import Problem
 from workbench.search.stopping.timeouts import T, run_phase
-from workbench.search.trials import UNCHECKED, Outcome
+from workbench.search.trials import UNCHECKED, Outcome, TimeAllowed
 from workbench.search.tunables.code import reason_with_line
 from workbench.sim import ptx
+
+USABLE_SHARE = 0.85  # of the time limit; the rest is for ending a check and answering
 
 Masks = dict[str, np.ndarray]  # for each array, a flag for each element
 
@@ -52,8 +54,8 @@ class InPlaceRunner(TrialRunner):
         self.inputs = [name for group in problem.layout if not group.keys() & self.results for name in group]
         self._unwritten: dict[bytes, tuple[str, np.ndarray] | None] = {}  # for each set of written elements
 
-    def _run_trial(self, kernel: HandwrittenKernel, best_ms: float, seconds: float) -> Outcome:
-        self._started, self._seconds = time.monotonic(), seconds
+    def _run_trial(self, kernel: HandwrittenKernel, best_ms: float, allowed: TimeAllowed) -> Outcome:
+        self._started, self._allowed = time.monotonic(), allowed
         try:
             return self._judge(kernel, best_ms)
         except sim.Fault as fault:
@@ -65,11 +67,13 @@ class InPlaceRunner(TrialRunner):
     def _judge(self, kernel: HandwrittenKernel, best_ms: float) -> Outcome:
         """The outcome of a kernel that passes. Any other raises."""
 
-    def _time_left(self, share: float) -> float:
-        return share * self._seconds - (time.monotonic() - self._started)
+    @property
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self._started
 
-    def _within(self, share: float, work: Callable[[], T]) -> T:
-        return run_phase(work, "it", self._time_left(share), lambda: None)
+    def _in_time(self, phase: str, work: Callable[[], T]) -> T:
+        """Return the result of `work`, or raise PhaseTimeout before the search would give this worker up."""
+        return run_phase(work, phase, USABLE_SHARE * self._allowed.limit_s - self._elapsed_s, lambda: None)
 
     def _require_match(self, results: Mapping[str, np.ndarray], written: Masks | None = None) -> None:
         if mismatch := self.expected.compare([results[name] for name in self.results], written).mismatch:

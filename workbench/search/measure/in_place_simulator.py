@@ -12,17 +12,15 @@ import numpy as np
 
 from workbench.runtime import HandwrittenKernel
 from workbench.runtime.handwritten.ptx_kernel import sampled_blocks
-from workbench.search.measure.in_place_runner import InPlaceRunner, Masks, NotJudged
+from workbench.search.measure.in_place_runner import InPlaceRunner, Masks
 from workbench.search.measure.runner import WrongResult
 from workbench.search.stopping.timeouts import PhaseTimeout
 from workbench.search.trials import SAMPLED, Outcome
 from workbench.sim import ptx
 from workbench.sim.ptx.profiler import stored_elements
 
-WHOLE_THREADS = 2**18  # the simulator runs all blocks of a launch up to this size, even if it cannot win
+WHOLE_THREADS = 2**18  # the simulator runs all blocks of a launch up to this size, if its time limit allows
 GROWTH = 8  # how many times larger each sample of blocks is than the last, at most
-# The shares of a trial's time limit by which samples, and then the search for unwritten elements, must end.
-SAMPLES_SHARE, STORES_SHARE = 0.4, 0.85
 
 
 class InPlaceSimulatorRunner(InPlaceRunner):
@@ -36,23 +34,26 @@ class InPlaceSimulatorRunner(InPlaceRunner):
         program, launch = self._launch_of(kernel)
         sample, total = sampled_blocks(program, launch), launch.blocks
         blocks = np.arange(total) if sample is None or 2 * len(sample) >= total else sample
+        is_large = total * launch.threads > WHOLE_THREADS
         while True:
             began = time.monotonic()
             self._check_blocks(kernel, blocks)
             if len(blocks) == total:
                 return Outcome()
             remarks = f"{SAMPLED} {len(blocks):,} of {total:,} blocks"
-            if best_ms < math.inf and total * launch.threads > WHOLE_THREADS:
+            if best_ms < math.inf and is_large:
                 return Outcome(remarks=remarks, is_partly_checked=True)
-            fitting = len(blocks) * self._time_left(SAMPLES_SHARE) / max(time.monotonic() - began, 1e-6)
+            spare_s = (self._allowed.spare_s if is_large else self._allowed.limit_s / 2) - self._elapsed_s
+            fitting = len(blocks) * spare_s / max(time.monotonic() - began, 1e-6)
             if fitting >= total:
                 blocks = np.arange(total)
             elif fitting >= 2 * len(blocks):
                 more = np.random.default_rng(0).choice(total, int(min(fitting, GROWTH * len(blocks))), False)
                 blocks = np.union1d(blocks, more)
+            elif best_ms < math.inf:
+                return Outcome(remarks=remarks, is_partly_checked=True)
             else:
-                self._check_all_stores(kernel)
-                return Outcome(remarks=f"{remarks}; the stores of all cover the output")
+                return self._check_all_stores(kernel, remarks)
 
     def _check_blocks(self, kernel: HandwrittenKernel, blocks: np.ndarray) -> None:
         program, launch = self._launch_of(kernel)
@@ -66,17 +67,18 @@ class InPlaceSimulatorRunner(InPlaceRunner):
         if is_whole:
             self._require_evidence(stored)
 
-    def _check_all_stores(self, kernel: HandwrittenKernel) -> None:
+    def _check_all_stores(self, kernel: HandwrittenKernel, remarks: str) -> Outcome:
         """A grid that is too small is fast, and right in every block that it has. No sample shows that."""
         program, launch = self._launch_of(kernel)
         try:
-            masks = self._within(STORES_SHARE, lambda: stored_elements(program, launch))
+            masks = self._in_time("it", lambda: stored_elements(program, launch))
         except PhaseTimeout:
-            reason = "it is too large to see that its blocks cover the output"
-            raise NotJudged(f"{reason}; pass a longer trial_timeout, or smaller inputs") from None
+            limit = f"{self._allowed.limit_s:g} s"
+            return Outcome(f"timed out: following the stores of all blocks had not ended after {limit}")
         stored = self._of_results({name: masks.get(array) for name, array in self._arrays_of(launch).items()})
         self._require_written(kernel, stored)
         self._require_evidence(stored)
+        return Outcome(remarks=f"{remarks}; the stores of all cover the output")
 
     def _of_results(self, masks: Mapping[str, np.ndarray | None]) -> Masks:
         """The written elements of each result. It raises if there are some in an array that is only read."""

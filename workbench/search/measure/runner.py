@@ -17,12 +17,13 @@ from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes
 from workbench.runtime.verify.inputs import OWN_INPUTS
 from workbench.search.measure.inputs import TestInput, kinds_for, make_test_input, sample_size, samples_blocks
 from workbench.search.problems import Problem
-from workbench.search.trials import UNCHECKED, Outcome
+from workbench.search.trials import UNCHECKED, Outcome, TimeAllowed
 
 SLOW_FACTOR = 1.5  # a kernel that takes this many times the best time cannot win
 TRIAL_BUDGET_MS = 50  # for the timed runs of one trial
 RETIMING_RUNS, RETIMING_PRECISION = 20, 0.002  # a finalist's minimum runs, and its median's relative error
 HOST_BYTES = 2**30  # for the test inputs that the simulator keeps
+_UNLIMITED = TimeAllowed()
 
 Launchers = tuple[Mapping[str, Callable[[], None]], Callable[[], None]]
 
@@ -54,10 +55,12 @@ class TrialRunner(ABC):
         self.refused: set[str] = set()  # the kinds of input that the program does not accept
         self._best_ms = math.inf  # fresher than the search's figure, since trials are sent in advance
 
-    def check_and_time(self, kernel: Kernel, best_ms: float | None, seconds: float = math.inf) -> Outcome:
-        """Check a kernel, and time it on a GPU, within `seconds`. `best_ms` is the best recorded time."""
+    def check_and_time(
+        self, kernel: Kernel, best_ms: float | None, allowed: TimeAllowed = _UNLIMITED
+    ) -> Outcome:
+        """Check a kernel, and time it on a GPU. `best_ms` is the best recorded time."""
         try:
-            outcome = self._run_trial(kernel, best_ms or math.inf, seconds)
+            outcome = self._run_trial(kernel, best_ms or math.inf, allowed)
         except WrongResult as wrong:
             outcome = Outcome(f"wrong result: {wrong}")
         return replace(outcome, refused=frozenset(self.refused))
@@ -78,7 +81,7 @@ class TrialRunner(ABC):
         return Outcome(time_ms=timing.time_ms, remarks=remarks)
 
     @abstractmethod
-    def _run_trial(self, kernel: Any, best_ms: float, seconds: float) -> Outcome:
+    def _run_trial(self, kernel: Any, best_ms: float, allowed: TimeAllowed) -> Outcome:
         """The trial's outcome. It may raise WrongResult or a wb.Error instead."""
 
     def _launchers(self, kernels: Mapping[str, Any]) -> Launchers:
@@ -120,7 +123,7 @@ class BenchmarkRunner(TrialRunner):
         return replace(test_input, args=args)
 
     @sim.sharing_checks()
-    def _run_trial(self, kernel: Kernel, best_ms: float, seconds: float) -> Outcome:
+    def _run_trial(self, kernel: Kernel, best_ms: float, allowed: TimeAllowed) -> Outcome:
         samples: dict[Any, sim.BlockSample] = {}
         runs = dict(self._check(kernel, self.test_inputs, samples, keep=not self._trusted))
         outcome, self._best_ms = Outcome(), min(self._best_ms, best_ms)

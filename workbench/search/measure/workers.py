@@ -25,7 +25,7 @@ from workbench.search.measure.worker_process import receive, send
 from workbench.search.problems import Problem
 from workbench.search.stopping import timeouts
 from workbench.search.stopping.timeouts import SHORTEST_SETUP_S, BackgroundCall, PhaseTimeout, T
-from workbench.search.trials import Outcome
+from workbench.search.trials import Outcome, TimeAllowed
 
 EXIT_S = 5  # a process that is stuck in the driver may outlast even SIGKILL
 MAX_STATUS_LENGTH = 400
@@ -212,7 +212,7 @@ def stop_workers() -> None:
             worker.stop()
 
 
-def run_trial(job: Job, kernel: Kernel, best_ms: float | None) -> Outcome:
+def run_trial(job: Job, kernel: Kernel, best_ms: float | None, allowed: TimeAllowed) -> Outcome:
     """Compile a kernel here, while another trial has the GPU, and then have the worker check and time it."""
     remarks = []
     try:
@@ -224,7 +224,7 @@ def run_trial(job: Job, kernel: Kernel, best_ms: float | None) -> Outcome:
                 raise TrialFailure(f"compile error: {error.reason}") from None
             remarks.append(f"{compiled.registers} registers")
             remarks += [f"{compiled.spill_bytes} bytes spilled"] * bool(compiled.spill_bytes)
-        outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms, job.timeout_s)
+        outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms, allowed)
     except TrialFailure as failure:
         outcome = Outcome(str(failure))
     status = " ".join(outcome.status.split())[:MAX_STATUS_LENGTH]
