@@ -215,6 +215,7 @@ def test_a_sample_of_blocks_never_decides_the_winner_unless_time_is_short():
 
     slower = outcome("one block", best_ms=1e-9)
     assert slower.is_partly_checked and slower.remarks == "values checked in only 64 of 2,048 blocks"
+    assert "is never written" in outcome("short", best_ms=1e-9).status
     assert outcome("last block", best_ms=1e-9).status.startswith("wrong result")
     assert outcome("one block", best_ms=None).status.startswith(f"wrong result: Y[{701 * 256}]")
     assert outcome("none", best_ms=None).remarks == ""

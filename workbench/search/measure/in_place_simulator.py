@@ -7,6 +7,7 @@ that may win runs in all blocks if it can, and else at least the stores of all b
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,30 +33,36 @@ class InPlaceSimulatorRunner(InPlaceRunner):
     def _judge(self, kernel: HandwrittenKernel, best_ms: float) -> Outcome:
         """Run ever larger samples of blocks, up to all. A large launch that cannot win stops at the first."""
         program, launch = self._launch_of(kernel)
-        sample, total = sampled_blocks(program, launch), launch.blocks
+        sample, total, leads = sampled_blocks(program, launch), launch.blocks, best_ms == math.inf
         blocks = np.arange(total) if sample is None or 2 * len(sample) >= total else sample
         is_large = total * launch.threads > WHOLE_THREADS
+        spare_s = self._allowed.limit_s / 2 if not is_large else self._allowed.spare_s if leads else 0
         while True:
             began = time.monotonic()
-            self._check_blocks(kernel, blocks)
+            stored = self._check_blocks(kernel, blocks)
             if len(blocks) == total:
                 return Outcome()
-            remarks = f"{SAMPLED} {len(blocks):,} of {total:,} blocks"
-            if best_ms < math.inf and is_large:
-                return Outcome(remarks=remarks, is_partly_checked=True)
-            spare_s = (self._allowed.spare_s if is_large else self._allowed.limit_s / 2) - self._elapsed_s
-            fitting = len(blocks) * spare_s / max(time.monotonic() - began, 1e-6)
-            if fitting >= total:
-                blocks = np.arange(total)
-            elif fitting >= 2 * len(blocks):
-                more = np.random.default_rng(0).choice(total, int(min(fitting, GROWTH * len(blocks))), False)
-                blocks = np.union1d(blocks, more)
-            elif best_ms < math.inf:
-                return Outcome(remarks=remarks, is_partly_checked=True)
-            else:
-                return self._check_all_stores(kernel, remarks)
+            fitting = len(blocks) * (spare_s - self._elapsed_s) / max(time.monotonic() - began, 1e-6)
+            if fitting < 2 * len(blocks) and fitting < total:
+                break
+            count = total if fitting >= total else int(min(fitting, GROWTH * len(blocks)))
+            blocks = np.union1d(blocks, np.random.default_rng(0).choice(total, count, replace=False))
+        outcome = Outcome(
+            remarks=f"{SAMPLED} {len(blocks):,} of {total:,} blocks", is_partly_checked=not leads
+        )
+        return self._check_all_stores(kernel, outcome) if leads or self._misses_an_end(stored) else outcome
 
-    def _check_blocks(self, kernel: HandwrittenKernel, blocks: np.ndarray) -> None:
+    def _misses_an_end(self, stored: Masks) -> bool:
+        """Whether a sample, which has the first and last block, hints at a grid that is too small."""
+        for name, mask in stored.items():
+            changed = self.expected.changed[name].reshape(-1)
+            ends = [changed.argmax(), -1 - changed[::-1].argmax()] if changed.size else []
+            if (mask.any() or changed.any()) and not mask.reshape(-1)[ends].all():
+                return True
+        return False
+
+    def _check_blocks(self, kernel: HandwrittenKernel, blocks: np.ndarray) -> Masks:
+        """Raise at a fault or a wrong value in these blocks. It returns the elements that they write."""
         program, launch = self._launch_of(kernel)
         run, arrays = ptx.run(program, launch, blocks=blocks), self._arrays_of(launch)
         stored = self._of_results({name: run.written(array) for name, array in arrays.items()})
@@ -66,8 +73,9 @@ class InPlaceSimulatorRunner(InPlaceRunner):
         self._require_match(results, None if is_whole else stored)
         if is_whole:
             self._require_evidence(stored)
+        return stored
 
-    def _check_all_stores(self, kernel: HandwrittenKernel, remarks: str) -> Outcome:
+    def _check_all_stores(self, kernel: HandwrittenKernel, sampled: Outcome) -> Outcome:
         """A grid that is too small is fast, and right in every block that it has. No sample shows that."""
         program, launch = self._launch_of(kernel)
         try:
@@ -78,7 +86,7 @@ class InPlaceSimulatorRunner(InPlaceRunner):
         stored = self._of_results({name: masks.get(array) for name, array in self._arrays_of(launch).items()})
         self._require_written(kernel, stored)
         self._require_evidence(stored)
-        return Outcome(remarks=f"{remarks}; the stores of all cover the output")
+        return replace(sampled, remarks=f"{sampled.remarks}; the stores of all cover the output")
 
     def _of_results(self, masks: Mapping[str, np.ndarray | None]) -> Masks:
         """The written elements of each result. It raises if there are some in an array that is only read."""
