@@ -1,6 +1,6 @@
 """Random programs under random schedules: each must equal the reference on the simulator, or be refused.
 
-    python -m tuning.fuzz [--schedules 20000] [--first 0] [--host-every 0]
+    python -m tuning.fuzz [--schedules 20000] [--first 0] [--host-every 0] [--ptx]
 
 It prints each failure, cut down to the steps that it needs, and then the share refused by reason.
 `--first N --schedules 1` repeats one case. Run it in a clone: the generators are in tests/support.
@@ -32,12 +32,13 @@ def sample_of(number):
     return random_program(Random(number))
 
 
-def verify(sample, schedule, on_host):
+def verify(sample, schedule, on_host, as_ptx):
     """False if it is too long to simulate, or its results cannot be judged."""
     kernel = schedule.build("sim")
     if not is_quick(kernel, sample) or not sample.check(kernel):
         return False
     assert kernel.source
+    assert not as_ptx or sample.check(kernel, as_ptx=True)
     for fused in (False, True) if on_host else ():
         results = run_on_host(kernel, *sample.arrays, fused=fused)
         comparison = expect(kernel.graph, sample.arrays).compare(
@@ -47,14 +48,14 @@ def verify(sample, schedule, on_host):
     return True
 
 
-def shrunk(sample, schedule, failure, on_host):
+def shrunk(sample, schedule, failure, **judges):
     """The schedule without the steps that the failure does not need."""
     for dropped in reversed(range(len(schedule.steps))):
         shorter = sample.program.schedule(*sample.specs)
         try:
             for step in schedule.steps[:dropped] + schedule.steps[dropped + 1 :]:
                 shorter = step.take(shorter)
-            verify(sample, shorter, on_host)
+            verify(sample, shorter, **judges)
         except Exception as error:
             if type(error) is type(failure):
                 schedule, failure = shorter, error
@@ -73,18 +74,18 @@ class Tally:
         self.right = self.failed = self.too_long = 0
         self.refusals, self.examples, self.steps = Counter(), {}, Counter()
 
-    def run(self, seed, on_host):
+    def run(self, seed, **judges):
         sample = sample_of(seed // SCHEDULES_FOR_EACH_PROGRAM)
         chain = Chain(Random(seed), sample)
         try:
             chain.grow()
-            ran = verify(sample, chain.schedule, on_host)
+            ran = verify(sample, chain.schedule, **judges)
         except wb.ScheduleError as error:
             self.refusals[kind_of(error)] += 1
             self.examples.setdefault(kind_of(error), seed)
         except Exception as error:
             self.failed += 1
-            schedule, failure = shrunk(sample, chain.schedule, error, on_host)
+            schedule, failure = shrunk(sample, chain.schedule, error, **judges)
             print(f"\nCase {seed} failed\n{sample}\n{schedule.to_python()}")
             depth = 0 if isinstance(failure, wb.Error) else -4
             print("".join(traceback.format_exception(failure, limit=depth, chain=False)), flush=True)
@@ -114,13 +115,14 @@ def main():
     parser.add_argument("--schedules", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the first case's seed")
     parser.add_argument("--host-every", type=int, default=0, help="run each N-th under the sanitizers too")
+    parser.add_argument("--ptx", action="store_true", help="compile each with NVRTC, and check its PTX too")
     options = parser.parse_args()
 
     tally = Tally()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):  # a run that is stopped early still reports
         for seed in takewhile(lambda _: tally.total < options.schedules, count(options.first)):
-            tally.run(seed, on_host=options.host_every and seed % options.host_every == 0)
+            tally.run(seed, on_host=options.host_every and seed % options.host_every == 0, as_ptx=options.ptx)
     tally.report()
     return bool(tally.failed)
 

@@ -503,7 +503,7 @@ SYNCHRONIZATION = {
         s[t] = x[i];
         «__syncthreads(); y[i] = s[63 - t];¦»  // here
     } else {
-        s[t] = fabsf(x[i]), c[0] = 0;
+        s[t] = fabsf(x[i]);
         «__syncthreads(); atomicAdd(y + i, s[63 - t]);¦»  // here
     }
     «¦__syncthreads(); y[i] = s[63 - t];»""",

@@ -27,12 +27,14 @@ class Sample:
         exec(self.text, {"wb": wb}, scope)
         self.program = wb.program(scope["program"])
 
-    def check(self, kernel):
-        """The simulator takes host arrays to be aligned, so ask for the variant for those that are not."""
+    def check(self, kernel, as_ptx=False):
+        """Check the kernel's IR, or with `as_ptx` what NVRTC makes of its CUDA."""
+        # The simulator takes host arrays to be aligned, so ask for the variant for those that are not.
         inputs = zip(kernel.graph.params, self.arrays)
         names = [p.name for p, each in inputs if isinstance(each, np.ndarray) and each.ctypes.data % 16]
+        variant = kernel.variant_for_misaligned(frozenset(names))
         try:
-            return kernel.variant_for_misaligned(frozenset(names)).check(*self.arrays)
+            return (variant.with_source(variant.source) if as_ptx else variant).check(*self.arrays)
         except wb.KernelError as error:
             if "could be judged" not in error.reason:
                 raise

@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 
 from tests.support.classic_mistakes import MISTAKES
-from tests.support.ptx_runs import fault_of, launch
+from tests.support.ptx_runs import build, fault_of
 
 
 @pytest.mark.parametrize("mistake", MISTAKES.values(), ids=MISTAKES)
@@ -11,10 +10,8 @@ def test_a_mistake_is_found_on_its_line_and_its_correction_passes(mistake):
     fault = fault_of(mistake.source(corrected=False), *shape, *mistake.arguments(), shared=wrong_shared)
     assert fault.kind == mistake.kind
 
-    actual, expected = mistake.arguments(), mistake.arguments()
-    launch(mistake.source(corrected=True), *shape, *actual, shared=right_shared)
-    mistake.reference(*expected)
-    np.testing.assert_equal(actual, expected)
+    corrected = build(mistake.source(corrected=True), *shape, shared=right_shared)
+    assert "match" in corrected.check(*mistake.arguments(), against=mistake.reference).comparison
 
 
 def test_a_fault_names_a_local_array():

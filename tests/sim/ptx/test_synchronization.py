@@ -292,3 +292,30 @@ def test_an_asynchronous_copy_fills_the_rest_with_zeros(wait):
 @pytest.mark.parametrize(("wait", "kind"), [("__syncthreads()", "copy in flight"), (WAIT_ALL, "race")])
 def test_an_asynchronous_copy_needs_its_wait_and_a_barrier(wait, kind):
     assert fault_of(COPY.replace("WAIT", wait), 1, 32, ints(128), ints(32), 128).kind == kind
+
+
+@pytest.mark.parametrize("reader, races", [(0, False), (1, True)])
+def test_a_load_that_the_compiler_moves_out_of_its_condition_is_no_race(reader, races):
+    source = f"""__global__ void k(int* a) {{
+        __shared__ int cells[32];
+        int t = threadIdx.x, value = a[t];
+        cells[t] = 2 * value;
+        a[t] = t == a[32] + {reader} ? cells[0] : value;  // here
+    }}"""
+    a = np.arange(33, dtype=np.int32)[::-1].copy()
+    if races:
+        assert fault_of(source, 1, 32, a).kind == "race"
+    else:
+        launch(source, 1, 32, a)
+        assert a[:3].tolist() == [64, 31, 30]
+
+
+def test_the_compiler_may_load_four_elements_for_three():
+    source = """__global__ void k(int* a) {
+        __shared__ __align__(16) int cells[3];
+        cells[threadIdx.x] = a[threadIdx.x];
+        __syncthreads();
+        a[threadIdx.x] = cells[0] + cells[1] + cells[2];
+    }"""
+    launch(source, 1, 3, a := np.arange(3, dtype=np.int32))
+    assert a.tolist() == [3, 3, 3]

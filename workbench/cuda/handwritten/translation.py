@@ -151,6 +151,8 @@ class Translation:
 
     def _marks(self, file: str) -> Iterator[Edit]:
         """A mark after each declaration of local variables with no value."""
+        if not {"-G", "--device-debug"}.isdisjoint(self.source.options):
+            return  # unoptimized code hides nothing
         excluded = self._split.with_macros_for(unset_variables.OTHER_STATEMENTS)
         waiting = list(self._split.device[file])
         for declaration in waiting:

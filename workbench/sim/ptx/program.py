@@ -1,13 +1,14 @@
 """A kernel of a PTX module, with the functions that it calls, analysed and decoded once for all its runs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 import numpy as np
 
-from workbench.cuda.handwritten import CudaKernel, demangle
+from workbench.cuda.handwritten import CudaKernel, compile_kernel, demangle
 from workbench.cuda.handwritten.translation import PRELUDE
+from workbench.errors import KernelError
 from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.ptx.control_flow import ENDINGS, JUMPS, BasicBlock, basic_blocks
 from workbench.ptx.data_flow import RegisterFlow, names_in, pointer_origins, results_and_sources
@@ -97,6 +98,18 @@ class PtxProgram:
         steps = [step for function in self.functions.values() for step in function.steps.values()]
         self.has_epochs = any(step.semantics.orders for step in steps)
         self.may_spin = any(block.closes and block.closes.spins for block in self.blocks)
+
+    @cached_property
+    def unoptimized(self) -> "PtxProgram | None":
+        """The same CUDA compiled with -G, which makes only the accesses that the text has."""
+        if not (cuda := self.lines.cuda):
+            return None
+        source = replace(cuda.source, options=(*cuda.source.options, "-G"))
+        try:
+            plain = compile_kernel(source, cuda.arch, cuda.name, dict(cuda.defines))
+        except KernelError:
+            return None
+        return PtxProgram(plain.module, plain.entry, plain, self.lines.at_calls)
 
     @cached_property
     def static_shared_bytes(self) -> int:

@@ -1,9 +1,10 @@
 """Running a launch of a PTX kernel with the sanitizer, a group of blocks at a time."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing
 from copy import copy
 from dataclasses import dataclass
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
 from workbench.sim.ptx.program import PtxProgram
 from workbench.sim.ptx.scheduler import Scheduler
 from workbench.sim.running import GROUP_BYTES, GROUP_THREADS, MAX_THREADS, ProgressBar, in_groups
+from workbench.sim.sanitizer.faults import Fault
 from workbench.sim.sanitizer.memory import CheckedMemory
 
 _SPINNING_GROUP_THREADS = 2**11  # threads at a lock get through one at a time, and each turn runs them all
@@ -88,17 +90,51 @@ def run(
         raise KernelError(
             "simulate", repr(program.name), reason, "check it at a smaller size, and profile it at this one"
         )
-    progress, bar = LaunchProgress(), ProgressBar(program.name, len(blocks))
-    try:
+    attempt = _attempt(program, launch, every_check, blocks)
+    if _may_be_the_compilers(fault := attempt.outcome, launch) and program.unoptimized:
+        second = _attempt(program.unoptimized, launch, every_check, blocks)
+        if isinstance(second.outcome, PtxRun) or (
+            isinstance(second.outcome, Fault) and second.outcome.line not in (fault.line, fault.other_line)
+        ):
+            attempt = second
+    if output and (printed := attempt.printed):
+        cut = f"(Only the first {MOST_PRINTED:,} calls of printf are shown.)\n"
+        output("".join(printed[:MOST_PRINTED]) + cut * (len(printed) > MOST_PRINTED))
+    if isinstance(attempt.outcome, KernelError):
+        raise attempt.outcome
+    return attempt.outcome
+
+
+class _Attempt(NamedTuple):
+    outcome: PtxRun | KernelError
+    printed: list[str]
+
+
+def _may_be_the_compilers(outcome: PtxRun | KernelError, launch: PtxLaunch) -> TypeGuard[Fault]:
+    """Whether it is a fault that a load which the compiler added could cause.
+
+    NVRTC knows the size of a variable, so it may load from one before the test that guards the load, or load
+    four elements for three. It drops the extra values, so that is no mistake of the user's.
+    """
+    return (
+        isinstance(outcome, Fault)
+        and outcome.kind in ("race", "copy in flight", "out of bounds")
+        and outcome.buffer not in (None, *(array.name for array in launch.arrays))
+    )
+
+
+def _attempt(program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value) -> _Attempt:
+    with closing(ProgressBar(program.name, len(blocks))) as bar, np.errstate(all="ignore"):
         while True:
-            with suppress(PlanChanged), np.errstate(all="ignore"):
-                progress, bar.done = LaunchProgress(), 0
-                return _run_planned(program, launch, every_check, blocks, progress, bar)
-    finally:
-        bar.close()
-        if output and progress.printed:
-            cut = f"(Only the first {MOST_PRINTED:,} calls of printf are shown.)\n"
-            output("".join(progress.printed[:MOST_PRINTED]) + cut * (len(progress.printed) > MOST_PRINTED))
+            progress, bar.done = LaunchProgress(), 0
+            try:
+                return _Attempt(
+                    _run_planned(program, launch, every_check, blocks, progress, bar), progress.printed
+                )
+            except PlanChanged:
+                continue
+            except KernelError as error:
+                return _Attempt(error, progress.printed)
 
 
 def _run_planned(
