@@ -2,7 +2,8 @@
 
     python -m tuning.counters FOLDER [--ncu PATH]
 
-It writes FOLDER/counters-CARD.csv, a row for each kernel and counter, and Nsight Compute's own log.
+It writes FOLDER/counters-CARD.csv, a row for each kernel and counter, and Nsight Compute's own log. Each
+kernel is counted from its IR, and from its PTX as a hand-written one would be.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 
 import workbench as wb
 from tuning.provenance import card_label, provenance
-from workbench import cost_model, kernels
+from workbench import kernels
 from workbench.runtime import load_cupy, resolve_target
 
 METRICS = {
@@ -94,10 +95,9 @@ def launch_each():
     load_cupy().cuda.get_current_stream().synchronize()
 
 
-def our_counts(kernel):
-    profile = cost_model.profile(kernel.functions)
+def our_counts(profile):
     counts = dict.fromkeys(METRICS, 0) | {"bank conflicts": profile.bank_conflicts}
-    for access in profile.accesses:
+    for access in (each for each in profile.accesses if each.scope in ("global", "shared")):
         counts[f"{access.kind} sectors"] += access.sectors
         if "async" not in access.code:  # Nsight Compute counts what `cp.async` writes under another name
             counts[f"shared {access.kind} wavefronts"] += access.wavefronts
@@ -130,13 +130,14 @@ def compare(folder, ncu):
     path.with_suffix(".json").write_text(json.dumps(provenance(), indent=2) + "\n")
     with path.open("w", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(["kernel", "counter", "simulated", "measured"])
-        for name, kernel, _ in kernels_built:
+        table.writerow(["kernel", "counter", "simulated", "measured", "simulated from PTX"])
+        for name, kernel, args in kernels_built:
             launches = [measured.pop(0) for _ in kernel.functions]
-            for counter, ours in our_counts(kernel).items():
+            from_ptx = our_counts(kernel.with_source(kernel.source).predict(*args))
+            for counter, ours in our_counts(kernel.predict(*args)).items():
                 theirs = sum(launch[METRICS[counter]] for launch in launches)
                 if ours or theirs:
-                    table.writerow([name, counter, ours, f"{theirs:.0f}"])
+                    table.writerow([name, counter, ours, f"{theirs:.0f}", from_ptx[counter]])
     print(path.read_text())
     return path
 

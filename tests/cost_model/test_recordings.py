@@ -84,7 +84,9 @@ def test_a_dropped_term_is_noticed(term):
 
 def test_counts_are_no_further_from_nsight_computes():
     target, table = recordings.target_of(COUNTERS), pd.read_csv(COUNTERS)
-    ours = {name: counters.our_counts(schedule.build(target)) for name, schedule, _ in counters.cases(target)}
+    ours = {
+        name: counters.our_counts(s.build(target).predict(*args)) for name, s, args in counters.cases(target)
+    }
     # The file leaves out the counts that were zero on both sides.
     measured = table.set_index(["kernel", "counter"]).measured.unstack(fill_value=0)
     counted = pd.DataFrame(ours).T.loc[measured.index, measured.columns]

@@ -298,3 +298,14 @@ def test_the_harness_stops_what_a_gpu_might_let_pass():
         for number, message in enumerate(faults):
             with pytest.raises(HostFailure, match=message):
                 build.run(number, {"X": x})
+
+
+def test_a_choice_within_a_choice_has_a_variable_of_its_own():
+    t = thread(64)
+    long = sum((X[(t + n) % 64] for n in range(1, 24)), X[t])
+    inner = ir.Select(t % 3 < 1, long, X[0])
+    function = kernel([X, Y], Store(Y[t], ir.Select(t % 2 < 1, X[1], inner)), threads=64)
+    assert "float chosen_2;" in render([function]).text
+    sums = sum(np.roll(x, -n) for n in range(24))
+    expected = np.where(x % 2 == 0, x[1], np.where(x % 3 == 0, sums, x[0]))
+    np.testing.assert_array_equal(run_functions(function, X=x)["Y"], expected)

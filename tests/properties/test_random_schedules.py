@@ -73,6 +73,12 @@ def test_the_cuda_text_is_right_under_the_sanitizers(batch, fused):
         assert_right(sample, kernel, result)
 
 
+def test_the_cuda_text_is_right_as_ptx(batch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    reports = [sample.check(kernel, as_ptx=True) for sample, kernel in batch[30:] if kernel]
+    assert sum(map(bool, reports)) >= 20
+
+
 @pytest.mark.gpu
 def test_the_kernels_are_right_on_a_gpu(batch):
     for sample, kernel in batch:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import workbench as wb
+
 _HEAD = """\
 #include <cassert>
 __global__ void kernel(const float* x, float* y, int* c, int n) {
@@ -33,6 +35,10 @@ class Mistake:
     def source(self, corrected):
         text = self.before + _HEAD + self.body.strip("\n") + "\n}"
         return re.sub("«(.*?)¦(.*?)»", r"\2" if corrected else r"\1", text, flags=re.DOTALL)
+
+    def build(self, corrected, target):
+        code = wb.from_cuda(self.source(corrected))
+        return code.build(self.grid, self.block, self.shared[corrected], target=target)
 
     def arguments(self):
         x = np.random.default_rng(0).permutation(self.n).astype(np.float32) % 16

@@ -152,7 +152,8 @@ class ExpressionPrinter:
     def _select(self, node: ir.Select) -> CppExpr:
         """A choice as `a ? b : c`, or as an if statement where a branch needs lines of its own."""
         condition = self.operand(node.condition)
-        outer_lines = self.lines
+        outer_lines, names_outside = self.lines, len(self.names.taken)
+        chosen = self.names.declare("chosen")  # before the branches, so that none of their names hides it
         branches = []
         for branch in (node.then, node.otherwise):
             self.lines = []
@@ -161,11 +162,11 @@ class ExpressionPrinter:
         self.lines = outer_lines
         (then, then_lines), (otherwise, otherwise_lines) = branches
         if not then_lines and not otherwise_lines:
+            self.names.keep_first(names_outside)
             either, both = then.is_int or otherwise.is_int, then.is_int and otherwise.is_int
             text = f"{condition.within(OR)} ? {then.within(OR)} : {otherwise.text}"
             return CppExpr(text, CHOICE, either if node.dtype.itemsize < 4 else both)
         # A branch's temporaries may read memory, so they stay inside it.
-        chosen = self.names.declare("chosen")
         self.emit(f"{self.c_type(node.dtype)} {chosen};")
         for opening, (code, lines) in zip((f"if ({condition.text}) {{", "} else {"), branches):
             self.emit(opening)

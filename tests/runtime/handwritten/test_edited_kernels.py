@@ -8,6 +8,7 @@ import pytest
 import sympy
 
 import workbench as wb
+from workbench.kernels import GALLERY
 
 pytest.importorskip("cuda.bindings.nvrtc")
 N = sympy.Symbol("n", integer=True, positive=True)
@@ -100,3 +101,9 @@ def test_an_edit_is_exported(cupy, tmp_path):
         4,
         5,
     ]
+
+
+@pytest.mark.parametrize("entry", GALLERY.values(), ids=GALLERY)
+def test_the_gallery_is_right_when_it_is_read_back_as_ptx(entry):
+    generated = entry.program.kernel(*entry.arguments(), target="sim")
+    assert "match" in generated.with_source(generated.source).check(*entry.arguments()).comparison
