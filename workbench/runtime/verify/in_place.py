@@ -84,8 +84,9 @@ class InPlaceResults:
             for name in names
             for label, part in _parts(name, arrays[name])
         }
+        is_exact = not any(bits_differ(self.after[name], array).any() for name, array in arrays.items())
         with np.errstate(all="ignore"):
-            for tolerance in (self.tolerances.quick, self.tolerances.full):
+            for tolerance in [None] if is_exact else (self.tolerances.quick, self.tolerances.full):
                 parts = (part for label in numbers for part in self._expected(label, tolerance).in_slices())
                 if not (comparison := compare(parts, numbers, self.source, masks or None)).mismatch:
                     break
@@ -161,7 +162,7 @@ class InPlaceResults:
     def _expected(self, label: str, tolerance: Any) -> ExpectedOutput:
         values = self.tolerances.results[label]
         dtype, errors = ir.as_dtype(values.dtype), None
-        if dtype.is_float:
+        if dtype.is_float and tolerance:
             values, errors = values.astype(np.float64), np.asarray(tolerance(label))
         return ExpectedOutput(
             label, dtype, values.shape, TensorValues(values, errors, list(map(range, values.shape)))

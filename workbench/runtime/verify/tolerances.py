@@ -121,4 +121,5 @@ def _in_double_precision(array: np.ndarray) -> np.ndarray:
 
 
 def _magnitudes(values: np.ndarray) -> np.ndarray:
-    return np.abs(np.nan_to_num(np.asarray(values, np.float64), posinf=0, neginf=0))
+    sizes = np.abs(np.asarray(values, np.float64))
+    return np.where(sizes < np.inf, sizes, 0)
