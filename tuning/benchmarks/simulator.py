@@ -113,7 +113,7 @@ def rates(kernel, args, peer_rate, **reference):
     """Both `simulate` and `check` have every check on. `check` also computes the reference, and compares."""
     threads = kernel.check(*args, **reference).threads
     figures = {"threads": threads}
-    calls = {"simulate": lambda: kernel.simulate(*args), "check": lambda: kernel.check(*args, **reference)}
+    calls = {"check": lambda: kernel.check(*args, **reference), "simulate": lambda: kernel.simulate(*args)}
     for name, call in calls.items():
         figures[f"{name}_threads_per_s"] = rate = round(threads / seconds(call))
         if peer_rate:

@@ -129,9 +129,9 @@ class InPlaceResults:
             cleared[name][mask] = np.zeros((), cleared[name].dtype)
         if not any(bits_differ(cleared[name], self.before[name]).any() for name in written):
             return ()
-        copies = host_arrays(cleared, keeps_overlaps=True, copy=True)
+        copies = {name: cleared[name].copy() for name in written}
         with suppress(Exception):
-            self._call_against(copies, quietly=True)
+            self._call_against(cleared, quietly=True)
             if not any(bits_differ(copies[name], cleared[name]).any() for name in written):
                 return (f"Note: {self.source} changed no array. It must write in place, as in `T[:] = ...`.",)
         return ()
