@@ -225,6 +225,32 @@ def test_a_kernel_that_cannot_be_counted_gives_its_fault(body, kind, impatient):
     assert (caught.value.kind, caught.value.line) == (kind, 3)
 
 
+def test_a_long_loop_that_depends_on_data_is_run_to_its_end_in_fewer_blocks():
+    source = kernel("const int* next, int* Y", "int j = 0; while (next[j]) j = next[j]; Y[i] = j;")
+    args = np.arange(1, 301, dtype="int32") % 300, array(2**20, "int32")
+    assert sum(row.requests for row in profile(source, 4096, 256, *args).accesses) == 301 * 2**15
+    assert build(source, 4096, 256).trace(*args, limit=9).truncated
+
+
+def test_rows_that_unrolled_code_gathers_are_each_fetched():
+    body = """#pragma unroll
+    for (int j = 0; j < 4; ++j) Y[4 * i + j] = X[rows[4 * blockIdx.x + j] * 256 + threadIdx.x];"""
+    rows = np.random.default_rng(0).permutation(2**16)[:4096].astype("int32")
+    found = profile(
+        kernel("const int* rows, const float* X, float* Y", body), 1024, 256, rows, array(2**24), array(2**20)
+    )
+    assert found.launches[0].work.dram_reads == pytest.approx(4 * 2**20, rel=0.05)
+
+
+def test_loads_that_hit_the_l1_cache_add_no_round_trips():
+    body = "float s = 0;\n#pragma unroll 1\n"
+    body += "for (int j = 0; j < 4096; ++j) {s += X[j % 8]; __syncthreads();} Y[i] = s;"
+    work = (
+        profile(kernel("const float* X, float* Y", body), 1024, 256, array(8), array(2**18)).launches[0].work
+    )
+    assert work.round_trips < 0.2 * 4096 * 1024 * 8
+
+
 def test_work_that_an_atomic_counter_hands_out_is_counted_once():
     source = kernel("int* next, float* X", "for (int j; (j = atomicAdd(next, 1)) < 5000;) X[j] = 1;")
     assert only(profile(source, 8, 128, array(1, "int32"), array(5000)), "X", "store").bytes == 4 * 5000

@@ -27,11 +27,9 @@ def cache_traffic(
 
     `resident` blocks share a multiprocessor and its L1 cache. Stores pass straight through to L2.
     """
-    l1_bytes = max(target.shared_per_multiprocessor - resident * shared_bytes, 0) + _L1_BESIDE_SHARED
     asked = {stream: SECTOR * counted["sectors"] for stream, counted in counts.items()}
-    reads = {stream: moved for stream, moved in asked.items() if not stream.writes}
     writes = {stream: moved for stream, moved in asked.items() if stream.writes}
-    l2_reads = _misses(grid_blocks, reads, 1, l1_bytes / resident, LINE)
+    l2_reads = l1_misses(target, grid_blocks, counts, resident, shared_bytes)
 
     def lines(moved: _Bytes) -> float:
         return sum(moved[s] / asked[s] * counts[s]["lines"] for s in moved)
@@ -44,6 +42,19 @@ def cache_traffic(
         "l2_read_lines": lines(l2_reads),
         "l2_write_lines": lines(writes),
     }
+
+
+def l1_misses(
+    target: Target,
+    grid_blocks: int,
+    counts: Mapping[Stream, Mapping[str, float]],
+    resident: int,
+    shared_bytes: int,
+) -> _Bytes:
+    """The bytes that each stream of loads fetches from L2. The arguments are those of `cache_traffic`."""
+    l1_bytes = max(target.shared_per_multiprocessor - resident * shared_bytes, 0) + _L1_BESIDE_SHARED
+    reads = {stream: SECTOR * counted["sectors"] for stream, counted in counts.items() if not stream.writes}
+    return _misses(grid_blocks, reads, 1, l1_bytes / resident, LINE)
 
 
 def _misses(grid_blocks: int, asked: _Bytes, blocks: int, capacity: float, line: int) -> _Bytes:

@@ -1,13 +1,14 @@
 """The streams of a PTX launch, from the addresses and the strides that the profiler measured."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
-from math import log2, prod
+from math import log2
 
 import numpy as np
 
 from workbench.cost_model.footprints import Dimension, Stream, covered
+from workbench.memory_system import SECTOR
 from workbench.sim.lanes import Value
 from workbench.sim.ptx.profiler import PtxAccess, PtxSample
 
@@ -25,6 +26,14 @@ def dimensions_of(points: Value) -> list[Dimension]:
     return found
 
 
+def _in_runs(starts: Value, length: float, unit: int) -> tuple[list[Dimension], float]:
+    """Join runs of this length that touch. It gives the new runs' dimensions and mean length."""
+    starts = np.unique(starts)
+    breaks = np.diff(starts) > max(unit, length)
+    firsts, lasts = starts[np.append(True, breaks)], starts[np.append(breaks, True)]
+    return dimensions_of(firsts), float((lasts - firsts).mean()) + length
+
+
 class MeasuredStream(Stream):
     """Accesses to one array that move alike from iteration to iteration, and from block to block."""
 
@@ -34,47 +43,59 @@ class MeasuredStream(Stream):
         buffer, self.accesses, self.origins = sweeps[0].region.buffer, accesses, origins
         self.buffer, self.writes, self.size = buffer, sweeps[0].writes, buffer.cells * buffer.dtype.itemsize
         self.width = max(sweep.width for sweep in sweeps)
-        self.loops = [(stride, trips) for stride, trips in sweeps[0].loop_strides() if stride]
-        points = [sweep.threads + offset for sweep in sweeps for offset in sweep.offsets or [0]]
-        self.points = np.unique(np.concatenate(points))
-        self._in_block, self._across_blocks = cache(self._of_threads), cache(self._of_blocks)
+        self.loops: list[Dimension] = [
+            (stride, trips) for stride, trips in sweeps[0].loop_strides() if stride
+        ]
+        self.points = np.concatenate([sweep.points for sweep in sweeps])  # of one block, in one iteration
+        self._one_iteration = cache(self._across_blocks)
 
-    def _of_threads(self, unit: int) -> tuple[list[Dimension], float]:
-        """The dimensions of one block's contiguous runs in one iteration, and their mean length."""
-        breaks = np.diff(self.points) > max(unit, self.width)
-        starts, ends = self.points[np.append(True, breaks)], self.points[np.append(breaks, True)]
-        return dimensions_of(starts), float((ends - starts).mean()) + self.width
-
-    def _of_blocks(self, blocks: int) -> tuple[list[Dimension], float]:
-        """The dimensions of the first blocks, and the factor by which those that were not measured add."""
-        if self.origins is None:
-            return [], blocks
-        found, known = dimensions_of(self.origins[:blocks]), len(self.origins)
+    def _across_blocks(self, blocks: int, unit: int) -> tuple[list[Dimension], float, float]:
+        """The dimensions and the run of the first blocks, and a factor for those that were not measured."""
+        within, run = _in_runs(self.points, self.width, unit)
+        if self.origins is None or blocks == 1:
+            return within, run, blocks
+        (across, run), known = _in_runs(self.origins[:blocks], run, unit), len(self.origins)
         if blocks <= known:
-            return found, 1
-        half = len(np.unique(self.origins[: max(known // 2, 1)]))
-        return found, (blocks / known) ** min(log2(prod(count for _, count in found) / half), 1)
+            return within + across, run, 1
+        half, whole = (len(np.unique(self.origins[:count])) for count in (max(known // 2, 1), known))
+        return within + across, run, (blocks / known) ** min(log2(whole / half), 1)
 
     def footprint(self, blocks: int, unit: int, in_one_iteration: bool = False) -> float:
-        (within, run), (across, factor) = self._in_block(unit), self._across_blocks(blocks)
-        dimensions = [*within, *across, *([] if in_one_iteration else self.loops)]
-        return min(covered(sorted(dimensions), run, unit) * factor, -(-self.size // unit) * unit)
+        dimensions, run, factor = self._one_iteration(blocks, unit)
+        dimensions = sorted(dimensions + ([] if in_one_iteration else self.loops))
+        return min(covered(dimensions, run, unit) * factor, -(-self.size // unit) * unit)
+
+
+def _joined(sample: PtxSample, loops: Iterable[list[PtxAccess]]) -> list[list[PtxAccess]]:
+    """Join the accesses of loops that start in different sectors, as the copies of an unrolled nest do.
+
+    Loops that start in the same sectors stay apart, since they are passes over the same data.
+    """
+    groups: list[tuple[list[PtxAccess], set[int]]] = []
+    for accesses in loops:
+        sectors = {n for access in accesses for n in (sample.sweeps[access].points // SECTOR).tolist()}
+        if not (group := next((group for group in groups if sectors.isdisjoint(group[1])), None)):
+            groups.append(group := ([], set()))
+        group[0].extend(accesses)
+        group[1].update(sectors)
+    return [accesses for accesses, _ in groups]
 
 
 def streams_of(sample: PtxSample) -> dict[Stream, Mapping[str, float]]:
     """The streams of global memory, each with the totals of its accesses' counts."""
-    grouped: dict[object, list[PtxAccess]] = defaultdict(list)
+    alike: dict[object, dict[object, list[PtxAccess]]] = defaultdict(lambda: defaultdict(list))
     origins = {}
     for access, sweep in sample.sweeps.items():
         origins[access] = found = sample.first_threads.origins_of(access.step, access.buffer)
         # Strides that depend on data are only roughly alike.
         strides = tuple(round(4 * log2(stride + 1)) for stride, _ in sweep.loop_strides())
-        moves = None if found is None else tuple(np.sign(found[1 << np.arange(len(found).bit_length() - 1)]))
-        grouped[access.buffer, sweep.writes, sweep.loops, sweep.lane[-1], strides, moves].append(access)
+        moves = None if found is None else tuple(found[1 << np.arange(len(found).bit_length() - 1)] != 0)
+        alike[access.buffer, sweep.writes, sweep.lane[-1], strides, moves][sweep.loops].append(access)
+    groups = [group for by_loop in alike.values() for group in _joined(sample, by_loop.values())]
     names = ("bytes", "sectors", "lines", "requests", "serialized")
     return {
         MeasuredStream(sample, group, origins[group[0]]): {
             name: sum(sample.accesses[access][name] for access in group) for name in names
         }
-        for group in grouped.values()
+        for group in groups
     }

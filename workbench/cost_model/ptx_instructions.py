@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 
 from workbench.cost_model.instructions import waits_for
 from workbench.ptx import Instruction
-from workbench.ptx.control_flow import PtxLoop
+from workbench.ptx.control_flow import BasicBlock, PtxLoop
 from workbench.ptx.data_flow import names_in
 from workbench.ptx.syntax import Identifier, Immediate, MemoryOperand
 from workbench.sim.ptx.instructions.matrices import matrix_multiply_of
-from workbench.sim.ptx.profiler import PtxSample
+from workbench.sim.ptx.profiler import PtxAccess, PtxSample
 from workbench.sim.ptx.program import DecodedFunction
 
 Cost = Mapping[str, float]  # machine instructions, by unit
@@ -24,8 +24,8 @@ _ACROSS_LANES = {"shfl", "match", "redux", "movmatrix"}  # these take shared mem
 _SPECIAL = {"ex2", "lg2", "sin", "cos", "tanh", "rsqrt", "rcp", "sqrt", "div"}
 _BIT_COUNTS = {"popc", "clz", "bfind", "brev"}  # the special-function unit runs these
 _FLOPS = {"fma": 2, "mad": 2, **dict.fromkeys(("add", "sub", "mul", "min", "max", *_SPECIAL), 1)}
-_FURTHER_UNROLLING = 4  # by ptxas, of a short counted loop that is one basic block
-_SHORT_LOOP = 64  # instructions
+_UNROLLED_SIZE, _MOST_COPIES = 128, 8  # ptxas unrolls a simple loop to about this many instructions
+_MOST_PREDICATED = 7  # instructions
 
 
 def _float_type(one: Instruction) -> str | None:
@@ -78,10 +78,18 @@ def _integer_cost(one: Instruction) -> Cost:
     if one.name in ("div", "rem"):
         if isinstance(one.operands[-1], Immediate):
             return {"integer": 4 * words**2}
-        return {"integer": 17 * words**2, "special": 3}
+        return {"integer": 20 * words**2}
     if one.name in _BIT_COUNTS:
         return {"special": words}
     return {"integer": 3 if words == 2 and one.name in ("mul", "mad") else words}
+
+
+def _is_predicated(block: BasicBlock) -> bool:
+    """Whether a block's branch only skips a few instructions, which ptxas puts under a predicate instead."""
+    if not (skipped := block.next) or len(block.targets) != 1 or skipped.successors != block.targets:
+        return False
+    is_plain = not any(one.name in ("call", "bar", "barrier") for one in skipped.instructions)
+    return is_plain and len(skipped.instructions) <= _MOST_PREDICATED
 
 
 def costs_of(decoded: DecodedFunction, capability: int) -> dict[Instruction, Cost]:
@@ -100,11 +108,13 @@ def costs_of(decoded: DecodedFunction, capability: int) -> dict[Instruction, Cos
         is_product = one.name in ("mul", "shl") and not {"rn", "rz", "rm", "rp", "hi"} & set(one.modifiers)
         return is_product and all(user.name in ("add", "sub") for user in users(one))
 
+    skips = {block.instructions[-1] for block in decoded.blocks if _is_predicated(block)}
+
     def cost(one: Instruction) -> Cost:
         name, kind = one.name, _float_type(one)
         if multiply := matrix_multiply_of(one):
             return {"tensor": max(multiply.flops / 4096, 1) if name == "wmma" else 1}
-        if name in _MEMORY or name == "cvta" or is_fused(one):
+        if name in _MEMORY or name == "cvta" or is_fused(one) or one in skips:
             return {}
         if name == "mov":  # only a special register or a loop's first value takes an instruction
             source = next(names_in(one.operands[1:]), "")
@@ -148,13 +158,15 @@ def instruction_runs(sample: PtxSample) -> Iterator[tuple[DecodedFunction, Instr
                     yield decoded, one, warps, sample.threads[number]
 
 
-def round_trips(sample: PtxSample, registers: int) -> float:
+def round_trips(sample: PtxSample, registers: int, miss_rates: Mapping[PtxAccess, float]) -> float:
     """How often, in all, a warp waits for global memory.
 
     Loads share a wait unless a barrier, a loop's boundary or a store comes between, or one needs the other.
+    Only a sector that misses the L1 cache causes a wait. `miss_rates` has the share of each load's that do.
     """
     requests: dict[Instruction, float] = defaultdict(float)
     words: dict[Instruction, float] = defaultdict(float)
+    misses: dict[Instruction, float] = defaultdict(float)
     stores = set()
     for access, counts in sample.accesses.items():
         if access.scope == "global":
@@ -163,6 +175,7 @@ def round_trips(sample: PtxSample, registers: int) -> float:
                 stores.add(one)
             if access.kind == "load" or (one.name == "atom" and one in sample.sliced.kept):
                 requests[one] += counts["requests"]
+                misses[one] += counts["sectors"] * miss_rates.get(access, 1)
                 words[one] += counts["requests"] * max(access.width / 4, 1) * (one.name != "cp")
     waits = 0.0
     for decoded in sample.program.functions.values():
@@ -183,15 +196,19 @@ def round_trips(sample: PtxSample, registers: int) -> float:
                 stored += one in stores
         for (loop, *_), loads in batches.items():
             iterations = max(min(runs[one], requests[one]) for one in loads)
-            ahead = _FURTHER_UNROLLING if loop and _is_unrolled_further(loop, decoded, sample, stores) else 1
-            waits += waits_for(sum(words[one] for one in loads), iterations / ahead, registers)
+            ahead = _unroll_factor(loop, decoded, sample, stores) if loop else 1
+            most = waits_for(sum(words[one] for one in loads), iterations / ahead, registers)
+            waits += min(most, sum(misses[one] for one in loads))
     return waits
 
 
-def _is_unrolled_further(
+def _unroll_factor(
     loop: PtxLoop, decoded: DecodedFunction, sample: PtxSample, stores: set[Instruction]
-) -> bool:
+) -> int:
+    """The iterations whose loads ptxas issues together. It needs a count, and no branch, barrier or store."""
     instructions = loop.instructions
-    is_simple = len(loop.blocks) <= 3 and len(instructions) <= _SHORT_LOOP and stores.isdisjoint(instructions)
-    has_barrier = any(one.name in ("bar", "barrier") for one in instructions)
-    return is_simple and not has_barrier and sample.sliced.loops[decoded.entry + loop.latch.number].is_counted
+    branches = sum(one.name == "bra" and one.guard is not None for one in instructions)
+    is_ordered = any(one.name in ("bar", "barrier", "call") or one in stores for one in instructions)
+    if branches > 1 or is_ordered or not sample.sliced.loops[decoded.entry + loop.latch.number].is_counted:
+        return 1
+    return min(max(_UNROLLED_SIZE // len(instructions), 1), _MOST_COPIES)

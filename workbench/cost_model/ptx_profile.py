@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 from workbench.cost_model import ptx_instructions
-from workbench.cost_model.caches import cache_traffic
+from workbench.cost_model.caches import cache_traffic, l1_misses
 from workbench.cost_model.figures import AccessCounts, BranchCounts, LaunchFigures
 from workbench.cost_model.footprints import Stream
 from workbench.cost_model.occupancy import occupancy, register_limit, resident_blocks
@@ -132,6 +132,10 @@ class PtxLaunchProfile(LaunchFigures):
         busiest = max(sample.warps, key=lambda number: sample.warps[number] * len(blocks[number].steps))
         instructions["memory"] += (spills := spill_bytes / 4 * sample.warps[busiest])
         resident = resident_blocks(target, launch.blocks, fit)
+        missed = l1_misses(target, launch.blocks, streams, resident, shared_bytes)
+        miss_rates = {
+            a: moved / SECTOR / streams[s]["sectors"] for s, moved in missed.items() for a in s.accesses
+        }
         return Workload(
             target,
             launch.blocks,
@@ -140,7 +144,7 @@ class PtxLaunchProfile(LaunchFigures):
             instructions,
             tensor_flops=self.flops_by_type["tensor"],
             **cache_traffic(target, launch.blocks, streams, resident, shared_bytes),
-            round_trips=ptx_instructions.round_trips(sample, registers),
+            round_trips=ptx_instructions.round_trips(sample, registers, miss_rates),
             prefetches=any(access.step.instruction.name == "cp" for access in sample.accesses),
             l1_lines=total("lines", "global", "local") + spills,
             l1_wavefronts=total("l1 wavefronts", "global", "local") + spills,

@@ -1,6 +1,7 @@
 """Counting a PTX launch's accesses and instructions from a sample of its blocks and loop iterations."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -23,9 +24,10 @@ from workbench.sim.ptx.steps import PtxStep
 from workbench.targets import BLOCK_AXES, WARP
 
 _LANES = 2**22  # how many addresses are counted, over all the accesses of a launch
-_MOST_THREADS = 2**18
+_FEW_THREADS, _MOST_THREADS = 2**12, 2**18
 _STEPS = 2**14  # that the iterations of a nest of loops may take
 _STORED_BYTES = 2**26  # of shared and local memory, if addresses depend on their contents
+_SHORT = 9  # blocks along an axis, or iterations
 _UNSEEN_TRIPS = 10  # for a loop that no block's first thread enters
 
 
@@ -38,8 +40,16 @@ class PtxSample:
         self.local_bytes = sum(variable.size for variable in variables if variable.space == "local")
         self.first_threads = first_threads(self.sliced, launch, self._most_blocks(1))
         counts = self._plan()
-        blocks, weights = sample_blocks(launch.grid, counts)
-        run = run_slice(_Counter, self.sliced, launch, BlockGroup(launch, blocks), weights, counts)
+        while True:
+            blocks, weights = sample_blocks(launch.grid, counts)
+            run = run_slice(_Counter, self.sliced, launch, BlockGroup(launch, blocks), weights, counts)
+            if (
+                not (run.remarks and run.work > run.patience)
+                or run.group.size <= _FEW_THREADS
+                or len(blocks) <= 4
+            ):
+                break
+            thin_out(counts, BLOCK_AXES, max(len(blocks) // 32, 1))  # fewer blocks get further in a long loop
         self.exact = run.is_exact and len(blocks) == launch.blocks
         self.invented = run.state.memory.invented
         self.accesses, self.sweeps = run.accesses, run.sweeps
@@ -75,14 +85,19 @@ class PtxSample:
                             (number, at.base, at.offset % LINE * ("shared" not in one.modifiers))
                         )
         for nest in sorted(steps, key=len, reverse=True):
-            thin_out(counts, nest, max(_STEPS // steps[nest], 1))
-        room = _LANES // max(sum(map(len, patterns.values())), 1) // (launch.warps * WARP)
+            _thin_long_first(counts, nest, max(_STEPS // steps[nest], 1))
+        room = max(_LANES // max(sum(map(len, patterns.values())), 1) // (launch.warps * WARP), 1)
         for nest in sorted(patterns, key=len, reverse=True):
-            # A loop needs its ends and some iterations between, so the blocks make way for those.
-            fewest = prod(min(counts[latch], FEWEST_SAMPLES) for latch in nest)
-            thin_out(counts, BLOCK_AXES, max(room // fewest, 4))
-            thin_out(counts, (*BLOCK_AXES, *nest), max(room, 4 * fewest))
+            _thin_long_first(counts, (*BLOCK_AXES, *nest), room)
         return counts
+
+
+def _thin_long_first(counts: dict[Any, int], axes: Sequence[Any], room: int) -> None:
+    """As `thin_out`. Short axes are kept whole if they can be, since a few positions judge them badly."""
+    short = [axis for axis in axes if counts[axis] <= _SHORT]
+    long = [axis for axis in axes if axis not in short]
+    thin_out(counts, long, max(room // prod(counts[axis] for axis in short), FEWEST_SAMPLES ** len(long)))
+    thin_out(counts, axes, max(16 * room, FEWEST_SAMPLES ** sum(counts[axis] > 1 for axis in axes) // 4))
 
 
 class _Counter(SliceRunner):

@@ -35,6 +35,10 @@ _MOST_POLLS = 32  # iterations of a loop that follows other threads' flags from 
 _Part = tuple[MemoryRegion, Value, Mask]
 
 
+class EnoughSeen(Exception):
+    """A runner raises this to end its run early."""
+
+
 class PtxAccess(NamedTuple):
     """One instruction's loads or stores of one array or variable."""
 
@@ -216,7 +220,7 @@ Runner = TypeVar("Runner", bound=SliceRunner)
 def run_slice(
     kind: type[Runner], sliced: SlicedProgram, launch: PtxLaunch, group: BlockGroup, *options: object
 ) -> Runner:
-    """Make a runner of this kind and run it to its end, or until it raises `StopIteration`."""
+    """Make a runner of this kind and run it to its end, or until it raises `EnoughSeen`."""
     # Only the arrays that the slice writes need to be copied.
     writes = (one for one in sliced.kept if one in sliced.places and is_write(one))
     written = {key for one in writes for key in sliced.places[one][0].origins}
@@ -224,6 +228,6 @@ def run_slice(
     while True:
         runner = kind(sliced, launch, group, plan, *options)
         with suppress(PlanChanged), np.errstate(all="ignore"):
-            with suppress(StopIteration):
+            with suppress(EnoughSeen):
                 runner.resume()
             return runner

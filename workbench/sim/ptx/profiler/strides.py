@@ -84,6 +84,11 @@ class AddressSweep:
     offsets: set[int] = field(default_factory=set)  # that the instruction adds to those
     visits: list[tuple[int, ...]] = field(default_factory=list)  # each loop's iteration, and then the address
 
+    @property
+    def points(self) -> Value:
+        """The block's addresses in the first iteration."""
+        return np.add.outer(list(self.offsets or [0]), self.threads).ravel()
+
     def loop_strides(self) -> tuple[tuple[int, int], ...]:
         """For each loop, the bytes by which an iteration typically moves the address, and the iterations."""
         found = []

@@ -11,7 +11,7 @@ from workbench.sim.ptx.address_space import MemoryPlan
 from workbench.sim.ptx.launch import PtxLaunch
 from workbench.sim.ptx.paths import Position, ThreadPath
 from workbench.sim.ptx.profiler.counted_loops import FEWEST_SAMPLES
-from workbench.sim.ptx.profiler.slice_runner import MadeAccess, PtxAccess, SliceRunner, run_slice
+from workbench.sim.ptx.profiler.slice_runner import EnoughSeen, MadeAccess, PtxAccess, SliceRunner, run_slice
 from workbench.sim.ptx.profiler.sliced_program import SlicedProgram, sliced
 from workbench.sim.ptx.program import PtxProgram
 from workbench.sim.ptx.steps import Waits
@@ -72,7 +72,7 @@ class _EventRecorder(_Watcher):
         self.ends_phase = last is not None and last.waits is Waits.BARRIER
         if self.work > self.patience:
             self.is_truncated = True
-            raise StopIteration
+            raise EnoughSeen
 
     def on_access(self, made: MadeAccess) -> None:
         access, region, base, offset, mask = made
@@ -81,7 +81,7 @@ class _EventRecorder(_Watcher):
             return
         if len(self.events) >= self.limit:
             self.is_truncated = True
-            raise StopIteration
+            raise EnoughSeen
         threads, offsets = of_active(mask, self.group.thread_numbers, base + offset)
         shape, itemsize = buffer.shape, buffer.element_bytes
         if width < itemsize:  # a part of a struct, so elements are counted in such parts
