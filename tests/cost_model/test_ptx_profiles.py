@@ -271,3 +271,33 @@ def test_a_generated_kernel_has_the_same_profile_when_it_is_read_back(name):
     # The compiler may split a wide load, or drop one that is repeated.
     assert (theirs.sectors, theirs.wavefronts) == pytest.approx((ours.sectors, ours.wavefronts), rel=0.03)
     assert theirs.predicted_ms == pytest.approx(ours.predicted_ms, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "flip", ["at = 64 - at;", "int held = at; at = other; other = held;"], ids=["subtracted", "swapped"]
+)
+def test_an_index_that_alternates_stays_in_bounds_when_iterations_are_skipped(flip):
+    source = f"""__global__ void k(const float* x, float* y, int n, int at, int other) {{
+        float sum = 0;
+        #pragma unroll 1
+        for (int i = 0; i < n; i++) {{ sum += x[at + threadIdx.x] * i; {flip} }}
+        y[threadIdx.x] = sum;
+    }}"""
+    found = profile(source, 1, 32, array(96), array(32), 10**6, 0, 64)
+    assert only(found, "x").requests == 10**6
+    assert not any("goes outside" in note for note in found.notes)
+
+
+def test_a_prefetch_loop_does_not_make_up_for_skipped_iterations():
+    source = """__global__ void k(const float* x, float* y, int n, int ahead) {
+        float sum = 0;
+        #pragma unroll 1
+        for (int i = 0, next = 0; i < n; i++) {
+            #pragma unroll 1
+            for (; next < i + ahead; next++) sum += x[32 * next + threadIdx.x];
+            sum *= 0.5f;
+        }
+        y[threadIdx.x] = sum;
+    }"""
+    found = profile(source, 1, 32, array(32 * 100_003), array(32), 100_000, 4)
+    assert only(found, "x").requests == pytest.approx(100_003, rel=0.01)

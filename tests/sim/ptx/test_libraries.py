@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.ptx_runs import fault_of, launch
+from tests.support.ptx_runs import build, fault_of, launch
 from workbench.cuda.handwritten import compile_kernel, read_source
 from workbench.errors import KernelError
 from workbench.sim.ptx import PtxProgram
@@ -180,3 +180,52 @@ def test_a_register_that_is_not_simulated_is_no_unset_variable(text, lacking):
     source = f'__global__ void k(int* out) {{ asm("{text}" : "=r"(out[0]) : "r"(threadIdx.x)); }}'
     with pytest.raises(KernelError, match=f"lacks the register .*{lacking}"):
         launch(source, 1, 1, np.zeros(1, np.int32))
+
+
+BULK_COPY = """
+#include <cooperative_groups.h>
+#include <cuda/barrier>
+__global__ void k(const int* in, int* out, int how) {
+    __shared__ alignas(16) int tile[2][320];
+    __shared__ cuda::barrier<cuda::thread_scope_block> full[2];
+    int t = threadIdx.x;
+    if (t < 2) init(&full[t], 64);
+    __syncthreads();
+    for (int step = 0; step < 4; step++) {
+        int *to = tile[step % 2], at = (blockIdx.x * 4 + step) * 320;
+        auto& barrier = full[step % 2];
+        if (how == 0 && t < 40)
+            cuda::memcpy_async(to + 8 * t, in + at + 8 * t, cuda::aligned_size_t<16>(32), barrier);
+        if (how == 1 || how == 2) {
+            auto block = cooperative_groups::this_thread_block();
+            cuda::memcpy_async(block, to, in + at, cuda::aligned_size_t<16>(1280), barrier);
+        }
+        auto token = how >= 3 && t == 63 ? cuda::device::barrier_arrive_tx(barrier, 1, how == 3 ? 1280 : 1296)
+                                         : barrier.arrive();
+        if (how >= 3 && t == 63)
+            cuda::device::memcpy_async_tx(to, in + at, cuda::aligned_size_t<16>(1280), barrier);
+        if (how == 2) __syncthreads(); else barrier.wait(cuda::std::move(token));
+        for (int i = t; i < 320; i += 64) out[at + i] = to[319 - i];  // here
+    }
+}"""
+
+
+@pytest.mark.parametrize("how", [0, 1, 3], ids=["each thread", "the block", "bytes expected first"])
+def test_bulk_copies_land_when_their_barrier_is_waited_for(how):
+    x = RNG.integers(0, 999, (12, 320), np.int32)
+    out = np.zeros_like(x)
+    kernel = build(BULK_COPY, 3, 64, H100)
+    assert "cp.async.bulk" in kernel.entry.ptx
+    kernel.simulate(x, out, how)
+    np.testing.assert_array_equal(out, x[:, ::-1])
+    loads = [
+        one for one in kernel.profile(x, out, how).accesses if (one.scope, one.kind) == ("global", "load")
+    ]
+    assert sum(one.sectors for one in loads) == x.nbytes // 32 * (2 if how == 0 else 1)
+
+
+def test_a_bulk_copy_needs_its_barrier_and_the_right_count_of_bytes():
+    x = np.zeros((4, 320), np.int32)
+    assert fault_of(BULK_COPY, 1, 64, x, x.copy(), 2, target=H100).kind == "copy in flight"
+    with pytest.raises(KernelError, match="never finishes"):
+        launch(BULK_COPY, 1, 64, x, x.copy(), 4, target=H100)

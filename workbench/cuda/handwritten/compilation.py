@@ -49,7 +49,7 @@ class CudaKernel:
 
     def machine_code(self) -> Compiled:
         """The cubin, with the registers, spills and shared memory of this kernel alone."""
-        return _machine_code(self.source, self.defines, self.arch, self.name)
+        return _machine_code(self.source, self.defines, self.arch, self.name, self.entry)
 
 
 def compile_kernel(
@@ -143,10 +143,13 @@ def _run(
     kernel: str | None,
     texts: Mapping[str, str],
     asks: bool = False,
+    only_entry: str = "",
 ) -> dict[str, bytes]:
     source = translation.source
     options = [*compiler.options_for(arch, translation.is_minimal), "--generate-line-info"]
     options.append(f"--pre-include={PRELUDE}")
+    if only_entry:  # or ptxas would spend its time on the file's other kernels too
+        options.append(f"--ptxas-options=--entry={only_entry}")
     if translation.needs_cuda_headers:
         options += [f"-I{folder}" for folder in libraries.include_folders()]
     # NVRTC refuses an option that is given twice, so the user's replace ours.
@@ -169,10 +172,10 @@ def _run(
 
 
 @lru_cache(maxsize=32)
-def _machine_code(source: CudaSource, defines: Defines, arch: str, name: str) -> Compiled:
+def _machine_code(source: CudaSource, defines: Defines, arch: str, name: str, entry: str) -> Compiled:
     translation = translate(source, defines, name)
     try:
-        output = _run(translation, defines, arch, name, translation.texts)
+        output = _run(translation, defines, arch, name, translation.texts, only_entry=entry)
     except NvrtcFailure as failure:
         raise explain(failure.log, translation, defines) from None
     output["ptx"] = _with_own_file_names(output["ptx"].decode(), source).encode()

@@ -86,10 +86,6 @@ class GroupState:
         """The error for something that is valid on a GPU, but which the simulator cannot do."""
         line, code = self.source.locate(step.site)
         where = f"line {line} of the {self.source.language}: {shortened(code)}"
-        if step.instruction.opcode.startswith(
-            "cp.async.bulk"
-        ):  # libcu++ picks these by itself, from sm_90 on
-            fix = 'run it on a GPU, or build the CUDA for one without bulk copies, as with target="sim:a100"'
         fix = fix or "run it on a GPU, or write that line another way"
         error = KernelError("simulate", repr(self.source.kernel), f"the simulator lacks {what}", fix, where)
         vars(error)["line"] = line

@@ -8,7 +8,16 @@ from collections.abc import Callable
 from workbench.ptx import Instruction
 from workbench.ptx.data_flow import CARRY, results_and_sources
 from workbench.ptx.syntax import Register
-from workbench.sim.ptx.instructions import atomics, barriers, matrices, memory, special_registers, warps, wmma
+from workbench.sim.ptx.instructions import (
+    atomics,
+    barriers,
+    matrices,
+    mbarriers,
+    memory,
+    special_registers,
+    warps,
+    wmma,
+)
 from workbench.sim.ptx.operations import Operation, find_operation
 from workbench.sim.ptx.steps import InstructionUse, Semantics, Waits
 
@@ -16,6 +25,7 @@ DECODERS: dict[str, Callable[[Instruction, InstructionUse], Semantics | None]] =
     **memory.DECODERS,
     **atomics.DECODERS,
     **barriers.DECODERS,
+    **mbarriers.DECODERS,
     **warps.DECODERS,
     **matrices.DECODERS,
     **wmma.DECODERS,

@@ -12,6 +12,7 @@ from workbench.sim.ptx.address_space import slot_of
 from workbench.sim.ptx.group_state import AccessShape, GroupState, gathered, separated
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.values import ADDRESS, U32, U64, UNSIGNED
+from workbench.sim.sanitizer.async_copies import BulkCopy
 from workbench.sim.sanitizer.ordering import StrongAccess
 
 # A device function's parameters are kept in local memory.
@@ -121,14 +122,24 @@ def decode_copy(instruction: Instruction, use: InstructionUse) -> Semantics | No
         words = _read_up_to(
             state, step, base, AccessShape(origin.offset, 4, width // 4, ("global",)), limit, mask
         )
-        for access in state.resolve(
-            step, to, AccessShape(target.offset, 4, width // 4, ("shared",)), mask, True
-        ):
-            tracked = state.before_write(access, words, is_strong=False)
-            state.copies.start(step.site, access.region.buffer, access.cells, tracked, access.mask)
+        start_copy(state, step, mask, to, AccessShape(target.offset, 4, width // 4, ("shared",)), words)
         return []
 
     return Semantics(with_cache_policy(instruction, None, None, U32, *[None] * has_limit), copy)
+
+
+def start_copy(
+    state: GroupState,
+    step: PtxStep,
+    mask: Mask,
+    to: Tracked,
+    shape: AccessShape,
+    words: Tracked,
+    bulk: BulkCopy | None = None,
+) -> None:
+    for access in state.resolve(step, to, shape, mask, writes=True):
+        tracked = state.before_write(access, words, is_strong=False)
+        state.copies.start(step.site, access.region.buffer, access.cells, tracked, access.mask, bulk)
 
 
 def _read_up_to(
@@ -193,7 +204,6 @@ DECODERS = {
     "ld": decode_load,
     "ldu": decode_load,
     "st": decode_store,
-    "cp": decode_copy,
     "cvta": decode_conversion,
     "isspacep": decode_space_test,
     **dict.fromkeys((*_HINTS, "discard", "griddepcontrol"), decode_hint),

@@ -56,17 +56,26 @@ def counters_of(loop: PtxLoop, decoded: DecodedFunction, needed: set[str]) -> Lo
         )
 
     @cache
-    def is_linear(name: str) -> bool:
+    def inputs(name: str) -> set[str]:
+        return carried.intersection(read for one in flow.slice([name], inside) for read in flow.reads[one])
+
+    @cache
+    def is_linear(name: str, within_inner_loops: bool = False) -> bool:
+        for own in inputs(name):
+            if any(own in inputs(other) for other in inputs(own) - {own}):  # such as buffers that are swapped
+                return False
         for one in flow.slice([name], inside):
             if carried.isdisjoint(flow.writes[one]) and not changes(flow.writes[one]):
                 continue
             feeds_itself = one in flow.slice(flow.reads[one], inside)
             if one.guard or one.name not in (_ADDITIVE if feeds_itself else _LINEAR):
                 return False
-            if blocks[one] not in regular:
+            if blocks[one] not in regular and not within_inner_loops:
                 return False
             sides = [list(names_in([operand])) for operand in one.operands[1:]]
             if one.name == "mad" and feeds_itself and changes(sides[0] + sides[1]):
+                return False
+            if one.name == "sub" and feeds_itself and changes(sides[1]):  # `k = 1 - k` alternates
                 return False
             if feeds_itself and sum(map(changes, sides)) > 1:
                 return False
@@ -92,8 +101,11 @@ def counters_of(loop: PtxLoop, decoded: DecodedFunction, needed: set[str]) -> Lo
     polls = [one for one in ending if is_strong_read(one)]
     takes_work = any(one.name == "atom" and {"add", "inc", "dec"} & set(one.modifiers) for one in polls)
     is_steady = not any(changes(list(names_in(one.operands[1:2]))) for one in polls)
+    # An inner loop that goes on from where it stopped, as a prefetch does, must not make up for skipped work.
+    inner = {block.loops[-1] for block in loop.blocks} - {loop}
+    resumed = {name for one in inner for way in one.exits if way.guard for name in inputs(way.guard.name)}
     return LoopCounters(
-        counters=tuple(sorted(filter(is_linear, carried))),
+        counters=tuple(sorted(name for name in carried if is_linear(name, name in resumed))),
         tests=tuple(decoded.steps[one] for one in tests),
         guards=tuple(decoded.steps[one] for one in others if len(others) <= _MOST_GUARDS),
         is_counted=not any(changes(flow.writes[one]) for one in rest),

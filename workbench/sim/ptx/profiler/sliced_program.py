@@ -7,17 +7,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from workbench.ir.matrix_instructions import MATRIX_ROW
 from workbench.ptx import Instruction
 from workbench.ptx.data_flow import names_in, pointer_origins, results_and_sources
 from workbench.ptx.syntax import MemoryOperand
-from workbench.sim.lanes import Mask, Tracked, both
+from workbench.sim.lanes import Mask, Tracked, both, settled
 from workbench.sim.ptx.group_state import AccessShape, GroupState
 from workbench.sim.ptx.instructions.matrices import matrix_rows_of
+from workbench.sim.ptx.instructions.mbarriers import BULK_UNIT, is_bulk_copy
 from workbench.sim.ptx.instructions.memory import access_shape, scopes_of
+from workbench.sim.ptx.instructions.warps import for_threads
 from workbench.sim.ptx.instructions.wmma import tile_of
 from workbench.sim.ptx.profiler.counted_loops import LoopCounters, counters_of
 from workbench.sim.ptx.profiler.wide_accesses import wide_accesses
@@ -61,6 +66,8 @@ def _addressing(step: PtxStep) -> _Addressing | None:
                 yield base, tile.shape, mask, writes
 
         return _Addressing([0, len(sources) - 1] if len(instruction.operands) > 2 else [0], of_tile)
+    if is_bulk_copy(instruction):
+        return _Addressing([0, 1, 2], partial(_of_bulk_copy, places))
     if name == "cp" and len(places) == 2:
         words = step.constants[2].item(0) // 4
         target, origin = (AccessShape(p.offset, 4, words, (s,)) for p, s in zip(places, ("shared", "global")))
@@ -76,6 +83,24 @@ def _addressing(step: PtxStep) -> _Addressing | None:
         has_limit = len(sources) > 3 + ("L2::cache_hint" in instruction.modifiers)
         return _Addressing([0, 1, 3] if has_limit else [0, 1], of_copy)
     return None
+
+
+def _of_bulk_copy(
+    places: Sequence[MemoryOperand], state: GroupState, mask: Mask, *operands: Tracked
+) -> Iterator[_Touch]:
+    """Counted as copies of 16 bytes a thread. A copy that one thread makes is shared out among its warp."""
+    group, stride = state.group, BULK_UNIT
+    to, origin, size = (np.where(mask, operand.value.astype(np.int64), 0) for operand in operands)
+    if (group.to_warps(mask, False).sum(-2) <= 1).all():
+        lane = group.thread_numbers % WARP * BULK_UNIT
+        to, origin, size = (
+            for_threads(group, group.to_warps(one).max(-2, keepdims=True)) for one in (to, origin, size)
+        )
+        to, origin, size, stride = to + lane, origin + lane, size - lane, WARP * BULK_UNIT
+    for offset in range(0, int(size.max()), stride):
+        for base, place, scope in ((origin, places[1], "global"), (to, places[0], "shared")):
+            shape = AccessShape(place.offset + offset, 4, BULK_UNIT // 4, (scope,))
+            yield Tracked(base), shape, settled(size > offset), scope == "shared"
 
 
 def is_write(instruction: Instruction) -> bool:
