@@ -2,6 +2,7 @@
 
 running.py      runs a kernel's launches, which launch.py prepares, a group of blocks at a time
 interpreter/    walks the IR, with each value an array over many threads (lanes.py, storage.py)
+ptx/            runs and profiles PTX in the same way, for kernels that users write
 sanitizer/      checks the accesses and barriers that an interpreter reports
 profiler/       counts and traces accesses, computing only what addresses depend on
 """
