@@ -9,9 +9,11 @@ sampling.py        chooses the blocks and iterations, and scales their counts to
 strides.py         where each access of global memory goes as threads, loops and blocks advance
 tracing.py         the accesses of one block, in order
 array_uses.py      which arrays a kernel may read or write, and which elements a whole launch stores to
+thread_totals.py   the bytes that each thread accesses, and the barriers that it passes
 """
 
 from workbench.sim.ptx.profiler.array_uses import pointer_uses, stored_elements
 from workbench.sim.ptx.profiler.sampling import PtxSample
 from workbench.sim.ptx.profiler.slice_runner import PtxAccess
+from workbench.sim.ptx.profiler.thread_totals import thread_totals
 from workbench.sim.ptx.profiler.tracing import first_addresses, trace_ptx
