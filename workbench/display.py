@@ -26,6 +26,8 @@ STYLESHEET = (
     ".wb pre b{color:color-mix(in srgb,#0080d0 70%,currentColor)}.wb pre i{opacity:.7}"
     ".wb pre samp{color:color-mix(in srgb,#D55E00 70%,currentColor);font:inherit}"
     ".wb-new{background:#56B4E933}.wb-old,.wb-costly{background:#E69F0038}"
+    ".wb-wrong{background:#D55E0030}"
+    ".wb-problem{padding:2px 10px;border-left:4px solid #D55E00;background:#E69F0026}"
 )
 
 

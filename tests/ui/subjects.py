@@ -1,5 +1,6 @@
 """Programs, spaces and readers that the tests of the notebook share."""
 
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -20,6 +21,27 @@ def tiled(s, knob):
     return s.bind("block", "blockIdx.x").bind("thread", "threadIdx.x").vectorize("lane")
 
 
+TRANSPOSE = """__global__ void transpose(const float* A, float* T, int n) {
+    __shared__ float tile[TILE][TILE + PAD];
+    int i = blockIdx.y * TILE, j = blockIdx.x * TILE, x = threadIdx.x, y = threadIdx.y;
+    tile[y][x] = A[(i + y) * n + j + x];
+    __syncthreads();
+    T[(j + y) * n + i + x] = tile[x][y];
+}"""
+TRANSPOSE_ARGS = (X[: 64 * 64].reshape(64, 64).copy(), np.zeros((64, 64), np.float32), 64)
+
+
+def tiles(code, knob):
+    tile, pad = knob("tile", [32, 16, 8]), knob("pad", [0, 1])
+    if tile == 8 and pad:
+        return None
+    return code.build((64 // tile, 64 // tile), (tile, tile), defines={"TILE": tile, "PAD": pad})
+
+
+def transposed(A, T, n):
+    T[:] = A.T
+
+
 def floats(*shape):
     return wb.spec(shape, "float32")
 
@@ -38,6 +60,11 @@ class Reading(HTMLParser):
 
     def handle_data(self, data):
         self.text += "" if self.cdata_elem == "style" else data
+
+
+def marked_lines(html):
+    """The numbers of the lines of source that an error marks."""
+    return sorted(set(map(int, re.findall(r'wb-wrong"><small> *(\d+)', html))))
 
 
 def descendants(widget):

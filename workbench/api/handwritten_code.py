@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from workbench.cuda.handwritten import CudaSource, read_source, read_text
 from workbench.cuda.handwritten.defines import as_macros
+from workbench.display import Displayed
 from workbench.errors import ArgumentError
 from workbench.runtime import HandwrittenKernel, resolve_target
 from workbench.runtime.handwritten.entries import EntrySource, parse_cached, ptx_entry_name
@@ -17,7 +18,7 @@ from workbench.wording import counted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HandwrittenCode:
+class HandwrittenCode(Displayed):
     """CUDA C++ or PTX with no launch yet. `wb.from_cuda` and `wb.from_ptx` make one."""
 
     files: CudaSource | str  # a str is PTX
@@ -36,6 +37,10 @@ class HandwrittenCode:
     @property
     def source(self) -> str:
         return EntrySource(self.files).text
+
+    def with_source(self, text: str | os.PathLike[str]) -> Self:
+        """The same name, options and headers, with other text."""
+        return replace(self, files=EntrySource(self.files).with_text(text).source)
 
     def build(
         self,

@@ -34,4 +34,6 @@ class Listing:
             line = self.line(launch.sites[site].statement)
             return line, self.code(line)
 
-        return SourceMap(launch.function.name, len(launch.sites), locate)
+        return SourceMap(
+            launch.function.name, len(launch.sites), locate, text_of=lambda site: self.source.text
+        )

@@ -19,6 +19,13 @@ HOVER_TEXTS = {
     "bank conflicts": "Shared memory has 32 banks, each of which serves one 4-byte word in a wavefront. "
     "Each further word that a warp wants from one bank takes one more wavefront: a conflict. 0 is best.",
     "joined": "The compiler is likely to join neighbouring accesses into one wide one, which has fewer.",
+    "atomics": "Atomics on one address take turns. This is the most threads of a warp that share an address, "
+    "on average. Adding up within the warp or the block first leaves fewer.",
+    "constant memory": "Constant memory serves one address at a time, to any number of threads. Each further "
+    "address that a warp wants takes one more turn.",
+    "local memory": "A thread's array goes to local memory if its index is not known when compiling. That is "
+    "as slow as global memory, and far slower than registers.",
+    "divergence": "Where a warp's threads take different ways, the warp runs one way and then the other.",
     "shared memory": "Fast memory on the multiprocessor, which the threads of one block share. The more a "
     "block takes, the fewer blocks fit at once.",
     "occupancy": "A multiprocessor is one of the GPU's cores. This is the share of its places for warps "

@@ -16,6 +16,7 @@ from workbench.display import styled
 MOST_LINES = 1200  # of one listing; browsers are slow to lay out more
 _CONTEXT = 3  # unchanged lines on each side of a change
 _NARROW = 48  # characters that fit on a line in a narrow window
+_SIGNS = {"costly": "⚠ ", "wrong": "✗ "}
 _TAGS = {
     Token.Keyword: "b",
     Token.Name.Builtin: "b",
@@ -43,7 +44,7 @@ class Note(NamedTuple):
     """A remark beside a line of code."""
 
     text: str
-    tone: Literal["", "costly", "dim"] = ""
+    tone: Literal["", "costly", "dim", "wrong"] = ""
     hover: str = ""
 
 
@@ -99,7 +100,10 @@ def _tagged(text: str, language: str) -> str:
     """Highlight code. Pygments' own formatter tags every token, which triples a notebook's size."""
     tokens = _lexer(language).get_tokens_unprocessed(text + "\n")
     pieces = ((_tag_of(token), escape(part)) for _, token, part in tokens)
-    return "".join(f"<{tag}>{part}</{tag}>" if tag else part for tag, part in pieces)
+    # Each line closes its own tags, so that a comment of several lines can be split.
+    return "".join(
+        f"<{tag}>{part}</{tag}>".replace("\n", f"</{tag}>\n<{tag}>") if tag else part for tag, part in pieces
+    ).replace("<i></i>", "")
 
 
 @lru_cache(maxsize=4096)
@@ -108,7 +112,9 @@ def _tagged_line(line: str, language: str) -> str:
 
 
 def highlighted(lines: Sequence[str], language: str) -> list[str]:
-    """Syntax-highlight each line of generated code. Lines are cached, as most recur in the next redraw."""
+    """Syntax-highlight each line of code. Lines are cached, as most recur in the next redraw."""
+    if language != "python" and any(line.count("/*") != line.count("*/") for line in lines):
+        return _tagged("\n".join(lines), language).split("\n")[: len(lines)]
     parts = ((line, line.lstrip(" ")) for line in lines)
     return [" " * (len(line) - len(bare)) + _tagged_line(bare, language) for line, bare in parts]
 
@@ -118,25 +124,25 @@ def python_source(text: str) -> str:
     return f"<pre>{_tagged(text.rstrip(), 'python').rstrip()}</pre>"
 
 
-def _truncation(lines: Sequence[str]) -> str:
+def _truncation(lines: Sequence[object]) -> str:
     left = len(lines) - MOST_LINES
     return paragraph(f"{left:,} more lines are not shown.", quiet=True) if left > 0 else ""
 
 
 def code(text: str, language: str) -> str:
-    """A highlighted block of generated code."""
+    """A highlighted block of code."""
     lines = text.rstrip("\n").split("\n")
     return "<pre>" + "\n".join(highlighted(lines[:MOST_LINES], language)) + "</pre>" + _truncation(lines)
 
 
-def _note_html(note: Note) -> str:
+def note_html(note: Note) -> str:
     attributes = (note.tone and f' class="wb-{note.tone}"') + title_attribute(note.hover)
-    return f"<span{attributes}>  {'⚠ ' * (note.tone == 'costly')}{escape(note.text)} </span>"
+    return f"<span{attributes}>  {_SIGNS.get(note.tone, '')}{escape(note.text)} </span>"
 
 
 def _line(margin: str, content: str, notes: Sequence[Note] = (), kind: str = "") -> str:
     """One line of a listing or a diff: its number or sign, its highlighted code, and its notes."""
-    remarks = "\n".join(map(_note_html, notes))
+    remarks = "\n".join(map(note_html, notes))
     beside = remarks and f"<em>{remarks}</em>"
     classes = f"wb-line {kind}".strip()
     depth = len(content) - len(content.lstrip(" "))
@@ -145,13 +151,25 @@ def _line(margin: str, content: str, notes: Sequence[Note] = (), kind: str = "")
     return f'<span class="{classes}"><small>{margin} </small><tt{hang}>{content}</tt>{beside}\n</span>'
 
 
-def listing(text: str, language: str, notes: Mapping[int, Sequence[Note]]) -> str:
-    """Numbered lines, with notes beside some of them."""
+def listing(text: str, language: str, notes: Mapping[int, Sequence[Note]], context: int | None = None) -> str:
+    """Numbered lines, with notes beside some. With `context`, only so many lines show around the notes."""
     lines = text.rstrip("\n").split("\n")
-    shown = highlighted(lines[:MOST_LINES], language)
-    width = len(str(len(shown)))
-    rows = (_line(f"{n:>{width}}", content, notes.get(n, ())) for n, content in enumerate(shown, 1))
-    return f"<pre>{''.join(rows)}</pre>{_truncation(lines)}"
+    if context is None and max(notes, default=0) > MOST_LINES:
+        context = 4 * _CONTEXT
+    numbers: Sequence[int] = range(1, len(lines) + 1)
+    if context is not None:
+        near = {noted + step for noted in notes for step in range(-context, context + 1)}
+        numbers = [number for number in numbers if number in near]
+    shown, rows = numbers[:MOST_LINES], []
+    width = len(str(max(shown, default=0)))
+    contents = highlighted([lines[number - 1] for number in shown], language)
+    for before, number, content in zip([0, *shown], shown, contents):
+        if 0 < before < number - 1:
+            rows.append(_line(f"{'⋮':>{width}}", ""))
+        here = notes.get(number, ())
+        kind = "wb-wrong" * any(note.tone == "wrong" for note in here)
+        rows.append(_line(f"{number:>{width}}", content, here, kind))
+    return f"<pre>{''.join(rows)}</pre>{_truncation(numbers)}"
 
 
 def _changes(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench import cost_model, cuda
 from workbench.errors import Error
-from workbench.runtime import Kernel
+from workbench.runtime import HandwrittenKernel, Kernel, PtxKernel
 from workbench.targets import WIDEST_ACCESS
 from workbench.wording import time_source
 
@@ -19,6 +19,11 @@ def misalignment(names: Collection[str]) -> str:
         f"{', '.join(sorted(names))} {verb} off a {WIDEST_ACCESS}-byte boundary, so this is the variant for "
         f"misaligned arrays, which never moves {pronoun} in wide accesses."
     )
+
+
+def language_of(kernel: Kernel) -> str:
+    """What a kernel's `source` is written in: "cuda" or "ptx"."""
+    return "ptx" if isinstance(kernel, HandwrittenKernel) and kernel.entry.cuda is None else "cuda"
 
 
 class ProfiledKernel:
@@ -58,4 +63,6 @@ class ProfiledKernel:
         return "by NVRTC" if is_nvrtcs else "estimated"
 
     def compile(self) -> cuda.Compiled:
+        if isinstance(self.kernel, PtxKernel):
+            return self.kernel.compile()
         return cuda.compile_source(self.profile.source.text, self.kernel.target.arch, line_info=True)

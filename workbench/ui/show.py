@@ -1,14 +1,17 @@
 """`wb.show`: the workbench's views one at a time, each as a cell's value.
 
 They are static, so they also show on GitHub. Each takes a kernel or a schedule. Arguments are needed
-only for symbolic sizes, misaligned arrays, or where data decides an address. Times are always predictions.
+only for hand-written kernels, symbolic sizes, misaligned arrays, or where data decides an address. Times are
+always predictions. `wb.show(kernel, *args)` itself gives the source with its counters, and the profile.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from workbench.errors import ArgumentError
-from workbench.runtime import Kernel, ScheduledKernel
+from workbench.runtime import Kernel, PtxKernel, ScheduledKernel
 from workbench.schedule import BaseSchedule
 from workbench.ui import markup
 from workbench.ui.markup import Page
@@ -16,13 +19,26 @@ from workbench.ui.pictures import charts, memory
 from workbench.ui.pictures import occupancy as _occupancy
 from workbench.ui.pictures import threads as _threads
 from workbench.ui.pictures.canvas import Picture
-from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.ui.profiled_kernel import ProfiledKernel, language_of
 from workbench.ui.views import listings, summaries
+from workbench.ui.views.objects import html_of
+from workbench.ui.views.ptx_listing import ptx_listing
 
 __all__ = ["banks", "compare", "cuda", "diff", "occupancy", "ptx", "roofline", "sectors", "threads", "times"]
 
 Shown = Kernel | BaseSchedule
 Several = Shown | Mapping[Any, Shown]
+
+
+class _CallableModule(ModuleType):
+    def __call__(self, kernel: Shown, /, *args: Any) -> Page:
+        """The source with its counters, and under it the profile."""
+        profiled = _profiled(kernel, args)
+        source, profile = listings.source_listing(profiled), profiled.profile
+        return Page(source.html + html_of(profile), f"{source.text}\n\n{profile!r}")
+
+
+sys.modules[__name__].__class__ = _CallableModule
 
 
 def threads(kernel: Shown, /, *args: Any, tensor: str | None = None, by: str | None = None) -> Picture:
@@ -63,14 +79,16 @@ def compare(kernels: Several, /, *args: Any) -> Page:
 
 
 def cuda(kernel: Shown, /, *args: Any) -> Page:
-    """The CUDA, with counters beside the lines that touch memory."""
-    return listings.cuda_listing(_profiled(kernel, args))
+    """The source, with counters beside its lines."""
+    return listings.source_listing(_profiled(kernel, args))
 
 
 def ptx(kernel: Shown, /, *args: Any) -> Page:
     """The PTX, with the width, the line of CUDA and the counters of its loads and stores. It needs NVRTC."""
     profiled = _profiled(kernel, args)
-    return listings.ptx_listing(profiled.compile(), profiled.profile)
+    if language_of(profiled.kernel) == "ptx":
+        return listings.source_listing(profiled)
+    return ptx_listing(profiled.compile(), profiled.profile)
 
 
 def diff(kernel: Shown, other: Any, /, *args: Any) -> Page:
@@ -80,15 +98,21 @@ def diff(kernel: Shown, other: Any, /, *args: Any) -> Page:
         return _as_kernel(shown).variant_for(*args) if args else _as_kernel(shown)
 
     if not isinstance(other, Shown):
+        if isinstance(kernel, PtxKernel):
+            reason = "its text was written by hand, so no pass ran on it"
+            raise ArgumentError(
+                "show", f"a pass of {kernel.name}", reason, "pass another kernel to compare with"
+            )
         return listings.pass_listing(variant(kernel).passes[other])
-    changes = markup.diff(variant(kernel).source, variant(other).source, "cuda")
-    same = "Their CUDA is the same."
+    language = language_of(_as_kernel(kernel))
+    changes = markup.diff(variant(kernel).source, variant(other).source, language)
+    same = f"Their {language.upper()} is the same."
     return changes if changes.html else Page(markup.paragraph(same), same)
 
 
 def _as_kernel(kernel: Shown) -> Kernel:
     if not isinstance(kernel, Shown):
-        fix = "pass a kernel or a schedule, such as program.kernel(*args)"
+        fix = "pass a kernel or a schedule, such as program.kernel(*args) or code.build(grid, block)"
         raise ArgumentError("show", f"a {type(kernel).__name__}", "it is not a kernel", fix)
     return kernel if isinstance(kernel, Kernel) else ScheduledKernel(kernel, "sim")
 

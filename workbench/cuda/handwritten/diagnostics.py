@@ -9,6 +9,7 @@ from workbench.cuda.handwritten.defines import Defines
 from workbench.cuda.handwritten.files import CudaSource
 from workbench.cuda.handwritten.tokens import identifiers
 from workbench.cuda.handwritten.translation import Translation
+from workbench.display import Displayed
 from workbench.errors import ArgumentError, Error, KernelError, SetupError
 from workbench.extras import how_to_install
 
@@ -28,11 +29,13 @@ class CompilerMessage(NamedTuple):
         return f"{self.file}, line {self.line}: {self.text}" + f"\n    {self.code}" * bool(self.code)
 
 
-class CompileError(KernelError):
+class CompileError(KernelError, Displayed):
     """The user's CUDA does not compile. `line` counts from 1 in `file`, or is None if no line is to blame."""
 
     file: str = ""
     line: int | None = None
+    source: str = ""  # the text of `file`
+    messages: tuple[CompilerMessage, ...] = ()  # the errors that it quotes
     log: str = ""  # all that the compiler said
 
 
@@ -77,6 +80,8 @@ def explain(log: str, translation: Translation, defines: Defines) -> Error:
         fix = _fix(first, translation, defines)
         error = CompileError("compile", source.file_name, first.text, fix, where)
         error.file, error.line = first.file, first.line if first.code else None
+        error.source = next((file.text for file in source.files if file.name == first.file), "")
+        error.messages = (first, *others)
     else:
         lines = [line.strip()[:300] for line in log.splitlines() if re.search("error|fatal", line)]
         error = CompileError("compile", source.file_name, "\n".join(lines[:_ERRORS_SHOWN]).rstrip(".") or log)

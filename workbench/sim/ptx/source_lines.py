@@ -79,7 +79,16 @@ class SourceLines:
         return line, code if file == self.main else f"(in {PurePath(file).name}) {code}"
 
     def source_map(self, kernel: str) -> SourceMap:
-        return SourceMap(kernel, len(self.places), self.locate, FIXES, "CUDA" if self.cuda else "PTX")
+        language = "CUDA" if self.cuda else "PTX"
+        return SourceMap(kernel, len(self.places), self.locate, FIXES, language, self.text_of)
+
+    def text_of(self, site: int) -> str:
+        return "\n".join(self.lines[self.places[site][0]])
+
+    def file_of(self, line: int, code: str) -> str:
+        """The file of a line that `locate` gave."""
+        sites = (site for site, (_, number) in enumerate(self.places) if number == line)
+        return next(self.places[site][0] for site in sites if self.locate(site)[1] == code)
 
     def may_return(self, instructions: list[Instruction], before: Instruction | None) -> bool:
         """Whether the kernel's text has a `return` above an instruction, or with None anywhere.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.display import Displayed
 from workbench.errors import KernelError
 from workbench.sim.lanes import Thread
 from workbench.wording import shortened
@@ -23,7 +24,7 @@ FIXES = {
 }
 
 
-class Fault(KernelError):
+class Fault(KernelError, Displayed):
     """A kernel bug that the simulator found. `kind` says which sort, and `line` is a line of its source."""
 
     kind: str = ""
@@ -32,6 +33,8 @@ class Fault(KernelError):
     threads: tuple[Thread, ...] = ()
     line: int | None = None
     other_line: int | None = None  # of the earlier access in a race
+    source: str = ""  # the text that `line` counts in: the kernel's, or that of one of the user's headers
+    other_source: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class SourceMap:
     locate: Callable[[int], tuple[int, str]]  # a site's line number, and the code on that line
     fixes: Mapping[str, str] = field(default_factory=lambda: FIXES)  # by kind, or by kind and case
     language: str = "CUDA"
+    text_of: Callable[[int], str] = lambda site: ""  # the whole file that a site is in
 
     def line(self, site: int) -> int:
         return self.locate(site)[0]
@@ -53,5 +57,5 @@ class SourceMap:
         where = "" if line is None else f"line {line} of the {self.language}: {shortened(code)}"
         fix = self.fixes.get(f"{kind} {case}") or self.fixes[kind]
         fault = Fault("run", repr(self.kernel), reason, fix, where)
-        vars(fault).update(details, kind=kind, line=line)
+        vars(fault).update(details, kind=kind, line=line, source="" if site is None else self.text_of(site))
         return fault

@@ -289,13 +289,12 @@ class CheckedMemory:
             order, case = "and blocks run in any order", "between blocks"
         elif (self.stamps.thread(race.earlier) ^ self.stamps.thread(race.later)) < WARP:
             case = "in a warp"
-        line = self.source.line(self.stamps.site(race.earlier))
+        line = self.source.line(earlier := self.stamps.site(race.earlier))
+        details |= {"other_line": line, "other_source": self.source.text_of(earlier)}
         reason = (
             f"race on {cell}: {first} {race.earlier_kind} it on line {line} and {second} {verb} it, {order}"
         )
-        raise self.source.fault(
-            "race", reason, site, case, threads=(first, second), other_line=line, **details
-        )
+        raise self.source.fault("race", reason, site, case, threads=(first, second), **details)
 
     def _repeat_note(self, site: int, buffer: Allocation, race: Race) -> str:
         (first, second), cell = self._racers(buffer, race), buffer.describe(race.offset)[0]

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import Self
 
 import numpy as np
 
 from workbench import cost_model, ir
+from workbench.cost_model.ptx_profile import PtxLaunchProfile
 from workbench.sim.lanes import Mask, Value, of_active
 from workbench.sim.launch import Site
 from workbench.sim.profiler.address_interpreter import AddressInterpreter
+from workbench.sim.ptx.profiler import report_stores
 from workbench.targets import THREAD_AXES
 
 ROWS, COLUMNS, VECTOR = 16, 32, 256  # the size of the corner that is drawn, for a matrix and for a vector
@@ -23,9 +26,28 @@ class Writers:
     """For each element of the corner, the number of the block and of the thread that write it, or UNKNOWN."""
 
     shape: tuple[int, ...]  # of the whole tensor
-    launch: cost_model.LaunchProfile
+    launch: cost_model.LaunchProfile | PtxLaunchProfile
     blocks: Value
     threads: Value
+
+    @classmethod
+    def unknown(cls, shape: tuple[int, ...], launch: cost_model.LaunchProfile | PtxLaunchProfile) -> Self:
+        height, width = (1, 1, *shape)[-2:]
+        corner = min(height, ROWS), min(width, COLUMNS if len(shape) > 1 else VECTOR)
+        return cls(shape, launch, *np.full((2, *corner), UNKNOWN))
+
+    @property
+    def is_complete(self) -> bool:
+        return bool((self.threads != UNKNOWN).all())
+
+    def record(self, offsets: Value, blocks: Value, threads: Value) -> bool:
+        """Add some writes, and say whether the corner is now complete. An element's first writer wins."""
+        row, column = np.divmod(offsets, (1, *self.shape)[-1])
+        rows, columns = self.threads.shape
+        new = np.flatnonzero((offsets >= 0) & (row < rows) & (column < columns))[::-1]
+        new = new[self.threads[row[new], column[new]] == UNKNOWN]
+        self.blocks[row[new], column[new]], self.threads[row[new], column[new]] = blocks[new], threads[new]
+        return self.is_complete
 
 
 class _StoreRecorder(AddressInterpreter):
@@ -88,8 +110,41 @@ def _blocks_near(
     return np.unique(np.concatenate([owners[order[max(a, 0) : max(b, 1)]] for a, b in zip(firsts, lasts)]))
 
 
+def _nearest_first(grid: tuple[int, ...]) -> Value:
+    """The numbers of a grid's first blocks: alternately in their own order, and outwards from block 0."""
+    places = np.indices([min(extent, COLUMNS) for extent in grid]).reshape(len(grid), -1)
+    outwards = np.ravel_multi_index(
+        tuple(places[:, np.argsort(places.max(0), kind="stable")]), grid, order="F"
+    )
+    in_order = np.arange(min(prod(grid), _MOST_BLOCKS))
+    turns = np.concatenate([np.arange(len(outwards)), in_order])
+    blocks = np.concatenate([outwards, in_order])[np.argsort(turns, kind="stable")]
+    return blocks[np.sort(np.unique(blocks, return_index=True)[1])]
+
+
+def _ptx_writers(profile: cost_model.Profile, name: str) -> Writers | None:
+    """Run ever more blocks of the last launch that writes the array, until the corner is complete."""
+    writing = [
+        one for one in profile.launches if any(a.buffer == name and a.kind != "load" for a in one.accesses)
+    ]
+    if not writing:
+        return None
+    program, launch = writing[-1].sample.program, writing[-1].sample.launch
+    array = next(array for array in launch.arrays if array.name == name)
+    if not array.size:
+        return None
+    writers = Writers.unknown(array.shape, writing[-1])
+    blocks = _nearest_first(launch.grid)[: 2 * _MOST_LANES // launch.threads]
+    for some in np.split(blocks, [lanes // launch.threads for lanes in (2**13, 2**16)]):
+        if len(some) and not writers.is_complete:
+            report_stores(program, launch, array, np.sort(some), writers.record)
+    return writers
+
+
 def writers_of(profile: cost_model.Profile, name: str) -> Writers | None:
     """The writers of a tensor's corner, in its last two dimensions. None if no launch writes it."""
+    if profile.is_handwritten:
+        return _ptx_writers(profile, name)
     written = [
         (launch, buffer)
         for launch in profile.launches
@@ -102,13 +157,9 @@ def writers_of(profile: cost_model.Profile, name: str) -> Writers | None:
     shape = launch.sample.launch.shape(buffer)
     if not prod(shape):
         return None
-    height, width = (1, 1, *shape)[-2:]
-    rows, columns = min(height, ROWS), min(width, COLUMNS if len(shape) > 1 else VECTOR)
-    chosen = _blocks_near(launch, buffer, np.arange(rows) * width, columns)
+    writers = Writers.unknown(shape, launch)
+    rows, columns = writers.threads.shape
+    chosen = _blocks_near(launch, buffer, np.arange(rows) * (1, *shape)[-1], columns)
     budget = _MOST_LANES // (len(chosen) * launch.sample.launch.threads)
-    offsets, blocks, threads = _StoreRecorder(launch, buffer, chosen, budget).writes()
-    row, column = np.divmod(offsets, width)
-    inside = np.flatnonzero((offsets >= 0) & (row < rows) & (column < columns))[::-1]  # the first writer wins
-    corners = np.full((2, rows, columns), UNKNOWN)
-    corners[:, row[inside], column[inside]] = blocks[inside], threads[inside]
-    return Writers(shape, launch, *corners)
+    writers.record(*_StoreRecorder(launch, buffer, chosen, budget).writes())
+    return writers

@@ -32,8 +32,8 @@ def sectors(profiled: ProfiledKernel, tensor: str | None = None, block: int = 0,
 def banks(profiled: ProfiledKernel, tensor: str | None = None, block: int = 0, warp: int = 0) -> Picture:
     title = f"Shared-memory banks that warp {warp} of block {block} uses"
     if not profiled.profile.shared_bytes:
-        hint = 'This kernel uses no shared memory. stage(tensor, "shared", at=loop) adds some.'
-        return Picture(title, hint)
+        how = "A __shared__ array" if profiled.profile.is_handwritten else 'stage(tensor, "shared", at=loop)'
+        return Picture(title, f"This kernel uses no shared memory. {how} adds some.")
     caption = (
         f"Each column is a bank, which serves one {BANK_BYTES}-byte word at a time. Each row is one "
         "wavefront. The numbers are threads, and + marks a word that several threads share."

@@ -19,7 +19,11 @@ _LEFT, _TOP, _WIDEST_CELL = 24, 16, 21  # in pixels
 
 def written_tensors(profiled: ProfiledKernel) -> list[str]:
     """The names of the outputs, followed by those of the intermediates in global memory."""
-    kernel = profiled.kernel
+    kernel, profile = profiled.kernel, profiled.profile
+    if kernel.signature.follows_c:  # any pointer that is not const could be an output
+        written = {a.buffer for a in profile.accesses if a.scope == "global" and a.kind != "load"}
+        arrays = (array for launch in profile.launches for array in launch.sample.launch.arrays)
+        return [array.name for array in arrays if array.name in written]
     return [array.name for array in (*kernel.signature.results, *kernel.variants.workspaces)]
 
 
@@ -31,10 +35,15 @@ def threads(profiled: ProfiledKernel, tensor: str | None = None, by: str | None 
         raise ArgumentError("show the threads of", repr(tensor), reason, suggest(tensor, names))
     if by not in (None, *COLOURINGS):
         raise ArgumentError("colour by", repr(by), "there is no such group", suggest(by, COLOURINGS))
+    if not names:
+        return Picture("Which thread computes which element", "No thread was seen to write to an argument.")
     name = tensor or names[0]
+    handwritten = profiled.profile.is_handwritten
     title = f"Which thread computes which element of {shortened(name, 40)}"
     if (writers := writers_of(profiled.profile, name)) is None:
-        return Picture(title, "It is empty, so no thread runs.")
+        return Picture(
+            title, "No thread was seen to write it." if handwritten else "It is empty, so no thread runs."
+        )
 
     known = writers.threads != UNKNOWN
     groups = {"block": writers.blocks, "warp": writers.threads // WARP, "thread": writers.threads}
@@ -47,7 +56,7 @@ def threads(profiled: ProfiledKernel, tensor: str | None = None, by: str | None 
     entries = [(tint, _group_name(writers, by, group)) for group, tint in tints.items()]
     more = [("none", "…")] * (len(entries) > len(TINTS))
     bottom = canvas.legend(bottom + 6, entries[: len(TINTS)] + more)
-    return Picture(title, _caption(writers, by), canvas.markup(), bottom)
+    return Picture(title, _caption(writers, by, handwritten), canvas.markup(), bottom)
 
 
 def _folded(vector: Value) -> list[Value]:
@@ -100,7 +109,7 @@ def _group_name(writers: Writers, by: str, number: int) -> str:
     return "block " + " ".join(f"{axis}={n}" for axis, n in zip("xyz", place))
 
 
-def _caption(writers: Writers, by: str) -> str:
+def _caption(writers: Writers, by: str, handwritten: bool) -> str:
     shape, launch, shown = writers.shape, writers.launch, writers.threads.shape
     blocks, threads = prod(launch.grid), prod(launch.block)
     sentences = [
@@ -111,7 +120,7 @@ def _caption(writers: Writers, by: str) -> str:
         whole = " × ".join(f"{size:,}" for size in shape)
         part = " × ".join(map(str, shown[-len(shape) :]))
         sentences.append(f"These are the first {part} of its {whole} elements.")
-    elif (writers.threads != UNKNOWN).all():
+    elif writers.is_complete and not handwritten:  # there, many threads may write one element
         busy = len(np.unique(writers.blocks * threads + writers.threads))
         if idle := blocks * threads - busy:
             sentences.append(f"Of its {counted(blocks * threads, 'thread')}, {idle:,} write nothing.")
@@ -119,6 +128,8 @@ def _caption(writers: Writers, by: str) -> str:
     sentences.append(f"Numbers give the writing thread's {numbering}, and colours tell {by}s apart.")
     if len(np.unique(writers.blocks)) > 1:
         sentences.append("Heavy lines part the blocks.")
-    if (writers.threads == UNKNOWN).any():
-        sentences.append("Grey cells were not traced.")
+    if handwritten:
+        sentences.append("Where several threads write an element, one is shown.")
+    if not writers.is_complete:
+        sentences.append(f"Grey cells were not {'written, or not ' * handwritten}traced.")
     return " ".join(sentences)

@@ -65,6 +65,9 @@ def most_blocks_and_warps(profiled: ProfiledKernel) -> tuple[int, int]:
 def first_requests(profiled: ProfiledKernel, scope: str, block: int = 0, warp: int = 0) -> list[WarpRequest]:
     """One warp's first request at each access in `scope`. `block` and `warp` are clamped to each launch."""
     profile, requests = profiled.profile, []
+    if profile.is_handwritten:
+        firsts = (request for launch in profile.launches for request in launch.first_requests(block, warp))
+        return [WarpRequest(*request) for request in firsts if request[0].scope == scope]
     counted = iter(profile.accesses)
     for launch in profile.launches:
         accesses = dict(zip(launch.sample.accesses, counted))

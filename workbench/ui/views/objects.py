@@ -1,20 +1,25 @@
-"""The HTML of programs, schedules, kernels, passes, profiles and reports as a cell's value."""
+"""The HTML of programs, code, schedules, kernels, passes, profiles, reports and faults as a cell's value."""
 
 import inspect
 from functools import singledispatch
 from textwrap import dedent
 
 from workbench import cost_model, sim
-from workbench.api import Program
+from workbench.api import HandwrittenCode, Program
 from workbench.cost_model import summary
-from workbench.runtime import Kernel
+from workbench.cuda.handwritten import CompileError
+from workbench.errors import Error
+from workbench.runtime import HandwrittenKernel, Kernel, PtxKernel
 from workbench.runtime.pass_history import PassHistory, PassStep
 from workbench.schedule import BaseSchedule
 from workbench.ui import markup
 from workbench.ui.markup import escape, paragraph
-from workbench.ui.profiled_kernel import misalignment
+from workbench.ui.profiled_kernel import language_of, misalignment
+from workbench.ui.views import summaries
 from workbench.ui.views.listings import pass_listing
 from workbench.wording import counted, dimensions, duration
+
+_ERROR_CONTEXT = 8  # lines of source, on each side of one that is blamed
 
 
 @singledispatch
@@ -46,7 +51,24 @@ def _kernel(kernel: Kernel) -> str:
     heading = paragraph(f"{kernel.name} for {device}: {launches}", lead="Kernel")
     if kernel.misaligned:
         heading += paragraph(misalignment(kernel.misaligned), quiet=True)
+    if isinstance(kernel, HandwrittenKernel) and (kernel.shared or kernel.defines):
+        heading += paragraph(kernel.build_call, quiet=True)
+    if isinstance(kernel, PtxKernel):  # its errors and counters will go by line
+        return heading + markup.listing(kernel.source, language_of(kernel), {})
     return heading + markup.code(kernel.source, "cuda")
+
+
+@html_of.register
+def _code(code: HandwrittenCode) -> str:
+    language = "ptx" if isinstance(code.files, str) else "cuda"
+    heading = paragraph(f"{code.name or ''} to .build(grid, block)", lead=language.upper())
+    return heading + markup.listing(code.source, language, {})
+
+
+@html_of.register(sim.Fault)
+@html_of.register(CompileError)
+def _error(error: Error) -> str:
+    return summaries.problem(error, context=_ERROR_CONTEXT)
 
 
 @html_of.register
@@ -89,5 +111,4 @@ def _profile(profile: cost_model.Profile) -> str:
 
 @html_of.register
 def _report(report: sim.Report) -> str:
-    first, *rest = repr(report).splitlines()
-    return paragraph("", lead=f"✓ {first}") + "".join(map(paragraph, rest))
+    return summaries.report(report)

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from workbench import sim
 from workbench.cost_model import BOTTLENECKS
 from workbench.errors import Error
 from workbench.ui import markup
 from workbench.ui.hover_texts import hover_text
 from workbench.ui.markup import Page, escape, paragraph, title_attribute
 from workbench.ui.profiled_kernel import ProfiledKernel
+from workbench.ui.views.line_notes import error_notes
 from workbench.wording import aligned, counted, dimensions, duration, ratio, time_source
 
 _NOTABLE = 0.05  # the share by which NVRTC's registers must change the predicted time to be mentioned
@@ -130,12 +132,20 @@ def comparison(kernels: Mapping[str, ProfiledKernel]) -> Page:
     return Page(html, "\n".join(lines))
 
 
-def problem(error: Error, remark: str = "") -> str:
-    """An error as a box in the page, with its culprit in bold."""
+def report(passed: sim.Report) -> str:
+    first, *rest = repr(passed).splitlines()
+    return paragraph("", lead=f"✓ {first}") + "".join(map(paragraph, rest))
+
+
+def problem(error: Error, remark: str = "", context: int = 1) -> str:
+    """An error as a box in the page. The lines that it blames show with `context` lines around them."""
+    blamed = error_notes(error)
+    language = "ptx" if " of the PTX: " in error.where else "cuda"
     what = f"⚠ Cannot {escape(error.step)} <b>{escape(error.culprit)}</b>: {escape(error.reason)}."
     parts = [
         f"<p>{what}</p>",
-        error.where and paragraph(f"At {error.where}", quiet=True),
+        *(paragraph(line, quiet=True) for line in f"At {error.where}".split("\n") if error.where),
+        markup.listing(blamed.text, language, blamed.notes, context) if blamed and context else "",
         error.fix and paragraph(f"{error.fix}.", lead="Fix:"),
         remark and paragraph(remark, quiet=True),
     ]

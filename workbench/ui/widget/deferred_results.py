@@ -8,7 +8,7 @@ from functools import partial
 
 from workbench.errors import Error
 from workbench.search.trials import OK
-from workbench.ui.views.listings import ptx_listing
+from workbench.ui.views.ptx_listing import ptx_listing
 from workbench.ui.widget.background import on_this_device, result_or_error
 from workbench.ui.widget.state import ExplorerState, RowKernel
 from workbench.ui.widget.tuner import Tuner

@@ -33,7 +33,6 @@ transition:visibility 0s calc(var(--waiting,0)*.4s)}
 .wb-figures{display:flex;flex-wrap:wrap;gap:4px;font-size:11px}
 .wb-figures div{flex:1 1 66px;min-width:min-content;padding:4px 8px;background:#8881;border-radius:4px}
 .wb-figures b{display:block;font-size:15px;white-space:nowrap}
-.wb-problem{padding:2px 10px;border-left:4px solid #D55E00;background:#E69F0026}
 .wb-words{min-height:5em;container-type:inline-size}.wb-words summary{cursor:pointer}
 @container (max-width:700px){.wb-words>:nth-child(2){min-height:2.8em}}
 .wb.wb.wb .wb-words pre,.wb.wb.wb .wb-copy pre{white-space:pre-wrap}

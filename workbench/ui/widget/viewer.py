@@ -13,6 +13,7 @@ from workbench.ui.pictures import charts, memory, occupancy, threads
 from workbench.ui.pictures.warp_requests import most_blocks_and_warps
 from workbench.ui.profiled_kernel import ProfiledKernel
 from workbench.ui.views import listings, summaries
+from workbench.ui.views.ptx_listing import ptx_listing
 from workbench.ui.views.python_cell import as_cell
 from workbench.ui.widget.background import result_or_error
 from workbench.ui.widget.controls import button, labelled, pane, row, set_options, set_visible, toggle_buttons
@@ -119,7 +120,7 @@ class Viewer:
             case "loops" | "python":
                 return _schedule_view(view, profiled.kernel, self._state.tunable)
             case "cuda":
-                return listings.cuda_listing(profiled).html
+                return listings.source_listing(profiled).html
             case "ptx":
                 return self._ptx(profiled)
             case "passes":
@@ -153,7 +154,7 @@ class Viewer:
         if profiled.compiled is None:
             old = self._ptx_shown and f'<div class="wb-stale">{self._ptx_shown}</div>'
             return paragraph("NVRTC is compiling this kernel…") + old
-        self._ptx_shown = listings.ptx_listing(profiled.compiled, profiled.profile).html
+        self._ptx_shown = ptx_listing(profiled.compiled, profiled.profile).html
         return self._ptx_shown
 
     def _passes(self, profiled: ProfiledKernel) -> str:

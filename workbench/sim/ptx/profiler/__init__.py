@@ -12,7 +12,7 @@ array_uses.py      which arrays a kernel may read or write, and which elements a
 thread_totals.py   the bytes that each thread accesses, and the barriers that it passes
 """
 
-from workbench.sim.ptx.profiler.array_uses import pointer_uses, stored_elements
+from workbench.sim.ptx.profiler.array_uses import pointer_uses, report_stores, stored_elements
 from workbench.sim.ptx.profiler.sampling import PtxSample
 from workbench.sim.ptx.profiler.slice_runner import PtxAccess
 from workbench.sim.ptx.profiler.thread_totals import thread_totals

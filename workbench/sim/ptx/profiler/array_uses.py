@@ -1,6 +1,7 @@
 """Which arrays a kernel may read or write, and which elements a whole launch stores to, without its data."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,9 @@ from workbench.ptx.data_flow import pointer_key
 from workbench.sim.lanes import BlockGroup, Value, of_active
 from workbench.sim.ptx.address_space import MemoryPlan
 from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
-from workbench.sim.ptx.paths import Position
+from workbench.sim.ptx.paths import Position, ThreadPath
 from workbench.sim.ptx.profiler.counted_loops import FEWEST_SAMPLES
-from workbench.sim.ptx.profiler.slice_runner import MadeAccess, SliceRunner, run_slice
+from workbench.sim.ptx.profiler.slice_runner import EnoughSeen, MadeAccess, SliceRunner, run_slice
 from workbench.sim.ptx.profiler.sliced_program import ATOMICS, SlicedProgram, is_write, sliced
 from workbench.sim.ptx.program import PtxProgram
 from workbench.sim.running import GROUP_THREADS, in_groups
@@ -41,21 +42,11 @@ def pointer_uses(program: PtxProgram) -> PointerUses:
     return PointerUses(next(positions), next(positions), frozenset(written & variables))
 
 
-class _StoreMarker(SliceRunner):
-    """Flags the bytes of global memory that a group of blocks writes."""
+class _StoreRunner(SliceRunner):
+    """Runs every store to global memory that a group of blocks makes."""
 
-    patience = 2**62  # no loop is cut short
-
-    def __init__(
-        self,
-        sliced: SlicedProgram,
-        launch: PtxLaunch,
-        group: BlockGroup,
-        plan: MemoryPlan,
-        starts: dict[tuple[int, int], Value],
-    ) -> None:
+    def __init__(self, sliced: SlicedProgram, launch: PtxLaunch, group: BlockGroup, plan: MemoryPlan) -> None:
         super().__init__(sliced, launch, group, plan)
-        self.starts = starts  # by the region's address and the access's width: a flag for each first byte
         # Loops that write global memory, or that read or write what decides an address, run in full.
         decisive = {
             one
@@ -72,6 +63,23 @@ class _StoreMarker(SliceRunner):
 
     def samples_of(self, latch: Position) -> int:
         return 0 if latch[-1] in self.storing else FEWEST_SAMPLES
+
+
+class _StoreMarker(_StoreRunner):
+    """Flags the bytes of global memory that a group of blocks writes."""
+
+    patience = 2**62  # no loop is cut short
+
+    def __init__(
+        self,
+        sliced: SlicedProgram,
+        launch: PtxLaunch,
+        group: BlockGroup,
+        plan: MemoryPlan,
+        starts: dict[tuple[int, int], Value],
+    ) -> None:
+        super().__init__(sliced, launch, group, plan)
+        self.starts = starts  # by the region's address and the access's width: a flag for each first byte
 
     def on_access(self, made: MadeAccess) -> None:
         access, region, base, offset, mask = made
@@ -100,3 +108,45 @@ def stored_elements(program: PtxProgram, launch: PtxLaunch) -> dict[GlobalArray,
         own = written[offset : offset + array.size].reshape(math.prod(array.shape), array.dtype.itemsize)
         masks[array] = own.any(axis=1).reshape(array.shape)
     return masks
+
+
+class _StoreReporter(_StoreRunner):
+    """Reports the stores to one array, for a short while."""
+
+    patience = 2**13
+
+    def __init__(
+        self,
+        sliced: SlicedProgram,
+        launch: PtxLaunch,
+        group: BlockGroup,
+        plan: MemoryPlan,
+        array: GlobalArray,
+        report: Callable[[Value, Value, Value], bool],
+    ) -> None:
+        super().__init__(sliced, launch, group, plan)
+        self.array, self.report = array, report
+
+    def on_block(self, path: ThreadPath) -> None:
+        if self.work > 4 * self.patience:
+            raise EnoughSeen
+
+    def on_access(self, made: MadeAccess) -> None:
+        access, region, base, offset, mask = made
+        (home, start), item = self.state.space.arrays[self.array], self.array.dtype.itemsize
+        if region is home and access.kind != "load" and mask is not False:
+            firsts, *owners = of_active(mask, base + offset, self.group.blocks, self.group.thread_numbers)
+            for byte in range(0, access.width, item):
+                if self.report((firsts + byte - start) // item, *owners):
+                    raise EnoughSeen
+
+
+def report_stores(
+    program: PtxProgram,
+    launch: PtxLaunch,
+    array: GlobalArray,
+    blocks: Value,
+    report: Callable[[Value, Value, Value], bool],
+) -> None:
+    """Call `report(elements, blocks, threads)` for some blocks' stores to an array, until it gives True."""
+    run_slice(_StoreReporter, sliced(program), launch, BlockGroup(launch, blocks), array, report)
