@@ -255,3 +255,32 @@ def test_absent_cuda_headers_get_the_install_command(monkeypatch):
     monkeypatch.setattr(libraries, "include_folders", tuple)
     with pytest.raises(SetupError, match=r"(?s)mma\.h.*pip install"):
         build("#include <mma.h>\n" + FILL, N=1)
+
+
+def test_a_template_with_defaults_needs_no_arguments():
+    text = "template <int N = 256 / 4, class T = short> __global__ void fill(T* x) { x[0] = N; }"
+    for name in (None, "fill"):
+        kernel = build(text, name)
+        assert kernel.name == "fill<>" and kernel.parameters[0].type.dtype == np.int16
+
+
+def test_functions_of_the_host_may_come_from_a_macro():
+    text = r"""#include <torch/extension.h>
+    #define CONSTANT(name) const int name = 3;
+    CONSTANT(three)
+    __global__ void fill_kernel(int* x) { x[0] = three; }
+    #define BIND(name, type)                        \
+        torch::Tensor run_##name(torch::Tensor x) { \
+            const int blocks = x.size(0);           \
+            name##_kernel<<<blocks, 1>>>(x.data_ptr<type>()); return x; }
+    BIND(fill, int)
+    PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("fill", &run_fill); }"""
+    assert build(text).name == "fill_kernel"
+
+
+def test_what_only_the_host_uses_is_not_called_unused():
+    text = """static __device__ int result;
+    static __host__ __device__ int twice(int x) { return 2 * x; }
+    __global__ void k() { int spare = 1; result = 1; }
+    int main() { int n = twice(1); cudaMemcpyFromSymbol(&n, result, 4); }"""
+    assert ["spare" in warning.text for warning in build(text).warnings] == [True]

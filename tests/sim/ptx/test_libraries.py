@@ -229,3 +229,18 @@ def test_a_bulk_copy_needs_its_barrier_and_the_right_count_of_bytes():
     assert fault_of(BULK_COPY, 1, 64, x, x.copy(), 2, target=H100).kind == "copy in flight"
     with pytest.raises(KernelError, match="never finishes"):
         launch(BULK_COPY, 1, 64, x, x.copy(), 4, target=H100)
+
+
+def test_a_race_beside_cooperative_groups_is_reported_as_that_race():
+    source = """#include <cooperative_groups.h>
+    #include <cooperative_groups/reduce.h>
+    namespace cg = cooperative_groups;
+    __global__ void k(float* x) {
+        __shared__ float sums[32];
+        auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+        if (warp.meta_group_rank() == 0) sums[warp.thread_rank()] = 0;
+        sums[warp.meta_group_rank()] = cg::reduce(warp, x[threadIdx.x], cg::plus<float>());  // here
+        __syncthreads();
+        x[threadIdx.x] = sums[warp.thread_rank()];
+    }"""
+    assert fault_of(source, 1, 64, np.ones(64, np.float32)).kind == "race"

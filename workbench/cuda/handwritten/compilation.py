@@ -96,10 +96,18 @@ def _compile_kernel(source: CudaSource, arch: str, name: str | None, defines: De
         variables=dict(_variables(module, translation, answers)),
         unset=unset,
         warnings=tuple(
-            m for m in messages(output["log"].decode(errors="replace"), source, "warning") if m.code
+            message
+            for message in messages(output["log"].decode(errors="replace"), source, "warning")
+            if message.code and not _is_used_by_host(message, translation)
         ),
         unused_defines=tuple(macro for macro, _ in defines if macro not in words),
     )
+
+
+def _is_used_by_host(warning: CompilerMessage, translation: Translation) -> bool:
+    """Whether a warning calls something unused only because the compiler did not see the host's code."""
+    unused = re.match(r'\w+ "(\w+).*" was (declared but never referenced|set but never used)', warning.text)
+    return bool(unused and unused[1] in translation.host_words)
 
 
 def _choose_by_compiling(
@@ -126,9 +134,12 @@ def _choose_by_compiling(
 
 
 def _with_sole_instance(name: str, heads: Sequence[KernelHead]) -> str:
-    """A template's name with arguments, if the text instantiates it explicitly, and only once."""
-    instances = [head for head in heads if head.name == name and head.instance]
-    return name + instances[0].instance if len(instances) == 1 else name
+    """A template's name with arguments: its defaults, or else those of its only explicit instance."""
+    heads = [head for head in heads if head.name == name]
+    instances = [head.instance for head in heads if head.instance]
+    if any(head.has_defaults for head in heads) and all(head.template or head.instance for head in heads):
+        return f"{name}<>"
+    return name + instances[0] if len(instances) == 1 else name
 
 
 def _entries(ptx: str) -> list[str]:

@@ -66,6 +66,12 @@ class HostDeviceSplit:
         stays = {"constexpr", "consteval", "virtual"}.intersection(words) or "=" in words[-2:]
         return declaration.kind == "function" and not self.is_qualified(declaration) and not stays
 
+    def _is_host_macro(self, name: str) -> bool:
+        """Whether a macro defines only functions of the host, as those that bind kernels to PyTorch do."""
+        body = re.sub(r"^\([^)]*\)|\s*##\s*", "", self.macros.get(name, ""))
+        made = DeclarationReader(body, self.macros).declarations
+        return bool(made) and all(map(self._is_host_function, made))
+
     def _host_members(self, declaration: Declaration) -> Iterator[Declaration]:
         for member in declaration.members:
             yield from [member] if self._is_host_function(member) else self._host_members(member)
@@ -74,7 +80,7 @@ class HostDeviceSplit:
         words = declaration.words
         if declaration.kind == "using namespace":
             return words[2:] == ["std"] or not self._namespaces.isdisjoint(words[2:4])
-        if declaration.kind == "macro" and words[0] in self._declaring:
+        if declaration.kind == "macro" and words[0] in self._declaring and not self._is_host_macro(words[0]):
             return True
         # A kernel inside another declaration follows a missing bracket, which the compiler must report.
         has_kernel = any(token.text == "__global__" for token in declaration.tokens)

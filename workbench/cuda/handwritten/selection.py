@@ -18,6 +18,11 @@ class KernelHead:
     instance: str = ""  # the template arguments of an explicit instance, such as "<float>"
     lines: range = range(0)
 
+    @property
+    def has_defaults(self) -> bool:
+        """Whether it is a template whose first parameter has a default, and so all the others too."""
+        return bool(re.match(r"template\s*<[^,]*=", self.template))
+
 
 def name_parts(mangled: str) -> list[str]:
     """The namespaces and name in a mangled name. For a function's variable, they are the function's."""

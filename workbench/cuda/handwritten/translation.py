@@ -49,6 +49,8 @@ class Translation:
             for name in declaration.names
             if name in split.mentioned
         }
+        host_code = (declaration for declarations in split.host.values() for declaration in declarations)
+        self.host_words = {token.text for declaration in host_code for token in declaration.tokens}
         edits = {file.name: [*self._directives(file), *self._host_code(file)] for file in source.files}
         self.texts = {name: apply_edits(text, edits[name]) for name, text in self._originals.items()}
         self.probed_texts = {

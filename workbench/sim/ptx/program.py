@@ -138,12 +138,14 @@ class PtxProgram:
         self.functions[function.name] = decoded = DecodedFunction(function, entry, blocks, flow)
         loops = list(dict.fromkeys(loop for block in blocks for loop in block.loops))
         uses = InstructionUses(function, flow, loops)
+        site = call_site
         for block in blocks:
             dying, live = flow.last_uses(block)
             self.most_live = max(self.most_live, live)
             steps = []
             for instruction, names in zip(block.instructions, dying):
-                site = self.lines.site(instruction, call_site)
+                # With -G, a library's inlined code names no caller. It belongs to the line before it.
+                site = self.lines.site(instruction, site if call_site is None else call_site)
                 steps.append(_step(instruction, site, uses.of(instruction), names))
                 for name in flow.reads[instruction]:
                     decoded.readers.setdefault(name, []).append(instruction)

@@ -93,9 +93,7 @@ def run(
     attempt = _attempt(program, launch, every_check, blocks)
     if _may_be_the_compilers(fault := attempt.outcome, launch) and program.unoptimized:
         second = _attempt(program.unoptimized, launch, every_check, blocks)
-        if isinstance(second.outcome, PtxRun) or (
-            isinstance(second.outcome, Fault) and second.outcome.line not in (fault.line, fault.other_line)
-        ):
+        if isinstance(second.outcome, PtxRun) or _is_another_mistake(second.outcome, fault):
             attempt = second
     if output and (printed := attempt.printed):
         cut = f"(Only the first {MOST_PRINTED:,} calls of printf are shown.)\n"
@@ -121,6 +119,16 @@ def _may_be_the_compilers(outcome: PtxRun | KernelError, launch: PtxLaunch) -> T
         and outcome.kind in ("race", "copy in flight", "out of bounds")
         and outcome.buffer not in (None, *(array.name for array in launch.arrays))
     )
+
+
+def _is_another_mistake(outcome: KernelError, first: Fault) -> bool:
+    """Whether the unoptimized code fails for a reason of its own.
+
+    There, setting a bit-field reads the rest of its word, so libraries' objects on the stack look unset.
+    """
+    if not isinstance(outcome, Fault) or outcome.line in (first.line, first.other_line):
+        return False
+    return not (outcome.kind.startswith("uninitialized") and outcome.buffer == "local memory")
 
 
 def _attempt(program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value) -> _Attempt:
