@@ -67,6 +67,8 @@ class Diagnosis:
             return f"The model has missed some of this kernel's work: {time} is below {limit}."
         if ratio > NEAR_LIMIT:
             distance = f"{time} is {multiple(ratio)} {limit}"
+            if profile.is_handwritten and searched:
+                return f"No change was found that gains {LEAST_GAIN - 1:.0%}, though {distance}."
             if profile.is_handwritten:
                 return f"{distance[0].upper()}{distance[1:]}."
             if not searched:

@@ -27,24 +27,28 @@ PerLaunch = int | Sequence[int] | None
 
 @dataclass(frozen=True)
 class Advice:
-    """A suggested change to a schedule, or just a remark if no change is known to help."""
+    """A suggested change to a schedule or to CUDA, or just a remark if no change is known to help."""
 
     words: str
     steps: str = ""  # how to change the schedule's text, an instruction to a line
     schedule: Any = None  # with those changes made
     predicted_ms: float | None = None  # after following the advice; None if there is nothing to follow
+    # The rest is for hand-written kernels.
+    kind: str = ""  # of the change, such as "pad"
+    line: int | None = None  # None if the change is to the launch or to the whole kernel
+    is_bound: bool = False  # whether `predicted_ms` leaves out what the change itself costs
 
     def __str__(self) -> str:
         return f"{self.words}\n{self.steps}".rstrip()
 
 
 class AdviceSource(Protocol):
-    """What a profile needs from `workbench.advice.Adviser`, which is a layer up as it edits schedules."""
+    """What a profile needs from an adviser of `workbench.advice`, which is a layer up."""
 
     @property
     def tensors(self) -> frozenset[str]: ...
 
-    def aligned(self) -> Profile: ...
+    def aligned(self) -> Profile | None: ...
 
     def improve(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None: ...
 
@@ -121,7 +125,7 @@ class Profile(KernelFigures, Displayed):
         return self._with_registers(registers, spill_bytes) if self.launches else self
 
     def advise(self, cancelled: Callable[[], bool] = lambda: False) -> Advice:
-        """Try edits of the schedule, which takes a moment. It stops early once `cancelled()` is true."""
+        """Look for a change that gains, which takes a moment. It stops early once `cancelled()` is true."""
         if not self.launches:
             return Advice("There is nothing to speed up.")
         if self._advice is not None:
