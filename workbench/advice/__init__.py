@@ -1,3 +1,4 @@
-"""Advice on a schedule: edits that its profile suggests, kept only if the cost model predicts a gain."""
+"""Advice: changes that a profile suggests, kept only if the cost model predicts a gain."""
 
 from workbench.advice.adviser import Adviser
+from workbench.advice.handwritten import CudaAdviser

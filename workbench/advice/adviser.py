@@ -10,15 +10,16 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from workbench.advice.edits import edits_for
+from workbench.advice.gains import gain_words, is_gain
 from workbench.auto import default_schedule
 from workbench.cost_model import Advice, Profile
-from workbench.cost_model.diagnosis import BELOW_LIMIT, LEAST_GAIN
+from workbench.cost_model.diagnosis import BELOW_LIMIT
 from workbench.errors import Error
 from workbench.ir import postorder
 from workbench.schedule import BaseSchedule
 from workbench.schedule.steps import Step, as_calls
 from workbench.targets import WIDEST_ACCESS
-from workbench.wording import duration, listed
+from workbench.wording import listed
 
 _MOST_EDITS, _FEWEST_EDITS = 20, 3
 _MOST_NODES = 6000  # the budget for expression nodes times edits, as a long program is slow to build
@@ -55,7 +56,7 @@ class Adviser:
 
     def improve(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None:
         """The best change that gains enough, or None if there is none or the time is near its lower bound."""
-        if not _is_gain(profile.limit_ms, profile.predicted_ms):
+        if not is_gain(profile.limit_ms, profile.predicted_ms):
             return None
         choices = [self._alignment(profile), self._best_edit(profile, cancelled)]
         if choices[0] and profile.diagnosis.cause.kind == "misaligned":
@@ -64,7 +65,7 @@ class Adviser:
 
     def _alignment(self, profile: Profile) -> Advice | None:
         time = profile.aligned.predicted_ms if profile.aligned else inf
-        if not _is_gain(time, profile.predicted_ms):
+        if not is_gain(time, profile.predicted_ms):
             return None
         names = listed(sorted(profile.misaligned))
         words = f"Align {names} to {WIDEST_ACCESS} bytes, as a new array or a copy is"
@@ -75,20 +76,20 @@ class Adviser:
         edits = []
         for edit in self._predicted_edits(profile, cancelled):
             edits.append(edit)
-            if not _is_gain(profile.limit_ms, edit.predicted_ms):
+            if not is_gain(profile.limit_ms, edit.predicted_ms):
                 break
         order = sorted(range(len(edits)), key=lambda n: edits[n].predicted_ms * _LATER_EDIT_PENALTY**n)
         edits = [edits[n] for n in order]
         best_ms = min([profile.predicted_ms, *(edit.predicted_ms for edit in edits)])
-        if _is_gain(profile.limit_ms, best_ms) and not cancelled() and (default := self._default(profile)):
+        if is_gain(profile.limit_ms, best_ms) and not cancelled() and (default := self._default(profile)):
             # The default goes first only if no edit beats the geometric mean of its time and the kernel's.
             is_far_better = best_ms**2 > profile.predicted_ms * default.predicted_ms
             edits.insert(0 if is_far_better else 1, default)
-        gains = (edit for edit in edits if _is_gain(edit.predicted_ms, profile.predicted_ms))
+        gains = (edit for edit in edits if is_gain(edit.predicted_ms, profile.predicted_ms))
         for edit in islice(gains, _MOST_COMPILED):
             compiles = self.compiled and not cancelled()
             time = self._time(edit.schedule, profile, compiled=True) if compiles else edit.predicted_ms
-            if _is_gain(time, profile.predicted_ms):
+            if is_gain(time, profile.predicted_ms):
                 return Advice(_with_gain(edit.words, time, profile), edit.steps, edit.schedule, time)
         return None
 
@@ -135,12 +136,8 @@ class Adviser:
         return edited.predicted_ms if is_whole and is_possible else inf
 
 
-def _is_gain(new_ms: float, old_ms: float) -> bool:
-    return LEAST_GAIN * new_ms <= old_ms
-
-
 def _with_gain(words: str, time_ms: float, profile: Profile) -> str:
-    return f"{words}: the predicted time falls from {duration(profile.predicted_ms)} to {duration(time_ms)}."
+    return f"{words}: the {gain_words(time_ms, profile.predicted_ms)}."
 
 
 def _instructions(old: Sequence[Step], new: Sequence[Step]) -> str:

@@ -1,0 +1,78 @@
+"""Finds time that is lost to a thread's or a block's storage: local arrays, spills and low occupancy."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from workbench.advice.handwritten.evidence import Evidence
+from workbench.advice.handwritten.what_if import Remedy, with_instructions, work_with
+from workbench.cost_model.occupancy import occupancy, register_limit
+from workbench.cost_model.ptx_profile import PtxLaunchProfile
+from workbench.cost_model.time_model import time_ms
+from workbench.wording import counted
+
+_MOST_ARRAY_BYTES = 512  # of a thread's arrays, if they are to fit in its registers
+_LEAST_REGISTERS = 0.8  # the share of its registers that a thread may manage with, without spilling
+_KB = 1024
+
+
+def local_arrays(evidence: Evidence) -> Iterator[Remedy]:
+    # printf and some maths functions use local memory too.
+    accesses = [one for one in evidence.accesses("local") if "[" in evidence.code(one.step)]
+    accesses = [one for one in accesses if evidence.is_own(one.step.instruction)]
+    if not accesses or evidence.sample.local_bytes > _MOST_ARRAY_BYTES:
+        return
+    worst = max(accesses, key=lambda one: evidence.counts[one]["sectors"])
+    name = "an array" if worst.buffer.startswith("memory") else f"the array {worst.buffer}"
+    seen = f"{name} on {evidence.where(worst.step)} is indexed at run time, so it is in local memory"
+    change = (
+        "Make every index a compile-time constant: give its loops constant bounds and #pragma unroll. "
+        "If an index must vary, keep the array in shared memory, with a column for each thread"
+    )
+    # Unrolling also removes the indices and the branches around the accesses.
+    steps = {one.step for one in accesses}
+    blocks = (block for block in evidence.program.blocks if not steps.isdisjoint(block.steps))
+    cost = evidence.cost(step.instruction for block in blocks for step in (*block.steps, block.last) if step)
+    work = work_with(evidence, {one: {} for one in accesses})
+    time = time_ms(with_instructions(work, integer=-cost["integer"], other=-cost["other"]))
+    yield Remedy("local array", evidence.line(worst.step), seen, change, time, is_bound=True)
+
+
+def spills(evidence: Evidence) -> Iterator[Remedy]:
+    work, registers = evidence.work, evidence.work.registers
+    if not work.spill_bytes:
+        return
+    seen = f"each thread has {registers} registers, and spills {work.spill_bytes:,} bytes to local memory"
+    change = "Keep fewer values live at once, with a smaller tile for each thread or less unrolling"
+    if registers < (most := register_limit(work.target, evidence.launch.threads)):
+        change = "Allow it more registers, by relaxing __launch_bounds__ or --maxrregcount"
+        registers = min(most, registers + work.spill_bytes // 8)  # a value is stored once and loaded once
+    time = PtxLaunchProfile(evidence.figures.index, evidence.sample, registers, 0).predicted_ms
+    yield Remedy("spills", None, seen, change, time, is_bound=True)
+
+
+def low_occupancy(evidence: Evidence) -> Iterator[Remedy]:
+    """Room for more blocks, where warps wait and the registers or the shared memory leave too few."""
+    work, threads, fit = evidence.work, evidence.launch.threads, evidence.work.occupancy
+    if fit.fraction > 0.5 or evidence.figures.bottleneck != "latency" or work.waves <= 1:
+        return
+    if fit.limit == "registers" and not work.spill_bytes:
+        fewer = range(work.registers, int(_LEAST_REGISTERS * work.registers), -1)
+        fits = {count: occupancy(work.target, threads, count, work.shared_bytes) for count in fewer}
+        better = fits[registers := max(fits, key=lambda count: fits[count].blocks)]
+        cause = f"{work.registers} registers a thread"
+        change = (
+            f"Declare the kernel with __launch_bounds__({threads}, {better.blocks}), which holds it to "
+            f"{registers} registers, and check that it does not spill"
+        )
+    elif fit.limit == "shared memory":
+        size = work.target.shared_per_multiprocessor // (2 * fit.blocks) // _KB - 1
+        better = occupancy(work.target, threads, work.registers, size * _KB)
+        cause = f"{work.shared_bytes:,} bytes of shared memory a block"
+        change = f"Use at most {size} KB for the same threads, which makes room for {better.blocks} blocks"
+    else:
+        return
+    seen = (
+        f"with {cause}, a multiprocessor holds {counted(fit.blocks, 'block')}, and at {fit.fraction:.0%} "
+        "occupancy too few warps hide each other's waits"
+    )
+    yield Remedy("occupancy", None, seen, change, time_ms(replace(work, occupancy=better)), is_bound=True)
