@@ -40,10 +40,16 @@ def _value(param, arg):
     """As CuPy passes it: its own arrays and Python's integers as 8 bytes, and NumPy's values as they are."""
     if isinstance(arg, np.generic | np.ndarray):
         assert arg.size == 1 and arg.nbytes == param.size and type(arg) is not np.void, (param, arg)
-        return ptx.ParameterValue(param.name, arg.tobytes())
+        data = arg.tobytes()
+        words = np.frombuffer(data, np.uint64, len(data) // 8).tolist()  # a struct may hold addresses
+        pointers = {8 * at: _memory_at(param, word) for at, word in enumerate(words) if pool.block_at(word)}
+        return ptx.ParameterValue(param.name, data, pointers)
     address = arg if isinstance(arg, int) else arg.data.ptr
+    assert param.size == 8 and pool.block_at(address), f"{param.name} does not point into the GPU's memory"
+    return ptx.ParameterValue(param.name, pointers={0: _memory_at(param, address)})
+
+
+def _memory_at(param, address):
     start = pool.block_at(address)
-    assert param.size == 8 and start is not None, f"{param.name} does not point into the GPU's memory"
     data = pool.blocks[start][0][address - start :]
-    array = ptx.GlobalArray(param.name, data.dtype, data.shape, data, address % 256)
-    return ptx.ParameterValue(param.name, pointers={0: array})
+    return ptx.GlobalArray(param.name, data.dtype, data.shape, data, address % 256)

@@ -10,6 +10,7 @@ from workbench.frontend import Spec
 from workbench.runtime.launcher.arguments import Arguments, check_arguments
 from workbench.runtime.launcher.arrays import Array, address, device_of, is_plain
 from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at, symbols_in
+from workbench.runtime.launcher.structs import take_apart
 from workbench.targets import WIDEST_ACCESS
 
 _SMALL_INTEGERS = (1, 0, -1, *(2**bits for bits in range(1, 11)))
@@ -23,7 +24,7 @@ def bind(
     needs_data: bool = True,
 ) -> Arguments:
     """Match the arguments to the parameters and check them. With `needs_data`, specs are refused."""
-    given = in_order(signature, args, named or {})
+    signature, given = take_apart(signature, in_order(signature, args, named or {}))
     specs = {param.name: value for param, value in zip(signature.params, given) if isinstance(value, Spec)}
     for name, spec in specs.items():
         if needs_data:

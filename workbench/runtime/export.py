@@ -28,7 +28,9 @@ from workbench.targets import Target
 COPIED = (
     "signature",
     "arrays",
+    "struct_dtypes",
     "scalars",
+    "structs",
     "pointers",
     "arguments",
     "libraries",

@@ -9,6 +9,7 @@ libraries.py     CUDA's headers, and stand-ins for the standard ones
 defines.py       Python values as macros
 selection.py     which kernel a name means
 probe.py         C++ that makes the compiler describe types, and the reading of its answers
+layouts.py       the members of structs, from debug information; dwarf.py reads that
 unset_variables.py  marks that keep the compiler from hiding a read of an uninitialized variable
 diagnostics.py   the compiler's errors and warnings, on the user's lines
 """

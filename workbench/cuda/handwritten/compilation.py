@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from workbench.cuda import compiler
 from workbench.cuda.compiler import Compiled, NvrtcFailure
-from workbench.cuda.handwritten import libraries, probe, unset_variables
+from workbench.cuda.handwritten import layouts, libraries, probe, unset_variables
 from workbench.cuda.handwritten.defines import Defines, as_macros
 from workbench.cuda.handwritten.diagnostics import CompilerMessage, explain, messages
 from workbench.cuda.handwritten.files import CudaSource
@@ -81,6 +82,11 @@ def _compile_kernel(source: CudaSource, arch: str, name: str | None, defines: De
     ptx, unset = unset_variables.read_marks(ptx, translation.unset_names)
     module, entry = parse(ptx), output["names"].decode()
     types = answers.get(0, [])
+    if any(map(layouts.may_be_struct, types)):
+        with suppress(NvrtcFailure):  # without its members, a struct can still be passed as NumPy's
+            debug = _run(translation, defines, virtual, chosen, translation.texts, describes_types=True)
+            # An unnamed namespace is mangled differently in each compilation, so `entry` would not do.
+            types = layouts.with_members(types, debug["ptx"].decode(), debug["names"].decode())
     own_lines = [i.origin[-1][1] for i in module.functions[entry].instructions if i.origin]
     names = _parameter_names(translation.heads, base_name(chosen), len(types), own_lines)
     words = set(identifiers(" ".join([chosen, *(f.text for f in source.files), *dict(defines).values()])))
@@ -155,10 +161,13 @@ def _run(
     texts: Mapping[str, str],
     asks: bool = False,
     only_entry: str = "",
+    describes_types: bool = False,
 ) -> dict[str, bytes]:
     source = translation.source
     options = [*compiler.options_for(arch, translation.is_minimal), "--generate-line-info"]
     options.append(f"--pre-include={PRELUDE}")
+    if describes_types and "-G" not in source.options:
+        options.append("--device-debug")
     if only_entry:  # or ptxas would spend its time on the file's other kernels too
         options.append(f"--ptxas-options=--entry={only_entry}")
     if translation.needs_cuda_headers:

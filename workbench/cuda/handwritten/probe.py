@@ -93,6 +93,17 @@ class CType:
     lanes: int  # 4 for float4, and 1 for what is no vector
     size: int  # of one element, in bytes; 0 for void
     shape: tuple[int, ...]  # of an array, or of the array pointed to. An open extent is 0.
+    members: "tuple[CMember, ...] | None" = None  # of a struct, if its layout is known
+
+    @property
+    def points_to_pointers(self) -> bool:
+        return self.text.rpartition(">")[2].count("*") > 1
+
+
+class CMember(NamedTuple):
+    name: str
+    offset: int  # in bytes
+    type: CType  # with a shape, a pointer stands for an array of pointers
 
 
 class CParameter(NamedTuple):
@@ -129,14 +140,15 @@ def read_answers(ptx: str) -> tuple[str, dict[int, list[CType]]]:
             for at in (start, start + 256)
         )
         text, element = text.replace("__nv_bool", "bool"), element.replace("__nv_bool", "bool")
-        dtype, lanes = _dtype(element, size)
+        dtype, lanes = dtype_of(element, size)
         shape = tuple(numbers[_FIELDS : _FIELDS + rank])
         found = CType(text, bool(is_pointer), bool(is_const), dtype, lanes, size, shape)
         answers.setdefault(tag, []).append(found)
     return _ANSWER.sub("", ptx), answers
 
 
-def _dtype(name: str, size: int) -> tuple[np.dtype | None, int]:
+def dtype_of(name: str, size: int) -> tuple[np.dtype | None, int]:
+    """The dtype and the lanes of the C type with this name and size."""
     lanes = 1
     if name in _PAIRS:
         name, lanes = _PAIRS[name], 2

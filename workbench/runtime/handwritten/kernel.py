@@ -15,9 +15,8 @@ from workbench.runtime.handwritten.limits import Extents, check_launch
 from workbench.runtime.handwritten.parameters import entry_signature
 from workbench.runtime.handwritten.ptx_kernel import (
     PtxKernel,
-    global_arrays,
+    argument_values,
     never_written,
-    parameter_values,
     print_output,
     sampled_blocks,
 )
@@ -29,11 +28,13 @@ from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, st
 from workbench.runtime.launcher.libraries import library_for, working_on
 from workbench.runtime.launcher.pointers import read_only_error
 from workbench.runtime.launcher.signature import ArrayParam, Sizes
+from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.prepared_call import with_random_arrays
 from workbench.runtime.timing import Timing
 from workbench.runtime.verify.in_place import InPlaceOracle
 from workbench.runtime.verify.oracles import Against, SimulatedRun, require_function
 from workbench.sim import ptx
+from workbench.sim.ptx.profiler.array_uses import PointerUses, pointer_uses
 from workbench.targets import WIDEST_ACCESS, Target
 
 
@@ -201,13 +202,17 @@ class HandwrittenKernel(PtxKernel):
             if not self.target.simulated and array is not None and device_of(array) is not None:
                 with working_on(call, library := library_for(array)):
                     copies[id(given)] = library.copy(array)
-        return [copies.get(id(given), given) for given in call.given]
+        return put_together(call.signature, [copies.get(id(given), given) for given in call.given])
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> InPlaceOracle:
         return InPlaceOracle(self.signature, sizes, against)
 
     def ptx_launches(self, call: Arguments) -> Iterator[tuple[ptx.PtxProgram, ptx.PtxLaunch]]:
         yield self.entry.program, self._launch(call, self.variants.symbols)
+
+    def pointer_uses(self, call: Arguments) -> PointerUses:
+        """The positions in `call.signature.params` of the arrays that it may read, and may write."""
+        return pointer_uses(self.entry.program, call.signature.array_places)
 
     def checked_run(self, call: Arguments, samples: dict[Any, Any] | None = None) -> SimulatedRun:
         program, launch = next(self.ptx_launches(call))
@@ -237,8 +242,7 @@ class HandwrittenKernel(PtxKernel):
         return results, self._report([launch], [*self.entry.notes, *run.notes])
 
     def _launch(self, call: Arguments, symbols: Mapping[str, bytes]) -> ptx.PtxLaunch:
-        values = parameter_values(self.variants.config.params, global_arrays(call), call.values)
-        return ptx.PtxLaunch(self.grid, self.block, values, self.target, self.shared, symbols)
+        return ptx.PtxLaunch(self.grid, self.block, argument_values(call), self.target, self.shared, symbols)
 
     def _built_for(self, target: Target) -> Self:
         return type(self)(self.code, self.grid, self.block, self.shared, self.symbols, target)

@@ -6,7 +6,7 @@ from workbench.cuda.handwritten import CType
 from workbench.ptx import PtxVariable
 from workbench.ptx.data_flow import RegisterFlow
 from workbench.runtime.handwritten.entries import KernelEntry
-from workbench.runtime.launcher.signature import PointerParam, ScalarParam, Signature
+from workbench.runtime.launcher.signature import PointerParam, ScalarParam, Signature, StructField
 
 _FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _BYTES = ("int8", "uint8", "bytes8")
@@ -31,10 +31,15 @@ def entry_signature(entry: KernelEntry) -> Signature:
 
 
 def c_param(name: str, c_type: CType) -> PointerParam | ScalarParam:
+    members = [StructField(m.offset, c_param(m.name, m.type), m.type.shape) for m in c_type.members or ()]
+    fields = None if c_type.members is None else tuple(members)
     if c_type.is_pointer:
-        return PointerParam(name, c_type.text, element_dtypes(c_type), c_type.size, not c_type.is_const)
+        dtypes = element_dtypes(c_type)
+        return PointerParam(name, c_type.text, dtypes, c_type.size, not c_type.is_const, fields=fields)
     if c_type.dtype is None:
-        return ScalarParam(name, f"void{8 * c_type.size}", declared=c_type.text)
+        return ScalarParam(name, f"void{8 * c_type.size}", declared=c_type.text, fields=fields)
+    if c_type.text.removeprefix("const ").startswith("enum "):  # a field, whose sign is not known
+        return ScalarParam(name, f"integer{8 * c_type.size}", declared=c_type.text)
     return ScalarParam(name, c_type.dtype.name, declared=c_type.text, lanes=c_type.lanes)
 
 
@@ -42,7 +47,7 @@ def element_dtypes(c_type: CType) -> tuple[str, ...]:
     """The dtypes of the arrays that may stand for a pointer or an array. A struct and void have none."""
     dtype = c_type.dtype
     if dtype is None:
-        return ("uint64", "int64") if c_type.text.count("*") > 1 and "<" not in c_type.text else ()
+        return ("uint64", "int64") if c_type.points_to_pointers else ()
     if dtype == np.int8 and c_type.lanes == 1 and "signed" not in c_type.text:
         return _BYTES  # a plain char is C's byte
     if dtype in (np.float32, np.float64) and c_type.lanes == 2:

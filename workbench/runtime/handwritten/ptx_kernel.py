@@ -14,6 +14,7 @@ from workbench.ptx.syntax import MemoryOperand
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.arrays import address, device_of, is_plain, numpy_dtype
+from workbench.runtime.launcher.structs import packed_bytes
 from workbench.runtime.verify.aliasing import host_arrays
 from workbench.sim.block_samples import picked_blocks
 from workbench.sim.ptx import GlobalArray, ParameterValue, PtxLaunch, PtxProgram
@@ -85,6 +86,22 @@ def parameter_values(
     ]
 
 
+def argument_values(call: Arguments) -> list[ParameterValue]:
+    """A value for each parameter in C. A struct that the call took apart is packed again."""
+    arrays, packings = global_arrays(call), call.signature.packings
+    if not packings:
+        return parameter_values(call.signature.declared_names, arrays, call.values)
+    scalars = {name: value for name, value in call.values.items() if name not in arrays}
+    return [
+        ParameterValue(
+            packing.name,
+            packed_bytes(packing, scalars),
+            {offset: arrays[name] for name, offset in packing.offsets if name in arrays},
+        )
+        for packing in packings
+    ]
+
+
 def sampled_blocks(program: PtxProgram, launch: PtxLaunch) -> np.ndarray | None:
     """Some blocks to stand for all. None if that would be all, or if blocks may share in one result."""
     instructions = [one for decoded in program.functions.values() for one in decoded.function.instructions]
@@ -115,7 +132,12 @@ def never_written(
 def _store_sites(program: PtxProgram, launch: PtxLaunch, name: str) -> Iterator[int]:
     decoded = program.functions[program.kernel.name]
     pairs = zip(program.kernel.params, launch.arguments)
-    keys = {pointer_key(param.name, 0) for param, value in pairs if value.name == name}
+    keys = {
+        pointer_key(param.name, offset)
+        for param, value in pairs
+        for offset, array in value.pointers.items()
+        if array.name == name
+    }
     origins = pointer_origins(program.kernel, decoded.flow)
     for instruction, step in decoded.steps.items():
         if instruction.name in ("st", "atom", "red") or "store" in instruction.modifiers:

@@ -11,8 +11,9 @@ from workbench.ptx import PtxVariable
 from workbench.runtime.handwritten.entries import KernelEntry
 from workbench.runtime.handwritten.parameters import element_dtypes
 from workbench.runtime.launcher.arrays import as_array, dtype_name, is_struct, plain_numpy
-from workbench.runtime.launcher.scalars import STRUCT_ADVICE, describe, scalar_converter
+from workbench.runtime.launcher.scalars import describe, scalar_converter
 from workbench.runtime.launcher.signature import ScalarParam
+from workbench.runtime.launcher.struct_dtypes import STRUCT_ADVICE
 from workbench.sim.ptx import ParameterValue, PtxLaunch
 from workbench.sim.ptx.address_space import AddressSpace
 from workbench.targets import Target

@@ -30,6 +30,7 @@ from workbench.runtime.launcher.arrays import (
 from workbench.runtime.launcher.pointers import resolve_pointers, why_not_writable
 from workbench.runtime.launcher.scalars import describe, scalar_converter
 from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature, Sizes, symbols_in
+from workbench.runtime.launcher.structs import take_apart
 
 _NUMPY = (np.ndarray, np.generic)
 _BACKWARD = "requires a gradient, which a plain call does not record"
@@ -41,7 +42,7 @@ class Arguments:
     """Arguments that are known to fit a signature."""
 
     signature: Signature
-    given: Sequence[Any]  # as the caller passed them, one for each parameter
+    given: Sequence[Any]  # as the caller passed them, one for each parameter; see structs.py for structs
     values: dict[str, Any]  # by parameter: an array or a NumPy scalar. Specs are left out.
     sizes: Sizes
     out: Any  # as the caller passed it
@@ -92,6 +93,7 @@ def check_arguments(
     signature: Signature, given: Sequence[Any], out: Any = None, specs: Collection[str] = ()
 ) -> Arguments:
     """Check all that can be known before a call runs. The parameters named in `specs` have no data."""
+    signature, given = take_apart(signature, given)
     if signature.has_pointers:
         signature = resolve_pointers(signature, given, specs)
     values: dict[str, Any] = {}

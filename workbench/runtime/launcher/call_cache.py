@@ -73,6 +73,8 @@ class CallCache:
     def add(self, placed: PlacedCall) -> None:
         """Remember a call that has run, if it needed no copy and its scalars are on the host."""
         call = placed.call
+        if call.signature.packings:
+            return  # the guards do not look inside structs
         scalars = [arg for p, arg in zip(call.signature.params, call.given) if isinstance(p, ScalarParam)]
         if placed.is_direct and all(
             isinstance(scalar, int | float | np.generic | None) for scalar in scalars

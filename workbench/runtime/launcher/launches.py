@@ -30,6 +30,7 @@ from workbench.runtime.launcher.arrays import (
 from workbench.runtime.launcher.libraries import Library, library_for, working_on
 from workbench.runtime.launcher.pointers import read_only_error
 from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, extents_at
+from workbench.runtime.launcher.structs import packed_bytes
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
@@ -122,7 +123,7 @@ class Launcher:
         widths = sorted({launch.index_bits for launch in sequence.launches})
         size_slots = [(name, bits) for name in sizes for bits in widths]
         self.sizes = [np.int64(sizes[name]).astype(f"int{bits}") for name, bits in size_slots]
-        slots: list[Any] = [param.name for param in (*signature.params, *signature.outputs)]
+        slots: list[Any] = [*signature.declared_names, *(output.name for output in signature.outputs)]
         slots += [*size_slots, *(array.name for array in workspaces)]
 
         self.launches = []
@@ -255,13 +256,18 @@ class PlacedCall:
 
     def slots(self) -> list[Any]:
         """The argument list for `Launcher.run`: each parameter's scalar or address, then the outputs'."""
-        values = self.call.values
-        return [
-            as_parameter(values[param.name])
+        signature, values = self.call.signature, self.call.values
+        slots = {
+            param.name: as_parameter(values[param.name])
             if isinstance(param, ScalarParam)
             else address(self.inputs[param.name])
-            for param in self.call.signature.params
-        ] + [address(self.results[output.name]) for output in self.call.signature.outputs]
+            for param in signature.params
+        }
+        for struct in (packing for packing in signature.packings if packing.container):
+            addresses = {name: np.uint64(slots[name]) for name in self.inputs}
+            slots[struct.name] = as_parameter(np.void(packed_bytes(struct, values | addresses)))
+        outputs = [address(self.results[output.name]) for output in signature.outputs]
+        return [slots[name] for name in signature.declared_names] + outputs
 
     @property
     def is_direct(self) -> bool:

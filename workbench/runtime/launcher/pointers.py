@@ -16,10 +16,15 @@ from workbench.runtime.launcher.arrays import (
     dtype_name,
     is_struct,
 )
-from workbench.runtime.launcher.scalars import STRUCT_ADVICE, describe
+from workbench.runtime.launcher.scalars import describe
 from workbench.runtime.launcher.signature import ArrayParam, PointerParam, ScalarParam, Signature
+from workbench.runtime.launcher.struct_dtypes import check_struct_dtype, struct_advice
 
 _STORABLE = ("bool", "int", "uint", "float", "bfloat", "complex", "void", "bytes")  # how dtypes' names begin
+_ADDRESSES_ADVICE = (
+    "a pointer to pointers takes only GPU addresses, as uint64, which the simulator cannot follow; "
+    "use one array and a stride, or a struct with a fixed array of pointers"
+)
 
 
 def resolve_pointers(signature: Signature, given: Sequence[Any], specs: Collection[str]) -> Signature:
@@ -54,29 +59,41 @@ def _pointed_array(program: str, param: PointerParam, value: Any) -> Array:
     if array is None:
         reason = f"argument {param.name!r} is for a {param.text}, and is {describe(value)}"
         fix = "pass a NumPy, CuPy or PyTorch array, or None for a null pointer"
+        if _takes_addresses(param):
+            fix = _ADDRESSES_ADVICE
+        elif param.fields:
+            fix = f"take the struct by value, or pass an array {struct_advice(param)}"
         raise ArgumentError("call", program, reason, fix)
     return array
+
+
+def _takes_addresses(param: PointerParam) -> bool:
+    return bool(param.dtypes) and param.text.count("*") > 1
 
 
 def _check_elements(program: str, param: PointerParam, array: Any) -> None:
     dtype, itemsize = dtype_name(array), array.dtype.itemsize
     if not dtype.startswith(_STORABLE) or getattr(array.dtype, "hasobject", False):
         fits, fix = False, "pass an array of numbers"
-    elif not param.size or (is_struct(array) and itemsize == param.size):
+    elif not param.size:
         return
+    elif is_struct(array) and itemsize == param.size:
+        fits = True
     elif param.dtypes:
         fits, fix = dtype in param.dtypes, f"convert it to {param.dtypes[0]}, or change the parameter's type"
+        fix = _ADDRESSES_ADVICE if _takes_addresses(param) else fix
     else:  # a struct, which may also be a row of numbers
         fits = dtype == "uint8" or param.size in (
             itemsize,
             itemsize * (array.shape[-1] if array.shape else 1),
         )
-        fix = f"pass an array {STRUCT_ADVICE}; one element has {param.size} bytes"
+        fix = f"pass an array {struct_advice(param)}; one element has {param.size} bytes"
     if not fits:
         got = f"an array of {itemsize}-byte structs" if is_struct(array) else describe(array)
         raise ArgumentError(
             "call", program, f"argument {param.name!r} is for a {param.text}, and is {got}", fix
         )
+    check_struct_dtype(program, param, array)
 
 
 def read_only_error(signature: Signature, name: str) -> ArgumentError:

@@ -14,8 +14,7 @@ import numpy as np
 from workbench.errors import ArgumentError
 from workbench.runtime.launcher.arrays import dtype_name, is_struct, numpy_dtype, on_device_of, plain_numpy
 from workbench.runtime.launcher.signature import ScalarParam
-
-STRUCT_ADVICE = "of a structured dtype with the struct's fields, made with np.dtype([...], align=True)"
+from workbench.runtime.launcher.struct_dtypes import check_struct_dtype, lanes_as_fields, struct_advice
 
 
 def scalar_converter(program: str, param: ScalarParam) -> Callable[[Any], Any]:
@@ -80,12 +79,24 @@ def _packed(program: str, param: ScalarParam, value: Any) -> np.void:
         if len(value) == param.lanes:
             lanes = map(scalar_converter(program, param._replace(lanes=1)), value)
             return np.void(b"".join(lane.tobytes() for lane in lanes))
-    elif is_numpy and value.nbytes == size and not value.dtype.hasobject and (value.ndim or is_struct(value)):
+    elif is_numpy and value.nbytes == size and _may_give_bytes(param, value):
+        check_struct_dtype(program, lanes_as_fields(param), value)
         return np.void(plain_numpy(np.asarray(value)).tobytes())
     got = describe(value) + (f" of {value.nbytes} bytes" if is_numpy else "")
     reason = f"argument {param.name!r} should be a {param.text} of {size} bytes, and is {got}"
-    fix = f"pass {param.lanes} numbers" if param.lanes > 1 else f"pass one element {STRUCT_ADVICE}"
+    fix = f"pass {param.lanes} numbers" if param.lanes > 1 else f"pass one element {struct_advice(param)}"
+    if param.fields is not None:
+        fix = f"pass a tuple, a dict or a dataclass with its fields, or one element {struct_advice(param)}"
+    elif param.lanes == 1 and not is_numpy:
+        reason += "; the fields of a union, of a struct with bit-fields and of a struct in PTX are not known"
     raise ArgumentError("call", program, reason, fix)
+
+
+def _may_give_bytes(param: ScalarParam, value: Any) -> bool:
+    """Whether NumPy's value may be copied as it is. A vector's lanes must have the right type for that."""
+    if is_struct(value):
+        return not value.dtype.hasobject
+    return value.ndim > 0 and (dtype_name(value) == param.dtype if param.lanes > 1 else value.dtype != object)
 
 
 def _open_range(dtype: np.dtype[Any]) -> tuple[float, float]:

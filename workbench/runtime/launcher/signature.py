@@ -27,6 +27,12 @@ class ArrayParam(NamedTuple):
         return extents_at(self.shape, sizes)
 
 
+class StructField(NamedTuple):
+    offset: int  # in bytes
+    param: Any  # a ScalarParam or a PointerParam, with the field's name and type
+    shape: tuple[int, ...] = ()  # if it is a fixed array of those
+
+
 class ScalarParam(NamedTuple):
     """A number that a kernel takes at run time. In C, it may also be a vector, a struct or a null pointer.
 
@@ -39,6 +45,7 @@ class ScalarParam(NamedTuple):
     overflows: bool = False  # whether a number too large for the dtype becomes infinite, not an error
     declared: str = ""  # its type in C or PTX, if it was written by hand
     lanes: int = 1  # 4 for a float4
+    fields: tuple[StructField, ...] | None = None  # of a struct, if they are known
 
     @property
     def text(self) -> str:
@@ -54,6 +61,24 @@ class PointerParam(NamedTuple):
     size: int  # of the element or struct, in bytes; 0 for void
     updated: bool  # whether the kernel may write through it
     or_scalar: str = ""  # the dtype of a number in its place, as PTX cannot always tell one from a pointer
+    fields: tuple[StructField, ...] | None = None  # of the struct that it points to, if they are known
+
+
+class Container(NamedTuple):
+    """The Python object that held a struct's fields, or the elements of a fixed array."""
+
+    kind: Any  # its class, or the dtype of a NumPy array
+    names: tuple[str, ...]
+    parts: tuple[Any, ...]  # for each field or element, its own Container or None
+
+
+class Packing(NamedTuple):
+    """How a parameter in C is made of a call's parameters, once structs are taken apart."""
+
+    name: str
+    size: int  # in bytes
+    offsets: tuple[tuple[str, int], ...]  # by the call's parameter
+    container: Container | None  # None unless it is a struct that was taken apart
 
 
 class Signature(NamedTuple):
@@ -67,6 +92,19 @@ class Signature(NamedTuple):
     defaults: tuple[tuple[str, Any], ...] = ()  # by parameter
     follows_c: bool = False  # whether arguments that overlap are one piece of memory, as pointers are
     unwritable: tuple[str, ...] = ()  # the pointers that are not const, and got read-only arrays
+    packings: tuple[Packing, ...] = ()  # one for each C parameter, if `params` has the fields of a struct
+
+    @property
+    def declared_names(self) -> list[str]:
+        """The names of the parameters as the kernel declares them, where a struct is one."""
+        return [param.name for param in self.packings or self.params]
+
+    @property
+    def array_places(self) -> dict[int, tuple[int, int]]:
+        """By each array's position: that of the declared parameter with its pointer, and the offset there."""
+        packed = [(at, offset) for at, packing in enumerate(self.packings) for _, offset in packing.offsets]
+        arrays = (at for at, param in enumerate(self.params) if isinstance(param, ArrayParam))
+        return {at: packed[at] if packed else (at, 0) for at in arrays}
 
     @property
     def has_pointers(self) -> bool:

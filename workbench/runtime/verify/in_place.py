@@ -17,6 +17,7 @@ from workbench.errors import ArgumentError, KernelError
 from workbench.runtime.binding import bind
 from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.arrays import Array, dtype_name, is_struct, overlap, to_numpy
+from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.aliasing import host_arrays
 from workbench.runtime.verify.comparison import Comparison, ExpectedOutput, compare
 from workbench.runtime.verify.oracles import FunctionOracle, SimulatedRun
@@ -38,7 +39,7 @@ class InPlaceOracle(FunctionOracle):
             if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
                 fix = "pass a number of 0 or more, or leave it out"
                 raise ArgumentError("check", self.signature.name, f"{name} is {value!r}", fix)
-        names = [param.name for param in self.signature.params]
+        names = self.signature.declared_names
         try:
             with suppress(ValueError):  # a built-in function may not tell its parameters
                 if self.against:
@@ -179,6 +180,7 @@ class InPlaceResults:
             value = self.call.values[param.name]
             is_number = given is not None and not is_struct(value)
             args.append(arrays[param.name] if param.name in arrays else value.item() if is_number else given)
+        args = put_together(self.call.signature, args)
         if optional := len(self.call.signature.defaults):  # unused pointers, which it need not take
             args = args[: max(len(args) - optional, _positional_count(self.oracle.against, len(args)))]
         with warnings.catch_warnings(action="ignore" if quietly else None):

@@ -212,12 +212,13 @@ class FunctionOracle(Oracle):
     """The oracle of a kernel with no graph: `against` alone, with a tolerance that suits the dtypes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle `against` by value, as it may be a lambda or a function of a notebook."""
+        """Pickle by value what may come from a notebook: `against`, and the classes that hold structs."""
         import cloudpickle
 
         try:
             given = {field.name: getattr(self, field.name) for field in fields(self)}
-            return _function_oracle, (type(self), given | {"against": cloudpickle.dumps(self.against)})
+            own = {name: given.pop(name) for name in ("against", "signature")}
+            return _function_oracle, (type(self), given, cloudpickle.dumps(own))
         except (pickle.PicklingError, TypeError) as error:
             fix = "let it use only its arguments, arrays and modules"
             raise ArgumentError("send", f"{self.source} to a worker", str(error), fix) from None
@@ -270,8 +271,8 @@ class FunctionOracle(Oracle):
         return self.expect(run.args).compare(list(run.results.values()))
 
 
-def _function_oracle(kind: type[FunctionOracle], given: dict[str, Any]) -> FunctionOracle:
-    return kind(**given | {"against": pickle.loads(given["against"])})
+def _function_oracle(kind: type[FunctionOracle], given: dict[str, Any], own: bytes) -> FunctionOracle:
+    return kind(**given, **pickle.loads(own))
 
 
 def _work_of(graph: Graph, sizes: Sizes) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench.errors import Error
 from workbench.runtime import Kernel
+from workbench.runtime.launcher.structs import put_together
 from workbench.search.measure import workers
 from workbench.search.measure.executors import Executor
 from workbench.search.measure.inputs import MAX_WHOLE_WORK, describe_checks, describe_in_place_checks
@@ -148,7 +149,7 @@ class Evaluator:
                     "the cost model",
                     candidate.point,
                     lambda: candidate.kernel.variant_for_misaligned(problem.misaligned).predict(
-                        *problem.args
+                        *put_together(problem.signature, problem.args)
                     ),
                 )
                 self._predictions[digest] = profile.predicted_ms

@@ -14,6 +14,7 @@ from workbench.runtime import HandwrittenKernel
 from workbench.runtime.handwritten.ptx_kernel import sampled_blocks
 from workbench.runtime.launcher.launches import store_symbols
 from workbench.runtime.launcher.signature import PointerParam
+from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes, same_bytes
 from workbench.runtime.verify.in_place import bits_differ
 from workbench.search.measure.in_place_runner import InPlaceRunner
@@ -30,10 +31,16 @@ def _fresh_for_bytes(kernel: HandwrittenKernel) -> HandwrittenKernel:
 
     The arguments' types have been checked, and CuPy has no arrays of some, such as structs.
     """
-    fresh, params = copy(kernel), kernel.signature.params
-    untyped = [param._replace(size=0) if isinstance(param, PointerParam) else param for param in params]
-    fresh.signature = kernel.signature._replace(params=tuple(untyped))
+    fresh = copy(kernel)
+    fresh.signature = kernel.signature._replace(params=tuple(map(_for_bytes, kernel.signature.params)))
     return fresh
+
+
+def _for_bytes(param: Any) -> Any:
+    if isinstance(param, PointerParam):
+        return param._replace(size=0)
+    fields = param.fields and tuple([field._replace(param=_for_bytes(field.param)) for field in param.fields])
+    return param._replace(fields=fields)
 
 
 class InPlaceGpuRunner(InPlaceRunner):
@@ -87,7 +94,8 @@ class InPlaceGpuRunner(InPlaceRunner):
             for name, offset in group.items():
                 views[name] = memory.bytes[offset : offset + self.before[name].nbytes]
                 views[name][...] = self._originals[name]
-        return [views.get(name, arg) for name, arg in zip(self.names, self.args)], views, guarded
+        args = [views.get(name, arg) for name, arg in zip(self.names, self.args)]
+        return put_together(self.signature, args), views, guarded
 
     def _run_between_guards(self, kernel: HandwrittenKernel, fills: Mapping[str, Any]) -> dict[str, Any]:
         """The bytes of the results of one launch. `fills` replaces the first contents of some arrays."""
@@ -118,7 +126,8 @@ class InPlaceGpuRunner(InPlaceRunner):
         An array that is never read gets the opposite of each bit of its result, which shows the elements that
         are written. One that is read keeps its contents, unless the reference shows that they do not matter.
         """
-        uses, positions = pointer_uses(kernel.entry.program), {n: at for at, n in enumerate(self.names)}
+        uses = kernel.pointer_uses(self._call_of(kernel))
+        positions = {name: at for at, name in enumerate(self.names)}
         alone = [name for group in self.problem.layout if len(group) == 1 for name in group.keys() & results]
         written = [name for name in alone if positions[name] in uses.written]
         flipped = {name: ~results[name] for name in written if positions[name] not in uses.read}
@@ -158,7 +167,7 @@ class InPlaceGpuRunner(InPlaceRunner):
         variables = [
             (kernel.variants.module_on(self.device), {name: kernel.symbol(name).tobytes()})
             for kernel in kernels.values()
-            for name in pointer_uses(kernel.entry.program).written_variables
+            for name in pointer_uses(kernel.entry.program, {}).written_variables
         ]
 
         def reset() -> None:

@@ -15,6 +15,8 @@ from workbench import sim
 from workbench.runtime import HandwrittenKernel
 from workbench.runtime.binding import bind
 from workbench.runtime.handwritten.ptx_kernel import never_written
+from workbench.runtime.launcher.arguments import Arguments
+from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.aliasing import in_one_buffer
 from workbench.runtime.verify.guard_zones import as_bytes
 from workbench.runtime.verify.in_place import InPlaceResults
@@ -99,5 +101,8 @@ class InPlaceRunner(TrialRunner):
         ):
             raise NotJudged("its results are all zeros before and after it runs; pass other data")
 
+    def _call_of(self, kernel: HandwrittenKernel) -> Arguments:
+        return bind(kernel.signature, put_together(self.signature, self.args))
+
     def _launch_of(self, kernel: HandwrittenKernel) -> tuple[ptx.PtxProgram, ptx.PtxLaunch]:
-        return next(kernel.ptx_launches(bind(kernel.signature, self.args)))
+        return next(kernel.ptx_launches(self._call_of(kernel)))

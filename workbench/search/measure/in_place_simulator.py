@@ -28,7 +28,7 @@ class InPlaceSimulatorRunner(InPlaceRunner):
     """Looks for every fault that the simulator knows. The time is the evaluator's prediction."""
 
     def _arrays_of(self, launch: ptx.PtxLaunch) -> dict[str, ptx.GlobalArray]:
-        return {name: x.pointers[0] for name, x in zip(self.names, launch.arguments) if name in self.before}
+        return dict(zip([name for name in self.names if name in self.before], launch.arrays, strict=True))
 
     def _judge(self, kernel: HandwrittenKernel, best_ms: float) -> Outcome:
         """Run ever larger samples of blocks, up to all. A large launch that cannot win stops at the first."""

@@ -16,6 +16,7 @@ from workbench.errors import ArgumentError, Error, KernelError, ScheduleError, S
 from workbench.runtime import HandwrittenKernel, Kernel, resolve_target
 from workbench.runtime.binding import bind, placeholders
 from workbench.runtime.launcher.signature import ArrayParam
+from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.aliasing import overlapping_groups
 from workbench.runtime.verify.in_place import InPlaceOracle
 from workbench.runtime.verify.oracles import Oracle, require_function
@@ -24,7 +25,6 @@ from workbench.search.space.labels import Label, Labels
 from workbench.search.space.search_space import LabelsKey, key_of
 from workbench.search.tunables.references import reference_hash
 from workbench.search.tunables.tunable import Tunable
-from workbench.sim.ptx.profiler import pointer_uses
 from workbench.targets import Target
 
 # In search of a legal configuration when the knobs' defaults are not: random draws, and failed compilations.
@@ -106,6 +106,10 @@ def first_legal(space: Space, code: Any, check: Callable[[Kernel], None] = lambd
     raise next(iter(errors.values()), ArgumentError("build", "a kernel", reason, fix))
 
 
+def _writable(arg: Any) -> Any:
+    return np.array(arg) if isinstance(arg, np.ndarray) and not arg.flags.writeable else arg
+
+
 class TunableCode(Tunable):
     """Code with a `build` method. Without `against`, candidates must agree with the default kernel."""
 
@@ -123,13 +127,15 @@ class TunableCode(Tunable):
                 )
             self._tolerances = {name: named.pop(name, None) for name in ("rtol", "atol")}
             self.has_costly_builds, self.sanitizes = True, bool(named.pop("sanitize", True))
-            args = [np.array(x) if isinstance(x, np.ndarray) and not x.flags.writeable else x for x in args]
         self.own_space = None if space is None else space_of_kernels(space, code)
         self._given, self._named = args, named
         self._defaults: dict[Target, Kernel] = {}
         self._first = self.default(resolve_target("sim"))
         signature = self._first.signature
         call = bind(signature, args if args or named else placeholders(signature), named, needs_data=False)
+        if self._is_text:
+            given = put_together(call.signature, list(map(_writable, call.given)))
+            call = bind(signature, given, needs_data=False)
         self.signature, self.args, self._call = call.signature, tuple(call.given), call
         require_function(self.against, "tune", self.name)
 
@@ -156,7 +162,7 @@ class TunableCode(Tunable):
 
     def kernel_of(self, build: Kernel, target: Target) -> Kernel:
         if self._is_text:  # a template's arguments may change the parameters' types
-            bind(build.signature, self.args, needs_data=False)
+            bind(build.signature, self.call_args, needs_data=False)
         elif (build.signature.params, build.signature.outputs) != (
             self.signature.params,
             self.signature.outputs,
@@ -184,7 +190,9 @@ class TunableCode(Tunable):
         if not self._is_text:
             return frozenset()
         first: Any = self._first  # what it reads, the reference is taken to read too
-        read = pointer_uses(kernel.entry.program).read | pointer_uses(first.entry.program).read
+        read = set[int]()
+        for one in (kernel, first):
+            read |= one.pointer_uses(bind(one.signature, self.call_args, needs_data=False)).read
         arrays = (at for at, param in enumerate(self.signature.params) if isinstance(param, ArrayParam))
         return frozenset(arrays) - read
 

@@ -6,6 +6,7 @@ from typing import Any
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import Kernel
 from workbench.runtime.launcher.signature import Signature
+from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.oracles import Oracle
 from workbench.search.space.knobs import Space
 from workbench.targets import Target
@@ -29,6 +30,11 @@ class Tunable(ABC):
     @property
     def name(self) -> str:
         return self.signature.name
+
+    @property
+    def call_args(self) -> list[Any]:
+        """The arguments as a kernel takes them. In `args`, each field of a struct stands alone."""
+        return put_together(self.signature, self.args)
 
     @property
     @abstractmethod

@@ -251,7 +251,7 @@ class Explorer(widgets.VBox):
             self._draw()
 
     def _build(self, build: Any, row: HistoryRow) -> RowKernel:
-        return RowKernel(self._tunable.kernel_of(build, self._state.target), self._tunable.args, row)
+        return RowKernel(self._tunable.kernel_of(build, self._state.target), self._tunable.call_args, row)
 
     def _draw(self) -> None:
         with self._lock:

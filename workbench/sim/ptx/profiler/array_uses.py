@@ -1,7 +1,7 @@
 """Which arrays a kernel may read or write, and which elements a whole launch stores to, without its data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,23 +19,29 @@ from workbench.sim.running import GROUP_THREADS, in_groups
 
 
 class PointerUses(NamedTuple):
-    """The parameters, by position, through which a kernel may reach global memory."""
+    """The arrays, by the caller's numbers, and the variables that a kernel may reach in global memory."""
 
     read: frozenset[int]
     written: frozenset[int]
     written_variables: frozenset[str]  # the `__device__` ones
 
 
-def pointer_uses(program: PtxProgram) -> PointerUses:
-    """An access whose pointer cannot be followed, as in a called function, counts for every parameter."""
-    keys = {pointer_key(param.name, 0): position for position, param in enumerate(program.kernel.params)}
+def pointer_uses(program: PtxProgram, arrays: Mapping[int, tuple[int, int]]) -> PointerUses:
+    """`arrays` has, by each array's number, the position of its parameter and its pointer's offset in that.
+
+    An access whose pointer cannot be followed, as in a called function, counts for every array.
+    """
+    params = program.kernel.params
+    keys = {pointer_key(params[at].name, offset): number for number, (at, offset) in arrays.items()}
+    # A 64-bit number that is added to a pointer looks like one.
+    numbers = {pointer_key(param.name, at) for param in params for at in range(param.size)} - keys.keys()
     variables = {name for name, v in program.module.variables.items() if v.space == "global"} & program.used
     read, written = set[str](), set[str]()
     for instruction, places in sliced(program).places.items():
         for number, (scopes, origins) in enumerate(places):
             if not scopes or "global" in scopes:
                 writes = number == 0 and is_write(instruction)
-                reached = origins or keys.keys() | variables
+                reached = origins - numbers or keys.keys() | variables
                 written.update(reached if writes else ())
                 read.update(reached if not writes or instruction.name in ATOMICS else ())
     positions = (frozenset([keys[key] for key in found & keys.keys()]) for found in (read, written))
