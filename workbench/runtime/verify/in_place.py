@@ -43,10 +43,16 @@ class InPlaceOracle(FunctionOracle):
         try:
             with suppress(ValueError):  # a built-in function may not tell its parameters
                 if self.against:
-                    inspect.signature(self.against).bind(*names)
+                    inspect.signature(self.against).bind(*self.taken_of(names))
         except TypeError as error:
             fix = f"give it the kernel's parameters: ({', '.join(names)})"
             raise ArgumentError("compare with", self.source, str(error), fix) from None
+
+    def taken_of(self, args: list[Any]) -> list[Any]:
+        """The arguments that `against` gets. It need not take the unused pointers at the end."""
+        if not (self.against and (optional := len(self.signature.defaults))):
+            return args
+        return args[: max(len(args) - optional, _positional_count(self.against, len(args)))]
 
     def expect(self, args: Sequence[Any], **part: Any) -> "InPlaceResults":  # type: ignore[override]
         return InPlaceResults(self, bind(self.signature, args))
@@ -180,9 +186,7 @@ class InPlaceResults:
             value = self.call.values[param.name]
             is_number = given is not None and not is_struct(value)
             args.append(arrays[param.name] if param.name in arrays else value.item() if is_number else given)
-        args = put_together(self.call.signature, args)
-        if optional := len(self.call.signature.defaults):  # unused pointers, which it need not take
-            args = args[: max(len(args) - optional, _positional_count(self.oracle.against, len(args)))]
+        args = self.oracle.taken_of(put_together(self.call.signature, args))
         with warnings.catch_warnings(action="ignore" if quietly else None):
             return self.oracle.against(*args)
 
