@@ -26,7 +26,13 @@ def entry_signature(entry: KernelEntry) -> Signature:
                 break
             defaults.append((param.name, None))
     return Signature(
-        entry.name, tuple(params), (), returns_tuple=False, defaults=tuple(defaults), follows_c=True
+        entry.name,
+        tuple(params),
+        (),
+        returns_tuple=False,
+        defaults=tuple(defaults),
+        follows_c=True,
+        has_structs=any(isinstance(param, ScalarParam) and param.fields is not None for param in params),
     )
 
 

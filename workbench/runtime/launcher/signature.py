@@ -92,6 +92,7 @@ class Signature(NamedTuple):
     defaults: tuple[tuple[str, Any], ...] = ()  # by parameter
     follows_c: bool = False  # whether arguments that overlap are one piece of memory, as pointers are
     unwritable: tuple[str, ...] = ()  # the pointers that are not const, and got read-only arrays
+    has_structs: bool = False  # whether a parameter is a struct by value whose fields are known
     packings: tuple[Packing, ...] = ()  # one for each C parameter, if `params` has the fields of a struct
 
     @property

@@ -24,7 +24,7 @@ ADDRESS_BYTES = 8
 
 def take_apart(signature: Signature, given: Sequence[Any]) -> tuple[Signature, Sequence[Any]]:
     """The signature and the arguments with each struct's fields in its place. NumPy's structs stay whole."""
-    if not signature.follows_c or not any(map(_has_parts, signature.params, given)):
+    if not signature.has_structs or not any(map(_has_parts, signature.params, given)):
         return signature, given
     leaves, packings = [], []
     for param, value in zip(signature.params, given):
@@ -33,7 +33,7 @@ def take_apart(signature: Signature, given: Sequence[Any]) -> tuple[Signature, S
         leaves += parts.leaves
         packings.append(Packing(param.name, _size_of(param), tuple(parts.offsets.items()), container))
     params, values = tuple([param for param, _ in leaves]), [value for _, value in leaves]
-    return signature._replace(params=params, packings=tuple(packings)), values
+    return signature._replace(params=params, has_structs=False, packings=tuple(packings)), values
 
 
 def put_together(signature: Signature, values: Sequence[Any]) -> list[Any]:
