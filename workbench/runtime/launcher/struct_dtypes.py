@@ -48,9 +48,11 @@ def lanes_as_fields(param: ScalarParam) -> ScalarParam:
 
 def check_struct_dtype(program: str, param: ScalarParam | PointerParam, array: Array) -> None:
     """Raise unless structs or rows of numbers, whose size is right, also have the fields of the C struct."""
+    if not param.fields:
+        return
     dtype = array.dtype if is_struct(array) else numpy_dtype(dtype_name(array))
     is_raw = not dtype.names and (is_struct(array) or dtype == np.uint8)
-    if param.fields and not is_raw and (difference := _difference(param, dtype)):
+    if not is_raw and (difference := _difference(param, dtype)):
         reason = f"argument {param.name!r} is for a {param.text}, whose {difference}"
         what = "an array" if isinstance(param, PointerParam) else "one element"
         raise ArgumentError("call", program, reason, f"pass {what} {struct_advice(param)}")
