@@ -284,3 +284,27 @@ def test_what_only_the_host_uses_is_not_called_unused():
     __global__ void k() { int spare = 1; result = 1; }
     int main() { int n = twice(1); cudaMemcpyFromSymbol(&n, result, 4); }"""
     assert ["spare" in warning.text for warning in build(text).warnings] == [True]
+
+
+def test_a_function_of_the_host_may_share_its_name_with_a_macro():
+    text = """int reserve(void** out, int line);
+    int reserve(void** out, int line) { return cudaMalloc(out, line); }
+    #define reserve(out) reserve(out, __LINE__)
+    #define NAMED(name) my_##name()
+    void NAMED(wait) { cudaDeviceSynchronize(); }
+    __global__ void k(int* x) { x[0] = 1; }"""
+    assert build(text).name == "k"
+
+
+def test_a_file_may_ask_which_system_it_is_compiled_for():
+    text = """#include <cuda/atomic>
+    #if !defined(__linux__) && !defined(_WIN32)
+    #error no such system
+    #endif
+    __global__ void k(int* x) { cuda::atomic_ref<int>(*x) += 1; }"""
+    assert build(text).name == "k"
+
+
+def test_a_texture_reference_is_said_to_be_gone():
+    with pytest.raises(CompileError, match="CUDA 12 removed texture references"):
+        build("texture<float, 1> table;\n__global__ void k(float* x) { x[0] = tex1Dfetch(table, 0); }")

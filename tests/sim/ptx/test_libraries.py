@@ -237,7 +237,9 @@ def test_a_race_beside_cooperative_groups_is_reported_as_that_race():
     namespace cg = cooperative_groups;
     __global__ void k(float* x) {
         __shared__ float sums[32];
-        auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+        cg::thread_block block = cg::this_thread_block();
+        cg::thread_block_tile<32> warp = cg::tiled_partition<32>(block);
+
         if (warp.meta_group_rank() == 0) sums[warp.thread_rank()] = 0;
         sums[warp.meta_group_rank()] = cg::reduce(warp, x[threadIdx.x], cg::plus<float>());  // here
         __syncthreads();

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from workbench.cuda.handwritten.tokens import NESTING, CppToken, tokenize
+from workbench.cuda.handwritten.tokens import NESTING, CppToken, identifiers, tokenize
 
 _CLASS_KEYS = {"struct", "class", "union", "enum"}
 _TAKE_BRACKETS = {  # words whose parentheses are not a parameter list
@@ -100,7 +100,8 @@ class DeclarationReader:
                 while after < end and words[after] not in ("(", ";"):
                     after += 1
             if word == "(" and is_open:
-                if last in self.macros and self.macros[last].startswith("("):
+                has_body = words[after] == "{" and at > start + 1 and not is_class
+                if self._is_macro_call(last) and not has_body:
                     if self.macros[last].endswith((";", "}")) and at == start + 1:
                         at = after
                         break
@@ -140,6 +141,11 @@ class DeclarationReader:
         elif found.kind != "function" and len(found.outline) == 1 and words[start] in self.macros:
             found.kind = "macro"
         return found
+
+    def _is_macro_call(self, name: str) -> bool:
+        """A macro that uses its own name wraps a function, which was declared before the macro existed."""
+        body = self.macros.get(name, "")
+        return body.startswith("(") and name not in identifiers(body)
 
     def _after_angles(self, at: int, end: int) -> int:
         depth = 0

@@ -94,6 +94,8 @@ def _fix(error: CompilerMessage, translation: Translation, defines: Defines) -> 
     name = (unknown[1] or unknown[2]) if unknown else ""
     if name in translation.host_names:
         file, line = translation.host_names[name]
+        if any(re.search(rf"\btexture\s*<[^;]*\b{name}\b", each.text) for each in translation.source.files):
+            return "CUDA 12 removed texture references: pass a pointer, and read it with __ldg"
         return f"{name} ({file}, line {line}) is host code: mark it __device__, or pass it as an argument"
     if re.search("is undefined|must be a class or namespace|is not a template", error.text):
         if headers := ", ".join(dict.fromkeys(translation.missing_headers)):

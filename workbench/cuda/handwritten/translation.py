@@ -26,6 +26,9 @@ _SPACES = {"__shared__", "__constant__", "__device__", "__managed__"}
 _TYPE_WORDS = {"void", "bool", "char", "short", "int", "long", "unsigned", "float", "double", "__restrict__"}
 _LIBRARY_SETTING = re.compile(r"_|NDEBUG|CUDA|CUB_|CCCL_|THRUST_|LIBCU")
 
+# With nvcc, the host's compiler sets these. A file may refuse to compile for a system that it does not know.
+_SYSTEM_MACROS = ("__linux__", "__linux", "__unix__", "__unix")
+
 
 class Translation:
     """A source made ready for NVRTC. It depends on the words of `defines`, not on their numbers."""
@@ -65,11 +68,12 @@ class Translation:
 
     def support(self, defines: Defines) -> dict[str, str]:
         """The headers that are not the user's, by name."""
-        macros = {name: f"#undef {name}\n#define {name} {body}\n" for name, body in defines}
+        system = [(name, "1") for name in _SYSTEM_MACROS if name in self._split.mentioned]
+        macros = {name: f"#undef {name}\n#define {name} {body}\n" for name, body in (*system, *defines)}
         marks = unset_variables.HEADER * bool(self.unset_names)
         headers = {PRELUDE: "\n".join([probe.HEADER, marks, self._stand_ins, "".join(macros.values())])}
         # CUDA's headers must not see defines such as T or BLOCK_THREADS, which are their own names too.
-        hidden = [name for name in macros if not _LIBRARY_SETTING.match(name)]
+        hidden = [name for name in macros if name in _SYSTEM_MACROS or not _LIBRARY_SETTING.match(name)]
         for header in self.cuda_headers:
             lines = [f"#undef {name}\n" for name in hidden]
             lines += [f"#include <{part}>\n" for part in libraries.headers_for(header, self._split.mentioned)]

@@ -92,8 +92,10 @@ def run(
         )
     attempt = _attempt(program, launch, every_check, blocks)
     if _may_be_the_compilers(fault := attempt.outcome, launch) and program.unoptimized:
-        second = _attempt(program.unoptimized, launch, every_check, blocks)
-        if isinstance(second.outcome, PtxRun) or _is_another_mistake(second.outcome, fault):
+        second = _unoptimized_attempt(program.unoptimized, launch, every_check, blocks)
+        if isinstance(second.outcome, PtxRun) or (
+            isinstance(second.outcome, Fault) and second.outcome.line not in (fault.line, fault.other_line)
+        ):
             attempt = second
     if output and (printed := attempt.printed):
         cut = f"(Only the first {MOST_PRINTED:,} calls of printf are shown.)\n"
@@ -121,14 +123,16 @@ def _may_be_the_compilers(outcome: PtxRun | KernelError, launch: PtxLaunch) -> T
     )
 
 
-def _is_another_mistake(outcome: KernelError, first: Fault) -> bool:
-    """Whether the unoptimized code fails for a reason of its own.
-
-    There, setting a bit-field reads the rest of its word, so libraries' objects on the stack look unset.
-    """
-    if not isinstance(outcome, Fault) or outcome.line in (first.line, first.other_line):
-        return False
-    return not (outcome.kind.startswith("uninitialized") and outcome.buffer == "local memory")
+def _unoptimized_attempt(
+    program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value
+) -> _Attempt:
+    """There, setting a bit-field reads the rest of its word, so libraries' objects on the stack look unset."""
+    attempt = _attempt(program, launch, every_check, blocks)
+    if isinstance(fault := attempt.outcome, Fault) and fault.kind == "uninitialized":
+        lenient = _attempt(program, launch, False, blocks)
+        if fault.buffer == "memory" or isinstance(lenient.outcome, Fault):  # the stack has no user's array
+            return lenient
+    return attempt
 
 
 def _attempt(program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value) -> _Attempt:
