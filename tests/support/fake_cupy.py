@@ -276,7 +276,7 @@ class Function:
         self.module, self.name = module, name
         self.ptr, self.max_dynamic_shared_size_bytes = self, 48 * 1024
 
-    def __call__(self, grid, block, args, shared_mem=0, stream=None):
+    def __call__(self, grid, block, args, shared_mem=0, stream=None, enable_cooperative_groups=False):
         assert type(grid) is tuple and type(block) is tuple
         if self.module.device != card.device:
             raise CUDADriverError("CUDA_ERROR_INVALID_HANDLE")
@@ -287,6 +287,8 @@ class Function:
             card.clock_ms += 1
             return
         if self.module.ptx:
+            if "%envreg1" in self.module.ptx.module.text and not enable_cooperative_groups:
+                raise CUDADriverError("CUDA_ERROR_LAUNCH_FAILED")
             return self._run_ptx(grid, block, args, shared_mem, stream)
         functions, source = card.rendered[self.module.text]
         number = source.entries.index(self.name)

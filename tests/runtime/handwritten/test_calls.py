@@ -194,3 +194,32 @@ def test_kernels_pickle_move_and_take_other_text():
     other(0, numbers(), out := numbers(), 8)
     assert (out == -numbers()).all() and other.launch_shapes == [((1, 1, 1), (8, 1, 1))]
     assert repr(other) == "<Kernel saxpy: 1 launch for a simulated T4>" and other.compile().arch == "sm_75"
+
+
+ROTATE = """#include <cooperative_groups.h>
+__global__ void rotate(float* x) {
+    auto grid = cooperative_groups::this_grid();
+    for (int step = 0; step < 3; step++) {
+        float next = x[(grid.thread_rank() + 40) % grid.size()];
+        grid.sync();
+        x[grid.thread_rank()] = next;
+        grid.sync();
+    }
+}"""
+
+
+def test_a_barrier_of_the_grid_gets_a_cooperative_launch(backend):
+    kernel, x = build(ROTATE, 5, 32, backend.target), backend.array(numbers(160))
+    kernel(x)
+    kernel(x)
+    assert (backend.numpy(x) == np.roll(numbers(160), -240)).all()
+
+
+def test_a_barrier_of_the_grid_orders_blocks_that_must_all_fit():
+    kernel = build(ROTATE, 5, 32)
+    kernel.check(numbers(160))
+    assert kernel.predict(numbers(160)).predicted_ms > 0
+    with pytest.raises(wb.sim.Fault, match="race"):
+        kernel.with_source(ROTATE.replace("grid.sync()", "__syncthreads()", 1)).check(numbers(160))
+    with pytest.raises(wb.ScheduleError, match="at most 216 blocks"):
+        build(ROTATE, 217, 1024)

@@ -166,3 +166,40 @@ def test_a_sample_of_blocks_stands_for_a_large_launch_unless_they_share_results(
     assert pickle.loads(pickle.dumps(kernel.oracle({}, doubled))).compare(run).ok
     adding = kernel.with_source(MAP.replace("y[i] = VALUE", "atomicAdd(y, VALUE)"))
     assert adding.checked_run(call, samples={}).written is None
+
+
+NARROW_DOTS = """#include <cuda_fp16.h>
+__global__ void k(const float* a, const float* b, float* out) {
+    half sum = 0;
+    for (int j = 0; j < TERMS; j++) sum = __hfma(half(a[threadIdx.x * 64 + j]), half(b[j]), sum);
+    out[threadIdx.x] = sum;
+}"""
+TF32_PRODUCT = """#include <mma.h>
+using namespace nvcuda::wmma;
+__global__ void k(const float* a, const float* b, float* out) {
+    fragment<matrix_a, 16, 16, 8, precision::tf32, row_major> x;
+    fragment<matrix_b, 16, 16, 8, precision::tf32, row_major> y;
+    fragment<accumulator, 16, 16, 8, float> sum;
+    fill_fragment(sum, 0);
+    load_matrix_sync(x, a, 8);
+    load_matrix_sync(y, b, 16);
+    for (float& value : x.x) value = __float_to_tf32(value);
+    for (float& value : y.x) value = __float_to_tf32(value);
+    mma_sync(sum, x, y, sum);
+    store_matrix_sync(out, sum, 16, mem_row_major);
+}"""
+
+
+def test_a_sum_in_half_precision_passes_unless_it_drops_a_term():
+    args = normal(32, 64), normal(64, seed=1), np.empty(32, np.float32)
+    report = build(NARROW_DOTS, 1, 32, defines={"TERMS": 64}).check(*args, against=dot)
+    assert "arithmetic in float16" in report.comparison
+    with pytest.raises(wb.KernelError, match="differ"):
+        build(NARROW_DOTS, 1, 32, defines={"TERMS": 63}).check(*args, against=dot)
+
+
+def test_a_product_in_tf32_passes_unless_more_is_asked():
+    kernel, args = build(TF32_PRODUCT, 1, 32), (normal(16, 8), normal(8, 16), np.empty((16, 16), np.float32))
+    assert "arithmetic in tf32" in kernel.check(*args, against=dot).comparison
+    with pytest.raises(wb.KernelError, match="differ"):
+        kernel.check(*args, against=dot, rtol=1e-5)

@@ -54,7 +54,9 @@ class EditedLaunches:
                 _require_same_parameters(
                     entry, EntrySource(read_source(source.text), config.entry).entry_for(target)
                 )
-            configs.append(config._replace(entry=entry.mangled_name))
+            configs.append(
+                config._replace(entry=entry.mangled_name, is_cooperative=entry.program.is_cooperative)
+            )
         self.configs: tuple[LaunchConfig, ...] = tuple(configs)
         self._modules: dict[int, Any] = {}
         self.check_limits(

@@ -13,6 +13,7 @@ from workbench.runtime.devices import load_cupy
 from workbench.runtime.handwritten.entries import EntrySource, KernelEntry
 from workbench.runtime.handwritten.limits import Extents, check_launch
 from workbench.runtime.handwritten.parameters import entry_signature
+from workbench.runtime.handwritten.precision import narrow_arithmetic
 from workbench.runtime.handwritten.ptx_kernel import (
     PtxKernel,
     argument_values,
@@ -86,7 +87,9 @@ class HandwrittenKernel(PtxKernel):
         check_launch(entry, grid, block, shared, target)
         signature = entry_signature(entry)
         names = tuple([param.name for param in signature.params])
-        config = LaunchConfig(entry.mangled_name, grid, block, shared, 64, names, takes_fault_flag=False)
+        config = LaunchConfig(
+            entry.mangled_name, grid, block, shared, 64, names, False, entry.program.is_cooperative
+        )
         super().__init__(signature, SingleLaunch(entry, config, symbol_bytes(entry, symbols)), target)
         # As on a GPU, a `__device__` variable keeps its value from one simulated call to the next.
         self._variables = dict(self.variants.symbols)
@@ -175,7 +178,7 @@ class HandwrittenKernel(PtxKernel):
         require_function(against, "check", self.name)
         with within_memory(self.name):
             call = with_random_arrays(self._bind_specs(args, named), {}, on_gpu=False)
-            oracle = InPlaceOracle(call.signature, {}, against, rtol=rtol, atol=atol)
+            oracle = replace(self.oracle({}, against), signature=call.signature, rtol=rtol, atol=atol)
             run = self.checked_run(call)
             assert run.report
             if against is None:
@@ -205,7 +208,7 @@ class HandwrittenKernel(PtxKernel):
         return put_together(call.signature, [copies.get(id(given), given) for given in call.given])
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> InPlaceOracle:
-        return InPlaceOracle(self.signature, sizes, against)
+        return InPlaceOracle(self.signature, sizes, against, narrow=narrow_arithmetic(self.entry.program))
 
     def ptx_launches(self, call: Arguments) -> Iterator[tuple[ptx.PtxProgram, ptx.PtxLaunch]]:
         yield self.entry.program, self._launch(call, self.variants.symbols)

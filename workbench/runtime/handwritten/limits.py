@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.cost_model.occupancy import MAX_REGISTERS, register_limit
+from workbench.cost_model.occupancy import MAX_REGISTERS, occupancy, register_limit
 from workbench.errors import ArgumentError, ScheduleError
 from workbench.runtime.handwritten.entries import KernelEntry
 from workbench.targets import Target
@@ -88,3 +88,10 @@ def check_launch(entry: KernelEntry, grid: Extents, block: Extents, shared: int,
     if may_not_fit and (registers := entry.machine_code().registers) > limit:
         reason = f"each thread needs {registers} registers, and {threads:,} threads can have {limit} each"
         raise refusal(reason, f"use smaller blocks, or declare it __launch_bounds__({threads})")
+
+    if entry.program.is_cooperative:
+        registers = entry.machine_code().registers if entry.cuda else 0
+        room = occupancy(target, threads, registers, total).blocks * target.multiprocessors
+        if (blocks := math.prod(grid)) > room:
+            reason = f"grid.sync() needs all {blocks:,} blocks to run at once, and {allows} {room:,}"
+            raise refusal(reason, f"launch at most {room:,} blocks, and let each loop over the work")

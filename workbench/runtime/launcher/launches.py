@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -46,6 +47,7 @@ class LaunchConfig(NamedTuple):
     index_bits: int  # also the width at which it takes symbolic sizes
     params: tuple[str, ...]
     takes_fault_flag: bool
+    is_cooperative: bool = False  # whether all its blocks must run at once, for `grid.sync()`
 
 
 class LaunchSequence(NamedTuple):
@@ -147,6 +149,8 @@ class Launcher:
                 load_cupy().cuda.driver.funcSetAttribute(
                     entry.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes
                 )
+            if launch.is_cooperative:
+                entry = partial(entry, enable_cooperative_groups=True)
             self.launches.append((entry, grid, block, pick, shared_bytes))
 
     def scratch(self, allocate: Allocate | None = None) -> list[Array]:

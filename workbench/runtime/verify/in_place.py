@@ -22,7 +22,7 @@ from workbench.runtime.verify.aliasing import host_arrays
 from workbench.runtime.verify.comparison import Comparison, ExpectedOutput, compare
 from workbench.runtime.verify.oracles import FunctionOracle, SimulatedRun
 from workbench.runtime.verify.reference.storage import TensorValues
-from workbench.runtime.verify.tolerances import Change, Tolerances
+from workbench.runtime.verify.tolerances import NO_NARROW_ARITHMETIC, Change, NarrowArithmetic, Tolerances
 
 NumpyArrays = Mapping[str, np.ndarray]
 
@@ -33,6 +33,7 @@ class InPlaceOracle(FunctionOracle):
 
     rtol: float | None = None
     atol: float | None = None
+    narrow: NarrowArithmetic = NO_NARROW_ARITHMETIC
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
@@ -79,7 +80,7 @@ class InPlaceResults:
         changed = {
             label: mask if mask.any() else np.ones(mask.shape, bool) for label, mask in changed.items()
         }
-        self.tolerances = Tolerances(numbers, changed, self._rerun, oracle.rtol, oracle.atol)
+        self.tolerances = Tolerances(numbers, changed, self._rerun, oracle.rtol, oracle.atol, oracle.narrow)
 
     def compare(self, results: Sequence[Array], written: NumpyArrays | None = None) -> Comparison:
         """Compare the arrays of `signature.results`. With `written`, only the elements that it marks."""
@@ -103,7 +104,8 @@ class InPlaceResults:
         """Raise unless a run's results are the expected ones. It returns a sentence on how close they are."""
         comparison = self.compare(list(run.results.values()))
         if not comparison.mismatch:
-            return comparison.message
+            narrow = " and ".join(sorted(self.tolerances.widened_for))
+            return comparison.message + f" The tolerance allows for arithmetic in {narrow}." * bool(narrow)
         if any(mask.any() for mask in self.changed.values()):
             fix = f"compare the kernel with {self.source}"
             fix += "; if they differ only by rounding, pass rtol or atol" * math.isfinite(comparison.worst)

@@ -21,6 +21,31 @@ _SHORT_FORMULA = 64  # roundings that any result may lose, as in a few calls of 
 _NEAR_ZERO = 32  # roundings of a typical result, which one that cancels against a constant may lose
 _NUDGE, _DRAWS = 2**-8, 4  # a larger nudge would leave the linear range, and a smaller magnify steps
 _MOST_DRIFT = 0.01
+_NARROW_ROUNDOFF = {"tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8}
+_MOST_NARROW = 0.05  # a wider tolerance would hide too many mistakes
+
+
+@dataclass(frozen=True)
+class NarrowArithmetic:
+    """The names of the types narrower than float32 that a kernel rounds to on its way to the results."""
+
+    multiplied: frozenset[str] = frozenset()  # by tensor cores, with sums in float32
+    computed: frozenset[str] = frozenset()
+    summed: frozenset[str] = frozenset()  # over a loop, by atomics, or by tensor cores
+
+    def roundings(self, stored: set[str]) -> frozenset[str]:
+        """For arrays of the `stored` types. An operand stored in its own type is not rounded again."""
+        return self.computed | self.summed | (self.multiplied - stored)
+
+    def relative_error(self, stored: set[str], terms: int) -> float:
+        """For arrays of which the largest has `terms` elements."""
+        errors = [4 * _NARROW_ROUNDOFF[name] for name in self.roundings(stored)]
+        # A sum along one side of a square matrix errs by the root of its length.
+        errors += [(4 + 3 * terms**0.25) * _NARROW_ROUNDOFF[name] for name in self.summed]
+        return min(max(errors, default=0), _MOST_NARROW)
+
+
+NO_NARROW_ARITHMETIC = NarrowArithmetic()
 
 
 @dataclass(eq=False)
@@ -32,6 +57,7 @@ class Tolerances:
     rerun: Rerun
     rtol: float | None = None
     atol: float | None = None
+    narrow: NarrowArithmetic = NO_NARROW_ARITHMETIC
 
     def quick(self, name: str) -> np.ndarray:
         """A lower bound on `full`, which needs no further run of the function."""
@@ -54,6 +80,15 @@ class Tolerances:
             absolute += typical * np.where(terms > 0, near_zero, max(near_zero, math.sqrt(unit) / 4))
         return self.quick(name) + absolute * (1 if self.rtol is None else min(self.rtol / relative, 1))
 
+    @property
+    def widened_for(self) -> frozenset[str]:
+        """The narrow types whose rounding the tolerances allow for."""
+        return self.narrow.roundings(self._stored) if self.rtol is None else frozenset()
+
+    @property
+    def _stored(self) -> set[str]:
+        return {array.dtype.name for array in self.results.values()}
+
     def _dtype(self, name: str) -> ir.DType:
         return ir.as_dtype(self.results[name].dtype)
 
@@ -71,7 +106,8 @@ class Tolerances:
         unit, terms = self._unit(name), max(array.size for array in self.results.values())
         # In a very long sum, small terms are lost more often than they are rounded up.
         drift = min((unit * terms / max(self.results[name].size, 1)) ** 2 / 4, _MOST_DRIFT)
-        return unit * (_SHORT_FORMULA + math.sqrt(2 * terms)) + drift + 4 * self._storing(name)
+        narrow = self.narrow.relative_error(self._stored, terms)
+        return unit * (_SHORT_FORMULA + math.sqrt(2 * terms)) + drift + max(4 * self._storing(name), narrow)
 
     @cached_property
     def _wide(self) -> Mapping[str, np.ndarray] | None:

@@ -18,7 +18,6 @@ from workbench.runtime.binding import bind, placeholders
 from workbench.runtime.launcher.signature import ArrayParam
 from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.aliasing import overlapping_groups
-from workbench.runtime.verify.in_place import InPlaceOracle
 from workbench.runtime.verify.oracles import Oracle, require_function
 from workbench.search.space.knobs import Knob, MalformedSpace, Space, checked_space, configure, run_space
 from workbench.search.space.labels import Label, Labels
@@ -200,7 +199,8 @@ class TunableCode(Tunable):
         default = self.default(target).on(target)
         against = self.against or _DefaultKernel(default.for_worker())
         if self._is_text:
-            return InPlaceOracle(self.signature, {}, against, **self._tolerances)
+            # The default's arithmetic sets the tolerance, so that no candidate can widen its own.
+            return replace(default.oracle({}, against), signature=self.signature, **self._tolerances)
         return default.oracle(self._call.sizes, against)
 
     def default(self, target: Target) -> Kernel:

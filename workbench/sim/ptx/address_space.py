@@ -29,6 +29,8 @@ _CODE = 2**32  # the address of the first function
 _WIDEST_CELL = 8
 # Where cooperative groups keep the barriers of tiles that span several warps, from sm_80 on.
 _RESERVED, _RESERVED_BYTES = "%reserved_smem_offset_1", 288
+# In a cooperative launch, these hold the two halves of the address of the counter behind `grid.sync()`.
+GRID_WORKSPACE, _GRID_WORKSPACE_BYTES = ("%envreg1", "%envreg2"), 8
 
 
 @dataclass
@@ -102,6 +104,11 @@ class AddressSpace:
         if _RESERVED in used:
             region = self._add("memory of cooperative groups", "shared", [_RESERVED], _RESERVED_BYTES)
             region.is_reserved, self.addresses[_RESERVED] = True, region.start
+        self.grid_workspace = 0
+        if used.issuperset(GRID_WORKSPACE):
+            plan.expect(GRID_WORKSPACE[0], 4, writes=True)
+            region = self._add("barrier of the grid", "global", [GRID_WORKSPACE[0]], _GRID_WORKSPACE_BYTES)
+            region.data, self.grid_workspace = np.zeros(_GRID_WORKSPACE_BYTES, np.uint8), region.start
         self._add_arguments(functions[0], launch)
 
     def local(self, function: PtxFunction, variable: PtxVariable, depth: int) -> int:

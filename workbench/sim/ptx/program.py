@@ -14,7 +14,7 @@ from workbench.ptx.control_flow import ENDINGS, JUMPS, BasicBlock, basic_blocks
 from workbench.ptx.data_flow import RegisterFlow, names_in, pointer_origins, results_and_sources
 from workbench.ptx.syntax import SINK, Identifier, Immediate, MemoryOperand, Register
 from workbench.sim.lanes import Mask, Tracked
-from workbench.sim.ptx.address_space import MemoryPlan
+from workbench.sim.ptx.address_space import GRID_WORKSPACE, MemoryPlan
 from workbench.sim.ptx.group_state import GroupState
 from workbench.sim.ptx.harmless_reads import harmless_reads
 from workbench.sim.ptx.instructions import semantics_of, waits_of
@@ -110,6 +110,11 @@ class PtxProgram:
         except KernelError:
             return None
         return PtxProgram(plain.module, plain.entry, plain, self.lines.at_calls)
+
+    @property
+    def is_cooperative(self) -> bool:
+        """Whether it has a barrier of the whole grid, so that all its blocks must run at once."""
+        return self.used.issuperset(GRID_WORKSPACE)
 
     @cached_property
     def static_shared_bytes(self) -> int:

@@ -105,7 +105,7 @@ def run(
     return attempt.outcome
 
 
-class _Attempt(NamedTuple):
+class _TriedRun(NamedTuple):
     outcome: PtxRun | KernelError
     printed: list[str]
 
@@ -125,8 +125,8 @@ def _may_be_the_compilers(outcome: PtxRun | KernelError, launch: PtxLaunch) -> T
 
 def _unoptimized_attempt(
     program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value
-) -> _Attempt:
-    """There, setting a bit-field reads the rest of its word, so libraries' objects on the stack look unset."""
+) -> _TriedRun:
+    """With -G, setting a bit-field reads the rest of its word, so a library's objects look unset."""
     attempt = _attempt(program, launch, every_check, blocks)
     if isinstance(fault := attempt.outcome, Fault) and fault.kind == "uninitialized":
         lenient = _attempt(program, launch, False, blocks)
@@ -135,18 +135,18 @@ def _unoptimized_attempt(
     return attempt
 
 
-def _attempt(program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value) -> _Attempt:
+def _attempt(program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value) -> _TriedRun:
     with closing(ProgressBar(program.name, len(blocks))) as bar, np.errstate(all="ignore"):
         while True:
             progress, bar.done = LaunchProgress(), 0
             try:
-                return _Attempt(
+                return _TriedRun(
                     _run_planned(program, launch, every_check, blocks, progress, bar), progress.printed
                 )
             except PlanChanged:
                 continue
             except KernelError as error:
-                return _Attempt(error, progress.printed)
+                return _TriedRun(error, progress.printed)
 
 
 def _run_planned(

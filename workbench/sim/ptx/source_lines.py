@@ -33,8 +33,7 @@ FIXES = {
     "or split the kernel in two",
     "never finishes at a barrier": "make the barrier's count equal the number of threads that arrive",
     "assertion": "correct the arguments, or the code that the assertion guards",
-    "assertion trap": "see which check fails there. CUDA's headers trap too, as grid.sync() does in a launch "
-    "that is not cooperative",
+    "assertion trap": "see which check fails there. CUDA's headers have such checks too",
     "never finishes in calls": "make sure that the recursion ends",
     "read-only": "write to a __device__ variable or to an argument instead",
 }

@@ -8,6 +8,7 @@ import numpy as np
 from workbench.ptx import Instruction
 from workbench.ptx.data_flow import names_in
 from workbench.sim.lanes import Mask, Tracked, Value
+from workbench.sim.ptx.address_space import GRID_WORKSPACE
 from workbench.sim.ptx.group_state import GroupState
 from workbench.sim.ptx.steps import PtxStep, Semantics
 from workbench.sim.ptx.values import BOOL, U32, U64, lanes
@@ -22,7 +23,7 @@ _TICKS = 1000  # between two readings of a clock. There is no real time here, bu
 
 
 def special_registers(state: GroupState) -> dict[str, Value]:
-    """Each special register's value, for a launch with no clusters that is not cooperative."""
+    """Each special register's value, for a launch with no clusters."""
     group, launch = state.group, state.launch
     lane = group.thread_numbers % WARP
     own = 1 << lane
@@ -42,6 +43,7 @@ def special_registers(state: GroupState) -> dict[str, Value]:
         "%cluster_ctarank": 0,
         "%cluster_nctarank": 1,
         **{f"%envreg{number}": 0 for number in range(32)},
+        **dict(zip(GRID_WORKSPACE, divmod(state.space.grid_workspace, 2**32))),
     }
     for axis, thread_axis, block_axis, threads, blocks in zip(
         "xyz", THREAD_AXES, BLOCK_AXES, launch.block, launch.grid
