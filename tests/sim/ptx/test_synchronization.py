@@ -163,6 +163,14 @@ def test_storing_the_same_value_gets_a_note():
     assert first.block != second.block
 
 
+def test_blocks_that_store_the_same_values_in_different_rounds_get_a_note():
+    source = """__global__ void k(int* out, int n) {
+        for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += blockDim.x) out[i] = i;
+    }"""
+    (note,) = launch(source, 8, 32, out := ints(256), 256)
+    assert out.tolist() == list(range(256)) and "same value" in note
+
+
 LAST_BLOCK = """__device__ unsigned count;
 __global__ void k(int* partial, int* out) {
     __shared__ bool last;

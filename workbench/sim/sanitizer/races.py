@@ -109,7 +109,7 @@ class AccessHistory:
             same, values.repeat = where(values.is_unchanged), race
             if race := self._race_with((WRITES, UPDATES), cells[~same], stamps[~same], ordering):
                 return race
-            same &= self.writers.take(cells) != 0
+            same = same & (self.writers.take(cells) != 0)
             self._record(UPDATES, cells[same], self.writers.take(cells[same]))  # so that it is not forgotten
         elif ordering.observed:  # older accesses are ordered before this one, and would hide newer ones
             for stamps_of_kind in self.others.values():
