@@ -23,7 +23,7 @@ from unittest.mock import Mock, patch
 import numpy as np
 
 import workbench as wb
-from tests.course.lessons import LESSONS, cells
+from tests.course.lessons import CUDA_LESSONS, LESSONS, cells
 from tests.support.advice import TARGETS, Case, check_advice, random_case
 
 
@@ -37,7 +37,7 @@ def widgets():
         redirect_stdout(StringIO()),
         patch.object(wb, "explore", explore),
     ):
-        for lesson in LESSONS:
+        for lesson in (lesson for lesson in LESSONS if lesson not in CUDA_LESSONS):
             sources, namespace = [cell.source for cell in reversed(cells(lesson))], {}
             for source in reversed(list(dropwhile(lambda text: "wb.explore(" not in text, sources))):
                 exec(source, namespace)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,16 @@ nbformat = pytest.importorskip("nbformat")
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 LESSONS = sorted(FOLDER.glob("*.ipynb"))
+CUDA_LESSONS = [lesson for lesson in LESSONS if "%%cuda" in lesson.read_text("utf-8")]
+
+needs_nvrtc = pytest.mark.skipif(not find_spec("cuda"), reason="needs NVRTC")
+
+
+def case_of(value, lesson):
+    """A test's parameter, which is skipped if its lesson cannot run here."""
+    return pytest.param(
+        value, marks=[needs_nvrtc] if lesson in CUDA_LESSONS else [], id=getattr(value, "stem", None)
+    )
 
 
 def cells(lesson, tag=None):
@@ -22,8 +33,23 @@ def prose(lesson):
     return "\n".join(c.source for c in nbformat.read(lesson, as_version=4).cells if c.cell_type == "markdown")
 
 
+def as_python(source):
+    """A `%%cuda` cell becomes the call that IPython makes of it."""
+    if not source.startswith("%%cuda"):
+        return source
+    line, cell = source.removeprefix("%%cuda").split("\n", 1)
+    call = f"define_from_cell({line!r}, r'''{cell}\n''', globals())"
+    return f"from workbench.ui.cuda_magic import define_from_cell\n{call}\n"
+
+
 def by_number(sources):
-    return {re.search(r'check\(\s*"([\d.]+)"', source)[1]: source for source in sources}
+    """Each exercise as one piece of Python: the cell that calls `check`, after any cell of CUDA."""
+    exercises, text = {}, ""
+    for source in sources:
+        text += as_python(source)
+        if call := re.search(r'check\(\s*"([\d.]+)"', source):
+            exercises[call[1]], text = text, ""
+    return exercises
 
 
 def starting_points(lesson):
@@ -32,7 +58,7 @@ def starting_points(lesson):
 
 def solutions(lesson):
     page = (FOLDER / "solutions" / f"{lesson.stem}.md").read_text("utf-8")
-    return by_number(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    return by_number(re.findall(r"```(?:python|cuda)\n(.*?)```", page, re.DOTALL))
 
 
 def set_up(lesson):
@@ -50,7 +76,7 @@ def value_of(source, lesson):
 
 def run_cell(source, namespace):
     """Returns the cell's value, if it ends in an expression."""
-    statements = ast.parse(source).body
+    statements = ast.parse(as_python(source)).body
     last = statements.pop().value if isinstance(statements[-1], ast.Expr) else None
     exec(compile(ast.Module(statements, []), "cell", "exec"), namespace)
     return last and eval(compile(ast.Expression(last), "cell", "eval"), namespace)

@@ -11,13 +11,21 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.course.lessons import FOLDER, LESSONS, cells, prose, run_cell, set_up, solutions, starting_points
+from tests.course.lessons import (
+    FOLDER,
+    LESSONS,
+    cells,
+    needs_nvrtc,
+    prose,
+    run_cell,
+    set_up,
+    solutions,
+    starting_points,
+)
 from workbench.api import Schedule
 from workbench.cli.lab import copy_course
 from workbench.course.exercises.spaces import points_of
 from workbench.search.space.knobs import configure
-
-needs_nvrtc = pytest.mark.skipif(not find_spec("cuda"), reason="needs NVRTC")
 
 
 def kernel_of(schedule):

@@ -6,14 +6,28 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.course.lessons import LESSONS, run_cell, set_up, solutions, starting_points, value_of
+from tests.course.lessons import (
+    CUDA_LESSONS,
+    LESSONS,
+    case_of,
+    run_cell,
+    set_up,
+    solutions,
+    starting_points,
+    value_of,
+)
 from workbench.api import Program, Schedule
 from workbench.auto import default_schedule
 from workbench.course import EXERCISES, check
 from workbench.runtime import resolve_target
 
 LESSON_OF = {number: lesson for lesson in LESSONS for number in starting_points(lesson)}
-WRONG_RESULT_AT_FIRST = {"1.1", "5.1", "8.1", "12.2", "13.1"}
+WRONG_RESULT_AT_FIRST = {"1.1", "8.1", "12.2", "13.1", "14.1", "14.2", "17.1", "17.2", "17.3", "18.2"}
+ON_PROGRAMS = [number for number in EXERCISES if LESSON_OF[number] not in CUDA_LESSONS]
+
+each_exercise = pytest.mark.parametrize(
+    "number", [case_of(number, LESSON_OF[number]) for number in EXERCISES]
+)
 
 
 def run(number, sources):
@@ -30,7 +44,7 @@ def test_each_exercise_is_in_its_lesson_and_has_a_solution():
         assert list(solutions(lesson)) == numbers
 
 
-@pytest.mark.parametrize("number", EXERCISES)
+@each_exercise
 def test_the_solution_passes(number):
     verdict = run(number, solutions)
     assert verdict, verdict
@@ -38,7 +52,7 @@ def test_the_solution_passes(number):
     assert "Hint" not in repr(verdict)
 
 
-@pytest.mark.parametrize("number", EXERCISES)
+@each_exercise
 def test_the_starting_point_fails_for_the_reason_meant(number):
     verdict = run(number, starting_points)
     assert not verdict
@@ -53,21 +67,21 @@ def test_an_answer_of_the_wrong_kind_gets_a_verdict(number):
         assert not verdict and len(verdict.findings) == 1
 
 
-@pytest.mark.parametrize("number", EXERCISES)
+@pytest.mark.parametrize("number", ON_PROGRAMS)
 def test_the_solutions_steps_on_another_program_fail(number, monkeypatch):
     compute = wb.compute
 
     def another(shape, formula, name):
         return compute(shape, wraps(formula)(lambda *indices: 3 * formula(*indices) + 1), name=name)
 
-    if number in ("5.1", "7.1", "11.1"):  # these answers hold no program
+    if number in ("7.1", "11.1"):  # these answers hold no program
         assert not check(number, wb.kernels.transpose)
     else:
         monkeypatch.setattr(wb, "compute", another)
         assert "The result is wrong" in repr(run(number, solutions))
 
 
-@pytest.mark.parametrize("number", [number for number in EXERCISES if number not in ("1.1", "13.1")])
+@pytest.mark.parametrize("number", [number for number in ON_PROGRAMS if number not in ("1.1", "13.1")])
 def test_a_bare_program_and_its_default_schedule_are_no_answer(number):
     if number == "9.2":
         pytest.importorskip("islpy")
@@ -87,12 +101,6 @@ def test_a_schedule_that_cannot_build_keeps_its_errors_fix():
     source = 'check("2.1", spread(add_one.schedule(wb.spec(100_000, "float32")), "i", 4000))'
     verdict = value_of(source, LESSON_OF["2.1"])
     assert not verdict and "4000 threads" in repr(verdict) and verdict.hint.startswith("Split the loop")
-
-
-def test_a_needless_barrier_is_over_budget():
-    source = solutions(LESSON_OF["5.1"])["5.1"].replace("ir.Barrier(),", "ir.Barrier(), ir.Barrier(),", 1)
-    result, barriers = value_of(source, LESSON_OF["5.1"]).findings
-    assert result.passed and str(barriers) == "✗ Barriers that a thread passes: 12 (budget 8)"
 
 
 def test_a_wrong_index_gets_a_counterexample():

@@ -176,24 +176,12 @@ def test_4_2():
 
 def test_5_1():
     me = Learner("5.1")
-    rows, tile, wait, thread = me.for_each_row, me.tile, ir.Barrier(), me.thread
-    x, y = me.X[me.row, thread], me.Y[me.row, thread]
-    fill, empty = ir.Store(tile[thread], x), ir.Store(y, tile[63 - thread])
-    right, direct = rows(fill, wait, empty, wait), ir.Store(y, me.X[me.row, 63 - thread])
-    me.follows(rows(fill, empty, wait), "between the two stores", me.start, "next row", right)
-    me.follows(
-        rows(fill, wait, wait, empty), "next row", rows(fill, wait, wait, empty, wait), "Two for each", right
-    )
-    own_cell = ir.Store(tile[thread], direct.value), ir.Store(y, tile[thread])
-    for dodge in (
-        [direct],
-        [fill, wait, direct, wait],
-        own_cell,
-        [fill, wait, ir.Store(y, tile[thread]), wait],
-    ):
-        me.follows(rows(*dodge), "through the tile", right)
-    me.follows(rows(fill, wait, ir.Store(y, tile[64 - thread]), wait), "guard the access", right)
-    me.solves(rows(wait, fill, wait, empty))
+
+    def staged(**layout):
+        return me.tiled(me.plain).stage("A", "shared", at="bj", width=1, **layout)
+
+    me.follows(me.tiled(me.plain), "Keep the tile", me.start, "one whole bank", staged(pad=2))
+    me.follows(staged(pad=4), "odd number", staged(pad=6))
 
 
 def test_5_2():

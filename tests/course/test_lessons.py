@@ -8,20 +8,21 @@ from functools import partial
 import pytest
 
 import workbench as wb
-from tests.course.lessons import FOLDER, LESSONS, cells, nbformat, prose, run_cell
+from tests.course.lessons import FOLDER, LESSONS, case_of, cells, nbformat, prose, run_cell
 from workbench.cli.lab import copy_course
 
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
+each_lesson_that_runs = pytest.mark.parametrize("lesson", [case_of(lesson, lesson) for lesson in LESSONS])
 
 
 def outputs(lesson):
     return [output for cell in cells(lesson) for output in cell.outputs]
 
 
-def test_the_list_of_lessons_has_all_thirteen():
+def test_the_list_of_lessons_has_all_eighteen():
     listed = re.findall(r"\]\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text("utf-8"))
     assert list(dict.fromkeys(listed)) == [lesson.name for lesson in LESSONS]
-    assert len(LESSONS) == 13
+    assert len(LESSONS) == 18
 
 
 @each_lesson
@@ -41,7 +42,9 @@ def test_it_has_a_picture_that_a_code_host_shows(lesson):
     assert any({"image/svg+xml", "image/png"} & set(output.get("data", ())) for output in outputs(lesson))
 
 
-@each_lesson
+@pytest.mark.parametrize(
+    "lesson", [lesson for lesson in LESSONS if "wb.explore(" in lesson.read_text("utf-8")]
+)
 def test_its_widget_opens_on_a_kernel_and_every_knob_changes_it(lesson, monkeypatch):
     """A widget shows its errors in place, where nbval does not look."""
     monkeypatch.setattr(wb, "tune", lambda *args, **options: None)
@@ -52,6 +55,9 @@ def test_its_widget_opens_on_a_kernel_and_every_knob_changes_it(lesson, monkeypa
             *definitions, call = cell.source.splitlines()
             exec("\n".join(definitions), namespace)
             break
+        if cell.source.startswith("%%cuda"):
+            run_cell(cell.source, namespace)
+            continue
         for statement in ast.parse(cell.source).body:
             if isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.Assign):
                 exec(ast.unparse(statement), namespace)
@@ -75,7 +81,7 @@ def choices(control):
     return getattr(control, "_options_values", (False, True))
 
 
-@each_lesson
+@each_lesson_that_runs
 def test_a_gpu_changes_no_saved_value(lesson, fake_gpu, monkeypatch, tmp_path):
     """Only the widgets follow the machine, and their saved text has no figure in it."""
     if ".remap(" in lesson.read_text("utf-8"):

@@ -2,13 +2,29 @@
 
 from typing import Any
 
-from workbench.course.exercises import fusion, indices, matmul, memory, passes, spaces, threads
+from workbench.course.exercises import (
+    cuda_indexing,
+    cuda_races,
+    cuda_reductions,
+    cuda_tiles,
+    cuda_tuning,
+    fusion,
+    indices,
+    matmul,
+    memory,
+    passes,
+    spaces,
+    threads,
+)
 from workbench.course.marking import Exercise, Verdict
 from workbench.errors import ArgumentError, suggest
 
 __all__ = ["EXERCISES", "Verdict", "check"]
 
-_TOPICS = (threads, memory, fusion, indices, matmul, spaces, passes)
+_TOPICS = (
+    *(threads, memory, fusion, indices, matmul, spaces, passes),
+    *(cuda_indexing, cuda_tiles, cuda_reductions, cuda_races, cuda_tuning),
+)
 EXERCISES: dict[str, Exercise[Any]] = dict(
     sorted((item for topic in _TOPICS for item in topic.EXERCISES.items()), key=lambda item: float(item[0]))
 )

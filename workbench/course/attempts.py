@@ -1,4 +1,4 @@
-"""`Attempt`: a verified answer, with the queries that requirements and hints make of it."""
+"""Verified answers, with the queries that requirements and hints make of them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,68 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from workbench import cost_model, ir
+import numpy as np
+
+from workbench import cost_model, ir, sim
+from workbench.memory_system import SECTOR
 from workbench.runtime import ScheduledKernel
 from workbench.schedule import LoopInfo
 from workbench.schedule.state import State
 from workbench.sim.launch import Site
+from workbench.sim.ptx import PtxLaunch, PtxProgram
+from workbench.sim.ptx.profiler import thread_totals, trace_ptx
+
+
+class ProfiledAttempt:
+    """What can be asked of any answer that has a profile."""
+
+    @cached_property
+    def profile(self) -> cost_model.Profile:
+        raise NotImplementedError
+
+    @property
+    def block_size(self) -> int:
+        return max(prod(launch.block) for launch in self.profile.launches)
+
+    @property
+    def global_accesses(self) -> list[cost_model.AccessCounts]:
+        return [access for access in self.profile.accesses if access.scope == "global" and access.requests]
+
+    @property
+    def most_wasteful(self) -> cost_model.AccessCounts:
+        return max(self.global_accesses, key=lambda access: access.sectors * SECTOR - access.bytes)
 
 
 @dataclass(frozen=True)
-class Attempt:
+class CudaAttempt(ProfiledAttempt):
+    """A learner's CUDA whose result is right, as the launches that are counted."""
+
+    launches: Sequence[tuple[PtxProgram, PtxLaunch]]
+    source: str
+
+    @cached_property
+    def profile(self) -> cost_model.Profile:
+        """Made without machine code, as no requirement counts registers."""
+        return cost_model.profile_ptx(self.launches, source=self.source)
+
+    @cached_property
+    def _totals(self) -> list[dict[Any, Any]]:
+        return [thread_totals(*launch) for launch in self.launches]
+
+    def in_busiest_thread(self, key: Any) -> int:
+        """The key is "barriers", or for bytes a scope and a kind, such as ("shared", "load")."""
+        return max(int(np.max(totals.get(key, 0))) for totals in self._totals)
+
+    def in_all_threads(self, key: Any) -> int:
+        return sum(int(np.sum(totals.get(key, 0))) for totals in self._totals)
+
+    def events(self, warp: int | None = None) -> Sequence[sim.Event]:
+        """The accesses of the first block, or of one of its warps."""
+        return trace_ptx(self.launches, warp=warp).events
+
+
+@dataclass(frozen=True)
+class Attempt(ProfiledAttempt):
     """A learner's kernel whose result is right, with the arguments that it is profiled on."""
 
     kernel: ScheduledKernel
@@ -31,14 +84,6 @@ class Attempt:
     @property
     def sites(self) -> Iterator[Site]:
         return (site for launch in self.profile.launches for site in launch.sample.launch.sites)
-
-    @property
-    def block_size(self) -> int:
-        return max(prod(launch.block) for launch in self.profile.launches)
-
-    @property
-    def global_accesses(self) -> list[cost_model.AccessCounts]:
-        return [access for access in self.profile.accesses if access.scope == "global" and access.requests]
 
     def took(self, step: str) -> bool:
         """Whether the schedule has a step of this name."""

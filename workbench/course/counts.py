@@ -1,16 +1,19 @@
-"""The counts that exercises set budgets for. They come from the IR and its profile, never from a time."""
+"""The counts that exercises set budgets for. They come from the code and its profile, never from a time."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from operator import attrgetter
+from typing import Any
 
 from workbench import cost_model, ir
 from workbench.cost_model.instructions import nodes_of
-from workbench.course.attempts import Attempt
+from workbench.course.attempts import Attempt, CudaAttempt
 from workbench.course.marking import Count
 from workbench.frontend.graph import Graph
 from workbench.sim.launch import Site
+
+ELEMENT_BYTES = 4  # of every array in the exercises on CUDA
 
 
 def longest_path(body: Sequence[Site], weight: Callable[[Site], int]) -> int:
@@ -48,10 +51,15 @@ def calls_per_thread(operator: str) -> Count[Attempt]:
     return Count(f"Calls of {operator} in the busiest thread", partial(_in_busiest_thread, weight=weight))
 
 
-def _per_thread(label: str, buffer_of: Callable[[Graph], ir.Buffer]) -> Count[Attempt]:
-    """How many elements of a buffer the busiest thread reads or writes. Repeats count again."""
+def _per_thread(label: str, kind: str, buffer_of: Callable[[Graph], ir.Buffer]) -> Count[Any]:
+    """How many elements of a buffer the busiest thread reads or writes. Repeats count again.
 
-    def count(attempt: Attempt) -> int:
+    For CUDA, all arrays count.
+    """
+
+    def count(attempt: Attempt | CudaAttempt) -> int:
+        if isinstance(attempt, CudaAttempt):
+            return attempt.in_busiest_thread(("global", kind)) // ELEMENT_BYTES
         return _in_busiest_thread(attempt, partial(_elements, buffer_of(attempt.kernel.graph)))
 
     return Count(label, count)
@@ -64,7 +72,7 @@ def _requests(scope: str) -> Count[Attempt]:
     return Count(f"Requests to {scope} memory", count)
 
 
-def _summed(label: str, of_launch: Callable[[cost_model.LaunchProfile], int]) -> Count[Attempt]:
+def _summed(label: str, of_launch: Callable[[cost_model.LaunchProfile], int]) -> Count[Any]:
     return Count(label, lambda attempt: sum(map(of_launch, attempt.profile.launches)))
 
 
@@ -84,17 +92,27 @@ def _divisions(attempt: Attempt) -> int:
     return sum(isinstance(node, ir.Apply) and node.op in ("floordiv", "mod") for node in nodes)
 
 
-launches = Count[Attempt]("Launches", lambda attempt: len(attempt.profile.launches))
+def _atomics(attempt: CudaAttempt) -> int:
+    return sum(attempt.in_all_threads((scope, "atomic")) for scope in ("global", "shared")) // ELEMENT_BYTES
+
+
+# A Count[Any] serves schedules and CUDA alike.
+launches = Count[Any]("Launches", lambda attempt: len(attempt.profile.launches))
 blocks = _summed("Blocks", lambda launch: prod(launch.grid))
 warps = _summed("Warps", lambda launch: prod(launch.grid) * launch.work.warps)
 index_bits = Count("Bits in an index", _index_bits)
-results_per_thread = _per_thread("Elements that one thread computes", lambda graph: graph.outputs[0])
-reads_per_thread = _per_thread("Elements that one thread reads", lambda graph: graph.inputs[0])
+results_per_thread = _per_thread("Elements that one thread computes", "store", lambda graph: graph.outputs[0])
+reads_per_thread = _per_thread("Elements that one thread reads", "load", lambda graph: graph.inputs[0])
 input_reads = Count("Times that the input is read", _input_reads)
 divisions = Count("Divisions and remainders in the kernel", _divisions)
-sectors = Count[Attempt]("Sectors", attrgetter("profile.sectors"))
-conflicts = Count[Attempt]("Bank conflicts", attrgetter("profile.bank_conflicts"))
-shared_bytes = Count[Attempt]("Bytes of shared memory in a block", attrgetter("profile.shared_bytes"))
+sectors = Count[Any]("Sectors", attrgetter("profile.sectors"))
+conflicts = Count[Any]("Bank conflicts", attrgetter("profile.bank_conflicts"))
+shared_bytes = Count[Any]("Bytes of shared memory in a block", attrgetter("profile.shared_bytes"))
+threads = Count[Any]("Threads in a block", attrgetter("block_size"))
+atomics = Count("Atomics", _atomics)
+barriers = Count[CudaAttempt](
+    "Barriers that a thread passes", lambda attempt: attempt.in_busiest_thread("barriers")
+)
 requests, shared_requests = _requests("global"), _requests("shared")
 access_bytes = Count[Attempt](
     "Bytes in the narrowest access",

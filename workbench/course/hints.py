@@ -1,9 +1,11 @@
 """Hints that several exercises share. Each inspects an attempt, and tells the learner what to try next."""
 
+from collections.abc import Iterable
+
 from workbench.course import counts
-from workbench.course.attempts import Attempt
-from workbench.memory_system import SECTOR
+from workbench.course.attempts import Attempt, ProfiledAttempt
 from workbench.schedule import LoopInfo
+from workbench.sim import Event
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP, WIDEST_ACCESS
 
 
@@ -26,7 +28,7 @@ def one_element_each(attempt: Attempt) -> str:
     return "A vector gives a thread several elements. Leave out vectorize, and the split for its lanes."
 
 
-def fill_warps(attempt: Attempt, threads: int) -> str:
+def fill_warps(attempt: ProfiledAttempt, threads: int) -> str:
     """The hint for a launch with more warps than `threads` threads need."""
     size = attempt.block_size
     if size % WARP:
@@ -68,8 +70,9 @@ def coalesce(attempt: Attempt) -> str:
             "No loop is bound to threads. "
             'Give "threadIdx.x" to the loop that runs along memory, or to the inner part of its split.'
         )
-    worst = max(attempt.global_accesses, key=lambda access: access.sectors * SECTOR - access.bytes)
-    if (gap := _stride_between_threads(attempt, worst.buffer)) > worst.bytes_per_thread:
+    worst = attempt.most_wasteful
+    events = attempt.kernel.trace(*attempt.args, warp=0, limit=64).events
+    if (gap := stride_between_threads(events, worst.buffer)) > worst.bytes_per_thread:
         return (
             f'With threads on "{threads.label}", neighbouring threads touch {worst.buffer} {gap:,} bytes '
             'apart. Give "threadIdx.x" to the loop that steps by one element: the last index, or the inner '
@@ -85,8 +88,7 @@ def coalesce(attempt: Attempt) -> str:
     return f"{worst.buffer} wastes the most. wb.show.sectors(s) draws what a warp touches."
 
 
-def _stride_between_threads(attempt: Attempt, buffer: str) -> int:
+def stride_between_threads(events: Iterable[Event], buffer: str) -> int:
     """The bytes between two neighbouring threads' first accesses to a buffer, or 0 if no two touch it."""
-    events = attempt.kernel.trace(*attempt.args, warp=0, limit=64).events
     addresses = next((e.addresses for e in events if e.buffer == buffer and len(e.addresses) > 1), (0, 0))
     return abs(int(addresses[1] - addresses[0]))

@@ -1,6 +1,7 @@
 """Verifiers, which run an answer and check its result. Each gives an `Attempt` or raises `WrongAnswer`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from workbench.api import Program, Schedule
 from workbench.auto import default_schedule
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Hint, WrongAnswer, hint_for
-from workbench.errors import ArgumentError, KernelError
+from workbench.errors import ArgumentError, Error, KernelError
 from workbench.frontend import Spec, spec
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.binding import bind
@@ -29,6 +30,17 @@ def floats(*shape: int) -> Spec:
 
 def wrong_kind(answer: object, kind: str, hint: str) -> WrongAnswer:
     return WrongAnswer(f"the answer should be {kind}, and its type is {type(answer).__name__}", hint)
+
+
+@contextmanager
+def own_mistakes(function: str) -> Iterator[None]:
+    """Around a call of a learner's function, so that a slip in its Python gets a verdict too."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise WrongAnswer(f"{function} raised {error!r}", "Correct that in your function.") from error
 
 
 def simulated_kernel(answer: ScheduledKernel | BaseSchedule) -> ScheduledKernel:

@@ -1,18 +1,12 @@
-"""Lessons 3 to 5: coalescing and vectors in global memory, and barriers and banks in shared memory."""
-
-from itertools import pairwise
+"""Lessons 3 to 5: coalescing and vectors in global memory, and banks in shared memory."""
 
 import numpy as np
 
-from workbench import cost_model, ir, sim
 from workbench.course import counts, hints
 from workbench.course.attempts import Attempt
-from workbench.course.marking import Count, Exercise, WrongAnswer
-from workbench.course.verifiers import floats, schedules, wrong_kind
+from workbench.course.marking import Exercise
+from workbench.course.verifiers import floats, schedules
 from workbench.frontend import spec
-
-_ROWS = np.arange(256, dtype=np.float32).reshape(4, 64)
-_KEEP_THE_STORES = "Keep the two stores as they were, through the tile, and change only the barriers."
 
 
 def _eight_each(attempt: Attempt) -> str:
@@ -39,62 +33,18 @@ def _widen_rows(attempt: Attempt) -> str:
     )
 
 
-def _verify_mirror(answer: object) -> ir.Function:
-    """Verify a function that mirrors each row through a tile in shared memory, with no race."""
-    if not isinstance(answer, ir.Function):
-        raise wrong_kind(answer, "an ir.Function", "Hand in what for_each_row gives.")
-    try:
-        results = sim.simulate(ir.verify(answer), X=_ROWS)
-    except sim.Fault as fault:
-        hint = _place_a_barrier(answer) if fault.kind == "race" else f"{_KEEP_THE_STORES} Or {fault.fix}."
-        raise WrongAnswer(fault.reason, hint, fault.where) from None
-    if not np.array_equal(results.get("Y", ()), _ROWS[:, ::-1]):
-        raise WrongAnswer("the rows of Y are not those of X, mirrored", _KEEP_THE_STORES)
-    if _exchanged(answer) < _ROWS.size:
-        raise WrongAnswer("the rows do not pass from thread to thread through the tile", _KEEP_THE_STORES)
-    return answer
-
-
-def _tile_accesses(function: ir.Function) -> list[sim.Event]:
-    return [event for event in sim.trace(function).events if event.scope == "shared"]
-
-
-def _place_a_barrier(function: ir.Function) -> str:
-    """The hint for a race, from which accesses to the tile have no barrier between them."""
-    same_phase = {(a.kind, b.kind) for a, b in pairwise(_tile_accesses(function)) if a.phase == b.phase}
-    if ("store", "load") in same_phase:
+def _pad_halves(attempt: Attempt) -> str:
+    layout = next(iter(attempt.staged("shared").values()), None)
+    if layout is None or layout.swizzle:
+        return 'Stage the tile with a pad, and no swizzle: stage("A", "shared", at="bj", width=1, pad=...).'
+    if layout.pad % 2 or not layout.pad:
         return (
-            "A thread reads a cell that another may not have filled yet. "
-            "Put a barrier between the two stores."
+            f"The pad takes {2 * layout.pad} bytes, and a bank's word has 4. "
+            "How many elements shift each row by one whole bank?"
         )
-    if ("load", "store") in same_phase:
-        return (
-            "A fast thread starts on the next row, and refills a cell that a slower one has yet to read. "
-            "Where would a barrier stop that?"
-        )
-    return _KEEP_THE_STORES
-
-
-def _exchanged(function: ir.Function) -> int:
-    """How many elements pass between two threads through shared memory. 0 if Y is stored straight from X."""
-    stores = [store for store in ir.walk(function.body) if isinstance(store, ir.Store)]
-    if any(
-        {store.target.buffer.name, *(b.name for b in store.value.buffers)} >= {"X", "Y"} for store in stores
-    ):
-        return 0
-    writers, count = dict[tuple[str, int], int](), 0
-    for event in _tile_accesses(function):
-        for offset, thread in zip(event.offsets, event.threads):
-            if event.kind == "store":
-                writers[event.buffer, offset] = thread
-            else:
-                count += int(writers.get((event.buffer, offset), thread) != thread)
-    return count
-
-
-def _barriers(function: ir.Function) -> int:
-    body = cost_model.profile(function).launches[0].sample.launch.body
-    return counts.longest_path(body, lambda site: isinstance(site.statement, ir.Barrier))
+    if layout.pad % 4 == 0:
+        return f"The pad takes {layout.pad // 2} words, so a column misses some banks. Make it an odd number."
+    return "Keep the threads as tiled() has them, and fill the tile with width=1."
 
 
 def _tile_size(attempt: Attempt) -> str:
@@ -145,8 +95,11 @@ EXERCISES = {
         [counts.access_bytes.exactly(16, _widen_rows), counts.sectors.at_most(1920, hints.coalesce)],
     ),
     "5.1": Exercise(
-        _verify_mirror,
-        [Count("Barriers that a thread passes", _barriers).at_most(8, "Two for each row are enough.")],
+        schedules(np.transpose, spec((128, 128), "float16")),
+        [
+            counts.sectors.at_most(2048, 'Keep the tile: stage("A", "shared", at="bj", width=1, pad=...).'),
+            counts.conflicts.at_most(0, _pad_halves),
+        ],
     ),
     "5.2": Exercise(
         schedules(np.transpose, floats(128, 128)),

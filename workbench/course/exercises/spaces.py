@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from workbench import ir
-from workbench.api import Program, Schedule
+from workbench.api import Program
 from workbench.course import counts
 from workbench.course.attempts import Attempt
-from workbench.course.marking import Count, Exercise, WrongAnswer, condition
-from workbench.course.verifiers import floats, require_result, simulated_kernel, wrong_kind
+from workbench.course.marking import Count, Exercise, condition
+from workbench.course.verifiers import floats, own_mistakes, require_result, simulated_kernel, wrong_kind
 from workbench.errors import Error
 from workbench.kernels import transpose
 from workbench.search.space.knobs import Knob, Space, SpacePoint, run_space
@@ -24,12 +24,12 @@ _MATRIX = floats(128, 128)
 _MOST_POINTS = 200  # of the learner's space, which are built
 
 
-def points_of(space: Space, schedule: Schedule) -> Iterator[SpacePoint]:
+def points_of(space: Space, base: Any) -> Iterator[SpacePoint]:
     """Every configuration, breadth first: those with fewer knobs off their first choice come earlier."""
     waiting = deque[Labels]([{}])
     while waiting:
         fixed = waiting.popleft()
-        point = run_space(space, schedule, lambda knob: _chosen(knob, fixed))  # noqa: B023
+        point = run_space(space, base, lambda knob: _chosen(knob, fixed))  # noqa: B023
         yield point
         earlier = dict(fixed)
         for name, knob in point.knobs.items():
@@ -55,14 +55,10 @@ def _survey(answer: Any) -> Survey:
     """Build the schedules of a space, and verify the best of them."""
     if not callable(answer) or isinstance(answer, Program):
         raise wrong_kind(answer, "a space", "Hand in the function my_space, without calling it.")
-    try:
+    with own_mistakes("the space"):
         points = list(
             islice(points_of(space_of_schedules(answer), transpose.schedule(_MATRIX)), _MOST_POINTS)
         )
-    except Error:
-        raise
-    except Exception as error:
-        raise WrongAnswer(f"the space raised {error!r}", "Correct that in your function.") from error
     attempts, refusals = [], [point.error for point in points if point.error]
     for point in (point for point in points if not point.error):
         try:
