@@ -68,7 +68,7 @@ class Diagnosis:
         if ratio > NEAR_LIMIT:
             distance = f"{time} is {multiple(ratio)} {limit}"
             if profile.is_handwritten and searched:
-                return f"No change was found that gains {LEAST_GAIN - 1:.0%}, though {distance}."
+                return f"No change was found that is predicted to gain much, though {distance}."
             if profile.is_handwritten:
                 return f"{distance[0].upper()}{distance[1:]}."
             if not searched:

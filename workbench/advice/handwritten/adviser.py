@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
+from math import sqrt
 
 from workbench.advice.gains import gain_words
 from workbench.advice.handwritten import (
@@ -20,6 +22,7 @@ from workbench.cost_model.diagnosis import LEAST_GAIN, NEAR_LIMIT
 
 Finder = Callable[[Evidence], Iterator[Remedy]]
 
+_ROUGH_GAIN = NEAR_LIMIT  # the least speed-up for a rewrite or a bound, whose counts are rougher
 _FIXES: Sequence[Finder] = (
     launch_shapes.better_launch,
     coalescing.strided_accesses,
@@ -33,7 +36,6 @@ _FIXES: Sequence[Finder] = (
     resources.spills,
 )
 # These change the kernel's design. A flaw would be carried into the new design, so its fix goes first.
-# They are more work and their counts are rougher, so they must gain more.
 _REWRITES: Sequence[Finder] = (
     launch_shapes.idle_hardware,
     resources.low_occupancy,
@@ -57,22 +59,28 @@ class CudaAdviser:
     def improve(self, profile: Profile, cancelled: Callable[[], bool]) -> Advice | None:
         """The fix that gains most, or else the rewrite that does. None if nothing gains enough."""
         launches, now = [Evidence(launch) for launch in profile.launches], profile.predicted_ms
-        for finders, least_gain in ((_FIXES, LEAST_GAIN), (_REWRITES, NEAR_LIMIT)):
-            found = [
-                (now - evidence.time_ms + remedy.time_ms, remedy)
-                for evidence in launches
-                if least_gain * (now - evidence.time_ms + evidence.figures.terms["launch"]) <= now
-                for finder in finders
-                if not cancelled()
-                for remedy in finder(evidence)
-                if not (remedy.changes_launch and self.keeps_launch)
-            ]
-            if gains := [(time, remedy) for time, remedy in found if least_gain * time <= now]:
-                # A bound is seldom reached, so it competes as the geometric mean of itself and the time now.
-                time, best = min(gains, key=lambda gain: gain[0] * (now if gain[1].is_bound else gain[0]))
-                gain = f"{gain_words(time, now, 'about ')}{' at best' * best.is_bound}"
-                words = f"{best.seen[0].upper()}{best.seen[1:]}. {best.change}. The {gain}."
-                return Advice(
-                    words, predicted_ms=time, kind=best.kind, line=best.line, is_bound=best.is_bound
-                )
+        for finders, least_gain in ((_FIXES, LEAST_GAIN), (_REWRITES, _ROUGH_GAIN)):
+            gains = []
+            for evidence, finder in product(launches, finders):
+                rest = now - evidence.time_ms  # of the other launches
+                if cancelled() or least_gain * (rest + evidence.figures.terms["launch"]) > now:
+                    continue
+                for remedy in finder(evidence):
+                    time, needed = rest + remedy.time_ms, _ROUGH_GAIN if remedy.is_bound else least_gain
+                    if needed * time <= now and not (remedy.changes_launch and self.keeps_launch):
+                        gains.append(_advice(remedy, time, now))
+            if gains:
+                return min(gains, key=lambda advice: _likely_ms(advice, now))
         return None
+
+
+def _advice(remedy: Remedy, time_ms: float, now_ms: float) -> Advice:
+    gain = gain_words(time_ms, now_ms, "about ") + " at best" * remedy.is_bound
+    words = f"{remedy.seen[0].upper()}{remedy.seen[1:]}. {remedy.change}. The {gain}."
+    return Advice(words, predicted_ms=time_ms, kind=remedy.kind, line=remedy.line, is_bound=remedy.is_bound)
+
+
+def _likely_ms(advice: Advice, now_ms: float) -> float:
+    """A bound is seldom reached, so it competes as the geometric mean of itself and the time now."""
+    time = advice.predicted_ms or now_ms
+    return sqrt(time * now_ms) if advice.is_bound else time

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.advice.handwritten.evidence import Evidence, common_stride, grouped
+from workbench.advice.handwritten.evidence import Evidence, grouped
 from workbench.advice.handwritten.what_if import Remedy, count_block, with_instructions
 from workbench.cost_model.occupancy import occupancy
 from workbench.cost_model.time_model import time_ms
@@ -25,27 +25,17 @@ def _joined(evidence: Evidence, access: PtxAccess, name: str) -> float:
 
 def bank_conflicts(evidence: Evidence) -> Iterator[Remedy]:
     for accesses in grouped(evidence.accesses("shared"), lambda one: one.buffer):
-        worst = max(accesses, key=lambda one: _joined(evidence, one, "conflicts"))
         conflicts = sum(_joined(evidence, one, "conflicts") for one in accesses)
-        instruction = worst.step.instruction
-        if conflicts < 0.04 * evidence.work.wavefronts or not evidence.addresses.keys() >= set(accesses):
+        if conflicts <= 0.04 * evidence.work.wavefronts or not evidence.addresses.keys() >= set(accesses):
             continue
+        worst = evidence.worst("conflicts", [one for one in accesses if _joined(evidence, one, "conflicts")])
+        instruction = worst.step.instruction
         if not (evidence.is_own(instruction) or instruction.name == "wmma"):  # a library lays out its own
             continue
-        addresses, wavefronts = evidence.addresses, _joined(evidence, worst, "wavefronts")
+        wavefronts = _joined(evidence, worst, "wavefronts")
         ways = wavefronts / (wavefronts - _joined(evidence, worst, "conflicts"))
         seen = f"{evidence.place(worst)} has {f'{ways:.3g}-way ' * (ways > 1.05)}bank conflicts"
-        # An unrolled loop makes an access of each step.
-        steps = (visit for one in accesses if one.step.site == worst.step.site for visit in addresses[one])
-        if len(set(map(common_stride, steps)) - {None}) > 2 and evidence.is_reduction:
-            seen += ", as the stride between neighbouring threads changes from step to step"
-            change = (
-                "Use sequential addressing: let thread t work on elements t and t + s, "
-                "so that neighbouring threads use neighbouring banks"
-            )
-            time = time_ms(replace(evidence.work, wavefronts=evidence.work.wavefronts - conflicts))
-            yield Remedy("sequential", evidence.line(worst.step), seen, change, time)
-        elif remedy := _best_pad(evidence, accesses, worst, seen):
+        if remedy := _best_pad(evidence, accesses, worst, seen):
             yield remedy
 
 

@@ -35,7 +35,7 @@ def strided_accesses(evidence: Evidence) -> Iterator[Remedy]:
     arrays = sorted(
         grouped(strided, lambda one: one.buffer), key=lambda ones: evidence.total("sectors", ones)
     )
-    worst = max(arrays[-1], key=lambda one: evidence.counts[one]["sectors"])
+    worst = evidence.worst("sectors", arrays[-1])
     stride, counts = abs(evidence.stride(worst) or 0), evidence.counts[worst]
     seen = (
         f"in {evidence.place(worst)}, neighbouring threads are {stride:,} bytes apart, so a request moves "
@@ -59,6 +59,9 @@ def strided_accesses(evidence: Evidence) -> Iterator[Remedy]:
         work = with_instructions(
             work, memory=2 * requests, integer=4 * requests, barrier=work.blocks * work.warps
         )
+    elif kind == "own run":  # a warp for each run may fill a GPU that a thread for each did not
+        wave = work.occupancy.blocks * work.target.multiprocessors
+        work = replace(work, blocks=max(work.blocks, min(WARP * work.blocks, wave)))
     is_bound = kind in ("own run", "stride")
     yield Remedy(kind, evidence.line(worst.step), seen, change, time_ms(work), is_bound, kind == "own run")
 
@@ -79,8 +82,9 @@ def _cure(evidence: Evidence, access: PtxAccess) -> tuple[str, str]:
         )
     if across != 0 and stride >= WARP * access.width and evidence.walks_along_row(access):
         return "own run", (
-            f"Each thread loops over its own run of {name}. Let the threads of a warp share a run and take "
-            f"neighbouring elements, stepping by {WARP}, and combine partial results with __shfl_down_sync"
+            f"Each thread loops over its own run of {name}. Unless the order of the steps matters, give each "
+            f"run to a warp: its threads take neighbouring elements, step by {WARP}, and combine any partial "
+            "sums with __shfl_down_sync"
         )
     how = "as with one array for each field" if stride <= SECTOR else "as by storing it transposed"
     return "stride", f"Lay out or index {name} so that neighbouring threads take neighbouring elements, {how}"
@@ -103,7 +107,11 @@ def _swapped_axes(evidence: Evidence, worst: PtxAccess, seen: str) -> Remedy | N
             return None
     if counts[worst]["sectors"] * _WASTEFUL > evidence.counts[worst]["sectors"]:
         return None
-    change = f"Swap the roles of threadIdx.x and threadIdx.y, so that x runs along the rows of {worst.buffer}"
-    change += f", in blocks of {dimensions((y, x, z))}" * (x != y)
+    dense = {one.buffer for one in evidence.accesses("global") if evidence.stride(one, "y") == one.width}
+    change = "Swap the roles of threadIdx.x and threadIdx.y"
+    if x != y:
+        change += f", and of blockDim.x and blockDim.y, in blocks of {dimensions((y, x, z))}"
+    if dense:
+        change += f", so that neighbouring threads take neighbouring elements of {listed(sorted(dense))}"
     time = time_ms(work_with(evidence, counts))
     return Remedy("swap", evidence.line(worst.step), seen, change, time, changes_launch=x != y)

@@ -32,7 +32,7 @@ def contended_atomics(evidence: Evidence) -> Iterator[Remedy]:
     for accesses in grouped(atomics, lambda one: one.buffer):
         if not all(_may_combine(evidence, one) for one in accesses):
             continue
-        worst = max(accesses, key=lambda one: evidence.counts[one]["requests"])
+        worst = evidence.worst("requests", accesses)
         counts, addresses = evidence.counts[worst], evidence.addresses[worst]
         lanes = 1 + counts["serialized"] / counts["requests"]
         places = len(np.unique(addresses[addresses != IDLE]))
@@ -115,7 +115,7 @@ def _private_copy(evidence: Evidence, accesses: Sequence[PtxAccess], worst: PtxA
 
 def constant_reads(evidence: Evidence) -> Iterator[Remedy]:
     for accesses in grouped(evidence.accesses("constant"), lambda one: one.buffer):
-        worst = max(accesses, key=lambda one: evidence.counts[one]["serialized"])
+        worst = evidence.worst("serialized", accesses)
         counts, work = evidence.counts[worst], evidence.work
         if counts["serialized"] < counts["requests"] or not evidence.is_own(worst.step.instruction):
             continue

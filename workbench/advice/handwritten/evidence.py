@@ -1,7 +1,8 @@
 """What the finders read: a launch's counts, its text, and the addresses and the masks of one block."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePath
 
@@ -22,6 +23,7 @@ from workbench.sim.ptx.profiler.sliced_program import SlicedProgram
 from workbench.sim.ptx.steps import PtxStep
 from workbench.targets import WARP
 
+_PLACES = (0, 0.618, 0.236, 0.854)  # in the grid, of the blocks to try
 _MOST_VISITS = 8  # of one access, whose addresses are kept
 # Their results depend on which threads make up a warp.
 _WARP_WIDE = frozenset(
@@ -79,9 +81,14 @@ class Evidence:
 
     @cached_property
     def block(self) -> _BlockRecorder:
-        """A run of the first block, which the edge of the data cuts off least often."""
-        group = BlockGroup(self.launch, np.array([0]))
-        return run_slice(_BlockRecorder, self.sample.sliced, self.launch, group)
+        """A run of one block. The first is tried first, but may be idle, as in a triangular matrix."""
+        busiest = max(self.counts, key=lambda one: self.counts[one]["requests"], default=None)
+        for place in _PLACES:
+            group = BlockGroup(self.launch, np.array([int(place * self.launch.blocks)]))
+            run = run_slice(_BlockRecorder, self.sample.sliced, self.launch, group)
+            if busiest is None or any(np.sum(visit != IDLE) > 1 for visit in run.visits.get(busiest, ())):
+                break
+        return run
 
     @cached_property
     def addresses(self) -> dict[PtxAccess, Value]:
@@ -95,6 +102,12 @@ class Evidence:
 
     def total(self, name: str, accesses: Iterable[PtxAccess]) -> float:
         return sum(self.counts[access][name] for access in accesses)
+
+    def worst(self, name: str, accesses: Sequence[PtxAccess]) -> PtxAccess:
+        """The access with the highest count, on the line that has the highest in all."""
+        lines = grouped(accesses, lambda one: (one.step.site, one.buffer, one.kind))
+        line = max(lines, key=lambda ones: self.total(name, ones))
+        return max(line, key=lambda one: self.counts[one][name])
 
     def stride(self, access: PtxAccess, axis: str = "x") -> int | None:
         """The bytes from a thread's address to its neighbour's along an axis, if nearly all agree."""
@@ -166,6 +179,10 @@ class Evidence:
     def code(self, step: PtxStep) -> str:
         """The text of a step's line, without its comment."""
         return self.program.source.locate(step.site)[1].partition("//")[0]
+
+    def is_written(self, step: PtxStep, pattern: str) -> bool:
+        """Whether a step's line of CUDA has this pattern. A line of PTX is the instruction itself."""
+        return self.program.lines.cuda is None or bool(re.search(pattern, self.code(step)))
 
     def where(self, step: PtxStep) -> str:
         lines = self.program.lines

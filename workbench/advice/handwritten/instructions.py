@@ -31,7 +31,7 @@ def divergence(evidence: Evidence) -> Iterator[Remedy]:
         branch: {n: spare / evidence.block.runs[n] for n, spare in spares.items() if n in sample.warps}
         for branch, spares in evidence.block.spare_runs.items()
         # Maths functions have branches too, and the first block may be the only one that diverges.
-        if re.search(r"\b(if|switch)\b", evidence.code(branch)) and evidence.is_own(branch.instruction)
+        if evidence.is_written(branch, r"\b(if|switch)\b") and evidence.is_own(branch.instruction)
         if sample.split_warps.get(branch, 0) > 0.25 * evidence.runs.get(branch.instruction, 0)
         if not (sample.invented and _depends_on_data(evidence, branch))
     }
@@ -112,6 +112,8 @@ def integer_division(evidence: Evidence) -> Iterator[Remedy]:
         for one in evidence.runs
         if one.name in ("div", "rem") and one.modifiers[-1][0] in "su" and evidence.is_own(one)
         if not isinstance(one.operands[-1], Immediate)
+        # The compiler divides too, to count the iterations of a loop.
+        if evidence.is_written(evidence.steps[one], r"[/%](?![*/]|=?\s*\d)")
     ]
     if not divisions:
         return

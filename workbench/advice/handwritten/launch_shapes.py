@@ -55,8 +55,10 @@ def _idle_lanes(launch: PtxLaunch) -> str:
 
 
 def _idle_multiprocessors(evidence: Evidence) -> str:
-    blocks, target = counted(evidence.work.blocks, "block"), evidence.work.target
-    return f"{blocks} cannot fill the {target.multiprocessors} multiprocessors of the {target.name}"
+    work, target, blocks = evidence.work, evidence.work.target, counted(evidence.work.blocks, "block")
+    if work.blocks < target.multiprocessors:
+        return f"{blocks} cannot fill the {target.multiprocessors} multiprocessors of the {target.name}"
+    return f"{blocks} are only {work.waves:.0%} of those that the {target.name} can run at once"
 
 
 def better_launch(evidence: Evidence) -> Iterator[Remedy]:
@@ -68,8 +70,7 @@ def better_launch(evidence: Evidence) -> Iterator[Remedy]:
         return
     is_flat, kind, threads = extents[1] == 1, "block size", _USUAL_THREADS
     if work.waves < 0.5 and is_flat and "%nctaid.x" in read and evidence.sample.sliced.loops:
-        kind = "more blocks"
-        seen = f"the grid fills {work.waves:.1%} of the GPU, and its threads loop over the data"
+        kind, seen = "more blocks", f"{_idle_multiprocessors(evidence)}, and the threads loop over the data"
         fit = occupancy(work.target, threads, work.registers, 0)
         extents[0] = fit.blocks * work.target.multiprocessors * threads
     elif 2 * work.blocks <= work.target.multiprocessors and launch.warps > 2:
@@ -118,7 +119,7 @@ def idle_hardware(evidence: Evidence) -> Iterator[Remedy]:
         )
         change = f"Share the work among blocks of a multiple of {WARP} threads, such as {warps * WARP}"
         yield Remedy("block size", None, _idle_lanes(launch), change, time_ms(whole), True, True)
-    if 2 * work.blocks <= work.target.multiprocessors and evidence.sample.sliced.loops:
+    if evidence.sample.sliced.loops and evidence.time_ms > 4 * evidence.figures.terms["launch"]:
         most = int(sum(work.instructions.values()) / work.warps / _SHORTEST_WARP)
         blocks = min(work.target.multiprocessors * work.occupancy.blocks, most)
         if (

@@ -17,11 +17,11 @@ _KB = 1024
 
 def local_arrays(evidence: Evidence) -> Iterator[Remedy]:
     # printf and some maths functions use local memory too.
-    accesses = [one for one in evidence.accesses("local") if "[" in evidence.code(one.step)]
+    accesses = [one for one in evidence.accesses("local") if evidence.is_written(one.step, r"\[")]
     accesses = [one for one in accesses if evidence.is_own(one.step.instruction)]
     if not accesses or evidence.sample.local_bytes > _MOST_ARRAY_BYTES:
         return
-    worst = max(accesses, key=lambda one: evidence.counts[one]["sectors"])
+    worst = evidence.worst("sectors", accesses)
     name = "an array" if worst.buffer.startswith("memory") else f"the array {worst.buffer}"
     seen = f"{name} on {evidence.where(worst.step)} is indexed at run time, so it is in local memory"
     change = (

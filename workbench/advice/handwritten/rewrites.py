@@ -42,10 +42,6 @@ def _reused_loads(evidence: Evidence, scope: str) -> list[PtxAccess]:
     return [one for one in loads if _readers(evidence, one) >= _LEAST_READERS]
 
 
-def _busiest(evidence: Evidence, accesses: Sequence[PtxAccess]) -> PtxAccess:
-    return max(accesses, key=lambda one: evidence.counts[one]["requests"])
-
-
 def _names(accesses: Sequence[PtxAccess]) -> list[str]:
     return sorted({one.buffer for one in accesses})
 
@@ -71,7 +67,7 @@ def _shared_tile(evidence: Evidence, loads: Sequence[PtxAccess]) -> Remedy:
         from_tile += fills + requests * (
             one.width / WIDEST_ACCESS * 2 if evidence.walks_along_row(one) else 1
         )
-    work, worst = work_with(evidence, counts), _busiest(evidence, loads)
+    work, worst = work_with(evidence, counts), evidence.worst("requests", loads)
     barriers = 2 * evidence.total("requests", loads) / len(_names(loads)) / _TILE_STEPS
     work = replace(work, wavefronts=work.wavefronts + from_tile, round_trips=barriers / 2)
     # A tile's addresses are constants in an unrolled loop.
@@ -102,9 +98,13 @@ def _more_results(evidence: Evidence, loads: Sequence[PtxAccess]) -> Iterator[Re
     ):
         return
     uses = 4 if len(names) == 1 else 2
-    fewer = work_with(evidence, {one: times(evidence.counts[one], 1 / uses) for one in loads})
-    fewer = with_instructions(fewer, integer=-work.instructions["integer"] / 2)
-    worst = _busiest(evidence, loads)
+    # The block's tile grows too, so all but the arithmetic is done less often for each result.
+    operands = [one for one in evidence.counts if one.buffer in names]
+    counts = {one: times(evidence.counts[one], 1 / uses) for one in operands}
+    fewer = work_with(evidence, counts)
+    overhead = {unit: -fewer.instructions[unit] / 2 for unit in ("integer", "barrier", "other")}
+    fewer = replace(with_instructions(fewer, **overhead), round_trips=work.round_trips / 2)
+    worst = evidence.worst("requests", loads)
     seen = (
         f"a thread does {arithmetic / words:.2g} arithmetic instructions for each value that it loads, and "
         f"in {evidence.place(worst)}, {_readers(evidence, worst):,.0f} threads read the same element"
@@ -139,7 +139,7 @@ def short_reduction(evidence: Evidence) -> Iterator[Remedy]:
     fewer = replace(fewer, round_trips=work.round_trips / 4, atomic_clocks=work.atomic_clocks / 4)
     added = 0.75 * evidence.total("requests", loads)
     time = time_ms(with_instructions(fewer, memory=added, float32=added, integer=added))
-    worst, taken = _busiest(evidence, loads), counted(max(round(each), 1), "element")
+    worst, taken = evidence.worst("requests", loads), counted(max(round(each), 1), "element")
     seen = f"in {evidence.place(worst)}, a thread takes only {taken} before the block combines them"
     change = "Launch a quarter of the blocks, and let each thread first combine four times as many elements"
     yield Remedy("more elements", evidence.line(worst.step), seen, change, time, changes_launch=True)
