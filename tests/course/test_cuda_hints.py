@@ -86,7 +86,7 @@ def test_14_2():
     start.but("grid=8", "grid=math.ceil(n / 256)").fails("Keep the grid at 8 blocks")
     stretches = """int each = (n + 2047) / 2048, first = (blockIdx.x * 256 + threadIdx.x) * each;
         for (int i = first; i < min(first + each, n); i++) Y[i] = X[n - 1 - i];"""
-    start.with_body(stretches).fails("✗ Sectors", "32 bytes apart")
+    start.with_body(stretches).fails("✗ Sectors", "16 bytes apart")
     right.but("n - 1 - i", "n - i").fails("pair i with n - 1 - i")
     right.but("gridDim.x * blockDim.x", "blockDim.x").fails("threads of the whole grid")
     right.but("grid=8", "grid=1").fails("Share the work evenly")
@@ -97,6 +97,11 @@ def test_15_1():
     start, right = start_and_solution("15.1")
     start.fails("On line 6, neighbouring threads touch T", "Go through a tile")
     right.but("[33]", "[32]").fails("✗ Bank conflicts", "On line 10", "odd number")
+    right.but("32", "16").but("33", "17").fails("✗ Bank conflicts", "32 wide")
+    right.but("__shared__ ", "").fails("Declare it __shared__")
+    dynamic = right.but("__shared__ float tile[32]", "extern __shared__ float tile[]")
+    dynamic.fails("shared=")
+    dynamic.but("(32, 32)", "(32, 32), shared=4224").passes()
     right.but("__syncthreads();", "").fails("race", "Put __syncthreads() between")
     right.but("cols - 1 - (left + y)", "left + y").fails("becomes row cols - 1 - c")
     right.but("left + y < cols && top + x < rows", "top + y < rows && left + x < cols").fails(
@@ -150,6 +155,8 @@ def test_16_2():
     right.but("if (threadIdx.x == 0)", "").fails("Only one thread may store")
     right.but("apart = 16", "apart = 8").fails("Shuffle 16, 8")
     right.but("    for (int apart", "    if (threadIdx.x < cols) for (int apart").fails("reach each shuffle")
+    right.but("block=32", "block=64").but("+= 32", "+= 64").fails("only the 32 threads of one warp")
+    right.but("= -INFINITY", "= X[row * cols + threadIdx.x % cols]").passes()
     several = right.but("row = blockIdx.x;", "row = blockIdx.x * 4 + threadIdx.y; if (row >= rows) return;")
     several.but("grid=rows, block=32", "math.ceil(rows / 4), (32, 4)").but("_down_", "_xor_").passes()
 

@@ -80,6 +80,8 @@ def _race(run: FailedRun) -> str:
 
 
 def _uninitialized(run: FailedRun) -> str:
+    if "local memory" in run.fault.reason:
+        return "Each thread has its own copy of that array. Declare it __shared__, or fill all that is read."
     if not run.is_in_shared_memory:
         return "A variable starts with no value in C. Give it one where you declare it."
     return (
@@ -92,7 +94,7 @@ COMMON_HINTS: Mapping[str, Hint[FailedRun]] = {
     "uninitialized": _uninitialized,
     "out of bounds": lambda run: (
         "Check the index, and that the array is declared large enough for the block."
-        if run.is_in_shared_memory
+        if run.is_in_shared_memory and "dynamic" not in run.fault.reason
         else ""
     ),
     WRONG_RESULT: lambda run: (

@@ -56,7 +56,7 @@ _REVERSE = CudaTask(
     "const float* X, float* Y, int n",
     lambda n: (whole_numbers(n), blank(n)),
     _reverse,
-    [(2048,), (5003,), (100,), (1,), (16384,)],
+    [(2048,), (2503,), (100,), (1,), (8192,)],
     {
         "never written": _loop_over_the_rest,
         "race": _STRIDE,
@@ -83,10 +83,10 @@ EXERCISES = {
         [
             counts.blocks.at_most(8, "Keep the grid at 8 blocks, and give each thread a loop."),
             counts.results_per_thread.at_most(
-                8, f"Share the work evenly among 8 blocks of 256 threads or more. {_STRIDE}"
+                4, f"Share the work evenly among 8 blocks of 256 threads or more. {_STRIDE}"
             ),
             counts.sectors.at_most(
-                4096, lambda attempt: cuda_hints.coalesce(attempt, f"Start them side by side. {_STRIDE}")
+                2048, lambda attempt: cuda_hints.coalesce(attempt, f"Start them side by side. {_STRIDE}")
             ),
         ],
     ),

@@ -7,6 +7,7 @@ from workbench.course.attempts import CudaAttempt
 from workbench.course.cuda_hints import WRONG_RESULT, FailedRun
 from workbench.course.cuda_tasks import CudaTask, blank, whole_numbers
 from workbench.course.marking import Exercise, condition
+from workbench.targets import WARP
 
 # A tree takes at most 21 reads, and adding up the warps' sums 32. The compiler may save a few of either.
 _MOST_SHARED_READS = 48
@@ -57,6 +58,8 @@ def _fewer_atomics(attempt: CudaAttempt) -> str:
 
 
 def _wrong_maximum(run: FailedRun) -> str:
+    if run.kernel.block[0] > WARP and run.kernel.grid[0] == run.sizes[0]:
+        return f"A shuffle reaches only the 32 threads of one warp. {_WARP_PER_ROW}"
     if run.is_first:
         return (
             "Shuffle 16, 8, 4, 2 and 1 apart, keep the larger with fmaxf, and let the warp's thread 0 store."
@@ -122,9 +125,10 @@ EXERCISES = {
     "16.2": Exercise(
         _ROW_MAX,
         [
-            counts.reads_per_thread.at_most(8, _WARP_PER_ROW),
+            # Both leave room for one more load, with which a thread may start its maximum.
+            counts.reads_per_thread.at_most(9, _WARP_PER_ROW),
             counts.sectors.at_most(
-                2112, lambda attempt: cuda_hints.coalesce(attempt, "Let each take every 32nd column.")
+                2368, lambda attempt: cuda_hints.coalesce(attempt, "Let each take every 32nd column.")
             ),
             counts.shared_bytes.at_most(0, "A warp needs no shared memory: use __shfl_down_sync."),
             counts.atomics.at_most(0, "A row has only one warp, so its thread 0 can store the result."),

@@ -9,6 +9,7 @@ from workbench.course.attempts import CudaAttempt
 from workbench.course.cuda_hints import WRONG_RESULT, FailedRun
 from workbench.course.cuda_tasks import CudaTask, blank, whole_numbers
 from workbench.course.marking import Exercise
+from workbench.targets import WARP
 
 _GUARDS = (
     "The load and the store each need a guard of their own, as a thread stores another element than it loads."
@@ -31,6 +32,11 @@ def _rearranging(function: Callable[[np.ndarray], np.ndarray], if_wrong: str, if
             else _GUARDS
         )
 
+    def uninitialized(run: FailedRun) -> str:
+        if not run.is_in_shared_memory:
+            return ""
+        return if_missed if run.is_first else _GUARDS
+
     return CudaTask(
         "const float* A, float* T, int rows, int cols",
         lambda rows, cols: (whole_numbers(rows, cols), blank(cols, rows)),
@@ -38,7 +44,7 @@ def _rearranging(function: Callable[[np.ndarray], np.ndarray], if_wrong: str, if
         [(64, 128), (45, 70), (33, 1), (128, 128)],
         {
             "out of bounds": out_of_bounds,
-            "uninitialized": lambda run: if_missed if run.is_first else _GUARDS,
+            "uninitialized": uninitialized,
             "never written": lambda run: if_missed if run.is_first else f"{_GUARDS} And round the grid up.",
             WRONG_RESULT: lambda run: if_wrong if run.is_first else "",
         },
@@ -52,6 +58,8 @@ def _coalesce(attempt: CudaAttempt) -> str:
 
 
 def _pad(attempt: CudaAttempt) -> str:
+    if attempt.profile.launches[0].block[0] < WARP:
+        return cuda_hints.conflicts(attempt, "It spans several rows. Make the tile and the block 32 wide.")
     return cuda_hints.conflicts(attempt, "Make the tile's rows an odd number of elements long.")
 
 
