@@ -64,7 +64,7 @@ class Reading(HTMLParser):
 
 def marked_lines(html):
     """The numbers of the lines of source that an error marks."""
-    return sorted(set(map(int, re.findall(r'wb-wrong"><small> *(\d+)', html))))
+    return sorted(set(map(int, re.findall(r'wb-wrong"[^>]*><small> *(\d+)', html))))
 
 
 def descendants(widget):

@@ -3,6 +3,7 @@
 import shutil
 
 import nbformat
+import pytest
 
 from tests.ui.lab import ROOT, browser_page, command, find_browser, jupyterlab, open_notebook
 
@@ -66,6 +67,13 @@ def test_the_first_lesson_runs_follows_its_controls_and_tunes(tmp_path):
         assert [url for url in requests if not url.startswith((address, "data:", "blob:"))] == []
 
 
+def write_notebook(path, cells):
+    path.parent.mkdir()
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, path)
+
+
 CELLS = [
     """
 import pathlib, time, workbench as wb
@@ -89,10 +97,7 @@ def test_in_a_narrow_window_it_stays_legible_and_greys_while_python_is_busy(tmp_
     browser = find_browser()
     from playwright.sync_api import expect
 
-    (folder := tmp_path / "notebooks").mkdir()
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, folder / "busy.ipynb")
+    write_notebook((folder := tmp_path / "notebooks") / "busy.ipynb", CELLS)
     narrow = {"width": 900, "height": 1100}
     with jupyterlab(folder, tmp_path) as (address, token), browser_page(browser, viewport=narrow) as page:
         open_notebook(page, address, token, "busy.ipynb")
@@ -138,3 +143,59 @@ def test_in_a_narrow_window_it_stays_legible_and_greys_while_python_is_busy(tmp_
             expect(explorer.locator(".wb-view")).not_to_have_text(before)
             expect(explorer.locator(".wb-view svg")).to_be_visible()
             assert explorer.evaluate(smallest_text) >= 9.5
+
+
+CUDA_CELL = """
+import workbench as wb
+from tests.ui.subjects import TRANSPOSE, TRANSPOSE_ARGS, tiles, transposed
+
+wb.explore(wb.from_cuda(TRANSPOSE), *TRANSPOSE_ARGS, space=tiles, against=transposed, target="sim")
+"""
+
+
+def test_the_check_and_the_counters_follow_cuda_as_it_is_typed(tmp_path):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    browser = find_browser()
+    from playwright.sync_api import expect
+
+    write_notebook((folder := tmp_path / "notebooks") / "cuda.ipynb", [CUDA_CELL])
+    with jupyterlab(folder, tmp_path) as (address, token), browser_page(browser) as page:
+        open_notebook(page, address, token, "cuda.ipynb")
+        command(page, "notebook:run-all-cells")
+        explorer = page.locator(".wb-explorer")
+        box, verdict, view = (explorer.locator(part) for part in ("textarea", ".wb-verdict", ".wb-view"))
+        marked = explorer.locator(".wb-numbers .wb-wrong")
+        expect(verdict).to_contain_text("No faults")
+        explorer.get_by_role("button", name="Edit CUDA").click()
+
+        def select(words):
+            start = box.input_value().index(words)
+            box.focus()
+            box.evaluate("(box, range) => box.setSelectionRange(...range)", [start, start + len(words)])
+
+        # The keys go on from where they were, though the page is redrawn between them.
+        select("__syncthreads();")
+        place = box.bounding_box()
+        page.keyboard.type("__sync")
+        expect(marked.first).to_have_text("5")
+        expect(explorer.locator(".wb-problem")).to_contain_text("Cannot compile")
+        assert box.bounding_box() == place
+        page.keyboard.type("warp();")
+        expect(verdict).to_contain_text("race on shared tile")
+        expect(marked).to_have_text(["4", "6"])
+        select("warp")
+        page.keyboard.type("threads")
+        select("PAD")
+        page.keyboard.type("PAD + 1")
+        explorer.get_by_role("button", name="16", exact=True).click()
+        expect(verdict).to_contain_text("No faults in 4,096 threads in 16 blocks")
+        expect(view).to_contain_text("TILE + PAD + 1")
+        explorer.get_by_role("button", name="32", exact=True).click()
+        expect(view).to_contain_text("load tile: no bank conflict")
+
+        explorer.get_by_role("button", name="Revert").click()
+        expect(view).to_contain_text("32-way conflict")
+        assert "PAD + 1" not in box.input_value()
+        explorer.get_by_role("button", name="Restore edit").click()
+        expect(view).to_contain_text("TILE + PAD + 1")
+        assert page.locator(ERRORS).all_inner_texts() == []

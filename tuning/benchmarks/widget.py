@@ -1,9 +1,12 @@
 """How long the workbench takes to follow a moved control, in each view, and whether its memory stays flat.
 
-    python -m tuning.benchmarks.widget [--moves 12] [--updates 1000] [--json FILE]
+    python -m tuning.benchmarks.widget [--moves 12] [--updates 1000] [--cuda] [--json FILE]
 
 A move is timed from setting the control's value until ipywidgets has the new HTML. The browser's
 own drawing is not counted. The kernels are for the simulated H100, with the knobs of their derived spaces.
+
+--cuda times a hand-written transpose instead. Its text is edited before each move, so every move compiles.
+An edit is timed from setting the text to the verdict of its check, and with --cpu in all threads.
 """
 
 import argparse
@@ -13,10 +16,14 @@ import random
 import statistics
 import sys
 import time
+import uuid
 from pathlib import Path
+
+import numpy as np
 
 import workbench as wb
 from tuning.benchmarks.four_kernels import matmul, saxpy, softmax, transpose
+from workbench.ui.widget.source_editor import TYPING_PAUSE_S
 from workbench.ui.widget.viewer import VIEWS
 
 BUDGET_MS = 100
@@ -27,6 +34,15 @@ PROBLEMS = {
     "softmax": (softmax, MATRIX),
     "matmul": (matmul, MATRIX, MATRIX),
 }
+TRANSPOSE = """
+__global__ void transpose(const float* A, float* T, int rows, int cols) {
+    __shared__ float tile[TILE][TILE + PAD];
+    int i = blockIdx.y * TILE, j = blockIdx.x * TILE, x = threadIdx.x, y = threadIdx.y;
+    if (i + y < rows && j + x < cols) tile[y][x] = A[(i + y) * cols + j + x];
+    __syncthreads();
+    if (j + y < cols && i + x < rows) T[(j + y) * rows + i + x] = tile[x][y];
+}"""
+ROWS, COLUMNS = 300, 500
 
 
 def timed_move(explorer, chance, clock):
@@ -55,6 +71,51 @@ def latencies(problem, moves, clock):
         explorer.view = view
         found[view] = summary([timed_move(explorer, chance, clock) for _ in range(moves)])
     explorer.close()
+    return found
+
+
+def tiles(code, knob):
+    tile = knob("tile", [8, 16, 32])
+    grid = -(-COLUMNS // tile), -(-ROWS // tile)
+    return code.build(grid, (tile, tile), defines={"TILE": tile, "PAD": knob("pad", [0, 1])})
+
+
+def transposed(A, T, rows, cols):
+    T[:] = A.T
+
+
+def timed_edit(explorer, clock):
+    """Milliseconds from a text that no cache has seen to its verdict."""
+    text, start = f"// {uuid.uuid4()}\n{explorer.source}", clock()
+    explorer.source = text
+    while not (explorer.report or explorer.error):
+        time.sleep(0.002)
+    elapsed = clock() - start
+    assert explorer.report, explorer.error
+    explorer.wait()
+    return elapsed * 1e3
+
+
+def cuda_series(moves, clock, edit_clock):
+    """Moves in each view of hand-written CUDA, and edits of it and of a generated kernel."""
+    a = np.random.default_rng(0).random((ROWS, COLUMNS), dtype=np.float32)
+    args, chance = (a, np.zeros_like(a.T, order="C"), ROWS, COLUMNS), random.Random(0)
+    explorer = wb.explore(wb.from_cuda(TRANSPOSE), *args, space=tiles, against=transposed, target="sim")
+    explorer.pin()
+    found, edits = {}, []
+    for _, view in explorer.viewer.tabs.options:
+        explorer.view, times = view, []
+        for _ in range(moves):
+            edits.append(timed_edit(explorer, edit_clock))
+            times.append(timed_move(explorer, chance, clock))
+            explorer.revert()
+            explorer.wait()
+        found[f"move, {view}"] = summary(times)
+    explorer.close()
+    generated = wb.explore(transpose, a, space="auto", target="sim")
+    found["edit to verdict"] = summary(edits)
+    found["the same, generated"] = summary([timed_edit(generated, edit_clock) for _ in range(moves)])
+    generated.close()
     return found
 
 
@@ -92,14 +153,15 @@ def growth(updates):
     return blocks
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--moves", type=int, default=12, help="for each kernel and view")
-    parser.add_argument("--updates", type=int, default=1000, help="over which memory is watched")
-    parser.add_argument("--cpu", action="store_true", help="count this thread's CPU time, on a busy machine")
-    parser.add_argument("--json", type=Path)
-    options = parser.parse_args()
-    clock = time.thread_time if options.cpu else time.perf_counter
+def cuda_figures(options, clock):
+    found = cuda_series(options.moves, clock, time.process_time if options.cpu else clock)
+    print(f"Median / worst milliseconds; typing adds a pause of {TYPING_PAUSE_S * 1e3:.0f} to an edit")
+    for name, times in found.items():
+        print(f"{name:22}{times['median']:5.0f} / {times['worst']:.0f}")
+    return {"cuda_ms": found}
+
+
+def schedule_figures(options, clock):
     found = {name: latencies(problem, options.moves, clock) for name, problem in PROBLEMS.items()}
     print(f"Median / worst milliseconds of {options.moves} moves (the budget is {BUDGET_MS})")
     print(f"{'':10}" + "".join(f"{name:>14}" for name in found))
@@ -110,8 +172,20 @@ def main():
     print(f"matmul while a search runs: {tuning['median']:.0f} / {tuning['worst']:.0f}")
     before, after = growth(options.updates)
     print(f"Allocated blocks: {before:,}, and {after:,} after {options.updates:,} more updates")
+    return {"latency_ms": found, "while_tuning_ms": tuning, "allocated_blocks": [before, after]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--moves", type=int, default=12, help="for each kernel and view")
+    parser.add_argument("--updates", type=int, default=1000, help="over which memory is watched")
+    parser.add_argument("--cpu", action="store_true", help="count this thread's CPU time, on a busy machine")
+    parser.add_argument("--cuda", action="store_true", help="run the CUDA series instead, which needs NVRTC")
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    clock = time.thread_time if options.cpu else time.perf_counter
+    figures = cuda_figures(options, clock) if options.cuda else schedule_figures(options, clock)
     if options.json:
-        figures = {"latency_ms": found, "while_tuning_ms": tuning, "allocated_blocks": [before, after]}
         options.json.write_text(json.dumps(figures, indent=1))
 
 

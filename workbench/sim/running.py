@@ -1,6 +1,8 @@
 """Running a kernel's launches, a group of blocks at a time."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from time import monotonic
 from typing import Any
@@ -26,6 +28,18 @@ GROUP_THREADS = 2**16  # enough to hide the cost of calling NumPy
 GROUP_LANES = 2**19  # threads times the iterations run at once: few enough to stay in the CPU's caches
 GROUP_BYTES = 2**26  # for shared memory, registers and named values
 PATIENCE = 2.0  # seconds before progress is shown
+captured = ContextVar[list[str] | None]("captured", default=None)
+
+
+@contextmanager
+def captured_output() -> Iterator[list[str]]:
+    """Collect what each launch prints, and show no progress bar. Other threads print as they did."""
+    printed: list[str] = []
+    token = captured.set(printed)
+    try:
+        yield printed
+    finally:
+        captured.reset(token)
 
 
 class ProgressBar:
@@ -38,7 +52,7 @@ class ProgressBar:
 
     def advance(self, steps: int) -> None:
         self.done += steps
-        if self.bar is None and monotonic() >= self.due:
+        if self.bar is None and monotonic() >= self.due and captured.get() is None:
             from tqdm import tqdm
 
             label, layout = f"simulating {self.name}", "{l_bar}{bar}| {remaining} to go"

@@ -19,6 +19,7 @@ from workbench.runtime.verify.aliasing import host_arrays
 from workbench.sim.block_samples import picked_blocks
 from workbench.sim.ptx import GlobalArray, ParameterValue, PtxLaunch, PtxProgram
 from workbench.sim.ptx.profiler import trace_ptx
+from workbench.sim.running import captured
 from workbench.sim.sanitizer.allocation import element_at
 from workbench.sim.sanitizer.report import CHECKS
 from workbench.wording import counted
@@ -54,7 +55,8 @@ class PtxKernel(Kernel):
 
 def print_output(text: str) -> None:
     """Show what a kernel prints. `sys.stdout` is looked up now, since notebooks and tests replace it."""
-    sys.stdout.write(text)
+    kept = captured.get()
+    sys.stdout.write(text) if kept is None else kept.append(text)
 
 
 def global_arrays(call: Arguments) -> dict[str, GlobalArray]:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from workbench import sim
 from workbench.api import HandwrittenCode, IRCode
 from workbench.cuda.handwritten import CompileError
 from workbench.errors import ArgumentError, Error, KernelError, ScheduleError, SetupError
@@ -32,7 +33,7 @@ _EXAMPLE = 'def space(code, knob): return code.build(grid, block, defines={"TILE
 _IR_EXAMPLE = 'def space(code, knob): return code.build(tile=knob("tile", [16, 32]))'
 
 
-class _Excluded(ArgumentError):
+class Excluded(ArgumentError):
     """The space returned None."""
 
 
@@ -63,7 +64,7 @@ def space_of_kernels(space: Any, code: IRCode | HandwrittenCode) -> Space:
 
     def require_kernel(build: Any) -> None:
         if build is None:
-            raise _Excluded("build", "this configuration", "the space rules it out", "choose other values")
+            raise Excluded("build", "this configuration", "the space rules it out", "choose other values")
         if not isinstance(build, HandwrittenKernel if is_text else Kernel):
             reason = f"it returned {type(build).__name__}, not a kernel of this code"
             raise MalformedSpace(
@@ -92,7 +93,7 @@ def first_legal(space: Space, code: Any, check: Callable[[Kernel], None] = lambd
             return point.returned
         except SetupError:
             raise
-        except _Excluded:
+        except Excluded:
             pass
         except Error as error:
             errors.setdefault(key_of(point.labels), error)
@@ -115,6 +116,7 @@ class TunableCode(Tunable):
     def __init__(
         self, code: IRCode | HandwrittenCode, args: Sequence[Any], named: Mapping[str, Any], space: Any
     ) -> None:
+        self._request = args, named, space
         named, self._is_text = dict(named), isinstance(code, HandwrittenCode)
         self.code, self.against = code, named.pop("against", None)
         self._tolerances: dict[str, Any] = {}
@@ -155,6 +157,16 @@ class TunableCode(Tunable):
             shared = sorted(sorted(g.items()) for g in overlapping_groups(self._call.inputs) if len(g) > 1)
             text += f" with {scalars}, overlaps {shared}, {self._tolerances}, sanitize={self.sanitizes}"
         return text, hashlib.sha256(text.encode()).hexdigest()[:20]
+
+    def with_source(self, text: str) -> Self:
+        """The same search of an edit of the CUDA or PTX."""
+        assert isinstance(self.code, HandwrittenCode)
+        return type(self)(self.code.with_source(text), *self._request)
+
+    def check(self, kernel: Kernel) -> sim.Report:
+        if self._is_text and not (self.sanitizes or kernel.target.simulated):
+            raise ArgumentError("check", self.name, "`sanitize` is False", "leave that argument out")
+        return kernel.check(*self.call_args, against=self.against, **self._tolerances)
 
     def base(self, target: Target) -> IRCode | HandwrittenCode:
         return replace(self.code, target=target)

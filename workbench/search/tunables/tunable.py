@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from workbench import sim
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import Kernel
 from workbench.runtime.launcher.signature import Signature
@@ -63,6 +64,10 @@ class Tunable(ABC):
 
     def space(self, target: Target) -> Space:
         return self.own_space or self.derived_space(target)
+
+    def check(self, kernel: Kernel) -> sim.Report:
+        """One kernel's own `check`, with the arguments and the reference of the search."""
+        return kernel.check(*self.call_args)
 
     def code_of(self, kernel: Any) -> tuple[Any, ...]:
         """Plain data that two kernels share only if they run the same code in the same way."""

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from workbench.api import HandwrittenCode
 from workbench.ir import Buffer
 from workbench.passes import PIPELINE, Pass
-from workbench.runtime import ScheduledKernel
+from workbench.runtime import EditedKernel, HandwrittenKernel, ScheduledKernel
 from workbench.runtime.binding import spec_of
 from workbench.runtime.devices import SIMULATED
 from workbench.schedule import BaseSchedule
@@ -26,8 +27,35 @@ def as_function(schedule: BaseSchedule) -> str:
     return f"def schedule(s):\n    return {steps.lstrip()}"
 
 
-def as_cell(kernel: ScheduledKernel, tunable: TunableProgram) -> str:
+def _text_literal(text: str) -> str:
+    """A raw string if one can hold the text, so that it still reads as C."""
+    is_plain = text.replace("\n", "").replace("\t", "").isprintable()
+    fits = is_plain and '"""' not in text and not text.endswith(('"', "\\"))
+    return f'r"""{text}"""' if fits else repr(text)
+
+
+def as_handwritten_cell(kernel: HandwrittenKernel, code: HandwrittenCode) -> str:
+    """Code that holds the kernel's text and builds it. Only `code` itself has the user's headers."""
+    expressions, text, files = _Expressions(), _text_literal(kernel.source), kernel.code.source
+    if isinstance(files, str):
+        edited = f"wb.from_ptx({text})"
+    elif len(files.files) > 1:
+        name = expressions.of(code)
+        edited = f"{name if name.isidentifier() else 'code'}.with_source({text})"
+    else:
+        edited = f"wb.from_cuda({text}{f', options={list(files.options)}' * bool(files.options)})"
+    build = kernel.build_call
+    if kernel.target.simulated:
+        build = f"{build[:-1]}, target={expressions.of_target(kernel.target)})"
+    return "\n".join([*expressions.imports, "", f"code = {edited}", f"kernel = code.{build}"])
+
+
+def as_cell(kernel: ScheduledKernel | EditedKernel, tunable: TunableProgram) -> str:
     """Code that imports, defines the schedule and builds the kernel, with `wb.spec`s for the arrays."""
+    if isinstance(kernel, EditedKernel):
+        assert isinstance(kernel.generated, ScheduledKernel)
+        edit = f"kernel = kernel.with_source({_text_literal(kernel.source)})"
+        return f"{as_cell(kernel.generated, tunable)}\n{edit}"
     expressions, params = _Expressions(), kernel.graph.params
     given = [
         f"wb.{spec_of(param)!r}" if isinstance(param, Buffer) else expressions.of(arg)

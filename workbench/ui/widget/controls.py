@@ -68,17 +68,17 @@ def close_all(closing: Iterable[widgets.Widget]) -> None:
         close_all([*getattr(widget, "children", ()), *parts])
 
 
-def replace_in_cell(widget: widgets.Widget) -> None:
-    """Register a widget with the running cell, and close the widgets of that cell's previous run."""
+def replace_in_cell(widget: widgets.Widget) -> list[widgets.Widget]:
+    """Register a widget with the running cell. It closes and returns those of the cell's previous run."""
     shell = get_ipython()
     request = shell.get_parent() if hasattr(shell, "get_parent") else {}  # only a Jupyter kernel has cells
     metadata = request.get("metadata", {})
     if not (cell := metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")):
-        return
+        return []
     run = request["header"]["msg_id"]
     last_run, opened = _by_cell.get(cell, (run, []))
-    if last_run != run:
-        for old in opened:
-            old.close()
-        opened = []
-    _by_cell[cell] = run, [*opened, widget]
+    replaced = [] if last_run == run else opened
+    for old in replaced:
+        old.close()
+    _by_cell[cell] = run, [widget] if replaced else [*opened, widget]
+    return replaced

@@ -1,4 +1,4 @@
-"""The results that are too slow for a redraw: NVRTC's figures, the measured time, and the advice."""
+"""What is too slow for a redraw: the check, NVRTC's figures, the measured time, and the advice."""
 
 import threading
 from collections.abc import Callable
@@ -8,10 +8,12 @@ from functools import partial
 
 from workbench.errors import Error
 from workbench.search.trials import OK
+from workbench.search.tunables.code import reason_with_line
 from workbench.ui.views.ptx_listing import ptx_listing
 from workbench.ui.widget.background import on_this_device, result_or_error
 from workbench.ui.widget.state import ExplorerState, RowKernel
 from workbench.ui.widget.tuner import Tuner
+from workbench.ui.widget.verdicts import verdict_of
 from workbench.ui.widget.viewer import Viewer
 from workbench.wording import duration
 
@@ -22,7 +24,7 @@ _thread = ThreadPoolExecutor(1, thread_name_prefix="workbench")
 
 
 class DeferredResults:
-    """Compiles, measures and advises on a background thread. A newer request cancels the one before.
+    """Checks, compiles, measures and advises on a background thread. A newer request cancels the one before.
 
     Each result is stored on the kernel that it is for, so a late one never replaces a newer one.
     """
@@ -30,15 +32,16 @@ class DeferredResults:
     def __init__(self, state: ExplorerState, tuner: Tuner, viewer: Viewer, draw: Callable[[], None]) -> None:
         self._state, self._tuner, self._viewer, self._draw = state, tuner, viewer, draw
         self._time = on_this_device(state.target, _time)
+        self._check_kernel = on_this_device(state.target, lambda kernel: state.tunable.check(kernel))
         self._cancelled = threading.Event()
         self._running: Future[None] | None = None
 
-    def request(self) -> None:
+    def request(self, at_once: bool = False) -> None:
         """Start computing the results that the current kernel and the pinned one still lack."""
         if current := self._state.current:
             self.cancel()
             self._cancelled = threading.Event()
-            self._running = _thread.submit(self._run, current, self._cancelled)
+            self._running = _thread.submit(self._run, current, self._cancelled, 0 if at_once else SETTLE_S)
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -50,10 +53,10 @@ class DeferredResults:
             if self._running:
                 self._running.result()
 
-    def _run(self, current: RowKernel, cancelled: threading.Event) -> None:
-        cancelled.wait(SETTLE_S)
+    def _run(self, current: RowKernel, cancelled: threading.Event, delay_s: float) -> None:
+        cancelled.wait(delay_s)
         for built in filter(None, (current, self._state.pinned)):
-            for step in (self._compile, self._measure):
+            for step in (partial(self._check, cancelled=cancelled), self._compile, self._measure):
                 if not cancelled.is_set():
                     step(built)
         if current.advice is None and not cancelled.is_set():
@@ -62,6 +65,16 @@ class DeferredResults:
             if not cancelled.is_set():
                 current.advice = advice
                 self._draw_if_shown(current)
+
+    def _check(self, built: RowKernel, cancelled: threading.Event) -> None:
+        if not built.needs_check or built.verdict:
+            return
+        if verdict := verdict_of(built, partial(self._check_kernel, built.kernel), cancelled):
+            with self._state.lock:
+                built.verdict, row = verdict, built.row
+                if verdict.failure:
+                    row.status = row.failed_check = f"failed its check: {reason_with_line(verdict.failure)}"
+                self._draw()
 
     def _compile(self, built: RowKernel) -> None:
         if built.compiled is not None:
@@ -94,6 +107,8 @@ class DeferredResults:
 
 
 def _time(built: RowKernel) -> float:
+    if built.needs_check and not (built.row.had_trial or (built.verdict and built.verdict.passed)):
+        raise Error("measure", built.kernel.name, "it is not checked, and a fault could end this process")
     if (predicted := built.profile.predicted_ms) > SLOWEST_MEASURED_MS:
         reason = f"it would hold the GPU for about {duration(predicted)} a run"
         raise Error("measure", built.kernel.name, reason)

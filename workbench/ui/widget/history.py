@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from functools import partial
 from math import inf
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ipywidgets as widgets
 
@@ -31,6 +31,17 @@ _DOTS_SHOWN = 300  # the latest rows, in the chart
 _ROWS_SHOWN = 10  # the fastest rows, in the table
 
 
+class SourceEdit(NamedTuple):
+    """A text that the user put in place of a kernel's source."""
+
+    number: int  # from 1
+    text: str
+
+
+def configuration_key(labels: Labels, steps: Sequence[Step] | None) -> Hashable:
+    return tuple(labels.items()) if steps is None else as_calls(steps)
+
+
 @dataclass(slots=True, eq=False)
 class HistoryRow:
     """One configuration that was tried, with its times. It holds no kernel, to keep a long session small."""
@@ -40,6 +51,8 @@ class HistoryRow:
     labels: Labels
     steps: tuple[Step, ...] | None  # None unless the schedule editor is open
     by_tuner: bool
+    edit: SourceEdit | None = None
+    failed_check: str = ""  # the status that the widget's own check gave it; no trial overrules that
     had_trial: bool = False  # whether the tuner has evaluated it, even if it was made by hand
     status: str = OK
     predicted_ms: float | None = None
@@ -49,13 +62,30 @@ class HistoryRow:
     def code(self) -> str:
         return "s" + as_calls(self.steps or ())
 
+    @property
+    def key(self) -> Hashable:
+        """What it shares with the rows of its configuration that have other text."""
+        return configuration_key(self.labels, self.steps)
+
+    @property
+    def text(self) -> str | None:
+        return self.edit.text if self.edit else None
+
     def __str__(self) -> str:
+        edit = f", edit {self.edit.number}" if self.edit else ""
         if self.config or self.steps is None:
-            return describe(self.config, self.labels)
-        return self.code if self.steps else "no steps"
+            return describe(self.config, self.labels) + edit
+        return (self.code if self.steps else "no steps") + edit
 
     def differences_from(self, other: HistoryRow) -> str:
-        """In words, the knobs that differ from another row's, or else the steps added and removed."""
+        """In words, how its configuration and its text differ from another row's."""
+        parts = [self._changes_from(other)] * (self.key != other.key)
+        if self.edit != other.edit:
+            parts.append(f"with edit {self.edit.number}" if self.edit else "unedited")
+        return ", ".join(parts)
+
+    def _changes_from(self, other: HistoryRow) -> str:
+        """The knobs that differ from another row's, or else the steps added and removed."""
         if self.config and other.config:
             unlike = dict(self.labels.items() - other.labels.items()) or self.config
             changed = {name: value for name, value in self.config.items() if name in unlike}
@@ -69,10 +99,11 @@ class HistoryRow:
 
 
 class HistoryRows:
-    """The rows of History in the order tried, one for each distinct configuration."""
+    """The rows of History in the order tried, one for each distinct configuration and text."""
 
     def __init__(self, target: Target) -> None:
         self.target, self._rows = target, dict[Hashable, HistoryRow]()
+        self._edits: dict[str, SourceEdit] = {}
         self.current: HistoryRow | None = None  # the row of the controls' values, even if it is illegal
 
     def __len__(self) -> int:
@@ -88,11 +119,31 @@ class HistoryRows:
         return list(self)[number]
 
     def add(
-        self, config: Mapping[str, Any], labels: Labels, steps: Sequence[Step] | None, by_tuner: bool = False
+        self,
+        config: Mapping[str, Any],
+        labels: Labels,
+        steps: Sequence[Step] | None,
+        text: str | None,
+        by_tuner: bool = False,
     ) -> HistoryRow:
-        """Return the row of this configuration, adding one if it was not tried before."""
+        """Return the row of this configuration and edit, adding one if it was not tried before."""
         row = HistoryRow(len(self), dict(config), labels, None if steps is None else tuple(steps), by_tuner)
-        return self._rows.setdefault(tuple(labels.items()) if steps is None else row.code, row)
+        if text is not None:
+            row.edit = self._edits.setdefault(text, SourceEdit(len(self._edits) + 1, text))
+        return self._rows.setdefault((row.key, text), row)
+
+    def drop_draft(self) -> None:
+        """Forget the current row if it is the only one of a new edit that does not build.
+
+        Text is rarely right while it is being typed, and would fill History.
+        """
+        row = self.current
+        if not (row and row.edit) or row.predicted_ms is not None:
+            return
+        is_last = (row.number, row.edit.number) == (len(self) - 1, len(self._edits))
+        if is_last and sum(other.edit is row.edit for other in self) == 1:
+            del self._rows[row.key, row.text], self._edits[row.edit.text]
+            self.current = None
 
     def time(self, row: HistoryRow) -> float | None:
         """A valid row's time: predicted on the simulator, and measured on a GPU."""
@@ -113,8 +164,10 @@ class HistoryRows:
 
         rows = list(self)
         steps = {"steps": [row.code for row in rows]} if any(row.steps is not None for row in rows) else {}
+        edits = {"edit_number": [row.edit.number if row.edit else 0 for row in rows]} if self._edits else {}
         return knob_frame([row.config for row in rows]).assign(
             **steps,
+            **edits,
             time_ms=pd.Series(map(self.time, rows), dtype=float),
             status=[row.status for row in rows],
             predicted_ms=pd.Series([row.predicted_ms for row in rows], dtype=float),

@@ -94,9 +94,9 @@ class KnobControls:
     """One control for each knob of a search space, updated as knobs appear, change or disappear."""
 
     def __init__(
-        self, space: Space, plain: Any, config: Mapping[str, Any], on_change: Callable[[], None]
+        self, space: Space, base: Any, config: Mapping[str, Any], on_change: Callable[[], None]
     ) -> None:
-        self.space, self._plain, self._on_change = space, plain, on_change
+        self.space, self.base, self._on_change = space, base, on_change
         self.controls: dict[str, widgets.ValueWidget] = {}
         self.widget = row()
         self.actions: tuple[widgets.Button, ...] = ()
@@ -106,7 +106,7 @@ class KnobControls:
 
     def point(self) -> SpacePoint:
         """Run the space with the controls' values, and update the controls to the knobs that it used."""
-        point = configure(self.space, self._plain, self._wanted)
+        point = configure(self.space, self.base, self._wanted)
         self._adjusting = True
         try:
             self._sync_controls(point)

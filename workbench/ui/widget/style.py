@@ -36,6 +36,25 @@ transition:visibility 0s calc(var(--waiting,0)*.4s)}
 .wb-words{min-height:5em;container-type:inline-size}.wb-words summary{cursor:pointer}
 @container (max-width:700px){.wb-words>:nth-child(2){min-height:2.8em}}
 .wb.wb.wb .wb-words pre,.wb.wb.wb .wb-copy pre{white-space:pre-wrap}
+.wb-explorer .wb-source{display:block;max-height:330px;overflow:auto;margin:2px 0;border:1px solid #8886;
+border-radius:4px;background:#8881}
+.wb-explorer .wb-source:focus-within{border-color:#0072B2}
+.wb-explorer .wb-source>div{position:relative;overflow:visible}
+.wb-explorer .wb-source>div>div{margin:0;height:auto;overflow:visible}
+.wb-explorer .wb-source .widget-html-content{padding:6px 0 18px}
+.wb-explorer .wb-source .widget-html-content>div{height:18px;line-height:18px;white-space:pre}
+.wb-explorer .wb-source .widget-textarea{flex:1 1 0;width:auto;min-width:0;align-items:stretch}
+.wb-explorer .wb-source textarea,.wb-explorer .wb-numbers small{
+font:12.5px/18px Menlo,Consolas,'DejaVu Sans Mono',monospace}
+.wb-explorer .wb-source .widget-textarea textarea{height:auto;padding:6px 8px 0;border:0;outline:0;
+resize:none;background:none;color:var(--jp-widgets-color,inherit);white-space:pre;overflow:auto hidden;
+tab-size:4;font-size:12.5px;box-shadow:none}
+.wb-explorer .wb-numbers{flex:none;text-align:right;user-select:none}
+.wb-numbers small{padding:0 4px 0 8px;opacity:.7}
+.wb-explorer .wb-notes{position:absolute;inset:0;pointer-events:none;user-select:none}
+.wb-notes .widget-html-content>div{display:flex;justify-content:flex-end}
+.wb-notes em{font:11px/18px sans-serif;overflow:hidden;text-overflow:ellipsis;margin-right:4px}
+.wb.wb.wb pre.wb-printed{max-height:110px;overflow:auto}
 .wb-copy pre{user-select:all}
 .wb-steps span{display:inline-block}
 .wb.wb.wb.wb-steps pre{white-space:normal}

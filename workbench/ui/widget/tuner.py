@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
@@ -28,19 +28,21 @@ _MOST_BY_HAND = 100  # the most hand-made rows that warm-start a search; each mu
 class Tuner:
     """Runs a search on its own thread, warm-started from the rows in History.
 
-    The callbacks run on that thread. `on_end` gets the fastest row, or None if no row has a time.
+    The last two callbacks run on that thread. `on_end` gets the fastest row, or None if no row has a time.
     """
 
     def __init__(
         self,
         state: ExplorerState,
         trials: int,  # for each press
+        on_start: Callable[[], None],
         on_trial: Callable[[Trial], None],
         on_end: Callable[[HistoryRow | None], None],
     ) -> None:
         self._state, self._trials, self._on_trial, self._on_end = state, trials, on_trial, on_end
+        self._on_start = on_start
         self._search = on_this_device(state.target, self._search_and_check_best)
-        self.result: Result | None = None
+        self.results: dict[str | None, Result] = {}  # by the edit of hand-written code that was searched
         self.running = self.has_gpu = False
         # With a button for each, a double click can neither stop a new search nor start one after Stop.
         self.button = button("Tune", "Search on from all that was tried, and go to the fastest", self.start)
@@ -54,10 +56,17 @@ class Tuner:
         self._thread: threading.Thread | None = None
         self._set_running(False)
 
+    @property
+    def result(self) -> Result | None:
+        """That of the latest search."""
+        return self.results.get(self._state.searched_edit)
+
     def start(self) -> None:
         with self._state.lock:
             if self.running:
                 return
+            self._on_start()
+            self._state.searched_edit = self._state.code_edit
             self._stop, self.has_gpu, self.progress.value = threading.Event(), True, 0
             self._set_running(True)
             self._say("Starting the search…")
@@ -119,16 +128,20 @@ class Tuner:
         done = len(self.result.trials) if self.result else 0
         with self._state.lock:
             best, ranked = self._best_row(), self._state.history.ranked()
-        others = [row.labels for row in ranked if row.labels and row.status == OK and not row.had_trial]
+        untried = [row for row in ranked if self._is_searched(row) and not row.had_trial]
+        others = [row.labels for row in untried if row.labels and row.status == OK]
         # An editor row may be unscheduled and very slow, so it is evaluated only if it beats a search's best.
         is_contender = best and not best.had_trial and (self.result or best.steps is None)
         first = self._state.choice_of(best) if best and is_contender else None
         start = WarmStart(self.result, first, others[:_MOST_BY_HAND])
         options = Options(done + trials, on_trial=self._record, stop=stop)
-        result = tune_further(self._state.tunable, self._state.target, options, start)
+        tunable: Any = self._state.tunable
+        if (edit := self._state.searched_edit) is not None:
+            tunable = tunable.with_source(edit)
+        result = tune_further(tunable, self._state.target, options, start)
         # A search that is stopped at once has not loaded the earlier trials, so keep the old result.
         if result.fastest and not (stop.is_set() and len(result.trials) <= done):
-            self.result = result
+            self.results[edit] = result
         for trial in result.trials:
             if trial.digest in result.finals:
                 self._state.record(trial, result.finals[trial.digest])
@@ -140,12 +153,16 @@ class Tuner:
             self._say(f"Trial {self.progress.value} of at most {self.progress.max}…")
         self._on_trial(trial)
 
+    def _is_searched(self, row: HistoryRow) -> bool:
+        """Whether a row has the text that is searched. The edit of a generated kernel is in no space."""
+        return row.text == self._state.searched_edit
+
     def _best_row(self) -> HistoryRow | None:
         """The search's winner, unless a row that has had no trial is faster."""
         history, fastest = self._state.history, self.result and self.result.fastest
         rows = [self._state.row_of(fastest)] if fastest else []
         with self._state.lock:
-            rows += [row for row in history if not (fastest and row.had_trial)]
+            rows += [row for row in filter(self._is_searched, history) if not (fastest and row.had_trial)]
         return min(filter(history.time, rows), key=lambda row: history.time(row) or inf, default=None)
 
     def _report(self, best: HistoryRow | None) -> str:

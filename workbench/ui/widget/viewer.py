@@ -6,7 +6,6 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.errors import ArgumentError, Error, suggest
-from workbench.search.tunables.tunable import Tunable
 from workbench.ui import markup
 from workbench.ui.markup import paragraph
 from workbench.ui.pictures import charts, memory, occupancy, threads
@@ -14,7 +13,7 @@ from workbench.ui.pictures.warp_requests import most_blocks_and_warps
 from workbench.ui.profiled_kernel import ProfiledKernel
 from workbench.ui.views import listings, summaries
 from workbench.ui.views.ptx_listing import ptx_listing
-from workbench.ui.views.python_cell import as_cell
+from workbench.ui.views.python_cell import as_cell, as_handwritten_cell
 from workbench.ui.widget.background import result_or_error
 from workbench.ui.widget.controls import button, labelled, pane, row, set_options, set_visible, toggle_buttons
 from workbench.ui.widget.history import Leaderboard
@@ -33,17 +32,19 @@ VIEWS = {
     "roofline": ("Roofline", "The speed against the limits of the GPU", ()),
     "history": ("History", "Every {noun} tried", ("row",)),
     "compare": ("Compare", "This {noun} beside the pinned one", ()),
-    "python": ("Python", "This schedule as code to paste", ()),
+    "python": ("Python", "This {noun} as code to paste", ()),
 }
 
 
-def _views_of(tunable: Tunable) -> list[str]:
-    return [name for name in VIEWS if tunable.has_schedules or name not in ("loops", "python")]
+def _views_of(state: ExplorerState) -> list[str]:
+    lacking = {"loops", "passes" if state.code else "python"} if not state.tunable.has_schedules else set()
+    return [name for name in VIEWS if name not in lacking and (name, state.language) != ("cuda", "ptx")]
 
 
-def check_view(view: str, tunable: Tunable) -> str:
-    if view not in (views := _views_of(tunable)):
-        raise ArgumentError("show", f"the view {view!r}", "there is no such view", suggest(view, views))
+def check_view(view: str, state: ExplorerState) -> str:
+    if view not in (views := _views_of(state)):
+        reason = "there is no such view" + " of hand-written code" * (view in list(VIEWS))
+        raise ArgumentError("show", f"the view {view!r}", reason, suggest(view, views))
     return view
 
 
@@ -58,7 +59,7 @@ class Viewer:
         self, state: ExplorerState, view: str, on_change: Callable[[], None], on_pick: Callable[[int], None]
     ) -> None:
         self._state, self._drawing, self._ptx_shown = state, False, ""
-        views = _views_of(state.tunable)
+        views = _views_of(state)
         options = [(VIEWS[name][0], name) for name in views]
         tips = [VIEWS[name][1].format(noun=state.tunable.noun) for name in views]
         self.tabs = toggle_buttons("", options, value=view, tooltips=tips)
@@ -117,14 +118,16 @@ class Viewer:
         pinned = self._state.pinned
         pair = {"pinned": pinned, "current": profiled} if pinned else {"current": profiled}
         match view:
-            case "loops" | "python":
-                return _schedule_view(view, profiled.kernel, self._state.tunable)
-            case "cuda":
+            case "loops":
+                return _unedited(profiled) + markup.code(repr(profiled.unedited.schedule), "python")
+            case "python":
+                return _python(profiled, self._state)
+            case self._state.language:
                 return listings.source_listing(profiled).html
             case "ptx":
                 return self._ptx(profiled)
             case "passes":
-                return self._passes(profiled)
+                return _unedited(profiled) + self._passes(profiled)
             case "threads":
                 set_options(self.fields["result"], threads.written_tensors(profiled))
                 tensor, colour = self.fields["result"].value, self.fields["colour"].value
@@ -137,7 +140,7 @@ class Viewer:
                 return occupancy.occupancy(profiled).html
             case "roofline":
                 return charts.roofline(pair).html
-        return _comparison(pair, self._state.tunable.noun)
+        return _comparison(pair, self._state.tunable.noun, self._state.language)
 
     def _history(self) -> str:
         history, number = self._state.history, self.fields["row"]
@@ -157,8 +160,8 @@ class Viewer:
         self._ptx_shown = ptx_listing(profiled.compiled, profiled.profile).html
         return self._ptx_shown
 
-    def _passes(self, profiled: ProfiledKernel) -> str:
-        history, menu = profiled.kernel.passes, self.fields["pass"]
+    def _passes(self, profiled: RowKernel) -> str:
+        history, menu = profiled.unedited.passes, self.fields["pass"]
         if not history:
             return paragraph("No pass ran on this kernel.", quiet=True)
         set_options(menu, [(f"{n}. {name}" if n else name, n) for n, name in enumerate(history.names)])
@@ -180,22 +183,28 @@ class Viewer:
         return tensor.value or None, block.value, warp.value
 
 
-def _schedule_view(view: str, kernel: Any, tunable: Any) -> str:
-    """The Loops or the Python tab, for a kernel that has a schedule."""
-    if view == "loops":
-        return markup.code(repr(kernel.schedule), "python")
-    cell = markup.code(as_cell(kernel, tunable), "python")
+def _unedited(profiled: RowKernel) -> str:
+    remark = "This is the kernel as it was generated. Your edit of its CUDA does not show here."
+    return paragraph(remark, quiet=True) if profiled.row.edit else ""
+
+
+def _python(profiled: RowKernel, state: ExplorerState) -> str:
+    kernel: Any = profiled.kernel
+    tunable: Any = state.tunable
+    text = as_handwritten_cell(kernel, state.code) if state.code else as_cell(kernel, tunable)
+    cell = markup.python_source(text) if profiled.needs_check else markup.code(text, "python")
     hint = paragraph("Click the code to select it, and paste it into a cell.", quiet=True)
     return f'<div class="wb-copy">{cell}</div>{hint}'
 
 
-def _comparison(pair: dict[str, RowKernel], noun: str) -> str:
+def _comparison(pair: dict[str, RowKernel], noun: str, language: str) -> str:
     """The Compare tab: how the pinned and the current kernel differ in knobs, figures and CUDA."""
     if "pinned" not in pair:
         return paragraph(f"Press Pin to keep this {noun}, then change it to see the two side by side.")
     before, after = (side.profile.source.text for side in pair.values())
-    changes = markup.diff(before, after, "cuda").html
-    heading = "From the pinned CUDA (-) to the current (+):" if changes else "Their CUDA is the same."
+    changes = markup.diff(before, after, language).html
+    name = language.upper()
+    heading = f"From the pinned {name} (-) to the current (+):" if changes else f"Their {name} is the same."
     pinned, current = pair["pinned"].row, pair["current"].row
     differences = f"row {current.number}, the same but {current.differences_from(pinned)}."
     rows = paragraph(f"row {pinned.number} of History: {pinned}.", lead="Pinned:")
