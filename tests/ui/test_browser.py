@@ -103,7 +103,7 @@ def test_in_a_narrow_window_it_stays_legible_and_greys_while_python_is_busy(tmp_
         open_notebook(page, address, token, "busy.ipynb")
         page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
         explorer = page.locator(".wb-explorer")
-        notice, figures = explorer.locator(".wb-waiting"), explorer.locator(".wb-live").first
+        notice, figures = explorer.locator(".wb-waiting"), explorer.locator(".wb-live:visible").first
         expect(explorer.locator(".wb-view")).to_contain_text("__global__")
         while not (folder / "busy").exists():
             page.wait_for_timeout(50)

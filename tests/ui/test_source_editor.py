@@ -186,7 +186,7 @@ def test_tune_searches_the_edited_code(w):
     w.tune(wait=True)
     assert w.config == w.result.config and w.result.best.source == TRANSPOSE
     w.source = PADDED
-    assert w.result is None
+    assert w.result is None and "Tuned." not in text_of(w)
     w.tune(wait=True)
     assert w.result.best.source == w.kernel.source == PADDED and w.config == w.result.config
     assert list(w.frame["edit_number"]).count(1) == 5

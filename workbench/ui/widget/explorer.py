@@ -290,6 +290,8 @@ class Explorer(widgets.VBox):
     def _point(self) -> SpacePoint:
         """Run the space, which gets hand-written code with its edit."""
         if self._state.code and isinstance(self._chooser, KnobControls):
+            if self._state.code_edit != self.source_editor.edit and not self.tuner.running:
+                self.tuner.status.value = ""  # it spoke of other text
             self._state.code_edit = self.source_editor.edit
             code: Any = self.code
             self._chooser.base = replace(code, target=self._state.target)

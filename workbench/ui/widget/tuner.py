@@ -105,7 +105,7 @@ class Tuner:
             try:
                 self.has_gpu, best = False, self._best_row()
                 self._on_end(best)
-                self.status.value = summaries.problem(failure) if failure else self._report(best)
+                self.status.value = summaries.problem(failure, context=0) if failure else self._report(best)
             finally:
                 self._set_running(False)
 
