@@ -9,6 +9,7 @@ from workbench.advice.handwritten.what_if import Remedy, times, with_instruction
 from workbench.cost_model.time_model import time_ms
 from workbench.ptx.syntax import Immediate
 from workbench.sim.ptx.steps import PtxStep
+from workbench.wording import counted
 
 _DOUBLE_LITERAL = r"(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])"
 
@@ -120,6 +121,8 @@ def integer_division(evidence: Evidence) -> Iterator[Remedy]:
     worst = max(divisions, key=evidence.runs.__getitem__)
     step, each = evidence.steps[worst], round(sum(evidence.costs[worst].values()))
     seen = f"{evidence.where(step)} divides integers by a variable, at about {each} instructions each time"
+    if others := {evidence.steps[one].site for one in divisions} - {step.site}:
+        seen += f", and so {'do' if len(others) > 1 else 'does'} {counted(len(others), 'other line')}"
     change = (
         "Make the divisor a compile-time constant, use & and >> if it is a power of two, "
         "or arrange the indices so that they need no / or %"

@@ -141,7 +141,10 @@ def short_reduction(evidence: Evidence) -> Iterator[Remedy]:
     time = time_ms(with_instructions(fewer, memory=added, float32=added, integer=added))
     worst, taken = evidence.worst("requests", loads), counted(max(round(each), 1), "element")
     seen = f"in {evidence.place(worst)}, a thread takes only {taken} before the block combines them"
-    change = "Launch a quarter of the blocks, and let each thread first combine four times as many elements"
+    change = (
+        "Let each thread first combine four times as many elements, and launch a quarter of the blocks. "
+        "If a block has a row of its own, give it four"
+    )
     yield Remedy("more elements", evidence.line(worst.step), seen, change, time, changes_launch=True)
 
 
@@ -174,7 +177,7 @@ def narrow_accesses(evidence: Evidence) -> Iterator[Remedy]:
     vector = _VECTORS.get(dtypes[0].name, "uint4") if is_plain else "uint4"
     seen = f"{evidence.place(widest)} moves only {counted(widest.width, 'byte')} for each thread"
     change = (
-        f"Let each thread load and store {count} neighbouring elements at once, as a {vector}, "
+        f"Let each thread load and store {count} neighbouring elements at once, as one {vector}, "
         "and handle any that are left over one by one"
     )
     yield Remedy(
