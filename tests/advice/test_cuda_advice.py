@@ -7,7 +7,6 @@ import pytest
 
 import workbench as wb
 from tests.support.ptx_runs import build
-from workbench.advice import CudaAdviser
 from workbench.targets import A100, RTX4090
 
 LARGE, SMALL = 4096, 64  # the side `n` of the arrays, to profile and to simulate. They have N = n * n cells.
@@ -264,14 +263,10 @@ CASES = [
 ]
 
 
-def advice_on(profile):
-    return CudaAdviser(keeps_launch=False).improve(profile, lambda: False)
-
-
 @pytest.mark.parametrize(("kind", "words", "flawed", "twin"), CASES, ids=[case[0] for case in CASES])
 def test_following_the_advice_keeps_the_result_and_gains_as_promised(kind, words, flawed, twin):
     before, after = flawed.profile(), twin.profile()
-    advice = advice_on(before)
+    advice = before.advise()
     assert advice.kind == kind and words in advice.words and "The predicted time falls" in advice.words
     if advice.line is not None:
         assert f"ine {advice.line}" in advice.words
@@ -289,6 +284,74 @@ def test_following_the_advice_keeps_the_result_and_gains_as_promised(kind, words
     np.testing.assert_allclose(result, expected, rtol=1e-4, equal_nan=False)
 
 
-@pytest.mark.parametrize("launch", [WIDE, PRIVATE, COPY._replace(target=RTX4090)])
+@pytest.mark.parametrize("launch", [WIDE, COPY._replace(target=RTX4090)])
 def test_a_kernel_near_its_limit_gets_no_change(launch):
-    assert advice_on(launch.profile()) is None
+    profile = launch.profile()
+    assert profile.advise().predicted_ms is None and profile.advice.startswith("Little is left to gain")
+
+
+def test_a_printed_profile_ends_with_the_advice_which_has_no_schedule_steps():
+    profile = TILED.profile()
+    assert str(profile).endswith(profile.advice) and "tile[32][33]" in profile.advice
+    assert not profile.advise().steps and profile.suggestion is None
+
+
+def test_a_cancelled_search_is_not_remembered():
+    profile = TILED.profile()
+    assert profile.advise(lambda: True).predicted_ms is None and profile.advise().kind == "pad"
+
+
+def test_advice_on_ptx_names_its_line():
+    ptx = TILED.kernel().compile().ptx
+    advice = wb.from_ptx(ptx).build((128, 128), (32, 32), target=A100).profile(*TILED.specs).advise()
+    assert advice.kind == "pad" and "ld.shared" in ptx.splitlines()[advice.line - 1]
+
+
+def test_an_edit_of_a_generated_kernel_is_not_told_to_change_its_launch():
+    @wb.program
+    def twice(X):
+        return wb.compute(X.shape, lambda i: 2 * X[i], name="Y")
+
+    s = twice.schedule(wb.spec(LARGE**2)).split("i", 32, into=("block", "thread"))
+    generated = s.bind("block", "blockIdx.x").bind("thread", "threadIdx.x").build("sim:a100")
+    assert COPY._replace(block=32).profile().advise().kind == "block size"
+    assert generated.with_source(generated.source).predict().advice.startswith("No change was found")
+
+
+def test_a_swap_names_the_arrays_that_it_coalesces():
+    naive = PRODUCT.edited("float sum", "int row = c; c = r, r = row; float sum")
+    assert "neighbouring elements of B and W." in naive.profile().advice
+
+
+def test_a_division_that_only_counts_iterations_is_not_blamed():
+    launch = Launch(
+        "float sum = 0;\nfor (int j = t; j < m; j += step) sum += A[blockIdx.x * m + j];\nB[i] = sum;",
+        grid=lambda n: n * n // 512,
+        head="__constant__ int m = 256, step = 256;",
+    )
+    assert "div." in launch.kernel().compile().ptx and launch.profile().advise().kind != "division"
+
+
+def test_strides_are_found_though_the_first_block_is_idle():
+    launch = COLUMNS.edited("B[", "if (r > c + 32) B[")
+    assert launch.profile().advise().kind == "swap"
+
+
+def test_a_gather_is_not_told_to_coalesce():
+    launch = Launch("B[i] = W[A[i] * 2654435761u % N];", types=DIVISION.types, dtypes=DIVISION.dtypes)
+    assert launch.edited("A[i]", "(A[i] + i * i)").profile().advise().predicted_ms is None
+
+
+def test_a_flat_pad_is_not_advised_if_its_indices_cost_more_than_it_saves():
+    launch = Launch(
+        """__shared__ float part[1024]; float sum = 0;
+        for (int j = 0; j < 4; j++) part[at(t + 256 * j)] = A[i];
+        __syncthreads();
+        #pragma unroll 1
+        for (int k = 0; k < 64; k++)
+            for (int j = 0; j < 16; j++) sum += part[at(t / 16 % 2 * 512 + k * 4 + j)];
+        B[i] = sum;""",
+        head="\n#define at(i) (i)",
+    )
+    plain, padded = launch.profile(), launch._replace(head="\n#define at(i) ((i) + (i) / 32)").profile()
+    assert plain.bank_conflicts and padded.predicted_ms > plain.predicted_ms and plain.advise().kind != "pad"

@@ -56,17 +56,19 @@ def _best_pad(
     else:
         row = max(abs(evidence.stride(worst) or 0), BANKS * BANK_BYTES)
     size = region.buffer.cells * region.buffer.dtype.itemsize
-    before = _recount(evidence, accesses, row, 0)[0]
+    before = _recount(evidence, accesses, row, 0, joins=True)[0]
     options = []
     for pad in (pad for pad in _PADS if pad % unit == 0 and row % unit == 0 and pad < row):
-        wavefronts, requests, conflicts = _recount(evidence, accesses, row, pad)
+        # A pad inside a flat array costs a shift and an add, which hide from ptxas that accesses adjoin.
+        wavefronts, requests, conflicts = _recount(evidence, accesses, row, pad, joins=has_rows)
         shared = work.shared_bytes + size // row * pad
         fits = shared <= (work.target.max_shared_bytes if evidence.launch.shared else _MOST_STATIC_BYTES)
         if fits and conflicts[worst] <= 0.25 * _joined(evidence, worst, "conflicts"):
             fit = occupancy(work.target, evidence.launch.threads, work.registers, shared)
             padded = replace(work, wavefronts=work.wavefronts + wavefronts - before, occupancy=fit)
             more = requests - sum(_joined(evidence, one, "requests") for one in accesses)
-            options.append((time_ms(with_instructions(padded, memory=more)), pad, sum(conflicts.values())))
+            padded = with_instructions(padded, memory=more, integer=0 if has_rows else 2 * requests)
+            options.append((time_ms(padded), pad, sum(conflicts.values())))
     if not options:
         return None
     time, pad, left = min(options, key=lambda option: option[0] * (1 + option[1] / 2000))
@@ -85,7 +87,7 @@ def _best_pad(
 
 
 def _recount(
-    evidence: Evidence, accesses: Sequence[PtxAccess], row: int, pad: int
+    evidence: Evidence, accesses: Sequence[PtxAccess], row: int, pad: int, joins: bool
 ) -> tuple[float, float, dict[PtxAccess, float]]:
     """The wavefronts, the requests and each access's conflicts, with `pad` bytes after each `row` bytes."""
     padded, made = {}, {}
@@ -93,7 +95,7 @@ def _recount(
         addresses = evidence.addresses[access]
         wide = evidence.sample.sliced.joined.get(access.step.instruction)
         # ptxas joins accesses only while the wide one stays aligned.
-        width = wide.width if wide and not (pad % wide.width or row % wide.width) else access.width
+        width = wide.width if joins and wide and not (pad % wide.width or row % wide.width) else access.width
         made[access] = access._replace(width=width)
         moved = (addresses + addresses // row * pad) // width * width
         padded[made[access]] = np.where(addresses == IDLE, IDLE, moved)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench import cost_model, sim
+from workbench.advice import CudaAdviser
 from workbench.frontend import Spec
 from workbench.ptx.data_flow import names_in, pointer_key, pointer_origins
 from workbench.ptx.syntax import MemoryOperand
@@ -41,7 +42,10 @@ class PtxKernel(Kernel):
         """CUDA needs the compiler anyway, so even a prediction has its count of registers."""
         launches = list(self.ptx_launches(call))
         codes = [program.lines.cuda.machine_code() for program, _ in launches if program.lines.cuda]
-        return cost_model.profile_ptx(launches, codes, source=self.source, measured_ms=measured_ms)
+        adviser = CudaAdviser(keeps_launch=not call.signature.follows_c)  # an edit keeps the generated launch
+        return cost_model.profile_ptx(
+            launches, codes, source=self.source, measured_ms=measured_ms, adviser=adviser
+        )
 
     def _trace(self, call: Arguments, **options: Any) -> sim.Trace:
         return trace_ptx(list(self.ptx_launches(call)), **options)
