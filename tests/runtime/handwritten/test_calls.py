@@ -223,3 +223,12 @@ def test_a_barrier_of_the_grid_orders_blocks_that_must_all_fit():
         kernel.with_source(ROTATE.replace("grid.sync()", "__syncthreads()", 1)).check(numbers(160))
     with pytest.raises(wb.ScheduleError, match="at most 216 blocks"):
         build(ROTATE, 217, 1024)
+
+
+def test_a_float_constant_may_be_computed_from_another():
+    source = """typedef float real;
+    const real gain = 4;
+    static double const loss = -1 / gain;
+    __global__ void k(float* x) { x[0] = loss; }"""
+    build(source)(x := numbers(1))
+    assert x[0] == -0.25

@@ -39,6 +39,9 @@ class Translation:
         roots += tuple(identifiers(" ".join(source.options)))
         self._split = split = HostDeviceSplit(self._originals, dict(defines), roots)
         self._kernel_words = split.with_macros_for({"__global__"})
+        aliases = (d for found in split.device.values() for d in found if d.kind == "type" and not d.members)
+        floats = split.with_macros_for({"float", "double"}) - split.qualifiers
+        self._float_types = floats.union(*(d.names for d in aliases if not floats.isdisjoint(d.words)))
         self.missing_headers: list[str] = []
         self.cuda_headers: list[str] = []
         self.variables: list[tuple[str, str]] = []  # the function and name of each that is probed
@@ -107,6 +110,10 @@ class Translation:
         for declaration in self._split.host[file.name]:
             yield from blank(file.text, declaration.tokens[0].start, declaration.tokens[-1].end)
         waiting = list(self._split.device[file.name])
+        for declaration in filter(self._is_float_constant, waiting):
+            # nvcc lets one such constant be computed from another. NVRTC does so only if they are constexpr.
+            token = declaration.outline[declaration.words.index("const")]
+            yield token.start, token.end, "constexpr"
         for declaration in waiting:
             waiting += declaration.members
             if declaration.kind == "function" and not self._split.is_qualified(declaration):
@@ -116,6 +123,12 @@ class Translation:
                         yield token.start, token.end, "__device__ constexpr"
                     elif token.text == "__host__" and "constexpr" in declaration.words:
                         yield token.start, token.end, ""
+
+    def _is_float_constant(self, declaration: Declaration) -> bool:
+        if declaration.kind != "variable" or "=" not in (words := declaration.words):
+            return False
+        head = set(words[: words.index("=")]) - {"static", *declaration.names}
+        return len(head) == 2 and "const" in head and not self._float_types.isdisjoint(head)
 
     def _heads(self, file: SourceFile) -> Iterator[KernelHead]:
         def spelled(tokens: Sequence[CppToken]) -> str:
