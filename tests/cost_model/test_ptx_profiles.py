@@ -301,3 +301,23 @@ def test_a_prefetch_loop_does_not_make_up_for_skipped_iterations():
     }"""
     found = profile(source, 1, 32, array(32 * 100_003), array(32), 100_000, 4)
     assert only(found, "x").requests == pytest.approx(100_003, rel=0.01)
+
+
+PLANE = """__global__ void k(float* Y, int width, int height) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+    if (x < width && y < height) Y[y * width + x] = 1;
+}"""
+
+
+@pytest.mark.parametrize("grid", [(70, 130), (9001, 130), (70, 4001), (2**22, 4001)])
+def test_blocks_beyond_the_data_are_counted_as_idle_however_many_they_are(grid):
+    width, height = 70 * 32 - 5, 130 * 8 - 3
+    found = profile(PLANE, grid, (32, 8), array(width * height), width, height)
+    assert only(found, "Y", "store").bytes == 4 * width * height
+    assert found.launches[0].work.busy_blocks == 70 * 130
+
+
+def test_idle_blocks_take_no_share_of_the_work():
+    source = kernel("float* Y, int n", "if (i < n) for (int j = 0; j < n; ++j) Y[i] = sinf(Y[i]);")
+    fitting, large = (profile(source, grid, 256, array(2**10), 2**10) for grid in (4, 2**10))
+    assert large.predicted_ms == pytest.approx(fitting.predicted_ms, rel=0.05)

@@ -14,11 +14,11 @@ from workbench.cost_model.ptx_footprints import streams_of
 from workbench.cost_model.workload import Workload
 from workbench.cuda import Compiled, Source
 from workbench.memory_system import SECTOR
+from workbench.ptx import Instruction
 from workbench.sim.lanes import Value
 from workbench.sim.ptx import PtxLaunch, PtxProgram
 from workbench.sim.ptx.profiler import PtxAccess, PtxSample, first_addresses
 from workbench.sim.ptx.profiler.sliced_program import may_pair
-from workbench.sim.ptx.program import DecodedFunction
 from workbench.targets import H100, Target
 
 _SPARE_REGISTERS = 8  # beside those that hold the PTX's live values
@@ -82,14 +82,22 @@ class PtxLaunchProfile(LaunchFigures):
         return flops
 
     @cached_property
+    def _costs(self) -> dict[Instruction, ptx_instructions.Cost]:
+        capability, functions = self.sample.launch.target.capability, self.sample.program.functions.values()
+        return {
+            one: cost
+            for decoded in functions
+            if decoded.entry in self.sample.warps
+            for one, cost in ptx_instructions.costs_of(decoded, capability).items()
+        }
+
+    @cached_property
     def line_instructions(self) -> dict[int, dict[str, float]]:
         """For each line of the source, the estimated machine instructions of all warps, by unit."""
-        sample, costs = self.sample, dict[DecodedFunction, Mapping]()
+        sample = self.sample
         by_site: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for decoded, one, warps, _ in ptx_instructions.instruction_runs(sample):
-            if decoded not in costs:
-                costs[decoded] = ptx_instructions.costs_of(decoded, sample.launch.target.capability)
-            for unit, count in costs[decoded][one].items():
+            for unit, count in self._costs[one].items():
                 by_site[decoded.steps[one].site][unit] += count * warps
         for access, counts in sample.accesses.items():
             one = access.step.instruction
@@ -122,7 +130,12 @@ class PtxLaunchProfile(LaunchFigures):
         for units in self.line_instructions.values():
             for unit, count in units.items():
                 instructions[unit] += count
-        instructions["other"] += 3 * launch.blocks * launch.warps  # to set up the stack, and to end
+        for number, warps in sample.idle_warps.items():  # the time to start an idle block covers these
+            for step in filter(None, [*(block := sample.program.blocks[number]).steps, block.last]):
+                for unit, count in self._costs[step.instruction].items():
+                    instructions[unit] -= count * warps
+        busy = launch.blocks - sample.idle_blocks
+        instructions["other"] += 3 * busy * launch.warps  # to set up the stack, and to end
 
         def total(name: str, *scopes: str) -> float:
             return sum(counts[name] for row, counts in self._rows.items() if row[2] in scopes)
@@ -131,8 +144,8 @@ class PtxLaunchProfile(LaunchFigures):
         blocks = sample.program.blocks
         busiest = max(sample.warps, key=lambda number: sample.warps[number] * len(blocks[number].steps))
         instructions["memory"] += (spills := spill_bytes / 4 * sample.warps[busiest])
-        resident = resident_blocks(target, launch.blocks, fit)
-        missed = l1_misses(target, launch.blocks, streams, resident, shared_bytes)
+        resident = resident_blocks(target, busy, fit)
+        missed = l1_misses(target, busy, streams, resident, shared_bytes)
         miss_rates = {
             a: moved / SECTOR / streams[s]["sectors"] for s, moved in missed.items() for a in s.accesses
         }
@@ -143,7 +156,7 @@ class PtxLaunchProfile(LaunchFigures):
             fit,
             instructions,
             tensor_flops=self.flops_by_type["tensor"],
-            **cache_traffic(target, launch.blocks, streams, resident, shared_bytes),
+            **cache_traffic(target, busy, streams, resident, shared_bytes),
             round_trips=ptx_instructions.round_trips(sample, registers, miss_rates),
             prefetches=any(access.step.instruction.name == "cp" for access in sample.accesses),
             l1_lines=total("lines", "global", "local") + spills,
@@ -157,6 +170,7 @@ class PtxLaunchProfile(LaunchFigures):
             spill_bytes=spill_bytes,
             shared_bytes=shared_bytes,
             follows=follows,
+            idle_blocks=sample.idle_blocks,
         )
 
 

@@ -89,16 +89,15 @@ def _chain_clocks(work: Workload, c: Constants) -> float:
     busy = sum(count.values()) * c.instruction_latency
     busy += (count["barrier"] + count["shuffle"]) * c.barrier_latency
     chain = max(waits, busy) if work.prefetches else waits + busy
-    return chain / (work.blocks * work.warps) + c.block_latency + work.warps * c.warp_latency
+    return chain / (work.busy_blocks * work.warps) + c.block_latency + work.warps * c.warp_latency
 
 
 def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, float]:
     """The time that each resource in BOTTLENECKS would take if it were the only constraint."""
     c, target, count = constants or calibration()[0], work.target, work.instructions
     # The busiest multiprocessor decides, so a partial last wave costs as much as a whole one.
-    blocks = ceil(work.blocks / target.multiprocessors)
-    share = blocks / work.blocks
-    resident = resident_blocks(target, work.blocks, work.occupancy)
+    share = ceil(work.busy_blocks / target.multiprocessors) / work.busy_blocks
+    resident = resident_blocks(target, work.busy_blocks, work.occupancy)
     schedulers = min(SCHEDULERS, work.warps * resident)
     idle = count["barrier"] / work.warps * c.barrier_clocks / resident
     busiest_unit = max(
@@ -119,7 +118,7 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
         "issue": share * (busiest_unit / c.issue_efficiency * SCHEDULERS / schedulers + idle),
         "tensor": share * tensor / c.tensor_efficiency * SCHEDULERS / schedulers,
         "latency": ceil(work.waves) * _chain_clocks(work, c),
-        "blocks": blocks * c.block_clocks,
+        "blocks": ceil(work.blocks / target.multiprocessors) * c.block_clocks,
     }
     # L2 updates a sector once a clock, and the constant cache serves one address a clock.
     turns = {"atomics": work.atomic_clocks, "constant": share * work.constant_replays}

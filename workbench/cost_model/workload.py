@@ -36,10 +36,15 @@ class Workload:
     spill_bytes: int = 0
     shared_bytes: int = 0
     follows: bool = False  # whether it is queued behind another launch of the same kernel
+    idle_blocks: int = 0  # those of `blocks` that end at once; the totals leave them out
+
+    @property
+    def busy_blocks(self) -> int:
+        return self.blocks - self.idle_blocks
 
     @property
     def waves(self) -> float:
-        return self.blocks / (max(self.occupancy.blocks, 1) * self.target.multiprocessors)
+        return self.busy_blocks / (max(self.occupancy.blocks, 1) * self.target.multiprocessors)
 
     @property
     def dram_bytes(self) -> float:

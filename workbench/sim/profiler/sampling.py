@@ -4,9 +4,9 @@ Every loop becomes an array axis, so each statement is visited once. A small lau
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,9 +99,28 @@ def thin_out(counts: dict[Any, int], axes: Collection[Any], room: int) -> None:
         counts[longest] = fewer if counts[longest] > 4 else (counts[longest] + 1) // 2
 
 
-def sample_blocks(grid: tuple[int, ...], counts: Mapping[Any, int]) -> tuple[Value, Value]:
+class Stretch(NamedTuple):
+    """Blocks that follow one another along an axis, and behave alike."""
+
+    start: int
+    length: int
+    is_main: bool = True  # whether its blocks do the most; the other stretches get only a few samples
+
+
+def _sample_stretches(stretches: Sequence[Stretch], count: int) -> tuple[Value, Value]:
+    parts = [sample_positions(one.length, count if one.is_main else min(count, 4)) for one in stretches]
+    positions = [one.start + places for one, (places, _) in zip(stretches, parts)]
+    return np.concatenate(positions), np.concatenate([weights for _, weights in parts])
+
+
+def sample_blocks(
+    grid: tuple[int, ...], counts: Mapping[Any, int], stretches: Mapping[str, Sequence[Stretch]] | None = None
+) -> tuple[Value, Value]:
     """The numbers and the weights of a sample of blocks, with `counts` positions along each block axis."""
-    x, y, z = (sample_positions(extent, counts[axis]) for axis, extent in zip(BLOCK_AXES, grid))
+    x, y, z = (
+        _sample_stretches((stretches or {}).get(axis, [Stretch(0, extent)]), counts[axis])
+        for axis, extent in zip(BLOCK_AXES, grid)
+    )
     blocks = np.ravel_multi_index(np.ix_(x[0], y[0], z[0]), grid, order="F").ravel()
     return blocks, np.multiply.outer(np.outer(x[1], y[1]), z[1]).ravel()
 

@@ -7,6 +7,7 @@ unchecked.py       memory without the sanitizer, with random values for arrays t
 slice_runner.py    runs the slice for some blocks, and ends loops that wait or run too long
 sampling.py        chooses the blocks and iterations, and scales their counts to the whole launch
 strides.py         where each access of global memory goes as threads, loops and blocks advance
+stretches.py       the parts of a grid whose blocks take different routes, which are sampled apart
 tracing.py         the accesses of one block, in order
 array_uses.py      which arrays a kernel may read or write, and which elements a whole launch stores to
 thread_totals.py   the bytes that each thread accesses, and the barriers that it passes

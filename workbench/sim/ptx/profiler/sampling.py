@@ -18,6 +18,7 @@ from workbench.sim.ptx.paths import Position, ThreadPath
 from workbench.sim.ptx.profiler.counted_loops import FEWEST_SAMPLES
 from workbench.sim.ptx.profiler.slice_runner import MadeAccess, PtxAccess, SliceRunner, run_slice
 from workbench.sim.ptx.profiler.sliced_program import SlicedProgram, may_pair, sliced
+from workbench.sim.ptx.profiler.stretches import stretches_of
 from workbench.sim.ptx.profiler.strides import AddressSweep, at_lane, first_threads
 from workbench.sim.ptx.program import PtxProgram
 from workbench.sim.ptx.steps import PtxStep
@@ -27,6 +28,7 @@ _LANES = 2**22  # how many addresses are counted, over all the accesses of a lau
 _FEW_THREADS, _MOST_THREADS = 2**12, 2**18
 _STEPS = 2**14  # that the iterations of a nest of loops may take
 _STORED_BYTES = 2**26  # of shared and local memory, if addresses depend on their contents
+_FIRST_BLOCKS = 2**13  # more than any GPU holds at once
 _SHORT = 9  # blocks along an axis, or iterations
 _UNSEEN_TRIPS = 10  # for a loop that no block's first thread enters
 
@@ -38,10 +40,17 @@ class PtxSample:
         self.program, self.launch, self.sliced = program, launch, sliced(program)
         variables = [v for one in program.functions.values() for v in one.function.variables.values()]
         self.local_bytes = sum(variable.size for variable in variables if variable.space == "local")
-        self.first_threads = first_threads(self.sliced, launch, self._most_blocks(1))
+        most = self._most_blocks(1)
+        first = np.arange(min(launch.blocks, _FIRST_BLOCKS, most))
+        self.first_threads = first_threads(self.sliced, launch, first)
         counts = self._plan()
+        stretches = {
+            axis: stretches_of(self.sliced, launch, number, most)
+            for number, axis in enumerate(BLOCK_AXES)
+            if counts[axis] < launch.grid[number]
+        }
         while True:
-            blocks, weights = sample_blocks(launch.grid, counts)
+            blocks, weights = sample_blocks(launch.grid, counts, stretches)
             run = run_slice(_Counter, self.sliced, launch, BlockGroup(launch, blocks), weights, counts)
             if (
                 not (run.remarks and run.work > run.patience)
@@ -50,7 +59,11 @@ class PtxSample:
             ):
                 break
             thin_out(counts, BLOCK_AXES, max(len(blocks) // 32, 1))  # fewer blocks get further in a long loop
+            stretches = {}
         self.exact = run.is_exact and len(blocks) == launch.blocks
+        is_idle = ~run.is_busy & run.is_busy.any()  # those that touch no memory, when others do
+        self.idle_blocks = round(weights[is_idle].sum())
+        self.idle_warps = {number: float(runs[is_idle].sum()) for number, runs in run.early_warps.items()}
         self.invented = run.state.memory.invented
         self.accesses, self.sweeps = run.accesses, run.sweeps
         self.warps, self.threads, self.split_warps = run.warps, run.threads, run.split_warps
@@ -120,6 +133,8 @@ class _Counter(SliceRunner):
         self.warps: dict[int, float] = defaultdict(float)  # how often a warp runs each basic block
         self.threads: dict[int, float] = defaultdict(float)
         self.split_warps: dict[PtxStep, float] = defaultdict(float)  # how often a branch splits a warp
+        self.is_busy = np.zeros(len(block_weights), bool)  # whether a block has touched memory
+        self.early_warps: dict[int, Value] = defaultdict(float)  # `warps` by block, while some are not busy
         self.outside: dict[tuple[int, str], None] = {}  # the sites that go out of bounds, and of what
         self.patterns: dict[tuple[int, int], _Pattern] = {}  # of the current block, by the ids of its arrays
         self.totals: dict[tuple[Any, ...], dict[str, float]] = {}  # at the current weights
@@ -142,6 +157,8 @@ class _Counter(SliceRunner):
         active = self.group.to_warps(path.mask, False).sum(-2)
         self.warps[path.position[-1]] += self.total(active > 0)
         self.threads[path.position[-1]] += self.total(active)
+        if not self.is_busy.all():
+            self.early_warps[path.position[-1]] += ((active > 0) * weights).sum(0)
 
     def on_last_step(self, step: PtxStep, active: Mask, taking: Mask) -> None:
         if taking is not False and taking is not active:
@@ -152,6 +169,7 @@ class _Counter(SliceRunner):
         access, region, base, offset, mask = made
         if (pattern := self.patterns.get((id(base), id(mask)))) is None:
             pattern = self.patterns[id(base), id(mask)] = _Pattern(base, mask, self.group)
+            self.is_busy |= mask is True or mask.reshape(-1, mask.shape[-1]).any(0)
         step, width, buffer = access.step, access.width, region.buffer
         tally = self.accesses[access]
         for name, count in self._count(access, pattern, offset + region.start, width).items():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from workbench.errors import KernelError
-from workbench.sim.lanes import BlockGroup, LaunchShape, Value
+from workbench.sim.lanes import BlockGroup, LaunchShape, Mask, Value, either
 from workbench.sim.ptx.address_space import MemoryPlan, MemoryRegion
 from workbench.sim.ptx.launch import PtxLaunch
 from workbench.sim.ptx.paths import Position, ThreadPath
@@ -19,8 +19,6 @@ from workbench.sim.ptx.profiler.counted_loops import FEWEST_SAMPLES
 from workbench.sim.ptx.profiler.slice_runner import MadeAccess, SliceRunner, run_slice
 from workbench.sim.ptx.profiler.sliced_program import SlicedProgram
 from workbench.sim.ptx.steps import PtxStep
-
-_MOST_BLOCKS = 2**13  # more than any GPU holds at once
 
 Lane = tuple[int, ...]  # a thread's index along the axes of a value
 
@@ -39,6 +37,7 @@ class FirstThreads(SliceRunner):
         super().__init__(sliced, launch, group, plan)
         self.origins: dict[tuple[PtxStep, str], Value] = {}  # at the first access, by region
         self.trips: dict[int, int] = defaultdict(int)  # by latch
+        self._reached: dict[int, Mask] = defaultdict(bool)  # which threads, by basic block
 
     def resume(self) -> None:
         with suppress(KernelError):  # a block of one thread may fail where a whole one does not
@@ -48,6 +47,7 @@ class FirstThreads(SliceRunner):
         return FEWEST_SAMPLES
 
     def on_block(self, path: ThreadPath) -> None:
+        self._reached[path.position[-1]] = either(self._reached[path.position[-1]], path.mask)
         if self.around:
             (*_, latch), sampler = self.around[-1]
             self.trips[latch] = max(self.trips[latch], int((sampler.iteration * path.mask).max()) + 1)
@@ -55,6 +55,11 @@ class FirstThreads(SliceRunner):
     def on_access(self, made: MadeAccess) -> None:
         if made.access.scope == "global":
             self.origins.setdefault((made.access.step, made.access.buffer), made.base)
+
+    @property
+    def routes(self) -> Value:
+        """Whether a thread ran a basic block, over the axes (basic block, block of the grid)."""
+        return np.array([np.broadcast_to(mask, self.group.shape).ravel() for mask in self._reached.values()])
 
     def origins_of(self, step: PtxStep, name: str) -> Value | None:
         """For each block in order, how far its access is from the first block's. None if none made it.
@@ -66,8 +71,7 @@ class FirstThreads(SliceRunner):
         return np.broadcast_to(base, self.group.shape).ravel() - base.item(0)
 
 
-def first_threads(sliced: SlicedProgram, launch: PtxLaunch, most_blocks: int) -> FirstThreads:
-    blocks = np.arange(min(launch.blocks, _MOST_BLOCKS, most_blocks))
+def first_threads(sliced: SlicedProgram, launch: PtxLaunch, blocks: Value) -> FirstThreads:
     return run_slice(FirstThreads, sliced, launch, BlockGroup(LaunchShape(launch.grid, (1, 1, 1)), blocks))
 
 
