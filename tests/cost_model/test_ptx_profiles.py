@@ -321,3 +321,21 @@ def test_idle_blocks_take_no_share_of_the_work():
     source = kernel("float* Y, int n", "if (i < n) for (int j = 0; j < n; ++j) Y[i] = sinf(Y[i]);")
     fitting, large = (profile(source, grid, 256, array(2**10), 2**10) for grid in (4, 2**10))
     assert large.predicted_ms == pytest.approx(fitting.predicted_ms, rel=0.05)
+
+
+def test_rows_that_neighbouring_blocks_share_come_from_memory_once():
+    source = """__global__ void k(const float* __restrict__ X, float* Y) {
+        int x = blockIdx.x * 256 + threadIdx.x, y = blockIdx.y;
+        for (int j = 0; j < 9; ++j) Y[y * 4096 + x] += X[(y + j) * 5000 + x];
+    }"""
+    work = profile(source, (16, 8192), 256, array((8200, 5000)), array((8192, 4096))).launches[0].work
+    assert work.dram_reads == pytest.approx(2 * 4 * 8192 * 4096, rel=0.1)
+
+
+def test_an_unrolled_loop_hits_the_lines_that_it_has_just_read():
+    body = """float s = 0;
+    #pragma unroll
+    for (int j = 0; j < 128; ++j) s += X[i + j / 4 * (1 << 20) + j % 4] * (j + 1);
+    Y[i] = s;"""
+    found = profile(kernel("const float* X, float* Y", body), 4000, 256, array(2**25), array(2**20))
+    assert found.launches[0].work.l2_reads == pytest.approx(32 * 4 * 4000 * 256, rel=0.1)

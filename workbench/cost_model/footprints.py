@@ -37,13 +37,15 @@ class Stream(ABC):
 def covered(dimensions: Iterable[Dimension], run: float, unit: int) -> float:
     """The bytes, in lines of `unit`, of a contiguous run that is repeated along some dimensions."""
     # From the smallest stride up, a dimension lengthens the contiguous run, or else repeats it.
-    runs = 1.0
+    runs, pitch, rows = 1.0, 0.0, 1.0  # the last dimension that repeats it has `rows` places, `pitch` apart
     for stride, count in dimensions:
         if stride <= max(run, unit):
             run += stride * (count - 1)
+        elif stride < pitch * rows and stride % pitch == 0:  # its rows overlap, as the halos of tiles do
+            rows += stride / pitch * (count - 1)
         else:
-            runs *= count
-    return runs * -(-run // unit) * unit
+            runs, pitch, rows = runs * rows, stride, count
+    return runs * rows * -(-run // unit) * unit
 
 
 class AffineStream(Stream):

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
 from math import log2
+from statistics import median_high
 
 import numpy as np
 
 from workbench.cost_model.footprints import Dimension, Stream, covered
-from workbench.memory_system import SECTOR
+from workbench.memory_system import LINE, SECTOR
 from workbench.sim.lanes import Value
 from workbench.sim.ptx.profiler import PtxAccess, PtxSample
 
@@ -34,6 +35,20 @@ def _in_runs(starts: Value, length: float, unit: int) -> tuple[list[Dimension], 
     return dimensions_of(firsts), float((lasts - firsts).mean()) + length
 
 
+def _reuse_window(firsts: list[int]) -> int:
+    """How many accesses in a row a cache must hold, if they start at these addresses.
+
+    The copies of an unrolled loop come back to a line after as many accesses as one iteration had.
+    """
+    latest: dict[int, int] = {}
+    distances = []
+    for number, line in enumerate(first // LINE for first in firsts):
+        if line in latest:
+            distances.append(number - latest[line])
+        latest[line] = number
+    return median_high(distances) if 2 * len(distances) > len(firsts) else len(firsts)
+
+
 class MeasuredStream(Stream):
     """Accesses to one array that move alike from iteration to iteration, and from block to block."""
 
@@ -46,12 +61,13 @@ class MeasuredStream(Stream):
         self.loops: list[Dimension] = [
             (stride, trips) for stride, trips in sweeps[0].loop_strides() if stride
         ]
-        self.points = np.concatenate([sweep.points for sweep in sweeps])  # of one block, in one iteration
+        self.points = [sweep.points for sweep in sweeps]  # each access's, of one block in one iteration
+        self.window = _reuse_window([int(points.min()) for points in self.points])
         self._one_iteration = cache(self._across_blocks)
 
-    def _across_blocks(self, blocks: int, unit: int) -> tuple[list[Dimension], float, float]:
+    def _across_blocks(self, blocks: int, unit: int, accesses: int) -> tuple[list[Dimension], float, float]:
         """The dimensions and the run of the first blocks, and a factor for those that were not measured."""
-        within, run = _in_runs(self.points, self.width, unit)
+        within, run = _in_runs(np.concatenate(self.points[:accesses]), self.width, unit)
         if self.origins is None or blocks == 1:
             return within, run, blocks
         (across, run), known = _in_runs(self.origins[:blocks], run, unit), len(self.origins)
@@ -61,7 +77,8 @@ class MeasuredStream(Stream):
         return within + across, run, (blocks / known) ** min(log2(whole / half), 1)
 
     def footprint(self, blocks: int, unit: int, in_one_iteration: bool = False) -> float:
-        dimensions, run, factor = self._one_iteration(blocks, unit)
+        accesses = self.window if in_one_iteration else len(self.points)
+        dimensions, run, factor = self._one_iteration(blocks, unit, accesses)
         dimensions = sorted(dimensions + ([] if in_one_iteration else self.loops))
         return min(covered(dimensions, run, unit) * factor, -(-self.size // unit) * unit)
 
