@@ -6,6 +6,7 @@ import pytest
 import workbench as wb
 from tests.support.ptx_runs import build
 from workbench import sim
+from workbench.cost_model.time_model import terms_ms
 from workbench.kernels import GALLERY
 from workbench.sim.launch import prepare
 from workbench.sim.ptx.profiler.slice_runner import SliceRunner
@@ -339,3 +340,44 @@ def test_an_unrolled_loop_hits_the_lines_that_it_has_just_read():
     Y[i] = s;"""
     found = profile(kernel("const float* X, float* Y", body), 4000, 256, array(2**25), array(2**20))
     assert found.launches[0].work.l2_reads == pytest.approx(32 * 4 * 4000 * 256, rel=0.1)
+
+
+def uneven(lengths):
+    """The workload of blocks of four warps, each of which loops as often as `lengths` says."""
+    body = (
+        "float s = 1;\n#pragma unroll 1\nfor (int j = 0; j < lengths[i / 32]; ++j) s = s * s + 1; Y[i] = s;"
+    )
+    args = lengths.astype("int32"), array(32 * lengths.size)
+    return profile(kernel("const int* lengths, float* Y", body), len(lengths), 128, *args).launches[0].work
+
+
+def test_short_blocks_fill_the_gaps_but_cannot_help_with_a_long_one():
+    lengths = np.full((109, 4), 10_000)  # one more block than there are multiprocessors
+    alike = uneven(lengths)
+    lengths[-1] = 100
+    one_short = uneven(lengths)
+    lengths[:-1], lengths[-1] = 100, 10_000
+    one_long = uneven(lengths)
+    assert alike.busiest_share == pytest.approx(2 / 109)
+    assert terms_ms(one_short)["issue"] == pytest.approx(terms_ms(alike)["issue"] / 2, rel=0.02)
+    assert one_long.busiest_share == pytest.approx(10_000 / (10_000 + 108 * 100), rel=0.05)
+
+
+def test_a_block_lasts_as_long_as_its_longest_warp():
+    whole, one_warp = (uneven(np.tile(row, (108, 1))) for row in ([10_000] * 4, [10_000, 0, 0, 0]))
+    assert terms_ms(one_warp)["latency"] == pytest.approx(terms_ms(whole)["latency"], rel=0.02)
+
+
+@pytest.mark.parametrize(("rows", "fetches"), [(4, 1), (4096, 8)])
+def test_an_outer_loop_fetches_again_what_its_inner_loop_has_pushed_out(rows, fetches):
+    body = """float s = 0;
+    #pragma unroll 1
+    for (int pass = 0; pass < 8; ++pass) {
+        #pragma unroll 1
+        for (int j = 0; j < rows; ++j) s = s * pass + X[j * 1024 + i];
+    }
+    Y[i] = s;"""
+    found = profile(
+        kernel("const float* X, float* Y, int rows", body), 4, 256, array(2**22), array(1024), rows
+    )
+    assert found.launches[0].work.l2_reads == pytest.approx(fetches * rows * 4096, rel=0.02)

@@ -5,6 +5,7 @@ Both caches start cold. What they catch is estimated from the footprints of the 
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from math import prod
 
 from workbench.cost_model.footprints import Stream
 from workbench.memory_system import LINE, SECTOR
@@ -61,19 +62,35 @@ def _misses(grid_blocks: int, asked: _Bytes, blocks: int, capacity: float, line:
     """The bytes of each stream that miss a cache with lines of `line` bytes, which `blocks` blocks share."""
     rounds = grid_blocks / min(blocks, grid_blocks)
     passes = {stream: stream.footprint(blocks, SECTOR) for stream in asked}
-    steps = [stream.footprint(blocks, line, in_one_iteration=True) for stream in asked]
+    steps = [stream.footprint(blocks, line, held=len(stream.trips)) for stream in asked]
     largest: dict[Hashable, float] = defaultdict(float)
     for stream, size in passes.items():
         largest[stream.buffer] = max(largest[stream.buffer], size)
     # A loop hits its last iteration's data if one iteration fits. A second pass hits if the whole first fits.
     loop_hits = min(capacity / max([*steps, 1]), 1)
-    pass_hits = min(capacity / max(sum(largest.values()), 1), 1) ** 2
+    pass_hits = _pass_hits(capacity, sum(largest.values()))
     missed, seen = {}, set()
     for stream, moved in sorted(asked.items(), key=lambda item: -item[1]):
-        once = min(passes[stream] * rounds, moved)
+        once = min((passes[stream] + _refetched(stream, blocks, capacity, line)) * rounds, moved)
         missed[stream] = (once + (moved - once) * (1 - loop_hits)) * (1 - pass_hits * (stream.buffer in seen))
         seen.add(stream.buffer)
     return missed
+
+
+def _refetched(stream: Stream, blocks: int, capacity: float, line: int) -> float:
+    """The bytes that outer loops fetch again, as their inner loops have pushed them out of the cache."""
+    total = 0.0
+    for held in range(1, len(stream.trips)):
+        if (hits := _pass_hits(capacity, stream.footprint(blocks, line, held))) < 1:
+            inner, outer = (stream.footprint(blocks, SECTOR, n) for n in (held, held - 1))
+            repeated = max(inner * stream.trips[held - 1] - outer, 0) * prod(stream.trips[: held - 1])
+            total += repeated * (1 - hits)
+    return total
+
+
+def _pass_hits(capacity: float, size: float) -> float:
+    """The share of a second pass over `size` bytes that hits."""
+    return min(capacity / max(size, 1), 1) ** 2
 
 
 def _dram_bytes(target: Target, grid_blocks: int, asked: _Bytes, resident: int) -> float:

@@ -28,10 +28,14 @@ class Stream(ABC):
     size: int
     writes: bool
     accesses: Sequence[Any]
+    trips: Sequence[float]  # of the loops around them that are not unrolled, the outermost first
 
     @abstractmethod
-    def footprint(self, blocks: int, unit: int, in_one_iteration: bool = False) -> float:
-        """The bytes, in lines of `unit`, that the first `blocks` touch, in all or in one iteration."""
+    def footprint(self, blocks: int, unit: int, held: int | None = None) -> float:
+        """The bytes, in lines of `unit`, that the first `blocks` touch.
+
+        With `held`, it is those of one iteration of so many of the outermost loops.
+        """
 
 
 def covered(dimensions: Iterable[Dimension], run: float, unit: int) -> float:
@@ -60,13 +64,15 @@ class AffineStream(Stream):
         self.terms = {atom: n for atom, n in self.site.terms(access.element).items() if atom is not ONE}
         self.lanes, self.size = access.lanes, launch.size(self.buffer) * self.buffer.dtype.itemsize
         self.shifts = {site.terms(access.element).get(ONE, 0) for site, access in accesses}
+        self.loops = list(filterfalse(is_unrolled, self.site.loops))
+        self.trips = [loop.trips for loop in self.loops]
 
-    def footprint(self, blocks: int, unit: int, in_one_iteration: bool = False) -> float:
+    def footprint(self, blocks: int, unit: int, held: int | None = None) -> float:
         ranges: dict[Var | str, Range] = dict(self.site.ranges)
         for axis, extent in zip(BLOCK_AXES, self.launch.grid):
             ranges[axis] = 0, min(blocks, extent) - 1
             blocks = -(-blocks // extent)
-        for loop in filterfalse(is_unrolled, self.site.loops) if in_one_iteration else ():
+        for loop in self.loops[: held or 0]:
             if loop.loop_variable is not None:
                 ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
         dimensions = sorted(_dimension(atom, abs(n), ranges) for atom, n in self.terms.items())

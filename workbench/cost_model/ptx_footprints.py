@@ -58,9 +58,8 @@ class MeasuredStream(Stream):
         buffer, self.accesses, self.origins = sweeps[0].region.buffer, accesses, origins
         self.buffer, self.writes, self.size = buffer, sweeps[0].writes, buffer.cells * buffer.dtype.itemsize
         self.width = max(sweep.width for sweep in sweeps)
-        self.loops: list[Dimension] = [
-            (stride, trips) for stride, trips in sweeps[0].loop_strides() if stride
-        ]
+        self.loops: tuple[Dimension, ...] = sweeps[0].loop_strides()
+        self.trips = [trips for _, trips in self.loops]
         self.points = [sweep.points for sweep in sweeps]  # each access's, of one block in one iteration
         self.window = _reuse_window([int(points.min()) for points in self.points])
         self._one_iteration = cache(self._across_blocks)
@@ -76,10 +75,10 @@ class MeasuredStream(Stream):
         half, whole = (len(np.unique(self.origins[:count])) for count in (max(known // 2, 1), known))
         return within + across, run, (blocks / known) ** min(log2(whole / half), 1)
 
-    def footprint(self, blocks: int, unit: int, in_one_iteration: bool = False) -> float:
-        accesses = self.window if in_one_iteration else len(self.points)
+    def footprint(self, blocks: int, unit: int, held: int | None = None) -> float:
+        accesses = self.window if held == len(self.loops) else len(self.points)
         dimensions, run, factor = self._one_iteration(blocks, unit, accesses)
-        dimensions = sorted(dimensions + ([] if in_one_iteration else self.loops))
+        dimensions = sorted(dimensions + list(self.loops[held:]))
         return min(covered(dimensions, run, unit) * factor, -(-self.size // unit) * unit)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 from workbench.cost_model import ptx_instructions
+from workbench.cost_model.balance import busiest_share, longest_warp
 from workbench.cost_model.caches import cache_traffic, l1_misses
 from workbench.cost_model.figures import AccessCounts, BranchCounts, LaunchFigures
 from workbench.cost_model.footprints import Stream
@@ -171,6 +172,8 @@ class PtxLaunchProfile(LaunchFigures):
             shared_bytes=shared_bytes,
             follows=follows,
             idle_blocks=sample.idle_blocks,
+            busiest_share=busiest_share(sample.busy_work, sample.busy_weights, target.multiprocessors),
+            longest_warp=longest_warp(sample.busy_work, sample.busy_weights),
         )
 
 

@@ -89,6 +89,7 @@ def _chain_clocks(work: Workload, c: Constants) -> float:
     busy = sum(count.values()) * c.instruction_latency
     busy += (count["barrier"] + count["shuffle"]) * c.barrier_latency
     chain = max(waits, busy) if work.prefetches else waits + busy
+    chain *= work.longest_warp
     return chain / (work.busy_blocks * work.warps) + c.block_latency + work.warps * c.warp_latency
 
 
@@ -96,7 +97,7 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
     """The time that each resource in BOTTLENECKS would take if it were the only constraint."""
     c, target, count = constants or calibration()[0], work.target, work.instructions
     # The busiest multiprocessor decides, so a partial last wave costs as much as a whole one.
-    share = ceil(work.busy_blocks / target.multiprocessors) / work.busy_blocks
+    share = work.busiest_share or ceil(work.busy_blocks / target.multiprocessors) / work.busy_blocks
     resident = resident_blocks(target, work.busy_blocks, work.occupancy)
     schedulers = min(SCHEDULERS, work.warps * resident)
     idle = count["barrier"] / work.warps * c.barrier_clocks / resident

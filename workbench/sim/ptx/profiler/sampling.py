@@ -64,6 +64,8 @@ class PtxSample:
         is_idle = ~run.is_busy & run.is_busy.any()  # those that touch no memory, when others do
         self.idle_blocks = round(weights[is_idle].sum())
         self.idle_warps = {number: float(runs[is_idle].sum()) for number, runs in run.early_warps.items()}
+        self.busy_weights = weights[~is_idle]
+        self.busy_work = run.instructions[:, ~is_idle] / self.busy_weights  # instructions, by warp and block
         self.invented = run.state.memory.invented
         self.accesses, self.sweeps = run.accesses, run.sweeps
         self.warps, self.threads, self.split_warps = run.warps, run.threads, run.split_warps
@@ -135,6 +137,12 @@ class _Counter(SliceRunner):
         self.split_warps: dict[PtxStep, float] = defaultdict(float)  # how often a branch splits a warp
         self.is_busy = np.zeros(len(block_weights), bool)  # whether a block has touched memory
         self.early_warps: dict[int, Value] = defaultdict(float)  # `warps` by block, while some are not busy
+        self.sizes = {  # of the basic blocks, before slicing
+            decoded.entry + block.number: len(block.instructions)
+            for decoded in sliced.program.functions.values()
+            for block in decoded.blocks
+        }
+        self.instructions = np.zeros(self.weights.shape)  # by warp and block, with their weights
         self.outside: dict[tuple[int, str], None] = {}  # the sites that go out of bounds, and of what
         self.patterns: dict[tuple[int, int], _Pattern] = {}  # of the current block, by the ids of its arrays
         self.totals: dict[tuple[Any, ...], dict[str, float]] = {}  # at the current weights
@@ -155,10 +163,12 @@ class _Counter(SliceRunner):
                 weights = weights * self.group.to_warps(sampler.weight)[:, 0]
         self.weights = weights
         active = self.group.to_warps(path.mask, False).sum(-2)
-        self.warps[path.position[-1]] += self.total(active > 0)
-        self.threads[path.position[-1]] += self.total(active)
+        number, runs = path.position[-1], (active > 0) * weights
+        self.warps[number] += float(runs.sum())
+        self.threads[number] += self.total(active)
+        self.instructions += runs * self.sizes[number]
         if not self.is_busy.all():
-            self.early_warps[path.position[-1]] += ((active > 0) * weights).sum(0)
+            self.early_warps[number] += runs.sum(0)
 
     def on_last_step(self, step: PtxStep, active: Mask, taking: Mask) -> None:
         if taking is not False and taking is not active:
