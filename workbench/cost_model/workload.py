@@ -36,13 +36,13 @@ class Workload:
     spill_bytes: int = 0
     shared_bytes: int = 0
     follows: bool = False  # whether it is queued behind another launch of the same kernel
-    idle_blocks: int = 0  # those of `blocks` that end at once; the totals leave them out
+    idle_blocks: float = 0  # those of `blocks` that end at once; the totals leave them out
     busiest_share: float | None = None  # of the totals, on one multiprocessor; None if all blocks are alike
     longest_warp: float = 1  # the work of a block's longest warp over that of its mean one
 
     @property
     def busy_blocks(self) -> int:
-        return self.blocks - self.idle_blocks
+        return round(self.blocks - self.idle_blocks)
 
     @property
     def waves(self) -> float:
