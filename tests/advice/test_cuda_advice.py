@@ -62,6 +62,12 @@ class Launch(NamedTuple):
 COPY = Launch("if (i < N) B[i] = 2 * A[i]; // here")
 COLUMNS = Launch("B[c * n + r] = 2 * A[c * n + r]; // here", (32, 32))
 ROWS = Launch("B[r * n + c] = 2 * A[r * n + c];", (32, 32))
+SWAPPED = COLUMNS.edited(
+    "B[",
+    "c = blockIdx.x * 8 + y, r = blockIdx.y * 32 + x; B[",
+    block=(32, 8),
+    grid=lambda n: (n // 8, n // 32),
+)
 TRANSPOSE = Launch("B[c * n + r] = A[r * n + c]; // here", (32, 32))
 TILED = Launch(
     """__shared__ float tile[32][32];
@@ -234,6 +240,7 @@ CROWDED = Launch(
 # The kind of advice, some of its words, the flawed kernel, and the twin that follows the advice.
 CASES = [
     ("swap", "16,384 bytes apart", COLUMNS, ROWS),
+    ("swap", "in blocks of 32 × 8", COLUMNS._replace(block=(8, 32)), SWAPPED),
     ("transpose", "store to B", TRANSPOSE, PADDED),
     ("structs", "Turn A from an array of structs", STRUCTS, COPY),
     ("own run", "256 bytes apart", ROW_SUMS, ROW_A_WARP),

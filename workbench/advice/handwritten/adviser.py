@@ -37,7 +37,7 @@ _FIXES: Sequence[Finder] = (
 )
 # These change the kernel's design. A flaw would be carried into the new design, so its fix goes first.
 _REWRITES: Sequence[Finder] = (
-    launch_shapes.idle_hardware,
+    launch_shapes.too_few_blocks,
     resources.low_occupancy,
     rewrites.tensor_cores,
     rewrites.repeated_loads,

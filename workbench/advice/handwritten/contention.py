@@ -110,7 +110,15 @@ def _private_copy(evidence: Evidence, accesses: Sequence[PtxAccess], worst: PtxA
     change += f". Launch about {blocks:,} blocks that loop over the input" * (blocks < work.blocks)
     # The loads of a loop over the input can be in flight together.
     time = time_ms(replace(fewer, blocks=blocks, round_trips=fewer.round_trips * blocks / work.blocks))
-    yield Remedy("private copy", evidence.line(worst.step), seen, change, time, True, blocks < work.blocks)
+    yield Remedy(
+        "private copy",
+        evidence.line(worst.step),
+        seen,
+        change,
+        time,
+        is_bound=True,
+        changes_launch=blocks < work.blocks,
+    )
 
 
 def constant_reads(evidence: Evidence) -> Iterator[Remedy]:

@@ -1,12 +1,11 @@
 """Finds blocks and grids that leave lanes or multiprocessors idle."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
 from workbench.advice.handwritten.evidence import Evidence
-from workbench.advice.handwritten.what_if import Remedy, times
+from workbench.advice.handwritten.what_if import Remedy
 from workbench.cost_model.occupancy import occupancy
 from workbench.cost_model.ptx_profile import PtxLaunchProfile
 from workbench.cost_model.time_model import time_ms
@@ -49,11 +48,6 @@ def _launch_parts(evidence: Evidence) -> set[str] | None:
     return read
 
 
-def _idle_lanes(launch: PtxLaunch) -> str:
-    idle = 1 - launch.threads / (launch.warps * WARP)
-    return f"a block of {counted(launch.threads, 'thread')} leaves {idle:.0%} of its warps' lanes idle"
-
-
 def _idle_multiprocessors(evidence: Evidence) -> str:
     work, target, blocks = evidence.work, evidence.work.target, counted(evidence.work.blocks, "block")
     if work.blocks < target.multiprocessors:
@@ -76,7 +70,8 @@ def better_launch(evidence: Evidence) -> Iterator[Remedy]:
     elif 2 * work.blocks <= work.target.multiprocessors and launch.warps > 2:
         kind, seen, threads = "more blocks", _idle_multiprocessors(evidence), 2 * WARP
     elif launch.threads % WARP:
-        seen = _idle_lanes(launch)
+        idle = 1 - launch.threads / (launch.warps * WARP)
+        seen = f"a block of {counted(launch.threads, 'thread')} leaves {idle:.0%} of its warps' lanes idle"
     elif launch.block[0] < WARP <= extents[0] and not is_flat:
         seen = f"with blockDim.x = {launch.block[0]}, a warp spans {-(-WARP // launch.block[0])} rows"
     elif launch.threads < _USUAL_THREADS and evidence.figures.bottleneck in ("blocks", "latency"):
@@ -104,30 +99,15 @@ def better_launch(evidence: Evidence) -> Iterator[Remedy]:
         yield Remedy(kind, None, seen, change, other.predicted_ms, changes_launch=True)
 
 
-def idle_hardware(evidence: Evidence) -> Iterator[Remedy]:
-    """The same work in whole warps or in more blocks, where the code must change with the launch."""
-    launch, work = evidence.launch, evidence.work
-    if (filled := launch.threads / (launch.warps * WARP)) < 0.9 and launch.blocks > 1:
-        warps = _USUAL_THREADS // WARP if launch.warps == 1 else launch.warps
-        whole = replace(
-            work,
-            blocks=-(-launch.blocks * launch.threads // (warps * WARP)),
-            warps=warps,
-            occupancy=occupancy(work.target, warps * WARP, work.registers, work.shared_bytes),
-            instructions=defaultdict(float, times(work.instructions, filled)),
-            round_trips=work.round_trips * filled,
-        )
-        change = f"Share the work among blocks of a multiple of {WARP} threads, such as {warps * WARP}"
-        yield Remedy("block size", None, _idle_lanes(launch), change, time_ms(whole), True, True)
-    if evidence.sample.sliced.loops and evidence.time_ms > 4 * evidence.figures.terms["launch"]:
-        most = int(sum(work.instructions.values()) / work.warps / _SHORTEST_WARP)
-        blocks = min(work.target.multiprocessors * work.occupancy.blocks, most)
-        if (
-            blocks >= 4 * work.blocks
-            and evidence.total("requests", evidence.accesses("global")) >= blocks * work.warps
-        ):
-            change = (
-                f"If the iterations of its loops can be shared out, spread them over about {blocks:,} blocks"
-            )
-            time = time_ms(replace(work, blocks=blocks))
-            yield Remedy("more blocks", None, _idle_multiprocessors(evidence), change, time, True, True)
+def too_few_blocks(evidence: Evidence) -> Iterator[Remedy]:
+    """The same work in more blocks, where the code must change with the launch."""
+    work = evidence.work
+    if not evidence.sample.sliced.loops or evidence.time_ms < 4 * evidence.figures.terms["launch"]:
+        return
+    most = int(sum(work.instructions.values()) / work.warps / _SHORTEST_WARP)
+    blocks = min(work.target.multiprocessors * work.occupancy.blocks, most)
+    requests = evidence.total("requests", evidence.accesses("global"))
+    if blocks >= 4 * work.blocks and requests >= blocks * work.warps:
+        change = f"If the iterations of its loops can be shared out, spread them over about {blocks:,} blocks"
+        seen, time = _idle_multiprocessors(evidence), time_ms(replace(work, blocks=blocks))
+        yield Remedy("more blocks", None, seen, change, time, is_bound=True, changes_launch=True)

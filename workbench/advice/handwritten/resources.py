@@ -11,7 +11,6 @@ from workbench.cost_model.time_model import time_ms
 from workbench.wording import counted
 
 _MOST_ARRAY_BYTES = 512  # of a thread's arrays, if they are to fit in its registers
-_LEAST_REGISTERS = 0.8  # the share of its registers that a thread may manage with, without spilling
 _KB = 1024
 
 
@@ -51,28 +50,17 @@ def spills(evidence: Evidence) -> Iterator[Remedy]:
 
 
 def low_occupancy(evidence: Evidence) -> Iterator[Remedy]:
-    """Room for more blocks, where warps wait and the registers or the shared memory leave too few."""
-    work, threads, fit = evidence.work, evidence.launch.threads, evidence.work.occupancy
-    if fit.fraction > 0.5 or evidence.figures.bottleneck != "latency" or work.waves <= 1:
+    """Room for more blocks, where warps wait and the shared memory leaves too few."""
+    work, fit = evidence.work, evidence.work.occupancy
+    is_crowded = fit.limit == "shared memory" and fit.fraction <= 0.5 and work.waves > 1
+    if not is_crowded or evidence.figures.bottleneck != "latency":
         return
-    if fit.limit == "registers" and not work.spill_bytes:
-        fewer = range(work.registers, int(_LEAST_REGISTERS * work.registers), -1)
-        fits = {count: occupancy(work.target, threads, count, work.shared_bytes) for count in fewer}
-        better = fits[registers := max(fits, key=lambda count: fits[count].blocks)]
-        cause = f"{work.registers} registers a thread"
-        change = (
-            f"Declare the kernel with __launch_bounds__({threads}, {better.blocks}), which holds it to "
-            f"{registers} registers, and check that it does not spill"
-        )
-    elif fit.limit == "shared memory":
-        size = work.target.shared_per_multiprocessor // (2 * fit.blocks) // _KB - 1
-        better = occupancy(work.target, threads, work.registers, size * _KB)
-        cause = f"{work.shared_bytes:,} bytes of shared memory a block"
-        change = f"Use at most {size} KB for the same threads, which makes room for {better.blocks} blocks"
-    else:
-        return
+    size = work.target.shared_per_multiprocessor // (2 * fit.blocks) // _KB - 1  # the driver reserves 1 KB
+    better = occupancy(work.target, evidence.launch.threads, work.registers, size * _KB)
     seen = (
-        f"with {cause}, a multiprocessor holds {counted(fit.blocks, 'block')}, and at {fit.fraction:.0%} "
-        "occupancy too few warps hide each other's waits"
+        f"with {work.shared_bytes:,} bytes of shared memory a block, a multiprocessor holds "
+        f"{counted(fit.blocks, 'block')}, and at {fit.fraction:.0%} occupancy too few warps hide each "
+        "other's waits"
     )
+    change = f"Use at most {size} KB for the same threads, which makes room for {better.blocks} blocks"
     yield Remedy("occupancy", None, seen, change, time_ms(replace(work, occupancy=better)), is_bound=True)

@@ -201,4 +201,4 @@ def tensor_cores(evidence: Evidence) -> Iterator[Remedy]:
     seen = f"{evidence.where(step)} multiplies 16-bit values of {listed(operands)} without the tensor cores"
     change = "If it is a matrix product, let each warp multiply 16 × 16 tiles with nvcuda::wmma, from <mma.h>"
     time = limit_ms(UsefulWork(reads=figures.bytes, tensor_flops=figures.flops), work.target)
-    yield Remedy("tensor cores", evidence.line(step), seen, change, time, True, True)
+    yield Remedy("tensor cores", evidence.line(step), seen, change, time, is_bound=True, changes_launch=True)
