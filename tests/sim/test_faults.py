@@ -184,7 +184,7 @@ def test_a_shuffle_needs_its_whole_warp_and_no_more():
     np.testing.assert_array_equal(result_of(program(when(TX < 32, swap)))[:32], np.arange(32) ^ 4)
     fault = fault_of(program(when(TX < 40, swap)))
     assert (fault.kind, ids(fault)) == ("divergent warp", [(0, 32), (0, 40)])
-    assert "a thread that the block does not have" in str(fault_of(program(swap, block=[37])))
+    assert "a thread that takes no part in it" in str(fault_of(program(swap, block=[37])))
 
 
 def test_an_intermediate_index_must_fit_a_32_bit_kernel():

@@ -38,6 +38,12 @@ def results_and_sources(instruction: Instruction) -> tuple[list[Operand], list[O
     return results, sources
 
 
+def result_size(instruction: Instruction) -> int:
+    """The bytes of the registers that it writes. Those of `ld` and `cvt` may be wider than its type."""
+    results = results_and_sources(instruction)[0]
+    return max((result.size for result in results if isinstance(result, Register)), default=0)
+
+
 def names_in(operands: Iterable[Operand]) -> Iterator[str]:
     for operand in operands:
         if isinstance(operand, MemoryOperand):

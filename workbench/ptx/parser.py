@@ -47,7 +47,7 @@ _DECLARATION = re.compile(r"((?:\s*\.align\s+\w+|\s*\.attribute\s*\([^)]*\)|\s*\
 _TYPE = re.compile(r"\.(b?f\d+(?:x2)?|[bsu]\d+|pred|texref|samplerref|surfref)\b")
 _SPACE = re.compile(r"\.(reg|global|const|shared|local|param)\b")
 _OPERAND_TOKEN = re.compile(r"[\[\]{}(),]|[^\[\]{}(),]+")
-_SUM = re.compile(r"(.+?)(?:\+(-?\w+)|(-\w+))?")
+_SUM = re.compile(r"(-?[^-+]+)((?:[-+]+[^-+]+)*)")
 _BYTE_OF_ADDRESS = re.compile(r"(0[xX]\w+)\((.*)\)")
 _CLOSING = {"[": "]", "{": "}", "(": ")"}
 
@@ -82,9 +82,13 @@ def _number(text: str) -> Immediate:
 
 
 def _sum(text: str) -> tuple[str, int]:
-    """Split `base+offset`. The offset may be absent."""
-    base, plus, minus = _match(_SUM, text).groups()
-    return base, _number(plus or minus or "0").value
+    """Split `base+offset`. The offset may be absent, or a sum of products, as inline assembly has."""
+    base, offset = _match(_SUM, text).groups()
+    terms = re.findall(r"([-+]+)([^-+]+)", offset)
+    return base, sum(
+        (-1) ** signs.count("-") * prod(_number(factor).value for factor in term.split("*"))
+        for signs, term in terms
+    )
 
 
 @cache
@@ -98,14 +102,16 @@ class _NameScope:
 
     def __init__(self, suffix: str) -> None:
         self.suffix = suffix
-        self.registers: set[str] = set()
-        self.ranges: dict[str, int] = {}  # `%r<9>` declares %r0 to %r8
+        self.registers: dict[str, int] = {}  # with their sizes in bytes
+        self.ranges: dict[str, tuple[int, int]] = {}  # (count, size): `%r<9>` declares %r0 to %r8
         self.others: set[str] = set()  # variables and labels
         self.operands: dict[str, Operand] = {}  # those already read here, by their text
 
-    def has_register(self, name: str) -> bool:
+    def register_size(self, name: str) -> int | None:
+        """The bytes of a register, or None if it is not declared here."""
         stem = name.rstrip("0123456789")
-        return name in self.registers or int(name[len(stem) :] or 2**62) < self.ranges.get(stem, 0)
+        count, size = self.ranges.get(stem, (0, 0))
+        return size if int(name[len(stem) :] or count) < count else self.registers.get(name)
 
 
 class _ModuleParser:
@@ -195,11 +201,13 @@ class _ModuleParser:
         elif text.startswith((".pragma", ".callprototype", ".calltargets", ".alias")):
             pass
         elif text.startswith(".reg"):
-            for name, count in re.findall(rf"({_NAME})\s*(?:<(\d+)>)?", _match(_DECLARATION, text)[2]):
+            attributes, names = _match(_DECLARATION, text).groups()
+            size = size_of(_TYPE.findall(attributes)[0])
+            for name, count in re.findall(rf"({_NAME})\s*(?:<(\d+)>)?", names):
                 if count:
-                    self.scopes[-1].ranges[name] = int(count)
+                    self.scopes[-1].ranges[name] = int(count), size
                 else:
-                    self.scopes[-1].registers.add(name)
+                    self.scopes[-1].registers[name] = size
         else:
             suffix = self.scopes[-1].suffix if self.scopes else ""
             for variable in _variables(text, suffix):
@@ -268,9 +276,9 @@ def _new_operand(text: str, scopes: tuple[_NameScope, ...]) -> Operand:
     for scope in reversed(scopes):
         if name in scope.others:
             return Identifier(name + scope.suffix, offset)
-        if scope.has_register(name) and not offset:
-            return Register(name + scope.suffix, text[0] == "!")
-    if not re.fullmatch(_NAME + r"(\.\w+)?", name):
+        if (size := scope.register_size(name)) and not offset:
+            return Register(name + scope.suffix, text[0] == "!", size)
+    if not re.fullmatch(_NAME + r"(\.\w+)?", name) or (offset and name[0] == "%"):
         raise ValueError(text)
     return Register(name, text[0] == "!") if name[0] == "%" or name == SINK else Identifier(name, offset)
 

@@ -34,6 +34,7 @@ class Register:
 
     name: str
     negated: bool = False
+    size: int = field(default=0, compare=False)  # in bytes, if it is declared
 
 
 @dataclass(frozen=True, slots=True)

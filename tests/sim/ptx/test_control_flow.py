@@ -176,3 +176,32 @@ def test_a_long_loop_that_nears_its_end_is_left_to_run(monkeypatch):
     out = np.zeros(1, np.uint32)
     launch(source, 1, 1, out, 3000)
     assert out[0] == sum(i * 3**i for i in range(3000)) % 2**32
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_branches_that_meet_keep_the_signs_of_their_narrow_values(first):
+    source = f"""__global__ void k(long long* y, const int* a, const unsigned* b, const signed char* c) {{
+        int t = threadIdx.x;
+        long long value;
+        if (t == {first}) value = a[t]; else if (t < 2) value = b[t]; else value = c[t];
+        y[t] = value;
+    }}"""
+    y, ones = np.zeros(3, np.int64), np.full(3, -1)
+    launch(source, 1, 3, y, ones.astype(np.int32), ones.astype(np.uint32), ones.astype(np.int8))
+    assert (y[first], y[1 - first], y[2]) == (-1, 2**32 - 1, -1)
+
+
+@pytest.mark.parametrize(
+    ("body", "lacking"),
+    [
+        ("call (%r1), twice, (%r0);", "parameters in registers"),
+        (".reg .v2 .u32 pair; mov.u32 pair.x, 5;", "the register pair.x"),
+        ("vadd2.u32.u32.u32 %r1.h0, %r0, %r0, %r0;", "the register %r1.h0"),
+    ],
+)
+def test_registers_that_are_not_simulated_are_refused(body, lacking):
+    ptx = f""".version 8.0\n.target sm_80\n.address_size 64
+        .func (.reg .u32 y) twice(.reg .u32 x) {{ add.u32 y, x, x; ret; }}
+        .visible .entry k() {{ .reg .u32 %r<2>; mov.u32 %r0, 1; {body} ret; }}"""
+    with pytest.raises(wb.KernelError, match=lacking):
+        wb.from_ptx(ptx).build(1, 1, target="sim")()

@@ -136,7 +136,7 @@ def test_an_instruction_agrees_with_python(opcode):
     results = len(example) if isinstance(example, tuple) else 1
     reads, writes = opcode.startswith(("addc", "subc", "madc")), ".cc" in opcode
     operation = find_operation(opcode, results - writes, count - reads)
-    assert (operation.reads_carry, operation.writes_carry) == (reads, writes)
+    assert operation.reads_carry == reads
     # Each source varies along an axis of its own, so every combination is tried.
     sources = np.ix_(*[range(round(700 ** (1 / count)))] * count)
     sources = [sample(rng, t, x.size).reshape(x.shape) for t, x in zip(operation.operands, sources)]

@@ -41,6 +41,8 @@ class LaunchProgress:
     is_watched: bool = False  # whether it is worth finding out if a plain write changes anything
     clock: int = 0
     printed: list[str] = field(default_factory=list)
+    # By a barrier's site, a block in which threads ended without it, and are taken to have returned.
+    excused: dict[int, int] = field(default_factory=dict)
 
 
 class AccessShape(NamedTuple):
@@ -80,6 +82,7 @@ class GroupState:
         )
         self.source, self.copies = memory.source, CopyQueue(memory)
         self.alive: Mask = True  # the threads that have not ended
+        self.returned: Mask | None = None  # the threads that ran a `return`, if the PTX shows that
         memory.begin(group)
 
     def unsupported(self, step: PtxStep, what: str, fix: str = "") -> KernelError:
@@ -198,7 +201,7 @@ class GroupState:
     def _by_region(
         self, step: PtxStep, address: Value, shape: AccessShape, mask: Mask, verb: str
     ) -> Iterator[tuple[MemoryRegion, Value, int, Mask]]:
-        """Each region that the addresses are in, with the offsets in it, all their bits, and its threads."""
+        """Each region that the addresses are in, with its offsets, their bitwise OR, and its threads."""
         regions, scopes = self.space.regions, shape.scopes
         region = regions.get(slot_of(address.item(0) + shape.offset))
         if region and (not scopes or region.buffer.scope in scopes):

@@ -18,10 +18,10 @@ from workbench.ptx.control_flow import PtxLoop
 from workbench.ptx.data_flow import RegisterFlow
 from workbench.sim.lanes import Mask, Value, of_active
 from workbench.sim.ptx.instructions.special_registers import reads_clock
+from workbench.sim.ptx.operations.packing import unsigned
 from workbench.sim.ptx.paths import ThreadPath
 from workbench.sim.ptx.steps import PtxStep, Waits
-from workbench.sim.ptx.uses import ending_slice, is_strong_read, relayed_reads
-from workbench.sim.ptx.values import UNSIGNED
+from workbench.sim.ptx.uses import calls, ending_slice, is_strong_read, relayed_reads
 
 MOST_ITERATIONS = 2**24  # that a loop may still need, at the rate at which its tests near their bounds
 PATIENCE_ITERATIONS, PATIENCE_SECONDS = 2**9, 5.0  # both must pass without progress
@@ -44,8 +44,13 @@ class LoopSummary:
     has_exit: bool
 
 
-def summary_of(loop: PtxLoop, flow: RegisterFlow, steps: Mapping[Instruction, PtxStep]) -> LoopSummary:
-    """Analyse a loop, and mark the steps that compare for it."""
+def summary_of(
+    loop: PtxLoop, flow: RegisterFlow, steps: Mapping[Instruction, PtxStep], strong_readers: set[str]
+) -> LoopSummary:
+    """Analyse a loop, and mark the steps that compare for it.
+
+    `strong_readers` are the functions that make an atomic or volatile read.
+    """
     instructions, exits = loop.instructions, loop.exits
     inside = set(instructions)
     conditions = [one.guard.name for one in instructions if one.guard]
@@ -58,13 +63,15 @@ def summary_of(loop: PtxLoop, flow: RegisterFlow, steps: Mapping[Instruction, Pt
     ]
     for test in tests:
         steps[test].decides_loop = True
-    polls = any(map(is_strong_read, ending | relayed_reads(loop, flow)))
+    polls = any(map(is_strong_read, ending | relayed_reads(loop, flow))) or (
+        any(one.name == "ld" for one in ending) and any(calls(one, strong_readers) for one in instructions)
+    )
     counted = (
         test
         for test in tests
         if all(steps[one].semantics.compute for one in flow.slice(flow.reads[test], inside))
     )
-    calls = any(one.name == "call" for one in instructions)
+    has_calls = any(one.name == "call" for one in instructions)
     jumps_back = [
         block.instructions[-1]
         for block in loop.blocks
@@ -74,12 +81,12 @@ def summary_of(loop: PtxLoop, flow: RegisterFlow, steps: Mapping[Instruction, Pt
         site=steps[max(exits or jumps_back, key=lambda one: one.line)].site,
         steering=tuple(sorted(names)),
         tests=tuple([steps[test] for test in tests]),
-        reads_memory=calls
+        reads_memory=has_calls
         or any(one.name in ("ld", "atom", "mbarrier") or reads_clock(one) for one in steering),
         polls=polls,
         spins=polls and not any(counted),
-        has_barrier=calls or any(steps[one].waits is Waits.BARRIER for one in instructions),
-        has_exit=bool(exits) or calls,
+        has_barrier=has_calls or any(steps[one].waits is Waits.BARRIER for one in instructions),
+        has_exit=bool(exits) or has_calls,
     )
 
 
@@ -158,7 +165,7 @@ def _is_same(first: tuple[Mask, list[Value], int], second: tuple[Mask, list[Valu
     if first[2] != second[2] or not np.all(mask == second[0]):
         return False
     for new, old in zip(first[1], second[1]):
-        bits = [value.view(UNSIGNED[value.itemsize]) for value in (new, old)]
+        bits = unsigned(new), unsigned(old)
         if new is not old and (new.itemsize != old.itemsize or ((bits[0] != bits[1]) & mask).any()):
             return False
     return True

@@ -23,7 +23,7 @@ from workbench.sim.ptx.instructions.special_registers import UNSUPPORTED
 from workbench.sim.ptx.loops import LoopSummary, summary_of
 from workbench.sim.ptx.source_lines import SourceLines
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
-from workbench.sim.ptx.uses import InstructionUses
+from workbench.sim.ptx.uses import InstructionUses, calls, functions_with, is_strong_read
 from workbench.sim.ptx.values import ADDRESS, U32, immediate
 
 CONTROL = JUMPS | ENDINGS | {"call"}
@@ -88,6 +88,7 @@ class PtxProgram:
         self.functions: dict[str, DecodedFunction] = {}
         self.used: set[str] = set()  # the names of variables and functions that it can reach
         self.most_live = 0  # registers
+        self._tested_calls: set[str] = set()
         unvisited: list[tuple[str, int | None]] = [(kernel, None)]
         while unvisited:
             name, site = unvisited.pop(0)
@@ -127,6 +128,25 @@ class PtxProgram:
                 end += -end % variable.align + variable.size
         return end
 
+    @cached_property
+    def _strong_readers(self) -> set[str]:
+        return functions_with(self.module, is_strong_read)
+
+    @cached_property
+    def returns(self) -> set[PtxStep] | None:
+        """The jumps of the kernel's `return` statements. None if it is optimized, which merges jumps."""
+        if not self.lines.cuda or {"-G", "--device-debug"}.isdisjoint(self.lines.cuda.source.options):
+            return None
+        kernel, waiting = self.functions[self.kernel.name], functions_with(self.module, waits_of)
+        may_wait = {
+            b for b in kernel.blocks for one in b.instructions if waits_of(one) or calls(one, waiting)
+        }
+        while earlier := {b for b in kernel.blocks if may_wait.intersection(b.successors)} - may_wait:
+            may_wait |= earlier
+        leaving = (b for b in kernel.blocks if b.targets and not b.next and may_wait.isdisjoint(b.targets))
+        jumps = (kernel.steps[block.instructions[-1]] for block in leaving)
+        return {jump for jump in jumps if self.lines.has_return(self.lines.locate(jump.site)[1])}
+
     def _visit(self, name: str, site: int | None) -> Iterator[tuple[str, int | None]]:
         """Decode what has this name, and give the names that it mentions, each with the site that does."""
         if variable := self.module.variables.get(name):
@@ -142,7 +162,7 @@ class PtxProgram:
         flow, entry = RegisterFlow(blocks), len(self.blocks)
         self.functions[function.name] = decoded = DecodedFunction(function, entry, blocks, flow)
         loops = list(dict.fromkeys(loop for block in blocks for loop in block.loops))
-        uses = InstructionUses(function, flow, loops)
+        uses = InstructionUses(function, flow, loops, self._tested_calls)
         site = call_site
         for block in blocks:
             dying, live = flow.last_uses(block)
@@ -158,7 +178,9 @@ class PtxProgram:
             self.blocks.append(self._block(decoded, block, steps))
         for loop in loops:
             self.blocks[entry + loop.header.number].latch = entry + loop.latch.number
-            self.blocks[entry + loop.latch.number].closes = summary_of(loop, flow, decoded.steps)
+            self.blocks[entry + loop.latch.number].closes = summary_of(
+                loop, flow, decoded.steps, self._strong_readers
+            )
         for store in (step for step in decoded.steps.values() if step.instruction.name == "st"):
             store.harmless_reads = cache(
                 partial(harmless_reads, store.instruction, flow, loops, decoded.steps)
@@ -171,7 +193,7 @@ class PtxProgram:
         last = steps.pop() if steps and (steps[-1].waits or steps[-1].instruction.name in CONTROL) else None
         if last and last.waits:
             before = last.instruction if function.is_kernel and not block.loops else None
-            last.allows_exits = partial(self.lines.may_return, self.kernel.instructions, before)
+            last.allows_exits = cache(partial(self.lines.may_return, self.kernel.instructions, before))
         ends = last.instruction.name if last and not last.instruction.guard and not steps else ""
         return DecodedBlock(
             function,
@@ -218,7 +240,7 @@ def _step(instruction: Instruction, site: int, use: InstructionUse, dying: list[
         semantics: Semantics | None = Semantics([None] * len(sources))
     else:
         semantics = semantics_of(instruction, use)
-    special = next((name for name in names_in(sources) if UNSUPPORTED.match(name)), None)
+    special = next((name for name in names_in(results + sources) if UNSUPPORTED.match(name)), None)
     if special or semantics is None or len(semantics.operands) not in (0, len(sources)):
         what = f"the register {special}" if special else f"the PTX instruction `{instruction.opcode}`"
         semantics, waits = _lacking(what), None

@@ -93,11 +93,12 @@ def run(
     attempt = _attempt(program, launch, every_check, blocks)
     if _may_be_the_compilers(fault := attempt.outcome, launch) and program.unoptimized:
         second = _unoptimized_attempt(program.unoptimized, launch, every_check, blocks)
-        if isinstance(second.outcome, PtxRun) or (
-            isinstance(second.outcome, Fault) and second.outcome.line not in (fault.line, fault.other_line)
-        ):
+        if isinstance(second.outcome, PtxRun) or _is_another_mistake(second.outcome, fault):
             attempt = second
-    if output and (printed := attempt.printed):
+    if every_check and isinstance(attempt.outcome, PtxRun) and attempt.progress.excused:
+        skipped = _skipped_barrier(program, launch, set(attempt.progress.excused.values()))
+        attempt = attempt._replace(outcome=skipped or attempt.outcome)
+    if output and (printed := attempt.progress.printed):
         cut = f"(Only the first {MOST_PRINTED:,} calls of printf are shown.)\n"
         output("".join(printed[:MOST_PRINTED]) + cut * (len(printed) > MOST_PRINTED))
     if isinstance(attempt.outcome, KernelError):
@@ -107,7 +108,7 @@ def run(
 
 class _TriedRun(NamedTuple):
     outcome: PtxRun | KernelError
-    printed: list[str]
+    progress: LaunchProgress
 
 
 def _may_be_the_compilers(outcome: PtxRun | KernelError, launch: PtxLaunch) -> TypeGuard[Fault]:
@@ -123,6 +124,15 @@ def _may_be_the_compilers(outcome: PtxRun | KernelError, launch: PtxLaunch) -> T
     )
 
 
+def _is_another_mistake(error: KernelError, first: Fault) -> bool:
+    """Whether the unoptimized code has a fault elsewhere. A loop that seems endless may only be slow."""
+    return (
+        isinstance(error, Fault)
+        and error.line not in (first.line, first.other_line)
+        and error.kind != "never finishes"
+    )
+
+
 def _unoptimized_attempt(
     program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value
 ) -> _TriedRun:
@@ -135,18 +145,24 @@ def _unoptimized_attempt(
     return attempt
 
 
+def _skipped_barrier(program: PtxProgram, launch: PtxLaunch, blocks: set[int]) -> Fault | None:
+    """The fault if threads that ended before a barrier did not `return`, which only -G code shows."""
+    if not program.unoptimized:
+        return None
+    outcome = _attempt(program.unoptimized, launch, False, np.array(sorted(blocks))).outcome
+    return outcome if isinstance(outcome, Fault) and outcome.kind == "divergent barrier" else None
+
+
 def _attempt(program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value) -> _TriedRun:
     with closing(ProgressBar(program.name, len(blocks))) as bar, np.errstate(all="ignore"):
         while True:
             progress, bar.done = LaunchProgress(), 0
             try:
-                return _TriedRun(
-                    _run_planned(program, launch, every_check, blocks, progress, bar), progress.printed
-                )
+                return _TriedRun(_run_planned(program, launch, every_check, blocks, progress, bar), progress)
             except PlanChanged:
                 continue
             except KernelError as error:
-                return _TriedRun(error, progress.printed)
+                return _TriedRun(error, progress)
 
 
 def _run_planned(

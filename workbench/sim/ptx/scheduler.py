@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from workbench.ptx.syntax import OperandList
-from workbench.sim.lanes import Mask, Tracked, Value, both, of_active
+from workbench.sim.lanes import Mask, Tracked, Value, both, either, of_active
 from workbench.sim.ptx.group_state import GroupState
 from workbench.sim.ptx.instructions.builtins import BUILTINS
 from workbench.sim.ptx.instructions.special_registers import special_registers
@@ -39,6 +39,7 @@ class Scheduler:
         self.stuck_at = self.signals_seen = 0  # the counts of changes and signals when a path first got stuck
         self.watches: dict[Position, LoopWatch] = {}  # by the position of the loop's latch
         self.compared: dict[PtxStep, tuple[Value, Value, Mask]] = {}
+        state.returned = None if program.returns is None else False
         kernel = program.functions[program.kernel.name]
         self._make_ready(ThreadPath((kernel.entry,), True, self._entry_registers(kernel, 0, {})))
 
@@ -146,6 +147,8 @@ class Scheduler:
             self._move(path.part(both(path.mask, ~mask)), block.next)
             path.mask = mask
         if name == "bra":
+            if self.state.returned is not None and step in (self.program.returns or ()):
+                self.state.returned = either(self.state.returned, mask)
             self._move(path, block.targets[0])
         elif step.waits:
             self._free(self.room.enter(Waiter(path, step, path.registers.tracked_sources(step))))
@@ -255,6 +258,8 @@ class Scheduler:
                 raise state.source.fault(kind, f"{kind}: {thread} {why}", step.site, case, threads=(thread,))
             elif callee := self.program.functions.get(name):
                 variables = (*callee.function.results, *callee.function.params)
+                if any(variable.space == "reg" for variable in variables):
+                    raise state.unsupported(step, f"parameters in registers, which `{name}` has")
                 given = {variable.name: address for variable, address in zip(variables, params)}
                 registers = self._entry_registers(callee, len(path.position), given)
                 callers = (*path.callers, path.registers)

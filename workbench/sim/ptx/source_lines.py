@@ -5,38 +5,8 @@ from pathlib import PurePath
 
 from workbench.cuda.handwritten import CudaKernel, demangle
 from workbench.ptx import Instruction, PtxFunction, PtxModule
+from workbench.sim.ptx.fixes import FIXES
 from workbench.sim.sanitizer.faults import SourceMap
-
-_BARRIER = "put __syncthreads() between the two"
-_ATOMIC = "if threads must update one cell, use an atomic such as atomicAdd"
-FIXES = {
-    "race": f"{_BARRIER}, or give each element to one thread; {_ATOMIC}",
-    "race in a warp": f"{_BARRIER}, or __syncwarp() if only one warp is involved, since a warp's threads "
-    f"need not run in lock step; {_ATOMIC}",
-    "race between blocks": f"give each element to one thread; {_ATOMIC}. To pass data between blocks, launch "
-    "twice, or set an atomic flag with __threadfence() before the write and after the read",
-    "out of bounds": "guard the access so that threads past the end skip it, and check the index",
-    "out of bounds dynamic": "pass the bytes that it needs as `shared=` to build, or check the index",
-    "out of bounds address": "check the pointer, and the index that is added to it",
-    "misaligned": "use a narrower access, or make its address a multiple of its width",
-    "misaligned tile": "start the tile on a 32-byte boundary, and pad its rows to a multiple of 16 bytes",
-    "divergent warp tile": "compute the tile's address and stride from the warp's number, not the thread's",
-    "uninitialized": "give it a value before it is read",
-    "never written": "make the grid and the loops cover the whole output",
-    "divergent barrier": "move the barrier out of the condition or loop, so that the whole block reaches it",
-    "divergent warp": "make every thread that the mask names take part, and read only from those threads",
-    "copy in flight": "wait for the copy's group, and pass a barrier before other threads use it",
-    "never finishes": "check the loop's condition, and that the loop changes what it tests",
-    "never finishes it seems": "check the loop's condition. If the loop does end, simulate a smaller input",
-    "never finishes waiting": "make sure that a thread writes what it waits for, and is not waiting too",
-    "never finishes for blocks": "a block may wait only for blocks that are running: launch fewer blocks, "
-    "or split the kernel in two",
-    "never finishes at a barrier": "make the barrier's count equal the number of threads that arrive",
-    "assertion": "correct the arguments, or the code that the assertion guards",
-    "assertion trap": "see which check fails there. CUDA's headers have such checks too",
-    "never finishes in calls": "make sure that the recursion ends",
-    "read-only": "write to a __device__ variable or to an argument instead",
-}
 
 
 class SourceLines:
@@ -90,9 +60,9 @@ class SourceLines:
         return next(self.places[site][0] for site in sites if self.locate(site)[1] == code)
 
     def may_return(self, instructions: list[Instruction], before: Instruction | None) -> bool:
-        """Whether the kernel's text has a `return` above an instruction, or with None anywhere.
+        """Whether the kernel's text has a `return` above `before`, or anywhere if that is None.
 
-        PTX cannot tell a thread that returns early, which CUDA allows, from one that skips a barrier.
+        Optimized PTX cannot tell an early return, which CUDA allows, from a skipped barrier.
         """
         if self.cuda is None or not (places := [one.origin[-1] for one in instructions if one.origin]):
             return True
@@ -100,9 +70,16 @@ class SourceLines:
         if file not in self.lines:
             return True
         last = before.origin[-1][1] if before and before.origin else max(places)[1]
-        macros = re.findall(r"#\s*define(?:.*\\\n)*.*", "\n".join(map("\n".join, self.lines.values())))
-        code = re.sub(r"//.*", "", "\n".join([*macros, *self.lines[file][first - 1 : last]]))
-        return bool(re.search(r"\breturn\s*;|\bexit\s*;", code))
+        return self.has_return("\n".join(self.lines[file][first - 1 : last]))
+
+    def has_return(self, code: str) -> bool:
+        """Whether some of the user's code has a `return` or an `exit`, itself or through a macro."""
+        text = "\n".join(map("\n".join, self.lines.values()))
+        macros, words = dict(re.findall(r"#\s*define\s+(\w+)((?:.*\\\n)*.*)", text)), set[str]()
+        while code:
+            new = set(re.findall(r"\w+", re.sub(r"//.*", "", code))) - words
+            code, words = "\n".join(macros[word] for word in new & macros.keys()), words | new
+        return not words.isdisjoint(("return", "exit"))
 
     def local_arrays(self, function: PtxFunction) -> str:
         """What to call a function's local memory, in which the compiler lays all its arrays end to end."""

@@ -39,7 +39,8 @@ class InstructionUse(NamedTuple):
 
     has_users: bool = True  # whether anything reads its results
     steers: bool = False  # whether a branch depends on them
-    polls: bool = False  # whether a loop repeats it until they change
+    polls: bool = False  # whether a loop, perhaps a caller's, may repeat it until they change
+    is_tested: bool = False  # whether a comparison may take them, here, in another thread or in a caller
     feeds_cas: bool = False  # whether a compare-and-swap takes them as the value that it expects
     starts_butterfly: bool = False  # whether it is an `fma` that adds its own product from another lane
     has_observers: bool = True  # whether the kernel may use the value of any atomic or volatile read
@@ -59,5 +60,5 @@ class PtxStep:
     dying: list[str]  # the registers that nothing reads after it
     waits: Waits | None = None
     decides_loop: bool = False  # whether it is a comparison on which a loop's end depends
-    allows_exits: Callable[[], bool] = bool  # for one that waits: whether threads may end without it
+    allows_exits: Callable[[], bool] = lambda: False  # for one that waits: whether threads may end without it
     harmless_reads: Callable[[], HarmlessReads] | None = None  # for a store

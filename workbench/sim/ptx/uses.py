@@ -1,12 +1,12 @@
 """How a function uses each of its instructions, where that changes the instruction's meaning."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from workbench.ptx import Instruction, PtxFunction
+from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.ptx.control_flow import PtxLoop
 from workbench.ptx.data_flow import RegisterFlow, names_in, results_and_sources
 from workbench.ptx.syntax import flattened
-from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS, scopes_of
+from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS, UNCACHED, scopes_of
 from workbench.sim.ptx.steps import InstructionUse
 
 _MOST_MOVES = 6  # around a shuffle, which takes 32 bits, to pack and unpack a value of another width
@@ -15,20 +15,35 @@ _MOST_MOVES = 6  # around a shuffle, which takes 32 bits, to pack and unpack a v
 class InstructionUses:
     """Finds each instruction's `InstructionUse` within a function."""
 
-    def __init__(self, function: PtxFunction, flow: RegisterFlow, loops: list[PtxLoop]) -> None:
+    def __init__(
+        self, function: PtxFunction, flow: RegisterFlow, loops: list[PtxLoop], tested_calls: set[str]
+    ) -> None:
+        """`tested_calls` are the functions whose results a caller compares. This one's callees are added."""
         self.flow, self.read = (
             flow,
             {name for one in flow.reads for name in names_in(results_and_sources(one)[1])},
         )
         self.read |= (guards := {one.guard.name for one in flow.reads if one.guard})
         self.steering = flow.slice(guards)
-        self.polling = set[Instruction]()
+        results = {result.name for result in function.results}
+        stores = [one for one in flow.reads if one.name == "st"]
+        returned = _stored_values([one for one in stores if results.intersection(flow.reads[one])], flow)
+        tests = [one for one in flow.reads if one.name in ("setp", "set", "brx")]
+        self.tested = flow.slice(name for one in tests for name in flow.reads[one])
+        self.tested |= returned if function.name in tested_calls else set()
+        if any(one.name == "ld" and scopes_of(one) in ((), ("shared",)) for one in self.tested):
+            relays = [one for one in stores if scopes_of(one) in ((), ("shared",), ("local",))]
+            self.tested |= _stored_values(relays, flow)
+        slots = {name for one in self.tested if "param" in one.modifiers for name in flow.reads[one]}
+        for call in (one for one in flow.reads if one.name == "call"):
+            tested_calls.update(() if slots.isdisjoint(flow.reads[call]) else flow.reads[call])
+        self.polling = returned & self.tested
         for loop in loops:
             self.polling |= ending_slice(loop, flow) | relayed_reads(loop, flow)
         swaps = [one for one in flow.reads if one.name == "atom" and "cas" in one.modifiers]
         expected = flow.slice(name for swap in swaps for name in names_in(swap.operands[2:3]))
         origins = [flow.slice(names_in(swap.operands[1:2])) for swap in swaps]
-        # A load that only computes the address, or the value to swap in, is no guess at the cell's value.
+        # A load that computes the address is not a first guess at the cell's value.
         self.guesses = {one for one in expected if one.name == "ld" and not any(one in o for o in origins)}
         self.has_observers = not function.is_kernel or any(
             one.name == "call" or (is_strong_read(one) and self._has_users(one)) for one in flow.reads
@@ -38,22 +53,44 @@ class InstructionUses:
         return not self.read.isdisjoint(self.flow.writes[instruction])
 
     def of(self, instruction: Instruction) -> InstructionUse:
-        steers, polls, feeds_cas = (
-            instruction in found for found in (self.steering, self.polling, self.guesses)
-        )
         return InstructionUse(
-            self._has_users(instruction),
-            steers,
-            polls,
-            feeds_cas,
-            _starts_butterfly(instruction, self.flow),
-            self.has_observers,
+            has_users=self._has_users(instruction),
+            steers=instruction in self.steering,
+            polls=instruction in self.polling,
+            is_tested=instruction in self.tested,
+            feeds_cas=instruction in self.guesses,
+            starts_butterfly=_starts_butterfly(instruction, self.flow),
+            has_observers=self.has_observers,
         )
+
+
+def _stored_values(
+    stores: Iterable[Instruction], flow: RegisterFlow, within: set[Instruction] | None = None
+) -> set[Instruction]:
+    """The instructions from which the values of these stores are computed."""
+    return flow.slice((name for one in stores for name in names_in(flattened(*one.operands[1:]))), within)
 
 
 def is_strong_read(instruction: Instruction) -> bool:
-    is_marked = not MEMORY_ORDERS.union(["volatile", "cg", "cv"]).isdisjoint(instruction.modifiers)
+    is_marked = not (MEMORY_ORDERS | UNCACHED).isdisjoint(instruction.modifiers)
     return instruction.name in ("atom", "mbarrier") or (instruction.name == "ld" and is_marked)
+
+
+def functions_with(module: PtxModule, is_wanted: Callable[[Instruction], object]) -> set[str]:
+    """The names of the functions that have such an instruction, or call one that does."""
+    found, count = set[str](), -1
+    while count != (count := len(found)):
+        for name, function in module.functions.items():
+            if name not in found and any(
+                is_wanted(one) or calls(one, found) for one in function.instructions
+            ):
+                found.add(name)
+    return found
+
+
+def calls(instruction: Instruction, functions: set[str]) -> bool:
+    """Whether it calls one of these functions by name."""
+    return instruction.name == "call" and not functions.isdisjoint(names_in(instruction.operands))
 
 
 def ending_slice(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
@@ -72,9 +109,7 @@ def relayed_reads(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
 
     if not in_shared("ld", ending_slice(loop, flow)):
         return set()
-    stores = in_shared("st", loop.instructions)
-    values = [name for store in stores for name in names_in(flattened(*store.operands[1:]))]
-    sources = flow.slice(values, set(loop.instructions))
+    sources = _stored_values(in_shared("st", loop.instructions), flow, set(loop.instructions))
     return {one for one in sources if one.name in ("ld", "atom") and scopes_of(one) != ("shared",)}
 
 

@@ -47,11 +47,8 @@ def selected(mask: Mask, chosen: Value, other: Value) -> Value:
 
 
 def _in_one_dtype(first: Value, second: Value) -> tuple[Value, Value]:
-    """Two values of one register in one dtype, which extends to the register's width as each would have."""
-    size = max(first.itemsize, second.itemsize)
-    dtype = first.dtype if first.itemsize == size else second.dtype
-    if size <= 2 and (first.dtype.kind == "i") != (second.dtype.kind == "i"):  # both may be narrow loads
-        dtype = np.dtype(np.int32)
+    """Two values of one register in the wider of their dtypes."""
+    dtype = first.dtype if first.itemsize >= second.itemsize else second.dtype
     return reinterpreted(first, dtype), reinterpreted(second, dtype)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.sim.lanes import Mask, Tracked, Value, both, either, of_active, settled
 from workbench.sim.ptx.group_state import GroupState, merged
-from workbench.sim.ptx.instructions.warps import for_threads, lane_bits, lanes_with_equal
+from workbench.sim.ptx.instructions.warps import WHOLE_WARP, for_threads, lane_bits, lanes_with_equal
 from workbench.sim.ptx.paths import ThreadPath
 from workbench.sim.ptx.steps import PtxStep, Waits
 from workbench.sim.ptx.values import U32, lanes
@@ -17,7 +17,6 @@ from workbench.sim.sanitizer.divergence import blocks_reaching_barrier, check_wh
 from workbench.sim.sanitizer.faults import Fault
 from workbench.targets import WARP
 
-_WHOLE_WARP = lanes(2**WARP - 1, U32)
 _THREAD_AXES = (0, 1, 2)
 
 
@@ -38,7 +37,7 @@ class Waiter:
     @property
     def members(self) -> Value:
         """At a warp instruction, the lanes that it waits for."""
-        return self.operands[-1].value if self.step.waits is Waits.MEMBERS else _WHOLE_WARP
+        return self.operands[-1].value if self.step.waits is Waits.MEMBERS else WHOLE_WARP
 
 
 Freed = tuple[ThreadPath, PtxStep, Sequence[Tracked]]  # threads that may go on, and their step's results
@@ -124,12 +123,20 @@ class WaitingRoom:
                 here = both(reduce(either, (mask for _, mask in steps)), blocks)
                 if here is not False and state.source.language == "CUDA":
                     if state.alive is not True and steps[0][0].allows_exits():
-                        here = either(
-                            here, ~state.alive & np.broadcast_to(here, self.group.shape).any(_THREAD_AXES)
-                        )
+                        here = either(here, self._returned_before(site, here))
                     blocks_reaching_barrier(self.group, state.source, site, here)
         state.memory.pass_barrier(blocks)
         return going
+
+    def _returned_before(self, site: int, here: Mask) -> Mask:
+        """The threads that have ended, and that the barrier at which these wait can do without."""
+        state, group = self.state, self.group
+        ended = both(np.logical_not(state.alive), np.broadcast_to(here, group.shape).any(_THREAD_AXES))
+        if state.returned is not None:
+            return both(ended, state.returned)
+        if ended is not False:
+            state.progress.excused.setdefault(site, group.first(ended, group.blocks)[1])
+        return ended
 
     def _complete_counts(self, number: int, present: Mask) -> Mask:
         """The waiting threads of the blocks whose barrier has its count. A warp counts as 32 threads."""
@@ -168,7 +175,7 @@ class WaitingRoom:
         state, step, mask = self.state, waiter.step, waiter.path.mask
         if (
             step.waits is Waits.MEMBERS
-            and (state.decided(step, waiter.operands[-1], mask, "a mask") != _WHOLE_WARP).any()
+            and (state.decided(step, waiter.operands[-1], mask, "a mask") != WHOLE_WARP).any()
         ):
             unnamed = both(mask, waiter.members >> self.group.thread_numbers % WARP & 1 == 0)
             if unnamed is not False:

@@ -22,7 +22,7 @@ class _PendingCopy:
 
 @dataclass
 class BulkCopy:
-    """Copies in no group. They land when a thread tests the `mbarrier` that counts their bytes."""
+    """Copies that report to an `mbarrier`, which counts their bytes. They land when a thread tests it."""
 
     barrier: Value  # its address
     size: Value

@@ -39,7 +39,7 @@ class UndefinedValue(NamedTuple):
     cause: str
 
 
-ABSENT_LANE = UndefinedValue("divergent warp", "a shuffle reads from a thread that the block does not have")
+ABSENT_LANE = UndefinedValue("divergent warp", "a shuffle reads from a thread that takes no part in it")
 
 
 class CheckedMemory:

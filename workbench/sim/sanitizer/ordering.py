@@ -14,7 +14,7 @@ from functools import lru_cache
 import numpy as np
 
 from workbench.errors import KernelError
-from workbench.sim.lanes import BlockGroup, Mask, Value, along, of_active
+from workbench.sim.lanes import BlockGroup, Mask, Value, along, both, of_active
 from workbench.sim.sanitizer.happens_before import Knowledge, Release, ReleaseSearch, joined
 from workbench.sim.sanitizer.stamps import Stamps
 from workbench.targets import WARP
@@ -33,6 +33,7 @@ class StrongAccess:
     releases: bool = False  # as if a fence came just before it
     acquires: bool = False  # as if a fence came just after it
     within_block: bool = False  # whether its scope is the block, as in `atomicAdd_block`
+    is_tested: bool = False  # whether the thread compares the value, and so may learn that it came last
 
 
 class _PerThread:
@@ -87,32 +88,36 @@ class Ordering:
         if is_global:
             common = common | self.group.blocks << stamps.block_shift
         elif self.observed or (self.lane_clocks is not None and self.lane_clocks.shape[-1] > 1):
-            common = np.broadcast_to(common, self.columns.shape)  # so that each block is judged by itself
+            # Blocks may now be ordered differently, so each needs its own history.
+            common = np.broadcast_to(common, self.columns.shape)
         return common | self.thread_fields
 
     def orders(self, earlier: Value, later: Value, columns: Value | None, is_coherent: bool) -> Value:
         """Whether each earlier access happens before the later one, by more than the stamps show.
 
-        `columns` is for shared memory. An access `is_coherent` if no stale cache can serve it, and then an
-        observation orders it even without a fence.
+        `columns` is for shared memory. Only a plain read of what another block wrote can be served by a stale
+        cache, and needs an acquiring fence. Writes and volatile reads do not, which `is_coherent` says.
         """
-        ordered, known = np.zeros(len(earlier), bool), self.observed if is_coherent else self.acquired
-        if self.lane_clocks is None and not known:
+        ordered = np.zeros(len(earlier), bool)
+        if self.lane_clocks is None and not self.observed:
             return ordered
         stamps, own = self.stamps, self.group.blocks
         blocks = stamps.block(earlier) if columns is None else own[columns]
         columns = np.searchsorted(own, stamps.block(later)) if columns is None else columns
         threads, times, observers = stamps.thread(earlier), stamps.time(earlier), stamps.thread(later)
+        in_block = blocks == own[columns]
         if self.lane_clocks is not None:
             clocks = self._all_lane_clocks()[observers // WARP, observers % WARP, threads % WARP, columns]
-            ordered = (blocks == own[columns]) & (threads // WARP == observers // WARP) & (times < clocks)
-        ids = known.ids[observers, columns]
-        asked = np.flatnonzero(~ordered & (ids != 0))
-        for lanes in (asked[run] for run in _runs(ids[asked], blocks[asked])):
-            search = self.search(known.nodes[ids[lanes[0]]])
-            ordered[lanes] = search.covers(int(blocks[lanes[0]]), threads[lanes], times[lanes])
-            if not ordered[lanes].all():  # one race is enough, so the other pairs count as ordered
-                return ~np.isin(np.arange(len(earlier)), lanes[~ordered[lanes]])
+            ordered = in_block & (threads // WARP == observers // WARP) & (times < clocks)
+        needs_no_fence = in_block | is_coherent
+        for known, applies in (self.observed, needs_no_fence), (self.acquired, ~needs_no_fence):
+            ids = known.ids[observers, columns]
+            asked = np.flatnonzero(applies & ~ordered & (ids != 0))
+            for lanes in (asked[run] for run in _runs(ids[asked], blocks[asked])):
+                search = self.search(known.nodes[ids[lanes[0]]])
+                ordered[lanes] = search.covers(int(blocks[lanes[0]]), threads[lanes], times[lanes])
+                if not ordered[lanes].all():  # one race is enough, so the other pairs count as ordered
+                    return ~np.isin(np.arange(len(earlier)), lanes[~ordered[lanes]])
         return ordered
 
     def pass_barrier(self, blocks: Mask) -> None:
@@ -151,19 +156,17 @@ class Ordering:
         """Acquire what the threads have observed, and release their past to their later atomic writes."""
         now, self.has_news = self._advance(), True
         for _, column, threads in self._thread_groups(mask, self.group.thread_numbers // WARP):
-            self.acquired.add(threads, column, self.observed.of(threads, column))
             past = self._release(threads, column, now)
             self.fenced_for_block.add(threads, column, past)
-            self.fenced_for_grid.add(threads, column, None if within_block else past)
+            if not within_block:
+                self.acquired.add(threads, column, self.observed.of(threads, column))
+                self.fenced_for_grid.add(threads, column, past)
 
     def exchange(
         self, buffer: Hashable, cells: Value, mask: Mask, access: StrongAccess, is_global: bool
     ) -> None:
         """Pass knowledge through the cells of an atomic access. Blocks take their turns in order."""
-        has_releases = buffer in self.released or buffer in self.released_within_blocks
-        if not (
-            access.releases or (access.reads and has_releases) or (access.writes and self._has_fenced(mask))
-        ):
+        if (mask := self._exchanging(buffer, cells, mask, access)) is False:
             return
         now = self._advance() if access.releases else None
         scopes = [(self.released_within_blocks[buffer], self.fenced_for_block, True)]
@@ -175,18 +178,23 @@ class Ordering:
                 key = cell, column if is_for_block else None
                 if access.writes and (news := past or fenced.of(threads, column)):
                     held[key] = joined(held.get(key), news)
+                    held.setdefault((cell, None), None)  # so that `_exchanging` finds the cell
                 if access.reads and (news := held.get(key)):
                     self._learn(threads, column, news, access.acquires)
 
-    def arrive(self, barrier: Hashable, cells: Value, mask: Mask) -> None:
-        """Release the threads' past to a named barrier or an `mbarrier`, which `cells` pick."""
-        self.exchange((barrier, "open"), cells, mask, StrongAccess(False, True, releases=True), False)
+    def arrive(self, barrier: Hashable, cells: Value, mask: Mask, releases: bool = True) -> None:
+        """Release the threads' past to a named barrier or an `mbarrier`, which `cells` pick.
+
+        Without `releases`, it passes on only what an earlier fence released.
+        """
+        self.exchange((barrier, "open"), cells, mask, StrongAccess(False, True, releases), False)
 
     def complete(self, barrier: Hashable, cells: Value, mask: Mask) -> None:
         """End a phase of those barriers: what was released to them can now be acquired."""
         held = self.released_within_blocks
         for cell, column, _ in self._thread_groups(mask, cells):
             held[barrier, "complete"][cell, column] = held[barrier, "open"].get((cell, column))
+            held[barrier, "complete"][cell, None] = None
 
     def depart(self, barrier: Hashable, cells: Value, mask: Mask) -> None:
         """Acquire what was released to the completed phases of those barriers."""
@@ -207,9 +215,19 @@ class Ordering:
         shape = self.group.launch.warps, WARP, WARP, len(self.columns)
         return np.broadcast_to(0 if self.lane_clocks is None else self.lane_clocks, shape)
 
-    def _has_fenced(self, mask: Mask) -> bool:
+    def _exchanging(self, buffer: Hashable, cells: Value, mask: Mask, access: StrongAccess) -> Mask:
+        """The threads that may give or learn something at an atomic access. Most that poll do neither."""
+        if access.releases:
+            return mask
         fenced = self.fenced_for_block
-        return bool(fenced) and bool((fenced.ids.reshape(self.group.shape) * mask).any())
+        giving = access.writes and bool(fenced) and both(mask, fenced.ids.reshape(self.group.shape) != 0)
+        scopes = [held[buffer] for held in (self.released, self.released_within_blocks) if held.get(buffer)]
+        if not access.reads or (giving is False and not scopes):
+            return giving
+        touched = np.unique(of_active(mask, cells)[0]).tolist()
+        holding = [cell for held in scopes for cell in touched if (cell, None) in held]
+        given = [] if giving is False else of_active(giving, cells)[0]
+        return both(mask, np.isin(cells, np.concatenate([holding, given])))
 
     def _release(self, threads: Value, column: int, now: Value) -> Knowledge:
         time, bits = int(now[column % len(now)]), self.stamps.epoch_bits

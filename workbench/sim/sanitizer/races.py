@@ -5,6 +5,7 @@ Two accesses to a cell race if one writes, they are not both atomic, and neither
 
 from collections.abc import Callable
 from functools import cached_property
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from workbench.sim.sanitizer.stamps import Stamps
 _MOST_DEFERRED = 2**22  # lanes
 # The kinds of access of which a cell remembers two, named by the verb that a message uses.
 READS, POLLS, UPDATES = "reads", "polls", "updates"
-WRITES = "writes"
+_BLOCK_UPDATES, WRITES = "makes a block-scoped update of", "writes"
+_Read = tuple[Value, Value, Mask]  # the offsets, the stamps and the threads
 
 
 class Race(NamedTuple):
@@ -32,8 +34,8 @@ class Race(NamedTuple):
 class HarmlessReads(NamedTuple):
     """The sites of reads that do not race with a certain write by another thread of their block."""
 
-    shuffled: list[int]  # a shuffle before the write takes their values, so its warp's reads are over
-    only_stored: list[int]  # nothing else uses their values, so a thread that skips the write drops them
+    shuffled: list[int]  # their values pass a shuffle before the write, so the whole warp has made them
+    only_stored: list[int]  # only this write uses their values, so a thread that skips it does not need them
 
 
 # Given the stamps of earlier and later accesses that would race, it says which pairs do no harm.
@@ -135,11 +137,13 @@ class AccessHistory:
         race = self._race_with((WRITES, READS) if access.writes else (WRITES,), cells, stamp, ordering)
         self._record(UPDATES if access.writes else POLLS, cells, stamp)
         self.has_writes |= access.writes
-        if access.within_block and not self.is_shared:  # it is not atomic for other blocks
-            race = race or self._race_with(
-                (UPDATES,), cells, stamp, ordering, excuse=self.stamps.in_one_block
-            )
-        if access.reads and access.writes:  # the last in line has seen all the others, so it stands for them
+        if not self.is_shared:  # an atomic whose scope is the block is not atomic for other blocks
+            kind = UPDATES if access.within_block else _BLOCK_UPDATES
+            race = race or self._race_with((kind,), cells, stamp, ordering, excuse=self.stamps.in_one_block)
+            if access.within_block and access.writes:
+                self._record(_BLOCK_UPDATES, cells, stamp)
+        # A thread that tests its ticket may know that it came last, so keep only the last one's stamp.
+        if access.reads and access.writes and access.is_tested:
             highest, mirrored = self.others[UPDATES]
             highest[cells] = 0
             np.maximum.at(highest, cells, stamp)
@@ -199,15 +203,19 @@ class SharedAccessHistory(AccessHistory):
     def __init__(self, size: int, stamps: Stamps, blocks: int) -> None:
         super().__init__(size, stamps)
         self.blocks = blocks
-        self.deferred: list[tuple[Value, Value, Mask]] = []
+        self.deferred: list[_Read] = []
+        # Deferred reads that a write has missed, below and above its span, in heaps with the nearest first.
+        self.missed: tuple[list[tuple[int, int, _Read]], ...] = [], []
+        self.deferred_lanes = 0
         self.span: tuple[int, int] | None = None  # of this phase's writes
 
     def read(
         self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, is_coherent: bool
     ) -> Race | None:
         size = offset.size + stamp.size + np.size(mask)
-        if (len(self.deferred) + 1) * size > _MOST_DEFERRED or self._near_writes(offset):
+        if self.deferred_lanes + size > _MOST_DEFERRED or self._near_writes(offset):
             return super().read(offset, stamp, mask, ordering, True)
+        self.deferred_lanes += size
         self.deferred.append((offset, stamp, mask))
         return None
 
@@ -226,7 +234,7 @@ class SharedAccessHistory(AccessHistory):
 
     def pass_barrier(self) -> None:
         """Forget the deferred reads: once every block has passed a barrier, nothing can race with them."""
-        self.deferred, self.span = [], None
+        self.deferred, self.missed, self.deferred_lanes, self.span = [], ([], []), 0, None
 
     def _lanes(self, offset: Value, stamp: Value, mask: Mask) -> list[Value]:
         if self.columns == 1 and np.broadcast(offset, stamp, mask).shape[-1] > 1:
@@ -243,11 +251,14 @@ class SharedAccessHistory(AccessHistory):
     def _widen_span(self, offset: Value) -> None:
         """Add a write to the span, and record the deferred reads that the span now reaches."""
         low, high = self.span or (self.size, 0)
-        self.span = min(low, offset.min()), max(high, offset.max())
-        if self.span != (low, high):
-            waiting, self.deferred = self.deferred, []
-            for read in waiting:
-                if self._near_writes(read[0]):
-                    self._record(READS, *self._lanes(*read))
-                else:
-                    self.deferred.append(read)
+        self.span = low, high = min(low, int(offset.min())), max(high, int(offset.max()))
+        below, above = self.missed
+        for read in self.deferred:
+            if (last := int(read[0].max())) < low:
+                heappush(below, (-last, id(read), read))
+            else:
+                heappush(above, (int(read[0].min()), id(read), read))
+        self.deferred = []
+        for heap, reach in (below, -low), (above, high):
+            while heap and heap[0][0] <= reach:
+                self._record(READS, *self._lanes(*heappop(heap)[2]))

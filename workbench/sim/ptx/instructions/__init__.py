@@ -6,11 +6,13 @@ A decoder takes an instruction and its use. It returns its semantics, or None fo
 from collections.abc import Callable
 
 from workbench.ptx import Instruction
-from workbench.ptx.data_flow import CARRY, results_and_sources
+from workbench.ptx.data_flow import CARRY, result_size, results_and_sources
 from workbench.ptx.syntax import Register
+from workbench.sim.lanes import Value
 from workbench.sim.ptx.instructions import (
     atomics,
     barriers,
+    copies,
     matrices,
     mbarriers,
     memory,
@@ -20,12 +22,14 @@ from workbench.sim.ptx.instructions import (
 )
 from workbench.sim.ptx.operations import Operation, find_operation
 from workbench.sim.ptx.steps import InstructionUse, Semantics, Waits
+from workbench.sim.ptx.values import UNSIGNED, Dtype, reinterpreted
 
 DECODERS: dict[str, Callable[[Instruction, InstructionUse], Semantics | None]] = {
     **memory.DECODERS,
     **atomics.DECODERS,
     **barriers.DECODERS,
     **mbarriers.DECODERS,
+    **copies.DECODERS,
     **warps.DECODERS,
     **matrices.DECODERS,
     **wmma.DECODERS,
@@ -44,7 +48,15 @@ def semantics_of(instruction: Instruction, use: InstructionUse) -> Semantics | N
     operation = find_operation(instruction.opcode, results, sources)
     if operation and use.starts_butterfly:
         operation = _unfused(instruction.opcode) or operation
+    if operation and instruction.name == "cvt" and (size := result_size(instruction)):
+        convert, register = operation.compute, UNSIGNED[size]
+        operation = operation._replace(compute=lambda *sources: _filling(register, convert(*sources)))
     return Semantics(operation.operands, compute=operation.compute) if operation else None
+
+
+def _filling(register: Dtype, value: Value) -> Value:
+    """A value extended by its own sign, if it is narrower than its register."""
+    return reinterpreted(value, register) if value.itemsize < register.itemsize else value
 
 
 def _unfused(opcode: str) -> Operation | None:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from workbench.ptx import Instruction
 from workbench.sim.lanes import Mask, Tracked, Value, of_active, settled
 from workbench.sim.ptx.group_state import AccessShape, CellAccess, GroupState, merged, separated
 from workbench.sim.ptx.instructions.memory import access_shape, element_type, strong_access, with_cache_policy
+from workbench.sim.ptx.operations.formats import FORMATS
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.values import UNSIGNED, regrouped, stacked
 from workbench.sim.sanitizer.ordering import StrongAccess
@@ -30,7 +30,6 @@ _COMBINES: dict[str, Combine] = {
     "inc": lambda old, most: (old + 1) * (old < most),
     "dec": lambda old, most: most ^ (most ^ old - 1) * ((old != 0) & (old <= most)),
 }
-_FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 _LONG_QUEUE = 48  # threads at one cell, from which that cell is best handled by itself
 
 
@@ -48,11 +47,11 @@ def decode_atomic(instruction: Instruction, use: InstructionUse) -> Semantics | 
         return None
     element = element_type(instruction)
     whole = np.dtype(f"i{shape.size}") if element[0] == "s" else UNSIGNED[shape.size]
-    kind = _FLOATS.get(element.removesuffix("x2"), whole)
-    dtype, sources = np.dtype(kind), (1 + (name == "cas")) * shape.elements
+    dtype = FORMATS[element.removesuffix("x2")].dtype if "f" in element else whole
+    sources = (1 + (name == "cas")) * shape.elements
     access = strong_access(instruction, reads=instruction.name == "atom" and use.has_users, writes=True)
-    if not use.has_observers:  # Triton's atomics all release, and keeping a record of each is slow
-        access = replace(access, releases=False)
+    # Triton's atomics all release, and keeping a record of each is slow.
+    access = replace(access, releases=access.releases and use.has_observers, is_tested=use.is_tested)
     # Each element of a vector, and each half of a pair, is an atomic of its own.
     parts = shape._replace(size=dtype.itemsize, elements=shape.size * shape.elements // dtype.itemsize)
 

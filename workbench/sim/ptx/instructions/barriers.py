@@ -14,7 +14,8 @@ from workbench.sim.ptx.values import BOOL, U32, lanes
 def decode_fence(instruction: Instruction, use: InstructionUse) -> Semantics | None:
     modifiers = set(instruction.modifiers)
     if not modifiers <= {"sc", "gl", *memory.MEMORY_ORDERS}:
-        is_for_proxy = bool(modifiers & {"proxy", "mbarrier_init"})  # no instruction here uses another proxy
+        # Proxy fences are not checked: bulk copies count as ordinary accesses.
+        is_for_proxy = bool(modifiers & {"proxy", "mbarrier_init"})
         return memory.decode_hint(instruction, use) if is_for_proxy else None
 
     def fence(state: GroupState, step: PtxStep, mask: Mask) -> list[Tracked]:

@@ -1,6 +1,4 @@
-"""`mbarrier` objects, and the asynchronous copies that report to them."""
-
-from collections.abc import Iterator
+"""`mbarrier` objects, which count the arrivals of threads and of asynchronous copies."""
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from workbench.sim.ptx.group_state import AccessShape, GroupState
 from workbench.sim.ptx.instructions import memory
 from workbench.sim.ptx.instructions.atomics import update
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
-from workbench.sim.ptx.values import U32, U64, lanes
+from workbench.sim.ptx.values import ADDRESS, U32, U64, lanes
 from workbench.sim.sanitizer.async_copies import BulkCopy
 from workbench.sim.sanitizer.ordering import StrongAccess
 
@@ -23,8 +21,6 @@ _COUNTS = 2**_COUNT_BITS
 _PHASE_SHIFT = 2 * _COUNT_BITS
 _BYTES_SHIFT = _PHASE_SHIFT + 1
 _MBARRIER = AccessShape(0, 8, 1, ("shared",))
-BULK_UNIT = 16  # a bulk copy's addresses and size are multiples of it
-_WIDEST_PIECE = 256  # of a bulk copy, in bytes
 
 
 def _after_change(old: Value, change: Value) -> Value:
@@ -52,8 +48,7 @@ def _change(
     for target in state.resolve(step, base, shape, mask, writes=True):
         old = update(state, step, target, shape, StrongAccess(False, True), _after_change, [change])
         state.memory.check_poison(step.site, old.poison, target.mask, "an mbarrier")
-        if releases:
-            ordering.arrive(target.region.buffer, target.cells[0], target.mask)
+        ordering.arrive(target.region.buffer, target.cells[0], target.mask, releases)
         flipped = (_after_change(old.value, change) ^ old.value)[0] >> _PHASE_SHIFT & 1 == 1
         if (completing := both(target.mask, flipped)) is not False:
             ordering.complete(target.region.buffer, target.cells[0], completing)
@@ -89,7 +84,8 @@ def decode_mbarrier(instruction: Instruction, use: InstructionUse) -> Semantics 
     def arrive(state: GroupState, step: PtxStep, mask: Mask, base: Tracked, *count: Tracked) -> list[Tracked]:
         number = state.decided(step, count[0], mask, "a count") if count else 1
         threads, size = (1, number) if "expect_tx" in action else (number, 0)
-        return [Tracked(_change(state, step, mask, base, shape, threads, size, "arrive_drop" in action))]
+        drops, releases = "arrive_drop" in action, "relaxed" not in instruction.modifiers
+        return [Tracked(_change(state, step, mask, base, shape, threads, size, drops, releases))]
 
     def count_bytes(
         state: GroupState, step: PtxStep, mask: Mask, base: Tracked, count: Tracked
@@ -99,8 +95,11 @@ def decode_mbarrier(instruction: Instruction, use: InstructionUse) -> Semantics 
         return []
 
     def arrive_after_copies(state: GroupState, step: PtxStep, mask: Mask, base: Tracked) -> list[Tracked]:
-        memory.wait_for_all_copies(state, step, mask)
-        _change(state, step, mask, base, shape, int("noinc" in action))
+        """The phase cannot end until the copies land, so they count as one byte that it expects."""
+        _change(state, step, mask, base, shape, int("noinc" in action), expected_bytes=1)
+        barrier = base.value.astype(np.int64) + shape.offset
+        state.copies.bulk.append(BulkCopy(barrier, lanes(1, ADDRESS), mask, list(state.copies.copies)))
+        state.progress.signals += 1  # wakes the threads that already wait for it
         return []
 
     def test(
@@ -133,54 +132,4 @@ def decode_mbarrier(instruction: Instruction, use: InstructionUse) -> Semantics 
     return None
 
 
-def is_bulk_copy(instruction: Instruction) -> bool:
-    """Whether it is `cp.async.bulk` from global to shared memory, as in `cuda::memcpy_async` on sm_90."""
-    others = {"shared::cta", "shared::cluster", "L2::cache_hint"}
-    rest = [modifier for modifier in instruction.modifiers if modifier not in others]
-    return instruction.name == "cp" and rest == ["async", "bulk", "global", "mbarrier::complete_tx::bytes"]
-
-
-def _pieces(mask: Mask, size: Value, *addresses: Value) -> Iterator[tuple[int, int, Mask]]:
-    """A bulk copy as aligned accesses: the offset, the width and the threads of each."""
-    sizes, *starts = of_active(mask, size, *addresses)
-    bits = int(np.bitwise_or.reduce(np.concatenate([sizes, *starts]))) | _WIDEST_PIECE
-    width = max(bits & -bits, BULK_UNIT)
-    for offset in range(0, int(sizes.max()), width):
-        yield offset, width, both(mask, size > offset)
-
-
-def _decode_bulk_copy(instruction: Instruction) -> Semantics | None:
-    places = [one.offset for one in instruction.operands if isinstance(one, MemoryOperand)]
-
-    def copy(state: GroupState, step: PtxStep, mask: Mask, *operands: Tracked) -> list[Tracked]:
-        size = state.decided(step, operands[2], mask, "a size").astype(np.int64)
-        to, origin, barrier = (
-            state.decided(step, operands[at], mask, "an address").astype(np.int64) + offset
-            for at, offset in zip((0, 1, 3), places)
-        )
-        if (odd := both(mask, size % BULK_UNIT != 0)) is not False:
-            thread, count = state.group.first(odd, size)
-            reason = f"misaligned: {thread} copies {count} bytes in bulk, which is no multiple of {BULK_UNIT}"
-            raise state.source.fault("misaligned", reason, step.site, threads=(thread,))
-        bulk = BulkCopy(barrier, size, mask)
-        for offset, width, part in _pieces(mask, size, to, origin):
-            shape = AccessShape(offset, 4, width // 4, ("global",))
-            words = state.load(step, Tracked(origin), shape, part)
-            memory.start_copy(state, step, part, Tracked(to), shape._replace(scopes=("shared",)), words, bulk)
-        state.copies.bulk.append(bulk)
-        state.progress.changes += 1
-        state.progress.signals += 1  # wakes the threads that already wait for it
-        return []
-
-    operands = memory.with_cache_policy(instruction, None, None, U32, None)
-    return Semantics(operands, copy, orders=True) if len(places) == 3 else None
-
-
-def decode_copy(instruction: Instruction, use: InstructionUse) -> Semantics | None:
-    if is_bulk_copy(instruction):
-        return _decode_bulk_copy(instruction)
-    is_arrival = instruction.modifiers[:2] == ("async", "mbarrier")
-    return (decode_mbarrier if is_arrival else memory.decode_copy)(instruction, use)
-
-
-DECODERS = {"mbarrier": decode_mbarrier, "cp": decode_copy}
+DECODERS = {"mbarrier": decode_mbarrier}

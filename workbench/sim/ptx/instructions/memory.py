@@ -1,4 +1,4 @@
-"""Loads, stores, asynchronous copies and conversions of addresses."""
+"""Loads, stores and conversions of addresses."""
 
 import re
 from collections.abc import Iterable
@@ -6,13 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from workbench.ptx import Instruction
+from workbench.ptx.data_flow import result_size
 from workbench.ptx.syntax import MemoryOperand, size_of
-from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, along, both
+from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked
 from workbench.sim.ptx.address_space import slot_of
 from workbench.sim.ptx.group_state import AccessShape, GroupState, gathered, separated
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
-from workbench.sim.ptx.values import ADDRESS, U32, U64, UNSIGNED
-from workbench.sim.sanitizer.async_copies import BulkCopy
+from workbench.sim.ptx.values import ADDRESS, U32, U64, UNSIGNED, reinterpreted
 from workbench.sim.sanitizer.ordering import StrongAccess
 
 # A device function's parameters are kept in local memory.
@@ -24,6 +24,7 @@ SCOPES = {
     **dict.fromkeys(("param", "param::entry", "param::func"), ("param", "local")),
 }
 MEMORY_ORDERS = frozenset({"relaxed", "acquire", "release", "acq_rel", "cta", "cluster", "gpu", "sys"})
+UNCACHED = frozenset({"volatile", "cg", "cv"})  # loads that a stale L1 cache cannot serve
 _CACHE_HINTS = re.compile(r"L[12]::\w+|c[agsv]|lu|w[bt]|nc|weak")
 _ELEMENT_TYPE = re.compile(r"[bus](8|16|32|64)|b128|f(32|64)|b?f16(x2)?")
 
@@ -64,7 +65,7 @@ def decode_load(instruction: Instruction, use: InstructionUse) -> Semantics | No
     if not (shape := access_shape(instruction, ("volatile", "mmio"))):
         return None
     modifiers = set(instruction.modifiers)
-    is_volatile = not modifiers.isdisjoint({"volatile", "cg", "cv"})
+    is_volatile = not modifiers.isdisjoint(UNCACHED)
     # `volatile` makes an access atomic only when it reads a flag. Code that uses it to pass data, as in a
     # reduction within a warp, relies on lock step. A first guess for a compare-and-swap may be stale.
     is_flag = is_volatile and (
@@ -72,11 +73,12 @@ def decode_load(instruction: Instruction, use: InstructionUse) -> Semantics | No
     )
     is_strong = is_flag or use.feeds_cas or not modifiers.isdisjoint(MEMORY_ORDERS)
     strong = strong_access(instruction, reads=True, writes=False) if is_strong else None
-    dtype = np.dtype(f"i{shape.size}") if element_type(instruction)[0] == "s" else None
+    dtype = np.dtype(f"i{shape.size}") if element_type(instruction)[0] == "s" else UNSIGNED[shape.size]
+    register = UNSIGNED[max(result_size(instruction), shape.size)]
 
     def load(state: GroupState, step: PtxStep, mask: Mask, base: Tracked, *policy: Tracked) -> list[Tracked]:
         value, poison = state.load(step, base, shape, mask, strong, is_volatile)
-        return separated(Tracked(value.view(dtype) if dtype else value, poison))
+        return separated(Tracked(reinterpreted(value.view(dtype), register), poison))
 
     return Semantics(with_cache_policy(instruction, None), load)
 
@@ -97,87 +99,7 @@ def decode_store(instruction: Instruction, use: InstructionUse) -> Semantics | N
     return Semantics(operands, store, orders=bool(strong and strong.releases))
 
 
-def decode_copy(instruction: Instruction, use: InstructionUse) -> Semantics | None:
-    """`cp.async`, from global to shared memory, with its commits and waits."""
-    match instruction.modifiers, instruction.operands:
-        case ("async", "commit_group"), ():
-            return Semantics((), _commit)
-        case ("async", "wait_group"), (_,):
-            return Semantics((U32,), _wait)
-        case ("async", "wait_all"), ():
-            return Semantics((), wait_for_all_copies)
-        case ("async", "ca" | "cg", *_), (MemoryOperand() as target, MemoryOperand() as origin, _, *rest):
-            has_limit = len(rest) > ("L2::cache_hint" in instruction.modifiers)
-        case _:
-            return None
-
-    def copy(
-        state: GroupState, step: PtxStep, mask: Mask, to: Tracked, base: Tracked, *sizes: Tracked
-    ) -> list[Tracked]:
-        width = sizes[0].value.item(0)
-        limit = state.decided(step, sizes[1], mask, "a size") if has_limit else sizes[0].value
-        limit = (
-            np.where(limit, 0, width) if limit.dtype == bool else limit
-        )  # a predicate says to read nothing
-        words = _read_up_to(
-            state, step, base, AccessShape(origin.offset, 4, width // 4, ("global",)), limit, mask
-        )
-        start_copy(state, step, mask, to, AccessShape(target.offset, 4, width // 4, ("shared",)), words)
-        return []
-
-    return Semantics(with_cache_policy(instruction, None, None, U32, *[None] * has_limit), copy)
-
-
-def start_copy(
-    state: GroupState,
-    step: PtxStep,
-    mask: Mask,
-    to: Tracked,
-    shape: AccessShape,
-    words: Tracked,
-    bulk: BulkCopy | None = None,
-) -> None:
-    for access in state.resolve(step, to, shape, mask, writes=True):
-        tracked = state.before_write(access, words, is_strong=False)
-        state.copies.start(step.site, access.region.buffer, access.cells, tracked, access.mask, bulk)
-
-
-def _read_up_to(
-    state: GroupState, step: PtxStep, base: Tracked, shape: AccessShape, limit: np.ndarray, mask: Mask
-) -> Tracked:
-    """The words of an access of which each thread reads only `limit` bytes. The rest are zero."""
-    width = shape.size * shape.elements
-    words = np.zeros((shape.elements,) + (1,) * LAUNCH_AXES, U32)
-    if (whole := both(mask, limit >= width)) is not False:
-        words = state.load(step, base, shape, whole).value * (limit >= width)
-    if (some := both(mask, (limit > 0) & (limit < width))) is not False:
-        for byte in range(width - 1):
-            if (reading := both(some, limit > byte)) is not False:
-                value = state.load(
-                    step, base, shape._replace(offset=shape.offset + byte, size=1, elements=1), reading
-                ).value
-                word = along(np.arange(shape.elements), LAUNCH_AXES) == byte // 4
-                words = words | (value.astype(U32) << 8 * (byte % 4)) * (word & reading)
-    return Tracked(words)
-
-
-def _commit(state: GroupState, step: PtxStep, mask: Mask) -> list[Tracked]:
-    state.copies.commit(mask)
-    return []
-
-
-def _wait(state: GroupState, step: PtxStep, mask: Mask, pending: Tracked) -> list[Tracked]:
-    state.copies.wait(pending.value.item(0), mask)
-    return []
-
-
-def wait_for_all_copies(state: GroupState, step: PtxStep, mask: Mask) -> list[Tracked]:
-    state.copies.commit(mask)
-    state.copies.wait(0, mask)
-    return []
-
-
-def decode_conversion(instruction: Instruction, use: InstructionUse) -> Semantics | None:
+def decode_cvta(instruction: Instruction, use: InstructionUse) -> Semantics | None:
     """`cvta`, which changes nothing here, as every state space uses the same addresses."""
     dtype = {"u32": U32, "u64": U64}.get(instruction.modifiers[-1])
     return Semantics((dtype,), compute=lambda address: address) if dtype and scopes_of(instruction) else None
@@ -204,7 +126,7 @@ DECODERS = {
     "ld": decode_load,
     "ldu": decode_load,
     "st": decode_store,
-    "cvta": decode_conversion,
+    "cvta": decode_cvta,
     "isspacep": decode_space_test,
     **dict.fromkeys((*_HINTS, "discard", "griddepcontrol"), decode_hint),
 }

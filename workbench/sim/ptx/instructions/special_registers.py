@@ -14,9 +14,10 @@ from workbench.sim.ptx.steps import PtxStep, Semantics
 from workbench.sim.ptx.values import BOOL, U32, U64, lanes
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP
 
-# The special registers that have no value here, and parts of registers, as in `%r1.b0`.
+# The special registers that have no value here, and parts of other registers, as in `%r1.b0` or `pair.x`.
 UNSUPPORTED = re.compile(
-    r"%(pm\d|reserved_smem_offset_(?!1$)|(aggr|total)_smem_size|current_graph|(clock|globaltimer)_hi|.*\.[bh]\d)"
+    r"%(pm\d|reserved_smem_offset_(?!1$)|(aggr|total)_smem_size|current_graph|(clock|globaltimer)_hi)"
+    r"|(?!%(cluster_)?n?(tid|ctaid|clusterid)\.[xyz]$).*\."
 )
 _CLOCKS = frozenset({"%clock", "%clock64", "%globaltimer", "%globaltimer_lo"})
 _TICKS = 1000  # between two readings of a clock. There is no real time here, but timed waits must end.

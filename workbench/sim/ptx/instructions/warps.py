@@ -9,13 +9,13 @@ from workbench.ptx import Instruction
 from workbench.sim.lanes import BlockGroup, Mask, Tracked, Value, along, both
 from workbench.sim.ptx.group_state import GroupState
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
-from workbench.sim.ptx.values import BOOL, U32, U64, UNSIGNED
-from workbench.sim.sanitizer.memory import UndefinedValue
+from workbench.sim.ptx.values import BOOL, U32, U64, UNSIGNED, lanes
+from workbench.sim.sanitizer.memory import ABSENT_LANE
 from workbench.sim.warp_instructions import from_lanes
 from workbench.targets import WARP
 
 LANE = along(np.arange(WARP, dtype=U32), 1)
-_NO_SOURCE = UndefinedValue("divergent warp", "a shuffle reads from a thread that takes no part in it")
+WHOLE_WARP = lanes(2**WARP - 1, U32)
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
@@ -76,7 +76,7 @@ def decode_shuffle(instruction: Instruction, use: InstructionUse) -> Semantics |
                 absent := both(mask, present >> source & 1 == 0)
             ) is not False and state.memory.written is not None:
                 poison = np.where(
-                    absent, state.memory.origin(step.site, _NO_SOURCE), 0 if poison is None else poison
+                    absent, state.memory.origin(step.site, ABSENT_LANE), 0 if poison is None else poison
                 )
         return [Tracked(from_lanes(group, value.value, source), poison), Tracked(is_valid)]
 

@@ -26,13 +26,13 @@ from workbench.sim.ptx.instructions.matrices import (
     unpacked,
 )
 from workbench.sim.ptx.instructions.memory import SCOPES, scopes_of
+from workbench.sim.ptx.instructions.warps import WHOLE_WARP
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
-from workbench.sim.ptx.values import ADDRESS, U32, lanes, reinterpreted
+from workbench.sim.ptx.values import ADDRESS, lanes, reinterpreted
 from workbench.sim.warp_instructions import from_lanes, positions, rearranged
 from workbench.targets import WARP
 
 _ALIGNMENT = 16  # bytes, of each row. CUDA's guide asks 32 of the first, but its own samples use 16.
-_WHOLE_WARP = lanes(2**WARP - 1, U32)
 
 
 @cache
@@ -131,11 +131,11 @@ def decode_wmma(instruction: Instruction, use: InstructionUse) -> Semantics | No
     stride = [np.dtype(np.int32)] * (len(instruction.operands) > 2)
 
     def load(state: GroupState, step: PtxStep, mask: Mask, *operands: Tracked) -> list[Tracked]:
-        state.memory.ordering.pass_warp_barrier(mask, _WHOLE_WARP)
+        state.memory.ordering.pass_warp_barrier(mask, WHOLE_WARP)
         parts = [
             state.load(step, at, tile.shape, mask) for at in tile.addresses(state, step, mask, *operands)
         ]
-        state.memory.ordering.pass_warp_barrier(mask, _WHOLE_WARP)
+        state.memory.ordering.pass_warp_barrier(mask, WHOLE_WARP)
         words = gathered([word for part in parts for word in separated(part)])
         elements = rearranged(state.group, unpacked(words, fragment.bits), tile.layout, fragment)
         return separated(packed(elements, fragment.bits, fragment.is_input)) * (
@@ -143,7 +143,7 @@ def decode_wmma(instruction: Instruction, use: InstructionUse) -> Semantics | No
         )
 
     def store(state: GroupState, step: PtxStep, mask: Mask, base: Tracked, *rest: Tracked) -> list[Tracked]:
-        state.memory.ordering.pass_warp_barrier(mask, _WHOLE_WARP)
+        state.memory.ordering.pass_warp_barrier(mask, WHOLE_WARP)
         elements = unpacked(gathered(rest[: len(dtypes)]), fragment.bits)
         words = separated(
             packed(rearranged(state.group, elements, fragment, tile.layout), fragment.bits, False)

@@ -1,6 +1,6 @@
 """The instructions that only compute registers from registers.
 
-operation.py    what the interpreter gets for an instruction
+operation.py    what the scheduler gets for an instruction
 opcodes.py      an opcode's parts, and the table that the files below fill
 integers.py     integer arithmetic, carry chains, dot products and the SIMD video instructions
 bits.py         moves, logic, shifts, bit fields and byte permutations

@@ -2,22 +2,10 @@
 
 import numpy as np
 
-from workbench.sim.ptx.operations.opcodes import (
-    BITS,
-    BOOL,
-    INTEGER,
-    S32,
-    U32,
-    Array,
-    Compute,
-    DType,
-    Opcode,
-    defines,
-    integer,
-)
+from workbench.sim.ptx.operations.opcodes import BITS, INTEGER, S32, Array, Compute, Opcode, defines, integer
 from workbench.sim.ptx.operations.operation import Operation
 from workbench.sim.ptx.operations.packing import pack, unpack, unsigned
-from workbench.sim.ptx.values import UNSIGNED, regrouped, stacked
+from workbench.sim.ptx.values import BOOL, U32, UNSIGNED, Dtype, regrouped, stacked
 
 LOGIC: dict[str, Compute] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
@@ -82,7 +70,7 @@ def _lop3(opcode: Opcode) -> Operation | None:
     return Operation(compute, (U32, U32, U32, U32, BOOL)) if combiner else None
 
 
-def _clamped(amount: Array, dtype: DType) -> Array:
+def _clamped(amount: Array, dtype: Dtype) -> Array:
     """A shift amount for values of this type. A shift by the whole width moves every bit out."""
     return np.minimum(amount, 8 * dtype.itemsize).astype(dtype, copy=False)
 
@@ -96,7 +84,7 @@ def _shift(opcode: Opcode) -> Operation:
     return Operation(shift if dtype == U32 else lambda a, b: shift(a, _clamped(b, dtype)), (dtype, U32))
 
 
-def _mask(start: Array, length: Array, dtype: DType) -> Array:
+def _mask(start: Array, length: Array, dtype: Dtype) -> Array:
     return ~(~dtype.type(0) << _clamped(length, dtype)) << _clamped(start, dtype)
 
 

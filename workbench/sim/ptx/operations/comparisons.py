@@ -8,7 +8,6 @@ from workbench.sim.ptx.operations.bits import LOGIC
 from workbench.sim.ptx.operations.formats import FORMATS, format_of
 from workbench.sim.ptx.operations.opcodes import (
     BITS,
-    BOOL,
     FLOAT,
     INTEGER,
     Array,
@@ -20,6 +19,7 @@ from workbench.sim.ptx.operations.opcodes import (
 )
 from workbench.sim.ptx.operations.operation import Operation
 from workbench.sim.ptx.operations.packing import pack, unpack
+from workbench.sim.ptx.values import BOOL
 
 ORDERINGS: dict[str, Compute] = {
     "eq": np.equal,

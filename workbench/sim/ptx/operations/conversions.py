@@ -6,9 +6,10 @@ from workbench.sim.ptx.operations.exact import two_sum
 from workbench.sim.ptx.operations.floats import finishing
 from workbench.sim.ptx.operations.formats import ROUNDINGS, Unrounded, format_of
 from workbench.sim.ptx.operations.integers import saturate
-from workbench.sim.ptx.operations.opcodes import S32, U32, Array, Compute, Opcode, defines, dtype_of, integer
+from workbench.sim.ptx.operations.opcodes import S32, Array, Compute, Opcode, defines, dtype_of, integer
 from workbench.sim.ptx.operations.operation import Operation
 from workbench.sim.ptx.operations.packing import on_parts, pack, unsigned
+from workbench.sim.ptx.values import U32
 
 _INTEGER = "[us](8|16|32|64)"
 _FLOAT = "(f32|f64|b?f16)"

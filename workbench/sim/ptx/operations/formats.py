@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.sim.ptx.operations.opcodes import Array, Compute, DType, integer
+from workbench.sim.ptx.operations.opcodes import Array, Compute, integer
+from workbench.sim.ptx.values import Dtype
 
 # To nearest with ties to even, toward zero, toward minus infinity and toward plus infinity
 ROUNDINGS = ("rn", "rz", "rm", "rp")
@@ -33,7 +34,7 @@ class FloatFormat:
     largest: float
 
     @cached_property
-    def dtype(self) -> DType:
+    def dtype(self) -> Dtype:
         if self.dtype_name in ("float16", "float32", "float64"):
             return np.dtype(self.dtype_name)
         import ml_dtypes  # slow to load

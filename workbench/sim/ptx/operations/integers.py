@@ -5,23 +5,13 @@ from typing import Any
 import numpy as np
 
 from workbench.sim.ptx.operations.comparisons import ORDERINGS
-from workbench.sim.ptx.operations.opcodes import (
-    BOOL,
-    INTEGER,
-    U32,
-    Array,
-    Compute,
-    DType,
-    Opcode,
-    defines,
-    dtype_of,
-    integer,
-)
+from workbench.sim.ptx.operations.opcodes import INTEGER, Array, Compute, Opcode, defines, dtype_of, integer
 from workbench.sim.ptx.operations.operation import Operation
 from workbench.sim.ptx.operations.packing import on_parts, pack, unpack, unsigned
+from workbench.sim.ptx.values import BOOL, U32, Dtype
 
 
-def saturate(values: Array, dtype: DType) -> Array:
+def saturate(values: Array, dtype: Dtype) -> Array:
     """The nearest values of another integer type."""
     old, new = np.iinfo(values.dtype), np.iinfo(dtype)
     return np.clip(values, max(old.min, new.min), min(old.max, new.max)).astype(dtype)
@@ -78,7 +68,7 @@ def _plain(opcode: Opcode) -> Operation:
     return Operation(compute, (opcode.dtype,) * sources)
 
 
-def _sum(opcode: Opcode, dtype: DType) -> Operation:
+def _sum(opcode: Opcode, dtype: Dtype) -> Operation:
     """The addition or subtraction in add, sub and mad, and in addc, subc and madc, which read the carry."""
     combine: Compute = np.subtract if opcode.name.startswith("sub") else np.add
     reads, writes = opcode.name.endswith("c"), bool(opcode.take("cc"))
@@ -94,7 +84,7 @@ def _sum(opcode: Opcode, dtype: DType) -> Operation:
         return total.view(dtype), (partial > a) | (total > partial)
 
     if reads or writes:
-        return Operation(with_carry, (dtype, dtype) + (BOOL,) * reads, reads, writes)
+        return Operation(with_carry, (dtype, dtype) + (BOOL,) * reads, reads)
     if opcode.types == ["s32"] and opcode.take("sat"):
         return Operation(lambda a, b: saturate(combine(a, b, dtype=np.int64), dtype), (dtype, dtype))
     return Operation(combine, (dtype, dtype))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.sim.ptx.operations.operation import Operation
+from workbench.sim.ptx.values import BOOL, Dtype
 
 Array = np.ndarray[Any, np.dtype[Any]]
-DType = np.dtype[Any]
 Compute = Callable[..., Any]
 
-BOOL, U32, S32 = np.dtype(bool), np.dtype(np.uint32), np.dtype(np.int32)
+S32 = np.dtype(np.int32)
 
 # Patterns of type names
 INTEGER = "[us](16|32|64)"
@@ -22,11 +22,11 @@ FLOAT = "(f32|f64|b?f16(x2)?)"
 _TYPE = re.compile(r"pred|([usb]|[bt]?f|e\dm)\d+(x2)?")
 
 
-def integer(bits: int, signed: bool = False) -> DType:
+def integer(bits: int, signed: bool = False) -> Dtype:
     return np.dtype(f"{'i' if signed else 'u'}{bits // 8}")
 
 
-def dtype_of(type_name: str) -> DType:
+def dtype_of(type_name: str) -> Dtype:
     """The dtype of an operand of a PTX type. Packed values and floats of 16 bits or fewer come as bits."""
     if type_name == "pred":
         return BOOL
@@ -48,7 +48,7 @@ class Opcode:
         self.sources = sources
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> Dtype:
         return dtype_of(self.types[0])
 
     def take(self, *choices: str) -> str:

@@ -17,4 +17,3 @@ class Operation(NamedTuple):
     compute: Callable[..., Any]
     operands: tuple[np.dtype[Any], ...]
     reads_carry: bool = False  # the carry flag is then a last operand, which `operands` includes
-    writes_carry: bool = False  # it is then a last result

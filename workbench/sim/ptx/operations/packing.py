@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from workbench.sim.ptx.operations.opcodes import Array, Compute, DType, integer
+from workbench.sim.ptx.operations.opcodes import Array, Compute, integer
+from workbench.sim.ptx.values import Dtype
 
 
 def unsigned(values: Array) -> Array:
@@ -10,7 +11,7 @@ def unsigned(values: Array) -> Array:
     return values.view(integer(8 * values.itemsize))
 
 
-def unpack(whole: Array, part: DType) -> tuple[Array, ...]:
+def unpack(whole: Array, part: Dtype) -> tuple[Array, ...]:
     shifts = range(0, 8 * whole.itemsize, 8 * part.itemsize)
     return tuple((whole >> shift if shift else whole).astype(part) for shift in shifts)
 
@@ -24,6 +25,6 @@ def pack(parts: Sequence[Array]) -> Array:
     return whole
 
 
-def on_parts(compute: Compute, part: DType) -> Compute:
+def on_parts(compute: Compute, part: Dtype) -> Compute:
     """Applies a function to each part of packed operands, and packs its results."""
     return lambda *operands: pack([compute(*parts) for parts in zip(*(unpack(x, part) for x in operands))])

@@ -19,8 +19,8 @@ from workbench.ptx.data_flow import names_in, pointer_origins, results_and_sourc
 from workbench.ptx.syntax import MemoryOperand
 from workbench.sim.lanes import Mask, Tracked, both, settled
 from workbench.sim.ptx.group_state import AccessShape, GroupState
+from workbench.sim.ptx.instructions.copies import BULK_UNIT, is_bulk_copy
 from workbench.sim.ptx.instructions.matrices import matrix_rows_of
-from workbench.sim.ptx.instructions.mbarriers import BULK_UNIT, is_bulk_copy
 from workbench.sim.ptx.instructions.memory import access_shape, scopes_of
 from workbench.sim.ptx.instructions.warps import for_threads
 from workbench.sim.ptx.instructions.wmma import tile_of
