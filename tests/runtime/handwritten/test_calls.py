@@ -223,6 +223,7 @@ def test_a_barrier_of_the_grid_orders_blocks_that_must_all_fit():
         kernel.with_source(ROTATE.replace("grid.sync()", "__syncthreads()", 1)).check(numbers(160))
     with pytest.raises(wb.ScheduleError, match="at most 216 blocks"):
         build(ROTATE, 217, 1024)
+    assert wb.from_cuda(ROTATE.replace("grid.sync();", ""), options=["-G"]).build(9999, 256).grid[0] == 9999
 
 
 def test_a_float_constant_may_be_computed_from_another():

@@ -115,7 +115,8 @@ class PtxProgram:
     @property
     def is_cooperative(self) -> bool:
         """Whether it has a barrier of the whole grid, so that all its blocks must run at once."""
-        return self.used.issuperset(GRID_WORKSPACE)
+        # With -G, `this_grid()` reads the barrier's address even if nothing waits there.
+        return self.may_spin and self.used.issuperset(GRID_WORKSPACE)
 
     @cached_property
     def static_shared_bytes(self) -> int:
