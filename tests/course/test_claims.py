@@ -22,7 +22,7 @@ from tests.course.lessons import (
     solutions,
     starting_points,
 )
-from workbench.api import Schedule
+from workbench.api import HandwrittenCode, Schedule
 from workbench.cli.lab import copy_course
 from workbench.course.exercises.spaces import points_of
 from workbench.search.space.knobs import configure
@@ -64,7 +64,8 @@ class Lesson:
     def kernel(self, **setting):
         """What the widget shows with these controls moved. In a name, _ stands for a space."""
         setting = {name.replace("_", " "): value for name, value in setting.items()}
-        point = configure(self.knobs, self.program.schedule(*self.args), setting)
+        is_cuda = isinstance(self.program, HandwrittenCode)
+        point = configure(self.knobs, self.program if is_cuda else self.program.schedule(*self.args), setting)
         assert setting.items() <= point.config.items()
         return kernel_of(point.returned)
 
@@ -416,3 +417,77 @@ def test_13_the_recipe(lesson):
 
     last.says("They go into the folder `exported`, beside this lesson")
     assert {"cosine.cu", "cosine_launcher.py"} == {path.name for path in (last.folder / "exported").iterdir()}
+
+
+@needs_nvrtc
+def test_14_the_shape_of_a_block(lesson):
+    first = lesson(14)
+    first.says("Guess how few threads along `x` it takes before no byte of a sector is wasted")
+    assert [first.profile(threads_along_x=width).global_efficiency for width in (32, 8, 4)] == [
+        1 / 8,
+        1 / 2,
+        1,
+    ]
+    first.says("swap the names `row` and `col` on lines 3 and 4")
+    lines = first.halve.source.splitlines()
+    lines[2:4] = lines[2].replace("row", "col"), lines[3].replace("col", "row")
+    swapped = first.kernel().with_source("\n".join(lines))
+    assert swapped.predict(*first.args).global_efficiency == 1
+
+
+@needs_nvrtc
+def test_15_each_step_gains(lesson):
+    tiles = lesson(15)
+    steps = [
+        kernel.predict(*tiles.args) for kernel in (tiles.direct, tiles.tiled, tiles.padded, tiles.coarse)
+    ]
+    direct, _, padded, coarse = steps
+    tiles.says("one of lines 6 and 7 moves eight times the sectors of the other")
+    sectors = {access.line: access.sectors for access in direct.accesses}
+    assert sectors[7] == 8 * sectors[6]
+    assert falls([step.time_ms for step in steps], by=1.05)
+    tiles.says("None of them. Counts show waste")
+    assert (padded.sectors, padded.bank_conflicts) == (coarse.sectors, coarse.bank_conflicts)
+    assert sum(a.requests for a in padded.accesses) == sum(a.requests for a in coarse.accesses)
+    tiles.says("Where does the gain stop?")
+    assert are_level(tiles.time(rows=8, pad=1), tiles.time(rows=4, pad=1), within=0.1)
+
+
+@needs_nvrtc
+def test_16_the_ways_to_meet(lesson):
+    sums = lesson(16)
+    steps = [kernel.predict(*sums.args) for kernel in (sums.atomic, sums.tree, sums.shuffles, sums.coarse)]
+    sums.says("The cheapest way to combine two numbers is within one thread")
+    assert falls([step.time_ms for step in steps], by=1.1)
+    sums.says("The loop on line 10 is a grid-stride loop")
+    assert "gridDim.x" in sums.shuffle_code.source.splitlines()[9]
+    sums.says("The time falls, and then rises again")
+    assert falls([sums.time(elements_each=4096), sums.time(), sums.time(elements_each=32)])
+    sums.says("The block has less to add up, so why is it slower?")
+    assert falls([sums.time(threads=32), sums.time()], by=2)
+
+
+@needs_nvrtc
+def test_17_a_barrier_mends_one_block_and_not_two(lesson):
+    races = lesson(17)
+    races.says("mend it by changing one word")
+    with races.widget() as widget:
+        widget.controls["threads"].value = 64
+        widget.wait()
+        assert widget.error.kind == "race"
+        widget.source = widget.source.replace("__syncwarp", "__syncthreads")
+        widget.wait()
+        assert widget.error is None and widget.report
+        races.says("Now choose 2 blocks. Why is the race back?")
+        widget.controls["blocks"].value = 2
+        widget.wait()
+        assert "blocks run in any order" in widget.error.reason
+
+
+def test_18_the_search_refuses_a_kernel_that_skips_a_row():
+    """From the saved outputs, which nbval keeps true. A second search would take seconds."""
+    last = LESSONS[17]
+    saved = "".join(str(cell.outputs) for cell in cells(last))
+    assert "What will the bottleneck be?" in prose(last) and "bottleneck at latency" in saved
+    assert "so the last row has no block" in prose(last)
+    assert "rows = [3]" in saved and "Y[255] is never written" in saved

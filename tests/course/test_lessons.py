@@ -42,9 +42,7 @@ def test_it_has_a_picture_that_a_code_host_shows(lesson):
     assert any({"image/svg+xml", "image/png"} & set(output.get("data", ())) for output in outputs(lesson))
 
 
-@pytest.mark.parametrize(
-    "lesson", [lesson for lesson in LESSONS if "wb.explore(" in lesson.read_text("utf-8")]
-)
+@each_lesson_that_runs
 def test_its_widget_opens_on_a_kernel_and_every_knob_changes_it(lesson, monkeypatch):
     """A widget shows its errors in place, where nbval does not look."""
     monkeypatch.setattr(wb, "tune", lambda *args, **options: None)
@@ -64,17 +62,22 @@ def test_its_widget_opens_on_a_kernel_and_every_knob_changes_it(lesson, monkeypa
     explorer = eval(call, namespace)
     try:
         assert explorer.error is None, explorer.error
-        first = explorer.kernel.source
+        first = code_of(explorer.kernel)
         for name in list(explorer.controls):
             control, sources = explorer.controls[name], {first}
             start = control.value
             for value in choices(control):
                 control.value = value
-                sources.add(explorer.kernel.source)
+                sources.add(code_of(explorer.kernel))
             control.value = start
             assert len(sources) > 1, f"{name} changes nothing"
     finally:
         explorer.close()
+
+
+def code_of(kernel):
+    """Hand-written CUDA keeps its text, and takes the knobs through its launch and its defines."""
+    return kernel.source, *(repr(getattr(kernel, name, None)) for name in ("grid", "block", "defines"))
 
 
 def choices(control):
