@@ -344,6 +344,13 @@ def test_strides_are_found_though_the_first_block_is_idle():
     assert launch.profile().advise().kind == "swap"
 
 
+def test_idle_blocks_are_not_carried_into_a_smaller_grid():
+    oversized = HISTOGRAM.edited("atomicAdd", "if (i < N) atomicAdd", grid=lambda n: n * n // 128)
+    advice = oversized.profile().advise()
+    assert advice.kind == "private copy"
+    assert advice.predicted_ms == pytest.approx(PRIVATE.profile().predicted_ms, rel=0.25)
+
+
 def test_a_gather_is_not_told_to_coalesce():
     launch = Launch("B[i] = W[A[i] * 2654435761u % N];", types=DIVISION.types, dtypes=DIVISION.dtypes)
     assert launch.edited("A[i]", "(A[i] + i * i)").profile().advise().predicted_ms is None

@@ -8,6 +8,7 @@ from workbench.advice.handwritten.what_if import (
     Remedy,
     coalesced,
     count_block,
+    in_blocks,
     times,
     with_instructions,
     work_with,
@@ -61,7 +62,7 @@ def strided_accesses(evidence: Evidence) -> Iterator[Remedy]:
         )
     elif kind == "own run":  # a warp for each run may fill a GPU that a thread for each did not
         wave = work.occupancy.blocks * work.target.multiprocessors
-        work = replace(work, blocks=max(work.blocks, min(WARP * work.blocks, wave)))
+        work = in_blocks(work, max(work.busy_blocks, min(WARP * work.busy_blocks, wave)))
     is_bound = kind in ("own run", "stride")
     yield Remedy(kind, evidence.line(worst.step), seen, change, time_ms(work), is_bound, kind == "own run")
 

@@ -6,7 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.advice.handwritten.evidence import Evidence, grouped
-from workbench.advice.handwritten.what_if import Remedy, count_block, times, with_instructions, work_with
+from workbench.advice.handwritten.what_if import (
+    Remedy,
+    count_block,
+    in_blocks,
+    times,
+    with_instructions,
+    work_with,
+)
 from workbench.cost_model.time_model import time_ms
 from workbench.memory_system import IDLE, LINE, SECTOR
 from workbench.sim.ptx.profiler import PtxAccess
@@ -53,7 +60,7 @@ def contended_atomics(evidence: Evidence) -> Iterator[Remedy]:
 def _block_reduction(
     evidence: Evidence, accesses: Sequence[PtxAccess], worst: PtxAccess, lanes: float
 ) -> Iterator[Remedy]:
-    blocks, requests = evidence.work.blocks, evidence.total("requests", accesses)
+    blocks, requests = evidence.work.busy_blocks, evidence.total("requests", accesses)
     if (updates := round(lanes * requests / blocks)) < 2:
         return
     once = {one: times(evidence.counts[one], blocks / requests) | {"serialized": 0} for one in accesses}
@@ -61,6 +68,9 @@ def _block_reduction(
     shuffles = _SHUFFLES * (warps * (lanes > 1) + blocks)
     work = replace(work, wavefronts=work.wavefronts + shuffles + warps)
     work = with_instructions(work, shuffle=shuffles, float32=shuffles, integer=4 * warps, barrier=warps)
+    # One warp goes on alone, with a shuffle, an addition and an index for each step.
+    last_steps = 3 * _SHUFFLES * warps / sum(work.instructions.values())
+    work = replace(work, longest_warp=work.longest_warp + last_steps)
     seen = (
         f"in {evidence.place(worst)}, each block makes {updates:,} updates of one address, one after another"
     )
@@ -109,7 +119,7 @@ def _private_copy(evidence: Evidence, accesses: Sequence[PtxAccess], worst: PtxA
     )
     change += f". Launch about {blocks:,} blocks that loop over the input" * (blocks < work.blocks)
     # The loads of a loop over the input can be in flight together.
-    time = time_ms(replace(fewer, blocks=blocks, round_trips=fewer.round_trips * blocks / work.blocks))
+    time = time_ms(replace(in_blocks(fewer, blocks), round_trips=fewer.round_trips * blocks / work.blocks))
     yield Remedy(
         "private copy",
         evidence.line(worst.step),

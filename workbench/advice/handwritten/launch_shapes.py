@@ -1,11 +1,10 @@
 """Finds blocks and grids that leave lanes or multiprocessors idle."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import prod
 
 from workbench.advice.handwritten.evidence import Evidence
-from workbench.advice.handwritten.what_if import Remedy
+from workbench.advice.handwritten.what_if import Remedy, in_blocks
 from workbench.cost_model.occupancy import occupancy
 from workbench.cost_model.ptx_profile import PtxLaunchProfile
 from workbench.cost_model.time_model import time_ms
@@ -109,5 +108,5 @@ def too_few_blocks(evidence: Evidence) -> Iterator[Remedy]:
     requests = evidence.total("requests", evidence.accesses("global"))
     if blocks >= 4 * work.blocks and requests >= blocks * work.warps:
         change = f"If the iterations of its loops can be shared out, spread them over about {blocks:,} blocks"
-        seen, time = _idle_multiprocessors(evidence), time_ms(replace(work, blocks=blocks))
+        seen, time = _idle_multiprocessors(evidence), time_ms(in_blocks(work, blocks))
         yield Remedy("more blocks", None, seen, change, time, is_bound=True, changes_launch=True)

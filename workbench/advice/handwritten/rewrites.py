@@ -7,7 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.advice.handwritten.evidence import Evidence
-from workbench.advice.handwritten.what_if import Remedy, coalesced, times, with_instructions, work_with
+from workbench.advice.handwritten.what_if import (
+    Remedy,
+    coalesced,
+    in_blocks,
+    times,
+    with_instructions,
+    work_with,
+)
 from workbench.cost_model.diagnosis import NEAR_LIMIT
 from workbench.cost_model.time_model import limit_ms, time_ms
 from workbench.cost_model.workload import ARITHMETIC, UsefulWork
@@ -31,7 +38,7 @@ def _readers(evidence: Evidence, access: PtxAccess) -> float:
 
 def _reused_loads(evidence: Evidence, scope: str) -> list[PtxAccess]:
     """The loads of arrays that each thread reads many times, whose elements other threads read too."""
-    loads, warps = evidence.accesses(scope, "load"), evidence.work.blocks * evidence.work.warps
+    loads, warps = evidence.accesses(scope, "load"), evidence.work.busy_blocks * evidence.work.warps
     busy = {one.buffer for one in loads}
     busy = {
         name
@@ -89,7 +96,7 @@ def _more_results(evidence: Evidence, loads: Sequence[PtxAccess]) -> Iterator[Re
     work, names = evidence.work, _names(loads)
     arithmetic = work.instructions["float32"] + work.instructions["float64"]
     words = sum(evidence.counts[one]["requests"] * max(one.width / 4, 1) for one in loads)
-    has_threads = work.blocks * work.warps >= 32 * work.target.multiprocessors
+    has_threads = work.busy_blocks * work.warps >= 32 * work.target.multiprocessors
     if (
         work.registers > _MOST_REGISTERS
         or work.tensor_flops
@@ -128,14 +135,13 @@ def _is_streamed(evidence: Evidence, accesses: Sequence[PtxAccess]) -> bool:
 def short_reduction(evidence: Evidence) -> Iterator[Remedy]:
     """A block whose threads load only a value or two each, and then spend their time combining them."""
     work, loads = evidence.work, evidence.accesses("global", "load")
-    each = evidence.total("requests", loads) / (work.blocks * work.warps) / max(len(_names(loads)), 1)
+    each = evidence.total("requests", loads) / (work.busy_blocks * work.warps) / max(len(_names(loads)), 1)
     if not (evidence.is_reduction and each <= 4 and work.waves >= 4 and _is_streamed(evidence, loads)):
         return
     # All that is done once for each block falls to a quarter.
     instructions = defaultdict(float, times(work.instructions, 1 / 4))
-    fewer = replace(
-        work, blocks=-(-work.blocks // 4), instructions=instructions, wavefronts=work.wavefronts / 4
-    )
+    fewer = in_blocks(work, -(-work.busy_blocks // 4))
+    fewer = replace(fewer, instructions=instructions, wavefronts=work.wavefronts / 4)
     fewer = replace(fewer, round_trips=work.round_trips / 4, atomic_clocks=work.atomic_clocks / 4)
     added = 0.75 * evidence.total("requests", loads)
     time = time_ms(with_instructions(fewer, memory=added, float32=added, integer=added))
@@ -169,9 +175,8 @@ def narrow_accesses(evidence: Evidence) -> Iterator[Remedy]:
     wide = work_with(evidence, counts)
     overhead = {unit: n / count for unit, n in work.instructions.items() if unit not in ARITHMETIC}
     wide = replace(wide, instructions=defaultdict(float, work.instructions | overhead))
-    wide = replace(
-        wide, blocks=work.blocks if loops else -(-work.blocks // count), round_trips=work.round_trips / count
-    )
+    wide = replace(wide, round_trips=work.round_trips / count)
+    wide = wide if loops else in_blocks(wide, -(-work.busy_blocks // count))
     dtypes = [array.dtype for array in evidence.launch.arrays if array.name == widest.buffer]
     is_plain = dtypes and dtypes[0].itemsize == widest.width
     vector = _VECTORS.get(dtypes[0].name, "uint4") if is_plain else "uint4"

@@ -46,6 +46,11 @@ def with_instructions(work: Workload, **added: float) -> Workload:
     return replace(work, instructions=defaultdict(float, work.instructions | changed))
 
 
+def in_blocks(work: Workload, blocks: int) -> Workload:
+    """The same work, shared evenly among another number of blocks."""
+    return replace(work, blocks=blocks, idle_blocks=0, busiest_share=None)
+
+
 def times(counts: Counts, factor: float) -> dict[str, float]:
     return {name: count * factor for name, count in counts.items()}
 
