@@ -203,3 +203,25 @@ def test_a_product_in_tf32_passes_unless_more_is_asked():
     assert "arithmetic in tf32" in kernel.check(*args, against=dot).comparison
     with pytest.raises(wb.KernelError, match="differ"):
         kernel.check(*args, against=dot, rtol=1e-5)
+
+
+def test_whole_numbers_must_add_up_exactly():
+    ones = np.ones(2**20, np.float32)
+    assert not mismatch(np.float32(2**20), dot, ones, ones)
+    assert mismatch(np.float32(2**20 - 1), dot, ones, ones)
+
+
+def test_a_table_with_many_tiny_values_gets_the_tolerance_of_its_others():
+    def wave(x, y, n):
+        y[:] = np.sin(2 * np.pi * np.arange(n) / 20)
+
+    mapping("sinf(2 * 3.14159265f * i / 20)").check(normal(1000), normal(1000), 1000, against=wave)
+
+
+def test_a_match_of_results_that_cancel_is_not_called_a_match():
+    def rest(x, y, n):
+        y[:] = x[1:] - x[:-1]
+
+    x = np.linspace(2, 2.001, 1001, dtype=np.float32)
+    verdict = mapping("0 * x[i]").check(x, normal(1000), 1000, against=rest).comparison
+    assert "matches" not in verdict and "check on random data" in verdict

@@ -113,3 +113,13 @@ def test_a_copy_that_reports_to_a_barrier_lands_only_when_that_is_waited_for():
     assert fault_of(source, 1, 32, x, y, 0).kind == "copy in flight"
     launch(source, 1, 32, x, y, 1)
     assert (y == x[::-1]).all()
+
+
+def test_a_race_under_a_lock_asks_for_fences():
+    source = LOCK.replace("__threadfence();", "").replace("*count += 1;", "*count += 1;  // here")
+    assert "Fix: put __threadfence()" in str(fault_of(source, 1, 4, ints(1), ints(1)))
+
+
+def test_a_misaligned_access_names_its_first_byte():
+    source = "__global__ void k(const char* x, int* y) { *y = *(const int*)(x + 5); }  // here"
+    assert fault_of(source, 1, 1, np.zeros(16, np.int8), ints(1)).element == (5,)

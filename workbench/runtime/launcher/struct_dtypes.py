@@ -96,6 +96,8 @@ def _declared_runs(name: str, start: int, struct: ScalarParam | PointerParam) ->
             dtypes += [f"int{8 * dtype.itemsize}", f"uint{8 * dtype.itemsize}"]
         elif param.declared.removeprefix("const ") in ("char", "bool"):
             dtypes += ["int8", "uint8"]
+        elif dtypes == ["uint16"] and len(struct.fields or ()) == 1:  # a home-made 16-bit float
+            dtypes += ["float16", "bfloat16"]
         yield _NumberRun(path, start + offset, start + offset + count * dtype.itemsize, tuple(dtypes))
 
 

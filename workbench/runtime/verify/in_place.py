@@ -105,7 +105,14 @@ class InPlaceResults:
         comparison = self.compare(list(run.results.values()))
         if not comparison.mismatch:
             narrow = " and ".join(sorted(self.tolerances.widened_for))
-            return comparison.message + f" The tolerance allows for arithmetic in {narrow}." * bool(narrow)
+            remarks = [f"The tolerance allows for arithmetic in {narrow}"] * bool(narrow)
+            if comparison.judged_share < 0.5:
+                remarks.append("The results cancel too much for a match to count, so check on random data")
+            elif comparison.checked < comparison.total:
+                remarks.append(
+                    "The others are within tolerance too, but that is too wide there to judge them"
+                )
+            return ". ".join([comparison.message, *remarks])
         if any(mask.any() for mask in self.changed.values()):
             fix = f"compare the kernel with {self.source}"
             fix += "; if they differ only by rounding, pass rtol or atol" * math.isfinite(comparison.worst)

@@ -21,6 +21,7 @@ _SHORT_FORMULA = 64  # roundings that any result may lose, as in a few calls of 
 _NEAR_ZERO = 32  # roundings of a typical result, which one that cancels against a constant may lose
 _NUDGE, _DRAWS = 2**-8, 4  # a larger nudge would leave the linear range, and a smaller magnify steps
 _MOST_DRIFT = 0.01
+_WHOLE = 8  # roundings that whole results may lose, as in `powf(2, n)`
 _NARROW_ROUNDOFF = {"tf32": 2**-11, "float16": 2**-11, "bfloat16": 2**-8}
 _MOST_NARROW = 0.05  # a wider tolerance would hide too many mistakes
 
@@ -61,15 +62,13 @@ class Tolerances:
 
     def quick(self, name: str) -> np.ndarray:
         """A lower bound on `full`, which needs no further run of the function."""
-        relative = self._relative(name) if self.rtol is None else self.rtol
-        smallest = float(finfo(self._dtype(name)).smallest_subnormal) if self.atol is None else self.atol
-        return relative * _magnitudes(self.results[name]) + smallest
+        return np.minimum(self._basic(name), self._whole_number_limit(name, self.results))
 
     def full(self, name: str) -> np.ndarray:
         if self.atol is not None:
-            return self.quick(name)
+            return self._basic(name)
         values, relative = self.results[name], self._relative(name)
-        terms, typical = self._terms(name), typical_size(np.unique(values[self.changed[name]]))
+        terms, typical = self._terms(name), _typical_result(values[self.changed[name]])
         absolute = relative * terms
         if self._wide is not None:  # the function's own rounding error
             own = distance(values, self._wide[name])
@@ -78,7 +77,24 @@ class Tolerances:
             unit = self._unit(name)
             near_zero = _NEAR_ZERO * unit + 4 * self._storing(name)
             absolute += typical * np.where(terms > 0, near_zero, max(near_zero, math.sqrt(unit) / 4))
-        return self.quick(name) + absolute * (1 if self.rtol is None else min(self.rtol / relative, 1))
+        absolute *= 1 if self.rtol is None else min(self.rtol / relative, 1)
+        limit = self._whole_number_limit(name, self._wide or self.results, terms)
+        return np.minimum(self._basic(name) + absolute, limit)
+
+    def _basic(self, name: str) -> np.ndarray:
+        relative = self._relative(name) if self.rtol is None else self.rtol
+        smallest = float(finfo(self._dtype(name)).smallest_subnormal) if self.atol is None else self.atol
+        return relative * _magnitudes(self.results[name]) + smallest
+
+    def _whole_number_limit(
+        self, name: str, results: Mapping[str, np.ndarray], terms: np.ndarray | float = 0
+    ) -> np.ndarray | float:
+        """The most that whole results may be off. Whole numbers add exactly, so a sum of ones is a count."""
+        sizes = _magnitudes(results[name])
+        is_given = self.rtol is not None or self.atol is not None
+        if is_given or self.widened_for or (sizes[self.changed[name]] % 1).any():
+            return math.inf
+        return np.maximum(_WHOLE * (self._unit(name) + self._storing(name)) * (sizes + terms), 0.5)
 
     @property
     def widened_for(self) -> frozenset[str]:
@@ -150,6 +166,13 @@ class Tolerances:
         counts = self.changed[name] & np.isfinite(base) & np.isfinite(doubled) & (base != 0)
         powers = np.log2(doubled[counts] / base[counts])
         return bool(powers.size and powers[0] and np.allclose(powers, np.rint(powers[0]), 0, 1e-6))
+
+
+def _typical_result(values: np.ndarray) -> float:
+    """The commonest value is left out, or a mask of -1e9 over most elements would hide errors in the rest."""
+    distinct, counts = np.unique(values, return_counts=True)
+    others = values[values != distinct[counts.argmax()]] if distinct.size else values
+    return typical_size(others) or typical_size(values)
 
 
 def _in_double_precision(array: np.ndarray) -> np.ndarray:

@@ -30,3 +30,6 @@ FIXES = {
     "never finishes in calls": "make sure that the recursion ends",
     "read-only": "write to a __device__ variable or to an argument instead",
 }
+# For a kernel in which a thread waits for a lock or a flag.
+_FENCES = "put __threadfence() before the lock or flag is released and after it is taken, or else "
+FIXES_WITH_POLLING = FIXES | {case: _FENCES + FIXES[case] for case in ("race", "race in a warp")}

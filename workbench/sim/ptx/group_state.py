@@ -173,6 +173,8 @@ class GroupState:
                 raise self.space.replan(region, min(shape.size, cell), writes)
             if (bits | region.start) & width - 1:
                 guilty = both(part, (offsets + region.start) % width != 0)
+                if guilty is not False and bits % cell:  # narrower cells let the fault name the element
+                    raise self.space.replan(region, bits & -bits, writes)
                 does, why = f"makes a {width}-byte access at", f"is not on a {width}-byte boundary"
                 self.memory.forbid("misaligned", step.site, buffer, offsets // cell, guilty, does, why)
             self.on_access(step, region, offsets, width, part, writes)

@@ -95,10 +95,10 @@ class PtxProgram:
             if name not in self.used:
                 self.used.add(name)
                 unvisited += self._visit(name, site)
-        self.source = self.lines.source_map(self.name)
         steps = [step for function in self.functions.values() for step in function.steps.values()]
         self.has_epochs = any(step.semantics.orders for step in steps)
         self.may_spin = any(block.closes and block.closes.spins for block in self.blocks)
+        self.source = self.lines.source_map(self.name, self.may_spin)
 
     @cached_property
     def unoptimized(self) -> "PtxProgram | None":

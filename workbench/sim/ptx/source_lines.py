@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from workbench.cuda.handwritten import CudaKernel, demangle
 from workbench.ptx import Instruction, PtxFunction, PtxModule
-from workbench.sim.ptx.fixes import FIXES
+from workbench.sim.ptx.fixes import FIXES, FIXES_WITH_POLLING
 from workbench.sim.sanitizer.faults import SourceMap
 
 
@@ -47,9 +47,10 @@ class SourceLines:
         code = " ".join(" ".join(self.lines[file][line - 1 : line]).split()) + self.remarks.get(site, "")
         return line, code if file == self.main else f"(in {PurePath(file).name}) {code}"
 
-    def source_map(self, kernel: str) -> SourceMap:
+    def source_map(self, kernel: str, polls: bool) -> SourceMap:
         language = "CUDA" if self.cuda else "PTX"
-        return SourceMap(kernel, len(self.places), self.locate, FIXES, language, self.text_of)
+        fixes = FIXES_WITH_POLLING if polls else FIXES
+        return SourceMap(kernel, len(self.places), self.locate, fixes, language, self.text_of)
 
     def text_of(self, site: int) -> str:
         return "\n".join(self.lines[self.places[site][0]])
