@@ -19,6 +19,7 @@ from workbench.search.measure import evaluator, worker_process, workers
 from workbench.search.problems import Problem
 from workbench.search.stopping import search_limits, timeouts
 from workbench.search.storage import journal, studies
+from workbench.search.trials import TimeAllowed
 from workbench.search.tunables import program as tunable_program
 from workbench.search.tunables.program import TunableProgram
 from workbench.targets import H100
@@ -130,7 +131,7 @@ def test_nvrtc_is_under_the_limit(hang, monkeypatch):
     kernel = add.kernel(X, X, target=gpu)
     monkeypatch.setattr(wb.Kernel, "compile", lambda kernel: hang())
     job = workers.Job(Problem.of(TunableProgram(add, (X, X), {}, None), gpu), 0, 0.1)
-    assert workers.run_trial(job, kernel, None).status.startswith("timed out: NVRTC")
+    assert workers.run_trial(job, kernel, None, TimeAllowed()).status.startswith("timed out: NVRTC")
 
 
 def test_the_timeout_ends_a_default_schedule_that_hangs(hang, monkeypatch):
@@ -201,7 +202,7 @@ def test_a_timed_out_trial_is_tried_again_only_under_a_longer_limit(path, monkey
         )
         return len(seen), list(result.frame.status).count("ok"), result.baseline.ok
 
-    def slow(worker, job, method, kernel, best_ms):
+    def slow(worker, job, method, kernel, best_ms, allowed):
         if job.timeout_s < 60 and kernel.functions[0].block[0].value != 32:
             raise workers.TrialFailure(
                 f"timed out: it had not ended after {job.timeout_s:g} s"

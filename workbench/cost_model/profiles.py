@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from workbench.cost_model import summary
@@ -63,7 +63,7 @@ class Profile(KernelFigures, Displayed):
         target: Target,
         launches: Sequence[LaunchFigures],
         source: Callable[[], Source],
-        with_registers: Callable[[int, int], Profile],
+        with_registers: Callable[..., Profile],
         registers_estimated: bool,
         measured_ms: float | None,
         graph: Graph | None,
@@ -122,7 +122,7 @@ class Profile(KernelFigures, Displayed):
 
     def with_registers(self, registers: int, spill_bytes: int) -> Profile:
         """The same prediction, made with the compiler's figures in place of the estimates."""
-        return self._with_registers(registers, spill_bytes) if self.launches else self
+        return self._with_registers(registers=registers, spill_bytes=spill_bytes) if self.launches else self
 
     def advise(self, cancelled: Callable[[], bool] = lambda: False) -> Advice:
         """Look for a change that gains, which takes a moment. It stops early once `cancelled()` is true."""
@@ -187,14 +187,11 @@ def profile(
             sample = SamplingProfiler(launch, values)
             profiles.append(LaunchProfile(index, sample, workload_of(sample, index > 0, *usage), listing))
 
-    def again(registers: int, spill_bytes: int) -> Profile:
-        known: dict[str, Any] = {"graph": graph, "adviser": adviser}
-        return profile(listing.functions, values, registers=registers, spill_bytes=spill_bytes, **known)
-
+    # These are no closures, so that a profile can be pickled.
+    source = partial(getattr, listing, "source")
+    again = partial(profile, listing.functions, values, graph=graph, adviser=adviser)
     target = listing.functions[0].target if listing.functions else H100
-    return Profile(
-        target, profiles, lambda: listing.source, again, registers is None, measured_ms, graph, adviser
-    )
+    return Profile(target, profiles, source, again, registers is None, measured_ms, graph, adviser)
 
 
 def predict(functions: Functions, values: Mapping[str, Any] | None = None) -> float:

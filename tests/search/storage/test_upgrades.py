@@ -15,6 +15,7 @@ from tests.support.tuning import Troubled, add, ones, runs_in, six, tile, with_p
 from workbench import cuda, ir, kernels
 from workbench.frontend.graph import Graph
 from workbench.search import tuning
+from workbench.search.measure import workers
 from workbench.search.rebuilding import Rebuilder
 from workbench.search.storage import identity, resuming
 from workbench.search.storage.journal import Journal
@@ -305,7 +306,7 @@ def test_a_machine_with_neither_gpu_nor_nvrtc_loads_a_clusters_result(path, monk
             self.target, self.concurrency, self.nvrtc = target, 1, "13.0"
 
         def call(self, function, job, *args):
-            return tuning.Outcome(time_ms=1.0) if len(args) == 2 else {}
+            return tuning.Outcome(time_ms=1.0) if function is workers.run_trial else {}
 
     gpu = replace(H100, simulated=False)
     monkeypatch.setattr(cuda, "nvrtc_version", missing)
@@ -325,7 +326,7 @@ def test_times_from_another_nvrtc_are_kept_and_labelled_and_do_not_compete(path,
             self.target, self.concurrency, self.nvrtc = target, 1, nvrtc
 
         def call(self, function, job, *args):
-            if len(args) != 2:
+            if function is not workers.run_trial:
                 return {}
             return tuning.Outcome(time_ms=float(self.nvrtc) + 1 / args[0].functions[0].block[0].value)
 

@@ -45,16 +45,6 @@ def _exit_with_parent(parent: int) -> None:
         os._exit(0)
 
 
-def _runner_for(problem: Any, device: int) -> Any:
-    from workbench.search.measure.in_place_gpu import InPlaceGpuRunner
-    from workbench.search.measure.in_place_simulator import InPlaceSimulatorRunner
-    from workbench.search.measure.runner import BenchmarkRunner
-
-    if not problem.signature.follows_c:
-        return BenchmarkRunner(problem, device)
-    return (InPlaceSimulatorRunner if problem.target.simulated else InPlaceGpuRunner)(problem, device)
-
-
 def serve(parent: int) -> None:
     """Answer each (problem token, method, arguments) with (True, result) or (False, error)."""
     requests = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
@@ -65,14 +55,24 @@ def serve(parent: int) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
+    # Imported before the first request, so that the time they take counts as starting the worker.
     from workbench.errors import Error
+    from workbench.search.measure.in_place_gpu import InPlaceGpuRunner
+    from workbench.search.measure.in_place_simulator import InPlaceSimulatorRunner
+    from workbench.search.measure.runner import BenchmarkRunner, TrialRunner
+    from workbench.search.problems import Problem
 
-    runners: dict[str, Any] = {}
+    def runner_for(problem: Problem, device: int) -> TrialRunner:
+        if not problem.signature.follows_c:
+            return BenchmarkRunner(problem, device)
+        return (InPlaceSimulatorRunner if problem.target.simulated else InPlaceGpuRunner)(problem, device)
+
+    runners: dict[str, TrialRunner] = {}
     while request := receive(requests):
         try:
             (token, method, args), answer = pickle.loads(request), None
             if method == "load":
-                runners[token] = _runner_for(*args)
+                runners[token] = runner_for(*args)
             elif method == "unload":
                 del runners[token]
                 if cupy := sys.modules.get("cupy"):

@@ -76,6 +76,8 @@ class CandidatePool:
             return self._digests[key]
         try:
             candidate = self.prepare(point)
+            if point.error and not candidate.failure:  # a timeout or a compile error gets a status instead
+                raise point.error
         except Error as error:
             # Without its traceback, the error does not keep a whole lowering alive.
             self.rejected[key] = Rejection(point, f"illegal: {error.reason}", error.with_traceback(None))
