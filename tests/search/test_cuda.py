@@ -292,7 +292,10 @@ def test_a_replay_is_guided_by_few_predictions_each_made_once():
         return 2 + abs(config["a"] - 21) + abs(config["b"] - 5)
 
     assert wb.replay(table, trials=4, seed=0, predict=predict, progress=False).time_ms <= 3
-    assert len(set(asked)) == len(asked) <= 16 + 2 * 4 + 3 + 2 * 4
+    assert len(set(asked)) == len(asked) <= 24 + 3 + 2 * 4
+    asked.clear()
+    assert wb.replay(table, trials=25, seed=0, predict=predict, progress=False).time_ms == 1
+    assert len(set(asked)) == len(asked) <= 24 + 3 + 2 * 25
     with pytest.raises(wb.Error, match="it returned 'fast'"):
         wb.replay(table, predict=lambda config: "fast", progress=False)
 

@@ -193,7 +193,9 @@ def test_kernels_pickle_move_and_take_other_text():
     other = other.with_source(other.source.replace("+=", "="))
     other(0, numbers(), out := numbers(), 8)
     assert (out == -numbers()).all() and other.launch_shapes == [((1, 1, 1), (8, 1, 1))]
-    assert repr(other) == "<Kernel saxpy: 1 launch for a simulated T4>" and other.compile().arch == "sm_75"
+    built = "build(grid=(1, 1, 1), block=(8, 1, 1), defines={'SIGN': -1})"
+    assert repr(other) == f"<Kernel saxpy: 1 launch for a simulated T4, from {built}>"
+    assert other.compile().arch == "sm_75"
 
 
 ROTATE = """#include <cooperative_groups.h>

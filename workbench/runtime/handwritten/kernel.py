@@ -120,6 +120,9 @@ class HandwrittenKernel(PtxKernel):
         """The macros that it was built with: whole numbers, or C as text."""
         return {name: int(x) if re.fullmatch(r"-?[1-9]\d*|0", x) else x for name, x in self.code.defines}
 
+    def __repr__(self) -> str:
+        return f"{super().__repr__().removesuffix('>')}, from {self.build_call}>"
+
     @property
     def build_call(self) -> str:
         """The call of `build` that gives it, without the symbols' values."""

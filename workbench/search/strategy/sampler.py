@@ -36,9 +36,10 @@ class PredictionBudget:
     @classmethod
     def of(cls, trials: int, simulated: bool = False, costly: bool = False) -> PredictionBudget:
         """The budget for a search. Simulated trials only repeat predictions, so none is added for them."""
-        if costly:
-            first = min(RANDOM_START + COSTLY_PER_TRIAL * trials, MAX_COSTLY_SURVEY)
-            return cls(first, 0 if simulated else COSTLY_PER_TRIAL)
+        if costly and simulated:
+            return cls(min(RANDOM_START + COSTLY_PER_TRIAL * trials, MAX_COSTLY_SURVEY), 0)
+        if costly:  # most are saved for later, when measurements have shown where the model is wrong
+            return cls(RANDOM_START + 2 * BATCH, COSTLY_PER_TRIAL)
         least, per_trial = (SURVEY_ON_SIMULATOR, 0) if simulated else (SURVEY_ON_GPU, BATCH)
         return cls(min(least + SURVEY_PER_TRIAL * trials, MAX_SURVEY), per_trial)
 
