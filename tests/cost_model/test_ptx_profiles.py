@@ -381,3 +381,13 @@ def test_an_outer_loop_fetches_again_what_its_inner_loop_has_pushed_out(rows, fe
         kernel("const float* X, float* Y, int rows", body), 4, 256, array(2**22), array(1024), rows
     )
     assert found.launches[0].work.l2_reads == pytest.approx(fetches * rows * 4096, rel=0.02)
+
+
+def test_a_loop_that_waits_for_two_flags_is_counted_as_passing():
+    source = """__global__ void k(volatile int* done) {
+        int i = threadIdx.x;
+        if (i) while (!done[i / 2] || !done[i - 1]) {}
+        done[i] = 1;
+    }"""
+    profile = build(source, 1, 32).predict(np.zeros(32, np.int32))
+    assert any("passing at once" in note for note in profile.notes)

@@ -5,6 +5,7 @@ The name of a variable counts as a register that holds its address from the func
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from workbench.ptx.control_flow import JUMPS, BasicBlock
 from workbench.ptx.syntax import (
@@ -13,6 +14,7 @@ from workbench.ptx.syntax import (
     Instruction,
     MemoryOperand,
     Operand,
+    OperandList,
     PtxFunction,
     Register,
     flattened,
@@ -99,12 +101,30 @@ class RegisterFlow:
             most = max(most, len(live))
         return dying[::-1], most
 
-    def slice(self, names: Iterable[str], within: set[Instruction] | None = None) -> set[Instruction]:
-        """The instructions, of those `within` if given, from whose results these registers are computed."""
+    @cached_property
+    def slot_writers(self) -> dict[str, list[Instruction]]:
+        """For each variable that passes an argument to a call, its stores, and for a result, the call."""
+        writers = defaultdict(list)
+        for instruction in self.reads:
+            first = instruction.operands[:1]
+            is_result = instruction.name == "call" and isinstance(first[0], OperandList)
+            if is_result or (instruction.name == "st" and "param" in instruction.modifiers):
+                for name in names_in(flattened(*first)):
+                    writers[name].append(instruction)
+        return writers
+
+    def slice(
+        self, names: Iterable[str], within: set[Instruction] | None = None, through_calls: bool = False
+    ) -> set[Instruction]:
+        """The instructions, of those `within` if given, from whose results these registers are computed.
+
+        With `through_calls`, a call's result counts as computed from its arguments.
+        """
         unvisited = list(seen := set(names))
-        found = set()
+        found, slots = set(), self.slot_writers if through_calls else {}
         while unvisited:
-            for instruction in self.definitions.get(unvisited.pop(), ()):
+            name = unvisited.pop()
+            for instruction in self.definitions.get(name) or slots.get(name) or ():
                 if instruction not in found and (within is None or instruction in within):
                     found.add(instruction)
                     unvisited += (new := set(self.reads[instruction]) - seen)

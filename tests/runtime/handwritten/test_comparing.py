@@ -223,5 +223,15 @@ def test_a_match_of_results_that_cancel_is_not_called_a_match():
         y[:] = x[1:] - x[:-1]
 
     x = np.linspace(2, 2.001, 1001, dtype=np.float32)
-    verdict = mapping("0 * x[i]").check(x, normal(1000), 1000, against=rest).comparison
-    assert "matches" not in verdict and "check on random data" in verdict
+    with pytest.raises(wb.KernelError, match="its results cancel"):
+        mapping("0 * x[i]").check(x, normal(1000), 1000, against=rest)
+    mapping("x[i + 1] - x[i]").check(x, normal(1000), 1000, against=rest)
+
+
+@pytest.mark.parametrize("start", [1, 2**31 - 1])
+def test_a_flag_or_a_minimum_may_keep_its_starting_value(start):
+    kernel = build(
+        "__global__ void k(const int* x, int* y) { if (x[threadIdx.x] < 0) atomicMin(y, 0); }", 1, 8
+    )
+    report = kernel.check(np.ones(8, np.int32), np.int32([start]), against=lambda x, y: y.fill(start))
+    assert "matches" in report.comparison

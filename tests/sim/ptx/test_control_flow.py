@@ -205,3 +205,35 @@ def test_registers_that_are_not_simulated_are_refused(body, lacking):
         .visible .entry k() {{ .reg .u32 %r<2>; mov.u32 %r0, 1; {body} ret; }}"""
     with pytest.raises(wb.KernelError, match=lacking):
         wb.from_ptx(ptx).build(1, 1, target="sim")()
+
+
+def test_a_loop_that_leaves_a_local_array_is_found_though_the_compiler_drops_the_access():
+    source = """__global__ void k(const int* x, int* y) {
+        int kept[4], sum = 0;
+        for (int i = 0; i < 4; i++) kept[i] = x[i];
+        for (int i = 0; i <= 4; i++) sum += kept[i];  // here
+        *y = sum;
+    }"""
+    fault = fault_of(source, 1, 1, np.ones(4, np.int32), np.zeros(1, np.int32))
+    assert (fault.kind, fault.buffer, fault.element) == ("out of bounds", "kept", (4,))
+
+
+def test_a_division_by_zero_is_a_fault_only_if_its_result_is_used():
+    source = "__global__ void k(int* x) { int d = x[threadIdx.x]; x[threadIdx.x] = GUARD 12 % d; }  // here"
+    assert fault_of(source.replace("GUARD", ""), 1, 2, np.int32([5, 0])).kind == "division by zero"
+    launch(source.replace("GUARD", "!d ? -1 :"), 1, 2, x := np.int32([5, 0]))
+    assert x.tolist() == [2, -1]
+
+
+def test_a_struct_may_be_stored_with_its_padding_unset_but_not_with_a_field_unset():
+    source = """struct __align__(16) Point { float x, y, z; };
+    __global__ void k(Point* points) {
+        __shared__ Point tile[2];
+        Point& own = tile[threadIdx.x];
+        own.x = own.y = own.z = threadIdx.x;
+        __syncthreads();
+        points[threadIdx.x] = tile[1 - threadIdx.x];  // here
+    }"""
+    launch(source, 1, 2, points := np.zeros((2, 4), np.float32))
+    assert points[:, 2].tolist() == [1, 0]
+    assert fault_of(source.replace("own.y = ", ""), 1, 2, points).kind == "uninitialized"

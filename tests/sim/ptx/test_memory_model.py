@@ -123,3 +123,22 @@ def test_a_race_under_a_lock_asks_for_fences():
 def test_a_misaligned_access_names_its_first_byte():
     source = "__global__ void k(const char* x, int* y) { *y = *(const int*)(x + 5); }  // here"
     assert fault_of(source, 1, 1, np.zeros(16, np.int8), ints(1)).element == (5,)
+
+
+def test_a_right_swap_loop_and_ticket_do_not_hide_a_later_race():
+    source = """__device__ unsigned tickets;
+    __global__ void k(float* most, int* y) {
+        __shared__ int tile[32];
+        int *bits = (int*)most, seen = *bits, guess, t = threadIdx.x;
+        do seen = atomicCAS(bits, guess = seen, __float_as_int(fmaxf(t, __int_as_float(seen))));
+        while (seen != guess);
+        if (atomicInc(&tickets, 99) == 31) tickets = 0;
+        tile[t] = t;
+        y[t] = tile[31 - t];  // here
+    }"""
+    assert fault_of(source, 1, 32, np.zeros(1, np.float32), ints(32)).buffer == "tile"
+
+
+def test_volatile_stores_of_different_values_get_a_note():
+    source = "__global__ void k(volatile int* most) { if (threadIdx.x > *most) *most = threadIdx.x; }"
+    assert "any one of them may stay" in launch(source, 1, 8, ints(1))[0]

@@ -15,6 +15,7 @@ from workbench.ptx.syntax import MemoryOperand
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.arrays import address, device_of, is_plain, numpy_dtype
+from workbench.runtime.launcher.signature import ArrayParam
 from workbench.runtime.launcher.structs import packed_bytes
 from workbench.runtime.verify.aliasing import host_arrays
 from workbench.sim.block_samples import picked_blocks
@@ -76,7 +77,12 @@ def global_arrays(call: Arguments) -> dict[str, GlobalArray]:
             array, values = call.values[param.name], data[param.name]
             start = address(array) if device_of(array) is not None and is_plain(array) else 0
             arrays[param.name] = GlobalArray(
-                param.name, values.dtype, values.shape, values, start % _ALLOCATION_ALIGNMENT
+                param.name,
+                values.dtype,
+                values.shape,
+                values,
+                start % _ALLOCATION_ALIGNMENT,
+                padding=param.padding if isinstance(param, ArrayParam) else b"",
             )
     return arrays
 

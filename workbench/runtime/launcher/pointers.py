@@ -18,7 +18,7 @@ from workbench.runtime.launcher.arrays import (
 )
 from workbench.runtime.launcher.scalars import describe
 from workbench.runtime.launcher.signature import ArrayParam, PointerParam, ScalarParam, Signature
-from workbench.runtime.launcher.struct_dtypes import check_struct_dtype, struct_advice
+from workbench.runtime.launcher.struct_dtypes import check_struct_dtype, padding_of, struct_advice
 
 _STORABLE = ("bool", "int", "uint", "float", "bfloat", "complex", "void", "bytes")  # how dtypes' names begin
 _ADDRESSES_ADVICE = (
@@ -45,7 +45,8 @@ def resolve_pointers(signature: Signature, given: Sequence[Any], specs: Collecti
         unwritable += [param.name] * (param.updated and not is_writable)
         dtype, shape = dtype_name(array), tuple(array.shape)
         text = f"{dtype}[{', '.join(map(str, shape))}]"
-        params[position] = ArrayParam(param.name, dtype, shape, text, param.updated and is_writable)
+        updated, padding = param.updated and is_writable, padding_of(param) if param.fields else b""
+        params[position] = ArrayParam(param.name, dtype, shape, text, updated, padding)
     return signature._replace(params=tuple(params), unwritable=tuple(unwritable))
 
 

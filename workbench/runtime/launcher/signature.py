@@ -22,6 +22,7 @@ class ArrayParam(NamedTuple):
     shape: tuple[Formula, ...]
     text: str  # its dtype and shape as messages show them
     updated: bool = False  # whether it is an argument that the kernel writes in place
+    padding: bytes = b""  # for C structs: 1 for each byte of one that is in no field
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return extents_at(self.shape, sizes)

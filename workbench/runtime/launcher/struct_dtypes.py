@@ -46,6 +46,22 @@ def lanes_as_fields(param: ScalarParam) -> ScalarParam:
     return param._replace(dtype=f"void{8 * size * param.lanes}", lanes=1, fields=tuple(fields))
 
 
+@lru_cache(maxsize=256)
+def padding_of(param: PointerParam) -> bytes:
+    """For each byte of a struct, 1 if it is in no field."""
+
+    def clear(struct: np.ndarray) -> None:
+        for name in struct.dtype.names or ():
+            if struct[name].dtype.names:
+                clear(struct[name])
+            else:
+                struct[name] = np.zeros((), struct[name].dtype)
+
+    flags = np.ones(param.size, np.uint8)
+    clear(flags.view(_struct_dtype(param)))
+    return flags.tobytes()
+
+
 def check_struct_dtype(program: str, param: ScalarParam | PointerParam, array: Array) -> None:
     """Raise unless structs or rows of numbers, whose size is right, also have the fields of the C struct."""
     if not param.fields:

@@ -18,6 +18,7 @@ from workbench.runtime.verify.reference import ReferenceRun
 from workbench.runtime.verify.reference.domains import TILE, index_array
 from workbench.runtime.verify.reference.error_bounds import distance, finfo, roundoff, working_dtype
 from workbench.runtime.verify.reference.storage import TensorValues
+from workbench.wording import counted
 
 # An element counts as judged if its tolerance is at most TIGHT times its size, or if the result is within
 # CLOSE times its size. The size is its own magnitude, or the typical one if that is larger.
@@ -71,10 +72,12 @@ class Comparison:
     def message(self) -> str:
         if self.mismatch:
             return self.mismatch
-        if self.judged_share < 0.5:
-            return self.least_judged
-        share = "all" if self.checked == self.total else f"{self.checked:,} of"
-        extent = f"{share} {self.total:,} elements"
+        return self.least_judged if self.judged_share < 0.5 else self.matching(self.checked)
+
+    def matching(self, count: int) -> str:
+        """The sentence for a match in so many elements."""
+        share = f"{count:,} of " if count < self.total else "all " * (count != 1)
+        extent = share + counted(self.total, "element")
         return f"matches {self.source} in {extent}: largest error {self.largest_error:.2g}"
 
     @property

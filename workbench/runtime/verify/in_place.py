@@ -19,11 +19,12 @@ from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.arrays import Array, dtype_name, is_struct, overlap, to_numpy
 from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.aliasing import host_arrays
-from workbench.runtime.verify.comparison import Comparison, ExpectedOutput, compare
+from workbench.runtime.verify.comparison import TIGHT, Comparison, ExpectedOutput, compare
 from workbench.runtime.verify.oracles import FunctionOracle, SimulatedRun
 from workbench.runtime.verify.reference.storage import TensorValues
 from workbench.runtime.verify.tolerances import NO_NARROW_ARITHMETIC, Change, NarrowArithmetic, Tolerances
 
+_HUGE = 1e30  # as FLT_MAX is
 NumpyArrays = Mapping[str, np.ndarray]
 
 
@@ -104,21 +105,28 @@ class InPlaceResults:
         """Raise unless a run's results are the expected ones. It returns a sentence on how close they are."""
         comparison = self.compare(list(run.results.values()))
         if not comparison.mismatch:
-            narrow = " and ".join(sorted(self.tolerances.widened_for))
-            remarks = [f"The tolerance allows for arithmetic in {narrow}"] * bool(narrow)
-            if comparison.judged_share < 0.5:
-                remarks.append("The results cancel too much for a match to count, so check on random data")
-            elif comparison.checked < comparison.total:
-                remarks.append(
-                    "The others are within tolerance too, but that is too wide there to judge them"
-                )
-            return ". ".join([comparison.message, *remarks])
+            return self._describe_match(comparison)
         if any(mask.any() for mask in self.changed.values()):
             fix = f"compare the kernel with {self.source}"
             fix += "; if they differ only by rounding, pass rtol or atol" * math.isfinite(comparison.worst)
         else:
             fix = f"{self.source} changed no array: let it write in place, as in `T[:] = ...`"
         raise KernelError("verify", self.call.signature.name, comparison.mismatch, fix)
+
+    def _describe_match(self, comparison: Comparison) -> str:
+        """It raises if the results cancel so far that errors as large as themselves would pass."""
+        oracle, error = self.oracle, comparison.largest_error
+        loose = comparison.total - comparison.checked if oracle.rtol is None and oracle.atol is None else 0
+        unjudged = [name for name, share in comparison.shares("judged").items() if loose and share < 0.5]
+        if any(error > TIGHT * self.tolerances.largest_result(name) for name in unjudged):
+            reason = f"its results cancel, so {comparison.least_judged}, and it is off by up to {error:.2g}"
+            fix = "check it on data that cancel less, such as random numbers, or pass atol"
+            raise KernelError("verify", self.call.signature.name, reason, fix)
+        narrow = " and ".join(sorted(self.tolerances.widened_for))
+        sentences = [comparison.matching(comparison.total)]
+        sentences += [f"In {loose:,} of them the terms cancel, so a match shows little"] * bool(loose)
+        sentences += [f"The tolerance allows for arithmetic in {narrow}"] * bool(narrow)
+        return ". ".join(sentences)
 
     def first_unwritten(self, run: SimulatedRun) -> tuple[str, np.ndarray] | None:
         """An array, and its elements that the function wrote and the kernel did not."""
@@ -166,7 +174,7 @@ class InPlaceResults:
         if not bits_differ(skipped, np.full_like(skipped, skipped[0])).any():
             # A kernel may count on an array that was filled for it, as a histogram counts on zeros.
             is_result = not stored.any() or (self.after[name][stored] == skipped[0]).any()
-            if skipped[0] in (0, -1) or not np.isfinite(skipped[0]) or (skipped.size > 1 and not is_result):
+            if _is_usual_start(skipped[0]) or (skipped.size > 1 and not is_result):
                 return False
         copies = self._copies()
         copies[name][~stored] = 0
@@ -227,6 +235,14 @@ class InPlaceResults:
             if not any(overlap(self.after[name], result) for result in results.values()):
                 reason = f"it changes {name}, which the kernel may only read"
                 raise ArgumentError("compare with", self.source, reason, f"let it work on {name}.copy()")
+
+
+def _is_usual_start(value: np.generic) -> bool:
+    """Whether sums, flags, minima or maxima usually start from this value."""
+    if value.dtype.kind in "iu":
+        limits = np.iinfo(value.dtype.name)
+        return value.item() in (0, 1, -1, limits.min, limits.max)
+    return bool(value.dtype.kind == "b" or value in (0, -1) or not abs(value.item()) < _HUGE)
 
 
 def _positional_count(function: Callable[..., Any], unlimited: int) -> int:

@@ -96,6 +96,9 @@ class Tolerances:
             return math.inf
         return np.maximum(_WHOLE * (self._unit(name) + self._storing(name)) * (sizes + terms), 0.5)
 
+    def largest_result(self, name: str) -> float:
+        return float(_magnitudes(self.results[name][self.changed[name]]).max(initial=0))
+
     @property
     def widened_for(self) -> frozenset[str]:
         """The narrow types whose rounding the tolerances allow for."""

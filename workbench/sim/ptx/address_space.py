@@ -6,7 +6,7 @@ space, and `cvta` changes nothing.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import gcd, prod
 
 import numpy as np
@@ -225,6 +225,7 @@ class AddressSpace:
         first, size = next(iter(arrays)), max(offset + array.size for array, offset in arrays.items())
         item = first.dtype.itemsize
         region = self._add(first.name, "global", keys, size, item, first.shape, item, first.misalignment)
+        region.buffer = replace(region.buffer, padding=first.padding)
         if first.data is not None and len(arrays) == 1:
             region.data = _bytes_of(first).copy() if region.is_written else _bytes_of(first)
         elif first.data is not None:

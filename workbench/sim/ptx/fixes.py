@@ -15,6 +15,7 @@ FIXES = {
     "misaligned tile": "start the tile on a 32-byte boundary, and pad its rows to a multiple of 16 bytes",
     "divergent warp tile": "compute the tile's address and stride from the warp's number, not the thread's",
     "uninitialized": "give it a value before it is read",
+    "division by zero": "test the divisor first",
     "never written": "make the grid and the loops cover the whole output",
     "divergent barrier": "move the barrier out of the condition or loop, so that the whole block reaches it",
     "divergent warp": "make every thread that the mask names take part, and read only from those threads",

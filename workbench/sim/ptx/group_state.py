@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ class LaunchProgress:
     signals: int = 0  # goes up when an atomic or volatile write changes it
     is_watched: bool = False  # whether it is worth finding out if a plain write changes anything
     clock: int = 0
+    budget: float = inf  # the basic blocks that may still run
     printed: list[str] = field(default_factory=list)
     # By a barrier's site, a block in which threads ended without it, and are taken to have returned.
     excused: dict[int, int] = field(default_factory=dict)
@@ -135,6 +137,8 @@ class GroupState:
             if strong or region.is_reserved:
                 self.memory.check_strong(step.site, region.buffer, cells, part, strong or _RELAXED_WRITE)
                 self.memory.put(step.site, region.buffer, cells, tracked, part)
+                if strong and "volatile" in step.instruction.modifiers:
+                    self.memory.note_lost_writes(step.site, region.buffer, cells, tracked.value, part)
             else:
                 self.memory.write(step.site, region.buffer, cells, tracked, part, step.harmless_reads)
 

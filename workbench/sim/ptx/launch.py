@@ -22,6 +22,7 @@ class GlobalArray:
     data: Value = None  # C-contiguous, and never changed. A profile may do without it.
     misalignment: int = 0  # its address on the GPU, modulo 256
     initialized: Value = None  # a flag for each element, if reading the others is a fault
+    padding: bytes = b""  # for structs: 1 for each byte of one that is in no field
 
     @property
     def size(self) -> int:

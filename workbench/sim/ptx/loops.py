@@ -63,8 +63,8 @@ def summary_of(
     ]
     for test in tests:
         steps[test].decides_loop = True
-    polls = any(map(is_strong_read, ending | relayed_reads(loop, flow))) or (
-        any(one.name == "ld" for one in ending) and any(calls(one, strong_readers) for one in instructions)
+    polls = any(
+        is_strong_read(one) or calls(one, strong_readers) for one in ending | relayed_reads(loop, flow)
     )
     counted = (
         test

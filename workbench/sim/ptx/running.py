@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -21,6 +22,7 @@ from workbench.sim.sanitizer.faults import Fault
 from workbench.sim.sanitizer.memory import CheckedMemory
 
 _SPINNING_GROUP_THREADS = 2**11  # threads at a lock get through one at a time, and each turn runs them all
+_PROBED_BASIC_BLOCKS = 1000  # about a tenth of a second
 _CHECKED_CELL_BYTES = 40  # a cell's value, poison and history
 
 
@@ -95,9 +97,9 @@ def run(
         second = _unoptimized_attempt(program.unoptimized, launch, every_check, blocks)
         if isinstance(second.outcome, PtxRun) or _is_another_mistake(second.outcome, fault):
             attempt = second
-    if every_check and isinstance(attempt.outcome, PtxRun) and attempt.progress.excused:
-        skipped = _skipped_barrier(program, launch, set(attempt.progress.excused.values()))
-        attempt = attempt._replace(outcome=skipped or attempt.outcome)
+    if every_check and isinstance(attempt.outcome, PtxRun) and len(blocks):
+        hidden = _skipped_barrier(program, launch, attempt.progress) or _overrun_array(program, launch)
+        attempt = attempt._replace(outcome=hidden or attempt.outcome)
     if output and (printed := attempt.progress.printed):
         cut = f"(Only the first {MOST_PRINTED:,} calls of printf are shown.)\n"
         output("".join(printed[:MOST_PRINTED]) + cut * (len(printed) > MOST_PRINTED))
@@ -145,18 +147,34 @@ def _unoptimized_attempt(
     return attempt
 
 
-def _skipped_barrier(program: PtxProgram, launch: PtxLaunch, blocks: set[int]) -> Fault | None:
+def _skipped_barrier(program: PtxProgram, launch: PtxLaunch, progress: LaunchProgress) -> Fault | None:
     """The fault if threads that ended before a barrier did not `return`, which only -G code shows."""
-    if not program.unoptimized:
+    if not progress.excused or not program.unoptimized:
         return None
-    outcome = _attempt(program.unoptimized, launch, False, np.array(sorted(blocks))).outcome
+    outcome = _attempt(program.unoptimized, launch, False, np.unique([*progress.excused.values()])).outcome
     return outcome if isinstance(outcome, Fault) and outcome.kind == "divergent barrier" else None
 
 
-def _attempt(program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value) -> _TriedRun:
+def _overrun_array(program: PtxProgram, launch: PtxLaunch) -> Fault | None:
+    """The fault if the first block soon leaves a local array, at an index that the compiler can work out.
+
+    The compiler drops such an access, as in `for (i = 0; i <= 4; i++)` over `int a[4]`, but not with -G.
+    """
+    if not program.lines.declared_arrays or not program.unoptimized:
+        return None
+    outcome = _attempt(program.unoptimized, launch, False, range(1), _PROBED_BASIC_BLOCKS).outcome
+    if isinstance(outcome, Fault) and (outcome.kind, outcome.scope) == ("out of bounds", "local"):
+        return outcome
+    return None
+
+
+def _attempt(
+    program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value, budget: float = inf
+) -> _TriedRun:
+    """`budget` is how many basic blocks it may run."""
     with closing(ProgressBar(program.name, len(blocks))) as bar, np.errstate(all="ignore"):
         while True:
-            progress, bar.done = LaunchProgress(), 0
+            progress, bar.done = LaunchProgress(budget=budget), 0
             try:
                 return _TriedRun(_run_planned(program, launch, every_check, blocks, progress, bar), progress)
             except PlanChanged:

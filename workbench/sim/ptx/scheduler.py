@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from workbench.errors import KernelError
 from workbench.ptx.syntax import OperandList
 from workbench.sim.lanes import Mask, Tracked, Value, both, either, of_active
 from workbench.sim.ptx.group_state import GroupState
@@ -25,6 +26,7 @@ from workbench.sim.sanitizer.memory import UndefinedValue
 
 MOST_OPEN_CALLS = 512
 _ZERO = lanes(0, BOOL)
+_DIVISION_BY_ZERO = UndefinedValue("division by zero", "an integer is divided by zero, which gives no value")
 
 
 class Scheduler:
@@ -63,6 +65,9 @@ class Scheduler:
         if self.stuck_at != progress.changes:
             self._wake()
         while self.ready:
+            progress.budget -= 1
+            if progress.budget < 0:
+                raise KernelError("simulate", repr(self.program.name), "it has used up its budget of steps")
             self.run_block(self.ready.pop(min(self.ready)))
             if self.stuck and self.signals_seen != progress.signals:
                 self._wake()
@@ -90,7 +95,7 @@ class Scheduler:
         values, poison = registers.values, registers.poison
         for step in block.steps:
             compute = step.semantics.compute
-            if compute is None or poison or step.instruction.guard or step.decides_loop:
+            if compute is None or poison or step.instruction.guard or step.decides_loop or step.divides:
                 self.run_step(step, registers, path.mask)
             elif len(step.results) == 1:
                 values[step.results[0]] = compute(*registers.sources(step))
@@ -120,6 +125,9 @@ class Scheduler:
                 compute(*[operand.value for operand in operands]),
                 result_poison(step, operands),
             )
+            if step.divides and self.state.memory.written is not None and not operands[1].value.all():
+                undefined = self.state.memory.origin(step.site, _DIVISION_BY_ZERO)
+                poison = np.where(operands[1].value == 0, undefined, 0 if poison is None else poison)
             results = [
                 Tracked(value, poison) for value in ([computed] if len(step.results) == 1 else computed)
             ]

@@ -1,6 +1,7 @@
 """Which line of the user's text an instruction is on, and what the user's variables are called."""
 
 import re
+from functools import cached_property
 from pathlib import PurePath
 
 from workbench.cuda.handwritten import CudaKernel, demangle
@@ -82,14 +83,20 @@ class SourceLines:
             code, words = "\n".join(macros[word] for word in new & macros.keys()), words | new
         return not words.isdisjoint(("return", "exit"))
 
+    @cached_property
+    def declared_arrays(self) -> set[tuple[str, bool]]:
+        """The arrays that the user's text seems to declare as local: each name, and whether it has rows."""
+        text = re.sub(r"//.*", "", "\n".join(map("\n".join, self.lines.values()))) if self.cuda else ""
+        declared = re.findall(r"(?m)(?:^|(?<=[;{]))\s*((?:\w+ +)+)(\w+)\[[^]]*\](\[|\s*[;=,{])", text)
+        is_other = re.compile(r"\b(__(shared|constant|device)__|return|else|do)\b").search
+        return {(name, after == "[") for words, name, after in declared if not is_other(words)}
+
     def local_arrays(self, function: PtxFunction) -> str:
         """What to call a function's local memory, in which the compiler lays all its arrays end to end."""
-        accesses = (one for one in function.instructions if "local" in one.modifiers)
+        accesses = (one for one in function.instructions if one.name in ("ld", "st") and _may_be_local(one))
         places = {place for one in accesses for place in one.origin if place[0] in self.lines}
         code = " ".join(" ".join(self.lines[file][line - 1 : line]) for file, line in places)
-        text = "\n".join(line for lines in self.lines.values() for line in lines if "__" not in line)
-        declared = re.findall(r"(?m)^\s*(?:\w+ +)+(\w+)\[[^]]*\](\[|\s*[;=,{])", text)
-        used = {(name, after == "[") for name, after in declared if re.search(rf"\b{name}\b", code)}
+        used = {array for array in self.declared_arrays if re.search(rf"\b{array[0]}\b", code)}
         names = sorted(name for name, _ in used)
         if len(used) == 1 and not used.pop()[1]:
             return names[0]
@@ -109,3 +116,7 @@ class SourceLines:
             if variable.type
             else (variable.name, None, None)
         )
+
+
+def _may_be_local(access: Instruction) -> bool:
+    return "local" in access.modifiers or {"global", "shared", "const", "param"}.isdisjoint(access.modifiers)

@@ -59,6 +59,7 @@ class PtxStep:
     results: list[str]
     dying: list[str]  # the registers that nothing reads after it
     waits: Waits | None = None
+    divides: bool = False  # whether it is an integer division or remainder
     decides_loop: bool = False  # whether it is a comparison on which a loop's end depends
     allows_exits: Callable[[], bool] = lambda: False  # for one that waits: whether threads may end without it
     harmless_reads: Callable[[], HarmlessReads] | None = None  # for a store

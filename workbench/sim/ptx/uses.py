@@ -1,11 +1,11 @@
 """How a function uses each of its instructions, where that changes the instruction's meaning."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.ptx.control_flow import PtxLoop
 from workbench.ptx.data_flow import RegisterFlow, names_in, results_and_sources
-from workbench.ptx.syntax import flattened
+from workbench.ptx.syntax import Operand, flattened
 from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS, UNCACHED, scopes_of
 from workbench.sim.ptx.steps import InstructionUse
 
@@ -29,20 +29,18 @@ class InstructionUses:
         stores = [one for one in flow.reads if one.name == "st"]
         returned = _stored_values([one for one in stores if results.intersection(flow.reads[one])], flow)
         tests = [one for one in flow.reads if one.name in ("setp", "set", "brx")]
-        self.tested = flow.slice(name for one in tests for name in flow.reads[one])
+        self.tested = flow.slice((name for one in tests for name in flow.reads[one]), through_calls=True)
         self.tested |= returned if function.name in tested_calls else set()
         if any(one.name == "ld" and scopes_of(one) in ((), ("shared",)) for one in self.tested):
             relays = [one for one in stores if scopes_of(one) in ((), ("shared",), ("local",))]
             self.tested |= _stored_values(relays, flow)
-        slots = {name for one in self.tested if "param" in one.modifiers for name in flow.reads[one]}
-        for call in (one for one in flow.reads if one.name == "call"):
-            tested_calls.update(() if slots.isdisjoint(flow.reads[call]) else flow.reads[call])
+        tested_calls.update(name for one in self.tested if one.name == "call" for name in flow.reads[one])
         self.polling = returned & self.tested
         for loop in loops:
             self.polling |= ending_slice(loop, flow) | relayed_reads(loop, flow)
-        swaps = [one for one in flow.reads if one.name == "atom" and "cas" in one.modifiers]
-        expected = flow.slice(name for swap in swaps for name in names_in(swap.operands[2:3]))
-        origins = [flow.slice(names_in(swap.operands[1:2])) for swap in swaps]
+        swaps = [operands for one in flow.reads if (operands := _swap_operands(one))]
+        expected = flow.slice(names_in(guess for _, guess in swaps), through_calls=True)
+        origins = [flow.slice(names_in([address]), through_calls=True) for address, _ in swaps]
         # A load that computes the address is not a first guess at the cell's value.
         self.guesses = {one for one in expected if one.name == "ld" and not any(one in o for o in origins)}
         self.has_observers = not function.is_kernel or any(
@@ -64,11 +62,21 @@ class InstructionUses:
         )
 
 
+def _swap_operands(instruction: Instruction) -> Sequence[Operand]:
+    """The address and the expected value of a compare-and-swap. With -G, `atomicCAS` is a call."""
+    operands = instruction.operands
+    if instruction.name == "atom" and "cas" in instruction.modifiers:
+        return operands[1:3]
+    is_call = instruction.name == "call" and any("atomicCAS" in name for name in names_in(operands))
+    return list(flattened(operands[-1]))[:2] if is_call else ()
+
+
 def _stored_values(
     stores: Iterable[Instruction], flow: RegisterFlow, within: set[Instruction] | None = None
 ) -> set[Instruction]:
     """The instructions from which the values of these stores are computed."""
-    return flow.slice((name for one in stores for name in names_in(flattened(*one.operands[1:]))), within)
+    values = (name for one in stores for name in names_in(flattened(*one.operands[1:])))
+    return flow.slice(values, within, through_calls=True)
 
 
 def is_strong_read(instruction: Instruction) -> bool:
@@ -95,7 +103,8 @@ def calls(instruction: Instruction, functions: set[str]) -> bool:
 
 def ending_slice(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
     """The instructions of a loop from which the conditions of its exits are computed."""
-    return flow.slice([one.guard.name for one in loop.exits if one.guard], set(loop.instructions))
+    conditions = [one.guard.name for one in loop.exits if one.guard]
+    return flow.slice(conditions, set(loop.instructions), through_calls=True)
 
 
 def relayed_reads(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:

@@ -23,17 +23,22 @@ class Allocation:
     shape: tuple[int, ...]
     is_misaligned: bool = False  # whether it may start off a 16-byte boundary
     element_bytes: int = 0
+    padding: bytes = b""  # for structs: 1 for each byte of one that is in no field
 
     @property
     def cells(self) -> int:
         return prod(self.shape) * (self.element_bytes or self.dtype.itemsize) // self.dtype.itemsize
+
+    def is_padding(self, offset: Value) -> Value:
+        """Whether each cell starts in the padding of a struct."""
+        return np.frombuffer(self.padding, bool)[offset * self.dtype.itemsize % len(self.padding)]
 
     def describe(self, offset: int) -> tuple[str, dict[str, Any]]:
         """How to name a cell in a message, and in a fault's attributes."""
         index = offset * self.dtype.itemsize // self.element_bytes if self.element_bytes else offset
         element = element_at(self.shape, index)
         text = f"{self.scope} {self.name}{list(element) if element else ''}"
-        return text, {"buffer": self.name, "element": element}
+        return text, {"buffer": self.name, "element": element, "scope": self.scope}
 
     def uninitialized(self) -> Value:
         """The cells before anything writes them. Untyped ones have every bit set, which is NaN as a float."""

@@ -29,6 +29,7 @@ class Fault(KernelError, Displayed):
 
     kind: str = ""
     buffer: str | None = None
+    scope: str | None = None  # the buffer's: "global", "shared", "local" and so on
     element: tuple[int, ...] | None = None
     threads: tuple[Thread, ...] = ()
     line: int | None = None

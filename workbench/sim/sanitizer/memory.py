@@ -206,10 +206,26 @@ class CheckedMemory:
         self._store_poison(site, buffer, offset, tracked.poison, mask)
         self.storage[buffer].store(offset, tracked.value, mask)
 
+    def note_lost_writes(
+        self, site: int, buffer: Allocation, offset: Value, value: Value, mask: Mask
+    ) -> None:
+        """Add a note if threads have just stored different values to one cell with `volatile`."""
+        lost = (site, buffer.name) not in self.notes and both(
+            mask, self.storage[buffer].load(offset) != value
+        )
+        if lost is not False:
+            cell = buffer.describe(self.group.first(lost, offset)[1])[0]
+            what = f"threads store different values to {cell} at once, and any one of them may stay"
+            self.notes[site, buffer.name] = (
+                f"Note, line {self.source.line(site)}: {what}. `volatile` orders nothing."
+            )
+
     def _store_poison(
         self, site: int, buffer: Allocation, offset: Value, poison: Value | None, mask: Mask
     ) -> None:
         if buffer.scope == "global":
+            if poison is not None and buffer.padding:
+                poison = poison * ~buffer.is_padding(offset)
             self.check_poison(site, poison, mask, f"a value stored in {buffer.name}")
         elif self.written is not None:
             self.poison[buffer].store(offset, _CLEAN if poison is None else poison, mask)

@@ -85,6 +85,8 @@ def _formatted(text: str, values: list[object]) -> str:
             value, letter, precision = digits.upper() if letter == "A" else digits, "s", None
         elif isinstance(value, int) and letter == "c":
             value %= 256
+        elif isinstance(value, int) and "#" in flags and (letter == "o" or not value):  # Python has 0o10, 0x0
+            flags, precision = flags.replace("#", ""), precision or str(len(f"{value:o}") + bool(value))
         spec = f"%{flags}{width}{'' if precision is None else '.' + precision}{letter}"
         return str((f"%#{flags}{width}x" if letter == "p" else spec) % (*sizes, value))
 

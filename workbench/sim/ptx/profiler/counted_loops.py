@@ -104,12 +104,16 @@ def counters_of(loop: PtxLoop, decoded: DecodedFunction, needed: set[str]) -> Lo
     # An inner loop that goes on from where it stopped, as a prefetch does, must not make up for skipped work.
     inner = {block.loops[-1] for block in loop.blocks} - {loop}
     resumed = {name for one in inner for way in one.exits if way.guard for name in inputs(way.guard.name)}
+    ways_out = {one: blocks[one].next in loop.blocks for one in loop.exits if one.guard}
+    for block in loop.blocks if polls else ():  # `while (!a || !b);` jumps back before it reaches its exit
+        if len(block.successors) == 2 and loop.latch in block.successors:
+            ways_out.setdefault(block.instructions[-1], block.next is loop.latch)
     return LoopCounters(
         counters=tuple(sorted(name for name in carried if is_linear(name, name in resumed))),
         tests=tuple(decoded.steps[one] for one in tests),
         guards=tuple(decoded.steps[one] for one in others if len(others) <= _MOST_GUARDS),
         is_counted=not any(changes(flow.writes[one]) for one in rest),
-        exits={one: blocks[one].next in loop.blocks for one in loop.exits if one.guard},
+        exits=ways_out,
         waits=bool(polls) and is_steady and not (tests or takes_work),
         takes_work=takes_work,
     )
