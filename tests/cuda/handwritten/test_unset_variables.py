@@ -61,3 +61,16 @@ def test_marks_add_no_work():
         for module in (cuda.module, parse(cuda.machine_code().ptx))
     )
     assert cuda.unset and marked == plain
+
+
+def test_a_variable_that_gets_its_value_in_a_branch_reaches_a_local_array():
+    source = """__global__ void kernel(int* x, int n) {
+        int last, seen[8];
+        for (int i = 0; i < n; ++i) {
+            if (x[i]) { last = x[i]; atomicAdd(x + 7, 1); }
+            seen[i] = last;
+        }
+        x[6] = seen[x[5]];
+    }"""
+    launch(source, 1, 1, x := np.int32([1, 7, 9, 0, 2, 3, 0, 0]), 5)
+    assert x[6] == 9

@@ -49,6 +49,7 @@ OTHER_STATEMENTS = {
 }
 _DECLARATOR = r"(\w+)(?: \[)*"
 _MARK = re.compile(r"// unset (%\w+) (\d+)")
+_DESTINATION = re.compile(r"\w\s+(\{[^{}]*\}|%[\w%|]+)\s*,")  # what follows an opcode
 _LOCAL_STORE = re.compile(r"^\s*?st\.local\S*\s+\[[^]]*\], \{?([^;}]*)\}?;", re.MULTILINE)
 
 
@@ -110,4 +111,6 @@ def read_marks(ptx: str, names: Sequence[str]) -> tuple[str, dict[tuple[str, str
 
 
 def _without_stores_of(registers: set[str], text: str) -> str:
-    return _LOCAL_STORE.sub(lambda store: "" if registers >= set(store[1].split(", ")) else store[0], text)
+    # The compiler may keep a scalar's later values in the register of its mark. Those stores are real.
+    unwritten = registers - set(re.findall(r"%\w+", " ".join(_DESTINATION.findall(text))))
+    return _LOCAL_STORE.sub(lambda store: "" if unwritten >= set(store[1].split(", ")) else store[0], text)
