@@ -57,4 +57,5 @@ def _cuda(line: str, cell: str) -> None:
 
 
 if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
-    _shell.register_magic_function(_cuda, "cell", "cuda")
+    # IPython would otherwise evaluate the braces of an option such as -DSIZES={4,8} as Python.
+    _shell.register_magic_function(sys.modules["IPython.core.magic"].no_var_expand(_cuda), "cell", "cuda")

@@ -1,5 +1,6 @@
 """The errors that a user can cause."""
 
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -26,10 +27,12 @@ class Error(Exception):
         return "\n".join(lines)
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows: the user's own last line and the message, without our frames."""
+        """What a notebook shows: the user's own last line and the message, without libraries' frames."""
         frames = traceback.extract_tb(self.__traceback__)
-        theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parent)]
-        place = [f"At line {frame.lineno}: {frame.line}" for frame in theirs[-1:] if not self.where]
+        libraries = [str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib"))]
+        theirs = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))]
+        is_placed = self.where or any(".run_cell_magic(" in str(frame.line) for frame in theirs[-1:])
+        place = [f"At line {frame.lineno}: {frame.line}" for frame in theirs[-1:] if not is_placed]
         return [*place, f"{type(self).__name__}: {self}"]
 
 

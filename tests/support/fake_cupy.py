@@ -371,6 +371,8 @@ class Module:
         return self.ptx.address_of(name)
 
     def get_function(self, name):
+        if "kernels:" in self.options and name not in self.options:
+            raise CUDADriverError("CUDA_ERROR_NOT_FOUND")
         return Function(self, name)
 
 
@@ -429,8 +431,11 @@ def installed(monkeypatch):
     def compile_source(text, arch):
         return cuda.Compiled(arch, text.encode(), "", "", 32, 0, 0, 0)
 
-    def machine_code(kernel, compile=CudaKernel.machine_code):
-        return replace(compile(kernel), cubin=kernel.ptx.encode())
+    def machine_code(kernel, with_others=False, compile=CudaKernel.machine_code):
+        """The PTX, after the names of the kernels that the real cubin has."""
+        code = compile(kernel, with_others)
+        names = [one.name for one in kernel.module.kernels if f".text.{one.name}\0".encode() in code.cubin]
+        return replace(code, cubin=f"{' '.join(['kernels:', *names])}\0{kernel.ptx}".encode())
 
     def forget_devices():
         devices.device_target.cache_clear()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from workbench.cuda.handwritten import CudaSource, read_source, read_text
 from workbench.cuda.handwritten.defines import as_macros
@@ -33,6 +33,12 @@ class HandwrittenCode(Displayed):
     def __call__(self, *args: Any, **named: Any) -> None:
         fix = "call .build(grid, block), and then the kernel that it returns"
         raise ArgumentError("call", self.name or "this code", "it has no grid and block yet", fix)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        message = f"code with no grid and block has no attribute {name!r}"
+        if not name.startswith("_") and hasattr(HandwrittenKernel, name):
+            message += f". Its kernel has: write .build(grid, block).{name}"
+        raise AttributeError(message)
 
     @property
     def source(self) -> str:

@@ -1,5 +1,6 @@
 """Choosing a kernel, and what the compiler tells of it."""
 
+import os
 import pickle
 
 import numpy as np
@@ -195,7 +196,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("k", &k); }""")
         ("int f() { return 1; }\n__global__ void k(int* x) { *x = f(); }", 2, "line 1. is host code"),
         ('#include "mine.h"\n__global__ void k(real* x) {}', 2, r"not found \(mine.h\)"),
         ('static_assert(1 > 2, "odd");\n__global__ void k() {}', 1, "odd"),
-        ("__global__ void k() {\n    if (true) {\n}\n", 3, 'expected a "}"'),
+        ("__global__ void k() {\n    if (true) {\n}\n", 2, 'has no "}"'),
+        ("__global__ void k(int a,\n    int b) {\n  if (a) {\n  }\nint main() {\n}", 2, 'has no "}"'),
+        ("__global__ void k() {\n  if (1)\n  {\n    if (2) {}\n}\nint main() {\n}", 3, 'has no "}"'),
+        ('#line 100 "other.cu"\n# 7 "third.cu"\n' + FILL, 3, '"N" is undefined'),
         (FILL, 1, 'defines={"N"'),
     ],
 )
@@ -308,3 +312,28 @@ def test_a_file_may_ask_which_system_it_is_compiled_for():
 def test_a_texture_reference_is_said_to_be_gone():
     with pytest.raises(CompileError, match="CUDA 12 removed texture references"):
         build("texture<float, 1> table;\n__global__ void k(float* x) { x[0] = tex1Dfetch(table, 0); }")
+
+
+def test_private_names_are_the_same_in_every_process():
+    kernel = build("namespace { __constant__ int N; " + FILL + "}")
+    assert str(os.getpid()) not in "".join([kernel.entry, *kernel.variables])
+
+
+def test_a_managed_variable_has_its_type():
+    (variable,) = build("__managed__ short N[3]; " + FILL.replace("N", "N[1]")).variables.values()
+    assert (variable.type.dtype, variable.type.shape) == (np.int16, (3,))
+
+
+def test_thrust_has_its_complex_numbers():
+    text = "#include <thrust/complex.h>\n__global__ void k(thrust::complex<float>* z) { *z = abs(*z); }"
+    assert build(text).parameters[0].type.dtype == np.complex64
+
+
+def test_curand_is_needed_only_if_device_code_uses_it():
+    assert build("#include <curand_kernel.h>\n" + FILL, N=1).name == "fill"
+    text = "#include <curand_kernel.h>\n__global__ void k(curandState* s) { curand_init(1, 0, 0, s); }"
+    if any(os.path.isfile(f"{folder}/curand_kernel.h") for folder in libraries.include_folders()):
+        assert build(text).parameters[0].type.size == 48
+    else:
+        with pytest.raises(SetupError, match="pip install nvidia-curand"):
+            build(text)

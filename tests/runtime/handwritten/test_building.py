@@ -121,6 +121,8 @@ def test_ptx_has_its_own_limits():
             code.build(**{"grid": 1, "block": 4, "target": "sim"} | options)
     with pytest.raises(wb.ArgumentError, match="no grid and block yet"):
         code()
+    with pytest.raises(AttributeError, match=r"write \.build\(grid, block\)\.check"):
+        code.check()
 
 
 def test_a_cell_of_cuda_keeps_the_notebooks_line_numbers():
@@ -129,12 +131,20 @@ def test_a_cell_of_cuda_keeps_the_notebooks_line_numbers():
 from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell.instance()
 shell.run_cell("import workbench")
-shell.run_cell("""%%cuda code "k<3>" -DONE=1
-template <int N> __global__ void k(int* x) {
-    x[N] = ONE;
+shell.run_cell("""%%cuda code k<int, 3> -DONE={1}
+template <class T, int N> __global__ void k(T* x) {
+    x[N] = int ONE;
 }""")
 shell.run_cell("import numpy; code.build(1, 1, target='sim')(numpy.zeros(3, 'int32'))")
 shell.run_cell("%%cuda\nint x;")
 '''
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert "line 3 of the CUDA: x[N] = ONE;" in printed and "needs a name for a Python variable" in printed
+    assert "line 3 of the CUDA: x[N] = int ONE;" in printed and "out of bounds" in printed
+    assert "needs a name for a Python variable" in printed and printed.count("At line") == 1
+
+
+def test_a_grid_must_have_whole_clusters():
+    source = "__global__ void __cluster_dims__(2, 1, 1) k() {}"
+    assert build(source, 4, target="sim:h100").grid == (4, 1, 1)
+    with pytest.raises(wb.ScheduleError, match="whole clusters"):
+        build(source, 3, target="sim:h100")

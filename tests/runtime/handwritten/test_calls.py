@@ -235,3 +235,31 @@ def test_a_float_constant_may_be_computed_from_another():
     __global__ void k(float* x) { x[0] = loss; }"""
     build(source)(x := numbers(1))
     assert x[0] == -0.25
+
+
+def test_one_array_for_restricted_pointers_gets_a_note_if_it_is_written():
+    kernel = build("""#define ONLY __restrict__
+    __global__ void k(float* ONLY a, float* ONLY b, float* ONLY sum) { *sum = *a + *b; }""")
+    x = numbers()
+    assert "b and sum share memory, but b is __restrict__" in kernel.check(numbers(), x, x).notes[0]
+    assert not kernel.check(x[:4], x[:4], x[4:]).notes
+
+
+def test_only_zero_is_a_null_pointer_in_a_repeated_call(cupy):
+    kernel, x = (
+        build("__global__ void k(float* x, float* y) { *x = !y; }", target="cuda"),
+        cupy.zeros(1, "f4"),
+    )
+    kernel(x, 0)
+    with pytest.raises(wb.ArgumentError, match="the int 5"):
+        kernel(x, 5)
+
+
+def test_a_symbol_is_read_on_the_gpu_that_ran_the_kernel(fake_gpu):
+    import cupy
+
+    kernel = build("__device__ int calls; __global__ void k(float* x) { ++calls; }", target="cuda")
+    with cupy.cuda.Device(1):
+        x = cupy.zeros(1, "f4")
+    kernel(x)
+    assert kernel.symbol("calls") == 1

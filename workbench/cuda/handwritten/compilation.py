@@ -43,14 +43,17 @@ class CudaKernel:
     ptx: str = field(repr=False)  # its `.file` lines have the names of `source.files`
     module: PtxModule = field(repr=False)
     parameters: tuple[CParameter, ...]
+    restricted: frozenset[str]  # the parameters that are declared __restrict__
     variables: Mapping[str, CVariable]  # by their names in the PTX
     unset: Mapping[tuple[str, str], str]  # by function and register: a variable that has no value yet
     warnings: tuple[CompilerMessage, ...]
     unused_defines: tuple[str, ...]  # those that no file and no other define mentions
 
-    def machine_code(self) -> Compiled:
-        """The cubin, with the registers, spills and shared memory of this kernel alone."""
-        return _machine_code(self.source, self.defines, self.arch, self.name, self.entry)
+    def machine_code(self, with_others: bool = False) -> Compiled:
+        """The cubin, with this kernel's registers and spills. It has the source's other kernels if asked."""
+        return _machine_code(
+            self.source, self.defines, self.arch, self.name, "" if with_others else self.entry
+        )
 
 
 def compile_kernel(
@@ -85,10 +88,13 @@ def _compile_kernel(source: CudaSource, arch: str, name: str | None, defines: De
     if any(map(layouts.may_be_struct, types)):
         with suppress(NvrtcFailure):  # without its members, a struct can still be passed as NumPy's
             debug = _run(translation, defines, virtual, chosen, translation.texts, describes_types=True)
-            # An unnamed namespace is mangled differently in each compilation, so `entry` would not do.
             types = layouts.with_members(types, debug["ptx"].decode(), debug["names"].decode())
     own_lines = [i.origin[-1][1] for i in module.functions[entry].instructions if i.origin]
-    names = _parameter_names(translation.heads, base_name(chosen), len(types), own_lines)
+    head = _head_of(translation.heads, base_name(chosen), len(types), own_lines)
+    names = [
+        name if name and head.parameter_names.count(name) == 1 else f"arg{at}"
+        for at, name in enumerate(head.parameter_names)
+    ]
     words = set(identifiers(" ".join([chosen, *(f.text for f in source.files), *dict(defines).values()])))
     return CudaKernel(
         source=source,
@@ -99,6 +105,7 @@ def _compile_kernel(source: CudaSource, arch: str, name: str | None, defines: De
         ptx=ptx,
         module=module,
         parameters=tuple(map(CParameter, names, types)),
+        restricted=frozenset(names[at] for at in head.restricted),
         variables=dict(_variables(module, translation, answers)),
         unset=unset,
         warnings=tuple(
@@ -192,10 +199,10 @@ def _run(
 
 
 @lru_cache(maxsize=32)
-def _machine_code(source: CudaSource, defines: Defines, arch: str, name: str, entry: str) -> Compiled:
+def _machine_code(source: CudaSource, defines: Defines, arch: str, name: str, only_entry: str) -> Compiled:
     translation = translate(source, defines, name)
     try:
-        output = _run(translation, defines, arch, name, translation.texts, only_entry=entry)
+        output = _run(translation, defines, arch, name, translation.texts, only_entry=only_entry)
     except NvrtcFailure as failure:
         raise explain(failure.log, translation, defines) from None
     output["ptx"] = _with_own_file_names(output["ptx"].decode(), source).encode()
@@ -214,11 +221,11 @@ def _with_own_file_names(ptx: str, source: CudaSource) -> str:
     return re.sub(r'(\.file\s+\d+ )"(.*)"', rename, ptx)
 
 
-def _parameter_names(heads: Sequence[KernelHead], name: str, count: int, lines: Sequence[int]) -> list[str]:
+def _head_of(heads: Sequence[KernelHead], name: str, count: int, lines: Sequence[int]) -> KernelHead:
+    """The declaration of a compiled kernel. Among overloads, it is the one with most of the code's lines."""
     fitting = [head for head in heads if head.name == name and len(head.parameter_names) == count]
-    best = max(fitting, key=lambda head: sum(line in head.lines for line in lines), default=None)
-    names = best.parameter_names if best else [""] * count
-    return [name if name and names.count(name) == 1 else f"arg{at}" for at, name in enumerate(names)]
+    from_macro = KernelHead(name, parameter_names=("",) * count)
+    return max(fitting, key=lambda head: sum(line in head.lines for line in lines), default=from_macro)
 
 
 def _variables(

@@ -7,7 +7,7 @@ from workbench.cuda.compiler import nvrtc_version
 from workbench.cuda.handwritten import libraries
 from workbench.cuda.handwritten.defines import Defines
 from workbench.cuda.handwritten.files import CudaSource
-from workbench.cuda.handwritten.tokens import identifiers
+from workbench.cuda.handwritten.tokens import identifiers, line_of_unclosed_brace
 from workbench.cuda.handwritten.translation import Translation
 from workbench.display import Displayed
 from workbench.errors import ArgumentError, Error, KernelError, SetupError
@@ -57,8 +57,12 @@ def messages(log: str, source: CudaSource, severity: str) -> list[CompilerMessag
     return list(dict.fromkeys(found))
 
 
-def missing_headers(header: str) -> SetupError:
-    fix = how_to_install("nvrtc12" if nvrtc_version()[0] < 13 else "nvrtc")
+def _missing_header(header: str) -> SetupError:
+    is_old = nvrtc_version()[0] < 13
+    if header == libraries.CURAND:
+        fix = f"run `pip install nvidia-curand{'-cu12' * is_old}`, and restart Python"
+        return SetupError("include", f"<{header}>", "cuRAND is not installed", fix)
+    fix = how_to_install("nvrtc12" if is_old else "nvrtc")
     return SetupError("include", f"<{header}>", "CUDA's headers are not installed", fix)
 
 
@@ -69,8 +73,11 @@ def explain(log: str, translation: Translation, defines: Defines) -> Error:
     if not errors and (option := re.search(r"(?:nvrtc: error|[Cc]ommand-line error[^:]*): (.*)", log)):
         fix = "see NVRTC's list of options, which is shorter than nvcc's"
         return ArgumentError("use the options", repr(list(source.options)), option[1].rstrip("."), fix)
-    if (lacking := re.search(r'open source file "(.*)"', log)) and not libraries.has_cuda_headers():
-        return missing_headers(lacking[1])
+    lacking = re.search(r'open source file "(.*)"', log)
+    if lacking and (lacking[1] == libraries.CURAND or not libraries.has_cuda_headers()):
+        return _missing_header(lacking[1])
+    if any(error.text == 'expected a "}"' for error in errors):
+        errors = _unclosed_braces(source) or errors  # the compiler blames whatever follows
     if errors:
         # An unknown type in a function's head gives obscure errors before the plain one.
         causes = [error for error in errors if error[:2] == errors[0][:2] and "is undefined" in error.text]
@@ -87,6 +94,14 @@ def explain(log: str, translation: Translation, defines: Defines) -> Error:
         error = CompileError("compile", source.file_name, "\n".join(lines[:_ERRORS_SHOWN]).rstrip(".") or log)
     error.log = log
     return error
+
+
+def _unclosed_braces(source: CudaSource) -> list[CompilerMessage]:
+    return [
+        CompilerMessage(file.name, line, 'a "{" has no "}"', file.text.split("\n")[line - 1].strip()[:200])
+        for file in source.files
+        if (line := line_of_unclosed_brace(file.text))
+    ]
 
 
 def _fix(error: CompilerMessage, translation: Translation, defines: Defines) -> str:

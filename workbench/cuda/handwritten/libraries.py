@@ -10,11 +10,13 @@ from pathlib import Path
 
 from workbench.extras import version_of
 
+CURAND = "curand_kernel.h"  # it comes with the whole library, which is too large for the `nvrtc` extras
+
 # Those with device code that NVRTC does not have built in.
 _DEVICE_HEADER = re.compile(
     r"cuda_(fp\d+|bf16|tf32|pipeline\w*|awbarrier\w*)\.h(pp)?|mma\.h|cooperative_groups(\.h|/.*)"
     r"|math_constants\.h|cuComplex\.h|(cuda|nv)/[\w/]+|cub/(?!device/|util_(allocator|device|debug)).*"
-    r"|thrust/(complex|pair|tuple|swap)\.h"
+    r"|thrust/(complex|pair|tuple|swap)\.h|curand_kernel\.h"
 )
 _HOST_HEADER = re.compile(
     r"[a-z_]+|(assert|ctype|errno|float|inttypes|limits|malloc|math|memory|omp|std\w+|string|time|unistd)\.h"
@@ -145,7 +147,7 @@ def include_folders() -> tuple[str, ...]:
         from cuda.pathfinder import find_nvidia_header_directory
     except ImportError:
         return ()
-    folders = [folder for part in ("cudart", "cccl") if (folder := find_nvidia_header_directory(part))]
+    folders = list(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl", "curand"))))
     if folders and not Path(folders[0], "crt").is_dir():  # CUDA 12's wheels have crt/ with nvcc
         folders += filter(None, [find_nvidia_header_directory("nvcc")])
     return tuple(dict.fromkeys(folders))
@@ -160,7 +162,8 @@ def has_cuda_headers() -> bool:
 @cache
 def header_versions() -> str:
     """Text that changes when CUDA's headers are upgraded in place."""
-    parts = [f"nvidia-cuda-{part}{end}" for part in ("runtime", "cccl", "crt") for end in ("", "-cu12")]
+    names = ("cuda-runtime", "cuda-cccl", "cuda-crt", "curand")
+    parts = [f"nvidia-{name}{end}" for name in names for end in ("", "-cu12")]
     return repr([*map(version_of, parts), *(Path(folder).stat().st_mtime for folder in include_folders())])
 
 
@@ -175,6 +178,8 @@ def is_standard_header(name: str) -> bool:
 
 def headers_for(name: str, mentioned: Set[str]) -> list[str]:
     """What to include for one of CUDA's headers. NVRTC refuses <cub/cub.cuh>, but takes its parts."""
+    if name == CURAND:  # many files include it for their host code alone
+        return [name] * any(re.match("curand|skipahead", word) for word in mentioned)
     if name != "cub/cub.cuh":
         return [name]
     parts = ["cub/util_type.cuh", "cub/util_ptx.cuh", "cub/thread/thread_operators.cuh"]
@@ -187,6 +192,11 @@ def headers_for(name: str, mentioned: Set[str]) -> list[str]:
         if is_device_header(part) and any(Path(root, part).is_file() for root in include_folders()):
             parts.append(part)
     return parts
+
+
+def replaced_parts(name: str) -> dict[str, str]:
+    """The files that one of CUDA's headers includes and NVRTC refuses, with the texts that replace them."""
+    return {"thrust/detail/complex/stream.h": ""} if name == "thrust/complex.h" else {}
 
 
 def implied_headers(mentioned: Set[str]) -> Iterator[str]:

@@ -124,7 +124,9 @@ def ask_parameters(kernel: str) -> str:
 
 def ask_variable(tag: int, name: str) -> str:
     """The question to put after a variable's declaration. Tags count from 1."""
-    return f' static_assert({NAMESPACE}::__ask<{tag}, 0, decltype({name})>(), "");'
+    # A __managed__ variable may stand in decltype only within parentheses, which make it a reference.
+    c_type = f"typename {NAMESPACE}::_Target<decltype(({name}))>::_Type"
+    return f' static_assert({NAMESPACE}::__ask<{tag}, 0, {c_type}>(), "");'
 
 
 def read_answers(ptx: str) -> tuple[str, dict[int, list[CType]]]:

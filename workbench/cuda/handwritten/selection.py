@@ -15,6 +15,7 @@ class KernelHead:
     template: str = ""  # such as "template <int N>"
     signature: str = ""  # the parameters, as written
     parameter_names: tuple[str, ...] = ()  # empty for a parameter with no name
+    restricted: tuple[int, ...] = ()  # the positions of those that are declared __restrict__
     instance: str = ""  # the template arguments of an explicit instance, such as "<float>"
     lines: range = range(0)
 

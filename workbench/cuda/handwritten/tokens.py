@@ -68,6 +68,29 @@ def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
+def line_of_unclosed_brace(text: str) -> int | None:
+    """The line of a `{` that lacks its `}`, or None. Indentation tells which of several nested ones it is."""
+    lines = text.expandtabs().split("\n")
+    indents = [len(line) - len(line.lstrip()) for line in lines]
+    opened, suspects = list[tuple[int, int]](), []  # each open `{` as its line and indentation
+    start = 0  # the first line of the current statement
+    for token in tokenize(text)[0]:
+        line = line_at(text, token.start)
+        start = start or line
+        if token.text == "{":
+            opened.append((line, min(indents[start - 1], indents[line - 1])))
+        elif token.text == "}" and opened:
+            first, indent = opened.pop()
+            if indents[line - 1] < indent:  # this `}` was meant for an outer block
+                suspects.append(first)
+        if token.text in ("{", "}", ";"):
+            start = 0
+    if not opened:
+        return None
+    outer = opened[-1][0]
+    return next((line for line in suspects if line >= outer), outer)
+
+
 def blank(text: str, start: int, end: int) -> Iterable[Edit]:
     """The edits that remove the code in a span. Directives stay, since they act beyond it."""
     for match in _TOKEN.finditer(text, start, end):

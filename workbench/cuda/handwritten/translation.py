@@ -29,6 +29,10 @@ _LIBRARY_SETTING = re.compile(r"_|NDEBUG|CUDA|CUB_|CCCL_|THRUST_|LIBCU")
 # With nvcc, the host's compiler sets these. A file may refuse to compile for a system that it does not know.
 _SYSTEM_MACROS = ("__linux__", "__linux", "__unix__", "__unix")
 
+# Mangled names of what is private to a namespace hold the file's first external name, or else the process's
+# id. Then PTX from the disk cache would not name the same kernel as machine code that is compiled later.
+_FIRST_EXTERNAL = 'extern "C" __device__ void workbench_first() {}'
+
 
 class Translation:
     """A source made ready for NVRTC. It depends on the words of `defines`, not on their numbers."""
@@ -74,12 +78,15 @@ class Translation:
         system = [(name, "1") for name in _SYSTEM_MACROS if name in self._split.mentioned]
         macros = {name: f"#undef {name}\n#define {name} {body}\n" for name, body in (*system, *defines)}
         marks = unset_variables.HEADER * bool(self.unset_names)
-        headers = {PRELUDE: "\n".join([probe.HEADER, marks, self._stand_ins, "".join(macros.values())])}
+        first = [_FIRST_EXTERNAL] * any("namespace" in text for text in self.texts.values())
+        prelude = [*first, probe.HEADER, marks, self._stand_ins, "".join(macros.values())]
+        headers = {PRELUDE: "\n".join(prelude)}
         # CUDA's headers must not see defines such as T or BLOCK_THREADS, which are their own names too.
         hidden = [name for name in macros if name in _SYSTEM_MACROS or not _LIBRARY_SETTING.match(name)]
         for header in self.cuda_headers:
             lines = [f"#undef {name}\n" for name in hidden]
             lines += [f"#include <{part}>\n" for part in libraries.headers_for(header, self._split.mentioned)]
+            headers |= libraries.replaced_parts(header)
             headers[_wrapper_for(header)] = "".join([*lines, *(macros[name] for name in hidden)])
         return headers
 
@@ -100,7 +107,9 @@ class Translation:
         undefined = set()
         for directive in tokenize(file.text)[1]:
             name = "".join(identifiers(directive.rest)[:1])
-            if directive.keyword == "undef":
+            if directive.keyword == "line" or directive.keyword.isdigit():
+                yield directive.start, directive.end, ""  # errors and faults count the lines of this text
+            elif directive.keyword == "undef":
                 undefined.add(name)
             elif directive.keyword == "define" and name in self._defined:
                 refusal = f"#error {name} is given in defines, but the source undefines it and sets it again"
@@ -135,15 +144,15 @@ class Translation:
             gaps = [" " * (a.end < b.start) for a, b in pairwise(tokens)]
             return "".join(token.text + gap for token, gap in zip(tokens, [*gaps, ""]))
 
+        restricts = self._split.with_macros_for({"__restrict__", "__restrict"})
         for found in self._split.device[file.name]:
             if found.kind != "function" or self._kernel_words.isdisjoint(found.words):
                 continue
             name, bracket, arguments = spelled(found.full_name).partition("<")
             if not found.names[0].isidentifier() or found.names[0] in self._split.macros:
                 continue  # a macro makes its name, which only the PTX tells
-            names = [
-                declared_name(item) if len(item) > 1 else "" for item in split_at_commas(found.parameters)
-            ]
+            items = split_at_commas(found.parameters)
+            names = [declared_name(item) if len(item) > 1 else "" for item in items]
             after_template = found.outline[found.words.index("template") + 1] if found.is_template else None
             first, last = (line_at(file.text, found.tokens[at].start) for at in (0, -1))
             yield KernelHead(
@@ -153,6 +162,9 @@ class Translation:
                 else "",
                 signature=spelled(found.parameters),
                 parameter_names=tuple("" if name in _TYPE_WORDS else name for name in names),
+                restricted=tuple(
+                    at for at, item in enumerate(items) if any(token.text in restricts for token in item)
+                ),
                 instance=(bracket + arguments) * (found.tokens[-1].text == ";"),
                 lines=range(first, last + 1),
             )

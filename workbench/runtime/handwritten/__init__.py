@@ -3,6 +3,7 @@
 entries.py        one `__global__` function of a source, compiled for a target
 parameters.py     its parameters, as the launcher takes them; symbols.py has its variables
 limits.py         the checks of a grid, a block and shared memory
+precision.py      the arithmetic in 16-bit types that its PTX has, for the tolerance of a check
 ptx_kernel.py     what the two kinds of kernel share: a call as launches for the PTX simulator
 kernel.py         `HandwrittenKernel`, which `wb.from_cuda(...).build` makes
 edited_kernel.py  `EditedKernel`, which `with_source` makes of a generated kernel

@@ -91,8 +91,8 @@ class EditedLaunches:
 
     def module_on(self, device: int) -> Any:
         if device not in self._modules:
-            # Each compilation has all the kernels, and one module lets them share `__device__` variables.
-            self._modules[device] = self.entries[0].load(device)
+            # One module lets the kernels share `__device__` variables.
+            self._modules[device] = self.entries[0].load(device, with_others=len(self.entries) > 1)
         return self._modules[device]
 
 

@@ -81,9 +81,10 @@ class KernelEntry:
             raise SetupError("compile", self.name, reason, "call, check or profile it: none needs this step")
         return self.cuda.machine_code()
 
-    def load(self, device: int) -> Any:
-        """A new module on a GPU."""
-        return load_binary(self.cuda.machine_code().cubin if self.cuda else self.ptx.encode(), device)
+    def load(self, device: int, with_others: bool = False) -> Any:
+        """A new module on a GPU. Unless asked, it need not have the source's other kernels."""
+        binary = self.cuda.machine_code(with_others).cubin if self.cuda else self.ptx.encode()
+        return load_binary(binary, device)
 
 
 @lru_cache(maxsize=_KEPT)

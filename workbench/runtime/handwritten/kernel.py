@@ -1,8 +1,9 @@
 """A kernel that a user wrote in CUDA or PTX, with the launch that they gave it."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
@@ -63,6 +64,17 @@ class SingleLaunch:
             store_symbols(module, self.symbols)
             self.modules[device] = module
         return self.modules[device]
+
+    def read_variable(self, name: str, size: int) -> np.ndarray:
+        """A variable's bytes on the current GPU, or on another if only others have run the kernel."""
+        gpus, data = load_cupy().cuda, np.empty(size, np.uint8)
+        current = gpus.runtime.getDevice()
+        device = current if current in self.modules else next(iter(self.modules), current)
+        with gpus.Device(device):
+            pointer = self.module_on(device).get_global_var(name)
+            gpus.runtime.deviceSynchronize()
+            gpus.runtime.memcpy(address(data), pointer, size, gpus.runtime.memcpyDeviceToHost)
+        return data
 
 
 class HandwrittenKernel(PtxKernel):
@@ -156,10 +168,7 @@ class HandwrittenKernel(PtxKernel):
         if self.target.simulated:
             data = simulated_bytes(self.entry, variable, self._variables, self.target)
         else:
-            runtime, data = load_cupy().cuda.runtime, np.empty(variable.size, np.uint8)
-            pointer = self.variants.module_on(runtime.getDevice()).get_global_var(variable.name)
-            runtime.deviceSynchronize()
-            runtime.memcpy(address(data), pointer, variable.size, runtime.memcpyDeviceToHost)
+            data = self.variants.read_variable(variable.name, variable.size)
         if c_type is None or c_type.dtype is None:
             return data
         return data.view(c_type.dtype).reshape(c_type.shape + (-1,) * (c_type.lanes > 1))
@@ -228,11 +237,11 @@ class HandwrittenKernel(PtxKernel):
         args = [
             arrays[p.name].data if p.name in arrays else x for p, x in zip(call.signature.params, call.given)
         ]
+        report = self._report_of(call, launch, run, stored)
         results = {result.name: run.contents(arrays[result.name]) for result in call.signature.results}
         stored = {name: stored.get(name, np.zeros(result.shape, bool)) for name, result in results.items()}
         if blocks is not None:
             return SimulatedRun(args, results, written=stored)
-        report = self._report([launch], [*self.entry.notes, *run.notes])
         return SimulatedRun(args, results, report=report, stored=stored)
 
     def _simulate(self, call: Arguments, every_check: bool) -> dict[str, Any]:
@@ -245,7 +254,13 @@ class HandwrittenKernel(PtxKernel):
         arrays, stored = _outcome(call, launch, run)
         self._variables |= run.symbols
         results = call.destinations | {name: run.contents(arrays[name]) for name in stored}
-        return results, self._report([launch], [*self.entry.notes, *run.notes])
+        return results, self._report_of(call, launch, run, stored)
+
+    def _report_of(
+        self, call: Arguments, launch: ptx.PtxLaunch, run: ptx.PtxRun, written: Iterable[str]
+    ) -> sim.Report:
+        aliases = _restrict_notes(call, self.entry.cuda.restricted, set(written)) if self.entry.cuda else ()
+        return self._report([launch], [*self.entry.notes, *aliases, *run.notes])
 
     def _launch(self, call: Arguments, symbols: Mapping[str, bytes]) -> ptx.PtxLaunch:
         return ptx.PtxLaunch(self.grid, self.block, argument_values(call), self.target, self.shared, symbols)
@@ -273,6 +288,17 @@ class HandwrittenKernel(PtxKernel):
 def _without_comparison(report: sim.Report) -> sim.Report:
     """Only a reference can say which elements a kernel should write."""
     return replace(report, checks=tuple([check for check in report.checks if "never written" not in check]))
+
+
+def _restrict_notes(call: Arguments, restricted: frozenset[str], written: set[str]) -> Iterator[str]:
+    """A note, and no fault, since the kernel may keep to separate parts of the memory that two share."""
+    for (name, first), (other, second) in combinations(call.inputs.items(), 2):
+        promised = [each for each in (name, other) if each in restricted]
+        if promised and {name, other} & written and overlap(first, second, exactly=True):
+            yield (
+                f"Note: {name} and {other} share memory, but {promised[0]} is __restrict__, so the compiler "
+                "may move a read of one past a write of the other. Remove __restrict__, or pass a copy."
+            )
 
 
 def _outcome(

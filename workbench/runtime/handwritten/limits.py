@@ -66,6 +66,10 @@ def check_launch(entry: KernelEntry, grid: Extents, block: Extents, shared: int,
     if threads > (most := math.prod(directives.get("maxntid") or [threads])):
         bound = "__launch_bounds__" if entry.cuda else ".maxntid"
         raise refusal(f"its {bound} allows {most:,} threads", "use smaller blocks, or raise that bound")
+    cluster = directives.get("reqnctapercluster", ())
+    if any(blocks % size for blocks, size in zip(grid, cluster)):
+        reason = f"a grid of {dimensions(grid)} does not divide into its clusters of {dimensions(cluster)}"
+        raise refusal(reason, "round the grid up to whole clusters")
 
     needed = re.match(r"sm_(\d+)", entry.program.module.target)
     if needed and int(needed[1]) > target.capability:

@@ -75,9 +75,11 @@ class CallCache:
         call = placed.call
         if call.signature.packings:
             return  # the guards do not look inside structs
-        scalars = [arg for p, arg in zip(call.signature.params, call.given) if isinstance(p, ScalarParam)]
+        # The guards test only a scalar's type, which does not tell a null pointer's 0 from another integer.
         if placed.is_direct and all(
-            isinstance(scalar, int | float | np.generic | None) for scalar in scalars
+            arg is None if param.dtype == "null" else isinstance(arg, int | float | np.generic)
+            for param, arg in zip(call.signature.params, call.given)
+            if isinstance(param, ScalarParam)
         ):
             self.latest, key = _RepeatWriter(placed).function(), _shapes(call.given)
             remember(self._by_shapes, key, [self.latest, *self._by_shapes.get(key, ())][:_PER_SHAPE])
