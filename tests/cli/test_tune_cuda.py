@@ -1,5 +1,7 @@
 """`workbench tune` of a .cu or .ptx file."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import workbench as wb
 from workbench.cli import main
 from workbench.cli.formulas import Formulas
+from workbench.cli.kernel_space import KernelSpace
+from workbench.cli.options import parse
 
 SCALE = """\
 __constant__ float factor;
@@ -67,6 +71,34 @@ def test_a_space_from_a_file_and_ptx(tune, tmp_path):
         "scale.ptx", "1000", "1000", "1000", "--knob", "T=64", "--block", "T", "--grid", "ceil(1000/T)"
     )
     assert status == 0 and "grid=(16, 1, 1)" in text
+    status, text = tune("scale.ptx", "8", "8", "8", "--block", "8", "--grid", "1", "--export", ".")
+    assert status == 1 and "that would replace scale.ptx" in text
+
+
+def test_an_odd_file_name_and_a_define_among_the_templates_arguments(tune, tmp_path):
+    (file := tmp_path / '-it\'s: "é".CU').write_text(SCALE)
+    words = [f"{file}:scale<EACH>", "1000", "1000", "n=1_000", "--define", "EACH=1", *LAUNCH[:-1], "n"]
+    status, text = tune(*words)
+    assert status == 0 and "name='scale<1>'" in text
+    assert tune(*words, "--csv", str(file))[0] == 1 and file.read_text() == SCALE
+
+
+@pytest.mark.parametrize(
+    ("choices", "condition", "kept"),
+    [
+        ("true,false", "K", ["true"]),
+        ("0.5f,1.5,1e-1", "K < 1", ["0.5f", "1e-1"]),
+        ("0x20,32u,040,032,half", "K == 32", ["0x20", "32u", "040"]),
+        ("float,half", "K == 'half'", ["half"]),
+    ],
+)
+def test_a_formula_reads_a_knob_as_c_does(choices, condition, kept):
+    space = KernelSpace(
+        parse(["tune", "a.cu", *LAUNCH, "--knob", f"K={choices}", "--restrict", condition]), {}
+    )
+    code = SimpleNamespace(name=None, files=(), build=lambda grid, block, shared, defines, *_: defines["K"])
+    built = [space(code, lambda *_, choice=choice: choice) for choice in space.knobs["K"]]
+    assert list(filter(None, built)) == kept
 
 
 @pytest.mark.parametrize(
@@ -80,6 +112,8 @@ def test_a_space_from_a_file_and_ptx(tune, tmp_path):
         (["8", "8", "8", *LAUNCH, "--restrict", "OFFSET>1"], "the space rules it out"),
         (["8", "8", "8", *LAUNCH, "--space", "cuda_parts.py:blocks"], "cannot use --define"),
         (["8", "8", "8", *LAUNCH, "--csv", "scale.cu"], "it holds a program"),
+        (["8", f"{10**17}:zeros", "8", *LAUNCH], "cannot find memory for Y"),
+        ([f"{10**17}", "8", "8", *LAUNCH], "cannot find memory for scale"),
     ],
 )
 def test_mistakes_are_named(tune, words, cause):
@@ -94,6 +128,7 @@ def test_mistakes_are_named(tune, words, cause):
         ("ceil(n / T), n // T, max(T, 2) << 1", [4, 3, 64]),
         ("T if KIND == 'a' and not 1 < n < 5 else 0", [32]),
         ("n / T * T", [100]),
+        ("n // 200 or 2, n // T or 2, n and T", [2, 3, 32]),
     ],
 )
 def test_formulas(text, values):

@@ -68,7 +68,7 @@ class Formulas:
             if node in called:
                 is_known = isinstance(node, ast.Name) and node.id in _FUNCTIONS
             elif isinstance(node, ast.Name) and node.id not in names:
-                reason = f"{node.id} is not a knob, a define or a scalar that was given as {node.id}=VALUE"
+                reason = f"{node.id} is not a knob, a define or a whole number given as {node.id}=VALUE"
                 raise ArgumentError("read", self.culprit, reason, suggest(node.id, names) if names else "")
             else:
                 is_known = isinstance(node, (*_NODES, *_OPERATORS, ast.And, ast.Or, ast.Load))
@@ -107,7 +107,10 @@ def _value(node: ast.expr, known: Mapping[str, Any]) -> Any:
         case ast.UnaryOp(op, operand):
             return _OPERATORS[type(op)](number(operand))
         case ast.BoolOp(op, operands):
-            return (all if isinstance(op, ast.And) else any)(_value(operand, known) for operand in operands)
+            for operand in operands:  # as in Python, the result is the operand that decides it
+                if bool(decider := _value(operand, known)) == isinstance(op, ast.Or):
+                    break
+            return decider
         case ast.Compare(left, ops, others):
             pairs = pairwise(_value(operand, known) for operand in (left, *others))
             return all(_OPERATORS[type(op)](*pair) for op, pair in zip(ops, pairs))

@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from workbench.cli.program_arguments import NAMED, SHAPE, read_scalar, read_tensor, split_words
+from workbench.cli.typed_values import read_value
 from workbench.errors import ArgumentError
+from workbench.runtime.binding import within_memory
 from workbench.runtime.launcher.signature import PointerParam, Signature
 
 _FORMS = "write an array as 4096, 128x64:int32, 128x64:zeros or FILE.npy, and a scalar as 2.0 or NAME=2"
 
 
 def named_integers(words: Sequence[str]) -> dict[str, int]:
-    """The arguments that are written as NAME=NUMBER, which formulas may use."""
+    """The whole numbers that are given as NAME=VALUE, which formulas may use."""
     matches = filter(None, map(NAMED.fullmatch, words))
-    return {m["name"]: int(m["value"]) for m in matches if m["value"].isdecimal() and len(m["value"]) < 20}
+    values = {match["name"]: read_value(match["name"], match["value"], Any) for match in matches}
+    return {name: value for name, value in values.items() if isinstance(value, int)}
 
 
 def read_kernel_arguments(signature: Signature, words: Sequence[str], dtype: str | None) -> dict[str, Any]:
@@ -51,5 +54,6 @@ def _argument(param: Any, word: str, is_named: bool, dtype: str | None) -> Any:
         raise ArgumentError(
             "read", repr(word), f"{param.name} is a {param.text}, which takes an array", _FORMS
         )
-    array = read_tensor(shape, next(iter(param.dtypes), dtype))
-    return array if shape == word else np.zeros(array.shape, array.dtype.numpy)  # type: ignore[union-attr, arg-type]
+    array: Any = read_tensor(shape, next(iter(param.dtypes), dtype))
+    with within_memory(param.name):
+        return array if shape == word else np.zeros(array.shape, array.dtype.numpy)

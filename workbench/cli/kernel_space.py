@@ -13,6 +13,8 @@ from workbench.errors import ArgumentError
 from workbench.runtime import HandwrittenKernel
 
 SPACE_OPTIONS = ("knob", "define", "block", "size", "per_block", "grid", "shared", "restrict", "symbol")
+_C_INTEGER = re.compile(r"([-+]?(?:0x[\da-f]+|0b[01]+|0[0-7]*|[1-9]\d{0,19}))[ul]{0,3}", re.I | re.A)
+_C_FLOAT = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)[fl]?", re.I | re.A)
 _RANGE = re.compile(r"(\d{1,15})\.\.(\d{1,15})(?:\.\.([1-9]\d{0,14}))?")
 
 
@@ -50,12 +52,12 @@ class KernelSpace:
 
     def __call__(self, code: HandwrittenCode, knob: Callable[..., Any]) -> HandwrittenKernel | None:
         macros = self.defines | {name: knob(name, choices) for name, choices in self.knobs.items()}
-        known = {**self.scalars, **macros}
+        known = {**self.scalars, **{name: _as_c_reads(value) for name, value in macros.items()}}
         if not all(all(restriction.values(known)) for restriction in self.restrictions):
             return None
-        # A knob among a template's arguments is no macro, which would replace the parameter of that name too.
+        # A template's argument must not be a macro too, which would replace the parameter of that name.
         head, bracket, arguments = (code.name or "").partition("<")
-        in_name = self.knobs.keys() & re.findall(r"\w+", arguments)
+        in_name = macros.keys() & re.findall(r"\w+", arguments)
         name = head + bracket + re.sub(r"\w+", lambda word: str(macros.get(word[0], word[0])), arguments)
         is_ptx = isinstance(code.files, str)
         defines = {key: value for key, value in macros.items() if not (is_ptx or key in in_name)}
@@ -100,6 +102,17 @@ def _choices(name: str, text: str) -> Sequence[Any]:
 def _number_or_text(word: str) -> int | str:
     """Anything but a plain whole number stays text, for C to read."""
     return int(word) if re.fullmatch(r"-?(0|[1-9]\d{0,18})", word) else word
+
+
+def _as_c_reads(value: int | str) -> int | float | str:
+    """A macro's value in a formula: a literal such as `false`, `0x20`, `32u` or `0.5f` is its number."""
+    if isinstance(value, int):
+        return value
+    if value in ("true", "false"):
+        return value == "true"
+    if match := _C_INTEGER.fullmatch(value):
+        return int(match[1], 8 if re.match(r"[-+]?0\d", value) else 0)
+    return float(match[1]) if (match := _C_FLOAT.fullmatch(value)) else value
 
 
 def _symbol(name: str, word: str) -> Any:

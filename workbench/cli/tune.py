@@ -18,6 +18,7 @@ from workbench.cli.program_arguments import describe_call, describe_named_call, 
 from workbench.cli.user_files import errors_located_in, find, split_reference
 from workbench.errors import ArgumentError, suggest
 from workbench.runtime import ScheduledKernel, resolve_target
+from workbench.runtime.export import export_paths
 from workbench.search.tunables.code import first_legal, space_of_kernels
 from workbench.targets import Target
 
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from workbench.search.results import Result
 
 _ROWS_SHOWN = 5
-_KERNEL_FILE = re.compile(r"(?P<file>.*\.(cu|cuh|ptx))(:(?P<name>.+))?", re.I)
+_KERNEL_FILE = re.compile(r"(?P<file>.*\.(cu|cuh|ptx))(:(?P<name>.*))?", re.I)
+_SOURCE_SUFFIXES = (".py", ".npy", ".cu", ".cuh", ".h", ".hpp", ".ptx")
 _KERNEL_OPTIONS = (*SPACE_OPTIONS, "against", "rtol", "atol", "no_sanitize", "nvrtc")
 
 
@@ -53,7 +55,7 @@ def run(options: Namespace) -> int:
     with errors_located_in(*files):
         target = resolve_target(options.target)
         if kernel_file:
-            call = _kernel_call(Path(kernel_file["file"]), kernel_file["name"], options, target)
+            call = _kernel_call(Path(kernel_file["file"]), kernel_file["name"] or None, options, target)
         else:
             call = _program_call(file, name, options)
         place = f"the simulated {target.name}" if target.simulated else f"the {target.name}"
@@ -80,7 +82,7 @@ def run(options: Namespace) -> int:
 
 
 def _program_call(file: Path | None, name: str, options: Namespace) -> _TuningCall:
-    _refuse_options(options, _KERNEL_OPTIONS, "it is for a .cu or .ptx file")
+    _refuse_options(options, _KERNEL_OPTIONS, f"it is for a .cu or .ptx file, and {options.program} is none")
     program, examples = _program(file, name)
     space = _function(options.space, "space", file)
     args, constants = read_arguments(program, options.arguments, options.dtype, examples)
@@ -97,6 +99,10 @@ def _kernel_call(file: Path, name: str | None, options: Namespace, target: Targe
         _refuse_options(options, SPACE_OPTIONS, "the function that --space names builds the kernels")
     space = _function(options.space, "space") or KernelSpace(options, named_integers(options.arguments))
     signature = first_legal(space_of_kernels(space, code), replace(code, target=target)).signature
+    for path in export_paths(signature.name, ".ptx", options.export) if options.export else ():
+        if path.exists() and path.samefile(file):
+            reason = f"that would replace {file}, which is being tuned"
+            raise ArgumentError("export to", str(options.export), reason, "name another folder")
     args = read_kernel_arguments(signature, options.arguments, options.dtype)
     named = {"against": _function(options.against, "reference"), "rtol": options.rtol, "atol": options.atol}
     named["sanitize"] = not options.no_sanitize
@@ -140,7 +146,7 @@ def _refuse_unwritable(options: Namespace) -> None:
             raise ArgumentError("write", str(csv), "it is no place for a file", fix)
         if options.storage and csv.resolve() == options.storage.resolve():
             raise ArgumentError("write", str(csv), "it is also the storage", "give --csv a file of its own")
-        if csv.exists() and csv.suffix in (".py", ".npy", ".cu", ".cuh", ".h", ".ptx"):
+        if csv.exists() and csv.suffix.lower() in _SOURCE_SUFFIXES:
             raise ArgumentError("write", str(csv), "it holds a program or its data", "name a .csv file")
     if options.export:
         nearest = next(path for path in (options.export, *options.export.absolute().parents) if path.exists())

@@ -40,14 +40,19 @@ COPIED = (
 )
 
 
+def export_paths(kernel_name: str, suffix: str, folder: Path) -> tuple[Path, Path]:
+    """Where `export` writes a kernel's code, and its launcher."""
+    letters = re.sub(r"\W", "", kernel_name, flags=re.ASCII).lstrip("_0123456789")
+    name = _identifier(letters[:100] or "kernel")
+    return folder / (name + suffix), folder / f"{name}_launcher.py"
+
+
 def export(source: str, kernel: ExportedKernel, target: Target, folder: Path) -> tuple[Path, Path]:
     """Write NAME.cu (or NAME.ptx) and NAME_launcher.py. Files of those names are replaced."""
-    letters = re.sub(r"\W", "", kernel.signature.name, flags=re.ASCII).lstrip("_0123456789")
-    name = _identifier(letters[:100] or "kernel")
-    paths = folder / (name + kernel.suffix), folder / f"{name}_launcher.py"
+    paths = export_paths(kernel.signature.name, kernel.suffix, folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path, text in zip(paths, (source, _module_text(kernel, target, name))):
+        for path, text in zip(paths, (source, _module_text(kernel, target, paths[0].stem))):
             path.write_text(text, encoding="utf-8")
     except OSError as error:
         reason, fix = error.strerror or str(error), "name a folder that you can write to"

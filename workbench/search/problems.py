@@ -13,7 +13,7 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.frontend import Spec
-from workbench.runtime.binding import bind, misaligned_in
+from workbench.runtime.binding import bind, misaligned_in, within_memory
 from workbench.runtime.launcher.arrays import address, device_of, is_plain, plain_numpy
 from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature
 from workbench.runtime.prepared_call import with_random_arrays
@@ -55,9 +55,11 @@ class Problem:
 
     @classmethod
     def _of_pointers(cls, tunable: Tunable, target: Target) -> Problem:
-        """All arrays are copied, whatever their size: nothing is known that could stand in for them."""
-        call = with_random_arrays(bind(tunable.signature, tunable.args, needs_data=False), {}, on_gpu=False)
-        copies, misaligned = host_arrays(call.inputs, keeps_overlaps=True, copy=True), misaligned_in(call)
+        """The problem of a kernel in C. Even large arrays are copied, as no test input can replace them."""
+        call = bind(tunable.signature, tunable.args, needs_data=False)
+        with within_memory(tunable.name):
+            call = with_random_arrays(call, {}, on_gpu=False)
+            copies, misaligned = host_arrays(call.inputs, keeps_overlaps=True, copy=True), misaligned_in(call)
         starts = {
             name: address(array) % WIDEST_ACCESS if device_of(array) is not None and is_plain(array) else 0
             for name, array in call.inputs.items()

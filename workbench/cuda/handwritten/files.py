@@ -148,7 +148,8 @@ def included(text: str) -> Iterator[tuple[Directive, str]]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[^\w.+ -]", "_", name, flags=re.ASCII)
+    """A name that is safe for NVRTC, which takes one that starts with - for an option."""
+    return re.sub(r"^-|[^\w.+ -]", "_", name, flags=re.ASCII)
 
 
 def _split_options(options: Iterable[str]) -> Iterator[tuple[str, str]]:
