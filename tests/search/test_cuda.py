@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from workbench.search.measure import workers
+from workbench.search.measure import evaluator, workers
 from workbench.search.measure.in_place_simulator import InPlaceSimulatorRunner
 from workbench.search.problems import Problem
+from workbench.search.storage import identity
 from workbench.search.trials import TimeAllowed
 from workbench.search.tunables.registry import tunable_for
 from workbench.targets import H100
@@ -101,7 +102,7 @@ def test_each_kind_of_fault_is_a_row_and_never_the_best(x, capfd):
     found = statuses(result)
     assert found.pop("prints") == "ok" and result.config == {"fault": "prints"}
     assert found.pop("short").startswith("wrong result: Y[960] is never written")
-    assert found.pop("stray").startswith("failed: out of bounds: line 6")
+    assert found.pop("stray").startswith("failed: out of bounds: line 6: thread")
     assert found.pop("last block").startswith("wrong result: Y[960] is 0 against")
     assert found.pop("race").startswith("failed: race: line 8")
     assert found.pop("endless").startswith("failed: never finishes: line 9")
@@ -223,31 +224,103 @@ def test_a_sample_of_blocks_never_decides_the_winner_unless_time_is_short():
     assert outcome("none", None, spare_s=0).remarks.endswith("the stores of all cover the output")
 
 
+def test_a_resumed_search_with_more_time_checks_more_blocks_of_its_winner(tmp_path, monkeypatch, runs):
+    n = 2**19
+    x, y = np.random.default_rng(0).random(n, np.float32), np.zeros(n, np.float32)
+    options = {"space": faulty("one block", threads=256, n=n), "against": twice, "storage": tmp_path / "t"}
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluator, "SPARE_OF_TRIAL", 0)
+        for expected_runs in (1, 0):
+            runs.clear()
+            assert "Beware: for the best, values checked in only 64" in repr(tune(x, y, n, **options))
+            assert len(runs) == expected_runs
+    with pytest.raises(wb.Error, match=rf"wrong result: Y\[{701 * 256}\]"):
+        tune(x, y, n, **options)
+
+
 def test_resuming_keeps_only_what_the_source_its_headers_and_the_data_leave_true(x, tmp_path, runs):
     (file := tmp_path / "twice.cu").write_text('#include "factor.h"\n' + DOUBLE.replace("2 *", "FACTOR *"))
     (header := tmp_path / "factor.h").write_text("#define FACTOR 2")
     options = {"space": block_sizes, "against": twice, "storage": tmp_path / "trials.jsonl"}
 
-    def tried(x, n=N, garbage=0.0):
+    def tried(x, n=N):
         runs.clear()
-        result = tune(x, np.full(N, garbage, np.float32), n, source=file, **options)
+        result = tune(x, np.zeros(N, np.float32), n, source=file, **options)
         assert len(result.trials) == 2
         return len(runs)
 
-    assert [tried(x), tried(x), tried(x, garbage=7), tried(x + 1), tried(x, n=900), tried(x)] == [
-        2,
-        0,
-        0,
-        2,
-        2,
-        0,
-    ]
+    assert [tried(x), tried(x), tried(x + 1), tried(x, n=900), tried(x)] == [2, 0, 2, 2, 0]
     runs.clear()
     loaded = wb.load_tuned(wb.from_cuda(file), x + 2, x.copy(), N, target="sim", **options)
     assert len(runs) == 1 and "it was tuned on other data" in loaded.checked and loaded.best.defines
     header.write_text("#define FACTOR 3")
     with pytest.raises(wb.Error, match="none of the 2 candidates is valid"):
         tried(x)
+
+
+def test_other_contents_of_an_output_keep_the_trials_and_have_the_best_checked_again(x, tmp_path, runs):
+    def resume(garbage):
+        runs.clear()
+        new, y = [], np.full(N, garbage, np.float32)
+        result = tune(x, y, N, space=block_sizes, against=twice, storage=tmp_path / "t", on_trial=new.append)
+        return len(new), result
+
+    assert resume(0)[0] == 2
+    count, result = resume(7)
+    assert count == 0 and set(result.frame.status) == {"ok"}
+    assert result.best.block in {kernel.block for kernel in runs}
+
+
+def test_a_kernel_that_counts_on_zeros_wins_only_while_the_output_holds_them(x, tmp_path):
+    x[900:] = 0
+
+    def resume(garbage, against=twice, faults=("short", "prints")):
+        y = np.full(N, garbage, np.float32)
+        return tune(x, y, N, space=faulty(*faults), against=against, storage=tmp_path / "t")
+
+    assert resume(0).config == {"fault": "short"}
+    later = resume(5)
+    assert later.config == {"fault": "prints"} and later.baseline.status.startswith("wrong result")
+    assert statuses(resume(0)) == {"short": "ok", "prints": "ok"}
+    # The reference reads the output here, and the kernel does not.
+    assert resume(0, add_twice, ["none"]).fastest.ok
+    with pytest.raises(wb.Error, match="wrong result"):
+        resume(1, add_twice, ["none"])
+
+
+def test_another_output_settles_a_trial_that_zeros_left_open(tmp_path):
+    def status(garbage):
+        x, y = np.zeros(N, np.float32), np.full(N, garbage, np.float32)
+        result = tune(x, y, N, space=faulty("none", "short"), against=twice, storage=tmp_path / "t")
+        return statuses(result)["short"]
+
+    assert status(0).startswith("values not checked") and status(1).startswith("wrong result")
+
+
+def test_an_upgrade_does_not_carry_trials_over_to_another_tolerance(x, tmp_path, monkeypatch):
+    def nearly(X, Y, n):
+        Y[:] = 2.1 * X
+
+    options = {"space": faulty("none"), "against": nearly, "storage": tmp_path / "t"}
+    assert tune(x, x.copy(), N, rtol=1, **options).fastest.ok
+    monkeypatch.setattr(identity, "generator_version", lambda simulated: "later")
+    with pytest.raises(wb.Error, match="wrong result"):
+        tune(x, x.copy(), N, rtol=0, **options)
+
+
+def test_the_report_warns_if_the_default_kernel_may_be_the_wrong_one(x, tmp_path):
+    warning, space = "Beware: the default kernel disagrees with 1 candidate", faulty("short", "none")
+    options = {"space": space, "storage": tmp_path / "t", "target": "sim"}
+    y = np.ones(N, np.float32)
+    assert warning in repr(tune(x, y, N, **options))
+    assert warning in repr(wb.load_tuned(wb.from_cuda(DOUBLE), x, y, N, **options))
+    assert "Beware" not in repr(tune(x, y, N, space=space, against=twice))
+
+
+def test_the_report_warns_that_device_variables_are_not_compared(x):
+    source = "__device__ int calls; __global__ void f(float* X) { X[0] = 1; calls++; }"
+    result = tune(x, source=source, space=lambda code, knob: code.build(1, 1))
+    assert "Beware: the kernel may write `__device__` variables" in repr(result)
 
 
 def test_a_sweep_and_its_tables(tmp_path):

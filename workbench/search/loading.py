@@ -127,6 +127,7 @@ class _Loading:
             finals=study.finals(len(trials)),
             checked=study.checked,
             passed_over={t.digest: faults[t.digest] for t in trials if t.ok and t.digest in faults},
+            caveats=self.rebuilder.tunable.caveats(trials),
             noun=self.rebuilder.tunable.noun,
             build=self.rebuilder.exact,
         )
@@ -161,7 +162,7 @@ class _Loading:
             return "its stored check was weaker than today's"
         tunable = self.rebuilder.tunable
         has_own_data = tunable.signature.follows_c and not any(isinstance(x, Spec) for x in tunable.args)
-        if has_own_data and trial.data != self.evaluator().data_seen_by(candidate):
+        if has_own_data and trial.data != self.evaluator().data_of(candidate):
             return "it was tuned on other data"
         return ""
 

@@ -46,6 +46,7 @@ class SearchResult:
     baseline: Trial | None = None  # the default schedule, which is a row only if the space holds it
     finals: Mapping[str, float] = field(default_factory=dict)  # the finalists' second times, by digest
     checked: str = ""  # how the candidates were verified
+    caveats: Sequence[str] = ()  # why the best could be wrong, although it passed those checks
     passed_over: Mapping[str, str] = field(default_factory=dict)  # why stored kernels now fail, by digest
     noun: str = "schedule"  # what the report calls the default
 
@@ -198,7 +199,8 @@ class SearchResult:
         if self.fastest and not self.default_won and UNCHECKED in self.fastest.remarks:
             lines.append(f"Beware: for the best, {self.fastest.remarks}.")
         elif self.fastest and self.winner.remarks.startswith(SAMPLED):
-            lines.append(f"Beware: for the best, {self.winner.remarks}.")
+            lines.append(f"Beware: for the best, {self.winner.remarks}. `best.check` runs all blocks.")
+        lines += [f"Beware: {caveat}." for caveat in self.caveats]
         return "\n".join([*lines, f"Checked: {self.checked}."] if self.checked else lines)
 
     def _repr_html_(self) -> str:

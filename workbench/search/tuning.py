@@ -180,9 +180,10 @@ class _Tuning:
         with _fewer_collections():
             ending = self.limits.guard(self._tune, self._close)
         search, resumption = self.search, self.resumption
+        trials = tuple(search.trials if search else resumption.trusted_trials if resumption else ())
         result = Result(
             self.name,
-            tuple(search.trials if search else resumption.trusted_trials if resumption else ()),
+            trials,
             (search.store if search else TrialStore(self.name)).study,
             self.time_source,
             ending,
@@ -190,6 +191,7 @@ class _Tuning:
             baseline=self.baseline,
             finals=self.finals,
             checked=self.evaluator.describe_checks(search.store.checked if search else ""),
+            caveats=self.tunable.caveats(trials),
             noun=self.tunable.noun,
             build=Rebuilder(self.tunable, self.target, self.space).exact,
         )

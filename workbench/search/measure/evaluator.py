@@ -29,7 +29,7 @@ from workbench.search.trials import OK, Candidate, Outcome, TimeAllowed
 from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
-# Of a trial's time limit, and of the time that the search has left: the shares for checks beyond the needed.
+# Optional checks may take these shares of a trial's time limit, and of the time that the search has left.
 SPARE_OF_TRIAL, SPARE_OF_SEARCH = 0.4, 0.2
 
 
@@ -74,11 +74,19 @@ class Evaluator:
             for arg in self.problem.args
         ]
 
-    def data_seen_by(self, candidate: Candidate) -> str:
-        """`data_checksum` without the arrays that a candidate only writes, such as those from `np.empty`."""
-        if candidate.kernel is None or not (unread := self.tunable.unread_arguments(candidate.kernel)):
-            return self.data_checksum
+    def checksum_of_reads(self, candidate: Candidate) -> str:
+        """A checksum of the arguments that a kernel in C reads, or nothing for another kind of kernel.
+
+        It leaves out the arrays that are only written, whose contents may come from `np.empty`.
+        """
+        if not self.problem.signature.follows_c:
+            return ""
+        unread = self.tunable.unread_arguments(candidate.kernel) if candidate.kernel else ()
         return digest_of([part for position, part in enumerate(self._checksums) if position not in unread])
+
+    def data_of(self, candidate: Candidate) -> str:
+        """What a candidate's trial records of the caller's data: both checksums, one after the other."""
+        return self.checksum_of_reads(candidate) + self.data_checksum
 
     def describe_checks(self, earlier: str = "") -> str:
         """Say how candidates are checked, for `result.checked`.
@@ -168,7 +176,7 @@ class Evaluator:
     def submit(self, candidate: Candidate, best_ms: float | None) -> BackgroundCall[Outcome]:
         """Start a trial. `best_ms` is the best recorded time; with None, no check is skipped."""
         self.predict(candidate)
-        data = self.data_seen_by(candidate)
+        data = self.data_of(candidate)
         return BackgroundCall(lambda: replace(self._run(candidate, best_ms), data=data))
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
@@ -188,7 +196,7 @@ class Evaluator:
             raise workers.TrialFailure(f"failed: {error.reason}") from None
         return kernel.for_worker()
 
-    def _time_allowed(self) -> TimeAllowed:
+    def time_allowed(self) -> TimeAllowed:
         limit_s, left_s = self.limits.trial_timeout, self.limits.deadline - time.monotonic()
         return TimeAllowed(limit_s, min(SPARE_OF_TRIAL * limit_s, SPARE_OF_SEARCH * left_s))
 
@@ -206,7 +214,7 @@ class Evaluator:
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
             outcome = self.executor.call(
-                workers.run_trial, job, self._for_worker(kernel), to_beat, self._time_allowed()
+                workers.run_trial, job, self._for_worker(kernel), to_beat, self.time_allowed()
             )
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome

@@ -27,9 +27,9 @@ from workbench.sim.ptx.profiler import pointer_uses
 
 
 def _fresh_for_bytes(kernel: HandwrittenKernel) -> HandwrittenKernel:
-    """A copy with its `__device__` variables as they start, and that takes bytes for any pointer.
+    """A copy of a kernel that has fresh `__device__` variables, and takes an array of bytes for any pointer.
 
-    The arguments' types have been checked, and CuPy has no arrays of some, such as structs.
+    CuPy has no arrays of structs. Passing bytes is safe, as the arguments' types have been checked already.
     """
     fresh = copy(kernel)
     fresh.signature = kernel.signature._replace(params=tuple(map(_for_bytes, kernel.signature.params)))
@@ -69,7 +69,10 @@ class InPlaceGpuRunner(InPlaceRunner):
         return outcome
 
     def _sanitize(self, kernel: HandwrittenKernel) -> str:
-        """Raise at a fault that the GPU has let pass, such as a race. It returns why it could not look."""
+        """Simulate some blocks, and raise at a fault that the GPU has let pass, such as a race.
+
+        Returns "" if there is none, or the reason why the simulator could not run the kernel.
+        """
         program, launch = self._launch_of(kernel)
         blocks = sampled_blocks(program, launch)
         if blocks is None:  # a block may wait for the ones before it
@@ -77,7 +80,7 @@ class InPlaceGpuRunner(InPlaceRunner):
         try:
             self._in_time("the simulator", lambda: ptx.run(program, launch, blocks=blocks))
         except KernelError as error:
-            if isinstance(error, sim.Fault) and error.kind != "never finishes":  # it did, with all blocks
+            if isinstance(error, sim.Fault) and error.kind != "never finishes":  # it ended on the GPU
                 raise
             return error.reason
         return ""
@@ -123,8 +126,9 @@ class InPlaceGpuRunner(InPlaceRunner):
     def _require_written_on_gpu(self, kernel: HandwrittenKernel, results: Mapping[str, Any]) -> None:
         """Run again from other contents, since an output may hold the right values before the kernel runs.
 
-        An array that is never read gets the opposite of each bit of its result, which shows the elements that
-        are written. One that is read keeps its contents, unless the reference shows that they do not matter.
+        An array that the kernel never reads starts as its result with every bit flipped, so the elements that
+        change are those that are written. One that it reads can be cleared only where the reference's results
+        do not depend on its contents.
         """
         uses = kernel.pointer_uses(self._call_of(kernel))
         positions = {name: at for at, name in enumerate(self.names)}

@@ -40,8 +40,8 @@ class NotJudged(Exception):
 class InPlaceRunner(TrialRunner):
     """Runs each kernel on fresh copies of the caller's arguments.
 
-    There are no test inputs, as nothing says which values a kernel in C may take. Arrays go by the default
-    kernel's names, and by position, since another kernel of the same file may name them otherwise.
+    There are no test inputs, as nothing says which values a kernel in C may take. Arrays are matched by
+    position and keep the default kernel's names, since another kernel of the file may name them otherwise.
     """
 
     def __init__(self, problem: Problem, device: int = 0) -> None:
@@ -61,13 +61,14 @@ class InPlaceRunner(TrialRunner):
         try:
             return self._judge(kernel, best_ms)
         except sim.Fault as fault:
-            return Outcome(f"failed: {fault.kind}: {reason_with_line(fault)}")
+            reason = reason_with_line(fault).replace(f"{fault.kind}: ", "", 1)  # some reasons name their kind
+            return Outcome(f"failed: {fault.kind}: {reason}")
         except NotJudged as doubt:
             return Outcome(f"{UNCHECKED}: {doubt}")
 
     @abstractmethod
     def _judge(self, kernel: HandwrittenKernel, best_ms: float) -> Outcome:
-        """The outcome of a kernel that passes. Any other raises."""
+        """Check a kernel and return its outcome, or raise WrongResult, NotJudged or a wb.Error."""
 
     @property
     def _elapsed_s(self) -> float:
@@ -82,7 +83,7 @@ class InPlaceRunner(TrialRunner):
             raise WrongResult(mismatch)
 
     def _require_written(self, kernel: HandwrittenKernel, stored: Masks) -> None:
-        """Raise unless these are all the elements that the reference writes, even if the others are right."""
+        """Raise if the reference writes an element outside `stored`, even if it holds the right value."""
         key = hashlib.sha256(b"".join(name.encode() + np.packbits(x).tobytes() for name, x in stored.items()))
         if key.digest() not in self._unwritten:  # finding out may run the reference again
             run = SimulatedRun(self.args, {}, stored=stored)
@@ -92,7 +93,10 @@ class InPlaceRunner(TrialRunner):
             raise WrongResult(never_written([self._launch_of(kernel)], *found, remark).reason)
 
     def _require_evidence(self, stored: Masks) -> None:
-        """Raise if zeros stay zeros, unless the kernel is seen to write them: doing nothing would pass."""
+        """Raise NotJudged if the results are zeros before and after, and not all are seen to be written.
+
+        With such data, a kernel that does nothing would match the reference.
+        """
         written = [mask for mask in stored.values() if mask.any()]
         if any(mask.any() for mask in self.expected.changed.values()):
             return

@@ -1,7 +1,7 @@
 """Checking a kernel in CUDA or PTX on the simulator, in as many blocks as time allows.
 
 A sample of blocks cannot show a wrong value or a stray read in another block, or a race with one. So a kernel
-that may win runs in all blocks if it can, and else at least the stores of all blocks are followed.
+that may win runs in all blocks if there is time. If not, the addresses that all blocks store to are computed.
 """
 
 import math
@@ -35,21 +35,25 @@ class InPlaceSimulatorRunner(InPlaceRunner):
         program, launch = self._launch_of(kernel)
         sample, total, leads = sampled_blocks(program, launch), launch.blocks, best_ms == math.inf
         blocks = np.arange(total) if sample is None or 2 * len(sample) >= total else sample
-        is_large = total * launch.threads > WHOLE_THREADS
-        spare_s = self._allowed.limit_s / 2 if not is_large else self._allowed.spare_s if leads else 0
+        if total * launch.threads <= WHOLE_THREADS:
+            spare_s = self._allowed.limit_s / 2
+        else:
+            spare_s = self._allowed.spare_s if leads else 0
         while True:
             began = time.monotonic()
             stored = self._check_blocks(kernel, blocks)
             if len(blocks) == total:
                 return Outcome()
+            # How many blocks would fit in the remaining time, at this sample's speed.
             fitting = len(blocks) * (spare_s - self._elapsed_s) / max(time.monotonic() - began, 1e-6)
             if fitting < 2 * len(blocks) and fitting < total:
                 break
             count = total if fitting >= total else int(min(fitting, GROWTH * len(blocks)))
             blocks = np.union1d(blocks, np.random.default_rng(0).choice(total, count, replace=False))
-        outcome = Outcome(
-            remarks=f"{SAMPLED} {len(blocks):,} of {total:,} blocks", is_partly_checked=not leads
+        remarks = (
+            f"{SAMPLED} {len(blocks):,} of {total:,} blocks" + f" within {max(spare_s, 0):.1f} s" * leads
         )
+        outcome = Outcome(remarks=remarks, is_partly_checked=not leads)
         return self._check_all_stores(kernel, outcome) if leads or self._misses_an_end(stored) else outcome
 
     def _misses_an_end(self, stored: Masks) -> bool:
@@ -76,7 +80,10 @@ class InPlaceSimulatorRunner(InPlaceRunner):
         return stored
 
     def _check_all_stores(self, kernel: HandwrittenKernel, sampled: Outcome) -> Outcome:
-        """A grid that is too small is fast, and right in every block that it has. No sample shows that."""
+        """Check that the stores of all blocks cover the output, computing only their addresses.
+
+        A grid that is too small is fast, and right in every block that it has, so no sample would show it.
+        """
         program, launch = self._launch_of(kernel)
         try:
             masks = self._in_time("it", lambda: stored_elements(program, launch))

@@ -67,9 +67,7 @@ class KnobSearchSpace:
     def __init__(self, space: Space, base: Any, run_phase: RunPhase = lambda _, work: work()) -> None:
         self.space, self.base, self.run_phase = space, base, run_phase
         self._timeouts: dict[LabelsKey, PhaseTimeout] = {}  # by the choices before the space hung
-        self._failed: SpacePoint | None = (
-            None  # the latest guess that failed, which `run` may be asked for next
-        )
+        self._failed: SpacePoint | None = None  # the latest guess that failed, so that it is built once
         self.encoding = Encoding()
         self.exhausted = False
         self._root = _TreeNode()

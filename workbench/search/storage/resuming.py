@@ -22,12 +22,14 @@ from workbench.search.storage import studies
 from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import Distributions, StoredStudy, TrialStore
-from workbench.search.trials import CHECKS, FINALISTS, OK, UNCHECKED, Candidate, Trial
+from workbench.search.trials import CHECKS, FINALISTS, OK, SAMPLED, UNCHECKED, Candidate, Trial
 
 # Statuses that blame the machine and not the kernel. The signals are SIGHUP, SIGINT, SIGKILL and SIGTERM.
 _MACHINE_FAULT = re.compile(
     r"crashed: .*(by signal (1|2|9|15) |workers of the cluster were lost|Memory)|timed out: the cluster"
 )
+_SAMPLING_TIME = re.compile(rf"{SAMPLED} .* within ([\d.]+) s")
+_WORTH_SAMPLING = 1.5  # a sample of blocks is checked again if there is now this many times as long for it
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Resumption:
             if study.key.device == key.device
             and (study.key.program in (key.program, program) or study.key.fingerprint == key.fingerprint)
         ]
+        self._follows_c = self.evaluator.problem.signature.follows_c
         self._studies = sorted(related, key=lambda study: not study.key.is_as_new_as(key))
 
     def run(self, default: Candidate | Trial) -> None:
@@ -114,13 +117,15 @@ class Resumption:
         has_same_baseline = study.baseline in (None, self.baseline)
         return has_same_baseline and all(self._is_unchanged(trial) for trial, _ in study.rows)
 
-    @property
-    def _is_bound_to_data(self) -> bool:
-        """Whether a trial is reused only for the data that it saw."""
-        return self.evaluator.problem.signature.follows_c
-
     def _has_same_data(self, trial: Trial) -> bool:
-        return self._is_bound_to_data or self.evaluator.data_checksum in ("", trial.data)
+        return trial.data.endswith(self.evaluator.data_checksum)
+
+    def _has_weaker_checks(self, trial: Trial) -> bool:
+        """Whether a run today would check more: the checks are newer, or there is time for more blocks."""
+        sampling = _SAMPLING_TIME.match(trial.remarks)
+        if sampling and self.evaluator.time_allowed().spare_s > _WORTH_SAMPLING * float(sampling[1]):
+            return True
+        return trial.checks < CHECKS
 
     def _is_unchanged(self, trial: Trial) -> bool:
         reused = self.reused.get(trial.digest)
@@ -130,7 +135,9 @@ class Resumption:
         for study in self._studies:
             if study.baseline and study.baseline.digest == default.digest:
                 trial = self._updated(study, False, study.baseline, default)
-                if trial and not trial.dated and trial.checks >= CHECKS:
+                # A default that a person wrote may be right only for some data.
+                is_checked = self._has_same_data(study.baseline) or not self._follows_c
+                if trial and is_checked and not trial.dated and not self._has_weaker_checks(trial):
                     return trial
         return None
 
@@ -170,9 +177,9 @@ class Resumption:
     ) -> Trial | None:
         """A trial of an unchanged kernel, with today's prediction. None if it must be run again."""
         is_older = not study.key.is_as_new_as(self.key)
-        # The data of a kernel in C holds its indices and sizes, and is all that it was checked on.
-        is_stale = self._is_bound_to_data and trial.data != self.evaluator.data_seen_by(candidate)
-        if is_stale or self._deserves_another_run(trial, is_older):
+        # A kernel in C has no test inputs, so its trial says nothing about other data.
+        is_stale = not trial.data.startswith(self.evaluator.checksum_of_reads(candidate))
+        if is_stale or self._deserves_another_run(trial, candidate, is_older):
             return None
         if is_current:
             return trial
@@ -183,15 +190,16 @@ class Resumption:
             return replace(trial, time_ms=trial.predicted_ms) if trial.predicted_ms else None
         return replace(trial, dated=trial.dated or study.date) if is_older else trial
 
-    def _deserves_another_run(self, trial: Trial, is_older: bool) -> bool:
+    def _deserves_another_run(self, trial: Trial, candidate: Candidate, is_older: bool) -> bool:
         """Whether a longer timeout, other data, newer checks or better luck could change the outcome."""
         if (limit := timeout_in(trial.status)) is not None:
             return float(f"{self.evaluator.limits.trial_timeout:g}") > limit  # rounded as in the status
         if trial.ok:
             return UNCHECKED in trial.remarks and trial.checks < CHECKS
         if trial.status.startswith(UNCHECKED):
-            has_other_data = not self._is_bound_to_data and trial.data != self.evaluator.data_checksum
-            return has_other_data or trial.checks < CHECKS
+            return trial.data != self.evaluator.data_of(candidate) or trial.checks < CHECKS
+        if self._follows_c and trial.status.startswith("wrong result"):
+            return not self._has_same_data(trial)  # it may count on an output that starts as zeros
         return bool(_MACHINE_FAULT.match(trial.status)) or (
             is_older and trial.status.startswith("compile error")
         )
@@ -203,7 +211,9 @@ class Resumption:
         has_enough = sum(not reused.trial.dated for reused in valid) >= wanted
         for reused in sorted(valid, key=lambda reused: reused.trial.cost):
             trial = reused.trial
-            is_outdated = (reused.is_older or not has_enough) if trial.dated else trial.checks < CHECKS
+            is_outdated = (
+                (reused.is_older or not has_enough) if trial.dated else self._has_weaker_checks(trial)
+            )
             if is_outdated or (not trial.dated and not self._has_same_data(trial)):
                 candidate = self.evaluator.lower(reused.point)
                 outcome = self.evaluator.limits.wait(self.evaluator.submit(candidate, None))

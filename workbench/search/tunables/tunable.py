@@ -1,6 +1,7 @@
 """`Tunable`: the interface between the tuner or the widget and the thing that is tuned."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from workbench import sim
@@ -10,6 +11,7 @@ from workbench.runtime.launcher.signature import Signature
 from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.oracles import Oracle
 from workbench.search.space.knobs import Space
+from workbench.search.trials import Trial
 from workbench.targets import Target
 
 
@@ -78,8 +80,12 @@ class Tunable(ABC):
         return ""
 
     def unread_arguments(self, kernel: Any) -> frozenset[int]:
-        """The positions of the arrays whose contents cannot matter to a kernel's trial."""
+        """The positions of the arrays that neither this kernel nor the default one reads."""
         return frozenset()
+
+    def caveats(self, trials: Sequence[Trial]) -> list[str]:
+        """The reasons why the best of these trials could be wrong, although it passed."""
+        return []
 
     # Saved steps rebuild a stored trial without its space. By default there are none.
 
