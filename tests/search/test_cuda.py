@@ -253,6 +253,10 @@ def test_resuming_keeps_only_what_the_source_its_headers_and_the_data_leave_true
     runs.clear()
     loaded = wb.load_tuned(wb.from_cuda(file), x + 2, x.copy(), N, target="sim", **options)
     assert len(runs) == 1 and "it was tuned on other data" in loaded.checked and loaded.best.defines
+    for first, expected_runs in ((wb.spec(N), 0), (x + 2, 1)):  # only a call with no data skips the check
+        runs.clear()
+        wb.load_tuned(wb.from_cuda(file), first, wb.spec(N), N, target="sim", **options)
+        assert len(runs) == expected_runs
     header.write_text("#define FACTOR 3")
     with pytest.raises(wb.Error, match="none of the 2 candidates is valid"):
         tried(x)

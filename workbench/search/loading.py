@@ -12,6 +12,7 @@ from workbench.frontend import Spec
 from workbench.runtime import find_gpu, resolve_target
 from workbench.runtime.binding import bind, misaligned_in
 from workbench.runtime.launcher.arrays import device_among
+from workbench.runtime.launcher.signature import ArrayParam
 from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import LocalExecutor, nvrtc_for
 from workbench.search.rebuilding import Rebuilder
@@ -161,7 +162,8 @@ class _Loading:
         if trial.checks < CHECKS or UNCHECKED in trial.remarks:
             return "its stored check was weaker than today's"
         tunable = self.rebuilder.tunable
-        has_own_data = tunable.signature.follows_c and not any(isinstance(x, Spec) for x in tunable.args)
+        arrays = [x for p, x in zip(tunable.signature.params, tunable.args) if isinstance(p, ArrayParam)]
+        has_own_data = tunable.signature.follows_c and not all(isinstance(x, Spec) for x in arrays)
         if has_own_data and trial.data != self.evaluator().data_of(candidate):
             return "it was tuned on other data"
         return ""
