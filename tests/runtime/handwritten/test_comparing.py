@@ -211,6 +211,11 @@ def test_whole_numbers_must_add_up_exactly():
     assert mismatch(np.float32(2**20 - 1), dot, ones, ones)
 
 
+def test_whole_numbers_need_not_add_up_exactly_once_the_type_rounds_them():
+    x = np.arange(2**16, dtype=np.float32)
+    assert not mismatch(x.cumsum()[-1], dot, x, np.ones_like(x))
+
+
 def test_a_table_with_many_tiny_values_gets_the_tolerance_of_its_others():
     def wave(x, y, n):
         y[:] = np.sin(2 * np.pi * np.arange(n) / 20)
@@ -226,6 +231,21 @@ def test_a_match_of_results_that_cancel_is_not_called_a_match():
     with pytest.raises(wb.KernelError, match="its results cancel"):
         mapping("0 * x[i]").check(x, normal(1000), 1000, against=rest)
     mapping("x[i + 1] - x[i]").check(x, normal(1000), 1000, against=rest)
+
+
+def test_results_that_cancel_are_not_blamed_for_the_errors_of_a_larger_array():
+    source = """__global__ void k(const float* x, float* rest, float* large) {
+        int i = threadIdx.x;
+        rest[i] = 1.01f * (x[i + 1] - x[i]);
+        large[i] = x[i] * (1e6f / 3);
+    }"""
+
+    def expected(x, rest, large):
+        rest[:], large[:] = x[1:] - x[:-1], x[:-1] * 1e6 / 3
+
+    x = np.linspace(2, 2.001, 101, dtype=np.float32)
+    report = build(source, 1, 100).check(x, normal(100), normal(100), against=expected)
+    assert "In 100 of them the terms cancel" in report.comparison
 
 
 @pytest.mark.parametrize("start", [1, 2**31 - 1])

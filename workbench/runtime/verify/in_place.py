@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from inspect import Parameter, signature
 from numbers import Real
 from typing import Any
 
@@ -24,7 +23,7 @@ from workbench.runtime.verify.oracles import FunctionOracle, SimulatedRun
 from workbench.runtime.verify.reference.storage import TensorValues
 from workbench.runtime.verify.tolerances import NO_NARROW_ARITHMETIC, Change, NarrowArithmetic, Tolerances
 
-_HUGE = 1e30  # as FLT_MAX is
+_HUGE = 1e30  # a larger value, such as FLT_MAX, stands for infinity
 NumpyArrays = Mapping[str, np.ndarray]
 
 
@@ -105,7 +104,7 @@ class InPlaceResults:
         """Raise unless a run's results are the expected ones. It returns a sentence on how close they are."""
         comparison = self.compare(list(run.results.values()))
         if not comparison.mismatch:
-            return self._describe_match(comparison)
+            return self._describe_match(comparison, run.results)
         if any(mask.any() for mask in self.changed.values()):
             fix = f"compare the kernel with {self.source}"
             fix += "; if they differ only by rounding, pass rtol or atol" * math.isfinite(comparison.worst)
@@ -113,15 +112,18 @@ class InPlaceResults:
             fix = f"{self.source} changed no array: let it write in place, as in `T[:] = ...`"
         raise KernelError("verify", self.call.signature.name, comparison.mismatch, fix)
 
-    def _describe_match(self, comparison: Comparison) -> str:
+    def _describe_match(self, comparison: Comparison, results: Mapping[str, Array]) -> str:
         """It raises if the results cancel so far that errors as large as themselves would pass."""
-        oracle, error = self.oracle, comparison.largest_error
+        oracle = self.oracle
         loose = comparison.total - comparison.checked if oracle.rtol is None and oracle.atol is None else 0
         unjudged = [name for name, share in comparison.shares("judged").items() if loose and share < 0.5]
-        if any(error > TIGHT * self.tolerances.largest_result(name) for name in unjudged):
-            reason = f"its results cancel, so {comparison.least_judged}, and it is off by up to {error:.2g}"
-            fix = "check it on data that cancel less, such as random numbers, or pass atol"
-            raise KernelError("verify", self.call.signature.name, reason, fix)
+        numbers = _as_numbers({name: to_numpy(array) for name, array in results.items()}) if unjudged else {}
+        for label in unjudged:
+            error = self.tolerances.largest_error(label, numbers[label])
+            if error > TIGHT * self.tolerances.largest_result(label):
+                reason = f"its results cancel, so {comparison.least_judged}, and it is off by {error:.2g}"
+                fix = "check it on data that cancel less, such as random numbers, or pass atol"
+                raise KernelError("verify", self.call.signature.name, reason, fix)
         narrow = " and ".join(sorted(self.tolerances.widened_for))
         sentences = [comparison.matching(comparison.total)]
         sentences += [f"In {loose:,} of them the terms cancel, so a match shows little"] * bool(loose)
@@ -247,10 +249,8 @@ def _is_usual_start(value: np.generic) -> bool:
 
 def _positional_count(function: Callable[..., Any], unlimited: int) -> int:
     """How many arguments a function takes by position. One with `*args` counts as taking `unlimited`."""
-    kinds, rest = (
-        [parameter.kind for parameter in signature(function).parameters.values()],
-        Parameter.VAR_POSITIONAL,
-    )
+    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+    rest = inspect.Parameter.VAR_POSITIONAL
     return unlimited if rest in kinds else sum(kind < rest for kind in kinds)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.runtime.verify.comparison import TIGHT, typical_size
-from workbench.runtime.verify.reference.error_bounds import distance, finfo, roundoff
+from workbench.runtime.verify.reference.error_bounds import distance, finfo, is_whole, roundoff
 
 Change = Callable[[np.ndarray], np.ndarray]  # of a float input
 Rerun = Callable[[Change], Mapping[str, np.ndarray] | None]  # the function's results, or None if it refuses
@@ -89,15 +89,21 @@ class Tolerances:
     def _whole_number_limit(
         self, name: str, results: Mapping[str, np.ndarray], terms: np.ndarray | float = 0
     ) -> np.ndarray | float:
-        """The most that whole results may be off. Whole numbers add exactly, so a sum of ones is a count."""
-        sizes = _magnitudes(results[name])
+        """The most that whole results may be off. They add exactly while the type holds every one."""
+        sizes, unit = _magnitudes(results[name]), self._unit(name)
         is_given = self.rtol is not None or self.atol is not None
-        if is_given or self.widened_for or (sizes[self.changed[name]] % 1).any():
+        if is_given or self.widened_for or not is_whole(sizes[self.changed[name]]):
             return math.inf
-        return np.maximum(_WHOLE * (self._unit(name) + self._storing(name)) * (sizes + terms), 0.5)
+        reach = sizes + terms
+        limit = np.maximum(_WHOLE * (unit + self._storing(name)) * reach, 0.5)
+        return np.where(reach * unit <= 1, limit, math.inf)
 
     def largest_result(self, name: str) -> float:
         return float(_magnitudes(self.results[name][self.changed[name]]).max(initial=0))
+
+    def largest_error(self, name: str, values: np.ndarray) -> float:
+        with np.errstate(all="ignore"):
+            return float(_magnitudes(distance(values, self.results[name])).max(initial=0))
 
     @property
     def widened_for(self) -> frozenset[str]:
