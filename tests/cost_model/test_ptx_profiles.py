@@ -391,3 +391,9 @@ def test_a_loop_that_waits_for_two_flags_is_counted_as_passing():
     }"""
     profile = build(source, 1, 32).predict(np.zeros(32, np.int32))
     assert any("passing at once" in note for note in profile.notes)
+
+
+def test_a_kernel_with_an_empty_body_takes_the_time_of_its_launch():
+    empty = profile("__global__ void k(float* x) {}", 4, 64, array(256))
+    assert empty.bottleneck == "launch" and empty.predicted_ms < 0.01
+    assert empty.advise().predicted_ms is None

@@ -65,7 +65,8 @@ class PtxSample:
         self.idle_blocks = round(weights[is_idle].sum())
         self.idle_warps = {number: float(runs[is_idle].sum()) for number, runs in run.early_warps.items()}
         self.busy_weights = weights[~is_idle]
-        self.busy_work = run.instructions[:, ~is_idle] / self.busy_weights  # instructions, by warp and block
+        # Instructions, by warp and block. Even a warp of an empty kernel takes one, to end.
+        self.busy_work = np.maximum(run.instructions[:, ~is_idle] / self.busy_weights, 1)
         self.invented = run.state.memory.invented
         self.accesses, self.sweeps = run.accesses, run.sweeps
         self.warps, self.threads, self.split_warps = run.warps, run.threads, run.split_warps
