@@ -40,7 +40,7 @@ def test_a_register_knows_its_size_and_its_scope():
 
 
 @pytest.mark.parametrize(
-    "body", ["mov.b32 %r0, %r1+4;", "ld.u32 %r0, [%rd1+%rd0];", "ld.u32 %r0, [%rd1;", "?"]
+    "body", ["mov.b32 %r0, %r1+4;", "ld.u32 %r0, [%rd1+%rd0];", "ld.u32 %r0, [%rd1;", "?", "call;"]
 )
 def test_text_that_cannot_be_read_is_refused_with_its_line(body):
     with pytest.raises(wb.KernelError, match="line 6"):

@@ -217,7 +217,7 @@ class _ModuleParser:
 
     def _instruction(self, text: str) -> None:
         guard, opcode, operands = _match(_INSTRUCTION, text).groups()
-        if not self.scopes:
+        if not self.scopes or (opcode.startswith("call") and not operands.strip()):
             raise ValueError(text)
         instruction = Instruction(opcode, *_opcode_parts(opcode), (), None, self.line, self.origin)
         self.function.instructions.append(instruction)

@@ -197,9 +197,10 @@ def test_branches_that_meet_keep_the_signs_of_their_narrow_values(first):
         ("call (%r1), twice, (%r0);", "parameters in registers"),
         (".reg .v2 .u32 pair; mov.u32 pair.x, 5;", "the register pair.x"),
         ("vadd2.u32.u32.u32 %r1.h0, %r0, %r0, %r0;", "the register %r1.h0"),
+        ("div %r1, %r0, %r0;", "instruction `div`"),
     ],
 )
-def test_registers_that_are_not_simulated_are_refused(body, lacking):
+def test_what_is_not_simulated_is_refused(body, lacking):
     ptx = f""".version 8.0\n.target sm_80\n.address_size 64
         .func (.reg .u32 y) twice(.reg .u32 x) {{ add.u32 y, x, x; ret; }}
         .visible .entry k() {{ .reg .u32 %r<2>; mov.u32 %r0, 1; {body} ret; }}"""

@@ -142,3 +142,10 @@ def test_a_right_swap_loop_and_ticket_do_not_hide_a_later_race():
 def test_volatile_stores_of_different_values_get_a_note():
     source = "__global__ void k(volatile int* most) { if (threadIdx.x > *most) *most = threadIdx.x; }"
     assert "any one of them may stay" in launch(source, 1, 8, ints(1))[0]
+
+
+def test_a_function_of_the_user_may_be_named_after_a_compare_and_swap():
+    source = """__noinline__ __device__ void atomicCAS_once(int* flag) { atomicCAS(flag, 0, 1); }
+    __global__ void k(int* flag) { atomicCAS_once(flag); }"""
+    launch(source, 1, 2, flag := ints(1))
+    assert flag == 1

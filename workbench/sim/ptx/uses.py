@@ -68,7 +68,8 @@ def _swap_operands(instruction: Instruction) -> Sequence[Operand]:
     if instruction.name == "atom" and "cas" in instruction.modifiers:
         return operands[1:3]
     is_call = instruction.name == "call" and any("atomicCAS" in name for name in names_in(operands))
-    return list(flattened(operands[-1]))[:2] if is_call else ()
+    arguments = list(flattened(operands[-1])) if is_call else []
+    return arguments[:2] if len(arguments) >= 3 else ()
 
 
 def _stored_values(
