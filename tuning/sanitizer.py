@@ -3,7 +3,8 @@
     python -m tuning.sanitizer FOLDER [--sanitizer PATH]
 
 It runs each classic mistake of tests/support, and its correction, under the tool for that kind of fault. It
-writes FOLDER/sanitizer-CARD.csv. Kernels that never finish are left out. Run it in a clone.
+writes FOLDER/sanitizer-CARD.csv. Kinds that no tool looks for, such as a kernel that never finishes, are left
+out. Run it in a clone.
 """
 
 import argparse

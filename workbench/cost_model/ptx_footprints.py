@@ -56,7 +56,7 @@ class MeasuredStream(Stream):
         """`origins` has the offset of the accesses in each of the first blocks, if that is known."""
         sweeps = [sample.sweeps[access] for access in accesses]
         buffer, self.accesses, self.origins = sweeps[0].region.buffer, accesses, origins
-        self.buffer, self.writes, self.size = buffer, sweeps[0].writes, buffer.cells * buffer.dtype.itemsize
+        self.buffer, self.writes, self.size = buffer, sweeps[0].writes, buffer.nbytes
         self.width = max(sweep.width for sweep in sweeps)
         self.loops: tuple[Dimension, ...] = sweeps[0].loop_strides()
         self.trips = [trips for _, trips in self.loops]

@@ -95,13 +95,9 @@ def _is_predicated(block: BasicBlock) -> bool:
 def costs_of(decoded: DecodedFunction, capability: int) -> dict[Instruction, Cost]:
     """What each instruction costs, apart from its accesses to memory."""
     flow = decoded.flow
-    readers: dict[str, list[Instruction]] = defaultdict(list)
-    for one, names in flow.reads.items():
-        for name in names:
-            readers[name].append(one)
 
     def users(one: Instruction) -> list[Instruction]:
-        return [user for name in flow.writes[one] for user in readers[name]]
+        return [user for name in flow.writes[one] for user in decoded.readers.get(name, ())]
 
     def is_fused(one: Instruction) -> bool:
         """Whether it becomes part of the sums that use it, as in a multiply-add or an address."""

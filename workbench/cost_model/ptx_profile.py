@@ -83,7 +83,8 @@ class PtxLaunchProfile(LaunchFigures):
         return flops
 
     @cached_property
-    def _costs(self) -> dict[Instruction, ptx_instructions.Cost]:
+    def costs(self) -> dict[Instruction, ptx_instructions.Cost]:
+        """The machine instructions that each one becomes, in the functions that ran."""
         capability, functions = self.sample.launch.target.capability, self.sample.program.functions.values()
         return {
             one: cost
@@ -98,7 +99,7 @@ class PtxLaunchProfile(LaunchFigures):
         sample = self.sample
         by_site: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for decoded, one, warps, _ in ptx_instructions.instruction_runs(sample):
-            for unit, count in self._costs[one].items():
+            for unit, count in self.costs[one].items():
                 by_site[decoded.steps[one].site][unit] += count * warps
         for access, counts in sample.accesses.items():
             one = access.step.instruction
@@ -133,7 +134,7 @@ class PtxLaunchProfile(LaunchFigures):
                 instructions[unit] += count
         for number, warps in sample.idle_warps.items():  # the time to start an idle block covers these
             for step in filter(None, [*(block := sample.program.blocks[number]).steps, block.last]):
-                for unit, count in self._costs[step.instruction].items():
+                for unit, count in self.costs[step.instruction].items():
                     instructions[unit] -= count * warps
         busy = launch.blocks - sample.idle_blocks
         instructions["other"] += 3 * busy * launch.warps  # to set up the stack, and to end

@@ -52,7 +52,7 @@ class FailedRun:
 
     @property
     def is_in_shared_memory(self) -> bool:
-        return f"shared {self.fault.buffer}" in self.fault.reason
+        return self.fault.scope == "shared"
 
     @property
     def threads(self) -> int:
@@ -80,7 +80,7 @@ def _race(run: FailedRun) -> str:
 
 
 def _uninitialized(run: FailedRun) -> str:
-    if "local memory" in run.fault.reason:
+    if run.fault.scope == "local":
         return "Each thread has its own copy of that array. Declare it __shared__, or fill all that is read."
     if not run.is_in_shared_memory:
         return "A variable starts with no value in C. Give it one where you declare it."

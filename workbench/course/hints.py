@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from workbench.course import counts
-from workbench.course.attempts import Attempt, ProfiledAttempt
+from workbench.course.attempts import Attempt
 from workbench.schedule import LoopInfo
 from workbench.sim import Event
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP, WIDEST_ACCESS
@@ -28,7 +28,7 @@ def one_element_each(attempt: Attempt) -> str:
     return "A vector gives a thread several elements. Leave out vectorize, and the split for its lanes."
 
 
-def fill_warps(attempt: ProfiledAttempt, threads: int) -> str:
+def fill_warps(attempt: Attempt, threads: int) -> str:
     """The hint for a launch with more warps than `threads` threads need."""
     size = attempt.block_size
     if size % WARP:

@@ -9,13 +9,15 @@ from workbench.advice.handwritten.evidence import Evidence, grouped
 from workbench.advice.handwritten.what_if import Remedy, count_block, with_instructions
 from workbench.cost_model.occupancy import occupancy
 from workbench.cost_model.time_model import time_ms
+from workbench.cuda.kernel import MAX_STATIC_SHARED_BYTES
 from workbench.memory_system import BANK_BYTES, BANKS, IDLE
 from workbench.sim.ptx.profiler import PtxAccess
 from workbench.targets import WIDEST_ACCESS
 from workbench.wording import counted
 
 _PADS = (4, 8, 16, 32, 64)  # bytes
-_MOST_STATIC_BYTES = 48 * 1024
+_TELLING_SHARE = 0.04  # of a kernel's wavefronts; fewer conflicts are not worth a pad
+_PENALTY = 1 / 2000  # of the time, for each byte of a pad, so that the smallest wins a near tie
 
 
 def _joined(evidence: Evidence, access: PtxAccess, name: str) -> float:
@@ -26,7 +28,8 @@ def _joined(evidence: Evidence, access: PtxAccess, name: str) -> float:
 def bank_conflicts(evidence: Evidence) -> Iterator[Remedy]:
     for accesses in grouped(evidence.accesses("shared"), lambda one: one.buffer):
         conflicts = sum(_joined(evidence, one, "conflicts") for one in accesses)
-        if conflicts <= 0.04 * evidence.work.wavefronts or not evidence.addresses.keys() >= set(accesses):
+        is_telling = conflicts > _TELLING_SHARE * evidence.work.wavefronts
+        if not is_telling or not evidence.addresses.keys() >= set(accesses):
             continue
         worst = evidence.worst("conflicts", [one for one in accesses if _joined(evidence, one, "conflicts")])
         instruction = worst.step.instruction
@@ -42,7 +45,7 @@ def bank_conflicts(evidence: Evidence) -> Iterator[Remedy]:
 def _best_pad(
     evidence: Evidence, accesses: Sequence[PtxAccess], worst: PtxAccess, seen: str
 ) -> Remedy | None:
-    """The quickest pad that removes most of the worst access's conflicts. The smallest wins a tie."""
+    """The quickest pad that removes most of the worst access's conflicts."""
     region, work = evidence.block.regions[worst], evidence.work
     name, shape, element = worst.buffer, region.buffer.shape, region.buffer.element_bytes
     has_rows = len(shape) > 1
@@ -55,14 +58,14 @@ def _best_pad(
         return None  # the text's indices do not count in this array's elements
     else:
         row = max(abs(evidence.stride(worst) or 0), BANKS * BANK_BYTES)
-    size = region.buffer.cells * region.buffer.dtype.itemsize
+    size = region.buffer.nbytes
     before = _recount(evidence, accesses, row, 0, joins=True)[0]
     options = []
     for pad in (pad for pad in _PADS if pad % unit == 0 and row % unit == 0 and pad < row):
         # A pad inside a flat array costs a shift and an add, which hide from ptxas that accesses adjoin.
         wavefronts, requests, conflicts = _recount(evidence, accesses, row, pad, joins=has_rows)
         shared = work.shared_bytes + size // row * pad
-        fits = shared <= (work.target.max_shared_bytes if evidence.launch.shared else _MOST_STATIC_BYTES)
+        fits = shared <= (work.target.max_shared_bytes if evidence.launch.shared else MAX_STATIC_SHARED_BYTES)
         if fits and conflicts[worst] <= 0.25 * _joined(evidence, worst, "conflicts"):
             fit = occupancy(work.target, evidence.launch.threads, work.registers, shared)
             padded = replace(work, wavefronts=work.wavefronts + wavefronts - before, occupancy=fit)
@@ -71,7 +74,7 @@ def _best_pad(
             options.append((time_ms(padded), pad, sum(conflicts.values())))
     if not options:
         return None
-    time, pad, left = min(options, key=lambda option: option[0] * (1 + option[1] / 2000))
+    time, pad, left = min(options, key=lambda option: option[0] * (1 + _PENALTY * option[1]))
     length, extra = row // element, pad // element
     if has_rows:
         extents = "".join(f"[{extent}]" for extent in shape[:-1])

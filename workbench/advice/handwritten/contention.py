@@ -29,7 +29,7 @@ _PRIVATE_BLOCKS = 4  # for each multiprocessor
 def _may_combine(evidence: Evidence, access: PtxAccess) -> bool:
     """Whether an atomic's updates can be combined first: their order is free, and none needs its result."""
     one = access.step.instruction
-    decoded = next(decoded for decoded in evidence.program.functions.values() if one in decoded.steps)
+    decoded = evidence.function_of(one)
     is_used = any(name in decoded.readers for name in decoded.flow.writes[one])
     return not is_used and not _ASSOCIATIVE.isdisjoint(one.modifiers) and access in evidence.addresses
 
@@ -93,7 +93,7 @@ def _warp_reduction(evidence: Evidence, accesses: Sequence[PtxAccess], worst: Pt
 def _private_copy(evidence: Evidence, accesses: Sequence[PtxAccess], worst: PtxAccess) -> Iterator[Remedy]:
     """As for a histogram. Merging a copy costs an atomic for each element, so the blocks must be few."""
     buffer, work = evidence.block.regions[worst].buffer, evidence.work
-    size = buffer.cells * buffer.dtype.itemsize
+    size = buffer.nbytes
     blocks = min(work.blocks, _PRIVATE_BLOCKS * work.target.multiprocessors)
     sectors, merged = evidence.total("sectors", accesses), blocks * -(-size // SECTOR)
     if work.shared_bytes + size > _MOST_PRIVATE_BYTES or sectors < 4 * merged:

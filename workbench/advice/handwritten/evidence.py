@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import PurePath
 
 import numpy as np
 
-from workbench.cost_model.ptx_instructions import Cost, costs_of, instruction_runs
+from workbench.cost_model.ptx_instructions import instruction_runs
 from workbench.cost_model.ptx_profile import PtxLaunchProfile
 from workbench.memory_system import IDLE, LINE
 from workbench.ptx import Instruction
@@ -20,6 +20,7 @@ from workbench.sim.ptx.profiler import PtxAccess
 from workbench.sim.ptx.profiler.counted_loops import FEWEST_SAMPLES
 from workbench.sim.ptx.profiler.slice_runner import EnoughSeen, MadeAccess, SliceRunner, run_slice
 from workbench.sim.ptx.profiler.sliced_program import SlicedProgram
+from workbench.sim.ptx.program import DecodedFunction
 from workbench.sim.ptx.steps import PtxStep
 from workbench.targets import WARP
 
@@ -139,16 +140,14 @@ class Evidence:
             one: step for decoded in self.program.functions.values() for one, step in decoded.steps.items()
         }
 
-    @cached_property
-    def costs(self) -> Mapping[Instruction, Cost]:
-        capability, functions = self.launch.target.capability, self.program.functions.values()
-        return {one: cost for decoded in functions for one, cost in costs_of(decoded, capability).items()}
+    def function_of(self, one: Instruction) -> DecodedFunction:
+        return next(decoded for decoded in self.program.functions.values() if one in decoded.steps)
 
     def cost(self, instructions: Iterable[Instruction]) -> dict[str, float]:
         """The machine instructions that these become in all warps, by unit."""
         total: dict[str, float] = defaultdict(float)
         for one in instructions:
-            for unit, count in self.costs[one].items():
+            for unit, count in self.figures.costs[one].items():
                 total[unit] += count * self.runs.get(one, 0)
         return total
 

@@ -16,7 +16,7 @@ _DOUBLE_LITERAL = r"(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]
 
 def _depends_on_data(evidence: Evidence, branch: PtxStep) -> bool:
     one = branch.instruction
-    flow = next(decoded.flow for decoded in evidence.program.functions.values() if one in decoded.steps)
+    flow = evidence.function_of(one).flow
     return any(source in evidence.sample.sliced.addressing for source in flow.slice(flow.reads[one]))
 
 
@@ -119,7 +119,7 @@ def integer_division(evidence: Evidence) -> Iterator[Remedy]:
     if not divisions:
         return
     worst = max(divisions, key=evidence.runs.__getitem__)
-    step, each = evidence.steps[worst], round(sum(evidence.costs[worst].values()))
+    step, each = evidence.steps[worst], round(sum(evidence.figures.costs[worst].values()))
     seen = f"{evidence.where(step)} divides integers by a variable, at about {each} instructions each time"
     if others := {evidence.steps[one].site for one in divisions} - {step.site}:
         seen += f", and so {'do' if len(others) > 1 else 'does'} {counted(len(others), 'other line')}"

@@ -29,6 +29,10 @@ class Allocation:
     def cells(self) -> int:
         return prod(self.shape) * (self.element_bytes or self.dtype.itemsize) // self.dtype.itemsize
 
+    @property
+    def nbytes(self) -> int:
+        return self.cells * self.dtype.itemsize
+
     def is_padding(self, offset: Value) -> Value:
         """Whether each cell starts in the padding of a struct."""
         return np.frombuffer(self.padding, bool)[offset * self.dtype.itemsize % len(self.padding)]

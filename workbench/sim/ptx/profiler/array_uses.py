@@ -90,7 +90,7 @@ class _StoreMarker(_StoreRunner):
     def on_access(self, made: MadeAccess) -> None:
         access, region, base, offset, mask = made
         if access.scope == "global" and access.kind != "load" and mask is not False:
-            size, width = region.buffer.cells * region.buffer.dtype.itemsize, access.width
+            size, width = region.buffer.nbytes, access.width
             if (region.start, width) not in self.starts:
                 self.starts[region.start, width] = np.zeros(size, bool)
             [offsets] = of_active(mask, base + offset)
@@ -107,7 +107,7 @@ def stored_elements(program: PtxProgram, launch: PtxLaunch) -> dict[GlobalArray,
         runner = run_slice(_StoreMarker, sliced(program), launch, BlockGroup(launch, blocks), starts)
     masks = {}
     for array, (region, offset) in runner.state.space.arrays.items():
-        written = np.zeros(region.buffer.cells * region.buffer.dtype.itemsize, bool)
+        written = np.zeros(region.buffer.nbytes, bool)
         for (start, width), flags in starts.items():
             for byte in range(width) if start == region.start else ():
                 written[byte:] |= flags[: len(flags) - byte]

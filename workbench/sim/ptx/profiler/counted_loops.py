@@ -160,13 +160,15 @@ class LoopSampler:
             if not self.slopes:
                 if self.first is None:
                     self.first = counters, gaps
-                    return self.step()
+                    self.step()
+                    return True
                 pairs = zip(counters, self.first[0])
                 self.gains = [new - reinterpreted(old, new.dtype) for new, old in pairs]
                 self.slopes = [new - old for new, old in zip(gaps, self.first[1])]
             left = self._iterations_left(gaps, path.mask)
             if (left >= _ENDLESS).all():
-                return not self.step()
+                self.step()
+                return False
             self.plan = self._planned(np.where(left < _ENDLESS, left, 1))
         distance, weight = self.plan.pop()
         self.iteration, self.weight = self.iteration + distance, weight if (weight != 1).any() else None
@@ -177,10 +179,9 @@ class LoopSampler:
                 values[name] = value + gain * np.maximum(distance - 1, 0).astype(gain.dtype)
         return True
 
-    def step(self) -> bool:
+    def step(self) -> None:
         """Go on to the very next iteration."""
         self.iteration, self.weight = self.iteration + 1, None
-        return True
 
     def _iterations_left(self, gaps: list[Value], mask: Mask) -> Value:
         """For each warp, the iterations until the two sides of a test first meet in one of its threads."""

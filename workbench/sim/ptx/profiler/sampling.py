@@ -188,10 +188,7 @@ class _Counter(SliceRunner):
         if wide := self.sliced.joined.get(step.instruction):
             for name, count in self._count(access, pattern, wide.offset + region.start, wide.width).items():
                 tally[f"merged {name}"] += count / wide.members
-        if (
-            pattern.lowest + offset < 0
-            or pattern.highest + offset + width > buffer.cells * buffer.dtype.itemsize
-        ):
+        if pattern.lowest + offset < 0 or pattern.highest + offset + width > buffer.nbytes:
             self.outside[step.site, buffer.name] = None
         if access.scope == "global":
             self._follow(access, region, pattern, offset)

@@ -91,7 +91,7 @@ class _SliceState(GroupState):
             region = next((one for one in self.space.regions.values() if keys.intersection(one.keys)), None)
             if region is None or not self.memory.invented:
                 raise
-            size = max(region.buffer.cells * region.buffer.dtype.itemsize // 16 * 16, 16)
+            size = max(region.buffer.nbytes // 16 * 16, 16)
             found = [(region, (address + shape.offset - region.start) % size, 0, mask)]
         for region, offsets, _, part in found:
             yield region, offsets - shape.offset, part
@@ -180,7 +180,8 @@ class SliceRunner(Scheduler, ABC):
             if sampler.has_skipped and not counters.is_counted:
                 self.remark(loop.site, "is taken to run to its bound in the threads that had not left it")
         else:
-            has_end = not sampler.step()
+            has_end = False
+            sampler.step()
         is_polling = loop.polls and not counters.takes_work and not counters.tests
         if not has_end and (is_late or (is_polling and sampler.runs >= _MOST_POLLS)):
             sampler.is_cut = True
