@@ -231,6 +231,7 @@ def test_unreadable_sources_are_explained(tmp_path):
         (" \n", "empty"),
         (tmp_path / "a.cu", "no such"),
         (3, "int"),
+        ("// made by a compiler\n.version 8.0\n.target sm_80", "from_ptx"),
     ]:
         with pytest.raises(wb.Error, match=message):
             read_source(source)
@@ -337,3 +338,8 @@ def test_curand_is_needed_only_if_device_code_uses_it():
     else:
         with pytest.raises(SetupError, match="pip install nvidia-curand"):
             build(text)
+
+
+@pytest.mark.parametrize("options", [["-std=c++11"], ["--std", "c++03", "-maxrregcount", "32"]])
+def test_the_options_of_an_old_makefile_serve(options):
+    assert build(FILL, options=options, N=1).parameters[0].type.dtype == np.int32

@@ -73,7 +73,7 @@ def test_the_kernels_own_needs_count():
         ({"weight": 1}, "did you mean 'weights'"),
         ({"weights": np.zeros(5, np.float32)}, "has 16 bytes, and the value has 20"),
         ({"weights": np.zeros(2)}, "convert it to float32"),
-        ({"weights": "abc"}, "scalar of float32"),
+        ({"weights": "abc"}, "numbers that fit float32"),
         ([1], "not a dict"),
     ],
 )

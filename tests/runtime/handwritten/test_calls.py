@@ -263,3 +263,33 @@ def test_a_symbol_is_read_on_the_gpu_that_ran_the_kernel(fake_gpu):
         x = cupy.zeros(1, "f4")
     kernel(x)
     assert kernel.symbol("calls") == 1
+
+
+def test_an_array_that_is_read_twice_and_written_is_one_piece_of_memory(backend):
+    source = "__global__ void k(const int* a, const int* b, int* c) { c[0] = a[0] + 1; c[1] = b[0]; }"
+    build(source, target=backend.target)(x := np.int32([4, 0]), x, x)
+    assert x.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("symbols", "complaint"),
+    [
+        ({"fixed": 2}, "remove the `const`"),
+        ({"taps": np.ones((2, 2), np.float32)}, "pad its rows"),
+        ({"taps": [[1, 2], [3, 4]]}, "pad its rows"),
+        ({"taps": [[1, 2, 3], [4]]}, "equally long"),
+        ({"table": np.ones(2, np.float32)}, "as a parameter"),
+    ],
+)
+def test_a_symbol_that_would_not_get_its_value_is_refused(symbols, complaint):
+    source = """__constant__ const int fixed[2] = {1, 2}; __constant__ float taps[3][3];
+    __device__ float* table;
+    __global__ void k(int i) { table[i] = taps[i][i] + fixed[i]; }"""
+    with pytest.raises(wb.ArgumentError, match=complaint):
+        build(source, symbols=symbols)
+
+
+def test_an_export_has_nothing_that_was_added_for_the_simulator(tmp_path):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    kernel = wb.from_cuda("__global__ void k(int* x) { *x = 1; }", options=["-G"]).build(1, 1, target="sim")
+    assert "__answer" not in kernel.export(tmp_path)[0].read_text()

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+import numpy as np
+
 from workbench.cuda import compiler
 from workbench.cuda.compiler import Compiled, NvrtcFailure
 from workbench.cuda.handwritten import layouts, libraries, probe, unset_variables
@@ -237,11 +239,11 @@ def _variables(
             continue
         name = demangle(variable.name)
         owner = name_parts(variable.name)[-1] if variable.name.startswith("_ZZ") else ""
-        types = {
-            found
+        types = {  # a pointer holds an address, whatever it points to
+            CType(found.text, False, False, np.dtype(np.uint64), 1, 8, ()) if found.is_pointer else found
             for tag, (function, declared) in enumerate(translation.variables, 1)
             if declared == name.rpartition("::")[2] and (function == owner or variable.count is None)
             for found in answers.get(tag, [])
-            if not found.is_pointer and found.size * math.prod(found.shape) == variable.size
         }
+        types = {found for found in types if found.size * math.prod(found.shape) == variable.size}
         yield variable.name, CVariable(name, variable.space, types.pop() if len(types) == 1 else None)

@@ -14,7 +14,9 @@ from workbench.errors import ArgumentError
 MAX_BYTES = 16 << 20  # of one file
 _FILE_NAME = re.compile(r"[^\n;{}#]*\.(cu|cuh|ptx|c|cc|cpp|h|hpp|txt)", re.IGNORECASE)
 _OPTION_WITH_VALUE = re.compile(
-    r"(-I|--include-path|-include|--pre-include|-D|--define-macro|-U|--undefine-macro)[= ]?(.*)", re.DOTALL
+    r"(-I|--include-path|-include|--pre-include|-D|--define-macro|-U|--undefine-macro|--?std|--?maxrregcount)"
+    r"[= ]?(.*)",
+    re.DOTALL,
 )
 _NOT_THE_USERS = re.compile(r"--?(arch|gpu-architecture|code|gencode|dlto|dlink-time-opt|optix-ir)\b")
 
@@ -94,6 +96,8 @@ def _read_file(path: Path) -> str:
 def read_source(source: str | os.PathLike[str], options: Iterable[str] = ()) -> CudaSource:
     """Read CUDA and its own headers: those beside it (for text, in the working directory) or under -I."""
     text = read_text(source)
+    if [token.text for token in tokenize(text)[0][:2]] == [".", "version"]:
+        raise ArgumentError("read", "the CUDA", "it is PTX", "pass it to wb.from_ptx")
     main = Path(source if isinstance(source, os.PathLike) else "kernel.cu").absolute()
     folders, forced, kept = [], [], []
     for flag, value in _split_options(options):
@@ -101,8 +105,10 @@ def read_source(source: str | os.PathLike[str], options: Iterable[str] = ()) -> 
             folders.append(Path(value).expanduser())
         elif flag in ("-include", "--pre-include"):
             forced.append(value)
+        elif flag in ("-std", "--std") and value in ("c++03", "c++11"):
+            kept.append("--std=c++14")  # the oldest that probe.py can be written in
         else:
-            kept.append(flag + "=" * (flag.startswith("--") and bool(value)) + value)
+            kept.append(flag + "=" * (flag not in ("-D", "-U") and bool(value)) + value)
     names = {main.resolve(): _plain(main.name)}
     waiting = [(main, text)]
 

@@ -286,7 +286,7 @@ class EditedKernel(PtxKernel):
         _, generated = launches.generated.exported(self.target)
         variants = {(False, False): launches.configs}
         exported = replace(generated, in_place=frozenset(), variants=variants, suffix=".ptx")
-        return launches.entries[0].ptx, exported
+        return launches.entries[0].ptx_for_gpu, exported
 
 
 def _unpadded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

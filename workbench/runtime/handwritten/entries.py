@@ -59,7 +59,13 @@ class KernelEntry:
 
     @property
     def ptx(self) -> str:
+        """What the simulator runs."""
         return self.program.module.text
+
+    @property
+    def ptx_for_gpu(self) -> str:
+        """For CUDA, the PTX of the machine code, which was not edited for the simulator."""
+        return self.cuda.machine_code().ptx if self.cuda else self.ptx
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -270,7 +270,7 @@ class HandwrittenKernel(PtxKernel):
 
     def _exported(self) -> tuple[str, ExportedKernel]:
         """PTX, since the source may need headers, and have host code that NVRTC alone refuses."""
-        return self.entry.ptx, ExportedKernel(
+        return self.entry.ptx_for_gpu, ExportedKernel(
             options=(),
             signature=self.signature,
             workspaces=(),

@@ -59,7 +59,7 @@ def symbol_bytes(entry: KernelEntry, symbols: Mapping[str, Any]) -> dict[str, by
     found = {}
     for name, value in symbols.items():
         variable, c_type = find_symbol(entry, name)
-        data = _typed(entry.name, name, value, c_type).tobytes()
+        data = _typed(name, value, c_type).tobytes()
         if len(data) > variable.size:
             reason = f"it has {variable.size:,} bytes, and the value has {len(data):,}"
             raise ArgumentError("set", f"the symbol {name!r}", reason, "pass less, or declare it larger")
@@ -67,19 +67,36 @@ def symbol_bytes(entry: KernelEntry, symbols: Mapping[str, Any]) -> dict[str, by
     return found
 
 
-def _typed(kernel: str, name: str, value: Any, c_type: CType | None) -> np.ndarray:
+def _typed(name: str, value: Any, c_type: CType | None) -> np.ndarray:
     """A symbol's value as an array. Numbers and lists take the variable's type, and arrays must have it."""
-    dtypes = element_dtypes(c_type) if c_type else ()
-    if c_type and dtypes and not isinstance(value, np.ndarray | np.void):
-        convert = scalar_converter(kernel, ScalarParam(name, dtypes[0], declared=dtypes[0]))
-        return np.array([convert(number) for number in np.array(value, object).flat])
+
+    def refusal(fix: str) -> ArgumentError:
+        reason = (f"it is a {c_type.text}, and " if c_type else "") + f"the value is {describe(value)}"
+        return ArgumentError("set", f"the symbol {name!r}", reason, fix)
+
+    holds_addresses = c_type is not None and "*" in c_type.text.rpartition(">")[2]
+    dtypes = ("uint64", "int64") if holds_addresses else element_dtypes(c_type) if c_type else ()
+    if c_type and c_type.text.startswith("const ") and not holds_addresses:
+        raise refusal("remove the `const`, which lets the compiler build the first value into the code")
+    if dtypes and not isinstance(value, np.ndarray | np.void):
+        convert = scalar_converter(name, ScalarParam(name, dtypes[0], declared=dtypes[0]))
+        numbers = np.array(value, object)
+        try:
+            value = np.array([convert(number) for number in numbers.flat]).reshape(numbers.shape)
+        except ArgumentError:
+            raise refusal(f"pass numbers that fit {dtypes[0]}, or equally long lists of them") from None
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.hasobject:
-        fix = "pass a NumPy array, whose dtype says how the values are stored"
-    elif c_type and is_struct(value) and value.itemsize != c_type.size:
-        fix = f"pass an array {STRUCT_ADVICE}; one element has {c_type.size} bytes"
-    elif dtypes and not is_struct(value) and dtype_name(value) not in dtypes:
-        fix = f"convert it to {dtypes[0]}"
-    else:
-        return np.asarray(value)
-    reason = (f"it is a {c_type.text}, and " if c_type else "") + f"the value is {describe(value)}"
-    raise ArgumentError("set", f"the symbol {name!r}", reason, fix)
+        raise refusal("pass a NumPy array, whose dtype says how the values are stored")
+    if c_type and is_struct(value) and value.itemsize != c_type.size:
+        raise refusal(f"pass an array {STRUCT_ADVICE}; one element has {c_type.size} bytes")
+    if dtypes and not is_struct(value) and dtype_name(value) not in dtypes:
+        by_parameter = "pass the array to the kernel as a parameter, since a pointer holds only an address"
+        raise refusal(by_parameter if holds_addresses else f"convert it to {dtypes[0]}")
+    if (
+        c_type
+        and c_type.lanes == 1
+        and value.ndim == len(c_type.shape)
+        and value.shape[1:] != c_type.shape[1:]
+    ):
+        raise refusal("pad its rows to the declared length, or flatten it to fill the start")
+    return np.asarray(value)

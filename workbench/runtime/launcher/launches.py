@@ -231,11 +231,11 @@ class PlacedCall:
             array, is_copy = self.library.copy(array), True
         for name, placed in self.inputs.items():
             other, is_written = self.call.values[name], {name, param.name} & self.call.destinations.keys()
-            if not is_written or not overlap(given, other, exactly=True):
-                continue
-            if is_same_view(given, other):
+            was_copied = address(placed) != address(other)
+            # Two that are only read share one copy too, since a third pointer may write it.
+            if is_same_view(given, other) and (is_written or (is_copy and was_copied)):
                 return placed
-            if is_copy or address(placed) != address(other):
+            if is_written and (is_copy or was_copied) and overlap(given, other, exactly=True):
                 reason = (
                     f"arguments {name!r} and {param.name!r} overlap, and their copies on the GPU would not"
                 )
