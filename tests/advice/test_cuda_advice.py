@@ -351,6 +351,12 @@ def test_idle_blocks_are_not_carried_into_a_smaller_grid():
     assert advice.predicted_ms == pytest.approx(PRIVATE.profile().predicted_ms, rel=0.25)
 
 
+def test_a_large_grid_is_told_if_few_of_its_blocks_work():
+    loop = "if (blockIdx.x == 0) for (int j = t; j < N; j += 256) B[j] = A[j];"
+    advice = Launch(loop).profile().advise()
+    assert advice.kind == "more blocks" and "only 1 of its" in advice.words
+
+
 def test_a_gather_is_not_told_to_coalesce():
     launch = Launch("B[i] = W[A[i] * 2654435761u % N];", types=DIVISION.types, dtypes=DIVISION.dtypes)
     assert launch.edited("A[i]", "(A[i] + i * i)").profile().advise().predicted_ms is None

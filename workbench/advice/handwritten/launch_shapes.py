@@ -49,6 +49,8 @@ def _launch_parts(evidence: Evidence) -> set[str] | None:
 
 def _idle_multiprocessors(evidence: Evidence) -> str:
     work, target, blocks = evidence.work, evidence.work.target, counted(evidence.work.blocks, "block")
+    if work.idle_blocks and work.busy_blocks < target.multiprocessors:
+        return f"the work falls to only {work.busy_blocks:,} of its {blocks}"
     if work.blocks < target.multiprocessors:
         return f"{blocks} cannot fill the {target.multiprocessors} multiprocessors of the {target.name}"
     return f"{blocks} are only {work.waves:.0%} of those that the {target.name} can run at once"
@@ -106,7 +108,7 @@ def too_few_blocks(evidence: Evidence) -> Iterator[Remedy]:
     most = int(sum(work.instructions.values()) / work.warps / _SHORTEST_WARP)
     blocks = min(work.target.multiprocessors * work.occupancy.blocks, most)
     requests = evidence.total("requests", evidence.accesses("global"))
-    if blocks >= 4 * work.blocks and requests >= blocks * work.warps:
+    if blocks >= 4 * work.busy_blocks and requests >= blocks * work.warps:
         change = f"If the iterations of its loops can be shared out, spread them over about {blocks:,} blocks"
         seen, time = _idle_multiprocessors(evidence), time_ms(in_blocks(work, blocks))
         yield Remedy("more blocks", None, seen, change, time, is_bound=True, changes_launch=True)
