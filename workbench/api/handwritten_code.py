@@ -26,7 +26,7 @@ class HandwrittenCode(Displayed):
     target: Target | None = None  # for a `build` that names none; the tuner sets it
 
     def __repr__(self) -> str:
-        language, lines = "PTX" if isinstance(self.files, str) else "CUDA", len(self.source.splitlines())
+        language, lines = self.language.upper(), len(self.source.splitlines())
         title = f"{language} {self.name}" if self.name else language
         return f"<{title}: {counted(lines, 'line')}, to .build(grid, block)>"
 
@@ -39,6 +39,11 @@ class HandwrittenCode(Displayed):
         if not name.startswith("_") and hasattr(HandwrittenKernel, name):
             message += f". Its kernel has: write .build(grid, block).{name}"
         raise AttributeError(message)
+
+    @property
+    def language(self) -> str:
+        """What `source` is written in: "cuda" or "ptx"."""
+        return "ptx" if isinstance(self.files, str) else "cuda"
 
     @property
     def source(self) -> str:
@@ -68,7 +73,7 @@ class HandwrittenCode(Displayed):
         """
         launch = as_extents("grid", grid), as_extents("block", block), as_shared_bytes(shared)
         code = EntrySource(self.files, _checked_name(self.name if name is None else name), as_macros(defines))
-        if code.defines and isinstance(self.files, str):
+        if code.defines and self.language == "ptx":
             raise ArgumentError("build", "PTX with defines", "PTX has no macros", "leave `defines` out")
         resolved = resolve_target(self.target if target is None else target)
         return HandwrittenKernel(code, *launch, copied_symbols(symbols), resolved)

@@ -59,7 +59,7 @@ class KernelSpace:
         head, bracket, arguments = (code.name or "").partition("<")
         in_name = macros.keys() & re.findall(r"\w+", arguments)
         name = head + bracket + re.sub(r"\w+", lambda word: str(macros.get(word[0], word[0])), arguments)
-        is_ptx = isinstance(code.files, str)
+        is_ptx = code.language == "ptx"
         defines = {key: value for key, value in macros.items() if not (is_ptx or key in in_name)}
         [shared] = self.shared.whole_numbers(known)
         block = self.block.whole_numbers(known)

@@ -60,9 +60,8 @@ def _kernel(kernel: Kernel) -> str:
 
 @html_of.register
 def _code(code: HandwrittenCode) -> str:
-    language = "ptx" if isinstance(code.files, str) else "cuda"
-    heading = paragraph(f"{code.name or ''} to .build(grid, block)", lead=language.upper())
-    return heading + markup.listing(code.source, language, {})
+    heading = paragraph(f"{code.name or ''} to .build(grid, block)", lead=code.language.upper())
+    return heading + markup.listing(code.source, code.language, {})
 
 
 @html_of.register(sim.Fault)

@@ -41,7 +41,7 @@ class ExplorerState:
         self.tunable, self.target, self.has_editor = tunable, target, has_editor
         code = getattr(tunable, "code", None)
         self.code = code if isinstance(code, HandwrittenCode) else None  # None if the CUDA is generated
-        self.language = "ptx" if self.code and isinstance(self.code.files, str) else "cuda"
+        self.language = self.code.language if self.code else "cuda"
         self.code_edit: str | None = None  # the user's present edit of `code`
         self.searched_edit: str | None = None  # the one that the latest search was of
         self.history = HistoryRows(target)
