@@ -397,3 +397,29 @@ def test_a_kernel_with_an_empty_body_takes_the_time_of_its_launch():
     empty = profile("__global__ void k(float* x) {}", 4, 64, array(256))
     assert empty.bottleneck == "launch" and empty.predicted_ms < 0.01
     assert empty.advise().predicted_ms is None
+
+
+@pytest.mark.parametrize(
+    ("test", "trips"), [("k * k > t", lambda t: int(t**0.5) + 1), ("1 << k > t", int.bit_length)]
+)
+def test_a_loop_that_a_square_or_a_power_ends_is_not_taken_for_a_counted_one(test, trips):
+    source = f"""__global__ void k(float* x, int n) {{
+        int t = threadIdx.x;
+        float s = x[t];
+        for (int k = 0; k < n; k++) {{ if ({test}) break; s = s * s + 1; }}
+        x[blockIdx.x * 1024 + t] = s;
+    }}"""
+    profile = build(source, 2000, 1024).predict(wb.spec(2000 * 1024), 5000)
+    assert profile.flops == 2 * 2000 * sum(map(trips, range(1024)))
+
+
+def test_a_sample_of_blocks_whose_loops_follow_the_data_says_so():
+    source = """__global__ void k(const int* lengths, float* x) {
+        int i = blockIdx.x * 256 + threadIdx.x;
+        for (int k = 0; k < lengths[i]; k++) x[i] = x[i] * x[i] + 1;
+    }"""
+    for blocks in (2, 4096):
+        notes = (
+            build(source, blocks, 256).predict(np.ones(256 * blocks, np.int32), wb.spec(256 * blocks)).notes
+        )
+        assert any("as long as the data says" in note for note in notes) == (blocks > 2)

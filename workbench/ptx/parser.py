@@ -60,7 +60,7 @@ def parse(text: str) -> PtxModule:
         return parser.read()
     except (ValueError, LookupError) as error:
         code = parser.module.text.split("\n")[parser.line - 1].strip()
-        raise unreadable(parser.line, f"`{code[:80]}` is not valid here") from error
+        raise unreadable(parser.line, f"`{code[:80]}` is not valid here", parser.origin) from error
 
 
 def _match(pattern: re.Pattern[str], text: str) -> re.Match[str]:
@@ -226,13 +226,13 @@ class _ModuleParser:
     def _read_operands(self) -> None:
         last_line = self.line
         for instruction, guard, text, scopes in self.unread:
-            self.line = instruction.line
+            self.line, self.origin = instruction.line, instruction.origin
             instruction.operands = _operands(iter(_OPERAND_TOKEN.findall("".join(text.split()))), "", scopes)
             if guard and isinstance(predicate := _operand("".join(guard.split()), scopes), Register):
                 instruction.guard = predicate
             elif guard:
                 raise ValueError(guard)
-        self.line, self.unread = last_line, []
+        self.line, self.origin, self.unread = last_line, (), []
 
 
 def _operands(tokens: Iterator[str], closing: str, scopes: tuple[_NameScope, ...]) -> tuple[Operand, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from workbench.errors import KernelError
@@ -21,11 +22,16 @@ def size_of(type_name: str) -> int:
     return int(bits) * int(count or 1) // 8
 
 
-def unreadable(line: int, reason: str) -> KernelError:
-    """The error for text that is not valid PTX."""
-    return KernelError(
-        "read", "the PTX", reason, "pass a whole module, as a compiler wrote it", f"line {line}"
-    )
+def unreadable(line: int, reason: str, origin: Origin = ()) -> KernelError:
+    """The error for text that is not valid PTX. `origin` is where a compiler says that it came from."""
+    fix, where = "pass a whole module, as a compiler wrote it", f"line {line}"
+    if origin:
+        file, number = origin[0]
+        fix = "correct any inline assembly there, each statement of which ends in `;`"
+        where = (
+            f"line {number} of {PurePath(file).name}, or just before it, which became line {line} of the PTX"
+        )
+    return KernelError("read", "the PTX", reason, fix, where)
 
 
 @dataclass(frozen=True, slots=True)

@@ -238,3 +238,13 @@ def test_a_struct_may_be_stored_with_its_padding_unset_but_not_with_a_field_unse
     launch(source, 1, 2, points := np.zeros((2, 4), np.float32))
     assert points[:, 2].tolist() == [1, 0]
     assert fault_of(source.replace("own.y = ", ""), 1, 2, points).kind == "uninitialized"
+
+
+def test_printf_limits_the_width_of_a_field(capsys):
+    launch(r'__global__ void k(int n) { printf("%*d|%*d|%.*f|%#o", n, 1, -3, 2, -1, .5, 8); }', 1, 1, 10**8)
+    assert capsys.readouterr().out == " " * 1023 + "1|2  |0.500000|010"
+
+
+def test_inline_assembly_that_cannot_be_read_is_named_by_its_line_of_cuda():
+    with pytest.raises(wb.KernelError, match="line 2 of"):
+        launch('__global__ void k(int* x) {\nasm volatile("mov.b32 ?;");\n*x = 1; }', 1, 1, np.int32([0]))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from workbench.sim.ptx.steps import PtxStep
 from workbench.sim.ptx.values import U32, lanes
 
 MOST_PRINTED = 2**14  # calls of printf whose text is kept. A GPU drops text too, once its buffer is full.
+_WIDEST_FIELD = 2**10  # characters
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|z|j|t)?([diouxXcpsfFeEgGaA%])")
 
 
@@ -71,6 +73,11 @@ def _conversion_values(
     return values
 
 
+def _field_size(size: Any) -> str | None:
+    """A width or a precision as text, within the limit."""
+    return size if size in (None, "") else str(max(min(int(size), _WIDEST_FIELD), -_WIDEST_FIELD))
+
+
 def _formatted(text: str, values: list[object]) -> str:
     """A format with its values put in. Python's `%` follows C's, but for lengths, `%p` and `%a`."""
     remaining = iter(values)
@@ -79,7 +86,10 @@ def _formatted(text: str, values: list[object]) -> str:
         flags, width, precision, _, letter = match.groups()
         if letter == "%":
             return "%"
-        *sizes, value = (next(remaining) for _ in range(1 + [width, precision].count("*")))
+        width, precision = (
+            _field_size(next(remaining) if size == "*" else size) for size in (width, precision)
+        )
+        value, precision = next(remaining), None if precision and precision[0] == "-" else precision
         if isinstance(value, float) and letter in "aA":
             digits = re.sub(r"\.?0*p", "p", value.hex())
             value, letter, precision = digits.upper() if letter == "A" else digits, "s", None
@@ -88,7 +98,7 @@ def _formatted(text: str, values: list[object]) -> str:
         elif isinstance(value, int) and "#" in flags and (letter == "o" or not value):  # Python has 0o10, 0x0
             flags, precision = flags.replace("#", ""), precision or str(len(f"{value:o}") + bool(value))
         spec = f"%{flags}{width}{'' if precision is None else '.' + precision}{letter}"
-        return str((f"%#{flags}{width}x" if letter == "p" else spec) % (*sizes, value))
+        return str((f"%#{flags}{width}x" if letter == "p" else spec) % (value,))
 
     return _CONVERSION.sub(convert, text)
 

@@ -40,6 +40,7 @@ class LoopCounters:
     exits: Mapping[Instruction, bool]  # for each guarded way out: whether threads leave if the guard holds
     waits: bool  # whether it repeats a read of one address until another thread changes the value
     takes_work: bool  # whether an atomic counter hands out its iterations
+    follows_data: bool  # whether its end depends on an array's contents
 
 
 def counters_of(loop: PtxLoop, decoded: DecodedFunction, needed: set[str]) -> LoopCounters:
@@ -75,6 +76,12 @@ def counters_of(loop: PtxLoop, decoded: DecodedFunction, needed: set[str]) -> Lo
             sides = [list(names_in([operand])) for operand in one.operands[1:]]
             if one.name == "mad" and feeds_itself and changes(sides[0] + sides[1]):
                 return False
+            if (
+                one.name in ("mul", "mad", "shl")
+                and changes(sides[1])
+                and (one.name == "shl" or changes(sides[0]))
+            ):
+                return False  # as in `k * k` and `1 << k`
             if one.name == "sub" and feeds_itself and changes(sides[1]):  # `k = 1 - k` alternates
                 return False
             if feeds_itself and sum(map(changes, sides)) > 1:
@@ -116,6 +123,8 @@ def counters_of(loop: PtxLoop, decoded: DecodedFunction, needed: set[str]) -> Lo
         exits=ways_out,
         waits=bool(polls) and is_steady and not (tests or takes_work),
         takes_work=takes_work,
+        follows_data=not polls
+        and any(one.name == "ld" and "global" in one.modifiers for one in flow.slice(guards)),
     )
 
 

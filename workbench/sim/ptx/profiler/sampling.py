@@ -73,6 +73,12 @@ class PtxSample:
         line = program.source.line
         notes = [f"The loop on line {line(site)} {what}." for site, what in run.remarks]
         notes += [
+            f"The loop on line {line(closes.site)} runs for as long as the data says, so the sample "
+            "may miss its longest runs, or count them too often."
+            for latch, loop in self.sliced.loops.items()
+            if loop.follows_data and len(blocks) < launch.blocks and (closes := program.blocks[latch].closes)
+        ][:1]
+        notes += [
             f"Line {line(site)} goes outside {name}, which `check` reports. It is counted as it stands."
             for site, name in ([] if self.invented else run.outside)
         ]
