@@ -38,14 +38,18 @@ class Stream(ABC):
         """
 
 
-def covered(dimensions: Iterable[Dimension], run: float, unit: int) -> float:
-    """The bytes, in lines of `unit`, of a contiguous run that is repeated along some dimensions."""
+def covered(dimensions: Iterable[Dimension], run: float, unit: int, are_measured: bool = False) -> float:
+    """The bytes, in lines of `unit`, of a contiguous run that is repeated along some dimensions.
+
+    If they `are_measured`, rows that overlap count once, as the halos of tiles should. Dimensions that come
+    from ranges overlap also where a guard keeps them apart.
+    """
     # From the smallest stride up, a dimension lengthens the contiguous run, or else repeats it.
     runs, pitch, rows = 1.0, 0.0, 1.0  # the last dimension that repeats it has `rows` places, `pitch` apart
     for stride, count in dimensions:
         if stride <= max(run, unit):
             run += stride * (count - 1)
-        elif stride < pitch * rows and stride % pitch == 0:  # its rows overlap, as the halos of tiles do
+        elif are_measured and stride < pitch * rows and stride % pitch == 0:
             rows += stride / pitch * (count - 1)
         else:
             runs, pitch, rows = runs * rows, stride, count

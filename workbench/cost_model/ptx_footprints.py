@@ -79,7 +79,7 @@ class MeasuredStream(Stream):
         accesses = self.window if held == len(self.loops) else len(self.points)
         dimensions, run, factor = self._one_iteration(blocks, unit, accesses)
         dimensions = sorted(dimensions + list(self.loops[held:]))
-        return min(covered(dimensions, run, unit) * factor, -(-self.size // unit) * unit)
+        return min(covered(dimensions, run, unit, are_measured=True) * factor, -(-self.size // unit) * unit)
 
 
 def _joined(sample: PtxSample, loops: Iterable[list[PtxAccess]]) -> list[list[PtxAccess]]:
