@@ -94,6 +94,31 @@ def test_threads_may_return_before_a_barrier_in_a_condition(finish):
     assert x[39] == 39 and x[40] == 0
 
 
+@pytest.mark.parametrize("inlining", ["", "__noinline__", "__forceinline__"])
+def test_a_kernel_may_leave_its_early_return_to_a_device_function(inlining):
+    body = GUARDED.replace("__global__ void k", f"{inlining} __device__ void body").replace("FINISH", "")
+    source = body + "\n__global__ void k(int* x, int n) { body(x, n); }"
+    launch(source.replace("LIMIT", "50"), 1, 64, x := ints(128), 40)
+    assert x[39] == 39 and x[40] == 0
+    assert fault_of(source.replace("LIMIT", "16"), 1, 64, x, 40).kind == "divergent barrier"
+
+
+def test_the_last_return_of_a_device_function_excuses_no_later_barrier():
+    source = """__device__ int first(int* x) {
+        __syncthreads();
+        return x[0];
+    }
+    __global__ void k(int* x, int n) {
+        if (threadIdx.x >= n) return;
+        int value = first(x);
+        if (threadIdx.x < 16) {
+            __syncthreads();  // here
+            x[threadIdx.x] = value;
+        }
+    }"""
+    assert fault_of(source, 1, 64, ints(64), 40).kind == "divergent barrier"
+
+
 def test_a_copy_that_reports_to_a_barrier_lands_only_when_that_is_waited_for():
     source = """__global__ void k(const int* x, int* y, int waits) {
         __shared__ int tile[32];

@@ -135,18 +135,25 @@ class PtxProgram:
 
     @cached_property
     def returns(self) -> set[PtxStep] | None:
-        """The jumps of the kernel's `return` statements. None if it is optimized, which merges jumps."""
+        """The jumps of early `return` statements. None if it is optimized, which merges jumps."""
         if not self.lines.cuda or {"-G", "--device-debug"}.isdisjoint(self.lines.cuda.source.options):
             return None
-        kernel, waiting = self.functions[self.kernel.name], functions_with(self.module, waits_of)
-        may_wait = {
-            b for b in kernel.blocks for one in b.instructions if waits_of(one) or calls(one, waiting)
-        }
-        while earlier := {b for b in kernel.blocks if may_wait.intersection(b.successors)} - may_wait:
+        waiting = functions_with(self.module, waits_of)
+        return {jump for decoded in self.functions.values() for jump in self._early_returns(decoded, waiting)}
+
+    def _early_returns(self, decoded: DecodedFunction, waiting: set[str]) -> Iterator[PtxStep]:
+        """The `return`s after which a function waits no more. `waiting` are the functions that may wait."""
+        blocks = decoded.blocks
+        waits = {one: b for b in blocks for one in b.instructions if waits_of(one) or calls(one, waiting)}
+        may_wait, last_wait = set(waits.values()), max((one.line for one in waits), default=0)
+        while earlier := {b for b in blocks if may_wait.intersection(b.successors)} - may_wait:
             may_wait |= earlier
-        leaving = (b for b in kernel.blocks if b.targets and not b.next and may_wait.isdisjoint(b.targets))
-        jumps = (kernel.steps[block.instructions[-1]] for block in leaving)
-        return {jump for jump in jumps if self.lines.has_return(self.lines.locate(jump.site)[1])}
+        for block in (b for b in blocks if b.targets and not b.next and may_wait.isdisjoint(b.targets)):
+            jump = decoded.steps[block.instructions[-1]]
+            # A device function's last `return` skips nothing, and its thread goes on.
+            is_early = decoded.function.is_kernel or jump.instruction.line < last_wait
+            if is_early and self.lines.has_return(self.lines.locate(jump.site)[1]):
+                yield jump
 
     def _visit(self, name: str, site: int | None) -> Iterator[tuple[str, int | None]]:
         """Decode what has this name, and give the names that it mentions, each with the site that does."""
@@ -194,7 +201,9 @@ class PtxProgram:
         last = steps.pop() if steps and (steps[-1].waits or steps[-1].instruction.name in CONTROL) else None
         if last and last.waits:
             before = last.instruction if function.is_kernel and not block.loops else None
-            last.allows_exits = cache(partial(self.lines.may_return, self.kernel.instructions, before))
+            in_kernel = partial(self.lines.may_return, self.kernel.instructions, before)
+            in_helper = partial(self.lines.helper_may_return, function, last.instruction)
+            last.allows_exits = cache(lambda: in_kernel() or in_helper())
         ends = last.instruction.name if last and not last.instruction.guard and not steps else ""
         return DecodedBlock(
             function,

@@ -74,6 +74,16 @@ class SourceLines:
         last = before.origin[-1][1] if before and before.origin else max(places)[1]
         return self.has_return("\n".join(self.lines[file][first - 1 : last]))
 
+    def helper_may_return(self, function: PtxFunction, barrier: Instruction) -> bool:
+        """Whether a device function that leads to a barrier has a `return` above it; it may be inlined."""
+        for depth, (file, last) in enumerate(barrier.origin[: -1 if function.is_kernel else None]):
+            callers = barrier.origin[depth + 1 :]
+            frames = (one.origin[-len(callers) - 1 :] for one in function.instructions)
+            first = min(frame[0][1] for frame in frames if frame and frame[1:] == callers)
+            if file in self.lines and self.has_return("\n".join(self.lines[file][first - 1 : last])):
+                return True
+        return False
+
     def has_return(self, code: str) -> bool:
         """Whether some of the user's code has a `return` or an `exit`, itself or through a macro."""
         text = "\n".join(map("\n".join, self.lines.values()))
