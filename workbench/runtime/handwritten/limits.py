@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from workbench.cost_model.occupancy import MAX_REGISTERS, occupancy, register_limit
+from workbench.cuda.kernel import MAX_STATIC_SHARED_BYTES
 from workbench.errors import ArgumentError, ScheduleError
 from workbench.runtime.handwritten.entries import KernelEntry
 from workbench.targets import Target
 from workbench.wording import dimensions
 
 Extents = tuple[int, int, int]
-_MAX_STATIC_SHARED_BYTES = 48 * 1024
 
 
 def _is_count(value: Any) -> bool:
@@ -77,10 +77,8 @@ def check_launch(entry: KernelEntry, grid: Extents, block: Extents, shared: int,
         raise refusal(reason, f"compile it for {target.arch}, or pass a newer `target`")
 
     static = entry.program.static_shared_bytes
-    if static > _MAX_STATIC_SHARED_BYTES:
-        reason = (
-            f"it declares {static:,} bytes of shared memory, and CUDA allows {_MAX_STATIC_SHARED_BYTES:,}"
-        )
+    if static > MAX_STATIC_SHARED_BYTES:
+        reason = f"it declares {static:,} bytes of shared memory, and CUDA allows {MAX_STATIC_SHARED_BYTES:,}"
         raise refusal(reason, "use smaller arrays, or `extern __shared__` with shared=...")
     if (total := static + shared) > target.max_shared_bytes:
         reason = f"a block needs {total:,} bytes of shared memory, and {allows} {target.max_shared_bytes:,}"
