@@ -41,7 +41,9 @@ def start_and_solution(number):
 
 def test_slips_in_the_c_and_in_the_python_get_a_verdict():
     _, right = start_and_solution("14.1")
-    right.but("threadIdx.y;", "threadIdx.y").fails("does not compile", "line 4", "ends with a semicolon")
+    right.but("threadIdx.y;", "threadIdx.y").fails(
+        "does not compile", "line 4 of the CUDA", "ends with a semicolon"
+    )
     right.but("int row =", "row =").fails("line 3", "needs its type")
     right.but("X[row * cols + col]", "X[row][col]").fails("takes one index")
     right.but("int rows, int cols", "int cols").but("row < rows", "true").fails("Keep the parameters'")
@@ -70,6 +72,9 @@ def test_14_1():
     right.but("B[col]", "B[row]").fails("one number for each column")
     right.but("row * cols", "row * 128").fails("rows = 77")
     right.but("block=(32, 8)", "block=(32, 16)").passes()
+    right.but("math.ceil(cols / 32), math.ceil(rows / 8)", "8, 12").fails("cols = 1,100", "never written")
+    launch = "grid=(math.ceil(cols / 32), math.ceil(rows / 8)), block=(32, 8)"
+    right.but(launch, "grid=(1, rows), block=cols").fails("cols = 1,100", "cannot launch")
     flat = """int i = blockIdx.x * blockDim.x + threadIdx.x;
         if (i < rows * cols) Y[i] = X[i] + B[i % cols];"""
     launch = "grid=(rows // 32, cols // 8), block=(32, 8)"
@@ -83,6 +88,7 @@ def test_14_1():
 def test_14_2():
     start, right = start_and_solution("14.2")
     start.fails("each needs a loop")
+    start.but("block=256", "block=1024").fails("each needs a loop")
     start.but("grid=8", "grid=math.ceil(n / 256)").fails("Keep the grid at 8 blocks")
     stretches = """int each = (n + 2047) / 2048, first = (blockIdx.x * 256 + threadIdx.x) * each;
         for (int i = first; i < min(first + each, n); i++) Y[i] = X[n - 1 - i];"""
@@ -98,6 +104,7 @@ def test_15_1():
     start.fails("On line 6, neighbouring threads touch T", "Go through a tile")
     right.but("[33]", "[32]").fails("✗ Bank conflicts", "On line 10", "odd number")
     right.but("32", "16").but("33", "17").fails("✗ Bank conflicts", "32 wide")
+    right.but("__shared__ float", "__shared__ int").fails("loses its fraction")
     right.but("__shared__ ", "").fails("Declare it __shared__")
     dynamic = right.but("__shared__ float tile[32]", "extern __shared__ float tile[]")
     dynamic.fails("shared=")
@@ -127,7 +134,8 @@ def test_15_2():
 
 def test_16_1():
     start, right = start_and_solution("16.1")
-    start.fails("First add up each block's products")
+    start.fails("First add up each block's products", "add up together: no")
+    right.but("__shared__ float", "__shared__ int").fails("loses its fraction")
     right.but("atomicAdd(&total[0], sums[0])", "total[0] += sums[0]").fails("only with atomicAdd")
     right.but("i < n ? X[i] * Y[i] : 0", "X[i] * Y[i]").fails("with a 0")
     right.but("sums[t] = i < n ? X[i] * Y[i] : 0", "if (i < n) sums[t] = X[i] * Y[i]").fails("with a 0")
@@ -152,6 +160,7 @@ def test_16_2():
     start, right = start_and_solution("16.2")
     start.fails("Give each row a warp")
     right.but("= -INFINITY", "= 0").fails("all negative")
+    right.but("= -INFINITY", "= -999999").fails("at -INFINITY")
     right.but("if (threadIdx.x == 0)", "").fails("Only one thread may store")
     right.but("apart = 16", "apart = 8").fails("Shuffle 16, 8")
     right.but("    for (int apart", "    if (threadIdx.x < cols) for (int apart").fails("reach each shuffle")
@@ -200,7 +209,10 @@ def test_17_3():
     atomic = start.but("top[0] = max(top[0], X[i])", "atomicMax(top, X[i])")
     atomic.fails("Split the kernel in two")
     atomic.but("__syncthreads", "__threadfence(); __syncthreads").fails("Split the kernel in two")
-    right.but('"find_top", "subtract"', '"subtract", "find_top"').fails("first the one for `top`")
+    right.but('"find_top", "subtract"', '"subtract", "find_top"').fails("Y[0] is -", "in a first launch")
+    right.but("atomicMax", "atomicAdd").fails("the result is wrong: top[0] is", "atomicMax")
+    right.but("if (i < n)\n        atomicMax", "if (i < n / 32 * 32) atomicMax").fails("n = 777", "top[0] is")
+    right.but("atomicMax", "if (X[i] > top[0]) atomicMax").fails("even reading it is a race")
     right.but('"find_top", "subtract"', '"find_top",').fails("Return both kernels")
     right.but("atomicMax(&top[0], X[i])", "top[0] = max(top[0], X[i])").fails("use atomicMax")
     by_warps = """int largest = __reduce_max_sync(~0u, i < n ? X[i] : 0);
@@ -229,6 +241,8 @@ def test_18_2():
     start.but("96", "64").fails("Keep 96")
     start.but("    return code", "    if threads != 96: return code").fails("Keep 96")
     right.but(" && t + apart < THREADS", "").fails("only if the partner exists")
+    queue = "if (t) atomicAdd(&sums[0], mine); __syncthreads(); for (int apart = 0"
+    start.but("for (int apart = THREADS / 2", queue).fails("take turns")
     rounds = "int left = THREADS, apart; apart = (left + 1) / 2, left > 1; left = apart"
     halves_up = start.but("int apart = THREADS / 2; apart > 0; apart /= 2", rounds)
     halves_up.but("t < apart", "t + apart < left").passes()

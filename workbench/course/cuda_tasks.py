@@ -1,6 +1,7 @@
 """`CudaTask`: the verifier for a learner's own CUDA, which runs it on several sizes against NumPy."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -21,14 +22,19 @@ from workbench.sim import Fault
 from workbench.wording import counted
 
 Sizes = tuple[int, ...]
+Arrays = Sequence[np.ndarray]
 
 _MOST_THREADS = 2**19  # in a launch. No task has a tenth as many elements.
 _MOST_FOR_A_THREAD = 256  # elements. No budget allows as many, and a long loop is slow to simulate.
 
 
-def whole_numbers(*shape: int, dtype: Any = np.float32, low: int = 1, high: int = 10_000) -> np.ndarray:
-    """Seeded inputs. Sums of whole numbers are exact in any order, so results need no tolerance."""
-    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+def exact_numbers(*shape: int, dtype: Any = np.float32, high: int = 10_000) -> np.ndarray:
+    """Seeded inputs, whose sums are exact in any order, so that results need no tolerance.
+
+    Floats are quarters, so that an answer which keeps one in an `int` goes wrong.
+    """
+    numbers = np.random.default_rng(shape).integers(1, high, shape).astype(dtype)
+    return numbers / 4 if numbers.dtype.kind == "f" else numbers
 
 
 def blank(*shape: int, dtype: Any = np.float32) -> np.ndarray:
@@ -41,7 +47,7 @@ class CudaTask:
     """What a kernel must compute. Its parameters are arrays, and then the sizes."""
 
     parameters: str  # in C, for hints
-    arrays: Callable[..., Sequence[np.ndarray]]  # of the sizes, under the names that the lesson gives them
+    arrays: Callable[..., Arrays]  # of the sizes, under the names that the lesson gives them
     formula: Callable[..., None]  # takes the arrays, and writes what the kernel should
     sizes: Sequence[Sizes]  # the first fills whole blocks, and the last is counted
     hints: Mapping[str, Hint[FailedRun]] = field(default_factory=dict)  # by kind of fault, or WRONG_RESULT
@@ -99,7 +105,8 @@ class CudaTask:
                 else:
                     kernel.check(*args, against=NumPy, rtol=0, atol=0)
             except (KernelError, ArgumentError) as error:
-                raise self._explain_failure(error, kernel, sizes, case) from None
+                cause = _left_by_earlier_launch(error, kernel, self.arrays(*sizes), arrays, expected) or error
+                raise self._explain_failure(cause, kernel, sizes, case) from None
         return CudaAttempt(launches, kernels[0].source)
 
     def _explain_failure(self, error: Error, kernel: HandwrittenKernel, sizes: Sizes, case: str) -> Error:
@@ -110,12 +117,32 @@ class CudaTask:
         else:
             return error
         failure = FailedRun(error, kernel, sizes, is_first=sizes == self.sizes[0])
-        candidates = (hint_for(hints[kind], failure) for hints in (self.hints, COMMON_HINTS) if kind in hints)
+        tables = {WRONG_RESULT: _lost_fractions}, self.hints, COMMON_HINTS
+        candidates = (hint_for(hints[kind], failure) for hints in tables if kind in hints)
         return WrongAnswer(f"{case}: {reason}", next(filter(None, candidates), error.fix), error.where)
 
     def _case(self, sizes: Sizes, knobs: str) -> str:
         values = [f"{name} = {size:,}" for name, size in zip(self.size_names, sizes)]
         return f"with {', '.join(filter(None, [knobs, *values]))}"
+
+
+def _left_by_earlier_launch(
+    error: Error, last: HandwrittenKernel, start: Arrays, found: Arrays, expected: Arrays
+) -> Error | None:
+    """The last launch's check calls an element never written, even if an earlier one wrote it wrongly."""
+    if not isinstance(error, Fault) or error.kind != "never written":
+        return None
+    position, at = [param.name for param in last.signature.params].index(error.buffer), error.element
+    if (value := found[position][at]) == start[position][at]:
+        return None
+    place = f"{error.buffer}[{', '.join(map(str, at))}]"
+    return KernelError("verify", last.name, f"{place} is {value} against {expected[position][at]} from NumPy")
+
+
+def _lost_fractions(run: FailedRun) -> str:
+    if not re.search(r"cvt\.rzi\.[su]\d+\.f32", run.kernel.entry.ptx):
+        return ""
+    return "Somewhere a float becomes an integer, and loses its fraction. Does an int hold an element?"
 
 
 def _require_sensible_grid(kernels: Sequence[HandwrittenKernel], elements: int, case: str) -> None:

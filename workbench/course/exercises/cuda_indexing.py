@@ -4,7 +4,7 @@ import numpy as np
 
 from workbench.course import counts, cuda_hints
 from workbench.course.cuda_hints import ROUND_UP, WRONG_RESULT, FailedRun
-from workbench.course.cuda_tasks import CudaTask, blank, whole_numbers
+from workbench.course.cuda_tasks import CudaTask, blank, exact_numbers
 from workbench.course.marking import Exercise
 
 _ROW_MAJOR = (
@@ -42,9 +42,10 @@ def _loop_over_the_rest(run: FailedRun) -> str:
 
 _BIAS = CudaTask(
     "const float* X, const float* B, float* Y, int rows, int cols",
-    lambda rows, cols: (whole_numbers(rows, cols), whole_numbers(cols), blank(rows, cols)),
+    lambda rows, cols: (exact_numbers(rows, cols), exact_numbers(cols), blank(rows, cols)),
     _add_bias,
-    [(64, 128), (77, 150), (70, 33), (1, 1), (96, 256)],
+    # No block is 1,100 threads long.
+    [(64, 128), (77, 150), (70, 33), (1, 1), (3, 1100), (1100, 3), (96, 256)],
     {
         "out of bounds": _guard_both,
         "race": lambda run: _ROW_MAJOR if run.is_first else _guard_both(run),
@@ -54,9 +55,9 @@ _BIAS = CudaTask(
 )
 _REVERSE = CudaTask(
     "const float* X, float* Y, int n",
-    lambda n: (whole_numbers(n), blank(n)),
+    lambda n: (exact_numbers(n), blank(n)),
     _reverse,
-    [(2048,), (2503,), (100,), (1,), (8192,)],
+    [(2048,), (2503,), (100,), (1,), (20011,), (8192,)],  # 8 blocks have at most 8,192 threads
     {
         "never written": _loop_over_the_rest,
         "race": _STRIDE,

@@ -5,7 +5,7 @@ import numpy as np
 from workbench.course import counts
 from workbench.course.attempts import CudaAttempt
 from workbench.course.cuda_hints import WRONG_RESULT, FailedRun
-from workbench.course.cuda_tasks import CudaTask, blank, whole_numbers
+from workbench.course.cuda_tasks import CudaTask, blank, exact_numbers
 from workbench.course.marking import Exercise, condition
 
 _ROWS, _WIDTH = 4, 64  # of the matrix that 17.1 counts
@@ -27,6 +27,14 @@ def _running_sums(X: np.ndarray, Y: np.ndarray) -> None:
 def _below_the_top(X: np.ndarray, top: np.ndarray, Y: np.ndarray) -> None:
     top[:] = X.max()
     Y[:] = top - X
+
+
+def _ending_on_the_largest(n: int) -> tuple[np.ndarray, ...]:
+    """At awkward sizes the largest element is the last, which a launch that stops short misses."""
+    X = exact_numbers(n, dtype=np.int32)
+    if n % 256:
+        X[-1] = X.max() + 1
+    return X, np.zeros(1, np.int32), blank(n, dtype=np.int32)
 
 
 def _passes_through_the_tile(attempt: CudaAttempt) -> bool:
@@ -61,6 +69,8 @@ def _race_on_the_top(run: FailedRun) -> str:
     if run.is_in_shared_memory:
         return ""
     if " updates " in run.fault.reason:  # an atomic, which races only with a plain access
+        if run.fault.line == run.fault.other_line:
+            return "While other threads update `top`, even reading it is a race. Leave the test to atomicMax."
         return _TWO_LAUNCHES
     return (
         "Many threads update the largest value. Reading it and then writing it is two steps: use atomicMax."
@@ -71,7 +81,7 @@ EXERCISES = {
     "17.1": Exercise(
         CudaTask(
             "const float* X, float* Y, int rows",
-            lambda rows: (whole_numbers(rows, _WIDTH), blank(rows, _WIDTH)),
+            lambda rows: (exact_numbers(rows, _WIDTH), blank(rows, _WIDTH)),
             _mirror,
             [(2,), (1,), (7,), (_ROWS,)],
             {WRONG_RESULT: _KEEP_THE_TILE, "never written": _KEEP_THE_TILE},
@@ -86,7 +96,7 @@ EXERCISES = {
     "17.2": Exercise(
         CudaTask(
             "const float* X, float* Y, int rows",
-            lambda rows: (whole_numbers(rows, 32), blank(rows, 32)),
+            lambda rows: (exact_numbers(rows, 32), blank(rows, 32)),
             _running_sums,
             [(8,), (1,), (37,), (64,)],
             {
@@ -103,14 +113,17 @@ EXERCISES = {
     "17.3": Exercise(
         CudaTask(
             "const int* X, int* top, int* Y, int n",
-            lambda n: (whole_numbers(n, dtype=np.int32), np.zeros(1, np.int32), blank(n, dtype=np.int32)),
+            _ending_on_the_largest,
             _below_the_top,
             [(1024,), (777,), (1,), (16384,)],
             {
                 "race": _race_on_the_top,
                 "never finishes": _TWO_LAUNCHES,
                 "never written": "Return both kernels in a list: first the one for `top`, then that for Y.",
-                WRONG_RESULT: "`top` must be final before a thread subtracts. Find it in a first launch.",
+                WRONG_RESULT: (
+                    "`top` must be final before a thread subtracts. Find it in a first launch, with an "
+                    "atomicMax that every element reaches."
+                ),
             },
         ),
         [

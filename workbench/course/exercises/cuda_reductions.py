@@ -5,7 +5,7 @@ import numpy as np
 from workbench.course import counts, cuda_hints
 from workbench.course.attempts import CudaAttempt
 from workbench.course.cuda_hints import WRONG_RESULT, FailedRun
-from workbench.course.cuda_tasks import CudaTask, blank, whole_numbers
+from workbench.course.cuda_tasks import CudaTask, blank, exact_numbers
 from workbench.course.marking import Exercise, condition
 from workbench.targets import WARP
 
@@ -20,8 +20,11 @@ _WARP_PER_ROW = "Give each row a warp: its threads take every 32nd column, and t
 
 
 def is_shared_out(attempt: CudaAttempt) -> bool:
-    """Whether no thread adds up much of shared memory by itself."""
-    return attempt.in_busiest_thread(("shared", "load")) <= _MOST_SHARED_READS * counts.ELEMENT_BYTES
+    """Whether the threads neither queue for an atomic each, nor leave one of them to add up shared memory."""
+    reads = attempt.in_busiest_thread(("shared", "load")) // counts.ELEMENT_BYTES
+    # A warp may add its sum to the block's, and a block its own to the result.
+    most_atomics = counts.warps.of(attempt) + counts.blocks.of(attempt)
+    return reads <= _MOST_SHARED_READS and counts.atomics.of(attempt) <= most_atomics
 
 
 def _dot(X: np.ndarray, Y: np.ndarray, total: np.ndarray) -> None:
@@ -33,7 +36,7 @@ def _row_max(X: np.ndarray, M: np.ndarray) -> None:
 
 
 def _dot_arrays(n: int) -> tuple[np.ndarray, ...]:
-    X, Y = whole_numbers(2, n, high=20)
+    X, Y = exact_numbers(2, n, high=20)
     return X, Y, np.zeros(1, np.float32)
 
 
@@ -68,9 +71,9 @@ def _wrong_maximum(run: FailedRun) -> str:
 
 
 def _rows_of_both_signs(rows: int, cols: int) -> tuple[np.ndarray, ...]:
-    """At awkward sizes every third row is all negative, which a maximum that starts at 0 gets wrong."""
-    X = whole_numbers(rows, cols)
-    X[::3] *= -1 if cols % 32 else 1
+    """At awkward sizes every third row is far below 0, which a maximum that starts higher gets wrong."""
+    X = exact_numbers(rows, cols)
+    X[::3] *= -(2**40) if cols % 32 else 1
     return X, blank(rows)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from workbench.course import counts, cuda_hints
 from workbench.course.attempts import CudaAttempt
 from workbench.course.cuda_hints import WRONG_RESULT, FailedRun
-from workbench.course.cuda_tasks import CudaTask, blank, whole_numbers
+from workbench.course.cuda_tasks import CudaTask, blank, exact_numbers
 from workbench.course.marking import Exercise
 from workbench.targets import WARP
 
@@ -39,7 +39,7 @@ def _rearranging(function: Callable[[np.ndarray], np.ndarray], if_wrong: str, if
 
     return CudaTask(
         "const float* A, float* T, int rows, int cols",
-        lambda rows, cols: (whole_numbers(rows, cols), blank(cols, rows)),
+        lambda rows, cols: (exact_numbers(rows, cols), blank(cols, rows)),
         formula,
         [(64, 128), (45, 70), (33, 1), (128, 128)],
         {

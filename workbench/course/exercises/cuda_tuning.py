@@ -12,7 +12,7 @@ from workbench.api import HandwrittenCode
 from workbench.course import counts, cuda_hints
 from workbench.course.attempts import CudaAttempt
 from workbench.course.cuda_hints import ROUND_UP, WRONG_RESULT, FailedRun
-from workbench.course.cuda_tasks import CudaTask, Sizes, blank, whole_numbers
+from workbench.course.cuda_tasks import CudaTask, Sizes, blank, exact_numbers
 from workbench.course.exercises.cuda_reductions import is_shared_out
 from workbench.course.exercises.spaces import points_of
 from workbench.course.marking import Count, Exercise, WrongAnswer, condition
@@ -107,14 +107,14 @@ def _has_odd_block(attempts: Attempts) -> bool:
 
 _SQUARE = CudaTask(
     "const float* X, float* Y, int n",
-    lambda n: (whole_numbers(n, high=4000), blank(n)),
+    lambda n: (exact_numbers(n, high=4000), blank(n)),
     _square,
     [(4096,), (1003,), (8192,)],
     {"never written": _follow_the_knobs, "race": _follow_the_knobs, "out of bounds": _follow_the_knobs},
 )
 _ROW_SUMS = CudaTask(
     "const float* X, float* S, int rows, int cols",
-    lambda rows, cols: (whole_numbers(rows, cols), blank(rows)),
+    lambda rows, cols: (exact_numbers(rows, cols), blank(rows)),
     _row_sums,
     [(4, 1024), (3, 77), (16, 1024)],
     {
@@ -153,7 +153,7 @@ EXERCISES = {
             condition(
                 "The block's threads add up together",
                 lambda attempts: all(map(is_shared_out, attempts)),
-                "One thread adds up the block while the others wait. Keep the tree.",
+                "The threads take turns, or one adds up the block while the others wait. Keep the tree.",
             ),
         ],
     ),
