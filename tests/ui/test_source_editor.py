@@ -123,6 +123,7 @@ def test_the_python_tab_holds_any_text(w, text):
 def test_a_compiler_error_shows_at_its_line_and_keeps_the_text(w):
     edit(w, BROKEN)
     assert w.stale and w.error.line == 5 and w.source == BROKEN and w.kernel.source == TRANSPOSE
+    assert "line 5 of the CUDA" in text_of(w) and "kernel.cu" not in text_of(w)
     assert wrong_lines_in_the_margin(w) == [5] and "img" not in Reading(html_of(w)).tags
     w.controls["pad"].value = 1
     assert w.source == BROKEN
@@ -277,6 +278,21 @@ def test_a_newer_change_abandons_a_check(explore_transpose):
     assert started.wait(PATIENCE_S) and "Checking…" in text_of(w)
     edit(w, PADDED)
     assert w.report
+
+
+def test_a_check_that_takes_too_long_is_given_up_and_the_next_edit_is_checked(w, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(verdicts, "LONGEST_CHECK_S", 1)
+        edit(w, TRANSPOSE.replace("__sync", "for (int k = 0; k < 2000000000; k++) tile[y][x] += 1; __sync"))
+    assert "over 1 s to simulate" in w.error.reason and w.report is None
+    assert "The kernel is not checked." in text_of(w) and not w.stale
+    edit(w, PADDED)
+    assert w.report and w.error is None
+
+
+def test_a_loop_with_no_end_is_an_error_on_its_line(w):
+    edit(w, TRANSPOSE.replace("__sync", "while (n) {} __sync"))
+    assert w.error.kind == "never finishes" and wrong_lines_in_the_margin(w) == [5]
 
 
 def test_only_a_kernel_that_passed_its_check_runs_on_the_gpu(fake_gpu, explore_transpose, monkeypatch):

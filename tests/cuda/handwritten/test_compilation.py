@@ -193,7 +193,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("k", &k); }""")
     ("text", "line", "message"),
     [
         ("int main() {\n}\n__global__ void k(int* x) { *x = y; }", 3, r"\*x = y; }"),
-        ("int f() { return 1; }\n__global__ void k(int* x) { *x = f(); }", 2, "line 1. is host code"),
+        ("int f() { return 1; }\n__global__ void k(int* x) { *x = f(); }", 2, "line 1 of the CUDA. is host"),
         ('#include "mine.h"\n__global__ void k(real* x) {}', 2, r"not found \(mine.h\)"),
         ('static_assert(1 > 2, "odd");\n__global__ void k() {}', 1, "odd"),
         ("__global__ void k() {\n    if (true) {\n}\n", 2, 'has no "}"'),

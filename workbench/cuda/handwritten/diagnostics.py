@@ -17,6 +17,11 @@ _MESSAGE = re.compile(
     r"^(\S.*?)\((\d+)\): (?:catastrophic )?(error|warning)(?: #[\w-]+)?: (.*)", re.MULTILINE
 )
 _ERRORS_SHOWN = 3
+_TEXT = "kernel.cu"  # what the compiler calls CUDA that came as text, whose author knows of no such file
+
+
+def _place(file: str, line: int) -> str:
+    return f"line {line} of the CUDA" if file == _TEXT else f"{file}, line {line}"
 
 
 class CompilerMessage(NamedTuple):
@@ -26,7 +31,7 @@ class CompilerMessage(NamedTuple):
     code: str  # the user's line; empty if the file is not theirs
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}: {self.text}" + f"\n    {self.code}" * bool(self.code)
+        return f"{_place(self.file, self.line)}: {self.text}" + f"\n    {self.code}" * bool(self.code)
 
 
 class CompileError(KernelError, Displayed):
@@ -78,20 +83,22 @@ def explain(log: str, translation: Translation, defines: Defines) -> Error:
         return _missing_header(lacking[1])
     if any(error.text == 'expected a "}"' for error in errors):
         errors = _unclosed_braces(source) or errors  # the compiler blames whatever follows
+    culprit = "the CUDA" if source.file_name == _TEXT else source.file_name
     if errors:
         # An unknown type in a function's head gives obscure errors before the plain one.
         causes = [error for error in errors if error[:2] == errors[0][:2] and "is undefined" in error.text]
         first = (causes or errors)[0]
         others = [error for error in errors if error[:2] != first[:2]][: _ERRORS_SHOWN - 1]
-        where = "\n".join([f"{first.file}, line {first.line}: {first.code}".rstrip(": "), *map(str, others)])
+        place = f"{_place(first.file, first.line)}: {first.code}".rstrip(": ")
+        where = "\n".join([place, *map(str, others)])
         fix = _fix(first, translation, defines)
-        error = CompileError("compile", source.file_name, first.text, fix, where)
+        error = CompileError("compile", culprit, first.text, fix, where)
         error.file, error.line = first.file, first.line if first.code else None
         error.source = next((file.text for file in source.files if file.name == first.file), "")
         error.messages = (first, *others)
     else:
         lines = [line.strip()[:300] for line in log.splitlines() if re.search("error|fatal", line)]
-        error = CompileError("compile", source.file_name, "\n".join(lines[:_ERRORS_SHOWN]).rstrip(".") or log)
+        error = CompileError("compile", culprit, "\n".join(lines[:_ERRORS_SHOWN]).rstrip(".") or log)
     error.log = log
     return error
 
@@ -111,7 +118,7 @@ def _fix(error: CompilerMessage, translation: Translation, defines: Defines) -> 
         file, line = translation.host_names[name]
         if any(re.search(rf"\btexture\s*<[^;]*\b{name}\b", each.text) for each in translation.source.files):
             return "CUDA 12 removed texture references: pass a pointer, and read it with __ldg"
-        return f"{name} ({file}, line {line}) is host code: mark it __device__, or pass it as an argument"
+        return f"{name} ({_place(file, line)}) is host code: mark it __device__, or pass it as an argument"
     if re.search("is undefined|must be a class or namespace|is not a template", error.text):
         if headers := ", ".join(dict.fromkeys(translation.missing_headers)):
             return f"if it comes from a header that was not found ({headers}), add its folder as an -I option"
