@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 
 class Error(Exception):
@@ -25,6 +26,10 @@ class Error(Exception):
         if self.fix:
             lines.append(f"Fix: {self.fix}.")
         return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """The plain text of a caught error that a notebook displays."""
+        printer.text(str(self))
 
     def _render_traceback_(self) -> list[str]:
         """What a notebook shows: the user's own last line and the message, without libraries' frames."""

@@ -36,6 +36,12 @@ def test_show_itself_gives_the_source_and_the_profile():
     assert "32-way conflict" in text and "3,968 bank conflicts" in text
 
 
+def test_a_profiles_table_has_no_empty_column():
+    kernel = wb.from_cuda("__global__ void count(int* n) { atomicAdd(n, 1); }").build(1, 32)
+    html = kernel.predict(wb.spec(1, "int32"))._repr_html_()
+    assert "<th>serialized</th>" in html and "<th>wavefronts</th>" not in html
+
+
 def test_the_ptx_names_the_line_of_cuda_and_has_its_counters():
     text = Reading(wb.show.ptx(transpose(), *TRANSPOSE_ARGS)._repr_html_()).text
     after_load = text.partition("ld.shared")[2].partition("st.global")[0]

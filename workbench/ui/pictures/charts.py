@@ -144,7 +144,7 @@ def _bandwidth(title: str, kernels: Mapping[str, ProfiledKernel], peak: float) -
 
 def history(dots: Sequence[Dot], current: int | None, source: str) -> Picture:
     """Plot the time of each History row and the best so far, with a box round the row numbered `current`."""
-    title = "Every schedule tried"
+    title = "Everything tried"
     if not dots:
         return Picture(title, "None has a time yet.")
     canvas, bottom = Canvas(), 130

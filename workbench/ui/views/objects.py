@@ -93,7 +93,9 @@ def _profile(profile: cost_model.Profile) -> str:
     time, _ = facts.pop("time"), facts.pop("terms")
     terms = (f"{duration(ms)} for {words}" for words, ms in summary.worded_terms(profile))
     facts["predicted terms"] = "; ".join(terms)
-    header, *rows = summary.access_rows(profile.accesses)
+    # Empty columns would push the last ones out of a narrow page.
+    columns = zip(*summary.access_rows(profile.accesses))
+    header, *rows = zip(*(column for column in columns if any(column[1:]) or not profile.accesses))
     notes, advice = list(profile.notes), profile.advise()
     if (more := len(profile.accesses) - len(rows)) > 0:
         notes.insert(0, f"{counted(more, 'more access', 'more accesses')} are in .frame.")
