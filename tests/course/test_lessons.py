@@ -99,7 +99,8 @@ def test_a_gpu_changes_no_saved_value(lesson, fake_gpu, monkeypatch, tmp_path):
     for cell in cells(lesson):
         value = run_cell(cell.source, namespace)
         if value is not None and "image/png" not in (saved := cell.outputs[-1].data):
-            assert without_times(repr(value)) == without_times(saved["text/plain"])
+            shown = str(value) if isinstance(value, Exception) else repr(value)
+            assert without_times(shown) == without_times(saved["text/plain"])
 
 
 @pytest.mark.parametrize("page", [*LESSONS, *FOLDER.rglob("*.md")], ids=lambda page: page.name)

@@ -115,7 +115,7 @@ def coalesce(attempt: CudaAttempt, cure: str) -> str:
         return f"On line {worst.line}, neighbouring threads touch {worst.buffer} {gap:,} bytes apart. {cure}"
     return (
         f"On line {worst.line}, a warp uses only {worst.efficiency:.0%} of the bytes of {worst.buffer} that "
-        "it moves. Give a block 32 threads along x, and let them all take neighbouring elements."
+        "it moves. Give a block a multiple of 32 threads along x, and let them take neighbouring elements."
     )
 
 

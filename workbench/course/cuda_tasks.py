@@ -130,7 +130,7 @@ def _left_by_earlier_launch(
     error: Error, last: HandwrittenKernel, start: Arrays, found: Arrays, expected: Arrays
 ) -> Error | None:
     """The last launch's check calls an element never written, even if an earlier one wrote it wrongly."""
-    if not isinstance(error, Fault) or error.kind != "never written":
+    if not isinstance(error, Fault) or error.kind != "never written" or error.element is None:
         return None
     position, at = [param.name for param in last.signature.params].index(error.buffer), error.element
     if (value := found[position][at]) == start[position][at]:
