@@ -147,6 +147,12 @@ def test_plots_say_where_their_times_come_from_and_leave_no_figure_open(table):
         result.plot_heatmap("tiles", "threads")
 
 
+def test_a_value_that_always_fails_is_a_blank_row_of_the_heat_map():
+    table = pd.DataFrame({"x": [1, 2, 1, 2], "y": [1, 1, 3, 3], "time_ms": [1, 2, np.nan, np.nan]})
+    (image,) = wb.replay(table).plot_heatmap("x", "y").axes[0].images
+    assert image.get_array().mask.tolist() == [[False, False], [True, True]]
+
+
 def test_the_knob_that_matters_comes_first(table):
     result = wb.replay(table.assign(time_ms=1.0 + table.tile), 25, sampler=optuna.samplers.RandomSampler(0))
     assert next(iter(result._plots().importances())) == "tile"

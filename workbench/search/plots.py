@@ -151,7 +151,8 @@ class SearchPlots:
         if x is None or y is None:
             others = (name for name in self.importances() if name not in (x, y))
             x, y = x or next(others), y or next(others)
-        columns, rows = _tick_labels(trials, x), _tick_labels(trials, y)
+        tried = [trial for trial in self.trials if not trial.dated]  # a value that always failed is blank
+        columns, rows = _tick_labels(tried, x), _tick_labels(tried, y)
         best = np.full((len(rows), len(columns)), np.nan)
         for trial in trials:
             if x in trial.labels and y in trial.labels:
