@@ -63,7 +63,7 @@ class CudaTask:
             hint = f"Hand in the function {head}, without calling it. It builds your kernel for any size."
             raise wrong_kind(answer, "a function", hint)
         for sizes in self.sizes:
-            with own_mistakes(head):
+            with own_mistakes(f"your {head}"):
                 try:
                     built = answer(*sizes)
                 except Error as error:

@@ -134,6 +134,7 @@ def load_binary(binary: bytes, device: int) -> Any:
         gpu = find_gpu()
         fix = "restart Python if an earlier kernel crashed; else install the NVRTC that matches the driver"
         fix += f" (CUDA {gpu.driver_version // 1000})" if gpu else ""
+        fix += "" if binary.startswith(b"\x7fELF") else ", and PTX that is valid and no newer than that"
         raise SetupError("load", "the compiled kernel", f"the driver answers {error}", fix) from error
     return module
 

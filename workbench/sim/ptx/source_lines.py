@@ -101,6 +101,12 @@ class SourceLines:
         is_other = re.compile(r"\b(__(shared|constant|device)__|return|else|do)\b").search
         return {(name, after == "[") for words, name, after in declared if not is_other(words)}
 
+    @cached_property
+    def uses_local_array(self) -> bool:
+        """Whether a line that has instructions indexes one. The file's other functions do not count."""
+        code = " ".join(self.locate(site)[1] for site in range(len(self.places)))
+        return not {name for name, _ in self.declared_arrays}.isdisjoint(re.findall(r"(\w+)\s*\[", code))
+
     def local_arrays(self, function: PtxFunction) -> str:
         """What to call a function's local memory, in which the compiler lays all its arrays end to end."""
         accesses = (one for one in function.instructions if one.name in ("ld", "st") and _may_be_local(one))
