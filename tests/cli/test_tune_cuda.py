@@ -96,7 +96,9 @@ def test_a_formula_reads_a_knob_as_c_does(choices, condition, kept):
     space = KernelSpace(
         parse(["tune", "a.cu", *LAUNCH, "--knob", f"K={choices}", "--restrict", condition]), {}
     )
-    code = SimpleNamespace(name=None, files=(), build=lambda grid, block, shared, defines, *_: defines["K"])
+    code = SimpleNamespace(
+        name=None, language="cuda", build=lambda grid, block, shared, defines, *_: defines["K"]
+    )
     built = [space(code, lambda *_, choice=choice: choice) for choice in space.knobs["K"]]
     assert list(filter(None, built)) == kept
 
