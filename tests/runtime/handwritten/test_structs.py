@@ -241,3 +241,11 @@ def test_structs_are_tuned_on_the_simulator():
 def test_structs_are_tuned_on_a_gpu(gpu):
     pytest.importorskip("cuda.bindings.nvrtc")
     tune_for("cuda")
+
+
+def test_a_struct_in_symbols_takes_no_plain_numbers():
+    source = "struct P { float x, y; }; __constant__ P at[2]; __global__ void k(float* y) { *y = at[0].y; }"
+    with pytest.raises(wb.ArgumentError, match="structured dtype"):
+        build(source, symbols={"at": np.array([1.0, 2.0])})
+    build(source, symbols={"at": np.array([(1, 2)], "f4,f4")})(y := np.zeros(1, np.float32))
+    assert y == 2

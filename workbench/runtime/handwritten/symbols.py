@@ -87,7 +87,8 @@ def _typed(name: str, value: Any, c_type: CType | None) -> np.ndarray:
             raise refusal(f"pass numbers that fit {dtypes[0]}, or equally long lists of them") from None
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.hasobject:
         raise refusal("pass a NumPy array, whose dtype says how the values are stored")
-    if c_type and is_struct(value) and value.itemsize != c_type.size:
+    lacks_fields = not dtypes and not is_struct(value) and value.dtype != np.uint8  # bytes suit any struct
+    if c_type and (lacks_fields or (is_struct(value) and value.itemsize != c_type.size)):
         raise refusal(f"pass an array {STRUCT_ADVICE}; one element has {c_type.size} bytes")
     if dtypes and not is_struct(value) and dtype_name(value) not in dtypes:
         by_parameter = "pass the array to the kernel as a parameter, since a pointer holds only an address"
