@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.course import test_cuda_hints
 from tests.course.lessons import LESSONS, run_cell, set_up, starting_points
 from workbench import ir
 from workbench.api import Schedule
@@ -48,8 +49,9 @@ def lanes(s, count, loop="i"):
     return s.split(loop, count, into=(loop, "lane")).vectorize("lane")
 
 
-def test_each_exercise_has_a_test_here():
-    assert all(f"test_{number.replace('.', '_')}" in globals() for number in EXERCISES)
+def test_each_exercise_has_a_test_of_its_hints():
+    tests = globals() | vars(test_cuda_hints)
+    assert all(f"test_{number.replace('.', '_')}" in tests for number in EXERCISES)
 
 
 def test_an_answer_for_other_arrays_is_told_what_it_is_for():

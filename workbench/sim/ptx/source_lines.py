@@ -101,10 +101,11 @@ class SourceLines:
         is_other = re.compile(r"\b(__(shared|constant|device)__|return|else|do)\b").search
         return {(name, after == "[") for words, name, after in declared if not is_other(words)}
 
-    @cached_property
-    def uses_local_array(self) -> bool:
-        """Whether a line that has instructions indexes one. The file's other functions do not count."""
+    def uses_local_array(self, kernel: PtxFunction) -> bool:
+        """Whether the kernel's text, or a line that it calls, indexes one. Other functions do not count."""
         code = " ".join(self.locate(site)[1] for site in range(len(self.places)))
+        file, last = max((one.origin[-1] for one in kernel.instructions if one.origin), default=("", 0))
+        code += " ".join(self.lines.get(file, [])[:last]).rpartition("__global__")[2]
         return not {name for name, _ in self.declared_arrays}.isdisjoint(re.findall(r"(\w+)\s*\[", code))
 
     def local_arrays(self, function: PtxFunction) -> str:
