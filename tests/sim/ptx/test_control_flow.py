@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.support.ptx_runs import fault_of, launch
+from tests.support.ptx_runs import build, fault_of, launch
 
 RNG = np.random.default_rng(0)
 
@@ -248,3 +248,21 @@ def test_printf_limits_the_width_of_a_field(capsys):
 def test_inline_assembly_that_cannot_be_read_is_named_by_its_line_of_cuda():
     with pytest.raises(wb.KernelError, match="line 2 of"):
         launch('__global__ void k(int* x) {\nasm volatile("mov.b32 ?;");\n*x = 1; }', 1, 1, np.int32([0]))
+
+
+def test_bit_fields_may_be_set_in_a_word_that_nothing_wrote():
+    source = """struct Pair { unsigned low : 4, high : 28; };
+    __global__ void k(int* y) {
+        __shared__ Pair pairs[32];
+        int t = threadIdx.x;
+        pairs[t].low = t & 15;
+        pairs[t].high = t;
+        __syncthreads();
+        y[t] = pairs[31 - t].low + pairs[31 - t].high;  // here
+    }"""
+    build(source)  # skips without NVRTC
+    code, y = wb.from_cuda(source, options=["-G"]), np.zeros(32, np.int32)  # which sets each field by itself
+    code.build(1, 32, target="sim").simulate(y)
+    assert y[0] == 15 + 31
+    with pytest.raises(wb.sim.Fault, match="uninitialized"):
+        code.build(1, 16, target="sim").simulate(y)

@@ -94,6 +94,8 @@ def result_poison(step: PtxStep, operands: Sequence[Tracked]) -> Value | None:
         return None
     name, values = step.instruction.name, [operand.value for operand in operands]
     poison = [CLEAN if operand.poison is None else operand.poison for operand in operands]
+    if step.kept_bits is not None:  # as in packing, the word's other fields may still be unset
+        return poison[1 - step.kept_bits]
     if name == "selp":
         return np.maximum(np.where(values[2], poison[0], poison[1]), poison[2])
     if name == "and" or (name == "or" and values[0].dtype == bool):  # as in `i < n && tile[i] > 0`

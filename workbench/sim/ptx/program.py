@@ -256,6 +256,7 @@ def _step(instruction: Instruction, site: int, use: InstructionUse, dying: list[
         semantics, waits = _lacking(what), None
     names = [result.name if isinstance(result, Register) else SINK for result in results]
     step = PtxStep(instruction, site, semantics, [], [], [], names, dying, waits)
+    step.kept_bits = use.kept_bits
     step.divides = instruction.name in ("div", "rem") and not {"f32", "f64"} & set(instruction.modifiers)
     for position, (source, dtype) in enumerate(zip(sources, semantics.operands)):
         source = source.base if isinstance(source, MemoryOperand) else source

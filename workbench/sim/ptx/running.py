@@ -94,7 +94,7 @@ def run(
         )
     attempt = _attempt(program, launch, every_check, blocks)
     if _may_be_the_compilers(fault := attempt.outcome, launch) and program.unoptimized:
-        second = _unoptimized_attempt(program.unoptimized, launch, every_check, blocks)
+        second = _attempt(program.unoptimized, launch, every_check, blocks)
         if isinstance(second.outcome, PtxRun) or _is_another_mistake(second.outcome, fault):
             attempt = second
     if every_check and isinstance(attempt.outcome, PtxRun) and len(blocks):
@@ -133,18 +133,6 @@ def _is_another_mistake(error: KernelError, first: Fault) -> bool:
         and error.line not in (first.line, first.other_line)
         and error.kind != "never finishes"
     )
-
-
-def _unoptimized_attempt(
-    program: PtxProgram, launch: PtxLaunch, every_check: bool, blocks: Value
-) -> _TriedRun:
-    """With -G, setting a bit-field reads the rest of its word, so a library's objects look unset."""
-    attempt = _attempt(program, launch, every_check, blocks)
-    if isinstance(fault := attempt.outcome, Fault) and fault.kind == "uninitialized":
-        lenient = _attempt(program, launch, False, blocks)
-        if fault.buffer == "memory" or isinstance(lenient.outcome, Fault):  # the stack has no user's array
-            return lenient
-    return attempt
 
 
 def _skipped_barrier(program: PtxProgram, launch: PtxLaunch, progress: LaunchProgress) -> Fault | None:

@@ -43,6 +43,7 @@ class InstructionUse(NamedTuple):
     is_tested: bool = False  # whether a comparison may take them, here, in another thread or in a caller
     feeds_cas: bool = False  # whether a compare-and-swap takes them as the value that it expects
     starts_butterfly: bool = False  # whether it is an `fma` that adds its own product from another lane
+    kept_bits: int | None = None  # for an `or` that sets a bit-field: which source has the word's other bits
     has_observers: bool = True  # whether the kernel may use the value of any atomic or volatile read
 
 
@@ -59,6 +60,7 @@ class PtxStep:
     results: list[str]
     dying: list[str]  # the registers that nothing reads after it
     waits: Waits | None = None
+    kept_bits: int | None = None  # as in `InstructionUse`
     divides: bool = False  # whether it is an integer division or remainder
     decides_loop: bool = False  # whether it is a comparison on which a loop's end depends
     allows_exits: Callable[[], bool] = lambda: False  # for one that waits: whether threads may end without it

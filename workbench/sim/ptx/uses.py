@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.ptx.control_flow import PtxLoop
 from workbench.ptx.data_flow import RegisterFlow, names_in, results_and_sources
-from workbench.ptx.syntax import Operand, flattened
+from workbench.ptx.syntax import Immediate, Operand, flattened
 from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS, UNCACHED, scopes_of
 from workbench.sim.ptx.steps import InstructionUse
 
@@ -58,6 +58,7 @@ class InstructionUses:
             is_tested=instruction in self.tested,
             feeds_cas=instruction in self.guesses,
             starts_butterfly=_starts_butterfly(instruction, self.flow),
+            kept_bits=_kept_bits(instruction, self.flow),
             has_observers=self.has_observers,
         )
 
@@ -121,6 +122,27 @@ def relayed_reads(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
         return set()
     sources = _stored_values(in_shared("st", loop.instructions), flow, set(loop.instructions))
     return {one for one in sources if one.name in ("ld", "atom") and scopes_of(one) != ("shared",)}
+
+
+def _kept_bits(instruction: Instruction, flow: RegisterFlow) -> int | None:
+    """For `or(and(loaded, mask), field)`, the position of the `and`. That is how a bit-field is set."""
+
+    def made_by(operand: Operand, name: str) -> Instruction | None:
+        definitions = flow.definitions.get(next(names_in([operand]), ""), [])
+        return definitions[0] if len(definitions) == 1 and definitions[0].name == name else None
+
+    for position, source in enumerate(instruction.operands[1:] if instruction.name == "or" else ()):
+        masking = made_by(source, "and")
+        if (
+            masking
+            and isinstance(mask := masking.operands[-1], Immediate)
+            and made_by(masking.operands[1], "ld")
+        ):
+            bits = int(masking.modifiers[0][1:]) if masking.modifiers[0] != "pred" else 1
+            cleared = ~mask.value % 2**bits
+            if cleared & (cleared + (cleared & -cleared)) == 0:  # the cleared bits are one run
+                return position
+    return None
 
 
 def _starts_butterfly(instruction: Instruction, flow: RegisterFlow) -> bool:
