@@ -78,7 +78,7 @@ class Evidence:
         self.figures, self.sample, self.work = figures, figures.sample, figures.work
         self.launch, self.program = self.sample.launch, self.sample.program
         self.time_ms = figures.predicted_ms
-        self.counts = self.sample.accesses
+        self.counts, self.steps = self.sample.accesses, self.program.steps
 
     @cached_property
     def block(self) -> _BlockRecorder:
@@ -133,12 +133,6 @@ class Evidence:
     def runs(self) -> dict[Instruction, float]:
         """How often a warp runs each instruction."""
         return {one: warps for _, one, warps, _ in instruction_runs(self.sample)}
-
-    @cached_property
-    def steps(self) -> dict[Instruction, PtxStep]:
-        return {
-            one: step for decoded in self.program.functions.values() for one, step in decoded.steps.items()
-        }
 
     def function_of(self, one: Instruction) -> DecodedFunction:
         return next(decoded for decoded in self.program.functions.values() if one in decoded.steps)

@@ -81,8 +81,7 @@ def double_precision(evidence: Evidence) -> Iterator[Remedy]:
             r"(?m)^[^/\n]*\bdouble\b", "\n".join(lines[min(numbers) - 1 : max(numbers)])
         ):
             return
-    whole = "\n".join(line for lines in texts.values() for line in lines)
-    macros = re.findall(rf"#\s*define\s+(\w+)\s.*{_DOUBLE_LITERAL}", whole)
+    macros = re.findall(rf"#\s*define\s+(\w+)\s.*{_DOUBLE_LITERAL}", evidence.program.lines.all_text)
     culprit = re.compile(
         "|".join([_DOUBLE_LITERAL, r"\bM_[A-Z0-9_]+\b", *(rf"\b{name}\b" for name in macros)])
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from workbench.cuda.compiler import nvrtc_version
 from workbench.cuda.handwritten import libraries
 from workbench.cuda.handwritten.defines import Defines
-from workbench.cuda.handwritten.files import CudaSource
+from workbench.cuda.handwritten.files import TEXT_NAME, CudaSource
 from workbench.cuda.handwritten.tokens import identifiers, line_of_unclosed_brace
 from workbench.cuda.handwritten.translation import Translation
 from workbench.display import Displayed
@@ -17,11 +17,10 @@ _MESSAGE = re.compile(
     r"^(\S.*?)\((\d+)\): (?:catastrophic )?(error|warning)(?: #[\w-]+)?: (.*)", re.MULTILINE
 )
 _ERRORS_SHOWN = 3
-_TEXT = "kernel.cu"  # what the compiler calls CUDA that came as text, whose author knows of no such file
 
 
 def _place(file: str, line: int) -> str:
-    return f"line {line} of the CUDA" if file == _TEXT else f"{file}, line {line}"
+    return f"line {line} of the CUDA" if file == TEXT_NAME else f"{file}, line {line}"
 
 
 class CompilerMessage(NamedTuple):
@@ -83,7 +82,7 @@ def explain(log: str, translation: Translation, defines: Defines) -> Error:
         return _missing_header(lacking[1])
     if any(error.text == 'expected a "}"' for error in errors):
         errors = _unclosed_braces(source) or errors  # the compiler blames whatever follows
-    culprit = "the CUDA" if source.file_name == _TEXT else source.file_name
+    culprit = "the CUDA" if source.file_name == TEXT_NAME else source.file_name
     if errors:
         # An unknown type in a function's head gives obscure errors before the plain one.
         causes = [error for error in errors if error[:2] == errors[0][:2] and "is undefined" in error.text]

@@ -12,6 +12,7 @@ from workbench.cuda.handwritten.tokens import Directive, tokenize
 from workbench.errors import ArgumentError
 
 MAX_BYTES = 16 << 20  # of one file
+TEXT_NAME = "kernel.cu"  # what the compiler calls CUDA that came as text, whose author knows of no such file
 _FILE_NAME = re.compile(r"[^\n;{}#]*\.(cu|cuh|ptx|c|cc|cpp|h|hpp|txt)", re.IGNORECASE)
 _OPTION_WITH_VALUE = re.compile(
     r"(-I|--include-path|-include|--pre-include|-D|--define-macro|-U|--undefine-macro|--?std|--?maxrregcount)"
@@ -98,7 +99,7 @@ def read_source(source: str | os.PathLike[str], options: Iterable[str] = ()) -> 
     text = read_text(source)
     if [token.text for token in tokenize(text)[0][:2]] == [".", "version"]:
         raise ArgumentError("read", "the CUDA", "it is PTX", "pass it to wb.from_ptx")
-    main = Path(source if isinstance(source, os.PathLike) else "kernel.cu").absolute()
+    main = Path(source if isinstance(source, os.PathLike) else TEXT_NAME).absolute()
     folders, forced, kept = [], [], []
     for flag, value in _split_options(options):
         if flag in ("-I", "--include-path"):

@@ -233,16 +233,15 @@ class HandwrittenKernel(PtxKernel):
         program, launch = next(self.ptx_launches(call))
         blocks = None if samples is None else sampled_blocks(program, launch)
         run = ptx.run(program, launch, blocks=blocks, output=print_output if samples is None else None)
-        arrays, stored = _outcome(call, launch, run)
+        arrays, written = _outcome(call, launch, run)
         args = [
             arrays[p.name].data if p.name in arrays else x for p, x in zip(call.signature.params, call.given)
         ]
-        report = self._report_of(call, launch, run, stored)
         results = {result.name: run.contents(arrays[result.name]) for result in call.signature.results}
-        stored = {name: stored.get(name, np.zeros(result.shape, bool)) for name, result in results.items()}
+        stored = {name: written.get(name, np.zeros(result.shape, bool)) for name, result in results.items()}
         if blocks is not None:
             return SimulatedRun(args, results, written=stored)
-        return SimulatedRun(args, results, report=report, stored=stored)
+        return SimulatedRun(args, results, report=self._report_of(call, launch, run, written), stored=stored)
 
     def _simulate(self, call: Arguments, every_check: bool) -> dict[str, Any]:
         return self._run_in_place(call, every_check)[0]

@@ -95,8 +95,8 @@ class PtxProgram:
             if name not in self.used:
                 self.used.add(name)
                 unvisited += self._visit(name, site)
-        steps = [step for function in self.functions.values() for step in function.steps.values()]
-        self.has_epochs = any(step.semantics.orders for step in steps)
+        self.steps = {one: step for each in self.functions.values() for one, step in each.steps.items()}
+        self.has_epochs = any(step.semantics.orders for step in self.steps.values())
         self.may_spin = any(block.closes and block.closes.spins for block in self.blocks)
         self.source = self.lines.source_map(self.name, self.may_spin)
 
@@ -128,6 +128,10 @@ class PtxProgram:
             if variable.space == "shared" and variable.size and variable.name in self.used:
                 end += -end % variable.align + variable.size
         return end
+
+    @cached_property
+    def uses_local_array(self) -> bool:
+        return self.lines.uses_local_array(self.kernel)
 
     @cached_property
     def _strong_readers(self) -> set[str]:

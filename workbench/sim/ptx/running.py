@@ -148,7 +148,7 @@ def _overrun_array(program: PtxProgram, launch: PtxLaunch) -> Fault | None:
 
     The compiler drops such an access, as in `for (i = 0; i <= 4; i++)` over `int a[4]`, but not with -G.
     """
-    if not program.lines.uses_local_array(program.kernel) or not program.unoptimized:
+    if not program.uses_local_array or not program.unoptimized:
         return None
     outcome = _attempt(program.unoptimized, launch, False, range(1), _PROBED_BASIC_BLOCKS).outcome
     if isinstance(outcome, Fault) and (outcome.kind, outcome.scope) == ("out of bounds", "local"):

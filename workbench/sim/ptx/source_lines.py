@@ -84,10 +84,18 @@ class SourceLines:
                 return True
         return False
 
+    @cached_property
+    def all_text(self) -> str:
+        """The user's source and headers, one after another."""
+        return "\n".join(map("\n".join, self.lines.values()))
+
+    @cached_property
+    def _macros(self) -> dict[str, str]:
+        return dict(re.findall(r"#\s*define\s+(\w+)((?:.*\\\n)*.*)", self.all_text))
+
     def has_return(self, code: str) -> bool:
         """Whether some of the user's code has a `return` or an `exit`, itself or through a macro."""
-        text = "\n".join(map("\n".join, self.lines.values()))
-        macros, words = dict(re.findall(r"#\s*define\s+(\w+)((?:.*\\\n)*.*)", text)), set[str]()
+        macros, words = self._macros, set[str]()
         while code:
             new = set(re.findall(r"\w+", re.sub(r"//.*", "", code))) - words
             code, words = "\n".join(macros[word] for word in new & macros.keys()), words | new
@@ -96,7 +104,7 @@ class SourceLines:
     @cached_property
     def declared_arrays(self) -> set[tuple[str, bool]]:
         """The arrays that the user's text seems to declare as local: each name, and whether it has rows."""
-        text = re.sub(r"//.*", "", "\n".join(map("\n".join, self.lines.values()))) if self.cuda else ""
+        text = re.sub(r"//.*", "", self.all_text) if self.cuda else ""
         declared = re.findall(r"(?m)(?:^|(?<=[;{]))\s*((?:\w+ +)+)(\w+)\[[^]]*\](\[|\s*[;=,{])", text)
         is_other = re.compile(r"\b(__(shared|constant|device)__|return|else|do)\b").search
         return {(name, after == "[") for words, name, after in declared if not is_other(words)}

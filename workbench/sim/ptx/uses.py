@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.ptx.control_flow import PtxLoop
 from workbench.ptx.data_flow import RegisterFlow, names_in, results_and_sources
-from workbench.ptx.syntax import Immediate, Operand, flattened
+from workbench.ptx.syntax import Immediate, Operand, flattened, size_of
 from workbench.sim.ptx.instructions.memory import MEMORY_ORDERS, UNCACHED, scopes_of
 from workbench.sim.ptx.steps import InstructionUse
 
@@ -87,14 +87,13 @@ def is_strong_read(instruction: Instruction) -> bool:
 
 
 def functions_with(module: PtxModule, is_wanted: Callable[[Instruction], object]) -> set[str]:
-    """The names of the functions that have such an instruction, or call one that does."""
+    """The names of the device functions that have such an instruction, or call one that does."""
+    callees = [function for function in module.functions.values() if not function.is_kernel]
     found, count = set[str](), -1
     while count != (count := len(found)):
-        for name, function in module.functions.items():
-            if name not in found and any(
-                is_wanted(one) or calls(one, found) for one in function.instructions
-            ):
-                found.add(name)
+        for callee in (callee for callee in callees if callee.name not in found):
+            if any(is_wanted(one) or calls(one, found) for one in callee.instructions):
+                found.add(callee.name)
     return found
 
 
@@ -124,22 +123,21 @@ def relayed_reads(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
     return {one for one in sources if one.name in ("ld", "atom") and scopes_of(one) != ("shared",)}
 
 
+def _sole_definition(names: Iterable[str], flow: RegisterFlow) -> Instruction | None:
+    """The instruction that writes the first of these registers, if only one does."""
+    definitions = flow.definitions.get(next(iter(names), ""), [])
+    return definitions[0] if len(definitions) == 1 else None
+
+
 def _kept_bits(instruction: Instruction, flow: RegisterFlow) -> int | None:
     """For `or(and(loaded, mask), field)`, the position of the `and`. That is how a bit-field is set."""
-
-    def made_by(operand: Operand, name: str) -> Instruction | None:
-        definitions = flow.definitions.get(next(names_in([operand]), ""), [])
-        return definitions[0] if len(definitions) == 1 and definitions[0].name == name else None
-
     for position, source in enumerate(instruction.operands[1:] if instruction.name == "or" else ()):
-        masking = made_by(source, "and")
-        if (
-            masking
-            and isinstance(mask := masking.operands[-1], Immediate)
-            and made_by(masking.operands[1], "ld")
-        ):
-            bits = int(masking.modifiers[0][1:]) if masking.modifiers[0] != "pred" else 1
-            cleared = ~mask.value % 2**bits
+        masking = _sole_definition(names_in([source]), flow)
+        if not masking or masking.name != "and" or not isinstance(mask := masking.operands[-1], Immediate):
+            continue
+        load = _sole_definition(names_in(masking.operands[1:2]), flow)
+        if load and load.name == "ld":
+            cleared = ~mask.value % 256 ** size_of(masking.modifiers[0])
             if cleared & (cleared + (cleared & -cleared)) == 0:  # the cleared bits are one run
                 return position
     return None
@@ -151,10 +149,8 @@ def _starts_butterfly(instruction: Instruction, flow: RegisterFlow) -> bool:
         return False
     factors, names, is_shuffled = set(instruction.operands[1:3]), names_in(instruction.operands[3:]), False
     for _ in range(_MOST_MOVES + 2):
-        definitions = flow.definitions.get(next(names, ""), [])
-        if len(definitions) != 1:
+        if not (source := _sole_definition(names, flow)):
             break
-        (source,) = definitions
         if source.name == "mul":
             return is_shuffled and set(source.operands[1:]) == factors
         if source.name not in ("mov", "cvt", "or") and "bfly" not in source.modifiers:

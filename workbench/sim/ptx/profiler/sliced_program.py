@@ -150,8 +150,7 @@ class SlicedProgram:
 
     def __init__(self, whole: PtxProgram) -> None:
         functions = list(whole.functions.values())
-        steps = {one: step for decoded in functions for one, step in decoded.steps.items()}
-        self.addressing = {one: found for one, step in steps.items() if (found := _addressing(step))}
+        self.addressing = {one: found for one, step in whole.steps.items() if (found := _addressing(step))}
         self.places = {one: places for decoded in functions for one, places in _places(decoded, whole)}
         self.kept: set[Instruction] = set()
         self.needed = {decoded: set[str]() for decoded in functions}  # registers
