@@ -7,7 +7,8 @@ from typing import Any
 
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
-from workbench.auto.fusion import cheap_to_repeat, groups_of, with_aliases, with_epilogues
+from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues
+from workbench.auto.row_fusion import groups_of
 from workbench.auto.templates import apply_template
 from workbench.errors import ScheduleError
 from workbench.frontend import Graph
