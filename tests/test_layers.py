@@ -25,7 +25,7 @@ LAYERS = [
     "advice",
     "runtime",
     "api",
-    "kernels search",
+    "kernels search pytorch",
     "ui",
     "course cli",
     "__main__",

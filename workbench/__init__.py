@@ -22,6 +22,7 @@ _HOMES = {  # the public names, by the module that defines them
     "sim": "simulate",
     "runtime": "Kernel",
     "api": "program Program Schedule from_ir from_cuda from_ptx",
+    "pytorch": "from_torch",
     "search": "tune replay sweep load_tuned",
     "ui.widget.explorer": "explore",
 }

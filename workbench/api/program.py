@@ -48,7 +48,8 @@ class Program(Displayed):
     it reads has changed, such as a global or a function that it calls.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], adapter: Any = None) -> None:
+        self._adapter = adapter  # see `Graph.adapter`
         self.parameters = ProgramParameters(function)
         functools.update_wrapper(self, function, updated=())
         self.function, self.name = function, self.parameters.program
@@ -93,6 +94,10 @@ class Program(Displayed):
         """The traced program for these arguments, and the run-time ones in the order of its parameters."""
         args, traces = self._split(args, named)
         return self._trace(self._kinds(args), traces), args
+
+    def flattened(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, Sequence[Any], Any]:
+        """The program that takes one argument for each of the graph's parameters, and this call of it."""
+        return self, args, named
 
     def graph(self, /, *args: Any, **named: Any) -> Graph:
         """The graph for these arguments. The function is traced only if no stored trace fits them."""
@@ -181,7 +186,7 @@ class Program(Displayed):
     def _trace(self, kinds: tuple[Kind, ...], traces: _Traces) -> Graph:
         if (graph := traces.graphs.get(kinds)) is None:
             graph = trace(self.function, dict(zip(self.parameters.names, kinds)), traces.constants)
-            graph = replace(graph, defaults=tuple(self.parameters.defaults.items()))
+            graph = replace(graph, defaults=tuple(self.parameters.defaults.items()), adapter=self._adapter)
             # Snapshot after tracing, so that a counter that the trace itself changed causes no retrace.
             if self._snapshot.is_complete:
                 self._snapshot = StateSnapshot([self.function])

@@ -77,7 +77,7 @@ class _UntrackableError(Exception):
 class StateSnapshot:
     """The state that can be reached from `roots`, as it is now. An incomplete snapshot is never current."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], walk: "StateWalk | None" = None) -> None:
         self._roots = list(roots)  # kept alive, as callers know them by their ids
         # Each (function, owner, key, result): looking the key up again must give the same object.
         self._lookups: list[tuple[Callable[..., Any], Any, Any, Any]] = []
@@ -86,7 +86,7 @@ class StateSnapshot:
         self._holders: list[Any] = []  # containers and objects, which must still hold the same objects
         self.is_complete = True
         try:
-            _StateWalk(self).run(self._roots)
+            (walk or StateWalk(self)).run(self._roots)
         except _UntrackableError:
             self._lookups, self._values, self._holders, self.is_complete = [], [], [], False
         self._contents = gc.get_referents(*self._holders)
@@ -108,11 +108,11 @@ class StateSnapshot:
         return self.is_complete
 
 
-class _StateWalk:
+class StateWalk:
     """Walks the objects that can be reached from the roots, and records in a snapshot how to recheck each."""
 
     def __init__(self, snapshot: StateSnapshot) -> None:
-        self.snapshot = snapshot
+        self.snapshot, self.max_values = snapshot, MAX_VALUES
         self.pending: list[Any] = []
         self.seen: dict[Any, Any] = {}
         self.values = self.array_bytes = 0
@@ -133,7 +133,7 @@ class _StateWalk:
     def _count(self, values: int, array_bytes: int = 0) -> None:
         self.values += values
         self.array_bytes += array_bytes
-        if self.values > MAX_VALUES or self.array_bytes > MAX_ARRAY_BYTES:
+        if self.values > self.max_values or self.array_bytes > MAX_ARRAY_BYTES:
             raise _UntrackableError
 
     def _visit(self, value: Any) -> None:

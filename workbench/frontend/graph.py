@@ -42,6 +42,8 @@ class Graph:
     returns_tuple: bool
     defaults: tuple[tuple[str, Any], ...] = ()  # default values of run-time scalars, by name
     preconditions: tuple[Precondition, ...] = ()
+    # Turns a call with other parameters, such as a module's without its weights, into arguments by name.
+    adapter: Any = None
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:

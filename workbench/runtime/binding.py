@@ -40,6 +40,8 @@ def bind(
 
 def in_order(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
     """One argument for each parameter, whether it came by position, by name or as a default."""
+    if signature.adapter:
+        args, named = (), signature.adapter(signature.name, args, named)
     if len(args) == len(signature.params) and not named:
         return args
     names = [param.name for param in signature.params]

@@ -56,7 +56,9 @@ def param_of(param: ir.Buffer | ir.Var) -> ArrayParam | ScalarParam:
 def signature_of(graph: Graph) -> Signature:
     params, outputs = tuple(map(param_of, graph.params)), tuple(map(array_of, graph.outputs))
     preconditions = tuple(map(tuple, graph.preconditions))
-    return Signature(graph.name, params, outputs, graph.returns_tuple, preconditions, graph.defaults)
+    return Signature(
+        graph.name, params, outputs, graph.returns_tuple, preconditions, graph.defaults, adapter=graph.adapter
+    )
 
 
 def launches_of(functions: Sequence[ir.Function], source: cuda.Source) -> tuple[LaunchConfig, ...]:

@@ -75,7 +75,9 @@ def _module_text(kernel: ExportedKernel, target: Target, name: str) -> str:
     for param in signature.params:
         names[param.name] = _identifier(param.name, {*given - {param.name}, *names.values()})
     values = {field.name: getattr(kernel, field.name) for field in fields(kernel) if field.init}
-    values["signature"] = signature._replace(defaults=())  # they stand in the `def`, and may be arrays
+    values["signature"] = signature._replace(
+        defaults=(), adapter=None
+    )  # they stand in the `def`, and may be arrays
     lines = (f"{field}={pformat(value, width=100)}," for field, value in values.items() if field != "path")
     return Template(_read("module.py.template")).substitute(
         name=name,

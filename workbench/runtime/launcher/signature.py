@@ -95,6 +95,7 @@ class Signature(NamedTuple):
     unwritable: tuple[str, ...] = ()  # the pointers that are not const, and got read-only arrays
     has_structs: bool = False  # whether a parameter is a struct by value whose fields are known
     packings: tuple[Packing, ...] = ()  # one for each C parameter, if `params` has the fields of a struct
+    adapter: Any = None  # as in frontend.graph.Graph
 
     @property
     def declared_names(self) -> list[str]:

@@ -35,6 +35,8 @@ class TunableProgram(Tunable):
     noun, has_schedules = "schedule", True
 
     def __init__(self, program: Program, args: Sequence[Any], named: Mapping[str, Any], space: Any) -> None:
+        self.shown = program, args, named  # as the user gave them
+        program, args, named = program.flattened(args, named)
         self.program, (self.graph, self.args) = program, program.bind(*args, **named)
         self.constants = {
             name: value for name, value in named.items() if name in program.parameters.constants

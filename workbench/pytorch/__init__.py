@@ -1,0 +1,33 @@
+"""PyTorch functions and modules as programs. PyTorch is imported when `from_torch` is first called.
+
+program.py      `TorchProgram`, which users hold. It hands each kind of call to a plain `Program`.
+calls.py        A call's arguments, taken apart into run-time inputs and constants
+weights.py      The tensors and the other Python state that a function reads without being given them
+capture.py      PyTorch's tracer, which gives an FX graph of ATen operators, forward or backward
+origins.py      The user's line and a name for each node of that graph
+sizes.py        Symbolic sizes as PyTorch's SymInts, and its guards as preconditions
+interpreter.py  Runs the FX graph on traced tensors, through the table in `operators/`
+flat.py         The plain `Program` of one captured graph, whose parameters include the weights
+gradients.py    The node that a call adds to autograd's graph
+"""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from workbench.api import Program
+from workbench.errors import SetupError
+
+
+def from_torch(function_or_module: Callable[..., Any]) -> Program:
+    """A Program with the parameters of a PyTorch function, or of a module's `forward`.
+
+    Weights are read at each call. On tensors that need gradients it gives them, through `.backward`.
+    """
+    if find_spec("torch") is None:
+        raise SetupError("use", "wb.from_torch", "PyTorch is not installed", "run `pip install torch`")
+    from workbench.pytorch.program import TorchProgram
+
+    if isinstance(function_or_module, Program):
+        return function_or_module
+    return TorchProgram(function_or_module)

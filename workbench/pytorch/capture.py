@@ -1,0 +1,245 @@
+"""PyTorch's tracer, run on fake tensors. It gives an FX graph of ATen operators, with no mutation in it."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental import _config as shape_options
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from workbench.errors import Error, ProgramError
+from workbench.frontend import Spec
+from workbench.frontend.graph import Precondition
+from workbench.frontend.source_lines import describe
+from workbench.pytorch.calls import TorchCall
+from workbench.pytorch.operators import decompositions
+from workbench.pytorch.origins import NodeOrigin, current_origin, is_users
+from workbench.pytorch.sizes import SymbolicSizes
+from workbench.pytorch.weights import TorchState, Weight
+
+_DATA_DEPENDENT = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+_READS_VALUES = ("item", "tolist", "numpy", "array", "bool", "int", "float", "index")
+_USE_WHERE = "choose with torch.where, and keep values as tensors"
+
+
+@dataclass(frozen=True)
+class Captured:
+    """An FX graph. Its placeholders are the inputs and then the weights.
+
+    Its output is the tensors among the results, and then the new value of each placeholder in `updated`.
+    """
+
+    module: torch.fx.GraphModule
+    weights: tuple[Weight, ...]  # only those that it uses
+    structure: pytree.TreeSpec  # of what the function returned
+    results: tuple[Any, ...]  # the leaves of that, with `torch.Tensor` in place of each tensor
+    updated: tuple[int, ...]
+    preconditions: tuple[Precondition, ...]
+
+
+class _UnknownTensor(BaseException):
+    """The code used a real tensor that no walk found, so the trace starts again with that as a weight."""
+
+
+class TraceWatcher(TorchFunctionMode):
+    """Sees each PyTorch call of the user's code, swaps weights for their stand-ins, and notes origins."""
+
+    def __init__(self, state: TorchState, stand_ins: Mapping[int, Any], sizes: SymbolicSizes) -> None:
+        super().__init__()
+        self.state, self.stand_ins, self.sizes = state, stand_ins, sizes
+        self.graph, self.origin = get_proxy_mode().tracer.graph, NodeOrigin()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        origin = current_origin(function, self.state.module_names, TorchCall.apply.__code__)
+        self.switch_to(origin)
+        if origin.function in _READS_VALUES and not _is_literal(args[0]):
+            reason = "Python needs it while tracing, and only the kernel knows it"
+            raise ProgramError("read", "a tensor's value in Python", reason, _USE_WHERE, origin.line)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
+        # Every trace is on the CPU, so that a program has one graph wherever its arrays are.
+        if "device" in kwargs:
+            kwargs["device"] = "cpu"
+        if function is torch.Tensor.to:
+            args = [torch.device("cpu") if isinstance(arg, str | torch.device) else arg for arg in args]
+        result = args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
+        self.switch_to(origin._replace(variables=()))
+        for tensor in pytree.tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.grad_fn and not tensor.grad_fn.metadata:
+                backward = tensor.grad_fn.metadata["origin"] = origin._replace(variables=(), is_backward=True)
+                tensor.grad_fn.register_prehook(lambda _, backward=backward: self.switch_to(backward))
+        return result
+
+    def switch_to(self, origin: NodeOrigin) -> None:
+        """Put the nodes and guards that are new down to the origin so far, and go on with another."""
+        for node in reversed(self.graph.nodes):
+            if "origin" in node.meta:
+                break
+            node.meta["origin"] = self.origin
+        self.sizes.note_line(self.origin.line or origin.line)
+        self.origin = origin
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FunctionalTensor | fake_tensor.FakeTensor):
+            return tensor
+        if id(tensor) not in self.stand_ins:
+            if not _is_traceable(tensor):
+                reason = f"it is a {tensor.layout} tensor of {tensor.dtype}"
+                raise ProgramError("use", "a weight", reason, "use dense tensors", self.origin.line)
+            raise _UnknownTensor(tensor)
+        if self.stand_ins[id(tensor)].requires_grad and not torch._C._is_fwd_grad_enabled():
+            name = self.state.weights[id(tensor)].name  # only an autograd.Function turns that flag off
+            reason, fix = "an autograd.Function gets it from outside", "make it a parameter of a module"
+            raise ProgramError("differentiate by", repr(name), reason, fix, self.origin.line)
+        return self.stand_ins[id(tensor)]
+
+
+# What is traced: a function of the inputs' stand-ins and, by their tensors' ids, those of the weights.
+Traced = Callable[[Sequence[Any], Mapping[int, Any]], Any]
+
+
+def capture(
+    name: str,
+    function: Traced,
+    inputs: Sequence[Spec | type],
+    state: TorchState,
+    weight_specs: Mapping[int, Spec],
+    keeps_updates: bool = True,
+) -> Captured:
+    """Trace a function. A weight has its own shape and dtype, unless `weight_specs` has others for its id."""
+    while True:
+        try:
+            with _tracing_modes():
+                return _capture(function, inputs, state, weight_specs, keeps_updates)
+        except _UnknownTensor as unknown:
+            state.add(unknown.args[0], "weight")
+        except Error:
+            raise
+        except Exception as error:
+            raise _explained(error, name) from error
+
+
+def _capture(
+    function: Traced,
+    inputs: Sequence[Spec | type],
+    state: TorchState,
+    weight_specs: Mapping[int, Spec],
+    keeps_updates: bool,
+) -> Captured:
+    weights = [weight for weight in state.weights.values() if _is_traceable(weight.tensor)]
+    ids, sizes = [id(weight.tensor) for weight in weights], SymbolicSizes()
+    returned: list[Any] = []
+
+    def run(*given: Any) -> list[Any]:
+        stand_ins = dict(zip(ids, given[len(inputs) :]))
+        with state.swapped(stand_ins) as assigned, TraceWatcher(state, stand_ins, sizes) as watcher:
+            leaves, structure = pytree.tree_flatten(function(given[: len(inputs)], stand_ins))
+        tensors = [watcher.stand_in(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        returned[:] = structure, tuple(map(_constant_or_marker, leaves))
+        # An input that was changed in place is now another node than its placeholder.
+        return [*tensors, *given[: len(inputs)], *[assigned.get(key, stand_ins[key]) for key in ids]]
+
+    def fake(like: Any) -> Any:
+        if like is float:  # it has no example value, so code that needs one fails
+            return sizes.environment.create_unbacked_symfloat()
+        dtype = getattr(torch, like.dtype.name) if isinstance(like, Spec) else like.dtype
+        return torch.empty(sizes.shape(like.shape), dtype=dtype, device="cpu")
+
+    described = [*inputs, *[weight_specs.get(key, weight.tensor) for key, weight in zip(ids, weights)]]
+    with fake_tensor.FakeTensorMode(shape_env=sizes.environment):
+        fakes = list(map(fake, described))
+        module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions())(*fakes)
+    used, updated = _prune(module.graph, len(inputs), weights, keeps_updates)
+    return Captured(module, used, returned[0], returned[1], updated, tuple(sizes.preconditions()))
+
+
+def _prune(
+    graph: torch.fx.Graph, input_count: int, weights: Sequence[Weight], keeps_updates: bool
+) -> tuple[tuple[Weight, ...], tuple[int, ...]]:
+    """Drop what no result needs. Return the weights that are left, and the places of what is updated."""
+    placeholders, output = list(graph.find_nodes(op="placeholder")), graph.output_node()
+    results, finals = output.args[0][: -len(placeholders) or None], output.args[0][-len(placeholders) :]
+    changes = {old: new for old, new in zip(placeholders, finals) if new is not old and keeps_updates}
+
+    def keep_only_needed() -> None:
+        output.args = ([*results, *[new for new in changes.values() if isinstance(new, torch.fx.Node)]],)
+        graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+
+    keep_only_needed()
+    for old, weight in zip(placeholders[input_count:], weights):
+        if old not in changes:
+            continue
+        before, after = old.meta["val"], getattr(changes[old], "meta", {}).get("val")
+        if not old.users and weight.is_attribute:
+            del changes[old]  # it is only a cache, as the `weight` that `weight_norm` sets is
+        elif after is None or (after.shape, after.dtype) != (before.shape, before.dtype):
+            reason = "the code replaces it by something of another shape or type"
+            raise ProgramError("update", repr(weight.name), reason, "pass it in, and return the new value")
+    keep_only_needed()
+    kept = placeholders[:input_count] + [p for p in placeholders[input_count:] if p.users or p in changes]
+    used = tuple([weight for old, weight in zip(placeholders[input_count:], weights) if old in kept])
+    for unused in set(placeholders).difference(kept):
+        graph.erase_node(unused)
+    return used, tuple(map(kept.index, changes))
+
+
+@contextmanager
+def _tracing_modes() -> Iterator[None]:
+    """PyTorch's global modes as a trace needs them, whatever those of the call are."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        # The CPU's libraries are chosen by the sizes, which would leave guards that mean nothing here.
+        stack.enter_context(torch.backends.nnpack.flags(enabled=False))
+        stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None))
+        # This makes batch norm's update of its statistics visible.
+        stack.enter_context(enable_python_dispatcher())
+        # Without this, PyTorch would take every symbolic size to be at least 2.
+        stack.enter_context(shape_options.patch(backed_size_oblivious=True))
+        yield
+
+
+def _is_traceable(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _is_literal(tensor: Any) -> bool:
+    """Whether the tracer knows its value, as it does that of `torch.tensor(2.0)`."""
+    if isinstance(tensor, FunctionalTensor):
+        return torch._from_functional_tensor(tensor.elem).constant is not None
+    return not isinstance(tensor, torch.Tensor)
+
+
+def _constant_or_marker(result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        return torch.Tensor
+    if result is None or isinstance(result, int | float | str | torch.dtype):
+        return result
+    fix = "return tensors, or tuples, lists or dicts of them"
+    raise ProgramError("return", f"a {type(result).__name__}", "a kernel cannot give one", fix)
+
+
+def _explained(error: Exception, name: str) -> ProgramError:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    where = describe((frames[-1].filename, frames[-1].lineno or 0)) if frames else ""
+    if isinstance(error, _DATA_DEPENDENT):
+        reason = "a shape or a decision in Python depends on a tensor's values, which only the kernel knows"
+        return ProgramError("trace", repr(name), reason, _USE_WHERE, where)
+    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+    return ProgramError("trace", repr(name), reason, "check that it runs in PyTorch on such arguments", where)

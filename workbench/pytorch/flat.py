@@ -1,0 +1,165 @@
+"""The plain `Program` of one kind of call. Its parameters are the call's inputs and then the weights."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+import torch
+
+from workbench.api import Program
+from workbench.api.parameters import constants_key, kind_of
+from workbench.errors import ArgumentError, ProgramError
+from workbench.frontend import Spec, Tensor
+from workbench.ir.names import claim_name
+from workbench.pytorch.calls import InputSlot, TorchCall, is_array, without_meta
+from workbench.pytorch.capture import Captured, Traced, capture
+from workbench.pytorch.interpreter import interpret
+from workbench.pytorch.weights import TorchState
+from workbench.runtime.binding import spec_of
+from workbench.runtime.launcher.arguments import outs_of
+from workbench.runtime.launcher.arrays import as_array, assign, overlap
+from workbench.runtime.launcher.call_cache import remember
+
+
+def kinds_for_capture(program: str, values: Mapping[str, Any]) -> tuple[Any, ...]:
+    """All that PyTorch's tracer is told of each input: that it is a float, or its shape and dtype."""
+    kinds: list[Any] = []
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            kinds.append(spec_of(value.buffer))
+        elif is_array(value):
+            kind: Any = kind_of(without_meta(value), name, program)
+            kinds.append(Spec(kind.shape, kind.dtype))
+        else:
+            kinds.append(float)
+    return tuple(kinds)
+
+
+def with_parameters(
+    name: str, function: Callable[..., Any], params: Iterable[Parameter]
+) -> Callable[..., Any]:
+    """A function that calls `function`, and shows this name and these parameters."""
+
+    def shown(*args: Any, **named: Any) -> Any:
+        return function(*args, **named)
+
+    shown.__name__ = shown.__qualname__ = name
+    shown.__signature__ = inspect.Signature(list(params))  # type: ignore[attr-defined]
+    return shown
+
+
+class FlatProgram(Program):
+    """A PyTorch function, traced for one call's constants and one state of its modules.
+
+    It returns the tensors among the function's results, and then the new values of what the function updates.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Traced,
+        call: TorchCall,
+        state: TorchState,
+        gradients: Sequence[str] | None = None,
+    ) -> None:
+        self.call, self.state = call.without_data(), state
+        self._traced, self._gradients = function, gradients
+        self._keeps_updates = keeps_updates = gradients is None
+        kinds = kinds_for_capture(name, call.inputs)
+        self.captured = captured = capture(name, function, kinds, state, {}, keeps_updates)
+        self.readers, self.updated = [weight.read for weight in captured.weights], captured.updated
+        taken = set(call.inputs)
+        self.names = [*call.inputs, *[claim_name(weight.name, taken) for weight in captured.weights]]
+        self.result_count = captured.results.count(torch.Tensor)
+        self.returns_one = captured.structure.is_leaf() and self.result_count == 1 and not self.updated
+        self.backwards: dict[Hashable, Any] = {}  # the backward programs that were derived from it
+        self.plans: dict[Hashable, Any] = {}  # how training runs those, by the gradients that it needs
+        weights = {name: weight.tensor for name, weight in zip(self.names[len(kinds) :], captured.weights)}
+        self._captures = {kinds + kinds_for_capture(name, weights): captured}
+        params = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in self.names]
+        super().__init__(with_parameters(name, self._record, params), CallAdapter(self))
+
+    def arguments(self, inputs: Iterable[Any]) -> tuple[Any, ...]:
+        """The inputs and the current weights, with specs for those on the meta device."""
+        return tuple(map(without_meta, [*inputs, *[read() for read in self.readers]]))
+
+    def run(self, values: Sequence[Any], out: Any = None) -> Sequence[Any]:
+        """Compute the tensors among the results, and store the updates."""
+        if self.returns_one:
+            return (self(*values, out=out),)
+        targets = [self._update_target(values, place) for place in self.updated]
+        if out is not None:
+            return self(*values, out=(*outs_of(out, returns_tuple=True), *targets))[: self.result_count]
+        results = self(*values)
+        for target, new in zip(targets, results[self.result_count :]):
+            assign(target, new)
+        return results[: self.result_count]
+
+    def structured(self, tensors: Sequence[Any]) -> Any:
+        """The results in the tuples, lists or dicts in which the function returns them."""
+        remaining = iter(tensors)
+        leaves = [next(remaining) if leaf is torch.Tensor else leaf for leaf in self.captured.results]
+        return self.captured.structure.unflatten(leaves)
+
+    def _update_target(self, values: Sequence[Any], place: int) -> Any:
+        """The array that the function changes in place. The trace took it to share memory with no other."""
+        target = as_array(values[place], self.names[place])
+        for other, (name, value) in enumerate(zip(self.names, values)):
+            is_suspect = other != place and min(place, other) < len(self.call.inputs)
+            if is_suspect and is_array(value) and overlap(target, as_array(value, name), exactly=True):
+                reason = f"it changes {self.names[place]!r} in place, which shares memory with {name!r}"
+                raise ArgumentError("call", self.name, reason, "pass a copy of one")
+        return target
+
+    def _record(self, *stand_ins: Any) -> Any:
+        """The program's body. It runs while the program is traced."""
+        captured = self._captured_for(kinds_for_capture(self.name, dict(zip(self.names, stand_ins))))
+        outputs = interpret(captured, stand_ins)
+        return outputs[0] if self.returns_one else tuple(outputs)
+
+    def _captured_for(self, kinds: tuple[Any, ...]) -> Captured:
+        if kinds in self._captures:
+            return self._captures[kinds]
+        if self.state.is_complete and not self.state.is_current():
+            reason = "its modules, or the Python values that it reads, have changed since the call"
+            raise ProgramError("trace", f"{self.name!r} again", reason, "repeat the call")
+        count, first = len(self.call.inputs), self.captured
+        weights = {id(weight.tensor): kind for weight, kind in zip(first.weights, kinds[count:])}
+        new = capture(self.name, self._traced, kinds[:count], self.state, weights, self._keeps_updates)
+        if (new.weights, new.results, new.updated) != (first.weights, first.results, first.updated):
+            reason = "for other shapes it uses other weights, or gives other results"
+            raise ProgramError("trace", f"{self.name!r} again", reason, "call wb.from_torch again")
+        return remember(self._captures, kinds, new)
+
+
+class CallAdapter:
+    """Lets a kernel take the PyTorch function's own arguments, by checking constants and adding weights."""
+
+    def __init__(self, flat: FlatProgram) -> None:
+        self.call, self.names, self.readers = flat.call, flat.names, flat.readers
+        self.floats = {name for name, kind in zip(flat.names, next(iter(flat._captures))) if kind is float}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets no adapter, and so needs neither the weights nor PyTorch."""
+        return type(None), ()
+
+    def __call__(self, kernel: str, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """The kernel's arguments by name. Those that already match its parameters are taken as they are."""
+        fits = [is_array(arg) != (name in self.floats) for name, arg in zip(self.names, args)]
+        if len(args) == len(self.names) and not named and all(fits):
+            return dict(zip(self.names, map(without_meta, args)))
+        call = TorchCall.of(kernel, self.call.signature, args, named)
+        values = dict(call.inputs)
+        for name, given in call.arguments.items():
+            built = self.call.arguments.get(name, call.signature.parameters[name].default)
+            if isinstance(built, InputSlot):
+                values.setdefault(built.name, given)
+                continue
+            given = values.pop(given.name) if isinstance(given, InputSlot) else given
+            if is_array(given) or constants_key({name: given}) != constants_key({name: built}):
+                reason = f"it was built for {name}={built!r}, and that is a compile-time constant"
+                raise ArgumentError("call", kernel, reason, "build a kernel for these arguments")
+        for name, read in zip(self.names[len(self.call.inputs) :], self.readers):
+            values[name] = read().detach()
+        return {name: without_meta(value) for name, value in values.items()}

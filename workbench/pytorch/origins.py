@@ -1,0 +1,76 @@
+"""Where each node of an FX graph came from: the user's line, and names for its result."""
+
+import dis
+import itertools
+import sys
+import sysconfig
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench.frontend.source_lines import describe
+
+_LIBRARIES = tuple(
+    str(folder)
+    for folder in (Path(__file__).parents[1], Path(torch.__file__).parent, sysconfig.get_path("stdlib"))
+)
+_SITE_PACKAGES = sysconfig.get_path("purelib")
+
+
+class NodeOrigin(NamedTuple):
+    """One call of a PyTorch function by the user's code. It may give several nodes."""
+
+    line: str = ""  # as an error message quotes it
+    function: str = ""  # such as "conv2d"
+    module: str = ""  # the innermost module that was running
+    variables: tuple[str, ...] = ()  # those that the results are assigned to
+    is_backward: bool = False
+
+
+def current_origin(function: Any, module_names: Mapping[int, str], outermost: CodeType) -> NodeOrigin:
+    """The origin of a call that is being made now. Frames from `outermost` on are not part of the trace."""
+    line = module = ""
+    variables: tuple[str, ...] | None = None
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code is not outermost:
+        code = frame.f_code
+        if code.co_name == "forward" and not module and not line:
+            module = module_names.get(id(frame.f_locals.get("self")), "")
+        if is_users(code.co_filename):
+            line = line or describe((code.co_filename, frame.f_lineno))
+            variables = _targets(code).get(frame.f_lasti, ()) if variables is None else variables
+        frame = frame.f_back
+    name = getattr(function, "__name__", "")
+    if name == "__get__":  # a property, such as `.T`
+        name = getattr(function.__self__, "__name__", "")
+    return NodeOrigin(line, name.strip("_").partition(".")[0], module, variables or ())
+
+
+def is_users(filename: str) -> bool:
+    """Whether a file is the user's, which includes a package of models that is built on PyTorch."""
+    if filename.startswith(_SITE_PACKAGES):
+        return not filename.startswith(_LIBRARIES[:2])
+    return not filename.startswith((*_LIBRARIES, "<frozen"))
+
+
+@lru_cache(maxsize=1024)
+def _targets(code: CodeType) -> dict[int, tuple[str, ...] | None]:
+    """By an instruction's offset: the variables that its result is assigned to, or None if it is returned."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    targets: dict[int, tuple[str, ...] | None] = {}
+    for place, (step, following) in enumerate(itertools.pairwise(steps)):
+        count = following.argval if following.opname == "UNPACK_SEQUENCE" else 0
+        stores = steps[place + 2 : place + 2 + count] if count else [following]
+        names: list[str] = []
+        for store in stores:
+            if not store.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+                break
+            pair = store.argval if isinstance(store.argval, tuple) else (store.argval,)
+            names += pair[: store.opname.count("STORE")]
+        for offset in range(step.offset, following.offset, 2):  # a frame may point into an inline cache
+            targets[offset] = None if following.opname == "RETURN_VALUE" else tuple(names[: count or 1])
+    return targets

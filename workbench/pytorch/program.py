@@ -1,0 +1,338 @@
+"""A PyTorch function or module with the interface of a `Program`, and its backward program."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _pytree as pytree
+
+from workbench.api import Program, Schedule
+from workbench.errors import ArgumentError, ProgramError, suggest
+from workbench.frontend.graph import Graph
+from workbench.pytorch.calls import InputSlot, TorchCall, identifier, is_array, signature_for
+from workbench.pytorch.capture import Traced
+from workbench.pytorch.flat import FlatProgram, kinds_for_capture, with_parameters
+from workbench.pytorch.gradients import ProgramNode, backward_signature, differentiated, has_gradient
+from workbench.pytorch.weights import TorchState
+from workbench.runtime import ScheduledKernel
+from workbench.runtime.kernel import is_compiling
+from workbench.runtime.launcher.arrays import as_array, like
+from workbench.runtime.launcher.call_cache import remember
+from workbench.targets import Target
+
+_ARRAYS = frozenset((torch.Tensor, torch.nn.Parameter, np.ndarray))
+_SIMPLE = frozenset((bool, int, str, type(None), torch.dtype))
+_STATES_KEPT = 4  # for one kind of call, so that going back and forth between train() and eval() is free
+
+
+class DelegatingProgram(Program):
+    """A program that hands each kind of call to a `FlatProgram`, which it makes on demand."""
+
+    def __init__(self, name: str, signature: inspect.Signature) -> None:
+        listed = [
+            param
+            for param in signature.parameters.values()
+            if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD) and param.name != "out"
+        ]
+        super().__init__(with_parameters(name, self, listed))
+        self.signature = signature
+        self._choices: list[Any] = []  # what `use` was given, oldest first
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name}{self.signature}, from PyTorch>"
+
+    def flattened(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, Sequence[Any], Any]:
+        flat, call = self._resolve(args, named)
+        return flat, flat.arguments(call.inputs.values()), {}
+
+    def bind(self, /, *args: Any, **named: Any) -> tuple[Graph, tuple[Any, ...]]:
+        flat, values, _ = self.flattened(args, named)
+        return flat.bind(*values)
+
+    def reference(self, /, *args: Any, **named: Any) -> Any:
+        flat, values, _ = self.flattened(args, named)
+        results = flat.reference(*values) if flat.result_count else ()
+        return flat.structured((results,) if flat.returns_one else results)
+
+    def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> ScheduledKernel:
+        flat, values, _ = self.flattened(args, named)
+        return flat.kernel(*values, target=target)
+
+    def use(self, choice: Any) -> Program:
+        choice = choice.build() if isinstance(choice, Schedule) else choice
+        kernel = getattr(choice, "best", choice)
+        if getattr(kernel, "name", None) != self.name or not hasattr(kernel, "graph"):
+            return super().use(choice)  # it says what is wrong
+        self._choices = [*[old for old in self._choices if old is not choice], choice]
+        for flat in self._flats():
+            self._offer(flat, [choice])
+        return self
+
+    def _offer(self, flat: FlatProgram, choices: Sequence[Any]) -> FlatProgram:
+        for choice in choices:
+            if [param.name for param in getattr(choice, "best", choice).signature.params] == flat.names:
+                flat.use(choice)
+        return flat
+
+    def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
+        raise NotImplementedError
+
+    def _flats(self) -> list[FlatProgram]:
+        raise NotImplementedError
+
+    def _call_of(self, args: Sequence[Any], named: Mapping[str, Any]) -> TorchCall:
+        try:
+            self.signature.bind(*args, **named)
+        except TypeError as error:
+            raise ArgumentError("call", self.name, str(error), f"call {self.name}{self.signature}") from None
+        return TorchCall.of(self.name, self.signature, args, named)
+
+
+class _Shortcut(NamedTuple):
+    """How to repeat a call without taking its arguments apart."""
+
+    flat: FlatProgram
+    inputs: tuple[int, ...]  # their places among the arguments
+    floats: tuple[tuple[int, str], ...]  # the place and the digits of each float that is a constant
+
+
+class TorchProgram(DelegatingProgram):
+    """A PyTorch function or module as a program. `wb.from_torch` makes one."""
+
+    def __init__(self, source: Callable[..., Any]) -> None:
+        if not callable(source) or isinstance(source, type):
+            fix = "pass a function of tensors, or an instance of a module"
+            raise ProgramError("trace", repr(source), "it is neither a function nor a module", fix)
+        name = getattr(getattr(source, "func", source), "__name__", type(source).__name__)
+        super().__init__(identifier(name), signature_for(source))
+        self.__wrapped__ = self.source = source
+        self.function = source.forward if isinstance(source, torch.nn.Module) else source
+        self.__doc__ = source.__doc__
+        self._by_call: dict[Hashable, list[FlatProgram]] = {}  # for each state, the latest first
+        self._needs_floats: dict[Hashable, bool] = {}  # the calls whose floats must be constants
+        self._shortcuts: dict[Hashable, _Shortcut] = {}
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        by_name = super().__reduce__()
+        return by_name if isinstance(by_name, str) else (TorchProgram, (self.source,))
+
+    @cached_property
+    def backward(self) -> BackwardProgram:
+        """The program that gives the gradients: `backward(grad, *args, wrt=None)`."""
+        return BackwardProgram(self)
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        """Run it, and record the call for autograd if a tensor or a weight needs a gradient."""
+        if "torch._dynamo" in sys.modules and is_compiling():
+            from workbench.runtime.graph_break import call_eagerly
+
+            return call_eagerly(self, args, out, named)
+        given = (*args, *named.values()) if named else args
+        key = (*named, *[(x.shape, x.dtype) if type(x) in _ARRAYS else _scalar_key(x) for x in given])
+        shortcut = self._shortcuts.get(key)
+        if (
+            shortcut
+            and shortcut.flat.state.is_current()
+            and (not shortcut.floats or all(given[n].hex() == digits for n, digits in shortcut.floats))
+        ):
+            flat, inputs = shortcut.flat, [given[n] for n in shortcut.inputs]
+        elif any(isinstance(x, FunctionalTensor) for x in given):
+            return self.source(*args, **named)  # called from another PyTorch trace, so inline it
+        else:
+            flat, call = self._resolve(args, named)
+            inputs = list(call.inputs.values())
+            if None not in key:
+                self._add_shortcut(key, flat, call, given, named)
+        return self._run(flat, inputs, out)
+
+    def _run(self, flat: FlatProgram, inputs: list[Any], out: Any) -> Any:
+        values = inputs + [read() for read in flat.readers]
+        if (
+            flat.readers
+            and not any(isinstance(x, torch.Tensor) for x in inputs)
+            and any(map(is_array, inputs))
+        ):
+            model = as_array(
+                next(filter(is_array, inputs)), "array"
+            )  # the results follow it, not the weights
+            with torch.no_grad():
+                results = flat.run(values, out)
+            results = [like(model, result) for result in results] if out is None else results
+        elif torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values):
+            self._check_differentiable(flat, values, out)
+            results = ProgramNode.apply(flat, partial(self.backward.plan, flat), *values)
+        elif flat.returns_one:
+            return flat(*values, out=out)
+        else:
+            results = flat.run(values, out)
+        return results[0] if flat.returns_one else flat.structured(results)
+
+    def _check_differentiable(self, flat: FlatProgram, values: Sequence[Any], out: Any) -> None:
+        if out is not None:
+            fix = "leave `out` out, or call under torch.no_grad()"
+            raise ArgumentError("call", self.name, "a result in `out` cannot record its gradient", fix)
+        for place in flat.updated:
+            if place < len(flat.call.inputs) or values[place].requires_grad:
+                reason = f"it changes {flat.names[place]!r} in place, which autograd would not see"
+                fix = "change a copy instead, as with inplace=False, or call under torch.no_grad()"
+                raise ArgumentError("differentiate", self.name, reason, fix)
+
+    def _add_shortcut(
+        self,
+        key: Hashable,
+        flat: FlatProgram,
+        call: TorchCall,
+        given: Sequence[Any],
+        named: Mapping[str, Any],
+    ) -> None:
+        count = len(given) - len(named)
+        keywords = {name: count + n for n, name in enumerate(named)}
+        inputs = []
+        for name, place in self.signature.bind(*range(count), **keywords).arguments.items():
+            pairs = zip(pytree.tree_leaves(call.arguments[name]), pytree.tree_leaves(place))
+            inputs += [n for marked, n in pairs if isinstance(marked, InputSlot)]
+        floats = [(n, x.hex()) for n, x in enumerate(given) if type(x) is float and n not in inputs]
+        remember(self._shortcuts, key, _Shortcut(flat, tuple(inputs), tuple(floats)))
+
+    def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
+        """The flat program for a call. Floats stay run-time values unless the code needs to know them."""
+        call = self._call_of(args, named)
+        if any(isinstance(value, float) for value in call.inputs.values()):
+            if (key := call.key()) not in self._needs_floats:
+                try:
+                    flat = self._flat_for(call)
+                    flat.graph(*flat.arguments(call.inputs.values()))
+                    return flat, call
+                except ProgramError:
+                    self._flat_for(call.with_constant_floats())  # it raises if floats were not the cause
+                    remember(self._needs_floats, key, True)
+            call = call.with_constant_floats()
+        return self._flat_for(call), call
+
+    def _flat_for(self, call: TorchCall) -> FlatProgram:
+        objects: list[Any] = []
+        key = (call.key(objects), kinds_for_capture(self.name, call.inputs))
+        flats = self._by_call.get(key, [])
+        if found := next((flat for flat in flats if flat.state.is_current()), None):
+            return found
+        state = TorchState([self.source, *objects])
+        flat = FlatProgram(self.name, self.traced(call), call, state)
+        state.refresh()  # so that a counter that the trace itself changed causes no retrace
+        alive = [old for old in flats if all(w.read() is w.tensor for w in old.captured.weights)]
+        remember(self._by_call, key, [flat, *alive][:_STATES_KEPT])
+        return self._offer(flat, self._choices)
+
+    def traced(self, call: TorchCall) -> Traced:
+        """The function as the tracer calls it, with this call's constants."""
+        call = call.without_data()
+        return lambda inputs, _: call.apply(self.source, dict(zip(call.inputs, inputs)))
+
+    def _flats(self) -> list[FlatProgram]:
+        return [flat for flats in self._by_call.values() for flat in flats]
+
+
+class BackwardProgram(DelegatingProgram):
+    """A `TorchProgram`'s gradients, as a tuple. It takes the results' gradient and the forward arguments.
+
+    `wrt` names the inputs and weights to differentiate by. By default they are the tensors that require a
+    gradient, and every floating-point array or spec, since those cannot say.
+    """
+
+    def __init__(self, forward: TorchProgram) -> None:
+        super().__init__(f"{forward.name}_backward", backward_signature(forward.signature))
+        self.forward = forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.forward, "backward")
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        flat, call = self._resolve(args, named)
+        with torch.no_grad():
+            values = flat.arguments(call.inputs.values())
+            results = flat.run(values, out) if flat.result_count else ()
+        if out is None and not any(isinstance(x, torch.Tensor) for x in call.inputs.values()):
+            results = [like(as_array(values[0], "grad"), result) for result in results]
+        return flat.structured(results)
+
+    def use(self, choice: Any) -> Program:
+        super().use(choice)
+        for forward in self.forward._flats():
+            forward.plans.clear()
+        return self
+
+    def plan(
+        self, forward: FlatProgram, values: Sequence[Any], results: Sequence[Any], needed: tuple[bool, ...]
+    ) -> Any:
+        """What training runs: a flat program, the places of its inputs in `values`, and of each gradient."""
+        if plan := forward.plans.get(needed):
+            return plan
+        grads = tuple(filter(has_gradient, results))
+        call = forward.call.after(self.signature, grads[0] if len(grads) == 1 else grads, values)
+        wrt = tuple([name for name, is_needed in zip(forward.names, needed) if is_needed])
+        # A chosen kernel that gives more gradients than are needed serves too.
+        for choice in reversed(self._choices):
+            kernel = getattr(choice, "best", choice)
+            given = {output.name for output in kernel.signature.outputs}
+            wider = tuple([name for name in forward.names if f"grad_{name}" in given])
+            if set(wider) > set(wrt):
+                flat = self._flat_for(forward, call, wider)
+                if flat.kernel(*flat.arguments(call.inputs.values())).fingerprint == kernel.fingerprint:
+                    wrt = wider
+            if set(wider) == set(wrt):
+                break
+        flat = self._flat_for(forward, call, wrt)
+        weights = [
+            len(forward.call.inputs) + forward.captured.weights.index(w) for w in flat.captured.weights
+        ]
+        computed = [name for name, leaf in zip(wrt, flat.captured.results) if leaf is torch.Tensor]
+        places = [
+            computed.index(name) if is_needed and name in computed else None
+            for name, is_needed in zip(forward.names, needed)
+        ]
+        return remember(forward.plans, needed, (flat, [*range(len(forward.call.inputs)), *weights], places))
+
+    def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
+        named = dict(named)
+        wrt = named.pop("wrt", None)
+        self._call_of(args, named)
+        forward, call = self.forward._resolve(args[1:], named)
+        values = [*call.inputs.values(), *[read() for read in forward.readers]]
+        floats = {
+            name: value
+            for name, value in zip(forward.names, values)
+            if is_array(value) and kinds_for_capture(self.name, {name: value})[0].dtype.is_float
+        }
+        if wrt is None:
+            wrt = [name for name, value in floats.items() if getattr(value, "requires_grad", True)]
+            wrt = wrt or [name for name in floats if name in call.inputs]
+        wrt = (wrt,) if isinstance(wrt, str) else tuple(wrt)
+        for name in wrt:
+            if name not in floats:
+                reason = f"{self.forward.name} reads no floating-point tensor of that name"
+                raise ArgumentError("differentiate by", repr(name), reason, suggest(name, floats))
+        call = forward.call.after(self.signature, args[0], values)
+        return self._flat_for(forward, call, wrt), call
+
+    def _flat_for(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> FlatProgram:
+        key = (call.key(), kinds_for_capture(self.name, call.inputs), wrt)
+        if key not in forward.backwards:
+            function = differentiated(forward, self.forward.traced(forward.call), call, wrt)
+            flat = FlatProgram(self.name, function, call, forward.state, [f"grad_{name}" for name in wrt])
+            remember(forward.backwards, key, self._offer(flat, self._choices))
+        return forward.backwards[key]
+
+    def _flats(self) -> list[FlatProgram]:
+        return [flat for forward in self.forward._flats() for flat in forward.backwards.values()]
+
+
+def _scalar_key(value: Any) -> Any:
+    """An argument's part of a shortcut's key, or None if it allows no shortcut."""
+    kind = type(value)
+    return (kind, value) if kind in _SIMPLE else float if kind is float else None

@@ -1,0 +1,68 @@
+"""Symbolic sizes as PyTorch's SymInts, and the guards that it puts on them as preconditions."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+
+from workbench.frontend.graph import Precondition
+
+# PyTorch decides each test of a size at an example value, and records the outcome as a guard. Multiples of
+# this number pass the usual tests: that a size is large enough, and that it divides into heads or groups.
+_EXAMPLE_UNIT = 2**8 * 3**2 * 5 * 7
+
+
+class SymbolicSizes:
+    """The SymInts of one trace."""
+
+    def __init__(self) -> None:
+        self.environment = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self._sizes: dict[str, torch.SymInt] = {}
+        self._names: dict[sympy.Symbol, str] = {}  # by PyTorch's symbol
+        self._lines: list[str] = []  # the user's line, for each guard
+
+    def shape(self, shape: Iterable[Any]) -> list[Any]:
+        """A spec's shape, with SymInts in place of its SymPy expressions."""
+        return [size if isinstance(size, int) else self._formula(size) for size in shape]
+
+    def note_line(self, line: str) -> None:
+        """Put the guards that are new since the last note down to this line."""
+        self._lines += [line] * (len(self.environment.guards) - len(self._lines))
+
+    def preconditions(self) -> list[Precondition]:
+        """One for each guard: the graph is right only for sizes that give each test the same outcome."""
+        self.note_line("")
+        in_code = {old: sympy.Symbol(f"n[{name!r}]") for old, name in self._names.items()}
+        in_words = {old: sympy.Symbol(name) for old, name in self._names.items()}
+        fix = "pass sizes for which that holds, or build a kernel for these sizes as numbers"
+        found = []
+        for guard, line in zip(self.environment.guards, self._lines):
+            code, words = (PythonPrinter().doprint(guard.expr.xreplace(to)) for to in (in_code, in_words))
+            names = tuple(sorted(self._names[symbol] for symbol in guard.expr.free_symbols))
+            failure = (f"PyTorch traced it for sizes with {words}", fix, line)
+            imports = "".join(f"import {module}\n" for module in ("math", "torch") if f"{module}." in code)
+            found.append(Precondition(f"{imports}if not ({code}): return 0", names, (failure,)))
+        return found
+
+    def _formula(self, formula: sympy.Expr) -> Any:
+        symbols = sorted(formula.free_symbols, key=str)
+        functions = {"floor": lambda x: x.__floor__(), "Min": torch.sym_min, "Max": torch.sym_max}
+        evaluate = sympy.lambdify(symbols, formula, [functions], dummify=True)
+        return evaluate(*[self._size(symbol.name) for symbol in symbols])
+
+    def _size(self, name: str) -> torch.SymInt:
+        if name not in self._sizes:
+            example, source = (
+                _EXAMPLE_UNIT * (len(self._sizes) + 1),
+                ConstantSource(f"size{len(self._sizes)}"),
+            )
+            symbol = self.environment.create_symbol(
+                example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+            )
+            self._names[symbol] = name
+            self._sizes[name] = self.environment.create_symintnode(symbol, hint=example, source=source)
+        return self._sizes[name]

@@ -1,0 +1,145 @@
+"""The tensors and the other Python state that a function or module reads without being given them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+
+from workbench.api.free_names import FreeName
+from workbench.api.snapshots import StateSnapshot, StateWalk
+from workbench.pytorch.calls import identifier
+
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_WATCHED_INTERNALS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A module's parameter or buffer, or a tensor that a function closes over."""
+
+    name: str
+    tensor: torch.Tensor  # as it was when traced
+    read: Callable[[], Any]  # gives the tensor that is in its place now
+    is_attribute: bool = False  # whether a module holds it, but as neither a parameter nor a buffer
+
+
+class _TorchStateWalk(StateWalk):
+    """Watches which tensor is in each place, but not its values, which every call reads anew."""
+
+    def __init__(self, snapshot: StateSnapshot) -> None:
+        super().__init__(snapshot)
+        self.max_values = 10**6  # PyTorch's tracer is slow enough that comparing always pays
+        self.tensors: list[torch.Tensor] = []
+        self.modules: list[torch.nn.Module] = []
+        self.names: dict[int, str] = {}  # by id, from the variable or attribute that holds the object
+        self.readers: dict[int, Callable[[], Any]] = {}
+
+    def _object(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, torch.nn.Module):
+            self._module(value)
+        else:
+            parent = self.names.get(id(value), "")
+            items = (
+                enumerate(value) if type(value) in (list, tuple) else getattr(value, "__dict__", {}).items()
+            )
+            for key, item in value.items() if isinstance(value, dict) else items:
+                self.names.setdefault(id(item), f"{parent}_{key}")
+            super()._object(value)
+
+    def _module(self, module: torch.nn.Module) -> None:
+        """Leave out the hooks that a forward pass does not run, which would make each call slower."""
+        self.modules.append(module)
+        attributes = vars(module)
+        self._namespace(attributes, _MODULE_INTERNALS.__contains__)
+        self.pending.append(type(module))
+        for name in _WATCHED_INTERNALS:
+            if isinstance(attributes.get(name), dict):
+                self._namespace(attributes[name], lambda _: False)
+        for name, value in attributes.items():
+            self.names.setdefault(id(value), name)
+
+    def _resolve(self, free: FreeName, function: FunctionType, cells: dict[str, CellType]) -> Any:
+        value = super()._resolve(free, function, cells)
+        if isinstance(value, torch.Tensor) or id(value) not in self.names:
+            self.names[id(value)] = free.name
+        return value
+
+    def _follow(self, value: Any, accesses: Any) -> Any:
+        # `W.T` is computed from the tensor, and `self.conv.weight` is named after its module.
+        return (
+            value if isinstance(value, torch.Tensor | torch.nn.Module) else super()._follow(value, accesses)
+        )
+
+    def _look_up(self, function: Callable[..., Any], owner: Any, key: Any) -> Any:
+        value = super()._look_up(function, owner, key)
+        if isinstance(value, torch.Tensor):
+            self.names.setdefault(id(value), str(key))
+            self.readers.setdefault(id(value), partial(function, owner, key, value))
+        return value
+
+
+class TorchState(StateSnapshot):
+    """A snapshot of what can be reached from `roots`, with the modules and tensors among it."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        walk = _TorchStateWalk(self)
+        super().__init__(roots, walk)
+        self.modules = walk.modules
+        self.module_names: dict[int, str] = {}  # by id
+        self.weights: dict[int, Weight] = {}  # by the tensor's id, so tied weights are one
+        children = {id(child) for module in walk.modules for child in module.children()}
+        for root in walk.modules:
+            if id(root) not in children:
+                prefix = "" if root is self._roots[0] else walk.names.get(id(root), "").removeprefix("self")
+                self._add_modules(root, prefix)
+        for tensor in sorted(walk.tensors, key=lambda tensor: walk.names.get(id(tensor), "")):
+            self.add(tensor, walk.names.get(id(tensor), "weight"), walk.readers.get(id(tensor)))
+
+    def refresh(self) -> None:
+        """Take the state as it is now to be the current one."""
+        StateSnapshot.__init__(self, self._roots, _TorchStateWalk(self))
+
+    def add(self, tensor: torch.Tensor, name: str, read: Callable[[], Any] | None = None) -> None:
+        self.weights.setdefault(id(tensor), Weight(identifier(name), tensor, read or (lambda: tensor)))
+
+    def _add_modules(self, root: torch.nn.Module, prefix: str) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            self.module_names.setdefault(id(module), path and identifier(path))
+            for holder in _holders(module):
+                for key, value in holder.items():
+                    if isinstance(value, torch.Tensor):
+                        name, read = identifier(f"{path}.{key}"), partial(holder.get, key, value)
+                        self.weights.setdefault(id(value), Weight(name, value, read, holder is vars(module)))
+
+    @contextmanager
+    def swapped(self, stand_ins: Mapping[int, torch.Tensor]) -> Iterator[dict[int, Any]]:
+        """Put stand-ins, by their tensors' ids, in the modules, and afterwards put everything back.
+
+        The dict that it yields then holds what the code assigned in a tensor's place, by that tensor's id.
+        """
+        holders = [(holder, dict(holder)) for module in self.modules for holder in _holders(module)]
+        assigned: dict[int, Any] = {}
+        for holder, before in holders:
+            holder.update({key: stand_ins[id(old)] for key, old in before.items() if id(old) in stand_ins})
+        try:
+            yield assigned
+        finally:
+            for holder, before in holders:
+                for key, new in list(holder.items()):
+                    old = before.get(key)
+                    if id(old) in stand_ins and new is not stand_ins[id(old)]:
+                        assigned[id(old)] = new
+                    if isinstance(old, torch.Tensor) or isinstance(new, torch.Tensor):
+                        holder[key] = old
+                        if key not in before:
+                            del holder[key]
+
+
+def _holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers, vars(module)
