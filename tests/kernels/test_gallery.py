@@ -8,7 +8,7 @@ from workbench.kernels import GALLERY
 from workbench.runtime import expect
 
 # Blocks must share these reductions to fill a GPU, and a repeatable result then takes a second launch.
-TWO_LAUNCHES = ("column_sum", "full_sum")
+TWO_LAUNCHES = ("column_sum", "full_sum", "conv2d")
 
 
 def both_schedules(name, size, target):

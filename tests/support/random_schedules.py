@@ -1,8 +1,10 @@
 """Random chains of every primitive. Most steps are chosen to be plausible, and a few blindly."""
 
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count, pairwise, takewhile
 
+from workbench.errors import ScheduleError
 from workbench.ir import Expr, loads
 from workbench.runtime.binding import bind
 from workbench.schedule.lowering.launches import tensor_computations
@@ -32,7 +34,7 @@ class Chain:
     def __init__(self, random, sample):
         self.random, self.sample = random, sample
         self.schedule = sample.program.schedule(*sample.specs)
-        self.serials = count()
+        self.serials, self.parts = count(), []
         self.block = dict.fromkeys(THREAD_AXES, 1)
 
     def chance(self, share):
@@ -65,9 +67,13 @@ class Chain:
             is_reduction = any(loop.is_reduction for loop in self.loops(tensor))
             if self.chance(0.1 if is_reduction else 0.25):
                 self.take("inline", tensor)
+        self.rewrite_formulas()
         self.alias_reads()
         hosts = {}
         for tensor in reversed(self.schedule.state.nests):
+            if self.fills_its_tile(tensor):
+                self.take("inline", tensor)
+                continue
             if (loop := self.choose_host(tensor, hosts)) is not None:
                 hosts[tensor] = loop
                 self.take("compute_at", tensor, loop.name)
@@ -80,6 +86,35 @@ class Chain:
         while self.chance(0.04) and self.schedule.loops:
             self.take_blindly()
 
+    def rewrite_formulas(self):
+        """Simplify sums, and make parts of formulas tensors, of which some are computed into their tiles."""
+        random = self.random
+        for source in self.schedule.graph.inputs:
+            if self.chance(0.1):  # the inputs of the samples are stored in their own order
+                self.take("layout", source.name, list(range(len(source.shape))))
+        for tensor in list(self.schedule.state.nests):
+            if self.chance(0.3):
+                self.take("simplify", tensor)
+            loops = self.loops(tensor)
+            if loops and self.chance(0.15):
+                self.split(random.choice(loops), random.choice(FACTORS[:-2]))
+            pairs = [
+                pair for pair in pairwise(self.loops(tensor)) if pair[0].is_reduction == pair[1].is_reduction
+            ]
+            if pairs and self.chance(0.1):
+                self.take(
+                    "fuse", *(loop.name for loop in random.choice(pairs)), into=f"f{next(self.serials)}"
+                )
+            loops = [loop.name for loop in self.loops(tensor)]
+            if loops and self.chance(0.3):
+                name, over = (
+                    f"part{next(self.serials)}",
+                    random.sample(loops, max(len(loops) - self.chance(0.7), 1)),
+                )
+                with suppress(ScheduleError):  # most formulas have no such part
+                    self.take("precompute", name, *over)
+                    self.parts.append(name)
+
     def alias_reads(self):
         """Give some reads of the inputs names of their own, which later steps stage like any tensor's."""
         for tensor, nest in self.schedule.state.nests.items():
@@ -89,6 +124,10 @@ class Chain:
                 if reads > 1 and self.chance(0.4):
                     name = f"alias{next(self.serials)}"
                     self.take("alias", source.name, name, self.random.randrange(reads), tensor)
+
+    def fills_its_tile(self, tensor):
+        is_staged = any(staging.tensor == tensor for staging in self.schedule.state.stagings)
+        return is_staged and tensor in self.parts and self.chance(0.7)
 
     def bounded(self, tensor):
         """The loops inside which nothing is symbolic, as what is kept on the chip has a fixed size."""

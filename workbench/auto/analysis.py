@@ -9,10 +9,12 @@ from functools import cached_property, reduce
 
 from workbench import ir
 from workbench.arith import Linear, known_factor, linear, simple_form, simplify
+from workbench.auto.typical_sizes import typical_size
 from workbench.ir import Buffer, Element, Expr, Var
+from workbench.schedule.loop_nest import Nest
+from workbench.schedule.state import State
 from workbench.targets import WIDEST_ACCESS
 
-_TYPICAL_SIZE = 4096  # what a symbolic size is taken to be when choosing a schedule
 _MINOR_ACCESS = 4  # an access this many times smaller than the largest does not shape the schedule
 
 
@@ -24,7 +26,9 @@ def extent(axis: Var) -> Expr:
 def volume(axes: Iterable[Var]) -> int:
     """The product of the axes' extents, with a typical value for each symbolic size."""
     sizes = map(extent, axes)
-    return math.prod(max(ir.evaluate_size(n, {v.name: _TYPICAL_SIZE for v in n.variables}), 1) for n in sizes)
+    return math.prod(
+        max(ir.evaluate_size(n, {v.name: typical_size(v.name) for v in n.variables}), 1) for n in sizes
+    )
 
 
 def is_symbolic(axes: Iterable[Var]) -> bool:
@@ -61,12 +65,25 @@ class _ReadPattern:
 
 @dataclass(frozen=True, eq=False)
 class Computation:
-    """One tensor's definition after inlining: its spatial axes, its reduction axes and its formula."""
+    """One tensor's definition after inlining: its spatial axes, its reduction axes and its formula.
+
+    Once its loops have been split or fused, they stand for its axes, and `cell` gives its indices by them.
+    """
 
     buffer: Buffer
     spatial: tuple[Var, ...]
     reducing: tuple[Var, ...]
     body: Expr
+    cell: tuple[Expr, ...] | None = None
+
+    @staticmethod
+    def of(state: State, name: str) -> Computation:
+        return Computation.of_all(state, [name])[0]
+
+    @staticmethod
+    def of_all(state: State, names: Iterable[str]) -> list[Computation]:
+        nests = [state.nests[name] for name in names]
+        return list(map(_computation, nests, state.expanded([nest.tensor.body for nest in nests])))
 
     @property
     def name(self) -> str:
@@ -78,7 +95,7 @@ class Computation:
 
     @cached_property
     def store(self) -> Element:
-        return self.buffer[tuple(map(simplify, self.spatial))]
+        return self.buffer[tuple(map(simplify, self.spatial if self.cell is None else self.cell))]
 
     @cached_property
     def main_accesses(self) -> list[Element]:
@@ -134,6 +151,19 @@ class Computation:
         ]
 
 
+def _computation(nest: Nest, body: Expr) -> Computation:
+    tensor = nest.tensor
+    if not nest.transforms:
+        return Computation(tensor.buffer, tensor.axes, nest.reduction_axes, simplify(body))
+    domain = nest.domain()
+    spatial, reducing = (
+        tuple(var for loop, var in zip(nest.loops, domain.variables) if loop.is_reduction is kind)
+        for kind in (False, True)
+    )
+    cell = tuple(domain.values[axis] for axis in tensor.axes)
+    return Computation(tensor.buffer, spatial, reducing, domain.in_loops(body), cell)
+
+
 @dataclass(eq=False)
 class FusionGroup:
     """The tensors of one launch: its result `root`, and the reductions (`members`) computed for each row."""
@@ -141,6 +171,7 @@ class FusionGroup:
     root: Computation
     rows: tuple[Var, ...] = ()  # the root's axes that select a row; empty if there are no members
     members: dict[Computation, tuple[Var, ...]] = field(default_factory=dict)  # with their axes for `rows`
+    producer: Computation | None = None  # a contraction that the root reduces, in its threads' registers
 
 
 def most_lanes(accesses: Sequence[Element]) -> int:

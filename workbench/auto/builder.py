@@ -1,8 +1,8 @@
 """A mutable wrapper through which a template applies schedule steps. It generates the new loops' names."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from workbench.ir import Var
@@ -48,6 +48,18 @@ class ScheduleBuilder(Generic[AnySchedule]):
     may_stage: bool  # whether tensors may be staged in shared memory or registers
     knob: AskKnob
     prefix: str  # of the knobs' names
+    recomputed: Collection[str] = ()  # the operands that are computed as their tiles are filled
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        """Say what was chosen and why, in a sentence for `Schedule.notes`."""
+        self.notes.append(text)
+
+    def stage_operand(self, tensor: str, at: str, **options: Any) -> None:
+        """Give a contraction's operand a tile in shared memory."""
+        if tensor in self.recomputed:
+            self.take("inline", tensor)
+        self.take("stage", tensor, "shared", at=at, **options)
 
     def choose(self, name: str, choices: Sequence[Any], default: Any) -> Any:
         """Ask for a knob's value, unless there is only one choice. The default is added to the choices."""
@@ -58,9 +70,9 @@ class ScheduleBuilder(Generic[AnySchedule]):
         self.schedule = make_step(primitive, *args, **options).take(self.schedule)
 
     def loops(self, tensor: str, axes: Sequence[Var]) -> list[str]:
-        """The names that the loops over these axes had before any step."""
+        """The names that the loops over these axes had before the template's first step."""
         names = {axis: loop.name for axis, loop in self.schedule.state.nests[tensor].roots}
-        return [f"{tensor}.{names[axis]}" for axis in axes]
+        return [f"{tensor}.{names.get(axis, axis.name)}" for axis in axes]
 
     def _fresh(self, beside: str, wanted: str) -> tuple[str, str]:
         """An unused label for a new loop of the same tensor as `beside`, and that loop's full name."""

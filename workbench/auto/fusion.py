@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from workbench.arith import simplify
-from workbench.auto.analysis import Computation
+from workbench.arith import simple_form, tells_apart
+from workbench.auto.analysis import Computation, volume
+from workbench.auto.axis_splitting import with_split_axes
+from workbench.auto.operands import is_tiled, only_moves
 from workbench.auto.templates.contractions import Contraction
+from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.transposes import crossing_reads
-from workbench.ir import ONE, Buffer, Cast, Element, Expr, Select, Var
+from workbench.ir import ONE, Buffer, Element, Expr, Select, Var, postorder
 from workbench.ir.names import fresh_name
 from workbench.schedule import BaseSchedule
 
@@ -20,9 +25,7 @@ Uses = list[tuple[Computation, Element]]  # the reads of a tensor, each with the
 
 
 def computations_of(schedule: BaseSchedule) -> list[Computation]:
-    nests = list(schedule.state.nests.values())
-    bodies = map(simplify, schedule.state.expanded([nest.tensor.body for nest in nests]))
-    return [Computation(n.tensor.buffer, n.tensor.axes, n.reduction_axes, b) for n, b in zip(nests, bodies)]
+    return Computation.of_all(schedule.state, schedule.state.nests)
 
 
 def readers_of(comps: list[Computation]) -> dict[Buffer, Uses]:
@@ -31,16 +34,6 @@ def readers_of(comps: list[Computation]) -> dict[Buffer, Uses]:
         for read in comp.reads:
             readers[read.buffer].append((comp, read))
     return readers
-
-
-def _only_moves(value: Expr) -> bool:
-    """Whether the expression only rearranges, converts or pads another tensor."""
-    match value:
-        case Cast(inner):
-            return _only_moves(inner)
-        case Select(condition, then, otherwise):
-            return not condition.buffers and _only_moves(then) and _only_moves(otherwise)
-    return isinstance(value, Element) or not value.operands
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +55,7 @@ class _InliningCost:
             sum(places.values()),
             comp.body.depth + max((part.depth for part in parts), default=0),
             comp.body.nesting + max((part.nesting for part in parts), default=0),
-            _only_moves(comp.body) and all(part.only_moves for part in parts),
+            only_moves(comp.body) and all(part.only_moves for part in parts),
         )
 
 
@@ -70,7 +63,7 @@ def cheap_to_repeat(schedule: BaseSchedule, outputs_too: bool) -> list[str]:
     """The tensors to inline: those with no reduction that are cheaper to recompute than to store."""
     comps = computations_of(schedule)
     readers, outputs = readers_of(comps), schedule.graph.outputs
-    contractions = {comp for comp in comps if Contraction.of(comp.with_aliases())}
+    tiled = {comp for comp in comps if is_tiled(comp)}
     last_of_shape = {comp.buffer.shape: comp for comp in comps if comp.buffer in outputs}
     inlined: dict[Buffer, _InliningCost] = {}
     for comp in comps:
@@ -78,7 +71,9 @@ def cheap_to_repeat(schedule: BaseSchedule, outputs_too: bool) -> list[str]:
         repeats = max(map(uses.count, uses), default=1)
         too_deep = cost.depth > _MOST_INLINED_DEPTH or cost.nesting > _MOST_INLINED_NESTING
         too_often = repeats > 1 and cost.places * repeats > _MOST_INLINED_READS
-        too_often |= not cost.only_moves and not contractions.isdisjoint(uses)
+        # A matmul's operand is made a tensor again later, with whatever else is done to it.
+        is_operand = len(uses) == 1 and comp.buffer not in outputs and not Convolution.direct(uses[0])
+        too_often |= not cost.only_moves and not tiled.isdisjoint(uses) and not is_operand
         is_stored_by_another = outputs_too and (uses or last_of_shape.get(comp.buffer.shape) is not comp)
         needs_launch = comp.buffer in outputs and not is_stored_by_another
         if not (comp.reducing or too_deep or too_often or needs_launch):
@@ -97,20 +92,43 @@ def non_unit(axes: tuple[Var, ...]) -> tuple[Var, ...]:
     return tuple(axis for axis in axes if axis.stop is not ONE)
 
 
-def with_epilogues(schedule: BaseSchedule) -> BaseSchedule:
+def with_epilogues(
+    schedule: BaseSchedule, comps: list[Computation], fixed: Collection[str] = ()
+) -> BaseSchedule:
     """Inline each reduction whose only use is elementwise, so that its reader becomes its epilogue."""
-    comps = computations_of(schedule)
     readers = readers_of(comps)
     taken: dict[Computation, list[Expr | None]] = {}  # a reader has one set of reduction loops for them all
     for comp in reversed(comps):
         if comp.reducing and comp.buffer not in schedule.graph.outputs and len(readers[comp.buffer]) == 1:
             [(reader, read)] = readers[comp.buffer]
-            axes = own_axes(read, reader)
-            is_one_to_one = axes is not None and len(axes) == len(non_unit(reader.spatial))
-            lengths = [axis.stop for axis in comp.reducing]
-            if is_one_to_one and not reader.reducing and taken.setdefault(reader, lengths) == lengths:
-                schedule = schedule.inline(comp.name)
+            lengths = [axis.stop for axis in schedule.state.nests[comp.name].reduction_axes]
+            is_open = not reader.reducing and reader.name not in fixed and comp.name not in fixed
+            if is_open and _is_one_to_one(read, reader) and taken.get(reader, lengths) == lengths:
+                merged = schedule.inline(comp.name)
+                is_reshaped = own_axes(read, reader) is None and is_tiled(comp)
+                if not is_reshaped or is_tiled(
+                    with_split_axes(merged, Computation.of(merged.state, reader.name))[1]
+                ):
+                    schedule, taken[reader] = merged, lengths
     return schedule
+
+
+def _is_one_to_one(read: Element, reader: Computation) -> bool:
+    """Whether no two of the reader's elements read one cell, as with a transpose, a reshape or a slice."""
+    axes = non_unit(reader.spatial)
+    if (own := own_axes(read, reader)) is not None:
+        return len(own) == len(axes)
+    offset = simple_form(read.offset)
+    is_whole = read.buffer.static_shape is None or 2 * volume(axes) > math.prod(read.buffer.static_shape)
+    is_plain = (
+        is_whole and not any(index.buffers for index in read.indices) and read in _always_read(reader.body)
+    )
+    return is_plain and (offset == simple_form(reader.store.offset) or tells_apart([offset], axes))
+
+
+def _always_read(body: Expr) -> list[Expr]:
+    """The nodes that are evaluated whatever the conditions are."""
+    return postorder(body, lambda node: not isinstance(node, Select))
 
 
 def with_aliases(schedule: BaseSchedule) -> BaseSchedule:

@@ -1,8 +1,9 @@
 """Row fusion: decides which reductions share a launch with their readers, as those of a softmax do."""
 
+from collections.abc import Collection
+
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
 from workbench.auto.fusion import Uses, computations_of, non_unit, own_axes, readers_of
-from workbench.auto.templates.contractions import Contraction
 from workbench.ir import Buffer
 from workbench.schedule import BaseSchedule
 from workbench.targets import Target
@@ -11,18 +12,27 @@ _MOST_FOR_ONE_BLOCK = 1 << 15  # elements; up to this, one block's reduction is 
 _COLUMNS_PER_BLOCK = 16  # the fewest that a block takes when it reduces down columns, to use whole sectors
 
 
-def groups_of(schedule: BaseSchedule, target: Target, fuses_rows: bool) -> list[FusionGroup]:
-    """One group for each launch. With `fuses_rows`, a reduction joins its readers' group where it can."""
+def groups_of(
+    schedule: BaseSchedule, target: Target, fuses_rows: bool, apart: Collection[str] = ()
+) -> list[FusionGroup]:
+    """One group for each launch. With `fuses_rows`, a reduction joins its readers' group where it can.
+
+    The tensors in `apart` neither join a group nor take members.
+    """
     comps = computations_of(schedule)
     readers = readers_of(comps)
     group_of: dict[Computation, FusionGroup] = {}
     for comp in reversed(comps):
         group_of[comp] = FusionGroup(comp)
-        if not fuses_rows or not comp.reducing or Contraction.of(comp):
+        if not fuses_rows or not comp.reducing or comp.name in apart:
             continue
         uses = readers[comp.buffer] or _sibling_use(comp, group_of)
         hosts = {group_of[reader] for reader, _ in uses}
-        if len(hosts) == 1 and _try_join(host := hosts.pop(), comp, uses, target):
+        if (
+            len(hosts) == 1
+            and (host := hosts.pop()).root.name not in apart
+            and _try_join(host, comp, uses, target)
+        ):
             group_of[comp] = host
     return [group for comp, group in reversed(group_of.items()) if group.root is comp]
 
@@ -59,7 +69,7 @@ def _try_join(group: FusionGroup, comp: Computation, uses: Uses, target: Target)
     rows = tuple(axis for axis in root.spatial if axis in as_read)
     differs = (group.members and rows != group.rows) or (root.reducing and rows != non_unit(root.spatial))
     has_no_loop = not rows and (not root.spatial + root.reducing or is_symbolic(root.spatial + root.reducing))
-    if orders or differs or has_no_loop or Contraction.of(root):
+    if orders or differs or has_no_loop or len(own) != len(as_read):
         return False
 
     # A block reduces a whole row, or 16 or more columns, so long reductions need enough to fill the GPU.

@@ -1,15 +1,18 @@
 """Derives a program's search space from its structure. The space's default point is the default schedule."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
+from workbench.auto.contraction_plans import ContractionPlans, plan_contractions, split_axes
 from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues
 from workbench.auto.row_fusion import groups_of
 from workbench.auto.templates import apply_template
+from workbench.auto.typical_sizes import expected_sizes
 from workbench.errors import ScheduleError
 from workbench.frontend import Graph
 from workbench.passes import lower
@@ -27,52 +30,98 @@ class DerivedSpace:
     fusion: tuple[Step, ...]  # the steps that no knob affects
     groups: tuple[FusionGroup, ...]
     may_stage: bool
+    recomputed: frozenset[str]  # the operands that have no launch, as they are computed into tiles
+    notes: tuple[str, ...]  # on the steps of `fusion`
 
     def __call__(self, schedule: AnySchedule, knob: AskKnob) -> AnySchedule:
-        for step in self.fusion:
-            schedule = step.take(schedule)
+        schedule, notes = _taken(schedule, self.fusion), list(self.notes)
         for group in self.groups:
             prefix = f"{group.root.name}_" if len(self.groups) > 1 else ""
-            build = ScheduleBuilder(schedule, self.target, self.may_stage, knob, prefix)
+            build = ScheduleBuilder(
+                schedule, self.target, self.may_stage, knob, prefix, self.recomputed, notes
+            )
             apply_template(build, group)
             schedule = build.schedule
-        return schedule
+        return schedule.with_notes(notes)
+
+
+class _Ambition(NamedTuple):
+    """What a space may do. `without` says what it has given up, against the one before it in `_AMBITIONS`."""
+
+    inlines_outputs: bool
+    fuses_reductions: bool
+    may_stage: bool
+    without: str
+
+
+_AMBITIONS = (
+    _Ambition(True, True, True, ""),
+    _Ambition(False, True, True, "Each output has a launch of its own"),
+    _Ambition(False, False, True, "Reductions are not fused with their readers"),
+    _Ambition(False, False, False, "Nothing is staged in shared memory or registers"),
+)
 
 
 def _default(name: str, choices: Sequence[Any], default: Any = None) -> Any:
     return default
 
 
-def _space(graph: Graph, target: Target, outputs: bool, rows: bool, may_stage: bool) -> DerivedSpace:
-    """Build a space. `outputs` lets outputs be inlined, and `rows` lets reductions join their readers."""
-    schedule = BaseSchedule(graph)
-    for name in cheap_to_repeat(schedule, outputs):
-        schedule = schedule.inline(name)
-    schedule = with_aliases(with_epilogues(schedule)) if may_stage else with_epilogues(schedule)
-    return DerivedSpace(target, schedule.steps, tuple(groups_of(schedule, target, rows)), may_stage)
+def _taken(schedule: AnySchedule, steps: Sequence[Step]) -> AnySchedule:
+    return reduce(lambda schedule, step: step.take(schedule), steps, schedule)
+
+
+def _space(start: BaseSchedule, target: Target, ambition: _Ambition) -> DerivedSpace:
+    """Inline, split axes, prepare the contractions, and group what is left into launches."""
+    build = ScheduleBuilder(start, target, ambition.may_stage, _default, "")
+    for name in cheap_to_repeat(start, ambition.inlines_outputs):
+        build.take("inline", name)
+    comps = split_axes(build, only=lambda comp: not comp.reducing)
+    build.schedule = with_epilogues(build.schedule, comps)
+    comps, plans = split_axes(build), ContractionPlans()
+    if ambition.may_stage:
+        plans = plan_contractions(build, comps, ambition.fuses_reductions)
+        build.schedule = with_aliases(build.schedule)
+    groups = {
+        g.root.name: g for g in groups_of(build.schedule, target, ambition.fuses_reductions, plans.names)
+    }
+    for reader, producer in plans.producers.items():
+        groups[reader].producer = groups.pop(producer).root
+    launches = tuple(group for name, group in groups.items() if name not in plans.recomputed)
+    steps = build.schedule.steps[len(start.steps) :]
+    return DerivedSpace(
+        target, steps, launches, ambition.may_stage, frozenset(plans.recomputed), tuple(build.notes)
+    )
+
+
+def derive(graph: Graph, target: Target, given: tuple[Step, ...] = ()) -> DerivedSpace:
+    """The most fused space whose default schedule lowers. It follows the `given` `layout` steps."""
+    return _derive(graph, target, given, tuple(expected_sizes().items()))
 
 
 @lru_cache(64)
-def derive(graph: Graph, target: Target) -> DerivedSpace:
-    """The most fused space whose default schedule lowers, or else one with no staging or row fusion."""
-    for options in ((True, True, True), (False, True, True), (False, False, True)):
+def _derive(graph: Graph, target: Target, given: tuple[Step, ...], _sizes: object) -> DerivedSpace:
+    start, notes = _taken(BaseSchedule(graph), given), list[str]()
+    for ambition, fallback in pairwise(_AMBITIONS):
         try:
-            space = _space(graph, target, *options)
-            schedule = space(BaseSchedule(graph), _default)
-            if _all_scheduled(schedule, space):
-                for function in skeletons(schedule.state, target):
-                    lower(function)
-                return space
-        except ScheduleError:
-            continue
-    return _space(graph, target, False, False, False)
+            space = _space(start, target, ambition)
+            _require_lowers(space(start, _default), space)
+            return replace(space, notes=(*notes, *space.notes))
+        except ScheduleError as error:
+            notes.append(
+                f"{fallback.without}, as the default could not {error.step} {error.culprit}: {error.reason}."
+            )
+    space = _space(start, target, _AMBITIONS[-1])
+    return replace(space, notes=(*notes, *space.notes))
 
 
-def _all_scheduled(schedule: BaseSchedule, space: DerivedSpace) -> bool:
-    """Whether the launches match the fusion groups. An inlined output may add an unscheduled launch."""
-    launches = plan_launches(schedule.state, set())
-    return {launch.root.nest.name for launch in launches} == {group.root.name for group in space.groups}
+def _require_lowers(schedule: BaseSchedule, space: DerivedSpace) -> None:
+    """Raise unless the schedule lowers, with the launches of the space. An inlined output may add one."""
+    launches = {launch.root.nest.name for launch in plan_launches(schedule.state, set())}
+    if extra := launches - {group.root.name for group in space.groups}:
+        raise ScheduleError("fuse", repr(min(extra)), "no other launch meets each of its elements")
+    for function in skeletons(schedule.state, space.target):
+        lower(function)
 
 
 def default_schedule(schedule: AnySchedule, target: Target) -> AnySchedule:
-    return derive(schedule.graph, target)(schedule, _default)
+    return derive(schedule.graph, target, schedule.steps)(schedule, _default)

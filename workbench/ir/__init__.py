@@ -64,6 +64,7 @@ from workbench.ir.expressions import (
     Expr,
     Operand,
     Role,
+    Roundable,
     Scope,
     Select,
     Shuffle,
@@ -82,6 +83,7 @@ from workbench.ir.matrix_instructions import (
     matrix_instruction,
 )
 from workbench.ir.operators import OPERATORS, Operator
+from workbench.ir.precision import is_exactly, unrounded
 from workbench.ir.reducers import Reduce, Reducer, builtin_reducer, make_reducer
 from workbench.ir.rewriting import (
     map_elements,

@@ -260,6 +260,27 @@ class _TypedByOperands(Expr):
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Roundable(_TypedByOperands):
+    """A float32 `value` that a schedule may round to the 16-bit type `to`, as NumPy would have.
+
+    It marks a contraction's computed operand. Schedules remove the mark, so no pass sees one.
+    """
+
+    value: Expr
+    to: DType
+
+    def __post_init__(self) -> None:
+        self._derive((self.value,))
+        _set(self, "dtype", self.value.dtype)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Roundable(operands[0], self.to)
+
+    def spell(self, operands: Sequence[Piece]) -> Piece:
+        return call_text(f"maybe_{self.to}", operands)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Select(_TypedByOperands):
     """`then if condition else otherwise`. Only the branch that is taken reads memory."""
 

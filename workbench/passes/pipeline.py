@@ -54,7 +54,7 @@ class PassResult:
 def lower(function: ir.Function, passes: Sequence[Pass] = PIPELINE) -> tuple[PassResult, ...]:
     """Run the passes. The first result is the input, named "schedule". It checks the target's limits too."""
     check_limits(with_launch_shape(function))  # first while the loops still have the user's names
-    steps = [PassResult("schedule", function, ())]
+    steps = [PassResult("schedule", function, function.notes)]
     for compiler_pass in passes:
         name = getattr(compiler_pass, "__name__", repr(compiler_pass))
         result = compiler_pass(function) if callable(compiler_pass) else None

@@ -41,6 +41,7 @@ class ScheduledKernel(IRKernel):
             replace(f, index_bits=index_bits) if index_bits else f
             for f in skeletons(schedule.state, resolved)
         ]
+        functions[0] = replace(functions[0], notes=schedule.notes)
         super().__init__(
             signature_of(self.graph), functions, resolved, passes, _overwritable_pairs(self.graph)
         )

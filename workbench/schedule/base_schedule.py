@@ -1,6 +1,7 @@
 """The primitives as a schedule's methods, and the record of the steps taken."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Self
@@ -11,7 +12,9 @@ from workbench.ir import Const, Expr, LoopKind
 from workbench.schedule.lowering.skeleton import outline
 from workbench.schedule.primitives import loops as loop_steps
 from workbench.schedule.primitives import placement
+from workbench.schedule.primitives.precompute import precompute
 from workbench.schedule.primitives.remap import remap
+from workbench.schedule.primitives.simplify import simplify_sums
 from workbench.schedule.state import State
 from workbench.schedule.steps import MAX_STEPS, Step, from_json, recorded, to_json, to_python
 
@@ -37,6 +40,8 @@ class BaseSchedule:
 
     It is immutable: every primitive returns a new one. A loop is named "i", or "M.i" to say which tensor's.
     """
+
+    notes: tuple[str, ...] = ()  # of a default schedule: which templates were chosen, and why
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -148,6 +153,30 @@ class BaseSchedule:
     def inline(self, tensor: str) -> State:
         """Compute a tensor's elements where they are read. A reduction's loops go to its consumers."""
         return placement.inline(self.state, tensor)
+
+    @recorded
+    def precompute(self, name: str, *loops: str, part: int = 0, rounded: bool = False) -> State:
+        """Make the part of a formula that depends only on these loops a tensor, with a dimension for each.
+
+        `part` counts from 0 if there are several. `rounded` stores an operand in its 16-bit NumPy type.
+        """
+        return precompute(self.state, name, loops, part, rounded)
+
+    @recorded
+    def simplify(self, tensor: str | None = None) -> State:
+        """Move factors and conditions that no term changes out of a tensor's sums, and group the others."""
+        return simplify_sums(self.state, tensor)
+
+    @recorded
+    def layout(self, tensor: str, order: Sequence[int]) -> State:
+        """Read an input in place that is stored with its dimensions in this order, slowest first."""
+        return placement.layout(self.state, tensor, order)
+
+    def with_notes(self, notes: Sequence[str]) -> Self:
+        """A copy that says why it has these steps. A further step drops the notes."""
+        schedule = copy(self)
+        schedule.notes = tuple(notes)
+        return schedule
 
     def to_python(self) -> str:
         """The steps as an expression on a schedule `s`."""

@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol
 
 from workbench.arith import bounds, ceil_div, prove, simplify
 from workbench.frontend import Computed
-from workbench.ir import TRUE, ZERO, Const, Expr, LoopKind, Var, const, variable
+from workbench.ir import TRUE, ZERO, Const, Expr, LoopKind, Reduce, Var, const, transform, variable
 from workbench.ir.names import claim_name
-from workbench.schedule.indexing import unravel
+from workbench.schedule.indexing import ravel, unravel
 from workbench.schedule.reductions import extents_of, reductions_in
 
 _MOSTLY_IDLE = 64  # a loop that overshoots its extent by this factor gets a tighter bound, not a guard
@@ -85,6 +85,9 @@ class LoopTransform(Protocol):
     def recover_indices(self, indices: LoopIndices) -> None:
         """Add the old loops' indices, given those of the new ones."""
 
+    def derive_indices(self, indices: LoopIndices) -> None:
+        """Add the new loops' indices, given those of the old ones, if a formula gives them."""
+
 
 @dataclass(frozen=True, slots=True)
 class Split:
@@ -107,6 +110,10 @@ class Split:
         if self.outer in indices.overshoots or simplify(rest) is not ZERO:
             indices.overshoots.add(key)  # one guard on the whole covers the outer part's too
 
+    def derive_indices(self, indices: LoopIndices) -> None:
+        if (whole := indices.values.get(self.loop.key)) is not None:
+            indices.values.update({self.outer: whole // self.factor, self.inner: whole % self.factor})
+
 
 @dataclass(frozen=True, slots=True)
 class Fuse:
@@ -123,6 +130,13 @@ class Fuse:
         extents = [indices.extents[key] for key in self.loops]
         indices.values.update(zip(self.loops, unravel(indices.values[self.fused.key], extents)))
 
+    def derive_indices(self, indices: LoopIndices) -> None:
+        if all(key in indices.values for key in self.loops):
+            parts, extents = (
+                [known[key] for key in self.loops] for known in (indices.values, indices.extents)
+            )
+            indices.values[self.fused.key] = ravel(parts, extents)
+
 
 class IterationDomain(NamedTuple):
     """A nest at given extents: a variable for each loop, the axes in terms of those, and the guards."""
@@ -130,6 +144,17 @@ class IterationDomain(NamedTuple):
     variables: list[Var]
     values: dict[Var, Expr]
     guards: list[Guard]
+
+    def in_loops(self, root: Expr) -> Expr:
+        """An expression of the nest's axes, simplified, in terms of its loops. Reductions run over those."""
+
+        def rule(node: Expr) -> Expr:
+            if isinstance(node, Reduce) and node.axes[0] in self.values:
+                used = {var for axis in node.axes for var in self.values[axis].variables}
+                return replace(node, axes=tuple(var for var in self.variables if var in used))
+            return self.values.get(node, node)  # type: ignore[call-overload]
+
+        return simplify(transform(root, rule))
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,16 +193,20 @@ class Nest:
     def reduction_axes(self) -> tuple[Var, ...]:
         return self.axes[len(self.tensor.axes) :]
 
+    def with_body(self, body: Expr) -> Nest:
+        """The nest for another formula over the same axes."""
+        return self if body is self.tensor.body else replace(self, tensor=replace(self.tensor, body=body))
+
     def new_loop(self, name: str, is_reduction: bool) -> Loop:
         """A loop for the next transform to make."""
         return Loop(LoopKey(name, len(self.transforms) + 1), is_reduction)
 
-    def transformed(self, transform: LoopTransform, old: Sequence[Loop], new: Sequence[Loop]) -> Nest:
+    def transformed(self, step: LoopTransform, old: Sequence[Loop], new: Sequence[Loop]) -> Nest:
         """The nest after a transform. The new loops stand where the outermost old one stood."""
         place = min(map(self.loops.index, old))
         kept = [loop for loop in self.loops if loop not in old]
         loops = (*kept[:place], *new, *kept[place:])
-        return replace(self, loops=loops, transforms=(*self.transforms, transform))
+        return replace(self, loops=loops, transforms=(*self.transforms, step))
 
     def split(self, loop: Loop, factor: int, names: Sequence[str]) -> Nest:
         outer, inner = (self.new_loop(name, loop.is_reduction) for name in names)
@@ -200,9 +229,16 @@ class Nest:
     def _extents_over(self, shape: Sequence[Expr]) -> dict[LoopKey, Expr]:
         sizes = [*shape, *extents_of(self.reduction_axes)]
         extents = {loop.key: size for (_, loop), size in zip(self.roots, sizes)}
-        for transform in self.transforms:
-            transform.derive_extents(extents)
+        for step in self.transforms:
+            step.derive_extents(extents)
         return extents
+
+    def loop_indices(self) -> dict[LoopKey, Expr]:
+        """The loops' indices in terms of the axes. Loops that come from a `remap` are missing."""
+        indices = LoopIndices(self.extents, {loop.key: axis for axis, loop in self.roots})
+        for step in self.transforms:
+            step.derive_indices(indices)
+        return indices.values
 
     def domain(self, origin: Sequence[Expr] = (), shape: Sequence[int] = ()) -> IterationDomain:
         """The iterations over the whole tensor, or over the region of this shape that starts at `origin`."""
@@ -210,8 +246,8 @@ class Nest:
         indices = LoopIndices(self._extents_over(extents) if extents else self.extents)
         variables = [variable(loop.name, 0, indices.extents[loop.key], self.name) for loop in self.loops]
         indices.values.update(zip([loop.key for loop in self.loops], variables))
-        for transform in reversed(self.transforms):
-            transform.recover_indices(indices)
+        for step in reversed(self.transforms):
+            step.recover_indices(indices)
         for axis, loop in self.roots:
             indices.confine(loop.key, loop.is_reduction, edge_of=axis)
         values, guards = {axis: indices.values[loop.key] for axis, loop in self.roots}, indices.guards

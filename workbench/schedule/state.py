@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from workbench import ir
 from workbench.arith import simplify
 from workbench.errors import ScheduleError, suggest
-from workbench.frontend import Graph
+from workbench.frontend import Computed, Graph
 from workbench.schedule.loop_nest import Loop, LoopKey, Nest
 from workbench.schedule.reductions import separate_reductions
 from workbench.schedule.rounding import with_fixed_rounding
@@ -58,6 +58,7 @@ class State:
     attached: Mapping[str, LoopLevel] = field(default_factory=dict)  # by compute_at
     stagings: tuple[Staging, ...] = ()
     aliases: Mapping[ir.Element, ir.Buffer] = field(default_factory=dict)  # reads with a name of their own
+    layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of inputs, slowest dimension first
 
     @staticmethod
     def plain(graph: Graph) -> State:
@@ -68,6 +69,14 @@ class State:
 
     def with_nest(self, nest: Nest) -> State:
         return replace(self, nests={**self.nests, nest.name: nest})
+
+    def with_bodies(self, change: Callable[[ir.Expr], ir.Expr]) -> State:
+        """The state with each tensor's definition passed through `change`."""
+
+        def changed(nests: Mapping[str, Nest]) -> dict[str, Nest]:
+            return {name: nest.with_body(change(nest.tensor.body)) for name, nest in nests.items()}
+
+        return replace(self, nests=changed(self.nests), inlined=changed(self.inlined))
 
     def with_transformed_nest(self, nest: Nest) -> State:
         """Like `with_nest`, for a nest whose last transform removed loops.
@@ -102,10 +111,16 @@ class State:
         inputs = {buffer.name: buffer for buffer in (*self.graph.inputs, *self.aliases.values())}
         if isinstance(name, str) and name in inputs:
             return inputs[name]
+        if isinstance(name, str) and name in self.inlined and self.can_fill_a_tile(self.inlined[name]):
+            return self.inlined[name].tensor.buffer
         if name not in [*self.nests, *self.inlined]:
             fix = suggest(name, [*inputs, *self.nests])
             raise ScheduleError(step, repr(name), "there is no such tensor", fix)
         return self.nest(step, name).tensor.buffer
+
+    def can_fill_a_tile(self, nest: Nest) -> bool:
+        """Whether the tensor may be both inlined and staged."""
+        return not nest.reduction_axes and nest.tensor.buffer not in self.graph.outputs
 
     def find(self, step: str, name: str, skip: str = "") -> tuple[Nest, Loop]:
         """Find the loop "i" or "M.i". An ambiguous name prefers an output, and avoids the tensor `skip`."""
@@ -165,23 +180,54 @@ class State:
         """The tensor that an alias stands for. Any other buffer stands for itself."""
         return next((read.buffer for read, alias in self.aliases.items() if alias is buffer), buffer)
 
+    @property
+    def recomputed(self) -> dict[str, Computed]:
+        """The inlined tensors that are staged. Their elements are computed as their tiles are filled."""
+        return {s.tensor: self.inlined[s.tensor].tensor for s in self.stagings if s.tensor in self.inlined}
+
+    def from_memory(self, value: ir.Expr) -> ir.Expr:
+        """The value with its reads of aliases and of `recomputed` tensors traced back to stored tensors."""
+        if not value.buffers.isdisjoint(tensor.buffer for tensor in self.recomputed.values()):
+            [value] = self._with_definitions([value], self.inlined)
+
+        def restored(node: ir.Expr) -> ir.Expr:
+            return (
+                ir.Element(self.original(node.buffer), node.indices) if isinstance(node, ir.Element) else node
+            )
+
+        is_aliased = not value.buffers.isdisjoint(self.aliases.values())
+        return ir.transform(value, restored) if is_aliased else value
+
+    def sources(self, buffer: ir.Buffer) -> frozenset[ir.Buffer]:
+        """The stored tensors that a read of this one comes down to."""
+        tensor = self.recomputed.get(buffer.name)
+        return self.from_memory(buffer[tensor.axes]).buffers if tensor else frozenset([self.original(buffer)])
+
+    def formula(self, nest: Nest) -> ir.Expr | None:
+        """A tensor's whole definition, to be rewritten. None if it reads an inlined tensor's reduction."""
+        [body] = self.expanded([nest.tensor.body])
+        reductions = (node for node in ir.postorder(body, lambda n: n.nesting) if isinstance(node, ir.Reduce))
+        return body if all(node.axes == nest.reduction_axes for node in reductions) else None
+
     def expanded(self, values: list[ir.Expr]) -> list[ir.Expr]:
-        """The values with inlined tensors' definitions substituted, and aliased reads renamed."""
+        """The values with unstaged inlined tensors' definitions substituted, and aliased reads renamed."""
 
         def renamed(node: ir.Expr) -> ir.Expr:
             if isinstance(node, ir.Element) and node in self.aliases:
                 return ir.Element(self.aliases[node], node.indices)
             return node
 
-        values = self._with_definitions(values) if self.inlined else values
+        staged = self.recomputed
+        inlined = {name: nest for name, nest in self.inlined.items() if name not in staged}
+        values = self._with_definitions(values, inlined) if inlined else values
         return [ir.transform(value, renamed) for value in values] if self.aliases else values
 
-    def _with_definitions(self, values: list[ir.Expr]) -> list[ir.Expr]:
+    def _with_definitions(self, values: list[ir.Expr], inlined: Mapping[str, Nest]) -> list[ir.Expr]:
         """Turn the reads of inlined tensors into calls, and expand those."""
         operations = 0
 
         def as_call(node: ir.Expr) -> ir.Expr:
-            if isinstance(node, ir.Element) and node.buffer.name in self.inlined:
+            if isinstance(node, ir.Element) and node.buffer.name in inlined:
                 return ir.Call(node.buffer.name, tuple(map(simplify, node.indices)), node.dtype)
             return node
 
@@ -193,9 +239,13 @@ class State:
                 raise ScheduleError("inline", culprit, reason, "inline fewer tensors")
             return simplify(index)
 
-        definitions = {
-            name: ir.Definition(name, nest.tensor.axes, ir.transform(nest.tensor.body, as_call))
-            for name, nest in self.inlined.items()
-        }
+        definitions: dict[str, ir.Definition] = {}
+        pending = [buffer.name for value in values for buffer in value.buffers]
+        while pending:  # only those that the values need, so that the work follows their size
+            if (nest := inlined.get(name := pending.pop())) and name not in definitions:
+                definitions[name] = ir.Definition(
+                    name, nest.tensor.axes, ir.transform(nest.tensor.body, as_call)
+                )
+                pending += [buffer.name for buffer in nest.tensor.body.buffers]
         lets = tuple(ir.Let(ir.Var("value", value.dtype), ir.transform(value, as_call)) for value in values)
         return ir.all_expressions(ir.expand_calls(lets, definitions, simplify_within_limit))

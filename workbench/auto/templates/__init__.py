@@ -6,6 +6,8 @@ A new template is a file in this folder and a branch in `apply_template`. elemen
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.templates.contractions import Contraction
+from workbench.auto.templates.convolutions import Convolution
+from workbench.auto.templates.direct_convolutions import schedule_convolution
 from workbench.auto.templates.elementwise import is_long, schedule_elementwise
 from workbench.auto.templates.reductions import schedule_reductions, suits_one_thread
 from workbench.auto.templates.register_tiles import schedule_register_tiles
@@ -19,11 +21,15 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     root = group.root
     reused = windowed_tensors(root) if build.may_stage else []
     is_long_filter = reused and is_long(root)
-    if build.may_stage and (contraction := Contraction.of(root)):
+    if group.producer and (convolution := Convolution.of(group.producer)):
+        schedule_convolution(build, convolution, root)
+    elif build.may_stage and (contraction := Contraction.of(root)):
         if instruction := contraction.matrix_instruction(build.target.capability):
             schedule_tensor_cores(build, contraction, instruction)
         else:
             schedule_register_tiles(build, contraction)
+    elif build.may_stage and (convolution := Convolution.direct(root)):
+        schedule_convolution(build, convolution, root)
     elif group.members or (root.reducing and not suits_one_thread(group) and not is_long_filter):
         schedule_reductions(build, group)
     elif build.may_stage and (crossing := crossing_reads(root)):

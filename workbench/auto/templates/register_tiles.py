@@ -6,7 +6,7 @@ from typing import Any
 from workbench.auto.analysis import most_lanes
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import Contraction, Tiling, choose_tiling, outer_loops
-from workbench.ir import Element, Var
+from workbench.ir import BFLOAT16, FLOAT16, Element, Var, matrix_instruction
 
 
 def _choose_thread_tile(
@@ -25,10 +25,21 @@ def _choose_thread_tile(
     return height, build.choose("thread_columns", widths, min(widths, key=lambda w: abs(w * height - usual)))
 
 
+def _why_not_tensor_cores(build: ScheduleBuilder, contraction: Contraction) -> str:
+    halves = [read.dtype for read in contraction.operands if read.dtype in (FLOAT16, BFLOAT16)]
+    if not halves:
+        return ""
+    if not matrix_instruction(halves[0], build.target.capability):
+        return f", as the {build.target.name} has no tensor-core instruction for it"
+    return f", as tensor cores only sum plain products of a row's and a column's {halves[0]} value"
+
+
 def schedule_register_tiles(build: ScheduleBuilder, contraction: Contraction) -> None:
     """Tile for the block, the warp and the thread, and stage operands in shared memory, then in registers."""
     operands = contraction.operands
     lanes = min(most_lanes(operands), 4)
+    why = _why_not_tensor_cores(build, contraction)
+    build.note(f"{contraction.describe()}. Each thread keeps a tile of results{why}.")
 
     def result_axis(operand: Element) -> Var:
         return contraction.column if contraction.column in operand.variables else contraction.row
@@ -36,9 +47,9 @@ def schedule_register_tiles(build: ScheduleBuilder, contraction: Contraction) ->
     # Transposing a tile on the way in takes narrow copies, but lets threads read vectors along their results.
     crossing = [read for read in operands if result_axis(read) in read.indices[:-1]]
     has_words = all(read.dtype.itemsize == 4 for read in crossing)
-    pays = build.target.has_async_copy and not contraction.window and has_words
+    pays = build.target.has_async_copy and has_words
     transposed = crossing if crossing and build.choose("turn_tiles", (False, True), pays) else []
-    tiling = choose_tiling(build, contraction, [4, 8, 16, 32], 8 if transposed or contraction.window else 16)
+    tiling = choose_tiling(build, contraction, [4, 8, 16, 32], 8 if transposed else 16)
     height, width = _choose_thread_tile(build, contraction, tiling, bool(transposed))
 
     def vector(axis: Var, count: int) -> int:
@@ -61,13 +72,12 @@ def schedule_register_tiles(build: ScheduleBuilder, contraction: Contraction) ->
     along_depth = {read for read in operands if read.indices[-1] is contraction.depth} - set(transposed)
     term = build.split_as(depth, lanes if along_depth else 1, "term", "unroll")
     group = build.split(depth, tiling.depth // (lanes if along_depth else 1), "group")
-    tiles, part, steps, window = outer_loops(build, contraction, tiling)
-    for loop in [*window[-2:], *([] if window else [group])]:
-        build.take("unroll", loop)
+    tiles, part, steps = outer_loops(build, contraction, tiling)
+    build.take("unroll", group)
 
     (row_warp, row_thread, rows), (column_warp, column_thread, columns) = sides
     lane_loops = [*row_thread, *column_thread]
-    serial = [*steps, group, *window, *term, *rows, *columns]
+    serial = [*steps, group, *term, *rows, *columns]
     build.grid(tiles, [*part, row_warp, column_warp, *lane_loops, *serial])
     build.take("bind", build.fuse([row_warp, column_warp], "warp"), "threadIdx.z")
     build.take("stage", name, "local", at=lane_loops[-1])
@@ -76,8 +86,8 @@ def schedule_register_tiles(build: ScheduleBuilder, contraction: Contraction) ->
         if read in transposed:
             order = sorted(range(len(read.indices)), key=lambda dim: read.indices[dim] is result_axis(read))
             options = {"layout": order, "pad": lanes, "width": 1}
-        build.take("stage", read.buffer.name, "shared", at=steps[-1], buffers=tiling.buffers, **options)
-        innermost = [group, *window, *([] if read in along_depth else term)][-1]
+        build.stage_operand(read.buffer.name, steps[-1], buffers=tiling.buffers, **options)
+        innermost = [group, *([] if read in along_depth else term)][-1]
         build.take("stage", read.buffer.name, "local", at=innermost)
     # Two blocks of 256 threads leave each thread 128 registers, which is enough for 64 accumulators.
     threads_in_block = tiling.rows * tiling.columns // (height * width)

@@ -10,6 +10,8 @@ def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma:
     comp, (m, n, k) = contraction.computation, mma.shape
     n *= 2  # one ldmatrix loads the second operand of two instructions
     narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]
+    is_box = not comp.store.divisions  # a tile of fused loops is no box in the tensor
+    build.note(f"{contraction.describe()}. It runs on tensor cores, as its operands are {mma.a.dtype}.")
     tiling = choose_tiling(build, contraction, [k, 2 * k, 4 * k], 4 * k, comp.buffer.dtype.itemsize)
     # By default 2 x 2 warps share the tile. A warp's 64 x 64 accumulators take 128 registers of each thread.
     most = min(tiling.rows, 64)
@@ -24,10 +26,10 @@ def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma:
     warps = build.split_as(row, tiling.rows // height, "i_warp", "threadIdx.z")
     warps += build.split_as(column, tiling.columns // width, "j_warp", "threadIdx.y")
     group = build.split_as(depth, tiling.depth // k, "group", "unroll")
-    tiles, part, steps, window = outer_loops(build, contraction, tiling)
-    block = build.grid(tiles, [*part, *warps, *steps, *window, *group, *fragments, *fragment])
+    tiles, part, steps = outer_loops(build, contraction, tiling)
+    block = build.grid(tiles, [*part, *warps, *steps, *group, *fragments, *fragment])
     build.take("tensorize", *fragment)
     for read in contraction.operands:
-        build.take("stage", read.buffer.name, "shared", at=steps[-1], swizzle=True, buffers=tiling.buffers)
-    if narrow and not part:  # a lane's pair of results is too short for a full sector
+        build.stage_operand(read.buffer.name, steps[-1], swizzle=True, buffers=tiling.buffers)
+    if narrow and not part and is_box:  # a lane's pair of results is too short for a full sector
         build.take("stage", comp.name, "shared", at=block, pad=RESULT_PAD)

@@ -64,6 +64,14 @@ def check_reads(body: Expr, axes: tuple[Var, ...], lines: Mapping[Element, Sourc
     return visit(body, TRUE) if doubtful else body
 
 
+def reads_inside(body: Expr, axes: tuple[Var, ...]) -> bool:
+    """Whether each read is proved to be in range, or is checked already."""
+    try:
+        return check_reads(body, axes, {}) is body
+    except ProgramError:
+        return False
+
+
 def _within(path: Expr, condition: Expr) -> Expr:
     """The path condition with one more condition added. Parts that depend on data count as unknown."""
     parts = [_UNKNOWN if needs_data(part) else part for part in ir.conjuncts(condition)]

@@ -5,6 +5,7 @@ launches.py          which tensors share a launch, split-K, and the order of the
 placements.py        which producers and tiles stand at which loop
 loop_builder.py      nests the loops, and puts guards, producers and tiles in them
 accumulation.py      one tensor's statements: start, update and store
+masks.py             the terms that a register tile skips
 inner_reductions.py  serial loops for inlined reductions
 tensorize.py         the update on tensor cores
 leaves.py            the named statements that the loops call

@@ -20,6 +20,7 @@ from workbench.schedule.loop_nest import Guard, IterationDomain
 from workbench.schedule.lowering.bounds_inference import OuterLoops
 from workbench.schedule.lowering.launches import TensorComputation, global_buffer
 from workbench.schedule.lowering.leaves import LeafTable
+from workbench.schedule.lowering.masks import Mask, mask_of
 from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.tensorize import TensorCores
 from workbench.schedule.state import LoopLevel
@@ -160,11 +161,25 @@ class Accumulation:
             guards = [guard for guard in guards if guard.is_reduction and not self._adds_zeros_past(guard)]
         if self.cores:
             return self._update_on_cores(self.cores, guards, [state[0] for state in states])
-        stores: ir.Body = () if computation.folds else (ir.Store(states[0][0], computation.value),)
-        for fold, state in zip(computation.folds, states):
+        folds, loops, mask = computation.folds, self.inner_loops, Mask()
+        if len(folds) == 1 and not computation.with_each_term:
+            free = [o for n, o in enumerate(loops) if not any(map(self.placements.at, loops[n:]))]
+            mask = mask_of(
+                folds[0], self.values, loops, [o for o in free if not o.axis and o not in self.reducing]
+            )
+            folds = (replace(folds[0], values=mask.values or folds[0].values),)
+        stores: ir.Body = () if folds else (ir.Store(states[0][0], computation.value),)
+        for fold, state in zip(folds, states):
             stores += ir.assign(state, fold.reducer.combine(state, fold.values))
-        update = self._leaf("update_", self.nest.axes, stores + computation.with_each_term)
-        return Phase(self.inner_loops, guards, update)
+        update = self._leaf(
+            "update_", self.nest.axes, ir.substitute(stores, mask.solved) + computation.with_each_term
+        )
+        guards = [*guards, *(Guard(condition, True) for condition in mask.conditions)]
+        return Phase(
+            [loop for loop in loops if loop.var not in mask.solved],
+            [replace(guard, condition=ir.substitute(guard.condition, mask.solved)) for guard in guards],
+            ir.substitute(update, mask.solved),
+        )
 
     def _reads_only_tiles(self) -> bool:
         """Whether the terms are safe to compute past the edges: all reads are staged, and none is checked."""
@@ -183,8 +198,9 @@ class Accumulation:
                     return is_zero_there(inner)
                 case ir.Apply("mul", factors) if term.depth < _DEEPEST_PRODUCT:
                     return all(map(is_zero_there, factors))  # not any: 0 * inf is NaN
-                case ir.Element(tensor, indices) if (axis := guard.edge_of) is not None:
-                    return any(i is axis and n is axis.stop for i, n in zip(indices, tensor.shape))
+                case ir.Element(tensor, indices):
+                    inside = (ir.substitute(i, self.values) < n for i, n in zip(indices, tensor.shape))
+                    return guard.condition in map(simplify, inside)
             return False
 
         return all(f.reducer.name == "sum" and is_zero_there(f.values[0]) for f in self.computation.folds)

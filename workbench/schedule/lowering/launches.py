@@ -210,7 +210,7 @@ def _in_order(state: State, launches: list[LaunchPlan]) -> list[LaunchPlan]:
     writer = {buffer: launch for launch in launches for buffer in launch.writes}
     sorter = TopologicalSorter[LaunchPlan](dict.fromkeys(launches, ()))
     for launch in launches:
-        needed = sorted(map(state.original, launch.reads), key=lambda buffer: buffer.name)
+        needed = sorted({b for read in launch.reads for b in state.sources(read)}, key=lambda b: b.name)
         sorter.add(launch, *(writer[buffer] for buffer in needed if buffer in writer))
     try:
         return list(sorter.static_order())

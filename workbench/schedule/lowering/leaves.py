@@ -6,6 +6,7 @@ from workbench import ir
 from workbench.arith import simplify
 from workbench.ir.names import claim_name, fresh_name
 from workbench.schedule.lowering.inner_reductions import with_reduction_loops
+from workbench.schedule.state import State
 
 _GATHER = "gather "  # starts the owner of a variable that stands for a checked index
 
@@ -33,13 +34,19 @@ class LeafTable:
         self._bodies[name] = with_reduction_loops(body, self.new_name) if self._may_reduce else body
         return ir.Invoke(ir.Call(name, tuple(arguments.values())))
 
-    def definitions(self, aliases: Mapping[ir.Buffer, ir.Buffer]) -> tuple[ir.Definition, ...]:
-        """The finished leaves. A read renamed by `alias` but never staged reads the original tensor again."""
+    def definitions(self, state: State) -> tuple[ir.Definition, ...]:
+        """The finished leaves. Reads of aliases and inlined tensors that no tile serves go to memory."""
 
-        def restored(read: ir.Element) -> ir.Element:
-            return ir.Element(aliases[read.buffer], read.indices)
+        def from_memory(statement: ir.Stmt) -> ir.Stmt:
+            new = ir.map_parts(statement, state.from_memory)
+            match new:  # as a branch, a padded read is a plain copy, which can be wide and asynchronous
+                case ir.Store(cell, ir.Select(test, ir.Element() as read, other)) if new is not statement:
+                    return ir.when(test, ir.Store(cell, read), otherwise=ir.Store(cell, other))
+            return new
 
-        bodies = (ir.map_elements(b, restored, aliases) if aliases else b for b in self._bodies.values())
+        bodies = list(self._bodies.values())
+        if state.aliases or state.recomputed:
+            bodies = [with_reduction_loops(ir.map_statements(b, from_memory), self.new_name) for b in bodies]
         return tuple(map(ir.Definition, self._bodies, self._params.values(), bodies))
 
     def _touched(self, statement: ir.Stmt) -> frozenset[ir.Buffer]:

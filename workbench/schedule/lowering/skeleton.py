@@ -16,15 +16,14 @@ from workbench.targets import H100, Target
 def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
     """One function for each launch, in the order that they run. An invalid placement raises an error."""
     _check_depth(state)
-    names = state.names
+    names, state = state.names, state.with_bodies(ir.unrounded)
     launches = plan_launches(state, names)
     available = set(state.graph.inputs)
-    aliases = {alias: read.buffer for read, alias in state.aliases.items()}
     functions: dict[str, ir.Function] = {}
     placed: set[object] = set()
     for launch in launches:
         builder = LoopBuilder(state, launch, target, names)
-        body, leaves = builder.body(), builder.leaves.definitions(aliases)
+        body, leaves = builder.body(), builder.leaves.definitions(state)
         placed |= builder.placements.placed
         statements = tuple(statement for leaf in leaves for statement in ir.as_body(leaf.body))
         uses = [use for use in ir.uses(statements) if use.element.buffer.scope is ir.Scope.GLOBAL]

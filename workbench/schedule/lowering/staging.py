@@ -190,8 +190,10 @@ class TileBuilder:
             match node:
                 case ir.Select(test, (ir.Element() as read) | ir.Cast(ir.Element() as read), other):
                     pads = read.buffer is tensor and other is ir.const(0, node.dtype)
-                    if pads and not is_gathered(read) and prove(test, facts_of(_within(read))):
-                        return node.then
+                    if pads and not is_gathered(read):
+                        inside = facts_of(_within(_undivided(read)) & _within(read))
+                        needed = ir.all_of(part for part in ir.conjuncts(test) if not prove(part, inside))
+                        return node.then if needed is ir.TRUE else ir.Select(needed, node.then, other)
             return node
 
         self.leaves.rewrite(tensor, body, unpadded)
@@ -311,6 +313,16 @@ def _within(element: ir.Element, region: Region | None = None) -> ir.Expr:
         if not (region and never_negative(linear(size) - start - region.extents[dimension])):
             edges.append(index < size)
     return ir.all_of(edges)
+
+
+def _undivided(element: ir.Element) -> ir.Element:
+    """The element with each index `u // d` as `u`, in a tensor that is `d` times as long."""
+    indices, shape = list(element.indices), list(element.buffer.shape)
+    for dimension, index in enumerate(indices):
+        match index:
+            case ir.Apply("floordiv", (whole, ir.Const(divisor))) if divisor > 0:
+                indices[dimension], shape[dimension] = whole, shape[dimension] * divisor
+    return ir.Element(replace(element.buffer, shape=tuple(shape)), tuple(indices))
 
 
 def _copy_or_zero(target: ir.Element, source: ir.Element, inside: ir.Expr) -> ir.Body:

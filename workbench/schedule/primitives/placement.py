@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench.errors import ScheduleError, suggest
-from workbench.ir import Element, Expr, Layout, Scope, loads, substitute, transform
+from workbench.ir import Buffer, Element, Expr, Layout, Scope, loads, substitute, transform
 from workbench.schedule.loop_nest import Nest
 from workbench.schedule.primitives.loops import whole_number
 from workbench.schedule.reductions import reductions_in, separate_reductions
@@ -32,12 +32,10 @@ def stage(
     if scope not in _SCOPES:
         raise ScheduleError("stage", culprit, f"{scope!r} is not a place", suggest(scope, _SCOPES))
     host, loop = state.find("stage at", at)
-    widest, dimensions = WIDEST_ACCESS // buffer.dtype.itemsize, list(range(len(buffer.shape)))
+    widest = WIDEST_ACCESS // buffer.dtype.itemsize
     group = widest if swizzle is True else whole_number("stage", culprit, "swizzle", swizzle or 0, 0)
-    is_numbers = isinstance(layout, list | tuple) and all(type(entry) is int for entry in layout)
-    if layout is not None and not (is_numbers and sorted(layout) == dimensions):
-        fix = f"list each of the dimensions {dimensions} once, slowest first"
-        raise ScheduleError("stage", culprit, f"layout is {layout!r}", fix)
+    if layout is not None:
+        _require_order("stage", buffer, "layout", layout)
     staging = Staging(
         tensor,
         Scope(scope),
@@ -68,6 +66,8 @@ def alias(state: State, tensor: str, name: str, read: int, reader: str | None) -
         raise ScheduleError("alias", f"read {read} of {tensor!r}", reason, fix)
     if tensor in state.attached:
         raise state.misplaced(tensor, *_ALIAS_CONFLICT)
+    if tensor in state.inlined:
+        raise ScheduleError("alias", repr(tensor), *_ALIAS_CONFLICT)
     if not isinstance(name, str) or not name or name in state.names:
         raise ScheduleError("alias", f"{tensor!r} as {name!r}", "it needs a new name", "choose another")
     return replace(state, aliases={**state.aliases, reads[read]: replace(buffer, name=name)})
@@ -76,6 +76,36 @@ def alias(state: State, tensor: str, name: str, read: int, reader: str | None) -
 def _refuse_if_aliased(state: State, step: str, tensor: str) -> None:
     if any(read.buffer.name == tensor for read in state.aliases):
         raise ScheduleError(step, repr(tensor), *_ALIAS_CONFLICT)
+
+
+def layout(state: State, tensor: str, order: Sequence[int]) -> State:
+    """Replace an input by the array that holds it, whose dimensions are in this order."""
+    old = state.buffer("lay out", tensor)
+    _require_order("lay out", old, "order", order)
+    if old not in state.graph.inputs:
+        raise ScheduleError("lay out", repr(tensor), "it is not an input", "name one of the program's arrays")
+    if tensor in state.layouts or any(staging.tensor == tensor for staging in state.stagings):
+        reason = "it has a layout already, or is staged"
+        raise ScheduleError("lay out", repr(tensor), reason, "give it one layout, before any other step")
+    _refuse_if_aliased(state, "lay out", tensor)
+    new = replace(old, shape=tuple(old.shape[dimension] for dimension in order))
+
+    def moved(node: Expr) -> Expr:
+        if isinstance(node, Element) and node.buffer is old:
+            return Element(new, tuple(node.indices[dimension] for dimension in order))
+        return node
+
+    graph = replace(state.graph, params=tuple(new if param is old else param for param in state.graph.params))
+    state = state.with_bodies(lambda body: transform(body, moved, lambda node: old in node.buffers))
+    return replace(state, graph=graph, layouts={**state.layouts, tensor: tuple(order)})
+
+
+def _require_order(step: str, tensor: Buffer, name: str, order: Sequence[int]) -> None:
+    dimensions = list(range(len(tensor.shape)))
+    is_numbers = isinstance(order, list | tuple) and all(type(entry) is int for entry in order)
+    if not is_numbers or sorted(order) != dimensions:
+        fix = f"list each of the dimensions {dimensions} once, slowest first"
+        raise ScheduleError(step, repr(tensor.name), f"{name} is {order!r}", fix)
 
 
 def compute_at(state: State, tensor: str, at: str) -> State:
@@ -91,7 +121,8 @@ def compute_at(state: State, tensor: str, at: str) -> State:
 def inline(state: State, tensor: str) -> State:
     nest = state.nest("inline", tensor)
     _refuse_if_aliased(state, "inline", nest.name)
-    staged = {name for staging in state.stagings for name in (staging.tensor, staging.level.tensor)}
+    staged = {staging.level.tensor for staging in state.stagings}
+    staged |= set() if state.can_fill_a_tile(nest) else {staging.tensor for staging in state.stagings}
     if nest.name in staged or any(level.tensor == nest.name for level in state.attached.values()):
         reason = "it is staged, or something is placed at one of its loops"
         raise ScheduleError("inline", repr(tensor), reason, "leave out that step, or use compute_at")

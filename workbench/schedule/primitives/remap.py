@@ -137,6 +137,9 @@ class Remap:
         counters = tuple(self._nest(extents).counters)
         extents.update(zip([loop.key for loop in self.new], extents_of(counters)))
 
+    def derive_indices(self, indices: LoopIndices) -> None:
+        """ISL gives the old loops in terms of the new ones, and not the reverse."""
+
     def recover_indices(self, indices: LoopIndices) -> None:
         """Put the new loops' indices into ISL's formulas for the old loops, and add its bounds as guards.
 

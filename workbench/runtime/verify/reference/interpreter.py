@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,9 @@ class ReferenceInterpreter:
                 return Estimate(value, error, merge_present(np.maximum, [x.fault for x in operands]))
             case ir.Cast(value, dtype):
                 return error_bounds.cast(operands[0], value.dtype, dtype, self.bounded)
+            case ir.Roundable(_, to):
+                [x] = operands
+                return replace(x, error=error_bounds.rounded(x.value, x.error, to)) if self.bounded else x
             case ir.Select():
                 return error_bounds.select(*operands)
             case ir.Element(buffer):

@@ -1,0 +1,228 @@
+"""Bringing a contraction to the form that its template takes, however it was written.
+
+Sums are simplified, several row, column or depth axes are fused into one, and each operand that is not a
+plain read becomes a tensor. That tensor either runs as a launch, or is computed as its tiles are filled.
+"""
+
+import math
+from collections.abc import Sequence
+
+from workbench import ir
+from workbench.arith import simplify
+from workbench.auto.analysis import Computation, is_symbolic, volume
+from workbench.auto.builder import ScheduleBuilder
+from workbench.auto.sides import LEAST_REUSE, Sides
+from workbench.auto.templates.contractions import USUAL_TILE, is_plain, main_axes
+from workbench.auto.templates.convolutions import Convolution
+from workbench.auto.typical_sizes import typical_size
+from workbench.ir import Element, Expr, Var
+from workbench.ir.names import fresh_name
+from workbench.schedule.primitives.precompute import Part, narrowest_type, parts_over
+from workbench.wording import shortened
+
+_MOST_RECOMPUTATIONS = 3  # of an operand's element, once by each block that reads it
+_MOST_GROWTH = 8  # a stored operand may take this many times the memory of what it is computed from
+_LEAST_WORK_TO_REPACK = 1 << 31  # terms; with fewer, a launch for a convolution's weights costs too much
+
+
+def only_moves(value: Expr) -> bool:
+    """Whether the expression only rearranges, converts or pads another tensor."""
+    match value:
+        case ir.Cast(inner) | ir.Roundable(inner):
+            return only_moves(inner)
+        case ir.Select(condition, then, otherwise):
+            return not condition.buffers and only_moves(then) and only_moves(otherwise)
+    return isinstance(value, Element) or not value.operands
+
+
+class OperandPlanner:
+    """Takes those steps for one contraction. `stored` lists the new tensors that run as launches."""
+
+    def __init__(self, build: ScheduleBuilder, comp: Computation) -> None:
+        self.build, self.comp = build, comp
+        self.stored: list[str] = []
+        self.recomputed: list[str] = []
+
+    def simplify(self) -> None:
+        build, name = self.build, self.comp.name
+        simpler = build.schedule.simplify(name)
+        if simpler.state is not build.schedule.state:
+            build.schedule = simpler
+            build.note(
+                f"In {name}, factors and conditions were moved out of the sum, or joined to an operand."
+            )
+            self._refresh()
+
+    def for_convolution(self, convolution: Convolution) -> None:
+        """Make the weights a tensor with the filters last, so that a thread loads its filters as a vector."""
+        others = [axis for axis in self.comp.spatial + self.comp.reducing if axis is not convolution.filters]
+        side = [axis for axis in others if axis not in convolution.pixel_axes] + [convolution.filters]
+        is_long = volume(self.comp.spatial + self.comp.reducing) >= _LEAST_WORK_TO_REPACK
+        for part in self._parts(side):
+            axes, read = [axis for axis in side if axis in part.value.variables], _bare(part.value)
+            if convolution.filters in axes and not (
+                isinstance(read, Element) and read.indices == tuple(axes)
+            ):
+                self._precompute(part, axes, False, is_long and bool(convolution.taps))
+
+    def for_matmul(self, sides: Sides) -> None:
+        self._fuse_axes(sides)
+        if not (fused := Sides.of(self.comp)):
+            return
+        axes, rounds = main_axes(self.comp, fused), self.suits_tensor_cores(fused)
+        for other in (fused.columns, fused.rows):
+            side = [axis for axis in self.comp.spatial + self.comp.reducing if axis not in other]
+            if not rounds and all(is_plain(read, axes) for read in fused.reads) and self._is_bare(fused):
+                return
+            for place in range(len(self._parts(side))):
+                part = self._parts(side)[place]
+                rounded, read = rounds and isinstance(part.value, ir.Roundable), _bare(part.value)
+                is_ready = isinstance(read, Element) and is_plain(read, axes) and not rounded
+                if not (is_ready and (not rounds or (read.indices[-1] in axes and read.dtype.itemsize == 2))):  # type: ignore[attr-defined]
+                    used = _in_memory_order([a for a in side if a in part.value.variables], part.value, axes)
+                    self._precompute(part, used, rounded, self._pays_to_store(part, used, volume(other)))
+
+    def suits_tensor_cores(self, sides: Sides) -> bool:
+        """Whether each term is a row's value times a column's, and both are or may be 16-bit floats."""
+        types = set()
+        for reduction in sides.reductions:
+            match reduction.term:
+                case (ir.Apply("mul", factors),) if reduction.reducer.name == "sum":
+                    if any(
+                        f.variables.intersection(sides.rows) and f.variables.intersection(sides.columns)
+                        for f in factors
+                    ):
+                        return False
+                    types |= {f.to if isinstance(f, ir.Roundable) else narrowest_type(f) for f in factors}
+                case _:
+                    return False
+        return (
+            len(types) == 1 and ir.matrix_instruction(types.pop(), self.build.target.capability) is not None
+        )
+
+    def _is_bare(self, sides: Sides) -> bool:
+        """Whether no work is done on a read before it meets the other side."""
+        nodes = (
+            node for reduction in sides.reductions for term in reduction.term for node in ir.postorder(term)
+        )
+        one_sided = (
+            n
+            for n in nodes
+            if n.buffers and (n.variables.isdisjoint(sides.rows) or n.variables.isdisjoint(sides.columns))
+        )
+        return all(isinstance(_bare(node), Element) for node in one_sided)
+
+    def _fuse_axes(self, sides: Sides) -> None:
+        """Fuse the reduction's axes, and those of each side unless one of them fills whole tiles."""
+        build, comp = self.build, self.comp
+        largest = max(sides.reads, key=comp.footprint)
+        depth = _by_stride([axis for axis in comp.reducing if volume([axis]) > 1], largest)
+        plain = all(is_plain(read, main_axes(comp, sides)) for read in sides.reads)
+        for axes, main, label in zip(
+            (sides.rows, sides.columns, depth), main_axes(comp, sides), ("row", "column", "term")
+        ):
+            fills_tiles = volume([main]) % USUAL_TILE == 0 and not is_symbolic([main]) and label != "term"
+            if len(axes) > 1 and not (fills_tiles and (plain or label == "row")):
+                names = [loop.name for loop in build.schedule.loops if loop.tensor == comp.name]
+                loops = build.loops(comp.name, axes)
+                place = max(map(names.index, loops)) + 1
+                before = [name for name in names[:place] if name not in loops]
+                build.reorder(*before, *loops, *names[place:])
+                build.fuse(loops, label)
+        self._refresh()
+
+    def _parts(self, axes: Sequence[Var]) -> list[Part]:
+        """The parts of the terms over these axes, in terms of the computation's own variables."""
+        state, comp = self.build.schedule.state, self.comp
+        nest = state.nests[comp.name]
+        names = dict(
+            zip(self.build.loops(comp.name, comp.spatial + comp.reducing), comp.spatial + comp.reducing)
+        )
+        axis_of = {loop: names[f"{comp.name}.{loop.name}"] for loop in nest.loops}
+        own = {var: axis_of[loop] for loop, var in zip(nest.loops, nest.domain().variables)}
+        parts = parts_over(state, nest, [loop for loop in nest.loops if axis_of[loop] in axes])
+        return [part._replace(value=ir.substitute(part.value, own)) for part in parts]
+
+    def _pays_to_store(self, part: Part, axes: Sequence[Var], reuse: int) -> bool:
+        """Whether to store an operand: it can be an epilogue, or many blocks would each compute it."""
+        nests, size = self.build.schedule.state.nests, volume(axes)
+        reads = ir.loads(part.value)
+        sizes = [min(self.comp.footprint(read), _elements(read.buffer)) for read in reads]
+        reduced = [
+            n
+            for read, n in zip(reads, sizes)
+            if (nest := nests.get(read.buffer.name)) and nest.reduction_axes
+        ]
+        converts = not only_moves(part.value) or isinstance(part.value, ir.Roundable)
+        if converts and size in reduced:
+            return True
+        source = sum(n * read.dtype.itemsize for read, n in zip(reads, sizes))
+        fits = size * part.value.dtype.itemsize <= max(_MOST_GROWTH * source, 4 * volume(self.comp.spatial))
+        return converts and fits and reuse > _MOST_RECOMPUTATIONS * USUAL_TILE
+
+    def _precompute(self, part: Part, axes: Sequence[Var], rounded: bool, is_stored: bool) -> None:
+        build, comp = self.build, self.comp
+        if not axes:
+            return
+        source = max(ir.loads(part.value), key=comp.footprint).buffer.name
+        name = fresh_name(f"{source}_operand", build.schedule.state.names)
+        place = [other.written for other in self._parts(axes)].index(part.written)
+        options = {"part": place} if place else {}
+        build.take(
+            "precompute",
+            name,
+            *build.loops(comp.name, axes),
+            **options,
+            **({"rounded": True} if rounded else {}),
+        )
+        (self.stored if is_stored else self.recomputed).append(name)
+        how = (
+            f", rounded to {part.value.to} as NumPy would"
+            if rounded and isinstance(part.value, ir.Roundable)
+            else ""
+        )
+        where = (
+            "is stored, as many blocks read each element"
+            if is_stored
+            else "is computed as its tiles are filled"
+        )
+        build.note(f"{name} is `{shortened(str(ir.unrounded(part.value)), 60)}`{how}. It {where}.")
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self.comp = Computation.of(self.build.schedule.state, self.comp.name)
+
+
+def is_tiled(comp: Computation) -> bool:
+    """Whether the computation is a contraction with enough reuse for the matmul or convolution templates."""
+    sides = Sides.of(comp)
+    return sides is not None and (sides.reuse >= LEAST_REUSE or Convolution.direct(comp) is not None)
+
+
+def _elements(tensor: ir.Buffer) -> int:
+    return volume(ir.variable("size", 0, size) for size in tensor.shape)
+
+
+def _bare(value: Expr) -> Expr:
+    """The value without the conversions around it."""
+    while isinstance(value, ir.Cast | ir.Roundable):
+        value = value.value
+    return value
+
+
+def _by_stride(axes: Sequence[Var], read: Element) -> tuple[Var, ...]:
+    """The axes by how far their first step moves a read's address, furthest first."""
+    start = {var: 0 if var.role is ir.Role.LOOP else typical_size(var.name) for var in read.variables}
+    start |= {var: typical_size(var.name) for size in read.buffer.shape for var in size.variables}
+
+    def stride(axis: Var) -> float:
+        step = simplify(ir.substitute(read.offset, start | {axis: 1}) - ir.substitute(read.offset, start))
+        return abs(step.value) if isinstance(step, ir.Const) and axis in read.variables else math.inf
+
+    return tuple(sorted(axes, key=stride, reverse=True))
+
+
+def _in_memory_order(axes: Sequence[Var], value: Expr, tiled: Sequence[Var]) -> list[Var]:
+    """An operand's dimensions: the batch, and then the tiled axes in the order of its largest tensor."""
+    read = max(ir.loads(value), key=lambda read: _elements(read.buffer))
+    return [*(axis for axis in axes if axis not in tiled), *_by_stride([a for a in axes if a in tiled], read)]

@@ -1,0 +1,199 @@
+"""Recognises direct convolutions, and the reductions that can take a contraction's results from registers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from workbench import ir
+from workbench.arith import bounds, linear, simplify
+from workbench.auto.analysis import Computation, fastest_axis, is_symbolic, volume
+from workbench.auto.sides import LEAST_REUSE, Sides
+from workbench.ir import Apply, Const, Element, Expr, Var
+from workbench.schedule.reductions import reductions_in
+
+_MOST_TAPS = 512  # of a window, which a tile holds whole
+_MOST_PHASES = 32  # results of one filter that a thread must hold together
+
+
+@dataclass(frozen=True, slots=True)
+class PixelAxis:
+    """One dimension of the image, as in `X[stride*axis + dilation*taps]`.
+
+    In a transposed convolution, `axis` counts input pixels, and each has a `phase` for every output pixel.
+    """
+
+    axis: Var
+    stride: int
+    taps: Var | None
+    phase: Var | None
+    reach: int  # the pixels that one step of `axis` reads, from the first to the last
+
+    @property
+    def phases(self) -> int:
+        return volume([self.phase] if self.phase is not None else [])
+
+    @property
+    def tap_count(self) -> int:
+        return volume([self.taps] if self.taps is not None else [])
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """A contraction of one `image` read with weights. With no taps, it is a matmul."""
+
+    computation: Computation
+    image: Element
+    weights: tuple[Element, ...]
+    pixels: tuple[PixelAxis, ...]  # in the order of the result's loops
+    filters: Var
+    channels: Var  # the reduction axis that tiles advance along
+
+    @staticmethod
+    def direct(comp: Computation) -> Convolution | None:
+        """The convolution, if it has a window and is best computed directly, rather than as a matmul.
+
+        That needs pixels that lie next to each other in the image and the result. As a matmul, a transposed
+        convolution would multiply the zeros between its pixels too.
+        """
+        convolution = Convolution.of(comp)
+        if not convolution or not convolution.taps:
+            return None
+        last = convolution.pixels[-1]
+        is_planar = fastest_axis(comp.store) in (last.axis, last.phase) and convolution.is_contiguous
+        return convolution if is_planar or convolution.phases > 1 else None
+
+    @staticmethod
+    def of(comp: Computation) -> Convolution | None:
+        if not (sides := Sides.of(comp)) or len(sides.reductions) > 1:
+            return None
+        options = (
+            _oriented(comp, sides, *pair)
+            for pair in ((sides.rows, sides.columns), (sides.columns, sides.rows))
+        )
+        found = [convolution for convolution in options if convolution]
+        return max(found, key=lambda c: (len(c.taps), volume(c.pixel_axes)), default=None)
+
+    @property
+    def taps(self) -> list[Var]:
+        return [pixel.taps for pixel in self.pixels if pixel.taps is not None]
+
+    @property
+    def pixel_axes(self) -> list[Var]:
+        return [axis for pixel in self.pixels for axis in (pixel.axis, pixel.phase) if axis is not None]
+
+    @property
+    def phases(self) -> int:
+        return math.prod(pixel.phases for pixel in self.pixels)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the last pixel axis runs along the image's last dimension."""
+        return self.pixels[-1].axis in self.image.indices[-1].variables
+
+    def describe(self) -> str:
+        if not self.taps:
+            return f"{self.computation.name} is a matmul with depth {self.channels.name}"
+        window = " x ".join(str(axis.stop) for axis in self.taps)
+        kind = "transposed convolution" if self.phases > 1 else "convolution"
+        return f"{self.computation.name} is a {kind} of {self.image.buffer.name} with a window of {window}"
+
+
+def _oriented(
+    comp: Computation, sides: Sides, pixels: tuple[Var, ...], filters: tuple[Var, ...]
+) -> Convolution | None:
+    """The convolution whose pixels and filters are these sides, if it is one."""
+    weights = tuple(read for read in sides.reads if read.variables.isdisjoint(pixels))
+    [image, *others] = [read for read in sides.reads if read not in weights]
+    if others or any(index.buffers for index in image.indices) or not _is_padded_read(sides, image, filters):
+        return None
+    described = [
+        _pixel_axis(index, pixels, comp.reducing) for index in image.indices if index.variables & set(pixels)
+    ]
+    found = sorted(filter(None, described), key=lambda pixel: comp.spatial.index(pixel.axis))
+    taps = [pixel.taps for pixel in found if pixel.taps is not None]
+    channels = [axis for axis in comp.reducing if axis not in taps] or taps
+    convolution = Convolution(
+        comp, image, weights, tuple(found), filters[-1], max(channels, key=lambda a: volume([a]))
+    )
+    axes = [*convolution.pixel_axes, *taps]
+    is_regular = len(found) == len(described) and len(set(axes)) == len(axes) and set(pixels) <= set(axes)
+    is_small = volume(taps) <= _MOST_TAPS and not is_symbolic(taps) and convolution.phases <= _MOST_PHASES
+    is_reused = volume(pixels) >= max(LEAST_REUSE, volume(taps)) and volume(comp.reducing) >= 2
+    return convolution if is_regular and is_small and is_reused else None
+
+
+def _is_padded_read(sides: Sides, image: Element, filters: tuple[Var, ...]) -> bool:
+    """Whether the image meets the weights as it is, apart from conversions and padding."""
+    [reduction] = sides.reductions
+    nodes = (node for term in reduction.term for node in ir.postorder(term))
+    on_image = [node for node in nodes if image.buffer in node.buffers and node.variables.isdisjoint(filters)]
+    return not any(isinstance(node, Apply) for node in on_image)
+
+
+def _pixel_axis(index: Expr, pixels: tuple[Var, ...], reducing: tuple[Var, ...]) -> PixelAxis | None:
+    """Take apart `stride*y + dilation*r`, or a transposed convolution's `y + (phase - r) // stride`."""
+    terms = linear(index).terms
+    moving = [atom for atom in terms if atom in pixels]
+    taps = [axis for axis in reducing if axis in index.variables]
+    phases = [axis for axis in pixels if axis in index.variables and axis not in moving]
+    if len(moving) != 1 or len(taps) > 1 or len(phases) > 1 or terms[moving[0]] < 1:
+        return None
+    [axis] = moving
+    low, high = bounds(simplify(index - terms[axis] * axis - linear(index).only(_is_size).expr()))
+    divisors = [atom.args[1] for atom in terms if isinstance(atom, Apply) and atom.op == "floordiv"]
+    if not isinstance(axis, Var) or high - low == math.inf or divisors != [phase.stop for phase in phases]:
+        return None
+    return PixelAxis(axis, terms[axis], next(iter(taps), None), next(iter(phases), None), high - low + 1)
+
+
+def _is_size(atom: Expr) -> bool:
+    return all(var.role is ir.Role.SIZE for var in atom.variables)
+
+
+@dataclass(frozen=True, slots=True)
+class Driver:
+    """The loop that steps through one of a convolution's axes, `step` results at a time."""
+
+    axis: Var
+    step: int = 1
+    is_reduction: bool = False
+
+
+def own_drivers(convolution: Convolution) -> dict[Var, Driver]:
+    """For a convolution in a launch of its own: each pixel axis and the filters drive themselves."""
+    drivers = {pixel.axis: Driver(pixel.axis, pixel.phases) for pixel in convolution.pixels}
+    return drivers | {convolution.filters: Driver(convolution.filters)}
+
+
+def drivers_in(reader: Computation, convolution: Convolution) -> dict[Var, Driver] | None:
+    """The loops of a reduction that drive a convolution's axes. None if it reads a result twice.
+
+    Pooling whose windows do not overlap has such loops, and so has a reduction over whole dimensions.
+    """
+    comp = convolution.computation
+    reads = reader.reads_of[comp.buffer]
+    if len(reads) > 1 or not any(reads[0] in ir.loads(node) for node in reductions_in(reader.body)):
+        return None
+    [read], drivers = reads, {}
+    seen: list[Expr] = []
+    for stored, index in zip(comp.store.indices, read.indices):
+        owners = [axis for axis in own_drivers(convolution) if axis in stored.variables]
+        form = linear(index)
+        atoms = sorted(form.terms, key=form.terms.__getitem__, reverse=True)
+        if not stored.variables:
+            continue
+        if len(owners) != 1 or not stored.variables <= {owners[0], *convolution.pixel_axes} or form.constant:
+            return None
+        match [(atom, form.terms[atom]) for atom in atoms]:
+            case [(Var() as axis, 1)]:
+                drivers[owners[0]] = Driver(axis, 1, axis in reader.reducing)
+            case [(Var() as axis, step), (Var(stop=Const(length)) as tap, 1)] if (
+                length == step and tap in reader.reducing
+            ):
+                drivers[owners[0]] = Driver(axis, step, axis in reader.reducing)
+            case _:
+                return None
+        seen += atoms
+    axes = [axis for axis in reader.spatial + reader.reducing if volume([axis]) > 1]
+    return drivers if sorted(seen, key=id) == sorted(axes, key=id) else None

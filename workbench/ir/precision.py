@@ -1,0 +1,26 @@
+"""Values that are held in float32, and that a 16-bit float does or may hold."""
+
+from workbench.ir.dag import postorder, transform
+from workbench.ir.dtypes import BOOL, DType
+from workbench.ir.expressions import Cast, Const, Expr, Roundable, Select, const
+from workbench.ir.interning import cached
+
+
+def is_exactly(value: Expr, dtype: DType) -> bool:
+    """Whether `dtype` represents exactly every value that the expression can take."""
+
+    def enter(node: Expr) -> bool:
+        return isinstance(node, Select) and node.dtype is value.dtype
+
+    def fits(node: Expr) -> bool:
+        if isinstance(node, Const):
+            return const(node.value, dtype).value == node.value
+        return enter(node) or node.dtype is BOOL or (isinstance(node, Cast) and node.value.dtype is dtype)
+
+    return value.dtype is dtype or all(map(fits, postorder(value, enter)))
+
+
+@cached
+def unrounded(root: Expr) -> Expr:
+    """The expression with each `Roundable` left in float32."""
+    return transform(root, lambda node: node.value if isinstance(node, Roundable) else node)

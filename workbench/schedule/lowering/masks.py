@@ -1,0 +1,61 @@
+"""Skipping masked terms. In `sum(where(test, term, 0))`, a test of indices serves a row of a tile.
+
+A test that leaves a loop one iteration removes the loop. So a transposed convolution skips its zeros:
+
+    for phase in range(2):
+        if (phase - r) % 2 == 0:        ->      acc[r % 2] += ...
+            acc[phase] += ...
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from workbench import ir
+from workbench.arith import linear, simplify
+from workbench.frontend.range_checks.reads import needs_data
+from workbench.schedule.reductions import Fold
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """A term's tests, taken out of it."""
+
+    values: tuple[ir.Expr, ...] = ()  # what is left of the term, if anything was taken out
+    conditions: Sequence[ir.Expr] = ()  # that go around the update, in terms of the loops
+    solved: Mapping[ir.Var, ir.Expr] = field(default_factory=dict)  # the one iteration of each removed loop
+
+
+def mask_of(
+    fold: Fold, indices: Mapping[ir.Var, ir.Expr], loops: Sequence[ir.For], tile: Sequence[ir.For]
+) -> Mask:
+    """The mask of a fold that runs in `loops`. `tile` has those over a thread's results that may go."""
+    match fold.values:
+        case (ir.Select(test, ir.Apply() as term, other),) if (other,) == fold.reducer.identity:
+            if not tile or tile[-1] is not loops[-1] or needs_data(test):
+                return Mask()
+        case _:
+            return Mask()
+    solved: dict[ir.Var, ir.Expr] = {}
+    tests = {}
+    for part in ir.conjuncts(test):
+        condition = simplify(ir.substitute(part, indices))
+        used = {var for value in solved.values() for var in value.variables}
+        solution = _solution(condition, [loop for loop in tile if loop.var not in used])
+        if solution and condition.variables.isdisjoint(solved):
+            solved |= solution
+        else:
+            tests[part] = condition
+    innermost = {loop.var for loop in [loop for loop in loops if loop.var not in solved][-1:]}
+    kept = [part for part, condition in tests.items() if not innermost.isdisjoint(condition.variables)]
+    value = ir.Select(ir.all_of(kept), term, other) if kept else term
+    return Mask((value,), [condition for part, condition in tests.items() if part not in kept], solved)
+
+
+def _solution(condition: ir.Expr, loops: Sequence[ir.For]) -> dict[ir.Var, ir.Expr]:
+    """The one iteration of a loop over `n` phases that passes a test such as `(phase + r) % n == 0`."""
+    match condition:
+        case ir.Apply("eq", (ir.Apply("mod", (value, count)), ir.Const(0))):
+            for loop in loops:
+                if loop.stop is count and linear(value).involving([loop.var]).terms == {loop.var: 1}:
+                    return {loop.var: simplify((loop.var - value) % count)}
+    return {}

@@ -1,0 +1,151 @@
+"""Making a part of a tensor's formula a tensor of its own, such as a contraction's operand."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from workbench import ir
+from workbench.arith import negated, simplify
+from workbench.errors import ScheduleError
+from workbench.frontend import Computed
+from workbench.frontend.range_checks.reads import reads_inside
+from workbench.schedule.loop_nest import Loop, Nest
+from workbench.schedule.primitives.loops import find_together, whole_number
+from workbench.schedule.reductions import extents_of, reductions_in
+from workbench.schedule.state import State
+
+
+class Part(NamedTuple):
+    """A part of a formula that reads memory, and depends on only some of the loops."""
+
+    written: ir.Expr  # in terms of the tensor's axes
+    value: ir.Expr  # in terms of its loops
+    path: frozenset[ir.Expr]  # the conditions of the `where`s around all its uses, in terms of the loops
+    is_conditional: bool  # whether a `where` stands around any use
+
+
+def parts_over(state: State, nest: Nest, loops: Sequence[Loop]) -> list[Part]:
+    """The largest parts of a tensor's terms, or else of its formula, that depend on no other loops."""
+    domain, body = nest.domain(), _formula(state, nest)
+    others = {var for loop, var in zip(nest.loops, domain.variables) if loop not in loops}
+    roots = [term for reduction in reductions_in(body) for term in reduction.term] or [body]
+
+    def is_leaf(node: ir.Expr) -> bool:
+        return isinstance(node, ir.Element) or not node.buffers
+
+    order = list(
+        dict.fromkeys(node for root in roots for node in ir.postorder(root, lambda n: not is_leaf(n)))
+    )
+    mixed: set[ir.Expr] = set()  # the nodes that depend on other loops
+    for node in order:
+        depends = not others.isdisjoint(domain.in_loops(node).variables) if is_leaf(node) else False
+        if depends or not mixed.isdisjoint(node.operands):
+            mixed.add(node)
+    paths: dict[ir.Expr, list[frozenset[ir.Expr]]] = {root: [frozenset()] for root in roots}
+    conditional: set[ir.Expr] = set()
+    parts = []
+    for node in reversed(order):
+        if node not in paths or not node.buffers:
+            continue
+        path = frozenset.intersection(*paths[node])
+        if node not in mixed:
+            parts.append(Part(node, domain.in_loops(node), path, node in conditional))
+        elif not isinstance(node, ir.Element):
+            for operand, test in zip(node.operands, _conditions_of_operands(node)):
+                paths.setdefault(operand, []).append(path.union(ir.conjuncts(domain.in_loops(test))))
+                if node in conditional or test is not ir.TRUE:
+                    conditional.add(operand)
+    return parts[::-1]
+
+
+def _formula(state: State, nest: Nest) -> ir.Expr:
+    if (body := state.formula(nest)) is None:
+        reason = "it holds the reduction of an inlined tensor"
+        raise ScheduleError(
+            "precompute", f"a part of {nest.name!r}", reason, "take this step before that `inline`"
+        )
+    return body
+
+
+def _conditions_of_operands(node: ir.Expr) -> Sequence[ir.Expr]:
+    """For each operand, the condition under which the node evaluates it."""
+    if isinstance(node, ir.Select):
+        return ir.TRUE, node.condition, negated(node.condition)
+    return [ir.TRUE] * len(node.operands)
+
+
+def precompute(state: State, name: str, loop_names: Sequence[str], part: int, rounded: bool) -> State:
+    nest, loops = find_together(state, "precompute", loop_names)
+    culprit, indices = f"{name!r} over {', '.join(map(repr, loop_names))}", nest.loop_indices()
+    if not isinstance(name, str) or not name or name in state.names:
+        raise ScheduleError("precompute", culprit, "it needs a new name", "choose another")
+    if any(loop.key not in indices for loop in loops) or state.aliases:
+        raise ScheduleError("precompute", culprit, "it follows a remap or an alias", "take this step first")
+    parts = parts_over(state, nest, loops)
+    if whole_number("precompute", culprit, "part", part, 0) >= len(parts):
+        found = " and ".join(f"`{each.value}`" for each in parts) or "none"
+        reason = f"the parts of {nest.name!r} that depend on no other loops are {found}"
+        raise ScheduleError("precompute", culprit, reason, "name all the loops of a part, and count from 0")
+    chosen, domain = parts[part], nest.domain()
+    variables = [domain.variables[nest.loops.index(loop)] for loop in loops]
+    value = _stored_value(culprit, _guarded(culprit, chosen, variables, nest), chosen.value, rounded)
+    axes = tuple(replace(var, owner=f"{name}[]") for var in variables)
+    buffer = ir.Buffer(name, value.dtype, extents_of(axes))
+    read = buffer[tuple(simplify(indices[loop.key]) for loop in loops)].astype(chosen.written.dtype)
+    body = _formula(state, nest)
+
+    def with_read(root: ir.Expr) -> ir.Expr:
+        return ir.transform(
+            root, lambda n: read if n is chosen.written else n, lambda n: n is not chosen.written
+        )
+
+    terms = {node: with_read(node) for node in reductions_in(body)}  # outside them, a term's loops do not run
+    body = (
+        ir.transform(body, lambda n: terms.get(n, n), lambda n: n not in terms) if terms else with_read(body)
+    )  # type: ignore[call-overload]
+    nests = {}
+    for other in state.nests.values():
+        if other is nest:
+            nests[name] = Nest.plain(Computed(buffer, axes, ir.substitute(value, dict(zip(variables, axes)))))
+        nests[other.name] = nest.with_body(body) if other is nest else other
+    return replace(state, nests=nests)
+
+
+def _guarded(culprit: str, part: Part, variables: Sequence[ir.Var], nest: Nest) -> ir.Expr:
+    """The condition under which the part is to be computed: that under which it was, if it reads by it."""
+    domain = nest.domain()
+    others = set(domain.variables).difference(variables)
+    conditions = [*(guard.condition for guard in domain.guards), *sorted(part.path, key=str)]
+    usable = [test for test in conditions if others.isdisjoint(test.variables) and not test.buffers]
+    is_gathered = any(isinstance(node, ir.Checked) for node in ir.postorder(part.value))
+    for test in (ir.TRUE, ir.all_of(usable)) if not (is_gathered and part.is_conditional) else ():
+        if reads_inside(ir.Select(test, part.value, ir.const(0, part.value.dtype)), tuple(variables)):
+            return ir.all_of(usable) if is_gathered else test
+    reason = f"`{part.value}` stays inside its tensors only under a condition on other loops, or on data"
+    raise ScheduleError("precompute", culprit, reason, "put that part in a wb.where of its own")
+
+
+def _stored_value(culprit: str, test: ir.Expr, value: ir.Expr, rounded: bool) -> ir.Expr:
+    """The value, or 0 where the test fails, in the narrowest type that is exact or that `rounded` allows."""
+    if rounded and not isinstance(value, ir.Roundable):
+        reason = f"`{value}` is not a contraction's operand whose NumPy type is a 16-bit float"
+        raise ScheduleError("precompute", culprit, reason, "leave out `rounded`, or convert it with astype")
+    dtype = value.to if rounded and isinstance(value, ir.Roundable) else narrowest_type(value)
+    stored = _narrowed(ir.unrounded(value), dtype)
+    return stored if test is ir.TRUE else ir.Select(test, stored, ir.const(0, dtype))
+
+
+def narrowest_type(value: ir.Expr) -> ir.DType:
+    """A 16-bit float if that holds the value exactly, and else the value's own type."""
+    halves = (ir.FLOAT16, ir.BFLOAT16) if value.dtype is ir.FLOAT32 else ()
+    return next((dtype for dtype in halves if ir.is_exactly(ir.unrounded(value), dtype)), value.dtype)
+
+
+def _narrowed(value: ir.Expr, dtype: ir.DType) -> ir.Expr:
+    """`value.astype(dtype)`, without widening what is only moved."""
+    match value:
+        case ir.Cast(inner) if inner.dtype is dtype and dtype.computed_as is value.dtype:
+            return inner
+        case ir.Select(test, then, otherwise) if value.dtype is not dtype:
+            return ir.Select(test, _narrowed(then, dtype), _narrowed(otherwise, dtype))
+    return simplify(value.astype(dtype))
