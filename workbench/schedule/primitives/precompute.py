@@ -99,10 +99,12 @@ def precompute(state: State, name: str, loop_names: Sequence[str], part: int, ro
             root, lambda n: read if n is chosen.written else n, lambda n: n is not chosen.written
         )
 
-    terms = {node: with_read(node) for node in reductions_in(body)}  # outside them, a term's loops do not run
+    terms: dict[ir.Expr, ir.Expr] = {
+        node: with_read(node) for node in reductions_in(body)
+    }  # outside them, a term's loops do not run
     body = (
         ir.transform(body, lambda n: terms.get(n, n), lambda n: n not in terms) if terms else with_read(body)
-    )  # type: ignore[call-overload]
+    )
     nests = {}
     for other in state.nests.values():
         if other is nest:
