@@ -22,12 +22,8 @@ _LIBRARIES = (Path(__file__).parents[1], Path(np.__file__).parents[1], Path(sysc
 _WRONG_RANK = re.compile("values to unpack|tuple index out of range")
 _TRACED_TYPE = re.compile(r"\b(Value|Tensor)\b")
 _WRONG_CALL = re.compile(r"(\w+)\(\) (missing|takes|got) ")
-_BY_ELEMENT = "write one element of the result in wb.compute, with wb's functions and wb.sum over a wb.axis"
-_INSTEAD_OF = {
-    "T": "swap the indices, as in X[j, i]",
-    "reshape": "compute the old indices from the new ones, as in X[i // cols, i % cols]",
-    "to": "convert one element, as in X[i].astype('float32')",
-}
+_BY_ELEMENT = "use NumPy's functions or wb's functions, or write one element of the result in wb.compute"
+_INSTEAD_OF = {"to": "write X.astype('float32')", "item": "leave it out: a tensor of shape () is a number"}
 
 
 def failing_line(error: BaseException, program: Any) -> str:
@@ -79,7 +75,7 @@ def explained(error: Exception, program: str, arguments: Mapping[str, Any]) -> P
             fix = f"call wb.{call[1]}({', '.join(inspect.signature(function).parameters)})"
             return ProgramError("call", f"wb.{call[1]}", str(error).partition("() ")[2], fix)
         case AttributeError(obj=Arithmetic(), name=str(name)):
-            reason = "a program sees shapes and single elements, and no whole arrays"
+            reason = "traced tensors do not have it"
             return ProgramError("use", f"`.{name}` while tracing", reason, _INSTEAD_OF.get(name, _BY_ELEMENT))
         case ValueError() | IndexError() if _WRONG_RANK.search(str(error)):
             shapes = [f"{name} has shape {a.shape}" for name, a in arguments.items() if isinstance(a, Spec)]

@@ -1,59 +1,93 @@
 """The stand-ins for tensors that a program indexes while it is traced, and `wb.compute`, which makes them."""
 
+from __future__ import annotations
+
 import inspect
 import math
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.arith import bounds, simplify
+from workbench.arith import bounds, facts_of_running, prove, simplify
 from workbench.errors import ProgramError
-from workbench.frontend.graph import Computed, Precondition
+from workbench.frontend.array_syntax import OPERATIONS, is_array
+from workbench.frontend.graph import Computed
 from workbench.frontend.promotion.typed_expr import Rounding, Typed, cast, fitted, requirements_of, resolved
 from workbench.frontend.range_checks.reads import check_reads
-from workbench.frontend.range_checks.requirements import inside_loops, settle
-from workbench.frontend.source_lines import SourceLine, current_line
+from workbench.frontend.range_checks.requirements import inside_loops, renamed, settle
+from workbench.frontend.source_lines import current_line
 from workbench.frontend.specs import MAX_RANK
+from workbench.frontend.trace_state import CURRENT_TRACE, current_trace, default_loops, limit_tensors
 from workbench.frontend.traced_values import Arithmetic, Value, typed
-from workbench.ir import INDEX, INT64, Buffer, Checked, Const, Element, Expr, Role, Var, variable
+from workbench.ir import INDEX, INT64, Buffer, Checked, Const, Element, Expr, Role, Var, substitute, variable
 from workbench.ir.names import claim_name
 
-MAX_TENSORS = 2_000
-_DEFAULT_LOOPS = "ijlmnopq"  # k is left for reductions
+
+class Contents(NamedTuple):
+    """What a tensor holds between two assignments to it."""
+
+    buffer: Buffer
+    rounding: Rounding = Rounding.EXACT
+    # A tensor that depends on a loop around it, as the row X[i] does, is in no graph. It is this element,
+    # as a function of these axes, and its buffer only gives its shape and type.
+    formula: tuple[tuple[Var, ...], Typed] | None = None
 
 
 @dataclass
-class TraceState:
-    """What the running trace has recorded so far."""
+class Alias:
+    """How a view shares the memory of the tensor that it was taken from."""
 
-    names: set[str]  # those that are taken
-    known: set[Buffer | Var]  # the parameters, sizes and tensors that belong to this trace
-    tensors: list[Computed] = field(default_factory=list)
-    read_lines: dict[Element, SourceLine] = field(default_factory=dict)
-    preconditions: dict[Buffer | None, list[Precondition]] = field(default_factory=dict)  # None for sizes
-
-    def require_known(self, used: Buffer | Var) -> None:
-        if used not in self.known:
-            reason = "it belongs to another trace, or to no argument of this program"
-            raise ProgramError("use", repr(used.name), reason, "pass it as an argument")
+    parent: Tensor
+    seen: Contents  # the parent's, when the view was last taken
+    take: Callable[[Tensor], Tensor]  # the view of a parent
+    put: Callable[[Tensor, Tensor], Tensor] | None  # the parent with new values for the view, or None
 
 
-CURRENT_TRACE: ContextVar[TraceState] = ContextVar("current_trace")
+def _in_place(ufunc: np.ufunc, otherwise: str) -> Callable[..., Any]:
+    """A method such as `__iadd__`. A lone element is not changed, just as a NumPy scalar is not."""
+    return lambda self, other: (
+        ufunc(self, other, out=(self,)) if self.ndim or self.alias else getattr(self, otherwise)(other)
+    )
 
 
 class Tensor(Arithmetic):
-    """An input or a computed tensor. Index it to get an element; one of shape () is an element itself."""
+    """An input or a computed tensor, which behaves like a NumPy array. One of shape () is also an element."""
 
-    __slots__ = ("_rounding", "buffer")
+    __slots__ = ("_checked_at", "alias", "held", "is_argument", "writes")
 
-    def __init__(self, buffer: Buffer, rounding: Rounding = Rounding.EXACT) -> None:
+    def __init__(self, contents: Contents, is_argument: bool = False) -> None:
+        buffer = contents.buffer
         if len(buffer.shape) > MAX_RANK or math.prod(buffer.static_shape or ()) >= 2**62:
             reason = f"the limits are {MAX_RANK} dimensions and 2**62 elements"
             raise ProgramError("make", f"the tensor {buffer.name!r}", reason, "use a smaller shape")
-        self.buffer, self._rounding = buffer, rounding
+        self.held = contents  # out of date if it is a view, and what it views has been assigned to
+        self.is_argument = is_argument
+        self.alias: Alias | None = None
+        self.writes: list[Tensor | None] = []  # see `arrays/assignment.py`; shared with its views
+        self._checked_at = 0
+
+    @property
+    def contents(self) -> Contents:
+        """What it holds now, after any assignment to memory that it shares."""
+        if self._checked_at != len(self.writes):
+            OPERATIONS["refresh"](self)
+            self._checked_at = len(self.writes)
+        return self.held
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.contents.buffer
+
+    @property
+    def extents(self) -> tuple[Expr, ...]:
+        """The shape as index expressions."""
+        return self.held.buffer.shape
+
+    @property
+    def is_array(self) -> bool:
+        return bool(self.extents) or is_provisional(self.held.buffer)
 
     def __hash__(self) -> int:
         """Hash by identity. A tensor of shape () is a traced element, which cannot be hashed."""
@@ -61,16 +95,18 @@ class Tensor(Arithmetic):
 
     @property
     def name(self) -> str:
-        return self.buffer.name
+        state, buffer = CURRENT_TRACE.get(None), self.held.buffer
+        holder = state.variables.holders.get(buffer) if state else None
+        return holder.name if holder else buffer.name
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """Plain ints, and traced values for symbolic sizes."""
-        return tuple(n.value if isinstance(n, Const) else Value(typed(n)) for n in self.buffer.shape)
+        return tuple(n.value if isinstance(n, Const) else Value(typed(n)) for n in self.extents)
 
     @property
     def ndim(self) -> int:
-        return len(self.buffer.shape)
+        return len(self.extents)
 
     @property
     def size(self) -> Any:
@@ -78,46 +114,66 @@ class Tensor(Arithmetic):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.buffer.dtype.numpy
+        return self.held.buffer.dtype.numpy
 
     def __len__(self) -> int:
+        if not self.ndim:
+            raise ProgramError("take", f"the length of {self.name!r}", "it has no axes", "pass an array")
         return int(self.shape[0])  # for a symbolic size this raises, as `len` must give a Python number
 
     def __repr__(self) -> str:
-        return f"Tensor({self.name!r}, {self.shape}, {self.buffer.dtype})"
+        return f"Tensor({self.name!r}, {self.shape}, {self.held.buffer.dtype})"
 
     def as_operand(self) -> Value:
         if self.ndim:
-            fix = f"work on one element, as in wb.compute({self.name}.shape, lambda *i: 2 * {self.name}[i])"
-            raise ProgramError("compute with", f"all of {self.name!r}", "operators take single elements", fix)
+            reason = f"one element is needed here, and its shape is {self.shape}"
+            fix = "index it, reduce it as with .sum() or .any(), or choose with np.where"
+            raise ProgramError("use", f"all of {self.name!r}", reason, fix)
         return self[()]
 
-    def __iter__(self) -> NoReturn:
-        fix = "reduce over a wb.axis"
-        raise ProgramError("iterate over", repr(self.name), "it has no data while tracing", fix)
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        fix = "define a new tensor with wb.compute and return it"
-        raise ProgramError("assign to", repr(self.name), "a tensor is defined once, element by element", fix)
+    __iadd__, __isub__ = _in_place(np.add, "__add__"), _in_place(np.subtract, "__sub__")
+    __imul__, __itruediv__ = _in_place(np.multiply, "__mul__"), _in_place(np.divide, "__truediv__")
+    __ifloordiv__ = _in_place(np.floor_divide, "__floordiv__")
+    __imod__, __ipow__ = _in_place(np.remainder, "__mod__"), _in_place(np.power, "__pow__")
+    __iand__, __ior__ = _in_place(np.bitwise_and, "__and__"), _in_place(np.bitwise_or, "__or__")
+    __ixor__, __imatmul__ = _in_place(np.bitwise_xor, "__xor__"), _in_place(np.matmul, "__matmul__")
+    __ilshift__ = _in_place(np.left_shift, "__lshift__")
+    __irshift__ = _in_place(np.right_shift, "__rshift__")
 
-    def __getitem__(self, key: Any) -> Value:
+    def __setitem__(self, key: Any, value: Any) -> None:
+        OPERATIONS["setitem"](self, key, value)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def __getitem__(self, key: Any) -> Any:
         given = key if isinstance(key, tuple) else (key,)
-        if any(isinstance(index, slice | list) or index is ... or index is None for index in given):
-            fix = f"shift the index instead, as in {self.name}[i + 1], or reduce over a wb.axis"
-            raise ProgramError("slice", repr(self.name), "a program reads one element at a time", fix)
-        if len(given) != self.ndim:
-            example = f"{self.name}[{', '.join(_spare_names(self.ndim)[: self.ndim]) or '()'}]"
-            reason = f"its shape is {self.shape}, so it takes {self.ndim} at once"
-            culprit = f"{self.name!r} with {len(given)} {'index' if len(given) == 1 else 'indices'}"
-            raise ProgramError("index", culprit, reason, f"write {example}, or check the argument's shape")
-        indices = [_as_integer(index) for index in given]
-        element = Element(self.buffer, tuple(map(self._index, indices, self.buffer.shape)))
+        if len(given) != self.ndim or not all(map(is_one_index, given)):
+            return OPERATIONS["getitem"](self, key)
+        indices = [as_integer(index) for index in given]
+        cell = tuple(map(self.position, indices, self.extents))
+        element = Element(self.buffer, cell)
         if (state := CURRENT_TRACE.get(None)) and element not in state.read_lines:
             state.read_lines[element] = current_line()
-        value, required = cast(element, element.dtype.computed_as), requirements_of(indices)
-        return Value(Typed(value, element.dtype, requirements=required, rounding=self._rounding))
+        value = self.at(cell).typed
+        required = requirements_of([value, *indices])
+        return Value(replace(value, requirements=required) if required else value)
 
-    def _index(self, given: Typed, extent: Expr) -> Expr:
+    def at(self, cell: Sequence[Expr]) -> Value:
+        """The element at these index expressions, which the caller knows to be in range."""
+        buffer, rounding, formula = self.contents
+        if formula is None:
+            value = cast(Element(buffer, tuple(cell)), buffer.dtype.computed_as)
+            return Value(Typed(value, buffer.dtype, rounding=rounding))
+        values, element = dict(zip(formula[0], cell)), formula[1]
+        required = renamed(element.requirements, values)
+        value = substitute(element.expr, values)
+        return Value(Typed(value, buffer.dtype, requirements=required, rounding=element.rounding))
+
+    def position(self, given: Typed, extent: Expr) -> Expr:
         """An index as IR. A data-dependent one is checked at run time; a negative one counts from the end."""
         index = given.expr
         if not index.dtype.is_integer:
@@ -128,10 +184,36 @@ class Tensor(Arithmetic):
         index = cast(index, INDEX) if index.variables else simplify(cast(index, INDEX))
         low, high = bounds(index)
         is_from_end = high < 0 and (low == -math.inf or -low <= bounds(extent)[1])  # X[-1], or X[-1 - i]
-        return simplify(extent + index) if is_from_end else index
+        index = simplify(extent + index) if is_from_end else index
+        # No read of such a tensor is left for `check_reads` to see.
+        if self.held.formula and not is_within(index, extent):
+            return Checked(index, extent, self.name, False)
+        return index
 
 
-def _as_integer(given: Any) -> Typed:
+def is_provisional(buffer: Buffer) -> bool:
+    """Whether a whole-array operation made it. It gets its real name at the end of the trace."""
+    return buffer.name.endswith(">")
+
+
+def held_buffer(value: Any) -> Buffer | None:
+    """The buffer that a Python variable with this value would give its name to."""
+    return value.held.buffer if type(value) is Tensor and is_provisional(value.held.buffer) else None
+
+
+def is_one_index(index: Any) -> bool:
+    """Whether a part of a subscript picks one position of one axis."""
+    if isinstance(index, Tensor):
+        return not index.ndim
+    return not (isinstance(index, slice) or index is ... or index is None or is_array(index))
+
+
+def is_within(index: Expr, extent: Expr, low: Expr | int = 0) -> bool:
+    """Whether the index is provably at least `low`, and less than `extent`."""
+    return prove(simplify((index >= low) & (index < extent)), facts_of_running(index.variables))
+
+
+def as_integer(given: Any) -> Typed:
     """An index or a size as an operand. A constant must fit in int64 even if it is a NumPy uint64."""
     value = typed(given)
     if isinstance(value.expr, Const) and value.type.is_integer and value.expr.value > INT64.highest:
@@ -141,7 +223,7 @@ def _as_integer(given: Any) -> Typed:
 
 def as_extent(given: Any) -> Expr:
     """A tensor's dimension or an axis's length as IR. It may depend on symbolic sizes and nothing else."""
-    value = _as_integer(given)
+    value = as_integer(given)
     extent = simplify(cast(value.expr, INDEX)) if value.expr.dtype.is_integer else value.expr
     if extent.dtype is not INDEX or extent.buffers or any(v.role is not Role.SIZE for v in extent.variables):
         reason = "a size must be an integer that the shapes decide"
@@ -158,25 +240,18 @@ def as_extent(given: Any) -> Expr:
 
 def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tensor:
     """A tensor whose element at (i, j, ...) is `fn(i, j, ...)`. Its loops are named as fn's parameters."""
-    if (state := CURRENT_TRACE.get(None)) is None:
-        fix = "call it inside a @wb.program"
-        raise ProgramError("call", "wb.compute here", "no program is being traced", fix)
-    if len(state.tensors) >= MAX_TENSORS:
-        reason = f"a program may have {MAX_TENSORS} tensors"
-        raise ProgramError("define", "one more tensor", reason, "split it into several programs")
-    name = claim_name(str(name) if name else f"T{len(state.tensors)}", state.names)
+    state = current_trace("wb.compute")
+    if state.origins:
+        state.variables.look()
+    count = len(state.tensors) - len(state.origins)
+    limit_tensors(count + 1)
+    name = claim_name(str(name) if name else f"T{count}", state.names)
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     extents = tuple(map(as_extent, sizes))
     loops = _loop_names(fn, len(extents), name)
     axes = tuple(variable(loop, 0, extent, f"{name}[]") for loop, extent in zip(loops, extents))
 
-    result = fn(*(Value(typed(axis)) for axis in axes))
-    if result is None or isinstance(result, tuple | list):
-        reason = f"its function returned {'None' if result is None else 'several values'}"
-        fix = "return one element, and give each result a wb.compute"
-        raise ProgramError("define", repr(name), reason, fix)
-    value = resolved(typed(result))
-    value = fitted(value, value.type)
+    value = returned_element(fn(*(Value(typed(axis)) for axis in axes)), name)
     for used in sorted(value.expr.variables.difference(axes) | value.expr.buffers, key=lambda x: x.name):
         if isinstance(used, Var) and used.role is Role.LOOP:
             reason = f"{used.name!r} is used outside the reduction or tensor that it belongs to"
@@ -184,13 +259,31 @@ def compute(shape: Any, fn: Callable[..., Any], name: str | None = None) -> Tens
             raise ProgramError("define", repr(name), reason, fix)
         state.require_known(used)
 
-    rounding = Rounding.STORED if value.rounding is Rounding.COMPUTED else value.rounding
-    tensor = Tensor(Buffer(name, value.type, extents), rounding)
-    state.preconditions[tensor.buffer] = settle(inside_loops(value.requirements, axes))
+    tensor = Tensor(stored(name, extents, value))
+    preconditions = settle(inside_loops(value.requirements, axes))
     body = check_reads(cast(value.expr, value.type.computed_as), axes, state.read_lines)
-    state.tensors.append(Computed(tensor.buffer, axes, body))
-    state.known.add(tensor.buffer)
+    state.record(Computed(tensor.buffer, axes, body), preconditions)
     return tensor
+
+
+def returned_element(result: Any, tensor: str) -> Typed:
+    """What the function that defines a tensor has returned, with its type settled."""
+    if result is None or isinstance(result, tuple | list):
+        reason = f"its function returned {'None' if result is None else 'several values'}"
+        fix = "return one element, and give each result a wb.compute"
+        raise ProgramError("define", repr(tensor), reason, fix)
+    if getattr(result, "shape", ()) != ():
+        reason = f"its function returned a whole array, of shape {result.shape}"
+        fix = "return one element: index the array or reduce it, or use it without wb.compute"
+        raise ProgramError("define", repr(tensor), reason, fix)
+    value = resolved(typed(result))
+    return fitted(value, value.type)
+
+
+def stored(name: str, extents: tuple[Expr, ...], element: Typed) -> Contents:
+    """The contents of a tensor whose elements are like this one."""
+    rounding = Rounding.STORED if element.rounding is Rounding.COMPUTED else element.rounding
+    return Contents(Buffer(name, element.type, extents), rounding)
 
 
 def _loop_names(fn: Callable[..., Any], rank: int, tensor: str) -> list[str]:
@@ -201,8 +294,4 @@ def _loop_names(fn: Callable[..., Any], rank: int, tensor: str) -> list[str]:
         reason = f"its shape has {rank} dimensions, so it needs a function of {rank} indices"
         raise ProgramError("define", repr(tensor), reason, "write one parameter for each, or *idx") from None
     names = [name for name, index in bound.arguments.items() if isinstance(index, int)]
-    return (names + [name for name in _spare_names(rank + len(names)) if name not in names])[:rank]
-
-
-def _spare_names(count: int) -> list[str]:
-    return [*_DEFAULT_LOOPS, *(f"i{n}" for n in range(len(_DEFAULT_LOOPS), count))]
+    return (names + [name for name in default_loops(rank + len(names)) if name not in names])[:rank]

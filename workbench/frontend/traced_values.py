@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -13,39 +12,12 @@ import numpy as np
 from workbench import ir
 from workbench.arith import negated, prove, simplify
 from workbench.errors import ProgramError
-from workbench.frontend.promotion.operators import clipped, converted, operate, select
+from workbench.frontend.array_syntax import OPERATIONS, ArraySyntax, is_array
+from workbench.frontend.promotion.operators import converted, operate
 from workbench.frontend.promotion.powers import power
 from workbench.frontend.promotion.typed_expr import Typed, cast, resolved, weak_number
-from workbench.ir import BOOL, FLOAT64, INDEX, INT64, OPERATORS, Const, Expr, as_dtype, const
+from workbench.ir import BOOL, FLOAT64, INDEX, INT64, Const, Expr, as_dtype, const
 from workbench.wording import shortened
-
-
-def _sign(x: Value) -> Any:
-    """np.sign: 1 or -1, but NaN for NaN and 0.0 for both zeros."""
-    rest = abs(x) if x.typed.type.is_float else x
-    return np.where(x > 0, 1, np.where(x < 0, -1, rest) if x.dtype.kind != "u" else x)
-
-
-_UFUNCS: dict[Any, Callable[..., Typed]] = {
-    **{row.numpy: partial(operate, name) for name, row in OPERATORS.items()},
-    np.power: power,
-    np.where: select,
-    np.clip: clipped,
-}
-# NumPy's functions that are written in terms of the others. They take and give traced values.
-_COMPOSED: dict[Any, Callable[..., Any]] = {
-    np.positive: lambda x: x,
-    np.square: lambda x: np.power(x, np.int8(2) if x.dtype == bool else 2),
-    np.sign: _sign,
-    np.isnan: lambda x: x != x,
-    np.isinf: lambda x: abs(x) == np.inf,
-    np.isfinite: lambda x: abs(x) < np.inf,
-    np.log10: lambda x: np.log2(x) * math.log10(2),
-    np.logical_and: lambda a, b: a.astype(bool) & b.astype(bool),
-    np.logical_or: lambda a, b: a.astype(bool) | b.astype(bool),
-    np.logical_xor: lambda a, b: a.astype(bool) ^ b.astype(bool),
-    np.logical_not: lambda x: ~x.astype(bool),
-}
 
 
 def typed(given: Any) -> Typed:
@@ -68,41 +40,49 @@ def typed(given: Any) -> Typed:
             return typed(given.as_operand())
         case _ if hasattr(given, "free_symbols"):
             return typed(ir.from_sympy(given))
-    fix = "pass arrays as arguments of the program, and index them inside wb.compute"
-    raise ProgramError("compute with", f"a {type(given).__name__}", "it is not a number or one element", fix)
+    reason, fix = "it is not a number or one element", "pass arrays as arguments of the program"
+    raise ProgramError("compute with", f"a {type(given).__name__}", reason, fix)
 
 
-def _binary(function: Callable[..., Typed]) -> tuple[Callable[..., Value], Callable[..., Value]]:
+def on_elements(function: Callable[..., Typed], hint: str, *operands: Any) -> Any:
+    """Apply a function of typed elements: once, or at each position if an operand is a whole array."""
+    if any(map(is_array, operands)):
+        return OPERATIONS["elementwise"](lambda *x: Value(function(*map(typed, x))), operands, hint)
+    return Value(function(*map(typed, operands)))
+
+
+def _binary(op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The two methods for a binary operator, such as `__add__` and `__radd__`."""
+    function = power if op == "pow" else partial(operate, op)
     return (
-        lambda self, other: Value(function(typed(self), typed(other))),
-        lambda self, other: Value(function(typed(other), typed(self))),
+        lambda self, other: on_elements(function, op, self, other),
+        lambda self, other: on_elements(function, op, other, self),
     )
 
 
-class Arithmetic:
-    """The base of Value and Tensor, which traces Python's operators and NumPy's functions on them."""
+class Arithmetic(ArraySyntax):
+    """The base of Value and Tensor, which traces Python's operators on them."""
 
     __slots__ = ()
 
-    __add__, __radd__ = _binary(partial(operate, "add"))
-    __sub__, __rsub__ = _binary(partial(operate, "sub"))
-    __mul__, __rmul__ = _binary(partial(operate, "mul"))
-    __truediv__, __rtruediv__ = _binary(partial(operate, "div"))
-    __floordiv__, __rfloordiv__ = _binary(partial(operate, "floordiv"))
-    __mod__, __rmod__ = _binary(partial(operate, "mod"))
-    __rpow__ = _binary(power)[1]
-    __and__, __rand__ = _binary(partial(operate, "and"))
-    __or__, __ror__ = _binary(partial(operate, "or"))
-    __xor__, __rxor__ = _binary(partial(operate, "xor"))
-    __lshift__, __rlshift__ = _binary(partial(operate, "lshift"))
-    __rshift__, __rrshift__ = _binary(partial(operate, "rshift"))
-    __lt__ = _binary(partial(operate, "lt"))[0]
-    __le__ = _binary(partial(operate, "le"))[0]
-    __gt__ = _binary(partial(operate, "gt"))[0]
-    __ge__ = _binary(partial(operate, "ge"))[0]
-    __eq__ = _binary(partial(operate, "eq"))[0]  # type: ignore[assignment]
-    __ne__ = _binary(partial(operate, "ne"))[0]  # type: ignore[assignment]
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("sub")
+    __mul__, __rmul__ = _binary("mul")
+    __truediv__, __rtruediv__ = _binary("div")
+    __floordiv__, __rfloordiv__ = _binary("floordiv")
+    __mod__, __rmod__ = _binary("mod")
+    __rpow__ = _binary("pow")[1]
+    __and__, __rand__ = _binary("and")
+    __or__, __ror__ = _binary("or")
+    __xor__, __rxor__ = _binary("xor")
+    __lshift__, __rlshift__ = _binary("lshift")
+    __rshift__, __rrshift__ = _binary("rshift")
+    __lt__ = _binary("lt")[0]
+    __le__ = _binary("le")[0]
+    __gt__ = _binary("gt")[0]
+    __ge__ = _binary("ge")[0]
+    __eq__ = _binary("eq")[0]  # type: ignore[assignment]
+    __ne__ = _binary("ne")[0]  # type: ignore[assignment]
 
     def __hash__(self) -> int:
         """Only a constant has a hash: a set or a dict would silently miss a key that the value equals."""
@@ -113,23 +93,23 @@ class Arithmetic:
         fix = "compare with ==, choose with wb.where, use wb.exp and its kin, or pass the table as an array"
         raise ProgramError("look up", f"`{_brief(value.expr)}` in Python", reason, fix)
 
-    def __pow__(self, other: Any, modulus: Any = None) -> Value:
+    def __pow__(self, other: Any, modulus: Any = None) -> Any:
         if modulus is not None:
             fix = "take % after each multiplication"
             raise ProgramError("trace", "pow with a modulus", "NumPy does not have it either", fix)
-        return Value(power(typed(self), typed(other)))
+        return on_elements(power, "pow", self, other)
 
-    def __pos__(self) -> Value:
-        return Value(typed(self))
+    def __pos__(self) -> Any:
+        return on_elements(lambda value: value, "copy", self)
 
-    def __neg__(self) -> Value:
-        return Value(operate("neg", typed(self)))
+    def __neg__(self) -> Any:
+        return on_elements(partial(operate, "neg"), "neg", self)
 
-    def __abs__(self) -> Value:
-        return Value(operate("abs", typed(self)))
+    def __abs__(self) -> Any:
+        return on_elements(partial(operate, "abs"), "abs", self)
 
-    def __invert__(self) -> Value:
-        return Value(operate("not", typed(self)))
+    def __invert__(self) -> Any:
+        return on_elements(partial(operate, "not"), "not", self)
 
     def __divmod__(self, other: Any) -> tuple[Value, Value]:
         return self // other, self % other
@@ -137,19 +117,12 @@ class Arithmetic:
     def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
         return other // self, other % self
 
-    def __matmul__(self, other: Any) -> NoReturn:
-        fix = "write k = wb.axis(n) and wb.compute(shape, lambda i, j: wb.sum(A[i, k] * B[k, j], k))"
-        raise ProgramError("trace", "`@`", "operators take single elements", fix)
-
-    def astype(self, dtype: Any) -> Value:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         """Convert as NumPy does. Converting to a 16-bit float rounds."""
-        return Value(converted(typed(self), as_dtype(dtype)))
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
-        return _through_numpy(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Value:
-        return _through_numpy(function, *args, **options)
+        wanted = as_dtype(dtype)
+        if not copy and self.is_array and wanted.numpy == np.result_type(self):
+            return self
+        return on_elements(partial(converted, dtype=wanted), wanted.name, self)
 
     @classmethod
     def __torch_function__(cls, function: Any, *call: Any) -> NoReturn:
@@ -158,7 +131,7 @@ class Arithmetic:
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         reason = "it is only known in the kernel, so it cannot go into a NumPy array, or index one"
-        fix = "pass the array as an argument of the program; convert an element with astype"
+        fix = "pass the array as an argument of the program; join tensors with np.stack; convert with astype"
         raise ProgramError("give NumPy", f"`{_brief(self)}`", reason, fix)
 
     def __bool__(self) -> bool:
@@ -202,6 +175,7 @@ class Value(Arithmetic):
     """One element, as an expression. It behaves like a NumPy scalar."""
 
     __slots__ = ("typed",)
+    shape, ndim, size = (), 0, 1
 
     def __init__(self, value: Typed) -> None:
         self.typed = value
@@ -213,21 +187,12 @@ class Value(Arithmetic):
     def __repr__(self) -> str:
         return str(self.typed.expr)
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        fix = "pass an array for it, and give all of a tensor's indices at once, as in X[i, j]"
+    def __getitem__(self, key: Any) -> Any:
+        if all(part is None or part is ... for part in (key if isinstance(key, tuple) else (key,))):
+            return OPERATIONS["getitem"](self, key)
+        fix = "pass an array for it, or leave an index out"
         raise ProgramError("index", f"`{_brief(self.typed.expr)}`", "it is one number, not a tensor", fix)
 
 
 def _brief(shown: object) -> str:
     return shortened(str(shown), 60)
-
-
-def _through_numpy(function: Any, /, *args: Any, **options: Any) -> Value:
-    """One of NumPy's element functions on traced values."""
-    if not options and len(args) == getattr(function, "nin", 3):
-        if function in _UFUNCS:
-            return Value(_UFUNCS[function](*map(typed, args)))
-        if function in _COMPOSED:
-            return _COMPOSED[function](*(Value(typed(arg)) for arg in args))
-    fix = "use wb's functions, such as wb.where, wb.exp, or wb.sum over a wb.axis"
-    raise ProgramError("trace", f"this call of np.{function.__name__}", "it cannot take traced values", fix)

@@ -1,16 +1,21 @@
 """Running a program's Python code once, to record its graph."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from workbench.errors import Error, ProgramError
+from workbench.frontend.arrays import as_output
 from workbench.frontend.error_messages import explained, failing_line, refuse_identity_tests
+from workbench.frontend.folding import fold, live_tensors
 from workbench.frontend.graph import PYTHON_NUMBER, Computed, Graph
 from workbench.frontend.promotion.typed_expr import Typed, cast
 from workbench.frontend.specs import Spec
-from workbench.frontend.tensors import CURRENT_TRACE, Tensor, TraceState, compute
+from workbench.frontend.tensors import Contents, Tensor, compute, held_buffer
+from workbench.frontend.trace_state import CURRENT_TRACE, TraceState
 from workbench.frontend.traced_values import Value
+from workbench.frontend.variable_names import VariableNames
 from workbench.ir import Buffer, Cast, Const, Element, Expr, Role, Select, Var, const, postorder, transform
 from workbench.ir.dtypes import BOOL, FLOAT64, INT64, DType
 
@@ -26,9 +31,10 @@ def trace(
     """
     params = [_parameter(name, kind) for name, kind in arguments.items()]
     sizes = _sizes([param for param in params if isinstance(param, Buffer)], set(arguments))
-    state = TraceState({*arguments, *(size.name for size in sizes)}, {*params, *sizes})
+    variables = VariableNames(sys._getframe(), held_buffer)
+    state = TraceState({*arguments, *(size.name for size in sizes)}, {*params, *sizes}, variables)
     stand_ins = [
-        Tensor(param)
+        Tensor(Contents(param), is_argument=True)
         if isinstance(param, Buffer)
         else Value(Typed(cast(param, param.dtype.computed_as), param.dtype, weak=kind in _WEAK_SCALARS))
         for param, kind in zip(params, arguments.values())
@@ -40,6 +46,7 @@ def trace(
     try:
         returned = fn(*stand_ins, **constants)
         outputs = _outputs(name, returned, state)
+        variables.look()
     except Error as error:
         error.where = error.where or failing_line(error, fn)
         raise
@@ -50,12 +57,15 @@ def trace(
         raise ours.with_traceback(error.__traceback__) from None
     finally:
         CURRENT_TRACE.reset(token)
+        variables.close()
 
-    tensors = _live_tensors(state.tensors, outputs)
-    numbers = [param for param, kind in zip(params, arguments.values()) if kind in (int, float)]
-    scalars = _narrowed_scalars(tensors, numbers)
+    tensors = live_tensors(state.tensors, outputs)
     owners = (None, *(tensor.buffer for tensor in tensors))
     checks = {check.code: check for owner in owners for check in state.preconditions.get(owner, ())}
+    if state.origins:
+        tensors, outputs = fold(tensors, outputs, state)
+    numbers = [param for param, kind in zip(params, arguments.values()) if kind in (int, float)]
+    scalars = _narrowed_scalars(tensors, numbers)
     return Graph(
         name,
         tuple(scalars.get(param, param) for param in params),
@@ -89,11 +99,12 @@ def _outputs(program: str, returned: Any, state: TraceState) -> tuple[Buffer, ..
     """The output buffers. A lone element, an input or a repeated result is copied to a tensor of its own."""
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not results or not all(isinstance(result, Tensor | Value) for result in results):
-        fix = "return a tensor from wb.compute, or a tuple of them"
+        fix = "return a tensor that is computed from the arguments, or a tuple of them"
         raise ProgramError("trace", repr(program), f"it returned {returned!r}", fix)
     unclaimed = {tensor.buffer for tensor in state.tensors}
-    outputs = []
+    outputs: list[Buffer] = []
     for result in results:
+        result = as_output(result, outputs, state)
         if isinstance(result, Value):
             result = compute((), lambda value=result: value, "result")
         elif result.buffer not in unclaimed:
@@ -101,15 +112,6 @@ def _outputs(program: str, returned: Any, state: TraceState) -> tuple[Buffer, ..
         unclaimed.discard(result.buffer)
         outputs.append(result.buffer)
     return tuple(outputs)
-
-
-def _live_tensors(tensors: list[Computed], outputs: tuple[Buffer, ...]) -> list[Computed]:
-    """Dead code elimination: the tensors that the outputs depend on."""
-    needed = set(outputs)
-    for tensor in reversed(tensors):
-        if tensor.buffer in needed:
-            needed |= tensor.body.buffers
-    return [tensor for tensor in tensors if tensor.buffer in needed]
 
 
 def _narrowed_scalars(tensors: list[Computed], weak: list[Any]) -> dict[Any, Var]:

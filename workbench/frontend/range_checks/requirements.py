@@ -27,13 +27,23 @@ _MOST_TERMS = 128  # up to here each term of a total has a range of its own, so 
 _LONGEST_SHOWN = 40  # nodes
 
 
+class Complaint(NamedTuple):
+    """The words of the error for a claim that fails."""
+
+    step: str
+    culprit: str
+    reason: str
+    fix: str
+
+
 class Claim(NamedTuple):
     """The claim that a value stays within [low, high]. A `high` of None is unbounded."""
 
     value: Expr
     low: int
     high: int | None
-    about: DType | str  # the type that it must fit, "exponent", or the reducer that runs over this many terms
+    # The type that it must fit, "exponent", the reducer that runs over this many terms, or what to say.
+    about: DType | str | Complaint
 
 
 class Requirement(NamedTuple):
@@ -47,7 +57,7 @@ Requirements = dict[Requirement, SourceLine]  # each with the user's line that g
 
 
 def within(
-    value: Expr, low: int, high: int | None, about: DType | str, line: SourceLine | None = None
+    value: Expr, low: int, high: int | None, about: DType | str | Complaint, line: SourceLine | None = None
 ) -> Requirements:
     """The requirement that a value lies in [low, high]. `line` defaults to the line being traced."""
     return {Requirement(Claim(value, low, high, about)): line or current_line()}
@@ -111,7 +121,7 @@ def inside_loops(requirements: Requirements, axes: Iterable[Var]) -> Requirement
     }
 
 
-def renamed(requirements: Requirements, variables: Mapping[Var, Var]) -> Requirements:
+def renamed(requirements: Requirements, variables: Mapping[Var, Expr]) -> Requirements:
     return {
         Requirement(
             claim._replace(value=substitute(claim.value, variables)),
@@ -221,6 +231,8 @@ def settle(requirements: Requirements) -> list[Precondition]:
 
 def _wording(claim: Claim) -> tuple[str, str, str, str]:
     """An error's step, culprit, reason and fix."""
+    if isinstance(claim.about, Complaint):
+        return claim.about
     is_short = claim.value.size <= _LONGEST_SHOWN
     shown = f"`{ir.transform(claim.value, _as_written)}`" if is_short else "a Python integer"
     if claim.about == "exponent":

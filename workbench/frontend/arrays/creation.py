@@ -1,0 +1,98 @@
+"""Tensors made from nothing, and questions about shapes and types."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.arith import ceil_div, simplify
+from workbench.errors import ProgramError
+from workbench.frontend.arrays import shapes
+from workbench.frontend.arrays.definition import derive
+from workbench.frontend.arrays.dispatch import implements
+from workbench.frontend.arrays.operands import as_operand, as_type, element_of, extents_of, is_traced, type_of
+from workbench.frontend.tensors import Tensor
+from workbench.frontend.trace_state import CURRENT_TRACE
+from workbench.frontend.traced_values import Arithmetic, Value, typed
+from workbench.ir import FLOAT64, INT64, ZERO, Const, as_dtype
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    """`np.arange` for a program: a tensor while it is traced, and otherwise a NumPy array."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    wanted = None if dtype is None else as_dtype(dtype).numpy
+    if CURRENT_TRACE.get(None) is None:
+        return np.arange(start, stop, step, dtype=wanted)
+    if any(typed(x).type.is_float for x in (start, stop, step)):
+        values = np.arange(float(start), float(stop), float(step), dtype=wanted)
+        first, second = [*values[:2], *np.zeros(2, values.dtype)][:2]  # NumPy steps by their difference
+        spaced = arange(len(values), dtype=values.dtype)
+        return derive(
+            spaced.extents, lambda at: first + spaced.at(at) * (second - first), "arange", view=True
+        )
+    low, high, stride = (shapes.as_offset(x, "an argument of wb.arange", True) for x in (start, stop, step))
+    if not isinstance(stride, Const) or stride is ZERO:
+        fix = "multiply wb.arange(n) by the step"
+        raise ProgramError("make", f"a range with the step {stride}", "a step is a constant, and not 0", fix)
+    length = ceil_div(simplify(high - low if stride.value > 0 else low - high), abs(stride.value))
+
+    def element(cell: Any) -> Value:
+        return Value(typed(simplify(low + cell[0] * stride))).astype(INT64 if wanted is None else wanted)
+
+    return derive(shapes.as_extents(shapes.at_least(length, 0)), element, "arange", view=True)
+
+
+def full(shape: Any, value: Any, dtype: Any = None) -> Any:
+    """`np.full` for a program: a tensor while it is traced, and otherwise a NumPy array."""
+    wanted = None if dtype is None else as_dtype(dtype).numpy
+    if CURRENT_TRACE.get(None) is None:
+        return np.full(shape, value, dtype=wanted)
+    extents, operand = shapes.as_extents(shape), as_operand(value)
+    shapes.require_broadcast(extents_of(operand), extents)
+    stored = type_of(operand) if wanted is None else as_dtype(wanted)
+    return derive(extents, lambda cell: as_type(element_of(operand, cell), stored), "full", view=True)
+
+
+def zeros(shape: Any, dtype: Any = None) -> Any:
+    """`np.zeros` for a program. As there, the default type is float64."""
+    return full(shape, 0, FLOAT64 if dtype is None else dtype)
+
+
+@implements(np.full_like)
+def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+
+
+@implements(np.zeros_like, np.empty_like)
+def _zeros_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    return full_like(a, 0, dtype, shape=shape)
+
+
+@implements(np.ones_like)
+def _ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Tensor:
+    return full_like(a, 1, dtype, shape=shape)
+
+
+@implements(np.shape)
+def _shape(a: Any) -> Any:
+    return a.shape
+
+
+@implements(np.ndim)
+def _ndim(a: Any) -> int:
+    return a.ndim
+
+
+@implements(np.size)
+def _size(a: Any, axis: Any = None) -> Any:
+    return a.size if axis is None else a.shape[shapes.axis_of(axis, a.ndim)]
+
+
+@implements(np.result_type)
+def _result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
+    def stand_in(given: Any) -> Any:
+        if isinstance(given, Arithmetic) or type(given) in (bool, int, float):
+            return given if is_traced(given) else Value(typed(given))
+        has_values = isinstance(given, np.ndarray | np.generic)
+        return Value(typed(np.zeros((), given.dtype if has_values else as_dtype(given).numpy)))
+
+    return type_of(*map(stand_in, arrays_and_dtypes)).numpy
