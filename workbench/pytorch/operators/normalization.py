@@ -1,0 +1,98 @@
+"""Batch, layer and group norm: a mean, and then the mean of the squared deviations, over the input's axes.
+
+PyTorch makes instance norm of batch norm, and RMS norm of a plain mean.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.frontend import Tensor
+from workbench.frontend import functions as wb
+from workbench.pytorch.operators.elements import define, elementwise
+from workbench.pytorch.operators.promotion import dtype_of
+from workbench.pytorch.operators.reductions import count_along, moments
+from workbench.pytorch.operators.table import aten, implements
+
+
+def _normalized(x: Any, mean: Any, rstd: Any, weight: Any, bias: Any) -> Any:
+    y = (x - mean) * rstd
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def _inverse_deviation(variance: Tensor, eps: Any) -> Tensor:
+    return elementwise(lambda value: wb.rsqrt(value.astype(dtype_of(value).computed_as) + eps), variance)
+
+
+def _on_channels(values: Tensor | None, rank: int) -> Any:
+    """One value for each channel, shaped to broadcast against an input of that rank."""
+    return None if values is None else values[(slice(None), *[None] * (rank - 2))]
+
+
+@implements(aten.native_layer_norm)
+def layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, eps: Any) -> tuple[Tensor, ...]:
+    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    rstd = _inverse_deviation(variance, eps)
+    return elementwise(_normalized, x, mean, rstd, weight, bias), mean, rstd
+
+
+@implements(aten.native_group_norm)
+def group_norm(
+    x: Tensor, weight: Any, bias: Any, batch: Any, channels: Any, area: Any, groups: int, eps: Any
+) -> tuple[Tensor, ...]:
+    rank, members = x.ndim - 2, channels // groups
+    names = "zyx"[3 - rank :] if rank <= 3 else [f"x{dim}" for dim in range(rank)]
+    k, at = wb.axis(members, "c"), [wb.axis(size, name) for size, name in zip(x.shape[2:], names)]
+
+    def group_mean(term: Any, name: str) -> Tensor:
+        def element(n: Any, g: Any) -> Any:
+            value = x[n, g * members + k, *at].astype(dtype_of(x).computed_as)
+            return wb.sum(term(value, n, g), k, *at) / (members * area)
+
+        return define((batch, groups), "ng", element, name)
+
+    mean = group_mean(lambda value, n, g: value, "Mean")
+    rstd = _inverse_deviation(group_mean(lambda value, n, g: (value - mean[n, g]) ** 2, "Var"), eps)
+
+    def element(n: Any, c: Any, *position: Any) -> Any:
+        affine = (None if values is None else values[c] for values in (weight, bias))
+        return _normalized(x[n, c, *position], mean[n, c // members], rstd[n, c // members], *affine)
+
+    return define(x.shape, ["n", "c", *names], element, "GroupNorm"), mean, rstd
+
+
+@implements(aten._native_batch_norm_legit_functional)
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, old_mean: Any, old_var: Any, training: bool, momentum: Any, eps: Any
+) -> tuple[Any, ...]:
+    """The result, the batch's mean and inverse deviation, and the new running mean and variance."""
+    if training:
+        axes = (0, *range(2, x.ndim))
+        mean, variance = (np.squeeze(moment, axes) for moment in moments(x, axes))
+    else:
+        mean, variance = old_mean, old_var
+    rstd = _inverse_deviation(variance, eps)
+    y = elementwise(_normalized, x, *(_on_channels(values, x.ndim) for values in (mean, rstd, weight, bias)))
+    if not training:
+        return y, mean[:0], rstd[:0], old_mean, old_var  # as on a CPU, nothing is saved
+    if old_mean is None:
+        return y, mean, rstd, None, None
+    count = count_along(x, axes)
+    new_mean = elementwise(lambda old, new: (1 - momentum) * old + momentum * new, old_mean, mean)
+    new_var = elementwise(
+        lambda old, new: (1 - momentum) * old + momentum * (new * count / (count - 1)), old_var, variance
+    )
+    return y, mean, rstd, new_mean, new_var
+
+
+@implements(aten._native_batch_norm_legit_no_training)
+def batch_norm_in_evaluation(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: Any, eps: Any
+) -> tuple[Any, ...]:
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)[:3]
+
+
+@implements(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *options: Any) -> tuple[Any, ...]:
+    return batch_norm(x, weight, bias, None, None, *options)[:3]
