@@ -36,11 +36,19 @@ def judged(name, limit):
                     break
                 verdict, reason = outcome(entry, mode, sample)
                 counts[verdict] += 1
-                notes.setdefault(verdict, f"{mode} sample {number}: {reason.splitlines()[0][:200]}" if reason else "")
+                notes.setdefault(
+                    verdict, f"{mode} sample {number}: {reason.splitlines()[0][:200]}" if reason else ""
+                )
     is_some, is_all = counts["passed"] > 0, counts["refused"] == 0
     return {
         "entry": name,
-        "status": "fault" if counts["fault"] else "missing" if not is_some else "claimed" if is_all else "partial",
+        "status": "fault"
+        if counts["fault"]
+        else "missing"
+        if not is_some
+        else "claimed"
+        if is_all
+        else "partial",
         **{verdict: counts[verdict] for verdict in ("passed", "refused", "excused")},
         "operators": " ".join(sorted(used)) if is_some else "",
         "note": notes.get("fault") or notes.get("refused", ""),
@@ -63,7 +71,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'nn.functional.conv*'")
     parser.add_argument("--samples", type=int, help="at most this many in each mode; all by default")
-    parser.add_argument("--journal", type=Path, help="keeps each entry's result, so that a run can be resumed")
+    parser.add_argument(
+        "--journal", type=Path, help="keeps each entry's result, so that a run can be resumed"
+    )
     parser.add_argument("--again", nargs="+", default=[], choices=STATUSES, help="rerun such entries")
     parser.add_argument("--write", action="store_true", help=f"record the results in data/{RECORD.name}")
     options = parser.parse_args()
@@ -78,7 +88,9 @@ def main():
             rows[name] = known[name]
             continue
         rows[name] = row = judged(name, options.samples)
-        print(f"{row['status']:8}{name} ({row['passed']} passed, {row['seconds']} s) {row['note']}", flush=True)
+        print(
+            f"{row['status']:8}{name} ({row['passed']} passed, {row['seconds']} s) {row['note']}", flush=True
+        )
         if options.journal:
             with options.journal.open("a") as file:
                 print(json.dumps(row), file=file)

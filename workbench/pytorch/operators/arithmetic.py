@@ -80,7 +80,7 @@ def div_with_mode(a: Any, b: Any, rounding_mode: str | None) -> Tensor:
     dtype = result_type([a, b], floating=rounding_mode is None)
     toward_zero = (lambda x, y: trunc(x / y)) if dtype.is_float else divided_toward_zero
     divide = {None: operator.truediv, "floor": operator.floordiv, "trunc": toward_zero}[rounding_mode]
-    return elementwise(lambda x, y: divide(operand(x, dtype), operand(y, dtype)), a, b)
+    return elementwise(lambda x, y: divide(operand(x, dtype), operand(y, dtype)), a, b, name="div")
 
 
 @pointwise(aten.reciprocal, floating=True)
@@ -113,7 +113,13 @@ def round_to_even(x: Value, decimals: int = 0) -> Value:
     if not dtype_of(x).is_float:
         return x
     unit = 10.0 ** abs(decimals)
-    return wb.rint(x) if decimals == 0 else wb.rint(x * unit) / unit if decimals > 0 else wb.rint(x / unit) * unit
+    return (
+        wb.rint(x)
+        if decimals == 0
+        else wb.rint(x * unit) / unit
+        if decimals > 0
+        else wb.rint(x / unit) * unit
+    )
 
 
 @pointwise(aten.sign, aten.sgn)
@@ -142,10 +148,16 @@ def fmin(a: Value, b: Value) -> Value:
 def where(condition: Tensor, then: Any, otherwise: Any) -> Tensor:
     dtype = result_type([then, otherwise])
     return elementwise(
-        lambda test, a, b: wb.where(test, operand(a, dtype), operand(b, dtype)), condition, then, otherwise
+        lambda test, a, b: wb.where(test, operand(a, dtype), operand(b, dtype)),
+        condition,
+        then,
+        otherwise,
+        name="where",
     )
 
 
 @implements(aten.masked_fill)
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return elementwise(lambda old, test, new: wb.where(test, operand(new, dtype_of(x)), old), x, mask, value)
+    return elementwise(
+        lambda old, test, new: wb.where(test, operand(new, dtype_of(x)), old), x, mask, value, name="masked"
+    )

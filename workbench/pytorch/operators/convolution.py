@@ -10,7 +10,8 @@ from typing import Any
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.pytorch.operators.elements import define, guarded, within
+from workbench.frontend.arrays.definition import define
+from workbench.pytorch.operators.elements import guarded, within
 from workbench.pytorch.operators.table import aten, implements
 from workbench.pytorch.operators.windows import (
     SlidingWindows,
@@ -40,7 +41,7 @@ def _convolve(
         return total if bias is None else total + bias[f]
 
     shape = (fine.shape[0], filters, *(along.count for along in windows))
-    return define(shape, "nf" + position_names(len(windows)), element, "Conv")
+    return define(shape, element, "conv", loops="nf" + position_names(len(windows)))
 
 
 def _convolve_transposed(
@@ -62,7 +63,7 @@ def _convolve_transposed(
         return total if bias is None else total + bias[f]
 
     shape = (coarse.shape[0], filters * groups, *(along.size for along in windows))
-    return define(shape, "nf" + position_names(len(windows)), element, "ConvT")
+    return define(shape, element, "conv_transpose", loops="nf" + position_names(len(windows)))
 
 
 def _filter_gradient(fine: Tensor, coarse: Tensor, windows: Sequence[SlidingWindows], groups: int) -> Tensor:
@@ -76,10 +77,12 @@ def _filter_gradient(fine: Tensor, coarse: Tensor, windows: Sequence[SlidingWind
         return wb.sum(value * coarse[n, f, *at], n, *at)
 
     shape = (filters, channels, *(along.length for along in windows))
-    return define(shape, "fc" + "trs"[-rank:], element, "FilterGrad")
+    return define(shape, element, "filter_grad", loops="fc" + "trs"[-rank:])
 
 
-def _windows(fine: Sequence[Any], coarse: Sequence[Any], weight: Tensor, *options: Any) -> list[SlidingWindows]:
+def _windows(
+    fine: Sequence[Any], coarse: Sequence[Any], weight: Tensor, *options: Any
+) -> list[SlidingWindows]:
     """The windows between two known shapes. The options are the stride, padding and dilation."""
     steps = (per_dimension(option, weight.ndim - 2) for option in options)
     return [SlidingWindows(*along) for along in zip(fine, coarse, weight.shape[2:], *steps)]
@@ -106,7 +109,9 @@ def convolution(
         (size - 1) * step - 2 * pad + (length - 1) * spacing + extra + 1
         for size, length, step, pad, spacing, extra in zip(sizes, lengths, *options)
     ]
-    return _convolve_transposed(x, weight, bias, _windows(grown, sizes, weight, stride, padding, dilation), groups)
+    return _convolve_transposed(
+        x, weight, bias, _windows(grown, sizes, weight, stride, padding, dilation), groups
+    )
 
 
 @implements(aten.convolution_backward)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.frontend import Tensor, Value, compute
+from workbench.frontend import Tensor, Value
+from workbench.frontend.arrays.definition import define
 from workbench.frontend.traced_values import typed
 from workbench.ir import INT64, as_dtype
 from workbench.pytorch.operators.elements import ceil_div
@@ -24,10 +25,12 @@ def _require_dense(layout: Any = None, **placement: Any) -> None:
 def full(shape: Sequence[Any], value: Any, dtype: Any = None, **placement: Any) -> Tensor:
     _require_dense(**placement)
     element = Value(typed(value)).astype(dtype or result_type([value]))
-    return compute(shape, lambda *i: element)
+    return define(shape, lambda *i: element, "full", view=True)
 
 
-def _constant(value: float, shape: Sequence[Any], *strides: Any, dtype: Any = None, **placement: Any) -> Tensor:
+def _constant(
+    value: float, shape: Sequence[Any], *strides: Any, dtype: Any = None, **placement: Any
+) -> Tensor:
     return full(shape, value, dtype, **placement)
 
 
@@ -65,12 +68,12 @@ def arange(*limits: Any, dtype: Any = None, **placement: Any) -> Tensor:
     else:
         count = torch.arange(start, stop, step, dtype=getattr(torch, dtype.name), device="meta").numel()
         start, step = (int(start), int(step)) if dtype is INT64 else (start, step)
-    return compute((count,), lambda i: (start + i * step).astype(dtype))
+    return define((count,), lambda i: (start + i * step).astype(dtype), "arange")
 
 
 @implements(prims.iota)
 def iota(length: Any, start: Any, step: Any, dtype: Any, **placement: Any) -> Tensor:
-    return compute((length,), lambda i: (start + i * step).astype(dtype))
+    return define((length,), lambda i: (start + i * step).astype(dtype), "arange")
 
 
 @implements(aten.clone, aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, prims.view_of)

@@ -1,27 +1,18 @@
 """What the entries share: elementwise maps, guarded reads, and arithmetic on dimensions and indices."""
 
-import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
 from workbench.arith import facts_of_running, prove, simplify
-from workbench.frontend import Tensor, Value, compute
+from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
+from workbench.frontend.arrays.definition import derive
+from workbench.frontend.arrays.operands import element_of
+from workbench.frontend.arrays.shapes import broadcast
 from workbench.pytorch.operators.promotion import operand, result_type
 from workbench.pytorch.operators.table import Entry, implements
-
-
-def define(shape: Sequence[Any], loops: Iterable[str], element: Callable[..., Any], name: str) -> Tensor:
-    """`wb.compute`, with the loops' names given apart from the function."""
-
-    def named(*index: Any) -> Any:
-        return element(*index)
-
-    parameters = [inspect.Parameter(loop, inspect.Parameter.POSITIONAL_ONLY) for loop in loops]
-    named.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return compute(shape, named, name)
 
 
 def is_surely(condition: Any) -> bool:
@@ -89,15 +80,19 @@ def broadcast_element(x: Any, index: Sequence[Any]) -> Any:
     return x[tuple(0 if isinstance(size, int) and size == 1 else i for i, size in zip(own, x.shape))]
 
 
-def elementwise(function: Callable[..., Any], *operands: Any) -> Tensor:
-    shapes = [x.shape for x in operands if isinstance(x, Tensor)]
-    rank = max(map(len, shapes), default=0)
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))
-    shape = [next((n for n in sizes if not isinstance(n, int) or n != 1), 1) for sizes in columns]
-    return compute(shape, lambda *i: function(*(broadcast_element(x, i) for x in operands)))
+def elementwise(function: Callable[..., Any], *operands: Any, name: str) -> Tensor:
+    """One tensor that applies a function of elements, with broadcasting. An operand may be None."""
+    extents = broadcast(*(x.extents for x in operands if isinstance(x, Tensor)))
+
+    def element(cell: Any) -> Any:
+        return function(*(element_of(x, cell) if isinstance(x, Tensor) else x for x in operands))
+
+    return derive(extents, element, name)
 
 
-def pointwise(*operators: Any, operands: int | None = None, floating: bool = False) -> Callable[[Entry], Entry]:
+def pointwise(
+    *operators: Any, operands: int | None = None, floating: bool = False
+) -> Callable[[Entry], Entry]:
     """Enter a function of elements in the table, with PyTorch's broadcasting and type promotion.
 
     The first `operands` arguments, or all the positional ones, are promoted. With `floating`, integers
@@ -114,7 +109,7 @@ def pointwise(*operators: Any, operands: int | None = None, floating: bool = Fal
                 promoted = [None if value is None else operand(value, dtype) for value in values]
                 return function(*promoted, *args[len(given) :], **options)
 
-            return elementwise(element, *given)
+            return elementwise(element, *given, name=operators[0].__name__.partition(".")[0].strip("_"))
 
         return function
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontend import Tensor, Value, compute
+from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
+from workbench.frontend.arrays.definition import define
 from workbench.frontend.traced_values import typed
 from workbench.ir import BOOL, UINT8, Checked
 from workbench.pytorch.operators.elements import broadcast_element, guarded, is_empty, is_surely, replaced
@@ -31,9 +32,9 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 @implements(aten.gather.default)
 def gather(x: Tensor, dim: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
     if is_empty(indices):
-        return compute(indices.shape, lambda *i: operand(0, dtype_of(x)))
+        return define(indices.shape, lambda *i: operand(0, dtype_of(x)), "gathered")
     x = x if x.ndim else x[None]
-    return compute(indices.shape, lambda *i: x[replaced(i, dim, checked(indices[i], x, dim))])
+    return define(indices.shape, lambda *i: x[replaced(i, dim, checked(indices[i], x, dim))], "gathered")
 
 
 @implements(aten.index_select.default)
@@ -42,13 +43,13 @@ def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
         return gather(x, 0, indices.reshape(()))
     indices = indices if indices.ndim else indices[None]
     shape = replaced(x.shape, dim, indices.shape[0])
-    return compute(shape, lambda *i: x[replaced(i, dim, checked(indices[i[dim]], x, dim))])
+    return define(shape, lambda *i: x[replaced(i, dim, checked(indices[i[dim]], x, dim))], "gathered")
 
 
 @implements(aten.embedding)
 def embedding(table: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor:
     shape = (*indices.shape, table.shape[1])
-    return compute(shape, lambda *i: table[checked(indices[i[:-1]], table, 0), i[-1]], "Embedded")
+    return define(shape, lambda *i: table[checked(indices[i[:-1]], table, 0), i[-1]], "embedding")
 
 
 _NO_SCATTER = "a program cannot write at positions that are data"
@@ -69,7 +70,7 @@ def _scatter_one(x: Tensor, dim: int, indices: Tensor, source: Any, combine: Cal
         value = wb.where(checked(labels[at], line, dim) == index[dim], new, line[index])
         return guarded([i < size for i, size in zip(at, labels.shape)], value, line[index])
 
-    return compute(line.shape, element).reshape(x.shape)
+    return define(line.shape, element, "scattered").reshape(x.shape)
 
 
 implements(aten.scatter.src, aten.scatter.value)(partial(_scatter_one, combine=lambda old, new: new))
@@ -90,7 +91,12 @@ def index_put(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool
 
 @implements(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
-    sequence: Tensor, values: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+    sequence: Tensor,
+    values: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Any = None,
+    sorter: Any = None,
 ) -> Tensor:
     """A binary search, unrolled: each step decides one bit of the position."""
     length, dtype = sequence.shape[-1], result_type([sequence, values])
@@ -107,7 +113,7 @@ def searchsorted(
             position = wb.where((tried <= length) & ~is_after(probe, value), tried, position)
         return position
 
-    return compute(getattr(values, "shape", ()), element)
+    return define(getattr(values, "shape", ()), element, "position")
 
 
 @implements(aten.bucketize.Tensor, aten.bucketize.Scalar)

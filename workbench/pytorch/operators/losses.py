@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from workbench.frontend import Tensor, compute
+from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
+from workbench.frontend.arrays.definition import define
 from workbench.pytorch.operators.elements import replaced
 from workbench.pytorch.operators.indexing import checked
 from workbench.pytorch.operators.promotion import widened
@@ -24,7 +25,7 @@ def nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: in
             value = term((*index[:dim], label, *index[dim:]))
             return wb.where(target[index] != ignored, value if weight is None else value * weight[label], 0)
 
-        return compute(target.shape, element)
+        return define(target.shape, element, "nll")
 
     wide = widened(x)
     losses, total = weighted(lambda at: -wide[at]), weighted(lambda at: wide.dtype.type(1)).sum()
@@ -47,4 +48,4 @@ def nll_loss_backward(
         value = value if weight is None else value * weight[label]
         return wb.where((target[sample] == label) & (target[sample] != ignored), value, 0)
 
-    return compute(x.shape, element)
+    return define(x.shape, element, "nll_grad")

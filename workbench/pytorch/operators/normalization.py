@@ -9,7 +9,8 @@ import numpy as np
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.pytorch.operators.elements import define, elementwise
+from workbench.frontend.arrays.definition import define
+from workbench.pytorch.operators.elements import elementwise
 from workbench.pytorch.operators.promotion import dtype_of
 from workbench.pytorch.operators.reductions import count_along, moments
 from workbench.pytorch.operators.table import aten, implements
@@ -22,7 +23,9 @@ def _normalized(x: Any, mean: Any, rstd: Any, weight: Any, bias: Any) -> Any:
 
 
 def _inverse_deviation(variance: Tensor, eps: Any) -> Tensor:
-    return elementwise(lambda value: wb.rsqrt(value.astype(dtype_of(value).computed_as) + eps), variance)
+    return elementwise(
+        lambda value: wb.rsqrt(value.astype(dtype_of(value).computed_as) + eps), variance, name="rstd"
+    )
 
 
 def _on_channels(values: Tensor | None, rank: int) -> Any:
@@ -34,7 +37,7 @@ def _on_channels(values: Tensor | None, rank: int) -> Any:
 def layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, eps: Any) -> tuple[Tensor, ...]:
     mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     rstd = _inverse_deviation(variance, eps)
-    return elementwise(_normalized, x, mean, rstd, weight, bias), mean, rstd
+    return elementwise(_normalized, x, mean, rstd, weight, bias, name="layer_norm"), mean, rstd
 
 
 @implements(aten.native_group_norm)
@@ -50,16 +53,16 @@ def group_norm(
             value = x[n, g * members + k, *at].astype(dtype_of(x).computed_as)
             return wb.sum(term(value, n, g), k, *at) / (members * area)
 
-        return define((batch, groups), "ng", element, name)
+        return define((batch, groups), element, name, loops="ng")
 
-    mean = group_mean(lambda value, n, g: value, "Mean")
-    rstd = _inverse_deviation(group_mean(lambda value, n, g: (value - mean[n, g]) ** 2, "Var"), eps)
+    mean = group_mean(lambda value, n, g: value, "mean")
+    rstd = _inverse_deviation(group_mean(lambda value, n, g: (value - mean[n, g]) ** 2, "var"), eps)
 
     def element(n: Any, c: Any, *position: Any) -> Any:
         affine = (None if values is None else values[c] for values in (weight, bias))
         return _normalized(x[n, c, *position], mean[n, c // members], rstd[n, c // members], *affine)
 
-    return define(x.shape, ["n", "c", *names], element, "GroupNorm"), mean, rstd
+    return define(x.shape, element, "group_norm", loops=["n", "c", *names]), mean, rstd
 
 
 @implements(aten._native_batch_norm_legit_functional)
@@ -73,15 +76,25 @@ def batch_norm(
     else:
         mean, variance = old_mean, old_var
     rstd = _inverse_deviation(variance, eps)
-    y = elementwise(_normalized, x, *(_on_channels(values, x.ndim) for values in (mean, rstd, weight, bias)))
+    y = elementwise(
+        _normalized,
+        x,
+        *(_on_channels(values, x.ndim) for values in (mean, rstd, weight, bias)),
+        name="batch_norm",
+    )
     if not training:
         return y, mean[:0], rstd[:0], old_mean, old_var  # as on a CPU, nothing is saved
     if old_mean is None:
         return y, mean, rstd, None, None
     count = count_along(x, axes)
-    new_mean = elementwise(lambda old, new: (1 - momentum) * old + momentum * new, old_mean, mean)
+    new_mean = elementwise(
+        lambda old, new: (1 - momentum) * old + momentum * new, old_mean, mean, name="running_mean"
+    )
     new_var = elementwise(
-        lambda old, new: (1 - momentum) * old + momentum * (new * count / (count - 1)), old_var, variance
+        lambda old, new: (1 - momentum) * old + momentum * (new * count / (count - 1)),
+        old_var,
+        variance,
+        name="running_var",
     )
     return y, mean, rstd, new_mean, new_var
 

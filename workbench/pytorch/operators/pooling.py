@@ -7,8 +7,9 @@ from typing import Any
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
+from workbench.frontend.arrays.definition import define
 from workbench.ir import as_dtype
-from workbench.pytorch.operators.elements import define, divided_toward_zero, guarded, is_surely, raveled, unraveled
+from workbench.pytorch.operators.elements import divided_toward_zero, guarded, is_surely, raveled, unraveled
 from workbench.pytorch.operators.table import aten, implements
 from workbench.pytorch.operators.windows import (
     SlidingWindows,
@@ -26,7 +27,7 @@ def _over_planes(like: Tensor, sizes: Sequence[Any], element: Callable[..., Any]
     """A tensor with the batch and channels of `like`, whose element is `element(plane, position)`."""
     lead = like.ndim - len(sizes)
     loops = "nc"[-lead:] + position_names(len(sizes))
-    return define((*like.shape[:lead], *sizes), loops, lambda *i: element(i[:lead], i[lead:]), name)
+    return define((*like.shape[:lead], *sizes), lambda *i: element(i[:lead], i[lead:]), name, loops=loops)
 
 
 def _max_pool(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
@@ -42,13 +43,15 @@ def _max_pool(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
         source, _ = taps(windows, at, unraveled(wb.argmax(term(plane, at), *offsets), lengths))
         # Padding ties with a window of nothing but -inf. The first tap after the padding then wins.
         source = [
-            wb.where(y < 0, y % along.dilation, y) if isinstance(along, SlidingWindows) and along.padding else y
+            wb.where(y < 0, y % along.dilation, y)
+            if isinstance(along, SlidingWindows) and along.padding
+            else y
             for along, y in zip(windows, source)
         ]
         return raveled(source, [along.size for along in windows])
 
-    largest = _over_planes(x, counts, lambda plane, at: wb.max(term(plane, at), *offsets), "MaxPool")
-    return largest, _over_planes(x, counts, position, "MaxPoolAt")
+    largest = _over_planes(x, counts, lambda plane, at: wb.max(term(plane, at), *offsets), "max_pool")
+    return largest, _over_planes(x, counts, position, "max_pool_at")
 
 
 def _divisor(windows: Sequence[Windows], at: Any, with_padding: bool, override: int | None) -> Any:
@@ -66,7 +69,7 @@ def _average_pool(
         divisor = _divisor(windows, at, with_padding, override)
         return total / divisor if as_dtype(x.dtype).is_float else divided_toward_zero(total, divisor)
 
-    return _over_planes(x, [along.count for along in windows], element, "AvgPool")
+    return _over_planes(x, [along.count for along in windows], element, "avg_pool")
 
 
 def _pool_gradient(x: Tensor, windows: Sequence[Windows], share: Callable[..., Any]) -> Tensor:
@@ -80,7 +83,7 @@ def _pool_gradient(x: Tensor, windows: Sequence[Windows], share: Callable[..., A
         loops = [j for j in steps if not isinstance(j, int)]
         return wb.sum(term, *loops) if loops else term
 
-    return _over_planes(x, [along.size for along in windows], element, "PoolGrad")
+    return _over_planes(x, [along.size for along in windows], element, "pool_grad")
 
 
 def _max_pool_gradient(grad: Tensor, x: Tensor, windows: Sequence[Windows], positions: Tensor) -> Tensor:
@@ -92,7 +95,11 @@ def _max_pool_gradient(grad: Tensor, x: Tensor, windows: Sequence[Windows], posi
 
 
 def _average_pool_gradient(
-    grad: Tensor, x: Tensor, windows: Sequence[Windows], with_padding: bool = True, override: int | None = None
+    grad: Tensor,
+    x: Tensor,
+    windows: Sequence[Windows],
+    with_padding: bool = True,
+    override: int | None = None,
 ) -> Tensor:
     def share(plane: Any, window: Any, at: Any) -> Any:
         return grad[*plane, *window] / _divisor(windows, window, with_padding, override)
@@ -101,7 +108,13 @@ def _average_pool_gradient(
 
 
 def _windows(
-    rank: int, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+    rank: int,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil: bool = False,
 ) -> list[SlidingWindows]:
     return sliding(x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil)
 

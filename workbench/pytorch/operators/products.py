@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontend import Tensor, Value, compute
+from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
+from workbench.frontend.arrays.definition import define
 from workbench.pytorch.operators.arithmetic import scaled
 from workbench.pytorch.operators.elements import broadcast_element, elementwise
 from workbench.pytorch.operators.promotion import converted, widened
@@ -26,8 +27,10 @@ def matmul_of_bytes(a: Tensor, b: Tensor) -> Any:
 
 def _added(bias: Tensor, product: Any, beta: Any, alpha: Any) -> Tensor:
     if not isinstance(beta, Value) and beta == 0:  # then even a NaN in the bias is ignored
-        return elementwise(lambda total: scaled(total, alpha), product)
-    return elementwise(lambda total, offset: scaled(total, alpha) + scaled(offset, beta), product, bias)
+        return elementwise(lambda total: scaled(total, alpha), product, name="linear")
+    return elementwise(
+        lambda total, offset: scaled(total, alpha) + scaled(offset, beta), product, bias, name="linear"
+    )
 
 
 @implements(aten.addmm.default, aten.baddbmm.default, aten.addmv)
@@ -45,7 +48,12 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     if x.buffer.shape[1] is query.buffer.shape[1]:
         return x
     sharing = query.shape[1] // x.shape[1]
-    return compute((x.shape[0], query.shape[1], *x.shape[2:]), lambda n, h, i, d: x[n, h // sharing, i, d])
+    return define(
+        (x.shape[0], query.shape[1], *x.shape[2:]),
+        lambda n, h, i, d: x[n, h // sharing, i, d],
+        "shared",
+        view=True,
+    )
 
 
 def _scale(query: Tensor, scale: Any) -> Any:
@@ -64,7 +72,7 @@ def _scores(query: Tensor, key: Tensor, dropout: float, is_causal: bool, mask: A
         value = value if mask is None else value + broadcast_element(mask, (n, h, i, j))
         return wb.where(j <= i, value, -math.inf) if is_causal else value
 
-    return compute((*query.shape[:-1], key.shape[-2]), score, "Scores")
+    return define((*query.shape[:-1], key.shape[-2]), score, "scores", loops="nhij")
 
 
 @implements(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -80,8 +88,8 @@ def attention(
     """The result, and each row's logsumexp for the gradient. Both products keep the inputs' type."""
     scores = _scores(query, key, dropout, is_causal, attn_mask, scale)
     Weights = converted(safe_softmax(scores, -1), value.dtype)
-    totals = elementwise(lambda total: wb.where(total == -math.inf, 0, total), logsumexp(scores, -1))
-    return Weights @ _for_each_head(value, query), totals
+    totals = logsumexp(scores, -1)
+    return Weights @ _for_each_head(value, query), np.where(totals == -math.inf, 0, totals)
 
 
 @implements(aten._scaled_dot_product_flash_attention_for_cpu_backward)

@@ -11,7 +11,7 @@ from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
 from workbench.ir import BOOL
 from workbench.pytorch.operators.elements import axes_of, elementwise, is_empty
-from workbench.pytorch.operators.promotion import converted, dtype_of, result_type, widened
+from workbench.pytorch.operators.promotion import converted, result_type, widened
 from workbench.pytorch.operators.table import aten, implements
 
 Dims = int | Sequence[int] | None
@@ -60,7 +60,7 @@ def count_along(x: Tensor, axes: Sequence[int]) -> Any:
 def moments(x: Tensor, axes: tuple[int, ...], correction: Any = 0) -> tuple[Tensor, Tensor]:
     """The mean and the variance, in at least 32 bits, with the reduced axes kept."""
     mean = widened(x).mean(axes, keepdims=True)
-    squares = elementwise(lambda value, centre: (value - centre) ** 2, x, mean)
+    squares = (x - mean) ** 2
     if correction == 0:
         return mean, squares.mean(axes, keepdims=True)
     return mean, squares.sum(axes, keepdims=True) / wb.maximum(count_along(x, axes) - correction, 0)
@@ -105,7 +105,7 @@ def vector_norm(x: Tensor, order: Any = 2, dim: Dims = None, keepdim: bool = Fal
 
 def _finite_max(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """What to subtract before `exp` so that nothing overflows, and infinities give no NaN."""
-    return elementwise(lambda top: wb.where(wb.isinf(top), 0, top), x.max(axes, keepdims=True))
+    return elementwise(lambda top: wb.where(wb.isinf(top), 0, top), x.max(axes, keepdims=True), name="max")
 
 
 @implements(aten.logsumexp)
@@ -154,5 +154,5 @@ def distances_backward(grad: Tensor, a: Tensor, b: Tensor, order: Any, distance:
         size = (abs(gap) == whole) if order == math.inf else (abs(gap) / whole) ** (order - 1)
         return wb.where((gap == 0) | (whole == 0) | (order == 0), 0, wb.sign(gap) * size)
 
-    slopes = elementwise(slope, a[..., :, None, :] - b[..., None, :, :], distance[..., None])
+    slopes = elementwise(slope, a[..., :, None, :] - b[..., None, :, :], distance[..., None], name="slope")
     return (grad[..., None] * slopes).sum(-2)

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontend import Tensor, compute
+from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
+from workbench.frontend.arrays.definition import define
 from workbench.pytorch.operators.elements import ceil_div, guarded, is_surely, replaced, within
 from workbench.pytorch.operators.promotion import dtype_of
 from workbench.pytorch.operators.table import aten, implements, refuse
@@ -141,7 +142,7 @@ def _resample(x: Tensor, dims: Sequence[Resampling], name: str) -> Tensor:
         corners = itertools.product(*(along.taps(o, dtype) for along, o in zip(dims, index[lead:])))
         return reduce(operator.add, (term(index[:lead], corner) for corner in corners))
 
-    return compute((*x.shape[:lead], *(along.count for along in dims)), element, name)
+    return define((*x.shape[:lead], *(along.count for along in dims)), element, name)
 
 
 def _gradient(grad: Tensor, shape: Sequence[Any], dims: Sequence[Resampling]) -> Tensor:
@@ -159,7 +160,7 @@ def _gradient(grad: Tensor, shape: Sequence[Any], dims: Sequence[Resampling]) ->
             ]
             return wb.sum(guarded(exists, reduce(operator.add, shares), 0), j)
 
-        return compute(replaced(later.shape, dim, shape[dim]), element)
+        return define(replaced(later.shape, dim, shape[dim]), element, "resampling_grad")
 
     for dim, along in enumerate(dims, -len(dims)):
         grad = undone(grad, dim, along)
@@ -185,11 +186,15 @@ def _interpolation(mode: str, size: Any, count: Any, aligns_corners: bool, scale
         return exact
     rounded = RoundedNearest(exact, np.float32(1 / scale) if scale else np.float32(size) / np.float32(count))
     every = np.arange(count)
-    is_exact = np.array_equal(rounded.source(every), np.minimum((exact.step * every + start) // exact.unit, size - 1))
+    is_exact = np.array_equal(
+        rounded.source(every), np.minimum((exact.step * every + start) // exact.unit, size - 1)
+    )
     return exact if is_exact else rounded
 
 
-def _interpolations(mode: str, shape: Sequence[Any], counts: Sequence[Any], *options: Any) -> list[Resampling]:
+def _interpolations(
+    mode: str, shape: Sequence[Any], counts: Sequence[Any], *options: Any
+) -> list[Resampling]:
     aligns_corners, *scales = (False, *options) if "nearest" in mode else options
     along = itertools.zip_longest(shape[2:], counts, scales)
     return [_interpolation(mode, size, count, aligns_corners, scale) for size, count, scale in along]
@@ -198,7 +203,7 @@ def _interpolations(mode: str, shape: Sequence[Any], counts: Sequence[Any], *opt
 def upsample(mode: str, x: Tensor, counts: Sequence[Any], *options: Any) -> Tensor:
     if "nearest" not in mode and not dtype_of(x).is_float:
         refuse(f"{mode} of integers", "PyTorch rounds its steps to fixed point", "convert to float first")
-    return _resample(x, _interpolations(mode, x.shape, counts, *options), "Upsampled")
+    return _resample(x, _interpolations(mode, x.shape, counts, *options), "upsampled")
 
 
 def upsample_backward(mode: str, grad: Tensor, counts: Any, shape: Sequence[Any], *options: Any) -> Tensor:
@@ -211,7 +216,7 @@ def _paddings(x: Tensor, pads: Sequence[Any], reflects: bool) -> list[EdgePaddin
 
 
 def pad(reflects: bool, x: Tensor, pads: Sequence[Any]) -> Tensor:
-    return _resample(x, _paddings(x, pads, reflects), "Padded")
+    return _resample(x, _paddings(x, pads, reflects), "padded")
 
 
 def pad_backward(reflects: bool, grad: Tensor, x: Tensor, pads: Sequence[Any]) -> Tensor:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontend import Tensor, compute
+from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
+from workbench.frontend.arrays.definition import define
 from workbench.pytorch.operators.elements import (
     axes_of,
     ceil_div,
@@ -98,7 +99,7 @@ def slice_scatter(
         new = operand(source[replaced(index, dim, j)], dtype_of(x))
         return guarded([rest == 0, *within(j, source.shape[dim])], new, x[index])
 
-    return x if is_empty(source) else compute(x.shape, element)
+    return x if is_empty(source) else define(x.shape, element, "updated")
 
 
 @implements(aten.select_scatter)
@@ -162,7 +163,7 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, first: int = 0,
         new = operand(source[*others, row if offset >= 0 else column], dtype_of(x))
         return wb.where(column - row == offset, new, x[index])
 
-    return x if is_empty(source) else compute(x.shape, element)
+    return x if is_empty(source) else define(x.shape, element, "updated")
 
 
 @implements(aten.unfold)
@@ -170,7 +171,7 @@ def unfold(x: Tensor, dim: int, length: int, step: int) -> Tensor:
     if not x.ndim:
         return x[None][:length]
     dim, shape = dim % x.ndim, (*replaced(x.shape, dim, (x.shape[dim] - length) // step + 1), length)
-    return compute(shape, lambda *i: x[replaced(i[:-1], dim, i[dim] * step + i[-1])])
+    return define(shape, lambda *i: x[replaced(i[:-1], dim, i[dim] * step + i[-1])], "windows", view=True)
 
 
 @implements(aten.unfold_backward)
@@ -178,13 +179,16 @@ def unfold_backward(grad: Tensor, shape: Sequence[Any], dim: int, length: int, s
     if not shape:
         return grad.sum()
     dim %= len(shape)
-    windows, j = SlidingWindows(shape[dim], grad.shape[dim], length, step), wb.axis(ceil_div(length, step), "r")
+    windows, j = (
+        SlidingWindows(shape[dim], grad.shape[dim], length, step),
+        wb.axis(ceil_div(length, step), "r"),
+    )
 
     def element(*index: Any) -> Any:
         window, exists = windows.spanning(index[dim], j)
         return wb.sum(guarded(exists, grad[*replaced(index, dim, window), index[dim] - window * step], 0), j)
 
-    return compute(shape, element)
+    return define(shape, element, "unfold_grad")
 
 
 @implements(aten.constant_pad_nd)
@@ -198,4 +202,6 @@ def constant_pad(x: Tensor, pads: Sequence[Any], value: Any = 0) -> Tensor:
         fill = operand(value, dtype_of(x)).astype(x.dtype)
         return fill if is_empty(x) else guarded(inside, x[*source], fill)
 
-    return compute([low + size + high for low, size, high in zip(before, x.shape, after)], element)
+    return define(
+        [low + size + high for low, size, high in zip(before, x.shape, after)], element, "padded", view=True
+    )

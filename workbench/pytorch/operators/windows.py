@@ -129,6 +129,8 @@ def joined(places: Sequence[Place]) -> tuple[list[Any], list[Any]]:
     return [index for index, _ in places], [test for _, tests in places for test in tests]
 
 
-def taps(windows: Sequence[Windows], at: Sequence[Any], offsets: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def taps(
+    windows: Sequence[Windows], at: Sequence[Any], offsets: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
     """The input at some offsets in the window of the output `at`, and the conditions that it exists."""
     return joined([along.tap(window, r) for along, window, r in zip(windows, at, offsets)])
