@@ -1,6 +1,7 @@
 """Elementwise arithmetic, comparisons, logic and rounding. Each function here works on one element."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from workbench.pytorch.operators.elements import divided_toward_zero, elementwis
 from workbench.pytorch.operators.promotion import dtype_of, operand, result_type
 from workbench.pytorch.operators.table import aten, implements
 
-for _operator, _function in {
+_PLAIN: dict[Any, Callable[..., Any]] = {
     aten.mul: operator.mul,
     aten.neg: operator.neg,
     aten.abs: operator.abs,
@@ -46,7 +47,8 @@ for _operator, _function in {
     aten.logical_or: np.logical_or,
     aten.logical_xor: np.logical_xor,
     aten.logical_not: np.logical_not,
-}.items():
+}
+for _operator, _function in _PLAIN.items():
     pointwise(_operator)(_function)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.pytorch.operators.elements import guarded, within
 from workbench.pytorch.operators.table import aten, implements
 from workbench.pytorch.operators.windows import (

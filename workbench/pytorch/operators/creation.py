@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from workbench.frontend import Tensor, Value
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.frontend.traced_values import typed
 from workbench.ir import INT64, as_dtype
 from workbench.pytorch.operators.elements import ceil_div
@@ -88,7 +88,7 @@ def convert(x: Tensor, dtype: Any = None, **placement: Any) -> Tensor:
 
 
 @implements(aten.copy.default)
-def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, Tensor):
         return full_like(x, source)
     return np.broadcast_to(converted(source, dtype_of(x)), x.shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.frontend.traced_values import typed
 from workbench.ir import BOOL, UINT8, Checked
 from workbench.pytorch.operators.elements import broadcast_element, guarded, is_empty, is_surely, replaced
@@ -56,7 +56,7 @@ _NO_SCATTER = "a program cannot write at positions that are data"
 
 
 def _scatter_one(x: Tensor, dim: int, indices: Tensor, source: Any, combine: Callable[..., Any]) -> Tensor:
-    """A scatter of one element to each line, as the gradient of `max(dim)` is. Each element can look it up."""
+    """A scatter of one element to each line, as in the gradient of `max(dim)`. It is a comparison."""
     if is_empty(indices):
         return x
     if indices.ndim and not is_surely(indices.shape[dim] == 1):
@@ -78,7 +78,7 @@ implements(aten.scatter_add.default)(partial(_scatter_one, combine=operator.add)
 
 
 @implements(aten.index_put)
-def index_put(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Tensor:
+def index_put(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Any:
     """Only `x[mask] = number`, which is a `where`."""
     *skipped, mask = indices
     is_mask = mask is not None and dtype_of(mask) in (BOOL, UINT8) and all(key is None for key in skipped)

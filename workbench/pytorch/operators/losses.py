@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.pytorch.operators.elements import replaced
 from workbench.pytorch.operators.indexing import checked
 from workbench.pytorch.operators.promotion import widened

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.pytorch.operators.elements import elementwise
 from workbench.pytorch.operators.promotion import dtype_of
 from workbench.pytorch.operators.reductions import count_along, moments
@@ -22,7 +22,7 @@ def _normalized(x: Any, mean: Any, rstd: Any, weight: Any, bias: Any) -> Any:
     return y if bias is None else y + bias
 
 
-def _inverse_deviation(variance: Tensor, eps: Any) -> Tensor:
+def _inverse_deviation(variance: Tensor, eps: Any) -> Any:
     return elementwise(
         lambda value: wb.rsqrt(value.astype(dtype_of(value).computed_as) + eps), variance, name="rstd"
     )
@@ -35,8 +35,9 @@ def _on_channels(values: Tensor | None, rank: int) -> Any:
 
 @implements(aten.native_layer_norm)
 def layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, eps: Any) -> tuple[Tensor, ...]:
-    mean, variance = moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
-    rstd = _inverse_deviation(variance, eps)
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    mean, variance = moments(x, axes)
+    mean, rstd = np.expand_dims(mean, axes), np.expand_dims(_inverse_deviation(variance, eps), axes)
     return elementwise(_normalized, x, mean, rstd, weight, bias, name="layer_norm"), mean, rstd
 
 
@@ -72,7 +73,7 @@ def batch_norm(
     """The result, the batch's mean and inverse deviation, and the new running mean and variance."""
     if training:
         axes = (0, *range(2, x.ndim))
-        mean, variance = (np.squeeze(moment, axes) for moment in moments(x, axes))
+        mean, variance = moments(x, axes)
     else:
         mean, variance = old_mean, old_var
     rstd = _inverse_deviation(variance, eps)

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.ir import as_dtype
 from workbench.pytorch.operators.elements import divided_toward_zero, guarded, is_surely, raveled, unraveled
 from workbench.pytorch.operators.table import aten, implements

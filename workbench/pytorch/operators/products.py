@@ -7,11 +7,11 @@ import numpy as np
 
 from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.pytorch.operators.arithmetic import scaled
 from workbench.pytorch.operators.elements import broadcast_element, elementwise
 from workbench.pytorch.operators.promotion import converted, widened
-from workbench.pytorch.operators.reductions import logsumexp, safe_softmax
+from workbench.pytorch.operators.reductions import exponentials
 from workbench.pytorch.operators.table import aten, implements, refuse
 
 
@@ -87,9 +87,10 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """The result, and each row's logsumexp for the gradient. Both products keep the inputs' type."""
     scores = _scores(query, key, dropout, is_causal, attn_mask, scale)
-    Weights = converted(safe_softmax(scores, -1), value.dtype)
-    totals = logsumexp(scores, -1)
-    return Weights @ _for_each_head(value, query), np.where(totals == -math.inf, 0, totals)
+    top, terms, total = exponentials(scores, (3,), may_be_infinite=attn_mask is not None)
+    total = total if attn_mask is None else np.maximum(total, 1)  # a row that is all masked out gives zeros
+    weights = converted(terms / total[..., None], value.dtype)
+    return weights @ _for_each_head(value, query), np.log(total) + top
 
 
 @implements(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -109,19 +110,19 @@ def attention_backward(
         a, b = (x.reshape(x.shape[0], key.shape[1], x.shape[1] // key.shape[1], *x.shape[2:]) for x in (a, b))
         return np.einsum("nhgij,nhgid->nhjd", a, b)
 
-    Weights = np.exp(_scores(query, key, dropout, is_causal, attn_mask, scale) - totals[..., None])
-    WeightsGrad = grad @ np.swapaxes(_for_each_head(value, query), -1, -2)
-    Expected = (widened(grad) * out).sum(-1, keepdims=True)
-    ScoresGrad = converted(Weights * (WeightsGrad - Expected) * _scale(query, scale), query.dtype)
+    weights = np.exp(_scores(query, key, dropout, is_causal, attn_mask, scale) - totals[..., None])
+    of_weights = grad @ np.swapaxes(_for_each_head(value, query), -1, -2)
+    expected = (widened(grad) * out).sum(-1, keepdims=True)
+    of_scores = converted(weights * (of_weights - expected) * _scale(query, scale), query.dtype)
     return (
-        ScoresGrad @ _for_each_head(key, query),
-        summed_over_sharers(ScoresGrad, query),
-        summed_over_sharers(converted(Weights, grad.dtype), grad),
+        of_scores @ _for_each_head(key, query),
+        summed_over_sharers(of_scores, query),
+        summed_over_sharers(converted(weights, grad.dtype), grad),
     )
 
 
 @implements(aten._trilinear)
-def trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
-    """The sum behind `bilinear`. `dims` holds the axes that each operand lacks, and then those to sum over."""
+def trilinear(a: Any, b: Any, c: Any, *dims: Any) -> Tensor:
+    """The sum behind `bilinear`. `dims` holds the axes that each operand lacks, and then the summed ones."""
     a, b, c = (np.expand_dims(x, tuple(lacking)) for x, lacking in zip((a, b, c), dims))
     return (a * b * c).sum(tuple(dims[3]))

@@ -57,24 +57,23 @@ def count_along(x: Tensor, axes: Sequence[int]) -> Any:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def moments(x: Tensor, axes: tuple[int, ...], correction: Any = 0) -> tuple[Tensor, Tensor]:
-    """The mean and the variance, in at least 32 bits, with the reduced axes kept."""
-    mean = widened(x).mean(axes, keepdims=True)
-    squares = (x - mean) ** 2
-    if correction == 0:
-        return mean, squares.mean(axes, keepdims=True)
-    return mean, squares.sum(axes, keepdims=True) / wb.maximum(count_along(x, axes) - correction, 0)
+def _kept(x: Any, axes: tuple[int, ...], keepdim: bool = True) -> Any:
+    """A result with its reduced axes put back. Done last, that is only a view, and nothing stores them."""
+    return np.expand_dims(x, axes) if keepdim else x
 
 
-def _dropped(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
-    return x if keepdim else np.squeeze(x, axes)
+def moments(x: Tensor, axes: tuple[int, ...], correction: Any = 0) -> tuple[Any, Any]:
+    """The mean and the variance, in at least 32 bits."""
+    mean = widened(x).mean(axes)
+    squares = ((x - _kept(mean, axes)) ** 2).sum(axes)
+    return mean, squares / wb.maximum(count_along(x, axes) - correction, 0)
 
 
 @implements(aten.var_mean.correction)
 def var_mean(x: Tensor, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> tuple[Any, Any]:
     axes = axes_of(x, dim)
     mean, variance = moments(x, axes, 1 if correction is None else correction)
-    return _dropped(variance, axes, keepdim), _dropped(mean, axes, keepdim)
+    return _kept(variance, axes, keepdim), _kept(mean, axes, keepdim)
 
 
 @implements(aten.var.correction)
@@ -95,52 +94,57 @@ def std(*args: Any, **options: Any) -> Any:
 
 @implements(aten.linalg_vector_norm)
 def vector_norm(x: Tensor, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    x, over = widened(converted(x, dtype)), partial(_reduce, dim=dim, keepdim=keepdim)
+    x, axes = widened(converted(x, dtype)), axes_of(x, dim)
     if order == 0:
-        return over("sum", converted(x != 0, x.dtype))
-    if order in (1, math.inf, -math.inf):
-        return over("sum" if order == 1 else "max" if order > 0 else "min", abs(x))
-    return over("sum", (x if order == 2 else abs(x)) ** order) ** (1 / order)
+        norm = converted(x != 0, x.dtype).sum(axes)
+    elif order in (1, math.inf, -math.inf):
+        norm = _reduce("sum" if order == 1 else "max" if order > 0 else "min", abs(x), axes)
+    else:
+        norm = ((x if order == 2 else abs(x)) ** order).sum(axes) ** (1 / order)
+    return _kept(norm, axes, keepdim)
 
 
-def _finite_max(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """What to subtract before `exp` so that nothing overflows, and infinities give no NaN."""
-    return elementwise(lambda top: wb.where(wb.isinf(top), 0, top), x.max(axes, keepdims=True), name="max")
+def exponentials(x: Tensor, axes: tuple[int, ...], may_be_infinite: bool) -> tuple[Any, Any, Any]:
+    """The parts of a softmax: the largest element, `exp` of each less that, and the sum of those."""
+    top = x.max(axes) if not is_empty(x) else x.sum(axes)
+    if may_be_infinite:  # subtracting an infinity from itself would give NaN
+        top = elementwise(lambda value: wb.where(wb.isinf(value), 0, value), top, name="max")
+    terms = np.exp(x - _kept(top, axes))
+    return top, terms, terms.sum(axes)
 
 
 @implements(aten.logsumexp)
 def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     x, axes = widened(converted(x, result_type([x], floating=True))), axes_of(x, dim)
-    top = 0 if is_empty(x) else _finite_max(x, axes)
-    return _dropped(np.log(np.exp(x - top).sum(axes, keepdims=True)) + top, axes, keepdim)
+    top, _, total = exponentials(x, axes, may_be_infinite=True)
+    return _kept(np.log(total) + top, axes, keepdim)
 
 
 @implements(aten._softmax)
 def softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-    if is_empty(x):
-        return x
-    x, axes = widened(x), axes_of(x, dim)
-    Exp = np.exp(x - x.max(axes, keepdims=True))
-    return Exp / Exp.sum(axes, keepdims=True)
+    _, terms, total = exponentials(widened(x), axes := axes_of(x, dim), may_be_infinite=False)
+    return terms / _kept(total, axes)
 
 
 @implements(aten._safe_softmax)
 def safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    """Attention's softmax, in which a row that is masked out altogether gives zeros."""
-    if is_empty(x):
-        return x
-    x, axes = widened(converted(x, dtype)), axes_of(x, dim)
-    Exp = np.exp(x - _finite_max(x, axes))
-    return Exp / np.maximum(Exp.sum(axes, keepdims=True), 1)  # the largest term of any other row is 1
+    """A softmax in which a row of nothing but -inf gives zeros. The sum of any other row is at least 1."""
+    _, terms, total = exponentials(
+        widened(converted(x, dtype)), axes := axes_of(x, dim), may_be_infinite=True
+    )
+    return terms / _kept(np.maximum(total, 1), axes)
 
 
 @implements(aten._log_softmax)
 def log_softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-    if is_empty(x):
-        return x
-    x, axes = widened(x), axes_of(x, dim)
-    Shifted = x - x.max(axes, keepdims=True)
-    return Shifted - np.log(np.exp(Shifted).sum(axes, keepdims=True))
+    top, _, total = exponentials(widened(x), axes := axes_of(x, dim), may_be_infinite=False)
+    return elementwise(
+        lambda value, shift, log: value - shift - log,
+        x,
+        _kept(top, axes),
+        _kept(np.log(total), axes),
+        name="log_softmax",
+    )
 
 
 @implements(aten._cdist_forward)

@@ -16,7 +16,7 @@ import numpy as np
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.pytorch.operators.elements import ceil_div, guarded, is_surely, replaced, within
 from workbench.pytorch.operators.promotion import dtype_of
 from workbench.pytorch.operators.table import aten, implements, refuse

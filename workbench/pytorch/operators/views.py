@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
-from workbench.frontend.arrays.definition import define
+from workbench.frontend.arrays import define
 from workbench.pytorch.operators.elements import (
     axes_of,
     ceil_div,
@@ -25,48 +25,48 @@ _END = 2**62  # PyTorch writes the open end of a slice as the largest int64
 
 
 @implements(aten.view.default, aten._unsafe_view, aten._reshape_alias)
-def view(x: Tensor, shape: Sequence[Any], strides: Any = None) -> Tensor:
+def view(x: Tensor, shape: Sequence[Any], strides: Any = None) -> Any:
     return x.reshape(tuple(shape))
 
 
 @implements(aten.permute)
-def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+def permute(x: Tensor, dims: Sequence[int]) -> Any:
     return np.transpose(x, dims)
 
 
 @implements(aten.transpose.int, aten.t)
-def transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+def transpose(x: Tensor, first: int = 0, second: int = -1) -> Any:
     return np.swapaxes(x, first, second) if x.ndim else x
 
 
 @implements(aten.expand)
-def expand(x: Tensor, shape: Sequence[Any], implicit: bool = False) -> Tensor:
+def expand(x: Tensor, shape: Sequence[Any], implicit: bool = False) -> Any:
     old = (1,) * (len(shape) - x.ndim) + x.shape
     return np.broadcast_to(x, [kept if is_surely(new == -1) else new for kept, new in zip(old, shape)])
 
 
 @implements(prims.broadcast_in_dim)
-def broadcast_in_dim(x: Tensor, shape: Sequence[Any], dims: Sequence[int]) -> Tensor:
+def broadcast_in_dim(x: Tensor, shape: Sequence[Any], dims: Sequence[int]) -> Any:
     return expand(x[(*(slice(None) if dim in dims else None for dim in range(len(shape))), ...)], shape)
 
 
 @implements(aten.unsqueeze)
-def unsqueeze(x: Tensor, dim: int) -> Tensor:
+def unsqueeze(x: Tensor, dim: int) -> Any:
     return np.expand_dims(x, dim)
 
 
 @implements(aten.squeeze)
-def squeeze(x: Tensor, dims: Any = None) -> Tensor:
+def squeeze(x: Tensor, dims: Any = None) -> Any:
     ones = [axis for axis in axes_of(x, dims) if is_surely(x.shape[axis] == 1)]
     return np.squeeze(x, tuple(ones)) if ones and dims != [] else x
 
 
-def _along(x: Tensor, dim: int, key: Any) -> Tensor:
+def _along(x: Tensor, dim: int, key: Any) -> Any:
     return x[(*[slice(None)] * (dim % x.ndim), key, ...)]
 
 
 @implements(aten.select.int)
-def select(x: Tensor, dim: int, index: Any) -> Tensor:
+def select(x: Tensor, dim: int, index: Any) -> Any:
     return _along(x, dim, index)
 
 
@@ -83,14 +83,14 @@ def _clamped(bound: Any, size: Any, default: Any) -> Any:
 
 
 @implements(aten.slice.Tensor)
-def slice_along(x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> Tensor:
+def slice_along(x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> Any:
     return _along(x, dim, slice(start, None if isinstance(stop, int) and stop >= _END else stop, step))
 
 
 @implements(aten.slice_scatter)
 def slice_scatter(
-    x: Tensor, source: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1
-) -> Tensor:
+    x: Tensor, source: Any, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1
+) -> Any:
     """`x` with a slice replaced. Each element knows which of the two it comes from, so this is a gather."""
     first = _clamped(start, x.shape[dim], 0)
 
@@ -103,7 +103,7 @@ def slice_scatter(
 
 
 @implements(aten.select_scatter)
-def select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
+def select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Any:
     return slice_scatter(x, np.expand_dims(source, dim), dim, index)
 
 
@@ -117,46 +117,46 @@ def split(x: Tensor, sizes: Sequence[Any], dim: int = 0) -> list[Tensor]:
 
 
 @implements(aten.cat.default)
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     dtype = result_type(tensors)
     parts = [x for x in tensors if x.ndim != 1 or not is_empty(x)]  # a tensor of shape (0,) goes with any
     return np.concatenate([converted(x, dtype) for x in parts], dim) if parts else tensors[0]
 
 
 @implements(aten.flip)
-def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+def flip(x: Tensor, dims: Sequence[int]) -> Any:
     return np.flip(x, tuple(dims)) if x.ndim and dims else x
 
 
 @implements(aten.roll)
-def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Tensor:
+def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
     if is_empty(x) or not x.ndim:
         return x
     return np.roll(x, tuple(shifts), tuple(dims)) if dims else np.roll(x, shifts[0])
 
 
 @implements(aten.repeat)
-def repeat(x: Tensor, times: Sequence[Any]) -> Tensor:
+def repeat(x: Tensor, times: Sequence[Any]) -> Any:
     return np.tile(x, tuple(times))
 
 
 @implements(aten.tril)
-def tril(x: Tensor, diagonal: int = 0) -> Tensor:
+def tril(x: Tensor, diagonal: int = 0) -> Any:
     return np.tril(x, diagonal)
 
 
 @implements(aten.triu)
-def triu(x: Tensor, diagonal: int = 0) -> Tensor:
+def triu(x: Tensor, diagonal: int = 0) -> Any:
     return np.triu(x, diagonal)
 
 
 @implements(aten.diagonal.default)
-def diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+def diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Any:
     return np.diagonal(x, offset, first, second)
 
 
 @implements(aten.diagonal_scatter)
-def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Any:
     def element(*index: Any) -> Any:
         row, column = index[first], index[second]
         others = [i for dim, i in enumerate(index) if dim not in (first % x.ndim, second % x.ndim)]
@@ -167,7 +167,7 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, first: int = 0,
 
 
 @implements(aten.unfold)
-def unfold(x: Tensor, dim: int, length: int, step: int) -> Tensor:
+def unfold(x: Tensor, dim: int, length: int, step: int) -> Any:
     if not x.ndim:
         return x[None][:length]
     dim, shape = dim % x.ndim, (*replaced(x.shape, dim, (x.shape[dim] - length) // step + 1), length)
@@ -175,7 +175,7 @@ def unfold(x: Tensor, dim: int, length: int, step: int) -> Tensor:
 
 
 @implements(aten.unfold_backward)
-def unfold_backward(grad: Tensor, shape: Sequence[Any], dim: int, length: int, step: int) -> Tensor:
+def unfold_backward(grad: Tensor, shape: Sequence[Any], dim: int, length: int, step: int) -> Any:
     if not shape:
         return grad.sum()
     dim %= len(shape)
@@ -192,7 +192,7 @@ def unfold_backward(grad: Tensor, shape: Sequence[Any], dim: int, length: int, s
 
 
 @implements(aten.constant_pad_nd)
-def constant_pad(x: Tensor, pads: Sequence[Any], value: Any = 0) -> Tensor:
+def constant_pad(x: Tensor, pads: Sequence[Any], value: Any = 0) -> Any:
     """Pads come in pairs, from the last dimension on. A negative one crops."""
     before, after = ([0] * (x.ndim - len(pads) // 2) + list(pads[side::2][::-1]) for side in (0, 1))
 
