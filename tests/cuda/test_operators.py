@@ -31,6 +31,7 @@ ROUNDED = {
     "arctan2",
     "tanh",
     "erf",
+    *("sinh", "cosh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot"),
 }
 BOOL_OPERATORS = {"and", "or", "xor", "not", "eq", "ne"}
 

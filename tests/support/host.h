@@ -23,6 +23,8 @@ struct __align__(16) uint4 { unsigned x, y, z, w; };
 HOST_UNARY(fabs) HOST_UNARY(exp) HOST_UNARY(exp2) HOST_UNARY(expm1) HOST_UNARY(log) HOST_UNARY(log2)
 HOST_UNARY(log1p) HOST_UNARY(sqrt) HOST_UNARY(sin) HOST_UNARY(cos) HOST_UNARY(tan) HOST_UNARY(tanh)
 HOST_UNARY(erf) HOST_UNARY(floor) HOST_UNARY(ceil) HOST_UNARY(rint)
+HOST_UNARY(sinh) HOST_UNARY(cosh) HOST_UNARY(asin) HOST_UNARY(acos) HOST_UNARY(atan)
+HOST_UNARY(asinh) HOST_UNARY(acosh) HOST_UNARY(atanh) HOST_UNARY(cbrt) HOST_BINARY(hypot)
 HOST_BINARY(pow) HOST_BINARY(atan2) HOST_BINARY(fmod) HOST_BINARY(copysign)
 extern "C" float fmaf(float, float, float) noexcept;
 extern "C" double fma(double, double, double) noexcept;

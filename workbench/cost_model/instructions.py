@@ -24,10 +24,12 @@ _LIBRARY = {
     **dict.fromkeys(("exp", "div", "sqrt"), (8, 1)),
     **dict.fromkeys(("exp2", "rsqrt"), (4, 1)),
     **dict.fromkeys(("log", "log2", "log1p", "sin", "cos"), (24, 0)),
-    **dict.fromkeys(("expm1", "erf", "tan"), (22, 1)),
-    **dict.fromkeys(("pow", "arctan2", "floordiv", "mod"), (60, 2)),
+    **dict.fromkeys(("expm1", "erf", "tan", "arcsin", "arccos", "arctan", "hypot"), (22, 1)),
+    **dict.fromkeys(("pow", "arctan2", "floordiv", "mod", "fmod"), (60, 2)),
     **dict.fromkeys(("neg", "abs"), (0, 0)),
-    "tanh": (16, 2),
+    **dict.fromkeys(("tanh", "cosh", "cbrt"), (16, 2)),
+    **dict.fromkeys(("arcsinh", "arccosh", "arctanh"), (36, 1)),
+    "sinh": (24, 2),
 }
 
 

@@ -3,7 +3,8 @@
     np.maximum(A @ B.T + b, 0)      becomes      result[i, j] = max(sum(A[i, k] * B[j, k], k) + b[j], 0)
 
 A view is substituted into all its readers. An elementwise result that no variable holds is substituted if it
-is read at one place. So is such a reduction, if that repeats none of its work. What `wb.compute` made stays.
+is read at one place, unless a reduction would then compute it many times over. Such a reduction is merged
+into a reader that takes each of its elements once. What `wb.compute` made stays.
 """
 
 from collections import Counter
@@ -13,16 +14,17 @@ from typing import NamedTuple
 
 from workbench import ir
 from workbench.arith import simplify
-from workbench.frontend.arrays.shapes import product
+from workbench.frontend.arrays.shapes import product, volume
 from workbench.frontend.graph import Computed
 from workbench.frontend.index_recovery import recovered
 from workbench.frontend.promotion.typed_expr import cast
 from workbench.frontend.tensor_names import final_names, holders_of
 from workbench.frontend.trace_state import TraceState, default_loops, limit_tensors
-from workbench.ir import ONE, Buffer, Cast, Checked, Element, Expr, Reduce, Var, postorder, transform
+from workbench.ir import ONE, Apply, Buffer, Cast, Checked, Element, Expr, Reduce, Var, postorder, transform
 from workbench.ir.expressions import MAX_DEPTH, MAX_NESTING
 from workbench.ir.names import claim_name
 
+_MOST_REUSE = 2
 _MOST_DIVISIONS = 200  # in a view of views
 _LARGEST_FORMULA = 64  # nodes, of integers or conditions that are computed again at each read
 
@@ -136,17 +138,20 @@ def _choose_folded(
     folded: dict[Buffer, Computed] = {}
     heights: dict[Buffer, Height] = {}
     reducing: set[Buffer] = set()
+    computing: set[Buffer] = set()
     for tensor in tensors:
         buffer, body = tensor.buffer, tensor.body
         height = Height(body.depth, body.nesting, 0)
-        if _reductions(body):
+        if reductions := _reductions(body):
             reducing.add(buffer)
+        if _computes(body):
+            computing.add(buffer)
         for read in reversed(reads[buffer]):
             if read.buffer not in temporaries or places[read.buffer] > 1:
                 continue
             depth, nesting, reshapes = heights[read.buffer]
             merged = Height(body.depth + depth, body.nesting + nesting, reshapes + bool(read.divisions))
-            if not merged.fits():
+            if not merged.fits() or (read.buffer in computing and _is_reused(read, tensor, reductions)):
                 continue
             if read.buffer in reducing:
                 if buffer in reducing or buffer not in state.origins or not _is_one_to_one(read, tensor):
@@ -155,9 +160,24 @@ def _choose_folded(
                 by_index = dict(zip(read.indices, loops[read.buffer] or ()))
                 if by_index and not loops[buffer]:
                     loops[buffer] = [by_index.get(axis, axis.name) for axis in tensor.axes]
+            if read.buffer in computing:
+                computing.add(buffer)
             folded[read.buffer], height = by_buffer[read.buffer], Height(*map(max, height, merged))
         heights[buffer] = height
     return folded, loops
+
+
+def _computes(body: Expr) -> bool:
+    """Whether it does arithmetic on data, beyond moving, padding and converting it."""
+    nodes = postorder(body, lambda node: not isinstance(node, Element))
+    return any(isinstance(node, Apply) and (node.buffers or node.dtype.is_float) for node in nodes)
+
+
+def _is_reused(read: Element, reader: Computed, reductions: Sequence[Reduce]) -> bool:
+    """Whether a reduction reads each element many times, as it does an operand of `@`."""
+    inner = [axis for node in reductions if read.buffer in node.buffers for axis in node.axes]
+    steps = volume(axis.stop for axis in (*reader.axes, *inner) if axis.stop is not None)
+    return bool(inner) and steps > _MOST_REUSE * volume(read.buffer.shape)
 
 
 def _is_one_to_one(read: Element, reader: Computed) -> bool:

@@ -1,6 +1,5 @@
 """Sums of products: `@`, `einsum` and their kin. Each labels its operands' axes, and calls `_contract`."""
 
-import math
 import operator
 import string
 from collections import Counter
@@ -11,18 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.arith import prove
 from workbench.errors import ProgramError
 from workbench.frontend.arrays.definition import Cell, derive
 from workbench.frontend.arrays.dispatch import implements, unsupported
+from workbench.frontend.arrays.joining import pad
 from workbench.frontend.arrays.operands import as_tensor, as_type, type_of
 from workbench.frontend.arrays.reductions import reduce_with, reduction_axes
-from workbench.frontend.arrays.shapes import axes_of, axis_of, same_extent, shown, stretched
-from workbench.frontend.arrays.views import maybe_view_of, ravel
+from workbench.frontend.arrays.shapes import axes_of, axis_of, require, same_extent, shown, stretched, volume
+from workbench.frontend.arrays.views import maybe_view_of, ravel, with_rank
+from workbench.frontend.range_checks.requirements import Complaint
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.trace_state import default_loops
-from workbench.ir import ONE, Const, DType, Expr, as_dtype
+from workbench.ir import ONE, DType, Expr, as_dtype
 
-_TYPICAL_SIZE = 1024  # stands for a symbolic size, in choosing an order
 Labels = Sequence[Hashable]  # one for each axis. A letter also names its loop.
 
 
@@ -53,7 +54,9 @@ def _contract(factors: Sequence[Factor], output: Labels, hint: str, dtype: Any =
         ]
 
     def cost(pair: Sequence[int]) -> tuple[int, int]:
-        return _volume(_labels_of([pending[n] for n in pair]), sizes), _volume(needed(pair), sizes)
+        return volume(map(sizes.__getitem__, _labels_of([pending[n] for n in pair]))), volume(
+            map(sizes.__getitem__, needed(pair))
+        )
 
     pending = list(factors)
     for n, factor in enumerate(factors if len(factors) > 1 else ()):  # sum early what only one factor has
@@ -68,10 +71,6 @@ def _contract(factors: Sequence[Factor], output: Labels, hint: str, dtype: Any =
 
 def _labels_of(factors: Sequence[Factor]) -> Labels:
     return list(dict.fromkeys(label for factor in factors for label in factor.labels))
-
-
-def _volume(labels: Labels, sizes: Mapping[Hashable, Expr]) -> int:
-    return math.prod(n.value if isinstance(n, Const) else _TYPICAL_SIZE for n in map(sizes.get, labels))
 
 
 def _sum_of_products(
@@ -174,6 +173,29 @@ def _vdot(a: Any, b: Any, /) -> Tensor:
 @implements(np.outer, np.linalg.outer)
 def _outer(a: Any, b: Any) -> Tensor:
     return tensordot(ravel(a), ravel(b), 0)
+
+
+@implements(np.correlate)
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
+    signal, taps = with_rank(a, 1), with_rank(v, 1)
+    if (signal.ndim, taps.ndim) != (1, 1) or mode not in ("valid", "same", "full"):
+        raise unsupported("this correlation", "it takes two vectors, and the mode 'valid', 'same' or 'full'")
+    if prove(signal.extents[0] < taps.extents[0]):
+        return _correlate(taps, signal, mode)[::-1].copy()
+    complaint = Complaint("slide", "a filter", "it is empty, or longer than the signal", "check the shapes")
+    require(taps.extents[0] - 1, complaint)
+    require(signal.extents[0] - taps.extents[0], complaint)
+    (length,) = taps.shape
+    widths = {"valid": 0, "same": (length // 2, (length - 1) // 2), "full": length - 1}[mode]
+    padded = signal if mode == "valid" else pad(signal, widths)
+    return matmul(np.lib.stride_tricks.sliding_window_view(padded, length), taps)
+
+
+@implements(np.convolve)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
+    signal, taps = with_rank(a, 1), with_rank(v, 1)
+    is_swapped = prove(signal.extents[0] < taps.extents[0])
+    return _correlate(taps, signal[::-1], mode) if is_swapped else _correlate(signal, taps[::-1], mode)
 
 
 @implements(np.einsum)

@@ -11,12 +11,12 @@ from workbench.frontend.array_syntax import OPERATIONS, is_array
 from workbench.frontend.arrays.definition import derive
 from workbench.frontend.arrays.dispatch import implements, name_of, run, shaped_by_data, unsupported
 from workbench.frontend.arrays.element_functions import UFUNCS, on_values
-from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, element_of, extents_of
+from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, element_of, extents_of, type_of
 from workbench.frontend.arrays.shapes import broadcast
 from workbench.frontend.promotion.operators import clipped, extreme, select
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.traced_values import Value, typed
-from workbench.ir import BOOL, DType, as_dtype
+from workbench.ir import BOOL, FLOAT64, DType, as_dtype
 
 _KINDS = "buif"  # NumPy's "same_kind" rule converts only to the right
 _REDUCTIONS: dict[Any, Any] = {
@@ -26,8 +26,6 @@ _REDUCTIONS: dict[Any, Any] = {
     np.minimum: np.min,
     np.logical_and: np.all,
     np.logical_or: np.any,
-    np.fmax: np.nanmax,
-    np.fmin: np.nanmin,
 }
 
 
@@ -53,9 +51,10 @@ def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) ->
     operation: Callable[..., Any]
     if method == "__call__" and ufunc in OPERATIONS:
         operation = OPERATIONS[ufunc]
-    elif method == "reduce" and _REDUCTIONS.get(ufunc) in OPERATIONS:
+    elif method == "reduce" and ufunc in _REDUCTIONS:
         operation, options = OPERATIONS[_REDUCTIONS[ufunc]], {"axis": 0, **options}
-        options = {key: value for key, value in options.items() if key != "dtype" or value is not None}
+        if options.get("dtype") is None:
+            options.pop("dtype", None)
     elif method in ("__call__", "outer") and ufunc in UFUNCS:
         operation = partial(_apply if method == "__call__" else _outer, ufunc)
     else:
@@ -107,6 +106,75 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         return copy(a)
     op, bound = ("min", high) if low is None else ("max", low)
     return elementwise(on_values(partial(extreme, op)), (a, bound), "clip")
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    if len(condlist) != len(choicelist) or any(as_tensor(x).dtype != bool for x in condlist):
+        raise unsupported("this call of np.select", "it needs one boolean condition for each choice")
+    choices = [as_operand(x) for x in (*choicelist, default)]
+    dtype = type_of(*choices)
+    *branches, result = (elementwise(partial(as_type, dtype=dtype), [x], "choice") for x in choices)
+    for condition, branch in zip(condlist[::-1], branches[::-1]):
+        result = where(condition, branch, result)
+    return result
+
+
+@implements(np.round, np.around)
+def _round(a: Any, decimals: int = 0) -> Any:
+    def element(x: Any) -> Any:
+        if x.typed.type.is_integer:
+            return x if decimals >= 0 else as_type(element(as_type(x, FLOAT64)), x.typed.type)
+        scale = 10.0 ** abs(decimals)
+        return (
+            np.rint(x * scale) / scale
+            if decimals > 0
+            else np.rint(x / scale) * scale
+            if decimals
+            else np.rint(x)
+        )
+
+    return elementwise(element, [a], "round")
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if not (dtype := as_dtype(x.dtype)).is_float:
+        return copy(x)
+    largest = np.nextafter(dtype.numpy.type(np.inf), dtype.numpy.type(0))
+
+    def element(value: Any, *others: Value) -> Any:
+        for_nan, high, low = (as_type(other, dtype) for other in others)
+        return np.where(
+            value != value, for_nan, np.where(value == np.inf, high, np.where(value == -np.inf, low, value))
+        )
+
+    ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return elementwise(element, [x, nan, *ends], "finite")
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    def element(x: Any, y: Any, relative: Any, absolute: Any) -> Any:
+        y = y if y.typed.type.is_float else y * 1.0
+        close = (abs(x - y) <= absolute + relative * abs(y)) & np.isfinite(y) | (x == y)
+        return close | np.isnan(x) & np.isnan(y) if equal_nan else close
+
+    return elementwise(element, [a, b, rtol, atol], "isclose")
+
+
+@implements(np.sinc)
+def _sinc(x: Any) -> Any:
+    def element(value: Value) -> Any:
+        angle = np.pi * value
+        return np.where(angle == 0, 1, np.sin(angle) / angle)
+
+    return elementwise(element, [x], "sinc")
+
+
+implements(np.fix)(lambda x: np.trunc(x))
+implements(np.isposinf)(lambda x: x == np.inf)
+implements(np.isneginf)(lambda x: x == -np.inf)
 
 
 @implements(np.copy)

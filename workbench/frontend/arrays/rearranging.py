@@ -94,6 +94,17 @@ def _tile(A: Any, reps: Any) -> Tensor:
     return derive([shapes.product(pair) for pair in pairs], element, "tiled")
 
 
+@implements(np.meshgrid)
+def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
+    if indexing not in ("xy", "ij"):
+        raise unsupported(f"np.meshgrid with indexing={indexing!r}", "it must be 'xy' or 'ij'")
+    places = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    grids: list[Any] = [
+        ravel(x)[tuple(slice(None) if n == at else None for n in range(len(xi)))] for x, at in zip(xi, places)
+    ]
+    return tuple([grid.copy() for grid in (grids if sparse else np.broadcast_arrays(*grids))])
+
+
 def _zero(a: Tensor) -> Value:
     return Value(typed(np.zeros((), a.dtype)))
 

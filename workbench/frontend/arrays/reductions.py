@@ -166,6 +166,22 @@ def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any =
     return sum_of(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
+def _without_nans(a: Any, neutral: int) -> Tensor:
+    return _masked(a, ~np.isnan(a) if type_of(as_tensor(a)).is_float else True, neutral)
+
+
+@implements(np.nansum)
+def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    return sum_of(_without_nans(a, 0), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    dtype = _float_type(as_tensor(a))
+    total = _nansum(a, axis, dtype.computed_as, keepdims=keepdims)
+    return (total / count_nonzero(a == a, axis, keepdims=keepdims).astype(dtype.computed_as)).astype(dtype)
+
+
 def _float_type(a: Tensor, dtype: Any = None) -> DType:
     """The type in which NumPy takes a mean."""
     return as_dtype(dtype) if dtype is not None else type_of(a) if type_of(a).is_float else FLOAT64

@@ -1,5 +1,6 @@
 """Shapes as index expressions: axes, broadcasting, and what symbolic sizes must satisfy."""
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -13,6 +14,7 @@ from workbench.frontend.tensors import as_extent, as_integer
 from workbench.frontend.trace_state import current_trace
 from workbench.ir import INDEX, ONE, ZERO, Const, Expr, Role, apply
 
+_TYPICAL_SIZE = 1024
 Extents = Sequence[Expr]
 
 
@@ -42,6 +44,11 @@ def as_offset(given: Any, what: str, may_use_loops: bool = False) -> Expr:
 
 def product(extents: Extents) -> Expr:
     return simplify(reduce(operator.mul, extents, ONE))
+
+
+def volume(extents: Iterable[Expr]) -> int:
+    """The number of elements, with a typical value for a symbolic size. It serves to compare costs."""
+    return math.prod(n.value if isinstance(n, Const) else _TYPICAL_SIZE for n in extents)
 
 
 def at_least(offset: Expr, low: Expr | int) -> Expr:

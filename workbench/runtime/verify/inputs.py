@@ -21,7 +21,7 @@ OWN_INPUTS, RANDOM_INPUTS, SPECIAL_VALUES = "your inputs", "random inputs", "spe
 # Large inputs repeat after this many elements. It is a prime, so no tile or row falls in step with it.
 PERIOD = 1_000_003
 MAX_EXACT_TERMS = 2**24  # float32 holds every whole number up to this
-_NEED_POSITIVE = {"log", "log2", "log1p", "sqrt", "rsqrt", "pow"}
+_NEED_POSITIVE = {"log", "log2", "log1p", "sqrt", "rsqrt", "pow", "arccosh"}
 _HAVE_TIES = {"lt", "le", "gt", "ge", "eq", "ne", "min", "max", "floor", "ceil", "rint", "floordiv", "mod"}
 
 

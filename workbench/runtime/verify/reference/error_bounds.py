@@ -12,7 +12,7 @@ from workbench.ir import BFLOAT16, BOOL, FLOAT32, FLOAT64, OPERATORS, DType, con
 
 # Errors, in units of the roundoff. CUDA's and NumPy's maths functions stay within 4 ulp, which is 8 units.
 _LIBRARY_ERROR = 12
-_ROUNDINGS = dict.fromkeys(("neg", "abs", "min", "max", "floor", "ceil", "rint"), 0)
+_ROUNDINGS = dict.fromkeys(("neg", "abs", "min", "max", "floor", "ceil", "rint", "fmod", "copysign"), 0)
 _ROUNDINGS |= {"add": 1, "sub": 1, "mul": 1, "div": 4, "sqrt": 4}
 
 
@@ -111,7 +111,7 @@ def _may_be_zero(x: Estimate) -> Any:
 def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
     """How far the operands' errors can move a floating-point result."""
     a, b = operands[0], operands[-1]
-    if op in ("add", "sub", "neg", "abs", "sin", "cos"):
+    if op in ("add", "sub", "neg", "abs", "sin", "cos", "hypot"):
         return merge_present(np.add, [x.error for x in operands])
     if op == "mul":
         from_a = None if a.error is None else a.error * np.abs(b.value)
@@ -122,7 +122,7 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
     match op:  # the poles and jumps that may lie between the corners
         case "div" | "floordiv":
             return unbounded_where(_may_be_zero(b), error)
-        case "mod":
+        case "mod" | "fmod":
             wraps = _at_corners(np.floor_divide, operands, a.value // b.value) > 0
             return unbounded_where(wraps | _may_be_zero(b), error)
         case "pow":
@@ -131,6 +131,8 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
             return unbounded_where(erratic | (_may_be_zero(a) & (b.value < 1)), error)
         case "tan":
             return unbounded_where(np.abs(np.cos(a.value)) <= a.radius, error)
+        case "copysign":
+            return unbounded_where(_may_be_zero(b), error)
         case "arctan2":
             return unbounded_where(_may_be_zero(a) & (b.value <= b.radius), error)
     return error
