@@ -135,3 +135,21 @@ def test_help_and_version_need_no_command(workbench):
     assert workbench("--version").out == f"workbench {wb.__version__}\n"
     assert all(command in workbench().out for command in ("lab", "tune", "doctor"))
     assert workbench("tnue").status == 2
+
+
+def test_a_symbolic_size_is_tuned_at_each_of_its_values(workbench):
+    options = ("--sizes", "n=8,1000", "--trials", "1", "--csv", "trials.csv", "--export", "out")
+    run = workbench(*SCALE[:3], "n", *SCALE[4:], *options)
+    assert run.status == 0, run.err
+    assert "X=float32[n]" in run.out and "The best schedule for scale at n = 1000:" in run.out
+    assert list(pd.read_csv("trials.csv")["n"]) == [8, 1000]
+    assert "scale_at_8_kernel(" in Path("out/scale.cu").read_text()
+    assert "--sizes" in workbench(*SCALE[:3], "nx4").err
+    assert "not a size with its values" in workbench(*SCALE, "--sizes", "n=").err
+
+
+def test_a_shape_may_have_an_order():
+    args, _ = read_arguments(blend, ["1.0", "nx4:F", "2x3x4:int8:0,2,1"], symbols=["n"])
+    assert repr(args[1:3]) == (
+        "[spec((n, 4), 'float32', order=(1, 0)), spec((2, 3, 4), 'int8', order=(0, 2, 1))]"
+    )

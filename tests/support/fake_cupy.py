@@ -125,6 +125,9 @@ class ndarray:
     def reshape(self, *shape):
         return ndarray(self._values.reshape(*shape), self._device)
 
+    def transpose(self, *axes):
+        return ndarray(self._values.transpose(*axes), self._device)
+
     def get(self):
         """On the current device's stream, wherever the array is."""
         card.timeline.enqueue(card.stream(), [self._values])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import Spec
 from workbench.ir import DType, as_dtype
 from workbench.runtime.launcher.arrays import as_array, dtype_name
+from workbench.runtime.launcher.layouts import Order, order_of, simplest_order
 
 Kind = Spec | type | DType  # a tensor, a Python scalar or a NumPy scalar
 _SIMPLE = frozenset((bool, int, str, type(None)))
@@ -75,7 +76,15 @@ def kind_of(value: Any, name: str, program: str) -> Kind:
     except ArgumentError as error:
         reason = f"argument {name!r} has {error.culprit}, which kernels do not support"
         raise ArgumentError("call", program, reason, error.fix) from None
-    return dtype if isinstance(value, np.generic) else Spec(tuple(array.shape), dtype)
+    if isinstance(value, np.generic):
+        return dtype
+    return Spec(tuple(array.shape), dtype, order=order_of(array) or ())  # a sliced one is copied row by row
+
+
+def orders_among(names: Sequence[str], kinds: Sequence[Kind]) -> dict[str, Order]:
+    """The order in memory of each argument that is transposed or permuted, by name."""
+    permuted = ((name, kind) for name, kind in zip(names, kinds) if isinstance(kind, Spec) and kind.order)
+    return {name: order for name, spec in permuted if (order := simplest_order(spec.shape, spec.order))}
 
 
 def constants_key(constants: Mapping[str, Any], objects: list[Any] | None = None) -> Hashable:

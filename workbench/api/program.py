@@ -6,25 +6,25 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from workbench.api.parameters import Kind, ProgramParameters, constants_key, kind_of
+from workbench.api.choices import Choice, Choices
+from workbench.api.parameters import Kind, ProgramParameters, constants_key, kind_of, orders_among
 from workbench.api.schedule import Schedule
 from workbench.api.snapshots import StateSnapshot
 from workbench.auto import default_schedule
 from workbench.display import Displayed
-from workbench.errors import ArgumentError, ProgramError
+from workbench.errors import ArgumentError
 from workbench.frontend import CURRENT_TRACE, Tensor, Value, trace
 from workbench.frontend.graph import Graph
-from workbench.ir import Buffer
 from workbench.runtime import ScheduledKernel, reference, resolve_target
-from workbench.runtime.binding import bind, spec_of
 from workbench.runtime.kernel import is_compiling
 from workbench.runtime.launcher.arguments import outs_of
 from workbench.runtime.launcher.arrays import device_among
 from workbench.runtime.launcher.call_cache import MISS, CallCache, remember
+from workbench.runtime.launcher.layouts import Order
+from workbench.runtime.layout_choice import with_layouts
 from workbench.targets import Target
 
 
@@ -56,7 +56,7 @@ class Program(Displayed):
         self._snapshot = StateSnapshot(())  # of the state that the function reads, after the latest trace
         self._traces: dict[Hashable, _Traces] = {}  # by constants
         self._defaults: dict[Hashable, ScheduledKernel] = {}  # by graph, so a repeated trace builds nothing
-        self._chosen: dict[str, ScheduledKernel] = {}  # by the fingerprint of the graph, oldest first
+        self._used = Choices()
 
     def __repr__(self) -> str:
         return f"<Program {self.name}{inspect.signature(self.function)}>"
@@ -114,9 +114,14 @@ class Program(Displayed):
         return Schedule(self.graph(*args, **named))
 
     def auto_schedule(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> Schedule:
-        """The default schedule."""
+        """The default schedule, which reads transposed and permuted arguments in place."""
         graph, args = self.bind(*args, **named)
-        return default_schedule(Schedule(graph), resolve_target(target, device_among(args)))
+        plain = with_layouts(Schedule(graph), self.layouts_of(args))
+        return default_schedule(plain, resolve_target(target, device_among(args)))
+
+    def layouts_of(self, args: Sequence[Any]) -> dict[str, Order]:
+        """The order in memory of each run-time argument that is not row-major, by name."""
+        return orders_among(self.parameters.names, self._kinds(args))
 
     def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> ScheduledKernel:
         """The kernel that a call with these arguments runs."""
@@ -125,19 +130,19 @@ class Program(Displayed):
     def use(self, choice: Any) -> Program:
         """Run a tuner's result, a kernel or a schedule for the arguments that it was made for."""
         kernel = choice.build() if isinstance(choice, Schedule) else getattr(choice, "best", choice)
-        if not isinstance(kernel, ScheduledKernel):
+        if not isinstance(kernel, Choice):
             fix = "pass the result of wb.tune, a Kernel or a Schedule"
             raise ArgumentError(
                 "use", f"a {type(choice).__name__} for {self.name}", "it holds no kernel of a schedule", fix
             )
-        names = tuple([param.name for param in kernel.graph.params])
-        if (kernel.graph.name, names) != (self.name, self.parameters.names):
-            reason = f"it was made for {kernel.graph.name}({', '.join(names)})"
+        graph = kernel.graph
+        names = tuple([param.name for param in graph.params])
+        if (graph.name, names) != (self.name, self.parameters.names):
+            reason = f"it was made for {graph.name}({', '.join(names)})"
             raise ArgumentError(
                 "use", f"this kernel for {self.name}", reason, f"tune or schedule {self.name} itself"
             )
-        self._chosen.pop(kernel.graph.fingerprint, None)
-        self._chosen[kernel.graph.fingerprint] = kernel
+        self._used.add(kernel)
         for traces in self._traces.values():
             traces.kernels, traces.calls = {}, CallCache()
         return self
@@ -199,38 +204,23 @@ class Program(Displayed):
     ) -> ScheduledKernel:
         kinds = self._kinds(args)
         resolved = resolve_target(target, device_among([*outs_of(out, returns_tuple=True), *args]))
-        key = (kinds, resolved, target is None)
+        orders = orders_among(self.parameters.names, kinds)
+        key = (kinds, resolved, target is None, *orders.items())
         if (kernel := traces.kernels.get(key)) is None:
-            kernel = self._chosen_for(args, kinds, traces)
-            kernel = kernel or self._default(self._trace(kinds, traces), resolved)
+            kernel = self._used.kernel_for(args, kinds, lambda kinds: self._trace(kinds, traces))
+            if kernel is None:
+                graph = self._trace(kinds, traces)
+                kernel = self._default(graph, orders, resolved)
+                self._used.warn_of_default(graph, stacklevel=3)
             kernel = remember(traces.kernels, key, kernel if target is None else kernel.on(resolved))
         return kernel
 
-    def _default(self, graph: Graph, target: Target) -> ScheduledKernel:
-        key = (graph.fingerprint, target, *[id(value) for _, value in graph.defaults])
+    def _default(self, graph: Graph, orders: dict[str, Order], target: Target) -> ScheduledKernel:
+        key = (graph.fingerprint, target, tuple(orders.items()), *[id(value) for _, value in graph.defaults])
         if (kernel := self._defaults.get(key)) is None:
-            kernel = remember(
-                self._defaults, key, ScheduledKernel(default_schedule(Schedule(graph), target), target)
-            )
+            schedule = default_schedule(with_layouts(Schedule(graph), orders), target)
+            kernel = remember(self._defaults, key, ScheduledKernel(schedule, target))
         return kernel
-
-    def _chosen_for(
-        self, args: Sequence[Any], kinds: tuple[Kind, ...], traces: _Traces
-    ) -> ScheduledKernel | None:
-        """The latest kernel given to `use` that takes these arguments and computes the same thing."""
-        for fingerprint, kernel in reversed(self._chosen.items()):
-            try:
-                bind(kernel.signature, args, needs_data=False)
-            except ArgumentError:
-                continue
-            params = kernel.graph.params
-            built_for = tuple(
-                [spec_of(p) if isinstance(p, Buffer) else kind for p, kind in zip(params, kinds)]
-            )
-            with suppress(ProgramError):  # an edited program may no longer take symbolic sizes
-                if self._trace(built_for, traces).fingerprint == fingerprint:
-                    return kernel
-        return None
 
 
 def program(function: Callable[..., Any]) -> Program:

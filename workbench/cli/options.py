@@ -11,6 +11,8 @@ from workbench import __version__
 _TUNE_HELP = """\
 The program's arguments, in order or as NAME=VALUE:
   4096  128x64  128x64:float16   a tensor of that shape
+  nx1024                         with a symbolic size, whose values --sizes gives
+  128x64:F  8x3x32x32:0,2,3,1    stored transposed, or with its dimensions in that order, slowest first
   weights.npy                    a tensor with that data
   2.0  -1e-3  true               a scalar
   stride=2  mode=relu            a scalar or a constant; after a name, 2 is a number, not a shape
@@ -22,6 +24,7 @@ A FORMULA is arithmetic on knobs, defines and whole numbers given as NAME=VALUE,
 Examples:
   workbench tune softmax
   workbench tune matmul 1024x512 512x2048 --dtype float16 --csv matmul.csv
+  workbench tune softmax nx1024 --sizes n=1,64,4096 --export kernels
   workbench tune mine.py:scale 2.0 1000000 --space tiled --storage mine.log
   workbench tune add.cu 4096 4096:zeros n=4096 --knob THREADS=64,128,256 --block THREADS --size n
 """
@@ -64,6 +67,7 @@ def _tune(parser: ArgumentParser) -> None:
     )
     add("--dtype", help="of the shapes that name none (float32)")
     add("--space", metavar="[FILE.py:]NAME", help="a function of a schedule and `knob` (a derived one)")
+    add("--sizes", action="append", metavar="NAME=A,B,...", help="the values to tune a symbolic size at")
     add("--trials", type=int, metavar="N", help="configurations to evaluate, stored ones included")
     add("--timeout", type=float, metavar="SECONDS", help="stop after this long")
     add("--seed", type=int, metavar="N", help="make the search repeatable")

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -14,18 +15,32 @@ from workbench.api import Program
 from workbench.cli.typed_values import kind_like, read_value
 from workbench.errors import ArgumentError, suggest
 from workbench.frontend import Spec, spec
+from workbench.runtime.binding import order_in_memory
 
 SHAPE = re.compile(r"(?P<sizes>\d{1,18}(x\d{1,18})*)(:(?P<dtype>\w+))?")
+_SYMBOL = r"[^\W\dx][^\Wx]*"  # an x would end it
+_SIZE = rf"(\d{{1,18}}|{_SYMBOL})"
+# A program's tensors may also have symbolic sizes, and an order in memory.
+_TENSOR = re.compile(rf"(?P<sizes>{_SIZE}(x{_SIZE})*)(:(?P<dtype>\w{{2,}}))?(:(?P<order>[CF]|\d(,\d)*))?")
+_VALUES = re.compile(rf"(?P<name>{_SYMBOL})=(?P<values>\d{{1,18}}(,\d{{1,18}})*)")
 NAMED = re.compile(r"(?P<name>[^\W\d]\w*)=(?P<value>.*)", re.S)
-_FORMS = "write a tensor as 4096, 128x64, 128x64:float16 or FILE.npy, and a scalar as 2.0 or NAME=2"
+_FORMS = (
+    "write a tensor as 4096, 128x64, 128x64:float16, nx64 with --sizes, or FILE.npy, "
+    "and a scalar as 2.0 or NAME=2"
+)
 
 
 def read_arguments(
-    program: Program, words: Sequence[str], dtype: str | None = None, examples: Sequence[Any] = ()
+    program: Program,
+    words: Sequence[str],
+    dtype: str | None = None,
+    examples: Sequence[Any] = (),
+    symbols: Collection[str] = (),
 ) -> tuple[list[Any], dict[str, Any]]:
     """Give the run-time arguments in order, and the constants by name.
 
     Unnamed words fill the parameters that no NAME=VALUE sets. If there is no unnamed word, `examples` do.
+    A shape may use the names in `symbols` for sizes.
     """
     names, defaults = program.parameters.names, program.parameters.defaults
     usual = defaults | dict(zip(names, [_retyped(example, dtype) for example in examples]))
@@ -41,6 +56,8 @@ def read_arguments(
         if name not in names:
             default = program.parameters.constant_defaults.get(name)
             given[name] = read_value(name, word, annotation or kind_like(default))
+        elif not is_number and (described := _read_spec(word, dtype, symbols)):
+            given[name] = described
         elif not is_number and (word.endswith(".npy") or SHAPE.fullmatch(word)):
             given[name] = read_tensor(word, dtype)
         elif annotation in (bool, int, float) or isinstance(usual.get(name), bool | np.generic):
@@ -81,7 +98,33 @@ def describe_named_call(function: str, named: Mapping[str, Any]) -> str:
 
 
 def _describe(value: Any) -> str:
-    return f"{value.dtype}{list(value.shape)}" if isinstance(value, Spec | np.ndarray) else repr(value)
+    if not isinstance(value, Spec | np.ndarray):
+        return repr(value)
+    order = order_in_memory(value)
+    return f"{value.dtype}{list(value.shape)}" + f" in the order {order}" * bool(order)
+
+
+def read_sizes(words: Sequence[str]) -> dict[str, list[int]]:
+    """The values of each symbolic size, from words such as n=1,64,4096."""
+    sizes: dict[str, list[int]] = {}
+    for word in words:
+        if not (match := _VALUES.fullmatch(word)):
+            fix = "write a name without an x and then its values, as in n=1,64,4096"
+            raise ArgumentError("read", f"--sizes {word}", "it is not a size with its values", fix)
+        sizes.setdefault(match["name"], []).extend(map(int, match["values"].split(",")))
+    return sizes
+
+
+def _read_spec(word: str, dtype: str | None, symbols: Collection[str]) -> Spec | None:
+    """The spec that a word such as nx128:float16:F spells, or None."""
+    if not (match := _TENSOR.fullmatch(word)):
+        return None
+    sizes, order = match["sizes"].split("x"), match["order"] or "C"
+    if not all(size.isdigit() or size in symbols for size in sizes):
+        return None
+    shape = [int(size) if size.isdigit() else import_module("sympy").Symbol(size) for size in sizes]
+    dimensions = order if order.isalpha() else list(map(int, order.split(",")))
+    return spec(shape, match["dtype"] or dtype or "float32", order=dimensions)
 
 
 def read_tensor(word: str, dtype: str | None) -> Spec | np.ndarray:

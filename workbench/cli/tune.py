@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import workbench as wb
 from workbench.cli.kernel_arguments import named_integers, read_kernel_arguments
 from workbench.cli.kernel_space import SPACE_OPTIONS, KernelSpace
-from workbench.cli.program_arguments import describe_call, describe_named_call, read_arguments
+from workbench.cli.program_arguments import describe_call, describe_named_call, read_arguments, read_sizes
 from workbench.cli.user_files import errors_located_in, find, split_reference
 from workbench.errors import ArgumentError, suggest
 from workbench.runtime import ScheduledKernel, resolve_target
@@ -24,6 +24,7 @@ from workbench.targets import Target
 
 if TYPE_CHECKING:
     from workbench.search.results import Result
+    from workbench.search.sized_results import SizedResult
 
 _ROWS_SHOWN = 5
 _KERNEL_FILE = re.compile(r"(?P<file>.*\.(cu|cuh|ptx))(:(?P<name>.*))?", re.I)
@@ -60,9 +61,11 @@ def run(options: Namespace) -> int:
             call = _program_call(file, name, options)
         place = f"the simulated {target.name}" if target.simulated else f"the {target.name}"
         print(f"Tuning {call.text} on {place}", flush=True)
-        if isinstance(call.subject, wb.Program):  # a mistake shows now, before the tuner's libraries load
+        # A mistake shows now, before the tuner's libraries load.
+        if isinstance(call.subject, wb.Program) and not options.sizes:
             call.subject.graph(*call.args, **call.named)
         given = {key: getattr(options, key) for key in ("trials", "timeout", "seed", "storage")}
+        given["sizes"] = options.sizes and read_sizes(options.sizes)
         settings = {key: value for key, value in given.items() if value is not None}
         result = wb.tune(
             call.subject, *call.args, space=call.space, target=target, constants=call.named, **settings
@@ -85,11 +88,14 @@ def _program_call(file: Path | None, name: str, options: Namespace) -> _TuningCa
     _refuse_options(options, _KERNEL_OPTIONS, f"it is for a .cu or .ptx file, and {options.program} is none")
     program, examples = _program(file, name)
     space = _function(options.space, "space", file)
-    args, constants = read_arguments(program, options.arguments, options.dtype, examples)
+    args, constants = read_arguments(
+        program, options.arguments, options.dtype, examples, read_sizes(options.sizes or ())
+    )
     return _TuningCall(program, args, constants, space, describe_call(program, args, constants))
 
 
 def _kernel_call(file: Path, name: str | None, options: Namespace, target: Target) -> _TuningCall:
+    _refuse_options(options, ["sizes"], "a kernel in CUDA or PTX has no symbolic size")
     if file.suffix.lower() == ".ptx":
         _refuse_options(options, ["nvrtc"], "PTX is compiled already")
         code = wb.from_ptx(file, name)
@@ -155,8 +161,14 @@ def _refuse_unwritable(options: Namespace) -> None:
             raise ArgumentError("export to", str(options.export), reason, "name another folder")
 
 
-def _report(result: Result) -> None:
+def _report(result: Result | SizedResult) -> None:
+    from workbench.search.sized_results import SizedResult  # it loads pandas
+
     print(result)
+    if isinstance(result, SizedResult):
+        for each, kernel in zip(result.results.values(), result.best.kernels.values()):
+            print(f"\nThe best schedule for {each.name}:\n{kernel.schedule.to_python()}")
+        return
     if result.trials:
         rows = result.leaders(_ROWS_SHOWN)
         table = rows[[*result.knobs, "time_ms", "status"]]

@@ -80,6 +80,11 @@ class Profile(KernelFigures, Displayed):
         self.registers_estimated = registers_estimated
         self.tensors = adviser.tensors if adviser else frozenset()
         self._advice: Advice | None = None
+        # A kernel fills these in for a call: the orders of the inputs that it does not read row by row, the
+        # inputs that are copied before it can read them, and sentences on both.
+        self.layouts: Mapping[str, tuple[int, ...]] = {}
+        self.copied: tuple[str, ...] = ()
+        self.input_notes: tuple[str, ...] = ()
 
     @property
     def source(self) -> Source:
@@ -100,7 +105,7 @@ class Profile(KernelFigures, Displayed):
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        return summary.notes(self)
+        return (*self.input_notes, *summary.notes(self))
 
     @cached_property
     def least_work(self) -> UsefulWork:
@@ -147,7 +152,7 @@ class Profile(KernelFigures, Displayed):
         return self.advise().schedule
 
     def __repr__(self) -> str:
-        return summary.text(self, self.verdict, self.advice)
+        return summary.text(self, self.notes, self.verdict, self.advice)
 
 
 def profile(

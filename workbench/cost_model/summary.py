@@ -71,7 +71,7 @@ def facts(profile: KernelFigures, duration: Callable[[float], str]) -> dict[str,
     }
 
 
-def text(profile: KernelFigures, verdict: str, advice: str) -> str:
+def text(profile: KernelFigures, caveats: Sequence[str], verdict: str, advice: str) -> str:
     if not profile.launches:
         return f"{verdict} {advice}"
     worded = facts(profile, "{:.3g} ms".format)
@@ -79,4 +79,4 @@ def text(profile: KernelFigures, verdict: str, advice: str) -> str:
     table = aligned(access_rows(profile.accesses), text_column=1)
     if (more := len(profile.accesses) - _SHOWN_ACCESSES) > 0:
         table.append(f"and {more} more in .frame")
-    return "\n".join([*lines, "", *table, "", *notes(profile), verdict, advice])
+    return "\n".join([*lines, "", *table, "", *caveats, verdict, advice])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from workbench import ir
@@ -9,6 +10,7 @@ from workbench.errors import ArgumentError, suggest
 from workbench.frontend import Spec
 from workbench.runtime.launcher.arguments import Arguments, check_arguments
 from workbench.runtime.launcher.arrays import Array, address, device_of, is_plain
+from workbench.runtime.launcher.layouts import Order, as_stored, order_of, simplest_order, stored_shape
 from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at, symbols_in
 from workbench.runtime.launcher.structs import take_apart
 from workbench.targets import WIDEST_ACCESS
@@ -89,7 +91,7 @@ def placeholders(signature: Signature, real: float = True) -> list[Any]:
 def _placeholder_spec(param: ArrayParam) -> Spec:
     """A spec of the parameter. A symbolic dimension holds its size's name, for `bind` to report."""
     shape = [next(symbols_in([extent]), None) or extents_at([extent], {})[0] for extent in param.shape]
-    return Spec(tuple(shape), ir.as_dtype(param.dtype))
+    return Spec(tuple(shape), ir.as_dtype(param.dtype), order=param.order)
 
 
 def spec_of(buffer: ir.Buffer) -> Spec:
@@ -100,6 +102,36 @@ def spec_of(buffer: ir.Buffer) -> Spec:
     return Spec(shape, buffer.dtype)
 
 
+def order_in_memory(value: Any) -> Order | None:
+    """The order of an array or a spec. It is None for an array that no kernel can read in place."""
+    if isinstance(value, Spec):
+        return simplest_order(value.shape, value.order)
+    return order_of(value)
+
+
+def in_stored_order(call: Arguments) -> Arguments:
+    """The call with each input's dimensions in the order that its kernel reads, as in the lowered IR."""
+    if not (orders := call.signature.orders):
+        return call
+    given = [
+        replace(arg, shape=stored_shape(arg.shape, param.order), order=()) if isinstance(arg, Spec) else arg
+        for param, arg in zip(call.signature.params, call.given)
+    ]
+    values = {name: as_stored(value, orders.get(name, ())) for name, value in call.values.items()}
+    return replace(call, given=given, values=values)
+
+
+def mismatched_inputs(call: Arguments) -> dict[str, Order | None]:
+    """The inputs that the call's signature cannot read in place, each with its `order_in_memory`."""
+    mismatched = {}
+    for param, given in zip(call.signature.params, call.given):
+        if isinstance(param, ArrayParam):
+            array = call.values.get(param.name, given)
+            if (order := order_in_memory(array)) != simplest_order(array.shape, param.order):
+                mismatched[param.name] = order
+    return mismatched
+
+
 def off_boundary(arrays: Mapping[str, Array]) -> frozenset[str]:
     """The names of the arrays whose address is not 16-byte aligned."""
     return frozenset([name for name, array in arrays.items() if address(array) % WIDEST_ACCESS])
@@ -107,11 +139,13 @@ def off_boundary(arrays: Mapping[str, Array]) -> frozenset[str]:
 
 def misaligned_in(call: Arguments) -> frozenset[str]:
     """The names of the arguments that are not 16-byte aligned on the GPU. Copied arrays are aligned."""
-    passed = call.inputs | call.destinations
+    passed, copied = in_stored_order(call).inputs | call.destinations, mismatched_inputs(call)
     uncopied = {name: x for name, x in passed.items() if device_of(x) is not None and is_plain(x)}
     specs = [(p.name, arg) for p, arg in zip(call.signature.params, call.given) if isinstance(arg, Spec)]
     return off_boundary(uncopied).union(
-        name for name, spec in specs if spec.offset * spec.dtype.itemsize % WIDEST_ACCESS
+        name
+        for name, spec in specs
+        if spec.offset * spec.dtype.itemsize % WIDEST_ACCESS and name not in copied
     )
 
 

@@ -20,7 +20,7 @@ from textwrap import indent
 from typing import Any
 
 from workbench.errors import ArgumentError
-from workbench.runtime.launcher.exported import ExportedKernel
+from workbench.runtime.launcher.exported import ExportedBySize, ExportedKernel
 from workbench.runtime.launcher.scalars import python_number
 from workbench.targets import Target
 
@@ -28,6 +28,8 @@ from workbench.targets import Target
 COPIED = (
     "signature",
     "arrays",
+    "layouts",
+    "nearest",
     "struct_dtypes",
     "scalars",
     "structs",
@@ -47,7 +49,9 @@ def export_paths(kernel_name: str, suffix: str, folder: Path) -> tuple[Path, Pat
     return folder / (name + suffix), folder / f"{name}_launcher.py"
 
 
-def export(source: str, kernel: ExportedKernel, target: Target, folder: Path) -> tuple[Path, Path]:
+def export(
+    source: str, kernel: ExportedKernel | ExportedBySize, target: Target, folder: Path
+) -> tuple[Path, Path]:
     """Write NAME.cu (or NAME.ptx) and NAME_launcher.py. Files of those names are replaced."""
     paths = export_paths(kernel.signature.name, kernel.suffix, folder)
     try:
@@ -69,7 +73,7 @@ def _identifier(name: str, taken: Iterable[str] = ()) -> str:
     return name
 
 
-def _module_text(kernel: ExportedKernel, target: Target, name: str) -> str:
+def _module_text(kernel: ExportedKernel | ExportedBySize, target: Target, name: str) -> str:
     signature, defaults = kernel.signature, dict(kernel.signature.defaults)
     given, names = {param.name for param in signature.params}, dict[str, str]()
     for param in signature.params:
@@ -81,6 +85,7 @@ def _module_text(kernel: ExportedKernel, target: Target, name: str) -> str:
     lines = (f"{field}={pformat(value, width=100)}," for field, value in values.items() if field != "path")
     return Template(_read("module.py.template")).substitute(
         name=name,
+        kind=type(kernel).__name__,
         file=name + kernel.suffix,
         arch=target.arch,
         parameters="".join(

@@ -12,7 +12,7 @@ import numpy as np
 from workbench import cost_model, cuda, ir, sim
 from workbench.errors import ArgumentError, KernelError, SetupError
 from workbench.passes import Pass, replace_calls
-from workbench.runtime.binding import misaligned_in
+from workbench.runtime.binding import in_stored_order, misaligned_in
 from workbench.runtime.handwritten import EditedKernel
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
@@ -48,6 +48,7 @@ class IRKernel(Kernel):
             raise ArgumentError("build", signature.name, reason, fix)
         super().__init__(signature, Variants(signature, functions, passes, overwritable), target)
         self._variant_kernels: dict[tuple[Any, ...], Self] = {}
+        self._for_layouts: dict[tuple[Any, ...], Self] = {}  # by the inputs' orders and rough sizes
 
     @property
     def functions(self) -> tuple[ir.Function, ...]:
@@ -75,11 +76,11 @@ class IRKernel(Kernel):
         return frozenset[str]().union(*(skeleton.misaligned for skeleton in self.variants.skeletons))
 
     def variant_for(self, /, *args: Any, **named: Any) -> Self:
-        """The variant that these arguments run: `self`, unless they are misaligned or need 64-bit indices."""
-        call = self._bind_specs(args, named)
-        pairs = enumerate(zip(self.functions, self._functions_for(call)))
+        """The variant that these arguments run: `self`, but for their layout, alignment or size."""
+        kernel, call = self._for_layouts_of(self._bind_specs(args, named))
+        pairs = enumerate(zip(kernel.functions, kernel._functions_for(call)))
         widened = [n for n, (own, chosen) in pairs if chosen.index_bits == 64 != own.index_bits]
-        return self.variant_for_misaligned(misaligned_in(call), tuple(widened))
+        return kernel.variant_for_misaligned(misaligned_in(call), tuple(widened))
 
     def variant_for_misaligned(self, misaligned: frozenset[str], widened: tuple[int, ...] = ()) -> Self:
         """The variant for these misaligned arrays. `widened` lists the launches that get 64-bit indices."""
@@ -103,10 +104,12 @@ class IRKernel(Kernel):
         """A copy without its history, which is slow to pickle, or its passes, which may not pickle at all."""
         light = self._copy()
         light.variants, light._variant_kernels, light._on_other_gpus = copy(self.variants), {}, {}
+        light._for_layouts = {}
         light.variants.steps = light.variants.passes = ()
         return light
 
     def checked_run(self, call: Arguments, samples: dict[Any, Any] | None = None) -> SimulatedRun:
+        call = replace(call, signature=self.signature)  # an oracle's signature knows no layouts
         functions, values = self._functions_for(call), _with_results(call)
         written = {buffer.name for function in functions for buffer in ir.written_buffers(function.body)}
         for param in self.signature.inputs:
@@ -167,7 +170,7 @@ class IRKernel(Kernel):
 
     def _profiled_values(self, call: Arguments) -> dict[str, Any]:
         """The values for a profile. A GPU array is copied only if addresses or branches depend on it."""
-        inputs = call.inputs
+        inputs = in_stored_order(call).inputs
         needed = {name: x for name, x in inputs.items() if device_of(x) is None or name in self._steering}
         return (
             {name: x for name, x in call.values.items() if name not in inputs} | call.sizes | _on_host(needed)
@@ -199,7 +202,7 @@ def _on_host(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 def _with_results(call: Arguments) -> dict[str, Any]:
     """The values for the simulator. Results go to new arrays, so a kernel that fails changes nothing."""
-    values: dict[str, Any] = call.values | call.sizes | _on_host(call.inputs)
+    values: dict[str, Any] = call.values | call.sizes | _on_host(in_stored_order(call).inputs)
     for result in call.signature.results:
         shape, dtype = result.shape_at(call.sizes), ir.as_dtype(result.dtype).numpy
         values[result.name] = values[result.name].copy() if result.updated else np.zeros(shape, dtype)

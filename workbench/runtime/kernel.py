@@ -10,7 +10,14 @@ from typing import Any, Self
 from workbench import cost_model, cuda, sim
 from workbench.display import Displayed
 from workbench.errors import KernelError, SetupError
-from workbench.runtime.binding import bind, in_order, misaligned_in, placeholders, within_memory
+from workbench.runtime.binding import (
+    bind,
+    in_order,
+    misaligned_in,
+    mismatched_inputs,
+    placeholders,
+    within_memory,
+)
 from workbench.runtime.devices import compile_for, device_target, load_cupy, resolve_target
 from workbench.runtime.launcher.arguments import Arguments, refuse_gradients
 from workbench.runtime.launcher.call_cache import MISS, CallCache
@@ -18,6 +25,7 @@ from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.launches import Allocate, Launchable, run_call
 from workbench.runtime.launcher.libraries import library_for
 from workbench.runtime.launcher.signature import Signature, Sizes
+from workbench.runtime.layout_choice import notes_on_inputs
 from workbench.runtime.pass_history import PassHistory
 from workbench.runtime.prepared_call import PreparedCall, with_random_arrays
 from workbench.runtime.timing import Timing, time_call
@@ -38,7 +46,30 @@ def is_compiling() -> bool:
     return torch.compiler.is_dynamo_compiling() or (hook is not None and hook() is not None)
 
 
-class Kernel(Displayed, ABC):
+class CachedCalls(ABC):
+    """A function of a signature's arguments. A call like an earlier one skips `run`, and only launches."""
+
+    signature: Signature
+    _calls: CallCache
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        if "torch._dynamo" in sys.modules and is_compiling():
+            from workbench.runtime.graph_break import call_eagerly
+
+            return call_eagerly(self, args, out, named)
+        if named or len(args) != len(self.signature.params):
+            args = tuple(in_order(self.signature, args, named))
+        result = self._calls.latest(args, out)
+        if result is MISS and (result := self._calls.search(args, out)) is MISS:
+            return self.run(args, out, self._calls)
+        return result
+
+    @abstractmethod
+    def run(self, args: Sequence[Any], out: Any, calls: CallCache) -> Any:
+        """Check the arguments and run. A call on a GPU is cached in `calls`, to be repeated quickly."""
+
+
+class Kernel(Displayed, CachedCalls):
     """Code for one target. Call it on NumPy, CuPy or PyTorch arrays; it is compiled when a GPU first runs it.
 
     This class needs only a signature, and variants for the launcher. A subclass says, in the methods at the
@@ -54,27 +85,15 @@ class Kernel(Displayed, ABC):
         where = f"{'a simulated' if self.target.simulated else 'the'} {self.target.name}"
         return f"<Kernel {self.name}: {counted(len(self.launch_shapes), 'launch', 'launches')} for {where}>"
 
-    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
-        if "torch._dynamo" in sys.modules and is_compiling():
-            from workbench.runtime.graph_break import call_eagerly
-
-            return call_eagerly(self, args, out, named)
-        if named or len(args) != len(self.signature.params):
-            args = tuple(in_order(self.signature, args, named))
-        result = self._calls.latest(args, out)
-        if result is MISS and (result := self._calls.search(args, out)) is MISS:
-            return self.run(args, out, self._calls)
-        return result
-
     def run(self, args: Sequence[Any], out: Any, calls: CallCache) -> Any:
-        """Check the arguments and run. A call on a GPU is cached in `calls`, to be repeated quickly."""
         call = bind(self.signature, args, out=out)
         if self.target.simulated:
             return self._simulated(call, every_check=False)
         refuse_gradients(call)
         driver_error = load_cupy().cuda.driver.CUDADriverError
+        kernel, call = self._for_gpu_of(call)._for_layouts_of(call)
         try:
-            result, placed = run_call(self._for_gpu_of(call).variants, call)
+            result, placed = run_call(kernel.variants, call)
         except driver_error as error:
             fix = "run kernel.check(...) to look for the cause; after an illegal address, restart Python"
             raise KernelError("launch", self.name, f"the driver answers {error}", fix) from error
@@ -103,27 +122,28 @@ class Kernel(Displayed, ABC):
         if not (args or named):
             args = tuple(placeholders(self.signature, real=1.5))  # a factor of 1 would hide its own loss
         with within_memory(self.name):
-            call = self._bind_specs(args, named)
-            variant = self.variant_for_misaligned(misaligned_in(call))
+            kernel, call = self._for_layouts_of(self._bind_specs(args, named))
+            variant = kernel.variant_for_misaligned(misaligned_in(call))
             report = checking.check(variant.checked_run, call, self.oracle(call.sizes, against))
         _ = variant.source  # it raises for a kernel that can be simulated, but has no CUDA form
         return report
 
     def predict(self, /, *args: Any, **named: Any) -> cost_model.Profile:
         """The simulator's counters and predicted time. It needs neither a GPU nor the compiler."""
-        return self._profile(self._bind_specs(args, named), compiled=False)
+        return self._profile_of_call(self._bind_specs(args, named), compiled=False)
 
     def profile(self, /, *args: Any, **named: Any) -> cost_model.Profile:
         """Counters from the simulator, with the time measured if the target is a real GPU, else predicted."""
         call = self._bind_specs(args, named)
         if self.target.simulated:
-            return self._profile(call, compiled=True)
+            return self._profile_of_call(call, compiled=True)
         measured_ms = time_call(self._prepared(call)).time_ms
-        return self._for_gpu_of(call)._profile(call, compiled=True, measured_ms=measured_ms)
+        return self._for_gpu_of(call)._profile_of_call(call, compiled=True, measured_ms=measured_ms)
 
     def trace(self, /, *args: Any, **options: Any) -> sim.Trace:
         """The memory accesses of one block, in order. The options are those of `sim.trace`."""
-        return self._trace(self._bind_specs(args, {}), **options)
+        kernel, call = self._for_layouts_of(self._bind_specs(args, {}))
+        return kernel._trace(call, **options)
 
     def prepare(self, /, *args: Any, out: Any = None, allocate: Allocate | None = None) -> PreparedCall:
         """A function of no arguments that only launches: it checks nothing, and never waits for the GPU."""
@@ -151,15 +171,27 @@ class Kernel(Displayed, ABC):
     def _simulated(self, call: Arguments, every_check: bool) -> Any:
         refuse_gradients(call)
         with within_memory(self.name):
-            results = self._simulate(call, every_check)
+            kernel, call = self._for_layouts_of(call)
+            results = kernel._simulate(call, every_check)
         return call.deliver(results)
+
+    def _profile_of_call(
+        self, call: Arguments, compiled: bool, measured_ms: float | None = None
+    ) -> cost_model.Profile:
+        """The profile of the variant that the call runs. It says which inputs are copied, and why."""
+        kernel, call = self._for_layouts_of(call)
+        profile = kernel._profile(call, compiled, measured_ms)
+        profile.layouts, profile.copied = kernel.signature.orders, tuple(mismatched_inputs(call))
+        profile.input_notes = notes_on_inputs(call, self.signature, self.target)
+        return profile
 
     def _prepared(self, call: Arguments, allocate: Allocate | None = None) -> PreparedCall:
         library = library_for(call.model)
         if len(call.values) < len(call.given):  # some are specs
             with load_cupy().cuda.Device(library.device):
                 call = with_random_arrays(call, self.oracle(call.sizes).index_limits, on_gpu=True)
-        return PreparedCall(self._for_gpu_of(call).variants, call, library, allocate)
+        kernel, call = self._for_gpu_of(call)._for_layouts_of(call)
+        return PreparedCall(kernel.variants, call, library, allocate)
 
     def _for_gpu_of(self, call: Arguments) -> Self:
         """This kernel, built again if the call's arrays are on another model of GPU."""
@@ -186,6 +218,10 @@ class Kernel(Displayed, ABC):
     def fingerprint(self) -> str:
         """A hash of the traced graph that it was built from. It is empty if there is no graph."""
         return ""
+
+    def _for_layouts_of(self, call: Arguments) -> tuple[Self, Arguments]:
+        """The kernel that suits the layouts of the call's inputs, and the call with that one's signature."""
+        return self, call
 
     def variant_for_misaligned(self, misaligned: frozenset[str]) -> Self:
         return self

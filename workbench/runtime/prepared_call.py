@@ -10,6 +10,7 @@ from workbench.runtime.devices import load_cupy
 from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.arrays import Array, address, cupy_dtype
 from workbench.runtime.launcher.launches import Allocate, Launchable, PlacedCall
+from workbench.runtime.launcher.layouts import from_stored, stored_shape
 from workbench.runtime.launcher.libraries import Library, working_on
 
 _SMALL_INTEGERS = 10  # random integers that are not indices stay below this
@@ -58,5 +59,6 @@ def with_random_arrays(call: Arguments, limits: Mapping[str, int], on_gpu: bool)
                 0, max(min(limits.get(param.name, _SMALL_INTEGERS), dtype.highest + 1), 1), count
             )
         array = drawn.astype(cupy_dtype(param.dtype) if on_gpu else dtype.numpy, copy=False)
-        given[position] = values[param.name] = array[spec.offset :].reshape(spec.shape)
+        stored = array[spec.offset :].reshape(stored_shape(spec.shape, spec.order))
+        given[position] = values[param.name] = from_stored(stored, spec.order)
     return replace(call, given=given, values=values)

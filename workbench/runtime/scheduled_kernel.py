@@ -6,15 +6,18 @@ from functools import partial
 from typing import Any, Self
 
 from workbench import cost_model, ir
-from workbench.errors import ArgumentError, ScheduleError
+from workbench.errors import ArgumentError, Error, ScheduleError
 from workbench.frontend.graph import Graph
 from workbench.passes import PIPELINE, Pass, insert_barriers
-from workbench.runtime.binding import misaligned_in
+from workbench.runtime.binding import misaligned_in, mismatched_inputs
 from workbench.runtime.descriptions import cached_per_graph, signature_of
 from workbench.runtime.devices import resolve_target
 from workbench.runtime.ir_kernel import IRKernel
 from workbench.runtime.launcher.arguments import Arguments
+from workbench.runtime.launcher.call_cache import remember
+from workbench.runtime.launcher.layouts import Order
 from workbench.runtime.launcher.signature import Sizes
+from workbench.runtime.layout_choice import copy_ms, permuted_inputs, with_layouts
 from workbench.runtime.steering import body_of
 from workbench.runtime.verify.oracles import Against, GraphOracle
 from workbench.schedule import BaseSchedule, skeletons
@@ -42,8 +45,11 @@ class ScheduledKernel(IRKernel):
             for f in skeletons(schedule.state, resolved)
         ]
         functions[0] = replace(functions[0], notes=schedule.notes)
+        orders = permuted_inputs(schedule)
+        # An element of a permuted input is not at the address of the result's element with the same index.
+        overwritable = frozenset([pair for pair in _overwritable_pairs(self.graph) if pair[1] not in orders])
         super().__init__(
-            signature_of(self.graph), functions, resolved, passes, _overwritable_pairs(self.graph)
+            signature_of(self.graph).with_orders(orders), functions, resolved, passes, overwritable
         )
 
     @property
@@ -60,6 +66,32 @@ class ScheduledKernel(IRKernel):
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> GraphOracle:
         return GraphOracle(self.graph, sizes, against)
+
+    def _for_layouts_of(self, call: Arguments) -> tuple[Self, Arguments]:
+        """A variant that reads the inputs in place, if that beats copying them for this kernel."""
+        others = {name: order for name, order in mismatched_inputs(call).items() if order is not None}
+        if not others or not self.variants.passes:  # a worker's copy has no passes to lower a variant with
+            return self, call
+        key = (
+            *others.items(),
+            *(size.bit_length() for size in call.sizes.values()),
+        )  # like sizes, like choice
+        if (kernel := self._for_layouts.get(key)) is None:
+            kernel = remember(self._for_layouts, key, self._faster_in_place(call, others) or self)
+        return kernel, replace(call, signature=kernel.signature)
+
+    def _faster_in_place(self, call: Arguments, orders: dict[str, Order]) -> Self | None:
+        """The same steps for inputs in these orders, if legal and not predicted slower than copies."""
+        key = tuple(orders.items())
+        try:
+            if (variant := self._variant_kernels.get(key)) is None:
+                variant = self.with_schedule(with_layouts(self.schedule, self.signature.orders | orders))
+                variant = self._variant_kernels[key] = variant.variant_for_misaligned(self.misaligned)
+            in_place_ms = variant._profile(replace(call, signature=variant.signature), False).predicted_ms
+            own_ms = self._profile(call, False).predicted_ms
+        except Error:
+            return None
+        return variant if in_place_ms <= own_ms + sum(copy_ms(call, x, self.target) for x in orders) else None
 
     def _computation(self) -> ir.Body:
         return body_of(self.graph)

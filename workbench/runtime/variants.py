@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from workbench import cuda, ir
@@ -16,8 +16,9 @@ from workbench.runtime.devices import load_module
 from workbench.runtime.launcher.arguments import check_narrow_sizes
 from workbench.runtime.launcher.arrays import Array
 from workbench.runtime.launcher.call_cache import remember
-from workbench.runtime.launcher.exported import ExportedKernel
+from workbench.runtime.launcher.exported import ExportedBySize, ExportedKernel
 from workbench.runtime.launcher.launches import LaunchSequence
+from workbench.runtime.launcher.nearest import Point
 from workbench.runtime.launcher.signature import ArrayParam, Signature, symbols_in
 from workbench.targets import WIDEST_ACCESS, Target
 
@@ -120,33 +121,28 @@ class Variants:
 
     def exported(self, target: Target) -> tuple[str, ExportedKernel]:
         """The CUDA of each variant that a call on aligned arrays may need, and their description."""
-        limit, aliased = self._largest_narrow_size(), frozenset[str]().union(*self.in_place)
-        kinds = list(product(sorted({False, limit < math.inf}), sorted({False, bool(aliased)})))
-        functions = [
-            replace(
-                function,
-                name=function.name + "_wide" * wide + "_in_place" * in_place,
-                index_bits=64 if wide else function.index_bits,
-                aliased=aliased if in_place else frozenset(),
-            )
-            for wide, in_place in kinds
-            for function in self.aligned.functions
-        ]
-        source, count = cuda.render(functions), len(self.aligned.functions)
-        launches = launches_of(functions, source)
-        return source.text, ExportedKernel(
-            options=cuda.OPTIONS,
-            signature=self.signature,
-            workspaces=self.workspaces,
-            checked_tensors=source.checked_tensors,
-            in_place=self.in_place,
-            alignment=WIDEST_ACCESS,
-            size_limit=limit,
-            max_grid=target.max_grid,
-            variants={kind: launches[n * count : (n + 1) * count] for n, kind in enumerate(kinds)},
-        )
+        text, [fields] = _exported_together({"": self}, target)
+        return text, ExportedKernel(signature=self.signature, **fields)
 
-    def _largest_narrow_size(self) -> float:
+    def functions_to_export(self, suffix: str) -> dict[tuple[bool, bool], list[ir.Function]]:
+        """The launches of each exported variant, by whether it is wide and whether it works in place."""
+        aliased = frozenset[str]().union(*self.in_place)
+        kinds = product(sorted({False, self.largest_narrow_size < math.inf}), sorted({False, bool(aliased)}))
+        return {
+            (wide, in_place): [
+                replace(
+                    function,
+                    name=function.name + suffix + "_wide" * wide + "_in_place" * in_place,
+                    index_bits=64 if wide else function.index_bits,
+                    aliased=aliased if in_place else frozenset(),
+                )
+                for function in self.aligned.functions
+            ]
+            for wide, in_place in kinds
+        }
+
+    @cached_property
+    def largest_narrow_size(self) -> float:
         """The largest power-of-two size that is safe with 32-bit indices. Infinite if the width is fixed."""
         narrow = [function for function in self.aligned.functions if function.index_bits == 32]
         is_symbolic = any(symbols_in([extent for param in self.signature.inputs for extent in param.shape]))
@@ -164,3 +160,33 @@ class Variants:
             check_narrow_sizes(self.signature.name, sizes)
         key = (misaligned, *(function.index_bits for function in functions))
         return self._by_width.setdefault(key, Variant(tuple(functions)))
+
+
+def exported_by_size(
+    names: tuple[str, ...], kernels: Mapping[Point, Variants], target: Target
+) -> tuple[str, ExportedBySize]:
+    """One CUDA file for the kernels of several sizes, each named after its own, and their description."""
+    by_suffix = {"_at_" + "_".join(map(str, point)): variants for point, variants in kernels.items()}
+    text, fields = _exported_together(by_suffix, target)
+    return text, ExportedBySize(next(iter(kernels.values())).signature, names, dict(zip(kernels, fields)))
+
+
+def _exported_together(kernels: Mapping[str, Variants], target: Target) -> tuple[str, list[dict[str, Any]]]:
+    """The CUDA of these kernels, whose keys end their functions' names, and each one's other fields."""
+    groups = [variants.functions_to_export(suffix) for suffix, variants in kernels.items()]
+    functions = [function for group in groups for variant in group.values() for function in variant]
+    source = cuda.render(functions)
+    launches = iter(launches_of(functions, source))
+    return source.text, [
+        {
+            "options": cuda.OPTIONS,
+            "workspaces": variants.workspaces,
+            "checked_tensors": source.checked_tensors,
+            "in_place": variants.in_place,
+            "alignment": WIDEST_ACCESS,
+            "size_limit": variants.largest_narrow_size,
+            "max_grid": target.max_grid,
+            "variants": {kind: tuple(islice(launches, len(variant))) for kind, variant in group.items()},
+        }
+        for variants, group in zip(kernels.values(), groups)
+    ]

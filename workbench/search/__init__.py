@@ -1,7 +1,7 @@
 """Auto-tuning: search a space of schedules for the fastest correct kernel.
 
 tuning.py (`wb.tune`) wires the folders together, and loop.py runs the trials. The other entry points are
-loading.py, replaying.py and sweeps.py.
+loading.py, replaying.py and sweeps.py. sizes.py runs a search for each value of a symbolic size.
 
 tunables/   what is tuned: a program's schedules, or hand-written IR, CUDA or PTX
 space/      the search space: knobs, their labels, and their encoding as numbers
@@ -13,7 +13,8 @@ stopping/   what ends work early: the search's limits, and each phase's timeout
 storage/    the journal of trials, resuming from it, and CSV tables
 
 problems.py and trials.py hold the records that pass between them. results.py, plots.py and progress.py show
-the trials, and rebuilding.py turns one back into its kernel.
+the trials, sweep_results.py and sized_results.py those of several searches, and rebuilding.py turns a trial
+back into its kernel.
 """
 
 from importlib import import_module
@@ -25,7 +26,8 @@ _MODULES = {
     "load_tuned": "loading",
     "replay": "replaying",
     "sweep": "sweeps",
-    "Sweep": "sweeps",
+    "Sweep": "sweep_results",
+    "SizedResult": "sized_results",
     "SearchResult": "results",
     "Result": "results",
     "Trial": "trials",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 from workbench.errors import ArgumentError, Error
@@ -17,17 +18,20 @@ from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import LocalExecutor, nvrtc_for
 from workbench.search.rebuilding import Rebuilder
 from workbench.search.results import Result
+from workbench.search.sized_results import SizedResult
+from workbench.search.sizes import SizedCall
 from workbench.search.space.knobs import Space
 from workbench.search.stopping.search_limits import Ending, SearchLimits
 from workbench.search.storage.identity import StudyKey
 from workbench.search.storage.journal import Journal
 from workbench.search.storage.studies import StoredStudy
-from workbench.search.trials import CHECKS, OK, UNCHECKED, Candidate, Outcome, TimeSource, Trial
+from workbench.search.sweep_results import Sweep
+from workbench.search.trials import CHECKS, FAULTS, OK, UNCHECKED, Candidate, Outcome, TimeSource, Trial
 from workbench.search.tunables.registry import tunable_for
+from workbench.search.tunables.sized_program import sizes_in_identity
+from workbench.search.tunables.tunable import Tunable
 from workbench.search.tuning import StoragePath
 from workbench.targets import Target
-
-_FAULTS = ("wrong result", "illegal memory access", "failed")  # statuses that are the kernel's own fault
 
 
 def load_tuned(
@@ -36,26 +40,73 @@ def load_tuned(
     *args: Any,
     storage: StoragePath,
     space: Space | None = None,
+    sizes: Any = None,
     target: Target | str | None = None,
     constants: Mapping[str, Any] | None = None,
     **named: Any,
-) -> Result:
+) -> Any:
     """The best stored result for these arguments and this device, from any space and any version.
 
     Its best kernel is rebuilt from its steps. If that changes its CUDA, it is checked again, and gives way to
     the next best if it fails. `space` is needed only if it built its kernels itself, with passes of its own.
+
+    For specs with symbolic sizes it gives a SizedResult, of the values in `sizes` or of all stored ones.
     """
-    tunable = tunable_for("load", program, args, {**(constants or {}), **named}, space)
+    named = {**(constants or {}), **named}
+    if call := SizedCall.of("load", program, args, named, space, sizes):
+        return _load_at_sizes(call, sizes, Journal(storage, must_exist=True), target)
+    tunable = tunable_for("load", program, args, named, space)
+    journal = Journal(storage, must_exist=True)
+    return _load(tunable, journal, StoredStudy.all_in(journal), target)
+
+
+def _load_at_sizes(call: SizedCall, sizes: Any, journal: Journal, target: Target | str | None) -> SizedResult:
+    stored = StoredStudy.all_in(journal)
+    if sizes is None:
+        found = [sizes_in_identity(study.key.program) for study in stored]
+        points = sorted(
+            {tuple(map(one.__getitem__, call.names)) for one in found if one.keys() == {*call.names}}
+        )
+    else:
+        points = call.points(sizes)
+    results, why_fixed = {}, ""
+    for point in points:
+        for tunable in call.tunables(point):
+            with suppress(_NotStored):
+                results[point] = _load(tunable, journal, stored, target)
+                why_fixed = why_fixed or "it was tuned with numbers for its sizes" * tunable.is_fixed
+                break
+        if sizes is not None and point not in results:
+            raise _NotStored.of(tunable.title, journal)
+    if not results:
+        raise _NotStored.of(call.program.name, journal)
+    return call.result(Sweep.of(call.program.name, results, results.__getitem__), why_fixed)
+
+
+class _NotStored(ArgumentError):
+    """The journal has no result for a call."""
+
+    @classmethod
+    def of(cls, title: str, journal: Journal, reason: str = "") -> "_NotStored":
+        reason = reason or "it has no result for this program with these shapes, dtypes and constants"
+        return cls(
+            "load", f"a tuned {title} from {journal.path.name}", reason, "run wb.tune with this storage first"
+        )
+
+
+def _load(
+    tunable: Tunable, journal: Journal, stored: list[StoredStudy], target: Target | str | None
+) -> Result:
     call = bind(tunable.signature, tunable.args, needs_data=False)
     device = device_among(call.given)
-    resolved, journal = resolve_target(target, device), Journal(storage, must_exist=True)
+    resolved = resolve_target(target, device)
     today = StudyKey.of(tunable.identity, resolved, nvrtc_for(resolved))
-    stored = StoredStudy.all_in(journal)
     traced = today.with_stored_program(study.key for study in stored)
     of_program = [study for study in stored if study.key.may_be_program_of(traced)]
-    # What was tuned on aligned arrays serves misaligned ones too, unless they have results of their own.
-    exact = StudyKey.of(tunable.identity, resolved, today.nvrtc, misaligned=misaligned_in(call))
-    by_device = ([study for study in of_program if study.key.device == key.device] for key in (exact, today))
+    # What was tuned on aligned or row-major arrays serves others too, unless they have results of their own.
+    choices = product((misaligned_in(call), ()), (tunable.signature.orders.items(), ()))
+    keys = (StudyKey.of(tunable.identity, resolved, today.nvrtc, "", *choice) for choice in choices)
+    by_device = ([study for study in of_program if study.key.device == key.device] for key in keys)
     studies = next(filter(None, by_device), [])
 
     @cache
@@ -73,11 +124,12 @@ def load_tuned(
         return replace(result, checked=f"{result.checked}. {changed}")
     if result:
         return result
-    reason = "it has no result for this program with these shapes, dtypes and constants"
-    if of_program and not studies:
+    reason = ""
+    if any(study.key.device.startswith(today.device) for study in of_program) and not studies:
+        reason = "its results are for inputs of another layout or alignment"
+    elif of_program and not studies:
         reason = f"its results are for another device: none are {TimeSource.of(resolved)}"
-    fix = "run wb.tune with this storage first"
-    raise ArgumentError("load", f"a tuned {tunable.name} from {journal.path.name}", reason, fix)
+    raise _NotStored.of(tunable.title, journal, reason)
 
 
 @dataclass
@@ -114,12 +166,12 @@ class _Loading:
         """The status, by digest, of each kernel whose latest trial was wrong or failed."""
         own = [study for study in studies if study.key.fingerprint == self.today.fingerprint]
         latest = {trial.digest: trial.status for study in own for trial, _ in study.rows}
-        return {digest: status for digest, status in latest.items() if status.startswith(_FAULTS)}
+        return {digest: status for digest, status in latest.items() if status.startswith(FAULTS)}
 
     def _as_stored(self, study: StoredStudy, faults: dict[str, str]) -> Result:
         trials = tuple([trial for trial, _ in study.rows])
         return Result(
-            self.rebuilder.tunable.name,
+            self.rebuilder.tunable.title,
             trials,
             study.study,
             TimeSource.of(self.rebuilder.target, "" if study.key.is_as_new_as(self.today) else study.date),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from workbench.errors import ArgumentError
 from workbench.frontend import Spec
 from workbench.runtime.binding import bind, misaligned_in, within_memory
 from workbench.runtime.launcher.arrays import address, device_of, is_plain, plain_numpy
+from workbench.runtime.launcher.layouts import Order, as_stored, from_stored
 from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature
 from workbench.runtime.prepared_call import with_random_arrays
 from workbench.runtime.verify.aliasing import host_arrays, overlapping_groups
@@ -40,6 +42,7 @@ class Problem:
     # For a kernel that takes pointers: each piece of memory, as the offsets in bytes of the arrays in it.
     layout: tuple[dict[str, int], ...] = ()
     sanitizes: bool = False  # see Tunable
+    orders: Mapping[str, Order] = field(default_factory=dict)  # of the inputs that are not stored row-major
 
     @classmethod
     def of(cls, tunable: Tunable, target: Target) -> Problem:
@@ -83,13 +86,14 @@ class Problem:
                 return given if type(given) in (bool, int, float) else values[param.name]
             # Which elements a gather reads decides its time, so indices are kept whatever their size.
             if param.name not in inputs or (total > MAX_DATA_BYTES and param.name not in oracle.index_limits):
-                return Spec(tuple(inputs.get(param.name, given).shape), ir.as_dtype(param.dtype))
-            array = plain_numpy(inputs[param.name])
-            return array.copy() if total <= MAX_COPIED_BYTES else array
+                return Spec(
+                    tuple(inputs.get(param.name, given).shape), ir.as_dtype(param.dtype), order=param.order
+                )
+            array = plain_numpy(as_stored(inputs[param.name], param.order))
+            return from_stored(array.copy() if total <= MAX_COPIED_BYTES else array, param.order)
 
-        return cls(
-            oracle, tuple(map(stored, tunable.signature.params, tunable.args)), target, misaligned_in(call)
-        )
+        args = tuple(map(stored, tunable.signature.params, tunable.args))
+        return cls(oracle, args, target, misaligned_in(call), orders=tunable.signature.orders)
 
     @property
     def signature(self) -> Signature:

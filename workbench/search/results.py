@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 MARGIN = 0.01  # the default schedule takes the place of a measured winner only if it is this much faster
 ROWS_SHOWN = 5
-_NATURAL_ENDINGS = (Ending.BUDGET, Ending.EXHAUSTED, Ending.NO_NEW_CONFIGS, Ending.SAMPLER_DONE)
+NATURAL_ENDINGS = (Ending.BUDGET, Ending.EXHAUSTED, Ending.NO_NEW_CONFIGS, Ending.SAMPLER_DONE)
 
 
 @dataclass(repr=False, eq=False)
@@ -248,7 +248,7 @@ class Result(SearchResult):
 def require_a_valid_trial(result: SearchResult) -> None:
     """Raise if no trial is valid, unless the search was ended by its timeout, stop event or Ctrl-C."""
     trials, rejections = result.trials, result.rejections
-    if result.fastest or result.ending not in _NATURAL_ENDINGS:
+    if result.fastest or result.ending not in NATURAL_ENDINGS:
         return
     if trials:
         config = describe(trials[0].config, trials[0].labels)

@@ -13,6 +13,7 @@ from workbench.targets import Target
 OK = "ok"
 # How the status begins if a trial's values could not be judged. An older file may have it in the remarks.
 UNCHECKED = "values not checked"
+FAULTS = ("wrong result", "illegal memory access", "failed")  # statuses that are the kernel's own fault
 # How the remarks begin if the simulator ran only some blocks of a hand-written kernel.
 SAMPLED = "values checked in only"
 # Raise this when the checks catch a new kind of fault: a stored trial that passed older ones must pass these

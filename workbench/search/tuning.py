@@ -21,6 +21,7 @@ from workbench.search.measure.executors import Executor, LocalExecutor
 from workbench.search.progress import show_progress
 from workbench.search.rebuilding import Rebuilder
 from workbench.search.results import Result, require_a_valid_trial
+from workbench.search.sizes import SizedCall, tune_at_sizes
 from workbench.search.space.knobs import Space, SpacePoint, choosing
 from workbench.search.space.labels import Labels
 from workbench.search.space.search_space import KnobSearchSpace
@@ -47,6 +48,7 @@ def tune(
     /,
     *args: Any,
     space: Space | Literal["auto"] | None = None,
+    sizes: Mapping[Any, Any] | Sequence[Mapping[Any, Any]] | None = None,
     trials: int = 40,
     timeout: float | None = None,
     seed: int | None = None,
@@ -60,7 +62,7 @@ def tune(
     stop: threading.Event | None = None,
     constants: Mapping[str, Any] | None = None,
     **named: Any,
-) -> Result:
+) -> Any:
     """Search a space of schedules for the fastest kernel that computes what the program says.
 
     `args` are arrays or specs, and scalars; the arrays are never written. Other keywords go to the program,
@@ -71,6 +73,8 @@ def tune(
     CUDA and PTX also take `rtol` and `atol`, and `sanitize=False` to tune a kernel with races on a GPU.
 
     space: `space(s, knob)` returns a schedule. Without it, or with "auto", one is derived from the program.
+    sizes: the values to tune each symbolic size at, as in {n: [1, 64, 4096]}. Each gets a search, and the
+        Result becomes a SizedResult, whose best kernel runs any size with the schedule of the nearest.
     trials: how many distinct configurations to evaluate, counting those already in `storage`.
     timeout, trial_timeout: in seconds, for the search and for each phase of one candidate.
     storage: the path of a file that keeps each trial as it ends. The same call resumes from it.
@@ -79,9 +83,14 @@ def tune(
     on_trial, stop: a function that sees each trial, and an event that ends the search as Ctrl-C does.
     """
     options = Options(trials, timeout, seed, sampler, on_trial, stop, trial_timeout)
-    limits = options.start_limits()
-    tunable = tunable_for("tune", program, args, {**(constants or {}), **named}, space)
-    return _Tuning(_evaluator_for(tunable, target, executor, limits), options, storage, progress).run()
+    limits, named = options.start_limits(), {**(constants or {}), **named}
+
+    def search(tunable: Tunable, limits: SearchLimits) -> Result:
+        return _Tuning(_evaluator_for(tunable, target, executor, limits), options, storage, progress).run()
+
+    if call := SizedCall.of("tune", program, args, named, space, sizes):
+        return tune_at_sizes(call, sizes, limits, search)
+    return search(tunable_for("tune", program, args, named, space), limits)
 
 
 @dataclass(frozen=True)
@@ -169,7 +178,7 @@ class _Tuning:
         self.limits, self.problem = self.evaluator.limits, self.evaluator.problem
         self.target, self.tunable = self.problem.target, self.evaluator.tunable
         self.space = self.tunable.own_space  # or, once the search opens, the derived one
-        self.name, self.time_source = self.tunable.name, TimeSource.of(self.target)
+        self.name, self.time_source = self.tunable.title, TimeSource.of(self.target)
         self.journal = None if self.storage is None else Journal(self.storage, check=self.limits.check)
         self.resumption: Resumption | None = None
         self.search: Search | None = None
@@ -245,7 +254,9 @@ class _Tuning:
         if self.journal:
             self.journal.create()
             nvrtc, misaligned = evaluator.executor.nvrtc, self.problem.misaligned
-            key = StudyKey.of(self.tunable.identity, self.target, nvrtc, kind, misaligned)
+            key = StudyKey.of(
+                self.tunable.identity, self.target, nvrtc, kind, misaligned, self.problem.orders.items()
+            )
             resumption = Resumption(self.journal, key, evaluator, space.peek)
             self.resumption = resumption
             resumption.run(default)

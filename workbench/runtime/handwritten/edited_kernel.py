@@ -10,6 +10,7 @@ import numpy as np
 from workbench import cuda, sim
 from workbench.cuda.handwritten import CParameter, read_source
 from workbench.errors import ArgumentError, KernelError
+from workbench.runtime.binding import in_stored_order
 from workbench.runtime.descriptions import launches_of
 from workbench.runtime.handwritten.entries import EntrySource, KernelEntry
 from workbench.runtime.handwritten.limits import as_extents, check_launch
@@ -23,7 +24,7 @@ from workbench.runtime.handwritten.ptx_kernel import (
 )
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments, index_error
-from workbench.runtime.launcher.arrays import Array, numpy_dtype
+from workbench.runtime.launcher.arrays import Array, numpy_dtype, plain_numpy
 from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, never_empty
 from workbench.runtime.launcher.signature import Sizes, extents_at, symbols_in
@@ -177,10 +178,7 @@ class EditedKernel(PtxKernel):
     def _run(self, call: Arguments, every_check: bool, may_sample: bool) -> SimulatedRun:
         arrays, shapes = self._arrays(call, with_results=True), list(self.variants.shapes_at(call.sizes))
         given = zip(self.signature.params, call.given)
-        args = [
-            _unpadded(arrays[p.name].data, call.values[p.name].shape) if p.name in arrays else x
-            for p, x in given
-        ]
+        args = [plain_numpy(call.values[p.name]) if p.name in arrays else x for p, x in given]
         launches, notes, symbols, blocks = [], list[str](), dict[str, bytes](), None
         for entry, config, grid, block in shapes:
             launch = self._launch(call, config, grid, block, arrays, symbols)
@@ -243,7 +241,8 @@ class EditedKernel(PtxKernel):
         """The inputs, outputs, workspaces and fault flag, as the launcher would place them on a GPU."""
         self.variants.check_sizes(call.sizes)
         arrays, updated = {}, {result.name for result in self.signature.results}
-        for name, array in global_arrays(call).items():
+        stored = in_stored_order(replace(call, signature=self.signature))  # an oracle's has no layouts
+        for name, array in global_arrays(stored).items():
             shape, data = never_empty(array.shape), array.data
             if data is not None and (name in updated or not data.size):  # a copy overlaps no other array
                 data = data.copy() if data.size else np.zeros(shape, array.dtype)

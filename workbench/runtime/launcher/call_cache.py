@@ -41,7 +41,7 @@ CAPACITY = 256  # of each cache that `remember` fills
 MISS = object()  # returned in place of a result, when a call needs the full checks
 Repeat = Callable[[Sequence[Any], Any], Any]  # takes a call's arguments and its `out`
 _PLAIN_SCALARS = {np.dtype(code).name for code in "?bhiqBHIQefd"}
-_PER_SHAPE = 16  # calls of one shape that differ in dtype, alignment, library, device or `out`
+_PER_SHAPE = 16  # calls of one shape that differ in dtype, strides, alignment, library, device or `out`
 
 
 def remember(cache: dict[Key, Value], key: Key, value: Value) -> Value:
@@ -156,8 +156,10 @@ class _RepeatWriter:
         common = {"shape": array.shape, "dtype": array.dtype}
         if not self.torch:
             return common | {"strides": array.strides, "data.device_id": self.library.device}
-        plain = {"layout": self.torch.strided, "is_contiguous()": True, "is_neg()": False}
-        return plain | common | {"device": array.device}
+        strides = {"is_contiguous()": True} if array.is_contiguous() else {"stride()": array.stride()}
+        return (
+            {"layout": self.torch.strided, **strides, "is_neg()": False} | common | {"device": array.device}
+        )
 
     def _overlaps(self) -> Iterator[str]:
         """Yield the aliasing guards: in-place pairs must alias again, and other written arrays must not."""

@@ -3,21 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import ArgumentError
 from workbench.runtime.devices import load_cupy
-from workbench.runtime.launcher.arguments import check_arguments, check_narrow_sizes, refuse_gradients
+from workbench.runtime.launcher.arguments import (
+    Arguments,
+    check_arguments,
+    check_narrow_sizes,
+    refuse_gradients,
+)
 from workbench.runtime.launcher.arrays import Array
 from workbench.runtime.launcher.call_cache import MISS, CallCache
-from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, run_call, store_symbols
+from workbench.runtime.launcher.launches import (
+    Launchable,
+    LaunchConfig,
+    LaunchSequence,
+    run_call,
+    store_symbols,
+)
+from workbench.runtime.launcher.nearest import Point, nearest_first
 from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at
 
 
+class ExportedFunction:
+    """Checks a call and launches it, or repeats an earlier one like it."""
+
+    signature: Signature
+    calls: CallCache
+
+    def __call__(self, args: tuple[Any, ...], out: Any) -> Any:
+        result = self.calls.latest(args, out)
+        if result is MISS and (result := self.calls.search(args, out)) is MISS:
+            call = check_arguments(self.signature, args, out)
+            refuse_gradients(call)
+            result, placed = run_call(self.kernel_for(call), call)
+            self.calls.add(placed)
+        return result
+
+    def kernel_for(self, call: Arguments) -> Launchable:
+        raise NotImplementedError
+
+
 @dataclass(eq=False)
-class ExportedKernel:
+class ExportedKernel(ExportedFunction):
     """The object behind an exported module's function. export.py writes its fields as literals."""
 
     options: tuple[str, ...]  # for NVRTC
@@ -36,14 +68,8 @@ class ExportedKernel:
     calls: CallCache = field(default_factory=CallCache, init=False)
     modules: dict[int, Any] = field(default_factory=dict, init=False)  # for each GPU that has run it
 
-    def __call__(self, args: tuple[Any, ...], out: Any) -> Any:
-        result = self.calls.latest(args, out)
-        if result is MISS and (result := self.calls.search(args, out)) is MISS:
-            call = check_arguments(self.signature, args, out)
-            refuse_gradients(call)
-            result, placed = run_call(self, call)
-            self.calls.add(placed)
-        return result
+    def kernel_for(self, call: Arguments) -> Launchable:
+        return self
 
     def sequence_for(
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
@@ -73,3 +99,30 @@ class ExportedKernel:
             store_symbols(module, self.symbols)
             self.modules[device] = module
         return self.modules[device]
+
+
+@dataclass(eq=False)
+class ExportedBySize(ExportedFunction):
+    """The object behind an exported function that has a kernel for each tuned value of its symbolic sizes."""
+
+    signature: Signature
+    names: tuple[str, ...]  # of the sizes, in the order of a point's values
+    kernels: dict[Point, dict[str, Any]]  # the other fields of each one's ExportedKernel
+    suffix: str = ".cu"
+    path: Path = Path()
+    calls: CallCache = field(default_factory=CallCache, init=False)
+
+    def __post_init__(self) -> None:
+        self._kernels, modules = {}, dict[int, Any]()
+        for point, fields in self.kernels.items():
+            self._kernels[point] = ExportedKernel(signature=self.signature, path=self.path, **fields)
+            self._kernels[point].modules = modules  # they are all in one file, which is compiled once
+
+    def kernel_for(self, call: Arguments) -> Launchable:
+        """The nearest kernel that can be launched at the call's sizes, or else the nearest, which raises."""
+        points = nearest_first(self._kernels, [call.sizes[name] for name in self.names])
+        for point in points:
+            with suppress(ArgumentError):
+                self._kernels[point].sequence_for(call.sizes, {}, frozenset())
+                return self._kernels[point]
+        return self._kernels[points[0]]

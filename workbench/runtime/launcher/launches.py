@@ -28,6 +28,7 @@ from workbench.runtime.launcher.arrays import (
     plain_numpy,
     to_numpy,
 )
+from workbench.runtime.launcher.layouts import as_stored
 from workbench.runtime.launcher.libraries import Library, library_for, working_on
 from workbench.runtime.launcher.pointers import read_only_error
 from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, extents_at
@@ -184,7 +185,8 @@ class PlacedCall:
 
     def __init__(self, variants: Launchable, call: Arguments, library: Library) -> None:
         self.variants, self.call, self.library = variants, call, library
-        self.inputs: dict[str, Array] = {}
+        self.inputs: dict[str, Array] = {}  # each contiguous, with its dimensions in the order of memory
+        self._views = {p.name: as_stored(call.values[p.name], p.order) for p in call.signature.inputs}
         for param in call.signature.inputs:
             self.inputs[param.name] = self._pointee(param) if call.signature.follows_c else self._input(param)
         self.results = {output.name: self._result(output) for output in call.signature.outputs}
@@ -208,7 +210,7 @@ class PlacedCall:
 
     def _input(self, param: ArrayParam) -> Array:
         """The caller's array if the kernel can use it directly, else a copy on the GPU."""
-        given = self.call.values[param.name]
+        given = self._views[param.name]
         if not given.nbytes:
             return self.library.zeros(never_empty(given.shape), param.dtype)
         array = self.library.adopt(given)
@@ -280,7 +282,9 @@ class PlacedCall:
         return (
             bool(self.inputs or outs)
             and all(
-                self.inputs.get(p.name, given) is given for p, given in zip(call.signature.params, call.given)
+                call.values[p.name] is given and self.inputs[p.name] is self._views[p.name]
+                for p, given in zip(call.signature.params, call.given)
+                if p.name in self.inputs
             )
             and all(result is out for result, out in zip(self.results.values(), outs))
         )

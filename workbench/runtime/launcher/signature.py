@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class ArrayParam(NamedTuple):
     text: str  # its dtype and shape as messages show them
     updated: bool = False  # whether it is an argument that the kernel writes in place
     padding: bytes = b""  # for C structs: 1 for each byte of one that is in no field
+    order: tuple[int, ...] = ()  # of the dimensions in the memory that the kernel reads: see layouts.py
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return extents_at(self.shape, sizes)
@@ -116,6 +117,15 @@ class Signature(NamedTuple):
     @property
     def inputs(self) -> list[ArrayParam]:
         return [param for param in self.params if isinstance(param, ArrayParam)]
+
+    @property
+    def orders(self) -> dict[str, tuple[int, ...]]:
+        """The orders of the inputs that are not read as row-major."""
+        return {param.name: param.order for param in self.inputs if param.order}
+
+    def with_orders(self, orders: Mapping[str, tuple[int, ...]]) -> Self:
+        params = [p._replace(order=orders[p.name]) if p.name in orders else p for p in self.params]
+        return self._replace(params=tuple(params))
 
     @property
     def results(self) -> list[ArrayParam]:

@@ -1,5 +1,6 @@
 """The evaluator: it lowers a configuration to a kernel, predicts its time, and runs its trial."""
 
+import math
 import time
 import warnings
 import zlib
@@ -18,6 +19,8 @@ from workbench.runtime.launcher.structs import put_together
 from workbench.search.measure import workers
 from workbench.search.measure.executors import Executor
 from workbench.search.measure.inputs import MAX_WHOLE_WORK, describe_checks, describe_in_place_checks
+from workbench.search.measure.other_sizes import OtherSizes
+from workbench.search.measure.runner import SLOW_FACTOR
 from workbench.search.measure.small_problems import SmallProblems
 from workbench.search.problems import Problem
 from workbench.search.space.knobs import SpacePoint
@@ -49,6 +52,7 @@ class Evaluator:
         self._job = workers.Job(problem, 0, limits.trial_timeout)
         is_too_large = problem.target.simulated and problem.oracle.work > MAX_WHOLE_WORK
         self._small_problems = SmallProblems(self._job, tunable) if is_too_large else None
+        self._other_sizes = OtherSizes(self._job, tunable)
         self._refusals: dict[str, frozenset[str]] = {}
         self._timed_out: dict[str, Candidate] = {}
         self._lowered: dict[str, Candidate] = {}  # by steps, and without their kernels
@@ -58,7 +62,8 @@ class Evaluator:
     def close(self) -> None:
         """End the trials that still run, and free the workers' memory."""
         self._job.cancelled.set()
-        jobs = [replace(self._job, problem=p) for p in (self.problem, *(self._small_problems or ()))]
+        problems = (self.problem, *(self._small_problems or ()), *self._other_sizes)
+        jobs = [replace(self._job, problem=problem) for problem in problems]
         # Another search may have the worker. The unloading then ends in the background.
         wait([BackgroundCall(partial(self.executor.close, job)) for job in jobs], GRACE_S)
 
@@ -104,6 +109,7 @@ class Evaluator:
             if self._small_problems
             else f"each candidate {verb}, {describe_checks(problem, self._refusals)}"
         )
+        text += self._other_sizes.describe()
         misaligned = ", ".join(sorted(problem.misaligned))
         return text + f"; the times are of the variant for a misaligned {misaligned}" * bool(misaligned)
 
@@ -224,6 +230,13 @@ class Evaluator:
                 outcome = self._small_problems.check(candidate, leads, check)
             else:
                 outcome = check(candidate.kernel, self.problem)
+            if outcome.status == OK and any(self._other_sizes):
+                if (
+                    to_beat is not None and (outcome.time_ms or math.inf) > SLOW_FACTOR * to_beat
+                ):  # it cannot win
+                    outcome = replace(outcome, is_partly_checked=True)
+                elif fault := self._other_sizes.fault_of(candidate.kernel, check):
+                    return Outcome(fault)
         except workers.TrialFailure as failure:
             return Outcome(str(failure))
         if not self.problem.target.simulated or outcome.status != OK:

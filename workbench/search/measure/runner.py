@@ -12,6 +12,7 @@ from workbench import runtime, sim
 from workbench.errors import KernelError, SetupError
 from workbench.runtime import Comparison, Kernel
 from workbench.runtime.binding import bind
+from workbench.runtime.launcher.layouts import as_stored, from_stored, stored_shape
 from workbench.runtime.verify.coverage import require_enough_judged
 from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes
 from workbench.runtime.verify.inputs import OWN_INPUTS
@@ -113,14 +114,23 @@ class BenchmarkRunner(TrialRunner):
         if (test_input := make_test_input(self.problem, kind)) is None:
             self.refused.add(kind)
             return None
-        # As bytes, since not every CuPy takes a bfloat16 array from the host.
         args = [
-            self.xp.asarray(as_bytes(arg)).view(arg.dtype).reshape(arg.shape)
-            if param in self.signature.inputs
-            else arg
+            self._on_device(param.name, arg) if param in self.signature.inputs else arg
             for param, arg in zip(self.signature.params, test_input.args)
         ]
         return replace(test_input, args=args)
+
+    def _on_device(self, name: str, array: Any) -> Any:
+        """An input in the problem's layout. It crosses as bytes: not every CuPy takes the host's bfloat16."""
+        return self._laid_out(name, self.xp.asarray(self._stored_bytes(name, array)).view(array.dtype))
+
+    def _stored_bytes(self, name: str, array: Any) -> Any:
+        return as_bytes(as_stored(array, self.problem.orders.get(name, ())))
+
+    def _laid_out(self, name: str, memory: Any) -> Any:
+        """A view of contiguous memory with the shape and the layout of one of the problem's arrays."""
+        order = self.problem.orders.get(name, ())
+        return from_stored(memory.reshape(stored_shape(self.problem.arrays[name].shape, order)), order)
 
     @sim.sharing_checks()
     def _run_trial(self, kernel: Kernel, best_ms: float, allowed: TimeAllowed) -> Outcome:
@@ -158,8 +168,8 @@ class BenchmarkRunner(TrialRunner):
         args = list(test_input.args)
         for index, param in enumerate(self.signature.params):
             if param.name in guarded:
-                guarded[param.name].bytes[...] = as_bytes(args[index])
-                args[index] = guarded[param.name].array
+                guarded[param.name].bytes[...] = self._stored_bytes(param.name, args[index])
+                args[index] = self._laid_out(param.name, guarded[param.name].array)
         return args, tuple([guarded[output.name].array for output in self.signature.outputs]), guarded
 
     def _check(
@@ -201,7 +211,8 @@ class BenchmarkRunner(TrialRunner):
             if array.is_breached:
                 raise WrongResult(f"it wrote outside {name} (on {test_input.name})")
         for param, original in zip(self.signature.params, test_input.args):
-            if param.name in guarded.keys() - results and not guarded[param.name].holds(as_bytes(original)):
+            is_input = param.name in guarded.keys() - results
+            if is_input and not guarded[param.name].holds(self._stored_bytes(param.name, original)):
                 raise WrongResult(f"it changed its input {param.name} (on {test_input.name})")
         outputs = list(results.values())
         return _Run(self._compare(test_input, outputs), [output.bytes for output in outputs if keep])

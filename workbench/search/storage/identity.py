@@ -58,10 +58,12 @@ class StudyKey:
         nvrtc: str,
         space: str = "",
         misaligned: Iterable[str] = (),
+        orders: Iterable[tuple[str, tuple[int, ...]]] = (),
     ) -> StudyKey:
         """The key under which this version stores a study. `identity` is a `Tunable.identity`."""
         device = _device(target.name, target.capability, target.simulated)
         device += "".join(f", misaligned {name}" for name in sorted(misaligned))  # they run other CUDA
+        device += "".join(f", {name} in the order {order}" for name, order in sorted(orders))  # as do these
         generator = generator_version(target.simulated)
         return cls(*identity, device, space, generator, repr(target), nvrtc)
 

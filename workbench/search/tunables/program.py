@@ -9,6 +9,8 @@ from workbench.errors import Error
 from workbench.passes import PIPELINE, index_overflow
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.descriptions import signature_of
+from workbench.runtime.launcher.layouts import Order
+from workbench.runtime.layout_choice import permuted_inputs, with_layouts
 from workbench.runtime.verify.oracles import GraphOracle
 from workbench.schedule import BaseSchedule
 from workbench.search.space.knobs import MalformedSpace, Space, checked_space
@@ -18,13 +20,23 @@ from workbench.targets import Target
 Build = BaseSchedule | ScheduledKernel  # a space builds the kernel itself to choose its passes
 
 
-def space_of_schedules(space: Any) -> Space:
+def space_of_schedules(space: Any, orders: Mapping[str, Order] | None = None) -> Space:
     """A user's space, which raises MalformedSpace if it returns anything but a schedule or its kernel."""
 
     def require_schedule(build: Any) -> None:
         if not isinstance(build, Build):
             reason = f"it returned {type(build).__name__}, not a schedule"
             raise MalformedSpace("use", "the space", reason, "return the schedule that its last step gives")
+        schedule = build if isinstance(build, BaseSchedule) else build.schedule
+        # With other layouts than the arguments', its time would leave out the copy that each call needs.
+        if orders is not None and permuted_inputs(schedule) != orders:
+            reason = "its schedule is for another layout than the arguments have"
+            raise MalformedSpace(
+                "use",
+                "the space",
+                reason,
+                "keep the layouts of the given schedule, and pass arrays or specs of those that you want",
+            )
 
     return checked_space(space, require_schedule)
 
@@ -41,8 +53,10 @@ class TunableProgram(Tunable):
         self.constants = {
             name: value for name, value in named.items() if name in program.parameters.constants
         }
-        self.signature, self.plain = signature_of(self.graph), Schedule(self.graph)
-        self.own_space = None if space is None else space_of_schedules(space)
+        orders = program.layouts_of(self.args)
+        self.signature = signature_of(self.graph).with_orders(orders)
+        self.plain = with_layouts(Schedule(self.graph), orders)
+        self.own_space = None if space is None else space_of_schedules(space, orders)
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -61,7 +75,7 @@ class TunableProgram(Tunable):
         return default_schedule(self.plain, target)
 
     def derived_space(self, target: Target) -> Space:
-        return derive(self.graph, target)
+        return derive(self.graph, target, self.plain.steps)
 
     def steps_of(self, build: Build) -> str:
         return (build if isinstance(build, BaseSchedule) else build.schedule).to_json()
@@ -73,13 +87,16 @@ class TunableProgram(Tunable):
         return build.to_json() if isinstance(build, BaseSchedule) and build.graph is self.graph else ""
 
     def restore(self, steps: str) -> Schedule:
-        return self.plain.apply(steps)
+        return Schedule(self.graph).apply(steps)  # they begin with its layouts
 
     def oracle_for(self, args: tuple[Any, ...]) -> GraphOracle | None:
         try:
-            return GraphOracle(self.program.graph(*args, **self.constants), {})
+            return self._oracle_for(args)
         except (Error, AssertionError, ValueError):  # the program may insist on its sizes
             return None
+
+    def _oracle_for(self, args: tuple[Any, ...]) -> GraphOracle:
+        return GraphOracle(self.program.graph(*args, **self.constants), {})
 
     def resized(self, kernel: Any, oracle: Any) -> ScheduledKernel:
         schedule = Schedule(oracle.graph).apply(kernel.schedule.to_json())

@@ -35,6 +35,11 @@ class Tunable(ABC):
         return self.signature.name
 
     @property
+    def title(self) -> str:
+        """What reports call the search."""
+        return self.name
+
+    @property
     def call_args(self) -> list[Any]:
         """The arguments as a kernel takes them. In `args`, each field of a struct stands alone."""
         return put_together(self.signature, self.args)
@@ -82,6 +87,10 @@ class Tunable(ABC):
     def unread_arguments(self, kernel: Any) -> frozenset[int]:
         """The positions of the arrays that neither this kernel nor the default one reads."""
         return frozenset()
+
+    def at_other_sizes(self) -> list["Tunable"]:
+        """The same computation at other symbolic sizes, where a kernel must be right too before it wins."""
+        return []
 
     def caveats(self, trials: Sequence[Trial]) -> list[str]:
         """The reasons why the best of these trials could be wrong, although it passed."""

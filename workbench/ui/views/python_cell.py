@@ -6,6 +6,7 @@ import ast
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from textwrap import indent
 from typing import Any
 
@@ -56,9 +57,11 @@ def as_cell(kernel: ScheduledKernel | EditedKernel, tunable: TunableProgram) -> 
         assert isinstance(kernel.generated, ScheduledKernel)
         edit = f"kernel = kernel.with_source({_text_literal(kernel.source)})"
         return f"{as_cell(kernel.generated, tunable)}\n{edit}"
-    expressions, params = _Expressions(), kernel.graph.params
+    expressions, params, orders = _Expressions(), kernel.graph.params, kernel.signature.orders
     given = [
-        f"wb.{spec_of(param)!r}" if isinstance(param, Buffer) else expressions.of(arg)
+        f"wb.{replace(spec_of(param), order=orders.get(param.name, ()))!r}"
+        if isinstance(param, Buffer)
+        else expressions.of(arg)
         for param, arg in zip(params, tunable.args)
     ]
     for place, param in enumerate(params):
