@@ -45,7 +45,14 @@ class Sample:
 
 
 def random_program(random):
-    return _half_matmul(random) if random.random() < 0.06 else _Writer(random).sample()
+    draw = random.random()
+    return (
+        _half_matmul(random)
+        if draw < 0.06
+        else _statistics(random)
+        if draw < 0.14
+        else _Writer(random).sample()
+    )
 
 
 def _data(generator, shape, dtype, has_specials=False):
@@ -74,6 +81,32 @@ def _half_matmul(random):
     generator = np.random.default_rng(random.randrange(1000))
     arrays = [_data(generator, each, dtype) for each in shapes]
     return Sample(text, [wb.spec(each, dtype) for each in shapes], arrays, is_half_matmul=True)
+
+
+def _statistics(random):
+    """A softmax or a normalisation, whose second reduction needs the first."""
+    shape, dtype = (
+        [random.choice(LENGTHS) for _ in range(2)],
+        random.choice(["float32", "float16", "float64"]),
+    )
+    along = random.randrange(2)
+    x, row = ("X[i, k]", "i") if along else ("X[k, i]", "j")
+    x = random.choice(["{}", "{}", "({} * 0.3)", "({} + i)"]).format(x)
+    first, second = random.choice(
+        [
+            (f"wb.max({x}, k)", f"wb.sum(wb.exp({x} - M[i]), k)"),
+            (f"wb.sum({x}, k) / X.shape[{along}]", f"wb.sum(({x} - M[i]) ** 2, k)"),
+        ]
+    )
+    text = f"""def program(X):
+    k = wb.axis(X.shape[{along}], "k")
+    M = wb.compute(X.shape[{1 - along}], lambda i: {first}, name="M")
+    S = wb.compute(M.shape, lambda i: {second}, name="S")
+    Y = wb.compute(X.shape, lambda i, j: (X[i, j] - M[{row}]) * S[{row}], name="Y")
+    return {random.choice(["Y", "Y", "S", "M, S", "Y, S"])}"""
+    array = _data(np.random.default_rng(random.randrange(1000)), shape, dtype, random.random() < 0.3)
+    sizes = [sympy.Symbol(name) if random.random() < 0.1 else size for name, size in zip("ab", shape)]
+    return Sample(text, [wb.spec(sizes, dtype)], [array])
 
 
 class _Writer:

@@ -8,6 +8,8 @@ from workbench.errors import ScheduleError
 from workbench.ir import Expr, loads
 from workbench.runtime.binding import bind
 from workbench.schedule.lowering.launches import tensor_computations
+from workbench.schedule.primitives.online import one_pass_sums
+from workbench.schedule.primitives.stack import why_not_stackable
 from workbench.sim.launch import prepare
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
 
@@ -63,6 +65,7 @@ class Chain:
     def grow(self):
         if self.sample.is_half_matmul and self.chance(0.85):
             return self.use_tensor_cores()
+        self.share_passes()
         for tensor in list(self.reads())[:-1]:
             is_reduction = any(loop.is_reduction for loop in self.loops(tensor))
             if self.chance(0.1 if is_reduction else 0.25):
@@ -85,6 +88,16 @@ class Chain:
                 self.stage(tensor)
         while self.chance(0.04) and self.schedule.loops:
             self.take_blindly()
+
+    def share_passes(self):
+        """Take sums online and stack reductions, in the few programs that allow it."""
+        for tensor in list(self.schedule.state.nests):
+            if one_pass_sums(self.schedule.state, tensor) and self.chance(0.8):
+                self.take("online", tensor)
+        for pair in pairwise(list(self.schedule.state.nests)):
+            if not why_not_stackable([self.schedule.state.nests[name] for name in pair]) and self.chance(0.8):
+                with suppress(ScheduleError):  # one may need the other
+                    self.take("stack", *pair)
 
     def rewrite_formulas(self):
         """Simplify sums, and make parts of formulas tensors, of which some are computed into their tiles."""

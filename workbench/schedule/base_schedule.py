@@ -12,9 +12,11 @@ from workbench.ir import Const, Expr, LoopKind
 from workbench.schedule.lowering.skeleton import outline
 from workbench.schedule.primitives import loops as loop_steps
 from workbench.schedule.primitives import placement
+from workbench.schedule.primitives.online import online
 from workbench.schedule.primitives.precompute import precompute
 from workbench.schedule.primitives.remap import remap
 from workbench.schedule.primitives.simplify import simplify_sums
+from workbench.schedule.primitives.stack import stack
 from workbench.schedule.state import State
 from workbench.schedule.steps import MAX_STEPS, Step, from_json, recorded, to_json, to_python
 
@@ -166,6 +168,16 @@ class BaseSchedule:
     def simplify(self, tensor: str | None = None) -> State:
         """Move factors and conditions that no term changes out of a tensor's sums, and group the others."""
         return simplify_sums(self.state, tensor)
+
+    @recorded
+    def online(self, tensor: str) -> State:
+        """Compute a sum of `exp(x - max(x))` or of `(x - mean(x)) ** 2` without a first pass over its row."""
+        return online(self.state, tensor)
+
+    @recorded
+    def stack(self, *tensors: str, into: str | None = None) -> State:
+        """Make reductions of one shape the rows of a new tensor, so that one set of loops computes them."""
+        return stack(self.state, tensors, into)
 
     @recorded
     def layout(self, tensor: str, order: Sequence[int]) -> State:

@@ -83,7 +83,7 @@ def separate_reductions(
         repeats = any(axis not in reduction.variables and axis.stop is not ir.ONE for axis in tensor.axes)
         if not nested and (inlining is not None or not repeats):
             if not own_axes:
-                own_axes = _renamed(reduction.axes, tensor.buffer.name, tensor.axes)
+                own_axes = renamed_axes(reduction.axes, tensor.buffer.name, tensor.axes)
                 first_names.extend(axis.name for axis in reduction.axes)
             same_names = inlining is not None or first_names == [axis.name for axis in reduction.axes]
             if same_names and [axis.stop for axis in own_axes] == [axis.stop for axis in reduction.axes]:
@@ -92,7 +92,7 @@ def separate_reductions(
         if reduction not in hoisted:
             free = tuple(axis for axis in scope if axis in reduction.variables)
             name = claim_name(f"{tensor.buffer.name}_{reduction.reducer.name}", names)
-            axes = _renamed(free, name, ())
+            axes = renamed_axes(free, name, ())
             buffer = ir.Buffer(name, reduction.dtype, extents_of(axes))
             helper = Computed(buffer, axes, ir.substitute(reduction, dict(zip(free, axes))))
             helpers.extend(separate_reductions(helper, names))
@@ -107,7 +107,7 @@ def extents_of(axes: tuple[ir.Var, ...]) -> tuple[ir.Expr, ...]:
     return tuple(axis.stop for axis in axes if axis.stop is not None)
 
 
-def _renamed(axes: tuple[ir.Var, ...], tensor: str, beside: tuple[ir.Var, ...]) -> tuple[ir.Var, ...]:
+def renamed_axes(axes: tuple[ir.Var, ...], tensor: str, beside: tuple[ir.Var, ...]) -> tuple[ir.Var, ...]:
     """The axes as `tensor`'s own, with names that differ from each other and from those beside them."""
     renamed = list(beside)
     for axis in axes:

@@ -114,7 +114,8 @@ class Accumulation:
         if self.cores:
             spatial = spatial[:-2] + self.cores.result_loops
             guards = [replace(guard, condition=self._per_lane(guard.condition)) for guard in guards]
-        tile = [loop for loop in spatial if not loop.axis]
+        after = self._loops_after_terms(spatial)
+        tile = [loop for loop in spatial if not loop.axis and loop not in after]
         counters = tuple(loop.var for loop in tile)
         across = tuple(loop.axis for loop in self.reducing if loop.axis in THREAD_AXES)
         is_staged = (self.nest.name, ir.Scope.LOCAL) in self.placements.of_results
@@ -137,12 +138,28 @@ class Accumulation:
             yield Phase((), (), (*allocations, *ir.loops(counters, start)))
         elif start:
             yield Phase(spatial, guards, self._leaf("start_", self.nest.tensor.axes, start))
-        yield self._update(states, in_registers)
+        update, first = (
+            self._update(states, in_registers),
+            {loop.var: ir.ZERO for loop in after if in_registers},
+        )
+        yield Phase(
+            [o for o in update.loops if o.var not in first], update.guards, ir.substitute(update.body, first)
+        )
         for fold, state in zip(folds if across else (), states):
             yield Phase((), (), (ir.AllReduce(fold.reducer, state, across, counters),))
         if is_staged and tile and spatial[-1] is tile[-1] and self._can_store_widely(tile[-1]):
             spatial[-1] = replace(tile[-1], kind=ir.LoopKind.VECTORIZED)
         yield Phase(spatial, guards, self._store(states))
+
+    def _loops_after_terms(self, spatial: Sequence[ir.For]) -> list[ir.For]:
+        """The inner loops that no term depends on, like a stack's `which`. They choose what is stored."""
+        computation = self.computation
+        if not computation.folds or computation.with_each_term or self.cores:
+            return []
+        indices = [self.values.get(var, var) for term in computation.terms for var in term.variables]
+        needed = [*indices, *(guard.condition for guard in self.inner_guards)]
+        used = {var for root in needed for var in root.variables}
+        return [o for o in spatial if not (o.axis or o.var in used or self.placements.at(o))]
 
     def _accumulator(self, like: ir.Expr, tile: Sequence[ir.For] | None) -> ir.Element:
         """A new accumulator's element: in registers, indexed by the `tile` loops, or global if it is None."""

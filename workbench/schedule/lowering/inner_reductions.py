@@ -1,10 +1,18 @@
-"""Lowering inlined reductions that cannot share their consumer's loops: each gets serial loops of its own."""
+"""Lowering inlined reductions that cannot share their consumer's loops.
+
+A short one is written out as a formula, so that its loads can be wide. Others get serial loops of their own.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
+from math import prod
 
 from workbench import ir
-from workbench.schedule.reductions import fold_of, holders_of_reductions
+from workbench.schedule.reductions import extents_of, fold_of, holders_of_reductions
+
+MOST_WRITTEN_TERMS = 32
+_MOST_WRITTEN_NODES = 2000
 
 
 def with_reduction_loops(body: ir.Body, new_name: Callable[[str], str]) -> ir.Body:
@@ -33,6 +41,7 @@ def with_reduction_loops(body: ir.Body, new_name: Callable[[str], str]) -> ir.Bo
         return fold.reducer.finish(state).astype(node.dtype)
 
     def without_reductions(root: ir.Expr) -> ir.Expr:
+        root = ir.transform(root, _written_out, lambda node: node.nesting)
         holders = holders_of_reductions(root)
 
         def needs_statements(node: ir.Expr) -> bool:
@@ -52,3 +61,18 @@ def with_reduction_loops(body: ir.Body, new_name: Callable[[str], str]) -> ir.Bo
         )
         rebuilt.append(plain)
     return tuple(rebuilt)
+
+
+def _written_out(node: ir.Expr) -> ir.Expr:
+    """A short reduction as a formula that combines its terms in order. Anything else as it is."""
+    if not isinstance(node, ir.Reduce) or len(node.reducer.identity) > 1:
+        return node
+    lengths = [size.value if isinstance(size, ir.Const) else -1 for size in extents_of(node.axes)]
+    if min(lengths) < 1 or prod(lengths) > MOST_WRITTEN_TERMS or holders_of_reductions(node.value):
+        return node
+    if prod(lengths) * len(ir.postorder(node.value)) > _MOST_WRITTEN_NODES:
+        return node
+    state = node.reducer.identity
+    for point in product(*map(range, lengths)):
+        state = node.reducer.combine(state, (ir.substitute(node.value, dict(zip(node.axes, point))),))
+    return node.reducer.finish(state).astype(node.dtype)

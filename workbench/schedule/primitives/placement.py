@@ -68,7 +68,8 @@ def alias(state: State, tensor: str, name: str, read: int, reader: str | None) -
         raise state.misplaced(tensor, *_ALIAS_CONFLICT)
     if tensor in state.inlined:
         raise ScheduleError("alias", repr(tensor), *_ALIAS_CONFLICT)
-    if not isinstance(name, str) or not name or name in state.names:
+    is_shared = any(old.buffer is buffer and new.name == name for old, new in state.aliases.items())
+    if not is_shared and (not isinstance(name, str) or not name or name in state.names):
         raise ScheduleError("alias", f"{tensor!r} as {name!r}", "it needs a new name", "choose another")
     return replace(state, aliases={**state.aliases, reads[read]: replace(buffer, name=name)})
 

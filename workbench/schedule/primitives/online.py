@@ -1,0 +1,216 @@
+"""The `online` primitive: a sum that needs a whole row's maximum or mean first is computed in one pass.
+
+    sum(w * exp(x - max(x)))    keeps the largest x so far, and rescales the sum when that grows
+    sum((x - mean(x)) ** 2)     keeps a count, a sum, and the squared deviations from the mean so far
+
+Each becomes a reduction over a tuple, whose partial states merge in any order, so threads and blocks can
+share it like any other. A new pattern is a row of `_RULES`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from math import isclose
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench import ir
+from workbench.arith import simplify
+from workbench.errors import ScheduleError
+from workbench.ir import Apply, Cast, Const, Element, Expr, Reduce, Select
+from workbench.ir.reducers import Parts
+from workbench.schedule.reductions import extents_of, reductions_in
+from workbench.schedule.state import State
+
+_DEEPEST_PRODUCT = 4
+
+
+class _Rule(NamedTuple):
+    """A pattern of sums. `rewrite` takes the sum and the reduction in its term, and gives None on a miss."""
+
+    pattern: str
+    first: str  # the reducer that the sum depends on
+    rewrite: Callable[[Reduce, Reduce], Reduce | None]
+
+
+def online(state: State, tensor: str) -> State:
+    nest = state.nest("take one pass for", tensor)
+    if not (rewritten := one_pass_sums(state, nest.name)):
+        reason = f"it has no sum of the form {' or '.join(rule.pattern for rule in _RULES)}"
+        fix = "inline the tensors between the two reductions first, or leave this step out"
+        raise ScheduleError("take one pass for", repr(tensor), reason, fix)
+    body = ir.transform(
+        nest.tensor.body, lambda node: rewritten.get(node, node), lambda n: n not in rewritten
+    )
+    [before] = state.expanded([nest.tensor.body])
+    state = state.with_nest(nest.with_body(body))
+    return _without_unread(state, {buffer.name for buffer in before.buffers})
+
+
+def one_pass_sums(state: State, tensor: str) -> dict[Expr, Expr]:
+    """Map each of a tensor's sums that a rule fits to its one-pass form."""
+    sums = [node for node in reductions_in(state.nests[tensor].tensor.body) if node.reducer.name == "sum"]
+    rewritten: dict[Expr, Expr] = {}
+    for node in (node for node in sums if node.dtype.is_float):
+        total = replace(node, term=(_with_first_reductions(state, node),))
+        for first in reductions_in(total.value):
+            if extents_of(first.axes) != extents_of(node.axes):
+                continue
+            matches = (rule.rewrite(total, first) for rule in _RULES if rule.first == first.reducer.name)
+            if (found := next((match for match in matches if match is not None), None)) is not None:
+                rewritten[node] = found
+    return rewritten
+
+
+def _with_first_reductions(state: State, total: Reduce) -> Expr:
+    """A sum's term, with a definition in place of each reduction over the same row that it reads."""
+
+    def defined(node: Expr) -> Expr:
+        if isinstance(node, Element) and node.variables.isdisjoint(total.axes):
+            nest = state.nests.get(node.buffer.name)
+            if nest and extents_of(nest.reduction_axes) == extents_of(total.axes):
+                [body] = state.expanded([nest.tensor.body])
+                return simplify(ir.substitute(ir.unrounded(body), dict(zip(nest.tensor.axes, node.indices))))
+        return node
+
+    [term] = state.expanded([total.value])
+    return ir.transform(ir.unrounded(simplify(term)), defined)
+
+
+def _without_unread(state: State, names: set[str]) -> State:
+    """Drop those of the named tensors that nothing needs any more, such as the mean of a variance."""
+    bodies = state.expanded([nest.tensor.body for nest in (*state.nests.values(), *state.inlined_outputs)])
+    needed = {state.original(buffer).name for body in bodies for buffer in body.buffers}
+    needed |= {output.name for output in state.graph.outputs}
+    gone = {name: state.nests[name] for name in state.nests if name in names - needed}
+    levels = [*state.attached.values(), *(staging.level for staging in state.stagings)]
+    if any(level.tensor in gone for level in levels):
+        reason = f"{', '.join(map(repr, gone))} would no longer be computed, but has something placed in it"
+        raise ScheduleError("take", "the online step", reason, "leave out that compute_at or stage")
+    return replace(
+        state,
+        nests={name: nest for name, nest in state.nests.items() if name not in gone},
+        inlined={**state.inlined, **gone},
+        attached={name: level for name, level in state.attached.items() if name not in gone},
+    )
+
+
+def _term_over(first: Reduce, total: Reduce) -> Expr:
+    """The first reduction's term, at the indices of the sum's own loops."""
+    return simplify(ir.substitute(first.value, dict(zip(first.axes, total.axes))))
+
+
+def _factors(term: Expr, depth: int = _DEEPEST_PRODUCT) -> list[Expr]:
+    """The operands of a product, or the term alone."""
+    if depth and isinstance(term, Apply) and term.op in ("mul", "rounded_mul") and reductions_in(term):
+        return [factor for arg in term.args for factor in _factors(arg, depth - 1)]
+    return [term]
+
+
+def _sum_of_exponentials(total: Reduce, first: Reduce) -> Reduce | None:
+    """The online softmax of Milakov and Gimelshein. What is subtracted may be any function of the maximum."""
+    x, factors = _term_over(first, total), _factors(total.value)
+    weights = [factor for factor in factors if not reductions_in(factor)]
+    match [factor for factor in factors if factor not in weights]:
+        case [Apply("exp", (Apply("sub", (minuend, shift)),))] if minuend is x:
+            pass
+        case _:
+            return None
+
+    def shift_for(peak: Expr) -> Expr:
+        return ir.transform(shift, lambda node: peak if node is first else node, lambda n: n is not first)
+
+    zero, one = ir.const(0, x.dtype), ir.const(1, x.dtype)
+    if shift_for(zero).variables or shift_for(zero).buffers:
+        return None
+
+    def combine(old: Parts, new: Parts) -> Parts:
+        # Two equal infinities have no difference, but their sums are on one scale.
+        scale = Select(old[0].equals(new[0]), one, ir.apply("exp", -abs(old[0] - new[0])))
+        grows = new[0] > old[0]
+        smaller, larger = Select(grows, old[1], new[1]), Select(grows, new[1], old[1])
+        return ir.apply("max", old[0], new[0]), ir.apply("fma", smaller, scale, larger)
+
+    def finish(state: Parts) -> Expr:
+        # The factor is usually 1. Where the maximum is infinite, it gives the NaN that the two passes give.
+        return ir.apply("rounded_mul", state[1], ir.apply("exp", state[0] - shift_for(state[0])))
+
+    identity: dict[str, Expr] = {"peak": ir.const(x.dtype.lowest, x.dtype), "total": zero}
+    weight = reduce(Expr.__mul__, weights) if weights else one
+    return replace(total, reducer=ir.make_reducer("sum_exp", identity, combine, finish), term=(x, weight))
+
+
+def _squared_deviations(total: Reduce, first: Reduce) -> Reduce | None:
+    """The pairwise update of Chan, Golub and LeVeque, which has no cancellation between large squares."""
+    match total.value:
+        case Apply("mul" | "rounded_mul", (deviation, again)) if deviation is again:
+            x = _term_over(first, total)
+        case _:
+            return None
+    found, wanted = _linear_terms(deviation, first), {**_linear_terms(x, first), first: -1.0}
+    close = partial(isclose, rel_tol=float(np.finfo(total.dtype.numpy).eps) / 2)  # 1 / n is rounded
+    if found.keys() != wanted.keys():
+        return None
+    if not any(all(close(found[part], sign * wanted[part]) for part in wanted) for sign in (1, -1)):
+        return None
+
+    def combine(old: Parts, new: Parts) -> Parts:
+        count = old[0] + new[0]
+        # Unfused products make the result the same whichever state comes first, so all threads agree.
+        gap = ir.apply("rounded_mul", new[0], old[1]) - ir.apply("rounded_mul", old[0], new[1])
+        share = gap / ir.apply("max", old[0] * new[0] * count, 1.0)  # an empty side leaves no gap
+        return count, old[1] + new[1], ir.apply("fma", gap, share, old[2] + new[2])
+
+    def finish(state: Parts) -> Expr:
+        return state[2] + (state[1] - state[1])  # NaN if a term was infinite
+
+    # Terms count from the row's first, so that a row far from zero keeps the digits of its deviations.
+    x = x.value if isinstance(x, Cast) and x.value.dtype is total.dtype else x
+    shifted = (x - simplify(ir.substitute(x, dict.fromkeys(total.axes, ir.ZERO)))).astype(total.dtype)
+    zero = ir.const(0, total.dtype)
+    identity: dict[str, Expr] = dict.fromkeys(("count", "total", "squares"), zero)
+    reducer = ir.make_reducer("squared_deviations", identity, combine, finish)
+    return replace(total, reducer=reducer, term=(ir.const(1, total.dtype), shifted, zero))
+
+
+def _linear_terms(value: Expr, first: Reduce) -> dict[Expr, float]:
+    """A float expression as a sum of parts with constant factors, in which `first` stands for its mean."""
+    count = simplify(reduce(Expr.__mul__, extents_of(first.axes)))
+    factors: dict[Expr, float] = defaultdict(float, {value: 1.0})
+    terms: dict[Expr, float] = defaultdict(float)
+    for node in reversed(ir.postorder(value, lambda node: isinstance(node, Apply | Cast))):
+        if not (factor := factors[node]):
+            continue
+        parts: list[tuple[Expr, float]] = []
+        match node:
+            case Cast(inner) if inner.dtype.is_float and node.dtype.itemsize > 2:
+                parts = [(inner, 1)]
+            case Apply("add" | "sub" as op, (a, b)):
+                parts = [(a, 1), (b, 1 if op == "add" else -1)]
+            case Apply("neg", (a,)):
+                parts = [(a, -1)]
+            case Apply("mul" | "rounded_mul" | "fma", (a, Const(k), *rest) | (Const(k), a, *rest)):
+                parts = [(a, k), *((addend, 1) for addend in rest)]
+            case Apply("div", (a, Const(k))) if k:
+                parts = [(a, 1 / k)]
+            case Apply("div", (a, Cast(divisor))) if a is first and _same_size(divisor, count):
+                terms[first] += factor
+            case _ if node is first:
+                terms[first] += factor * (count.value if isinstance(count, Const) else float("nan"))
+            case _:
+                terms[node] += factor
+        for part, scale in parts:
+            factors[part] += factor * scale
+    return {atom: factor for atom, factor in terms.items() if factor}
+
+
+def _same_size(value: Expr, size: Expr) -> bool:
+    return simplify(value.value if isinstance(value, Cast) else value) is size
+
+
+_RULES = (
+    _Rule("sum(w * exp(x - max(x)))", "max", _sum_of_exponentials),
+    _Rule("sum((x - mean(x)) ** 2)", "sum", _squared_deviations),
+)

@@ -1,0 +1,90 @@
+"""The `stack` primitive: several reductions become the rows of one tensor, and so share its loops."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
+
+from workbench import ir
+from workbench.errors import ScheduleError
+from workbench.frontend import Computed
+from workbench.ir.names import fresh_name
+from workbench.schedule.loop_nest import Nest
+from workbench.schedule.reductions import extents_of, renamed_axes
+from workbench.schedule.state import State
+
+
+def stack(state: State, names: Sequence[str], into: str | None) -> State:
+    """Replace M[i] and S[i] by reads of M_S[which, i]. Its loop `which` stands inside the reduction's."""
+    refusal = partial(ScheduleError, "stack", ", ".join(map(repr, names)) or "nothing")
+    nests = [state.nest("stack", name) for name in names]
+    if len(set(nests)) < max(len(nests), 2):
+        raise refusal("it takes two or more distinct tensors", "name each once")
+    if reason := why_not_stackable(nests):
+        raise refusal(reason, "use compute_at to put them in one launch")
+    placed = {*state.attached, *(level.tensor for level in state.attached.values())}
+    placed |= {name for staging in state.stagings for name in (staging.tensor, staging.level.tensor)}
+    for nest in nests:
+        if nest.name in placed or nest.loops != tuple(loop for _, loop in nest.roots):
+            raise refusal(f"{nest.name!r} has been scheduled already", "stack first, then schedule the stack")
+    name = fresh_name("_".join(nest.name for nest in nests), state.names) if into is None else into
+    if not isinstance(name, str) or not name or name in state.names:
+        raise refusal(f"`into` is {name!r}, and the stack needs a new name", "choose another")
+
+    stacked = _stacked(nests, name)
+    for number, nest in enumerate(nests):
+        read = stacked.tensor.buffer[ir.const(number), *nest.tensor.axes].astype(nest.tensor.body.dtype)
+        state = state.with_nest(Nest.plain(replace(nest.tensor, body=read)))
+    try:
+        return _producers_first(state.with_nest(stacked))
+    except CycleError:
+        reason = "one of them needs the finished value of another"
+        raise refusal(reason, "for a softmax or a variance, take `online` first") from None
+
+
+def why_not_stackable(nests: Sequence[Nest]) -> str:
+    """Why these tensors' shapes or types keep them from sharing loops, or nothing if they can."""
+    if not all(nest.reduction_axes for nest in nests):
+        return "each must have a reduction"
+    if len({(nest.tensor.buffer.shape, extents_of(nest.reduction_axes)) for nest in nests}) > 1:
+        return "their shapes differ, or the lengths of their reductions"
+    if len({nest.tensor.body.dtype for nest in nests}) > 1 and not all(_is_float(nest) for nest in nests):
+        return "no one type holds all their values"
+    return ""
+
+
+def _is_float(nest: Nest) -> bool:
+    return nest.tensor.body.dtype.is_float
+
+
+def _stacked(nests: Sequence[Nest], name: str) -> Nest:
+    """The nest of the new tensor, with the first tensor's loops and then `which`."""
+    first = nests[0]
+    *axes, which = renamed_axes((*first.axes, ir.variable("which", 0, len(nests))), name, ())
+    spatial, reducing = tuple(axes[: len(first.tensor.axes)]), tuple(axes[len(first.tensor.axes) :])
+    dtypes = {nest.tensor.body.dtype for nest in nests}
+    dtype = dtypes.pop() if len(dtypes) == 1 else ir.FLOAT64 if ir.FLOAT64 in dtypes else ir.FLOAT32
+
+    def value_of(nest: Nest) -> ir.Expr:
+        own: dict[ir.Expr, ir.Expr] = dict(zip(nest.axes, axes))
+
+        def renamed(node: ir.Expr) -> ir.Expr:
+            return replace(node, axes=reducing) if isinstance(node, ir.Reduce) else own.get(node, node)
+
+        return ir.transform(nest.tensor.body, renamed).astype(dtype)
+
+    body = value_of(nests[-1])
+    for number, nest in reversed(list(enumerate(nests[:-1]))):
+        body = ir.Select(which.equals(number), value_of(nest), body)
+    buffer = ir.Buffer(name, dtype, extents_of((which, *spatial)))
+    nest = Nest.plain(Computed(buffer, (which, *spatial), body), reducing)
+    return replace(nest, loops=(*nest.loops[1:], nest.loops[0]))
+
+
+def _producers_first(state: State) -> State:
+    """The state with each nest after those that it reads."""
+    bodies = state.expanded([nest.tensor.body for nest in state.nests.values()])
+    sorter = TopologicalSorter[str](dict.fromkeys(state.nests, ()))
+    for name, body in zip(state.nests, bodies):
+        sorter.add(name, *sorted({state.original(buffer).name for buffer in body.buffers} & {*state.nests}))
+    return replace(state, nests={name: state.nests[name] for name in sorter.static_order()})
