@@ -34,12 +34,11 @@ def _splits(comp: Computation) -> Iterator[tuple[int, ir.Var]]:
     reads = [read for read in comp.reads if read.divisions]
     # With no reduction only the address matters, and in that of a plain reshape the divisions cancel.
     indices = [i for read in reads for i in (read.indices if comp.reducing else [simplify(read.offset)])]
-    for node in (node for index in indices for node in ir.postorder(index, lambda node: node.divisions)):
+    nodes = [(index, node) for index in indices for node in ir.postorder(index, lambda node: node.divisions)]
+    for index, node in nodes:
         match node:
-            case ir.Apply("floordiv" | "mod", (value, ir.Const(divisor))) if (
-                divisor > 1 and not value.buffers
-            ):
-                has_taps = not value.variables.isdisjoint(comp.reducing) and divisor <= _MOST_PHASES
+            case ir.Apply("floordiv" | "mod", (value, ir.Const(divisor))) if divisor > 1 and not value.buffers:
+                has_taps = not index.variables.isdisjoint(comp.reducing) and divisor <= _MOST_PHASES
                 for axis, step in linear(value).terms.items():
                     factor = divisor // abs(step)
                     if isinstance(axis, ir.Var) and axis.stop is not None and divisor % step == 0:

@@ -22,7 +22,7 @@ from workbench.wording import shortened
 
 _MOST_RECOMPUTATIONS = 3  # of an operand's element, once by each block that reads it
 _MOST_GROWTH = 8  # a stored operand may take this many times the memory of what it is computed from
-_LEAST_WORK_TO_REPACK = 1 << 31  # terms; with fewer, a launch for a convolution's weights costs too much
+_LEAST_WORK_TO_REPACK = 1 << 26  # terms; with fewer, a launch for a convolution's weights costs too much
 
 
 def only_moves(value: Expr) -> bool:
@@ -54,16 +54,19 @@ class OperandPlanner:
             self._refresh()
 
     def for_convolution(self, convolution: Convolution) -> None:
-        """Make the weights a tensor with the filters last, so that a thread loads its filters as a vector."""
+        """Make the weights a tensor. A long convolution stores them with the filters last, as its tiles are."""
         others = [axis for axis in self.comp.spatial + self.comp.reducing if axis is not convolution.filters]
         side = [axis for axis in others if axis not in convolution.pixel_axes] + [convolution.filters]
         is_long = volume(self.comp.spatial + self.comp.reducing) >= _LEAST_WORK_TO_REPACK
         for part in self._parts(side):
             axes, read = [axis for axis in side if axis in part.value.variables], _bare(part.value)
-            if convolution.filters in axes and not (
-                isinstance(read, Element) and read.indices == tuple(axes)
-            ):
-                self._precompute(part, axes, False, is_long and bool(convolution.taps))
+            is_read = isinstance(read, Element) and all(isinstance(i, Var | ir.Const) for i in read.indices)
+            if convolution.filters not in axes or (is_read and read.operands[-1] is convolution.filters):
+                continue
+            if is_long and convolution.taps:
+                self._precompute(part, axes, False, True)
+            elif not is_read:
+                self._precompute(part, _in_memory_order(axes, part.value, axes), False, False)
 
     def for_matmul(self, sides: Sides) -> None:
         self._fuse_axes(sides)

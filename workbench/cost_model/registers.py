@@ -43,10 +43,41 @@ def _words_held(launch: Launch) -> tuple[int, int]:
         for access in site.accesses:
             if access.element.buffer.scope is Scope.LOCAL:
                 places[access.element.buffer].add((rolled, waits))
-    words = [0, 0]
+    words, sources = [0, 0], _handed_over(launch)
+
+    def size(buffer: Buffer) -> int:
+        return -(-launch.size(buffer) * buffer.dtype.itemsize // 4)
+
     for buffer in places.keys() - indexed_at_run_time(launch):
-        words[len(places[buffer]) == 1] += -(-launch.size(buffer) * buffer.dtype.itemsize // 4)
+        reused = size(sources[buffer]) if buffer in sources else 0
+        words[len(places[buffer]) == 1] += max(size(buffer) - reused, 0)
     return words[0], words[1]
+
+
+def _handed_over(launch: Launch) -> dict[Buffer, Buffer]:
+    """For each local array that is filled by another's last reads, that other, whose registers it takes."""
+    first: dict[Buffer, Site] = {}
+    last: dict[Buffer, Site] = {}
+    for site in launch.sites:
+        for access in site.accesses:
+            if access.element.buffer.scope is Scope.LOCAL:
+                first.setdefault(access.element.buffer, site)
+                last[access.element.buffer] = site
+
+    def rolled(site: Site) -> list[Site]:
+        return [loop for loop in site.loops if not is_unrolled(loop)]
+
+    def writes(site: Site) -> list[Buffer]:
+        return [access.element.buffer for access in site.accesses if access.writes]
+
+    # An array from outside a rolled loop is read again in that loop's next iteration.
+    ending = [(old, site) for old, site in last.items() if rolled(site) == rolled(first[old])]
+    return {
+        new: old
+        for old, site in ending
+        for new in writes(site)
+        if new is not old and new in first and old in {access.element.buffer for access in first[new].accesses}
+    }
 
 
 def estimate_registers(launch: Launch) -> tuple[int, int]:

@@ -150,6 +150,8 @@ def choose_tiling(
     idle = target.multiprocessors // blocks(rows, columns)
     most_parts = max(min(2 * idle, steps // 4), 1) if may_split else 1
     usual_parts = powers_of_two(1, max(min(idle, steps // 16, most_parts), 1))[-1]
+    if 2 * idle * _LEAST_PART <= length and most_parts > 1:  # two blocks for each multiprocessor, and no more
+        usual_parts = 2 * target.multiprocessors // blocks(rows, columns)
     parts = build.choose("parts", powers_of_two(1, most_parts), usual_parts)
     return Tiling(rows, columns, depth, buffers, parts)
 

@@ -6,6 +6,7 @@ Images have awkward sizes such as 126 or 34, so no one tile suits them all.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,13 @@ class ConvolutionTile:
     row_threads: int
     plane_threads: int
     channels: int  # in one tile
+    stages_results: int  # 1 if results pass through shared memory, so that the stores coalesce
+
+
+def _crossed(tiles: dict[str, Any], name: str, values: list[int]) -> dict[str, Any]:
+    """Each of the tiles with each value of one more choice."""
+    count = len(tiles["run"])
+    return {key: np.tile(old, len(values)) for key, old in tiles.items()} | {name: np.repeat(values, count)}
 
 
 class TileSearch:
@@ -53,6 +61,7 @@ class TileSearch:
         self.words = (
             max(convolution.computation.body.dtype.itemsize, convolution.image.dtype.itemsize, 4) // 4
         )
+        self.is_fused = any(driver.axis is not axis for axis, driver in drivers.items())
         self.tiles = self._candidates()
         clocks = self._estimate(self.tiles)
         order = np.argsort(clocks, kind="stable")[: np.count_nonzero(np.isfinite(clocks))]
@@ -74,6 +83,19 @@ class TileSearch:
     def unit(self, pixel: PixelAxis) -> int:
         """The fewest results along a pixel axis that a thread takes: all phases, and whole pool windows."""
         return math.lcm(pixel.phases, self.drivers[pixel.axis].step if pixel.axis in self.drivers else 1)
+
+    def steps(self, pixel: PixelAxis, run: Any) -> Any:
+        """The steps of a pixel axis that one thread takes."""
+        return (run if pixel is self.run_axis else 1) * self.unit(pixel) // pixel.phases
+
+    def cells(self, sliding: Collection[PixelAxis], run: Any) -> Any:
+        """The pixels that a thread reads of one channel, while the taps of the `sliding` axes vary."""
+        count = 1
+        for pixel in self.convolution.pixels:
+            steps = self.steps(pixel, run)
+            span = np.minimum(steps * pixel.tap_count, (steps - 1) * pixel.stride + pixel.reach)
+            count = count * (span if pixel in sliding else steps)
+        return count
 
     def _units(self, pixel: PixelAxis) -> int:
         """How many such units the axis has."""
@@ -112,8 +134,9 @@ class TileSearch:
         tiles = dict(zip(names, [*per_thread, *(counts[kept] for counts in threads)]))
         depths = [n for n in (1, 2, 3, 4, 8, 16) if channels % n == 0 or (n < channels and n in (4, 8))]
         depths = [channels] * (channels < 8 and channels not in depths) + depths
-        tiles = {name: np.tile(values, len(depths)) for name, values in tiles.items()}
-        return tiles | {"channels": np.repeat(depths, np.count_nonzero(kept))}
+        tiles = _crossed(tiles, "channels", depths)
+        is_scattered = width < WARP // 2 or self.unit(self.pixels[-1]) > 2 or not self.convolution.is_contiguous
+        return _crossed(tiles, "stages_results", [0, 1] if is_scattered and not self.is_fused else [0])
 
     def _fuses_planes(self) -> bool:
         """Whether planes and rows can share a thread axis, which takes loops of one kind."""
@@ -158,6 +181,8 @@ class TileSearch:
             * depth
             * (1.1 * tile_pixels * convolution.image.dtype.itemsize + 4 * self.words * tile_weights)
         )
+        staged = tiles["stages_results"] * results  # of each thread
+        shared = shared + staged * threads * comp.buffer.dtype.itemsize
         registers = np.where(results * self.words <= _USUAL_RESULTS, 128, 255)
         warps = np.ceil(threads / WARP)
         resident = np.minimum(
@@ -174,14 +199,17 @@ class TileSearch:
             * (products * target.rates.float32**-1 * 128 * self.words + loads + weight_loads + fill)
         )
         issue = (
-            (issue + _STORE_INSTRUCTIONS * results)
+            (issue + _STORE_INSTRUCTIONS * results + _FILL_INSTRUCTIONS * staged)
             * warps
             / np.minimum(4, warps * resident)
             / _SHARE_OF_SLOTS
         )
         issue += steps * (3 - buffers) * _BARRIER_CLOCKS / resident
         lane_step = last.stride * self.unit(last) // last.phases
-        conflicts = math.gcd(lane_step, WARP) * np.where(WARP % across[last] * (across[last] % WARP), 1.7, 1)
+        one_row = across[last] * tiles["filter_threads"]  # threads; a warp of more reads several rows
+        straddles = (one_row < threads) * np.clip(1 - np.gcd(one_row, WARP) / WARP, 0, 1)
+        conflicts = np.ceil(math.gcd(lane_step, WARP) * np.minimum(across[last], WARP) / WARP)
+        conflicts = conflicts * (1 + straddles * np.minimum(WARP / one_row, 3))
         wavefronts = (
             steps
             * depth
@@ -194,8 +222,12 @@ class TileSearch:
         )
         run_bytes = np.minimum(across[last], WARP) * self.unit(last) * comp.buffer.dtype.itemsize
         lines = WARP / np.minimum(across[last], WARP) * (1 + run_bytes / LINE)
+        row_bytes = across[last] * self.unit(last) * comp.buffer.dtype.itemsize
+        is_whole_row = across[last] >= self._units(last)
+        lines = np.where(staged, 1 + LINE / np.where(is_whole_row, LINE, row_bytes), lines)
+        wavefronts += 3 * warps * staged
         stores = warps * results * lines * _LINE_WRITE_CLOCKS
-        if any(driver.axis is not axis for axis, driver in self.drivers.items()):  # a reduction takes them
+        if self.is_fused:
             stores = warps * self._combining_clocks(tiles, results, across)
             issue += stores
         busy = (issue**6 + wavefronts**6 + stores**6) ** (1 / 6)

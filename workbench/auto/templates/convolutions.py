@@ -107,9 +107,9 @@ def _oriented(
     [image, *others] = [read for read in sides.reads if read not in weights]
     if others or any(index.buffers for index in image.indices) or not _is_padded_read(sides, image, filters):
         return None
-    described = [
-        _pixel_axis(index, pixels, comp.reducing) for index in image.indices if index.variables & set(pixels)
-    ]
+    pairs = _phases_of(comp, weights)
+    moving = [axis for axis in pixels if axis not in pairs.values()]
+    described = [_pixel_axis(i, moving, pairs, comp.reducing) for i in image.indices if i.variables & set(moving)]
     found = sorted(filter(None, described), key=lambda pixel: comp.spatial.index(pixel.axis))
     taps = [pixel.taps for pixel in found if pixel.taps is not None]
     channels = [axis for axis in comp.reducing if axis not in taps] or taps
@@ -131,20 +131,29 @@ def _is_padded_read(sides: Sides, image: Element, filters: tuple[Var, ...]) -> b
     return not any(isinstance(node, Apply) for node in on_image)
 
 
-def _pixel_axis(index: Expr, pixels: tuple[Var, ...], reducing: tuple[Var, ...]) -> PixelAxis | None:
+def _phases_of(comp: Computation, weights: tuple[Element, ...]) -> dict[Var, Var]:
+    """For each result index `n*axis + phase` whose `n` phases all use the same weights, the axis's phase."""
+    pairs = {}
+    for index in comp.store.indices:
+        match sorted(linear(index).terms.items(), key=lambda term: -term[1]):
+            case [(Var() as axis, count), (Var() as phase, 1)] if volume([phase]) == count <= _MOST_PHASES:
+                if all(read.variables.isdisjoint((axis, phase)) for read in weights):
+                    pairs[axis] = phase
+    return pairs
+
+
+def _pixel_axis(
+    index: Expr, pixels: list[Var], phases: dict[Var, Var], reducing: tuple[Var, ...]
+) -> PixelAxis | None:
     """Take apart `stride*y + dilation*r`, or a transposed convolution's `y + (phase - r) // stride`."""
-    terms = linear(index).terms
-    moving = [atom for atom in terms if atom in pixels]
-    taps = [axis for axis in reducing if axis in index.variables]
-    phases = [axis for axis in pixels if axis in index.variables and axis not in moving]
-    if len(moving) != 1 or len(taps) > 1 or len(phases) > 1 or terms[moving[0]] < 1:
+    form, [axis, *others] = linear(index), [axis for axis in pixels if axis in index.variables]
+    taps, stride = [tap for tap in reducing if tap in index.variables], form.terms.get(axis, 0)
+    rest = simplify(index - stride * axis - form.only(_is_size).expr())
+    low, high = bounds(rest)
+    is_regular = stride > 0 and rest.variables <= {*taps, phases.get(axis)} and high - low < math.inf
+    if others or len(taps) > 1 or not is_regular:
         return None
-    [axis] = moving
-    low, high = bounds(simplify(index - terms[axis] * axis - linear(index).only(_is_size).expr()))
-    divisors = [atom.args[1] for atom in terms if isinstance(atom, Apply) and atom.op == "floordiv"]
-    if not isinstance(axis, Var) or high - low == math.inf or divisors != [phase.stop for phase in phases]:
-        return None
-    return PixelAxis(axis, terms[axis], next(iter(taps), None), next(iter(phases), None), high - low + 1)
+    return PixelAxis(axis, stride, next(iter(taps), None), phases.get(axis), high - low + 1)
 
 
 def _is_size(atom: Expr) -> bool:

@@ -10,6 +10,7 @@ from workbench.auto.templates.convolution_tiles import ConvolutionTile, TileSear
 from workbench.auto.templates.convolutions import Convolution, drivers_in, own_drivers
 from workbench.ir import Var
 
+_MOST_HELD_PIXELS = 36  # in a thread's registers, beside its accumulators
 _MOST_UNROLLED_PRODUCTS = 2048  # in the code of one channel, to stay within the instruction cache
 
 
@@ -35,29 +36,28 @@ def schedule_convolution(build: ScheduleBuilder, convolution: Convolution, root:
     serial, step, image_level, weights_level = _reduction_loops(build, convolution, search, tile)
     if root is comp:
         blocks = [loop for loop in build.loops(comp.name, comp.spatial) if loop not in used]
-        build.grid(_filters_last(build, blocks, root, search), [*threads, *serial, *results])
+        block = build.grid(_filters_last(build, blocks, root, search), [*threads, *serial, *results])
         build.take("stage", comp.name, "local", at=_bind_threads(build, threads))
+        if tile.stages_results:
+            build.take("stage", comp.name, "shared", at=block)
     else:
         build.take("compute_at", comp.name, _arrange_reader(build, root, search, threads, inner))
         build.reorder(*serial, *results)
-    is_wide = root is comp and vector_lanes([comp.store], convolution.pixel_axes[-2:]) > 1
+    is_wide = root is comp and not tile.stages_results and vector_lanes([comp.store], convolution.pixel_axes[-2:]) > 1
     for loop in results:
         build.take("vectorize" if is_wide and phases and loop is results[-1] else "unroll", loop)
 
     steps = volume(comp.reducing) // volume(convolution.taps) > tile.channels
-    buffers = build.choose("buffers", (1, 2, 3), 2) if steps and build.target.has_async_copy else 1
-    image, options = convolution.image, {}
-    if not convolution.is_contiguous:
-        pixels = convolution.pixel_axes
-        order = sorted(
-            range(len(image.indices)), key=lambda d: not image.indices[d].variables.isdisjoint(pixels)
-        )
-        options = {"layout": order, "pad": 4, "width": 1}
-    build.stage_operand(image.buffer.name, step, buffers=buffers, **options)
-    build.take("stage", image.buffer.name, "local", at=image_level)
-    for weights in convolution.weights:
-        build.stage_operand(weights.buffer.name, step, buffers=buffers)
-        build.take("stage", weights.buffer.name, "local", at=weights_level)
+    buffers = build.choose("buffers", (1, 2), 2) if steps and build.target.has_async_copy else 1
+    sides = [(convolution.image, convolution.pixel_axes, image_level)]
+    sides += [(weights, [convolution.filters], weights_level) for weights in convolution.weights]
+    for read, axes, level in sides:
+        # A tile is turned on its way in, if need be, so that a thread's pixels or filters are adjacent.
+        moves = [not index.variables.isdisjoint(axes) for index in read.indices]
+        order = sorted(range(len(moves)), key=moves.__getitem__)
+        turned = {"layout": order, "pad": 4, "width": 1} if any(moves) and not moves[-1] else {}
+        build.stage_operand(read.buffer.name, step, buffers=buffers, **turned)
+        build.take("stage", read.buffer.name, "local", at=level)
     count = tile.filter_threads * tile.column_threads * tile.row_threads * tile.plane_threads
     held = tile.filters * tile.run * search.words
     for pixel in convolution.pixels:
@@ -99,11 +99,14 @@ def _split_over_threads(
 
 
 def _bind_threads(build: ScheduleBuilder, threads: list[str]) -> str:
-    """Bind the filters' and the pixels' thread loops, and return the innermost."""
+    """Bind the thread loops, and return the innermost.
+
+    A warp with few columns takes several filters, and not several rows, whose pixels could share a bank.
+    """
     filters, *between, columns = threads
-    build.take("bind", filters, "threadIdx.z")
+    build.take("bind", filters, "threadIdx.y")
     if between:
-        build.take("bind", build.fuse(between, "band"), "threadIdx.y")
+        build.take("bind", build.fuse(between, "band"), "threadIdx.z")
     build.take("bind", columns, "threadIdx.x")
     return columns
 
@@ -152,6 +155,8 @@ def _reduction_loops(
     windowed = [p for p in convolution.pixels if p.taps is not None and p.taps is not convolution.channels]
     # Taps whose pixels a thread shares between its results go inside the level of its registers.
     shared = [p for p in windowed if p.phases > 1 or search.unit(p) > 1 or p is search.run_axis]
+    while shared and shared[0].phases == 1 and search.cells(shared, tile.run) > _MOST_HELD_PIXELS:
+        del shared[0]
     ordered = [*(p for p in windowed if p not in shared), *shared]
     taps = build.loops(comp.name, [p.taps for p in ordered if p.taps is not None])
     products = tile.filters * tile.run

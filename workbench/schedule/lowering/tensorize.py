@@ -32,7 +32,7 @@ class TensorCores:
             raise self.error(reason, "reorder them so")
         self.i, self.j, self.k = (loop.var for loop in loops[-3:])
         self.operands = [
-            self._operands(fold.reducer.name, ir.substitute(fold.values[-1], values))
+            self._operands(fold.reducer.name, simplify(ir.substitute(fold.values[-1], values)))
             for fold in computation.folds
         ]
         mma = ir.matrix_instruction(self.operands[0][0].dtype)
