@@ -216,7 +216,7 @@ class Program(Displayed):
         return kernel
 
     def _default(self, graph: Graph, orders: dict[str, Order], target: Target) -> ScheduledKernel:
-        key = (graph.fingerprint, target, tuple(orders.items()), *[id(value) for _, value in graph.defaults])
+        key = (graph.identity, target, tuple(orders.items()), *[id(value) for _, value in graph.defaults])
         if (kernel := self._defaults.get(key)) is None:
             schedule = default_schedule(with_layouts(Schedule(graph), orders), target)
             kernel = remember(self._defaults, key, ScheduledKernel(schedule, target))

@@ -37,7 +37,9 @@ def _splits(comp: Computation) -> Iterator[tuple[int, ir.Var]]:
     nodes = [(index, node) for index in indices for node in ir.postorder(index, lambda node: node.divisions)]
     for index, node in nodes:
         match node:
-            case ir.Apply("floordiv" | "mod", (value, ir.Const(divisor))) if divisor > 1 and not value.buffers:
+            case ir.Apply("floordiv" | "mod", (value, ir.Const(divisor))) if (
+                divisor > 1 and not value.buffers
+            ):
                 has_taps = not index.variables.isdisjoint(comp.reducing) and divisor <= _MOST_PHASES
                 for axis, step in linear(value).terms.items():
                     factor = divisor // abs(step)

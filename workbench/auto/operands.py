@@ -54,7 +54,7 @@ class OperandPlanner:
             self._refresh()
 
     def for_convolution(self, convolution: Convolution) -> None:
-        """Make the weights a tensor. A long convolution stores them with the filters last, as its tiles are."""
+        """Make the weights a tensor. A long convolution stores them with the filters last, like its tiles."""
         others = [axis for axis in self.comp.spatial + self.comp.reducing if axis is not convolution.filters]
         side = [axis for axis in others if axis not in convolution.pixel_axes] + [convolution.filters]
         is_long = volume(self.comp.spatial + self.comp.reducing) >= _LEAST_WORK_TO_REPACK

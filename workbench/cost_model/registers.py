@@ -76,7 +76,9 @@ def _handed_over(launch: Launch) -> dict[Buffer, Buffer]:
         new: old
         for old, site in ending
         for new in writes(site)
-        if new is not old and new in first and old in {access.element.buffer for access in first[new].accesses}
+        if new is not old
+        and new in first
+        and old in {access.element.buffer for access in first[new].accesses}
     }
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.ir import Buffer, Expr, Reduce, Var, postorder
+from workbench.ir import Buffer, Expr, Reduce, Var, postorder, unrounded
 from workbench.ir.fingerprints import fingerprint
 
 PYTHON_NUMBER = "python"  # the owner of a scalar that is a Python number, and is passed as a 16-bit float
@@ -51,10 +51,18 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two graphs only if they compute the same thing under the same names."""
-        tensors = tuple([(tensor.buffer, tensor.axes, tensor.body) for tensor in self.tensors])
+        """Equal for two graphs only if they compute the same thing under the same names.
+
+        What a schedule may round is left out, as stored studies know programs by this. See `identity`.
+        """
+        tensors = tuple([(tensor.buffer, tensor.axes, unrounded(tensor.body)) for tensor in self.tensors])
         checks = tuple([precondition.code for precondition in self.preconditions])
         return fingerprint((self.name, self.params, tensors, self.outputs, self.returns_tuple, checks))
+
+    @cached_property
+    def identity(self) -> tuple[str, tuple[Expr, ...]]:
+        """Equal for two graphs only if a kernel of one is a kernel of the other."""
+        return self.fingerprint, tuple([t.body for t in self.tensors if unrounded(t.body) is not t.body])
 
     def __repr__(self) -> str:
         params = (f"{p.name}: {p.type_text if isinstance(p, Buffer) else p.dtype}" for p in self.params)

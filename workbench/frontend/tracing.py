@@ -16,7 +16,19 @@ from workbench.frontend.tensors import Contents, Tensor, compute, held_buffer
 from workbench.frontend.trace_state import CURRENT_TRACE, TraceState
 from workbench.frontend.traced_values import Value
 from workbench.frontend.variable_names import VariableNames
-from workbench.ir import Buffer, Cast, Const, Element, Expr, Role, Select, Var, const, postorder, transform
+from workbench.ir import (
+    Buffer,
+    Cast,
+    Element,
+    Expr,
+    Reduce,
+    Role,
+    Roundable,
+    Var,
+    is_exactly,
+    postorder,
+    transform,
+)
 from workbench.ir.dtypes import BOOL, FLOAT64, INT64, DType
 
 _WEAK_SCALARS: dict[Any, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
@@ -133,33 +145,28 @@ def _narrowed_scalars(tensors: list[Computed], weak: list[Any]) -> dict[Any, Var
 def _with_storage_types(
     tensors: list[Computed], outputs: tuple[Buffer, ...], scalars: dict[Any, Var]
 ) -> tuple[Computed, ...]:
-    """Give each tensor the type that it is stored in. Inexact 16-bit intermediates become float32."""
+    """Give each tensor the type that it is stored in. Inexact 16-bit intermediates become float32.
+
+    A `Roundable` stays only where it is inexact and can feed a contraction.
+    """
     widened: dict[Buffer, Buffer] = {}
+    reducing = [
+        t for t in tensors if any(isinstance(n, Reduce) for n in postorder(t.body, lambda n: n.nesting))
+    ]
+    summed = {buffer for tensor in reducing for buffer in (tensor.buffer, *tensor.body.buffers)}
 
     def retype(node: Expr) -> Expr:
         if isinstance(node, Element) and node.buffer in widened:
             return Element(widened[node.buffer], node.indices)
+        if isinstance(node, Roundable) and (tensor.buffer not in summed or is_exactly(node.value, node.to)):
+            return node.value
         return cast(node.value, node.dtype) if isinstance(node, Cast) else scalars.get(node, node)
 
     stored = []
     for tensor in tensors:
         body, buffer = transform(tensor.body, retype), tensor.buffer
-        if buffer not in outputs and not _is_exactly(body, buffer.dtype):
+        if buffer not in outputs and not is_exactly(body, buffer.dtype):
             widened[buffer] = replace(buffer, dtype=body.dtype)
             buffer = widened[buffer]
         stored.append(Computed(buffer, tensor.axes, cast(body, buffer.dtype)))
     return tuple(stored)
-
-
-def _is_exactly(value: Expr, dtype: DType) -> bool:
-    """Whether `dtype` represents exactly every value that the expression can take."""
-
-    def enter(node: Expr) -> bool:
-        return isinstance(node, Select) and node.dtype is value.dtype
-
-    def fits(node: Expr) -> bool:
-        if isinstance(node, Const):
-            return const(node.value, dtype).value == node.value
-        return enter(node) or node.dtype is BOOL or (isinstance(node, Cast) and node.value.dtype is dtype)
-
-    return value.dtype is dtype or all(map(fits, postorder(value, enter)))

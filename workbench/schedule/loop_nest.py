@@ -12,7 +12,20 @@ from typing import NamedTuple, Protocol
 
 from workbench.arith import bounds, ceil_div, prove, simplify
 from workbench.frontend import Computed
-from workbench.ir import TRUE, ZERO, Const, Expr, LoopKind, Reduce, Var, const, transform, variable
+from workbench.ir import (
+    TRUE,
+    ZERO,
+    Const,
+    Element,
+    Expr,
+    LoopKind,
+    Reduce,
+    Var,
+    const,
+    loads,
+    transform,
+    variable,
+)
 from workbench.ir.names import claim_name
 from workbench.schedule.indexing import ravel, unravel
 from workbench.schedule.reductions import extents_of, reductions_in
@@ -144,6 +157,16 @@ class IterationDomain(NamedTuple):
     variables: list[Var]
     values: dict[Var, Expr]
     guards: list[Guard]
+    spelt: dict[Expr, Expr]  # for a loop's index in terms of the axes, that in terms of the final loops
+
+    def with_loop_indices(self, root: Expr) -> Expr:
+        """Put the loops into the indices that spell out a loop, as algebra cannot always recover it."""
+
+        def rule(node: Expr) -> Expr:
+            is_read = isinstance(node, Element) and not self.spelt.keys().isdisjoint(node.indices)
+            return node.with_operands(tuple(self.spelt.get(i, i) for i in node.operands)) if is_read else node
+
+        return transform(root, rule, lambda node: node.buffers) if self.spelt else root
 
     def in_loops(self, root: Expr) -> Expr:
         """An expression of the nest's axes, simplified, in terms of its loops. Reductions run over those."""
@@ -154,7 +177,7 @@ class IterationDomain(NamedTuple):
                 return replace(node, axes=tuple(var for var in self.variables if var in used))
             return self.values.get(node, node)  # type: ignore[call-overload]
 
-        return simplify(transform(root, rule))
+        return simplify(transform(self.with_loop_indices(root), rule))
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,6 +263,16 @@ class Nest:
             step.derive_indices(indices)
         return indices.values
 
+    @cached_property
+    def _spelt_indices(self) -> dict[LoopKey, Expr]:
+        """The index of each split or fused loop that a read has as an index, as after `precompute`."""
+        reads = loads(self.tensor.body) if self.transforms else ()
+        used = {
+            index for read in reads for index in read.indices if len(index.variables) > 1 or index.divisions
+        }
+        formulas = self.loop_indices() if used else {}
+        return {key: index for key, formula in formulas.items() if (index := simplify(formula)) in used}
+
     def domain(self, origin: Sequence[Expr] = (), shape: Sequence[int] = ()) -> IterationDomain:
         """The iterations over the whole tensor, or over the region of this shape that starts at `origin`."""
         extents = list(map(const, shape))
@@ -256,4 +289,8 @@ class Nest:
                 values[axis] = simplify(start + values[axis])
                 edges = (values[axis] >= 0, values[axis] < size)
                 guards += [Guard(simplify(edge), False, axis) for edge in edges if not prove(edge)]
-        return IterationDomain(variables, values, [guard for guard in guards if guard.condition is not TRUE])
+        formulas = {} if extents else self._spelt_indices
+        spelt = {formula: indices.values[key] for key, formula in formulas.items()}
+        return IterationDomain(
+            variables, values, [guard for guard in guards if guard.condition is not TRUE], spelt
+        )

@@ -22,6 +22,7 @@ from workbench.targets import WARP, Target
 _USUAL_RESULTS, _MOST_RESULTS = 64, 128  # a thread's accumulators, of 4 bytes
 _FEWEST_THREADS, _MOST_THREADS = 32, 256
 _FILL_INSTRUCTIONS = 9  # to find, test and copy one pixel of a tile
+_ROUNDED_UP = 3  # pixels that a tile's row gains, about, by being loaded in whole vectors
 _STORE_INSTRUCTIONS = 5
 _BARRIER_CLOCKS = 270  # that a multiprocessor with one block loses at each barrier
 _BLOCK_CLOCKS = 1500  # from a block's start until its first tile arrives
@@ -135,7 +136,9 @@ class TileSearch:
         depths = [n for n in (1, 2, 3, 4, 8, 16) if channels % n == 0 or (n < channels and n in (4, 8))]
         depths = [channels] * (channels < 8 and channels not in depths) + depths
         tiles = _crossed(tiles, "channels", depths)
-        is_scattered = width < WARP // 2 or self.unit(self.pixels[-1]) > 2 or not self.convolution.is_contiguous
+        is_scattered = (
+            width < WARP // 2 or self.unit(self.pixels[-1]) > 2 or not self.convolution.is_contiguous
+        )
         return _crossed(tiles, "stages_results", [0, 1] if is_scattered and not self.is_fused else [0])
 
     def _fuses_planes(self) -> bool:
@@ -153,19 +156,14 @@ class TileSearch:
         threads = tiles["filter_threads"] * math.prod(across.values())
         batch = [axis for axis in comp.spatial if axis not in (convolution.filters, *convolution.pixel_axes)]
         blocks = volume(batch) * np.ceil(volume([convolution.filters]) / (filters * tiles["filter_threads"]))
-        results, products, loads, tile_pixels = (
-            filters,
-            filters,
-            1,
-            1,
-        )  # a thread's, and the block's image tile
+        results = products = filters  # of one thread, for one channel
+        loads, tile_pixels = self.cells(convolution.pixels, tiles["run"]), 1
         for pixel in convolution.pixels:
-            units = tiles["run"] if pixel is self.run_axis else 1
-            steps = units * self.unit(pixel) // pixel.phases
-            blocks = blocks * np.ceil(self._units(pixel) / (units * across.get(pixel, 1)))
+            steps, count = self.steps(pixel, tiles["run"]), across.get(pixel, 1)
+            blocks = blocks * np.ceil(self._units(pixel) * self.steps(pixel, 1) / (steps * count))
             results, products = results * steps * pixel.phases, products * steps * pixel.tap_count
-            loads = loads * np.minimum(steps * pixel.tap_count, (steps - 1) * pixel.stride + pixel.reach)
-            tile_pixels = tile_pixels * ((steps * across.get(pixel, 1) - 1) * pixel.stride + pixel.reach)
+            halo = pixel.reach + _ROUNDED_UP * (pixel is self.pixels[-1] and pixel.reach > 1)
+            tile_pixels = tile_pixels * ((steps * count - 1) * pixel.stride + halo)
         taps, last = volume(convolution.taps), self.pixels[-1]
         weight_loads = taps * self.words * np.ceil(filters / np.gcd(filters, 4))
         tile_weights = taps * filters * tiles["filter_threads"]

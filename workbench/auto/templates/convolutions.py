@@ -109,7 +109,9 @@ def _oriented(
         return None
     pairs = _phases_of(comp, weights)
     moving = [axis for axis in pixels if axis not in pairs.values()]
-    described = [_pixel_axis(i, moving, pairs, comp.reducing) for i in image.indices if i.variables & set(moving)]
+    described = [
+        _pixel_axis(i, moving, pairs, comp.reducing) for i in image.indices if i.variables & set(moving)
+    ]
     found = sorted(filter(None, described), key=lambda pixel: comp.spatial.index(pixel.axis))
     taps = [pixel.taps for pixel in found if pixel.taps is not None]
     channels = [axis for axis in comp.reducing if axis not in taps] or taps

@@ -43,7 +43,11 @@ def schedule_convolution(build: ScheduleBuilder, convolution: Convolution, root:
     else:
         build.take("compute_at", comp.name, _arrange_reader(build, root, search, threads, inner))
         build.reorder(*serial, *results)
-    is_wide = root is comp and not tile.stages_results and vector_lanes([comp.store], convolution.pixel_axes[-2:]) > 1
+    is_wide = (
+        root is comp
+        and not tile.stages_results
+        and vector_lanes([comp.store], convolution.pixel_axes[-2:]) > 1
+    )
     for loop in results:
         build.take("vectorize" if is_wide and phases and loop is results[-1] else "unroll", loop)
 

@@ -14,7 +14,7 @@ from workbench.frontend.promotion.comparisons import compare
 from workbench.frontend.promotion.typed_expr import Rounding, Typed, cast, fitted, promoted, requirements_of
 from workbench.frontend.range_checks.requirements import on_branches
 from workbench.frontend.source_lines import current_line
-from workbench.ir import OPERATORS, ZERO, Const, Expr, Role, Select, Var, apply, const
+from workbench.ir import OPERATORS, ZERO, Const, Expr, Role, Roundable, Select, Var, apply, const
 from workbench.ir.dtypes import BOOL, FLOAT16, FLOAT64, INDEX, INT8, INT32, INT64, DType
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -58,7 +58,10 @@ def _operate(op: str, *values: Typed) -> Typed:
         values = tuple([_clamped(op, value, dtype) for value in values])
     if not (op == "and" and dtype.kind == "u"):  # which drops the bits that do not fit anyway
         values = tuple([fitted(value, dtype) for value in values])
-    result = apply(op, *(promoted(value, dtype) for value in values))
+    operands = [promoted(value, dtype) for value in values]
+    if op == "mul" and dtype.computed_as is not dtype and _cross(*operands):
+        operands = [Roundable(operand, dtype) for operand in operands]
+    result = apply(op, *operands)
     numbers = [operand.value for operand in result.operands if isinstance(operand, Const)]
     if weak and len(numbers) == len(values):
         with np.errstate(all="ignore"):
@@ -66,6 +69,12 @@ def _operate(op: str, *values: Typed) -> Typed:
     formula = typed_expr.formula_of(op, values, result) if dtype is BOOL else None
     required, rounding = requirements_of(values), _rounding(op, values, dtype)
     return Typed(result, dtype, weak, requirements=required, formula=formula, rounding=rounding)
+
+
+def _cross(a: Expr, b: Expr) -> bool:
+    """Whether two factors share a loop, and each has one that the other lacks, as a matmul's do."""
+    first, second = ({var for var in x.variables if var.role is Role.LOOP} for x in (a, b))
+    return bool(a.buffers and b.buffers and first & second and first - second and second - first)
 
 
 def _on_weak_integers(op: str, values: Sequence[Typed]) -> Typed:

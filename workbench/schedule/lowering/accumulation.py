@@ -27,7 +27,7 @@ from workbench.schedule.state import LoopLevel
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
 _MOST_ACCUMULATORS = 4096  # for one thread; beyond that they go to global memory
-_DEEPEST_PRODUCT = 8  # depth limit of the recursive search for zero factors in a product
+_DEEPEST_PRODUCT = 5  # depth limit of the recursive search for zero factors in a product
 
 Accumulators = list[tuple[ir.Element, ...]]  # for each fold, a cell for each part of its state
 
@@ -53,6 +53,11 @@ class Accumulation:
         leaves: LeafTable,
         target: Target,
     ) -> None:
+        if domain.spelt:
+            folds = (
+                replace(f, values=tuple(map(domain.with_loop_indices, f.values))) for f in computation.folds
+            )
+            computation = replace(computation, folds=tuple(folds))
         self.computation, self.nest, self.values = computation, computation.nest, domain.values
         self.is_root, self.placements, self.leaves = is_root, placements, leaves
         nest, loops = self.nest, []
@@ -209,12 +214,14 @@ class Accumulation:
     def _adds_zeros_past(self, guard: Guard) -> bool:
         """Whether the terms that a guard leaves out are zeros in a sum, when they are read from tiles."""
 
-        def is_zero_there(term: ir.Expr) -> bool:
+        def is_zero_there(term: ir.Expr, depth: int = _DEEPEST_PRODUCT) -> bool:
             match term:
                 case ir.Cast(inner) | ir.Select(_, inner, ir.Const(0)):
-                    return is_zero_there(inner)
-                case ir.Apply("mul", factors) if term.depth < _DEEPEST_PRODUCT:
-                    return all(map(is_zero_there, factors))  # not any: 0 * inf is NaN
+                    return is_zero_there(inner, depth)
+                case ir.Apply("mul", factors) if depth:
+                    return all(
+                        is_zero_there(factor, depth - 1) for factor in factors
+                    )  # not any: 0 * inf is NaN
                 case ir.Element(tensor, indices):
                     inside = (ir.substitute(i, self.values) < n for i, n in zip(indices, tensor.shape))
                     return guard.condition in map(simplify, inside)
