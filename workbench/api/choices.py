@@ -40,7 +40,7 @@ class Choices:
             with suppress(ArgumentError, ProgramError):
                 call = bind(choice.signature, args, needs_data=False)
                 built_for = [spec_of(p) if isinstance(p, Buffer) else k for p, k in zip(graph.params, kinds)]
-                if trace(tuple(built_for)).fingerprint == graph.fingerprint:
+                if trace(tuple(built_for)).identity == graph.identity:
                     fitting.append((sum(o is not None for o in mismatched_inputs(call).values()), choice))
         if not fitting:
             return None
