@@ -1,0 +1,140 @@
+"""Gradients of `wb.from_torch`, and the backward program that gives them."""
+
+import copy
+
+import pytest
+
+import workbench as wb
+
+torch = pytest.importorskip("torch")
+nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(6, 8, requires_grad=True)
+
+
+def gradients(function, args, leaves):
+    results = function(*args)
+    results = results if isinstance(results, tuple) else (results,)
+    loss = sum(result.sin().sum() for result in results if result.requires_grad)
+    return torch.autograd.grad(loss, leaves, allow_unused=True)
+
+
+def assert_same_gradients(function, args, leaves):
+    assert_close(gradients(wb.from_torch(function), args, leaves), gradients(function, args, leaves))
+
+
+def test_training_takes_the_same_steps_as_in_pytorch(x):
+    model = nn.Sequential(nn.Linear(8, 5, bias=False), nn.BatchNorm1d(5), nn.GELU(), nn.Linear(5, 3))
+    twin = copy.deepcopy(model)
+    for module, function in ((model, wb.from_torch(model)), (twin, twin)):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            function(x.detach()).square().mean().backward()
+            optimizer.step()
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_several_results_closures_scalars_and_unused_inputs(x):
+    scale, unused = torch.randn(8, requires_grad=True), torch.randn(8, requires_grad=True)
+
+    def function(x, a, other):
+        with torch.no_grad():
+            frozen = other * x
+        return (x * scale * a).softmax(1), x.argmax(1), x.tanh() + frozen
+
+    assert_same_gradients(function, (x, 1.5, unused), (x, scale, unused))
+
+
+def test_tied_weights_add_their_gradients(x):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    model[2].weight = model[0].weight
+    assert_same_gradients(model, (x,), (x, *model.parameters()))
+
+
+def test_a_custom_backward_is_followed(x):
+    class StraightThrough(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+    assert_same_gradients(lambda x: StraightThrough.apply(x) * x, (x,), (x,))
+    with pytest.raises(wb.ProgramError, match="an autograd.Function gets it from outside"):
+        wb.from_torch(lambda y: StraightThrough.apply(x) * y)(x.detach()).sum().backward()
+
+
+def test_the_backward_pass_is_that_of_the_forward_calls_mode(x):
+    model = nn.BatchNorm1d(8)
+    expected = gradients(copy.deepcopy(model), (x,), (x,))
+    result = wb.from_torch(model)(x)
+    model.eval()
+    assert_close(torch.autograd.grad(result.sin().sum(), x), expected)
+
+
+def test_an_input_that_changes_before_the_backward_pass_is_noticed(x):
+    y = x * 2
+    result = wb.from_torch(torch.sin)(y)
+    y.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_no_grad_derives_nothing(x):
+    program = wb.from_torch(nn.Linear(8, 4))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not program(x).requires_grad
+    assert "backward" not in vars(program)
+    assert program(x).requires_grad
+
+
+def test_the_backward_program_is_a_program(x):
+    model, grad = nn.Linear(8, 4), torch.randn(6, 4)
+    backward = wb.from_torch(model).backward
+    assert isinstance(backward, wb.Program)
+    assert [out.name for out in backward.graph(grad, x).outputs] == ["grad_input", "grad_weight", "grad_bias"]
+    expected = torch.autograd.grad(model(x), (x, model.weight, model.bias), grad)
+    assert_close(backward(grad, x), expected)
+    assert_close(backward(grad, x.detach()), expected[1:])
+    assert_close(backward(grad, x, wrt=["bias", "input"]), (expected[2], expected[0]))
+    assert "matches" in str(backward.kernel(grad, x).check(grad, x))
+    with pytest.raises(wb.ArgumentError, match="did you mean 'weight'"):
+        backward(grad, x, wrt="weigt")
+    with pytest.raises(wb.ArgumentError, match=r"results have the shapes \[\(6, 4\)\]"):
+        backward(x, x)
+
+
+def test_training_runs_the_chosen_kernels_even_if_they_give_more_gradients(x, monkeypatch):
+    model, specs = nn.Linear(8, 4), (wb.spec((6, 4)), wb.spec((6, 8)))
+    program = wb.from_torch(model)
+    program(x.detach()).sum().backward()
+    forward, backward = program.auto_schedule(x).build(), wb.tune(program.backward, *specs, trials=2).best
+    program.use(forward).backward.use(backward)
+    ran, run = [], wb.Kernel.run
+    monkeypatch.setattr(wb.Kernel, "run", lambda kernel, *args: ran.append(kernel) or run(kernel, *args))
+    for given in (x, x.detach()):
+        assert_close(gradients(program, (given,), model.weight), gradients(model, (given,), model.weight))
+    assert ran == [forward, backward] * 2
+
+
+def test_a_gathers_gradient_is_refused_only_when_it_is_asked_for(x):
+    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 2))
+    program, ids = wb.from_torch(lambda ids: model(ids)), torch.tensor([1, 5, 1])
+    result = program(ids)
+    assert_close(result, model(ids))
+    with pytest.raises(wb.ProgramError, match=r"differentiate `embedding`: .* a scatter.*\nAt test_backward.py"):
+        result.sum().backward()
+    model[0].requires_grad_(False)
+    assert_close(gradients(program, (ids,), model[1].weight), gradients(model, (ids,), model[1].weight))
+
+
+def test_what_autograd_cannot_record_is_refused(x):
+    with pytest.raises(wb.ArgumentError, match="changes 'input' in place"):
+        wb.from_torch(nn.ReLU(inplace=True))(x * 1)
+    with pytest.raises(wb.ArgumentError, match="`out` cannot record"):
+        wb.from_torch(torch.sin)(x, out=torch.empty(6, 8))
+    with pytest.raises(wb.ArgumentError, match="no gradient of its own"):
+        torch.autograd.grad(wb.from_torch(torch.sin)(x).sum(), x, create_graph=True)

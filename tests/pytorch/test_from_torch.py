@@ -1,0 +1,284 @@
+"""Forward calls of `wb.from_torch`: arguments, weights, names, errors, and the rest of a Program's interface."""
+
+import copy
+import pickle
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import sympy
+
+import workbench as wb
+
+torch = pytest.importorskip("torch")
+nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
+n = sympy.Symbol("n")
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj, self.shift = nn.Linear(8, 4), 0.5
+
+    def forward(self, x):
+        hidden = self.proj(x)
+        return torch.tanh(hidden) + self.shift
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def x():
+    return torch.randn(6, 8)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The list of PyTorch traces so far."""
+    from workbench.pytorch import flat
+
+    made, capture = [], flat.capture
+    monkeypatch.setattr(flat, "capture", lambda *args: made.append(args[0]) or capture(*args))
+    return made
+
+
+def test_results_are_of_the_arguments_library(x):
+    model = Layer()
+    program = wb.from_torch(model)
+    assert isinstance(program, wb.Program)
+    assert_close(program(x), model(x))
+    with torch.enable_grad():
+        assert_close(program(x.numpy()), model(x).detach().numpy())
+    assert_close(program.reference(x), model(x).double().numpy(), rtol=1e-5, atol=1e-6)
+    out = torch.empty(6, 4)
+    assert program(x=x, out=out) is out
+    assert_close(out, model(x))
+
+
+def test_each_call_reads_the_module_as_it_is(x, traces):
+    model = Layer()
+    program = wb.from_torch(model)
+    kernel = program.kernel(x)
+    model.proj.weight.mul_(2)
+    model.load_state_dict(Layer().state_dict())
+    assert_close(program(x), model(x))
+    assert len(traces) == 1
+
+    model.proj.bias = nn.Parameter(torch.randn(4))
+    assert_close(program(x), model(x))
+    assert_close(kernel(x), model(x))
+    for change in (
+        lambda: setattr(model, "shift", 2.0),
+        lambda: setattr(model, "proj", nn.Linear(8, 3, bias=False)),
+        lambda: model.proj.register_forward_hook(lambda module, args, result: -result),
+    ):
+        change()
+        assert_close(program(x), model(x))
+    assert_close(program(x.double()) if model.double() else None, model(x.double()))
+
+
+def test_a_function_reads_what_it_closes_over(x):
+    scale, terms, model = torch.randn(8), [torch.randn(4)], Layer()
+    program = wb.from_torch(function := lambda x: model(x * scale) + terms[0])
+    names = [param.name for param in program.graph(x).params]
+    assert names == ["x", "model_proj_weight", "model_proj_bias", "scale", "terms_0"]
+    scale.add_(1)
+    assert_close(program(x), function(x))
+    scale, terms[0] = torch.randn(8), torch.randn(4)
+    assert_close(program(x), function(x))
+
+
+def test_batch_norm_updates_its_statistics_and_follows_the_mode(x, traces):
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.0))
+    program, twin = wb.from_torch(model), copy.deepcopy(model)
+    for is_training in (True, True, False, True, False):
+        assert_close(program(x) if model.train(is_training) else None, twin.train(is_training)(x))
+        assert_close(model.state_dict(), twin.state_dict())
+    assert len(traces) == 2
+
+
+def test_a_buffer_that_forward_assigns_is_updated_and_no_fake_tensor_stays(x):
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(8))
+
+        def forward(self, x):
+            self.mean = 0.5 * self.mean + x.mean(0)
+            self.latest = x
+            return x - self.mean
+
+    model, twin = Average(), Average()
+    program = wb.from_torch(model)
+    for _ in range(2):
+        assert_close(program(x), twin(x))
+    assert_close(model.mean, twin.mean)
+    assert not hasattr(model, "latest")
+
+
+def test_an_argument_is_changed_in_place_unless_it_is_aliased(x):
+    def step(x, y):
+        x[1:3] += y[:2]
+        return x * y
+
+    program, y, expected = wb.from_torch(step), torch.randn(6, 8), x.clone()
+    assert_close(program(x, y), step(expected, y))
+    assert_close(x, expected)
+    with pytest.raises(wb.ArgumentError, match="changes 'x' in place, which shares memory with 'y'"):
+        program(x, x)
+    assert_close(x, expected)
+
+
+def test_floats_are_run_time_values_unless_the_code_needs_them(x, traces):
+    scaled = wb.from_torch(lambda x, a, *, b=1.0: x * (a + 1) / b)
+    for a in (2.0, -0.5, np.float64(3)):
+        assert_close(scaled(x, a), x * (a + 1))
+    assert len(traces) == 1
+    for b in (2.0, 4.0):
+        assert_close(scaled(x, 1.0, b=b), x * 2 / b)
+    chosen = wb.from_torch(lambda x, a: x * a if a > 0 else x)
+    for a in (2.0, -1.0, 3.0):
+        assert_close(chosen(x, a), x * max(a, 1))
+
+
+def test_other_arguments_are_constants(x):
+    def total(x, dim, mask=None, keep=False):
+        return (x if mask is None else x * mask).sum(dim, keepdim=keep)
+
+    program = wb.from_torch(total)
+    for args, named in [((0,), {}), ((1, x), {}), (((0, 1), None, True), {}), ((), {"mask": -x, "dim": 0})] * 2:
+        assert_close(program(x, *args, **named), total(x, *args, **named))
+    kernel = program.kernel(x, 1)
+    assert_close((kernel(x, 1), kernel(x, dim=1, keep=False), kernel(x)), (x.sum(1),) * 3)
+    with pytest.raises(wb.ArgumentError, match="built for dim=1"):
+        kernel(x, 0)
+    with pytest.raises(wb.ArgumentError, match="missing a required argument: 'dim'"):
+        program(x)
+
+
+def test_arguments_and_results_may_be_nested(x):
+    def mix(pair, *rest, **named):
+        return {"sum": pair[0] + pair[1] * named["by"], "more": (rest[0], None, x.max(1))}
+
+    args = ([x, 2 * x], -x)
+    assert_close(wb.from_torch(mix)(*args, by=x), mix(*args, by=x))
+    for _ in range(2):
+        assert_close(wb.from_torch(torch.softmax)(x, dim=1), x.softmax(1))
+
+
+def test_tensors_may_be_made_in_the_function_on_any_device(x):
+    program = wb.from_torch(lambda x: x[:2, :3].cuda() * torch.tensor([[1, 2, 2], [4, 5, 6.0]], device="cuda"))
+    assert_close(program(x), x[:2, :3] * torch.tensor([[1, 2, 2], [4, 5, 6.0]]))
+
+
+def test_tensors_are_named_after_variables_modules_and_operators(x):
+    names = {tensor.buffer.name for tensor in wb.from_torch(Layer()).graph(x).tensors}
+    assert {"hidden", "tanh"} <= names
+    graph = wb.from_torch(nn.Sequential(nn.Linear(8, 4), nn.ReLU())).graph(x)
+    assert [param.name for param in graph.params] == ["input", "layer0_weight", "layer0_bias"]
+    assert {"layer0", "layer1"} <= {tensor.buffer.name for tensor in graph.tensors}
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: torch.linalg.qr(x)[0], r"`linalg_qr`: it needs the operator aten.linalg_qr"),
+        (lambda x: F.dropout(x, 0.5), r"`dropout`: it draws random numbers"),
+        (lambda x: x + torch.randn_like(x), r"`randn_like`: it draws random numbers"),
+        (lambda x: x if x.sum() > 0 else -x, r"a tensor's value in Python"),
+        (lambda x: x * x.max().item(), r"a tensor's value in Python"),
+        (lambda x: x[x > 0].sum(), r"depends on a tensor's values"),
+        (lambda x: x @ x, r"RuntimeError: .*\[6, 8\]"),
+    ],
+)
+def test_an_error_names_the_cause_and_the_users_line(x, function, message):
+    with pytest.raises(wb.ProgramError, match=message) as caught:
+        wb.from_torch(function)(x)
+    assert caught.value.where.startswith(f"test_from_torch.py, line {function.__code__.co_firstlineno}: ")
+
+
+def test_a_module_on_the_meta_device_is_predicted_and_checked():
+    with torch.device("meta"):
+        huge, small, x = nn.Linear(2**17, 2**17), Layer(), torch.empty(64, 2**17)
+    assert wb.from_torch(huge).kernel(x, target="sim:h100").predict(x).time_ms > 10
+    spec = wb.spec((6, 8))
+    assert "matches" in str(wb.from_torch(small).kernel(spec).check(spec))
+
+
+def test_a_symbolic_kernel_serves_every_size_with_one_trace(traces):
+    model = Layer()
+    program = wb.from_torch(function := lambda x: model(x).reshape(-1) / x.shape[0] ** 0.5)
+    kernel = program.kernel(wb.spec((n, 8)))
+    program.use(kernel)
+    for size in (1, 2, 33):
+        x = torch.randn(size, 8)
+        assert program.kernel(x) is kernel
+        assert_close(program(x), function(x))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [(lambda x: x.sin() if len(x.shape) and x.shape[0] > 4 else x.cos(), 5, 4), (lambda x: x.squeeze(), 2, 1)],
+)
+def test_pytorchs_guards_are_preconditions(function, good, bad):
+    kernel, x = wb.from_torch(function).kernel(wb.spec((n, 8))), torch.randn(good, 8)
+    assert_close(kernel(x), function(x))
+    with pytest.raises(wb.ArgumentError, match=f"with n = {bad}: PyTorch traced it for sizes with n"):
+        kernel(torch.randn(bad, 8))
+
+
+def test_it_is_scheduled_tuned_and_explored_with_its_own_parameters(x):
+    from workbench.ui.views.python_cell import as_cell
+
+    model = Layer()
+    program = wb.from_torch(model)
+    assert "proj_weight" in str(program.schedule(x))
+    assert_close(program.auto_schedule(x).build()(x), model(x))
+    result = wb.tune(program, x, trials=3, progress=False)
+    assert program.use(result).kernel(x) is result.best
+    assert "matches" in str(result.best.check(x))
+    assert_close(program(x), model(x))
+    explorer = wb.explore(program, x)
+    assert "args = [wb.spec((6, 8), 'float32')]\n" in as_cell(explorer.kernel, explorer._tunable)
+    with pytest.raises(wb.ArgumentError, match="made for Layer"):
+        wb.from_torch(torch.relu).use(result)
+
+
+def test_it_is_tuned_at_several_sizes():
+    model = Layer()
+    program = wb.from_torch(model)
+    program.use(wb.tune(program, wb.spec((n, 8)), sizes={n: [1, 64]}, trials=2, progress=False))
+    x = torch.randn(63, 8)
+    assert program.kernel(x).graph.sizes
+    assert_close(program(x), model(x))
+
+
+def test_an_exported_launcher_takes_the_weights(x, cupy, tmp_path):
+    model = Layer()
+    _, launcher = wb.from_torch(model).kernel(x).export(tmp_path)
+    weights = {f"proj_{name}": cupy.asarray(value.numpy()) for name, value in model.proj.state_dict().items()}
+    result = runpy.run_path(str(launcher))["Layer"](cupy.asarray(x.numpy()), **weights)
+    assert_close(result.get(), model(x).numpy())
+
+
+def test_a_pickled_graph_holds_neither_weights_nor_pytorch(x):
+    assert b"torch" not in pickle.dumps(wb.from_torch(Layer()).graph(x)).replace(b"test_from_torch", b"")
+
+
+def test_programs_call_each_other(x):
+    inner = wb.from_torch(lambda x: F.softplus(x))
+    assert_close(wb.from_torch(lambda x: inner(x) * 2)(x), F.softplus(x) * 2)
+    assert_close(wb.program(lambda X: inner(X) * 2)(x), F.softplus(x) * 2)
+
+
+def test_pytorch_loads_on_first_use():
+    code = "import sys, workbench as wb; wb.from_torch; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
