@@ -98,7 +98,8 @@ def problems(checkout, ids=()):
         Problem(f"L{level}_{path.stem.partition('_')[0]}", path)
         for level in (1, 2)
         for path in sorted(
-            Path(checkout).glob(f"**/level{level}/[0-9]*.py"), key=lambda path: int(path.stem.partition("_")[0])
+            Path(checkout).glob(f"**/level{level}/[0-9]*.py"),
+            key=lambda path: int(path.stem.partition("_")[0]),
         )
     ]
     if not found:

@@ -125,7 +125,9 @@ def test_a_gathers_gradient_is_refused_only_when_it_is_asked_for(x):
     program, ids = wb.from_torch(lambda ids: model(ids)), torch.tensor([1, 5, 1])
     result = program(ids)
     assert_close(result, model(ids))
-    with pytest.raises(wb.ProgramError, match=r"differentiate `embedding`: .* a scatter.*\nAt test_backward.py"):
+    with pytest.raises(
+        wb.ProgramError, match=r"differentiate `embedding`: .* a scatter.*\nAt test_backward.py"
+    ):
         result.sum().backward()
     model[0].requires_grad_(False)
     assert_close(gradients(program, (ids,), model[1].weight), gradients(model, (ids,), model[1].weight))

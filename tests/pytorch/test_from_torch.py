@@ -153,7 +153,12 @@ def test_other_arguments_are_constants(x):
         return (x if mask is None else x * mask).sum(dim, keepdim=keep)
 
     program = wb.from_torch(total)
-    for args, named in [((0,), {}), ((1, x), {}), (((0, 1), None, True), {}), ((), {"mask": -x, "dim": 0})] * 2:
+    for args, named in [
+        ((0,), {}),
+        ((1, x), {}),
+        (((0, 1), None, True), {}),
+        ((), {"mask": -x, "dim": 0}),
+    ] * 2:
         assert_close(program(x, *args, **named), total(x, *args, **named))
     kernel = program.kernel(x, 1)
     assert_close((kernel(x, 1), kernel(x, dim=1, keep=False), kernel(x)), (x.sum(1),) * 3)
@@ -174,7 +179,9 @@ def test_arguments_and_results_may_be_nested(x):
 
 
 def test_tensors_may_be_made_in_the_function_on_any_device(x):
-    program = wb.from_torch(lambda x: x[:2, :3].cuda() * torch.tensor([[1, 2, 2], [4, 5, 6.0]], device="cuda"))
+    program = wb.from_torch(
+        lambda x: x[:2, :3].cuda() * torch.tensor([[1, 2, 2], [4, 5, 6.0]], device="cuda")
+    )
     assert_close(program(x), x[:2, :3] * torch.tensor([[1, 2, 2], [4, 5, 6.0]]))
 
 
@@ -226,7 +233,10 @@ def test_a_symbolic_kernel_serves_every_size_with_one_trace(traces):
 
 @pytest.mark.parametrize(
     ("function", "good", "bad"),
-    [(lambda x: x.sin() if len(x.shape) and x.shape[0] > 4 else x.cos(), 5, 4), (lambda x: x.squeeze(), 2, 1)],
+    [
+        (lambda x: x.sin() if len(x.shape) and x.shape[0] > 4 else x.cos(), 5, 4),
+        (lambda x: x.squeeze(), 2, 1),
+    ],
 )
 def test_pytorchs_guards_are_preconditions(function, good, bad):
     kernel, x = wb.from_torch(function).kernel(wb.spec((n, 8))), torch.randn(good, 8)

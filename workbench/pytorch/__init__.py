@@ -1,6 +1,8 @@
 """PyTorch functions and modules as programs. PyTorch is imported when `from_torch` is first called.
 
 program.py      `TorchProgram`, which users hold. It hands each kind of call to a plain `Program`.
+backward.py     Its backward program, which PyTorch's autograd derives
+delegation.py   What those two share
 calls.py        A call's arguments, taken apart into run-time inputs and constants
 weights.py      The tensors and the other Python state that a function reads without being given them
 capture.py      PyTorch's tracer, which gives an FX graph of ATen operators, forward or backward

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from workbench.api.parameters import constants_key
 from workbench.errors import ArgumentError
-from workbench.frontend import Spec
+from workbench.frontend import Spec, Tensor
 from workbench.ir import as_dtype
 from workbench.ir.names import claim_name
 
@@ -40,7 +40,7 @@ def identifier(text: str) -> str:
 
 def is_array(value: Any) -> bool:
     return (
-        isinstance(value, torch.Tensor | np.ndarray | Spec)
+        isinstance(value, torch.Tensor | np.ndarray | Spec | Tensor)
         or hasattr(type(value), "__dlpack__")
         or hasattr(type(value), "__cuda_array_interface__")
     )

@@ -88,6 +88,8 @@ class FlatProgram(Program):
         """Compute the tensors among the results, and store the updates."""
         if self.returns_one:
             return (self(*values, out=out),)
+        if not (self.result_count or self.updated):
+            return ()
         targets = [self._update_target(values, place) for place in self.updated]
         if out is not None:
             return self(*values, out=(*outs_of(out, returns_tuple=True), *targets))[: self.result_count]
@@ -95,6 +97,14 @@ class FlatProgram(Program):
         for target, new in zip(targets, results[self.result_count :]):
             assign(target, new)
         return results[: self.result_count]
+
+    def inlined(self, inputs: Sequence[Any]) -> Any:
+        """Its results within another program's trace."""
+        if self.readers or self.updated:
+            reason = "it has weights, or changes an argument, and a program has only its own parameters"
+            fix = "call it on arrays, or from a function that you give to wb.from_torch"
+            raise ProgramError("call", f"{self.name} inside a @wb.program", reason, fix)
+        return self.structured(interpret(self.captured, inputs))
 
     def structured(self, tensors: Sequence[Any]) -> Any:
         """The results in the tuples, lists or dicts in which the function returns them."""

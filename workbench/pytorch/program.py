@@ -1,8 +1,7 @@
-"""A PyTorch function or module with the interface of a `Program`, and its backward program."""
+"""A PyTorch function or module with the interface of a `Program`."""
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
@@ -13,86 +12,22 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
-from workbench.api import Program, Schedule
-from workbench.errors import ArgumentError, ProgramError, suggest
-from workbench.frontend.graph import Graph
+from workbench.errors import ArgumentError, ProgramError
+from workbench.frontend import Tensor
+from workbench.pytorch.backward import BackwardProgram
 from workbench.pytorch.calls import InputSlot, TorchCall, identifier, is_array, signature_for
 from workbench.pytorch.capture import Traced
-from workbench.pytorch.flat import FlatProgram, kinds_for_capture, with_parameters
-from workbench.pytorch.gradients import ProgramNode, backward_signature, differentiated, has_gradient
+from workbench.pytorch.delegation import DelegatingProgram
+from workbench.pytorch.flat import FlatProgram, kinds_for_capture
+from workbench.pytorch.gradients import ProgramNode
 from workbench.pytorch.weights import TorchState
-from workbench.runtime import ScheduledKernel
 from workbench.runtime.kernel import is_compiling
 from workbench.runtime.launcher.arrays import as_array, like
 from workbench.runtime.launcher.call_cache import remember
-from workbench.targets import Target
 
 _ARRAYS = frozenset((torch.Tensor, torch.nn.Parameter, np.ndarray))
 _SIMPLE = frozenset((bool, int, str, type(None), torch.dtype))
 _STATES_KEPT = 4  # for one kind of call, so that going back and forth between train() and eval() is free
-
-
-class DelegatingProgram(Program):
-    """A program that hands each kind of call to a `FlatProgram`, which it makes on demand."""
-
-    def __init__(self, name: str, signature: inspect.Signature) -> None:
-        listed = [
-            param
-            for param in signature.parameters.values()
-            if param.kind not in (param.VAR_POSITIONAL, param.VAR_KEYWORD) and param.name != "out"
-        ]
-        super().__init__(with_parameters(name, self, listed))
-        self.signature = signature
-        self._choices: list[Any] = []  # what `use` was given, oldest first
-
-    def __repr__(self) -> str:
-        return f"<Program {self.name}{self.signature}, from PyTorch>"
-
-    def flattened(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, Sequence[Any], Any]:
-        flat, call = self._resolve(args, named)
-        return flat, flat.arguments(call.inputs.values()), {}
-
-    def bind(self, /, *args: Any, **named: Any) -> tuple[Graph, tuple[Any, ...]]:
-        flat, values, _ = self.flattened(args, named)
-        return flat.bind(*values)
-
-    def reference(self, /, *args: Any, **named: Any) -> Any:
-        flat, values, _ = self.flattened(args, named)
-        results = flat.reference(*values) if flat.result_count else ()
-        return flat.structured((results,) if flat.returns_one else results)
-
-    def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> ScheduledKernel:
-        flat, values, _ = self.flattened(args, named)
-        return flat.kernel(*values, target=target)
-
-    def use(self, choice: Any) -> Program:
-        choice = choice.build() if isinstance(choice, Schedule) else choice
-        kernel = getattr(choice, "best", choice)
-        if getattr(kernel, "name", None) != self.name or not hasattr(kernel, "graph"):
-            return super().use(choice)  # it says what is wrong
-        self._choices = [*[old for old in self._choices if old is not choice], choice]
-        for flat in self._flats():
-            self._offer(flat, [choice])
-        return self
-
-    def _offer(self, flat: FlatProgram, choices: Sequence[Any]) -> FlatProgram:
-        for choice in choices:
-            if [param.name for param in getattr(choice, "best", choice).signature.params] == flat.names:
-                flat.use(choice)
-        return flat
-
-    def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
-        raise NotImplementedError
-
-    def _flats(self) -> list[FlatProgram]:
-        raise NotImplementedError
-
-    def _call_of(self, args: Sequence[Any], named: Mapping[str, Any]) -> TorchCall:
-        try:
-            self.signature.bind(*args, **named)
-        except TypeError as error:
-            raise ArgumentError("call", self.name, str(error), f"call {self.name}{self.signature}") from None
-        return TorchCall.of(self.name, self.signature, args, named)
 
 
 class _Shortcut(NamedTuple):
@@ -148,6 +83,8 @@ class TorchProgram(DelegatingProgram):
         else:
             flat, call = self._resolve(args, named)
             inputs = list(call.inputs.values())
+            if any(isinstance(x, Tensor) for x in inputs):
+                return flat.inlined(inputs)
             if None not in key:
                 self._add_shortcut(key, flat, call, given, named)
         return self._run(flat, inputs, out)
@@ -236,100 +173,6 @@ class TorchProgram(DelegatingProgram):
 
     def _flats(self) -> list[FlatProgram]:
         return [flat for flats in self._by_call.values() for flat in flats]
-
-
-class BackwardProgram(DelegatingProgram):
-    """A `TorchProgram`'s gradients, as a tuple. It takes the results' gradient and the forward arguments.
-
-    `wrt` names the inputs and weights to differentiate by. By default they are the tensors that require a
-    gradient, and every floating-point array or spec, since those cannot say.
-    """
-
-    def __init__(self, forward: TorchProgram) -> None:
-        super().__init__(f"{forward.name}_backward", backward_signature(forward.signature))
-        self.forward = forward
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.forward, "backward")
-
-    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
-        flat, call = self._resolve(args, named)
-        with torch.no_grad():
-            values = flat.arguments(call.inputs.values())
-            results = flat.run(values, out) if flat.result_count else ()
-        if out is None and not any(isinstance(x, torch.Tensor) for x in call.inputs.values()):
-            results = [like(as_array(values[0], "grad"), result) for result in results]
-        return flat.structured(results)
-
-    def use(self, choice: Any) -> Program:
-        super().use(choice)
-        for forward in self.forward._flats():
-            forward.plans.clear()
-        return self
-
-    def plan(
-        self, forward: FlatProgram, values: Sequence[Any], results: Sequence[Any], needed: tuple[bool, ...]
-    ) -> Any:
-        """What training runs: a flat program, the places of its inputs in `values`, and of each gradient."""
-        if plan := forward.plans.get(needed):
-            return plan
-        grads = tuple(filter(has_gradient, results))
-        call = forward.call.after(self.signature, grads[0] if len(grads) == 1 else grads, values)
-        wrt = tuple([name for name, is_needed in zip(forward.names, needed) if is_needed])
-        # A chosen kernel that gives more gradients than are needed serves too.
-        for choice in reversed(self._choices):
-            kernel = getattr(choice, "best", choice)
-            given = {output.name for output in kernel.signature.outputs}
-            wider = tuple([name for name in forward.names if f"grad_{name}" in given])
-            if set(wider) > set(wrt):
-                flat = self._flat_for(forward, call, wider)
-                if flat.kernel(*flat.arguments(call.inputs.values())).fingerprint == kernel.fingerprint:
-                    wrt = wider
-            if set(wider) == set(wrt):
-                break
-        flat = self._flat_for(forward, call, wrt)
-        weights = [
-            len(forward.call.inputs) + forward.captured.weights.index(w) for w in flat.captured.weights
-        ]
-        computed = [name for name, leaf in zip(wrt, flat.captured.results) if leaf is torch.Tensor]
-        places = [
-            computed.index(name) if is_needed and name in computed else None
-            for name, is_needed in zip(forward.names, needed)
-        ]
-        return remember(forward.plans, needed, (flat, [*range(len(forward.call.inputs)), *weights], places))
-
-    def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
-        named = dict(named)
-        wrt = named.pop("wrt", None)
-        self._call_of(args, named)
-        forward, call = self.forward._resolve(args[1:], named)
-        values = [*call.inputs.values(), *[read() for read in forward.readers]]
-        floats = {
-            name: value
-            for name, value in zip(forward.names, values)
-            if is_array(value) and kinds_for_capture(self.name, {name: value})[0].dtype.is_float
-        }
-        if wrt is None:
-            wrt = [name for name, value in floats.items() if getattr(value, "requires_grad", True)]
-            wrt = wrt or [name for name in floats if name in call.inputs]
-        wrt = (wrt,) if isinstance(wrt, str) else tuple(wrt)
-        for name in wrt:
-            if name not in floats:
-                reason = f"{self.forward.name} reads no floating-point tensor of that name"
-                raise ArgumentError("differentiate by", repr(name), reason, suggest(name, floats))
-        call = forward.call.after(self.signature, args[0], values)
-        return self._flat_for(forward, call, wrt), call
-
-    def _flat_for(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> FlatProgram:
-        key = (call.key(), kinds_for_capture(self.name, call.inputs), wrt)
-        if key not in forward.backwards:
-            function = differentiated(forward, self.forward.traced(forward.call), call, wrt)
-            flat = FlatProgram(self.name, function, call, forward.state, [f"grad_{name}" for name in wrt])
-            remember(forward.backwards, key, self._offer(flat, self._choices))
-        return forward.backwards[key]
-
-    def _flats(self) -> list[FlatProgram]:
-        return [flat for forward in self.forward._flats() for flat in forward.backwards.values()]
 
 
 def _scalar_key(value: Any) -> Any:

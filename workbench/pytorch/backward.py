@@ -1,0 +1,151 @@
+"""Backward programs, which PyTorch's autograd derives.
+
+One takes only the forward pass's inputs and weights, and computes again what else it needs. So the forward
+kernel is the same in training as in inference, and a kernel that was tuned for it serves both.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from workbench.api import Program
+from workbench.errors import ArgumentError, suggest
+from workbench.ir.names import fresh_name
+from workbench.pytorch.calls import TorchCall, is_array
+from workbench.pytorch.capture import Traced
+from workbench.pytorch.delegation import DelegatingProgram
+from workbench.pytorch.flat import FlatProgram, kinds_for_capture
+from workbench.pytorch.gradients import BackwardPlan
+from workbench.runtime.launcher.arrays import as_array, like
+from workbench.runtime.launcher.call_cache import remember
+
+
+class BackwardProgram(DelegatingProgram):
+    """A `TorchProgram`'s gradients, as a tuple. It takes the results' gradient and the forward arguments.
+
+    `wrt` names the inputs and weights to differentiate by. By default they are the tensors that require a
+    gradient, and every floating-point array or spec, since those cannot say.
+    """
+
+    def __init__(self, forward: Any) -> None:
+        super().__init__(f"{forward.name}_backward", backward_signature(forward.signature))
+        self.forward = forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.forward, "backward")
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        flat, call = self._resolve(args, named)
+        with torch.no_grad():
+            values = flat.arguments(call.inputs.values())
+            results = flat.run(values, out)
+        if out is None and not any(isinstance(x, torch.Tensor) for x in call.inputs.values()):
+            results = [like(as_array(values[0], "grad"), result) for result in results]
+        return flat.structured(results)
+
+    def use(self, choice: Any) -> Program:
+        super().use(choice)
+        for forward in self.forward._flats():
+            forward.plans.clear()
+        return self
+
+    def plan(
+        self, forward: FlatProgram, values: Sequence[Any], results: Sequence[Any], needed: tuple[bool, ...]
+    ) -> BackwardPlan:
+        """What training runs after this forward call, whose values need gradients as `needed` says."""
+        if plan := forward.plans.get(needed):
+            return plan
+        grads = tuple(filter(has_gradient, results))
+        call = forward.call.after(self.signature, grads[0] if len(grads) == 1 else grads, values)
+        wrt = tuple([name for name, is_needed in zip(forward.names, needed) if is_needed])
+        # A chosen kernel that gives more gradients than are needed serves too.
+        for choice in reversed(self._choices):
+            kernel = getattr(choice, "best", choice)
+            given = {output.name for output in kernel.signature.outputs}
+            wider = tuple([name for name in forward.names if f"grad_{name}" in given])
+            if set(wider) > set(wrt):
+                flat = self._flat_for(forward, call, wider)
+                if flat.kernel(*flat.arguments(call.inputs.values())).fingerprint == kernel.fingerprint:
+                    wrt = wider
+            if set(wider) == set(wrt):
+                break
+        flat = self._flat_for(forward, call, wrt)
+        more = [weight for weight in flat.captured.weights if weight not in forward.captured.weights]
+        count, known = len(forward.call.inputs), [*forward.captured.weights, *more]
+        saved = [*range(count), *[count + known.index(weight) for weight in flat.captured.weights]]
+        computed = [name for name, leaf in zip(wrt, flat.captured.results) if leaf is torch.Tensor]
+        places = [
+            computed.index(name) if is_needed and name in computed else None
+            for name, is_needed in zip(forward.names, needed)
+        ]
+        return remember(forward.plans, needed, BackwardPlan(flat, saved, [w.read for w in more], places))
+
+    def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
+        named = dict(named)
+        wrt = named.pop("wrt", None)
+        self._call_of(args, named)
+        forward, call = self.forward._resolve(args[1:], named)
+        values = [*call.inputs.values(), *[read() for read in forward.readers]]
+        floats = {
+            name: value
+            for name, value in zip(forward.names, values)
+            if is_array(value) and kinds_for_capture(self.name, {name: value})[0].dtype.is_float
+        }
+        if wrt is None:
+            wrt = [name for name, value in floats.items() if getattr(value, "requires_grad", True)]
+            wrt = wrt or [name for name in floats if name in call.inputs]
+        wrt = (wrt,) if isinstance(wrt, str) else tuple(wrt)
+        for name in wrt:
+            if name not in floats:
+                reason = f"{self.forward.name} reads no floating-point tensor of that name"
+                raise ArgumentError("differentiate by", repr(name), reason, suggest(name, floats))
+        call = forward.call.after(self.signature, args[0], values)
+        return self._flat_for(forward, call, wrt), call
+
+    def _flat_for(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> FlatProgram:
+        key = (call.key(), kinds_for_capture(self.name, call.inputs), wrt)
+        if key not in forward.backwards:
+            function = differentiated(forward, self.forward.traced(forward.call), call, wrt)
+            flat = FlatProgram(self.name, function, call, forward.state, [f"grad_{name}" for name in wrt])
+            remember(forward.backwards, key, self._offer(flat, self._choices))
+        return forward.backwards[key]
+
+    def _flats(self) -> list[FlatProgram]:
+        return [flat for forward in self.forward._flats() for flat in forward.backwards.values()]
+
+
+def backward_signature(forward: inspect.Signature) -> inspect.Signature:
+    """The results' gradient, and then the forward pass's parameters."""
+    grad = Parameter(fresh_name("grad", forward.parameters), Parameter.POSITIONAL_ONLY)
+    return inspect.Signature([grad, *forward.parameters.values()])
+
+
+def differentiated(forward: FlatProgram, function: Traced, call: TorchCall, wrt: Sequence[str]) -> Traced:
+    """The function that gives the gradient of each of `wrt`, or None for one that no result depends on."""
+    grad_count = len(call.inputs) - len(forward.call.inputs)
+    weights = [id(weight.tensor) for weight in forward.captured.weights]
+
+    def backward(given: Sequence[Any], stand_ins: Mapping[int, Any]) -> tuple[Any, ...]:
+        grads, inputs = given[:grad_count], given[grad_count:]
+        by_name = dict(zip(forward.names, [*inputs, *[stand_ins[key] for key in weights]]))
+        wanted = [by_name[name].requires_grad_() for name in wrt]
+        results = list(filter(has_gradient, pytree.tree_leaves(function(inputs, stand_ins))))
+        if len(grads) != len(results) or any(a.shape != b.shape for a, b in zip(grads, results)):
+            reason = f"its floating-point results have the shapes {[tuple(x.shape) for x in results]}"
+            raise ArgumentError("differentiate", forward.name, reason, "pass a gradient of each shape first")
+        if not (pairs := [(result, grad) for result, grad in zip(results, grads) if result.requires_grad]):
+            return (None,) * len(wrt)
+        roots, seeds = zip(*pairs)
+        return torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
+
+    return backward
+
+
+def has_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
