@@ -108,8 +108,8 @@ def predict_summary(ratios):
     near, far = sum(ratio <= 1.5 for ratio in ratios.values()), sum(ratio > 4 for ratio in ratios.values())
     worst = ", ".join(f"{id} {ratios[id]:.1f}" for id in sorted(ratios, key=ratios.get, reverse=True)[:10])
     return (
-        f"Predicted on {TARGET}: {near} ({near / len(ratios):.0%}) within 1.5 times their limit, {far} beyond "
-        f"4 times, median {statistics.median(ratios.values()):.2f}. Worst: {worst}."
+        f"Predicted on {TARGET}: {near} ({near / len(ratios):.0%}) within 1.5 times their limit, "
+        f"{far} beyond 4 times, median {statistics.median(ratios.values()):.2f}. Worst: {worst}."
     )
 
 
@@ -117,8 +117,8 @@ def gpu_summary(speeds):
     eager, compiled = (statistics.geometric_mean(column) for column in zip(*speeds.values()))
     behind = [id for id in speeds if speeds[id][1] < 1]
     return (
-        f"Measured on the {torch.cuda.get_device_name()}, geometric means: {eager:.2f} times the speed of eager, "
-        f"{compiled:.2f} times that of torch.compile. Behind torch.compile: {', '.join(behind) or 'none'}."
+        f"Measured on the {torch.cuda.get_device_name()}, geometric means: {eager:.2f} times the speed of "
+        f"eager, {compiled:.2f} that of torch.compile. Behind torch.compile: {', '.join(behind) or 'none'}."
     )
 
 

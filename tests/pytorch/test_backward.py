@@ -62,7 +62,7 @@ def test_a_custom_backward_is_followed(x):
         backward = staticmethod(lambda ctx, grad: 2 * grad)
 
     assert_same_gradients(lambda x: StraightThrough.apply(x) * x, (x,), (x,))
-    with pytest.raises(wb.ProgramError, match="an autograd.Function gets it from outside"):
+    with pytest.raises(wb.ProgramError, match="Function gets it from outside"):
         wb.from_torch(lambda y: StraightThrough.apply(x) * y)(x.detach()).sum().backward()
 
 

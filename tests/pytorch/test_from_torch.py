@@ -1,4 +1,4 @@
-"""Forward calls of `wb.from_torch`: arguments, weights, names, errors, and the rest of a Program's interface."""
+"""`wb.from_torch`: arguments, weights, names, errors, and the rest of a Program's interface."""
 
 import copy
 import pickle

@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental import _config as shape_options
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -60,7 +60,7 @@ class TraceWatcher(TorchFunctionMode):
     def __init__(self, state: TorchState, stand_ins: Mapping[int, Any], sizes: SymbolicSizes) -> None:
         super().__init__()
         self.state, self.stand_ins, self.sizes = state, stand_ins, sizes
-        self.graph, self.origin = get_proxy_mode().tracer.graph, NodeOrigin()
+        self.tracer, self.origin = get_proxy_mode().tracer, NodeOrigin()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         origin = current_origin(function, self.state.module_names, TorchCall.apply.__code__)
@@ -75,16 +75,24 @@ class TraceWatcher(TorchFunctionMode):
         if function is torch.Tensor.to:
             args = [torch.device("cpu") if isinstance(arg, str | torch.device) else arg for arg in args]
         result = args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
-        self.switch_to(origin._replace(variables=()))
-        for tensor in pytree.tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.grad_fn and not tensor.grad_fn.metadata:
-                backward = tensor.grad_fn.metadata["origin"] = origin._replace(variables=(), is_backward=True)
-                tensor.grad_fn.register_prehook(lambda _, backward=backward: self.switch_to(backward))
+        self.switch_to(origin)
+        for place, tensor in enumerate(pytree.tree_leaves(result)):
+            if isinstance(tensor, FunctionalTensor):
+                self._note_result(tensor, origin, place)
         return result
+
+    def _note_result(self, tensor: FunctionalTensor, origin: NodeOrigin, place: int) -> None:
+        """Mark the node that a call's result is, and have its backward pass come from the same line."""
+        traced = get_proxy_slot(torch._from_functional_tensor(tensor.elem), self.tracer, None)
+        if traced and traced.proxy.node.meta.get("origin") is origin:
+            traced.proxy.node.meta["held_as"] = origin, place
+        if tensor.grad_fn and not tensor.grad_fn.metadata:
+            backward = tensor.grad_fn.metadata["origin"] = origin._replace(is_backward=True)
+            tensor.grad_fn.register_prehook(lambda _: self.switch_to(backward))
 
     def switch_to(self, origin: NodeOrigin) -> None:
         """Put the nodes and guards that are new down to the origin so far, and go on with another."""
-        for node in reversed(self.graph.nodes):
+        for node in reversed(self.tracer.graph.nodes):
             if "origin" in node.meta:
                 break
             node.meta["origin"] = self.origin

@@ -125,7 +125,8 @@ class FlatProgram(Program):
     def _record(self, *stand_ins: Any) -> Any:
         """The program's body. It runs while the program is traced."""
         captured = self._captured_for(kinds_for_capture(self.name, dict(zip(self.names, stand_ins))))
-        outputs = interpret(captured, stand_ins)
+        names = [name for name, leaf in zip(self._gradients or (), captured.results) if leaf is torch.Tensor]
+        outputs = interpret(captured, stand_ins, names + [f"{self.names[n]}_new" for n in self.updated])
         return outputs[0] if self.returns_one else tuple(outputs)
 
     def _captured_for(self, kinds: tuple[Any, ...]) -> Captured:

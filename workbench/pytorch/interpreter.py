@@ -11,10 +11,11 @@ from torch.fx import Node, map_arg
 
 from workbench.errors import Error, ProgramError
 from workbench.frontend import CURRENT_TRACE, Tensor, Value, compute
+from workbench.frontend.arrays import define, named
 from workbench.ir import as_dtype
 from workbench.pytorch.capture import Captured
 from workbench.pytorch.operators import OPERATORS
-from workbench.pytorch.origins import NodeOrigin
+from workbench.pytorch.origins import NodeOrigin, node_names
 from workbench.runtime.launcher.arrays import to_numpy
 
 MAX_LITERAL = 1024  # elements of a tensor that is written out in the code, and so in the CUDA
@@ -36,11 +37,15 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
 _ON_NUMBERS[math.trunc] = _ON_NUMBERS[torch.sym_int]
 
 
-def interpret(captured: Captured, inputs: Sequence[Any]) -> list[Tensor]:
-    """The graph's outputs for these stand-ins of its placeholders. It must run inside a trace."""
+def interpret(captured: Captured, inputs: Sequence[Any], output_names: Sequence[str] = ()) -> list[Tensor]:
+    """The graph's outputs for these stand-ins of its placeholders. It must run inside a trace.
+
+    `output_names` are for the last outputs.
+    """
     graph = captured.module.graph
     values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    CURRENT_TRACE.get().preconditions.setdefault(None, []).extend(captured.preconditions)
+    state = CURRENT_TRACE.get()
+    state.preconditions.setdefault(None, []).extend(captured.preconditions)
     for node in graph.nodes:
         origin = node.meta.get("origin", NodeOrigin())
         try:
@@ -52,7 +57,21 @@ def interpret(captured: Captured, inputs: Sequence[Any]) -> list[Tensor]:
         except Error as error:
             error.where = origin.line or error.where
             raise
-    return [values[node] for node in graph.output_node().args[0]]
+    outputs = [values[node] for node in graph.output_node().args[0]]
+    for place, name in enumerate(output_names, len(outputs) - len(output_names)):
+        outputs[place] = _under_name(outputs[place], name)
+    for node, name in node_names(graph.nodes, state.names).items():
+        if isinstance(values[node], Tensor) and name:
+            named(values[node], name)
+    return outputs
+
+
+def _under_name(tensor: Tensor, name: str) -> Tensor:
+    """The tensor with this name, or a copy if it is an input or has another."""
+    state = CURRENT_TRACE.get()
+    if tensor.buffer in state.origins and tensor.buffer not in state.variables.holders:
+        return named(tensor, name)
+    return compute(tensor.shape, lambda *index: tensor[index], name)
 
 
 def _lowering(node: Node, origin: NodeOrigin) -> Callable[..., Any]:
@@ -85,7 +104,7 @@ def _conformed(result: Any, node: Node) -> Any:
     if not isinstance(fake, torch.Tensor):
         return result
     if not isinstance(result, Tensor):
-        result = compute((), lambda value=result: value)
+        result = define((), lambda value=result: value, "value")
     sizes = zip(result.shape, fake.shape)
     if result.ndim != fake.ndim or any(type(a) is type(b) is int and a != b for a, b in sizes):
         reason = f"its lowering gives the shape {result.shape}, and PyTorch {tuple(fake.shape)}"
@@ -110,7 +129,7 @@ def _literal(tensor: torch.Tensor) -> Tensor:
         low, high = element(values[:half], index, start), element(values[half:], index, start + half)
         return np.where(index[0] < start + half, low, high)
 
-    return compute(tuple(tensor.shape), lambda *index: element(to_numpy(tensor), index), "constant")
+    return define(tuple(tensor.shape), lambda *index: element(to_numpy(tensor), index), "constant")
 
 
 def _to_integer(x: Any) -> Any:
