@@ -45,7 +45,9 @@ def traces(monkeypatch):
     from workbench.pytorch import flat
 
     made, capture = [], flat.capture
-    monkeypatch.setattr(flat, "capture", lambda *args: made.append(args[0]) or capture(*args))
+    monkeypatch.setattr(
+        flat, "capture", lambda *args, **named: made.append(args[0]) or capture(*args, **named)
+    )
     return made
 
 
@@ -180,7 +182,7 @@ def test_arguments_and_results_may_be_nested(x):
 
 def test_tensors_may_be_made_in_the_function_on_any_device(x):
     program = wb.from_torch(
-        lambda x: x[:2, :3].cuda() * torch.tensor([[1, 2, 2], [4, 5, 6.0]], device="cuda")
+        lambda x: x[:2, :3].to("cuda") * torch.tensor([[1, 2, 2], [4, 5, 6.0]], device="cuda")
     )
     assert_close(program(x), x[:2, :3] * torch.tensor([[1, 2, 2], [4, 5, 6.0]]))
 

@@ -71,7 +71,7 @@ class BackwardProgram(DelegatingProgram):
             wider = tuple([name for name in forward.names if f"grad_{name}" in given])
             if set(wider) > set(wrt):
                 flat = self._flat_for(forward, call, wider)
-                if flat.kernel(*flat.arguments(call.inputs.values())).fingerprint == kernel.fingerprint:
+                if flat.has_kernel_for(call.inputs.values()):
                     wrt = wider
             if set(wider) == set(wrt):
                 break
@@ -112,7 +112,7 @@ class BackwardProgram(DelegatingProgram):
         key = (call.key(), kinds_for_capture(self.name, call.inputs), wrt)
         if key not in forward.backwards:
             function = differentiated(forward, self.forward.traced(forward.call), call, wrt)
-            flat = FlatProgram(self.name, function, call, forward.state, [f"grad_{name}" for name in wrt])
+            flat = FlatProgram(self.name, function, call, forward.state, wrt)
             remember(forward.backwards, key, self._offer(flat, self._choices))
         return forward.backwards[key]
 

@@ -23,7 +23,7 @@ from workbench.frontend.source_lines import describe
 from workbench.pytorch.calls import TorchCall
 from workbench.pytorch.operators import decompositions
 from workbench.pytorch.origins import NodeOrigin, current_origin, is_users
-from workbench.pytorch.sizes import SymbolicSizes
+from workbench.pytorch.sizes import SymbolicSizes, guard_squeeze
 from workbench.pytorch.weights import TorchState, Weight
 
 _DATA_DEPENDENT = (
@@ -74,7 +74,9 @@ class TraceWatcher(TorchFunctionMode):
             kwargs["device"] = "cpu"
         if function is torch.Tensor.to:
             args = [torch.device("cpu") if isinstance(arg, str | torch.device) else arg for arg in args]
-        result = args[0] if function is torch.Tensor.cuda else function(*args, **kwargs)
+        if origin.function == "squeeze":
+            guard_squeeze(*args, **kwargs)
+        result = function(*args, **kwargs)
         self.switch_to(origin)
         for place, tensor in enumerate(pytree.tree_leaves(result)):
             if isinstance(tensor, FunctionalTensor):
@@ -161,7 +163,8 @@ def _capture(
 
     def fake(like: Any) -> Any:
         if like is float:  # it has no example value, so code that needs one fails
-            return sizes.environment.create_unbacked_symfloat()
+            with sizes.environment.ignore_fresh_unbacked_symbols():
+                return sizes.environment.create_unbacked_symfloat()
         dtype = getattr(torch, like.dtype.name) if isinstance(like, Spec) else like.dtype
         return torch.empty(sizes.shape(like.shape), dtype=dtype, device="cpu")
 

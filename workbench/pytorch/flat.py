@@ -6,11 +6,13 @@ from inspect import Parameter
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from workbench.api import Program
 from workbench.api.parameters import constants_key, kind_of
 from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import Spec, Tensor
+from workbench.frontend.graph import Graph
 from workbench.ir.names import claim_name
 from workbench.pytorch.calls import InputSlot, TorchCall, is_array, without_meta
 from workbench.pytorch.capture import Captured, Traced, capture
@@ -53,6 +55,7 @@ class FlatProgram(Program):
     """A PyTorch function, traced for one call's constants and one state of its modules.
 
     It returns the tensors among the function's results, and then the new values of what the function updates.
+    A backward program updates nothing, and has in `wrt` the names of what it gives the gradients of.
     """
 
     def __init__(
@@ -61,13 +64,12 @@ class FlatProgram(Program):
         function: Traced,
         call: TorchCall,
         state: TorchState,
-        gradients: Sequence[str] | None = None,
+        wrt: tuple[str, ...] | None = None,
     ) -> None:
         self.call, self.state = call.without_data(), state
-        self._traced, self._gradients = function, gradients
-        self._keeps_updates = keeps_updates = gradients is None
+        self._traced, self.wrt = function, wrt
         kinds = kinds_for_capture(name, call.inputs)
-        self.captured = captured = capture(name, function, kinds, state, {}, keeps_updates)
+        self.captured = captured = capture(name, function, kinds, state, {}, keeps_updates=wrt is None)
         self.readers, self.updated = [weight.read for weight in captured.weights], captured.updated
         taken = set(call.inputs)
         self.names = [*call.inputs, *[claim_name(weight.name, taken) for weight in captured.weights]]
@@ -83,6 +85,14 @@ class FlatProgram(Program):
     def arguments(self, inputs: Iterable[Any]) -> tuple[Any, ...]:
         """The inputs and the current weights, with specs for those on the meta device."""
         return tuple(map(without_meta, [*inputs, *[read() for read in self.readers]]))
+
+    def has_kernel_for(self, inputs: Iterable[Any]) -> bool:
+        """Whether a kernel that `use` was given takes these inputs."""
+        values = self.arguments(inputs)
+        return self._used.kernel_for(values, self._kinds(values), self._graph_of) is not None
+
+    def _graph_of(self, kinds: tuple[Any, ...]) -> Graph:
+        return self._trace(kinds, self._traces_for({}))
 
     def run(self, values: Sequence[Any], out: Any = None) -> Sequence[Any]:
         """Compute the tensors among the results, and store the updates."""
@@ -125,7 +135,7 @@ class FlatProgram(Program):
     def _record(self, *stand_ins: Any) -> Any:
         """The program's body. It runs while the program is traced."""
         captured = self._captured_for(kinds_for_capture(self.name, dict(zip(self.names, stand_ins))))
-        names = [name for name, leaf in zip(self._gradients or (), captured.results) if leaf is torch.Tensor]
+        names = [f"grad_{x}" for x, leaf in zip(self.wrt or (), captured.results) if leaf is torch.Tensor]
         outputs = interpret(captured, stand_ins, names + [f"{self.names[n]}_new" for n in self.updated])
         return outputs[0] if self.returns_one else tuple(outputs)
 
@@ -137,23 +147,43 @@ class FlatProgram(Program):
             raise ProgramError("trace", f"{self.name!r} again", reason, "repeat the call")
         count, first = len(self.call.inputs), self.captured
         weights = {id(weight.tensor): kind for weight, kind in zip(first.weights, kinds[count:])}
-        new = capture(self.name, self._traced, kinds[:count], self.state, weights, self._keeps_updates)
+        new = capture(
+            self.name, self._traced, kinds[:count], self.state, weights, keeps_updates=self.wrt is None
+        )
         if (new.weights, new.results, new.updated) != (first.weights, first.results, first.updated):
             reason = "for other shapes it uses other weights, or gives other results"
             raise ProgramError("trace", f"{self.name!r} again", reason, "call wb.from_torch again")
         return remember(self._captures, kinds, new)
 
 
+class _Verbatim(str):
+    """Text that shows without quotes inside a container."""
+
+    __repr__ = str.__str__
+
+
 class CallAdapter:
     """Lets a kernel take the PyTorch function's own arguments, by checking constants and adding weights."""
 
     def __init__(self, flat: FlatProgram) -> None:
-        self.call, self.names, self.readers = flat.call, flat.names, flat.readers
+        self.call, self.names, self.readers, self.wrt = flat.call, flat.names, flat.readers, flat.wrt
         self.floats = {name for name, kind in zip(flat.names, next(iter(flat._captures))) if kind is float}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets no adapter, and so needs neither the weights nor PyTorch."""
         return type(None), ()
+
+    def as_written(self, inputs: Mapping[str, str], text_of: Callable[[Any], str]) -> tuple[list[str], str]:
+        """Python for the call, given that for each input: its positional arguments, and then its keywords."""
+
+        def written(value: Any) -> str:
+            leaves, structure = pytree.tree_flatten(value)
+            texts = [inputs[leaf.name] if isinstance(leaf, InputSlot) else text_of(leaf) for leaf in leaves]
+            return repr(structure.unflatten(map(_Verbatim, texts)))
+
+        bound = inspect.BoundArguments(self.call.signature, self.call.arguments)
+        named = bound.kwargs | ({"wrt": self.wrt} if self.wrt else {})
+        return list(map(written, bound.args)), "".join(f", {k}={written(v)}" for k, v in named.items())
 
     def __call__(self, kernel: str, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """The kernel's arguments by name. Those that already match its parameters are taken as they are."""

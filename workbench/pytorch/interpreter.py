@@ -22,6 +22,8 @@ MAX_LITERAL = 1024  # elements of a tensor that is written out in the code, and 
 
 # What PyTorch records for arithmetic on sizes and floats, besides Python's own operators.
 _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.sym_size.int: lambda tensor, dim: tensor.shape[dim],
+    torch.ops.aten.sym_numel.default: lambda tensor: tensor.size,
     torch.sym_float: lambda x: x * 1.0,
     torch.sym_int: lambda x: _to_integer(np.where(x < 0, np.ceil(x), np.floor(x))),
     torch.sym_max: np.maximum,
@@ -55,6 +57,8 @@ def interpret(captured: Captured, inputs: Sequence[Any], output_names: Sequence[
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = _conformed(_lowering(node, origin)(*args, **kwargs), node)
         except Error as error:
+            if origin.is_backward:
+                raise _in_gradient(error, node, origin) from None
             error.where = origin.line or error.where
             raise
     outputs = [values[node] for node in graph.output_node().args[0]]
@@ -89,13 +93,19 @@ def _lowering(node: Node, origin: NodeOrigin) -> Callable[..., Any]:
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
         fix = "put the module in eval() mode, or draw the numbers outside and pass them as an argument"
         raise ProgramError("trace", called, f"it draws random numbers ({name}), and kernels have none", fix)
-    if origin.is_backward:
-        is_scatter = any(word in name for word in ("scatter", "index", "embedding", "put"))
-        reason = f"its gradient needs {name}, {'a scatter, ' * is_scatter}which kernels do not have"
-        fix = "detach what it reads, freeze that with requires_grad_(False), or leave this step to PyTorch"
-        raise ProgramError("differentiate", called, reason, fix)
     fix = "write it with other operators, or leave this step to PyTorch"
     raise ProgramError("trace", called, f"it needs the operator {name}, which kernels do not have", fix)
+
+
+def _in_gradient(error: Error, node: Node, origin: NodeOrigin) -> ProgramError:
+    """The error of a node in the backward pass, put down to the forward pass's call."""
+    name = str(getattr(node.target, "overloadpacket", node.target))
+    if any(word in name for word in ("scatter", "index_", "embedding", "put")):
+        reason = f"its gradient is a scatter ({name}), and kernels cannot write at positions that are data"
+    else:
+        reason = f"its gradient fails at {name}: {error.reason}"
+    fix = "detach what it reads, freeze that with requires_grad_(False), or leave this step to PyTorch"
+    return ProgramError("differentiate", f"`{origin.function}`", reason, fix, origin.line)
 
 
 def _conformed(result: Any, node: Node) -> Any:

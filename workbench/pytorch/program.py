@@ -159,6 +159,11 @@ class TorchProgram(DelegatingProgram):
         flats = self._by_call.get(key, [])
         if found := next((flat for flat in flats if flat.state.is_current()), None):
             return found
+        # A kernel with symbolic sizes needs no new trace.
+        for (other, _), siblings in self._by_call.items() if self._choices else ():
+            for flat in siblings if other == key[0] else ():
+                if flat.state.is_current() and flat.has_kernel_for(call.inputs.values()):
+                    return flat
         state = TorchState([self.source, *objects])
         flat = FlatProgram(self.name, self.traced(call), call, state)
         state.refresh()  # so that a counter that the trace itself changed causes no retrace

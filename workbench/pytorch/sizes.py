@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 from workbench.frontend.graph import Precondition
@@ -66,3 +67,10 @@ class SymbolicSizes:
             self._names[symbol] = name
             self._sizes[name] = self.environment.create_symintnode(symbol, hint=example, source=source)
         return self._sizes[name]
+
+
+def guard_squeeze(input: torch.Tensor, *dims: Any, dim: Any = None) -> None:
+    """Record that the symbolic sizes which `squeeze` leaves are not 1. PyTorch assumes it without a guard."""
+    given = [axis for axis in pytree.tree_leaves([dims, dim]) if axis is not None]
+    for axis in (given or range(input.ndim)) if input.ndim else ():
+        bool(input.shape[axis] == 1)

@@ -47,7 +47,7 @@ class TunableProgram(Tunable):
     noun, has_schedules = "schedule", True
 
     def __init__(self, program: Program, args: Sequence[Any], named: Mapping[str, Any], space: Any) -> None:
-        self.shown = program, args, named  # as the user gave them
+        self.subject = program  # as the user gave it
         program, args, named = program.flattened(args, named)
         self.program, (self.graph, self.args) = program, program.bind(*args, **named)
         self.constants = {

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.api import HandwrittenCode
+from workbench.api import HandwrittenCode, Program
 from workbench.ir import Buffer
 from workbench.passes import PIPELINE, Pass
 from workbench.runtime import EditedKernel, HandwrittenKernel, ScheduledKernel
@@ -68,6 +68,8 @@ def as_cell(kernel: ScheduledKernel | EditedKernel, tunable: TunableProgram) -> 
         if param.name in kernel.misaligned:
             given[place] = f"{given[place][:-1]}, offset=1)"
     keywords = "".join(f", {name}={expressions.of(value)}" for name, value in tunable.constants.items())
+    if adapter := kernel.graph.adapter:  # the program has other parameters than its graph
+        given, keywords = adapter.as_written(dict(zip([p.name for p in params], given)), expressions.of)
     options = [expressions.of_target(kernel.target)] if kernel.target.simulated else []
     if kernel.variants.passes != tuple(PIPELINE):
         options.append(f"passes=[{', '.join(_passes(kernel.variants.passes, expressions))}]")
@@ -75,7 +77,7 @@ def as_cell(kernel: ScheduledKernel | EditedKernel, tunable: TunableProgram) -> 
         options.append(f"index_bits={kernel.index_bits}")
     lines = [
         f"args = [{', '.join(given)}]",
-        f"s = schedule({expressions.of(tunable.program)}.schedule(*args{keywords}))",
+        f"s = schedule({expressions.of(tunable.subject)}.schedule(*args{keywords}))",
         f"kernel = s.build({', '.join(options)})" + ".variant_for(*args)" * bool(kernel.misaligned),
     ]
     return "\n\n\n".join(["\n".join(expressions.imports), as_function(kernel.schedule), "\n".join(lines)])
@@ -125,6 +127,8 @@ class _Expressions:
         for name, variable in list(vars(sys.modules["__main__"]).items()):  # the notebook's variables
             if variable is value and not name.startswith("_") and name not in self._ASSIGNED:
                 return name
+        if forward := getattr(value, "forward", None) if isinstance(value, Program) else None:
+            return f"{self.of(forward)}.backward"
         name, home = getattr(value, "__name__", ""), getattr(value, "__module__", "")
         if getattr(sys.modules.get(home), name, None) is value:
             self.imports[f"import {home}"] = None
