@@ -1,6 +1,6 @@
 """PyTorch's samples of its own operators, through `wb.from_torch` on the simulator, against eager PyTorch.
 
-    python -m tuning.op_db [PATTERN ...] [--samples N] [--journal FILE] [--again STATUS ...] [--write]
+    python -m tuning.op_db [PATTERN ...] [--samples N] [--simulated N] [--journal FILE] [--again STATUS ...] [--write]
 
 Each entry of `op_db` runs in float32, int64 and a 16-bit float, and with gradients in float32. It is
 "claimed" if every sample passes, "partial" if some are refused with an error, "missing" if none passes, and a
@@ -10,6 +10,7 @@ a campaign that was stopped goes on where it was. Run it in a clone: it uses tes
 
 import argparse
 import csv
+import gc
 import json
 import time
 from collections import Counter
@@ -21,20 +22,20 @@ from tests.support.op_samples import entries, modes, operators_used, outcome, sa
 
 RECORD = Path(__file__).parents[1] / "data" / "op-db.csv"
 STATUSES = ("claimed", "partial", "missing", "fault")
-HOPELESS = 5  # refusals after which an entry with no passing sample is given up
+HOPELESS = 4  # refusals after which an entry with no passing sample is given up
 
 
-def judged(name, limit):
+def judged(name, limit, simulated):
     """The row of one entry. With a limit, a seeded choice of that many samples runs in each mode."""
     entry, counts, notes, start = entries()[name], Counter(), {}, time.process_time()
     with operators_used() as used:
         for mode in modes(entry):
             numbered = list(enumerate(samples(entry, mode)))
             Random(name + mode).shuffle(numbered)
-            for number, sample in numbered[:limit]:
+            for place, (number, sample) in enumerate(numbered[:limit]):
                 if counts["refused"] >= HOPELESS and not counts["passed"]:
                     break
-                verdict, reason = outcome(entry, mode, sample)
+                verdict, reason = outcome(entry, mode, sample, place < simulated)
                 counts[verdict] += 1
                 notes.setdefault(
                     verdict, f"{mode} sample {number}: {reason.splitlines()[0][:200]}" if reason else ""
@@ -76,7 +77,12 @@ def main():
     )
     parser.add_argument("--again", nargs="+", default=[], choices=STATUSES, help="rerun such entries")
     parser.add_argument("--write", action="store_true", help=f"record the results in data/{RECORD.name}")
+    parser.add_argument(
+        "--simulated", type=int, default=10**9, help="past so many in a mode, use `.reference`"
+    )
     options = parser.parse_args()
+    entries()
+    gc.freeze()  # collections would otherwise walk all of PyTorch's objects, again and again
 
     lines = options.journal.read_text().splitlines() if options.journal and options.journal.exists() else []
     known = {row["entry"]: row for row in map(json.loads, lines) if row["limit"] == options.samples}
@@ -87,7 +93,7 @@ def main():
         if name in known and known[name]["status"] not in options.again:
             rows[name] = known[name]
             continue
-        rows[name] = row = judged(name, options.samples)
+        rows[name] = row = judged(name, options.samples, options.simulated)
         print(
             f"{row['status']:8}{name} ({row['passed']} passed, {row['seconds']} s) {row['note']}", flush=True
         )

@@ -30,7 +30,7 @@ ROUNDED = {
     "tan",
     "arctan2",
     "tanh",
-    "erf",
+    *("erf", "erfc", "erfinv", "lgamma"),
     *("sinh", "cosh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "cbrt", "hypot"),
 }
 BOOL_OPERATORS = {"and", "or", "xor", "not", "eq", "ne"}

@@ -22,7 +22,7 @@ struct __align__(16) uint4 { unsigned x, y, z, w; };
     extern "C" double name(double, double) noexcept; inline float name(float a, float b) { return name##f(a, b); }
 HOST_UNARY(fabs) HOST_UNARY(exp) HOST_UNARY(exp2) HOST_UNARY(expm1) HOST_UNARY(log) HOST_UNARY(log2)
 HOST_UNARY(log1p) HOST_UNARY(sqrt) HOST_UNARY(sin) HOST_UNARY(cos) HOST_UNARY(tan) HOST_UNARY(tanh)
-HOST_UNARY(erf) HOST_UNARY(floor) HOST_UNARY(ceil) HOST_UNARY(rint)
+HOST_UNARY(erf) HOST_UNARY(floor) HOST_UNARY(ceil) HOST_UNARY(rint) HOST_UNARY(erfc) HOST_UNARY(lgamma)
 HOST_UNARY(sinh) HOST_UNARY(cosh) HOST_UNARY(asin) HOST_UNARY(acos) HOST_UNARY(atan)
 HOST_UNARY(asinh) HOST_UNARY(acosh) HOST_UNARY(atanh) HOST_UNARY(cbrt) HOST_BINARY(hypot)
 HOST_BINARY(pow) HOST_BINARY(atan2) HOST_BINARY(fmod) HOST_BINARY(copysign)
@@ -32,6 +32,13 @@ inline float __fmul_rn(float a, float b) { volatile float product = a * b; retur
 inline double __dmul_rn(double a, double b) { volatile double product = a * b; return product; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline double erfinv(double y) {  // C has none, so Newton's method climbs to it from 0
+    double size = fabs(y), x = 0;
+    for (int step = 0; step < 60; step++)
+        x += (size < 0.5 ? size - erf(x) : erfc(x) - (1 - size)) * exp(x * x) * 0.886226925452758;
+    return copysign(size < 1 ? x : size == 1 ? __builtin_inf() : __builtin_nan(""), y);
+}
+inline float erfinvf(float y) { return erfinv(double(y)); }
 #define HOST_EXTREMES(T) inline T min(T a, T b) { return a < b ? a : b; } inline T max(T a, T b) { return a > b ? a : b; }
 HOST_EXTREMES(int) HOST_EXTREMES(unsigned) HOST_EXTREMES(long long) HOST_EXTREMES(unsigned long long)
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -84,13 +84,21 @@ def assert_same(actual, expected, precise=None):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs, f"result {place} is {ours} for {theirs}"
             continue
-        ours, theirs = torch.as_tensor(ours).detach(), theirs.detach()
+        ours, theirs = _as_torch(ours), theirs.detach()
         kinds = [(x.dtype, tuple(x.shape)) for x in (ours, theirs)]
         assert kinds[0] == kinds[1], f"result {place} is {kinds[0]} for {kinds[1]}"
         near = _is_near(ours, theirs)
         if not near.all() and precise and ours.is_floating_point():
             near |= _is_near(ours, precise()[place].detach().to(ours.dtype))
         assert near.all(), f"result {place} has {ours[~near][:4].tolist()} for {theirs[~near][:4].tolist()}"
+
+
+def _as_torch(result):
+    if isinstance(result, torch.Tensor):
+        return result.detach()
+    if result.dtype.name == "bfloat16":
+        return torch.tensor(result.astype("float32")).bfloat16()
+    return torch.tensor(result)
 
 
 def _is_near(ours, theirs):
@@ -102,15 +110,17 @@ def _is_near(ours, theirs):
     return torch.isclose(ours, theirs, of_each, of_largest * largest, equal_nan=True)
 
 
-def compare(function, tensors, with_gradients=False):
-    """Run a function as a program on the simulator, and in PyTorch. A difference raises."""
+def compare(function, tensors, with_gradients=False, simulated=True):
+    """Run a function in PyTorch, and as a program on the simulator or by `.reference`. A difference raises."""
     doubles = [x.double() if x.is_floating_point() else x for x in tensors]
     precise = cache(partial(results, function, doubles, with_gradients))
     expected = results(function, tensors, with_gradients)
-    assert_same(results(wb.from_torch(function), tensors, with_gradients), expected, precise)
+    program = wb.from_torch(function)
+    ours = program if simulated or with_gradients else program.reference
+    assert_same(results(ours, tensors, with_gradients), expected, precise)
 
 
-def outcome(entry, mode, sample):
+def outcome(entry, mode, sample, simulated=True):
     """One of "passed", "refused", "fault" and "excused", and the reason."""
     function, tensors = as_function(entry, sample)
     with warnings.catch_warnings(action="ignore"):
@@ -121,9 +131,11 @@ def outcome(entry, mode, sample):
         if entry.has_nondeterministic_output:  # as that of `empty`, whose shape and type still count
             function = partial(lambda given, *tensors: torch.zeros_like(given(*tensors)), function)
         try:
-            compare(function, tensors, mode == "gradient")
+            compare(function, tensors, mode == "gradient", simulated)
         except (wb.ProgramError, wb.ArgumentError) as error:
             reason = f"cannot {error.step} {error.culprit}: {error.reason}"
+            if "fault in workbench" in error.fix:
+                return "fault", reason
             return "excused" if mode == "gradient" and NEEDS_SCATTER.search(reason) else "refused", reason
         except Exception as error:
             return "fault", f"{type(error).__name__}: {error}"

@@ -29,7 +29,8 @@ _LIBRARY = {
     **dict.fromkeys(("neg", "abs"), (0, 0)),
     **dict.fromkeys(("tanh", "cosh", "cbrt"), (16, 2)),
     **dict.fromkeys(("arcsinh", "arccosh", "arctanh"), (36, 1)),
-    "sinh": (24, 2),
+    **dict.fromkeys(("sinh", "erfinv"), (24, 2)),
+    **dict.fromkeys(("erfc", "lgamma"), (60, 2)),
 }
 
 

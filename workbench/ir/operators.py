@@ -22,10 +22,20 @@ class Operator:
     flops: int = 1
 
 
-def _erf(x: Any) -> Any:
-    from scipy.special import erf
+def _from_scipy(name: str) -> Callable[[Any], Any]:
+    """A function of `scipy.special`, which is slow to load, and so is imported at the first call."""
 
-    return erf(x)
+    def function(x: Any) -> Any:
+        from scipy import special
+
+        return getattr(special, name)(x)
+
+    return function
+
+
+def _lgamma(x: Any) -> Any:
+    """As C's, which is +inf at both infinities."""
+    return _from_scipy("gammaln")(np.where(np.isinf(x), np.abs(x), x))
 
 
 OPERATORS = {
@@ -82,7 +92,10 @@ OPERATORS = {
         Operator("hypot", 2, "float", np.hypot, "hypot"),
         Operator("fmod", 2, "float", np.fmod, "fmod"),
         Operator("copysign", 2, "float", np.copysign, "copysign", flops=0),
-        Operator("erf", 1, "float", _erf, "erf"),
+        Operator("erf", 1, "float", _from_scipy("erf"), "erf"),
+        Operator("erfc", 1, "float", _from_scipy("erfc"), "erfc"),
+        Operator("erfinv", 1, "float", lambda x: np.copysign(_from_scipy("erfinv")(x), x), "erfinv"),
+        Operator("lgamma", 1, "float", _lgamma, "lgamma"),
         Operator("floor", 1, "float", np.floor, "floor"),
         Operator("ceil", 1, "float", np.ceil, "ceil"),
         Operator("rint", 1, "float", np.rint, "rint"),

@@ -19,6 +19,9 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
     aten.abs: operator.abs,
     aten.floor_divide: operator.floordiv,
     aten.remainder: operator.mod,
+    aten.fmod: np.fmod,
+    aten.fmax: np.fmax,
+    aten.fmin: np.fmin,
     aten.maximum: wb.maximum,
     aten.minimum: wb.minimum,
     aten.max.other: wb.maximum,
@@ -27,6 +30,8 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
     aten.clamp_max: wb.minimum,
     aten.floor: wb.floor,
     aten.ceil: wb.ceil,
+    aten.trunc: np.trunc,
+    aten.signbit: np.signbit,
     aten.isnan: wb.isnan,
     aten.isinf: wb.isinf,
     aten.eq: operator.eq,
@@ -80,7 +85,7 @@ def div(a: Value, b: Value) -> Value:
 @implements(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div_with_mode(a: Any, b: Any, rounding_mode: str | None) -> Tensor:
     dtype = result_type([a, b], floating=rounding_mode is None)
-    toward_zero = (lambda x, y: trunc(x / y)) if dtype.is_float else divided_toward_zero
+    toward_zero = (lambda x, y: np.trunc(x / y)) if dtype.is_float else divided_toward_zero
     divide = {None: operator.truediv, "floor": operator.floordiv, "trunc": toward_zero}[rounding_mode]
     return elementwise(lambda x, y: divide(operand(x, dtype), operand(y, dtype)), a, b, name="div")
 
@@ -90,24 +95,11 @@ def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@pointwise(aten.fmod)
-def fmod(a: Value, b: Value) -> Value:
-    """The remainder with the sign of `a`."""
-    if not dtype_of(a).is_float:
-        return a - divided_toward_zero(a, b) * b
-    return wb.where(a < 0, -(abs(a) % abs(b)), abs(a) % abs(b))
-
-
 @pointwise(aten.pow)
 def power(base: Value, exponent: Value) -> Value:
     if isinstance(exponent.typed.expr, Const) and exponent.typed.expr.value == -0.5:
         return wb.rsqrt(base)
     return base**exponent
-
-
-@pointwise(aten.trunc)
-def trunc(x: Value) -> Value:
-    return wb.where(x < 0, wb.ceil(x), wb.floor(x)) if dtype_of(x).is_float else x
 
 
 @pointwise(aten.round)
@@ -134,16 +126,6 @@ def sign(x: Value) -> Value:
 def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = x if low is None else wb.maximum(x, low)
     return x if high is None else wb.minimum(x, high)
-
-
-@pointwise(aten.fmax)
-def fmax(a: Value, b: Value) -> Value:
-    return wb.where((a > b) | wb.isnan(b), a, b)
-
-
-@pointwise(aten.fmin)
-def fmin(a: Value, b: Value) -> Value:
-    return wb.where((a < b) | wb.isnan(b), a, b)
 
 
 @implements(aten.where.self)

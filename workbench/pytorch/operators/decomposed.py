@@ -1,11 +1,14 @@
 """Which of PyTorch's own decompositions a trace uses to reach the operators of the table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from workbench.pytorch.operators.resampling import UPSAMPLINGS
 from workbench.pytorch.operators.table import OPERATORS, aten
 
 # Core ATen keeps these whole, and PyTorch has a good decomposition for each.
@@ -13,6 +16,8 @@ _ALSO_DECOMPOSED = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward dist
     grid_sampler_2d ldexp narrow_copy new_empty_strided permute_copy unbind_copy view_copy
 """
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_EARLY = (_COMPOSITE, torch._C.DispatchKey.Autograd)
 
 
 @cache
@@ -24,3 +29,37 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for operator, decomposition in (dict(core_aten_decompositions().items()) | extra).items()
         if operator not in OPERATORS and operator.overloadpacket not in OPERATORS
     }
+
+
+def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    """A group for each channel. PyTorch would merge the batch into the channels, which hinders fusion."""
+    if mean is None and variance is None and options[0] and x.shape[1] != 0:
+        return torch.group_norm(x, x.shape[1], weight, bias, eps=options[2])
+    return aten.instance_norm.default._op_dk(_COMPOSITE, x, weight, bias, mean, variance, *options)
+
+
+@contextmanager
+def early_decompositions() -> Iterator[None]:
+    """Change, for one trace, the decompositions that PyTorch's Python dispatcher makes before autograd.
+
+    Upsampling is kept whole, as it would become a gather, whose gradient is a scatter.
+    """
+    packets = [getattr(aten, name) for name in UPSAMPLINGS]
+    ours = {
+        operator: {key: kernel for key, kernel in operator.py_kernels.items() if key not in _EARLY}
+        for packet in packets
+        for operator in (packet.default, packet.vec)
+    }
+    ours[aten.instance_norm.default] = {_COMPOSITE: _instance_norm}
+    theirs = {operator: operator.py_kernels for operator in ours}
+
+    def install(kernels: dict[Any, dict[Any, Any]]) -> None:
+        for operator, by_key in kernels.items():
+            operator.py_kernels = by_key
+            operator._dispatch_cache.clear()
+
+    install(ours)
+    try:
+        yield
+    finally:
+        install(theirs)

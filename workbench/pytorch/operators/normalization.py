@@ -1,6 +1,6 @@
 """Batch, layer and group norm: a mean, and then the mean of the squared deviations, over the input's axes.
 
-PyTorch makes instance norm of batch norm, and RMS norm of a plain mean.
+Instance norm arrives as a group or batch norm, and RMS norm as a plain mean.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
 from workbench.frontend.arrays import define
-from workbench.pytorch.operators.elements import elementwise
+from workbench.pytorch.operators.elements import elementwise, is_surely
 from workbench.pytorch.operators.promotion import dtype_of
 from workbench.pytorch.operators.reductions import count_along, moments
 from workbench.pytorch.operators.table import aten, implements
@@ -34,7 +34,7 @@ def _on_channels(values: Tensor | None, rank: int) -> Any:
 
 
 @implements(aten.native_layer_norm)
-def layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, eps: Any) -> tuple[Tensor, ...]:
+def layer_norm(x: Tensor, shape: list[Any], weight: Any, bias: Any, eps: Any) -> tuple[Any, ...]:
     axes = tuple(range(x.ndim - len(shape), x.ndim))
     mean, variance = moments(x, axes)
     mean, rstd = np.expand_dims(mean, axes), np.expand_dims(_inverse_deviation(variance, eps), axes)
@@ -47,12 +47,13 @@ def group_norm(
 ) -> tuple[Tensor, ...]:
     rank, members = x.ndim - 2, channels // groups
     names = "zyx"[3 - rank :] if rank <= 3 else [f"x{dim}" for dim in range(rank)]
-    k, at = wb.axis(members, "c"), [wb.axis(size, name) for size, name in zip(x.shape[2:], names)]
+    at = [wb.axis(size, name) for size, name in zip(x.shape[2:], names)]
+    within = [] if at and is_surely(members == 1) else [wb.axis(members, "c")]
 
     def group_mean(term: Any, name: str) -> Tensor:
         def element(n: Any, g: Any) -> Any:
-            value = x[n, g * members + k, *at].astype(dtype_of(x).computed_as)
-            return wb.sum(term(value, n, g), k, *at) / (members * area)
+            value = x[n, g * members + sum(within), *at].astype(dtype_of(x).computed_as)
+            return wb.sum(term(value, n, g), *within, *at) / (members * area)
 
         return define((batch, groups), element, name, loops="ng")
 

@@ -10,6 +10,7 @@ import numpy as np
 from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
 from workbench.ir import BOOL
+from workbench.pytorch.operators.creation import full_like
 from workbench.pytorch.operators.elements import axes_of, elementwise, is_empty
 from workbench.pytorch.operators.promotion import converted, result_type, widened
 from workbench.pytorch.operators.table import aten, implements
@@ -158,5 +159,7 @@ def distances_backward(grad: Tensor, a: Tensor, b: Tensor, order: Any, distance:
         size = (abs(gap) == whole) if order == math.inf else (abs(gap) / whole) ** (order - 1)
         return wb.where((gap == 0) | (whole == 0) | (order == 0), 0, wb.sign(gap) * size)
 
+    if is_empty(distance) or is_empty(a):
+        return full_like(a, 0)
     slopes = elementwise(slope, a[..., :, None, :] - b[..., None, :, :], distance[..., None], name="slope")
     return (grad[..., None] * slopes).sum(-2)

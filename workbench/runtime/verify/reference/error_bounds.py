@@ -131,6 +131,8 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
             return unbounded_where(erratic | (_may_be_zero(a) & (b.value < 1)), error)
         case "tan":
             return unbounded_where(np.abs(np.cos(a.value)) <= a.radius, error)
+        case "lgamma":  # it turns at 1.46, and between each two of its poles
+            return unbounded_where((a.value <= a.radius) & (a.radius > 0), error + np.square(a.radius))
         case "copysign":
             return unbounded_where(_may_be_zero(b), error)
         case "arctan2":
