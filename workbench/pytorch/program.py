@@ -50,7 +50,9 @@ class TorchProgram(DelegatingProgram):
         self.__wrapped__ = self.source = source
         self.function = source.forward if isinstance(source, torch.nn.Module) else source
         self.__doc__ = source.__doc__
-        self._by_call: dict[Hashable, list[FlatProgram]] = {}  # for each state, the latest first
+        self._by_call: dict[
+            tuple[Hashable, Hashable], list[FlatProgram]
+        ] = {}  # for each state, the latest first
         self._needs_floats: dict[Hashable, bool] = {}  # the calls whose floats must be constants
         self._shortcuts: dict[Hashable, _Shortcut] = {}
 
