@@ -98,7 +98,10 @@ def _instance(tensor: Computed, cell: Sequence[Expr]) -> Expr:
 
 def _tidy(node: Expr) -> Expr:
     """The node without a conversion that substitution has made needless."""
-    return recovered(cast(node.value, node.dtype) if isinstance(node, Cast) else node)
+    # A rounding to 16 bits stays, as the tensor that it reads may turn out to be kept in float32.
+    if isinstance(node, Cast) and node.dtype.computed_as is node.dtype:
+        node = cast(node.value, node.dtype)
+    return recovered(node)
 
 
 def _substitute_views(

@@ -17,7 +17,16 @@ from workbench.frontend.arrays.dispatch import implements, unsupported
 from workbench.frontend.arrays.joining import pad
 from workbench.frontend.arrays.operands import as_tensor, as_type, type_of
 from workbench.frontend.arrays.reductions import reduce_with, reduction_axes
-from workbench.frontend.arrays.shapes import axes_of, axis_of, require, same_extent, shown, stretched, volume
+from workbench.frontend.arrays.shapes import (
+    axes_of,
+    axis_of,
+    joint_extent,
+    require,
+    same_extent,
+    shown,
+    stretched,
+    volume,
+)
 from workbench.frontend.arrays.views import maybe_view_of, ravel, with_rank
 from workbench.frontend.range_checks.requirements import Complaint
 from workbench.frontend.tensors import Tensor
@@ -41,10 +50,7 @@ def _contract(factors: Sequence[Factor], output: Labels, hint: str, dtype: Any =
     shapes = [factor.tensor.extents for factor in factors]
     for tensor, labels in factors:
         for label, extent in zip(labels, tensor.extents):
-            known = sizes.get(label, ONE)
-            sizes[label] = extent if known is ONE else known
-            if ONE not in (known, extent):
-                sizes[label] = same_extent(known, extent, "contract", *shapes)
+            sizes[label] = joint_extent(sizes.get(label, ONE), extent, "contract", *shapes)
 
     def needed(group: Sequence[int]) -> Labels:
         """The labels of these factors that the output or another factor has."""
@@ -230,6 +236,8 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tensor:
         if arrow
         else "..." + "".join(sorted(x for x, n in counts.items() if isinstance(x, str) and n == 1))
     )
+    if "..." not in result and any(isinstance(label, int) for label in counts):
+        raise refuse("the output has no '...' for the axes that have no letter")
     output = labels_of(result, len(result.replace("...", "")) + sum(isinstance(x, int) for x in counts))
     if len(set(output)) != len(output) or not set(output) <= counts.keys():
         raise refuse("each letter of the output must occur once there, and in an operand")

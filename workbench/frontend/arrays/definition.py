@@ -27,10 +27,12 @@ def derive(
     view: bool = False,
     loops: Sequence[str] | None = None,
     in_range: bool = True,
+    is_new: bool = False,
 ) -> Tensor:
     """The tensor that has `element(cell)` at each cell. See `Origin` for `hint`, `view` and `loops`.
 
-    With `in_range`, the caller vouches for its reads. An equal definition gives the same buffer again.
+    With `in_range`, the caller vouches for its reads. Unless `is_new`, an equal definition gives the same
+    buffer again.
     """
     state = current_trace("a function of traced tensors")
     if len(state.origins) >= MAX_OPERATIONS:
@@ -52,7 +54,7 @@ def derive(
         state.require_known(used)
     body = const(0, value.type.computed_as) if ZERO in extents else cast(value.expr, value.type.computed_as)
     key = (value.type, axes, body, tuple(value.requirements))
-    if key not in state.by_definition:
+    if is_new or key not in state.by_definition:
         preconditions = settle(inside_loops(value.requirements, axes)) if value.requirements else []
         body = body if in_range else check_reads(body, axes, state.read_lines)
         state.record(Computed(contents.buffer, axes, body), preconditions)
@@ -90,6 +92,6 @@ def as_output(result: Tensor | Value, earlier: Container[Buffer], state: TraceSt
     if isinstance(result, Value):
         is_ours = not state.origins.keys().isdisjoint(result.typed.expr.buffers)
         result = define((), lambda value=result: value, "result") if is_ours else result
-    while isinstance(result, Tensor) and result.buffer in state.origins and result.buffer in earlier:
-        result = derive(result.extents, result.at, "copy", view=True)
+    if isinstance(result, Tensor) and result.buffer in state.origins and result.buffer in earlier:
+        result = derive(result.extents, result.at, "copy", view=True, is_new=True)
     return result

@@ -45,8 +45,12 @@ def getitem(a: Any, key: Any) -> Any:
         return basic_view(a, parts)
     indices = {place: part for place, part in enumerate(parts) if is_array(part) or is_one_index(part)}
     rest = [_ALL if place in indices else part for place, part in enumerate(parts)]
-    source = a if all(part == _ALL for part in rest) else basic_view(a, rest)
+    source = a if all(map(_takes_all, rest)) else basic_view(a, rest)
     return _gather(source, indices, min(indices) if is_together else 0, a.name)
+
+
+def _takes_all(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
 
 
 def is_mask(part: Any) -> bool:
@@ -157,7 +161,7 @@ def _position(given: Any, extent: Expr, a: Tensor) -> Expr:
 
 def _strided(part: slice, extent: Expr, a: Tensor) -> Strided:
     """What `slice.indices` gives, for an extent that may be symbolic."""
-    if part == _ALL:
+    if _takes_all(part):
         return Strided(ZERO, 1, extent)
     stride = ONE if part.step is None else as_offset(part.step, "a step")
     if not isinstance(stride, Const) or stride is ZERO:
@@ -169,10 +173,10 @@ def _strided(part: slice, extent: Expr, a: Tensor) -> Strided:
     first, last = (ZERO, extent) if step > 0 else (extent - 1, const(-1))
     start, stop = _end(part.start, first, extent, step, True), _end(part.stop, last, extent, step, False)
     length = at_least(ceil_div(simplify(stop - start if step > 0 else start - stop), abs(step)), 0)
-    if depends_on_loops(length) and prove(
-        length.equals(whole := _unclamped_length(part, step)), facts_of_running(length.variables)
-    ):
-        length = whole
+    if length.variables and not (most := _unclamped_length(part, step)).variables:
+        # Forms that simplifying misses: a window that always fits, and min(n, 3) for X[-3:].
+        running = facts_of_running(length.variables)
+        length = next((x for x in (most, at_most(extent, most)) if prove(length.equals(x), running)), length)
     if depends_on_loops(length):
         fix = "pad the tensor first, or reduce over a wb.axis and mask with wb.where"
         raise ProgramError("slice", repr(a.name), f"the slice's length, {length}, changes with an index", fix)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
-from workbench.arith import prove, simplify
+from workbench.arith import bounds, prove, simplify
 from workbench.errors import ProgramError
 from workbench.frontend.promotion.typed_expr import cast
 from workbench.frontend.range_checks.requirements import Complaint, settle, within
@@ -104,14 +104,29 @@ def same_extent(a: Expr, b: Expr, step: str, *shapes: Extents) -> Expr:
     return min(a, b, key=lambda extent: (bool(extent.variables), extent.size))
 
 
+def stretches(extent: Expr) -> bool:
+    """Whether an axis has one element at most, as X[:1] has whatever a symbolic size turns out to be."""
+    return extent is ONE or (bool(extent.variables) and bounds(extent)[1] <= 1)
+
+
+def joint_extent(a: Expr, b: Expr, step: str, *shapes: Extents) -> Expr:
+    """The extent that two of these shapes' extents broadcast to."""
+    if a is b or ONE in (a, b):
+        return b if a is ONE else a
+    if not (stretches(a) or stretches(b)):
+        return same_extent(a, b, step, *shapes)
+    short, other = (a, b) if stretches(a) else (b, a)
+    complaint = Complaint(step, f"the shapes {shown(*shapes)}", f"{short} is 0", "pass a non-empty array")
+    require(short - at_most(other, 1), complaint)
+    return other
+
+
 def broadcast(*shapes: Extents) -> tuple[Expr, ...]:
     """The shape that NumPy broadcasts these to."""
     result: list[Expr] = [ONE] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
-            if extent is not ONE:
-                old = result[axis]
-                result[axis] = extent if old is ONE else same_extent(old, extent, "broadcast", *shapes)
+            result[axis] = joint_extent(result[axis], extent, "broadcast", *shapes)
     return tuple(result)
 
 
@@ -123,13 +138,14 @@ def require_broadcast(shape: Extents, target: Extents) -> None:
             "broadcast", culprit, "it has more dimensions", "check the shapes of the arguments"
         )
     for extent, wanted in zip(shape[::-1], target[::-1]):
-        if extent is not ONE:
-            same_extent(extent, wanted, "broadcast", shape, target)
+        same_extent(
+            joint_extent(wanted, extent, "broadcast", shape, target), wanted, "broadcast", shape, target
+        )
 
 
 def stretched(cell: Sequence[Expr], extents: Extents) -> list[Expr]:
     """The cell of an operand with these extents that broadcasting puts at a cell of the result."""
-    return [ZERO if n is ONE else index for index, n in zip(cell[len(cell) - len(extents) :], extents)]
+    return [ZERO if stretches(n) else index for index, n in zip(cell[len(cell) - len(extents) :], extents)]
 
 
 def flattened(cell: Sequence[Expr], extents: Extents) -> Expr:
