@@ -79,11 +79,10 @@ def _settle_conditions(
     whole = []
     for condition in dict.fromkeys(guards + choices):
         form = slack(condition)
-        if form is None or condition.buffers or list(form.involving([lane]).terms) != [lane]:
+        if form is None or condition.buffers or (reach := _reach(form, lane, lanes)) is None:
             continue
-        reach = form.terms[lane] * (lanes - 1)
         hardest = simplify(ir.substitute(condition, {lane: ir.const(lanes - 1 if reach < 0 else 0)}))
-        step = gcd(*(k for atom, k in form.terms.items() if atom is not lane))
+        step = gcd(*(k for atom, k in form.terms.items() if lane not in atom.variables))
         # All lanes may agree, as in 4*t + v < 1000.
         if step and form.constant // step == (form.constant + reach) // step:
             settled[condition] = simplify(ir.substitute(condition, {lane: ir.ZERO}))
@@ -91,3 +90,13 @@ def _settle_conditions(
             settled[condition] = ir.TRUE
             whole.append(hardest)
     return settled, whole
+
+
+def _reach(form: Linear, lane: ir.Var, lanes: int) -> int | None:
+    """How much a form grows from the first lane to the last, if it moves one way, as `lane // 3` does."""
+    match list(form.involving([lane]).terms.items()):
+        case [(atom, coefficient)] if atom is lane:
+            return coefficient * (lanes - 1)
+        case [(ir.Apply("floordiv", (atom, ir.Const(divisor))), coefficient)] if atom is lane and divisor > 0:
+            return coefficient * ((lanes - 1) // divisor)
+    return None

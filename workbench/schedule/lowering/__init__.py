@@ -10,6 +10,8 @@ inner_reductions.py  serial loops for inlined reductions
 tensorize.py         the update on tensor cores
 leaves.py            the named statements that the loops call
 bounds_inference.py  the region of a tensor that one iteration touches
-staging.py           the copies between a tensor and its tiles, and software pipelining
+staging.py           the copies between a tensor and its shared tiles, and software pipelining
+local_staging.py     the loads that fill a thread's tile of an input
+edges.py             what a tile holds beyond its tensor's edges: padding, or a clamped or wrapped copy
 register_tiles.py    the cells that one thread holds of a local tile
 """

@@ -10,6 +10,7 @@ from workbench.schedule.state import State
 
 _GATHER = "gather "  # starts the owner of a variable that stands for a checked index
 
+Rule = Callable[[ir.Expr], ir.Expr]
 Redirection = Callable[[ir.Element], ir.Element]
 
 
@@ -59,23 +60,38 @@ class LeafTable:
             self._buffers[statement] = frozenset(buffers)
         return self._buffers[statement]
 
-    def uses(self, buffer: ir.Buffer, body: ir.Body, context: ir.Context, writes: bool) -> list[ir.Use]:
-        """The reads, or the writes, of a tensor by the leaves in a body, indexed in terms of the loops."""
+    def uses(
+        self, buffer: ir.Buffer, body: ir.Body, context: ir.Context, writes: bool, rule: Rule | None = None
+    ) -> list[ir.Use]:
+        """The reads, or the writes, of a tensor by the leaves in a body, indexed in terms of the loops.
+
+        With a `rule`, they are the elements that a `rewrite` by it would leave.
+        """
         uses = []
         for statement in body:
             if buffer not in self._touched(statement):
                 continue
             for inner in ir.bodies(statement):
-                uses += self.uses(buffer, inner, ir.Context((*context.path, statement)), writes)
+                uses += self.uses(buffer, inner, ir.Context((*context.path, statement)), writes, rule)
             if isinstance(statement, ir.Invoke):
                 arguments = dict(zip(self._params[statement.call.name], statement.call.args))
                 for use in ir.uses(self._bodies[statement.call.name], context):
                     if use.element.buffer is buffer and use.writes == writes:
-                        indices = (_unchecked(ir.substitute(i, arguments)) for i in use.element.indices)
+                        element = rule(use.element) if rule else use.element
+                        indices = (_unchecked(ir.substitute(i, arguments)) for i in element.operands)
                         uses.append(use._replace(element=ir.Element(buffer, tuple(indices))))
         return uses
 
-    def rewrite(self, buffer: ir.Buffer, body: ir.Body, rule: Callable[[ir.Expr], ir.Expr]) -> None:
+    def values(self, buffer: ir.Buffer, body: ir.Body) -> list[ir.Expr]:
+        """The expressions that use a tensor, in the leaves of a body."""
+        roots = (
+            root
+            for name in self._leaves_using(buffer, body)
+            for root in ir.all_expressions(self._bodies[name])
+        )
+        return [root for root in roots if buffer in root.buffers]
+
+    def rewrite(self, buffer: ir.Buffer, body: ir.Body, rule: Rule) -> None:
         """Pass each value that reads a tensor, in the leaves of a body, through `rule`."""
 
         def changed(root: ir.Expr) -> ir.Expr:
@@ -103,9 +119,12 @@ class LeafTable:
         self._edit(buffer, body, change)
 
     def _edit(self, buffer: ir.Buffer, body: ir.Body, change: Callable[[ir.Stmt], ir.Stmt]) -> None:
-        for leaf in ir.walk(tuple(statement for statement in body if buffer in self._touched(statement))):
-            if isinstance(leaf, ir.Invoke) and buffer in self._touched(leaf):
-                self._bodies[leaf.call.name] = ir.map_statements(self._bodies[leaf.call.name], change)
+        for name in self._leaves_using(buffer, body):
+            self._bodies[name] = ir.map_statements(self._bodies[name], change)
+
+    def _leaves_using(self, buffer: ir.Buffer, body: ir.Body) -> list[str]:
+        inside = ir.walk(tuple(statement for statement in body if buffer in self._touched(statement)))
+        return [s.call.name for s in inside if isinstance(s, ir.Invoke) and buffer in self._touched(s)]
 
 
 def _unchecked(index: ir.Expr) -> ir.Expr:

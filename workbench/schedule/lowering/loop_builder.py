@@ -13,13 +13,16 @@ from workbench.schedule.loop_nest import Guard, IterationDomain
 from workbench.schedule.lowering.accumulation import Accumulation
 from workbench.schedule.lowering.bounds_inference import (
     OuterLoops,
+    Region,
     cooperative_axes,
     infer_region,
     stays_in_thread,
     without,
 )
+from workbench.schedule.lowering.edges import Edges, continued
 from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
+from workbench.schedule.lowering.local_staging import local_input
 from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.staging import TileBuilder, with_outer_dimensions
 from workbench.schedule.state import Staging, State
@@ -34,6 +37,7 @@ class LoopBuilder:
         self.placements = Placements(state, launch)
         self.leaves = LeafTable(names, any(nest.reduction_axes for nest in state.inlined.values()))
         self.tiles = TileBuilder(self.leaves)
+        self.overshot: set[ir.Buffer] = set()  # the tensors of reductions whose loops pass their ends
         self.domain = launch.root.nest.domain()
         self.labels = tuple((axis.name, value) for axis, value in self.domain.values.items())
 
@@ -43,6 +47,8 @@ class LoopBuilder:
     def _lower(self, computation: TensorComputation, domain: IterationDomain, outer: OuterLoops) -> ir.Body:
         """One tensor's loop nest, with all that is placed in it."""
         is_root = computation is self.root
+        if any(guard.is_reduction for guard in domain.guards):
+            self.overshot |= computation.reads
         nest = Accumulation(computation, domain, outer, is_root, self.placements, self.leaves, self.target)
         core: ir.Body = ()
         for loops, guards, body in nest.phases():
@@ -95,7 +101,15 @@ class LoopBuilder:
                 body = self.tiles.shared_result(item, uses, body, outer, is_exact)
             elif item.scope is ir.Scope.LOCAL:
                 shared = [s for s in self.placements.stagings_of(tensor, outer) if s.scope is ir.Scope.SHARED]
-                body = self.tiles.local_input(item, uses, body, outer, shared[-1] if shared else None)
+                body = local_input(
+                    self.leaves,
+                    item,
+                    uses,
+                    body,
+                    outer,
+                    shared[-1] if shared else None,
+                    tensor in self.overshot,
+                )
             elif item.buffers == 1:
                 body = self.tiles.shared_input(item, uses, body, outer)
             elif self.state.attached.get(item.tensor) == item.level:
@@ -125,11 +139,14 @@ class LoopBuilder:
         sharing = self.placements.bound_axes(producer) | cooperative_axes(reads)
         axes = tuple(axis for axis in THREAD_AXES if axis in sharing and any(o.axis == axis for o in outer))
         fixed = without(outer, axes)
-        region = infer_region(reads, fixed, clip=True)
-        fill = self._lower(producer, producer.nest.domain(region.origin, region.extents), fixed)
-
         if staging := self.placements.of_results.get((tensor.name, ir.Scope.SHARED)):
             self.placements.placed.add(staging)
+        edges, region = None, infer_region(reads, fixed, clip=True)
+        if not (sharing - {None} or staging or tensor in self.overshot) and (
+            found := self._halo(reads, body, outer)
+        ):
+            edges, reads, region = found
+        fill = self._lower(producer, producer.nest.domain(region.origin, region.extents), fixed)
         writes = self.leaves.uses(tensor, fill, ir.Context(fixed), writes=True)
         in_registers = not staging and stays_in_thread(writes, reads, region, fixed)
         scope = ir.Scope.LOCAL if in_registers else ir.Scope.SHARED
@@ -143,12 +160,31 @@ class LoopBuilder:
         def in_tile(element: ir.Element) -> ir.Element:
             return ir.Element(tile, (*(loop.var for loop in slices), *element.indices))
 
+        if edges:
+            self.leaves.rewrite(tensor, body, edges.plain)
+            fill += edges.completed(region, in_tile)
         self.leaves.redirect_stores(tensor, fill, in_tile)
         self.leaves.redirect_loads(tensor, body, in_tile)
         extents = (*(bounds(loop.stop)[1] for loop in slices), *region.extents)
         layout = with_outer_dimensions(staging.layout, len(slices)) if staging else ir.Layout()
         allocation = ir.Allocate(tile, (*(ir.ZERO for _ in slices), *region.origin), extents, layout)
         return allocation, *(fill if in_registers and not axes else (ir.Cooperative(axes, fill),)), *body
+
+    def _halo(
+        self, reads: list[ir.Use], body: ir.Body, outer: OuterLoops
+    ) -> tuple[Edges, list[ir.Use], Region] | None:
+        """The edges, reads and region of a thread's own tile of a producer that is read past its edges."""
+        if any(loop not in outer for read in reads for loop in read.bound_loops.values()):
+            return None
+        if found := continued(self.leaves, reads, body, outer):
+            edges, reads = found
+            region = infer_region(reads, outer)
+            values = self.leaves.values(edges.tensor, body)
+            if any(edges.applied_to(value) is not value for value in values) and edges.can_complete(
+                region, reads
+            ):
+                return edges, reads, region
+        return None
 
 
 def _as_stop(condition: ir.Expr, loop: ir.For) -> ir.Expr | None:

@@ -7,9 +7,21 @@ from dataclasses import dataclass
 from functools import reduce
 
 from workbench import arith
-from workbench.ir import Expr, Role, Var, variable
+from workbench.ir import Const, Expr, Role, Var, variable
 from workbench.schedule.indexing import ravel, unravel
 from workbench.schedule.lowering.bounds_inference import Cell
+
+_SHORT_ROW = 12  # elements, as in a 3 x 3 filter
+
+
+def row_dimensions(sizes: Cell, width: int) -> int:
+    """How many of a tensor's last dimensions to join, since short rows do not hold whole loads of `width`."""
+    count, length = 1, 1
+    for size in reversed(sizes[1:]):
+        if not isinstance(size, Const) or (length := length * size.value) > _SHORT_ROW or length % width == 0:
+            break
+        count += 1
+    return count
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -20,15 +32,22 @@ class MergedView:
     groups: list[range]
 
     @staticmethod
-    def fitting(sizes: Cell, cells: Sequence[Cell]) -> MergedView:
-        """The view in which the indices of these cells need the fewest divisions."""
+    def fitting(sizes: Cell, cells: Sequence[Cell], width: int = 1) -> MergedView:
+        """The view in which the indices of these cells need the fewest divisions.
+
+        Its rows also suit loads of `width` elements, as `row_dimensions` says.
+        """
         view = MergedView(sizes, [range(dimension, dimension + 1) for dimension in range(len(sizes))])
-        for place in reversed(range(len(sizes) - 1) if any(i.nesting for c in cells for i in c) else ()):
+        has_divisions = any(index.nesting for cell in cells for index in cell)
+        for place in reversed(range(len(sizes) - 1)):
             groups = view.groups
+            is_short = len(groups) == place + 2 and place >= len(sizes) - row_dimensions(sizes, width)
+            if not (has_divisions or is_short):
+                break
             merged = [*groups[:place], range(place, groups[place + 1].stop), *groups[place + 2 :]]
             # An index past the end of its row would land in the next row, where a tile must hold zero.
             stays = all(arith.prove((c[place + 1] >= 0) & (c[place + 1] < sizes[place + 1])) for c in cells)
-            if stays and MergedView(sizes, merged).divisions(cells) < view.divisions(cells):
+            if stays and (is_short or MergedView(sizes, merged).divisions(cells) < view.divisions(cells)):
                 view = MergedView(sizes, merged)
         return view
 

@@ -1,4 +1,4 @@
-"""Staging: copying a region of a tensor between global memory and a tile in shared memory or registers."""
+"""Staging: copying a region of a tensor between global memory and a tile in shared memory."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,24 +7,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from workbench import ir
-from workbench.arith import facts_of, known_factor, linear, never_negative, prove, simplify
+from workbench.arith import known_factor, linear, never_negative, simplify
 from workbench.schedule.indexing import ravel, unravel
 from workbench.schedule.lowering.bounds_inference import (
     Cell,
     OuterLoops,
     Region,
-    cooperative_axes,
     infer_region,
-    thread_ids,
     without,
 )
-from workbench.schedule.lowering.leaves import LeafTable, Redirection, is_gathered
-from workbench.schedule.lowering.register_tiles import MergedView, cells_of_thread
+from workbench.schedule.lowering.edges import Edges
+from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.state import Staging
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WIDEST_ACCESS
 
 _MOST_UNROLLED_ITERATIONS = 32  # of one thread's loop in a copy
-_MOST_LANES = 64  # in the vectorized loop that fills a local tile
 
 
 class _BlockCopy(NamedTuple):
@@ -55,8 +52,9 @@ class TileBuilder:
         """The block fills a shared tile, and the body reads that."""
         tensor, copy = reads[0].element.buffer, _plan_copy(staging, reads, outer)
         tile = self.new_tile(tensor, ir.Scope.SHARED, tensor.shape)
-        self._read_from_tile(tensor, body, lambda element: ir.Element(tile, element.indices))
-        cell = _cell_variables(tile, len(tensor.shape))
+        self.leaves.rewrite(tensor, body, Edges.zeros(tensor).plain)
+        self.leaves.redirect_loads(tensor, body, lambda element: ir.Element(tile, element.indices))
+        cell = cell_variables(tile, len(tensor.shape))
         fill = _copy_or_zero(tile[cell], tensor[cell], _within(tensor[cell], copy.region))
         together = ir.Cooperative(THREAD_AXES, (self._copy_leaf(copy, f"fill_{tile.name}", cell, fill),))
         return ir.Allocate(tile, *copy.region, staging.layout), together, *body
@@ -85,8 +83,9 @@ class TileBuilder:
             tile = self.new_tile(tensor, ir.Scope.SHARED, tuple(map(ir.const, (count, *extents))))
             layout = with_outer_dimensions(staging.layout, 1)
             allocations.append(ir.Allocate(tile, (ir.ZERO,) * len(tile.shape), (count, *extents), layout))
-            self._read_from_tile(tensor, body, partial(_in_buffer, tile, loop.var % count, origin))
-            cell = _cell_variables(tile, len(tensor.shape))
+            self.leaves.rewrite(tensor, body, Edges.zeros(tensor).plain)
+            self.leaves.redirect_loads(tensor, body, partial(_in_buffer, tile, loop.var % count, origin))
+            cell = cell_variables(tile, len(tensor.shape))
             for iteration in fills:
                 later = Region(tuple(ir.substitute(i, {loop.var: iteration}) for i in origin), extents)
                 target = _in_buffer(tile, iteration % count, later.origin, tensor[cell])
@@ -112,7 +111,7 @@ class TileBuilder:
         tensor = write.element.buffer
         tile = self.new_tile(tensor, ir.Scope.SHARED, tensor.shape)
         self.leaves.redirect_stores(tensor, body, lambda element: ir.Element(tile, element.indices))
-        cell, name = _cell_variables(tile, len(tensor.shape)), f"drain_{tile.name}"
+        cell, name = cell_variables(tile, len(tensor.shape)), f"drain_{tile.name}"
         store = (ir.Store(tensor[cell], tile[cell]),)
         drain: ir.Stmt
         if is_exact and _covers(write, copy.region, without(outer, THREAD_AXES)):
@@ -125,79 +124,6 @@ class TileBuilder:
                 body_field: dict[str, Any] = {around.body_fields[0]: (drain,)}
                 drain = replace(around, **body_field)
         return ir.Allocate(tile, *copy.region, staging.layout), ir.Cooperative((), body), drain
-
-    def local_input(
-        self, staging: Staging, reads: list[ir.Use], body: ir.Body, outer: OuterLoops, shared: Staging | None
-    ) -> ir.Body:
-        """Each thread loads just the cells that it reads into registers, from the `shared` tile if any."""
-        regular = [read for read in reads if not is_gathered(read.element)]
-        reads = regular or reads  # registers cannot be indexed by data, so gathers stay where they are
-        tensor, axes = reads[0].element.buffer, cooperative_axes(reads)
-        fixed = without(outer, axes)
-        view = MergedView.fitting(tensor.shape, [read.element.indices for read in reads])
-        whole = replace(tensor, shape=view.shape)
-        reads = [read._replace(element=ir.Element(whole, view.merge(read.element.indices))) for read in reads]
-        infer_region(reads, fixed)  # refuses a part whose size is symbolic
-        tile = self.new_tile(tensor, ir.Scope.LOCAL, view.shape)
-        fill = self._fill_registers(tile, tensor, view, reads, fixed, staging.width, shared)
-
-        def in_tile(read: ir.Element) -> ir.Element:
-            return read if regular and is_gathered(read) else ir.Element(tile, view.merge(read.indices))
-
-        self._read_from_tile(tensor, body, in_tile)
-        region = infer_region([*reads, *self.leaves.uses(tile, (fill,), ir.Context(), writes=True)], fixed)
-        together = ir.Cooperative(tuple(sorted(axes)), (fill,)) if axes else fill
-        return ir.Allocate(tile, *region), together, *body
-
-    def _fill_registers(
-        self,
-        tile: ir.Buffer,
-        tensor: ir.Buffer,
-        view: MergedView,
-        reads: list[ir.Use],
-        fixed: OuterLoops,
-        width: int | None,
-        shared: Staging | None,
-    ) -> ir.Stmt:
-        """The loops in which a thread loads its cells of a local tile, in the order that they are stored."""
-        ids, cells = thread_ids(reads, fixed, tile.name)
-        held = {*ids.values(), *(loop.var for loop in fixed)}
-        cell = _cell_variables(tile, len(tile.shape))
-        stored = shared.layout.order if shared and shared.layout.order else range(len(tensor.shape))
-        order = sorted(range(len(cell)), key=lambda dimension: stored.index(view.groups[dimension][-1]))
-        dimensions = [
-            cells_of_thread(indices, held, cell[dimension], (width or 1) if dimension == order[-1] else 1)
-            for dimension, indices in enumerate(zip(*cells))
-        ]
-        counters = [counter for dimension in order for counter in dimensions[dimension][1]]
-        values = {var: index for var, (index, _) in zip(cell, dimensions)}
-
-        # A shared tile is filled to its edges, so reading it needs no guard.
-        copy = _copy_or_zero(tile[cell], tensor[view.split(cell)], ir.TRUE if shared else _within(tile[cell]))
-        fill: ir.Stmt = self.leaves.call(f"fill_{tile.name}", values, copy)
-        for counter in reversed(counters):
-            is_wide = counter is counters[-1] and width != 1 and _extent(counter) <= _MOST_LANES
-            fill = ir.loop(counter, fill, kind=ir.LoopKind.VECTORIZED if is_wide else ir.LoopKind.SERIAL)
-        for axis, id in ids.items():
-            if any(id in index.variables for index in values.values()):
-                fill = ir.loop(id, fill, axis=axis)
-        return fill
-
-    def _read_from_tile(self, tensor: ir.Buffer, body: ir.Body, in_tile: Redirection) -> None:
-        """Redirect a body's reads to a tile. It holds zeros beyond the edges, so zero padding is dropped."""
-
-        def unpadded(node: ir.Expr) -> ir.Expr:
-            match node:
-                case ir.Select(test, (ir.Element() as read) | ir.Cast(ir.Element() as read), other):
-                    pads = read.buffer is tensor and other is ir.const(0, node.dtype)
-                    if pads and not is_gathered(read):
-                        inside = facts_of(_within(_undivided(read)) & _within(read))
-                        needed = ir.all_of(part for part in ir.conjuncts(test) if not prove(part, inside))
-                        return node.then if needed is ir.TRUE else ir.Select(needed, node.then, other)
-            return node
-
-        self.leaves.rewrite(tensor, body, unpadded)
-        self.leaves.redirect_loads(tensor, body, in_tile)
 
     def _copy_leaf(self, copy: _BlockCopy, name: str, cell: tuple[ir.Var, ...], body: ir.Body) -> ir.Invoke:
         """The leaf that copies one cell of a region. `distribute_copies` later gives it its loops."""
@@ -298,7 +224,7 @@ def _extent(var: ir.Var) -> int:
     return var.stop.value
 
 
-def _cell_variables(tile: ir.Buffer, rank: int) -> tuple[ir.Var, ...]:
+def cell_variables(tile: ir.Buffer, rank: int) -> tuple[ir.Var, ...]:
     """The parameters of a leaf that copies one cell."""
     names = ("row", "column")[-rank:] if 0 < rank <= 2 else [f"d{dimension}" for dimension in range(rank)]
     return tuple(ir.variable(name, None, None, tile.name) for name in names)
@@ -313,16 +239,6 @@ def _within(element: ir.Element, region: Region | None = None) -> ir.Expr:
         if not (region and never_negative(linear(size) - start - region.extents[dimension])):
             edges.append(index < size)
     return ir.all_of(edges)
-
-
-def _undivided(element: ir.Element) -> ir.Element:
-    """The element with each index `u // d` as `u`, in a tensor that is `d` times as long."""
-    indices, shape = list(element.indices), list(element.buffer.shape)
-    for dimension, index in enumerate(indices):
-        match index:
-            case ir.Apply("floordiv", (whole, ir.Const(divisor))) if divisor > 0:
-                indices[dimension], shape[dimension] = whole, shape[dimension] * divisor
-    return ir.Element(replace(element.buffer, shape=tuple(shape)), tuple(indices))
 
 
 def _copy_or_zero(target: ir.Element, source: ir.Element, inside: ir.Expr) -> ir.Body:
