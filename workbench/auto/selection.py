@@ -11,6 +11,7 @@ from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
 from workbench.auto.contraction_plans import ContractionPlans, plan_contractions, split_axes
 from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues
 from workbench.auto.row_fusion import groups_of
+from workbench.auto.stencil_fusion import plan_stencils, read_by_windows
 from workbench.auto.templates import apply_template
 from workbench.auto.typical_sizes import expected_sizes
 from workbench.errors import ScheduleError
@@ -73,19 +74,25 @@ def _taken(schedule: AnySchedule, steps: Sequence[Step]) -> AnySchedule:
 def _space(start: BaseSchedule, target: Target, ambition: _Ambition) -> DerivedSpace:
     """Inline, split axes, prepare the contractions, and group what is left into launches."""
     build = ScheduleBuilder(start, target, ambition.may_stage, _default, "")
-    for name in cheap_to_repeat(start, ambition.inlines_outputs):
-        build.take("inline", name)
+    cheap = cheap_to_repeat(start, ambition.inlines_outputs)
+    kept = read_by_windows(start, cheap) if ambition.fuses_reductions else set()
+    for name in cheap:
+        if name not in kept:
+            build.take("inline", name)
     comps = split_axes(build, only=lambda comp: not comp.reducing)
     build.schedule = with_epilogues(build.schedule, comps)
     comps, plans = split_axes(build), ContractionPlans()
+    stencils: dict[str, list[str]] = {}
     if ambition.may_stage:
         plans = plan_contractions(build, comps, ambition.fuses_reductions)
+        stencils = plan_stencils(build, kept, plans.names) if ambition.fuses_reductions else {}
         build.schedule = with_aliases(build.schedule)
-    groups = {
-        g.root.name: g for g in groups_of(build.schedule, target, ambition.fuses_reductions, plans.names)
-    }
+    apart = plans.names.union(stencils, *stencils.values())
+    groups = {g.root.name: g for g in groups_of(build.schedule, target, ambition.fuses_reductions, apart)}
     for reader, producer in plans.producers.items():
         groups[reader].producer = groups.pop(producer).root
+    for reader, names in stencils.items():
+        groups[reader].windowed = tuple(groups.pop(name).root for name in names)
     launches = tuple(group for name, group in groups.items() if name not in plans.recomputed)
     steps = build.schedule.steps[len(start.steps) :]
     return DerivedSpace(

@@ -8,19 +8,19 @@ from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.direct_convolutions import schedule_convolution
-from workbench.auto.templates.elementwise import is_long, schedule_elementwise
+from workbench.auto.templates.elementwise import schedule_elementwise
 from workbench.auto.templates.reductions import schedule_reductions, suits_one_thread
 from workbench.auto.templates.register_tiles import schedule_register_tiles
-from workbench.auto.templates.stencils import schedule_stencil, windowed_tensors
+from workbench.auto.templates.stencil_tiles import Stencil
+from workbench.auto.templates.stencils import schedule_stencil
 from workbench.auto.templates.tensor_cores import schedule_tensor_cores
 from workbench.auto.templates.transposes import crossing_reads, schedule_transpose
+from workbench.auto.templates.wide_windows import schedule_wide_windows, wide_window
 
 
 def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     """Schedule one launch with the first template that suits it."""
-    root = group.root
-    reused = windowed_tensors(root) if build.may_stage else []
-    is_long_filter = reused and is_long(root)
+    root, is_alone = group.root, not (group.members or group.windowed)
     if group.producer and (convolution := Convolution.of(group.producer)):
         schedule_convolution(build, convolution, root)
     elif build.may_stage and (contraction := Contraction.of(root)):
@@ -30,11 +30,13 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
             schedule_register_tiles(build, contraction)
     elif build.may_stage and (convolution := Convolution.direct(root)):
         schedule_convolution(build, convolution, root)
-    elif group.members or (root.reducing and not suits_one_thread(group) and not is_long_filter):
-        schedule_reductions(build, group)
-    elif build.may_stage and (crossing := crossing_reads(root)):
+    elif build.may_stage and is_alone and (crossing := crossing_reads(root)):
         schedule_transpose(build, root, crossing)
-    elif reused:
-        schedule_stencil(build, root, reused)
+    elif is_alone and (window := wide_window(root)):
+        schedule_wide_windows(build, window)
+    elif build.may_stage and not group.members and (stencil := Stencil.of(root, group.windowed)):
+        schedule_stencil(build, stencil)
+    elif group.members or (root.reducing and not suits_one_thread(group)):
+        schedule_reductions(build, group)
     elif root.spatial:
         schedule_elementwise(build, root)

@@ -40,6 +40,7 @@ def schedule_elementwise(build: ScheduleBuilder, comp: Computation) -> None:
     most_threads = max(ceil_pow2(vectors / items), WARP)
     threads = build.choose("threads", powers_of_two(64, min(1024, most_threads)), min(256, most_threads))
 
+    build.note(f"Each element of {comp.name} is one thread's work, and neighbouring threads take neighbours.")
     loop = build.fuse(build.loops(comp.name, comp.spatial), "element")
     lane = build.split_as(loop, lanes, "lane", "vectorize")
     thread = build.split_as(loop, threads, "thread", "threadIdx.x")

@@ -1,96 +1,105 @@
-"""The template for stencils, filters and pooling, where neighbouring results read overlapping windows."""
+"""The template for results that each read several neighbouring cells: stencils, pooling, interleaved data.
+
+A thread takes a small tile of results. It loads the cells that they read into registers, once and with wide
+loads, and computes there what it needs of earlier stencils.
+"""
 
 import math
 
-from workbench.auto.analysis import (
-    Computation,
-    aligned_width,
-    fastest_axis,
-    is_symbolic,
-    vector_lanes,
-    volume,
-)
+from workbench.auto.analysis import is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
-from workbench.auto.templates.elementwise import MOST_UNROLLED_TERMS, is_long, unroll_if_short
-from workbench.ir import Buffer, Element, Var
+from workbench.auto.templates.elementwise import unroll_if_short
+from workbench.auto.templates.stencil_tiles import Stencil
+from workbench.auto.windows import whole
 from workbench.targets import WARP
+from workbench.wording import counted, listed
 
-_MOST_WINDOW_CELLS = 128  # in one thread's registers
-_CHUNK = 16  # terms of a long filter that a thread takes at a time
-_LEAST_RESULTS = 1 << 16  # of a long filter; with fewer, threads must share each sum to fill the GPU
-
-
-def _is_dense_filter(comp: Computation) -> bool:
-    """Whether there are many results, and neighbours share most of their terms in every large input."""
-
-    def slides(read: Element) -> bool:
-        forms = comp.pattern(read.buffer) or []
-        steps = [abs(step) for form in forms for step in form.terms.values()]
-        moving = [form for form in forms if form.involving(comp.reducing[-1:]).terms]
-        return max(steps, default=0) <= 2 and any(form.involving(comp.spatial).terms for form in moving)
-
-    return volume(comp.spatial) >= _LEAST_RESULTS and all(map(slides, comp.main_reads))
+_USUAL_THREADS = 128
 
 
-def _unrolled_terms(comp: Computation) -> dict[Var, int]:
-    """For each reduction axis, how many terms are unrolled, so that a thread holds their window at once."""
-    if not is_long(comp):
-        return {axis: volume([axis]) for axis in comp.reducing}
-    length = volume(comp.reducing[-1:])
-    return {comp.reducing[-1]: length if length < 2 * _CHUNK else _CHUNK}
-
-
-def windowed_tensors(comp: Computation) -> list[Buffer]:
-    """The inputs whose windows overlap between neighbouring results, and fit in a thread's registers."""
-    if volume(comp.spatial[-1:]) < WARP or (is_long(comp) and not _is_dense_filter(comp)):
-        return []
-    windowed, terms = [], _unrolled_terms(comp)
-    for tensor in dict.fromkeys(read.buffer for read in comp.main_reads):
-        reads = comp.reads_of[tensor]
-        slides = any(i.variables & set(terms) and i.variables & set(comp.spatial) for i in reads[0].indices)
-        if (len(reads) > 1 or slides) and comp.pattern(tensor) and not is_symbolic(comp.reducing):
-            last = comp.spatial[-1]
-            follows = fastest_axis(reads[0]) is last or last in reads[0].indices[-1].variables
-            if follows and math.prod(comp.tile_of(tensor, terms)) <= MOST_UNROLLED_TERMS:
-                windowed.append(tensor)
-    return windowed
-
-
-def schedule_stencil(build: ScheduleBuilder, comp: Computation, reused: list[Buffer]) -> None:
-    """Give each thread a tile of a few rows by one vector, and stage the inputs it reads in registers."""
-    *slow, last = comp.spatial
-    terms = _unrolled_terms(comp)
-    others = [access for access in comp.main_accesses if access.buffer not in reused]
-    widest_lanes = min(vector_lanes([comp.store, *others], [last]), 4)
-    strides = {tensor: abs((comp.pattern(tensor) or [])[-1].terms.get(last, 1)) for tensor in reused}
-    for tensor, stride in strides.items():  # a thread's step along the row should be one aligned access
-        widest_lanes = math.gcd(widest_lanes, max(aligned_width(tensor) // ceil_pow2(stride), 1))
-    lanes = build.choose("lanes", powers_of_two(1, widest_lanes), widest_lanes)
-
-    def fits(rows: int) -> bool:
-        tile = {**terms, last: lanes, **({slow[-1]: rows} if slow else {})}
-        return sum(math.prod(comp.tile_of(tensor, tile)) for tensor in reused) <= _MOST_WINDOW_CELLS
-
-    # Threads take several rows only while each multiprocessor still gets 1,024 of them. A block has 128.
-    spare = ceil_pow2(volume(comp.spatial) / (1024 * lanes * build.target.multiprocessors))
-    heights = [rows for rows in powers_of_two(1, min(16, volume(slow[-1:]))) if rows == 1 or fits(rows)]
-    rows = build.choose("rows", heights, min(heights[-1], spare, 4 if lanes > 1 else 8))
-    across = ceil_pow2(volume([last]) / lanes)
-    threads = build.choose("threads", powers_of_two(WARP, min(512, across)), min(128, across))
-    bands = min(max(128 // threads, 1), ceil_pow2(volume(slow[-1:]) / rows))
-
-    *outer, column = build.loops(comp.name, comp.spatial)
-    lane = build.split_as(column, lanes, "lane", "vectorize")
-    thread = build.split(column, threads, "thread")
-    build.take("bind", thread, "threadIdx.x")
-    row = build.split_as(outer[-1], rows, "row", "unroll") if outer else []
-    band = build.split_as(outer[-1], bands, "band", "threadIdx.y") if outer else []
-    if is_long(comp):
-        steps = build.loops(comp.name, comp.reducing)
-        unrolled = build.split_as(steps[-1], terms[comp.reducing[-1]], "tap", "unroll")
+def schedule_stencil(build: ScheduleBuilder, stencil: Stencil) -> None:
+    """Give each thread a tile of a few rows by one vector, with the windows that it reads in registers."""
+    comp = stencil.root
+    lanes, heights = _choose_tile(build, stencil)
+    loop_of = dict(zip(comp.spatial, build.loops(comp.name, comp.spatial)))
+    outer = [loop for axis, loop in loop_of.items() if axis not in stencil.channels]
+    vector = [build.split(outer[-1], lanes, "lane")] if lanes > 1 else []
+    vector += [loop_of[axis] for axis in stencil.channels]
+    rows: list[str] = []
+    for axis, height, name in zip(stencil.slow_axes, heights, ("row", "plane")):
+        if height > 1 and (period := stencil.periods.get(axis, 1)) > 1:
+            outer.insert(outer.index(loop_of[axis]) + 1, build.split(loop_of[axis], period, "phase"))
+        rows = build.split_as(loop_of[axis], height, name, "unroll") + rows
+    steps, taps = [], build.loops(comp.name, comp.reducing)
+    if stencil.terms == whole(comp.reducing):
+        for loop in taps:
+            build.take("unroll", loop)
     else:
-        steps, unrolled = [], unroll_if_short(build, comp)
-    build.grid([*outer, column], [*band, thread, *steps, *row, *unrolled, *lane])
-    for tensor, stride in strides.items():
-        width = math.gcd(lanes * stride, aligned_width(tensor))
-        build.take("stage", tensor.name, "local", at=[thread, *steps][-1], width=width)
+        steps, taps = taps, build.split_as(taps[-1], stencil.terms[comp.reducing[-1]], "tap", "unroll")
+    inner = [*steps, *rows, *taps]
+    build.reorder(*outer, *inner, *vector)
+    if vector:
+        vector = [build.fuse(vector, "lanes")]
+        build.take("vectorize", *vector)
+
+    blocks, threads = _spread(build, outer, stencil, lanes)
+    build.grid(blocks, [*threads, *inner, *vector])
+    _place(build, stencil, lanes, [*threads, *steps][-1])
+
+
+def _spread(
+    build: ScheduleBuilder, outer: list[str], stencil: Stencil, lanes: int
+) -> tuple[list[str], list[str]]:
+    """The loops over blocks and over threads. A block takes an even share of a row, or a band of rows."""
+    wanted = build.choose("threads", powers_of_two(WARP, 512), _USUAL_THREADS)
+    *rows, column = outer
+    across = -(-volume([stencil.column]) // lanes)
+    parts = max(round(across / wanted), 1)
+    width = wanted if is_symbolic([stencil.column]) else -(-across // parts)
+    width += -width % WARP if parts > 1 else 0
+    threads = [build.split(column, width, "thread")]
+    build.take("bind", *threads, "threadIdx.x")
+
+    def cost(bands: int) -> float:
+        """The share of idle threads in the last warp, and the distance from the size that is wanted."""
+        size = bands * width
+        return -size % WARP / size + abs(math.log(size / wanted)) / 8
+
+    if rows and (bands := min(range(1, 2 * wanted // width + 2), key=cost)) > 1:
+        rows = [build.fuse(rows, "band_of_rows")]
+        threads = build.split_as(rows[0], bands, "band", "threadIdx.y") + threads
+    return [*rows, column], threads
+
+
+def _choose_tile(build: ScheduleBuilder, stencil: Stencil) -> tuple[int, list[int]]:
+    """A thread's steps along the row, and along each of the slow axes."""
+    lanes = build.choose("lanes", stencil.lane_choices, stencil.usual_lanes)
+    # Threads take several rows only while each multiprocessor still gets 1,024 of them.
+    results = lanes * volume(stencil.channels)
+    spare = ceil_pow2(volume(stencil.root.spatial) / (1024 * results * build.target.multiprocessors))
+    heights: list[int] = []
+    for knob, usual in zip(("rows", "planes"), stencil.usual_heights(lanes, spare)):
+        offered = stencil.height_choices(lanes, *heights)
+        heights.append(build.choose(knob, offered, min(usual, 2 * offered[-1] - 1)))
+
+    chain, results = stencil.chain, results * math.prod(heights)
+    note = (
+        f"{chain.root.name} reads neighbouring cells of {listed([w.tensor.name for w in stencil.reused])}, "
+        f"so a thread takes {counted(results, 'result')} and keeps what they read in registers."
+    )
+    if chain.producers:
+        note += f" It computes its part of {listed([comp.name for comp in chain.producers])} there too."
+    build.note(note)
+    return lanes, heights
+
+
+def _place(build: ScheduleBuilder, stencil: Stencil, lanes: int, loop: str) -> None:
+    """Put the producers and the inputs' tiles at a thread's `loop`, or an input at each row of its reader."""
+    for producer in stencil.chain.producers:
+        build.take("compute_at", producer.name, loop)
+        unroll_if_short(build, producer)
+    steps = stencil.chain.steps({stencil.column: lanes})
+    for window in {window.tensor: window for window in (*stencil.inputs, *stencil.weights)}.values():
+        row, stride = stencil.row_of(window), window.stride(steps[window.reader])
+        at = loop if row is None else build.loops(window.reader.name, [row])[0]
+        build.take("stage", window.tensor.name, "local", at=at, width=math.gcd(stride or 1, window.alignment))

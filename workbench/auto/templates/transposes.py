@@ -12,6 +12,7 @@ from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.ir import Element, Expr, Var
 from workbench.memory_system import BANK_BYTES, SECTOR, shared_counts
 from workbench.targets import WARP
+from workbench.wording import listed
 
 _USUAL_TILE = WARP * WARP  # elements
 _LARGEST_TILE = 8192  # elements: 32 KB of float32, so that several blocks share a multiprocessor
@@ -72,6 +73,8 @@ def schedule_transpose(build: ScheduleBuilder, comp: Computation, crossing: list
     counts = powers_of_two(max(vectors // 32, 64), min(vectors, 1024))
     threads = build.choose("threads", counts, min(max(vectors * lanes // 8, WARP), 512))
 
+    names = listed([read.buffer.name for read in crossing])
+    build.note(f"{comp.name} reads across the rows of {names}, so a block turns a tile in shared memory.")
     outer = build.loops(comp.name, comp.spatial)
     loop_of = dict(zip(comp.spatial, outer))
     inner = [build.split(loop_of[axis], size, f"{axis.name}_tile") for axis, size in tile.items()]
