@@ -32,7 +32,8 @@ def filtered(X, dimension, edge, weights, finish=lambda value: value):
         def tap(k):
             moved = [i + k - reach if d == dimension else i for d, i in enumerate(index)]
             value = continued(X, moved, [dimension], edge)
-            return value.astype("int32") if value.dtype.name == "uint8" else value
+            wide = "int32" if weights is BINOMIAL else "float32"
+            return value.astype(wide) if value.dtype.name == "uint8" else value
 
         if isinstance(weights, tuple):
             return finish(reduce(operator.add, [tap(k) * weight for k, weight in enumerate(weights)]))

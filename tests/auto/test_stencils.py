@@ -74,9 +74,7 @@ def test_pooling_is_predicted_near_a_copy(name):
     spec, options, most = POOLS[name]
     program = wb.program(lambda X: windowed(X, *options))
     assert times_a_copy(program.kernel(spec, target="sim:h100")) < most
-    small = [
-        min(size, 2 if place < 2 and "last" not in name else 35) for place, size in enumerate(spec.shape)
-    ]
+    small = (2, 9, 10, 24) if "last" in name else (2, 2, *(min(size, 35) for size in spec.shape[2:]))
     assert program.kernel(wb.spec(small, spec.dtype), target="sim").check().comparison
 
 

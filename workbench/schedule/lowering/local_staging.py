@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from workbench import ir
 from workbench.arith import bounds
@@ -49,22 +50,24 @@ def local_input(
     reads = [read._replace(element=ir.Element(whole, view.merge(read.element.indices))) for read in reads]
     cells = math.prod(infer_region(reads, fixed).extents)  # refuses a part whose size is symbolic
     is_window = not shared and regular and _most_reads(reads, fixed) > cells
-    dtype = _type_of_uses(tensor, leaves.values(tensor, body)) if is_window else tensor.dtype
+    types = _conversions(tensor, leaves.values(tensor, body)) if is_window else []
+    dtype = [tensor.dtype, *types][-1]
     tile = ir.Buffer(leaves.new_name(f"{tensor.name}_local"), dtype, view.shape, ir.Scope.LOCAL)
 
     cell = cell_variables(tile, len(tile.shape))
-    fill: ir.Stmt = ir.Store(tile[cell], tensor[view.split(cell)].astype(dtype))
+    fill: ir.Stmt = ir.Store(tile[cell], reduce(ir.Expr.astype, types, tensor[view.split(cell)]))
     if cell and not shared:  # a shared tile is filled to its edges, so reading it needs no guard
-        beyond = ir.Store(tile[cell], edges.outside(view.split(cell)).astype(dtype))
+        beyond = ir.Store(tile[cell], reduce(ir.Expr.astype, types, edges.outside(view.split(cell))))
         fill = ir.when(within(tile[cell]), fill, otherwise=beyond)
     stored = shared.layout.order if shared and shared.layout.order else range(len(tensor.shape))
     order = sorted(range(len(cell)), key=lambda dimension: stored.index(view.groups[dimension][-1]))
     fill = _over_cells(leaves, tile, fill, order, reads, fixed, staging.width)
 
     def in_tile(node: ir.Expr) -> ir.Expr:
-        read = node.operands[0] if dtype is not tensor.dtype and isinstance(node, ir.Cast) else node
-        is_held = isinstance(read, ir.Element) and read.buffer is tensor and node.dtype is dtype
-        if isinstance(read, ir.Element) and is_held and not (regular and is_gathered(read)):
+        read = node
+        for _ in types:
+            read = read.operands[0] if isinstance(read, ir.Cast) else ir.ZERO
+        if isinstance(read, ir.Element) and read.buffer is tensor and not (regular and is_gathered(read)):
             return ir.Element(tile, view.merge(read.indices))
         return node
 
@@ -85,19 +88,21 @@ def _most_reads(reads: Sequence[ir.Use], fixed: OuterLoops) -> float:
     return max(counts.values())
 
 
-def _type_of_uses(tensor: ir.Buffer, values: Sequence[ir.Expr]) -> ir.DType:
-    """The type that every read is converted to at once, or else the tensor's own.
+def _conversions(tensor: ir.Buffer, values: Sequence[ir.Expr]) -> list[ir.DType]:
+    """The types that every read is converted to, one after another, before anything else is done with it.
 
-    Overlapping windows read a cell many times, and a tile of that type converts it only once.
+    Overlapping windows read a cell many times, and a tile of the last type converts it only once.
     """
-    nodes = (node for value in values for node in ir.postorder(value, lambda node: tensor in node.buffers))
-    types = {
-        node.dtype if isinstance(node, ir.Cast) else tensor.dtype
-        for node in (*nodes, None)
-        for operand in (node.operands if node is not None else values)
-        if isinstance(operand, ir.Element) and operand.buffer is tensor
-    }
-    return types.pop() if len(types) == 1 and ir.INDEX not in types else tensor.dtype
+    nodes = [node for value in values for node in ir.postorder(value, lambda node: tensor in node.buffers)]
+    held: set[ir.Expr] = {node for node in nodes if isinstance(node, ir.Element) and node.buffer is tensor}
+    types: list[ir.DType] = []
+    while held.isdisjoint(values):
+        held = {node for node in nodes if not held.isdisjoint(node.operands)}
+        found = {node.dtype if isinstance(node, ir.Cast) else ir.INDEX for node in held}
+        if len(found) != 1 or ir.INDEX in found:
+            break
+        types += found
+    return types
 
 
 def _over_cells(
