@@ -2,16 +2,20 @@
 
 import pickle
 import runpy
+import sys
 from itertools import permutations
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import workbench as wb
 from tests.runtime.programs import add, add_one, floats, matmul, n, numpy_softmax, softmax
 from tests.support.fake_torch import pass_off_cpu_tensors_as_cuda_ones
-from workbench.runtime import ScheduledKernel
+from tests.support.random_programs import random_program
+from workbench.runtime import ScheduledKernel, expect
 from workbench.runtime.launcher.layouts import as_stored, from_stored, order_of
 
 LARGE, LARGE_TRANSPOSED = wb.spec((4096, 4096)), wb.spec((4096, 4096), order="F")
@@ -136,7 +140,7 @@ def test_a_built_kernel_reads_another_layout_through_a_variant(fake_gpu):
 
 @pytest.mark.parametrize(("built", "given"), [(LARGE, LARGE_TRANSPOSED), (LARGE_TRANSPOSED, LARGE)])
 def test_it_copies_where_the_variant_would_be_slower(built, given):
-    kernel = softmax.kernel(built, target="sim")
+    kernel = wb.kernels.row_sum.auto_schedule(built, target="sim").build("sim")
     profile = kernel.predict(given)
     assert profile.copied == ("X",) and "so each call copies it first" in profile.notes[0]
     assert profile.predicted_ms == kernel.predict(built).predicted_ms == kernel.predict().predicted_ms
@@ -190,3 +194,28 @@ def test_an_edit_of_the_cuda_keeps_the_layout():
     for view in (x, x.copy()):
         assert_array_equal(edited(view), x + 1)
     edited.check(x), edited.check(wb.spec(x.shape, order="F"))
+
+
+def test_a_call_copies_only_where_reading_in_place_is_far_slower(monkeypatch):
+    assert wb.program(add_one.function).kernel(LARGE_TRANSPOSED).predict(LARGE_TRANSPOSED).copied == ()
+    monkeypatch.setitem(vars(sys.modules[wb.Program.__module__]), "_GAIN_TO_COPY", 0.1)
+    assert wb.program(add_one.function).kernel(LARGE_TRANSPOSED).predict(LARGE_TRANSPOSED).copied == ("X",)
+
+
+@given(st.randoms(use_true_random=True))
+def test_random_programs_are_right_in_random_layouts(random):
+    def shuffled(array):
+        if not isinstance(array, np.ndarray):
+            return array
+        order = tuple(random.sample(range(array.ndim), array.ndim))
+        return from_stored(as_stored(array, order).copy(), order)
+
+    sample = random_program(random)
+    built_for, given = ([shuffled(array) for array in sample.arrays] for _ in range(2))
+    kernel = sample.program.kernel(*built_for, target="sim")
+    for args in (built_for, given):
+        results = kernel.simulate(*args)
+        comparison = expect(kernel.graph, sample.arrays).compare(
+            results if kernel.graph.returns_tuple else [results]
+        )
+        assert comparison.ok, f"{comparison}\n{sample}"

@@ -15,7 +15,9 @@ import workbench as wb
 from tests.runtime.programs import floats, matmul
 from tests.support.tuning import add, row_reduction, six, tile, with_pass
 from workbench import ir
+from workbench.auto.typical_sizes import expecting
 from workbench.runtime.launcher.nearest import nearest_first
+from workbench.search.sizes import SizedCall
 
 m, n = sympy.symbols("m n")
 VECTOR = wb.spec((n,))
@@ -108,7 +110,7 @@ def test_the_derived_space_suits_each_value():
     def specs(rows):
         return wb.spec((rows, 1024)), wb.spec((1024, 1024))
 
-    tunables = wb.search.sizes.SizedCall.of("tune", matmul, specs(n), {}, None, {})
+    tunables = SizedCall.of("tune", matmul, specs(n), {}, None, {})
     target = matmul.kernel(*specs(1), target="sim").target
     for rows in (1, 64):
         kernel = next(tunables.tunables((rows,))).default(target).build(target)
@@ -226,6 +228,30 @@ def test_a_pytorch_module_is_tuned_for_every_batch():
     assert program.use(result).kernel(x) is result.results[16].best
     torch.testing.assert_close(program(x), module(x))
     torch.testing.assert_close(result.best(x), module(x))
+    module.weight.data = module.weight.data.T.contiguous().T
+    assert program.auto_schedule(x).state.layouts == {"weight": (1, 0)}
+
+
+def test_a_pytorch_function_that_fixes_its_size_is_built_for_each():
+    torch = pytest.importorskip("torch")
+
+    def pair_sums(x):
+        return x.view(len(range(x.shape[0])) // 2, -1).sum(1)
+
+    program, x = wb.from_torch(pair_sums), torch.randn(12, 8)
+    result = tune(program, wb.spec((n, 8)), sizes={n: [16]}, trials=1)
+    assert program.use(result).kernel(x).schedule.steps == result.results[16].best.schedule.steps
+    torch.testing.assert_close(program(x), pair_sums(x))
+
+
+def test_split_k_on_a_symbolic_depth_is_right_at_any_depth():
+    specs = wb.spec((16, n)), wb.spec((n, 16))
+    with expecting({"n": 4096}):
+        kernel = matmul.auto_schedule(*specs, target="sim").build("sim")
+    assert len(kernel.functions) == 2
+    for depth in (0, 1, 700):
+        a, b = floats(16, depth), floats(depth, 16)
+        assert_allclose(kernel.simulate(a, b), a @ b, atol=1e-3)
 
 
 def test_transposed_examples_are_tuned_and_stored_for_their_layout(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.api.snapshots import is_library_class
 from workbench.errors import ArgumentError, ProgramError
-from workbench.frontend import Spec
+from workbench.frontend import Graph, Spec
 from workbench.ir import DType, as_dtype
 from workbench.runtime.launcher.arrays import as_array, dtype_name
 from workbench.runtime.launcher.layouts import Order, order_of, simplest_order
@@ -85,6 +85,12 @@ def orders_among(names: Sequence[str], kinds: Sequence[Kind]) -> dict[str, Order
     """The order in memory of each argument that is transposed or permuted, by name."""
     permuted = ((name, kind) for name, kind in zip(names, kinds) if isinstance(kind, Spec) and kind.order)
     return {name: order for name, spec in permuted if (order := simplest_order(spec.shape, spec.order))}
+
+
+def layouts_of(graph: Graph, args: Sequence[Any]) -> dict[str, Order]:
+    """The same for the arguments of a traced program."""
+    names = [param.name for param in graph.params]
+    return orders_among(names, [kind_of(value, name, graph.name) for name, value in zip(names, args)])
 
 
 def constants_key(constants: Mapping[str, Any], objects: list[Any] | None = None) -> Hashable:

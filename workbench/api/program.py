@@ -6,16 +6,17 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.api.choices import Choice, Choices
-from workbench.api.parameters import Kind, ProgramParameters, constants_key, kind_of, orders_among
+from workbench.api.parameters import Kind, ProgramParameters, constants_key, kind_of, layouts_of, orders_among
 from workbench.api.schedule import Schedule
 from workbench.api.snapshots import StateSnapshot
 from workbench.auto import default_schedule
 from workbench.display import Displayed
-from workbench.errors import ArgumentError
+from workbench.errors import ArgumentError, Error
 from workbench.frontend import CURRENT_TRACE, Tensor, Value, trace
 from workbench.frontend.graph import Graph
 from workbench.runtime import ScheduledKernel, reference, resolve_target
@@ -24,8 +25,10 @@ from workbench.runtime.launcher.arguments import outs_of
 from workbench.runtime.launcher.arrays import device_among
 from workbench.runtime.launcher.call_cache import MISS, CallCache, remember
 from workbench.runtime.launcher.layouts import Order
-from workbench.runtime.layout_choice import with_layouts
+from workbench.runtime.layout_choice import copy_ms, with_layouts
 from workbench.targets import Target
+
+_GAIN_TO_COPY = 1.5  # a copy takes memory, and its time is only a lower bound
 
 
 @dataclass
@@ -116,12 +119,8 @@ class Program(Displayed):
     def auto_schedule(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> Schedule:
         """The default schedule, which reads transposed and permuted arguments in place."""
         graph, args = self.bind(*args, **named)
-        plain = with_layouts(Schedule(graph), self.layouts_of(args))
+        plain = with_layouts(Schedule(graph), layouts_of(graph, args))
         return default_schedule(plain, resolve_target(target, device_among(args)))
-
-    def layouts_of(self, args: Sequence[Any]) -> dict[str, Order]:
-        """The order in memory of each run-time argument that is not row-major, by name."""
-        return orders_among(self.parameters.names, self._kinds(args))
 
     def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> ScheduledKernel:
         """The kernel that a call with these arguments runs."""
@@ -219,8 +218,20 @@ class Program(Displayed):
         key = (graph.identity, target, tuple(orders.items()), *[id(value) for _, value in graph.defaults])
         if (kernel := self._defaults.get(key)) is None:
             schedule = default_schedule(with_layouts(Schedule(graph), orders), target)
-            kernel = remember(self._defaults, key, ScheduledKernel(schedule, target))
+            kernel = ScheduledKernel(schedule, target)
+            kernel = remember(self._defaults, key, self._unless_copies_win(kernel) if orders else kernel)
         return kernel
+
+    def _unless_copies_win(self, in_place: ScheduledKernel) -> ScheduledKernel:
+        """The kernel, or the row-major default if that is predicted far faster, its copies included."""
+        with suppress(Error):  # with symbolic sizes there is nothing to predict
+            profile, target = in_place.predict(), in_place.target
+            to_beat = profile.predicted_ms / _GAIN_TO_COPY
+            to_beat -= copy_ms(in_place.signature, in_place.signature.orders, {}, target)
+            if profile.limit_ms < to_beat:
+                row_major = self._default(in_place.graph, {}, target)
+                return row_major if row_major.predict().predicted_ms < to_beat else in_place
+        return in_place
 
 
 def program(function: Callable[..., Any]) -> Program:

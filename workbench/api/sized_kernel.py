@@ -14,12 +14,12 @@ from workbench.auto import default_schedule
 from workbench.errors import ArgumentError, ScheduleError
 from workbench.frontend.graph import Graph
 from workbench.runtime import ScheduledKernel, resolve_target
-from workbench.runtime.binding import bind, placeholders
+from workbench.runtime.binding import bind, placeholders, takes
 from workbench.runtime.kernel import CachedCalls
 from workbench.runtime.launcher.call_cache import CallCache, remember
 from workbench.runtime.launcher.exported import ExportedBySize
 from workbench.runtime.launcher.nearest import Point, nearest_first
-from workbench.runtime.launcher.signature import Signature
+from workbench.runtime.launcher.signature import Signature, Sizes
 from workbench.runtime.layout_choice import with_layouts
 from workbench.runtime.variants import exported_by_size
 from workbench.targets import Target
@@ -44,14 +44,14 @@ def _of_nearest(method: str) -> Callable[..., Any]:
 class SizedKernel(CachedCalls):
     """A kernel for each tuned value of the symbolic sizes. A call runs that of the nearest value by ratio.
 
-    Each is normally one symbolic kernel, compiled once. One that had to be tuned with numbers for its sizes
-    lends its steps to the others, each of which is then built and compiled.
+    Each is normally one symbolic kernel, compiled once. At sizes for which its trace does not hold, as when
+    it had to be tuned with numbers, its steps are built and compiled anew.
     """
 
-    signature: Signature  # with the sizes symbolic
+    signature: Signature  # with the sizes symbolic, and no preconditions
     names: tuple[str, ...]  # of the sizes, in the order of a point's values
     kernels: Mapping[Point, ScheduledKernel]
-    graph_for: Callable[..., Graph]  # traces the program for a call's arguments
+    graph_at: Callable[[Sizes], Graph]  # traces the program with numbers for its sizes
     _by_sizes: dict[Point, ScheduledKernel] = field(default_factory=dict, init=False)
     _calls: CallCache = field(default_factory=CallCache, init=False)
 
@@ -117,15 +117,17 @@ class SizedKernel(CachedCalls):
         return [describe_point(self.names, point) for point in points]
 
     def _choose(self, point: Point, args: Sequence[Any]) -> ScheduledKernel:
-        """The nearest kernel that fits the GPU's limits at these sizes, or else the default one for them."""
+        """The nearest schedule that is legal at these sizes, or else the default one for them."""
+        sizes = dict(zip(self.names, point))
         for tuned_at in nearest_first(self.kernels, point):
             kernel = self.kernels[tuned_at]
             with suppress(ScheduleError, ArgumentError):
+                if not takes(kernel.signature, args):
+                    return kernel.with_schedule(
+                        Schedule(self.graph_at(sizes)).apply(kernel.schedule.to_json())
+                    )
                 if kernel.graph.sizes:
-                    kernel.variants.select(dict(zip(self.names, point)), frozenset())
-                elif tuned_at != point:
-                    steps = kernel.schedule.to_json()
-                    kernel = kernel.with_schedule(Schedule(self.graph_for(*args)).apply(steps))
+                    kernel.variants.select(sizes, frozenset())  # it raises if a launch would be too large
                 return kernel
-        plain = with_layouts(Schedule(self.graph_for(*args)), self.signature.orders)
+        plain = with_layouts(Schedule(self.graph_at(sizes)), self.signature.orders)
         return ScheduledKernel(default_schedule(plain, self.target), self.target)

@@ -40,6 +40,13 @@ def bind(
     return check_arguments(signature, given, out, specs)
 
 
+def takes(signature: Signature, args: Sequence[Any]) -> bool:
+    """Whether these arrays, specs and scalars fit the signature and its preconditions."""
+    with suppress(ArgumentError):
+        return bool(bind(signature, args, needs_data=False))
+    return False
+
+
 def in_order(signature: Signature, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
     """One argument for each parameter, whether it came by position, by name or as a default."""
     if signature.adapter:

@@ -1,7 +1,7 @@
 """What a built kernel does with an input of another layout: read it through a variant, or copy it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from workbench.cost_model.time_model import calibration
@@ -9,7 +9,7 @@ from workbench.runtime.binding import mismatched_inputs
 from workbench.runtime.launcher.arguments import Arguments
 from workbench.runtime.launcher.arrays import numpy_dtype
 from workbench.runtime.launcher.layouts import Order
-from workbench.runtime.launcher.signature import Signature
+from workbench.runtime.launcher.signature import Signature, Sizes
 from workbench.schedule import BaseSchedule
 from workbench.targets import Target
 from workbench.wording import duration
@@ -34,11 +34,11 @@ def with_layouts(schedule: AnySchedule, orders: Mapping[str, Order]) -> AnySched
     return result
 
 
-def copy_ms(call: Arguments, name: str, target: Target) -> float:
-    """The least time for copying an input: a launch that reads and writes it at the memory's full speed."""
-    [param] = [param for param in call.signature.inputs if param.name == name]
-    moved = 2 * math.prod(param.shape_at(call.sizes)) * numpy_dtype(param.dtype).itemsize
-    return 1e3 * moved / target.bandwidth + calibration()[0].launch_us / 1e3
+def copy_ms(signature: Signature, names: Collection[str], sizes: Sizes, target: Target) -> float:
+    """The least time for copying these inputs: a launch for each, at the memory's full speed."""
+    params = [param for param in signature.inputs if param.name in names]
+    moved = sum(2 * math.prod(param.shape_at(sizes)) * numpy_dtype(param.dtype).itemsize for param in params)
+    return 1e3 * moved / target.bandwidth + len(params) * calibration()[0].launch_us / 1e3
 
 
 def notes_on_inputs(call: Arguments, built_for: Signature, target: Target) -> tuple[str, ...]:
@@ -49,7 +49,7 @@ def notes_on_inputs(call: Arguments, built_for: Signature, target: Target) -> tu
         if name in copied:
             order = copied[name]
             why = "sliced, broadcast or byte-swapped" if order is None else f"stored {_in_words(order)}"
-            least = duration(copy_ms(call, name, target))
+            least = duration(copy_ms(call.signature, [name], call.sizes, target))
             notes.append(
                 f"{name} is {why}, and the kernel reads it {layout}, so each call copies it first. "
                 f"That takes at least {least}, which these times leave out."

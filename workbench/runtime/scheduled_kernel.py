@@ -91,7 +91,8 @@ class ScheduledKernel(IRKernel):
             own_ms = self._profile(call, False).predicted_ms
         except Error:
             return None
-        return variant if in_place_ms <= own_ms + sum(copy_ms(call, x, self.target) for x in orders) else None
+        copies_ms = copy_ms(self.signature, orders, call.sizes, self.target)
+        return variant if in_place_ms <= own_ms + copies_ms else None
 
     def _computation(self) -> ir.Body:
         return body_of(self.graph)

@@ -13,6 +13,7 @@ from workbench.frontend import Spec
 from workbench.runtime import find_gpu, resolve_target
 from workbench.runtime.binding import bind, misaligned_in
 from workbench.runtime.launcher.arrays import device_among
+from workbench.runtime.launcher.nearest import Point
 from workbench.runtime.launcher.signature import ArrayParam
 from workbench.search.measure.evaluator import Evaluator, candidate_of
 from workbench.search.measure.executors import LocalExecutor, nvrtc_for
@@ -63,24 +64,39 @@ def load_tuned(
 def _load_at_sizes(call: SizedCall, sizes: Any, journal: Journal, target: Target | str | None) -> SizedResult:
     stored = StoredStudy.all_in(journal)
     if sizes is None:
-        found = [sizes_in_identity(study.key.program) for study in stored]
+        found = [sizes_in_identity(study.key.program, call.program.name) for study in stored]
         points = sorted(
             {tuple(map(one.__getitem__, call.names)) for one in found if one.keys() == {*call.names}}
         )
     else:
         points = call.points(sizes)
-    results, why_fixed = {}, ""
+    results = {}
     for point in points:
-        for tunable in call.tunables(point):
-            with suppress(_NotStored):
-                results[point] = _load(tunable, journal, stored, target)
-                why_fixed = why_fixed or "it was tuned with numbers for its sizes" * tunable.is_fixed
-                break
-        if sizes is not None and point not in results:
-            raise _NotStored.of(tunable.title, journal)
+        try:
+            results[point] = _load_at(call, point, journal, stored, target)
+        except _NotStored:  # a stored value may be for other dtypes, constants or devices
+            if sizes is not None or (point == points[-1] and not results):
+                raise
     if not results:
         raise _NotStored.of(call.program.name, journal)
-    return call.result(Sweep.of(call.program.name, results, results.__getitem__), why_fixed)
+    return call.result(Sweep.of(call.program.name, results, results.__getitem__))
+
+
+def _load_at(
+    call: SizedCall, point: Point, journal: Journal, stored: list[StoredStudy], target: Target | str | None
+) -> Result:
+    """The result of a symbolic search at these values, or else of one with numbers for its sizes."""
+    refusals = []
+    for tunable in call.tunables(point):
+        try:
+            result = _load(tunable, journal, stored, target)
+        except _NotStored as refusal:
+            refusals.append(refusal)
+            continue
+        if tunable.is_fixed:
+            call.note_fixed("it was tuned with numbers for its sizes")
+        return result
+    raise refusals[0]
 
 
 class _NotStored(ArgumentError):

@@ -119,13 +119,16 @@ class SizedResult:
         if sources := list(dict.fromkeys(str(result.time_source) for result in results.values())):
             heading += f" Times are {listed(sources)}."
         lines = ["It was interrupted."] * self.interrupted
+        for point, config in zip(self._by_point.sizes, self.summary["config"]):
+            if point in results:
+                lines.append(f"Best at {describe_point(self.names, point)}: {config}.")
         for point, result in results.items():
             lines += [f"Beware: at {describe_point(self.names, point)}, {c}." for c in result.caveats]
         if results:
             lines.append("Each size runs the schedule of the nearest of these, by ratio.")
         if self._why_fixed:
             lines.append(f"Each new size is built and compiled, as {self._why_fixed.rstrip('.')}.")
-        return heading, self.summary.drop(columns="time_source"), lines
+        return heading, self.summary.drop(columns=["config", "time_source"]), lines
 
     def __repr__(self) -> str:
         heading, table, lines = self._report()

@@ -13,9 +13,11 @@ from workbench import ir
 from workbench.api import Program
 from workbench.api.sized_kernel import SizedKernel
 from workbench.errors import ArgumentError, Error, KernelError, ProgramError, ScheduleError, suggest
-from workbench.frontend import Spec
+from workbench.frontend import Graph, Spec
+from workbench.runtime.binding import bind, spec_of
 from workbench.runtime.descriptions import array_of
 from workbench.runtime.launcher.nearest import Point
+from workbench.runtime.launcher.signature import Sizes
 from workbench.search.results import NATURAL_ENDINGS, Result
 from workbench.search.sized_results import SizedResult
 from workbench.search.stopping.search_limits import Ending, SearchLimits
@@ -42,6 +44,7 @@ class SizedCall:
     specs: Sequence[Any]  # the run-time arguments in order
     constants: Mapping[str, Any]
     space: Any
+    why_fixed: str = ""
 
     @classmethod
     def of(
@@ -117,41 +120,45 @@ class SizedCall:
         return [given[name] for name in self.names]
 
     def tunables(self, point: Point) -> Iterator[TunableAtSizes]:
-        """The program at these values: symbolic if it traces so, and then with its sizes fixed."""
+        """The program at these values: symbolic if such a trace holds there, and then with fixed sizes."""
         sizes = dict(zip(self.names, point))
         at_point = partial(TunableAtSizes, self.program, self.specs, self.constants, self.space, sizes)
-        if not self.why_not_symbolic:
-            yield at_point()
-        yield at_point(is_fixed=True)
-
-    @cached_property
-    def why_not_symbolic(self) -> str:
-        """Why the program cannot be traced with symbolic sizes, or "" if it can."""
         try:
-            self.program.graph(*self.specs, **self.constants)
-        except (ProgramError, TypeError) as error:
+            symbolic = at_point()
+            bind(symbolic.signature, symbolic.args, needs_data=False)
+        except (ProgramError, ArgumentError, TypeError) as error:
             whole = {extent for spec in self.specs if isinstance(spec, Spec) for extent in spec.extents()}
             if not set(self.names) <= {extent.name for extent in whole if isinstance(extent, ir.Var)}:
                 raise  # no call could tell the size's value
-            return f"it does not trace with a symbolic size: {getattr(error, 'reason', error)}"
-        return ""
+            self.note_fixed("it does not trace with a symbolic size", error)
+        else:
+            yield symbolic
+        yield at_point(is_fixed=True)
 
-    def result(self, sweep: Sweep, why_fixed: str = "") -> SizedResult:
-        return SizedResult(self.names, sweep, self.why_not_symbolic or why_fixed, self._joined)
+    def note_fixed(self, why: str, error: Exception | None = None) -> None:
+        """Keep the first reason why a value was tuned with numbers for its sizes."""
+        self.why_fixed = self.why_fixed or (f"{why}: {getattr(error, 'reason', error)}" if error else why)
+
+    def result(self, sweep: Sweep) -> SizedResult:
+        return SizedResult(self.names, sweep, self.why_fixed, self._joined)
 
     def _joined(self, kernels: Mapping[Point, Any]) -> SizedKernel:
-        graph_for = partial(self.program.graph, **self.constants)
-        if symbolic := [kernel for kernel in kernels.values() if kernel.graph.sizes]:
-            return SizedKernel(symbolic[0].signature, self.names, kernels, graph_for)
-        signature = next(iter(kernels.values())).signature  # it has numbers where the specs have symbols
-        params = [
-            array_of(ir.Buffer(param.name, spec.dtype, spec.extents()))._replace(order=spec.order)
-            if isinstance(spec, Spec)
-            else param
-            for param, spec in zip(signature.params, self.specs)
-        ]
-        signature = signature._replace(params=tuple(params), preconditions=())
-        return SizedKernel(signature, self.names, kernels, graph_for)
+        first = next(iter(kernels.values()))
+        params, specs = list(first.signature.params), list(self.specs)
+        for place, (param, spec) in enumerate(zip(first.graph.params, self.specs)):
+            if isinstance(spec, Spec):  # a kernel that was tuned with numbers has those in its signature
+                symbolic = array_of(ir.Buffer(param.name, spec.dtype, spec.extents()))
+                params[place] = symbolic._replace(order=params[place].order)
+            elif isinstance(param, ir.Buffer):
+                specs[place] = spec_of(param)  # so that the kernel keeps none of the caller's arrays alive
+        signature = first.signature._replace(params=tuple(params), preconditions=())
+        return SizedKernel(
+            signature, self.names, kernels, partial(_graph_at, self.program, specs, self.constants)
+        )
+
+
+def _graph_at(program: Program, specs: Sequence[Any], constants: Mapping[str, Any], sizes: Sizes) -> Graph:
+    return program.graph(*[with_values(spec, sizes) for spec in specs], **constants)
 
 
 def _noting_the_cost_of_symbols(result: Result, tunable: TunableAtSizes) -> Result:
@@ -176,7 +183,7 @@ def tune_at_sizes(
     search: Callable[[TunableAtSizes, SearchLimits], Result],
 ) -> SizedResult:
     """Search at each point in turn. Each gets all the trials, and an equal share of the time that is left."""
-    points, errors, refusals = call.points(sizes), list[Error](), list[str]()
+    points, errors = call.points(sizes), list[Error]()
 
     def share_of(point: Point) -> SearchLimits:
         share_s = (limits.deadline - time.monotonic()) / (len(points) - points.index(point))
@@ -193,7 +200,7 @@ def tune_at_sizes(
                 if tunable.is_fixed or call.space is None or isinstance(error, KernelError):
                     errors.extend([error] if isinstance(error, Error) else [])
                     raise
-                refusals.append(f"the space takes no symbolic size: {getattr(error, 'reason', error)}")
+                call.note_fixed("the space takes no symbolic size", error)
         raise AssertionError("the last tunable is fixed")
 
     sweep = Sweep.of(call.program.name, points, search_at)
@@ -202,4 +209,4 @@ def tune_at_sizes(
             raise errors[0]
         if sweep.interrupted and limits.ending() is not Ending.STOPPED:
             raise KeyboardInterrupt  # there is no best so far
-    return call.result(sweep, next(iter(refusals), ""))
+    return call.result(sweep)

@@ -210,7 +210,7 @@ def test_a_changed_target_orphans_nothing(path, monkeypatch):
 
 
 def test_a_derived_space_that_changed_keeps_the_kernels_that_it_no_longer_offers(path, monkeypatch):
-    monkeypatch.setattr(tunable_program, "derive", lambda graph, target: six)
+    monkeypatch.setattr(tunable_program, "derive", lambda *_: six)
     first, _ = resume(add, X, X, storage=path)
     upgrade(monkeypatch)
     monkeypatch.setattr(

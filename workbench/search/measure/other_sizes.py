@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from workbench.errors import Error
+from workbench.errors import Error, SetupError
 from workbench.search.measure.small_problems import QUICK_CHECK, RunTrial
 from workbench.search.measure.workers import Job
 from workbench.search.problems import Problem
@@ -36,13 +36,18 @@ class OtherSizes:
 
     def fault_of(self, kernel: Any, run: RunTrial) -> str:
         """The status of the first run that goes wrong, or "" if none does."""
-        for other, problem, is_shrunk in self._checks:
+        for other, problem, is_shrunk in list(self._checks):
             try:
                 resize = partial(other.resized, kernel, problem.oracle)
                 tried: Any = self.job.run_phase("lowering", resize) if is_shrunk else kernel
                 tried.variants.select(problem.oracle.sizes, frozenset())
             except Error:
                 continue  # it is over a limit at these sizes, where a call would get another kernel
-            if (status := run(tried, problem).status).startswith(FAULTS):
+            try:
+                status = run(tried, problem).status
+            except SetupError:  # there is no room or time for these inputs, so `describe` must not list them
+                self._checks = [check for check in self._checks if check[1] is not problem]
+                continue
+            if status.startswith(FAULTS):
                 return f"{status.rstrip('.')}, at {problem.shapes}"
         return ""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from workbench.api import Program, Schedule
+from workbench.api.parameters import layouts_of
 from workbench.auto import default_schedule, derive
 from workbench.errors import Error
 from workbench.passes import PIPELINE, index_overflow
@@ -53,7 +54,7 @@ class TunableProgram(Tunable):
         self.constants = {
             name: value for name, value in named.items() if name in program.parameters.constants
         }
-        orders = program.layouts_of(self.args)
+        orders = layouts_of(self.graph, self.args)
         self.signature = signature_of(self.graph).with_orders(orders)
         self.plain = with_layouts(Schedule(self.graph), orders)
         self.own_space = None if space is None else space_of_schedules(space, orders)

@@ -31,9 +31,10 @@ def with_values(arg: Any, sizes: Sizes) -> Any:
     return replace(arg, shape=tuple([max(ir.evaluate_size(extent, sizes), 0) for extent in arg.extents()]))
 
 
-def sizes_in_identity(text: str) -> Sizes:
-    """The values that a stored study was tuned at. There are none if its program had no symbolic size."""
-    return dict(json.loads(heading[1])) if (heading := _HEADING.match(text)) else {}
+def sizes_in_identity(text: str, program: str) -> Sizes:
+    """The values that a stored study was tuned at. There are none unless it is this program's, by size."""
+    heading = _HEADING.match(text)
+    return dict(json.loads(heading[1])) if heading and text.startswith(f"{program}(", heading.end()) else {}
 
 
 class TunableAtSizes(TunableProgram):

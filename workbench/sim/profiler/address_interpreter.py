@@ -20,7 +20,7 @@ def synthetic_values(offset: Value, dtype: np.dtype[Any], extent: int) -> Value:
     """Random contents for a buffer that has none. They are a hash of the offset, so no array is needed."""
     bits = np.asarray(offset).astype(np.uint64) + np.uint64(1)
     for _ in range(2):
-        bits = bits * np.uint64(0x9E3779B97F4A7C15)
+        bits = np.multiply(bits, np.uint64(0x9E3779B97F4A7C15))  # `*` would warn as a lone number wraps
         bits = bits ^ bits >> np.uint64(32)
     if dtype.kind not in "biu":
         return (bits / 2.0**63 - 1).astype(dtype)
