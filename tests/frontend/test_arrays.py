@@ -1,5 +1,6 @@
 """NumPy's operations on whole arrays, beside NumPy running the same code."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -253,6 +254,7 @@ def test_what_a_kernel_cannot_do_is_refused_by_name(code, words):
         ("X[2]", (3, 1), (2, 1), "outside an axis"),
         ("windows(v, 3)", (1, 3), (1, 2), "does not fit"),
         ("X[:, 1:].max(1)", (1, 2), (1, 1), "max of nothing"),
+        ("X[1:2] @ W", (1, 2), None, ""),
         ("B.any(1), X.max(0, initial=1)", (0, 0), None, ""),
     ],
 )
@@ -270,6 +272,29 @@ def test_a_bad_index_from_data_names_the_tensor():
 
     with pytest.raises(wb.Error, match="'Doubled'"):
         wb.program(function)(cases.array_for("v"), cases.array_for("I"))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "np.broadcast_to(v, (2, v.size))[I]",
+        "v[None][I]",
+        "np.zeros_like(v)[I * 9]",
+        "wb.where(v[6] > 0, 1, 2) * v",
+        "k = wb.axis(4); wb.sum(X[k + 1], k)",
+    ],
+)
+def test_a_bad_index_raises_even_if_any_index_would_do(code):
+    function, names = cases.function_of(code)
+    with pytest.raises(wb.Error, match=r"outside|out of range"):
+        wb.program(function)(*map(cases.array_for, names))
+
+
+def test_a_tensor_that_is_kept_from_another_trace_is_refused():
+    positions = functools.cache(wb.arange)
+    wb.program(lambda v: v + positions(6)).graph(wb.spec(6))
+    with pytest.raises(wb.ProgramError, match="'<arange>': it belongs to another trace"):
+        wb.program(lambda v: v + wb.arange(1, 7) + positions(6)).graph(wb.spec(6))
 
 
 def test_a_change_to_a_constant_array_is_noticed():

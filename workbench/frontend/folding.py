@@ -54,22 +54,20 @@ def fold(
     limit_tensors(len(kept))
     names = final_names(tensors, kept, outputs, holders, state)
     buffers = {buffer: replace(buffer, name=names[buffer]) for buffer in kept if buffer in names}
-    in_messages = {buffer.name: name for buffer, name in names.items()}
 
     def rename(node: Expr) -> Expr:
-        if isinstance(node, Checked) and node.tensor in in_messages:
-            return replace(node, tensor=in_messages[node.tensor])
         if isinstance(node, Element) and node.buffer in buffers:
             return Element(buffers[node.buffer], node.indices)
         return node
 
     result = []
     for buffer, tensor in kept.items():
-        axes, body = tensor.axes, _expanded(tensor.body, folded)
+        axes, body = tensor.axes, transform(_expanded(tensor.body, folded), rename)
         if buffer in names:
             axes = _named_axes(tensor, body, names[buffer], loops.get(buffer))
-            body = simplify(ir.substitute(body, dict(zip(tensor.axes, axes))))
-        result.append(Computed(buffers.get(buffer, buffer), axes, transform(body, rename)))
+            body = ir.substitute(body, dict(zip(tensor.axes, axes)))
+        is_as_written = buffer not in names and body is tensor.body
+        result.append(Computed(buffers.get(buffer, buffer), axes, body if is_as_written else simplify(body)))
     outputs = tuple([buffers.get(buffer, buffer) for buffer in outputs])
     return live_tensors(result, outputs), outputs
 
@@ -96,6 +94,12 @@ def _instance(tensor: Computed, cell: Sequence[Expr]) -> Expr:
     return ir.substitute(tensor.body, dict(zip(tensor.axes, cell)))
 
 
+def _loses_check(read: Element, tensor: Computed) -> bool:
+    """Whether substituting would drop a bounds check, since the tensor is the same all along that axis."""
+    ignored = (index for axis, index in zip(tensor.axes, read.indices) if axis not in tensor.body.variables)
+    return any(isinstance(node, Checked) for index in ignored for node in postorder(index))
+
+
 def _tidy(node: Expr) -> Expr:
     """The node without a conversion that substitution has made needless."""
     # A rounding to 16 bits stays, as the tensor that it reads may turn out to be kept in float32.
@@ -107,12 +111,12 @@ def _tidy(node: Expr) -> Expr:
 def _substitute_views(
     tensors: Sequence[Computed], outputs: tuple[Buffer, ...], state: TraceState
 ) -> tuple[dict[Buffer, Computed], list[Computed]]:
-    """The views, and the other tensors, which no longer read any view."""
+    """The views, and all the tensors with views substituted into them."""
     views: dict[Buffer, Computed] = {}
     rest = []
 
     def put_in(node: Expr) -> Expr:
-        if isinstance(node, Element) and node.buffer in views:
+        if isinstance(node, Element) and node.buffer in views and not _loses_check(node, views[node.buffer]):
             return transform(_instance(views[node.buffer], node.indices), _tidy)
         return _tidy(node)
 
@@ -125,8 +129,7 @@ def _substitute_views(
         is_small = body.nesting < MAX_NESTING // 5 and body.divisions <= _MOST_DIVISIONS
         if is_free and is_small and tensor.buffer not in outputs:
             views[tensor.buffer] = tensor
-        else:
-            rest.append(tensor)
+        rest.append(tensor)
     return views, rest
 
 
@@ -150,7 +153,11 @@ def _choose_folded(
         if _computes(body):
             computing.add(buffer)
         for read in reversed(reads[buffer]):
-            if read.buffer not in temporaries or places[read.buffer] > 1:
+            if (
+                read.buffer not in temporaries
+                or places[read.buffer] > 1
+                or _loses_check(read, by_buffer[read.buffer])
+            ):
                 continue
             depth, nesting, reshapes = heights[read.buffer]
             merged = Height(body.depth + depth, body.nesting + nesting, reshapes + bool(read.divisions))
@@ -218,7 +225,7 @@ def _expanded(body: Expr, folded: Mapping[Buffer, Computed]) -> Expr:
             pending += needed
         else:
             done[pending.pop()] = finished(instances[read])
-    return simplify(finished(body))
+    return finished(body)
 
 
 def _named_axes(tensor: Computed, body: Expr, name: str, loops: Sequence[str] | None) -> tuple[Var, ...]:

@@ -19,7 +19,13 @@ from workbench.frontend.range_checks.reads import check_reads
 from workbench.frontend.range_checks.requirements import inside_loops, renamed, settle
 from workbench.frontend.source_lines import current_line
 from workbench.frontend.specs import MAX_RANK
-from workbench.frontend.trace_state import CURRENT_TRACE, current_trace, default_loops, limit_tensors
+from workbench.frontend.trace_state import (
+    CURRENT_TRACE,
+    current_trace,
+    default_loops,
+    limit_tensors,
+    readable,
+)
 from workbench.frontend.traced_values import Arithmetic, Value, typed
 from workbench.ir import INDEX, INT64, Buffer, Checked, Const, Element, Expr, Role, Var, substitute, variable
 from workbench.ir.names import claim_name
@@ -30,6 +36,7 @@ class Contents(NamedTuple):
 
     buffer: Buffer
     rounding: Rounding = Rounding.EXACT
+    is_derived: bool = False  # by a whole-array operation; the buffer's name is then provisional
     # A tensor that depends on a loop around it, as the row X[i] does, is in no graph. It is this element,
     # as a function of these axes, and its buffer only gives its shape and type.
     formula: tuple[tuple[Var, ...], Typed] | None = None
@@ -45,6 +52,13 @@ class Alias:
     put: Callable[[Tensor, Tensor], Tensor] | None  # the parent with new values for the view, or None
 
 
+@dataclass
+class Writes:
+    """Counts the assignments to a tensor and its views, which share one of these."""
+
+    count: int = 0
+
+
 def _in_place(ufunc: np.ufunc, otherwise: str) -> Callable[..., Any]:
     """A method such as `__iadd__`. A lone element is not changed, just as a NumPy scalar is not."""
     return lambda self, other: (
@@ -55,7 +69,7 @@ def _in_place(ufunc: np.ufunc, otherwise: str) -> Callable[..., Any]:
 class Tensor(Arithmetic):
     """An input or a computed tensor, which behaves like a NumPy array. One of shape () is also an element."""
 
-    __slots__ = ("_checked_at", "alias", "held", "is_argument", "writes")
+    __slots__ = ("_checked_at", "alias", "held", "is_argument", "is_in_doubt", "writes")
 
     def __init__(self, contents: Contents, is_argument: bool = False) -> None:
         buffer = contents.buffer
@@ -65,15 +79,16 @@ class Tensor(Arithmetic):
         self.held = contents  # out of date if it is a view, and what it views has been assigned to
         self.is_argument = is_argument
         self.alias: Alias | None = None
-        self.writes: list[Tensor | None] = []  # see `arrays/assignment.py`; shared with its views
+        self.is_in_doubt = False  # something was assigned to that may or may not be a view of it
+        self.writes = Writes()
         self._checked_at = 0
 
     @property
     def contents(self) -> Contents:
         """What it holds now, after any assignment to memory that it shares."""
-        if self._checked_at != len(self.writes):
+        if self._checked_at != self.writes.count:
             OPERATIONS["refresh"](self)
-            self._checked_at = len(self.writes)
+            self._checked_at = self.writes.count
         return self.held
 
     @property
@@ -87,7 +102,7 @@ class Tensor(Arithmetic):
 
     @property
     def is_array(self) -> bool:
-        return bool(self.extents) or is_provisional(self.held.buffer)
+        return bool(self.extents) or self.held.is_derived
 
     def __hash__(self) -> int:
         """Hash by identity. A tensor of shape () is a traced element, which cannot be hashed."""
@@ -95,9 +110,15 @@ class Tensor(Arithmetic):
 
     @property
     def name(self) -> str:
-        state, buffer = CURRENT_TRACE.get(None), self.held.buffer
-        holder = state.variables.holders.get(buffer) if state else None
-        return holder.name if holder else buffer.name
+        """What messages call it. A view that no variable holds goes by the name of what it views."""
+        tensor, state = self, CURRENT_TRACE.get(None)
+        if state and self.held.is_derived:
+            state.variables.look()
+            while tensor.alias and tensor.held.buffer not in state.variables.holders:
+                tensor = tensor.alias.parent
+            if holder := state.variables.holders.get(tensor.held.buffer):
+                return holder.name
+        return readable(tensor.held.buffer.name)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -158,13 +179,13 @@ class Tensor(Arithmetic):
         element = Element(self.buffer, cell)
         if (state := CURRENT_TRACE.get(None)) and element not in state.read_lines:
             state.read_lines[element] = current_line()
-        value = self.at(cell).typed
+        value = self.element_at(cell).typed
         required = requirements_of([value, *indices])
         return Value(replace(value, requirements=required) if required else value)
 
-    def at(self, cell: Sequence[Expr]) -> Value:
+    def element_at(self, cell: Sequence[Expr]) -> Value:
         """The element at these index expressions, which the caller knows to be in range."""
-        buffer, rounding, formula = self.contents
+        buffer, rounding, _, formula = self.contents
         if formula is None:
             value = cast(Element(buffer, tuple(cell)), buffer.dtype.computed_as)
             return Value(Typed(value, buffer.dtype, rounding=rounding))
@@ -191,14 +212,9 @@ class Tensor(Arithmetic):
         return index
 
 
-def is_provisional(buffer: Buffer) -> bool:
-    """Whether a whole-array operation made it. It gets its real name at the end of the trace."""
-    return buffer.name.endswith(">")
-
-
 def held_buffer(value: Any) -> Buffer | None:
     """The buffer that a Python variable with this value would give its name to."""
-    return value.held.buffer if type(value) is Tensor and is_provisional(value.held.buffer) else None
+    return value.held.buffer if type(value) is Tensor and value.held.is_derived else None
 
 
 def is_one_index(index: Any) -> bool:

@@ -1,8 +1,10 @@
 """What a running trace has recorded."""
 
+import re
 from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from workbench.errors import ProgramError
@@ -13,6 +15,8 @@ from workbench.ir import Buffer, Element, Var
 
 MAX_TENSORS = 2_000
 _DEFAULT_LOOPS = "ijlmnopq"  # k is left for reductions
+_PROVISIONAL = re.compile(r"(<\w+) #\d+>")
+_serials = count()
 
 
 class Origin(NamedTuple):
@@ -58,11 +62,21 @@ def current_trace(caller: str) -> TraceState:
     return state
 
 
-def limit_tensors(count: int) -> None:
-    if count > MAX_TENSORS:
+def provisional_name(hint: str) -> str:
+    """A name for a tensor until the trace ends. No other has it, even one kept from another trace."""
+    return f"<{hint} #{next(_serials):012}>"
+
+
+def readable(text: str) -> str:
+    """A message without the serial numbers of provisional names."""
+    return _PROVISIONAL.sub(r"\1>", text)
+
+
+def limit_tensors(total: int) -> None:
+    if total > MAX_TENSORS:
         reason = f"a program may have {MAX_TENSORS} tensors"
         raise ProgramError("define", "one more tensor", reason, "split it into several programs")
 
 
-def default_loops(count: int) -> list[str]:
-    return [*_DEFAULT_LOOPS, *(f"i{n}" for n in range(len(_DEFAULT_LOOPS), count))][:count]
+def default_loops(rank: int) -> list[str]:
+    return [*_DEFAULT_LOOPS, *(f"i{n}" for n in range(len(_DEFAULT_LOOPS), rank))][:rank]

@@ -13,7 +13,7 @@ from workbench.frontend.graph import PYTHON_NUMBER, Computed, Graph
 from workbench.frontend.promotion.typed_expr import Typed, cast
 from workbench.frontend.specs import Spec
 from workbench.frontend.tensors import Contents, Tensor, compute, held_buffer
-from workbench.frontend.trace_state import CURRENT_TRACE, TraceState
+from workbench.frontend.trace_state import CURRENT_TRACE, TraceState, readable
 from workbench.frontend.traced_values import Value
 from workbench.frontend.variable_names import VariableNames
 from workbench.ir import (
@@ -61,6 +61,7 @@ def trace(
         variables.look()
     except Error as error:
         error.where = error.where or failing_line(error, fn)
+        error.culprit, error.reason = readable(error.culprit), readable(error.reason)
         raise
     except Exception as error:
         if (ours := explained(error, name, arguments)) is None:

@@ -3,6 +3,8 @@
 import inspect
 import sys
 from collections.abc import Callable
+from itertools import compress
+from operator import is_not
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -29,7 +31,7 @@ class VariableNames:
     def __init__(self, root: FrameType | None, buffer_of: Callable[[Any], Buffer | None]) -> None:
         self.holders: dict[Buffer, Holder] = {}
         self._root, self._buffer_of = root, buffer_of
-        self._frames: list[FrameType] = []  # outermost first
+        self._frames: dict[FrameType, dict[str, Any]] = {}  # outermost first, with their last seen variables
 
     def look(self) -> None:
         running = []
@@ -40,28 +42,36 @@ class VariableNames:
             frame = frame.f_back
         running.reverse()
         returned = [(depth, frame) for depth, frame in enumerate(self._frames) if frame not in running]
-        for depth, frame in (*returned, *enumerate(running)):
+        for depth, frame in returned:
             self._read(frame, depth)
-        self._frames = running
+        self._frames = {frame: self._read(frame, depth) for depth, frame in enumerate(running)}
 
     def close(self) -> None:
         """Let go of the frames, and with them of the user's objects."""
-        self._root, self._frames = None, []
+        self._root, self._frames = None, {}
 
     def offer(self, buffer: Buffer, holder: Holder) -> None:
         """The outermost frame wins, and in one frame the first variable."""
         if buffer not in self.holders or holder.depth < self.holders[buffer].depth:
             self.holders[buffer] = holder
 
-    def _read(self, frame: FrameType, depth: int) -> None:
+    def withdraw(self, buffer: Buffer) -> None:
+        """Forget who holds a buffer, since an assignment has given some tensors other contents."""
+        self.holders.pop(buffer, None)
+        self._frames = {frame: {} for frame in self._frames}
+
+    def _read(self, frame: FrameType, depth: int) -> dict[str, Any]:
+        """Note the variables that have changed since the last look, and return all of them."""
         code = frame.f_code
         ignored = {"_", *code.co_freevars}
         if depth:
             starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
             ignored.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred])
-        for name, value in frame.f_locals.items():
-            if (buffer := self._buffer_of(value)) and name not in ignored:
+        now, before = dict(frame.f_locals), self._frames.get(frame, {})
+        for name in compress(now, map(is_not, now.values(), map(before.get, now))):  # quick with thousands
+            if (buffer := self._buffer_of(now[name])) and name not in ignored:
                 self.offer(buffer, Holder(name, depth))
+        return now
 
 
 def _is_users(frame: FrameType) -> bool:

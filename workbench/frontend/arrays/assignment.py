@@ -1,8 +1,7 @@
 """Assignment to tensors, with NumPy's aliasing.
 
 Nothing is changed in place. A write defines new contents for the tensor, and through `Alias.put` for each one
-that it is a view of. Other views are taken again when they are next read. A family of views shares a list,
-`writes`, which grows at each write. Its entry is None, or the tensor that the write has left in doubt.
+that it is a view of. Other views are taken again when they are next read.
 """
 
 from typing import Any
@@ -44,7 +43,7 @@ def _ancestors(tensor: Tensor) -> list[Tensor]:
 def refresh(tensor: Tensor) -> None:
     """Take a view again, if what it views has been assigned to."""
     chain = _ancestors(tensor)
-    if any(doubtful is chain[-1] for doubtful in tensor.writes):
+    if chain[-1].is_in_doubt:
         may_be_a_copy()
     for view in chain[::-1]:
         if (alias := view.alias) and alias.seen is not alias.parent.held:
@@ -61,22 +60,22 @@ def _write(target: Tensor, values: Tensor) -> None:
     if any(view.alias and view.alias.put is None for view in chain):
         reason = "broadcasts, windows and diagonals are read-only, as in NumPy"
         raise ProgramError("assign to", "this view", reason, "assign to a .copy() of it")
-    doubtful, new = None, [values.contents]
+    new = [values.contents]
     for view in chain:
         if view.alias and view.alias.put is may_be_a_copy:
             # Either is right for as long as the tensor that it came from is not used again.
-            view.alias, doubtful = None, chain[-1]
+            view.alias, chain[-1].is_in_doubt = None, True
         if not (view.alias and view.alias.put):
             break
         new.append(view.alias.put(Tensor(view.alias.parent.held), Tensor(new[-1])).contents)
-    holders = current_trace("an assignment").variables.holders
+    variables = current_trace("an assignment").variables
     for view, contents in zip(chain, new):
-        holders.pop(view.held.buffer, None)  # the variable's name goes to the new contents
+        variables.withdraw(view.held.buffer)  # the variable's name goes to the new contents
         view.held = contents
     for view in chain[: len(new)]:
         if view.alias:
             view.alias.seen = view.alias.parent.held
-    target.writes.append(doubtful)
+    target.writes.count += 1
 
 
 def _assign(target: Tensor, given: Any) -> None:

@@ -91,7 +91,7 @@ def _sum_of_products(
 
     def element(cell: Cell) -> Any:
         at = dict(zip([*output, *summed], [*cell, *(loop.typed.expr for loop in loops)]))
-        reads = [x.at(stretched([at[label] for label in own], x.extents)) for x, own in factors]
+        reads = [x.element_at(stretched([at[label] for label in own], x.extents)) for x, own in factors]
         term = reduce(operator.mul, [as_type(read, dtype) for read in reads])
         return as_type(reduce_with("sum", term, loops), dtype) if loops else term
 

@@ -27,7 +27,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
         first, second = [*values[:2], *np.zeros(2, values.dtype)][:2]  # NumPy steps by their difference
         spaced = arange(len(values), dtype=values.dtype)
         return derive(
-            spaced.extents, lambda at: first + spaced.at(at) * (second - first), "arange", view=True
+            spaced.extents, lambda at: first + spaced.element_at(at) * (second - first), "arange", view=True
         )
     low, high, stride = (shapes.as_offset(x, "an argument of wb.arange", True) for x in (start, stop, step))
     if not isinstance(stride, Const) or stride is ZERO:

@@ -9,8 +9,8 @@ from workbench.frontend.graph import Computed
 from workbench.frontend.promotion.typed_expr import cast
 from workbench.frontend.range_checks.reads import check_reads
 from workbench.frontend.range_checks.requirements import inside_loops, settle
-from workbench.frontend.tensors import Contents, Tensor, returned_element, stored
-from workbench.frontend.trace_state import Origin, TraceState, current_trace, default_loops
+from workbench.frontend.tensors import Tensor, returned_element, stored
+from workbench.frontend.trace_state import Origin, TraceState, current_trace, default_loops, provisional_name
 from workbench.frontend.traced_values import Value, typed
 from workbench.frontend.variable_names import Holder
 from workbench.ir import ZERO, Buffer, Expr, Role, Var, const, variable
@@ -46,7 +46,7 @@ def derive(
         value = returned_element(element(axes), hint)
     finally:
         state.depth -= 1
-    contents = stored(f"<{hint} {len(state.origins)}>", extents, value)
+    contents = stored(provisional_name(hint), extents, value)._replace(is_derived=True)
     if depends_on_loops(value.expr, axes):
         return Tensor(contents._replace(formula=(axes, value)))
 
@@ -60,7 +60,7 @@ def derive(
         state.record(Computed(contents.buffer, axes, body), preconditions)
         state.origins[contents.buffer] = Origin(hint, view, None if loops is None else tuple(loops))
         state.by_definition[key] = contents.buffer
-    return Tensor(Contents(state.by_definition[key], contents.rounding))
+    return Tensor(contents._replace(buffer=state.by_definition[key]))
 
 
 def define(
@@ -93,5 +93,5 @@ def as_output(result: Tensor | Value, earlier: Container[Buffer], state: TraceSt
         is_ours = not state.origins.keys().isdisjoint(result.typed.expr.buffers)
         result = define((), lambda value=result: value, "result") if is_ours else result
     if isinstance(result, Tensor) and result.buffer in state.origins and result.buffer in earlier:
-        result = derive(result.extents, result.at, "copy", view=True, is_new=True)
+        result = derive(result.extents, result.element_at, "copy", view=True, is_new=True)
     return result

@@ -16,7 +16,7 @@ from workbench.frontend.arrays.shapes import broadcast
 from workbench.frontend.promotion.operators import clipped, extreme, select
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.traced_values import Value, typed
-from workbench.ir import BOOL, FLOAT64, DType, as_dtype
+from workbench.ir import BOOL, FLOAT64, INT64, DType, as_dtype
 
 _KINDS = "buif"  # NumPy's "same_kind" rule converts only to the right
 _REDUCTIONS: dict[Any, Any] = {
@@ -36,7 +36,11 @@ def elementwise(function: Callable[..., Any], given: Sequence[Any], hint: str) -
         return function(*(Value(typed(x)) for x in given))
     operands = [as_operand(x) for x in given]
     extents = broadcast(*map(extents_of, operands))
-    return derive(extents, lambda cell: function(*(element_of(x, cell) for x in operands)), hint)
+    # The function may reduce over a `wb.axis` that an operand's indices use, and nothing has checked those.
+    in_range = not any(isinstance(x, Tensor) and x.held.formula for x in operands)
+    return derive(
+        extents, lambda at: function(*(element_of(x, at) for x in operands)), hint, in_range=in_range
+    )
 
 
 def require_same_kind(source: DType, target: DType, name: str) -> None:
@@ -124,7 +128,8 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 def _round(a: Any, decimals: int = 0) -> Any:
     def element(x: Any) -> Any:
         if x.typed.type.is_integer:
-            return x if decimals >= 0 else as_type(element(as_type(x, FLOAT64)), x.typed.type)
+            wide = x if decimals >= 0 else as_type(element(as_type(x, FLOAT64)), INT64)
+            return as_type(wide, x.typed.type)
         scale = 10.0 ** abs(decimals)
         return (
             np.rint(x * scale) / scale

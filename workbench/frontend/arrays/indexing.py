@@ -118,7 +118,7 @@ def basic_view(a: Tensor, parts: Sequence[Any]) -> Tensor:
     def put(parent: Tensor, values: Tensor) -> Tensor:
         def element(cell: Cell) -> Any:
             inside, indices = _inverse(picks, cell)
-            return choose(inside, values.at(indices), parent.at(cell))
+            return choose(inside, values.element_at(indices), parent.element_at(cell))
 
         return derive(parent.extents, element, "updated")
 
@@ -147,7 +147,7 @@ def _position(given: Any, extent: Expr, a: Tensor) -> Expr:
     """One integer of a subscript. It is checked now, by each call or in the kernel: as early as can be."""
     value = as_integer(given)
     if value.expr.buffers or (value.requirements and needs_data(value.expr)):
-        value = as_tensor(given).at(()).typed  # its own reads and its overflow get checked there
+        value = as_tensor(given).element_at(()).typed  # its own reads and its overflow get checked there
     index = a.position(value, extent)
     if needs_data(index):
         return index if isinstance(index, Checked) else Checked(index, extent, a.name)
@@ -242,7 +242,7 @@ def _gather(a: Tensor, given: dict[int, Any], first: int, name: str) -> Tensor:
             _checked(indices[axis], cell[first:last], extent, name) if axis in indices else next(rest)
             for axis, extent in enumerate(a.extents)
         ]
-        return a.at(source)
+        return a.element_at(source)
 
     return derive([*others[:first], *picked, *others[first:]], element, "gathered")
 
@@ -275,7 +275,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
         raise ProgramError("trace", culprit, "they need equally many axes", "use keepdims=True or None")
 
     def element(cell: Cell) -> Any:
-        return a.at(
+        return a.element_at(
             replaced(shapes.stretched(cell, a.extents), axis, _checked(indices, cell, extent, a.name))
         )
 

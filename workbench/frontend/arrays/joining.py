@@ -51,7 +51,9 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
 
     def element(cell: Cell) -> Value:
         def piece(n: int) -> Value:
-            return as_type(parts[n].at(replaced(cell, axis, simplify(cell[axis] - starts[n]))), wanted)
+            return as_type(
+                parts[n].element_at(replaced(cell, axis, simplify(cell[axis] - starts[n]))), wanted
+            )
 
         return piecewise(cell[axis], starts, piece)
 
@@ -170,7 +172,9 @@ def pad(array: Tensor, pad_width: Any, mode: Any = "constant", *, constant_value
     def element(cell: Cell) -> Value:
         source = [simplify(index - before) for index, (before, _) in zip(cell, widths)]
         if mode != "constant":
-            return a.at([_MODES[mode](x, a.extents[n]) if n in padded else x for n, x in enumerate(source)])
+            return a.element_at(
+                [_MODES[mode](x, a.extents[n]) if n in padded else x for n, x in enumerate(source)]
+            )
         # A later axis fills the corners. Sides in a row that have one value share a condition.
         sides: list[tuple[Value, list[Expr]]] = []
         for axis in padded:
@@ -179,7 +183,7 @@ def pad(array: Tensor, pad_width: Any, mode: Any = "constant", *, constant_value
                 if not sides or sides[-1][0].typed.expr is not value.typed.expr:
                     sides.append((value, []))
                 sides[-1][1].append(simplify(inside))
-        result = a.at(source)
+        result = a.element_at(source)
         for value, conditions in sides:
             result = choose(all_of(conditions), result, value)
         return result

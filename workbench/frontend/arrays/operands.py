@@ -1,19 +1,22 @@
 """Numbers, lists and NumPy arrays as operands of whole-array operations."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import OPERATIONS, is_array
-from workbench.frontend.arrays.definition import Cell, derive
+from workbench.frontend.arrays.definition import Cell, depends_on_loops, derive
 from workbench.frontend.arrays.shapes import flattened, stretched
 from workbench.frontend.promotion.operators import converted, select
 from workbench.frontend.promotion.typed_expr import Typed, fitted, promoted, resolved, result_type
+from workbench.frontend.range_checks.reads import check_reads
 from workbench.frontend.tensors import Tensor
+from workbench.frontend.trace_state import current_trace
 from workbench.frontend.traced_values import Arithmetic, Value, typed
-from workbench.ir import ZERO, DType, Expr, as_dtype, const
+from workbench.ir import ZERO, Cast, DType, Element, Expr, as_dtype, const
 
 MAX_CONSTANTS = 256
 Operand = Tensor | Value
@@ -26,9 +29,14 @@ def as_operand(given: Any) -> Operand:
     if is_array(given):
         return OPERATIONS[np.stack](given) if is_traced(given) else _constant(as_numpy(given))
     value = Value(typed(given))
-    # An element that is read from a tensor gets its bounds checked, and a reduction is done only once.
-    has_work = value.typed.expr.buffers and not value.typed.weak
-    return derive((), lambda _: value, "value", in_range=False) if has_work else value
+    expr = value.typed.expr
+    if not expr.buffers or depends_on_loops(expr):
+        return value
+    if value.typed.weak:
+        return Value(replace(value.typed, expr=check_reads(expr, (), current_trace("this").read_lines)))
+    # As a tensor its reads get their bounds checked, and a reduction in it is done only once.
+    is_read = isinstance(expr.value if isinstance(expr, Cast) else expr, Element)
+    return derive((), lambda _: value, "value", view=is_read, in_range=False)
 
 
 def as_tensor(given: Any) -> Tensor:
@@ -58,7 +66,7 @@ def extents_of(operand: Operand) -> tuple[Expr, ...]:
 
 def element_of(operand: Operand, cell: Cell) -> Value:
     """The operand's element that broadcasting puts at a cell of the result."""
-    return operand.at(stretched(cell, operand.extents)) if isinstance(operand, Tensor) else operand
+    return operand.element_at(stretched(cell, operand.extents)) if isinstance(operand, Tensor) else operand
 
 
 def type_of(*operands: Operand) -> DType:

@@ -55,7 +55,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
 
     def element(cell: Cell) -> Value:
         moved = {n: (cell[n] - shifts[n]) % a.extents[n] for n in shifts if a.extents[n] is not ZERO}
-        return a.at([simplify(moved.get(n, index)) for n, index in enumerate(cell)])
+        return a.element_at([simplify(moved.get(n, index)) for n, index in enumerate(cell)])
 
     return derive(a.extents, element, "rolled")
 
@@ -77,7 +77,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     count = as_extent(counts[0])
 
     def element(cell: Cell) -> Value:
-        return a.at(replaced(cell, axis, shapes.unflattened(cell[axis], (a.extents[axis], count))[0]))
+        return a.element_at(replaced(cell, axis, shapes.unflattened(cell[axis], (a.extents[axis], count))[0]))
 
     return derive(replaced(a.extents, axis, simplify(a.extents[axis] * count)), element, "repeated")
 
@@ -89,7 +89,7 @@ def _tile(A: Any, reps: Any) -> Tensor:
     pairs = list(zip([*[ONE] * (a.ndim - len(counts)), *counts], a.extents))
 
     def element(cell: Cell) -> Value:
-        return a.at([shapes.unflattened(index, pair)[1] for index, pair in zip(cell, pairs)])
+        return a.element_at([shapes.unflattened(index, pair)[1] for index, pair in zip(cell, pairs)])
 
     return derive([shapes.product(pair) for pair in pairs], element, "tiled")
 
@@ -116,7 +116,7 @@ def _triangle(hint: str, /, m: Any, k: Any = 0) -> Tensor:
 
     def element(cell: Cell) -> Value:
         column, edge = cell[-1], simplify(cell[-2] + offset)
-        return choose(column <= edge if hint == "tril" else column >= edge, m.at(cell), _zero(m))
+        return choose(column <= edge if hint == "tril" else column >= edge, m.element_at(cell), _zero(m))
 
     return derive(m.extents, element, hint)
 
@@ -135,7 +135,7 @@ def _diag(v: Any, k: Any = 0) -> Tensor:
 
     def element(cell: Cell) -> Value:
         index = simplify(cell[0] - shapes.at_least(-offset, 0))
-        return choose(cell[1].equals(simplify(cell[0] + offset)), v.at([index]), _zero(v))
+        return choose(cell[1].equals(simplify(cell[0] + offset)), v.element_at([index]), _zero(v))
 
     return derive([simplify(v.extents[0] + shapes.at_least(offset, -offset))] * 2, element, "diag")
 

@@ -44,7 +44,7 @@ def _reduce(a: Tensor, axis: Any, keepdims: bool, hint: str, total: Total) -> Te
     def element(cell: Cell) -> Value:
         kept = iter(cell)
         source = [loops[axes.index(n)].typed.expr if n in axes else next(kept) for n in range(a.ndim)]
-        return total(a.at(source), loops)
+        return total(a.element_at(source), loops)
 
     result = derive([extent for n, extent in enumerate(a.extents) if n not in axes], element, hint)
     if not keepdims:

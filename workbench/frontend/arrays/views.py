@@ -31,7 +31,7 @@ def view_of(
     """The view with, at each cell, the parent's element at `source(cell)`. `put` makes it writable."""
 
     def take(tensor: Tensor) -> Tensor:
-        return derive(extents, lambda cell: tensor.at(source(cell)), hint, view=True)
+        return derive(extents, lambda cell: tensor.element_at(source(cell)), hint, view=True)
 
     view = take(parent)
     view.alias, view.writes = Alias(parent, parent.contents, take, put), parent.writes
@@ -101,7 +101,7 @@ def reshaped(a: Tensor, extents: Extents) -> Tensor:
 
     if before == after:
         return view_of(a, extents, source, "reshaped", lambda _, values: reshaped(values, a.extents))
-    return maybe_view_of(a, derive(extents, lambda cell: a.at(source(cell)), "reshaped", view=True))
+    return maybe_view_of(a, derive(extents, lambda cell: a.element_at(source(cell)), "reshaped", view=True))
 
 
 def _common_cuts(before: Extents, after: Extents) -> list[tuple[int, int]]:
