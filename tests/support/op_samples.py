@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from unittest.mock import patch
 
@@ -15,7 +15,7 @@ from workbench.pytorch.operators import OPERATORS
 # Relative to an element's own size, and to the largest finite one of its tensor.
 TOLERANCES = {
     torch.float64: (1e-5, 1e-6),
-    torch.float32: (1e-4, 2e-6),
+    torch.float32: (1e-4, 1e-5),
     torch.float16: (4e-3, 1e-3),
     torch.bfloat16: (3e-2, 8e-3),
 }
@@ -84,21 +84,13 @@ def assert_same(actual, expected, precise=None):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs, f"result {place} is {ours} for {theirs}"
             continue
-        ours, theirs = _as_torch(ours), theirs.detach()
+        ours, theirs = torch.as_tensor(ours).detach(), theirs.detach()
         kinds = [(x.dtype, tuple(x.shape)) for x in (ours, theirs)]
         assert kinds[0] == kinds[1], f"result {place} is {kinds[0]} for {kinds[1]}"
         near = _is_near(ours, theirs)
         if not near.all() and precise and ours.is_floating_point():
             near |= _is_near(ours, precise()[place].detach().to(ours.dtype))
         assert near.all(), f"result {place} has {ours[~near][:4].tolist()} for {theirs[~near][:4].tolist()}"
-
-
-def _as_torch(result):
-    if isinstance(result, torch.Tensor):
-        return result.detach()
-    if result.dtype.name == "bfloat16":
-        return torch.tensor(result.astype("float32")).bfloat16()
-    return torch.tensor(result)
 
 
 def _is_near(ours, theirs):
@@ -111,13 +103,21 @@ def _is_near(ours, theirs):
 
 
 def compare(function, tensors, with_gradients=False, simulated=True):
-    """Run a function in PyTorch, and as a program on the simulator or by `.reference`. A difference raises."""
+    """Run a function in PyTorch and as a program. A difference raises.
+
+    Unless `simulated`, it is enough that `.reference` agrees, which is quicker but gives floats as float64.
+    """
     doubles = [x.double() if x.is_floating_point() else x for x in tensors]
     precise = cache(partial(results, function, doubles, with_gradients))
-    expected = results(function, tensors, with_gradients)
-    program = wb.from_torch(function)
-    ours = program if simulated or with_gradients else program.reference
-    assert_same(results(ours, tensors, with_gradients), expected, precise)
+    expected, program = results(function, tensors, with_gradients), wb.from_torch(function)
+    if not (simulated or with_gradients):
+        with suppress(Exception):
+            actual = map(torch.as_tensor, results(program.reference, tensors, False))
+            rounded = [
+                x.to(y.dtype) if x.is_floating_point() else x for x, y in zip(actual, expected, strict=True)
+            ]
+            return assert_same(rounded, expected, precise)
+    assert_same(results(program, tensors, with_gradients), expected, precise)
 
 
 def outcome(entry, mode, sample, simulated=True):

@@ -34,8 +34,11 @@ def _from_scipy(name: str) -> Callable[[Any], Any]:
 
 
 def _lgamma(x: Any) -> Any:
-    """As C's, which is +inf at both infinities."""
-    return _from_scipy("gammaln")(np.where(np.isinf(x), np.abs(x), x))
+    """C's lgamma. SciPy's `gammaln` differs at -inf and subnormals, and loses digits near its two zeros."""
+    size = np.abs(x)
+    cases = [np.isinf(x), size < 1e-30, np.abs(np.abs(x - 1.5) - 0.5) < 0.2]
+    near_zeros = _from_scipy("loggamma")(x + 0j).real + 0
+    return np.select(cases, [size, -np.log(size), near_zeros], _from_scipy("gammaln")(x))
 
 
 OPERATORS = {

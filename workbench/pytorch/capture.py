@@ -21,7 +21,7 @@ from workbench.frontend import Spec
 from workbench.frontend.graph import Precondition
 from workbench.frontend.source_lines import describe
 from workbench.pytorch.calls import TorchCall
-from workbench.pytorch.operators import decompositions
+from workbench.pytorch.operators import decompositions, early_decompositions
 from workbench.pytorch.origins import NodeOrigin, current_origin, is_users
 from workbench.pytorch.sizes import SymbolicSizes, guard_squeeze
 from workbench.pytorch.weights import TorchState, Weight
@@ -220,6 +220,7 @@ def _tracing_modes() -> Iterator[None]:
         stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None))
         # This makes batch norm's update of its statistics visible.
         stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(early_decompositions())
         # Without this, PyTorch would take every symbolic size to be at least 2.
         stack.enter_context(shape_options.patch(backed_size_oblivious=True))
         yield

@@ -11,7 +11,7 @@ from workbench.frontend import Tensor
 from workbench.frontend import functions as wb
 from workbench.frontend.arrays import define
 from workbench.pytorch.operators.elements import elementwise, is_surely
-from workbench.pytorch.operators.promotion import dtype_of
+from workbench.pytorch.operators.promotion import dtype_of, widened
 from workbench.pytorch.operators.reductions import count_along, moments
 from workbench.pytorch.operators.table import aten, implements
 
@@ -111,3 +111,11 @@ def batch_norm_in_evaluation(
 @implements(aten._native_batch_norm_legit.no_stats)
 def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *options: Any) -> tuple[Any, ...]:
     return batch_norm(x, weight, bias, None, None, *options)[:3]
+
+
+@implements(aten._weight_norm_interface_backward)
+def weight_norm_backward(grad: Tensor, v: Tensor, gain: Tensor, norm: Tensor, dim: int) -> tuple[Any, Any]:
+    """The gradients of `gain * v / norm`, for `v` and for the gain."""
+    others = tuple([axis for axis in range(v.ndim) if axis != dim % v.ndim])
+    along = (widened(grad) * v).sum(others, keepdims=True) / norm
+    return gain / norm * (grad - v * along / norm), along
