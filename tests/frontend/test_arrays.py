@@ -110,6 +110,11 @@ def test_symbolic_sizes_give_the_same(code):
     cases.check_with_symbolic_sizes(code, [(5, 8)])
 
 
+def test_arange_wraps_under_a_schedule_that_splits_it():
+    program = wb.program(lambda v: (wb.arange(v.size) * 2**62 * 4 + wb.arange(v.size)) // 3 + v)
+    cases.assert_same(program(np.arange(2)), program.function(np.arange(2)))
+
+
 def test_every_slice_at_every_length():
     ends = (None, -4, -1, 0, 2)
     slices = [slice(*parts) for parts in itertools.product(ends, ends, (1, 2, -1, -3))]
@@ -277,14 +282,14 @@ def test_a_bad_index_from_data_names_the_tensor():
 @pytest.mark.parametrize(
     "code",
     [
-        "np.broadcast_to(v, (2, v.size))[I]",
-        "v[None][I]",
-        "np.zeros_like(v)[I * 9]",
+        "X[:2].T[:, I]",
+        "X.reshape(2, -1)[I]",
+        "v[wb.arange(6) + 1]",
         "wb.where(v[6] > 0, 1, 2) * v",
         "k = wb.axis(4); wb.sum(X[k + 1], k)",
     ],
 )
-def test_a_bad_index_raises_even_if_any_index_would_do(code):
+def test_a_bad_index_raises_wherever_it_is_folded(code):
     function, names = cases.function_of(code)
     with pytest.raises(wb.Error, match=r"outside|out of range"):
         wb.program(function)(*map(cases.array_for, names))

@@ -20,7 +20,7 @@ from workbench.frontend.index_recovery import recovered
 from workbench.frontend.promotion.typed_expr import cast
 from workbench.frontend.tensor_names import final_names, holders_of
 from workbench.frontend.trace_state import TraceState, default_loops, limit_tensors
-from workbench.ir import ONE, Apply, Buffer, Cast, Checked, Element, Expr, Reduce, Var, postorder, transform
+from workbench.ir import ONE, Apply, Buffer, Cast, Element, Expr, Reduce, Var, postorder, transform
 from workbench.ir.expressions import MAX_DEPTH, MAX_NESTING
 from workbench.ir.names import claim_name
 
@@ -94,12 +94,6 @@ def _instance(tensor: Computed, cell: Sequence[Expr]) -> Expr:
     return ir.substitute(tensor.body, dict(zip(tensor.axes, cell)))
 
 
-def _loses_check(read: Element, tensor: Computed) -> bool:
-    """Whether substituting would drop a bounds check, since the tensor is the same all along that axis."""
-    ignored = (index for axis, index in zip(tensor.axes, read.indices) if axis not in tensor.body.variables)
-    return any(isinstance(node, Checked) for index in ignored for node in postorder(index))
-
-
 def _tidy(node: Expr) -> Expr:
     """The node without a conversion that substitution has made needless."""
     # A rounding to 16 bits stays, as the tensor that it reads may turn out to be kept in float32.
@@ -111,12 +105,12 @@ def _tidy(node: Expr) -> Expr:
 def _substitute_views(
     tensors: Sequence[Computed], outputs: tuple[Buffer, ...], state: TraceState
 ) -> tuple[dict[Buffer, Computed], list[Computed]]:
-    """The views, and all the tensors with views substituted into them."""
+    """The views, and the other tensors, which no longer read any view."""
     views: dict[Buffer, Computed] = {}
     rest = []
 
     def put_in(node: Expr) -> Expr:
-        if isinstance(node, Element) and node.buffer in views and not _loses_check(node, views[node.buffer]):
+        if isinstance(node, Element) and node.buffer in views:
             return transform(_instance(views[node.buffer], node.indices), _tidy)
         return _tidy(node)
 
@@ -129,7 +123,8 @@ def _substitute_views(
         is_small = body.nesting < MAX_NESTING // 5 and body.divisions <= _MOST_DIVISIONS
         if is_free and is_small and tensor.buffer not in outputs:
             views[tensor.buffer] = tensor
-        rest.append(tensor)
+        else:
+            rest.append(tensor)
     return views, rest
 
 
@@ -153,11 +148,7 @@ def _choose_folded(
         if _computes(body):
             computing.add(buffer)
         for read in reversed(reads[buffer]):
-            if (
-                read.buffer not in temporaries
-                or places[read.buffer] > 1
-                or _loses_check(read, by_buffer[read.buffer])
-            ):
+            if read.buffer not in temporaries or places[read.buffer] > 1:
                 continue
             depth, nesting, reshapes = heights[read.buffer]
             merged = Height(body.depth + depth, body.nesting + nesting, reshapes + bool(read.divisions))

@@ -12,6 +12,7 @@ from workbench.frontend.tensors import is_within
 from workbench.ir import BOOL, INDEX, OPERATORS, Apply, Cast, Checked, Const, Expr, Role, Select, Var, cached
 
 _LARGEST_SIZE = 2**48  # no memory holds an axis longer than this
+_LARGEST_VALUE = 2**42
 _LARGEST = 64  # nodes; index algebra is slow on long formulas
 _ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod")
 
@@ -58,11 +59,14 @@ def _as_index(value: Expr) -> Expr | None:
 
 
 def _fits(index: Expr, dtype: ir.DType) -> bool:
-    low, high = _range(index)
-    return max(dtype.lowest, -(2**62)) <= low and high <= min(dtype.highest, 2**62)
+    """Whether the type holds the index. Its constants must also leave room for a schedule to split loops."""
+    low, high = _range(index, _LARGEST_SIZE)
+    is_held = max(dtype.lowest, -(2**62)) <= low and high <= min(dtype.highest, 2**62)
+    return is_held and max(map(abs, _range(index, 2))) <= _LARGEST_VALUE
 
 
 @cached
-def _range(index: Expr) -> Range:
+def _range(index: Expr, size: int) -> Range:
+    """The values that an index can take, if no symbolic size is above `size`."""
     is_size = isinstance(index, Var) and index.role is Role.SIZE
-    return (0, _LARGEST_SIZE) if is_size else range_of(index, _range)
+    return (0, size) if is_size else range_of(index, lambda part: _range(part, size))
