@@ -82,6 +82,8 @@ i = wb.arange(u.size); i[:, None] >= i, (i * 2**62 * 4 + i) // 3, i // (i - 1), 
     u[i // 2]
 W * [1, 2, 3], W - np.array([0.5, -0.0, np.nan], 'float32'), W @ np.eye(3), np.arange(1000) * v[0],
     [v[0], 2] * u[:2]
+B**2, np.conjugate(B), np.clip(3, X, 5), np.concatenate([K, 3], None), K.astype('f4', casting='safe')
+total = same = wb.zeros(()); total += v[0]; part = (v + 0)[0, ...]; part *= 2; same, part
 Y = X * 2; Y += v; Y *= Z; Y[0] = 1; Y[1:, ::2] -= 3; Y[-1, -1] = u[0]; Y[::-2, 1] = 7; Y
 Y = X.copy(); row = Y[1]; col = Y.T[2]; old = Y + 0; row += 1; col[...] = 5; Y[0] = Y[1]; Y, row, col, old, X
 Y = K + 0; Y[Y < 0] = 0; Y[:, v > 0] = 2.9; Y[u > 1] = v; Y[1:] = Y[:-1]; np.negative(Y, out=Y); Y
@@ -203,6 +205,7 @@ def test_a_read_outside_a_view_is_an_error_even_inside_its_parent(element):
         ("np.einsum('i', X)", "does not stand for 2 axes"),
         ("np.einsum('ii', X)", "diagonal"),
         ("np.einsum('...j->j', X)", "has no '...'"),
+        ("X.astype('int8', casting='same_kind')", "does not allow it"),
         ("K + 300", "out of that type's range"),
         ("B - B", "NumPy refuses it too"),
         ("Y = K + 0; Y += 0.5; Y", "float64 to int8"),

@@ -97,6 +97,8 @@ class Arithmetic(ArraySyntax):
         if modulus is not None:
             fix = "take % after each multiplication"
             raise ProgramError("trace", "pow with a modulus", "NumPy does not have it either", fix)
+        if self.is_array and type(other) is int and other == 2:
+            return OPERATIONS["ufunc"](np.square, "__call__", self)  # as in NumPy; it differs on bools
         return on_elements(power, "pow", self, other)
 
     def __pos__(self) -> Any:
@@ -117,9 +119,12 @@ class Arithmetic(ArraySyntax):
     def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
         return other // self, other % self
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+    def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> Any:
         """Convert as NumPy does. Converting to a 16-bit float rounds."""
         wanted = as_dtype(dtype)
+        if casting != "unsafe" and not np.can_cast(source := np.result_type(self), wanted.numpy, casting):
+            reason = f"casting={casting!r} does not allow it"
+            raise ProgramError("convert", f"{source} to {wanted}", reason, "leave out casting=")
         if not copy and self.is_array and wanted.numpy == np.result_type(self):
             return self
         return on_elements(partial(converted, dtype=wanted), wanted.name, self)

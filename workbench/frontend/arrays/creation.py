@@ -49,7 +49,8 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
     extents, operand = shapes.as_extents(shape), as_operand(value)
     shapes.require_broadcast(extents_of(operand), extents)
     stored = type_of(operand) if wanted is None else as_dtype(wanted)
-    return derive(extents, lambda cell: as_type(element_of(operand, cell), stored), "full", view=True)
+    result = derive(extents, lambda cell: as_type(element_of(operand, cell), stored), "full", view=True)
+    return result if extents else result[...]  # as a view it is no scalar, so `+=` changes it
 
 
 def zeros(shape: Any, dtype: Any = None) -> Any:

@@ -72,7 +72,7 @@ UFUNCS: dict[Any, Callable[..., Any]] = {
     **{row.numpy: on_values(partial(operate, name)) for name, row in OPERATORS.items()},
     np.power: on_values(power),
     np.positive: lambda x: x,
-    np.conjugate: lambda x: x,
+    np.conjugate: lambda x: x.astype(np.int8) if x.dtype == bool else x,
     np.float_power: lambda a, b: as_type(a, FLOAT64) ** (b if b.typed.weak else as_type(b, FLOAT64)),
     np.reciprocal: _reciprocal,
     np.fabs: lambda x: abs(as_floats(x)[0]),

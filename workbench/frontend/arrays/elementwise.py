@@ -15,7 +15,7 @@ from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, e
 from workbench.frontend.arrays.shapes import broadcast
 from workbench.frontend.promotion.operators import clipped, extreme, select
 from workbench.frontend.tensors import Tensor
-from workbench.frontend.traced_values import Value, typed
+from workbench.frontend.traced_values import Arithmetic, Value, typed
 from workbench.ir import BOOL, FLOAT64, INT64, DType, as_dtype
 
 _KINDS = "buif"  # NumPy's "same_kind" rule converts only to the right
@@ -103,6 +103,7 @@ def where(condition: Any, *branches: Any) -> Any:
 
 @implements(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    a = a if isinstance(a, Arithmetic) else as_tensor(a)
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if low is not None and high is not None:
         return elementwise(on_values(clipped), (a, low, high), "clip")

@@ -32,15 +32,17 @@ from workbench.ir import ZERO, Expr, all_of, as_dtype
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
-    tensors = [ravel(x) if axis is None else as_tensor(x) for x in arrays]
+    operands = [as_operand(x) for x in arrays]
+    tensors = [ravel(x) if axis is None else as_tensor(x) for x in operands]
     given = [x.extents for x in tensors]
     if len(set(map(len, given))) != 1:
         culprit, fix = f"the shapes {shown(*dict.fromkeys(given))}", "add an axis with None"
         raise ProgramError("join", culprit, "they need equally many axes", fix)
     axis = axis_of(axis or 0, tensors[0].ndim)
-    wanted, extents = type_of(*tensors) if dtype is None else as_dtype(dtype), list(given[0])
+    wanted, extents = type_of(*operands) if dtype is None else as_dtype(dtype), list(given[0])
+    for operand in operands if dtype is not None else ():
+        require_same_kind(type_of(operand), wanted, "np.concatenate")
     for tensor in tensors:
-        require_same_kind(type_of(tensor), wanted, "np.concatenate")
         for n, extent in enumerate(tensor.extents):
             if n != axis:
                 extents[n] = shapes.same_extent(extents[n], extent, "join", given[0], tensor.extents)
