@@ -172,9 +172,8 @@ class FusionGroup:
     rows: tuple[Var, ...] = ()  # the root's axes that select a row; empty if there are no members
     members: dict[Computation, tuple[Var, ...]] = field(default_factory=dict)  # with their axes for `rows`
     producer: Computation | None = None  # a contraction that the root reduces, in its threads' registers
-    windowed: tuple[
-        Computation, ...
-    ] = ()  # tensors that the root reads by windows, computed in registers too
+    keeps_producer: bool = False  # whether the launch also stores that
+    windowed: tuple[Computation, ...] = ()  # what the root reads by windows, also computed in registers
 
 
 def most_lanes(accesses: Sequence[Element]) -> int:

@@ -57,7 +57,7 @@ class ScheduleBuilder(Generic[AnySchedule]):
 
     def stage_operand(self, tensor: str, at: str, **options: Any) -> None:
         """Give a contraction's operand a tile in shared memory."""
-        if tensor in self.recomputed:
+        if tensor in self.recomputed and tensor in self.schedule.state.nests:
             self.take("inline", tensor)
         self.take("stage", tensor, "shared", at=at, **options)
 

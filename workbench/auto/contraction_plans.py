@@ -1,22 +1,22 @@
 """Decides, for each contraction, which template takes it and what is computed in its launch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from workbench.auto.analysis import Computation, is_symbolic, volume
+from workbench.auto.analysis import Computation, volume
 from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import computations_of, readers_of, with_epilogues
+from workbench.auto.hosting import Hosting, best_hosting
 from workbench.auto.operands import OperandPlanner, is_tiled
 from workbench.auto.sides import LEAST_REUSE, Sides
 from workbench.auto.templates.contractions import MOST_OPERANDS, Contraction
-from workbench.auto.templates.convolution_tiles import TileSearch
-from workbench.auto.templates.convolutions import Convolution, drivers_in, own_drivers
+from workbench.auto.templates.convolutions import Convolution
 from workbench.errors import ScheduleError
-from workbench.targets import Target
+from workbench.ir.names import fresh_name
 
 _MOST_FUSED_DEPTH = 256  # a deeper matmul takes so long that storing its results costs little
-_MOST_FUSED_TERMS = 1 << 21  # of a reader; each tile of them is a block along blockIdx.y
 
 
 @dataclass
@@ -26,6 +26,7 @@ class ContractionPlans:
     tiled: set[str] = field(default_factory=set)
     recomputed: set[str] = field(default_factory=set)  # operands that are computed as tiles are filled
     producers: dict[str, str] = field(default_factory=dict)  # for a reduction, the contraction inside it
+    kept: set[str] = field(default_factory=set)  # those of them that it also stores
 
     @property
     def names(self) -> set[str]:
@@ -36,11 +37,12 @@ def plan_contractions(build: ScheduleBuilder, comps: list[Computation], may_fuse
     """Prepare each contraction, last first, since an operand can become the epilogue of an earlier one."""
     plans = ContractionPlans()
     readers, seen = readers_of(comps), set[str]()
-    while comp := next((comp for comp in reversed(comps) if comp.name not in seen and is_tiled(comp)), None):
+    while comp := next((comp for comp in reversed(comps) if comp.name not in seen | plans.tiled and is_tiled(comp)), None):
         seen.add(comp.name)
-        uses = readers[comp.buffer] if may_fuse and comp.buffer not in build.schedule.graph.outputs else []
-        reader = uses[0][0] if len(uses) == 1 and not is_tiled(uses[0][0]) else None
-        if _plan(build, comp, None if reader and reader.name in plans.names else reader, plans):
+        uses = [reader for reader, _ in readers[comp.buffer]] if may_fuse else []
+        hosts = [r for r in uses if r.reducing and not is_tiled(r) and r.name not in plans.names]
+        others = len(uses) + (comp.buffer in build.schedule.graph.outputs) - len(hosts)
+        if _plan(build, comp, hosts, others, plans):
             build.schedule = with_epilogues(build.schedule, computations_of(build.schedule), plans.names)
             comps = split_axes(build, only=lambda comp: comp.name not in plans.names)
             readers = readers_of(comps)
@@ -60,55 +62,58 @@ def split_axes(
 
 
 def _plan(
-    build: ScheduleBuilder, comp: Computation, reader: Computation | None, plans: ContractionPlans
+    build: ScheduleBuilder, comp: Computation, readers: list[Computation], others: int, plans: ContractionPlans
 ) -> bool:
-    """Prepare one contraction, or say why it gets no tiles. True if an operand is to be stored."""
+    """Prepare one contraction, or say why it gets no tiles. True if an operand is to be stored.
+
+    `readers` are the reductions that might compute it, and `others` counts its other uses.
+    """
     before, notes, planner = build.schedule, len(build.notes), OperandPlanner(build, comp)
     try:
-        planner.simplify()
-        is_fused = _prepare(planner, reader, build.target)
-        is_ready = is_fused or Contraction.of(planner.comp.with_aliases()) or Convolution.direct(planner.comp)
+        hosting = _prepare(planner, readers, others)
+        is_ready = hosting.hosts or Contraction.of(planner.comp.with_aliases()) or Convolution.direct(planner.comp)
         reason = "" if is_ready else f"its terms are not made of {MOST_OPERANDS} or fewer operands"
+        names = _one_for_each_host(build, comp.name, hosting) if is_ready else []
     except ScheduleError as error:
         reason = error.reason
     if reason:
         build.schedule, build.notes[notes:] = before, []
         build.note(f"{comp.name} reuses its reads as a matmul does, but it gets no tiles, as {reason}.")
         return False
-    plans.tiled.add(comp.name)
+    plans.tiled.update([comp.name, *names])
     plans.recomputed.update(planner.recomputed)
-    if is_fused and reader:
-        plans.producers[reader.name] = comp.name
+    plans.producers.update(zip([host.name for host in hosting.hosts], names))
+    plans.kept.update(names if hosting.keeps else ())
     return bool(planner.stored)
 
 
-def _prepare(planner: OperandPlanner, reader: Computation | None, target: Target) -> bool:
-    """Bring the contraction to its template's form. True if it is to be computed inside its reader."""
+def _one_for_each_host(build: ScheduleBuilder, name: str, hosting: Hosting) -> list[str]:
+    """The name of the tensor that each host computes: a duplicate, unless no other launch computes it."""
+    names = []
+    for host in hosting.hosts:
+        if host is hosting.hosts[-1] and not hosting.has_own_launch:
+            names.append(name)
+        else:
+            names.append(fresh_name(f"{name}_again", build.schedule.state.names))
+            build.take("duplicate", name, names[-1], reader=host.name)
+            build.note(f"{name} is computed again for {host.name}, as that costs less than reading it back.")
+    return names
+
+
+def _prepare(planner: OperandPlanner, readers: list[Computation], others: int) -> Hosting:
+    """Bring the contraction to its template's form, and choose the launches that compute it."""
+    direct = Convolution.direct(planner.comp)
+    if not direct or direct.phases == 1:  # the mask of a transposed convolution is what skips its zeros
+        planner.simplify()
     if not (sides := Sides.of(planner.comp)):
-        return False
+        return Hosting()
     convolution, direct = Convolution.of(planner.comp), Convolution.direct(planner.comp)
     on_cores = planner.suits_tensor_cores(sides) and sides.reuse >= LEAST_REUSE
-    if convolution and not on_cores:
-        is_shallow = not convolution.taps and volume(planner.comp.reducing) <= _MOST_FUSED_DEPTH
-        own = (
-            TileSearch(convolution, own_drivers(convolution), target).least_clocks
-            if direct or (reader and is_shallow)
-            else None
-        )
-        is_fused = own is not None and reader is not None and _pays_to_fuse(convolution, reader, own, target)
-        if is_fused or (direct and own != float("inf")):
+    is_shallow = convolution and not convolution.taps and volume(planner.comp.reducing) <= _MOST_FUSED_DEPTH
+    if convolution and not on_cores and (direct or (is_shallow and len(readers) == 1 and not others)):
+        hosting = best_hosting(convolution, readers, others, planner.build.target)
+        if hosting.hosts or (direct and hosting.clocks < math.inf):
             planner.for_convolution(convolution)
-            return is_fused
+            return hosting
     planner.for_matmul(sides)
-    return False
-
-
-def _pays_to_fuse(convolution: Convolution, reader: Computation, alone: float, target: Target) -> bool:
-    """Whether tiles that suit the reader cost less than the best tiles and a launch to read them back."""
-    drivers, comp = drivers_in(reader, convolution), convolution.computation
-    if not drivers or convolution.filters not in drivers or convolution.pixels[-1].axis not in drivers:
-        return False
-    if is_symbolic(reader.reducing) or volume(reader.reducing) > _MOST_FUSED_TERMS:
-        return False
-    seconds = 2e-6 + 1.5 * volume(comp.spatial) * comp.buffer.dtype.itemsize / target.bandwidth
-    return TileSearch(convolution, drivers, target).least_clocks < alone + seconds * target.clock_hz
+    return Hosting()

@@ -91,6 +91,7 @@ def _space(start: BaseSchedule, target: Target, ambition: _Ambition) -> DerivedS
     groups = {g.root.name: g for g in groups_of(build.schedule, target, ambition.fuses_reductions, apart)}
     for reader, producer in plans.producers.items():
         groups[reader].producer = groups.pop(producer).root
+        groups[reader].keeps_producer = producer in plans.kept
     for reader, names in stencils.items():
         groups[reader].windowed = tuple(groups.pop(name).root for name in names)
     launches = tuple(group for name, group in groups.items() if name not in plans.recomputed)

@@ -84,7 +84,7 @@ from workbench.ir.matrix_instructions import (
 )
 from workbench.ir.operators import OPERATORS, Operator
 from workbench.ir.precision import is_exactly, unrounded
-from workbench.ir.reducers import Reduce, Reducer, builtin_reducer, make_reducer
+from workbench.ir.reducers import Reduce, Reducer, SweepingReducer, builtin_reducer, make_reducer, with_sweeps
 from workbench.ir.rewriting import (
     map_elements,
     map_expressions,

@@ -42,6 +42,24 @@ class Reducer(Interned):
         return _instantiated((self.result,), self.old, state)[0]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class SweepingReducer(Reducer):
+    """A reducer whose `combine` is costly, and which has a cheaper way to reduce a few terms in registers.
+
+    From the identity, each sweep updates the state with every term, and sees what the sweeps before it found.
+    """
+
+    sweeps: tuple[Parts, ...]
+
+    def sweep(self, number: int, state: Parts, term: Parts) -> Parts:
+        return _instantiated(self.sweeps[number], self.old + self.new, state + term)
+
+
+def with_sweeps(reducer: Reducer, *sweeps: Callable[[Parts, Parts], Parts]) -> SweepingReducer:
+    """Trace the sweeps of a reducer. Each takes the state and a term, and gives the next state."""
+    return SweepingReducer(*reducer.fields(), tuple(sweep(reducer.old, reducer.new) for sweep in sweeps))  # type: ignore[call-arg]
+
+
 def _instantiated(roots: Parts, params: Sequence[Var], args: Parts) -> Parts:
     values: dict[Expr, Expr] = {
         param: arg.astype(param.dtype) for param, arg in zip(params, args, strict=True)

@@ -147,9 +147,17 @@ class BaseSchedule:
         return placement.alias(self.state, tensor, name, read, reader)
 
     @recorded
-    def compute_at(self, tensor: str, loop: str) -> State:
-        """Compute the part of a tensor that one iteration of a consumer's loop needs, inside that loop."""
-        return placement.compute_at(self.state, tensor, loop)
+    def compute_at(self, tensor: str, loop: str, *, keep: bool = False) -> State:
+        """Compute the part of a tensor that one iteration of a consumer's loop needs, inside that loop.
+
+        With `keep`, it is also written whole, so that later launches can read it.
+        """
+        return placement.compute_at(self.state, tensor, loop, keep)
+
+    @recorded
+    def duplicate(self, tensor: str, name: str, reader: str | None = None) -> State:
+        """Give one reader a copy of a computed tensor, with the same loops, to place by itself."""
+        return placement.duplicate(self.state, tensor, name, reader)
 
     @recorded
     def inline(self, tensor: str) -> State:

@@ -56,6 +56,7 @@ class State:
     nests: Mapping[str, Nest]  # producers before their consumers
     inlined: Mapping[str, Nest] = field(default_factory=dict)
     attached: Mapping[str, LoopLevel] = field(default_factory=dict)  # by compute_at
+    kept: frozenset[str] = frozenset()  # those of them that are also written whole, as outputs are
     stagings: tuple[Staging, ...] = ()
     aliases: Mapping[ir.Element, ir.Buffer] = field(default_factory=dict)  # reads with a name of their own
     layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of inputs, slowest dimension first

@@ -22,7 +22,7 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     """Schedule one launch with the first template that suits it."""
     root, is_alone = group.root, not (group.members or group.windowed)
     if group.producer and (convolution := Convolution.of(group.producer)):
-        schedule_convolution(build, convolution, root)
+        schedule_convolution(build, convolution, root, group.keeps_producer)
     elif build.may_stage and (contraction := Contraction.of(root)):
         if instruction := contraction.matrix_instruction(build.target.capability):
             schedule_tensor_cores(build, contraction, instruction)

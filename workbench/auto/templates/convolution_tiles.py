@@ -58,7 +58,10 @@ class TileSearch:
         self.convolution, self.drivers, self.target = convolution, drivers, target
         self.pixels = convolution.pixels[-3:]
         # A thread's run goes down the rows, so that a warp's loads and stores stay contiguous.
-        self.run_axis = self.pixels[-2 if len(self.pixels) > 1 and self.pixels[-2].taps is not None else -1]
+        # If a reader reduces the planes or the rows, the run goes that way, to leave less to combine.
+        windowed = [pixel for pixel in self.pixels[:-1] if pixel.taps is not None]
+        reduced = [p for p in windowed if p.axis in drivers and drivers[p.axis].is_reduction]
+        self.run_axis = (reduced or windowed or self.pixels)[-1]
         self.words = (
             max(convolution.computation.body.dtype.itemsize, convolution.image.dtype.itemsize, 4) // 4
         )
@@ -190,7 +193,8 @@ class TileSearch:
         queued = np.ceil(blocks / target.multiprocessors)
         resident = np.clip(resident, 0.5, queued)
 
-        fill = (_FILL_INSTRUCTIONS * tile_pixels + tile_weights) / threads
+        row = (self.steps(last, tiles["run"]) * across[last] - 1) * last.stride + last.reach
+        fill = (_FILL_INSTRUCTIONS * tile_pixels * (1 + _ROUNDED_UP / row) + tile_weights) / threads
         issue = (
             steps
             * depth
@@ -208,13 +212,15 @@ class TileSearch:
         straddles = (one_row < threads) * np.clip(1 - np.gcd(one_row, WARP) / WARP, 0, 1)
         conflicts = np.ceil(math.gcd(lane_step, WARP) * np.minimum(across[last], WARP) / WARP)
         conflicts = conflicts * (1 + straddles * np.minimum(WARP / one_row, 3))
+        # A wide load serves twice the lanes at once if neighbours want the same address.
+        weight_wavefronts = np.maximum(weight_loads, taps * self.words * filters / (2 - across[last] % 2))
         wavefronts = (
             steps
             * depth
             * warps
             * (
                 loads * conflicts
-                + np.maximum(weight_loads, taps * self.words * filters / 2)
+                + weight_wavefronts
                 + fill / _FILL_INSTRUCTIONS * 2
             )
         )

@@ -13,6 +13,7 @@ from workbench.ir import Apply, Const, Element, Expr, Var
 from workbench.schedule.reductions import reductions_in
 
 _MOST_TAPS = 512  # of a window, which a tile holds whole
+_MOST_STACKED = 8  # results that a reader makes of one set of terms
 _MOST_PHASES = 32  # results of one filter that a thread must hold together
 
 
@@ -206,5 +207,8 @@ def drivers_in(reader: Computation, convolution: Convolution) -> dict[Var, Drive
             case _:
                 return None
         seen += atoms
-    axes = [axis for axis in reader.spatial + reader.reducing if volume([axis]) > 1]
+    in_terms = {var for node in reductions_in(reader.body) for var in node.variables}  # a stack has one more
+    axes = [a for a in reader.spatial + reader.reducing if volume([a]) > 1 and (a in in_terms or a in reader.reducing)]
+    if volume(reader.spatial + reader.reducing) > _MOST_STACKED * volume(axes):
+        return None
     return drivers if sorted(seen, key=id) == sorted(axes, key=id) else None

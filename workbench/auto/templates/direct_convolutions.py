@@ -4,17 +4,20 @@ The block stages its pixels with their halo. A reduction that reads each result 
 the root of the launch: the convolution is then computed in its threads' registers, and never stored.
 """
 
+import math
+
 from workbench.auto.analysis import Computation, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.templates.convolution_tiles import ConvolutionTile, TileSearch
 from workbench.auto.templates.convolutions import Convolution, drivers_in, own_drivers
 from workbench.ir import Var
 
+_MOST_SERIAL_TILES = 8  # that one block reduces in turn, rather than leave them to split-K
 _MOST_HELD_PIXELS = 36  # in a thread's registers, beside its accumulators
 _MOST_UNROLLED_PRODUCTS = 2048  # in the code of one channel, to stay within the instruction cache
 
 
-def schedule_convolution(build: ScheduleBuilder, convolution: Convolution, root: Computation) -> None:
+def schedule_convolution(build: ScheduleBuilder, convolution: Convolution, root: Computation, keeps: bool = False) -> None:
     comp = convolution.computation
     drivers = own_drivers(convolution) if root is comp else drivers_in(root, convolution)
     assert drivers is not None
@@ -41,7 +44,7 @@ def schedule_convolution(build: ScheduleBuilder, convolution: Convolution, root:
         if tile.stages_results:
             build.take("stage", comp.name, "shared", at=block)
     else:
-        build.take("compute_at", comp.name, _arrange_reader(build, root, search, threads, inner))
+        build.take("compute_at", comp.name, _arrange_reader(build, root, search, threads, inner), **({"keep": True} if keeps else {}))
         build.reorder(*serial, *results)
     is_wide = (
         root is comp
@@ -136,8 +139,8 @@ def _arrange_reader(
     build.reorder(*blocks, *parts, *threads, *own)
     if blocks:
         build.take("bind", build.fuse(blocks, "block"), "blockIdx.x")
-    is_filters = search.drivers[search.convolution.filters].is_reduction and len(parts) == 1
-    if parts and not is_filters and any(loops[name].extent != 1 for name in parts):
+    sizes = [loops[name].extent for name in parts]
+    if any(size != 1 for size in sizes) and not (blocks and math.prod(sizes) <= _MOST_SERIAL_TILES):
         build.take("bind", build.fuse(parts, "part"), "blockIdx.y" if blocks else "blockIdx.x")
     for loop in own:
         build.take("unroll", loop)

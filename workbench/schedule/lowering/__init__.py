@@ -6,6 +6,7 @@ placements.py        which producers and tiles stand at which loop
 loop_builder.py      nests the loops, and puts guards, producers and tiles in them
 accumulation.py      one tensor's statements: start, update and store
 masks.py             the terms that a register tile skips
+sweeps.py            an online reduction's terms in registers
 inner_reductions.py  serial loops for inlined reductions
 tensorize.py         the update on tensor cores
 leaves.py            the named statements that the loops call

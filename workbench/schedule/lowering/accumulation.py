@@ -10,6 +10,7 @@ for i:                          the outer loops
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from workbench import ir
@@ -22,6 +23,7 @@ from workbench.schedule.lowering.launches import TensorComputation, global_buffe
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.masks import Mask, mask_of
 from workbench.schedule.lowering.placements import Placements
+from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, sweeps_of
 from workbench.schedule.lowering.tensorize import TensorCores
 from workbench.schedule.state import LoopLevel
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
@@ -143,13 +145,9 @@ class Accumulation:
             yield Phase((), (), (*allocations, *ir.loops(counters, start)))
         elif start:
             yield Phase(spatial, guards, self._leaf("start_", self.nest.tensor.axes, start))
-        update, first = (
-            self._update(states, in_registers),
-            {loop.var: ir.ZERO for loop in after if in_registers},
-        )
-        yield Phase(
-            [o for o in update.loops if o.var not in first], update.guards, ir.substitute(update.body, first)
-        )
+        first = {loop.var: ir.ZERO for loop in after if in_registers}
+        update = self._update(states, in_registers, [o for o in self.inner_loops if o.var not in first])
+        yield update._replace(body=ir.substitute(update.body, first))
         for fold, state in zip(folds if across else (), states):
             yield Phase((), (), (ir.AllReduce(fold.reducer, state, across, counters),))
         if is_staged and tile and spatial[-1] is tile[-1] and self._can_store_widely(tile[-1]):
@@ -159,9 +157,10 @@ class Accumulation:
     def _loops_after_terms(self, spatial: Sequence[ir.For]) -> list[ir.For]:
         """The inner loops that no term depends on, like a stack's `which`. They choose what is stored."""
         computation = self.computation
-        if not computation.folds or computation.with_each_term or self.cores:
+        if not computation.folds or self.cores:
             return []
-        indices = [self.values.get(var, var) for term in computation.terms for var in term.variables]
+        stored = [s.target for s in ir.walk(computation.with_each_term) if isinstance(s, ir.Store)]
+        indices = [self.values.get(var, var) for term in (*computation.terms, *stored) for var in term.variables]
         needed = [*indices, *(guard.condition for guard in self.inner_guards)]
         used = {var for root in needed for var in root.variables}
         return [o for o in spatial if not (o.axis or o.var in used or self.placements.at(o))]
@@ -175,7 +174,7 @@ class Accumulation:
             return global_buffer(name, like, shape + tensor.buffer.shape)[indices + tensor.axes]
         return ir.Buffer(name, like.dtype, shape, ir.Scope.LOCAL)[indices]
 
-    def _update(self, states: Accumulators, in_registers: bool) -> Phase:
+    def _update(self, states: Accumulators, in_registers: bool, loops: list[ir.For]) -> Phase:
         """The phase that combines each term into the accumulators."""
         computation, guards = self.computation, self.inner_guards
         if in_registers and not computation.with_each_term and self._reads_only_tiles():
@@ -183,7 +182,9 @@ class Accumulation:
             guards = [guard for guard in guards if guard.is_reduction and not self._adds_zeros_past(guard)]
         if self.cores:
             return self._update_on_cores(self.cores, guards, [state[0] for state in states])
-        folds, loops, mask = computation.folds, self.inner_loops, Mask()
+        if in_registers and (swept := self._update_in_sweeps(states, loops, guards)):
+            return swept
+        folds, mask = computation.folds, Mask()
         if len(folds) == 1 and not computation.with_each_term:
             free = [o for n, o in enumerate(loops) if not any(map(self.placements.at, loops[n:]))]
             mask = mask_of(
@@ -202,6 +203,35 @@ class Accumulation:
             [replace(guard, condition=ir.substitute(guard.condition, mask.solved)) for guard in guards],
             ir.substitute(update, mask.solved),
         )
+
+    def _update_in_sweeps(self, states: Accumulators, loops: list[ir.For], guards: list[Guard]) -> Phase | None:
+        """The update, if a reducer has sweeps and the innermost loops are unrolled over enough terms."""
+        folds = self.computation.folds
+        if not any(isinstance(fold.reducer, ir.SweepingReducer) for fold in folds):
+            return None
+        fixed = [o for o in loops if o.kind is not ir.LoopKind.UNROLLED or self.placements.at(o)]
+        cut = loops.index(fixed[-1]) + 1 if fixed else 0
+        tile = [loop.var for loop in loops[cut:]]
+        terms = [loop.var for loop in loops[cut:] if loop in self.reducing]
+        results = [var for var in tile if var not in terms]
+        count, cells = (math.prod(bounds(var)[1] + 1 for var in some) for some in (terms, tile))
+        if count < LEAST_TERMS or cells > MOST_CELLS:
+            return None
+        plans = [
+            sweeps_of(fold, state, results, terms, self.leaves.new_name)
+            if isinstance(fold.reducer, ir.SweepingReducer)
+            else Sweeps((), [ir.assign(state, fold.reducer.combine(state, fold.values))], ())
+            for fold, state in zip(folds, states)
+        ]
+        plans.append(Sweeps((), [self.computation.with_each_term], ()))
+        inside = [guard for guard in guards if not guard.condition.variables.isdisjoint(tile)]
+        body = tuple(statement for plan in plans for statement in plan.before)
+        for sweep in zip_longest(*(plan.each_term for plan in plans), fillvalue=()):
+            leaf = self._leaf("update_", self.nest.axes, ir.as_body(sweep))
+            guarded = ir.guarded(ir.all_of(guard.condition for guard in inside), leaf)
+            body += ir.loops(tile, guarded, ir.LoopKind.UNROLLED)
+        body += tuple(statement for plan in plans for statement in plan.after)
+        return Phase(loops[:cut], [guard for guard in guards if guard not in inside], body)
 
     def _reads_only_tiles(self) -> bool:
         """Whether the terms are safe to compute past the edges: all reads are staged, and none is checked."""

@@ -1,11 +1,12 @@
 """Which tensors run together in one launch, and in what order the launches run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from graphlib import CycleError, TopologicalSorter
 
 from workbench import ir
-from workbench.arith import bounds, simplify
+from workbench.arith import bounds, linear, simplify
 from workbench.errors import ScheduleError
 from workbench.frontend import Computed
 from workbench.ir.names import claim_name, fresh_name
@@ -93,10 +94,18 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
         for host in hosts[name]:
             inside[host][name] = computations[name]
 
+    def ancestors(name: str) -> set[str]:
+        found, pending = set[str](), [name]
+        while pending:
+            reads = {read.name for read in computations[pending.pop()].reads} & computations.keys() - found
+            found, pending = found | reads, [*pending, *reads]
+        return found
+
     def is_stored_by_a_root(output: ir.Buffer) -> bool:
         if output.name in state.inlined:  # any root can compute it, and those that read it are tried first
             takers = sorted(launches.values(), key=lambda t: output not in t.root.nest.tensor.body.buffers)
-            return any(_store_fused_output(state, launch, output) for launch in takers)
+            earlier = ancestors(output.name)  # it needs their results, so they cannot store it
+            return any(_store_fused_output(state, t, output) for t in takers if t.root.nest.name not in earlier)
         root, order = hosts[output.name][0], list(state.nests)
         readers = [[name, *hosts[name]][-1] for name in state.nests if output in computations[name].reads]
         is_needed_sooner = any(order.index(reader) < order.index(root) for reader in readers)
@@ -104,6 +113,8 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
 
     launches = {name: LaunchPlan(computations[name], inside[name]) for name in state.nests if not hosts[name]}
     fused = [out for out in state.graph.outputs if out.name in state.inlined or out.name in state.attached]
+    kept = [state.nests[name].tensor.buffer for name in state.attached if name in state.kept]
+    fused += [tensor for tensor in kept if tensor not in fused]
     pending = [output.name for output in fused if not is_stored_by_a_root(output)]
     for name in pending:  # a launch of its own may read other fused tensors, which then need one too
         if name not in launches:
@@ -135,8 +146,8 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
         for loop in nest.loops
     )
     for indices in options:
-        own = [axis for axis in nest.axes if axis in indices]
-        if len(own) != len(indices) or tuple(getattr(i, "stop", None) for i in indices) != output.shape:
+        own = [axis for axis in nest.axes if any(axis in index.variables for index in indices)]
+        if not _spans(indices, own, output.shape):
             continue
         with_term = needs_reduction_loops or not set(own).isdisjoint(nest.reduction_axes)
         others = [axis for axis in (nest.axes if with_term else nest.tensor.axes) if axis not in own]
@@ -152,6 +163,20 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
         launch.fused_outputs.add(output)
         return True
     return False
+
+
+def _spans(indices: Sequence[ir.Expr], axes: Sequence[ir.Var], shape: Sequence[ir.Expr]) -> bool:
+    """Whether the indices meet each cell once, as the axes run: each is an axis, or has them as its digits."""
+    used: list[ir.Expr] = []
+    for index, size in zip(indices, shape):
+        form, reach = linear(index), ir.ONE
+        for atom, step in sorted(form.terms.items(), key=lambda term: term[1]):
+            if atom not in axes or ir.const(step) is not reach:
+                return False
+            used, reach = [*used, atom], simplify(reach * atom.stop)  # type: ignore[attr-defined]
+        if form.constant or reach is not size:
+            return False
+    return len(used) == len(set(used))
 
 
 def _split_k(state: State, launch: LaunchPlan, names: set[str]) -> list[LaunchPlan]:

@@ -109,14 +109,36 @@ def _require_order(step: str, tensor: Buffer, name: str, order: Sequence[int]) -
         raise ScheduleError(step, repr(tensor.name), f"{name} is {order!r}", fix)
 
 
-def compute_at(state: State, tensor: str, at: str) -> State:
+def compute_at(state: State, tensor: str, at: str, keep: bool) -> State:
     producer = state.nest("compute", tensor)
     _refuse_if_aliased(state, "compute", producer.name)
     host, loop = state.find("compute at", at, skip=producer.name)
     if producer is host or any(level.tensor == producer.name for level in state.levels_around(host.name)):
         fix = "name a consumer's loop"
         raise ScheduleError("compute", f"{tensor!r} at {at!r}", "that loop is inside it", fix)
-    return replace(state, attached={**state.attached, producer.name: LoopLevel(host.name, loop.key)})
+    attached = {**state.attached, producer.name: LoopLevel(host.name, loop.key)}
+    return replace(state, attached=attached, kept=state.kept - {producer.name} | ({producer.name} if keep else set()))
+
+
+def duplicate(state: State, tensor: str, name: str, reader: str | None) -> State:
+    producer, consumer = state.nest("duplicate", tensor), state.nest("duplicate a tensor for", reader)
+    old, body = producer.tensor.buffer, state.formula(consumer)
+    if body is None or old not in body.buffers:
+        reason = f"{consumer.name!r} does not read it, or holds an inlined reduction"
+        raise ScheduleError("duplicate", repr(tensor), reason, "name one of its readers, before inlining reductions")
+    if not isinstance(name, str) or not name or name in state.names:
+        raise ScheduleError("duplicate", f"{tensor!r} as {name!r}", "it needs a new name", "choose another")
+    new = replace(old, name=name)
+
+    def renamed(node: Expr) -> Expr:
+        return Element(new, node.indices) if isinstance(node, Element) and node.buffer is old else node
+
+    nests = {}
+    for nest in state.nests.values():
+        nests[nest.name] = nest.with_body(transform(body, renamed)) if nest is consumer else nest
+        if nest is producer:
+            nests[name] = replace(producer, tensor=replace(producer.tensor, buffer=new))
+    return replace(state, nests=nests)
 
 
 def inline(state: State, tensor: str) -> State:
