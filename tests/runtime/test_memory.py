@@ -7,7 +7,6 @@ import pytest
 import workbench as wb
 from tests.runtime.programs import add_one
 from workbench import kernels
-from workbench.auto import selection
 from workbench.ir import interning
 
 
@@ -18,7 +17,6 @@ def test_builds_leave_nothing_behind_but_in_bounded_caches():
             assert program.kernel(wb.spec((size, size + 1)), target="sim").source
         del program
         interning.clear_caches()
-        selection._derive.cache_clear()
         while gc.collect():  # a node's key holds its operands until the node is gone
             pass
         return len(interning._alive)

@@ -79,7 +79,7 @@ class Chain:
                 continue
             if (loop := self.choose_host(tensor, hosts)) is not None:
                 hosts[tensor] = loop
-                self.take("compute_at", tensor, loop.name)
+                self.take("compute_at", tensor, loop.name, **({"keep": True} if self.chance(0.1) else {}))
             elif not hosts:
                 self.block = dict.fromkeys(THREAD_AXES, 1)
             self.rearrange(tensor)
@@ -105,6 +105,11 @@ class Chain:
         for source in self.schedule.graph.inputs:
             if self.chance(0.1):  # the inputs of the samples are stored in their own order
                 self.take("layout", source.name, list(range(len(source.shape))))
+        for reader, reads in self.reads().items():
+            for tensor in sorted(reads.keys() & self.schedule.state.nests.keys()):
+                if self.chance(0.2) and sum(tensor in others for others in self.reads().values()) > 1:
+                    with suppress(ScheduleError):
+                        self.take("duplicate", tensor, f"copy{next(self.serials)}", reader)
         for tensor in list(self.schedule.state.nests):
             if self.chance(0.3):
                 self.take("simplify", tensor)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from workbench.auto.analysis import Computation, volume
 from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
-from workbench.auto.fusion import computations_of, readers_of, with_epilogues
+from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
 from workbench.auto.hosting import Hosting, best_hosting
 from workbench.auto.operands import OperandPlanner, is_tiled
 from workbench.auto.sides import LEAST_REUSE, Sides
 from workbench.auto.templates.contractions import MOST_OPERANDS, Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.errors import ScheduleError
+from workbench.ir import Buffer
 from workbench.ir.names import fresh_name
 
 _MOST_FUSED_DEPTH = 256  # a deeper matmul takes so long that storing its results costs little
@@ -35,18 +36,37 @@ class ContractionPlans:
 
 def plan_contractions(build: ScheduleBuilder, comps: list[Computation], may_fuse: bool) -> ContractionPlans:
     """Prepare each contraction, last first, since an operand can become the epilogue of an earlier one."""
-    plans = ContractionPlans()
-    readers, seen = readers_of(comps), set[str]()
-    while comp := next((comp for comp in reversed(comps) if comp.name not in seen | plans.tiled and is_tiled(comp)), None):
-        seen.add(comp.name)
+    plans, readers, pending = ContractionPlans(), readers_of(comps), {comp.name: comp for comp in comps}
+    while pending:
+        comp = pending.popitem()[1]
+        if not is_tiled(comp):
+            continue
         uses = [reader for reader, _ in readers[comp.buffer]] if may_fuse else []
         hosts = [r for r in uses if r.reducing and not is_tiled(r) and r.name not in plans.names]
         others = len(uses) + (comp.buffer in build.schedule.graph.outputs) - len(hosts)
-        if _plan(build, comp, hosts, others, plans):
-            build.schedule = with_epilogues(build.schedule, computations_of(build.schedule), plans.names)
-            comps = split_axes(build, only=lambda comp: comp.name not in plans.names)
-            readers = readers_of(comps)
+        for name in _plan(build, comp, hosts, others, plans):
+            _add_operand(build, Computation.of(build.schedule.state, name), comp, pending, readers)
     return plans
+
+
+def _add_operand(
+    build: ScheduleBuilder,
+    operand: Computation,
+    reader: Computation,
+    pending: dict[str, Computation],
+    readers: dict[Buffer, Uses],
+) -> None:
+    """Make a stored operand the epilogue of the reduction that it reads, if it can be, and plan it next."""
+    sources = [pending[b.name] for b in operand.reads_of if b.name in pending and len(readers[b]) == 1]
+    build.schedule, operand = with_split_axes(build.schedule, operand)
+    build.schedule = with_epilogues(build.schedule, [*sources, operand])
+    build.schedule, operand = with_split_axes(
+        build.schedule, Computation.of(build.schedule.state, operand.name)
+    )
+    merged = [pending.pop(source.name) for source in sources if source.name not in build.schedule.state.nests]
+    for tensor in (tensor for source in merged for tensor in source.reads_of):
+        readers[tensor] = [(operand if other in merged else other, read) for other, read in readers[tensor]]
+    pending[operand.name], readers[operand.buffer] = operand, [(reader, operand.store)]
 
 
 def split_axes(
@@ -62,16 +82,22 @@ def split_axes(
 
 
 def _plan(
-    build: ScheduleBuilder, comp: Computation, readers: list[Computation], others: int, plans: ContractionPlans
-) -> bool:
-    """Prepare one contraction, or say why it gets no tiles. True if an operand is to be stored.
+    build: ScheduleBuilder,
+    comp: Computation,
+    readers: list[Computation],
+    others: int,
+    plans: ContractionPlans,
+) -> list[str]:
+    """Prepare one contraction, or say why it gets no tiles. Returns the new tensors that are to be stored.
 
     `readers` are the reductions that might compute it, and `others` counts its other uses.
     """
     before, notes, planner = build.schedule, len(build.notes), OperandPlanner(build, comp)
     try:
         hosting = _prepare(planner, readers, others)
-        is_ready = hosting.hosts or Contraction.of(planner.comp.with_aliases()) or Convolution.direct(planner.comp)
+        is_ready = (
+            hosting.hosts or Contraction.of(planner.comp.with_aliases()) or Convolution.direct(planner.comp)
+        )
         reason = "" if is_ready else f"its terms are not made of {MOST_OPERANDS} or fewer operands"
         names = _one_for_each_host(build, comp.name, hosting) if is_ready else []
     except ScheduleError as error:
@@ -79,12 +105,12 @@ def _plan(
     if reason:
         build.schedule, build.notes[notes:] = before, []
         build.note(f"{comp.name} reuses its reads as a matmul does, but it gets no tiles, as {reason}.")
-        return False
+        return []
     plans.tiled.update([comp.name, *names])
     plans.recomputed.update(planner.recomputed)
     plans.producers.update(zip([host.name for host in hosting.hosts], names))
     plans.kept.update(names if hosting.keeps else ())
-    return bool(planner.stored)
+    return planner.stored
 
 
 def _one_for_each_host(build: ScheduleBuilder, name: str, hosting: Hosting) -> list[str]:

@@ -19,6 +19,7 @@ from workbench.ir.names import fresh_name
 from workbench.schedule import BaseSchedule
 
 _MOST_INLINED_READS = 40  # stencils of stencils multiply their reads; past this, a launch is cheaper
+_MOST_STREAMS, _MOST_REPEATED = 3, 80  # the tensors read and operations made by one that many reductions read
 _MOST_INLINED_DEPTH, _MOST_INLINED_NESTING = 4000, 24  # well inside the IR's limits
 
 Uses = list[tuple[Computation, Element]]  # the reads of a tensor, each with the computation that makes it
@@ -44,6 +45,8 @@ class _InliningCost:
     depth: int = 0
     nesting: int = 0
     only_moves: bool = True
+    operations: int = 0
+    streams: frozenset[Buffer] = frozenset()  # the stored tensors of its own size that it reads
 
     @staticmethod
     def of(comp: Computation, inlined: dict[Buffer, _InliningCost]) -> _InliningCost:
@@ -56,7 +59,27 @@ class _InliningCost:
             comp.body.depth + max((part.depth for part in parts), default=0),
             comp.body.nesting + max((part.nesting for part in parts), default=0),
             only_moves(comp.body) and all(part.only_moves for part in parts),
+            len(postorder(comp.body, lambda node: not isinstance(node, Element)))
+            + max((part.operations for part in parts), default=0),
+            frozenset(b for read in comp.main_reads for b in _streams_of(read.buffer, inlined)),
         )
+
+
+def _streams_of(tensor: Buffer, inlined: dict[Buffer, _InliningCost]) -> Collection[Buffer]:
+    return inlined[tensor].streams if tensor in inlined else (tensor,)
+
+
+def _reductions_reached(
+    comps: list[Computation], readers: dict[Buffer, Uses]
+) -> dict[Buffer, set[Computation]]:
+    """For each tensor, up to three of the reductions and outputs that would compute it if all is inlined."""
+    reached: dict[Buffer, set[Computation]] = {}
+    for comp in reversed(comps):
+        found: dict[Computation, None] = {}
+        for reader, _ in readers[comp.buffer]:
+            found |= dict.fromkeys([reader] if reader.reducing else reached[reader.buffer] or [reader])
+        reached[comp.buffer] = set(sorted(found, key=lambda other: (not other.reducing, other.name))[:3])
+    return reached
 
 
 def cheap_to_repeat(schedule: BaseSchedule, outputs_too: bool) -> list[str]:
@@ -65,6 +88,7 @@ def cheap_to_repeat(schedule: BaseSchedule, outputs_too: bool) -> list[str]:
     readers, outputs = readers_of(comps), schedule.graph.outputs
     tiled = {comp for comp in comps if is_tiled(comp)}
     last_of_shape = {comp.buffer.shape: comp for comp in comps if comp.buffer in outputs}
+    reached, products = _reductions_reached(comps, readers), {comp.buffer for comp in tiled}
     inlined: dict[Buffer, _InliningCost] = {}
     for comp in comps:
         cost, uses = _InliningCost.of(comp, inlined), [reader for reader, _ in readers[comp.buffer]]
@@ -74,6 +98,10 @@ def cheap_to_repeat(schedule: BaseSchedule, outputs_too: bool) -> list[str]:
         # A matmul's operand is made a tensor again later, with whatever else is done to it.
         is_operand = len(uses) == 1 and comp.buffer not in outputs and not Convolution.direct(uses[0])
         too_often |= not cost.only_moves and not tiled.isdisjoint(uses) and not is_operand
+        # Along a chain such as a residual stream, each link would read and repeat all the earlier ones.
+        if len(hosts := reached[comp.buffer]) > 1 and any(host.reducing for host in hosts):
+            most = _MOST_STREAMS if products.isdisjoint(cost.streams) else 1  # an epilogue stores it for free
+            too_often |= len(cost.streams) > most or (cost.operations > _MOST_REPEATED and len(hosts) > 2)
         is_stored_by_another = outputs_too and (uses or last_of_shape.get(comp.buffer.shape) is not comp)
         needs_launch = comp.buffer in outputs and not is_stored_by_another
         if not (comp.reducing or too_deep or too_often or needs_launch):

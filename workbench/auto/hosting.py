@@ -28,13 +28,19 @@ class Hosting:
     clocks: float = math.inf
 
 
-def best_hosting(convolution: Convolution, readers: list[Computation], others: int, target: Target) -> Hosting:
+def best_hosting(
+    convolution: Convolution, readers: list[Computation], others: int, target: Target
+) -> Hosting:
     """The cheapest way to serve the `readers`, which are reductions, and a number of `others`."""
     comp = convolution.computation
     one_pass = volume(comp.spatial) * comp.buffer.dtype.itemsize / target.bandwidth * target.clock_hz
     read = one_pass + _LAUNCH_SECONDS * target.clock_hz
     alone = max(TileSearch(convolution, own_drivers(convolution), target).least_clocks, one_pass)
-    fused = {reader: clocks for reader in readers if (clocks := _fused_clocks(convolution, reader, target)) < math.inf}
+    fused = {
+        reader: clocks
+        for reader in readers
+        if (clocks := _fused_clocks(convolution, reader, target)) < math.inf
+    }
     cheaper = tuple(reader for reader, clocks in fused.items() if clocks < read)
     options = [Hosting(cheaper, clocks=alone + sum(min(fused.get(r, math.inf), read) for r in readers))]
     if fused and len(fused) == len(readers) and not others:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from workbench import ir
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
 from workbench.auto.contraction_plans import ContractionPlans, plan_contractions, split_axes
@@ -103,23 +104,31 @@ def _space(start: BaseSchedule, target: Target, ambition: _Ambition) -> DerivedS
 
 def derive(graph: Graph, target: Target, given: tuple[Step, ...] = ()) -> DerivedSpace:
     """The most fused space whose default schedule lowers. It follows the `given` `layout` steps."""
-    return _derive(graph, target, given, tuple(expected_sizes().items()))
+    return _derive(graph, target, given, tuple(expected_sizes().items()))[0]
 
 
-@lru_cache(64)
-def _derive(graph: Graph, target: Target, given: tuple[Step, ...], _sizes: object) -> DerivedSpace:
+@partial(ir.cached, kept=64)
+def _derive(
+    graph: Graph, target: Target, given: tuple[Step, ...], _sizes: object
+) -> tuple[DerivedSpace, BaseSchedule]:
+    """The space and its default schedule. Whatever had to be given up is in their notes."""
     start, notes = _taken(BaseSchedule(graph), given), list[str]()
+
+    def attempt(ambition: _Ambition) -> tuple[DerivedSpace, BaseSchedule]:
+        space = _space(start, target, ambition)
+        space = replace(space, notes=(*notes, *space.notes))
+        return space, space(start, _default)
+
     for ambition, fallback in pairwise(_AMBITIONS):
         try:
-            space = _space(start, target, ambition)
-            _require_lowers(space(start, _default), space)
-            return replace(space, notes=(*notes, *space.notes))
+            space, schedule = attempt(ambition)
+            _require_lowers(schedule, space)
+            return space, schedule
         except ScheduleError as error:
             notes.append(
                 f"{fallback.without}, as the default could not {error.step} {error.culprit}: {error.reason}."
             )
-    space = _space(start, target, _AMBITIONS[-1])
-    return replace(space, notes=(*notes, *space.notes))
+    return attempt(_AMBITIONS[-1])
 
 
 def _require_lowers(schedule: BaseSchedule, space: DerivedSpace) -> None:
@@ -132,4 +141,6 @@ def _require_lowers(schedule: BaseSchedule, space: DerivedSpace) -> None:
 
 
 def default_schedule(schedule: AnySchedule, target: Target) -> AnySchedule:
-    return derive(schedule.graph, target, schedule.steps)(schedule, _default)
+    return schedule.copy_of(
+        _derive(schedule.graph, target, schedule.steps, tuple(expected_sizes().items()))[1]
+    )

@@ -67,9 +67,9 @@ class Interned(metaclass=_Interning):
         return type(self), self.fields()
 
 
-def cached(analysis: Analysis) -> Analysis:
+def cached(analysis: Analysis, kept: int = _KEPT) -> Analysis:
     """Memoize an analysis in an LRU cache. Interned arguments hash by identity, so look-ups are cheap."""
-    _caches.append(remembering := lru_cache(_KEPT)(analysis))
+    _caches.append(remembering := lru_cache(kept)(analysis))
     return cast(Analysis, remembering)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from workbench import ir
 from workbench.errors import ArgumentError
@@ -53,8 +54,17 @@ class PassResult:
 
 def lower(function: ir.Function, passes: Sequence[Pass] = PIPELINE) -> tuple[PassResult, ...]:
     """Run the passes. The first result is the input, named "schedule". It checks the target's limits too."""
+    return _lower_by_default(function) if tuple(passes) == PIPELINE else _lower(function, passes)
+
+
+@partial(ir.cached, kept=64)  # a default schedule is lowered to try it, and at once again to build it
+def _lower_by_default(function: ir.Function) -> tuple[PassResult, ...]:
+    return _lower(function, PIPELINE)
+
+
+def _lower(function: ir.Function, passes: Sequence[Pass]) -> tuple[PassResult, ...]:
     check_limits(with_launch_shape(function))  # first while the loops still have the user's names
-    steps = [PassResult("schedule", function, function.notes)]
+    steps = [PassResult("schedule", function, ())]
     for compiler_pass in passes:
         name = getattr(compiler_pass, "__name__", repr(compiler_pass))
         result = compiler_pass(function) if callable(compiler_pass) else None

@@ -64,10 +64,11 @@ class UnknownPassError(ArgumentError, KeyError):
 class PassHistory(Sequence[PassStep], Displayed):
     """The steps in order, starting with the schedule itself. Index it by position or by a pass's name."""
 
-    def __init__(self, launches: Sequence[Sequence[PassResult]]) -> None:
+    def __init__(self, launches: Sequence[Sequence[PassResult]], of_schedule: Sequence[str] = ()) -> None:
         self._steps: list[PassStep] = []
         for steps in zip(*launches):
             notes = tuple(dict.fromkeys(note for step in steps for note in step.notes))
+            notes = notes if self._steps else tuple(of_schedule)
             functions = tuple([step.function for step in steps])
             self._steps.append(
                 PassStep(steps[0].name, functions, notes, self._steps[-1] if self._steps else None)

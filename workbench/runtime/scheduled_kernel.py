@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from workbench import cost_model, ir
@@ -18,6 +18,7 @@ from workbench.runtime.launcher.call_cache import remember
 from workbench.runtime.launcher.layouts import Order
 from workbench.runtime.launcher.signature import Sizes
 from workbench.runtime.layout_choice import copy_ms, permuted_inputs, with_layouts
+from workbench.runtime.pass_history import PassHistory
 from workbench.runtime.steering import body_of
 from workbench.runtime.verify.oracles import Against, GraphOracle
 from workbench.schedule import BaseSchedule, skeletons
@@ -44,7 +45,6 @@ class ScheduledKernel(IRKernel):
             replace(f, index_bits=index_bits) if index_bits else f
             for f in skeletons(schedule.state, resolved)
         ]
-        functions[0] = replace(functions[0], notes=schedule.notes)
         orders = permuted_inputs(schedule)
         # An element of a permuted input is not at the address of the result's element with the same index.
         overwritable = frozenset([pair for pair in _overwritable_pairs(self.graph) if pair[1] not in orders])
@@ -55,6 +55,10 @@ class ScheduledKernel(IRKernel):
     @property
     def fingerprint(self) -> str:
         return self.graph.fingerprint
+
+    @cached_property
+    def passes(self) -> PassHistory:
+        return PassHistory(self.variants.steps, self.schedule.notes)
 
     def with_schedule(self, schedule: BaseSchedule, target: Target | None = None) -> Self:
         """Build another schedule with this kernel's passes and index width, and by default its target."""

@@ -1,7 +1,6 @@
 """The primitives as a schedule's methods, and the record of the steps taken."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Self
@@ -194,8 +193,14 @@ class BaseSchedule:
 
     def with_notes(self, notes: Sequence[str]) -> Self:
         """A copy that says why it has these steps. A further step drops the notes."""
-        schedule = copy(self)
+        schedule = self.copy_of(self)
         schedule.notes = tuple(notes)
+        return schedule
+
+    @classmethod
+    def copy_of(cls, other: "BaseSchedule") -> Self:
+        schedule = object.__new__(cls)
+        vars(schedule).update(vars(other))
         return schedule
 
     def to_python(self) -> str:

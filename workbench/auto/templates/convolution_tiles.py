@@ -215,14 +215,7 @@ class TileSearch:
         # A wide load serves twice the lanes at once if neighbours want the same address.
         weight_wavefronts = np.maximum(weight_loads, taps * self.words * filters / (2 - across[last] % 2))
         wavefronts = (
-            steps
-            * depth
-            * warps
-            * (
-                loads * conflicts
-                + weight_wavefronts
-                + fill / _FILL_INSTRUCTIONS * 2
-            )
+            steps * depth * warps * (loads * conflicts + weight_wavefronts + fill / _FILL_INSTRUCTIONS * 2)
         )
         run_bytes = np.minimum(across[last], WARP) * self.unit(last) * comp.buffer.dtype.itemsize
         lines = WARP / np.minimum(across[last], WARP) * (1 + run_bytes / LINE)

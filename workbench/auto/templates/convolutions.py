@@ -208,7 +208,11 @@ def drivers_in(reader: Computation, convolution: Convolution) -> dict[Var, Drive
                 return None
         seen += atoms
     in_terms = {var for node in reductions_in(reader.body) for var in node.variables}  # a stack has one more
-    axes = [a for a in reader.spatial + reader.reducing if volume([a]) > 1 and (a in in_terms or a in reader.reducing)]
+    axes = [
+        a
+        for a in reader.spatial + reader.reducing
+        if volume([a]) > 1 and (a in in_terms or a in reader.reducing)
+    ]
     if volume(reader.spatial + reader.reducing) > _MOST_STACKED * volume(axes):
         return None
     return drivers if sorted(seen, key=id) == sorted(axes, key=id) else None

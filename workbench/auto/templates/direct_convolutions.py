@@ -17,7 +17,9 @@ _MOST_HELD_PIXELS = 36  # in a thread's registers, beside its accumulators
 _MOST_UNROLLED_PRODUCTS = 2048  # in the code of one channel, to stay within the instruction cache
 
 
-def schedule_convolution(build: ScheduleBuilder, convolution: Convolution, root: Computation, keeps: bool = False) -> None:
+def schedule_convolution(
+    build: ScheduleBuilder, convolution: Convolution, root: Computation, keeps: bool = False
+) -> None:
     comp = convolution.computation
     drivers = own_drivers(convolution) if root is comp else drivers_in(root, convolution)
     assert drivers is not None
@@ -44,7 +46,12 @@ def schedule_convolution(build: ScheduleBuilder, convolution: Convolution, root:
         if tile.stages_results:
             build.take("stage", comp.name, "shared", at=block)
     else:
-        build.take("compute_at", comp.name, _arrange_reader(build, root, search, threads, inner), **({"keep": True} if keeps else {}))
+        build.take(
+            "compute_at",
+            comp.name,
+            _arrange_reader(build, root, search, threads, inner),
+            **({"keep": True} if keeps else {}),
+        )
         build.reorder(*serial, *results)
     is_wide = (
         root is comp

@@ -160,7 +160,9 @@ class Accumulation:
         if not computation.folds or self.cores:
             return []
         stored = [s.target for s in ir.walk(computation.with_each_term) if isinstance(s, ir.Store)]
-        indices = [self.values.get(var, var) for term in (*computation.terms, *stored) for var in term.variables]
+        indices = [
+            self.values.get(var, var) for term in (*computation.terms, *stored) for var in term.variables
+        ]
         needed = [*indices, *(guard.condition for guard in self.inner_guards)]
         used = {var for root in needed for var in root.variables}
         return [o for o in spatial if not (o.axis or o.var in used or self.placements.at(o))]
@@ -204,7 +206,9 @@ class Accumulation:
             ir.substitute(update, mask.solved),
         )
 
-    def _update_in_sweeps(self, states: Accumulators, loops: list[ir.For], guards: list[Guard]) -> Phase | None:
+    def _update_in_sweeps(
+        self, states: Accumulators, loops: list[ir.For], guards: list[Guard]
+    ) -> Phase | None:
         """The update, if a reducer has sweeps and the innermost loops are unrolled over enough terms."""
         folds = self.computation.folds
         if not any(isinstance(fold.reducer, ir.SweepingReducer) for fold in folds):

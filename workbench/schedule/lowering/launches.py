@@ -105,7 +105,9 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
         if output.name in state.inlined:  # any root can compute it, and those that read it are tried first
             takers = sorted(launches.values(), key=lambda t: output not in t.root.nest.tensor.body.buffers)
             earlier = ancestors(output.name)  # it needs their results, so they cannot store it
-            return any(_store_fused_output(state, t, output) for t in takers if t.root.nest.name not in earlier)
+            return any(
+                _store_fused_output(state, t, output) for t in takers if t.root.nest.name not in earlier
+            )
         root, order = hosts[output.name][0], list(state.nests)
         readers = [[name, *hosts[name]][-1] for name in state.nests if output in computations[name].reads]
         is_needed_sooner = any(order.index(reader) < order.index(root) for reader in readers)
@@ -166,7 +168,7 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
 
 
 def _spans(indices: Sequence[ir.Expr], axes: Sequence[ir.Var], shape: Sequence[ir.Expr]) -> bool:
-    """Whether the indices meet each cell once, as the axes run: each is an axis, or has them as its digits."""
+    """Whether the indices meet each cell once as the axes run: each is an axis, or has axes as digits."""
     used: list[ir.Expr] = []
     for index, size in zip(indices, shape):
         form, reach = linear(index), ir.ONE

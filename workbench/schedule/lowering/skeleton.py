@@ -1,6 +1,7 @@
 """From a schedule to the functions that the passes start from: loops whose leaves are calls."""
 
 from dataclasses import replace
+from functools import partial
 
 from workbench import ir
 from workbench.arith import simplify
@@ -13,6 +14,7 @@ from workbench.schedule.state import State
 from workbench.targets import H100, Target
 
 
+@partial(ir.cached, kept=2)  # a default schedule is lowered to try it, and at once again to build it
 def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
     """One function for each launch, in the order that they run. An invalid placement raises an error."""
     _check_depth(state)

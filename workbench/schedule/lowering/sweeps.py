@@ -1,8 +1,8 @@
-"""Reducing a thread's unrolled terms in several cheap sweeps, so that a costly merge is made once for them all.
+"""Reducing a thread's unrolled terms in cheap sweeps, so that one costly merge serves them all.
 
-    for k in range(16):                             for k in range(16): x[k] = ...; peak = max(peak, x[k])
-        (M, S) = merge((M, S), (x(k), 1))    ->     for k in range(16): total += exp(x[k] - peak)
-                                                    (M, S) = merge((M, S), (peak, total))
+for k in range(16):                             for k in range(16): x[k] = ...; peak = max(peak, x[k])
+    (M, S) = merge((M, S), (x(k), 1))    ->     for k in range(16): total += exp(x[k] - peak)
+                                                (M, S) = merge((M, S), (peak, total))
 """
 
 from collections.abc import Callable, Sequence

@@ -117,7 +117,9 @@ def compute_at(state: State, tensor: str, at: str, keep: bool) -> State:
         fix = "name a consumer's loop"
         raise ScheduleError("compute", f"{tensor!r} at {at!r}", "that loop is inside it", fix)
     attached = {**state.attached, producer.name: LoopLevel(host.name, loop.key)}
-    return replace(state, attached=attached, kept=state.kept - {producer.name} | ({producer.name} if keep else set()))
+    return replace(
+        state, attached=attached, kept=state.kept - {producer.name} | ({producer.name} if keep else set())
+    )
 
 
 def duplicate(state: State, tensor: str, name: str, reader: str | None) -> State:
@@ -125,7 +127,9 @@ def duplicate(state: State, tensor: str, name: str, reader: str | None) -> State
     old, body = producer.tensor.buffer, state.formula(consumer)
     if body is None or old not in body.buffers:
         reason = f"{consumer.name!r} does not read it, or holds an inlined reduction"
-        raise ScheduleError("duplicate", repr(tensor), reason, "name one of its readers, before inlining reductions")
+        raise ScheduleError(
+            "duplicate", repr(tensor), reason, "name one of its readers, before inlining reductions"
+        )
     if not isinstance(name, str) or not name or name in state.names:
         raise ScheduleError("duplicate", f"{tensor!r} as {name!r}", "it needs a new name", "choose another")
     new = replace(old, name=name)
