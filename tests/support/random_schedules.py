@@ -237,7 +237,7 @@ class Chain:
         for loop in self.plain_loops(tensor):
             if self.chance(0.1):
                 self.take("unroll", loop.name)
-        if is_root and self.chance(0.02):
+        if is_root and self.chance(0.06):
             self.take("min_blocks", 2, tensor)
 
     def fits(self, loop, axis):

@@ -54,14 +54,14 @@ class Convolution:
     def direct(comp: Computation) -> Convolution | None:
         """The convolution, if it has a window and is best computed directly, rather than as a matmul.
 
-        That needs pixels that lie next to each other in the image and the result. As a matmul, a transposed
+        That needs pixels that lie next to each other in the result. As a matmul, a transposed
         convolution would multiply the zeros between its pixels too.
         """
         convolution = Convolution.of(comp)
         if not convolution or not convolution.taps:
             return None
         last = convolution.pixels[-1]
-        is_planar = fastest_axis(comp.store) in (last.axis, last.phase) and convolution.is_contiguous
+        is_planar = fastest_axis(comp.store) in (last.axis, last.phase)
         return convolution if is_planar or convolution.phases > 1 else None
 
     @staticmethod

@@ -171,7 +171,8 @@ def _spans(indices: Sequence[ir.Expr], axes: Sequence[ir.Var], shape: Sequence[i
     """Whether the indices meet each cell once as the axes run: each is an axis, or has axes as digits."""
     used: list[ir.Expr] = []
     for index, size in zip(indices, shape):
-        form, reach = linear(index), ir.ONE
+        form = linear(index)
+        reach: ir.Expr = ir.ONE
         for atom, step in sorted(form.terms.items(), key=lambda term: term[1]):
             if atom not in axes or ir.const(step) is not reach:
                 return False

@@ -40,7 +40,7 @@ def sweeps_of(
     tile = tuple(local(f"tile_{part.name}", part, results) for part in reducer.old)
     held = {value: local("term", value, [*results, *terms]) for value in fold.values if value.buffers}
     values = tuple(held.get(value, value) for value in fold.values)
-    each_term = []
+    each_term: list[ir.Body] = []
     for number in range(len(reducer.sweeps)):
         changes = zip(tile, reducer.sweep(number, tile, values))
         each_term.append(tuple(ir.Store(cell, new) for cell, new in changes if new is not cell))
