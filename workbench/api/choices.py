@@ -23,6 +23,7 @@ class Choices:
     def __init__(self) -> None:
         self._chosen: dict[Hashable, Choice] = {}
         self._has_warned = False
+        self.speaker = self  # programs that act as one share it, and so warn once
 
     def add(self, choice: Choice) -> None:
         key = (type(choice) is SizedKernel, choice.fingerprint, *choice.signature.orders.items())
@@ -49,9 +50,9 @@ class Choices:
 
     def warn_of_default(self, graph: Graph, stacklevel: int) -> None:
         """Say that a call fits none of the kernels, if there are any. It is said once after each `add`."""
-        if self._has_warned or not self._chosen or graph.sizes:
+        if self.speaker._has_warned or not self._chosen or graph.sizes:
             return
-        self._has_warned, latest = True, next(reversed(self._chosen.values())).signature
+        self.speaker._has_warned, latest = True, next(reversed(self._chosen.values())).signature
         given = signature_of(graph).params_text
         if latest.params_text == given:
             why = "the constants differ, or the program has been edited"

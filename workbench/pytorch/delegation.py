@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from workbench.api import Program, Schedule
+from workbench.api.choices import Choice
 from workbench.errors import ArgumentError
 from workbench.frontend.graph import Graph
 from workbench.pytorch.calls import TorchCall
@@ -55,14 +56,16 @@ class DelegatingProgram(Program):
     def use(self, choice: Any) -> Program:
         choice = choice.build() if isinstance(choice, Schedule) else choice
         kernel = getattr(choice, "best", choice)
-        if getattr(kernel, "name", None) != self.name or not hasattr(kernel, "graph"):
+        if not isinstance(kernel, Choice) or kernel.name != self.name:
             return super().use(choice)  # it says what is wrong
+        self._used.add(kernel)  # so that a call that fits no kernel warns again
         self._choices = [*[old for old in self._choices if old is not choice], choice]
         for flat in self._flats():
             self._offer(flat, [choice])
         return self
 
     def _offer(self, flat: FlatProgram, choices: Sequence[Any]) -> FlatProgram:
+        flat._used.speaker = self._used
         for choice in choices:
             if [param.name for param in getattr(choice, "best", choice).signature.params] == flat.names:
                 flat.use(choice)

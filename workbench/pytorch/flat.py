@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
@@ -14,6 +15,7 @@ from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import Spec, Tensor
 from workbench.frontend.graph import Graph
 from workbench.ir.names import claim_name
+from workbench.pytorch.adapter import CallAdapter
 from workbench.pytorch.calls import InputSlot, TorchCall, is_array, without_meta
 from workbench.pytorch.capture import Captured, Traced, capture
 from workbench.pytorch.interpreter import interpret
@@ -42,12 +44,9 @@ def with_parameters(
     name: str, function: Callable[..., Any], params: Iterable[Parameter]
 ) -> Callable[..., Any]:
     """A function that calls `function`, and shows this name and these parameters."""
-
-    def shown(*args: Any, **named: Any) -> Any:
-        return function(*args, **named)
-
+    shown: Any = partial(function)
     shown.__name__ = shown.__qualname__ = name
-    shown.__signature__ = inspect.Signature(list(params))  # type: ignore[attr-defined]
+    shown.__signature__ = inspect.Signature(list(params))
     return shown
 
 
@@ -79,8 +78,13 @@ class FlatProgram(Program):
         self.plans: dict[Hashable, Any] = {}  # how training runs those, by the gradients that it needs
         weights = {name: weight.tensor for name, weight in zip(self.names[len(kinds) :], captured.weights)}
         self._captures = {kinds + kinds_for_capture(name, weights): captured}
+        for place in self.updated:
+            if place >= len(kinds):  # the same tensors stay in the weights' places, so once is enough
+                self._refuse_alias(name, place, weights[self.names[place]], weights)
         params = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in self.names]
-        super().__init__(with_parameters(name, self._record, params), CallAdapter(self))
+        floats = frozenset([name for name, kind in zip(self.names, kinds) if kind is float])
+        adapter = CallAdapter(self.call, self.names, floats, self.readers, wrt)
+        super().__init__(with_parameters(name, self._record, params), adapter)
 
     def arguments(self, inputs: Iterable[Any]) -> tuple[Any, ...]:
         """The inputs and the current weights, with specs for those on the meta device."""
@@ -123,14 +127,18 @@ class FlatProgram(Program):
         return self.captured.structure.unflatten(leaves)
 
     def _update_target(self, values: Sequence[Any], place: int) -> Any:
-        """The array that the function changes in place. The trace took it to share memory with no other."""
+        """The array that the function changes in place."""
+        count = len(self.call.inputs)
         target = as_array(values[place], self.names[place])
-        for other, (name, value) in enumerate(zip(self.names, values)):
-            is_suspect = other != place and min(place, other) < len(self.call.inputs)
-            if is_suspect and is_array(value) and overlap(target, as_array(value, name), exactly=True):
-                reason = f"it changes {self.names[place]!r} in place, which shares memory with {name!r}"
-                raise ArgumentError("call", self.name, reason, "pass a copy of one")
+        self._refuse_alias(self.name, place, target, dict(zip(self.names, values[:count] if place >= count else values)))
         return target
+
+    def _refuse_alias(self, program: str, place: int, target: Any, others: Mapping[str, Any]) -> None:
+        """The trace took an array that is changed in place to share memory with no other."""
+        for name, other in others.items():
+            if name != self.names[place] and is_array(other) and _share_memory(target, other, name):
+                reason = f"it changes {self.names[place]!r} in place, which shares memory with {name!r}"
+                raise ArgumentError("call", program, reason, "make one of them a copy")
 
     def _record(self, *stand_ins: Any) -> Any:
         """The program's body. It runs while the program is traced."""
@@ -156,51 +164,8 @@ class FlatProgram(Program):
         return remember(self._captures, kinds, new)
 
 
-class _Verbatim(str):
-    """Text that shows without quotes inside a container."""
-
-    __repr__ = str.__str__
-
-
-class CallAdapter:
-    """Lets a kernel take the PyTorch function's own arguments, by checking constants and adding weights."""
-
-    def __init__(self, flat: FlatProgram) -> None:
-        self.call, self.names, self.readers, self.wrt = flat.call, flat.names, flat.readers, flat.wrt
-        self.floats = {name for name, kind in zip(flat.names, next(iter(flat._captures))) if kind is float}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets no adapter, and so needs neither the weights nor PyTorch."""
-        return type(None), ()
-
-    def as_written(self, inputs: Mapping[str, str], text_of: Callable[[Any], str]) -> tuple[list[str], str]:
-        """Python for the call, given that for each input: its positional arguments, and then its keywords."""
-
-        def written(value: Any) -> str:
-            leaves, structure = pytree.tree_flatten(value)
-            texts = [inputs[leaf.name] if isinstance(leaf, InputSlot) else text_of(leaf) for leaf in leaves]
-            return repr(structure.unflatten(map(_Verbatim, texts)))
-
-        bound = inspect.BoundArguments(self.call.signature, self.call.arguments)
-        named = bound.kwargs | ({"wrt": self.wrt} if self.wrt else {})
-        return list(map(written, bound.args)), "".join(f", {k}={written(v)}" for k, v in named.items())
-
-    def __call__(self, kernel: str, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-        """The kernel's arguments by name. Those that already match its parameters are taken as they are."""
-        fits = [is_array(arg) != (name in self.floats) for name, arg in zip(self.names, args)]
-        if len(args) == len(self.names) and not named and all(fits):
-            return dict(zip(self.names, map(without_meta, args)))
-        call = TorchCall.of(kernel, self.call.signature, args, named)
-        values = dict(call.inputs)
-        for name, given in call.arguments.items():
-            built = self.call.arguments.get(name, call.signature.parameters[name].default)
-            if isinstance(built, InputSlot):
-                values.setdefault(built.name, given)
-                continue
-            given = values.pop(given.name) if isinstance(given, InputSlot) else given
-            if is_array(given) or constants_key({name: given}) != constants_key({name: built}):
-                reason = f"it was built for {name}={built!r}, and that is a compile-time constant"
-                raise ArgumentError("call", kernel, reason, "build a kernel for these arguments")
-        for name, read in zip(self.names[len(self.call.inputs) :], self.readers):
-            values[name] = read().detach()
-        return {name: without_meta(value) for name, value in values.items()}
+def _share_memory(first: Any, second: Any, name: str) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        if first.is_meta or not torch._C._is_alias_of(first, second):  # far quicker than `overlap`
+            return False
+    return overlap(first, as_array(second, name), exactly=True)

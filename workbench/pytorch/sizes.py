@@ -17,11 +17,31 @@ from workbench.frontend.graph import Precondition
 _EXAMPLE_UNIT = 2**8 * 3**2 * 5 * 7
 
 
+# These ask whether a size is 1, or a stride a certain one, only to find a short cut.
+_SHORT_CUT_SEEKERS = frozenset(
+    """contiguous einsum flatten linear matmul multi_head_attention_forward reshape reshape_as
+    scaled_dot_product_attention unflatten""".split()
+)
+
+
+class ShapeEnvironment(ShapeEnv):
+    """Records no guard for a short cut that is not taken, since the long way is right for every size."""
+
+    function = ""  # the PyTorch function that is being traced
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **options: Any) -> Any:
+        test = sym_node.expr
+        if self.function in _SHORT_CUT_SEEKERS and isinstance(test, sympy.Eq | sympy.Ne):
+            if sym_node.hint is not None and bool(sym_node.hint) == isinstance(test, sympy.Ne):
+                return sym_node.hint
+        return super().evaluate_sym_node(sym_node, *args, **options)
+
+
 class SymbolicSizes:
     """The SymInts of one trace."""
 
     def __init__(self) -> None:
-        self.environment = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.environment = ShapeEnvironment(specialize_zero_one=False, duck_shape=False)
         self._sizes: dict[str, torch.SymInt] = {}
         self._names: dict[sympy.Symbol, str] = {}  # by PyTorch's symbol
         self._lines: list[str] = []  # the user's line, for each guard

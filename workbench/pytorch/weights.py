@@ -1,7 +1,7 @@
 """The tensors and the other Python state that a function or module reads without being given them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from workbench.api.free_names import FreeName
-from workbench.api.snapshots import StateSnapshot, StateWalk
+from workbench.api.snapshots import StateSnapshot, StateWalk, is_library_function
+from workbench.pytorch import holders
 from workbench.pytorch.calls import identifier
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -24,7 +25,7 @@ class Weight:
     name: str
     tensor: torch.Tensor  # as it was when traced
     read: Callable[[], Any]  # gives the tensor that is in its place now
-    is_attribute: bool = False  # whether a module holds it, but as neither a parameter nor a buffer
+    is_registered: bool = False  # whether it is a module's parameter or buffer
 
 
 class _TorchStateWalk(StateWalk):
@@ -36,6 +37,7 @@ class _TorchStateWalk(StateWalk):
         self.tensors: list[torch.Tensor] = []
         self.modules: list[torch.nn.Module] = []
         self.names: dict[int, str] = {}  # by id, from the variable or attribute that holds the object
+        self.containers: dict[int, Any] = {}  # by id: where the code could store a tensor
         self.readers: dict[int, Callable[[], Any]] = {}
 
     def _object(self, value: Any) -> None:
@@ -50,6 +52,8 @@ class _TorchStateWalk(StateWalk):
             )
             for key, item in value.items() if isinstance(value, dict) else items:
                 self.names.setdefault(id(item), f"{parent}_{key}")
+            if isinstance(value, dict | list):
+                self.containers[id(value)] = value
             super()._object(value)
 
     def _module(self, module: torch.nn.Module) -> None:
@@ -64,6 +68,11 @@ class _TorchStateWalk(StateWalk):
         for name, value in attributes.items():
             self.names.setdefault(id(value), name)
 
+    def _function(self, function: FunctionType) -> None:
+        if not is_library_function(function):
+            self.containers |= {id(x): x for x in (function.__globals__, *(function.__closure__ or ()))}
+        super()._function(function)
+
     def _resolve(self, free: FreeName, function: FunctionType, cells: dict[str, CellType]) -> Any:
         value = super()._resolve(free, function, cells)
         if isinstance(value, torch.Tensor) or id(value) not in self.names:
@@ -71,6 +80,8 @@ class _TorchStateWalk(StateWalk):
         return value
 
     def _follow(self, value: Any, accesses: Any) -> Any:
+        if isinstance(value, dict | list):
+            self.containers[id(value)] = value
         # `W.T` is computed from the tensor, and `self.conv.weight` is named after its module.
         return (
             value if isinstance(value, torch.Tensor | torch.nn.Module) else super()._follow(value, accesses)
@@ -90,7 +101,7 @@ class TorchState(StateSnapshot):
     def __init__(self, roots: Iterable[Any]) -> None:
         walk = _TorchStateWalk(self)
         super().__init__(roots, walk)
-        self.modules = walk.modules
+        self.modules, self._containers = walk.modules, walk.containers
         self.module_names: dict[int, str] = {}  # by id
         self.weights: dict[int, Weight] = {}  # by the tensor's id, so tied weights are one
         children = {id(child) for module in walk.modules for child in module.children()}
@@ -115,30 +126,13 @@ class TorchState(StateSnapshot):
                 for key, value in holder.items():
                     if isinstance(value, torch.Tensor):
                         name, read = identifier(f"{path}.{key}"), partial(holder.get, key, value)
-                        self.weights.setdefault(id(value), Weight(name, value, read, holder is vars(module)))
+                        self.weights.setdefault(id(value), Weight(name, value, read, holder is not vars(module)))
 
-    @contextmanager
-    def swapped(self, stand_ins: Mapping[int, torch.Tensor]) -> Iterator[dict[int, Any]]:
-        """Put stand-ins, by their tensors' ids, in the modules, and afterwards put everything back.
-
-        The dict that it yields then holds what the code assigned in a tensor's place, by that tensor's id.
-        """
-        holders = [(holder, dict(holder)) for module in self.modules for holder in _holders(module)]
-        assigned: dict[int, Any] = {}
-        for holder, before in holders:
-            holder.update({key: stand_ins[id(old)] for key, old in before.items() if id(old) in stand_ins})
-        try:
-            yield assigned
-        finally:
-            for holder, before in holders:
-                for key, new in list(holder.items()):
-                    old = before.get(key)
-                    if id(old) in stand_ins and new is not stand_ins[id(old)]:
-                        assigned[id(old)] = new
-                    if isinstance(old, torch.Tensor) or isinstance(new, torch.Tensor):
-                        holder[key] = old
-                        if key not in before:
-                            del holder[key]
+    def swapped(self, stand_ins: Mapping[int, Any]) -> AbstractContextManager[dict[int, Any]]:
+        """See `holders.swapped`."""
+        in_modules = {id(holder): holder for module in self.modules for holder in _holders(module)}
+        others = [holder for key, holder in self._containers.items() if key not in in_modules]
+        return holders.swapped(list(in_modules.values()), others, stand_ins)
 
 
 def _holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

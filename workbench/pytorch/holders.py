@@ -1,0 +1,65 @@
+"""Keeping the tracer's fake tensors out of the user's objects."""
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CellType
+from typing import Any
+
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _pytree as pytree
+
+Container = dict[Any, Any] | list[Any] | CellType
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, FunctionalTensor | FakeTensor)
+
+
+@contextmanager
+def swapped(
+    in_modules: Sequence[dict[str, Any]], others: Sequence[Container], stand_ins: Mapping[int, Any]
+) -> Iterator[dict[int, Any]]:
+    """Put stand-ins, by their tensors' ids, in modules' dicts while the code is traced.
+
+    The dict that it yields afterwards holds what the code assigned in a tensor's place, by that tensor's id.
+    If the code stored a fake tensor, as in a cache, all that it stored is undone, so the rest agrees with that.
+    """
+    originals = [(holder, _items(holder)) for holder in (*in_modules, *others)]
+    for holder in in_modules:
+        holder.update({key: stand_ins[id(old)] for key, old in holder.items() if id(old) in stand_ins})
+    at_start = [_items(holder) for holder in in_modules] + [items for _, items in originals[len(in_modules) :]]
+    assigned: dict[int, Any] = {}
+    try:
+        yield assigned
+    finally:
+        changes = [
+            (original.get(key), new)
+            for (holder, original), start in zip(originals, at_start)
+            for key, new in _items(holder).items()
+            if new is not start.get(key)
+        ]
+        assigned.update({id(old): new for old, new in changes if id(old) in stand_ins})
+        if any(is_fake(leaf) for _, new in changes for leaf in pytree.tree_leaves(new)):
+            for holder, original in originals:
+                _restore(holder, original)
+        for holder, (_, original) in zip(in_modules, originals):
+            holder.update({key: old for key, old in original.items() if id(old) in stand_ins})
+
+
+def _items(holder: Container) -> dict[Any, Any]:
+    if isinstance(holder, dict):
+        return dict(holder)
+    return dict(enumerate(holder if isinstance(holder, list) else gc.get_referents(holder)))
+
+
+def _restore(holder: Container, items: dict[Any, Any]) -> None:
+    if isinstance(holder, dict):
+        for key in holder.keys() - items.keys():
+            del holder[key]
+        holder.update({key: old for key, old in items.items() if holder.get(key, holder) is not old})
+    elif isinstance(holder, list):
+        holder[:] = items.values()
+    elif items:
+        holder.cell_contents = items[0]
