@@ -1,6 +1,7 @@
 """`wb.from_torch`: arguments, weights, names, errors, and the rest of a Program's interface."""
 
 import copy
+import functools
 import pickle
 import runpy
 import subprocess
@@ -83,7 +84,8 @@ def test_each_call_reads_the_module_as_it_is(x, traces):
     ):
         change()
         assert_close(program(x), model(x))
-    assert_close(program(x.double()) if model.double() else None, model(x.double()))
+    model.double()
+    assert_close(program(x.double()), model(x.double()))
 
 
 def test_a_function_reads_what_it_closes_over(x):
@@ -101,7 +103,8 @@ def test_batch_norm_updates_its_statistics_and_follows_the_mode(x, traces):
     model = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.0))
     program, twin = wb.from_torch(model), copy.deepcopy(model)
     for is_training in (True, True, False, True, False):
-        assert_close(program(x) if model.train(is_training) else None, twin.train(is_training)(x))
+        model.train(is_training)
+        assert_close(program(x), twin.train(is_training)(x))
         assert_close(model.state_dict(), twin.state_dict())
     assert len(traces) == 2
 
@@ -123,6 +126,40 @@ def test_a_buffer_that_forward_assigns_is_updated_and_no_fake_tensor_stays(x):
         assert_close(program(x), twin(x))
     assert_close(model.mean, twin.mean)
     assert not hasattr(model, "latest")
+
+
+def test_a_cache_that_forward_fills_gets_no_fake_tensor(x):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length, self.tables, self.log = 0, {}, []
+
+        def forward(self, x):
+            if self.length != 8:
+                self.length, self.tables["ramp"] = 8, torch.arange(8.0)
+            self.log.append(x)
+            return x + self.tables["ramp"]
+
+    model = Cached()
+    result = wb.from_torch(model)(x)
+    assert (model.length, model.tables, model.log) == (0, {}, [])
+    assert_close(result, model(x))
+
+
+def test_tensors_from_numpy_and_from_a_librarys_cache_are_followed(x):
+    ramp, table = np.arange(8, dtype=np.float32), functools.cache(lambda: torch.ones(8))
+    program = wb.from_torch(function := lambda x: x * table() + torch.from_numpy(ramp))
+    for _ in range(2):
+        table().add_(1)
+        assert_close(program(x), function(x))
+        ramp += 1
+
+
+def test_a_weight_that_is_updated_may_have_no_alias(x):
+    whole = torch.zeros(9)
+    part = whole[1:]
+    with pytest.raises(wb.ArgumentError, match="changes 'whole' in place, which shares memory with 'part'"):
+        wb.from_torch(lambda x: whole.add_(1).sum() + x * part)(x)
 
 
 def test_an_argument_is_changed_in_place_unless_it_is_aliased(x):
@@ -245,6 +282,19 @@ def test_pytorchs_guards_are_preconditions(function, good, bad):
     assert_close(kernel(x), function(x))
     with pytest.raises(wb.ArgumentError, match=f"with n = {bad}: PyTorch traced it for sizes with n"):
         kernel(torch.randn(bad, 8))
+
+
+def test_a_copy_that_size_1_would_not_need_leaves_no_guard():
+    function, x = lambda x: x.transpose(0, 1).contiguous().view(-1), torch.randn(1, 8)
+    assert_close(wb.from_torch(function).kernel(wb.spec((n, 8)))(x), function(x))
+
+
+def test_calls_that_miss_the_chosen_kernel_warn_once(x):
+    program = wb.from_torch(Layer())
+    program.use(program.kernel(x))
+    with pytest.warns(UserWarning, match="runs the default schedule") as caught:
+        program(x[:2]), program(x[:3])
+    assert len(caught) == 1
 
 
 def test_it_is_scheduled_tuned_and_explored_with_its_own_parameters(x):

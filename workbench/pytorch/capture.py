@@ -9,21 +9,20 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, dispatch_functionalize
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental import _config as shape_options
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from workbench.errors import Error, ProgramError
 from workbench.frontend import Spec
 from workbench.frontend.graph import Precondition
 from workbench.frontend.source_lines import describe
-from workbench.pytorch.calls import TorchCall
 from workbench.pytorch.operators import decompositions, early_decompositions
-from workbench.pytorch.origins import NodeOrigin, current_origin, is_users
-from workbench.pytorch.sizes import SymbolicSizes, guard_squeeze
+from workbench.pytorch.origins import is_users
+from workbench.pytorch.sizes import SymbolicSizes
+from workbench.pytorch.watcher import USE_WHERE, TraceWatcher, is_traceable
 from workbench.pytorch.weights import TorchState, Weight
 
 _DATA_DEPENDENT = (
@@ -31,8 +30,6 @@ _DATA_DEPENDENT = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
-_READS_VALUES = ("item", "tolist", "numpy", "array", "bool", "int", "float", "index")
-_USE_WHERE = "choose with torch.where, and keep values as tensors"
 
 
 @dataclass(frozen=True)
@@ -50,72 +47,6 @@ class Captured:
     preconditions: tuple[Precondition, ...]
 
 
-class _UnknownTensor(BaseException):
-    """The code used a real tensor that no walk found, so the trace starts again with that as a weight."""
-
-
-class TraceWatcher(TorchFunctionMode):
-    """Sees each PyTorch call of the user's code, swaps weights for their stand-ins, and notes origins."""
-
-    def __init__(self, state: TorchState, stand_ins: Mapping[int, Any], sizes: SymbolicSizes) -> None:
-        super().__init__()
-        self.state, self.stand_ins, self.sizes = state, stand_ins, sizes
-        self.tracer, self.origin = get_proxy_mode().tracer, NodeOrigin()
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        origin = current_origin(function, self.state.module_names, TorchCall.apply.__code__)
-        self.switch_to(origin)
-        if origin.function in _READS_VALUES and not _is_literal(args[0]):
-            reason = "Python needs it while tracing, and only the kernel knows it"
-            raise ProgramError("read", "a tensor's value in Python", reason, _USE_WHERE, origin.line)
-        args, kwargs = pytree.tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
-        # Every trace is on the CPU, so that a program has one graph wherever its arrays are.
-        if "device" in kwargs:
-            kwargs["device"] = "cpu"
-        if function is torch.Tensor.to:
-            args = [torch.device("cpu") if isinstance(arg, str | torch.device) else arg for arg in args]
-        if origin.function == "squeeze":
-            guard_squeeze(*args, **kwargs)
-        result = function(*args, **kwargs)
-        self.switch_to(origin)
-        for place, tensor in enumerate(pytree.tree_leaves(result)):
-            if isinstance(tensor, FunctionalTensor):
-                self._note_result(tensor, origin, place)
-        return result
-
-    def _note_result(self, tensor: FunctionalTensor, origin: NodeOrigin, place: int) -> None:
-        """Mark the node that a call's result is, and have its backward pass come from the same line."""
-        traced = get_proxy_slot(torch._from_functional_tensor(tensor.elem), self.tracer, None)
-        if traced and traced.proxy.node.meta.get("origin") is origin:
-            traced.proxy.node.meta["held_as"] = origin, place
-        if tensor.grad_fn and not tensor.grad_fn.metadata:
-            backward = tensor.grad_fn.metadata["origin"] = origin._replace(is_backward=True)
-            tensor.grad_fn.register_prehook(lambda _: self.switch_to(backward))
-
-    def switch_to(self, origin: NodeOrigin) -> None:
-        """Put the nodes and guards that are new down to the origin so far, and go on with another."""
-        for node in reversed(self.tracer.graph.nodes):
-            if "origin" in node.meta:
-                break
-            node.meta["origin"] = self.origin
-        self.sizes.note_line(self.origin.line or origin.line)
-        self.origin = origin
-
-    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, FunctionalTensor | fake_tensor.FakeTensor):
-            return tensor
-        if id(tensor) not in self.stand_ins:
-            if not _is_traceable(tensor):
-                reason = f"it is a {tensor.layout} tensor of {tensor.dtype}"
-                raise ProgramError("use", "a weight", reason, "use dense tensors", self.origin.line)
-            raise _UnknownTensor(tensor)
-        if self.stand_ins[id(tensor)].requires_grad and not torch._C._is_fwd_grad_enabled():
-            name = self.state.weights[id(tensor)].name  # only an autograd.Function turns that flag off
-            reason, fix = "an autograd.Function gets it from outside", "make it a parameter of a module"
-            raise ProgramError("differentiate by", repr(name), reason, fix, self.origin.line)
-        return self.stand_ins[id(tensor)]
-
-
 # What is traced: a function of the inputs' stand-ins and, by their tensors' ids, those of the weights.
 Traced = Callable[[Sequence[Any], Mapping[int, Any]], Any]
 
@@ -129,16 +60,24 @@ def capture(
     keeps_updates: bool = True,
 ) -> Captured:
     """Trace a function. A weight has its own shape and dtype, unless `weight_specs` has others for its id."""
-    while True:
+
+    def attempt() -> tuple[Captured, dict[int, torch.Tensor]]:
+        unknown: dict[int, torch.Tensor] = {}
         try:
             with _tracing_modes():
-                return _capture(function, inputs, state, weight_specs, keeps_updates)
-        except _UnknownTensor as unknown:
-            state.add(unknown.args[0], "weight")
+                return _capture(function, inputs, state, weight_specs, keeps_updates, unknown), unknown
         except Error:
             raise
         except Exception as error:
             raise _explained(error, name) from error
+
+    captured, unknown = attempt()
+    # A real tensor that is not a known weight was written into the graph. That is right for one that the code
+    # makes, as from a NumPy array. One that a second trace meets too is kept somewhere, so it is a weight.
+    again = attempt()[1] if unknown else {}
+    for tensor in (kept := [tensor for key, tensor in unknown.items() if key in again]):
+        state.add(tensor, "weight")
+    return attempt()[0] if kept else captured
 
 
 def _capture(
@@ -147,16 +86,17 @@ def _capture(
     state: TorchState,
     weight_specs: Mapping[int, Spec],
     keeps_updates: bool,
+    unknown: dict[int, torch.Tensor],
 ) -> Captured:
-    weights = [weight for weight in state.weights.values() if _is_traceable(weight.tensor)]
+    weights = [weight for weight in state.weights.values() if is_traceable(weight.tensor)]
     ids, sizes = [id(weight.tensor) for weight in weights], SymbolicSizes()
     returned: list[Any] = []
 
     def run(*given: Any) -> list[Any]:
         stand_ins = dict(zip(ids, given[len(inputs) :]))
-        with state.swapped(stand_ins) as assigned, TraceWatcher(state, stand_ins, sizes) as watcher:
+        with state.swapped(stand_ins) as assigned, TraceWatcher(state, stand_ins, sizes, unknown) as watcher:
             leaves, structure = pytree.tree_flatten(function(given[: len(inputs)], stand_ins))
-        tensors = [watcher.stand_in(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            tensors = [watcher.stand_in(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         returned[:] = structure, tuple(map(_constant_or_marker, leaves))
         # An input that was changed in place is now another node than its placeholder.
         return [*tensors, *given[: len(inputs)], *[assigned.get(key, stand_ins[key]) for key in ids]]
@@ -193,7 +133,7 @@ def _prune(
         if old not in changes:
             continue
         before, after = old.meta["val"], getattr(changes[old], "meta", {}).get("val")
-        if not old.users and weight.is_attribute:
+        if not old.users and not weight.is_registered:
             del changes[old]  # it is only a cache, as the `weight` that `weight_norm` sets is
         elif after is None or (after.shape, after.dtype) != (before.shape, before.dtype):
             reason = "the code replaces it by something of another shape or type"
@@ -226,18 +166,6 @@ def _tracing_modes() -> Iterator[None]:
         yield
 
 
-def _is_traceable(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-
-
-def _is_literal(tensor: Any) -> bool:
-    """Whether the tracer knows its value, as it does that of `torch.tensor(2.0)`."""
-    if isinstance(tensor, FunctionalTensor):
-        return torch._from_functional_tensor(tensor.elem).constant is not None
-    return not isinstance(tensor, torch.Tensor)
-
-
 def _constant_or_marker(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
         return torch.Tensor
@@ -252,6 +180,6 @@ def _explained(error: Exception, name: str) -> ProgramError:
     where = describe((frames[-1].filename, frames[-1].lineno or 0)) if frames else ""
     if isinstance(error, _DATA_DEPENDENT):
         reason = "a shape or a decision in Python depends on a tensor's values, which only the kernel knows"
-        return ProgramError("trace", repr(name), reason, _USE_WHERE, where)
+        return ProgramError("trace", repr(name), reason, USE_WHERE, where)
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
     return ProgramError("trace", repr(name), reason, "check that it runs in PyTorch on such arguments", where)

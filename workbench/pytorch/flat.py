@@ -7,16 +7,15 @@ from inspect import Parameter
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from workbench.api import Program
-from workbench.api.parameters import constants_key, kind_of
+from workbench.api.parameters import kind_of
 from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import Spec, Tensor
 from workbench.frontend.graph import Graph
 from workbench.ir.names import claim_name
 from workbench.pytorch.adapter import CallAdapter
-from workbench.pytorch.calls import InputSlot, TorchCall, is_array, without_meta
+from workbench.pytorch.calls import TorchCall, is_array, without_meta
 from workbench.pytorch.capture import Captured, Traced, capture
 from workbench.pytorch.interpreter import interpret
 from workbench.pytorch.weights import TorchState
@@ -109,7 +108,10 @@ class FlatProgram(Program):
             return self(*values, out=(*outs_of(out, returns_tuple=True), *targets))[: self.result_count]
         results = self(*values)
         for target, new in zip(targets, results[self.result_count :]):
-            assign(target, new)
+            if isinstance(target, torch.Tensor):
+                target.copy_(new)
+            else:
+                assign(target, new)
         return results[: self.result_count]
 
     def inlined(self, inputs: Sequence[Any]) -> Any:
@@ -128,9 +130,11 @@ class FlatProgram(Program):
 
     def _update_target(self, values: Sequence[Any], place: int) -> Any:
         """The array that the function changes in place."""
-        count = len(self.call.inputs)
-        target = as_array(values[place], self.names[place])
-        self._refuse_alias(self.name, place, target, dict(zip(self.names, values[:count] if place >= count else values)))
+        count, target = len(self.call.inputs), values[place]
+        target = target if isinstance(target, torch.Tensor) else as_array(target, self.names[place])
+        self._refuse_alias(
+            self.name, place, target, dict(zip(self.names, values[:count] if place >= count else values))
+        )
         return target
 
     def _refuse_alias(self, program: str, place: int, target: Any, others: Mapping[str, Any]) -> None:
@@ -165,7 +169,7 @@ class FlatProgram(Program):
 
 
 def _share_memory(first: Any, second: Any, name: str) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        if first.is_meta or not torch._C._is_alias_of(first, second):  # far quicker than `overlap`
-            return False
+    are_tensors = isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
+    if are_tensors and (first.is_meta or not torch._C._is_alias_of(first, second)):
+        return False  # which is far quicker to find out than `overlap` is
     return overlap(first, as_array(second, name), exactly=True)

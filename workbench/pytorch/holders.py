@@ -24,12 +24,14 @@ def swapped(
     """Put stand-ins, by their tensors' ids, in modules' dicts while the code is traced.
 
     The dict that it yields afterwards holds what the code assigned in a tensor's place, by that tensor's id.
-    If the code stored a fake tensor, as in a cache, all that it stored is undone, so the rest agrees with that.
+    If the code stored a fake tensor, as in a cache, all that it stored is undone, to stay consistent.
     """
     originals = [(holder, _items(holder)) for holder in (*in_modules, *others)]
     for holder in in_modules:
         holder.update({key: stand_ins[id(old)] for key, old in holder.items() if id(old) in stand_ins})
-    at_start = [_items(holder) for holder in in_modules] + [items for _, items in originals[len(in_modules) :]]
+    at_start = [_items(holder) for holder in in_modules] + [
+        items for _, items in originals[len(in_modules) :]
+    ]
     assigned: dict[int, Any] = {}
     try:
         yield assigned
@@ -42,8 +44,8 @@ def swapped(
         ]
         assigned.update({id(old): new for old, new in changes if id(old) in stand_ins})
         if any(is_fake(leaf) for _, new in changes for leaf in pytree.tree_leaves(new)):
-            for holder, original in originals:
-                _restore(holder, original)
+            for container, original in originals:
+                _restore(container, original)
         for holder, (_, original) in zip(in_modules, originals):
             holder.update({key: old for key, old in original.items() if id(old) in stand_ins})
 

@@ -18,10 +18,10 @@ _EXAMPLE_UNIT = 2**8 * 3**2 * 5 * 7
 
 
 # These ask whether a size is 1, or a stride a certain one, only to find a short cut.
-_SHORT_CUT_SEEKERS = frozenset(
-    """contiguous einsum flatten linear matmul multi_head_attention_forward reshape reshape_as
-    scaled_dot_product_attention unflatten""".split()
-)
+_SHORT_CUT_SEEKERS = {
+    *("contiguous", "flatten", "unflatten", "reshape", "reshape_as"),
+    *("einsum", "linear", "matmul", "multi_head_attention_forward", "scaled_dot_product_attention"),
+}
 
 
 class ShapeEnvironment(ShapeEnv):
@@ -30,9 +30,9 @@ class ShapeEnvironment(ShapeEnv):
     function = ""  # the PyTorch function that is being traced
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **options: Any) -> Any:
-        test = sym_node.expr
-        if self.function in _SHORT_CUT_SEEKERS and isinstance(test, sympy.Eq | sympy.Ne):
-            if sym_node.hint is not None and bool(sym_node.hint) == isinstance(test, sympy.Ne):
+        if self.function in _SHORT_CUT_SEEKERS and sym_node.hint is not None:
+            finds_a_difference = isinstance(sym_node.expr, sympy.Ne if sym_node.hint else sympy.Eq)
+            if finds_a_difference:
                 return sym_node.hint
         return super().evaluate_sym_node(sym_node, *args, **options)
 

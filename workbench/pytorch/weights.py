@@ -1,6 +1,6 @@
 """The tensors and the other Python state that a function or module reads without being given them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -126,7 +126,9 @@ class TorchState(StateSnapshot):
                 for key, value in holder.items():
                     if isinstance(value, torch.Tensor):
                         name, read = identifier(f"{path}.{key}"), partial(holder.get, key, value)
-                        self.weights.setdefault(id(value), Weight(name, value, read, holder is not vars(module)))
+                        self.weights.setdefault(
+                            id(value), Weight(name, value, read, holder is not vars(module))
+                        )
 
     def swapped(self, stand_ins: Mapping[int, Any]) -> AbstractContextManager[dict[int, Any]]:
         """See `holders.swapped`."""
