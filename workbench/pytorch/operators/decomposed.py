@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
 
 from workbench.pytorch.operators.resampling import UPSAMPLINGS
 from workbench.pytorch.operators.table import OPERATORS, aten
@@ -38,6 +39,12 @@ def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *op
     return aten.instance_norm.default._op_dk(_COMPOSITE, x, weight, bias, mean, variance, *options)
 
 
+def _upsample(packet: Any, x: Any, size: Any, *options: Any) -> Any:
+    """An upsampling by its size or its factors. PyTorch's own version in C++ would fix symbolic sizes."""
+    *alignment, factors = options
+    return packet.default(x, upsample_compute_output_size(x.shape, size, factors), *alignment, *factors or ())
+
+
 @contextmanager
 def early_decompositions() -> Iterator[None]:
     """Change, for one trace, the decompositions that PyTorch's Python dispatcher makes before autograd.
@@ -46,10 +53,10 @@ def early_decompositions() -> Iterator[None]:
     """
     packets = [getattr(aten, name) for name in UPSAMPLINGS]
     ours = {
-        operator: {key: kernel for key, kernel in operator.py_kernels.items() if key not in _EARLY}
-        for packet in packets
-        for operator in (packet.default, packet.vec)
+        op: {key: kernel for key, kernel in op.py_kernels.items() if key not in _EARLY}
+        for op in (packet.default for packet in packets)
     }
+    ours |= {packet.vec: dict.fromkeys(_EARLY, partial(_upsample, packet)) for packet in packets}
     ours[aten.instance_norm.default] = {_COMPOSITE: _instance_norm}
     theirs = {operator: operator.py_kernels for operator in ours}
 
