@@ -74,6 +74,7 @@ OF_ANY_SIZE = {
     "norms": lambda X: (F.group_norm(X, 2, GAIN), F.batch_norm(X, None, None, training=True), X.std(2)),
     "attention": lambda X: F.scaled_dot_product_attention(X, X, X, is_causal=True),
     "upsampling": lambda X: (F.interpolate(X, scale_factor=2), F.interpolate(X, (9, 4), mode="bilinear")),
+    "nearest": lambda X: F.interpolate(X, (9, 4), mode="nearest-exact"),
     "padding": lambda X: [F.pad(X, (1, 0, 2, 1), mode) for mode in ("constant", "reflect", "replicate")],
     "views": lambda X: (X[:, :, 1:-1].flatten(1), X.roll(2, 2), X.unfold(2, 2, 2), X.repeat(2, 1, 1, 1)),
     "assignment": lambda X: X.slice_scatter(X[:, :, -2:] * 2, 2, -2).select_scatter(X[:, :, 0], 2, -1),

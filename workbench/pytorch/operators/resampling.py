@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontend import Tensor
+from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
 from workbench.frontend.arrays import define
 from workbench.pytorch.operators.elements import ceil_div, guarded, is_surely, replaced, within
@@ -23,6 +23,7 @@ from workbench.pytorch.operators.table import aten, implements, refuse
 from workbench.pytorch.operators.windows import Place
 
 Taps = list[tuple[Any, Any]]  # inputs, each with its weight, or with None if it is the only one
+_LONGEST_SIDE = 1 << 20  # how far a formula is tried, for a symbolic size
 _CUBIC = -0.75  # PyTorch's parameter of the cubic convolution kernel
 
 
@@ -77,25 +78,26 @@ class RoundedNearest:
     """The nearest input as PyTorch finds it, in float32. At some scales that is one off the exact answer."""
 
     exact: Interpolation
-    scale: np.float32
+    scale: Any  # a float32
 
     @property
     def count(self) -> Any:
         return self.exact.count
 
     def source(self, o: Any) -> Any:
-        position = (o.astype("float32") + (0.5 if self.exact.start else 0.0)) * self.scale
-        return np.minimum(position.astype("int64"), self.exact.size - 1)
+        position = (o.astype("float32") + (0.0 if is_surely(self.exact.start == 0) else 0.5)) * self.scale
+        return position.astype("int64")
 
     def taps(self, o: Any, dtype: Any) -> Taps:
-        return [(self.source(o), None)]
+        return [(wb.minimum(self.source(o), self.exact.size - 1), None)]
 
     @property
     def readers(self) -> Any:
         return self.exact.readers + 2
 
     def reader(self, i: Any, j: Any) -> Place:
-        return self.exact.reader(i, j - 1)
+        o, _ = self.exact.reader(i, j - 1)
+        return o, within(o, self.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +174,7 @@ def _interpolation(mode: str, size: Any, count: Any, aligns_corners: bool, scale
     if aligns_corners:
         unit = max(count - 1, 1) if isinstance(count, int) else wb.maximum(count - 1, 1)
         return Interpolation(size, count, width, size - 1, 0, unit)
-    inputs, outputs = size, count
+    inputs, outputs = size if isinstance(size, int) else wb.maximum(size, 1), count
     if isinstance(scale, float) and scale > 0 and not (width == 2 and is_surely(size == count)):
         outputs, inputs = Fraction(scale).limit_denominator(1 << 20).as_integer_ratio()
         if is_surely((count - 1) * inputs >= size * outputs):
@@ -182,14 +184,22 @@ def _interpolation(mode: str, size: Any, count: Any, aligns_corners: bool, scale
     # Elements stand at the centres of their cells, but for the plain "nearest", which uses the corners.
     start = inputs - outputs if width > 1 else inputs if "exact" in mode else 0
     exact = Interpolation(size, count, width, 2 * inputs, start, 2 * outputs)
-    if width > 1 or not all(isinstance(n, int) for n in (size, count)):
-        return exact
-    rounded = RoundedNearest(exact, np.float32(1 / scale) if scale else np.float32(size) / np.float32(count))
-    every = np.arange(count)
-    is_exact = np.array_equal(
-        rounded.source(every), np.minimum((exact.step * every + start) // exact.unit, size - 1)
+    return exact if width > 1 else _nearest(exact, scale)
+
+
+def _nearest(exact: Interpolation, scale: Any) -> Resampling:
+    """The exact formula if float32 gives the same, since that needs no check of bounds."""
+    size, count = (
+        n.astype("float32") if isinstance(n, Value) else np.float32(n) for n in (exact.size, exact.count)
     )
-    return exact if is_exact else rounded
+    rounded = RoundedNearest(
+        exact, np.float32(1 / scale) if isinstance(scale, float) and scale > 0 else size / count
+    )
+    if isinstance(exact.step, Value) or isinstance(exact.unit, Value):
+        return rounded
+    every = np.arange(exact.count if isinstance(exact.count, int) else _LONGEST_SIDE)
+    is_same = np.array_equal(rounded.source(every), (exact.step * every + exact.start) // exact.unit)
+    return exact if is_same else rounded
 
 
 def _interpolations(
