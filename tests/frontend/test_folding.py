@@ -43,6 +43,16 @@ def test_the_graph_reads_as_if_written_by_hand(code, lines):
     assert list(map(str, cases.graph_of(code).tensors)) == lines
 
 
+@pytest.mark.parametrize(
+    "code", ["np.maximum(X @ W, 0)", "H = X + v; M = H.max(1); H - M[:, None], H", "(X.T * u).sum(1)"]
+)
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_batch_of_one_or_none_has_the_same_tensors_and_loops(code, rows):
+    function, used = cases.function_of(code)
+    graph = wb.program(function).graph(*(cases.array_for(name, n=rows) for name in used))
+    assert list(map(str, graph.tensors)) == list(map(str, cases.graph_of(code).tensors))
+
+
 def test_equal_operations_give_one_tensor():
     graph = cases.graph_of("X.mean(1), X.var(1)")
     assert [str(tensor).count("sum(") for tensor in graph.tensors] == [1, 1]

@@ -20,6 +20,7 @@ from workbench.frontend.index_recovery import recovered
 from workbench.frontend.promotion.typed_expr import cast
 from workbench.frontend.tensor_names import final_names, holders_of
 from workbench.frontend.trace_state import TraceState, default_loops, limit_tensors
+from workbench.frontend.unit_axes import simplify_reads
 from workbench.ir import ONE, Apply, Buffer, Cast, Element, Expr, Reduce, Var, postorder, transform
 from workbench.ir.expressions import MAX_DEPTH, MAX_NESTING
 from workbench.ir.names import claim_name
@@ -67,7 +68,9 @@ def fold(
             axes = _named_axes(tensor, body, names[buffer], loops.get(buffer))
             body = ir.substitute(body, dict(zip(tensor.axes, axes)))
         is_as_written = buffer not in names and body is tensor.body
-        result.append(Computed(buffers.get(buffer, buffer), axes, body if is_as_written else simplify(body)))
+        result.append(
+            Computed(buffers.get(buffer, buffer), axes, body if is_as_written else simplify_reads(body))
+        )
     outputs = tuple([buffers.get(buffer, buffer) for buffer in outputs])
     return live_tensors(result, outputs), outputs
 
@@ -116,7 +119,7 @@ def _substitute_views(
 
     for tensor in tensors:
         if not views.keys().isdisjoint(tensor.body.buffers):
-            tensor = replace(tensor, body=simplify(transform(tensor.body, put_in)))
+            tensor = replace(tensor, body=simplify_reads(transform(tensor.body, put_in)))
         body, origin = tensor.body, state.origins.get(tensor.buffer)
         is_formula = not (body.buffers or body.dtype.is_float) and body.size <= _LARGEST_FORMULA
         is_free = origin is not None and (origin.is_view or is_formula) and not _reductions(body)
@@ -211,7 +214,8 @@ def _expanded(body: Expr, folded: Mapping[Buffer, Computed]) -> Expr:
         read = pending[-1]
         assert isinstance(read, Element)
         if read not in instances:
-            instances[read] = _instance(folded[read.buffer], [simplify(index) for index in read.indices])
+            cell = [index if isinstance(index, Var) else simplify(index) for index in read.indices]
+            instances[read] = _instance(folded[read.buffer], cell)
         if needed := waiting(instances[read]):
             pending += needed
         else:

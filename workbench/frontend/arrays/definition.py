@@ -13,7 +13,7 @@ from workbench.frontend.tensors import Tensor, returned_element, stored
 from workbench.frontend.trace_state import Origin, TraceState, current_trace, default_loops, provisional_name
 from workbench.frontend.traced_values import Value, typed
 from workbench.frontend.variable_names import Holder
-from workbench.ir import ZERO, Buffer, Expr, Role, Var, const, variable
+from workbench.ir import Buffer, Expr, Role, Var, variable
 
 MAX_OPERATIONS = 50_000
 Cell = Sequence[Expr]  # an index for each axis
@@ -52,7 +52,7 @@ def derive(
 
     for used in value.expr.variables.difference(axes) | value.expr.buffers:
         state.require_known(used)
-    body = const(0, value.type.computed_as) if ZERO in extents else cast(value.expr, value.type.computed_as)
+    body = cast(value.expr, value.type.computed_as)
     key = (value.type, axes, body, tuple(value.requirements))
     if is_new or key not in state.by_definition:
         preconditions = settle(inside_loops(value.requirements, axes)) if value.requirements else []

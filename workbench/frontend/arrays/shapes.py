@@ -146,7 +146,7 @@ def require_broadcast(shape: Extents, target: Extents) -> None:
 def stretched(cell: Sequence[Expr], extents: Extents) -> list[Expr]:
     """The cell of an operand with these extents that broadcasting puts at a cell of the result."""
     own = zip(cell[len(cell) - len(extents) :], extents)
-    return [ZERO if n is ONE or (stretches(n) and getattr(x, "stop", None) is not n) else x for x, n in own]
+    return [ZERO if stretches(n) and getattr(x, "stop", None) is not n else x for x, n in own]
 
 
 def flattened(cell: Sequence[Expr], extents: Extents) -> Expr:
