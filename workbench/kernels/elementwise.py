@@ -3,7 +3,7 @@
 from typing import Any
 
 import workbench as wb
-from workbench.kernels.shapes import require_shape
+from workbench.kernels.shapes import require_rank, require_shape
 
 
 def one_vector_per_thread(s: Any, loop: str) -> Any:
@@ -19,8 +19,11 @@ def one_vector_per_thread(s: Any, loop: str) -> Any:
 
 @wb.program
 def saxpy(a: Any, X: Any, Y: Any) -> Any:
+    require_rank(0, a)
     require_shape(Y, *X.shape)
-    return wb.compute(X.shape, lambda i: a * X[i] + Y[i], name="Z")
+    require_rank(1, X)
+    Z = a * X + Y
+    return Z
 
 
 def saxpy_schedule(s: Any) -> Any:
@@ -29,9 +32,11 @@ def saxpy_schedule(s: Any) -> Any:
 
 @wb.program
 def bias_gelu(X: Any, bias: Any) -> Any:
+    require_rank(2, X)
     require_shape(bias, X.shape[-1])
-    H = wb.compute(X.shape, lambda i, j: X[i, j] + bias[j], name="H")
-    return wb.compute(X.shape, lambda i, j: 0.5 * H[i, j] * (1 + wb.erf(H[i, j] * 0.5**0.5)), name="Y")
+    H = X + bias
+    Y = 0.5 * H * (1 + wb.erf(H * 0.5**0.5))
+    return Y
 
 
 def bias_gelu_schedule(s: Any) -> Any:
@@ -41,12 +46,17 @@ def bias_gelu_schedule(s: Any) -> Any:
 @wb.program
 def swiglu(gate: Any, up: Any) -> Any:
     require_shape(up, *gate.shape)
-    return wb.compute(gate.shape, lambda i, j: gate[i, j] * wb.sigmoid(gate[i, j]) * up[i, j], name="Y")
+    require_rank(2, gate)
+    Y = gate * wb.sigmoid(gate) * up
+    return Y
 
 
 @wb.program
 def embedding(table: Any, ids: Any) -> Any:
-    return wb.compute((ids.shape[0], table.shape[1]), lambda i, j: table[ids[i], j], name="Y")
+    require_rank(2, table)
+    require_rank(1, ids)
+    Y = table[ids]
+    return Y
 
 
 def flat_schedule(s: Any) -> Any:
@@ -56,7 +66,9 @@ def flat_schedule(s: Any) -> Any:
 
 @wb.program
 def transpose(A: Any) -> Any:
-    return wb.compute(A.shape[::-1], lambda i, j: A[j, i], name="T")
+    require_rank(2, A)
+    T = A.T
+    return T
 
 
 def transpose_schedule(s: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 import workbench as wb
-from workbench.kernels.shapes import require_shape
+from workbench.kernels.shapes import require_rank, require_shape
 
 
 def across_threads(s: Any, tensor: str, loop: str) -> Any:
@@ -26,8 +28,9 @@ def block_per_row(s: Any, output: str, reductions: str) -> Any:
 
 @wb.program
 def row_sum(X: Any) -> Any:
-    k = wb.axis(X.shape[1], "k")
-    return wb.compute(X.shape[:1], lambda i: wb.sum(X[i, k], k), name="S")
+    require_rank(2, X)
+    S = X.sum(axis=1)
+    return S
 
 
 def row_sum_schedule(s: Any) -> Any:
@@ -58,8 +61,9 @@ def column_sum_schedule(s: Any) -> Any:
 
 @wb.program
 def full_sum(X: Any) -> Any:
-    k = wb.axis(X.shape[0], "k")
-    return wb.compute((), lambda: wb.sum(X[k], k), name="S")
+    require_rank(1, X)
+    S = X.sum()
+    return S
 
 
 def full_sum_schedule(s: Any) -> Any:
@@ -69,10 +73,12 @@ def full_sum_schedule(s: Any) -> Any:
 
 @wb.program
 def softmax(X: Any) -> Any:
-    k = wb.axis(X.shape[1], "k")
-    M = wb.compute(X.shape[:1], lambda i: wb.max(X[i, k], k), name="M")
-    S = wb.compute(X.shape[:1], lambda i: wb.sum(wb.exp(X[i, k] - M[i]), k), name="S")
-    return wb.compute(X.shape, lambda i, j: wb.exp(X[i, j] - M[i]) * (1 / S[i]), name="Y")
+    require_rank(2, X)
+    M = X.max(axis=1)
+    # Written alike, the two exponentials would be one more tensor, which a schedule would have to inline.
+    S = np.exp(X.T - M).sum(axis=0)
+    Y = np.exp(X - M[:, None]) * (1 / S[:, None])
+    return Y
 
 
 def softmax_schedule(s: Any) -> Any:
@@ -113,11 +119,11 @@ def rms_norm(X: Any, residual: Any, weight: Any, *, eps: float = 1e-6) -> Any:
     """Returns the normalised `X + residual`, and that sum itself for the next layer."""
     require_shape(residual, *X.shape)
     require_shape(weight, X.shape[-1])
-    rows, columns = X.shape
-    k = wb.axis(columns, "k")
-    H = wb.compute(X.shape, lambda i, j: X[i, j] + residual[i, j], name="H")
-    R = wb.compute((rows,), lambda i: wb.rsqrt(wb.sum(H[i, k] ** 2, k) / columns + eps), name="R")
-    return wb.compute(X.shape, lambda i, j: H[i, j] * R[i] * weight[j], name="Y"), H
+    require_rank(2, X)
+    H = X + residual
+    R = wb.rsqrt((H**2).sum(axis=1) / X.shape[1] + eps)
+    Y = H * R[:, None] * weight
+    return Y, H
 
 
 def rms_norm_schedule(s: Any) -> Any:
@@ -129,11 +135,11 @@ def rms_norm_schedule(s: Any) -> Any:
 def cross_entropy(logits: Any, labels: Any, *, ignore_index: int = -100) -> Any:
     """Each row's loss. As in PyTorch, it is 0 for a row whose label is `ignore_index`."""
     require_shape(labels, logits.shape[0])
-    k = wb.axis(logits.shape[1], "k")
-    M = wb.compute(labels.shape, lambda i: wb.max(logits[i, k], k), name="M")
-    S = wb.compute(labels.shape, lambda i: wb.sum(wb.exp(logits[i, k] - M[i]), k), name="S")
+    require_rank(2, logits)
+    M = logits.max(axis=1)
+    S = np.exp(logits - M[:, None]).sum(axis=1)
 
-    def loss(i: Any) -> Any:
+    def loss(i: Any) -> Any:  # by element, as NumPy would look up an ignored label too
         # The two large numbers cancel first. Added to either of them, the logarithm would be rounded away.
         return wb.where(labels[i] == ignore_index, 0, wb.log(S[i]) + (M[i] - logits[i, labels[i]]))
 

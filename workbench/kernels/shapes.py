@@ -1,6 +1,8 @@
-"""The gallery's shape check. Tracing does not compare shapes, since a program may read part of an input."""
+"""The gallery's shape checks. Without them, NumPy's broadcasting would hide a mismatched argument."""
 
 from typing import Any
+
+import numpy as np
 
 import workbench as wb
 
@@ -8,4 +10,15 @@ import workbench as wb
 def require_shape(tensor: Any, *shape: Any) -> None:
     if str(tensor.shape) != str(shape):  # as text, symbolic sizes compare too
         reason = f"its shape is {tensor.shape}, and the other arguments call for {shape}"
-        raise wb.ArgumentError("use", repr(tensor.name), reason, "pass an array of that shape")
+        raise wb.ArgumentError("use", _name(tensor), reason, "pass an array of that shape")
+
+
+def require_rank(rank: int, tensor: Any) -> None:
+    if np.ndim(tensor) != rank:
+        wanted = ("a number", "a vector", "a matrix")[rank]
+        reason = f"its shape is {np.shape(tensor)}, and this program takes {wanted} there"
+        raise wb.ArgumentError("use", _name(tensor), reason, f"pass {wanted}")
+
+
+def _name(tensor: Any) -> str:
+    return repr(tensor.name) if hasattr(tensor, "name") else "this argument"  # NumPy's arrays have none
