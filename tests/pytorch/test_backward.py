@@ -5,6 +5,7 @@ import copy
 import pytest
 
 import workbench as wb
+from tests.support import fake_torch
 
 torch = pytest.importorskip("torch")
 nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
@@ -48,6 +49,24 @@ def test_several_results_closures_scalars_and_unused_inputs(x):
         return (x * scale * a).softmax(1), x.argmax(1), x.tanh() + frozen
 
     assert_same_gradients(function, (x, 1.5, unused), (x, scale, unused))
+
+
+def test_a_result_that_has_no_gradient_asks_for_none(x):
+    def function(x):
+        return (x > 0).float().mean(), x.exp(), x.detach().sum()
+
+    assert [result.requires_grad for result in wb.from_torch(function)(x)] == [False, True, False]
+    assert_same_gradients(function, (x,), (x,))
+
+
+def test_training_on_a_gpu_repeats_cached_launches(x, fake_gpu, monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 4, bias=False), nn.BatchNorm1d(4))
+    program, expected = wb.from_torch(model), gradients(copy.deepcopy(model), (x,), (x,))
+    fake_torch.pass_off_cpu_tensors_as_cuda_ones(monkeypatch)
+    assert_close(gradients(program, (x,), (x,)), expected)
+    monkeypatch.setattr(wb.Kernel, "run", None)  # only a call that no cache has seen gets there
+    assert_close(gradients(program, (x,), (x,)), expected)
+    assert fake_gpu.launches and model[1].num_batches_tracked == 2
 
 
 def test_tied_weights_add_their_gradients(x):
@@ -111,7 +130,10 @@ def test_training_runs_the_chosen_kernels_even_if_they_give_more_gradients(x, mo
     model, specs = nn.Linear(8, 4), (wb.spec((6, 4)), wb.spec((6, 8)))
     program = wb.from_torch(model)
     program(x.detach()).sum().backward()
-    forward, backward = program.auto_schedule(x).build(), wb.tune(program.backward, *specs, trials=2).best
+    forward, backward = (
+        program.auto_schedule(x).build(),
+        wb.tune(program.backward, *specs, wrt=["bias", "weight", "input"], trials=2).best,
+    )
     program.use(forward).backward.use(backward)
     ran, run = [], wb.Kernel.run
     monkeypatch.setattr(wb.Kernel, "run", lambda kernel, *args: ran.append(kernel) or run(kernel, *args))

@@ -12,6 +12,7 @@ import pytest
 import sympy
 
 import workbench as wb
+from workbench.api.snapshots import StateSnapshot
 
 torch = pytest.importorskip("torch")
 nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
@@ -153,6 +154,16 @@ def test_tensors_from_numpy_and_from_a_librarys_cache_are_followed(x):
         table().add_(1)
         assert_close(program(x), function(x))
         ramp += 1
+
+
+def test_a_model_that_uses_a_large_package_is_traced_once(x, traces):
+    import hypothesis
+
+    program = wb.from_torch(function := lambda x: x * 5 if callable(hypothesis.given) else x)
+    assert not StateSnapshot([function]).is_complete
+    for _ in range(2):
+        assert_close(program(x), x * 5)
+    assert len(traces) == 1
 
 
 def test_a_weight_that_is_updated_may_have_no_alias(x):

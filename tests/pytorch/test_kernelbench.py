@@ -2,8 +2,11 @@
 
 import pytest
 
-pytest.importorskip("torch")
-from tuning import kernelbench, kernelbench_problems
+from tests.support import fake_torch
+
+torch = pytest.importorskip("torch")
+kernelbench = pytest.importorskip("tuning.kernelbench")
+kernelbench_problems = pytest.importorskip("tuning.kernelbench_problems")
 
 GROUPED = """
 import torch
@@ -56,3 +59,14 @@ def test_the_limit_of_a_problem_without_products_is_near_the_time_to_move_its_by
     at_3_tb_per_second = 2 * 128 * 96 * 4096 * 4 / 3e9
     assert kernelbench.limit_ms(*problem.instantiate("meta")) == pytest.approx(at_3_tb_per_second, rel=0.2)
     assert kernelbench.predict(problem)[0] > 0.9
+
+
+def test_the_gpu_mode_times_all_three(checkout, fake_gpu, monkeypatch):
+    (problem,) = kernelbench_problems.problems(checkout, ["L2_7"])
+    small = problem.instantiate("cpu", {128: 2, 4096: 8})
+    monkeypatch.setattr(kernelbench_problems.Problem, "instantiate", lambda *_: small)
+    monkeypatch.setattr(torch, "compile", lambda model: model)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    fake_torch.pass_off_cpu_tensors_as_cuda_ones(monkeypatch)
+    _, row = kernelbench.gpu(problem)
+    assert fake_gpu.launches and row.count("(first ") == 3

@@ -18,7 +18,6 @@ from workbench.api import Program
 from workbench.errors import ArgumentError, suggest
 from workbench.ir.names import fresh_name
 from workbench.pytorch.calls import TorchCall, is_array
-from workbench.pytorch.capture import Traced
 from workbench.pytorch.delegation import DelegatingProgram
 from workbench.pytorch.flat import FlatProgram, kinds_for_capture
 from workbench.pytorch.gradients import BackwardPlan
@@ -64,17 +63,7 @@ class BackwardProgram(DelegatingProgram):
         grads = tuple(filter(has_gradient, results))
         call = forward.call.after(self.signature, grads[0] if len(grads) == 1 else grads, values)
         wrt = tuple([name for name, is_needed in zip(forward.names, needed) if is_needed])
-        # A chosen kernel that gives more gradients than are needed serves too.
-        for choice in reversed(self._choices):
-            kernel = getattr(choice, "best", choice)
-            given = {output.name for output in kernel.signature.outputs}
-            wider = tuple([name for name in forward.names if f"grad_{name}" in given])
-            if set(wider) > set(wrt):
-                flat = self._flat_for(forward, call, wider)
-                if flat.has_kernel_for(call.inputs.values()):
-                    wrt = wider
-            if set(wider) == set(wrt):
-                break
+        wrt = self._as_chosen(forward, call, wrt)
         flat = self._flat_for(forward, call, wrt)
         more = [weight for weight in flat.captured.weights if weight not in forward.captured.weights]
         count, known = len(forward.call.inputs), [*forward.captured.weights, *more]
@@ -84,7 +73,18 @@ class BackwardProgram(DelegatingProgram):
             computed.index(name) if is_needed and name in computed else None
             for name, is_needed in zip(forward.names, needed)
         ]
-        return remember(forward.plans, needed, BackwardPlan(flat, saved, [w.read for w in more], places))
+        plan = BackwardPlan(flat, saved, [w.read for w in more], places, flat.traced.constant_results)
+        return remember(forward.plans, needed, plan)
+
+    def _as_chosen(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> tuple[str, ...]:
+        """The gradients of the latest chosen kernel that fits the call and covers `wrt`, or else `wrt`."""
+        for choice in reversed(self._choices):
+            outputs = getattr(choice, "best", choice).signature.outputs
+            given = tuple([output.name.removeprefix("grad_") for output in outputs])
+            is_enough = set(wrt) <= set(given) <= set(forward.names)
+            if is_enough and self._flat_for(forward, call, given).has_kernel_for(call.inputs.values()):
+                return given
+        return wrt
 
     def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
         named = dict(named)
@@ -111,8 +111,7 @@ class BackwardProgram(DelegatingProgram):
     def _flat_for(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> FlatProgram:
         key = (call.key(), kinds_for_capture(self.name, call.inputs), wrt)
         if key not in forward.backwards:
-            function = differentiated(forward, self.forward.traced(forward.call), call, wrt)
-            flat = FlatProgram(self.name, function, call, forward.state, wrt)
+            flat = FlatProgram(self.name, Differentiated(forward, wrt), call, forward.state, wrt)
             remember(forward.backwards, key, self._offer(flat, self._choices))
         return forward.backwards[key]
 
@@ -126,25 +125,30 @@ def backward_signature(forward: inspect.Signature) -> inspect.Signature:
     return inspect.Signature([grad, *forward.parameters.values()])
 
 
-def differentiated(forward: FlatProgram, function: Traced, call: TorchCall, wrt: Sequence[str]) -> Traced:
-    """The function that gives the gradient of each of `wrt`, or None for one that no result depends on."""
-    grad_count = len(call.inputs) - len(forward.call.inputs)
-    weights = [id(weight.tensor) for weight in forward.captured.weights]
+class Differentiated:
+    """The function to trace for the gradient of each of `wrt`. It gives None for an unused one."""
 
-    def backward(given: Sequence[Any], stand_ins: Mapping[int, Any]) -> tuple[Any, ...]:
+    def __init__(self, forward: FlatProgram, wrt: Sequence[str]) -> None:
+        self.forward, self.wrt = forward, wrt
+        self.constant_results: list[int] = []  # once it is traced: the forward results without a gradient
+
+    def __call__(self, given: Sequence[Any], stand_ins: Mapping[int, Any]) -> tuple[Any, ...]:
+        forward = self.forward
+        grad_count = len(given) - len(forward.call.inputs)
         grads, inputs = given[:grad_count], given[grad_count:]
-        by_name = dict(zip(forward.names, [*inputs, *[stand_ins[key] for key in weights]]))
-        wanted = [by_name[name].requires_grad_() for name in wrt]
-        results = list(filter(has_gradient, pytree.tree_leaves(function(inputs, stand_ins))))
+        weights = [stand_ins[id(weight.tensor)] for weight in forward.captured.weights]
+        by_name = dict(zip(forward.names, [*inputs, *weights]))
+        wanted = [by_name[name].requires_grad_() for name in self.wrt]
+        tensors = list(filter(torch.is_tensor, pytree.tree_leaves(forward.traced(inputs, stand_ins))))
+        self.constant_results = [place for place, tensor in enumerate(tensors) if not tensor.requires_grad]
+        results = list(filter(has_gradient, tensors))
         if len(grads) != len(results) or any(a.shape != b.shape for a, b in zip(grads, results)):
             reason = f"its floating-point results have the shapes {[tuple(x.shape) for x in results]}"
             raise ArgumentError("differentiate", forward.name, reason, "pass a gradient of each shape first")
         if not (pairs := [(result, grad) for result, grad in zip(results, grads) if result.requires_grad]):
-            return (None,) * len(wrt)
+            return (None,) * len(wanted)
         roots, seeds = zip(*pairs)
         return torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
-
-    return backward
 
 
 def has_gradient(value: Any) -> bool:

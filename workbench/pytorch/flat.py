@@ -65,7 +65,8 @@ class FlatProgram(Program):
         wrt: tuple[str, ...] | None = None,
     ) -> None:
         self.call, self.state = call.without_data(), state
-        self._traced, self.wrt = function, wrt
+        self.traced: Any = function
+        self.wrt = wrt
         kinds = kinds_for_capture(name, call.inputs)
         self.captured = captured = capture(name, function, kinds, state, {}, keeps_updates=wrt is None)
         self.readers, self.updated = [weight.read for weight in captured.weights], captured.updated
@@ -160,7 +161,7 @@ class FlatProgram(Program):
         count, first = len(self.call.inputs), self.captured
         weights = {id(weight.tensor): kind for weight, kind in zip(first.weights, kinds[count:])}
         new = capture(
-            self.name, self._traced, kinds[:count], self.state, weights, keeps_updates=self.wrt is None
+            self.name, self.traced, kinds[:count], self.state, weights, keeps_updates=self.wrt is None
         )
         if (new.weights, new.results, new.updated) != (first.weights, first.results, first.updated):
             reason = "for other shapes it uses other weights, or gives other results"

@@ -16,6 +16,7 @@ class BackwardPlan(NamedTuple):
     saved: Sequence[int]  # the places, among the forward call's values, of those that it takes
     more_weights: Sequence[Callable[[], Any]]  # read those that only it uses, whose places follow the values
     gradients: Sequence[int | None]  # for each of the forward call's values, the place of its gradient
+    constant_results: Sequence[int]  # the places of the forward call's results that have no gradient
 
 
 # Takes a forward call's values, its results, and whether each value needs a gradient.
@@ -37,6 +38,7 @@ class ProgramNode(torch.autograd.Function):
         except Error as error:
             ctx.plan = error.with_traceback(None)  # its frames would keep the tensors alive
             return results
+        ctx.mark_non_differentiable(*[results[place] for place in plan.constant_results])
         before += [read() for read in plan.more_weights]
         saved = [before[place] for place in plan.saved]
         ctx.save_for_backward(*[value if isinstance(value, torch.Tensor) else None for value in saved])

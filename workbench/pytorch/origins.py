@@ -20,7 +20,7 @@ _LIBRARIES = tuple(
     str(folder)
     for folder in (Path(__file__).parents[1], Path(torch.__file__).parent, sysconfig.get_path("stdlib"))
 )
-_SITE_PACKAGES = sysconfig.get_path("purelib")
+SITE_PACKAGES = sysconfig.get_path("purelib")
 
 
 class NodeOrigin(NamedTuple):
@@ -75,7 +75,7 @@ def node_names(nodes: Iterable[Node], taken: Collection[str]) -> dict[Node, str]
 
 def is_users(filename: str) -> bool:
     """Whether a file is the user's, which includes a package of models that is built on PyTorch."""
-    if filename.startswith(_SITE_PACKAGES):
+    if filename.startswith(SITE_PACKAGES):
         return not filename.startswith(_LIBRARIES[:2])
     return not filename.startswith((*_LIBRARIES, "<frozen"))
 

@@ -167,13 +167,13 @@ class TorchProgram(DelegatingProgram):
                 if flat.state.is_current() and flat.has_kernel_for(call.inputs.values()):
                     return flat
         state = TorchState([self.source, *objects])
-        flat = FlatProgram(self.name, self.traced(call), call, state)
+        flat = FlatProgram(self.name, self._traced(call), call, state)
         state.refresh()  # so that a counter that the trace itself changed causes no retrace
         alive = [old for old in flats if all(w.read() is w.tensor for w in old.captured.weights)]
         remember(self._by_call, key, [flat, *alive][:_STATES_KEPT])
         return self._offer(flat, self._choices)
 
-    def traced(self, call: TorchCall) -> Traced:
+    def _traced(self, call: TorchCall) -> Traced:
         """The function as the tracer calls it, with this call's constants."""
         call = call.without_data()
         return lambda inputs, _: call.apply(self.source, dict(zip(call.inputs, inputs)))

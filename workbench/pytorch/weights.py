@@ -1,10 +1,11 @@
 """The tensors and the other Python state that a function or module reads without being given them."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from workbench.api.free_names import FreeName
 from workbench.api.snapshots import StateSnapshot, StateWalk, is_library_function
 from workbench.pytorch import holders
 from workbench.pytorch.calls import identifier
+from workbench.pytorch.origins import SITE_PACKAGES
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _WATCHED_INTERNALS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
@@ -31,14 +33,24 @@ class Weight:
 class _TorchStateWalk(StateWalk):
     """Watches which tensor is in each place, but not its values, which every call reads anew."""
 
-    def __init__(self, snapshot: StateSnapshot) -> None:
+    def __init__(self, snapshot: StateSnapshot, trusts_packages: bool) -> None:
         super().__init__(snapshot)
-        self.max_values = 10**6  # PyTorch's tracer is slow enough that comparing always pays
+        self.trusts_packages = (
+            trusts_packages  # whether to take installed packages' code and globals as fixed
+        )
+        self.max_values = 10**5  # PyTorch's tracer is slow enough that comparing always pays
         self.tensors: list[torch.Tensor] = []
         self.modules: list[torch.nn.Module] = []
         self.names: dict[int, str] = {}  # by id, from the variable or attribute that holds the object
         self.containers: dict[int, Any] = {}  # by id: where the code could store a tensor
         self.readers: dict[int, Callable[[], Any]] = {}
+
+    def _visit(self, value: Any) -> None:
+        is_code = isinstance(value, FunctionType | ModuleType | type)
+        if not (is_code and self.trusts_packages and _is_installed(value)):
+            super()._visit(value)
+        elif isinstance(value, FunctionType):  # a decorator's closure holds the user's function
+            self.pending += value.__closure__ or ()
 
     def _object(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -99,9 +111,10 @@ class TorchState(StateSnapshot):
     """A snapshot of what can be reached from `roots`, with the modules and tensors among it."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        walk = _TorchStateWalk(self)
-        super().__init__(roots, walk)
-        self.modules, self._containers = walk.modules, walk.containers
+        self._roots = list(roots)
+        walk = self._walk()
+        self.modules = list({id(part): part for module in walk.modules for part in module.modules()}.values())
+        self._containers = walk.containers
         self.module_names: dict[int, str] = {}  # by id
         self.weights: dict[int, Weight] = {}  # by the tensor's id, so tied weights are one
         children = {id(child) for module in walk.modules for child in module.children()}
@@ -114,7 +127,15 @@ class TorchState(StateSnapshot):
 
     def refresh(self) -> None:
         """Take the state as it is now to be the current one."""
-        StateSnapshot.__init__(self, self._roots, _TorchStateWalk(self))
+        self._walk()
+
+    def _walk(self) -> _TorchStateWalk:
+        """Record the state. A package of models may be too large to follow, and then only its objects are."""
+        for trusts_packages in (False, True):
+            super().__init__(self._roots, walk := _TorchStateWalk(self, trusts_packages))
+            if self.is_complete:
+                break
+        return walk
 
     def add(self, tensor: torch.Tensor, name: str, read: Callable[[], Any] | None = None) -> None:
         self.weights.setdefault(id(tensor), Weight(identifier(name), tensor, read or (lambda: tensor)))
@@ -135,6 +156,10 @@ class TorchState(StateSnapshot):
         in_modules = {id(holder): holder for module in self.modules for holder in _holders(module)}
         others = [holder for key, holder in self._containers.items() if key not in in_modules]
         return holders.swapped(list(in_modules.values()), others, stand_ins)
+
+
+def _is_installed(code: Any) -> bool:
+    return (getattr(inspect.getmodule(code), "__file__", None) or "").startswith(SITE_PACKAGES)
 
 
 def _holders(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
