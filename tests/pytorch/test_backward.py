@@ -155,9 +155,22 @@ def test_a_gathers_gradient_is_refused_only_when_it_is_asked_for(x):
     assert_close(gradients(program, (ids,), model[1].weight), gradients(model, (ids,), model[1].weight))
 
 
+def test_an_argument_that_has_no_part_in_gradients_may_be_updated(x):
+    def function(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    ours, theirs = ((x, torch.zeros(8), torch.ones(8)) for _ in range(2))
+    assert_close(gradients(wb.from_torch(function), ours, (x,)), gradients(function, theirs, (x,)))
+    assert_close(ours, theirs)
+
+
 def test_what_autograd_cannot_record_is_refused(x):
     with pytest.raises(wb.ArgumentError, match="changes 'input' in place"):
         wb.from_torch(nn.ReLU(inplace=True))(x * 1)
+    total = torch.zeros(6, 8)
+    with pytest.raises(wb.ArgumentError, match="changes 'total' in place"):
+        wb.from_torch(lambda x, total: total.add_(x))(x, total)
+    assert not total.any()
     with pytest.raises(wb.ArgumentError, match="`out` cannot record"):
         wb.from_torch(torch.sin)(x, out=torch.empty(6, 8))
     with pytest.raises(wb.ArgumentError, match="no gradient of its own"):

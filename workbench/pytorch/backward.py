@@ -21,6 +21,7 @@ from workbench.pytorch.calls import TorchCall, is_array
 from workbench.pytorch.delegation import DelegatingProgram
 from workbench.pytorch.flat import FlatProgram, kinds_for_capture
 from workbench.pytorch.gradients import BackwardPlan
+from workbench.runtime.binding import spec_of
 from workbench.runtime.launcher.arrays import as_array, like
 from workbench.runtime.launcher.call_cache import remember
 
@@ -54,13 +55,12 @@ class BackwardProgram(DelegatingProgram):
             forward.plans.clear()
         return self
 
-    def plan(
-        self, forward: FlatProgram, values: Sequence[Any], results: Sequence[Any], needed: tuple[bool, ...]
-    ) -> BackwardPlan:
+    def plan(self, forward: FlatProgram, values: Sequence[Any], needed: tuple[bool, ...]) -> BackwardPlan:
         """What training runs after this forward call, whose values need gradients as `needed` says."""
         if plan := forward.plans.get(needed):
             return plan
-        grads = tuple(filter(has_gradient, results))
+        results = forward.graph(*values).outputs[: forward.result_count]
+        grads = tuple([spec_of(result) for result in results if result.dtype.is_float])
         call = forward.call.after(self.signature, grads[0] if len(grads) == 1 else grads, values)
         wrt = tuple([name for name, is_needed in zip(forward.names, needed) if is_needed])
         wrt = self._as_chosen(forward, call, wrt)
@@ -73,7 +73,8 @@ class BackwardProgram(DelegatingProgram):
             computed.index(name) if is_needed and name in computed else None
             for name, is_needed in zip(forward.names, needed)
         ]
-        plan = BackwardPlan(flat, saved, [w.read for w in more], places, flat.traced.constant_results)
+        traced, readers = flat.traced, [weight.read for weight in more]
+        plan = BackwardPlan(flat, saved, readers, places, traced.constant_results, traced.tracked_inputs)
         return remember(forward.plans, needed, plan)
 
     def _as_chosen(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> tuple[str, ...]:
@@ -130,7 +131,9 @@ class Differentiated:
 
     def __init__(self, forward: FlatProgram, wrt: Sequence[str]) -> None:
         self.forward, self.wrt = forward, wrt
-        self.constant_results: list[int] = []  # once it is traced: the forward results without a gradient
+        # What tracing finds out, for BackwardPlan:
+        self.constant_results: list[int] = []
+        self.tracked_inputs: list[int] = []
 
     def __call__(self, given: Sequence[Any], stand_ins: Mapping[int, Any]) -> tuple[Any, ...]:
         forward = self.forward
@@ -141,7 +144,8 @@ class Differentiated:
         wanted = [by_name[name].requires_grad_() for name in self.wrt]
         tensors = list(filter(torch.is_tensor, pytree.tree_leaves(forward.traced(inputs, stand_ins))))
         self.constant_results = [place for place, tensor in enumerate(tensors) if not tensor.requires_grad]
-        results = list(filter(has_gradient, tensors))
+        self.tracked_inputs = [place for place, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
+        results = [tensor for tensor in tensors if tensor.is_floating_point()]
         if len(grads) != len(results) or any(a.shape != b.shape for a, b in zip(grads, results)):
             reason = f"its floating-point results have the shapes {[tuple(x.shape) for x in results]}"
             raise ArgumentError("differentiate", forward.name, reason, "pass a gradient of each shape first")
@@ -149,7 +153,3 @@ class Differentiated:
             return (None,) * len(wanted)
         roots, seeds = zip(*pairs)
         return torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
-
-
-def has_gradient(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -1,7 +1,7 @@
 """The node that a program's call adds to autograd's graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -17,10 +17,11 @@ class BackwardPlan(NamedTuple):
     more_weights: Sequence[Callable[[], Any]]  # read those that only it uses, whose places follow the values
     gradients: Sequence[int | None]  # for each of the forward call's values, the place of its gradient
     constant_results: Sequence[int]  # the places of the forward call's results that have no gradient
+    tracked_inputs: Sequence[int]  # the places of its inputs that have one once it has run
 
 
-# Takes a forward call's values, its results, and whether each value needs a gradient.
-Planner = Callable[[Sequence[Any], Sequence[Any], tuple[bool, ...]], BackwardPlan]
+# Takes a forward call's values, and whether each value needs a gradient.
+Planner = Callable[[Sequence[Any], tuple[bool, ...]], BackwardPlan]
 
 
 class ProgramNode(torch.autograd.Function):
@@ -28,16 +29,23 @@ class ProgramNode(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, flat: FlatProgram, planner: Planner, *values: Any) -> Any:
-        before = list(values)
-        for place in flat.updated:  # the backward program needs the value from before the update
-            before[place] = values[place].clone()
-        results = tuple(flat.run(values))
+        for place in flat.updated:
+            if ctx.needs_input_grad[2 + place]:
+                _refuse_update(flat, place)
         try:
             # Traced now, since a module's mode may change before the backward pass. It is compiled only then.
-            ctx.plan = plan = planner(values, results, ctx.needs_input_grad[2:])
+            ctx.plan = plan = planner(values, ctx.needs_input_grad[2:])
         except Error as error:
             ctx.plan = error.with_traceback(None)  # its frames would keep the tensors alive
-            return results
+            return tuple(flat.run(values))
+        before = list(values)
+        for place in flat.updated:
+            if place in plan.tracked_inputs:
+                _refuse_update(flat, place)
+            if place in plan.saved:  # the backward program needs the value from before the update
+                value = values[place]
+                before[place] = value.clone() if isinstance(value, torch.Tensor) else value.copy()
+        results = tuple(flat.run(values))
         ctx.mark_non_differentiable(*[results[place] for place in plan.constant_results])
         before += [read() for read in plan.more_weights]
         saved = [before[place] for place in plan.saved]
@@ -58,3 +66,9 @@ class ProgramNode(torch.autograd.Function):
         results = plan.program.run(grads + saved)
         pairs = zip(plan.gradients, ctx.devices)
         return None, None, *[None if n is None else results[n].to(device) for n, device in pairs]
+
+
+def _refuse_update(flat: FlatProgram, place: int) -> NoReturn:
+    reason = f"it changes {flat.names[place]!r} in place, which autograd would not see"
+    fix = "change a copy instead, as with inplace=False, or call under torch.no_grad()"
+    raise ArgumentError("differentiate", flat.name, reason, fix)

@@ -105,23 +105,15 @@ class TorchProgram(DelegatingProgram):
                 results = flat.run(values, out)
             results = [like(model, result) for result in results] if out is None else results
         elif torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values):
-            self._check_differentiable(flat, values, out)
+            if out is not None:
+                fix = "leave `out` out, or call under torch.no_grad()"
+                raise ArgumentError("call", self.name, "a result in `out` cannot record its gradient", fix)
             results = ProgramNode.apply(flat, partial(self.backward.plan, flat), *values)
         elif flat.returns_one:
             return flat(*values, out=out)
         else:
             results = flat.run(values, out)
         return results[0] if flat.returns_one else flat.structured(results)
-
-    def _check_differentiable(self, flat: FlatProgram, values: Sequence[Any], out: Any) -> None:
-        if out is not None:
-            fix = "leave `out` out, or call under torch.no_grad()"
-            raise ArgumentError("call", self.name, "a result in `out` cannot record its gradient", fix)
-        for place in flat.updated:
-            if place < len(flat.call.inputs) or values[place].requires_grad:
-                reason = f"it changes {flat.names[place]!r} in place, which autograd would not see"
-                fix = "change a copy instead, as with inplace=False, or call under torch.no_grad()"
-                raise ArgumentError("differentiate", self.name, reason, fix)
 
     def _add_shortcut(
         self,
