@@ -55,8 +55,8 @@ def _sides(comp: Computation) -> Sides | None:
         return tuple(axis for axis in axes if users[axis] & users[seed] and users[axis].isdisjoint(other))
 
     options = []
-    for a, b in combinations([axis for axis in axes if users[axis] & streamed], 2):
-        if users[a].isdisjoint(users[b]):
+    for a, b in combinations([axis for axis in axes if users[axis]], 2):
+        if users[a].isdisjoint(users[b]) and (users[a] | users[b]) & streamed:
             rows = side(a, users[b])
             options.append((rows, side(b, {read for axis in rows for read in users[axis]})))
     if not options:

@@ -17,7 +17,8 @@ USUAL_TILE = 128  # the rows or columns of a block's results
 _LEAST_TILE, _LARGEST_TILE = 16, 256
 _MOST_RESULTS = 32768  # of a block: their accumulators take half of a multiprocessor's registers
 _LONG_DEPTH = 1024  # from this many terms on, the shallowest tile would only add barriers
-_LEAST_PART = 4096  # terms; large tiles are kept if split-K can fill the GPU with parts this long
+_LEAST_PART = 128  # terms of one block in split-K
+_FEW_BLOCKS = 0.225  # of those that would fill the GPU
 _MOST_BUFFERS = 4  # stages of the software pipeline
 RESULT_PAD = 8  # elements after each row of results in shared memory, against bank conflicts
 
@@ -121,8 +122,15 @@ def choose_tiling(
     usual = [min(limit, USUAL_TILE) for limit in limits]
     length = volume([contraction.depth])
     may_split = all(size.name in expected_sizes() for size in extent(contraction.depth).variables)
-    long_parts = max(length // _LEAST_PART, 1) if may_split else 1
-    while blocks(*usual) * long_parts < 0.9 * target.multiprocessors and max(usual) > USUAL_TILE // 2:
+    long_parts = max(length // max(_LEAST_PART, 8 * deepest), 1) if may_split else 1
+
+    def to_fill(*tile: int) -> int:
+        """The blocks that keep the GPU busy. A thin tile has few threads, so it takes more of them."""
+        return target.multiprocessors * min(max(USUAL_TILE**2 // math.prod(tile), 2), 8)
+
+    # With very few tiles, split-K fills the GPU. With a few more, smaller tiles do, and save its second launch.
+    splits = long_parts > 1 and blocks(*usual) < _FEW_BLOCKS * to_fill(*usual)
+    while blocks(*usual) * (long_parts if splits else 1) < 0.9 * target.multiprocessors and max(usual) > USUAL_TILE // 2:
         usual[usual.index(max(usual))] //= 2
     rows = build.choose("tile_rows", powers_of_two(max(usual[0] // 2, _LEAST_TILE), limits[0]), usual[0])
     widths = powers_of_two(max(usual[1] // 2, _LEAST_TILE), min(limits[1], _MOST_RESULTS // rows))
@@ -146,12 +154,10 @@ def choose_tiling(
     ahead = min(max(buffers_in(half_room, depth), 2), _MOST_BUFFERS, most)
     buffers = build.choose("buffers", range(1 if steps < 8 else 2, most + 1), ahead)
 
-    # Split-K gives work to idle multiprocessors. A part keeps at least 4 steps, and by default 16.
-    idle = target.multiprocessors // blocks(rows, columns)
-    most_parts = max(min(2 * idle, steps // 4), 1) if may_split else 1
-    usual_parts = powers_of_two(1, max(min(idle, steps // 16, most_parts), 1))[-1]
-    if 2 * idle * _LEAST_PART <= length and most_parts > 1:  # two blocks for each multiprocessor, and no more
-        usual_parts = 2 * target.multiprocessors // blocks(rows, columns)
+    # A part keeps at least 4 steps.
+    idle = to_fill(rows, columns) // blocks(rows, columns)
+    most_parts = max(min(idle, steps // 4), 1) if may_split else 1
+    usual_parts = min(most_parts, long_parts) if splits else 1
     parts = build.choose("parts", powers_of_two(1, most_parts), usual_parts)
     return Tiling(rows, columns, depth, buffers, parts)
 
