@@ -118,7 +118,9 @@ class OperandPlanner:
     def _fuse_axes(self, sides: Sides) -> None:
         """Fuse the reduction's axes, and those of each side unless one of them fills whole tiles."""
         build, comp = self.build, self.comp
-        largest = max(sides.reads, key=comp.footprint)
+        largest = max(
+            sides.reads, key=lambda read: (len(read.variables & {*comp.reducing}), comp.footprint(read))
+        )
         depth = _by_stride([axis for axis in comp.reducing if volume([axis]) > 1], largest)
         plain = all(is_plain(read, main_axes(comp, sides)) for read in sides.reads)
         for axes, main, label in zip(

@@ -130,7 +130,10 @@ def choose_tiling(
 
     # With very few tiles, split-K fills the GPU. With a few more, smaller tiles do, and save its second launch.
     splits = long_parts > 1 and blocks(*usual) < _FEW_BLOCKS * to_fill(*usual)
-    while blocks(*usual) * (long_parts if splits else 1) < 0.9 * target.multiprocessors and max(usual) > USUAL_TILE // 2:
+    while (
+        blocks(*usual) * (long_parts if splits else 1) < 0.9 * target.multiprocessors
+        and max(usual) > USUAL_TILE // 2
+    ):
         usual[usual.index(max(usual))] //= 2
     rows = build.choose("tile_rows", powers_of_two(max(usual[0] // 2, _LEAST_TILE), limits[0]), usual[0])
     widths = powers_of_two(max(usual[1] // 2, _LEAST_TILE), min(limits[1], _MOST_RESULTS // rows))
@@ -151,7 +154,9 @@ def choose_tiling(
     # Software pipelining needs asynchronous copies. A long loop always gains, so it gets 2 stages or more.
     steps = math.ceil(length / depth)
     most = max(min(buffers_in(room, depth), steps, _MOST_BUFFERS), 1) if target.has_async_copy else 1
-    ahead = min(max(buffers_in(half_room, depth), 2), _MOST_BUFFERS, most)
+    # A computed tile is filled by ordinary loads, and more blocks hide those better than more stages do.
+    is_computed = any(read.buffer.name in build.recomputed for read in contraction.operands)
+    ahead = min(max(buffers_in(half_room, depth), 2), 2 if is_computed else _MOST_BUFFERS, most)
     buffers = build.choose("buffers", range(1 if steps < 8 else 2, most + 1), ahead)
 
     # A part keeps at least 4 steps.

@@ -11,7 +11,9 @@ def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma:
     n *= 2  # one ldmatrix loads the second operand of two instructions
     narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]
     # A tile of fused loops is no box in the tensor, and nor is one whose rows and columns share a dimension.
-    is_box = not comp.store.divisions and all(len(i.variables & {contraction.row, contraction.column}) < 2 for i in comp.store.indices)
+    is_box = not comp.store.divisions and all(
+        len(i.variables & {contraction.row, contraction.column}) < 2 for i in comp.store.indices
+    )
     build.note(f"{contraction.describe()}. It runs on tensor cores, as its operands are {mma.a.dtype}.")
     tiling = choose_tiling(build, contraction, [k, 2 * k, 4 * k], 4 * k, comp.buffer.dtype.itemsize)
     # By default 2 x 2 warps share the tile. A warp's 64 x 64 accumulators take 128 registers of each thread.

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from workbench import ir
-from workbench.arith import linear, simplify
+from workbench.arith import Linear, linear, simplify
 from workbench.frontend.range_checks.reads import needs_data
 from workbench.schedule.reductions import Fold
 
@@ -54,8 +54,12 @@ def mask_of(
 def _solution(condition: ir.Expr, loops: Sequence[ir.For]) -> dict[ir.Var, ir.Expr]:
     """The one iteration of a loop over `n` phases that passes a test such as `(phase + r) % n == 0`."""
     match condition:
-        case ir.Apply("eq", (ir.Apply("mod", (value, count)), ir.Const(0))):
+        case ir.Apply("eq", (ir.Apply("mod", (value, ir.Const() as count)), ir.Const(0))):
             for loop in loops:
                 if loop.stop is count and linear(value).involving([loop.var]).terms == {loop.var: 1}:
-                    return {loop.var: simplify((loop.var - value) % count)}
+                    rest = linear(loop.var - value)  # with no negative step, so that C's % will do
+                    steps = {
+                        atom: step % count.value for atom, step in rest.terms.items() if step % count.value
+                    }
+                    return {loop.var: simplify(Linear(steps, rest.constant % count.value).expr() % count)}
     return {}
