@@ -13,10 +13,12 @@ from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.operands import is_tiled, only_moves
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
+from workbench.auto.templates.row_sweeps import term_reads
 from workbench.auto.templates.transposes import crossing_reads
 from workbench.ir import ONE, Buffer, Element, Expr, Select, Var, postorder
 from workbench.ir.names import fresh_name
 from workbench.schedule import BaseSchedule
+from workbench.schedule.reductions import non_unit
 
 _MOST_INLINED_READS = 40  # stencils of stencils multiply their reads; past this, a launch is cheaper
 _MOST_STREAMS, _MOST_REPEATED = 3, 80  # the tensors read and operations made by one that many reductions read
@@ -116,10 +118,6 @@ def own_axes(read: Element, reader: Computation) -> tuple[Var, ...] | None:
     return axes if len(set(axes)) == len(pairs) else None
 
 
-def non_unit(axes: tuple[Var, ...]) -> tuple[Var, ...]:
-    return tuple(axis for axis in axes if axis.stop is not ONE)
-
-
 def with_epilogues(
     schedule: BaseSchedule, comps: list[Computation], fixed: Collection[str] = ()
 ) -> BaseSchedule:
@@ -130,15 +128,27 @@ def with_epilogues(
         if comp.reducing and comp.buffer not in schedule.graph.outputs and len(readers[comp.buffer]) == 1:
             [(reader, read)] = readers[comp.buffer]
             lengths = [axis.stop for axis in schedule.state.nests[comp.name].reduction_axes]
-            is_open = not reader.reducing and reader.name not in fixed and comp.name not in fixed
+            is_open = reader.name not in fixed and comp.name not in fixed and _can_share(reader, read, comp)
             if is_open and _is_one_to_one(read, reader) and taken.get(reader, lengths) == lengths:
                 merged = schedule.inline(comp.name)
+                if comp.name in merged.state.inlined:  # its reader could not take its loops
+                    continue
                 is_reshaped = own_axes(read, reader) is None and is_tiled(comp)
                 if not is_reshaped or is_tiled(
                     with_split_axes(merged, Computation.of(merged.state, reader.name))[1]
                 ):
                     schedule, taken[reader] = merged, lengths
     return schedule
+
+
+def _can_share(reader: Computation, read: Element, comp: Computation) -> bool:
+    """Whether the reader has no reduction, or one that reads the same rows and does not wait for this one."""
+    if not reader.reducing:
+        return True
+    terms = term_reads(reader)
+    is_alike = [axis.stop for axis in reader.reducing] == [axis.stop for axis in comp.reducing]
+    same_rows = comp.main_accesses[0].buffer in {term.buffer for term in terms}
+    return is_alike and same_rows and read not in terms and not is_tiled(reader) and not is_tiled(comp)
 
 
 def _is_one_to_one(read: Element, reader: Computation) -> bool:

@@ -2,10 +2,14 @@
 
 from collections.abc import Collection
 
+from workbench.arith import linear
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
-from workbench.auto.fusion import Uses, computations_of, non_unit, own_axes, readers_of
-from workbench.ir import Buffer
+from workbench.auto.fusion import Uses, computations_of, readers_of
+from workbench.auto.templates.all_pairs import AllPairs
+from workbench.auto.templates.row_sweeps import result_axes
+from workbench.ir import Buffer, Element, Expr, Var
 from workbench.schedule import BaseSchedule
+from workbench.schedule.reductions import non_unit
 from workbench.targets import Target
 
 _MOST_FOR_ONE_BLOCK = 1 << 15  # elements; up to this, one block's reduction is quicker than an extra launch
@@ -21,6 +25,7 @@ def groups_of(
     """
     comps = computations_of(schedule)
     readers = readers_of(comps)
+    apart = {*apart, *(comp.name for comp in comps if AllPairs.of(comp))}
     group_of: dict[Computation, FusionGroup] = {}
     for comp in reversed(comps):
         group_of[comp] = FusionGroup(comp)
@@ -28,52 +33,84 @@ def groups_of(
             continue
         uses = readers[comp.buffer] or _sibling_use(comp, group_of)
         hosts = {group_of[reader] for reader, _ in uses}
-        if (
-            len(hosts) == 1
-            and (host := hosts.pop()).root.name not in apart
-            and _try_join(host, comp, uses, target)
-        ):
+        host = hosts.pop() if len(hosts) == 1 else None
+        if host and host.root.name not in apart and _try_join(host, comp, uses, target):
             group_of[comp] = host
     return [group for comp, group in reversed(group_of.items()) if group.root is comp]
+
+
+def row_bytes(comp: Computation) -> int:
+    """The bytes that a block must read to reduce its row, or its fewest columns."""
+    reads = {read.buffer: read for read in comp.main_reads if not read.variables.isdisjoint(comp.reducing)}
+    return _rows_of_block(comp) * volume(comp.reducing) * sum(read.dtype.itemsize for read in reads.values())
+
+
+def _rows_of_block(comp: Computation) -> int:
+    return _COLUMNS_PER_BLOCK if _reads_columns(comp) else 1
+
+
+def _reads_columns(comp: Computation) -> bool:
+    return fastest_axis(comp.main_accesses[0]) in comp.spatial
+
+
+def _row_axes(comp: Computation) -> tuple[Var, ...]:
+    return tuple(axis for axis in non_unit(comp.spatial) if axis not in result_axes(comp))
 
 
 def _sibling_use(comp: Computation, group_of: dict[Computation, FusionGroup]) -> Uses:
     """Treat an unread reduction as read by a later one of the same shape and input, to fuse the two."""
     for other, group in group_of.items():
         alike = other is not comp and other.reducing and other.buffer.shape == comp.buffer.shape
-        if alike and group.root is other and _sweep_alike(comp, other):
-            return [(other, comp.buffer[other.spatial])]
+        if alike and group.root is other and _sweep(comp) == _sweep(other):
+            return [(other, comp.buffer[other.store.indices])]
     return []
 
 
-def _sweep_alike(first: Computation, second: Computation) -> bool:
-    """Whether both read the same tensor in the same direction, unlike a matrix's row and column sums."""
+def _sweep(comp: Computation) -> tuple[Buffer, bool]:
+    """The tensor that a reduction reads, and the direction, in which a row sum and a column sum differ."""
+    return comp.main_accesses[0].buffer, _reads_columns(comp)
 
-    def sweep(comp: Computation) -> tuple[Buffer, bool]:
-        return comp.main_accesses[0].buffer, fastest_axis(comp.main_accesses[0]) in comp.spatial
 
-    return sweep(first) == sweep(second)
+def _axes_read(read: Element, comp: Computation, reader: Computation) -> tuple[Var, ...] | None:
+    """The reader's axis for each of a reduction's row axes, if it reads each row at one point of those."""
+    own, found = _row_axes(comp), dict[Expr, Var]()
+    for stored, index in zip(comp.store.indices, read.indices):
+        if stored.variables.isdisjoint(own):
+            continue
+        wanted, given = linear(stored), linear(index)
+        axis_at = {(step, a.stop): a for a, step in given.terms.items() if isinstance(a, Var)}
+        if given.constant or len(given.terms) != len(wanted.terms):
+            return None
+        for axis, step in wanted.terms.items():
+            if not isinstance(axis, Var) or (match := axis_at.get((step, axis.stop))) not in reader.spatial:
+                return None
+            found[axis] = match  # type: ignore[assignment]
+    return tuple(found[axis] for axis in own) if len(set(found.values())) == len(own) else None
 
 
 def _try_join(group: FusionGroup, comp: Computation, uses: Uses, target: Target) -> bool:
     """Add a reduction to the group if its uses read one result per row and fusing pays. True if added."""
-    root, own = group.root, non_unit(comp.spatial)
+    root, own = group.root, _row_axes(comp)
     orders = set()
     for reader, read in uses:
-        axes = own_axes(read, reader)
+        axes = _axes_read(read, comp, reader)
         if axes is None or (reader is not root and len(axes) != len(group.rows)):
             return False
         in_root = dict(zip(group.members[reader], group.rows)) if reader is not root else {}
         orders.add(tuple(in_root.get(axis, axis) for axis in axes))
     as_read = orders.pop()
     rows = tuple(axis for axis in root.spatial if axis in as_read)
-    differs = (group.members and rows != group.rows) or (root.reducing and rows != non_unit(root.spatial))
+    differs = (group.members and rows != group.rows) or (root.reducing and rows != _row_axes(root))
     has_no_loop = not rows and (not root.spatial + root.reducing or is_symbolic(root.spatial + root.reducing))
-    if orders or differs or has_no_loop or len(own) != len(as_read):
+    if orders or differs or has_no_loop or len(rows) != len(as_read):
         return False
 
+    # Threads that read down columns would scatter stores that run along rows, and the reverse.
+    is_wide = not root.reducing and volume(root.spatial) > volume(rows) * _COLUMNS_PER_BLOCK > 0
+    if is_wide and rows and _reads_columns(comp) != (fastest_axis(root.store) in rows):
+        return False
     # A block reduces a whole row, or 16 or more columns, so long reductions need enough to fill the GPU.
-    per_block = _COLUMNS_PER_BLOCK if fastest_axis(comp.main_accesses[0]) in comp.spatial else 1
+    per_block = _rows_of_block(comp)
     has_few_blocks = volume(rows) < per_block * target.multiprocessors // 2
     if has_few_blocks and per_block * volume(comp.reducing) > _MOST_FOR_ONE_BLOCK:
         return False

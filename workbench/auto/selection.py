@@ -12,6 +12,7 @@ from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
 from workbench.auto.contraction_plans import ContractionPlans, plan_contractions, split_axes
 from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues
 from workbench.auto.row_fusion import groups_of
+from workbench.auto.row_passes import inline_short_reductions, share_passes
 from workbench.auto.stencil_fusion import plan_stencils, read_by_windows
 from workbench.auto.templates import apply_template
 from workbench.auto.typical_sizes import expected_sizes
@@ -82,6 +83,9 @@ def _space(start: BaseSchedule, target: Target, ambition: _Ambition) -> DerivedS
             build.take("inline", name)
     comps = split_axes(build, only=lambda comp: not comp.reducing)
     build.schedule = with_epilogues(build.schedule, comps)
+    if ambition.fuses_reductions:
+        inline_short_reductions(build)
+        share_passes(build, ambition.inlines_outputs)
     comps, plans = split_axes(build), ContractionPlans()
     stencils: dict[str, list[str]] = {}
     if ambition.may_stage:

@@ -1,6 +1,8 @@
 """Common subexpression elimination: a value that is used more than once is computed once, under a name."""
 
 from collections import Counter
+from dataclasses import replace
+from typing import TypeGuard
 
 from workbench import ir
 from workbench.errors import ProgramError
@@ -8,31 +10,61 @@ from workbench.errors import ProgramError
 _LONG = 100  # nodes in a branch past which `where` becomes `if`, so that the branch can have names too
 MAX_OPERATIONS = 100_000
 
+Assignment = ir.Store | ir.Let
+
 
 class SubexpressionEliminator:
-    """Eliminates common subexpressions within each run of neighbouring stores. Indices are left alone."""
+    """Eliminates common subexpressions within each run of assignments. Indices are left alone."""
 
     def __init__(self) -> None:
         self.names = self.operations = 0
         self._sure: dict[ir.Expr, set[ir.Expr]] = {}
 
     def eliminate(self, body: ir.Body) -> ir.Body:
-        """The body with Lets for repeated values. A run ends before a store that reads the run's results."""
+        """The body with Lets for repeated values. A run ends before a statement that reads its results."""
         rebuilt: list[ir.Stmt] = []
-        run: list[ir.Store] = []
-        for statement in body:
-            written = {store.target.buffer for store in run}
-            if run and not (isinstance(statement, ir.Store) and written.isdisjoint(statement.value.buffers)):
+        run: list[Assignment] = []
+        for statement in (part for whole in body for part in self._with_invariants_first(whole)):
+            if run and not (_is_assignment(statement) and _is_independent(statement, run)):
                 rebuilt += self._stores(run)
                 run = []
-            if isinstance(statement, ir.Store):
+            if _is_assignment(statement):
                 run.append(statement)
             else:
                 rebuilt.append(ir.map_parts(statement, None, self.eliminate))
         return (*rebuilt, *self._stores(run)) if run else tuple(rebuilt)
 
-    def _stores(self, stores: list[ir.Store]) -> list[ir.Stmt]:
-        """The stores, after a Let for each value that they share.
+    def _with_invariants_first(self, loop: ir.Stmt) -> ir.Body:
+        """Loop-invariant code motion, for an unrolled loop of assignments whose values get names anyway."""
+        if not isinstance(loop, ir.For) or loop.kind is not ir.LoopKind.UNROLLED:
+            return (loop,)
+        run = [statement for statement in loop.body if _is_assignment(statement)]
+        repeats = isinstance(loop.start, ir.Const) and isinstance(loop.stop, ir.Const)
+        if len(run) < len(loop.body) or not repeats or int(loop.stop) - int(loop.start) < 2:  # type: ignore[call-overload]
+            return (loop,)
+        lets, written = {s.var for s in run if isinstance(s, ir.Let)}, ir.written_buffers(loop.body)
+
+        def changes(node: ir.Expr) -> bool:
+            return not (node.variables.isdisjoint({loop.var, *lets}) and written.isdisjoint(node.buffers))
+
+        names: dict[ir.Expr, ir.Expr] = {}
+        for root in (statement.value for statement in run):
+            for node in ir.postorder(root, lambda node: is_value(node) and changes(node)):
+                if node not in names and not changes(node) and node in self._surely_evaluated(root):
+                    parts = [part for part in ir.postorder(node, is_value) if is_value(part)]
+                    uses = Counter(operand for part in parts for operand in part.operands)
+                    is_named = lets or any(uses[part] > 1 and _name_for(part) for part in parts)
+                    if is_named and any(isinstance(part, ir.Apply) for part in parts):
+                        names[node] = ir.Var(self._name("t"), node.dtype, role=ir.Role.TEMPORARY)
+        if not names:
+            return (loop,)
+        inside = ir.map_expressions(
+            loop.body, lambda root: ir.transform(root, lambda n: names.get(n, n), changes)
+        )
+        return *(ir.Let(var, value) for value, var in names.items()), replace(loop, body=inside)  # type: ignore[arg-type]
+
+    def _stores(self, stores: list[Assignment]) -> list[ir.Stmt]:
+        """The assignments, after a Let for each value that they share.
 
         A value that only one branch of a `where` needs stays in that branch if it could fail elsewhere, as a
         load can. A `where` with a long branch becomes an If, inside which values can be named in turn.
@@ -70,7 +102,7 @@ class SubexpressionEliminator:
             elif uses[node] > 1 and (hint := _name_for(value)) is not None:
                 new[node] = var = ir.Var(self._name(hint), value.dtype, role=ir.Role.TEMPORARY)
                 before.append(ir.Let(var, value))
-        return [*before, *(ir.Store(store.target, new.get(store.value, store.value)) for store in stores)]
+        return [*before, *(replace(store, value=new.get(store.value, store.value)) for store in stores)]
 
     def _surely_evaluated(self, root: ir.Expr) -> set[ir.Expr]:
         """The values that `root` computes whichever branch each `where` in it takes."""
@@ -94,6 +126,20 @@ class SubexpressionEliminator:
 def is_value(node: ir.Expr) -> bool:
     """Whether a node is subject to elimination, as all are but index arithmetic that reads no memory."""
     return node.dtype is not ir.INDEX or bool(node.buffers)
+
+
+def _is_assignment(statement: ir.Stmt) -> TypeGuard[Assignment]:
+    """Whether it is a store, or names a float, as the update of a reducer with several parts does."""
+    return isinstance(statement, ir.Store) or (isinstance(statement, ir.Let) and statement.var.dtype.is_float)
+
+
+def _is_independent(statement: Assignment, run: list[Assignment]) -> bool:
+    """Whether the statement's value reads nothing that the run assigns."""
+    value = statement.value
+    return not any(
+        other.var in value.variables if isinstance(other, ir.Let) else other.target.buffer in value.buffers
+        for other in run
+    )
 
 
 def _may_fail(index: ir.Expr) -> bool:

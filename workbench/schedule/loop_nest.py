@@ -249,11 +249,16 @@ class Nest:
         """The extent of every loop that the nest has or had, when it computes the whole tensor."""
         return self._extents_over(self.tensor.buffer.shape)
 
-    def _extents_over(self, shape: Sequence[Expr]) -> dict[LoopKey, Expr]:
+    def _extents_over(self, shape: Sequence[Expr], is_region: bool = False) -> dict[LoopKey, Expr]:
         sizes = [*shape, *extents_of(self.reduction_axes)]
         extents = {loop.key: size for (_, loop), size in zip(self.roots, sizes)}
         for step in self.transforms:
             step.derive_extents(extents)
+            if is_region and isinstance(step, Split) and Loop(step.inner, False) in self.loops:
+                # A plain loop needs no iterations that the region lacks.
+                whole = extents[step.loop.key]
+                if isinstance(whole, Const) and 0 < whole.value < step.factor:
+                    extents[step.inner] = whole
         return extents
 
     def loop_indices(self) -> dict[LoopKey, Expr]:
@@ -276,7 +281,7 @@ class Nest:
     def domain(self, origin: Sequence[Expr] = (), shape: Sequence[int] = ()) -> IterationDomain:
         """The iterations over the whole tensor, or over the region of this shape that starts at `origin`."""
         extents = list(map(const, shape))
-        indices = LoopIndices(self._extents_over(extents) if extents else self.extents)
+        indices = LoopIndices(self._extents_over(extents, True) if extents else self.extents)
         variables = [variable(loop.name, 0, indices.extents[loop.key], self.name) for loop in self.loops]
         indices.values.update(zip([loop.key for loop in self.loops], variables))
         for step in reversed(self.transforms):

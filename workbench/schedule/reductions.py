@@ -1,5 +1,6 @@
 """Normalizing reductions, so that each tensor has one set of reduction axes, looped outside all branches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workbench import ir
@@ -105,6 +106,11 @@ def separate_reductions(
 
 def extents_of(axes: tuple[ir.Var, ...]) -> tuple[ir.Expr, ...]:
     return tuple(axis.stop for axis in axes if axis.stop is not None)
+
+
+def non_unit(axes: Sequence[ir.Var]) -> tuple[ir.Var, ...]:
+    """The axes that have more than one element, or may have. `keepdims` adds the others."""
+    return tuple(axis for axis in axes if axis.stop is not ir.ONE)
 
 
 def renamed_axes(axes: tuple[ir.Var, ...], tensor: str, beside: tuple[ir.Var, ...]) -> tuple[ir.Var, ...]:

@@ -5,12 +5,14 @@ A new template is a file in this folder and a branch in `apply_template`. elemen
 
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import ScheduleBuilder
+from workbench.auto.templates.all_pairs import AllPairs, schedule_all_pairs
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.direct_convolutions import schedule_convolution
 from workbench.auto.templates.elementwise import schedule_elementwise
-from workbench.auto.templates.reductions import schedule_reductions, suits_one_thread
+from workbench.auto.templates.reductions import schedule_reductions
 from workbench.auto.templates.register_tiles import schedule_register_tiles
+from workbench.auto.templates.row_sweeps import suits_one_thread
 from workbench.auto.templates.stencil_tiles import Stencil
 from workbench.auto.templates.stencils import schedule_stencil
 from workbench.auto.templates.tensor_cores import schedule_tensor_cores
@@ -30,6 +32,8 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
             schedule_register_tiles(build, contraction)
     elif build.may_stage and (convolution := Convolution.direct(root)):
         schedule_convolution(build, convolution, root)
+    elif build.may_stage and is_alone and (pairs := AllPairs.of(root)):
+        schedule_all_pairs(build, pairs)
     elif build.may_stage and is_alone and (crossing := crossing_reads(root)):
         schedule_transpose(build, root, crossing)
     elif is_alone and (window := wide_window(root)):

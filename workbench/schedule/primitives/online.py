@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import product
 from math import isclose
 from typing import NamedTuple
 
@@ -52,16 +53,31 @@ def online(state: State, tensor: str) -> State:
 def one_pass_sums(state: State, tensor: str) -> dict[Expr, Expr]:
     """Map each of a tensor's sums that a rule fits to its one-pass form."""
     sums = [node for node in reductions_in(state.nests[tensor].tensor.body) if node.reducer.name == "sum"]
-    rewritten: dict[Expr, Expr] = {}
-    for node in (node for node in sums if node.dtype.is_float):
-        total = replace(node, term=(_with_first_reductions(state, node),))
-        for first in reductions_in(total.value):
-            if extents_of(first.axes) != extents_of(node.axes):
-                continue
-            matches = (rule.rewrite(total, first) for rule in _RULES if rule.first == first.reducer.name)
-            if (found := next((match for match in matches if match is not None), None)) is not None:
-                rewritten[node] = found
-    return rewritten
+    totals = {node: replace(node, term=(_with_first_reductions(state, node),)) for node in sums}
+    found = {node: _in_one_pass(total) for node, total in totals.items() if node.dtype.is_float}
+    return {node: value for node, value in found.items() if value is not None}
+
+
+def _in_one_pass(total: Reduce) -> Expr | None:
+    """The sum as the first rule that fits rewrites it. A condition on the whole row stays around it."""
+    term = total.value
+    test: Expr = ir.TRUE
+    match term:
+        case Select(condition, then, Const(0)) if condition.variables.isdisjoint(total.axes):
+            term, test = then, condition
+    firsts = [node for node in reductions_in(term) if extents_of(node.axes) == extents_of(total.axes)]
+    for first, rule in product(firsts if not reductions_in(test) else (), _RULES):
+        found = (
+            rule.rewrite(replace(total, term=(term,)), first) if rule.first == first.reducer.name else None
+        )
+        if found is not None and test is not ir.TRUE:
+            parts = tuple(
+                Select(test, part, start) for part, start in zip(found.term, found.reducer.identity)
+            )
+            return Select(test, replace(found, term=parts), ir.const(0, total.dtype))
+        if found is not None:
+            return found
+    return None
 
 
 def _with_first_reductions(state: State, total: Reduce) -> Expr:

@@ -10,7 +10,7 @@ from workbench.errors import ScheduleError
 from workbench.frontend import Computed
 from workbench.ir.names import fresh_name
 from workbench.schedule.loop_nest import Nest
-from workbench.schedule.reductions import extents_of, renamed_axes
+from workbench.schedule.reductions import extents_of, non_unit, renamed_axes
 from workbench.schedule.state import State
 
 
@@ -31,14 +31,16 @@ def stack(state: State, names: Sequence[str], into: str | None) -> State:
     if not isinstance(name, str) or not name or name in state.names:
         raise refusal(f"`into` is {name!r}, and the stack needs a new name", "choose another")
 
-    stacked = _stacked(nests, name)
+    stacked = _stacked(state, nests, name)
     for number, nest in enumerate(nests):
-        read = stacked.tensor.buffer[ir.const(number), *nest.tensor.axes].astype(nest.tensor.body.dtype)
+        read = stacked.tensor.buffer[ir.const(number), *non_unit(nest.tensor.axes)].astype(
+            nest.tensor.body.dtype
+        )
         state = state.with_nest(Nest.plain(replace(nest.tensor, body=read)))
     try:
         return _producers_first(state.with_nest(stacked))
     except CycleError:
-        reason = "one of them needs the finished value of another"
+        reason = "the terms of one need the finished value of another"
         raise refusal(reason, "for a softmax or a variance, take `online` first") from None
 
 
@@ -46,7 +48,7 @@ def why_not_stackable(nests: Sequence[Nest]) -> str:
     """Why these tensors' shapes or types keep them from sharing loops, or nothing if they can."""
     if not all(nest.reduction_axes for nest in nests):
         return "each must have a reduction"
-    if len({(nest.tensor.buffer.shape, extents_of(nest.reduction_axes)) for nest in nests}) > 1:
+    if len({(extents_of(non_unit(nest.tensor.axes)), extents_of(nest.reduction_axes)) for nest in nests}) > 1:
         return "their shapes differ, or the lengths of their reductions"
     if len({nest.tensor.body.dtype for nest in nests}) > 1 and not all(_is_float(nest) for nest in nests):
         return "no one type holds all their values"
@@ -57,25 +59,38 @@ def _is_float(nest: Nest) -> bool:
     return nest.tensor.body.dtype.is_float
 
 
-def _stacked(nests: Sequence[Nest], name: str) -> Nest:
+def _stacked(state: State, nests: Sequence[Nest], name: str) -> Nest:
     """The nest of the new tensor, with the first tensor's loops and then `which`."""
-    first = nests[0]
-    *axes, which = renamed_axes((*first.axes, ir.variable("which", 0, len(nests))), name, ())
-    spatial, reducing = tuple(axes[: len(first.tensor.axes)]), tuple(axes[len(first.tensor.axes) :])
+    rows, terms = non_unit(nests[0].tensor.axes), nests[0].reduction_axes
+    *axes, which = renamed_axes((*rows, *terms, ir.variable("which", 0, len(nests))), name, ())
+    spatial, reducing = tuple(axes[: len(rows)]), tuple(axes[len(rows) :])
     dtypes = {nest.tensor.body.dtype for nest in nests}
     dtype = dtypes.pop() if len(dtypes) == 1 else ir.FLOAT64 if ir.FLOAT64 in dtypes else ir.FLOAT32
 
-    def value_of(nest: Nest) -> ir.Expr:
-        own: dict[ir.Expr, ir.Expr] = dict(zip(nest.axes, axes))
+    values: dict[ir.Expr, ir.Expr] = {}  # by the element that each is
+
+    def add_value(nest: Nest) -> None:
+        own: dict[ir.Expr, ir.Expr] = dict.fromkeys(nest.tensor.axes, ir.ZERO)
+        own |= zip(non_unit(nest.tensor.axes) + nest.reduction_axes, axes)
 
         def renamed(node: ir.Expr) -> ir.Expr:
             return replace(node, axes=reducing) if isinstance(node, ir.Reduce) else own.get(node, node)
 
-        return ir.transform(nest.tensor.body, renamed).astype(dtype)
+        # One result may be made from another once both are finished, as in max(x) - min(x).
+        body, element = (
+            ir.transform(e, renamed) for e in (nest.tensor.body, nest.tensor.buffer[nest.tensor.axes])
+        )
+        values[element] = ir.transform(
+            body, lambda n: values.get(n, n), lambda n: not isinstance(n, ir.Reduce)
+        )
 
-    body = value_of(nests[-1])
+    ordered = [nest for nest in state.nests.values() if nest in nests]
+    for nest in ordered:
+        add_value(nest)
+    rows_of = dict(zip(ordered, values.values()))
+    body = rows_of[nests[-1]].astype(dtype)
     for number, nest in reversed(list(enumerate(nests[:-1]))):
-        body = ir.Select(which.equals(number), value_of(nest), body)
+        body = ir.Select(which.equals(number), rows_of[nest].astype(dtype), body)
     buffer = ir.Buffer(name, dtype, extents_of((which, *spatial)))
     nest = Nest.plain(Computed(buffer, (which, *spatial), body), reducing)
     return replace(nest, loops=(*nest.loops[1:], nest.loops[0]))

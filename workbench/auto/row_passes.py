@@ -1,0 +1,155 @@
+"""Steps that save passes over memory: inlining short reductions, online sums, and stacking siblings."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+
+from workbench import ir
+from workbench.arith import simplify
+from workbench.auto.analysis import Computation, FusionGroup, aligned_width, is_symbolic, volume
+from workbench.auto.axis_splitting import with_split_axes
+from workbench.auto.builder import ScheduleBuilder
+from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
+from workbench.auto.operands import is_tiled
+from workbench.auto.row_fusion import groups_of, row_bytes
+from workbench.auto.templates.elementwise import is_long
+from workbench.auto.templates.reductions import most_row_bytes
+from workbench.auto.templates.row_sweeps import MOST_SHARING, term_reads
+from workbench.errors import ScheduleError
+from workbench.schedule.primitives.online import one_pass_sums
+from workbench.schedule.primitives.stack import why_not_stackable
+from workbench.schedule.reductions import non_unit
+from workbench.wording import listed
+
+_MOST_INNER_TERMS = 16  # a longer reduction's results are so few that storing them costs little
+_MOST_NESTED_TERMS = 64  # of short reductions inside each other
+_MOST_REPEATS = 8  # of a short reduction that is far larger than its inputs, as all pairs' distances are
+
+
+def inline_short_reductions(build: ScheduleBuilder) -> None:
+    """Compute a reduction of a few terms where it is read, if that costs less than storing it."""
+    if not any(map(_is_short, (nest.reduction_axes for nest in build.schedule.state.nests.values()))):
+        return
+    comps = computations_of(build.schedule)
+    readers, inlined = readers_of(comps), dict[ir.Buffer, int]()
+    for comp in comps:
+        terms = volume(comp.reducing) * max((inlined.get(read.buffer, 1) for read in comp.reads), default=1)
+        uses = readers[comp.buffer] if comp.buffer not in build.schedule.graph.outputs else []
+        if (
+            _is_short(comp.reducing)
+            and terms <= _MOST_NESTED_TERMS
+            and uses
+            and _pays_to_inline(comp, uses, terms)
+        ):
+            build.take("inline", comp.name)
+            inlined[comp.buffer] = terms
+            build.note(f"{comp.name} is computed where it is read, as it has only {terms} terms.")
+
+
+def _is_short(axes: tuple[ir.Var, ...]) -> bool:
+    return bool(axes) and volume(axes) <= _MOST_INNER_TERMS and not is_symbolic(axes)
+
+
+def _pays_to_inline(comp: Computation, uses: Uses, terms: int) -> bool:
+    """Whether only long reductions read it, and they repeat none of its work or else save much memory."""
+    if any(
+        is_tiled(reader) or not is_long(reader) or read not in term_reads(reader) for reader, read in uses
+    ):
+        return False
+    size = volume(comp.spatial)
+    repeats = sum(volume(reader.spatial + reader.reducing) for reader, _ in uses) / size
+    if all(comp.footprint(read) * MOST_SHARING <= size for read in comp.reads):
+        return repeats <= _MOST_REPEATS * (len(uses) if volume(comp.reducing) <= MOST_SHARING else 0)
+    # A large window saves little, so it must come in whole vectors.
+    runs = [
+        (read, volume(read.indices[-1].variables.intersection(comp.reducing)))
+        for read in comp.main_reads
+        if read.indices
+    ]
+    is_wide = terms <= MOST_SHARING or all(aligned_width(read.buffer) % run == 0 for read, run in runs)
+    return repeats <= 1 and is_wide and not is_tiled(comp)
+
+
+def share_passes(build: ScheduleBuilder, inlines_outputs: bool) -> None:
+    """Take `online` and `stack` steps for the reductions whose rows would each come from memory."""
+    state = build.schedule.state
+    if sum(bool(nest.reduction_axes) for nest in state.nests.values()) < 2:
+        return
+    comps = computations_of(build.schedule)
+    dependent = [comp for comp in comps if comp.reducing and _firsts(comp, build)]
+    if not dependent and not _siblings(comps):
+        return
+    cached = _cached_rows(build, comps)
+    for comp in dependent:
+        firsts = _firsts(comp, build)
+        is_cached = comp.name in cached and all(cached.get(name) is cached[comp.name] for name in firsts)
+        if not is_cached and one_pass_sums(build.schedule.state, comp.name):
+            build.take("online", comp.name)
+            build.note(
+                f"{comp.name} does not wait for {listed(firsts)}, as its rows do not stay on the chip."
+            )
+            for name in (comp.name, *firsts):
+                cached.pop(name, None)
+    if build.schedule.state is not state:
+        build.schedule = with_epilogues(build.schedule, computations_of(build.schedule))
+        comps = computations_of(build.schedule)
+    for siblings in _siblings(comps):
+        names = [comp.name for comp in siblings]
+        if names[0] not in cached or any(cached.get(name) is not cached[names[0]] for name in names):
+            with suppress(ScheduleError):  # an epilogue may have had its loops split
+                _stack(build, names, inlines_outputs)
+
+
+def _firsts(comp: Computation, build: ScheduleBuilder) -> list[str]:
+    """The reductions over the same row whose results a reduction's terms need."""
+    nests, lengths = build.schedule.state.nests, [axis.stop for axis in comp.reducing]
+    fixed = (read.buffer.name for read in term_reads(comp) if read.variables.isdisjoint(comp.reducing))
+    return [
+        n for n in dict.fromkeys(fixed) if n in nests and [a.stop for a in nests[n].reduction_axes] == lengths
+    ]
+
+
+def _cached_rows(build: ScheduleBuilder, comps: list[Computation]) -> dict[str, FusionGroup]:
+    """The group of each tensor that row fusion would put in a launch whose rows fit on the chip."""
+    trial, tiled = build.schedule, set()
+    for comp in comps:
+        trial, comp = with_split_axes(trial, comp)
+        tiled |= {comp.name} if is_tiled(comp) else set()
+    cached: dict[str, FusionGroup] = {}
+    for group in groups_of(trial, build.target, True, tiled):
+        if group.members and max(map(row_bytes, group.members)) <= most_row_bytes(build.target):
+            cached |= {comp.name: group for comp in (group.root, *group.members)}
+    return cached
+
+
+def _siblings(comps: list[Computation]) -> list[list[Computation]]:
+    """The sets of reductions that make one large read in the same way, and do not depend on each other."""
+    depth: dict[ir.Buffer, int] = {}  # the longest chain of tensors that leads to each
+    alike: dict[Hashable, list[Computation]] = defaultdict(list)
+    for comp in comps:
+        depth[comp.buffer] = 1 + max((depth.get(read.buffer, 0) for read in comp.reads), default=0)
+        reads = [read for read in term_reads(comp) if not read.variables.isdisjoint(comp.reducing)]
+        if reads and not is_tiled(comp):
+            axes, level = (
+                non_unit(comp.spatial) + comp.reducing,
+                max(depth.get(r.buffer, 0) for r in term_reads(comp)),
+            )
+            common = {axis: ir.variable(f"axis{place}", 0, axis.stop) for place, axis in enumerate(axes)}
+            size = max(map(comp.footprint, reads))
+            largest = (simplify(ir.substitute(r, common)) for r in reads if comp.footprint(r) == size)
+            kind = comp.buffer.dtype.is_float or comp.buffer.dtype
+            alike[level, tuple(axis.stop for axis in axes), kind, min(largest, key=str)].append(comp)
+    return [siblings[:MOST_SHARING] for siblings in alike.values() if len(siblings) > 1]
+
+
+def _stack(build: ScheduleBuilder, names: list[str], inlines_outputs: bool) -> None:
+    """Stack the tensors, and inline them. Outputs keep a small launch, in which the last stores them all."""
+    state = build.schedule.state
+    if why_not_stackable([state.nests[name] for name in names]):
+        return
+    build.take("stack", *names)
+    outputs = [name for name in names if state.nests[name].tensor.buffer in state.graph.outputs]
+    for name in names:
+        if name not in (outputs[-1:] if inlines_outputs else outputs):
+            build.take("inline", name)
+    build.note(f"{listed(names)} are computed in the same loops, as they read the same rows.")

@@ -1,0 +1,132 @@
+"""The choices of the template for reductions: how many threads take a row, and how many rows a block."""
+
+import math
+from typing import NamedTuple
+
+from workbench.auto.analysis import is_symbolic, vector_lanes, volume
+from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
+from workbench.auto.templates.row_sweeps import RowSweep, runs_along_rows
+from workbench.targets import WARP
+
+_THREADS_TO_FILL = 2048  # for each multiprocessor
+# Threads in a block. Under 64, the limit on blocks leaves a multiprocessor part empty. Over 512, few blocks
+# fit on one, and it idles while they combine their values.
+_SMALL_BLOCK, _USUAL_BLOCK, _LARGE_BLOCK, _LARGEST_BLOCK = 64, 128, 512, 1024
+_USUAL_GROUP = 256  # the most threads for a row, unless they must cache it or fill the GPU
+_VECTOR_LOADS, _SCALAR_LOADS = 4, 12  # for each thread: about 64 bytes, to outweigh combining the values
+_VECTORS_IN_LINE = 8  # threads whose 16-byte loads cover one cache line
+_MOST_COLUMNS = 256  # groups in a block, which leaves each column 4 threads
+_CACHED_LOADS = 8  # for each thread that caches a column, to keep it within its registers
+_LEAST_SPLIT_STEPS = 32  # a shorter loop ends before split-K's second launch could start
+_HEAVY_STEPS = 64  # of a thread, to outweigh the combining of heavy states
+_MOST_ACCUMULATORS = 32  # of a thread that keeps several results
+_MOST_REUSED_BYTES = 64  # that a thread holds at once of what its rows have in common
+_MOST_REUSING_ROWS = 8
+_LONG_ROW = 16384  # loads; the largest blocks then leave the fewest rows competing for the L2 cache
+
+
+class ThreadLayout(NamedTuple):
+    """How a block's threads are arranged: a group of threads reduces a row, and a block has several."""
+
+    along_rows: bool  # whether adjacent threads take adjacent terms; if not, they take adjacent results
+    lanes: int  # elements in one access
+    threads: int  # in a group
+    groups: int  # in a block
+    steps: int  # iterations that a group needs for its row
+    total_groups: int
+    is_heavy: bool  # whether combining the threads' states takes long, so that each should get more terms
+    reusing: int  # neighbouring rows that a group takes together, as they have reads in common
+
+
+def choose_layout(build: ScheduleBuilder, sweeps: list[RowSweep], caches: bool) -> ThreadLayout:
+    """Choose the vector width, the threads that reduce one row, and the rows in one block.
+
+    The defaults coalesce a warp's loads and give each thread several. Groups grow when there are too few
+    rows to keep memory busy, which takes a quarter of full occupancy, and when `caches` says that a group
+    is to keep its row on the chip.
+    """
+    root, along_rows = sweeps[0], runs_along_rows(sweeps)
+    lanes = _choose_lanes(build, sweeps, along_rows)
+    reusing = _choose_reusing(build, root) if along_rows and len(sweeps) == 1 else 1
+    loads = math.ceil(max(volume(sweep.along) for sweep in sweeps) / (lanes if along_rows else 1))
+    total = math.ceil(volume(root.rows) / (reusing if along_rows else lanes))
+    most_threads, most_groups = min(ceil_pow2(loads), _LARGEST_BLOCK), ceil_pow2(total)
+    is_heavy = len(sweeps) == 1 and root.is_heavy
+    to_fill = _THREADS_TO_FILL * build.target.multiprocessors / total  # threads in a group, at full occupancy
+
+    if along_rows:
+        per_thread, whole_line = (_VECTOR_LOADS, _VECTORS_IN_LINE) if lanes > 1 else (_SCALAR_LOADS, WARP)
+        if loads <= 2 * WARP + _SCALAR_LOADS and loads % WARP:  # the next row uses the rest of the line
+            whole_line = _VECTORS_IN_LINE
+        for_row = max(ceil_pow2(loads / per_thread), whole_line)
+        for_gpu = min(ceil_pow2(to_fill / 4), _USUAL_GROUP if is_heavy else _LARGE_BLOCK)
+        rereads = caches or (sum(bool(sweep.accesses) for sweep in sweeps) > 1 and loads > _LONG_ROW)
+        largest = _LARGEST_BLOCK if rereads else WARP if reusing > 1 else _USUAL_GROUP
+        usual = min(max(min(for_row, largest), for_gpu), most_threads)
+        threads = build.choose("threads", powers_of_two(max(usual // 4, 1), most_threads), usual)
+        counts = powers_of_two(_SMALL_BLOCK // threads, max(_LARGE_BLOCK // threads, 1))
+        usual = min(max(_USUAL_BLOCK // threads, 1), most_groups)
+        groups = build.choose("rows", [count for count in counts if count <= most_groups], usual)
+    else:  # a warp spans the groups, or just one line of them if the columns are to fit in registers
+        usual = min(most_groups, _VECTORS_IN_LINE if (caches or is_heavy) and lanes > 1 else WARP)
+        counts = powers_of_two(_VECTORS_IN_LINE, min(most_groups, _MOST_COLUMNS))
+        groups = build.choose("columns", counts, usual)
+        wanted = ceil_pow2(max(to_fill / (4 if is_heavy else 1), loads / _CACHED_LOADS if caches else 0))
+        counts = powers_of_two(1, min(most_threads, _LARGEST_BLOCK // groups))
+        largest = _USUAL_GROUP if is_heavy else _LARGE_BLOCK
+        threads = build.choose("threads", counts, min(wanted, largest // groups, most_threads))
+        groups = max(groups, min(_USUAL_BLOCK // threads, most_groups))
+    return ThreadLayout(
+        along_rows, lanes, threads, groups, math.ceil(loads / threads), total, is_heavy, reusing
+    )
+
+
+def _choose_lanes(build: ScheduleBuilder, sweeps: list[RowSweep], along_rows: bool) -> int:
+    """The widest vectors, unless what goes with one of them would take too many registers."""
+    widths = [vector_lanes(s.accesses, s.along if along_rows else s.rows) for s in sweeps if s.accesses]
+    root, widest = sweeps[0], min(widths, default=1)
+    if not along_rows and len(sweeps) > 1:  # a member's region must be a plain run of the last axis
+        is_split = any(len(sweep.comp.spatial) > len(sweep.comp.buffer.shape) for sweep in sweeps[1:])
+        widest = 1 if is_symbolic(root.rows) or is_split else math.gcd(widest, volume(root.rows[-1:]))
+    most = _MOST_REUSED_BYTES // max(_reused_bytes(root), 1) if along_rows else _MOST_ACCUMULATORS
+    usual = min(widest, powers_of_two(1, max(most // (1 if along_rows else volume(root.sharing)), 1))[-1])
+    return int(build.choose("lanes", powers_of_two(1, widest), usual))
+
+
+def _reused_bytes(sweep: RowSweep) -> int:
+    """The bytes that a row shares with its neighbours, for each element of its own."""
+    short = (*sweep.sharing, *sweep.packed)
+    return sum(read.dtype.itemsize * volume(read.variables.intersection(short)) for read in sweep.reused)
+
+
+def _choose_reusing(build: ScheduleBuilder, sweep: RowSweep) -> int:
+    """Take enough rows together that what they share is no more to load than their own elements."""
+    if not build.may_stage or not sweep.reused or not sweep.accesses or sweep.accesses[0] in sweep.reused:
+        return 1
+    fitting = powers_of_two(1, _MOST_ACCUMULATORS // volume(sweep.sharing))[-1]
+    spare = ceil_pow2(volume(sweep.rows) / (8 * build.target.multiprocessors))
+    most = min(_MOST_REUSING_ROWS, fitting, spare, ceil_pow2(volume(sweep.rows[-1:])))
+    wanted = ceil_pow2(_reused_bytes(sweep) / sweep.accesses[0].dtype.itemsize)
+    return int(build.choose("together", powers_of_two(1, most), min(wanted, most)))
+
+
+def choose_parts(build: ScheduleBuilder, layout: ThreadLayout, unroll: int) -> int:
+    """Choose the split-K factor: how many blocks share a row, when there are too few rows to fill the GPU."""
+    threads = math.ceil(layout.total_groups / layout.groups) * layout.groups * layout.threads
+    wanted = _THREADS_TO_FILL * build.target.multiprocessors / threads
+    most = ceil_pow2(layout.steps / unroll)
+    if layout.is_heavy:
+        wanted = min(wanted, max(wanted / 4, layout.steps / _HEAVY_STEPS))
+    usual = min(ceil_pow2(wanted), most) if wanted >= 2 and layout.steps >= _LEAST_SPLIT_STEPS else 1
+    # The tuner may try up to 8 waves of blocks, unless there are two already.
+    counts = powers_of_two(1, min(most, 8 * ceil_pow2(wanted))) if wanted > 0.5 else [1]
+    return int(build.choose("parts", counts, usual))
+
+
+def choose_items(build: ScheduleBuilder, layout: ThreadLayout, length: int) -> int:
+    """Choose how many short rows each thread group reduces. It takes several only if the GPU stays full."""
+    if not layout.along_rows or length >= WARP or layout.steps * layout.lanes > 2 or layout.reusing > 1:
+        return 1
+    waves = layout.total_groups * layout.threads / (_THREADS_TO_FILL * build.target.multiprocessors)
+    spare = ceil_pow2(waves / 2)
+    return int(build.choose("items", powers_of_two(1, min(spare, 16)), min(spare, 8 // layout.lanes)))
