@@ -9,7 +9,7 @@ from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
 from workbench.auto.hosting import Hosting, best_hosting
-from workbench.auto.operands import OperandPlanner, is_tiled
+from workbench.auto.operands import OperandPlanner, is_tiled, suits_tensor_cores
 from workbench.auto.sides import LEAST_REUSE, Sides
 from workbench.auto.templates.contractions import MOST_OPERANDS, Contraction
 from workbench.auto.templates.convolutions import Convolution
@@ -134,7 +134,7 @@ def _prepare(planner: OperandPlanner, readers: list[Computation], others: int) -
     if not (sides := Sides.of(planner.comp)):
         return Hosting()
     convolution, direct = Convolution.of(planner.comp), Convolution.direct(planner.comp)
-    on_cores = planner.suits_tensor_cores(sides) and sides.reuse >= LEAST_REUSE
+    on_cores = suits_tensor_cores(sides, planner.build.target) and sides.reuse >= LEAST_REUSE
     is_shallow = convolution and not convolution.taps and volume(planner.comp.reducing) <= _MOST_FUSED_DEPTH
     if convolution and not on_cores and (direct or (is_shallow and len(readers) == 1 and not others)):
         hosting = best_hosting(convolution, readers, others, planner.build.target)

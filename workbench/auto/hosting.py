@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from workbench.auto.analysis import Computation, is_symbolic, volume
-from workbench.auto.templates.convolution_tiles import TileSearch
+from workbench.auto.templates.convolution_costs import least_clocks
 from workbench.auto.templates.convolutions import Convolution, drivers_in, own_drivers
 from workbench.targets import Target
 
@@ -35,7 +35,7 @@ def best_hosting(
     comp = convolution.computation
     one_pass = volume(comp.spatial) * comp.buffer.dtype.itemsize / target.bandwidth * target.clock_hz
     read = one_pass + _LAUNCH_SECONDS * target.clock_hz
-    alone = max(TileSearch(convolution, own_drivers(convolution), target).least_clocks, one_pass)
+    alone = max(least_clocks(convolution, own_drivers(convolution), target), one_pass)
     fused = {
         reader: clocks
         for reader in readers
@@ -61,4 +61,4 @@ def _fused_clocks(convolution: Convolution, reader: Computation, target: Target)
         return math.inf
     if is_symbolic(reader.reducing) or volume(reader.reducing) > _MOST_FUSED_TERMS:
         return math.inf
-    return TileSearch(convolution, drivers, target).least_clocks
+    return least_clocks(convolution, drivers, target)

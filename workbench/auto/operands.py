@@ -18,6 +18,7 @@ from workbench.auto.typical_sizes import typical_size
 from workbench.ir import Element, Expr, Var
 from workbench.ir.names import fresh_name
 from workbench.schedule.primitives.precompute import Part, narrowest_type, parts_over
+from workbench.targets import Target
 from workbench.wording import shortened
 
 _MOST_RECOMPUTATIONS = 3  # of an operand's element, once by each block that reads it
@@ -69,72 +70,48 @@ class OperandPlanner:
                 self._precompute(part, _in_memory_order(axes, part.value, axes), False, False)
 
     def for_matmul(self, sides: Sides) -> None:
+        """Fuse the axes, and make each operand a plain read: of a 16-bit tensor, for tensor cores."""
         self._fuse_axes(sides)
-        if not (fused := Sides.of(self.comp)):
+        if not (fused := Sides.of(self.comp)) or _is_plain_product(self.comp, fused):
             return
-        axes, rounds = main_axes(self.comp, fused), self.suits_tensor_cores(fused)
+        axes, on_cores = main_axes(self.comp, fused), suits_tensor_cores(fused, self.build.target)
         for other in (fused.columns, fused.rows):
             side = [axis for axis in self.comp.spatial + self.comp.reducing if axis not in other]
-            if not rounds and all(is_plain(read, axes) for read in fused.reads) and self._is_bare(fused):
-                return
-            for place in range(len(self._parts(side))):
-                part = self._parts(side)[place]
-                rounded, read = rounds and isinstance(part.value, ir.Roundable), _bare(part.value)
-                is_ready = isinstance(read, Element) and is_plain(read, axes) and not rounded
-                if not (is_ready and (not rounds or (read.indices[-1] in axes and read.dtype.itemsize == 2))):  # type: ignore[attr-defined]
+            for part in self._parts(side):
+                rounded, read = on_cores and isinstance(part.value, ir.Roundable), _bare(part.value)
+                is_read = isinstance(read, Element) and is_plain(read, axes) and not rounded
+                if not is_read or (on_cores and (read.operands[-1] not in axes or read.dtype.itemsize != 2)):
                     used = _in_memory_order([a for a in side if a in part.value.variables], part.value, axes)
                     self._precompute(part, used, rounded, self._pays_to_store(part, used, volume(other)))
 
-    def suits_tensor_cores(self, sides: Sides) -> bool:
-        """Whether each term is a row's value times a column's, and both are or may be 16-bit floats."""
-        types = set()
-        for reduction in sides.reductions:
-            match reduction.term:
-                case (ir.Apply("mul", factors),) if reduction.reducer.name == "sum":
-                    if any(
-                        f.variables.intersection(sides.rows) and f.variables.intersection(sides.columns)
-                        for f in factors
-                    ):
-                        return False
-                    types |= {f.to if isinstance(f, ir.Roundable) else narrowest_type(f) for f in factors}
-                case _:
-                    return False
-        return (
-            len(types) == 1 and ir.matrix_instruction(types.pop(), self.build.target.capability) is not None
-        )
-
-    def _is_bare(self, sides: Sides) -> bool:
-        """Whether no work is done on a read before it meets the other side."""
-        nodes = (
-            node for reduction in sides.reductions for term in reduction.term for node in ir.postorder(term)
-        )
-        one_sided = (
-            n
-            for n in nodes
-            if n.buffers and (n.variables.isdisjoint(sides.rows) or n.variables.isdisjoint(sides.columns))
-        )
-        return all(isinstance(_bare(node), Element) for node in one_sided)
-
     def _fuse_axes(self, sides: Sides) -> None:
         """Fuse the reduction's axes, and those of each side unless one of them fills whole tiles."""
-        build, comp = self.build, self.comp
-        largest = max(
+        comp, (row, column, _) = self.comp, (axes := main_axes(self.comp, sides))
+
+        def fills_tiles(axis: Var) -> bool:
+            return volume([axis]) % USUAL_TILE == 0 and not is_symbolic([axis])
+
+        if not fills_tiles(row):
+            self._fuse(sides.rows, "row")
+        if not (fills_tiles(column) and all(is_plain(read, axes) for read in sides.reads)):
+            self._fuse(sides.columns, "column")
+        leader = max(
             sides.reads, key=lambda read: (len(read.variables & {*comp.reducing}), comp.footprint(read))
         )
-        depth = _by_stride([axis for axis in comp.reducing if volume([axis]) > 1], largest)
-        plain = all(is_plain(read, main_axes(comp, sides)) for read in sides.reads)
-        for axes, main, label in zip(
-            (sides.rows, sides.columns, depth), main_axes(comp, sides), ("row", "column", "term")
-        ):
-            fills_tiles = volume([main]) % USUAL_TILE == 0 and not is_symbolic([main]) and label != "term"
-            if len(axes) > 1 and not (fills_tiles and (plain or label == "row")):
-                names = [loop.name for loop in build.schedule.loops if loop.tensor == comp.name]
-                loops = build.loops(comp.name, axes)
-                place = max(map(names.index, loops)) + 1
-                before = [name for name in names[:place] if name not in loops]
-                build.reorder(*before, *loops, *names[place:])
-                build.fuse(loops, label)
+        self._fuse(_by_stride([axis for axis in comp.reducing if volume([axis]) > 1], leader), "term")
         self._refresh()
+
+    def _fuse(self, axes: Sequence[Var], name: str) -> None:
+        """Move these axes' loops together, to where the innermost is, and fuse them."""
+        if len(axes) > 1:
+            build, tensor = self.build, self.comp.name
+            order, loops = (
+                [loop.name for loop in build.schedule.loops if loop.tensor == tensor],
+                build.loops(tensor, axes),
+            )
+            end = max(map(order.index, loops)) + 1
+            build.reorder(*(loop for loop in order[:end] if loop not in loops), *loops, *order[end:])
+            build.fuse(loops, name)
 
     def _parts(self, axes: Sequence[Var]) -> list[Part]:
         """The parts of the terms over these axes, in terms of the computation's own variables."""
@@ -172,30 +149,46 @@ class OperandPlanner:
         source = max(ir.loads(part.value), key=comp.footprint).buffer.name
         name = fresh_name(f"{source}_operand", build.schedule.state.names)
         place = [other.written for other in self._parts(axes)].index(part.written)
-        options = {"part": place} if place else {}
-        build.take(
-            "precompute",
-            name,
-            *build.loops(comp.name, axes),
-            **options,
-            **({"rounded": True} if rounded else {}),
-        )
+        options = {key: value for key, value in {"part": place, "rounded": rounded}.items() if value}
+        build.take("precompute", name, *build.loops(comp.name, axes), **options)
         (self.stored if is_stored else self.recomputed).append(name)
+        what = f"{name} is `{shortened(str(ir.unrounded(part.value)), 60)}`"
+        what += f", rounded to {build.schedule.state.buffer('round', name).dtype} as NumPy would" * rounded
+        stored = (
+            "stored in the order that its tiles need" if only_moves(part.value) and not rounded else "stored"
+        )
         how = (
-            f", rounded to {part.value.to} as NumPy would"
-            if rounded and isinstance(part.value, ir.Roundable)
-            else ""
+            f"{stored}, as many blocks read each element" if is_stored else "computed as its tiles are filled"
         )
-        where = (
-            "is stored, as many blocks read each element"
-            if is_stored
-            else "is computed as its tiles are filled"
-        )
-        build.note(f"{name} is `{shortened(str(ir.unrounded(part.value)), 60)}`{how}. It {where}.")
+        build.note(f"{what}. It is {how}.")
         self._refresh()
 
     def _refresh(self) -> None:
         self.comp = Computation.of(self.build.schedule.state, self.comp.name)
+
+
+def suits_tensor_cores(sides: Sides, target: Target) -> bool:
+    """Whether each term is a row's value times a column's, and both are or may be 16-bit floats."""
+    types = set()
+    for reduction in sides.reductions:
+        match reduction.term:
+            case (ir.Apply("mul", factors),) if reduction.reducer.name == "sum" and all(
+                map(sides.is_operand, factors)
+            ):
+                types |= {f.to if isinstance(f, ir.Roundable) else narrowest_type(f) for f in factors}
+            case _:
+                return False
+    return len(types) == 1 and ir.matrix_instruction(types.pop(), target.capability) is not None
+
+
+def _is_plain_product(comp: Computation, sides: Sides) -> bool:
+    """Whether the terms take their operands straight from memory, with no conversion or other work."""
+    nodes = (node for reduction in sides.reductions for term in reduction.term for node in ir.postorder(term))
+    operands, axes = (
+        [node for node in nodes if node.buffers and sides.is_operand(node)],
+        main_axes(comp, sides),
+    )
+    return all(isinstance(node, Element) and is_plain(node, axes) for node in operands)
 
 
 def is_tiled(comp: Computation) -> bool:

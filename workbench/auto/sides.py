@@ -34,6 +34,10 @@ class Sides:
             _KNOWN[comp] = _sides(comp) if comp.reducing else None
         return _KNOWN[comp]
 
+    def is_operand(self, value: ir.Expr) -> bool:
+        """Whether a value belongs to one side, and so serves many results."""
+        return value.variables.isdisjoint(self.rows) or value.variables.isdisjoint(self.columns)
+
     @property
     def reuse(self) -> int:
         """The fewest results that share a read."""

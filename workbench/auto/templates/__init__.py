@@ -8,7 +8,7 @@ from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.templates.all_pairs import AllPairs, schedule_all_pairs
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
-from workbench.auto.templates.direct_convolutions import schedule_convolution
+from workbench.auto.templates.direct_convolutions import schedule_convolution, schedule_inside
 from workbench.auto.templates.elementwise import schedule_elementwise
 from workbench.auto.templates.reductions import schedule_reductions
 from workbench.auto.templates.register_tiles import schedule_register_tiles
@@ -24,14 +24,14 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     """Schedule one launch with the first template that suits it."""
     root, is_alone = group.root, not (group.members or group.windowed)
     if group.producer and (convolution := Convolution.of(group.producer)):
-        schedule_convolution(build, convolution, root, group.keeps_producer)
+        schedule_inside(build, convolution, root, group.keeps_producer)
     elif build.may_stage and (contraction := Contraction.of(root)):
         if instruction := contraction.matrix_instruction(build.target.capability):
             schedule_tensor_cores(build, contraction, instruction)
         else:
             schedule_register_tiles(build, contraction)
     elif build.may_stage and (convolution := Convolution.direct(root)):
-        schedule_convolution(build, convolution, root)
+        schedule_convolution(build, convolution)
     elif build.may_stage and is_alone and (pairs := AllPairs.of(root)):
         schedule_all_pairs(build, pairs)
     elif build.may_stage and is_alone and (crossing := crossing_reads(root)):

@@ -128,7 +128,7 @@ def choose_tiling(
         """The blocks that keep the GPU busy. A thin tile has few threads, so it takes more of them."""
         return target.multiprocessors * min(max(USUAL_TILE**2 // math.prod(tile), 2), 8)
 
-    # With very few tiles, split-K fills the GPU. With a few more, smaller tiles do, and save its second launch.
+    # With very few tiles, split-K fills the GPU. With a few more, smaller tiles do, and save a launch.
     splits = long_parts > 1 and blocks(*usual) < _FEW_BLOCKS * to_fill(*usual)
     while (
         blocks(*usual) * (long_parts if splits else 1) < 0.9 * target.multiprocessors

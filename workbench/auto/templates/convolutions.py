@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from workbench import ir
 from workbench.arith import bounds, linear, simplify
@@ -33,6 +34,10 @@ class PixelAxis:
     @property
     def phases(self) -> int:
         return volume([self.phase] if self.phase is not None else [])
+
+    def span(self, steps: Any) -> Any:
+        """The pixels from the first to the last that this many steps of `axis` read."""
+        return (steps - 1) * self.stride + self.reach
 
     @property
     def tap_count(self) -> int:

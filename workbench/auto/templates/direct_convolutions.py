@@ -5,110 +5,83 @@ the root of the launch: the convolution is then computed in its threads' registe
 """
 
 import math
+from typing import NamedTuple
 
 from workbench.auto.analysis import Computation, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder
-from workbench.auto.templates.convolution_tiles import ConvolutionTile, TileSearch
+from workbench.auto.templates.convolution_costs import choose_tile
+from workbench.auto.templates.convolution_tiles import USUAL_ACCUMULATORS, ConvolutionTile
 from workbench.auto.templates.convolutions import Convolution, drivers_in, own_drivers
-from workbench.ir import Var
+from workbench.targets import WARP
 
 _MOST_SERIAL_TILES = 8  # that one block reduces in turn, rather than leave them to split-K
 _MOST_HELD_PIXELS = 36  # in a thread's registers, beside its accumulators
 _MOST_UNROLLED_PRODUCTS = 2048  # in the code of one channel, to stay within the instruction cache
+_RESIDENT_WARPS = 16  # this leaves a thread 128 registers, which is enough for the usual accumulators
 
 
-def schedule_convolution(
-    build: ScheduleBuilder, convolution: Convolution, root: Computation, keeps: bool = False
+def schedule_convolution(build: ScheduleBuilder, convolution: Convolution) -> None:
+    """Schedule a convolution in a launch of its own."""
+    comp, tile = convolution.computation, choose_tile(build, convolution, own_drivers(convolution))
+    threads, own = _split_over_threads(build, tile, comp)
+    phases = _phase_loops(build, convolution)
+    serial = _reduction_loops(build, tile)
+    blocks = [loop for loop in build.loops(comp.name, comp.spatial) if loop not in phases]
+    block = build.grid(_filters_last(build, tile, comp, blocks), [*threads, *serial.loops, *own, *phases])
+    build.take("stage", comp.name, "local", at=_bind_threads(build, threads))
+    if tile.stages_results:
+        build.take("stage", comp.name, "shared", at=block)
+    elif phases and vector_lanes([comp.store], convolution.pixel_axes[-2:]) > 1:
+        build.take("vectorize", phases.pop())
+    for loop in (*own, *phases):
+        build.take("unroll", loop)
+    _stage_operands(build, tile, serial, comp)
+
+
+def schedule_inside(
+    build: ScheduleBuilder, convolution: Convolution, reader: Computation, keeps: bool
 ) -> None:
-    comp = convolution.computation
-    drivers = own_drivers(convolution) if root is comp else drivers_in(root, convolution)
+    """Schedule a reduction, with the convolution that it reads computed in its threads' registers."""
+    comp, drivers = convolution.computation, drivers_in(reader, convolution)
     assert drivers is not None
-    search = TileSearch(convolution, drivers, build.target)
-    tile = search.choose(build)
-    build.note(
-        f"{convolution.describe()}. Each thread keeps {tile.filters} filters' results for a few pixels."
-    )
-    threads, inner = _split_over_threads(build, search, tile, root)
-    phases = build.loops(comp.name, [pixel.phase for pixel in convolution.pixels if pixel.phase is not None])
-    if root is comp:
-        results, used = [*inner, *phases], {*threads, *inner, *phases}
-    else:
-        build.note(f"{root.name} reads each result of {comp.name} once, so it takes them from registers.")
-        last = convolution.pixels[-1].axis
-        axes = sorted(comp.spatial, key=lambda axis: (axis in convolution.pixel_axes, axis is last))
-        own = build.loops(comp.name, axes)
-        results, used = [*(loop for loop in own if loop not in phases), *phases], {*threads, *inner}
-    serial, step, image_level, weights_level = _reduction_loops(build, convolution, search, tile)
-    if root is comp:
-        blocks = [loop for loop in build.loops(comp.name, comp.spatial) if loop not in used]
-        block = build.grid(_filters_last(build, blocks, root, search), [*threads, *serial, *results])
-        build.take("stage", comp.name, "local", at=_bind_threads(build, threads))
-        if tile.stages_results:
-            build.take("stage", comp.name, "shared", at=block)
-    else:
-        build.take(
-            "compute_at",
-            comp.name,
-            _arrange_reader(build, root, search, threads, inner),
-            **({"keep": True} if keeps else {}),
-        )
-        build.reorder(*serial, *results)
-    is_wide = (
-        root is comp
-        and not tile.stages_results
-        and vector_lanes([comp.store], convolution.pixel_axes[-2:]) > 1
-    )
-    for loop in results:
-        build.take("vectorize" if is_wide and phases and loop is results[-1] else "unroll", loop)
+    tile = choose_tile(build, convolution, drivers)
+    level = _arrange_reader(build, tile, reader, *_split_over_threads(build, tile, reader))
+    build.take("compute_at", comp.name, level, **({"keep": True} if keeps else {}))
+    phases, serial = _phase_loops(build, convolution), _reduction_loops(build, tile)
+    axes = sorted(comp.spatial, key=lambda axis: (axis in convolution.pixel_axes, axis is tile.columns.axis))
+    own = [*(loop for loop in build.loops(comp.name, axes) if loop not in phases), *phases]
+    build.reorder(*serial.loops, *own)
+    for loop in own:
+        build.take("unroll", loop)
+    _stage_operands(build, tile, serial, reader)
+    also = ", and stores them for its other readers" if keeps else ""
+    build.note(f"{reader.name} reads each result of {comp.name} once, so it takes them from registers{also}.")
 
-    steps = volume(comp.reducing) // volume(convolution.taps) > tile.channels
-    buffers = build.choose("buffers", (1, 2), 2) if steps and build.target.has_async_copy else 1
-    sides = [(convolution.image, convolution.pixel_axes, image_level)]
-    sides += [(weights, [convolution.filters], weights_level) for weights in convolution.weights]
-    for read, axes, level in sides:
-        # A tile is turned on its way in, if need be, so that a thread's pixels or filters are adjacent.
-        moves = [not index.variables.isdisjoint(axes) for index in read.indices]
-        order = sorted(range(len(moves)), key=moves.__getitem__)
-        turned = {"layout": order, "pad": 4, "width": 1} if any(moves) and not moves[-1] else {}
-        build.stage_operand(read.buffer.name, step, buffers=buffers, **turned)
-        build.take("stage", read.buffer.name, "local", at=level)
-    count = tile.filter_threads * tile.column_threads * tile.row_threads * tile.plane_threads
-    held = tile.filters * tile.run * search.words
-    for pixel in convolution.pixels:
-        held *= search.unit(pixel)
-    if (
-        held <= 64 and (blocks_wanted := 16 // -(-count // 32)) > 1
-    ):  # 128 registers are enough for 64 accumulators
-        build.take("min_blocks", blocks_wanted, root.name)
+
+def _phase_loops(build: ScheduleBuilder, convolution: Convolution) -> list[str]:
+    phases = [pixel.phase for pixel in convolution.pixels if pixel.phase is not None]
+    return build.loops(convolution.computation.name, phases)
 
 
 def _split_over_threads(
-    build: ScheduleBuilder, search: TileSearch, tile: ConvolutionTile, root: Computation
+    build: ScheduleBuilder, tile: ConvolutionTile, root: Computation
 ) -> tuple[list[str], list[str]]:
     """Split the root's loops. Return those over threads, from filters to columns, and those within one."""
-    convolution, drivers = search.convolution, search.drivers
-    counts = dict(zip(search.pixels[::-1], (tile.column_threads, tile.row_threads, tile.plane_threads)))
-    shares: list[tuple[Var, int, int]] = [(convolution.filters, tile.filters, tile.filter_threads)]
-    for pixel in convolution.pixels:
-        run = tile.run if pixel is search.run_axis else 1
-        shares.append((pixel.axis, run * search.unit(pixel), counts.get(pixel, 1)))
-    threads, inner = [], []
-    for axis, results, count in shares:
-        if driver := drivers.get(axis):
-            [loop], name, own = (
-                build.loops(root.name, [driver.axis]),
-                driver.axis.name,
-                results // driver.step,
-            )
-            is_last = axis is convolution.pixels[-1].axis
-            # Along the columns, a thread's results lie a row of threads apart, so that stores coalesce.
-            is_strided = is_last and root is convolution.computation
-            if own > 1 and not is_strided:
-                inner.append(build.split(loop, own, f"{name}_own"))
-            if count > 1 or is_last or axis is convolution.filters:
-                threads.append(build.split(loop, count, f"{name}_thread"))
-            if own > 1 and is_strided:
-                inner.append(build.split(loop, own, f"{name}_own"))
+    convolution, threads, inner = tile.convolution, [], []
+    shares = {convolution.filters: (tile.filters, tile.filter_threads)}
+    shares |= {p.axis: (tile.results_along(p), tile.threads_along(p)) for p in convolution.pixels}
+    for axis, (results, count) in shares.items():
+        if not (driver := tile.drivers.get(axis)):
+            continue
+        [loop], own = build.loops(root.name, [driver.axis]), results // driver.step
+        # Along the columns, a thread's results lie a row of threads apart, so that stores coalesce.
+        is_strided = axis is tile.columns.axis and not tile.is_fused
+        if own > 1 and not is_strided:
+            inner.append(build.split(loop, own, f"{driver.axis.name}_own"))
+        if count > 1 or axis in (convolution.filters, tile.columns.axis):
+            threads.append(build.split(loop, count, f"{driver.axis.name}_thread"))
+        if own > 1 and is_strided:
+            inner.append(build.split(loop, own, f"{driver.axis.name}_own"))
     return threads, inner
 
 
@@ -126,64 +99,87 @@ def _bind_threads(build: ScheduleBuilder, threads: list[str]) -> str:
 
 
 def _filters_last(
-    build: ScheduleBuilder, blocks: list[str], root: Computation, search: TileSearch
+    build: ScheduleBuilder, tile: ConvolutionTile, root: Computation, blocks: list[str]
 ) -> list[str]:
     """The block loops with the filters' innermost, so that blocks which share pixels run together."""
-    filters = build.loops(root.name, [search.drivers[search.convolution.filters].axis])
+    filters = build.loops(root.name, [tile.drivers[tile.convolution.filters].axis])
     return sorted(blocks, key=filters.__contains__)
 
 
 def _arrange_reader(
-    build: ScheduleBuilder, root: Computation, search: TileSearch, threads: list[str], inner: list[str]
+    build: ScheduleBuilder, tile: ConvolutionTile, root: Computation, threads: list[str], inner: list[str]
 ) -> str:
     """Order and bind the loops of the convolution's reader, and return its innermost thread loop."""
     loops = {loop.name: loop for loop in build.schedule.loops if loop.tensor == root.name}
-    drivers = build.loops(root.name, [driver.axis for driver in search.drivers.values()])
+    drivers = build.loops(root.name, [driver.axis for driver in tile.drivers.values()])
     own = [name for name in loops if name in inner or name not in (*threads, *drivers)]
     own.sort(key=lambda name: loops[name].is_reduction)
-    blocks = _filters_last(build, [name for name in drivers if not loops[name].is_reduction], root, search)
+    blocks = _filters_last(build, tile, root, [name for name in drivers if not loops[name].is_reduction])
     parts = [name for name in drivers if loops[name].is_reduction]
     build.reorder(*blocks, *parts, *threads, *own)
     if blocks:
         build.take("bind", build.fuse(blocks, "block"), "blockIdx.x")
-    sizes = [loops[name].extent for name in parts]
-    if any(size != 1 for size in sizes) and not (blocks and math.prod(sizes) <= _MOST_SERIAL_TILES):
+    count = math.prod(int(loops[name].extent) for name in parts)  # type: ignore[call-overload]
+    if count > (_MOST_SERIAL_TILES if blocks else 1):
         build.take("bind", build.fuse(parts, "part"), "blockIdx.y" if blocks else "blockIdx.x")
     for loop in own:
         build.take("unroll", loop)
     return _bind_threads(build, threads)
 
 
-def _reduction_loops(
-    build: ScheduleBuilder, convolution: Convolution, search: TileSearch, tile: ConvolutionTile
-) -> tuple[list[str], str, str, str]:
-    """Split the channels, and unroll the taps.
+class _SerialLoops(NamedTuple):
+    """The loops of a convolution's sum, and those of them at which its operands are staged."""
 
-    Returns the reduction's loops in order, then those that get the shared tiles, the pixels' registers and
-    the weights' registers.
-    """
-    comp = convolution.computation
+    loops: list[str]
+    tiles: str  # in shared memory
+    pixels: str  # in registers
+    weights: str
+
+
+def _reduction_loops(build: ScheduleBuilder, tile: ConvolutionTile) -> _SerialLoops:
+    """Split the channels, order the taps, and unroll as many of those loops as the code's size allows."""
+    convolution, comp = tile.convolution, tile.convolution.computation
     outer = [axis for axis in comp.reducing if axis not in (convolution.channels, *convolution.taps)]
     [step] = build.loops(comp.name, [convolution.channels])
-    channel = build.split(step, tile.channels, f"{convolution.channels.name}_in")
-    windowed = [p for p in convolution.pixels if p.taps is not None and p.taps is not convolution.channels]
+    inside = {build.split(step, tile.channels, f"{convolution.channels.name}_in"): tile.channels}
     # Taps whose pixels a thread shares between its results go inside the level of its registers.
-    shared = [p for p in windowed if p.phases > 1 or search.unit(p) > 1 or p is search.run_axis]
-    while shared and shared[0].phases == 1 and search.cells(shared, tile.run) > _MOST_HELD_PIXELS:
+    windowed = {
+        p: p.taps for p in convolution.pixels if p.taps is not None and p.taps is not convolution.channels
+    }
+    shared = [pixel for pixel in windowed if tile.unit(pixel) > 1 or pixel is tile.run_axis]
+    while shared and shared[0].phases == 1 and tile.cells(shared) > _MOST_HELD_PIXELS:
         del shared[0]
-    ordered = [*(p for p in windowed if p not in shared), *shared]
-    taps = build.loops(comp.name, [p.taps for p in ordered if p.taps is not None])
-    products = tile.filters * tile.run
-    for pixel in convolution.pixels:
-        products *= search.unit(pixel) // pixel.phases
-    for loop, count, is_shared in reversed(
-        [
-            (channel, tile.channels, False),
-            *zip(taps, [p.tap_count for p in ordered], [p in shared for p in ordered]),
-        ]
-    ):
-        products *= count
-        if is_shared or products <= _MOST_UNROLLED_PRODUCTS:
+    for pixel in sorted(windowed, key=shared.__contains__):
+        inside[build.loops(comp.name, [windowed[pixel]])[0]] = pixel.tap_count
+    products, loops = tile.products_per_tap, list(inside)
+    for depth, loop in enumerate(reversed(loops)):
+        products *= inside[loop]
+        if depth < len(shared) or products <= _MOST_UNROLLED_PRODUCTS:
             build.take("unroll", loop)
-    inside = [channel, *taps]
-    return [*build.loops(comp.name, outer), step, *inside], step, inside[-1 - len(shared)], inside[-1]
+    return _SerialLoops(
+        [*build.loops(comp.name, outer), step, *loops], step, loops[-1 - len(shared)], loops[-1]
+    )
+
+
+def _stage_operands(
+    build: ScheduleBuilder, tile: ConvolutionTile, serial: _SerialLoops, root: Computation
+) -> None:
+    """Stage the image and the weights in shared memory and then in registers, and limit the registers."""
+    convolution = tile.convolution
+    build.note(
+        f"{convolution.describe()}. Each thread keeps {tile.results} results, of {tile.filters} filters."
+    )
+    has_steps = volume([convolution.channels]) > tile.channels
+    buffers = build.choose("buffers", (1, 2), 2) if has_steps and build.target.has_async_copy else 1
+    operands = [(convolution.image, convolution.pixel_axes, serial.pixels)]
+    operands += [(weights, [convolution.filters], serial.weights) for weights in convolution.weights]
+    for read, axes, level in operands:
+        # A tile is turned on its way in, if need be, so that a thread's pixels or filters are adjacent.
+        moves = [not index.variables.isdisjoint(axes) for index in read.indices]
+        order = sorted(range(len(moves)), key=moves.__getitem__)
+        turned = {"layout": order, "pad": 4, "width": 1} if any(moves) and not moves[-1] else {}
+        build.stage_operand(read.buffer.name, serial.tiles, buffers=buffers, **turned)
+        build.take("stage", read.buffer.name, "local", at=level)
+    blocks = _RESIDENT_WARPS // math.ceil(tile.threads / WARP)
+    if tile.results * tile.words <= USUAL_ACCUMULATORS and blocks > 1:
+        build.take("min_blocks", blocks, root.name)
