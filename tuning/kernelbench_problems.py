@@ -40,12 +40,14 @@ class Problem:
         sizes = {size: size for size in sorted(resizer.seen)}
         work = self._work(sizes)
         while work > SMALL_WORK:
-            # The root keeps sizes that differ apart, so that a mix-up of two axes shows.
+            # The largest first, but so that those that began larger stay somewhat larger.
             order = [size for size in sizes if sizes[size] >= 2 * SMALLEST_SIZE]
             order.sort(key=lambda size: -sizes[size] / size**0.25)
             # Sizes that depend on each other, such as channels and groups, may only shrink together.
-            for chosen in [*([size] for size in order), *(order[:n] for n in range(2, len(order) + 1))]:
-                smaller = sizes | {size: sizes[size] // 2 for size in chosen}
+            groups = [*([size] for size in order), *(order[:n] for n in range(2, len(order) + 1))]
+            steps = [sizes | {size: sizes[size] // 2 for size in group} for group in groups]
+            # Sizes become equal only as a last resort: that hides a mix-up of axes, or leaves groups of one.
+            for smaller in sorted(steps, key=lambda step: len(set(step.values())) < len(set(sizes.values()))):
                 if (less := self._work(smaller)) < work:
                     sizes, work = smaller, less
                     break

@@ -44,7 +44,7 @@ def test_sizes_shrink_and_stay_valid(checkout):
     (problem,) = kernelbench_problems.problems(checkout, ["L2_7"])
     model, (x,) = problem.instantiate("cpu", problem.small_sizes())
     assert 16 * x.numel() < kernelbench_problems.SMALL_WORK
-    assert model(x).shape == x.shape
+    assert model(x).shape == x.shape and len(set(x.shape)) == 3
 
 
 def test_a_failure_is_a_row_and_dropout_is_reported(checkout, capsys):
