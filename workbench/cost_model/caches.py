@@ -61,8 +61,10 @@ def l1_misses(
 def _misses(grid_blocks: int, asked: _Bytes, blocks: int, capacity: float, line: int) -> _Bytes:
     """The bytes of each stream that miss a cache with lines of `line` bytes, which `blocks` blocks share."""
     rounds = grid_blocks / min(blocks, grid_blocks)
-    passes = {stream: stream.footprint(blocks, SECTOR) for stream in asked}
-    steps = [stream.footprint(blocks, line, held=len(stream.trips)) for stream in asked]
+    # A load that only the threads at an edge make may range widely, but it fills no more than it asks for.
+    passes = {stream: min(stream.footprint(blocks, SECTOR), asked[stream] / rounds) for stream in asked}
+    most = {stream: asked[stream] / rounds * line / SECTOR for stream in asked}
+    steps = [min(stream.footprint(blocks, line, held=len(stream.trips)), most[stream]) for stream in asked]
     largest: dict[Hashable, float] = defaultdict(float)
     for stream, size in passes.items():
         largest[stream.buffer] = max(largest[stream.buffer], size)

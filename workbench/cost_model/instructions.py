@@ -5,7 +5,7 @@ The compiler unrolls short loops, hoists invariant values, and eliminates common
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from math import prod
+from math import frexp, prod
 
 from workbench import ir
 from workbench.ir import FLOAT64, INDEX, Apply, Expr, Scope
@@ -113,6 +113,8 @@ def cost_of(node: Expr, index_words: int = 1) -> dict[str, int]:
             return {"integer": 6}
         case ir.Cast() if not (dtype.is_float or node.dtype.is_float):
             return {}
+        case Apply("div", (value, ir.Const(divisor))) if dtype.is_float and abs(frexp(divisor)[0]) == 0.5:
+            return cost_of(value * value)  # the compiler multiplies by the reciprocal, which is exact
         case Apply(op) if dtype.is_float:
             count, special = _LIBRARY.get(op, (1, 0))
             if dtype is FLOAT64:
