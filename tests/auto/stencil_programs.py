@@ -17,7 +17,13 @@ def continued(tensor, index, dimensions, edge):
     for dimension in dimensions:
         i, size = index[dimension], tensor.shape[dimension]
         tests.append((i >= 0) & (i < size))
-        index[dimension] = wb.clip(i, 0, size - 1) if edge == "clamp" else i % size if edge == "wrap" else i
+        low = wb.maximum(i, -1 - i)
+        index[dimension] = {
+            "clamp": wb.clip(i, 0, size - 1),
+            "wrap": i % size,
+            "reflect": size - 1 - abs(size - 1 - abs(i)),
+            "symmetric": wb.minimum(low, 2 * size - 1 - low),
+        }.get(edge, i)
     value = tensor[tuple(index)]
     return value if isinstance(edge, str) else wb.where(reduce(operator.and_, tests), value, edge)
 
@@ -83,7 +89,7 @@ def random_chain(rng):
     """A program of one to three stencils, pools and maps on a small image, and the specs of its arguments."""
     channels = rng.choice([(), (), (2,), (3,), (4,), (6,)])
     shape = (rng.choice([1, 2]), rng.randint(26, 33), rng.choice([28, 29, 32, 36, 48, 134]), *channels)
-    edges = ["clamp", "clamp", "wrap", "valid", 0, 0, 1.5]
+    edges = ["clamp", "clamp", "wrap", "reflect", "symmetric", "valid", 0, 0, 1.5]
     ways = ["taps", "axis", "axis", "pool", "map", "residual"]
     options = ways, [1, 2], edges, ["max", "mean"], [2, 3], [1, 1, 2], [0, 1], [1, 1, 2]
     stages = [[rng.choice(choices) for choices in options] for _ in range(rng.randint(1, 3))]

@@ -17,7 +17,7 @@ from workbench.auto.fusion import computations_of, readers_of
 from workbench.auto.operands import is_tiled, only_moves
 from workbench.auto.templates.elementwise import is_long
 from workbench.auto.templates.stencil_tiles import Stencil
-from workbench.auto.windows import Window, without_clamps
+from workbench.auto.windows import Window, has_halo, without_clamps
 from workbench.schedule import BaseSchedule
 
 _LAUNCH_COST = 64  # operations that take as long as storing an element and loading it again
@@ -104,7 +104,10 @@ def _joins(root: Computation, producers: list[Computation]) -> bool:
     new = producers[0]
     if new.cell is not None or is_long(new) or is_symbolic(new.reducing) or len(new.spatial) == 0:
         return False
-    if not (stencil := Stencil.of(root, producers)):
+    readers = [comp for comp in (root, *producers) if new.buffer in comp.reads_of]
+    if not all(has_halo(reader, new.buffer) for reader in readers) or not (
+        stencil := Stencil.of(root, producers)
+    ):
         return False
     chain = stencil.chain
     windows = [window for window in chain.windows if window.tensor is new.buffer]
@@ -124,5 +127,9 @@ def _operations(comp: Computation) -> int:
     """About how many instructions one element takes, apart from its indices."""
     nodes = ir.postorder(comp.body, lambda node: bool(node.buffers) and not isinstance(node, ir.Element))
     applied = [node for node in nodes if isinstance(node, ir.Apply) and node.buffers]
-    cost = sum(_LIBRARY_COST if node.dtype.is_float and node.op not in _CHEAP else 1 for node in applied)
+    cost = sum(1 if _is_cheap(node) else _LIBRARY_COST for node in applied)
     return max(cost, 1) * volume(comp.reducing)
+
+
+def _is_cheap(node: ir.Apply) -> bool:
+    return not node.dtype.is_float or node.op in _CHEAP or (node.op == "div" and not node.args[1].operands)

@@ -10,9 +10,10 @@ from functools import cached_property
 
 from workbench import ir
 from workbench.arith import Linear, known_factor, linear
-from workbench.auto.analysis import Computation, is_symbolic, volume
+from workbench.auto.analysis import Computation, extent, is_symbolic, volume
 from workbench.ir import Buffer, Expr, Var
 from workbench.schedule.lowering.edges import Edges
+from workbench.schedule.lowering.halos import halo_width
 from workbench.schedule.lowering.register_tiles import row_dimensions
 from workbench.targets import WIDEST_ACCESS
 
@@ -31,10 +32,20 @@ def without_clamps(comp: Computation) -> Computation:
     return comp if body is comp.body else replace(comp, body=body)
 
 
+def has_halo(reader: Computation, tensor: Buffer) -> bool:
+    """Whether a thread that computes its windows of a tensor can copy the cells past the edges from them."""
+    edges = Edges.of(tensor, [reader.body])
+    reads = [edges.plain(read) for read in reader.reads_of[tensor]]
+    ends = dict.fromkeys(reader.reducing, ir.ZERO), {axis: extent(axis) - 1 for axis in reader.reducing}
+    held = [ir.substitute(read, taps).operands for read in reads for taps in ends]
+    return halo_width(edges, [read.operands for read in reads], held) is not None
+
+
 def channel_axes(comp: Computation) -> tuple[Var, ...]:
     """The last spatial axes, as many as are short together. The axis before them runs along a row."""
     tails = (comp.spatial[start:] for start in range(1, len(comp.spatial)))
-    return next((axes for axes in tails if not is_symbolic(axes) and volume(axes) <= MOST_CHANNELS), ())
+    short = (axes for axes in tails if not is_symbolic(axes) and max(whole(axes).values()) <= MOST_CHANNELS)
+    return next((axes for axes in short if volume(axes) <= 2 * MOST_CHANNELS), ())
 
 
 def whole(axes: Sequence[Var]) -> dict[Var, int]:

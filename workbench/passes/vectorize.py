@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd
 
 from workbench import ir
-from workbench.arith import Linear, facts_of, simplify, slack
+from workbench.arith import Linear, facts_of, linear, simple_form, simplify, slack
 from workbench.errors import ScheduleError
 from workbench.passes.normalize_indices import facts_at, simplify_body
 from workbench.passes.wide_accesses import Widener
@@ -79,10 +79,13 @@ def _settle_conditions(
     whole = []
     for condition in dict.fromkeys(guards + choices):
         form = slack(condition)
-        if form is None or condition.buffers or (reach := _reach(form, lane, lanes)) is None:
+        if form is None or condition.buffers:
             continue
+        if list((form := _undivided(form, lane)).involving([lane]).terms) != [lane]:
+            continue
+        reach = form.terms[lane] * (lanes - 1)
         hardest = simplify(ir.substitute(condition, {lane: ir.const(lanes - 1 if reach < 0 else 0)}))
-        step = gcd(*(k for atom, k in form.terms.items() if lane not in atom.variables))
+        step = gcd(*(k for atom, k in form.terms.items() if atom is not lane))
         # All lanes may agree, as in 4*t + v < 1000.
         if step and form.constant // step == (form.constant + reach) // step:
             settled[condition] = simplify(ir.substitute(condition, {lane: ir.ZERO}))
@@ -92,11 +95,22 @@ def _settle_conditions(
     return settled, whole
 
 
-def _reach(form: Linear, lane: ir.Var, lanes: int) -> int | None:
-    """How much a form grows from the first lane to the last, if it moves one way, as `lane // 3` does."""
-    match list(form.involving([lane]).terms.items()):
-        case [(atom, coefficient)] if atom is lane:
-            return coefficient * (lanes - 1)
-        case [(ir.Apply("floordiv", (atom, ir.Const(divisor))), coefficient)] if atom is lane and divisor > 0:
-            return coefficient * ((lanes - 1) // divisor)
-    return None
+def _undivided(form: Linear, lane: ir.Var) -> Linear:
+    """A form that is not negative just when this one is, with no division of `lane`, if one is simple.
+
+    `n - (4*t + lane) // 3 >= 0`, from a fused loop, is `3*n + 2 - 4*t - lane >= 0`.
+    """
+    moving = form.involving([lane])
+    match list(moving.terms.items()):
+        case [(ir.Apply("floordiv", (value, ir.Const(divisor))), (1 | -1) as sign)] if divisor > 0:
+            whole = linear(value)
+        case [
+            (
+                ir.Apply("mod", (ir.Apply("floordiv", (value, ir.Const(divisor))), ir.Const(count))),
+                (1 | -1) as sign,
+            )
+        ] if min(divisor, count) > 0:
+            whole = simple_form(value % (divisor * count))
+        case _:
+            return form
+    return ((form - moving) * divisor).plus(whole, sign) + (divisor - 1) * (sign < 0)

@@ -6,6 +6,7 @@ from workbench.ir import Element, postorder
 from workbench.targets import WARP
 
 MOST_UNROLLED_TERMS = 64  # of a reduction that each thread does by itself
+_WORD = 4  # bytes
 _LONG_FORMULA = 200  # operations
 _BYTES_IN_FLIGHT = 32  # for each thread: with a full multiprocessor, enough to hide the memory's latency
 _AMPLE_THREADS = 4096  # for each multiprocessor: two full waves, past which threads may take several items
@@ -27,7 +28,9 @@ def unroll_if_short(build: ScheduleBuilder, comp: Computation) -> list[str]:
 
 def schedule_elementwise(build: ScheduleBuilder, comp: Computation) -> None:
     """Flatten the tensor, and give consecutive vectors to consecutive threads so that accesses coalesce."""
-    widest_lanes = vector_lanes(comp.main_accesses, comp.spatial)
+    # Bytes are stored a word at a time even if the loads are misaligned, as L2 is slow to take less.
+    in_a_word = min(vector_lanes([comp.store], comp.spatial), _WORD) if comp.buffer.dtype.itemsize == 1 else 1
+    widest_lanes = max(vector_lanes(comp.main_accesses, comp.spatial), in_a_word)
     # Arithmetic limits a long formula, and a copy of it for each lane or item would only slow the compiler.
     is_heavy = len(postorder(comp.body, lambda node: not isinstance(node, Element))) > _LONG_FORMULA
     lanes = build.choose("lanes", powers_of_two(1, widest_lanes), 1 if is_heavy else widest_lanes)

@@ -19,14 +19,31 @@ _LARGEST_TILE = 8192  # elements: 32 KB of float32, so that several blocks share
 _MOST_PAD = 4
 
 
+def _by_stride(element: Element) -> list[Var]:
+    """The axes of an access, from the one along which it is contiguous."""
+    axes = (
+        axis
+        for index in reversed(element.indices)
+        for axis in sorted(index.variables, key=lambda var: (abs(linear(index).terms.get(var, 1)), var.name))
+    )
+    return [axis for axis in dict.fromkeys(axes) if axis.stop is not None]
+
+
+def _part_of(axis: Var, size: int) -> int:
+    """A tile's extent of about `size` along an axis. It divides a short one, so that every tile is full."""
+    length = volume([axis])
+    if is_symbolic([axis]) or length > 2 * WARP:
+        return size if is_symbolic([axis]) else min(size, length)
+    return next((n for n in range(min(size, length), 2 * size) if length % n == 0), size)
+
+
 def _contiguous_tile(element: Element, length: int) -> dict[Var, int]:
     """The tile sizes, by axis, with which an access covers a run of about `length` adjacent elements."""
     tile = {}
-    for index in reversed(element.indices):
-        for axis in sorted(index.variables, key=lambda var: (abs(linear(index).terms.get(var, 1)), var.name)):
-            if axis.stop is not None and length > 1:
-                tile[axis] = length if is_symbolic([axis]) else min(volume([axis]), length)
-                length = ceil_pow2(length / tile[axis])
+    for axis in _by_stride(element):
+        if length > 1:
+            tile[axis] = _part_of(axis, length)
+            length = ceil_pow2(length / tile[axis])
     return tile
 
 
@@ -42,7 +59,16 @@ def crossing_reads(comp: Computation) -> list[Element]:
         whole_sectors = next(iter(run)) is first and run[first] * read.dtype.itemsize % SECTOR == 0
         apart = any(size > along_store.get(axis, 1) for axis, size in run.items())
         box = comp.tile_of(read.buffer, {**along_store, **run})
-        if apart and first in read.variables and not whole_sectors and math.prod(box) <= 4 * _USUAL_TILE:
+        is_in_order = (
+            list(run) == [axis for axis in _by_stride(comp.store) if axis in read.variables][: len(run)]
+        )
+        if (
+            apart
+            and not is_in_order
+            and first in read.variables
+            and not whole_sectors
+            and math.prod(box) <= 4 * _USUAL_TILE
+        ):
             crossing[read.buffer] = read
     return list(crossing.values())[:2]
 
@@ -58,20 +84,37 @@ def schedule_transpose(build: ScheduleBuilder, comp: Computation, crossing: list
     tile = _contiguous_tile(comp.store, run_out)
     for read in crossing:
         tile |= {axis: max(size, tile.get(axis, 1)) for axis, size in _contiguous_tile(read, run_in).items()}
+    # With 3 or 5 channels, a block of 3 or 5 times as many threads divides by them only once, not each turn.
+    odd = next((size for size in tile.values() if size in (3, 5, 7)), 1)
+    usual = _USUAL_TILE if odd == 1 else _USUAL_TILE * 4 // crossing[0].dtype.itemsize
     for axis in reversed(comp.spatial):  # short axes alone would leave a block too little to do
-        if (size := math.prod(tile.values())) < _USUAL_TILE:
-            tile[axis] = min(volume([axis]), tile.get(axis, 1) * ceil_pow2(_USUAL_TILE / size))
+        if (size := math.prod(tile.values())) < usual:
+            tile[axis] = _part_of(axis, tile.get(axis, 1) * ceil_pow2(usual / size))
     tile = {axis: tile[axis] for axis in comp.spatial if tile.get(axis, 1) > 1}
 
-    last = list(tile)[-1]
+    row = (
+        list(tile)[-2:]
+        if odd > 1 and tile.get(comp.spatial[-1]) == odd == volume(comp.spatial[-1:])
+        else list(tile)[-1:]
+    )
     staged = {read.buffer for read in crossing}
     straight = [access for access in comp.main_accesses if access.buffer not in staged]
-    widest_lanes = math.gcd(vector_lanes(straight or [comp.store], [last]), tile[last], 8)
+    widest_lanes = math.gcd(
+        vector_lanes(straight or [comp.store], row),
+        math.prod(tile[axis] for axis in row),
+        8 if odd == 1 else max(4 // comp.buffer.dtype.itemsize, 1),
+    )
     lanes = build.choose("lanes", powers_of_two(1, widest_lanes), widest_lanes)
-    vectors = ceil_pow2(math.prod(tile.values()) / lanes)
+    vectors = ceil_pow2(math.prod(tile.values()) / lanes / odd)
     # A thread moves 8 elements by default, and at most 32 vectors, as its loop is unrolled.
-    counts = powers_of_two(max(vectors // 32, 64), min(vectors, 1024))
-    threads = build.choose("threads", counts, min(max(vectors * lanes // 8, WARP), 512))
+    most = 1024 // ceil_pow2(odd)
+    counts = [
+        odd * count
+        for count in powers_of_two(max(vectors // 32, 64 if odd == 1 else WARP), min(vectors, most))
+    ]
+    threads = build.choose(
+        "threads", counts, odd * min(max(vectors * (lanes if odd == 1 else 1) // 8, WARP), most // 2)
+    )
 
     names = listed([read.buffer.name for read in crossing])
     build.note(f"{comp.name} reads across the rows of {names}, so a block turns a tile in shared memory.")

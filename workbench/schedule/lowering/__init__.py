@@ -13,6 +13,7 @@ leaves.py            the named statements that the loops call
 bounds_inference.py  the region of a tensor that one iteration touches
 staging.py           the copies between a tensor and its shared tiles, and software pipelining
 local_staging.py     the loads that fill a thread's tile of an input
-edges.py             what a tile holds beyond its tensor's edges: padding, or a clamped or wrapped copy
+edges.py             what a tile holds beyond its tensor's edges: padding, or copies of other cells
+halos.py             those cells in a thread's tile of a producer
 register_tiles.py    the cells that one thread holds of a local tile
 """

@@ -12,17 +12,16 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from workbench import ir
-from workbench.arith import facts_of, linear, negated, prove
+from workbench.arith import Linear, facts_of, linear, prove, simplify
 from workbench.errors import ScheduleError
 from workbench.schedule.lowering.bounds_inference import (
     Cell,
     OuterLoops,
-    Region,
     cooperative_axes,
     infer_region,
     without,
 )
-from workbench.schedule.lowering.leaves import LeafTable, Redirection, is_gathered
+from workbench.schedule.lowering.leaves import LeafTable, is_gathered
 
 _FARTHEST_WRAP = 16  # cells beyond an edge
 _MOST_CELLS = 512  # of a tile that can stay in registers
@@ -33,28 +32,59 @@ class Extension(Enum):
 
     CLAMP = auto()  # the nearest edge
     WRAP = auto()  # from the other end
+    REFLECT = auto()  # mirrored in the edge's cell
+    SYMMETRIC = auto()  # mirrored just beyond it, so that the edge's cell comes twice
 
     def applied(self, index: ir.Expr, size: ir.Expr) -> ir.Expr:
+        """The index moved into range, from however far."""
         if self is Extension.WRAP:
             return index % size
+        if self is not Extension.CLAMP:
+            gap = int(self is Extension.SYMMETRIC)
+            index = ir.apply("max", index, -gap - index)
+            index = ir.apply("min", index, 2 * size - 2 + gap - index)
         return ir.apply("min", ir.apply("max", index, 0), size - 1)
 
+    def removed(self, index: ir.Expr, size: ir.Expr) -> ir.Expr:
+        """The index before this was applied. Its part for one edge is enough, as reads are in range."""
+        index = simplify(index)
+        match self, index:
+            case Extension.WRAP, ir.Apply("mod", (inner, divisor)) if divisor is size:
+                # The remainders of a reshape run through the range many times, and are no boundary condition.
+                for near in (inner, inner - size):  # (i + n - 1) % n is (i - 1) % n
+                    if prove((near >= -_FARTHEST_WRAP) & (near < size + _FARTHEST_WRAP)):
+                        return simplify(near)
+            case Extension.CLAMP, _:
+                edges = {"min": linear(size) - 1, "max": Linear()}
+                while (parts := _extreme(index)) and (
+                    others := [a for a, b in parts[1] if b == edges[parts[0]]]
+                ):
+                    index = others[0].expr()
+            case Extension.REFLECT | Extension.SYMMETRIC, _:
+                gap = int(self is Extension.SYMMETRIC)
+                for op, total in (("min", linear(size) * 2 - 2 + gap), ("max", Linear(None, -gap))):
+                    if (parts := _extreme(index)) and parts[0] == op:
+                        rising = [a for a, b in parts[1] if a + b == total and _rises(a)]
+                        index = rising[0].expr() if rising else index
+        return index
 
-def _peeled(index: ir.Expr, size: ir.Expr) -> tuple[ir.Expr, Extension | None]:
-    """The index before its clamp or wrap. One side of a clamp is enough, as a read is always in range."""
-    match index:
-        case ir.Apply("min" | "max" as op, args):
-            edge = linear(size) - 1 if op == "min" else linear(ir.ZERO)
-            for inner, bound in (args, args[::-1]):
-                if linear(bound) == edge:
-                    plain, extension = _peeled(inner, size)
-                    return (plain if extension is Extension.CLAMP else inner), Extension.CLAMP
-        case ir.Apply("mod", (inner, divisor)) if divisor is size:
-            # The remainders of a reshape run through the range many times, and are no boundary condition.
-            for near in (inner, inner - size):  # (i + n - 1) % n is (i - 1) % n
-                if prove((near >= -_FARTHEST_WRAP) & (near < size + _FARTHEST_WRAP)):
-                    return linear(near).expr(), Extension.WRAP
-    return index, None
+
+def _extreme(index: ir.Expr) -> tuple[str, list[tuple[Linear, Linear]]] | None:
+    """An index as the "min" or "max" of two forms, in both orders. `n - max(a, b)` is `min(n - a, n - b)`."""
+    form = linear(index)
+    match [(atom, sign) for atom, sign in form.terms.items() if not _is_size(atom)]:
+        case [(ir.Apply("min" | "max" as op, args) as atom, (1 | -1) as sign)]:
+            a, b = (form.plus(linear(arg) - Linear({atom: 1}), sign) for arg in args)
+            return "min" if (op == "min") == (sign > 0) else "max", [(a, b), (b, a)]
+    return None
+
+
+def _is_size(atom: ir.Expr) -> bool:
+    return not atom.buffers and all(var.role is ir.Role.SIZE for var in atom.variables)
+
+
+def _rises(form: Linear) -> bool:
+    return all(k > 0 for atom, k in form.terms.items() if not _is_size(atom))
 
 
 def _padding(node: ir.Expr, tensor: ir.Buffer) -> tuple[ir.Expr, ir.Element, ir.Expr] | None:
@@ -110,16 +140,17 @@ class Edges:
 
     @staticmethod
     def of(tensor: ir.Buffer, values: Sequence[ir.Expr]) -> Edges:
-        """The continuation that these values' reads ask for. The first wins where they differ."""
+        """The continuation that these values' reads ask for. Where they differ, only some get theirs."""
         nodes = [node for value in values for node in ir.postorder(value, lambda n: tensor in n.buffers)]
         reads = [node for node in nodes if isinstance(node, ir.Element) and node.buffer is tensor]
         if any(map(is_gathered, reads)):
             return Edges.zeros(tensor)
         extensions: dict[int, Extension] = {}
-        for read in reads:
-            for dimension, (index, size) in enumerate(zip(read.indices, tensor.shape)):
-                if extension := _peeled(index, size)[1]:
-                    extensions.setdefault(dimension, extension)
+        for dimension, size in enumerate(tensor.shape):
+            moved = {simplify(read.indices[dimension]) for read in reads if read.indices[dimension].nesting}
+            counts = {way: sum(way.removed(index, size) is not index for index in moved) for way in Extension}
+            if any(counts.values()):
+                extensions[dimension] = max(counts, key=counts.__getitem__)
         paddings = (parts[2] for node in nodes if (parts := _padding(node, tensor)))
         return Edges(tensor, next(paddings, ir.const(0, tensor.dtype)), extensions)
 
@@ -128,12 +159,11 @@ class Edges:
         return [dimension for dimension in range(len(self.tensor.shape)) if dimension not in self.extensions]
 
     def plain(self, node: ir.Expr) -> ir.Expr:
-        """A rewrite rule that drops the clamps, wraps and padding that the continuation makes needless."""
+        """A rewrite rule that drops the extensions and padding that the continuation makes needless."""
         if isinstance(node, ir.Element) and node.buffer is self.tensor and self.extensions:
             indices = list(node.indices)
-            for dimension, wanted in self.extensions.items():
-                inner, extension = _peeled(indices[dimension], self.tensor.shape[dimension])
-                indices[dimension] = inner if extension is wanted else indices[dimension]
+            for dimension, extension in self.extensions.items():
+                indices[dimension] = extension.removed(indices[dimension], self.tensor.shape[dimension])
             return ir.Element(self.tensor, tuple(indices))
         if isinstance(node, ir.Select) and (parts := _padding(node, self.tensor)):
             test, read, padding = parts
@@ -158,45 +188,11 @@ class Edges:
         read = self.tensor[tuple(indices)]
         return read if prove(inside) else ir.Select(inside, read, self.padding)
 
-    def can_complete(self, region: Region, reads: Sequence[ir.Use]) -> bool:
-        """Whether `completed` works: whenever a cell is read, the edge that it copies is in the region."""
-        for dimension, extension in self.extensions.items():
-            start, size = region.origin[dimension], self.tensor.shape[dimension]
-            overlaps = (start < size) & (start + region.extents[dimension] > 0)
-            facts = ([fact for guard in read.context.guards for fact in facts_of(guard)] for read in reads)
-            if extension is not Extension.CLAMP or not all(prove(overlaps, known) for known in facts):
-                return False
-        return True
-
-    def completed(self, region: Region, in_tile: Redirection) -> ir.Body:
-        """Statements that fill in the cells beyond the edges, in a tile that has the others already."""
-        shape, owner, body = self.tensor.shape, f"{self.tensor.name} edges", []
-        counters = [ir.variable(f"d{n}", 0, extent, owner) for n, extent in enumerate(region.extents)]
-        cell = [start + counter for start, counter in zip(region.origin, counters)]
-        # Clamps come first, so that padding wins at a corner.
-        for dimension in (*self.extensions, *self.padded):
-            start, extent, size = region.origin[dimension], region.extents[dimension], shape[dimension]
-            is_clamped, end = int(dimension in self.extensions), start + extent - 1
-            step = ir.variable("step", 0, extent - is_clamped, owner)
-            loops = [step if n == dimension else counter for n, counter in enumerate(counters)]
-            # Each side is walked outwards, so that the edge's value passes from cell to cell.
-            down, up = end - is_clamped - step, start + is_clamped + step
-            sides = (start >= 0, down, down < 0, 1), (end < size, up, up >= size, -1)
-            for is_inside, index, is_beyond, inwards in sides:
-                if extent > is_clamped and not prove(is_inside):
-                    here, nearer = (
-                        in_tile(self.tensor[(*cell[:dimension], at, *cell[dimension + 1 :])])
-                        for at in (index, index + inwards)
-                    )
-                    store = ir.when(is_beyond, ir.Store(here, nearer if is_clamped else self.padding))
-                    body.append(ir.when(negated(is_inside), ir.loops(loops, (store,), ir.LoopKind.UNROLLED)))
-        return tuple(body)
-
 
 def continued(
     leaves: LeafTable, reads: list[ir.Use], body: ir.Body, outer: OuterLoops
 ) -> tuple[Edges, list[ir.Use]] | None:
-    """The continuation that a body asks for, and its reads without their clamps and wraps.
+    """The continuation that a body asks for, and its reads without their extensions.
 
     None if those reads would not fit in one thread's registers.
     """

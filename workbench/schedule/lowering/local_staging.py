@@ -54,10 +54,13 @@ def local_input(
     dtype = [tensor.dtype, *types][-1]
     tile = ir.Buffer(leaves.new_name(f"{tensor.name}_local"), dtype, view.shape, ir.Scope.LOCAL)
 
+    def converted(value: ir.Expr) -> ir.Expr:
+        return reduce(ir.Expr.astype, types, value)
+
     cell = cell_variables(tile, len(tile.shape))
-    fill: ir.Stmt = ir.Store(tile[cell], reduce(ir.Expr.astype, types, tensor[view.split(cell)]))
+    fill: ir.Stmt = ir.Store(tile[cell], converted(tensor[view.split(cell)]))
     if cell and not shared:  # a shared tile is filled to its edges, so reading it needs no guard
-        beyond = ir.Store(tile[cell], reduce(ir.Expr.astype, types, edges.outside(view.split(cell))))
+        beyond = ir.Store(tile[cell], converted(edges.outside(view.split(cell))))
         fill = ir.when(within(tile[cell]), fill, otherwise=beyond)
     stored = shared.layout.order if shared and shared.layout.order else range(len(tensor.shape))
     order = sorted(range(len(cell)), key=lambda dimension: stored.index(view.groups[dimension][-1]))

@@ -13,13 +13,12 @@ from workbench.schedule.loop_nest import Guard, IterationDomain
 from workbench.schedule.lowering.accumulation import Accumulation
 from workbench.schedule.lowering.bounds_inference import (
     OuterLoops,
-    Region,
     cooperative_axes,
     infer_region,
     stays_in_thread,
     without,
 )
-from workbench.schedule.lowering.edges import Edges, continued
+from workbench.schedule.lowering.halos import Halo
 from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.local_staging import local_input
@@ -141,11 +140,9 @@ class LoopBuilder:
         fixed = without(outer, axes)
         if staging := self.placements.of_results.get((tensor.name, ir.Scope.SHARED)):
             self.placements.placed.add(staging)
-        edges, region = None, infer_region(reads, fixed, clip=True)
-        if not (sharing - {None} or staging or tensor in self.overshot) and (
-            found := self._halo(reads, body, outer)
-        ):
-            edges, reads, region = found
+        is_private = not (sharing - {None} or staging or tensor in self.overshot)
+        halo = Halo.of(self.leaves, reads, body, outer) if is_private else None
+        reads, region = (halo.reads, halo.region) if halo else (reads, infer_region(reads, fixed, clip=True))
         fill = self._lower(producer, producer.nest.domain(region.origin, region.extents), fixed)
         writes = self.leaves.uses(tensor, fill, ir.Context(fixed), writes=True)
         in_registers = not staging and stays_in_thread(writes, reads, region, fixed)
@@ -160,31 +157,15 @@ class LoopBuilder:
         def in_tile(element: ir.Element) -> ir.Element:
             return ir.Element(tile, (*(loop.var for loop in slices), *element.indices))
 
-        if edges:
-            self.leaves.rewrite(tensor, body, edges.plain)
-            fill += edges.completed(region, in_tile)
+        if halo:
+            self.leaves.rewrite(tensor, body, halo.edges.plain)
+            fill += halo.fill(in_tile)
         self.leaves.redirect_stores(tensor, fill, in_tile)
         self.leaves.redirect_loads(tensor, body, in_tile)
         extents = (*(bounds(loop.stop)[1] for loop in slices), *region.extents)
         layout = with_outer_dimensions(staging.layout, len(slices)) if staging else ir.Layout()
         allocation = ir.Allocate(tile, (*(ir.ZERO for _ in slices), *region.origin), extents, layout)
         return allocation, *(fill if in_registers and not axes else (ir.Cooperative(axes, fill),)), *body
-
-    def _halo(
-        self, reads: list[ir.Use], body: ir.Body, outer: OuterLoops
-    ) -> tuple[Edges, list[ir.Use], Region] | None:
-        """The edges, reads and region of a thread's own tile of a producer that is read past its edges."""
-        if any(loop not in outer for read in reads for loop in read.bound_loops.values()):
-            return None
-        if found := continued(self.leaves, reads, body, outer):
-            edges, reads = found
-            region = infer_region(reads, outer)
-            values = self.leaves.values(edges.tensor, body)
-            if any(edges.applied_to(value) is not value for value in values) and edges.can_complete(
-                region, reads
-            ):
-                return edges, reads, region
-        return None
 
 
 def _as_stop(condition: ir.Expr, loop: ir.For) -> ir.Expr | None:
