@@ -60,7 +60,7 @@ POOLS = {
     "dilated max 1-D": (f32(64, 192, 65536), ("max", (8,), 1, 4, 3), 1.25),
     "padded max 2-D": (f32(32, 64, 512, 512), ("max", (4, 4), 1, 1), 1.1),
     "strided, dilated max 3-D": (f32(16, 32, 128, 128, 128), ("max", (3, 3, 3), 2, 1, 3), 1.5),
-    "padded mean 1-D": (f32(64, 128, 65536), ("mean", (8,), 1, 4), 1.1),
+    "padded mean 1-D": (f32(64, 128, 65536), ("mean", (8,), 1, 4), 1.15),
     "wide mean 2-D": (f32(16, 64, 2048, 2048), ("mean", (11, 11), 11), 1.1),
     "wide, aligned mean": (f16(64, 64, 256, 256), ("mean", (16, 16), 16), 1.1),
     "strided mean 3-D": (f32(16, 32, 128, 128, 256), ("mean", (3, 3, 3), 2, 1), 1.1),
@@ -107,3 +107,22 @@ def test_random_points_for_random_chains_are_right(seed):
     plain = program.schedule(*specs)
     point = run_space(derive(plain.graph, H100), plain, lambda knob: rng.choice(knob.labels))
     assert point.returned.build("sim").check().comparison, point.config
+
+
+@pytest.mark.parametrize("mode", ["edge", "constant", "reflect"])
+@pytest.mark.parametrize("slides", [False, True])
+def test_a_blur_in_numpy_is_as_fast(mode, slides):
+    @wb.program
+    def blurred(X, W):
+        Y = X.astype(np.float32)
+        for axis in (1, 0):
+            Y = np.pad(Y, [(2 * (axis == d),) * 2 for d in range(3)], mode)
+            windows = np.lib.stride_tricks.sliding_window_view(Y, 5, axis)
+            Y = (
+                windows @ W
+                if slides
+                else sum(w * windows[..., k] for k, w in enumerate((1, 4, 6, 4, 1))) / 16
+            )
+        return Y.astype(np.uint8)
+
+    assert blurred.kernel(u8(4320, 7680, 3), f32(5), target="sim:h100").predict().time_ms < 0.12

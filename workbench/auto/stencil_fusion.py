@@ -22,7 +22,9 @@ from workbench.schedule import BaseSchedule
 
 _LAUNCH_COST = 64  # operations that take as long as storing an element and loading it again
 _LIBRARY_COST = 12  # operations, for a function such as exp
-_CHEAP = frozenset(("add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "gt", "ge", "eq", "ne"))
+_CHEAP = frozenset(
+    ("add", "sub", "mul", "fma", "neg", "abs", "min", "max", "lt", "le", "gt", "ge", "eq", "ne")
+)
 _MOST_PLACES = 1024  # at which one tensor's reads are followed
 
 

@@ -85,7 +85,7 @@ class Stencil:
             for window in Window.all_of(self.root)
             if window.tensor not in staged and self.chain.has_one_tile(window.tensor)
             if 1 < math.prod(window.box(self.terms)) <= MOST_UNROLLED_TERMS
-            if window.stride({self.column: 1}) or window.tensor.dtype.itemsize < 4
+            if window.stride({self.column: 1}) or window.tensor.dtype.itemsize < 4 or is_long(self.root)
             if len(self.root.reads_of[window.tensor]) == 1
             and window.reader.reads_of[window.tensor][0] not in self.root.main_reads
         ]
@@ -226,7 +226,7 @@ class Stencil:
             threads = math.prod(-(-self._length(axis) // n) for axis, n in zip(self.slow_axes, heights))
             return threads * self.cells(tile) * math.sqrt(max(registers / _USUAL_REGISTERS, 1))
 
-        return min(product(range(1, tallest + 1), repeat=len(self.slow_axes)), key=cost)
+        return min(product(range(tallest, 0, -1), repeat=len(self.slow_axes)), key=cost)
 
     def _new_bytes(self, lanes: int) -> int:
         """The bytes that a thread moves for one row, without those that its neighbours load too."""

@@ -55,7 +55,8 @@ def _spread(
     *rows, column = outer
     across = -(-volume([stencil.column]) // lanes)
     parts = max(round(across / wanted), 1)
-    width = wanted if is_symbolic([stencil.column]) else -(-across // parts)
+    fills_blocks = is_symbolic([stencil.column]) or -across % wanted <= across // 16
+    width = wanted if fills_blocks else -(-across // parts)
     width += -width % WARP if parts > 1 else 0
     threads = [build.split(column, width, "thread")]
     build.take("bind", *threads, "threadIdx.x")
@@ -102,4 +103,5 @@ def _place(build: ScheduleBuilder, stencil: Stencil, lanes: int, loop: str) -> N
     for window in {window.tensor: window for window in (*stencil.inputs, *stencil.weights)}.values():
         row, stride = stencil.row_of(window), window.stride(steps[window.reader])
         at = loop if row is None else build.loops(window.reader.name, [row])[0]
-        build.take("stage", window.tensor.name, "local", at=at, width=math.gcd(stride or 1, window.alignment))
+        width = math.gcd(stride or window.box(stencil.terms)[-1], window.alignment)
+        build.take("stage", window.tensor.name, "local", at=at, width=width)
