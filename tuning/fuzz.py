@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import count, takewhile
 from random import Random
@@ -110,6 +110,14 @@ class Tally:
         print("Right ones that use each primitive:", dict(self.steps.most_common()))
 
 
+@contextmanager
+def until_stopped():
+    """End quietly at Ctrl-C or SIGTERM, so that a run that is stopped early still reports."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        yield
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--schedules", type=int, default=20_000)
@@ -119,8 +127,7 @@ def main():
     options = parser.parse_args()
 
     tally = Tally()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):  # a run that is stopped early still reports
+    with until_stopped():
         for seed in takewhile(lambda _: tally.total < options.schedules, count(options.first)):
             tally.run(seed, on_host=options.host_every and seed % options.host_every == 0, as_ptx=options.ptx)
     tally.report()
