@@ -7,6 +7,7 @@ It prints each failure as a script, cut down to the steps that it needs, and the
 """
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -72,6 +73,7 @@ def main():
     options = parser.parse_args()
 
     tally = Tally()
+    gc.set_threshold(100_000)  # the passes make many nodes, and few cycles
     with until_stopped():
         for seed in range(options.first, options.first + options.programs):
             tally.run(seed)

@@ -235,6 +235,7 @@ def contract(d, x):
     if x.ndim > 1:
         return d.add(d.pick(f"np.trace({x}, {d.pick(0, 1, -1)})", f"np.vdot({x}, {d.shaped(x.dims)})"))
     mode = d.pick("full", "same", "valid")
+    require(d.runs == 1 or max(free) <= x.length(0))  # with symbolic sizes, the filter comes second
     return d.add(f"np.{d.pick('convolve', 'correlate')}({x}, {d.shaped([free])}, {mode!r})")
 
 
@@ -245,6 +246,8 @@ def einsum(d, x):
         terms.append("".join(d.random.choices(list(dims), k=d.pick(1, 2, 2, 3))))
         operands.append(d.shaped([dims[letter] for letter in terms[-1]]))
     letters = sorted(set("".join(terms)))
+    # The order of a contraction is free, and with infinities it matters: inf * (2 - 1) is not inf * 2 - inf.
+    require(all(np.isfinite(value).all() for operand in operands for value in operand.values))
     require(math.prod(max(dims[letter]) for letter in letters) <= 20 * d.most_elements)
     result = "".join(d.random.sample(letters, d.random.randint(0, min(4, len(letters))))) + "q" * d.errs()
     formula = ",".join(terms) + ("" if d.chance(0.15) else f"->{result}")
