@@ -20,6 +20,8 @@ wb.exp(X), wb.sigmoid(X), wb.sigmoid(U), wb.erf(X), wb.rsqrt(abs(X)), wb.where(B
 wb.sum(X, axis=1), wb.max(X, 0), wb.argmin(X), X * wb.sqrt(2.0), wb.clip(X, 0, 1), wb.isnan(X)
 X[1], X[-1, 1:], X[:, ::2], X[::-1, -2::-3], X[1:-1, None, ..., 2], T[..., -1], X[:100, -100:3], X[3:1],
     X[...]
+X.sum().sum(0), X.max().argmax(-1, keepdims=True), np.any(X[0, 0], axis=0), v.min().max(-1)
+Y = X[0, 0, ...].copy(); Y[Y > -9] = 1; V = X + 0; V[X[0, 0] > -9] = v; V[X[0, 0] > 9] = 0; Y, V
 X - X[:1], X * X[:, -1:], X[:1] + X[-1:], X[1:2] @ W, np.broadcast_to(X[:1], X.shape)
 X[1:] - X[:-1], X[:, : X.shape[1] // 2], X[X.shape[0] - 1], X[-3:] + X[:3], T[1][2][3], X[2:0:-1],
     X[0, 0][None]

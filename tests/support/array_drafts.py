@@ -17,7 +17,7 @@ INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 LENGTHS = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 33]
 # Variables name tensors, so some have names that loops, other tensors or CUDA use too.
 AWKWARD_NAMES = ["i", "j", "k", "out", "T0", "double", "threadIdx", "X0_sum", "result", "n0"]
-NUMPY_REFUSALS = (ValueError, IndexError, TypeError, OverflowError)
+NUMPY_REFUSALS = (ValueError, IndexError, TypeError, ArithmeticError)
 GLOBALS = {"np": np, "windows": sliding_window_view, "bfloat16": ml_dtypes.bfloat16, "__name__": "case"}
 
 
@@ -274,8 +274,8 @@ class Draft:
                 with quietly():
                     results.append(run(scope))
             except NUMPY_REFUSALS as error:
-                # A negative exponent in data is a documented difference.
-                if self.is_careless and "negative integer powers" not in str(error):
+                # A negative exponent in data is a documented difference, and an average of nothing an accident.
+                if self.is_careless and not re.search("negative integer powers|division by zero", str(error)):
                     self.is_refused = not self._reads_bfloat16(step)
                     self.steps += [step] * self.is_refused
                 raise Unsuitable from None

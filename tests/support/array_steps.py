@@ -147,10 +147,10 @@ def gather(d, x):
 
 
 def transpose(d, x):
-    forms = [f"{x}.T", f"{x}.mT", _call(d, "transpose", x, f", {d.axes(x, x.ndim)}")]
+    forms = [f"{x}.T", _call(d, "transpose", x, f", {d.axes(x, x.ndim)}")]
     if x.ndim:
         pair = f", {d.axis(x)}, {d.axis(x)}"
-        forms += [_call(d, "swapaxes", x, pair), f"np.moveaxis({x}{pair})", f"np.flip({x}, {d.axes(x)})"]
+        forms += [f"{x}.mT", _call(d, "swapaxes", x, pair), f"np.moveaxis({x}{pair})", f"np.flip({x}, {d.axes(x)})"]
         forms += [f"np.rot90({x}, {d.pick(1, 2, 3, -1)})", f"np.diagonal({x}, {d.pick(0, 0, 1, -2)}{pair})"]
     return d.add(d.pick(*forms), "view")
 
@@ -296,7 +296,9 @@ def rearrange(d, x):
 
 def write(d, x):
     """An update in place, or an assignment to a part, perhaps of another part of the same array."""
-    if x.name.startswith("X") or d.chance(0.2):
+    # Whether a reshape is a view depends on the memory layout, so workbench refuses a write that would tell.
+    is_reshaped = any("reshape(" in step.code or "ravel(" in step.code for step in d.steps)
+    if x.name.startswith("X") or is_reshaped or d.chance(0.2):
         x = d.add(f"{x}.copy()")
     key = _key(d, _basic_parts(d, x)) if d.chance(0.7) else None
     try:

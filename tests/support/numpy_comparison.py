@@ -6,16 +6,20 @@ arithmetic, and they cover both outcomes of a comparison or a `floor` that a rou
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 import workbench as wb
 from tests.support.array_drafts import NUMPY_REFUSALS, kind_of, quietly
+from tests.support.random_schedules import statements_of_a_thread
 from workbench import ir
 from workbench.runtime.verify.reference import ReferenceRun, error_bounds
 from workbench.runtime.verify.reference.domains import axis_range
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
+
+MOST_STATEMENTS = 30_000  # for arrays this small, more means that the default schedule repeats work
 
 
 @dataclass
@@ -128,6 +132,8 @@ def compare_with_numpy(case):
             if run == 0 and case.runs > 1 and _numpy_refuses(function, case.arguments(1)):
                 return Outcome("refused")
             raise
+        statements = statements_of_a_thread(kernel, arguments)
+        assert statements <= MOST_STATEMENTS, f"slow: one thread runs {statements:,} statements"
         results = kernel(*arguments)
         if len(case.outputs) == 1:
             results, expected = [results], [expected]
@@ -154,11 +160,20 @@ TEMPLATES = {
     "tensor cores": "runs on tensor cores",
     "direct convolution": "filters' results",
     "reader fused into a contraction": "takes them from registers",
-    "split-K": "split-K",
+    "split-K": "split-K|blocks share it",
+    "reduction": "is a reduction along",
+    "row fusion": "in its launch",
+    "online": "does not wait for",
+    "stacked reductions": "in the same loops",
+    "inlined reduction": "computed where it is read",
+    "all pairs": "over all pairs",
+    "stencil": "reads neighbouring cells",
+    "wide windows": "by wide windows",
+    "transpose": "turns a tile",
     "fallback: could not": "could not",
     "fallback: no tiles": "no tiles",
 }
 
 
 def templates_in(notes):
-    return {name for name, words in TEMPLATES.items() if any(words in note for note in notes)}
+    return {name for name, words in TEMPLATES.items() if any(re.search(words, note) for note in notes)}

@@ -23,11 +23,15 @@ MOST_THREADS = 256
 MOST_STATEMENTS = 4000
 
 
+def statements_of_a_thread(kernel, arrays):
+    values = {param.name: value for param, value in zip(kernel.graph.params, arrays)}
+    values |= bind(kernel.signature, arrays).sizes
+    return sum(launch.steps for launch in prepare(kernel.functions, values))
+
+
 def is_quick(kernel, sample):
     """Producers inside producers can repeat work without limit, and the simulator would take minutes."""
-    values = {param.name: value for param, value in zip(kernel.graph.params, sample.arrays)}
-    values |= bind(kernel.signature, sample.arrays).sizes
-    return sum(launch.steps for launch in prepare(kernel.functions, values)) <= MOST_STATEMENTS
+    return statements_of_a_thread(kernel, sample.arrays) <= MOST_STATEMENTS
 
 
 class Chain:

@@ -28,6 +28,7 @@ from workbench.frontend.arrays.shapes import require_broadcast, same_extent
 from workbench.frontend.arrays.views import may_be_a_copy, reshaped
 from workbench.frontend.tensors import Tensor, is_one_index
 from workbench.frontend.trace_state import current_trace
+from workbench.frontend.traced_values import Value
 from workbench.ir import ONE
 
 
@@ -113,6 +114,8 @@ def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
 @implements("setitem")
 def setitem(a: Tensor, key: Any, value: Any) -> None:
     parts = list(key) if isinstance(key, tuple) else [key]
+    # A comparison of single numbers gives an element, which is a mask of no axes.
+    parts = [as_tensor(x) if isinstance(x, Value) and x.dtype == bool else x for x in parts]
     arrays = [
         place
         for place, part in enumerate(parts)

@@ -36,9 +36,14 @@ def reduce_with(reducer: str, term: Value, loops: Sequence[Value]) -> Value:
     return as_type(Value(typed(0)) if reducer.startswith("arg") else term, dtype)
 
 
+def _axis_for(a: Tensor, axis: Any) -> Any:
+    """NumPy's reductions take a single number to have an axis 0, or -1. Its `mean` and `var` do not."""
+    return None if not a.ndim and isinstance(axis, int) and axis in (0, -1) else axis
+
+
 def _reduce(a: Tensor, axis: Any, keepdims: bool, hint: str, total: Total) -> Tensor:
     """Reduce a tensor along some axes. `keepdims` is a view of the result."""
-    axes = sorted(axes_of(axis, a.ndim))
+    axes = sorted(axes_of(_axis_for(a, axis), a.ndim))
     loops = reduction_axes([a.extents[n] for n in axes])
 
     def element(cell: Cell) -> Value:
@@ -126,7 +131,7 @@ def _extreme(
 def _locate(reducer: str, /, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """np.argmax and np.argmin."""
     a = as_tensor(a)
-    axis = None if axis is None else axis_of(axis, a.ndim)
+    axis = None if _axis_for(a, axis) is None else axis_of(axis, a.ndim)
     return _reduce(a, axis, keepdims, reducer, partial(reduce_with, reducer))
 
 
