@@ -2,7 +2,7 @@
 
     python -m tuning.fuzz_arrays [--programs 20000] [--first 0]
 
-It prints each failure as a script, cut down to the steps that it needs, and then which templates were reached.
+It prints each failure as a script, cut down to the steps that it needs, and then the templates reached.
 `--first N --programs 1` repeats one case. Run it in a clone: the generators are in tests/support.
 """
 

@@ -274,7 +274,7 @@ class Draft:
                 with quietly():
                     results.append(run(scope))
             except NUMPY_REFUSALS as error:
-                # A negative exponent in data is a documented difference, and an average of nothing an accident.
+                # A negative exponent in data is a documented difference, and an empty average an accident.
                 if self.is_careless and not re.search("negative integer powers|division by zero", str(error)):
                     self.is_refused = not self._reads_bfloat16(step)
                     self.steps += [step] * self.is_refused

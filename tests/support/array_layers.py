@@ -22,7 +22,9 @@ def first_input(d):
 def _along(d, x, dtype=None):
     """A vector that broadcasts along one of x's axes."""
     axis = d.random.randrange(x.ndim)
-    return f"{d.shaped([x.dims[axis]], dtype)}" + (f"[:{', None' * (x.ndim - 1 - axis)}]" * (axis < x.ndim - 1))
+    return f"{d.shaped([x.dims[axis]], dtype)}" + (
+        f"[:{', None' * (x.ndim - 1 - axis)}]" * (axis < x.ndim - 1)
+    )
 
 
 def decorate(d, x):
@@ -36,7 +38,7 @@ def decorate(d, x):
         lambda: f"np.maximum({x}, 0)",
         lambda: d.pick("np.tanh({0})", "{0} / (1 + np.exp(-{0}))", "abs({0})", "{0} * {0}").format(x),
         lambda: f"np.{d.pick('tril', 'triu')}({x}, {d.pick(0, 0, 1, -3)})",
-        lambda: f"np.where({d.pick(_along(d, x, 'bool'), d.shaped(x.dims, 'bool'))}, {x}, {d.pick(0, 0, -2)})",
+        lambda: f"np.where({d.pick(_along(d, x, 'bool'), d.shaped(x.dims, 'bool'))}, {x}, {d.pick(0, 0, 2)})",
         lambda: f"{x}.astype({spelt(d.pick(d.half, 'float32'))})",
         lambda: d.pick("{0}[..., 1:]", "{0}[..., ::2]", "{0}[::-1]", "{0}.mT", "{0}[..., :-1, :]").format(x),
         lambda: f"{x}.reshape(-1, {x.extent(-1)})",

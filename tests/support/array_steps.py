@@ -1,4 +1,4 @@
-"""One random use of each family of NumPy's operations. Each takes a `Draft` and a variable, and adds a step."""
+"""One random use of each family of NumPy's operations. Each adds a step on a variable to a `Draft`."""
 
 import math
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from tests.support.array_drafts import INTEGERS, require, spelt
 
-UNARY = """negative positive abs fabs sign square reciprocal sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos
-    tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh floor ceil rint trunc round isnan isinf
-    isfinite isposinf isneginf logical_not invert deg2rad rad2deg sinc nan_to_num conjugate real copy"""
+UNARY = """negative positive abs fabs sign square reciprocal sqrt cbrt exp exp2 expm1 log log2 log10 log1p
+    sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh floor ceil rint trunc round
+    isnan isinf isfinite isposinf isneginf logical_not invert deg2rad rad2deg sinc nan_to_num conjugate
+    real copy"""
 BINARY = """add subtract multiply divide floor_divide remainder fmod maximum minimum fmax fmin hypot logaddexp
     logaddexp2 heaviside logical_and logical_or logical_xor less greater_equal equal bitwise_xor"""
 OPERATORS = "+ + + - - * * * / // % < <= > >= == !="
@@ -30,7 +31,9 @@ def _converts(x, dtype):
     values = getattr(x, "values", None)
     if np.dtype(dtype).kind not in "iu" or (values and x.kind != "f"):
         return True
-    return values and all(((v >= (0 if np.dtype(dtype).kind == "u" else -99)) & (v < 99)).all() for v in values)
+    return values and all(
+        ((v >= (0 if np.dtype(dtype).kind == "u" else -99)) & (v < 99)).all() for v in values
+    )
 
 
 def unary(d, x):
@@ -40,6 +43,7 @@ def unary(d, x):
     name = d.pick(*UNARY.split())
     # NumPy leaves the reciprocal of an integer 0 to the processor.
     require(name != "reciprocal" or x.kind == "f" or all(v.all() for v in x.values))
+    require(name != "nan_to_num" or x.dtype != "bfloat16")  # which NumPy does not take for a float
     return d.add(f"np.{name}({x})", "elementwise")
 
 
@@ -55,6 +59,7 @@ def binary(d, x):
         return d.add(d.pick(*forms).format(x, signed))
     if d.chance(0.15):
         forms = "np.isclose({}, {})", "np.divmod({}, {})[1]", "np.float_power({}, {})"
+        require(d.half != "bfloat16")
         return d.add(d.pick(*forms, "np.subtract.outer({}, {})").format(a, b))
     dtype = d.pick(*[None] * 8, "np.float64", "np.int64")
     return d.add(f"np.{d.pick(*BINARY.split())}({a}, {b}{_options(dtype=dtype)})", "elementwise")
@@ -62,6 +67,7 @@ def binary(d, x):
 
 def choice(d, x):
     test = x if d.chance(0.1) else f"{x} {d.pick('>', '<=', '!=')} {d.partner(x)}"
+    require(not d.is_careless)  # np.where wraps a Python integer that does not fit, and workbench refuses it
     a, b = d.random.sample([x, d.partner(x)], 2)
     clips = f"np.clip({x}, {d.number(x.kind)}, {d.pick(None, 3, b)})", f"{x}.clip(None, {b})"
     select = f"np.select([{x} > 1, {x} < 0], [{a}, {b}], {d.number(x.kind)})"
@@ -70,7 +76,7 @@ def choice(d, x):
 
 def convert(d, x):
     dtype = d.any_type()
-    source = x if _converts(x, dtype) else f"np.clip(np.nan_to_num({x}), 0, 90)"
+    source = x if _converts(x, dtype) else f"np.where({x} > 0, np.minimum({x}, 90), 0)"
     return d.add(f"{source}.astype({spelt(dtype)})")
 
 
@@ -150,7 +156,12 @@ def transpose(d, x):
     forms = [f"{x}.T", _call(d, "transpose", x, f", {d.axes(x, x.ndim)}")]
     if x.ndim:
         pair = f", {d.axis(x)}, {d.axis(x)}"
-        forms += [f"{x}.mT", _call(d, "swapaxes", x, pair), f"np.moveaxis({x}{pair})", f"np.flip({x}, {d.axes(x)})"]
+        forms += [
+            f"{x}.mT",
+            _call(d, "swapaxes", x, pair),
+            f"np.moveaxis({x}{pair})",
+            f"np.flip({x}, {d.axes(x)})",
+        ]
         forms += [f"np.rot90({x}, {d.pick(1, 2, 3, -1)})", f"np.diagonal({x}, {d.pick(0, 0, 1, -2)}{pair})"]
     return d.add(d.pick(*forms), "view")
 
@@ -161,7 +172,9 @@ def reshape(d, x):
     for axis in range(x.ndim):
         divisors = [n for n in range(2, 17) if all(length % n == 0 for length in x.dims[axis])]
         n = d.pick(*divisors) if divisors and d.chance(0.5) else None
-        factors += [x.extent(axis)] if n is None else d.random.sample([str(n), f"({x.extent(axis)} // {n})"], 2)
+        factors += (
+            [x.extent(axis)] if n is None else d.random.sample([str(n), f"({x.extent(axis)} // {n})"], 2)
+        )
     if d.chance(0.3):
         d.random.shuffle(factors)
     shape = []
@@ -171,7 +184,9 @@ def reshape(d, x):
     if shape and d.chance(0.4):
         shape[d.random.randrange(len(shape))] = "-1"
     order = _options(order=d.pick(*[None] * 7, "'F'"))
-    return d.add(_call(d, "reshape", x, f", ({''.join(f'{size}, ' for size in shape).strip()}){order}"), "view")
+    return d.add(
+        _call(d, "reshape", x, f", ({''.join(f'{size}, ' for size in shape).strip()}){order}"), "view"
+    )
 
 
 def change_rank(d, x):
@@ -265,7 +280,9 @@ def join(d, x):
             dims[axis] = d.dim()
         parts.insert(d.random.randint(0, len(parts)), d.shaped(dims))
     listed = ", ".join(map(str, parts))
-    return d.add(f"np.append({listed})" if name == "append" else f"np.{name}([{listed}]{_options(axis=axis)})")
+    return d.add(
+        f"np.append({listed})" if name == "append" else f"np.{name}([{listed}]{_options(axis=axis)})"
+    )
 
 
 def split(d, x):

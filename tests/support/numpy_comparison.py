@@ -38,6 +38,12 @@ class _RoundsEveryStep(ReferenceInterpreter):
 
     def _node(self, node, operands, domain):
         result = super()._node(node, operands, domain)
+        if isinstance(node, ir.Apply) and node.op in ("div", "floordiv", "pow") and node.dtype.is_float:
+            # The sign of a computed zero depends on the order of operations, and picks the sign of 1 / 0.
+            is_pole = (operands[node.op != "pow"].value == 0) & np.isinf(result.value)
+            result = (
+                replace(result, error=np.where(is_pole, np.inf, result.radius)) if is_pole.any() else result
+            )
         if node.dtype is not ir.FLOAT32 or isinstance(node, ir.Element | ir.Select | ir.Var):
             return result
         for half in self.halves:

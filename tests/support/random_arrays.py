@@ -85,7 +85,10 @@ class Case:
                 "from tests.support.numpy_comparison import compare_with_numpy",
                 "from tests.support.random_arrays import Case\n",
                 *(f"# {line}" for line in self.text.splitlines()),
-                *(f"# {x.name}: {x.dtype} {[x.array(run).shape for run in range(self.runs)]}" for x in self.inputs),
+                *(
+                    f"# {x.name}: {x.dtype} {[x.array(run).shape for run in range(self.runs)]}"
+                    for x in self.inputs
+                ),
                 f"case = {replace(self, unnamed=sorted(self.unnamed))!r}",
                 "compare_with_numpy(case)",
             ]
@@ -107,7 +110,7 @@ def _grow(draft, operations, count):
 
 
 def _draft(random):
-    is_large = random.random() < 0.35
+    is_large = random.random() < 0.3
     draft = Draft(random, runs=2 if random.random() < 0.2 else 1, is_large=is_large)
     draft.held.append(array_layers.first_input(draft) if is_large else draft.new_input())
     if is_large:
@@ -115,7 +118,9 @@ def _draft(random):
         around = [*[array_layers.decorate] * 150, *array_steps.OPERATIONS]
         for _ in range(draft.pick(1, 1, 2, 2, 3)):
             _grow(draft, around, draft.pick(0, 0, 1, 2))
-            _grow(draft, array_layers.LAYERS, 1)
+            _grow(
+                draft, array_layers.LAYERS + [array_layers.convolution] * 12 * (draft.held[-1].ndim == 4), 1
+            )
         _grow(draft, around, draft.pick(0, 1, 1, 2))
     elif draft.chance(0.1):
         _grow(draft, [*array_steps.VIEWS, array_steps.unary], random.randint(1, 6))

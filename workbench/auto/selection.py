@@ -10,6 +10,7 @@ from workbench import ir
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
 from workbench.auto.contraction_plans import ContractionPlans, plan_contractions, split_axes
+from workbench.auto.fused_outputs import without_a_host
 from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues
 from workbench.auto.row_fusion import groups_of
 from workbench.auto.row_passes import inline_short_reductions, share_passes
@@ -73,10 +74,13 @@ def _taken(schedule: AnySchedule, steps: Sequence[Step]) -> AnySchedule:
     return reduce(lambda schedule, step: step.take(schedule), steps, schedule)
 
 
-def _space(start: BaseSchedule, target: Target, ambition: _Ambition) -> DerivedSpace:
-    """Inline, split axes, prepare the contractions, and group what is left into launches."""
+def _space(start: BaseSchedule, target: Target, ambition: _Ambition, stored: set[str]) -> DerivedSpace:
+    """Inline, split axes, prepare the contractions, and group what is left into launches.
+
+    The outputs in `stored` are not inlined.
+    """
     build = ScheduleBuilder(start, target, ambition.may_stage, _default, "")
-    cheap = cheap_to_repeat(start, ambition.inlines_outputs)
+    cheap = [name for name in cheap_to_repeat(start, ambition.inlines_outputs) if name not in stored]
     kept = read_by_windows(start, cheap) if ambition.fuses_reductions else set()
     for name in cheap:
         if name not in kept:
@@ -118,21 +122,25 @@ def _derive(
     """The space and its default schedule. Whatever had to be given up is in their notes."""
     start, notes = _taken(BaseSchedule(graph), given), list[str]()
 
-    def attempt(ambition: _Ambition) -> tuple[DerivedSpace, BaseSchedule]:
-        space = _space(start, target, ambition)
+    def attempt(ambition: _Ambition, stored: set[str]) -> tuple[DerivedSpace, BaseSchedule]:
+        space = _space(start, target, ambition, stored)
         space = replace(space, notes=(*notes, *space.notes))
-        return space, space(start, _default)
+        schedule = space(start, _default)
+        roots = {group.root.name for group in space.groups}
+        if ambition.inlines_outputs and (left := without_a_host(schedule.state, roots) - stored):
+            return attempt(ambition, stored | left)
+        return space, schedule
 
     for ambition, fallback in pairwise(_AMBITIONS):
         try:
-            space, schedule = attempt(ambition)
+            space, schedule = attempt(ambition, set())
             _require_lowers(schedule, space)
             return space, schedule
         except ScheduleError as error:
             notes.append(
                 f"{fallback.without}, as the default could not {error.step} {error.culprit}: {error.reason}."
             )
-    return attempt(_AMBITIONS[-1])
+    return attempt(_AMBITIONS[-1], set())
 
 
 def _require_lowers(schedule: BaseSchedule, space: DerivedSpace) -> None:

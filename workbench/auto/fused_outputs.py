@@ -1,0 +1,45 @@
+"""Finds the outputs that were inlined in the hope that another launch would store them, but in vain."""
+
+from collections.abc import Collection
+
+from workbench import ir
+from workbench.arith import linear
+from workbench.schedule.lowering.launches import LaunchPlan, plan_launches
+from workbench.schedule.state import State
+
+
+def without_a_host(state: State, roots: Collection[str]) -> set[str]:
+    """The outputs that no launch of these roots can store, or only by repeating much of its work."""
+    if not state.inlined_outputs:
+        return set()
+    launches = plan_launches(state, set())
+    found = {launch.root.nest.name for launch in launches}.difference(roots)
+    return found.union(*(_widening_producers(launch) & set(state.inlined) for launch in launches))
+
+
+def _widening_producers(launch: LaunchPlan) -> set[str]:
+    """The outputs that read other cells of a producer than the launch needs for itself.
+
+    A producer is computed for the box around all its reads. For P[i] and P[n - i], that is all of P.
+    """
+    needed = {
+        (read.buffer, _steps(read))
+        for computation in (launch.root, *launch.attached.values())
+        for value in (computation.value, *computation.terms)
+        for read in ir.loads(value)
+    }
+    by_root = launch.root.reads
+    return {
+        store.target.buffer.name
+        for store in ir.walk((*launch.root.with_each_term, *launch.root.with_each_result))
+        if isinstance(store, ir.Store)
+        for read in ir.loads(store.value)
+        if read.buffer.name in launch.attached
+        and (read.buffer, _steps(read)) not in needed
+        and (read.buffer in by_root or not all(isinstance(x, ir.Var | ir.Const) for x in read.indices))
+    }
+
+
+def _steps(read: ir.Element) -> tuple[frozenset[tuple[ir.Expr, int]], ...]:
+    """A read's indices without their constants."""
+    return tuple(frozenset(linear(index).terms.items()) for index in read.indices)
