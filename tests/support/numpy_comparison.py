@@ -164,7 +164,7 @@ def _numpy_refuses(function, arguments):
 TEMPLATES = {
     "matmul tiles": "keeps a tile of results",
     "tensor cores": "runs on tensor cores",
-    "direct convolution": "filters' results",
+    "direct convolution": r"results, of \d+ filters",
     "reader fused into a contraction": "takes them from registers",
     "split-K": "split-K|blocks share it",
     "reduction": "is a reduction along",
