@@ -10,6 +10,7 @@ from workbench.auto.analysis import Computation, FusionGroup, aligned_width, is_
 from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
+from workbench.auto.hosting import could_host
 from workbench.auto.operands import is_tiled
 from workbench.auto.row_fusion import groups_of, row_bytes
 from workbench.auto.templates.elementwise import is_long
@@ -41,6 +42,8 @@ def inline_short_reductions(build: ScheduleBuilder) -> None:
             and uses
             and _pays_to_inline(comp, uses, terms)
         ):
+            if could_host(build, comp, {other.name: other for other in comps}):
+                continue
             build.take("inline", comp.name)
             inlined[comp.buffer] = terms
             build.note(f"{comp.name} is computed where it is read, as it has only {terms} terms.")
@@ -79,15 +82,21 @@ def share_passes(build: ScheduleBuilder, inlines_outputs: bool) -> None:
     dependent = [comp for comp in comps if comp.reducing and _firsts(comp, build)]
     if not dependent and not _siblings(comps):
         return
-    cached = _cached_rows(build, comps)
+    cached, by_name = _cached_rows(build, comps), {comp.name: comp for comp in comps}
     for comp in dependent:
         firsts = _firsts(comp, build)
         is_cached = comp.name in cached and all(cached.get(name) is cached[comp.name] for name in firsts)
-        if not is_cached and one_pass_sums(build.schedule.state, comp.name):
-            build.take("online", comp.name)
-            build.note(
-                f"{comp.name} does not wait for {listed(firsts)}, as its rows do not stay on the chip."
+        # A cached row that is written back whole is read from memory once in any case.
+        is_rewritten = is_cached and volume(cached[comp.name].root.spatial) >= volume(
+            comp.spatial + comp.reducing
+        )
+        hosts = not is_rewritten and any(could_host(build, by_name[name], by_name) for name in firsts[:1])
+        if (hosts or not is_cached) and one_pass_sums(build.schedule.state, comp.name):
+            build.take("online", comp.name, **({"shifted": False} if hosts else {}))
+            why = (
+                "it can then run in the convolution's launch" if hosts else "its rows do not stay on the chip"
             )
+            build.note(f"{comp.name} does not wait for {listed(firsts)}, as {why}.")
             for name in (comp.name, *firsts):
                 cached.pop(name, None)
     if build.schedule.state is not state:

@@ -16,6 +16,7 @@ _IN_FLIGHT = 16  # the most registers that outstanding loads occupy
 _READ_AHEAD = 32  # registers for the shared-memory loads that the compiler issues early in a loop over tiles
 # For each word that does not fit, NVRTC reports about this many bytes of stores and loads.
 _SPILL_BYTES = 12
+_LARGE_ARRAY = 32  # elements
 _SLACK = 4  # with fewer registers than this to spare, accumulators are spilled too
 _FULL_OCCUPANCY = 32  # the most registers that allow full occupancy; the compiler tries to stay within it
 
@@ -55,7 +56,10 @@ def _words_held(launch: Launch) -> tuple[int, int]:
 
 
 def _handed_over(launch: Launch) -> dict[Buffer, Buffer]:
-    """For each local array that is filled by another's last reads, that other, whose registers it takes."""
+    """For each local array that is filled as a large one is read for the last time, that large one.
+
+    In unrolled code, each new value takes the register of one that has just died.
+    """
     first: dict[Buffer, Site] = {}
     last: dict[Buffer, Site] = {}
     for site in launch.sites:
@@ -67,19 +71,21 @@ def _handed_over(launch: Launch) -> dict[Buffer, Buffer]:
     def rolled(site: Site) -> list[Site]:
         return [loop for loop in site.loops if not is_unrolled(loop)]
 
-    def writes(site: Site) -> list[Buffer]:
-        return [access.element.buffer for access in site.accesses if access.writes]
+    def nest(site: Site) -> Site:
+        """The outermost loop of the unrolled code around a site."""
+        return [*site.loops, site][len(rolled(site))]
 
     # An array from outside a rolled loop is read again in that loop's next iteration.
-    ending = [(old, site) for old, site in last.items() if rolled(site) == rolled(first[old])]
-    return {
-        new: old
-        for old, site in ending
-        for new in writes(site)
-        if new is not old
-        and new in first
-        and old in {access.element.buffer for access in first[new].accesses}
-    }
+    large = [
+        old for old in last if launch.size(old) >= _LARGE_ARRAY and rolled(last[old]) == rolled(first[old])
+    ]
+    used = {(a.element.buffer, a.writes, nest(site)) for site in launch.sites for a in site.accesses}
+
+    def follows(new: Buffer, old: Buffer) -> bool:
+        is_later = nest(first[new]) is not nest(first[old]) and launch.size(new) >= _LARGE_ARRAY
+        return is_later and {(old, False, nest(first[new])), (new, True, nest(last[old]))} <= used
+
+    return {new: old for old in large for new in first if follows(new, old)}
 
 
 def estimate_registers(launch: Launch) -> tuple[int, int]:

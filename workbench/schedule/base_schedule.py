@@ -177,9 +177,12 @@ class BaseSchedule:
         return simplify_sums(self.state, tensor)
 
     @recorded
-    def online(self, tensor: str) -> State:
-        """Compute a sum of `exp(x - max(x))` or of `(x - mean(x)) ** 2` without a first pass over its row."""
-        return online(self.state, tensor)
+    def online(self, tensor: str, *, shifted: bool = True) -> State:
+        """Compute a sum of `exp(x - max(x))` or of `(x - mean(x)) ** 2` without a first pass over its row.
+
+        A `shifted` variance measures from the row's first element, so each thread must be able to read that.
+        """
+        return online(self.state, tensor, shifted)
 
     @recorded
     def stack(self, *tensors: str, into: str | None = None) -> State:

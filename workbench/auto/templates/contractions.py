@@ -18,6 +18,7 @@ _LEAST_TILE, _LARGEST_TILE = 16, 256
 _MOST_RESULTS = 32768  # of a block: their accumulators take half of a multiprocessor's registers
 _LONG_DEPTH = 1024  # from this many terms on, the shallowest tile would only add barriers
 _LEAST_PART = 128  # terms of one block in split-K
+_VERY_DEEP = 4096  # terms; from here on, split-K's second launch costs next to nothing
 _FEW_BLOCKS = 0.225  # of those that would fill the GPU
 _MOST_BUFFERS = 4  # stages of the software pipeline
 RESULT_PAD = 8  # elements after each row of results in shared memory, against bank conflicts
@@ -129,7 +130,9 @@ def choose_tiling(
         return target.multiprocessors * min(max(USUAL_TILE**2 // math.prod(tile), 2), 8)
 
     # With very few tiles, split-K fills the GPU. With a few more, smaller tiles do, and save a launch.
-    splits = long_parts > 1 and blocks(*usual) < _FEW_BLOCKS * to_fill(*usual)
+    splits = long_parts > 1 and blocks(*usual) < (0.5 if length >= _VERY_DEEP else _FEW_BLOCKS) * to_fill(
+        *usual
+    )
     while (
         blocks(*usual) * (long_parts if splits else 1) < 0.9 * target.multiprocessors
         and max(usual) > USUAL_TILE // 2

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from workbench.auto.analysis import volume
+from workbench.auto.analysis import Computation, volume
 from workbench.auto.builder import ScheduleBuilder
-from workbench.auto.templates.convolution_tiles import USUAL_ACCUMULATORS, ConvolutionTile, all_tiles
-from workbench.auto.templates.convolutions import Convolution, Driver
-from workbench.ir import Var
+from workbench.auto.templates.convolution_tiles import ConvolutionTile, all_tiles
+from workbench.auto.templates.convolutions import Convolution
+from workbench.ir import postorder
 from workbench.memory_system import LINE
+from workbench.schedule.reductions import reductions_in
 from workbench.targets import WARP, Target
 
 _SCHEDULERS, _SHARE_OF_SLOTS = 4, 0.85  # of a multiprocessor, and what kernels can fill of their slots
@@ -24,6 +25,8 @@ _BARRIER_CLOCKS = 270  # that a multiprocessor with one block loses at each barr
 _FIRST_TILE_CLOCKS = 1500  # from asking for a tile until it arrives
 _INSTRUCTION_CLOCKS = 1.7  # between those of one warp
 _LINE_WRITE_CLOCKS = 5  # of one multiprocessor's share of L2
+_PART_SLOTS = 100  # for a warp's value to be stored, and then read and merged by another launch
+_MOST_SERIAL_TILES, _LEAST_QUEUED = 16, 16  # tiles of one block, and blocks of one multiprocessor
 _OFFERED = 1.3  # the tuner gets the tiles that are estimated within this factor of the best
 _KNOBS = {
     "filters": "thread_filters",
@@ -34,16 +37,14 @@ _KNOBS = {
 }
 
 
-def least_clocks(convolution: Convolution, drivers: dict[Var, Driver], target: Target) -> float:
+def least_clocks(convolution: Convolution, root: Computation, target: Target) -> float:
     """The estimate for the best tile, which is infinite if none fits."""
-    return float(np.min(_Estimate(all_tiles(convolution, drivers), target).clocks(), initial=math.inf))
+    return float(np.min(_Estimate(all_tiles(convolution, root), target).clocks(), initial=math.inf))
 
 
-def choose_tile(
-    build: ScheduleBuilder, convolution: Convolution, drivers: dict[Var, Driver]
-) -> ConvolutionTile:
+def choose_tile(build: ScheduleBuilder, convolution: Convolution, root: Computation) -> ConvolutionTile:
     """Ask a knob for each main choice. Its default is that of the best tile which the earlier knobs leave."""
-    tiles = all_tiles(convolution, drivers)
+    tiles = all_tiles(convolution, root)
     clocks = _Estimate(tiles, build.target).clocks()
     left = np.flatnonzero(clocks <= _OFFERED * clocks.min())
     left = left[np.argsort(clocks[left], kind="stable")]
@@ -51,6 +52,34 @@ def choose_tile(
         values = getattr(tiles, name)[left]
         left = left[values == build.choose(knob, np.unique(values).tolist(), int(values[0]))]
     return tiles.select(left[0])
+
+
+def block_tiles(tile: ConvolutionTile) -> Any:
+    """How many tiles cover the convolution."""
+    convolution = tile.convolution
+    tiled = (convolution.filters, *convolution.pixel_axes)
+    blocks = volume(axis for axis in convolution.computation.spatial if axis not in tiled)
+    for pixel in convolution.pixels:
+        each = tile.results_along(pixel) * tile.threads_along(pixel)
+        blocks = blocks * np.ceil(tile.units(pixel) * tile.unit(pixel) / each)
+    return blocks * np.ceil(volume([convolution.filters]) / (tile.filters * tile.filter_threads))
+
+
+def reduced_tiles(tile: ConvolutionTile) -> Any:
+    """How many tiles each result of the reader is reduced over."""
+    count = 1
+    for axis, driver in tile.drivers.items():
+        if driver.is_reduction:
+            count = count * -(-volume([driver.axis]) * driver.step // math.prod(tile.shares[axis]))
+    return count
+
+
+def serial_tiles(reduced: Any, total: Any, target: Target) -> Any:
+    """How many of those one block takes in turn, out of a `total`. The rest is left to split-K."""
+    most = np.clip(total // (_LEAST_QUEUED * target.multiprocessors), 1, _MOST_SERIAL_TILES)
+    return np.max(
+        [np.where((reduced % n == 0) & (n <= most), n, 1) for n in range(1, _MOST_SERIAL_TILES + 1)], 0
+    )
 
 
 class _Estimate:
@@ -66,6 +95,9 @@ class _Estimate:
         self.steps = np.maximum(np.ceil(channels / tile.channels) * rounds, 1)
         self.depth = self.steps * tile.channels  # the channels that a block works through
         self.buffers = np.minimum(self.steps, 1 + target.has_async_copy)
+
+        self.blocks, self.reduced_tiles = block_tiles(tile), reduced_tiles(tile)
+        self.serial = serial_tiles(self.reduced_tiles, self.blocks, target)
 
         # For one channel: a thread's loads from shared memory, and the block's tiles.
         self.pixel_loads = tile.cells(convolution.pixels)
@@ -86,8 +118,8 @@ class _Estimate:
     def clocks(self) -> Any:
         """Those of the whole launch, or infinity for a tile that does not fit."""
         tile, target = self.tile, self.target
-        queued = np.ceil(self._blocks() / target.multiprocessors)
-        registers = np.where(tile.results * tile.words <= USUAL_ACCUMULATORS, 128, 255) * self.warps * WARP
+        queued = np.ceil(self.blocks / self.serial / target.multiprocessors) * self.serial
+        registers = np.where(tile.is_light, 128, 255) * self.warps * WARP
         room = target.shared_per_multiprocessor // (self.shared_bytes + 1024)
         resident = np.clip(np.minimum(target.registers_per_multiprocessor // registers, room), 0.5, queued)
 
@@ -101,15 +133,6 @@ class _Estimate:
         )
         clocks = queued * (busy**3 + (alone / resident) ** 3) ** (1 / 3)
         return np.where(self.shared_bytes <= target.max_shared_bytes, clocks, np.inf)
-
-    def _blocks(self) -> Any:
-        tile, convolution = self.tile, self.tile.convolution
-        tiled = (convolution.filters, *convolution.pixel_axes)
-        blocks = volume(axis for axis in convolution.computation.spatial if axis not in tiled)
-        for pixel in convolution.pixels:
-            each = tile.results_along(pixel) * tile.threads_along(pixel)
-            blocks = blocks * np.ceil(tile.units(pixel) * tile.unit(pixel) / each)
-        return blocks * np.ceil(volume([convolution.filters]) / (tile.filters * tile.filter_threads))
 
     def _instructions(self) -> Any:
         """The scheduler's slots that one warp takes."""
@@ -146,14 +169,15 @@ class _Estimate:
         return self.warps * tile.results * np.where(self.staged, staged, direct) * _LINE_WRITE_CLOCKS
 
     def _combining(self) -> Any:
-        """The slots that a warp spends on combining a fused reduction's values across threads."""
-        tile, convolution = self.tile, self.tile.convolution
-        shares = {p.axis: (tile.results_along(p), tile.threads_along(p)) for p in convolution.pixels}
-        shares[convolution.filters] = tile.filters, tile.filter_threads
-        values, sharing = tile.results, 1
-        for axis, driver in tile.drivers.items():
-            results, threads = shares[axis]
-            values = values / (results if driver.is_reduction else driver.step)
-            sharing = sharing * (threads if driver.is_reduction else 1)
-        by_shuffles = (sharing & (sharing - 1)) == 0
-        return _SCHEDULERS * values * (2 + 2 * np.log2(sharing) * np.where(by_shuffles, 1, 3))
+        """The slots that a warp spends on the reader's merges, within a thread and across threads."""
+        tile, reducers = self.tile, [node.reducer for node in reductions_in(self.tile.root.body)]
+        merge = sum(len(postorder(part)) for reducer in reducers for part in reducer.combined) / 1.5
+        sharing = math.prod(
+            tile.shares[axis][1] for axis, driver in tile.drivers.items() if driver.is_reduction
+        )
+        by_shuffles = np.where((sharing & (sharing - 1)) == 0, np.gcd(sharing, WARP), 1)
+        rounds = np.log2(by_shuffles) + (sharing / by_shuffles - 1) + 2 * (sharing > 1)
+        across = rounds * (merge + 2 * tile.reader_words) / self.serial
+        # Split-K stores each block's values, and a second launch reads and merges them.
+        parts = np.where(self.reduced_tiles > self.serial, _PART_SLOTS * tile.reader_words / sharing, 0)
+        return tile.reader_values * (merge + across + parts / self.serial)

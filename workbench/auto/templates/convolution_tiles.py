@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from workbench.auto.analysis import volume
-from workbench.auto.templates.convolutions import Convolution, Driver, PixelAxis
-from workbench.ir import Var
+from workbench.auto.analysis import Computation, volume
+from workbench.auto.templates.convolutions import Convolution, Driver, PixelAxis, drivers_in, own_drivers
+from workbench.ir import INDEX, Var
+from workbench.schedule.reductions import reductions_in
 from workbench.targets import WARP
 
-USUAL_ACCUMULATORS, _MOST_ACCUMULATORS = 64, 128  # a thread's, in registers of 4 bytes
+_USUAL_ACCUMULATORS, _MOST_ACCUMULATORS = 64, 128  # a thread's, in registers of 4 bytes
+_SPARE_REGISTERS = 16  # beside the usual accumulators
 _MOST_THREADS, _MOST_BANDS = 256, 64  # of a block, and along threadIdx.z
 _MANY_RESULTS = 1 << 22  # from here on, even the largest tiles fill the GPU
 CHOICES = (
@@ -38,6 +40,7 @@ class ConvolutionTile:
     """
 
     convolution: Convolution
+    root: Computation  # of the launch: the convolution, or the reduction that reads it
     drivers: dict[Var, Driver]
     filters: Any = 1  # of one thread
     run: Any = 1  # the units that one thread takes along `run_axis`
@@ -49,14 +52,15 @@ class ConvolutionTile:
     stages_results: Any = 0  # 1 if results pass through shared memory, so that their stores coalesce
 
     def select(self, which: Any) -> ConvolutionTile:
-        """Of many tiles, those at these positions. One position gives one tile, in Python's integers."""
+        """The one of many tiles that is at this position."""
         chosen = {name: getattr(self, name)[which] for name in CHOICES}
-        return replace(self, **{name: x if np.ndim(x) else int(x) for name, x in chosen.items()})
+        return ConvolutionTile(
+            self.convolution, self.root, self.drivers, **{name: int(x) for name, x in chosen.items()}
+        )
 
     @property
     def is_fused(self) -> bool:
-        """Whether a reader's loops drive it."""
-        return any(driver.axis is not axis for axis, driver in self.drivers.items())
+        return self.root is not self.convolution.computation
 
     @property
     def columns(self) -> PixelAxis:
@@ -113,6 +117,33 @@ class ConvolutionTile:
     def products_per_tap(self) -> Any:
         return self.results // self.convolution.phases
 
+    @property
+    def shares(self) -> dict[Var, tuple[Any, Any]]:
+        """For the filters and each pixel axis: the results of one thread along it, and the threads."""
+        pixels = {p.axis: (self.results_along(p), self.threads_along(p)) for p in self.convolution.pixels}
+        return {self.convolution.filters: (self.filters, self.filter_threads)} | pixels
+
+    @property
+    def reader_values(self) -> Any:
+        """The results of the reader that one thread works on."""
+        values, shares = self.results, self.shares
+        for axis, driver in self.drivers.items():
+            values = values // (shares[axis][0] if driver.is_reduction else driver.step)
+        return values
+
+    @property
+    def reader_words(self) -> int:
+        """The registers that the reader's accumulators take for one result."""
+        parts = (part for node in reductions_in(self.root.body) for part in node.reducer.identity)
+        return sum(max(part.dtype.itemsize // 4, 1) if part.dtype is not INDEX else 1 for part in parts)
+
+    @property
+    def is_light(self) -> Any:
+        """Whether 128 registers are enough. A reader that reduces across tiles holds its own meanwhile."""
+        holds = any(driver.is_reduction for driver in self.drivers.values())
+        held = self.reader_values * self.reader_words * holds
+        return self.results * self.words + np.maximum(held - _SPARE_REGISTERS, 0) <= _USUAL_ACCUMULATORS
+
     def cells(self, sliding: Collection[PixelAxis]) -> Any:
         """The pixels that a thread reads of one channel, while the taps of the `sliding` axes vary."""
         count = 1
@@ -124,9 +155,11 @@ class ConvolutionTile:
         return count
 
 
-def all_tiles(convolution: Convolution, drivers: dict[Var, Driver]) -> ConvolutionTile:
+def all_tiles(convolution: Convolution, root: Computation) -> ConvolutionTile:
     """The tiles worth a look. Images have awkward sizes such as 126 or 34, so no one shape suits them all."""
-    base, channels = ConvolutionTile(convolution, drivers), volume([convolution.channels])
+    drivers = own_drivers(convolution) if root is convolution.computation else drivers_in(root, convolution)
+    assert drivers is not None
+    base, channels = ConvolutionTile(convolution, root, drivers), volume([convolution.channels])
     width, filters, rank = base.units(base.columns), volume([convolution.filters]), len(convolution.pixels)
     even = {math.ceil(width / math.ceil(width / most)) for most in (16, WARP, 48, 64)}  # these waste least
     # Planes and rows share a thread axis, which takes loops that are both reductions or both not.

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from workbench.auto.analysis import Computation, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder
-from workbench.auto.templates.convolution_costs import choose_tile
-from workbench.auto.templates.convolution_tiles import USUAL_ACCUMULATORS, ConvolutionTile
-from workbench.auto.templates.convolutions import Convolution, drivers_in, own_drivers
+from workbench.auto.templates.convolution_costs import block_tiles, choose_tile, reduced_tiles, serial_tiles
+from workbench.auto.templates.convolution_tiles import ConvolutionTile
+from workbench.auto.templates.convolutions import Convolution
 from workbench.targets import WARP
 
-_MOST_SERIAL_TILES = 8  # that one block reduces in turn, rather than leave them to split-K
 _MOST_HELD_PIXELS = 36  # in a thread's registers, beside its accumulators
 _MOST_UNROLLED_PRODUCTS = 2048  # in the code of one channel, to stay within the instruction cache
 _RESIDENT_WARPS = 16  # this leaves a thread 128 registers, which is enough for the usual accumulators
@@ -22,7 +21,7 @@ _RESIDENT_WARPS = 16  # this leaves a thread 128 registers, which is enough for 
 
 def schedule_convolution(build: ScheduleBuilder, convolution: Convolution) -> None:
     """Schedule a convolution in a launch of its own."""
-    comp, tile = convolution.computation, choose_tile(build, convolution, own_drivers(convolution))
+    comp, tile = convolution.computation, choose_tile(build, convolution, convolution.computation)
     threads, own = _split_over_threads(build, tile, comp)
     phases = _phase_loops(build, convolution)
     serial = _reduction_loops(build, tile)
@@ -42,9 +41,7 @@ def schedule_inside(
     build: ScheduleBuilder, convolution: Convolution, reader: Computation, keeps: bool
 ) -> None:
     """Schedule a reduction, with the convolution that it reads computed in its threads' registers."""
-    comp, drivers = convolution.computation, drivers_in(reader, convolution)
-    assert drivers is not None
-    tile = choose_tile(build, convolution, drivers)
+    comp, tile = convolution.computation, choose_tile(build, convolution, reader)
     level = _arrange_reader(build, tile, reader, *_split_over_threads(build, tile, reader))
     build.take("compute_at", comp.name, level, **({"keep": True} if keeps else {}))
     phases, serial = _phase_loops(build, convolution), _reduction_loops(build, tile)
@@ -68,9 +65,7 @@ def _split_over_threads(
 ) -> tuple[list[str], list[str]]:
     """Split the root's loops. Return those over threads, from filters to columns, and those within one."""
     convolution, threads, inner = tile.convolution, [], []
-    shares = {convolution.filters: (tile.filters, tile.filter_threads)}
-    shares |= {p.axis: (tile.results_along(p), tile.threads_along(p)) for p in convolution.pixels}
-    for axis, (results, count) in shares.items():
+    for axis, (results, count) in tile.shares.items():
         if not (driver := tile.drivers.get(axis)):
             continue
         [loop], own = build.loops(root.name, [driver.axis]), results // driver.step
@@ -119,9 +114,12 @@ def _arrange_reader(
     build.reorder(*blocks, *parts, *threads, *own)
     if blocks:
         build.take("bind", build.fuse(blocks, "block"), "blockIdx.x")
-    count = math.prod(int(loops[name].extent) for name in parts)  # type: ignore[call-overload]
-    if count > (_MOST_SERIAL_TILES if blocks else 1):
-        build.take("bind", build.fuse(parts, "part"), "blockIdx.y" if blocks else "blockIdx.x")
+    count = int(reduced_tiles(tile))
+    if count > (serial := int(serial_tiles(count, block_tiles(tile), build.target))):
+        part = build.fuse(parts, "part")
+        if serial > 1:
+            build.split(part, serial, "turn")
+        build.take("bind", part, "blockIdx.y" if blocks else "blockIdx.x")
     for loop in own:
         build.take("unroll", loop)
     return _bind_threads(build, threads)
@@ -166,9 +164,7 @@ def _stage_operands(
 ) -> None:
     """Stage the image and the weights in shared memory and then in registers, and limit the registers."""
     convolution = tile.convolution
-    build.note(
-        f"{convolution.describe()}. Each thread keeps {tile.results} results, of {tile.filters} filters."
-    )
+    build.note(f"{convolution.describe()}. Each thread keeps {tile.results} results in registers.")
     has_steps = volume([convolution.channels]) > tile.channels
     buffers = build.choose("buffers", (1, 2), 2) if has_steps and build.target.has_async_copy else 1
     operands = [(convolution.image, convolution.pixel_axes, serial.pixels)]
@@ -181,5 +177,5 @@ def _stage_operands(
         build.stage_operand(read.buffer.name, serial.tiles, buffers=buffers, **turned)
         build.take("stage", read.buffer.name, "local", at=level)
     blocks = _RESIDENT_WARPS // math.ceil(tile.threads / WARP)
-    if tile.results * tile.words <= USUAL_ACCUMULATORS and blocks > 1:
+    if tile.is_light and blocks > 1:
         build.take("min_blocks", blocks, root.name)

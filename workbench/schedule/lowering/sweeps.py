@@ -38,7 +38,7 @@ def sweeps_of(
         return ir.Buffer(new_name(name), like.dtype, shape, ir.Scope.LOCAL)[tuple(loops)]
 
     tile = tuple(local(f"tile_{part.name}", part, results) for part in reducer.old)
-    held = {value: local("term", value, [*results, *terms]) for value in fold.values if value.buffers}
+    held = {value: local("term", value, [*results, *terms]) for value in fold.values if _is_costly(value)}
     values = tuple(held.get(value, value) for value in fold.values)
     each_term: list[ir.Body] = []
     for number in range(len(reducer.sweeps)):
@@ -48,3 +48,8 @@ def sweeps_of(
     start = ir.loops(results, tuple(map(ir.Store, tile, reducer.identity)), ir.LoopKind.UNROLLED)
     merge = ir.loops(results, ir.assign(state, reducer.combine(tuple(state), tile)), ir.LoopKind.UNROLLED)
     return Sweeps((*(ir.Allocate(cell.buffer) for cell in (*tile, *held.values())), *start), each_term, merge)
+
+
+def _is_costly(value: ir.Expr) -> bool:
+    """Whether a part of a term is worth holding between sweeps."""
+    return bool(value.buffers) and not isinstance(value, ir.Element)

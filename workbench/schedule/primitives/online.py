@@ -29,16 +29,16 @@ _DEEPEST_PRODUCT = 4
 
 
 class _Rule(NamedTuple):
-    """A pattern of sums. `rewrite` takes the sum and the reduction in its term, and gives None on a miss."""
+    """A pattern of sums. `rewrite` takes the sum, the reduction in its term and `shifted`. A miss is None."""
 
     pattern: str
     first: str  # the reducer that the sum depends on
-    rewrite: Callable[[Reduce, Reduce], Reduce | None]
+    rewrite: Callable[[Reduce, Reduce, bool], Reduce | None]
 
 
-def online(state: State, tensor: str) -> State:
+def online(state: State, tensor: str, shifted: bool = True) -> State:
     nest = state.nest("take one pass for", tensor)
-    if not (rewritten := one_pass_sums(state, nest.name)):
+    if not (rewritten := one_pass_sums(state, nest.name, shifted)):
         reason = f"it has no sum of the form {' or '.join(rule.pattern for rule in _RULES)}"
         fix = "inline the tensors between the two reductions first, or leave this step out"
         raise ScheduleError("take one pass for", repr(tensor), reason, fix)
@@ -50,15 +50,15 @@ def online(state: State, tensor: str) -> State:
     return _without_unread(state, {buffer.name for buffer in before.buffers})
 
 
-def one_pass_sums(state: State, tensor: str) -> dict[Expr, Expr]:
+def one_pass_sums(state: State, tensor: str, shifted: bool = True) -> dict[Expr, Expr]:
     """Map each of a tensor's sums that a rule fits to its one-pass form."""
     sums = [node for node in reductions_in(state.nests[tensor].tensor.body) if node.reducer.name == "sum"]
     totals = {node: replace(node, term=(_with_first_reductions(state, node),)) for node in sums}
-    found = {node: _in_one_pass(total) for node, total in totals.items() if node.dtype.is_float}
+    found = {node: _in_one_pass(total, shifted) for node, total in totals.items() if node.dtype.is_float}
     return {node: value for node, value in found.items() if value is not None}
 
 
-def _in_one_pass(total: Reduce) -> Expr | None:
+def _in_one_pass(total: Reduce, shifted: bool) -> Expr | None:
     """The sum as the first rule that fits rewrites it. A condition on the whole row stays around it."""
     term = total.value
     test: Expr = ir.TRUE
@@ -68,7 +68,9 @@ def _in_one_pass(total: Reduce) -> Expr | None:
     firsts = [node for node in reductions_in(term) if extents_of(node.axes) == extents_of(total.axes)]
     for first, rule in product(firsts if not reductions_in(test) else (), _RULES):
         found = (
-            rule.rewrite(replace(total, term=(term,)), first) if rule.first == first.reducer.name else None
+            rule.rewrite(replace(total, term=(term,)), first, shifted)
+            if rule.first == first.reducer.name
+            else None
         )
         if found is not None and test is not ir.TRUE:
             parts = tuple(
@@ -125,7 +127,7 @@ def _factors(term: Expr, depth: int = _DEEPEST_PRODUCT) -> list[Expr]:
     return [term]
 
 
-def _sum_of_exponentials(total: Reduce, first: Reduce) -> Reduce | None:
+def _sum_of_exponentials(total: Reduce, first: Reduce, _shifted: bool) -> Reduce | None:
     """The online softmax of Milakov and Gimelshein. What is subtracted may be any function of the maximum."""
     x, factors = _term_over(first, total), _factors(total.value)
     weights = [factor for factor in factors if not reductions_in(factor)]
@@ -153,12 +155,20 @@ def _sum_of_exponentials(total: Reduce, first: Reduce) -> Reduce | None:
         # The factor is usually 1. Where the maximum is infinite, it gives the NaN that the two passes give.
         return ir.apply("rounded_mul", state[1], ir.apply("exp", state[0] - shift_for(state[0])))
 
+    def find_peak(state: Parts, term: Parts) -> Parts:
+        return ir.apply("max", state[0], term[0]), state[1]
+
+    def add_up(state: Parts, term: Parts) -> Parts:
+        scale = Select(term[0].equals(state[0]), one, ir.apply("exp", term[0] - state[0]))
+        return state[0], state[1] + scale * term[1]
+
     identity: dict[str, Expr] = {"peak": ir.const(x.dtype.lowest, x.dtype), "total": zero}
     weight = reduce(Expr.__mul__, weights) if weights else one
-    return replace(total, reducer=ir.make_reducer("sum_exp", identity, combine, finish), term=(x, weight))
+    reducer = ir.with_sweeps(ir.make_reducer("sum_exp", identity, combine, finish), find_peak, add_up)
+    return replace(total, reducer=reducer, term=(x, weight))
 
 
-def _squared_deviations(total: Reduce, first: Reduce) -> Reduce | None:
+def _squared_deviations(total: Reduce, first: Reduce, shifted: bool) -> Reduce | None:
     """The pairwise update of Chan, Golub and LeVeque, which has no cancellation between large squares."""
     match total.value:
         case Apply("mul" | "rounded_mul", (deviation, again)) if deviation is again:
@@ -182,13 +192,22 @@ def _squared_deviations(total: Reduce, first: Reduce) -> Reduce | None:
     def finish(state: Parts) -> Expr:
         return state[2] + (state[1] - state[1])  # NaN if a term was infinite
 
+    def find_mean(state: Parts, term: Parts) -> Parts:
+        return state[0] + term[0], state[1] + term[1], state[2]
+
+    def add_up(state: Parts, term: Parts) -> Parts:
+        gap = term[1] - ir.apply("rounded_mul", state[1] / ir.apply("max", state[0], 1.0), term[0])
+        return state[0], state[1], state[2] + gap * gap
+
     # Terms count from the row's first, so that a row far from zero keeps the digits of its deviations.
     x = x.value if isinstance(x, Cast) and x.value.dtype is total.dtype else x
-    shifted = (x - simplify(ir.substitute(x, dict.fromkeys(total.axes, ir.ZERO)))).astype(total.dtype)
+    x = x - simplify(ir.substitute(x, dict.fromkeys(total.axes, ir.ZERO))) if shifted else x
     zero = ir.const(0, total.dtype)
     identity: dict[str, Expr] = dict.fromkeys(("count", "total", "squares"), zero)
-    reducer = ir.make_reducer("squared_deviations", identity, combine, finish)
-    return replace(total, reducer=reducer, term=(ir.const(1, total.dtype), shifted, zero))
+    reducer = ir.with_sweeps(
+        ir.make_reducer("squared_deviations", identity, combine, finish), find_mean, add_up
+    )
+    return replace(total, reducer=reducer, term=(ir.const(1, total.dtype), x.astype(total.dtype), zero))
 
 
 def _linear_terms(value: Expr, first: Reduce) -> dict[Expr, float]:
