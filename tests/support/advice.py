@@ -13,6 +13,7 @@ from workbench.auto import default_schedule, derive
 from workbench.cost_model import BOTTLENECKS
 from workbench.frontend import Spec
 from workbench.kernels import GALLERY
+from workbench.runtime.layout_choice import with_layouts
 from workbench.targets import SIMULATED
 
 TARGETS = ["sim:h100", "sim:h100", "sim:a100", "sim:rtx4090", "sim:t4"]
@@ -101,7 +102,8 @@ def check_advice(case, profile):
     known = {name for step in case.schedule.steps for name in re.findall(r"\w+", str(step))}
     for text in (profile.verdict, words):
         assert not COMPILERS_NAMES.search(" ".join(set(re.findall(r"\w+", text)) - known)), text
-    others = [default_schedule(type(case.schedule)(case.schedule.graph), profile.target)]
+    plain = with_layouts(wb.Schedule(case.schedule.graph), case.schedule.state.layouts)
+    others = [default_schedule(plain, profile.target)]
     if profile.suggestion is not None:
         others.append(followed(case, advice))
         assert others[-1].to_python() == profile.suggestion.to_python()

@@ -112,7 +112,10 @@ class Adviser:
                 yield _PredictedEdit(words, _instructions(old, steps), edited, self._time(edited, profile))
 
     def _default(self, profile: Profile) -> _PredictedEdit | None:
-        default = default_schedule(type(self.schedule)(self.schedule.graph), profile.target)
+        plain = type(self.schedule)(self.schedule.graph)
+        for name, order in self.schedule.state.layouts.items():  # without them, a call would copy its inputs
+            plain = plain.layout(name, order)
+        default = default_schedule(plain, profile.target)
         if default.steps == self.schedule.steps:
             return None
         on_cores = [any(step.name == "tensorize" for step in plan.steps) for plan in (default, self.schedule)]

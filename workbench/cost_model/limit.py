@@ -5,6 +5,7 @@ Work that cannot be counted exactly is counted low, so that a kernel never seems
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from math import gcd, prod
 from typing import NamedTuple
@@ -15,8 +16,10 @@ from workbench import ir
 from workbench.cost_model.instructions import cost_of, fused_product
 from workbench.cost_model.workload import UsefulWork
 from workbench.frontend.graph import Computed, Graph
-from workbench.ir import ONE, Apply, Buffer, Cast, Element, Expr, Reduce, Select, Var
+from workbench.ir import ONE, Apply, Buffer, Element, Expr, Reduce, Select, Var
 from workbench.memory_system import SECTOR
+from workbench.schedule.primitives.precompute import narrowest_type
+from workbench.schedule.primitives.simplify import with_simple_sums
 from workbench.sim.lanes import Value
 from workbench.sim.profiler.address_interpreter import synthetic_values
 from workbench.sim.profiler.sampling import SamplingProfiler
@@ -52,7 +55,8 @@ class _DemandAnalysis:
             buffer = tensor.buffer
             if elements := prod(self._shape(buffer)):
                 read = elements if buffer in graph.outputs else self._elements_read(buffer, 1)
-                self._visit(tensor, read / elements)
+                simplest = replace(tensor, body=with_simple_sums(tensor.body, tensor.axes))
+                self._visit(simplest, read / elements)
         self.work.writes = sum(prod(self._shape(out)) * out.dtype.itemsize for out in graph.outputs)
         self.work.reads = sum(map(self._bytes_read, graph.inputs))
 
@@ -201,7 +205,8 @@ def _are_disjoint(first: Element, first_box: list[Range], second: Element, secon
 def _instruction_for(node: Reduce, capability: int) -> ir.MatrixInstruction | None:
     """The tensor-core instruction for a sum of products, or None if it is not a matrix product."""
     match node.value:
-        case Apply("mul", (Cast(a), Cast(b))) if node.reducer.name == "sum" and a.dtype is b.dtype:
-            if a.variables - b.variables and b.variables - a.variables:
-                return ir.matrix_instruction(a.dtype, capability)
+        case Apply("mul", (a, b)) if node.reducer.name == "sum":
+            first, second = (x.to if isinstance(x, ir.Roundable) else narrowest_type(x) for x in (a, b))
+            if first is second and a.variables - b.variables and b.variables - a.variables:
+                return ir.matrix_instruction(first, capability)
     return None

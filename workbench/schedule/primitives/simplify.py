@@ -23,17 +23,22 @@ def simplify_sums(state: State, tensor: str | None) -> State:
     nest = state.nest("simplify", tensor)
     if (body := state.formula(nest)) is None:
         return state
+    simpler = with_simple_sums(body, nest.axes)
+    return state if simpler is body else state.with_nest(nest.with_body(simpler))
+
+
+def with_simple_sums(body: ir.Expr, axes: tuple[ir.Var, ...]) -> ir.Expr:
+    """The formula of a tensor with these axes, rewritten."""
 
     def rule(node: ir.Expr) -> ir.Expr:
         match node:
             case ir.Reduce(reducer) if reducer.name == "sum":
-                return _without_invariant_conditions(node, nest.axes)
+                return _without_invariant_conditions(node, axes)
             case ir.Select(test, ir.Select(inner, then, _), otherwise) if inner is test:
                 return ir.Select(test, then, otherwise)
         return node
 
-    simpler = ir.transform(body, rule, lambda node: node.nesting and not isinstance(node, ir.Reduce))
-    return state if simpler is body else state.with_nest(nest.with_body(simpler))
+    return ir.transform(body, rule, lambda node: node.nesting and not isinstance(node, ir.Reduce))
 
 
 def _without_invariant_conditions(total: ir.Reduce, axes: tuple[ir.Var, ...]) -> ir.Expr:
