@@ -137,6 +137,11 @@ def test_help_and_version_need_no_command(workbench):
     assert workbench("tnue").status == 2
 
 
+def test_it_says_how_the_default_schedule_was_chosen(workbench):
+    run = workbench("tune", "matmul", "64x32", "32x64", "--trials", "1", "--target", "sim")
+    assert "How the default schedule was chosen:\n- C is a matmul with rows i (64)" in run.out, run.err
+
+
 def test_a_symbolic_size_is_tuned_at_each_of_its_values(workbench):
     options = ("--sizes", "n=8,1000", "--trials", "1", "--csv", "trials.csv", "--export", "out")
     run = workbench(*SCALE[:3], "n", *SCALE[4:], *options)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import workbench as wb
+from workbench.auto import default_schedule
 from workbench.cli.kernel_arguments import named_integers, read_kernel_arguments
 from workbench.cli.kernel_space import SPACE_OPTIONS, KernelSpace
 from workbench.cli.program_arguments import describe_call, describe_named_call, read_arguments, read_sizes
@@ -77,6 +78,8 @@ def run(options: Namespace) -> int:
         if options.export:
             written += result.best.export(options.export)
         _report(result)
+        if isinstance(call.subject, wb.Program) and not options.sizes:
+            _explain_default(call, target)
     if written:
         print(f"\nWrote {', '.join(map(str, written))}")
     if result.interrupted:
@@ -159,6 +162,11 @@ def _refuse_unwritable(options: Namespace) -> None:
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             reason = f"{nearest} is not a folder that you may write to"
             raise ArgumentError("export to", str(options.export), reason, "name another folder")
+
+
+def _explain_default(call: _TuningCall, target: Target) -> None:
+    if notes := default_schedule(call.subject.schedule(*call.args, **call.named), target).notes:
+        print("\nHow the default schedule was chosen:", *(f"- {note}" for note in notes), sep="\n")
 
 
 def _report(result: Result | SizedResult) -> None:

@@ -14,6 +14,7 @@ from pygments.token import Token
 from workbench.display import styled
 
 MOST_LINES = 1200  # of one listing; browsers are slow to lay out more
+_MOST_BULLETS = 6
 _CONTEXT = 3  # unchanged lines on each side of a change
 _NARROW = 48  # characters that fit on a line in a narrow window
 _SIGNS = {"costly": "⚠ ", "wrong": "✗ "}
@@ -66,6 +67,12 @@ def paragraph(text: object, lead: str = "", quiet: bool = False, hover: str = ""
 def bullets(items: Iterable[str]) -> str:
     listed = "".join(f"<li>{escape(item)}</li>" for item in items)
     return listed and f"<ul>{listed}</ul>"
+
+
+def folded_bullets(title: str, items: Sequence[str]) -> str:
+    """A list under a title that opens and closes it. A long one starts closed."""
+    is_open = " open" * (len(items) <= _MOST_BULLETS)
+    return f"<details{is_open}><summary>{escape(title)}</summary>{bullets(items)}</details>" * bool(items)
 
 
 def table(

@@ -35,7 +35,8 @@ class _CallableModule(ModuleType):
         """The source with its counters, and under it the profile."""
         profiled = _profiled(kernel, args)
         source, profile = listings.source_listing(profiled), profiled.profile
-        return Page(source.html + html_of(profile), f"{source.text}\n\n{profile!r}")
+        notes = listings.schedule_notes(profiled.kernel)
+        return Page(notes.html + source.html + html_of(profile), f"{notes.text}{source.text}\n\n{profile!r}")
 
 
 sys.modules[__name__].__class__ = _CallableModule

@@ -1,10 +1,12 @@
-"""Listings: a kernel's source with counters beside its lines, and the diff of a pass."""
+"""Listings: a schedule's loops, a kernel's source with counters beside its lines, and the diff of a pass."""
 
 import inspect
 from pathlib import PurePath
 
 from workbench.passes import PIPELINE
+from workbench.runtime import Kernel, ScheduledKernel
 from workbench.runtime.pass_history import PassStep
+from workbench.schedule import BaseSchedule
 from workbench.ui import markup
 from workbench.ui.markup import Page, paragraph
 from workbench.ui.profiled_kernel import ProfiledKernel, language_of
@@ -34,6 +36,17 @@ def source_listing(profiled: ProfiledKernel) -> Page:
     key = f"Notes give what one warp's request costs on average, {how} by the simulator."
     doubts = [note for launch in profile.launches for note in launch.notes]
     return Page(html + paragraph(" ".join([key, *doubts]), quiet=True), "\n".join(plain))
+
+
+def schedule_notes(subject: BaseSchedule | Kernel) -> Page:
+    """Which templates a derived schedule took, and why. It is empty for any other schedule or kernel."""
+    schedule = subject.schedule if isinstance(subject, ScheduledKernel) else subject
+    notes = schedule.notes if isinstance(schedule, BaseSchedule) else ()
+    return Page(markup.folded_bullets("Why this schedule", notes), "".join(f"// {note}\n" for note in notes))
+
+
+def loop_listing(schedule: BaseSchedule) -> str:
+    return schedule_notes(schedule).html + markup.code(repr(schedule), "python")
 
 
 def _purpose(step: PassStep) -> str:

@@ -16,7 +16,7 @@ from workbench.ui import markup
 from workbench.ui.markup import escape, paragraph
 from workbench.ui.profiled_kernel import language_of, misalignment
 from workbench.ui.views import summaries
-from workbench.ui.views.listings import pass_listing
+from workbench.ui.views.listings import loop_listing, pass_listing, schedule_notes
 from workbench.wording import counted, dimensions, duration
 
 _ERROR_CONTEXT = 8  # lines of source, on each side of one that is blamed
@@ -33,14 +33,17 @@ def _program(program: Program) -> str:
     try:
         text = dedent(inspect.getsource(program.function))
     except (OSError, TypeError):  # it was not defined in a file or a cell
-        text = f"def {program.name}{inspect.signature(program.function)}: ..."
-    return paragraph(program.name, lead="Program") + markup.python_source(text)
+        signature = getattr(program, "signature", None) or inspect.signature(program.function)
+        text = f"def {program.name}{signature}: ..."
+    owner = getattr(program.function, "__self__", None)  # a module's layers say more than its `forward`
+    layers = markup.code(repr(owner), "python") if hasattr(owner, "forward") else ""
+    return paragraph(program.name, lead="Program") + layers + markup.python_source(text)
 
 
 @html_of.register
 def _schedule(schedule: BaseSchedule) -> str:
     heading = paragraph(f"of {schedule.graph.name}, {counted(len(schedule.steps), 'step')}", lead="Schedule")
-    return heading + markup.code(repr(schedule), "python")
+    return heading + loop_listing(schedule)
 
 
 @html_of.register
@@ -55,7 +58,7 @@ def _kernel(kernel: Kernel) -> str:
         heading += paragraph(kernel.build_call, quiet=True)
     if isinstance(kernel, PtxKernel):  # its errors and counters will go by line
         return heading + markup.listing(kernel.source, language_of(kernel), {})
-    return heading + markup.code(kernel.source, "cuda")
+    return heading + schedule_notes(kernel).html + markup.code(kernel.source, "cuda")
 
 
 @html_of.register

@@ -1,6 +1,6 @@
 """The schedule editor, in which the user picks a loop and applies a scheduling primitive to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -37,42 +37,43 @@ def first_schedule(tunable: Tunable, target: Target, start: Any, has_editor: boo
     if start is not None and not (has_editor and isinstance(start, Schedule)):
         reason = "`start` is a Schedule for the editor, which opens only if there is no space"
         raise ArgumentError("explore", tunable.name, reason, "pass a schedule as `start`, or a `space`")
-    return tunable.restore(start.to_json()) if start else tunable.base(target)
+    if start is None:
+        return tunable.base(target)
+    restored = tunable.restore(start.to_json())
+    is_same_program = start.graph.fingerprint == restored.graph.fingerprint
+    return restored.with_notes(start.notes) if is_same_program else restored
 
 
 class ScheduleEditor:
     """Builds a schedule step by step, with undo. `fields` holds the controls that describe the next step."""
 
     def __init__(
-        self, start: Schedule, default: Callable[[], Schedule], on_change: Callable[[], None]
+        self, start: Schedule, plain: Schedule, default: Callable[[], Schedule], on_change: Callable[[], None]
     ) -> None:
-        self.schedule, self._on_change = start, on_change
+        """`plain` is what Clear goes back to. It has a `layout` step for each permuted argument."""
+        self.schedule, self._plain, self._on_change = start, plain, on_change
         self._undone: list[Schedule] = []
         self._earlier: list[Schedule] = []
         self.refusal: Error | None = None  # why the last step was rejected, if it was
-        graph = start.graph
-        tensors = [tensor.buffer.name for tensor in graph.tensors]
-        inputs = [buffer.name for buffer in graph.inputs]
-        steps = [step for step, (_, fields) in _STEPS.items() if len(tensors) > 1 or "producer" not in fields]
         self.fields: dict[str, Any] = {
             "loop": labelled(widgets.Dropdown, "loop"),
-            "step": toggle_buttons("", steps, tooltips=[_STEPS[step][0] for step in steps]),
+            "step": toggle_buttons("", list(_STEPS), tooltips=[purpose for purpose, _ in _STEPS.values()]),
             "factor": labelled(widgets.IntText, "inner extent", "160px", value=32),
             "outer": labelled(widgets.Text, "outer loop", "170px", placeholder="any name"),
             "inner": labelled(widgets.Text, "inner loop", "170px", placeholder="any name"),
             "place": labelled(widgets.Dropdown, "to the place of"),
             "axis": labelled(widgets.Dropdown, "to", options=[*THREAD_AXES, *BLOCK_AXES]),
-            "tensor": labelled(widgets.Dropdown, "tensor", options=inputs + tensors),
+            "tensor": labelled(widgets.Dropdown, "tensor"),
             "scope": labelled(widgets.Dropdown, "in", options=["shared", "local"]),
             "pad": labelled(widgets.IntText, "pad rows by", "150px"),
-            "producer": labelled(widgets.Dropdown, "producer", options=tensors[:-1]),
+            "producer": labelled(widgets.Dropdown, "producer"),
         }
         load_default = partial(self._try_load, default)
         self.buttons = {
             "apply": button("Apply", "Take this step", self.apply),
             "undo": button("Undo", "Take back the last change", self.undo),
             "redo": button("Redo", "Make that change again", self.redo),
-            "clear": button("Clear", "Go back to the plain loops", lambda: self.load(Schedule(graph))),
+            "clear": button("Clear", "Go back to the plain loops", lambda: self.load(plain)),
             "default": button("Default schedule", "Load the schedule that a plain call runs", load_default),
         }
         self.buttons["apply"].button_style = "primary"
@@ -82,7 +83,7 @@ class ScheduleEditor:
         self.widget = widgets.VBox([row(loop, step), row(*details, apply), self._refused, self._steps])
         for control in (loop, step):
             control.observe(lambda _: self._draw_fields(), "value")
-        self._draw(wanted=next((n for n, info in self._loops().items() if info.tensor == tensors[-1]), None))
+        self._draw(wanted=self._first_of_last_tensor(self._loops()))
 
     def point(self) -> SpacePoint:
         return SpacePoint({}, {}, self.schedule)
@@ -122,13 +123,18 @@ class ScheduleEditor:
     def _set_schedule(self, schedule: Schedule) -> None:
         old = set(self._loops())
         self.schedule, self.refusal = schedule, None
-        self._draw(wanted=next((name for name in self._loops() if name not in old), None))
+        self._draw(wanted=self._first_of_last_tensor([name for name in self._loops() if name not in old]))
         self._on_change()
 
     def _loops(self) -> dict[str, LoopInfo]:
         """The schedule's loops, by the shortest name that a step accepts."""
-        several = len(self.schedule.graph.tensors) > 1
+        several = len(self.schedule.graph.tensors) > 1 or len(self.schedule.state.nests) > 1
         return {loop.name if several else loop.label: loop for loop in self.schedule.loops}
+
+    def _first_of_last_tensor(self, names: Collection[str]) -> str | None:
+        """Of these loops, the one to offer for the next step."""
+        tensors = {name: loop.tensor for name, loop in self._loops().items() if name in names}
+        return next((name for name in tensors if tensors[name] == [*tensors.values()][-1]), None)
 
     def _siblings(self) -> list[str]:
         """The loops of the chosen loop's tensor, outermost first."""
@@ -178,13 +184,24 @@ class ScheduleEditor:
         set_visible(self._refused, self.refusal)
         if not self.refusal:
             self.fields["outer"].value = self.fields["inner"].value = ""
+        self._draw_tensors()
         self._draw_fields()
         self.buttons["undo"].disabled = not (self._earlier or self.refusal)
         self.buttons["redo"].disabled = not self._undone
-        self.buttons["clear"].disabled = not self.schedule.steps
+        self.buttons["clear"].disabled = self.schedule.steps == self._plain.steps
         hint = markup.paragraph("No steps yet. Pick a loop and a step, then press Apply.", quiet=True)
         steps = markup.highlighted([f".{step}" for step in self.schedule.steps], "python")
         self._steps.value = f"<pre>s<span>{'</span><span>'.join(steps)}</span></pre>" if steps else hint
+
+    def _draw_tensors(self) -> None:
+        """Offer the tensors that the schedule has now. `precompute` and `inline` change them."""
+        state = self.schedule.state
+        reads = [buffer.name for buffer in (*state.graph.inputs, *state.aliases.values())]
+        inlined = [name for name, nest in state.inlined.items() if state.can_fill_a_tile(nest)]
+        set_options(self.fields["tensor"], list(dict.fromkeys([*reads, *state.nests, *inlined])))
+        set_options(self.fields["producer"], producers := list(state.nests)[:-1])
+        steps = [step for step, (_, fields) in _STEPS.items() if producers or "producer" not in fields]
+        set_options(self.fields["step"], steps)
 
     def _draw_fields(self) -> None:
         others = [name for name in self._siblings() if name != self.fields["loop"].value]

@@ -119,7 +119,7 @@ class Viewer:
         pair = {"pinned": pinned, "current": profiled} if pinned else {"current": profiled}
         match view:
             case "loops":
-                return _unedited(profiled) + markup.code(repr(profiled.unedited.schedule), "python")
+                return _unedited(profiled) + listings.loop_listing(profiled.unedited.schedule)
             case "python":
                 return _python(profiled, self._state)
             case self._state.language:
