@@ -415,11 +415,26 @@ def test_13_the_recipe(lesson):
     times = [predicted(schedule).time_ms for schedule in (plain, rows, done)]
     assert falls(times, by=2) and are_level(times[-1], default.time_ms, within=0.15)
 
+    last.says("the Loops tab says why its steps were chosen")
+    assert last.default.schedule.notes
+    last.says("Each variable has become a tensor")
+    assert list(plain.state.nests) == ["AB", "AA", "BB", "C"]
+
     last.says("They go into the folder `exported`, beside this lesson")
     assert {"cosine.cu", "cosine_launcher.py"} == {path.name for path in (last.folder / "exported").iterdir()}
 
 
 @needs_nvrtc
+def test_13_from_pytorch():
+    torch = pytest.importorskip("torch")
+    [example] = re.findall(r"```python\n(import torch.*?)```", prose(LESSONS[12]), re.DOTALL)
+    names = {"wb": wb}
+    with closing(run_cell(example, names)) as widget:
+        assert widget.error is None
+    p, q = names["p"], names["q"]
+    torch.testing.assert_close(p.grad, *torch.autograd.grad(torch.cosine_similarity(p, q).sum(), p))
+
+
 def test_14_the_shape_of_a_block(lesson):
     first = lesson(14)
     first.says("Guess how few threads along `x` it takes before no byte of a sector is wasted")

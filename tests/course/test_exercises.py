@@ -69,13 +69,16 @@ def test_an_answer_of_the_wrong_kind_gets_a_verdict(number):
 
 @pytest.mark.parametrize("number", ON_PROGRAMS)
 def test_the_solutions_steps_on_another_program_fail(number, monkeypatch):
-    compute = wb.compute
+    compute, program = wb.compute, wb.program
 
     def another(shape, formula, name):
         return compute(shape, wraps(formula)(lambda *indices: 3 * formula(*indices) + 1), name=name)
 
     if number in ("7.1", "11.1"):  # these answers hold no program
         assert not check(number, wb.kernels.transpose)
+    elif number in ("1.1", "13.1"):  # these are written on whole arrays
+        monkeypatch.setattr(wb, "program", lambda f: program(wraps(f)(lambda *args: 3 * f(*args) + 1)))
+        assert "The result is wrong" in repr(run(number, solutions))
     else:
         monkeypatch.setattr(wb, "compute", another)
         assert "The result is wrong" in repr(run(number, solutions))

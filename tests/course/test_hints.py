@@ -69,9 +69,10 @@ def test_1_1():
     me.follows(
         gap(lambda x, y: x**2 - y**2), "Subtract first", gap(lambda x, y: (x - y) * 2), "two stars", right
     )
-    me.follows(gap(lambda x, y: abs(x - y)), "for one element", right)
+    me.follows(gap(lambda x, y: abs(x - y)), "as you would in NumPy", right)
     me.follows(gap(lambda x, y: (x - y) ^ 2), "a power with **", right)
     me.solves(gap(lambda x, y: (y - x) * (y - x)), gap(lambda x, y: abs(x - y) ** 2))
+    me.follows(wb.program(lambda X, Y: X - Y**2), "brackets", wb.program(lambda X, Y: np.square(X - Y)))
 
 
 def test_1_2():
@@ -479,11 +480,11 @@ def test_13_1():
     me, right, x = Learner("13.1"), scaled(norm), wb.spec((64, 1024), "float32")
     me.follows(
         me.start,
-        "wb.sum",
+        "a sum along each",
         scaled(norm, None),
         "second tensor",
         scaled(lambda x, k: wb.sum(x * x, k)),
-        "wb.sqrt",
+        "np.sqrt",
         right,
     )
     me.follows(
@@ -495,3 +496,19 @@ def test_13_1():
     me.solves(
         scaled(lambda x, k: wb.rsqrt(wb.sum(x**2, k)), np.multiply), right.auto_schedule(x, target="sim")
     )
+
+
+def test_13_1_on_whole_arrays():
+    def stepwise(X):
+        squares = X * X
+        lengths = np.sqrt(squares.sum(axis=1))
+        return X / lengths[:, None]
+
+    me, right = Learner("13.1"), wb.program(lambda X: X / np.linalg.norm(X, axis=1, keepdims=True))
+    me.follows(wb.program(lambda X: X / np.linalg.norm(X, axis=0)), "axis=1", right)
+    me.follows(wb.program(lambda X: X / np.linalg.norm(X)), "keepdims=True", right)
+    me.follows(wb.program(lambda X: X / np.linalg.norm(X, axis=1)), "", right)
+    me.solves(wb.program(stepwise), wb.program(lambda X: X * np.einsum("ik,ik->i", X, X)[:, None] ** -0.5))
+    s = right.schedule(wb.spec((64, 1024))).bind("i", "blockIdx.x").bind("j", "threadIdx.x")
+    fused = s.bind("k", "threadIdx.x").compute_at("X_norm", "result.i")
+    me.follows(fused, 'at="result.i"', fused.stage("X", "local", at="result.i"))

@@ -46,18 +46,14 @@ def _fuse_the_mean(attempt: Attempt) -> str:
 
 
 def _read_once(attempt: Attempt) -> str:
-    name = attempt.kernel.graph.inputs[0].name
-    if attempt.took("inline"):
+    name, at = attempt.kernel.graph.inputs[0].name, f'at="{attempt.kernel.graph.outputs[0].name}.i"'
+    if any(nest.reduction_axes for nest in attempt.state.inlined.values()):
         return "An inlined sum is done again for each element. Use compute_at in place of inline."
     if counts.blocks.of(attempt) == 1 and (loops := attempt.serial_loops()):
         return hints.bind_loop(attempt, loops[0])
     if name in attempt.staged("local") | attempt.staged("shared"):
-        return (
-            f'Stage {name} once for each row, at="Y.i", and deal out both loops over a row in the same way.'
-        )
-    return (
-        f'The sum and the result each read the row. Keep it in registers: stage("{name}", "local", at="Y.i").'
-    )
+        return f"Stage {name} once for each row, {at}, and deal out both loops over a row in the same way."
+    return f'The sum and the result each read the row. Keep it in registers: stage("{name}", "local", {at}).'
 
 
 def _smoothed_scores(x: Any, w: Any) -> Any:
@@ -161,23 +157,23 @@ EXERCISES = {
             lambda x: x / _lengths(x),
             floats(64, 1024),
             mistakes={
-                "Nothing is scaled yet. Compute the rows' lengths in a tensor of their own, with wb.sum.": (
+                "Nothing is scaled yet. First compute the rows' lengths, with a sum along each.": (
                     lambda x: x
                 ),
-                "That divides by the sum of the squares. A length is its wb.sqrt.": (
+                "That divides by the sum of the squares. A length is its np.sqrt.": (
                     lambda x: x / _lengths(x) ** 2
                 ),
-                "That scales the columns. Sum over the second index, as in X[i, k].": (
+                "That scales the columns. Sum along each row: axis=1, or k in X[i, k].": (
                     lambda x: x / _lengths(x, axis=0)
                 ),
                 "That adds up the sizes. Square each element, and take the root of the sum.": (
                     lambda x: x / _lengths(x, order=1)
                 ),
-                "Those are the lengths. Now return a second tensor, with X[i, j] over its row's length.": (
+                "Those are the lengths. Now return a second tensor: each element over its row's length.": (
                     lambda x: _lengths(x)[:, 0]
                 ),
             },
-            hint="A row's length is wb.sqrt(wb.sum(X[i, k] ** 2, k)). Divide each X[i, j] by it.",
+            hint="The rows' lengths are np.sqrt((X**2).sum(axis=1, keepdims=True)). Divide X by them.",
         ),
         [counts.launches.at_most(1, _fuse_the_lengths), counts.input_reads.at_most(1, _read_once)],
     ),

@@ -44,16 +44,18 @@ EXERCISES = {
             _VECTOR,
             _VECTOR,
             mistakes={
-                "Nothing is squared yet. Elements take NumPy's operators, ** among them.": lambda x, y: x - y,
+                "Nothing is squared yet. A program takes NumPy's operators, ** among them.": lambda x, y: (
+                    x - y
+                ),
                 "Only Y is squared, as ** comes before -. Put the difference in brackets.": (
                     lambda x, y: x - y**2
                 ),
                 "That is the difference of the squares. Subtract first.": lambda x, y: x**2 - y**2,
                 "That doubles the difference. A power is **, with two stars.": lambda x, y: (x - y) * 2,
             },
-            hint="Write the task's formula for one element, with X[i] for x and Y[i] for y.",
+            hint="Write the task's formula as you would in NumPy, with X for x and Y for y.",
         ),
-        [counts.launches.at_most(1, "One wb.compute is enough.")],
+        [counts.launches.at_most(1, "One formula is enough. Hand in the program itself.")],
     ),
     "1.2": Exercise(
         schedules(lambda a, x, y: a * x + y, 2.0, _VECTOR, _VECTOR),
