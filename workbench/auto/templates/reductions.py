@@ -91,8 +91,8 @@ def _cache_for(tensors: list[Buffer], layout: ThreadLayout, target: Target) -> s
     """Where a block can keep its rows of these tensors: "local", "shared", or "" for nowhere."""
     of_thread = layout.steps * layout.lanes * sum(tensor.dtype.itemsize for tensor in tensors)
     of_block = of_thread * layout.threads * layout.groups
-    if tensors and of_thread <= _MOST_CACHED_BYTES and of_block <= _MOST_CACHED_BYTES_OF_BLOCK:
-        return "local"
+    if of_block <= _MOST_CACHED_BYTES_OF_BLOCK:
+        return "local" if tensors and of_thread <= _MOST_CACHED_BYTES else ""
     fits = of_block <= target.max_shared_bytes - _SCRATCH_BYTES and layout.along_rows and layout.groups == 1
     return "shared" if tensors and fits else ""
 
