@@ -147,7 +147,9 @@ def _can_share(reader: Computation, read: Element, comp: Computation) -> bool:
         return True
     terms = term_reads(reader)
     is_alike = [axis.stop for axis in reader.reducing] == [axis.stop for axis in comp.reducing]
-    same_rows = comp.main_accesses[0].buffer in {term.buffer for term in terms}
+    same_rows = not comp.reads_of.keys().isdisjoint(
+        t.buffer for t in terms if t.variables & {*reader.reducing}
+    )
     return is_alike and same_rows and read not in terms and not is_tiled(reader) and not is_tiled(comp)
 
 

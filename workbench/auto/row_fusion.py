@@ -6,7 +6,8 @@ from workbench.arith import linear
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
 from workbench.auto.fusion import Uses, computations_of, readers_of
 from workbench.auto.templates.all_pairs import AllPairs
-from workbench.auto.templates.row_sweeps import result_axes
+from workbench.auto.templates.row_sweeps import result_axes, short_axes
+from workbench.auto.templates.elementwise import is_long
 from workbench.ir import Buffer, Element, Expr, Var
 from workbench.schedule import BaseSchedule
 from workbench.schedule.reductions import non_unit
@@ -25,7 +26,7 @@ def groups_of(
     """
     comps = computations_of(schedule)
     readers = readers_of(comps)
-    apart = {*apart, *(comp.name for comp in comps if AllPairs.of(comp))}
+    apart = {*apart, *(comp.name for comp in comps if _needs_own_threads(comp))}
     group_of: dict[Computation, FusionGroup] = {}
     for comp in reversed(comps):
         group_of[comp] = FusionGroup(comp)
@@ -39,14 +40,12 @@ def groups_of(
     return [group for comp, group in reversed(group_of.items()) if group.root is comp]
 
 
-def row_bytes(comp: Computation) -> int:
-    """The bytes that a block must read to reduce its row, or its fewest columns."""
-    reads = {read.buffer: read for read in comp.main_reads if not read.variables.isdisjoint(comp.reducing)}
-    return _rows_of_block(comp) * volume(comp.reducing) * sum(read.dtype.itemsize for read in reads.values())
-
-
-def _rows_of_block(comp: Computation) -> int:
-    return _COLUMNS_PER_BLOCK if _reads_columns(comp) else 1
+def _needs_own_threads(comp: Computation) -> bool:
+    """Whether a long reduction's threads each keep several results or terms, which fused rows cannot."""
+    if not is_long(comp):
+        return False
+    sharing, packed = short_axes(comp)
+    return bool(packed or AllPairs.of(comp)) or sharing != result_axes(comp)
 
 
 def _reads_columns(comp: Computation) -> bool:
@@ -110,8 +109,10 @@ def _try_join(group: FusionGroup, comp: Computation, uses: Uses, target: Target)
     if is_wide and rows and _reads_columns(comp) != (fastest_axis(root.store) in rows):
         return False
     # A block reduces a whole row, or 16 or more columns, so long reductions need enough to fill the GPU.
-    per_block = _rows_of_block(comp)
-    has_few_blocks = volume(rows) < per_block * target.multiprocessors // 2
+    per_block = _COLUMNS_PER_BLOCK if _reads_columns(comp) else 1
+    # Half of the multiprocessors can keep memory busy, but not do the arithmetic on 16-bit values too.
+    needed = target.multiprocessors // (2 if comp.main_accesses[0].dtype.itemsize > 2 else 1)
+    has_few_blocks = volume(rows) < per_block * needed
     if has_few_blocks and per_block * volume(comp.reducing) > _MOST_FOR_ONE_BLOCK:
         return False
     group.rows = rows

@@ -1,8 +1,9 @@
 """Steps that save passes over memory: inlining short reductions, online sums, and stacking siblings."""
 
-from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 
 from workbench import ir
 from workbench.arith import simplify
@@ -12,14 +13,14 @@ from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
 from workbench.auto.hosting import could_host
 from workbench.auto.operands import is_tiled
-from workbench.auto.row_fusion import groups_of, row_bytes
+from workbench.auto.row_fusion import groups_of
 from workbench.auto.templates.elementwise import is_long
-from workbench.auto.templates.reductions import most_row_bytes
+from workbench.auto.templates.reductions import rereads_cheaply
 from workbench.auto.templates.row_sweeps import MOST_SHARING, term_reads
 from workbench.errors import ScheduleError
 from workbench.schedule.primitives.online import one_pass_sums
 from workbench.schedule.primitives.stack import why_not_stackable
-from workbench.schedule.reductions import non_unit
+from workbench.schedule.reductions import extents_of, non_unit
 from workbench.wording import listed
 
 _MOST_INNER_TERMS = 16  # a longer reduction's results are so few that storing them costs little
@@ -102,20 +103,17 @@ def share_passes(build: ScheduleBuilder, inlines_outputs: bool) -> None:
     if build.schedule.state is not state:
         build.schedule = with_epilogues(build.schedule, computations_of(build.schedule))
         comps = computations_of(build.schedule)
-    for siblings in _siblings(comps):
-        names = [comp.name for comp in siblings]
-        if names[0] not in cached or any(cached.get(name) is not cached[names[0]] for name in names):
-            with suppress(ScheduleError):  # an epilogue may have had its loops split
-                _stack(build, names, inlines_outputs)
+    for siblings in _siblings(comps, cached):
+        with suppress(ScheduleError):  # an epilogue may have had its loops split
+            _stack(build, [comp.name for comp in siblings], inlines_outputs)
 
 
 def _firsts(comp: Computation, build: ScheduleBuilder) -> list[str]:
     """The reductions over the same row whose results a reduction's terms need."""
-    nests, lengths = build.schedule.state.nests, [axis.stop for axis in comp.reducing]
+    nests = build.schedule.state.nests
+    lengths = extents_of(nests[comp.name].reduction_axes)
     fixed = (read.buffer.name for read in term_reads(comp) if read.variables.isdisjoint(comp.reducing))
-    return [
-        n for n in dict.fromkeys(fixed) if n in nests and [a.stop for a in nests[n].reduction_axes] == lengths
-    ]
+    return [n for n in dict.fromkeys(fixed) if n in nests and extents_of(nests[n].reduction_axes) == lengths]
 
 
 def _cached_rows(build: ScheduleBuilder, comps: list[Computation]) -> dict[str, FusionGroup]:
@@ -126,29 +124,42 @@ def _cached_rows(build: ScheduleBuilder, comps: list[Computation]) -> dict[str, 
         tiled |= {comp.name} if is_tiled(comp) else set()
     cached: dict[str, FusionGroup] = {}
     for group in groups_of(trial, build.target, True, tiled):
-        if group.members and max(map(row_bytes, group.members)) <= most_row_bytes(build.target):
+        if group.members and rereads_cheaply(build, group):
             cached |= {comp.name: group for comp in (group.root, *group.members)}
     return cached
 
 
-def _siblings(comps: list[Computation]) -> list[list[Computation]]:
-    """The sets of reductions that make one large read in the same way, and do not depend on each other."""
-    depth: dict[ir.Buffer, int] = {}  # the longest chain of tensors that leads to each
-    alike: dict[Hashable, list[Computation]] = defaultdict(list)
+def _siblings(comps: list[Computation], apart: Collection[str] = ()) -> list[list[Computation]]:
+    """The sets of reductions that make a large read in the same way, and do not wait for each other."""
+    bits = {comp.buffer: 1 << place for place, comp in enumerate(comps)}  # sets of tensors are bit masks
+    needs: dict[ir.Buffer, int] = {}  # each tensor, with all that it is computed from
+    sets: list[list[Computation]] = []
+    set_of: dict[Hashable, list[Computation]] = {}  # the latest that makes a read
     for comp in comps:
-        depth[comp.buffer] = 1 + max((depth.get(read.buffer, 0) for read in comp.reads), default=0)
-        reads = [read for read in term_reads(comp) if not read.variables.isdisjoint(comp.reducing)]
-        if reads and not is_tiled(comp):
-            axes, level = (
-                non_unit(comp.spatial) + comp.reducing,
-                max(depth.get(r.buffer, 0) for r in term_reads(comp)),
-            )
-            common = {axis: ir.variable(f"axis{place}", 0, axis.stop) for place, axis in enumerate(axes)}
-            size = max(map(comp.footprint, reads))
-            largest = (simplify(ir.substitute(r, common)) for r in reads if comp.footprint(r) == size)
-            kind = comp.buffer.dtype.is_float or comp.buffer.dtype
-            alike[level, tuple(axis.stop for axis in axes), kind, min(largest, key=str)].append(comp)
-    return [siblings[:MOST_SHARING] for siblings in alike.values() if len(siblings) > 1]
+        needs[comp.buffer] = reduce(
+            or_, (needs.get(read.buffer, 0) for read in comp.reads), bits[comp.buffer]
+        )
+        if not comp.reducing or comp.name in apart or is_tiled(comp):
+            continue
+        waits_for = reduce(or_, (needs.get(read.buffer, 0) for read in term_reads(comp)), 0)
+        keys, siblings = _large_reads(comp), [comp]
+        for other in {id(set_of[key]): set_of[key] for key in keys if key in set_of}.values():
+            if len(other) + len(siblings) <= MOST_SHARING and not any(
+                bits[c.buffer] & waits_for for c in other
+            ):
+                siblings[:0], other[:] = other, []
+        set_of |= {key: siblings for sibling in siblings for key in _large_reads(sibling)}
+        sets.append(siblings)
+    return [siblings for siblings in sets if len(siblings) > 1]
+
+
+def _large_reads(comp: Computation) -> list[Hashable]:
+    """A reduction's largest reads, in a form that is equal for all reductions that could share them."""
+    reads = [read for read in term_reads(comp) if not read.variables.isdisjoint(comp.reducing)]
+    axes, size = non_unit(comp.spatial) + comp.reducing, max(map(comp.footprint, reads), default=0)
+    common = {axis: ir.variable(f"axis{place}", 0, axis.stop) for place, axis in enumerate(axes)}
+    kind = extents_of(axes), len(comp.reducing), comp.buffer.dtype.is_float or comp.buffer.dtype
+    return [(simplify(ir.substitute(read, common)), kind) for read in reads if comp.footprint(read) == size]
 
 
 def _stack(build: ScheduleBuilder, names: list[str], inlines_outputs: bool) -> None:

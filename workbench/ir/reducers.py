@@ -11,7 +11,7 @@ from typing import Any
 from workbench.errors import ProgramError
 from workbench.ir.dag import transform
 from workbench.ir.dtypes import BOOL, DType
-from workbench.ir.expressions import Expr, Role, Select, Var, apply, const
+from workbench.ir.expressions import Apply, Const, Element, Expr, Role, Select, Var, apply, const
 from workbench.ir.interning import Interned
 from workbench.ir.printing import Piece, call_text
 
@@ -64,7 +64,14 @@ def _instantiated(roots: Parts, params: Sequence[Var], args: Parts) -> Parts:
     values: dict[Expr, Expr] = {
         param: arg.astype(param.dtype) for param, arg in zip(params, args, strict=True)
     }
-    return tuple([transform(root, lambda node: values.get(node, node)) for root in roots])
+
+    def rule(node: Expr) -> Expr:
+        match node:  # a single term has a count of 1
+            case Apply("mul" | "rounded_mul", (Const(1), Element() as x) | (Element() as x, Const(1))):
+                return x
+        return values.get(node, node)
+
+    return tuple([transform(root, rule) for root in roots])
 
 
 def make_reducer(

@@ -6,6 +6,7 @@ primitives/        what each primitive checks and changes
 state.py           what the steps have decided: each tensor's loop nest and placement
 loop_nest.py       one tensor's loops, and how they give its indices
 indexing.py        row-major index arithmetic
+powers.py          before the first step: turns powers such as -1.5 into roots and products
 rounding.py        before the first step: fixes the rounding of products that are used twice
 reductions.py      before the first step: leaves each tensor one set of reduction axes
 lowering/          from the state to one IR function for each launch

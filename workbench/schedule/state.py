@@ -10,6 +10,7 @@ from workbench.arith import simplify
 from workbench.errors import ScheduleError, suggest
 from workbench.frontend import Computed, Graph
 from workbench.schedule.loop_nest import Loop, LoopKey, Nest
+from workbench.schedule.powers import with_cheap_powers
 from workbench.schedule.reductions import separate_reductions
 from workbench.schedule.rounding import with_fixed_rounding
 
@@ -65,7 +66,8 @@ class State:
     def plain(graph: Graph) -> State:
         """The state before any step, in which each tensor is a launch of serial loops."""
         names = {named.name for named in (*graph.params, *graph.sizes, *(t.buffer for t in graph.tensors))}
-        parts = [part for tensor in with_fixed_rounding(graph) for part in separate_reductions(tensor, names)]
+        tensors = with_fixed_rounding(with_cheap_powers(graph))
+        parts = [part for tensor in tensors for part in separate_reductions(tensor, names)]
         return State(graph, {tensor.buffer.name: Nest.plain(tensor) for tensor in parts})
 
     def with_nest(self, nest: Nest) -> State:

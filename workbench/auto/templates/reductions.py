@@ -1,37 +1,57 @@
 """The template for reductions, and for tensors that are fused with them row by row, as in softmax."""
 
-import math
-
-from workbench.auto.analysis import FusionGroup, volume
+from workbench.auto.analysis import FusionGroup, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
-from workbench.auto.templates.row_sweeps import RowSweep, read_twice, result_axes, sweeps_of, term_reads
+from workbench.auto.templates.row_sweeps import (
+    RowSweep,
+    is_one_run,
+    read_twice,
+    result_axes,
+    sweeps_of,
+    term_reads,
+)
 from workbench.auto.templates.thread_layouts import ThreadLayout, choose_items, choose_layout, choose_parts
-from workbench.ir import ONE, Buffer
+from workbench.ir import ONE, Buffer, Var
 from workbench.targets import THREAD_AXES, Target
 from workbench.wording import listed
 
 _MOST_CACHED_BYTES = 256  # of rows, in one thread's registers
 _MOST_CACHED_BYTES_OF_BLOCK = 160 * 1024  # of a multiprocessor's 256 KB of registers
+_MOST_BYTES_IN_L1 = 128  # for each thread of a full multiprocessor
+_LEAST_FILLING = 8  # terms of a run, for each place that its last turn leaves idle
 _SCRATCH_BYTES = 4096  # of shared memory, for the threads to combine their values
 
+Axes = tuple[Var, ...]
 
-def most_row_bytes(target: Target) -> int:
-    """The longest row that a block can keep on the chip, in its registers or in shared memory."""
-    return max(_MOST_CACHED_BYTES_OF_BLOCK, target.max_shared_bytes - _SCRATCH_BYTES)
+
+def rereads_cheaply(build: ScheduleBuilder, group: FusionGroup) -> bool:
+    """Whether a group's later passes find its rows on the chip, under the default schedule."""
+    sweeps = sweeps_of(group)
+    reread = read_twice(sweeps)
+    layout = choose_layout(build, sweeps, reread)
+    tensors = {access.buffer for sweep in sweeps[1:] for access in sweep.accesses}
+    of_thread = layout.steps * layout.lanes * sum(tensor.dtype.itemsize for tensor in tensors)
+    return bool(_cache_for(reread, layout, build.target)) or of_thread <= _MOST_BYTES_IN_L1
 
 
 def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
     """Give each row to a group of threads, which computes the fused reductions and then the root tensor."""
     root, *members = sweeps = sweeps_of(group)
     reread = read_twice(sweeps) if build.may_stage else []
-    layout = choose_layout(build, sweeps, bool(reread))
+    layout = choose_layout(build, sweeps, reread)
     scope = _cache_for(reread, layout, build.target)
     cached = reread if scope and build.choose("cache", (False, True), True) else []
     # Unrolling keeps 4 vector loads or 8 scalar ones in flight, if the row is that long.
     in_flight = (4 if layout.lanes > 1 else 8) / layout.reusing / max(sweep.window for sweep in sweeps)
     usual = min(ceil_pow2(layout.steps + 1) // 2, ceil_pow2(in_flight))
-    is_unrolled = cached and scope == "local"
-    unroll = 1 if is_unrolled else build.choose("unroll", powers_of_two(1, min(16, layout.steps)), usual)
+    most = 1 if scope == "local" and cached else 16
+    while (
+        cached
+        and most > 1
+        and not _cache_for(cached, layout._replace(steps=-(-layout.steps // most) * most), build.target)
+    ):
+        most //= 2  # a tile covers whole turns
+    unroll = build.choose("unroll", powers_of_two(1, min(most, layout.steps)), min(usual, most))
     parts = 1 if members else choose_parts(build, layout, unroll)
     items = choose_items(build, layout, max(volume(sweep.along) for sweep in sweeps))
     row_lanes, column_lanes = (layout.lanes, 1) if layout.along_rows else (1, layout.lanes)
@@ -42,16 +62,15 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
         """Split a sweep's loop. Return the split-K loop, and the loops inside a block, outermost first."""
         if not sweep.along:
             return [], []
-        # A leading axis of one element would put a remainder on the next one's index.
-        start = next((place for place, axis in enumerate(sweep.along) if axis.stop is not ONE), 0)
-        units, fused = (
-            build.loops(sweep.comp.name, axes) for axes in (sweep.along[:start], sweep.along[start:])
+        outer, run = (
+            build.loops(sweep.comp.name, axes) for axes in _runs(sweep, layout, unroll, bool(cached))
         )
-        loop = build.fuse(fused, "term")
+        loop = build.fuse(run, "term")
         lane = build.split_as(loop, row_lanes, "lane", "vectorize")
         thread = build.split_as(loop, layout.threads, "thread", thread_axis)
         unrolled = build.split_as(loop, unroll, "turn", "unroll")
-        return build.split_as(loop, parts, "part", "blockIdx.y"), [*units, loop, *unrolled, *thread, *lane]
+        loop = build.fuse([*outer, loop], "step")
+        return build.split_as(loop, parts, "part", "blockIdx.y"), [loop, *unrolled, *thread, *lane]
 
     name, column, item = root.comp.name, list[str](), list[str]()
     rows, along, packed, sharing = (
@@ -67,8 +86,8 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
         build.take("bind", block, "blockIdx.x")
     part, own = split_row(root)
     if members and not rows:  # compute_at needs a loop, so make one with a single iteration
-        steps = math.ceil(volume(root.along) / (row_lanes * layout.threads * unroll))
-        rows, own[0] = own[:1], build.split(own[0], steps if root.along[0].stop is not ONE else 1, "step")
+        steps = next(int(loop.extent) for loop in build.schedule.loops if loop.name == own[0])  # type: ignore[arg-type]
+        rows, own[0] = own[:1], build.split(own[0], steps, "step")
     if members:
         rows, item = [*rows[:1], *item, *rows[1:]], []
     steps_inward, lane = (own[:-1], own[-1:]) if row_lanes > 1 else (own, [])
@@ -85,6 +104,22 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
             build.take("vectorize", loop)
     for tensor in cached:
         build.take("stage", tensor.name, scope, at=rows[-1])
+
+
+def _runs(sweep: RowSweep, layout: ThreadLayout, unroll: int, is_cached: bool) -> tuple[Axes, Axes]:
+    """A row's axes: those that count its runs, and those of one run, over which the threads spread.
+
+    A row that is not contiguous is cut into runs that threads cover almost exactly, to save divisions.
+    """
+    along, turn = sweep.along, layout.lanes * layout.threads * unroll
+    first = next((place for place, axis in enumerate(along) if axis.stop is not ONE), 0)
+    if layout.along_rows and sweep.accesses and not is_cached and not is_symbolic(along):
+        starts = range(first, len(along))
+        start = next((n for n in starts if all(is_one_run(a, along[n:]) for a in sweep.accesses)), first)
+        length = volume(along[start:])
+        if length % layout.lanes == 0 and -length % turn <= length / _LEAST_FILLING:
+            first = start
+    return along[:first], along[first:]
 
 
 def _cache_for(tensors: list[Buffer], layout: ThreadLayout, target: Target) -> str:

@@ -6,12 +6,13 @@ from itertools import pairwise, takewhile
 
 from workbench.arith import linear, simple_form
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
-from workbench.auto.templates.elementwise import is_long
+from workbench.auto.templates.elementwise import MOST_UNROLLED_TERMS, is_long
 from workbench.ir import Buffer, Element, Expr, Role, Var, loads, substitute, variable
-from workbench.schedule.reductions import reductions_in
+from workbench.schedule.reductions import non_unit, reductions_in
 
 MOST_SHARING = 8  # results that one thread keeps, so that it loads their common terms once
 _MOST_PACKED = 32  # terms that come from one element, as the bits of a word do
+_LEAST_RUN = 64  # bytes; a block that reads less at a time wastes some of each access to DRAM
 _LEAST_SERIAL_RESULTS = 1024  # with fewer, a thread for each result would leave the GPU idle
 
 
@@ -20,7 +21,7 @@ class RowSweep:
     """One tensor's loop over a row: `rows` are the axes that pick the row, and `along` those inside it.
 
     A thread runs the short axes that the largest read does not depend on: `sharing` over results, as in a
-    skinny matmul, and `packed` over terms, as with two 4-bit weights in a byte.
+    skinny matmul, and `packed` over terms, as with two 4-bit weights in a byte. A `short_run` is packed too.
     """
 
     comp: Computation
@@ -73,29 +74,47 @@ def sweeps_of(group: FusionGroup) -> list[RowSweep]:
     members = [RowSweep(comp, axes, comp.reducing) for comp, axes in group.members.items()]
     if not root.reducing:
         return [RowSweep(root, group.rows, tuple(a for a in root.spatial if a not in group.rows)), *members]
-    sharing, packed = (result_axes(root), ()) if members else _short_axes(root)
+    sharing, packed = (result_axes(root), ()) if members else short_axes(root)
     rows = tuple(axis for axis in root.spatial if axis not in sharing)
     along = tuple(axis for axis in root.reducing if axis not in packed)
     return [RowSweep(root, rows, along, sharing, packed), *members]
 
 
-def _short_axes(comp: Computation) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
+def short_axes(comp: Computation) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
     """A reduction's `sharing` and `packed` axes."""
     largest = comp.main_accesses[0]
     if largest is comp.store:
         return result_axes(comp), ()
     sharing = tuple(axis for axis in comp.spatial if axis not in largest.variables and volume([axis]) > 1)
     packed = tuple(takewhile(lambda axis: axis not in largest.variables, reversed(comp.reducing[1:])))[::-1]
+    packed = packed or short_run(comp)
     return (
         sharing if volume(sharing) <= MOST_SHARING and not is_symbolic(sharing) else result_axes(comp),
         packed if 1 < volume(packed) <= _MOST_PACKED and not is_symbolic(packed) else (),
     )
 
 
+def short_run(comp: Computation) -> tuple[Var, ...]:
+    """The last reduction axis, if it is contiguous but so short that the next result's terms share its lines."""
+    axes = non_unit(comp.reducing)
+    read = comp.main_accesses[0]
+    if len(axes) < 2 or is_symbolic(axes[-1:]) or fastest_axis(read) is not axes[-1]:
+        return ()
+    is_short = volume(axes[-1:]) <= _MOST_PACKED and volume(axes[-1:]) * read.dtype.itemsize < _LEAST_RUN
+    is_interleaved = _fastest_but(read, axes[-1:]) in comp.spatial and volume(axes[:-1]) > MOST_UNROLLED_TERMS
+    return axes[-1:] if is_short and is_interleaved else ()
+
+
+def _fastest_but(read: Element, axes: tuple[Var, ...]) -> Var | None:
+    return fastest_axis(
+        Element(read.buffer, tuple(substitute(i, dict.fromkeys(axes, 0)) for i in read.indices))
+    )
+
+
 def runs_along_rows(sweeps: list[RowSweep]) -> bool:
     """Whether memory is contiguous along what is reduced, rather than across the results."""
     sweep = max(sweeps, key=lambda sweep: (bool(sweep.comp.reducing), volume(sweep.along)))
-    return not sweep.accesses or fastest_axis(sweep.accesses[0]) not in sweep.rows
+    return not sweep.accesses or _fastest_but(sweep.accesses[0], sweep.packed) not in sweep.rows
 
 
 def suits_one_thread(group: FusionGroup) -> bool:
@@ -134,13 +153,13 @@ def read_twice(sweeps: list[RowSweep]) -> list[Buffer]:
         for read in sweep.comp.reads:
             if any(index.buffers for index in read.indices):
                 continue  # a gathered cell is read from memory in any case
-            is_plain = _is_one_run(read, sweep.along)
+            is_plain = is_one_run(read, sweep.along)
             orders.setdefault(read.buffer, set()).add(substitute(read, common) if is_plain else read)
             counts[read.buffer] += is_plain and read in main_accesses
     return [tensor for tensor, count in counts.items() if count > 1 and len(orders[tensor]) == 1]
 
 
-def _is_one_run(read: Element, along: tuple[Var, ...]) -> bool:
+def is_one_run(read: Element, along: tuple[Var, ...]) -> bool:
     """Whether the row is evenly spaced in the tensor, so that a thread's share has a regular pattern."""
     moving = [linear(index).involving(along).terms for index in read.indices]
     if any(

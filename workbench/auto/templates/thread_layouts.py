@@ -6,7 +6,8 @@ from typing import NamedTuple
 from workbench.auto.analysis import is_symbolic, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.row_sweeps import RowSweep, runs_along_rows
-from workbench.targets import WARP
+from workbench.targets import WARP, WIDEST_ACCESS
+from workbench.ir import Buffer
 
 _THREADS_TO_FILL = 2048  # for each multiprocessor
 # Threads in a block. Under 64, the limit on blocks leaves a multiprocessor part empty. Over 512, few blocks
@@ -22,7 +23,9 @@ _HEAVY_STEPS = 64  # of a thread, to outweigh the combining of heavy states
 _MOST_ACCUMULATORS = 32  # of a thread that keeps several results
 _MOST_REUSED_BYTES = 64  # that a thread holds at once of what its rows have in common
 _MOST_REUSING_ROWS = 8
-_LONG_ROW = 16384  # loads; the largest blocks then leave the fewest rows competing for the L2 cache
+_CACHED_BYTES = 128 * 1024  # of columns, in the registers of a large block
+_LEAST_RUN = 64  # bytes of a row that a block of columns reads: one access to DRAM
+_LONG_ROW = 4096  # loads; the largest blocks then leave the fewest rows competing for the L2 cache
 
 
 class ThreadLayout(NamedTuple):
@@ -38,47 +41,78 @@ class ThreadLayout(NamedTuple):
     reusing: int  # neighbouring rows that a group takes together, as they have reads in common
 
 
-def choose_layout(build: ScheduleBuilder, sweeps: list[RowSweep], caches: bool) -> ThreadLayout:
+def choose_layout(build: ScheduleBuilder, sweeps: list[RowSweep], cached: list[Buffer]) -> ThreadLayout:
     """Choose the vector width, the threads that reduce one row, and the rows in one block.
 
     The defaults coalesce a warp's loads and give each thread several. Groups grow when there are too few
-    rows to keep memory busy, which takes a quarter of full occupancy, and when `caches` says that a group
-    is to keep its row on the chip.
+    rows to keep memory busy, and when they are to keep their rows of the `cached` tensors on the chip.
     """
     root, along_rows = sweeps[0], runs_along_rows(sweeps)
     lanes = _choose_lanes(build, sweeps, along_rows)
     reusing = _choose_reusing(build, root) if along_rows and len(sweeps) == 1 else 1
     loads = math.ceil(max(volume(sweep.along) for sweep in sweeps) / (lanes if along_rows else 1))
     total = math.ceil(volume(root.rows) / (reusing if along_rows else lanes))
-    most_threads, most_groups = min(ceil_pow2(loads), _LARGEST_BLOCK), ceil_pow2(total)
-    is_heavy = len(sweeps) == 1 and root.is_heavy
-    to_fill = _THREADS_TO_FILL * build.target.multiprocessors / total  # threads in a group, at full occupancy
+    serial = ThreadLayout(along_rows, lanes, 1, 1, loads, total, len(sweeps) == 1 and root.is_heavy, reusing)
+    itemsize = sum(tensor.dtype.itemsize for tensor in cached)
+    threads, groups = (_for_rows if along_rows else _for_columns)(build, sweeps, serial, itemsize)
+    return serial._replace(threads=threads, groups=groups, steps=math.ceil(loads / threads))
 
-    if along_rows:
-        per_thread, whole_line = (_VECTOR_LOADS, _VECTORS_IN_LINE) if lanes > 1 else (_SCALAR_LOADS, WARP)
-        if loads <= 2 * WARP + _SCALAR_LOADS and loads % WARP:  # the next row uses the rest of the line
-            whole_line = _VECTORS_IN_LINE
-        for_row = max(ceil_pow2(loads / per_thread), whole_line)
-        for_gpu = min(ceil_pow2(to_fill / 4), _USUAL_GROUP if is_heavy else _LARGE_BLOCK)
-        rereads = caches or (sum(bool(sweep.accesses) for sweep in sweeps) > 1 and loads > _LONG_ROW)
-        largest = _LARGEST_BLOCK if rereads else WARP if reusing > 1 else _USUAL_GROUP
-        usual = min(max(min(for_row, largest), for_gpu), most_threads)
-        threads = build.choose("threads", powers_of_two(max(usual // 4, 1), most_threads), usual)
-        counts = powers_of_two(_SMALL_BLOCK // threads, max(_LARGE_BLOCK // threads, 1))
-        usual = min(max(_USUAL_BLOCK // threads, 1), most_groups)
-        groups = build.choose("rows", [count for count in counts if count <= most_groups], usual)
-    else:  # a warp spans the groups, or just one line of them if the columns are to fit in registers
-        usual = min(most_groups, _VECTORS_IN_LINE if (caches or is_heavy) and lanes > 1 else WARP)
-        counts = powers_of_two(_VECTORS_IN_LINE, min(most_groups, _MOST_COLUMNS))
-        groups = build.choose("columns", counts, usual)
-        wanted = ceil_pow2(max(to_fill / (4 if is_heavy else 1), loads / _CACHED_LOADS if caches else 0))
-        counts = powers_of_two(1, min(most_threads, _LARGEST_BLOCK // groups))
-        largest = _USUAL_GROUP if is_heavy else _LARGE_BLOCK
-        threads = build.choose("threads", counts, min(wanted, largest // groups, most_threads))
-        groups = max(groups, min(_USUAL_BLOCK // threads, most_groups))
-    return ThreadLayout(
-        along_rows, lanes, threads, groups, math.ceil(loads / threads), total, is_heavy, reusing
+
+def _threads_to_fill(build: ScheduleBuilder, layout: ThreadLayout) -> float:
+    """The threads in a group at full occupancy. A quarter of that keeps memory busy."""
+    return _THREADS_TO_FILL * build.target.multiprocessors / layout.total_groups
+
+
+def _for_rows(
+    build: ScheduleBuilder, sweeps: list[RowSweep], serial: ThreadLayout, cached_bytes: int
+) -> tuple[int, int]:
+    """The threads in a group and the groups in a block, where a warp reads along one row or a few."""
+    loads, most_groups = serial.steps, ceil_pow2(serial.total_groups)
+    most_threads = min(ceil_pow2(loads), _LARGEST_BLOCK)
+    accesses = [access for sweep in sweeps for access in sweep.accesses]
+    width = serial.lanes * max((access.dtype.itemsize for access in accesses), default=4)
+    per_thread, fewest = (_VECTOR_LOADS, _VECTORS_IN_LINE) if serial.lanes > 1 else (_SCALAR_LOADS, WARP)
+    if width < WIDEST_ACCESS and loads % WARP:
+        # Such rows share their cache lines, which L1 keeps. So a warp can take several, and combine less.
+        only_reads = bool(sweeps[0].comp.reducing) and len(sweeps) == 1
+        is_half = width == 2 * serial.lanes
+        per_thread *= 2 if serial.lanes == 1 and (only_reads or is_half) else 1
+        if only_reads:
+            fewest = min(ceil_pow2(loads / 8), _VECTORS_IN_LINE)
+        else:  # stores are not merged in L1, so a group must fill whole sectors
+            fewest = min(max(ceil_pow2(loads / 4), 1 if is_half else _VECTORS_IN_LINE), fewest)
+    rereads = cached_bytes or (sum(bool(sweep.accesses) for sweep in sweeps) > 1 and loads > _LONG_ROW)
+    largest = _LARGEST_BLOCK if rereads else WARP if serial.reusing > 1 else _USUAL_GROUP
+    for_row = min(max(ceil_pow2(loads / per_thread), fewest), largest)
+    for_gpu = min(
+        ceil_pow2(_threads_to_fill(build, serial) / 4), _USUAL_GROUP if serial.is_heavy else _LARGE_BLOCK
     )
+    usual = min(max(for_row, for_gpu), most_threads)
+    threads = build.choose("threads", powers_of_two(max(usual // 4, 1), most_threads), usual)
+    counts = powers_of_two(_SMALL_BLOCK // threads, max(_LARGE_BLOCK // threads, 1))
+    usual = min(max(_USUAL_BLOCK // threads, 1), most_groups)
+    return threads, build.choose("rows", [count for count in counts if count <= most_groups], usual)
+
+
+def _for_columns(
+    build: ScheduleBuilder, sweeps: list[RowSweep], serial: ThreadLayout, cached_bytes: int
+) -> tuple[int, int]:
+    """The same where a warp spans the groups, or fewer of them if the columns are to fit in registers."""
+    loads, most_groups = serial.steps, ceil_pow2(serial.total_groups)
+    most_threads = min(ceil_pow2(loads), _LARGEST_BLOCK)
+    usual = min(
+        most_groups, _VECTORS_IN_LINE if (cached_bytes or serial.is_heavy) and serial.lanes > 1 else WARP
+    )
+    width = serial.lanes * cached_bytes
+    if width and usual * width > _LEAST_RUN and _CACHED_BYTES < usual * width * loads <= 2 * _CACHED_BYTES:
+        usual //= 2
+    groups = build.choose("columns", powers_of_two(_VECTORS_IN_LINE, min(most_groups, _MOST_COLUMNS)), usual)
+    to_fill = _threads_to_fill(build, serial) / (4 if serial.is_heavy else 1)
+    wanted = ceil_pow2(max(to_fill, loads / _CACHED_LOADS if cached_bytes else 0))
+    counts = powers_of_two(1, min(most_threads, _LARGEST_BLOCK // groups))
+    largest = _USUAL_GROUP if serial.is_heavy else _LARGE_BLOCK
+    threads = build.choose("threads", counts, min(wanted, largest // groups, most_threads))
+    return threads, max(groups, min(_USUAL_BLOCK // threads, most_groups))
 
 
 def _choose_lanes(build: ScheduleBuilder, sweeps: list[RowSweep], along_rows: bool) -> int:

@@ -186,8 +186,10 @@ def _squared_deviations(total: Reduce, first: Reduce, shifted: bool) -> Reduce |
         count = old[0] + new[0]
         # Unfused products make the result the same whichever state comes first, so all threads agree.
         gap = ir.apply("rounded_mul", new[0], old[1]) - ir.apply("rounded_mul", old[0], new[1])
-        share = gap / ir.apply("max", old[0] * new[0] * count, 1.0)  # an empty side leaves no gap
-        return count, old[1] + new[1], ir.apply("fma", gap, share, old[2] + new[2])
+        scaled = gap * ir.apply(
+            "rsqrt", ir.apply("max", old[0] * new[0] * count, 1.0)
+        )  # 0 if a side is empty
+        return count, old[1] + new[1], ir.apply("fma", scaled, scaled, old[2] + new[2])
 
     def finish(state: Parts) -> Expr:
         return state[2] + (state[1] - state[1])  # NaN if a term was infinite
