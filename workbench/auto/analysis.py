@@ -174,6 +174,7 @@ class FusionGroup:
     producer: Computation | None = None  # a contraction that the root reduces, in its threads' registers
     keeps_producer: bool = False  # whether the launch also stores that
     windowed: tuple[Computation, ...] = ()  # what the root reads by windows, also computed in registers
+    inner: Computation | None = None  # a reduction of the rows that the root reduces, computed tile by tile
 
 
 def most_lanes(accesses: Sequence[Element]) -> int:

@@ -6,8 +6,9 @@ from workbench.arith import linear
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
 from workbench.auto.fusion import Uses, computations_of, readers_of
 from workbench.auto.templates.all_pairs import AllPairs
-from workbench.auto.templates.row_sweeps import result_axes, short_axes
 from workbench.auto.templates.elementwise import is_long
+from workbench.auto.templates.nested_reductions import NestedReductions
+from workbench.auto.templates.row_sweeps import result_axes, short_axes
 from workbench.ir import Buffer, Element, Expr, Var
 from workbench.schedule import BaseSchedule
 from workbench.schedule.reductions import non_unit
@@ -37,7 +38,17 @@ def groups_of(
         host = hosts.pop() if len(hosts) == 1 else None
         if host and host.root.name not in apart and _try_join(host, comp, uses, target):
             group_of[comp] = host
-    return [group for comp, group in reversed(group_of.items()) if group.root is comp]
+    groups = {comp: group for comp, group in reversed(group_of.items()) if group.root is comp}
+    alone = {
+        comp for comp, group in groups.items() if comp.reducing and not (group.members or comp.name in apart)
+    }
+    for comp in comps if fuses_rows else ():
+        reader, *others = {reader for reader, _ in readers[comp.buffer]} or [comp]
+        is_private = not others and comp.buffer not in schedule.graph.outputs and reader is not comp
+        if is_private and {comp, reader} <= alone and NestedReductions.of(reader, comp, target):
+            groups[reader].inner = groups.pop(comp).root
+            alone.remove(reader)
+    return list(groups.values())
 
 
 def _needs_own_threads(comp: Computation) -> bool:

@@ -1,9 +1,10 @@
-"""Powers such as `r2 ** -1.5`, as a square root and products, which take a fifth of the instructions of `pow`."""
+"""Powers such as `r2 ** -1.5`, as a root and products, which take a fifth of the instructions of `pow`."""
 
 from dataclasses import replace
 
 from workbench import ir
 from workbench.frontend import Graph
+from workbench.ir.expressions import MAX_NESTING
 
 _EXPONENTS = (-1.5, -0.5, 1.5)  # for these, the products stay within the error that `pow` may have
 
@@ -17,7 +18,9 @@ def with_cheap_powers(graph: Graph) -> Graph:
 
 def _by_roots(node: ir.Expr) -> ir.Expr:
     match node:
-        case ir.Apply("pow", (x, ir.Const(exponent))) if exponent in _EXPONENTS and x.nesting < ir.MAX_NESTING // 2:
+        case ir.Apply("pow", (x, ir.Const(exponent))) if (
+            exponent in _EXPONENTS and x.nesting < MAX_NESTING // 2
+        ):
             # `pow` takes -inf as inf, though any other negative number gives NaN.
             base = ir.Select(x.equals(x.dtype.lowest), abs(x), x)
             if exponent > 0:

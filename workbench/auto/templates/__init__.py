@@ -10,6 +10,7 @@ from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.direct_convolutions import schedule_convolution, schedule_inside
 from workbench.auto.templates.elementwise import schedule_elementwise
+from workbench.auto.templates.nested_reductions import NestedReductions, schedule_nested_reductions
 from workbench.auto.templates.reductions import schedule_reductions
 from workbench.auto.templates.register_tiles import schedule_register_tiles
 from workbench.auto.templates.row_sweeps import suits_one_thread
@@ -25,6 +26,8 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     root, is_alone = group.root, not (group.members or group.windowed)
     if group.producer and (convolution := Convolution.of(group.producer)):
         schedule_inside(build, convolution, root, group.keeps_producer)
+    elif group.inner and (nested := NestedReductions.of(root, group.inner, build.target)):
+        schedule_nested_reductions(build, nested)
     elif build.may_stage and (contraction := Contraction.of(root)):
         if instruction := contraction.matrix_instruction(build.target.capability):
             schedule_tensor_cores(build, contraction, instruction)

@@ -95,7 +95,7 @@ def short_axes(comp: Computation) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
 
 
 def short_run(comp: Computation) -> tuple[Var, ...]:
-    """The last reduction axis, if it is contiguous but so short that the next result's terms share its lines."""
+    """The last reduction axis, if it is contiguous but so short that the next result shares its lines."""
     axes = non_unit(comp.reducing)
     read = comp.main_accesses[0]
     if len(axes) < 2 or is_symbolic(axes[-1:]) or fastest_axis(read) is not axes[-1]:

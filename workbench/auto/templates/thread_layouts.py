@@ -6,8 +6,8 @@ from typing import NamedTuple
 from workbench.auto.analysis import is_symbolic, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.row_sweeps import RowSweep, runs_along_rows
-from workbench.targets import WARP, WIDEST_ACCESS
 from workbench.ir import Buffer
+from workbench.targets import WARP, WIDEST_ACCESS
 
 _THREADS_TO_FILL = 2048  # for each multiprocessor
 # Threads in a block. Under 64, the limit on blocks leaves a multiprocessor part empty. Over 512, few blocks
