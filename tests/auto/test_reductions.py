@@ -55,11 +55,19 @@ PASSES = {
     "triplet loss": (programs.triplet_loss, [f32(32_768, 8192)] * 3, 1.1),
     "mean of a pool": (lambda X: programs.pooled(X).mean((2, 3)), [f32(128, 64, 256, 256)], 1.1),
     "mean of a layer norm": (lambda X: programs.normalized(X).mean(1), [f32(256, 197, 768)], 1.4),
-    "pool of a group norm": (lambda X: programs.pooled(programs.group_norm(X, groups=32)), [f32(256, 128, 32, 32)], 1.3),
+    "pool of a group norm": (
+        lambda X: programs.pooled(programs.group_norm(X, groups=32)),
+        [f32(256, 128, 32, 32)],
+        1.3,
+    ),
     "two products with one matrix": (lambda A, x: A.T @ (A @ x), [f32(65_536, 2048), f32(2048)], 1.25),
     "cosine": (lambda A, B: (A @ B) / np.sqrt((A @ A) * (B @ B)), [f32(1 << 26)] * 2, 1.1),
     "short interleaved runs": (lambda X: X.sum((0, 2)), [f32(4096, 2048, 5)], 1.2),
-    "channels-last group norm": (lambda X: programs.normalized(X, axis=(1, 3)), [f16(32, 4096, 32, 10)], 1.65),
+    "channels-last group norm": (
+        lambda X: programs.normalized(X, axis=(1, 3)),
+        [f16(32, 4096, 32, 10)],
+        1.65,
+    ),
     "condition and branch": (programs.safe_inverse_norm, [f32(16_384, 4096)], 1.1),
     "short odd rows": (lambda X: X.sum(1), [f32(1 << 20, 33)], 1.1),
     "softmax of a transpose": (lambda X: programs.softmax(X.T), [f32(4096, 16_384)], 1.7),
@@ -121,7 +129,7 @@ SMALL = {
     "instance norm": (programs.instance_norm, [f32(5, 3, 9, 11)], "compute_at"),
     "group norm": (programs.group_norm, [f16(3, 12, 5, 8)], "stage"),
     "mean of a pool": (lambda X: programs.pooled(X).mean((2, 3)), [f32(2, 3, 22, 26)], "stage"),
-    "short interleaved runs": (lambda X: programs.normalized(X, axis=(0, 2)), [f32(150, 7, 3)], "stage"),
+    "short interleaved runs": (lambda X: programs.normalized(X, axis=(0, 2)), [f32(150, 7, 3)], "online"),
     "nearest": (programs.nearest, [f32(300, 2), f32(77, 2)], "stage"),
 }
 

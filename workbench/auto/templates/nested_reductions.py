@@ -92,7 +92,9 @@ class NestedReductions:
 def schedule_nested_reductions(build: ScheduleBuilder, nested: NestedReductions) -> None:
     """Give the tiles of results to blocks, which step through the tiles of terms."""
     root, inner, name = nested.root, nested.inner, nested.root.name
-    threads = build.choose("threads", powers_of_two(max(nested.threads // 2, _LEAST_WARPS * WARP), 1024), nested.threads)
+    threads = build.choose(
+        "threads", powers_of_two(max(nested.threads // 2, _LEAST_WARPS * WARP), 1024), nested.threads
+    )
     most = max(nested.tiles(root.reducing) // _LEAST_STEPS, 1)
     wanted = ceil_pow2(2048 * build.target.multiprocessors / threads / nested.tiles(root.spatial))
     wanted = wanted if nested.share(root.reducing) > 1 else 1  # parts would be as large as the tiles
