@@ -8,6 +8,7 @@ from workbench.course import counts, hints
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise, condition
 from workbench.course.verifiers import computes, floats, schedules
+from workbench.schedule.state import State
 
 
 def _threads_along_rows(attempt: Attempt) -> str:
@@ -47,7 +48,8 @@ def _fuse_the_mean(attempt: Attempt) -> str:
 
 def _read_once(attempt: Attempt) -> str:
     name, at = attempt.kernel.graph.inputs[0].name, f'at="{attempt.kernel.graph.outputs[0].name}.i"'
-    if any(nest.reduction_axes for nest in attempt.state.inlined.values()):
+    plain = State.plain(attempt.kernel.graph).nests
+    if any(nest.reduction_axes and nest.name not in attempt.state.nests for nest in plain.values()):
         return "An inlined sum is done again for each element. Use compute_at in place of inline."
     if counts.blocks.of(attempt) == 1 and (loops := attempt.serial_loops()):
         return hints.bind_loop(attempt, loops[0])

@@ -58,6 +58,9 @@ tab-size:4;font-size:12.5px;box-shadow:none}
 .wb-copy pre{user-select:all}
 .wb-steps span{display:inline-block}
 .wb.wb.wb.wb-steps pre{white-space:normal}
+/* A long schedule scrolls, and the reversed column keeps its newest steps in sight. */
+.wb-steps .widget-html-content{max-height:11em;overflow-y:auto;display:flex;flex-direction:column-reverse}
+.wb-steps .widget-html-content>*{flex:none}
 """
 
 
