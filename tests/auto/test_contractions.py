@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import workbench as wb
 from tests.auto.programs import f16, f32
+from tests.auto.reduction_programs import int4_product_in_numpy
 
 
 def bf16(*shape):
@@ -110,6 +111,14 @@ def test_a_16_bit_convolution_runs_on_tensor_cores():
     kernel = convolve.kernel(f16(2, 9, 7, 11), f16(3, 3, 11, 24), target="sim")
     assert "mma.sync" in kernel.source
     kernel.check()
+
+
+def test_packed_weights_are_unpacked_into_the_tensor_cores_tiles():
+    program = wb.program(int4_product_in_numpy)
+    kernel = program.kernel(f16(16, 4096), wb.spec((14336, 2048), "uint8"), f16(14336, 32), target="sim")
+    assert "mma.sync" in kernel.source and all("parts" in array.name for array in kernel.variants.workspaces)
+    assert [a.bytes_per_thread for a in kernel.predict().accesses if a.buffer == "W"] == [4, 4]
+    program.kernel(f16(13, 256), wb.spec((70, 128), "uint8"), f16(70, 2), target="sim").check()
 
 
 def test_an_operands_own_scale_stays_with_it():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sympy
 
 import workbench as wb
 
@@ -131,3 +132,14 @@ def test_a_mask_that_leaves_one_phase_removes_the_loop_over_phases():
     kernel = schedule.build("sim")
     assert "Y_acc[r % 2] +=" in kernel.source
     kernel.check(A[0], B[0])
+
+
+def test_a_sum_that_leaves_an_empty_loop_reads_nothing():
+    @wb.program
+    def first_rows_sum(X):
+        k = wb.axis(X.shape[1], "k")
+        return wb.compute(X.shape[:1], lambda i: wb.sum(X[0, k], k))
+
+    kernel = first_rows_sum.schedule(wb.spec((sympy.Symbol("n"), 12))).build("sim")
+    kernel.check(A[:0])
+    kernel.check(A)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from workbench.arith import simple_form, tells_apart
 from workbench.auto.analysis import Computation, volume
 from workbench.auto.axis_splitting import with_split_axes
-from workbench.auto.operands import is_tiled, only_moves
+from workbench.auto.operands import is_tiled
+from workbench.auto.sides import only_moves
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.row_sweeps import term_reads

@@ -11,7 +11,7 @@ from workbench import ir
 from workbench.arith import simplify
 from workbench.auto.analysis import Computation, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder
-from workbench.auto.sides import LEAST_REUSE, Sides
+from workbench.auto.sides import LEAST_REUSE, Sides, only_moves
 from workbench.auto.templates.contractions import USUAL_TILE, is_plain, main_axes
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.typical_sizes import typical_size
@@ -24,16 +24,6 @@ from workbench.wording import shortened
 _MOST_RECOMPUTATIONS = 3  # of an operand's element, once by each block that reads it
 _MOST_GROWTH = 8  # a stored operand may take this many times the memory of what it is computed from
 _LEAST_WORK_TO_REPACK = 1 << 26  # terms; with fewer, a launch for a convolution's weights costs too much
-
-
-def only_moves(value: Expr) -> bool:
-    """Whether the expression only rearranges, converts or pads another tensor."""
-    match value:
-        case ir.Cast(inner) | ir.Roundable(inner):
-            return only_moves(inner)
-        case ir.Select(condition, then, otherwise):
-            return not condition.buffers and only_moves(then) and only_moves(otherwise)
-    return isinstance(value, Element) or not value.operands
 
 
 class OperandPlanner:

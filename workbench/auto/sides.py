@@ -73,3 +73,13 @@ def _sides(comp: Computation) -> Sides | None:
         rows, columns = columns, rows
     batch = tuple(axis for axis in comp.spatial if axis not in rows + columns)
     return Sides(reductions, reads, rows, columns, batch)
+
+
+def only_moves(value: ir.Expr) -> bool:
+    """Whether the expression only rearranges, converts or pads another tensor."""
+    match value:
+        case ir.Cast(inner) | ir.Roundable(inner):
+            return only_moves(inner)
+        case ir.Select(condition, then, otherwise):
+            return not condition.buffers and only_moves(then) and only_moves(otherwise)
+    return isinstance(value, Element) or not value.operands

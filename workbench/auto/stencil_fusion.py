@@ -14,7 +14,8 @@ from workbench.arith import simplify
 from workbench.auto.analysis import Computation, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import computations_of, readers_of
-from workbench.auto.operands import is_tiled, only_moves
+from workbench.auto.operands import is_tiled
+from workbench.auto.sides import only_moves
 from workbench.auto.templates.elementwise import is_long
 from workbench.auto.templates.stencil_tiles import Stencil
 from workbench.auto.windows import Window, has_halo, without_clamps

@@ -1,7 +1,7 @@
 """Deciding whether each access of a vectorised loop becomes a vector access, is hoisted, or stays scalar."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
 from math import gcd
@@ -83,6 +83,9 @@ class Widener:
                 value = element if path is ir.TRUE else ir.Select(path, element, ir.const(0, element.dtype))
                 before.append(ir.Let(once, value))
                 replaced[element], self.gains = once, True
+            elif not access.writes and (shared := self.shared_by_lanes(element)):
+                replaced[element], loads = shared
+                before += [ir.Allocate(shared[0].buffer), *ir.guarded(path, loads)]
             elif (width := self.width(element)) > 1:
                 self.note(element, f"is {self.pieces(element, width)}")
                 name = claim_name(f"{buffer.name}_lanes", self.names)
@@ -93,6 +96,26 @@ class Widener:
 
         body = ir.replace_expressions(body, replaced)
         return *before, ir.loop(self.lane, *body, kind=ir.LoopKind.UNROLLED), *after
+
+    def shared_by_lanes(self, element: ir.Element) -> tuple[ir.Element, ir.Body] | None:
+        """For a read such as `X[lane // 2]`, as of packed data: its register, and the wide loads for it."""
+        form, lane, lanes = arith.simple_form(element.offset), self.lane, self.lanes
+        match list(form.involving([lane]).terms.items()):
+            case [(ir.Apply("floordiv", (dividend, ir.Const(count))) as cell, 1)] if (
+                dividend is lane and lanes % count == 0
+            ):
+                self.lanes = lanes // count
+                self.lane = replace(lane, stop=ir.const(self.lanes))
+                dense = ir.Element(element.buffer, ((form - arith.linear(cell)).expr() + self.lane,))
+                found = None
+                if (width := self.width(dense)) > 1:
+                    self.note(element, f"is {self.pieces(dense, width)}")
+                    name = claim_name(f"{element.buffer.name}_lanes", self.names)
+                    held = ir.buffer(name, element.dtype, self.lanes, "local")
+                    found = held[cell], self.copies(held[self.lane], dense, width)
+                self.lane, self.lanes = lane, lanes
+                return found
+        return None
 
     def common_path(self, element: ir.Element, access: _Paths, facts: list[arith.Linear]) -> Path:
         """The condition under which the access may be made for all lanes at once."""

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from workbench import ir
+from workbench.arith import simplify
 from workbench.frontend import Computed
+from workbench.frontend.range_checks.reads import reads_inside
 from workbench.ir.names import claim_name, fresh_name
 from workbench.schedule.indexing import ravel
 
@@ -95,13 +97,22 @@ def separate_reductions(
             name = claim_name(f"{tensor.buffer.name}_{reduction.reducer.name}", names)
             axes = renamed_axes(free, name, ())
             buffer = ir.Buffer(name, reduction.dtype, extents_of(axes))
-            helper = Computed(buffer, axes, ir.substitute(reduction, dict(zip(free, axes))))
+            value = _only_if_read(reduction, [axis for axis in scope if axis not in free], free)
+            helper = Computed(buffer, axes, ir.substitute(value, dict(zip(free, axes))))
             helpers.extend(separate_reductions(helper, names))
             hoisted[reduction] = buffer[free]
         return hoisted[reduction]
 
     body = visit(tensor.body, ir.TRUE, tensor.axes, False)
     return [*helpers, replace(tensor, body=body)]
+
+
+def _only_if_read(reduction: ir.Reduce, left: list[ir.Var], free: tuple[ir.Var, ...]) -> ir.Expr:
+    """A reduction that leaves some loops, guarded if its reads stay inside only because those loops run."""
+    runs = ir.all_of(simplify(size > 0) for size in extents_of(tuple(left)))
+    if runs is ir.TRUE or (runs is not ir.FALSE and reads_inside(reduction, free)):
+        return reduction
+    return ir.Select(runs, reduction, ir.const(0, reduction.dtype))
 
 
 def extents_of(axes: tuple[ir.Var, ...]) -> tuple[ir.Expr, ...]:

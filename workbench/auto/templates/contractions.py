@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from workbench import ir
 from workbench.auto.analysis import Computation, extent, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
-from workbench.auto.sides import LEAST_REUSE, Sides
+from workbench.auto.sides import LEAST_REUSE, Sides, only_moves
 from workbench.auto.typical_sizes import expected_sizes
 from workbench.ir import Apply, Cast, Element, Reduce, Var
 
@@ -64,6 +64,11 @@ class Contraction:
         suits = fits and all(map(is_product, self.reductions))
         return ir.matrix_instruction(self.operands[0].dtype, capability) if suits else None
 
+    def computes_operand(self, build: ScheduleBuilder) -> bool:
+        """Whether an operand is computed as its tiles are filled, rather than copied."""
+        nests, names = build.schedule.state.nests, [read.buffer.name for read in self.operands]
+        return not all(only_moves(nests[name].tensor.body) for name in names if name in build.recomputed)
+
     def tile_bytes(self, rows: int, columns: int, depth: int) -> int:
         """The shared memory for one tile of every operand."""
         tile: dict[ir.Expr, int] = {self.row: rows, self.column: columns, self.depth: depth}
@@ -106,11 +111,16 @@ class Tiling:
 
 
 def choose_tiling(
-    build: ScheduleBuilder, contraction: Contraction, depths: list[int], deepest: int, result_bytes: int = 0
+    build: ScheduleBuilder,
+    contraction: Contraction,
+    depths: list[int],
+    deepest: int,
+    result_bytes: int = 0,
+    widest: int = USUAL_TILE,
 ) -> Tiling:
     """Choose the tiles, the depth of software pipelining and the split-K factor.
 
-    The default is the largest tiles that give every multiprocessor work, no deeper than `deepest`.
+    The default is the largest tiles that give every multiprocessor work, within `deepest` and `widest`.
     `result_bytes` is the size of a result, if results pass through shared memory too.
     """
     target, axes = build.target, (contraction.row, contraction.column)
@@ -120,7 +130,7 @@ def choose_tiling(
     def blocks(*tile: int) -> int:
         return batch * math.prod(math.ceil(volume([axis]) / size) for axis, size in zip(axes, tile))
 
-    usual = [min(limit, USUAL_TILE) for limit in limits]
+    usual = [min(limit, widest) for limit in limits]
     length = volume([contraction.depth])
     may_split = all(size.name in expected_sizes() for size in extent(contraction.depth).variables)
     long_parts = max(length // max(_LEAST_PART, 8 * deepest), 1) if may_split else 1
@@ -158,8 +168,11 @@ def choose_tiling(
     steps = math.ceil(length / depth)
     most = max(min(buffers_in(room, depth), steps, _MOST_BUFFERS), 1) if target.has_async_copy else 1
     # A computed tile is filled by ordinary loads, and more blocks hide those better than more stages do.
-    is_computed = any(read.buffer.name in build.recomputed for read in contraction.operands)
-    ahead = min(max(buffers_in(half_room, depth), 2), 2 if is_computed else _MOST_BUFFERS, most)
+    ahead = min(
+        max(buffers_in(half_room, depth), 2),
+        2 if contraction.computes_operand(build) else _MOST_BUFFERS,
+        most,
+    )
     buffers = build.choose("buffers", range(1 if steps < 8 else 2, most + 1), ahead)
 
     # A part keeps at least 4 steps.

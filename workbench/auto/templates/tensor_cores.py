@@ -1,8 +1,17 @@
 """The template for contractions of 16-bit floats, which run on the tensor cores."""
 
+from workbench.auto.analysis import volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
-from workbench.auto.templates.contractions import RESULT_PAD, Contraction, choose_tiling, outer_loops
+from workbench.auto.templates.contractions import (
+    RESULT_PAD,
+    USUAL_TILE,
+    Contraction,
+    choose_tiling,
+    outer_loops,
+)
 from workbench.ir import MatrixInstruction
+
+_FEW_ROWS = 32
 
 
 def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma: MatrixInstruction) -> None:
@@ -15,12 +24,19 @@ def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma:
         len(i.variables & {contraction.row, contraction.column}) < 2 for i in comp.store.indices
     )
     build.note(f"{contraction.describe()}. It runs on tensor cores, as its operands are {mma.a.dtype}.")
-    tiling = choose_tiling(build, contraction, [k, 2 * k, 4 * k], 4 * k, comp.buffer.dtype.itemsize)
+    # With few rows, computing an operand is most of the work: it needs many warps, and long runs to read.
+    is_unpacking = contraction.computes_operand(build) and volume([contraction.row]) <= _FEW_ROWS
+    deepest, widest = (8 * k, USUAL_TILE // 2) if is_unpacking else (4 * k, USUAL_TILE)
+    tiling = choose_tiling(
+        build, contraction, powers_of_two(k, deepest), deepest, comp.buffer.dtype.itemsize, widest
+    )
     # By default 2 x 2 warps share the tile. A warp's 64 x 64 accumulators take 128 registers of each thread.
     most = min(tiling.rows, 64)
     height = build.choose("warp_rows", powers_of_two(32, most), min(max(tiling.rows // 2, m), most))
     most = min(tiling.columns, 64 // ceil_pow2(len(contraction.reductions)))
-    width = build.choose("warp_columns", powers_of_two(32, most), min(max(tiling.columns // 2, n), most))
+    width = build.choose(
+        "warp_columns", powers_of_two(32, most), n if is_unpacking else min(max(tiling.columns // 2, n), most)
+    )
 
     row, column, depth = build.loops(comp.name, [contraction.row, contraction.column, contraction.depth])
     fragment = [build.split(row, m, "m"), build.split(column, n, "n"), build.split(depth, k, f"k{k}")]
