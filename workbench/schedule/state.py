@@ -206,6 +206,15 @@ class State:
         tensor = self.recomputed.get(buffer.name)
         return self.from_memory(buffer[tensor.axes]).buffers if tensor else frozenset([self.original(buffer)])
 
+    def reads(self, nest: Nest) -> set[str]:
+        """The names of the tensors that one reads, also through inlined ones. It expands no formula."""
+        found, pending = set[str](), [nest]
+        while pending:
+            names = {self.original(buffer).name for buffer in pending.pop().tensor.body.buffers} - found
+            found |= names
+            pending += [self.inlined[name] for name in names if name in self.inlined]
+        return found
+
     def formula(self, nest: Nest) -> ir.Expr | None:
         """A tensor's whole definition, to be rewritten. None if it reads an inlined tensor's reduction."""
         [body] = self.expanded([nest.tensor.body])

@@ -99,8 +99,7 @@ def _with_first_reductions(state: State, total: Reduce) -> Expr:
 
 def _without_unread(state: State, names: set[str]) -> State:
     """Drop those of the named tensors that nothing needs any more, such as the mean of a variance."""
-    bodies = state.expanded([nest.tensor.body for nest in (*state.nests.values(), *state.inlined_outputs)])
-    needed = {state.original(buffer).name for body in bodies for buffer in body.buffers}
+    needed = {name for nest in (*state.nests.values(), *state.inlined_outputs) for name in state.reads(nest)}
     needed |= {output.name for output in state.graph.outputs}
     gone = {name: state.nests[name] for name in state.nests if name in names - needed}
     levels = [*state.attached.values(), *(staging.level for staging in state.stagings)]

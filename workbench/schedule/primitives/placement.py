@@ -178,7 +178,7 @@ def _merge_reduction(state: State, producer: Nest) -> State | None:
     loose = [nest.tensor.body for nest in state.inlined_outputs]
     if source.buffer in outputs or any(source.buffer in body.buffers for body in state.expanded(loose)):
         return None
-    consumers = list(state.nests.values())
+    consumers = [nest for nest in state.nests.values() if producer.name in state.reads(nest)]
     for consumer, body in zip(consumers, state.expanded([nest.tensor.body for nest in consumers])):
         if source.buffer in body.buffers:
             merged = replace(consumer.tensor, body=transform(body, put_in))

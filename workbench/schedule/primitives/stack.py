@@ -98,8 +98,7 @@ def _stacked(state: State, nests: Sequence[Nest], name: str) -> Nest:
 
 def _producers_first(state: State) -> State:
     """The state with each nest after those that it reads."""
-    bodies = state.expanded([nest.tensor.body for nest in state.nests.values()])
     sorter = TopologicalSorter[str](dict.fromkeys(state.nests, ()))
-    for name, body in zip(state.nests, bodies):
-        sorter.add(name, *sorted({state.original(buffer).name for buffer in body.buffers} & {*state.nests}))
+    for name, nest in state.nests.items():
+        sorter.add(name, *sorted(read for read in state.reads(nest) if read in state.nests))
     return replace(state, nests={name: state.nests[name] for name in sorter.static_order()})
