@@ -41,6 +41,12 @@ def moments(X):
     return X.mean(0), X.var(0)
 
 
+def quantized(X, *, group=128):
+    G = X.reshape(len(X), -1, group)
+    scales = np.abs(G).max(-1, keepdims=True) / 127
+    return np.rint(G / scales).reshape(X.shape), scales
+
+
 def triplet_loss(A, P, N):
     near, far = (np.sqrt(((A - B) ** 2).sum(1)) for B in (P, N))
     return np.maximum(near - far + 1, 0).mean()

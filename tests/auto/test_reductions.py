@@ -68,6 +68,7 @@ PASSES = {
         [f16(32, 4096, 32, 10)],
         1.65,
     ),
+    "scales by groups": (programs.quantized, [f16(16_384, 8192)], 1.1),
     "condition and branch": (programs.safe_inverse_norm, [f32(16_384, 4096)], 1.1),
     "short odd rows": (lambda X: X.sum(1), [f32(1 << 20, 33)], 1.1),
     "softmax of a transpose": (lambda X: programs.softmax(X.T), [f32(4096, 16_384)], 1.7),
@@ -130,6 +131,7 @@ SMALL = {
     "group norm": (programs.group_norm, [f16(3, 12, 5, 8)], "stage"),
     "mean of a pool": (lambda X: programs.pooled(X).mean((2, 3)), [f32(2, 3, 22, 26)], "stage"),
     "short interleaved runs": (lambda X: programs.normalized(X, axis=(0, 2)), [f32(150, 7, 3)], "online"),
+    "scales by groups": (lambda X: programs.quantized(X, group=12), [f32(5, 36)], "compute_at"),
     "nearest": (programs.nearest, [f32(300, 2), f32(77, 2)], "stage"),
 }
 

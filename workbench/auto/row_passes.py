@@ -168,8 +168,10 @@ def _stack(build: ScheduleBuilder, names: list[str], inlines_outputs: bool) -> N
     if why_not_stackable([state.nests[name] for name in names]):
         return
     build.take("stack", *names)
-    outputs = [name for name in names if state.nests[name].tensor.buffer in state.graph.outputs]
-    for name in names:
-        if name not in (outputs[-1:] if inlines_outputs else outputs):
-            build.take("inline", name)
+    buffers = [state.nests[name].tensor.buffer for name in names]
+    outputs = [buffer for buffer in buffers if buffer in state.graph.outputs]
+    last_of_shape = {output.shape: output for output in outputs}
+    for buffer in buffers:
+        if buffer not in (last_of_shape.values() if inlines_outputs else outputs):
+            build.take("inline", buffer.name)
     build.note(f"{listed(names)} are computed in the same loops, as they read the same rows.")

@@ -18,6 +18,7 @@ from workbench.cost_model.workload import UsefulWork
 from workbench.frontend.graph import Computed, Graph
 from workbench.ir import ONE, Apply, Buffer, Element, Expr, Reduce, Select, Var
 from workbench.memory_system import SECTOR
+from workbench.schedule.powers import with_cheap_powers
 from workbench.schedule.primitives.precompute import narrowest_type
 from workbench.schedule.primitives.simplify import with_simple_sums
 from workbench.sim.lanes import Value
@@ -33,7 +34,7 @@ _RUN = 8  # consecutive points along the last axis, as a sector moves if any of 
 
 def least_work(graph: Graph, samples: Sequence[SamplingProfiler]) -> UsefulWork:
     """The work that the program needs at the sizes of these launches."""
-    return _DemandAnalysis(graph, samples).work
+    return _DemandAnalysis(with_cheap_powers(graph), samples).work
 
 
 class _Read(NamedTuple):

@@ -25,7 +25,7 @@ _LEAST_WARPS = 4
 _MOST_RESULTS = 32  # of a thread, which it may have to keep from tile to tile
 _LOADS = 4  # of a row that one thread takes by itself
 _SHORT_WINDOW = 8  # terms along an axis that a tile never cuts
-_LEAST_STEPS = 8  # tiles for a block that shares a reduction, so that its partial results are few
+_LEAST_TERMS = 32  # of each result, for a block that shares a reduction
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +61,9 @@ class NestedReductions:
             nested.bytes <= min(_MOST_BYTES, target.max_shared_bytes / 2.2)
             and nested.share(root.spatial) <= _MOST_RESULTS * nested.threads
         )
-        blocks = nested.tiles(root.spatial) * max(nested.tiles(root.reducing) // _LEAST_STEPS, 1)
-        return nested if fits and repeats < 1.5 and blocks >= 0.9 * target.multiprocessors else None
+        blocks = nested.tiles(root.spatial) * nested.most_parts
+        fills = blocks >= 0.9 * target.multiprocessors and nested.tiles(axes) > 1
+        return nested if fits and repeats < 1.5 and fills else None
 
     @property
     def rows(self) -> int:
@@ -81,6 +82,12 @@ class NestedReductions:
         wanted = min(max(ceil_pow2(self.bytes / _BYTES_OF_THREAD), _LEAST_WARPS * WARP), 1024)
         return wanted if self.rows < _LEAST_WARPS else min(wanted, WARP * powers_of_two(1, self.rows)[-1])
 
+    @property
+    def most_parts(self) -> int:
+        """The most blocks that may share a result. Their partial results must be few beside their terms."""
+        reducing = self.root.reducing
+        return max(min(self.tiles(reducing) // 4, volume(reducing) // _LEAST_TERMS), 1)
+
     def share(self, axes: Sequence[Var]) -> int:
         """The points of these axes in one tile."""
         return math.prod(self.tile[axis] for axis in axes)
@@ -95,9 +102,8 @@ def schedule_nested_reductions(build: ScheduleBuilder, nested: NestedReductions)
     threads = build.choose(
         "threads", powers_of_two(max(nested.threads // 2, _LEAST_WARPS * WARP), 1024), nested.threads
     )
-    most = max(nested.tiles(root.reducing) // _LEAST_STEPS, 1)
+    most = nested.most_parts
     wanted = ceil_pow2(2048 * build.target.multiprocessors / threads / nested.tiles(root.spatial))
-    wanted = wanted if nested.share(root.reducing) > 1 else 1  # parts would be as large as the tiles
     parts = build.choose("parts", powers_of_two(1, most), powers_of_two(1, min(wanted, most))[-1])
     build.note(
         f"{name} is a reduction of rows that {inner.name} reduces first: a block computes both for "
@@ -152,7 +158,7 @@ def _spread(
     """
     along_rows = fastest_axis(comp.main_accesses[0]) in comp.reducing and term_count > _SHORT_WINDOW
     along_rows &= is_long(comp) or len(comp.reducing) == 1 or not results
-    run = comp.reducing[-1:] if along_rows else comp.spatial[-1:] if comp.spatial[-1] in whole else ()
+    run = comp.reducing[-1:] if along_rows else tuple(axis for axis in comp.spatial[-1:] if axis in whole)
     lanes = vector_lanes([a for a in comp.main_accesses if a.variables.issuperset(run)], run)
     lanes = math.gcd(lanes, volume(run), term_count if along_rows else result_count)
     free = list(zip(THREAD_AXES, (8, 4, threads // WARP)))
@@ -167,6 +173,8 @@ def _spread(
             others_suffice = result_count >= math.prod(size for _, size in free)
             if along_rows and place == 0 and others_suffice and (bound or count <= _LOADS):
                 break  # combining costs more than a thread's longer loop
+            if place == 0 and 2 * count <= free[0][1] <= sides[1][1]:
+                break  # most of those threads would be idle
             axis, size = free.pop(0)
             bound, count = [*build.split_as(loop[0], size, "thread", axis), *bound], math.ceil(count / size)
         if loop and label == "term" and count <= _MOST_RESULTS:

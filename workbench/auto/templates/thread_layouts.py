@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
+from workbench.arith import simple_form
 from workbench.auto.analysis import is_symbolic, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.row_sweeps import RowSweep, runs_along_rows
 from workbench.ir import Buffer
+from workbench.schedule.reductions import non_unit
 from workbench.targets import WARP, WIDEST_ACCESS
 
 _THREADS_TO_FILL = 2048  # for each multiprocessor
@@ -106,6 +108,12 @@ def _for_columns(
     width = serial.lanes * cached_bytes
     if width and usual * width > _LEAST_RUN and _CACHED_BYTES < usual * width * loads <= 2 * _CACHED_BYTES:
         usual //= 2
+    if len(sweeps) > 1 and not cached_bytes:  # with no split-K, only narrower blocks can fill the GPU
+        narrowest = _LEAST_RUN // (serial.lanes * sweeps[-1].comp.main_accesses[0].dtype.itemsize)
+        usual = min(usual, max(ceil_pow2(serial.total_groups / build.target.multiprocessors / 2), narrowest))
+    run = volume(non_unit(sweeps[0].rows)[-1:]) // serial.lanes
+    if run in (1, 2, 4) and loads >= _USUAL_GROUP and _terms_follow(sweeps[-1]):
+        usual = run  # a warp then reads consecutive terms of those few columns
     groups = build.choose("columns", powers_of_two(_VECTORS_IN_LINE, min(most_groups, _MOST_COLUMNS)), usual)
     to_fill = _threads_to_fill(build, serial) / (4 if serial.is_heavy else 1)
     wanted = ceil_pow2(max(to_fill, loads / _CACHED_LOADS if cached_bytes else 0))
@@ -113,6 +121,12 @@ def _for_columns(
     largest = _USUAL_GROUP if serial.is_heavy else _LARGE_BLOCK
     threads = build.choose("threads", counts, min(wanted, largest // groups, most_threads))
     return threads, max(groups, min(_USUAL_BLOCK // threads, most_groups))
+
+
+def _terms_follow(sweep: RowSweep) -> bool:
+    """Whether the next term lies directly after the last result axis's elements, as in X[i, k, j]."""
+    strides = simple_form(sweep.comp.main_accesses[0].offset).terms
+    return bool(sweep.along) and strides.get(sweep.along[-1]) == volume(non_unit(sweep.rows)[-1:])
 
 
 def _choose_lanes(build: ScheduleBuilder, sweeps: list[RowSweep], along_rows: bool) -> int:

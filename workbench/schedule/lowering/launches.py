@@ -104,9 +104,14 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
         return found
 
     def is_stored_by_a_root(output: ir.Buffer) -> bool:
-        if output.name in state.inlined:  # any root can compute it, and those that read it are tried first
-            takers = sorted(launches.values(), key=lambda t: output not in t.root.nest.tensor.body.buffers)
+        if (
+            output.name in state.inlined
+        ):  # any root can compute it: first one that has its inputs, or reads it
             earlier = ancestors(output.name)  # it needs their results, so they cannot store it
+            takers = sorted(
+                launches.values(),
+                key=lambda t: (earlier.isdisjoint(t.attached), output not in t.root.nest.tensor.body.buffers),
+            )
             return any(
                 _store_fused_output(state, t, output) for t in takers if t.root.nest.name not in earlier
             )
@@ -151,7 +156,8 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
     )
     for indices in options:
         own = [axis for axis in nest.axes if any(axis in index.variables for index in indices)]
-        if not _spans(indices, own, output.shape):
+        whole = list(map(_group_of, indices, output.shape))
+        if not _spans([index for index, _, _ in whole], own, [size for _, size, _ in whole]):
             continue
         with_term = needs_reduction_loops or not set(own).isdisjoint(nest.reduction_axes)
         others = [axis for axis in (nest.axes if with_term else nest.tensor.axes) if axis not in own]
@@ -159,7 +165,8 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
         if may_be_empty or (with_term and nest.tensorized):
             continue
         [value] = state.expanded([output[indices]])
-        store = ir.guarded(ir.all_of(axis.equals(0) for axis in others), (ir.Store(output[indices], value),))
+        tests = [*(axis.equals(0) for axis in others), *(is_first for _, _, is_first in whole)]
+        store = ir.guarded(ir.all_of(tests), (ir.Store(output[indices], value),))
         if with_term:
             launch.root = replace(root, with_each_term=root.with_each_term + store)
         else:
@@ -167,6 +174,18 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
         launch.fused_outputs.add(output)
         return True
     return False
+
+
+def _group_of(index: ir.Expr, size: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
+    """For an index `j // n` that meets every cell: `j`, its extent, and the test for a cell's first `j`.
+
+    Any other index stands for itself.
+    """
+    match index:
+        case ir.Apply("floordiv", (ir.Var(stop=ir.Const() as stop) as axis, ir.Const(count))):
+            if count > 0 and size is ir.const(-(-stop.value // count)):
+                return axis, stop, (axis % count).equals(0)
+    return index, size, ir.TRUE
 
 
 def _spans(indices: Sequence[ir.Expr], axes: Sequence[ir.Var], shape: Sequence[ir.Expr]) -> bool:
