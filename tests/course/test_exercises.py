@@ -76,7 +76,7 @@ def test_the_solutions_steps_on_another_program_fail(number, monkeypatch):
 
     if number in ("7.1", "11.1"):  # these answers hold no program
         assert not check(number, wb.kernels.transpose)
-    elif number in ("1.1", "13.1"):  # these are written on whole arrays
+    elif number in ("1.1", "1.2", "13.1"):  # these are written on whole arrays
         monkeypatch.setattr(wb, "program", lambda f: program(wraps(f)(lambda *args: 3 * f(*args) + 1)))
         assert "The result is wrong" in repr(run(number, solutions))
     else:

@@ -134,7 +134,7 @@ def test_each_term_that_it_defines_is_in_the_glossary(lesson):
     """Bold words in numbered lists are the widget's controls."""
     text = re.sub(r"^\d\. .*(\n   .*)*", "", prose(lesson), flags=re.MULTILINE)
     bold = {word.lower() for word in re.findall(r"\*\*([a-zA-Z][a-zA-Z -]*)\*\*", text)}
-    buttons = {"python", "pin", "default schedule", "split"}
+    buttons = {"loops", "python", "pin", "default schedule", "split"}
     terms = {word for word in bold - buttons if len(word.split()) <= 2}
     assert {
         term
