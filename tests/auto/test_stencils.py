@@ -126,3 +126,15 @@ def test_a_blur_in_numpy_is_as_fast(mode, slides):
         return Y.astype(np.uint8)
 
     assert blurred.kernel(u8(4320, 7680, 3), f32(5), target="sim:h100").predict().time_ms < 0.12
+
+
+@pytest.mark.parametrize("edge", ["clamp", "reflect", "symmetric"])
+def test_idle_threads_past_the_edge_do_not_cost_a_chain_its_registers(edge):
+    program = wb.program(lambda X, W: filtered(filtered(X, 0, edge, W), 1, edge, W))
+    assert times_a_copy(program.kernel(f32(8191, 4288), f32(3), target="sim:h100")) < 1.1
+
+
+def test_a_read_of_the_centre_shares_the_window_of_a_sum():
+    program = wb.program(lambda X, W: mapped(np.subtract, X, filtered(X, 0, "clamp", W)))
+    assert "X_local" in program.kernel(f32(4096, 4096), f32(5), target="sim:h100").source
+    assert program.kernel(f32(7, 36), f32(5), target="sim").check().comparison

@@ -18,7 +18,7 @@ from workbench.auto.operands import is_tiled
 from workbench.auto.sides import only_moves
 from workbench.auto.templates.elementwise import is_long
 from workbench.auto.templates.stencil_tiles import Stencil
-from workbench.auto.windows import Window, has_halo, without_clamps
+from workbench.auto.windows import StencilChain, has_halo
 from workbench.schedule import BaseSchedule
 
 _LAUNCH_COST = 64  # operations that take as long as storing an element and loading it again
@@ -66,8 +66,7 @@ def _overlap(host: Computation, reads: Sequence[ir.Expr]) -> bool:
     """Whether these reads of one tensor make a window that the host's neighbouring results share."""
     if len(reads) == 1 and reads[0].variables.isdisjoint(host.reducing):
         return False
-    reader = without_clamps(replace(host, body=ir.call("reads", *reads)))
-    windows = Window.all_of(reader)
+    windows = StencilChain.of(replace(host, body=ir.call("reads", *reads))).windows
     return any(window.overlaps_along(axis) for window in windows for axis in host.spatial) and not is_tiled(
         host
     )
@@ -119,6 +118,12 @@ def _joins(root: Computation, producers: list[Computation]) -> bool:
         return False
     if len(producers) == 1 and not any(w.slides_along(axis) for w in windows for axis in root.spatial):
         return False
+    held = {*chain.producer_of, *(window.tensor for window in stencil.inputs)}
+    if any(
+        read.buffer not in held and any(i.nesting for i in read.indices)
+        for read in chain.producers[0].main_reads
+    ):
+        return False  # its loads would go one by one, a tile apart
     tile = stencil.usual_tile
     cells = math.prod(chain.tiles(tile)[chain.producers[0]][axis] for axis in new.spatial)
     results = math.prod(tile.get(axis, 1) for axis in root.spatial)

@@ -32,6 +32,23 @@ def without_clamps(comp: Computation) -> Computation:
     return comp if body is comp.body else replace(comp, body=body)
 
 
+def without_centres(comp: Computation) -> Computation:
+    """The computation without the reads that its reduction's window holds: `X[i] - sum(X[i + k])`."""
+    covered: dict[Expr, Expr] = {}
+    for reads in comp.reads_of.values() if comp.reducing else ():
+        window = next((read for read in reads if not read.variables.isdisjoint(comp.reducing)), None)
+        if window is None:
+            continue
+        for read in reads:
+            gaps = (linear(a) - linear(b) for a, b in zip(read.indices, window.indices))
+            is_near = all(
+                set(gap.terms) <= set(comp.reducing) and abs(gap.constant) <= _WIDEST_GAP for gap in gaps
+            )
+            if is_near and read.variables.isdisjoint(comp.reducing):
+                covered[read] = window
+    return replace(comp, body=ir.transform(comp.body, lambda n: covered.get(n, n))) if covered else comp
+
+
 def has_halo(reader: Computation, tensor: Buffer) -> bool:
     """Whether a thread that computes its windows of a tensor can copy the cells past the edges from them."""
     edges = Edges.of(tensor, [reader.body])
@@ -141,7 +158,8 @@ class StencilChain:
 
     @staticmethod
     def of(root: Computation, producers: Sequence[Computation] = ()) -> StencilChain:
-        return StencilChain(without_clamps(root), tuple(map(without_clamps, producers)))
+        last, *earlier = (without_centres(without_clamps(comp)) for comp in (root, *producers))
+        return StencilChain(last, tuple(earlier))
 
     @cached_property
     def windows(self) -> list[Window]:

@@ -73,8 +73,9 @@ def _extreme(index: ir.Expr) -> tuple[str, list[tuple[Linear, Linear]]] | None:
     """An index as the "min" or "max" of two forms, in both orders. `n - max(a, b)` is `min(n - a, n - b)`."""
     form = linear(index)
     match [(atom, sign) for atom, sign in form.terms.items() if not _is_size(atom)]:
-        case [(ir.Apply("min" | "max" as op, args) as atom, (1 | -1) as sign)]:
-            a, b = (form.plus(linear(arg) - Linear({atom: 1}), sign) for arg in args)
+        case [(ir.Apply("min" | "max" | "abs" as op, args) as atom, (1 | -1) as sign)]:
+            options = (args[0], -args[0]) if op == "abs" else args
+            a, b = (form.plus(linear(option) - Linear({atom: 1}), sign) for option in options)
             return "min" if (op == "min") == (sign > 0) else "max", [(a, b), (b, a)]
     return None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from workbench import ir
-from workbench.arith import Linear, facts_of, negated, prove
+from workbench.arith import Linear, negated, prove, slack
 from workbench.schedule.lowering.bounds_inference import Cell, OuterLoops, Region, infer_region
 from workbench.schedule.lowering.edges import Edges, Extension, continued
 from workbench.schedule.lowering.leaves import LeafTable, Redirection
@@ -64,7 +64,9 @@ class Halo:
         region, widest = infer_region(reads, outer), 0
         corners = [region.origin, tuple(start + (n - 1) for start, n in zip(*region))]
         for read in reads:
-            facts = [fact for guard in read.context.guards for fact in facts_of(guard)]
+            # The guards of the loops. A thread that they leave without work may lie wholly outside.
+            guards = (s.condition for s in read.path if isinstance(s, ir.If) and not s.otherwise)
+            facts = [form for guard in guards for form in map(slack, ir.conjuncts(guard)) if form is not None]
             if (width := halo_width(edges, [read.element.indices], corners, facts)) is None:
                 return None
             widest = max(widest, width)
