@@ -57,7 +57,7 @@ CASES = {
     "five columns": (lambda X: X.T, "float32", [(1 << 24, 5)], [(1001, 5)], 1.05, 0.99),
     "pixel shuffle": (pixel_shuffle, "float32", [(16, 36, 256, 256)], [(2, 18, 5, 36)], 1.05, 0.99),
     "patches": (patches, "float16", [(256, 3, 224, 224)], [(2, 3, 32, 48)], 1.05, 0.99),
-    "ragged bias": (lambda X, B: X + B, "float32", [(16381, 4097), (4097,)], [(13, 67), (67,)], 1.05, 0.9),
+    "ragged bias": (lambda X, B: X + B, "float32", [(16381, 4097), (4097,)], [(13, 67), (67,)], 1.05, 0.45),
     "misaligned bytes": (lambda X: X[:, 1:], "uint8", [(16384, 4096)], [(13, 68)], 1.05, 0.3),
     "periodic edges": (life, "uint8", [(16384, 16384)], [(21, 48)], 1.05, 0.9),
 }

@@ -26,17 +26,6 @@ def unroll_if_short(build: ScheduleBuilder, comp: Computation) -> list[str]:
     return loops
 
 
-def _has_misaligned_columns(comp: Computation, lanes: int) -> bool:
-    """Whether vectors would scatter the loads of an operand by column, and single words would coalesce.
-
-    Where rows do not hold whole vectors, a bias is loaded lane by lane, by threads that lie a vector apart.
-    """
-    row = comp.spatial[-1:]
-    has_words = all(access.dtype.itemsize >= _WORD for access in comp.main_accesses)
-    is_ragged = not is_symbolic(row) and volume(row) > WARP and volume(row) % lanes != 0
-    return has_words and is_ragged and any(read.variables == set(row) for read in comp.reads)
-
-
 def schedule_elementwise(build: ScheduleBuilder, comp: Computation) -> None:
     """Flatten the tensor, and give consecutive vectors to consecutive threads so that accesses coalesce."""
     # Bytes are stored a word at a time even if the loads are misaligned, as L2 is slow to take less.
@@ -44,8 +33,7 @@ def schedule_elementwise(build: ScheduleBuilder, comp: Computation) -> None:
     widest_lanes = max(vector_lanes(comp.main_accesses, comp.spatial), in_a_word)
     # Arithmetic limits a long formula, and a copy of it for each lane or item would only slow the compiler.
     is_heavy = len(postorder(comp.body, lambda node: not isinstance(node, Element))) > _LONG_FORMULA
-    is_scalar = is_heavy or _has_misaligned_columns(comp, widest_lanes)
-    lanes = build.choose("lanes", powers_of_two(1, widest_lanes), 1 if is_scalar else widest_lanes)
+    lanes = build.choose("lanes", powers_of_two(1, widest_lanes), 1 if is_heavy else widest_lanes)
     vectors = volume(comp.spatial) * (_SYMBOLIC_GROWTH if is_symbolic(comp.spatial) else 1) / lanes
     loaded = sum(read.dtype.itemsize for read in comp.main_reads) or 4
     wanted = ceil_pow2(_BYTES_IN_FLIGHT / (lanes * loaded * volume(comp.reducing)))
