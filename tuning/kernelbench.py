@@ -108,7 +108,7 @@ def predict_summary(ratios):
     near, far = sum(ratio <= 1.5 for ratio in ratios.values()), sum(ratio > 4 for ratio in ratios.values())
     worst = ", ".join(f"{id} {ratios[id]:.1f}" for id in sorted(ratios, key=ratios.get, reverse=True)[:10])
     return (
-        f"Predicted on {TARGET}: {near} ({near / len(ratios):.0%}) within 1.5 times their limit, "
+        f"Predicted on {TARGET}: {near} ({near / len(ratios):.1%}) within 1.5 times their limit, "
         f"{far} beyond 4 times, median {statistics.median(ratios.values()):.2f}. Worst: {worst}."
     )
 
