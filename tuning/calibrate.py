@@ -28,7 +28,7 @@ import workbench as wb
 from tuning.cases import example_arguments
 from tuning.provenance import card_label, provenance
 from tuning.recordings import (
-    VERSION,
+    CALIBRATION_VERSION,
     accuracy,
     plain_schedule,
     predicted,
@@ -147,7 +147,7 @@ def record(folder, seconds, each, cases=CASES):
     deadline, target = time.monotonic() + seconds, resolve_target("cuda")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"calibration-{card_label()}.csv"
-    about = {"version": VERSION, "cache": "cold", **provenance(), "target": asdict(target)}
+    about = {"version": CALIBRATION_VERSION, "cache": "cold", **provenance(), "target": asdict(target)}
     path.with_suffix(".json").write_text(json.dumps(about, indent=2) + "\n")
     items = round_robin(islice(candidates(*case, target), each) for case in cases)
     data, rows = {}, 0
@@ -217,7 +217,7 @@ def fit(path, write):
         print(f"rank correlation {ranks.median():.3f} in the median case and {ranks.min():.3f} in the worst.")
     print(f"{frame.changed.sum()} kernels now have other CUDA than when they were measured.")
     constants = {name: float(f"{value:.3g}") for name, value in asdict(fitted(frame)).items()}
-    text = json.dumps({"version": VERSION, "fitted_on": target.name, "constants": constants}, indent=2)
+    text = json.dumps({"version": CALIBRATION_VERSION, "fitted_on": target.name, "constants": constants}, indent=2)
     print(text)
     if write:
         Path(str(files("workbench.cost_model") / "constants.json")).write_text(text + "\n")

@@ -2,8 +2,8 @@
 
     python -m tuning.counters FOLDER [--ncu PATH]
 
-It writes FOLDER/counters-CARD.csv, a row for each kernel and counter, and Nsight Compute's own log. Each
-kernel is counted from its IR, and from its PTX as a hand-written one would be.
+It writes FOLDER/counters-CARD.csv, a row for each kernel and counter, the kernels' steps, and Nsight
+Compute's own log. Each kernel is counted from its IR, and from its PTX as a hand-written one would be.
 """
 
 import argparse
@@ -18,6 +18,8 @@ import numpy as np
 
 import workbench as wb
 from tuning.provenance import card_label, provenance
+from tuning.recordings import VERSION, description, target_of
+from tuning.step_table import StepTable
 from workbench import kernels
 from workbench.runtime import load_cupy, resolve_target
 
@@ -88,6 +90,16 @@ def built():
     return [(name, schedule.build(target), args) for name, schedule, args in cases(target)]
 
 
+def rebuilt(path):
+    """As `built`, but each kernel has the steps that the recording holds, in place of today's."""
+    target, steps, numbers = target_of(path), StepTable(path), description(path)["steps"]
+    return [
+        (name, wb.Schedule(schedule.graph).apply(steps.saved(numbers[name])).build(target), args)
+        for name, schedule, args in cases(target)
+        if name in numbers
+    ]
+
+
 def launch_each():
     """What runs under Nsight Compute."""
     for _, kernel, args in built():
@@ -127,7 +139,10 @@ def compare(folder, ncu):
     measured = parse(log.read_text())
     if finished.returncode or len(measured) != sum(len(kernel.functions) for _, kernel, _ in kernels_built):
         raise SystemExit(f"Nsight Compute did not profile every launch:\n{log.read_text()[-2000:]}")
-    path.with_suffix(".json").write_text(json.dumps(provenance(), indent=2) + "\n")
+    steps = StepTable.emptied(path)
+    numbers = {name: steps.add(kernel.schedule.to_json()) for name, kernel, _ in kernels_built}
+    about = {"version": VERSION, **provenance(), "steps": numbers}
+    path.with_suffix(".json").write_text(json.dumps(about, indent=2) + "\n")
     with path.open("w", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
         table.writerow(["kernel", "counter", "simulated", "measured", "simulated from PTX"])

@@ -18,6 +18,8 @@ from pathlib import Path
 
 from tuning import cases, measurements, peers, report
 from tuning.provenance import card_label, provenance
+from tuning.recordings import VERSION
+from tuning.step_table import StepTable
 
 HOST = ("host time", "")
 
@@ -56,7 +58,7 @@ def measure_all(path, pending, trials):
             found = (
                 measurements.host_time()
                 if (name, size) == HOST
-                else measurements.gallery_case(name, size, trials)
+                else measurements.gallery_case(name, size, trials, StepTable(path))
             )
         except Exception:
             traceback.print_exc()
@@ -100,11 +102,9 @@ def main():
     part = "-".join([*(options.kernel or ()), *(options.size or ())]).replace(" ", "_")
     path = options.out / f"{card_label()}-{part or 'gallery'}.json"
     options.out.mkdir(parents=True, exist_ok=True)
-    path.write_text(
-        json.dumps(
-            {**provenance(), "torch": measurements.torch_version(), "trials": options.trials, "rows": []}
-        )
-    )
+    about = {"version": VERSION, **provenance(), "torch": measurements.torch_version()}
+    path.write_text(json.dumps({**about, "trials": options.trials, "rows": []}))
+    StepTable.emptied(path)
 
     # torch.compile takes seconds for each shape, so that is done in parallel, before anything is timed.
     fused = [pair for pair in pending if pair[0] in peers.FUSED]

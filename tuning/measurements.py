@@ -49,8 +49,11 @@ def _peers(name, args):
     return found
 
 
-def gallery_case(name, size, trials):
-    """The default, hand-written and tuned kernels, each checked, then timed in turns with the peers."""
+def gallery_case(name, size, trials, steps):
+    """The default, hand-written and tuned kernels, each checked, then timed in turns with the peers.
+
+    Their steps go into the StepTable `steps`.
+    """
     cupy, entry = load_cupy(), GALLERY[name]
     specs, args = entry.arguments(size), cases.device_arguments(name, size)
     began = time.monotonic()
@@ -82,6 +85,7 @@ def gallery_case(name, size, trials):
         "flops": int(profile.flops),
         "ms": {label: round(timing.time_ms, 5) for label, timing in timings.items()},
         "config": "default" if tuned.default_won else tuned.config,
+        "steps": {label: steps.add(kernel.schedule.to_json()) for label, kernel in kernels.items()},
         "failed_trials": sorted({trial.status for trial in tuned.trials if not trial.ok}),
         "tuning_seconds": round(tuning_seconds, 1),
     }

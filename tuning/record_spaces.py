@@ -2,7 +2,8 @@
 
     python -m tuning.record_spaces --out data --kernel softmax --size large
 
-It writes one CSV, with a row for each schedule. `wb.replay` takes the rows of one kernel and size.
+It writes one CSV, with a row for each schedule: its time, registers and steps, and then its knobs.
+`wb.replay` takes the times and knobs of one kernel and size.
 """
 
 import argparse
@@ -16,6 +17,8 @@ import pandas as pd
 import workbench as wb
 from tuning import cases
 from tuning.provenance import card_label, provenance
+from tuning.recordings import VERSION
+from tuning.step_table import StepTable
 from workbench.auto import derive
 from workbench.kernels import GALLERY
 from workbench.runtime import expect, resolve_target, time_call
@@ -67,7 +70,8 @@ def main():
     options = parser.parse_args()
     target, rows, current = resolve_target("cuda"), [], None
     path = options.out / f"{card_label()}-{options.label}.csv"
-    path.with_suffix(".json").write_text(json.dumps(provenance(), indent=1) + "\n")
+    path.with_suffix(".json").write_text(json.dumps({"version": VERSION, **provenance()}, indent=1) + "\n")
+    steps = StepTable.emptied(path)
 
     with multiprocessing.get_context("spawn").Pool(max(multiprocessing.cpu_count() - 2, 1)) as pool:
         spaces = pool.map(
@@ -95,6 +99,7 @@ def main():
                         "size": size,
                         "time_ms": round(time_ms, 5),
                         "registers": registers,
+                        "steps": steps.add(kernel.schedule.to_json()),
                         **config,
                     }
                 )

@@ -3,7 +3,8 @@
     python -m tuning.recordings data/h100-80gb-hbm3-spaces.csv
 
 A recording is read as a table with a row for each measured kernel: its `program` and `sizes` in the gallery,
-its `time_ms`, and its `schedule`, as saved steps, as the knobs of the derived space, or as "hand".
+its `time_ms`, and its `schedule` as saved steps. No template takes part in rebuilding it, so a measurement
+is still compared with the kernel that was measured after the default schedules have changed.
 """
 
 import argparse
@@ -14,14 +15,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from tuning.step_table import StepTable
 from workbench import cost_model
-from workbench.auto import derive
 from workbench.cost_model import time_model
 from workbench.kernels import GALLERY
-from workbench.search.space.knobs import configure
 from workbench.targets import H100, Target
 
-VERSION = 1  # of the files that tuning.calibrate records
+VERSION = 2  # of the recordings that have a StepTable. The first had only knobs, and no version.
+CALIBRATION_VERSION = 1  # a calibration has the steps in its rows
 CASE = ["program", "sizes"]
 
 
@@ -29,11 +30,20 @@ def plain_schedule(name, sizes):
     return GALLERY[name].program.schedule(*GALLERY[name].make_arguments(*sizes))
 
 
+def description(path):
+    """The JSON file of a recording."""
+    about = json.loads(path.with_suffix(".json").read_text())
+    if "version" not in about:
+        raise SystemExit(f"{path} does not hold the steps of its kernels, so record it again")
+    known = CALIBRATION_VERSION if "target" in about else VERSION
+    if about["version"] != known:
+        raise SystemExit(f"{path} has version {about['version']}, and this script reads {known}")
+    return about
+
+
 def target_of(path):
     """The card that a recording was made on. Only a calibration stores its limits and rates."""
-    about = json.loads(path.with_suffix(".json").read_text())
-    if about.get("version", VERSION) != VERSION:
-        raise SystemExit(f"{path} has version {about['version']}, and this script reads {VERSION}")
+    about = description(path)
     if "target" in about:
         card = {
             key: tuple(value) if isinstance(value, list) else value for key, value in about["target"].items()
@@ -44,39 +54,30 @@ def target_of(path):
     return H100
 
 
-def _row(kernel, size, time_ms, schedule, registers=None):
-    sizes = json.dumps(GALLERY[kernel].sizes[size])
-    return {
-        "program": kernel,
-        "sizes": sizes,
-        "time_ms": time_ms,
-        "schedule": schedule,
-        "registers": registers,
-    }
-
-
-def _gallery_rows(path):
+def _gallery_table(runs):
     """The default, hand-written and tuned kernels that tuning.gpu timed."""
-    for run in json.loads(path.read_text())["rows"]:
-        tuned = {} if run.get("config") == "default" else run.get("config")
-        for label, schedule in {"default": {}, "hand": "hand", "tuned": tuned}.items():
-            if label in run.get("ms", ()):
-                yield _row(run["kernel"], run["size"], run["ms"][label], schedule)
-
-
-def _space_rows(table):
-    """The points that tuning.record_spaces timed. A point's other knobs are empty in the table."""
-    for kernel, size, time_ms, registers, *values in table.convert_dtypes().astype(object).to_numpy():
-        config = {knob: value for knob, value in zip(table.columns[4:], values) if not pd.isna(value)}
-        yield _row(kernel, size, time_ms, config, registers)
+    rows = [
+        (run["kernel"], run["size"], run["ms"][label], None, steps)
+        for run in runs
+        for label, steps in run.get("steps", {}).items()
+    ]
+    return pd.DataFrame(rows, columns=["kernel", "size", "time_ms", "registers", "steps"])
 
 
 def read(path):
     """The rows of a recording of times, in any of the three formats."""
+    about, steps = description(path), StepTable(path)
     if path.suffix == ".json":
-        return pd.DataFrame(_gallery_rows(path))
-    table = pd.read_csv(path, dtype={"source": str})
-    return table if "schedule" in table else pd.DataFrame(_space_rows(table))
+        table = _gallery_table(about["rows"])
+    else:
+        table = pd.read_csv(path, dtype={"source": str, "steps": str})
+    if "schedule" in table:
+        return table
+    return table[["time_ms", "registers"]].assign(
+        program=table.kernel,
+        sizes=[json.dumps(GALLERY[name].sizes[size]) for name, size in zip(table.kernel, table["size"])],
+        schedule=table.steps.map(steps.saved, na_action="ignore"),
+    )
 
 
 def stratified(frame, count):
@@ -85,24 +86,19 @@ def stratified(frame, count):
     return pd.concat(rows.iloc[np.unique(np.linspace(0, len(rows) - 1, count, dtype=int))] for rows in cases)
 
 
-def rebuild(row, target):
-    """A row's kernel as the compiler builds it today, or None if the derived space has lost its point."""
-    plain = plain_schedule(row.program, json.loads(row.sizes))
-    if isinstance(row.schedule, dict):
-        point = configure(derive(plain.graph, target), plain, row.schedule)
-        return None if row.schedule and point.config != row.schedule else point.returned.build(target)
-    schedule = GALLERY[row.program].schedule(plain) if row.schedule == "hand" else plain.apply(row.schedule)
-    return schedule.build(target)
+def schedule_of(row):
+    return plain_schedule(row.program, json.loads(row.sizes)).apply(row.schedule)
 
 
 def with_workloads(frame, target):
-    """The rows that can be rebuilt, each with its `kernel`, and its launches' workloads as `work`."""
+    """The rows that have steps, each with its `kernel`, and its launches' workloads as `work`."""
 
     def workloads(row):
         compiled = {name: row.get(name) for name in ("registers", "spill_bytes")}
         return [launch.work for launch in cost_model.profile(row["kernel"].functions, **compiled).launches]
 
-    frame = frame.assign(kernel=[rebuild(row, target) for row in frame.itertuples()]).dropna(subset="kernel")
+    frame = frame.dropna(subset="schedule")
+    frame = frame.assign(kernel=[schedule_of(row).build(target) for row in frame.itertuples()])
     return frame.assign(work=list(map(workloads, frame.to_dict("records"))))
 
 

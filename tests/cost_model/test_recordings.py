@@ -1,7 +1,7 @@
 """The cost model's error on the measurements in data/ must not grow.
 
-Each sampled kernel is scheduled, lowered, counted and predicted by today's code. When the model improves,
-lower the figures here to those that `pytest -s` prints.
+Each sampled kernel is lowered from its recorded steps, then counted and predicted by today's code. When the
+model improves, lower the figures here to those that `pytest -s` prints.
 """
 
 from dataclasses import replace
@@ -18,7 +18,7 @@ DATA = Path(__file__).parents[2] / "data"
 COUNTERS = DATA / "counters-h100-80gb-hbm3.csv"
 MARGIN = 1.03  # on errors, and on what a rank correlation lacks from 1
 
-# The schedules sampled from each case, how many can be rebuilt in all, and `recordings.scores`. A gallery
+# The schedules sampled from each case, how many of them have steps, and `recordings.scores`. A gallery
 # run times three schedules that are mostly within noise of each other, so their order is not held.
 SCORES = {
     "calibration-h100-80gb-hbm3.csv": (10, 200, (0.0367, 0.1941, 0.0721, 0.8848)),
@@ -83,9 +83,9 @@ def test_a_dropped_term_is_noticed(term):
 
 
 def test_counts_are_no_further_from_nsight_computes():
-    target, table = recordings.target_of(COUNTERS), pd.read_csv(COUNTERS)
+    table = pd.read_csv(COUNTERS)
     ours = {
-        name: counters.our_counts(s.build(target).predict(*args)) for name, s, args in counters.cases(target)
+        name: counters.our_counts(kernel.predict(*args)) for name, kernel, args in counters.rebuilt(COUNTERS)
     }
     # The file leaves out the counts that were zero on both sides.
     measured = table.set_index(["kernel", "counter"]).measured.unstack(fill_value=0)

@@ -1,7 +1,7 @@
 """How many measurements the default sampler needs, beside Optuna's TPE and random search.
 
     python tuning/benchmarks/search.py FOLDER [--seeds 10] [--peers FILE]
-    python tuning/benchmarks/search.py --own data/CARD-spaces.csv [--target sim:h100]
+    python -m tuning.benchmarks.search --own data/CARD-spaces.csv [--target sim:h100]
     python tuning/benchmarks/search.py --overhead
 
 FOLDER holds recorded spaces as CSV or JSON files for `wb.replay`. The figure is the share of the optimum:
@@ -71,28 +71,23 @@ def compare(folder, seeds, trials, peers):
 
 def own_kernels(path, target, seeds):
     """Our gallery's recorded spaces, with the cost model's predictions for the sampler to start from."""
-    from workbench.auto import derive
+    from tuning import recordings
     from workbench.kernels import GALLERY
-    from workbench.runtime import resolve_target
-    from workbench.search.space.knobs import configure
 
-    rows = []
+    rows, measured = [], recordings.read(path)
     for (name, size), recorded in pd.read_csv(path, dtype=str, na_filter=False).groupby(
         ["kernel", "size"], sort=False
     ):
         with tempfile.NamedTemporaryFile(suffix=".csv") as file:
-            recorded.drop(columns=["kernel", "size", "registers"]).to_csv(file.name, index=False)
+            recorded.drop(columns=["kernel", "size", "registers", "steps"]).to_csv(file.name, index=False)
             table = read_table(file.name)
         table = replace(table, knobs=list(dict.fromkeys(knob for row in table.rows for knob in row.labels)))
-        args = GALLERY[name].arguments(size)
-        plain = GALLERY[name].program.schedule(*args)
-        space, known = derive(plain.graph, resolve_target(target)), []
-        for row in table.rows:
-            point = configure(space, plain, row.labels)
-            if point.labels == row.labels:  # else the space has changed since the recording
+        args, known = GALLERY[name].arguments(size), []
+        for row, kernel in zip(table.rows, measured.loc[recorded.index].itertuples(), strict=True):
+            if pd.notna(kernel.schedule):
                 with suppress(wb.Error):
-                    predicted = point.returned and point.returned.build(target).predict(*args).predicted_ms
-                    known.append(replace(row, predicted_ms=predicted))
+                    profile = recordings.schedule_of(kernel).build(target).predict(*args)
+                    known.append(replace(row, predicted_ms=profile.predicted_ms))
         if not known:
             continue
         recording, optimum = ReplayTable(replace(table, rows=known)), min(row.time_ms for row in known)
