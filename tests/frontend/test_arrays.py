@@ -239,6 +239,8 @@ def test_what_numpy_refuses_is_refused(code, words):
         ("np.nonzero(X)", "depends on the data"),
         ("np.pad(X, 1, 'median')", "mode='median'"),
         ("v[0] * np.sqrt(np.arange(300))", "256 values"),
+        ("s = X.sum(); Y = s[None]; Y[0] = 1; s, Y", "reshaped version"),
+        ("s = X.sum(); Y = np.expand_dims(s, 0); Y += 1; s, Y", "reshaped version"),
         ("X += 1; X", "does not change its arguments"),
         ("X.T[0] = 1; X", "does not change its arguments"),
         ("X.reshape(-1)[0] = 1; X", "does not change its arguments"),

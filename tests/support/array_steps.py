@@ -315,7 +315,7 @@ def write(d, x):
     """An update in place, or an assignment to a part, perhaps of another part of the same array."""
     # Whether a reshape is a view depends on the memory layout, so workbench refuses a write that would tell.
     is_reshaped = any("reshape(" in step.code or "ravel(" in step.code for step in d.steps)
-    if x.name.startswith("X") or is_reshaped or d.chance(0.2):
+    if x.name.startswith("X") or is_reshaped or not all(y.ndim for y in d.held) or d.chance(0.2):
         x = d.add(f"{x}.copy()")
     key = _key(d, _basic_parts(d, x)) if d.chance(0.7) else None
     try:

@@ -68,6 +68,8 @@ class OperandPlanner:
         for other in (fused.columns, fused.rows):
             side = [axis for axis in self.comp.spatial + self.comp.reducing if axis not in other]
             for part in self._parts(side):
+                if other is fused.columns and part.value.variables.isdisjoint(fused.rows):
+                    continue  # it is on both sides, and may be a piece of one of the other side's parts
                 rounded, read = on_cores and isinstance(part.value, ir.Roundable), _bare(part.value)
                 is_read = isinstance(read, Element) and is_plain(read, axes) and not rounded
                 if not is_read or (on_cores and (read.operands[-1] not in axes or read.dtype.itemsize != 2)):

@@ -99,7 +99,7 @@ def reshaped(a: Tensor, extents: Extents) -> Tensor:
         found = dict(zip(old, indices))
         return [found.get(axis, ZERO) for axis in range(a.ndim)]
 
-    if before == after:
+    if before == after and a.ndim:  # NumPy copies a scalar, but not an array of no axes
         return view_of(a, extents, source, "reshaped", lambda _, values: reshaped(values, a.extents))
     return maybe_view_of(a, derive(extents, lambda cell: a.element_at(source(cell)), "reshaped", view=True))
 
