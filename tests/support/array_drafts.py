@@ -13,12 +13,20 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+import workbench as wb
+
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 LENGTHS = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 33]
 # Variables name tensors, so some have names that loops, other tensors or CUDA use too.
 AWKWARD_NAMES = ["i", "j", "k", "out", "T0", "double", "threadIdx", "X0_sum", "result", "n0"]
 NUMPY_REFUSALS = (ValueError, IndexError, TypeError, ArithmeticError)
-GLOBALS = {"np": np, "windows": sliding_window_view, "bfloat16": ml_dtypes.bfloat16, "__name__": "case"}
+GLOBALS = {
+    "np": np,
+    "wb": wb,
+    "windows": sliding_window_view,
+    "bfloat16": ml_dtypes.bfloat16,
+    "__name__": "case",
+}
 
 
 class Unsuitable(Exception):

@@ -39,7 +39,10 @@ def _converts(x, dtype):
 def unary(d, x):
     if d.chance(0.25):
         forms = "-{}", "abs({})", "~{}", "{} ** 2", "{} ** 3", "{} ** 0.5", "{} * 0.3", "{} / 7", "2.0 ** {}"
-        return d.add(d.pick(*forms, "np.round({}, 1)", "np.round({}, -1)").format(x), "elementwise")
+        return d.add(
+            d.pick(*forms, "np.round({}, 1)", "np.round({}, -1)", "wb.sigmoid({})", "wb.erf({})").format(x),
+            "elementwise",
+        )
     name = d.pick(*UNARY.split())
     # NumPy leaves the reciprocal of an integer 0 to the processor.
     require(name != "reciprocal" or x.kind == "f" or all(v.all() for v in x.values))
@@ -86,7 +89,9 @@ def create(d, x):
         row = [d.pick(0, 1, 2, 5) for _ in range(x.length(-1))]
         made = d.pick(f"np.arange({len(row)})", f"np.array({row}, np.int8)", f"np.float32({row})", str(row))
     elif x.ndim and d.chance(0.5):
-        made = f"{x}.shape[{d.axis(x)}]"
+        causal = f"(wb.arange({x.extent(0)}).reshape(-1{', 1' * (x.ndim - 1)}) >= wb.arange({x.extent(-1)}))"
+        filled = f"wb.full({x}.shape[-1:], 2, {spelt(d.any_type())})", f"wb.zeros({x}.shape, 'float32')"
+        made = d.pick(f"{x}.shape[{d.axis(x)}]", f"wb.arange({x.extent(-1)})", causal, *filled)
     return d.add(f"{x} {d.pick('+', '*', '>')} {made}")
 
 
@@ -311,6 +316,31 @@ def rearrange(d, x):
     return d.add(d.pick(*forms))
 
 
+def rarer(d, x):
+    """The functions and options that are mostly other spellings of those above."""
+    require(x.ndim)
+    row, axis = d.shaped(x.dims[-1:]), d.axis(x)
+    forms = [
+        f"np.{d.pick('flipud', 'fliplr', 'matrix_transpose')}({x})",
+        f"np.{d.pick('vsplit', 'hsplit', 'dsplit')}({x}, [1])[{d.pick(0, 1)}]",
+        f"np.broadcast_arrays({x}, {row})[{d.pick(0, 1)}]",
+        f"np.meshgrid({x}, {row}, indexing={d.pick('xy', 'ij')!r})[{d.pick(0, 1)}]",
+        f"np.{d.pick('sum', 'any', 'all')}({x}, {axis}, where={row} > 0)",
+        f"np.min({x}, {axis}, where={row} > 0, initial=3)",
+        f"np.average({x}, -1, {row} * 0.0 + 2)",
+        f"np.diff({x}, axis={axis}, prepend={d.pick(0, x)})",
+    ]
+    if x.is_fixed(0) and 0 < x.length(0) < 9:
+        forms += [
+            f"sum(row for row in {x})",
+            f"np.repeat({x}, {d.random.choices(range(3), k=x.length(0))}, 0)",
+        ]
+    if hasattr(np, "matvec"):
+        forms += [f"np.matvec({x}, {row})", f"np.vecmat({row}, np.matrix_transpose({x}))"]
+        forms += [f"np.unstack({x}, axis={axis})[-1]"] * (d.runs == 1)
+    return d.add(d.pick(*forms))
+
+
 def write(d, x):
     """An update in place, or an assignment to a part, perhaps of another part of the same array."""
     # Whether a reshape is a view depends on the memory layout, so workbench refuses a write that would tell.
@@ -342,5 +372,5 @@ OPERATIONS = [
     *VIEWS,
     *[unary, binary, binary, reduce] * 3,
     *[choice, gather, contract, write] * 2,
-    *[convert, create, einsum, join, pad, rearrange],
+    *[convert, create, einsum, join, pad, rearrange, rarer],
 ]
