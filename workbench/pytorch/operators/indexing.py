@@ -46,6 +46,11 @@ def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     return define(shape, lambda *i: x[replaced(i, dim, checked(indices[i[dim]], x, dim))], "gathered")
 
 
+@implements(aten.take.default)
+def take(x: Tensor, indices: Tensor) -> Any:
+    return x.reshape(x.size)[indices]
+
+
 @implements(aten.embedding)
 def embedding(table: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor:
     shape = (*indices.shape, table.shape[1])
