@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from workbench.frontend import Tensor, Value
+from workbench.frontend import functions as wb
 from workbench.frontend.arrays import define
 from workbench.frontend.traced_values import typed
-from workbench.ir import INT64, as_dtype
+from workbench.ir import FLOAT64, INT64, as_dtype
 from workbench.pytorch.operators.elements import ceil_div
 from workbench.pytorch.operators.promotion import converted, dtype_of, result_type
 from workbench.pytorch.operators.table import aten, implements, prims, refuse
@@ -69,6 +70,22 @@ def arange(*limits: Any, dtype: Any = None, **placement: Any) -> Tensor:
         count = torch.arange(start, stop, step, dtype=getattr(torch, dtype.name), device="meta").numel()
         start, step = (int(start), int(step)) if dtype is INT64 else (start, step)
     return define((count,), lambda i: (start + i * step).astype(dtype), "arange")
+
+
+@implements(aten.linspace)
+def linspace(start: Any, stop: Any, count: Any, dtype: Any = None, **placement: Any) -> Tensor:
+    """Each half counts from its own end. For integers the ends are truncated, unlike in the decomposition."""
+    _require_dense(**placement)
+    dtype = as_dtype(dtype or torch.get_default_dtype())
+    working = dtype.computed_as if dtype.is_float else FLOAT64
+    first, last = (Value(typed(end)).astype(dtype).astype(working) for end in (start, stop))
+    step = (last - first) / wb.maximum(count - 1, 1)
+
+    def element(i: Any) -> Any:
+        from_last = last - step * (count - 1 - i)
+        return wb.where(i < wb.maximum(count // 2, 1), first + step * i, from_last).astype(dtype)
+
+    return define((count,), element, "linspace")
 
 
 @implements(prims.iota)
