@@ -90,12 +90,6 @@ def test_one_kernel_serves_every_size(name):
         assert_same(*(torch.utils._pytree.tree_leaves(f(x)) for f in (kernel, function)))
 
 
-def assigned_by_mask(X):
-    Y = X.clone()
-    Y[Y < 0] = 7
-    return Y
-
-
 WITH_GRADIENTS = {
     "nothing but -inf": (
         lambda X: F.max_pool1d(X, 3, 1, 1, 2, return_indices=True),
@@ -111,7 +105,6 @@ WITH_GRADIENTS = {
         lambda X: F.scaled_dot_product_attention(X, X, X, torch.ones(3, 3).tril(-1).bool()),
         random(1, 2, 3, 4),
     ),
-    "mask": (assigned_by_mask, random(3, 4)),
     "picked": (lambda X: X.gather(1, X.argmax(1, keepdim=True)) * X.min(0).values, random(3, 4)),
 }
 

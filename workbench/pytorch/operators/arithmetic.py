@@ -24,8 +24,6 @@ _PLAIN: dict[Any, Callable[..., Any]] = {
     aten.fmin: np.fmin,
     aten.maximum: wb.maximum,
     aten.minimum: wb.minimum,
-    aten.max.other: wb.maximum,
-    aten.min.other: wb.minimum,
     aten.clamp_min: wb.maximum,
     aten.clamp_max: wb.minimum,
     aten.floor: wb.floor,
