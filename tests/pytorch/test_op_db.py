@@ -48,13 +48,10 @@ UNSAMPLED = {
     "aten.bucketize.Scalar": lambda X: torch.bucketize(1.5, torch.arange(4.0)) + X,
     "aten.div.Scalar_mode": lambda X: aten.div.Scalar_mode(X.detach(), 0.3, rounding_mode="trunc"),
     "aten.index_put": assigned_by_mask,
-    "aten.lift_fresh": lambda X: aten.lift_fresh(X.detach()),
     "aten.scatter.value": lambda X: X.scatter(1, X.argmax(1, keepdim=True), 7.0),
-    "prims.broadcast_in_dim": lambda X: prims.broadcast_in_dim(X.detach(), [4, 2, 4], [0, 2]),
     "prims.iota": lambda X: (
         X + prims.iota(4, start=1, step=2, dtype=torch.int64, device=X.device, requires_grad=False)
     ),
-    "prims.view_of": lambda X: prims.view_of(X.detach()),
 }
 
 

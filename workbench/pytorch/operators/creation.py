@@ -93,7 +93,7 @@ def iota(length: Any, start: Any, step: Any, dtype: Any, **placement: Any) -> Te
     return define((length,), lambda i: (start + i * step).astype(dtype), "arange")
 
 
-@implements(aten.clone, aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, prims.view_of)
+@implements(aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy)
 def same(x: Tensor, memory_format: Any = None) -> Tensor:
     return x
 

@@ -18,7 +18,7 @@ from workbench.pytorch.operators.elements import (
     within,
 )
 from workbench.pytorch.operators.promotion import converted, dtype_of, operand, result_type
-from workbench.pytorch.operators.table import aten, implements, prims
+from workbench.pytorch.operators.table import aten, implements
 from workbench.pytorch.operators.windows import SlidingWindows
 
 _END = 2**62  # PyTorch writes the open end of a slice as the largest int64
@@ -43,11 +43,6 @@ def transpose(x: Tensor, first: int = 0, second: int = -1) -> Any:
 def expand(x: Tensor, shape: Sequence[Any], implicit: bool = False) -> Any:
     old = (1,) * (len(shape) - x.ndim) + x.shape
     return np.broadcast_to(x, [kept if is_surely(new == -1) else new for kept, new in zip(old, shape)])
-
-
-@implements(prims.broadcast_in_dim)
-def broadcast_in_dim(x: Tensor, shape: Sequence[Any], dims: Sequence[int]) -> Any:
-    return expand(x[(*(slice(None) if dim in dims else None for dim in range(len(shape))), ...)], shape)
 
 
 @implements(aten.unsqueeze)
