@@ -146,6 +146,9 @@ class Divider(NamedTuple):
                 times = (scale * m).over(d)
                 if times and _is_positive(m) and _is_positive(scale) and fixed_quotient(x - term, scale) == 0:
                     return self.remainder(self.quotient(self.merge(x - term + scale * y), d), times)
+                whole, rest = (x - term + y).split(d)  # (y % d - y) // d = -(y // d)
+                if scale == UNIT and m == d and not (d.terms or rest.terms):
+                    return whole + rest.constant // d.constant - self.quotient(y, d)
             for term, scale, y, a in _digits(x, "floordiv"):  # (y // a + r) // d = (y + a*r) // (a*d)
                 if scale == UNIT and a != NOTHING and not _cost(x - term)[0]:  # or r's digits would be lost
                     return self.quotient(self.merge(y + a * (x - term)), a * d)
