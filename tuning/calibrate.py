@@ -217,7 +217,9 @@ def fit(path, write):
         print(f"rank correlation {ranks.median():.3f} in the median case and {ranks.min():.3f} in the worst.")
     print(f"{frame.changed.sum()} kernels now have other CUDA than when they were measured.")
     constants = {name: float(f"{value:.3g}") for name, value in asdict(fitted(frame)).items()}
-    text = json.dumps({"version": CALIBRATION_VERSION, "fitted_on": target.name, "constants": constants}, indent=2)
+    text = json.dumps(
+        {"version": CALIBRATION_VERSION, "fitted_on": target.name, "constants": constants}, indent=2
+    )
     print(text)
     if write:
         Path(str(files("workbench.cost_model") / "constants.json")).write_text(text + "\n")

@@ -1,11 +1,13 @@
 import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import workbench as wb
 from tests.auto.programs import f32
 from tests.support.convolutions import Layer, random_layer
-from workbench.auto import derive
+from workbench.auto import default_schedule, derive
 from workbench.search.space.knobs import run_space
 from workbench.targets import H100
 
@@ -22,7 +24,11 @@ LARGE = {
     "pooled": Layer(128, 8, 64, (256, 256), (3, 3), then="pool 4"),
     "least channel": Layer(128, 16, 64, (256, 256), (3, 3), then="channels"),
     "averaged": Layer(128, 8, 64, (256, 256), (3, 3), then="pixels"),
+    "pooled and averaged": Layer(
+        64, 4, 16, (16, 32, 32), (3, 3, 3), 2, 1, transposed=True, then="pool, pixels"
+    ),
 }
+SLOW_MEMORY = replace(H100, bandwidth=H100.bandwidth / 10**5)  # small layers get the plans of large ones
 
 
 @pytest.mark.parametrize("name", LARGE)
@@ -42,3 +48,30 @@ def test_any_layer_gets_right_kernels_with_no_fallback(seed):
     point = run_space(derive(plain.graph, H100), plain, lambda knob: rng.choice(knob.labels))
     assert not any("could not" in note for note in point.returned.notes), layer
     assert point.returned.build("sim").check().comparison, layer
+
+
+@pytest.mark.parametrize(
+    ("then", "target", "note"),
+    [
+        ("batch norm", H100, "and stores them for its other readers"),
+        ("group norm", SLOW_MEMORY, "is computed again"),
+        ("logsumexp", H100, "does not wait for"),
+        ("pool, pixels", SLOW_MEMORY, "is computed where it is read"),
+        ("batch norm, pool, pool", SLOW_MEMORY, "is computed again"),
+        ("softmax, pool, pool", SLOW_MEMORY, "is computed again"),
+    ],
+)
+def test_readers_in_a_convolutions_launch_are_right_far_from_zero(then, target, note):
+    layer = Layer(2, 2, 8, (9, 14), (3, 3), 2, 1, transposed=True, then=then)
+    schedule = default_schedule(layer.program().schedule(*layer.specs), target)
+    assert any(note in each for each in schedule.notes) and "could not" not in str(schedule.notes)
+    rng = np.random.default_rng(0)
+    X, W, bias = (rng.standard_normal(spec.shape, np.float32) for spec in layer.specs)
+    assert schedule.build("sim").check(X, W, bias + 1000).comparison
+
+
+def test_a_very_shallow_convolution_is_not_stored_for_its_norm():
+    layer = Layer(128, 2, 16, (128, 128), (3, 3), 2, 1, transposed=True, then="batch norm")
+    profile = layer.program().kernel(*layer.specs, target="sim").predict()
+    result_bytes = 4 * layer.batch * layer.filters * np.prod(layer.output)
+    assert sum(launch.work.dram_writes for launch in profile.launches) < 1.2 * result_bytes

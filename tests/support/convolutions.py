@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import and_
 
+import numpy as np
+
 import workbench as wb
 
 
@@ -95,7 +97,49 @@ def over_pixels(Y):
     return wb.compute(Y.shape[:2], lambda n, f: wb.sum(Y[(n, f, *axes)], *axes) / math.prod(Y.shape[2:]), "G")
 
 
-READERS = {"pool 2": pooled(2), "pool 4": pooled(4), "channels": over_channels, "pixels": over_pixels}
+def normalized(Y, axes):
+    return (Y - Y.mean(axes, keepdims=True)) / np.sqrt(Y.var(axes, keepdims=True) + 0.01)
+
+
+def batch_norm(Y):
+    return normalized(Y, (0, *range(2, Y.ndim)))
+
+
+def group_norm(Y):
+    groups = Y.reshape(Y.shape[0], -1, math.gcd(Y.shape[1], 4), *Y.shape[2:])
+    return normalized(groups, tuple(range(2, groups.ndim))).reshape(Y.shape)
+
+
+def softmax(Y):
+    powers = np.exp(Y - Y.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
+
+
+def logsumexp(Y):
+    peak = Y.max(1, keepdims=True)
+    return np.log(np.exp(Y - peak).sum(1, keepdims=True)) + peak
+
+
+def chain(*readers):
+    return lambda Y: reduce(lambda tensor, reader: reader(tensor), readers, Y)
+
+
+READERS = {
+    "pool 2": pooled(2),
+    "pool 4": pooled(4),
+    "channels": over_channels,
+    "pixels": over_pixels,
+    "batch norm": batch_norm,
+    "group norm": group_norm,
+    "softmax": softmax,
+    "logsumexp": logsumexp,
+    "pool, pool": chain(pooled(2), pooled(2)),
+    "pool, pixels": chain(pooled(2), over_pixels),
+    "pool, channels": chain(pooled(2), over_channels),
+    "batch norm, pool, pool": chain(batch_norm, pooled(2), pooled(2)),
+    "softmax, pool, pool": chain(softmax, pooled(2), pooled(2)),
+    "group norm, logsumexp": chain(group_norm, logsumexp),
+}
 
 
 def random_layer(random):

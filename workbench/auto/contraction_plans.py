@@ -44,9 +44,23 @@ def plan_contractions(build: ScheduleBuilder, comps: list[Computation], may_fuse
         uses = [reader for reader, _ in readers[comp.buffer]] if may_fuse else []
         hosts = [r for r in uses if r.reducing and not is_tiled(r) and r.name not in plans.names]
         others = len(uses) + (comp.buffer in build.schedule.graph.outputs) - len(hosts)
-        for name in _plan(build, comp, hosts, others, plans):
+        tails = [r for r in uses if not r.reducing and r.name not in plans.names] if others == 1 else []
+        hosting, stored = _plan(build, comp, hosts, others, bool(tails), plans)
+        for name in stored:
             _add_operand(build, Computation.of(build.schedule.state, name), comp, pending, readers)
+        if hosting.takes_epilogue and (merged := _with_epilogue(build, comp.name, tails[0].name)):
+            pending[merged.name] = merged
     return plans
+
+
+def _with_epilogue(build: ScheduleBuilder, name: str, reader: str) -> Computation | None:
+    """Merge a convolution into the one reader that its duplicates have left, if it stays a convolution."""
+    schedule = with_epilogues(build.schedule, Computation.of_all(build.schedule.state, [name, reader]))
+    schedule, merged = with_split_axes(schedule, Computation.of(schedule.state, reader))
+    if name in schedule.state.nests or not Convolution.direct(merged):
+        return None
+    build.schedule = schedule
+    return merged
 
 
 def _add_operand(
@@ -86,15 +100,16 @@ def _plan(
     comp: Computation,
     readers: list[Computation],
     others: int,
+    has_epilogue: bool,
     plans: ContractionPlans,
-) -> list[str]:
-    """Prepare one contraction, or say why it gets no tiles. Returns the new tensors that are to be stored.
+) -> tuple[Hosting, list[str]]:
+    """Prepare one contraction, or say why it gets no tiles. Also returns the new tensors to be stored.
 
     `readers` are the reductions that might compute it, and `others` counts its other uses.
     """
     before, notes, planner = build.schedule, len(build.notes), OperandPlanner(build, comp)
     try:
-        hosting = _prepare(planner, readers, others)
+        hosting = _prepare(planner, readers, others, has_epilogue)
         is_ready = (
             hosting.hosts or Contraction.of(planner.comp.with_aliases()) or Convolution.direct(planner.comp)
         )
@@ -105,12 +120,12 @@ def _plan(
     if reason:
         build.schedule, build.notes[notes:] = before, []
         build.note(f"{comp.name} reuses its reads as a matmul does, but it gets no tiles, as {reason}.")
-        return []
+        return Hosting(), []
     plans.tiled.update([comp.name, *names])
     plans.recomputed.update(planner.recomputed)
     plans.producers.update(zip([host.name for host in hosting.hosts], names))
     plans.kept.update(names if hosting.keeps else ())
-    return planner.stored
+    return hosting, planner.stored
 
 
 def _one_for_each_host(build: ScheduleBuilder, name: str, hosting: Hosting) -> list[str]:
@@ -126,7 +141,7 @@ def _one_for_each_host(build: ScheduleBuilder, name: str, hosting: Hosting) -> l
     return names
 
 
-def _prepare(planner: OperandPlanner, readers: list[Computation], others: int) -> Hosting:
+def _prepare(planner: OperandPlanner, readers: list[Computation], others: int, has_epilogue: bool) -> Hosting:
     """Bring the contraction to its template's form, and choose the launches that compute it."""
     direct = Convolution.direct(planner.comp)
     if not direct or direct.phases == 1:  # the mask of a transposed convolution is what skips its zeros
@@ -137,7 +152,7 @@ def _prepare(planner: OperandPlanner, readers: list[Computation], others: int) -
     on_cores = suits_tensor_cores(sides, planner.build.target) and sides.reuse >= LEAST_REUSE
     is_shallow = convolution and not convolution.taps and volume(planner.comp.reducing) <= _MOST_FUSED_DEPTH
     if convolution and not on_cores and (direct or (is_shallow and len(readers) == 1 and not others)):
-        hosting = best_hosting(convolution, readers, others, planner.build.target)
+        hosting = best_hosting(convolution, readers, others, has_epilogue, planner.build.target)
         if hosting.hosts or (direct and hosting.clocks < math.inf):
             planner.for_convolution(convolution)
             return hosting

@@ -11,7 +11,7 @@ from workbench.auto.analysis import Computation, FusionGroup, aligned_width, is_
 from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
-from workbench.auto.hosting import could_host
+from workbench.auto.hosting import could_host, hosts_better
 from workbench.auto.operands import is_tiled
 from workbench.auto.row_fusion import groups_of
 from workbench.auto.templates.elementwise import is_long
@@ -34,20 +34,19 @@ def inline_short_reductions(build: ScheduleBuilder) -> None:
         return
     comps = computations_of(build.schedule)
     readers, inlined = readers_of(comps), dict[ir.Buffer, int]()
+    by_name, hosts = {comp.name: comp for comp in comps}, set[Computation]()
     for comp in comps:
         terms = volume(comp.reducing) * max((inlined.get(read.buffer, 1) for read in comp.reads), default=1)
         uses = readers[comp.buffer] if comp.buffer not in build.schedule.graph.outputs else []
-        if (
-            _is_short(comp.reducing)
-            and terms <= _MOST_NESTED_TERMS
-            and uses
-            and _pays_to_inline(comp, uses, terms)
-        ):
-            if could_host(build, comp, {other.name: other for other in comps}):
-                continue
-            build.take("inline", comp.name)
-            inlined[comp.buffer] = terms
-            build.note(f"{comp.name} is computed where it is read, as it has only {terms} terms.")
+        if not (_is_short(comp.reducing) and terms <= _MOST_NESTED_TERMS and uses) or comp in hosts:
+            continue
+        if len(uses) == 1 and hosts_better(build, comp, uses[0][0], by_name):
+            hosts.add(uses[0][0])
+        elif not _pays_to_inline(comp, uses, terms) or could_host(build, comp, by_name):
+            continue
+        build.take("inline", comp.name)
+        inlined[comp.buffer] = terms
+        build.note(f"{comp.name} is computed where it is read, as it has only {terms} terms.")
 
 
 def _is_short(axes: tuple[ir.Var, ...]) -> bool:

@@ -70,6 +70,7 @@ class Guard:
     is_reduction: bool
     edge_of: Var | None = None  # the axis whose end it marks, if it marks one
     shortens: bool = False  # better as a serial loop's bound, as it may leave out most iterations
+    inside_region: bool = False  # what it leaves out is beyond the tensor, but has a cell in the region
 
 
 @dataclass(slots=True)
@@ -293,7 +294,7 @@ class Nest:
             if start is not ZERO or not prove(extent <= size):
                 values[axis] = simplify(start + values[axis])
                 edges = (values[axis] >= 0, values[axis] < size)
-                guards += [Guard(simplify(edge), False, axis) for edge in edges if not prove(edge)]
+                guards += [Guard(simplify(e), False, axis, inside_region=True) for e in edges if not prove(e)]
         formulas = {} if extents else self._spelt_indices
         spelt = {formula: indices.values[key] for key, formula in formulas.items()}
         return IterationDomain(

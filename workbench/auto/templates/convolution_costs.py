@@ -39,13 +39,13 @@ _KNOBS = {
 
 def least_clocks(convolution: Convolution, root: Computation, target: Target) -> float:
     """The estimate for the best tile, which is infinite if none fits."""
-    return float(np.min(_Estimate(all_tiles(convolution, root), target).clocks(), initial=math.inf))
+    return float(np.min(_TileEstimate(all_tiles(convolution, root), target).clocks(), initial=math.inf))
 
 
 def choose_tile(build: ScheduleBuilder, convolution: Convolution, root: Computation) -> ConvolutionTile:
     """Ask a knob for each main choice. Its default is that of the best tile which the earlier knobs leave."""
     tiles = all_tiles(convolution, root)
-    clocks = _Estimate(tiles, build.target).clocks()
+    clocks = _TileEstimate(tiles, build.target).clocks()
     left = np.flatnonzero(clocks <= _OFFERED * clocks.min())
     left = left[np.argsort(clocks[left], kind="stable")]
     for name, knob in _KNOBS.items():
@@ -82,7 +82,7 @@ def serial_tiles(reduced: Any, total: Any, target: Target) -> Any:
     )
 
 
-class _Estimate:
+class _TileEstimate:
     """The counts behind the estimate. Each is an array with an entry for each tile."""
 
     def __init__(self, tile: ConvolutionTile, target: Target) -> None:

@@ -157,11 +157,19 @@ def _pixel_axis(
     form, [axis, *others] = linear(index), [axis for axis in pixels if axis in index.variables]
     taps, stride = [tap for tap in reducing if tap in index.variables], form.terms.get(axis, 0)
     rest = simplify(index - stride * axis - form.only(_is_size).expr())
-    low, high = bounds(rest)
+    low, high = bounds(ir.transform(rest, _rounded_up) if axis in phases else rest)[0], bounds(rest)[1]
     is_regular = stride > 0 and rest.variables <= {*taps, phases.get(axis)} and high - low < math.inf
     if others or len(taps) > 1 or not is_regular:
         return None
     return PixelAxis(axis, stride, next(iter(taps), None), phases.get(axis), high - low + 1)
+
+
+def _rounded_up(node: Expr) -> Expr:
+    """A quotient, rounded up. A transposed convolution reads pixels only where that makes no difference."""
+    match node:
+        case Apply("floordiv", (value, Const(stride))):
+            return (value + stride - 1) // stride
+    return node
 
 
 def _is_size(atom: Expr) -> bool:
@@ -194,6 +202,7 @@ def drivers_in(reader: Computation, convolution: Convolution) -> dict[Var, Drive
         return None
     [read], drivers = reads, {}
     seen: list[Expr] = []
+    inner = inner_axes(reader)
     for stored, index in zip(comp.store.indices, read.indices):
         owners = [axis for axis in own_drivers(convolution) if axis in stored.variables]
         form = linear(index)
@@ -202,15 +211,15 @@ def drivers_in(reader: Computation, convolution: Convolution) -> dict[Var, Drive
             continue
         if len(owners) != 1 or not stored.variables <= {owners[0], *convolution.pixel_axes} or form.constant:
             return None
-        match [(atom, form.terms[atom]) for atom in atoms]:
-            case [(Var() as axis, 1)]:
-                drivers[owners[0]] = Driver(axis, 1, axis in reader.reducing)
-            case [(Var() as axis, step), (Var(stop=Const(length)) as tap, 1)] if (
-                length == step and tap in reader.reducing
-            ):
-                drivers[owners[0]] = Driver(axis, step, axis in reader.reducing)
-            case _:
+        axis, step = next(iter(atoms), None), 1
+        for tap in reversed(atoms[1:]):  # the windows' taps must be the digits of a number below the step
+            is_tap = tap in (*reader.reducing, *inner) and form.terms[tap] == step
+            if not (is_tap and isinstance(tap, Var) and isinstance(tap.stop, Const)):
                 return None
+            step *= volume([tap])
+        if not isinstance(axis, Var) or axis in inner or form.terms[axis] != step:
+            return None
+        drivers[owners[0]] = Driver(axis, step, axis in reader.reducing)
         seen += atoms
     in_terms = {var for node in reductions_in(reader.body) for var in node.variables}  # a stack has one more
     axes = [
@@ -220,4 +229,11 @@ def drivers_in(reader: Computation, convolution: Convolution) -> dict[Var, Drive
     ]
     if volume(reader.spatial + reader.reducing) > _MOST_STACKED * volume(axes):
         return None
+    axes += [axis for axis in inner if volume([axis]) > 1]
     return drivers if sorted(seen, key=id) == sorted(axes, key=id) else None
+
+
+def inner_axes(reader: Computation) -> list[Var]:
+    """The axes of the short reductions that are inlined in a reduction's terms."""
+    terms = (term for node in reductions_in(reader.body) for term in node.term)
+    return list(dict.fromkeys(axis for term in terms for node in reductions_in(term) for axis in node.axes))

@@ -51,8 +51,18 @@ def schedule_inside(
     for loop in own:
         build.take("unroll", loop)
     _stage_operands(build, tile, serial, reader)
+    _stage_biases(build, convolution, level)
     also = ", and stores them for its other readers" if keeps else ""
     build.note(f"{reader.name} reads each result of {comp.name} once, so it takes them from registers{also}.")
+
+
+def _stage_biases(build: ScheduleBuilder, convolution: Convolution, level: str) -> None:
+    """Load what the epilogue needs for each filter into registers, so that it runs with no edge guards."""
+    comp = convolution.computation
+    for tensor, [read, *others] in comp.reads_of.items():
+        is_operand = read is convolution.image or read in convolution.weights
+        if not (is_operand or others) and read.variables.isdisjoint(convolution.pixel_axes):
+            build.take("stage", tensor.name, "local", at=level)
 
 
 def _phase_loops(build: ScheduleBuilder, convolution: Convolution) -> list[str]:

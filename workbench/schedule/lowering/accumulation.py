@@ -23,7 +23,7 @@ from workbench.schedule.lowering.launches import TensorComputation, global_buffe
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.masks import Mask, mask_of
 from workbench.schedule.lowering.placements import Placements
-from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, sweeps_of
+from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, guarded_loops, sweeps_of
 from workbench.schedule.lowering.tensorize import TensorCores
 from workbench.schedule.state import LoopLevel
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
@@ -152,6 +152,8 @@ class Accumulation:
             yield Phase((), (), (ir.AllReduce(fold.reducer, state, across, counters),))
         if is_staged and tile and spatial[-1] is tile[-1] and self._can_store_widely(tile[-1]):
             spatial[-1] = replace(tile[-1], kind=ir.LoopKind.VECTORIZED)
+        if folds and self._reads_only_tiles([self.computation.value]):
+            guards = [guard for guard in guards if not guard.inside_region]  # nothing uses those cells
         yield Phase(spatial, guards, self._store(states))
 
     def _loops_after_terms(self, spatial: Sequence[ir.For]) -> list[ir.For]:
@@ -179,7 +181,12 @@ class Accumulation:
     def _update(self, states: Accumulators, in_registers: bool, loops: list[ir.For]) -> Phase:
         """The phase that combines each term into the accumulators."""
         computation, guards = self.computation, self.inner_guards
-        if in_registers and not computation.with_each_term and self._reads_only_tiles():
+        terms = computation.terms or [computation.value]
+        if (
+            in_registers
+            and not computation.with_each_term
+            and self._reads_only_tiles(terms, self.inner_loops)
+        ):
             # Tiles hold zeros beyond the edges. Results there are never stored, and zero terms add nothing.
             guards = [guard for guard in guards if guard.is_reduction and not self._adds_zeros_past(guard)]
         if self.cores:
@@ -232,15 +239,13 @@ class Accumulation:
         body = tuple(statement for plan in plans for statement in plan.before)
         for sweep in zip_longest(*(plan.each_term for plan in plans), fillvalue=()):
             leaf = self._leaf("update_", self.nest.axes, ir.as_body(sweep))
-            guarded = ir.guarded(ir.all_of(guard.condition for guard in inside), leaf)
-            body += ir.loops(tile, guarded, ir.LoopKind.UNROLLED)
+            body += guarded_loops(tile, [guard.condition for guard in inside], leaf)
         body += tuple(statement for plan in plans for statement in plan.after)
         return Phase(loops[:cut], [guard for guard in guards if guard not in inside], body)
 
-    def _reads_only_tiles(self) -> bool:
+    def _reads_only_tiles(self, terms: Sequence[ir.Expr], inner: Sequence[ir.For] = ()) -> bool:
         """Whether the terms are safe to compute past the edges: all reads are staged, and none is checked."""
-        terms = self.computation.terms or [self.computation.value]
-        loops = (*self.enclosing, *self.inner_loops)
+        loops = (*self.enclosing, *inner)
         nodes = (node for term in terms if term.nesting for node in ir.postorder(term))
         is_staged = all(self.placements.stagings_of(read, loops) for term in terms for read in term.buffers)
         return is_staged and not any(isinstance(node, ir.Checked) for node in nodes)

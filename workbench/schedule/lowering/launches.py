@@ -218,7 +218,8 @@ def _split_k(state: State, launch: LaunchPlan, names: set[str]) -> list[LaunchPl
             raise state.misplaced(name, reason, "inline it, or let it run as a launch of its own")
     count = simplify(reduce(ir.Expr.__mul__, [root.nest.extents[loop.key] for loop in split]))
     results = bounds(reduce(ir.Expr.__mul__, (ir.ONE, *tensor.buffer.shape)))[1]
-    parts_first = results >= WARP  # whichever of the two is long enough to fill a warp lies contiguous
+    # Results lie contiguous if they fill a warp, unless that leaves a few blocks very many parts each.
+    parts_first = results >= WARP and bounds(count)[0] <= max(results, _FINISHING_THREADS)
     part = ir.variable(fresh_name("part", [a.name for a in tensor.axes]), 0, count, f"{root.nest.name}[]")
     axes = (part, *tensor.axes) if parts_first else (*tensor.axes, part)
     shape = (count, *tensor.buffer.shape) if parts_first else (*tensor.buffer.shape, count)

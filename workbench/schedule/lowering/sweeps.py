@@ -50,6 +50,15 @@ def sweeps_of(
     return Sweeps((*(ir.Allocate(cell.buffer) for cell in (*tile, *held.values())), *start), each_term, merge)
 
 
+def guarded_loops(tile: Sequence[ir.Var], conditions: Sequence[ir.Expr], body: ir.Body) -> ir.Body:
+    """Unrolled loops around a body, with each condition tested as far out as it can be."""
+    for var in reversed(tile):
+        here = ir.all_of(condition for condition in conditions if var in condition.variables)
+        conditions = [condition for condition in conditions if var not in condition.variables]
+        body = ir.loops([var], ir.guarded(here, body), ir.LoopKind.UNROLLED)
+    return body
+
+
 def _is_costly(value: ir.Expr) -> bool:
     """Whether a part of a term is worth holding between sweeps."""
     return bool(value.buffers) and not isinstance(value, ir.Element)
