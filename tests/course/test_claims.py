@@ -424,7 +424,16 @@ def test_13_the_recipe(lesson):
     assert {"cosine.cu", "cosine_launcher.py"} == {path.name for path in (last.folder / "exported").iterdir()}
 
 
-@needs_nvrtc
+def test_13_any_number_of_rows(lesson):
+    last = lesson(13)
+    last.says("a call runs the winner of the nearest")
+    [example] = re.findall(r"```python\n(import sympy.*?)```", prose(LESSONS[12]), re.DOTALL)
+    names = dict(last.names)
+    np.testing.assert_allclose(run_cell(example, names), last.expected, atol=1e-6)
+    tuned = names["any_rows"]
+    assert tuned.best.kernel_for(last.a, last.b) is tuned.results[256].best
+
+
 def test_13_from_pytorch():
     torch = pytest.importorskip("torch")
     [example] = re.findall(r"```python\n(import torch.*?)```", prose(LESSONS[12]), re.DOTALL)
@@ -435,6 +444,7 @@ def test_13_from_pytorch():
     torch.testing.assert_close(p.grad, *torch.autograd.grad(torch.cosine_similarity(p, q).sum(), p))
 
 
+@needs_nvrtc
 def test_14_the_shape_of_a_block(lesson):
     first = lesson(14)
     first.says("Guess how few threads along `x` it takes before no byte of a sector is wasted")
@@ -506,3 +516,5 @@ def test_18_the_search_refuses_a_kernel_that_skips_a_row():
     assert "What will the bottleneck be?" in prose(last) and "bottleneck at latency" in saved
     assert "so the last row has no block" in prose(last)
     assert "rows = [3]" in saved and "Y[255] is never written" in saved
+    times = [float(re.search(rf"{name}: ([\d.]+) ms", saved)[1]) for name in ("generated", "tuned by hand")]
+    assert "They are level" in prose(last) and are_level(*times, within=0.1)

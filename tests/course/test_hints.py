@@ -507,7 +507,7 @@ def test_13_1_on_whole_arrays():
     me, right = Learner("13.1"), wb.program(lambda X: X / np.linalg.norm(X, axis=1, keepdims=True))
     me.follows(wb.program(lambda X: X / np.linalg.norm(X, axis=0)), "axis=1", right)
     me.follows(wb.program(lambda X: X / np.linalg.norm(X)), "keepdims=True", right)
-    me.follows(wb.program(lambda X: X / np.linalg.norm(X, axis=1)), "", right)
+    me.follows(me.start, "keepdims=True", right)
     me.solves(wb.program(stepwise), wb.program(lambda X: X * np.einsum("ik,ik->i", X, X)[:, None] ** -0.5))
     s = right.schedule(wb.spec((64, 1024))).bind("i", "blockIdx.x").bind("j", "threadIdx.x")
     fused = s.bind("k", "threadIdx.x").compute_at("X_norm", "result.i")

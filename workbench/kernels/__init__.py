@@ -1,4 +1,7 @@
-"""The gallery: ready programs, each with a hand-written schedule to read beside the derived one."""
+"""The gallery: ready programs, each with a hand-written schedule to read beside the derived one.
+
+Schedules know a tensor by the variable that holds it. That is why a result is assigned before it is returned.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -39,6 +39,7 @@ def row_sum_schedule(s: Any) -> Any:
 
 @wb.program
 def column_sum(X: Any) -> Any:
+    """`X.sum(axis=0)`, written by element so that the loop over columns is `j` and not `i`."""
     k = wb.axis(X.shape[0], "k")
     return wb.compute(X.shape[1:], lambda j: wb.sum(X[k, j], k), name="S")
 
@@ -75,7 +76,8 @@ def full_sum_schedule(s: Any) -> Any:
 def softmax(X: Any) -> Any:
     require_rank(2, X)
     M = X.max(axis=1)
-    # Written alike, the two exponentials would be one more tensor, which a schedule would have to inline.
+    # The first exponential is written on X.T so that it differs from the second. Two equal expressions would
+    # become one more tensor, and every schedule would have to inline that.
     S = np.exp(X.T - M).sum(axis=0)
     Y = np.exp(X - M[:, None]) * (1 / S[:, None])
     return Y
@@ -88,6 +90,7 @@ def softmax_schedule(s: Any) -> Any:
 
 @wb.program
 def layer_norm(X: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Any:
+    """`(X - mean) / sqrt(variance + eps) * weight + bias` along each row, accurate also far from zero."""
     require_shape(weight, X.shape[-1])
     require_shape(bias, X.shape[-1])
     rows, columns = X.shape

@@ -8,12 +8,14 @@ import workbench as wb
 
 
 def require_shape(tensor: Any, *shape: Any) -> None:
+    """Refuse an argument that lacks the shape which the others call for."""
     if str(tensor.shape) != str(shape):  # as text, symbolic sizes compare too
         reason = f"its shape is {tensor.shape}, and the other arguments call for {shape}"
         raise wb.ArgumentError("use", _name(tensor), reason, "pass an array of that shape")
 
 
 def require_rank(rank: int, tensor: Any) -> None:
+    """Refuse an argument with another number of dimensions than the schedules are written for."""
     if np.ndim(tensor) != rank:
         wanted = ("a number", "a vector", "a matrix")[rank]
         reason = f"its shape is {np.shape(tensor)}, and this program takes {wanted} there"

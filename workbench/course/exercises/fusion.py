@@ -159,7 +159,7 @@ EXERCISES = {
             lambda x: x / _lengths(x),
             floats(64, 1024),
             mistakes={
-                "Nothing is scaled yet. First compute the rows' lengths, with a sum along each.": (
+                "Nothing is scaled yet. The rows' lengths need a sum along each, with keepdims=True.": (
                     lambda x: x
                 ),
                 "That divides by the sum of the squares. A length is its np.sqrt.": (

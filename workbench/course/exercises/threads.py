@@ -1,5 +1,7 @@
 """Lessons 1 and 2: a first program, and spreading it over threads."""
 
+import numpy as np
+
 from workbench.course import counts, hints
 from workbench.course.attempts import Attempt
 from workbench.course.marking import Exercise
@@ -44,9 +46,7 @@ EXERCISES = {
             _VECTOR,
             _VECTOR,
             mistakes={
-                "Nothing is squared yet. A program takes NumPy's operators, ** among them.": lambda x, y: (
-                    x - y
-                ),
+                "Nothing is squared yet. A program takes NumPy's operators, ** among them.": np.subtract,
                 "Only Y is squared, as ** comes before -. Put the difference in brackets.": (
                     lambda x, y: x - y**2
                 ),
