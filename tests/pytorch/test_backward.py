@@ -10,6 +10,9 @@ from tests.support import fake_torch
 torch = pytest.importorskip("torch")
 nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
 
+from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 
 @pytest.fixture
 def x():
@@ -57,6 +60,73 @@ def test_a_result_that_has_no_gradient_asks_for_none(x):
 
     assert [result.requires_grad for result in wb.from_torch(function)(x)] == [False, True, False]
     assert_same_gradients(function, (x,), (x,))
+
+
+def test_an_unused_result_takes_no_part_in_gradients(x):
+    first, second, ids = nn.Linear(8, 2), nn.Linear(8, 2), torch.tensor([0, 0])
+    program = wb.from_torch(function := lambda x: (second(x.sqrt()), x.detach(), first(x), x[ids]))
+    leaves = (x, first.weight, second.weight)
+    ours, theirs = (
+        torch.autograd.grad(f(x)[2].sum(), leaves, allow_unused=True) for f in (program, function)
+    )
+    assert_close(ours, theirs)
+    assert ours[2] is None
+    assert_close(program.backward((None, None, torch.ones(6, 2), None), x, wrt="x"), theirs[:1])
+
+
+def test_code_that_asks_about_gradients_gets_the_calls_answer(x):
+    def function(x):
+        y = x * (2 if x.requires_grad else 3) + torch.is_grad_enabled()
+        if y.requires_grad:
+            y.register_hook(torch.neg)
+        return y.sin()
+
+    program = wb.from_torch(function)
+    for is_on, given in [(True, x), (True, x.detach()), (False, x), (True, x)]:
+        with torch.set_grad_enabled(is_on):
+            assert_close(program(given), function(given))
+    assert_close(gradients(program, (x,), (x,)), gradients(function, (x,), (x,)))
+
+
+def test_a_call_may_be_checkpointed(x):
+    def checkpointed(function):
+        return lambda x: checkpoint(function, x, use_reentrant=False)
+
+    program = checkpointed(wb.from_torch(checkpointed(torch.exp)))
+    assert_close(gradients(program, (x,), (x,)), gradients(torch.exp, (x,), (x,)))
+
+
+def test_autocast_is_followed(x):
+    model = nn.Sequential(nn.Linear(8, 4), nn.Tanh())
+    program = wb.from_torch(model)
+    for is_on in (False, True, False):
+        found = []
+        for function in (program, model):
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+                y = function(x)
+            found.append((y, torch.autograd.grad(y.sum(), (x, model[0].weight))))
+        assert_close(*found, rtol=0.03, atol=0.03)
+
+
+def test_cudas_autocast_has_cudas_types():
+    def function(x):
+        y = x @ x
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            wide = x @ x
+        cube = y.view(1, 1, 4, 4)
+        results = y, y + 1, y.softmax(1), y.sum(), y**2, 1 / y, y.mean(), y.norm(), y.clone().exp_(), wide
+        return *results, F.layer_norm(y, (4,)), F.normalize(y), F.avg_pool3d(cube, 1), F.mse_loss(y, y)
+
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        outputs = wb.from_torch(function).graph(wb.spec((4, 4))).outputs
+        on_cpu = wb.from_torch(lambda x: x @ x)(torch.eye(4))
+        with FakeTensorMode():
+            expected = function(torch.empty(4, 4, device="cuda"))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert [f"torch.{y.dtype.name}" for y in outputs] == [str(y.dtype) for y in expected]
+    assert on_cpu.dtype == torch.float32
 
 
 def test_training_on_a_gpu_repeats_cached_launches(x, fake_gpu, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import numbers
 import pickle
 import runpy
 import subprocess
@@ -110,7 +111,7 @@ def test_batch_norm_updates_its_statistics_and_follows_the_mode(x, traces):
     assert len(traces) == 2
 
 
-def test_a_buffer_that_forward_assigns_is_updated_and_no_fake_tensor_stays(x):
+def test_a_buffer_that_forward_assigns_is_updated(x):
     class Average(nn.Module):
         def __init__(self):
             super().__init__()
@@ -118,7 +119,6 @@ def test_a_buffer_that_forward_assigns_is_updated_and_no_fake_tensor_stays(x):
 
         def forward(self, x):
             self.mean = 0.5 * self.mean + x.mean(0)
-            self.latest = x
             return x - self.mean
 
     model, twin = Average(), Average()
@@ -126,7 +126,6 @@ def test_a_buffer_that_forward_assigns_is_updated_and_no_fake_tensor_stays(x):
     for _ in range(2):
         assert_close(program(x), twin(x))
     assert_close(model.mean, twin.mean)
-    assert not hasattr(model, "latest")
 
 
 def test_a_cache_that_forward_fills_gets_no_fake_tensor(x):
@@ -138,13 +137,101 @@ def test_a_cache_that_forward_fills_gets_no_fake_tensor(x):
         def forward(self, x):
             if self.length != 8:
                 self.length, self.tables["ramp"] = 8, torch.arange(8.0)
-            self.log.append(x)
+            self.log.append(torch.zeros_like(x))
             return x + self.tables["ramp"]
 
     model = Cached()
     result = wb.from_torch(model)(x)
     assert (model.length, model.tables, model.log) == (0, {}, [])
     assert_close(result, model(x))
+
+
+@pytest.mark.parametrize("before", [None, torch.zeros(())])
+def test_a_store_of_what_depends_on_the_arguments_is_refused(x, before):
+    class Auxiliary(nn.Module):
+        def forward(self, x):
+            self.loss = x.square().mean()
+            return -x
+
+    model = Auxiliary()
+    model.loss = before
+    with pytest.raises(wb.ProgramError, match=r"store a tensor in 'loss'.*\n.*self.loss = x.square"):
+        wb.from_torch(model)(x)
+    assert model.loss is before
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_change_to_an_arguments_items_is_refused(x, count):
+    cache = [x] * count
+    with pytest.raises(wb.ProgramError, match="change the items of 'cache'"):
+        wb.from_torch(lambda x, cache: cache.append(x) or -x)(x, cache)
+    assert len(cache) == count
+
+
+def test_a_python_counter_is_refused_only_if_the_result_depends_on_it(x):
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x, is_scaled):
+            self.calls += 1
+            return super().forward(x) * (self.calls if is_scaled else 1)
+
+    program = wb.from_torch(model := Counting(8, 2))
+    with pytest.raises(wb.ProgramError, match="changes a Python value that its result depends on"):
+        program(x, True)
+    counts = set()
+    for _ in range(3):
+        with torch.enable_grad():
+            program(x, False).sum().backward()
+        counts.add(model.calls)
+    assert len(counts) == 1
+
+
+def test_an_assignment_to_data_is_an_update(x):
+    class Clipped(nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight.data.clamp(-0.1, 0.1)
+            return super().forward(x)
+
+    twin = copy.deepcopy(model := Clipped(8, 2))
+    assert_close(wb.from_torch(model)(x), twin(x))
+    assert_close(model.weight, twin.weight)
+
+
+def test_global_hooks_and_the_default_dtype_are_followed(x):
+    model, halve = Layer(), wb.from_torch(lambda i: i / 2)
+    program = wb.from_torch(model)
+    program(x), halve(x.long())
+    with nn.modules.module.register_module_forward_hook(lambda module, args, result: -result):
+        assert_close(program(x), model(x))
+    assert_close(program(x), model(x))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(halve(x.long()), x.long() / 2)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_transformer_takes_masks():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    program, x = wb.from_torch(model), torch.randn(1, 3, 4)
+    for masks in ({"mask": torch.ones(3, 3).triu(1) > 0}, {"src_key_padding_mask": torch.eye(3)[2:] > 0}):
+        assert_close(torch.from_numpy(program.reference(x, **masks))[:, :2].float(), model(x, **masks)[:, :2])
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: x * a if isinstance(a, float) else x,
+        lambda x, a: x * a if isinstance(a, numbers.Real) else x,
+        lambda x, a: torch.distributions.Normal(x, 2.0).log_prob(x * a),
+        lambda x, a: (x @ x.T).fill_diagonal_(a),
+        lambda x, a: print(x, f"{x.sum():.2f}") or x * a,
+    ],
+)
+def test_everyday_python_is_traced(x, function):
+    assert_close(wb.from_torch(function)(x, 1.5), function(x, 1.5))
 
 
 def test_tensors_from_numpy_and_from_a_librarys_cache_are_followed(x):
@@ -252,6 +339,9 @@ def test_tensors_are_named_after_variables_modules_and_operators(x):
         (lambda x: x if x.sum() > 0 else -x, r"a tensor's value in Python"),
         (lambda x: x * x.max().item(), r"a tensor's value in Python"),
         (lambda x: x[x > 0].sum(), r"depends on a tensor's values"),
+        (lambda x: x if x.grad is None else x.grad, r"no `.grad` to read"),
+        (lambda x: x.unsqueeze_(0), r"update an argument: .* another shape"),
+        (lambda x: x.view(torch.int32), r"needs the operator aten.view.dtype"),
         (lambda x: x @ x, r"RuntimeError: .*\[6, 8\]"),
     ],
 )
@@ -259,6 +349,11 @@ def test_an_error_names_the_cause_and_the_users_line(x, function, message):
     with pytest.raises(wb.ProgramError, match=message) as caught:
         wb.from_torch(function)(x)
     assert caught.value.where.startswith(f"test_from_torch.py, line {function.__code__.co_firstlineno}: ")
+
+
+def test_an_error_in_one_of_pytorchs_modules_names_its_line(x):
+    with pytest.raises(wb.ProgramError, match=r"At dropout.py, line \d+: return F.dropout"):
+        wb.from_torch(nn.Dropout())(x)
 
 
 def test_a_module_on_the_meta_device_is_predicted_and_checked():

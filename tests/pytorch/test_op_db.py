@@ -47,6 +47,10 @@ UNSAMPLED = {
     "aten._weight_norm_interface_backward": lambda X: torch._weight_norm(X, X[:, :1] * 2),
     "aten.bucketize.Scalar": lambda X: torch.bucketize(1.5, torch.arange(4.0)) + X,
     "aten.div.Scalar_mode": lambda X: aten.div.Scalar_mode(X.detach(), 0.3, rounding_mode="trunc"),
+    "aten.col2im.default": lambda X: torch.nn.functional.fold(X, (3, 4), 2, (1, 2), (1, 1), (3, 2)),
+    "aten.fake_quantize_per_tensor_affine_cachemask.default": lambda X: torch.fake_quantize_per_tensor_affine(
+        X, 0.1, 2, -8, 7
+    ),
     "aten.index_put": assigned_by_mask,
     "aten.scatter.value": lambda X: X.scatter(1, X.argmax(1, keepdim=True), 7.0),
     "prims.iota": lambda X: (

@@ -6,9 +6,11 @@ delegation.py   What those two share
 calls.py        A call's arguments, taken apart into run-time inputs and constants
 weights.py      The tensors and the other Python state that a function reads without being given them
 holders.py      Keeps fake tensors out of that state
+modes.py        Autocast and PyTorch's other global modes, as they were at a call
 capture.py      PyTorch's tracer, which gives an FX graph of ATen operators, forward or backward
-watcher.py      Sees each PyTorch call of the user's code meanwhile
-origins.py      The user's line and a name for each node of that graph
+pruning.py      Cuts that graph down to the results and updates, and refuses effects that a call cannot repeat
+watcher.py      Sees each PyTorch call of the user's code during a trace
+origins.py      The user's line and a name for each node of the graph
 sizes.py        Symbolic sizes as PyTorch's SymInts, and its guards as preconditions
 interpreter.py  Runs the FX graph on traced tensors, through the table in `operators/`
 flat.py         The plain `Program` of one captured graph, whose parameters include the weights

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from inspect import Parameter
+from itertools import compress
 from typing import Any
 
 import torch
@@ -59,8 +61,19 @@ class BackwardProgram(DelegatingProgram):
         """What training runs after this forward call, whose values need gradients as `needed` says."""
         if plan := forward.plans.get(needed):
             return plan
-        results = forward.graph(*values).outputs[: forward.result_count]
-        grads = tuple([spec_of(result) for result in results if result.dtype.is_float])
+        kinds = kinds_for_capture(self.name, dict(zip(forward.names, values)))
+        specs = [value if kind is float else kind for value, kind in zip(values, kinds)]
+        return remember(forward.plans, needed, self._plan(forward, specs, needed, ()))
+
+    def _plan(
+        self, forward: FlatProgram, values: Sequence[Any], needed: tuple[bool, ...], unused: tuple[int, ...]
+    ) -> BackwardPlan:
+        """The plan for when the results at the places in `unused` get no gradient."""
+        if unused and forward.state.is_complete and not forward.state.is_current():
+            reason = "only some of its results are used, and its modules have changed since the call"
+            raise ArgumentError("differentiate", forward.name, reason, "call backward() before that change")
+        results = enumerate(forward.graph(*values).outputs[: forward.result_count])
+        grads = tuple([None if n in unused else spec_of(y) for n, y in results if y.dtype.is_float])
         call = forward.call.after(self.signature, grads[0] if len(grads) == 1 else grads, values)
         wrt = tuple([name for name, is_needed in zip(forward.names, needed) if is_needed])
         wrt = self._as_chosen(forward, call, wrt)
@@ -74,8 +87,10 @@ class BackwardProgram(DelegatingProgram):
             for name, is_needed in zip(forward.names, needed)
         ]
         traced, readers = flat.traced, [weight.read for weight in more]
-        plan = BackwardPlan(flat, saved, readers, places, traced.constant_results, traced.tracked_inputs)
-        return remember(forward.plans, needed, plan)
+        without = cache(partial(self._plan, forward, values, needed))
+        return BackwardPlan(
+            flat, saved, readers, places, traced.constant_results, traced.tracked_inputs, without
+        )
 
     def _as_chosen(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> tuple[str, ...]:
         """The gradients of the latest chosen kernel that fits the call and covers `wrt`, or else `wrt`."""
@@ -91,7 +106,8 @@ class BackwardProgram(DelegatingProgram):
         named = dict(named)
         wrt = named.pop("wrt", None)
         self._call_of(args, named)
-        forward, call = self.forward._resolve(args[1:], named)
+        with torch.enable_grad():
+            forward, call = self.forward._resolve(args[1:], named)
         values = [*call.inputs.values(), *[read() for read in forward.readers]]
         floats = {
             name: value
@@ -112,7 +128,8 @@ class BackwardProgram(DelegatingProgram):
     def _flat_for(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> FlatProgram:
         key = (call.key(), kinds_for_capture(self.name, call.inputs), wrt)
         if key not in forward.backwards:
-            flat = FlatProgram(self.name, Differentiated(forward, wrt), call, forward.state, wrt)
+            has_grad = [leaf is not None for leaf in pytree.tree_leaves(next(iter(call.arguments.values())))]
+            flat = FlatProgram(self.name, Differentiated(forward, wrt, has_grad), call, forward.state, wrt)
             remember(forward.backwards, key, self._offer(flat, self._choices))
         return forward.backwards[key]
 
@@ -129,8 +146,9 @@ def backward_signature(forward: inspect.Signature) -> inspect.Signature:
 class Differentiated:
     """The function to trace for the gradient of each of `wrt`. It gives None for an unused one."""
 
-    def __init__(self, forward: FlatProgram, wrt: Sequence[str]) -> None:
+    def __init__(self, forward: FlatProgram, wrt: Sequence[str], has_grad: Sequence[bool]) -> None:
         self.forward, self.wrt = forward, wrt
+        self.has_grad = has_grad  # for each floating-point result
         # What tracing finds out, for BackwardPlan:
         self.constant_results: list[int] = []
         self.tracked_inputs: list[int] = []
@@ -146,10 +164,12 @@ class Differentiated:
         self.constant_results = [place for place, tensor in enumerate(tensors) if not tensor.requires_grad]
         self.tracked_inputs = [place for place, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
         results = [tensor for tensor in tensors if tensor.is_floating_point()]
-        if len(grads) != len(results) or any(a.shape != b.shape for a, b in zip(grads, results)):
+        used = list(compress(results, self.has_grad))
+        shapes = [[getattr(x, "shape", None) for x in xs] for xs in (grads, used)]
+        if len(self.has_grad) != len(results) or shapes[0] != shapes[1]:
             reason = f"its floating-point results have the shapes {[tuple(x.shape) for x in results]}"
             raise ArgumentError("differentiate", forward.name, reason, "pass a gradient of each shape first")
-        if not (pairs := [(result, grad) for result, grad in zip(results, grads) if result.requires_grad]):
+        if not (pairs := [(result, grad) for result, grad in zip(used, grads) if result.requires_grad]):
             return (None,) * len(wanted)
         roots, seeds = zip(*pairs)
         return torch.autograd.grad(roots, wanted, seeds, allow_unused=True)

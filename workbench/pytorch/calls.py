@@ -6,7 +6,9 @@ All else is a constant, because PyTorch code uses it as a dimension, a size or a
 
 import inspect
 import keyword
+import operator
 import re
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
@@ -17,10 +19,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from workbench.api.parameters import constants_key
-from workbench.errors import ArgumentError
+from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import Spec, Tensor
 from workbench.ir import as_dtype
 from workbench.ir.names import claim_name
+from workbench.pytorch.origins import is_users
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **options: None)
 
@@ -132,6 +135,32 @@ class TorchCall:
 
     def apply(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
         """Call the function with these values in the places of the inputs."""
-        filled = pytree.tree_map_only(InputSlot, lambda slot: inputs[slot.name], self.arguments)
-        bound = inspect.BoundArguments(self.signature, filled | dict(self.constants()))
-        return function(*bound.args, **bound.kwargs)
+        filled = pytree.tree_map_only(InputSlot, lambda slot: _stand_in(inputs[slot.name]), self.arguments)
+        filled |= pytree.tree_map(lambda x: x, dict(self.constants()), is_leaf=_is_not_list_or_dict)
+        before = {name: pytree.tree_flatten(value) for name, value in filled.items()}
+        bound = inspect.BoundArguments(self.signature, filled)
+        result = function(*bound.args, **bound.kwargs)
+        for name, (old, structure) in before.items():
+            new, structure_now = pytree.tree_flatten(filled[name])
+            if structure_now != structure or not all(map(operator.is_, old, new)):
+                reason = "a call runs a kernel, which can change arrays but not the containers that hold them"
+                raise ProgramError("change", f"the items of {name!r}", reason, "change a copy, and return it")
+        return result
+
+
+def _is_not_list_or_dict(value: Any) -> bool:
+    return type(value) not in (list, dict)
+
+
+class _RunTimeFloat(torch.SymFloat):
+    """A float whose value only the kernel knows. In the user's code, `isinstance(x, float)` is still true."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        frame: Any = sys._getframe(1)
+        frame = frame.f_back if frame.f_code.co_name == "__instancecheck__" else frame
+        return float if is_users(frame.f_code.co_filename) else type(self)
+
+
+def _stand_in(value: Any) -> Any:
+    return _RunTimeFloat(value.node) if isinstance(value, torch.SymFloat) else value

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.distributions import Distribution
 from torch.fx.experimental import _config as shape_options
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -19,8 +21,10 @@ from workbench.errors import Error, ProgramError
 from workbench.frontend import Spec
 from workbench.frontend.graph import Precondition
 from workbench.frontend.source_lines import describe
+from workbench.pytorch.modes import without_autocast
 from workbench.pytorch.operators import decompositions, early_decompositions
 from workbench.pytorch.origins import is_users
+from workbench.pytorch.pruning import prune
 from workbench.pytorch.sizes import SymbolicSizes
 from workbench.pytorch.watcher import USE_WHERE, TraceWatcher, is_traceable
 from workbench.pytorch.weights import TorchState, Weight
@@ -71,7 +75,13 @@ def capture(
         except Exception as error:
             raise _explained(error, name) from error
 
+    was_current = state.is_current()
     captured, unknown = attempt()
+    if was_current and not state.is_current():  # the code changed a Python value, such as a counter
+        if _as_text(attempt()[0]) != _as_text(captured):
+            reason = "it changes a Python value that its result depends on, and Python runs only in a trace"
+            raise ProgramError("trace", repr(name), reason, "keep that value in a buffer, or pass it in")
+        state.refresh()
     # A real tensor that is not a known weight was written into the graph. That is right for one that the code
     # makes, as from a NumPy array. One that a second trace meets too is kept somewhere, so it is a weight.
     again = attempt()[1] if unknown else {}
@@ -91,15 +101,18 @@ def _capture(
     weights = [weight for weight in state.weights.values() if is_traceable(weight.tensor)]
     ids, sizes = [id(weight.tensor) for weight in weights], SymbolicSizes()
     returned: list[Any] = []
+    stored: list[Any] = []
 
     def run(*given: Any) -> list[Any]:
         stand_ins = dict(zip(ids, given[len(inputs) :]))
-        with state.swapped(stand_ins) as assigned, TraceWatcher(state, stand_ins, sizes, unknown) as watcher:
+        with state.swapped(stand_ins) as stores, TraceWatcher(state, stand_ins, sizes, unknown) as watcher:
             leaves, structure = pytree.tree_flatten(function(given[: len(inputs)], stand_ins))
             tensors = [watcher.stand_in(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         returned[:] = structure, tuple(map(_constant_or_marker, leaves))
         # An input that was changed in place is now another node than its placeholder.
-        return [*tensors, *given[: len(inputs)], *[assigned.get(key, stand_ins[key]) for key in ids]]
+        finals = [*given[: len(inputs)], *[stores.assigned.get(key, stand_ins[key]) for key in ids]]
+        stored[:] = [key for key, _ in stores.elsewhere]
+        return [*tensors, *finals, *[tensor for _, tensor in stores.elsewhere]]
 
     def fake(like: Any) -> Any:
         if like is float:  # it has no example value, so code that needs one fails
@@ -112,38 +125,14 @@ def _capture(
     with fake_tensor.FakeTensorMode(shape_env=sizes.environment):
         fakes = list(map(fake, described))
         module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions())(*fakes)
-    used, updated = _prune(module.graph, len(inputs), weights, keeps_updates)
+    used, updated = prune(module.graph, len(inputs), weights, stored, keeps_updates)
     return Captured(module, used, returned[0], returned[1], updated, tuple(sizes.preconditions()))
 
 
-def _prune(
-    graph: torch.fx.Graph, input_count: int, weights: Sequence[Weight], keeps_updates: bool
-) -> tuple[tuple[Weight, ...], tuple[int, ...]]:
-    """Drop what no result needs. Return the weights that are left, and the places of what is updated."""
-    placeholders, output = list(graph.find_nodes(op="placeholder")), graph.output_node()
-    results, finals = output.args[0][: -len(placeholders) or None], output.args[0][-len(placeholders) :]
-    changes = {old: new for old, new in zip(placeholders, finals) if new is not old and keeps_updates}
-
-    def keep_only_needed() -> None:
-        output.args = ([*results, *[new for new in changes.values() if isinstance(new, torch.fx.Node)]],)
-        graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-
-    keep_only_needed()
-    for old, weight in zip(placeholders[input_count:], weights):
-        if old not in changes:
-            continue
-        before, after = old.meta["val"], getattr(changes[old], "meta", {}).get("val")
-        if not old.users and not weight.is_registered:
-            del changes[old]  # it is only a cache, as the `weight` that `weight_norm` sets is
-        elif after is None or (after.shape, after.dtype) != (before.shape, before.dtype):
-            reason = "the code replaces it by something of another shape or type"
-            raise ProgramError("update", repr(weight.name), reason, "pass it in, and return the new value")
-    keep_only_needed()
-    kept = placeholders[:input_count] + [p for p in placeholders[input_count:] if p.users or p in changes]
-    used = tuple([weight for old, weight in zip(placeholders[input_count:], weights) if old in kept])
-    for unused in set(placeholders).difference(kept):
-        graph.erase_node(unused)
-    return used, tuple(map(kept.index, changes))
+def _as_text(captured: Captured) -> str:
+    graph = captured.module.graph
+    literals = [getattr(captured.module, node.target).tolist() for node in graph.find_nodes(op="get_attr")]
+    return f"{graph} {literals} {captured.results}"
 
 
 @contextmanager
@@ -153,7 +142,16 @@ def _tracing_modes() -> Iterator[None]:
         stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(without_autocast())
+        # Around a call, `checkpoint` would otherwise take the trace's fake tensors for its own.
+        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
+        # Code under `torch.compile` is traced as it was written.
+        stack.enter_context(torch._dynamo.config.patch(error_on_nested_fx_trace=False))
+        # The transformer's fast path looks at the values of masks, and distributions at their parameters.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+        Distribution.set_default_validate_args(False)
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # The CPU's libraries are chosen by the sizes, which would leave guards that mean nothing here.
         stack.enter_context(torch.backends.nnpack.flags(enabled=False))
@@ -177,6 +175,7 @@ def _constant_or_marker(result: Any) -> Any:
 
 def _explained(error: Exception, name: str) -> ProgramError:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    frames = [frame for frame in frames if frame.line]  # the tracer's own generated code has no text
     where = describe((frames[-1].filename, frames[-1].lineno or 0)) if frames else ""
     if isinstance(error, _DATA_DEPENDENT):
         reason = "a shape or a decision in Python depends on a tensor's values, which only the kernel knows"

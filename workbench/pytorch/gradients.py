@@ -18,6 +18,7 @@ class BackwardPlan(NamedTuple):
     gradients: Sequence[int | None]  # for each of the forward call's values, the place of its gradient
     constant_results: Sequence[int]  # the places of the forward call's results that have no gradient
     tracked_inputs: Sequence[int]  # the places of its inputs that have one once it has run
+    without: Callable[[tuple[int, ...]], "BackwardPlan"]  # the plan if the results at some places are unused
 
 
 # Takes a forward call's values, and whether each value needs a gradient.
@@ -47,6 +48,10 @@ class ProgramNode(torch.autograd.Function):
                 before[place] = value.clone() if isinstance(value, torch.Tensor) else value.copy()
         results = tuple(flat.run(values))
         ctx.mark_non_differentiable(*[results[place] for place in plan.constant_results])
+        # Zeros for an unused result could turn into NaN, and would give weights gradients that they lack.
+        ctx.set_materialize_grads(False)
+        ctx.floats = [n for n, result in enumerate(results) if result.is_floating_point()]
+        ctx.constants = {n: (results[n].shape, results[n].dtype) for n in plan.constant_results}
         before += [read() for read in plan.more_weights]
         saved = [before[place] for place in plan.saved]
         ctx.save_for_backward(*[value if isinstance(value, torch.Tensor) else None for value in saved])
@@ -61,9 +66,18 @@ class ProgramNode(torch.autograd.Function):
         if torch.is_grad_enabled():
             reason, fix = "a backward program has no gradient of its own", "leave create_graph=True out"
             raise ArgumentError("differentiate", plan.program.name, reason, fix)
-        grads = [grad for grad in incoming if grad is not None and grad.is_floating_point()]
+        if not (given := [grad for grad in incoming if grad is not None]):
+            return (None,) * len(ctx.needs_input_grad)
         saved = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others)]
-        results = plan.program.run(grads + saved)
+        grads = {n: incoming[n] for n in ctx.floats}
+        for n in grads.keys() & ctx.constants.keys():  # the backward program takes these, and reads none
+            grads[n] = given[0].new_empty(ctx.constants[n][0], dtype=ctx.constants[n][1])
+        if unused := tuple([n for n, grad in grads.items() if grad is None]):
+            whole, plan = plan.program, plan.without(unused)
+            count = len(saved) - len(whole.readers)
+            weights = dict(zip(whole.captured.weights, saved[count:]))
+            saved[count:] = [weights[weight] for weight in plan.program.captured.weights]
+        results = plan.program.run([grad for grad in grads.values() if grad is not None] + saved)
         pairs = zip(plan.gradients, ctx.devices)
         return None, None, *[None if n is None else results[n].to(device) for n, device in pairs]
 

@@ -4,13 +4,20 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CellType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils import _pytree as pytree
 
 Container = dict[Any, Any] | list[Any] | CellType
+
+
+class Stores(NamedTuple):
+    """The fake tensors that the code stored while it was traced."""
+
+    assigned: dict[int, Any]  # in the place of a weight, by that weight's id
+    elsewhere: list[tuple[Any, Any]]  # each with its attribute's name or its key
 
 
 def is_fake(value: Any) -> bool:
@@ -20,11 +27,11 @@ def is_fake(value: Any) -> bool:
 @contextmanager
 def swapped(
     in_modules: Sequence[dict[str, Any]], others: Sequence[Container], stand_ins: Mapping[int, Any]
-) -> Iterator[dict[int, Any]]:
+) -> Iterator[Stores]:
     """Put stand-ins, by their tensors' ids, in modules' dicts while the code is traced.
 
-    The dict that it yields afterwards holds what the code assigned in a tensor's place, by that tensor's id.
-    If the code stored a fake tensor, as in a cache, all that it stored is undone, to stay consistent.
+    What it yields is filled afterwards. If the code stored a fake tensor, as in a cache, all that it stored
+    is undone, to stay consistent.
     """
     originals = [(holder, _items(holder)) for holder in (*in_modules, *others)]
     for holder in in_modules:
@@ -32,18 +39,22 @@ def swapped(
     at_start = [_items(holder) for holder in in_modules] + [
         items for _, items in originals[len(in_modules) :]
     ]
-    assigned: dict[int, Any] = {}
+    stores = Stores({}, [])
     try:
-        yield assigned
+        yield stores
     finally:
         changes = [
-            (original.get(key), new)
+            (key, original.get(key), new)
             for (holder, original), start in zip(originals, at_start)
             for key, new in _items(holder).items()
             if new is not start.get(key)
         ]
-        assigned.update({id(old): new for old, new in changes if id(old) in stand_ins})
-        if any(is_fake(leaf) for _, new in changes for leaf in pytree.tree_leaves(new)):
+        for key, old, new in changes:
+            if id(old) in stand_ins:
+                stores.assigned[id(old)] = new
+            else:
+                stores.elsewhere.extend([(key, leaf) for leaf in pytree.tree_leaves(new) if is_fake(leaf)])
+        if any(is_fake(leaf) for *_, new in changes for leaf in pytree.tree_leaves(new)):
             for container, original in originals:
                 _restore(container, original)
         for holder, (_, original) in zip(in_modules, originals):

@@ -88,7 +88,8 @@ def _lowering(node: Node, origin: NodeOrigin) -> Callable[..., Any]:
     packet = getattr(target, "overloadpacket", None)
     if found := OPERATORS.get(target) or OPERATORS.get(packet):
         return found
-    name = str(packet or target.__name__)
+    has_others = any(getattr(key, "overloadpacket", key) is packet for key in OPERATORS)
+    name = str(target if has_others else packet or target.__name__)
     called = f"`{origin.function}`" if origin.function else name
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
         fix = "put the module in eval() mode, or draw the numbers outside and pass them as an argument"

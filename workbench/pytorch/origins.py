@@ -37,6 +37,7 @@ class NodeOrigin(NamedTuple):
 def current_origin(function: Any, module_names: Mapping[int, str], outermost: CodeType) -> NodeOrigin:
     """The origin of a call that is being made now. Frames from `outermost` on are not part of the trace."""
     line, module, site = "", "", (0, 0)
+    in_module = None  # PyTorch's own line, for a module that is traced with no code of the user's around it
     variables: tuple[str, ...] | None = None
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code is not outermost:
@@ -47,10 +48,13 @@ def current_origin(function: Any, module_names: Mapping[int, str], outermost: Co
                 variables, site = _targets(code).get(frame.f_lasti, ()), (id(frame), frame.f_lasti)
         elif code.co_name == "forward" and not (module or line):
             module = module_names.get(id(frame.f_locals.get("self")), "")
+            if not in_module and "self" in frame.f_locals:
+                in_module = code.co_filename, frame.f_lineno
         frame = frame.f_back
     name = getattr(function, "__name__", "")
     if name == "__get__":  # a property, such as `.T`
         name = getattr(function.__self__, "__name__", "")
+    line = line or describe(in_module)
     return NodeOrigin(line, name.strip("_").partition(".")[0], module, variables or (), site)
 
 

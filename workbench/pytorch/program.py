@@ -16,10 +16,10 @@ from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend import Tensor
 from workbench.pytorch.backward import BackwardProgram
 from workbench.pytorch.calls import InputSlot, TorchCall, identifier, is_array, signature_for
-from workbench.pytorch.capture import Traced
 from workbench.pytorch.delegation import DelegatingProgram
 from workbench.pytorch.flat import FlatProgram, kinds_for_capture
 from workbench.pytorch.gradients import ProgramNode
+from workbench.pytorch.modes import TorchModes, gradient_modes
 from workbench.pytorch.weights import TorchState
 from workbench.runtime.kernel import is_compiling
 from workbench.runtime.launcher.arrays import as_array, like
@@ -50,9 +50,8 @@ class TorchProgram(DelegatingProgram):
         self.__wrapped__ = self.source = source
         self.function = source.forward if isinstance(source, torch.nn.Module) else source
         self.__doc__ = source.__doc__
-        self._by_call: dict[
-            tuple[Hashable, Hashable], list[FlatProgram]
-        ] = {}  # for each state, the latest first
+        # For each kind of call, a flat program for each state of the modules, the latest first.
+        self._by_call: dict[tuple[Hashable, Hashable], list[FlatProgram]] = {}
         self._needs_floats: dict[Hashable, bool] = {}  # the calls whose floats must be constants
         self._shortcuts: dict[Hashable, _Shortcut] = {}
 
@@ -72,14 +71,16 @@ class TorchProgram(DelegatingProgram):
 
             return call_eagerly(self, args, out, named)
         given = (*args, *named.values()) if named else args
-        key = (*named, *[(x.shape, x.dtype) if type(x) in _ARRAYS else _scalar_key(x) for x in given])
+        kinds = [(x.shape, x.dtype) if type(x) in _ARRAYS else _scalar_key(x) for x in given]
+        key = (TorchModes.of(given), *named, *kinds)
         shortcut = self._shortcuts.get(key)
+        inputs = [given[n] for n in shortcut.inputs] if shortcut else []
         if (
             shortcut
-            and shortcut.flat.state.is_current()
+            and shortcut.flat.traced.holds_for(inputs)
             and (not shortcut.floats or all(given[n].hex() == digits for n, digits in shortcut.floats))
         ):
-            flat, inputs = shortcut.flat, [given[n] for n in shortcut.inputs]
+            flat = shortcut.flat
         elif any(isinstance(x, FunctionalTensor) for x in given):
             return self.source(*args, **named)  # called from another PyTorch trace, so inline it
         else:
@@ -87,20 +88,14 @@ class TorchProgram(DelegatingProgram):
             inputs = list(call.inputs.values())
             if any(isinstance(x, Tensor) for x in inputs):
                 return flat.inlined(inputs)
-            if None not in key:
+            if None not in kinds:
                 self._add_shortcut(key, flat, call, given, named)
         return self._run(flat, inputs, out)
 
     def _run(self, flat: FlatProgram, inputs: list[Any], out: Any) -> Any:
         values = inputs + [read() for read in flat.readers]
-        if (
-            flat.readers
-            and not any(isinstance(x, torch.Tensor) for x in inputs)
-            and any(map(is_array, inputs))
-        ):
-            model = as_array(
-                next(filter(is_array, inputs)), "array"
-            )  # the results follow it, not the weights
+        if flat.readers and not any(map(torch.is_tensor, inputs)) and any(map(is_array, inputs)):
+            model = as_array(next(filter(is_array, inputs)), "array")  # results follow it, not the weights
             with torch.no_grad():
                 results = flat.run(values, out)
             results = [like(model, result) for result in results] if out is None else results
@@ -149,29 +144,50 @@ class TorchProgram(DelegatingProgram):
 
     def _flat_for(self, call: TorchCall) -> FlatProgram:
         objects: list[Any] = []
-        key = (call.key(objects), kinds_for_capture(self.name, call.inputs))
+        modes, inputs = TorchModes.of(call.inputs.values()), list(call.inputs.values())
+        key = ((call.key(objects), modes), kinds_for_capture(self.name, call.inputs))
         flats = self._by_call.get(key, [])
-        if found := next((flat for flat in flats if flat.state.is_current()), None):
+        if found := next((flat for flat in flats if flat.traced.holds_for(inputs)), None):
             return found
         # A kernel with symbolic sizes needs no new trace.
         for (other, _), siblings in self._by_call.items() if self._choices else ():
             for flat in siblings if other == key[0] else ():
-                if flat.state.is_current() and flat.has_kernel_for(call.inputs.values()):
+                if flat.traced.holds_for(inputs) and flat.has_kernel_for(inputs):
                     return flat
-        state = TorchState([self.source, *objects])
-        flat = FlatProgram(self.name, self._traced(call), call, state)
-        state.refresh()  # so that a counter that the trace itself changed causes no retrace
+        state = TorchState([self.source, *objects], modes)
+        flat = FlatProgram(self.name, _Forward(self.source, call, state), call, state)
         alive = [old for old in flats if all(w.read() is w.tensor for w in old.captured.weights)]
         remember(self._by_call, key, [flat, *alive][:_STATES_KEPT])
         return self._offer(flat, self._choices)
 
-    def _traced(self, call: TorchCall) -> Traced:
-        """The function as the tracer calls it, with this call's constants."""
-        call = call.without_data()
-        return lambda inputs, _: call.apply(self.source, dict(zip(call.inputs, inputs)))
-
     def _flats(self) -> list[FlatProgram]:
         return [flat for flats in self._by_call.values() for flat in flats]
+
+
+class _Forward:
+    """The function as the tracer calls it, with one call's constants and modes.
+
+    Unless the code asks what requires a gradient, one trace serves training and inference.
+    """
+
+    def __init__(self, source: Callable[..., Any], call: TorchCall, state: TorchState) -> None:
+        self.source, self.call, self.state = source, call.without_data(), state
+        self.weights = [weight.tensor for weight in state.weights.values()]
+        self.gradients = gradient_modes([*call.inputs.values(), *self.weights])
+
+    def holds_for(self, inputs: Sequence[Any]) -> bool:
+        """Whether its traces are right for a call that is made now, with these inputs."""
+        return self.state.is_current() and (
+            not self.state.asks_autograd or self.gradients == gradient_modes([*inputs, *self.weights])
+        )
+
+    def __call__(self, inputs: Sequence[Any], stand_ins: Mapping[int, Any]) -> Any:
+        is_recording, *required = self.gradients if self.state.asks_autograd else (True,)
+        for x, is_required in zip([*inputs, *[stand_ins.get(id(w)) for w in self.weights]], required):
+            if is_required and x is not None:
+                x.requires_grad_()
+        with self.state.modes.entered(), torch.set_grad_enabled(is_recording):
+            return self.call.apply(self.source, dict(zip(self.call.inputs, inputs)))
 
 
 def _scalar_key(value: Any) -> Any:

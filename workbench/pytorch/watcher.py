@@ -1,6 +1,8 @@
 """What happens at each PyTorch call of the user's code while it is traced."""
 
+import sys
 from collections.abc import Mapping
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.utils import _pytree as pytree
 from workbench.errors import ProgramError
 from workbench.pytorch.calls import TorchCall
 from workbench.pytorch.holders import is_fake
+from workbench.pytorch.operators import fill_diagonal
 from workbench.pytorch.origins import NodeOrigin, current_origin
 from workbench.pytorch.sizes import SymbolicSizes, guard_squeeze
 from workbench.pytorch.weights import TorchState
@@ -34,7 +37,19 @@ class TraceWatcher(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         origin = current_origin(function, self.state.module_names, TorchCall.apply.__code__)
         self.switch_to(origin)
+        if origin.function in ("repr", "format"):
+            return f"<a traced tensor of shape {tuple(args[0].shape)}>"
+        if function in (torch.Tensor.grad.__get__, torch.Tensor.backward, torch.autograd.backward):
+            reason, fix = (
+                "a program has no `.grad` to read or fill",
+                "do that outside, or pass the gradient in",
+            )
+            raise ProgramError("trace", f"`{origin.function}`", reason, fix, origin.line)
         if origin.function in _READS_VALUES and not _is_literal(args[0]):
+            if any(
+                frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in walk_stack(sys._getframe())
+            ):
+                return False  # `nn.Transformer` only looks for a short cut, and otherwise applies the mask
             reason = "Python needs it while tracing, and only the kernel knows it"
             raise ProgramError("read", "a tensor's value in Python", reason, USE_WHERE, origin.line)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
@@ -43,9 +58,15 @@ class TraceWatcher(TorchFunctionMode):
             kwargs["device"] = "cpu"
         if function is torch.Tensor.to:
             args = [torch.device("cpu") if isinstance(arg, str | torch.device) else arg for arg in args]
+        if function is torch.Tensor.cuda:
+            return args[0]
+        if function == torch.Tensor.data.__set__:
+            return _assign_data(args[0], args[1], origin.line)
+        if function is torch.Tensor.fill_diagonal_:
+            function = fill_diagonal
         if origin.function == "squeeze":
             guard_squeeze(*args, **kwargs)
-        result = function(*args, **kwargs)
+        result = self.state.modes.call(function, origin.function, args, kwargs)
         self.switch_to(origin)
         for place, tensor in enumerate(pytree.tree_leaves(result)):
             if isinstance(tensor, FunctionalTensor):
@@ -90,6 +111,14 @@ class TraceWatcher(TorchFunctionMode):
 def is_traceable(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _assign_data(tensor: torch.Tensor, new: torch.Tensor, line: str) -> None:
+    """`tensor.data = new` as a copy, since the tracer would not see the assignment."""
+    if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
+        reason = "the new value has another shape or type"
+        raise ProgramError("assign to", "`.data`", reason, "do that outside the function", line)
+    tensor.detach().copy_(new.detach())
 
 
 def _is_literal(tensor: Any) -> bool:

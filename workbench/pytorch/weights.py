@@ -5,19 +5,25 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from workbench.api.free_names import FreeName
 from workbench.api.snapshots import StateSnapshot, StateWalk, is_library_function
+from workbench.errors import ProgramError
 from workbench.pytorch import holders
 from workbench.pytorch.calls import identifier
+from workbench.pytorch.modes import TorchModes
 from workbench.pytorch.origins import SITE_PACKAGES
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
-_WATCHED_INTERNALS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_WATCHED_INTERNALS = ("_parameters", "_buffers", "_modules", *_HOOKS)
+_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+# Code that has one of these names may compute something else when gradients are recorded.
+_ASKS_AUTOGRAD = frozenset(("requires_grad", "grad_fn", "is_grad_enabled", "register_hook"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +41,8 @@ class _TorchStateWalk(StateWalk):
 
     def __init__(self, snapshot: StateSnapshot, trusts_packages: bool) -> None:
         super().__init__(snapshot)
-        self.trusts_packages = (
-            trusts_packages  # whether to take installed packages' code and globals as fixed
-        )
+        self.trusts_packages = trusts_packages  # whether installed packages' code and globals are fixed
+        self.asks_autograd = False
         self.max_values = 10**5  # PyTorch's tracer is slow enough that comparing always pays
         self.tensors: list[torch.Tensor] = []
         self.modules: list[torch.nn.Module] = []
@@ -69,7 +74,12 @@ class _TorchStateWalk(StateWalk):
             super()._object(value)
 
     def _module(self, module: torch.nn.Module) -> None:
-        """Leave out the hooks that a forward pass does not run, which would make each call slower."""
+        """Leave out the hooks that neither pass runs, which would make each call slower."""
+        if isinstance(module, torch.jit.ScriptModule):
+            reason, fix = "TorchScript hides its weights and code", "pass the module that it was made from"
+            raise ProgramError("trace", f"a {type(module).__name__}", reason, fix)
+        if not self.modules:
+            self.pending += _GLOBAL_HOOKS
         self.modules.append(module)
         attributes = vars(module)
         self._namespace(attributes, _MODULE_INTERNALS.__contains__)
@@ -83,6 +93,7 @@ class _TorchStateWalk(StateWalk):
     def _function(self, function: FunctionType) -> None:
         if not is_library_function(function):
             self.containers |= {id(x): x for x in (function.__globals__, *(function.__closure__ or ()))}
+            self.asks_autograd |= _mentions(function.__code__, _ASKS_AUTOGRAD)
         super()._function(function)
 
     def _resolve(self, free: FreeName, function: FunctionType, cells: dict[str, CellType]) -> Any:
@@ -110,9 +121,10 @@ class _TorchStateWalk(StateWalk):
 class TorchState(StateSnapshot):
     """A snapshot of what can be reached from `roots`, with the modules and tensors among it."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self._roots = list(roots)
+    def __init__(self, roots: Iterable[Any], modes: TorchModes) -> None:
+        self._roots, self.modes = list(roots), modes
         walk = self._walk()
+        self.asks_autograd = walk.asks_autograd  # whether the trace depends on what requires a gradient
         self.modules = list({id(part): part for module in walk.modules for part in module.modules()}.values())
         self._containers = walk.containers
         self.module_names: dict[int, str] = {}  # by id
@@ -151,11 +163,16 @@ class TorchState(StateSnapshot):
                             id(value), Weight(name, value, read, holder is not vars(module))
                         )
 
-    def swapped(self, stand_ins: Mapping[int, Any]) -> AbstractContextManager[dict[int, Any]]:
+    def swapped(self, stand_ins: Mapping[int, Any]) -> AbstractContextManager[holders.Stores]:
         """See `holders.swapped`."""
         in_modules = {id(holder): holder for module in self.modules for holder in _holders(module)}
         others = [holder for key, holder in self._containers.items() if key not in in_modules]
         return holders.swapped(list(in_modules.values()), others, stand_ins)
+
+
+def _mentions(code: CodeType, names: frozenset[str]) -> bool:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return not names.isdisjoint(code.co_names) or any(_mentions(part, names) for part in inner)
 
 
 def _is_installed(code: Any) -> bool:

@@ -21,5 +21,5 @@ from workbench.pytorch.operators import (
     special,
     views,
 )
-from workbench.pytorch.operators.decomposed import decompositions, early_decompositions
+from workbench.pytorch.operators.decomposed import decompositions, early_decompositions, fill_diagonal
 from workbench.pytorch.operators.table import OPERATORS

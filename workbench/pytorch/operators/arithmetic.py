@@ -10,7 +10,7 @@ from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
 from workbench.ir import BOOL, Const
 from workbench.pytorch.operators.elements import divided_toward_zero, elementwise, pointwise
-from workbench.pytorch.operators.promotion import dtype_of, operand, result_type
+from workbench.pytorch.operators.promotion import dtype_of, operand, result_type, widened
 from workbench.pytorch.operators.table import aten, implements
 
 _PLAIN: dict[Any, Callable[..., Any]] = {
@@ -112,6 +112,13 @@ def round_to_even(x: Value, decimals: int = 0) -> Value:
         if decimals > 0
         else wb.rint(x / unit) * unit
     )
+
+
+@implements(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def fake_quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int) -> tuple[Any, Any]:
+    """The value after a round trip through integers, and whether it was in their range, for the gradient."""
+    level = np.rint(widened(x) * (np.float32(1) / np.float32(scale))) + zero
+    return (np.clip(level, low, high) - zero) * scale, (level >= low) & (level <= high)
 
 
 @pointwise(aten.sign, aten.sgn)

@@ -45,6 +45,14 @@ def _upsample(packet: Any, x: Any, size: Any, *options: Any) -> Any:
     return packet.default(x, upsample_compute_output_size(x.shape, size, factors), *alignment, *factors or ())
 
 
+def fill_diagonal(x: Any, fill_value: Any, wrap: bool = False) -> Any:
+    """`Tensor.fill_diagonal_`, which PyTorch writes with `as_strided`."""
+    if x.ndim != 2 or wrap:
+        return torch.Tensor.fill_diagonal_(x, fill_value, wrap)
+    x.diagonal().fill_(fill_value)
+    return x
+
+
 @contextmanager
 def early_decompositions() -> Iterator[None]:
     """Change, for one trace, the decompositions that PyTorch's Python dispatcher makes before autograd.

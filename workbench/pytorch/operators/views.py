@@ -1,5 +1,6 @@
 """Operators that rearrange elements, and the gradients of those that leave some out."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ from workbench.pytorch.operators.elements import (
     guarded,
     is_empty,
     is_surely,
+    raveled,
     replaced,
     within,
 )
 from workbench.pytorch.operators.promotion import converted, dtype_of, operand, result_type
 from workbench.pytorch.operators.table import aten, implements
-from workbench.pytorch.operators.windows import SlidingWindows
+from workbench.pytorch.operators.windows import SlidingWindows, joined, sliding, tap_axes
 
 _END = 2**62  # PyTorch writes the open end of a slice as the largest int64
 
@@ -184,6 +186,22 @@ def unfold_backward(grad: Tensor, shape: Sequence[Any], dim: int, length: int, s
         return wb.sum(guarded(exists, grad[*replaced(index, dim, window), index[dim] - window * step], 0), j)
 
     return define(shape, element, "unfold_grad")
+
+
+@implements(aten.col2im.default)
+def fold(x: Tensor, sizes: Sequence[Any], lengths: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    """Each pixel gathers from the windows that cover it, where PyTorch's decomposition would scatter."""
+    windows = sliding(sizes, lengths, stride, padding, dilation)
+    offsets, lengths = tap_axes([along.length for along in windows]), [along.length for along in windows]
+    channels = x.shape[-2] // math.prod(lengths)
+
+    def element(*index: Any) -> Any:
+        places, exists = joined([along.with_tap(*pair) for along, *pair in zip(windows, index[-2:], offsets)])
+        row = raveled([index[-3], *offsets], [channels, *lengths])
+        column = raveled(places, [along.count for along in windows])
+        return wb.sum(guarded(exists, x[*index[:-3], row, column], 0), *offsets)
+
+    return define((*x.shape[:-2], channels, *sizes), element, "folded")
 
 
 @implements(aten.constant_pad_nd)

@@ -26,6 +26,11 @@ class SlidingWindows:
         position = window * self.stride + r * self.dilation - self.padding
         return position, within(position, self.size)
 
+    def with_tap(self, position: Any, r: Any) -> Place:
+        """The window whose tap `r` is this input."""
+        window, rest = divmod(position + self.padding - r * self.dilation, self.stride)
+        return window, [rest == 0, *within(window, self.count)]
+
     def terms(self, window: Any, with_padding: bool) -> Any:
         """How many taps an average divides by. Those beyond the padding never count."""
         start, margin = window * self.stride - self.padding, self.padding if with_padding else 0
