@@ -185,6 +185,10 @@ class Chain:
 
     def rearrange(self, tensor):
         random = self.random
+        if self.loops(tensor) and self.chance(0.15):
+            with suppress(ScheduleError):  # the loop must run along that tensor's rows
+                row_of = random.choice([tensor, *self.reads()[tensor]])
+                self.take("align", random.choice(self.loops(tensor)[-2:]).name, row_of)
         for loop in self.loops(tensor):
             if self.chance(0.9 if isinstance(loop.extent, Expr) else 0.45):
                 self.split(loop, random.choice(FACTORS))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from math import gcd, prod
+from math import gcd, lcm, prod
 
-from workbench.arith.linear_forms import factors, linear
+from workbench.arith.linear_forms import Linear, factors, linear
 from workbench.ir import INDEX, Apply, Cast, Const, Element, Expr, Role, Select, Var, postorder
 
 _INDEX_OPERATORS = ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max")
@@ -41,6 +41,16 @@ def is_dynamic(expr: Expr) -> bool:
 def known_factor(expr: Expr) -> int:
     """The largest number that provably divides an index expression. For 0, which all divide, it is 0."""
     form = linear(expr)
+    factor = _common_factor(form)
+    for atom, coefficient in form.terms.items():
+        match atom:  # x % m differs from x by a multiple of m, which shows that x - x % m is one
+            case Apply("mod", (x, Const(modulus))) if coefficient == -1 and len(form.terms) > 1:
+                whole = form.plus(linear(atom), 1).plus(linear(x), -1)
+                factor = lcm(factor, gcd(_common_factor(whole), modulus))
+    return factor
+
+
+def _common_factor(form: Linear) -> int:
     terms = (coefficient * prod(map(_atom_factor, factors(atom))) for atom, coefficient in form.terms.items())
     return gcd(form.constant, *terms)
 

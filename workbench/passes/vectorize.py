@@ -53,13 +53,19 @@ def _vectorized(loop: ir.For, facts: list[Linear], widener: Widener) -> ir.Body:
         body = simplify_body(ir.replace_expressions(body, settled), [])
     wide = widener.widened(body, lane, facts + facts_of(ir.all_of(whole)))
     if wide is None:
-        return (scalar,)
+        if not (whole and _is_in_registers(body)):
+            return (scalar,)
+        wide = (ir.loop(lane, *body, kind=ir.LoopKind.UNROLLED),)  # still one test for all lanes
     if whole:
         widener.notes.append(
             f"Where `{ir.all_of(whole)}` fails, the last lanes of {lane.name!r} run one by one."
         )
     condition = ir.all_of([*widener.assumed, *whole])
     return wide if condition is ir.TRUE else (ir.If(condition, wide, (scalar,)),)
+
+
+def _is_in_registers(body: ir.Body) -> bool:
+    return all(use.element.buffer.scope is ir.Scope.LOCAL for use in ir.uses(body))
 
 
 def _settle_conditions(

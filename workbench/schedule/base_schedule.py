@@ -11,6 +11,7 @@ from workbench.ir import Const, Expr, LoopKind
 from workbench.schedule.lowering.skeleton import outline
 from workbench.schedule.primitives import loops as loop_steps
 from workbench.schedule.primitives import placement
+from workbench.schedule.primitives.align import align
 from workbench.schedule.primitives.online import online
 from workbench.schedule.primitives.precompute import precompute
 from workbench.schedule.primitives.remap import remap
@@ -88,6 +89,11 @@ class BaseSchedule:
     def remap(self, mapping: str, tensor: str | None = None) -> State:
         """Run the iterations in the order of an ISL map, such as "{ [i, j] -> [i + j, j] }"."""
         return remap(self.state, mapping, tensor)
+
+    @recorded
+    def align(self, loop: str, tensor: str) -> State:
+        """Start a loop at the 32-byte boundary before its row of a tensor, to align its vectors."""
+        return align(self.state, loop, tensor)
 
     @recorded
     def unroll(self, loop: str) -> State:

@@ -81,6 +81,7 @@ class LoopIndices:
     values: dict[LoopKey, Expr] = field(default_factory=dict)
     overshoots: set[LoopKey] = field(default_factory=set)  # values that may pass their extent
     guards: list[Guard] = field(default_factory=list)
+    origin: dict[Var, Expr] = field(default_factory=dict)  # of the region that the loops run over
 
     def confine(self, key: LoopKey, is_reduction: bool, edge_of: Var | None = None) -> None:
         """Add a guard that keeps a loop's index below its extent, if it needs one."""
@@ -283,6 +284,7 @@ class Nest:
         """The iterations over the whole tensor, or over the region of this shape that starts at `origin`."""
         extents = list(map(const, shape))
         indices = LoopIndices(self._extents_over(extents, True) if extents else self.extents)
+        indices.origin.update(zip(self.tensor.axes, origin))
         variables = [variable(loop.name, 0, indices.extents[loop.key], self.name) for loop in self.loops]
         indices.values.update(zip([loop.key for loop in self.loops], variables))
         for step in reversed(self.transforms):

@@ -58,14 +58,21 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
     thread_axis, group_axis = THREAD_AXES[:2] if layout.along_rows else THREAD_AXES[1::-1]
     build.note(_description(sweeps, layout, parts, cached, scope))
 
-    def split_row(sweep: RowSweep) -> tuple[list[str], list[str]]:
-        """Split a sweep's loop. Return the split-K loop, and the loops inside a block, outermost first."""
+    def fuse_row(sweep: RowSweep) -> list[str]:
+        """Fuse a sweep's loops into one over a run of its row. Return it, after those that count the runs."""
         if not sweep.along:
-            return [], []
-        outer, run = (
-            build.loops(sweep.comp.name, axes) for axes in _runs(sweep, layout, unroll, bool(cached))
-        )
+            return []
+        outer, run = (build.loops(sweep.comp.name, a) for a in _runs(sweep, layout, unroll, bool(cached)))
         loop = build.fuse(run, "term")
+        if layout.aligns:
+            build.take("align", loop, min(sweep.accesses, key=lambda a: a.dtype.itemsize).buffer.name)
+        return [*outer, loop]
+
+    def split_row(loops: list[str]) -> tuple[list[str], list[str]]:
+        """Split those loops. Return the split-K loop, and the loops inside a block, outermost first."""
+        if not loops:
+            return [], []
+        *outer, loop = loops
         lane = build.split_as(loop, row_lanes, "lane", "vectorize")
         thread = build.split_as(loop, layout.threads, "thread", thread_axis)
         unrolled = build.split_as(loop, unroll, "turn", "unroll")
@@ -78,13 +85,14 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
     )
     together = build.split_as(rows[-1], layout.reusing, "together", "unroll") if rows else []
     build.reorder(*rows, *along, *packed, *together, *sharing)
+    along = fuse_row(root)
     if rows:
         block = build.fuse(rows, "row")
         column = build.split_as(block, column_lanes, "column", "vectorize")
         rows = [block, *build.split_as(block, layout.groups, "team", group_axis)]
         item = build.split_as(block, items, "item", "unroll")
         build.take("bind", block, "blockIdx.x")
-    part, own = split_row(root)
+    part, own = split_row(along)
     if members and not rows:  # compute_at needs a loop, so make one with a single iteration
         steps = next(int(loop.extent) for loop in build.schedule.loops if loop.name == own[0])  # type: ignore[arg-type]
         rows, own[0] = own[:1], build.split(own[0], steps, "step")
@@ -99,7 +107,7 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
 
     for sweep in members:
         build.take("compute_at", sweep.comp.name, rows[-1])
-        split_row(sweep)
+        split_row(fuse_row(sweep))
         for loop in build.loops(sweep.comp.name, sweep.rows[-1:]) if column_lanes > 1 else ():
             build.take("vectorize", loop)
     for tensor in cached:
@@ -129,7 +137,7 @@ def _cache_for(tensors: list[Buffer], layout: ThreadLayout, target: Target) -> s
     if of_block <= _MOST_CACHED_BYTES_OF_BLOCK:
         return "local" if tensors and of_thread <= _MOST_CACHED_BYTES else ""
     fits = of_block <= target.max_shared_bytes - _SCRATCH_BYTES and layout.along_rows and layout.groups == 1
-    return "shared" if tensors and fits else ""
+    return "shared" if tensors and fits and not layout.aligns else ""
 
 
 def _loaded_ahead(sweep: RowSweep, layout: ThreadLayout) -> list[Buffer]:
@@ -158,6 +166,7 @@ def _description(
     text += f"{layout.threads} of a block's threads take each {line} of {length:,}"
     text += f", and {parts} blocks share it to fill the GPU" * (parts > 1)
     text += f", {layout.reusing} rows at a time as they have reads in common" * (layout.reusing > 1)
+    text += ", starting at the boundary before it so that vectors are aligned" * layout.aligns
     if cached:
         place = "registers" if scope == "local" else "shared memory"
         text += f", and keep {listed([tensor.name for tensor in cached])} in {place} between the passes"

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from workbench.arith import linear, simple_form
+from workbench.arith import linear, simple_form, simplify
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
 from workbench.auto.templates.elementwise import MOST_UNROLLED_TERMS, is_long
 from workbench.ir import Buffer, Element, Expr, Role, Var, loads, substitute, variable
@@ -145,10 +145,7 @@ def read_twice(sweeps: list[RowSweep]) -> list[Buffer]:
     orders: dict[Buffer, set[Expr]] = {}
     counts: Counter[Buffer] = Counter()
     for sweep in sweeps:
-        rows = [axis for axis in sweep.rows if volume([axis]) > 1 or is_symbolic([axis])]
-        named = [(f"row{place}", axis) for place, axis in enumerate(rows)]
-        named += [(f"term{n}", axis) for n, axis in enumerate(a for a in sweep.along if volume([a]) > 1)]
-        common = {axis: variable(name, 0, axis.stop) for name, axis in named}
+        common = _common_axes(sweep)
         main_accesses = set(sweep.accesses)
         for read in sweep.comp.reads:
             if any(index.buffers for index in read.indices):
@@ -157,6 +154,30 @@ def read_twice(sweeps: list[RowSweep]) -> list[Buffer]:
             orders.setdefault(read.buffer, set()).add(substitute(read, common) if is_plain else read)
             counts[read.buffer] += is_plain and read in main_accesses
     return [tensor for tensor, count in counts.items() if count > 1 and len(orders[tensor]) == 1]
+
+
+def _common_axes(sweep: RowSweep) -> dict[Var, Var]:
+    """Names for a sweep's axes that are the same in every sweep of its group."""
+    rows = [axis for axis in sweep.rows if volume([axis]) > 1 or is_symbolic([axis])]
+    named = [(f"row{place}", axis) for place, axis in enumerate(rows)]
+    named += [(f"term{n}", axis) for n, axis in enumerate(a for a in sweep.along if volume([a]) > 1)]
+    return {axis: variable(name, 0, axis.stop) for name, axis in named}
+
+
+def start_alike(sweeps: list[RowSweep]) -> bool:
+    """Whether all the sweeps' rows are contiguous and start at one offset, so that one shift aligns them."""
+    offsets = set()
+    for sweep in (sweep for sweep in sweeps if sweep.along):
+        comp, last = sweep.comp, non_unit(sweep.along)[-1:]
+        is_split = len(comp.spatial) > len(comp.buffer.shape)
+        if is_split or sweep.packed or sweep.window > 1 or not sweep.accesses or is_symbolic(sweep.along):
+            return False
+        for access in sweep.accesses:
+            steps = [simple_form(access.offset).terms.get(axis) for axis in last]
+            if steps != [1] or not is_one_run(access, sweep.along) or access.offset.buffers:
+                return False
+            offsets.add(simplify(substitute(access.offset, _common_axes(sweep))))
+    return len(offsets) == 1 and set(sweeps[0].sharing) <= set(result_axes(sweeps[0].comp))
 
 
 def is_one_run(read: Element, along: tuple[Var, ...]) -> bool:

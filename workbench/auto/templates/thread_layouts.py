@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from workbench.arith import simple_form
-from workbench.auto.analysis import is_symbolic, vector_lanes, volume
+from workbench.auto.analysis import is_symbolic, most_lanes, vector_lanes, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
-from workbench.auto.templates.row_sweeps import RowSweep, runs_along_rows
+from workbench.auto.templates.row_sweeps import RowSweep, runs_along_rows, start_alike
 from workbench.ir import Buffer
+from workbench.memory_system import SECTOR
 from workbench.schedule.reductions import non_unit
 from workbench.targets import WARP, WIDEST_ACCESS
 
@@ -27,6 +28,8 @@ _MOST_REUSED_BYTES = 64  # that a thread holds at once of what its rows have in 
 _MOST_REUSING_ROWS = 8
 _CACHED_BYTES = 128 * 1024  # of columns, in the registers of a large block
 _LEAST_RUN = 64  # bytes of a row that a block of columns reads: one access to DRAM
+# Terms in a row. The two ends of an aligned row go lane by lane, which only a long row makes up for.
+_LEAST_ALIGNED, _USUALLY_ALIGNED = 512, 8192
 _LONG_ROW = 4096  # loads; the largest blocks then leave the fewest rows competing for the L2 cache
 
 
@@ -41,6 +44,7 @@ class ThreadLayout(NamedTuple):
     total_groups: int
     is_heavy: bool  # whether combining the threads' states takes long, so that each should get more terms
     reusing: int  # neighbouring rows that a group takes together, as they have reads in common
+    aligns: bool  # whether loops start at the boundary before their rows
 
 
 def choose_layout(build: ScheduleBuilder, sweeps: list[RowSweep], cached: list[Buffer]) -> ThreadLayout:
@@ -50,11 +54,17 @@ def choose_layout(build: ScheduleBuilder, sweeps: list[RowSweep], cached: list[B
     rows to keep memory busy, and when they are to keep their rows of the `cached` tensors on the chip.
     """
     root, along_rows = sweeps[0], runs_along_rows(sweeps)
-    lanes = _choose_lanes(build, sweeps, along_rows)
-    reusing = _choose_reusing(build, root) if along_rows and len(sweeps) == 1 else 1
-    loads = math.ceil(max(volume(sweep.along) for sweep in sweeps) / (lanes if along_rows else 1))
+    aligns = along_rows and _choose_aligning(build, sweeps)
+    lanes = _choose_lanes(build, sweeps, along_rows, aligns)
+    reusing = _choose_reusing(build, root) if along_rows and len(sweeps) == 1 and not aligns else 1
+    length = max(volume(sweep.along) for sweep in sweeps) + (
+        SECTOR // _narrowest(sweeps) - 1 if aligns else 0
+    )
+    loads = math.ceil(length / (lanes if along_rows else 1))
     total = math.ceil(volume(root.rows) / (reusing if along_rows else lanes))
-    serial = ThreadLayout(along_rows, lanes, 1, 1, loads, total, len(sweeps) == 1 and root.is_heavy, reusing)
+    serial = ThreadLayout(
+        along_rows, lanes, 1, 1, loads, total, len(sweeps) == 1 and root.is_heavy, reusing, aligns
+    )
     itemsize = sum(tensor.dtype.itemsize for tensor in cached)
     threads, groups = (_for_rows if along_rows else _for_columns)(build, sweeps, serial, itemsize)
     return serial._replace(threads=threads, groups=groups, steps=math.ceil(loads / threads))
@@ -129,9 +139,30 @@ def _terms_follow(sweep: RowSweep) -> bool:
     return bool(sweep.along) and strides.get(sweep.along[-1]) == volume(non_unit(sweep.rows)[-1:])
 
 
-def _choose_lanes(build: ScheduleBuilder, sweeps: list[RowSweep], along_rows: bool) -> int:
+def _choose_aligning(build: ScheduleBuilder, sweeps: list[RowSweep]) -> bool:
+    """Whether to `align` rows that start off a boundary.
+
+    Scalar loads of 4 bytes keep memory nearly busy, so those gain only in one pass over nothing else.
+    """
+    length = max(volume(sweep.along) for sweep in sweeps)
+    lanes = ((vector_lanes(s.accesses, s.along), most_lanes(s.accesses)) for s in sweeps if s.accesses)
+    if length < _LEAST_ALIGNED or all(got == most for got, most in lanes) or not start_alike(sweeps):
+        return False
+    gains = _narrowest(sweeps) < 4 or (len(sweeps) == 1 and not sweeps[0].reused)
+    return bool(build.choose("align", (False, True), gains and length >= _USUALLY_ALIGNED))
+
+
+def _narrowest(sweeps: list[RowSweep]) -> int:
+    return min(access.dtype.itemsize for sweep in sweeps for access in sweep.accesses)
+
+
+def _choose_lanes(build: ScheduleBuilder, sweeps: list[RowSweep], along_rows: bool, aligns: bool) -> int:
     """The widest vectors, unless what goes with one of them would take too many registers."""
-    widths = [vector_lanes(s.accesses, s.along if along_rows else s.rows) for s in sweeps if s.accesses]
+    widths = [
+        most_lanes(s.accesses) if aligns else vector_lanes(s.accesses, s.along if along_rows else s.rows)
+        for s in sweeps
+        if s.accesses
+    ]
     root, widest = sweeps[0], min(widths, default=1)
     if not along_rows and len(sweeps) > 1:  # a member's region must be a plain run of the last axis
         is_split = any(len(sweep.comp.spatial) > len(sweep.comp.buffer.shape) for sweep in sweeps[1:])
