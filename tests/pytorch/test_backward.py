@@ -88,6 +88,14 @@ def test_code_that_asks_about_gradients_gets_the_calls_answer(x):
     assert_close(gradients(program, (x,), (x,)), gradients(function, (x,), (x,)))
 
 
+def test_a_float_that_only_the_gradient_needs_becomes_a_constant(x):
+    program = wb.from_torch(function := lambda x, a: x.pow(a))
+    program(x.detach(), 2.0)
+    for a in (2.0, 3.0):
+        assert_close(gradients(program, (x, a), (x,)), gradients(function, (x, a), (x,)))
+    assert_close(wb.from_torch(function).backward(torch.ones(6, 8), x, 2.0), (2 * x,))
+
+
 def test_a_call_may_be_checkpointed(x):
     def checkpointed(function):
         return lambda x: checkpoint(function, x, use_reentrant=False)
@@ -232,6 +240,21 @@ def test_an_argument_that_has_no_part_in_gradients_may_be_updated(x):
     ours, theirs = ((x, torch.zeros(8), torch.ones(8)) for _ in range(2))
     assert_close(gradients(wb.from_torch(function), ours, (x,)), gradients(function, theirs, (x,)))
     assert_close(ours, theirs)
+
+
+def test_state_that_would_carry_a_gradient_to_the_next_call_is_refused(x):
+    class Recurrent(nn.Module):
+        def forward(self, x, keep):
+            y = torch.tanh(self.state + x)
+            self.state = keep(y)
+            return y
+
+    model = Recurrent()
+    model.state = torch.zeros(6, 8)
+    with pytest.raises(wb.ArgumentError, match=r"changes 'state' in place.*\n.*detach"):
+        wb.from_torch(model)(x, torch.clone)
+    assert_close(wb.from_torch(model)(x, torch.detach), x.tanh())
+    assert_close(model.state, x.tanh())
 
 
 def test_what_autograd_cannot_record_is_refused(x):

@@ -101,6 +101,12 @@ def test_a_function_reads_what_it_closes_over(x):
     assert_close(program(x), function(x))
 
 
+def test_converting_a_weight_does_not_read_its_value(x):
+    scale = torch.randn(8).half()
+    program = wb.from_torch(function := lambda x: x * scale.float() + scale.int() * scale.bool())
+    assert_close(program(x), function(x))
+
+
 def test_batch_norm_updates_its_statistics_and_follows_the_mode(x, traces):
     model = nn.Sequential(nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.0))
     program, twin = wb.from_torch(model), copy.deepcopy(model)
@@ -144,6 +150,18 @@ def test_a_cache_that_forward_fills_gets_no_fake_tensor(x):
     result = wb.from_torch(model)(x)
     assert (model.length, model.tables, model.log) == (0, {}, [])
     assert_close(result, model(x))
+
+
+def test_a_buffer_that_grows_with_the_inputs_length_is_a_cache(x):
+    class Positions(nn.Module):
+        def forward(self, x):
+            if len(x) > len(self.table):
+                self.table = torch.arange(len(x)).type_as(x)[:, None]
+            return x * self.table[: len(x)]
+
+    model = Positions()
+    model.register_buffer("table", torch.zeros(1, 1))
+    assert_close(wb.from_torch(model)(x), model(x))
 
 
 @pytest.mark.parametrize("before", [None, torch.zeros(())])
@@ -273,13 +291,15 @@ def test_an_argument_is_changed_in_place_unless_it_is_aliased(x):
     assert_close(x, expected)
 
 
-def test_floats_are_run_time_values_unless_the_code_needs_them(x, traces):
+def test_floats_are_run_time_values_unless_the_code_needs_them(x, traces, caplog):
     scaled = wb.from_torch(lambda x, a, *, b=1.0: x * (a + 1) / b)
     for a in (2.0, -0.5, np.float64(3)):
         assert_close(scaled(x, a), x * (a + 1))
     assert len(traces) == 1
     for b in (2.0, 4.0):
         assert_close(scaled(x, 1.0, b=b), x * 2 / b)
+    assert_close(wb.from_torch(lambda x, a: x.norm(a))(x, 3.0), x.norm(3))
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
     chosen = wb.from_torch(lambda x, a: x * a if a > 0 else x)
     for a in (2.0, -1.0, 3.0):
         assert_close(chosen(x, a), x * max(a, 1))
@@ -313,6 +333,22 @@ def test_arguments_and_results_may_be_nested(x):
     assert_close(wb.from_torch(mix)(*args, by=x), mix(*args, by=x))
     for _ in range(2):
         assert_close(wb.from_torch(torch.softmax)(x, dim=1), x.softmax(1))
+
+
+def test_nested_arguments_are_taken_apart_once(x, monkeypatch):
+    program = wb.from_torch(
+        function := lambda batch, dims: (batch["a"] - batch["b"][0] * batch["b"][1]).sum(dims)
+    )
+    calls = [
+        ({"a": x, "b": [-x, 2.0]}, (0,)),
+        ({"b": [x, 3.0], "a": -x}, (0,)),
+        ({"a": x, "b": [x, 2.0]}, (1,)),
+    ]
+    for call in [({"a": x, "b": [-x, 5.0]}, (0,)), *calls]:
+        assert_close(program(*call), function(*call))
+    monkeypatch.setattr(program, "_resolve", None)
+    for call in calls:
+        assert_close(program(*call), function(*call))
 
 
 def test_tensors_may_be_made_in_the_function_on_any_device(x):

@@ -17,7 +17,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from workbench.api import Program
-from workbench.errors import ArgumentError, suggest
+from workbench.errors import ArgumentError, ProgramError, suggest
 from workbench.ir.names import fresh_name
 from workbench.pytorch.calls import TorchCall, is_array
 from workbench.pytorch.delegation import DelegatingProgram
@@ -87,10 +87,10 @@ class BackwardProgram(DelegatingProgram):
             for name, is_needed in zip(forward.names, needed)
         ]
         traced, readers = flat.traced, [weight.read for weight in more]
+        weights = enumerate(forward.captured.weights, count)
+        tracked = traced.tracked_inputs + [n for n, w in weights if w in flat.captured.tracked_weights]
         without = cache(partial(self._plan, forward, values, needed))
-        return BackwardPlan(
-            flat, saved, readers, places, traced.constant_results, traced.tracked_inputs, without
-        )
+        return BackwardPlan(flat, saved, readers, places, traced.constant_results, tracked, without)
 
     def _as_chosen(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> tuple[str, ...]:
         """The gradients of the latest chosen kernel that fits the call and covers `wrt`, or else `wrt`."""
@@ -103,7 +103,7 @@ class BackwardProgram(DelegatingProgram):
         return wrt
 
     def _resolve(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[FlatProgram, TorchCall]:
-        named = dict(named)
+        given, named = named, dict(named)
         wrt = named.pop("wrt", None)
         self._call_of(args, named)
         with torch.enable_grad():
@@ -123,7 +123,13 @@ class BackwardProgram(DelegatingProgram):
                 reason = f"{self.forward.name} reads no floating-point tensor of that name"
                 raise ArgumentError("differentiate by", repr(name), reason, suggest(name, floats))
         call = forward.call.after(self.signature, args[0], values)
-        return self._flat_for(forward, call, wrt), call
+        try:
+            return self._flat_for(forward, call, wrt), call
+        except ProgramError:
+            if not forward.has_floats:
+                raise
+        self.forward.make_floats_constant(forward)
+        return self._resolve(args, given)
 
     def _flat_for(self, forward: FlatProgram, call: TorchCall, wrt: tuple[str, ...]) -> FlatProgram:
         key = (call.key(), kinds_for_capture(self.name, call.inputs), wrt)

@@ -49,6 +49,7 @@ class Captured:
     results: tuple[Any, ...]  # the leaves of that, with `torch.Tensor` in place of each tensor
     updated: tuple[int, ...]
     preconditions: tuple[Precondition, ...]
+    tracked_weights: tuple[Weight, ...]  # those whose new values autograd would follow into the next call
 
 
 # What is traced: a function of the inputs' stand-ins and, by their tensors' ids, those of the weights.
@@ -102,6 +103,7 @@ def _capture(
     ids, sizes = [id(weight.tensor) for weight in weights], SymbolicSizes()
     returned: list[Any] = []
     stored: list[Any] = []
+    tracked: list[Weight] = []
 
     def run(*given: Any) -> list[Any]:
         stand_ins = dict(zip(ids, given[len(inputs) :]))
@@ -111,6 +113,7 @@ def _capture(
         returned[:] = structure, tuple(map(_constant_or_marker, leaves))
         # An input that was changed in place is now another node than its placeholder.
         finals = [*given[: len(inputs)], *[stores.assigned.get(key, stand_ins[key]) for key in ids]]
+        tracked[:] = [w for w, new in zip(weights, finals[len(inputs) :]) if getattr(new, "grad_fn", None)]
         stored[:] = [key for key, _ in stores.elsewhere]
         return [*tensors, *finals, *[tensor for _, tensor in stores.elsewhere]]
 
@@ -126,7 +129,9 @@ def _capture(
         fakes = list(map(fake, described))
         module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions())(*fakes)
     used, updated = prune(module.graph, len(inputs), weights, stored, keeps_updates)
-    return Captured(module, used, returned[0], returned[1], updated, tuple(sizes.preconditions()))
+    return Captured(
+        module, used, returned[0], returned[1], updated, tuple(sizes.preconditions()), tuple(tracked)
+    )
 
 
 def _as_text(captured: Captured) -> str:
@@ -161,6 +166,9 @@ def _tracing_modes() -> Iterator[None]:
         stack.enter_context(early_decompositions())
         # Without this, PyTorch would take every symbolic size to be at least 2.
         stack.enter_context(shape_options.patch(backed_size_oblivious=True))
+        # Fake tensors log each error at length. We report it ourselves, or try again with constant floats.
+        stack.callback(setattr, fake_tensor.log, "disabled", fake_tensor.log.disabled)
+        fake_tensor.log.disabled = True
         yield
 
 

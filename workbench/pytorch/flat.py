@@ -83,6 +83,7 @@ class FlatProgram(Program):
                 self._refuse_alias(name, place, weights[self.names[place]], weights)
         params = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in self.names]
         floats = frozenset([name for name, kind in zip(self.names, kinds) if kind is float])
+        self.has_floats = bool(floats)
         adapter = CallAdapter(self.call, self.names, floats, self.readers, wrt)
         super().__init__(with_parameters(name, self._record, params), adapter)
 

@@ -17,7 +17,7 @@ class BackwardPlan(NamedTuple):
     more_weights: Sequence[Callable[[], Any]]  # read those that only it uses, whose places follow the values
     gradients: Sequence[int | None]  # for each of the forward call's values, the place of its gradient
     constant_results: Sequence[int]  # the places of the forward call's results that have no gradient
-    tracked_inputs: Sequence[int]  # the places of its inputs that have one once it has run
+    tracked: Sequence[int]  # the places of its values that have one once it has run
     without: Callable[[tuple[int, ...]], "BackwardPlan"]  # the plan if the results at some places are unused
 
 
@@ -41,7 +41,7 @@ class ProgramNode(torch.autograd.Function):
             return tuple(flat.run(values))
         before = list(values)
         for place in flat.updated:
-            if place in plan.tracked_inputs:
+            if place in plan.tracked:
                 _refuse_update(flat, place)
             if place in plan.saved:  # the backward program needs the value from before the update
                 value = values[place]
@@ -85,4 +85,6 @@ class ProgramNode(torch.autograd.Function):
 def _refuse_update(flat: FlatProgram, place: int) -> NoReturn:
     reason = f"it changes {flat.names[place]!r} in place, which autograd would not see"
     fix = "change a copy instead, as with inplace=False, or call under torch.no_grad()"
+    if place >= len(flat.call.inputs):
+        fix = "return the new value, or store it with .detach() in a buffer, or call under torch.no_grad()"
     raise ArgumentError("differentiate", flat.name, reason, fix)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ class _Shortcut(NamedTuple):
     """How to repeat a call without taking its arguments apart."""
 
     flat: FlatProgram
-    inputs: tuple[int, ...]  # their places among the arguments
+    inputs: tuple[int, ...]  # their places among the arguments' leaves
     floats: tuple[tuple[int, str], ...]  # the place and the digits of each float that is a constant
 
 
@@ -70,8 +71,9 @@ class TorchProgram(DelegatingProgram):
             from workbench.runtime.graph_break import call_eagerly
 
             return call_eagerly(self, args, out, named)
-        given = (*args, *named.values()) if named else args
-        kinds = [(x.shape, x.dtype) if type(x) in _ARRAYS else _scalar_key(x) for x in given]
+        given: list[Any] = []
+        kinds: list[Any] = []
+        _take_apart((*args, *named.values()) if named else args, given, kinds)
         key = (TorchModes.of(given), *named, *kinds)
         shortcut = self._shortcuts.get(key)
         inputs = [given[n] for n in shortcut.inputs] if shortcut else []
@@ -81,7 +83,7 @@ class TorchProgram(DelegatingProgram):
             and (not shortcut.floats or all(given[n].hex() == digits for n, digits in shortcut.floats))
         ):
             flat = shortcut.flat
-        elif any(isinstance(x, FunctionalTensor) for x in given):
+        elif None in kinds and any(isinstance(x, FunctionalTensor) for x in pytree.tree_leaves(given)):
             return self.source(*args, **named)  # called from another PyTorch trace, so inline it
         else:
             flat, call = self._resolve(args, named)
@@ -89,8 +91,29 @@ class TorchProgram(DelegatingProgram):
             if any(isinstance(x, Tensor) for x in inputs):
                 return flat.inlined(inputs)
             if None not in kinds:
-                self._add_shortcut(key, flat, call, given, named)
+                self._add_shortcut(key, flat, call, given, args, named)
+        if flat.has_floats and not flat.plans and self._gradient_needs_floats(flat, inputs):
+            return self(*args, out=out, **named)
         return self._run(flat, inputs, out)
+
+    def make_floats_constant(self, flat: FlatProgram) -> None:
+        """From now on, trace calls like this one for each value of their floats."""
+        remember(self._needs_floats, flat.call.key(), True)
+        self._shortcuts.clear()
+
+    def _gradient_needs_floats(self, flat: FlatProgram, inputs: list[Any]) -> bool:
+        """Find out before the first call in training, since the gradient of `x**a` asks whether `a` is 0."""
+        if not torch.is_grad_enabled():
+            return False
+        values = inputs + [read() for read in flat.readers]
+        needed = gradient_modes(values)[1:]
+        try:
+            if any(needed):
+                self.backward.plan(flat, values, needed)
+        except ProgramError:
+            self.make_floats_constant(flat)
+            return True
+        return False
 
     def _run(self, flat: FlatProgram, inputs: list[Any], out: Any) -> Any:
         values = inputs + [read() for read in flat.readers]
@@ -116,12 +139,13 @@ class TorchProgram(DelegatingProgram):
         flat: FlatProgram,
         call: TorchCall,
         given: Sequence[Any],
+        args: Sequence[Any],
         named: Mapping[str, Any],
     ) -> None:
-        count = len(given) - len(named)
-        keywords = {name: count + n for n, name in enumerate(named)}
+        numbers = count()
+        args, named = pytree.tree_map(lambda _: next(numbers), (args, named))
         inputs = []
-        for name, place in self.signature.bind(*range(count), **keywords).arguments.items():
+        for name, place in self.signature.bind(*args, **named).arguments.items():
             pairs = zip(pytree.tree_leaves(call.arguments[name]), pytree.tree_leaves(place))
             inputs += [n for marked, n in pairs if isinstance(marked, InputSlot)]
         floats = [(n, x.hex()) for n, x in enumerate(given) if type(x) is float and n not in inputs]
@@ -190,7 +214,19 @@ class _Forward:
             return self.call.apply(self.source, dict(zip(self.call.inputs, inputs)))
 
 
-def _scalar_key(value: Any) -> Any:
-    """An argument's part of a shortcut's key, or None if it allows no shortcut."""
-    kind = type(value)
-    return (kind, value) if kind in _SIMPLE else float if kind is float else None
+def _take_apart(values: Iterable[Any], leaves: list[Any], kinds: list[Any]) -> None:
+    """Add the values' leaves, and their parts of a shortcut's key: None for one that allows no shortcut."""
+    for value in values:
+        kind = type(value)
+        if kind in _ARRAYS:
+            leaves.append(value)
+            kinds.append((value.shape, value.dtype))
+        elif kind is tuple or kind is list:
+            kinds.append((kind, len(value)))
+            _take_apart(value, leaves, kinds)
+        elif kind is dict and all(type(key) is str for key in value):
+            kinds.append((kind, *value))
+            _take_apart(value.values(), leaves, kinds)
+        else:
+            leaves.append(value)
+            kinds.append((kind, value) if kind in _SIMPLE else float if kind is float else None)

@@ -43,9 +43,10 @@ def prune(
         if old not in changes:
             continue
         before, after = old.meta["val"], getattr(changes[old], "meta", {}).get("val")
-        if weight and not old.users and not weight.is_registered:
-            require_cache(weight.name, changes.pop(old))  # as the `weight` that `weight_norm` sets is
-        elif after is None or (after.shape, after.dtype) != (before.shape, before.dtype):
+        fits = after is not None and (after.shape, after.dtype) == (before.shape, before.dtype)
+        if weight and not old.users and not (weight.is_registered and fits):
+            require_cache(weight.name, changes.pop(old))  # such as a table of positions that grows
+        elif not fits:
             reason = "the code replaces it by something of another shape or type"
             culprit = repr(weight.name) if weight else "an argument"
             raise ProgramError("update", culprit, reason, "return the new value", _line_of(changes[old]))

@@ -19,7 +19,7 @@ from workbench.pytorch.origins import NodeOrigin, current_origin
 from workbench.pytorch.sizes import SymbolicSizes, guard_squeeze
 from workbench.pytorch.weights import TorchState
 
-_READS_VALUES = ("item", "tolist", "numpy", "array", "bool", "int", "float", "index")
+_READS_VALUES = ("item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__")
 USE_WHERE = "choose with torch.where, and keep values as tensors"
 
 
@@ -45,7 +45,7 @@ class TraceWatcher(TorchFunctionMode):
                 "do that outside, or pass the gradient in",
             )
             raise ProgramError("trace", f"`{origin.function}`", reason, fix, origin.line)
-        if origin.function in _READS_VALUES and not _is_literal(args[0]):
+        if getattr(function, "__name__", "") in _READS_VALUES and not _is_literal(args[0]):
             if any(
                 frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in walk_stack(sys._getframe())
             ):
