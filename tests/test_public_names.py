@@ -47,8 +47,8 @@ KNOBS = {
     ("cross_entropy", "large"): "lanes threads rows cache",
     ("embedding", "large"): "lanes items threads",
     ("stencil", "large"): "lanes rows threads",
-    ("conv2d", "large"): "turn_tiles tile_rows tile_columns tile_depth buffers thread_rows thread_columns "
-    "two_blocks",
+    ("conv2d", "large"): "Y_thread_filters Y_thread_rows Y_column_threads Y_filter_threads Y_tile_channels "
+    "Y_buffers",
     ("matmul", "small"): "turn_tiles tile_rows tile_columns tile_depth buffers parts thread_rows "
     "thread_columns",
     ("matmul", "large"): "turn_tiles tile_rows tile_columns tile_depth buffers thread_rows thread_columns",

@@ -42,6 +42,10 @@ SPELLINGS = {
     "scaled operand": (lambda X, W: (X * 2) @ W, squares(2, bf16), 1),
     "two layers": (lambda X, W, U: np.maximum(X @ W, 0) @ U, squares(3, bf16), 2),
     "masked results": (upper_triangle, squares(2, f32), 1),
+    "masked by data": (lambda A, B, U: np.where(U > 0, A @ B, 0), squares(3, f16), 1),
+    "scaled by data": (lambda A, B, U: (A[:, :, None] * B * U[:, None]).sum(1), squares(3, f32), 1),
+    "one array thrice": (lambda A: A @ A + A, squares(1, f32), 1),
+    "gathered columns": (lambda A, B: A @ B[:, (A[0] > 0) * wb.arange(len(A))], squares(2, f16), 1),
     "masked operand": (lambda A, B: np.tril(A) @ B, squares(2, f16), 1),
     "transposes": (lambda A, B: (A.T @ B.T).T, squares(2, f16), 1),
     "slices": (lambda A, B: A[1:, 1:] @ B[1:, 3:], squares(2, f32), 1),
@@ -126,6 +130,28 @@ def test_an_operands_own_scale_stays_with_it():
     program = wb.program(lambda A, B: (A * 1e-25) @ (B * 1e-25))
     a = np.full((16, 16), 1e25, np.float32)
     np.testing.assert_allclose(program.kernel(a, a, target="sim")(a, a), 16, rtol=1e-5)
+
+
+def test_the_scale_of_a_float16_operand_leaves_the_sum_unrounded():
+    x, w = np.full((16, 16), 300, np.float16), np.full((16, 16), 2**-10, np.float16)
+    kernel = wb.program(lambda X, W: (X * 300) @ W).kernel(x, w, target="sim")
+    assert "mma.sync" in kernel.source and (kernel(x, w) == np.float16(300 * 300 / 64)).all()
+
+
+def test_int32_products_are_added_in_32_bits_and_wrap_as_in_numpy():
+    a = np.random.default_rng(0).integers(-(2**31), 2**31, (40, 40)).astype(np.int32)
+    kernel = wb.program(lambda A, B: A @ B).kernel(a, a, target="sim")
+    assert "int result_acc[" in kernel.source
+    np.testing.assert_array_equal(kernel(a, a), a @ a)
+
+
+def test_a_third_factor_stays_in_its_place_and_the_notes_say_so():
+    a, b, d = (
+        np.full(shape, x, np.float32) for shape, x in (((32, 32), 1e25), ((32, 32), 1e-25), (32, 1e20))
+    )
+    kernel = wb.program(lambda A, B, D: (A[:, :, None] * B * D[:, None]).sum(1)).kernel(a, b, d, target="sim")
+    np.testing.assert_allclose(kernel(a, b, d), 3.2e21, rtol=1e-5)
+    assert "faster with parentheses" in str(kernel.schedule.notes)
 
 
 def test_an_empty_sum_is_zero_whatever_its_factor():

@@ -29,3 +29,14 @@ def test_an_output_does_not_make_each_thread_compute_all_of_a_fused_reduction():
     kernel = wb.program(function).kernel(x, target="sim")
     assert statements_of_a_thread(kernel, [x]) < 500
     kernel.check(x, against=function)
+
+
+def test_an_output_that_reads_a_staged_input_the_other_way_does_not_widen_its_tile():
+    @wb.program
+    def both_ways(X):
+        Y = np.maximum(X, 0)
+        return Y, Y[::-1]
+
+    kernel = both_ways.kernel(wb.spec((5001, 3)), target="sim")
+    assert max(launch.registers for launch in kernel.predict().launches) < 64
+    kernel.check()

@@ -138,3 +138,14 @@ def test_a_read_of_the_centre_shares_the_window_of_a_sum():
     program = wb.program(lambda X, W: mapped(np.subtract, X, filtered(X, 0, "clamp", W)))
     assert "X_local" in program.kernel(f32(4096, 4096), f32(5), target="sim:h100").source
     assert program.kernel(f32(7, 36), f32(5), target="sim").check().comparison
+
+
+def test_a_window_that_cannot_be_held_costs_only_its_own_launch():
+    @wb.program
+    def mixed_edges(X):
+        k = wb.axis(2, "k")
+        Y = wb.compute(X.shape, lambda i, j: wb.sum(X[abs(i + k - 2), j % X.shape[1]], k), name="Y")
+        return Y, X.T @ X
+
+    kernel = mixed_edges.kernel(wb.spec((9, sympy.Symbol("n"))), target="sim")
+    assert "Y keeps no windows in registers" in kernel.schedule.notes[0] and "X_shared" in kernel.source

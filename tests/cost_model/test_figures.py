@@ -49,6 +49,8 @@ def test_counts_alone_give_a_time_a_cause_and_a_summary():
     assert figures.limit_ms < figures.predicted_ms / 5
 
     diagnosis = Diagnosis(figures)
-    text = summary.text(figures, diagnosis.verdict, diagnosis.distance_from_limit(searched=False))
+    text = summary.text(
+        figures, summary.notes(figures), diagnosis.verdict, diagnosis.distance_from_limit(searched=False)
+    )
     assert "memory bandwidth: the load of x on line 7 uses 12% of the sectors" in text
     assert "12% global efficiency" in text and "There is no schedule to edit" in text

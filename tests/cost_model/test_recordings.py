@@ -54,7 +54,7 @@ def worse_scores(name, frame, constants=None):
 
 
 def test_every_recording_is_held():
-    tables = set(DATA.glob("*.csv"))
+    tables = set(DATA.glob("*.csv")) - {DATA / "op-db.csv"}  # which holds no times
     runs = {path for path in DATA.glob("*.json") if path.with_suffix(".csv") not in tables}
     assert {path.name for path in tables | runs} == {*SCORES, COUNTERS.name}
 

@@ -44,7 +44,7 @@ def square(x, m):
 PATTERNS = {
     "softmax": (peak, exponential),
     "logsumexp": (finite_peak, exponential),
-    "weighted": (peak, lambda x, m: wb.tanh(x) * wb.exp(x - m)),
+    "weighted": (peak, lambda x, m: 0.5 * wb.exp(x - m)),
     "scaled": (lambda x, k, n: wb.max(0.3 * x, k), lambda x, m: wb.exp(0.3 * x - m)),
     "variance": (mean, square),
     "reversed": (lambda x, k, n: wb.sum(x, k) * (1 / n), lambda x, m: (m - x) * (m - x)),
@@ -170,3 +170,42 @@ def test_a_stack_has_one_accumulator_for_each_reduction():
 def test_what_cannot_share_loops_is_refused(step, words):
     with pytest.raises(wb.ScheduleError, match=words):
         step(summaries.schedule(wb.spec((3, 100))))
+
+
+def test_a_maximum_that_changes_from_term_to_term_is_not_the_rows():
+    @wb.program
+    def trace_of_softmax(A):
+        j, k = wb.axis(6, "j"), wb.axis(6, "k")
+        M = wb.compute((6,), lambda r: wb.max(A[r, j], j), name="M")
+        return wb.compute((), lambda: wb.sum(wb.exp(A[k, k] - M[k]), k), name="S")
+
+    with pytest.raises(wb.ScheduleError, match="it has no sum of the form"):
+        trace_of_softmax.schedule(wb.spec((6, 6))).inline("M").online("S")
+
+
+def test_masked_logits_have_no_weight_in_their_own_mean():
+    def mean_logit(X):
+        E = np.exp(X - X.max(1, keepdims=True))
+        return (E * X).sum(1) / E.sum(1)
+
+    x = np.random.default_rng(0).random((2, 100_000), np.float32)
+    x[:, 50_000:] = np.finfo(np.float32).min
+    np.testing.assert_allclose(wb.program(mean_logit).kernel(x, target="sim")(x), mean_logit(x), rtol=1e-4)
+
+
+def test_a_stack_leaves_an_inlined_short_reduction_its_own_axes():
+    def density(X, C):
+        D = -((X[:, None] - C) ** 2).sum(2)
+        peak = D.max(1, keepdims=True)
+        return peak[:, 0], np.exp(D - peak).sum(1)
+
+    kernel = wb.program(density).kernel(wb.spec((300, 3)), wb.spec((5000, 3)), target="sim")
+    assert ".stack(" in kernel.schedule.to_python()
+    kernel.check()
+
+
+def test_weights_from_another_tensor_are_taken_along():
+    program = wb.program(lambda X, V: (np.exp(X - X.max(1, keepdims=True)) * V).sum(1))
+    kernel = program.kernel(wb.spec((2, 100_000)), wb.spec(100_000), target="sim")
+    assert ".online(" in kernel.schedule.to_python()
+    kernel.check()

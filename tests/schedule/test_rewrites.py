@@ -27,8 +27,11 @@ def formula(schedule):
 @pytest.mark.parametrize(
     ("term", "expected"),
     [
-        (lambda A, B, i, j, k: A[i, k] * B[k, j] * B[0, j] / 3, "sum(A[i, k] * B[k, j], k) / 3.0 * B[0, j]"),
-        (lambda A, B, i, j, k: A[i, k] * B[k, j] * A[0, k], "sum(A[i, k] * A[0, k] * B[k, j], k)"),
+        (lambda A, B, i, j, k: A[i, k] * B[k, j] * B[0, j] / 3, "sum(A[i, k] * B[k, j], k) * B[0, j] / 3.0"),
+        (
+            lambda A, B, i, j, k: A[i, k] * B[k, j] * (A[0, k] > 0.5),
+            "sum(A[i, k] * float32(A[0, k] > 0.5) * B[k, j], k)",
+        ),
         (
             lambda A, B, i, j, k: wb.where(i < j, A[i, k] * B[k, j], 0),
             "where(i < j, sum(A[i, k] * B[k, j], k), 0.0)",
@@ -46,11 +49,28 @@ def test_simplify_leaves_a_product_of_two_operands(term, expected):
     [
         lambda A, B, i, j, k: wb.where(i > 0, A[i - 1, k] * B[k, j], 0),  # the mask keeps the read inside
         lambda A, B, i, j, k: (A[i, k] * 1e-20) * B[k, j],
+        lambda A, B, i, j, k: A[i, k] * B[k, j] * A[0, k],  # A[i, k] * A[0, k] could overflow
+        lambda A, B, i, j, k: A[i, k] * B[0, j] * B[k, j],  # and so could A[i, k] * B[k, j]
     ],
 )
 def test_simplify_moves_nothing_that_the_terms_need(term):
     plain = contraction(term).schedule(A, B)
     assert formula(plain.simplify()) == formula(plain)
+
+
+def test_a_scale_that_left_its_sum_may_give_infinity_for_nan():
+    program = contraction(lambda A, B, i, j, k: (A[i, k] - 0.5) * B[k, j] / (B[0, j] - B[0, 2]))
+    wide = np.random.default_rng(1).random((12, 40), np.float32)
+    program.schedule(A, wide).simplify().build("sim").check(A, wide)
+
+
+def test_a_part_keeps_its_own_conditions_inside_another_part():
+    def term(A, B, i, j, k):
+        return wb.where(k > 5, A[i, k - 1] * B[k, j], 0) + wb.where(k > 0, A[i, k - 1], 0) * B[k, j]
+
+    program, square = contraction(term), wb.spec((32, 32))
+    program.schedule(A, B).precompute("P", "i", "k").build("sim").check(A, B)
+    program.kernel(square, square, target="sim").check()
 
 
 def test_precompute_makes_a_tensor_with_the_dimensions_in_the_order_given():

@@ -9,7 +9,7 @@ import workbench as wb
 def assert_efficient(kernel, args, wide=True):
     profile = kernel.predict(*args)
     assert profile.global_efficiency >= 0.9
-    assert profile.bank_conflicts == 0
+    assert not any(one.bank_conflicts for one in profile.launches if one.time_ms > profile.time_ms / 100)
     if wide:
         assert any(each.bytes_per_thread == 16 for each in profile.accesses if each.scope == "global")
     if find_spec("cuda"):

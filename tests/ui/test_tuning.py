@@ -59,7 +59,7 @@ def test_a_schedule_made_in_the_editor_can_win_though_the_derived_space_lacks_it
     def slow(s, knob):
         return tiled(s, lambda name, _: knob("threads", [32, 40, 48, 56]) if name == "threads" else 1)
 
-    monkeypatch.setattr("workbench.search.tunables.program.derive", lambda graph, target: slow)
+    monkeypatch.setattr("workbench.search.tunables.program.derive", lambda *_: slow)
     own = tiled(four.saxpy.schedule(*LARGE[1:]), lambda name, _: {"lanes": 4, "threads": 192}[name])
     w = explore(*LARGE, start=own, trials=2)
     press(w, "Clear")

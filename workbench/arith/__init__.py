@@ -12,6 +12,13 @@ from workbench.arith.proofs import (
     prove,
     slack,
 )
-from workbench.arith.properties import count_divisions, is_dynamic, is_index, known_factor, length
+from workbench.arith.properties import (
+    count_divisions,
+    depends_only_on_sizes,
+    is_dynamic,
+    is_index,
+    known_factor,
+    length,
+)
 from workbench.arith.ranges import Range, bounds, form_bounds, range_of
 from workbench.arith.regions import Digits, digits, is_bounded, may_overlap, span, tells_apart

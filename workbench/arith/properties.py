@@ -38,6 +38,10 @@ def is_dynamic(expr: Expr) -> bool:
     return bool(expr.buffers) or any(var.role in (Role.SIZE, Role.SCALAR) for var in expr.variables)
 
 
+def depends_only_on_sizes(expr: Expr) -> bool:
+    return not expr.buffers and all(var.role is Role.SIZE for var in expr.variables)
+
+
 def known_factor(expr: Expr) -> int:
     """The largest number that provably divides an index expression. For 0, which all divide, it is 0."""
     form = linear(expr)

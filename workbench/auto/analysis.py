@@ -131,8 +131,15 @@ class Computation:
 
     @cached_property
     def read_two_ways(self) -> list[Element]:
-        """The second read of each tensor read twice with no common `pattern`, as in A[i, k] * A[j, k]."""
-        return [reads[1] for of, reads in self.reads_of.items() if len(reads) == 2 and not self.pattern(of)]
+        """The second read of each tensor that has two with no common `pattern`, as in A[i, k] * A[j, k].
+
+        A further read by the epilogue does not count, as it needs no tile.
+        """
+        pairs = (
+            [read for read in reads if len(reads) == 2 or not read.variables.isdisjoint(self.reducing)]
+            for reads in self.reads_of.values()
+        )
+        return [pair[1] for pair in pairs if len(pair) == 2 and not _ReadPattern.of(pair).is_regular]
 
     def with_aliases(self) -> Computation:
         """This computation with each of `read_two_ways` renamed, as if it read another tensor."""
@@ -175,6 +182,12 @@ class FusionGroup:
     keeps_producer: bool = False  # whether the launch also stores that
     windowed: tuple[Computation, ...] = ()  # what the root reads by windows, also computed in registers
     inner: Computation | None = None  # a reduction of the rows that the root reduces, computed tile by tile
+
+    @property
+    def work(self) -> int:
+        """The terms or elements of its largest tensor."""
+        tensors = (self.root, self.producer, self.inner, *self.members, *self.windowed)
+        return max(volume(comp.spatial + comp.reducing) for comp in tensors if comp)
 
 
 def most_lanes(accesses: Sequence[Element]) -> int:

@@ -13,6 +13,7 @@ from workbench.auto.operands import OperandPlanner, is_tiled, suits_tensor_cores
 from workbench.auto.sides import LEAST_REUSE, Sides
 from workbench.auto.templates.contractions import MOST_OPERANDS, Contraction
 from workbench.auto.templates.convolutions import Convolution
+from workbench.auto.templates.row_sweeps import term_reads
 from workbench.errors import ScheduleError
 from workbench.ir import Buffer
 from workbench.ir.names import fresh_name
@@ -32,6 +33,19 @@ class ContractionPlans:
     @property
     def names(self) -> set[str]:
         return {*self.tiled, *self.recomputed, *self.producers}
+
+
+def uncover_contractions(build: ScheduleBuilder) -> None:
+    """Simplify the reductions that only a mask or a factor of each result keeps from being contractions."""
+    for comp in computations_of(build.schedule):
+        if comp.reducing and not is_tiled(comp) and len(term_reads(comp)) > 2:
+            trial = ScheduleBuilder(build.schedule, build.target, build.may_stage, build.knob, "")
+            OperandPlanner(trial, comp).simplify()
+            if trial.notes and is_tiled(
+                with_split_axes(trial.schedule, Computation.of(trial.schedule.state, comp.name))[1]
+            ):
+                build.schedule = trial.schedule
+                build.notes += trial.notes
 
 
 def plan_contractions(build: ScheduleBuilder, comps: list[Computation], may_fuse: bool) -> ContractionPlans:

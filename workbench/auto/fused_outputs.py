@@ -14,14 +14,16 @@ def without_a_host(state: State, roots: Collection[str]) -> set[str]:
         return set()
     launches = plan_launches(state, set())
     found = {launch.root.nest.name for launch in launches}.difference(roots)
-    return found.union(*(_widening_producers(launch) & set(state.inlined) for launch in launches))
+    return found.union(*(_widening_regions(state, launch) & set(state.inlined) for launch in launches))
 
 
-def _widening_producers(launch: LaunchPlan) -> set[str]:
-    """The outputs that read other cells of a producer than the launch needs for itself.
+def _widening_regions(state: State, launch: LaunchPlan) -> set[str]:
+    """The outputs that read other cells of a producer or a staged tensor than the launch needs for itself.
 
-    A producer is computed for the box around all its reads. For P[i] and P[n - i], that is all of P.
+    Such a tensor is held for the box around all its reads. For P[i] and P[n - i], that is all of P.
     """
+    own = {launch.root.nest.name, *launch.attached}
+    held = {*launch.attached, *(s.tensor for s in state.stagings if s.level.tensor in own)}
     needed = {
         (read.buffer, _steps(read))
         for computation in (launch.root, *launch.attached.values())
@@ -34,7 +36,7 @@ def _widening_producers(launch: LaunchPlan) -> set[str]:
         for store in ir.walk((*launch.root.with_each_term, *launch.root.with_each_result))
         if isinstance(store, ir.Store)
         for read in ir.loads(store.value)
-        if read.buffer.name in launch.attached
+        if read.buffer.name in held
         and (read.buffer, _steps(read)) not in needed
         and (read.buffer in by_root or not all(isinstance(x, ir.Var | ir.Const) for x in read.indices))
     }

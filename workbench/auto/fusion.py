@@ -183,5 +183,7 @@ def with_aliases(schedule: BaseSchedule) -> BaseSchedule:
         for read in comp.read_two_ways:
             if any(access.buffer is read.buffer for access in tiled):
                 name = fresh_name(read.buffer.name, schedule.state.names)
-                schedule = schedule.alias(read.buffer.name, name, reader=comp.name)
+                place = comp.reads_of[read.buffer].index(read)
+                options = {"read": place} if place != 1 else {}
+                schedule = schedule.alias(read.buffer.name, name, reader=comp.name, **options)
     return schedule

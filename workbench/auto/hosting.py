@@ -15,13 +15,12 @@ from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.operands import suits_tensor_cores
 from workbench.auto.sides import Sides
-from workbench.auto.templates.convolution_costs import least_clocks
+from workbench.auto.templates.convolution_costs import LAUNCH_SECONDS, least_clocks
 from workbench.auto.templates.convolutions import Convolution, drivers_in, inner_axes
 from workbench.targets import Target
 
 _MOST_FUSED_TERMS = 1 << 25  # of a reader; each tile of them is a block along blockIdx.y
 _SHALLOW = 400  # products for each result; beyond that, a pass over the results adds little
-_LAUNCH_SECONDS = 2e-6
 _STORING = 1.1  # what a launch takes if it stores the convolution too
 
 
@@ -45,7 +44,7 @@ def best_hosting(
     """
     comp = convolution.computation
     read = _pass_clocks(comp, target)
-    alone = max(least_clocks(convolution, comp, target), read) + _LAUNCH_SECONDS * target.clock_hz
+    alone = max(least_clocks(convolution, comp, target), read) + LAUNCH_SECONDS * target.clock_hz
     # Reductions of one shape would share a launch and one read, so none of them gains by hosting.
     shapes = Counter(reader.buffer.shape for reader in readers)
     fused = {
@@ -90,7 +89,7 @@ def hosts_better(
         return False
     chain = with_split_axes(trial, Computation.of(trial.state, reader.name))[1]
     most = _fused_clocks(convolution, with_split_axes(build.schedule, pool)[1], target)
-    most += _pass_clocks(pool, target) + _LAUNCH_SECONDS * target.clock_hz
+    most += _pass_clocks(pool, target) + LAUNCH_SECONDS * target.clock_hz
     if sum(comp.buffer in other.reads_of for other in tensors.values()) > 1:  # it would be computed twice
         most = min(most, _pass_clocks(comp, target))
     return _fused_clocks(convolution, chain, target) < most < math.inf

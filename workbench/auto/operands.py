@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from workbench import ir
-from workbench.arith import simplify
+from workbench.arith import linear, simplify
 from workbench.auto.analysis import Computation, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.sides import LEAST_REUSE, Sides, only_moves
@@ -17,7 +17,7 @@ from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.typical_sizes import typical_size
 from workbench.ir import Element, Expr, Var
 from workbench.ir.names import fresh_name
-from workbench.schedule.primitives.precompute import Part, narrowest_type, parts_over
+from workbench.schedule.primitives.precompute import Part, parts_over
 from workbench.targets import Target
 from workbench.wording import shortened
 
@@ -90,7 +90,7 @@ class OperandPlanner:
         leader = max(
             sides.reads, key=lambda read: (len(read.variables & {*comp.reducing}), comp.footprint(read))
         )
-        self._fuse(_by_stride([axis for axis in comp.reducing if volume([axis]) > 1], leader), "term")
+        self._fuse(_slowest_first([axis for axis in comp.reducing if volume([axis]) > 1], leader), "term")
         self._refresh()
 
     def _fuse(self, axes: Sequence[Var], name: str) -> None:
@@ -130,6 +130,8 @@ class OperandPlanner:
         converts = not only_moves(part.value) or isinstance(part.value, ir.Roundable)
         if converts and size in reduced:
             return True
+        # A tile is filled one element at a time if its rows are not runs of memory.
+        converts |= any(_is_scattered(read, axes[-1]) for read in reads)
         source = sum(n * read.dtype.itemsize for read, n in zip(reads, sizes))
         fits = size * part.value.dtype.itemsize <= max(_MOST_GROWTH * source, 4 * volume(self.comp.spatial))
         return converts and fits and reuse > _MOST_RECOMPUTATIONS * USUAL_TILE
@@ -167,7 +169,7 @@ def suits_tensor_cores(sides: Sides, target: Target) -> bool:
             case (ir.Apply("mul", factors),) if reduction.reducer.name == "sum" and all(
                 map(sides.is_operand, factors)
             ):
-                types |= {f.to if isinstance(f, ir.Roundable) else narrowest_type(f) for f in factors}
+                types |= set(map(ir.narrowest_type, factors))
             case _:
                 return False
     return len(types) == 1 and ir.matrix_instruction(types.pop(), target.capability) is not None
@@ -189,6 +191,12 @@ def is_tiled(comp: Computation) -> bool:
     return sides is not None and (sides.reuse >= LEAST_REUSE or Convolution.direct(comp) is not None)
 
 
+def _is_scattered(read: Element, along: Var) -> bool:
+    """Whether neighbours along an axis are gathered or lie apart, in a tensor's last dimension."""
+    last = read.indices[-1] if read.indices else ir.ZERO
+    return along in last.variables and (bool(last.buffers) or linear(last).terms.get(along, 1) != 1)
+
+
 def _elements(tensor: ir.Buffer) -> int:
     return volume(ir.variable("size", 0, size) for size in tensor.shape)
 
@@ -200,8 +208,10 @@ def _bare(value: Expr) -> Expr:
     return value
 
 
-def _by_stride(axes: Sequence[Var], read: Element) -> tuple[Var, ...]:
+def _slowest_first(axes: Sequence[Var], read: Element) -> tuple[Var, ...]:
     """The axes by how far their first step moves a read's address, furthest first."""
+    indices = (sum(index.variables, ir.ZERO) if index.buffers else index for index in read.indices)
+    read = Element(read.buffer, tuple(indices))  # a gather counts as a step to the next cell
     start = {var: 0 if var.role is ir.Role.LOOP else typical_size(var.name) for var in read.variables}
     start |= {var: typical_size(var.name) for size in read.buffer.shape for var in size.variables}
 
@@ -215,4 +225,7 @@ def _by_stride(axes: Sequence[Var], read: Element) -> tuple[Var, ...]:
 def _in_memory_order(axes: Sequence[Var], value: Expr, tiled: Sequence[Var]) -> list[Var]:
     """An operand's dimensions: the batch, and then the tiled axes in the order of its largest tensor."""
     read = max(ir.loads(value), key=lambda read: _elements(read.buffer))
-    return [*(axis for axis in axes if axis not in tiled), *_by_stride([a for a in axes if a in tiled], read)]
+    return [
+        *(axis for axis in axes if axis not in tiled),
+        *_slowest_first([a for a in axes if a in tiled], read),
+    ]

@@ -9,6 +9,7 @@ from workbench.auto.templates.all_pairs import AllPairs
 from workbench.auto.templates.elementwise import is_long
 from workbench.auto.templates.nested_reductions import NestedReductions
 from workbench.auto.templates.row_sweeps import result_axes, short_axes
+from workbench.auto.templates.stencil_tiles import Stencil
 from workbench.ir import Buffer, Element, Expr, Var
 from workbench.schedule import BaseSchedule
 from workbench.schedule.reductions import non_unit
@@ -52,9 +53,10 @@ def groups_of(
 
 
 def _needs_own_threads(comp: Computation) -> bool:
-    """Whether a long reduction's threads each keep several results or terms, which fused rows cannot."""
+    """Whether a reduction's threads each keep several results or terms, which fused rows cannot."""
     if not is_long(comp):
-        return False
+        stencil = Stencil.of(comp) if comp.reducing else None
+        return bool(stencil and any(w.overlaps_along(a) for w in stencil.reused for a in comp.spatial))
     sharing, packed = short_axes(comp)
     return bool(packed or AllPairs.of(comp)) or sharing != result_axes(comp)
 

@@ -1,29 +1,39 @@
 """Derives a program's search space from its structure. The space's default point is the default schedule."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from workbench import ir
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
-from workbench.auto.contraction_plans import ContractionPlans, plan_contractions, split_axes
+from workbench.auto.contraction_plans import (
+    ContractionPlans,
+    plan_contractions,
+    split_axes,
+    uncover_contractions,
+)
 from workbench.auto.fused_outputs import without_a_host
 from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues
 from workbench.auto.row_fusion import groups_of
 from workbench.auto.row_passes import inline_short_reductions, share_passes
 from workbench.auto.stencil_fusion import plan_stencils, read_by_windows
 from workbench.auto.templates import apply_template
+from workbench.auto.templates.stencil_tiles import Stencil
 from workbench.auto.typical_sizes import expected_sizes
 from workbench.errors import ScheduleError
 from workbench.frontend import Graph
 from workbench.passes import lower
 from workbench.schedule import BaseSchedule, skeletons
 from workbench.schedule.lowering.launches import plan_launches
+from workbench.schedule.lowering.loop_builder import LoopBuilder
+from workbench.schedule.state import State
 from workbench.schedule.steps import Step
 from workbench.targets import Target
+
+_NEGLIGIBLE = 10_000  # a launch with this many times less work than another is not worth the tuner's trials
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,17 +43,18 @@ class DerivedSpace:
     target: Target
     fusion: tuple[Step, ...]  # the steps that no knob affects
     groups: tuple[FusionGroup, ...]
-    may_stage: bool
+    unstaged: frozenset[str]  # the roots whose launches keep nothing in shared memory or registers
     recomputed: frozenset[str]  # the operands that have no launch, as they are computed into tiles
     notes: tuple[str, ...]  # on the steps of `fusion`
 
     def __call__(self, schedule: AnySchedule, knob: AskKnob) -> AnySchedule:
         schedule, notes = _taken(schedule, self.fusion), list(self.notes)
+        least = max((group.work for group in self.groups), default=0) / _NEGLIGIBLE
         for group in self.groups:
             prefix = f"{group.root.name}_" if len(self.groups) > 1 else ""
-            build = ScheduleBuilder(
-                schedule, self.target, self.may_stage, knob, prefix, self.recomputed, notes
-            )
+            ask = knob if group.work >= least else _default
+            may_stage = group.root.name not in self.unstaged
+            build = ScheduleBuilder(schedule, self.target, may_stage, ask, prefix, self.recomputed, notes)
             apply_template(build, group)
             schedule = build.schedule
         return schedule.with_notes(notes)
@@ -74,10 +85,12 @@ def _taken(schedule: AnySchedule, steps: Sequence[Step]) -> AnySchedule:
     return reduce(lambda schedule, step: step.take(schedule), steps, schedule)
 
 
-def _space(start: BaseSchedule, target: Target, ambition: _Ambition, stored: set[str]) -> DerivedSpace:
+def _space(
+    start: BaseSchedule, target: Target, ambition: _Ambition, stored: set[str], plain: set[str]
+) -> DerivedSpace:
     """Inline, split axes, prepare the contractions, and group what is left into launches.
 
-    The outputs in `stored` are not inlined.
+    The outputs in `stored` are not inlined, and the tensors in `plain` get a launch with no tiles.
     """
     build = ScheduleBuilder(start, target, ambition.may_stage, _default, "")
     cheap = [name for name in cheap_to_repeat(start, ambition.inlines_outputs) if name not in stored]
@@ -87,6 +100,7 @@ def _space(start: BaseSchedule, target: Target, ambition: _Ambition, stored: set
             build.take("inline", name)
     comps = split_axes(build, only=lambda comp: not comp.reducing)
     build.schedule = with_epilogues(build.schedule, comps)
+    uncover_contractions(build)
     if ambition.fuses_reductions:
         inline_short_reductions(build)
         share_passes(build, ambition.inlines_outputs)
@@ -94,7 +108,7 @@ def _space(start: BaseSchedule, target: Target, ambition: _Ambition, stored: set
     stencils: dict[str, list[str]] = {}
     if ambition.may_stage:
         plans = plan_contractions(build, comps, ambition.fuses_reductions)
-        stencils = plan_stencils(build, kept, plans.names) if ambition.fuses_reductions else {}
+        stencils = plan_stencils(build, kept, plans.names | plain) if ambition.fuses_reductions else {}
         build.schedule = with_aliases(build.schedule)
     apart = plans.names.union(stencils, *stencils.values())
     groups = {g.root.name: g for g in groups_of(build.schedule, target, ambition.fuses_reductions, apart)}
@@ -104,10 +118,9 @@ def _space(start: BaseSchedule, target: Target, ambition: _Ambition, stored: set
     for reader, names in stencils.items():
         groups[reader].windowed = tuple(groups.pop(name).root for name in names)
     launches = tuple(group for name, group in groups.items() if name not in plans.recomputed)
+    unstaged = frozenset(plain if ambition.may_stage else groups)
     steps = build.schedule.steps[len(start.steps) :]
-    return DerivedSpace(
-        target, steps, launches, ambition.may_stage, frozenset(plans.recomputed), tuple(build.notes)
-    )
+    return DerivedSpace(target, steps, launches, unstaged, frozenset(plans.recomputed), tuple(build.notes))
 
 
 def derive(graph: Graph, target: Target, given: tuple[Step, ...] = ()) -> DerivedSpace:
@@ -122,8 +135,10 @@ def _derive(
     """The space and its default schedule. Whatever had to be given up is in their notes."""
     start, notes = _taken(BaseSchedule(graph), given), list[str]()
 
+    plain: set[str] = set()
+
     def attempt(ambition: _Ambition, stored: set[str]) -> tuple[DerivedSpace, BaseSchedule]:
-        space = _space(start, target, ambition, stored)
+        space = _space(start, target, ambition, stored, plain)
         space = replace(space, notes=(*notes, *space.notes))
         schedule = space(start, _default)
         roots = {group.root.name for group in space.groups}
@@ -131,16 +146,25 @@ def _derive(
             return attempt(ambition, stored | left)
         return space, schedule
 
-    for ambition, fallback in pairwise(_AMBITIONS):
+    ambitions, causes = list(_AMBITIONS), set[str]()
+    while len(ambitions) > 1:
+        space = None
         try:
-            space, schedule = attempt(ambition, set())
+            space, schedule = attempt(ambitions[0], set())
             _require_lowers(schedule, space)
             return space, schedule
         except ScheduleError as error:
-            notes.append(
-                f"{fallback.without}, as the default could not {error.step} {error.culprit}: {error.reason}."
-            )
-    return attempt(_AMBITIONS[-1], set())
+            cause = f"the default could not {error.step} {error.culprit}: {error.reason}"
+            # A stencil's tiles are its own affair, so the other launches keep theirs.
+            if space and (stencil := _failing_stencil(schedule.state, space)):
+                plain.add(stencil)
+                notes.append(f"{stencil} keeps no windows in registers, as {cause}.")
+            else:
+                ambitions.pop(0)
+                why = "for the same reason" if cause in causes else f"as {cause}"
+                notes.append(f"{ambitions[0].without}, {why}.")
+            causes.add(cause)
+    return attempt(ambitions[0], set())
 
 
 def _require_lowers(schedule: BaseSchedule, space: DerivedSpace) -> None:
@@ -150,6 +174,20 @@ def _require_lowers(schedule: BaseSchedule, space: DerivedSpace) -> None:
         raise ScheduleError("fuse", repr(min(extra)), "no other launch meets each of its elements")
     for function in skeletons(schedule.state, space.target):
         lower(function)
+
+
+def _failing_stencil(state: State, space: DerivedSpace) -> str | None:
+    """The root of a launch that holds windows, and whose loops cannot be built."""
+    groups = (group for group in space.groups if group.root.name not in space.unstaged and not group.members)
+    stencils = {g.root.name for g in groups if not g.producer and Stencil.of(g.root, g.windowed)}
+    with suppress(ScheduleError):
+        for launch in plan_launches(state, names := state.names):
+            try:
+                if launch.root.nest.name in stencils:
+                    LoopBuilder(state, launch, space.target, names).body()
+            except ScheduleError:
+                return launch.root.nest.name
+    return None
 
 
 def default_schedule(schedule: AnySchedule, target: Target) -> AnySchedule:

@@ -27,6 +27,7 @@ _LIBRARY = {
     **dict.fromkeys(("expm1", "erf", "tan", "arcsin", "arccos", "arctan", "hypot"), (22, 1)),
     **dict.fromkeys(("pow", "arctan2", "floordiv", "mod", "fmod"), (60, 2)),
     **dict.fromkeys(("neg", "abs"), (0, 0)),
+    # The hyperbolic and special functions but tanh are estimates, by the length of their polynomials.
     **dict.fromkeys(("tanh", "cosh", "cbrt"), (16, 2)),
     **dict.fromkeys(("arcsinh", "arccosh", "arctanh"), (36, 1)),
     **dict.fromkeys(("sinh", "erfinv"), (24, 2)),

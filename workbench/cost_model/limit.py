@@ -19,7 +19,6 @@ from workbench.frontend.graph import Computed, Graph
 from workbench.ir import ONE, Apply, Buffer, Element, Expr, Reduce, Select, Var
 from workbench.memory_system import SECTOR
 from workbench.schedule.powers import with_cheap_powers
-from workbench.schedule.primitives.precompute import narrowest_type
 from workbench.schedule.primitives.simplify import with_simple_sums
 from workbench.sim.lanes import Value
 from workbench.sim.profiler.address_interpreter import synthetic_values
@@ -207,7 +206,7 @@ def _instruction_for(node: Reduce, capability: int) -> ir.MatrixInstruction | No
     """The tensor-core instruction for a sum of products, or None if it is not a matrix product."""
     match node.value:
         case Apply("mul", (a, b)) if node.reducer.name == "sum":
-            first, second = (x.to if isinstance(x, ir.Roundable) else narrowest_type(x) for x in (a, b))
+            first, second = ir.narrowest_type(a), ir.narrowest_type(b)
             if first is second and a.variables - b.variables and b.variables - a.variables:
                 return ir.matrix_instruction(first, capability)
     return None

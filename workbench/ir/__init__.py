@@ -83,7 +83,7 @@ from workbench.ir.matrix_instructions import (
     matrix_instruction,
 )
 from workbench.ir.operators import OPERATORS, Operator
-from workbench.ir.precision import is_exactly, unrounded
+from workbench.ir.precision import is_exactly, narrowest_type, unrounded
 from workbench.ir.reducers import Reduce, Reducer, SweepingReducer, builtin_reducer, make_reducer, with_sweeps
 from workbench.ir.rewriting import (
     map_elements,

@@ -17,6 +17,8 @@ from workbench.memory_system import LINE
 from workbench.schedule.reductions import reductions_in
 from workbench.targets import WARP, Target
 
+# These only rank tiles. They are set so that the ranking follows the cost model's, and were never measured.
+LAUNCH_SECONDS = 2e-6
 _SCHEDULERS, _SHARE_OF_SLOTS = 4, 0.85  # of a multiprocessor, and what kernels can fill of their slots
 _FILL_INSTRUCTIONS = 9  # to find, test and copy one pixel of a tile
 _STORE_INSTRUCTIONS = 5
@@ -132,6 +134,7 @@ class _TileEstimate:
             + _INSTRUCTION_CLOCKS * instructions
         )
         clocks = queued * (busy**3 + (alone / resident) ** 3) ** (1 / 3)
+        clocks += (self.reduced_tiles > self.serial) * LAUNCH_SECONDS * target.clock_hz  # split-K's second
         return np.where(self.shared_bytes <= target.max_shared_bytes, clocks, np.inf)
 
     def _instructions(self) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench import ir
-from workbench.arith import bounds, linear, simplify
+from workbench.arith import bounds, depends_only_on_sizes, linear, simplify
 from workbench.auto.analysis import Computation, fastest_axis, is_symbolic, volume
 from workbench.auto.sides import LEAST_REUSE, Sides
 from workbench.ir import Apply, Const, Element, Expr, Var
@@ -156,7 +156,7 @@ def _pixel_axis(
     """Take apart `stride*y + dilation*r`, or a transposed convolution's `y + (phase - r) // stride`."""
     form, [axis, *others] = linear(index), [axis for axis in pixels if axis in index.variables]
     taps, stride = [tap for tap in reducing if tap in index.variables], form.terms.get(axis, 0)
-    rest = simplify(index - stride * axis - form.only(_is_size).expr())
+    rest = simplify(index - stride * axis - form.only(depends_only_on_sizes).expr())
     low, high = bounds(ir.transform(rest, _rounded_up) if axis in phases else rest)[0], bounds(rest)[1]
     is_regular = stride > 0 and rest.variables <= {*taps, phases.get(axis)} and high - low < math.inf
     if others or len(taps) > 1 or not is_regular:
@@ -170,10 +170,6 @@ def _rounded_up(node: Expr) -> Expr:
         case Apply("floordiv", (value, Const(stride))):
             return (value + stride - 1) // stride
     return node
-
-
-def _is_size(atom: Expr) -> bool:
-    return all(var.role is ir.Role.SIZE for var in atom.variables)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 from workbench.auto.analysis import most_lanes
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import Contraction, Tiling, choose_tiling, outer_loops
-from workbench.ir import BFLOAT16, FLOAT16, Element, Var, matrix_instruction
+from workbench.ir import BFLOAT16, FLOAT16, Apply, Element, Reduce, Var, matrix_instruction
 
 
 def _choose_thread_tile(
@@ -34,12 +34,24 @@ def _why_not_tensor_cores(build: ScheduleBuilder, contraction: Contraction) -> s
     return f", as tensor cores only sum plain products of a row's and a column's {halves[0]} value"
 
 
+def _is_sum_of_products(total: Reduce) -> bool:
+    match total.term:
+        case (Apply("mul", factors),) if total.reducer.name == "sum":
+            return any(isinstance(factor, Apply) and factor.op == "mul" for factor in factors)
+    return False
+
+
 def schedule_register_tiles(build: ScheduleBuilder, contraction: Contraction) -> None:
     """Tile for the block, the warp and the thread, and stage operands in shared memory, then in registers."""
     operands = contraction.operands
     lanes = min(most_lanes(operands), 4)
     why = _why_not_tensor_cores(build, contraction)
     build.note(f"{contraction.describe()}. Each thread keeps a tile of results{why}.")
+    if len(operands) > 2 and all(map(_is_sum_of_products, contraction.reductions)):
+        build.note(
+            f"Its terms multiply {len(operands)} tensors, in the order written. It would be faster with"
+            " parentheses around all that a row reads, and around all that a column reads."
+        )
 
     def result_axis(operand: Element) -> Var:
         return contraction.column if contraction.column in operand.variables else contraction.row

@@ -23,7 +23,7 @@ from workbench.schedule.lowering.launches import TensorComputation, global_buffe
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.masks import Mask, mask_of
 from workbench.schedule.lowering.placements import Placements
-from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, guarded_loops, sweeps_of
+from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, guarded_loops, plan_sweeps
 from workbench.schedule.lowering.tensorize import TensorCores
 from workbench.schedule.state import LoopLevel
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
@@ -229,7 +229,7 @@ class Accumulation:
         if count < LEAST_TERMS or cells > MOST_CELLS:
             return None
         plans = [
-            sweeps_of(fold, state, results, terms, self.leaves.new_name)
+            plan_sweeps(fold, state, results, terms, self.leaves.new_name)
             if isinstance(fold.reducer, ir.SweepingReducer)
             else Sweeps((), [ir.assign(state, fold.reducer.combine(state, fold.values))], ())
             for fold, state in zip(folds, states)

@@ -46,7 +46,8 @@ def infer_region(uses: Sequence[Use], fixed: OuterLoops, clip: bool = False) -> 
         if clip and isinstance(size, Const) and (interval is None or interval[1] >= size.value):
             interval = ZERO, size.value
         if interval is None:
-            reason = f"one iteration needs a part of it that grows with {size}, and a buffer has a fixed size"
+            part = f"grows with {size}" if size.variables else "has no fixed bound"
+            reason = f"one iteration needs a part of it that {part}, and a buffer has a fixed size"
             fix = "split that loop and place it further in"
             raise ScheduleError("keep", f"{buffer.name!r} on the chip", reason, fix)
         origin.append(interval[0])

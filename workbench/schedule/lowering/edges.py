@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from workbench import ir
-from workbench.arith import Linear, facts_of, linear, prove, simplify
+from workbench.arith import Linear, depends_only_on_sizes, facts_of, linear, prove, simplify
 from workbench.errors import ScheduleError
 from workbench.schedule.lowering.bounds_inference import (
     Cell,
@@ -72,7 +72,7 @@ class Extension(Enum):
 def _extreme(index: ir.Expr) -> tuple[str, list[tuple[Linear, Linear]]] | None:
     """An index as the "min" or "max" of two forms, in both orders. `n - max(a, b)` is `min(n - a, n - b)`."""
     form = linear(index)
-    match [(atom, sign) for atom, sign in form.terms.items() if not _is_size(atom)]:
+    match [(atom, sign) for atom, sign in form.terms.items() if not depends_only_on_sizes(atom)]:
         case [(ir.Apply("min" | "max" | "abs" as op, args) as atom, (1 | -1) as sign)]:
             options = (args[0], -args[0]) if op == "abs" else args
             a, b = (form.plus(linear(option) - Linear({atom: 1}), sign) for option in options)
@@ -80,12 +80,8 @@ def _extreme(index: ir.Expr) -> tuple[str, list[tuple[Linear, Linear]]] | None:
     return None
 
 
-def _is_size(atom: ir.Expr) -> bool:
-    return not atom.buffers and all(var.role is ir.Role.SIZE for var in atom.variables)
-
-
 def _rises(form: Linear) -> bool:
-    return all(k > 0 for atom, k in form.terms.items() if not _is_size(atom))
+    return all(k > 0 for atom, k in form.terms.items() if not depends_only_on_sizes(atom))
 
 
 def _padding(node: ir.Expr, tensor: ir.Buffer) -> tuple[ir.Expr, ir.Element, ir.Expr] | None:
@@ -119,12 +115,6 @@ def _undivided(element: ir.Element) -> ir.Element:
             case ir.Apply("floordiv", (whole, ir.Const(divisor))) if divisor > 0:
                 indices[dimension], shape[dimension] = whole, shape[dimension] * divisor
     return ir.Element(replace(element.buffer, shape=tuple(shape)), tuple(indices))
-
-
-def _copy_or_zero(target: ir.Element, source: ir.Element, inside: ir.Expr) -> ir.Body:
-    """A copy that gives zero beyond the tensor's edges, so that the tile's readers can go without guards."""
-    copy, zero = ir.Store(target, source), ir.Store(target, ir.const(0, target.dtype))
-    return (copy if inside is ir.TRUE else ir.when(inside, copy, otherwise=zero),)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

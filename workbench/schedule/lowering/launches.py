@@ -1,6 +1,5 @@
 """Which tensors run together in one launch, and in what order the launches run."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -17,7 +16,6 @@ from workbench.schedule.state import State
 from workbench.targets import BLOCK_AXES, WARP
 
 _FINISHING_THREADS = 512  # the most in a block of split-K's second launch
-_MANY_RESULTS = 1 << 16  # enough for a thread each to fill the GPU
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,9 +102,8 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
         return found
 
     def is_stored_by_a_root(output: ir.Buffer) -> bool:
-        if (
-            output.name in state.inlined
-        ):  # any root can compute it: first one that has its inputs, or reads it
+        # Any root can compute an inlined one: first one that has its inputs, or reads it.
+        if output.name in state.inlined:
             earlier = ancestors(output.name)  # it needs their results, so they cannot store it
             takers = sorted(
                 launches.values(),
@@ -243,10 +240,6 @@ def global_buffer(name: str, like: ir.Expr, shape: tuple[ir.Expr, ...]) -> ir.Bu
 def _finishing_nest(tensor: Computed, part: ir.Var, count: ir.Expr, parts_first: bool) -> Nest:
     """The loops of split-K's second launch. threadIdx.x runs along the contiguous dimension of the parts."""
     nest = Nest.plain(tensor, [part])
-    if math.prod(tensor.buffer.static_shape or ()) >= _MANY_RESULTS:  # each thread adds up one result's parts
-        nest = nest.fuse(nest.loops[:-1], "result")
-        nest = nest.split(nest.loops[0], _FINISHING_THREADS // 2, ("block", "column"))
-        return nest.marked(nest.loops[0], axis="blockIdx.x").marked(nest.loops[1], axis="threadIdx.x")
     if spatial := nest.loops[:-1]:
         nest = nest.fuse(spatial, "result")
         if parts_first:

@@ -22,7 +22,7 @@ class Sweeps(NamedTuple):
     after: ir.Body
 
 
-def sweeps_of(
+def plan_sweeps(
     fold: Fold,
     state: Sequence[ir.Element],
     results: Sequence[ir.Var],

@@ -65,7 +65,11 @@ def _in_one_pass(total: Reduce, shifted: bool) -> Expr | None:
     match term:
         case Select(condition, then, Const(0)) if condition.variables.isdisjoint(total.axes):
             term, test = then, condition
-    firsts = [node for node in reductions_in(term) if extents_of(node.axes) == extents_of(total.axes)]
+    firsts = [
+        node
+        for node in reductions_in(term)
+        if extents_of(node.axes) == extents_of(total.axes) and node.variables.isdisjoint(total.axes)
+    ]
     for first, rule in product(firsts if not reductions_in(test) else (), _RULES):
         found = (
             rule.rewrite(replace(total, term=(term,)), first, shifted)
@@ -135,6 +139,10 @@ def _sum_of_exponentials(total: Reduce, first: Reduce, _shifted: bool) -> Reduce
             pass
         case _:
             return None
+
+    # A masked x of -3e38 has no weight in two passes. As its own w, it would overflow a partial total.
+    if not set(ir.loads(x)).isdisjoint(read for weight in weights for read in ir.loads(weight)):
+        return None
 
     def shift_for(peak: Expr) -> Expr:
         return ir.transform(shift, lambda node: peak if node is first else node, lambda n: n is not first)

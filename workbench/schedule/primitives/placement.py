@@ -111,6 +111,8 @@ def _require_order(step: str, tensor: Buffer, name: str, order: Sequence[int]) -
 
 def compute_at(state: State, tensor: str, at: str, keep: bool) -> State:
     producer = state.nest("compute", tensor)
+    if not isinstance(keep, bool):
+        raise ScheduleError("compute", repr(tensor), f"keep is {keep!r}", "pass True or False")
     _refuse_if_aliased(state, "compute", producer.name)
     host, loop = state.find("compute at", at, skip=producer.name)
     if producer is host or any(level.tensor == producer.name for level in state.levels_around(host.name)):

@@ -95,8 +95,12 @@ def precompute(state: State, name: str, loop_names: Sequence[str], part: int, ro
     body = _formula(state, nest)
 
     def with_read(root: ir.Expr) -> ir.Expr:
+        # Inside another part or an index, it may stand under other conditions than those that guard it here.
+        whole = {each.written for each in parts}
         return ir.transform(
-            root, lambda n: read if n is chosen.written else n, lambda n: n is not chosen.written
+            root,
+            lambda node: read if node is chosen.written else node,
+            lambda node: node not in whole and not isinstance(node, ir.Element),
         )
 
     terms: dict[ir.Expr, ir.Expr] = {
@@ -132,15 +136,9 @@ def _stored_value(culprit: str, test: ir.Expr, value: ir.Expr, rounded: bool) ->
     if rounded and not isinstance(value, ir.Roundable):
         reason = f"`{value}` is not a contraction's operand whose NumPy type is a 16-bit float"
         raise ScheduleError("precompute", culprit, reason, "leave out `rounded`, or convert it with astype")
-    dtype = value.to if rounded and isinstance(value, ir.Roundable) else narrowest_type(value)
+    dtype = ir.narrowest_type(value if rounded else ir.unrounded(value))
     stored = _narrowed(ir.unrounded(value), dtype)
     return stored if test is ir.TRUE else ir.Select(test, stored, ir.const(0, dtype))
-
-
-def narrowest_type(value: ir.Expr) -> ir.DType:
-    """A 16-bit float if that holds the value exactly, and else the value's own type."""
-    halves = (ir.FLOAT16, ir.BFLOAT16) if value.dtype is ir.FLOAT32 else ()
-    return next((dtype for dtype in halves if ir.is_exactly(ir.unrounded(value), dtype)), value.dtype)
 
 
 def _narrowed(value: ir.Expr, dtype: ir.DType) -> ir.Expr:

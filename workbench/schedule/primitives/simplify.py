@@ -1,11 +1,11 @@
-"""Rewriting a tensor's sums so that each term is the product of as few operands as can be.
+"""Rewriting a tensor's reductions so that each term is the product of as few operands as can be.
 
     sum(where(j >= i, A[i, k] * B[k, j], 0))   ->   where(j >= i, sum(A[i, k] * B[k, j]), 0)
     sum(A[i, k] * B[k, j] * S[j])              ->   sum(A[i, k] * B[k, j]) * S[j]
-    sum(A[i, k] * B[k, j] * D[k])              ->   sum((A[i, k] * D[k]) * B[k, j])
+    sum(A[i, k] * B[k, j] * mask[k])           ->   sum((A[i, k] * mask[k]) * B[k, j])
 
-A product that lacks one of the term's result axes is an operand, such as `A[i, k] * 1e-20`. It is left whole,
-as its scale may be what keeps the terms from overflowing.
+No product is formed that could overflow where the written ones do not. So an operand such as
+`A[i, k] * 1e-20` keeps its scale, and a factor joins an operand only if their types leave room for that.
 """
 
 from dataclasses import replace
@@ -17,6 +17,9 @@ from workbench.frontend.range_checks.reads import reads_inside
 from workbench.schedule.state import State
 
 _MOST_FACTORS = 16
+_BUILT_IN = ("sum", "prod", "max", "min")  # of these, terms that are all the identity give the identity
+
+Scales = list[tuple[str, ir.Expr]]  # factors that no term changes, each with "mul" or "div"
 
 
 def simplify_sums(state: State, tensor: str | None) -> State:
@@ -32,8 +35,12 @@ def with_simple_sums(body: ir.Expr, axes: tuple[ir.Var, ...]) -> ir.Expr:
 
     def rule(node: ir.Expr) -> ir.Expr:
         match node:
-            case ir.Reduce(reducer) if reducer.name == "sum":
+            case ir.Reduce(reducer) if reducer.name in _BUILT_IN:
                 return _without_invariant_conditions(node, axes)
+            case ir.Cast(ir.Reduce(reducer, (ir.Cast(term),)) as total) if reducer.name == "sum":
+                if node.dtype is term.dtype is ir.INT32 and total.dtype is ir.INT64:  # both wrap alike
+                    narrow = ir.builtin_reducer("sum", ir.INT32, ir.ZERO)
+                    return replace(total, reducer=narrow, term=(term,), dtype=ir.INT32)
             case ir.Select(test, ir.Select(inner, then, _), otherwise) if inner is test:
                 return ir.Select(test, then, otherwise)
         return node
@@ -42,57 +49,96 @@ def with_simple_sums(body: ir.Expr, axes: tuple[ir.Var, ...]) -> ir.Expr:
 
 
 def _without_invariant_conditions(total: ir.Reduce, axes: tuple[ir.Var, ...]) -> ir.Expr:
-    """Move a mask of whole sums outside, unless it is what keeps the terms' reads inside their tensors."""
+    """Move a mask of whole results outside, unless it is what keeps the terms' reads inside their tensors."""
     match total.value:
-        case ir.Select(test, term, ir.Const(0) as zero) if test.variables.isdisjoint(total.axes):
+        case ir.Select(test, term, start) if test.variables.isdisjoint(total.axes):
             is_gathered = any(isinstance(node, ir.Checked) for node in ir.postorder(total.value))
-            if not is_gathered and reads_inside(term, axes):
-                return ir.Select(
-                    test, _without_invariant_conditions(replace(total, term=(term,)), axes), zero
-                )
-    return _factored(total)
+            if start is total.reducer.identity[0] and not is_gathered and reads_inside(term, axes):
+                inner = _without_invariant_conditions(replace(total, term=(term,)), axes)
+                return ir.Select(test, inner, start.astype(total.dtype))
+    return _factored(total) if total.reducer.name == "sum" else total
 
 
 def _factored(total: ir.Reduce) -> ir.Expr:
     """Move factors that no term changes outside, and join each other factor to one with all its axes."""
-
-    def result_axes(node: ir.Expr) -> frozenset[ir.Var]:
-        return frozenset(var for var in node.variables.difference(total.axes) if var.role is ir.Role.LOOP)
-
-    def is_invariant(node: ir.Expr) -> bool:
-        return node.variables.isdisjoint(total.axes)
-
-    everything, pending = result_axes(total.value), [total.value]
-    factors: list[ir.Expr] = []
-    outside: list[tuple[str, ir.Expr]] = []
-    while pending:
-        node = pending.pop()
-        is_open = (
-            result_axes(node) == everything and len(factors) + len(outside) + len(pending) < _MOST_FACTORS
-        )
-        match node:
-            case _ if is_invariant(node):
-                outside.append(("mul", node))
-            case ir.Apply("mul", (a, b)) if is_open:
-                pending += b, a
-            case ir.Apply("div", (a, b)) if is_open and is_invariant(b):
-                outside.append(("div", b))
-                pending.append(a)
-            case _:
-                factors.append(node)
-    operands: list[ir.Expr] = []
-    for factor in sorted(factors, key=lambda node: -len(result_axes(node))):
-        hosts = [
-            place for place, operand in enumerate(operands) if result_axes(factor) <= result_axes(operand)
-        ]
-        if hosts:
-            operands[hosts[0]] = operands[hosts[0]] * factor
-        else:
-            operands.append(factor)
-    if not operands or (not outside and len(operands) in (1, len(factors))):
+    term, outside = _unscaled(total.value, total)
+    halves, scales = _float16_factors(term, total)
+    if len(halves) == 2 and scales:
+        term, outside = halves[0] * halves[1], [*scales, *outside]
+    else:
+        term = _joined(term, total)
+    if term is total.value or term.variables.isdisjoint(total.axes):
         return total
-    result: ir.Expr = replace(total, term=(reduce(ir.Expr.__mul__, operands),))
+    result: ir.Expr = replace(total, term=(term,))
     result = reduce(lambda value, step: ir.apply(step[0], value, step[1]), outside, result)
     # An empty sum is 0 whatever its factors are.
     tests = [axis.stop > 0 for axis in total.axes if axis.stop is not None and not prove(axis.stop > 0)]
     return ir.Select(ir.all_of(tests), result, ir.const(0, result.dtype)) if tests and outside else result
+
+
+def _result_axes(node: ir.Expr, total: ir.Reduce) -> frozenset[ir.Var]:
+    return frozenset(var for var in node.variables.difference(total.axes) if var.role is ir.Role.LOOP)
+
+
+def _unscaled(term: ir.Expr, total: ir.Reduce) -> tuple[ir.Expr, Scales]:
+    """The term without the scales that are applied to all of it, and those in their order."""
+    scales: Scales = []
+    while isinstance(term, ir.Apply) and term.op in ("mul", "div") and len(scales) < _MOST_FACTORS:
+        rest, scale = term.args
+        if term.op == "mul" and rest.variables.isdisjoint(total.axes):
+            rest, scale = scale, rest
+        if not scale.variables.isdisjoint(total.axes):
+            break
+        scales.insert(0, (term.op, scale))
+        term = rest
+    return term, scales
+
+
+def _factors(term: ir.Expr, total: ir.Reduce) -> list[ir.Expr]:
+    """A term's factors. An operand, which lacks one of the term's result axes, is one factor."""
+    everything, pending, factors = _result_axes(term, total), [term], list[ir.Expr]()
+    while pending:
+        node = pending.pop()
+        is_open = _result_axes(node, total) == everything and len(factors) + len(pending) < _MOST_FACTORS
+        if is_open and isinstance(node, ir.Apply) and node.op == "mul":
+            pending += reversed(node.args)
+        else:
+            factors.append(node)
+    return factors
+
+
+def _float16_factors(term: ir.Expr, total: ir.Reduce) -> tuple[list[ir.Expr], Scales]:
+    """The float16 values that a term multiplies, and their scales. float32 holds any such product."""
+    halves, scales = list[ir.Expr](), Scales()
+    for factor in _factors(term, total):
+        value, own = _unscaled(factor.value, total) if isinstance(factor, ir.Roundable) else (factor, [])
+        if not ir.is_exactly(value, ir.FLOAT16):
+            return [], []
+        is_scale = value.variables.isdisjoint(total.axes)
+        halves += [value] * (not is_scale)
+        scales += [("mul", value)] * is_scale + own
+    return halves, scales
+
+
+def _joined(term: ir.Expr, total: ir.Reduce) -> ir.Expr:
+    """A product of three or more factors as one of two operands, or the term as it is."""
+    factors, operands = _factors(term, total), list[ir.Expr]()
+    for factor in sorted(factors, key=lambda node: -len(_result_axes(node, total))):
+        for place, operand in enumerate(operands):
+            if _result_axes(factor, total) <= _result_axes(operand, total) and _may_join(operand, factor):
+                operands[place] = operand * factor
+                break
+        else:
+            operands.append(factor)
+    return operands[0] * operands[1] if len(operands) == 2 < len(factors) else term
+
+
+def _may_join(operand: ir.Expr, factor: ir.Expr) -> bool:
+    """Whether their product can neither overflow nor vanish: one is a mask, or both have narrow types."""
+
+    def source(value: ir.Expr) -> ir.DType:
+        return source(value.value) if isinstance(value, ir.Cast) else value.dtype
+
+    types = {source(operand), source(factor)}
+    is_narrow = all(dtype is ir.FLOAT16 or not dtype.is_float for dtype in types)
+    return not operand.dtype.is_float or ir.BOOL in types or is_narrow

@@ -74,7 +74,9 @@ def _stacked(state: State, nests: Sequence[Nest], name: str) -> Nest:
         own |= zip(non_unit(nest.tensor.axes) + nest.reduction_axes, axes)
 
         def renamed(node: ir.Expr) -> ir.Expr:
-            return replace(node, axes=reducing) if isinstance(node, ir.Reduce) else own.get(node, node)
+            if isinstance(node, ir.Reduce) and node.axes == nest.reduction_axes:  # not an inlined one
+                return replace(node, axes=reducing)
+            return own.get(node, node)
 
         # One result may be made from another once both are finished, as in max(x) - min(x).
         body, element = (

@@ -74,7 +74,7 @@ class Reduction:
     def _sum(self) -> tuple[Any, Any]:
         """The sum and its error: the terms' own, plus a rounding of the largest partial sum per addition."""
         total = Total(self, np.add, 0, working_dtype(self.node.dtype))
-        magnitude, inherited = Total(self, np.add, 0), Total(self, np.add, 0)
+        magnitude, inherited, infinite = (Total(self, np.add, 0) for _ in range(3))
         if factors := self._factors():
             whole = self._contract(factors, total, magnitude, inherited)
         else:
@@ -86,8 +86,11 @@ class Reduction:
                 if self.rounds:
                     magnitude.add(place, tile, np.abs(term.value))
                     whole = whole and term.error is None and bounds.is_whole(term.value)
+                    if self._has_scale:  # moved out of the sum, an infinite one gives infinity and not NaN
+                        infinite.add(place, tile, np.isinf(term.value))
         if not self.rounds:
             return total.cells, inherited.cells
+        inherited.cells[(infinite.cells > 0) & np.isnan(total.cells)] = np.inf
         # No partial sum passes the sum of the positive terms, nor that of the negative ones.
         peak = (magnitude.cells + np.abs(total.cells)) / 2 + inherited.cells
         if whole and bounds.holds_whole_numbers(self.dtype, peak):
@@ -103,6 +106,13 @@ class Reduction:
         return total.cells, bounds.with_overflow(
             total.cells, inherited.cells, error, peak + error, self.dtype
         )
+
+    @property
+    def _has_scale(self) -> bool:
+        """Whether each term is multiplied or divided by a value that is the same for all of them."""
+        term = self.node.value
+        is_product = isinstance(term, ir.Apply) and term.op in ("mul", "div")
+        return is_product and any(part.variables.isdisjoint(self.node.axes) for part in term.operands)
 
     def _factors(self) -> list[ir.Expr]:
         """The term's factors if the sum is a contraction that einsum can do, as in a matmul. Else empty."""
