@@ -140,6 +140,9 @@ def test_help_and_version_need_no_command(workbench):
 def test_it_says_how_the_default_schedule_was_chosen(workbench):
     run = workbench("tune", "matmul", "64x32", "32x64", "--trials", "1", "--target", "sim")
     assert "How the default schedule was chosen:\n- C is a matmul with rows i (64)" in run.out, run.err
+    run = workbench("tune", "softmax", "64x96:F", "--trials", "1", "--target", "sim")
+    notes = wb.kernels.softmax.auto_schedule(wb.spec((64, 96), order="F"), target="sim").notes
+    assert all(note in run.out for note in notes), run.err
 
 
 def test_a_symbolic_size_is_tuned_at_each_of_its_values(workbench):

@@ -272,3 +272,26 @@ def test_a_gpu_tunes_a_transposed_input_at_several_sizes(gpu):
     result = tune(rows, wb.spec((n, 16), order="F"), sizes={n: [4, 40]}, target="cuda")
     assert result.measured and set(result.frame.status) == {"ok"}
     assert_allclose(result.best(gpu.asarray(values).T).get(), values.sum(0), atol=1e-5)
+
+
+def test_an_edit_does_not_reach_the_sizes_that_a_tuned_kernel_traces_later():
+    scale = 2
+    program = wb.program(lambda X: X * scale * len(X))
+    best = tune(program, VECTOR, sizes={n: [4]}, trials=1).best
+    assert_array_equal(best(floats(5)), floats(5) * 2 * 5)
+    scale = 3
+    assert_array_equal(best(floats(4)), floats(4) * 2 * 4)
+    with pytest.raises(wb.Error, match="edited since it was tuned"):
+        best(floats(6))
+
+
+def test_the_warning_of_a_default_blames_the_constants_if_the_sizes_fit():
+    program = wb.program(lambda X, *, scale=1: X * scale)
+    program.use(tune(program, VECTOR, scale=2, sizes={n: [4]}, trials=1))
+    with pytest.warns(UserWarning, match="the constants differ"):
+        program(floats(4))
+
+
+def test_a_view_shows_the_kernel_that_its_arguments_run(result):
+    x = floats(63)
+    assert wb.show.cuda(result.best, x, x).text == wb.show.cuda(result.results[64].best, x, x).text

@@ -11,7 +11,7 @@ from workbench.errors import ArgumentError, ProgramError
 from workbench.frontend.graph import Graph
 from workbench.ir import Buffer
 from workbench.runtime import ScheduledKernel
-from workbench.runtime.binding import bind, mismatched_inputs, spec_of
+from workbench.runtime.binding import bind, mismatched_inputs, spec_of, takes
 from workbench.runtime.descriptions import signature_of
 
 Choice = ScheduledKernel | SizedKernel
@@ -48,13 +48,13 @@ class Choices:
         _, choice = min(fitting, key=lambda pair: pair[0])
         return choice.kernel_for(*args) if isinstance(choice, SizedKernel) else choice
 
-    def warn_of_default(self, graph: Graph, stacklevel: int) -> None:
+    def warn_of_default(self, graph: Graph, args: Sequence[Any], stacklevel: int) -> None:
         """Say that a call fits none of the kernels, if there are any. It is said once after each `add`."""
         if self.speaker._has_warned or not self._chosen or graph.sizes:
             return
         self.speaker._has_warned, latest = True, next(reversed(self._chosen.values())).signature
         given = signature_of(graph).params_text
-        if latest.params_text == given:
+        if takes(latest, args):
             why = "the constants differ, or the program has been edited"
             fix = "Tune it again, with sizes= if its shapes vary."
         else:

@@ -210,7 +210,7 @@ class Program(Displayed):
             if kernel is None:
                 graph = self._trace(kinds, traces)
                 kernel = self._default(graph, orders, resolved)
-                self._used.warn_of_default(graph, stacklevel=3)
+                self._used.warn_of_default(graph, args, stacklevel=3)
             kernel = remember(traces.kernels, key, kernel if target is None else kernel.on(resolved))
         return kernel
 

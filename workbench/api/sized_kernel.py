@@ -121,11 +121,10 @@ class SizedKernel(CachedCalls):
         sizes = dict(zip(self.names, point))
         for tuned_at in nearest_first(self.kernels, point):
             kernel = self.kernels[tuned_at]
+            retraced = None if takes(kernel.signature, args) else self.graph_at(sizes)
             with suppress(ScheduleError, ArgumentError):
-                if not takes(kernel.signature, args):
-                    return kernel.with_schedule(
-                        Schedule(self.graph_at(sizes)).apply(kernel.schedule.to_json())
-                    )
+                if retraced:
+                    return kernel.with_schedule(Schedule(retraced).apply(kernel.schedule.to_json()))
                 if kernel.graph.sizes:
                     kernel.variants.select(sizes, frozenset())  # it raises if a launch would be too large
                 return kernel

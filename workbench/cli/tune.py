@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import workbench as wb
-from workbench.auto import default_schedule
 from workbench.cli.kernel_arguments import named_integers, read_kernel_arguments
 from workbench.cli.kernel_space import SPACE_OPTIONS, KernelSpace
 from workbench.cli.program_arguments import describe_call, describe_named_call, read_arguments, read_sizes
@@ -165,7 +164,7 @@ def _refuse_unwritable(options: Namespace) -> None:
 
 
 def _explain_default(call: _TuningCall, target: Target) -> None:
-    if notes := default_schedule(call.subject.schedule(*call.args, **call.named), target).notes:
+    if notes := call.subject.auto_schedule(*call.args, target=target, **call.named).notes:
         print("\nHow the default schedule was chosen:", *(f"- {note}" for note in notes), sep="\n")
 
 

@@ -79,9 +79,8 @@ def _module_text(kernel: ExportedKernel | ExportedBySize, target: Target, name: 
     for param in signature.params:
         names[param.name] = _identifier(param.name, {*given - {param.name}, *names.values()})
     values = {field.name: getattr(kernel, field.name) for field in fields(kernel) if field.init}
-    values["signature"] = signature._replace(
-        defaults=(), adapter=None
-    )  # they stand in the `def`, and may be arrays
+    # The defaults stand in the `def`, and may be arrays.
+    values["signature"] = signature._replace(defaults=(), adapter=None)
     lines = (f"{field}={pformat(value, width=100)}," for field, value in values.items() if field != "path")
     return Template(_read("module.py.template")).substitute(
         name=name,

@@ -76,10 +76,8 @@ class ScheduledKernel(IRKernel):
         others = {name: order for name, order in mismatched_inputs(call).items() if order is not None}
         if not others or not self.variants.passes:  # a worker's copy has no passes to lower a variant with
             return self, call
-        key = (
-            *others.items(),
-            *(size.bit_length() for size in call.sizes.values()),
-        )  # like sizes, like choice
+        # Sizes within a factor of two share one choice.
+        key = (*others.items(), *(size.bit_length() for size in call.sizes.values()))
         if (kernel := self._for_layouts.get(key)) is None:
             kernel = remember(self._for_layouts, key, self._faster_in_place(call, others) or self)
         return kernel, replace(call, signature=kernel.signature)

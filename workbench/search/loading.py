@@ -74,11 +74,11 @@ def _load_at_sizes(call: SizedCall, sizes: Any, journal: Journal, target: Target
     for point in points:
         try:
             results[point] = _load_at(call, point, journal, stored, target)
-        except _NotStored:  # a stored value may be for other dtypes, constants or devices
+        except NotStoredError:  # a stored value may be for other dtypes, constants or devices
             if sizes is not None or (point == points[-1] and not results):
                 raise
     if not results:
-        raise _NotStored.of(call.program.name, journal)
+        raise NotStoredError.of(call.program.name, journal)
     return call.result(Sweep.of(call.program.name, results, results.__getitem__))
 
 
@@ -90,7 +90,7 @@ def _load_at(
     for tunable in call.tunables(point):
         try:
             result = _load(tunable, journal, stored, target)
-        except _NotStored as refusal:
+        except NotStoredError as refusal:
             refusals.append(refusal)
             continue
         if tunable.is_fixed:
@@ -99,11 +99,11 @@ def _load_at(
     raise refusals[0]
 
 
-class _NotStored(ArgumentError):
+class NotStoredError(ArgumentError):
     """The journal has no result for a call."""
 
     @classmethod
-    def of(cls, title: str, journal: Journal, reason: str = "") -> "_NotStored":
+    def of(cls, title: str, journal: Journal, reason: str = "") -> "NotStoredError":
         reason = reason or "it has no result for this program with these shapes, dtypes and constants"
         return cls(
             "load", f"a tuned {title} from {journal.path.name}", reason, "run wb.tune with this storage first"
@@ -145,7 +145,7 @@ def _load(
         reason = "its results are for inputs of another layout or alignment"
     elif of_program and not studies:
         reason = f"its results are for another device: none are {TimeSource.of(resolved)}"
-    raise _NotStored.of(tunable.title, journal, reason)
+    raise NotStoredError.of(tunable.title, journal, reason)
 
 
 @dataclass

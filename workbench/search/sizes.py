@@ -152,12 +152,18 @@ class SizedCall:
             elif isinstance(param, ir.Buffer):
                 specs[place] = spec_of(param)  # so that the kernel keeps none of the caller's arrays alive
         signature = first.signature._replace(params=tuple(params), preconditions=())
-        return SizedKernel(
-            signature, self.names, kernels, partial(_graph_at, self.program, specs, self.constants)
-        )
+        graph_at = partial(_graph_at, self.program, specs, self.constants, first.graph)
+        return SizedKernel(signature, self.names, kernels, graph_at)
 
 
-def _graph_at(program: Program, specs: Sequence[Any], constants: Mapping[str, Any], sizes: Sizes) -> Graph:
+def _graph_at(
+    program: Program, specs: Sequence[Any], constants: Mapping[str, Any], tuned: Graph, sizes: Sizes
+) -> Graph:
+    """The trace at these sizes. The program must still be the one that gave the `tuned` trace."""
+    tuned_for = [spec_of(p) if isinstance(p, ir.Buffer) else spec for p, spec in zip(tuned.params, specs)]
+    if program.graph(*tuned_for, **constants).identity != tuned.identity:
+        reason = "it must be traced for these sizes, and has been edited since it was tuned"
+        raise ArgumentError("call", f"the tuned {program.name}", reason, "tune it again")
     return program.graph(*[with_values(spec, sizes) for spec in specs], **constants)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from workbench.api.sized_kernel import SizedKernel
 from workbench.errors import ArgumentError
 from workbench.runtime import Kernel, PtxKernel, ScheduledKernel
 from workbench.schedule import BaseSchedule
@@ -26,7 +27,7 @@ from workbench.ui.views.ptx_listing import ptx_listing
 
 __all__ = ["banks", "compare", "cuda", "diff", "occupancy", "ptx", "roofline", "sectors", "threads", "times"]
 
-Shown = Kernel | BaseSchedule
+Shown = Kernel | SizedKernel | BaseSchedule
 Several = Shown | Mapping[Any, Shown]
 
 
@@ -96,7 +97,7 @@ def diff(kernel: Shown, other: Any, /, *args: Any) -> Page:
     """A diff of the IR across the pass that `other` names, or of the CUDA if `other` is a kernel."""
 
     def variant(shown: Shown) -> Kernel:
-        return _as_kernel(shown).variant_for(*args) if args else _as_kernel(shown)
+        return _as_kernel(shown, args).variant_for(*args) if args else _as_kernel(shown)
 
     if not isinstance(other, Shown):
         if isinstance(kernel, PtxKernel):
@@ -105,13 +106,15 @@ def diff(kernel: Shown, other: Any, /, *args: Any) -> Page:
                 "show", f"a pass of {kernel.name}", reason, "pass another kernel to compare with"
             )
         return listings.pass_listing(variant(kernel).passes[other])
-    language = language_of(_as_kernel(kernel))
+    language = language_of(_as_kernel(kernel, args))
     changes = markup.diff(variant(kernel).source, variant(other).source, language)
     same = f"Their {language.upper()} is the same."
     return changes if changes.html else Page(markup.paragraph(same), same)
 
 
-def _as_kernel(kernel: Shown) -> Kernel:
+def _as_kernel(kernel: Shown, args: Sequence[Any] = ()) -> Kernel:
+    if isinstance(kernel, SizedKernel):
+        return kernel.kernel_for(*args)
     if not isinstance(kernel, Shown):
         fix = "pass a kernel or a schedule, such as program.kernel(*args) or code.build(grid, block)"
         raise ArgumentError("show", f"a {type(kernel).__name__}", "it is not a kernel", fix)
@@ -119,11 +122,11 @@ def _as_kernel(kernel: Shown) -> Kernel:
 
 
 def _profiled(kernel: Shown, args: Sequence[Any]) -> ProfiledKernel:
-    return ProfiledKernel(_as_kernel(kernel), args)
+    return ProfiledKernel(_as_kernel(kernel, args), args)
 
 
 def _profiled_by_label(kernels: Several, args: Sequence[Any]) -> dict[str, ProfiledKernel]:
-    named = kernels if isinstance(kernels, Mapping) else {_as_kernel(kernels).name: kernels}
+    named = kernels if isinstance(kernels, Mapping) else {_as_kernel(kernels, args).name: kernels}
     if not named:
         raise ArgumentError("show", "an empty dict", "it has no kernel", 'pass {"a label": kernel, ...}')
     return {str(name): _profiled(kernel, args) for name, kernel in named.items()}

@@ -231,9 +231,8 @@ class Evaluator:
             else:
                 outcome = check(candidate.kernel, self.problem)
             if outcome.status == OK and any(self._other_sizes):
-                if (
-                    to_beat is not None and (outcome.time_ms or math.inf) > SLOW_FACTOR * to_beat
-                ):  # it cannot win
+                cannot_win = to_beat is not None and (outcome.time_ms or math.inf) > SLOW_FACTOR * to_beat
+                if cannot_win:
                     outcome = replace(outcome, is_partly_checked=True)
                 elif fault := self._other_sizes.fault_of(candidate.kernel, check):
                     return Outcome(fault)
