@@ -93,6 +93,38 @@ Y = wb.zeros((2, v.size), 'float32'); a, b = Y; a[None][0, 1:] = v[1:]; b.fill(3
     s = t = Y.sum(); s += 1; Y, s, t
 Y = (X + 1).reshape(-1); Y[::3] = 0; C = X + 1; F = C.flatten(); D = C[I]; C += 1; np.copyto(C, 0, where=B);
     Y, C, F, D
+Y = X * 1; copy.copy(Y[0]).fill(7); copy.deepcopy(Y).fill(8); Y, X.imag, X.itemsize * v + X.nbytes,
+    np.round(X, np.int64(1))
+X / np.sqrt(v.size), X * (1 / np.log(v.size)), U * np.maximum(v.size, 200), np.where(v[0] > 0, 1, 2) * K,
+    X * v.size**0.5
+np.divide(X, v, out=np.ones_like(X), where=B), np.add(K, 0.5, np.zeros_like(K), casting='unsafe'),
+    np.exp(X, order='C'), X.sum(0, None, None, True), X.max(1, None, True, 0), windows(v, 2, writeable=False)
+Y = X / K; np.nan_to_num(Y, False, 3.0); np.clip(Y, -1, 1, Y); np.putmask(Y, B, X); V = X + 0;
+    np.fill_diagonal(V, 7); np.fill_diagonal(V[1:4], v[:3]); Y, V
+X.mean(0, where=B), K.mean(where=v > 0), X.var(1, where=B, ddof=1), U.std(0, where=B, keepdims=True),
+    X.var(1, mean=u[:, None]), *np.average(T, (2, 1), X.T + 9, True), *np.average(K, 0, returned=True)
+R = np.sqrt(X - 1); np.nanmax(R, 0), np.nanmin(R), np.nanvar(R, 0, ddof=1), np.nanstd(R, 1), np.nanprod(R, 1),
+    np.nanmax(K, 1), np.nanvar(K), np.fmin.reduce(R), np.logaddexp.reduce(K),
+    np.logaddexp.reduce(np.where(B, X * 99, -np.inf))
+np.cov(X), np.cov(v, K[0], bias=True), np.cov(u), np.cov(X, rowvar=False, ddof=2), np.corrcoef(X, Z),
+    np.allclose(X, Z), np.isin(K // 64, [1, -2])
+*np.gradient(X), np.gradient(K, 0.5, axis=1), np.gradient(v, edge_order=2), np.trapezoid(X, u, axis=0),
+    *np.gradient(Z, 2, wb.arange(v.size) ** 2, edge_order=2), np.trapezoid(X),
+    np.polyval([1, 2, 3], X), np.polyval(W[0], K)
+np.searchsorted([-1, 0, 0, 2, np.nan], X / B), np.searchsorted(wb.arange(v.size), X, 'right'),
+    np.searchsorted(wb.arange(-50, 50), K), np.digitize(X, [2, 1, 0]), np.digitize(X, -wb.arange(3), True)
+np.interp(X / B, [-2, 0, 1], [5, 1, 3]), np.interp(X, wb.arange(v.size), v, -9, 9), np.interp(v, [0], [2])
+np.cross(W, W[0]), np.cross(W.T, [1, 2, 4], axisa=0, axisc=0), np.kron(X, W), np.kron(v, K),
+    np.linalg.trace(T), np.linalg.matrix_norm(T),
+    np.linalg.multi_dot([u, X, W, W.T]), np.linalg.diagonal(T, offset=1)
+S = W.T @ W / 8; np.linalg.matrix_power(S, 5), np.linalg.matrix_power(S, 0), np.block([[X, Z], [v, v]]),
+    np.rollaxis(T, 2), np.rollaxis(T, 0, 3), X[np.ix_(I, [0, 1])], *np.unravel_index(X.argmax(), X.shape)
+np.zeros((2, 3), like=X), np.ones(2, 'int8', like=X), np.full(3, 0.5, like=X), np.arange(v.size, like=X),
+    np.eye(u.size, v.size, 1, like=X), np.tri(v.size, dtype=bool, like=X), np.identity(3, like=X)
+np.asarray([5, 6, 7], 'int16', like=X)[I], np.array([v, v], like=X), np.linspace(X.min(), X.max(), 5),
+    np.linspace(v, 9, 4, False, axis=1), np.linspace(I[0], 9, 4, dtype=int), np.linspace(v[0], 2, 1)
+special.erf(X), special.erfc(K), special.expit(Z), special.ndtr(X), special.xlogy(B, abs(X)),
+    special.gammaln(X)
 """)
 FIXED_SIZE = cases.listed("""
 X[np.array([True, False, True, True])], X[:, [False] * 6], X[None, :1].squeeze(), sum(X),
@@ -101,6 +133,7 @@ X[:, :0].sum(1), B[:0].any(0), B[:0].all(), X[:, :0] @ W[:0], X[:0].reshape(3, 0
     X[:0].max(1)
 np.convolve([1, 2], v, 'same'), np.correlate(u, v, 'same'), np.correlate(u, v, 'full'),
     np.pad(X[:1], 2, 'reflect')
+np.delete(X, 1, 0), np.delete(X, [0, -1, 3], 1), np.delete(X, np.s_[::5]), np.delete(v, np.s_[:])
 """)
 
 
@@ -233,7 +266,19 @@ def test_what_numpy_refuses_is_refused(code, words):
         ("np.fft.fft(X)", "np.fft.fft"),
         ("np.gcd(K, K)", "np.gcd"),
         ("np.add.reduceat(v, [0, 2])", "np.add.reduceat"),
-        ("np.mean(X, where=B)", "'where'"),
+        ("np.pad(X, 1, 'reflect', reflect_type='odd')", "'reflect_type'"),
+        ("np.exp(X, where=B)", "no out="),
+        ("np.ascontiguousarray(X.T) + 1", "to np.ascontiguousarray:"),
+        ("np.sum([X, X], 0)", "to np.sum:"),
+        ("table = np.arange(9); table[I]", "to table:"),
+        ("special.softmax(X)", "to special.softmax:"),
+        ("special.j0(X)", "trace j0"),
+        ("Y = np.zeros(6); Y[0] = v[0]; Y", "wb.zeros"),
+        ("Y = X + 0; Y.shape = (6, 4); Y", "Y.reshape"),
+        ("v * wb.ones(6)", "np.ones(..., like=X)"),
+        ("v * np.ma.masked_less(np.arange(6), 2)", "MaskedArray"),
+        ("v * np.eye(6).view(np.matrix)", "matrix"),
+        ("X.sum(I[0])", "keyword-only"),
         ("X.tolist()", ".tolist"),
         ("X[X > 0]", "np.where(mask, X, 0)"),
         ("np.nonzero(X)", "depends on the data"),

@@ -30,7 +30,6 @@ CONSTRUCTS = [
     lambda v: v in [0, 1],
     lambda v: v in range(2),
     lambda v: v in np.arange(2),
-    lambda v: np.isin(v, [0, 1]),
     lambda v: {0: 5}.get(v, 0),
     lambda v: collections.defaultdict(int, {0: 5})[v],
     lambda v: collections.Counter([0, 0])[v],

@@ -1,11 +1,13 @@
 """Running one piece of NumPy code on arrays and as a program, to compare the two."""
 
+import copy
 import re
 import warnings
 
 import numpy as np
 import sympy
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy import special
 
 import workbench as wb
 
@@ -36,6 +38,7 @@ def function_of(code):
     names = [name for name in ARGUMENTS if re.search(rf"(?<![\w.'])\b{name}\b(?!')", code)]
     *steps, result = code.split("; ")
     namespace = {"np": np, "wb": wb, "windows": sliding_window_view, "__name__": "case"}
+    namespace |= {"copy": copy, "special": special}
     exec(f"def case({', '.join(names)}): {'; '.join([*steps, f'return {result}'])}", namespace)
     return namespace["case"], names
 

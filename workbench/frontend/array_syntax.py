@@ -28,7 +28,7 @@ class ArraySyntax:
     ravel, squeeze, swapaxes, diagonal = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.diagonal))
     copy, take, repeat, round = map(_method, (np.copy, np.take, np.repeat, np.round))
     clip, conj, conjugate = map(_method, (np.clip, np.real, np.real))
-    T, mT, real = (property(_method(f)) for f in (np.transpose, np.matrix_transpose, np.real))
+    T, mT, real, imag = (property(_method(f)) for f in (np.transpose, np.matrix_transpose, np.real, np.imag))
 
     @property
     def is_array(self) -> bool:
@@ -43,6 +43,12 @@ class ArraySyntax:
 
     def flatten(self, order: str = "C") -> Any:
         return _method(np.copy)(_method(np.ravel)(self, order))
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy()
 
     def __matmul__(self, other: Any) -> Any:
         return _method(np.matmul)(self, other)

@@ -23,6 +23,7 @@ _WRONG_RANK = re.compile("values to unpack|tuple index out of range")
 _TRACED_TYPE = re.compile(r"\b(Value|Tensor)\b")
 _WRONG_CALL = re.compile(r"(\w+)\(\) (missing|takes|got) ")
 _BY_ELEMENT = "use NumPy's functions or wb's functions, or write one element of the result in wb.compute"
+_MADE_LIKE = ("ones", "empty", "eye", "identity", "tri", "array", "asarray")
 _INSTEAD_OF = {"to": "write X.astype('float32')", "item": "leave it out: a tensor of shape () is a number"}
 
 
@@ -66,8 +67,16 @@ def _public_function(name: str) -> Any:
 def explained(error: Exception, program: str, arguments: Mapping[str, Any]) -> ProgramError | None:
     """A ProgramError that explains a Python exception caused by tracing, or None for any other exception."""
     match error:
+        case ValueError(__cause__=ProgramError()):  # NumPy wraps what the conversion of an element raises
+            reason, fix = "it is only known in the kernel", "make the array with wb.zeros, or with like=X"
+            return ProgramError("store", "a traced value in a NumPy array", reason, fix)
+        case AttributeError() if "'shape' of 'Tensor'" in str(error):
+            return ProgramError(
+                "assign to", "`.shape`", "a tensor keeps its shape", "write Y = Y.reshape(...)"
+            )
         case AttributeError(obj=ModuleType(__name__="workbench"), name=str(name)):
             fix = "build it from those that exist, as in wb.maximum(x, 0) or x ** 2; a dtype is 'float32'"
+            fix = f"write np.{name}(..., like=X)" if name in _MADE_LIKE else fix
             return ProgramError("use", f"wb.{name}", "there is nothing of that name", fix)
         case TypeError() if (call := _WRONG_CALL.match(str(error))) and (
             function := _public_function(call[1])

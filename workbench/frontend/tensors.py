@@ -137,6 +137,14 @@ class Tensor(Arithmetic):
     def dtype(self) -> np.dtype[Any]:
         return self.held.buffer.dtype.numpy
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
     def __len__(self) -> int:
         if not self.ndim:
             raise ProgramError("take", f"the length of {self.name!r}", "it has no axes", "pass an array")

@@ -16,6 +16,7 @@ from workbench.frontend.array_syntax import OPERATIONS, ArraySyntax, is_array
 from workbench.frontend.promotion.operators import converted, operate
 from workbench.frontend.promotion.powers import power
 from workbench.frontend.promotion.typed_expr import Typed, cast, resolved, weak_number
+from workbench.frontend.source_lines import current_callee
 from workbench.ir import BOOL, FLOAT64, INDEX, INT64, Const, Expr, as_dtype, const
 from workbench.wording import shortened
 
@@ -40,7 +41,8 @@ def typed(given: Any) -> Typed:
             return typed(given.as_operand())
         case _ if hasattr(given, "free_symbols"):
             return typed(ir.from_sympy(given))
-    reason, fix = "it is not a number or one element", "pass arrays as arguments of the program"
+    reason = "it is not a real number or one element"
+    fix = "pass arrays as arguments of the program" if hasattr(given, "shape") else "use a bool, int or float"
     raise ProgramError("compute with", f"a {type(given).__name__}", reason, fix)
 
 
@@ -48,7 +50,8 @@ def on_elements(function: Callable[..., Typed], hint: str, *operands: Any) -> An
     """Apply a function of typed elements: once, or at each position if an operand is a whole array."""
     if any(map(is_array, operands)):
         return OPERATIONS["elementwise"](lambda *x: Value(function(*map(typed, x))), operands, hint)
-    return Value(function(*map(typed, operands)))
+    result = function(*map(typed, operands))
+    return NumpyScalar(result) if result.weak and NumpyScalar in map(type, operands) else Value(result)
 
 
 def _binary(op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -136,8 +139,11 @@ class Arithmetic(ArraySyntax):
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         reason = "it is only known in the kernel, so it cannot go into a NumPy array, or index one"
-        fix = "pass the array as an argument of the program; join tensors with np.stack; convert with astype"
-        raise ProgramError("give NumPy", f"`{_brief(self)}`", reason, fix)
+        fix = (
+            "leave out np.asarray, join tensors with np.stack, and convert with astype; "
+            "to index or fill a NumPy array, pass the array as an argument, or make it with like=X"
+        )
+        raise ProgramError("give", f"`{_brief(self)}` to {current_callee() or 'NumPy'}", reason, fix)
 
     def __bool__(self) -> bool:
         condition = simplify(cast(resolved(typed(self)).expr, BOOL))
@@ -197,6 +203,15 @@ class Value(Arithmetic):
             return OPERATIONS["getitem"](self, key)
         fix = "pass an array for it, or leave an index out"
         raise ProgramError("index", f"`{_brief(self.typed.expr)}`", "it is one number, not a tensor", fix)
+
+
+class NumpyScalar(Value):
+    """What NumPy's functions make of Python's numbers, such as `np.sqrt(size)`.
+
+    Beside a whole array it keeps its own type, as in NumPy. Beside one element it is weak.
+    """
+
+    __slots__ = ()
 
 
 def _brief(shown: object) -> str:

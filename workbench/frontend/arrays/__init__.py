@@ -2,8 +2,9 @@
 
 `dispatch` routes NumPy's calls to the operations, which enter themselves in its table when imported.
 `definition` makes their tensors, `operands` turns numbers and constant arrays into tensors, and `shapes`
-checks axes and broadcasting. `element_functions` has the ufuncs, for `elementwise` to apply. `views` and
-`indexing` rearrange elements, and `assignment` follows writes through them. The rest hold what they say.
+checks axes and broadcasting. `element_functions` has the ufuncs, which `ufunc_calls` has `elementwise` apply.
+`views` and `indexing` rearrange elements, and `assignment` follows writes through them. The rest hold what
+they say.
 """
 
 from workbench.frontend.arrays import (
@@ -14,8 +15,12 @@ from workbench.frontend.arrays import (
     elementwise,
     indexing,
     joining,
+    linear_algebra,
+    numerical,
     rearranging,
     reductions,
+    statistics,
+    ufunc_calls,
     views,
 )
 from workbench.frontend.arrays.creation import arange, full, zeros

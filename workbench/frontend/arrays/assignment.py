@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import is_array
+from workbench.frontend.arrays.creation import eye
 from workbench.frontend.arrays.definition import derive
 from workbench.frontend.arrays.dispatch import implements, unsupported
 from workbench.frontend.arrays.elementwise import elementwise, require_same_kind
@@ -24,7 +25,7 @@ from workbench.frontend.arrays.operands import (
     is_traced,
     type_of,
 )
-from workbench.frontend.arrays.shapes import require_broadcast, same_extent
+from workbench.frontend.arrays.shapes import at_most, require_broadcast, same_extent
 from workbench.frontend.arrays.views import may_be_a_copy, reshaped
 from workbench.frontend.tensors import Tensor, is_one_index
 from workbench.frontend.trace_state import current_trace
@@ -111,6 +112,27 @@ def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
     _assign(dst, src) if where is True else _assign_where(dst, where, src)
 
 
+@implements(np.putmask)
+def _putmask(a: Any, /, mask: Any, values: Any) -> None:
+    given = as_operand(values)
+    for operand in (as_tensor(mask), *([given] if extents_of(given) else [])):
+        if len(extents_of(operand)) != a.ndim:
+            raise unsupported("this np.putmask", "the mask needs the array's shape, and so do several values")
+        for extent, wanted in zip(extents_of(operand), a.extents):
+            same_extent(extent, wanted, "call np.putmask with", extents_of(operand), a.extents)
+    if not isinstance(a, Tensor):
+        raise unsupported("np.putmask into a NumPy array")
+    _assign_where(a, mask, given)
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Tensor, val: Any) -> None:
+    if a.ndim != 2 or len(extents_of(as_operand(val))) > 1:
+        raise unsupported("this np.fill_diagonal", "it takes a matrix, and a number or a vector")
+    length = at_most(*a.extents)
+    _assign_where(a[:length, :length], eye(length, dtype=bool), val)
+
+
 @implements("setitem")
 def setitem(a: Tensor, key: Any, value: Any) -> None:
     parts = list(key) if isinstance(key, tuple) else [key]
@@ -131,7 +153,8 @@ def setitem(a: Tensor, key: Any, value: Any) -> None:
         return
     place, mask = arrays[0], parts[arrays[0]]
     if len(arrays) > 1 or (as_tensor(mask) if is_traced(mask) else as_numpy(mask)).dtype != bool:
-        raise unsupported("assignment through integer arrays or several masks", "it is not supported")
+        fix = "assign to slices, or compare positions, as in Y[wb.arange(n) == labels[:, None]] = 1"
+        raise ProgramError("assign", "through integer arrays or several masks", "that is a scatter", fix)
     _assign_by_mask(a, parts[:place], as_tensor(mask), parts[place + 1 :], as_operand(value))
 
 

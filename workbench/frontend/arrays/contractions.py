@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,6 +165,22 @@ def dot(a: Any, b: Any) -> Tensor:
     return tensordot(a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)
 
 
+@implements(np.linalg.multi_dot)
+def _multi_dot(arrays: Any) -> Tensor:
+    tensors = [as_tensor(x) for x in arrays]
+    if len(tensors) == 2:
+        return dot(*tensors)
+    if len(tensors) < 2 or any(x.ndim != 2 for x in tensors[1:-1]) or {x.ndim for x in tensors} - {1, 2}:
+        raise unsupported(
+            "this np.linalg.multi_dot", "it takes several matrices, with a vector only at an end"
+        )
+    for a, b in pairwise(tensors):
+        _pair(a, b, [-1], [0], "linalg.multi_dot")
+    labels = [[n, n + 1][-x.ndim :] if n == 0 else [n, n + 1][: x.ndim] for n, x in enumerate(tensors)]
+    output = [*labels[0][:-1], *labels[-1][1:]]
+    return _contract(list(map(Factor, tensors, labels)), output, "dot")
+
+
 @implements(np.inner)
 def _inner(a: Any, b: Any, /) -> Tensor:
     a, b = as_tensor(a), as_tensor(b)
@@ -205,7 +221,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 
 
 @implements(np.einsum)
-def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tensor:
+def einsum(*operands: Any, dtype: Any = None, optimize: Any = False, order: str = "K") -> Tensor:
     """`optimize` changes nothing: the operands are always contracted in pairs."""
     subscripts, *given = operands if isinstance(operands[0], str) else _with_subscripts(operands)
     tensors = [as_tensor(x) for x in given]

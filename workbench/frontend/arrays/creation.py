@@ -1,5 +1,8 @@
 """Tensors made from nothing, and questions about shapes and types."""
 
+import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,16 @@ from workbench.errors import ProgramError
 from workbench.frontend.arrays import shapes
 from workbench.frontend.arrays.definition import derive
 from workbench.frontend.arrays.dispatch import implements
-from workbench.frontend.arrays.operands import as_operand, as_type, element_of, extents_of, is_traced, type_of
+from workbench.frontend.arrays.operands import (
+    as_operand,
+    as_tensor,
+    as_type,
+    element_of,
+    extents_of,
+    is_traced,
+    type_of,
+)
+from workbench.frontend.functions import maximum
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.trace_state import CURRENT_TRACE
 from workbench.frontend.traced_values import Arithmetic, Value, typed
@@ -56,6 +68,55 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
 def zeros(shape: Any, dtype: Any = None) -> Any:
     """`np.zeros` for a program. As there, the default type is float64."""
     return full(shape, 0, FLOAT64 if dtype is None else dtype)
+
+
+# NumPy hands these over only if a call has `like=` a tensor.
+implements(np.zeros, np.empty)(lambda shape, dtype=None, order="C": zeros(shape, dtype))
+implements(np.ones)(lambda shape, dtype=None, order="C": full(shape, 1, FLOAT64 if dtype is None else dtype))
+implements(np.arange)(lambda start=0, stop=None, step=1, dtype=None: arange(start, stop, step, dtype))
+implements(np.full)(lambda shape, fill_value, dtype=None, order="C": full(shape, fill_value, dtype))
+
+
+def _by_diagonals(
+    test: Callable[[Any, Any], Any], /, N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: str = "C"
+) -> Tensor:
+    """np.eye and np.tri: a test of each element's diagonal against the k-th."""
+    offset, stored = shapes.as_offset(k, "an offset"), as_dtype(FLOAT64 if dtype is None else dtype)
+
+    def element(cell: Any) -> Value:
+        return as_type(test(Value(typed(cell[1])), Value(typed(simplify(cell[0] + offset)))), stored)
+
+    return derive(shapes.as_extents((N, N if M is None else M)), element, "diagonals", view=True)
+
+
+eye = implements(np.eye)(partial(_by_diagonals, operator.eq))
+implements(np.tri)(partial(_by_diagonals, operator.le))
+implements(np.identity)(lambda n, dtype=None: eye(n, dtype=dtype))
+
+
+@implements(np.asarray, np.asanyarray)
+def _asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Tensor:
+    wanted = None if dtype is None else as_dtype(dtype).numpy
+    tensor = as_tensor(a if is_traced(a) or wanted is None else np.asarray(a, wanted))
+    return tensor.astype(wanted or tensor.dtype, copy=bool(copy))
+
+
+implements(np.array)(lambda object, dtype=None, *, copy=True: _asarray(object, dtype, copy=copy))
+
+
+@implements(np.linspace)
+def _linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None, axis: int = 0
+) -> Tensor:
+    floats = type_of(as_operand(start), as_operand(stop), as_operand(1.0))
+    first, last = (as_tensor(end).astype(floats, copy=False)[..., None] for end in (start, stop))
+    count = arange(*shapes.as_extents([num]))
+    values = first + count.astype(floats) * ((last - first) / maximum(num - bool(endpoint), 1))
+    if endpoint:
+        values = np.where((count == num - 1) & (count > 0), last, values)
+    if dtype is not None:
+        values = (np.floor(values) if as_dtype(dtype).is_integer else values).astype(dtype)
+    return np.moveaxis(values, -1, axis).copy()
 
 
 @implements(np.full_like)

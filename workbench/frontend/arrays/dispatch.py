@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +16,15 @@ Operation = TypeVar("Operation", bound=Callable[..., Any])
 
 _SHAPED_BY_DATA = ("nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract", "trim_zeros")
 # Options that change nothing at these values.
-_NEUTRAL = {"out": None, "where": True, "subok": True, "casting": "same_kind", "device": None}
+_NEUTRAL = {
+    "out": None,
+    "where": True,
+    "subok": True,
+    "casting": "same_kind",
+    "device": None,
+    "writeable": False,
+    "reflect_type": "even",
+}
 
 
 def implements(*functions: Any) -> Callable[[Operation], Operation]:
@@ -29,8 +39,9 @@ def implements(*functions: Any) -> Callable[[Operation], Operation]:
 
 def name_of(function: Any) -> str:
     """A function as its user would write it."""
-    module = getattr(function, "__module__", None) or "numpy"
-    return f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
+    name = function.__name__
+    module = "numpy" if vars(np).get(name) is function else getattr(function, "__module__", None)
+    return f"{module.replace('numpy', 'np', 1)}.{name}" if module else name
 
 
 def unsupported(name: str, reason: str = "it cannot take traced values") -> ProgramError:
@@ -49,7 +60,20 @@ def call(function: Any, /, *args: Any, **options: Any) -> Any:
     """One of NumPy's functions on traced values."""
     if function not in OPERATIONS:
         raise (shaped_by_data if function.__name__ in _SHAPED_BY_DATA else unsupported)(name_of(function))
+    parameters = _parameters_of(function)
+    if "out" in parameters[: len(args)]:  # the operations lack `out`, so what follows it goes by name
+        first = parameters.index("out")
+        args, options = args[:first], {**dict(zip(parameters[first:], args[first:])), **options}
     return run(OPERATIONS[function], name_of(function), args, options)
+
+
+@cache
+def _parameters_of(function: Any) -> list[str]:
+    """The names of the parameters that a call can give by position."""
+    with suppress(ValueError):  # one that is written in C may have no signature
+        parameters = inspect.signature(function).parameters.values()
+        return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    return []
 
 
 def run(operation: Callable[..., Any], name: str, args: Any, options: dict[str, Any]) -> Any:

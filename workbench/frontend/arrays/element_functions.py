@@ -1,6 +1,7 @@
-"""NumPy's ufuncs on one traced element: the IR's operators, and those that are made of them."""
+"""NumPy's and SciPy's ufuncs on one traced element: the IR's operators, and those that are made of them."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from workbench.frontend.arrays.operands import as_type
+from workbench.frontend.functions import sigmoid
 from workbench.frontend.promotion.operators import operate
 from workbench.frontend.promotion.powers import power
 from workbench.frontend.promotion.typed_expr import Typed
 from workbench.frontend.traced_values import Value, typed
-from workbench.ir import FLOAT64, OPERATORS
+from workbench.ir import FLOAT64, OPERATORS, as_dtype
 
 
 def on_values(function: Callable[..., Typed]) -> Callable[..., Value]:
@@ -97,3 +99,30 @@ UFUNCS: dict[Any, Callable[..., Any]] = {
     np.logical_xor: lambda a, b: a.astype(bool) ^ b.astype(bool),
     np.logical_not: lambda x: ~x.astype(bool),
 }
+
+_erfc = on_values(partial(operate, "erfc"))
+# Those of scipy.special go by name, so that it is loaded only if the user loads it.
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "erf": on_values(partial(operate, "erf")),
+    "erfc": _erfc,
+    "erfinv": on_values(partial(operate, "erfinv")),
+    "gammaln": on_values(partial(operate, "lgamma")),
+    "expit": sigmoid,
+    "ndtr": lambda x: _erfc(x * -math.sqrt(0.5)) / 2,
+    "xlogy": lambda x, y: np.where((x == 0) & (y == y), 0, x * np.log(y)),
+}
+
+
+def _special(ufunc: np.ufunc, *values: Value) -> Any:
+    """One of SciPy's functions, in the type that SciPy picks for these operands."""
+    given = [(float if x.typed.type.is_float else int) if x.typed.weak else x.dtype for x in values]
+    dtype = as_dtype(ufunc.resolve_dtypes((*given, None))[-1])
+    return _SPECIAL[ufunc.__name__](*(as_type(x, dtype) for x in values))
+
+
+def element_function(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    """What a ufunc does to one element of each operand, if a kernel can do that."""
+    name = ufunc.__name__
+    if name in _SPECIAL and getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
+        return partial(_special, ufunc)
+    return UFUNCS.get(ufunc)

@@ -1,5 +1,6 @@
 """Functions that work element by element, with broadcasting."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,31 +10,24 @@ import numpy as np
 from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import OPERATIONS, is_array
 from workbench.frontend.arrays.definition import derive
-from workbench.frontend.arrays.dispatch import implements, name_of, run, shaped_by_data, unsupported
-from workbench.frontend.arrays.element_functions import UFUNCS, on_values
+from workbench.frontend.arrays.dispatch import implements, shaped_by_data, unsupported
+from workbench.frontend.arrays.element_functions import on_values
 from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, element_of, extents_of, type_of
 from workbench.frontend.arrays.shapes import broadcast
 from workbench.frontend.promotion.operators import clipped, extreme, select
 from workbench.frontend.tensors import Tensor
-from workbench.frontend.traced_values import Arithmetic, Value, typed
-from workbench.ir import BOOL, FLOAT64, INT64, DType, as_dtype
+from workbench.frontend.traced_values import Arithmetic, NumpyScalar, Value, typed
+from workbench.ir import FLOAT64, INT64, DType, as_dtype
 
 _KINDS = "buif"  # NumPy's "same_kind" rule converts only to the right
-_REDUCTIONS: dict[Any, Any] = {
-    np.add: np.sum,
-    np.multiply: np.prod,
-    np.maximum: np.max,
-    np.minimum: np.min,
-    np.logical_and: np.all,
-    np.logical_or: np.any,
-}
 
 
 @implements("elementwise")
 def elementwise(function: Callable[..., Any], given: Sequence[Any], hint: str) -> Any:
     """Apply a function of elements. It gives a tensor if an operand is a whole array, and else an element."""
     if not any(map(is_array, given)):
-        return function(*(Value(typed(x)) for x in given))
+        result = function(*(Value(typed(x)) for x in given))
+        return NumpyScalar(result.typed) if result.typed.weak else result
     operands = [as_operand(x) for x in given]
     extents = broadcast(*map(extents_of, operands))
     # The function may reduce over a `wb.axis` that an operand's indices use, and nothing has checked those.
@@ -47,43 +41,6 @@ def require_same_kind(source: DType, target: DType, name: str) -> None:
     if _KINDS.index(source.kind) > _KINDS.index(target.kind):
         reason, fix = "NumPy refuses it too", "convert with astype"
         raise ProgramError("convert", f"{source} to {target} in {name}", reason, fix)
-
-
-@implements("ufunc")
-def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-    name = name_of(ufunc) + ("" if method == "__call__" else f".{method}")
-    operation: Callable[..., Any]
-    if method == "__call__" and ufunc in OPERATIONS:
-        operation = OPERATIONS[ufunc]
-    elif method == "reduce" and ufunc in _REDUCTIONS:
-        operation, options = OPERATIONS[_REDUCTIONS[ufunc]], {"axis": 0, **options}
-        if options.get("dtype") is None:
-            options.pop("dtype", None)
-    elif method in ("__call__", "outer") and ufunc in UFUNCS:
-        operation = partial(_apply if method == "__call__" else _outer, ufunc)
-    else:
-        raise unsupported(name)
-    return run(operation, name, inputs, options)
-
-
-def _apply(ufunc: np.ufunc, /, *operands: Any, dtype: Any = None) -> Any:
-    def in_type(*values: Value) -> Any:
-        wanted = as_dtype(dtype)
-        if wanted is not BOOL or (result := UFUNCS[ufunc](*values)).dtype != bool:
-            for value in values:
-                is_whole_number = value.typed.weak and value.typed.type.is_integer and wanted.is_integer
-                require_same_kind(wanted if is_whole_number else value.typed.type, wanted, name_of(ufunc))
-            result = UFUNCS[ufunc](*(as_type(value, wanted) for value in values))
-        if result.typed.type is not wanted:
-            raise unsupported(f"{name_of(ufunc)} with dtype={wanted}", "NumPy has no such version either")
-        return result
-
-    return elementwise(UFUNCS[ufunc] if dtype is None else in_type, operands, ufunc.__name__)
-
-
-def _outer(ufunc: np.ufunc, a: Any, b: Any, /, dtype: Any = None) -> Any:
-    a, b = as_tensor(a), as_tensor(b)
-    return _apply(ufunc, a[(..., *[None] * b.ndim)], b, dtype=dtype)
 
 
 @implements(np.divmod)
@@ -127,26 +84,24 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @implements(np.round, np.around)
 def _round(a: Any, decimals: int = 0) -> Any:
+    decimals = operator.index(decimals)
+
     def element(x: Any) -> Any:
         if x.typed.type.is_integer:
             wide = x if decimals >= 0 else as_type(element(as_type(x, FLOAT64)), INT64)
             return as_type(wide, x.typed.type)
+        if not decimals:
+            return np.rint(x)
         scale = 10.0 ** abs(decimals)
-        return (
-            np.rint(x * scale) / scale
-            if decimals > 0
-            else np.rint(x / scale) * scale
-            if decimals
-            else np.rint(x)
-        )
+        return np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale
 
     return elementwise(element, [a], "round")
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if not (dtype := as_dtype(x.dtype)).is_float:
-        return copy(x)
+        return x.copy() if copy else x
     largest = np.nextafter(dtype.numpy.type(np.inf), dtype.numpy.type(0))
 
     def element(value: Any, *others: Value) -> Any:
@@ -156,7 +111,8 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
         )
 
     ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return elementwise(element, [x, nan, *ends], "finite")
+    result = elementwise(element, [x, nan, *ends], "finite")
+    return result if copy or not x.ndim else OPERATIONS["out"](x, result, "np.nan_to_num")
 
 
 @implements(np.isclose)
@@ -167,6 +123,11 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
         return close | np.isnan(x) & np.isnan(y) if equal_nan else close
 
     return elementwise(element, [a, b, rtol, atol], "isclose")
+
+
+@implements(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return np.all(_isclose(a, b, rtol, atol, equal_nan))
 
 
 @implements(np.sinc)
@@ -192,6 +153,11 @@ def copy(a: Any, order: str = "K") -> Any:
 @implements(np.real)
 def _real(val: Any) -> Any:
     return val
+
+
+implements(np.imag)(lambda val: np.zeros_like(val))
+implements(np.iscomplexobj)(lambda x: False)
+implements(np.isrealobj)(lambda x: True)
 
 
 @implements(getattr(np, "astype", None))

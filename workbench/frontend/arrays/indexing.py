@@ -17,6 +17,7 @@ from workbench.frontend.arrays.views import maybe_view_of, ravel, view_of
 from workbench.frontend.range_checks.reads import needs_data
 from workbench.frontend.range_checks.requirements import Complaint
 from workbench.frontend.tensors import Tensor, as_integer, is_one_index
+from workbench.frontend.traced_values import Value, typed
 from workbench.ir import BOOL, ONE, ZERO, Checked, Const, Expr, all_of, const
 
 _ALL = slice(None)
@@ -281,3 +282,25 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
         )
 
     return derive(shapes.broadcast(replaced(a.extents, axis, ONE), indices.extents), element, "gathered")
+
+
+@implements(np.ix_)
+def _ix(*args: Any) -> tuple[Tensor, ...]:
+    vectors = [as_tensor(_without_masks(x)[0]) for x in args]
+    if any(x.ndim != 1 or is_mask(x) for x in vectors):
+        raise unsupported("this np.ix_", "it takes vectors of positions, or constant masks")
+    return tuple([x[(*[None] * n, _ALL, *[None] * (len(args) - 1 - n))] for n, x in enumerate(vectors)])
+
+
+@implements(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:
+    extents, flat = shapes.as_extents(shape), _index_tensor(indices, ONE, "indices")
+
+    def along(axis: int) -> Tensor:
+        def element(cell: Cell) -> Any:
+            position = Checked(flat.element_at(cell).typed.expr, shapes.product(extents), flat.name, False)
+            return Value(typed(shapes.unflattened(position, extents)[axis]))
+
+        return derive(flat.extents, element, "position")
+
+    return tuple(map(along, range(len(extents))))

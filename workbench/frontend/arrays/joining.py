@@ -93,6 +93,23 @@ def _append(arr: Any, values: Any, axis: Any = None) -> Tensor:
     return concatenate([arr, values], axis)
 
 
+@implements(np.block)
+def _block(arrays: Any) -> Tensor:
+    def depth_and_rank(part: Any) -> tuple[int, int]:
+        if not isinstance(part, list):
+            return 0, as_tensor(part).ndim
+        inner = [depth_and_rank(x) for x in part]
+        if len({depth for depth, _ in inner}) != 1:
+            raise unsupported("np.block of these lists", "they must be nested equally deep, and not be empty")
+        return inner[0][0] + 1, max(rank for _, rank in inner)
+
+    def joined(part: Any, depth: int) -> Tensor:
+        return concatenate([joined(x, depth - 1) for x in part], -depth) if depth else with_rank(part, rank)
+
+    rank = max(found := depth_and_rank(arrays))
+    return joined(arrays, found[0]).copy()
+
+
 def _split(is_even: bool, /, ary: Tensor, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     axis = axis_of(axis, ary.ndim)
     if shapes.is_several(indices_or_sections):

@@ -15,7 +15,7 @@ from workbench.frontend.promotion.typed_expr import Typed, fitted, promoted, res
 from workbench.frontend.range_checks.reads import check_reads
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.trace_state import current_trace
-from workbench.frontend.traced_values import Arithmetic, Value, typed
+from workbench.frontend.traced_values import Arithmetic, NumpyScalar, Value, typed
 from workbench.ir import ZERO, Cast, DType, Element, Expr, as_dtype, const
 
 MAX_CONSTANTS = 256
@@ -29,6 +29,8 @@ def as_operand(given: Any) -> Operand:
     if is_array(given):
         return OPERATIONS[np.stack](given) if is_traced(given) else _constant(as_numpy(given))
     value = Value(typed(given))
+    if isinstance(given, NumpyScalar):
+        value = as_type(value, type_of(value))
     expr = value.typed.expr
     if not expr.buffers or depends_on_loops(expr):
         return value
@@ -53,6 +55,12 @@ def is_traced(given: Any) -> bool:
 
 
 def as_numpy(given: Any) -> np.ndarray:
+    if isinstance(given, np.matrix) or hasattr(given, "filled"):  # np.ma is slow to load
+        reason, fix = (
+            "its operators are not those of an array",
+            "convert it with np.asarray, or .filled(value)",
+        )
+        raise ProgramError("compute with", f"a {type(given).__name__}", reason, fix)
     try:
         return np.asarray(given)
     except ValueError:
@@ -115,7 +123,7 @@ def _constant(array: np.ndarray) -> Tensor:
     is_linear = len(steps) == 1 and max(-int(values.min()), int(values.max())) < 2**52
     if len(starts) > MAX_CONSTANTS and not is_linear:
         reason = f"a constant array becomes code, so it may have {MAX_CONSTANTS} values"
-        fix = "pass the array as an argument of the program, or build it from wb.arange or wb.full"
+        fix = "pass it as an argument, or build it from wb.arange, or with like=, as in np.tri(n, like=X)"
         raise ProgramError("compute with", f"a NumPy array of shape {array.shape}", reason, fix)
 
     def element(cell: Cell) -> Value:

@@ -9,7 +9,7 @@ from workbench.arith import simplify
 from workbench.errors import ProgramError
 from workbench.frontend.arrays import shapes
 from workbench.frontend.arrays.definition import Cell, derive
-from workbench.frontend.arrays.dispatch import implements, unsupported
+from workbench.frontend.arrays.dispatch import implements, shaped_by_data, unsupported
 from workbench.frontend.arrays.indexing import take
 from workbench.frontend.arrays.joining import concatenate
 from workbench.frontend.arrays.operands import as_numpy, as_tensor, choose, is_traced
@@ -82,6 +82,21 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     return derive(replaced(a.extents, axis, simplify(a.extents[axis] * count)), element, "repeated")
 
 
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
+    if is_traced(obj):
+        raise shaped_by_data("np.delete at traced positions")
+    a = ravel(arr) if axis is None else as_tensor(arr)
+    axis = axis_of(axis or 0, a.ndim)
+    try:
+        kept = np.delete(np.arange(a.shape[axis]), obj)
+    except (IndexError, ValueError) as error:
+        raise ProgramError("delete", str(obj), str(error), "check the argument's shape") from None
+    runs = [run for run in np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1) if run.size]
+    parts = [slice(run[0], run[-1] + 1) for run in runs] or [slice(0)]
+    return concatenate([a[(*[slice(None)] * axis, part)] for part in parts], axis)
+
+
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Tensor:
     counts = shapes.as_extents(reps)
@@ -95,14 +110,16 @@ def _tile(A: Any, reps: Any) -> Tensor:
 
 
 @implements(np.meshgrid)
-def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
+def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False, copy: bool = True) -> tuple[Any, ...]:
     if indexing not in ("xy", "ij"):
         raise unsupported(f"np.meshgrid with indexing={indexing!r}", "it must be 'xy' or 'ij'")
     places = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     grids: list[Any] = [
         ravel(x)[tuple(slice(None) if n == at else None for n in range(len(xi)))] for x, at in zip(xi, places)
     ]
-    return tuple([grid.copy() for grid in (grids if sparse else np.broadcast_arrays(*grids))])
+    return tuple(
+        [grid.copy() if copy else grid for grid in (grids if sparse else np.broadcast_arrays(*grids))]
+    )
 
 
 def _zero(a: Tensor) -> Value:

@@ -1,4 +1,4 @@
-"""Reductions along axes, and the statistics that are made of them."""
+"""Reductions along axes, with means, variances and norms."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from workbench.frontend.arrays.dispatch import implements, unsupported
 from workbench.frontend.arrays.elementwise import elementwise
 from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, element_of, type_of
 from workbench.frontend.arrays.shapes import Extents, axes_of, axis_of
-from workbench.frontend.arrays.views import diagonal, reshaped
+from workbench.frontend.arrays.views import broadcast_to, diagonal, reshaped
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.traced_values import Value, typed
 from workbench.ir import BOOL, FLOAT64, ONE, ZERO, DType, as_dtype
@@ -57,7 +57,7 @@ def _reduce(a: Tensor, axis: Any, keepdims: bool, hint: str, total: Total) -> Te
     return Tensor(reshaped(result, [ONE if n in axes else extent for n, extent in enumerate(a.extents)]).held)
 
 
-def _masked(a: Any, where: Any, neutral: Any) -> Tensor:
+def masked(a: Any, where: Any, neutral: Any) -> Tensor:
     """The operand, with a value that changes nothing where the `where=` of a reduction is false."""
     a = as_tensor(a)
     if where is True:
@@ -92,7 +92,7 @@ def _accumulate(
             result = result + first if reducer == "sum" else result * first
         return as_type(result, wanted)
 
-    return _reduce(_masked(a, where, int(reducer == "prod")), axis, keepdims, reducer, total)
+    return _reduce(masked(a, where, int(reducer == "prod")), axis, keepdims, reducer, total)
 
 
 def _or_identity(reducer: str, term: Value, loops: Sequence[Value]) -> Value:
@@ -125,7 +125,7 @@ def _extreme(
     def total(term: Value, loops: Sequence[Value]) -> Any:
         return pick(_or_identity(reducer, term, loops), as_type(element_of(start, ()), term.typed.type))
 
-    return _reduce(_masked(a, where, start), axis, keepdims, reducer, total)
+    return _reduce(masked(a, where, start), axis, keepdims, reducer, total)
 
 
 def _locate(reducer: str, /, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -141,7 +141,7 @@ def _test(hint: str, /, a: Any, axis: Any = None, *, keepdims: bool = False, whe
     def total(term: Value, loops: Sequence[Value]) -> Value:
         return _or_identity("max" if hint == "any" else "min", as_type(term, BOOL), loops)
 
-    return _reduce(_masked(a, where, hint == "all"), axis, keepdims, hint, total)
+    return _reduce(masked(a, where, hint == "all"), axis, keepdims, hint, total)
 
 
 sum_of = implements(np.sum)(partial(_accumulate, "sum"))
@@ -171,31 +171,23 @@ def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any =
     return sum_of(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
-def _without_nans(a: Any, neutral: int) -> Tensor:
-    return _masked(a, ~np.isnan(a) if type_of(as_tensor(a)).is_float else True, neutral)
+def _count_where(a: Tensor, axis: Any, keepdims: bool, where: Any, dtype: DType) -> Tensor:
+    """How many elements the `where=` of a reduction leaves, in the type that `dtype` is computed in."""
+    return count_nonzero(broadcast_to(where, a.extents), axis, keepdims=keepdims).astype(dtype.computed_as)
 
 
-@implements(np.nansum)
-def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return sum_of(_without_nans(a, 0), axis, dtype, keepdims=keepdims)
-
-
-@implements(np.nanmean)
-def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    dtype = _float_type(as_tensor(a))
-    total = _nansum(a, axis, dtype.computed_as, keepdims=keepdims)
-    return (total / count_nonzero(a == a, axis, keepdims=keepdims).astype(dtype.computed_as)).astype(dtype)
-
-
-def _float_type(a: Tensor, dtype: Any = None) -> DType:
+def float_type(a: Tensor, dtype: Any = None) -> DType:
     """The type in which NumPy takes a mean."""
     return as_dtype(dtype) if dtype is not None else type_of(a) if type_of(a).is_float else FLOAT64
 
 
 @implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     a = as_tensor(a)
-    wanted = _float_type(a, dtype)
+    wanted = float_type(a, dtype)
+    if where is not True:
+        summed = sum_of(a, axis, wanted.computed_as, keepdims=keepdims, where=where)
+        return (summed / _count_where(a, axis, keepdims, where, wanted)).astype(wanted, copy=False)
 
     def total(term: Value, loops: Sequence[Value]) -> Value:
         return as_type(
@@ -205,7 +197,7 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
     return _reduce(a, axis, keepdims, "mean", total)
 
 
-def _spread(
+def spread(
     hint: str,
     /,
     a: Any,
@@ -214,15 +206,22 @@ def _spread(
     *,
     ddof: Any = 0,
     keepdims: bool = False,
+    where: Any = True,
+    mean: Any = None,
     correction: Any = None,
 ) -> Tensor:
     """np.var and np.std, in two passes as in NumPy: the mean first, and then the squares around it."""
     a = as_tensor(a)
-    wanted = _float_type(a, dtype)
+    wanted = float_type(a, dtype)
     if not wanted.is_float:
         raise unsupported(f"np.{hint} with dtype={wanted}", "it needs a float type")
     lost = ddof if correction is None else correction
-    freedom = functions.maximum(_count(a, axis) - (lost.item() if isinstance(lost, np.generic) else lost), 0)
+    count = _count(a, axis) if where is True else _count_where(a, axis, keepdims, where, wanted)
+    freedom = functions.maximum(count - (lost.item() if isinstance(lost, np.generic) else lost), 0)
+    deviations = a - (np.mean(a, axis, dtype, keepdims=True, where=where) if mean is None else mean)
+    if where is not True:
+        squares = sum_of(deviations * deviations, axis, wanted.computed_as, keepdims=keepdims, where=where)
+        return (squares / freedom if hint == "var" else np.sqrt(squares / freedom)).astype(wanted, copy=False)
 
     def total(deviation: Value, loops: Sequence[Value]) -> Any:
         variance = as_type(
@@ -230,36 +229,19 @@ def _spread(
         )
         return variance if hint == "var" else np.sqrt(variance)
 
-    return _reduce(a - mean(a, axis, dtype, keepdims=True), axis, keepdims, hint, total)
+    return _reduce(deviations, axis, keepdims, hint, total)
 
 
-implements(np.var)(partial(_spread, "var"))
-implements(np.std)(partial(_spread, "std"))
-
-
-@implements(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
-    if weights is None:
-        return mean(a, axis, keepdims=keepdims)
-    a, weights = as_tensor(a), as_tensor(weights)
-    dtype = type_of(a, weights, *([] if type_of(a).is_float else [Value(typed(np.float64(0)))]))
-    if weights.ndim == 1 and a.ndim > 1 and axis is not None:
-        along = axis_of(axis, a.ndim)
-        shapes.same_extent(weights.extents[0], a.extents[along], "average with", weights.extents, a.extents)
-        weights = reshaped(weights, shapes.replaced([ONE] * a.ndim, along, weights.extents[0]))
-    elif weights.ndim != a.ndim:
-        raise unsupported("np.average with these weights", "they need the array's shape, or one axis of it")
-    else:
-        for extent, wanted in zip(weights.extents, a.extents):
-            shapes.same_extent(extent, wanted, "average with", weights.extents, a.extents)
-    weighted = np.multiply(a, weights, dtype=dtype.numpy)
-    return sum_of(weighted, axis, keepdims=keepdims) / sum_of(weights, axis, dtype, keepdims=keepdims)
+implements(np.var)(partial(spread, "var"))
+implements(np.std)(partial(spread, "std"))
 
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    if isinstance(ord, str):
+        raise unsupported(f"np.linalg.vector_norm with ord={ord!r}", "NumPy refuses it too")
     x = as_tensor(x)
-    dtype = _float_type(x)
+    dtype = float_type(x)
 
     def total(term: Value, loops: Sequence[Value]) -> Any:
         term = as_type(term, dtype)
@@ -291,3 +273,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return (
         max_of(sums, axes, keepdims=keepdims, initial=0) if ord > 0 else min_of(sums, axes, keepdims=keepdims)
     )
+
+
+implements(np.linalg.matrix_norm)(
+    lambda x, /, *, keepdims=False, ord="fro": _norm(x, ord, (-2, -1), keepdims)
+)

@@ -12,6 +12,7 @@ from workbench.frontend.promotion.typed_expr import cast
 from workbench.frontend.range_checks.requirements import Complaint, settle, within
 from workbench.frontend.tensors import as_extent, as_integer
 from workbench.frontend.trace_state import current_trace
+from workbench.frontend.traced_values import Value
 from workbench.ir import INDEX, ONE, ZERO, Const, Expr, Role, apply
 
 _TYPICAL_SIZE = 1024
@@ -66,6 +67,9 @@ def replaced(items: Sequence[Expr], axis: int, *new: Expr) -> list[Expr]:
 
 def axis_of(axis: Any, rank: int) -> int:
     """An axis counted from the front."""
+    if isinstance(axis, Value) and axis.typed.expr.variables:
+        fix = "make it a constant, as a keyword-only parameter: def f(X, *, axis)"
+        raise ProgramError("use", f"`{axis}` as an axis", "its value is not known while tracing", fix)
     if isinstance(axis, bool) or not hasattr(axis, "__index__") or not -rank <= operator.index(axis) < rank:
         fix = f"use a whole number from {-rank} to {rank - 1}" if rank else "pass an array"
         raise ProgramError("use", f"axis {axis}", f"the array has {rank} dimensions", fix)

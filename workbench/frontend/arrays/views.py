@@ -85,6 +85,12 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
     return transpose(a, [placed[place] if place in placed else next(others) for place in range(a.ndim)])
 
 
+@implements(np.rollaxis)
+def _rollaxis(a: Any, axis: Any, start: int = 0) -> Tensor:
+    axis, place = axis_of(axis, a.ndim), start if start == a.ndim else axis_of(start, a.ndim)
+    return moveaxis(a, axis, place - (axis < place))
+
+
 def reshaped(a: Tensor, extents: Extents) -> Tensor:
     """The same elements in row-major order under another shape, which is known to have as many."""
     old, new = ([axis for axis, n in enumerate(shape) if n is not ONE] for shape in (a.extents, extents))
