@@ -137,3 +137,10 @@ def test_numbers_go_in_and_come_out():
 def test_mistakes_get_our_errors(mistake):
     with pytest.raises(wb.Error):
         mistake()
+
+
+@pytest.mark.parametrize("dtype, is_dropped", [("uint8", True), ("int8", True), ("int16", False)])
+def test_a_rounding_to_float16_is_dropped_only_where_it_is_exact(dtype, is_dropped):
+    read = ir.buffer("W", dtype, (9,))[0]
+    simple = arith.simplify(read.astype("float16").astype("float32"))
+    assert (simple is read.astype("float32")) == is_dropped

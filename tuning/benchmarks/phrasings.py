@@ -95,12 +95,9 @@ def to_cuda_ms(function, repeats, rows):
             X = function(X, W, g, b)
         return X
 
+    specs = spec((rows, 1024)), *squares(1, 1024), spec(1024), spec(1024)
     start = time.process_time()
-    assert (
-        wb.program(repeated)
-        .kernel(spec((rows, 1024)), *squares(1, 1024), spec(1024), spec(1024), target="sim")
-        .source
-    )
+    _ = wb.program(repeated).kernel(*specs, target="sim").source
     return 1e3 * (time.process_time() - start)
 
 

@@ -140,6 +140,8 @@ def _fold(node: Expr) -> Expr:
             return otherwise if condition is FALSE else then
         case ir.Cast(Const(value, dtype)):
             return const(ir.convert(dtype.numpy.type(value), node.dtype).item(), node.dtype)
+        case ir.Cast(ir.Cast(byte, between), ir.FLOAT32) if between.is_float and byte.dtype.itemsize == 1:
+            return byte.astype(ir.FLOAT32)  # every float holds a byte exactly
         case Apply("and" | "or" as op, (a, b), dtype) if dtype is BOOL:
             neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
             return decisive if decisive in (a, b) else a if b in (neutral, a) else b if a is neutral else node
