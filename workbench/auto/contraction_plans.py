@@ -12,7 +12,7 @@ from workbench.auto.hosting import Hosting, best_hosting
 from workbench.auto.operands import OperandPlanner, is_tiled, suits_tensor_cores
 from workbench.auto.sides import LEAST_REUSE, Sides
 from workbench.auto.templates.contractions import MOST_OPERANDS, Contraction
-from workbench.auto.templates.convolutions import Convolution
+from workbench.auto.templates.convolutions import Convolution, drivers_in
 from workbench.auto.templates.row_sweeps import term_reads
 from workbench.errors import ScheduleError
 from workbench.ir import Buffer
@@ -169,6 +169,12 @@ def _prepare(planner: OperandPlanner, readers: list[Computation], others: int, h
         hosting = best_hosting(convolution, readers, others, has_epilogue, planner.build.target)
         if hosting.hosts or (direct and hosting.clocks < math.inf):
             planner.for_convolution(convolution)
-            return hosting
+            # Weights that are now a plain read may count as the image, which changes what a host must drive.
+            after = Convolution.of(planner.comp)
+            if planner.comp is convolution.computation or all(
+                after and drivers_in(host, after) for host in hosting.hosts
+            ):
+                return hosting
+            return _prepare(planner, readers, others, has_epilogue)
     planner.for_matmul(sides)
     return Hosting()

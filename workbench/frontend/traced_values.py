@@ -204,6 +204,10 @@ class Value(Arithmetic):
         fix = "pass an array for it, or leave an index out"
         raise ProgramError("index", f"`{_brief(self.typed.expr)}`", "it is one number, not a tensor", fix)
 
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        fix = "assign to a .copy() of it, or bind the variable again"
+        raise ProgramError("assign to", f"`{_brief(self.typed.expr)}`", "it is one number, not a tensor", fix)
+
 
 class NumpyScalar(Value):
     """What NumPy's functions make of Python's numbers, such as `np.sqrt(size)`.

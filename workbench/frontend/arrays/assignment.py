@@ -138,6 +138,10 @@ def setitem(a: Tensor, key: Any, value: Any) -> None:
     parts = list(key) if isinstance(key, tuple) else [key]
     # A comparison of single numbers gives an element, which is a mask of no axes.
     parts = [as_tensor(x) if isinstance(x, Value) and x.dtype == bool else x for x in parts]
+    if a.is_in_doubt and not a.ndim and isinstance(value, Tensor) and value.writes is a.writes:
+        # `Y[...] += 1` has changed what it took from Y, and now overwrites Y. Only that view stays in doubt.
+        taken, value = _ancestors(value)[-1], Tensor(value.contents)
+        a.is_in_doubt, taken.is_in_doubt = False, True
     arrays = [
         place
         for place, part in enumerate(parts)

@@ -21,6 +21,7 @@ from workbench.frontend.arrays.operands import (
     is_traced,
     type_of,
 )
+from workbench.frontend.arrays.views import as_array
 from workbench.frontend.functions import maximum
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.trace_state import CURRENT_TRACE
@@ -61,8 +62,7 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
     extents, operand = shapes.as_extents(shape), as_operand(value)
     shapes.require_broadcast(extents_of(operand), extents)
     stored = type_of(operand) if wanted is None else as_dtype(wanted)
-    result = derive(extents, lambda cell: as_type(element_of(operand, cell), stored), "full", view=True)
-    return result if extents else result[...]  # as a view it is no scalar, so `+=` changes it
+    return as_array(derive(extents, lambda at: as_type(element_of(operand, at), stored), "full", view=True))
 
 
 def zeros(shape: Any, dtype: Any = None) -> Any:

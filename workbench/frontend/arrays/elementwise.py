@@ -9,11 +9,12 @@ import numpy as np
 
 from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import OPERATIONS, is_array
-from workbench.frontend.arrays.definition import derive
+from workbench.frontend.arrays.definition import depends_on_loops, derive
 from workbench.frontend.arrays.dispatch import implements, shaped_by_data, unsupported
 from workbench.frontend.arrays.element_functions import on_values
 from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, element_of, extents_of, type_of
 from workbench.frontend.arrays.shapes import broadcast
+from workbench.frontend.arrays.views import as_array, may_be_scalar
 from workbench.frontend.promotion.operators import clipped, extreme, select
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.traced_values import Arithmetic, NumpyScalar, Value, typed
@@ -87,6 +88,8 @@ def _round(a: Any, decimals: int = 0) -> Any:
     decimals = operator.index(decimals)
 
     def element(x: Any) -> Any:
+        if decimals and x.dtype == bool:
+            raise unsupported(f"np.round of bools to {decimals} decimals", "NumPy refuses it too")
         if x.typed.type.is_integer:
             wide = x if decimals >= 0 else as_type(element(as_type(x, FLOAT64)), INT64)
             return as_type(wide, x.typed.type)
@@ -147,7 +150,10 @@ implements(np.isneginf)(lambda x: x == -np.inf)
 @implements(np.copy)
 def copy(a: Any, order: str = "K") -> Any:
     """A copy costs nothing, since an assignment replaces a tensor's contents and never changes them."""
-    return Tensor(a.contents) if isinstance(a, Tensor) else a
+    if isinstance(a, Value) and (depends_on_loops(a.typed.expr) or (type(a) is Value and a.typed.weak)):
+        return a
+    source = as_tensor(a)
+    return Tensor(source.contents) if may_be_scalar(source) else as_array(Tensor(source.contents))
 
 
 @implements(np.real)

@@ -63,7 +63,8 @@ def masked(a: Any, where: Any, neutral: Any) -> Tensor:
     if where is True:
         return a
     shapes.require_broadcast(as_tensor(where).extents, a.extents)
-    return elementwise(lambda m, x, y: np.where(m, x, as_type(y, type_of(a))), (where, a, neutral), "where")
+    operands = (as_tensor(where), a, neutral)
+    return as_tensor(elementwise(lambda m, x, y: np.where(m, x, as_type(y, type_of(a))), operands, "where"))
 
 
 def _count(a: Tensor, axis: Any) -> Value:

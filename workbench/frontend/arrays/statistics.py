@@ -68,7 +68,7 @@ def log_sum_exp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Any:
     top = a.max(axis, keepdims=True, initial=-np.inf)
     shift = np.where(np.isfinite(top), top, 0)
     result = np.log(sum_of(np.exp(a - shift), axis, keepdims=True)) + shift
-    return result if keepdims else result.squeeze(tuple(shapes.axes_of(axis, a.ndim))).copy()
+    return result if keepdims else Tensor(result.squeeze(tuple(shapes.axes_of(axis, a.ndim))).contents)
 
 
 @implements(np.average)

@@ -38,8 +38,9 @@ def parts_over(state: State, nest: Nest, loops: Sequence[Loop]) -> list[Part]:
     )
     mixed: set[ir.Expr] = set()  # the nodes that depend on other loops
     for node in order:
-        depends = not others.isdisjoint(domain.in_loops(node).variables) if is_leaf(node) else False
-        if depends or not mixed.isdisjoint(node.operands):
+        # A node may need fewer loops than its operands do, as `where(c, x, x)` does.
+        may_depend = is_leaf(node) or not mixed.isdisjoint(node.operands)
+        if may_depend and not others.isdisjoint(domain.in_loops(node).variables):
             mixed.add(node)
     paths: dict[ir.Expr, list[frozenset[ir.Expr]]] = {root: [frozenset()] for root in roots}
     conditional: set[ir.Expr] = set()
