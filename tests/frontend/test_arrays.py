@@ -22,6 +22,12 @@ X[1], X[-1, 1:], X[:, ::2], X[::-1, -2::-3], X[1:-1, None, ..., 2], T[..., -1], 
     X[...]
 X.sum().sum(0), X.max().argmax(-1, keepdims=True), np.any(X[0, 0], axis=0), v.min().max(-1)
 Y = X[0, 0, ...].copy(); Y[Y > -9] = 1; V = X + 0; V[X[0, 0] > -9] = v; V[X[0, 0] > 9] = 0; Y, V
+Y = X[0, 0, ...].copy(); V = Y; V += 1; Y[...] *= 2; Y[..., None] -= v[0]; Y[None][0] += 3; Y, V
+Y = wb.zeros(()); V = Y; Y += 1; Y += v[0]; A = np.array(2.0, like=v); C = A; A += 1; A *= v[1]; V, C
+Y = np.where(v[0] > 0, v[1], 2).copy(); Y[...] += 1; Y[...] *= Y; Y[v[2] > -9] = Y + 1; Y
+s = X.sum(); t = s.T; r = s.reshape(()); c = s.copy(); d = c; t += 1; r += 2; c += 3; s, t, r, c, d
+Y = (v[:1] / 0).reshape(()); np.nan_to_num(Y, False, 1.0, 2.0, 3.0); Y, np.append(v, 0), np.append(K, 1)
+np.interp(v, [-2, -1, 0, 1, 2], [np.inf, np.inf, 0, -np.inf, 1]), np.nansum(v[0]), v[0].sum(where=v[1] > 0)
 X - X[:1], X * X[:, -1:], X[:1] + X[-1:], X[1:2] @ W, np.broadcast_to(X[:1], X.shape)
 X[1:] - X[:-1], X[:, : X.shape[1] // 2], X[X.shape[0] - 1], X[-3:] + X[:3], T[1][2][3], X[2:0:-1],
     X[0, 0][None]
@@ -147,6 +153,20 @@ def test_symbolic_sizes_give_the_same(code):
     cases.check_with_symbolic_sizes(code, [(5, 8)])
 
 
+def test_an_argument_of_no_axes_is_an_array():
+    def function(A):
+        Y = A.copy()
+        V = Y
+        Y += 1
+        Y[...] *= A
+        M = A.astype("int64").copy()
+        M[A > 0] = 7
+        return V, M, np.nansum(A, keepdims=True), np.nanmax(A), np.nanvar(A), np.nanprod(A)
+
+    a = np.array(1.5, np.float32)
+    cases.assert_same(wb.program(function).kernel(a, target="sim")(a), function(a))
+
+
 def test_arange_wraps_under_a_schedule_that_splits_it():
     program = wb.program(lambda v: (wb.arange(v.size) * 2**62 * 4 + wb.arange(v.size)) // 3 + v)
     cases.assert_same(program(np.arange(2)), program.function(np.arange(2)))
@@ -243,6 +263,13 @@ def test_a_read_outside_a_view_is_an_error_even_inside_its_parent(element):
         ("X.astype('int8', casting='same_kind')", "does not allow it"),
         ("K + 300", "out of that type's range"),
         ("B - B", "NumPy refuses it too"),
+        ("np.round(B, 1)", "np.round of bools"),
+        ("np.gradient(B)", "np.gradient of bools"),
+        ("np.digitize(v, [0, 2, 1])", "rise and fall"),
+        ("np.linalg.outer(X, v)", "two vectors"),
+        ("np.correlate(v, v[0])", "two vectors"),
+        ("np.matvec(v, v)", "a matrix"),
+        ("s = v[0]; s[...] = 1; s", "one number"),
         ("Y = K + 0; Y += 0.5; Y", "float64 to int8"),
         ("Y = K + 0; Y[0] = 300; Y", "out of that type's range"),
         ("Y = v + 0; Y += X; Y", "more dimensions"),
@@ -286,6 +313,7 @@ def test_what_numpy_refuses_is_refused(code, words):
         ("v[0] * np.sqrt(np.arange(300))", "256 values"),
         ("s = X.sum(); Y = s[None]; Y[0] = 1; s, Y", "reshaped version"),
         ("s = X.sum(); Y = np.expand_dims(s, 0); Y += 1; s, Y", "reshaped version"),
+        ("s = X.sum(); Y = s[...]; Y += 1; s[...] = Y; s[...] = 0; Y", "reshaped version"),
         ("X += 1; X", "does not change its arguments"),
         ("X.T[0] = 1; X", "does not change its arguments"),
         ("X.reshape(-1)[0] = 1; X", "does not change its arguments"),

@@ -123,6 +123,10 @@ def test_cudas_autocast_has_cudas_types():
             wide = x @ x
         cube = y.view(1, 1, 4, 4)
         results = y, y + 1, y.softmax(1), y.sum(), y**2, 1 / y, y.mean(), y.norm(), y.clone().exp_(), wide
+        v = x.mean(0)
+        results += x.mv(v), x.addr(v, v), torch.einsum("ij,ij->ij", x, x), y.mean(0).dot(v)
+        results += torch.tensordot(x, y, 1), torch.tensordot(y, y, 1), F.bilinear(x, y, x.expand(2, 4, 4))
+        results += torch.rnn_tanh_cell(x, x, x, x), x.clone().addr_(v, v)
         return *results, F.layer_norm(y, (4,)), F.normalize(y), F.avg_pool3d(cube, 1), F.mse_loss(y, y)
 
     torch.set_autocast_enabled("cuda", True)

@@ -216,6 +216,22 @@ def test_an_assignment_to_data_is_an_update(x):
     assert_close(model.weight, twin.weight)
 
 
+def test_an_assignment_to_data_leaves_older_views_alone(x):
+    class Binary(nn.Linear):
+        def forward(self, x):
+            saved, bias = self.weight.data, self.bias.detach()
+            self.weight.data, self.bias.data = saved.sign(), bias * 2
+            self.bias.data.add_(1)
+            y = super().forward(x)
+            self.weight.data = saved
+            return y - bias
+
+    twin = copy.deepcopy(model := Binary(8, 2))
+    with torch.no_grad():
+        assert_close(wb.from_torch(model)(x), twin(x))
+    assert_close(model.state_dict(), twin.state_dict())
+
+
 def test_global_hooks_and_the_default_dtype_are_followed(x):
     model, halve = Layer(), wb.from_torch(lambda i: i / 2)
     program = wb.from_torch(model)

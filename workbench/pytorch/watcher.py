@@ -114,11 +114,12 @@ def is_traceable(tensor: torch.Tensor) -> bool:
 
 
 def _assign_data(tensor: torch.Tensor, new: torch.Tensor, line: str) -> None:
-    """`tensor.data = new` as a copy, since the tracer would not see the assignment."""
+    """`tensor.data = new` in a form that the tracer sees. Older views keep the old values."""
     if (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
         reason = "the new value has another shape or type"
         raise ProgramError("assign to", "`.data`", reason, "do that outside the function", line)
-    tensor.detach().copy_(new.detach())
+    with torch.no_grad():
+        tensor.set_(new.detach())
 
 
 def _is_literal(tensor: Any) -> bool:

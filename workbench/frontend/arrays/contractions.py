@@ -138,6 +138,8 @@ def _vecdot(x1: Any, x2: Any, /, axis: Any = -1, dtype: Any = None) -> Tensor:
 
 @implements(getattr(np, "matvec", None))
 def _matvec(x1: Any, x2: Any, /) -> Tensor:
+    if as_tensor(x1).ndim < 2:
+        raise unsupported("this np.matvec", "it takes a matrix and a vector")
     return _vecdot(x1, np.expand_dims(as_tensor(x2), -2))
 
 
@@ -192,14 +194,21 @@ def _vdot(a: Any, b: Any, /) -> Tensor:
     return dot(ravel(a), ravel(b))
 
 
-@implements(np.outer, np.linalg.outer)
+@implements(np.outer)
 def _outer(a: Any, b: Any) -> Tensor:
     return tensordot(ravel(a), ravel(b), 0)
 
 
+@implements(np.linalg.outer)
+def _outer_of_vectors(x1: Any, x2: Any, /) -> Tensor:
+    if any(as_tensor(x).ndim != 1 for x in (x1, x2)):
+        raise unsupported("this np.linalg.outer", "it takes two vectors")
+    return _outer(x1, x2)
+
+
 @implements(np.correlate)
 def _correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
-    signal, taps = with_rank(a, 1), with_rank(v, 1)
+    signal, taps = as_tensor(a), as_tensor(v)
     if (signal.ndim, taps.ndim) != (1, 1) or mode not in ("valid", "same", "full"):
         raise unsupported("this correlation", "it takes two vectors, and the mode 'valid', 'same' or 'full'")
     if prove(signal.extents[0] < taps.extents[0]):

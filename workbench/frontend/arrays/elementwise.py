@@ -115,7 +115,11 @@ def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, n
 
     ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
     result = elementwise(element, [x, nan, *ends], "finite")
-    return result if copy or not x.ndim else OPERATIONS["out"](x, result, "np.nan_to_num")
+    return (
+        result
+        if copy or isinstance(x, Value) or may_be_scalar(x)
+        else OPERATIONS["out"](x, result, "np.nan_to_num")
+    )
 
 
 @implements(np.isclose)

@@ -90,7 +90,7 @@ def _column_stack(tup: Any) -> Tensor:
 
 @implements(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Tensor:
-    return concatenate([arr, values], axis)
+    return concatenate([as_tensor(arr), as_tensor(values)], axis)  # a Python number is not weak here
 
 
 @implements(np.block)

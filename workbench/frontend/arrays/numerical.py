@@ -33,6 +33,8 @@ Order = Callable[[Any, Any], Any]  # whether a table's entry comes before a valu
 @implements(np.gradient)
 def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     samples = as_tensor(f)
+    if samples.dtype == bool:
+        raise unsupported("np.gradient of bools", "NumPy refuses it too")
     axes, dtype = shapes.axes_of(axis, samples.ndim), float_type(samples)
     is_shared = len(varargs) == 1 and not np.ndim(varargs[0])
     spacings = (varargs or (1,)) * (len(axes) if is_shared or not varargs else 1)
@@ -142,6 +144,9 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     rising, falling = _searchsorted(bins, x, side), table.size - _searchsorted(bins[::-1], x, side)
     if is_traced(bins):
         return np.where(table[0] > table[-1], falling, rising)
+    bins = as_numpy(bins)
+    if (bins[1:] < bins[:-1]).any() and (bins[1:] > bins[:-1]).any():
+        raise unsupported("np.digitize with bins that rise and fall", "NumPy refuses it too")
     return falling if len(bins) and bins[0] > bins[-1] else rising
 
 
@@ -153,7 +158,11 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     low = maximum(_searchsorted(xp, x, "right") - 1, 0)
     ends = low, minimum(low + 1, last)
     x0, x1, y0, y1 = (table[end].astype(FLOAT64) for table in (places, heights) for end in ends)
-    inside = np.where(x == x0, y0, (y1 - y0) / (x1 - x0) * (x - x0) + y0)
+    slope = (y1 - y0) / (x1 - x0)
+    line = slope * (x - x0) + y0
+    # Beside an infinite height that is NaN. NumPy then tries from the other end, and then for a level line.
+    line = np.where(line == line, line, slope * (x - x1) + y1)
+    inside = np.where((x == x0) | (line != line) & (y0 == y1) & (x == x), y0, line)
     beyond = np.where(x > places[-1], heights[-1] if right is None else right, inside)
     return np.where(x < places[0], heights[0] if left is None else left, beyond)
 

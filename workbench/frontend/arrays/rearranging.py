@@ -44,7 +44,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return Tensor(reshaped(roll(ravel(a), shift, 0), a.extents).contents)
     amounts, axes = listed(shift), [axis_of(n, a.ndim) for n in listed(axis)]
-    if len(amounts) != len(axes) and 1 not in (len(amounts), len(axes)):
+    if (axes and not amounts) or (len(amounts) != len(axes) and 1 not in (len(amounts), len(axes))):
         raise ProgramError(
             "roll", f"by {shift} along {axis}", "their numbers differ", "give each axis a shift"
         )
