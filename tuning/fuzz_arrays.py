@@ -58,7 +58,8 @@ class Tally:
 
     def report(self):
         print(f"\n{self.verdicts.total():,} programs in {time.process_time():.0f} s of CPU time")
-        print(", ".join(f"{self.verdicts[name]:,} {name}" for name in ("equal", "refused", "failed")))
+        verdicts = dict.fromkeys(("equal", "refused", *self.verdicts, "failed"))
+        print(", ".join(f"{self.verdicts[name]:,} {name}" for name in verdicts))
         bounded, unjudged = (self.elements[n] / max(self.elements["all"], 1) for n in ("bounded", "unjudged"))
         print(f"Of {self.elements['all']:,} elements, {bounded:.2%} needed their error bounds")
         print(f"and {unjudged:.2%} a bound of over a tenth of the output's largest value")

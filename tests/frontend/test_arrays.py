@@ -28,6 +28,7 @@ Y = np.where(v[0] > 0, v[1], 2).copy(); Y[...] += 1; Y[...] *= Y; Y[v[2] > -9] =
 s = X.sum(); t = s.T; r = s.reshape(()); c = s.copy(); d = c; t += 1; r += 2; c += 3; s, t, r, c, d
 Y = (v[:1] / 0).reshape(()); np.nan_to_num(Y, False, 1.0, 2.0, 3.0); Y, np.append(v, 0), np.append(K, 1)
 np.interp(v, [-2, -1, 0, 1, 2], [np.inf, np.inf, 0, -np.inf, 1]), np.nansum(v[0]), v[0].sum(where=v[1] > 0)
+np.select([B], [U], -3), np.select([B], [300], K), np.select([B], [0.1], H), np.select([B], [1], 2.5)
 X - X[:1], X * X[:, -1:], X[:1] + X[-1:], X[1:2] @ W, np.broadcast_to(X[:1], X.shape)
 X[1:] - X[:-1], X[:, : X.shape[1] // 2], X[X.shape[0] - 1], X[-3:] + X[:3], T[1][2][3], X[2:0:-1],
     X[0, 0][None]

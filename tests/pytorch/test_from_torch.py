@@ -393,6 +393,7 @@ def test_tensors_are_named_after_variables_modules_and_operators(x):
         (lambda x: x[x > 0].sum(), r"depends on a tensor's values"),
         (lambda x: x if x.grad is None else x.grad, r"no `.grad` to read"),
         (lambda x: x.unsqueeze_(0), r"update an argument: .* another shape"),
+        (lambda x: torch.linalg.inv(x @ x.T), r"`linalg_inv`: it needs the operator aten.linalg_inv_ex"),
         (lambda x: x.view(torch.int32), r"needs the operator aten.view.dtype"),
         (lambda x: x @ x, r"RuntimeError: .*\[6, 8\]"),
     ],

@@ -15,6 +15,7 @@ import workbench as wb
 from tests.support.array_drafts import NUMPY_REFUSALS, kind_of, quietly
 from tests.support.random_schedules import statements_of_a_thread
 from workbench import ir
+from workbench.frontend.arrays.operands import MAX_CONSTANTS
 from workbench.runtime.verify.reference import ReferenceRun, error_bounds
 from workbench.runtime.verify.reference.domains import axis_range
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
@@ -24,7 +25,7 @@ MOST_STATEMENTS = 30_000  # for arrays this small, more means that the default s
 
 @dataclass
 class Outcome:
-    verdict: str  # "equal", or "refused" as NumPy refuses it
+    verdict: str  # "equal", "refused" as NumPy refuses it, or "over the limit of constants"
     notes: tuple = ()  # the default schedule's
     elements: int = 0
     bounded: int = 0  # those that differ by more than a few roundings, but lie within their bounds
@@ -106,7 +107,8 @@ def _check(kernel, arguments):
     try:
         kernel.check(*arguments)
     except wb.KernelError as error:
-        if "could be judged" not in error.reason:  # the function overflows on its data
+        # The function overflows on its data, or cancels to 0. Its values have been compared with NumPy's.
+        if not re.search("could (not )?be judged", error.reason):
             raise
 
 
@@ -134,7 +136,9 @@ def compare_with_numpy(case):
             raise AssertionError(f"accepted: NumPy raises {refusal!r}") from None
         try:
             kernel = kernel or wb.program(function).kernel(*case.specs(), target="sim")
-        except wb.Error:
+        except wb.Error as error:
+            if f"it may have {MAX_CONSTANTS} values" in str(error):
+                return Outcome("over the limit of constants")
             if run == 0 and case.runs > 1 and _numpy_refuses(function, case.arguments(1)):
                 return Outcome("refused")
             raise

@@ -77,7 +77,8 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
         raise unsupported("this call of np.select", "it needs one boolean condition for each choice")
     choices = [as_operand(x) for x in (*choicelist, default)]
     dtype = type_of(*choices)
-    *branches, result = (elementwise(partial(as_type, dtype=dtype), [x], "choice") for x in choices)
+    # Unlike a ufunc, it wraps a Python int that does not fit.
+    *branches, result = (x.astype(dtype, copy=False) for x in choices)
     for condition, branch in zip(condlist[::-1], branches[::-1]):
         result = where(condition, branch, result)
     return result

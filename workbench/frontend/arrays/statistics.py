@@ -67,7 +67,7 @@ def log_sum_exp(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Any:
     a = a.astype(np.logaddexp.resolve_dtypes((a.dtype, a.dtype, None))[-1], copy=False)
     top = a.max(axis, keepdims=True, initial=-np.inf)
     shift = np.where(np.isfinite(top), top, 0)
-    result = np.log(sum_of(np.exp(a - shift), axis, keepdims=True)) + shift
+    result: Any = np.log(sum_of(np.exp(a - shift), axis, keepdims=True)) + shift
     return result if keepdims else Tensor(result.squeeze(tuple(shapes.axes_of(axis, a.ndim))).contents)
 
 

@@ -66,6 +66,8 @@ def early_decompositions() -> Iterator[None]:
     }
     ours |= {packet.vec: dict.fromkeys(_EARLY, partial(_upsample, packet)) for packet in packets}
     ours[aten.instance_norm.default] = {_COMPOSITE: _instance_norm}
+    # This assertion on values would stop the tracer before we can name the operator that is missing.
+    ours[aten._linalg_check_errors.default] = dict.fromkeys(_EARLY, lambda *args, **options: None)
     theirs = {operator: operator.py_kernels for operator in ours}
 
     def install(kernels: dict[Any, dict[Any, Any]]) -> None:
