@@ -29,6 +29,7 @@ s = X.sum(); t = s.T; r = s.reshape(()); c = s.copy(); d = c; t += 1; r += 2; c 
 Y = (v[:1] / 0).reshape(()); np.nan_to_num(Y, False, 1.0, 2.0, 3.0); Y, np.append(v, 0), np.append(K, 1)
 np.interp(v, [-2, -1, 0, 1, 2], [np.inf, np.inf, 0, -np.inf, 1]), np.nansum(v[0]), v[0].sum(where=v[1] > 0)
 np.select([B], [U], -3), np.select([B], [300], K), np.select([B], [0.1], H), np.select([B], [1], 2.5)
+B.all() ** 2, B**2, B[0, 0, ...] ** 2, np.clip(B, 2.0, X), np.clip(K, U, H), np.clip(B, -3, K)
 X - X[:1], X * X[:, -1:], X[:1] + X[-1:], X[1:2] @ W, np.broadcast_to(X[:1], X.shape)
 X[1:] - X[:-1], X[:, : X.shape[1] // 2], X[X.shape[0] - 1], X[-3:] + X[:3], T[1][2][3], X[2:0:-1],
     X[0, 0][None]
@@ -264,6 +265,8 @@ def test_a_read_outside_a_view_is_an_error_even_inside_its_parent(element):
         ("X.astype('int8', casting='same_kind')", "does not allow it"),
         ("K + 300", "out of that type's range"),
         ("B - B", "NumPy refuses it too"),
+        ("np.sign(B)", "np.sign to bools"),
+        ("+B", "unary + to bools"),
         ("np.round(B, 1)", "np.round of bools"),
         ("np.gradient(B)", "np.gradient of bools"),
         ("np.digitize(v, [0, 2, 1])", "rise and fall"),

@@ -103,6 +103,20 @@ def _compare_values(outcome, results, expected, bounds_of):
         outcome.unjudged += int((differs & (allowed > largest / 10)).sum())
 
 
+def _without_half_overflows(function, arguments, results, expected):
+    """NumPy's results, but from float32 inputs where float16 overflows, as a kernel computes in float32."""
+    lost = [
+        ~np.isfinite(y) & np.isfinite(x) if np.shape(x) == np.shape(y) else False
+        for x, y in zip(results, expected)
+    ]
+    is_half = [getattr(x, "dtype", None) == np.float16 for x in arguments]
+    if not (any(is_half) and any(map(np.any, lost))):
+        return expected
+    wide = function(*[x.astype(np.float32) if half else x for x, half in zip(arguments, is_half)])
+    wide = wide if len(expected) > 1 else [wide]
+    return [np.where(at, w, y).astype(y.dtype) if np.any(at) else y for at, w, y in zip(lost, wide, expected)]
+
+
 def _check(kernel, arguments):
     try:
         kernel.check(*arguments)
@@ -143,11 +157,13 @@ def compare_with_numpy(case):
                 return Outcome("refused")
             raise
         statements = statements_of_a_thread(kernel, arguments)
-        assert statements <= MOST_STATEMENTS, f"slow: one thread runs {statements:,} statements"
+        most = MOST_STATEMENTS * (2 if case.runs > 1 else 1)  # symbolic sizes get the tiles of large ones
+        assert statements <= most, f"slow: one thread runs {statements:,} statements"
         results = kernel(*arguments)
         if len(case.outputs) == 1:
             results, expected = [results], [expected]
         with quietly():
+            expected = _without_half_overflows(function, arguments, results, expected)
             halves = [ir.as_dtype(name) for name in case.halves]
             _compare_values(outcome, results, expected, lambda: _bounds(kernel.graph, arguments, halves))  # noqa: B023
         _check(kernel, arguments)

@@ -35,6 +35,11 @@ class ArraySyntax:
         """Whether operations on it give tensors, and not elements."""
         return False
 
+    @property
+    def may_be_scalar(self) -> bool:
+        """Whether NumPy may have a scalar for it. That shares no memory, unlike an array of no axes."""
+        return True
+
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **options)
 

@@ -104,6 +104,10 @@ class Tensor(Arithmetic):
     def is_array(self) -> bool:
         return bool(self.extents) or self.held.is_derived
 
+    @property
+    def may_be_scalar(self) -> bool:
+        return not (self.extents or self.alias or self.is_argument)
+
     def __hash__(self) -> int:
         """Hash by identity. A tensor of shape () is a traced element, which cannot be hashed."""
         return object.__hash__(self) if self.ndim else super().__hash__()

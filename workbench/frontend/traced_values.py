@@ -13,7 +13,7 @@ from workbench import ir
 from workbench.arith import negated, prove, simplify
 from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import OPERATIONS, ArraySyntax, is_array
-from workbench.frontend.promotion.operators import converted, operate
+from workbench.frontend.promotion.operators import converted, operate, positive
 from workbench.frontend.promotion.powers import power
 from workbench.frontend.promotion.typed_expr import Typed, cast, resolved, weak_number
 from workbench.frontend.source_lines import current_callee
@@ -100,12 +100,12 @@ class Arithmetic(ArraySyntax):
         if modulus is not None:
             fix = "take % after each multiplication"
             raise ProgramError("trace", "pow with a modulus", "NumPy does not have it either", fix)
-        if self.is_array and type(other) is int and other == 2:
+        if not self.may_be_scalar and type(other) is int and other == 2:
             return OPERATIONS["ufunc"](np.square, "__call__", self)  # as in NumPy; it differs on bools
         return on_elements(power, "pow", self, other)
 
     def __pos__(self) -> Any:
-        return on_elements(lambda value: value, "copy", self)
+        return on_elements(positive, "copy", self)
 
     def __neg__(self) -> Any:
         return on_elements(partial(operate, "neg"), "neg", self)

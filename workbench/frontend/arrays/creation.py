@@ -21,7 +21,7 @@ from workbench.frontend.arrays.operands import (
     is_traced,
     type_of,
 )
-from workbench.frontend.arrays.views import as_array, may_be_scalar
+from workbench.frontend.arrays.views import as_array
 from workbench.frontend.functions import maximum
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.trace_state import CURRENT_TRACE
@@ -99,7 +99,7 @@ def _asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Tensor:
     wanted = None if dtype is None else as_dtype(dtype).numpy
     tensor = as_tensor(a if is_traced(a) or wanted is None else np.asarray(a, wanted))
     result = as_tensor(tensor.astype(wanted or tensor.dtype, copy=bool(copy)))
-    return result[...] if may_be_scalar(result) else result
+    return result[...] if result.may_be_scalar else result
 
 
 implements(np.array)(lambda object, dtype=None, *, copy=True: _asarray(object, dtype, copy=copy))

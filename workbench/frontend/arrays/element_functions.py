@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from workbench.errors import ProgramError
 from workbench.frontend.arrays.operands import as_type
 from workbench.frontend.functions import sigmoid
-from workbench.frontend.promotion.operators import operate
+from workbench.frontend.promotion.operators import operate, positive
 from workbench.frontend.promotion.powers import power
 from workbench.frontend.promotion.typed_expr import Typed
 from workbench.frontend.traced_values import Value, typed
@@ -23,6 +24,8 @@ def on_values(function: Callable[..., Typed]) -> Callable[..., Value]:
 
 def _sign(x: Value) -> Any:
     """np.sign: 1 or -1, but NaN for NaN and 0.0 for both zeros."""
+    if x.dtype == bool:
+        raise ProgramError("apply", "np.sign to bools", "NumPy refuses it too", "convert with astype")
     rest = abs(x) if x.typed.type.is_float else x
     return np.where(x > 0, 1, np.where(x < 0, -1, rest) if x.dtype.kind != "u" else x)
 
@@ -73,7 +76,7 @@ def _scaled(factor: float) -> Callable[[Value], Any]:
 UFUNCS: dict[Any, Callable[..., Any]] = {
     **{row.numpy: on_values(partial(operate, name)) for name, row in OPERATORS.items()},
     np.power: on_values(power),
-    np.positive: lambda x: x,
+    np.positive: on_values(positive),
     np.conjugate: lambda x: x.astype(np.int8) if x.dtype == bool else x,
     np.float_power: lambda a, b: as_type(a, FLOAT64) ** (b if b.typed.weak else as_type(b, FLOAT64)),
     np.reciprocal: _reciprocal,

@@ -14,7 +14,7 @@ from workbench.frontend.arrays.dispatch import implements, shaped_by_data, unsup
 from workbench.frontend.arrays.element_functions import on_values
 from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, element_of, extents_of, type_of
 from workbench.frontend.arrays.shapes import broadcast
-from workbench.frontend.arrays.views import as_array, may_be_scalar
+from workbench.frontend.arrays.views import as_array
 from workbench.frontend.promotion.operators import clipped, extreme, select
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.traced_values import Arithmetic, NumpyScalar, Value, typed
@@ -116,11 +116,7 @@ def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, n
 
     ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
     result = elementwise(element, [x, nan, *ends], "finite")
-    return (
-        result
-        if copy or isinstance(x, Value) or may_be_scalar(x)
-        else OPERATIONS["out"](x, result, "np.nan_to_num")
-    )
+    return result if copy or x.may_be_scalar else OPERATIONS["out"](x, result, "np.nan_to_num")
 
 
 @implements(np.isclose)
@@ -158,7 +154,7 @@ def copy(a: Any, order: str = "K") -> Any:
     if isinstance(a, Value) and (depends_on_loops(a.typed.expr) or (type(a) is Value and a.typed.weak)):
         return a
     source = as_tensor(a)
-    return Tensor(source.contents) if may_be_scalar(source) else as_array(Tensor(source.contents))
+    return Tensor(source.contents) if source.may_be_scalar else as_array(Tensor(source.contents))
 
 
 @implements(np.real)

@@ -13,7 +13,7 @@ from workbench.frontend.arrays.definition import Cell, depends_on_loops, derive
 from workbench.frontend.arrays.dispatch import implements, shaped_by_data, unsupported
 from workbench.frontend.arrays.operands import as_numpy, as_tensor, choose, element_of, is_traced
 from workbench.frontend.arrays.shapes import as_offset, at_least, at_most, axis_of, replaced, require, shown
-from workbench.frontend.arrays.views import as_array, may_be_scalar, maybe_view_of, ravel, view_of
+from workbench.frontend.arrays.views import as_array, maybe_view_of, ravel, view_of
 from workbench.frontend.range_checks.reads import needs_data
 from workbench.frontend.range_checks.requirements import Complaint
 from workbench.frontend.tensors import Tensor, as_integer, is_one_index
@@ -44,7 +44,7 @@ def getitem(a: Any, key: Any) -> Any:
     parts = expanded(parts, a)
     if all(is_one_index(part) or not is_array(part) for part in parts):
         view = basic_view(a, parts)
-        return as_array(maybe_view_of(a, Tensor(view.held))) if may_be_scalar(a) else view
+        return as_array(maybe_view_of(a, Tensor(view.held))) if a.may_be_scalar else view
     indices = {place: part for place, part in enumerate(parts) if is_array(part) or is_one_index(part)}
     rest = [_ALL if place in indices else part for place, part in enumerate(parts)]
     source = a if all(map(_takes_all, rest)) else basic_view(a, rest)

@@ -51,11 +51,6 @@ def maybe_view_of(parent: Tensor, result: Tensor) -> Tensor:
     return result
 
 
-def may_be_scalar(a: Tensor) -> bool:
-    """Whether NumPy may have a scalar for this tensor. That shares no memory, unlike an array of no axes."""
-    return not (a.ndim or a.alias or a.is_argument)
-
-
 def as_array(a: Tensor) -> Tensor:
     """The tensor as one that `+=` changes even if it has no axes, as it does any view."""
     if a.ndim:
@@ -73,7 +68,7 @@ def transpose(a: Any, axes: Any = None) -> Tensor:
         raise ProgramError(
             "transpose", f"by the axes {axes}", f"the array has {a.ndim}", "give each axis once"
         )
-    if may_be_scalar(a):
+    if a.may_be_scalar:
         return a
     back = [order.index(axis) for axis in range(a.ndim)]
     extents = [a.extents[axis] for axis in order]
@@ -121,9 +116,9 @@ def reshaped(a: Tensor, extents: Extents) -> Tensor:
         found = dict(zip(old, indices))
         return [found.get(axis, ZERO) for axis in range(a.ndim)]
 
-    if may_be_scalar(a) and not extents:
+    if a.may_be_scalar and not extents:
         return a
-    if before == after and not may_be_scalar(a):
+    if before == after and not a.may_be_scalar:
         return view_of(a, extents, source, "reshaped", lambda _, values: reshaped(values, a.extents))
     return maybe_view_of(a, derive(extents, lambda cell: a.element_at(source(cell)), "reshaped", view=True))
 
@@ -182,7 +177,7 @@ def squeeze(a: Any, axis: Any = None) -> Tensor:
         elif axis is None and extent.variables:
             reason = "whether a symbolic size is 1 is not known"
             raise ProgramError("squeeze", culprit, reason, "say which axes to drop, with axis=")
-    if may_be_scalar(a):
+    if a.may_be_scalar:
         return a
     kept = [place for place in range(a.ndim) if place not in dropped]
 

@@ -138,7 +138,18 @@ def extreme(op: str, *values: Typed) -> Typed:
 
 
 def clipped(x: Typed, low: Typed, high: Typed) -> Typed:
-    return extreme("min", extreme("max", x, low), high)
+    dtype, raised = typed_expr.result_type([x, low, high]), extreme("max", x, low)
+    # NumPy promotes all three at once, which can give a narrower type than two steps do.
+    if typed_expr.result_type([raised, high]) is not dtype:
+        raised = extreme("max", converted(x, dtype), low)
+    return extreme("min", raised, high)
+
+
+def positive(x: Typed) -> Typed:
+    """Unary plus."""
+    if x.type is BOOL and not x.weak:
+        raise ProgramError("apply", "unary + to bools", "NumPy refuses it too", "leave it out")
+    return x
 
 
 def _rounding(op: str, values: Sequence[Typed], dtype: DType) -> Rounding:
