@@ -15,8 +15,11 @@ _HOMES = {  # the public names, by the module that defines them
     "errors": "Error ArgumentError KernelError ProgramError ScheduleError SetupError",
     "arith": "var normalize",
     "frontend": "spec compute",
-    "frontend.arrays": "arange zeros full",
-    "frontend.functions": "axis sum prod max min argmax argmin where maximum minimum clip abs floor ceil "
+    "frontend.arrays": "arange zeros full scan top_k",
+    "frontend.axes": "axis",
+    "frontend.reductions": "sum prod max min argmax argmin reduce",
+    "frontend.iteration": "iterate",
+    "frontend.functions": "where maximum minimum clip abs floor ceil "
     "isnan isinf isfinite sign log10 "
     "rint exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan arctan2 tanh erf sigmoid",
     "passes": "PIPELINE",

@@ -99,7 +99,10 @@ void run_warp(Thread* warp, int lanes) {
         memset(exchanged, 0xff, sizeof exchanged);  // what a missing lane holds is undefined
         for (int lane = 0; lane < lanes; ++lane) {
             if (warp[lane].state != State::AT_EXCHANGE) continue;
-            if (warp[lane].waits_on != waiting) fail("a warp-wide instruction's mask is not the lanes that came");
+            unsigned alike = 0;  // groups of lanes may each come with a mask of their own
+            for (int other = 0; other < lanes; ++other)
+                alike |= unsigned(waiting >> other & 1 && warp[other].waits_on == warp[lane].waits_on) << other;
+            if (warp[lane].waits_on != alike) fail("a warp-wide instruction's mask is not the lanes that came");
             exchanged[lane] = warp[lane].offered;
             warp[lane].state = State::RUNNABLE;
         }

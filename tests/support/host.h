@@ -65,6 +65,17 @@ void __syncthreads(int line = __builtin_LINE());
 HOST_SHUFFLE(int) HOST_SHUFFLE(unsigned) HOST_SHUFFLE(long long) HOST_SHUFFLE(unsigned long long)
 HOST_SHUFFLE(float) HOST_SHUFFLE(double)
 
+// Threads run one at a time, so an atomic is plain code.
+template <class T> T atomicAdd(T* cell, T value) { const T old = *cell; *cell = old + value; return old; }
+inline int atomicAdd(int* cell, int value) { return atomicAdd(reinterpret_cast<unsigned*>(cell), unsigned(value)); }
+template <class T> T atomicMax(T* cell, T value) { const T old = *cell; *cell = max(old, value); return old; }
+template <class T> T atomicMin(T* cell, T value) { const T old = *cell; *cell = min(old, value); return old; }
+template <class T> T atomicCAS(T* cell, T expected, T value) {
+    const T old = *cell;
+    if (old == expected) *cell = value;
+    return old;
+}
+
 // Stand-ins for the helpers that a kernel keeps inside #ifdef __CUDACC__.
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };

@@ -49,11 +49,12 @@ def run_on_host(kernel, *args, fused=False):
 def run_all_on_host(calls, fused=False):
     """`run_on_host` for each (kernel, args)."""
     from workbench.runtime.binding import bind, misaligned_in
+    from workbench.runtime.launcher.launches import in_running_order
 
     cases, bound = [], [bind(kernel.signature, args) for kernel, args in calls]
     for (kernel, _), call in zip(calls, bound):
         variant = kernel.variants.select(call.sizes, misaligned_in(call))
-        cases.append((variant.functions, call.values | call.sizes))
+        cases.append((in_running_order(variant.functions, ()), call.values | call.sizes))
     return [call.deliver(values) for call, values in zip(bound, run_all_functions(cases, fused))]
 
 

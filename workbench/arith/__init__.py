@@ -21,4 +21,13 @@ from workbench.arith.properties import (
     length,
 )
 from workbench.arith.ranges import Range, bounds, form_bounds, range_of
-from workbench.arith.regions import Digits, digits, is_bounded, may_overlap, span, tells_apart
+from workbench.arith.regions import (
+    Digits,
+    digits,
+    greatest,
+    is_bounded,
+    least,
+    may_overlap,
+    span,
+    tells_apart,
+)

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from workbench.arith.linear_forms import Linear, factors, is_sum, linear
-from workbench.ir import INDEX, Apply, Cast, Checked, Const, Expr, Select, Var, cached
+from workbench.ir import INDEX, INT64, Apply, Cast, Checked, Const, Expr, Select, Var, cached
 
 Range = tuple[Any, Any]  # both ends included; an int, or an infinity
 UNBOUNDED: Range = (-inf, inf)
@@ -75,8 +75,20 @@ def range_of(node: Expr, of: Callable[[Expr], Range]) -> Range:
         case Checked(_, extent):
             return 0, max(of(extent)[1] - 1, 0)
         case Cast(value):
-            return value.dtype.lowest, value.dtype.highest
+            return _range_of_data(value, of)
     return UNBOUNDED
+
+
+def _range_of_data(value: Expr, of: Callable[[Expr], Range]) -> Range:
+    """The range of integer data: that of its type, unless it is clamped between numbers or indices."""
+    match value:
+        case Const(number):
+            return int(number), int(number)
+        case Apply("min" | "max" as op, args):
+            return _RULES[op](*(_range_of_data(arg, of) for arg in args))
+        case Cast(index, dtype) if index.dtype is INDEX and dtype is INT64:
+            return of(index)
+    return value.dtype.lowest, value.dtype.highest
 
 
 @cached

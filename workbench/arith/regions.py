@@ -1,14 +1,14 @@
 """Which part of a buffer a set of accesses touches, for bounds inference and for race freedom."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from math import gcd, inf, lcm
 
 from workbench.arith.division import fixed_quotient
 from workbench.arith.linear_forms import Linear, common_terms, linear
-from workbench.arith.normal_form import simple_form
+from workbench.arith.normal_form import simple_form, simplify
 from workbench.arith.ranges import bounds, form_bounds
-from workbench.ir import Apply, Const, Expr, Var
+from workbench.ir import Apply, Checked, Const, Expr, Var, apply
 
 
 def span(indices: Sequence[Expr], varying: Collection[Var]) -> tuple[Expr, int] | None:
@@ -142,3 +142,35 @@ def may_overlap(a: Linear, b: Linear) -> bool:
     """Whether the ranges of two indices meet."""
     (a_low, a_high), (b_low, b_high) = form_bounds(a), form_bounds(b)
     return a_low <= b_high and b_low <= a_high
+
+
+def greatest(index: Expr, varies: Callable[[Expr], bool]) -> Expr | None:
+    """An upper bound on an index, without the terms that `varies` accepts. None if no bound is known."""
+    form = simple_form(index)
+    atom = next((atom for atom in form.terms if varies(atom)), None)
+    if atom is None:
+        return form.expr()
+    step = form.terms[atom]
+    rest = (form - Linear({atom: step})).expr()
+    match atom:
+        case Apply("min" | "max" as op, args):
+            cases = [greatest(rest + step * arg, varies) for arg in args]
+            known = [case for case in cases if case is not None]
+            either_bounds = (op == "min") == (step > 0)
+            if len(known) >= (1 if either_bounds else 2):
+                return simplify(apply("min" if either_bounds else "max", known[0], known[-1]))
+        case Var(start=Expr() as start, stop=Expr() as stop):
+            return greatest(rest + step * (stop - 1 if step > 0 else start), varies)
+        case Apply("floordiv", (x, Const(divisor))) if divisor > 0:
+            sign = 1 if step > 0 else -1
+            if (end := greatest(sign * x, varies)) is not None:
+                return greatest(rest + step * (sign * end // divisor), varies)
+        case Apply("mod", (_, extent)) | Checked(_, extent) if step > 0 and bounds(extent)[0] >= 0:
+            return greatest(rest + step * (extent - 1), varies)
+    number = bounds(atom)[step > 0]
+    return None if abs(number) == inf else greatest(rest + step * number, varies)
+
+
+def least(index: Expr, varies: Callable[[Expr], bool]) -> Expr | None:
+    """A lower bound, as `greatest` gives an upper one."""
+    return None if (most := greatest(-index, varies)) is None else simplify(-most)

@@ -15,6 +15,7 @@ from workbench.schedule.loop_nest import Nest
 from workbench.schedule.state import State
 from workbench.targets import WIDEST_ACCESS
 
+_MOST_IRREGULAR = 2**24  # the most work that is assumed of a loop whose length is not known
 _MINOR_ACCESS = 4  # an access this many times smaller than the largest does not shape the schedule
 
 
@@ -90,6 +91,11 @@ class Computation:
         return self.buffer.name
 
     @cached_property
+    def is_irregular(self) -> bool:
+        """Whether it is a scan, a scatter's updates, a ranking or a ragged reduction."""
+        return bool(ir.nodes_of_kind(self.body, (ir.Scan, ir.Update, ir.Ranked, ir.RaggedReduce)))
+
+    @cached_property
     def reads(self) -> list[Element]:
         return ir.loads(self.body)
 
@@ -160,6 +166,8 @@ class Computation:
 
 def _computation(nest: Nest, body: Expr) -> Computation:
     tensor = nest.tensor
+    if isinstance(body, ir.Update) and not nest.transforms:
+        return Computation(tensor.buffer, tensor.axes, (), simplify(body), body.cell)
     if not nest.transforms:
         return Computation(tensor.buffer, tensor.axes, nest.reduction_axes, simplify(body))
     domain = nest.domain()
@@ -182,12 +190,21 @@ class FusionGroup:
     keeps_producer: bool = False  # whether the launch also stores that
     windowed: tuple[Computation, ...] = ()  # what the root reads by windows, also computed in registers
     inner: Computation | None = None  # a reduction of the rows that the root reduces, computed tile by tile
+    positions: Computation | None = None  # of the `top_k` that the root is, or whose values it gathers
+    factored: tuple[Computation, ...] = ()  # reductions of a few long `rows`, which an earlier launch begins
 
     @property
     def work(self) -> int:
         """The terms or elements of its largest tensor."""
         tensors = (self.root, self.producer, self.inner, *self.members, *self.windowed)
-        return max(volume(comp.spatial + comp.reducing) for comp in tensors if comp)
+        reach = (
+            max(map(comp.footprint, comp.reads), default=1) for comp in tensors if comp and comp.is_irregular
+        )
+        return max(
+            *(volume(comp.spatial + comp.reducing * (not comp.is_irregular)) for comp in tensors if comp),
+            *(min(n, _MOST_IRREGULAR) for n in reach),
+            1,
+        )
 
 
 def most_lanes(accesses: Sequence[Element]) -> int:

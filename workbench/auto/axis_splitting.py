@@ -17,7 +17,7 @@ _MOST_PHASES = 8  # the largest stride of a transposed convolution that gets a l
 
 def with_split_axes(schedule: AnySchedule, comp: Computation) -> tuple[AnySchedule, Computation]:
     """Split a tensor's loops until no split would remove a division from its reads."""
-    for _ in range(_MOST_SPLITS):
+    for _ in range(0 if comp.is_irregular else _MOST_SPLITS):
         if not (options := list(_splits(comp))):
             break
         factor, axis = max(options, key=lambda option: (option[0], volume(option[1:]), option[1].name))

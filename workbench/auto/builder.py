@@ -55,6 +55,10 @@ class ScheduleBuilder(Generic[AnySchedule]):
         """Say what was chosen and why, in a sentence for `Schedule.notes`."""
         self.notes.append(text)
 
+    def without_knobs(self) -> "ScheduleBuilder[AnySchedule]":
+        """A view of this builder whose templates take their defaults, for minor launches."""
+        return _WithDefaults(self)  # type: ignore[return-value]
+
     def stage_operand(self, tensor: str, at: str, **options: Any) -> None:
         """Give a contraction's operand a tile in shared memory."""
         if tensor in self.recomputed and tensor in self.schedule.state.nests:
@@ -113,3 +117,11 @@ class ScheduleBuilder(Generic[AnySchedule]):
         block = self.fuse(outer, "block")
         self.take("bind", block, "blockIdx.x")
         return block
+
+
+class _WithDefaults(ScheduleBuilder[Any]):
+    def __init__(self, builder: ScheduleBuilder[Any]) -> None:
+        self.__dict__ = builder.__dict__
+
+    def choose(self, name: str, choices: Sequence[Any], default: Any) -> Any:
+        return default

@@ -14,6 +14,7 @@ def without_a_host(state: State, roots: Collection[str]) -> set[str]:
         return set()
     launches = plan_launches(state, set())
     found = {launch.root.nest.name for launch in launches}.difference(roots)
+    found &= {output.name for output in state.graph.outputs}
     return found.union(*(_widening_regions(state, launch) & set(state.inlined) for launch in launches))
 
 

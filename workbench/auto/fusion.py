@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from workbench.arith import simple_form, tells_apart
@@ -16,10 +17,12 @@ from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.row_sweeps import term_reads
 from workbench.auto.templates.transposes import crossing_reads
-from workbench.ir import ONE, Buffer, Element, Expr, Select, Var, postorder
+from workbench.errors import ScheduleError
+from workbench.ir import ONE, Buffer, Element, Expr, Iterate, Select, Var, nodes_of_kind, postorder
 from workbench.ir.names import fresh_name
 from workbench.schedule import BaseSchedule
 from workbench.schedule.reductions import non_unit
+from workbench.schedule.scans import scans_in
 
 _MOST_INLINED_READS = 40  # stencils of stencils multiply their reads; past this, a launch is cheaper
 _MOST_STREAMS, _MOST_REPEATED = 3, 80  # the tensors read and operations made by one that many reductions read
@@ -107,9 +110,24 @@ def cheap_to_repeat(schedule: BaseSchedule, outputs_too: bool) -> list[str]:
             too_often |= len(cost.streams) > most or (cost.operations > _MOST_REPEATED and len(hosts) > 2)
         is_stored_by_another = outputs_too and (uses or last_of_shape.get(comp.buffer.shape) is not comp)
         needs_launch = comp.buffer in outputs and not is_stored_by_another
+        needs_launch |= comp.is_irregular or schedule.state.is_part_of_scatter(comp.name)
+        if nodes_of_kind(comp.body, Iterate):  # a loop is worth repeating for no reader
+            is_once = len(uses) == 1 and _is_one_to_one(readers[comp.buffer][0][1], uses[0])
+            too_often |= not (
+                is_once and uses[0].buffer in outputs and not (uses[0].reducing or readers[uses[0].buffer])
+            )
         if not (comp.reducing or too_deep or too_often or needs_launch):
             inlined[comp.buffer] = cost
     return [buffer.name for buffer in inlined]
+
+
+def with_scan_epilogues(schedule: BaseSchedule) -> BaseSchedule:
+    """Inline each scan that its reader can take."""
+    for name, nest in schedule.state.nests.items():
+        if scans_in(nest.tensor.body):
+            with suppress(ScheduleError):
+                schedule = schedule.inline(name)
+    return schedule
 
 
 def own_axes(read: Element, reader: Computation) -> tuple[Var, ...] | None:
@@ -144,6 +162,8 @@ def with_epilogues(
 
 def _can_share(reader: Computation, read: Element, comp: Computation) -> bool:
     """Whether the reader has no reduction, or one that reads the same rows and does not wait for this one."""
+    if reader.is_irregular or (reader.reducing and comp.is_irregular) or nodes_of_kind(reader.body, Iterate):
+        return False
     if not reader.reducing:
         return True
     terms = term_reads(reader)
@@ -175,7 +195,7 @@ def _always_read(body: Expr) -> list[Expr]:
 def with_aliases(schedule: BaseSchedule) -> BaseSchedule:
     """Alias a tensor's second read in a contraction or transpose, so that each read gets its own tile."""
     for comp in computations_of(schedule):
-        if not comp.read_two_ways:
+        if comp.is_irregular or not comp.read_two_ways:
             continue
         apart = comp.with_aliases()
         contraction = Contraction.of(apart)

@@ -10,12 +10,13 @@ from workbench.auto.templates.elementwise import is_long
 from workbench.auto.templates.nested_reductions import NestedReductions
 from workbench.auto.templates.row_sweeps import result_axes, short_axes
 from workbench.auto.templates.stencil_tiles import Stencil
-from workbench.ir import Buffer, Element, Expr, Var
+from workbench.ir import Buffer, Element, Expr, Ranked, Var
 from workbench.schedule import BaseSchedule
-from workbench.schedule.reductions import non_unit
+from workbench.schedule.reductions import extents_of, non_unit, reductions_in
 from workbench.targets import Target
 
 _MOST_FOR_ONE_BLOCK = 1 << 15  # elements; up to this, one block's reduction is quicker than an extra launch
+_MOST_LONG_ROWS = 1024
 _COLUMNS_PER_BLOCK = 16  # the fewest that a block takes when it reduces down columns, to use whole sectors
 
 
@@ -28,7 +29,8 @@ def groups_of(
     """
     comps = computations_of(schedule)
     readers = readers_of(comps)
-    apart = {*apart, *(comp.name for comp in comps if _needs_own_threads(comp))}
+    apart = {*apart, *(comp.name for comp in comps if comp.is_irregular or _needs_own_threads(comp))}
+    apart |= {base.name for base in schedule.state.bases.values()}
     group_of: dict[Computation, FusionGroup] = {}
     for comp in reversed(comps):
         group_of[comp] = FusionGroup(comp)
@@ -49,7 +51,68 @@ def groups_of(
         if is_private and {comp, reader} <= alone and NestedReductions.of(reader, comp, target):
             groups[reader].inner = groups.pop(comp).root
             alone.remove(reader)
+    for comp in comps:
+        if isinstance(comp.body, Ranked):
+            gathers = [
+                reader
+                for reader, read in readers[comp.buffer]
+                if _gathers_by(reader, read) and reader in groups
+            ]
+            is_last = all(reader is gathers[0] for reader, _ in readers[comp.buffer]) if gathers else False
+            root = gathers[0] if is_last and fuses_rows and not groups[gathers[0]].members else comp
+            groups[root].positions = comp if root is comp else groups.pop(comp).root
+        elif (
+            fuses_rows
+            and comp in groups
+            and not (comp.reducing or comp.name in apart or groups[comp].members)
+        ):
+            _take_long_rows(
+                groups[comp],
+                groups,
+                readers,
+                alone.difference(c for c in alone if c.buffer in schedule.graph.outputs),
+            )
     return list(groups.values())
+
+
+def _gathers_by(reader: Computation, read: Element) -> bool:
+    """Whether the reader has one element for each of these positions, and no loop."""
+    is_plain = not (reader.reducing or reader.is_irregular) and reader.cell is None
+    return is_plain and reader.buffer.shape == read.buffer.shape and read.indices == reader.store.indices
+
+
+def _take_long_rows(
+    group: FusionGroup,
+    groups: dict[Computation, FusionGroup],
+    readers: dict[Buffer, Uses],
+    alone: set[Computation],
+) -> None:
+    """Have the root finish the reductions of its rows, if those are too few and long for a block each."""
+    root, found, orders = group.root, [], set()
+    for comp in (comp for comp in groups if comp in alone and comp.buffer in root.reads_of):
+        uses, totals = readers[comp.buffer], reductions_in(comp.body)
+        is_plain = comp.cell is None and not (
+            _reads_columns(comp) or is_symbolic(comp.spatial + comp.reducing)
+        )
+        is_long = volume(comp.reducing) > _MOST_FOR_ONE_BLOCK and volume(root.spatial) >= volume(
+            comp.reducing
+        )
+        is_float = all(part.dtype is comp.body.dtype for total in totals for part in total.reducer.old)
+        if (
+            is_plain
+            and is_long
+            and is_float
+            and all(reader is root for reader, _ in uses)
+            and not groups[comp].inner
+        ):
+            orders |= {
+                (_axes_read(read, comp, root), extents_of(comp.reducing), comp.body.dtype) for _, read in uses
+            }
+            found.append(comp)
+    rows = orders.pop()[0] if len(orders) == 1 and len({comp.buffer.shape for comp in found}) == 1 else None
+    if rows is not None and volume(rows) < _MOST_LONG_ROWS and fastest_axis(root.store) not in rows:
+        group.rows = tuple(axis for axis in root.spatial if axis in rows)
+        group.factored = tuple(groups.pop(comp).root for comp in found)
 
 
 def _needs_own_threads(comp: Computation) -> bool:

@@ -56,7 +56,8 @@ def _is_short(axes: tuple[ir.Var, ...]) -> bool:
 def _pays_to_inline(comp: Computation, uses: Uses, terms: int) -> bool:
     """Whether only long reductions read it, and they repeat none of its work or else save much memory."""
     if any(
-        is_tiled(reader) or not is_long(reader) or read not in term_reads(reader) for reader, read in uses
+        reader.is_irregular or is_tiled(reader) or not is_long(reader) or read not in term_reads(reader)
+        for reader, read in uses
     ):
         return False
     size = volume(comp.spatial)
@@ -79,7 +80,7 @@ def share_passes(build: ScheduleBuilder, inlines_outputs: bool) -> None:
     if sum(bool(nest.reduction_axes) for nest in state.nests.values()) < 2:
         return
     comps = computations_of(build.schedule)
-    dependent = [comp for comp in comps if comp.reducing and _firsts(comp, build)]
+    dependent = [comp for comp in comps if comp.reducing and not comp.is_irregular and _firsts(comp, build)]
     if not dependent and not _siblings(comps):
         return
     cached, by_name = _cached_rows(build, comps), {comp.name: comp for comp in comps}
@@ -138,7 +139,7 @@ def _siblings(comps: list[Computation], apart: Collection[str] = ()) -> list[lis
         needs[comp.buffer] = reduce(
             or_, (needs.get(read.buffer, 0) for read in comp.reads), bits[comp.buffer]
         )
-        if not comp.reducing or comp.name in apart or is_tiled(comp):
+        if not comp.reducing or comp.name in apart or comp.is_irregular or is_tiled(comp):
             continue
         waits_for = reduce(or_, (needs.get(read.buffer, 0) for read in term_reads(comp)), 0)
         keys, siblings = _large_reads(comp), [comp]

@@ -16,7 +16,7 @@ from workbench.auto.contraction_plans import (
     uncover_contractions,
 )
 from workbench.auto.fused_outputs import without_a_host
-from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues
+from workbench.auto.fusion import cheap_to_repeat, with_aliases, with_epilogues, with_scan_epilogues
 from workbench.auto.row_fusion import groups_of
 from workbench.auto.row_passes import inline_short_reductions, share_passes
 from workbench.auto.stencil_fusion import plan_stencils, read_by_windows
@@ -98,6 +98,7 @@ def _space(
     for name in cheap:
         if name not in kept:
             build.take("inline", name)
+    build.schedule = with_scan_epilogues(build.schedule) if ambition.fuses_reductions else build.schedule
     comps = split_axes(build, only=lambda comp: not comp.reducing)
     build.schedule = with_epilogues(build.schedule, comps)
     uncover_contractions(build)
@@ -170,7 +171,9 @@ def _derive(
 def _require_lowers(schedule: BaseSchedule, space: DerivedSpace) -> None:
     """Raise unless the schedule lowers, with the launches of the space. An inlined output may add one."""
     launches = {launch.root.nest.name for launch in plan_launches(schedule.state, set())}
-    if extra := launches - {group.root.name for group in space.groups}:
+    if extra := launches.intersection(output.name for output in schedule.graph.outputs) - {
+        group.root.name for group in space.groups
+    }:
         raise ScheduleError("fuse", repr(min(extra)), "no other launch meets each of its elements")
     for function in skeletons(schedule.state, space.target):
         lower(function)

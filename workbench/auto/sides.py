@@ -31,7 +31,7 @@ class Sides:
     @staticmethod
     def of(comp: Computation) -> Sides | None:
         if comp not in _KNOWN:
-            _KNOWN[comp] = _sides(comp) if comp.reducing else None
+            _KNOWN[comp] = _sides(comp) if comp.reducing and not comp.is_irregular else None
         return _KNOWN[comp]
 
     def is_operand(self, value: ir.Expr) -> bool:

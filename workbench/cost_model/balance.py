@@ -24,3 +24,9 @@ def busiest_share(work: Value, weights: Value, multiprocessors: int) -> float:
 def longest_warp(work: Value, weights: Value) -> float:
     """The work of a block's longest warp over that of its mean one. The block keeps its place that long."""
     return float(work.max(0) @ weights / (work.mean(0) @ weights))
+
+
+def longest_block(work: Value, weights: Value) -> float:
+    """How long the longest block takes, over the mean one. A launch lasts at least that long."""
+    lengths = work.max(0)
+    return float(lengths.max() * weights.sum() / (lengths @ weights))

@@ -14,6 +14,7 @@ from workbench.sim.profiler import unrolling
 from workbench.sim.profiler.unrolling import is_unrolled, variables_of, written_in
 
 _PROLOGUE = 7  # instructions that fetch the ids and the parameters, and end the thread
+_LOOK_BACK_TRIPS = 2  # that a whole block waits for at the least: its ticket, and one window of tiles
 _MOST_AHEAD = 32  # the most iterations of a simple loop whose loads the compiler issues together
 _BUSY_REGISTERS = 12  # registers that are not available to outstanding loads
 _LEAST_ROOM = 16  # registers that outstanding loads are assumed to have, however few the kernel uses
@@ -61,7 +62,9 @@ def nodes_of(site: Site) -> list[Expr]:
     def enter(node: Expr) -> bool:
         return not isinstance(node, ir.Element) or node.buffer.scope is not Scope.LOCAL
 
-    roots = [] if isinstance(site.statement, ir.For) else ir.expressions(site.statement)
+    roots = ir.expressions(site.statement)[
+        2 if isinstance(site.statement, ir.For) else 0 :
+    ]  # not a loop's bounds
     return list(dict.fromkeys(node for root in roots for node in ir.postorder(root, enter) if node.operands))
 
 
@@ -80,6 +83,9 @@ def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str,
             total["other"] += runs / repeats(site, site.statement.condition)
         elif site.loop_variable is not None and site.bodies[0] and not is_unrolled(site):
             total["integer"] += 2 * warps.get(site.bodies[0][0], 0) / _unroll_factor(site)
+        if site.until is not None:  # it is tested in each iteration
+            runs += warps.get(site.bodies[0][0], 0) if site.bodies[0] else 0
+            total["other"] += runs
         nodes = nodes_of(site)
         sums = [node for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
         fused = {fused_product(node.args) for node in sums}
@@ -133,7 +139,7 @@ def cost_of(node: Expr, index_words: int = 1) -> dict[str, int]:
 def _unroll_factor(loop: Site) -> int:
     """The factor by which the compiler is expected to unroll a loop that it does not unroll fully."""
     inner = (site for site in loop.inside() if site.loop_variable is not None)
-    simple = written_in(loop) is not None and all(map(is_unrolled, inner))
+    simple = loop.until is None and written_in(loop) is not None and all(map(is_unrolled, inner))
     is_short = simple and unrolling.unrolled_size(loop.bodies[0]) <= unrolling.UNROLLED_TRIPS
     return _PARTIAL_UNROLLING if is_short else 1
 
@@ -149,7 +155,8 @@ def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> 
                 rolled = [loop for loop in site.loops if not is_unrolled(loop) or written_in(loop) is None]
                 gathers = any(atom.buffers for atom in site.terms(access.element))
                 batches[rolled[-1] if rolled else None, barriers, gathers].append((site, access))
-    waits = 0.0
+    looks = [warps.get(site, 0) for site in launch.sites if isinstance(site.statement, ir.LookBack)]
+    waits = _LOOK_BACK_TRIPS * launch.blocks * launch.warps * float(any(looks))
     for (loop, *_), loads in batches.items():
         inner = {site: site.loops[site.loops.index(loop) + 1 if loop else 0 :] for site, _ in loads}
         copies = {site: prod(max(nested.trips, 1) for nested in loops) for site, loops in inner.items()}

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from functools import cached_property
+from typing import Any
 
 from workbench import ir, passes
+from workbench.cost_model.balance import busiest_share, longest_block, longest_warp
 from workbench.cost_model.caches import cache_traffic
 from workbench.cost_model.figures import AccessCounts, BranchCounts, LaunchFigures
 from workbench.cost_model.footprints import Stream, streams_of, swept_streams
@@ -11,7 +13,9 @@ from workbench.cost_model.instructions import count_instructions, nodes_of, repe
 from workbench.cost_model.occupancy import occupancy, resident_blocks
 from workbench.cost_model.registers import indexed_at_run_time
 from workbench.cost_model.workload import Workload
+from workbench.memory_system import SECTOR
 from workbench.sim.listing import Listing
+from workbench.sim.profiler.address_interpreter import kind_of
 from workbench.sim.profiler.sampling import SamplingProfiler
 from workbench.sim.profiler.unrolling import is_unrolled, merged_loads
 from workbench.targets import WARP
@@ -45,7 +49,7 @@ class LaunchProfile(LaunchFigures):
         rows = []
         for (site, access), counts in self.sample.accesses.items():
             buffer, line = access.element.buffer, self._listing.line(site.statement)
-            what = buffer.name, str(buffer.scope), "store" if access.writes else "load"
+            what = buffer.name, str(buffer.scope), kind_of(site, access)
             width, joined = access.lanes * buffer.dtype.itemsize, merged_loads(site, access)
             rows.append(
                 AccessCounts.of(self.index, line, self._listing.code(line), *what, width, counts, joined)
@@ -90,6 +94,23 @@ def _local_accesses(sample: SamplingProfiler, spill_bytes: int) -> float:
     return requests
 
 
+def _atomic_clocks(sample: SamplingProfiler, stream: Any) -> float:
+    """The atomics that follow one another in a sector, if they spread evenly over the sectors they touch.
+
+    Lanes that meet at one address show how few those are, where the indices come from data.
+    """
+    counts = [sample.accesses[key] for key in stream.accesses if kind_of(*key) == "atomic"]
+    requests, sectors, serialized = (
+        sum(x[name] for x in counts) for name in ("requests", "sectors", "serialized")
+    )
+    if not requests:
+        return 0
+    touched = max(stream.footprint(sample.launch.blocks, SECTOR) / SECTOR, 1)
+    if serialized > requests * WARP / 2 and any(atom.buffers for atom in stream.terms):
+        touched = min(touched, sectors / requests)
+    return (sectors + serialized) / touched
+
+
 def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_bytes: int) -> Workload:
     """Build a Workload: correct the counts for hoisted, merged and spilled accesses, and model the caches."""
     launch, target = sample.launch, sample.launch.function.target
@@ -101,7 +122,9 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
     for (site, access), counts in sample.accesses.items():
         share = 1 / (1 if access.writes else repeats(site, access.element))
         instructions["memory"] += share * counts["requests"] / merged_loads(site, access)
-        wavefronts += share * counts.get("merged wavefronts", counts["wavefronts"])
+        wavefronts += share * counts.get("merged wavefronts", counts["wavefronts"]) + counts["serialized"] * (
+            access.element.buffer.scope is ir.Scope.SHARED
+        )
         l1_lines += share * counts["lines"]
         l1_wavefronts += share * counts["l1 wavefronts"]
         if access.element.buffer.scope is ir.Scope.GLOBAL:
@@ -113,6 +136,14 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
         stream: {name: sum(in_global[key][name] for key in stream.accesses) for name in ("sectors", "lines")}
         for stream in streams_of(launch, in_global)
     }
+    uneven: dict[str, Any] = {}
+    if sample.work is not None:
+        work, weights = sample.work, sample.block_weights
+        uneven["busiest_share"] = busiest_share(work, weights, target.multiprocessors)
+        uneven["longest_warp"], uneven["longest_block"] = (
+            longest_warp(work, weights),
+            longest_block(work, weights),
+        )
     return Workload(
         target,
         launch.blocks,
@@ -130,4 +161,6 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
         spill_bytes=spill_bytes,
         shared_bytes=shared_bytes,
         follows=follows,
+        atomic_clocks=max((_atomic_clocks(sample, stream) for stream in streams), default=0),
+        **uneven,
     )

@@ -48,7 +48,7 @@ class _DemandAnalysis:
         self.samples, self.work = samples, UsefulWork()
         self.sizes = {name: size for sample in samples for name, size in sample.launch.sizes.items()}
         self.capability = samples[0].launch.function.target.capability
-        self.inputs, self.values = graph.inputs, samples[0].values
+        self.inputs, self.outputs, self.values = graph.inputs, graph.outputs, samples[0].values
         self.random = np.random.default_rng(0)
         self.reads: dict[Buffer, list[_Read]] = defaultdict(list)
         for tensor in reversed(graph.tensors):
@@ -59,6 +59,20 @@ class _DemandAnalysis:
                 self._visit(simplest, read / elements)
         self.work.writes = sum(prod(self._shape(out)) * out.dtype.itemsize for out in graph.outputs)
         self.work.reads = sum(map(self._bytes_read, graph.inputs))
+        if any(ir.nodes_of_kind(tensor.body, (ir.RaggedReduce, ir.Scatter)) for tensor in graph.tensors):
+            self._follow_counts()
+
+    def _follow_counts(self) -> None:
+        """What ragged rows and updates touch depends on data, so take the bytes that the kernel moves."""
+        moved: dict[tuple[str, bool], float] = defaultdict(float)
+        for sample in self.samples:
+            for (_, access), counts in sample.accesses.items():
+                moved[access.element.buffer.name, access.writes] += counts["bytes"]
+        reads, writes = (
+            sum(min(moved[x.name, is_write], prod(self._shape(x)) * x.dtype.itemsize) for x in arrays)
+            for is_write, arrays in ((False, self.inputs), (True, self.outputs))
+        )
+        self.work.reads, self.work.writes = reads, writes
 
     def _shape(self, buffer: Buffer) -> list[int]:
         return [ir.evaluate_size(extent, self.sizes) for extent in buffer.shape]
@@ -77,7 +91,7 @@ class _DemandAnalysis:
         """Count a tensor's operations and record its reads, each once per value of the axes that it uses."""
         nodes = ir.postorder(tensor.body)
         sums = [node.args for node in nodes if isinstance(node, Apply) and node.op in ("add", "sub")]
-        sums += [(node.value,) for node in nodes if isinstance(node, Reduce) and node.reducer.name == "sum"]
+        sums += [node.term for node in nodes if isinstance(node, Reduce) and node.reducer.name == "sum"]
         sums.append((tensor.body,))  # a reader may add it to something
         fused = {fused_product(terms) for terms in sums}
         for node, mask in self._reached(nodes, tensor.axes[-1:]):
@@ -87,8 +101,8 @@ class _DemandAnalysis:
                     sectors = mask.reshape(-1, min(SECTOR // node.dtype.itemsize, _RUN))
                     runs = share * float(sectors.any(1).mean())
                 self.reads[node.buffer].append(_Read(node, runs))
-            elif isinstance(node, Reduce) and node.value.dtype.is_float:
-                terms = runs * self._volume(node.value.variables)
+            elif isinstance(node, Reduce) and len(node.term) == 1 and node.value.dtype.is_float:
+                terms = runs * self._volume(node.value.variables) * self._live_share(node)
                 if instruction := _instruction_for(node, self.capability):
                     self.work.instructions["tensor"] += 2 * terms / instruction.flops
                     self.work.tensor_flops += 2 * terms
@@ -97,6 +111,16 @@ class _DemandAnalysis:
             elif isinstance(node, Apply) and node.dtype.is_float and node not in fused:
                 for unit, count in cost_of(node).items():
                     self.work.instructions[unit] += count * runs * self._volume(node.variables) / WARP
+
+    def _live_share(self, node: Reduce) -> float:
+        """A masked reduction's terms are counted where its mask's branch is, so it adds none of its own."""
+        return (
+            0.0
+            if isinstance(node.value, Select)
+            and node.value.otherwise is node.reducer.identity[-1]
+            and (isinstance(node, ir.RaggedReduce) or node.value.condition.buffers)
+            else 1.0
+        )
 
     def _reached(self, nodes: list[Expr], last: Sequence[Var]) -> Iterator[tuple[Expr, Value]]:
         """Yield each node with a mask of the random points at which the `wb.where` conditions reach it."""
@@ -121,7 +145,10 @@ class _DemandAnalysis:
 
     def _evaluate(self, condition: Expr, points: Callable[[Var], Value]) -> Value:
         """A condition's values on the given or synthetic inputs, or None if it needs a computed tensor."""
-        is_plain = not any(isinstance(node, ir.Checked | Reduce) for node in ir.postorder(condition))
+        is_plain = not any(
+            isinstance(node, ir.Checked | Reduce | ir.Iterate | ir.Scan | ir.Ranked)
+            for node in ir.postorder(condition)
+        )
         if not is_plain or not condition.buffers.issubset(self.inputs):
             return None
         known = {

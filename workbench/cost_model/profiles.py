@@ -19,6 +19,7 @@ from workbench.display import Displayed
 from workbench.frontend.graph import Graph
 from workbench.sim.launch import Functions, prepare
 from workbench.sim.listing import Listing
+from workbench.sim.profiler.computed_bounds import with_computed_bounds
 from workbench.sim.profiler.sampling import SamplingProfiler
 from workbench.targets import H100, Target
 
@@ -173,7 +174,10 @@ def profile(
     """
     values = values or {}
     launches = prepare(functions, values)
-    listing = Listing([launch.function for launch in launches])
+    listing, values = (
+        Listing([launch.function for launch in launches]),
+        with_computed_bounds(launches, values),
+    )
 
     def of_launch(given: PerLaunch, index: int, figure: int) -> int | None:
         if isinstance(given, Sequence):

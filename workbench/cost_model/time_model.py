@@ -118,7 +118,7 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
         "shared": share * (l1 + shared) * (l1 <= shared),
         "issue": share * (busiest_unit / c.issue_efficiency * SCHEDULERS / schedulers + idle),
         "tensor": share * tensor / c.tensor_efficiency * SCHEDULERS / schedulers,
-        "latency": ceil(work.waves) * _chain_clocks(work, c),
+        "latency": max(ceil(work.waves), work.longest_block) * _chain_clocks(work, c),
         "blocks": ceil(work.blocks / target.multiprocessors) * c.block_clocks,
     }
     # L2 updates a sector once a clock, and the constant cache serves one address a clock.

@@ -39,6 +39,7 @@ class Workload:
     idle_blocks: float = 0  # those of `blocks` that end at once; the totals leave them out
     busiest_share: float | None = None  # of the totals, on one multiprocessor; None if all blocks are alike
     longest_warp: float = 1  # the work of a block's longest warp over that of its mean one
+    longest_block: float = 1  # likewise among the blocks
 
     @property
     def busy_blocks(self) -> int:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from workbench.cuda.concurrent import CONCURRENT_HELPERS
 from workbench.cuda.ptx import PTX_HELPERS
 
 # Each one comes after those that it calls.
@@ -110,6 +111,7 @@ __device__ inline unsigned warp_lanes() {
 }""",
 }
 
+PORTABLE_HELPERS |= CONCURRENT_HELPERS
 HELPERS = PTX_HELPERS | PORTABLE_HELPERS
 
 

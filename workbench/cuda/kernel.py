@@ -1,18 +1,22 @@
 """One function as one CUDA kernel: its signature, its shared memory and its statements."""
 
 import math
+from collections.abc import Sequence
 
 from workbench import ir
+from workbench.arith import simplify
 from workbench.cuda.expressions import INDENT, ExpressionPrinter, static_threads
 from workbench.cuda.ptx import load_matrix_name, matrix_multiply_name
-from workbench.cuda.syntax import SUM, CppExpr
+from workbench.cuda.syntax import SUM, CppExpr, call, cast
 from workbench.passes import shared_bytes
-from workbench.targets import GPU_AXES
+from workbench.targets import BLOCK_AXES, GPU_AXES
 
 MAX_STATIC_SHARED_BYTES = 48 * 1024
+_TICKET_BYTES = 16
 _LINE_WIDTH = 110
 _ASSIGNING = ("+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>")
 _VECTORS = {(ir.FLOAT32, 8): "float2", (ir.FLOAT32, 16): "float4", (ir.FLOAT64, 16): "double2"}
+_UNSIGNED = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 _RAW_VECTORS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
@@ -30,6 +34,7 @@ class KernelPrinter(ExpressionPrinter):
         parameters = [self._parameter(parameter) for parameter in function.params]
         self.fault_flag = self.names.declare("fault")
         self.gpu_ids = {axis: self.names.declare(axis[0] + axis[-1]) for axis in GPU_AXES}
+        self._ticket = self._take_ticket()
         self._shared_memory()
         self._body(function.body)
 
@@ -58,13 +63,30 @@ class KernelPrinter(ExpressionPrinter):
 
     def _signed_ids(self) -> list[str]:
         """Signed copies of the ids in use. CUDA's own are unsigned, so `threadIdx.x - 1` would wrap."""
-        ids = [f"{name} = {axis}" for axis, name in self.gpu_ids.items() if axis in self.used_axes]
-        return [f"{INDENT}const {self.c_type(ir.INDEX)} {', '.join(ids)};"] if ids else []
+        values, lines = dict(zip(GPU_AXES, GPU_AXES)), []
+        if self._ticket:
+            number, drawn, drawing = self._ticket
+            lines.append(f"{INDENT}__shared__ __align__(16) unsigned {drawn}[1];")
+            lines.append(f"{INDENT}const unsigned {number} = {drawing};")
+            for axis, extent in zip(BLOCK_AXES, self.function.grid):
+                if extent is not ir.ONE:
+                    values[axis], number = f"{number} % gridDim.{axis[-1]}", f"{number} / gridDim.{axis[-1]}"
+        ids = [f"{name} = {values[axis]}" for axis, name in self.gpu_ids.items() if axis in self.used_axes]
+        return lines + ([f"{INDENT}const {self.c_type(ir.INDEX)} {', '.join(ids)};"] if ids else [])
+
+    def _take_ticket(self) -> tuple[str, str, str] | None:
+        """Where blocks wait for earlier ones: the number for blockIdx, its shared cell, and its call."""
+        look = next((s for s in ir.walk(self.function.body) if isinstance(s, ir.LookBack)), None)
+        if look is None:
+            return None
+        counter = CppExpr(self.in_scope[look.status.buffer])
+        ticket, drawn = map(self.names.declare, ("ticket", "drawn"))
+        return ticket, drawn, self.operations.helper("take_ticket", counter, CppExpr(drawn)).text
 
     def _shared_memory(self) -> None:
         """Declare the shared buffers: as static arrays if they fit, and else as parts of one dynamic pool."""
         sizes = shared_bytes(self.function)
-        is_dynamic = sum(sizes.values()) > MAX_STATIC_SHARED_BYTES
+        is_dynamic = sum(sizes.values()) + _TICKET_BYTES * bool(self._ticket) > MAX_STATIC_SHARED_BYTES
         if is_dynamic:
             pool = self.names.declare("shared_memory")
             self.emit(f"extern __shared__ __align__(16) unsigned char {pool}[];  // sized at the launch")
@@ -115,6 +137,10 @@ class KernelPrinter(ExpressionPrinter):
                 self._branch(statement)
             case ir.Allocate():
                 self._allocate(statement)
+            case ir.Atomic():
+                self._atomic(statement)
+            case ir.LookBack():
+                self._look_back(statement)
             case ir.Barrier():
                 self._line(statement, "__syncthreads();")
             case ir.Invoke():
@@ -151,8 +177,77 @@ class KernelPrinter(ExpressionPrinter):
             self.positions.setdefault(loop, len(self.lines))
             header = f"for ({c_type} {name} = {start.text}; {name} < {stop.within(SUM)}; ++{name})"
             self.lines.append(f"{outer}{header} {{")
+            if loop.until is not None:
+                self.start_statement()
+                self.emit(f"if ({self.value(loop.until).text}) break;")
             self._body(loop.body)
         self.emit("}")
+
+    def _atomic(self, atomic: ir.Atomic) -> None:
+        """One instruction where the GPU has it, and else a loop of compare-and-swap."""
+        op, dtype, helper = atomic.op, atomic.target.dtype, self.operations.helper
+        [cell], value, bits = (
+            self._addresses(atomic.target),
+            self.value(atomic.value),
+            _UNSIGNED[dtype.itemsize],
+        )
+        if op == "set":
+            code = helper("store_relaxed", cell, self.operations.exactly(value, dtype), template=bits)
+        elif dtype.itemsize >= 4 and (op == "add" or dtype.is_integer):
+            c_type = bits if op == "add" and dtype is ir.INT64 else self.c_type(dtype)  # it wraps alike
+            cell = cell if c_type == self.c_type(dtype) else call(f"reinterpret_cast<{c_type}*>", cell)
+            is_typed = c_type == self.c_type(dtype)
+            code = call(
+                f"atomic{op.title()}",
+                cell,
+                self.operations.exactly(value, dtype) if is_typed else cast(value, c_type),
+            )
+        elif dtype.itemsize == 1:
+            raise self.refusal(f"a GPU has no atomic {op} of bytes", "use a wider type")
+        else:
+            old, new = (
+                ir.Var(name, dtype, role=ir.Role.TEMPORARY, owner="atomic") for name in ("old", "update")
+            )
+            self.emit(f"const {self.c_type(dtype)} {self.declare(new)} = {value.text};")
+            with self.block():
+                parameter = f"{self.c_type(dtype)} {self.declare(old)}"
+                change = f"[=]({parameter}) {{ return {self.value(ir.updated(op, old, new)).text}; }}"
+            code = helper("atomic_update", cell, CppExpr(change), template=bits)
+        self._line(atomic, f"{code.text};")
+
+    def _look_back(self, look: ir.LookBack) -> None:
+        """A call of the helper, with the reducer's state as a struct and its `combine` as a lambda."""
+        reducer = look.reducer
+        state, combine, before = map(self.names.declare, ("State", "combine", "before"))
+
+        def packed(parts: Sequence[ir.Expr]) -> CppExpr:
+            codes = [self.operations.exactly(self.operand(part), part.dtype).text for part in parts]
+            return CppExpr(f"{state}{{{', '.join(codes)}}}")
+
+        fields = " ".join(f"{self.c_type(part.dtype)} {part.name};" for part in reducer.old)
+        self.emit(f"struct {state} {{ {fields} }};")
+        first, second = map(self.names.declare, ("earlier", "later"))
+        self.emit(f"const auto {combine} = []({state} {first}, {state} {second}) {{")
+        with self.block():
+            for name, parts in ((first, reducer.old), (second, reducer.new)):
+                self.in_scope |= {part: f"{name}.{part.name}" for part in parts}
+            self.emit(f"return {packed(reducer.combined).text};")
+        self.emit("};")
+        given = (
+            *self._addresses(look.status),
+            self.value(look.tile),
+            self.value(look.thread),
+            packed(look.total),
+        )
+        code = self.operations.helper(
+            "look_back", *given, packed(reducer.identity), CppExpr(combine), template=look.width
+        )
+        self._line(look, f"const {state} {before} = {code.text};")
+        stores = " ".join(
+            f"{self.element(cell).text} = {before}.{part.name};"
+            for cell, part in zip(look.prefix, reducer.old)
+        )
+        self.emit(f"if ({self.value(simplify((look.thread % look.width).equals(0))).text}) {{ {stores} }}")
 
     def _branch(self, branch: ir.If) -> None:
         self._line(branch, f"if ({self.value(branch.condition).text}) {{")

@@ -27,6 +27,7 @@ class ArraySyntax:
     mean, var, std, dot, trace = map(_method, (np.mean, np.var, np.std, np.dot, np.trace))
     ravel, squeeze, swapaxes, diagonal = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.diagonal))
     copy, take, repeat, round = map(_method, (np.copy, np.take, np.repeat, np.round))
+    cumsum, cumprod = map(_method, (np.cumsum, np.cumprod))
     clip, conj, conjugate = map(_method, (np.clip, np.real, np.real))
     T, mT, real, imag = (property(_method(f)) for f in (np.transpose, np.matrix_transpose, np.real, np.imag))
 

@@ -50,6 +50,7 @@ def fold(
     holders = holders_of(tensors, views, state)
     rest = live_tensors(rest, outputs)
     temporaries = state.origins.keys() - holders.keys() - set(outputs)
+    temporaries -= {tensor.buffer for tensor in rest if _stands_alone(tensor.body)}
     folded, loops = _choose_folded(rest, temporaries, state)
     kept = {tensor.buffer: tensor for tensor in rest if tensor.buffer not in folded}
     limit_tensors(len(kept))
@@ -92,6 +93,11 @@ def _reductions(body: Expr) -> list[Reduce]:
     return [node for node in postorder(body, lambda node: node.nesting) if isinstance(node, Reduce)]
 
 
+def _stands_alone(body: Expr) -> bool:
+    """Whether it has a loop that must stay a tensor's own."""
+    return bool(ir.nodes_of_kind(body, (ir.Scan, ir.Scatter, ir.Ranked, ir.Iterate)))
+
+
 def _instance(tensor: Computed, cell: Sequence[Expr]) -> Expr:
     """The tensor's expression at a cell."""
     return ir.substitute(tensor.body, dict(zip(tensor.axes, cell)))
@@ -123,6 +129,7 @@ def _substitute_views(
         body, origin = tensor.body, state.origins.get(tensor.buffer)
         is_formula = not (body.buffers or body.dtype.is_float) and body.size <= _LARGEST_FORMULA
         is_free = origin is not None and (origin.is_view or is_formula) and not _reductions(body)
+        is_free = is_free and not _stands_alone(body)
         is_small = body.nesting < MAX_NESTING // 5 and body.divisions <= _MOST_DIVISIONS
         if is_free and is_small and tensor.buffer not in outputs:
             views[tensor.buffer] = tensor
@@ -146,7 +153,7 @@ def _choose_folded(
     for tensor in tensors:
         buffer, body = tensor.buffer, tensor.body
         height = Height(body.depth, body.nesting, 0)
-        if reductions := _reductions(body):
+        if (reductions := _reductions(body)) or _stands_alone(body):
             reducing.add(buffer)
         if _computes(body):
             computing.add(buffer)
@@ -225,7 +232,8 @@ def _expanded(body: Expr, folded: Mapping[Buffer, Computed]) -> Expr:
 
 def _named_axes(tensor: Computed, body: Expr, name: str, loops: Sequence[str] | None) -> tuple[Var, ...]:
     """The tensor's own axes, with names that none of its reductions has."""
-    taken = {axis.name for node in _reductions(body) for axis in node.axes}
+    nodes = ir.nodes_of_kind(body, (Reduce, ir.Scatter))
+    taken = {axis.name for node in nodes if isinstance(node, Reduce | ir.Scatter) for axis in node.axes}
     rank = len(tensor.axes)
     wanted = loops or [loop for loop in default_loops(rank + len(taken)) if loop not in taken]
     return tuple(

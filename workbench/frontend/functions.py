@@ -1,27 +1,22 @@
-"""Element functions and reductions, with NumPy's meaning. They also take whole tensors and NumPy arrays."""
+"""Element functions and, from reductions.py, `sum` and its kin, with NumPy's meaning.
+
+They also take whole tensors and NumPy arrays.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial, reduce
-from itertools import count
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from workbench import ir
-from workbench.arith import simplify
-from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import OPERATIONS, is_array
+from workbench.frontend.axes import axis  # noqa: F401
 from workbench.frontend.promotion.operators import clipped, extreme, operate, select
-from workbench.frontend.promotion.typed_expr import Rounding, Typed, as_int_or_float, cast, fitted
-from workbench.frontend.range_checks.requirements import inside_loops, not_empty, renamed, total_fits
-from workbench.frontend.tensors import as_extent
+from workbench.frontend.promotion.typed_expr import Typed
+from workbench.frontend.reductions import argmax, argmin, max, min, prod, sum  # noqa: F401
 from workbench.frontend.trace_state import CURRENT_TRACE
 from workbench.frontend.traced_values import Arithmetic, Value, on_elements, typed
-from workbench.ir.names import claim_name
-
-_AXIS = "axis "  # starts the owner of a variable that wb.axis made
-_serials = count()
 
 
 def _call_typed(name: str, function: Callable[..., Typed], in_numpy: Callable[..., Any], *args: Any) -> Any:
@@ -99,72 +94,3 @@ def sigmoid(x: Any) -> Any:
     is_float = ir.as_dtype(x.dtype).is_float if is_array(x) else typed(x).type.is_float
     with np.errstate(over="ignore"):
         return 1 / (1 + exp(-x if is_float else -1.0 * x))
-
-
-def axis(extent: Any, name: str = "k") -> Value:
-    """An index to reduce over, from 0 up to `extent`. Its loop gets `name`."""
-    if not isinstance(name, str) or not name:
-        raise ProgramError("name", f"an axis {name!r}", "a name must be text", "write wb.axis(extent, 'k')")
-    return Value(typed(ir.variable(name, 0, as_extent(extent), owner=f"{_AXIS}{next(_serials)}")))
-
-
-def _reduction(reducer: str, doc: str) -> Callable[..., Any]:
-    """The public function for a reducer, such as `wb.sum`. It checks its axes, and traces the reduction."""
-
-    def function(element: Any, *axes: Any, axis: Any = (), **options: Any) -> Any:
-        listed = [k for part in (*axes, axis) for k in (part if isinstance(part, tuple | list) else (part,))]
-        given = [k.typed.expr if isinstance(k, Value) else k for k in listed]
-        loops = [k for k in given if isinstance(k, ir.Var) and k.owner.startswith(_AXIS)]
-        if is_array(element) and not loops:
-            return getattr(np, reducer)(
-                element, given[0] if len(given) == 1 else tuple(given) or None, **options
-            )
-        if options or not given or len(set(loops)) != len(given):
-            of_two = {"max": "wb.maximum", "min": "wb.minimum"}.get(reducer)
-            fix = f"write k = wb.axis(extent, 'k') and wb.{reducer}(X[i, k], k)"
-            reason = "it needs an element, and then one or more distinct wb.axis values"
-            fix += f", or {of_two}(a, b)" if of_two else ""
-            raise ProgramError("reduce with", f"wb.{reducer}", reason, fix)
-        reduced = partial(_reduced, reducer, axes=loops)
-        return on_elements(lambda value: as_int_or_float(reduced, [value]), reducer, element)
-
-    function.__name__, function.__qualname__, function.__doc__ = reducer, reducer, doc
-    return function
-
-
-def _reduced(reducer: str, value: Typed, axes: list[ir.Var]) -> Typed:
-    """Build a Reduce node. A sum or product of Python ints must fit int64; min and max need an element."""
-    value, dtype, needs_terms = fitted(value, value.type), value.type, reducer not in ("sum", "prod")
-    if not needs_terms:
-        dtype = dtype if dtype.is_float else ir.UINT64 if dtype.kind == "u" else ir.INT64
-    elif any(loop.stop is ir.ZERO for loop in axes):
-        raise ProgramError("take", f"the {reducer} of nothing", "an axis is empty", "pass a non-empty array")
-
-    # The reduction gets its own copies of the axes, so one axis can serve nested reductions too.
-    own: dict[ir.Var, ir.Var] = {}
-    taken = {other.name for other in value.expr.variables.difference(axes) if other.role is not ir.Role.SIZE}
-    for position, loop in enumerate(axes):
-        own[loop] = replace(loop, name=claim_name(loop.name, taken), owner=f"{value.expr.nesting}.{position}")
-    body = ir.substitute(cast(value.expr, dtype.computed_as), own)
-    length = simplify(reduce(ir.Expr.__mul__, [loop.stop for loop in axes if loop.stop is not None]))
-    combining = ir.builtin_reducer(reducer, body.dtype, length)
-    result = ir.INT64 if combining.locates else dtype
-    required = value.requirements
-    if not needs_terms and value.weak and value.type is ir.INT64:  # typed data may wrap, as in NumPy
-        required = required | total_fits(reducer, value.meaning, axes)
-    required = inside_loops(renamed(required, own), axes)
-    return Typed(
-        ir.Reduce(combining, (body,), tuple(own.values()), result.computed_as),
-        result,
-        requirements=required | not_empty(reducer, axes) if needs_terms else required,
-        rounding=value.rounding if needs_terms else Rounding.COMPUTED,
-    )
-
-
-_ROW_MAJOR = "Several axes count in row-major order."
-sum = _reduction("sum", "The sum over the axes. Integers add up in 64 bits, and 16-bit floats in float32.")
-prod = _reduction("prod", "The product over the axes.")
-max = _reduction("max", "The largest element over the axes, or NaN if there is one.")
-min = _reduction("min", "The smallest element over the axes, or NaN if there is one.")
-argmax = _reduction("argmax", f"Where the first NaN is, or else the first largest element. {_ROW_MAJOR}")
-argmin = _reduction("argmin", f"Where the first NaN is, or else the first smallest element. {_ROW_MAJOR}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.ir import Buffer, Expr, Reduce, Var, postorder, unrounded
+from workbench.ir import Buffer, Expr, Reduce, Scatter, Var, postorder, unrounded
 from workbench.ir.fingerprints import fingerprint
 
 PYTHON_NUMBER = "python"  # the owner of a scalar that is a Python number, and is passed as a 16-bit float
@@ -68,7 +68,7 @@ class Graph:
         params = (f"{p.name}: {p.type_text if isinstance(p, Buffer) else p.dtype}" for p in self.params)
         lines = [f"def {self.name}({', '.join(params)}):"]
         for tensor in self.tensors:
-            reductions = [node for node in postorder(tensor.body) if isinstance(node, Reduce)]
+            reductions = [node for node in postorder(tensor.body) if isinstance(node, Reduce | Scatter)]
             ranges = dict.fromkeys(f", {axis} < {axis.stop}" for node in reductions for axis in node.axes)
             lines.append(f"    {tensor}  # {tensor.buffer.type_text}{''.join(ranges)}")
         return "\n".join([*lines, f"    return {', '.join(output.name for output in self.outputs)}"])

@@ -20,14 +20,14 @@ _ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod
 def recovered(node: Expr) -> Expr:
     """The node in index arithmetic, if its operands are converted indices and nothing can overflow."""
     match node:
-        case Checked(value, extent) if (index := _as_index(value)) is not None:
+        case Checked(value, extent) if (index := as_index(value)) is not None:
             if is_within(index, extent):
                 return index
             return simplify(index % extent) if node.wraps and is_within(index, extent, -extent) else node
-        case Cast(value, dtype) if isinstance(value, Cast) and (index := _as_index(value)) is not None:
+        case Cast(value, dtype) if isinstance(value, Cast) and (index := as_index(value)) is not None:
             return cast(index, dtype)
         case Apply(op, args) if args[0].dtype is not INDEX and args[0].dtype.is_integer and not node.buffers:
-            indices = [index for index in map(_as_index, args) if index is not None]
+            indices = [index for index in map(as_index, args) if index is not None]
             if len(indices) < len(args) or node.size > _LARGEST:
                 return node
             if OPERATORS[op].rule == "test":
@@ -43,7 +43,7 @@ def _is_positive(index: Expr) -> bool:
 
 
 @cached
-def _as_index(value: Expr) -> Expr | None:
+def as_index(value: Expr) -> Expr | None:
     """The index expression that has the same value as this integer, if there is one."""
     match value:
         case _ if value.dtype is INDEX:
@@ -53,7 +53,7 @@ def _as_index(value: Expr) -> Expr | None:
         case Cast(index, dtype) if index.dtype is INDEX and dtype.is_integer and _fits(index, dtype):
             return index
         case Select(condition, then, otherwise) if value.dtype.is_integer and not needs_data(condition):
-            a, b = _as_index(then), _as_index(otherwise)
+            a, b = as_index(then), as_index(otherwise)
             return None if a is None or b is None else Select(condition, a, b)
     return None
 

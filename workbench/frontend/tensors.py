@@ -179,6 +179,11 @@ class Tensor(Arithmetic):
     def __setitem__(self, key: Any, value: Any) -> None:
         OPERATIONS["setitem"](self, key, value)
 
+    @property
+    def at(self) -> Any:
+        """`X.at[index].add(values)`, `.max`, `.min` and `.set` give a new tensor with those updates."""
+        return OPERATIONS["at"](self)
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
@@ -255,7 +260,7 @@ def as_extent(given: Any) -> Expr:
     extent = simplify(cast(value.expr, INDEX)) if value.expr.dtype.is_integer else value.expr
     if extent.dtype is not INDEX or extent.buffers or any(v.role is not Role.SIZE for v in extent.variables):
         reason = "a size must be an integer that the shapes decide"
-        fix = "use whole numbers, tensors' sizes and keyword-only parameters; to cut a loop short, mask it"
+        fix = "use whole numbers, tensors' sizes and keyword-only parameters"
         raise ProgramError("use", f"`{given}` as a size", reason, fix)
     if bounds(extent)[1] < 0:
         raise ProgramError("use", f"{given} as a size", "it is negative", "check the shapes of the arguments")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from workbench.errors import ProgramError
 from workbench.frontend.graph import Computed, Precondition
+from workbench.frontend.promotion.typed_expr import Typed
 from workbench.frontend.source_lines import SourceLine
 from workbench.frontend.variable_names import VariableNames
 from workbench.ir import Buffer, Element, Var
@@ -40,6 +41,8 @@ class TraceState:
     depth: int = 0  # whole-array definitions that have begun and not ended
     read_lines: dict[Element, SourceLine] = field(default_factory=dict)
     preconditions: dict[Buffer | None, list[Precondition]] = field(default_factory=dict)  # None for sizes
+    bounds: dict[Var, tuple[Typed, Typed]] = field(default_factory=dict)  # of each wb.axis that is not plain
+    loops: int = 0  # calls of wb.iterate so far
 
     def require_known(self, used: Buffer | Var) -> None:
         if used not in self.known:

@@ -5,7 +5,6 @@ from workbench.ir.building import (
     assign,
     buffer,
     call,
-    conjuncts,
     from_sympy,
     function_of,
     guarded,
@@ -17,6 +16,17 @@ from workbench.ir.building import (
     when,
 )
 from workbench.ir.calls import expand_calls
+from workbench.ir.composites import (
+    Iterate,
+    Ranked,
+    Scan,
+    Scatter,
+    Update,
+    is_ahead,
+    is_pointwise,
+    nodes_of_kind,
+    updated,
+)
 from workbench.ir.dag import postorder, transform
 from workbench.ir.dependence import DataFlow, deciders, defined_by
 from workbench.ir.dtypes import (
@@ -71,6 +81,7 @@ from workbench.ir.expressions import (
     Var,
     apply,
     as_index,
+    conjuncts,
     const,
     gpu_variable,
 )
@@ -84,7 +95,16 @@ from workbench.ir.matrix_instructions import (
 )
 from workbench.ir.operators import OPERATORS, Operator
 from workbench.ir.precision import is_exactly, narrowest_type, unrounded
-from workbench.ir.reducers import Reduce, Reducer, SweepingReducer, builtin_reducer, make_reducer, with_sweeps
+from workbench.ir.reducers import (
+    RaggedReduce,
+    Reduce,
+    Reducer,
+    SweepingReducer,
+    builtin_reducer,
+    make_reducer,
+    traced_reducer,
+    with_sweeps,
+)
 from workbench.ir.rewriting import (
     map_elements,
     map_expressions,
@@ -98,6 +118,8 @@ from workbench.ir.statements import (
     Access,
     Allocate,
     AllReduce,
+    AllScan,
+    Atomic,
     Barrier,
     Body,
     CommitCopies,
@@ -109,6 +131,7 @@ from workbench.ir.statements import (
     Layout,
     Let,
     LoadMatrix,
+    LookBack,
     LoopKind,
     MatrixMultiply,
     Stmt,

@@ -16,7 +16,6 @@ from workbench.ir.expressions import (
     FALSE,
     TRUE,
     ZERO,
-    Apply,
     Buffer,
     Call,
     Element,
@@ -112,18 +111,6 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     """The conjunction, with repeats and constant truths left out."""
     needed = [condition for condition in dict.fromkeys(conditions) if condition is not TRUE]
     return FALSE if FALSE in needed else reduce(Expr.__and__, needed) if needed else TRUE
-
-
-def conjuncts(condition: Expr) -> list[Expr]:
-    """The conditions that `&` joins."""
-    parts, pending = [], [condition]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, Apply) and part.op == "and":
-            pending += reversed(part.args)
-        elif part is not TRUE:
-            parts.append(part)
-    return parts
 
 
 def guarded(condition: Expr, body: Body) -> Body:

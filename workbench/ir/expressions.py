@@ -476,6 +476,18 @@ def apply(op: str, *args: Operand) -> Expr:
     return Apply(op, operands, BOOL if rule == "test" else dtype)
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that `&` joins."""
+    parts, pending = [], [condition]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Apply) and part.op == "and":
+            pending += reversed(part.args)
+        elif part is not TRUE:
+            parts.append(part)
+    return parts
+
+
 def gpu_variable(axis: str, extent: Operand) -> Var:
     """The id along a GPU axis, such as "threadIdx.x", in a launch that has this extent there."""
     return Var(axis, INDEX, ZERO, as_index(extent), Role.GPU, "")  # all fields given: a faster look-up

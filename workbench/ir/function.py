@@ -40,6 +40,8 @@ class Function:
     labels: tuple[tuple[str, Expr], ...] = ()  # the user's names for indices, to name temporaries after
     notes: tuple[str, ...] = ()  # what the passes decided, and why
     min_blocks: int = 0  # if not 0, the compiler leaves registers for this many blocks on a multiprocessor
+    # ("copy", "check" or "update", output, input), if it is that part of a scatter that can run in place
+    role: tuple[str, str, str] | None = None
 
     def with_body(self, body: Body, *notes: str, **fields: Any) -> Function:
         """A copy with another body, more notes on what a pass decided, and any other `fields` changed."""

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from operator import itemgetter
 from typing import Any
 
 from workbench.errors import ProgramError
 from workbench.ir.dag import transform
 from workbench.ir.dtypes import BOOL, DType
-from workbench.ir.expressions import Apply, Const, Element, Expr, Role, Select, Var, apply, const
+from workbench.ir.expressions import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Element,
+    Expr,
+    Role,
+    Select,
+    Var,
+    apply,
+    conjuncts,
+    const,
+)
 from workbench.ir.interning import Interned
 from workbench.ir.printing import Piece, call_text
 
@@ -36,6 +50,11 @@ class Reducer(Interned):
     def combine(self, old: Parts, new: Parts) -> Parts:
         """Merge two partial states into one."""
         return _instantiated(self.combined, self.old + self.new, old + new)
+
+    @property
+    def is_commutative(self) -> bool:
+        """Whether that is known. A scan's reducer need not be."""
+        return all(_identity_of(*parts) is not None for parts in zip(self.old, self.new, self.combined))
 
     def finish(self, state: Parts) -> Expr:
         """The reduction's result, from its final state."""
@@ -150,7 +169,69 @@ class Reduce(Expr):
         return value
 
     def with_operands(self, operands: Parts) -> Expr:
-        return Reduce(self.reducer, operands, self.axes, self.dtype)
+        return type(self)(self.reducer, operands, self.axes, self.dtype)
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
         return call_text(self.reducer.name, operands, *(axis.name for axis in self.axes))
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class RaggedReduce(Reduce):
+    """A reduction with bounds from data. Its terms are masked by `axis < length`, and are mostly masked out.
+
+    So an axis's own extent is only a limit, and nothing may be stored for each of its values.
+    """
+
+    @property
+    def lengths(self) -> dict[Var, Expr]:
+        """The length of each ragged axis. It is 0 where a condition on the whole row fails."""
+        lengths, term, tests = dict[Var, Expr](), self.term[0], list[Expr]()
+        while isinstance(term, Select):
+            for part in conjuncts(term.condition):
+                match part:
+                    case Apply("lt", (Var() as axis, length)) if axis in self.axes and axis not in lengths:
+                        if length.variables.isdisjoint(self.axes):
+                            lengths[axis] = reduce(lambda n, test: Select(test, n, ZERO), tests[::-1], length)
+            if not term.condition.variables.isdisjoint(self.axes):
+                break
+            tests.append(term.condition)
+            term = term.then
+        return lengths
+
+
+def traced_reducer(
+    old: Sequence[Var], new: Sequence[Var], combined: Parts
+) -> tuple[Callable[[int], Reducer], Callable[[Parts], Parts]]:
+    """For a user's `combine`: the reducer whose result is each part, and the term for some values.
+
+    Unless each part has a known identity, the state ends with a flag that says whether it holds any term.
+    """
+    identities = [_identity_of(*parts) for parts in zip(old, new, combined)]
+    is_flagged = any(start is None for start in identities)
+    identity: dict[str, Expr] = {
+        var.name: const(0, var.dtype) if start is None else start for var, start in zip(old, identities)
+    }
+
+    def combine(first: Parts, second: Parts) -> Parts:
+        both = _instantiated(combined, [*old, *new], first[: len(old)] + second[: len(old)])
+        if not is_flagged:
+            return both
+        parts = (Select(second[-1], Select(first[-1], x, b), a) for a, b, x in zip(first, second, both))
+        return *parts, first[-1] | second[-1]
+
+    def reducer(part: int) -> Reducer:
+        return make_reducer(
+            "combine", identity | {"any": FALSE} if is_flagged else identity, combine, itemgetter(part)
+        )
+
+    return reducer, lambda values: (*values, TRUE) if is_flagged else values
+
+
+def _identity_of(old: Var, new: Var, combined: Expr) -> Expr | None:
+    """The identity of a part that is only added, multiplied or the like."""
+    dtype = old.dtype
+    starts = {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest, "or": 0, "xor": 0}
+    starts |= {"and": -1 if dtype.kind == "i" else dtype.highest}
+    if isinstance(combined, Apply) and combined.op in starts and set(combined.args) == {old, new}:
+        return const(starts[combined.op], dtype)
+    return None

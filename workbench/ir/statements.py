@@ -74,7 +74,10 @@ class LoopKind(StrEnum):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class For(Stmt):
-    """`for var in range(start, stop)`, within the variable's own range. `axis` binds it to a GPU axis."""
+    """`for var in range(start, stop)`, within the variable's own range. `axis` binds it to a GPU axis.
+
+    A thread leaves the loop early if `until` holds before an iteration.
+    """
 
     var: Var
     start: Expr
@@ -82,14 +85,16 @@ class For(Stmt):
     body: Body
     kind: LoopKind = LoopKind.SERIAL
     axis: str | None = None
+    until: Expr | None = None
 
-    expression_fields = ("start", "stop")
+    expression_fields = ("start", "stop", "until")
     body_fields = ("body",)
 
     def spell(self, text: Text) -> str:
         span = text(self.stop) if self.start is ZERO else f"{text(self.start)}, {text(self.stop)}"
         remark = self.axis if self.axis and self.var.role is not Role.GPU else self.kind.replace("serial", "")
-        return f"for {text(self.var)} in range({span}):" + (f"  # {remark}" if remark else "")
+        until = "" if self.until is None else f" until {text(self.until)}"
+        return f"for {text(self.var)} in range({span}){until}:" + (f"  # {remark}" if remark else "")
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -137,6 +142,29 @@ class Store(Stmt):
             case Apply("add", (first, rest)) if first is self.target:
                 return f"{text(self.target)} += {text(rest)}"
         return f"{text(self.target)} = {text(self.value)}"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Atomic(Stmt):
+    """Combines `value` into `target` in one step, so other threads may update it too, in any order.
+
+    `op` is "add", "max", "min" or "set". Threads that set one cell must give it the same value.
+    """
+
+    op: str
+    target: Element
+    value: Expr
+
+    expression_fields = ("target", "value")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value", _converted(self.value, self.target.dtype))
+
+    def memory_operands(self) -> tuple[Access, ...]:
+        return (Access(self.target, 1, True),)
+
+    def spell(self, text: Text) -> str:
+        return f"atomic_{self.op}({text(self.target)}, {text(self.value)})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -240,7 +268,7 @@ class AllReduce(Stmt):
     axes: tuple[str, ...]
     over: tuple[Var, ...] = ()
 
-    expression_fields = ("state",)
+    expression_fields: ClassVar[tuple[str, ...]] = ("state",)
     waits_for = Sync.BLOCK
 
     def memory_operands(self) -> tuple[Access, ...]:
@@ -249,6 +277,59 @@ class AllReduce(Stmt):
     def spell(self, text: Text) -> str:
         loops = "".join(f" for {var.name} in range({var.stop})" for var in self.over)
         return f"all_reduce({', '.join([self.reducer.name, *map(text, self.state), *self.axes])}){loops}"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class AllScan(AllReduce):
+    """An AllReduce in the order of the threads, which also gives each what those before it make: `prefix`."""
+
+    prefix: tuple[Element, ...] = ()
+
+    expression_fields = ("state", "prefix")
+
+    def memory_operands(self) -> tuple[Access, ...]:
+        return (*AllReduce.memory_operands(self), *(Access(cell, 1, True) for cell in self.prefix))
+
+    def spell(self, text: Text) -> str:
+        call = AllReduce.spell(self, text).replace("reduce", "scan", 1)
+        return f"{', '.join(map(text, self.prefix))} = {call}"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class LookBack(Stmt):
+    """A scan across blocks: publishes this `tile`'s `total`, and stores in `prefix` that of the tiles before.
+
+    `width` neighbouring threads do it together. `status` is this tile's first word in an array that starts
+    as zeros, and the earlier tiles' words stand just before. That array's element 0 counts the blocks that
+    have started. Blocks take their ids from it, so one waits only for blocks that are already running.
+    """
+
+    reducer: Reducer
+    total: tuple[Element, ...]
+    prefix: tuple[Element, ...]
+    status: Element
+    tile: Expr
+    thread: Expr  # its number in the block
+    width: int
+
+    expression_fields = ("total", "prefix", "status", "tile", "thread")
+    waits_for, is_fence = Sync.WARP, True
+
+    @staticmethod
+    def words(reducer: Reducer) -> int:
+        """The words of status for a tile. Each holds 4 bytes of its state, which is laid out as in C."""
+        end, sizes = 0, [part.dtype.itemsize for part in reducer.old]
+        for size in (*sizes, 0):
+            unit = size or max(*sizes, 4)
+            end = -(-end // unit) * unit + size
+        return end // 4
+
+    def memory_operands(self) -> tuple[Access, ...]:
+        return (*map(Access, self.total), *(Access(cell, 1, True) for cell in (*self.prefix, self.status)))
+
+    def spell(self, text: Text) -> str:
+        prefix, total = (", ".join(map(text, cells)) for cells in (self.prefix, self.total))
+        return f"{prefix} = look_back({self.reducer.name}, {total}, {text(self.status)}, width={self.width})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -46,7 +46,7 @@ def bind_axes(function: ir.Function) -> ir.Function:
 
 
 def _runs_once(loop: ir.For) -> bool:
-    return loop.start is ir.ZERO and loop.stop is ir.ONE
+    return loop.start is ir.ZERO and loop.stop is ir.ONE and loop.until is None
 
 
 def _counted(extents: Sequence[ir.Expr], what: str) -> str:

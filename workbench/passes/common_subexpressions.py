@@ -39,7 +39,7 @@ class SubexpressionEliminator:
         if not isinstance(loop, ir.For) or loop.kind is not ir.LoopKind.UNROLLED:
             return (loop,)
         run = [statement for statement in loop.body if _is_assignment(statement)]
-        repeats = isinstance(loop.start, ir.Const) and isinstance(loop.stop, ir.Const)
+        repeats = loop.until is None and isinstance(loop.start, ir.Const) and isinstance(loop.stop, ir.Const)
         if len(run) < len(loop.body) or not repeats or int(loop.stop) - int(loop.start) < 2:  # type: ignore[call-overload]
             return (loop,)
         lets, written = {s.var for s in run if isinstance(s, ir.Let)}, ir.written_buffers(loop.body)

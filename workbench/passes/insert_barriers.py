@@ -86,7 +86,9 @@ class _BarrierPlacer:
             return body
 
         rebuilt = ir.map_parts(statement, None, in_inner_body)
-        may_skip = serial_loop and bounds(serial_loop.stop - serial_loop.start)[0] < 1
+        may_skip = serial_loop and (
+            serial_loop.until is not None or bounds(serial_loop.stop - serial_loop.start)[0] < 1
+        )
         synchronizes = bool(parts) and not may_skip and all(part.synchronizes for part in parts)
         head = [use for part in parts for use in part.head]
         tail = [use for part in parts for use in part.tail]
@@ -103,6 +105,13 @@ class _BarrierPlacer:
 
     def _may_race(self, a: ir.Use, b: ir.Use) -> bool:
         """Whether two different threads may touch one cell with these accesses."""
+        if (
+            isinstance(a.statement, ir.Atomic)
+            and isinstance(b.statement, ir.Atomic)
+            and a.writes
+            and b.writes
+        ):
+            return False
         work = a.context.cooperatives[-1:]
         if a.writes and b.writes and work and work == b.context.cooperatives[-1:]:
             return False  # a Cooperative promises that no two threads write one cell

@@ -1,4 +1,4 @@
-"""The pass that lowers all-reduces to shuffles within a warp, and to shared memory between warps."""
+"""The pass that lowers all-reduces and all-scans to shuffles in a warp, and shared memory between warps."""
 
 import math
 from collections.abc import Sequence
@@ -81,7 +81,12 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
     partial result in shared memory, and after a barrier every thread combines those.
     """
     state, over = reduction.state, reduction.over
-    shuffles = _shuffles(reduction, groups.in_warp, groups.spacing, "lanes")
+    is_scan = isinstance(reduction, ir.AllScan)
+    shuffles = (
+        _scan_in_warp(reduction, groups)
+        if isinstance(reduction, ir.AllScan)
+        else _shuffles(reduction, groups.in_warp, groups.spacing, "lanes")
+    )
     parts = groups.size // groups.in_warp
     if parts == 1:
         return _unrolled(over, shuffles)
@@ -103,12 +108,21 @@ def _lowered(reduction: ir.AllReduce, groups: _ThreadGroups, repeats: bool) -> i
     leads = simplify((groups.member % groups.in_warp).equals(0))
     steps = [(*shuffles, *ir.guarded(leads, tuple(map(ir.Store, part(own), state))))]
     shuffles_again = groups.in_warp == WARP and parts > 4 and WARP % parts == 0
-    while parts > _MOST_READ_IN_A_ROW and not shuffles_again:
+    while parts > _MOST_READ_IN_A_ROW and not (shuffles_again or is_scan):
         half = (parts + 1) // 2
         halving = _combine(reduction, part(own), part(own + half), str(parts))
         steps.append(ir.guarded(simplify(leads & (own < parts - half)), halving))
         parts = half
-    if shuffles_again:
+    if isinstance(reduction, ir.AllScan):
+        other = ir.variable("part", 1, parts, scratch[0].name)
+        reaches = ir.when(
+            other.equals(own),
+            ir.assign(reduction.prefix, reduction.reducer.combine(state, reduction.prefix), "warps"),
+        )
+        kind = ir.LoopKind.UNROLLED if parts <= WARP else ir.LoopKind.SERIAL
+        rest = ir.loops([other], (reaches, *_combine(reduction, state, part(other), "rest")), kind)
+        steps.append((*map(ir.Store, state, part(ir.ZERO)), *rest))
+    elif shuffles_again:
         loads = map(ir.Store, state, part(groups.member % parts))
         steps.append((*loads, *_shuffles(reduction, parts, 1, "warps")))
     else:
@@ -143,4 +157,23 @@ def _shuffles(reduction: ir.AllReduce, members: int, spacing: int, stage: str) -
             body += map(ir.Let, names, theirs)
             theirs = names
         body += _combine(reduction, state, theirs, step)
+    return tuple(body)
+
+
+def _scan_in_warp(scan: ir.AllScan, groups: _ThreadGroups) -> ir.Body:
+    """A butterfly scan. Each step joins two runs of lanes, and the later adds the earlier's total."""
+    state, prefix, reducer = scan.state, scan.prefix, scan.reducer
+    body: list[ir.Stmt] = [*map(ir.Store, prefix, reducer.identity)]
+    for distance in (1 << bit for bit in range(groups.in_warp.bit_length() - 1)):
+        step = f"{state[0].buffer.name} {distance}"
+        theirs = tuple([replace(part, name=f"their_{part.name}", owner=step) for part in reducer.new])
+        body += map(ir.Let, theirs, (ir.Shuffle(cell, ir.const(distance * groups.spacing)) for cell in state))
+        is_later = simplify((groups.member // distance % 2).equals(1))
+        body.append(ir.when(is_later, ir.assign(prefix, reducer.combine(theirs, prefix), step)))
+        earlier, later = (
+            tuple([ir.Select(is_later, a, b) for a, b in zip(*pair)])
+            for pair in ((theirs, state), (state, theirs))
+        )
+        both = reducer.combine(state, theirs) if reducer.is_commutative else reducer.combine(earlier, later)
+        body += ir.assign(state, both, step)
     return tuple(body)

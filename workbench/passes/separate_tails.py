@@ -40,7 +40,8 @@ def _guards_at_worst(loop: ir.For) -> dict[ir.Expr, ir.Expr]:
         return {}
     loops = [statement for statement in inside if isinstance(statement, ir.For)]
     if not all(
-        inner.kind is ir.LoopKind.UNROLLED and isinstance(inner.var.stop, ir.Const) for inner in loops
+        inner.kind is ir.LoopKind.UNROLLED and inner.until is None and isinstance(inner.var.stop, ir.Const)
+        for inner in loops
     ):
         return {}
     counters, named = {inner.var for inner in loops}, {let.var for let in inside if isinstance(let, ir.Let)}

@@ -1,5 +1,6 @@
 """The pass that lets every thread of a block reach every barrier."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from math import inf
@@ -22,17 +23,30 @@ def unguard_barriers(function: ir.Function) -> ir.Function:
     """
     notes = []
     serials = count()
+    changing = ir.written_buffers(function.body)
+
+    def differs(expr: ir.Expr) -> bool:
+        """Whether two threads of a block may get different values."""
+        return any(read.scope is not ir.Scope.GLOBAL or read in changing for read in expr.buffers) or any(
+            var.name in THREAD_AXES or var.role is ir.Role.TEMPORARY for var in expr.variables
+        )
 
     def unguard(statement: ir.Stmt) -> ir.Stmt | ir.Body:
         match statement:
-            case ir.If(condition) if _differs(condition) and _synchronizes(statement):
+            case ir.If(condition) if differs(condition) and _synchronizes(statement):
                 idle = f"Threads for which `{condition}` fails"
                 notes.append(f"{idle} still reach the barriers and all-reduces in it.")
                 return split(statement)
+            case ir.For(until=ir.Expr() as until) if differs(until) and _synchronizes(statement):
+                reason, fix = (
+                    "threads that leave early would never reach it",
+                    "run every iteration, under an If",
+                )
+                raise ScheduleError("place a barrier in", f"a loop that ends at `{until}`", reason, fix)
             case ir.For(var, start, stop, body, kind, None) if (
-                _differs(start) or _differs(stop)
+                differs(start) or differs(stop)
             ) and _synchronizes(statement):
-                first, last = _uniform(var.start, start, 0), _uniform(var.stop, stop, 1)
+                first, last = _uniform(var.start, start, 0, differs), _uniform(var.stop, stop, 1, differs)
                 span = f"range({first}, {last})"
                 notes.append(f"All threads run {var.name!r} over {span}, as it holds a barrier.")
                 wide = replace(var, start=first, stop=last)
@@ -57,18 +71,13 @@ def _synchronizes(statement: ir.Stmt) -> bool:
     return any(map(_waits_for_block, ir.walk((statement,))))
 
 
-def _differs(expr: ir.Expr) -> bool:
-    """Whether two threads of a block may get different values."""
-    return bool(expr.buffers) or any(
-        var.name in THREAD_AXES or var.role is ir.Role.TEMPORARY for var in expr.variables
-    )
-
-
-def _uniform(declared: ir.Expr | None, actual: ir.Expr, end: int) -> ir.Expr:
+def _uniform(
+    declared: ir.Expr | None, actual: ir.Expr, end: int, differs: Callable[[ir.Expr], bool]
+) -> ir.Expr:
     """A loop's start (`end` 0) or stop (`end` 1), widened to be the same in all threads of a block."""
-    if not _differs(actual):
+    if not differs(actual):
         return actual
-    if declared is not None and not _differs(declared):
+    if declared is not None and not differs(declared):
         return declared
     if abs(bounds(actual)[end]) == inf:
         reason = "its length differs between threads and has no known limit, so some would wait forever"

@@ -215,16 +215,16 @@ def _paths_by_element(body: ir.Body, varying: set[ir.Var]) -> dict[ir.Element, _
 
     def in_body(statements: ir.Body, path: Path) -> None:
         for statement in statements:
-            own_path = path if isinstance(statement, ir.Store | ir.Let | ir.If) else None
+            own_path = path if isinstance(statement, ir.Store | ir.Atomic | ir.Let | ir.If) else None
             roots = ir.expressions(statement)
-            if isinstance(statement, ir.Store):  # whose target is not read
+            if isinstance(statement, ir.Store | ir.Atomic):  # whose target is not read
                 roots = [*statement.target.indices, statement.value]
             for root in roots:
                 in_expression(root, own_path)
             for element, lanes, writes in statement.memory_operands():
                 paths[element].is_wide |= lanes > 1
                 if writes:
-                    paths[element].writes.add(own_path)
+                    paths[element].writes.add(None if isinstance(statement, ir.Atomic) else own_path)
             if isinstance(statement, ir.If):
                 in_body(statement.then, within(path, statement.condition))
                 in_body(statement.otherwise, within(path, arith.negated(statement.condition)))

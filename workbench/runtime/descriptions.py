@@ -71,6 +71,7 @@ def launches_of(functions: Sequence[ir.Function], source: cuda.Source) -> tuple[
             index_bits=function.index_bits or 64,
             params=tuple([param.name for param in function.params]),
             takes_fault_flag=source.takes_fault_flag[number],
+            role=function.role,
         )
         for number, function in enumerate(functions)
     )

@@ -1,6 +1,6 @@
 """A kernel whose launches are IR functions, which passes lower and the simulator runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -16,11 +16,12 @@ from workbench.runtime.binding import in_stored_order, misaligned_in
 from workbench.runtime.handwritten import EditedKernel
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
-from workbench.runtime.launcher.arrays import device_of, plain_numpy
+from workbench.runtime.launcher.arrays import device_of, is_plain, is_same_view, overlap, plain_numpy
 from workbench.runtime.launcher.exported import ExportedKernel
+from workbench.runtime.launcher.launches import in_running_order
 from workbench.runtime.launcher.signature import Signature, Sizes
 from workbench.runtime.pass_history import PassHistory
-from workbench.runtime.steering import steering_arrays
+from workbench.runtime.steering import even_offsets, offset_limits, steering_arrays
 from workbench.runtime.variants import Variants, with_misaligned
 from workbench.runtime.verify.oracles import READ_PASSES, Against, FunctionOracle, Oracle, SimulatedRun
 from workbench.runtime.verify.summation_depth import longest_sum
@@ -53,7 +54,7 @@ class IRKernel(Kernel):
     @property
     def functions(self) -> tuple[ir.Function, ...]:
         """The final IR of each launch."""
-        return self.variants.aligned.functions
+        return tuple(in_running_order(self.variants.aligned.functions, ()))
 
     @cached_property
     def passes(self) -> PassHistory:
@@ -78,7 +79,12 @@ class IRKernel(Kernel):
     def variant_for(self, /, *args: Any, **named: Any) -> Self:
         """The variant that these arguments run: `self`, but for their layout, alignment or size."""
         kernel, call = self._for_layouts_of(self._bind_specs(args, named))
-        pairs = enumerate(zip(kernel.functions, kernel._functions_for(call)))
+        pairs = enumerate(
+            zip(
+                kernel.variants.aligned.functions,
+                kernel.variants.select(call.sizes, misaligned_in(call)).functions,
+            )
+        )
         widened = [n for n, (own, chosen) in pairs if chosen.index_bits == 64 != own.index_bits]
         return kernel.variant_for_misaligned(misaligned_in(call), tuple(widened))
 
@@ -119,16 +125,17 @@ class IRKernel(Kernel):
         args = [inputs.get(param.name, arg) for param, arg in zip(self.signature.params, call.given)]
         results = {result.name: values[result.name] for result in self.signature.results}
         run = SimulatedRun(args, results, longest_sum(functions, call.sizes))
-        if samples is None:
+        if samples is None or not sim.can_sample(functions, values):
             return replace(run, report=sim.check(functions, values, outputs))
         if functions not in samples:
             samples[functions] = sim.BlockSample(functions, values, outputs)
         return replace(run, written=samples[functions].check(values))
 
     def _simulate(self, call: Arguments, every_check: bool) -> dict[str, Any]:
-        functions, values = self._functions_for(call), _with_results(call)
+        updated = dict(self._updated_by(call))
+        functions, values = self._functions_for(call, updated.items()), _with_results(call, updated)
         if every_check:
-            sim.check(functions, values, [output.name for output in self.signature.outputs])
+            sim.check(functions, values, [x.name for x in self.signature.outputs if x.name not in updated])
         else:
             sim.run(functions, values)
         return values
@@ -145,6 +152,7 @@ class IRKernel(Kernel):
         misaligned: frozenset[str],
         values: Mapping[str, Any],
         compiled: bool,
+        in_place: Collection[tuple[str, str]] = (),
         **known: Any,
     ) -> cost_model.Profile:
         """The profile of the variant for these sizes and arrays. `known` goes to `cost_model.profile`."""
@@ -153,7 +161,7 @@ class IRKernel(Kernel):
             with suppress(SetupError):
                 result = cuda.compile_source(variant.source.text, self.target.arch)
                 known |= {"registers": result.registers, "spill_bytes": result.spill_bytes}
-        return cost_model.profile(variant.functions, values, **known)
+        return cost_model.profile(tuple(in_running_order(variant.functions, in_place)), values, **known)
 
     def _trace(self, call: Arguments, **options: Any) -> sim.Trace:
         return sim.trace(self._functions_for(call), self._profiled_values(call), **options)
@@ -164,17 +172,34 @@ class IRKernel(Kernel):
     def _exported(self) -> tuple[str, ExportedKernel]:
         return self.variants.exported(self.target)
 
-    def _functions_for(self, call: Arguments) -> tuple[ir.Function, ...]:
+    def _updated_by(self, call: Arguments) -> set[tuple[str, str]]:
+        """The (output, input) names of the scatters that a call makes in place."""
+
+        def is_one_array(output: str, name: str) -> bool:
+            out = call.destinations.get(output)
+            others = (array for other, array in call.inputs.items() if other != name)
+            is_same = out is not None and name in call.values and is_same_view(out, call.values[name])
+            return is_same and is_plain(out) and not any(overlap(out, array) for array in others)
+
+        return {pair for pair in self.variants.updated if pair in call.same_specs or is_one_array(*pair)}
+
+    def _functions_for(
+        self, call: Arguments, in_place: Collection[tuple[str, str]] = ()
+    ) -> tuple[ir.Function, ...]:
         """The final IR of the variant that a GPU would run."""
-        return self.variants.select(call.sizes, misaligned_in(call)).functions
+        return tuple(
+            in_running_order(self.variants.select(call.sizes, misaligned_in(call)).functions, in_place)
+        )
 
     def _profiled_values(self, call: Arguments) -> dict[str, Any]:
         """The values for a profile. A GPU array is copied only if addresses or branches depend on it."""
         inputs = in_stored_order(call).inputs
         needed = {name: x for name, x in inputs.items() if device_of(x) is None or name in self._steering}
-        return (
-            {name: x for name, x in call.values.items() if name not in inputs} | call.sizes | _on_host(needed)
-        )
+        scalars = {name: x for name, x in call.values.items() if name not in inputs} | call.sizes
+        missing = [param for param in self.signature.inputs if param.name in self._steering - inputs.keys()]
+        offsets = offset_limits(self._computation(), call.sizes) if missing else {}
+        even = {p.name: even_offsets(p, call.sizes, offsets[p.name]) for p in missing if p.name in offsets}
+        return scalars | even | _on_host(needed)
 
     @cached_property
     def _steering(self) -> frozenset[str]:
@@ -200,10 +225,16 @@ def _on_host(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {name: plain_numpy(array) for name, array in arrays.items()}
 
 
-def _with_results(call: Arguments) -> dict[str, Any]:
-    """The values for the simulator. Results go to new arrays, so a kernel that fails changes nothing."""
+def _with_results(call: Arguments, updated: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The values for the simulator. Results go to new arrays, so a kernel that fails changes nothing.
+
+    The outputs in `updated` are the inputs of those names, whose updates are checked before they are made.
+    """
     values: dict[str, Any] = call.values | call.sizes | _on_host(in_stored_order(call).inputs)
     for result in call.signature.results:
         shape, dtype = result.shape_at(call.sizes), ir.as_dtype(result.dtype).numpy
+        if updated and result.name in updated:
+            values[result.name] = values[updated[result.name]]
+            continue
         values[result.name] = values[result.name].copy() if result.updated else np.zeros(shape, dtype)
     return values

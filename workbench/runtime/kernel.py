@@ -4,12 +4,15 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 from workbench import cost_model, cuda, sim
 from workbench.display import Displayed
 from workbench.errors import KernelError, SetupError
+from workbench.frontend import Spec
 from workbench.runtime.binding import (
     bind,
     in_order,
@@ -19,7 +22,7 @@ from workbench.runtime.binding import (
     within_memory,
 )
 from workbench.runtime.devices import compile_for, device_target, load_cupy, resolve_target
-from workbench.runtime.launcher.arguments import Arguments, refuse_gradients
+from workbench.runtime.launcher.arguments import Arguments, outs_of, refuse_gradients
 from workbench.runtime.launcher.call_cache import MISS, CallCache
 from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.launches import Allocate, Launchable, run_call
@@ -128,13 +131,13 @@ class Kernel(Displayed, CachedCalls):
         _ = variant.source  # it raises for a kernel that can be simulated, but has no CUDA form
         return report
 
-    def predict(self, /, *args: Any, **named: Any) -> cost_model.Profile:
+    def predict(self, /, *args: Any, out: Any = None, **named: Any) -> cost_model.Profile:
         """The simulator's counters and predicted time. It needs neither a GPU nor the compiler."""
-        return self._profile_of_call(self._bind_specs(args, named), compiled=False)
+        return self._profile_of_call(self._bind_specs(args, named, out), compiled=False)
 
-    def profile(self, /, *args: Any, **named: Any) -> cost_model.Profile:
+    def profile(self, /, *args: Any, out: Any = None, **named: Any) -> cost_model.Profile:
         """Counters from the simulator, with the time measured if the target is a real GPU, else predicted."""
-        call = self._bind_specs(args, named)
+        call = self._bind_specs(args, named, out)
         if self.target.simulated:
             return self._profile_of_call(call, compiled=True)
         measured_ms = time_call(self._prepared(call)).time_ms
@@ -166,7 +169,12 @@ class Kernel(Displayed, CachedCalls):
     def _bind_specs(self, args: Sequence[Any], named: dict[str, Any], out: Any = None) -> Arguments:
         """Check a call that may hold specs. With no arguments, it uses those of `placeholders`."""
         given = args if args or named else placeholders(self.signature)
-        return bind(self.signature, given, named, out, needs_data=False)
+        outs = outs_of(out, self.signature.returns_tuple)
+        if not any(isinstance(array, Spec) for array in outs):
+            return bind(self.signature, given, named, out, needs_data=False)
+        call = bind(self.signature, given, named, needs_data=False)
+        pairs = product(zip(self.signature.outputs, outs), zip(self.signature.params, call.given))
+        return replace(call, same_specs=frozenset([(x.name, y.name) for (x, a), (y, b) in pairs if a is b]))
 
     def _simulated(self, call: Arguments, every_check: bool) -> Any:
         refuse_gradients(call)
@@ -190,6 +198,9 @@ class Kernel(Displayed, CachedCalls):
         if len(call.values) < len(call.given):  # some are specs
             with load_cupy().cuda.Device(library.device):
                 call = with_random_arrays(call, self.oracle(call.sizes).index_limits, on_gpu=True)
+            call = replace(
+                call, destinations=call.destinations | {x: call.values[y] for x, y in call.same_specs}
+            )
         kernel, call = self._for_gpu_of(call)._for_layouts_of(call)
         return PreparedCall(kernel.variants, call, library, allocate)
 

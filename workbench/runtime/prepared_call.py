@@ -12,6 +12,7 @@ from workbench.runtime.launcher.arrays import Array, address, cupy_dtype
 from workbench.runtime.launcher.launches import Allocate, Launchable, PlacedCall
 from workbench.runtime.launcher.layouts import from_stored, stored_shape
 from workbench.runtime.launcher.libraries import Library, working_on
+from workbench.runtime.steering import Offsets
 
 _SMALL_INTEGERS = 10  # random integers that are not indices stay below this
 
@@ -58,6 +59,8 @@ def with_random_arrays(call: Arguments, limits: Mapping[str, int], on_gpu: bool)
             drawn = random.integers(
                 0, max(min(limits.get(param.name, _SMALL_INTEGERS), dtype.highest + 1), 1), count
             )
+            if isinstance(limits.get(param.name), Offsets):
+                drawn.sort()
         array = drawn.astype(cupy_dtype(param.dtype) if on_gpu else dtype.numpy, copy=False)
         stored = array[spec.offset :].reshape(stored_shape(spec.shape, spec.order))
         given[position] = values[param.name] = from_stored(stored, spec.order)

@@ -110,15 +110,19 @@ class ScheduledKernel(IRKernel):
 
         sizes, values = call.sizes, self._profiled_values(call)
         misaligned = misaligned_in(call) | self.misaligned
-        adviser = Adviser(self.schedule, partial(self._profile_of, sizes, misaligned, values), compiled)
+        in_place = self._updated_by(call)
+        adviser = Adviser(
+            self.schedule, partial(self._profile_of, sizes, misaligned, values, in_place), compiled
+        )
         known = {"graph": self.graph, "adviser": adviser, "measured_ms": measured_ms}
-        return self._profile_at(sizes, misaligned, values, compiled, **known)
+        return self._profile_at(sizes, misaligned, values, compiled, in_place, **known)
 
     def _profile_of(
         self,
         sizes: Sizes,
         misaligned: frozenset[str],
         values: dict[str, Any],
+        in_place: set[tuple[str, str]],
         schedule: BaseSchedule,
         *,
         aligned: bool = False,
@@ -126,7 +130,7 @@ class ScheduledKernel(IRKernel):
     ) -> cost_model.Profile:
         """Another schedule's profile on the same call, for the adviser."""
         kernel, misaligned = self.with_schedule(schedule), frozenset() if aligned else misaligned
-        profile = kernel._profile_at(sizes, misaligned, values, compiled, graph=self.graph)
+        profile = kernel._profile_at(sizes, misaligned, values, compiled, in_place, graph=self.graph)
         if (
             profile.shared_bytes
             and insert_barriers not in self.variants.passes
@@ -154,6 +158,7 @@ def _read_only_for(graph: Graph, output: ir.Buffer) -> set[ir.Buffer]:
     exposed = set(graph.outputs)
     for tensor in reversed(graph.tensors):
         serves_output = tensor.buffer is output or tensor.buffer in private - exposed
+        serves_output &= ir.is_pointwise(tensor.body)
         for element in ir.loads(tensor.body):
             if element.buffer is output:
                 return set()  # its consumer may compute it again, after it is stored

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from workbench import ir
 from workbench.frontend.graph import Graph
+from workbench.runtime.launcher.signature import ArrayParam
 
+_USUAL_BOUND = 64
 _LARGEST_INDEX = 100  # nodes; a larger index is not taken apart
 
 
@@ -17,8 +21,25 @@ def steering_arrays(body: ir.Body) -> frozenset[str]:
     """The names of the buffers whose values may decide an address or a branch, and so the profile."""
     roots = [part for root in ir.all_expressions(body) for part in ir.deciders(root)]
     roots += [node.operands[0] for node in ir.all_nodes(body) if isinstance(node, ir.Checked | ir.Select)]
+    roots += [x for node in ir.all_nodes(body) if isinstance(node, ir.Iterate) for x in node.operands]
     roots += [root for s in ir.walk(body) if isinstance(s, ir.If | ir.For) for root in ir.expressions(s)]
     return frozenset([buffer.name for buffer in ir.DataFlow(body).buffers(roots)])
+
+
+class Offsets(int):
+    """The limit of an array that holds both starts and stops of ragged rows, and so must be sorted."""
+
+
+def offset_limits(body: ir.Body, sizes: Mapping[str, int]) -> dict[str, Offsets]:
+    """Those of `index_limits` that are for offsets."""
+    return {name: limit for name, limit in index_limits(body, sizes).items() if isinstance(limit, Offsets)}
+
+
+def even_offsets(param: ArrayParam, sizes: Mapping[str, int], limit: int) -> np.ndarray:
+    """Offsets that divide an array into rows of one length."""
+    shape, dtype = param.shape_at(sizes), ir.as_dtype(param.dtype)
+    line = np.linspace(0, min(limit - 1, dtype.highest), shape[-1] if shape else 1).astype(dtype.numpy)
+    return np.broadcast_to(line, shape or (1,)).reshape(shape).copy()
 
 
 def index_limits(body: ir.Body, sizes: Mapping[str, int], unchecked: bool = False) -> dict[str, int]:
@@ -27,19 +48,24 @@ def index_limits(body: ir.Body, sizes: Mapping[str, int], unchecked: bool = Fals
     Integers that are compared with a loop's index, such as labels and lengths, count as indices too. A traced
     program marks risky indices as `ir.Checked`. With `unchecked`, for hand-written IR, every index counts.
     """
-    flow, limits = ir.DataFlow(body), dict[str, int]()
+    flow, limits, offsets = ir.DataFlow(body), dict[str, int](), set[str]()
     for node in ir.all_nodes(body):
         for data, limit in _bounds(node, sizes, unchecked):
             limits |= {
                 buffer.name: min(limits.get(buffer.name, limit), limit) for buffer in flow.buffers([data])
             }
-    return limits
+        match node:
+            case ir.Checked(ir.Select(ir.Apply("lt", (start, stop)))):  # a bound of a wb.axis
+                offsets |= {buffer.name for buffer in start.buffers & stop.buffers}
+    return {name: Offsets(limit) if name in offsets else limit for name, limit in limits.items()}
 
 
 def _bounds(node: ir.Expr, sizes: Mapping[str, int], unchecked: bool) -> Iterator[tuple[ir.Expr, int]]:
     """Yield each operand that this node uses as an index, with the exclusive upper bound on its data."""
     if isinstance(node, ir.Checked):
-        yield node.value, _limit_of(node.value, node.extent, sizes)
+        # Nothing limits such a bound but the time that its loop takes.
+        is_free = node.tensor.startswith("the axis ")
+        yield node.value, _USUAL_BOUND if is_free else _limit_of(node.value, node.extent, sizes)
     elif isinstance(node, ir.Element) and unchecked:
         yield from ((index, _limit_of(index, n, sizes)) for index, n in zip(node.indices, node.buffer.shape))
     elif (
@@ -47,7 +73,7 @@ def _bounds(node: ir.Expr, sizes: Mapping[str, int], unchecked: bool) -> Iterato
     ):
         for data, index in (node.args, node.args[::-1]):
             stops = [stop for var in index.variables if (stop := _stop_of(var, sizes)) is not None]
-            if stops and not index.buffers:
+            if stops and not index.buffers and data.dtype is not ir.INDEX:
                 yield data, max(stops)
 
 

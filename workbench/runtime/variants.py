@@ -81,7 +81,17 @@ class Variants:
 
     @cached_property
     def in_place(self) -> frozenset[tuple[str, str]]:
-        """The (output, input) names that may alias. There are none if an index check can fail midway."""
+        """The (output, input) names that may alias."""
+        return self.updated | self.overwritten
+
+    @cached_property
+    def updated(self) -> frozenset[tuple[str, str]]:
+        """Those of scatters. No launch that runs in such a call takes both of a pair."""
+        return frozenset([function.role[1:] for function in self.skeletons if function.role])
+
+    @cached_property
+    def overwritten(self) -> frozenset[tuple[str, str]]:
+        """The others. There are none if an index check can fail midway."""
         if any(self.aligned.source.takes_fault_flag):
             return frozenset()
         # A sum that accumulates in the output would spoil the input early.
@@ -110,6 +120,7 @@ class Variants:
     ) -> LaunchSequence:
         """The launches for these sizes and arrays. Pointers in `aliased` are not declared `__restrict__`."""
         variant = self.select(sizes, off_boundary(arrays))
+        aliased = aliased and aliased & frozenset[str]().union(*self.overwritten)
         if (key := (variant, aliased)) not in self._sequences:
             if aliased:
                 variant = Variant(
@@ -126,7 +137,7 @@ class Variants:
 
     def functions_to_export(self, suffix: str) -> dict[tuple[bool, bool], list[ir.Function]]:
         """The launches of each exported variant, by whether it is wide and whether it works in place."""
-        aliased = frozenset[str]().union(*self.in_place)
+        aliased = frozenset[str]().union(*self.overwritten)
         kinds = product(sorted({False, self.largest_narrow_size < math.inf}), sorted({False, bool(aliased)}))
         return {
             (wide, in_place): [

@@ -9,6 +9,8 @@ indexing.py        row-major index arithmetic
 powers.py          before the first step: turns powers such as -1.5 into roots and products
 rounding.py        before the first step: fixes the rounding of products that are used twice
 reductions.py      before the first step: leaves each tensor one set of reduction axes
+scatters.py        before the first step: parts a scatter into its base and its updates
+scans.py           which of a scan's loops run along its axis, and in what order they must
 lowering/          from the state to one IR function for each launch
 """
 

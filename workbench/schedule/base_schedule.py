@@ -12,11 +12,14 @@ from workbench.schedule.lowering.skeleton import outline
 from workbench.schedule.primitives import loops as loop_steps
 from workbench.schedule.primitives import placement
 from workbench.schedule.primitives.align import align
+from workbench.schedule.primitives.balance import balance
+from workbench.schedule.primitives.factor import factor
 from workbench.schedule.primitives.online import online
 from workbench.schedule.primitives.precompute import precompute
 from workbench.schedule.primitives.remap import remap
 from workbench.schedule.primitives.simplify import simplify_sums
 from workbench.schedule.primitives.stack import stack
+from workbench.schedule.primitives.tournament import tournament
 from workbench.schedule.state import State
 from workbench.schedule.steps import MAX_STEPS, Step, from_json, recorded, to_json, to_python
 
@@ -194,6 +197,29 @@ class BaseSchedule:
     def stack(self, *tensors: str, into: str | None = None) -> State:
         """Make reductions of one shape the rows of a new tensor, so that one set of loops computes them."""
         return stack(self.state, tensors, into)
+
+    @recorded
+    def scatter(self, tensor: str, way: str, *, at: str | None = None, copies: int = 1) -> State:
+        """Make a scatter's updates by "atomic" instructions, by a plain "store", or in "shared" memory first.
+
+        Each iteration of `at` then has its own `copies` of the cells, and adds them to the tensor at its end.
+        """
+        return placement.scatter(self.state, tensor, way, at, copies)
+
+    @recorded
+    def tournament(self, tensor: str, fan: int, *, into: str | None = None) -> State:
+        """Find a `top_k` in rounds: rank groups by their largest values, and split the best `fan` ways."""
+        return tournament(self.state, tensor, fan, into)
+
+    @recorded
+    def factor(self, *tensors: str, size: int, into: str | None = None) -> State:
+        """Reduce runs of `size` terms in a new tensor, and leave these tensors to combine the runs."""
+        return factor(self.state, tensors, size, into)
+
+    @recorded
+    def balance(self, tensor: str, size: int, *, into: str | None = None) -> State:
+        """Reduce the runs of `size` terms that lie inside a long ragged row in a new tensor, in parallel."""
+        return balance(self.state, tensor, size, into)
 
     @recorded
     def layout(self, tensor: str, order: Sequence[int]) -> State:

@@ -192,6 +192,9 @@ class Nest:
     transforms: tuple[LoopTransform, ...] = ()
     tensorized: tuple[LoopKey, ...] = ()
     min_blocks: int = 0
+    is_atomic: bool | None = (
+        None  # for a scatter's updates; None leaves that to whether their cells are distinct
+    )
 
     @staticmethod
     def plain(tensor: Computed, reduction_axes: Sequence[Var] | None = None) -> Nest:
@@ -249,7 +252,7 @@ class Nest:
     @cached_property
     def extents(self) -> dict[LoopKey, Expr]:
         """The extent of every loop that the nest has or had, when it computes the whole tensor."""
-        return self._extents_over(self.tensor.buffer.shape)
+        return self._extents_over(extents_of(self.tensor.axes))
 
     def _extents_over(self, shape: Sequence[Expr], is_region: bool = False) -> dict[LoopKey, Expr]:
         sizes = [*shape, *extents_of(self.reduction_axes)]

@@ -10,18 +10,22 @@ from workbench.frontend.range_checks.reads import reads_inside
 from workbench.ir.names import claim_name, fresh_name
 from workbench.schedule.indexing import ravel
 
+_OWN_LOOPS = (ir.Iterate, ir.Ranked)  # one thread runs these, with any reductions in them
+
 
 def reductions_in(root: ir.Expr) -> list[ir.Reduce]:
     """The outermost reductions."""
-    nodes = ir.postorder(root, lambda node: node.nesting and not isinstance(node, ir.Reduce))
+    nodes = ir.postorder(root, lambda node: node.nesting and not isinstance(node, (ir.Reduce, *_OWN_LOOPS)))
     return [node for node in nodes if isinstance(node, ir.Reduce)]
 
 
-def holders_of_reductions(root: ir.Expr) -> set[ir.Expr]:
-    """The reductions, and the nodes that have one inside."""
+def holders_of_reductions(root: ir.Expr, with_own_loops: bool = False) -> set[ir.Expr]:
+    """The reductions, and the nodes that have one inside. An `Iterate` counts as one, or else as none."""
     holders: set[ir.Expr] = set()
     for node in ir.postorder(root, lambda node: node.nesting):
-        if isinstance(node, ir.Reduce) or not holders.isdisjoint(node.operands):
+        if isinstance(node, _OWN_LOOPS):
+            holders.update([node] * with_own_loops)
+        elif isinstance(node, ir.Reduce) or not holders.isdisjoint(node.operands):
             holders.add(node)
     return holders
 
@@ -44,6 +48,7 @@ def separate_reductions(
     The first reduction gives the tensor its reduction axes, and later ones with equal axes share them. A
     reduction becomes a tensor of its own if its axes differ, if it is inside another reduction, or if it
     does not depend on all of the tensor's axes and so would be repeated.
+    So does one in a scan or a scatter. One for each term of a ragged reduction stays where it is.
     For `inline`, repeats are wanted, and `inlining` gives the reduction axes that the consumer has already.
     """
     if not reductions_in(tensor.body):
@@ -54,6 +59,7 @@ def separate_reductions(
     done: dict[tuple[ir.Expr, ir.Expr, bool], ir.Expr] = {}
     hoisted: dict[ir.Expr, ir.Element] = {}
     first_names: list[str] = []
+    ragged = {k for node in ir.nodes_of_kind(tensor.body, ir.RaggedReduce) for k in node.axes}  # type: ignore[attr-defined]
 
     def visit(root: ir.Expr, path: ir.Expr, scope: tuple[ir.Var, ...], nested: bool) -> ir.Expr:
         """Place the reductions in `root`, which is evaluated where `path` holds, over the axes in `scope`."""
@@ -77,9 +83,13 @@ def separate_reductions(
     def place(reduction: ir.Reduce, path: ir.Expr, scope: tuple[ir.Var, ...], nested: bool) -> ir.Expr:
         """The reduction over the tensor's own reduction axes, or else a read of a new tensor."""
         nonlocal own_axes
+        if nested and not ragged.isdisjoint(reduction.variables):
+            return reduction
         term = tuple(visit(part, path, scope + reduction.axes, True) for part in reduction.term)
         # The loops run outside the branch, so they must not read where it is not taken.
-        if path is not ir.TRUE and any(part.buffers for part in term):
+        if path is not ir.TRUE and any(
+            part.buffers or isinstance(reduction, ir.RaggedReduce) for part in term
+        ):
             identity = reduction.reducer.identity[-len(term) :]
             term = tuple(ir.Select(path, part, start) for part, start in zip(term, identity))
         reduction = replace(reduction, term=term)
@@ -103,7 +113,7 @@ def separate_reductions(
             hoisted[reduction] = buffer[free]
         return hoisted[reduction]
 
-    body = visit(tensor.body, ir.TRUE, tensor.axes, False)
+    body = visit(tensor.body, ir.TRUE, tensor.axes, not ir.is_pointwise(tensor.body))
     return [*helpers, replace(tensor, body=body)]
 
 
@@ -140,6 +150,12 @@ class Fold:
     reducer: ir.Reducer
     values: tuple[ir.Expr, ...]
     result: ir.Var
+    other_results: tuple[tuple[ir.Var, ir.Reducer], ...] = ()  # of reducers that differ only in their result
+
+    def finished(self, state: tuple[ir.Expr, ...]) -> dict[ir.Var, ir.Expr]:
+        return {
+            var: reducer.finish(state) for var, reducer in ((self.result, self.reducer), *self.other_results)
+        }
 
 
 def fold_of(reduction: ir.Reduce, name: str) -> Fold:
@@ -151,8 +167,15 @@ def fold_of(reduction: ir.Reduce, name: str) -> Fold:
 
 def folds_of(body: ir.Expr) -> tuple[tuple[Fold, ...], ir.Expr]:
     """A body's reductions (after `separate_reductions`), and its value in terms of their results."""
-    folds = {node: fold_of(node, f"{node.reducer.name}{n}") for n, node in enumerate(reductions_in(body))}
-    results: dict[ir.Expr, ir.Expr] = {node: fold.result.astype(node.dtype) for node, fold in folds.items()}
+    folds: dict[object, Fold] = {}
+    results: dict[ir.Expr, ir.Expr] = {}
+    for number, node in enumerate(reductions_in(body)):
+        fold = fold_of(node, f"{node.reducer.name}{number}")
+        key = node.reducer.identity, node.reducer.combined, fold.values
+        if first := folds.get(key):
+            folds[key] = replace(first, other_results=(*first.other_results, (fold.result, fold.reducer)))
+        folds.setdefault(key, fold)
+        results[node] = fold.result.astype(node.dtype)
     if results:
         body = ir.transform(body, lambda node: results.get(node, node), lambda node: node not in results)
     return tuple(folds.values()), body

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from workbench import ir
 from workbench.arith import simplify
@@ -13,6 +14,7 @@ from workbench.schedule.loop_nest import Loop, LoopKey, Nest
 from workbench.schedule.powers import with_cheap_powers
 from workbench.schedule.reductions import separate_reductions
 from workbench.schedule.rounding import with_fixed_rounding
+from workbench.schedule.scatters import Bases, separate_scatter
 
 MAX_INLINED_INDICES = 50_000
 
@@ -37,7 +39,7 @@ class Staging:
     level: LoopLevel
     layout: ir.Layout
     width: int | None
-    buffers: int
+    buffers: int  # or for a scatter's private copy, how many copies the lanes spread over
 
     @property
     def is_result(self) -> bool:
@@ -61,14 +63,37 @@ class State:
     stagings: tuple[Staging, ...] = ()
     aliases: Mapping[ir.Element, ir.Buffer] = field(default_factory=dict)  # reads with a name of their own
     layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of inputs, slowest dimension first
+    bases: Mapping[str, ir.Buffer] = field(default_factory=dict)  # of scatters; each is stored in its scatter
 
     @staticmethod
     def plain(graph: Graph) -> State:
         """The state before any step, in which each tensor is a launch of serial loops."""
         names = {named.name for named in (*graph.params, *graph.sizes, *(t.buffer for t in graph.tensors))}
         tensors = with_fixed_rounding(with_cheap_powers(graph))
-        parts = [part for tensor in tensors for part in separate_reductions(tensor, names)]
-        return State(graph, {tensor.buffer.name: Nest.plain(tensor) for tensor in parts})
+        bases: Bases = {}
+        parts = [part for tensor in tensors for part in separate_scatter(tensor, names, bases)]
+        parts = [part for tensor in parts for part in separate_reductions(tensor, names)]
+        return State(graph, {tensor.buffer.name: Nest.plain(tensor) for tensor in parts}, bases=bases)
+
+    def with_tensors(self, name: str, tensors: Sequence[Computed]) -> State:
+        """The state with these unscheduled tensors in the place of one. The last of them has its name."""
+        names = self.names | {tensor.buffer.name for tensor in tensors}
+        new = {
+            part.buffer.name: Nest.plain(part)
+            for tensor in tensors
+            for part in separate_reductions(tensor, names)
+        }
+        nests = (new.items() if other == name else [(other, nest)] for other, nest in self.nests.items())
+        return replace(self, nests=dict(chain.from_iterable(nests)))
+
+    def is_unscheduled(self, nest: Nest) -> bool:
+        """Whether no step has split, fused or marked its loops, placed it, or placed something in it."""
+        placed = {*self.attached, *(level.tensor for level in self.attached.values())}
+        placed |= {name for staging in self.stagings for name in (staging.tensor, staging.level.tensor)}
+        return nest.name not in placed and set(nest.loops) == {loop for _, loop in nest.roots}
+
+    def is_part_of_scatter(self, name: str) -> bool:
+        return name in self.bases or any(base.name == name for base in self.bases.values())
 
     def with_nest(self, nest: Nest) -> State:
         return replace(self, nests={**self.nests, nest.name: nest})
@@ -213,7 +238,7 @@ class State:
             names = {self.original(buffer).name for buffer in pending.pop().tensor.body.buffers} - found
             found |= names
             pending += [self.inlined[name] for name in names if name in self.inlined]
-        return found
+        return found | ({self.bases[nest.name].name} if nest.name in self.bases else set())
 
     def formula(self, nest: Nest) -> ir.Expr | None:
         """A tensor's whole definition, to be rewritten. None if it reads an inlined tensor's reduction."""

@@ -7,7 +7,7 @@ sanitizer/      checks the accesses and barriers that an interpreter reports
 profiler/       counts and traces accesses, computing only what addresses depend on
 """
 
-from workbench.sim.block_samples import BlockSample
+from workbench.sim.block_samples import BlockSample, can_sample
 from workbench.sim.lanes import Thread
 from workbench.sim.profiler.tracing import Event, Trace, trace
 from workbench.sim.reruns import sharing_checks

@@ -51,6 +51,13 @@ class BlockSample:
         return check_blocks(self.launches, self.blocks, values, self.outputs)
 
 
+def can_sample(functions: Functions, values: Mapping[str, Any]) -> bool:
+    """Whether some blocks can be checked alone: none waits for others, and each cell has one writer."""
+    launches = prepare(functions, values)
+    written = [buffer for launch in launches for buffer in launch.written if buffer.scope is Scope.GLOBAL]
+    return len(set(written)) == len(written) and not any(launch.needs_all_blocks for launch in launches)
+
+
 def picked_blocks(launch: LaunchShape, steps: int) -> Value:
     """The first block, the last, and as many random ones as SAMPLE_STEPS allows at `steps` a thread."""
     count = int(np.clip(SAMPLE_STEPS // max(launch.threads * steps, 1), *SAMPLE_BLOCKS))

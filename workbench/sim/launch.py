@@ -25,7 +25,7 @@ _UNKNOWN_TRIPS = 2**62
 # The statements that the interpreters run. Any other is refused, so none is ever passed over.
 _RUNNABLE = (
     *(ir.Store, ir.Let, ir.For, ir.If, ir.Cooperative, ir.Allocate, ir.Barrier),
-    *(ir.Copy, ir.CommitCopies, ir.WaitCopies, ir.LoadMatrix, ir.MatrixMultiply),
+    *(ir.Copy, ir.CommitCopies, ir.WaitCopies, ir.LoadMatrix, ir.MatrixMultiply, ir.Atomic, ir.LookBack),
 )
 
 
@@ -48,6 +48,21 @@ class Site:
         if isinstance(self.statement, ir.For) and self.statement.var.role is not Role.GPU:
             return self.statement.var
         return None
+
+    @property
+    def until(self) -> Expr | None:
+        """The condition that ends it early, if it is such a loop."""
+        return self.statement.until if isinstance(self.statement, ir.For) else None
+
+    @cached_property
+    def has_bounds_from_data(self) -> bool:
+        """Whether it is a loop whose `trips` may be far more than it makes."""
+        if not isinstance(loop := self.statement, ir.For):
+            return False
+        ends = [self.expanded(end) for end in (loop.start, loop.stop)]
+        return any(
+            end.buffers or any(v.role in (Role.SCALAR, Role.TEMPORARY) for v in end.variables) for end in ends
+        )
 
     @cached_property
     def loops(self) -> tuple[Site, ...]:
@@ -134,10 +149,20 @@ class Launch(LaunchShape):
         return ir.written_buffers(self.function.body)
 
     @cached_property
+    def needs_all_blocks(self) -> bool:
+        """Whether a block's results depend on other blocks, so that a sample of them cannot be checked."""
+        updates = (site.statement for site in self.sites if any(access.writes for access in site.accesses))
+        return any(
+            isinstance(s, ir.Atomic | ir.LookBack)
+            or any(cell.buffer.scope is ir.Scope.GLOBAL and cell.offset.buffers for cell in ir.written(s))
+            for s in updates
+        )
+
+    @cached_property
     def steps(self) -> int:
-        """The statements that one thread runs if every branch is taken. An unbounded loop counts once."""
+        """The statements that one thread runs if all branches are taken. A loop over data counts once."""
         return sum(
-            prod(loop.trips for loop in site.loops if loop.trips < _UNKNOWN_TRIPS)
+            prod(loop.trips for loop in site.loops if not loop.has_bounds_from_data and loop.until is None)
             for site in self.sites
             if not site.bodies
         )

@@ -105,4 +105,4 @@ class RerunMemory(CheckedMemory):
     def _skip(self, *access: Any, **details: Any) -> None:
         pass
 
-    start_copy = check_read = check_aligned = check_bounds = _skip
+    start_copy = check_read = check_strong = check_aligned = check_bounds = _skip

@@ -28,6 +28,7 @@ GROUP_THREADS = 2**16  # enough to hide the cost of calling NumPy
 GROUP_LANES = 2**19  # threads times the iterations run at once: few enough to stay in the CPU's caches
 GROUP_BYTES = 2**26  # for shared memory, registers and named values
 PATIENCE = 2.0  # seconds before progress is shown
+_TOO_LONG = "check it at a smaller size, and profile it at this one"
 captured = ContextVar[list[str] | None]("captured", default=None)
 
 
@@ -52,6 +53,11 @@ class ProgressBar:
 
     def advance(self, steps: int) -> None:
         self.done += steps
+        if self.done > max(
+            MAX_STEPS, 2 * self.total
+        ):  # the length of a loop that follows data shows only as it runs
+            reason = f"it has run {self.done:.1e} statements, and the limit is {MAX_STEPS:.0e}"
+            raise KernelError("simulate", repr(self.name), reason, _TOO_LONG)
         if self.bar is None and monotonic() >= self.due and captured.get() is None:
             from tqdm import tqdm
 
@@ -127,8 +133,7 @@ def _run(
     if steps > MAX_STEPS or max(threads) > MAX_THREADS:
         limits = f"{MAX_STEPS:.0e} and {MAX_THREADS:,} threads"
         reason = f"it runs {steps:.1e} statements, and the limits are {limits}"
-        fix = "check it at a smaller size, and profile it at this one"
-        raise KernelError("simulate", repr(name), reason, fix)
+        raise KernelError("simulate", repr(name), reason, _TOO_LONG)
     arrays = _arrays(launches, values)
     written = None
     if outputs is not None:
@@ -195,7 +200,7 @@ def _run_launch(
         room = min(GROUP_LANES, 4 * GROUP_BYTES // thread_bytes) // threads
         goal = progress.done + threads * launch.steps
         Simulator(launch, group, scalars, memory, room, progress.advance).run()
-        progress.advance(goal - progress.done)
+        progress.advance(max(goal - progress.done, 0))
     memory.finish()
 
 

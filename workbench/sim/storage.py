@@ -82,3 +82,9 @@ class Storage:
                 return
         places, values = of_active(mask, self._flat(offset), value)
         self.data.reshape(-1)[places] = values
+
+    def combine(self, ufunc: np.ufunc, offset: Value, value: Value, mask: Value) -> None:
+        """Combine each active lane's value into its cell, one after another. `mask` has every lane."""
+        if (owners := self._split(mask)[1]) != self.data.shape[1:]:
+            self.data = np.broadcast_to(self.data, (len(self.data), *owners)).copy()
+        ufunc.at(self.data.reshape(-1), *of_active(mask, self._flat(offset), np.asarray(value)))

@@ -3,6 +3,7 @@
 A new template is a file in this folder and a branch in `apply_template`. elementwise.py is the simplest.
 """
 
+from workbench import ir
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.templates.all_pairs import AllPairs, schedule_all_pairs
@@ -10,13 +11,18 @@ from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.direct_convolutions import schedule_convolution, schedule_inside
 from workbench.auto.templates.elementwise import schedule_elementwise
+from workbench.auto.templates.long_rows import schedule_long_rows
 from workbench.auto.templates.nested_reductions import NestedReductions, schedule_nested_reductions
+from workbench.auto.templates.ragged import is_ragged, schedule_ragged
 from workbench.auto.templates.reductions import schedule_reductions
 from workbench.auto.templates.register_tiles import schedule_register_tiles
 from workbench.auto.templates.row_sweeps import suits_one_thread
+from workbench.auto.templates.scans import schedule_scan
+from workbench.auto.templates.scatters import schedule_scatter
 from workbench.auto.templates.stencil_tiles import Stencil
 from workbench.auto.templates.stencils import schedule_stencil
 from workbench.auto.templates.tensor_cores import schedule_tensor_cores
+from workbench.auto.templates.tournaments import schedule_tournament
 from workbench.auto.templates.transposes import crossing_reads, schedule_transpose
 from workbench.auto.templates.wide_windows import schedule_wide_windows, wide_window
 
@@ -24,7 +30,19 @@ from workbench.auto.templates.wide_windows import schedule_wide_windows, wide_wi
 def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     """Schedule one launch with the first template that suits it."""
     root, is_alone = group.root, not (group.members or group.windowed)
-    if group.producer and (convolution := Convolution.of(group.producer)):
+    if group.positions:
+        schedule_tournament(build, root, group.positions)
+    elif isinstance(root.body, ir.Update):
+        schedule_scatter(build, root, root.body)
+    elif not ir.is_pointwise(root.body):
+        schedule_scan(build, root)
+    elif is_ragged(root):
+        schedule_ragged(build, root)
+    elif group.factored:
+        schedule_long_rows(build, group)
+    elif ir.nodes_of_kind(root.body, ir.Iterate) and is_alone and root.spatial and not root.reducing:
+        schedule_elementwise(build, root)
+    elif group.producer and (convolution := Convolution.of(group.producer)):
         schedule_inside(build, convolution, root, group.keeps_producer)
     elif group.inner and (nested := NestedReductions.of(root, group.inner, build.target)):
         schedule_nested_reductions(build, nested)

@@ -7,7 +7,9 @@ from itertools import pairwise, takewhile
 from workbench.arith import linear, simple_form, simplify
 from workbench.auto.analysis import Computation, FusionGroup, fastest_axis, is_symbolic, volume
 from workbench.auto.templates.elementwise import MOST_UNROLLED_TERMS, is_long
+from workbench.frontend.range_checks.reads import needs_data
 from workbench.ir import Buffer, Element, Expr, Role, Var, loads, substitute, variable
+from workbench.schedule.lowering.loop_bounds import mask_conditions
 from workbench.schedule.reductions import non_unit, reductions_in
 
 MOST_SHARING = 8  # results that one thread keeps, so that it loads their common terms once
@@ -46,6 +48,12 @@ class RowSweep:
         """Whether combining the threads' states takes long, as they are tuples or there are many."""
         has_tuples = any(len(node.term) > 1 for node in reductions_in(self.comp.body))
         return has_tuples or bool(self.packed) or not set(self.sharing) <= set(result_axes(self.comp))
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether data says where its terms end, so that its loop can stop there."""
+        totals = reductions_in(self.comp.body)
+        return any(needs_data(test) for x in totals for test in mask_conditions(x.term, x.reducer, x.axes))
 
     @property
     def reused(self) -> list[Element]:

@@ -95,6 +95,10 @@ def _for_rows(
             fewest = min(max(ceil_pow2(loads / 4), 1 if is_half else _VECTORS_IN_LINE), fewest)
     rereads = cached_bytes or (sum(bool(sweep.accesses) for sweep in sweeps) > 1 and loads > _LONG_ROW)
     largest = _LARGEST_BLOCK if rereads else WARP if serial.reusing > 1 else _USUAL_GROUP
+    if (
+        sweeps[0].follows_data and len(sweeps) == 1
+    ):  # short steps let the loop end soon after a row's last term
+        largest = WARP
     for_row = min(max(ceil_pow2(loads / per_thread), fewest), largest)
     for_gpu = min(
         ceil_pow2(_threads_to_fill(build, serial) / 4), _USUAL_GROUP if serial.is_heavy else _LARGE_BLOCK

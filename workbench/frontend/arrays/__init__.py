@@ -19,9 +19,12 @@ from workbench.frontend.arrays import (
     numerical,
     rearranging,
     reductions,
+    scatters,
     statistics,
     ufunc_calls,
     views,
 )
 from workbench.frontend.arrays.creation import arange, full, zeros
 from workbench.frontend.arrays.definition import as_output, define, named
+from workbench.frontend.arrays.ranking import top_k
+from workbench.frontend.arrays.scans import scan

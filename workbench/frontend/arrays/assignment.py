@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import ProgramError
-from workbench.frontend.array_syntax import is_array
+from workbench.frontend.array_syntax import OPERATIONS, is_array
 from workbench.frontend.arrays.creation import eye
 from workbench.frontend.arrays.definition import derive
 from workbench.frontend.arrays.dispatch import implements, unsupported
@@ -156,9 +156,11 @@ def setitem(a: Tensor, key: Any, value: Any) -> None:
             _assign(target, value)
         return
     place, mask = arrays[0], parts[arrays[0]]
+    if len(arrays) > 1 and any(map(is_mask, parts)):
+        fix = "combine the masks with &, or choose with np.where"
+        raise ProgramError("assign", "through a mask and other arrays", "their lengths depend on data", fix)
     if len(arrays) > 1 or (as_tensor(mask) if is_traced(mask) else as_numpy(mask)).dtype != bool:
-        fix = "assign to slices, or compare positions, as in Y[wb.arange(n) == labels[:, None]] = 1"
-        raise ProgramError("assign", "through integer arrays or several masks", "that is a scatter", fix)
+        return _assign(a, OPERATIONS["scatter"]("set", a, key, value))
     _assign_by_mask(a, parts[:place], as_tensor(mask), parts[place + 1 :], as_operand(value))
 
 

@@ -1,6 +1,7 @@
 """Subscripts. Integers, slices, `None` and `...` give a view, and integer arrays gather from that view."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,9 +39,7 @@ def getitem(a: Any, key: Any) -> Any:
     if any(is_mask(part) for part in parts):
         raise shaped_by_data("indexing with a mask")
     _check_masks(given, a)
-    # Beside an array, an integer counts as one too. A `...` separates them even if it stands for no axis.
-    places = [place for place, part in enumerate(parts) if is_array(part) or is_one_index(part)]
-    is_together = places == list(range(places[0], places[-1] + 1)) if places else True
+    is_together = _are_together(parts)
     parts = expanded(parts, a)
     if all(is_one_index(part) or not is_array(part) for part in parts):
         view = basic_view(a, parts)
@@ -49,6 +48,29 @@ def getitem(a: Any, key: Any) -> Any:
     rest = [_ALL if place in indices else part for place, part in enumerate(parts)]
     source = a if all(map(_takes_all, rest)) else basic_view(a, rest)
     return _gather(source, indices, min(indices) if is_together else 0, a.name)
+
+
+def selection(a: Tensor, key: Any) -> tuple[list[Expr], Callable[[Cell], Cell]]:
+    """The shape of `a[key]`, and for each of its cells the one of `a` that it reads."""
+    given = key if isinstance(key, tuple) else (key,)
+    parts = [index for part in given for index in _without_masks(part)]
+    _check_masks(given, a)
+    is_together, parts = _are_together(parts), expanded(parts, a)
+    has_arrays = any(is_array(part) and not is_one_index(part) for part in parts)
+    indices = {
+        n: part for n, part in enumerate(parts) if has_arrays and (is_array(part) or is_one_index(part))
+    }
+    picks = _picks(a, [_ALL if place in indices else part for place, part in enumerate(parts)])
+    if not indices:
+        return _extents_of(picks), partial(_source, picks)
+    extents, gathered = _gathering(_extents_of(picks), indices, min(indices) if is_together else 0, a.name)
+    return extents, lambda cell: _source(picks, gathered(cell))
+
+
+def _are_together(parts: Sequence[Any]) -> bool:
+    """Beside an array, an integer counts as one too. A `...` separates them even if it stands for no axis."""
+    places = [place for place, part in enumerate(parts) if is_array(part) or is_one_index(part)]
+    return not places or places == list(range(places[0], places[-1] + 1))
 
 
 def _takes_all(part: Any) -> bool:
@@ -100,22 +122,32 @@ def expanded(parts: Sequence[Any], a: Tensor) -> list[Any]:
     return [*parts[:place], *[_ALL] * (a.ndim - used), *parts[place + 1 :]]
 
 
-def basic_view(a: Tensor, parts: Sequence[Any]) -> Tensor:
-    """The view for a subscript that has a slice or an integer for each axis, and any number of `None`."""
+def _picks(a: Tensor, parts: Sequence[Any]) -> list[Strided | Expr | None]:
     extents = iter(a.extents)
-    picks = [
+    return [
         None if part is None else (_strided if isinstance(part, slice) else _position)(part, next(extents), a)
         for part in parts
     ]
 
-    def source(cell: Cell) -> Cell:
-        indices, axes = [], iter(cell)
-        for pick in picks:
-            if isinstance(pick, Expr):
-                indices.append(pick)
-            elif (index := next(axes)) is not None and pick is not None:
-                indices.append(index if pick[:2] == (ZERO, 1) else simplify(pick.start + index * pick.step))
-        return indices
+
+def _extents_of(picks: Sequence[Strided | Expr | None]) -> list[Expr]:
+    return [ONE if pick is None else pick.length for pick in picks if not isinstance(pick, Expr)]
+
+
+def _source(picks: Sequence[Strided | Expr | None], cell: Cell) -> Cell:
+    """The parent's cell for a cell of a view."""
+    indices, axes = [], iter(cell)
+    for pick in picks:
+        if isinstance(pick, Expr):
+            indices.append(pick)
+        elif (index := next(axes)) is not None and pick is not None:
+            indices.append(index if pick[:2] == (ZERO, 1) else simplify(pick.start + index * pick.step))
+    return indices
+
+
+def basic_view(a: Tensor, parts: Sequence[Any]) -> Tensor:
+    """The view for a subscript that has a slice or an integer for each axis, and any number of `None`."""
+    picks = _picks(a, parts)
 
     def put(parent: Tensor, values: Tensor) -> Tensor:
         def element(cell: Cell) -> Any:
@@ -124,8 +156,7 @@ def basic_view(a: Tensor, parts: Sequence[Any]) -> Tensor:
 
         return derive(parent.extents, element, "updated")
 
-    kept = [ONE if pick is None else pick.length for pick in picks if not isinstance(pick, Expr)]
-    return view_of(a, kept, source, "part", put)
+    return view_of(a, _extents_of(picks), partial(_source, picks), "part", put)
 
 
 def _inverse(picks: Sequence[Strided | Expr | None], cell: Cell) -> tuple[Expr, Cell]:
@@ -231,22 +262,28 @@ def _checked(indices: Tensor, cell: Cell, extent: Expr, name: str) -> Expr:
     return Checked(element_of(indices, cell).typed.expr, extent, name)
 
 
-def _gather(a: Tensor, given: dict[int, Any], first: int, name: str) -> Tensor:
+def _gathering(
+    extents: shapes.Extents, given: dict[int, Any], first: int, name: str
+) -> tuple[list[Expr], Callable[[Cell], Cell]]:
     """Index some axes with arrays. These are broadcast together, and their axes go at `first`."""
-    indices = {axis: _index_tensor(index, a.extents[axis], name) for axis, index in given.items()}
+    indices = {axis: _index_tensor(index, extents[axis], name) for axis, index in given.items()}
     picked = shapes.broadcast(*(index.extents for index in indices.values()))
-    others = [extent for axis, extent in enumerate(a.extents) if axis not in indices]
+    others = [extent for axis, extent in enumerate(extents) if axis not in indices]
     last = first + len(picked)
 
-    def element(cell: Cell) -> Any:
+    def source(cell: Cell) -> Cell:
         rest = iter([*cell[:first], *cell[last:]])
-        source = [
+        return [
             _checked(indices[axis], cell[first:last], extent, name) if axis in indices else next(rest)
-            for axis, extent in enumerate(a.extents)
+            for axis, extent in enumerate(extents)
         ]
-        return a.element_at(source)
 
-    return derive([*others[:first], *picked, *others[first:]], element, "gathered")
+    return [*others[:first], *picked, *others[first:]], source
+
+
+def _gather(a: Tensor, given: dict[int, Any], first: int, name: str) -> Tensor:
+    extents, source = _gathering(a.extents, given, first, name)
+    return derive(extents, lambda cell: a.element_at(source(cell)), "gathered")
 
 
 @implements(np.take)

@@ -41,6 +41,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) ->
         operation, options = OPERATIONS.get(_REDUCTIONS[ufunc], _REDUCTIONS[ufunc]), {"axis": 0, **options}
         if options.get("dtype") is None:
             options.pop("dtype", None)
+    elif method in ("accumulate", "at") and element_function(ufunc):
+        operation = partial(OPERATIONS[f"ufunc.{method}"], ufunc)
     elif method == "__call__" and element_function(ufunc):
         operation = partial(_apply, ufunc, options.get("out", [None])[0])
     elif method == "outer" and element_function(ufunc):

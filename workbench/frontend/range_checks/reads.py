@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench import ir
-from workbench.arith import facts_of, facts_of_running, negated, prove, simplify
+from workbench.arith import facts_of, facts_of_running, negated, prove, simplify, slack
 from workbench.errors import ProgramError
 from workbench.frontend.source_lines import SourceLine, describe
 from workbench.ir import BOOL, TRUE, ZERO, Checked, Element, Expr, Reduce, Select, Var
@@ -74,15 +74,23 @@ def reads_inside(body: Expr, axes: tuple[Var, ...]) -> bool:
 
 def _within(path: Expr, condition: Expr) -> Expr:
     """The path condition with one more condition added. Parts that depend on data count as unknown."""
-    parts = [_UNKNOWN if needs_data(part) else part for part in ir.conjuncts(condition)]
+    parts = [
+        _UNKNOWN if needs_data(part) and not _is_ragged_bound(part) else part
+        for part in ir.conjuncts(condition)
+    ]
     return ir.all_of([*ir.conjuncts(path), *parts])
+
+
+def _is_ragged_bound(condition: Expr) -> bool:
+    """Whether it compares an index with checked data, whose range is known."""
+    return (form := slack(condition)) is not None and any(isinstance(atom, Checked) for atom in form.terms)
 
 
 def needs_data(expr: Expr) -> bool:
     """Whether the value depends on more than loop indices and sizes."""
-    if expr.buffers or any(var.role is ir.Role.SCALAR for var in expr.variables):
+    if expr.buffers or any(var.role is ir.Role.SCALAR or var.dtype is not ir.INDEX for var in expr.variables):
         return True
-    return any(isinstance(node, Reduce | Checked) for node in ir.postorder(expr))
+    return any(isinstance(node, Reduce | Checked | ir.Iterate | ir.Ranked) for node in ir.postorder(expr))
 
 
 def _inside(element: Element) -> list[Expr]:
@@ -107,7 +115,7 @@ def _holds(inside: Expr, path: Expr, element: Element, lines: Mapping[Element, S
         return False
     loops = loops_of(violated)
     symbols = violated.variables.union(*(stop.variables for stop in loops.values())).difference(loops)
-    if len(symbols) > 1:
+    if len(symbols) > 1 or any(loop.start is not ZERO for loop in loops):
         return False
     examples = []
     for size in _TRIED_SIZES if symbols else (0,):

@@ -47,6 +47,7 @@ class Arguments:
     sizes: Sizes
     out: Any  # as the caller passed it
     destinations: dict[str, Array]  # the caller's arrays that it writes: `out`, and updated arguments
+    same_specs: frozenset[tuple[str, str]] = frozenset()  # the (output, input) names that are one spec
 
     @property
     def inputs(self) -> dict[str, Array]:

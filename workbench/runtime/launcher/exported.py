@@ -75,7 +75,8 @@ class ExportedKernel(ExportedFunction):
         self, sizes: Mapping[str, int], arrays: Mapping[str, Array], aliased: frozenset[str]
     ) -> LaunchSequence:
         is_wide = max(sizes.values(), default=0) > self.size_limit
-        if (launches := self.variants.get((is_wide, bool(aliased and self.in_place)))) is None:
+        is_aliased = bool(aliased) and (False, True) in self.variants  # a scatter needs no variant for that
+        if (launches := self.variants.get((is_wide, is_aliased))) is None:
             reason = f"its indices have 32 bits, which serve sizes up to {self.size_limit:,}"
             raise ArgumentError("call", self.signature.name, reason, "export a kernel for these sizes")
         for launch in launches:

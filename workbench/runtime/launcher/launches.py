@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -49,6 +49,23 @@ class LaunchConfig(NamedTuple):
     params: tuple[str, ...]
     takes_fault_flag: bool
     is_cooperative: bool = False  # whether all its blocks must run at once, for `grid.sync()`
+    # ("copy", "check" or "update", output, input), if it is that part of a scatter that can run in place
+    role: tuple[str, str, str] | None = None
+
+
+def in_running_order(launches: Sequence[Any], in_place: Collection[tuple[str, str]]) -> list[Any]:
+    """The launches of a call in which these (output, input) names are one array.
+
+    It needs no copy of such an input, and it checks the indices of all its updates before the first.
+    """
+
+    def has(launch: Any, role: str) -> bool:
+        return bool(launch.role and launch.role[0] == role)
+
+    active = [launch for launch in launches if launch.role and launch.role[1:] in in_place]
+    kept = [x for x in launches if not has(x, "check") and not (has(x, "copy") and x in active)]
+    first = next((place for place, launch in enumerate(kept) if has(launch, "update")), 0)
+    return kept[:first] + [launch for launch in active if has(launch, "check")] + kept[first:]
 
 
 class LaunchSequence(NamedTuple):
@@ -110,7 +127,12 @@ class Launcher:
     """
 
     def __init__(
-        self, call: Arguments, sequence: LaunchSequence, workspaces: Sequence[ArrayParam], library: Library
+        self,
+        call: Arguments,
+        sequence: LaunchSequence,
+        workspaces: Sequence[ArrayParam],
+        library: Library,
+        in_place: Collection[tuple[str, str]] = (),
     ) -> None:
         signature, sizes = call.signature, call.sizes
         self.name, self.sequence, self.library = signature.name, sequence, library
@@ -130,10 +152,17 @@ class Launcher:
         slots += [*size_slots, *(array.name for array in workspaces)]
 
         self.launches = []
-        for launch in sequence.launches:
+        # The launches that run before the first one that changes an input, and whether a later one can fail.
+        self.harmless, self.may_fault_later = 0, False
+        is_changing = False
+        for launch in in_running_order(sequence.launches, in_place):
             grid, block = extents_at(launch.grid, sizes), extents_at(launch.block, sizes)
             if 0 in grid + block:
                 continue  # CuPy would launch one block
+            updates = bool(launch.role and launch.role[0] == "update" and launch.role[1:] in in_place)
+            is_changing |= updates
+            self.harmless += not is_changing
+            self.may_fault_later |= is_changing and launch.takes_fault_flag and not updates
             positions = [
                 slots.index((name, launch.index_bits) if name in sizes else name) for name in launch.params
             ]
@@ -162,10 +191,10 @@ class Launcher:
             made = [allocator() for allocator in self._allocators]
         return [*made, self.library.zeros((1,), "int32")] if self.may_fault else made
 
-    def enqueue(self, slots: Sequence[Any]) -> None:
+    def enqueue(self, slots: Sequence[Any], launches: Sequence[Any] | None = None) -> None:
         """Launch on the current stream, given all the slots."""
         stream = self.library.stream()
-        for entry, grid, block, pick, shared_bytes in self.launches:
+        for entry, grid, block, pick, shared_bytes in self.launches if launches is None else launches:
             entry(grid, block, pick(slots), shared_bytes, stream)
 
     def run(self, slots: list[Any]) -> None:
@@ -175,8 +204,16 @@ class Launcher:
             return self.enqueue(slots)
         scratch = self.scratch()
         slots += map(self.library.address, scratch)
-        self.enqueue(slots)
-        if self.may_fault and (fault := scratch[-1].item()):  # the only wait for the GPU
+        if not self.may_fault:
+            return self.enqueue(slots)
+        self.enqueue(slots, self.launches[: self.harmless])
+        self._raise_if_faulted(scratch[-1])
+        self.enqueue(slots, self.launches[self.harmless :])
+        if self.may_fault_later:
+            self._raise_if_faulted(scratch[-1])
+
+    def _raise_if_faulted(self, flag: Array) -> None:
+        if fault := flag.item():  # the only wait for the GPU
             raise index_error(self.name, self.sequence.checked_tensors[fault - 1])
 
 
@@ -201,7 +238,7 @@ class PlacedCall:
         sequence = variants.sequence_for(
             call.sizes, self.inputs | self.results, frozenset().union(*self.in_place)
         )
-        self.launcher = Launcher(call, sequence, variants.workspaces, library)
+        self.launcher = Launcher(call, sequence, variants.workspaces, library, self.in_place)
 
     def _is_usable(self, array: Array) -> bool:
         return is_plain(array) and (

@@ -11,6 +11,7 @@ import numpy as np
 from workbench import ir
 from workbench.frontend import Spec
 from workbench.runtime.launcher.signature import Signature
+from workbench.runtime.steering import Offsets
 from workbench.runtime.verify.reference.domains import axis_range
 
 Random = np.random.Generator
@@ -43,9 +44,18 @@ class InputGenerator:
         applied = [
             node for node in nodes if isinstance(node, ir.Apply) and node.args[0].dtype is not ir.INDEX
         ]
-        reductions = [node for node in nodes if isinstance(node, ir.Reduce)]
+        reductions = [node for node in nodes if isinstance(node, ir.Reduce | ir.Scan)]
         reducers = {node.reducer.name.removeprefix("arg") for node in reductions}
-        extents = [[len(axis_range(axis, sizes)) for axis in node.axes] for node in reductions]
+        combined = [x for node in reductions if node.reducer.name == "combine" for x in node.reducer.combined]
+        ops = {x.op for root in combined for x in ir.postorder(root) if isinstance(x, ir.Apply)}
+        ops |= {node.op for node in nodes if isinstance(node, ir.Update)}
+        reducers |= {{"add": "sum", "mul": "prod"}.get(op, op) for op in ops & {"add", "mul", "max", "min"}}
+        loops = [
+            (node.axis,) if isinstance(node, ir.Scan) else node.axes
+            for node in reductions
+            if not isinstance(node, ir.RaggedReduce)
+        ]
+        extents = [[len(axis_range(axis, sizes)) for axis in axes] for axes in loops]
         lengths, terms = set(chain(*extents)), max(map(math.prod, extents), default=1)
         signed = not any(node.op in _NEED_POSITIVE for node in applied)
         truncates = any(
@@ -76,7 +86,12 @@ class InputGenerator:
         integer_digits = math.inf if not ordinary else 2 if wraps_soon else 6
         kinds["large inputs"] = partial(_large, signed, integer_digits)
         kinds["small inputs"] = partial(_small, signed)
-        if tied or truncates or any(node.reducer.locates for node in reductions):
+        if (
+            tied
+            or truncates
+            or any(node.reducer.locates for node in reductions)
+            or any(isinstance(node, ir.Ranked) for node in nodes)
+        ):
             limits = [arg.value for node in tied for arg in node.args if isinstance(arg, ir.Const)]
             kinds["ties"] = partial(_ties, [limit for limit in limits if math.isfinite(limit)])
         if not ordinary:
@@ -96,6 +111,8 @@ class InputGenerator:
         if not spec.dtype.is_integer or name not in self.limits:
             return self.kinds[kind](random, spec.shape, spec.dtype)
         high = int(max(min(self.limits[name], spec.dtype.highest + 1), 1))
+        if isinstance(self.limits[name], Offsets) and spec.shape:
+            return np.sort(random.integers(0, high, spec.shape, spec.dtype.numpy))
         low = -high if kind == SPECIAL_VALUES and spec.dtype.kind == "i" else 0
         return random.integers(low, high, spec.shape, spec.dtype.numpy)
 

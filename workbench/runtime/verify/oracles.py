@@ -281,9 +281,9 @@ def _work_of(graph: Graph, sizes: Sizes) -> int:
     def iterations(root: ir.Expr) -> int:
         outermost = ir.postorder(root, lambda node: not isinstance(node, ir.Reduce))
         terms = (
-            math.prod(len(axis_range(axis, sizes)) for axis in node.axes) * iterations(node.value)
+            math.prod(len(axis_range(axis, sizes)) for axis in node.axes) * max(map(iterations, node.term))
             for node in outermost
-            if isinstance(node, ir.Reduce)
+            if isinstance(node, ir.Reduce) and not isinstance(node, ir.RaggedReduce)
         )
         return max(sum(terms), 1)
 
@@ -300,7 +300,9 @@ def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dic
         for name, mask in written.items()
     }
     whole = {name: list(map(np.unique, coordinates)) for name, coordinates in places.items()}
-    if len(whole) > 1 or any(isinstance(node, ir.Reduce) for node in ir.all_nodes(body_of(graph))):
+    if len(whole) > 1 or any(
+        isinstance(node, ir.Reduce | ir.Scan | ir.Ranked) for node in ir.all_nodes(body_of(graph))
+    ):
         return [whole]
     [(name, box)] = whole.items()
     count = min(math.prod(map(len, box)) // _SMALLEST_BOX, _MOST_BOXES)

@@ -13,6 +13,8 @@ def longest_sum(functions: Sequence[ir.Function], sizes: Mapping[str, int]) -> i
     No chain of additions is longer: a sum that passes between threads still moves forward through the code.
     """
     total = 0
+    if any(isinstance(s, ir.Atomic | ir.LookBack) for function in functions for s in ir.walk(function.body)):
+        return None  # a chain may pass through every block
     pending = [(function.body, 1) for function in functions]
     while pending:
         body, runs = pending.pop()

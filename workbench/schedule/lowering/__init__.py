@@ -5,9 +5,12 @@ launches.py          which tensors share a launch, split-K, and the order of the
 placements.py        which producers and tiles stand at which loop
 loop_builder.py      nests the loops, and puts guards, producers and tiles in them
 accumulation.py      one tensor's statements: start, update and store
+scanning.py          a scan's statements: each thread's items, the block's totals and the carry
+loop_bounds.py       the bounds that a mask gives a reduction's loops
+in_place.py          the launches of a scatter that may update its input
 masks.py             the terms that a register tile skips
 sweeps.py            an online reduction's terms in registers
-inner_reductions.py  serial loops for inlined reductions
+inner_reductions.py  serial loops for inlined reductions and for wb.iterate
 tensorize.py         the update on tensor cores
 leaves.py            the named statements that the loops call
 bounds_inference.py  the region of a tensor that one iteration touches

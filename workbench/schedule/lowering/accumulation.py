@@ -16,11 +16,13 @@ from typing import NamedTuple
 from workbench import ir
 from workbench.arith import bounds, linear, simplify
 from workbench.errors import ScheduleError
+from workbench.frontend.range_checks.reads import needs_data
 from workbench.schedule.indexing import ravel
 from workbench.schedule.loop_nest import Guard, IterationDomain
 from workbench.schedule.lowering.bounds_inference import OuterLoops
 from workbench.schedule.lowering.launches import TensorComputation, global_buffer
 from workbench.schedule.lowering.leaves import LeafTable
+from workbench.schedule.lowering.loop_bounds import common_conditions, only_where, shortened
 from workbench.schedule.lowering.masks import Mask, mask_of
 from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, guarded_loops, plan_sweeps
@@ -87,6 +89,39 @@ class Accumulation:
             if not (has_placements or guard.is_reduction or inner_variables & guard.condition.variables)
         ]
         self.inner_guards = [guard for guard in domain.guards if guard not in self.outer_guards]
+        self._skip_masked_terms()
+
+    def _skip_masked_terms(self) -> None:
+        """Shorten the serial reduction loops to the iterations in which the mask lets a term through."""
+        computation, loops, placed_at = self.computation, self.inner_loops, self.placements.at
+        found = (
+            ()
+            if computation.with_each_term
+            else common_conditions(computation.folds, self.nest.reduction_axes)
+        )
+        # A loop's bounds are in no leaf, so they can read only what is in global memory.
+        found = [condition for condition in found if condition.buffers.isdisjoint(self.placements.on_chip)]
+        conditions = []
+        for condition in found:
+            index = simplify(ir.substitute(condition.operands[0], self.values))
+            rows = {var for atom in linear(index).terms if needs_data(atom) for var in atom.variables}
+            edges = [
+                g.condition
+                for g in self.inner_guards
+                if not (g.is_reduction or rows.isdisjoint(g.condition.variables))
+            ]
+            conditions.append(only_where(edges, index) >= 0)
+        for depth, loop in enumerate(loops if conditions else ()):
+            if loop in self.reducing and not loop.axis and loop.kind is ir.LoopKind.SERIAL:
+                # All of a block's threads must make the same trips through a loop that fills tiles.
+                is_shared = any(map(placed_at, loops[depth:]))
+                around = [o for o in (*self.enclosing, *loops[:depth]) if is_shared and o.axis in THREAD_AXES]
+                inside = {o.var for o in (*around, *loops[depth + 1 :])}
+                short = shortened(loop, conditions, lambda atom: not inside.isdisjoint(atom.variables))  # noqa: B023
+                loops[depth] = self.reducing[self.reducing.index(loop)] = short
+        if conditions:  # if all is masked, the first position must still win
+            folds = (replace(fold, reducer=_from_first_position(fold.reducer)) for fold in computation.folds)
+            self.computation = replace(computation, folds=tuple(folds))
 
     def _accumulator_depth(self, loops: list[ir.For]) -> int:
         """The accumulators' loop depth: outside all reduction loops, and no deeper than a local stage."""
@@ -292,7 +327,16 @@ class Accumulation:
             cell = (part, *tensor.axes) if computation.parts_first else (*tensor.axes, part)
             pairs = (pair for parts, state in zip(computation.partials, states) for pair in zip(parts, state))
             return self._leaf("", tensor.axes, tuple(ir.Store(parts[cell], value) for parts, value in pairs))
-        results = {fold.result: fold.reducer.finish(state) for fold, state in zip(folds, states)}
+        if computation.only_evaluates:
+            when, *values = computation.only_evaluates
+            lets = [ir.Let(ir.temporary(f"checked{n}", value.dtype), value) for n, value in enumerate(values)]
+            return self._leaf("check_", tensor.axes, ir.guarded(when, tuple(lets)))
+        if isinstance(update := computation.value, ir.Update):
+            target, is_atomic = tensor.buffer[update.cell], self.nest.is_atomic or not update.is_distinct
+            plain = ir.Store(target, ir.updated(update.op, target, update.value))
+            change = ir.Atomic(update.op, target, update.value) if is_atomic else plain
+            return self._leaf("", tensor.axes, ir.guarded(update.when, (change,)))
+        results = {var: x for fold, state in zip(folds, states) for var, x in fold.finished(state).items()}
         value = states[0][0] if states and not folds else ir.substitute(computation.value, results)
         store = ir.Store(tensor.buffer[tensor.axes], value)
         return self._leaf("", tensor.axes, (store, *computation.with_each_result))
@@ -310,3 +354,7 @@ class Accumulation:
         """Whether a loop runs over one vector of neighbouring elements in a row of the tensor."""
         is_vector = bounds(loop.stop)[1] in (2, 4, 8, 16)
         return is_vector and linear(self.values[self.nest.tensor.axes[-1]]).terms.get(loop.var) == 1
+
+
+def _from_first_position(reducer: ir.Reducer) -> ir.Reducer:
+    return replace(reducer, identity=(ir.ZERO, *reducer.identity[1:])) if reducer.locates else reducer

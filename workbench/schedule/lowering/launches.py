@@ -12,6 +12,7 @@ from workbench.frontend import Computed
 from workbench.ir.names import claim_name, fresh_name
 from workbench.schedule.loop_nest import Nest
 from workbench.schedule.reductions import Fold, folds_of
+from workbench.schedule.scans import scan_loops, scans_in
 from workbench.schedule.state import State
 from workbench.targets import BLOCK_AXES, WARP
 
@@ -30,6 +31,9 @@ class TensorComputation:
     with_each_result: ir.Body = ()
     partials: tuple[tuple[ir.Buffer, ...], ...] = ()  # with split-K, where blocks store each fold's state
     parts_first: bool = True  # whether the block's number is the first index of those buffers, or the last
+    base: ir.Buffer | None = None  # of a scatter
+    only_evaluates: tuple[ir.Expr, ...] = ()  # in place of a scatter's update, for their index checks
+    status: ir.Buffer | None = None  # where the blocks that share a scan publish their totals
 
     @property
     def terms(self) -> list[ir.Expr]:
@@ -37,7 +41,9 @@ class TensorComputation:
 
     @property
     def reads(self) -> frozenset[ir.Buffer]:
-        return self.value.buffers.union(*(term.buffers for term in self.terms))
+        return self.value.buffers.union(
+            *(term.buffers for term in self.terms), filter(None, (self.base, self.status))
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -76,7 +82,7 @@ def tensor_computations(state: State) -> dict[str, TensorComputation]:
 
     def with_inlined(old: TensorComputation) -> TensorComputation:
         folds = tuple(replace(fold, values=tuple(expanded[v] for v in fold.values)) for fold in old.folds)
-        return TensorComputation(old.nest, folds, expanded[old.value])
+        return TensorComputation(old.nest, folds, expanded[old.value], base=state.bases.get(old.nest.name))
 
     return {computation.nest.name: with_inlined(computation) for computation in plain}
 
@@ -132,7 +138,8 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
         for name, producer in launch.attached.items():
             if producer.nest.tensor.buffer not in needed and not launch.fused_outputs:
                 raise state.unread(name)
-    return _in_order(state, [part for launch in launches.values() for part in _split_k(state, launch, names)])
+    parts = [part for launch in launches.values() for part in _split_k(state, launch, names)]
+    return _in_order(state, [part for launch in parts for part in _with_status(launch, names)])
 
 
 def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> bool:
@@ -142,6 +149,8 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
     iterations where all the other axes are 0, so that each cell is written once.
     """
     root, nest, level = launch.root, launch.root.nest, state.attached.get(output.name)
+    if state.is_part_of_scatter(nest.name):  # such a launch may be skipped, or may skip updates
+        return False
     # Try the indices at which the root reads the output, and then its first axes of the right extents.
     readers = [nest.tensor.body, root.value, *root.terms]
     options = [load.indices for value in readers for load in ir.loads(value) if load.buffer is output]
@@ -230,6 +239,21 @@ def _split_k(state: State, launch: LaunchPlan, names: set[str]) -> list[LaunchPl
     launch.root = replace(root, value=ir.ONE, partials=tuple(partials), parts_first=parts_first)
     nest = _finishing_nest(Computed(tensor.buffer, tensor.axes, root.value), part, count, parts_first)
     return [launch, LaunchPlan(TensorComputation(nest, tuple(folds), root.value), finishes_split_k=True)]
+
+
+def _with_status(launch: LaunchPlan, names: set[str]) -> list[LaunchPlan]:
+    """Blocks that share a scan tell each other their totals in an array, which an earlier launch clears."""
+    nest = launch.root.nest
+    if not (scans := scans_in(nest.tensor.body)) or not (loops := scan_loops(nest, nest.domain())).tiles:
+        return [launch]
+    size = simplify(1 + loops.line_count * loops.tiles[0].stop * ir.LookBack.words(scans[0].reducer))
+    status = ir.Buffer(claim_name(f"{nest.name}_status", names), ir.UINT64, (size,))
+    launch.root, zero = replace(launch.root, status=status), ir.const(0, ir.UINT64)
+    clearing = Nest.plain(Computed(status, (ir.variable("i", 0, size, f"{status.name}[]"),), zero))
+    clearing = clearing.split(clearing.loops[0], _FINISHING_THREADS, ("block", "thread"))
+    for loop, axis in zip(clearing.loops, ("blockIdx.x", "threadIdx.x")):
+        clearing = clearing.marked(loop, axis=axis)
+    return [LaunchPlan(TensorComputation(clearing, (), zero)), launch]
 
 
 def global_buffer(name: str, like: ir.Expr, shape: tuple[ir.Expr, ...]) -> ir.Buffer:

@@ -114,6 +114,8 @@ class LeafTable:
         def change(statement: ir.Stmt) -> ir.Stmt:
             if isinstance(statement, ir.Store) and statement.target.buffer is buffer:
                 return ir.Store(to(statement.target), statement.value)
+            if isinstance(statement, ir.Atomic) and statement.target.buffer is buffer:
+                return ir.Atomic(statement.op, to(statement.target), statement.value)
             return statement
 
         self._edit(buffer, body, change)

@@ -23,7 +23,10 @@ from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.local_staging import local_input
 from workbench.schedule.lowering.placements import Placements
+from workbench.schedule.lowering.scanning import Scanning
 from workbench.schedule.lowering.staging import TileBuilder, with_outer_dimensions
+from workbench.schedule.scans import scans_in
+from workbench.schedule.scatters import is_update
 from workbench.schedule.state import Staging, State
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
@@ -34,7 +37,7 @@ class LoopBuilder:
     def __init__(self, state: State, launch: LaunchPlan, target: Target, names: set[str]) -> None:
         self.state, self.root, self.target = state, launch.root, target
         self.placements = Placements(state, launch)
-        self.leaves = LeafTable(names, any(nest.reduction_axes for nest in state.inlined.values()))
+        self.leaves = LeafTable(names, _has_inner_loops(state, launch))
         self.tiles = TileBuilder(self.leaves)
         self.overshot: set[ir.Buffer] = set()  # the tensors of reductions whose loops pass their ends
         self.domain = launch.root.nest.domain()
@@ -48,7 +51,11 @@ class LoopBuilder:
         is_root = computation is self.root
         if any(guard.is_reduction for guard in domain.guards):
             self.overshot |= computation.reads
-        nest = Accumulation(computation, domain, outer, is_root, self.placements, self.leaves, self.target)
+        nest: Accumulation | Scanning = (
+            Scanning(computation, domain, outer, self.placements, self.leaves)
+            if scans_in(computation.value)
+            else Accumulation(computation, domain, outer, is_root, self.placements, self.leaves, self.target)
+        )
         core: ir.Body = ()
         for loops, guards, body in nest.phases():
             core += self._wrap_in_loops(loops, guards, body, nest.enclosing)
@@ -95,6 +102,8 @@ class LoopBuilder:
             self.placements.placed.add(item)
             if isinstance(item, TensorComputation):
                 body = self._add_producer(item, uses, body, outer)
+            elif item.is_result and is_update(self.root.nest.tensor):
+                body = self.tiles.private_copy(item, uses, body, outer)
             elif item.is_result:
                 is_exact = all(g.edge_of is not None or g.is_reduction for g in self.domain.guards)
                 body = self.tiles.shared_result(item, uses, body, outer, is_exact)
@@ -140,9 +149,17 @@ class LoopBuilder:
         fixed = without(outer, axes)
         if staging := self.placements.of_results.get((tensor.name, ir.Scope.SHARED)):
             self.placements.placed.add(staging)
-        is_private = not (sharing - {None} or staging or tensor in self.overshot)
+        is_private = not (sharing - {None} or staging or tensor in self.overshot or scans_in(producer.value))
         halo = Halo.of(self.leaves, reads, body, outer) if is_private else None
         reads, region = (halo.reads, halo.region) if halo else (reads, infer_region(reads, fixed, clip=True))
+        for scan in scans_in(producer.value):
+            place = producer.nest.axes.index(scan.axis)
+            if (
+                region.origin[place] is not ir.ZERO
+                or ir.const(region.extents[place]) is not tensor.shape[place]
+            ):
+                reason = "that loop reads a part of a line, and a scan must run along all of it"
+                raise self.state.misplaced(tensor.name, reason, "place it at a loop over whole lines")
         fill = self._lower(producer, producer.nest.domain(region.origin, region.extents), fixed)
         writes = self.leaves.uses(tensor, fill, ir.Context(fixed), writes=True)
         in_registers = not staging and stays_in_thread(writes, reads, region, fixed)
@@ -166,6 +183,13 @@ class LoopBuilder:
         layout = with_outer_dimensions(staging.layout, len(slices)) if staging else ir.Layout()
         allocation = ir.Allocate(tile, (*(ir.ZERO for _ in slices), *region.origin), extents, layout)
         return allocation, *(fill if in_registers and not axes else (ir.Cooperative(axes, fill),)), *body
+
+
+def _has_inner_loops(state: State, launch: LaunchPlan) -> bool:
+    """Whether a term or a result may hold a loop of its own, as that of an inlined reduction."""
+    roots = (root for x in (launch.root, *launch.attached.values()) for root in (x.value, *x.terms))
+    bodies = [*roots, *(nest.tensor.body for nest in state.inlined.values())]
+    return any(ir.nodes_of_kind(body, (ir.Reduce, ir.Iterate, ir.Ranked)) for body in bodies)
 
 
 def _as_stop(condition: ir.Expr, loop: ir.For) -> ir.Expr | None:

@@ -16,6 +16,8 @@ class Placements:
     def __init__(self, state: State, launch: LaunchPlan) -> None:
         self.levels: dict[ir.Var, LoopLevel] = {}  # of each loop that has been made
         self.placed: set[Placement] = set()  # those that lowering has carried out
+        on_chip = [state.buffer("stage", name) for name in (*state.attached, *state.recomputed)]
+        self.on_chip = {*on_chip, *state.aliases.values()}  # the names under which global memory has nothing
         stagings = () if launch.finishes_split_k else state.stagings
         self.of_results = {(s.tensor, s.scope): s for s in stagings if s.is_result}
 

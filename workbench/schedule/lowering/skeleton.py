@@ -7,19 +7,26 @@ from workbench import ir
 from workbench.arith import simplify
 from workbench.errors import Error
 from workbench.ir.names import fresh_name
+from workbench.schedule.lowering.in_place import index_check, with_role, with_updates_last
 from workbench.schedule.lowering.launches import LaunchPlan, plan_launches
 from workbench.schedule.lowering.loop_builder import LoopBuilder
 from workbench.schedule.primitives.loops import MAX_LOOPS
+from workbench.schedule.reductions import extents_of
+from workbench.schedule.scatters import is_update
 from workbench.schedule.state import State
 from workbench.targets import H100, Target
 
 
 @partial(ir.cached, kept=2)  # a default schedule is lowered to try it, and at once again to build it
 def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
-    """One function for each launch, in the order that they run. An invalid placement raises an error."""
+    """One function for each launch, in the order that they run. An invalid placement raises an error.
+
+    Those that check the indices of an update in place come last, though they run before it.
+    """
     _check_depth(state)
     names, state = state.names, state.with_bodies(ir.unrounded)
-    launches = plan_launches(state, names)
+    launches, in_place = with_updates_last(state, plan_launches(state, names))
+    checks: list[ir.Function] = []
     available = set(state.graph.inputs)
     functions: dict[str, ir.Function] = {}
     placed: set[object] = set()
@@ -30,7 +37,8 @@ def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
         statements = tuple(statement for leaf in leaves for statement in ir.as_body(leaf.body))
         uses = [use for use in ir.uses(statements) if use.element.buffer.scope is ir.Scope.GLOBAL]
         reads, writes = ([use.element.buffer for use in uses if use.writes == side] for side in (False, True))
-        scratch = set(writes) - launch.writes  # accumulators that are too many for registers
+        scratch = set(writes)  # accumulators that are too many for registers, and the cells of a scatter
+        scratch -= set() if is_update(launch.root.nest.tensor) else launch.writes
         _check_producers(state, launch, placed, missing=set(reads) - available - scratch)
         available |= launch.writes
 
@@ -41,8 +49,12 @@ def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
         function = ir.Function(
             name, params, body, target, leaves, labels=builder.labels, min_blocks=nest.min_blocks
         )
-        is_empty = not body or ir.ZERO in nest.tensor.buffer.shape
-        functions[name] = replace(function, body=(), grid=(ir.ZERO, ir.ONE, ir.ONE)) if is_empty else function
+        function = with_role(state, launch, in_place, function)
+        if not body or ir.ZERO in extents_of(nest.tensor.axes):
+            function = replace(function, body=(), grid=(ir.ZERO, ir.ONE, ir.ONE))
+        elif function.role and function.role[0] == "update":
+            checks += index_check(state, launch, function, names)
+        functions[name] = function
 
     for staging in state.stagings:
         if staging not in placed:
@@ -50,7 +62,7 @@ def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
             if level := state.attached.get(staging.tensor):
                 reason += f" after it is computed at '{level}'"
             raise staging.error(reason, "name a loop that holds its reads")
-    return tuple(functions.values())
+    return (*functions.values(), *checks)
 
 
 def _parameters(state: State, leaves: ir.Body, buffers: list[ir.Buffer]) -> tuple[ir.Buffer | ir.Var, ...]:
@@ -100,6 +112,7 @@ def outline(state: State) -> str:
             functions = skeletons(replace(state, nests=nests, attached={}, stagings=()), H100)
         except Error:
             functions = ()
+    functions = tuple([f for f in functions if not (f.role and f.role[0] == "check")])
     bodies = (ir.expand_calls(f.body, {leaf.name: leaf for leaf in f.definitions}) for f in functions)
     # Elements go first, innermost first, so that simplifying never recurses through a chain of gathers.
     simplified = (ir.map_statements(ir.map_elements(body, simplify), _simplified) for body in bodies)

@@ -74,7 +74,7 @@ class TileBuilder:
         early = ir.variable("early", 0, count - 1, first.tensor)
         allocations = []
         fills: dict[ir.Expr, ir.Body] = {
-            early: (),
+            simplify(loop.start + early): (),
             loop.var + (count - 1): (),
         }  # by the iteration they are for
         for staging, reads in group.items():
@@ -124,6 +124,43 @@ class TileBuilder:
                 body_field: dict[str, Any] = {around.body_fields[0]: (drain,)}
                 drain = replace(around, **body_field)
         return ir.Allocate(tile, *copy.region, staging.layout), ir.Cooperative((), body), drain
+
+    def private_copy(
+        self, staging: Staging, writes: list[ir.Use], body: ir.Body, outer: OuterLoops
+    ) -> ir.Body:
+        """The body's atomics go to a shared tile, and the block then combines that into the tensor.
+
+        Neighbouring lanes take different copies of a cell. With 32, each lane has a bank to itself.
+        """
+        write, copies = writes[0], staging.buffers
+        assert isinstance(write.statement, ir.Atomic)
+        op, tensor = write.statement.op, write.element.buffer
+        region = infer_region(writes, without(outer, THREAD_AXES), clip=True)
+        tile = self.new_tile(tensor, ir.Scope.SHARED, (*tensor.shape, ir.const(copies)))
+        whole = Region((*region.origin, ir.ZERO), (*region.extents, copies))
+        lanes = write.bound_loops.get("threadIdx.x")
+        own = lanes.var % copies if lanes else ir.ZERO
+        self.leaves.redirect_stores(tensor, body, lambda element: ir.Element(tile, (*element.indices, own)))
+
+        identity = ir.const(
+            {"add": 0, "max": tensor.dtype.lowest, "min": tensor.dtype.highest}[op], tensor.dtype
+        )
+        cell = cell_variables(tile, len(tile.shape))
+        clear = self._copy_leaf(
+            _BlockCopy(staging, whole, 1), f"clear_{tile.name}", cell, (ir.Store(tile[cell], identity),)
+        )
+        cell, number = cell[:-1], ir.variable("copy", 0, copies, tile.name)
+        total = ir.buffer(self.leaves.new_name(f"{tensor.name}_total"), tensor.dtype, (), "local")[()]
+        other = tile[(*cell, (number + sum(cell[-1:], ir.ZERO)) % copies)]  # each lane starts in another bank
+        is_touched = ir.apply("ne", *(x.astype(tensor.dtype.computed_as) for x in (total, identity)))
+        flush = (
+            *(ir.Allocate(total.buffer), ir.Store(total, identity)),
+            ir.loop(number, ir.Store(total, ir.updated(op, total, other))),
+            ir.when(is_touched, ir.Atomic(op, tensor[cell], total)),
+        )
+        drain = self._copy_leaf(_BlockCopy(staging, region, 1), f"drain_{tile.name}", cell, flush)
+        first, last = (ir.Cooperative(THREAD_AXES, (leaf,)) for leaf in (clear, drain))
+        return ir.Allocate(tile, *whole), first, ir.Cooperative((), body), last
 
     def _copy_leaf(self, copy: _BlockCopy, name: str, cell: tuple[ir.Var, ...], body: ir.Body) -> ir.Invoke:
         """The leaf that copies one cell of a region. `distribute_copies` later gives it its loops."""

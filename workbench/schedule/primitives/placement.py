@@ -3,17 +3,37 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from workbench.arith import simplify
 from workbench.errors import ScheduleError, suggest
-from workbench.ir import Buffer, Element, Expr, Layout, Scope, loads, substitute, transform
+from workbench.ir import (
+    ONE,
+    Buffer,
+    Element,
+    Expr,
+    Iterate,
+    Layout,
+    Ranked,
+    Reduce,
+    Scope,
+    Select,
+    Update,
+    is_pointwise,
+    loads,
+    postorder,
+    substitute,
+    transform,
+)
 from workbench.schedule.loop_nest import Nest
 from workbench.schedule.primitives.loops import whole_number
-from workbench.schedule.reductions import reductions_in, separate_reductions
+from workbench.schedule.reductions import extents_of, non_unit, reductions_in, separate_reductions
+from workbench.schedule.scans import scans_in
+from workbench.schedule.scatters import is_update
 from workbench.schedule.state import LoopLevel, Staging, State
-from workbench.targets import WIDEST_ACCESS
+from workbench.targets import WARP, WIDEST_ACCESS
 
 MAX_BUFFERS = 8
 MAX_WIDTH = 64
-_SCOPES = ("shared", "local")
+_SCOPES, _WAYS = ("shared", "local"), ("atomic", "shared", "store")
 _ALIAS_CONFLICT = "an alias reads it from global memory", "leave out one of the two steps"
 
 
@@ -32,6 +52,9 @@ def stage(
     if scope not in _SCOPES:
         raise ScheduleError("stage", culprit, f"{scope!r} is not a place", suggest(scope, _SCOPES))
     host, loop = state.find("stage at", at)
+    if host.name == tensor and is_update(host.tensor):
+        fix = f"take scatter({tensor!r}, 'shared', at=...) for a private copy"
+        raise ScheduleError("stage", culprit, "its loops update cells that they do not own", fix)
     widest = WIDEST_ACCESS // buffer.dtype.itemsize
     group = widest if swizzle is True else whole_number("stage", culprit, "swizzle", swizzle or 0, 0)
     if layout is not None:
@@ -79,6 +102,12 @@ def _refuse_if_aliased(state: State, step: str, tensor: str) -> None:
         raise ScheduleError(step, repr(tensor), *_ALIAS_CONFLICT)
 
 
+def _refuse_if_scattered(state: State, step: str, tensor: str) -> None:
+    if state.is_part_of_scatter(tensor):
+        reason = "a scatter's cell is finished only after all its updates, so it needs launches of its own"
+        raise ScheduleError(step, repr(tensor), reason, "leave this step out")
+
+
 def layout(state: State, tensor: str, order: Sequence[int]) -> State:
     """Replace an input by the array that holds it, whose dimensions are in this order."""
     old = state.buffer("lay out", tensor)
@@ -114,6 +143,7 @@ def compute_at(state: State, tensor: str, at: str, keep: bool) -> State:
     if not isinstance(keep, bool):
         raise ScheduleError("compute", repr(tensor), f"keep is {keep!r}", "pass True or False")
     _refuse_if_aliased(state, "compute", producer.name)
+    _refuse_if_scattered(state, "compute", producer.name)
     host, loop = state.find("compute at", at, skip=producer.name)
     if producer is host or any(level.tensor == producer.name for level in state.levels_around(host.name)):
         fix = "name a consumer's loop"
@@ -126,6 +156,7 @@ def compute_at(state: State, tensor: str, at: str, keep: bool) -> State:
 
 def duplicate(state: State, tensor: str, name: str, reader: str | None) -> State:
     producer, consumer = state.nest("duplicate", tensor), state.nest("duplicate a tensor for", reader)
+    _refuse_if_scattered(state, "duplicate", producer.name)
     old, body = producer.tensor.buffer, state.formula(consumer)
     if body is None or old not in body.buffers:
         reason = f"{consumer.name!r} does not read it, or holds an inlined reduction"
@@ -150,6 +181,7 @@ def duplicate(state: State, tensor: str, name: str, reader: str | None) -> State
 def inline(state: State, tensor: str) -> State:
     nest = state.nest("inline", tensor)
     _refuse_if_aliased(state, "inline", nest.name)
+    _refuse_if_scattered(state, "inline", nest.name)
     staged = {staging.level.tensor for staging in state.stagings}
     staged |= set() if state.can_fill_a_tile(nest) else {staging.tensor for staging in state.stagings}
     if nest.name in staged or any(level.tensor == nest.name for level in state.attached.values()):
@@ -163,9 +195,46 @@ def inline(state: State, tensor: str) -> State:
         nests={name: other for name, other in state.nests.items() if other is not nest},
         attached={name: level for name, level in state.attached.items() if name != nest.name},
     )
+    if scans_in(nest.tensor.body):
+        return _merge_scan(state, nest)
     if nest.reduction_axes and (merged := _merge_reduction(state, nest)):
         return merged
     return replace(state, inlined={**state.inlined, nest.name: nest})
+
+
+def _merge_scan(state: State, producer: Nest) -> State:
+    """Make a scan's only reader its epilogue. It reads each element once, forwards or backwards."""
+    source, nests = producer.tensor, (*state.nests.values(), *state.inlined_outputs)
+    readers = [nest for nest in nests if producer.name in state.reads(nest)]
+    reason = "a scan can join only its one reader, which has no reduction and reads each element once"
+    refusal = ScheduleError("inline", repr(producer.name), reason, "leave this step out")
+    if source.buffer in state.graph.outputs or len(readers) != 1 or readers[0].name not in state.nests:
+        raise refusal
+    [reader] = readers
+    [body] = state.expanded([reader.tensor.body])
+    reads = [read for read in loads(body) if read.buffer is source.buffer]
+    if (
+        len(reads) != 1
+        or reader.reduction_axes
+        or not is_pointwise(body)
+        or state.is_part_of_scatter(reader.name)
+    ):
+        raise refusal
+    cell = [simplify(index) for index in reads[0].indices]
+    runs = {simplify(i): k for k in non_unit(reader.axes) for i in (k, extents_of((k,))[0] - 1 - k)}
+    used = [runs.get(index) for index, size in zip(cell, source.buffer.shape) if size is not ONE]
+    is_whole = all(
+        axis is not None and axis.stop is size for axis, size in zip(used, extents_of(non_unit(source.axes)))
+    )
+    is_sure = reads[0] in postorder(
+        body, lambda node: not isinstance(node, Select | Reduce | Iterate | Ranked)
+    )
+    if not (is_whole and is_sure and len(set(used)) == len(used) == len(non_unit(reader.axes))):
+        raise refusal
+    value = simplify(substitute(source.body, dict(zip(source.axes, cell))))
+    return state.with_nest(
+        reader.with_body(transform(body, lambda node: value if node is reads[0] else node))
+    )
 
 
 def _merge_reduction(state: State, producer: Nest) -> State | None:
@@ -188,7 +257,43 @@ def _merge_reduction(state: State, producer: Nest) -> State | None:
             if helpers:
                 return None
             consumer = replace(consumer, tensor=merged)
+            if not reductions_in(merged.body):  # it is read inside a loop of the consumer's own
+                return None
             if not consumer.reduction_axes:
                 consumer = consumer.reducing(reductions_in(merged.body)[0].axes)
             state = state.with_nest(consumer)
     return state
+
+
+def scatter(state: State, tensor: str, way: str, at: str | None, copies: int) -> State:
+    nest, culprit = state.nest("scatter into", tensor), repr(tensor)
+    if not isinstance(update := nest.tensor.body, Update):
+        raise ScheduleError(
+            "scatter into", culprit, "it has no updates", "name a tensor that `.at[...]` made"
+        )
+    if way not in _WAYS:
+        raise ScheduleError("scatter into", culprit, f"{way!r} is not a way", suggest(way, _WAYS))
+    if way == "store" and not update.is_distinct:
+        reason = "two updates may have one cell, and plain stores would race"
+        raise ScheduleError("scatter into", culprit, reason, "take 'atomic' or 'shared'")
+    if (way == "shared") != (at is not None) or (way != "shared" and copies != 1):
+        reason = "'shared' needs the loop `at`, and only 'shared' has `at` and `copies`"
+        raise ScheduleError(
+            "scatter into", culprit, reason, f"write scatter({tensor!r}, 'shared', at='block')"
+        )
+    stagings = tuple(s for s in state.stagings if not (s.is_result and s.tensor == nest.name))
+    if at is not None:
+        host, loop = state.find("scatter at", f"{nest.name}.{at}" if "." not in str(at) else at)
+        if (
+            host is not nest
+            or update.op == "set"
+            or whole_number("scatter into", culprit, "copies", copies) > WARP
+        ):
+            reason = f"there can be up to {WARP} copies, for add, max or min, at one of the tensor's loops"
+            raise ScheduleError(
+                "scatter into", f"{culprit} at {at!r}", reason, "change that, or take 'atomic'"
+            )
+        stagings += (
+            Staging(nest.name, Scope.SHARED, LoopLevel(nest.name, loop.key), Layout(), None, copies),
+        )
+    return replace(state.with_nest(replace(nest, is_atomic=way != "store")), stagings=stagings)

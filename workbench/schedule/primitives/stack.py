@@ -22,10 +22,8 @@ def stack(state: State, names: Sequence[str], into: str | None) -> State:
         raise refusal("it takes two or more distinct tensors", "name each once")
     if reason := why_not_stackable(nests):
         raise refusal(reason, "use compute_at to put them in one launch")
-    placed = {*state.attached, *(level.tensor for level in state.attached.values())}
-    placed |= {name for staging in state.stagings for name in (staging.tensor, staging.level.tensor)}
     for nest in nests:
-        if nest.name in placed or nest.loops != tuple(loop for _, loop in nest.roots):
+        if not state.is_unscheduled(nest):
             raise refusal(f"{nest.name!r} has been scheduled already", "stack first, then schedule the stack")
     name = fresh_name("_".join(nest.name for nest in nests), state.names) if into is None else into
     if not isinstance(name, str) or not name or name in state.names:
@@ -38,7 +36,7 @@ def stack(state: State, names: Sequence[str], into: str | None) -> State:
         )
         state = state.with_nest(Nest.plain(replace(nest.tensor, body=read)))
     try:
-        return _producers_first(state.with_nest(stacked))
+        return producers_first(state.with_nest(stacked))
     except CycleError:
         reason = "the terms of one need the finished value of another"
         raise refusal(reason, "for a softmax or a variance, take `online` first") from None
@@ -48,6 +46,8 @@ def why_not_stackable(nests: Sequence[Nest]) -> str:
     """Why these tensors' shapes or types keep them from sharing loops, or nothing if they can."""
     if not all(nest.reduction_axes for nest in nests):
         return "each must have a reduction"
+    if any(ir.nodes_of_kind(nest.tensor.body, ir.RaggedReduce) for nest in nests):
+        return "each ragged reduction has bounds of its own"
     if len({(extents_of(non_unit(nest.tensor.axes)), extents_of(nest.reduction_axes)) for nest in nests}) > 1:
         return "their shapes differ, or the lengths of their reductions"
     if len({nest.tensor.body.dtype for nest in nests}) > 1 and not all(_is_float(nest) for nest in nests):
@@ -98,7 +98,7 @@ def _stacked(state: State, nests: Sequence[Nest], name: str) -> Nest:
     return replace(nest, loops=(*nest.loops[1:], nest.loops[0]))
 
 
-def _producers_first(state: State) -> State:
+def producers_first(state: State) -> State:
     """The state with each nest after those that it reads."""
     sorter = TopologicalSorter[str](dict.fromkeys(state.nests, ()))
     for name, nest in state.nests.items():

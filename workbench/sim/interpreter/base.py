@@ -71,15 +71,23 @@ class Interpreter(ABC):
     def _loop(self, site: Site, loop: ir.For, mask: Mask) -> None:
         start = self.decide(site, loop.start, mask)
         trips = self.decide(site, loop.stop, mask) - start
-        most = int(np.where(mask, trips, 0).max() if trips.ndim else trips)
-        for steps in self.batches(site, most) if most > 0 else ():
+        for steps in self.batches_for(site, trips, mask):
             if is_axis := bool(steps.ndim):
                 self.batched.append((site, steps))
                 steps = along(steps, self.axes - 1)
             active = both(mask, steps < trips) if trips.ndim else mask
+            if loop.until is not None and active is not False:
+                mask = active = both(active, ~self.decide(site, loop.until, active))
             self.run_body(site.bodies[0], active, {loop.var: Tracked(start + steps)})
             if is_axis:
                 self.batched.pop()
+            if mask is False:
+                break
+
+    def batches_for(self, loop: Site, trips: Value, mask: Mask) -> Iterator[Value]:
+        """The `batches` of a loop that makes so many `trips` in each thread."""
+        most = int(np.where(mask, trips, 0).max() if trips.ndim else trips)
+        return self.batches(loop, most) if most > 0 else iter(())
 
     def evaluate(self, site: Site, root: Expr, mask: Mask) -> Tracked:
         key = type(self), root

@@ -42,7 +42,7 @@ def batching_of(loop: Site) -> Batching | None:
 
 def _analyse(loop: Site) -> Batching | None:
     sites = list(loop.inside())
-    if any(site.statement.is_fence for site in sites):
+    if loop.until is not None or any(site.statement.is_fence for site in sites):
         return None
     private = {site.statement.buffer for site in sites if isinstance(site.statement, ir.Allocate)}
     inner = {site.loop_variable for site in sites}
@@ -55,6 +55,8 @@ def _analyse(loop: Site) -> Batching | None:
     folds = set()
     for buffer, accesses in uses.items():
         if buffer in private or not any(access.writes for _, access in accesses):
+            continue
+        if all(access.writes and isinstance(site.statement, ir.Atomic) for site, access in accesses):
             continue
         if not all(_is_plain(atom, site) for site, access in accesses for atom in site.terms(access.element)):
             return None
@@ -115,7 +117,7 @@ def _cost(body: list[Site]) -> int:
     most = 1
     for site in body:
         if site.loop_variable is not None and (batching := batching_of(site)):
-            most = max(most, site.trips * batching.cost)
+            most = max(most, (1 if site.has_bounds_from_data else site.trips) * batching.cost)
         else:
             most = max(most, *map(_cost, site.bodies), *(access.lanes for access in site.accesses), 1)
     return most

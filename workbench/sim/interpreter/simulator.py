@@ -11,8 +11,19 @@ from workbench.ir import Buffer, Checked, Element, Expr, Shuffle
 from workbench.sim import warp_instructions
 from workbench.sim.interpreter.base import Interpreter, Values
 from workbench.sim.interpreter.expressions import CompiledExpression, in_range
+from workbench.sim.interpreter.look_back import Prefixes
 from workbench.sim.interpreter.loop_batching import as_fold, batching_of
-from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, both, in_batches, merged_poison, settled
+from workbench.sim.lanes import (
+    LAUNCH_AXES,
+    Mask,
+    Tracked,
+    Value,
+    both,
+    in_batches,
+    merged_poison,
+    of_active,
+    settled,
+)
 from workbench.sim.launch import Launch, Site, not_lowered
 from workbench.sim.sanitizer.async_copies import CopyQueue
 from workbench.sim.sanitizer.divergence import blocks_reaching_barrier, check_whole_warps
@@ -175,6 +186,14 @@ class Simulator(Interpreter):
                 offset = self._wide_offset(site, operands[1], mask)
                 write = self.copies.start if asynchronous else self.memory.write
                 write(site.number, self.buffers[target.buffer], offset, tracked, mask)
+            case ir.Atomic(op, target, value):
+                tracked, offset = self.evaluate(site, value, mask), self.offset(site, target, mask)
+                combine = None if op == "set" else ir.OPERATORS[op].numpy
+                self.memory.update(
+                    site.number, self.buffers[target.buffer], offset, tracked, mask, combine, self.spread
+                )
+            case ir.LookBack() as look:
+                self._look_back(site, look, mask)
             case ir.CommitCopies():
                 self.copies.commit(mask)
             case ir.WaitCopies(pending):
@@ -193,6 +212,33 @@ class Simulator(Interpreter):
                 self._write(site, accumulator, offset, total, mask)
             case unknown:
                 raise not_lowered(unknown)
+
+    @property
+    def spread(self) -> tuple[int, ...]:
+        """The shape of a value that differs in every thread and batched iteration."""
+        return *(len(steps) for _, steps in reversed(self.batched)), *self.group.shape
+
+    def _look_back(self, site: Site, look: ir.LookBack, mask: Mask) -> None:
+        status, tile = self.offset(site, look.status, mask), self.decide(site, look.tile, mask)
+        totals = [self.decide(site, cell, mask) for cell in look.total]
+        leads = both(mask, self.decide(site, look.thread, mask) % look.width == 0)
+        buffer, active = self.buffers[look.status.buffer], np.broadcast_to(leads, self.group.shape)
+        self.memory.check_bounds(site.number, buffer, status, leads, "updates")
+        used = both(leads, self.memory.fetch(site.number, buffer, status).value != 0)
+        self.memory.forbid(
+            "uninitialized", site.number, buffer, status, used, "publishes in", "was not cleared"
+        )
+        if (prefixes := self.memory.published.get(buffer)) is None:
+            prefixes = self.memory.published[buffer] = Prefixes(look.reducer, buffer.cells)
+        status, tile, *totals = of_active(active, *map(np.asarray, (status, tile, *totals)))
+        found, is_stuck = prefixes.exclusive(status, tile, totals)
+        if is_stuck.any():
+            reason = f"deadlock: tile {tile[is_stuck][0]} waits for a tile that no block before it has"
+            raise self.source.fault("deadlock", reason, site.number)
+        for cell, values in zip(look.prefix, found):
+            whole = np.zeros(self.group.shape, values.dtype)
+            whole[active] = values
+            self._write(site, cell, self.offset(site, cell, leads), Tracked(whole), leads)
 
     def _wide_offset(self, site: Site, access: ir.Access, mask: Mask) -> Value:
         """The offset of each element of a wide access. A fragment in registers need not be aligned."""

@@ -27,6 +27,11 @@ def synthetic_values(offset: Value, dtype: np.dtype[Any], extent: int) -> Value:
     return (bits % np.uint64(min(extent, 2 if dtype.kind == "b" else np.iinfo(dtype).max + 1))).astype(dtype)
 
 
+def kind_of(site: Site, access: ir.Access) -> str:
+    """Whether an access is a "load", a "store" or an "atomic"."""
+    return "load" if not access.writes else "atomic" if isinstance(site.statement, ir.Atomic) else "store"
+
+
 def may_pair(site: Site, access: ir.Access) -> bool:
     """Whether a shared access is a plain load, which can serve pairs of lanes together."""
     return not access.writes and not isinstance(site.statement, ir.LoadMatrix)
@@ -121,6 +126,13 @@ class AddressInterpreter(Interpreter):
                     self._keep(target.buffer, self.widened(end, lanes), value, mask)
             case ir.LoadMatrix(count=count):
                 self._make_access(site, site.accesses[-2], both(mask, self.row_lanes(count)))
+            case ir.Atomic(value=value):
+                self.skim(site, value, mask)
+                self._make_access(site, site.accesses[-1], mask)
+            case ir.LookBack(thread=thread, width=width):
+                leads = both(mask, self.decide(site, thread, mask) % width == 0)
+                for access in site.statement.memory_operands():
+                    self._make_access(site, access, leads)
             case other:
                 for access in other.memory_operands():
                     self._make_access(site, access, mask)

@@ -41,6 +41,9 @@ class AddressSlice:
         kept = [site for site in launch.sites if not site.bodies and not _writes_globally(site)]
         flow = ir.DataFlow(tuple(site.statement for site in kept), _is_followed)
         names = flow.sources(part for parts in self.parts.values() for part in parts)
+        # How long a loop with an early exit runs does depend on floats.
+        exits = [site.until for site in launch.sites if site.until is not None]
+        names |= ir.DataFlow(tuple(site.statement for site in kept)).sources(exits) if exits else set()
         self.buffers = {name for name in names if isinstance(name, ir.Buffer)}
         self.sites = {site for site in kept if not names.isdisjoint(ir.defined_by(site.statement))}
         self.extents: dict[ir.Buffer, int] = {}  # the shortest dimension that each buffer's values index

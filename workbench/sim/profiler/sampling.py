@@ -12,17 +12,19 @@ import numpy as np
 
 from workbench import ir
 from workbench.ir import Buffer, Expr, Role, Var
-from workbench.sim.lanes import Mask, Value, both
+from workbench.sim.lanes import Mask, Value, both, of_active
 from workbench.sim.launch import Launch, Site
-from workbench.sim.profiler.address_interpreter import AddressInterpreter, may_pair
+from workbench.sim.profiler.address_interpreter import AddressInterpreter, kind_of, may_pair
 from workbench.sim.profiler.address_slice import address_slice, is_memory
 from workbench.sim.profiler.counters import count_access
-from workbench.sim.profiler.unrolling import merged_loads
+from workbench.sim.profiler.uneven_loops import blocks_by_work, sample_trips
+from workbench.sim.profiler.unrolling import merged_loads, unrolled_size
 from workbench.sim.ranges import range_of_terms, terms_of
 from workbench.targets import BLOCK_AXES, WARP
 
 LANES_FOR_ALL = 2**19  # how many addresses are looked at, over all the accesses of a launch
 LANES_FOR_ONE = 2**15  # and the least that one access gets
+_LANES_STEPPED, _MOST_STEPPED = 2**13, 2048  # for a loop with an early exit, whose iterations run one by one
 _MOST_AXES = 24  # NumPy broadcasts no more than 32
 
 Axis = Site | str  # a loop, or a block axis
@@ -83,6 +85,9 @@ def plan_samples(launch: Launch) -> dict[Axis, int]:
     counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
     accesses = sum(is_memory(access.element.buffer) for site in launch.sites for access in site.accesses)
     room = max(LANES_FOR_ALL // max(accesses, 1), LANES_FOR_ONE) // (launch.warps * WARP)
+    if stepped := [site for site in launch.sites if site.until is not None]:
+        counts |= dict.fromkeys(stepped, 1)
+        room = max(min(room, _LANES_STEPPED // (launch.warps * WARP)), 4)
     for axes in dict.fromkeys(map(frozenset, [BLOCK_AXES, *_dependences(launch)])):
         thin_out(counts, axes, room)
     return counts
@@ -147,14 +152,44 @@ class SamplingProfiler(AddressInterpreter):
     def __init__(self, launch: Launch, values: Mapping[str, Any]) -> None:
         self.counts = plan_samples(launch)
         blocks, weights = sample_blocks(launch.grid, self.counts)
+        blocks, weights = blocks_by_work(launch, values, len(blocks)) or (blocks, weights)
         super().__init__(launch, blocks, values)
+        self.block_weights = weights
         self.weights = [weights]  # the blocks', and then each loop's
         self.exact = len(blocks) == launch.blocks
         self.accesses: dict[tuple[Site, ir.Access], Counter[str]] = defaultdict(Counter)
         self.warps: dict[Site, float] = defaultdict(float)  # how often a warp runs each statement
         self.threads: dict[Site, float] = defaultdict(float)
         self.split_warps: dict[Site, float] = defaultdict(float)  # how often a branch splits a warp
+        # Where loops differ in length: the statements that each sampled warp runs, by (warp, block).
+        is_uneven = any(site.has_bounds_from_data or site.until is not None for site in launch.sites)
+        self.work = np.ones((launch.warps, len(blocks))) if is_uneven else None
         self.run()
+
+    def batches_for(self, loop: Site, trips: Value, mask: Mask) -> Iterator[Value]:
+        if loop.until is not None:
+            return self._one_by_one(int(np.max(np.where(mask, trips, 0))))
+        if loop.has_bounds_from_data and trips.ndim and self.axes < _MOST_AXES:
+            [running] = of_active(mask, trips)
+            if running.max() > self.counts[loop] > 1 and running.min() < running.max():
+                self.exact = False
+                return self._weighted(*sample_trips(running, self.counts[loop]))
+        return super().batches_for(loop, trips, mask)
+
+    def _one_by_one(self, trips: int) -> Iterator[Value]:
+        """Threads that are still running after very many iterations are taken to run to the limit."""
+        yield from map(np.int64, range(min(trips, _MOST_STEPPED)))
+        if trips > _MOST_STEPPED:
+            self.exact = False
+            yield from self._weighted(np.array([_MOST_STEPPED]), np.array([trips - _MOST_STEPPED], float))
+
+    def _weighted(self, steps: Value, weights: Value) -> Iterator[Value]:
+        outer = self.weights
+        self.weights = [*outer, weights] if len(steps) > 1 else [outer[0] * weights.sum(), *outer[1:]]
+        try:
+            yield steps if len(steps) > 1 else steps[0]
+        finally:
+            self.weights = outer
 
     def batches(self, loop: Site, trips: int) -> Iterator[Value]:
         # A loop that copies ahead stops copying some iterations before its end.
@@ -166,14 +201,7 @@ class SamplingProfiler(AddressInterpreter):
         if live < trips:  # the rest fail a guard, so one stands for them all
             steps, weights = np.append(steps, trips - 1), np.append(weights, trips - live)
         self.exact &= len(steps) == trips
-        outer = self.weights
-        if len(steps) > 1:
-            self.weights = [*outer, weights]
-            yield steps
-        else:
-            self.weights = [outer[0] * trips, *outer[1:]]
-            yield steps[0]
-        self.weights = outer
+        return self._weighted(steps, weights)
 
     def total(self, counts: Value) -> float:
         """Extrapolate sampled counts, over the axes (..., warp, block), to a total for the whole launch."""
@@ -185,24 +213,49 @@ class SamplingProfiler(AddressInterpreter):
                 counts = (counts[..., 0] if counts.ndim else counts) * weights.sum()
         return float(counts)
 
+    def _by_warp(self, counts: Value) -> Value:
+        """Like `total`, for each warp of each sampled block."""
+        counts = np.moveaxis(counts.astype(float), (-2, -1), (0, 1))
+        for weights in self.weights[1:]:
+            is_spread = counts.ndim > 2 and counts.shape[-1] > 1
+            counts = (
+                counts @ weights
+                if is_spread
+                else (counts[..., 0] if counts.ndim > 2 else counts) * weights.sum()
+            )
+        return counts * self.weights[0] / self.block_weights
+
     def run_body(self, body: list[Site], mask: Mask, counter: Any = None) -> None:
         if body and mask is not False:
             active = self.group.to_warps(mask, False).sum(-2)
             warps, threads = self.total(active > 0), self.total(active)
             for site in body:
-                self.warps[site], self.threads[site] = warps, threads
+                self.warps[site] += warps
+                self.threads[site] += threads
+            if self.work is not None:
+                self.work += self._by_warp(active > 0) * unrolled_size(
+                    [site for site in body if not site.bodies]
+                )
             super().run_body(body, mask, counter)
 
     def branch(self, site: Site, holds: Value, mask: Mask) -> None:
         if holds.ndim:
             sides = [self.group.to_warps(both(mask, side), False).any(-2) for side in (holds, ~holds)]
-            self.split_warps[site] = self.total(sides[0] & sides[1])
+            self.split_warps[site] += self.total(sides[0] & sides[1])
         super().branch(site, holds, mask)
 
     def _count(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> dict[str, float]:
         buffer = access.element.buffer
         addresses, width = self.addresses(buffer, offset), access.lanes * buffer.dtype.itemsize
-        counts = count_access(self.group, buffer.scope, addresses, width, mask, may_pair(site, access))
+        counts = count_access(
+            self.group,
+            buffer.scope,
+            addresses,
+            width,
+            mask,
+            may_pair(site, access),
+            kind_of(site, access) == "atomic",
+        )
         return {name: self.total(count) for name, count in counts.items()}
 
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
@@ -212,4 +265,4 @@ class SamplingProfiler(AddressInterpreter):
         if (lanes := merged_loads(site, access)) > 1:
             wide = self._count(site, access._replace(lanes=lanes), offset // lanes * lanes, mask)
             counts |= {f"merged {name}": count / lanes for name, count in wide.items()}
-        self.accesses[site, access] = Counter(counts)
+        self.accesses[site, access].update(counts)

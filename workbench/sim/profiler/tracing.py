@@ -16,7 +16,7 @@ from workbench.memory_system import BANK_BYTES, BANKS, SECTOR
 from workbench.sim.lanes import LaunchShape, Mask, Value, both, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
 from workbench.sim.listing import Listing
-from workbench.sim.profiler.address_interpreter import AddressInterpreter
+from workbench.sim.profiler.address_interpreter import AddressInterpreter, kind_of
 from workbench.sim.profiler.address_slice import is_memory
 from workbench.targets import WARP
 from workbench.wording import counted
@@ -130,7 +130,7 @@ class _Tracer(AddressInterpreter):
         buffer = access.element.buffer
         threads, offsets = of_active(mask, self.group.thread_numbers, offset)
         when = len(self.events), self.phase, self.listing.line(site.statement)
-        what = buffer.name, str(buffer.scope), "store" if access.writes else "load"
+        what = buffer.name, str(buffer.scope), kind_of(site, access)
         layout = self.launch.shape(buffer), buffer.dtype.itemsize, access.lanes
         self.events.append(Event(*when, *what, *layout, threads, offsets, self.addresses(buffer, offsets)))
 

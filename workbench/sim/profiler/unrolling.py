@@ -21,7 +21,8 @@ def is_unrolled(loop: Site) -> bool:
     """Whether NVIDIA's compiler is expected to unroll a loop: constant bounds, and short or marked so."""
     if "unrolled" not in loop.cache:
         statement, unrolled = loop.statement, False
-        if isinstance(statement, ir.For) and not (statement.start.variables or statement.stop.variables):
+        ends = (statement.start, statement.stop) if isinstance(statement, ir.For) else ()
+        if isinstance(statement, ir.For) and not any(end.variables or end.buffers for end in ends):
             size = loop.trips * unrolled_size(loop.bodies[0])
             short = loop.trips <= UNROLLED_TRIPS and size <= _UNROLLED_STATEMENTS
             unrolled = short or statement.kind is not ir.LoopKind.SERIAL

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,6 +74,9 @@ class CheckedMemory:
         self.in_flight: dict[Allocation, Storage] = {}  # 1 + the site of the copy that is filling each cell
         self.origins: dict[tuple[int, Allocation | UndefinedValue], int] = {}  # where poison has come from
         self.released: Released = defaultdict(dict)
+        self.published: dict[
+            Allocation, Any
+        ] = {}  # what blocks have told later ones, as the interpreter keeps it
         self.notes: dict[tuple[int, str], str] = {}
 
     def attach(self, buffer: Allocation, array: Value, is_written: bool) -> None:
@@ -200,6 +203,29 @@ class CheckedMemory:
             self._forbid_race(site, buffer, race, verb)
             first = offset[0] if offset.ndim > len(self.group.shape) else offset
             self.ordering.exchange(buffer, first, mask, access, buffer.scope == "global")
+
+    def update(
+        self,
+        site: int,
+        buffer: Allocation,
+        offset: Value,
+        tracked: Tracked,
+        mask: Mask,
+        combine: Any,
+        spread: tuple[int, ...],
+    ) -> None:
+        """Check an atomic whose result is not used, and make it in each lane of `spread`."""
+        self.check_poison(site, tracked.poison, mask, f"an update of {buffer.name}")
+        self.check_strong(site, buffer, offset, mask, StrongAccess(reads=False, writes=True))
+        if combine is None:
+            return self.put(site, buffer, offset, Tracked(tracked.value), mask)
+        self.check_poison(
+            site,
+            self.fetch(site, buffer, offset).poison if buffer in self.poison else None,
+            mask,
+            "an update",
+        )
+        self.storage[buffer].combine(combine, offset, tracked.value, np.broadcast_to(mask, spread))
 
     def put(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
         """Make a write that `check_strong` has checked."""

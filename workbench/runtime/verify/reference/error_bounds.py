@@ -28,6 +28,26 @@ class Estimate:
     def radius(self) -> Any:
         return 0.0 if self.error is None else self.error
 
+    def map(self, change: Callable[[Any], Any]) -> "Estimate":
+        """The estimate with each of its arrays reshaped or indexed alike."""
+        return Estimate(
+            *(None if part is None else change(part) for part in (self.value, self.error, self.fault))
+        )
+
+    def spread(self, shape: Sequence[int]) -> "Estimate":
+        return self.map(lambda part: np.broadcast_to(part, shape))
+
+
+def assembled(shape: Sequence[int], pieces: Sequence[tuple[Any, Estimate]]) -> Estimate:
+    """An estimate of this shape, from the pieces at some subscripts."""
+    arrays: list[Any] = []
+    for field in ("value", "error", "fault"):
+        given = [(place, part) for place, piece in pieces if (part := getattr(piece, field)) is not None]
+        arrays.append(np.zeros(shape, np.asarray(given[0][1]).dtype) if given else None)
+        for place, part in given:
+            arrays[-1][place] = part
+    return Estimate(*arrays)
+
 
 def working_dtype(dtype: DType) -> np.dtype[Any]:
     """The type in which the reference computes: float64 for all floats, and otherwise the type itself."""
@@ -140,8 +160,10 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
     return error
 
 
-def operation_error(op: str, operands: Sequence[Estimate], value: Any, dtype: DType) -> Any:
-    """The error bound of an operator's result, or None if the result is exact."""
+def operation_error(
+    op: str, operands: Sequence[Estimate], value: Any, dtype: DType, roundings: int = 1
+) -> Any:
+    """The error bound of an operator's result, or None if the result is exact. It rounds so many times."""
     if dtype.is_float:
         exact = all(x.error is None for x in operands)
         units = _ROUNDINGS.get(op, _LIBRARY_ERROR)
@@ -149,7 +171,7 @@ def operation_error(op: str, operands: Sequence[Estimate], value: Any, dtype: DT
         if is_integral and holds_whole_numbers(dtype, np.abs(value)):
             return None
         inherited = None if exact else _inherited(op, operands, value)
-        return rounded(value, inherited, dtype, units) if units else inherited
+        return rounded(value, inherited, dtype, units * roundings) if units else inherited
     widest = merge_present(np.add, [x.error for x in operands])
     if widest is None:
         return None

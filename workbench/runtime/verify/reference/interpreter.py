@@ -1,16 +1,17 @@
 """The reference interpreter: an expression's value at every iteration of a tile, in NumPy."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from workbench import ir
-from workbench.runtime.verify.reference import error_bounds
+from workbench.runtime.verify.reference import combining, error_bounds, ranking
 from workbench.runtime.verify.reference.domains import Domain, axis_range, values_of
 from workbench.runtime.verify.reference.error_bounds import Estimate, merge_present, working_dtype
+from workbench.runtime.verify.reference.loops import Bound, by_length, iterate
 from workbench.runtime.verify.reference.reductions import Reduction
 from workbench.runtime.verify.reference.storage import TensorValues, affine_terms
 from workbench.sim.ranges import Terms
@@ -26,9 +27,13 @@ class ReferenceInterpreter:
         self._orders: dict[ir.Expr, tuple[list[ir.Expr], Counter[ir.Expr]]] = {}  # with each node's uses
         self._forms: dict[ir.Expr, list[Terms] | None] = {}
         self._latest: dict[ir.Expr, tuple[list[Any], Estimate]] = {}  # each reduction's last result
+        self._loops: dict[ir.Expr, tuple[list[Any], list[Estimate]]] = {}
+        self.states: dict[ir.Var, Bound] = {}  # the value of each variable of a loop's or a reducer's state
+        self.roundings = 1  # how many of the kernel's operations each one here stands for
 
     def forget_reductions(self) -> None:
         self._latest.clear()
+        self._loops.clear()
 
     def evaluate(self, root: ir.Expr, domain: Domain) -> Estimate:
         """The expression over the domain. Only reductions recurse, so any depth of expression works."""
@@ -50,7 +55,7 @@ class ReferenceInterpreter:
     def _needs_operands(self, node: ir.Expr) -> bool:
         if isinstance(node, ir.Element):
             return self._affine_indices(node) is None
-        return not isinstance(node, ir.Reduce)
+        return not isinstance(node, ir.Reduce | ir.Iterate | ir.Ranked | ir.Scan)
 
     def _affine_indices(self, node: ir.Element) -> list[Terms] | None:
         if node not in self._forms:
@@ -64,11 +69,17 @@ class ReferenceInterpreter:
                 return Estimate(np.asarray(value, working_dtype(dtype)))
             case ir.Var() if node in domain:
                 return Estimate(values_of(node, domain))
+            case ir.Var() if node in self.states:
+                return self.states[node].over(domain)
             case ir.Var(name, dtype):
                 return Estimate(np.asarray(self.scalars[name]).astype(working_dtype(dtype)))
             case ir.Apply(op, _, dtype):
                 value = ir.OPERATORS[op].numpy(*(x.value for x in operands))
-                error = error_bounds.operation_error(op, operands, value, dtype) if self.bounded else None
+                error = (
+                    error_bounds.operation_error(op, operands, value, dtype, self.roundings)
+                    if self.bounded
+                    else None
+                )
                 return Estimate(value, error, merge_present(np.maximum, [x.fault for x in operands]))
             case ir.Cast(value, dtype):
                 return error_bounds.cast(operands[0], value.dtype, dtype, self.bounded)
@@ -83,8 +94,10 @@ class ReferenceInterpreter:
                 return Estimate(np.asarray(read.value, working_dtype(node.dtype)), read.error, read.fault)
             case ir.Checked():
                 return self._checked(node, *operands)
-            case ir.Reduce():
+            case ir.Reduce() | ir.Ranked() | ir.Scan():
                 return self._reduce(node, domain)
+            case ir.Iterate():
+                return self._iterate(node, domain)
         raise TypeError(f"a traced program holds no {type(node).__name__}")
 
     def _checked(self, node: ir.Checked, index: Estimate, extent: Estimate) -> Estimate:
@@ -99,15 +112,48 @@ class ReferenceInterpreter:
         position = np.where(position < 0, position + extent.value, position)
         return Estimate(position, index.error, merge_present(np.maximum, [index.fault, fault]))
 
-    def _reduce(self, node: ir.Reduce, domain: Domain) -> Estimate:
+    def _reduce(self, node: ir.Reduce | ir.Ranked | ir.Scan, domain: Domain) -> Estimate:
         """A reduction. Its last result is cached, since neighbouring tiles often need the same totals."""
-        free = {var: indices for var, indices in domain.items() if var in node.variables}
-        key = [(var, at if isinstance(at, range) else at.tobytes()) for var, at in free.items()]
+        inside = [self.states[var] for var in node.variables if var in self.states]
+        used = node.variables.union(*(state.domain for state in inside))
+        free = {var: indices for var, indices in domain.items() if var in used}
+        key = [*inside, *((var, at if isinstance(at, range) else at.tobytes()) for var, at in free.items())]
         if node not in self._latest or self._latest[node][0] != key:
-            axes: Domain = {axis: axis_range(axis, self.scalars) for axis in node.axes}
-            reduction = Reduction(node, free, axes, self.evaluate, self.bounded, self.longest_sum)
-            self._latest[node] = key, reduction.result()
-        total = self._latest[node][1]
+            self._latest[node] = key, self._totals(node, free)
         shape = [len(indices) if var in free else 1 for var, indices in domain.items()]
-        parts = total.value, total.error, total.fault
-        return Estimate(*(None if part is None else np.reshape(part, shape) for part in parts))
+        return self._latest[node][1].map(lambda part: np.reshape(part, shape))
+
+    def _totals(self, node: ir.Reduce | ir.Ranked | ir.Scan, free: Domain) -> Estimate:
+        if isinstance(node, ir.Scan):
+            return combining.scan(self, node, free)
+        if isinstance(node, ir.Ranked):
+            return ranking.positions(self, node, free)
+
+        def total(rows: Domain, axes: Domain) -> Estimate:
+            if node.reducer.name == "combine":
+                return combining.reduce(self, node, rows, axes)
+            return Reduction(node, rows, axes, self.evaluate, self.bounded, self.longest_sum).result()
+
+        axes: Domain = {axis: axis_range(axis, self.scalars) for axis in node.axes}
+        return (
+            by_length(self, node, free, axes, total)
+            if isinstance(node, ir.RaggedReduce)
+            else total(free, axes)
+        )
+
+    def _iterate(self, node: ir.Iterate, domain: Domain) -> Estimate:
+        """A loop's result. It is cached for the other parts of its state."""
+        key = [*(self.states.get(var) for var in node.variables), domain]
+        old = self._loops.get(node.loop)
+        if old is None or any(a is not b for a, b in zip(old[0], key)):
+            old = self._loops[node.loop] = key, iterate(self, node, domain)
+        return old[1][node.part]
+
+    def with_states(
+        self, roots: Sequence[ir.Expr], states: Mapping[ir.Var, Estimate], domain: Domain
+    ) -> list[Estimate]:
+        """Evaluate some expressions, with these values over the domain for the variables of a state."""
+        outer, self.states = self.states, self.states | {var: Bound(domain, x) for var, x in states.items()}
+        results = [self.evaluate(root, domain) for root in roots]
+        self.states = outer
+        return results

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from workbench import ir
-from workbench.frontend.graph import Graph
+from workbench.frontend.graph import Computed, Graph
 from workbench.runtime.verify.reference.domains import Domain, Indices, axis_range, index_array, shape
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 from workbench.sim.launch import shape_of
@@ -44,6 +44,8 @@ def needed_indices(
     extents = {tensor.buffer: shape_of(tensor.buffer, interpreter.scalars) for tensor in graph.tensors}
     needed = {buffer: list(wanted.get(buffer, [np.arange(0)] * len(buffer.shape))) for buffer in extents}
     for tensor in reversed(graph.tensors):
+        for axis in whole_axes(tensor):
+            needed[tensor.buffer][tensor.axes.index(axis)] = axis_range(axis, interpreter.scalars)
         own = dict(zip(tensor.axes, needed[tensor.buffer]))
         for element in ir.loads(tensor.body):
             for dimension, kept in enumerate(needed.get(element.buffer, ())):
@@ -56,8 +58,16 @@ def needed_indices(
     return needed
 
 
+def whole_axes(tensor: Computed) -> Sequence[ir.Var]:
+    """The axes along which a tensor cannot be computed in parts."""
+    nodes = ir.nodes_of_kind(tensor.body, (ir.Scan, ir.Scatter))
+    return [node.axis for node in nodes if isinstance(node, ir.Scan)][:1] or (tensor.axes if nodes else ())
+
+
 def _values_taken(index: ir.Expr, own: Domain, extent: int, interpreter: ReferenceInterpreter) -> Indices:
     """The values within `extent` that an index can take, when the reader's axes are limited to `own`."""
+    if any(var.dtype is not ir.INDEX and var.role is ir.Role.LOOP for var in index.variables):
+        return range(extent)
     loops = [var for var in index.variables if var.role is ir.Role.LOOP]
     domain = {var: own[var] if var in own else axis_range(var, interpreter.scalars) for var in loops}
     if index.buffers or math.prod(shape(domain)) > _MAX_ENUMERATED:

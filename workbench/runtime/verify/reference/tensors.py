@@ -1,20 +1,23 @@
 """Running the reference over a whole graph: its tensors in order, each a tile at a time."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from workbench import ir
 from workbench.frontend.graph import Computed, Graph
 from workbench.ir import Buffer
 from workbench.runtime.binding import bind, within_memory
 from workbench.runtime.descriptions import signature_of
 from workbench.runtime.launcher.arguments import index_error
 from workbench.runtime.launcher.arrays import to_numpy
-from workbench.runtime.verify.reference.domains import Domain, Indices, shape, tiles
+from workbench.runtime.verify.reference.domains import TILE, Domain, Indices, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import working_dtype
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
-from workbench.runtime.verify.reference.sampling import needed_indices, sample_of
+from workbench.runtime.verify.reference.sampling import needed_indices, sample_of, whole_axes
+from workbench.runtime.verify.reference.scatters import scatter
 from workbench.runtime.verify.reference.storage import TensorValues
 from workbench.sim.launch import shape_of
 
@@ -74,7 +77,7 @@ class ReferenceRun:
                 if is_stored := buffer in keep or buffer in last_reader:
                     empty = np.empty(shape(domain), working_dtype(buffer.dtype))
                     tensors[buffer] = TensorValues(empty, None, self.needed[buffer])
-                for place, tile in tiles(domain):
+                for place, tile in _tiles_of(tensor, domain):
                     part = self._compute(tensor, tile)
                     if is_stored:
                         tensors[buffer].write(place, part)
@@ -86,9 +89,22 @@ class ReferenceRun:
 
     def _compute(self, tensor: Computed, tile: Domain) -> TensorValues:
         with np.errstate(all="ignore"):
-            result = self.interpreter.evaluate(tensor.body.astype(tensor.buffer.dtype), tile)
+            if scatters := ir.nodes_of_kind(tensor.body, ir.Scatter):
+                result = scatter(self.interpreter, scatters[0], tensor, tile)
+            else:
+                result = self.interpreter.evaluate(tensor.body.astype(tensor.buffer.dtype), tile)
         if np.any(result.fault):
             raise index_error(self.graph.name, self.interpreter.failed_checks[np.max(result.fault) - 1])
         values = np.broadcast_to(np.asarray(result.value, working_dtype(tensor.buffer.dtype)), shape(tile))
         errors = None if result.error is None else np.broadcast_to(result.error, shape(tile))
         return TensorValues(values, errors, list(tile.values()))
+
+
+def _tiles_of(tensor: Computed, domain: Domain) -> Iterator[tuple[tuple[slice, ...], Domain]]:
+    """A tensor's tiles. A scan's hold whole lines, and a scatter has just one."""
+    if ir.nodes_of_kind(tensor.body, ir.Scatter):
+        return iter([((slice(None),) * len(domain), domain)])
+    whole = whole_axes(tensor)
+    rest = [axis for axis in domain if axis not in whole]
+    length = math.prod(len(domain[axis]) for axis in whole)
+    return tiles(domain, [rest], max(TILE // max(length, 1), 1))

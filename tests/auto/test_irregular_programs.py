@@ -1,0 +1,26 @@
+"""The default kernels of scans, scatters, ragged loops, iterations and rankings give what NumPy gives."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.support.irregular_programs import CASES
+
+
+def assert_same(got, wanted):
+    for mine, theirs in zip(*(x if isinstance(x, tuple) else (x,) for x in (got, wanted)), strict=True):
+        np.testing.assert_allclose(mine, theirs, rtol=2e-3, atol=2e-3)
+
+
+def kernel_of(name):
+    function, args, in_numpy = CASES[name]
+    return wb.program(function).kernel(*args, target="sim:h100"), args, (in_numpy or function)(*args)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_simulator_and_the_reference_agree_with_numpy(name):
+    kernel, args, wanted = kernel_of(name)
+    assert_same(kernel.simulate(*args), wanted)
+    assert kernel.check(*args).comparison
+    assert kernel.predict(*args).time_ms > 0
+    assert not any("could not" in note for note in kernel.schedule.notes)

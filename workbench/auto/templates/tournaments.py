@@ -1,0 +1,70 @@
+"""The template for `wb.top_k`: one block plays all of a row's rounds, after a pass that finds the maxima."""
+
+from workbench.auto.analysis import Computation, FusionGroup, is_symbolic, volume
+from workbench.auto.builder import ScheduleBuilder, ceil_pow2
+from workbench.auto.templates.elementwise import schedule_elementwise
+from workbench.auto.templates.reductions import schedule_reductions
+from workbench.targets import WARP
+
+_LARGEST_BLOCK = 1024
+_MOST_FOR_ONE_BLOCK = 16 * 1024  # elements of a row, which its block then reads by itself
+_MOST_CANDIDATES = 2048  # of a round, in shared memory
+_TERMS_EACH = 8
+
+
+def schedule_tournament(build: ScheduleBuilder, root: Computation, positions: Computation) -> None:
+    """`root` is the positions, or the tensor of their shape that gathers the values."""
+    k, before = volume(positions.spatial[-1:]), set(build.schedule.state.nests)
+    fan = build.choose("fan", (2, 4, 8, 16), 2 if k > _LARGEST_BLOCK // 4 else 4 if k > 8 else 8)
+    build.take("tournament", positions.name, fan)
+    state = build.schedule.state
+    rounds = Computation.of_all(state, [name for name in state.nests if name not in before])
+    first, rows = rounds[0], volume(root.spatial[:-1])
+    widest = max(volume(comp.spatial[-1:]) for comp in rounds)
+    apart = [
+        comp
+        for comp in rounds
+        if is_symbolic(comp.spatial[-1:]) or widest > _MOST_CANDIDATES or not build.may_stage
+    ]
+    is_long = volume(first.spatial[-1:] + first.reducing) > _MOST_FOR_ONE_BLOCK
+    apart = apart or [first] * bool(is_long and rows < 2 * build.target.multiprocessors)
+    notes = len(build.notes)
+    for comp in apart:
+        plain = build.without_knobs()
+        schedule_reductions(plain, FusionGroup(comp)) if comp.reducing else schedule_elementwise(plain, comp)
+    build.notes[notes:] = [
+        f"{positions.name} is found in rounds, which keep the best {k} groups and split them {fan} ways."
+    ]
+
+    threads = build.choose("threads", (), min(max(ceil_pow2(widest), WARP), _LARGEST_BLOCK))
+    threads = _LARGEST_BLOCK // 2 if threads < _LARGEST_BLOCK // 2 and is_long else threads
+    *outer, last = build.loops(root.name, root.spatial)
+    if outer:
+        block = build.fuse(outer, "row")
+    else:  # compute_at needs a loop, so make one with a single iteration
+        block, last = last, build.split(last, k, "place")
+    build.take("bind", block, "blockIdx.x")
+    _spread(build, last, [], k, 1, threads)
+    for comp in [*rounds, positions]:
+        if comp not in apart and comp is not root:
+            build.take("compute_at", comp.name, block)
+            own = Computation.of(build.schedule.state, comp.name)
+            [result], terms = build.loops(own.name, own.spatial[-1:]), build.loops(own.name, own.reducing)
+            _spread(build, result, terms, volume(own.spatial[-1:]), volume(own.reducing), threads)
+
+
+def _spread(
+    build: ScheduleBuilder, result: str, terms: list[str], results: int, length: int, threads: int
+) -> None:
+    """Give a block of WARP x (threads / WARP) a tensor's results, a warp each if they have many terms."""
+    if terms and (
+        length >= _TERMS_EACH * WARP
+        or results * 2 <= threads // WARP
+        or (length >= WARP and "best" in result)
+    ):
+        build.split_as(result, threads // WARP, "warp", "threadIdx.y")
+        build.split_as(terms[0], WARP, "thread", "threadIdx.x")
+        build.split_as(terms[0], min(ceil_pow2(length / WARP), 4), "turn", "unroll")
+    else:
+        build.split_as(result, WARP, "thread", "threadIdx.x")
+        build.split_as(result, threads // WARP, "warp", "threadIdx.y")

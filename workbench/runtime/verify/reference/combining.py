@@ -1,0 +1,104 @@
+"""The reference's scans, and its reductions with a user's `combine`. Both combine neighbours, level by level.
+
+A kernel may group the terms in any other way. No bound holds for every `combine`, so each rounding here
+counts as many times as the kernel may round in a row. That covers any grouping of sums and products.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from workbench import ir
+from workbench.runtime.verify.reference.domains import TILE, Domain, shape, tiles
+from workbench.runtime.verify.reference.error_bounds import Estimate, assembled, merge_present
+from workbench.runtime.verify.reference.loops import Evaluator
+
+State = list[Estimate]  # each part's arrays have the terms along their last axis
+
+
+class _Combiner:
+    def __init__(self, interpreter: Evaluator, reducer: ir.Reducer, length: int) -> None:
+        self.interpreter, self.reducer = interpreter, reducer
+        is_bounded = (
+            interpreter.longest_sum and reducer.name == "sum" and reducer.result.dtype is not ir.FLOAT64
+        )
+        self.roundings = min(length, interpreter.longest_sum or length) if is_bounded else length
+
+    def combine(self, earlier: State, later: State) -> State:
+        interpreter, reducer = self.interpreter, self.reducer
+        outer, interpreter.roundings = interpreter.roundings, self.roundings
+        parts = interpreter.with_states(
+            reducer.combined, dict(zip(reducer.old + reducer.new, earlier + later)), {}
+        )
+        interpreter.roundings = outer
+        return [part.spread(np.shape(later[0].value)) for part in parts]
+
+    def finish(self, state: State) -> Estimate:
+        [result] = self.interpreter.with_states([self.reducer.result], dict(zip(self.reducer.old, state)), {})
+        return Estimate(result.value, result.error, merge_present(np.maximum, [part.fault for part in state]))
+
+    def total(self, state: State) -> State:
+        """The terms combined into one."""
+        while (count := _length(state)) > 1:
+            pairs = self.combine(_cut(state, slice(0, count - 1, 2)), _cut(state, slice(1, count, 2)))
+            state = _joined([pairs, _cut(state, slice(count - 1, None))]) if count % 2 else pairs
+        return state
+
+    def prefixes(self, state: State) -> State:
+        """The inclusive scan of the terms."""
+        if (count := _length(state)) < 2:
+            return state
+        odd = self.prefixes(
+            self.combine(_cut(state, slice(0, count - 1, 2)), _cut(state, slice(1, count, 2)))
+        )
+        even = self.combine(_cut(odd, slice(0, (count - 1) // 2)), _cut(state, slice(2, None, 2)))
+        places = [(..., slice(*at)) for at in ((0, 1), (1, None, 2), (2, None, 2))]
+        whole = np.shape(state[0].value)
+        return [
+            assembled(whole, list(zip(places, parts))) for parts in zip(_cut(state, slice(0, 1)), odd, even)
+        ]
+
+
+def _length(state: State) -> int:
+    return int(np.shape(state[0].value)[-1])
+
+
+def _cut(state: State, terms: slice) -> State:
+    return [part.map(lambda array: array[..., terms]) for part in state]
+
+
+def _joined(states: Sequence[State]) -> State:
+    ends = np.cumsum([0, *map(_length, states)])
+    places = [(..., slice(start, stop)) for start, stop in pairwise(ends)]
+    whole = (*np.shape(states[0][0].value)[:-1], ends[-1])
+    return [assembled(whole, list(zip(places, parts))) for parts in zip(*states)]
+
+
+def reduce(interpreter: Evaluator, node: ir.Reduce, free: Domain, axes: Domain) -> Estimate:
+    combiner, rows = _Combiner(interpreter, node.reducer, math.prod(shape(axes))), shape(free)
+    totals = [[interpreter.evaluate(start, {}).spread((*rows, 1)) for start in node.reducer.identity]]
+    for _, part in tiles(axes, limit=max(16 * TILE // max(math.prod(rows), 1), 1)):
+        tile = free | part
+        terms = [interpreter.evaluate(term, tile).spread(shape(tile)) for term in node.term]
+        flat = (*rows, math.prod(shape(part)))
+        totals.append(combiner.total([x.map(lambda array: array.reshape(flat)) for x in terms]))  # noqa: B023
+    return (
+        combiner.finish(combiner.total(_joined(totals))).spread((*rows, 1)).map(lambda array: array[..., 0])
+    )
+
+
+def scan(interpreter: Evaluator, node: ir.Scan, domain: Domain) -> Estimate:
+    """A scan of a traced program, which runs up its axis, over a domain that has whole lines."""
+    place, line = list(domain).index(node.axis), domain[node.axis]
+    combiner, pieces, carry = _Combiner(interpreter, node.reducer, len(line)), [], None
+    for start in range(0, len(line), 4 * TILE):
+        tile = domain | {node.axis: line[start : start + 4 * TILE]}
+        terms = [interpreter.evaluate(term, tile).spread(shape(tile)) for term in node.term]
+        state = combiner.prefixes([x.map(lambda array: np.moveaxis(array, place, -1)) for x in terms])
+        state = combiner.combine(carry, state) if carry else state
+        carry, result = _cut(state, slice(-1, None)), combiner.finish(state)
+        at = (*[slice(None)] * place, slice(start, start + 4 * TILE))
+        pieces.append((at, result.map(lambda array: np.moveaxis(array, -1, place))))
+    return assembled(shape(domain), pieces)

@@ -1,0 +1,73 @@
+"""Sampling a launch whose loops take their bounds from data, where a few blocks may do most of the work."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench import ir
+from workbench.sim.lanes import Mask, Value
+from workbench.sim.launch import Launch, Site
+from workbench.sim.profiler.address_interpreter import AddressInterpreter
+from workbench.sim.running import GROUP_LANES, in_groups
+
+_MOST_SURVEYED = 2**26  # threads
+
+
+def sample_trips(trips: Value, count: int) -> tuple[Value, Value]:
+    """An iteration from each stretch in which the same lanes are running, and the stretches' lengths."""
+    ends = np.unique(trips[trips > 0])
+    if len(ends) > count:  # keep the steps of the distribution of lanes, and those of its long tail
+        usual = np.quantile(trips[trips > 0], np.linspace(0, 1, max(count // 2, 2)), method="lower")
+        ends = np.union1d(usual, np.geomspace(ends[0], ends[-1], max(count // 2, 2)).round()).astype(np.int64)
+    starts = np.append(0, ends[:-1])
+    return (starts + ends) // 2, (ends - starts).astype(float)
+
+
+def blocks_by_work(launch: Launch, values: Mapping[str, Any], count: int) -> tuple[Value, Value] | None:
+    """A sample of blocks that has long ones in proportion to their work, and the blocks that each stands for.
+
+    None if the launch has no such loops, or is too large to survey.
+    """
+    loops = [
+        site
+        for site in launch.sites
+        if site.has_bounds_from_data and not any(o.has_bounds_from_data for o in site.loops)
+    ]
+    if not loops or count >= launch.blocks or launch.blocks * launch.threads > _MOST_SURVEYED:
+        return None
+    groups = in_groups(range(launch.blocks), GROUP_LANES // launch.threads)
+    work = np.concatenate([_Survey(launch, group, values, loops).work for group in groups]) + 1
+    order = np.argsort(work, kind="stable")
+    # Half of the cuts divide the blocks evenly, and half their work.
+    marks = np.linspace(0, 1, count // 2 + 1)[1:]
+    cuts = np.union1d(
+        np.ceil(marks * len(work)), np.searchsorted(work[order].cumsum(), marks * work.sum() - 0.5) + 1
+    )
+    ends = np.union1d(cuts, [len(work) - 1]).astype(np.int64)
+    starts = np.append(0, ends[:-1])
+    means = np.add.reduceat(work[order], starts) / (ends - starts)
+    typical = np.clip(np.searchsorted(work[order], means), starts, ends - 1)
+    typical = np.where(work[order[starts]] == work[order[ends - 1]], (starts + ends) // 2, typical)
+    return order[typical], means * (ends - starts) / work[order[typical]]
+
+
+class _Survey(AddressInterpreter):
+    """Counts each block's warp iterations of some loops, and runs none of them."""
+
+    def __init__(self, launch: Launch, blocks: Value, values: Mapping[str, Any], loops: list[Site]) -> None:
+        super().__init__(launch, blocks, values, only=loops)
+        self.needed = {site for site in self.needed or () if not any(outer in loops for outer in site.loops)}
+        self.loops, self.work = loops, np.zeros(len(blocks))
+        self.run()
+
+    def batches_for(self, loop: Site, trips: Value, mask: Mask) -> Any:
+        if loop in self.loops:
+            self.work += self.group.to_warps(np.where(mask, np.maximum(trips, 0), 0)).max(-2).sum(0)
+        return self.batches(loop, 0 if loop in self.loops else 1)
+
+    def batches(self, loop: Site, trips: int) -> Any:
+        return map(np.int64, range(trips))
+
+    def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
+        pass
