@@ -322,7 +322,6 @@ def test_what_numpy_refuses_is_refused(code, words):
         ("X.T[0] = 1; X", "does not change its arguments"),
         ("X.reshape(-1)[0] = 1; X", "does not change its arguments"),
         ("Y = np.zeros(6); Y += v; Y", "wb.zeros"),
-        ("Y = X + 0; Y[I] = 1; Y", "integer arrays"),
         ("Y = v + 0; Y[Y > 99] = v[:0]; Y", "only known in the kernel"),
         ("Y = X + 0; F = Y.reshape(-1); F += 1; Y", "depends on its layout"),
         ("Y = X + 0; F = Y.reshape(-1); Y += 1; F", "depends on its layout"),

@@ -29,7 +29,7 @@ ELEMENTS = [
     (lambda X, i, j: X[i, j].exp(), "wb's functions"),
     (lambda X, i, j: wb.sum(X[i, j], j), "wb.axis"),
     (lambda X, i, j: wb.sum(X[i, K], K, K), "distinct"),
-    (lambda X, i, j: wb.sum(X[i, j], wb.axis(j)), "as a size"),
+    (lambda X, i, j: wb.sum(X[i, j], wb.axis(j / 2)), "as a bound"),
     (lambda X, i, j: X[i + 1, j], "at i = 7 that is element [8, j], outside the shape (8, 4)"),
     (lambda X, i, j: X[i - 1, j], "at i = 0 that is element [-1, j]"),
     (lambda X, i, j: X[j, i], "at i = 4"),

@@ -37,7 +37,7 @@ def blocks_by_work(launch: Launch, values: Mapping[str, Any], count: int) -> tup
     if not loops or count >= launch.blocks or launch.blocks * launch.threads > _MOST_SURVEYED:
         return None
     groups = in_groups(range(launch.blocks), GROUP_LANES // launch.threads)
-    work = np.concatenate([_Survey(launch, group, values, loops).work for group in groups]) + 1
+    work = np.concatenate([_TripCounter(launch, group, values, loops).work for group in groups]) + 1
     order = np.argsort(work, kind="stable")
     # Half of the cuts divide the blocks evenly, and half their work.
     marks = np.linspace(0, 1, count // 2 + 1)[1:]
@@ -52,7 +52,7 @@ def blocks_by_work(launch: Launch, values: Mapping[str, Any], count: int) -> tup
     return order[typical], means * (ends - starts) / work[order[typical]]
 
 
-class _Survey(AddressInterpreter):
+class _TripCounter(AddressInterpreter):
     """Counts each block's warp iterations of some loops, and runs none of them."""
 
     def __init__(self, launch: Launch, blocks: Value, values: Mapping[str, Any], loops: list[Site]) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 from workbench import ir
 from workbench.runtime.verify.reference.domains import TILE, Domain, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import Estimate, assembled, merge_present
-from workbench.runtime.verify.reference.loops import Evaluator
+from workbench.runtime.verify.reference.loops import ExpressionEvaluator
 
 State = list[Estimate]  # each part's arrays have the terms along their last axis
 
 
 class _Combiner:
-    def __init__(self, interpreter: Evaluator, reducer: ir.Reducer, length: int) -> None:
+    def __init__(self, interpreter: ExpressionEvaluator, reducer: ir.Reducer, length: int) -> None:
         self.interpreter, self.reducer = interpreter, reducer
         is_bounded = (
             interpreter.longest_sum and reducer.name == "sum" and reducer.result.dtype is not ir.FLOAT64
@@ -76,7 +76,7 @@ def _joined(states: Sequence[State]) -> State:
     return [assembled(whole, list(zip(places, parts))) for parts in zip(*states)]
 
 
-def reduce(interpreter: Evaluator, node: ir.Reduce, free: Domain, axes: Domain) -> Estimate:
+def reduce(interpreter: ExpressionEvaluator, node: ir.Reduce, free: Domain, axes: Domain) -> Estimate:
     combiner, rows = _Combiner(interpreter, node.reducer, math.prod(shape(axes))), shape(free)
     totals = [[interpreter.evaluate(start, {}).spread((*rows, 1)) for start in node.reducer.identity]]
     for _, part in tiles(axes, limit=max(16 * TILE // max(math.prod(rows), 1), 1)):
@@ -89,7 +89,7 @@ def reduce(interpreter: Evaluator, node: ir.Reduce, free: Domain, axes: Domain) 
     )
 
 
-def scan(interpreter: Evaluator, node: ir.Scan, domain: Domain) -> Estimate:
+def scan(interpreter: ExpressionEvaluator, node: ir.Scan, domain: Domain) -> Estimate:
     """A scan of a traced program, which runs up its axis, over a domain that has whole lines."""
     place, line = list(domain).index(node.axis), domain[node.axis]
     combiner, pieces, carry = _Combiner(interpreter, node.reducer, len(line)), [], None

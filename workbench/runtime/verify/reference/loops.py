@@ -17,7 +17,7 @@ from workbench.runtime.verify.reference.error_bounds import (
 )
 
 
-class Evaluator(Protocol):
+class ExpressionEvaluator(Protocol):
     """What the files beside the reference interpreter use of it."""
 
     scalars: Mapping[str, Any]
@@ -48,7 +48,7 @@ class Bound:
         return self.estimate.spread(shape(self.domain)).map(lambda part: part[np.ix_(*own)].reshape(wanted))
 
 
-def iterate(interpreter: Evaluator, node: ir.Iterate, domain: Domain) -> list[Estimate]:
+def iterate(interpreter: ExpressionEvaluator, node: ir.Iterate, domain: Domain) -> list[Estimate]:
     """The last state. It is unbounded where rounding may have changed the number of iterations."""
     limit, *state = (interpreter.evaluate(root, domain) for root in (node.limit, *node.start))
     fault = merge_present(np.maximum, [x.fault for x in (limit, *state)])
@@ -70,7 +70,7 @@ def iterate(interpreter: Evaluator, node: ir.Iterate, domain: Domain) -> list[Es
 
 
 def by_length(
-    interpreter: Evaluator,
+    interpreter: ExpressionEvaluator,
     node: ir.RaggedReduce,
     free: Domain,
     axes: Domain,

@@ -8,10 +8,10 @@ from workbench import ir
 from workbench.frontend.arrays.ranking import positions_by_rank
 from workbench.runtime.verify.reference.domains import TILE, Domain, axis_range, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import Estimate, assembled, unbounded_where
-from workbench.runtime.verify.reference.loops import Evaluator
+from workbench.runtime.verify.reference.loops import ExpressionEvaluator
 
 
-def positions(interpreter: Evaluator, node: ir.Ranked, free: Domain) -> Estimate:
+def positions(interpreter: ExpressionEvaluator, node: ir.Ranked, free: Domain) -> Estimate:
     """The position that has each rank. It is unbounded where rounding may swap it with a neighbour."""
     line, rows = (
         axis_range(node.axis, interpreter.scalars),

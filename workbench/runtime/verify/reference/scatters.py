@@ -10,10 +10,10 @@ from workbench.frontend.graph import Computed
 from workbench.runtime.verify.reference import error_bounds as bounds
 from workbench.runtime.verify.reference.domains import TILE, Domain, axis_range, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import Estimate, finfo, merge_present, working_dtype
-from workbench.runtime.verify.reference.loops import Evaluator
+from workbench.runtime.verify.reference.loops import ExpressionEvaluator
 
 
-def scatter(interpreter: Evaluator, node: Any, tensor: Computed, domain: Domain) -> Estimate:
+def scatter(interpreter: ExpressionEvaluator, node: Any, tensor: Computed, domain: Domain) -> Estimate:
     """All the elements of a tensor that is defined by the `ir.Scatter` `node`."""
     dtype, update, extents = tensor.buffer.dtype, node.update, shape(domain)
     base = interpreter.evaluate(node.base.astype(dtype), domain).spread(extents)
