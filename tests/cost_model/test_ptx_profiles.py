@@ -164,7 +164,7 @@ def test_atomics_at_one_address_take_turns():
         0,
     )
     assert one.bottleneck == "atomics" and one.predicted_ms > 20 * many.predicted_ms
-    assert "the atomic of sums on line 3" in one.verdict
+    assert "the atomic on sums on line 3" in one.verdict
 
 
 def test_constant_memory_serves_one_address_at_a_time_and_local_memory_is_interleaved():

@@ -18,13 +18,24 @@ from workbench.errors import Error
 from workbench.ir import postorder
 from workbench.schedule import BaseSchedule
 from workbench.schedule.steps import Step, as_calls
+from workbench.sim.profiler.uneven_loops import may_miss_long_loops
 from workbench.targets import WIDEST_ACCESS
 from workbench.wording import listed
 
 _MOST_EDITS, _FEWEST_EDITS = 20, 3
 _MOST_NODES = 6000  # the budget for expression nodes times edits, as a long program is slow to build
 _MOST_COMPILED = 3  # edits whose gain is confirmed with NVRTC's count of registers
+_UNEVEN = 4  # a block that runs this many times the mean has rows that no edit's sample may miss
 _LATER_EDIT_PENALTY = 1.002  # near ties go to the earlier edit, which addresses the diagnosed cause
+# The steps that change the algorithm, and so explain why the default schedule is faster.
+_MERITS = {
+    "tensorize": "uses the tensor cores",
+    "online": "takes one pass over each row with `online`",
+    "scatter": "makes its atomics in shared memory with `scatter`",
+    "balance": "shares long rows among blocks with `balance`",
+    "tournament": "ranks in rounds with `tournament`",
+    "factor": "reduces runs of each row first with `factor`",
+}
 
 
 class Predict(Protocol):
@@ -118,9 +129,10 @@ class Adviser:
         default = default_schedule(plain, profile.target)
         if default.steps == self.schedule.steps:
             return None
-        on_cores = [any(step.name == "tensorize" for step in plan.steps) for plan in (default, self.schedule)]
+        new = {step.name for step in default.steps} - {step.name for step in self.schedule.steps}
         words = "Take the default schedule, from auto_schedule"
-        words += ", which uses the tensor cores" * (on_cores == [True, False])
+        if merits := [merit for name, merit in _MERITS.items() if name in new]:
+            words += f", which {listed(merits)}"
         steps = f"{'Replace all steps with' if self.schedule.steps else 'Add'} {as_calls(default.steps)}"
         return _PredictedEdit(words, steps, default, self._time(default, profile))
 
@@ -134,6 +146,8 @@ class Adviser:
         # `needed.bytes` counts whole sectors, of which a strided read requests only a part.
         moved = sum(max(launch.bytes, launch.work.dram_bytes) for launch in edited.launches)
         has_most = edited.counted_work.arithmetic >= 0.75 * needed.arithmetic and moved >= 0.8 * needed.bytes
+        if any(launch.work.longest_block > _UNEVEN for launch in profile.launches):
+            has_most = has_most and not any(may_miss_long_loops(x.sample.launch) for x in edited.launches)
         is_whole = has_most or not edited.is_sampled
         is_possible = edited.predicted_ms > BELOW_LIMIT * profile.limit_ms
         return edited.predicted_ms if is_whole and is_possible else inf

@@ -13,12 +13,14 @@ from workbench.ir import LoopKind
 from workbench.schedule import BaseSchedule, LoopInfo
 from workbench.schedule.loop_nest import loop_names
 from workbench.schedule.lowering.launches import plan_launches
+from workbench.schedule.scatters import is_update
 from workbench.schedule.steps import PRIMITIVES, Step
 from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP, WIDEST_ACCESS
 from workbench.wording import listed
 
 _THREADS = 256  # in a block that an edit makes
 _MOST_UNROLLED = 64  # iterations
+_PRIVATE_BLOCKS = 4  # for each multiprocessor, where each has its own copy of a scatter's cells
 
 _LoopKey = tuple[str, str]  # a tensor's name and a loop's label
 
@@ -236,9 +238,9 @@ class _EditProposer:
     def _stagings(self) -> list[tuple[int, Step, dict[str, Any]]]:
         """This launch's `stage` steps with their positions and arguments, the tensor at fault first."""
         stages = [(n, step, _arguments(step)) for n, step in enumerate(self.steps) if step.name == "stage"]
-        here = compress(
-            stages, (staging.level.tensor in self.tensors for staging in self.schedule.state.stagings)
-        )
+        state = self.schedule.state  # `scatter` records its private copies as stagings too
+        stagings = (s for s in state.stagings if not (s.is_result and s.tensor in state.bases))
+        here = compress(stages, (staging.level.tensor in self.tensors for staging in stagings))
         return sorted(here, key=lambda stage: stage[2]["tensor"] != self.at_fault)
 
     def layouts(self) -> Iterator[Edit]:
@@ -294,6 +296,39 @@ class _EditProposer:
             words = f"Keep the sums of {self.root!r} in registers"
             yield self._added(words, make_step("stage", self.root, "local", at=at))
 
+    def private_copies(self) -> Iterator[Edit]:
+        """Make a scatter's atomics in a block's own copy of the cells, or spread them over more copies."""
+        tensor, ways = self.schedule.state.nests[self.root].tensor, self._scatters()
+        if not is_update(tensor):
+            return
+        for number, step in ways:
+            given = _arguments(step)
+            for copies in (
+                n for n in (WARP, 8, 2) if given["way"] == "shared" and n > given.get("copies", 1)
+            ):
+                words = f"Keep {copies} copies of {self.root!r}, so that a warp's threads seldom meet"
+                yield self._replaced(words, {number: [_with(step, copies=copies)]})
+            if given["way"] == "shared":
+                return
+        # A block clears its copy and adds it in, which pays only if the blocks are few.
+        turns = self.launch.work.blocks // (_PRIVATE_BLOCKS * self.launch.work.target.multiprocessors)
+        binds = {loop: (number, step) for number, step, loop in self._taken("bind")}
+        for loop in self._block_loops(self.root)[-1:]:
+            changes: dict[int, list[Step]] = {number: [] for number, _ in ways}
+            words = f"Give each block its own copy of {self.root!r} in shared memory"
+            if turns > 1 and (self.root, loop.label) in binds:
+                number, bind = binds[self.root, loop.label]
+                changes[number] = [*self._split(_arguments(bind)["loop"], turns, "turn"), bind]
+                words += f", and {turns} times the updates"
+            for options in ({}, {"copies": 8}):
+                private = make_step("scatter", self.root, "shared", at=self._name(loop), **options)
+                yield self._replaced(words, changes, private)
+
+    def _scatters(self) -> list[tuple[int, Step]]:
+        """The `scatter` steps of this launch's tensor, with their positions."""
+        steps = [(number, step) for number, step in enumerate(self.steps) if step.name == "scatter"]
+        return [(number, step) for number, step in steps if _arguments(step)["tensor"] == self.root]
+
     def fusions(self) -> Iterator[Edit]:
         """Fuse a producer into its consumer, with `inline` or `compute_at`, to save a launch."""
         state = self.schedule.state
@@ -319,13 +354,15 @@ class _EditProposer:
 _P = _EditProposer
 # All kinds of edit, the most useful first, and for each cause the kinds to try before the others.
 _KINDS = [_P.launch_sizes, _P.bindings, _P.fusions, _P.layouts, _P.vectors]
-_KINDS += [_P.larger, _P.smaller, _P.swaps, _P.tiles, _P.buffers]
+_KINDS += [_P.larger, _P.smaller, _P.swaps, _P.tiles, _P.buffers, _P.private_copies]
 _CURES = {
     "few blocks": [_P.launch_sizes, _P.bindings, _P.smaller],
     "few threads": [_P.launch_sizes, _P.bindings, _P.larger],
     "short blocks": [_P.larger, _P.vectors],
     "sectors": [_P.swaps, _P.vectors, _P.tiles],
-    "conflicts": [_P.layouts],
+    "conflicts": [_P.layouts, _P.private_copies],
+    "atomics": [_P.private_copies],
+    "uneven": [_P.bindings, _P.swaps, _P.larger],
     "spills": [_P.smaller],
     "occupancy": [_P.smaller, _P.buffers],
     "in flight": [_P.vectors, _P.buffers],

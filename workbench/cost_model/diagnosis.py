@@ -45,7 +45,8 @@ class Diagnosis:
     def verdict(self) -> str:
         profile, lead = self.profile, "The model puts the bottleneck at"
         rest = f"{BOTTLENECKS[self.part]}: {self.cause.words}."
-        if self.flaw and self.flaw != self.cause:
+        is_repeated = self.flaw and self.cause.kind == "atomics" and self.flaw.tensor == self.cause.tensor
+        if self.flaw and self.flaw != self.cause and not is_repeated:
             rest += f" Also, {self.flaw.words}."
         if profile.bottleneck != "launch":
             return f"{lead} {rest}"
@@ -81,6 +82,8 @@ class Diagnosis:
         return f"Little is left to gain: {distance}."
 
     def _cause(self) -> Cause:
+        if uneven := self._uneven_loops():
+            return uneven
         match self.part:
             case "memory":
                 return self._traffic(self.work.dram_bytes)
@@ -110,11 +113,10 @@ class Diagnosis:
         return 1 - terms_ms(replace(self.work, **without))[self.part] / self.launch.terms[self.part]
 
     def _place(self, access: AccessCounts) -> tuple[str, str]:
-        """Describe an access, and find its tensor. The compiler names its own buffers after the tensors."""
-        names = [name for name in self.profile.tensors if f"{access.buffer}_".startswith(f"{name}_")]
-        tensor = max(names, key=len, default=access.buffer)
+        """Describe an access, and find its tensor."""
+        tensor = self.profile.tensor_of(access.buffer)
         kind = f"shared-memory {access.kind}" if access.scope == "shared" else access.kind
-        link = "of" if tensor == access.buffer else "for"
+        link = "for" if tensor != access.buffer else "on" if access.kind == "atomic" else "of"
         return f"the {kind} {link} {tensor} on line {access.line}", tensor
 
     def _alignment_decides(self) -> bool:
@@ -138,6 +140,20 @@ class Diagnosis:
         names = sorted(profile.misaligned)
         starts = f"{listed(names)} {'starts' if len(names) == 1 else 'start'}"
         return Cause("misaligned", f"{starts} off a {WIDEST_ACCESS}-byte boundary, so {effect}", names[0])
+
+    def _uneven_loops(self) -> Cause | None:
+        """Blame loops whose lengths come from data, if even ones would halve the largest term."""
+        work = self.work
+        if (
+            work.busiest_share is None
+            or self._share(busiest_share=None, longest_warp=1, longest_block=1) < 0.5
+        ):
+            return None
+        if work.longest_block >= work.longest_warp:
+            effect = f"the longest block runs {multiple(work.longest_block)} as long as the mean one"
+        else:
+            effect = f"a block's longest warp runs {multiple(work.longest_warp)} as long as its mean one"
+        return Cause("uneven", f"its loops differ in length, so {effect}")
 
     def _few_blocks(self) -> Cause | None:
         blocks, multiprocessors = self.work.blocks, self.work.target.multiprocessors
@@ -200,10 +216,10 @@ class Diagnosis:
             )
             place, tensor = self._place(max(atomics, key=lambda access: access.requests + access.serialized))
             turns = counted(round(self.work.atomic_clocks), "update")
-            return Cause("atomics", f"{place} makes about {turns} of one place, one after another", tensor)
+            return Cause("atomics", f"{place} makes about {turns} of one sector, one after another", tensor)
         reads = (access for access in self.launch.accesses if access.scope == "constant")
         worst = max(reads, key=lambda access: access.serialized)
-        (place, tensor), turns = self._place(worst), f"{1 + worst.serialized / worst.requests:.3g}"
+        (place, tensor), turns = self._place(worst), f"{worst.turns:.3g}"
         return Cause("constant", f"{place} reads {turns} addresses in a warp, one after another", tensor)
 
     def _repeated_work(self) -> Cause | None:
@@ -211,7 +227,7 @@ class Diagnosis:
         done = sum(self.work.instructions[unit] for unit in units)
         needed = sum(self.profile.least_work.instructions[unit] for unit in units)
         is_large = self.part == "tensor" or done > 0.4 * sum(self.work.instructions.values())
-        if not (needed and done > 2 * needed and is_large):
+        if self.profile.least_work.is_partial or not (needed and done > 2 * needed and is_large):
             return None
         return Cause("repeats", f"it issues {multiple(done / needed)} the arithmetic that the program needs")
 
@@ -255,7 +271,7 @@ class Diagnosis:
             self.accesses, key=lambda access: access.serialized * (access.scope == "shared"), default=None
         )
         if worst and worst.scope == "shared" and 3 * worst.serialized > self.work.wavefronts:
-            (place, tensor), lanes = self._place(worst), 1 + worst.serialized / worst.requests
+            (place, tensor), lanes = self._place(worst), worst.turns
             return Cause(
                 "atomics", f"in {place}, {lanes:.3g} lanes of a warp take turns at one address", tensor
             )

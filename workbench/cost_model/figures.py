@@ -76,6 +76,24 @@ class AccessCounts:
         """The n of an n-way bank conflict: the wavefronts divided by the conflict-free number."""
         return self.wavefronts / (self.wavefronts - self.conflicts) if self.wavefronts else 1.0
 
+    @property
+    def turns(self) -> float:
+        """The mean number of turns in a request, for an atomic or for a read of constant memory."""
+        return 1 + self.serialized / max(self.requests, 1)
+
+
+@dataclass(frozen=True)
+class AtomicCounts:
+    """All the atomics on global memory, or all those on shared memory."""
+
+    requests: int
+    serialized: int
+
+    @property
+    def contention(self) -> float:
+        """The most threads of a request that have one address, on average. They take turns."""
+        return 1 + self.serialized / max(self.requests, 1)
+
 
 @dataclass(frozen=True)
 class BranchCounts:
@@ -149,6 +167,11 @@ class LaunchFigures(_Totals, ABC):
         return ()
 
     @property
+    def unordered(self) -> Mapping[str, str]:
+        """The buffers whose floats are combined in no fixed order, each with "atomics" or "look-back"."""
+        return {}
+
+    @property
     @abstractmethod
     def flops_by_type(self) -> Mapping[str, float]:
         """The floating-point operations under each type's name, or "tensor"; 0 under any other key."""
@@ -219,6 +242,32 @@ class KernelFigures(_Totals):
     @cached_property
     def branch_counts(self) -> tuple[BranchCounts, ...]:
         return tuple(branch for launch in self.launches for branch in launch.branch_counts)
+
+    @cached_property
+    def atomics(self) -> dict[str, AtomicCounts]:
+        """The counts for each of "global" and "shared" memory that has atomics."""
+        made = [access for access in self.accesses if access.kind == "atomic" and access.requests]
+        scopes = {
+            scope: [access for access in made if access.scope == scope] for scope in ("global", "shared")
+        }
+        return {
+            scope: AtomicCounts(sum(row.requests for row in rows), sum(row.serialized for row in rows))
+            for scope, rows in scopes.items()
+            if rows
+        }
+
+    @cached_property
+    def unordered(self) -> dict[str, str]:
+        """The tensors whose rounding can differ from run to run, each with "atomics" or "look-back"."""
+        return {
+            self.tensor_of(name): why for launch in self.launches for name, why in launch.unordered.items()
+        }
+
+    def tensor_of(self, buffer: str) -> str:
+        """The tensor that a buffer belongs to. The compiler names its own buffers after the tensors."""
+        return max(
+            (name for name in self.tensors if f"{buffer}_".startswith(f"{name}_")), key=len, default=buffer
+        )
 
     @cached_property
     def frame(self) -> pd.DataFrame:

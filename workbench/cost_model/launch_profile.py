@@ -57,6 +57,17 @@ class LaunchProfile(LaunchFigures):
         return rows
 
     @cached_property
+    def unordered(self) -> dict[str, str]:
+        found = {}
+        for site in self.sample.launch.sites:
+            match site.statement:
+                case ir.Atomic("add", target) if target.dtype.is_float:
+                    found[target.buffer.name] = "atomics"
+                case ir.LookBack(reducer, status=status) if _rounds(reducer):
+                    found[status.buffer.name] = "look-back"
+        return found
+
+    @cached_property
     def branch_counts(self) -> list[BranchCounts]:
         rows = []
         for site, runs in self.sample.warps.items():
@@ -66,6 +77,12 @@ class LaunchProfile(LaunchFigures):
                     BranchCounts(self.index, line, self._listing.code(line), round(runs), round(split))
                 )
         return rows
+
+
+def _rounds(reducer: ir.Reducer) -> bool:
+    """Whether combining two states rounds, so that their grouping matters."""
+    nodes = (node for part in reducer.combined for node in ir.postorder(part))
+    return any(isinstance(x, ir.Apply) and x.dtype.is_float and x.op not in ("max", "min") for x in nodes)
 
 
 def _distinct_bytes(sample: SamplingProfiler) -> float:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench import ir
-from workbench.cost_model.instructions import cost_of, fused_product
-from workbench.cost_model.workload import UsefulWork
+from workbench.cost_model.instructions import cost_of, count_instructions, fused_product
+from workbench.cost_model.workload import ARITHMETIC, UsefulWork
 from workbench.frontend.graph import Computed, Graph
 from workbench.ir import ONE, Apply, Buffer, Element, Expr, Reduce, Select, Var
 from workbench.memory_system import SECTOR
@@ -61,6 +61,16 @@ class _DemandAnalysis:
         self.work.reads = sum(map(self._bytes_read, graph.inputs))
         if any(ir.nodes_of_kind(tensor.body, (ir.RaggedReduce, ir.Scatter)) for tensor in graph.tensors):
             self._follow_counts()
+        self._follow_early_exits()
+        self.work.is_partial = any(_is_left_out(node) for x in graph.tensors for node in ir.postorder(x.body))
+
+    def _follow_early_exits(self) -> None:
+        """Data decides when such a loop ends, so take the threads' iterations, as if they filled warps."""
+        for sample in self.samples:
+            inside = [site for site in sample.threads if any(loop.until is not None for loop in site.loops)]
+            counts = count_instructions(sample.launch, {site: sample.threads[site] / WARP for site in inside})
+            for unit in ARITHMETIC if inside else ():
+                self.work.instructions[unit] += counts[unit]
 
     def _follow_counts(self) -> None:
         """What ragged rows and updates touch depends on data, so take the bytes that the kernel moves."""
@@ -216,6 +226,12 @@ class _DemandAnalysis:
         counted = (item for sample in self.samples for item in sample.accesses.items())
         sectors = sum(n["sectors"] for (_, access), n in counted if access.element.buffer.name == buffer.name)
         return min(most, SECTOR * sectors)
+
+
+def _is_left_out(node: Expr) -> bool:
+    """Whether the analysis cannot count all of this node's arithmetic."""
+    is_tuple = isinstance(node, Reduce) and len(node.term) > 1 and not node.reducer.locates
+    return is_tuple or isinstance(node, ir.Iterate | ir.Scan | ir.Ranked | ir.RaggedReduce)
 
 
 def _are_disjoint(first: Element, first_box: list[Range], second: Element, second_box: list[Range]) -> bool:

@@ -62,6 +62,11 @@ class PtxLaunchProfile(LaunchFigures):
         return AccessCounts.of(self.index, line, code, *row[1:], counts, joined)
 
     @cached_property
+    def unordered(self) -> dict[str, str]:
+        atomics = [access for access in self.sample.accesses if access.kind == "atomic"]
+        return {access.buffer: "atomics" for access in atomics if _adds_floats(access.step.instruction)}
+
+    @cached_property
     def branch_counts(self) -> list[BranchCounts]:
         runs: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for number, warps in self.sample.warps.items():
@@ -194,6 +199,10 @@ def _distinct_bytes(streams: Mapping[Stream, Mapping[str, float]], blocks: int) 
         key = stream.buffer, stream.writes
         touched[key] = min(touched[key] + min(stream.footprint(blocks, 1), counts["bytes"]), stream.size)
     return sum(touched.values())
+
+
+def _adds_floats(one: Instruction) -> bool:
+    return "add" in one.modifiers and any(word.startswith(("f", "bf")) for word in one.opcode.split("."))
 
 
 def _atomic_clocks(sample: PtxSample, streams: Mapping[Stream, Mapping[str, float]]) -> float:

@@ -7,6 +7,10 @@ from workbench.cost_model.time_model import BOTTLENECKS, calibration
 from workbench.wording import aligned, counted, scaled, shortened, time_source
 
 _SHOWN_ACCESSES = 24
+_UNORDERED = {
+    "atomics": "atomics add its terms in any order",
+    "look-back": "a block that looks back combines whichever totals are ready",
+}
 
 
 def notes(profile: KernelFigures) -> tuple[str, ...]:
@@ -14,12 +18,36 @@ def notes(profile: KernelFigures) -> tuple[str, ...]:
     lines = [f"The cost model was fitted to measurements of one GPU, the {calibration()[1]}."]
     if profile.is_sampled:
         lines.append("Counts are scaled up from a sample of the blocks and loop iterations.")
-    if invented := ", ".join(sorted({name for launch in profile.launches for name in launch.invented})):
+    unknown = {profile.tensor_of(name) for launch in profile.launches for name in launch.invented}
+    if invented := ", ".join(sorted(unknown)):
         lines.append(f"Seeded random values stand in for {invented}, which addresses or branches depend on.")
     if joined := ", ".join({a.buffer: None for a in profile.accesses if a.joined_conflicts < a.conflicts}):
         left = counted(sum(access.joined_conflicts for access in profile.accesses), "conflict")
         lines.append(f"The compiler is likely to join scalar accesses of {joined}, which leaves {left}.")
     return (*lines, *(note for launch in profile.launches for note in launch.notes))
+
+
+def order_of_sums(profile: KernelFigures) -> str:
+    """Where the rounding can differ from run to run, and why. It is empty if it cannot."""
+    return "; ".join(
+        f"the rounding of {name} can differ from run to run, as {_UNORDERED[why]}"
+        for name, why in profile.unordered.items()
+    )
+
+
+def _atomics(profile: KernelFigures) -> str:
+    parts = [
+        f"{counted(counts.requests, 'request')} to {scope} memory, with "
+        + (f"{counts.contention:.3g} threads" if counts.contention >= 1.005 else "no two threads")
+        + " of a warp on one address"
+        for scope, counts in profile.atomics.items()
+    ]
+    if (
+        "global" in profile.atomics
+        and (queue := round(max(x.work.atomic_clocks for x in profile.launches))) > 1
+    ):
+        parts.insert(1, f"about {queue:,} updates take turns at one sector")
+    return "; ".join(parts)
 
 
 def access_rows(accesses: Sequence[AccessCounts]) -> list[list[str]]:
@@ -55,7 +83,7 @@ def facts(profile: KernelFigures, duration: Callable[[float], str]) -> dict[str,
     least = (
         "its bytes and its arithmetic alone" if profile.is_handwritten else "the work that no schedule avoids"
     )
-    return {
+    worded = {
         "time": time + (f" ({duration(profile.predicted_ms)} predicted)" if profile.measured else ""),
         "limit": f"{duration(profile.limit_ms)} predicted, for {least}",
         "terms": "\n".join(f"{ms:.2g} ms predicted for {words}" for words, ms in worded_terms(profile)),
@@ -64,11 +92,14 @@ def facts(profile: KernelFigures, duration: Callable[[float], str]) -> dict[str,
         "occupancy": f"{profile.occupancy:.0%}, limited by {profile.occupancy_limit} "
         f"({registers} a thread, {profile.shared_bytes:,} shared bytes a block)",
         "memory": f"{profile.global_efficiency:.0%} global efficiency, {conflicts}",
+        "atomics": _atomics(profile),
+        "order": order_of_sums(profile),
         "branches": f"{profile.divergence:.0%} divergent",
         "work": f"{work}: {profile.intensity:.3g} FLOP/B",
         "roofline": f"{scaled(roofline.attained, 'FLOP/s')} {kind}, under the {roofline.bound} roof "
         f"(the ridge is at {roofline.ridge:.3g} FLOP/B)",
     }
+    return {topic: words for topic, words in worded.items() if words}
 
 
 def text(profile: KernelFigures, caveats: Sequence[str], verdict: str, advice: str) -> str:

@@ -62,6 +62,7 @@ class UsefulWork:
     writes: float = 0.0
     instructions: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by unit
     tensor_flops: float = 0.0
+    is_partial: bool = False  # whether arithmetic is left out, such as that of a scan or a ragged row
 
     @property
     def bytes(self) -> float:

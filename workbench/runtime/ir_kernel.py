@@ -196,10 +196,23 @@ class IRKernel(Kernel):
         inputs = in_stored_order(call).inputs
         needed = {name: x for name, x in inputs.items() if device_of(x) is None or name in self._steering}
         scalars = {name: x for name, x in call.values.items() if name not in inputs} | call.sizes
-        missing = [param for param in self.signature.inputs if param.name in self._steering - inputs.keys()]
+        return scalars | self._even_offsets(call) | _on_host(needed)
+
+    def _even_offsets(self, call: Arguments) -> dict[str, Any]:
+        """Stand-ins for the offsets of ragged rows, where the call has only their specs."""
+        missing = [p for p in self.signature.inputs if p.name in self._steering - call.inputs.keys()]
         offsets = offset_limits(self._computation(), call.sizes) if missing else {}
-        even = {p.name: even_offsets(p, call.sizes, offsets[p.name]) for p in missing if p.name in offsets}
-        return scalars | even | _on_host(needed)
+        return {p.name: even_offsets(p, call.sizes, offsets[p.name]) for p in missing if p.name in offsets}
+
+    def _profile_of_call(
+        self, call: Arguments, compiled: bool, measured_ms: float | None = None
+    ) -> cost_model.Profile:
+        profile = super()._profile_of_call(call, compiled, measured_ms)
+        if guessed := ", ".join(self._even_offsets(call)):
+            profile.input_notes += (
+                f"Rows of one length stand in for {guessed}. Uneven ones may take longer.",
+            )
+        return profile
 
     @cached_property
     def _steering(self) -> frozenset[str]:

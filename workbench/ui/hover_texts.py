@@ -21,6 +21,8 @@ HOVER_TEXTS = {
     "joined": "The compiler is likely to join neighbouring accesses into one wide one, which has fewer.",
     "atomics": "Atomics on one address take turns. This is the most threads of a warp that share an address, "
     "on average. Adding up within the warp or the block first leaves fewer.",
+    "atomic requests": "An atomic reads, changes and writes a cell in one step, so that no update is lost. "
+    "This counts one for each warp that makes one. Those on shared memory are far cheaper.",
     "constant memory": "Constant memory serves one address at a time, to any number of threads. Each further "
     "address that a warp wants takes one more turn.",
     "local memory": "A thread's array goes to local memory if its index is not known when compiling. That is "

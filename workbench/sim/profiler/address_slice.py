@@ -39,12 +39,15 @@ class AddressSlice:
             self.parts[site] = roots if site.bodies else [p for root in roots for p in address_parts(root)]
         # Stores to global memory are not made here, so what they store is not needed.
         kept = [site for site in launch.sites if not site.bodies and not _writes_globally(site)]
+        # Nor are atomics, of which a sample makes too few. What they update gets invented values.
+        updated = {site.statement.target.buffer for site in kept if isinstance(site.statement, ir.Atomic)}
+        kept = [site for site in kept if updated.isdisjoint(ir.defined_by(site.statement))]
         flow = ir.DataFlow(tuple(site.statement for site in kept), _is_followed)
         names = flow.sources(part for parts in self.parts.values() for part in parts)
         # How long a loop with an early exit runs does depend on floats.
         exits = [site.until for site in launch.sites if site.until is not None]
         names |= ir.DataFlow(tuple(site.statement for site in kept)).sources(exits) if exits else set()
-        self.buffers = {name for name in names if isinstance(name, ir.Buffer)}
+        self.buffers = {name for name in names if isinstance(name, ir.Buffer)} - updated
         self.sites = {site for site in kept if not names.isdisjoint(ir.defined_by(site.statement))}
         self.extents: dict[ir.Buffer, int] = {}  # the shortest dimension that each buffer's values index
         for site in launch.sites if self.buffers else ():

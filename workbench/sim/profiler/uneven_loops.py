@@ -29,11 +29,7 @@ def blocks_by_work(launch: Launch, values: Mapping[str, Any], count: int) -> tup
 
     None if the launch has no such loops, or is too large to survey.
     """
-    loops = [
-        site
-        for site in launch.sites
-        if site.has_bounds_from_data and not any(o.has_bounds_from_data for o in site.loops)
-    ]
+    loops = _outermost_uneven(launch)
     if not loops or count >= launch.blocks or launch.blocks * launch.threads > _MOST_SURVEYED:
         return None
     groups = in_groups(range(launch.blocks), GROUP_LANES // launch.threads)
@@ -50,6 +46,18 @@ def blocks_by_work(launch: Launch, values: Mapping[str, Any], count: int) -> tup
     typical = np.clip(np.searchsorted(work[order], means), starts, ends - 1)
     typical = np.where(work[order[starts]] == work[order[ends - 1]], (starts + ends) // 2, typical)
     return order[typical], means * (ends - starts) / work[order[typical]]
+
+
+def may_miss_long_loops(launch: Launch) -> bool:
+    """Whether `blocks_by_work` leaves some lengths unseen: it looks at one iteration of the loops around."""
+    loops = _outermost_uneven(launch)
+    is_large = launch.blocks * launch.threads > _MOST_SURVEYED
+    return any(is_large or any(outer.trips > 1 for outer in loop.loops) for loop in loops)
+
+
+def _outermost_uneven(launch: Launch) -> list[Site]:
+    uneven = [site for site in launch.sites if site.has_bounds_from_data]
+    return [site for site in uneven if not any(outer.has_bounds_from_data for outer in site.loops)]
 
 
 class _TripCounter(AddressInterpreter):

@@ -1,7 +1,7 @@
 """Finds which thread writes each element in the top left corner of a tensor, without running every block."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
@@ -29,6 +29,7 @@ class Writers:
     launch: cost_model.LaunchProfile | PtxLaunchProfile
     blocks: Value
     threads: Value
+    are_updates: bool = False  # whether the launch changes a scatter's cells, which an earlier one filled
 
     @classmethod
     def unknown(cls, shape: tuple[int, ...], launch: cost_model.LaunchProfile | PtxLaunchProfile) -> Self:
@@ -157,7 +158,8 @@ def writers_of(profile: cost_model.Profile, name: str) -> Writers | None:
     shape = launch.sample.launch.shape(buffer)
     if not prod(shape):
         return None
-    writers = Writers.unknown(shape, launch)
+    has_atomics = any(row.kind == "atomic" and row.buffer == name for row in launch.accesses)
+    writers = replace(Writers.unknown(shape, launch), are_updates=has_atomics or len(written) > 1)
     rows, columns = writers.threads.shape
     chosen = _blocks_near(launch, buffer, np.arange(rows) * (1, *shape)[-1], columns)
     budget = _MOST_LANES // (len(chosen) * launch.sample.launch.threads)

@@ -74,6 +74,8 @@ def _picture(
     if len(requests) > _MOST_REQUESTS:
         shown = f"the first {_MOST_REQUESTS} of {len(requests)} accesses"
         caption += f" These are {shown}: name a tensor for the rest."
+    if any(map(_turns, requests[:_MOST_REQUESTS])):
+        caption += " Threads whose atomics have one address take turns."
     caption += " Loops are in their first iteration."
     return Picture(title, caption, canvas.markup(), top, tuple(canvas.headings))
 
@@ -82,11 +84,19 @@ def _lane_label(lanes: Sequence[int]) -> str:
     return f"{lanes[0]}{'+' * (len(lanes) > 1)}"
 
 
+def _turns(request: WarpRequest) -> str:
+    """A remark on an atomic whose threads meet at one address. It is empty for any other request."""
+    turns = 1 + int(memory_system.atomic_turns(request.addresses))
+    return f", {turns} turns" if request.access.kind == "atomic" and turns > 1 else ""
+
+
 def _draw_sectors(canvas: Canvas, request: WarpRequest, top: float) -> float:
     """Draw a box for each sector that a request moves, with the lanes in the bytes that they ask for."""
     counts = memory_system.global_counts(request.addresses, request.width)
     used, moved = int(counts["bytes"]), int(counts["sectors"]) * SECTOR
-    summary = f"{counted(moved // SECTOR, 'sector')} for {used} bytes, {used / moved:.0%} used"
+    summary = (
+        f"{counted(moved // SECTOR, 'sector')} for {used} bytes, {used / moved:.0%} used{_turns(request)}"
+    )
     top = canvas.heading(top, f"{shortened(request.name, 50)}: {summary}", hover_text("bytes used"))
     in_a_row = 2 if request.width == 2 else 4  # so that a thread's number fits in its bytes
     pitch = (WIDTH + _SECTOR_GAP) / in_a_row
@@ -116,7 +126,7 @@ def _draw_banks(canvas: Canvas, request: WarpRequest, top: float) -> float:
     access = request.addresses, request.width, request.may_pair
     rows = memory_system.shared_wavefronts(*access)
     conflicts = int(memory_system.shared_counts(*access)["conflicts"])
-    summary = f"{counted(len(rows), 'wavefront')}, {counted(conflicts, 'conflict')}"
+    summary = f"{counted(len(rows), 'wavefront')}, {counted(conflicts, 'conflict')}{_turns(request)}"
     if request.width > BANK_BYTES:
         summary += f", {request.width} bytes a thread"
     if conflicts and not request.access.joined_conflicts:

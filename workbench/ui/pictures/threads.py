@@ -45,6 +45,8 @@ def threads(profiled: ProfiledKernel, tensor: str | None = None, by: str | None 
             title, "No thread was seen to write it." if handwritten else "It is empty, so no thread runs."
         )
 
+    if writers.are_updates:
+        title = title.replace("computes", "updates", 1)
     known = writers.threads != UNKNOWN
     groups = {"block": writers.blocks, "warp": writers.threads // WARP, "thread": writers.threads}
     by = by or next((level for level in COLOURINGS if len(np.unique(groups[level][known])) > 1), "thread")
@@ -112,6 +114,7 @@ def _group_name(writers: Writers, by: str, number: int) -> str:
 def _caption(writers: Writers, by: str, handwritten: bool) -> str:
     shape, launch, shown = writers.shape, writers.launch, writers.threads.shape
     blocks, threads = prod(launch.grid), prod(launch.block)
+    may_share = handwritten or writers.are_updates  # many threads may write one element, or none
     sentences = [
         f"The launch has {dimensions(launch.grid)} block{'s' * (blocks > 1)} of "
         f"{dimensions(launch.block)} thread{'s' * (threads > 1)}."
@@ -120,7 +123,7 @@ def _caption(writers: Writers, by: str, handwritten: bool) -> str:
         whole = " × ".join(f"{size:,}" for size in shape)
         part = " × ".join(map(str, shown[-len(shape) :]))
         sentences.append(f"These are the first {part} of its {whole} elements.")
-    elif writers.is_complete and not handwritten:  # there, many threads may write one element
+    elif writers.is_complete and not may_share:
         busy = len(np.unique(writers.blocks * threads + writers.threads))
         if idle := blocks * threads - busy:
             sentences.append(f"Of its {counted(blocks * threads, 'thread')}, {idle:,} write nothing.")
@@ -128,8 +131,8 @@ def _caption(writers: Writers, by: str, handwritten: bool) -> str:
     sentences.append(f"Numbers give the writing thread's {numbering}, and colours tell {by}s apart.")
     if len(np.unique(writers.blocks)) > 1:
         sentences.append("Heavy lines part the blocks.")
-    if handwritten:
+    if may_share:
         sentences.append("Where several threads write an element, one is shown.")
     if not writers.is_complete:
-        sentences.append(f"Grey cells were not {'written, or not ' * handwritten}traced.")
+        sentences.append(f"Grey cells were not {'written, or not ' * may_share}traced.")
     return " ".join(sentences)

@@ -41,7 +41,7 @@ def access_note(access: cost_model.AccessCounts, profile: cost_model.Profile) ->
         return Note(text, "dim", hover_text("rare", "requests"))
     text, terms, share = _cost(access, profile)
     if access.kind == "atomic" and access.serialized:
-        text += f", {1 + access.serialized / max(access.requests, 1):.3g} threads on one address"
+        text += f", {access.turns:.3g} threads on one address"
         terms, share = [*terms, "atomics"], max(share, access.serialized / max(profile.requests, 1))
     return Note(f"{name}: {text}", "costly" if share >= _TELLING_SHARE else "", hover_text(*terms))
 
@@ -50,7 +50,7 @@ def _cost(access: cost_model.AccessCounts, profile: cost_model.Profile) -> tuple
     """A request's cost in words, the terms that explain it, and its waste as a share of the kernel's."""
     requests = max(access.requests, 1)
     if access.scope == "constant":
-        text = f"{1 + access.serialized / requests:.3g} addresses" if access.serialized else "one address"
+        text = f"{access.turns:.3g} addresses" if access.serialized else "one address"
         return text, ["constant memory"], access.serialized / max(profile.requests, 1)
     if access.scope == "shared":
         text, terms = f"{access.ways:.3g}-way conflict", ["bank conflicts"]

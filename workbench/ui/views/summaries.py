@@ -1,10 +1,11 @@
 """Summaries of figures: the widget's headline, the comparison table, and an error's box."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from workbench import sim
 from workbench.cost_model import BOTTLENECKS
+from workbench.cost_model.summary import order_of_sums
 from workbench.errors import Error
 from workbench.ui import markup
 from workbench.ui.hover_texts import hover_text
@@ -60,6 +61,9 @@ def _headline_figures(profiled: ProfiledKernel, pinned: ProfiledKernel | None) -
     joined = f", {left:,} once joined" if left < profile.bank_conflicts else ""
     terms = "bank conflicts", "joined" * bool(joined)
     yield _counter(profiled, f"{profile.bank_conflicts:,}", f"bank conflicts{joined}", *terms)
+    if profile.atomics:
+        contention = max(counts.contention for counts in profile.atomics.values())
+        yield _counter(profiled, f"{contention:.3g}", "threads on an atomic's address", "atomics")
     yield _figure(f"{profile.occupancy:.0%}", "occupancy")
     source = profiled.register_source(profile.registers)
     yield _figure(str(profile.registers), f"registers, {source}", "registers")
@@ -89,6 +93,8 @@ def headline(profiled: ProfiledKernel, pinned: ProfiledKernel | None = None) -> 
             f"Predicted times assume an estimated {estimated.registers} registers, as Tune does. "
             f"With NVRTC's figures this one would be {duration(refined.predicted_ms)}."
         )
+    if order := order_of_sums(refined):
+        remarks.append(f"{order[0].upper()}{order[1:]}.")
     if isinstance(profiled.measured, Error):
         remarks.append(f"Not measured: {profiled.measured.reason}.")
     words = paragraph(refined.verdict, hover=hover_text("bottleneck")) + _advice(profiled)
@@ -96,8 +102,8 @@ def headline(profiled: ProfiledKernel, pinned: ProfiledKernel | None = None) -> 
     return f'<div class="wb-figures">{tiles}</div><div class="wb-words">{words}</div>'
 
 
-def _column(profiled: ProfiledKernel) -> Iterator[_Figure]:
-    """One kernel's figures in the comparison."""
+def _column(profiled: ProfiledKernel, atomic_scopes: Sequence[str]) -> Iterator[_Figure]:
+    """One kernel's figures in the comparison. `atomic_scopes` are those in which any kernel has atomics."""
     profile, gpu = profiled.refined, profiled.profile.target.name
     if profiled.is_measured:
         yield _figure(duration(profiled.time_ms), f"time, {profiled.time_source}", "measured time")
@@ -109,6 +115,12 @@ def _column(profiled: ProfiledKernel) -> Iterator[_Figure]:
     yield _counter(profiled, f"{profile.sectors:,}", "sectors moved", "sectors")
     yield _counter(profiled, f"{profile.global_efficiency:.0%}", "moved bytes used", "bytes used")
     yield _counter(profiled, f"{profile.bank_conflicts:,}", "bank conflicts", "bank conflicts")
+    for scope in atomic_scopes:
+        counts = profile.atomics.get(scope)
+        requests, name = f"{counts.requests if counts else 0:,}", f"atomics on {scope} memory"
+        yield _counter(profiled, requests, name, "atomic requests")
+        turns = f"{counts.contention:.3g}" if counts else ""
+        yield _figure(turns, f"threads on one {scope} address", "atomics")
     yield _figure(counted(profile.shared_bytes, "byte"), "shared memory in a block", "shared memory")
     registers = f"{profile.registers}, {profiled.register_source(profile.registers)}"
     yield _figure(registers, "registers in a thread", "registers")
@@ -120,7 +132,8 @@ def _column(profiled: ProfiledKernel) -> Iterator[_Figure]:
 
 def comparison(kernels: Mapping[str, ProfiledKernel]) -> Page:
     """A table of figures, with a column for each kernel."""
-    columns = [{figure.name: figure for figure in _column(profiled)} for profiled in kernels.values()]
+    scopes = sorted({scope for profiled in kernels.values() for scope in profiled.profile.atomics})
+    columns = [{figure.name: figure for figure in _column(one, scopes)} for one in kernels.values()]
     hovers = {name: figure.hover for column in columns for name, figure in column.items()}
     names = sorted(hovers, key=lambda name: not name.startswith("time"))
     header = ["", *kernels]

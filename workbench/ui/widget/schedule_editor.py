@@ -6,9 +6,15 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from workbench import ir
 from workbench.api import Schedule
 from workbench.errors import ArgumentError, Error
 from workbench.schedule import LoopInfo
+from workbench.schedule.loop_nest import Nest
+from workbench.schedule.primitives.balance import Segments
+from workbench.schedule.primitives.online import one_pass_sums
+from workbench.schedule.scatters import is_update
+from workbench.schedule.state import State
 from workbench.search.space.knobs import SpacePoint
 from workbench.search.tunables.tunable import Tunable
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
@@ -28,6 +34,19 @@ _STEPS = {
     "stage": ("Keep what one iteration touches of a tensor close by", ("tensor", "scope", "pad")),
     "compute_at": ("Compute a producer inside this loop", ("producer",)),
     "inline": ("Compute a producer where it is read", ("producer",)),
+    "online": ("Take a sum and the maximum or mean that it needs in one pass", ("subject",)),
+    "factor": ("Reduce runs of a long row in a new tensor first", ("subject", "size")),
+    "balance": ("Share the long rows of a ragged reduction among blocks", ("subject", "size")),
+    "tournament": ("Find the largest elements in rounds", ("subject", "fan")),
+    "scatter": ("Choose how updates are made: shared copies go at this loop", ("subject", "way", "copies")),
+}
+# The steps that suit only some tensors, each with the test for those. A step with none gets no button.
+_SUITS: dict[str, Callable[[State, Nest], object]] = {
+    "online": lambda state, nest: one_pass_sums(state, nest.name),
+    "factor": lambda _, nest: nest.reduction_axes and not ir.nodes_of_kind(nest.tensor.body, ir.RaggedReduce),
+    "balance": lambda _, nest: Segments.of(nest.tensor.body),
+    "tournament": lambda _, nest: isinstance(nest.tensor.body, ir.Ranked),
+    "scatter": lambda _, nest: is_update(nest.tensor),
 }
 _MOST_UNDOS = 500
 
@@ -57,7 +76,7 @@ class ScheduleEditor:
         self.refusal: Error | None = None  # why the last step was rejected, if it was
         self.fields: dict[str, Any] = {
             "loop": labelled(widgets.Dropdown, "loop"),
-            "step": toggle_buttons("", list(_STEPS), tooltips=[purpose for purpose, _ in _STEPS.values()]),
+            "step": toggle_buttons("", list(_STEPS)),
             "factor": labelled(widgets.IntText, "inner extent", "160px", value=32),
             "outer": labelled(widgets.Text, "outer loop", "170px", placeholder="any name"),
             "inner": labelled(widgets.Text, "inner loop", "170px", placeholder="any name"),
@@ -67,7 +86,13 @@ class ScheduleEditor:
             "scope": labelled(widgets.Dropdown, "in", options=["shared", "local"]),
             "pad": labelled(widgets.IntText, "pad rows by", "150px"),
             "producer": labelled(widgets.Dropdown, "producer"),
+            "subject": labelled(widgets.Dropdown, "tensor"),
+            "size": labelled(widgets.IntText, "terms in a run", "190px", value=1024),
+            "fan": labelled(widgets.IntText, "split groups by", "170px", value=4),
+            "way": labelled(widgets.Dropdown, "by", options=["shared", "atomic", "store"]),
+            "copies": labelled(widgets.IntText, "copies", "130px", value=1),
         }
+        self._subjects: dict[str, list[str]] = {}  # the tensors that each step of _SUITS suits
         load_default = partial(self._try_load, default)
         self.buttons = {
             "apply": button("Apply", "Take this step", self.apply),
@@ -81,7 +106,7 @@ class ScheduleEditor:
         loop, step, *details = self.fields.values()
         apply, *self.actions = self.buttons.values()
         self.widget = widgets.VBox([row(loop, step), row(*details, apply), self._refused, self._steps])
-        for control in (loop, step):
+        for control in (loop, step, self.fields["way"]):
             control.observe(lambda _: self._draw_fields(), "value")
         self._draw(wanted=self._first_of_last_tensor(self._loops()))
 
@@ -174,6 +199,17 @@ class ScheduleEditor:
                 return s.compute_at(values["producer"], loop)
             case "inline":
                 return s.inline(values["producer"])
+            case "online":
+                return s.online(values["subject"])
+            case "factor":
+                return s.factor(values["subject"], size=values["size"])
+            case "balance":
+                return s.balance(values["subject"], values["size"])
+            case "tournament":
+                return s.tournament(values["subject"], values["fan"])
+            case "scatter":
+                private = {"at": loop, "copies": values["copies"]} if values["way"] == "shared" else {}
+                return s.scatter(values["subject"], values["way"], **private)
             case step:
                 return getattr(s, step)(loop)
 
@@ -200,13 +236,22 @@ class ScheduleEditor:
         inlined = [name for name, nest in state.inlined.items() if state.can_fill_a_tile(nest)]
         set_options(self.fields["tensor"], list(dict.fromkeys([*reads, *state.nests, *inlined])))
         set_options(self.fields["producer"], producers := list(state.nests)[:-1])
-        steps = [step for step, (_, fields) in _STEPS.items() if producers or "producer" not in fields]
+        self._subjects = {
+            step: [name for name, nest in state.nests.items() if suits(state, nest)]
+            for step, suits in _SUITS.items()
+        }
+        choices = {"compute_at": producers, "inline": producers, **self._subjects}
+        steps = [step for step in _STEPS if choices.get(step, True)]
         set_options(self.fields["step"], steps)
+        self.fields["step"].tooltips = [_STEPS[step][0] for step in steps]
 
     def _draw_fields(self) -> None:
         others = [name for name in self._siblings() if name != self.fields["loop"].value]
         set_options(self.fields["place"], others)
-        needed = ("loop", "step", *_STEPS[self.fields["step"].value][1])
+        set_options(self.fields["subject"], self._subjects.get(step := self.fields["step"].value, []))
+        needed = {"loop", "step", *_STEPS[step][1]}
+        if self.fields["way"].value != "shared":
+            needed.discard("copies")
         for name, control in self.fields.items():
             set_visible(control, name in needed)
 
