@@ -7,6 +7,7 @@ It prints each failure, cut down to the steps that it needs, and then the share 
 """
 
 import argparse
+import gc
 import re
 import signal
 import sys
@@ -20,16 +21,18 @@ from random import Random
 
 import workbench as wb
 from tests.support.host import run_on_host
-from tests.support.random_programs import random_program
+from tests.support.irregular_writer import any_program
+from tests.support.plain_numpy import plain_results
 from tests.support.random_schedules import Chain, is_quick
 from workbench.runtime import expect
 
-SCHEDULES_FOR_EACH_PROGRAM = 5
+SCHEDULES_FOR_EACH_PROGRAM = 8  # the default, a random point of the derived space, and chains of steps
+MOST_SECONDS = 30  # of CPU time, for one case
 
 
 @lru_cache(1)
 def sample_of(number):
-    return random_program(Random(number))
+    return any_program(Random(number))
 
 
 def verify(sample, schedule, on_host, as_ptx):
@@ -48,14 +51,41 @@ def verify(sample, schedule, on_host, as_ptx):
     return True
 
 
+def verify_program(sample, default):
+    """The reference must agree with plain NumPy, and the default schedule must give nothing up."""
+    fallbacks = [note for note in default.notes if "could not" in note]
+    assert not fallbacks, fallbacks
+    if (results := plain_results(sample, default.graph)) is None:
+        return False
+    comparison = expect(default.graph, sample.arrays).compare(results)
+    assert comparison.ok, f"in plain NumPy: {comparison}"
+    return True
+
+
+@contextmanager
+def time_limit():
+    def expire(*_):
+        raise TimeoutError(f"it takes over {MOST_SECONDS} s")
+
+    signal.signal(signal.SIGVTALRM, expire)
+    signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
 def shrunk(sample, schedule, failure, **judges):
     """The schedule without the steps that the failure does not need."""
-    for dropped in reversed(range(len(schedule.steps))):
+    for dropped in (
+        [] if sample.is_long or isinstance(failure, TimeoutError) else range(len(schedule.steps))[::-1]
+    ):
         shorter = sample.program.schedule(*sample.specs)
         try:
             for step in schedule.steps[:dropped] + schedule.steps[dropped + 1 :]:
                 shorter = step.take(shorter)
-            verify(sample, shorter, **judges)
+            with time_limit():
+                verify(sample, shorter, **judges)
         except Exception as error:
             if type(error) is type(failure):
                 schedule, failure = shorter, error
@@ -71,27 +101,38 @@ def kind_of(error):
 
 class Tally:
     def __init__(self):
-        self.right = self.failed = self.too_long = 0
+        self.right = self.failed = self.too_long = self.in_numpy = 0
         self.refusals, self.examples, self.steps = Counter(), {}, Counter()
 
     def run(self, seed, **judges):
-        sample = sample_of(seed // SCHEDULES_FOR_EACH_PROGRAM)
-        chain = Chain(Random(seed), sample)
+        number, place = divmod(seed, SCHEDULES_FOR_EACH_PROGRAM)
+        sample, chain = sample_of(number), None
+        if sample.is_long and place > 3:
+            return
         try:
-            chain.grow()
-            ran = verify(sample, chain.schedule, **judges)
-        except wb.ScheduleError as error:
+            with time_limit():
+                chain = Chain(Random(seed), sample)
+                chain.derive(is_default=not place) if place < 2 or sample.is_long else chain.grow()
+                ran = verify(sample, chain.schedule, **judges)
+                self.in_numpy += not place and verify_program(sample, chain.schedule)
+        except Exception as error:
+            if not (place and isinstance(error, wb.ScheduleError)):
+                self.fail(seed, sample, chain, error, **judges)
+                return
             self.refusals[kind_of(error)] += 1
             self.examples.setdefault(kind_of(error), seed)
-        except Exception as error:
-            self.failed += 1
-            schedule, failure = shrunk(sample, chain.schedule, error, **judges)
-            print(f"\nCase {seed} failed\n{sample}\n{schedule.to_python()}")
-            depth = 0 if isinstance(failure, wb.Error) else -4
-            print("".join(traceback.format_exception(failure, limit=depth, chain=False)), flush=True)
         else:
             self.right, self.too_long = self.right + ran, self.too_long + (not ran)
             self.steps.update({step.name for step in chain.schedule.steps if ran})
+
+    def fail(self, seed, sample, chain, failure, **judges):
+        self.failed += 1
+        print(f"\nCase {seed} failed\n{sample}")
+        if chain:
+            schedule, failure = shrunk(sample, chain.schedule, failure, **judges)
+            print(schedule.to_python())
+        depth = 0 if isinstance(failure, wb.KernelError) else -6
+        print("".join(traceback.format_exception(failure, limit=depth, chain=False)), flush=True)
 
     @property
     def total(self):
@@ -107,6 +148,7 @@ class Tally:
         print(
             f"{self.too_long:,} more were built, but are too slow to simulate or overflow, and do not count"
         )
+        print(f"The references of {self.in_numpy:,} programs also match plain NumPy")
         print("Right ones that use each primitive:", dict(self.steps.most_common()))
 
 
@@ -127,6 +169,7 @@ def main():
     options = parser.parse_args()
 
     tally = Tally()
+    gc.set_threshold(100_000)  # the passes make many nodes, and few cycles
     with until_stopped():
         for seed in takewhile(lambda _: tally.total < options.schedules, count(options.first)):
             tally.run(seed, on_host=options.host_every and seed % options.host_every == 0, as_ptx=options.ptx)

@@ -1,5 +1,6 @@
 """A schedule either computes what its program says or is refused. `python -m tuning.fuzz` runs many more."""
 
+from itertools import chain
 from random import Random
 
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.support.host import run_all_on_host, with_and_without_fusion
-from tests.support.random_programs import random_program
+from tests.support.irregular_writer import any_program
+from tests.support.plain_numpy import plain_results
 from tests.support.random_schedules import HAS_ISL, Chain, is_quick
 from workbench.runtime import expect
 from workbench.schedule.steps import PRIMITIVES
@@ -17,11 +19,13 @@ from workbench.schedule.steps import PRIMITIVES
 def built(random, index_bits=None):
     """A random program and its kernel, or None for the kernel where the schedule is refused."""
     while True:
-        sample = random_program(random)
-        chain = Chain(random, sample)
+        sample = any_program(random)
+        if sample.is_long:
+            continue
+        steps = Chain(random, sample)
         try:
-            chain.grow()
-            kernel = chain.schedule.build("sim", index_bits=index_bits)
+            steps.grow()
+            kernel = steps.schedule.build("sim", index_bits=index_bits)
         except wb.ScheduleError:
             return sample, None
         if is_quick(kernel, sample):
@@ -58,11 +62,27 @@ def batch():
     return [built(Random(seed)) for seed in range(60)]
 
 
-def test_most_chains_are_legal_and_they_use_every_primitive(batch):
-    kernels = [kernel for _, kernel in batch if kernel]
-    assert len(kernels) >= 0.8 * len(batch)
-    used = {step.name for kernel in kernels for step in kernel.schedule.steps}
-    assert set(PRIMITIVES) - used == (set() if HAS_ISL else {"remap"})
+def test_most_chains_are_legal(batch):
+    assert sum(kernel is not None for _, kernel in batch) >= 0.7 * len(batch)
+
+
+def test_legal_chains_use_every_primitive(batch):
+    missing = set(PRIMITIVES) - (set() if HAS_ISL else {"remap"})
+    for _, kernel in chain(batch, (built(Random(seed)) for seed in range(len(batch), 400))):
+        missing -= {step.name for step in kernel.schedule.steps} if kernel else set()
+        if not missing:
+            break
+    assert not missing
+
+
+def test_the_reference_equals_plain_numpy():
+    compared = 0
+    for sample in (any_program(Random(seed)) for seed in range(40)):
+        graph = sample.program.graph(*sample.specs)
+        if not sample.is_long and (results := plain_results(sample, graph)) is not None:
+            comparison, compared = expect(graph, sample.arrays).compare(results), compared + 1
+            assert comparison.ok, f"{comparison}\n{sample}"
+    assert compared >= 20
 
 
 @with_and_without_fusion

@@ -341,12 +341,56 @@ def rarer(d, x):
     return d.add(d.pick(*forms))
 
 
-def write(d, x):
-    """An update in place, or an assignment to a part, perhaps of another part of the same array."""
+def _writable(d, x):
     # Whether a reshape is a view depends on the memory layout, so workbench refuses a write that would tell.
     is_reshaped = any("reshape(" in step.code or "ravel(" in step.code for step in d.steps)
     if x.name.startswith("X") or is_reshaped or not all(y.ndim for y in d.held) or d.chance(0.2):
-        x = d.add(f"{x}.copy()")
+        return d.add(f"{x}.copy()")
+    return x
+
+
+def scan(d, x):
+    axis = None if not x.ndim or d.chance(0.15) else d.axis(x)
+    dtype = d.pick(*[None] * 6, "np.float64", "np.int16" if x.kind != "f" else None)
+    if d.chance(0.6):
+        name = d.pick(*["cumsum"] * 5, "cumprod", "cumprod", "nancumsum", "nancumprod")
+        require("nan" not in name or x.dtype != "bfloat16")  # which NumPy does not take for a float
+        return d.add(_call(d, name, x, _options(axis=axis, dtype=dtype)))
+    if d.chance(0.2) and hasattr(np, "cumulative_sum"):
+        options = _options(axis=axis, dtype=dtype, include_initial=d.chance(0.6))
+        return d.add(f"np.cumulative_{d.pick('sum', 'sum', 'prod')}({x}{options})")
+    ufuncs = "add multiply maximum maximum minimum fmax fmin logaddexp logical_or logical_xor bitwise_and"
+    return d.add(f"np.{d.pick(*ufuncs.split())}.accumulate({x}{_options(axis=axis)})")
+
+
+def scatter(d, x):
+    """Updates at positions from an array, which may repeat."""
+    require(x.ndim)
+    x, axis = _writable(d, x), d.random.randrange(x.ndim)
+    ufunc = d.pick(None, None, None, "add", "add", "add", "subtract", "maximum", "minimum")
+    # Which of repeated positions wins depends, in NumPy, on the memory order of a matrix of positions.
+    dims, parts = [d.dim() for _ in range(d.pick(0, 1, 1, 1, 2 if ufunc else 1))], _basic_parts(d, x)
+    if d.chance(0.1):
+        dims = [d.dim() if n == axis else dim for n, dim in enumerate(x.dims)]
+        require(x.length(axis))
+        return d.write(x, f"np.put_along_axis({x}, {d.new_input(dims, 'int64', x.dims[axis])}, 3, {axis})")
+    for axis in d.random.sample(range(x.ndim), d.pick(1, 1, 1, min(2, x.ndim))):
+        parts[axis] = _positions(d, x, axis, d.narrowed(dims))
+    key = _key(d, parts)
+    try:
+        shapes = [np.shape(eval(f"{x}[{key}]", scope)) for scope in d.scopes]
+    except (IndexError, ValueError):
+        return d.write(x, f"{x}[{key}] = 1")
+    require(max(map(math.prod, shapes)) <= d.most_elements)
+    source = d.shaped(d.narrowed(list(zip(*shapes))), str(x.dtype)) if d.chance(0.8) else x.kind != "b" and 3
+    if ufunc:
+        return d.write(x, f"np.{ufunc}.at({x}, np.s_[{key}], {source})")
+    return d.write(x, f"{x}[{key}] {d.pick('=', '=', '=', '+=')} {source}")
+
+
+def write(d, x):
+    """An update in place, or an assignment to a part, perhaps of another part of the same array."""
+    x = _writable(d, x)
     key = _key(d, _basic_parts(d, x)) if d.chance(0.7) else None
     try:
         shapes = [np.shape(eval(f"{x}[{key or ...}]", scope)) for scope in d.scopes]
@@ -371,6 +415,6 @@ VIEWS = [index, index, transpose, reshape, reshape, change_rank, window, split]
 OPERATIONS = [
     *VIEWS,
     *[unary, binary, binary, reduce] * 3,
-    *[choice, gather, contract, write] * 2,
+    *[choice, gather, contract, write, scan, scatter] * 2,
     *[convert, create, einsum, join, pad, rearrange, rarer],
 ]

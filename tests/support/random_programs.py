@@ -10,6 +10,7 @@ from workbench.ir.dtypes import DATA_TYPES
 
 LENGTHS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33, 40]
 MOST_POINTS = 600
+POSITIONS = ["int32", "int32", "int32", "int64", "int64", "int16", "uint32", "uint64"]
 REDUCERS = ["sum"] * 5 + ["max", "max", "min", "prod", "argmax", "argmin"]
 
 
@@ -21,10 +22,11 @@ class Sample:
     specs: list
     arrays: list
     is_half_matmul: bool = False
+    is_long: bool = False  # too long to simulate under a careless schedule
 
     def __post_init__(self):
         scope = {}
-        exec(self.text, {"wb": wb}, scope)
+        exec(self.text, {"wb": wb, "np": np}, scope)
         self.program = wb.program(scope["program"])
 
     def check(self, kernel, as_ptx=False):
@@ -51,7 +53,7 @@ def random_program(random):
         if draw < 0.06
         else _statistics(random)
         if draw < 0.14
-        else _Writer(random).sample()
+        else Writer(random).sample()
     )
 
 
@@ -109,8 +111,10 @@ def _statistics(random):
     return Sample(text, [wb.spec(sizes, dtype)], [array])
 
 
-class _Writer:
+class Writer:
     """Extents are Python text over the sizes a, b and c, which the program reads from its input S."""
+
+    most_points, is_long = MOST_POINTS, False
 
     def __init__(self, random):
         self.random = random
@@ -124,7 +128,7 @@ class _Writer:
         self.dtype = random.choice(["float32"] * 6 + list(DATA_TYPES))
         self.shapes = {"S": ["a", "b", "c"]}
         self.dtypes = {"S": self.dtype}
-        self.gathered = {}  # for each input that holds indices, the extent that they run over
+        self.makers = {}  # for each input that holds indices, a function of a generator and its shape
         self.computed, self.unread, self.lines = [], [], []
 
     def chance(self, share):
@@ -144,26 +148,31 @@ class _Writer:
         for name, dtype in self.dtypes.items():
             specs.append(wb.spec([eval(each, {}, symbols) for each in self.shapes[name]], dtype))
             shape = [eval(each, {}, self.sizes) for each in self.shapes[name]]
-            if name in self.gathered:
-                extent = eval(self.gathered[name], {}, self.sizes)
-                arrays.append(np.array(generator.integers(-extent, extent, shape), dtype))
+            if name in self.makers:
+                arrays.append(np.array(self.makers[name](generator, shape), dtype))
             else:
                 arrays.append(_data(generator, shape, dtype, has_specials))
-        return Sample(text, [*specs, 2], [*arrays, 2])
+        return Sample(text, [*specs, 2], [*arrays, 2], is_long=self.is_long)
 
-    def tensor(self, name):
+    def tensor(self, name, extents=None):
         random = self.random
-        extents = random.sample("abc", random.choice([0, 1, 1, 1, 2, 2, 2, 2, 2, 3]))
-        if self.computed and self.chance(0.3):
-            extents = self.shapes[self.computed[-1]]
-        loops, self.has_reduced = dict(zip("ijl", extents)), False
+        if extents is None:
+            extents = random.sample("abc", random.choice([0, 1, 1, 1, 2, 2, 2, 2, 2, 3]))
+            if self.computed and self.chance(0.3):
+                extents = self.shapes[self.computed[-1]]
+        loops, self.has_reduced = dict(zip("ijlmn", extents)), False
         value = self.value(loops, random.choice([0, 1, 1, 2, 2]), reductions=2)
         if self.unread and self.chance(0.85):
             value = f"{value} + {self.read(self.unread[-1], loops)}"
-        shape = "".join(f"{extent}, " for extent in extents)
-        self.lines.append(
-            f"{name} = wb.compute(({shape}), lambda {', '.join(loops)}: {value}, name={name!r})"
-        )
+        self.compute(name, loops, value)
+
+    def compute(self, name, loops, value):
+        shape = "".join(f"{extent}, " for extent in loops.values())
+        code = f"wb.compute(({shape}), lambda {', '.join(loops)}: {value}, name={name!r})"
+        self.define(name, code, list(loops.values()))
+
+    def define(self, name, code, extents):
+        self.lines.append(f"{name} = {code}")
         self.shapes[name] = extents
         self.computed.append(name)
         self.unread.append(name)
@@ -193,14 +202,16 @@ class _Writer:
     def reduction(self, loops, depth, reductions):
         random, reducer = self.random, self.random.choice(REDUCERS)
         extents = [each for each in "abc" if each not in loops.values()] * 3 + ["2", "3"]
-        extents += [each for each in loops.values() if self.points(loops) * self.length(each) < MOST_POINTS]
+        extents += [
+            each for each in loops.values() if self.points(loops) * self.length(each) < self.most_points
+        ]
         axes, self.has_reduced = {}, True
         for name in random.sample(
             [each for each in "krpq" if each not in loops], random.choice([1, 1, 1, 2])
         ):
             extent = random.choice(extents)
             is_valid = (self.length(extent) or reducer in ("sum", "prod")) and extent not in axes.values()
-            axes[name] = extent if is_valid and self.points(loops | axes) < MOST_POINTS else "2"
+            axes[name] = extent if is_valid and self.points(loops | axes) < self.most_points else "2"
         made = {f"{name}{len(self.lines)}": extent for name, extent in axes.items()}
         self.lines += [f"{var} = wb.axis({extent}, {var[0]!r})" for var, extent in made.items()]
         if self.chance(0.3):
@@ -220,9 +231,7 @@ class _Writer:
         if self.computed and self.chance(0.55):
             return self.read(random.choice(self.unread + self.computed), loops)
         if self.chance(0.25):
-            return self.read(
-                random.choice([name for name in self.dtypes if name not in self.gathered]), loops
-            )
+            return self.read(random.choice([name for name in self.dtypes if name not in self.makers]), loops)
         chosen = [each for each in loops if self.chance(0.8)]
         if self.chance(0.3):
             random.shuffle(chosen)
@@ -243,6 +252,16 @@ class _Writer:
         self.shapes[name], self.dtypes[name] = shape, dtype
         return name
 
+    def made_input(self, shape, dtype, make, *extents):
+        name = self.input(shape, dtype)
+        self.makers[name] = lambda generator, shape: make(generator, shape, *map(self.length, extents))
+        return name
+
+    def numbers(self, shape, low, high, dtype=None):
+        """A new input of whole numbers from `low` up to `high`."""
+        dtype = dtype or self.random.choice([x for x in POSITIONS if self.length(low) >= 0 or x[0] == "i"])
+        return self.made_input(shape, dtype, lambda rng, shape, *ends: rng.integers(*ends, shape), low, high)
+
     def read(self, name, loops):
         """An element of an existing tensor, by an index of any kind that stays inside it."""
         random, indices, tests = self.random, [], []
@@ -260,8 +279,8 @@ class _Writer:
             if way == "pad":
                 tests.append(f"({var} + {by} >= 0) & ({var} + {by} < {extent})")
             if way == "gather":
-                source = self.input([loops.get(var, "1")], random.choice(["int8", "int32", "int64"]))
-                self.gathered[source] = extent
+                dtype = random.choice(["int8", "int32", "int64"])
+                source = self.numbers([loops.get(var, "1")], f"-({extent})", extent, dtype)
                 var = f"{source}[{var}]"
             indices.append(
                 {

@@ -1,17 +1,23 @@
 """Random chains of every primitive. Most steps are chosen to be plausible, and a few blindly."""
 
+import math
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count, pairwise, takewhile
 
+from workbench.arith import simplify
+from workbench.auto.selection import derive
 from workbench.errors import ScheduleError
-from workbench.ir import Expr, loads
+from workbench.ir import Expr, Ranked, Update, loads
 from workbench.runtime.binding import bind
 from workbench.schedule.lowering.launches import tensor_computations
+from workbench.schedule.primitives.balance import Segments
 from workbench.schedule.primitives.online import one_pass_sums
 from workbench.schedule.primitives.stack import why_not_stackable
+from workbench.schedule.scans import scan_loops, scans_in
+from workbench.search.space.knobs import configure, run_space
 from workbench.sim.launch import prepare
-from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES
+from workbench.targets import BLOCK_AXES, GPU_AXES, H100, THREAD_AXES
 
 FACTORS = [1, 2, 2, 2, 3, 4, 4, 4, 4, 5, 8, 8, 16, 32]
 MAPS = {
@@ -21,17 +27,24 @@ MAPS = {
 HAS_ISL = find_spec("islpy") is not None
 MOST_THREADS = 256
 MOST_STATEMENTS = 4000
+MOST_THREADS_IN_ALL = 2**22
+
+
+def _launches(kernel, arrays):
+    values = {param.name: value for param, value in zip(kernel.graph.params, arrays)}
+    values |= bind(kernel.signature, arrays).sizes
+    return prepare(kernel.functions, values)
 
 
 def statements_of_a_thread(kernel, arrays):
-    values = {param.name: value for param, value in zip(kernel.graph.params, arrays)}
-    values |= bind(kernel.signature, arrays).sizes
-    return sum(launch.steps for launch in prepare(kernel.functions, values))
+    return sum(launch.steps for launch in _launches(kernel, arrays))
 
 
 def is_quick(kernel, sample):
     """Producers inside producers can repeat work without limit, and the simulator would take minutes."""
-    return statements_of_a_thread(kernel, sample.arrays) <= MOST_STATEMENTS
+    launches = _launches(kernel, sample.arrays)
+    threads = max((math.prod(launch.grid + launch.block) for launch in launches), default=0)
+    return sum(launch.steps for launch in launches) <= MOST_STATEMENTS and threads <= MOST_THREADS_IN_ALL
 
 
 class Chain:
@@ -40,7 +53,7 @@ class Chain:
     def __init__(self, random, sample):
         self.random, self.sample = random, sample
         self.schedule = sample.program.schedule(*sample.specs)
-        self.serials, self.parts = count(), []
+        self.serials, self.parts = count(10), []
         self.block = dict.fromkeys(THREAD_AXES, 1)
 
     def chance(self, share):
@@ -48,6 +61,21 @@ class Chain:
 
     def take(self, step, *args, **options):
         self.schedule = getattr(self.schedule, step)(*args, **options)
+
+    def attempt(self, step, *args, **options):
+        with suppress(ScheduleError):
+            self.take(step, *args, **options)
+
+    def body(self, tensor):
+        return self.schedule.state.nests[tensor].tensor.body
+
+    def is_scan(self, tensor):
+        return bool(scans_in(self.body(tensor)))
+
+    def may_move(self, tensor):
+        """Whether to try computing it inside its readers. That is rarely legal for a scan or a scatter."""
+        is_whole = self.is_scan(tensor) or self.schedule.state.is_part_of_scatter(tensor)
+        return not is_whole or self.chance(0.3 if self.is_scan(tensor) else 0.01)
 
     def loops(self, tensor):
         return [loop for loop in self.schedule.loops if loop.tensor == tensor]
@@ -62,17 +90,20 @@ class Chain:
         for name in state.nests:
             loops, work = self.loops(name), computations[name]
             spatial = [loop for loop in loops if not loop.is_reduction]
-            read = sorted(work.reads, key=lambda buffer: buffer.name)
+            read = sorted(work.reads - {work.base}, key=lambda buffer: buffer.name)
             found[name] = {each.name: spatial if each in work.value.buffers else loops for each in read}
         return found
 
     def grow(self):
         if self.sample.is_half_matmul and self.chance(0.85):
             return self.use_tensor_cores()
+        self.choose_algorithms()
         self.share_passes()
         for tensor in list(self.reads())[:-1]:
             is_reduction = any(loop.is_reduction for loop in self.loops(tensor))
-            if self.chance(0.1 if is_reduction else 0.25):
+            if self.is_scan(tensor) and self.chance(0.6):
+                self.attempt("inline", tensor)
+            elif self.chance(0.1 if is_reduction else 0.25) and self.may_move(tensor):
                 self.take("inline", tensor)
         self.rewrite_formulas()
         self.alias_reads()
@@ -81,17 +112,96 @@ class Chain:
             if self.fills_its_tile(tensor):
                 self.take("inline", tensor)
                 continue
-            if (loop := self.choose_host(tensor, hosts)) is not None:
+            if self.may_move(tensor) and (loop := self.choose_host(tensor, hosts)) is not None:
                 hosts[tensor] = loop
                 self.take("compute_at", tensor, loop.name, **({"keep": True} if self.chance(0.1) else {}))
             elif not hosts:
                 self.block = dict.fromkeys(THREAD_AXES, 1)
-            self.rearrange(tensor)
-            self.give_roles(tensor, is_root=tensor not in hosts)
+            if self.is_scan(tensor) and self.chance(0.85):
+                self.arrange_scan(tensor, is_root=tensor not in hosts)
+            else:
+                self.rearrange(tensor)
+                self.give_roles(tensor, is_root=tensor not in hosts)
+            if isinstance(self.body(tensor), Update):
+                self.choose_updates(tensor)
             if self.chance(0.55):
                 self.stage(tensor)
         while self.chance(0.04) and self.schedule.loops:
             self.take_blindly()
+
+    def derive(self, is_default):
+        """In place of `grow`: the default schedule, or a random point of the derived space."""
+        space = derive(self.schedule.graph, H100)
+        if is_default:
+            point = configure(space, self.schedule)
+        else:
+            point = run_space(space, self.schedule, lambda knob: self.random.choice(knob.labels))
+        if point.error:
+            raise point.error
+        self.schedule = point.returned
+
+    def choose_algorithms(self):
+        """Rank in rounds, share out long rows, and reduce in two steps."""
+        random = self.random
+        for tensor in list(self.schedule.state.nests):
+            if isinstance(self.body(tensor), Ranked) and self.chance(0.6):
+                self.take("tournament", tensor, random.choice([2, 4, 4, 7, 32]))
+            elif Segments.of(simplify(self.body(tensor))) and self.chance(0.7):
+                self.take("balance", tensor, random.choice(FACTORS[1:-2]))
+            elif self.schedule.state.nests[tensor].reduction_axes and self.chance(0.08):
+                others = random.sample(list(self.schedule.state.nests), self.chance(0.3))
+                self.attempt("factor", *{tensor: 0, **dict.fromkeys(others)}, size=random.choice(FACTORS))
+
+    def arrange_scan(self, tensor, is_root):
+        """Tiles, steps, turns, threads and items along its axis, and the other axes around or among them."""
+        random, name = self.random, scans_in(self.body(tensor))[0].axis.name
+        if not (loop := next((each for each in self.loops(tensor) if each.label == name), None)):
+            return
+        roles = [random.choice(["vectorize", "unroll", None]), *THREAD_AXES[self.chance(0.2) : 2], "unroll"]
+        digits, serial = [], loop.name
+        for role in (role for role in roles if self.chance(0.3 if role == "threadIdx.y" else 0.6)):
+            serial, inner = self.split(self.named(tensor, serial), random.choice(FACTORS[:-1]))
+            digits.insert(0, inner)
+            if role in THREAD_AXES and self.fits(self.named(tensor, inner), role):
+                self.bind(self.named(tensor, inner), role)
+            elif role in ("vectorize", "unroll"):
+                self.take(role, inner)
+        digits.insert(0, serial)
+        if is_root and self.chance(0.4):
+            self.take("bind", serial, random.choice(BLOCK_AXES))
+        for other in [
+            each for each in self.loops(tensor) if each.label not in digits and each.name != serial
+        ]:
+            parts = self.split(other, random.choice(FACTORS)) if self.chance(0.5) else [other.name]
+            for part in (self.named(tensor, each) for each in parts):
+                free = [axis for axis in GPU_AXES if all(each.axis != axis for each in self.loops(tensor))]
+                free = [x for x in free if (self.fits(part, x) if x in THREAD_AXES else is_root)]
+                if free and self.chance(0.5):
+                    self.bind(part, random.choice(free))
+        others = [each for each in self.loops(tensor) if each.label not in digits and each.name != serial]
+        for other in others if self.chance(0.8) else []:
+            digits.insert(0 if isinstance(other.extent, Expr) else random.randint(0, len(digits)), other.name)
+        if len(digits) > 1:
+            self.take("reorder", *digits)
+
+    def named(self, tensor, name):
+        return next(loop for loop in self.loops(tensor) if name in (loop.name, loop.label))
+
+    def bind(self, loop, axis):
+        self.take("bind", loop.name, axis)
+        if axis in THREAD_AXES and not isinstance(loop.extent, Expr):
+            self.block[axis] = max(self.block[axis], loop.extent)
+
+    def choose_updates(self, tensor):
+        update, loops = self.body(tensor), self.loops(tensor)
+        if update.op != "set" and loops and self.chance(0.45):
+            blocks = [loop for loop in loops if loop.axis in BLOCK_AXES]
+            at = blocks[-1] if blocks and self.chance(0.7) else self.random.choice(loops)
+            self.take("scatter", tensor, "shared", at=at.name, copies=self.random.choice([1, 1, 2, 3, 8]))
+        elif self.chance(0.5):
+            self.take(
+                "scatter", tensor, "store" if self.chance(0.6 if update.is_distinct else 0.02) else "atomic"
+            )
 
     def share_passes(self):
         """Take sums online and stack reductions, in the few programs that allow it."""
@@ -117,6 +227,8 @@ class Chain:
         for tensor in list(self.schedule.state.nests):
             if self.chance(0.3):
                 self.take("simplify", tensor)
+            if self.is_scan(tensor) and self.chance(0.8):
+                continue
             loops = self.loops(tensor)
             if loops and self.chance(0.15):
                 self.split(random.choice(loops), random.choice(FACTORS[:-2]))
@@ -154,9 +266,13 @@ class Chain:
     def bounded(self, tensor):
         """The loops inside which nothing is symbolic, as what is kept on the chip has a fixed size."""
         loops = self.loops(tensor)
-        return loops[
-            max([0, *(place for place, loop in enumerate(loops) if isinstance(loop.extent, Expr))]) :
-        ]
+        start = max([0, *(place for place, loop in enumerate(loops) if isinstance(loop.extent, Expr))])
+        if not self.is_scan(tensor) or self.chance(0.05):
+            return loops[start:]
+        nest = self.schedule.state.nests[tensor]
+        parts = scan_loops(nest, nest.domain())
+        held = {loop.var.name for loop in (*parts.turns, *parts.lines, *parts.items)}
+        return [loop for loop in loops[start:] if loop.label not in held]
 
     def choose_host(self, tensor, hosts):
         """A loop that holds all the tensor's readers. Outer ones are likelier, as inner ones repeat work."""
@@ -182,6 +298,7 @@ class Chain:
     def split(self, loop, factor):
         into = [f"{loop.label[0]}{next(self.serials)}" for _ in range(2)]
         self.take("split", loop.name, factor, into=into)
+        return into
 
     def rearrange(self, tensor):
         random = self.random
@@ -239,9 +356,7 @@ class Chain:
             fitting = [loop for loop in self.plain_loops(tensor) if self.fits(loop, axis)]
             if fitting and all(loop.axis != axis for loop in self.loops(tensor)):
                 loop = fitting[-1] if self.chance(0.5) else random.choice(fitting)
-                self.take("bind", loop.name, axis)
-                if not isinstance(loop.extent, Expr):
-                    self.block[axis] = max(self.block[axis], loop.extent)
+                self.bind(loop, axis)
         for loop in self.plain_loops(tensor):
             if self.chance(0.1):
                 self.take("unroll", loop.name)
@@ -258,6 +373,8 @@ class Chain:
         random, loops, reads = self.random, self.bounded(tensor), self.reads()[tensor]
         buffers = random.choice([1, 1, 1, 2, 2, 3, 4])
         for name in random.sample(list(reads), min(len(reads), random.choice([1, 1, 2, 3]))):
+            if name.endswith("_last") and self.chance(0.9):
+                continue
             if places := [loop for loop in reads[name] if loop in loops]:
                 outer, inner = sorted(random.choices(places, k=2), key=loops.index)
                 scopes = random.choice([["shared"], ["shared"], ["local"], ["shared", "local"]])
@@ -267,6 +384,8 @@ class Chain:
                     self.take(
                         "stage", name, "local", at=inner.name, width=random.choice([None, None, 1, 2, 4])
                     )
+        if (self.is_scan(tensor) or isinstance(self.body(tensor), Update)) and self.chance(0.95):
+            return
         finished = [
             loop
             for loop in takewhile(lambda each: not each.is_reduction, self.loops(tensor))
@@ -302,6 +421,8 @@ class Chain:
             ("reorder", *(each.name for each in reversed(self.loops(loop.tensor)))),
             ("compute_at", tensor, loop.name),
             ("inline", tensor),
+            (random.choice(["tournament", "balance"]), tensor, random.choice(FACTORS)),
+            ("scatter", tensor, random.choice(["atomic", "store"])),
             (
                 "stage",
                 random.choice([tensor, *self.reads()[tensor]]),

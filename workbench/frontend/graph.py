@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.ir import Buffer, Expr, Reduce, Scatter, Var, postorder, unrounded
+from workbench.ir import Buffer, Element, Expr, Reduce, Scatter, Update, Var, postorder, unrounded
 from workbench.ir.fingerprints import fingerprint
 
 PYTHON_NUMBER = "python"  # the owner of a scalar that is a Python number, and is passed as a 16-bit float
@@ -18,8 +18,13 @@ class Computed:
     axes: tuple[Var, ...]
     body: Expr
 
+    @property
+    def target(self) -> Element:
+        """The element that is written for each value of the axes. Those of a scatter's updates choose one."""
+        return self.buffer[self.body.cell if isinstance(self.body, Update) else self.axes]
+
     def __str__(self) -> str:
-        return f"{self.buffer[self.axes]} = {self.body}"
+        return f"{self.target} = {self.body}"
 
 
 class Precondition(NamedTuple):

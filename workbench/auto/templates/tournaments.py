@@ -49,8 +49,9 @@ def schedule_tournament(build: ScheduleBuilder, root: Computation, positions: Co
         if comp not in apart and comp is not root:
             build.take("compute_at", comp.name, block)
             own = Computation.of(build.schedule.state, comp.name)
-            [result], terms = build.loops(own.name, own.spatial[-1:]), build.loops(own.name, own.reducing)
-            _spread(build, result, terms, volume(own.spatial[-1:]), volume(own.reducing), threads)
+            for result in build.loops(own.name, own.spatial[-1:]):  # a single result has no loop
+                terms = build.loops(own.name, own.reducing)
+                _spread(build, result, terms, volume(own.spatial[-1:]), volume(own.reducing), threads)
 
 
 def _spread(

@@ -38,6 +38,8 @@ def top_k(X: Any, k: int) -> tuple[Any, Any]:
     shapes.require(length - k, complaint)
 
     def position(cell: Cell) -> Value:
+        if length is ir.ONE:
+            return Value(Typed(ir.const(0, ir.INT64), ir.INT64))
         axis = ir.variable("k", 0, length, f"ranking {a.ndim}")
         value = a.element_at([*cell[:-1], axis]).typed
         return Value(Typed(ir.Ranked(value.expr, axis, cell[-1]), ir.INT64, requirements=value.requirements))

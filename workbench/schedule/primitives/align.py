@@ -49,7 +49,7 @@ def align(state: State, name: str, tensor: str) -> State:
     [body], domain = state.expanded([nest.tensor.body]), nest.domain()
     variables = dict(zip((each.key for each in nest.loops), domain.variables))
     counter, whole = variables[loop.key], {variables[o.key]: a for a, o in nest.roots if o.key in variables}
-    for access in (*ir.loads(body), nest.tensor.buffer[nest.tensor.axes]):
+    for access in (*ir.loads(body), nest.tensor.target):
         form = simple_form(ir.substitute(access.offset, domain.values))
         if access.buffer is buffer and form.involving([counter]).terms == {counter: 1}:
             start = (form - form.involving([counter])).expr()

@@ -52,6 +52,9 @@ def stage(
     if scope not in _SCOPES:
         raise ScheduleError("stage", culprit, f"{scope!r} is not a place", suggest(scope, _SCOPES))
     host, loop = state.find("stage at", at)
+    if tensor in state.bases and is_update(state.nests[state.bases[tensor].name].tensor):
+        reason = "only the cells that its scatter updates have values"
+        raise ScheduleError("stage", culprit, reason, "leave this step out")
     if host.name == tensor and is_update(host.tensor):
         fix = f"take scatter({tensor!r}, 'shared', at=...) for a private copy"
         raise ScheduleError("stage", culprit, "its loops update cells that they do not own", fix)

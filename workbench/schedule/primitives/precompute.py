@@ -29,6 +29,7 @@ def parts_over(state: State, nest: Nest, loops: Sequence[Loop]) -> list[Part]:
     domain, body = nest.domain(), _formula(state, nest)
     others = {var for loop, var in zip(nest.loops, domain.variables) if loop not in loops}
     roots = [term for reduction in reductions_in(body) for term in reduction.term] or [body]
+    roots = [body.value] if isinstance(body, ir.Update) else roots
 
     def is_leaf(node: ir.Expr) -> bool:
         return isinstance(node, ir.Element) or not node.buffers
@@ -40,7 +41,9 @@ def parts_over(state: State, nest: Nest, loops: Sequence[Loop]) -> list[Part]:
     for node in order:
         # A node may need fewer loops than its operands do, as `where(c, x, x)` does.
         may_depend = is_leaf(node) or not mixed.isdisjoint(node.operands)
-        if may_depend and not others.isdisjoint(domain.in_loops(node).variables):
+        if not _stands_alone(node, nest) or (
+            may_depend and not others.isdisjoint(domain.in_loops(node).variables)
+        ):
             mixed.add(node)
     paths: dict[ir.Expr, list[frozenset[ir.Expr]]] = {root: [frozenset()] for root in roots}
     conditional: set[ir.Expr] = set()
@@ -54,9 +57,14 @@ def parts_over(state: State, nest: Nest, loops: Sequence[Loop]) -> list[Part]:
         elif not isinstance(node, ir.Element):
             for operand, test in zip(node.operands, _conditions_of_operands(node)):
                 paths.setdefault(operand, []).append(path.union(ir.conjuncts(domain.in_loops(test))))
-                if node in conditional or test is not ir.TRUE:
+                if node in conditional or test is not ir.TRUE or isinstance(node, ir.Iterate | ir.Reduce):
                     conditional.add(operand)
     return parts[::-1]
+
+
+def _stands_alone(node: ir.Expr, nest: Nest) -> bool:
+    """Whether a node has a value by itself, without a scan's other elements or a loop inside the formula."""
+    return ir.is_pointwise(node) and all(v in nest.axes for v in node.variables if v.role is ir.Role.LOOP)
 
 
 def _formula(state: State, nest: Nest) -> ir.Expr:
