@@ -17,6 +17,7 @@ from workbench.cost_model.workload import UsefulWork
 from workbench.cuda import Source
 from workbench.display import Displayed
 from workbench.frontend.graph import Graph
+from workbench.ir import Function
 from workbench.sim.launch import Functions, prepare
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.computed_bounds import with_computed_bounds
@@ -165,19 +166,19 @@ def profile(
     measured_ms: float | None = None,
     graph: Graph | None = None,
     adviser: AdviceSource | None = None,
+    listed: Sequence[Function] = (),
 ) -> Profile:
     """Count a kernel's launches and predict their time.
 
     `values` needs only symbolic sizes. Arrays in it are read only where addresses or branches depend on them.
     `registers` and `spill_bytes` are the compiler's, and are estimated if left out.
     `graph` is the traced program, which gives the formulas and the limit. `adviser` edits its schedule.
+    `listed` are all the functions in the kernel's CUDA, which lines are counted in, if not all of them run.
     """
     values = values or {}
     launches = prepare(functions, values)
-    listing, values = (
-        Listing([launch.function for launch in launches]),
-        with_computed_bounds(launches, values),
-    )
+    running = tuple([launch.function for launch in launches])
+    listing, values = Listing(listed or running), with_computed_bounds(launches, values)
 
     def of_launch(given: PerLaunch, index: int, figure: int) -> int | None:
         if isinstance(given, Sequence):
@@ -198,7 +199,7 @@ def profile(
 
     # These are no closures, so that a profile can be pickled.
     source = partial(getattr, listing, "source")
-    again = partial(profile, listing.functions, values, graph=graph, adviser=adviser)
+    again = partial(profile, running, values, graph=graph, adviser=adviser, listed=listed)
     target = listing.functions[0].target if listing.functions else H100
     return Profile(target, profiles, source, again, registers is None, measured_ms, graph, adviser)
 

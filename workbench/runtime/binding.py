@@ -8,7 +8,7 @@ from typing import Any
 from workbench import ir
 from workbench.errors import ArgumentError, suggest
 from workbench.frontend import Spec
-from workbench.runtime.launcher.arguments import Arguments, check_arguments
+from workbench.runtime.launcher.arguments import Arguments, check_arguments, outs_of
 from workbench.runtime.launcher.arrays import Array, address, device_of, is_plain
 from workbench.runtime.launcher.layouts import Order, as_stored, order_of, simplest_order, stored_shape
 from workbench.runtime.launcher.signature import ArrayParam, Signature, extents_at, symbols_in
@@ -27,7 +27,8 @@ def bind(
 ) -> Arguments:
     """Match the arguments to the parameters and check them. With `needs_data`, specs are refused."""
     signature, given = take_apart(signature, in_order(signature, args, named or {}))
-    specs = {param.name: value for param, value in zip(signature.params, given) if isinstance(value, Spec)}
+    passed = [*zip(signature.params, given), *zip(signature.outputs, outs_of(out, signature.returns_tuple))]
+    specs = {param.name: value for param, value in passed if isinstance(value, Spec)}
     for name, spec in specs.items():
         if needs_data:
             reason = f"argument {name!r} is a wb.spec, which holds no data"

@@ -14,9 +14,10 @@ from workbench.errors import ArgumentError, KernelError, SetupError
 from workbench.passes import Pass, replace_calls
 from workbench.runtime.binding import in_stored_order, misaligned_in
 from workbench.runtime.handwritten import EditedKernel
+from workbench.runtime.in_place_calls import updated_in_place
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
-from workbench.runtime.launcher.arrays import device_of, is_plain, is_same_view, overlap, plain_numpy
+from workbench.runtime.launcher.arrays import device_of, plain_numpy
 from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.launches import in_running_order
 from workbench.runtime.launcher.signature import Signature, Sizes
@@ -53,7 +54,7 @@ class IRKernel(Kernel):
 
     @property
     def functions(self) -> tuple[ir.Function, ...]:
-        """The final IR of each launch."""
+        """The final IR of each launch, in a call that is not in place."""
         return tuple(in_running_order(self.variants.aligned.functions, ()))
 
     @cached_property
@@ -76,15 +77,11 @@ class IRKernel(Kernel):
     def misaligned(self) -> frozenset[str]:
         return frozenset[str]().union(*(skeleton.misaligned for skeleton in self.variants.skeletons))
 
-    def variant_for(self, /, *args: Any, **named: Any) -> Self:
+    def variant_for(self, /, *args: Any, out: Any = None, **named: Any) -> Self:
         """The variant that these arguments run: `self`, but for their layout, alignment or size."""
-        kernel, call = self._for_layouts_of(self._bind_specs(args, named))
-        pairs = enumerate(
-            zip(
-                kernel.variants.aligned.functions,
-                kernel.variants.select(call.sizes, misaligned_in(call)).functions,
-            )
-        )
+        kernel, call = self._for_layouts_of(self._bind_specs(args, named, out))
+        selected = kernel.variants.select(call.sizes, misaligned_in(call))
+        pairs = enumerate(zip(kernel.variants.aligned.functions, selected.functions))
         widened = [n for n, (own, chosen) in pairs if chosen.index_bits == 64 != own.index_bits]
         return kernel.variant_for_misaligned(misaligned_in(call), tuple(widened))
 
@@ -161,10 +158,12 @@ class IRKernel(Kernel):
             with suppress(SetupError):
                 result = cuda.compile_source(variant.source.text, self.target.arch)
                 known |= {"registers": result.registers, "spill_bytes": result.spill_bytes}
-        return cost_model.profile(tuple(in_running_order(variant.functions, in_place)), values, **known)
+        running = tuple(in_running_order(variant.functions, in_place))
+        return cost_model.profile(running, values, listed=variant.functions, **known)
 
     def _trace(self, call: Arguments, **options: Any) -> sim.Trace:
-        return sim.trace(self._functions_for(call), self._profiled_values(call), **options)
+        functions = self._functions_for(call, self._updated_by(call))
+        return sim.trace(functions, self._profiled_values(call), **options)
 
     def _built_for(self, target: Target) -> Self:
         return self._lowered_from([replace(f, target=target) for f in self.variants.skeletons], target)
@@ -174,14 +173,7 @@ class IRKernel(Kernel):
 
     def _updated_by(self, call: Arguments) -> set[tuple[str, str]]:
         """The (output, input) names of the scatters that a call makes in place."""
-
-        def is_one_array(output: str, name: str) -> bool:
-            out = call.destinations.get(output)
-            others = (array for other, array in call.inputs.items() if other != name)
-            is_same = out is not None and name in call.values and is_same_view(out, call.values[name])
-            return is_same and is_plain(out) and not any(overlap(out, array) for array in others)
-
-        return {pair for pair in self.variants.updated if pair in call.same_specs or is_one_array(*pair)}
+        return updated_in_place(call, self.variants.updated)
 
     def _functions_for(
         self, call: Arguments, in_place: Collection[tuple[str, str]] = ()

@@ -5,14 +5,12 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 from workbench import cost_model, cuda, sim
 from workbench.display import Displayed
 from workbench.errors import KernelError, SetupError
-from workbench.frontend import Spec
 from workbench.runtime.binding import (
     bind,
     in_order,
@@ -22,7 +20,8 @@ from workbench.runtime.binding import (
     within_memory,
 )
 from workbench.runtime.devices import compile_for, device_target, load_cupy, resolve_target
-from workbench.runtime.launcher.arguments import Arguments, outs_of, refuse_gradients
+from workbench.runtime.in_place_calls import given_as_out, with_spare_arrays
+from workbench.runtime.launcher.arguments import Arguments, refuse_gradients
 from workbench.runtime.launcher.call_cache import MISS, CallCache
 from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.launches import Allocate, Launchable, run_call
@@ -140,25 +139,21 @@ class Kernel(Displayed, CachedCalls):
         call = self._bind_specs(args, named, out)
         if self.target.simulated:
             return self._profile_of_call(call, compiled=True)
-        measured_ms = time_call(self._prepared(call)).time_ms
+        measured_ms = time_call(self._prepared(call, keeps_inputs=True)).time_ms
         return self._for_gpu_of(call)._profile_of_call(call, compiled=True, measured_ms=measured_ms)
 
-    def trace(self, /, *args: Any, **options: Any) -> sim.Trace:
+    def trace(self, /, *args: Any, out: Any = None, **options: Any) -> sim.Trace:
         """The memory accesses of one block, in order. The options are those of `sim.trace`."""
-        kernel, call = self._for_layouts_of(self._bind_specs(args, {}))
+        kernel, call = self._for_layouts_of(self._bind_specs(args, {}, out))
         return kernel._trace(call, **options)
 
     def prepare(self, /, *args: Any, out: Any = None, allocate: Allocate | None = None) -> PreparedCall:
         """A function of no arguments that only launches: it checks nothing, and never waits for the GPU."""
-        if self.target.simulated:
-            reason = f"it was built for a simulated {self.target.name}"
-            fix = 'build it with target="cuda", or use kernel.profile for a prediction'
-            raise SetupError("launch", f"{self.name} on a GPU", reason, fix)
         return self._prepared(self._bind_specs(args, {}, out), allocate)
 
-    def time(self, /, *args: Any, **options: Any) -> Timing:
-        """Measure on the GPU. The options are those of `time_call`."""
-        return time_call(self.prepare(*args), **options)
+    def time(self, /, *args: Any, out: Any = None, **options: Any) -> Timing:
+        """Measure on the GPU, and leave the inputs as they are. The options are those of `time_call`."""
+        return time_call(self._prepared(self._bind_specs(args, {}, out), keeps_inputs=True), **options)
 
     def export(self, folder: str | os.PathLike[str]) -> tuple[Path, Path]:
         """Write a `.cu` file and a Python launcher that needs CuPy alone, and return their paths."""
@@ -169,12 +164,11 @@ class Kernel(Displayed, CachedCalls):
     def _bind_specs(self, args: Sequence[Any], named: dict[str, Any], out: Any = None) -> Arguments:
         """Check a call that may hold specs. With no arguments, it uses those of `placeholders`."""
         given = args if args or named else placeholders(self.signature)
-        outs = outs_of(out, self.signature.returns_tuple)
-        if not any(isinstance(array, Spec) for array in outs):
-            return bind(self.signature, given, named, out, needs_data=False)
-        call = bind(self.signature, given, named, needs_data=False)
-        pairs = product(zip(self.signature.outputs, outs), zip(self.signature.params, call.given))
-        return replace(call, same_specs=frozenset([(x.name, y.name) for (x, a), (y, b) in pairs if a is b]))
+        call = bind(self.signature, given, named, out, needs_data=False)
+        if out is None:
+            return call
+        same = given_as_out(call.signature, call.given, out, self.variants.in_place)
+        return replace(call, same_specs=frozenset([pair for pair in same if pair[1] not in call.values]))
 
     def _simulated(self, call: Arguments, every_check: bool) -> Any:
         refuse_gradients(call)
@@ -193,7 +187,14 @@ class Kernel(Displayed, CachedCalls):
         profile.input_notes = notes_on_inputs(call, self.signature, self.target)
         return profile
 
-    def _prepared(self, call: Arguments, allocate: Allocate | None = None) -> PreparedCall:
+    def _prepared(
+        self, call: Arguments, allocate: Allocate | None = None, keeps_inputs: bool = False
+    ) -> PreparedCall:
+        if self.target.simulated:
+            reason = f"it was built for a simulated {self.target.name}"
+            fix = 'build it with target="cuda", or use kernel.profile for a prediction'
+            raise SetupError("launch", f"{self.name} on a GPU", reason, fix)
+        call = with_spare_arrays(call) if keeps_inputs else call
         library = library_for(call.model)
         if len(call.values) < len(call.given):  # some are specs
             with load_cupy().cuda.Device(library.device):
@@ -237,9 +238,9 @@ class Kernel(Displayed, CachedCalls):
     def variant_for_misaligned(self, misaligned: frozenset[str]) -> Self:
         return self
 
-    def variant_for(self, /, *args: Any, **named: Any) -> Self:
+    def variant_for(self, /, *args: Any, out: Any = None, **named: Any) -> Self:
         """The variant that these arguments run, as a kernel whose source, passes and profile are its own."""
-        return self.variant_for_misaligned(misaligned_in(self._bind_specs(args, named)))
+        return self.variant_for_misaligned(misaligned_in(self._bind_specs(args, named, out)))
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> Oracle:
         """The test inputs and the expected results for a call with these symbolic sizes."""

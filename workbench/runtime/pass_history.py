@@ -13,6 +13,7 @@ from workbench.display import Displayed
 from workbench.errors import ArgumentError, suggest
 from workbench.ir import Function
 from workbench.passes import PassResult
+from workbench.runtime.launcher.launches import in_running_order
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,15 +28,16 @@ class PassStep(Displayed):
     @property
     def function(self) -> Function:
         """The last launch, which for most kernels is the only one."""
-        return self.functions[-1]
+        return in_running_order(self.functions, ())[-1]
 
     @cached_property
     def text(self) -> str:
         if len(self.functions) == 1:
             return str(self.function)
-        return "\n\n".join(
-            f"# launch {n}: {function.name}\n{function}" for n, function in enumerate(self.functions, 1)
-        )
+        running = in_running_order(self.functions, ())
+        parts = [f"# launch {n}: {function.name}\n{function}" for n, function in enumerate(running, 1)]
+        parts += [f"# only in place: {f.name}\n{f}" for f in self.functions if f not in running]
+        return "\n\n".join(parts)
 
     @property
     def changed(self) -> bool:

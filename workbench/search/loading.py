@@ -41,6 +41,7 @@ def load_tuned(
     *args: Any,
     storage: StoragePath,
     space: Space | None = None,
+    out: Any = None,
     sizes: Any = None,
     target: Target | str | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -55,13 +56,15 @@ def load_tuned(
     """
     named = {**(constants or {}), **named}
     if call := SizedCall.of("load", program, args, named, space, sizes):
-        return _load_at_sizes(call, sizes, Journal(storage, must_exist=True), target)
+        return _load_at_sizes(call, sizes, Journal(storage, must_exist=True), target, out)
     tunable = tunable_for("load", program, args, named, space)
     journal = Journal(storage, must_exist=True)
-    return _load(tunable, journal, StoredStudy.all_in(journal), target)
+    return _load(tunable, journal, StoredStudy.all_in(journal), target, out)
 
 
-def _load_at_sizes(call: SizedCall, sizes: Any, journal: Journal, target: Target | str | None) -> SizedResult:
+def _load_at_sizes(
+    call: SizedCall, sizes: Any, journal: Journal, target: Target | str | None, out: Any
+) -> SizedResult:
     stored = StoredStudy.all_in(journal)
     if sizes is None:
         found = [sizes_in_identity(study.key.program, call.program.name) for study in stored]
@@ -73,7 +76,7 @@ def _load_at_sizes(call: SizedCall, sizes: Any, journal: Journal, target: Target
     results = {}
     for point in points:
         try:
-            results[point] = _load_at(call, point, journal, stored, target)
+            results[point] = _load_at(call, point, journal, stored, target, out)
         except NotStoredError:  # a stored value may be for other dtypes, constants or devices
             if sizes is not None or (point == points[-1] and not results):
                 raise
@@ -83,13 +86,18 @@ def _load_at_sizes(call: SizedCall, sizes: Any, journal: Journal, target: Target
 
 
 def _load_at(
-    call: SizedCall, point: Point, journal: Journal, stored: list[StoredStudy], target: Target | str | None
+    call: SizedCall,
+    point: Point,
+    journal: Journal,
+    stored: list[StoredStudy],
+    target: Target | str | None,
+    out: Any,
 ) -> Result:
     """The result of a symbolic search at these values, or else of one with numbers for its sizes."""
     refusals = []
     for tunable in call.tunables(point):
         try:
-            result = _load(tunable, journal, stored, target)
+            result = _load(tunable, journal, stored, target, out)
         except NotStoredError as refusal:
             refusals.append(refusal)
             continue
@@ -111,16 +119,21 @@ class NotStoredError(ArgumentError):
 
 
 def _load(
-    tunable: Tunable, journal: Journal, stored: list[StoredStudy], target: Target | str | None
+    tunable: Tunable, journal: Journal, stored: list[StoredStudy], target: Target | str | None, out: Any
 ) -> Result:
+    if out is not None:
+        tunable.use_out(out)
     call = bind(tunable.signature, tunable.args, needs_data=False)
     device = device_among(call.given)
     resolved = resolve_target(target, device)
     today = StudyKey.of(tunable.identity, resolved, nvrtc_for(resolved))
     traced = today.with_stored_program(study.key for study in stored)
     of_program = [study for study in stored if study.key.may_be_program_of(traced)]
-    # What was tuned on aligned or row-major arrays serves others too, unless they have results of their own.
-    choices = product((misaligned_in(call), ()), (tunable.signature.orders.items(), ()))
+    # What was tuned on aligned or row-major arrays, or out of place, serves other calls too, unless they
+    # have results of their own.
+    choices = product(
+        (misaligned_in(call), ()), (tunable.signature.orders.items(), ()), (tunable.in_place, ())
+    )
     keys = (StudyKey.of(tunable.identity, resolved, today.nvrtc, "", *choice) for choice in choices)
     by_device = ([study for study in of_program if study.key.device == key.device] for key in keys)
     studies = next(filter(None, by_device), [])
@@ -142,7 +155,7 @@ def _load(
         return result
     reason = ""
     if any(study.key.device.startswith(today.device) for study in of_program) and not studies:
-        reason = "its results are for inputs of another layout or alignment"
+        reason = "its results are for inputs of another layout or alignment, or for another `out`"
     elif of_program and not studies:
         reason = f"its results are for another device: none are {TimeSource.of(resolved)}"
     raise NotStoredError.of(tunable.title, journal, reason)

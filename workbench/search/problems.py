@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.frontend import Spec
 from workbench.runtime.binding import bind, misaligned_in, within_memory
+from workbench.runtime.in_place_calls import Pair
 from workbench.runtime.launcher.arrays import address, device_of, is_plain, plain_numpy
 from workbench.runtime.launcher.layouts import Order, as_stored, from_stored
 from workbench.runtime.launcher.signature import ArrayParam, ScalarParam, Signature
@@ -43,6 +44,7 @@ class Problem:
     layout: tuple[dict[str, int], ...] = ()
     sanitizes: bool = False  # see Tunable
     orders: Mapping[str, Order] = field(default_factory=dict)  # of the inputs that are not stored row-major
+    in_place: frozenset[Pair] = frozenset()  # see Tunable
 
     @classmethod
     def of(cls, tunable: Tunable, target: Target) -> Problem:
@@ -93,7 +95,19 @@ class Problem:
             return from_stored(array.copy() if total <= MAX_COPIED_BYTES else array, param.order)
 
         args = tuple(map(stored, tunable.signature.params, tunable.args))
-        return cls(oracle, args, target, misaligned_in(call), orders=tunable.signature.orders)
+        orders, in_place = tunable.signature.orders, tunable.in_place
+        problem = cls(oracle, args, target, misaligned_in(call), orders=orders, in_place=in_place)
+        bind(tunable.signature, args, out=problem.out_for(args), needs_data=False)  # it checks `out`'s shapes
+        return problem
+
+    def out_for(self, args: Sequence[Any], others: Sequence[Any] | None = None) -> Any:
+        """The `out` of a timed call: the arguments that it writes in place, and else `others` or specs."""
+        if not self.in_place:
+            return others
+        outputs, given = self.signature.outputs, dict(zip(self.signature.declared_names, args))
+        same = {output: given[name] for output, name in self.in_place}
+        others = others or [self.arrays[output.name] for output in outputs]
+        return tuple([same.get(output.name, other) for output, other in zip(outputs, others)])
 
     @property
     def signature(self) -> Signature:

@@ -48,6 +48,7 @@ def tune(
     /,
     *args: Any,
     space: Space | Literal["auto"] | None = None,
+    out: Any = None,
     sizes: Mapping[Any, Any] | Sequence[Mapping[Any, Any]] | None = None,
     trials: int = 40,
     timeout: float | None = None,
@@ -73,6 +74,7 @@ def tune(
     CUDA and PTX also take `rtol` and `atol`, and `sanitize=False` to tune a kernel with races on a GPU.
 
     space: `space(s, knob)` returns a schedule. Without it, or with "auto", one is derived from the program.
+    out: the arguments that calls will update in place, as `out` of a call. Candidates are then timed so.
     sizes: the values to tune each symbolic size at, as in {n: [1, 64, 4096]}. Each gets a search, and the
         Result becomes a SizedResult, whose best kernel runs any size with the schedule of the nearest.
     trials: how many distinct configurations to evaluate, counting those already in `storage`.
@@ -86,6 +88,8 @@ def tune(
     limits, named = options.start_limits(), {**(constants or {}), **named}
 
     def search(tunable: Tunable, limits: SearchLimits) -> Result:
+        if out is not None:
+            tunable.use_out(out)
         return _Tuning(_evaluator_for(tunable, target, executor, limits), options, storage, progress).run()
 
     if call := SizedCall.of("tune", program, args, named, space, sizes):
@@ -253,10 +257,8 @@ class _Tuning:
         known = {}
         if self.journal:
             self.journal.create()
-            nvrtc, misaligned = evaluator.executor.nvrtc, self.problem.misaligned
-            key = StudyKey.of(
-                self.tunable.identity, self.target, nvrtc, kind, misaligned, self.problem.orders.items()
-            )
+            arrays = self.problem.misaligned, self.problem.orders.items(), self.problem.in_place
+            key = StudyKey.of(self.tunable.identity, self.target, evaluator.executor.nvrtc, kind, *arrays)
             resumption = Resumption(self.journal, key, evaluator, space.peek)
             self.resumption = resumption
             resumption.run(default)

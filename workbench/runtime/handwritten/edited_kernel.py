@@ -1,7 +1,7 @@
 """`kernel.with_source`: a generated kernel's launches and reference, with a user's edit of its CUDA."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -22,11 +22,12 @@ from workbench.runtime.handwritten.ptx_kernel import (
     print_output,
     sampled_blocks,
 )
+from workbench.runtime.in_place_calls import Pair, updated_in_place
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments, index_error
 from workbench.runtime.launcher.arrays import Array, numpy_dtype, plain_numpy
 from workbench.runtime.launcher.exported import ExportedKernel
-from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, never_empty
+from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, in_running_order, never_empty
 from workbench.runtime.launcher.signature import Sizes, extents_at, symbols_in
 from workbench.runtime.variants import Variants
 from workbench.runtime.verify.oracles import READ_PASSES, Against, Oracle, SimulatedRun
@@ -40,14 +41,14 @@ _COMPARE = "compare your text with the generated kernel's `source`"
 
 class EditedLaunches:
     """What the launcher needs of an edited kernel. The text is that of one variant, so arrays that are
-    misaligned or that overlap are copied.
+    misaligned or that overlap are copied, but for those that a scatter updates in place.
     """
 
-    alignment, takes_misaligned, in_place = WIDEST_ACCESS, False, frozenset[tuple[str, str]]()
+    alignment, takes_misaligned = WIDEST_ACCESS, False
 
     def __init__(self, generated: Variants, code: EntrySource, target: Target) -> None:
         self.generated, self.target, self.workspaces = generated, target, generated.workspaces
-        source = generated.aligned.source
+        self.in_place, source = generated.updated, generated.aligned.source
         self.checked_tensors, self.entries, configs = source.checked_tensors, list[KernelEntry](), []
         for config in launches_of(generated.aligned.functions, source):
             self.entries.append(entry := replace(code, name=config.entry).entry_for(target))
@@ -64,15 +65,18 @@ class EditedLaunches:
             dict.fromkeys(symbols_in([n for array in generated.signature.inputs for n in array.shape]), 1)
         )
 
-    def shapes_at(self, sizes: Mapping[str, int]) -> Iterator[tuple[KernelEntry, LaunchConfig, Any, Any]]:
-        """Each launch that has any threads, with its grid and its block."""
-        for entry, config in zip(self.entries, self.configs):
+    def shapes_at(
+        self, sizes: Mapping[str, int], in_place: Collection[Pair]
+    ) -> Iterator[tuple[KernelEntry, LaunchConfig, Any, Any]]:
+        """Each launch of a call that has any threads, with its grid and its block."""
+        for config in in_running_order(self.configs, in_place):
+            entry = self.entries[self.configs.index(config)]
             grid, block = extents_at(config.grid, sizes), extents_at(config.block, sizes)
             if 0 not in grid + block:
                 yield entry, config, as_extents("grid", grid), as_extents("block", block)
 
     def check_limits(self, sizes: Mapping[str, int]) -> None:
-        for entry, config, grid, block in self.shapes_at(sizes):
+        for entry, config, grid, block in (*self.shapes_at(sizes, ()), *self.shapes_at(sizes, self.in_place)):
             check_launch(entry, grid, block, config.dynamic_shared_bytes, self.target)
 
     def check_sizes(self, sizes: Mapping[str, int]) -> None:
@@ -165,8 +169,9 @@ class EditedKernel(PtxKernel):
 
     def ptx_launches(self, call: Arguments) -> Iterator[tuple[ptx.PtxProgram, ptx.PtxLaunch]]:
         """What an earlier launch would have written is unknown, so such arrays have no data."""
-        arrays = self._arrays(call, with_results=False)
-        for entry, config, grid, block in self.variants.shapes_at(call.sizes):
+        in_place = updated_in_place(call, self.variants.in_place)
+        arrays = self._arrays(call, in_place, with_results=False)
+        for entry, config, grid, block in self.variants.shapes_at(call.sizes, in_place):
             yield entry.program, self._launch(call, config, grid, block, arrays, {})
 
     def checked_run(self, call: Arguments, samples: dict[Any, Any] | None = None) -> SimulatedRun:
@@ -176,7 +181,9 @@ class EditedKernel(PtxKernel):
         return dict(self._run(call, every_check, may_sample=False).results)
 
     def _run(self, call: Arguments, every_check: bool, may_sample: bool) -> SimulatedRun:
-        arrays, shapes = self._arrays(call, with_results=True), list(self.variants.shapes_at(call.sizes))
+        in_place = updated_in_place(call, self.variants.in_place)
+        arrays = self._arrays(call, in_place, with_results=True)
+        shapes = list(self.variants.shapes_at(call.sizes, in_place))
         given = zip(self.signature.params, call.given)
         args = [plain_numpy(call.values[p.name]) if p.name in arrays else x for p, x in given]
         launches, notes, symbols, blocks = [], list[str](), dict[str, bytes](), None
@@ -237,7 +244,7 @@ class EditedKernel(PtxKernel):
             changed[array.name] = replace(array, data=run.contents(array), initialized=initialized)
         return changed
 
-    def _arrays(self, call: Arguments, with_results: bool) -> dict[str, ptx.GlobalArray]:
+    def _arrays(self, call: Arguments, in_place: set[Pair], with_results: bool) -> dict[str, ptx.GlobalArray]:
         """The inputs, outputs, workspaces and fault flag, as the launcher would place them on a GPU."""
         self.variants.check_sizes(call.sizes)
         arrays, updated = {}, {result.name for result in self.signature.results}
@@ -254,6 +261,9 @@ class EditedKernel(PtxKernel):
             if with_results:
                 data = uninitialized(math.prod(shape), dtype).reshape(shape)
                 arrays[param.name] = replace(array, data=data, initialized=np.zeros(shape, bool))
+        for output, name in in_place if with_results else ():  # a copy, so that a fault changes nothing
+            data = np.array(arrays[name].data)
+            arrays[output] = replace(arrays[output], data=data, initialized=np.ones(data.shape, bool))
         return arrays | {_FLAG: ptx.GlobalArray(_FLAG, np.dtype(np.int32), (1,), np.zeros(1, np.int32))}
 
     def _launch(
@@ -284,7 +294,7 @@ class EditedKernel(PtxKernel):
         launches = self.variants
         _, generated = launches.generated.exported(self.target)
         variants = {(False, False): launches.configs}
-        exported = replace(generated, in_place=frozenset(), variants=variants, suffix=".ptx")
+        exported = replace(generated, in_place=launches.in_place, variants=variants, suffix=".ptx")
         return launches.entries[0].ptx_for_gpu, exported
 
 

@@ -1,14 +1,14 @@
 """A kernel that a user wrote in CUDA or PTX, with the launch that they gave it."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
 
-from workbench import cost_model, cuda, sim
+from workbench import cuda, sim
 from workbench.runtime.binding import bind, in_order, within_memory
 from workbench.runtime.devices import load_cupy
 from workbench.runtime.handwritten.entries import EntrySource, KernelEntry
@@ -24,15 +24,12 @@ from workbench.runtime.handwritten.ptx_kernel import (
 )
 from workbench.runtime.handwritten.symbols import find_symbol, simulated_bytes, symbol_bytes
 from workbench.runtime.launcher.arguments import Arguments, refuse_gradients
-from workbench.runtime.launcher.arrays import Array, address, device_of, overlap
+from workbench.runtime.launcher.arrays import Array, address, overlap
 from workbench.runtime.launcher.exported import ExportedKernel
 from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, store_symbols
-from workbench.runtime.launcher.libraries import library_for, working_on
 from workbench.runtime.launcher.pointers import read_only_error
 from workbench.runtime.launcher.signature import ArrayParam, Sizes
-from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.prepared_call import with_random_arrays
-from workbench.runtime.timing import Timing
 from workbench.runtime.verify.in_place import InPlaceOracle
 from workbench.runtime.verify.oracles import Against, SimulatedRun, require_function
 from workbench.sim import ptx
@@ -202,22 +199,6 @@ class HandwrittenKernel(PtxKernel):
                 raise never_written(list(self.ptx_launches(call)), *unwritten, remark)
             text = expected.require_match(run)
             return replace(run.report, comparison=text, notes=run.report.notes + expected.notes(run))
-
-    def time(self, /, *args: Any, **options: Any) -> Timing:
-        return super().time(*self._with_spare_arrays(args, {}), **options)
-
-    def profile(self, /, *args: Any, **named: Any) -> cost_model.Profile:
-        return super().profile(*self._with_spare_arrays(args, named))
-
-    def _with_spare_arrays(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-        """The arguments with copies of the GPU arrays that it may write, since timing runs it many times."""
-        call, copies = self._bind_specs(args, named), dict[int, Array]()
-        for param, given in zip(call.signature.params, call.given):
-            array = call.destinations.get(param.name)
-            if not self.target.simulated and array is not None and device_of(array) is not None:
-                with working_on(call, library := library_for(array)):
-                    copies[id(given)] = library.copy(array)
-        return put_together(call.signature, [copies.get(id(given), given) for given in call.given])
 
     def oracle(self, sizes: Sizes, against: Against | None = None) -> InPlaceOracle:
         return InPlaceOracle(self.signature, sizes, against, narrow=narrow_arithmetic(self.entry.program))

@@ -93,7 +93,7 @@ def choose_model(arrays: Sequence[Array]) -> Array | None:
 def check_arguments(
     signature: Signature, given: Sequence[Any], out: Any = None, specs: Collection[str] = ()
 ) -> Arguments:
-    """Check all that can be known before a call runs. The parameters named in `specs` have no data."""
+    """Check all that can be known before a call runs. The arrays named in `specs` have no data."""
     signature, given = take_apart(signature, given)
     if signature.has_pointers:
         signature = resolve_pointers(signature, given, specs)
@@ -110,7 +110,7 @@ def check_arguments(
     for param, array in described.items():
         _check_array(signature.name, f"argument {param.name!r}", param, array, sizes)
     _check_preconditions(signature, values | sizes)
-    destinations = _destinations(signature, given, out, values, sizes)
+    destinations = _destinations(signature, given, out, specs, sizes)
     arguments = Arguments(signature, given, values, sizes, out, destinations)
     _check_one_device(arguments)
     if signature.follows_c:
@@ -182,7 +182,7 @@ def outs_of(out: Any, returns_tuple: bool) -> Sequence[Any]:
 
 
 def _destinations(
-    signature: Signature, given: Sequence[Any], out: Any, values: Mapping[str, Any], sizes: Sizes
+    signature: Signature, given: Sequence[Any], out: Any, specs: Collection[str], sizes: Sizes
 ) -> dict[str, Array]:
     """Check the caller's arrays that the call writes, and return them by name."""
     program, outputs, outs = signature.name, signature.outputs, outs_of(out, signature.returns_tuple)
@@ -192,11 +192,14 @@ def _destinations(
     updated = [
         (param, value)
         for param, value in zip(signature.params, given)
-        if isinstance(param, ArrayParam) and param.updated and param.name in values
+        if isinstance(param, ArrayParam) and param.updated and param.name not in specs
     ]
     destinations, labels = {}, {}
     for param, value in [*zip(outputs, outs), *updated]:
         label = labels[param.name] = f"{'updated argument' if param.updated else '`out` for'} {param.name!r}"
+        if param.name in specs:
+            _check_array(program, label, param, value, sizes)
+            continue
         array = as_array(value, "out")
         is_copy = isinstance(array, np.ndarray) and array is not value and array.flags.owndata  # as of a list
         if array is None or is_copy:

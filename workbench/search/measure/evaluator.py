@@ -163,7 +163,7 @@ class Evaluator:
                     "the cost model",
                     candidate.point,
                     lambda: candidate.kernel.variant_for_misaligned(problem.misaligned).predict(
-                        *put_together(problem.signature, problem.args)
+                        *put_together(problem.signature, problem.args), out=problem.out_for(problem.args)
                     ),
                 )
                 self._predictions[digest] = profile.predicted_ms

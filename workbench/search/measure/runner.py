@@ -155,6 +155,7 @@ class BenchmarkRunner(TrialRunner):
 
     def _launchers(self, kernels: Mapping[str, Kernel]) -> Launchers:
         args, out, _ = self._guarded_copies(self.test_inputs[0])
+        out = self.problem.out_for(args, out)
         return {name: kernel.prepare(*args, out=out) for name, kernel in kernels.items()}, lambda: None
 
     def _guarded_copies(

@@ -59,11 +59,13 @@ class StudyKey:
         space: str = "",
         misaligned: Iterable[str] = (),
         orders: Iterable[tuple[str, tuple[int, ...]]] = (),
+        in_place: Iterable[tuple[str, str]] = (),
     ) -> StudyKey:
         """The key under which this version stores a study. `identity` is a `Tunable.identity`."""
         device = _device(target.name, target.capability, target.simulated)
         device += "".join(f", misaligned {name}" for name in sorted(misaligned))  # they run other CUDA
         device += "".join(f", {name} in the order {order}" for name, order in sorted(orders))  # as do these
+        device += "".join(f", {output} in place of {name}" for output, name in sorted(in_place))
         generator = generator_version(target.simulated)
         return cls(*identity, device, space, generator, repr(target), nvrtc)
 

@@ -6,10 +6,12 @@ from typing import Any
 from workbench.api import Program, Schedule
 from workbench.api.parameters import layouts_of
 from workbench.auto import default_schedule, derive
-from workbench.errors import Error
+from workbench.errors import ArgumentError, Error
 from workbench.passes import PIPELINE, index_overflow
 from workbench.runtime import ScheduledKernel
 from workbench.runtime.descriptions import signature_of
+from workbench.runtime.in_place_calls import given_as_out
+from workbench.runtime.launcher.arguments import outs_of
 from workbench.runtime.launcher.layouts import Order
 from workbench.runtime.layout_choice import permuted_inputs, with_layouts
 from workbench.runtime.verify.oracles import GraphOracle
@@ -51,6 +53,7 @@ class TunableProgram(Tunable):
         self.subject = program  # as the user gave it
         program, args, named = program.flattened(args, named)
         self.program, (self.graph, self.args) = program, program.bind(*args, **named)
+        self.given = self.args  # the caller's own objects, by which `out` names them
         self.constants = {
             name: value for name, value in named.items() if name in program.parameters.constants
         }
@@ -62,6 +65,17 @@ class TunableProgram(Tunable):
     @property
     def identity(self) -> tuple[str, str]:
         return repr(self.graph), self.graph.fingerprint
+
+    def use_out(self, out: Any) -> None:
+        outs, outputs = outs_of(out, self.signature.returns_tuple), self.signature.outputs
+        if len(outs) != len(outputs):
+            reason = f"it gives {len(outputs)} results, and `out` has room for {len(outs)}"
+            raise ArgumentError("tune", self.name, reason, "pass a tuple with one array for each result")
+        read = {(t.buffer.name, source.name) for t in self.graph.tensors for source in t.body.buffers}
+        self.in_place = given_as_out(self.signature, self.given, out, read)
+        if not self.in_place:
+            reason = "`out` is none of its arguments, and so changes no time"
+            raise ArgumentError("tune", self.name, reason, "pass the argument itself, or leave `out` out")
 
     def base(self, target: Target) -> Schedule:
         return self.plain

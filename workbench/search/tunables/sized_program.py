@@ -55,6 +55,7 @@ class TunableAtSizes(TunableProgram):
         args = tuple([with_values(spec, sizes) for spec in specs])
         super().__init__(program, args if is_fixed else specs, constants, space)
         self.specs, self.args, self.sizes, self.is_fixed = specs, args, sizes, is_fixed
+        self.given = tuple(specs)
         self.own_space = self.own_space and self._planned(self.own_space)  # it may call on the derived one
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 from workbench import sim
 from workbench.errors import ArgumentError, Error
 from workbench.runtime import Kernel
+from workbench.runtime.in_place_calls import Pair
 from workbench.runtime.launcher.signature import Signature
 from workbench.runtime.launcher.structs import put_together
 from workbench.runtime.verify.oracles import Oracle
@@ -29,6 +30,7 @@ class Tunable(ABC):
     has_schedules = False  # whether builds are schedules, which the widget can edit and write out as Python
     has_costly_builds = False  # whether each build, and so each prediction, needs the compiler
     sanitizes = False  # whether kernels that could win on a GPU also run on the simulator, to find races
+    in_place: frozenset[Pair] = frozenset()  # the (output, input) names that are one array when it is timed
 
     @property
     def name(self) -> str:
@@ -68,6 +70,10 @@ class Tunable(ABC):
     @abstractmethod
     def derived_space(self, target: Target) -> Space:
         """The space to search if the user gives none. Its default configuration gives `default`."""
+
+    def use_out(self, out: Any) -> None:
+        """Time the candidates as calls with this `out`, which holds some of the arguments themselves."""
+        raise ArgumentError("tune", f"{self.name} with `out`", "it is not a program", "leave `out` out")
 
     def space(self, target: Target) -> Space:
         return self.own_space or self.derived_space(target)
