@@ -518,3 +518,71 @@ def test_18_the_search_refuses_a_kernel_that_skips_a_row():
     assert "rows = [3]" in saved and "Y[255] is never written" in saved
     times = [float(re.search(rf"{name}: ([\d.]+) ms", saved)[1]) for name in ("generated", "tuned by hand")]
     assert "They are level" in prose(last) and are_level(*times, within=0.1)
+
+
+def test_19_from_a_thread_to_the_whole_gpu(lesson):
+    scans = lesson(19)
+    serial, warp, block, items = map(predicted, scans.steps.values())
+    scans.says("but a warp reads down a column")
+    assert serial.global_efficiency == 1 / 8
+    scans.says("Five such rounds scan 32 elements")
+    assert warp.source.text.count("__shfl") == 5
+    np.testing.assert_array_equal(scans.before + scans.x, np.cumsum(scans.x))
+    scans.says("That costs barriers for every tile")
+    assert "__syncthreads" in block.source.text and "__syncthreads" not in warp.source.text
+    scans.says("it is as fast as a copy. The block is slower until its threads take four items")
+    assert are_level(warp.time_ms, items.time_ms, warp.limit_ms, within=0.1)
+    assert falls([block.time_ms, warp.time_ms], by=1.5)
+    scans.says("Each element is still read once and written once. A small first launch clears")
+    shared = predicted(scans.looking_back)
+    moved = [sum(row.bytes for row in shared.accesses if row.buffer == name) for name in "XS"]
+    assert moved == [4 * 2**24] * 2 and shared.launches[0].bytes < shared.bytes / 100
+    scans.says("The profile says so. Sums of integers, and maxima, always come out the same")
+    whole = scans.running_sum.schedule(wb.spec((1, 4096), "int32")).bind("i", "blockIdx.y")
+    assert shared.unordered and not predicted(scans.tiles(whole, 32).bind("tile", "blockIdx.x")).unordered
+    scans.says("Their order matters here, and every schedule keeps it")
+    assert [value for source, value in scans.shown.items() if "np.allclose" in source] == [True]
+
+
+def test_19_the_widget(lesson):
+    scans = lesson(19)
+    scans.says("There are eight rows. What does the verdict blame?")
+    assert "8 blocks cannot fill" in scans.profile().verdict
+    scans.says("The time falls by more than half")
+    assert falls([scans.time(), scans.time(look_back=True), scans.time(look_back=True, items=4)], by=2)
+    scans.says("the array of the warps' totals")
+    sources = [scans.kernel(look_back=True, items=4, threads=threads).source for threads in (256, 32)]
+    assert ["S_total_of_warps" in source for source in sources] == [True, False]
+
+
+def test_20_contention_and_private_copies(lesson):
+    atomics = lesson(20)
+    atomics.says("a night sky that is nine tenths black")
+    assert np.mean(atomics.night == 0) == pytest.approx(0.9, abs=0.01)
+    noise, night = (atomics.direct.build("sim").predict(x) for x in (atomics.noise, atomics.night))
+    assert night.time_ms > 10 * noise.time_ms
+    assert night.launches[1].work.atomic_clocks == pytest.approx(np.sum(atomics.night == 0), rel=0.05)
+    atomics.says("Few threads of one warp meet, but all the warps of the GPU queue for the same 32 sectors")
+    assert noise.atomics["global"].contention < 2.5 and noise.bottleneck == "atomics"
+    atomics.says("most of a warp still meets at cell 0")
+    private, copied = (s.build("sim").predict(atomics.night) for s in (atomics.private, atomics.copied))
+    assert private.atomics["shared"].contention > 24
+    atomics.says("each thread of a warp has a bank to itself, whatever the data")
+    for profile in (copied, atomics.copied.build("sim").predict(atomics.noise)):
+        assert profile.atomics["shared"].contention == 1 and profile.bank_conflicts == 0
+    assert falls([night.time_ms, private.time_ms, copied.time_ms], by=2)
+    atomics.says("No two of these updates have one cell, so they are plain stores")
+    in_place = atomics.names["kernel"].predict(atomics.cache, atomics.token, 7, out=atomics.cache)
+    assert not in_place.atomics and in_place.bytes == 2 * atomics.token.nbytes == 8 * atomics.cache.sum()
+
+
+def test_20_the_widget(lesson):
+    atomics = lesson(20)
+    atomics.says("How many turns does the atomic take? At 0 there is no private copy")
+    turns = [atomics.profile(copies=copies).atomics["shared"].contention for copies in (1, 4, 32)]
+    assert falls(turns, by=3) and list(atomics.profile(copies=0).atomics) == ["global"]
+    atomics.says("clears and adds up 8,192 cells for the sake of 256 updates")
+    few, usual, many = (atomics.profile(copies=32, turns=turns) for turns in (1, 32, 2048))
+    assert few.shared_bytes == 4 * 8192 and few.time_ms > 2 * usual.time_ms
+    atomics.says("Each block has plenty to do, so why is it slower?")
+    assert many.time_ms > 2 * usual.time_ms and "8 blocks cannot fill" in many.verdict

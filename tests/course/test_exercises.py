@@ -22,7 +22,8 @@ from workbench.course import EXERCISES, check
 from workbench.runtime import resolve_target
 
 LESSON_OF = {number: lesson for lesson in LESSONS for number in starting_points(lesson)}
-WRONG_RESULT_AT_FIRST = {"1.1", "8.1", "12.2", "13.1", "14.1", "14.2", "17.1", "17.2", "17.3", "18.2"}
+WRONG_RESULT_AT_FIRST = {"1.1", "8.1", "12.2", "13.1", "14.1", "14.2", "17.1", "17.2", "17.3", "18.2", "19.3"}
+HAND_IN_PROGRAMS = {"1.1", "13.1", "19.3"}
 ON_PROGRAMS = [number for number in EXERCISES if LESSON_OF[number] not in CUDA_LESSONS]
 
 each_exercise = pytest.mark.parametrize(
@@ -79,12 +80,15 @@ def test_the_solutions_steps_on_another_program_fail(number, monkeypatch):
     elif number in ("1.1", "1.2", "13.1"):  # these are written on whole arrays
         monkeypatch.setattr(wb, "program", lambda f: program(wraps(f)(lambda *args: 3 * f(*args) + 1)))
         assert "The result is wrong" in repr(run(number, solutions))
+    elif number.startswith(("19.", "20.")):  # the steps name a scan's or a scatter's own loops
+        monkeypatch.setattr(wb, "program", lambda f: program(wraps(f)(lambda X, *more: f(X // 2, *more))))
+        assert "The result is wrong" in repr(run(number, solutions))
     else:
         monkeypatch.setattr(wb, "compute", another)
         assert "The result is wrong" in repr(run(number, solutions))
 
 
-@pytest.mark.parametrize("number", [number for number in ON_PROGRAMS if number not in ("1.1", "13.1")])
+@pytest.mark.parametrize("number", [number for number in ON_PROGRAMS if number not in HAND_IN_PROGRAMS])
 def test_a_bare_program_and_its_default_schedule_are_no_answer(number):
     if number == "9.2":
         pytest.importorskip("islpy")

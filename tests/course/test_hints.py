@@ -512,3 +512,71 @@ def test_13_1_on_whole_arrays():
     s = right.schedule(wb.spec((64, 1024))).bind("i", "blockIdx.x").bind("j", "threadIdx.x")
     fused = s.bind("k", "threadIdx.x").compute_at("X_norm", "result.i")
     me.follows(fused, 'at="result.i"', fused.stage("X", "local", at="result.i"))
+
+
+def test_19_1():
+    me = Learner("19.1")
+    columns = me.plain.reorder("j", "i")
+    right = spread(columns, 128, "j")
+    in_turns = columns.split("j", 32, into=("turn", "thread")).bind("thread", "threadIdx.x")
+    me.follows(
+        me.start, "down one column", in_turns, '"turn" is still serial', in_turns.bind("turn", "blockIdx.x")
+    )
+    me.follows(columns.bind("j", "blockIdx.x"), "No loop is bound to threads", right)
+    me.follows(spread(lanes(columns, 4, "j").reorder("i", "lane"), 32, "j"), "Leave out vectorize", right)
+    me.solves(spread(columns, 32, "j").split("i", 8, into=("part", "i")).bind("part", "threadIdx.y"))
+
+
+def test_19_2():
+    me = Learner("19.2")
+
+    def looking_back(threads, items):
+        return me.tiles(me.plain.bind("i", "blockIdx.y"), threads, items).bind("tile", "blockIdx.x")
+
+    me.follows(
+        *(me.start, 'Bind "tile"', looking_back(32, 1), "A tile has 32 elements"),
+        *(looking_back(32, 16), "too many items", looking_back(128, 4)),
+    )
+    me.solves(looking_back(512, 1), looking_back(1024, 4))
+
+
+def test_19_3():
+    me = Learner("19.3")
+
+    def scanned(kept, added=lambda X, R: X, part=1):
+        def restarting_sum(X, R):
+            return wb.scan(me.one_after_another, (kept(R).astype(np.float32), added(X, R)), axis=1)[part]
+
+        return wb.program(restarting_sum)
+
+    right = scanned(lambda R: R <= 0)
+    me.follows(me.start, "forgets the past", scanned(lambda R: R > 0), "not positive", right)
+    me.follows(scanned(lambda R: R <= 0, lambda X, R: np.where(R > 0, 0, X)), "B is X everywhere", right)
+    me.follows(
+        scanned(lambda R: R <= 0, part=0), "Return the second", scanned(lambda R: R), "A is 0 if", right
+    )
+
+    def flagged(earlier, later):
+        return earlier[0] | later[0], wb.where(later[0], later[1], earlier[1] + later[1])
+
+    me.solves(wb.program(lambda X, R: wb.scan(flagged, (R > 0, X), axis=1)[1]))
+
+
+def test_20_1():
+    me = Learner("20.1")
+
+    def private(turns, at="block"):
+        return me.spread(me.plain, turns).scatter("H", "shared", at=at)
+
+    me.follows(
+        *(me.spread(me.plain, 16), "private copy", me.start, "Each of the 256 blocks"),
+        *(private(64), "lowering `turns`", private(16)),
+    )
+    me.follows(private(16, at="turn"), "more than once", private(16))
+
+
+def test_20_2():
+    me = Learner("20.2")
+    one, many, right = (me.start.scatter("H", "shared", at="block", copies=n) for n in (1, 32, 8))
+    me.follows(me.start, "private copy", one, "How many `copies`", many, "fewer `copies`", right)
+    me.follows(me.plain, "Keep the blocks", right)

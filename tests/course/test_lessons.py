@@ -19,10 +19,10 @@ def outputs(lesson):
     return [output for cell in cells(lesson) for output in cell.outputs]
 
 
-def test_the_list_of_lessons_has_all_eighteen():
+def test_the_list_of_lessons_has_them_all():
     listed = re.findall(r"\]\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text("utf-8"))
     assert list(dict.fromkeys(listed)) == [lesson.name for lesson in LESSONS]
-    assert len(LESSONS) == 18
+    assert len(LESSONS) == 20
 
 
 @each_lesson

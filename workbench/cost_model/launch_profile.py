@@ -114,7 +114,7 @@ def _local_accesses(sample: SamplingProfiler, spill_bytes: int) -> float:
 def _atomic_clocks(sample: SamplingProfiler, stream: Any) -> float:
     """The atomics that follow one another in a sector, if they spread evenly over the sectors they touch.
 
-    Lanes that meet at one address show how few those are, where the indices come from data.
+    Where indices come from data and most lanes meet at one address, all warps are taken to meet there.
     """
     counts = [sample.accesses[key] for key in stream.accesses if kind_of(*key) == "atomic"]
     requests, sectors, serialized = (
@@ -124,7 +124,7 @@ def _atomic_clocks(sample: SamplingProfiler, stream: Any) -> float:
         return 0
     touched = max(stream.footprint(sample.launch.blocks, SECTOR) / SECTOR, 1)
     if serialized > requests * WARP / 2 and any(atom.buffers for atom in stream.terms):
-        touched = min(touched, sectors / requests)
+        return max(requests + serialized, (sectors + serialized) / touched)
     return (sectors + serialized) / touched
 
 

@@ -13,6 +13,8 @@ from workbench.course.exercises import (
     matmul,
     memory,
     passes,
+    scans,
+    scatters,
     spaces,
     threads,
 )
@@ -24,6 +26,7 @@ __all__ = ["EXERCISES", "Verdict", "check"]
 _TOPICS = (
     *(threads, memory, fusion, indices, matmul, spaces, passes),
     *(cuda_indexing, cuda_tiles, cuda_reductions, cuda_races, cuda_tuning),
+    *(scans, scatters),
 )
 EXERCISES: dict[str, Exercise[Any]] = dict(
     sorted((item for topic in _TOPICS for item in topic.EXERCISES.items()), key=lambda item: float(item[0]))
