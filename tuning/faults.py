@@ -17,7 +17,7 @@ import workbench as wb
 from tests.auto.programs import UNSEEN
 from tests.support.faults import FAULTS, changes_a_result, is_caught, planted
 from tests.support.random_programs import random_program
-from workbench.kernels import GALLERY
+from workbench.kernels import HAND_SCHEDULED
 
 
 def spec_like(value):
@@ -31,7 +31,7 @@ def main():
     options = parser.parse_args()
     random, tally = Random(options.seed), Counter()
 
-    subjects = [(entry.program, entry.arguments()) for entry in GALLERY.values()]
+    subjects = [(entry.program, entry.arguments()) for entry in HAND_SCHEDULED.values()]
     subjects += [(program, args) for program, args, _ in UNSEEN.values()]
     for program, args in subjects:
         kernel = program.kernel(*args, target="sim")

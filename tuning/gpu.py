@@ -1,6 +1,7 @@
-"""Run the GPU tests, then time the gallery beside the card's copy rate, CuPy, cuBLAS and PyTorch.
+"""Run the GPU tests, then time the gallery beside the card's copy rate, CuPy, PyTorch and NVIDIA's libraries.
 
-    python -m tuning.gpu                              # everything, in under ten minutes
+    python -m tuning.gpu                              # all that ten minutes allow, large sizes first
+    python -m tuning.gpu --irregular --trials 0       # scans, scatters, ragged loops and attention, untuned
     python -m tuning.gpu --kernel softmax --no-tests  # the fast mode
 
 Each result is saved when it is known. Kernels are timed in a child process, which starts again after one
@@ -91,7 +92,7 @@ def main():
     cases.add_filters(parser)
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument(
-        "--trials", type=int, default=24, help="for each kernel and size; contractions get twice that"
+        "--trials", type=int, default=24, help="for each kernel and size, or 0; contractions get twice that"
     )
     parser.add_argument("--seconds", type=float, default=570, help="stop after this long")
     parser.add_argument("--out", type=Path, default=Path("data"))
@@ -99,7 +100,8 @@ def main():
     deadline, pending = time.monotonic() + options.seconds, cases.chosen(options)
 
     # A run of part of the gallery must not replace the figures for all of it.
-    part = "-".join([*(options.kernel or ()), *(options.size or ())]).replace(" ", "_")
+    part = "-".join([*["irregular"] * options.irregular, *(options.kernel or ()), *(options.size or ())])
+    part = part.replace(" ", "_")
     path = options.out / f"{card_label()}-{part or 'gallery'}.json"
     options.out.mkdir(parents=True, exist_ok=True)
     about = {"version": VERSION, **provenance(), "torch": measurements.torch_version()}

@@ -38,34 +38,55 @@ def warm_torch_compile(name, size):
 
 
 def _peers(name, args):
-    found = {"cupy": partial(peers.CUPY[name], load_cupy(), *args)} if name in peers.CUPY else {}
+    """For each peer, a function that sets it up and gives the call to time."""
+    cupy, found = load_cupy(), {}
+    if name in peers.CUPY:
+        found["cupy"] = lambda: partial(peers.CUPY[name], cupy, *args)
+    if name in peers.NATIVE:
+        label, set_up = peers.NATIVE[name]
+        found[label] = partial(set_up, cupy, *args)
     if torch := _torch():
-        tensors = _as_tensors(args)
-        found["torch"] = partial(peers.TORCH[name], torch, *tensors)
+        found["torch"] = lambda: partial(peers.TORCH[name], torch, *_as_tensors(args))
         if name in peers.FUSED:
-            found["torch.compile"] = partial(peers.compiled(torch, name), *tensors)
+            found["torch.compile"] = lambda: partial(peers.compiled(torch, name), *_as_tensors(args))
         if name.startswith("matmul"):
-            found["cublas"] = partial(torch.matmul, *tensors[:2])
+            found["cublas"] = lambda: partial(torch.matmul, *_as_tensors(args[:2]))
     return found
+
+
+def _working(set_ups):
+    """The peers' calls that run here, and the errors of the others, since a library's build may lack one."""
+    calls, errors = {}, {}
+    for label, set_up in set_ups.items():
+        try:
+            (call := set_up())()
+            calls[label] = call
+        except Exception as error:
+            errors[label] = repr(error)[:200]
+    return calls, errors
 
 
 def gallery_case(name, size, trials, steps):
     """The default, hand-written and tuned kernels, each checked, then timed in turns with the peers.
 
-    Their steps go into the StepTable `steps`.
+    Their steps go into the StepTable `steps`. With no trials, nothing is tuned.
     """
     cupy, entry = load_cupy(), GALLERY[name]
     specs, args = entry.arguments(size), cases.device_arguments(name, size)
-    began = time.monotonic()
-    tuned = wb.tune(
-        entry.program, *specs, trials=trials * (1 + (name in peers.CONTRACTIONS)), seed=0, progress=False
-    )
-    tuning_seconds = time.monotonic() - began
-    kernels = {"default": entry.program.kernel(*specs), "tuned": tuned.best}
-    if size == "large":  # the sizes that the hand-written schedules are made for
+    kernels, tuning = {"default": entry.program.kernel(*specs)}, {}
+    if trials:
+        began, trials = time.monotonic(), trials * (1 + (name in peers.CONTRACTIONS))
+        tuned = wb.tune(entry.program, *specs, out=entry.out(specs), trials=trials, seed=0, progress=False)
+        kernels["tuned"] = tuned.best
+        tuning = {
+            "config": "default" if tuned.default_won else tuned.config,
+            "failed_trials": sorted({trial.status for trial in tuned.trials if not trial.ok}),
+            "tuning_seconds": round(time.monotonic() - began, 1),
+        }
+    if size == "large" and entry.is_hand_scheduled:  # the sizes that the hand-written schedules are made for
         kernels["hand"] = entry.schedule(entry.program.schedule(*specs)).build()
 
-    expected = expect(tuned.best.graph, args, sample=1024)
+    expected = expect(kernels["default"].graph, args, sample=1024)
     launches = {label: kernel.prepare(*args) for label, kernel in kernels.items()}
     for label, launch in launches.items():
         for result in launch.results:
@@ -73,21 +94,23 @@ def gallery_case(name, size, trials, steps):
         launch()
         comparison = expected.compare(launch.results)
         assert comparison.ok, f"{label}: {comparison.message}"
+    if out := entry.out(args):  # only now, since the first kernel would leave the right result for the others
+        launches = {label: kernel.prepare(*args, out=out) for label, kernel in kernels.items()}
 
     # The copy reads half of the least bytes that the kernel must move, and writes the other half.
-    profile = tuned.best.predict(*specs)
-    source, sink = (cupy.empty(int(profile.bytes) // 2, np.uint8) for _ in range(2))
+    least = cases.least_bytes(name, specs)
+    source, sink = (cupy.empty(least // 2, np.uint8) for _ in range(2))
     copy = partial(sink.data.copy_from_device_async, source.data, source.nbytes)
-    timings = time_interleaved({**launches, **_peers(name, args), "copy": copy}, min_runs=10, budget_ms=40)
+    others, peer_errors = _working(_peers(name, args))
+    timings = time_interleaved({**launches, **others, "copy": copy}, min_runs=10, budget_ms=40)
     return {
-        "arguments": [str(each) for each in specs],
-        "bytes": int(profile.bytes),
-        "flops": int(profile.flops),
+        "arguments": [str(wb.spec(x.shape, x.dtype) if isinstance(x, np.ndarray) else x) for x in specs],
+        "bytes": least,
+        "flops": int(kernels.get("tuned", kernels["default"]).predict(*specs).flops),
         "ms": {label: round(timing.time_ms, 5) for label, timing in timings.items()},
-        "config": "default" if tuned.default_won else tuned.config,
         "steps": {label: steps.add(kernel.schedule.to_json()) for label, kernel in kernels.items()},
-        "failed_trials": sorted({trial.status for trial in tuned.trials if not trial.ok}),
-        "tuning_seconds": round(tuning_seconds, 1),
+        "peer_errors": peer_errors,
+        **tuning,
     }
 
 

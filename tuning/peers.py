@@ -1,5 +1,7 @@
 """The gallery's kernels as people write them with CuPy and PyTorch. Each takes the library's module first."""
 
+from functools import partial
+
 
 def _cupy_softmax(xp, x):
     e = xp.exp(x - x.max(1, keepdims=True))
@@ -37,12 +39,71 @@ def _torch_rms_norm(torch, x, residual, weight):
     return torch.nn.functional.rms_norm(h, h.shape[1:], weight, 1e-6), h
 
 
+def _recurrence(xp, a, b):
+    """By doubling, in log n passes, as neither library has a public scan with the caller's own operator."""
+    reach = 1
+    while reach < a.shape[1]:
+        b = xp.concatenate([b[:, :reach], a[:, reach:] * b[:, :-reach] + b[:, reach:]], 1)
+        a = xp.concatenate([a[:, :reach], a[:, reach:] * a[:, :-reach]], 1)
+        reach *= 2
+    return b
+
+
+def _cupy_embedding_backward(xp, gradient, table, ids):
+    result = xp.zeros_like(table)
+    xp.add.at(result, ids, gradient)
+    return result
+
+
+def _torch_kv_append(torch, k, v, key, value, lengths):
+    sequences = torch.arange(len(k), device=k.device)
+    k[sequences, :, lengths], v[sequences, :, lengths] = key, value
+    return k, v
+
+
+def _torch_spmv(torch, starts, columns, values, x):
+    """On a GPU this is cuSPARSE."""
+    shape = len(starts) - 1, len(x)
+    return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False) @ x
+
+
+def _torch_masked_sum(torch, x, lengths):
+    return torch.where(torch.arange(x.shape[1], device=x.device) < lengths[:, None], x, 0).sum(1)
+
+
+def _torch_mandelbrot(torch, real, imaginary):
+    z = torch.zeros_like(c := torch.complex(*torch.meshgrid(real, imaginary, indexing="xy")))
+    count = torch.zeros_like(z, dtype=torch.int64)
+    for _ in range(1000):
+        is_inside = z.abs() <= 2
+        z, count = torch.where(is_inside, z * z + c, z), count + is_inside
+    return count
+
+
+def _flash_attention(torch, q, k, v):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def _torch_decode_attention(torch, q, k, v, lengths):
+    """The flash back end takes no mask. A group's heads stand as queries, so a cache is read once."""
+    visible = torch.arange(k.shape[2], device=k.device) < lengths[:, None, None, None]
+    groups = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    return torch.nn.functional.scaled_dot_product_attention(groups, k, v, visible).reshape(q.shape)
+
+
 _BOTH = {
     "saxpy": lambda xp, a, x, y: a * x + y,
     "row_sum": lambda xp, x: x.sum(1),
     "column_sum": lambda xp, x: x.sum(0),
     "full_sum": lambda xp, x: x.sum(),
     "matmul": lambda xp, a, b: a @ b,
+    "row_cumsum": lambda xp, x: x.cumsum(1),
+    "column_cumsum": lambda xp, x: x.cumsum(0),
+    "full_cumsum": lambda xp, x: x.cumsum(0),
+    "linear_recurrence": _recurrence,
 }
 
 CUPY = {
@@ -57,6 +118,9 @@ CUPY = {
     "embedding": lambda xp, table, ids: table[ids],
     "stencil": lambda xp, u: _laplacian(xp.pad(u, 1), u),
     "matmul_bias_relu": lambda xp, a, b, bias: xp.maximum(a @ b + bias, 0),
+    "plain_layer_norm": _cupy_layer_norm,
+    "embedding_backward": _cupy_embedding_backward,
+    "masked_sum": lambda xp, x, lengths: xp.where(xp.arange(x.shape[1]) < lengths[:, None], x, 0).sum(1),
 }
 
 # PyTorch's own fused operators wherever it has one: that is what its users would call.
@@ -73,11 +137,72 @@ TORCH = {
     "stencil": lambda torch, u: _laplacian(torch.nn.functional.pad(u, (1, 1, 1, 1)), u),
     "conv2d": lambda torch, x, w: torch.nn.functional.conv2d(x, w, padding="same"),
     "matmul_bias_relu": lambda torch, a, b, bias: torch.relu(torch.addmm(bias, a, b)),
+    "plain_layer_norm": lambda torch, x, *affine: torch.nn.functional.layer_norm(x, x.shape[1:], *affine),
+    "histogram": lambda torch, x: torch.bincount(x, minlength=256),
+    "embedding_backward": lambda torch, gradient, table, ids: torch.ops.aten.embedding_dense_backward(
+        gradient, ids, len(table), -1, False
+    ),
+    "kv_append": _torch_kv_append,
+    "spmv": _torch_spmv,
+    "masked_sum": _torch_masked_sum,
+    "top_logits": lambda torch, x: torch.topk(x, 50),
+    "mandelbrot": _torch_mandelbrot,
+    "causal_attention": _flash_attention,
+    "decode_attention": _torch_decode_attention,
+}
+
+
+def _cub_scan(cupy, x):
+    """CUB's own call, which works in place. `cupy.cumsum` would copy the array first."""
+    from cupy.cuda import cub
+
+    return partial(cub.device_scan, x.copy(), cub.CUPY_CUB_CUMSUM)
+
+
+def _cub_histogram(cupy, x):
+    """CUB's own call. `cupy.bincount` would first wait for the least and the largest byte."""
+    from cupy.cuda import cub
+
+    return partial(cub.device_histogram, x, cupy.zeros(256, "int64"), 257)
+
+
+def _cusparse_spmv(cupy, starts, columns, values, x):
+    from cupyx.scipy.sparse import csr_matrix
+
+    matrix = csr_matrix((values, columns, starts), shape=(len(starts) - 1, len(x)))
+    matrix.has_canonical_format = True  # or CuPy would sort it and merge repeats, and so time less work
+    return partial(matrix.dot, x)
+
+
+# The mandelbrot that a CuPy user would write for speed: a loop in C, which is the only way to leave it early.
+_ESCAPE = """
+T x = 0, y = 0;
+for (n = 0; n < 1000 && x * x + y * y <= 4; ++n) {
+    const T next = x * x - y * y + re;
+    y = 2 * x * y + im;
+    x = next;
+}
+"""
+
+
+def _c_mandelbrot(cupy, real, imaginary):
+    return partial(
+        cupy.ElementwiseKernel("T re, T im", "int64 n", _ESCAPE, "escape"), real, imaginary[:, None]
+    )
+
+
+# NVIDIA's libraries and plain C, through CuPy: a label, and a function that sets up the call to time.
+NATIVE = {
+    "full_cumsum": ("cub", _cub_scan),
+    "histogram": ("cub", _cub_histogram),
+    "spmv": ("cusparse", _cusparse_spmv),
+    "mandelbrot": ("c", _c_mandelbrot),
 }
 
 # Programs of several operations, which torch.compile fuses too.
 FUSED = ("saxpy", "bias_gelu", "swiglu", "softmax", "layer_norm", "rms_norm", "cross_entropy", "stencil")
-CONTRACTIONS = ("conv2d", "matmul", "matmul_bias_relu")
+FUSED += ("plain_layer_norm", "row_cumsum", "column_cumsum", "masked_sum")
+CONTRACTIONS = ("conv2d", "matmul", "matmul_bias_relu", "causal_attention")
 
 
 def compiled(torch, name):

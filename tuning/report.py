@@ -9,25 +9,35 @@ from pathlib import Path
 
 from tuning.peers import CONTRACTIONS
 
-_PEERS = ("cupy", "torch", "torch.compile", "cublas")
+_PEERS = ("cupy", "torch", "torch.compile", "cublas", "cub", "cusparse", "c")
 
 
-def _cells(row):
+def _cells(row, peers):
     ms = row["ms"]
+    ours = ms.get("tuned", ms["default"])
     if row["kernel"] in CONTRACTIONS:
-        rate, share = f"{row['flops'] / ms['tuned'] / 1e9:.0f} TFLOP/s", ""
+        rate, share = f"{row['flops'] / ours / 1e9:.0f} TFLOP/s", ""
     else:
-        rate, share = f"{row['bytes'] / ms['tuned'] / 1e9:.2f} TB/s", f"{ms['copy'] / ms['tuned']:.0%}"
-    ratios = [f"{ms[peer] / ms['tuned']:.2f}" if peer in ms else "" for peer in _PEERS]
-    return [f"{1000 * ms['tuned']:.1f}", rate, share, f"{ms['tuned'] / ms['default']:.0%}", *ratios]
+        rate, share = f"{row['bytes'] / ours / 1e9:.2f} TB/s", f"{ms['copy'] / ours:.0%}"
+    ratios = [f"{ms[peer] / ours:.2f}" if peer in ms else "" for peer in peers]
+    return [
+        f"{1000 * ours:.1f}",
+        rate,
+        share,
+        f"{ours / ms['default']:.0%}" if "tuned" in ms else "untuned",
+        *ratios,
+    ]
 
 
 def text(results):
-    header = ["kernel", "size", "tuned µs", "rate", "of copy", "default", *(f"× {peer}" for peer in _PEERS)]
+    peers = [peer for peer in _PEERS if any(peer in row.get("ms", ()) for row in results["rows"])]
+    header = ["kernel", "size", "tuned µs", "rate", "of copy", "default", *(f"× {peer}" for peer in peers)]
     table, remarks = [header, ["---"] * len(header)], []
     for row in results["rows"]:
         if "ms" in row:
-            table.append([row["kernel"], row["size"], *_cells(row)])
+            table.append([row["kernel"], row["size"], *_cells(row, peers)])
+            errors = row.get("peer_errors", {}).items()
+            remarks += [f"{row['kernel']} {row['size']}: {peer} failed, {error}" for peer, error in errors]
         elif "us" in row:
             remarks.append("Host time of a call: " + ", ".join(f"{k} {us} µs" for k, us in row["us"].items()))
         else:

@@ -95,6 +95,14 @@ def test_the_gallery_is_listed_and_tuned_by_name(workbench):
     assert "softmax: 2 trials" in run.out
 
 
+def test_a_scatter_is_tuned_in_place(workbench):
+    words = ("tune", "kv_append", "2x2x9x8", "2x2x9x8", "2x2x8", "2x2x8", "2:int32", "--trials", 1)
+    assert "with out=K,V on" in workbench(*words).out
+    run = workbench(*words, "--out", "_,V")
+    assert run.status == 0 and "with out=_,V on" in run.out
+    assert "no such parameter" in workbench(*words, "--out", "K,W").err
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

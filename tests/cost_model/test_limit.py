@@ -66,7 +66,7 @@ def test_a_product_is_held_to_the_best_unit_that_it_may_use():
     assert limit("float16", "sim:t4") == pytest.approx(limit("float32", "sim:t4"))
 
 
-@pytest.mark.parametrize("name", kernels.GALLERY)
+@pytest.mark.parametrize("name", kernels.HAND_SCHEDULED)
 def test_the_limit_is_the_programs_whatever_the_schedule(name):
     entry = kernels.GALLERY[name]
     args = entry.arguments("medium")

@@ -3,8 +3,9 @@ import pytest
 import workbench as wb
 from tests.support.host import run_all_on_host, with_and_without_fusion
 from tests.support.quality import assert_efficient
+from tuning.benchmarks import irregular
 from tuning.cases import example_arguments
-from workbench.kernels import GALLERY
+from workbench.kernels import GALLERY, HAND_SCHEDULED
 from workbench.runtime import expect
 
 # Blocks must share these reductions to fill a GPU, and a repeatable result then takes a second launch.
@@ -14,8 +15,8 @@ TWO_LAUNCHES = ("column_sum", "full_sum", "conv2d")
 def both_schedules(name, size, target):
     entry = GALLERY[name]
     args = entry.arguments(size)
-    by_hand = entry.schedule(entry.program.schedule(*args))
-    return [entry.program.auto_schedule(*args, target=target).build(target), by_hand.build(target)]
+    by_hand = [entry.schedule(entry.program.schedule(*args))] if entry.is_hand_scheduled else []
+    return [s.build(target) for s in (entry.program.auto_schedule(*args, target=target), *by_hand)]
 
 
 @pytest.mark.parametrize("name", GALLERY)
@@ -24,17 +25,41 @@ def test_both_schedules_pass_every_check(name):
         assert "matches the reference" in kernel.check(*GALLERY[name].arguments()).comparison
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@pytest.mark.parametrize("name", HAND_SCHEDULED)
 def test_the_default_schedule_is_efficient_at_full_size(name):
     kernel = both_schedules(name, "large", "sim")[0]
     assert len(kernel.functions) == 1 + (name in TWO_LAUNCHES)
     assert_efficient(kernel, GALLERY[name].arguments("large"))
 
 
+# The most launches, and the least share of a copy's predicted rate on the bytes that must move.
+TARGETS = {
+    ("row_cumsum", "awkward"): (1, 0.85),
+    ("column_cumsum", "awkward"): (2, 0.85),
+    ("full_cumsum", "large"): (2, 0.85),
+    ("linear_recurrence", "awkward"): (1, 0.85),
+    ("histogram", "all equal"): (2, 0.75),
+    ("embedding_backward", "large"): (2, 0.6),
+    ("kv_append", "large"): (4, 0.4),
+    ("spmv", "huge rows"): (3, 0.4),
+    ("masked_sum", "large"): (1, 0.8),
+    ("top_logits", "large"): (2, 0.1),
+    ("softmax", "few long rows"): (2, 0.55),
+    ("plain_layer_norm", "large"): (2, 0.55),
+}
+
+
+@pytest.mark.parametrize(("name", "size"), TARGETS)
+def test_irregular_programs_are_predicted_near_a_copy(name, size):
+    profile, _, share = irregular.predicted(name, size, "sim:h100")
+    launches, least_share = TARGETS[name, size]
+    assert len(profile.launches) <= launches and share >= least_share and not profile.spill_bytes
+
+
 @with_and_without_fusion
 def test_the_cuda_text_is_right_under_the_sanitizers(fused):
     kernels = [both_schedules(name, "small", "sim")[0] for name in GALLERY]
-    runs = [(kernel, example_arguments(kernel.graph)) for kernel in kernels]
+    runs = [(kernel, example_arguments(kernel.graph, GALLERY[kernel.name].arguments())) for kernel in kernels]
     for (kernel, args), results in zip(runs, run_all_on_host(runs, fused)):
         comparison = expect(kernel.graph, args).compare(results if isinstance(results, tuple) else [results])
         assert comparison.ok, comparison.message
@@ -44,13 +69,14 @@ def test_the_cuda_text_is_right_under_the_sanitizers(fused):
 @pytest.mark.parametrize("name", GALLERY)
 def test_both_schedules_are_right_and_repeatable_on_the_gpu(name):
     for kernel in both_schedules(name, "small", "cuda"):
-        args = example_arguments(kernel.graph)
+        args = example_arguments(kernel.graph, GALLERY[name].arguments())
         first, second = (
             result if isinstance(result, tuple) else (result,) for result in (kernel(*args), kernel(*args))
         )
         comparison = expect(kernel.graph, args).compare(first)
         assert comparison.ok, comparison.message
-        assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
+        if not kernel.predict(*args).unordered:
+            assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
 
 
 def test_an_unknown_size_lists_those_that_exist():

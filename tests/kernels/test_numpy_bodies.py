@@ -14,6 +14,7 @@ from workbench.kernels import GALLERY
 # What commit 6ba6a6f traced. Stored studies know a program by its fingerprint, which covers its names too.
 RELEASED = json.loads((Path(__file__).parent / "released_fingerprints.json").read_text())
 BY_ELEMENT = {"stencil", "column_sum", "layer_norm", "cross_entropy", "conv2d"}
+BY_ELEMENT |= {"spmv", "mandelbrot", "histogram", "embedding_backward", "kv_append"}  # NumPy has no `.at`
 SIZES = {
     "plain": (8, 6, 20, 36, 24),
     "one row": (1, 6, 20, 36, 24),
@@ -25,14 +26,15 @@ SIZES = {
 
 def arguments(name, sizes="plain", first="float32", others="float32"):
     entry = GALLERY[name]
-    args = entry.make_arguments(*SIZES[sizes][: len(entry.sizes["small"])])
+    lengths = SIZES[sizes][: len(entry.sizes["small"])] if entry.is_hand_scheduled else entry.sizes["small"]
+    args = entry.make_arguments(*lengths)
     return [
         wb.spec(arg.shape, others if n else first) if "float" in str(getattr(arg, "dtype", "")) else arg
         for n, arg in enumerate(args)
     ]
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@pytest.mark.parametrize("name", RELEASED)
 def test_it_traces_to_the_released_graph(name):
     graphs = {
         case: GALLERY[name].program.graph(*arguments(name, *case.split(", "))) for case in RELEASED[name]
@@ -61,7 +63,7 @@ def test_a_product_of_integers_does_not_wrap():
     )
 
 
-@pytest.mark.parametrize("name", [name for name in GALLERY if name != "conv2d"])
+@pytest.mark.parametrize("name", [name for name in GALLERY if name not in ("conv2d", "spmv", "mandelbrot")])
 def test_broadcasting_hides_no_mismatch(name):
     program, args = GALLERY[name].program, arguments(name)
     for n, arg in enumerate(args):

@@ -7,7 +7,7 @@ import sympy
 import workbench as wb
 from tests.sim import by_hand
 from workbench import kernels, sim
-from workbench.kernels import GALLERY
+from workbench.kernels import GALLERY, HAND_SCHEDULED
 
 
 @wb.program
@@ -74,7 +74,7 @@ def test_forcing_32_bit_indices_reports_the_overflow():
         schedule.build("sim", index_bits=32).check(a)
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@pytest.mark.parametrize("name", HAND_SCHEDULED)
 def test_no_gallery_kernel_raises_a_false_alarm_and_each_has_a_verdict(name):
     entry = GALLERY[name]
     args = entry.arguments("small")

@@ -12,7 +12,7 @@ from tests.support.random_schedules import Chain
 from workbench.auto import default_schedule, derive
 from workbench.cost_model import BOTTLENECKS
 from workbench.frontend import Spec
-from workbench.kernels import GALLERY
+from workbench.kernels import HAND_SCHEDULED
 from workbench.runtime.layout_choice import with_layouts
 from workbench.targets import SIMULATED
 
@@ -159,7 +159,7 @@ def random_case(seed):
     target, kinds = random.choice(TARGETS), ["plain", "default", "derived", "derived", "careless", "careless"]
     source = random.choice(["gallery", "gallery", "unseen", "unseen", "random"])
     if source == "gallery":
-        name, entry = random.choice(list(GALLERY.items()))
+        name, entry = random.choice(list(HAND_SCHEDULED.items()))
         program, args = entry.program, entry.arguments(random.choice(list(entry.sizes)))
         kinds += ["written"] * 2
     elif source == "unseen":

@@ -67,6 +67,7 @@ def _tune(parser: ArgumentParser) -> None:
     )
     add("--dtype", help="of the shapes that name none (float32)")
     add("--space", metavar="[FILE.py:]NAME", help="a function of a schedule and `knob` (a derived one)")
+    add("--out", metavar="NAME,...", help="time calls in place: the argument that each result goes to, or _")
     add("--sizes", action="append", metavar="NAME=A,B,...", help="the values to tune a symbolic size at")
     add("--trials", type=int, metavar="N", help="configurations to evaluate, stored ones included")
     add("--timeout", type=float, metavar="SECONDS", help="stop after this long")

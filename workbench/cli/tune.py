@@ -40,6 +40,7 @@ class _TuningCall(NamedTuple):
     named: dict[str, Any]
     space: Any
     text: str
+    out: Any = None
 
 
 def run(options: Namespace) -> int:
@@ -66,6 +67,7 @@ def run(options: Namespace) -> int:
             call.subject.graph(*call.args, **call.named)
         given = {key: getattr(options, key) for key in ("trials", "timeout", "seed", "storage")}
         given["sizes"] = options.sizes and read_sizes(options.sizes)
+        given["out"] = call.out
         settings = {key: value for key, value in given.items() if value is not None}
         result = wb.tune(
             call.subject, *call.args, space=call.space, target=target, constants=call.named, **settings
@@ -88,16 +90,25 @@ def run(options: Namespace) -> int:
 
 def _program_call(file: Path | None, name: str, options: Namespace) -> _TuningCall:
     _refuse_options(options, _KERNEL_OPTIONS, f"it is for a .cu or .ptx file, and {options.program} is none")
-    program, examples = _program(file, name)
+    program, examples, updates = _program(file, name)
     space = _function(options.space, "space", file)
     args, constants = read_arguments(
         program, options.arguments, options.dtype, examples, read_sizes(options.sizes or ())
     )
-    return _TuningCall(program, args, constants, space, describe_call(program, args, constants))
+    names = program.parameters.names
+    written = options.out.split(",") if options.out else [names[position] for position in updates]
+    for word in set(written) - {*names, "_"}:
+        raise ArgumentError(
+            "use", f"--out {word}", f"{program.name} has no such parameter", suggest(word, names)
+        )
+    out = tuple([dict(zip(names, args)).get(word) for word in written]) if set(written) - {"_"} else None
+    text = describe_call(program, args, constants) + f" with out={','.join(written)}" * bool(out)
+    return _TuningCall(program, args, constants, space, text, out)
 
 
 def _kernel_call(file: Path, name: str | None, options: Namespace, target: Target) -> _TuningCall:
     _refuse_options(options, ["sizes"], "a kernel in CUDA or PTX has no symbolic size")
+    _refuse_options(options, ["out"], "a kernel in CUDA or PTX writes its arguments anyway")
     if file.suffix.lower() == ".ptx":
         _refuse_options(options, ["nvrtc"], "PTX is compiled already")
         code = wb.from_ptx(file, name)
@@ -123,15 +134,15 @@ def _refuse_options(options: Namespace, names: Sequence[str], reason: str) -> No
             raise ArgumentError("use", f"--{name.replace('_', '-')}", reason, "leave it out")
 
 
-def _program(file: Path | None, name: str) -> tuple[wb.Program, Sequence[Any]]:
-    """The program from a file or from the gallery, with the gallery's example arguments."""
+def _program(file: Path | None, name: str) -> tuple[wb.Program, Sequence[Any], Sequence[int]]:
+    """The program from a file or from the gallery, with the gallery's example arguments and `updates`."""
     if file:
-        return find(file, name, "program", lambda value: isinstance(value, wb.Program)), ()
+        return find(file, name, "program", lambda value: isinstance(value, wb.Program)), (), ()
     gallery = wb.kernels.GALLERY
     if name not in gallery:
         fix = f"{suggest(name, gallery)}; or name your own as FILE.py:NAME"
         raise ArgumentError("tune", repr(name), "the gallery has no such program", fix)
-    return gallery[name].program, gallery[name].arguments("large")
+    return gallery[name].program, gallery[name].arguments("large"), gallery[name].updates
 
 
 def _function(reference: str | None, kind: str, usual_file: Path | None = None) -> Any:

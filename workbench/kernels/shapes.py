@@ -17,7 +17,7 @@ def require_shape(tensor: Any, *shape: Any) -> None:
 def require_rank(rank: int, tensor: Any) -> None:
     """Refuse an argument with another number of dimensions than the schedules are written for."""
     if np.ndim(tensor) != rank:
-        wanted = ("a number", "a vector", "a matrix")[rank]
+        wanted = ("a number", "a vector", "a matrix")[rank] if rank < 3 else f"{rank} dimensions"
         reason = f"its shape is {np.shape(tensor)}, and this program takes {wanted} there"
         raise wb.ArgumentError("use", _name(tensor), reason, f"pass {wanted}")
 

@@ -12,7 +12,7 @@ from tests.runtime.programs import add_one, floats, matmul, saxpy, softmax, tota
 from tests.support.faults import FAULTS, changes_a_result, is_caught, planted
 from tests.support.tuning import row_reduction, with_pass
 from workbench import ir
-from workbench.kernels import GALLERY
+from workbench.kernels import GALLERY, HAND_SCHEDULED
 from workbench.runtime import expect
 from workbench.runtime.verify import checking, oracles
 
@@ -229,7 +229,7 @@ def test_planted_faults_are_caught():
     assert caught >= 50 and len(missed) <= 1, missed
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@pytest.mark.parametrize("name", HAND_SCHEDULED)
 def test_sampled_blocks_raise_no_false_alarm(name, monkeypatch):
     monkeypatch.setattr(checking, "MAX_REPEATED_WORK", 0)
     monkeypatch.setattr("workbench.sim.block_samples.SAMPLE_BLOCKS", (3, 3))

@@ -29,6 +29,8 @@ def schedule_scan(build: ScheduleBuilder, comp: Computation) -> None:
         mirrored = {scan.axis: _mirror(scan.axis)}
         upwards = [x.buffer[tuple([ir.substitute(i, mirrored) for i in x.indices])] for x in accesses]
         lanes = min(max(vector_lanes([x], [scan.axis]) for x in pair) for pair in zip(accesses, upwards))
+        if lanes == 1 and state_bytes > 4 and most_items >= 4:
+            lanes, most_items = 2, most_items // 2  # half the exchanges are worth loads that lie apart
         divides = not scan.is_reversed or volume([scan.axis]) % lanes == 0
         _along_rows(build, comp, scan.axis, others, lanes if divides else 1, most_items)
 

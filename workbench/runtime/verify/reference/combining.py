@@ -25,6 +25,10 @@ class _Combiner:
             interpreter.longest_sum and reducer.name == "sum" and reducer.result.dtype is not ir.FLOAT64
         )
         self.roundings = min(length, interpreter.longest_sum or length) if is_bounded else length
+        # (a - b) * inf is infinite where a * inf - b * inf is NaN, so there the grouping decides.
+        nodes = [node for part in reducer.combined for node in ir.postorder(part)]
+        ops = {node.op for node in nodes if isinstance(node, ir.Apply) and node.dtype.is_float}
+        self.distributes = bool(ops & {"add", "sub"} and ops & {"mul", "div"})
 
     def combine(self, earlier: State, later: State) -> State:
         interpreter, reducer = self.interpreter, self.reducer
@@ -37,7 +41,10 @@ class _Combiner:
 
     def finish(self, state: State) -> Estimate:
         [result] = self.interpreter.with_states([self.reducer.result], dict(zip(self.reducer.old, state)), {})
-        return Estimate(result.value, result.error, merge_present(np.maximum, [part.fault for part in state]))
+        error = result.error
+        if self.distributes and not (is_finite := np.isfinite(result.value)).all():
+            error = np.where(is_finite, result.radius, np.inf)
+        return Estimate(result.value, error, merge_present(np.maximum, [part.fault for part in state]))
 
     def total(self, state: State) -> State:
         """The terms combined into one."""
