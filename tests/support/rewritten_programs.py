@@ -15,8 +15,8 @@ def eighth(A, B):
 
 
 @wb.program
-def doubled(X, W):
-    return (X * 2) @ W
+def squared(X, W):
+    return (X * X) @ W
 
 
 @wb.program
@@ -37,7 +37,7 @@ def add(X, Y):
 
 CALLS = {
     "simplify": (eighth, HALVES, HALVES),
-    "precompute": (doubled, wb.spec((2048, 512), "float16"), wb.spec((512, 64), "float16")),
+    "precompute": (squared, wb.spec((2048, 512), "float16"), wb.spec((512, 64), "float16")),
     "online": (softmax, wb.spec((3, 500_000))),
     "stack": (extremes, wb.spec((4096, 256))),
     "layout": (add, MATRIX, replace(MATRIX, order=(1, 0))),
