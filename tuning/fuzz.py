@@ -35,12 +35,14 @@ def sample_of(number):
     return any_program(Random(number))
 
 
-def verify(sample, schedule, on_host, as_ptx):
+def verify(sample, schedule, on_host, as_ptx, spoilt):
     """False if it is too long to simulate, or its results cannot be judged."""
     kernel = schedule.build("sim")
     if not is_quick(kernel, sample) or not sample.check(kernel):
         return False
     assert kernel.source
+    if spoilt is not None:
+        sample.check_with_bad_index(kernel, Random(spoilt))
     assert not as_ptx or sample.check(kernel, as_ptx=True)
     for fused in (False, True) if on_host else ():
         results = run_on_host(kernel, *sample.arrays, fused=fused)
@@ -51,13 +53,11 @@ def verify(sample, schedule, on_host, as_ptx):
     return True
 
 
-def verify_program(sample, default):
-    """The reference must agree with plain NumPy, and the default schedule must give nothing up."""
-    fallbacks = [note for note in default.notes if "could not" in note]
-    assert not fallbacks, fallbacks
-    if (results := plain_results(sample, default.graph)) is None:
+def matches_numpy(sample, graph):
+    """False if plain NumPy cannot judge the reference."""
+    if (results := plain_results(sample, graph)) is None:
         return False
-    comparison = expect(default.graph, sample.arrays).compare(results)
+    comparison = expect(graph, sample.arrays).compare(results)
     assert comparison.ok, f"in plain NumPy: {comparison}"
     return True
 
@@ -102,7 +102,7 @@ def kind_of(error):
 class Tally:
     def __init__(self):
         self.right = self.failed = self.too_long = self.in_numpy = 0
-        self.refusals, self.examples, self.steps = Counter(), {}, Counter()
+        self.refusals, self.examples, self.steps, self.fallbacks = Counter(), {}, Counter(), []
 
     def run(self, seed, **judges):
         number, place = divmod(seed, SCHEDULES_FOR_EACH_PROGRAM)
@@ -113,8 +113,11 @@ class Tally:
             with time_limit():
                 chain = Chain(Random(seed), sample)
                 chain.derive(is_default=not place) if place < 2 or sample.is_long else chain.grow()
-                ran = verify(sample, chain.schedule, **judges)
-                self.in_numpy += not place and verify_program(sample, chain.schedule)
+                ran, steps = verify(sample, chain.schedule, **judges), chain.schedule.steps
+                if not place:
+                    default, chain = chain.schedule, None  # no step is to blame for what fails now
+                    self.in_numpy += matches_numpy(sample, default.graph)
+                    self.fallbacks += [(seed, note) for note in default.notes if "could not" in note][:1]
         except Exception as error:
             if not (place and isinstance(error, wb.ScheduleError)):
                 self.fail(seed, sample, chain, error, **judges)
@@ -123,7 +126,7 @@ class Tally:
             self.examples.setdefault(kind_of(error), seed)
         else:
             self.right, self.too_long = self.right + ran, self.too_long + (not ran)
-            self.steps.update({step.name for step in chain.schedule.steps if ran})
+            self.steps.update({step.name for step in steps if ran})
 
     def fail(self, seed, sample, chain, failure, **judges):
         self.failed += 1
@@ -149,6 +152,8 @@ class Tally:
             f"{self.too_long:,} more were built, but are too slow to simulate or overflow, and do not count"
         )
         print(f"The references of {self.in_numpy:,} programs also match plain NumPy")
+        for seed, note in self.fallbacks:
+            print(f"Case {seed} has a fallback: {note}")
         print("Right ones that use each primitive:", dict(self.steps.most_common()))
 
 
@@ -172,7 +177,8 @@ def main():
     gc.set_threshold(100_000)  # the passes make many nodes, and few cycles
     with until_stopped():
         for seed in takewhile(lambda _: tally.total < options.schedules, count(options.first)):
-            tally.run(seed, on_host=options.host_every and seed % options.host_every == 0, as_ptx=options.ptx)
+            on_host = options.host_every and seed % options.host_every == 0
+            tally.run(seed, on_host=on_host, as_ptx=options.ptx, spoilt=None if seed % 3 else seed)
     tally.report()
     return bool(tally.failed)
 

@@ -155,6 +155,7 @@ class IrregularWriter(Writer):
         limit = random.choice(["0", "1", "5", "12", "scale", *(f"{var} % 7" for var in loops)])
         if self.chance(0.2):
             limit = self.per_element(loops, "-2", "9")
+            self.limits.add(limit.partition("[")[0])
         term = self.value(loops, random.randrange(2), reductions - 1)
         if self.chance(0.3):
             term = f"{self.input(['5'], self.dtype)}[{s}[1] % 5]"
@@ -203,6 +204,7 @@ class IrregularWriter(Writer):
         stops, starts = [extent, f"wb.minimum(scale, {extent})"], ["0", "0", "0", "1", "scale"]
         for var in loops:
             stops += [f"wb.minimum({var} + {random.choice([0, 1, 3])}, {extent})"] * 2
+            stops += [f"{var} + 1"] * 4 * (loops[var] == extent)
             starts += [var, f"wb.maximum({var} - 2, 0)"]
         stop = self.per_element(loops, "-1", f"{extent} + 1") if self.chance(0.5) else random.choice(stops)
         start = self.per_element(loops, "0", f"{extent} + 2") if self.chance(0.25) else random.choice(starts)

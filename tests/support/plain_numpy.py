@@ -15,8 +15,8 @@ from tests.support.random_programs import REDUCERS
 MOST_READS = 30_000
 
 
-class TooSlow(Exception):
-    """The program reads more elements than Python should be asked to."""
+class NoVerdict(Exception):
+    """The program reads too many elements for Python, or does what NumPy leaves to the processor."""
 
 
 class Array(np.ndarray):
@@ -27,7 +27,7 @@ class Array(np.ndarray):
     def __getitem__(self, key):
         Array.reads += 1
         if Array.reads > MOST_READS:
-            raise TooSlow
+            raise NoVerdict
         try:
             return super().__getitem__(key)
         except IndexError:
@@ -88,6 +88,13 @@ def _settled(states, step):
     return partial(typed, like=like)
 
 
+def _as_data(state):
+    """What a loop gives is no longer a Python number."""
+    if isinstance(state, tuple):
+        return tuple(map(_as_data, state))
+    return np.float32(state) if type(state) is float else np.asarray(state)[()]
+
+
 class Plain:
     """Stands for `wb`. A reduction gets its term as a function of its axes."""
 
@@ -99,6 +106,14 @@ class Plain:
 
     def __getattr__(self, reducer):
         return partial(self.reduced, reducer)
+
+    def astype(self, x, dtype):
+        x = np.asanyarray(x)
+        if x.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
+            limits = np.iinfo(dtype)
+            if not np.all((x > limits.min - 1) & (x < limits.max)):
+                raise NoVerdict
+        return x.astype(dtype) if x.ndim else np.asarray(x).astype(dtype)[()]
 
     def exp(self, x):
         return np.exp(x)
@@ -135,7 +150,7 @@ class Plain:
 
     def reduce(self, term, k, init, combine):
         typed = _settled([init, term(k.start)], lambda state: combine(state, state))
-        return reduce(combine, [typed(term(n)) for n in k], typed(init))
+        return _as_data(reduce(combine, [typed(term(n)) for n in k], typed(init)))
 
     def iterate(self, step, state, limit, until):
         typed = _settled([state], step)
@@ -144,7 +159,7 @@ class Plain:
             if until and until(state):
                 break
             state = typed(step(state))
-        return state
+        return _as_data(state)
 
     def scan(self, combine, tensors, axis):
         is_tuple = isinstance(tensors, tuple)
@@ -166,7 +181,7 @@ class Plain:
 
 
 class _Deferring(ast.NodeTransformer):
-    """`wb.sum(term, k)` becomes `wb.sum(lambda k: term, k)`, and `astype` works on Python's numbers."""
+    """`wb.sum(term, k)` becomes `wb.sum(lambda k: term, k)`, and `x.astype(t)` becomes `wb.astype(x, t)`."""
 
     def visit_Call(self, call):
         self.generic_visit(call)
@@ -175,14 +190,12 @@ class _Deferring(ast.NodeTransformer):
             term, *axes = map(ast.unparse, call.args)
             call.args[0] = ast.parse(f"lambda {', '.join(axes)}: {term}", mode="eval").body
         elif name == "astype":
-            call.func.value = ast.parse(
-                f"np.asanyarray({ast.unparse(call.func.value)})[()]", mode="eval"
-            ).body
+            return ast.Call(ast.parse("wb.astype", mode="eval").body, [call.func.value, *call.args], [])
         return call
 
 
 def plain_results(sample, graph):
-    """The outputs, or None if that is too slow, or the program has 16-bit floats, which NumPy rounds more."""
+    """The outputs, or None for `NoVerdict`, and for 16-bit floats, which NumPy rounds more often."""
     buffers = [*graph.inputs, *(tensor.buffer for tensor in graph.tensors)]
     if "float16" in sample.text or any(x.dtype.is_float and x.dtype.itemsize == 2 for x in buffers):
         return None
@@ -192,6 +205,6 @@ def plain_results(sample, graph):
     try:
         with quietly():
             results = scope["program"](*(x if _is_python(x) else x.view(Array) for x in sample.arrays))
-    except TooSlow:
+    except NoVerdict:
         return None
     return [np.asarray(x) for x in (results if graph.returns_tuple else [results])]

@@ -1,12 +1,13 @@
 """Random tensor programs, made as Python text so that a failing one can be pasted into a notebook."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import sympy
 
 import workbench as wb
 from workbench.ir.dtypes import DATA_TYPES
+from workbench.runtime import reference
 
 LENGTHS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33, 40]
 MOST_POINTS = 600
@@ -23,6 +24,7 @@ class Sample:
     arrays: list
     is_half_matmul: bool = False
     is_long: bool = False  # too long to simulate under a careless schedule
+    indices: tuple = ()  # the places of the arguments that hold indices or bounds
 
     def __post_init__(self):
         scope = {}
@@ -42,8 +44,32 @@ class Sample:
                 raise
             return None  # the program overflows on its data, which is no fault of the schedule
 
+    def check_with_bad_index(self, kernel, random):
+        """With one wild index or bound, a kernel may raise or be right, but must stay inside its arrays."""
+        places = [place for place in self.indices if self.arrays[place].size]
+        if not places:
+            return
+        arrays, place = list(self.arrays), random.choice(places)
+        arrays[place], limits = arrays[place].copy(), np.iinfo(arrays[place].dtype)
+        wild = [-100, -1, 50, 100, *([limits.min, limits.max] if limits.bits != 16 else [])]
+        arrays[place].flat[random.randrange(arrays[place].size)] = max(random.choice(wild), limits.min)
+        if _meets_bad_index(lambda: reference(kernel.graph, arrays)):
+            _meets_bad_index(lambda: kernel.simulate(*arrays))  # it need not compute what nothing reads
+        else:
+            replace(self, arrays=arrays).check(kernel)
+
     def __str__(self):
         return f"{self.text}\n# built for {self.specs}, run on {[np.shape(each) for each in self.arrays]}"
+
+
+def _meets_bad_index(run):
+    try:
+        run()
+    except wb.KernelError as error:
+        if getattr(error, "kind", "") != "index" and not error.reason.startswith("an index into"):
+            raise
+        return True
+    return False
 
 
 def random_program(random):
@@ -129,6 +155,7 @@ class Writer:
         self.shapes = {"S": ["a", "b", "c"]}
         self.dtypes = {"S": self.dtype}
         self.makers = {}  # for each input that holds indices, a function of a generator and its shape
+        self.limits = set()  # those of them that count a loop's iterations
         self.computed, self.unread, self.lines = [], [], []
 
     def chance(self, share):
@@ -152,7 +179,8 @@ class Writer:
                 arrays.append(np.array(self.makers[name](generator, shape), dtype))
             else:
                 arrays.append(_data(generator, shape, dtype, has_specials))
-        return Sample(text, [*specs, 2], [*arrays, 2], is_long=self.is_long)
+        indices = tuple(n for n, name in enumerate(self.dtypes) if name in self.makers.keys() - self.limits)
+        return Sample(text, [*specs, 2], [*arrays, 2], is_long=self.is_long, indices=indices)
 
     def tensor(self, name, extents=None):
         random = self.random

@@ -12,7 +12,7 @@ from workbench.auto.templates.row_sweeps import result_axes, short_axes
 from workbench.auto.templates.stencil_tiles import Stencil
 from workbench.ir import Buffer, Element, Expr, Ranked, Var
 from workbench.schedule import BaseSchedule
-from workbench.schedule.reductions import extents_of, non_unit, reductions_in
+from workbench.schedule.reductions import extents_of, folds_of, non_unit, reductions_in
 from workbench.targets import Target
 
 _MOST_FOR_ONE_BLOCK = 1 << 15  # elements; up to this, one block's reduction is quicker than an extra launch
@@ -177,6 +177,8 @@ def _try_join(group: FusionGroup, comp: Computation, uses: Uses, target: Target)
     rows = tuple(axis for axis in root.spatial if axis in as_read)
     differs = (group.members and rows != group.rows) or (root.reducing and rows != _row_axes(root))
     has_no_loop = not rows and (not root.spatial + root.reducing or is_symbolic(root.spatial + root.reducing))
+    # Without spatial loops, the root finishes its result outside all the loops that could hold the reduction.
+    has_no_loop |= not root.spatial and comp.buffer in folds_of(root.body)[1].buffers
     if orders or differs or has_no_loop or len(rows) != len(as_read):
         return False
 

@@ -42,7 +42,7 @@ def axis(stop: Any, name: str = "k", start: Any = 0) -> Value:
             raise ProgramError("use", f"`{given}` as a bound of {name!r}", f"it is a {end.type}", fix)
     first, last = (cast(end.expr, INDEX) for end in ends)
     low, high = least(first, _varies), greatest(last, _varies)
-    if low is None or high is None or needs_data(first) or needs_data(last):
+    if low is None or high is None or _follows_data(first, last):
         low, high = (ir.const(n) for n in (max(bounds(first)[0], -LARGEST_BOUND), 2 * LARGEST_BOUND))
     index = ir.variable(name, low, simplify(ir.apply("max", high, low + 2)), owner)
     current_trace("wb.axis with such bounds").bounds[index] = ends
@@ -51,6 +51,15 @@ def axis(stop: Any, name: str = "k", start: Any = 0) -> Value:
 
 def _varies(index: Expr) -> bool:
     return needs_data(index) or not depends_only_on_sizes(index)
+
+
+def _follows_data(*ends: Expr) -> bool:
+    """Whether a bound reads data, or uses an axis whose own bounds do."""
+    return any(needs_data(end) or any(map(is_ragged_axis, end.variables)) for end in ends)
+
+
+def is_ragged_axis(index: Var) -> bool:
+    return _follows_data(*(end.expr for end in _bounds_of(index) or ()))
 
 
 def is_axis(given: Any) -> bool:
@@ -118,7 +127,7 @@ def _range_of(k: Var, terms: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
     if not (ends := _bounds_of(k)):
         return ZERO, k.stop, k.stop
     first, last = (simplify(cast(end.expr, INDEX)) for end in ends)
-    if not (needs_data(first) or needs_data(last)) and (most := greatest(last - first, _varies)) is not None:
+    if not _follows_data(first, last) and (most := greatest(last - first, _varies)) is not None:
         return first, simplify(last - first), simplify(ir.apply("max", most, 0))
 
     # The kernel checks the bounds of a row that is not empty. Its reads then need no check of their own.
@@ -128,7 +137,7 @@ def _range_of(k: Var, terms: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
     def checked(end: Expr) -> Expr:
         moved = end if low is ZERO else end - cast(low, INT64)
         return Checked(
-            ir.Select(start < stop, moved, ir.const(0, INT64)), simplify(high - low + 1), name, False
+            ir.Select(start < stop, moved, ir.const(0, INT64)), simplify(high - low + 1), name, False, True
         )
 
     if first is low is ZERO:

@@ -10,7 +10,7 @@ from workbench import ir
 from workbench.arith import simplify
 from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import is_array
-from workbench.frontend.axes import is_axis, loops_over, nested_groups
+from workbench.frontend.axes import is_axis, is_ragged_axis, loops_over, nested_groups
 from workbench.frontend.promotion.typed_expr import Rounding, Typed, as_int_or_float, cast, fitted
 from workbench.frontend.range_checks.requirements import not_empty, total_fits
 from workbench.frontend.states import StateForm, as_values, held_as, traced_combine
@@ -72,7 +72,8 @@ def _reduced(reducer: str, value: Typed, axes: list[ir.Var]) -> Typed:
         raise ProgramError("take", f"the {reducer} of nothing", "an axis is empty", "pass a non-empty array")
 
     required = value.requirements
-    if not needs_terms and value.weak and value.type is ir.INT64:  # typed data may wrap, as in NumPy
+    # Typed data may wrap, as in NumPy, and so may a total whose number of terms is data.
+    if not needs_terms and value.weak and value.type is ir.INT64 and not any(map(is_ragged_axis, axes)):
         required = required | total_fits(reducer, value.meaning, axes)
     loops = loops_over(axes, [cast(value.expr, dtype.computed_as)], required)
     length = simplify(functools.reduce(ir.Expr.__mul__, [k.stop for k in loops.axes if k.stop is not None]))

@@ -329,20 +329,22 @@ class Checked(_TypedByOperands):
     """An index that is bounds-checked against [0, extent) at run time. `value` has any integer type.
 
     One that is out of range gives 0 and makes the call raise. With `wraps`, a negative one counts from the
-    end. `tensor` names what is indexed, for the message.
+    end. `tensor` names what is indexed, for the message. With `is_bound`, it is an axis's start or stop,
+    which may be one past the last element.
     """
 
     value: Expr
     extent: Expr
     tensor: str
     wraps: bool = True
+    is_bound: bool = False
 
     def __post_init__(self) -> None:
         self._derive((self.value, self.extent), nests=True)
         _set(self, "dtype", INDEX)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
-        return Checked(operands[0], operands[1], self.tensor, self.wraps)
+        return Checked(operands[0], operands[1], self.tensor, self.wraps, self.is_bound)
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
         return call_text("checked", operands)

@@ -23,7 +23,7 @@ def top_k(X: Any, k: int) -> tuple[Any, Any]:
     The first of equal ones comes first, and NaN is larger than any number.
     """
     a = as_tensor(X) if is_traced(X) else np.asarray(X)
-    if not a.ndim or isinstance(k, float) or not 0 <= (k := operator.index(k)) <= MAX_K:
+    if not a.ndim or not hasattr(k, "__index__") or not 0 <= (k := operator.index(k)) <= MAX_K:
         fix = f"pass an array, and a whole number from 0 to {MAX_K:,}"
         raise ProgramError("take", f"the top {k} of shape {a.shape}", "there is no such choice", fix)
     complaint = Complaint(
@@ -38,7 +38,7 @@ def top_k(X: Any, k: int) -> tuple[Any, Any]:
     shapes.require(length - k, complaint)
 
     def position(cell: Cell) -> Value:
-        if length is ir.ONE:
+        if length is ir.ONE or not k:
             return Value(Typed(ir.const(0, ir.INT64), ir.INT64))
         axis = ir.variable("k", 0, length, f"ranking {a.ndim}")
         value = a.element_at([*cell[:-1], axis]).typed

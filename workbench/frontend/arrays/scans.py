@@ -1,6 +1,7 @@
 """Scans: `np.cumsum` and its kin, a ufunc's `accumulate`, and `wb.scan`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -83,6 +84,8 @@ def _built_in(reducer: str, a: Tensor, axis: Any, dtype: DType) -> Tensor:
     along = shapes.axis_of(axis, a.ndim)
     name = {"sum": "max", "prod": "min"}.get(reducer, reducer) if dtype is ir.BOOL else reducer
     combining = ir.builtin_reducer(name, dtype.computed_as, ir.ZERO)
+    if name == "sum" and dtype.is_float:  # the first element stays as it is, and 0.0 + -0.0 is not -0.0
+        combining = replace(combining, identity=(ir.const(-0.0, dtype.computed_as),))
 
     def element(cell: Cell) -> Value:
         term = as_type(a.element_at(cell), dtype).typed
@@ -99,7 +102,14 @@ def accumulate(ufunc: np.ufunc, array: Any, /, axis: Any = 0, dtype: Any = None)
     if ufunc not in _BUILT_IN and ufunc not in _ASSOCIATIVE:
         raise unsupported(f"{name_of(ufunc)}.accumulate", "a scan needs an associative operation")
     stand_in = np.float16 if type_of(a) is ir.BFLOAT16 else a.dtype
-    wanted = as_dtype(dtype or ufunc.accumulate(np.ones(1, stand_in)).dtype)
+    try:
+        wanted = as_dtype(ufunc.accumulate(np.ones(1, stand_in), dtype=dtype and as_dtype(dtype).numpy).dtype)
+    except TypeError:
+        culprit = f"{name_of(ufunc)}.accumulate of {type_of(a)}"
+        raise ProgramError("trace", culprit, "NumPy refuses it too", "convert with astype") from None
+    axis = (
+        axis[0] if isinstance(axis, tuple) and len(axis) == 1 else 0 if axis is None and a.ndim == 1 else axis
+    )
     wanted = ir.BFLOAT16 if dtype is None and wanted is ir.FLOAT16 and type_of(a) is ir.BFLOAT16 else wanted
     if ufunc in _BUILT_IN:
         return _built_in(_BUILT_IN[ufunc], a, axis, wanted)

@@ -159,7 +159,9 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Tensor:
     if bins.ndim != 1 or bins.dtype.kind not in "biu":
         raise unsupported("this np.bincount", "it takes a vector of integers")
     values = as_operand(1 if weights is None else weights)
-    shapes.require_broadcast(extents_of(values), bins.extents)
+    if weights is not None:  # they do not broadcast
+        shapes.require_broadcast(extents_of(values), bins.extents)
+        shapes.require_broadcast(bins.extents, extents_of(values))
 
     def cell_of(at: Cell) -> Cell:
         value = bins.element_at(at).typed.expr

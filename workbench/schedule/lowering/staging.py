@@ -160,7 +160,11 @@ class TileBuilder:
         )
         drain = self._copy_leaf(_BlockCopy(staging, region, 1), f"drain_{tile.name}", cell, flush)
         first, last = (ir.Cooperative(THREAD_AXES, (leaf,)) for leaf in (clear, drain))
-        return ir.Allocate(tile, *whole), first, ir.Cooperative((), body), last
+        draining: ir.Stmt = last
+        for loop in reversed(write.path[len(outer) :]):  # each block has a tile to add, whatever loop it runs
+            if isinstance(loop, ir.For) and loop.axis in BLOCK_AXES:
+                draining = replace(loop, body=(draining,))
+        return ir.Allocate(tile, *whole), first, ir.Cooperative((), body), draining
 
     def _copy_leaf(self, copy: _BlockCopy, name: str, cell: tuple[ir.Var, ...], body: ir.Body) -> ir.Invoke:
         """The leaf that copies one cell of a region. `distribute_copies` later gives it its loops."""

@@ -41,7 +41,7 @@ def parts_over(state: State, nest: Nest, loops: Sequence[Loop]) -> list[Part]:
     for node in order:
         # A node may need fewer loops than its operands do, as `where(c, x, x)` does.
         may_depend = is_leaf(node) or not mixed.isdisjoint(node.operands)
-        if not _stands_alone(node, nest) or (
+        if not _needs_only(node, nest.axes) or (
             may_depend and not others.isdisjoint(domain.in_loops(node).variables)
         ):
             mixed.add(node)
@@ -62,9 +62,9 @@ def parts_over(state: State, nest: Nest, loops: Sequence[Loop]) -> list[Part]:
     return parts[::-1]
 
 
-def _stands_alone(node: ir.Expr, nest: Nest) -> bool:
-    """Whether a node has a value by itself, without a scan's other elements or a loop inside the formula."""
-    return ir.is_pointwise(node) and all(v in nest.axes for v in node.variables if v.role is ir.Role.LOOP)
+def _needs_only(node: ir.Expr, loops: Sequence[ir.Var]) -> bool:
+    """Whether these loops give it a value, without a scan's other elements or a loop inside the formula."""
+    return ir.is_pointwise(node) and all(var in loops for var in node.variables if var.role is ir.Role.LOOP)
 
 
 def _formula(state: State, nest: Nest) -> ir.Expr:
@@ -129,9 +129,8 @@ def precompute(state: State, name: str, loop_names: Sequence[str], part: int, ro
 def _guarded(culprit: str, part: Part, variables: Sequence[ir.Var], nest: Nest) -> ir.Expr:
     """The condition under which the part is to be computed: that under which it was, if it reads by it."""
     domain = nest.domain()
-    others = set(domain.variables).difference(variables)
     conditions = [*(guard.condition for guard in domain.guards), *sorted(part.path, key=str)]
-    usable = [test for test in conditions if others.isdisjoint(test.variables) and not test.buffers]
+    usable = [test for test in conditions if _needs_only(test, variables) and not test.buffers]
     is_gathered = any(isinstance(node, ir.Checked) for node in ir.postorder(part.value))
     for test in (ir.TRUE, ir.all_of(usable)) if not (is_gathered and part.is_conditional) else ():
         if reads_inside(ir.Select(test, part.value, ir.const(0, part.value.dtype)), tuple(variables)):

@@ -100,7 +100,8 @@ class Simulator(Interpreter):
     def _check_index(self, site: Site, node: Checked, value: Value, extent: Value, mask: Mask) -> None:
         if (outside := both(mask, ~in_range(node, value, extent))) is not False:
             thread, index, size = self.group.first(outside, value, extent)
-            reason = f"index {index} is out of range for a dimension of {node.tensor!r} with {size} elements"
+            what, size = ("an axis's bound", size - 1) if node.is_bound else ("index", size)
+            reason = f"{what} {index} is out of range for a dimension of {node.tensor!r} with {size} elements"
             details = {"buffer": node.tensor, "element": (index,), "threads": (thread,)}
             raise self.source.fault("index", f"{reason}, in {thread}", site.number, **details)
 

@@ -42,7 +42,7 @@ class TensorValues:
     def read_affine(self, indices: Sequence[Terms], domain: Domain) -> Estimate:
         """Read at affine indices: as a strided view, which costs no copy, if they stay inside the tensor."""
         used = {var: values for var, values in domain.items() if any(var in index for index in indices)}
-        if all(isinstance(values, range) for values in (*self.kept, *used.values())):
+        if all(isinstance(at, range) for at in (*self.kept, *used.values())) and all(used.values()):
             spans = [_span(index, used) for index in indices]
             if all(low >= 0 and high < len(kept) for (_, low, high), kept in zip(spans, self.kept)):
                 start: Any = (*(slice(first, None) for first, _, _ in spans), ...)
