@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.support.host import run_all_on_host
 from tests.support.irregular_programs import CASES
 
 
@@ -24,3 +25,23 @@ def test_the_simulator_and_the_reference_agree_with_numpy(name):
     assert kernel.check(*args).comparison
     assert kernel.predict(*args).time_ms > 0
     assert not any("could not" in note for note in kernel.schedule.notes)
+
+
+# Between them, these use each new statement and helper of the CUDA text.
+AS_TEXT = [
+    *("cumsum of a vector", "running maximum", "histogram", "scatter min of float16"),
+    *("scatter set", "CSR", "variance", "Collatz", "top 5"),
+]
+
+
+@pytest.mark.parametrize("name", AS_TEXT)
+def test_the_cuda_text_is_right_as_ptx(name):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    kernel, args, _ = kernel_of(name)
+    assert kernel.with_source(kernel.source).check(*args).comparison
+
+
+def test_the_cuda_text_is_right_under_the_sanitizers():
+    cases = [kernel_of(name) for name in AS_TEXT]
+    for got, (_, _, wanted) in zip(run_all_on_host([case[:2] for case in cases]), cases, strict=True):
+        assert_same(got, wanted)
