@@ -19,6 +19,7 @@ DTYPES = list(ir.DATA_TYPES.values())
 ROUNDED = {
     "pow",
     "exp",
+    "fast_exp2",
     "exp2",
     "expm1",
     "log",

@@ -126,7 +126,7 @@ def test_a_symbolic_row_may_be_empty():
         (peak, square),
         (mean, exponential),
         (peak, lambda x, m: wb.exp(2 * x - m)),
-        (peak, lambda x, m: m * wb.exp(x - m)),
+        (peak, lambda x, m: m + wb.exp(x - m)),
         (mean, lambda x, m: (x + m) ** 2),
         (mean, lambda x, m: (x - m + 1) ** 2),
         (mean, lambda x, m: wb.abs(x - m)),

@@ -86,6 +86,7 @@ float from_bfloat16(bfloat16 x);
 bfloat16 to_bfloat16(float x);
 float minimum(float a, float b);
 float maximum(float a, float b);
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 
 template <int bytes> void copy_async(void* to, const void* from) {
     static_assert(bytes == 4 || bytes == 8 || bytes == 16);

@@ -43,7 +43,11 @@ def _splits(comp: Computation) -> Iterator[tuple[int, ir.Var]]:
                 has_taps = not index.variables.isdisjoint(comp.reducing) and divisor <= _MOST_PHASES
                 for axis, step in linear(value).terms.items():
                     factor = divisor // abs(step)
-                    if isinstance(axis, ir.Var) and axis.stop is not None and divisor % step == 0:
+                    if (
+                        isinstance(axis, ir.Var)
+                        and axis in comp.spatial + comp.reducing
+                        and divisor % step == 0
+                    ):
                         divides = known_factor(extent(axis)) % factor == 0
                         is_tap = (
                             has_taps

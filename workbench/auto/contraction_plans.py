@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from workbench.auto.analysis import Computation, volume
+from workbench.auto.attention_fusion import inlined_scores, plan_attention
 from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
@@ -53,6 +54,14 @@ def plan_contractions(build: ScheduleBuilder, comps: list[Computation], may_fuse
     plans, readers, pending = ContractionPlans(), readers_of(comps), {comp.name: comp for comp in comps}
     while pending:
         comp = pending.popitem()[1]
+        if inlined_scores(comp) is not None:
+            plans.producers[comp.name], planners = plan_attention(build, comp)
+            plans.tiled.add(plans.producers[comp.name])
+            for planner in planners:
+                plans.recomputed.update(planner.recomputed)
+                for name in planner.stored:
+                    _add_operand(build, Computation.of(build.schedule.state, name), comp, pending, readers)
+            continue
         if not is_tiled(comp):
             continue
         uses = [reader for reader, _ in readers[comp.buffer]] if may_fuse else []

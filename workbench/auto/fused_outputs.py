@@ -4,7 +4,10 @@ from collections.abc import Collection
 
 from workbench import ir
 from workbench.arith import linear
+from workbench.auto.analysis import volume
+from workbench.auto.templates.attention import LEAST_KEYS
 from workbench.schedule.lowering.launches import LaunchPlan, plan_launches
+from workbench.schedule.reductions import reductions_in
 from workbench.schedule.state import State
 
 
@@ -15,7 +18,20 @@ def without_a_host(state: State, roots: Collection[str]) -> set[str]:
     launches = plan_launches(state, set())
     found = {launch.root.nest.name for launch in launches}.difference(roots)
     found &= {output.name for output in state.graph.outputs}
+    found |= {name for launch in launches for name in _repeating_softmax(launch)}
     return found.union(*(_widening_regions(state, launch) & set(state.inlined) for launch in launches))
+
+
+def _repeating_softmax(launch: LaunchPlan) -> set[str]:
+    """The outputs for whose elements a thread would go through a row of attention's scores by itself."""
+    stores = ir.walk((*launch.root.with_each_term, *launch.root.with_each_result))
+    return {
+        store.target.buffer.name
+        for store in stores
+        if isinstance(store, ir.Store)
+        for total in reductions_in(store.value)
+        if any(map(reductions_in, total.term)) and volume(total.axes) >= LEAST_KEYS
+    }
 
 
 def _widening_regions(state: State, launch: LaunchPlan) -> set[str]:

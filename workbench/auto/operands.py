@@ -5,11 +5,11 @@ plain read becomes a tensor. That tensor either runs as a launch, or is computed
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from workbench import ir
 from workbench.arith import linear, simplify
-from workbench.auto.analysis import Computation, is_symbolic, volume
+from workbench.auto.analysis import Computation, extent, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.sides import LEAST_REUSE, Sides, only_moves
 from workbench.auto.templates.contractions import USUAL_TILE, is_plain, main_axes
@@ -76,6 +76,37 @@ class OperandPlanner:
                     used = _in_memory_order([a for a in side if a in part.value.variables], part.value, axes)
                     self._precompute(part, used, rounded, self._pays_to_store(part, used, volume(other)))
 
+    def for_tile(
+        self,
+        side: Sequence[Var],
+        tiled: Sequence[Var],
+        on_cores: bool,
+        reuse: int,
+        shared: Collection[ir.Buffer],
+    ) -> None:
+        """Make the operand over these axes a plain read, whose last index is one of `tiled`.
+
+        A `shared` tensor has other reads too, which must not come from its tile.
+        """
+        for part in self._parts(side):
+            if not part.value.variables.issuperset(axis for axis in tiled if volume([axis]) > 1):
+                continue
+            rounded, read = on_cores and isinstance(part.value, ir.Roundable), _bare(part.value)
+            is_read = isinstance(read, Element) and read.buffer not in shared and not rounded
+            if is_read and isinstance(read, Element) and (read.dtype.itemsize == 2 or not on_cores):
+                ends = [
+                    (i, n)
+                    for i, n in zip(read.indices, read.buffer.shape)
+                    if not i.variables.isdisjoint(tiled)
+                ]
+                is_whole = all(isinstance(i, Var) and n is extent(i) for i, n in ends) and len(
+                    dict(ends)
+                ) == len(ends)
+                if is_whole and read.indices[-1] in tiled and not any(i.buffers for i in read.indices):
+                    continue
+            used = _in_memory_order([a for a in side if a in part.value.variables], part.value, tiled)
+            self._precompute(part, used, rounded, self._pays_to_store(part, used, reuse))
+
     def _fuse_axes(self, sides: Sides) -> None:
         """Fuse the reduction's axes, and those of each side unless one of them fills whole tiles."""
         comp, (row, column, _) = self.comp, (axes := main_axes(self.comp, sides))
@@ -84,16 +115,16 @@ class OperandPlanner:
             return volume([axis]) % USUAL_TILE == 0 and not is_symbolic([axis])
 
         if not fills_tiles(row):
-            self._fuse(sides.rows, "row")
+            self.fuse(sides.rows, "row")
         if not (fills_tiles(column) and all(is_plain(read, axes) for read in sides.reads)):
-            self._fuse(sides.columns, "column")
+            self.fuse(sides.columns, "column")
         leader = max(
             sides.reads, key=lambda read: (len(read.variables & {*comp.reducing}), comp.footprint(read))
         )
-        self._fuse(_slowest_first([axis for axis in comp.reducing if volume([axis]) > 1], leader), "term")
+        self.fuse(_slowest_first([axis for axis in comp.reducing if volume([axis]) > 1], leader), "term")
         self._refresh()
 
-    def _fuse(self, axes: Sequence[Var], name: str) -> None:
+    def fuse(self, axes: Sequence[Var], name: str) -> None:
         """Move these axes' loops together, to where the innermost is, and fuse them."""
         if len(axes) > 1:
             build, tensor = self.build, self.comp.name

@@ -20,7 +20,7 @@ from workbench.auto.templates.row_sweeps import MOST_SHARING, term_reads
 from workbench.errors import ScheduleError
 from workbench.schedule.primitives.online import one_pass_sums
 from workbench.schedule.primitives.stack import why_not_stackable
-from workbench.schedule.reductions import extents_of, non_unit
+from workbench.schedule.reductions import extents_of, non_unit, reductions_in
 from workbench.wording import listed
 
 _MOST_INNER_TERMS = 16  # a longer reduction's results are so few that storing them costs little
@@ -92,7 +92,7 @@ def share_passes(build: ScheduleBuilder, inlines_outputs: bool) -> None:
             comp.spatial + comp.reducing
         )
         hosts = not is_rewritten and any(could_host(build, by_name[name], by_name) for name in firsts[:1])
-        if (hosts or not is_cached) and one_pass_sums(build.schedule.state, comp.name):
+        if (hosts or not is_cached) and _gains_from_one_pass(build, comp):
             build.take("online", comp.name, **({"shifted": False} if hosts else {}))
             why = (
                 "it can then run in the convolution's launch" if hosts else "its rows do not stay on the chip"
@@ -106,6 +106,15 @@ def share_passes(build: ScheduleBuilder, inlines_outputs: bool) -> None:
     for siblings in _siblings(comps, cached):
         with suppress(ScheduleError):  # an epilogue may have had its loops split
             _stack(build, [comp.name for comp in siblings], inlines_outputs)
+
+
+def _gains_from_one_pass(build: ScheduleBuilder, comp: Computation) -> bool:
+    """Whether `online` applies, and would not take an exponential again for each column of a product."""
+    sums = one_pass_sums(build.schedule.state, comp.name).values()
+    totals = [total for value in sums for total in reductions_in(value)]
+    exponents = [total.term[0] for total in totals if isinstance(total.reducer, ir.ExpSumReducer)]
+    rows = {var for total in totals for var in total.variables}
+    return bool(totals) and all(x.variables >= rows for x in exponents)
 
 
 def _firsts(comp: Computation, build: ScheduleBuilder) -> list[str]:

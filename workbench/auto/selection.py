@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from workbench import ir
 from workbench.auto.analysis import FusionGroup
+from workbench.auto.attention_fusion import between_products, take_online
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
 from workbench.auto.contraction_plans import (
     ContractionPlans,
@@ -67,6 +68,7 @@ class _Ambition(NamedTuple):
     fuses_reductions: bool
     may_stage: bool
     without: str
+    fuses_attention: bool = False
 
 
 _AMBITIONS = (
@@ -93,14 +95,18 @@ def _space(
     The outputs in `stored` are not inlined, and the tensors in `plain` get a launch with no tiles.
     """
     build = ScheduleBuilder(start, target, ambition.may_stage, _default, "")
-    cheap = [name for name in cheap_to_repeat(start, ambition.inlines_outputs) if name not in stored]
-    kept = read_by_windows(start, cheap) if ambition.fuses_reductions else set()
+    softmaxes = between_products(start) if ambition.fuses_attention else {}
+    for name in dict.fromkeys(name for names in softmaxes.values() for name in names):
+        build.take("inline", name)
+    cheap = [name for name in cheap_to_repeat(build.schedule, ambition.inlines_outputs) if name not in stored]
+    kept = read_by_windows(build.schedule, cheap) if ambition.fuses_reductions else set()
     for name in cheap:
         if name not in kept:
             build.take("inline", name)
     build.schedule = with_scan_epilogues(build.schedule) if ambition.fuses_reductions else build.schedule
     comps = split_axes(build, only=lambda comp: not comp.reducing)
     build.schedule = with_epilogues(build.schedule, comps)
+    take_online(build, softmaxes, stored)
     uncover_contractions(build)
     if ambition.fuses_reductions:
         inline_short_reductions(build)
@@ -148,6 +154,9 @@ def _derive(
         return space, schedule
 
     ambitions, causes = list(_AMBITIONS), set[str]()
+    if between_products(start):
+        stores_scores = ambitions[0]._replace(without="The scores before each softmax are stored")
+        ambitions[:1] = [ambitions[0]._replace(fuses_attention=True), stores_scores]
     while len(ambitions) > 1:
         space = None
         try:

@@ -24,6 +24,7 @@ _PARTIAL_UNROLLING = 4  # the unroll factor of a long loop with a short body and
 _LIBRARY = {
     **dict.fromkeys(("exp", "div", "sqrt"), (8, 1)),
     **dict.fromkeys(("exp2", "rsqrt"), (4, 1)),
+    "fast_exp2": (1, 1),
     **dict.fromkeys(("log", "log2", "log1p", "sin", "cos"), (24, 0)),
     **dict.fromkeys(("expm1", "erf", "tan", "arcsin", "arccos", "arctan", "hypot"), (22, 1)),
     **dict.fromkeys(("pow", "arctan2", "floordiv", "mod", "fmod"), (60, 2)),

@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.cost_model.instructions import cost_of, count_instructions, fused_product
+from workbench.cost_model.softmax_masks import Definitions
 from workbench.cost_model.workload import ARITHMETIC, UsefulWork
 from workbench.frontend.graph import Computed, Graph
 from workbench.ir import ONE, Apply, Buffer, Element, Expr, Reduce, Select, Var
@@ -51,6 +52,8 @@ class _DemandAnalysis:
         self.inputs, self.outputs, self.values = graph.inputs, graph.outputs, samples[0].values
         self.random = np.random.default_rng(0)
         self.reads: dict[Buffer, list[_Read]] = defaultdict(list)
+        self.definitions = Definitions(graph.tensors)
+        self.rounded: set[Buffer] = set()  # the tensors that an operand of the tensor cores is computed from
         for tensor in reversed(graph.tensors):
             buffer = tensor.buffer
             if elements := prod(self._shape(buffer)):
@@ -104,14 +107,25 @@ class _DemandAnalysis:
         sums += [node.term for node in nodes if isinstance(node, Reduce) and node.reducer.name == "sum"]
         sums.append((tensor.body,))  # a reader may add it to something
         fused = {fused_product(terms) for terms in sums}
+        totals = [node for node in nodes if isinstance(node, Reduce)]
+        terms_of_all = totals[0].term[0] if len(totals) == 1 else tensor.body
+        unmasked = self._unmasked_share(terms_of_all, totals[0].axes if totals else tensor.axes[-1:])
+        is_rounded = tensor.buffer in self.rounded and not totals
+        if is_rounded or any(len(x.term) == 1 and _instruction_for(x, self.capability) for x in totals):
+            self.rounded |= terms_of_all.buffers
         for node, mask in self._reached(nodes, tensor.axes[-1:]):
             runs = share * float(mask.mean())
             if isinstance(node, Element):
                 if node.buffer in self.inputs and node.indices[-1:] == tensor.axes[-1:] and mask.ndim:
                     sectors = mask.reshape(-1, min(SECTOR // node.dtype.itemsize, _RUN))
                     runs = share * float(sectors.any(1).mean())
-                self.reads[node.buffer].append(_Read(node, runs))
-            elif isinstance(node, Reduce) and len(node.term) == 1 and node.value.dtype.is_float:
+                is_skipped = node.buffer in self.inputs and totals
+                self.reads[node.buffer].append(
+                    _Read(node, min(runs, share * unmasked) if is_skipped else runs)
+                )
+                continue
+            runs = min(runs, share * unmasked)
+            if isinstance(node, Reduce) and len(node.term) == 1 and node.value.dtype.is_float:
                 terms = runs * self._volume(node.value.variables) * self._live_share(node)
                 if instruction := _instruction_for(node, self.capability):
                     self.work.instructions["tensor"] += 2 * terms / instruction.flops
@@ -119,8 +133,15 @@ class _DemandAnalysis:
                 else:
                     self.work.instructions[node.value.dtype.computed_as.name] += terms / WARP
             elif isinstance(node, Apply) and node.dtype.is_float and node not in fused:
-                for unit, count in cost_of(node).items():
+                for unit, count in (_cost_in_softmax(node) if is_rounded else cost_of(node)).items():
                     self.work.instructions[unit] += count * runs * self._volume(node.variables) / WARP
+
+    def _unmasked_share(self, value: Expr, axes: Sequence[Var]) -> float:
+        """The share of a softmax's terms that its mask lets through. It is 1 for any other value."""
+        if (test := self.definitions.mask(value, axes)) is ir.TRUE:
+            return 1.0
+        masks = dict(self._reached([ir.TRUE, Select(test, ir.TRUE, ir.FALSE)], ()))
+        return float(masks[ir.TRUE].mean())
 
     def _live_share(self, node: Reduce) -> float:
         """A masked reduction's terms are counted where its mask's branch is, so it adds none of its own."""
@@ -155,6 +176,7 @@ class _DemandAnalysis:
 
     def _evaluate(self, condition: Expr, points: Callable[[Var], Value]) -> Value:
         """A condition's values on the given or synthetic inputs, or None if it needs a computed tensor."""
+        condition = self.definitions.expanded(condition)
         is_plain = not any(
             isinstance(node, ir.Checked | Reduce | ir.Iterate | ir.Scan | ir.Ranked)
             for node in ir.postorder(condition)
@@ -253,3 +275,10 @@ def _instruction_for(node: Reduce, capability: int) -> ir.MatrixInstruction | No
             if first is second and a.variables - b.variables and b.variables - a.variables:
                 return ir.matrix_instruction(first, capability)
     return None
+
+
+def _cost_in_softmax(node: Apply) -> dict[str, int]:
+    """An operation's cost before a product on tensor cores, which can make a row's division afterwards."""
+    if node.op == "div" and node.args[1].variables < node.variables:
+        return {}
+    return cost_of(ir.apply("fast_exp2", *node.args) if node.op == "exp" else node)

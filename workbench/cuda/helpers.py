@@ -70,6 +70,7 @@ template <class T> __device__ inline T float_floor_mod(T a, T b) {
 __device__ inline double double_{name}(double a, double b) {{ return a {symbol} b || a != a ? a : b; }}"""
         for name, symbol in (("minimum", "<"), ("maximum", ">"))
     },
+    "double_fast_exp2": "__device__ inline double double_fast_exp2(double x) { return exp2(x); }",
     "truncate_to": """\
 // Rounds towards zero and stops at the ends of T's range. NaN gives 0.
 template <class T, class Float> __device__ inline T truncate_to(Float x) {

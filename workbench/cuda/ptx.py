@@ -100,6 +100,12 @@ __device__ inline bfloat16 to_bfloat16(float x) {
 }""",
     "minimum": _extreme("minimum", "min", "<"),
     "maximum": _extreme("maximum", "max", ">"),
+    "fast_exp2": """\
+// Unlike exp2f, it gives 0 for a result below 2^-126, and so takes one instruction.
+__device__ inline float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}""",
     "shared_address": """\
 __device__ inline unsigned shared_address(const void* cell) { return __cvta_generic_to_shared(cell); }""",
     "copy_async": """\

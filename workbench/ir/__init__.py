@@ -96,6 +96,7 @@ from workbench.ir.matrix_instructions import (
 from workbench.ir.operators import OPERATORS, Operator
 from workbench.ir.precision import is_exactly, narrowest_type, unrounded
 from workbench.ir.reducers import (
+    ExpSumReducer,
     RaggedReduce,
     Reduce,
     Reducer,

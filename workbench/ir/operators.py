@@ -71,6 +71,8 @@ OPERATORS = {
         Operator("lshift", 2, "bits", np.left_shift, "shift_left", "<<", flops=0),
         Operator("rshift", 2, "bits", np.right_shift, "shift_right", ">>", flops=0),
         Operator("exp", 1, "float", np.exp, "exp"),
+        # One instruction, as a result below 2 ** -126 may become 0.
+        Operator("fast_exp2", 1, "float", lambda x: np.exp2(x), "fast_exp2"),
         Operator("exp2", 1, "float", np.exp2, "exp2"),
         Operator("expm1", 1, "float", np.expm1, "expm1"),
         Operator("log", 1, "float", np.log, "log"),

@@ -74,6 +74,16 @@ class SweepingReducer(Reducer):
         return _instantiated(self.sweeps[number], self.old + self.new, state + term)
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class ExpSumReducer(SweepingReducer):
+    """The online softmax. A term is `(x, w)`. The state is the peak of `x`, and `sum(w * exp(x - peak))`.
+
+    `rounds_to` is the 16-bit type to which the program lets each exponential be rounded, if it has one.
+    """
+
+    rounds_to: DType | None
+
+
 def with_sweeps(reducer: Reducer, *sweeps: Callable[[Parts, Parts], Parts]) -> SweepingReducer:
     """Trace the sweeps of a reducer. Each takes the state and a term, and gives the next state."""
     return SweepingReducer(*reducer.fields(), tuple(sweep(reducer.old, reducer.new) for sweep in sweeps))  # type: ignore[call-arg]

@@ -177,6 +177,7 @@ class BaseSchedule:
         """Make the part of a formula that depends only on these loops a tensor, with a dimension for each.
 
         `part` counts from 0 if there are several. `rounded` stores an operand in its 16-bit NumPy type.
+        After an `inline` of a reduction, the part is that reduction.
         """
         return precompute(self.state, name, loops, part, rounded)
 
@@ -189,6 +190,7 @@ class BaseSchedule:
     def online(self, tensor: str, *, shifted: bool = True) -> State:
         """Compute a sum of `exp(x - max(x))` or of `(x - mean(x)) ** 2` without a first pass over its row.
 
+        A division by the sum of the exponentials joins the same pass, as in `softmax(S) @ V`.
         A `shifted` variance measures from the row's first element, so each thread must be able to read that.
         """
         return online(self.state, tensor, shifted)

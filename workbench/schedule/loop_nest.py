@@ -191,6 +191,9 @@ class Nest:
     loops: tuple[Loop, ...]
     transforms: tuple[LoopTransform, ...] = ()
     tensorized: tuple[LoopKey, ...] = ()
+    precomputed: tuple[
+        tuple[Expr, Expr], ...
+    ] = ()  # parts of its formula, each with the read that replaced it
     min_blocks: int = 0
     is_atomic: bool | None = (
         None  # for a scatter's updates; None leaves that to whether their cells are distinct
@@ -259,7 +262,12 @@ class Nest:
         extents = {loop.key: size for (_, loop), size in zip(self.roots, sizes)}
         for step in self.transforms:
             step.derive_extents(extents)
-            if is_region and isinstance(step, Split) and Loop(step.inner, False) in self.loops:
+            if (
+                is_region
+                and isinstance(step, Split)
+                and Loop(step.inner, False) in self.loops
+                and step.inner not in self.tensorized
+            ):
                 # A plain loop needs no iterations that the region lacks.
                 whole = extents[step.loop.key]
                 if isinstance(whole, Const) and 0 < whole.value < step.factor:

@@ -125,6 +125,11 @@ def _only_if_read(reduction: ir.Reduce, left: list[ir.Var], free: tuple[ir.Var, 
     return ir.Select(runs, reduction, ir.const(0, reduction.dtype))
 
 
+def term_over(reduction: ir.Reduce, axes: tuple[ir.Var, ...]) -> ir.Expr:
+    """A reduction's term, at the indices of another reduction's loops."""
+    return simplify(ir.substitute(reduction.value, dict(zip(reduction.axes, axes))))
+
+
 def extents_of(axes: tuple[ir.Var, ...]) -> tuple[ir.Expr, ...]:
     return tuple(axis.stop for axis in axes if axis.stop is not None)
 

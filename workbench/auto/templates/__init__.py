@@ -7,6 +7,8 @@ from workbench import ir
 from workbench.auto.analysis import FusionGroup
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.templates.all_pairs import AllPairs, schedule_all_pairs
+from workbench.auto.templates.attention import Attention
+from workbench.auto.templates.attention_tiles import schedule_attention
 from workbench.auto.templates.contractions import Contraction
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.templates.direct_convolutions import schedule_convolution, schedule_inside
@@ -42,6 +44,8 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
         schedule_long_rows(build, group)
     elif ir.nodes_of_kind(root.body, ir.Iterate) and is_alone and root.spatial and not root.reducing:
         schedule_elementwise(build, root)
+    elif group.producer and (attention := Attention.around(root, group.producer)):
+        schedule_attention(build, attention, group.producer)
     elif group.producer and (convolution := Convolution.of(group.producer)):
         schedule_inside(build, convolution, root, group.keeps_producer)
     elif group.inner and (nested := NestedReductions.of(root, group.inner, build.target)):

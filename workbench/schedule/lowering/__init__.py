@@ -2,6 +2,7 @@
 
 skeleton.py          the entry point
 launches.py          which tensors share a launch, split-K, and the order of the launches
+shared_folds.py      the reductions that an inlined output has in common with its launch
 placements.py        which producers and tiles stand at which loop
 loop_builder.py      nests the loops, and puts guards, producers and tiles in them
 accumulation.py      one tensor's statements: start, update and store
@@ -10,6 +11,8 @@ loop_bounds.py       the bounds that a mask gives a reduction's loops
 in_place.py          the launches of a scatter that may update its input
 masks.py             the terms that a register tile skips
 sweeps.py            an online reduction's terms in registers
+tiled_updates.py     the loops and guards of an update that covers a whole tile of terms
+online_softmax.py    the update of sums of exponentials that share a row's maximum, as in attention
 inner_reductions.py  serial loops for inlined reductions and for wb.iterate
 tensorize.py         the update on tensor cores
 leaves.py            the named statements that the loops call

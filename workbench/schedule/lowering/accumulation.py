@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import NamedTuple
 
 from workbench import ir
 from workbench.arith import bounds, linear, simplify
@@ -27,21 +26,14 @@ from workbench.schedule.lowering.masks import Mask, mask_of
 from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, guarded_loops, plan_sweeps
 from workbench.schedule.lowering.tensorize import TensorCores
+from workbench.schedule.lowering.tiled_updates import Phase, TiledUpdates
 from workbench.schedule.state import LoopLevel
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
 _MOST_ACCUMULATORS = 4096  # for one thread; beyond that they go to global memory
-_DEEPEST_PRODUCT = 5  # depth limit of the recursive search for zero factors in a product
 
 Accumulators = list[tuple[ir.Element, ...]]  # for each fold, a cell for each part of its state
-
-
-class Phase(NamedTuple):
-    """Statements, with the loops and guards that are to go around them."""
-
-    loops: Sequence[ir.For]
-    guards: Sequence[Guard]
-    body: ir.Body
+States = Sequence[tuple[ir.Expr, ...]]
 
 
 class Accumulation:
@@ -90,6 +82,15 @@ class Accumulation:
         ]
         self.inner_guards = [guard for guard in domain.guards if guard not in self.outer_guards]
         self._skip_masked_terms()
+        self.tiled = TiledUpdates(
+            self.enclosing,
+            self.inner_loops,
+            self.reducing,
+            self.inner_guards,
+            self.values,
+            placements,
+            leaves,
+        )
 
     def _skip_masked_terms(self) -> None:
         """Shorten the serial reduction loops to the iterations in which the mask lets a term through."""
@@ -169,6 +170,16 @@ class Accumulation:
             raise ScheduleError("accumulate", repr(self.nest.name), reason, fix)
         in_registers = needs_registers or cells <= _MOST_ACCUMULATORS
 
+        if (
+            in_registers
+            and not after
+            and (shared := self.tiled.online_softmax(self.computation, self.cores, tile))
+        ):
+            softmax, update = shared
+            yield from (Phase((), (), softmax.start()), update, Phase((), (), softmax.combine(across)))
+            yield self._storing(spatial, tile, guards, softmax.states)
+            return
+
         states = [
             tuple(self._accumulator(value, tile if in_registers else None) for value in values)
             for values in [fold.values for fold in folds] or [(self.computation.value,)]
@@ -185,11 +196,17 @@ class Accumulation:
         yield update._replace(body=ir.substitute(update.body, first))
         for fold, state in zip(folds if across else (), states):
             yield Phase((), (), (ir.AllReduce(fold.reducer, state, across, counters),))
+        yield self._storing(spatial, tile, guards, states)
+
+    def _storing(
+        self, spatial: list[ir.For], tile: list[ir.For], guards: list[Guard], states: States
+    ) -> Phase:
+        is_staged = (self.nest.name, ir.Scope.LOCAL) in self.placements.of_results
         if is_staged and tile and spatial[-1] is tile[-1] and self._can_store_widely(tile[-1]):
             spatial[-1] = replace(tile[-1], kind=ir.LoopKind.VECTORIZED)
-        if folds and self._reads_only_tiles([self.computation.value]):
+        if self.computation.folds and self.tiled.reads_only_tiles([self.computation.value]):
             guards = [guard for guard in guards if not guard.inside_region]  # nothing uses those cells
-        yield Phase(spatial, guards, self._store(states))
+        return Phase(spatial, guards, self._store(states))
 
     def _loops_after_terms(self, spatial: Sequence[ir.For]) -> list[ir.For]:
         """The inner loops that no term depends on, like a stack's `which`. They choose what is stored."""
@@ -220,12 +237,15 @@ class Accumulation:
         if (
             in_registers
             and not computation.with_each_term
-            and self._reads_only_tiles(terms, self.inner_loops)
+            and self.tiled.reads_only_tiles(terms, self.inner_loops)
         ):
             # Tiles hold zeros beyond the edges. Results there are never stored, and zero terms add nothing.
-            guards = [guard for guard in guards if guard.is_reduction and not self._adds_zeros_past(guard)]
+            is_sum = all(fold.reducer.name == "sum" for fold in computation.folds)
+            guards = [
+                g for g in guards if g.is_reduction and not (is_sum and self.tiled.are_zeros_past(g, terms))
+            ]
         if self.cores:
-            return self._update_on_cores(self.cores, guards, [state[0] for state in states])
+            return self.tiled.on_cores(self.cores, guards, [state[0] for state in states])
         if in_registers and (swept := self._update_in_sweeps(states, loops, guards)):
             return swept
         folds, mask = computation.folds, Mask()
@@ -278,48 +298,7 @@ class Accumulation:
         body += tuple(statement for plan in plans for statement in plan.after)
         return Phase(loops[:cut], [guard for guard in guards if guard not in inside], body)
 
-    def _reads_only_tiles(self, terms: Sequence[ir.Expr], inner: Sequence[ir.For] = ()) -> bool:
-        """Whether the terms are safe to compute past the edges: all reads are staged, and none is checked."""
-        loops = (*self.enclosing, *inner)
-        nodes = (node for term in terms if term.nesting for node in ir.postorder(term))
-        is_staged = all(self.placements.stagings_of(read, loops) for term in terms for read in term.buffers)
-        return is_staged and not any(isinstance(node, ir.Checked) for node in nodes)
-
-    def _adds_zeros_past(self, guard: Guard) -> bool:
-        """Whether the terms that a guard leaves out are zeros in a sum, when they are read from tiles."""
-
-        def is_zero_there(term: ir.Expr, depth: int = _DEEPEST_PRODUCT) -> bool:
-            match term:
-                case ir.Cast(inner) | ir.Select(_, inner, ir.Const(0)):
-                    return is_zero_there(inner, depth)
-                case ir.Apply("mul", factors) if depth:
-                    return all(
-                        is_zero_there(factor, depth - 1) for factor in factors
-                    )  # not any: 0 * inf is NaN
-                case ir.Element(tensor, indices):
-                    inside = (ir.substitute(i, self.values) < n for i, n in zip(indices, tensor.shape))
-                    return guard.condition in map(simplify, inside)
-            return False
-
-        return all(f.reducer.name == "sum" and is_zero_there(f.values[0]) for f in self.computation.folds)
-
-    def _update_on_cores(self, cores: TensorCores, guards: list[Guard], totals: list[ir.Element]) -> Phase:
-        """The update as matrix instructions. Plain spatial loops just around them share their fragments."""
-        loops, placed_at = self.inner_loops[:-3], self.placements.at
-        for tensor in cores.tensors:
-            stagings = self.placements.stagings_of(tensor, (*self.enclosing, *loops))
-            if not stagings or stagings[-1].scope is not ir.Scope.SHARED or stagings[-1].layout.order:
-                reason = f"fragments of {tensor.name!r} are loaded from shared memory"
-                raise cores.error(reason, "stage it in 'shared' at an outer loop, in its own layout")
-        guarded = {var for guard in guards for var in guard.condition.variables}
-        if cores.k in guarded or any(map(placed_at, self.inner_loops[-3:])):
-            reason = "one instruction cannot leave out some terms, or have something placed inside it"
-            raise cores.error(reason, "split the reduction by multiples of 16, and stage at outer loops")
-        fixed = [o for o in loops if o in self.reducing or o.axis or placed_at(o) or o.var in guarded]
-        cut = loops.index(fixed[-1]) + 1 if fixed else 0
-        return Phase(loops[:cut], guards, cores.multiply(self.leaves, loops[cut:], totals))
-
-    def _store(self, states: Accumulators) -> ir.Body:
+    def _store(self, states: States) -> ir.Body:
         """The leaf that stores a finished element, or with split-K, this block's part of it."""
         computation, tensor, folds = self.computation, self.nest.tensor, self.computation.folds
         if computation.partials:
@@ -339,7 +318,7 @@ class Accumulation:
         results = {var: x for fold, state in zip(folds, states) for var, x in fold.finished(state).items()}
         value = states[0][0] if states and not folds else ir.substitute(computation.value, results)
         store = ir.Store(tensor.buffer[tensor.axes], value)
-        return self._leaf("", tensor.axes, (store, *computation.with_each_result))
+        return self._leaf("", tensor.axes, (store, *ir.substitute(computation.with_each_result, results)))
 
     def _leaf(self, prefix: str, axes: Sequence[ir.Var], body: ir.Body) -> ir.Body:
         """Define `body` as a leaf whose parameters are `axes`, and call it with the loops' indices."""

@@ -1,5 +1,6 @@
 """Which tensors run together in one launch, and in what order the launches run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -11,12 +12,14 @@ from workbench.errors import ScheduleError
 from workbench.frontend import Computed
 from workbench.ir.names import claim_name, fresh_name
 from workbench.schedule.loop_nest import Nest
-from workbench.schedule.reductions import Fold, folds_of
+from workbench.schedule.lowering.shared_folds import with_shared_folds
+from workbench.schedule.reductions import Fold, extents_of, folds_of, reductions_in
 from workbench.schedule.scans import scan_loops, scans_in
 from workbench.schedule.state import State
 from workbench.targets import BLOCK_AXES, WARP
 
 _FINISHING_THREADS = 512  # the most in a block of split-K's second launch
+_MANY_RESULTS = 1 << 15  # of that launch: a thread for each fills a GPU
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -108,12 +111,18 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
         return found
 
     def is_stored_by_a_root(output: ir.Buffer) -> bool:
-        # Any root can compute an inlined one: first one that has its inputs, or reads it.
+        # Any root can compute an inlined one: first one that has its reductions or inputs, or reads it.
         if output.name in state.inlined:
             earlier = ancestors(output.name)  # it needs their results, so they cannot store it
+            [value] = state.expanded([state.inlined[output.name].tensor.body])
+            lengths = {extents_of(total.axes) for total in reductions_in(value)}
             takers = sorted(
                 launches.values(),
-                key=lambda t: (earlier.isdisjoint(t.attached), output not in t.root.nest.tensor.body.buffers),
+                key=lambda t: (
+                    bool(lengths) and extents_of(t.root.nest.reduction_axes) not in lengths,
+                    earlier.isdisjoint(t.attached),
+                    output not in t.root.nest.tensor.body.buffers,
+                ),
             )
             return any(
                 _store_fused_output(state, t, output) for t in takers if t.root.nest.name not in earlier
@@ -156,6 +165,13 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
     options = [load.indices for value in readers for load in ir.loads(value) if load.buffer is output]
     remaining = iter(nest.axes)
     options.append(tuple(next((a for a in remaining if a.stop is size), ir.ONE) for size in output.shape))
+    remaining = iter(nest.axes)
+    options.append(
+        tuple(
+            ir.ZERO if size is ir.ONE else next((a for a in remaining if a.stop is size), ir.ONE)
+            for size in output.shape
+        )
+    )
     needs_reduction_loops = any(
         loop.is_reduction and (loop.axis in BLOCK_AXES or (level and level.key == loop.key))
         for loop in nest.loops
@@ -165,18 +181,21 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
         whole = list(map(_group_of, indices, output.shape))
         if not _spans([index for index, _, _ in whole], own, [size for _, size, _ in whole]):
             continue
-        with_term = needs_reduction_loops or not set(own).isdisjoint(nest.reduction_axes)
+        [plain] = state.expanded([output[indices]])
+        folds, value, is_of_terms = root.folds, plain, not set(own).isdisjoint(nest.reduction_axes)
+        if not is_of_terms and not level and not scans_in(root.value):
+            folds, value = with_shared_folds(nest, folds, plain, output.name)
+        with_term = is_of_terms or (needs_reduction_loops and value is plain)
         others = [axis for axis in (nest.axes if with_term else nest.tensor.axes) if axis not in own]
         may_be_empty = any(axis.stop is None or bounds(axis.stop)[0] < 1 for axis in others)
         if may_be_empty or (with_term and nest.tensorized):
             continue
-        [value] = state.expanded([output[indices]])
         tests = [*(axis.equals(0) for axis in others), *(is_first for _, _, is_first in whole)]
         store = ir.guarded(ir.all_of(tests), (ir.Store(output[indices], value),))
         if with_term:
             launch.root = replace(root, with_each_term=root.with_each_term + store)
         else:
-            launch.root = replace(root, with_each_result=root.with_each_result + store)
+            launch.root = replace(root, folds=folds, with_each_result=root.with_each_result + store)
         launch.fused_outputs.add(output)
         return True
     return False
@@ -236,9 +255,20 @@ def _split_k(state: State, launch: LaunchPlan, names: set[str]) -> list[LaunchPl
         partials.append(tuple(buffers))
         parts = tuple(buffer[axes].astype(value.dtype) for buffer, value in zip(buffers, fold.values))
         folds.append(replace(fold, values=parts))
-    launch.root = replace(root, value=ir.ONE, partials=tuple(partials), parts_first=parts_first)
-    nest = _finishing_nest(Computed(tensor.buffer, tensor.axes, root.value), part, count, parts_first)
-    return [launch, LaunchPlan(TensorComputation(nest, tuple(folds), root.value), finishes_split_k=True)]
+    launch.root = replace(
+        root, value=ir.ONE, with_each_result=(), partials=tuple(partials), parts_first=parts_first
+    )
+    # Merging states such as a softmax's is costly, so threads share a result only if they would else be idle.
+    is_serial = (
+        _MANY_RESULTS <= results < math.inf and parts_first and any(len(fold.values) > 1 for fold in folds)
+    )
+    nest = _finishing_nest(
+        Computed(tensor.buffer, tensor.axes, root.value), part, count, parts_first, is_serial
+    )
+    last = TensorComputation(nest, tuple(folds), root.value, with_each_result=root.with_each_result)
+    stored = ir.written_buffers(root.with_each_result)
+    launch.fused_outputs -= stored
+    return [launch, LaunchPlan(last, fused_outputs=set(stored), finishes_split_k=True)]
 
 
 def _with_status(launch: LaunchPlan, names: set[str]) -> list[LaunchPlan]:
@@ -261,15 +291,19 @@ def global_buffer(name: str, like: ir.Expr, shape: tuple[ir.Expr, ...]) -> ir.Bu
     return ir.Buffer(name, ir.INT64 if like.dtype is ir.INDEX else like.dtype, shape)
 
 
-def _finishing_nest(tensor: Computed, part: ir.Var, count: ir.Expr, parts_first: bool) -> Nest:
+def _finishing_nest(
+    tensor: Computed, part: ir.Var, count: ir.Expr, parts_first: bool, is_serial: bool
+) -> Nest:
     """The loops of split-K's second launch. threadIdx.x runs along the contiguous dimension of the parts."""
     nest = Nest.plain(tensor, [part])
     if spatial := nest.loops[:-1]:
         nest = nest.fuse(spatial, "result")
         if parts_first:
-            nest = nest.split(nest.loops[0], WARP, ("block", "column"))
+            nest = nest.split(nest.loops[0], 4 * WARP if is_serial else WARP, ("block", "column"))
             nest = nest.marked(nest.loops[1], axis="threadIdx.x")
         nest = nest.marked(nest.loops[0], axis="blockIdx.x")
+    if is_serial:
+        return nest
     most = _FINISHING_THREADS // WARP if parts_first else _FINISHING_THREADS
     threads = 1 << (int(max(min(bounds(count)[1], most), 1)) - 1).bit_length()  # the next power of two
     nest = nest.split(nest.loops[-1], threads, ("round", "part"))

@@ -10,6 +10,7 @@ The terms keep their mask, so the bounds need only leave out iterations in which
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from math import inf
 
 from workbench import ir
 from workbench.arith import bounds, greatest, least, linear, negated, prove, simplify, slack
@@ -18,15 +19,36 @@ from workbench.frontend.range_checks.reads import needs_data
 from workbench.schedule.reductions import Fold
 
 _SHORT_AXIS = 32  # a loop of a fixed length up to this is better unrolled than shortened
+_MOST_ADDENDS = 16
 _COMPARISONS = ("lt", "le", "gt", "ge")
 
 
 def mask_conditions(terms: Sequence[ir.Expr], reducer: ir.Reducer, axes: Collection[ir.Var]) -> list[ir.Expr]:
     """Comparisons of indices, each of which fails only where a term changes nothing."""
     identities = reducer.identity[-len(terms) :]
-    count = 1 if reducer.name == "sum_exp" else len(terms)  # exp(-inf) leaves nothing of a weight
-    found = [list(_conditions(term, start, axes)) for term, start in zip(terms[:count], identities)]
+    if isinstance(reducer, ir.ExpSumReducer):  # exp(-inf) leaves nothing of a weight
+        return list(exponent_conditions(terms[0], axes))
+    found = [list(_conditions(term, start, axes)) for term, start in zip(terms, identities)]
     return [condition for condition in found[0] if all(condition in others for others in found)]
+
+
+def exponent_conditions(x: ir.Expr, axes: Collection[ir.Var]) -> Iterator[ir.Expr]:
+    """Those of an exponent, whose mask of -inf may be added to the scores, or be scaled with them."""
+    pending = [x]
+    while pending and len(pending) < _MOST_ADDENDS:
+        match node := pending.pop():
+            case ir.Apply("add", args):
+                pending += args
+            case ir.Apply("sub", (minuend, _)):
+                pending.append(minuend)
+            case ir.Apply("mul" | "rounded_mul" | "div" | "fma", (value, ir.Const(k), *rest)) if 0 < k < inf:
+                pending += [value, *rest]
+            case ir.Apply("fma", (_, _, addend)):
+                pending.append(addend)
+            case ir.Cast(value) if value.dtype.is_float:
+                pending.append(value)
+            case _:
+                yield from _conditions(node, ir.const(-inf, node.dtype), axes)
 
 
 def _conditions(term: ir.Expr, identity: ir.Expr, axes: Collection[ir.Var]) -> Iterator[ir.Expr]:

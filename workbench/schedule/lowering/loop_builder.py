@@ -137,7 +137,7 @@ class LoopBuilder:
 
         The tile is in registers if each thread reads only what it computed, and else in shared memory.
         """
-        tensor = producer.nest.tensor.buffer
+        tensor, level = producer.nest.tensor.buffer, self.state.attached[producer.nest.name]
         for loop in producer.nest.loops:
             if loop.axis in BLOCK_AXES:
                 reason = f"{loop.name!r} is bound to {loop.axis}, and blocks cannot read each other's values"
@@ -151,7 +151,9 @@ class LoopBuilder:
             self.placements.placed.add(staging)
         is_private = not (sharing - {None} or staging or tensor in self.overshot or scans_in(producer.value))
         halo = Halo.of(self.leaves, reads, body, outer) if is_private else None
-        reads, region = (halo.reads, halo.region) if halo else (reads, infer_region(reads, fixed, clip=True))
+        # Fragments pass from one product to the next only if they are whole.
+        clip = not (producer.nest.tensorized and self.state.nests[level.tensor].tensorized)
+        reads, region = (halo.reads, halo.region) if halo else (reads, infer_region(reads, fixed, clip))
         for scan in scans_in(producer.value):
             place = producer.nest.axes.index(scan.axis)
             if (

@@ -7,11 +7,11 @@ A test that leaves a loop one iteration removes the loop. So a transposed convol
             acc[phase] += ...
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from workbench import ir
-from workbench.arith import Linear, linear, simplify
+from workbench.arith import Linear, least, linear, negated, prove, simplify, slack
 from workbench.frontend.range_checks.reads import needs_data
 from workbench.schedule.reductions import Fold
 
@@ -63,3 +63,35 @@ def _solution(condition: ir.Expr, loops: Sequence[ir.For]) -> dict[ir.Var, ir.Ex
                     }
                     return {loop.var: simplify(Linear(steps, rest.constant % count.value).expr() % count)}
     return {}
+
+
+def without_index_masks(value: ir.Expr, tile: Collection[ir.Var]) -> tuple[ir.Expr, ir.Expr]:
+    """A test that comparisons of indices mask nothing in a whole tile, and the value where that is so."""
+    needed: list[ir.Expr] = []
+
+    def holds_throughout(test: ir.Expr) -> bool:
+        form = None if test.buffers else slack(test)
+        worst = None if form is None else least(form.expr(), lambda atom: not atom.variables.isdisjoint(tile))
+        if worst is None or prove(worst < 0):
+            return False
+        needed.append(simplify(worst >= 0))
+        return True
+
+    def rule(node: ir.Expr) -> ir.Expr:
+        match node:
+            case ir.Select(test, kept, ir.Const() as mask) if not _is_masked(kept):
+                pass
+            case ir.Select(opposite, ir.Const() as mask, kept):
+                test = negated(opposite)
+            case _:
+                return node
+        parts = ir.conjuncts(test)
+        rest = [part for part in parts if not holds_throughout(part)]
+        return node if len(rest) == len(parts) else ir.Select(ir.all_of(rest), kept, mask) if rest else kept
+
+    plain = ir.transform(value, rule, lambda node: not isinstance(node, ir.Element))
+    return ir.all_of(needed), plain
+
+
+def _is_masked(value: ir.Expr) -> bool:
+    return isinstance(value, ir.Const) and value.value < 0

@@ -19,11 +19,11 @@ from workbench.arith import bounds, linear, simplify
 from workbench.errors import ScheduleError
 from workbench.schedule.indexing import ravel
 from workbench.schedule.loop_nest import IterationDomain
-from workbench.schedule.lowering.accumulation import Phase
 from workbench.schedule.lowering.bounds_inference import OuterLoops
 from workbench.schedule.lowering.launches import TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.placements import Placements
+from workbench.schedule.lowering.tiled_updates import Phase
 from workbench.schedule.scans import scan_loops, scans_in
 from workbench.schedule.state import LoopLevel
 from workbench.targets import THREAD_AXES, WARP

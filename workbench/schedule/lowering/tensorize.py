@@ -1,6 +1,6 @@
 """The three innermost loops of a contraction as one warp's `ldmatrix` and `mma.sync` instructions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from workbench import ir
@@ -10,12 +10,16 @@ from workbench.schedule.lowering.launches import TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.targets import WARP, Target
 
+_NOT_A_PRODUCT = "tensor cores sum products of two float16, or two bfloat16, elements: a row's and a column's"
+
 
 class TensorCores:
     """Lowers a tensorized nest. Its loops `i`, `j` and `k` cover one instruction, or two side by side.
 
     The columns of one instruction are a panel. `result_loops` run over the results that each lane holds, and
-    `result_position` gives `i` and `j` in terms of those loops.
+    `result_position` gives `i` and `j` in terms of those loops. `term_loops` and `term_position` do the same
+    for a lane's part of the first operand. That has the layout of two panels of results, so one product can
+    feed the next without leaving its lanes' registers.
     """
 
     def __init__(
@@ -31,11 +35,17 @@ class TensorCores:
             reason = "its loops must be the innermost three, in order, and unbound"
             raise self.error(reason, "reorder them so")
         self.i, self.j, self.k = (loop.var for loop in loops[-3:])
-        self.operands = [
-            self._operands(fold.reducer.name, simplify(ir.substitute(fold.values[-1], values)))
-            for fold in computation.folds
-        ]
-        mma = ir.matrix_instruction(self.operands[0][0].dtype)
+        # By the fold's number. A softmax's own total has no columns, and needs no product.
+        self.operands: dict[int, tuple[ir.Element | None, ir.Element]] = {}
+        for number, fold in enumerate(computation.folds):
+            term = simplify(ir.substitute(fold.values[-1], values))
+            if not isinstance(fold.reducer, ir.ExpSumReducer):
+                self.operands[number] = self._operands(fold.reducer.name, term)
+            elif self.j in term.variables:
+                self.operands[number] = None, self._values(fold.reducer, term)
+        if not self.operands:
+            raise self.error(_NOT_A_PRODUCT, "leave this step out")
+        mma = ir.matrix_instruction(next(iter(self.operands.values()))[1].dtype)
         assert mma
         self.mma, (m, n, k) = mma, mma.shape
         if target.capability < mma.capability:
@@ -63,6 +73,12 @@ class TensorCores:
         ]
         row, column = map(simplify, mma.c.position(self.lane, 2 * half + pair))
         self.result_position = {self.i: row, self.j: n * panel + column}
+        side = ir.variable("side", 0, mma.a.size // mma.c.size, f"{self.name} fragment")
+        self.term_loops = [ir.loop(side, kind=ir.LoopKind.UNROLLED), *self.result_loops[2:]]
+        self.term_place = mma.c.size * side + 2 * half + pair  # in the lane's fragment
+        self.term_position = dict(
+            zip((self.i, self.k), map(simplify, mma.a.position(self.lane, self.term_place)))
+        )
 
     def error(self, reason: str, fix: str) -> ScheduleError:
         return ScheduleError("tensorize", repr(self.name), reason, fix)
@@ -76,30 +92,70 @@ class TensorCores:
                 types_fit = mma and mma.b.dtype is b.dtype and mma.c.dtype is term.dtype
                 if reducer == "sum" and types_fit and self.j not in a.variables and self.i not in b.variables:
                     return a, b
-        reason = "tensor cores sum products of two float16, or two bfloat16, elements: a row's and a column's"
-        raise self.error(reason, "convert the inputs in tensors of their own, or leave this step out")
+        raise self.error(_NOT_A_PRODUCT, "convert the inputs in tensors of their own, or leave this step out")
+
+    def _values(self, reducer: ir.ExpSumReducer, weight: ir.Expr) -> ir.Element:
+        """The B operand of a term `exp(x[i, k] - peak) * B[k, j]`."""
+        match weight:
+            case ir.Cast(ir.Element() as b, ir.FLOAT32) if self.i not in b.variables:
+                if b.dtype is reducer.rounds_to and ir.matrix_instruction(b.dtype):
+                    return b
+        reason = f"{_NOT_A_PRODUCT}, so the exponentials and what they weigh must both have such a NumPy type"
+        raise self.error(reason, "convert both with astype, or leave this step out")
+
+    def fragment(
+        self, leaves: LeafTable, name: str, dtype: ir.DType, loops: Sequence[ir.For], size: int
+    ) -> ir.Element:
+        """The start of a new fragment in registers for each iteration of the loops."""
+        held = ir.buffer(
+            leaves.new_name(f"{name}_fragment"), dtype, (*(o.stop for o in loops), size), "local"
+        )
+        return held[(*(loop.var for loop in loops), 0)]
+
+    def term_cell(self, fragment: ir.Element) -> ir.Element:
+        """The cell of a first operand's fragment at the current iteration of `term_loops`."""
+        return fragment.buffer[(*fragment.indices[:-1], self.term_place)]
 
     def multiply(
-        self, leaves: LeafTable, loops: Sequence[ir.For], accumulators: Sequence[ir.Element]
+        self,
+        leaves: LeafTable,
+        loops: Sequence[ir.For],
+        accumulators: Sequence[ir.Element],
+        held: Mapping[ir.Element | None, ir.Element],
     ) -> ir.Body:
-        """Load each fragment that `loops` need once, then multiply all pairs."""
+        """Load each fragment that `loops` need once, unless it is `held`, and then multiply all pairs."""
         panel, mma = self.result_loops[1], self.mma
         loads: list[ir.Stmt] = []
-        fragments: dict[ir.Element, ir.Element] = {}
+        fragments = dict(held)
         products: list[ir.Stmt] = []
-        for (a, b), accumulator in zip(self.operands, accumulators):
+        for number, (a, b) in self.operands.items():
             for operand, outer, size in ((a, self.i, mma.a.size), (b, self.j, mma.b.size * self.panels)):
-                if operand not in fragments:
+                if operand is not None and operand not in fragments:
                     own = [loop for loop in loops if loop.var in operand.variables]
-                    name = leaves.new_name(f"{operand.buffer.name}_fragment")
-                    held = ir.buffer(name, operand.dtype, (*(loop.stop for loop in own), size), "local")
-                    fragments[operand] = held[(*(loop.var for loop in own), 0)]
-                    load = self._load(fragments[operand], operand, outer, matrices=size // 2)
-                    loads += [ir.Allocate(held), *_unrolled(own, leaves.call(f"load_{name}", {}, (load,)))]
+                    fragment = fragments[operand] = self.fragment(
+                        leaves, operand.buffer.name, operand.dtype, own, size
+                    )
+                    load = self._load(fragment, operand, outer, matrices=size // 2)
+                    call = leaves.call(f"load_{fragment.buffer.name}", {}, (load,))
+                    loads += [ir.Allocate(fragment.buffer), *_unrolled(own, call)]
             columns = fragments[b].buffer[(*fragments[b].indices[:-1], mma.b.size * panel.var)]
-            total = accumulator.buffer[(*accumulator.indices[:-2], 0, 0)]
+            total = accumulators[number].buffer[(*accumulators[number].indices[:-2], 0, 0)]
             products.append(ir.MatrixMultiply(total, fragments[a], columns))
-        return (replace(self.result_loops[0], body=(*loads, *_unrolled([*loops, panel], *products))),)
+        return *loads, *_unrolled([*loops, panel], *products)
+
+    def from_registers(
+        self, leaves: LeafTable, loops: Sequence[ir.For], operand: ir.Element, inside: ir.Expr
+    ) -> tuple[ir.Element, ir.Body]:
+        """A first operand's fragment, and the statements by which each lane reads its own cells of it."""
+        own = [loop for loop in loops if loop.var in operand.variables | inside.variables]
+        fragment = self.fragment(leaves, operand.buffer.name, operand.dtype, own, self.mma.a.size)
+        value = operand if inside is ir.TRUE else ir.Select(inside, operand, ir.const(0, operand.dtype))
+        store = ir.Store(self.term_cell(fragment), simplify(ir.substitute(value, self.term_position)))
+        call = leaves.call(f"fill_{fragment.buffer.name}", {}, (store,))
+        return fragment, (ir.Allocate(fragment.buffer), *_unrolled([*own, *self.term_loops], call))
+
+    def in_each_lane(self, body: ir.Body) -> ir.Body:
+        return (replace(self.result_loops[0], body=body),)
 
     def _load(self, fragment: ir.Element, operand: ir.Element, outer: ir.Var, matrices: int) -> ir.LoadMatrix:
         """The `ldmatrix` for one operand. Lane 8*m + r points at row r of the m-th 8 x 8 matrix."""
@@ -117,10 +173,6 @@ class TensorCores:
         position = {var: start if var is along else start + row for var, start in zip(axes, corner)}
         indices = tuple(simplify(ir.substitute(index, position)) for index in (*slow, fast))
         return ir.LoadMatrix(fragment, ir.Element(operand.buffer, indices), matrices, along is not self.k)
-
-    @property
-    def tensors(self) -> set[ir.Buffer]:
-        return {operand.buffer for pair in self.operands for operand in pair}
 
 
 def _unrolled(loops: Sequence[ir.For], *body: ir.Stmt) -> ir.Body:

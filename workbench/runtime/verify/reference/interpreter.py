@@ -13,6 +13,7 @@ from workbench.runtime.verify.reference.domains import Domain, axis_range, value
 from workbench.runtime.verify.reference.error_bounds import Estimate, merge_present, working_dtype
 from workbench.runtime.verify.reference.loops import Bound, by_length, iterate
 from workbench.runtime.verify.reference.reductions import Reduction
+from workbench.runtime.verify.reference.softmaxes import Softmaxes, loosened
 from workbench.runtime.verify.reference.storage import TensorValues, affine_terms
 from workbench.sim.ranges import Terms
 
@@ -20,7 +21,14 @@ from workbench.sim.ranges import Terms
 class ReferenceInterpreter:
     """Computes a traced program's expressions over tiles. With `bounded`, it computes error bounds too."""
 
-    def __init__(self, scalars: Mapping[str, Any], bounded: bool, longest_sum: int | None = None) -> None:
+    def __init__(
+        self,
+        scalars: Mapping[str, Any],
+        bounded: bool,
+        longest_sum: int | None = None,
+        softmaxes: Softmaxes | None = None,
+    ) -> None:
+        self.softmaxes = softmaxes
         self.scalars, self.bounded, self.longest_sum = scalars, bounded, longest_sum
         self.tensors: dict[ir.Buffer, TensorValues] = {}
         self.failed_checks: list[str] = []  # tensors indexed out of range; fault n refers to entry n - 1
@@ -45,7 +53,10 @@ class ReferenceInterpreter:
         left, known = uses.copy(), dict[ir.Expr, Estimate]()
         for node in order:
             operands = node.operands if self._needs_operands(node) else ()
-            known[node] = self._node(node, [known[operand] for operand in operands], domain)
+            given = [known[operand] for operand in operands]
+            known[node] = self._node(node, given, domain)
+            if self.softmaxes and node in self.softmaxes.loose:
+                known[node] = loosened(node, given, known[node])
             for operand in operands:  # a long chain would otherwise keep a tile for each of its links
                 left[operand] -= 1
                 if not left[operand]:
@@ -132,7 +143,10 @@ class ReferenceInterpreter:
         def total(rows: Domain, axes: Domain) -> Estimate:
             if node.reducer.name == "combine":
                 return combining.reduce(self, node, rows, axes)
-            return Reduction(node, rows, axes, self.evaluate, self.bounded, self.longest_sum).result()
+            weights = self.softmaxes.sums.get(node, []) if self.softmaxes else []
+            return Reduction(
+                node, rows, axes, self.evaluate, self.bounded, self.longest_sum, weights
+            ).result()
 
         axes: Domain = {axis: axis_range(axis, self.scalars) for axis in node.axes}
         return (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from workbench import ir
 from workbench.runtime.verify.reference import error_bounds as bounds
 from workbench.runtime.verify.reference.domains import TILE, Domain, shape, tiles, values_of
 from workbench.runtime.verify.reference.error_bounds import Estimate, finfo, unbounded_where, working_dtype
+from workbench.runtime.verify.reference.softmaxes import is_wild
 
 Place = tuple[slice, ...]
 _MAX_FACTORS, _MAX_EINSUM_AXES = 8, 26  # einsum plans slowly for more, and has only so many labels
@@ -46,6 +47,7 @@ class Reduction:
     evaluate: Callable[[ir.Expr, Domain], Estimate]
     bounded: bool  # whether error bounds are wanted
     longest_sum: int | None  # the most additions that the kernel makes in a row, if that is known
+    weights: Sequence[ir.Expr] = ()  # the other factors of a sum of exponentials
 
     def __post_init__(self) -> None:
         self.domain, self.length = self.free | self.axes, math.prod(shape(self.axes))
@@ -91,6 +93,8 @@ class Reduction:
         if not self.rounds:
             return total.cells, inherited.cells
         inherited.cells[(infinite.cells > 0) & np.isnan(total.cells)] = np.inf
+        for weight in self.weights:
+            self._leave_open(weight, inherited)
         # No partial sum passes the sum of the positive terms, nor that of the negative ones.
         peak = (magnitude.cells + np.abs(total.cells)) / 2 + inherited.cells
         if whole and bounds.holds_whole_numbers(self.dtype, peak):
@@ -106,6 +110,17 @@ class Reduction:
         return total.cells, bounds.with_overflow(
             total.cells, inherited.cells, error, peak + error, self.dtype
         )
+
+    def _leave_open(self, weight: ir.Expr, inherited: Total) -> None:
+        """Give no bound to the sums in which an online softmax may treat this factor otherwise."""
+        own = self.domain.keys() & weight.variables
+        for place, tile in tiles(self.domain, [self.free, own]):
+            wild = is_wild(self.evaluate(weight, tile).value, self.length, self.dtype)
+            if wild.any():
+                wild = np.reshape(wild, wild.shape or (1,) * len(tile)).any(
+                    tuple(range(len(self.free), len(tile)))
+                )
+                inherited.add_partial(place, unbounded_where(wild))
 
     @property
     def _has_scale(self) -> bool:

@@ -18,6 +18,7 @@ from workbench.runtime.verify.reference.error_bounds import working_dtype
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 from workbench.runtime.verify.reference.sampling import needed_indices, sample_of, whole_axes
 from workbench.runtime.verify.reference.scatters import scatter
+from workbench.runtime.verify.reference.softmaxes import Softmaxes
 from workbench.runtime.verify.reference.storage import TensorValues
 from workbench.sim.launch import shape_of
 
@@ -39,7 +40,8 @@ class ReferenceRun:
         call = bind(signature_of(graph), args)
         inputs = call.inputs
         scalars = {name: value for name, value in call.values.items() if name not in inputs}
-        self.graph, self.interpreter = graph, ReferenceInterpreter(scalars | call.sizes, bounded, longest_sum)
+        self.graph, softmaxes = graph, Softmaxes(graph) if bounded else None
+        self.interpreter = ReferenceInterpreter(scalars | call.sizes, bounded, longest_sum, softmaxes)
         for buffer in graph.inputs:
             values = to_numpy(inputs[buffer.name])
             self.interpreter.tensors[buffer] = TensorValues(values, None, list(map(range, values.shape)))

@@ -1,0 +1,195 @@
+"""Finds a softmax between two products, and takes the steps that let one launch compute all three.
+
+inline(E), online(O)        the maximum and the sums become one reduction
+inline(S), precompute(...)  the first product becomes a tensor with a dimension for each of O's loops
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from workbench import ir
+from workbench.auto.analysis import Computation, is_symbolic, volume
+from workbench.auto.builder import ScheduleBuilder
+from workbench.auto.operands import OperandPlanner
+from workbench.auto.templates.attention import LEAST_KEYS, LEAST_WIDTH, MOST_WIDTH, Attention, main_rows
+from workbench.errors import ScheduleError
+from workbench.ir import Reduce
+from workbench.ir.names import fresh_name
+from workbench.schedule import BaseSchedule
+from workbench.schedule.lowering.online_softmax import shared_exponent
+from workbench.schedule.primitives.online import one_pass_sums
+from workbench.schedule.reductions import folds_of, reductions_in
+from workbench.schedule.state import State
+
+_MOST_BETWEEN = 48  # tensors
+_FULL_TILE = 64  # rows; with fewer queries, the heads that share their keys fill a tile together
+
+
+def between_products(schedule: BaseSchedule) -> dict[str, list[str]]:
+    """For each product that only a softmax and a second product use: the elementwise tensors between."""
+    state, found = schedule.state, dict[str, list[str]]()
+    kinds = {name: _kind(state, name) for name in state.nests}
+    readers = defaultdict(list)
+    for nest in state.nests.values() if "max" in kinds.values() or _has_exp(state) else ():
+        for read in state.reads(nest):
+            readers[read].append(nest.name)
+    outputs = {output.name for output in state.graph.outputs}
+    for scores in (name for name in state.nests if kinds[name] == "product" and readers[name]):
+        pending, inside, ends = [scores], {scores: None}, set[str]()
+        size = volume(state.nests[scores].tensor.axes)
+        while pending and len(ends) < 2 and len(inside) < _MOST_BETWEEN:
+            for reader in readers[pending.pop()]:
+                nest = state.nests[reader]
+                is_end = kinds[reader] == "product" and volume(nest.axes) > size
+                if is_end:
+                    ends.add(reader)
+                elif reader not in inside and ends.isdisjoint(state.reads(nest)):
+                    inside[reader] = None
+                    pending.append(reader)
+        inside = {name: None for name in inside if ends.isdisjoint(state.reads(state.nests[name]))}
+        is_softmax = all(kinds[name] for name in inside) and _has_exp(state, [*inside, *ends])
+        large = [
+            name for name in state.nests if name in inside and volume(state.nests[name].tensor.axes) >= size
+        ]
+        if len(ends) == 1 and is_softmax and not pending and outputs.isdisjoint(large):
+            between = [name for name in inside if kinds[name] == "elementwise" and name not in outputs]
+            found[scores] = [name for name in state.nests if name in between]
+    return found
+
+
+def _kind(state: State, name: str) -> str:
+    """ "elementwise", "product", "max" or "sum". It is empty for any other tensor."""
+    nest = state.nests[name]
+    if not ir.is_pointwise(nest.tensor.body) or state.is_part_of_scatter(name):
+        return ""
+    match reductions_in(nest.tensor.body):
+        case []:
+            return "" if ir.nodes_of_kind(nest.tensor.body, (ir.Iterate, ir.Ranked)) else "elementwise"
+        case [total] if (
+            type(total) is Reduce and len(total.axes) == 1 and total.reducer.name in ("max", "sum")
+        ):
+            rows = {read.variables for read in ir.loads(total.value) if total.axes[0] in read.variables}
+            return (
+                "product"
+                if total.reducer.name == "sum" and len(rows) > 1 and _multiplies(total)
+                else total.reducer.name
+            )
+    return ""
+
+
+def _multiplies(total: Reduce) -> bool:
+    """Whether the term is a product, and is not just an exponential that holds one."""
+    nodes = ir.postorder(total.value, lambda node: isinstance(node, ir.Select | ir.Cast))
+    return any(isinstance(node, ir.Apply) and node.op in ("mul", "div") for node in nodes)
+
+
+def _has_exp(state: State, names: Iterable[str] | None = None) -> bool:
+    bodies = (state.nests[name].tensor.body for name in (state.nests if names is None else names))
+    return any(isinstance(n, ir.Apply) and n.op == "exp" for body in bodies for n in ir.postorder(body))
+
+
+def take_online(build: ScheduleBuilder, scores: Iterable[str], stored: Collection[str]) -> None:
+    """Leave each of these products with one reader, an online softmax, and inline it there.
+
+    The outputs in `stored` need launches of their own.
+    """
+    for name in scores:
+        state = build.schedule.state
+        readers = [nest for nest in state.nests.values() if name in state.reads(nest)]
+        with suppress(ScheduleError):  # the sums are no softmax after all
+            if readers and name in state.nests:
+                _take_online(build, name, max(readers, key=lambda nest: volume(nest.axes)).name, stored)
+
+
+def _take_online(build: ScheduleBuilder, scores: str, name: str, stored: Collection[str]) -> None:
+    trial = build.schedule
+    if (simpler := trial.simplify(scores)).state is not trial.state:
+        trial = simpler
+    # The first product's epilogue may hold the exponential itself.
+    trial = trial.online(name) if one_pass_sums(trial.state, name) else trial.inline(scores).online(name)
+    # Outputs such as the rows' log-sum-exp come from the same maximum and sum.
+    state, users = trial.state, {scores}
+    for nest in state.nests.values():
+        if nest.name != name and not users.isdisjoint(state.reads(nest)):
+            users.add(nest.name)
+            trial = trial.online(nest.name) if _kind(state, nest.name) == "sum" else trial
+    for nest in reversed(state.nests.values()):
+        if nest.name in users and nest.name in trial.state.nests:
+            if nest.name in stored or name in state.reads(nest) or not _kind(state, nest.name):
+                return
+            trial = trial.inline(nest.name)
+    comp = Computation.of(trial.state, name)
+    if (product := inlined_scores(comp)) is None:
+        return
+    attention = Attention.of(comp, product)
+    widths = [attention.column, attention.depth] if attention else []
+    if (
+        not attention
+        or volume([attention.key]) < LEAST_KEYS
+        or min(volume([w]) for w in widths) < LEAST_WIDTH
+    ):
+        return
+    if is_symbolic(widths) or max(volume([axis]) for axis in widths) > MOST_WIDTH:
+        build.note(
+            f"{scores} is stored, as the rows of its operands and of {name} must have a fixed length"
+            f" up to {MOST_WIDTH} to stay on the chip."
+        )
+        return
+    build.schedule = trial
+    build.note(
+        f"{name} finds the maximum and the sum of its softmax as it goes, so {scores} is never stored."
+    )
+
+
+def inlined_scores(comp: Computation) -> Reduce | None:
+    """The one product in the exponent of an online softmax, if that is what the computation is."""
+    exponent = shared_exponent(folds_of(comp.body)[0]) if comp.reducing and not comp.is_irregular else None
+    products = [] if exponent is None else reductions_in(exponent)
+    return products[0] if len(products) == 1 else None
+
+
+def plan_attention(build: ScheduleBuilder, comp: Computation) -> tuple[str, list[OperandPlanner]]:
+    """Make the inlined product a tensor, and the three operands plain reads. Returns that tensor's name."""
+    planner, exponent = OperandPlanner(build, comp), shared_exponent(folds_of(comp.body)[0])
+    assert exponent is not None
+    planner.fuse(
+        [axis for axis in comp.spatial if axis not in exponent.variables and volume([axis]) > 1], "column"
+    )
+    planner.fuse(comp.reducing, "key")
+    attention = _analysed(comp := Computation.of(build.schedule.state, comp.name))
+    rows = [axis for axis in attention.rows if volume([axis]) > 1]
+    if len(rows) > 1 and volume([main_rows(rows)]) < _FULL_TILE and not is_symbolic(rows):
+        OperandPlanner(build, comp).fuse(rows, "row")
+        attention = _analysed(comp := Computation.of(build.schedule.state, comp.name))
+    batch = [axis for axis in attention.batch if axis in attention.product.variables]
+    name = fresh_name(f"{comp.name}_scores", build.schedule.state.names)
+    build.take("precompute", name, *build.loops(comp.name, [*batch, *attention.row, attention.key]))
+
+    scores, comp = Computation.of_all(build.schedule.state, [name, comp.name])
+    reads = [*scores.reads, *comp.reads]
+    shared = {read.buffer for read in reads if sum(other.buffer is read.buffer for other in reads) > 1}
+    on_cores = attention.suits_tensor_cores(build.target)
+    first, second = OperandPlanner(build, scores), OperandPlanner(build, comp)
+    *row, key = scores.spatial[len(batch) :]
+    shared_by = volume(attention.rows)
+    sides = [([*row, *scores.reducing], 1), ([key, *scores.reducing], shared_by)]
+    for axes, reuse in sides if row else sides[:1]:  # keys that serve one query each need no tile
+        first.for_tile([*scores.spatial[: len(batch)], *axes], axes, on_cores, reuse, shared)
+    axes = [attention.key, attention.column]
+    second.for_tile([*attention.batch, *axes], axes, on_cores, shared_by, shared)
+    if not Attention.around(second.comp, first.comp):
+        raise _unsuited(comp)
+    return name, [first, second]
+
+
+def _analysed(comp: Computation) -> Attention:
+    product = inlined_scores(comp)
+    if product is None or not (attention := Attention.of(comp, product)):
+        raise _unsuited(comp)
+    return attention
+
+
+def _unsuited(comp: Computation) -> ScheduleError:
+    reason = "its indices do not suit tiles"
+    return ScheduleError("fuse", f"the softmax of {comp.name!r}", reason, "store its scores")

@@ -1,0 +1,183 @@
+"""The `online` rule for sums of exponentials: the online softmax of Milakov and Gimelshein.
+
+    M = max(x);  L = sum(exp(x - M))                 (peak, total) of the terms (x, 1)
+    sum(exp(x - M) / L * w)                   ->     (peak, total) of the terms (x, w), divided by the above
+
+What is subtracted may be any function of the maximum, and the divisor any function of the sum.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+from workbench import ir
+from workbench.ir import Apply, Cast, Element, Expr, Reduce, Roundable, Select, Var
+from workbench.ir.reducers import Parts
+from workbench.schedule.reductions import extents_of, reductions_in, term_over
+
+_DEEPEST_PRODUCT = 8
+
+Define = Callable[[Expr], Expr]  # spells out the reads of reductions over the same row
+
+
+@dataclass
+class _Product:
+    """A sum's term, taken apart."""
+
+    axes: tuple[Var, ...]
+    factors: list[Expr] = field(default_factory=list)
+    scales: list[tuple[str, Expr]] = field(default_factory=list)  # the same for all terms; "mul" or "div"
+    rounds_to: ir.DType | None = None
+    is_converted: bool = False  # whether the program rounds the exponentials, and does not only allow it
+
+    def add(self, node: Expr, depth: int = _DEEPEST_PRODUCT) -> None:
+        if node.variables.isdisjoint(self.axes):
+            self.scales.append(("mul", node))
+            return
+        is_open = depth and any(map(_is_exp, ir.postorder(node, lambda n: not isinstance(n, Element))))
+        match node if is_open else None:
+            case Roundable(inner, to):
+                self.rounds_to = self.rounds_to or to
+                self.add(inner, depth - 1)
+            case Cast(Cast(inner, narrow)) if narrow.computed_as is node.dtype is inner.dtype:
+                self.rounds_to, self.is_converted = self.rounds_to or narrow, True
+                self.add(inner, depth - 1)
+            case Apply("mul" | "rounded_mul", args):
+                for arg in args:
+                    self.add(arg, depth - 1)
+            case Apply("div", (dividend, divisor)) if divisor.variables.isdisjoint(self.axes):
+                self.add(dividend, depth - 1)
+                self.scales.append(("div", divisor))
+            case _:
+                self.factors.append(node)
+
+
+def sum_of_exponentials(total: Reduce, define: Define, _shifted: bool) -> Expr | None:
+    """The sum in one pass, if it has that form."""
+    product = _Product(total.axes)
+    product.add(total.value)
+    if product.is_converted and len(product.factors) == 1:  # only a matmul's operand may be rounded elsewhere
+        return None
+    for power in filter(_is_exp, product.factors):
+        for rule in (_exp_sum, _unshifted):
+            if (found := rule(total, product, power, define)) is not None:
+                return found
+    return None
+
+
+def _is_exp(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op == "exp"
+
+
+def _exp_sum(total: Reduce, product: _Product, power: Expr, define: Define) -> Expr | None:
+    """The sum of a product in which `power` is `exp(x - f(max(x)))`."""
+    match ir.unrounded(power.operands[0]):
+        case Apply("sub", (x, subtrahend)) if subtrahend.variables.isdisjoint(total.axes):
+            shift = define(subtrahend)
+        case _:
+            return None
+    firsts = reductions_in(shift)
+    if len(firsts) != 1 or not _is_maximum(firsts[0], x, total.axes):
+        return None
+
+    def shift_for(peak: Expr) -> Expr:
+        return ir.transform(shift, lambda n: peak if n is firsts[0] else n, lambda n: n is not firsts[0])
+
+    rest = shift_for(ir.const(0, x.dtype))
+    weighted = None if rest.variables or rest.buffers else _reduction(total, product, power, x, shift_for)
+    if weighted is None:
+        return None
+    scales = [(op, with_row_totals(scale, weighted, define)) for op, scale in product.scales]
+    return reduce(lambda value, step: ir.apply(step[0], value, step[1]), scales, weighted.astype(total.dtype))
+
+
+def _unshifted(total: Reduce, product: _Product, power: Expr, define: Define) -> Expr | None:
+    """The sum of `exp(x) / sum(exp(x)) * w`. Taking the maximum off both exponents changes nothing."""
+    match product.scales:
+        case [("div", divisor)] if isinstance(first := define(ir.unrounded(divisor)), Reduce):
+            is_alike = first.reducer.name == "sum" and extents_of(first.axes) == extents_of(total.axes)
+        case _:
+            return None
+    x = ir.unrounded(power.operands[0])
+    if not is_alike or term_over(first, total.axes) is not ir.unrounded(power):
+        return None
+    weighted = _reduction(total, product, power, x, lambda peak: peak)
+    if weighted is None:
+        return None
+    return weighted / replace(weighted, term=(x, ir.const(1, x.dtype)))
+
+
+def _is_maximum(first: Reduce, x: Expr, axes: tuple[Var, ...]) -> bool:
+    is_alike = first.reducer.name == "max" and extents_of(first.axes) == extents_of(axes)
+    return is_alike and term_over(first, axes) is x
+
+
+def with_row_totals(value: Expr, weighted: Reduce, define: Define) -> Expr:
+    """The value, with its reads of the row's maximum and sum of exponentials in `weighted`'s loops."""
+    x, axes = weighted.term[0], weighted.axes
+    unit = replace(weighted, term=(x, ir.const(1, x.dtype)))
+
+    def in_one_pass(first: Reduce) -> Expr | None:
+        if _is_maximum(first, x, axes):
+            return replace(unit, reducer=replace(unit.reducer, result=unit.reducer.old[0]))
+        if first.reducer.name != "sum" or extents_of(first.axes) != extents_of(axes):
+            return None
+        product = _Product(axes)
+        product.add(term_over(first, axes))
+        if product.scales or len(product.factors) > 1 or not _is_exp(product.factors[0]):
+            return None
+        found = _exp_sum(replace(first, axes=axes), product, product.factors[0], define)
+        return found if isinstance(found, Reduce) and found.term == unit.term else None
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Element):
+            return node
+        definition = define(node)
+        found = {first: in_one_pass(first) for first in reductions_in(definition)}
+        new: dict[Expr, Expr] = {first: x for first, x in found.items() if x is not None}
+        if not new or len(new) < len(found):
+            return node
+        return ir.transform(definition, lambda n: new.get(n, n), lambda n: n not in new)
+
+    # A reduction cannot stand in an index.
+    return ir.transform(value, rule, lambda node: not isinstance(node, Element))
+
+
+def _reduction(
+    total: Reduce, product: _Product, power: Expr, x: Expr, shift_for: Callable[[Expr], Expr]
+) -> Reduce | None:
+    """The reduction of `x`, with the product's other factors as its weight."""
+    weights = [*product.factors]
+    weights.remove(power)
+    # A masked x of -3e38 has no weight in two passes. As its own w, it would overflow a partial total.
+    if any(reductions_in(w) or not set(ir.loads(x)).isdisjoint(ir.loads(w)) for w in weights):
+        return None
+    weight = reduce(Expr.__mul__, weights) if weights else ir.const(1, x.dtype)
+    return replace(total, reducer=_reducer(x.dtype, shift_for, product.rounds_to), term=(x, weight))
+
+
+def _reducer(dtype: ir.DType, shift_for: Callable[[Expr], Expr], rounds_to: ir.DType | None) -> ir.Reducer:
+    """It keeps the largest `x` so far, and rescales the total when that grows."""
+    zero, one = ir.const(0, dtype), ir.const(1, dtype)
+
+    def combine(old: Parts, new: Parts) -> Parts:
+        # Two equal infinities have no difference, but their sums are on one scale.
+        scale = Select(old[0].equals(new[0]), one, ir.apply("exp", -abs(old[0] - new[0])))
+        grows = new[0] > old[0]
+        smaller, larger = Select(grows, old[1], new[1]), Select(grows, new[1], old[1])
+        return ir.apply("max", old[0], new[0]), ir.apply("fma", smaller, scale, larger)
+
+    def finish(state: Parts) -> Expr:
+        # The factor is usually 1. Where the maximum is infinite, it gives the NaN that the two passes give.
+        return ir.apply("rounded_mul", state[1], ir.apply("exp", state[0] - shift_for(state[0])))
+
+    def find_peak(state: Parts, term: Parts) -> Parts:
+        return ir.apply("max", state[0], term[0]), state[1]
+
+    def add_up(state: Parts, term: Parts) -> Parts:
+        scale = Select(term[0].equals(state[0]), one, ir.apply("exp", term[0] - state[0]))
+        return state[0], state[1] + scale * term[1]
+
+    identity: dict[str, Expr] = {"peak": ir.const(dtype.lowest, dtype), "total": zero}
+    reducer = ir.with_sweeps(ir.make_reducer("sum_exp", identity, combine, finish), find_peak, add_up)
+    return ir.ExpSumReducer(*reducer.fields(), rounds_to)  # type: ignore[call-arg]
