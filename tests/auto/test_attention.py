@@ -217,3 +217,8 @@ def test_warps_or_blocks_can_share_the_keys(axis):
     s = s.reorder("P.k_2", "P.i", "P.k", *fragment).tensorize(*fragment).stage("Q", "shared", at="result.i")
     kernel = s.stage("K", "shared", at="result.k").stage("V", "shared", at="result.k").build("sim:h100")
     np.testing.assert_allclose(kernel.simulate(*args), in_numpy(programs.causal, *args), atol=4e-3)
+
+
+def test_the_profile_follows_a_long_causal_loop():
+    specs = [wb.spec((16384, 64), "float16")] * 3
+    assert tensor_flops(programs.causal, *specs) == pytest.approx(2 * 16384**2 * 64, rel=0.03)

@@ -112,20 +112,14 @@ def _local_accesses(sample: SamplingProfiler, spill_bytes: int) -> float:
 
 
 def _atomic_clocks(sample: SamplingProfiler, stream: Any) -> float:
-    """The atomics that follow one another in a sector, if they spread evenly over the sectors they touch.
-
-    Where indices come from data and most lanes meet at one address, all warps are taken to meet there.
-    """
+    """The atomics that follow one another in a sector: an even share of them all, or the hottest cell's."""
     counts = [sample.accesses[key] for key in stream.accesses if kind_of(*key) == "atomic"]
-    requests, sectors, serialized = (
-        sum(x[name] for x in counts) for name in ("requests", "sectors", "serialized")
-    )
+    names = ("requests", "sectors", "serialized", "hottest")
+    requests, sectors, serialized, hottest = (sum(x[name] for x in counts) for name in names)
     if not requests:
         return 0
     touched = max(stream.footprint(sample.launch.blocks, SECTOR) / SECTOR, 1)
-    if serialized > requests * WARP / 2 and any(atom.buffers for atom in stream.terms):
-        return max(requests + serialized, (sectors + serialized) / touched)
-    return (sectors + serialized) / touched
+    return max((sectors + serialized) / touched, hottest)
 
 
 def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_bytes: int) -> Workload:

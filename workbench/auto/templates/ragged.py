@@ -15,7 +15,7 @@ _BLOCK = 256
 _UNKNOWN_LENGTH = 32  # of a row, if no array's size says more
 _LONGEST_ARRAY = 2**29
 _TERMS_EACH = 4  # of a usual row, for each of its threads
-_RUN_STEPS = 128  # of a row's threads, in one of `balance`'s runs
+_RUN_STEPS = 64  # of a row's threads, in one of `balance`'s runs
 _LEAST_RUNS = 16
 
 
@@ -76,7 +76,7 @@ def schedule_ragged(build: ScheduleBuilder, comp: Computation) -> None:
     _rows(build, runs, max(_BLOCK // 2 // columns, 1), columns, 4)
     inner = _rows(build, Computation.of(build.schedule.state, name), threads, columns, unroll)
     build.take("compute_at", long.name, inner)
-    _split_terms(build, build.loops(long.name, long.reducing), threads, columns, 1)
+    _split_terms(build, build.loops(long.name, long.reducing), threads, columns, 4)
 
 
 def _split_terms(

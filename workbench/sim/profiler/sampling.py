@@ -17,7 +17,7 @@ from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.address_interpreter import AddressInterpreter, kind_of, may_pair
 from workbench.sim.profiler.address_slice import address_slice, is_memory
 from workbench.sim.profiler.counters import count_access
-from workbench.sim.profiler.uneven_loops import blocks_by_work, sample_trips
+from workbench.sim.profiler.uneven_loops import blocks_by_work, sample_trips, uneven_loops
 from workbench.sim.profiler.unrolling import merged_loads, unrolled_size
 from workbench.sim.ranges import range_of_terms, terms_of
 from workbench.targets import BLOCK_AXES, WARP
@@ -162,14 +162,15 @@ class SamplingProfiler(AddressInterpreter):
         self.threads: dict[Site, float] = defaultdict(float)
         self.split_warps: dict[Site, float] = defaultdict(float)  # how often a branch splits a warp
         # Where loops differ in length: the statements that each sampled warp runs, by (warp, block).
-        is_uneven = any(site.has_bounds_from_data or site.until is not None for site in launch.sites)
+        self.uneven = set(uneven_loops(launch))
+        is_uneven = self.uneven or any(site.until is not None for site in launch.sites)
         self.work = np.ones((launch.warps, len(blocks))) if is_uneven else None
         self.run()
 
     def batches_for(self, loop: Site, trips: Value, mask: Mask) -> Iterator[Value]:
         if loop.until is not None:
             return self._one_by_one(int(np.max(np.where(mask, trips, 0))))
-        if loop.has_bounds_from_data and trips.ndim and self.axes < _MOST_AXES:
+        if loop in self.uneven and trips.ndim and self.axes < _MOST_AXES:
             [running] = of_active(mask, trips)
             if running.max() > self.counts[loop] > 1 and running.min() < running.max():
                 self.exact = False
@@ -258,10 +259,21 @@ class SamplingProfiler(AddressInterpreter):
         )
         return {name: self.total(count) for name, count in counts.items()}
 
+    def _at_hottest_cell(self, offset: Value, mask: Mask) -> float:
+        """The updates of the cell that most sampled threads meet at. 0 if that is one block's alone."""
+        cells, active = np.broadcast_arrays(self.group.to_warps(offset), self.group.to_warps(mask, False))
+        values, counts = np.unique(cells[active], return_counts=True)
+        if not len(values):
+            return 0
+        hits = (active & (cells == values[counts.argmax()])).sum(-2)
+        return self.total(hits) if hits.reshape(-1, hits.shape[-1]).any(0).sum() > 1 or self.exact else 0
+
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
         if mask is False:
             return
         counts = self._count(site, access, offset, mask)
+        if kind_of(site, access) == "atomic" and access.element.buffer.scope is ir.Scope.GLOBAL:
+            counts["hottest"] = self._at_hottest_cell(offset, mask)
         if (lanes := merged_loads(site, access)) > 1:
             wide = self._count(site, access._replace(lanes=lanes), offset // lanes * lanes, mask)
             counts |= {f"merged {name}": count / lanes for name, count in wide.items()}

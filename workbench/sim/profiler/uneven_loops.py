@@ -1,4 +1,4 @@
-"""Sampling a launch whose loops take their bounds from data, where a few blocks may do most of the work."""
+"""Sampling a launch whose loops differ in length, where a few blocks may do most of the work."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +10,10 @@ from workbench.sim.lanes import Mask, Value
 from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.address_interpreter import AddressInterpreter
 from workbench.sim.running import GROUP_LANES, in_groups
+from workbench.targets import BLOCK_AXES
 
 _MOST_SURVEYED = 2**26  # threads
+_PROBED, _EVEN = 64, 0.8  # blocks, and the least mean length of an even loop, as a share of its longest
 
 
 def sample_trips(trips: Value, count: int) -> tuple[Value, Value]:
@@ -55,9 +57,26 @@ def may_miss_long_loops(launch: Launch) -> bool:
     return any(is_large or any(outer.trips > 1 for outer in loop.loops) for loop in loops)
 
 
+def uneven_loops(launch: Launch) -> list[Site]:
+    """The loops whose lengths come from data, or differ much between blocks, as under a causal mask."""
+    return [site for site in launch.sites if site.has_bounds_from_data or _differs_by_block(launch, site)]
+
+
+def _differs_by_block(launch: Launch, site: Site) -> bool:
+    if not isinstance(loop := site.statement, ir.For):
+        return False
+    length = site.expanded(loop.stop - loop.start)
+    if not any(var.name in BLOCK_AXES for var in length.variables):
+        return False
+    ids = np.random.default_rng(0).integers(launch.grid, size=(_PROBED, len(BLOCK_AXES))).T
+    known = {var.name: 0 for var in length.variables} | dict(launch.sizes) | dict(zip(BLOCK_AXES, ids))
+    trips = np.maximum(ir.evaluate(length, known), 0)
+    return bool(trips.mean() < _EVEN * trips.max())
+
+
 def _outermost_uneven(launch: Launch) -> list[Site]:
-    uneven = [site for site in launch.sites if site.has_bounds_from_data]
-    return [site for site in uneven if not any(outer.has_bounds_from_data for outer in site.loops)]
+    uneven = uneven_loops(launch)
+    return [site for site in uneven if not any(outer in uneven for outer in site.loops)]
 
 
 class _TripCounter(AddressInterpreter):
