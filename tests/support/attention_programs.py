@@ -102,3 +102,22 @@ def with_log_sum_exp(Q, K, V):
 
 def chained(X, W, U):
     return np.maximum(X @ W, 0) @ U
+
+
+def with_sink(Q, K, V, sink):
+    """Each row has one more score, which takes weight and has no value."""
+    S = Q @ K.mT / 8
+    top = np.maximum(S.max(-1, keepdims=True), sink[:, None, None])
+    E = np.exp(S - top)
+    return E / (E.sum(-1, keepdims=True) + np.exp(sink[:, None, None] - top)) @ V
+
+
+def from_log_softmax(Q, K, V):
+    S = Q @ K.mT / 8
+    S = S - S.max(-1, keepdims=True)
+    return np.exp(S - np.log(np.exp(S).sum(-1, keepdims=True))) @ V
+
+
+def less_log_sum_exp(Q, K, V):
+    S = Q @ K.mT / 8
+    return np.exp(S - np.logaddexp.reduce(S, -1, keepdims=True)) @ V

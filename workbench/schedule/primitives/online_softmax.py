@@ -3,7 +3,7 @@
     M = max(x);  L = sum(exp(x - M))                 (peak, total) of the terms (x, 1)
     sum(exp(x - M) / L * w)                   ->     (peak, total) of the terms (x, w), divided by the above
 
-What is subtracted may be any function of the maximum, and the divisor any function of the sum.
+What is subtracted, and the divisor, may be any function of the maximum, the sum and the row's other values.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from workbench.schedule.reductions import extents_of, reductions_in, term_over
 _DEEPEST_PRODUCT = 8
 
 Define = Callable[[Expr], Expr]  # spells out the reads of reductions over the same row
+_Found = tuple[Reduce, Expr]  # the reduction, and the sum in terms of it
 
 
 @dataclass
@@ -70,12 +71,22 @@ def _is_exp(node: Expr) -> bool:
 
 
 def _exp_sum(total: Reduce, product: _Product, power: Expr, define: Define) -> Expr | None:
-    """The sum of a product in which `power` is `exp(x - f(max(x)))`."""
-    match ir.unrounded(power.operands[0]):
-        case Apply("sub", (x, subtrahend)) if subtrahend.variables.isdisjoint(total.axes):
-            shift = define(subtrahend)
-        case _:
-            return None
+    """The sum of a product in which `power` is `exp(x - shift)`, and the shift depends on `max(x)`."""
+    x, subtrahends = ir.unrounded(power.operands[0]), list[Expr]()
+    while isinstance(x, Apply) and x.op == "sub" and x.operands[1].variables.isdisjoint(total.axes):
+        x, subtrahends = x.operands[0], [x.operands[1], *subtrahends]
+        shift = reduce(Expr.__add__, subtrahends)
+        if not (found := _after_maximum(total, product, power, x, define(shift))):
+            found = _after_row_totals(total, product, power, x, shift, define)
+        if found:
+            weighted, value = found
+            scales = [(op, with_row_totals(scale, weighted, define)) for op, scale in product.scales]
+            return reduce(lambda value, step: ir.apply(step[0], value, step[1]), scales, value)
+    return None
+
+
+def _after_maximum(total: Reduce, product: _Product, power: Expr, x: Expr, shift: Expr) -> _Found | None:
+    """The usual case: the shift is a function of the maximum alone, which the reducer applies at its end."""
     firsts = reductions_in(shift)
     if len(firsts) != 1 or not _is_maximum(firsts[0], x, total.axes):
         return None
@@ -85,10 +96,27 @@ def _exp_sum(total: Reduce, product: _Product, power: Expr, define: Define) -> E
 
     rest = shift_for(ir.const(0, x.dtype))
     weighted = None if rest.variables or rest.buffers else _reduction(total, product, power, x, shift_for)
-    if weighted is None:
+    return None if weighted is None else (weighted, weighted.astype(total.dtype))
+
+
+def _after_row_totals(
+    total: Reduce, product: _Product, power: Expr, x: Expr, shift: Expr, define: Define
+) -> _Found | None:
+    """A shift that depends on more, such as a log-sum-exp, or the larger of the maximum and another value."""
+    weighted = _reduction(total, product, power, x, lambda peak: peak)
+    if weighted is None or (in_one_pass := with_row_totals(shift, weighted, define)) is shift:
         return None
-    scales = [(op, with_row_totals(scale, weighted, define)) for op, scale in product.scales]
-    return reduce(lambda value, step: ir.apply(step[0], value, step[1]), scales, weighted.astype(total.dtype))
+    peak, unscaled = _part(_unweighted(weighted), 0), _part(weighted, 1)
+    return weighted, ir.apply("rounded_mul", unscaled, ir.apply("exp", peak - in_one_pass))
+
+
+def _unweighted(weighted: Reduce) -> Reduce:
+    return replace(weighted, term=(weighted.term[0], ir.const(1, weighted.term[0].dtype)))
+
+
+def _part(total: Reduce, place: int) -> Reduce:
+    """The same reduction, with a part of its state as its result."""
+    return replace(total, reducer=replace(total.reducer, result=total.reducer.old[place]))
 
 
 def _unshifted(total: Reduce, product: _Product, power: Expr, define: Define) -> Expr | None:
@@ -104,7 +132,7 @@ def _unshifted(total: Reduce, product: _Product, power: Expr, define: Define) ->
     weighted = _reduction(total, product, power, x, lambda peak: peak)
     if weighted is None:
         return None
-    return weighted / replace(weighted, term=(x, ir.const(1, x.dtype)))
+    return weighted / _unweighted(weighted)
 
 
 def _is_maximum(first: Reduce, x: Expr, axes: tuple[Var, ...]) -> bool:
@@ -115,19 +143,21 @@ def _is_maximum(first: Reduce, x: Expr, axes: tuple[Var, ...]) -> bool:
 def with_row_totals(value: Expr, weighted: Reduce, define: Define) -> Expr:
     """The value, with its reads of the row's maximum and sum of exponentials in `weighted`'s loops."""
     x, axes = weighted.term[0], weighted.axes
-    unit = replace(weighted, term=(x, ir.const(1, x.dtype)))
+    unit = _unweighted(weighted)
 
     def in_one_pass(first: Reduce) -> Expr | None:
         if _is_maximum(first, x, axes):
-            return replace(unit, reducer=replace(unit.reducer, result=unit.reducer.old[0]))
+            return _part(unit, 0)
         if first.reducer.name != "sum" or extents_of(first.axes) != extents_of(axes):
             return None
         product = _Product(axes)
         product.add(term_over(first, axes))
         if product.scales or len(product.factors) > 1 or not _is_exp(product.factors[0]):
             return None
+        if x not in ir.postorder(product.factors[0]):
+            return None
         found = _exp_sum(replace(first, axes=axes), product, product.factors[0], define)
-        return found if isinstance(found, Reduce) and found.term == unit.term else None
+        return found if found is not None and all(r.term == unit.term for r in reductions_in(found)) else None
 
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Element):
@@ -137,7 +167,12 @@ def with_row_totals(value: Expr, weighted: Reduce, define: Define) -> Expr:
         new: dict[Expr, Expr] = {first: x for first, x in found.items() if x is not None}
         if not new or len(new) < len(found):
             return node
-        return ir.transform(definition, lambda n: new.get(n, n), lambda n: n not in new)
+        # The definition's epilogue may read the maximum too.
+        return ir.transform(
+            definition,
+            lambda n: new[n] if n in new else rule(n),
+            lambda n: not isinstance(n, Reduce | Element),
+        )
 
     # A reduction cannot stand in an index.
     return ir.transform(value, rule, lambda node: not isinstance(node, Element))
