@@ -586,3 +586,40 @@ def test_20_the_widget(lesson):
     assert few.shared_bytes == 4 * 8192 and few.time_ms > 2 * usual.time_ms
     atomics.says("Each block has plenty to do, so why is it slower?")
     assert many.time_ms > 2 * usual.time_ms and "8 blocks cannot fill" in many.verdict
+
+
+def test_21_each_step_moves_less(lesson):
+    attention = lesson(21)
+    stored, online, fused = map(predicted, attention.steps.values())
+    attention.says("`Q`, `K`, `V` and `O` have 4 MB each")
+    assert fused.bytes == 4 * 2**22
+    attention.says("`S` is written once and read three times, and `P` is written and read")
+    assert stored.bytes == pytest.approx((4 * 4 + 2 * 2) * 32768**2, rel=0.01)
+    attention.says("Afterwards nothing reads `M` or `L`, so they are gone")
+    assert list(attention.one_pass(attention.plain).state.nests) == ["S", "O"]
+    assert attention.weighted / attention.total == pytest.approx(
+        np.average(attention.values, weights=attention.weights)
+    )
+    attention.says("they stay in its registers from one product to the next")
+    assert not any(row.buffer.startswith("S") for row in fused.accesses)
+    attention.says("The products are the same in all three, and only the traffic has changed")
+    assert are_level(*(profile.counted_work.tensor_flops for profile in (stored, online, fused)))
+    assert [len(profile.launches) for profile in (stored, online, fused)] == [5, 2, 1]
+    assert falls([stored.time_ms, online.time_ms, fused.time_ms], by=1.5)
+    attention.says("The default schedule finds them in plain NumPy")
+    assert predicted(attention.in_numpy.auto_schedule(*attention.args, target="sim")).bytes == fused.bytes
+
+
+def test_21_the_widget_and_the_masks(lesson):
+    attention = lesson(21)
+    attention.says("What does the verdict blame? Raise rows to 32")
+    assert attention.profile().bottleneck == "shared" and falls(
+        [attention.time(), attention.time(rows=32)], by=1.1
+    )
+    attention.says("A warp's results and scores no longer fit its registers")
+    assert attention.both("spill_bytes", rows=64).all()
+    attention.says("lower keys to 16. The sums are now rescaled four times as often")
+    assert falls([attention.time(keys=16), attention.time()], by=1.1)
+    attention.says("The compiler solves the mask's condition for the loop's variable")
+    assert "for step in range(block + 1):" in str(attention.masked["causal"])
+    assert falls([predicted(s).time_ms for s in attention.masked.values()], by=1.4)

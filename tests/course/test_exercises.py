@@ -73,6 +73,8 @@ def test_the_solutions_steps_on_another_program_fail(number, monkeypatch):
     compute, program = wb.compute, wb.program
 
     def another(shape, formula, name):
+        if number.startswith("21.") and name != "O":  # the steps need the softmax as it is
+            return compute(shape, formula, name=name)
         return compute(shape, wraps(formula)(lambda *indices: 3 * formula(*indices) + 1), name=name)
 
     if number in ("7.1", "11.1"):  # these answers hold no program

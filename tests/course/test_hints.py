@@ -580,3 +580,25 @@ def test_20_2():
     one, many, right = (me.start.scatter("H", "shared", at="block", copies=n) for n in (1, 32, 8))
     me.follows(me.start, "private copy", one, "How many `copies`", many, "fewer `copies`", right)
     me.follows(me.plain, "Keep the blocks", right)
+
+
+def test_21_1():
+    me = Learner("21.1")
+    right = me.one_launch(me.plain, keys=32)
+    me.follows(me.start, "S has a launch of its own", me.one_launch(me.plain), "fewer `keys`", right)
+    me.follows(me.stored_scores(me.plain).bind("O.i", "blockIdx.x"), "one_pass first", right)
+    me.solves(me.one_launch(me.plain, keys=16))
+
+
+def test_21_2():
+    me = Learner("21.2")
+
+    def masked(sees):
+        return me.one_launch(me.attention.schedule(me.h, me.h, me.h, sees=sees))
+
+    right = masked(lambda i, j: (j <= i) & (j > i - 64))
+    me.follows(
+        *(me.start, "No tile is skipped", masked(lambda i, j: (j <= i) & (j >= i - 64)), "Check each end"),
+        *(masked(lambda i, j: (j <= i) & ((i - j) // 64 == 0)), "Only some", right),
+    )
+    me.solves(masked(lambda i, j: (i - j >= 0) & (i - j <= 63)))

@@ -22,7 +22,7 @@ def outputs(lesson):
 def test_the_list_of_lessons_has_them_all():
     listed = re.findall(r"\]\((\w+\.ipynb)\)", (FOLDER / "README.md").read_text("utf-8"))
     assert list(dict.fromkeys(listed)) == [lesson.name for lesson in LESSONS]
-    assert len(LESSONS) == 20
+    assert len(LESSONS) == 21
 
 
 @each_lesson

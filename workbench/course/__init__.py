@@ -3,6 +3,7 @@
 from typing import Any
 
 from workbench.course.exercises import (
+    attention,
     cuda_indexing,
     cuda_races,
     cuda_reductions,
@@ -26,7 +27,7 @@ __all__ = ["EXERCISES", "Verdict", "check"]
 _TOPICS = (
     *(threads, memory, fusion, indices, matmul, spaces, passes),
     *(cuda_indexing, cuda_tiles, cuda_reductions, cuda_races, cuda_tuning),
-    *(scans, scatters),
+    *(scans, scatters, attention),
 )
 EXERCISES: dict[str, Exercise[Any]] = dict(
     sorted((item for topic in _TOPICS for item in topic.EXERCISES.items()), key=lambda item: float(item[0]))
