@@ -225,3 +225,26 @@ def test_warps_or_blocks_can_share_the_keys(axis):
 def test_the_profile_follows_a_long_causal_loop():
     specs = [wb.spec((16384, 64), "float16")] * 3
     assert tensor_flops(programs.causal, *specs) == pytest.approx(2 * 16384**2 * 64, rel=0.03)
+
+
+def projected(X, W):
+    return programs.causal(*np.split(X @ W, 3, axis=-1))
+
+
+def test_one_product_stores_queries_keys_and_values_in_16_bits():
+    args = normal(48, 32), normal(32, 96) / 6
+    kernel = built(projected, *args)
+    assert len(kernel.functions) == 2 and uses_tensor_cores(kernel)
+    assert {param.dtype.name for param in kernel.functions[1].params} == {"float16"}
+    np.testing.assert_allclose(kernel.simulate(*args), in_numpy(projected, *args), atol=8e-3)
+    assert kernel.check(*args)
+
+
+def test_a_tensor_with_a_read_that_needs_its_digits_is_not_narrowed():
+    def with_residual(X, W):
+        H = X @ W
+        return H @ W + H @ W.T + H
+
+    schedule = wb.program(with_residual).schedule(normal(32, 32), normal(32, 32))
+    with pytest.raises(ScheduleError, match="not every read"):
+        schedule.narrow("H")

@@ -1,9 +1,12 @@
 """Decides, for each contraction, which template takes it and what is computed in its launch."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from workbench import ir
 from workbench.auto.analysis import Computation, volume
 from workbench.auto.attention_fusion import inlined_scores, plan_attention
 from workbench.auto.axis_splitting import with_split_axes
@@ -34,6 +37,23 @@ class ContractionPlans:
     @property
     def names(self) -> set[str]:
         return {*self.tiled, *self.recomputed, *self.producers}
+
+
+def narrow_shared_operands(build: ScheduleBuilder) -> None:
+    """Round a tensor as it is stored, where several reads would each need a rounded copy for tensor cores."""
+    nodes = (node for nest in build.schedule.state.nests.values() for node in ir.postorder(nest.tensor.body))
+    reads = Counter(
+        node.value.buffer.name
+        for node in nodes
+        if isinstance(node, ir.Roundable)
+        and isinstance(node.value, ir.Element)
+        and ir.matrix_instruction(node.to, build.target.capability)
+    )
+    for name in (name for name, count in reads.items() if count > 1):
+        with suppress(ScheduleError):  # another read needs all its digits
+            build.take("narrow", name)
+            dtype = build.schedule.state.buffer("narrow", name).dtype
+            build.note(f"{name} is stored as {dtype}, as in NumPy, since it is several products' operand.")
 
 
 def uncover_contractions(build: ScheduleBuilder) -> None:

@@ -12,6 +12,7 @@ from workbench.auto.attention_fusion import between_products, take_online
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
 from workbench.auto.contraction_plans import (
     ContractionPlans,
+    narrow_shared_operands,
     plan_contractions,
     split_axes,
     uncover_contractions,
@@ -106,6 +107,7 @@ def _space(
     build.schedule = with_scan_epilogues(build.schedule) if ambition.fuses_reductions else build.schedule
     comps = split_axes(build, only=lambda comp: not comp.reducing)
     build.schedule = with_epilogues(build.schedule, comps)
+    narrow_shared_operands(build)
     take_online(build, softmaxes, stored)
     uncover_contractions(build)
     if ambition.fuses_reductions:

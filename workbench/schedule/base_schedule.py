@@ -14,6 +14,7 @@ from workbench.schedule.primitives import placement
 from workbench.schedule.primitives.align import align
 from workbench.schedule.primitives.balance import balance
 from workbench.schedule.primitives.factor import factor
+from workbench.schedule.primitives.narrow import narrow
 from workbench.schedule.primitives.online import online
 from workbench.schedule.primitives.precompute import precompute
 from workbench.schedule.primitives.remap import remap
@@ -180,6 +181,11 @@ class BaseSchedule:
         After an `inline` of a reduction, the part is that reduction.
         """
         return precompute(self.state, name, loops, part, rounded)
+
+    @recorded
+    def narrow(self, tensor: str) -> State:
+        """Store a tensor in its 16-bit NumPy type, if all its reads are operands of contractions."""
+        return narrow(self.state, tensor)
 
     @recorded
     def simplify(self, tensor: str | None = None) -> State:
