@@ -112,7 +112,8 @@ class Tally:
         try:
             with time_limit():
                 chain = Chain(Random(seed), sample)
-                chain.derive(is_default=not place) if place < 2 or sample.is_long else chain.grow()
+                is_derived = place < (5 if sample.is_long or sample.is_attention else 2)
+                chain.derive(is_default=not place) if is_derived else chain.grow()
                 ran, steps = verify(sample, chain.schedule, **judges), chain.schedule.steps
                 if not place:
                     default, chain = chain.schedule, None  # no step is to blame for what fails now
@@ -160,9 +161,16 @@ class Tally:
 @contextmanager
 def until_stopped():
     """End quietly at Ctrl-C or SIGTERM, so that a run that is stopped early still reports."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def stop(*_):
+        signal.alarm(1)  # and again, as Python ignores an exception that is raised in a finalizer
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, stop)
     with suppress(KeyboardInterrupt):
         yield
+    signal.alarm(0)
 
 
 def main():

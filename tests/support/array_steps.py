@@ -382,7 +382,9 @@ def scatter(d, x):
     except (IndexError, ValueError):
         return d.write(x, f"{x}[{key}] = 1")
     require(max(map(math.prod, shapes)) <= d.most_elements)
-    source = d.shaped(d.narrowed(list(zip(*shapes))), str(x.dtype)) if d.chance(0.8) else x.kind != "b" and 3
+    # With a matrix of positions, np.add.at reads past the end of values that it should broadcast.
+    selected = list(zip(*shapes)) if len(dims) > 1 else d.narrowed(list(zip(*shapes)))
+    source = d.shaped(selected, str(x.dtype)) if d.chance(0.8) else x.kind != "b" and 3
     if ufunc:
         return d.write(x, f"np.{ufunc}.at({x}, np.s_[{key}], {source})")
     return d.write(x, f"{x}[{key}] {d.pick('=', '=', '=', '+=')} {source}")

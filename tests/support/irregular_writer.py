@@ -4,6 +4,7 @@ from itertools import count
 
 import numpy as np
 
+from tests.support.random_attention import random_attention
 from tests.support.random_programs import POSITIONS, REDUCERS, Writer, random_program
 
 LONG_LENGTHS = [129, 300, 1024, 1025, 2500, 4096, 9001, 20_000]
@@ -32,8 +33,8 @@ COMBINES = [
 
 def any_program(random):
     """Most are irregular, and a few of those have one long axis."""
-    if random.random() < 0.3:
-        return random_program(random)
+    if (draw := random.random()) < 0.3:
+        return random_attention(random) if draw < 0.04 else random_program(random)
     return IrregularWriter(random, is_long=random.random() < 0.1).sample()
 
 

@@ -54,7 +54,8 @@ class _Updates:
                 "min": np.minimum.at,
                 "set": np.ndarray.__setitem__,
             }
-            ways[op](result, self.key, np.asarray(values))
+            # With a matrix of indices, np.add.at reads past the end of values that it should broadcast.
+            ways[op](result, self.key, np.broadcast_to(values, result[self.key].shape).copy())
             return result.view(Array)
 
         return update
@@ -119,6 +120,8 @@ class Plain:
         return np.exp(x)
 
     def tanh(self, x):
+        if np.tanh(x).dtype == np.float16:
+            raise NoVerdict
         return float(np.tanh(x)) if _is_python(x) else np.tanh(x)
 
     def clip(self, x, low, high):

@@ -23,6 +23,7 @@ class Sample:
     specs: list
     arrays: list
     is_half_matmul: bool = False
+    is_attention: bool = False
     is_long: bool = False  # too long to simulate under a careless schedule
     indices: tuple = ()  # the places of the arguments that hold indices or bounds
 

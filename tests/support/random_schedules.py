@@ -44,7 +44,8 @@ def is_quick(kernel, sample):
     """Producers inside producers can repeat work without limit, and the simulator would take minutes."""
     launches = _launches(kernel, sample.arrays)
     threads = max((math.prod(launch.grid + launch.block) for launch in launches), default=0)
-    return sum(launch.steps for launch in launches) <= MOST_STATEMENTS and threads <= MOST_THREADS_IN_ALL
+    most = MOST_STATEMENTS * (4 if sample.is_attention else 1)  # its tiles' loops are simulated in batches
+    return sum(launch.steps for launch in launches) <= most and threads <= MOST_THREADS_IN_ALL
 
 
 class Chain:
@@ -97,6 +98,9 @@ class Chain:
     def grow(self):
         if self.sample.is_half_matmul and self.chance(0.85):
             return self.use_tensor_cores()
+        if self.chance(0.7 if self.sample.is_attention else 0.05):  # start from the default's fusion
+            for step in derive(self.schedule.graph, H100).fusion:
+                self.schedule = step.take(self.schedule)
         self.choose_algorithms()
         self.share_passes()
         for tensor in list(self.reads())[:-1]:
