@@ -1,7 +1,7 @@
 """Run the GPU tests, then time the gallery beside the card's copy rate, CuPy, PyTorch and NVIDIA's libraries.
 
     python -m tuning.gpu                              # all that ten minutes allow, large sizes first
-    python -m tuning.gpu --irregular --trials 0       # scans, scatters, ragged loops and attention, untuned
+    python -m tuning.gpu --irregular                  # scans, scatters, ragged loops and attention
     python -m tuning.gpu --kernel softmax --no-tests  # the fast mode
 
 Each result is saved when it is known. Kernels are timed in a child process, which starts again after one
@@ -21,8 +21,10 @@ from tuning import cases, measurements, peers, report
 from tuning.provenance import card_label, provenance
 from tuning.recordings import VERSION
 from tuning.step_table import StepTable
+from workbench.kernels import HAND_SCHEDULED
 
 HOST = ("host time", "")
+TRIALS = 24
 
 
 def save(path, change):
@@ -52,6 +54,11 @@ def run_tests(path, seconds):
     save(path, lambda results: results.update(tests=output.strip().splitlines()[-1]))
 
 
+def trials_for(name, trials):
+    """Irregular programs are tuned only on request: the reference of a whole scan or scatter is slow."""
+    return TRIALS * (name in HAND_SCHEDULED) if trials is None else trials
+
+
 def measure_all(path, pending, trials):
     for name, size in pending:
         began = time.monotonic()
@@ -59,7 +66,7 @@ def measure_all(path, pending, trials):
             found = (
                 measurements.host_time()
                 if (name, size) == HOST
-                else measurements.gallery_case(name, size, trials, StepTable(path))
+                else measurements.gallery_case(name, size, trials_for(name, trials), StepTable(path))
             )
         except Exception:
             traceback.print_exc()
@@ -92,7 +99,9 @@ def main():
     cases.add_filters(parser)
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument(
-        "--trials", type=int, default=24, help="for each kernel and size, or 0; contractions get twice that"
+        "--trials",
+        type=int,
+        help=f"for each case, and twice that for a contraction ({TRIALS}; 0 if irregular)",
     )
     parser.add_argument("--seconds", type=float, default=570, help="stop after this long")
     parser.add_argument("--out", type=Path, default=Path("data"))
@@ -105,7 +114,9 @@ def main():
     path = options.out / f"{card_label()}-{part or 'gallery'}.json"
     options.out.mkdir(parents=True, exist_ok=True)
     about = {"version": VERSION, **provenance(), "torch": measurements.torch_version()}
-    path.write_text(json.dumps({**about, "trials": options.trials, "rows": []}))
+    path.write_text(
+        json.dumps({**about, "trials": TRIALS if options.trials is None else options.trials, "rows": []})
+    )
     StepTable.emptied(path)
 
     # torch.compile takes seconds for each shape, so that is done in parallel, before anything is timed.

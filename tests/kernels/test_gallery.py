@@ -45,6 +45,7 @@ TARGETS = {
     ("masked_sum", "large"): (1, 0.8),
     ("top_logits", "large"): (2, 0.1),
     ("softmax", "few long rows"): (2, 0.55),
+    ("decode_attention", "large"): (2, 0.8),
     ("plain_layer_norm", "large"): (2, 0.55),
 }
 
@@ -54,6 +55,11 @@ def test_irregular_programs_are_predicted_near_a_copy(name, size):
     profile, _, share = irregular.predicted(name, size, "sim:h100")
     launches, least_share = TARGETS[name, size]
     assert len(profile.launches) <= launches and share >= least_share and not profile.spill_bytes
+
+
+def test_causal_attention_is_one_launch_that_stores_no_scores():
+    profile, least, _ = irregular.predicted("causal_attention", "large", "sim:h100")
+    assert len(profile.launches) == 1 and profile.bytes < 1.1 * least
 
 
 @with_and_without_fusion

@@ -190,3 +190,18 @@ def test_a_scan_may_overwrite_its_input(backend):
     x = backend.array(np.ones(70_001, np.float32))
     kernel = wb.program(lambda X: np.cumsum(X)).kernel(x, target=backend.target)
     assert_array_equal(backend.numpy(kernel(x, out=x)), np.arange(1, 70_002))
+
+
+@pytest.mark.parametrize(
+    "update", [np.add.at, lambda Y, J, V: np.put_along_axis(Y, J, V, 0)], ids=["at", "put"]
+)
+def test_numpys_own_scatters_into_a_copy_run_in_place_too(update):
+    def updated(X, J, V):
+        Y = X.copy()
+        update(Y, J, V)
+        return Y
+
+    args = floats(9000), np.int32([4, -1, 4]), floats(3)
+    kernel, expected = wb.program(updated).kernel(*args, target="sim"), updated(*args)
+    assert kernel.predict(*args, out=args[0]).bytes < 1000
+    assert_allclose(kernel(*args, out=args[0]), expected, atol=1e-6)

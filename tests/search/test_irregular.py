@@ -1,11 +1,13 @@
 """Tuning scans, scatters, ragged loops and rankings, and tuning for calls in place."""
 
+import runpy
+
 import numpy as np
 import pytest
 import sympy
 
 import workbench as wb
-from tests.support.irregular_programs import CASES, append, csr, csr_product, spmv
+from tests.support.irregular_programs import CASES, append, csr, csr_product, histogram, spmv
 
 N, M = sympy.symbols("n m")
 QUICK = {"trials": 2, "seed": 0, "progress": False}
@@ -55,3 +57,26 @@ def test_out_must_be_an_argument_that_fits():
     ):
         with pytest.raises(wb.ArgumentError, match=complaint):
             wb.tune(program, cache, new, at, out=out)
+
+
+def test_a_scatter_of_many_updates_is_checked_at_a_smaller_size():
+    result = wb.tune(wb.program(histogram), np.zeros(2**26, np.uint8), target="sim", **QUICK | {"trials": 1})
+    assert (
+        result.trials[0].ok
+        and "too large to simulate" in result.checked
+        and "only profiled" in result.checked
+    )
+
+
+def test_a_kernel_by_size_runs_in_place_when_used_and_when_exported(fake_gpu, tmp_path):
+    import cupy
+
+    program, specs = wb.program(append), (wb.spec((2, 2, N, 8)), wb.spec((2, 2, 8)), wb.spec(2, "int32"))
+    best = wb.tune(program, *specs, sizes={N: [8, 64]}, target="sim", **QUICK | {"trials": 1}).best.on("cuda")
+    for run in program.use(best), runpy.run_path(best.export(tmp_path)[1])["append"]:
+        for length in 5, 70, 70:
+            values = np.zeros((2, 2, length, 8), "f"), np.ones((2, 2, 8), "f"), np.int32([0, -1])
+            cache, *others = map(cupy.asarray, values)
+            fake_gpu.launches.clear()
+            assert run(cache, *others, out=cache).get().sum() == 32
+            assert [launch.function.role[0] for launch in fake_gpu.launches] == ["check", "update"]

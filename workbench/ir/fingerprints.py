@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 from workbench.ir.dag import postorder
-from workbench.ir.expressions import Expr
+from workbench.ir.expressions import Checked, Expr
 from workbench.ir.interning import Interned
 
 
@@ -25,7 +25,9 @@ def fingerprint(root: Any) -> str:
             nodes = postorder(part, lambda node: node not in numbers) if isinstance(part, Expr) else [part]
             for node in nodes:
                 if node not in numbers:
-                    digest.update(f"{type(node).__name__}{text(node.fields())};".encode())
+                    # A check's last field only words its error, and stored studies have hashes without it.
+                    fields = node.fields()[:-1] if isinstance(node, Checked) else node.fields()
+                    digest.update(f"{type(node).__name__}{text(fields)};".encode())
                     numbers[node] = f"#{len(numbers)}"
         return numbers[part]
 

@@ -147,7 +147,7 @@ def _ufunc_at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
         if ufunc is np.subtract
         else b
     )
-    a[...] = scatter(ops[ufunc], a, indices, values)
+    OPERATIONS["out"](a, scatter(ops[ufunc], a, indices, values), "at")  # `a[...] =` would add a copy
 
 
 @implements(np.bincount)
@@ -181,4 +181,4 @@ def _put_along_axis(arr: Tensor, indices: Any, values: Any, axis: Any) -> None:
         )
     along, arange = shapes.axis_of(axis, arr.ndim), OPERATIONS[np.arange]
     others = np.ix_(*(arange(n) for n in arr.shape))
-    arr[...] = scatter("set", arr, tuple(indices if n == along else x for n, x in enumerate(others)), values)
+    arr[tuple(indices if n == along else x for n, x in enumerate(others))] = values

@@ -37,6 +37,7 @@ Against = Callable[..., Any]
 TestCase = tuple[list[Any], Expected]
 READ_PASSES = "read kernel.passes for the step that went wrong"
 _SMALLEST_BOX, _MOST_BOXES = 2**16, 16  # limits on splitting a bounding box; each part has a fixed cost
+_USUAL_STEPS = 256  # of a `wb.iterate`, whose limit is often far above them
 
 
 def require_function(against: Any, step: str, name: str) -> None:
@@ -276,18 +277,33 @@ def _function_oracle(kind: type[FunctionOracle], given: dict[str, Any], own: byt
 
 
 def _work_of(graph: Graph, sizes: Sizes) -> int:
-    """The iterations of all the program's innermost loops."""
+    """The iterations of all the program's innermost loops. Those that follow data are guessed."""
+
+    def volume(axes: Sequence[ir.Var]) -> int:
+        return math.prod(len(axis_range(axis, sizes)) for axis in axes)
 
     def iterations(root: ir.Expr) -> int:
-        outermost = ir.postorder(root, lambda node: not isinstance(node, ir.Reduce))
-        terms = (
-            math.prod(len(axis_range(axis, sizes)) for axis in node.axes) * max(map(iterations, node.term))
-            for node in outermost
-            if isinstance(node, ir.Reduce) and not isinstance(node, ir.RaggedReduce)
-        )
-        return max(sum(terms), 1)
+        """For one element."""
+        total = 0
+        for node in ir.postorder(root, lambda node: not isinstance(node, ir.Reduce | ir.Iterate)):
+            if isinstance(node, ir.Iterate):
+                steps = node.limit.value if isinstance(node.limit, ir.Const) else _USUAL_STEPS
+                total += min(int(steps), _USUAL_STEPS) * max(map(iterations, node.step))
+            elif isinstance(node, ir.Reduce) and not isinstance(node, ir.RaggedReduce):
+                total += volume(node.axes) * max(map(iterations, node.term))
+        return max(total, 1)
 
-    return sum(math.prod(shape_of(t.buffer, sizes)) * iterations(t.body) for t in graph.tensors)
+    def shared(root: ir.Expr) -> Iterator[int]:
+        """For the whole tensor: a scatter's updates, and the largest array, which ragged rows may fill."""
+        for node in ir.postorder(root):
+            if isinstance(node, ir.Scatter):
+                yield volume(node.axes) * iterations(node.update)
+            elif isinstance(node, ir.RaggedReduce):
+                yield max([math.prod(shape_of(buffer, sizes)) for buffer in node.buffers], default=0)
+
+    return sum(
+        math.prod(shape_of(t.buffer, sizes)) * iterations(t.body) + sum(shared(t.body)) for t in graph.tensors
+    )
 
 
 def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dict[str, list[np.ndarray]]]:

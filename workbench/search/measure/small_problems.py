@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from workbench import ir, sim
 from workbench.errors import Error
 from workbench.runtime import Kernel
+from workbench.runtime.ir_kernel import IRKernel
 from workbench.search.measure.inputs import Refusals, describe_checks, kinds_for, kinds_run
 from workbench.search.measure.workers import Job
 from workbench.search.problems import MAX_DATA_BYTES, Problem
@@ -35,6 +37,7 @@ class SmallProblems:
         self.middle = middle and middle.with_first_kinds(2)
         self.fits = self.problem.nbytes <= 2 * MAX_DATA_BYTES
         self.full = self.problem.with_first_kinds(1) if self.fits else None
+        self._has_skipped_full = False
         self._fallback = self.problem if self.fits else self.middle  # where the quick check can judge nothing
 
     def __iter__(self) -> Iterator[Problem]:
@@ -52,7 +55,7 @@ class SmallProblems:
         checks = describe_checks(self.quick, refusals)
         if 0 < (brief := len(set(kinds_for(self.quick)[:BRIEF_KINDS]).intersection(kinds))) < len(kinds):
             checks += f" (the first {brief} of these for one that was slower than an earlier one)"
-        if self.full and self.problem.has_data:
+        if self.full and self.problem.has_data and not self._has_skipped_full:
             whole = describe_checks(self.full, refusals)
             return f"{text}, {checks}; {large}, so the best was run at that size {whole}"
         if self.middle and kinds_run(self.middle, refusals):
@@ -75,9 +78,20 @@ class SmallProblems:
             return outcome
         # Passes of the user's own may be wrong in ways that only the full size shows.
         if self.full and (candidate.needs_space or self.problem.has_data):
-            return run(kernel, self.full)
+            if self._is_quick_in_full(kernel):
+                return run(kernel, self.full)
+            self._has_skipped_full = True
         further = self._check_on(self.middle, kernel, run)
         return outcome if further.status.startswith(UNCHECKED) else further
+
+    def _is_quick_in_full(self, kernel: Kernel) -> bool:
+        """Sampling saves little where loops follow data, and is impossible where blocks share results."""
+        oracle = self.problem.oracle
+        if any(isinstance(node, ir.Iterate | ir.RaggedReduce) for node in ir.all_nodes(oracle.body)):
+            return False
+        if oracle.work <= THOROUGH_CHECK[0] or not isinstance(kernel, IRKernel):
+            return True
+        return sim.can_sample(kernel.functions, oracle.sizes)
 
     def _check_on(self, problem: Problem | None, kernel: Kernel, run: RunTrial) -> Outcome:
         """Apply the kernel's steps and passes to a problem, which may be smaller, and check the result."""
