@@ -67,6 +67,36 @@ def test_both_caches_are_updated_or_neither(backend, runner):
         assert_array_equal(list(map(backend.numpy, args[:2])), values[:2])
 
 
+def test_a_bad_index_in_a_scatter_with_its_own_out_leaves_the_other_cache_too(backend):
+    values = [*arguments()[:5], np.int32([1, 20, 1])]
+    args = list(map(backend.array, values))
+    before = values[0].copy()
+    with pytest.raises(wb.KernelError, match="out of range"):
+        append_both.kernel(*args, target=backend.target)(*args, out=(args[0], backend.array(floats(*SHAPE))))
+    assert_array_equal(backend.numpy(args[0]), before)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_the_indices_of_a_producer_are_checked_before_any_update(backend, summed):
+    @wb.program
+    def gather_and_add(X, V, J):
+        k = wb.axis(2, "k")
+        G = wb.compute((8,), lambda i: wb.sum(V[J[i], k], k) if summed else V[J[i], 0], name="G")
+        Y = X.at[:8].add(G)
+        return Y
+
+    values = np.zeros(9, np.float32), np.ones((8, 2), np.float32), np.int32([0, 1, 2, 3, 4, 5, 6, 99])
+    schedule = gather_and_add.schedule(*values).split("Y.k", 4, into=("block", "update"))
+    kernel = schedule.bind("block", "blockIdx.x").compute_at("G", "block").build(backend.target)
+    X, V, J = map(backend.array, values)
+    with pytest.raises(wb.KernelError, match="99|out of range") as raised:
+        kernel(X, V, J, out=X)
+    assert backend.target != "sim" or "_check" in str(raised.value)
+    assert not backend.numpy(X).any()
+    kernel(X, V, backend.array(values[2] % 8), out=X)
+    assert backend.numpy(X).tolist() == [1 + summed] * 8 + [0]
+
+
 @pytest.mark.parametrize("outs", [(), (1, 0), (0, None), (None, 0)], ids=str)
 def test_any_other_out_gives_the_same_results(backend, runner, outs):
     values = arguments()

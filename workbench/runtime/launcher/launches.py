@@ -56,16 +56,18 @@ class LaunchConfig(NamedTuple):
 def in_running_order(launches: Sequence[Any], in_place: Collection[tuple[str, str]]) -> list[Any]:
     """The launches of a call in which these (output, input) names are one array.
 
-    It needs no copy of such an input, and it checks the indices of all its updates before the first.
+    It needs no copy of such an input. It checks the indices of all its updates before the first, since a
+    bad index in an update that is not in place must leave the inputs as they were too.
     """
 
     def has(launch: Any, role: str) -> bool:
         return bool(launch.role and launch.role[0] == role)
 
-    active = [launch for launch in launches if launch.role and launch.role[1:] in in_place]
-    kept = [x for x in launches if not has(x, "check") and not (has(x, "copy") and x in active)]
+    skipped = [x for x in launches if has(x, "copy") and x.role[1:] in in_place]
+    checks = [x for x in launches if has(x, "check")]
+    kept = [x for x in launches if x not in skipped + checks]
     first = next((place for place, launch in enumerate(kept) if has(launch, "update")), 0)
-    return kept[:first] + [launch for launch in active if has(launch, "check")] + kept[first:]
+    return kept[:first] + checks + kept[first:] if skipped else kept
 
 
 class LaunchSequence(NamedTuple):

@@ -14,35 +14,29 @@ from workbench.schedule.state import State
 
 
 def with_updates_last(state: State, launches: list[LaunchPlan]) -> tuple[list[LaunchPlan], dict[str, str]]:
-    """The launches with such updates as late as can be, and the input of each output that they update."""
+    """Reorder the launches, so that those that may change an input run after the others that read it.
+
+    It also gives the input that each output may update in place: one that no launch reads from then on.
+    """
     by_name = {launch.root.nest.name: launch for launch in launches}
-    copied = {}
+    copied: dict[str, ir.Buffer] = {}  # by the name of a scatter
     for output in state.graph.outputs:
-        if base := state.bases.get(output.name):
-            copy = by_name[base.name]
-            value, axes = simplify(copy.root.value), tuple(map(simplify, copy.root.nest.axes))
-            is_copy = (
-                isinstance(value, ir.Element) and value.indices == axes and value.buffer.shape == output.shape
-            )
-            if (
-                is_copy
-                and (source := next(iter(value.buffers))) in state.graph.inputs
-                and source.name not in state.layouts
-            ):
-                copied[output.name] = source
+        if (base := state.bases.get(output.name)) and (source := _copied_input(state, by_name[base.name])):
+            copied[output.name] = source
 
     def reads(launch: LaunchPlan) -> set[ir.Buffer]:
         return {source for read in launch.reads for source in state.sources(read)}
 
-    updates, later, stale = list[LaunchPlan](), list[LaunchPlan](), set[ir.Buffer]()
+    # `later` has the launches that need an update's result, and `delayed` what both lists write.
+    updates, later, delayed = list[LaunchPlan](), list[LaunchPlan](), set[ir.Buffer]()
     for launch in launches:
-        if not stale.isdisjoint(reads(launch)):
+        if not delayed.isdisjoint(reads(launch)):
             later.append(launch)
         elif launch.root.nest.name in copied:
             updates.append(launch)
         else:
             continue
-        stale |= launch.writes
+        delayed |= launch.writes
     read_late = {source for launch in updates + later for source in reads(launch)}
     sources = [copied[launch.root.nest.name] for launch in updates]
     in_place = {
@@ -51,6 +45,16 @@ def with_updates_last(state: State, launches: list[LaunchPlan]) -> tuple[list[La
         if source not in read_late and sources.count(source) == 1
     }
     return [launch for launch in launches if launch not in updates + later] + updates + later, in_place
+
+
+def _copied_input(state: State, launch: LaunchPlan) -> ir.Buffer | None:
+    """The input that a launch copies whole, and in the order of memory, if that is all that it does."""
+    nest, value = launch.root.nest, simplify(launch.root.value)
+    if not isinstance(value, ir.Element) or value.indices != tuple(map(simplify, nest.axes)):
+        return None
+    source = value.buffer
+    is_plain_input = source in state.graph.inputs and source.name not in state.layouts
+    return source if is_plain_input and source.shape == nest.tensor.buffer.shape else None
 
 
 def with_role(
@@ -80,18 +84,25 @@ def index_check(
     state: State, launch: LaunchPlan, function: ir.Function, names: set[str]
 ) -> list[ir.Function]:
     """The launch that makes an update's index checks and changes nothing. None is needed if it has none."""
-    roots = [root for x in (launch.root, *launch.attached.values()) for root in (x.value, *x.terms)]
-    if not any(ir.nodes_of_kind(state.from_memory(root), ir.Checked) for root in roots):
-        return []
     update = launch.root.value
     assert isinstance(update, ir.Update) and function.role
-    parts = [
-        part for part in (*update.cell, update.value) if ir.nodes_of_kind(state.from_memory(part), ir.Checked)
-    ]
-    root: TensorComputation = replace(launch.root, only_evaluates=(update.when, *parts))
-    dry = replace(
-        state, stagings=tuple([s for s in state.stagings if not s.is_result or s.tensor != root.nest.name])
+
+    def is_checked(value: ir.Expr) -> bool:
+        return bool(ir.nodes_of_kind(state.from_memory(value), ir.Checked))
+
+    # A producer at one of the loops makes checks of its own, and runs only if something reads it.
+    has_checked_producer = any(
+        is_checked(root)
+        for producer in launch.attached.values()
+        for root in (producer.value, *producer.terms)
     )
+    if not (has_checked_producer or is_checked(update)):
+        return []
+    parts = [part for part in (*update.cell, update.value) if has_checked_producer or is_checked(part)]
+    root: TensorComputation = replace(launch.root, only_evaluates=(update.when, *parts))
+    # With no updates, there is nothing for a private copy in shared memory to hold.
+    stagings = tuple([s for s in state.stagings if not (s.is_result and s.tensor == root.nest.name)])
+    dry = replace(state, stagings=stagings)
     builder = LoopBuilder(dry, replace(launch, root=root), function.target, names)
     body, role = builder.body(), ("check", *function.role[1:])
     leaves = builder.leaves.definitions(state)
