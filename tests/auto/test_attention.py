@@ -248,3 +248,16 @@ def test_a_tensor_with_a_read_that_needs_its_digits_is_not_narrowed():
     schedule = wb.program(with_residual).schedule(normal(32, 32), normal(32, 32))
     with pytest.raises(ScheduleError, match="not every read"):
         schedule.narrow("H")
+
+
+def test_the_scores_may_have_a_masked_loop_of_their_own():
+    @wb.program
+    def padded(Q, K, V):
+        d, j = wb.axis(40, "d"), wb.axis(8, "j")
+        S = wb.compute((2, 8), lambda i, j: wb.sum(wb.where(d < 37, Q[i, d] * K[j, d], 0), d), name="S")
+        M = wb.compute((2,), lambda i: wb.max(S[i, j], j), name="M")
+        return wb.compute((2, 4), lambda i, e: wb.sum(wb.exp(S[i, j] - M[i]) * V[j, e], j), name="O")
+
+    args = operands((), 2, 8, 40, 4, np.float32)
+    schedule = padded.schedule(*args).online("O").inline("S").reorder("O.i", "O.j", "O.e").unroll("O.e")
+    schedule.build("sim").check(*args)

@@ -79,7 +79,7 @@ def without_index_masks(value: ir.Expr, tile: Collection[ir.Var]) -> tuple[ir.Ex
 
     def rule(node: ir.Expr) -> ir.Expr:
         match node:
-            case ir.Select(test, kept, ir.Const() as mask) if not _is_masked(kept):
+            case ir.Select(test, kept, ir.Const() as mask) if not _is_negative_constant(kept):
                 pass
             case ir.Select(opposite, ir.Const() as mask, kept):
                 test = negated(opposite)
@@ -87,11 +87,16 @@ def without_index_masks(value: ir.Expr, tile: Collection[ir.Var]) -> tuple[ir.Ex
                 return node
         parts = ir.conjuncts(test)
         rest = [part for part in parts if not holds_throughout(part)]
-        return node if len(rest) == len(parts) else ir.Select(ir.all_of(rest), kept, mask) if rest else kept
+        if len(rest) == len(parts):
+            return node
+        return ir.Select(ir.all_of(rest), kept, mask) if rest else kept
 
-    plain = ir.transform(value, rule, lambda node: not isinstance(node, ir.Element))
+    # A test inside an inlined loop may use that loop's index, which has no value around the tile.
+    closed = (ir.Element, ir.Reduce, ir.Iterate, ir.Ranked)
+    plain = ir.transform(value, rule, lambda node: not isinstance(node, closed))
     return ir.all_of(needed), plain
 
 
-def _is_masked(value: ir.Expr) -> bool:
+def _is_negative_constant(value: ir.Expr) -> bool:
+    """Of two constants, as in `where(hidden, -inf, 0)`, such a one is the mask."""
     return isinstance(value, ir.Const) and value.value < 0
