@@ -89,7 +89,7 @@ def test_the_indices_of_a_producer_are_checked_before_any_update(backend, summed
     schedule = gather_and_add.schedule(*values).split("Y.k", 4, into=("block", "update"))
     kernel = schedule.bind("block", "blockIdx.x").compute_at("G", "block").build(backend.target)
     X, V, J = map(backend.array, values)
-    with pytest.raises(wb.KernelError, match="99|out of range") as raised:
+    with pytest.raises(wb.KernelError, match="out of range") as raised:
         kernel(X, V, J, out=X)
     assert backend.target != "sim" or "_check" in str(raised.value)
     assert not backend.numpy(X).any()

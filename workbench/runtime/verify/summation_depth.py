@@ -11,10 +11,15 @@ def longest_sum(functions: Sequence[ir.Function], sizes: Mapping[str, int]) -> i
     """Count the floating-point additions of one thread of each launch. None if a loop's length is unknown.
 
     No chain of additions is longer: a sum that passes between threads still moves forward through the code.
+    A look-back adds up one total for each tile, so it counts as that many additions.
     """
     total = 0
-    if any(isinstance(s, ir.Atomic | ir.LookBack) for function in functions for s in ir.walk(function.body)):
-        return None  # a chain may pass through every block
+    for statement in (s for function in functions for s in ir.walk(function.body)):
+        match statement:
+            case ir.LookBack(tile=ir.Var(role=ir.Role.GPU, stop=ir.Expr() as tiles)):
+                total += ir.evaluate_size(tiles, sizes)
+            case ir.LookBack() | ir.Atomic():
+                return None  # a chain may pass through every block
     pending = [(function.body, 1) for function in functions]
     while pending:
         body, runs = pending.pop()

@@ -21,10 +21,10 @@ State = list[Estimate]  # each part's arrays have the terms along their last axi
 class _Combiner:
     def __init__(self, interpreter: ExpressionEvaluator, reducer: ir.Reducer, length: int) -> None:
         self.interpreter, self.reducer = interpreter, reducer
-        is_bounded = (
-            interpreter.longest_sum and reducer.name == "sum" and reducer.result.dtype is not ir.FLOAT64
-        )
-        self.roundings = min(length, interpreter.longest_sum or length) if is_bounded else length
+        self.roundings = length
+        # Only additions are counted in a kernel, and the reference's own matter too in float64.
+        if interpreter.longest_sum and reducer.name == "sum" and reducer.result.dtype is not ir.FLOAT64:
+            self.roundings = min(length, interpreter.longest_sum)
         # (a - b) * inf is infinite where a * inf - b * inf is NaN, so there the grouping decides.
         nodes = [node for part in reducer.combined for node in ir.postorder(part)]
         ops = {node.op for node in nodes if isinstance(node, ir.Apply) and node.dtype.is_float}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.ir import BFLOAT16, BOOL, FLOAT32, FLOAT64, OPERATORS, DType, convert
+from workbench.ir import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, OPERATORS, DType, convert
 
 # Errors, in units of the roundoff. CUDA's and NumPy's maths functions stay within 4 ulp, which is 8 units.
 _LIBRARY_ERROR = 12
@@ -69,6 +69,15 @@ def roundoff(dtype: DType) -> float:
     return float(finfo(dtype).eps) * (1 if dtype is FLOAT64 else 0.5)
 
 
+def underflow(dtype: DType) -> float:
+    """The largest absolute error of one rounding near zero.
+
+    Some instructions flush subnormal results to zero. None that is used for float16 does, and its subnormal
+    numbers are ordinary values: a softmax of a few thousand scores has many weights below 6e-5.
+    """
+    return float(finfo(dtype).smallest_subnormal if dtype is FLOAT16 else finfo(dtype).smallest_normal)
+
+
 def distance(first: Any, second: Any) -> Any:
     """|first - second|, but 0 between equal infinities or two NaNs, and infinite from a NaN to a number."""
     first, second = np.asarray(first, np.float64), np.asarray(second, np.float64)
@@ -112,8 +121,7 @@ def rounded(value: Any, inherited: Any, dtype: DType, units: int = 1) -> Any:
     """The error once the kernel has rounded a result that was already off by `inherited`."""
     inherited = 0.0 if inherited is None else inherited
     magnitude = np.abs(value) + inherited
-    underflow = np.sign(magnitude) * float(finfo(dtype).smallest_normal)
-    error = magnitude * (units * roundoff(dtype)) + underflow + inherited
+    error = magnitude * (units * roundoff(dtype)) + np.sign(magnitude) * underflow(dtype) + inherited
     return with_overflow(value, inherited, error, magnitude, dtype)
 
 
@@ -163,15 +171,21 @@ def _inherited(op: str, operands: Sequence[Estimate], value: Any) -> Any:
 def operation_error(
     op: str, operands: Sequence[Estimate], value: Any, dtype: DType, roundings: int = 1
 ) -> Any:
-    """The error bound of an operator's result, or None if the result is exact. It rounds so many times."""
+    """The error bound of an operator's result, or None if the result is exact.
+
+    It stands for `roundings` operations of a kernel, which may group the same terms in another way.
+    """
     if dtype.is_float:
         exact = all(x.error is None for x in operands)
         units = _ROUNDINGS.get(op, _LIBRARY_ERROR)
+        size = value
+        if roundings > 1 and op in ("add", "sub"):  # terms that cancel here need not meet in the kernel
+            size = np.where(np.isfinite(value), np.abs(operands[0].value) + np.abs(operands[1].value), value)
         is_integral = exact and units == 1 and all(is_whole(x.value) for x in operands)
-        if is_integral and holds_whole_numbers(dtype, np.abs(value)):
+        if is_integral and holds_whole_numbers(dtype, np.abs(size)):
             return None
         inherited = None if exact else _inherited(op, operands, value)
-        return rounded(value, inherited, dtype, units * roundings) if units else inherited
+        return rounded(size, inherited, dtype, units * roundings) if units else inherited
     widest = merge_present(np.add, [x.error for x in operands])
     if widest is None:
         return None

@@ -117,10 +117,9 @@ class Reduction:
         for place, tile in tiles(self.domain, [self.free, own]):
             wild = is_wild(self.evaluate(weight, tile).value, self.length, self.dtype)
             if wild.any():
-                wild = np.reshape(wild, wild.shape or (1,) * len(tile)).any(
-                    tuple(range(len(self.free), len(tile)))
-                )
-                inherited.add_partial(place, unbounded_where(wild))
+                wild = np.reshape(wild, wild.shape or (1,) * len(tile))
+                reduced = tuple(range(len(self.free), len(tile)))
+                inherited.add_partial(place, unbounded_where(wild.any(reduced)))
 
     @property
     def _has_scale(self) -> bool:

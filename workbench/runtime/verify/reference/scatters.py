@@ -1,6 +1,7 @@
 """The reference's scatters, with error bounds that hold for every order of the updates."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,66 +10,72 @@ from workbench import ir
 from workbench.frontend.graph import Computed
 from workbench.runtime.verify.reference import error_bounds as bounds
 from workbench.runtime.verify.reference.domains import TILE, Domain, axis_range, shape, tiles
-from workbench.runtime.verify.reference.error_bounds import Estimate, finfo, merge_present, working_dtype
+from workbench.runtime.verify.reference.error_bounds import Estimate, merge_present, working_dtype
 from workbench.runtime.verify.reference.loops import ExpressionEvaluator
 
 
 def scatter(interpreter: ExpressionEvaluator, node: Any, tensor: Computed, domain: Domain) -> Estimate:
     """All the elements of a tensor that is defined by the `ir.Scatter` `node`."""
-    dtype, update, extents = tensor.buffer.dtype, node.update, shape(domain)
+    dtype, op, extents = tensor.buffer.dtype, node.update.op, shape(domain)
     base = interpreter.evaluate(node.base.astype(dtype), domain).spread(extents)
-    cells, error = (
-        np.array(base.value, working_dtype(dtype)).ravel(),
-        np.array(np.broadcast_to(base.radius, extents)).ravel(),
-    )
-    rounds = interpreter.bounded and dtype.is_float and update.op == "add"
-    magnitude, counts, is_whole = (
-        np.abs(cells) if rounds else None,
-        np.zeros(len(cells) * rounds),
-        bounds.is_whole(cells * 1.0),
-    )
-    fault, is_lost = None if base.fault is None else base.fault.max(initial=0), False
-    axes: Domain = {axis: axis_range(axis, interpreter.scalars) for axis in node.axes}
-    # Only the first axis is cut, so that the tiles follow one another in row-major order.
-    for _, tile in tiles(axes, [node.axes[:1]], max(16 * TILE // max(math.prod(shape(axes)[1:]), 1), 1)):
-        *cell, value = (
-            interpreter.evaluate(root, tile).spread(shape(tile)).map(np.ravel)
-            for root in (*update.cell, update.value.astype(dtype))
-        )
-        fault = merge_present(
-            np.maximum, [fault, *(x.fault.max(initial=0) for x in (*cell, value) if x.fault is not None)]
-        )
-        is_lost |= any(np.any(index.error) for index in cell)  # rounding may have moved an update anywhere
-        places = (
-            np.ravel_multi_index([x.value for x in cell], extents, "clip")
-            if cell and cells.size
-            else np.zeros(len(value.value), int)
-        )
+    cells = np.array(base.value, working_dtype(dtype)).ravel()
+    error = np.array(np.broadcast_to(base.radius, extents)).ravel()
+    sums = _Sums(cells, dtype) if interpreter.bounded and dtype.is_float and op == "add" else None
+    fault, has_doubtful_index = None if base.fault is None else base.fault.max(initial=0), False
+    for *cell, value in _updates(interpreter, node, dtype):
+        faults = [x.fault.max(initial=0) for x in (*cell, value) if x.fault is not None]
+        fault = merge_present(np.maximum, [fault, *faults])
+        has_doubtful_index |= any(np.any(index.error) for index in cell)
         if not cells.size:
             continue
-        if update.op == "set":
+        indices = [index.value for index in cell]
+        places = np.ravel_multi_index(indices, extents, "clip") if cell else np.zeros(len(value.value), int)
+        if op == "set":
             last = len(places) - 1 - np.unique(places[::-1], return_index=True)[1]
-            cells[places[last]], error[places[last]] = (
-                value.value[last],
-                0 if value.error is None else value.error[last],
-            )
+            cells[places[last]] = value.value[last]
+            error[places[last]] = 0 if value.error is None else value.error[last]
             continue
-        combine: Any = ir.OPERATORS[update.op].numpy
+        combine: Any = ir.OPERATORS[op].numpy
         combine.at(cells, places, value.value)
         if value.error is not None:
-            (np.add if update.op == "add" else np.maximum).at(error, places, value.error)
-        if magnitude is not None:
-            np.add.at(magnitude, places, np.abs(value.value))
-            np.add.at(counts, places, 1)
-            is_whole = is_whole and bounds.is_whole(value.value)
-    if magnitude is not None and not (
-        is_whole and not error.any() and bounds.holds_whole_numbers(dtype, magnitude)
-    ):
-        peak = (magnitude + np.abs(cells)) / 2 + error  # as for a sum
-        # A GPU's atomic additions flush subnormal numbers to zero.
-        own = peak * np.expm1(np.minimum(counts * bounds.roundoff(dtype), 100)) + 2 * counts * float(
-            finfo(dtype).smallest_normal
-        )
-        error = bounds.with_overflow(cells, error, error + np.where(counts > 0, own, 0), peak + own, dtype)
-    error = np.full(len(cells), np.inf) if is_lost else error
+            (np.add if op == "add" else np.maximum).at(error, places, value.error)
+        if sums:
+            sums.add(places, value.value)
+    if sums:
+        error = sums.with_rounding(cells, error)
+    if has_doubtful_index:  # rounding may have moved an update anywhere
+        error = np.full(len(cells), np.inf)
     return Estimate(cells.reshape(extents), error.reshape(extents) if error.any() else None, fault)
+
+
+def _updates(interpreter: ExpressionEvaluator, node: ir.Scatter, dtype: ir.DType) -> Iterator[list[Estimate]]:
+    """Runs of updates, each as a flat array for each index of the cell, and then one of the values."""
+    axes: Domain = {axis: axis_range(axis, interpreter.scalars) for axis in node.axes}
+    roots = (*node.update.cell, node.update.value.astype(dtype))
+    # Only the first axis is cut, so that the tiles follow one another in row-major order.
+    for _, tile in tiles(axes, [node.axes[:1]], max(16 * TILE // max(math.prod(shape(axes)[1:]), 1), 1)):
+        yield [interpreter.evaluate(root, tile).spread(shape(tile)).map(np.ravel) for root in roots]
+
+
+class _Sums:
+    """What bounds the rounding of the additions into each cell: their number, and their terms' sizes."""
+
+    def __init__(self, cells: np.ndarray, dtype: ir.DType) -> None:
+        self.dtype, self.is_whole = dtype, bounds.is_whole(cells)
+        self.magnitude, self.counts = np.abs(cells), np.zeros(len(cells))
+
+    def add(self, places: np.ndarray, values: np.ndarray) -> None:
+        np.add.at(self.magnitude, places, np.abs(values))
+        np.add.at(self.counts, places, 1)
+        self.is_whole = self.is_whole and bounds.is_whole(values)
+
+    def with_rounding(self, totals: np.ndarray, inherited: np.ndarray) -> Any:
+        """The error of the totals, given that of their terms."""
+        dtype, counts = self.dtype, self.counts
+        if self.is_whole and not inherited.any() and bounds.holds_whole_numbers(dtype, self.magnitude):
+            return inherited
+        peak = (self.magnitude + np.abs(totals)) / 2 + inherited  # as for a sum
+        own = peak * np.expm1(np.minimum(counts * bounds.roundoff(dtype), 100))
+        own += 2 * counts * bounds.underflow(dtype)  # an atomic may flush both its operand and its result
+        error = inherited + np.where(counts > 0, own, 0)
+        return bounds.with_overflow(totals, inherited, error, peak + own, dtype)

@@ -13,19 +13,23 @@ import numpy as np
 from workbench import ir
 from workbench.frontend.graph import Graph
 from workbench.runtime.verify.reference import error_bounds
-from workbench.runtime.verify.reference.error_bounds import Estimate, finfo, roundoff, unbounded_where
+from workbench.runtime.verify.reference.error_bounds import (
+    Estimate,
+    finfo,
+    merge_present,
+    roundoff,
+    unbounded_where,
+)
 
 
 class Softmaxes:
     """Finds the nodes of a program that have that freedom."""
 
     def __init__(self, graph: Graph) -> None:
-        self.sums: dict[
-            ir.Expr, list[ir.Expr]
-        ] = {}  # of exponentials times other factors, with those factors
-        self.loose: set[ir.Expr] = (
-            set()
-        )  # the elementwise nodes that the terms of sums of exponentials come from
+        # For each sum of exponentials times other factors: those factors.
+        self.sums: dict[ir.Expr, list[ir.Expr]] = {}
+        # The elementwise nodes whose bounds `loosened` widens.
+        self.loose: set[ir.Expr] = set()
         self._bodies = {tensor.buffer: tensor.body for tensor in graph.tensors}
         self._powers: set[ir.Expr] = set()  # the nodes that have an exponential as a factor
         for tensor in graph.tensors:
@@ -49,16 +53,20 @@ class Softmaxes:
                 self._loosen(term, is_weight=bool(others))
 
     def _loosen(self, term: ir.Expr, is_weight: bool) -> None:
+        """Mark the nodes that a term comes from. `is_weight` says that its exponentials weigh something."""
         pending, seen = [term], set[ir.Expr]()
         while pending:
             node = pending.pop()
             if node in seen or isinstance(node, ir.Reduce):
                 continue
             seen.add(node)
-            is_rounding = isinstance(node, ir.Cast) and node.dtype.itemsize == 2 and node.dtype.is_float
-            is_power = node in self._powers and (is_rounding or getattr(node, "op", "") == "exp")
-            if (is_weight and is_power) or (getattr(node, "op", "") == "add" and node.dtype.is_float):
-                self.loose.add(node)
+            match node:
+                case ir.Apply("add" | "sub") if node.dtype.is_float:  # it may join a mask to the scores
+                    self.loose.add(node)
+                case ir.Apply("exp") if is_weight:
+                    self.loose.add(node)
+                case ir.Cast(_, ir.FLOAT16 | ir.BFLOAT16) if is_weight and node in self._powers:
+                    self.loose.add(node)
             body = self._bodies.get(node.buffer) if isinstance(node, ir.Element) else None
             pending += node.operands if body is None else [body]
 
@@ -66,14 +74,16 @@ class Softmaxes:
 def loosened(node: ir.Expr, operands: list[Estimate], result: Estimate) -> Estimate:
     """The estimate of one of the `loose` nodes."""
     first = operands[0]
-    if isinstance(node, ir.Cast):
+    if isinstance(node, ir.Cast):  # the kernel's rounding and the reference's may go opposite ways
         return replace(result, error=error_bounds.rounded(first.value, first.error, node.dtype, units=2))
     if isinstance(node, ir.Apply) and node.op == "exp":  # it may be 2 to the power of a rounded product
         slip = np.nan_to_num(np.abs(first.value * result.value), posinf=0) * 2 * roundoff(node.dtype)
         return replace(result, error=result.radius + slip)
     if not (is_nan := np.isnan(result.value)).any():
         return result
-    is_masked = is_nan & (np.isneginf(first.value) | np.isneginf(operands[1].value))
+    # A mask of -inf that meets a NaN or an infinity gives NaN, unless its term is skipped.
+    masks = operands if isinstance(node, ir.Apply) and node.op == "add" else [first]
+    is_masked = is_nan & merge_present(np.logical_or, [np.isneginf(x.value) for x in masks])
     return replace(result, error=unbounded_where(is_masked, result.radius))
 
 
