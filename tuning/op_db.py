@@ -4,8 +4,8 @@
 
 Each entry of `op_db` runs in float32, int64 and a 16-bit float, and with gradients in float32. It is
 "claimed" if every sample passes, "sampled" if those that ran did, "partial" if some are refused with an
-error, "missing" if none passes, and a "fault" if any gives a wrong result or crashes. A gradient that needs a
-scatter is excused. With a journal, runs add up. Run it in a clone: it uses tests/support.
+error, "missing" if none passes, and a "fault" if any gives a wrong result or crashes. With a journal,
+runs add up. Run it in a clone: it uses tests/support.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from tests.support.op_samples import entries, modes, operators_used, outcome, sa
 
 RECORD = Path(__file__).parents[1] / "data" / "op-db.csv"
 STATUSES = ("claimed", "sampled", "partial", "missing", "fault")
-VERDICTS = ("passed", "excused", "refused", "fault")
+VERDICTS = ("passed", "refused", "fault")
 HOPELESS = 3  # refusals after which an entry with no passing sample is given up
 
 
@@ -66,7 +66,7 @@ def summary(name, runs):
     passed = [run for run in runs if run["verdict"] == "passed"]
     return {
         **{"entry": name, "status": status, "samples": total},
-        **{verdict: counts[verdict] for verdict in VERDICTS[:3]},
+        **{verdict: counts[verdict] for verdict in VERDICTS[:2]},
         "simulated": sum(run["simulated"] for run in passed),
         "operators": " ".join(sorted({operator for run in passed for operator in run["operators"]})),
     }

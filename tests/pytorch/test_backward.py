@@ -224,17 +224,19 @@ def test_training_runs_the_chosen_kernels_even_if_they_give_more_gradients(x, mo
     assert ran == [forward, backward] * 2
 
 
-def test_a_gathers_gradient_is_refused_only_when_it_is_asked_for(x):
-    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 2))
-    program, ids = wb.from_torch(lambda ids: model(ids)), torch.tensor([1, 5, 1])
-    result = program(ids)
-    assert_close(result, model(ids))
-    with pytest.raises(
-        wb.ProgramError, match=r"differentiate `embedding`: .* a scatter.*\nAt test_backward.py"
-    ):
+def test_a_gradient_is_refused_only_when_it_is_asked_for(x):
+    first, second = nn.Linear(8, 8), nn.Linear(8, 2)
+
+    def model(x):
+        return second(first(x).exp().digamma())
+
+    program, x = wb.from_torch(model), x.detach()
+    result = program(x)
+    assert_close(result, model(x))
+    with pytest.raises(wb.ProgramError, match=r"differentiate `digamma`: .*polygamma.*\nAt test_backward.py"):
         result.sum().backward()
-    model[0].requires_grad_(False)
-    assert_close(gradients(program, (ids,), model[1].weight), gradients(model, (ids,), model[1].weight))
+    first.requires_grad_(False)
+    assert_close(gradients(program, (x,), second.weight), gradients(model, (x,), second.weight))
 
 
 def test_an_argument_that_has_no_part_in_gradients_may_be_updated(x):

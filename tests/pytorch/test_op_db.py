@@ -26,13 +26,7 @@ def test_a_sample_and_a_gradient_agree_with_pytorch(name):
     entry, choose = entries()[name], Random(name).choice
     for mode in dict.fromkeys((choose(modes(entry)), modes(entry)[-1])):
         verdict, reason = outcome(entry, mode, choose(samples(entry, mode)))
-        assert verdict in ("passed", "excused"), f"{mode}: {reason}"
-
-
-def assigned_by_mask(X):
-    Y = X.clone()
-    Y[Y < 0] = 7
-    return Y
+        assert verdict == "passed", f"{mode}: {reason}"
 
 
 # Calls for the entries of the table that no sample reaches.
@@ -51,7 +45,6 @@ UNSAMPLED = {
     "aten.fake_quantize_per_tensor_affine_cachemask.default": lambda X: torch.fake_quantize_per_tensor_affine(
         X, 0.1, 2, -8, 7
     ),
-    "aten.index_put": assigned_by_mask,
     "aten.scatter.value": lambda X: X.scatter(1, X.argmax(1, keepdim=True), 7.0),
     "prims.iota": lambda X: (
         X + prims.iota(4, start=1, step=2, dtype=torch.int64, device=X.device, requires_grad=False)
@@ -80,10 +73,10 @@ def test_the_record_has_no_fault():
 @pytest.mark.parametrize(
     "verdicts, status",
     [
-        (["passed", "excused"], "claimed"),
+        (["passed", "passed"], "claimed"),
         (["passed"], "sampled"),
         (["passed", "refused"], "partial"),
-        (["refused", "excused"], "missing"),
+        (["refused", "refused"], "missing"),
         (["passed", "fault"], "fault"),
     ],
 )

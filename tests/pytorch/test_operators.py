@@ -147,8 +147,12 @@ def test_an_index_that_pytorch_rejects_is_an_error(function, bad):
 @pytest.mark.parametrize(
     "function, reason",
     [
-        (lambda X: X.scatter(1, X.long(), 1.0), "scatter"),
-        (lambda X: X.index_put((X[0].long(),), X[0]), "scatter"),
+        (lambda X: X.repeat(1, 2000).sort(), "order of 8000"),
+        (lambda X: X.index_put((X[0] > 0, X[0].long()), X[0]), "mask beside"),
+        (
+            lambda X: X[0].index_reduce(0, X.long().repeat(9, 99).ravel(), X.repeat(9, 99).ravel(), "prod"),
+            "atomic",
+        ),
         (lambda X: F.interpolate(X[None, None].byte(), 9, mode="bilinear"), "fixed point"),
         (lambda X: torch.ops.aten.upsample_nearest1d(X[None], [20], 2.0), "does not give 20"),
     ],

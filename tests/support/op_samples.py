@@ -1,6 +1,5 @@
 """PyTorch's own samples of its operators (`op_db`), run through `wb.from_torch` and compared with eager."""
 
-import re
 import warnings
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -19,7 +18,6 @@ TOLERANCES = {
     torch.float16: (4e-3, 1e-3),
     torch.bfloat16: (3e-2, 8e-3),
 }
-NEEDS_SCATTER = re.compile(r"scatter|index_put|index_add|index_copy|embedding_dense_backward|aten\.put")
 
 
 @cache
@@ -120,23 +118,29 @@ def compare(function, tensors, with_gradients=False, simulated=True):
     assert_same(results(program, tensors, with_gradients), expected, precise)
 
 
+def _without_ties(function, dim, x):
+    """The values, and the elements at the positions: PyTorch leaves open which of equal ones it gives."""
+    values, positions = function(x)
+    return values, x.gather(dim, positions if positions.ndim == x.ndim else positions.unsqueeze(dim))
+
+
 def outcome(entry, mode, sample, simulated=True):
-    """One of "passed", "refused", "fault" and "excused", and the reason."""
+    """One of "passed", "refused" and "fault", and the reason."""
     function, tensors = as_function(entry, sample)
     with warnings.catch_warnings(action="ignore"):
         try:
             results(function, tensors, mode == "gradient")
         except Exception as error:
-            return "excused", f"PyTorch itself raises {type(error).__name__}"
+            return "refused", f"PyTorch itself raises {type(error).__name__}"
         if entry.has_nondeterministic_output:  # as that of `empty`, whose shape and type still count
             function = partial(lambda given, *tensors: torch.zeros_like(given(*tensors)), function)
+        if entry.name in ("topk", "kthvalue") and mode != "gradient":
+            function = partial(_without_ties, function, sample.args[1] if len(sample.args) > 1 else -1)
         try:
             compare(function, tensors, mode == "gradient", simulated)
         except (wb.ProgramError, wb.ArgumentError) as error:
             reason = f"cannot {error.step} {error.culprit}: {error.reason}"
-            if "fault in workbench" in error.fix:
-                return "fault", reason
-            return "excused" if mode == "gradient" and NEEDS_SCATTER.search(reason) else "refused", reason
+            return "fault" if "fault in workbench" in error.fix else "refused", reason
         except Exception as error:
             return "fault", f"{type(error).__name__}: {error}"
     return "passed", ""

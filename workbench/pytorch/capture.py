@@ -21,6 +21,7 @@ from workbench.errors import Error, ProgramError
 from workbench.frontend import Spec
 from workbench.frontend.graph import Precondition
 from workbench.frontend.source_lines import describe
+from workbench.pytorch.exclusive_scans import delay_scans
 from workbench.pytorch.modes import without_autocast
 from workbench.pytorch.operators import decompositions, early_decompositions
 from workbench.pytorch.origins import is_users
@@ -129,6 +130,7 @@ def _capture(
         fakes = list(map(fake, described))
         module = make_fx(dispatch_functionalize(run, FunctionalTensorMode()), decompositions())(*fakes)
     used, updated = prune(module.graph, len(inputs), weights, stored, keeps_updates)
+    delay_scans(module.graph)
     return Captured(
         module, used, returned[0], returned[1], updated, tuple(sizes.preconditions()), tuple(tracked)
     )

@@ -18,6 +18,7 @@ from workbench.pytorch.adapter import CallAdapter
 from workbench.pytorch.calls import TorchCall, is_array, without_meta
 from workbench.pytorch.capture import Captured, Traced, capture
 from workbench.pytorch.interpreter import interpret
+from workbench.pytorch.operators import SCATTERS
 from workbench.pytorch.weights import TorchState
 from workbench.runtime.binding import spec_of
 from workbench.runtime.launcher.arguments import outs_of
@@ -74,6 +75,10 @@ class FlatProgram(Program):
         self.names = [*call.inputs, *[claim_name(weight.name, taken) for weight in captured.weights]]
         self.result_count = captured.results.count(torch.Tensor)
         self.returns_one = captured.structure.is_leaf() and self.result_count == 1 and not self.updated
+        new_values = captured.module.graph.output_node().args[0][self.result_count :]
+        self._updates_by_scatter = any(
+            getattr(new.target, "overloadpacket", None) in SCATTERS for new in new_values
+        )
         self.backwards: dict[Hashable, Any] = {}  # the backward programs that were derived from it
         self.plans: dict[Hashable, Any] = {}  # how training runs those, by the gradients that it needs
         weights = {name: weight.tensor for name, weight in zip(self.names[len(kinds) :], captured.weights)}
@@ -106,6 +111,8 @@ class FlatProgram(Program):
         if not (self.result_count or self.updated):
             return ()
         targets = [self._update_target(values, place) for place in self.updated]
+        if out is None and self._updates_by_scatter:
+            out = self._room_for_results(values)
         if out is not None:
             return self(*values, out=(*outs_of(out, returns_tuple=True), *targets))[: self.result_count]
         results = self(*values)
@@ -115,6 +122,20 @@ class FlatProgram(Program):
             else:
                 assign(target, new)
         return results[: self.result_count]
+
+    def _room_for_results(self, values: Sequence[Any]) -> tuple[Any, ...] | None:
+        """Empty results, or None if it is not plain where they belong.
+
+        With those the whole of `out` can be given, and a scatter then writes only its own elements.
+        """
+        devices = {x.device if isinstance(x, torch.Tensor) else None for x in filter(is_array, values)}
+        if None in devices or len(devices) > 1:
+            return None if self.result_count else ()
+        captured = self._captured_for(kinds_for_capture(self.name, dict(zip(self.names, values))))
+        fakes = [
+            node.meta["val"] for node in captured.module.graph.output_node().args[0][: self.result_count]
+        ]
+        return tuple([torch.empty(x.shape, dtype=x.dtype, device=next(iter(devices))) for x in fakes])
 
     def inlined(self, inputs: Sequence[Any]) -> Any:
         """Its results within another program's trace."""

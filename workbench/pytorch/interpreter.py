@@ -101,10 +101,7 @@ def _lowering(node: Node, origin: NodeOrigin) -> Callable[..., Any]:
 def _in_gradient(error: Error, node: Node, origin: NodeOrigin) -> ProgramError:
     """The error of a node in the backward pass, put down to the forward pass's call."""
     name = str(getattr(node.target, "overloadpacket", node.target))
-    if any(word in name for word in ("scatter", "index_", "embedding", "put")):
-        reason = f"its gradient is a scatter ({name}), and kernels cannot write at positions that are data"
-    else:
-        reason = f"its gradient fails at {name}: {error.reason}"
+    reason = f"its gradient fails at {name}: {error.reason}"
     fix = "detach what it reads, freeze that with requires_grad_(False), or leave this step to PyTorch"
     return ProgramError("differentiate", f"`{origin.function}`", reason, fix, origin.line)
 
@@ -116,6 +113,8 @@ def _conformed(result: Any, node: Node) -> Any:
         return result
     if not isinstance(result, Tensor):
         result = define((), lambda value=result: value, "value")
+    if node.target is operator.getitem and result.ndim == 1 and [*map(str, fake.shape)] == ["0"]:
+        result = result[:0]  # PyTorch's way to leave out one of several results, as `embedding_bag` does
     sizes = zip(result.shape, fake.shape)
     if result.ndim != fake.ndim or any(type(a) is type(b) is int and a != b for a, b in sizes):
         reason = f"its lowering gives the shape {result.shape}, and PyTorch {tuple(fake.shape)}"

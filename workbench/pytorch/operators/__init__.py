@@ -11,15 +11,21 @@ from workbench.pytorch.operators import (
     arithmetic,
     convolution,
     creation,
+    grid_sampling,
     indexing,
     losses,
     normalization,
     pooling,
     products,
+    ranking,
     reductions,
     resampling,
+    scans,
+    scatters,
+    segments,
     special,
     views,
 )
 from workbench.pytorch.operators.decomposed import decompositions, early_decompositions, fill_diagonal
+from workbench.pytorch.operators.scatters import SCATTERS
 from workbench.pytorch.operators.table import OPERATORS

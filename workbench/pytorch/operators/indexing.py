@@ -1,8 +1,7 @@
 """Gathers: reads at indices that are data. A bad index makes the call raise, as it does in PyTorch."""
 
 import operator
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +9,32 @@ import numpy as np
 from workbench.frontend import Tensor, Value
 from workbench.frontend import functions as wb
 from workbench.frontend.arrays import define
+from workbench.frontend.iteration import iterate
 from workbench.frontend.traced_values import typed
-from workbench.ir import BOOL, UINT8, Checked
-from workbench.pytorch.operators.elements import broadcast_element, guarded, is_empty, is_surely, replaced
-from workbench.pytorch.operators.promotion import converted, dtype_of, operand, result_type
+from workbench.ir import BOOL, INDEX, UINT8, Checked
+from workbench.pytorch.operators.elements import broadcast_element, is_empty, replaced
+from workbench.pytorch.operators.promotion import dtype_of, operand, result_type
 from workbench.pytorch.operators.table import aten, implements, refuse
 
 
-def checked(index: Value, x: Tensor, dim: int) -> Value:
-    """An index into a dimension of `x` for an operator in which a negative one is an error."""
-    return Value(typed(Checked(index.typed.expr, x.buffer.shape[dim], x.name, wraps=False)))
+def checked(index: Value, x: Tensor, dim: int, wraps: bool = False) -> Value:
+    """An index into a dimension of `x`. A negative one is an error, or with `wraps` counts from the end."""
+    return Value(typed(Checked(index.typed.expr, x.buffer.shape[dim], x.name, wraps)))
+
+
+def clamped(index: Value, x: Tensor, dim: int) -> Value:
+    """An index that is moved into a dimension of `x`. It needs no check, so no call has to wait for one."""
+    inside = wb.maximum(wb.minimum(index.astype("int64"), x.shape[dim] - 1), 0)
+    return Value(typed(inside.typed.expr.astype(INDEX)))
+
+
+def is_mask(key: Tensor | None) -> bool:
+    return key is not None and dtype_of(key) in (BOOL, UINT8)
 
 
 @implements(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    if any(key is not None and dtype_of(key) in (BOOL, UINT8) for key in indices):
+    if any(map(is_mask, indices)):
         refuse("indexing by a mask", "the result's shape would depend on data", "use torch.where")
     return x[tuple(slice(None) if key is None else key for key in indices)]
 
@@ -57,43 +67,6 @@ def embedding(table: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor:
     return define(shape, lambda *i: table[checked(indices[i[:-1]], table, 0), i[-1]], "embedding")
 
 
-_NO_SCATTER = "a program cannot write at positions that are data"
-
-
-def _scatter_one(x: Tensor, dim: int, indices: Tensor, source: Any, combine: Callable[..., Any]) -> Tensor:
-    """A scatter of one element to each line, as in the gradient of `max(dim)`. It is a comparison."""
-    if is_empty(indices):
-        return x
-    if indices.ndim and not is_surely(indices.shape[dim] == 1):
-        refuse("a scatter of several elements along a dimension", _NO_SCATTER)
-    line, labels = (y if y.ndim else y[None] for y in (x, indices))
-    source = source[None] if isinstance(source, Tensor) and not source.ndim else source
-
-    def element(*index: Any) -> Any:
-        at = replaced(index, dim, 0)
-        new = combine(line[index], operand(source[at] if isinstance(source, Tensor) else source, dtype_of(x)))
-        value = wb.where(checked(labels[at], line, dim) == index[dim], new, line[index])
-        return guarded([i < size for i, size in zip(at, labels.shape)], value, line[index])
-
-    return define(line.shape, element, "scattered").reshape(x.shape)
-
-
-implements(aten.scatter.src, aten.scatter.value)(partial(_scatter_one, combine=lambda old, new: new))
-implements(aten.scatter_add.default)(partial(_scatter_one, combine=operator.add))
-
-
-@implements(aten.index_put)
-def index_put(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Any:
-    """Only `x[mask] = number`, which is a `where`."""
-    *skipped, mask = indices
-    is_mask = mask is not None and dtype_of(mask) in (BOOL, UINT8) and all(key is None for key in skipped)
-    if not is_mask or not is_surely(value.size == 1):
-        refuse("aten.index_put, which is a scatter", _NO_SCATTER)
-    mask, value = mask[(..., *[None] * (x.ndim - len(skipped) - mask.ndim))], value.reshape(())
-    new = converted(value, dtype_of(x))
-    return np.where(mask, x + new if accumulate else new, x)
-
-
 @implements(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
     sequence: Tensor,
@@ -103,20 +76,23 @@ def searchsorted(
     side: Any = None,
     sorter: Any = None,
 ) -> Tensor:
-    """A binary search, unrolled: each step decides one bit of the position."""
+    """A binary search: the answer lies at most `left` beyond `position`, and each step halves that."""
     length, dtype = sequence.shape[-1], result_type([sequence, values])
-    if not isinstance(length, int):
-        refuse("a search in a sequence of symbolic length", "its steps are unrolled", "fix that length")
     sequence = sequence if sorter is None else gather(sequence, -1, sorter)
     is_after = operator.gt if right or side == "right" else operator.ge
 
     def element(*index: Any) -> Any:
-        value, position = operand(broadcast_element(values, index), dtype), np.int64(0)
-        for bit in reversed(range(length.bit_length())):
-            tried = position + 2**bit
-            probe = operand(sequence[*index[: sequence.ndim - 1], wb.minimum(tried, length) - 1], dtype)
-            position = wb.where((tried <= length) & ~is_after(probe, value), tried, position)
-        return position
+        value = operand(broadcast_element(values, index), dtype)
+
+        def halved(state: Any) -> tuple[Any, Any]:
+            position, left = state
+            tried = position + (left - left // 2)
+            probe = operand(sequence[*index[: sequence.ndim - 1], clamped(tried - 1, sequence, -1)], dtype)
+            return wb.where(is_after(probe, value), position, tried), left // 2
+
+        steps = length.bit_length() if isinstance(length, int) else 64
+        until = None if isinstance(length, int) else lambda state: state[1] == 0
+        return iterate(halved, (np.int64(0), length), steps, until)[0] if steps else np.int64(0)
 
     return define(getattr(values, "shape", ()), element, "position")
 

@@ -1,4 +1,4 @@
-"""The negative log-likelihood, whose gradient PyTorch would scatter. The other losses decompose well."""
+"""The negative log-likelihood, whose gradient needs no scatter. The other losses decompose well."""
 
 from typing import Any
 

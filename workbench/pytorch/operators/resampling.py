@@ -48,7 +48,7 @@ class Interpolation:
         if self.width == 1:
             return [(_clamped(below, self.size), None)]
         t = rest.astype(dtype) / self.unit
-        weights = [1 - t, t] if self.width == 2 else [_far(t + 1), _near(t), _near(1 - t), _far(2 - t)]
+        weights = [1 - t, t] if self.width == 2 else cubic_weights(t)
         first = below + 1 - self.width // 2
         return [(_clamped(first + j, self.size), weight) for j, weight in enumerate(weights)]
 
@@ -65,12 +65,18 @@ class Interpolation:
         return o, within(o, self.count)
 
 
-def _near(x: Any) -> Any:
-    return ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1
+def cubic_weights(t: Any) -> list[Any]:
+    """The weights of four neighbours, for a point that lies `t` of the way from the second to the third."""
+    near = [((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1 for x in (t, 1 - t)]
+    far = [(((x - 5) * x + 8) * x - 4) * _CUBIC for x in (t + 1, 2 - t)]
+    return [far[0], *near, far[1]]
 
 
-def _far(x: Any) -> Any:
-    return (((x - 5) * x + 8) * x - 4) * _CUBIC
+def cubic_slopes(t: Any) -> list[Any]:
+    """The derivatives of those by `t`."""
+    near = [(3 * (_CUBIC + 2) * x - 2 * (_CUBIC + 3)) * x for x in (t, 1 - t)]
+    far = [((3 * x - 10) * x + 8) * _CUBIC for x in (t + 1, 2 - t)]
+    return [far[0], near[0], -near[1], -far[1]]
 
 
 @dataclass(frozen=True, eq=False)
