@@ -34,6 +34,18 @@ WITH_GRADIENTS = {
     "gathers": lambda X: (X[IDS - 4], X[:, IDS], X[IDS, IDS], X.gather(0, IDS[:, None]), X.take(IDS)),
     "assignment": lambda X: assigned(X, (slice(None), IDS[:2] - 4), X[:, 1:3].exp()),
     "assignment by a mask": lambda X: (assigned(X, X < 0, 7), assigned(X, X[:, 0] < 0, X[0].detach())),
+    "a learned filling": lambda X: (assigned(X, X[:, 0] < 0, X[0]), assigned(X, X < 0, X[0, 0])),
+    "at one position": lambda X: [
+        assigned(X, key, values)
+        for at in [X.argmax() % 4 - 2]
+        for key, values in [
+            (at, X[:1]),
+            ((..., at), 3),
+            ((None, 1, at), X[0, 0]),
+            ((slice(1, 3), at), X[0, :2]),
+        ]
+    ],
+    "repeats": lambda X: X.repeat_interleave(IDS[:4], 0, output_size=7),
     "zeros in a product": lambda X: (X * (X.abs() > 0.5)).cumprod(1),
     "largest": lambda X: (X.topk(2, 0)[0], X.repeat(1, 3).topk(12, largest=False)[0].exp(), X.median(1)[0]),
     "bags": lambda X: [F.embedding_bag(IDS, X, OFFSETS, mode=m, padding_idx=1) for m in ("mean", "max")],

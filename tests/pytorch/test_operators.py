@@ -148,6 +148,9 @@ def test_an_index_that_pytorch_rejects_is_an_error(function, bad):
     "function, reason",
     [
         (lambda X: X.repeat(1, 2000).sort(), "order of 8000"),
+        (lambda X: X.put(X.long(), X[0]), "16"),
+        (lambda X: X.index_copy(0, X[0], X), "integer"),
+        (lambda X: torch.segment_reduce(X, "median", lengths=X[0].long()), "no such"),
         (lambda X: X.index_put((X[0] > 0, X[0].long()), X[0]), "mask beside"),
         (
             lambda X: X[0].index_reduce(0, X.long().repeat(9, 99).ravel(), X.repeat(9, 99).ravel(), "prod"),

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from workbench.errors import ProgramError
+from workbench.pytorch.assignments import assign
 from workbench.pytorch.calls import TorchCall
 from workbench.pytorch.holders import is_fake
 from workbench.pytorch.operators import fill_diagonal
@@ -64,6 +65,8 @@ class TraceWatcher(TorchFunctionMode):
             return _assign_data(args[0], args[1], origin.line)
         if function is torch.Tensor.fill_diagonal_:
             function = fill_diagonal
+        if function is torch.Tensor.__setitem__:
+            function = assign
         if origin.function == "squeeze":
             guard_squeeze(*args, **kwargs)
         result = self.state.modes.call(function, origin.function, args, kwargs)

@@ -19,6 +19,8 @@ from workbench.pytorch.operators.table import aten, implements, refuse
 
 def checked(index: Value, x: Tensor, dim: int, wraps: bool = False) -> Value:
     """An index into a dimension of `x`. A negative one is an error, or with `wraps` counts from the end."""
+    if not dtype_of(index).is_integer:
+        refuse(f"an index of {dtype_of(index)}", "it must be an integer", "convert it with .long()")
     return Value(typed(Checked(index.typed.expr, x.buffer.shape[dim], x.name, wraps)))
 
 

@@ -3,6 +3,7 @@
 Each operator describes its `Writes`, and `reduced` combines those into the tensor.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -136,6 +137,12 @@ def _multiplied(x: Tensor, writes: Writes) -> Tensor:
     return define(x.shape, element, "scattered")
 
 
+def _require_shape(source: Tensor, shape: Sequence[Any]) -> None:
+    """Tracing does not check every operator's arguments, and nothing checks the reads of an update."""
+    for first, second in itertools.permutations([source.extents, shapes.as_extents(shape)]):
+        shapes.require_broadcast(first, second)
+
+
 def _shaped_like(x: Tensor, result: Any) -> Any:
     """The result without the axis that `_with_an_axis` added. A needless view would cost a copy."""
     return result if x.ndim else result.reshape(())
@@ -180,7 +187,7 @@ def index_reduce(
 ) -> Any:
     lines, source = _with_an_axis(x), _with_an_axis(source)
     writes = _slices(lines, dim, indices, lambda *i: source[i])
-    shapes.require_broadcast(source.extents, shapes.as_extents(writes.shape))
+    _require_shape(source, writes.shape)
     writes = writes._replace(dim=dim) if reduce == "prod" else writes
     return _shaped_like(x, reduced(lines, writes, reduce, include_self))
 
@@ -203,6 +210,7 @@ def index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> Any:
 @implements(aten.put.default)
 def put(x: Tensor, indices: Tensor, source: Tensor, accumulate: bool = False) -> Any:
     lines, (flat, indices, source) = _with_an_axis(x), (y.reshape(y.size) for y in (x, indices, source))
+    _require_shape(source, indices.shape)
     writes = Writes(
         indices.shape,
         lambda i: unraveled(checked(indices[i], flat, 0, True), lines.shape),

@@ -13,7 +13,7 @@ from workbench.pytorch.operators.elements import guarded, is_empty, replaced, wi
 from workbench.pytorch.operators.indexing import checked, clamped, embedding, searchsorted
 from workbench.pytorch.operators.promotion import converted, dtype_of, operand, widened
 from workbench.pytorch.operators.scatters import embedding_backward, scatter_reduce
-from workbench.pytorch.operators.table import aten, implements
+from workbench.pytorch.operators.table import aten, implements, refuse
 
 _SUM, _MEAN, _MAX = 0, 1, 2  # PyTorch's codes for a bag's `mode`
 _REDUCERS = {
@@ -42,6 +42,8 @@ def segment_reduce(
     initial: Any = None,
     **options: Any,
 ) -> Tensor:
+    if reduce not in _REDUCERS:
+        refuse(f"a reduction by {reduce!r}", "PyTorch has no such one", f"use one of {', '.join(_REDUCERS)}")
     offsets, (over, combine) = _offsets(lengths, offsets), _REDUCERS[reduce]
     dim = offsets.ndim - 1
 
@@ -62,6 +64,14 @@ def _segment_of(offsets: Tensor, length: Any) -> Any:
     """For each position below `length`, the last of the offsets that is not beyond it, or else -1."""
     positions: Any = np.broadcast_to(arange(length), (*offsets.shape[:-1], length))
     return searchsorted(offsets, positions, right=True) - 1
+
+
+@implements(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Tensor, output_size: Any = None) -> Any:
+    """Each position, as many times as its count says."""
+    if output_size is None:
+        refuse("repeat_interleave by a tensor", "the result's shape would depend on data", "pass output_size")
+    return _segment_of(_offsets(repeats, None), output_size)
 
 
 def _spread(totals: Tensor, segments: Tensor) -> Tensor:
@@ -175,6 +185,8 @@ def embedding_bag_backward(
     padding: int = -1,
 ) -> Any:
     """`bags` is found again, as PyTorch leaves it empty in some modes."""
+    if sparse:
+        refuse("a sparse gradient", "a program's results are dense")
     grad = widened(grad)
     if mode == _MAX:
         table = full((rows, grad.shape[1]), 0, grad.dtype)
