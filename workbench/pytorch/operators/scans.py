@@ -53,7 +53,7 @@ def _times(a: Any, b: Any) -> Any:
     return wb.where((a == 0) | (b == 0), 0, a * b)
 
 
-def _shifted(x: Tensor, dim: int, by: int, fill: float) -> Tensor:
+def _shifted(x: Any, dim: int, by: int, fill: float) -> Tensor:
     """At each position, the element that is `by` places further on."""
 
     def element(*index: Any) -> Any:
@@ -62,14 +62,17 @@ def _shifted(x: Tensor, dim: int, by: int, fill: float) -> Tensor:
     return define(x.shape, element, "shifted", view=True)
 
 
-def _weighted_tails(weights: Tensor, links: Tensor, grad: Tensor, dim: int) -> Tensor:
+def _weighted_tails(weights: Tensor, links: Any, grad: Tensor, dim: int) -> Tensor:
     """`weights[i] * s[i]`, where `s[i] = grad[i] + links[i + 1] * s[i + 1]`. That is a scan from the end."""
 
     def combine(first: Any, then: Any) -> tuple[Any, Any]:
         return _times(first[0], then[0]), _times(first[1], then[0]) + then[1]
 
-    terms: Any = tuple(np.flip(widened(x), dim) for x in (_shifted(links, dim, 1, 0), grad))
-    return elementwise(_times, weights, np.flip(scan(combine, terms, dim)[1], dim), name="scan_grad")
+    # It scans `links * s`, whose terms need no shift, and so load as vectors.
+    links = widened(links)
+    terms: Any = np.flip(links, dim), np.flip(elementwise(_times, links, grad, name="term"), dim)
+    later = _shifted(np.flip(scan(combine, terms, dim)[1], dim), dim, 1, 0)
+    return elementwise(_times, weights, grad + later, name="scan_grad")
 
 
 # ATen has no single operators for these gradients, so a trace gets two of ours. See `decomposed.py`.
