@@ -101,6 +101,10 @@ WITH_GRADIENTS = {
         lambda Q, K, V: F.scaled_dot_product_attention(Q, K, V, enable_gqa=True),
         *(random(1, 4, 3, 8), random(1, 2, 5, 8), random(1, 2, 5, 8) + 1),
     ),
+    "narrow values": (
+        lambda Q, K, V: F.scaled_dot_product_attention(Q, K, V, Q.detach()[0, :, :5] > 0),
+        *(random(2, 3, 8), random(1, 5, 8), random(1, 5, 4)),
+    ),
     "masked out row": (
         lambda X: F.scaled_dot_product_attention(X, X, X, torch.ones(3, 3).tril(-1).bool()),
         random(1, 2, 3, 4),
@@ -113,6 +117,22 @@ WITH_GRADIENTS = {
 def test_edges_agree_with_pytorch(name):
     function, *tensors = WITH_GRADIENTS[name]
     compare(function, [x.clone().requires_grad_() for x in tensors], with_gradients=True)
+
+
+ATTENTIONS = {
+    "causal": lambda Q, K: F.scaled_dot_product_attention(Q, K, K, is_causal=True, enable_gqa=True),
+    "masked": lambda Q, K: F.scaled_dot_product_attention(Q, Q, Q, K[0, 0, :, :1] > 0),
+    "no batch": lambda Q, K: F.scaled_dot_product_attention(Q[0], Q[1], Q[1]),
+    "narrow values": lambda Q, K: F.scaled_dot_product_attention(Q, K[:1, :1], K[:1, 1:, :, :32]),
+    "by hand": lambda Q, K: torch.softmax(Q @ K[:, :1].mT, -1) @ K[:, 1:],
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_is_one_launch_on_tensor_cores(name):
+    specs = wb.spec((2, 32, 512, 64), "bfloat16"), wb.spec((2, 2, 512, 64), "bfloat16")
+    source = wb.from_torch(ATTENTIONS[name]).kernel(*specs, target="sim:h100").source
+    assert source.count("__global__") == 1 and "mma" in source
 
 
 def test_types_promote_as_in_pytorch_and_not_as_in_numpy():

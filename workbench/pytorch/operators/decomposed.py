@@ -1,5 +1,6 @@
 """Which of PyTorch's own decompositions a trace uses to reach the operators of the table."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -19,6 +20,8 @@ _ALSO_DECOMPOSED = """
     ldexp narrow_copy new_empty_strided permute_copy unbind_copy view_copy
 """
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_SDPA = aten.scaled_dot_product_attention.default
+_FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
 _EARLY = (_COMPOSITE, torch._C.DispatchKey.Autograd)
 
 
@@ -38,6 +41,53 @@ def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *op
     if mean is None and variance is None and options[0] and x.shape[1] != 0:
         return torch.group_norm(x, x.shape[1], weight, bias, eps=options[2])
     return aten.instance_norm.default._op_dk(_COMPOSITE, x, weight, bias, mean, variance, *options)
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """The table's attention, also where the CPU's kernel does not fit.
+
+    PyTorch would there convert all to float32, which rules out the tensor cores.
+    """
+    given, mask = (query, key, value), attn_mask
+    is_plain = 2 <= query.ndim <= 4 and all(x.ndim == query.ndim and x.dtype == query.dtype for x in given)
+    if mask is not None:
+        is_plain &= mask.dtype in (torch.bool, query.dtype) and not (mask.requires_grad or is_causal)
+    if is_plain and not dropout_p and query.is_floating_point():
+        q, k, v = (x[(None,) * (4 - x.ndim)] for x in given)
+        if _shapes_fit(q, k, v, mask, options.get("enable_gqa", False)):
+            if mask is not None and mask.dtype is torch.bool:
+                mask = torch.where(mask, 0, -math.inf).to(query.dtype)
+            k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
+            result, _ = _FLASH(q, k, v, 0.0, is_causal, attn_mask=mask, scale=options.get("scale"))
+            return result[(0,) * (4 - query.ndim)]
+    return _SDPA._op_dk(_COMPOSITE, *given, attn_mask, dropout_p, is_causal, **options)
+
+
+def _shapes_fit(q: Any, k: Any, v: Any, mask: Any, is_grouped: bool) -> bool:
+    """Whether they are valid, none is empty, and the result has the queries' batch and heads."""
+    if any(x.numel() == 0 for x in (q, k, v)) or k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
+        return False
+    pairs = [(k.shape[0], q.shape[0])] + [(k.shape[1], q.shape[1])] * (not is_grouped)
+    if mask is not None:
+        pairs += zip(reversed(mask.shape), (k.shape[2], q.shape[2], q.shape[1], q.shape[0]))
+    fits = all(size == whole or size == 1 for size, whole in pairs) and q.shape[1] % k.shape[1] == 0
+    return bool(fits and (mask is None or 2 <= mask.ndim <= q.ndim))
+
+
+def _attention_shapes(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> tuple[Any, Any]:
+    """PyTorch's own rule takes the values to be as wide as the queries."""
+    rows, wide = query.shape[:-1], torch.promote_types(query.dtype, torch.float32)
+    is_alike = value.shape[-1] == query.shape[-1]
+    result = torch.empty_like(query) if is_alike else query.new_empty((*rows, value.shape[-1]))
+    return result, query.new_empty(rows, dtype=wide)
 
 
 def _upsample(packet: Any, x: Any, size: Any, *options: Any) -> Any:
@@ -89,6 +139,8 @@ def early_decompositions() -> Iterator[None]:
     }
     ours |= {packet.vec: dict.fromkeys(_EARLY, partial(_upsample, packet)) for packet in packets}
     ours[aten.instance_norm.default] = {_COMPOSITE: _instance_norm}
+    ours[_SDPA] = {_COMPOSITE: _attention}
+    ours[_FLASH] = _FLASH.py_kernels | {torch._C.DispatchKey.Meta: _attention_shapes}
     ours[aten.index_fill.int_Tensor] = dict.fromkeys(_EARLY, _index_fill)
     ours[aten.index_fill_.int_Tensor] = dict.fromkeys(_EARLY, lambda x, *rest: x.copy_(_index_fill(x, *rest)))
     # Under a trace, PyTorch's own gradient of `cumprod` is a loop with quadratic work.

@@ -73,7 +73,8 @@ class Sampler(NamedTuple):
         if self.padding == _REFLECTION:
             edge, span = 0 if self.aligns_corners else -0.5, wb.maximum(size - self.aligns_corners, 1)
             phase = (position - edge) % (2 * span)
-            position, slope = edge + span - abs(phase - span), wb.where(phase < span, 1, -1)
+            position = edge + wb.minimum(phase, 2 * span - phase)
+            slope = wb.where(phase < span, 1, -1)
         return wb.clip(position, 0, size - 1), wb.where((position > 0) & (position < size - 1), slope, 0)
 
     def is_inside(self, corner: Sequence[Tap]) -> list[Any]:
