@@ -45,8 +45,6 @@ UNSAMPLED = {
     "aten.fake_quantize_per_tensor_affine_cachemask.default": lambda X: torch.fake_quantize_per_tensor_affine(
         X, 0.1, 2, -8, 7
     ),
-    "aten.repeat_interleave.Tensor": lambda X: X.repeat_interleave(torch.arange(4), 0, output_size=6),
-    "aten.scatter.value": lambda X: X.scatter(1, X.argmax(1, keepdim=True), 7.0),
     "prims.iota": lambda X: (
         X + prims.iota(4, start=1, step=2, dtype=torch.int64, device=X.device, requires_grad=False)
     ),

@@ -17,7 +17,7 @@ from workbench.pytorch.operators.elements import guarded, unraveled, within
 from workbench.pytorch.operators.indexing import clamped
 from workbench.pytorch.operators.promotion import dtype_of
 from workbench.pytorch.operators.resampling import cubic_slopes, cubic_weights
-from workbench.pytorch.operators.scatters import Writes, reduced
+from workbench.pytorch.operators.scatters import Scattering, reduced
 from workbench.pytorch.operators.table import aten, implements
 
 _LINEAR, _NEAREST, _CUBIC = 0, 1, 2  # PyTorch's codes for `mode`
@@ -125,7 +125,7 @@ def _input_gradient(grad: Tensor, sampler: Sampler) -> Any:
         return guarded(sampler.is_inside(taps), _weighted(grad[n, c, *at], taps), 0)
 
     shape = (*grad.shape[:2], math.prod(widths), *grad.shape[2:])
-    writes = Writes(shape, lambda n, c, number, *at: sampler.cell(n, c, corner(n, number, at)), value)
+    writes = Scattering(shape, lambda n, c, number, *at: sampler.cell(n, c, corner(n, number, at)), value)
     return reduced(full_like(sampler.x, 0), writes)
 
 

@@ -1,6 +1,6 @@
 """Scatters: writes at indices that are data. A bad index makes the call raise, as it does in PyTorch.
 
-Each operator describes its `Writes`, and `reduced` combines those into the tensor.
+Each operator describes its `Scattering`, and `reduced` combines those into the tensor.
 """
 
 import itertools
@@ -51,7 +51,7 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-class Writes(NamedTuple):
+class Scattering(NamedTuple):
     """One update for each index of `shape`. Both functions take that index."""
 
     shape: Sequence[Any]
@@ -59,11 +59,11 @@ class Writes(NamedTuple):
     value: Callable[..., Any]
     dim: int | None = None  # if the cell is the index itself in all the other dimensions
 
-    def of(self, constant: Any) -> "Writes":
+    def of(self, constant: Any) -> "Scattering":
         return self._replace(value=lambda *index: constant)
 
 
-def reduced(x: Tensor, writes: Writes, reduce: str = "sum", include_self: bool = True) -> Any:
+def reduced(x: Tensor, writes: Scattering, reduce: str = "sum", include_self: bool = True) -> Any:
     """`x` after the updates. `reduce` is "set" or one of `scatter_reduce`'s."""
     if any(is_surely(size == 0) for size in writes.shape):
         return x
@@ -89,7 +89,7 @@ def _identity(reduce: str, x: Tensor) -> Any:
     return low if reduce == "amax" else high
 
 
-def _updated(x: Tensor, writes: Writes, op: str) -> Any:
+def _updated(x: Tensor, writes: Scattering, op: str) -> Any:
     """A scatter proper, whose threads run over the updates."""
     dtype = dtype_of(x)
     target = converted(x, "int32") if dtype.itemsize == 1 and op != "set" else x  # no atomics on bytes
@@ -103,12 +103,12 @@ def _updated(x: Tensor, writes: Writes, op: str) -> Any:
     return converted(scattered(op, target, shapes.as_extents(writes.shape), cell_of, value_of), dtype)
 
 
-def _in_line(writes: Writes, index: Sequence[Any], dim: int) -> list[Any]:
+def _in_line(writes: Scattering, index: Sequence[Any], dim: int) -> list[Any]:
     """The conditions for the line through this element to have updates."""
     return [i < size for i, size in zip(replaced(index, dim), replaced(writes.shape, dim))]
 
 
-def _compared(x: Tensor, writes: Writes, dim: int, combine: Callable[[Any, Any], Any]) -> Tensor:
+def _compared(x: Tensor, writes: Scattering, dim: int, combine: Callable[[Any, Any], Any]) -> Tensor:
     """A few updates to each line, as in the gradient of `max(dim)`. This form fuses with its neighbours."""
 
     def element(*index: Any) -> Any:
@@ -121,7 +121,7 @@ def _compared(x: Tensor, writes: Writes, dim: int, combine: Callable[[Any, Any],
     return define(x.shape, element, "scattered")
 
 
-def _multiplied(x: Tensor, writes: Writes) -> Tensor:
+def _multiplied(x: Tensor, writes: Scattering) -> Tensor:
     dim = writes.dim
     assert dim is not None
     if not isinstance(count := writes.shape[dim], int) or count > _MOST_FACTORS:
@@ -157,7 +157,7 @@ def scatter_reduce(
     x: Tensor, dim: int, indices: Tensor, source: Any, reduce: str, include_self: bool = True
 ) -> Any:
     lines, indices, source = map(_with_an_axis, (x, indices, source))
-    writes = Writes(
+    writes = Scattering(
         indices.shape,
         lambda *i: replaced(i, dim, checked(indices[i], lines, dim)),
         lambda *i: source[i] if isinstance(source, Tensor) else source,
@@ -174,11 +174,13 @@ def scatter(x: Tensor, dim: int, indices: Tensor, source: Any, reduce: str = "se
 implements(aten.scatter_add.default)(partial(scatter_reduce, reduce="sum"))
 
 
-def _slices(x: Tensor, dim: int, indices: Tensor, value: Callable[..., Any], wraps: bool = False) -> Writes:
+def _slices(
+    x: Tensor, dim: int, indices: Tensor, value: Callable[..., Any], wraps: bool = False
+) -> Scattering:
     """The updates of whole slices. They are left a scatter however few, so that one can work in place."""
     indices = _with_an_axis(indices)
     shape = replaced(x.shape, dim, indices.shape[0])
-    return Writes(shape, lambda *i: replaced(i, dim, checked(indices[i[dim]], x, dim, wraps)), value)
+    return Scattering(shape, lambda *i: replaced(i, dim, checked(indices[i[dim]], x, dim, wraps)), value)
 
 
 @implements(aten.index_reduce.default)
@@ -211,7 +213,7 @@ def index_fill(x: Tensor, dim: int, indices: Tensor, value: Any) -> Any:
 def put(x: Tensor, indices: Tensor, source: Tensor, accumulate: bool = False) -> Any:
     lines, (flat, indices, source) = _with_an_axis(x), (y.reshape(y.size) for y in (x, indices, source))
     _require_shape(source, indices.shape)
-    writes = Writes(
+    writes = Scattering(
         indices.shape,
         lambda i: unraveled(checked(indices[i], flat, 0, True), lines.shape),
         lambda i: source[i],
@@ -225,7 +227,7 @@ def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: boo
         return _put_by_mask(x, indices, values, accumulate)
     extents, cell_of = selection(x, tuple(slice(None) if key is None else key for key in indices))
     shapes.require_broadcast(values.extents, extents)
-    writes = Writes(
+    writes = Scattering(
         [size.value if isinstance(size, Const) else Value(typed(size)) for size in extents],
         lambda *i: cell_of([typed(k).expr for k in i]),
         lambda *i: broadcast_element(values, i),
@@ -295,13 +297,13 @@ def max_unpool(x: Tensor, indices: Tensor, sizes: Sequence[Any], *window: Any) -
     def cell(*index: Any) -> tuple[Any, ...]:
         return *index[:lead], *unraveled(checked(indices[index], planes, -1), sizes)
 
-    return reduced(result, Writes(x.shape, cell, lambda *i: x[i]), "set")
+    return reduced(result, Scattering(x.shape, cell, lambda *i: x[i]), "set")
 
 
 @implements(aten.embedding_dense_backward.default)
 def embedding_backward(grad: Tensor, indices: Tensor, rows: Any, padding: Any, by_frequency: bool) -> Any:
     table = full((rows, grad.shape[-1]), 0, dtype_of(grad).computed_as)
-    uses = Writes(indices.shape, lambda *i: [checked(indices[i], table, 0)], lambda *i: 1)
+    uses = Scattering(indices.shape, lambda *i: [checked(indices[i], table, 0)], lambda *i: 1)
     counts = reduced(full((rows,), 0, "int32"), uses) if by_frequency else None
 
     def value(*index: Any) -> Any:
@@ -309,7 +311,7 @@ def embedding_backward(grad: Tensor, indices: Tensor, rows: Any, padding: Any, b
         share = share if counts is None else share / counts[row].astype(table.dtype)
         return share if is_surely(padding < 0) else wb.where(row == padding, 0, share)
 
-    return reduced(table, Writes(grad.shape, lambda *i: (*uses.cell(*i[:-1]), i[-1]), value))
+    return reduced(table, Scattering(grad.shape, lambda *i: (*uses.cell(*i[:-1]), i[-1]), value))
 
 
 @implements(aten.embedding_renorm.default)
