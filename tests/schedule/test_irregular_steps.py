@@ -155,6 +155,31 @@ def test_balanced_rows_may_be_empty_or_overlap(starts):
     assert wb.program(spmv).schedule(*args).balance("Y", 4).build("sim").check(*args).comparison
 
 
+def test_balance_reads_nothing_outside_rows_that_index_at_an_offset():
+    @wb.program
+    def shifted(starts, columns, x):
+        def row(i):
+            k = wb.axis(starts[i + 1], "k", start=starts[i])
+            return wb.sum(x[columns[k - 3]], k)
+
+        return wb.compute((2,), row, name="Y")
+
+    args = np.int32([4, 12, 20]), np.int32([0] * 17 + [99] * 23), np.ones(4, np.float32)
+    assert shifted.schedule(*args).balance("Y", 4).build("sim")(*args).tolist() == [8, 8]
+
+
+def test_iterate_does_not_test_the_state_at_its_limit():
+    @wb.program
+    def first_heavy_row(X):
+        k = wb.axis(X.shape[1], "k")
+        is_heavy = lambda row: wb.sum(X[row, k], k) > 0  # noqa: E731
+        return wb.compute((), lambda: wb.iterate(lambda row: row + 1, 0, X.shape[0], until=is_heavy))
+
+    for heavy in (0, 3, 4):
+        X = np.repeat(np.arange(4) == heavy, 40).reshape(4, 40).astype(np.float32)
+        assert first_heavy_row.kernel(X, target="sim")(X) == heavy
+
+
 # The call, the steps, and words of the reason and of the fix.
 ILLEGAL = [
     ("scan", lambda s: s.split("j", 4).reorder("j_inner", "j_outer"), "out of order", "'j_outer', 'j_inner'"),

@@ -40,8 +40,11 @@ def with_reduction_loops(body: ir.Body, new_name: Callable[[str], str]) -> ir.Bo
         most = bounds(node.limit)[1]
         count = ir.variable("count", 0, None if most == inf else max(most, 0), state[0].buffer.name)
         if holders_of_reductions(until, with_own_loops=True):  # its loops cannot stand in the loop's header
-            test = ir.Store(until_cell := new_local("done", until), until)
-            start, inside, until = (*start, ir.when(node.limit > 0, test)), (*inside, test), until_cell
+            done = new_local("done", until)
+            # The state at the limit is not tested, as it may index past the end of an array.
+            start += (ir.when(node.limit > 0, ir.Store(done, until)),)
+            inside += (ir.when(count + 1 < node.limit, ir.Store(done, until)),)
+            until = done
         loop = ir.For(count, ir.ZERO, node.limit, inside, until=None if until is ir.FALSE else until)
         rebuilt.extend(with_reduction_loops((*start, loop), new_name))
         return state

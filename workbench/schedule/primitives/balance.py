@@ -52,8 +52,8 @@ class Segments(NamedTuple):
 
     @property
     def offsets(self) -> tuple[ir.Expr, ir.Expr]:
-        """The row's start and stop as the data has them, so that empty rows are in order too."""
-        start, stop = self.first.value.operands[0].operands
+        """`first` and `last` before their checks, which make both 0 in an empty row and so out of order."""
+        start, stop = (end.value.operands[1] for end in (self.first, self.last))  # where(start < stop, _, 0)
         return start, stop
 
 
