@@ -68,6 +68,11 @@ def test_offsets_that_are_guessed_are_noted():
     assert "one length" not in repr(default_profile(spmv, starts, *others).notes)
 
 
+def test_only_inputs_are_named_as_invented():
+    notes = default_profile(histogram, wb.spec(2**22, "uint8")).notes
+    assert any("stand in for X and some values that the kernel computes" in note for note in notes)
+
+
 def test_the_limit_counts_the_iterations_of_a_loop_with_an_exit():
     side = np.linspace(-1, 1, 256, dtype=np.float32)
     inside, outside = (default_profile(mandelbrot, side / 10, side / 10 + shift) for shift in (0, 3))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.support import attention_programs
 from tests.support.irregular_programs import CASES, histogram, softmax
 from tests.ui.subjects import floats, html_of, press, take, text_of
 from workbench.ui.widget.viewer import VIEWS
@@ -30,6 +31,26 @@ def test_every_tab_draws(explore, name):
     w.pin()
     for w.view in VIEWS:
         assert 'class="wb-problem' not in html_of(w.viewer.pane), w.view
+
+
+def test_every_tab_draws_fused_attention(explore):
+    w = explore(wb.program(attention_programs.causal), *[wb.spec((128, 32), "float16")] * 3, space="auto")
+    assert len(w.profile.launches) == 1
+    for w.view in VIEWS:
+        assert 'class="wb-problem' not in html_of(w.viewer.pane), w.view
+
+
+def test_the_editor_puts_a_product_on_tensor_cores(explore):
+    a = wb.spec((16, 16), "float16")
+    w = explore(wb.program(lambda A, B: A @ B), a, a)
+    take(w, "tensorize", "j")
+    assert "third loop" in w.error.reason
+    take(w, "split", "i", factor=16, outer="block", inner="i")
+    take(w, "tensorize", "i")
+    for tensor in "AB":
+        take(w, "stage", "block", tensor=tensor, scope="shared")
+    assert not w.stale and "mma" in w.kernel.source
+    w.kernel.check()
 
 
 def test_the_editor_makes_private_copies(explore):

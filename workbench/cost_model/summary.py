@@ -18,13 +18,23 @@ def notes(profile: KernelFigures) -> tuple[str, ...]:
     lines = [f"The cost model was fitted to measurements of one GPU, the {calibration()[1]}."]
     if profile.is_sampled:
         lines.append("Counts are scaled up from a sample of the blocks and loop iterations.")
-    unknown = {profile.tensor_of(name) for launch in profile.launches for name in launch.invented}
-    if invented := ", ".join(sorted(unknown)):
+    if invented := _invented(profile):
         lines.append(f"Seeded random values stand in for {invented}, which addresses or branches depend on.")
     if joined := ", ".join({a.buffer: None for a in profile.accesses if a.joined_conflicts < a.conflicts}):
         left = counted(sum(access.joined_conflicts for access in profile.accesses), "conflict")
         lines.append(f"The compiler is likely to join scalar accesses of {joined}, which leaves {left}.")
     return (*lines, *(note for launch in profile.launches for note in launch.notes))
+
+
+def _invented(profile: KernelFigures) -> str:
+    """What random values stood in for. The compiler's own buffers and the intermediates are not named."""
+    names = {name for launch in profile.launches for name in launch.invented}
+    written = {access.buffer for access in profile.accesses if access.kind != "load"}
+    computed = {
+        name for name in names if profile.tensors and (name in written or name not in profile.tensors)
+    }
+    parts = [", ".join(sorted(names - computed)), "some values that the kernel computes" * bool(computed)]
+    return " and ".join(filter(None, parts))
 
 
 def order_of_sums(profile: KernelFigures) -> str:

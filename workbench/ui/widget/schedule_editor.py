@@ -31,6 +31,7 @@ _STEPS = {
     "bind": ("Spread this loop over blocks or threads", ("axis",)),
     "vectorize": ("Move this loop's elements in wide loads and stores", ()),
     "unroll": ("Write out every iteration", ()),
+    "tensorize": ("Run this loop and the two inside it on tensor cores", ()),
     "stage": ("Keep what one iteration touches of a tensor close by", ("tensor", "scope", "pad")),
     "compute_at": ("Compute a producer inside this loop", ("producer",)),
     "inline": ("Compute a producer where it is read", ("producer",)),
@@ -184,6 +185,11 @@ class ScheduleEditor:
                     fix = "pick the outer loop of the two"
                     raise Error("fuse", repr(loop), "no loop stands inside it", fix)
                 return s.fuse(loop, siblings[siblings.index(loop) + 1])
+            case "tensorize":
+                if len(loops := siblings[siblings.index(loop) :]) != 3:
+                    fix = "pick the loop over a fragment's rows, with its columns and its terms inside it"
+                    raise Error("tensorize", repr(loop), "it is not the third loop from the inside", fix)
+                return s.tensorize(*loops)
             case "reorder":
                 if values["place"] is None:
                     raise Error("reorder", repr(loop), "its tensor has no other loop", "split it first")
@@ -240,7 +246,9 @@ class ScheduleEditor:
             step: [name for name, nest in state.nests.items() if suits(state, nest)]
             for step, suits in _SUITS.items()
         }
-        choices = {"compute_at": producers, "inline": producers, **self._subjects}
+        has_halves = any(x.dtype.is_float and x.dtype.itemsize == 2 for x in state.graph.inputs)
+        sums = [name for name, nest in state.nests.items() if has_halves and nest.reduction_axes]
+        choices = {"compute_at": producers, "inline": producers, "tensorize": sums, **self._subjects}
         steps = [step for step in _STEPS if choices.get(step, True)]
         set_options(self.fields["step"], steps)
         self.fields["step"].tooltips = [_STEPS[step][0] for step in steps]
