@@ -186,22 +186,14 @@ class KernelPrinter(ExpressionPrinter):
     def _atomic(self, atomic: ir.Atomic) -> None:
         """One instruction where the GPU has it, and else a loop of compare-and-swap."""
         op, dtype, helper = atomic.op, atomic.target.dtype, self.operations.helper
-        [cell], value, bits = (
-            self._addresses(atomic.target),
-            self.value(atomic.value),
-            _UNSIGNED[dtype.itemsize],
-        )
+        [cell], value = self._addresses(atomic.target), self.value(atomic.value)
+        bits = _UNSIGNED[dtype.itemsize]
         if op == "set":
             code = helper("store_relaxed", cell, self.operations.exactly(value, dtype), template=bits)
+        elif op == "add" and dtype is ir.INT64:  # CUDA adds only unsigned ones, which wrap alike
+            code = call("atomicAdd", call(f"reinterpret_cast<{bits}*>", cell), cast(value, bits))
         elif dtype.itemsize >= 4 and (op == "add" or dtype.is_integer):
-            c_type = bits if op == "add" and dtype is ir.INT64 else self.c_type(dtype)  # it wraps alike
-            cell = cell if c_type == self.c_type(dtype) else call(f"reinterpret_cast<{c_type}*>", cell)
-            is_typed = c_type == self.c_type(dtype)
-            code = call(
-                f"atomic{op.title()}",
-                cell,
-                self.operations.exactly(value, dtype) if is_typed else cast(value, c_type),
-            )
+            code = call(f"atomic{op.title()}", cell, self.operations.exactly(value, dtype))
         elif dtype.itemsize == 1:
             raise self.refusal(f"a GPU has no atomic {op} of bytes", "use a wider type")
         else:

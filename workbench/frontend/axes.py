@@ -25,6 +25,7 @@ from workbench.ir import INDEX, INT64, ZERO, Checked, Expr, Var
 from workbench.ir.names import claim_name
 
 LARGEST_BOUND = 2**30  # of a bound from data, in magnitude, unless the axis indexes an array that is longer
+FREE_AXIS = "the axis "  # starts the name in the check of a bound, if the axis indexes no array
 _AXIS = "axis "  # starts the owner of a variable that wb.axis made
 _serials = count()
 
@@ -158,7 +159,7 @@ def _window(k: Var, terms: Sequence[Expr]) -> tuple[Expr, Expr, str]:
                 ends.append((ir.const(low), high, node.buffer.name))  # type: ignore[attr-defined]
     assert k.start is not None
     if not ends:
-        return simplify(ir.apply("min", k.start, 0)), ir.const(LARGEST_BOUND), f"the axis {k.name}"
+        return simplify(ir.apply("min", k.start, 0)), ir.const(LARGEST_BOUND), FREE_AXIS + k.name
     lows, highs, names = zip(*ends)
     lowest = reduce(partial(ir.apply, "max"), lows)
     return (

@@ -319,9 +319,9 @@ class LookBack(Stmt):
     def words(reducer: Reducer) -> int:
         """The words of status for a tile. Each holds 4 bytes of its state, which is laid out as in C."""
         end, sizes = 0, [part.dtype.itemsize for part in reducer.old]
-        for size in (*sizes, 0):
-            unit = size or max(*sizes, 4)
-            end = -(-end // unit) * unit + size
+        for size in sizes:
+            end += -end % size + size  # each part starts at a multiple of its size
+        end += -end % max(*sizes, 4)
         return end // 4
 
     def memory_operands(self) -> tuple[Access, ...]:

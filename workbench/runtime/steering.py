@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from workbench import ir
+from workbench.frontend.axes import FREE_AXIS
 from workbench.frontend.graph import Graph
 from workbench.runtime.launcher.signature import ArrayParam
 
@@ -63,8 +64,8 @@ def index_limits(body: ir.Body, sizes: Mapping[str, int], unchecked: bool = Fals
 def _bounds(node: ir.Expr, sizes: Mapping[str, int], unchecked: bool) -> Iterator[tuple[ir.Expr, int]]:
     """Yield each operand that this node uses as an index, with the exclusive upper bound on its data."""
     if isinstance(node, ir.Checked):
-        # Nothing limits such a bound but the time that its loop takes.
-        is_free = node.tensor.startswith("the axis ")
+        # A bound of a wb.axis that indexes no array is limited only by the time that its loop takes.
+        is_free = node.tensor.startswith(FREE_AXIS)
         yield node.value, _USUAL_BOUND if is_free else _limit_of(node.value, node.extent, sizes)
     elif isinstance(node, ir.Element) and unchecked:
         yield from ((index, _limit_of(index, n, sizes)) for index, n in zip(node.indices, node.buffer.shape))

@@ -86,12 +86,12 @@ class Variants:
 
     @cached_property
     def updated(self) -> frozenset[tuple[str, str]]:
-        """Those of scatters. No launch that runs in such a call takes both of a pair."""
+        """The pairs of scatters that can run in place. No launch of such a call takes both of a pair."""
         return frozenset([function.role[1:] for function in self.skeletons if function.role])
 
     @cached_property
     def overwritten(self) -> frozenset[tuple[str, str]]:
-        """The others. There are none if an index check can fail midway."""
+        """The pairs whose output replaces the input cell by cell. None, if an index check can fail midway."""
         if any(self.aligned.source.takes_fault_flag):
             return frozenset()
         # A sum that accumulates in the output would spoil the input early.

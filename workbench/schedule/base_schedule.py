@@ -18,6 +18,7 @@ from workbench.schedule.primitives.narrow import narrow
 from workbench.schedule.primitives.online import online
 from workbench.schedule.primitives.precompute import precompute
 from workbench.schedule.primitives.remap import remap
+from workbench.schedule.primitives.scatter import scatter
 from workbench.schedule.primitives.simplify import simplify_sums
 from workbench.schedule.primitives.stack import stack
 from workbench.schedule.primitives.tournament import tournament
@@ -212,7 +213,7 @@ class BaseSchedule:
 
         Each iteration of `at` then has its own `copies` of the cells, and adds them to the tensor at its end.
         """
-        return placement.scatter(self.state, tensor, way, at, copies)
+        return scatter(self.state, tensor, way, at, copies)
 
     @recorded
     def tournament(self, tensor: str, fan: int, *, into: str | None = None) -> State:

@@ -191,13 +191,11 @@ class Nest:
     loops: tuple[Loop, ...]
     transforms: tuple[LoopTransform, ...] = ()
     tensorized: tuple[LoopKey, ...] = ()
-    precomputed: tuple[
-        tuple[Expr, Expr], ...
-    ] = ()  # parts of its formula, each with the read that replaced it
+    # Parts of its formula, each with the read that replaced it.
+    precomputed: tuple[tuple[Expr, Expr], ...] = ()
     min_blocks: int = 0
-    is_atomic: bool | None = (
-        None  # for a scatter's updates; None leaves that to whether their cells are distinct
-    )
+    # Whether a scatter's updates are atomic even if their cells are distinct. Others always are.
+    is_atomic: bool = False
 
     @staticmethod
     def plain(tensor: Computed, reduction_axes: Sequence[Var] | None = None) -> Nest:

@@ -148,6 +148,12 @@ def renamed_axes(axes: tuple[ir.Var, ...], tensor: str, beside: tuple[ir.Var, ..
     return tuple(renamed[len(beside) :])
 
 
+def tensor_of(buffer: ir.Buffer, axes: tuple[ir.Var, ...], body: ir.Expr) -> Computed:
+    """A new tensor for a formula that is written over other tensors' axes. It gets its own copies of them."""
+    own = renamed_axes(axes, buffer.name, ())
+    return Computed(buffer, own, ir.substitute(body, dict(zip(axes, own))))
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Fold:
     """A reduction without its axes. Each iteration combines `values`; `result` stands for the final value."""

@@ -36,17 +36,18 @@ def scan_loops(nest: Nest, domain: IterationDomain) -> ScanLoops:
     axis = scans_in(nest.tensor.body)[0].axis
     loops = [ir.loop(var, kind=loop.kind, axis=loop.axis) for loop, var in zip(nest.loops, domain.variables)]
     position = domain.values[axis]
-    steps, others = linear(position).terms, [domain.values[other] for other in nest.axes if other is not axis]
+    strides = linear(position).terms
+    others = [domain.values[other] for other in nest.axes if other is not axis]
 
     def refusal(reason: str, fix: str) -> ScheduleError:
         return ScheduleError("scan", f"{nest.name!r} along {axis.name!r}", reason, fix)
 
     digits = [loop for loop in loops if loop.var in position.variables]
     is_shared = any(loop.var in index.variables for loop in digits for index in others)
-    if is_shared or set(steps) != {loop.var for loop in digits} or min(steps.values(), default=1) < 0:
+    if is_shared or set(strides) != {loop.var for loop in digits} or min(strides.values(), default=1) < 0:
         fix = f"split {axis.name!r} as you like, but do not fuse or remap it with another axis"
         raise refusal("its loops do not run over each line in order, from its start", fix)
-    ordered = sorted(digits, key=lambda loop: -steps[loop.var])
+    ordered = sorted(digits, key=lambda loop: -strides[loop.var])
     names = ", ".join(repr(loop.var.name) for loop in ordered)
     if [loop for loop in digits if not loop.axis] != [loop for loop in ordered if not loop.axis]:
         raise refusal("its loops would take the terms out of order", f"reorder them as {names}")
@@ -60,6 +61,7 @@ def scan_loops(nest: Nest, domain: IterationDomain) -> ScanLoops:
     if rest[first : first + len(threads)] != sorted(threads, key=lambda loop: loop.axis or "", reverse=True):
         fix = f"bind neighbours among {names}, with threadIdx.x on the last of them"
         raise refusal("threads combine their parts in the order of their numbers", fix)
+    # The steps end at the last serial loop outside the threads. A block with one tile holds it all at once.
     serial = 0 if tiles else max([0, *(n + 1 for n in range(first) if rest[n].kind is ir.LoopKind.SERIAL)])
     unrolled, items = rest[serial:first], rest[first + len(threads) :]
     start = min(map(loops.index, digits), default=len(loops))

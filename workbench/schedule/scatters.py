@@ -18,27 +18,24 @@ from workbench.frontend import Computed
 from workbench.frontend.promotion.typed_expr import cast
 from workbench.ir.names import claim_name
 from workbench.schedule.indexing import ravel
-from workbench.schedule.reductions import extents_of, non_unit, renamed_axes
+from workbench.schedule.reductions import extents_of, non_unit, tensor_of
 
 Bases = dict[str, ir.Buffer]  # for each scatter, the tensor that holds its cells before the updates
 
 
 def separate_scatter(tensor: Computed, names: set[str], bases: Bases) -> list[Computed]:
     """A scatter's parts in their order, with `bases` added to. Any other tensor stands for itself."""
-    scatter, target = tensor.body.value if isinstance(tensor.body, ir.Cast) else tensor.body, tensor.buffer
+    target = tensor.buffer
+    scatter = tensor.body.value if isinstance(tensor.body, ir.Cast) else tensor.body
     if not isinstance(scatter, ir.Scatter):
         return [tensor]
-
-    def part(buffer: ir.Buffer, axes: tuple[ir.Var, ...], body: ir.Expr) -> Computed:
-        own = renamed_axes(axes, buffer.name, ())
-        return Computed(buffer, own, ir.substitute(body, dict(zip(axes, own))))
 
     def base_of(buffer: ir.Buffer) -> ir.Buffer:
         bases[buffer.name] = replace(buffer, name=claim_name(f"{buffer.name}_base", names))
         return bases[buffer.name]
 
     update = replace(scatter.update, value=cast(scatter.update.value, target.dtype), dtype=target.dtype)
-    parts = [part(base_of(target), tensor.axes, cast(scatter.base, target.dtype))]
+    parts = [tensor_of(base_of(target), tensor.axes, cast(scatter.base, target.dtype))]
     colliding = colliding_axes(update.cell, scatter.axes)
     if update.op == "set" and not update.value.variables.isdisjoint(colliding):
         # An update's key is the part of its cell that may repeat, and the other axes which that depends on.
@@ -48,16 +45,16 @@ def separate_scatter(tensor: Computed, names: set[str], bases: Bases) -> list[Co
         number = simplify(ravel(colliding, extents_of(colliding)))
         dtype = ir.INT32 if bounds(number)[1] <= ir.INT32.highest else ir.INT64
         last, axes = ir.Buffer(claim_name(f"{target.name}_last", names), dtype, shape), (*others, *colliding)
-        parts.append(part(base_of(last), axes, ir.Update("set", key, ir.const(-1, dtype), dtype)))
-        parts.append(part(last, axes, ir.Update("max", key, number.astype(dtype), dtype)))
+        parts.append(tensor_of(base_of(last), axes, ir.Update("set", key, ir.const(-1, dtype), dtype)))
+        parts.append(tensor_of(last, axes, ir.Update("max", key, number.astype(dtype), dtype)))
         update, colliding = replace(update, when=last[key].equals(number.astype(dtype))), ()
-    return [*parts, part(target, scatter.axes, replace(update, is_distinct=not colliding))]
+    return [*parts, tensor_of(target, scatter.axes, replace(update, is_distinct=not colliding))]
 
 
 def colliding_axes(cell: Sequence[ir.Expr], axes: Sequence[ir.Var]) -> tuple[ir.Var, ...]:
     """The axes along which two updates may have one cell. The cell tells the values of all the others."""
     unknown = set(non_unit(axes))
-    for _ in axes:
+    for _ in axes:  # an axis that is known may make another known, as in the cell (i, i + j)
         for index in cell:
             form = simple_form(_without_check(index, unknown)).involving(unknown)
             own = {axis for atom in form.terms for axis in atom.variables & unknown}

@@ -11,9 +11,8 @@ from workbench.targets import WARP
 
 _BLOCK, _SMALL_BLOCK = 256, 128
 _HELD_BYTES = 128  # of one thread's items: enough loads in flight, and few enough registers
-_FULL_THREADS = (
-    1024  # for each multiprocessor; with fewer lines than fill these, threads and blocks share them
-)
+# For each multiprocessor. If a thread for each line gives fewer, several threads or blocks share a line.
+_FULL_THREADS = 1024
 _LINE_VECTORS = 8  # threads whose 16-byte loads cover one cache line
 
 
@@ -53,9 +52,8 @@ def _along_rows(
     loads, rows = math.ceil(volume([axis]) / lanes), volume(others)
     to_fill = _FULL_THREADS * build.target.multiprocessors / rows
     most = min(ceil_pow2(loads), 2 * _BLOCK)
-    usual = min(
-        max(min(ceil_pow2(loads / 2), WARP), ceil_pow2(to_fill)), _BLOCK, most
-    )  # a warp needs no barrier
+    in_a_warp = min(ceil_pow2(loads / 2), WARP)  # which needs no barrier
+    usual = min(max(in_a_warp, ceil_pow2(to_fill)), _BLOCK, most)
     threads = build.choose("threads", powers_of_two(max(usual // 4, 1), most), usual)
     most = min(ceil_pow2(loads / threads), max(2 * most_items // lanes, 1), 16)
     turns = build.choose("turns", powers_of_two(1, most), min(most, max(most_items // lanes, 1), 8))

@@ -21,17 +21,22 @@ def schedule_tournament(build: ScheduleBuilder, root: Computation, positions: Co
     rounds = Computation.of_all(state, [name for name in state.nests if name not in before])
     first, rows = rounds[0], volume(root.spatial[:-1])
     widest = max(volume(comp.spatial[-1:]) for comp in rounds)
+    # The rounds that get launches of their own. A row's block computes the others.
     apart = [
         comp
         for comp in rounds
         if is_symbolic(comp.spatial[-1:]) or widest > _MOST_CANDIDATES or not build.may_stage
     ]
     is_long = volume(first.spatial[-1:] + first.reducing) > _MOST_FOR_ONE_BLOCK
-    apart = apart or [first] * bool(is_long and rows < 2 * build.target.multiprocessors)
+    if not apart and is_long and rows < 2 * build.target.multiprocessors:
+        apart = [first]
     notes = len(build.notes)
     for comp in apart:
         plain = build.without_knobs()
-        schedule_reductions(plain, FusionGroup(comp)) if comp.reducing else schedule_elementwise(plain, comp)
+        if comp.reducing:
+            schedule_reductions(plain, FusionGroup(comp))
+        else:
+            schedule_elementwise(plain, comp)
     build.notes[notes:] = [
         f"{positions.name} is found in rounds, which keep the best {k} groups and split them {fan} ways."
     ]

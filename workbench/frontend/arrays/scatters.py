@@ -19,7 +19,7 @@ from workbench.frontend.arrays.operands import as_operand, as_tensor, as_type, e
 from workbench.frontend.arrays.scans import whole_tensor
 from workbench.frontend.arrays.views import reshaped
 from workbench.frontend.promotion.typed_expr import requirements_of
-from workbench.frontend.range_checks.requirements import Complaint, inside_loops, within
+from workbench.frontend.range_checks.requirements import Complaint, Requirements, inside_loops, within
 from workbench.frontend.states import as_values
 from workbench.frontend.tensors import Tensor
 from workbench.frontend.traced_values import Value
@@ -96,20 +96,8 @@ def scattered(
     for place, (index, extent) in enumerate(zip(cell, a.extents)):
         match index:
             case ir.Checked(ir.Var(dtype=ir.INT64, role=ir.Role.SCALAR) as number, wraps=True):
-                # The host can check a Python number, and the call then need not wait for the GPU.
-                outside = Complaint(
-                    "scatter", f"into {a.name!r}", "that index is out of range", "pass one in [-n, n)"
-                )
-                size = extent.astype(ir.INT64)
-                required = (
-                    required
-                    | within(size + number, 0, None, outside)
-                    | within(size - 1 - number, 0, None, outside)
-                )
-                inside = ir.apply(
-                    "min", ir.apply("max", ir.Select(number < 0, number + size, number), 0), size - 1
-                )
-                cell[place] = inside.astype(ir.INDEX)
+                cell[place], in_range = _checked_on_host(number, extent, a.name)
+                required = required | in_range
             case ir.Checked(number) if number.dtype.kind == "u" and prove(extent > number.dtype.highest):
                 cell[place] = number.astype(ir.INDEX)
             case ir.Checked():
@@ -121,6 +109,16 @@ def scattered(
         return as_values([result], [dtype], inside_loops(required, axes))[0]
 
     return whole_tensor(derive(a.extents, element, "updated"), "a scatter")
+
+
+def _checked_on_host(number: ir.Expr, extent: ir.Expr, name: str) -> tuple[ir.Expr, Requirements]:
+    """A Python number as an index, and the host's test of it, with which a call need not wait for the GPU."""
+    outside = Complaint("scatter", f"into {name!r}", "that index is out of range", "pass one in [-n, n)")
+    size = extent.astype(ir.INT64)
+    in_range = within(size + number, 0, None, outside) | within(size - 1 - number, 0, None, outside)
+    wrapped = ir.Select(number < 0, number + size, number)
+    # Clamping changes nothing, but it shows that the access needs no check.
+    return ir.apply("min", ir.apply("max", wrapped, 0), size - 1).astype(ir.INDEX), in_range
 
 
 def _masked(op: str, a: Tensor, key: Any, values: Any) -> Tensor:

@@ -151,6 +151,17 @@ def plan_launches(state: State, names: set[str]) -> list[LaunchPlan]:
     return _in_order(state, [part for launch in parts for part in _with_status(launch, names)])
 
 
+def _first_axes(nest: Nest, shape: Sequence[ir.Expr], unit: ir.Expr | None) -> tuple[ir.Expr, ...]:
+    """The next axis of each extent, or 1 if there is none. `unit`, if given, stands for an extent of 1."""
+    remaining = iter(nest.axes)
+    return tuple(
+        unit
+        if size is ir.ONE and unit is not None
+        else next((a for a in remaining if a.stop is size), ir.ONE)
+        for size in shape
+    )
+
+
 def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> bool:
     """Add the store of a fused output to a launch's root, and say whether that was possible.
 
@@ -163,15 +174,7 @@ def _store_fused_output(state: State, launch: LaunchPlan, output: ir.Buffer) -> 
     # Try the indices at which the root reads the output, and then its first axes of the right extents.
     readers = [nest.tensor.body, root.value, *root.terms]
     options = [load.indices for value in readers for load in ir.loads(value) if load.buffer is output]
-    remaining = iter(nest.axes)
-    options.append(tuple(next((a for a in remaining if a.stop is size), ir.ONE) for size in output.shape))
-    remaining = iter(nest.axes)
-    options.append(
-        tuple(
-            ir.ZERO if size is ir.ONE else next((a for a in remaining if a.stop is size), ir.ONE)
-            for size in output.shape
-        )
-    )
+    options += [_first_axes(nest, output.shape, unit) for unit in (None, ir.ZERO)]
     needs_reduction_loops = any(
         loop.is_reduction and (loop.axis in BLOCK_AXES or (level and level.key == loop.key))
         for loop in nest.loops

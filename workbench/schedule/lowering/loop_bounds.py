@@ -33,7 +33,7 @@ def mask_conditions(terms: Sequence[ir.Expr], reducer: ir.Reducer, axes: Collect
 
 
 def exponent_conditions(x: ir.Expr, axes: Collection[ir.Var]) -> Iterator[ir.Expr]:
-    """Those of an exponent, whose mask of -inf may be added to the scores, or be scaled with them."""
+    """The mask conditions of an exponent. Its -inf may be added to the scores, or be scaled with them."""
     pending = [x]
     while pending and len(pending) < _MOST_ADDENDS:
         match node := pending.pop():
@@ -52,6 +52,7 @@ def exponent_conditions(x: ir.Expr, axes: Collection[ir.Var]) -> Iterator[ir.Exp
 
 
 def _conditions(term: ir.Expr, identity: ir.Expr, axes: Collection[ir.Var]) -> Iterator[ir.Expr]:
+    """The comparisons of indices in the `where`s that choose between a term and the identity."""
     # Data that a condition reads may exist only if the reduction has terms, and the outer conditions hold.
     path: list[ir.Expr] | None = [k.stop > 0 for k in axes if k.stop is not None and not prove(k.stop > 0)]
     while isinstance(term, ir.Select | ir.Cast):
@@ -76,6 +77,7 @@ def _conditions(term: ir.Expr, identity: ir.Expr, axes: Collection[ir.Var]) -> I
 
 
 def _keeps_value(cast: ir.Cast) -> bool:
+    """Whether an identity is the same number after this conversion."""
     source = cast.value.dtype
     return (
         cast.dtype.is_float
@@ -141,7 +143,10 @@ def common_conditions(folds: Sequence[Fold], axes: Collection[ir.Var]) -> list[i
 
 
 def shortened(loop: ir.For, conditions: Sequence[ir.Expr], varies: Callable[[ir.Expr], bool]) -> ir.For:
-    """The loop without the iterations in which a condition fails whatever the terms that `varies` accepts."""
+    """The loop without the iterations in which a condition fails throughout.
+
+    `varies` tells which parts of an index change within one iteration, such as an inner loop's variable.
+    """
     start, stop = loop.start, loop.stop
     for condition in conditions:
         form = slack(condition)
@@ -153,6 +158,7 @@ def shortened(loop: ir.For, conditions: Sequence[ir.Expr], varies: Callable[[ir.
         rest = form - form.involving([loop.var])
         if any(needs_data(atom) and varies(atom) for atom in rest.terms):
             continue
+        # The condition is `step * var + rest >= 0`, and `room` is the most that `rest` can be.
         if (room := greatest(rest.expr(), varies)) is not None and step < 0:
             stop = simplify(ir.apply("min", stop, room // -step + 1))
         elif room is not None:

@@ -69,6 +69,7 @@ class OnlineSoftmax:
 
     @property
     def states(self) -> list[tuple[ir.Expr, ...]]:
+        """Each fold's `(peak, total)`. The loops keep the peak without the scores' constant factor."""
         peak = self.peak if self.scale == 1 else ir.apply("rounded_mul", self.peak, self.scale)
         return [(peak, total) for total in self.totals]
 
@@ -93,9 +94,8 @@ class OnlineSoftmax:
         )
         for total, weight, is_wide in zip(self.totals, self.weights, self.has_columns):
             if not is_wide:
-                weight = self._per_term(
-                    _guarded(weight, self._of_rows(guards), 0) if weight.buffers else weight
-                )
+                weight = _guarded(weight, self._of_rows(guards), 0) if weight.buffers else weight
+                weight = self._per_term(weight)
                 add = ir.Store(
                     total, total + (scores if weight is ir.const(1, weight.dtype) else scores * weight)
                 )
@@ -170,9 +170,11 @@ class OnlineSoftmax:
         return _nested(self.terms, ir.Allocate(held.buffer), *load, *add)
 
     def _of_rows(self, guards: Sequence[ir.Expr]) -> list[ir.Expr]:
+        """The guards that are the same for all columns."""
         return [guard for guard in guards if self._column_variables.isdisjoint(guard.variables)]
 
     def _per_term(self, value: ir.Expr) -> ir.Expr:
+        """On tensor cores, the value at the row and key that this lane holds."""
         return simplify(ir.substitute(value, self.cores.term_position)) if self.cores else value
 
     def _exp(self, value: ir.Expr) -> ir.Expr:

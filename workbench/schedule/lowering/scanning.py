@@ -108,7 +108,7 @@ class Scanning:
         carries = self._state("carry", _count(loops.lines))
         carry = _at(carries, line)
         yield Phase((), (), (*map(ir.Allocate, carries), *_unrolled([line], self._reset(carry))))
-        if not (loops.tiles or loops.threads or loops.items):
+        if not (loops.tiles or loops.threads or loops.items):  # one thread adds each term to its carry
             own = _at(carries, _position(loops.lines))
             body = self._merge(own, own, self.scans[0].term) + self._results(own)
             yield Phase(loops.steps, (), self._for_each_element("", body))
@@ -122,23 +122,23 @@ class Scanning:
         place = tuple(map(_position, (loops.turns, loops.lines, loops.items)))
         own, later = _at(items, *place), replace(item, start=ir.ONE)
         body = tuple(map(ir.Allocate, items + totals + befores))
-        body += (
-            ()
-            if self.guard is ir.TRUE
-            else _unrolled([turn, line, item], self._reset(_at(items, turn, line, item)))
-        )
+        if self.guard is not ir.TRUE:  # items past the end are not loaded, and must change nothing
+            body += _unrolled([turn, line, item], self._reset(_at(items, turn, line, item)))
         body += self._for_each_element("load_", tuple(map(ir.Store, own, self.scans[0].term)))
-        running = self._merge(*(_at(items, turn, line, n) for n in (later, later - 1, later)))
+
+        # Each thread scans its own run. Its last item is then the run's total.
+        current, previous = _at(items, turn, line, later), _at(items, turn, line, later - 1)
+        running = _unrolled([later], self._merge(current, previous, current) if loops.items else ())
         last = _at(items, turn, line, ir.const(bounds(item)[1]))
-        body += _unrolled(
-            [turn, line], _unrolled([later], running * bool(loops.items)) + tuple(map(ir.Store, total, last))
-        )
+        body += _unrolled([turn, line], running + tuple(map(ir.Store, total, last)))
+
+        # `total` becomes that of all the threads, and `before` that of the earlier ones.
         if loops.threads:
             axes = tuple([loop.axis for loop in loops.threads if loop.axis])
             body += (ir.AllScan(self.reducer, total, axes, (turn, line), before),)
         else:
             body += _unrolled([turn, line], self._reset(before))
-        if loops.tiles:
+        if loops.tiles:  # the carry holds the tile's total, until the look-back replaces it
             body += _unrolled([turn, line], self._merge(carry, carry, total)) + self._look_back(carry, line)
         body += _unrolled([turn, line], self._merge(before, carry, before) + self._merge(carry, carry, total))
         result = self.reducer.combine(_at(befores, *place[:2]), own)
@@ -165,10 +165,10 @@ class Scanning:
     def _look_back(self, carry: Cells, line: ir.Var) -> ir.Body:
         """Replace the block's total of each line by that of earlier tiles. A few threads take a line."""
         loops, block, [tile] = self.loops, self._block(), self.loops.tiles
-        beside = [loop for loop in block if loop not in loops.threads]
+        beside = [loop for loop in block if loop not in loops.threads]  # threads with lines of their own
         outside = [loop for loop in loops.outer if loop not in beside]
         threads, lines = int(_count(block)), int(_count(beside) * _count(loops.lines))
-        width = 1 << (max(min(WARP, threads // lines), 1).bit_length() - 1)
+        width = 1 << (max(min(WARP, threads // lines), 1).bit_length() - 1)  # rounded down to a power of 2
         totals, prefixes = (
             self._state(name, lines, scope=ir.Scope.SHARED) for name in ("of_tile", "earlier")
         )
@@ -176,7 +176,7 @@ class Scanning:
         turn = ir.variable("turn", 0, -(-lines * width // threads), f"{self.name} look-back")
         taken = simplify((turn * threads + thread) // width)
         slot = (_position(outside) * lines + taken) * tile.stop + tile.var
-        assert self.computation.status
+        assert self.computation.status  # whose element 0 counts the tickets
         status = self.computation.status[1 + slot * ir.LookBack.words(self.reducer)]
         look = ir.LookBack(
             self.reducer, _at(totals, taken), _at(prefixes, taken), status, tile.var, thread, width

@@ -56,9 +56,8 @@ class TiledUpdates:
                 case ir.Cast(inner) | ir.Select(_, inner, ir.Const(0)):
                     return is_zero_there(inner, depth)
                 case ir.Apply("mul", factors) if depth:
-                    return all(
-                        is_zero_there(factor, depth - 1) for factor in factors
-                    )  # not any: 0 * inf is NaN
+                    # One zero factor is not enough, as 0 * inf is NaN.
+                    return all(is_zero_there(factor, depth - 1) for factor in factors)
                 case ir.Element(tensor, indices):
                     inside = (ir.substitute(i, self.values) < n for i, n in zip(indices, tensor.shape))
                     return guard.condition in map(simplify, inside)
@@ -73,9 +72,8 @@ class TiledUpdates:
         computed = [a for a, _ in pairs if self._is_computed_here(a.buffer)]
         self._require_tiles(cores, [read for pair in pairs for read in pair if read not in computed])
         inside = ir.all_of(g.condition for g in guards if computed and cores.j not in g.condition.variables)
-        if len(computed) == len(
-            pairs
-        ):  # a computed operand is 0 where a guard fails, and the other is a tile
+        # A computed operand is 0 where a guard fails, so only the other operands may need the guard.
+        if len(computed) == len(pairs):
             others = [b for _, b in pairs]
             guards = [g for g in guards if g.is_reduction and not self.are_zeros_past(g, others)]
         guarded = {var for guard in guards for var in guard.condition.variables}
@@ -101,6 +99,7 @@ class TiledUpdates:
                 raise cores.error("its reductions do not all share one maximum", "leave this step out")
             return None
         loops = self.loops[: -3 if cores else None]
+        # One update covers the loops from `cut` on. Those that stay around it are `fixed`.
         is_plain = [o.kind is ir.LoopKind.SERIAL and (not cores or o in self.reducing) for o in loops]
         fixed = [n for n, o in enumerate(loops) if is_plain[n] or o.axis or self.placements.at(o)]
         cut = fixed[-1] + 1 if fixed else 0

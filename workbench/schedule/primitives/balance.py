@@ -21,7 +21,7 @@ from workbench.errors import ScheduleError
 from workbench.frontend import Computed
 from workbench.ir.names import claim_name
 from workbench.schedule.primitives.loops import whole_number
-from workbench.schedule.reductions import extents_of, reductions_in, renamed_axes
+from workbench.schedule.reductions import extents_of, reductions_in, tensor_of
 from workbench.schedule.state import State
 
 
@@ -46,9 +46,9 @@ class Segments(NamedTuple):
         return None
 
     def term_at(self, position: ir.Expr) -> ir.Expr:
-        return simplify(
-            ir.substitute(self.total.term[0].operands[1], {self.total.axes[0]: position - self.first})
-        )
+        """The term at a position of the whole array, without its mask."""
+        _mask, term, _identity = self.total.term[0].operands
+        return simplify(ir.substitute(term, {self.total.axes[0]: position - self.first}))
 
     @property
     def offsets(self) -> tuple[ir.Expr, ir.Expr]:
@@ -70,8 +70,7 @@ def balance(state: State, tensor: str, size: int, into: str | None) -> State:
 
     def define(name: str, old: tuple[ir.Var, ...], body: ir.Expr) -> Computed:
         buffer = ir.Buffer(claim_name(f"{stem}_{name}", names), body.dtype, extents_of(old))
-        axes = renamed_axes(old, buffer.name, ())
-        return Computed(buffer, axes, ir.substitute(body, dict(zip(old, axes))))
+        return tensor_of(buffer, old, body)
 
     def masked(axis: ir.Var, length: ir.Expr, term: ir.Expr) -> ir.Expr:
         return ir.RaggedReduce(
@@ -86,22 +85,22 @@ def balance(state: State, tensor: str, size: int, into: str | None) -> State:
     )
 
     # One loop takes the terms before the row's first whole run, then its runs, then the terms after them.
-    low = ceil_div(rows.first, size)
-    count = ir.apply("max", rows.last // size - low, 0)
-    head = low * size - rows.first
-    step, short = (
-        replace(total.axes[0], stop=simplify(n)) for n in (2 * size + limit // size, ir.const(2 * size))
-    )
-    own = low + step - head
-    direct = ir.Reduce(reducer, (rows.term_at(own * size + k),), (k,), total.dtype)
-    whole = ir.Select(owner.buffer[own].equals(row.astype(ir.INT64)), runs.buffer[(own, *others)], direct)
-    position = rows.first + step + ir.Select(step < head, ir.ZERO, count * (size - 1))
-    term = ir.Select((step >= head) & (step < head + count), whole, rows.term_at(position))
+    first_run = ceil_div(rows.first, size)
+    count = ir.apply("max", rows.last // size - first_run, 0)  # of whole runs
+    head = first_run * size - rows.first  # the terms before them
+    saved = count * (size - 1)  # steps, as each run takes one
+    step = replace(total.axes[0], stop=simplify(2 * size + limit // size))
+    own_run = first_run + step - head
+    direct = ir.Reduce(reducer, (rows.term_at(own_run * size + k),), (k,), total.dtype)
+    is_owner = owner.buffer[own_run].equals(row.astype(ir.INT64))
+    of_run = ir.Select(is_owner, runs.buffer[(own_run, *others)], direct)
+    position = rows.first + step + ir.Select(step < head, ir.ZERO, saved)
+    term = ir.Select((step >= head) & (step < head + count), of_run, rows.term_at(position))
     length, cell = rows.last - rows.first, tuple([x for x in nest.tensor.axes if x in total.variables])
-    long = define(
-        "long", cell, masked(step, ir.Select(count > 0, length - count * (size - 1), ir.ZERO), simplify(term))
-    )
+    long = define("long", cell, masked(step, ir.Select(count > 0, length - saved, ir.ZERO), simplify(term)))
+
     # A row with no whole run keeps a plain loop, whose loads can overlap.
+    short = replace(total.axes[0], stop=ir.const(2 * size))
     plain = masked(short, ir.Select(count > 0, ir.ZERO, length), rows.term_at(rows.first + short))
     [merged] = reducer.combine((long.buffer[cell],), (plain,))
     body = ir.transform(

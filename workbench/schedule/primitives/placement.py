@@ -16,7 +16,6 @@ from workbench.ir import (
     Reduce,
     Scope,
     Select,
-    Update,
     is_pointwise,
     loads,
     postorder,
@@ -29,11 +28,11 @@ from workbench.schedule.reductions import extents_of, non_unit, reductions_in, s
 from workbench.schedule.scans import scans_in
 from workbench.schedule.scatters import is_update
 from workbench.schedule.state import LoopLevel, Staging, State
-from workbench.targets import WARP, WIDEST_ACCESS
+from workbench.targets import WIDEST_ACCESS
 
 MAX_BUFFERS = 8
 MAX_WIDTH = 64
-_SCOPES, _WAYS = ("shared", "local"), ("atomic", "shared", "store")
+_SCOPES = ("shared", "local")
 _ALIAS_CONFLICT = "an alias reads it from global memory", "leave out one of the two steps"
 
 
@@ -223,16 +222,16 @@ def _merge_scan(state: State, producer: Nest) -> State:
         or state.is_part_of_scatter(reader.name)
     ):
         raise refusal
+    # Each index must run over its whole dimension, up or down, along an axis of its own.
     cell = [simplify(index) for index in reads[0].indices]
     runs = {simplify(i): k for k in non_unit(reader.axes) for i in (k, extents_of((k,))[0] - 1 - k)}
     used = [runs.get(index) for index, size in zip(cell, source.buffer.shape) if size is not ONE]
     is_whole = all(
         axis is not None and axis.stop is size for axis, size in zip(used, extents_of(non_unit(source.axes)))
     )
-    is_sure = reads[0] in postorder(
-        body, lambda node: not isinstance(node, Select | Reduce | Iterate | Ranked)
-    )
-    if not (is_whole and is_sure and len(set(used)) == len(used) == len(non_unit(reader.axes))):
+    is_one_to_one = len(set(used)) == len(used) == len(non_unit(reader.axes))
+    always_evaluated = postorder(body, lambda node: not isinstance(node, Select | Reduce | Iterate | Ranked))
+    if not (is_whole and is_one_to_one and reads[0] in always_evaluated):
         raise refusal
     value = simplify(substitute(source.body, dict(zip(source.axes, cell))))
     return state.with_nest(
@@ -266,37 +265,3 @@ def _merge_reduction(state: State, producer: Nest) -> State | None:
                 consumer = consumer.reducing(reductions_in(merged.body)[0].axes)
             state = state.with_nest(consumer)
     return state
-
-
-def scatter(state: State, tensor: str, way: str, at: str | None, copies: int) -> State:
-    nest, culprit = state.nest("scatter into", tensor), repr(tensor)
-    if not isinstance(update := nest.tensor.body, Update):
-        raise ScheduleError(
-            "scatter into", culprit, "it has no updates", "name a tensor that `.at[...]` made"
-        )
-    if way not in _WAYS:
-        raise ScheduleError("scatter into", culprit, f"{way!r} is not a way", suggest(way, _WAYS))
-    if way == "store" and not update.is_distinct:
-        reason = "two updates may have one cell, and plain stores would race"
-        raise ScheduleError("scatter into", culprit, reason, "take 'atomic' or 'shared'")
-    if (way == "shared") != (at is not None) or (way != "shared" and copies != 1):
-        reason = "'shared' needs the loop `at`, and only 'shared' has `at` and `copies`"
-        raise ScheduleError(
-            "scatter into", culprit, reason, f"write scatter({tensor!r}, 'shared', at='block')"
-        )
-    stagings = tuple(s for s in state.stagings if not (s.is_result and s.tensor == nest.name))
-    if at is not None:
-        host, loop = state.find("scatter at", f"{nest.name}.{at}" if "." not in str(at) else at)
-        if (
-            host is not nest
-            or update.op == "set"
-            or whole_number("scatter into", culprit, "copies", copies) > WARP
-        ):
-            reason = f"there can be up to {WARP} copies, for add, max or min, at one of the tensor's loops"
-            raise ScheduleError(
-                "scatter into", f"{culprit} at {at!r}", reason, "change that, or take 'atomic'"
-            )
-        stagings += (
-            Staging(nest.name, Scope.SHARED, LoopLevel(nest.name, loop.key), Layout(), None, copies),
-        )
-    return replace(state.with_nest(replace(nest, is_atomic=way != "store")), stagings=stagings)

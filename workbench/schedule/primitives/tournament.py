@@ -11,7 +11,6 @@ In the last round a group is one element.
 """
 
 from dataclasses import replace
-from functools import partial
 
 from workbench import ir
 from workbench.arith import ceil_div, simplify
@@ -19,7 +18,7 @@ from workbench.errors import ScheduleError
 from workbench.frontend import Computed
 from workbench.ir.names import claim_name
 from workbench.schedule.primitives.loops import whole_number
-from workbench.schedule.reductions import extents_of, renamed_axes
+from workbench.schedule.reductions import extents_of, tensor_of
 from workbench.schedule.state import State
 
 _AMPLE_CANDIDATES, _LEAST_GROUP = 128, 32  # in the first round
@@ -27,14 +26,10 @@ _USUAL_LENGTH = 2**17  # that the rounds are planned for, if the length is symbo
 
 
 def tournament(state: State, tensor: str, fan: int, into: str | None) -> State:
-    nest, refusal = (
-        state.nest("hold a tournament for", tensor),
-        partial(ScheduleError, "hold a tournament for", repr(tensor)),
-    )
+    nest = state.nest("hold a tournament for", tensor)
     if not isinstance(ranked := nest.tensor.body, ir.Ranked) or not state.is_unscheduled(nest):
-        raise refusal(
-            "it is not the positions of a wb.top_k, or is scheduled already", "take this step first, on those"
-        )
+        reason = "it is not the positions of a wb.top_k, or is scheduled already"
+        raise ScheduleError("hold a tournament for", repr(tensor), reason, "take this step first, on those")
     whole_number("hold a tournament for", repr(tensor), "the fan", fan, 2)
     *rows, place = nest.tensor.axes
     (k,), (length,), names = nest.tensor.buffer.shape[-1:], extents_of((ranked.axis,)), state.names
@@ -46,8 +41,8 @@ def tournament(state: State, tensor: str, fan: int, into: str | None) -> State:
     def define(name: str, last: ir.Var, body: ir.Expr) -> ir.Buffer:
         old = (*rows, last)
         buffer = ir.Buffer(claim_name(f"{into or nest.name}_{name}", names), body.dtype, extents_of(old))
-        axes = renamed_axes(old, buffer.name, ())
-        tensors.append(Computed(buffer, axes, simplify(ir.substitute(body, dict(zip(old, axes))))))
+        tensor = tensor_of(buffer, old, body)
+        tensors.append(replace(tensor, body=simplify(tensor.body)))
         return buffer
 
     def reduced(reducer: str, term: ir.Expr, axis: ir.Var) -> ir.Expr:
@@ -59,15 +54,15 @@ def tournament(state: State, tensor: str, fan: int, into: str | None) -> State:
         c, other = (ir.variable(name, 0, simplify(count), "tournament") for name in ("c", "other"))
 
         def group(c: ir.Expr, chosen: ir.Buffer | None = chosen) -> ir.Expr:
-            return (
-                chosen[(*rows, c // fan)] * fan + (c % fan).astype(counting) if chosen else c.astype(counting)
-            )
+            """The number of a candidate's group, among all the row's groups of this size."""
+            if chosen is None:
+                return c.astype(counting)
+            return chosen[(*rows, c // fan)] * fan + (c % fan).astype(counting)
 
         # The clamp keeps the position an index. A group past the end holds nothing, and loses every tie.
         t = ir.variable("t", 0, size, "tournament")
-        first = ir.apply(
-            "min", ir.apply("max", group(c).astype(ir.INT64), 0), ceil_div(length, size).astype(ir.INT64)
-        )
+        past_the_end = ceil_div(length, size).astype(ir.INT64)
+        first = ir.apply("min", ir.apply("max", group(c).astype(ir.INT64), 0), past_the_end)
         position = simplify((first.astype(ir.INDEX) if chosen else c) * size + t)
         lowest = ir.const(ranked.value.dtype.lowest, ranked.value.dtype)
         value: ir.Expr = ir.Select(
@@ -98,13 +93,13 @@ def _group_sizes(length: ir.Expr, k: int, fan: int) -> list[ir.Expr]:
 def by_repeated_maxima(node: ir.Ranked) -> ir.Expr:
     """A rank's position for one thread: it finds the largest, then the largest behind that, and so on."""
     dtype, (length,) = node.value.dtype, extents_of((node.axis,))
-    last, best, old = (
-        [
-            ir.Var(f"{name}{n}", kind, role=ir.Role.LOOP, owner="ranking")
-            for n, kind in enumerate((dtype, ir.INT64))
-        ]
-        for name in ("last", "best", "old")
-    )
+
+    def entry(name: str) -> list[ir.Var]:
+        """A value, and its position. That is -1 if there is none."""
+        kinds = enumerate((dtype, ir.INT64))
+        return [ir.Var(f"{name}{n}", kind, role=ir.Role.LOOP, owner="ranking") for n, kind in kinds]
+
+    last, best, old = entry("last"), entry("best"), entry("old")
     none, place = ir.const(-1, ir.INT64), node.axis.astype(ir.INT64)
     takes_new = (best[1] >= 0) & ((old[1] < 0) | ir.is_ahead(*best, *old))
     reducer_for, term = ir.traced_reducer(

@@ -74,9 +74,8 @@ class CheckedMemory:
         self.in_flight: dict[Allocation, Storage] = {}  # 1 + the site of the copy that is filling each cell
         self.origins: dict[tuple[int, Allocation | UndefinedValue], int] = {}  # where poison has come from
         self.released: Released = defaultdict(dict)
-        self.published: dict[
-            Allocation, Any
-        ] = {}  # what blocks have told later ones, as the interpreter keeps it
+        # The prefixes that a look-back's blocks have left for later ones, by the array of their status.
+        self.published: dict[Allocation, Any] = {}
         self.notes: dict[tuple[int, str], str] = {}
 
     def attach(self, buffer: Allocation, array: Value, is_written: bool) -> None:
