@@ -158,12 +158,13 @@ class Evaluator:
         if candidate.failure:
             return None
         if digest not in self._predictions:
+            in_place = {"out": problem.out_for(problem.args)} if problem.in_place else {}
             try:
                 profile = self._run_phase(
                     "the cost model",
                     candidate.point,
                     lambda: candidate.kernel.variant_for_misaligned(problem.misaligned).predict(
-                        *put_together(problem.signature, problem.args), out=problem.out_for(problem.args)
+                        *put_together(problem.signature, problem.args), **in_place
                     ),
                 )
                 self._predictions[digest] = profile.predicted_ms
