@@ -139,6 +139,19 @@ def test_a_state_takes_the_type_of_what_it_meets():
         assert run(each_row(element), X.astype(dtype), J).dtype == dtype
 
 
+def test_the_parts_of_a_repeated_reduce_share_a_launch():
+    def shifted(X, shift):
+        def total(i):
+            return over(
+                lambda k: X[i, k], 4096, reducer=wb.reduce, init=1, combine=lambda p, q: p + q + shift
+            )
+
+        return wb.compute(X.shape, lambda i, j: X[i, j] - total(i))
+
+    kernel = wb.program(shifted).kernel(wb.spec((512, 4096), "int32"), 2, target="sim")
+    assert len(kernel.functions) == 1
+
+
 REFUSED = {
     "its tuple is empty": lambda X, J: wb.scan(np.add, ()),
     "`combine` is None": lambda X, J: wb.scan(None, X),

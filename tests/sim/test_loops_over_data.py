@@ -56,3 +56,13 @@ def test_lanes_that_update_one_cell_take_turns(distinct):
 
     private = schedule.scatter(schedule.graph.outputs[0].name, "shared", at="block", copies=32)
     assert private.build("sim").profile(X).atomics["shared"].contention == 1
+
+
+def test_a_very_long_loop_is_profiled_from_a_sample():
+    def walk(X, limit):
+        return wb.compute((64,), lambda i: wb.iterate(lambda s: s + X[s % 5], i, limit[()]))
+
+    X = np.ones(5, np.int64)
+    built = wb.program(walk).kernel(X, np.array(1), target="sim")
+    short, long = (built.predict(X, np.array(limit)).time_ms for limit in (10**7, 10**10))
+    assert long == pytest.approx(1000 * short, rel=0.05)

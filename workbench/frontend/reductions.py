@@ -113,11 +113,16 @@ def reduce(values: Any, *axes: Any, init: Any, combine: Callable[[Any, Any], Any
     reducers = [traced.reducer_for(n) for n in range(len(loops.terms))]
     totals = tuple([loops.reduced(reducer, loops.terms, reducer.result.dtype) for reducer in reducers])
     if first != reducers[0].identity:
-        totals = reducers[0].combine(traced.term(first), totals)
+        totals = tuple(map(_decided, reducers[0].combine(traced.term(first), totals)))
     if any(not total.variables.isdisjoint(given) for total in totals[: form.size]):
         reason = "`init` or `combine` uses the axis that is reduced"
         raise ProgramError("call", "wb.reduce", reason, "make that index one of the values")
     return form.packed(as_values(totals, types, loops.requirements | for_init))
+
+
+def _decided(total: ir.Expr) -> ir.Expr:
+    """Without the branch for a state that holds nothing, which `init` never takes."""
+    return ir.transform(total, lambda x: x.then if isinstance(x, ir.Select) and x.condition is ir.TRUE else x)
 
 
 _ROW_MAJOR = "Several axes count in row-major order."

@@ -71,7 +71,8 @@ def separate_reductions(
                 return node
             gathers = any(isinstance(inner, ir.Checked) for inner in ir.postorder(node))
             test = visit(node.condition, path, scope, nested or gathers)  # a gather waits for its condition
-            paths = [_narrowed(path, side) for side in (test, ~test)]
+            known = test if gathers else node.condition  # other reads are safe whatever a reduction gives
+            paths = [_narrowed(path, side) for side in (known, ~known)]
             return ir.Select(test, *(visit(b, p, scope, nested) for b, p in zip(node.operands[1:], paths)))
 
         if (root, path, nested) not in done:

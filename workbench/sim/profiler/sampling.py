@@ -24,6 +24,7 @@ from workbench.targets import BLOCK_AXES, WARP
 
 LANES_FOR_ALL = 2**19  # how many addresses are looked at, over all the accesses of a launch
 LANES_FOR_ONE = 2**15  # and the least that one access gets
+_MOST_POSITIONS = 2**20  # of one loop
 _LANES_STEPPED, _MOST_STEPPED = 2**13, 2048  # for a loop with an early exit, whose iterations run one by one
 _MOST_AXES = 24  # NumPy broadcasts no more than 32
 
@@ -82,7 +83,10 @@ def _dependences(launch: Launch) -> Iterator[set[Axis]]:
 def plan_samples(launch: Launch) -> dict[Axis, int]:
     """How many positions to sample along each block axis and loop, so that no array grows too large."""
     counts: dict[Axis, int] = dict(zip(BLOCK_AXES, launch.grid))
-    counts |= {site: site.trips for site in launch.sites if site.loop_variable is not None}
+    # A loop that no address varies along is thinned by nothing else, and data may make it very long.
+    counts |= {
+        site: min(site.trips, _MOST_POSITIONS) for site in launch.sites if site.loop_variable is not None
+    }
     accesses = sum(is_memory(access.element.buffer) for site in launch.sites for access in site.accesses)
     room = max(LANES_FOR_ALL // max(accesses, 1), LANES_FOR_ONE) // (launch.warps * WARP)
     if stepped := [site for site in launch.sites if site.until is not None]:
