@@ -97,7 +97,7 @@ def _take_long_rows(
         is_long = volume(comp.reducing) > _MOST_FOR_ONE_BLOCK and volume(root.spatial) >= volume(
             comp.reducing
         )
-        is_float = all(part.dtype is comp.body.dtype for total in totals for part in total.reducer.old)
+        is_float = all(part.dtype.is_float for total in totals for part in total.reducer.old)
         if (
             is_plain
             and is_long
@@ -105,9 +105,7 @@ def _take_long_rows(
             and all(reader is root for reader, _ in uses)
             and not groups[comp].inner
         ):
-            orders |= {
-                (_axes_read(read, comp, root), extents_of(comp.reducing), comp.body.dtype) for _, read in uses
-            }
+            orders |= {(_axes_read(read, comp, root), extents_of(comp.reducing)) for _, read in uses}
             found.append(comp)
     rows = orders.pop()[0] if len(orders) == 1 and len({comp.buffer.shape for comp in found}) == 1 else None
     if rows is not None and volume(rows) < _MOST_LONG_ROWS and fastest_axis(root.store) not in rows:

@@ -62,7 +62,8 @@ def _on_tensor_cores(build: ScheduleBuilder, attention: Attention, scores: Compu
     height = build.choose("warp_rows", powers_of_two(size, tallest), tallest if fills else size)
     most = min(ceil_pow2(queries / height), 2 * _WARPS)
     warps = build.choose("warps", powers_of_two(min(most, 2), most), min(most, _WARPS))
-    across = math.gcd(max(_WARPS // warps, 1), panels) if warps * height >= queries else 1
+    spare = (_WARPS + 1) // warps if warps * height >= queries else 1
+    across = max(count for count in range(1, max(spare, 1) + 1) if panels % count == 0)
     tiles = _choose_tiles(build, attention, height * warps, 64, size)
 
     row, column, key = build.loops(name, [*attention.row, attention.column, attention.key])

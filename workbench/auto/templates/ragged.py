@@ -15,7 +15,7 @@ _BLOCK = 256
 _UNKNOWN_LENGTH = 32  # of a row, if no array's size says more
 _LONGEST_ARRAY = 2**29
 _TERMS_EACH = 4  # of a usual row, for each of its threads
-_RUN_STEPS = 64  # of a row's threads, in one of `balance`'s runs
+_RUN_STEPS = 128  # of a row's threads, in one of `balance`'s runs
 _LEAST_RUNS = 16
 
 
@@ -73,10 +73,9 @@ def schedule_ragged(build: ScheduleBuilder, comp: Computation) -> None:
     build.notes[notes:] = [
         f"Where a row is very long, {runs.name} sums its whole runs first, so that blocks share it."
     ]
-    _rows(build, runs, max(_BLOCK // 2 // columns, 1), columns, 4)
-    inner = _rows(build, Computation.of(build.schedule.state, name), threads, columns, unroll)
-    build.take("compute_at", long.name, inner)
-    _split_terms(build, build.loops(long.name, long.reducing), threads, columns, 4)
+    _rows(build, runs, max(WARP // columns, 1), columns, 4)
+    _rows(build, long, max(_BLOCK // 2 // columns, 1), columns, 1, 2 * _BLOCK)
+    _rows(build, Computation.of(build.schedule.state, name), threads, columns, unroll)
 
 
 def _split_terms(
@@ -89,14 +88,13 @@ def _split_terms(
     build.split_as(loop, unroll, "turn", "unroll")
 
 
-def _rows(build: ScheduleBuilder, comp: Computation, threads: int, columns: int, unroll: int) -> str:
-    """Give each result a group of threads, and return the innermost loop over results."""
-    inner = ""
+def _rows(
+    build: ScheduleBuilder, comp: Computation, threads: int, columns: int, unroll: int, size: int = _BLOCK
+) -> None:
+    """Give each result a group of threads, in blocks of this size."""
     if comp.spatial:
-        inner = block = build.fuse(build.loops(comp.name, comp.spatial), "row")
-        count = min(max(_BLOCK // threads, 1), ceil_pow2(volume(comp.spatial)))
-        inner = build.split(block, count, "team")
-        build.take("bind", inner, "threadIdx.x" if columns > 1 or threads == 1 else "threadIdx.y")
+        block = build.fuse(build.loops(comp.name, comp.spatial), "row")
+        team = build.split(block, min(max(size // threads, 1), ceil_pow2(volume(comp.spatial))), "team")
+        build.take("bind", team, "threadIdx.x" if columns > 1 or threads == 1 else "threadIdx.y")
         build.take("bind", block, "blockIdx.x")
     _split_terms(build, build.loops(comp.name, comp.reducing), threads, columns, unroll)
-    return inner

@@ -19,7 +19,7 @@ from workbench.schedule.state import State
 from workbench.targets import BLOCK_AXES, WARP
 
 _FINISHING_THREADS = 512  # the most in a block of split-K's second launch
-_MANY_RESULTS = 1 << 15  # of that launch: a thread for each fills a GPU
+_MANY_RESULTS, _FEW_PARTS = 1 << 13, 32  # with these, one thread of that launch may take a whole result
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -263,7 +263,9 @@ def _split_k(state: State, launch: LaunchPlan, names: set[str]) -> list[LaunchPl
     )
     # Merging states such as a softmax's is costly, so threads share a result only if they would else be idle.
     is_serial = (
-        _MANY_RESULTS <= results < math.inf and parts_first and any(len(fold.values) > 1 for fold in folds)
+        _MANY_RESULTS <= results < math.inf
+        and bounds(count)[1] <= _FEW_PARTS
+        and any(len(fold.values) > 1 for fold in folds)
     )
     nest = _finishing_nest(
         Computed(tensor.buffer, tensor.axes, root.value), part, count, parts_first, is_serial

@@ -1,14 +1,14 @@
 """The `balance` primitive: the long rows of a ragged reduction are shared among many blocks.
 
 The array that the rows lie in is cut into runs of `size` terms. A run that lies inside one row is reduced in
-a new tensor, whose elements are all equally much work. A row then takes its two ends, and its runs' results.
+a new tensor, whose elements are all equally much work. Another adds each long row's two ends to its runs.
 
     owner[run]  = the row that holds the run's first term, by a binary search of the rows' starts
     runs[run]   = the run's total, if its owner holds all of it
-    long[i]     = for a row that has runs: the terms before and after them, and runs[run] for each
-    Y[i]        = long[i], or else the row's few terms
+    long[run]   = for a row's first whole run: the terms before and after its runs, and runs[run] for each
+    Y[i]        = long[its first whole run], or else the row's few terms
 
-If rows overlap or are out of order, a run may have another owner. The row then reduces that run itself.
+If rows overlap or are out of order, a run may have another owner. The row then reduces those terms itself.
 """
 
 from dataclasses import replace
@@ -96,13 +96,16 @@ def balance(state: State, tensor: str, size: int, into: str | None) -> State:
     of_run = ir.Select(is_owner, runs.buffer[(own_run, *others)], direct)
     position = rows.first + step + ir.Select(step < head, ir.ZERO, saved)
     term = ir.Select((step >= head) & (step < head + count), of_run, rows.term_at(position))
-    length, cell = rows.last - rows.first, tuple([x for x in nest.tensor.axes if x in total.variables])
-    long = define("long", cell, masked(step, ir.Select(count > 0, length - saved, ir.ZERO), simplify(term)))
+    length, is_owned = rows.last - rows.first, owner.buffer[run] >= 0
+    steps = ir.Select(is_owned, ir.Select(first_run.equals(run), length - saved, ir.ZERO), ir.ZERO)
+    steps, term = (simplify(ir.substitute(x, {row: found})) for x in (steps, term))
+    long = define("long", (run, *others), masked(step, steps, term))
 
-    # A row with no whole run keeps a plain loop, whose loads can overlap.
-    short = replace(total.axes[0], stop=ir.const(2 * size))
-    plain = masked(short, ir.Select(count > 0, ir.ZERO, length), rows.term_at(rows.first + short))
-    [merged] = reducer.combine((long.buffer[cell],), (plain,))
+    # Any other row keeps a plain loop, whose loads can overlap.
+    [place] = total.axes
+    is_long = ir.Select(count > 0, owner.buffer[first_run].equals(row.astype(ir.INT64)), ir.FALSE)
+    plain = masked(place, ir.Select(is_long, ir.ZERO, length), rows.term_at(rows.first + place))
+    [merged] = reducer.combine((ir.Select(is_long, long.buffer[(first_run, *others)], identity),), (plain,))
     body = ir.transform(
         simplify(nest.tensor.body), lambda n: merged if n is total else n, lambda n: n is not total
     )

@@ -38,10 +38,9 @@ def factor(state: State, names: Sequence[str], size: int, into: str | None) -> S
     if len({(extents_of(_rows_of(nest)), extents_of(nest.reduction_axes)) for nest in nests}) > 1:
         raise refusal("their shapes differ, or the lengths of their reductions", "factor each by itself")
     dtypes = {part.dtype for total in totals for part in total.reducer.old}
-    if len(dtypes) > 1 or any(
-        total.reducer.locates or isinstance(total, ir.RaggedReduce) for total in totals
-    ):
-        reason = "their states must have one type, and they must not be ragged or give positions"
+    is_mixed = len(dtypes) > 1 and not all(dtype.is_float for dtype in dtypes)
+    if is_mixed or any(total.reducer.locates or isinstance(total, ir.RaggedReduce) for total in totals):
+        reason = "their states must be floats or have one type, and they must not be ragged or give positions"
         raise refusal(reason, "bind a reduction loop to blocks instead")
     if not set(names).isdisjoint(b.name for total in totals for b in state.expanded([total])[0].buffers):
         raise refusal("the terms of one need the finished value of another", "take `online` first")
@@ -58,7 +57,7 @@ def factor(state: State, names: Sequence[str], size: int, into: str | None) -> S
     ]
     which, run, k = (ir.variable(label, 0, extent) for label, extent in loops)
     *rows, run, k, which = renamed_axes((*_rows_of(nests[0]), run, k, which), name, ())
-    runs = ir.Buffer(name, dtypes.pop(), extents_of((which, *rows, run)))
+    runs = ir.Buffer(name, max(dtypes, key=lambda dtype: dtype.itemsize), extents_of((which, *rows, run)))
     position, parts = run * size + k, list[ir.Expr]()
     for nest in nests:
         values: dict[ir.Var, ir.Expr] = dict.fromkeys(nest.tensor.axes, ir.ZERO)
@@ -73,9 +72,15 @@ def factor(state: State, names: Sequence[str], size: int, into: str | None) -> S
             ]
             term = tuple(map(simplify, inside))
             parts += [
-                ir.Reduce(replace(reducer, result=part), term, (k,), runs.dtype) for part in reducer.old
+                ir.Reduce(replace(reducer, result=part), term, (k,), part.dtype).astype(runs.dtype)
+                for part in reducer.old
             ]
-            states = tuple([runs[(n, *_rows_of(nest), *own)] for n in range(first, len(parts))])
+            states = tuple(
+                [
+                    runs[(n, *_rows_of(nest), *own)].astype(part.dtype)
+                    for n, part in enumerate(reducer.old, first)
+                ]
+            )
             merged[total] = ir.Reduce(_for_states(reducer), states, own, total.dtype)
         body = ir.transform(nest.tensor.body, lambda n: merged.get(n, n), lambda n: n not in merged)  # noqa: B023
         state = state.with_nest(Nest.plain(replace(nest.tensor, body=body)))
