@@ -30,8 +30,13 @@ def test_terms_that_cancel_in_the_reference_may_be_grouped_otherwise(is_scan):
     kernel.check(x)
 
 
-def test_a_scan_that_blocks_share_may_not_be_a_percent_off():
-    program, x = wb.program(lambda X: np.cumsum(X)), np.abs(floats(2**16))
+def decayed(X):
+    return wb.scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (1 / (1 + X / 8), X))[1]
+
+
+@pytest.mark.parametrize("function", [lambda X: np.cumsum(X), decayed], ids=["sum", "recurrence"])
+def test_a_scan_that_blocks_share_may_not_be_a_percent_off(function):
+    program, x = wb.program(function), np.abs(floats(2**16))
     kernel = program.kernel(x, target="sim:h100")
     assert "look_back" in kernel.source
     result, longest = kernel(x), longest_sum(kernel.functions, {})

@@ -21,13 +21,13 @@ State = list[Estimate]  # each part's arrays have the terms along their last axi
 class _Combiner:
     def __init__(self, interpreter: ExpressionEvaluator, reducer: ir.Reducer, length: int) -> None:
         self.interpreter, self.reducer = interpreter, reducer
-        self.roundings = length
-        # Only additions are counted in a kernel, and the reference's own matter too in float64.
-        if interpreter.longest_sum and reducer.name == "sum" and reducer.result.dtype is not ir.FLOAT64:
-            self.roundings = min(length, interpreter.longest_sum)
+        # A kernel's additions are counted, so they limit the steps of a result that adds in each step.
+        # In float64, the reference's own roundings matter too.
+        updates = [new for old, new in zip(reducer.old, reducer.combined) if old is reducer.result]
+        is_counted = _float_operators(updates) & {"add", "sub"} and reducer.result.dtype is not ir.FLOAT64
+        self.roundings = min(length, interpreter.longest_sum or length) if is_counted else length
         # (a - b) * inf is infinite where a * inf - b * inf is NaN, so there the grouping decides.
-        nodes = [node for part in reducer.combined for node in ir.postorder(part)]
-        ops = {node.op for node in nodes if isinstance(node, ir.Apply) and node.dtype.is_float}
+        ops = _float_operators(reducer.combined)
         self.distributes = bool(ops & {"add", "sub"} and ops & {"mul", "div"})
 
     def combine(self, earlier: State, later: State) -> State:
@@ -66,6 +66,11 @@ class _Combiner:
         return [
             assembled(whole, list(zip(places, parts))) for parts in zip(_cut(state, slice(0, 1)), odd, even)
         ]
+
+
+def _float_operators(roots: Sequence[ir.Expr]) -> set[str]:
+    nodes = (node for root in roots for node in ir.postorder(root))
+    return {node.op for node in nodes if isinstance(node, ir.Apply) and node.dtype.is_float}
 
 
 def _length(state: State) -> int:
