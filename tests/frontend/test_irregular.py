@@ -211,3 +211,11 @@ BAD_DATA = {
 def test_a_bad_index_or_bound_raises_in_the_call(words):
     with pytest.raises(wb.KernelError, match=re.escape(words)):
         wb.program(BAD_DATA[words]).kernel(X, J, target="sim").simulate(X, J)
+
+
+def test_a_limit_from_data_may_be_any_uint64():
+    def count_to_five(N):
+        return wb.compute(N.shape, lambda i: wb.iterate(lambda n: n + 1, 0, N[i], until=lambda n: n == 5))
+
+    limits = np.array([0, 3, 2**63, 2**64 - 1], np.uint64)
+    assert wb.program(count_to_five).kernel(limits, target="sim")(limits).tolist() == [0, 3, 5, 5]

@@ -5,7 +5,7 @@ inline(S), precompute(...)  the first product becomes a tensor with a dimension 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from workbench import ir
@@ -28,38 +28,50 @@ _FULL_TILE = 64  # rows; with fewer queries, the heads that share their keys fil
 
 def between_products(schedule: BaseSchedule) -> dict[str, list[str]]:
     """For each product that only a softmax and a second product use: the elementwise tensors between."""
-    state, found = schedule.state, dict[str, list[str]]()
-    kinds = {name: _kind(state, name) for name in state.nests}
-    readers = defaultdict(list)
-    for nest in state.nests.values() if "max" in kinds.values() or _has_exp(state) else ():
+    state = schedule.state
+    if not _has_exp(state, state.nests):
+        return {}
+    kinds, readers = {name: _kind(state, name) for name in state.nests}, defaultdict(list)
+    for nest in state.nests.values():
         for read in state.reads(nest):
             readers[read].append(nest.name)
-    outputs = {output.name for output in state.graph.outputs}
-    for scores in (name for name in state.nests if kinds[name] == "product" and readers[name]):
-        pending, inside, ends = [scores], {scores: None}, set[str]()
+    outputs, order = {output.name for output in state.graph.outputs}, list(state.nests).index
+    found = {}
+    for scores in (name for name, kind in kinds.items() if kind == "product"):
+        softmax = _softmax_of(state, scores, kinds, readers)
         size = volume(state.nests[scores].tensor.axes)
-        while pending and len(ends) < 2 and len(inside) < _MOST_BETWEEN:
-            for reader in readers[pending.pop()]:
-                nest = state.nests[reader]
-                is_end = kinds[reader] == "product" and volume(nest.axes) > size
-                if is_end:
-                    ends.add(reader)
-                elif reader not in inside and ends.isdisjoint(state.reads(nest)):
-                    inside[reader] = None
-                    pending.append(reader)
-        inside = {name: None for name in inside if ends.isdisjoint(state.reads(state.nests[name]))}
-        is_softmax = all(kinds[name] for name in inside) and _has_exp(state, [*inside, *ends])
-        large = [
-            name for name in state.nests if name in inside and volume(state.nests[name].tensor.axes) >= size
-        ]
-        if len(ends) == 1 and is_softmax and not pending and outputs.isdisjoint(large):
-            between = [name for name in inside if kinds[name] == "elementwise" and name not in outputs]
-            found[scores] = [name for name in state.nests if name in between]
+        # An output for each row, such as a log-sum-exp, can be stored on the way. One for each score cannot.
+        if softmax and all(volume(state.nests[name].tensor.axes) < size for name in softmax & outputs):
+            found[scores] = sorted((n for n in softmax - outputs if kinds[n] == "elementwise"), key=order)
     return found
 
 
+def _softmax_of(
+    state: State, scores: str, kinds: Mapping[str, str], readers: Mapping[str, list[str]]
+) -> set[str]:
+    """The scores and all that is computed from them before one second product. Empty if that is no softmax."""
+    pending, inside, products = [scores], {scores}, set[str]()
+    size = volume(state.nests[scores].tensor.axes)
+
+    def precedes_product(name: str) -> bool:
+        return products.isdisjoint(state.reads(state.nests[name]))
+
+    while pending:
+        for reader in readers[pending.pop()]:
+            if kinds[reader] == "product" and volume(state.nests[reader].axes) > size:
+                products.add(reader)
+            elif reader not in inside and precedes_product(reader):
+                inside.add(reader)
+                pending.append(reader)
+        if len(products) > 1 or len(inside) > _MOST_BETWEEN:
+            return set()
+    inside = set(filter(precedes_product, inside))
+    is_softmax = products and all(kinds[name] for name in inside) and _has_exp(state, inside | products)
+    return inside if is_softmax else set()
+
+
 def _kind(state: State, name: str) -> str:
-    """ "elementwise", "product", "max" or "sum". It is empty for any other tensor."""
+    """One of "elementwise", "product", "max" and "sum". It is empty for any other tensor."""
     nest = state.nests[name]
     if not ir.is_pointwise(nest.tensor.body) or state.is_part_of_scatter(name):
         return ""
@@ -84,8 +96,8 @@ def _multiplies(total: Reduce) -> bool:
     return any(isinstance(node, ir.Apply) and node.op in ("mul", "div") for node in nodes)
 
 
-def _has_exp(state: State, names: Iterable[str] | None = None) -> bool:
-    bodies = (state.nests[name].tensor.body for name in (state.nests if names is None else names))
+def _has_exp(state: State, names: Iterable[str]) -> bool:
+    bodies = (state.nests[name].tensor.body for name in names)
     return any(isinstance(n, ir.Apply) and n.op == "exp" for body in bodies for n in ir.postorder(body))
 
 

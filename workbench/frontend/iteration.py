@@ -53,7 +53,9 @@ def iterate(
             until(form.packed(as_values(parts, types))), "`until`"
         )
         ends = converted(test, ir.BOOL)
-    count = cast(most.expr, ir.INDEX)
+    # The upper half of uint64 would wrap to a negative index.
+    count = ir.apply("min", most.expr, 2**62) if most.expr.dtype is ir.UINT64 else most.expr
+    count = cast(count, ir.INDEX)
     count = count if needs_data(count) else simplify(count)
     results = [ir.Iterate(parts, count, start, ends.expr, following, n, x.dtype) for n, x in enumerate(parts)]
     return form.packed(as_values(results, types, required | in_step | ends.requirements | most.requirements))

@@ -4,6 +4,7 @@ from workbench.auto.analysis import Computation, FusionGroup, is_symbolic, volum
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2
 from workbench.auto.templates.elementwise import schedule_elementwise
 from workbench.auto.templates.reductions import schedule_reductions
+from workbench.schedule.reductions import reductions_in
 from workbench.targets import WARP
 
 _LARGEST_BLOCK = 1024
@@ -56,18 +57,25 @@ def schedule_tournament(build: ScheduleBuilder, root: Computation, positions: Co
             own = Computation.of(build.schedule.state, comp.name)
             for result in build.loops(own.name, own.spatial[-1:]):  # a single result has no loop
                 terms = build.loops(own.name, own.reducing)
-                _spread(build, result, terms, volume(own.spatial[-1:]), volume(own.reducing), threads)
+                # The maxima read runs of memory, which a warp does best together.
+                is_maximum = any(total.reducer.name == "max" for total in reductions_in(own.body))
+                shared_from = WARP if is_maximum else _TERMS_EACH * WARP
+                _spread(
+                    build, result, terms, volume(own.spatial[-1:]), volume(own.reducing), threads, shared_from
+                )
 
 
 def _spread(
-    build: ScheduleBuilder, result: str, terms: list[str], results: int, length: int, threads: int
+    build: ScheduleBuilder,
+    result: str,
+    terms: list[str],
+    results: int,
+    length: int,
+    threads: int,
+    shared_from: int = WARP,
 ) -> None:
-    """Give a block of WARP x (threads / WARP) a tensor's results, a warp each if they have many terms."""
-    if terms and (
-        length >= _TERMS_EACH * WARP
-        or results * 2 <= threads // WARP
-        or (length >= WARP and "best" in result)
-    ):
+    """Give a block of WARP x (threads / WARP) a tensor's results, a warp each from `shared_from` terms."""
+    if terms and (length >= shared_from or results * 2 <= threads // WARP):
         build.split_as(result, threads // WARP, "warp", "threadIdx.y")
         build.split_as(terms[0], WARP, "thread", "threadIdx.x")
         build.split_as(terms[0], min(ceil_pow2(length / WARP), 4), "turn", "unroll")

@@ -98,8 +98,8 @@ def balance(state: State, tensor: str, size: int, into: str | None) -> State:
     term = ir.Select((step >= head) & (step < head + count), of_run, rows.term_at(position))
     length, is_owned = rows.last - rows.first, owner.buffer[run] >= 0
     steps = ir.Select(is_owned, ir.Select(first_run.equals(run), length - saved, ir.ZERO), ir.ZERO)
-    steps, term = (simplify(ir.substitute(x, {row: found})) for x in (steps, term))
-    long = define("long", (run, *others), masked(step, steps, term))
+    of_owner = (simplify(ir.substitute(x, {row: found})) for x in (steps, term))
+    long = define("long", (run, *others), masked(step, *of_owner))
 
     # Any other row keeps a plain loop, whose loads can overlap.
     [place] = total.axes
