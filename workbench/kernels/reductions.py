@@ -119,7 +119,7 @@ def layer_norm_schedule(s: Any) -> Any:
 
 @wb.program
 def plain_layer_norm(X: Any, weight: Any, bias: Any, *, eps: float = 1e-5) -> Any:
-    """As one would write it in NumPy. Its mean and variance take one pass, which pays on very long rows."""
+    """As one would write it in NumPy, with a mean in the type of the data."""
     require_shape(weight, X.shape[-1])
     require_shape(bias, X.shape[-1])
     require_rank(2, X)
