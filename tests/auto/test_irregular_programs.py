@@ -45,3 +45,11 @@ def test_the_cuda_text_is_right_under_the_sanitizers():
     cases = [kernel_of(name) for name in AS_TEXT]
     for got, (_, _, wanted) in zip(run_all_on_host([case[:2] for case in cases]), cases, strict=True):
         assert_same(got, wanted)
+
+
+def test_a_total_that_only_finishes_another_costs_no_fusion():
+    def program(X, Y):
+        return X.sum() + Y.max(), wb.full((5,), X.min(), X.dtype) * Y.sum()
+
+    notes = wb.program(program).auto_schedule(wb.spec((40,)), wb.spec((7,)), target="sim").notes
+    assert not any("could not" in note for note in notes)

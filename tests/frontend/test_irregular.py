@@ -82,6 +82,17 @@ def test_indices_without_data_may_repeat_too(index):
     np.testing.assert_array_equal(got, updated(np.add, X, index(np), X[1]))
 
 
+def test_an_index_array_with_no_axes_gives_a_copy():
+    def program(X, at):
+        Y = X.copy()
+        row = Y[at, :]
+        Y[at] += 1
+        return row, Y
+
+    for got, wanted in zip(run(program, X, np.array(1)), program(X, np.array(1)), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
 def test_a_scatter_into_nothing_has_a_reference():
     assert run(lambda X, J: X[:, :0].at[J].add(X[:, :0] + 1), X, J).shape == (3, 0)
 

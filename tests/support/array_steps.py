@@ -349,8 +349,14 @@ def _writable(d, x):
     return x
 
 
+def _is_half(x):
+    """NumPy rounds a running total of such values at each term, where a kernel may keep it in float32."""
+    return x.kind == "f" and x.dtype.itemsize == 2
+
+
 def scan(d, x):
     axis = None if not x.ndim or d.chance(0.15) else d.axis(x)
+    require(not _is_half(x) or (x.size if axis is None else max(map(max, x.dims))) <= 64)
     dtype = d.pick(*[None] * 6, "np.float64", "np.int16" if x.kind != "f" else None)
     if d.chance(0.6):
         name = d.pick(*["cumsum"] * 5, "cumprod", "cumprod", "nancumsum", "nancumprod")
@@ -368,6 +374,7 @@ def scatter(d, x):
     require(x.ndim)
     x, axis = _writable(d, x), d.random.randrange(x.ndim)
     ufunc = d.pick(None, None, None, "add", "add", "add", "subtract", "maximum", "minimum")
+    require(not _is_half(x) or ufunc not in ("add", "subtract"))
     # Which of repeated positions wins depends, in NumPy, on the memory order of a matrix of positions.
     dims, parts = [d.dim() for _ in range(d.pick(0, 1, 1, 1, 2 if ufunc else 1))], _basic_parts(d, x)
     if d.chance(0.1):

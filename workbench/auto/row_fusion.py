@@ -175,8 +175,8 @@ def _try_join(group: FusionGroup, comp: Computation, uses: Uses, target: Target)
     rows = tuple(axis for axis in root.spatial if axis in as_read)
     differs = (group.members and rows != group.rows) or (root.reducing and rows != _row_axes(root))
     has_no_loop = not rows and (not root.spatial + root.reducing or is_symbolic(root.spatial + root.reducing))
-    # Without spatial loops, the root finishes its result outside all the loops that could hold the reduction.
-    has_no_loop |= not root.spatial and comp.buffer in folds_of(root.body)[1].buffers
+    # Without rows, the root finishes its result outside all the loops that could hold the reduction.
+    has_no_loop |= bool(not rows and root.reducing) and comp.buffer in folds_of(root.body)[1].buffers
     if orders or differs or has_no_loop or len(rows) != len(as_read):
         return False
 

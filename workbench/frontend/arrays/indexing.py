@@ -43,6 +43,8 @@ def getitem(a: Any, key: Any) -> Any:
     parts = expanded(parts, a)
     if all(is_one_index(part) or not is_array(part) for part in parts):
         view = basic_view(a, parts)
+        if any(isinstance(part, Tensor) and part.is_argument for part in parts):
+            return as_array(Tensor(view.held))  # an array as an index gives a copy, even one with no axes
         return as_array(maybe_view_of(a, Tensor(view.held))) if a.may_be_scalar else view
     indices = {place: part for place, part in enumerate(parts) if is_array(part) or is_one_index(part)}
     rest = [_ALL if place in indices else part for place, part in enumerate(parts)]
