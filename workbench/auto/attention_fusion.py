@@ -49,7 +49,7 @@ def between_products(schedule: BaseSchedule) -> dict[str, list[str]]:
 def _softmax_of(
     state: State, scores: str, kinds: Mapping[str, str], readers: Mapping[str, list[str]]
 ) -> set[str]:
-    """The scores and all that is computed from them before one second product. Empty if that is no softmax."""
+    """The scores and all that comes from them before a second product. Empty if that is no softmax."""
     pending, inside, products = [scores], {scores}, set[str]()
     size = volume(state.nests[scores].tensor.axes)
 
