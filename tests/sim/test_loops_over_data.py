@@ -9,6 +9,7 @@ import workbench as wb
 from tests.sim.by_hand import TX, kernel, number, tensor
 from tests.support.irregular_programs import histogram
 from workbench import ir
+from workbench.kernels import GALLERY
 from workbench.sim import Fault, running
 
 STARTS, VALUES, Y = tensor("starts", 33, dtype=ir.INT32), tensor("values", 1076), tensor("Y", 32)
@@ -66,3 +67,10 @@ def test_a_very_long_loop_is_profiled_from_a_sample():
     built = wb.program(walk).kernel(X, np.array(1), target="sim")
     short, long = (built.predict(X, np.array(limit)).time_ms for limit in (10**7, 10**10))
     assert long == pytest.approx(1000 * short, rel=0.05)
+
+
+def test_a_launch_whose_loops_are_empty_moves_none_of_their_bytes():
+    entry = GALLERY["spmv"]
+    args = entry.arguments("medium")
+    *idle, main = entry.program.kernel(*args, target="sim:h100").predict(*args).launches
+    assert 0 < sum(launch.bytes for launch in idle) < main.bytes / 10

@@ -118,6 +118,8 @@ def swept_streams(launch: Launch) -> Iterator[AffineStream]:
     """The streams of global memory that likely cover their footprint: stores, and loads that loops repeat."""
     accesses = ((site, access) for site in launch.sites for access in site.accesses)
     for stream in streams_of(launch, ((s, a) for s, a in accesses if a.element.buffer.scope is Scope.GLOBAL)):
+        if any(loop.has_bounds_from_data for loop in stream.site.loops):
+            continue  # such a loop may make none of its trips
         itemsize = stream.buffer.dtype.itemsize
         runs = launch.blocks * launch.threads * prod(loop.trips for loop in stream.site.loops)
         if stream.writes or runs * stream.lanes * itemsize > 2 * stream.footprint(launch.blocks, itemsize):
