@@ -10,9 +10,17 @@ from contextlib import suppress
 
 from workbench import ir
 from workbench.auto.analysis import Computation, is_symbolic, volume
+from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.operands import OperandPlanner
-from workbench.auto.templates.attention import LEAST_KEYS, LEAST_WIDTH, MOST_WIDTH, Attention, main_rows
+from workbench.auto.templates.attention import (
+    LEAST_KEYS,
+    LEAST_WIDTH,
+    MOST_WIDTH,
+    Attention,
+    inlined_scores,
+    main_rows,
+)
 from workbench.errors import ScheduleError
 from workbench.ir import Reduce
 from workbench.ir.names import fresh_name
@@ -131,7 +139,7 @@ def _take_online(build: ScheduleBuilder, scores: str, name: str, stored: Collect
             if nest.name in stored or name in state.reads(nest) or not _kind(state, nest.name):
                 return
             trial = trial.inline(nest.name)
-    comp = Computation.of(trial.state, name)
+    trial, comp = with_split_axes(trial, Computation.of(trial.state, name))  # the heads may be side by side
     if (product := inlined_scores(comp)) is None:
         return
     attention = Attention.of(comp, product)
@@ -148,17 +156,13 @@ def _take_online(build: ScheduleBuilder, scores: str, name: str, stored: Collect
             f" up to {MOST_WIDTH} to stay on the chip."
         )
         return
+    if attention.weighs_each_pair:
+        build.note(f"{scores} is stored, as its softmax is multiplied by a factor for each query and key.")
+        return
     build.schedule = trial
     build.note(
         f"{name} finds the maximum and the sum of its softmax as it goes, so {scores} is never stored."
     )
-
-
-def inlined_scores(comp: Computation) -> Reduce | None:
-    """The one product in the exponent of an online softmax, if that is what the computation is."""
-    exponent = shared_exponent(folds_of(comp.body)[0]) if comp.reducing and not comp.is_irregular else None
-    products = [] if exponent is None else reductions_in(exponent)
-    return products[0] if len(products) == 1 else None
 
 
 def plan_attention(build: ScheduleBuilder, comp: Computation) -> tuple[str, list[OperandPlanner]]:

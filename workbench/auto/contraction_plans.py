@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 
 from workbench import ir
 from workbench.auto.analysis import Computation, volume
-from workbench.auto.attention_fusion import inlined_scores, plan_attention
+from workbench.auto.attention_fusion import plan_attention
 from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
 from workbench.auto.hosting import Hosting, best_hosting
 from workbench.auto.operands import OperandPlanner, is_tiled, suits_tensor_cores
 from workbench.auto.sides import LEAST_REUSE, Sides
+from workbench.auto.templates.attention import inlined_scores
 from workbench.auto.templates.contractions import MOST_OPERANDS, Contraction
 from workbench.auto.templates.convolutions import Convolution, drivers_in
 from workbench.auto.templates.row_sweeps import term_reads

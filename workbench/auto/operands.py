@@ -12,6 +12,7 @@ from workbench.arith import linear, simplify
 from workbench.auto.analysis import Computation, extent, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.sides import LEAST_REUSE, Sides, only_moves
+from workbench.auto.templates.attention import inlined_scores
 from workbench.auto.templates.contractions import USUAL_TILE, is_plain, main_axes
 from workbench.auto.templates.convolutions import Convolution
 from workbench.auto.typical_sizes import typical_size
@@ -217,7 +218,9 @@ def _is_plain_product(comp: Computation, sides: Sides) -> bool:
 
 
 def is_tiled(comp: Computation) -> bool:
-    """Whether the computation is a contraction with enough reuse for the matmul or convolution templates."""
+    """Whether the computation is attention, or has enough reuse for the matmul or convolution templates."""
+    if inlined_scores(comp) is not None:
+        return True
     sides = Sides.of(comp)
     return sides is not None and (sides.reuse >= LEAST_REUSE or Convolution.direct(comp) is not None)
 

@@ -114,6 +114,8 @@ def _gains_from_one_pass(build: ScheduleBuilder, comp: Computation) -> bool:
     totals = [total for value in sums for total in reductions_in(value)]
     exponents = [total.term[0] for total in totals if isinstance(total.reducer, ir.ExpSumReducer)]
     rows = {var for total in totals for var in total.variables}
+    if exponents and is_tiled(with_split_axes(build.schedule, comp)[1]):  # a reshape can hide the columns
+        return False
     return bool(totals) and all(x.variables >= rows for x in exponents)
 
 

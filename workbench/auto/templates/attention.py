@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from workbench import ir
 from workbench.auto.analysis import Computation, volume
+from workbench.auto.sides import LEAST_REUSE
 from workbench.ir import Element, Expr, Reduce, Var
 from workbench.schedule.lowering.online_softmax import shared_exponent
 from workbench.schedule.reductions import folds_of, reductions_in
@@ -80,6 +81,14 @@ class Attention:
         return tuple(axis for axis in self.computation.spatial if axis not in (*self.row, self.column))
 
     @property
+    def weighs_each_pair(self) -> bool:
+        """Whether the values have a factor, as in dropout, that keeps many queries from sharing them."""
+        rows = [
+            axis for axis in self.computation.spatial if axis in self.queries.variables - self.keys.variables
+        ]
+        return volume(rows) >= LEAST_REUSE and main_rows(rows) in self.values.variables
+
+    @property
     def operands(self) -> list[Element | None]:
         """The reads of the queries, the keys and the values. None is for one that is not a plain read."""
         reads = [read for value in (self.queries, self.keys, self.values) for read in ir.loads(value)]
@@ -100,6 +109,13 @@ class Attention:
         dtype = types.pop()
         has_instruction = dtype is not None and ir.matrix_instruction(dtype, target.capability) is not None
         return has_instruction and not types and bool(self.row)
+
+
+def inlined_scores(comp: Computation) -> Reduce | None:
+    """The one product in the exponent of an online softmax, if that is what the computation is."""
+    exponent = shared_exponent(folds_of(comp.body)[0]) if comp.reducing and not comp.is_irregular else None
+    products = [] if exponent is None else reductions_in(exponent)
+    return products[0] if len(products) == 1 else None
 
 
 def main_rows(rows: Sequence[Var]) -> Var:

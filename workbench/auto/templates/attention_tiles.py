@@ -48,6 +48,8 @@ def _why_not_tensor_cores(build: ScheduleBuilder, attention: Attention) -> str:
         return "each query has keys of its own"
     if attention.rounds_to and not ir.matrix_instruction(attention.rounds_to, build.target.capability):
         return f"the {build.target.name} has no tensor-core instruction for {attention.rounds_to}"
+    if attention.values.dtype is ir.FLOAT64 and attention.product.dtype is not ir.FLOAT64:
+        return "the scores become float64. A NumPy number such as np.sqrt(d) does that, and d ** 0.5 does not"
     return "the queries, keys, weights and values are not all float16, or all bfloat16"
 
 
