@@ -130,6 +130,58 @@ def test_masked_tiles_are_skipped(function, most):
     assert 0.5 <= tensor_flops(function, *specs) / tensor_flops(programs.plain, *specs) <= most
 
 
+def under(mask):
+    def attention(Q, K, V, lengths):
+        i, j = wb.arange(Q.shape[-2])[:, None], wb.arange(K.shape[-2])
+        return programs.softmax(np.where(mask(i, j, lengths[:, None, None]), Q @ K.mT / 8, -np.inf)) @ V
+
+    return attention
+
+
+# Each mask, and the share of the tiles that it may run.
+MASKS = {
+    "band": (lambda i, j, n: abs(i - j) <= 20, 0.15),
+    "chunks": (lambda i, j, n: j // 48 == i // 48, 0.15),
+    "prefix": (lambda i, j, n: (j <= i) | (j < n), 0.6),
+    "after a cache": (lambda i, j, n: ~((j > i + n - 40) | (j <= i + n - 90)), 0.15),
+    "triangle of ones": (lambda i, j, n: np.where(j <= i, 1.0, 0.0) != 0, 0.55),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_other_masks_bound_the_loop_too(name):
+    mask, most = MASKS[name]
+    args = *operands((3,), 70, 200, 16), np.array([100, -(2**63), 2**63 - 30])  # the sums wrap around
+    got = built(under(mask), *args).simulate(*args)
+    np.testing.assert_allclose(got, in_numpy(under(mask), *args), atol=4e-3)
+    specs = [wb.spec((32, 2048, 64), "float16")] * 3
+    assert tensor_flops(under(mask), *specs, np.full(32, 100)) <= most * tensor_flops(programs.plain, *specs)
+
+
+def merged_heads(Q, K, V):
+    return programs.causal(Q, K, V).transpose(1, 0, 2).reshape(Q.shape[1], -1)
+
+
+def differential(Q, K, V):
+    return programs.plain(Q[..., :16], K[..., :16], V) - programs.plain(Q[..., 16:], K[..., 16:], V) / 2
+
+
+def dropped_out(Q, K, V):
+    return programs.softmax(Q @ K.mT) * (Q[..., :1] > K[..., None, :, 0]) @ V
+
+
+@pytest.mark.parametrize(("function", "launches"), [(merged_heads, 1), (differential, 2), (dropped_out, 3)])
+def test_what_surrounds_attention_leaves_it_on_tensor_cores(function, launches):
+    kernel = built(function, *[wb.spec((16, 2048, 32), "float16")] * 3)
+    assert len(kernel.functions) == launches and kernel.predict().launches[-1].work.tensor_flops
+    assert built(function, *SMALL).check(*SMALL)
+
+
+def test_a_note_says_what_made_the_scores_float64():
+    kernel = built(lambda Q, K, V: programs.softmax(Q @ K.mT / np.sqrt(32)) @ V, *SMALL)
+    assert any("np.sqrt" in note for note in kernel.schedule.notes)
+
+
 def test_decoding_reads_only_the_live_tokens():
     specs = wb.spec((8, 8, 4, 128), "bfloat16"), *[wb.spec((8, 8, 8192, 128), "bfloat16")] * 2
     lengths = np.full(8, 2048, np.int32)

@@ -138,6 +138,14 @@ def _fold(node: Expr) -> Expr:
     match node:
         case ir.Select(condition, then, otherwise) if isinstance(condition, Const) or then is otherwise:
             return otherwise if condition is FALSE else then
+        case ir.Select(condition, Const(first), Const(second)) if node.dtype is BOOL and first != second:
+            return condition if first else negated(condition)
+        case Apply("eq" | "ne" as op, (ir.Select(condition, Const(a), Const(b)), Const(other)), ir.BOOL):
+            # A mask of numbers, such as tril(ones) == 0, is its condition.
+            sides = (const((value == other) == (op == "eq"), BOOL) for value in (a, b))
+            return _fold(ir.Select(condition, *sides))
+        case ir.Cast(ir.Select(condition, Const(a), Const(b)), ir.BOOL):
+            return _fold(ir.Select(condition, const(a != 0, BOOL), const(b != 0, BOOL)))
         case ir.Cast(Const(value, dtype)):
             return const(ir.convert(dtype.numpy.type(value), node.dtype).item(), node.dtype)
         case ir.Cast(ir.Cast(byte, between), ir.FLOAT32) if between.is_float and byte.dtype.itemsize == 1:

@@ -50,7 +50,8 @@ def between_products(schedule: BaseSchedule) -> dict[str, list[str]]:
         size = volume(state.nests[scores].tensor.axes)
         # An output for each row, such as a log-sum-exp, can be stored on the way. One for each score cannot.
         if softmax and all(volume(state.nests[name].tensor.axes) < size for name in softmax & outputs):
-            found[scores] = sorted((n for n in softmax - outputs if kinds[n] == "elementwise"), key=order)
+            between = {name for name in softmax - outputs if kinds[name] == "elementwise"}
+            found[scores] = sorted(between.union(_masks(state, kinds, softmax)), key=order)
     return found
 
 
@@ -76,6 +77,22 @@ def _softmax_of(
     inside = set(filter(precedes_product, inside))
     is_softmax = products and all(kinds[name] for name in inside) and _has_exp(state, inside | products)
     return inside if is_softmax else set()
+
+
+def _masks(state: State, kinds: dict[str, str], readers: Iterable[str]) -> list[str]:
+    """The tensors that these read and that are made from indices alone. Inlined, they can bound loops."""
+    sources: dict[str, set[str]] = {}
+    for name, nest in state.nests.items():
+        may_inline = kinds[name] == "elementwise" and nest.tensor.buffer not in state.graph.outputs
+        if may_inline and (reads := state.reads(nest)) <= sources.keys() and _is_cheap(nest.tensor.body):
+            sources[name] = {name}.union(*(sources[read] for read in reads))
+    used = (read for name in readers for read in state.reads(state.nests[name]))
+    return [name for read in used for name in sources.get(read, ())]
+
+
+def _is_cheap(body: ir.Expr) -> bool:
+    """Whether it does no arithmetic on floats, as a table of sines does."""
+    return not any(isinstance(node, ir.Apply) and node.dtype.is_float for node in ir.postorder(body))
 
 
 def _kind(state: State, name: str) -> str:

@@ -38,10 +38,9 @@ def elementwise(function: Callable[..., Any], given: Sequence[Any], hint: str) -
     )
 
 
-def require_same_kind(source: DType, target: DType, name: str) -> None:
+def require_same_kind(source: DType, target: DType, name: str, reason: str = "NumPy refuses it too") -> None:
     if _KINDS.index(source.kind) > _KINDS.index(target.kind):
-        reason, fix = "NumPy refuses it too", "convert with astype"
-        raise ProgramError("convert", f"{source} to {target} in {name}", reason, fix)
+        raise ProgramError("convert", f"{source} to {target} in {name}", reason, "convert with astype")
 
 
 @implements(np.divmod)

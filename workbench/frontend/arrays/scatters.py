@@ -60,7 +60,7 @@ def scatter(op: str, a: Tensor, key: Any, given: Any) -> Tensor:
     """The tensor with `given` combined into the elements that `a[key]` would read."""
     dtype, values = type_of(a), as_operand(given)
     if op != "set":
-        require_same_kind(type_of(a, values), dtype, f"a scatter's {op}")
+        require_same_kind(type_of(a, values), dtype, f"a scatter's {op}", "each update would lose digits")
     if any(map(is_mask, key if isinstance(key, tuple) else (key,))):
         return _masked(op, a, key, values)
     if op != "set" and dtype.itemsize == 1:  # a GPU has no atomics on bytes

@@ -8,6 +8,7 @@ loop_builder.py      nests the loops, and puts guards, producers and tiles in th
 accumulation.py      one tensor's statements: start, update and store
 scanning.py          a scan's statements: each thread's items, the block's totals and the carry
 loop_bounds.py       the bounds that a mask gives a reduction's loops
+mask_tests.py        what a mask's test says about the indices
 in_place.py          the launches of a scatter that may update its input
 masks.py             the terms that a register tile skips
 sweeps.py            an online reduction's terms in registers

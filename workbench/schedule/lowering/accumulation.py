@@ -15,13 +15,13 @@ from itertools import zip_longest
 from workbench import ir
 from workbench.arith import bounds, linear, simplify
 from workbench.errors import ScheduleError
-from workbench.frontend.range_checks.reads import needs_data
 from workbench.schedule.indexing import ravel
 from workbench.schedule.loop_nest import Guard, IterationDomain
 from workbench.schedule.lowering.bounds_inference import OuterLoops
 from workbench.schedule.lowering.launches import TensorComputation, global_buffer
 from workbench.schedule.lowering.leaves import LeafTable
-from workbench.schedule.lowering.loop_bounds import common_conditions, only_where, shortened
+from workbench.schedule.lowering.loop_bounds import common_conditions, shortened
+from workbench.schedule.lowering.mask_tests import data_parts, only_where
 from workbench.schedule.lowering.masks import Mask, mask_of
 from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, guarded_loops, plan_sweeps
@@ -105,7 +105,7 @@ class Accumulation:
         conditions = []
         for condition in found:
             index = simplify(ir.substitute(condition.operands[0], self.values))
-            rows = {var for atom in linear(index).terms if needs_data(atom) for var in atom.variables}
+            rows = {var for part in data_parts(index) for var in part.variables}
             edges = [
                 g.condition
                 for g in self.inner_guards

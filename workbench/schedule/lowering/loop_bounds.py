@@ -9,18 +9,16 @@ The terms keep their mask, so the bounds need only leave out iterations in which
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 from math import inf
 
 from workbench import ir
-from workbench.arith import bounds, greatest, least, linear, negated, prove, simplify, slack
-from workbench.frontend.index_recovery import as_index
+from workbench.arith import bounds, greatest, negated, prove, simplify, slack
 from workbench.frontend.range_checks.reads import needs_data
+from workbench.schedule.lowering.mask_tests import data_parts, implied_forms, only_where
 from workbench.schedule.reductions import Fold
 
 _SHORT_AXIS = 32  # a loop of a fixed length up to this is better unrolled than shortened
 _MOST_ADDENDS = 16
-_COMPARISONS = ("lt", "le", "gt", "ge")
 
 
 def mask_conditions(terms: Sequence[ir.Expr], reducer: ir.Reducer, axes: Collection[ir.Var]) -> list[ir.Expr]:
@@ -67,12 +65,11 @@ def _conditions(term: ir.Expr, identity: ir.Expr, axes: Collection[ir.Var]) -> I
             test, term = negated(term.condition), term.otherwise
         else:
             return
-        for part in ir.conjuncts(test):
-            comparison = _in_indices(part, axes, path)
-            if comparison is not None and not comparison.variables.isdisjoint(axes):
-                lengths = (bounds(k)[1] for k in comparison.variables.intersection(axes))
-                if needs_data(comparison) or max(lengths) >= _SHORT_AXIS:
-                    yield comparison
+        for form in (form for part in ir.conjuncts(test) for form in implied_forms(part, axes)):
+            index = form.expr()
+            is_long = max(bounds(k)[1] for k in index.variables.intersection(axes)) >= _SHORT_AXIS
+            if path is not None if needs_data(index) else is_long:
+                yield only_where(path or [], index) >= 0
         path = [*path, test] if path is not None and test.variables.isdisjoint(axes) else None
 
 
@@ -88,50 +85,6 @@ def _keeps_value(cast: ir.Cast) -> bool:
 
 def _same_number(value: ir.Expr, identity: ir.Expr) -> bool:
     return isinstance(value, ir.Const) and isinstance(identity, ir.Const) and value.value == identity.value
-
-
-def _in_indices(test: ir.Expr, axes: Collection[ir.Var], path: list[ir.Expr] | None) -> ir.Expr | None:
-    """A comparison as one of indices, in which each part that reads data is safe to evaluate anywhere."""
-    is_negated = isinstance(test, ir.Apply) and test.op == "not"
-    test = test.operands[0] if is_negated else test
-    if not (isinstance(test, ir.Apply) and test.op in _COMPARISONS and test.args[0].dtype.is_integer):
-        return None
-    sides = [as_index(side) for side in test.args]
-    for place in (0, 1):
-        data, other = test.args[place], sides[1 - place]
-        if sides[place] is None and other is not None and data.dtype is not ir.UINT64:
-            low, high = least(other, _is_loop), greatest(other, _is_loop)
-            if low is not None and high is not None:  # clamped, it compares as before and fits an index
-                ends = [simplify(end).astype(ir.INT64) for end in (low - 1, high + 1)]
-                sides[place] = ir.apply(
-                    "min", ir.apply("max", data.astype(ir.INT64), ends[0]), ends[1]
-                ).astype(ir.INDEX)
-    if sides[0] is None or sides[1] is None:
-        return None
-    comparison = ir.apply(test.op, sides[0], sides[1])
-    form = slack(negated(comparison) if is_negated else comparison)
-    assert form is not None
-    data_atoms = [atom for atom in form.terms if needs_data(atom)]
-    has_loops = any(ir.nodes_of_kind(atom, (ir.Reduce, ir.Iterate, ir.Ranked)) for atom in data_atoms)
-    if data_atoms and (
-        path is None or has_loops or any(not x.variables.isdisjoint(axes) for x in data_atoms)
-    ):
-        return None
-    return only_where(path or [], form.expr()) >= 0
-
-
-def _is_loop(atom: ir.Expr) -> bool:
-    return any(var.role is ir.Role.LOOP for var in atom.variables)
-
-
-def only_where(tests: Sequence[ir.Expr], index: ir.Expr) -> ir.Expr:
-    """The index, reading its data only where all the tests pass. Elsewhere its value does not matter."""
-    form = linear(index)
-    for atom, step in list(form.terms.items()):
-        if needs_data(atom) and tests:
-            guarded = reduce(lambda inner, test: ir.Select(test, inner, ir.ZERO), reversed(tests), atom)
-            form = form.plus(linear(guarded - atom), step)
-    return form.expr()
 
 
 def common_conditions(folds: Sequence[Fold], axes: Collection[ir.Var]) -> list[ir.Expr]:
@@ -156,7 +109,7 @@ def shortened(loop: ir.For, conditions: Sequence[ir.Expr], varies: Callable[[ir.
             continue
         step = form.terms.get(loop.var, -1)  # the variable of a loop that runs once has been simplified away
         rest = form - form.involving([loop.var])
-        if any(needs_data(atom) and varies(atom) for atom in rest.terms):
+        if any(map(varies, data_parts(rest.expr()))):
             continue
         # The condition is `step * var + rest >= 0`, and `room` is the most that `rest` can be.
         if (room := greatest(rest.expr(), varies)) is not None and step < 0:
