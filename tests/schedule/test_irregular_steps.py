@@ -220,3 +220,15 @@ def test_an_illegal_step_is_refused_with_its_fix(call, steps, reason, fix):
     with pytest.raises(wb.ScheduleError, match=re.escape(reason)) as raised:
         steps(plain(call)[0]).build("sim")
     assert fix in raised.value.fix
+
+
+def test_the_top_of_many_short_rows_takes_a_thread_for_each_rank():
+    x = np.random.default_rng(0).integers(0, 5, (4100, 6)).astype(np.float32)
+    kernel = wb.program(lambda X: wb.top_k(X, 2)).kernel(x, target="sim")
+    assert "tournament" not in kernel.schedule.to_python()
+    np.testing.assert_array_equal(kernel(x)[1], np.argsort(-x, axis=1, kind="stable")[:, :2])
+
+
+def test_a_large_k_of_few_rows_is_ranked_by_the_whole_gpu():
+    kernel = wb.program(lambda X: wb.top_k(X, 1000)).kernel(wb.spec((8, 128_000)), target="sim:h100")
+    assert kernel.predict().time_ms < 1  # with a block for each row, it is 2.7

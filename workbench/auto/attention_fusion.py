@@ -106,7 +106,9 @@ def _kind(state: State, name: str) -> str:
         case [total] if (
             type(total) is Reduce and len(total.axes) == 1 and total.reducer.name in ("max", "sum")
         ):
-            rows = {read.variables for read in ir.loads(total.value) if total.axes[0] in read.variables}
+            reads = [read for read in ir.loads(total.value) if total.axes[0] in read.variables]
+            # After a reshape, one axis may stand for both the rows and the columns.
+            rows = {frozenset(read.indices) if read.divisions else read.variables for read in reads}
             return (
                 "product"
                 if total.reducer.name == "sum" and len(rows) > 1 and _multiplies(total)
@@ -156,7 +158,8 @@ def _take_online(build: ScheduleBuilder, scores: str, name: str, stored: Collect
             if nest.name in stored or name in state.reads(nest) or not _kind(state, nest.name):
                 return
             trial = trial.inline(nest.name)
-    trial, comp = with_split_axes(trial, Computation.of(trial.state, name))  # the heads may be side by side
+    # A reshape of the result may have put the heads and the columns in one axis.
+    trial, comp = with_split_axes(trial, Computation.of(trial.state, name), only_spatial=True)
     if (product := inlined_scores(comp)) is None:
         return
     attention = Attention.of(comp, product)

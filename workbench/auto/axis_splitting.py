@@ -15,10 +15,12 @@ _MOST_SPLITS = 8  # of one tensor
 _MOST_PHASES = 8  # the largest stride of a transposed convolution that gets a loop over its phases
 
 
-def with_split_axes(schedule: AnySchedule, comp: Computation) -> tuple[AnySchedule, Computation]:
+def with_split_axes(
+    schedule: AnySchedule, comp: Computation, only_spatial: bool = False
+) -> tuple[AnySchedule, Computation]:
     """Split a tensor's loops until no split would remove a division from its reads."""
     for _ in range(0 if comp.is_irregular else _MOST_SPLITS):
-        if not (options := list(_splits(comp))):
+        if not (options := [x for x in _splits(comp) if x[1] in comp.spatial or not only_spatial]):
             break
         factor, axis = max(options, key=lambda option: (option[0], volume(option[1:]), option[1].name))
         nest = schedule.state.nests[comp.name]

@@ -10,6 +10,7 @@ from workbench.auto.templates.elementwise import is_long
 from workbench.auto.templates.nested_reductions import NestedReductions
 from workbench.auto.templates.row_sweeps import result_axes, short_axes
 from workbench.auto.templates.stencil_tiles import Stencil
+from workbench.auto.templates.tournaments import has_short_rows
 from workbench.ir import Buffer, Element, Expr, Ranked, Var
 from workbench.schedule import BaseSchedule
 from workbench.schedule.reductions import extents_of, folds_of, non_unit, reductions_in
@@ -59,6 +60,7 @@ def groups_of(
                 if _gathers_by(reader, read) and reader in groups
             ]
             is_last = all(reader is gathers[0] for reader, _ in readers[comp.buffer]) if gathers else False
+            is_last &= not has_short_rows(comp)
             root = gathers[0] if is_last and fuses_rows and not groups[gathers[0]].members else comp
             groups[root].positions = comp if root is comp else groups.pop(comp).root
         elif (

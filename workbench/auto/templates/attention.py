@@ -112,10 +112,13 @@ class Attention:
 
 
 def inlined_scores(comp: Computation) -> Reduce | None:
-    """The one product in the exponent of an online softmax, if that is what the computation is."""
-    exponent = shared_exponent(folds_of(comp.body)[0]) if comp.reducing and not comp.is_irregular else None
-    products = [] if exponent is None else reductions_in(exponent)
-    return products[0] if len(products) == 1 else None
+    """The one product in the exponent of an online softmax, if that weighs values that have columns."""
+    folds = folds_of(comp.body)[0] if comp.reducing and not comp.is_irregular else ()
+    if (exponent := shared_exponent(folds)) is None:
+        return None
+    has_columns = any(not fold.values[1].variables <= exponent.variables for fold in folds)
+    products = reductions_in(exponent)
+    return products[0] if has_columns and len(products) == 1 else None
 
 
 def main_rows(rows: Sequence[Var]) -> Var:

@@ -1,5 +1,6 @@
 """The template for `wb.top_k`: one block plays all of a row's rounds, after a pass that finds the maxima."""
 
+from workbench import ir
 from workbench.auto.analysis import Computation, FusionGroup, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2
 from workbench.auto.templates.elementwise import schedule_elementwise
@@ -10,12 +11,25 @@ from workbench.targets import WARP
 _LARGEST_BLOCK = 1024
 _MOST_FOR_ONE_BLOCK = 16 * 1024  # elements of a row, which its block then reads by itself
 _MOST_CANDIDATES = 2048  # of a round, in shared memory
+_MOST_FOR_THREADS, _MANY_ROWS = 64, 4096  # k times a row's length; with many such rows, blocks would idle
 _TERMS_EACH = 8
+
+
+def has_short_rows(positions: Computation) -> bool:
+    """Whether the rows are so many and so short, as in routing to experts, that they need no rounds."""
+    assert isinstance(positions.body, ir.Ranked)
+    steps = [*positions.spatial[-1:], positions.body.axis]
+    is_short = volume(steps) <= _MOST_FOR_THREADS and not is_symbolic(steps)
+    return is_short and volume(positions.spatial[:-1]) >= _MANY_ROWS
 
 
 def schedule_tournament(build: ScheduleBuilder, root: Computation, positions: Computation) -> None:
     """`root` is the positions, or the tensor of their shape that gathers the values."""
     k, before = volume(positions.spatial[-1:]), set(build.schedule.state.nests)
+    if has_short_rows(positions):
+        schedule_elementwise(build, positions)
+        build.note(f"The rows of {positions.name} are so short that one thread finds each of its ranks.")
+        return
     fan = build.choose("fan", (2, 4, 8, 16), 2 if k > _LARGEST_BLOCK // 4 else 4 if k > 8 else 8)
     build.take("tournament", positions.name, fan)
     state = build.schedule.state
@@ -23,10 +37,10 @@ def schedule_tournament(build: ScheduleBuilder, root: Computation, positions: Co
     first, rows = rounds[0], volume(root.spatial[:-1])
     widest = max(volume(comp.spatial[-1:]) for comp in rounds)
     # The rounds that get launches of their own. A row's block computes the others.
+    # Ranking is quadratic in the candidates, so a few blocks would take longer than a launch for each step.
+    most = _MOST_CANDIDATES // (4 if rows * 4 <= build.target.multiprocessors else 1)
     apart = [
-        comp
-        for comp in rounds
-        if is_symbolic(comp.spatial[-1:]) or widest > _MOST_CANDIDATES or not build.may_stage
+        comp for comp in rounds if is_symbolic(comp.spatial[-1:]) or widest > most or not build.may_stage
     ]
     is_long = volume(first.spatial[-1:] + first.reducing) > _MOST_FOR_ONE_BLOCK
     if not apart and is_long and rows < 2 * build.target.multiprocessors:
