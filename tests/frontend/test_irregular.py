@@ -112,6 +112,10 @@ ELEMENTS = {
         lambda X, J, i: wb.where(J[i] < 2, over(lambda k: X[i, k], 9 * J[i] + 2), -1),
         [1, -1, -1],
     ),
+    "bounds under a condition with a loop": (
+        lambda X, J, i: wb.where(wb.iterate(lambda s: s + J[i], 0, 2) > 0, over(lambda k: k, J[i] + 2), -1),
+        [-1, 6, 6],
+    ),
     "init counts once": (
         lambda X, J, i: over(lambda k: X[i, k], J[i], reducer=wb.reduce, init=100, combine=np.add),
         [100, 109, 117],

@@ -7,6 +7,7 @@ import numpy as np
 from tests.support.random_attention import random_attention
 from tests.support.random_programs import POSITIONS, REDUCERS, Writer, random_program
 
+MOST_ELEMENTS = 2**20  # of one tensor
 LONG_LENGTHS = [129, 300, 1024, 1025, 2500, 4096, 9001, 20_000]
 # Associative functions of `p` and `q`, with the number of parts in a state. Most are not commutative.
 SCANS = [
@@ -35,7 +36,10 @@ def any_program(random):
     """Most are irregular, and a few of those have one long axis."""
     if (draw := random.random()) < 0.3:
         return random_attention(random) if draw < 0.04 else random_program(random)
-    return IrregularWriter(random, is_long=random.random() < 0.1).sample()
+    while True:
+        writer = IrregularWriter(random, is_long=random.random() < 0.1).write()
+        if all(writer.points(dict(enumerate(shape))) <= MOST_ELEMENTS for shape in writer.shapes.values()):
+            return writer.sample()
 
 
 def _offsets(generator, shape, length):

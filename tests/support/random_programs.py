@@ -80,7 +80,7 @@ def random_program(random):
         if draw < 0.06
         else _statistics(random)
         if draw < 0.14
-        else Writer(random).sample()
+        else Writer(random).write().sample()
     )
 
 
@@ -162,10 +162,13 @@ class Writer:
     def chance(self, share):
         return self.random.random() < share
 
+    def write(self):
+        for name in "TUVW"[: self.random.choice([1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 4])]:
+            self.tensor(name)
+        return self
+
     def sample(self):
         random = self.random
-        for name in "TUVW"[: random.choice([1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 4])]:
-            self.tensor(name)
         outputs = [name for name in self.computed if name in self.unread or self.chance(0.15)]
         head = [f"def program({', '.join(self.dtypes)}, scale):", "a, b, c = S.shape"]
         text = "\n    ".join([*head, *self.lines, f"return {', '.join(outputs)}"])

@@ -145,8 +145,10 @@ class Chain:
         self.schedule = point.returned
 
     def choose_algorithms(self):
-        """Rank in rounds, share out long rows, and reduce in two steps."""
+        """Round operands once, rank in rounds, share out long rows, and reduce in two steps."""
         random = self.random
+        for tensor in list(self.schedule.state.nests) if self.chance(0.6) else []:
+            self.attempt("narrow", tensor)  # only a 16-bit contraction's operand can be
         for tensor in list(self.schedule.state.nests):
             if isinstance(self.body(tensor), Ranked) and self.chance(0.6):
                 self.take("tournament", tensor, random.choice([2, 4, 4, 7, 32]))

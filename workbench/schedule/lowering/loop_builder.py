@@ -19,6 +19,7 @@ from workbench.schedule.lowering.bounds_inference import (
     without,
 )
 from workbench.schedule.lowering.halos import Halo
+from workbench.schedule.lowering.inner_reductions import with_reduction_loops
 from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.local_staging import local_input
@@ -77,6 +78,8 @@ class LoopBuilder:
 
         for depth, loop in reversed(list(enumerate(loops))):
             conditions = []
+            # The condition under which a ragged loop's bounds count may have a loop of its own.
+            *ahead, loop = with_reduction_loops((loop,), self.leaves.new_name)  # type: ignore[assignment]
             for guard in guards_at[depth]:
                 if guard.shortens and depth > floor and (stop := _as_stop(guard.condition, loop)) is not None:
                     loop = replace(loop, stop=stop)
@@ -84,7 +87,7 @@ class LoopBuilder:
                     conditions.append(guard.condition)
             around = (*outer, *loops[: depth + 1])
             prologue, body = self._add_placements(ir.guarded(ir.all_of(conditions), body), around)
-            body = *prologue, replace(loop, body=body)
+            body = *ahead, *prologue, replace(loop, body=body)
         return ir.guarded(ir.all_of(guard.condition for guard in guards_at[-1]), body)
 
     def _add_placements(self, body: ir.Body, outer: OuterLoops) -> tuple[ir.Body, ir.Body]:
