@@ -177,6 +177,12 @@ def test_what_surrounds_attention_leaves_it_on_tensor_cores(function, launches):
     assert built(function, *SMALL).check(*SMALL)
 
 
+def test_a_bias_is_loaded_in_pairs():
+    args = *operands((), 64, 128, 32), normal(64, 128)
+    kernel = built(lambda Q, K, V, bias: programs.softmax(Q @ K.mT + bias) @ V, *args)
+    assert "bias_lanes" in kernel.source and kernel.check(*args)
+
+
 def test_a_note_says_what_made_the_scores_float64():
     kernel = built(lambda Q, K, V: programs.softmax(Q @ K.mT / np.sqrt(32)) @ V, *SMALL)
     assert any("np.sqrt" in note for note in kernel.schedule.notes)

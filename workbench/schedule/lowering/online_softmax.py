@@ -129,7 +129,9 @@ class OnlineSoftmax:
         loops = [*self.rows, *self.terms]
         value = self._per_term(_guarded(self.exponent, self._of_rows(guards), self.exponent.dtype.lowest))
         is_whole, plain = without_index_masks(value, {loop.var for loop in loops})
-        whole = _nested(loops, self._leaf("score", ir.Store(scores, plain)), in_vectors=not self.cores)
+        # On tensor cores the scores are in registers, so only a bias or a mask gains from wide loads.
+        in_vectors = not self.cores or sum(loops[-1].var in read.variables for read in ir.loads(plain)) > 1
+        whole = _nested(loops, self._leaf("score", ir.Store(scores, plain)), in_vectors=in_vectors)
         if plain is value:
             return whole
         return (ir.If(is_whole, whole, _nested(loops, self._leaf("score", ir.Store(scores, value)))),)
