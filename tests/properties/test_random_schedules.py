@@ -1,6 +1,6 @@
 """A schedule either computes what its program says or is refused. `python -m tuning.fuzz` runs many more."""
 
-from itertools import chain
+from contextlib import suppress
 from random import Random
 
 import pytest
@@ -11,6 +11,7 @@ import workbench as wb
 from tests.support.host import run_all_on_host, with_and_without_fusion
 from tests.support.irregular_writer import any_program
 from tests.support.plain_numpy import plain_results
+from tests.support.random_attention import random_attention
 from tests.support.random_schedules import HAS_ISL, Chain, is_quick
 from workbench.runtime import expect
 from workbench.schedule.steps import PRIMITIVES
@@ -68,8 +69,15 @@ def test_most_chains_are_legal(batch):
 
 def test_legal_chains_use_every_primitive(batch):
     missing = set(PRIMITIVES) - (set() if HAS_ISL else {"remap"})
-    for _, kernel in chain(batch, (built(Random(seed)) for seed in range(len(batch), 400))):
-        missing -= {step.name for step in kernel.schedule.steps} if kernel else set()
+    missing -= {step.name for _, kernel in batch if kernel for step in kernel.schedule.steps}
+    for random in map(Random, range(len(batch), 600)):
+        # Only attention has an operand to narrow.
+        steps = Chain(random, (random_attention if missing == {"narrow"} else any_program)(random))
+        with suppress(wb.ScheduleError):
+            steps.grow()
+            if used := missing.intersection(step.name for step in steps.schedule.steps):
+                steps.schedule.build("sim")
+                missing -= used
         if not missing:
             break
     assert not missing

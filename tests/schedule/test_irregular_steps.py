@@ -143,6 +143,19 @@ def test_a_schedule_is_right_and_can_be_saved(name):
         assert again.build("sim").source == kernel.source
 
 
+def test_a_ragged_bound_may_depend_on_an_inlined_reduction():
+    def program(X, L):
+        def row(i):
+            k = wb.axis(L[i])
+            return wb.where(T[i] > 0, wb.sum(k, k), 0)
+
+        T = X.sum(1)
+        return wb.compute(L.shape, row)
+
+    args = ROWS, np.arange(7)
+    assert wb.program(program).schedule(*args).inline("T").build("sim").check(*args).comparison
+
+
 def test_a_private_copy_gives_numpys_sums():
     start, (X, J, V) = plain("add")
     kernel = LEGAL["private copies"][1](start).build("sim")
