@@ -234,3 +234,23 @@ def test_a_limit_from_data_may_be_any_uint64():
 
     limits = np.array([0, 3, 2**63, 2**64 - 1], np.uint64)
     assert wb.program(count_to_five).kernel(limits, target="sim")(limits).tolist() == [0, 3, 5, 5]
+
+
+WEIGHTED_SUMS = [
+    lambda X, decay: wb.scan(lambda a, b: 0.9 * a + b, X),
+    lambda X, decay: wb.scan(lambda a, b: decay * a + (1 - decay) * b, X),
+    lambda X, decay: wb.scan(lambda p, q: (p[0] * q[0], (p[1] + q[1]) / 2), (X, X))[1],
+    lambda X, decay: wb.reduce(X[k := wb.axis(9, "k")], k, init=0, combine=lambda a, b: a - b),
+]
+
+
+@pytest.mark.parametrize("function", WEIGHTED_SUMS)
+def test_a_weighted_sum_is_refused_as_a_combine(function):
+    with pytest.raises(wb.Error, match="not associative"):
+        wb.program(function).graph(wb.spec(9), 0.5)
+
+
+def test_a_sum_with_a_constant_is_associative():
+    x = np.arange(9.0)
+    got = wb.program(lambda X, c: wb.scan(lambda a, b: (2 * a + 2 * b) / 2 + c, X))(x, 0.5)
+    np.testing.assert_array_equal(got, x.cumsum() + 0.5 * x)

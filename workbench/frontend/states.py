@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from workbench import ir
 from workbench.errors import ProgramError
 from workbench.frontend.array_syntax import is_array
@@ -126,6 +128,10 @@ def traced_combine(form: StateForm, combine: Any, given: Sequence[Sequence[Typed
     if any(isinstance(x, ir.Element | ir.Reduce | ir.Iterate | ir.Checked) and is_inside(x) for x in nodes):
         reason = "its `combine` indexes an array by the state, or has a loop"
         raise ProgramError("call", form.caller, reason, "make what it looks up a part of the state")
+    if any(map(_is_weighted_sum, results, old, new)):
+        reason = "its `combine` scales or subtracts one side, so it is not associative"
+        fix = "for h[t] = a * h[t - 1] + x[t], scan pairs (a, x) with (p[0] * q[0], p[1] * q[0] + q[1])"
+        raise ProgramError("call", form.caller, reason, fix)
     captured = [node for node in nodes if not is_inside(node) and not isinstance(node, ir.Const)]
     kinds = [ir.INT64 if node.dtype is ir.INDEX else node.dtype for node in captured]
     more_old, more_new = stand_ins(kinds, "given"), stand_ins(kinds, "given")
@@ -134,3 +140,24 @@ def traced_combine(form: StateForm, combine: Any, given: Sequence[Sequence[Typed
     reducer_for, term = ir.traced_reducer(old + more_old, new + more_new, results + more_new)
     extra = [node.astype(var.dtype) for node, var in zip(captured, more_new)]
     return Combination(types, reducer_for, lambda values: term((*values, *extra)), required)
+
+
+def _is_weighted_sum(result: Expr, old: Var, new: Var) -> bool:
+    """Whether it is like `0.9 * old + new`, with a weight other than 0 or 1. That is the usual mistake."""
+    # Each node that is linear in the two has a weight for each, and a constant.
+    forms: dict[Expr, np.ndarray] = {old: np.array([1.0, 0, 0]), new: np.array([0, 1.0, 0])}
+    for node in ir.postorder(result):
+        match node, [forms[x] for x in node.operands if x in forms]:
+            case ir.Const(value), _ if np.isfinite(float(value)):
+                forms[node] = np.array([0, 0, value], float)
+            case ir.Var(role=ir.Role.SCALAR), _ if node.dtype.is_float:  # it may have any value
+                forms[node] = np.array([0, 0, 0.75])
+            case ir.Cast(), [x] if node.dtype.is_float:
+                forms[node] = x
+            case ir.Apply("add" | "sub" as op), [x, y]:
+                forms[node] = x + y if op == "add" else x - y
+            case ir.Apply("mul"), [x, y] if not (x[:2].any() and y[:2].any()):
+                forms[node] = x * y[2] if x[:2].any() else y * x[2]
+            case ir.Apply("div"), [x, y] if y[2] and not y[:2].any():
+                forms[node] = x / y[2]
+    return result in forms and any(min(abs(weight), abs(weight - 1)) > 1e-6 for weight in forms[result][:2])
