@@ -95,7 +95,7 @@ def schedule_reductions(build: ScheduleBuilder, group: FusionGroup) -> None:
     part, own = split_row(along)
     if members and not rows:  # compute_at needs a loop, so make one with a single iteration
         steps = next(int(loop.extent) for loop in build.schedule.loops if loop.name == own[0])  # type: ignore[arg-type]
-        rows, own[0] = own[:1], build.split(own[0], steps, "step")
+        rows, own[0] = own[:1], build.split(own[0], max(steps, 1), "step")
     if members:
         rows, item = [*rows[:1], *item, *rows[1:]], []
     steps_inward, lane = (own[:-1], own[-1:]) if row_lanes > 1 else (own, [])
