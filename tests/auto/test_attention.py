@@ -66,6 +66,9 @@ CASES = {
     "sink": (programs.with_sink, (*SMALL, np.array([-1, 4], np.float16)), 1, True),
     "from log-softmax": (programs.from_log_softmax, SMALL, 1, True),
     "less log-sum-exp": (programs.less_log_sum_exp, SMALL, 1, True),
+    "temperature": (programs.with_temperature, SMALL, 1, True),
+    "temperature in float64": (programs.with_temperature, operands((), 9, 40, 8, dtype=np.float64), 1, False),
+    "base 2, split": (programs.in_base_two, operands((), 4, 600, 32), 2, True),
     "no maximum": (programs.unshifted, SMALL, 1, True),
     "converted weights": (programs.converted, SMALL, 1, True),
     "float32 weights": (programs.wide_weights, SMALL, 1, False),
@@ -319,3 +322,30 @@ def test_the_scores_may_have_a_masked_loop_of_their_own():
     args = operands((), 2, 8, 40, 4, np.float32)
     schedule = padded.schedule(*args).online("O").inline("S").reorder("O.i", "O.j", "O.e").unroll("O.e")
     schedule.build("sim").check(*args)
+
+
+def test_a_note_says_why_the_scores_of_two_products_are_stored():
+    def two_values(Q, K, V, W):
+        weights = programs.softmax(Q @ K.mT)
+        return weights @ V, weights @ W
+
+    notes = built(two_values, *[wb.spec((512, 64), "float16")] * 4).schedule.notes
+    assert sum("is stored. To stay on the chip" in note for note in notes) == 1
+
+
+def test_the_limit_holds_for_merged_and_shared_heads():
+    def merged(Q, K, V):
+        return programs.grouped(Q, K, V).transpose(0, 2, 1, 3).reshape(4, 2048, -1)
+
+    def shared_keys(Q, K, V, lengths):
+        return programs.decoding(Q, np.repeat(K, 4, 1), np.repeat(V, 4, 1), lengths)
+
+    cache = [wb.spec((4, 4, 2048, 64), "float16")] * 2
+    calls = {
+        merged: (wb.spec((4, 16, 2048, 64), "float16"), *cache),
+        shared_keys: (wb.spec((4, 16, 1, 64), "float16"), *cache, np.full(4, 256, np.int32)),
+    }
+    for function, args in calls.items():
+        profile = built(function, *args).predict(*args)
+        assert profile.limit_ms <= profile.time_ms
+        assert profile.least_work.reads <= 1.05 * profile.bytes

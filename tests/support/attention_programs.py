@@ -121,3 +121,15 @@ def from_log_softmax(Q, K, V):
 def less_log_sum_exp(Q, K, V):
     S = Q @ K.mT / 8
     return np.exp(S - np.logaddexp.reduce(S, -1, keepdims=True)) @ V
+
+
+def with_temperature(Q, K, V):
+    S = Q @ K.mT
+    E = np.exp((S - S.max(-1, keepdims=True)) / 6)
+    return E / E.sum(-1, keepdims=True) @ V
+
+
+def in_base_two(Q, K, V):
+    S = Q @ K.mT
+    E = np.exp2((S - S.max(-1, keepdims=True)) * 0.25)
+    return E / E.sum(-1, keepdims=True) @ V

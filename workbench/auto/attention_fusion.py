@@ -5,7 +5,7 @@ inline(S), precompute(...)  the first product becomes a tensor with a dimension 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from workbench import ir
@@ -31,34 +31,62 @@ from workbench.schedule.reductions import folds_of, reductions_in
 from workbench.schedule.state import State
 
 _MOST_BETWEEN = 48  # tensors
+_MANY_SCORES = 1 << 16  # storing fewer costs too little for a note
 _FULL_TILE = 64  # rows; with fewer queries, the heads that share their keys fill a tile together
 
 
 def between_products(schedule: BaseSchedule) -> dict[str, list[str]]:
     """For each product that only a softmax and a second product use: the elementwise tensors between."""
-    state = schedule.state
-    if not _has_exp(state, state.nests):
-        return {}
-    kinds, readers = {name: _kind(state, name) for name in state.nests}, defaultdict(list)
-    for nest in state.nests.values():
-        for read in state.reads(nest):
-            readers[read].append(nest.name)
+    state, found = schedule.state, {}
     outputs, order = {output.name for output in state.graph.outputs}, list(state.nests).index
-    found = {}
-    for scores in (name for name, kind in kinds.items() if kind == "product"):
-        softmax = _softmax_of(state, scores, kinds, readers)
+    for scores, softmax, products, kinds in _softmaxes(state):
         size = volume(state.nests[scores].tensor.axes)
         # An output for each row, such as a log-sum-exp, can be stored on the way. One for each score cannot.
-        if softmax and all(volume(state.nests[name].tensor.axes) < size for name in softmax & outputs):
+        is_private = all(volume(state.nests[name].tensor.axes) < size for name in softmax & outputs)
+        if len(products) == 1 and is_private and all(kinds[name] for name in softmax):
             between = {name for name in softmax - outputs if kinds[name] == "elementwise"}
             found[scores] = sorted(between.union(_masks(state, kinds, softmax)), key=order)
     return found
 
 
-def _softmax_of(
+def note_stored_scores(build: ScheduleBuilder, start: BaseSchedule) -> None:
+    """Say what fused attention needs, for each large softmax between products that did not get it."""
+    state = start.state
+    for scores, softmax, _, kinds in _softmaxes(state):
+        is_noted = any(note.startswith(f"{scores} is stored") for note in build.notes)
+        is_noted |= scores not in build.schedule.state.nests  # it was fused
+        if (
+            not is_noted
+            and "max" in map(kinds.get, softmax)
+            and volume(state.nests[scores].tensor.axes) >= _MANY_SCORES
+        ):
+            build.note(
+                f"{scores} is stored. To stay on the chip, the scores of a softmax must come from one"
+                " product, and its weights must go as they are into one more, over the same keys."
+            )
+
+
+def _softmaxes(state: State) -> Iterator[tuple[str, set[str], set[str], dict[str, str]]]:
+    """Each product whose exponentials reach others: its name, the tensors between, and those products.
+
+    The last item has every tensor's `_kind`.
+    """
+    if not _has_exp(state, state.nests):
+        return
+    kinds, readers = {name: _kind(state, name) for name in state.nests}, defaultdict(list)
+    for nest in state.nests.values():
+        for read in state.reads(nest):
+            readers[read].append(nest.name)
+    for scores in (name for name, kind in kinds.items() if kind == "product"):
+        inside, products = _up_to_products(state, scores, kinds, readers)
+        if products and _has_exp(state, inside | products):
+            yield scores, inside, products, kinds
+
+
+def _up_to_products(
     state: State, scores: str, kinds: Mapping[str, str], readers: Mapping[str, list[str]]
-) -> set[str]:
-    """The scores and all that comes from them before a second product. Empty if that is no softmax."""
+) -> tuple[set[str], set[str]]:
+    """The scores and all that comes from them before the next products, and those products."""
     pending, inside, products = [scores], {scores}, set[str]()
     size = volume(state.nests[scores].tensor.axes)
 
@@ -72,11 +100,9 @@ def _softmax_of(
             elif reader not in inside and precedes_product(reader):
                 inside.add(reader)
                 pending.append(reader)
-        if len(products) > 1 or len(inside) > _MOST_BETWEEN:
-            return set()
-    inside = set(filter(precedes_product, inside))
-    is_softmax = products and all(kinds[name] for name in inside) and _has_exp(state, inside | products)
-    return inside if is_softmax else set()
+        if len(inside) > _MOST_BETWEEN:
+            return set(), set()
+    return set(filter(precedes_product, inside)), products
 
 
 def _masks(state: State, kinds: dict[str, str], readers: Iterable[str]) -> list[str]:
@@ -125,7 +151,9 @@ def _multiplies(total: Reduce) -> bool:
 
 def _has_exp(state: State, names: Iterable[str]) -> bool:
     bodies = (state.nests[name].tensor.body for name in names)
-    return any(isinstance(n, ir.Apply) and n.op == "exp" for body in bodies for n in ir.postorder(body))
+    return any(
+        isinstance(n, ir.Apply) and n.op in ("exp", "exp2") for body in bodies for n in ir.postorder(body)
+    )
 
 
 def take_online(build: ScheduleBuilder, scores: Iterable[str], stored: Collection[str]) -> None:

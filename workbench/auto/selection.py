@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from workbench import ir
 from workbench.auto.analysis import FusionGroup
-from workbench.auto.attention_fusion import between_products, take_online
+from workbench.auto.attention_fusion import between_products, note_stored_scores, take_online
 from workbench.auto.builder import AnySchedule, AskKnob, ScheduleBuilder
 from workbench.auto.contraction_plans import (
     ContractionPlans,
@@ -109,6 +109,8 @@ def _space(
     build.schedule = with_epilogues(build.schedule, comps)
     narrow_shared_operands(build)
     take_online(build, softmaxes, stored)
+    if ambition.fuses_attention or ambition is _AMBITIONS[0]:  # after that, a note has said why
+        note_stored_scores(build, start)
     uncover_contractions(build)
     if ambition.fuses_reductions:
         inline_short_reductions(build)

@@ -235,7 +235,9 @@ class _DemandAnalysis:
         counts = [min(n, self._distinct_values(index)) for n, index in zip(spans, read.element.indices)]
         if counts:  # along the last dimension, reading an element fetches its whole unit
             counts[-1] = min(counts[-1] * unit, max(spans[-1], unit), shape[-1])
-        volume = self._volume(read.element.variables)
+        volume: float = self._volume(read.element.variables)
+        if read.element.divisions:  # a mask may leave out all the reads of an element, as of shared keys
+            volume = min(volume, prod(counts))
         neighbours = max(prod(counts) / max(volume, 1), 1)
         return min(prod(counts), read.share * volume * min(neighbours, unit))
 
@@ -267,12 +269,19 @@ def _are_disjoint(first: Element, first_box: list[Range], second: Element, secon
     return False
 
 
+def _indices_of(value: Expr) -> set[Expr]:
+    """The value's variables. After a reshape, `j // 8` and `j % 8` count as two."""
+    parts = (atom for read in ir.loads(value) for index in read.indices for atom in terms_of(index))
+    return {*value.variables, *(atom for atom in parts if atom.divisions)}
+
+
 def _instruction_for(node: Reduce, capability: int) -> ir.MatrixInstruction | None:
     """The tensor-core instruction for a sum of products, or None if it is not a matrix product."""
     match node.value:
         case Apply("mul", (a, b)) if node.reducer.name == "sum":
             first, second = ir.narrowest_type(a), ir.narrowest_type(b)
-            if first is second and a.variables - b.variables and b.variables - a.variables:
+            rows, columns = map(_indices_of, (a, b))
+            if first is second and rows - columns and columns - rows:
                 return ir.matrix_instruction(first, capability)
     return None
 

@@ -40,7 +40,9 @@ class Definitions:
             return ir.TRUE
         value = self.expanded(value)
         factors = ir.postorder(value, _is_product)
-        exponents = [x.args[0] for x in factors if isinstance(x, ir.Apply) and x.op == "exp"] or [value]
+        exponents = [x.args[0] for x in factors if isinstance(x, ir.Apply) and x.op in ("exp", "exp2")] or [
+            value
+        ]
         return ir.all_of(test for x in exponents if x.dtype.is_float for test in exponent_conditions(x, axes))
 
 

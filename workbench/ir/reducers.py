@@ -81,6 +81,7 @@ class ExpSumReducer(SweepingReducer):
     `rounds_to` is the 16-bit type to which the program lets each exponential be rounded, if it has one.
     """
 
+    rate: float  # it multiplies each exponent, as 1 / temperature does
     rounds_to: DType | None
 
 

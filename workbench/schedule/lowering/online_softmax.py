@@ -25,9 +25,12 @@ _QUAD = (1, 2)  # the shuffles among the four lanes that share a row of a fragme
 
 
 def shared_exponent(folds: Sequence[Fold]) -> ir.Expr | None:
-    """The `x` of folds that are all sums of `w * exp(x - max(x))` with that one `x`."""
-    exponents = {fold.values[0] if isinstance(fold.reducer, ir.ExpSumReducer) else None for fold in folds}
-    return exponents.pop() if len(exponents) == 1 else None
+    """The `x` of folds that are all sums of `w * exp(x - max(x))` with that one `x`, and one rate."""
+    kinds = {
+        (f.values[0], f.reducer.rate) if isinstance(f.reducer, ir.ExpSumReducer) else None for f in folds
+    }
+    kind = kinds.pop() if len(kinds) == 1 else None
+    return None if kind is None else kind[0]
 
 
 class OnlineSoftmax:
@@ -41,6 +44,7 @@ class OnlineSoftmax:
         self,
         name: str,
         exponent: ir.Expr,
+        rate: float,
         weights: Sequence[ir.Expr],
         tile: Sequence[ir.For],
         inner: Sequence[ir.For],
@@ -50,7 +54,7 @@ class OnlineSoftmax:
     ) -> None:
         self.name, self.weights, self.cores, self.leaves = name, weights, cores, leaves
         self.exponent, self.scale = _unscaled(exponent) if exponent.dtype is ir.FLOAT32 else (exponent, 1.0)
-        self.inner, self.terms = inner, list(terms)
+        self.inner, self.terms, self.rate = inner, list(terms), rate
         self.rows = [o for o in inner if o not in terms and o.var in exponent.variables]
         self.columns = [o for o in inner if o not in terms and o not in self.rows]
         if cores:
@@ -182,8 +186,8 @@ class OnlineSoftmax:
     def _exp(self, value: ir.Expr) -> ir.Expr:
         """The exponential of a difference of scores. The fast one loses digits only where it is tiny."""
         if value.dtype is ir.FLOAT32:
-            return ir.apply("fast_exp2", value * (self.scale * log2(e)))
-        return ir.apply("exp", value)
+            return ir.apply("fast_exp2", value * (self.scale * self.rate * log2(e)))
+        return ir.apply("exp", value if self.rate == 1 else value * self.rate)
 
     def _local(self, what: str, loops: Sequence[ir.For]) -> ir.Element:
         name, shape = self.leaves.new_name(f"{self.name}_{what}"), tuple(loop.stop for loop in loops)

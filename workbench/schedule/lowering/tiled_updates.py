@@ -117,8 +117,10 @@ class TiledUpdates:
         elif all(columns.isdisjoint(weight.variables) for weight in weights):
             return None
 
+        reducer = computation.folds[0].reducer
+        assert isinstance(reducer, ir.ExpSumReducer)
         softmax = OnlineSoftmax(
-            computation.nest.name, exponent, weights, tile, inner, terms, cores, self.leaves
+            computation.nest.name, exponent, reducer.rate, weights, tile, inner, terms, cores, self.leaves
         )
         moving = {loop.var for loop in self.loops[cut:]}
         inside = [guard for guard in self.guards if not moving.isdisjoint(guard.condition.variables)]

@@ -9,13 +9,15 @@ What is subtracted, and the divisor, may be any function of the maximum, the sum
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from math import log
 
 from workbench import ir
-from workbench.ir import Apply, Cast, Element, Expr, Reduce, Roundable, Select, Var
+from workbench.ir import Apply, Cast, Const, Element, Expr, Reduce, Roundable, Select, Var
 from workbench.ir.reducers import Parts
 from workbench.schedule.reductions import extents_of, reductions_in, term_over
 
 _DEEPEST_PRODUCT = 8
+_MOST_RATE = 2**20
 
 Define = Callable[[Expr], Expr]  # spells out the reads of reductions over the same row
 _Found = tuple[Reduce, Expr]  # the reduction, and the sum in terms of it
@@ -67,12 +69,29 @@ def sum_of_exponentials(total: Reduce, define: Define, _shifted: bool) -> Expr |
 
 
 def _is_exp(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.op == "exp"
+    return isinstance(node, Apply) and node.op in ("exp", "exp2")
+
+
+def _exponent(power: Expr) -> tuple[Expr, float]:
+    """The `y` and the positive rate, such as 1 / temperature, for which the power is `exp(rate * y)`."""
+    y, rate = ir.unrounded(power.operands[0]), log(2) if getattr(power, "op", "") == "exp2" else 1.0
+    match y:
+        case Apply("mul" | "rounded_mul", (Apply("sub") as gap, Const(k)) | (Const(k), Apply("sub") as gap)):
+            scaled = gap, rate * k
+        case Apply("div", (Apply("sub") as gap, Const(k))) if k:
+            scaled = gap, rate / k
+        case _:
+            return y, rate
+    return scaled if 1 / _MOST_RATE <= scaled[1] <= _MOST_RATE else (y, rate)
+
+
+def _exp(gap: Expr, rate: float) -> Expr:
+    return ir.apply("exp", gap if rate == 1 else gap * rate)
 
 
 def _exp_sum(total: Reduce, product: _Product, power: Expr, define: Define) -> Expr | None:
     """The sum of a product in which `power` is `exp(x - shift)`, and the shift depends on `max(x)`."""
-    x, subtrahends = ir.unrounded(power.operands[0]), list[Expr]()
+    x, subtrahends = _exponent(power)[0], list[Expr]()
     while isinstance(x, Apply) and x.op == "sub" and x.operands[1].variables.isdisjoint(total.axes):
         x, subtrahends = x.operands[0], [x.operands[1], *subtrahends]
         shift = reduce(Expr.__add__, subtrahends)
@@ -107,7 +126,7 @@ def _after_row_totals(
     if weighted is None or (in_one_pass := with_row_totals(shift, weighted, define)) is shift:
         return None
     peak, unscaled = _part(_unweighted(weighted), 0), _part(weighted, 1)
-    return weighted, ir.apply("rounded_mul", unscaled, ir.apply("exp", peak - in_one_pass))
+    return weighted, ir.apply("rounded_mul", unscaled, _exp(peak - in_one_pass, _exponent(power)[1]))
 
 
 def _unweighted(weighted: Reduce) -> Reduce:
@@ -126,7 +145,7 @@ def _unshifted(total: Reduce, product: _Product, power: Expr, define: Define) ->
             is_alike = first.reducer.name == "sum" and extents_of(first.axes) == extents_of(total.axes)
         case _:
             return None
-    x = ir.unrounded(power.operands[0])
+    x = _exponent(power)[0]
     if not is_alike or term_over(first, total.axes) is not ir.unrounded(power):
         return None
     weighted = _reduction(total, product, power, x, lambda peak: peak)
@@ -157,7 +176,8 @@ def with_row_totals(value: Expr, weighted: Reduce, define: Define) -> Expr:
         if x not in ir.postorder(product.factors[0]):
             return None
         found = _exp_sum(replace(first, axes=axes), product, product.factors[0], define)
-        return found if found is not None and all(r.term == unit.term for r in reductions_in(found)) else None
+        states = set() if found is None else {(r.term, r.reducer.combined) for r in reductions_in(found)}
+        return found if states == {(unit.term, unit.reducer.combined)} else None
 
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Element):
@@ -188,31 +208,34 @@ def _reduction(
     if any(reductions_in(w) or not set(ir.loads(x)).isdisjoint(ir.loads(w)) for w in weights):
         return None
     weight = reduce(Expr.__mul__, weights) if weights else ir.const(1, x.dtype)
-    return replace(total, reducer=_reducer(x.dtype, shift_for, product.rounds_to), term=(x, weight))
+    reducer = _reducer(x.dtype, shift_for, _exponent(power)[1], product.rounds_to)
+    return replace(total, reducer=reducer, term=(x, weight))
 
 
-def _reducer(dtype: ir.DType, shift_for: Callable[[Expr], Expr], rounds_to: ir.DType | None) -> ir.Reducer:
+def _reducer(
+    dtype: ir.DType, shift_for: Callable[[Expr], Expr], rate: float, rounds_to: ir.DType | None
+) -> ir.Reducer:
     """It keeps the largest `x` so far, and rescales the total when that grows."""
     zero, one = ir.const(0, dtype), ir.const(1, dtype)
 
     def combine(old: Parts, new: Parts) -> Parts:
         # Two equal infinities have no difference, but their sums are on one scale.
-        scale = Select(old[0].equals(new[0]), one, ir.apply("exp", -abs(old[0] - new[0])))
+        scale = Select(old[0].equals(new[0]), one, _exp(-abs(old[0] - new[0]), rate))
         grows = new[0] > old[0]
         smaller, larger = Select(grows, old[1], new[1]), Select(grows, new[1], old[1])
         return ir.apply("max", old[0], new[0]), ir.apply("fma", smaller, scale, larger)
 
     def finish(state: Parts) -> Expr:
         # The factor is usually 1. Where the maximum is infinite, it gives the NaN that the two passes give.
-        return ir.apply("rounded_mul", state[1], ir.apply("exp", state[0] - shift_for(state[0])))
+        return ir.apply("rounded_mul", state[1], _exp(state[0] - shift_for(state[0]), rate))
 
     def find_peak(state: Parts, term: Parts) -> Parts:
         return ir.apply("max", state[0], term[0]), state[1]
 
     def add_up(state: Parts, term: Parts) -> Parts:
-        scale = Select(term[0].equals(state[0]), one, ir.apply("exp", term[0] - state[0]))
+        scale = Select(term[0].equals(state[0]), one, _exp(term[0] - state[0], rate))
         return state[0], state[1] + scale * term[1]
 
     identity: dict[str, Expr] = {"peak": ir.const(dtype.lowest, dtype), "total": zero}
     reducer = ir.with_sweeps(ir.make_reducer("sum_exp", identity, combine, finish), find_peak, add_up)
-    return ir.ExpSumReducer(*reducer.fields(), rounds_to)  # type: ignore[call-arg]
+    return ir.ExpSumReducer(*reducer.fields(), rate, rounds_to)  # type: ignore[call-arg]

@@ -38,7 +38,7 @@ class Softmaxes:
 
     def _classify(self, node: ir.Expr) -> None:
         match node:
-            case ir.Apply("exp"):
+            case ir.Apply("exp" | "exp2"):
                 self._powers.add(node)
             case ir.Element(buffer) if self._bodies.get(buffer) in self._powers:
                 self._powers.add(node)
@@ -63,7 +63,7 @@ class Softmaxes:
             match node:
                 case ir.Apply("add" | "sub") if node.dtype.is_float:  # it may join a mask to the scores
                     self.loose.add(node)
-                case ir.Apply("exp") if is_weight:
+                case ir.Apply("exp" | "exp2") if is_weight:
                     self.loose.add(node)
                 case ir.Cast(_, ir.FLOAT16 | ir.BFLOAT16) if is_weight and node in self._powers:
                     self.loose.add(node)
@@ -76,7 +76,10 @@ def loosened(node: ir.Expr, operands: list[Estimate], result: Estimate) -> Estim
     first = operands[0]
     if isinstance(node, ir.Cast):  # the kernel's rounding and the reference's may go opposite ways
         return replace(result, error=error_bounds.rounded(first.value, first.error, node.dtype, units=2))
-    if isinstance(node, ir.Apply) and node.op == "exp":  # it may be 2 to the power of a rounded product
+    if isinstance(node, ir.Apply) and node.op in (
+        "exp",
+        "exp2",
+    ):  # it may be 2 to the power of a rounded product
         slip = np.nan_to_num(np.abs(first.value * result.value), posinf=0) * 2 * roundoff(node.dtype)
         return replace(result, error=result.radius + slip)
     if not (is_nan := np.isnan(result.value)).any():
