@@ -254,3 +254,23 @@ def test_a_sum_with_a_constant_is_associative():
     x = np.arange(9.0)
     got = wb.program(lambda X, c: wb.scan(lambda a, b: (2 * a + 2 * b) / 2 + c, X))(x, 0.5)
     np.testing.assert_array_equal(got, x.cumsum() + 0.5 * x)
+
+
+def test_a_wild_start_of_an_axis_that_indexes_nothing_runs_no_loop():
+    def sums(starts):
+        def row(i):
+            k = wb.axis(5, "k", start=starts[i])
+            return wb.sum(k % 3, k)
+
+        return wb.compute(starts.shape, row)
+
+    starts = np.array([2, -(2**31)], np.int32)
+    with pytest.raises(wb.KernelError, match="the axis k"):
+        wb.runtime.reference(wb.program(sums).graph(starts), [starts])
+
+
+def test_the_reference_refuses_a_bad_index_of_empty_rows():
+    args = np.zeros((4, 0), np.float32), np.array([9])
+    graph = wb.program(lambda X, at: X.at[at].set(1)).graph(*args)
+    with pytest.raises(wb.KernelError, match="out of range"):
+        wb.runtime.reference(graph, args)

@@ -245,3 +245,15 @@ def test_the_top_of_many_short_rows_takes_a_thread_for_each_rank():
 def test_a_large_k_of_few_rows_is_ranked_by_the_whole_gpu():
     kernel = wb.program(lambda X: wb.top_k(X, 1000)).kernel(wb.spec((8, 128_000)), target="sim:h100")
     assert kernel.predict().time_ms < 1  # with a block for each row, it is 2.7
+
+
+def test_factor_refuses_reductions_that_wait_for_each_other_through_a_third_tensor():
+    def chained(X):
+        first = X.max(1)
+        between = np.roll(first, 1) + first
+        return first, (X * between[:, None]).sum(1)
+
+    schedule = wb.program(chained).schedule(wb.spec((4, 64)))
+    reductions = [name for name, nest in schedule.state.nests.items() if nest.reduction_axes]
+    with pytest.raises(wb.ScheduleError, match="need the finished value of another"):
+        schedule.factor(*reductions, size=8)

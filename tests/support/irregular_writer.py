@@ -142,12 +142,14 @@ class IrregularWriter(Writer):
         if self.chance(0.7):
             term += f" * {self.leaf(loops | {'k': terms})}"
         total = f"(lambda k: wb.{random.choice(REDUCERS)}({term}, k))(wb.axis({ends[0]}, 'k', {ends[1]}))"
-        self.compute(name, loops, random.choice(["{}", "{}", "{} + i"]).format(total))
+        self.compute(name, loops, random.choice(["{}", "{}", "{} + i % 100"]).format(total))
 
     def positions(self, shape, extent):
         """At times they are all the same."""
         low, high = self.random.choice([("0", extent), (f"-({extent})", extent), ("0", "1")])
-        return self.numbers(shape, low, high, "uint8" if high == "1" and self.chance(0.5) else None)
+        return self.numbers(
+            shape, low, high, "uint8" if high == "1" and self.chance(0.5) and low == "0" else None
+        )
 
     def value(self, loops, depth, reductions):
         if reductions and self.chance(0.07):

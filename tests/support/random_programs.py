@@ -226,7 +226,10 @@ class Writer:
             case "astype":
                 return f"({x()}).astype({random.choice(list(DATA_TYPES))!r})"
             case "other":
-                extra = random.choice(["wb.tanh({})", "({} * scale)", *(f"({{}} + {i})" for i in loops)])
+                small = " % 100" * self.is_long  # an index must fit the type that it is added to
+                extra = random.choice(
+                    ["wb.tanh({})", "({} * scale)", *(f"({{}} + {i}{small})" for i in loops)]
+                )
                 return extra.format(x())
             case operator:
                 return f"({x()} {operator} {y()})"

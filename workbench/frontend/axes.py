@@ -143,7 +143,9 @@ def _range_of(k: Var, terms: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
 
     if first is low is ZERO:
         return ZERO, checked(stop), high
-    length = simplify(checked(stop) - checked(start))
+    # A start that fails its check counts as `low`. With no array in its way, that loop would be very long.
+    end = ir.Select(start < cast(low, INT64), start, stop) if name.startswith(FREE_AXIS) else stop
+    length = simplify(checked(end) - checked(start))
     return simplify(checked(start) + low), length, simplify(high - low)
 
 

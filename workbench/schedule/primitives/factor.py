@@ -10,6 +10,7 @@ Unlike split-K, this leaves the second step an ordinary tensor, so each block of
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from graphlib import CycleError
 
 from workbench import ir
 from workbench.arith import ceil_div, simplify
@@ -42,8 +43,6 @@ def factor(state: State, names: Sequence[str], size: int, into: str | None) -> S
     if is_mixed or any(total.reducer.locates or isinstance(total, ir.RaggedReduce) for total in totals):
         reason = "their states must be floats or have one type, and they must not be ragged or give positions"
         raise refusal(reason, "bind a reduction loop to blocks instead")
-    if not set(names).isdisjoint(b.name for total in totals for b in state.expanded([total])[0].buffers):
-        raise refusal("the terms of one need the finished value of another", "take `online` first")
     name = fresh_name("_".join([*names, "runs"]), state.names) if into is None else into
     if not isinstance(name, str) or not name or name in state.names:
         raise refusal(f"`into` is {name!r}, and the runs need a new name", "choose another")
@@ -88,7 +87,10 @@ def factor(state: State, names: Sequence[str], size: int, into: str | None) -> S
         lambda rest, n: ir.Select(which.equals(n), parts[n], rest), range(len(parts) - 2, -1, -1), parts[-1]
     )
     nest = Nest.plain(Computed(runs, (which, *rows, run), body), (k,))
-    return producers_first(state.with_nest(replace(nest, loops=(*nest.loops[1:], nest.loops[0]))))
+    try:
+        return producers_first(state.with_nest(replace(nest, loops=(*nest.loops[1:], nest.loops[0]))))
+    except CycleError:
+        raise refusal("the terms of one need the finished value of another", "take `online` first") from None
 
 
 def _for_states(reducer: ir.Reducer) -> ir.Reducer:

@@ -22,6 +22,7 @@ def scatter(interpreter: ExpressionEvaluator, node: Any, tensor: Computed, domai
     error = np.array(np.broadcast_to(base.radius, extents)).ravel()
     sums = _Sums(cells, dtype) if interpreter.bounded and dtype.is_float and op == "add" else None
     fault, has_doubtful_index = None if base.fault is None else base.fault.max(initial=0), False
+    fault = merge_present(np.maximum, [fault, *_faults_without_updates(interpreter, node)])
     for *cell, value in _updates(interpreter, node, dtype):
         faults = [x.fault.max(initial=0) for x in (*cell, value) if x.fault is not None]
         fault = merge_present(np.maximum, [fault, *faults])
@@ -46,6 +47,15 @@ def scatter(interpreter: ExpressionEvaluator, node: Any, tensor: Computed, domai
     if has_doubtful_index:  # rounding may have moved an update anywhere
         error = np.full(len(cells), np.inf)
     return Estimate(cells.reshape(extents), error.reshape(extents) if error.any() else None, fault)
+
+
+def _faults_without_updates(interpreter: ExpressionEvaluator, node: ir.Scatter) -> Iterator[Any]:
+    """As in NumPy, a bad index is an error even if the rows that it selects are empty."""
+    axes: Domain = {axis: axis_range(axis, interpreter.scalars) for axis in node.axes}
+    for index in node.update.cell if 0 in shape(axes) else ():
+        own = {axis: values for axis, values in axes.items() if axis in index.variables}
+        if 0 not in shape(own) and (fault := interpreter.evaluate(index, own).fault) is not None:
+            yield fault.max()
 
 
 def _updates(interpreter: ExpressionEvaluator, node: ir.Scatter, dtype: ir.DType) -> Iterator[list[Estimate]]:
