@@ -5,7 +5,6 @@ from workbench.auto.analysis import Computation, FusionGroup, is_symbolic, volum
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2
 from workbench.auto.templates.elementwise import schedule_elementwise
 from workbench.auto.templates.reductions import schedule_reductions
-from workbench.schedule.reductions import reductions_in
 from workbench.targets import WARP
 
 _LARGEST_BLOCK = 1024
@@ -71,9 +70,11 @@ def schedule_tournament(build: ScheduleBuilder, root: Computation, positions: Co
             own = Computation.of(build.schedule.state, comp.name)
             for result in build.loops(own.name, own.spatial[-1:]):  # a single result has no loop
                 terms = build.loops(own.name, own.reducing)
-                # The maxima read runs of memory, which a warp does best together.
-                is_maximum = any(total.reducer.name == "max" for total in reductions_in(own.body))
-                shared_from = WARP if is_maximum else _TERMS_EACH * WARP
+                # Where each result has terms of its own, a warp reads them best together.
+                has_runs = any(
+                    read.variables.issuperset(own.spatial[-1:] + own.reducing) for read in own.reads
+                )
+                shared_from = WARP if has_runs else _TERMS_EACH * WARP
                 _spread(
                     build, result, terms, volume(own.spatial[-1:]), volume(own.reducing), threads, shared_from
                 )
