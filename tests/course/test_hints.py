@@ -599,6 +599,6 @@ def test_21_2():
     right = masked(lambda i, j: (j <= i) & (j > i - 64))
     me.follows(
         *(me.start, "No tile is skipped", masked(lambda i, j: (j <= i) & (j >= i - 64)), "Check each end"),
-        *(masked(lambda i, j: (j <= i) & ((i - j) // 64 == 0)), "Only some", right),
+        *(masked(lambda i, j: (j <= i) & (i - j < 63.5)), "Only some", right),
     )
     me.solves(masked(lambda i, j: (i - j >= 0) & (i - j <= 63)))

@@ -50,8 +50,8 @@ def _tiles(attempt: Attempt) -> int:
 
 def _solvable_mask(attempt: Attempt) -> str:
     if _tiles(attempt) >= (_LENGTH // _TILE) ** 2:
-        return "No tile is skipped. Say where j starts and where it ends, in two comparisons joined by &."
-    return "Only some of the masked tiles are skipped. Compare j itself at both ends, with `keys` at most 64."
+        return "No tile is skipped. Say where j starts and ends, in two comparisons of integers joined by &."
+    return "Only some of the masked tiles are skipped. Compare integers at both ends, with `keys` at most 64."
 
 
 _one_launch = counts.launches.at_most(1, _fuse_the_scores)
