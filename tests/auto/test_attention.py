@@ -349,3 +349,14 @@ def test_the_limit_holds_for_merged_and_shared_heads():
         profile = built(function, *args).predict(*args)
         assert profile.limit_ms <= profile.time_ms
         assert profile.least_work.reads <= 1.05 * profile.bytes
+
+
+def test_precompute_keeps_a_masked_read_of_an_inlined_reduction_from_failing():
+    def next_row(X, at):
+        k, r = wb.axis(8, "k"), wb.axis(4, "r")
+        T = wb.compute((1, 4), lambda i, j: wb.sum(X[at[i], j, k], k), name="T")
+        return wb.compute((1,), lambda i: wb.max(wb.where(i + 1 < 1, T[i + 1, r], 0), r), name="Y")
+
+    schedule = wb.program(next_row).schedule(wb.spec((2, 4, 8)), wb.spec(1, "int32")).inline("T")
+    with pytest.raises(ScheduleError, match="only under a condition"):
+        schedule.precompute("P", "Y.i", "Y.r")

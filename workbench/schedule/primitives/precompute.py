@@ -1,6 +1,6 @@
 """Making a part of a tensor's formula a tensor of its own, such as a contraction's operand."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -106,8 +106,7 @@ def precompute(state: State, name: str, loop_names: Sequence[str], part: int, ro
         raise ScheduleError("precompute", culprit, reason, "name all the loops of a part, and count from 0")
     chosen, domain = parts[part], nest.domain()
     variables = [domain.variables[nest.loops.index(loop)] for loop in loops]
-    reduced = [name for name, other in state.inlined.items() if other.reduction_axes]
-    value = _stored_value(culprit, _guarded(culprit, chosen, variables, nest, reduced), chosen.value, rounded)
+    value = _stored_value(culprit, _guarded(culprit, chosen, variables, nest, state), chosen.value, rounded)
     axes = tuple(replace(var, owner=f"{name}[]") for var in variables)
     buffer = ir.Buffer(name, value.dtype, extents_of(axes))
     read = buffer[tuple(simplify(indices[loop.key]) for loop in loops)].astype(chosen.written.dtype)
@@ -140,23 +139,33 @@ def precompute(state: State, name: str, loop_names: Sequence[str], part: int, ro
     return replace(state, nests=nests)
 
 
-def _guarded(
-    culprit: str, part: Part, variables: Sequence[ir.Var], nest: Nest, inlined: Collection[str]
-) -> ir.Expr:
+def _guarded(culprit: str, part: Part, variables: Sequence[ir.Var], nest: Nest, state: State) -> ir.Expr:
     """The condition under which the part is to be computed: that under which it was, if it reads by it."""
     domain = nest.domain()
     conditions = [*(guard.condition for guard in domain.guards), *sorted(part.path, key=str)]
     usable = [test for test in conditions if _needs_only(test, variables) and not test.buffers]
     is_gathered = any(isinstance(node, ir.Checked) for node in ir.postorder(part.value))
-    if is_gathered and isinstance(part.value, ir.Reduce):
-        # As a tensor, the reduction checked its indices for every element, whatever its reader's mask.
-        reads = [read for read in ir.loads(nest.tensor.body) if read.buffer.name in inlined]
-        is_gathered = not (reads and all(reads_inside(read, nest.axes) for read in reads))
+    is_gathered &= not (isinstance(part.value, ir.Reduce) and _reads_real_elements(state, nest))
     for test in (ir.TRUE, ir.all_of(usable)) if not (is_gathered and part.is_conditional) else ():
         if reads_inside(ir.Select(test, part.value, ir.const(0, part.value.dtype)), tuple(variables)):
             return ir.all_of(usable) if is_gathered else test
     reason = f"`{part.value}` stays inside its tensors only under a condition on other loops, or on data"
     raise ScheduleError("precompute", culprit, reason, "put that part in a wb.where of its own")
+
+
+def _reads_real_elements(state: State, nest: Nest) -> bool:
+    """Whether each read of an inlined reduction is of an element that it has, whatever the reader's mask.
+
+    As a tensor, the reduction made its index checks for all those elements, so making them again is no error.
+    """
+    reads = [read for read in ir.loads(nest.tensor.body) if reductions_in(state.expanded([read])[0])]
+    return bool(reads) and all(
+        not ir.nodes_of_kind(read, ir.Checked)
+        and read.buffer.name in state.inlined
+        and state.inlined[read.buffer.name].reduction_axes
+        and reads_inside(read, nest.axes)
+        for read in reads
+    )
 
 
 def _stored_value(culprit: str, test: ir.Expr, value: ir.Expr, rounded: bool) -> ir.Expr:
