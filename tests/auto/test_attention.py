@@ -360,3 +360,15 @@ def test_precompute_keeps_a_masked_read_of_an_inlined_reduction_from_failing():
     schedule = wb.program(next_row).schedule(wb.spec((2, 4, 8)), wb.spec(1, "int32")).inline("T")
     with pytest.raises(ScheduleError, match="only under a condition"):
         schedule.precompute("P", "Y.i", "Y.r")
+
+
+def test_a_log_softmax_keeps_its_digits_in_a_row_of_huge_masks():
+    def from_logarithms(Q, K, V, keep):
+        S = np.where(keep, Q @ K.mT, -1e30)
+        top = S.max(-1, keepdims=True)
+        return np.exp(S - top - np.log(np.exp(S - top).sum(-1, keepdims=True))) @ V
+
+    args = *(x.astype(np.float32) for x in SMALL), KEEP
+    kernel = built(from_logarithms, *args)
+    assert len(kernel.functions) == 1
+    np.testing.assert_allclose(kernel.simulate(*args), in_numpy(from_logarithms, *args), atol=1e-5)

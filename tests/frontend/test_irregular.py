@@ -274,3 +274,17 @@ def test_the_reference_refuses_a_bad_index_of_empty_rows():
     graph = wb.program(lambda X, at: X.at[at].set(1)).graph(*args)
     with pytest.raises(wb.KernelError, match="out of range"):
         wb.runtime.reference(graph, args)
+
+
+def test_a_total_that_no_term_of_a_ragged_row_changes_is_stored_once():
+    def shares(starts, values):
+        def row(i):
+            k, r = wb.axis(starts[i + 1], "k", start=starts[i]), wb.axis(len(values), "r")
+            return wb.sum(values[k] / wb.sum(values[r], r), k)
+
+        return wb.compute((len(starts) - 1,), row)
+
+    args = np.array([0, 1, 1, 4], np.int32), np.array([1, 2, 2, 3], np.float32)
+    schedule = wb.program(shares).schedule(*args)
+    assert [nest.tensor.buffer.static_shape for nest in schedule.state.nests.values()] == [(), (3,)]
+    assert schedule.build("sim")(*args).tolist() == [0.125, 0, 0.875]

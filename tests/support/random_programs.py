@@ -226,7 +226,8 @@ class Writer:
             case "astype":
                 return f"({x()}).astype({random.choice(list(DATA_TYPES))!r})"
             case "other":
-                small = " % 100" * self.is_long  # an index must fit the type that it is added to
+                # An index must fit the type that it is added to, and a ragged one's name ends with _.
+                small = " % 100" * (self.is_long or any(i.endswith("_") for i in loops))
                 extra = random.choice(
                     ["wb.tanh({})", "({} * scale)", *(f"({{}} + {i}{small})" for i in loops)]
                 )

@@ -86,6 +86,11 @@ def separate_reductions(
         nonlocal own_axes
         if nested and not ragged.isdisjoint(reduction.variables):
             return reduction
+        if nested and not ragged.isdisjoint(path.variables):  # the path would give it the ragged axis
+            rows = tuple(axis for axis in scope if axis in reduction.variables)
+            if ir.nodes_of_kind(reduction, ir.Checked) or not reads_inside(reduction, rows):
+                return reduction
+            path = ir.TRUE
         term = tuple(visit(part, path, scope + reduction.axes, True) for part in reduction.term)
         # The loops run outside the branch, so they must not read where it is not taken.
         if path is not ir.TRUE and any(

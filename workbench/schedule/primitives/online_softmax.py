@@ -94,10 +94,9 @@ def _exp_sum(total: Reduce, product: _Product, power: Expr, define: Define) -> E
     x, subtrahends = _exponent(power)[0], list[Expr]()
     while isinstance(x, Apply) and x.op == "sub" and x.operands[1].variables.isdisjoint(total.axes):
         x, subtrahends = x.operands[0], [x.operands[1], *subtrahends]
-        shift = reduce(Expr.__add__, subtrahends)
-        if not (found := _after_maximum(total, product, power, x, define(shift))):
-            found = _after_row_totals(total, product, power, x, shift, define)
-        if found:
+        is_plain = len(subtrahends) == 1
+        found = _after_maximum(total, product, power, x, define(subtrahends[0])) if is_plain else None
+        if found := found or _after_row_totals(total, product, power, x, subtrahends, define):
             weighted, value = found
             scales = [(op, with_row_totals(scale, weighted, define)) for op, scale in product.scales]
             return reduce(lambda value, step: ir.apply(step[0], value, step[1]), scales, value)
@@ -119,14 +118,19 @@ def _after_maximum(total: Reduce, product: _Product, power: Expr, x: Expr, shift
 
 
 def _after_row_totals(
-    total: Reduce, product: _Product, power: Expr, x: Expr, shift: Expr, define: Define
+    total: Reduce, product: _Product, power: Expr, x: Expr, subtrahends: list[Expr], define: Define
 ) -> _Found | None:
     """A shift that depends on more, such as a log-sum-exp, or the larger of the maximum and another value."""
     weighted = _reduction(total, product, power, x, lambda peak: peak)
-    if weighted is None or (in_one_pass := with_row_totals(shift, weighted, define)) is shift:
+    if weighted is None:
+        return None
+    in_one_pass = [with_row_totals(subtrahend, weighted, define) for subtrahend in subtrahends]
+    if in_one_pass == subtrahends:
         return None
     peak, unscaled = _part(_unweighted(weighted), 0), _part(weighted, 1)
-    return weighted, ir.apply("rounded_mul", unscaled, _exp(peak - in_one_pass, _exponent(power)[1]))
+    # They go in the written order, since a huge maximum would swallow the rest.
+    gap = reduce(Expr.__sub__, [peak, *in_one_pass])
+    return weighted, ir.apply("rounded_mul", unscaled, _exp(gap, _exponent(power)[1]))
 
 
 def _unweighted(weighted: Reduce) -> Reduce:
