@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 WARP = 32
+WARPGROUP = 4 * WARP  # the threads that issue one `wgmma` together
 WIDEST_ACCESS = 16  # bytes that one thread can move in one instruction
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")

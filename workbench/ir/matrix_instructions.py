@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from workbench.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
-from workbench.targets import WARP
+from workbench.targets import WARP, WARPGROUP
 
 MATRIX_ROW = 8  # `ldmatrix` loads square matrices with rows of this many 16-bit values
 _REGISTER_BITS = 32
@@ -61,6 +61,7 @@ class MatrixInstruction:
     b: Fragment
     c: Fragment
     capability: int  # of the oldest architecture that has it
+    name: str = "mma"  # or "wmma", or "wgmma", of which these fragments are one warp's share
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -73,11 +74,19 @@ class MatrixInstruction:
 
     @property
     def shape_name(self) -> str:
-        return "m{}n{}k{}".format(*self.shape)
+        m, n, k = self.shape
+        return f"m{m * self.warps}n{n}k{k}"
+
+    @property
+    def warps(self) -> int:
+        """The warps that issue it together. Each has the next 16 rows."""
+        return WARPGROUP // WARP if self.name == "wgmma" else 1
 
     @property
     def ptx(self) -> str:
-        types = (fragment.type for fragment in (self.d, self.a, self.b, self.c))
+        types = [fragment.type for fragment in (self.d, self.a, self.b, self.c)]
+        if self.name == "wgmma":
+            return f"wgmma.mma_async.sync.aligned.{self.shape_name}.{'.'.join(types[:3])}"
         return f"mma.sync.aligned.{self.shape_name}.row.col.{'.'.join(types)}"
 
 
@@ -183,7 +192,9 @@ _FAMILIES = (
 def find_matrix_instruction(
     name: str, shape: tuple[int, int, int], types: Sequence[str], orders: Sequence[str] = ("row", "col")
 ) -> MatrixInstruction | None:
-    """The "mma" or "wmma" with these types of d, a, b and c, and these orders of a and b, if there is one."""
+    """The instruction with these types of d, a, b and c, and these orders of a and b, if there is one."""
+    if name == "wgmma":
+        return _warpgroup_instruction(shape, tuple(types))
     d, a, b, c = types
     quads = (name, shape, a) == ("mma", (8, 8, 4), "f16")
     if name == "mma" and not quads and tuple(orders) != ("row", "col"):
@@ -193,8 +204,24 @@ def find_matrix_instruction(
         if capability and {a, b} <= set(family.inputs) and {c, d} <= set(family.accumulators):
             operands = zip("cabc", types, ("", *orders, ""))
             of_d, of_a, of_b, of_c = (_fragment(x, shape, kind, order, quads) for x, kind, order in operands)
-            return MatrixInstruction(of_d, of_a, of_b, of_c, capability)
+            return MatrixInstruction(of_d, of_a, of_b, of_c, capability, name)
     return None
+
+
+@cache
+def _warpgroup_instruction(shape: tuple[int, int, int], types: tuple[str, ...]) -> MatrixInstruction | None:
+    """A `wgmma` is 64 rows high and 32 bytes deep. Its b, and perhaps its a, stay in shared memory."""
+    (m, n, k), (d, a, b, c) = shape, types
+    family = next((family for family in _FAMILIES if {a, b} <= set(family.inputs)), None)
+    if not family or a in ("f64", "s4", "u4", "b1") or d != c or d not in family.accumulators:
+        return None
+    step = 16 if d == "s32" and n > 32 else 8
+    if m != 64 or k * ELEMENT_BITS[a] != 256 or n not in range(step, 257, step):
+        return None
+    total = Fragment(d, (16, n), _by_rows(16, n, 2), False)
+    of_a = Fragment(a, (16, k), _by_rows(16, k, per_register(a)), True)
+    of_b = Fragment(b, (k, n), _transposed(partial(_right_then_down, per_register(b), k)), True)
+    return MatrixInstruction(total, of_a, of_b, total, 90, "wgmma")
 
 
 def find_wmma_fragment(operand: str, shape: tuple[int, int, int], element_type: str) -> Fragment | None:
