@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).parents[1] / "workbench"
 LAYERS = [
     "errors extras wording",
     "targets display",
-    "ir memory_system ptx",
+    "ir memory_system ptx shared_layouts",
     "arith",
     "frontend",
     "schedule passes",
