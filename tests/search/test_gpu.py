@@ -5,10 +5,10 @@ import pytest
 
 import workbench as wb
 from tests.support import tuning_gpu
-from tests.support.tuning import add, ones, spare_the_timeout, tile
+from tests.support.tuning import add, ones, tile
 from tests.support.tuning_gpu import Sabotaged
 from workbench.runtime import devices
-from workbench.search.measure import workers
+from workbench.search.measure import evaluator, workers
 from workbench.search.trials import CHECKS
 
 X = wb.spec((4099,), "float32")
@@ -37,12 +37,12 @@ def test_the_search_runs_on_the_gpu_that_holds_the_arrays(gpu, monkeypatch, tmp_
 def test_a_compile_error_an_illegal_address_and_a_hang_are_rows_and_this_process_runs_on(gpu, monkeypatch):
     pytest.importorskip("cuda.bindings")
     space = with_faults({64: "compile", 128: "stray", 288: "spin"}, range(32, 320, 32))
-    spare_the_timeout(monkeypatch, lambda kernel: getattr(kernel, "fault", None) == "spin")
-    result = wb.tune(add, X, X, space=space, trials=9, target="cuda", trial_timeout=2)
+    monkeypatch.setattr(evaluator, "LAUNCH_OF_TRIAL", 0)
+    result = wb.tune(add, X, X, space=space, trials=9, target="cuda")
     frame = result.frame.set_index("threads")
     assert frame.status[64].startswith("compile error")
     assert frame.status[128].startswith("illegal memory access")
-    assert frame.status[288].startswith("timed out")
+    assert frame.status[288].startswith("failed: never finishes")
     assert (frame.status == "ok").sum() == frame.time_ms.count() == 6
     assert frame.status[result.config["threads"]] == "ok"
     assert (gpu.asnumpy(result.best(gpu.asarray(ones(4099)), gpu.asarray(ones(4099)))) == 2).all()

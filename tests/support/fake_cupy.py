@@ -14,6 +14,7 @@ import ctypes
 import itertools
 import math
 import sys
+import threading
 import types
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,7 @@ class Card:
     log: list = field(default_factory=list)  # "launch", "record", "flush", "hold", "wait", "copy", "allocate"
     rendered: dict = field(default_factory=dict)  # source text -> (functions, Source)
     kernel_ms: float = 0.01
+    hangs: bool = False  # a kernel that never ends was launched, so no wait for the GPU returns
 
     def stream(self, pointer=None):
         """A stream of the current device, by default its current one. CUDA's 1 is the default stream, 0."""
@@ -240,8 +242,14 @@ def get_current_stream(device_id=-1):
 
 
 def _synchronize(pointer):
+    _wait_for(card.timeline.clocks[card.stream(pointer)])
+
+
+def _wait_for(clock):
     card.log.append("wait")
-    card.timeline.wait(None, card.timeline.clocks[card.stream(pointer)])
+    if card.hangs:
+        threading.Event().wait()
+    card.timeline.wait(None, clock)
 
 
 class Event:
@@ -257,8 +265,7 @@ class Event:
         self.at, self.launched = card.clock_ms, len(card.launches)
 
     def synchronize(self):
-        card.log.append("wait")
-        card.timeline.wait(None, self.clock)
+        _wait_for(self.clock)
 
 
 def get_elapsed_time(start, stop):
@@ -309,12 +316,16 @@ class Function:
             sim.run(function, values)
         except sim.Fault as fault:
             if fault.kind != "index":
-                raise
+                return _hang_or_raise(fault)
             known = source.checked_tensors
             _at(args[-1], (1,), np.int32)[0] = known.index(fault.buffer) + 1 if fault.buffer in known else 1
 
     def _run_ptx(self, grid, block, args, shared_mem, stream):
-        self.module.ptx.run(self.name, grid, block, args, shared_mem, partial(self._enqueue, None, stream))
+        enqueue = partial(self._enqueue, None, stream)
+        try:
+            self.module.ptx.run(self.name, grid, block, args, shared_mem, enqueue)
+        except sim.Fault as fault:
+            _hang_or_raise(fault)
 
     def _enqueue(self, function, stream, reads, writes):
         used = card.stream(None if stream is None else stream.ptr)
@@ -323,6 +334,13 @@ class Function:
         card.launches.append(types.SimpleNamespace(**facts, ms=card.kernel_ms, module=self.module))
         card.log.append("launch")
         card.clock_ms += card.kernel_ms
+
+
+def _hang_or_raise(fault):
+    """On a real card the launch of a kernel that never ends returns as any other does."""
+    if fault.kind != "never finishes":
+        raise fault
+    card.hangs = True
 
 
 def _check_pointers(function, arrays, written):

@@ -2,13 +2,14 @@
 
 import operator
 import sys
-import time
+import threading
 import types
 
 import numpy as np
 import pytest
 
 from tests.support import fake_cupy
+from workbench import runtime
 from workbench.cuda import compiler
 from workbench.runtime import ScheduledKernel, load_cupy
 
@@ -54,7 +55,7 @@ class Sabotaged(ScheduledKernel):
             self._module.load(compiler.compile_source(SABOTAGE, self.target.arch).cubin)
             self._module.get_function(self.fault)((1, 1, 1), (1, 1, 1), (np.uint64(16),))
         elif self.fault == "spin":
-            time.sleep(600)
+            fake_cupy.card.hangs = True
         else:
             fake_cupy.Function.__call__ = _spoilt  # as on a real card, the context is lost for good
             _spoilt()
@@ -83,6 +84,11 @@ def write_past_the_end(args, out):
         fake_cupy._at(end, (4,), np.uint8)[:] = 0
     else:
         cupy.cuda.runtime.memset(end, 0, 4)
+
+
+def hang_in_the_final(args, out):
+    """The final rebuilds kernels from their steps, so the fault is planted in this worker's timing."""
+    runtime.time_interleaved = lambda *args, **options: threading.Event().wait()
 
 
 def take_longer(args, out):

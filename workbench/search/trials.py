@@ -42,6 +42,7 @@ class TimeAllowed:
 
     limit_s: float = math.inf
     spare_s: float = math.inf
+    launch_s: float = math.inf  # for the GPU to end one run of the kernel
 
 
 @dataclass(frozen=True)

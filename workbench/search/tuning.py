@@ -204,7 +204,7 @@ class _Tuning:
             baseline=self.baseline,
             finals=self.finals,
             checked=self.evaluator.describe_checks(search.store.checked if search else ""),
-            caveats=self.tunable.caveats(trials),
+            caveats=[*self.tunable.caveats(trials), *self.evaluator.caveats],
             noun=self.tunable.noun,
             build=Rebuilder(self.tunable, self.target, self.space).exact,
         )
@@ -228,6 +228,8 @@ class _Tuning:
             self.progress, self.name, self.options.trials, self.time_source, trials, lambda: self.baseline
         ) as show:
             self._measure_baseline(search, default)
+            if self.baseline and self.baseline.ok and isinstance(default, Candidate):
+                self.evaluator.trust(default)  # in a resumed search it has not run
             self.limits.needs_a_result = False
             ending = search.run(show)
         self.finals = search.store.finals(len(trials))

@@ -18,7 +18,12 @@ from workbench.runtime import Kernel
 from workbench.runtime.launcher.structs import put_together
 from workbench.search.measure import workers
 from workbench.search.measure.executors import Executor
-from workbench.search.measure.inputs import MAX_WHOLE_WORK, describe_checks, describe_in_place_checks
+from workbench.search.measure.inputs import (
+    MAX_WHOLE_WORK,
+    describe_checks,
+    describe_in_place_checks,
+    sample_size,
+)
 from workbench.search.measure.other_sizes import OtherSizes
 from workbench.search.measure.runner import SLOW_FACTOR
 from workbench.search.measure.small_problems import SmallProblems
@@ -26,7 +31,7 @@ from workbench.search.problems import Problem
 from workbench.search.space.knobs import SpacePoint
 from workbench.search.space.labels import describe
 from workbench.search.stopping.search_limits import GRACE_S, SearchLimits
-from workbench.search.stopping.timeouts import BackgroundCall, PhaseTimeout, T
+from workbench.search.stopping.timeouts import SHORTEST_PHASE_S, BackgroundCall, PhaseTimeout, T
 from workbench.search.storage.studies import digest_of
 from workbench.search.trials import OK, Candidate, Outcome, TimeAllowed
 from workbench.search.tunables.tunable import Tunable
@@ -34,6 +39,8 @@ from workbench.targets import Target
 
 # Optional checks may take these shares of a trial's time limit, and of the time that the search has left.
 SPARE_OF_TRIAL, SPARE_OF_SEARCH = 0.4, 0.2
+# A trial runs its kernel about ten times, so a run that takes this share of its time limit is a hang.
+LAUNCH_OF_TRIAL = 0.1
 
 
 def candidate_of(point: SpacePoint, tunable: Tunable, target: Target) -> Candidate:
@@ -54,6 +61,8 @@ class Evaluator:
         self._small_problems = SmallProblems(self._job, tunable) if is_too_large else None
         self._other_sizes = OtherSizes(self._job, tunable)
         self._refusals: dict[str, frozenset[str]] = {}
+        self._trusted: Kernel | None = None
+        self.caveats: list[str] = []
         self._timed_out: dict[str, Candidate] = {}
         self._lowered: dict[str, Candidate] = {}  # by steps, and without their kernels
         self._predictions: dict[str, float | Error] = {}  # by digest, as is the next
@@ -186,13 +195,21 @@ class Evaluator:
         data = self.data_of(candidate)
         return BackgroundCall(lambda: replace(self._run(candidate, best_ms), data=data))
 
+    def trust(self, candidate: Candidate) -> None:
+        """Note a candidate that has passed. Each worker compares whole outputs with the first such."""
+        if not self._trusted and not self.problem.signature.follows_c and sample_size(self.problem):
+            with suppress(workers.TrialFailure):
+                self._trusted = self._for_worker(candidate.kernel)
+
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
         """The finalists' new times by digest, or an empty dict if timing them fails."""
-        with suppress(workers.TrialFailure):
+        try:
             stripped = {digest: self._for_worker(kernel) for digest, kernel in kernels.items()}
             call = BackgroundCall(lambda: self.executor.call(workers.retime_finalists, self._job, stripped))
             return self.limits.wait(call)
-        return {}
+        except workers.TrialFailure as failure:
+            self.caveats.append(f"one of the fastest may fail now and then, as their final did ({failure})")
+            return {}
 
     def _for_worker(self, kernel: Kernel) -> Kernel:
         """The kernel to send to a worker. A variant for misaligned arrays is lowered here, beforehand."""
@@ -205,7 +222,8 @@ class Evaluator:
 
     def time_allowed(self) -> TimeAllowed:
         limit_s, left_s = self.limits.trial_timeout, self.limits.deadline - time.monotonic()
-        return TimeAllowed(limit_s, min(SPARE_OF_TRIAL * limit_s, SPARE_OF_SEARCH * left_s))
+        spare_s = min(SPARE_OF_TRIAL * limit_s, SPARE_OF_SEARCH * left_s)
+        return TimeAllowed(limit_s, spare_s, max(LAUNCH_OF_TRIAL * limit_s, SHORTEST_PHASE_S))
 
     def _run(self, candidate: Candidate, best_ms: float | None) -> Outcome:
         """Check and time a candidate. On the simulator, its time is the prediction."""
@@ -220,8 +238,9 @@ class Evaluator:
 
         def check(kernel: Kernel, problem: Problem) -> Outcome:
             job = replace(self._job, problem=problem)
+            trusted = self._trusted if problem is self.problem else None
             outcome = self.executor.call(
-                workers.run_trial, job, self._for_worker(kernel), to_beat, self.time_allowed()
+                workers.run_trial, job, self._for_worker(kernel), to_beat, self.time_allowed(), trusted
             )
             self._refusals[problem.token] = outcome.refused.union(self._refusals.get(problem.token, ()))
             return outcome
@@ -239,6 +258,8 @@ class Evaluator:
                     return Outcome(fault)
         except workers.TrialFailure as failure:
             return Outcome(str(failure))
+        if outcome.status == OK:
+            self.trust(candidate)
         if not self.problem.target.simulated or outcome.status != OK:
             return outcome
         if isinstance(predicted, Error):

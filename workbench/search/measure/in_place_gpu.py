@@ -105,7 +105,7 @@ class InPlaceGpuRunner(InPlaceRunner):
         args, views, guarded = self._device_copies()
         for name, contents in fills.items():
             views[name][...] = contents
-        _fresh_for_bytes(kernel).prepare(*args)()
+        self._run_to_its_end(_fresh_for_bytes(kernel).prepare(*args))
         for names, memory in guarded.items():
             if memory.is_breached:
                 raise WrongResult(f"it wrote outside {names}")

@@ -57,7 +57,7 @@ class InPlaceRunner(TrialRunner):
         self._unwritten: dict[bytes, tuple[str, np.ndarray] | None] = {}  # for each set of written elements
 
     def _run_trial(self, kernel: HandwrittenKernel, best_ms: float, allowed: TimeAllowed) -> Outcome:
-        self._started, self._allowed = time.monotonic(), allowed
+        self._started = time.monotonic()
         try:
             return self._judge(kernel, best_ms)
         except sim.Fault as fault:

@@ -3,6 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +20,7 @@ from workbench.runtime.verify.guard_zones import GuardedArray, as_bytes
 from workbench.runtime.verify.inputs import OWN_INPUTS
 from workbench.search.measure.inputs import TestInput, kinds_for, make_test_input, sample_size, samples_blocks
 from workbench.search.problems import Problem
+from workbench.search.stopping.timeouts import BackgroundCall
 from workbench.search.trials import UNCHECKED, Outcome, TimeAllowed
 
 SLOW_FACTOR = 1.5  # a kernel that takes this many times the best time cannot win
@@ -55,11 +58,22 @@ class TrialRunner(ABC):
                 raise SetupError("measure on", f"the {name}", reason, "tune for each model of GPU apart")
         self.refused: set[str] = set()  # the kinds of input that the program does not accept
         self._best_ms = math.inf  # fresher than the search's figure, since trials are sent in advance
+        self._allowed = _UNLIMITED
 
     def check_and_time(
-        self, kernel: Kernel, best_ms: float | None, allowed: TimeAllowed = _UNLIMITED
+        self,
+        kernel: Kernel,
+        best_ms: float | None,
+        allowed: TimeAllowed = _UNLIMITED,
+        trusted: Kernel | None = None,
     ) -> Outcome:
-        """Check a kernel, and time it on a GPU. `best_ms` is the best recorded time."""
+        """Check a kernel, and time it on a GPU.
+
+        `best_ms` is the best recorded time, and `trusted` the first kernel that passed, in any process.
+        """
+        self._allowed = allowed
+        if trusted:
+            self._trust(trusted)
         try:
             outcome = self._run_trial(kernel, best_ms or math.inf, allowed)
         except WrongResult as wrong:
@@ -73,6 +87,24 @@ class TrialRunner(ABC):
             launchers, min_runs=RETIMING_RUNS, precision=RETIMING_PRECISION, reset=reset
         )
         return {name: timing.time_ms for name, timing in timings.items()}
+
+    def _trust(self, kernel: Kernel) -> None:  # noqa: B027
+        """Keep this kernel's results to compare others with, if the runner needs any."""
+
+    def _run_to_its_end(self, launch: Callable[[], None]) -> None:
+        """Launch on the GPU and wait. Only the end of this process stops a kernel that hangs."""
+        launch()
+        gpu, seconds = self.xp.cuda.Device(), self._allowed.launch_s
+
+        def synchronize() -> None:
+            with gpu:  # each thread has its own current GPU
+                self.xp.cuda.runtime.deviceSynchronize()
+
+        ended = BackgroundCall(synchronize)
+        if not wait([ended], seconds if seconds < math.inf else None).done:
+            reason = f"never finishes: it was still running on the GPU after {seconds:g} s, and was ended"
+            raise KernelError("run", self.signature.name, reason, "pass a longer trial_timeout if it is slow")
+        ended.result()
 
     def _time(self, kernel: Kernel) -> Outcome:
         bound = self._best_ms * SLOW_FACTOR if self._best_ms < math.inf else None
@@ -131,6 +163,12 @@ class BenchmarkRunner(TrialRunner):
         """A view of contiguous memory with the shape and the layout of one of the problem's arrays."""
         order = self.problem.orders.get(name, ())
         return from_stored(memory.reshape(stored_shape(self.problem.arrays[name].shape, order)), order)
+
+    def _trust(self, kernel: Kernel) -> None:
+        """A new worker, as after a hang, would otherwise judge its first kernel by the sample alone."""
+        if self._is_sampled and not self._trusted:
+            with suppress(WrongResult):  # which would not be the fault of the kernel on trial
+                self._trusted = dict(self._check(kernel, self.test_inputs, {}, keep=True))
 
     @sim.sharing_checks()
     def _run_trial(self, kernel: Kernel, best_ms: float, allowed: TimeAllowed) -> Outcome:
@@ -207,7 +245,7 @@ class BenchmarkRunner(TrialRunner):
         if self.problem.target.simulated:
             kernel.simulate(*args, out=out)
         else:
-            kernel.prepare(*args, out=out, allocate=allocate)()
+            self._run_to_its_end(kernel.prepare(*args, out=out, allocate=allocate))
         for name, array in guarded.items():
             if array.is_breached:
                 raise WrongResult(f"it wrote outside {name} (on {test_input.name})")

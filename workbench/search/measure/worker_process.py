@@ -67,6 +67,9 @@ def serve(parent: int) -> None:
             return BenchmarkRunner(problem, device)
         return (InPlaceSimulatorRunner if problem.target.simulated else InPlaceGpuRunner)(problem, device)
 
+    def reply(succeeded: bool, answer: Any) -> None:
+        send(replies, pickle.dumps((succeeded, answer)))
+
     runners: dict[str, TrialRunner] = {}
     while request := receive(requests):
         try:
@@ -79,12 +82,14 @@ def serve(parent: int) -> None:
                     cupy.get_default_memory_pool().free_all_blocks()
             elif method != "ping":
                 answer = getattr(runners[token], method)(*args)
-            reply: tuple[bool, Any] = (True, answer)
-        except Error as error:
-            reply = (False, Error(error.step, error.culprit, error.reason, error.fix))
         except Exception as error:
-            reply = (False, f"{type(error).__name__}: {error}")
-        send(replies, pickle.dumps(reply))
+            # Sent while the error still holds the kernel: unloading one that hangs would wait for it.
+            if isinstance(error, Error):
+                reply(False, Error(error.step, error.culprit, error.reason, error.fix))
+            else:
+                reply(False, f"{type(error).__name__}: {error}")
+        else:
+            reply(True, answer)
     os._exit(0)
 
 

@@ -85,7 +85,7 @@ class Worker:
                 return self._exchange(job, "it", method, *args)
             except Error as error:
                 if not job.problem.target.simulated:
-                    self.stop()  # the error may come from the driver, and have poisoned the context
+                    self.stop()  # a kernel may still run, or the driver's error have poisoned the context
                 raise TrialFailure(f"failed: {error.reason}") from None
 
     def unload(self, job: Job) -> None:
@@ -212,7 +212,9 @@ def stop_workers() -> None:
             worker.stop()
 
 
-def run_trial(job: Job, kernel: Kernel, best_ms: float | None, allowed: TimeAllowed) -> Outcome:
+def run_trial(
+    job: Job, kernel: Kernel, best_ms: float | None, allowed: TimeAllowed, trusted: Kernel | None = None
+) -> Outcome:
     """Compile a kernel here, while another trial has the GPU, and then have the worker check and time it."""
     remarks = []
     try:
@@ -224,7 +226,7 @@ def run_trial(job: Job, kernel: Kernel, best_ms: float | None, allowed: TimeAllo
                 raise TrialFailure(f"compile error: {error.reason}") from None
             remarks.append(f"{compiled.registers} registers")
             remarks += [f"{compiled.spill_bytes} bytes spilled"] * bool(compiled.spill_bytes)
-        outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms, allowed)
+        outcome = worker_for(job).ask(job, "check_and_time", kernel, best_ms, allowed, trusted)
     except TrialFailure as failure:
         outcome = Outcome(str(failure))
     status = " ".join(outcome.status.split())[:MAX_STATUS_LENGTH]
