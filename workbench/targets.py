@@ -107,6 +107,15 @@ class Target:
     def has_async_copy(self) -> bool:
         return self.capability >= 80
 
+    @property
+    def has_bulk_copy(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Only Hopper has it. Later generations drive their tensor cores in other ways."""
+        return self.capability == 90
+
 
 # From NVIDIA's data sheets and tuning guides. The H100 and the A100 are the SXM cards with 80 GB.
 H100 = Target("H100", 90, 132, 227 * 1024)

@@ -80,12 +80,14 @@ def range_of(node: Expr, of: Callable[[Expr], Range]) -> Range:
 
 
 def _range_of_data(value: Expr, of: Callable[[Expr], Range]) -> Range:
-    """The range of integer data: that of its type, unless it is clamped between numbers or indices."""
+    """The range of integer data: that of its type, unless it is clamped or is a remainder."""
     match value:
         case Const(number):
             return int(number), int(number)
         case Apply("min" | "max" as op, args):
             return _RULES[op](*(_range_of_data(arg, of) for arg in args))
+        case Apply("mod", (_, Const(divisor))) if divisor > 0:
+            return 0, int(divisor) - 1
         case Cast(index, dtype) if index.dtype is INDEX and dtype is INT64:
             return of(index)
     return value.dtype.lowest, value.dtype.highest

@@ -235,7 +235,7 @@ def profile_ptx(
     samples = {n: PtxSample(*pair) for n, pair in enumerate(launches) if not pair[1].is_empty}
     entries = tuple(program.kernel.name for program, _ in launches)
     shared = tuple(launch.shared for _, launch in launches)
-    text = Source(source, entries, shared, (False,) * len(entries), (), {})
+    text = Source(source, entries, shared, (False,) * len(entries), ((),) * len(entries), (), {})
     known = partial(
         _profile_of, launches[0][1].target if launches else H100, samples, text, measured_ms, adviser
     )

@@ -11,5 +11,13 @@ compiler.py     NVRTC; cache.py keeps its output on disk
 handwritten/    CUDA that users wrote, on its way to the same compiler
 """
 
-from workbench.cuda.compiler import NO_NVRTC, OPTIONS, Compiled, compile_source, nvrtc_version
+from workbench.cuda.compiler import (
+    NO_NVRTC,
+    OPTIONS,
+    Compiled,
+    arch_for,
+    compile_source,
+    export_options,
+    nvrtc_version,
+)
 from workbench.cuda.source import Source, render

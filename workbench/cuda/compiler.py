@@ -65,6 +65,17 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def arch_for(text: str, arch: str) -> str:
+    """The architecture to compile a text for. Instructions that only Hopper has need "sm_90a"."""
+    return f"{arch}a" if arch == "sm_90" and re.search(r"wgmma\.|setmaxnreg\.", text) else arch
+
+
+def export_options(text: str, arch: str) -> tuple[str, ...]:
+    """The options for an exported file. It is compiled for whichever GPU runs it, unless it needs Hopper."""
+    needed = arch_for(text, arch)
+    return OPTIONS if needed == arch else (*OPTIONS, f"--gpu-architecture={needed}")
+
+
 def options_for(arch: str, minimal: bool = True) -> tuple[str, ...]:
     """`minimal` skips built-in declarations that few kernels use, such as textures."""
     options = [f"--gpu-architecture={arch}", *OPTIONS, "--ptxas-options=-v"]
@@ -81,6 +92,7 @@ def compile_source(text: str, arch: str, line_info: bool = False) -> Compiled:
 
     With `line_info`, the PTX has `.loc` lines that say which line of the text each instruction came from.
     """
+    arch = arch_for(text, arch)
     try:
         output = run_cached(NvrtcJob(text, options_for(arch) + ("--generate-line-info",) * line_info))
     except NvrtcFailure as failure:

@@ -101,6 +101,10 @@ class ExpressionPrinter:
             return CppExpr(name)
         return CppExpr(f"{name}[{self.value(node.offset).text}]")
 
+    def addresses(self, *elements: ir.Element) -> list[CppExpr]:
+        texts = [self.element(element).text for element in elements]
+        return [CppExpr(text.removesuffix("[0]") if text.endswith("[0]") else f"&{text}") for text in texts]
+
     def _always_evaluated(self, root: ir.Expr) -> list[ir.Expr]:
         """The nodes that `root` needs whichever way its Selects go, operands first."""
         nodes = []

@@ -116,13 +116,15 @@ PORTABLE_HELPERS |= CONCURRENT_HELPERS
 HELPERS = PTX_HELPERS | PORTABLE_HELPERS
 
 
-def helper_text(used: Iterable[str]) -> str:
-    """The definitions of the helpers in `used`, and of those that they need in turn."""
+def helper_text(used: Iterable[str], generated: Iterable[str] = ()) -> str:
+    """The definitions of the helpers in `used` and of those that they need, and then the `generated` ones."""
     needed = set(used)
     for name in reversed(HELPERS):
         if name in needed:
             needed.update(re.findall(r"\w+", re.sub(r'//.*|".*?"', "", HELPERS[name])))
     parts = [text for name, text in PORTABLE_HELPERS.items() if name in needed]
-    if inline_ptx := "\n\n".join(text for name, text in PTX_HELPERS.items() if name in needed):
+    if inline_ptx := "\n\n".join(
+        [*(text for name, text in PTX_HELPERS.items() if name in needed), *generated]
+    ):
         parts.insert(0, f"#ifdef __CUDACC__\n{inline_ptx}\n#endif")
     return "".join(f"{part}\n\n" for part in parts)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from workbench import ir
 from workbench.arith import simplify
+from workbench.cuda.async_calls import AsyncCalls
 from workbench.cuda.expressions import INDENT, ExpressionPrinter, static_threads
 from workbench.cuda.ptx import load_matrix_name, matrix_multiply_name
 from workbench.cuda.syntax import SUM, CppExpr, call, cast
-from workbench.passes import shared_bytes
+from workbench.passes import TILE_ALIGNMENT, shared_bytes
 from workbench.targets import BLOCK_AXES, GPU_AXES
 
 MAX_STATIC_SHARED_BYTES = 48 * 1024
@@ -34,12 +35,14 @@ class KernelPrinter(ExpressionPrinter):
         parameters = [self._parameter(parameter) for parameter in function.params]
         self.fault_flag = self.names.declare("fault")
         self.gpu_ids = {axis: self.names.declare(axis[0] + axis[-1]) for axis in GPU_AXES}
+        self.asynchronous = AsyncCalls(self, function)
         self._ticket = self._take_ticket()
         self._shared_memory()
         self._body(function.body)
 
         if self.uses_fault_flag:
             parameters.append(f"int* {self.fault_flag}")
+        parameters += self.asynchronous.parameters
         opening = [*self._signature(entry, parameters), *self._signed_ids()]
         self.lines = [*opening, *self.lines, "}"]
         self.positions = {statement: len(opening) + line for statement, line in self.positions.items()}
@@ -86,10 +89,15 @@ class KernelPrinter(ExpressionPrinter):
     def _shared_memory(self) -> None:
         """Declare the shared buffers: as static arrays if they fit, and else as parts of one dynamic pool."""
         sizes = shared_bytes(self.function)
+        tiles = ir.async_tiles(self.function.body) if sizes and self.function.target.has_bulk_copy else ()
         is_dynamic = sum(sizes.values()) + _TICKET_BYTES * bool(self._ticket) > MAX_STATIC_SHARED_BYTES
-        if is_dynamic:
-            pool = self.names.declare("shared_memory")
-            self.emit(f"extern __shared__ __align__(16) unsigned char {pool}[];  // sized at the launch")
+        if is_dynamic := is_dynamic or bool(tiles):
+            # All the kernels of a file must declare one name alike.
+            name, alignment = ("aligned_memory", TILE_ALIGNMENT) if tiles else ("shared_memory", 16)
+            pool = self.names.declare(name)
+            self.emit(
+                f"extern __shared__ __align__({alignment}) unsigned char {pool}[];  // sized at the launch"
+            )
         for buffer, size in sizes.items():
             c_type, name = self.c_type(buffer.dtype), self.declare(buffer)
             if is_dynamic:
@@ -141,8 +149,10 @@ class KernelPrinter(ExpressionPrinter):
                 self._atomic(statement)
             case ir.LookBack():
                 self._look_back(statement)
-            case ir.Barrier():
+            case ir.Barrier(0):
                 self._line(statement, "__syncthreads();")
+            case ir.Leader(is_producer=is_producer):
+                raise self.missing_pass(statement, "specialize_warps" if is_producer else "remove_gpu_loops")
             case ir.Invoke():
                 raise self.missing_pass(statement, "replace_calls")
             case ir.AllReduce():
@@ -186,7 +196,7 @@ class KernelPrinter(ExpressionPrinter):
     def _atomic(self, atomic: ir.Atomic) -> None:
         """One instruction where the GPU has it, and else a loop of compare-and-swap."""
         op, dtype, helper = atomic.op, atomic.target.dtype, self.operations.helper
-        [cell], value = self._addresses(atomic.target), self.value(atomic.value)
+        [cell], value = self.addresses(atomic.target), self.value(atomic.value)
         bits = _UNSIGNED[dtype.itemsize]
         if op == "set":
             code = helper("store_relaxed", cell, self.operations.exactly(value, dtype), template=bits)
@@ -226,7 +236,7 @@ class KernelPrinter(ExpressionPrinter):
             self.emit(f"return {packed(reducer.combined).text};")
         self.emit("};")
         given = (
-            *self._addresses(look.status),
+            *self.addresses(look.status),
             self.value(look.tile),
             self.value(look.thread),
             packed(look.total),
@@ -260,10 +270,6 @@ class KernelPrinter(ExpressionPrinter):
         extent = f"[{self._cells(buffer)}]" if buffer.shape else ""
         self._line(allocate, f"{alignment}{self.c_type(buffer.dtype)} {self.declare(buffer)}{extent};")
 
-    def _addresses(self, *elements: ir.Element) -> list[CppExpr]:
-        texts = [self.element(element).text for element in elements]
-        return [CppExpr(text.removesuffix("[0]") if text.endswith("[0]") else f"&{text}") for text in texts]
-
     def _instruction(self, statement: ir.Stmt) -> CppExpr:
         """The helper call for a wide or asynchronous copy, or for a tensor-core instruction."""
         helper = self.operations.helper
@@ -274,19 +280,21 @@ class KernelPrinter(ExpressionPrinter):
                     reason = f"no instruction copies {size} bytes, as `{statement}` would"
                     raise self.refusal(reason, "copy 4, 8 or 16 bytes at a time")
                 if asynchronous:
-                    return helper("copy_async", *self._addresses(target, source), template=size)
+                    return helper("copy_async", *self.addresses(target, source), template=size)
                 if lanes == 1:
                     return CppExpr(f"{self.element(target).text} = {self.element(source).text}")
                 vector = _VECTORS.get((target.dtype, size)) or _RAW_VECTORS[size]
-                return helper("copy_as", *self._addresses(target, source), template=vector)
+                return helper("copy_as", *self.addresses(target, source), template=vector)
             case ir.CommitCopies():
                 return helper("commit_copies")
             case ir.WaitCopies(pending):
                 return helper("wait_copies", template=pending)
             case ir.LoadMatrix(target, source, count, transposed):
-                return helper(load_matrix_name(count, transposed), *self._addresses(target, source))
+                return helper(load_matrix_name(count, transposed), *self.addresses(target, source))
             case ir.MatrixMultiply(total, a, b):
-                return helper(matrix_multiply_name(statement.instruction), *self._addresses(total, a, b))
+                return helper(matrix_multiply_name(statement.instruction), *self.addresses(total, a, b))
+        if code := self.asynchronous.call(statement):
+            return code
         reason = f"{type(statement).__name__} is not a statement that has a CUDA form"
         raise self.refusal(reason, "replace it in a pass")
 

@@ -27,7 +27,9 @@ _MACROS = """
     L_cuserid P_tmpdir assert errno linux unix i386 stdin stdout stderr math_errhandling offsetof unroll
     NOMINMAX STD THROWBADALLOC
 """
-_MACRO_FAMILIES = re.compile(r"[A-Z][A-Z0-9]+(_[A-Z0-9]+)+a?|M_[A-Z0-9_]+(l|f\d*x?)?|cuda[A-Z]\w*")
+_MACRO_FAMILIES = re.compile(
+    r"[A-Z][A-Z0-9]+(_[A-Z0-9]+)+a?|M_[A-Z0-9_]+(l|f\d*x?)?|cuda[A-Z]\w*|wgmma_n\d+_[a-z0-9_]+"
+)
 _MATHS = [operator.cuda + suffix for operator in OPERATORS.values() for suffix in ("", "f")]
 _RESERVED = frozenset([*f"{_KEYWORDS} {_BUILT_IN} {_MACROS}".split(), *_MATHS, *HELPERS])
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+from workbench.cuda.async_ptx import ASYNC_HELPERS
 from workbench.ir import MATRIX_INSTRUCTIONS, MatrixInstruction
 
 
@@ -131,4 +132,5 @@ template <int pending> __device__ inline void wait_copies() {
         for transposed in (False, True)
     },
     **{matrix_multiply_name(mma): _matrix_multiply(mma) for mma in MATRIX_INSTRUCTIONS},
+    **ASYNC_HELPERS,
 }

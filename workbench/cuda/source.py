@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from workbench import ir
+from workbench.cuda.async_calls import BoxedTensor
 from workbench.cuda.helpers import helper_text
 from workbench.cuda.kernel import KernelPrinter
 from workbench.cuda.names import Identifiers
@@ -15,13 +16,14 @@ class Source:
 
     A kernel takes its function's parameters in order, with sizes as wide as its indices. One that checks
     indices then takes a pointer to an int32 that starts at 0. A bad index sets it to 1 plus the position
-    of the indexed tensor in `checked_tensors`.
+    of the indexed tensor in `checked_tensors`. Its tensor maps come last.
     """
 
     text: str
     entries: tuple[str, ...]
     dynamic_shared_bytes: tuple[int, ...]  # to ask for at the launch; 0 where shared memory is static
     takes_fault_flag: tuple[bool, ...]
+    tensor_maps: tuple[tuple[BoxedTensor, ...], ...]
     checked_tensors: tuple[str, ...]
     _lines: Mapping[ir.Stmt, int]
 
@@ -42,7 +44,9 @@ def render(functions: ir.Function | Iterable[ir.Function]) -> Source:
     checked_tensors: list[str] = []
     kernels = [KernelPrinter(function, entry, checked_tensors) for function, entry in zip(functions, entries)]
 
-    lines = helper_text(name for kernel in kernels for name in kernel.operations.helpers).splitlines()
+    used = (name for kernel in kernels for name in kernel.operations.helpers)
+    generated = dict.fromkeys(text for kernel in kernels for text in kernel.asynchronous.generated)
+    lines = helper_text(used, generated).splitlines()
     numbers: dict[ir.Stmt, int] = {}
     for kernel in kernels:
         for statement, position in kernel.positions.items():
@@ -53,6 +57,7 @@ def render(functions: ir.Function | Iterable[ir.Function]) -> Source:
         entries=entries,
         dynamic_shared_bytes=tuple(kernel.dynamic_shared_bytes for kernel in kernels),
         takes_fault_flag=tuple(kernel.uses_fault_flag for kernel in kernels),
+        tensor_maps=tuple(tuple(kernel.asynchronous.tensor_maps) for kernel in kernels),
         checked_tensors=tuple(checked_tensors),
         _lines=numbers,
     )

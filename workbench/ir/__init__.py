@@ -1,5 +1,24 @@
 """The intermediate representation: expressions, statements, and functions made of them."""
 
+from workbench.ir.async_statements import (
+    SWIZZLE_ROWS,
+    AsyncFence,
+    BarrierStatement,
+    BulkCopy,
+    ExpectBytes,
+    InitBarrier,
+    Leader,
+    MatrixLayout,
+    SetRegisters,
+    WaitBarrier,
+    WaitBulkStores,
+    WarpArrive,
+    WarpgroupCommit,
+    WarpgroupFence,
+    WarpgroupMultiply,
+    WarpgroupWait,
+    panel_bytes,
+)
 from workbench.ir.building import (
     all_of,
     assign,
@@ -51,6 +70,7 @@ from workbench.ir.dtypes import (
 from workbench.ir.effects import (
     Use,
     accesses,
+    async_tiles,
     loads,
     uses,
     uses_by_buffer,
@@ -90,8 +110,10 @@ from workbench.ir.interning import cached, clear_caches
 from workbench.ir.matrix_instructions import (
     MATRIX_INSTRUCTIONS,
     MATRIX_ROW,
+    Fragment,
     MatrixInstruction,
     matrix_instruction,
+    warpgroup_instruction,
 )
 from workbench.ir.operators import OPERATORS, Operator
 from workbench.ir.precision import is_exactly, narrowest_type, unrounded

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from workbench.ir.async_statements import BulkCopy, WarpgroupMultiply
 from workbench.ir.dag import postorder
 from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
 from workbench.ir.interning import cached
@@ -77,3 +78,14 @@ def waits_for(body: Body) -> Sync:
     most = max([statement.waits_for for statement in walk(body)], default=Sync.NOTHING)
     has_shuffle = most < Sync.WARP and any(isinstance(node, Shuffle) for node in all_nodes(body))
     return Sync.WARP if has_shuffle else most
+
+
+def async_tiles(body: Body) -> set[Buffer]:
+    """The shared buffers that bulk copies or `wgmma` use, which must have the hardware's layouts."""
+    tiles = set()
+    for statement in walk(body):
+        if isinstance(statement, BulkCopy):
+            tiles.add(statement.tile.buffer)
+        elif isinstance(statement, WarpgroupMultiply):
+            tiles.update(matrix.buffer for matrix in statement.matrices)
+    return tiles

@@ -248,6 +248,11 @@ def matrix_instruction(dtype: DType, capability: int | None = None) -> MatrixIns
     return None
 
 
+def warpgroup_instruction(mma: MatrixInstruction, shape: tuple[int, int, int]) -> MatrixInstruction | None:
+    """The `wgmma` of this shape that takes the same types as an `mma`, if there is one."""
+    return find_matrix_instruction("wgmma", shape, [part.type for part in (mma.d, mma.a, mma.b, mma.c)])
+
+
 def loaded_from(lane: Any, element: Any, is_transposed: bool) -> tuple[Any, Any]:
     """For `ldmatrix`: (the lane that supplies the address of the element's row, its column in that row)."""
     row, column = _down_then_right(2, lane, element % 2)[:: -1 if is_transposed else 1]

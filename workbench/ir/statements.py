@@ -248,12 +248,14 @@ class Cooperative(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Barrier(Stmt):
-    """`__syncthreads()`: waits for every thread of the block."""
+    """`__syncthreads()`: waits for every thread of the block, or for its first `threads` if that is not 0."""
+
+    threads: int = 0
 
     waits_for, is_fence = Sync.BLOCK, True
 
     def spell(self, text: Text) -> str:
-        return "barrier()"
+        return f"barrier({f'threads={self.threads}' if self.threads else ''})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -6,6 +6,7 @@ from workbench import ir
 from workbench.arith import ceil_div, known_factor, simplify
 from workbench.errors import ScheduleError
 from workbench.memory_system import BANK_BYTES, BANKS
+from workbench.passes.panels import in_panels, with_descriptors
 
 
 def flatten_buffers(function: ir.Function) -> ir.Function:
@@ -17,9 +18,16 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
     declared = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.Allocate))
     layouts = {tile.buffer: tile.layout for tile in declared if tile.layout != ir.Layout()}
     stored = {buffer: _as_stored(buffer, layout) for buffer, layout in layouts.items() if buffer.shape}
+    body, panelled = with_descriptors(function, layouts)
+    stored |= panelled
 
     def flatten(element: ir.Element) -> ir.Element:
-        if element.buffer in stored:
+        if element.buffer in panelled:
+            *slow, column = in_panels(element, stored[element.buffer]).indices
+            itemsize, width = element.dtype.itemsize, known_factor(stored[element.buffer].shape[-1])
+            column = _swizzled(slow[-1], column, width, layouts[element.buffer].swizzle, itemsize)
+            element = stored[element.buffer][(*slow, column)]
+        elif element.buffer in stored:
             element = _placed(element, stored[element.buffer], layouts[element.buffer])
         return ir.Element(element.buffer, (simplify(element.offset),)) if element.indices else element
 
@@ -37,7 +45,7 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
     for buffer, new in stored.items():
         swizzle = f", swizzled in groups of {layouts[buffer].swizzle}" if layouts[buffer].swizzle else ""
         notes.append(f"{buffer.name} is stored as {list(new.shape)}{swizzle}.")
-    return function.with_body(ir.map_statements(ir.map_elements(function.body, flatten), declare), *notes)
+    return function.with_body(ir.map_statements(ir.map_elements(body, flatten), declare), *notes)
 
 
 def _as_stored(buffer: ir.Buffer, layout: ir.Layout) -> ir.Buffer:

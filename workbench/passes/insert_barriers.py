@@ -46,6 +46,9 @@ class _BarrierPlacer:
             if buffer.scope is ir.Scope.SHARED
             or (buffer.scope is ir.Scope.GLOBAL and foreign_reads(function, uses, THREAD_AXES))
         }
+        if function.target.has_bulk_copy and self.watched:  # their tiles have barriers of their own
+            copies = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.BulkCopy))
+            self.watched -= {copy.tile.buffer for copy in copies}
 
     def in_body(self, body: ir.Body, context: ir.Context) -> tuple[ir.Body, _Summary]:
         """The body with its barriers, and its summary."""

@@ -9,10 +9,19 @@ from workbench.errors import ScheduleError
 from workbench.passes.launch_shape import loops_by_axis
 from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES, WIDEST_ACCESS
 
+TILE_ALIGNMENT = 1024  # bytes: 8 rows of the widest swizzle
+
 
 def shared_bytes(function: ir.Function) -> dict[ir.Buffer, int]:
-    """The bytes that each shared buffer takes, with its padding. They lie end to end in this order."""
-    return _bytes(function, ir.Scope.SHARED)
+    """The bytes that each shared buffer takes, with its padding. They lie end to end in this order.
+
+    The tiles of Hopper's asynchronous units come first, as each must start where a swizzle's pattern does.
+    """
+    sizes = _bytes(function, ir.Scope.SHARED)
+    tiles = ir.async_tiles(function.body) if sizes and function.target.has_bulk_copy else ()
+    return {b: -(-size // TILE_ALIGNMENT) * TILE_ALIGNMENT for b, size in sizes.items() if b in tiles} | {
+        buffer: size for buffer, size in sizes.items() if buffer not in tiles
+    }
 
 
 def _bytes(function: ir.Function, scope: ir.Scope) -> dict[ir.Buffer, int]:
@@ -32,7 +41,7 @@ def check_memory(function: ir.Function) -> None:
     target = function.target
     limits = {ir.Scope.SHARED: target.max_shared_bytes, ir.Scope.LOCAL: target.max_local_bytes}
     for scope, limit in limits.items():
-        sizes = _bytes(function, scope)
+        sizes = shared_bytes(function) if scope is ir.Scope.SHARED else _bytes(function, scope)
         if (total := sum(sizes.values())) > limit:
             largest = sorted(sizes, key=lambda buffer: -sizes[buffer])[:6]
             culprit = " and ".join(f"{buffer.name!r} ({sizes[buffer]} bytes)" for buffer in largest)

@@ -8,6 +8,7 @@ from workbench import ir
 from workbench.errors import ArgumentError
 from workbench.passes.bind_axes import bind_axes
 from workbench.passes.flatten_buffers import flatten_buffers
+from workbench.passes.insert_async_fences import insert_async_fences
 from workbench.passes.insert_barriers import insert_barriers
 from workbench.passes.launch_shape import with_launch_shape
 from workbench.passes.limits import check_limits, check_memory
@@ -19,6 +20,7 @@ from workbench.passes.normalize_indices import normalize_indices
 from workbench.passes.remove_gpu_loops import remove_gpu_loops
 from workbench.passes.replace_calls import replace_calls
 from workbench.passes.separate_tails import separate_tails
+from workbench.passes.specialize_warps import specialize_warps
 from workbench.passes.start_copies_early import start_copies_early
 from workbench.passes.unguard_barriers import unguard_barriers
 from workbench.passes.vectorize import vectorize
@@ -35,9 +37,11 @@ PIPELINE: tuple[Pass, ...] = (
     remove_gpu_loops,
     unguard_barriers,
     lower_all_reduce,
+    insert_async_fences,
     vectorize,
     separate_tails,
     start_copies_early,
+    specialize_warps,
     name_temporaries,
     narrow_indices,  # last, so that it sees the arithmetic exactly as it is printed
 )
@@ -64,7 +68,7 @@ def _lower_by_default(function: ir.Function) -> tuple[PassResult, ...]:
 
 def _lower(function: ir.Function, passes: Sequence[Pass]) -> tuple[PassResult, ...]:
     check_limits(with_launch_shape(function))  # first while the loops still have the user's names
-    steps = [PassResult("schedule", function, ())]
+    steps = [PassResult("schedule", function, function.notes)]
     for compiler_pass in passes:
         name = getattr(compiler_pass, "__name__", repr(compiler_pass))
         result = compiler_pass(function) if callable(compiler_pass) else None

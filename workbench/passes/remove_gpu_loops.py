@@ -22,6 +22,7 @@ def remove_gpu_loops(function: ir.Function) -> ir.Function:
         for buffer in (target.buffer for target in ir.written(statement)):
             if buffer.scope is not ir.Scope.LOCAL:
                 bound = {axis for axis, loop in context.bound_loops.items() if loop.var.role is ir.Role.GPU}
+                bound.update(*(THREAD_AXES for outer in context.path if isinstance(outer, ir.Leader)))
                 sharers = GPU_AXES if buffer.scope is ir.Scope.GLOBAL else THREAD_AXES
                 if axes := sorted(launched.intersection(sharers) - bound):
                     notes.append(f"Only the first along {' and '.join(axes)} stores {buffer.name}.")
@@ -34,6 +35,9 @@ def remove_gpu_loops(function: ir.Function) -> ir.Function:
                 return _guarded_body(statement, notes)
             case ir.Cooperative(body=body):
                 return body
+            case ir.Leader(body, is_producer=False):
+                firsts = (function.id(axis).equals(0) for axis in THREAD_AXES if axis in launched)
+                return ir.guarded(ir.all_of(firsts), body)
         return statement
 
     body = ir.rewrite(function.body, after=guard_store)

@@ -12,6 +12,7 @@ from workbench.frontend.graph import PYTHON_NUMBER, Graph
 from workbench.ir.operators import OPERATORS
 from workbench.runtime.launcher.launches import LaunchConfig
 from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, Signature
+from workbench.runtime.launcher.tensor_maps import TensorMapParam
 
 T = TypeVar("T")
 
@@ -72,6 +73,10 @@ def launches_of(functions: Sequence[ir.Function], source: cuda.Source) -> tuple[
             params=tuple([param.name for param in function.params]),
             takes_fault_flag=source.takes_fault_flag[number],
             role=function.role,
+            tensor_maps=tuple(
+                TensorMapParam(tensor.name, tensor.dtype.itemsize, _formulas(tensor.shape), box, swizzle)
+                for tensor, box, swizzle in source.tensor_maps[number]
+            ),
         )
         for number, function in enumerate(functions)
     )

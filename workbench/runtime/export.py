@@ -36,6 +36,7 @@ COPIED = (
     "pointers",
     "arguments",
     "libraries",
+    "tensor_maps",
     "launches",
     "call_cache",
     "exported",

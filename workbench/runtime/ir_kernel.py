@@ -87,6 +87,7 @@ class IRKernel(Kernel):
 
     def variant_for_misaligned(self, misaligned: frozenset[str], widened: tuple[int, ...] = ()) -> Self:
         """The variant for these misaligned arrays. `widened` lists the launches that get 64-bit indices."""
+        misaligned = misaligned if self.variants.takes_misaligned else frozenset()
         skeletons = [
             with_misaligned(replace(skeleton, index_bits=64) if n in widened else skeleton, misaligned)
             for n, skeleton in enumerate(self.variants.skeletons)

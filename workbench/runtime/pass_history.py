@@ -70,7 +70,7 @@ class PassHistory(Sequence[PassStep], Displayed):
         self._steps: list[PassStep] = []
         for steps in zip(*launches):
             notes = tuple(dict.fromkeys(note for step in steps for note in step.notes))
-            notes = notes if self._steps else tuple(of_schedule)
+            notes = notes if self._steps else (*of_schedule, *notes)
             functions = tuple([step.function for step in steps])
             self._steps.append(
                 PassStep(steps[0].name, functions, notes, self._steps[-1] if self._steps else None)

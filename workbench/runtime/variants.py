@@ -52,7 +52,7 @@ class Variant:
 class Variants:
     """The variants of a kernel made of IR. The aligned one is lowered at once, and others on first use."""
 
-    alignment, takes_misaligned = WIDEST_ACCESS, True
+    alignment = WIDEST_ACCESS
 
     def __init__(
         self,
@@ -65,6 +65,9 @@ class Variants:
         self.overwritable = overwritable
         self.steps = tuple([lower(skeleton, self.passes) for skeleton in self.skeletons])
         self.aligned = Variant(tuple([steps[-1].function for steps in self.steps]))
+        # Bulk copies need aligned arrays, so a kernel that has them is given aligned copies.
+        statements = (s for function in self.aligned.functions for s in ir.walk(function.body))
+        self.takes_misaligned = not any(isinstance(statement, ir.BulkCopy) for statement in statements)
         self._by_alignment = {frozenset[str](): self.aligned}
         self._sequences: dict[tuple[Variant, frozenset[str]], LaunchSequence] = {}
         self._by_width: dict[tuple[Any, ...], Variant] = {}
@@ -100,6 +103,8 @@ class Variants:
         return frozenset([pair for pair in self.overwritable if pair[0] not in reread])
 
     def for_alignment(self, misaligned: frozenset[str]) -> Variant:
+        if misaligned and not self.takes_misaligned:
+            return self.aligned
         if misaligned not in self._by_alignment:
             functions = []
             for skeleton, aligned in zip(self.skeletons, self.aligned.functions):
@@ -190,7 +195,7 @@ def _exported_together(kernels: Mapping[str, Variants], target: Target) -> tuple
     launches = iter(launches_of(functions, source))
     return source.text, [
         {
-            "options": cuda.OPTIONS,
+            "options": cuda.export_options(source.text, target.arch),
             "workspaces": variants.workspaces,
             "checked_tensors": source.checked_tensors,
             "in_place": variants.in_place,

@@ -121,9 +121,28 @@ class BaseSchedule:
         return loop_steps.grid_stride(self.state, loop, blocks, threads, into)
 
     @recorded
-    def tensorize(self, rows: str, columns: str, depth: str) -> State:
-        """Run the innermost three loops (16, 8 or 16, 16 long) on tensor cores. threadIdx.x is the lane."""
-        return loop_steps.tensorize(self.state, (rows, columns, depth))
+    def raster(self, rows: str, columns: str, band: int, into: str | None = None) -> State:
+        """Fuse two loops over tiles, to run down each column of a `band` of rows before the next column."""
+        return loop_steps.raster(self.state, (rows, columns), band, into)
+
+    @recorded
+    def persistent(self, loop: str, blocks: int, into: Sequence[str] | None = None) -> State:
+        """Have a fixed number of blocks take turns at a loop. `into` names the loops (wave, block)."""
+        return loop_steps.persistent(self.state, loop, blocks, into)
+
+    @recorded
+    def tensorize(self, rows: str, columns: str, depth: str, *, instruction: str = "mma") -> State:
+        """Run the innermost three loops on tensor cores.
+
+        For "mma" they are 16, 8 or 16, and 32 bytes long, and threadIdx.x is the lane. For "wgmma" they are
+        64, up to 256, and 32 bytes long, and threadIdx.x counts the 128 threads of a warpgroup.
+        """
+        return loop_steps.tensorize(self.state, (rows, columns, depth), instruction)
+
+    @recorded
+    def specialize(self, tensor: str | None = None) -> State:
+        """Add a producer warp to each block of a tensor's launch, which does nothing but start bulk loads."""
+        return loop_steps.specialize(self.state, tensor)
 
     @recorded
     def min_blocks(self, count: int, tensor: str | None = None) -> State:
@@ -142,14 +161,16 @@ class BaseSchedule:
         layout: Sequence[int] | None = None,
         width: int | None = None,
         buffers: int = 1,
+        bulk: bool = False,
     ) -> State:
         """Keep the part of a tensor that one iteration of `at` touches in "shared" or "local" memory.
 
         `pad` adds unused elements to each row, `swizzle` shuffles each row's groups of that many elements
         (True: 16 bytes), and `layout` orders the dimensions. `width` is the elements in one load, by default
         the most that fit. With 2 or more `buffers`, later tiles are copied while this one is in use.
+        With `bulk`, one thread starts a copy of the whole tile, on sm_90 or later.
         """
-        return placement.stage(self.state, tensor, scope, at, pad, swizzle, layout, width, buffers)
+        return placement.stage(self.state, tensor, scope, at, pad, swizzle, layout, width, buffers, bulk)
 
     @recorded
     def alias(self, tensor: str, name: str, read: int = 1, reader: str | None = None) -> State:

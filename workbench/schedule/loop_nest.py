@@ -5,7 +5,7 @@ Transforms hold no extents: `compute_at` may shrink a tensor to a region, and th
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple, Protocol
@@ -21,6 +21,7 @@ from workbench.ir import (
     LoopKind,
     Reduce,
     Var,
+    apply,
     const,
     loads,
     transform,
@@ -153,6 +154,33 @@ class Fuse:
             indices.values[self.fused.key] = ravel(parts, extents)
 
 
+@dataclass(frozen=True, slots=True)
+class Raster:
+    """The transform that runs two loops as one: column by column, through each band of `height` rows."""
+
+    rows: LoopKey
+    columns: LoopKey
+    fused: Loop
+    height: int
+
+    def derive_extents(self, extents: dict[LoopKey, Expr]) -> None:
+        extents[self.fused.key] = simplify(extents[self.rows] * extents[self.columns])
+
+    def recover_indices(self, indices: LoopIndices) -> None:
+        indices.confine(self.fused.key, False)
+        rows, columns = indices.extents[self.rows], indices.extents[self.columns]
+        bands = ceil_div(rows, self.height)
+        band, place = unravel(indices.values[self.fused.key], [bands, simplify(self.height * columns)])
+        height: Expr = const(self.height)
+        if simplify(rows % self.height) is not ZERO:  # the last band is lower
+            height = apply("max", apply("min", rows - band * self.height, height), const(1))
+        indices.values[self.rows] = simplify(band * self.height + place % height)
+        indices.values[self.columns] = simplify(place // height)
+
+    def derive_indices(self, indices: LoopIndices) -> None:
+        """No reads are spelt in this order."""
+
+
 class IterationDomain(NamedTuple):
     """A nest at given extents: a variable for each loop, the axes in terms of those, and the guards."""
 
@@ -160,6 +188,7 @@ class IterationDomain(NamedTuple):
     values: dict[Var, Expr]
     guards: list[Guard]
     spelt: dict[Expr, Expr]  # for a loop's index in terms of the axes, that in terms of the final loops
+    stops: Mapping[Var, Expr] = {}  # of the loops that end early, in the place of a guard
 
     def with_loop_indices(self, root: Expr) -> Expr:
         """Put the loops into the indices that spell out a loop, as algebra cannot always recover it."""
@@ -191,6 +220,8 @@ class Nest:
     loops: tuple[Loop, ...]
     transforms: tuple[LoopTransform, ...] = ()
     tensorized: tuple[LoopKey, ...] = ()
+    instruction: str = "mma"  # that those loops become, or "wgmma"
+    has_producer: bool = False  # whether a warp of its own starts the launch's bulk loads
     # Parts of its formula, each with the read that replaced it.
     precomputed: tuple[tuple[Expr, Expr], ...] = ()
     min_blocks: int = 0
@@ -244,6 +275,10 @@ class Nest:
     def fuse(self, loops: Sequence[Loop], name: str) -> Nest:
         fused = self.new_loop(name, loops[0].is_reduction)
         return self.transformed(Fuse(tuple(loop.key for loop in loops), fused), loops, [fused])
+
+    def raster(self, rows: Loop, columns: Loop, height: int, name: str) -> Nest:
+        fused = self.new_loop(name, False)
+        return self.transformed(Raster(rows.key, columns.key, fused, height), [rows, columns], [fused])
 
     def marked(self, loop: Loop, kind: LoopKind = LoopKind.SERIAL, axis: str | None = None) -> Nest:
         """The nest with one loop marked as unrolled, vectorized or bound to a GPU axis."""

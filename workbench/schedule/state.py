@@ -40,6 +40,7 @@ class Staging:
     layout: ir.Layout
     width: int | None
     buffers: int  # or for a scatter's private copy, how many copies the lanes spread over
+    is_bulk: bool = False
 
     @property
     def is_result(self) -> bool:

@@ -95,6 +95,11 @@ class ExportedKernel(ExportedFunction):
             text, module = self.path.read_text(encoding="utf-8"), cuda.Module()
             if self.suffix == ".ptx":
                 module.load(text.encode())  # the driver compiles it
+            elif any(option.startswith("--gpu-architecture") for option in self.options):
+                program = cuda.nvrtc.createProgram(text, self.path.name, (), ())  # CuPy's own lacks sm_90a
+                cuda.nvrtc.compileProgram(program, self.options)
+                module.load(cuda.nvrtc.getCUBIN(program))
+                cuda.nvrtc.destroyProgram(program)
             else:
                 module.load(cuda.compiler.compile_using_nvrtc(text, self.options)[0])
             store_symbols(module, self.symbols)

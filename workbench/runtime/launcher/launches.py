@@ -33,6 +33,7 @@ from workbench.runtime.launcher.libraries import Library, library_for, working_o
 from workbench.runtime.launcher.pointers import read_only_error
 from workbench.runtime.launcher.signature import ArrayParam, Formula, ScalarParam, extents_at
 from workbench.runtime.launcher.structs import packed_bytes
+from workbench.runtime.launcher.tensor_maps import TensorMapParam
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
@@ -51,6 +52,7 @@ class LaunchConfig(NamedTuple):
     is_cooperative: bool = False  # whether all its blocks must run at once, for `grid.sync()`
     # ("copy", "check" or "update", output, input), if it is that part of a scatter that can run in place
     role: tuple[str, str, str] | None = None
+    tensor_maps: tuple[TensorMapParam, ...] = ()  # its last parameters
 
 
 def in_running_order(launches: Sequence[Any], in_place: Collection[tuple[str, str]]) -> list[Any]:
@@ -121,6 +123,16 @@ def never_empty(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple([max(extent, 1) for extent in shape])
 
 
+def _with_tensor_maps(
+    pick: Callable[[Sequence[Any]], Any],
+    maps: Sequence[tuple[int, Callable[[int], Any]]],
+    slots: Sequence[Any],
+) -> tuple[Any, ...]:
+    """A launch's arguments, and then a tensor map for the array, or the address, in each of some slots."""
+    pointers = (slots[slot] if isinstance(slots[slot], int) else address(slots[slot]) for slot, _ in maps)
+    return *pick(slots), *(encode(pointer) for (_, encode), pointer in zip(maps, pointers))
+
+
 class Launcher:
     """Launches one variant at given sizes. Grids, entry points and argument order are computed once.
 
@@ -171,11 +183,14 @@ class Launcher:
             positions += [len(slots)] * launch.takes_fault_flag
             # With fewer than two positions, itemgetter would not give a sequence.
             first = min(positions, default=0)
-            pick = (
+            pick: Callable[[Sequence[Any]], Any] = (
                 itemgetter(*positions)
                 if len(positions) > 1
                 else itemgetter(slice(first, first + len(positions)))
             )
+            if launch.tensor_maps:
+                maps = [(slots.index(param.array), param.encoder(sizes)) for param in launch.tensor_maps]
+                pick = partial(_with_tensor_maps, pick, maps)
             entry = sequence.module_on(library.device).get_function(launch.entry)
             if shared_bytes := launch.dynamic_shared_bytes:
                 load_cupy().cuda.driver.funcSetAttribute(

@@ -16,9 +16,11 @@ tiled_updates.py     the loops and guards of an update that covers a whole tile 
 online_softmax.py    the update of sums of exponentials that share a row's maximum, as in attention
 inner_reductions.py  serial loops for inlined reductions and for wb.iterate
 tensorize.py         the update on tensor cores
+warpgroups.py        the same with Hopper's wgmma
 leaves.py            the named statements that the loops call
 bounds_inference.py  the region of a tensor that one iteration touches
 staging.py           the copies between a tensor and its shared tiles, and software pipelining
+bulk_staging.py      the same by bulk copies, with their ring of buffers
 local_staging.py     the loads that fill a thread's tile of an input
 edges.py             what a tile holds beyond its tensor's edges: padding, or copies of other cells
 halos.py             those cells in a thread's tile of a producer

@@ -27,6 +27,7 @@ from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.sweeps import LEAST_TERMS, MOST_CELLS, Sweeps, guarded_loops, plan_sweeps
 from workbench.schedule.lowering.tensorize import TensorCores
 from workbench.schedule.lowering.tiled_updates import Phase, TiledUpdates
+from workbench.schedule.lowering.warpgroups import WarpgroupCores
 from workbench.schedule.state import LoopLevel
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
@@ -61,10 +62,13 @@ class Accumulation:
         self.split_k: list[ir.For] = []  # those that are bound to blocks
         for loop, var in zip(nest.loops, domain.variables):
             loops.append(ir.loop(var, kind=loop.kind, axis=loop.axis))
+            if var in domain.stops:
+                loops[-1] = replace(loops[-1], stop=domain.stops[var])
             placements.levels[var] = LoopLevel(nest.name, loop.key)
             if loop.is_reduction:
                 (self.split_k if loop.axis in BLOCK_AXES else self.reducing).append(loops[-1])
-        self.cores = TensorCores(computation, loops, self.values, target) if nest.tensorized else None
+        cores = WarpgroupCores if nest.instruction == "wgmma" else TensorCores
+        self.cores = cores(computation, loops, self.values, target) if nest.tensorized else None
         # Vectorized loops move innermost. Only placements depend on the order of a nest's loops.
         for lanes in [loop for loop in loops[:-1] if loop.kind is ir.LoopKind.VECTORIZED and not self.cores]:
             if not any(map(placements.at, loops[loops.index(lanes) :])):

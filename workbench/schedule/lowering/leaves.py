@@ -50,13 +50,13 @@ class LeafTable:
             bodies = [with_reduction_loops(ir.map_statements(b, from_memory), self.new_name) for b in bodies]
         return tuple(map(ir.Definition, self._bodies, self._params.values(), bodies))
 
-    def _touched(self, statement: ir.Stmt) -> frozenset[ir.Buffer]:
+    def touched(self, statement: ir.Stmt) -> frozenset[ir.Buffer]:
         """The buffers that a statement's leaves use. It is cached, so some may have been redirected since."""
         if statement not in self._buffers:
             if isinstance(statement, ir.Invoke):
                 buffers = {use.element.buffer for use in ir.uses(self._bodies[statement.call.name])}
             else:
-                buffers = {b for body in ir.bodies(statement) for inner in body for b in self._touched(inner)}
+                buffers = {b for body in ir.bodies(statement) for inner in body for b in self.touched(inner)}
             self._buffers[statement] = frozenset(buffers)
         return self._buffers[statement]
 
@@ -69,7 +69,7 @@ class LeafTable:
         """
         uses = []
         for statement in body:
-            if buffer not in self._touched(statement):
+            if buffer not in self.touched(statement):
                 continue
             for inner in ir.bodies(statement):
                 uses += self.uses(buffer, inner, ir.Context((*context.path, statement)), writes, rule)
@@ -125,8 +125,8 @@ class LeafTable:
             self._bodies[name] = ir.map_statements(self._bodies[name], change)
 
     def _leaves_using(self, buffer: ir.Buffer, body: ir.Body) -> list[str]:
-        inside = ir.walk(tuple(statement for statement in body if buffer in self._touched(statement)))
-        return [s.call.name for s in inside if isinstance(s, ir.Invoke) and buffer in self._touched(s)]
+        inside = ir.walk(tuple(statement for statement in body if buffer in self.touched(statement)))
+        return [s.call.name for s in inside if isinstance(s, ir.Invoke) and buffer in self.touched(s)]
 
 
 def _unchecked(index: ir.Expr) -> ir.Expr:

@@ -9,15 +9,18 @@ from dataclasses import replace
 
 from workbench import ir
 from workbench.arith import bounds, simplify, slack
-from workbench.schedule.loop_nest import Guard, IterationDomain
+from workbench.errors import ScheduleError
+from workbench.schedule.loop_nest import Guard, IterationDomain, Nest
 from workbench.schedule.lowering.accumulation import Accumulation
 from workbench.schedule.lowering.bounds_inference import (
     OuterLoops,
+    Region,
     cooperative_axes,
     infer_region,
     stays_in_thread,
     without,
 )
+from workbench.schedule.lowering.bulk_staging import BulkTiles, why_not_bulk
 from workbench.schedule.lowering.halos import Halo
 from workbench.schedule.lowering.inner_reductions import with_reduction_loops
 from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
@@ -25,7 +28,7 @@ from workbench.schedule.lowering.leaves import LeafTable
 from workbench.schedule.lowering.local_staging import local_input
 from workbench.schedule.lowering.placements import Placements
 from workbench.schedule.lowering.scanning import Scanning
-from workbench.schedule.lowering.staging import TileBuilder, with_outer_dimensions
+from workbench.schedule.lowering.staging import TileBuilder, covers, plan_copy, with_outer_dimensions
 from workbench.schedule.scans import scans_in
 from workbench.schedule.scatters import is_update
 from workbench.schedule.state import Staging, State
@@ -37,15 +40,25 @@ class LoopBuilder:
 
     def __init__(self, state: State, launch: LaunchPlan, target: Target, names: set[str]) -> None:
         self.state, self.root, self.target = state, launch.root, target
+        self.is_second_step = launch.finishes_split_k
         self.placements = Placements(state, launch)
         self.leaves = LeafTable(names, _has_inner_loops(state, launch))
         self.tiles = TileBuilder(self.leaves)
+        self.bulk = BulkTiles(self.tiles, launch.root.nest.has_producer)
+        self.notes: list[str] = []  # on the steps that could not be carried out as they were asked for
         self.overshot: set[ir.Buffer] = set()  # the tensors of reductions whose loops pass their ends
         self.domain = launch.root.nest.domain()
+        if (state.stagings or launch.attached) and not scans_in(launch.root.value):
+            self.domain = _without_idle_waves(self.domain, launch.root.nest)
         self.labels = tuple((axis.name, value) for axis, value in self.domain.values.items())
 
     def body(self) -> ir.Body:
-        return self.tiles.distribute_copies(self._lower(self.root, self.domain, ()))
+        body = self.bulk.around(self.tiles.distribute_copies(self._lower(self.root, self.domain, ())))
+        if self.bulk.has_producer and not (self.bulk.has_loads or self.notes or self.is_second_step):
+            reason = "its launch makes no bulk loads for a producer warp to start"
+            fix = "stage an input with bulk=True, or leave this step out"
+            raise ScheduleError("specialize the warps of", repr(self.root.nest.name), reason, fix)
+        return body
 
     def _lower(self, computation: TensorComputation, domain: IterationDomain, outer: OuterLoops) -> ir.Body:
         """One tensor's loop nest, with all that is placed in it."""
@@ -97,6 +110,7 @@ class LoopBuilder:
         run is added first, since what it reads counts towards the regions of those before it.
         """
         pipelined: dict[Staging, list[ir.Use]] = {}
+        rings: dict[int, dict[Staging, tuple[ir.Buffer, Region]]] = defaultdict(dict)  # by their buffers
         for item in reversed(self.placements.at(outer[-1])):
             tensor = self.state.buffer("stage", item.tensor if isinstance(item, Staging) else item.nest.name)
             writes = isinstance(item, Staging) and item.is_result
@@ -107,9 +121,13 @@ class LoopBuilder:
                 body = self._add_producer(item, uses, body, outer)
             elif item.is_result and is_update(self.root.nest.tensor):
                 body = self.tiles.private_copy(item, uses, body, outer)
+            elif item.is_bulk and (region := self._bulk_region(item, uses, outer)):
+                if item.is_result:
+                    body = self.bulk.result(item, tensor, region, body, outer)
+                else:
+                    rings[item.buffers] = {item: (tensor, region), **rings[item.buffers]}
             elif item.is_result:
-                is_exact = all(g.edge_of is not None or g.is_reduction for g in self.domain.guards)
-                body = self.tiles.shared_result(item, uses, body, outer, is_exact)
+                body = self.tiles.shared_result(item, uses, body, outer, self._stops_only_at_edges)
             elif item.scope is ir.Scope.LOCAL:
                 shared = [s for s in self.placements.stagings_of(tensor, outer) if s.scope is ir.Scope.SHARED]
                 body = local_input(
@@ -131,7 +149,38 @@ class LoopBuilder:
             else:
                 reason = f"asynchronous copies need sm_80, and the {self.target.name} is {self.target.arch}"
                 raise item.error(reason, "use buffers=1")
-        return self.tiles.pipelined_inputs(pipelined, body, outer) if pipelined else ((), body)
+        prologue: ir.Body = ()
+        if pipelined:
+            prologue, body = self.tiles.pipelined_inputs(pipelined, body, outer)
+        for ring in rings.values():
+            early, body = self.bulk.inputs(ring, body, outer)
+            prologue = early + prologue
+        return prologue, body
+
+    @property
+    def _stops_only_at_edges(self) -> bool:
+        """Whether the guards skip only results beyond the tensor's edges."""
+        return all(guard.edge_of is not None or guard.is_reduction for guard in self.domain.guards)
+
+    def _bulk_region(self, staging: Staging, uses: list[ir.Use], outer: OuterLoops) -> Region | None:
+        """The region to copy in bulk. None, with a note on why, if the block's threads must copy it."""
+        if not self.target.has_bulk_copy:
+            reason = f"bulk copies need sm_90, and the {self.target.name} is {self.target.arch}"
+            raise staging.error(reason, "leave out `bulk`")
+        tensor, region = uses[0].element.buffer, plan_copy(staging, uses, outer).region
+        tiles = [other for other in self.placements.stagings_of(tensor, outer[:-1]) if other is not staging]
+        why: str | None
+        if tiles or tensor.name in self.state.attached or tensor.name in self.state.recomputed:
+            why = "its values are computed or kept on the chip, and bulk copies start from global memory"
+        elif staging.is_result and not (
+            self._stops_only_at_edges and covers(uses[0], region, without(outer, THREAD_AXES))
+        ):
+            why = "a block does not compute all of its tile"
+        else:
+            why = why_not_bulk(staging, tensor, region)
+        if why:
+            self.notes.append(f"{tensor.name} is copied by the block's threads and not in bulk, as {why}.")
+        return None if why else region
 
     def _add_producer(
         self, producer: TensorComputation, reads: list[ir.Use], body: ir.Body, outer: OuterLoops
@@ -152,6 +201,8 @@ class LoopBuilder:
         fixed = without(outer, axes)
         if staging := self.placements.of_results.get((tensor.name, ir.Scope.SHARED)):
             self.placements.placed.add(staging)
+            if staging.is_bulk:
+                raise staging.error("it is computed in that tile, and never copied", "leave out `bulk`")
         is_private = not (sharing - {None} or staging or tensor in self.overshot or scans_in(producer.value))
         halo = Halo.of(self.leaves, reads, body, outer) if is_private else None
         # Fragments pass from one product to the next only if they are whole.
@@ -195,6 +246,22 @@ def _has_inner_loops(state: State, launch: LaunchPlan) -> bool:
     roots = (root for x in (launch.root, *launch.attached.values()) for root in (x.value, *x.terms))
     bodies = [*roots, *(nest.tensor.body for nest in state.inlined.values())]
     return any(ir.nodes_of_kind(body, (ir.Reduce, ir.Iterate, ir.Ranked)) for body in bodies)
+
+
+def _without_idle_waves(domain: IterationDomain, nest: Nest) -> IterationDomain:
+    """End a block's loop over tiles at its last one. Under a guard, it would still fill tiles after that."""
+    blocks = {var for var, loop in zip(domain.variables, nest.loops) if loop.axis in BLOCK_AXES}
+    guards, stops = [], dict[ir.Var, ir.Expr]()
+    for guard in domain.guards:
+        used = [var for var in domain.variables if var in guard.condition.variables]
+        if blocks and len(used) > 1 and blocks.issuperset(used[:-1]) and used[-1] not in stops:
+            loop = nest.loops[domain.variables.index(used[-1])]
+            stop = _as_stop(guard.condition, ir.loop(used[-1], kind=loop.kind, axis=loop.axis))
+            if stop is not None and guard.edge_of is None and not guard.is_reduction:
+                stops[used[-1]] = stop
+                continue
+        guards.append(guard)
+    return domain._replace(guards=guards, stops=stops)
 
 
 def _as_stop(condition: ir.Expr, loop: ir.For) -> ir.Expr | None:

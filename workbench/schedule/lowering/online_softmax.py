@@ -158,9 +158,9 @@ class OnlineSoftmax:
         name, operand = f"{self.name}_powers", cores.mma.a
         fragment = cores.fragment(self.leaves, name, operand.dtype, [*groups, *rows], operand.size)
         rounding = ir.Store(cores.term_cell(fragment), powers.astype(operand.dtype))
-        products = cores.multiply(self.leaves, rows, self.totals, {None: fragment})
+        products = cores.multiply(self.leaves, rows, self.totals, {None: fragment}, [*groups, *columns])
         fill = _nested([*groups, *rows, *cores.term_loops], rounding)
-        return ir.Allocate(fragment.buffer), *fill, *_nested([*groups, *columns], *products)
+        return ir.Allocate(fragment.buffer), *fill, *products
 
     def _products(
         self, total: ir.Element, powers: ir.Element, weight: ir.Expr, guards: Sequence[ir.Expr]

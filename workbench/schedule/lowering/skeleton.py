@@ -49,6 +49,7 @@ def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
         function = ir.Function(
             name, params, body, target, leaves, labels=builder.labels, min_blocks=nest.min_blocks
         )
+        function = replace(function, notes=tuple(builder.notes)) if builder.notes else function
         function = with_role(state, launch, in_place, function)
         if not body or ir.ZERO in extents_of(nest.tensor.axes):
             function = replace(function, body=(), grid=(ir.ZERO, ir.ONE, ir.ONE))

@@ -50,7 +50,7 @@ class TileBuilder:
         self, staging: Staging, reads: list[ir.Use], body: ir.Body, outer: OuterLoops
     ) -> ir.Body:
         """The block fills a shared tile, and the body reads that."""
-        tensor, copy = reads[0].element.buffer, _plan_copy(staging, reads, outer)
+        tensor, copy = reads[0].element.buffer, plan_copy(staging, reads, outer)
         tile = self.new_tile(tensor, ir.Scope.SHARED, tensor.shape)
         self.leaves.rewrite(tensor, body, Edges.zeros(tensor).plain)
         self.leaves.redirect_loads(tensor, body, lambda element: ir.Element(tile, element.indices))
@@ -78,17 +78,17 @@ class TileBuilder:
             loop.var + (count - 1): (),
         }  # by the iteration they are for
         for staging, reads in group.items():
-            tensor, copy = reads[0].element.buffer, _plan_copy(staging, reads, outer)
+            tensor, copy = reads[0].element.buffer, plan_copy(staging, reads, outer)
             origin, extents = copy.region
             tile = self.new_tile(tensor, ir.Scope.SHARED, tuple(map(ir.const, (count, *extents))))
             layout = with_outer_dimensions(staging.layout, 1)
             allocations.append(ir.Allocate(tile, (ir.ZERO,) * len(tile.shape), (count, *extents), layout))
             self.leaves.rewrite(tensor, body, Edges.zeros(tensor).plain)
-            self.leaves.redirect_loads(tensor, body, partial(_in_buffer, tile, loop.var % count, origin))
+            self.leaves.redirect_loads(tensor, body, partial(in_buffer, tile, loop.var % count, origin))
             cell = cell_variables(tile, len(tensor.shape))
             for iteration in fills:
                 later = Region(tuple(ir.substitute(i, {loop.var: iteration}) for i in origin), extents)
-                target = _in_buffer(tile, iteration % count, later.origin, tensor[cell])
+                target = in_buffer(tile, iteration % count, later.origin, tensor[cell])
                 fill = _copy_or_zero(target, tensor[cell], _within(tensor[cell]))
                 leaf = self._copy_leaf(copy._replace(region=later), f"fill_{tile.name}", cell, fill)
                 fills[iteration] += (leaf,)
@@ -107,14 +107,14 @@ class TileBuilder:
 
         `is_exact` says that the guards skip only cells beyond the tensor's edges.
         """
-        [write], copy = writes, _plan_copy(staging, writes, outer)
+        [write], copy = writes, plan_copy(staging, writes, outer)
         tensor = write.element.buffer
         tile = self.new_tile(tensor, ir.Scope.SHARED, tensor.shape)
         self.leaves.redirect_stores(tensor, body, lambda element: ir.Element(tile, element.indices))
         cell, name = cell_variables(tile, len(tensor.shape)), f"drain_{tile.name}"
         store = (ir.Store(tensor[cell], tile[cell]),)
         drain: ir.Stmt
-        if is_exact and _covers(write, copy.region, without(outer, THREAD_AXES)):
+        if is_exact and covers(write, copy.region, without(outer, THREAD_AXES)):
             leaf = self._copy_leaf(copy, name, cell, ir.guarded(_within(tensor[cell], copy.region), store))
             drain = ir.Cooperative(THREAD_AXES, (leaf,))
         else:  # some cells of the region are not computed here, so each thread copies those that it computed
@@ -178,14 +178,7 @@ class TileBuilder:
         """Spread each copy of a region over all the block's threads, now that the launch's body is whole."""
         if not self._copies:
             return body
-        block = dict.fromkeys(THREAD_AXES, 1)
-        for loop in ir.walk(body):
-            if isinstance(loop, ir.For) and loop.axis in THREAD_AXES:
-                if not isinstance(loop.stop, ir.Const):
-                    copy, _ = next(iter(self._copies.values()))
-                    reason = f"the block's size depends on {loop.stop}"
-                    raise copy.staging.error(reason, f"split {loop.var.name!r} before binding")
-                block[loop.axis] = max(block[loop.axis], _extent(loop.var))
+        block = self.block_shape(body, next(iter(self._copies.values()))[0].staging)
 
         def with_loops(leaf: ir.Stmt) -> ir.Stmt | ir.Body:
             if isinstance(leaf, ir.Invoke) and leaf.call.name in self._copies:
@@ -193,6 +186,18 @@ class TileBuilder:
             return leaf
 
         return ir.map_statements(body, with_loops)
+
+    @staticmethod
+    def block_shape(body: ir.Body, staging: Staging) -> dict[str, int]:
+        """The threads along each axis of a launch. The `staging` is refused if they are not fixed."""
+        block = dict.fromkeys(THREAD_AXES, 1)
+        for loop in ir.walk(body):
+            if isinstance(loop, ir.For) and loop.axis in THREAD_AXES:
+                if not isinstance(loop.stop, ir.Const):
+                    reason = f"the block's size depends on {loop.stop}"
+                    raise staging.error(reason, f"split {loop.var.name!r} before binding")
+                block[loop.axis] = max(block[loop.axis], _extent(loop.var))
+        return block
 
 
 def _copy_loops(
@@ -217,7 +222,7 @@ def _copy_loops(
     return body
 
 
-def _plan_copy(staging: Staging, uses: Sequence[ir.Use], outer: OuterLoops) -> _BlockCopy:
+def plan_copy(staging: Staging, uses: Sequence[ir.Use], outer: OuterLoops) -> _BlockCopy:
     """The region that a block uses, and the widest aligned access to its rows.
 
     An input's region may be rounded up to whole vectors. A result's may not: it would overwrite other cells.
@@ -247,12 +252,12 @@ def with_outer_dimensions(layout: ir.Layout, count: int) -> ir.Layout:
     return replace(layout, order=order)
 
 
-def _in_buffer(tile: ir.Buffer, number: ir.Expr, origin: Cell, element: ir.Element) -> ir.Element:
+def in_buffer(tile: ir.Buffer, number: ir.Expr, origin: Cell, element: ir.Element) -> ir.Element:
     """The place of a tensor's element in one buffer of a pipelined tile, which holds a region at `origin`."""
     return tile[(number, *(index - start for index, start in zip(element.indices, origin)))]
 
 
-def _covers(write: ir.Use, region: Region, fixed: OuterLoops) -> bool:
+def covers(write: ir.Use, region: Region, fixed: OuterLoops) -> bool:
     """Whether one block writes every cell of the region, ignoring guards. No cell is written twice."""
     moving = [loop for loop in write.context.loops if loop not in fixed]
     counts = [loop.stop for loop in moving if loop.var in write.element.variables]

@@ -22,6 +22,9 @@ class TensorCores:
     feed the next without leaving its lanes' registers.
     """
 
+    threads = WARP  # that issue one instruction
+    covers_depth = False  # whether one update takes in the unrolled reduction loops around the instruction
+
     def __init__(
         self,
         computation: TensorComputation,
@@ -47,21 +50,16 @@ class TensorCores:
             raise self.error(_NOT_A_PRODUCT, "leave this step out")
         mma = ir.matrix_instruction(next(iter(self.operands.values()))[1].dtype)
         assert mma
-        self.mma, (m, n, k) = mma, mma.shape
-        if target.capability < mma.capability:
-            lack = f"lacks mma.sync {mma.shape_name}, which needs sm_{mma.capability}"
-            reason = f"the {target.name} ({target.arch}) {lack}"
-            raise self.error(reason, "leave this step out, or build for a newer GPU")
-        sizes = [loop.stop.value if isinstance(loop.stop, ir.Const) else loop.stop for loop in loops[-3:]]
-        if sizes not in ([m, n, k], [m, 2 * n, k]):
-            reason = f"its loops must be the innermost three, and {m}, {n} or {2 * n}, and {k} long"
-            raise self.error(reason, "split and reorder them so")
+        self.mma, n = mma, mma.shape[1]
+        sizes = [loop.stop.value if isinstance(loop.stop, ir.Const) else 0 for loop in loops[-3:]]
+        self._require_instruction(sizes, target)
         if any(loop.axis == "threadIdx.x" for loop in loops):
-            fix = "bind the warps to threadIdx.y and threadIdx.z"
-            raise self.error("threadIdx.x is the lane within a warp", fix)
+            team = "warp" if self.threads == WARP else "warpgroup"
+            fix = f"bind the {team}s to threadIdx.y and threadIdx.z"
+            raise self.error(f"threadIdx.x is the lane within a {team}", fix)
 
-        self.panels = 1 if sizes[1] == n else 2
-        counts = {"lane": WARP, "panel": self.panels, "half": mma.c.size // 2, "pair": 2}
+        self.panels = sizes[1] // n
+        counts = {"lane": self.threads, "panel": self.panels, "half": mma.c.size // 2, "pair": 2}
         self.lane, panel, half, pair = (
             ir.variable(name, 0, count, f"{self.name} fragment") for name, count in counts.items()
         )
@@ -71,17 +69,31 @@ class TensorCores:
             ir.loop(half, kind=ir.LoopKind.UNROLLED),
             ir.loop(pair, kind=ir.LoopKind.VECTORIZED),  # two neighbours in a row
         ]
-        row, column = map(simplify, mma.c.position(self.lane, 2 * half + pair))
+        row, column = self._position(mma.c, 2 * half + pair)
         self.result_position = {self.i: row, self.j: n * panel + column}
         side = ir.variable("side", 0, mma.a.size // mma.c.size, f"{self.name} fragment")
         self.term_loops = [ir.loop(side, kind=ir.LoopKind.UNROLLED), *self.result_loops[2:]]
         self.term_place = mma.c.size * side + 2 * half + pair  # in the lane's fragment
-        self.term_position = dict(
-            zip((self.i, self.k), map(simplify, mma.a.position(self.lane, self.term_place)))
-        )
+        self.term_position = dict(zip((self.i, self.k), self._position(mma.a, self.term_place)))
 
     def error(self, reason: str, fix: str) -> ScheduleError:
         return ScheduleError("tensorize", repr(self.name), reason, fix)
+
+    def _require_instruction(self, sizes: Sequence[int], target: Target) -> None:
+        """Refuse a target that lacks the instruction, and loops that are not of its size."""
+        mma, (m, n, k) = self.mma, self.mma.shape
+        if target.capability < mma.capability:
+            lack = f"lacks mma.sync {mma.shape_name}, which needs sm_{mma.capability}"
+            reason = f"the {target.name} ({target.arch}) {lack}"
+            raise self.error(reason, "leave this step out, or build for a newer GPU")
+        if sizes not in ([m, n, k], [m, 2 * n, k]):
+            reason = f"its loops must be the innermost three, and {m}, {n} or {2 * n}, and {k} long"
+            raise self.error(reason, "split and reorder them so")
+
+    def _position(self, fragment: ir.Fragment, element: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """The row and the column of an element of this lane's fragment."""
+        row, column = fragment.position(self.lane, element)
+        return simplify(row), simplify(column)
 
     def _operands(self, reducer: str, term: ir.Expr) -> tuple[ir.Element, ir.Element]:
         """The A and B operands of a term `A[i, k] * B[k, j]`. Raises if tensor cores cannot compute it."""
@@ -122,8 +134,12 @@ class TensorCores:
         loops: Sequence[ir.For],
         accumulators: Sequence[ir.Element],
         held: Mapping[ir.Element | None, ir.Element],
+        around: Sequence[ir.For] = (),
     ) -> ir.Body:
-        """Load each fragment that `loops` need once, unless it is `held`, and then multiply all pairs."""
+        """Load each fragment that `loops` need once, unless it is `held`, and then multiply all pairs.
+
+        It does so in each iteration of the loops `around`.
+        """
         panel, mma = self.result_loops[1], self.mma
         loads: list[ir.Stmt] = []
         fragments = dict(held)
@@ -137,11 +153,11 @@ class TensorCores:
                     )
                     load = self._load(fragment, operand, outer, matrices=size // 2)
                     call = leaves.call(f"load_{fragment.buffer.name}", {}, (load,))
-                    loads += [ir.Allocate(fragment.buffer), *_unrolled(own, call)]
+                    loads += [ir.Allocate(fragment.buffer), *unrolled(own, call)]
             columns = fragments[b].buffer[(*fragments[b].indices[:-1], mma.b.size * panel.var)]
             total = accumulators[number].buffer[(*accumulators[number].indices[:-2], 0, 0)]
             products.append(ir.MatrixMultiply(total, fragments[a], columns))
-        return *loads, *_unrolled([*loops, panel], *products)
+        return unrolled(around, *loads, *unrolled([*loops, panel], *products))
 
     def from_registers(
         self, leaves: LeafTable, loops: Sequence[ir.For], operand: ir.Element, inside: ir.Expr
@@ -152,28 +168,31 @@ class TensorCores:
         value = operand if inside is ir.TRUE else ir.Select(inside, operand, ir.const(0, operand.dtype))
         store = ir.Store(self.term_cell(fragment), simplify(ir.substitute(value, self.term_position)))
         call = leaves.call(f"fill_{fragment.buffer.name}", {}, (store,))
-        return fragment, (ir.Allocate(fragment.buffer), *_unrolled([*own, *self.term_loops], call))
+        return fragment, (ir.Allocate(fragment.buffer), *unrolled([*own, *self.term_loops], call))
 
     def in_each_lane(self, body: ir.Body) -> ir.Body:
         return (replace(self.result_loops[0], body=body),)
 
-    def _load(self, fragment: ir.Element, operand: ir.Element, outer: ir.Var, matrices: int) -> ir.LoadMatrix:
-        """The `ldmatrix` for one operand. Lane 8*m + r points at row r of the m-th 8 x 8 matrix."""
+    def _along(self, operand: ir.Element, outer: ir.Var) -> ir.Var:
+        """The loop that runs along an operand's rows, which are its last dimension: `k`, or `outer`."""
         *slow, fast = map(simplify, operand.indices)
-        for along in (self.k, outer):  # a row runs along the operand's last dimension
+        for along in (self.k, outer):
             form = linear(fast).involving([along])
             if form.terms == {along: 1} and not any(along in index.variables for index in slow):
-                break
-        else:
-            reason = f"{operand.buffer.name!r} is not contiguous along {outer.name!r} or {self.k.name!r}"
-            raise self.error(reason, "make one of those loops run along its last dimension")
+                return along
+        reason = f"{operand.buffer.name!r} is not contiguous along {outer.name!r} or {self.k.name!r}"
+        raise self.error(reason, "make one of those loops run along its last dimension")
+
+    def _load(self, fragment: ir.Element, operand: ir.Element, outer: ir.Var, matrices: int) -> ir.LoadMatrix:
+        """The `ldmatrix` for one operand. Lane 8*m + r points at row r of the m-th 8 x 8 matrix."""
+        along = self._along(operand, outer)
         matrix, row = self.lane // ir.MATRIX_ROW % matrices, self.lane % ir.MATRIX_ROW
         axes, layout = ((self.i, self.k), self.mma.a) if outer is self.i else ((self.k, self.j), self.mma.b)
         corner = map(simplify, layout.position(0, 2 * matrix))  # lane 0 gets each matrix's first two values
         position = {var: start if var is along else start + row for var, start in zip(axes, corner)}
-        indices = tuple(simplify(ir.substitute(index, position)) for index in (*slow, fast))
+        indices = tuple(simplify(ir.substitute(index, position)) for index in operand.indices)
         return ir.LoadMatrix(fragment, ir.Element(operand.buffer, indices), matrices, along is not self.k)
 
 
-def _unrolled(loops: Sequence[ir.For], *body: ir.Stmt) -> ir.Body:
+def unrolled(loops: Sequence[ir.For], *body: ir.Stmt) -> ir.Body:
     return ir.loops([loop.var for loop in loops], body, ir.LoopKind.UNROLLED)

@@ -79,7 +79,8 @@ class TiledUpdates:
         guarded = {var for guard in guards for var in guard.condition.variables}
         if not guarded.isdisjoint((cores.i, cores.j, cores.k)):
             raise cores.error(*_PARTLY_LEFT_OUT)
-        fixed = [o for o in loops if o in self.reducing or o.axis or placed_at(o) or o.var in guarded]
+        steps = [o for o in self.reducing if not (cores.covers_depth and o.kind is ir.LoopKind.UNROLLED)]
+        fixed = [o for o in loops if o in steps or o.axis or placed_at(o) or o.var in guarded]
         cut = loops.index(fixed[-1]) + 1 if fixed else 0
         held: dict[ir.Element | None, ir.Element] = {}
         body: ir.Body = ()
@@ -141,7 +142,7 @@ class TiledUpdates:
         return is_here and not self.placements.stagings_of(tensor, loops)
 
     def _require_tiles(self, cores: TensorCores, operands: Sequence[ir.Element]) -> None:
-        """Refuse operands that `ldmatrix` cannot load."""
+        """Refuse operands that the tensor cores cannot get from shared memory."""
         for operand in operands:
             stagings = self.placements.stagings_of(operand.buffer, (*self.enclosing, *self.loops[:-3]))
             if not stagings or stagings[-1].scope is not ir.Scope.SHARED or stagings[-1].layout.order:

@@ -12,6 +12,7 @@ from workbench.schedule.state import State
 from workbench.targets import GPU_AXES
 
 MAX_LOOPS = 64
+_INSTRUCTIONS = ("mma", "wgmma")
 
 
 def whole_number(step: str, culprit: str, name: str, value: Any, least: int = 1) -> int:
@@ -72,19 +73,34 @@ def split(state: State, name: str, factor: int, into: Sequence[str] | None) -> S
 
 
 def fuse(state: State, names: Sequence[str], into: str | None) -> State:
-    nest, loops = find_together(state, "fuse", names)
-    refusal = partial(ScheduleError, "fuse", ", ".join(map(repr, names)))
+    nest, loops, name = _to_fuse(state, "fuse", names, into)
+    return state.with_transformed_nest(nest.fuse(loops, name))
+
+
+def raster(state: State, names: Sequence[str], band: int, into: str | None) -> State:
+    nest, (rows, columns), name = _to_fuse(state, "raster", names, into)
+    culprit = ", ".join(map(repr, names))
+    if rows.is_reduction:
+        raise ScheduleError("raster", culprit, "they are reduction loops", "fuse them instead")
+    height = whole_number("raster", culprit, "the band", band)
+    return state.with_transformed_nest(nest.raster(rows, columns, height, name))
+
+
+def _to_fuse(state: State, step: str, names: Sequence[str], into: str | None) -> tuple[Nest, list[Loop], str]:
+    """Loops that can become one, with their nest and the new loop's name."""
+    nest, loops = find_together(state, step, names)
+    refusal = partial(ScheduleError, step, ", ".join(map(repr, names)))
     first = nest.loops.index(loops[0])
     for loop in loops:
-        require_plain("fuse", loop)
+        require_plain(step, loop)
     if list(nest.loops[first : first + len(loops)]) != loops:
         raise refusal("each must stand directly inside the one before", "reorder them first")
     if len({loop.is_reduction for loop in loops}) > 1:
         reason = "one loop cannot run over both a reduction's terms and the results"
         raise refusal(reason, "fuse reduction loops only with each other")
     name = _default_names(nest, loops, "")[0] if into is None else into
-    require_new_names("fuse", nest, loops, [name], 1)
-    return state.with_transformed_nest(nest.fuse(loops, name))
+    require_new_names(step, nest, loops, [name], 1)
+    return nest, loops, name
 
 
 def reorder(state: State, names: Sequence[str]) -> State:
@@ -123,15 +139,31 @@ def grid_stride(state: State, name: str, blocks: int, threads: int, into: Sequen
     return reorder(bind(bind(state, block, "blockIdx.x"), thread, "threadIdx.x"), (block, thread, step))
 
 
-def tensorize(state: State, names: Sequence[str]) -> State:
+def persistent(state: State, name: str, blocks: int, into: Sequence[str] | None) -> State:
+    nest, loop = state.find("make persistent", name)
+    names = _default_names(nest, [loop], "_wave", "_block") if into is None else into
+    require_new_names("make persistent", nest, [loop], names, 2)
+    wave, block = (f"{nest.name}.{label}" for label in names)
+    return reorder(bind(split(state, name, blocks, names), block, "blockIdx.x"), (block, wave))
+
+
+def tensorize(state: State, names: Sequence[str], instruction: str) -> State:
     nest, loops = find_together(state, "tensorize", names)
+    if instruction not in _INSTRUCTIONS:
+        reason = "tensor cores have no such instruction"
+        raise ScheduleError("tensorize with", repr(instruction), reason, suggest(instruction, _INSTRUCTIONS))
     for loop in loops:
         require_plain("tensorize", loop)
     if [loop.is_reduction for loop in loops] != [False, False, True]:
         reason = "it takes a row loop, a column loop and a reduction loop, in that order"
         fix = "write tensorize('i', 'j', 'k')"
         raise ScheduleError("tensorize", ", ".join(map(repr, names)), reason, fix)
-    return state.with_nest(replace(nest, tensorized=tuple(loop.key for loop in loops)))
+    keys = tuple(loop.key for loop in loops)
+    return state.with_nest(replace(nest, tensorized=keys, instruction=instruction))
+
+
+def specialize(state: State, tensor: str | None) -> State:
+    return state.with_nest(replace(state.nest("specialize the warps of", tensor), has_producer=True))
 
 
 def min_blocks(state: State, count: int, tensor: str | None) -> State:

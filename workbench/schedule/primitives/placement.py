@@ -46,6 +46,7 @@ def stage(
     layout: Sequence[int] | None,
     width: int | None,
     buffers: int,
+    bulk: bool = False,
 ) -> State:
     buffer, culprit = state.buffer("stage", tensor), repr(tensor)
     if scope not in _SCOPES:
@@ -68,7 +69,13 @@ def stage(
         Layout(tuple(layout) if layout else None, whole_number("stage", culprit, "pad", pad, 0), group),
         None if width is None else whole_number("stage", culprit, "width", width),
         whole_number("stage", culprit, "buffers", buffers),
+        bulk is True,
     )
+    if not isinstance(bulk, bool):
+        raise staging.error(f"bulk is {bulk!r}", "give True or False")
+    if bulk and (scope == "local" or pad or layout or width or group not in (0, widest)):
+        reason = "a bulk copy fills shared memory row by row, with no gaps, and swizzles groups of 16 bytes"
+        raise staging.error(reason, "stage it in 'shared' with no option but `swizzle=True` and `buffers`")
     if group & (group - 1) or (width or 1) & ((width or 1) - 1) or (width or 1) > MAX_WIDTH:
         raise staging.error("width and swizzle count elements in powers of two", f"use 1, 2, ... {widest}")
     if scope == "local" and (staging.layout != Layout() or buffers > 1):

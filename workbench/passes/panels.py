@@ -1,0 +1,89 @@
+"""The layout of the swizzled tiles that bulk copies and `wgmma` use.
+
+The hardware swizzles rows of 128 bytes at most. So a wider tile is stored as panels of that width, each with
+all the tile's rows: the tile [buffers, rows, 256] of float16 becomes [4, buffers * rows, 64].
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from workbench import ir
+from workbench.arith import known_factor, simplify
+from workbench.errors import ScheduleError
+from workbench.targets import WIDEST_ACCESS
+
+
+def with_descriptors(
+    function: ir.Function, layouts: Mapping[ir.Buffer, ir.Layout]
+) -> tuple[ir.Body, dict[ir.Buffer, ir.Buffer]]:
+    """The body with its asynchronous statements on tiles in panels, and each such tile as it is stored.
+
+    Those statements take the address that a cell would have without the swizzle, which the hardware applies.
+    """
+    tiles = ir.async_tiles(function.body) if function.target.has_bulk_copy else set()
+    stored = {tile: _as_panels(tile, layouts[tile]) for tile in tiles if tile in layouts}
+
+    def describe(statement: ir.Stmt) -> ir.Stmt:
+        if isinstance(statement, ir.BulkCopy) and statement.tile.buffer in stored:
+            return replace(statement, tile=in_panels(statement.tile, stored[statement.tile.buffer]))
+        if not isinstance(statement, ir.WarpgroupMultiply) or not statement.corners:
+            return statement
+        starts, descriptors = [], []
+        for n, start in enumerate(statement.matrices):
+            if start.buffer not in stored:
+                raise _refusal(start.buffer)
+            starts.append(in_panels(start, stored[start.buffer]))
+            deep, wide = statement.corners[2 * n : 2 * n + 2]
+            descriptors.append(_descriptor(start, deep, wide, starts[-1].buffer))
+        a, b = [statement.a, *starts][-2:]
+        return replace(statement, a=a, b=b, corners=(), descriptors=tuple(descriptors))
+
+    return ir.map_statements(function.body, describe) if tiles else function.body, stored
+
+
+def in_panels(element: ir.Element, stored: ir.Buffer) -> ir.Element:
+    """The (panel, row, column) that holds an element, before the swizzle."""
+    column, width = element.indices[-1], stored.shape[-1]
+    return stored[simplify(column // width), _row(element), simplify(column % width)]
+
+
+def _row(element: ir.Element) -> ir.Expr:
+    """Which of all its tile's rows an element is in."""
+    tile = element.buffer
+    return simplify(replace(tile, shape=tile.shape[:-1])[element.indices[:-1]].offset)
+
+
+def _as_panels(tile: ir.Buffer, layout: ir.Layout) -> ir.Buffer:
+    *slow, columns = tile.static_shape or (1,)
+    itemsize = tile.dtype.itemsize
+    width = ir.panel_bytes(columns * itemsize) // itemsize
+    if layout != ir.Layout(swizzle=WIDEST_ACCESS // itemsize) or not width:
+        raise _refusal(tile)
+    rows = -(-math.prod(slow) // ir.SWIZZLE_ROWS) * ir.SWIZZLE_ROWS
+    return replace(tile, shape=tuple(map(ir.const, (columns // width, rows, width))))
+
+
+def _descriptor(start: ir.Element, deep: ir.Element, wide: ir.Element, stored: ir.Buffer) -> ir.MatrixLayout:
+    """How the matrix lies whose depth runs from `start` to `deep`, and whose other side to `wide`."""
+    _, rows, width = stored.static_shape or ()
+    is_transposed = simplify(_row(wide) - _row(start)) is ir.ZERO
+    down, along = (deep, wide) if is_transposed else (wide, deep)
+    steps = [simplify(end - first) for end, first in zip(down.indices, start.indices)]
+    is_dense = steps[-1] is ir.ZERO and simplify(_row(down) - _row(start) - sum(steps, ir.ZERO)) is ir.ZERO
+    is_dense &= sum(step is not ir.ZERO for step in steps) == 1
+    length = known_factor(simplify(along.indices[-1] - start.indices[-1] + 1))
+    starts_panel = known_factor(start.indices[-1]) % (width if is_transposed else length) == 0
+    if not is_dense or not starts_panel or known_factor(_row(start)) % ir.SWIZZLE_ROWS:
+        where = f"a multiple of {ir.SWIZZLE_ROWS} rows and of {width if is_transposed else length} columns"
+        reason = f"each of its matrices must be a plain block of rows of the tile, and start at {where}"
+        fix = "give one instruction more columns, or precompute the operand"
+        raise ScheduleError("run wgmma on", repr(stored.name), reason, fix)
+    swizzle = width * stored.dtype.itemsize
+    leading = rows * swizzle if is_transposed else WIDEST_ACCESS  # a matrix 32 bytes deep is in one panel
+    return ir.MatrixLayout(leading, ir.SWIZZLE_ROWS * swizzle, swizzle, is_transposed)
+
+
+def _refusal(tile: ir.Buffer) -> ScheduleError:
+    reason = "it reads tiles with the hardware's swizzle, whose rows are multiples of 32 bytes"
+    return ScheduleError("run wgmma on", repr(tile.name), reason, "stage it with swizzle=True, and no pad")
