@@ -24,7 +24,7 @@ class AsyncCalls:
         self.tensor_maps: dict[BoxedTensor, str] = {}  # the name of each one's parameter
         self.generated: list[str] = []
         for copy in ir.walk(function.body) if function.target.has_bulk_copy else ():
-            if isinstance(copy, ir.BulkCopy) and (key := _boxed(copy)) not in self.tensor_maps:
+            if isinstance(copy, ir.TensorCopy) and (key := _boxed(copy)) not in self.tensor_maps:
                 self.tensor_maps[key] = printer.names.declare(f"{key.tensor.name}_map")
 
     @property
@@ -44,7 +44,7 @@ class AsyncCalls:
                 return helper("warp_arrive", *addresses(barrier))
             case ir.WaitBarrier(barrier, parity):
                 return helper("wait_barrier", *addresses(barrier), self.printer.value(parity))
-            case ir.BulkCopy():
+            case ir.TensorCopy():
                 return self._bulk_copy(statement)
             case ir.WaitBulkStores():
                 return helper("wait_bulk_stores")
@@ -62,7 +62,7 @@ class AsyncCalls:
                 return helper("take_registers" if grows else "give_back_registers", template=count)
         return None
 
-    def _bulk_copy(self, copy: ir.BulkCopy) -> CppExpr:
+    def _bulk_copy(self, copy: ir.TensorCopy) -> CppExpr:
         tensor_map = CppExpr(self.tensor_maps[_boxed(copy)])
         tile, *barrier = self.printer.addresses(copy.tile, *([] if copy.barrier is None else [copy.barrier]))
         name = f"bulk_{'load' if barrier else 'store'}_{len(copy.box)}d"
@@ -89,5 +89,5 @@ class AsyncCalls:
         ]
 
 
-def _boxed(copy: ir.BulkCopy) -> BoxedTensor:
+def _boxed(copy: ir.TensorCopy) -> BoxedTensor:
     return BoxedTensor(copy.cell.buffer, copy.box, copy.swizzle)

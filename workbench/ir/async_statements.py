@@ -97,7 +97,7 @@ class WaitBarrier(BarrierStatement):
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class BulkCopy(Stmt):
+class TensorCopy(Stmt):
     """`cp.async.bulk.tensor`: one thread starts to copy a whole box between a tensor and a tile.
 
     The box starts at the tensor's `cell`, whose indices are `origin`, and lies densely from `tile` on. With a

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from workbench.ir.async_statements import BulkCopy, WarpgroupMultiply
+from workbench.ir.async_statements import TensorCopy, WarpgroupMultiply
 from workbench.ir.dag import postorder
 from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
 from workbench.ir.interning import cached
@@ -84,7 +84,7 @@ def async_tiles(body: Body) -> set[Buffer]:
     """The shared buffers that bulk copies or `wgmma` use, which must have the hardware's layouts."""
     tiles = set()
     for statement in walk(body):
-        if isinstance(statement, BulkCopy):
+        if isinstance(statement, TensorCopy):
             tiles.add(statement.tile.buffer)
         elif isinstance(statement, WarpgroupMultiply):
             tiles.update(matrix.buffer for matrix in statement.matrices)

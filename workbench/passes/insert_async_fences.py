@@ -16,7 +16,7 @@ def insert_async_fences(function: ir.Function) -> ir.Function:
     """
     if not (tiles := ir.async_tiles(function.body)):
         return function
-    is_async = ir.BulkCopy | ir.WarpgroupMultiply
+    is_async = ir.TensorCopy | ir.WarpgroupMultiply
     plain = [
         u
         for u in ir.uses(function.body)

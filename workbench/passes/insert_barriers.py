@@ -47,7 +47,9 @@ class _BarrierPlacer:
             or (buffer.scope is ir.Scope.GLOBAL and foreign_reads(function, uses, THREAD_AXES))
         }
         if function.target.has_bulk_copy and self.watched:  # their tiles have barriers of their own
-            copies = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.BulkCopy))
+            copies = (
+                statement for statement in ir.walk(function.body) if isinstance(statement, ir.TensorCopy)
+            )
             self.watched -= {copy.tile.buffer for copy in copies}
 
     def in_body(self, body: ir.Body, context: ir.Context) -> tuple[ir.Body, _Summary]:

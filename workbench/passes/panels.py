@@ -25,7 +25,7 @@ def with_descriptors(
     stored = {tile: _as_panels(tile, layouts[tile]) for tile in tiles if tile in layouts}
 
     def describe(statement: ir.Stmt) -> ir.Stmt:
-        if isinstance(statement, ir.BulkCopy) and statement.tile.buffer in stored:
+        if isinstance(statement, ir.TensorCopy) and statement.tile.buffer in stored:
             return replace(statement, tile=in_panels(statement.tile, stored[statement.tile.buffer]))
         if not isinstance(statement, ir.WarpgroupMultiply) or not statement.corners:
             return statement

@@ -82,7 +82,7 @@ def _producer_slice(work: ir.Body) -> ir.Body:
             break
         kept |= needed
     for statement in kept:
-        if not isinstance(statement, ir.BulkCopy | ir.BarrierStatement):
+        if not isinstance(statement, ir.TensorCopy | ir.BarrierStatement):
             read = [access.element.buffer for access in ir.accesses(statement)]
         else:
             read = [b for index in getattr(statement, "origin", ()) for b in index.buffers]

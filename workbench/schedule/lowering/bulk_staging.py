@@ -194,13 +194,13 @@ class BulkTiles:
         return (*body, ir.WaitBulkStores()) if self._has_stores else body
 
 
-def _copies(staging: Staging, tensor: ir.Buffer, region: Region) -> Iterator[ir.BulkCopy]:
+def _copies(staging: Staging, tensor: ir.Buffer, region: Region) -> Iterator[ir.TensorCopy]:
     """A copy for each box of a region. The caller says where in the tile each goes."""
     box = boxes_of(staging, tensor, region)
     swizzle = box[-1] * tensor.dtype.itemsize if staging.layout.swizzle else 0
     for corner in itertools.product(*(range(0, extent, side) for extent, side in zip(region.extents, box))):
         origin = tuple(simplify(start + offset) for start, offset in zip(region.origin, corner))
-        yield ir.BulkCopy(tensor[origin], tensor[origin], origin, box, swizzle)
+        yield ir.TensorCopy(tensor[origin], tensor[origin], origin, box, swizzle)
 
 
 def _together(*body: ir.Stmt) -> ir.Stmt:
