@@ -4,6 +4,7 @@ import ast
 import subprocess
 import sys
 from collections import Counter
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "workbench"
 # A part may import those of earlier rows, and none of its own row.
 LAYERS = [
-    "errors extras wording",
+    "errors extras integer_sets wording",
     "targets display",
     "ir memory_system ptx shared_layouts",
     "arith",
@@ -34,6 +35,8 @@ LEVEL = {part: level for level, row in enumerate(LAYERS) for part in row.split()
 TEXTS = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
 HEAVY = "optuna sympy pandas matplotlib ipywidgets IPython scipy sklearn cuda cupy torch islpy distributed"
 
+parsed = cache(ast.parse)
+
 
 def imports(node, package):
     """The dotted names that a module imports, also inside functions, for type checkers, or by name."""
@@ -49,10 +52,15 @@ def imports(node, package):
         yield from imports(child, package)
 
 
+@cache
+def imports_of(text, path):
+    return list(imports(parsed(text), ("workbench", *path.parts[:-1])))
+
+
 def upward_imports(text, path):
     """`path` is the module's, inside the package."""
     part = Path(path.parts[0]).stem
-    for name in imports(ast.parse(text), ("workbench", *path.parts[:-1])):
+    for name in imports_of(text, path):
         top, imported = [*name.split("."), ""][:2]
         # The top-level names are the public interface: only what stands above `api` may use them.
         level = LEVEL.get(imported, LEVEL["api"])
@@ -67,7 +75,7 @@ def import_graph(texts):
     }
     graph = {}
     for path, text in texts.items():
-        names = imports(ast.parse(text), ("workbench", *path.parts[:-1]))
+        names = imports_of(text, path)
         graph[path] = {paths.get(name) or paths.get(name.rpartition(".")[0]) for name in names} - {None, path}
     return graph
 
@@ -119,7 +127,7 @@ def test_the_sanitizer_and_the_counters_need_no_ir():
 
 
 def test_no_two_classes_share_a_name():
-    nodes = (node for text in TEXTS.values() for node in ast.parse(text).body)
+    nodes = (node for text in TEXTS.values() for node in parsed(text).body)
     names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
     assert not [name for name, count in names.items() if count > 1]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench import ir
+from workbench.integer_sets import distinct
 from workbench.ir import Buffer, Scope
 from workbench.sim.lanes import LaunchShape, Mask, Value, in_batches, of_active
 from workbench.sim.launch import Functions, Launch, Site, prepare
@@ -42,7 +43,8 @@ class BlockSample:
         for launch, owners in zip(self.launches[::-1], writers[::-1]):
             needed = [owners[name][read[name]] for name in owners.keys() & read.keys()]
             picked = picked_blocks(launch, launch.steps) if owners.keys() & set(outputs) else np.arange(0)
-            blocks = np.setdiff1d(np.concatenate([picked, *needed]), [_NOBODY])
+            blocks = distinct(np.concatenate([picked, *needed]))
+            blocks = blocks[blocks != _NOBODY]
             self.blocks.insert(0, blocks)
             _mark_reads(launch, blocks, values, set[str]().union(*writers), read)
 

@@ -311,11 +311,7 @@ def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dic
 
     A box around scattered tiles is mostly empty, so it is cut up, unless each part might repeat a reduction.
     """
-    places = {
-        name: np.unravel_index(np.flatnonzero(mask), mask.shape) if mask.ndim else ()
-        for name, mask in written.items()
-    }
-    whole = {name: list(map(np.unique, coordinates)) for name, coordinates in places.items()}
+    whole = {name: _box_around(mask) for name, mask in written.items()}
     if len(whole) > 1 or any(
         isinstance(node, ir.Reduce | ir.Scan | ir.Ranked) for node in ir.all_nodes(body_of(graph))
     ):
@@ -325,8 +321,17 @@ def _bounding_boxes(graph: Graph, written: Mapping[str, np.ndarray]) -> list[dic
     if count < 2:
         return [whole]
     axis = next((axis for axis, indices in enumerate(box) if len(indices) >= count), 0)
-    slabs = (np.isin(places[name][axis], part) for part in np.array_split(box[axis], count) if len(part))
-    return [{name: [np.unique(indices[slab]) for indices in places[name]]} for slab in slabs]
+    boxes = []
+    for part in filter(len, np.array_split(box[axis], count)):
+        slab = _box_around(written[name].take(part, axis))
+        boxes.append({name: [*slab[:axis], part, *slab[axis + 1 :]]})
+    return boxes
+
+
+def _box_around(mask: np.ndarray) -> list[np.ndarray]:
+    """For each dimension, the indices at which the mask has a flag set."""
+    axes = set(range(mask.ndim))
+    return [np.flatnonzero(mask.any(tuple(axes - {axis}))) for axis in range(mask.ndim)]
 
 
 def _widened(value: Any, integers: bool = True) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.frontend.graph import Computed, Graph
+from workbench.integer_sets import distinct
 from workbench.runtime.verify.reference.domains import Domain, Indices, axis_range, index_array, shape
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 from workbench.sim.launch import shape_of
@@ -54,7 +55,9 @@ def needed_indices(
                 if max(len(read), len(kept)) > extent // 2:
                     needed[element.buffer][dimension] = range(extent)
                 else:
-                    needed[element.buffer][dimension] = np.union1d(index_array(kept), index_array(read))
+                    needed[element.buffer][dimension] = distinct(
+                        np.append(index_array(kept), index_array(read))
+                    )
     return needed
 
 
@@ -72,5 +75,5 @@ def _values_taken(index: ir.Expr, own: Domain, extent: int, interpreter: Referen
     domain = {var: own[var] if var in own else axis_range(var, interpreter.scalars) for var in loops}
     if index.buffers or math.prod(shape(domain)) > _MAX_ENUMERATED:
         return range(extent)
-    values = np.unique(interpreter.evaluate(index, domain).value)
+    values = distinct(interpreter.evaluate(index, domain).value)
     return values[(values >= 0) & (values < extent)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.frontend.graph import Computed, Graph
+from workbench.integer_sets import distinct
 from workbench.ir import Buffer
 from workbench.runtime.binding import bind, within_memory
 from workbench.runtime.descriptions import signature_of
@@ -55,7 +56,7 @@ class ReferenceRun:
         outputs, random = self.graph.outputs, np.random.default_rng(seed)
         wanted: dict[Buffer, list[Any]]
         if at is not None:
-            wanted = {out: list(map(np.unique, at[out.name])) for out in outputs if out.name in at}
+            wanted = {out: list(map(distinct, at[out.name])) for out in outputs if out.name in at}
         elif sample is not None:
             wanted = {output: sample_of(self.shapes[output], sample, random) for output in outputs}
         else:
