@@ -7,7 +7,9 @@ KERNEL ?= saxpy
 BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable
 # A notebook's cells must stay in one process, in order. Each process gets one core.
-PYTEST := OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
+# Tests start many processes, which would each compile the package again if no bytecode were kept.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= "$(BIN)/python" -m pytest \
+	--numprocesses auto --maxprocesses 4 --dist loadscope
 
 .PHONY: help lab tune test lint notebooks
 
@@ -24,10 +26,8 @@ lab: $(VENV)/installed-lab
 tune: $(VENV)/installed
 	"$(BIN)/workbench" tune $(KERNEL) $(ARGS)
 
-# The notebooks' saved outputs are the simulator's, so they run with any GPU hidden.
 test: $(VENV)/installed-dev
-	$(PYTEST) tests $(ARGS)
-	CUDA_VISIBLE_DEVICES= $(PYTEST) notebooks --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg
+	$(PYTEST) tests notebooks --nbval --nbval-current-env --nbval-sanitize-with notebooks/sanitize.cfg $(ARGS)
 
 lint: $(VENV)/installed-dev
 	"$(BIN)/ruff" check .

@@ -1,5 +1,6 @@
 """What all tests share: a private cache, seeded property tests, and real or fake GPUs."""
 
+import gc
 import os
 import tempfile
 from importlib.util import find_spec
@@ -19,6 +20,14 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="workbench-cache-")
     os.environ["WORKBENCH_CACHE"] = folder.name
     config.add_cleanup(folder.cleanup)
+    gc.set_threshold(50_000, 20, 100)  # Python's own thresholds would cost a fifth of the run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """The garbage collector need not scan again what imports and earlier files have left in caches."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -39,7 +39,12 @@ def modes(entry):
 
 def samples(entry, mode):
     dtype = torch.float32 if mode == "gradient" else getattr(torch, mode)
-    with warnings.catch_warnings(action="ignore"):
+    # PyTorch reads the whole stack, to find a test of its own and at each seeding. Under pytest that is slow.
+    with (
+        warnings.catch_warnings(action="ignore"),
+        patch("inspect.stack", list),
+        patch("traceback.format_stack"),
+    ):
         return list(entry.sample_inputs("cpu", dtype, requires_grad=mode == "gradient"))
 
 
