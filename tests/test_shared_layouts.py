@@ -43,12 +43,11 @@ def test_a_descriptor_packs_into_64_bits():
 def test_a_box_over_the_edge_has_the_elements_of_a_padded_array():
     array = np.arange(1, 1 + 3 * 5 * 24, dtype=np.int16).reshape(3, 5, 24)
     tensor = TensorMap.of_array("int16", array.shape, (2, 4, 16), swizzle=32)
-    offsets, inside = tensor.global_offsets((np.array([0, 16]), -1, 2))
+    offsets, inside = tensor.global_offset((np.array([0, 16]), -1, 2), np.arange(0, 256, 2)[:, None])
     boxes = np.where(inside, array.take(offsets // 2, mode="clip"), 0).T.reshape(2, 2, 4, 16)
     padded = np.pad(array, ((0, 1), (1, 0), (0, 8)))
     np.testing.assert_array_equal(boxes, [padded[2:4, :4, :16], padded[2:4, :4, 16:]])
     assert tensor.box_bytes == 256
-    assert tensor.shared_addresses(256, unit=16).tolist()[6:12] == [352, 368, 400, 384, 432, 416]
 
 
 @pytest.mark.parametrize(

@@ -127,29 +127,20 @@ class TensorMap:
         """What a load reports to its `mbarrier`. The zeros beyond the tensor's edges count too."""
         return prod(self.box) * self.itemsize
 
-    def global_offsets(self, corner: Sequence[Value], unit: int = 0) -> tuple[Value, Value]:
-        """Each element of the box at `corner`: its byte offset in the tensor, and whether it is within it.
+    def global_offset(self, corner: Sequence[Value], byte: Value) -> tuple[Value, Value]:
+        """Where a byte of the box at `corner` is in the tensor, and whether it is within the tensor's edges.
 
-        A load gives zero for the others, and a store skips them. The elements lie along a new first axis,
-        before those of the coordinates. With `unit`, there is an entry for every so many bytes instead.
+        A load gives zero for the others, and a store skips them. `byte` counts through the box row by row. In
+        shared memory it is at `swizzled(start + byte, swizzle)`.
         """
-        unit, axes = unit or self.itemsize, max(map(np.ndim, corner))
-        row = self.box[0] * self.itemsize
-        steps = [np.arange(0, row, unit), *map(np.arange, self.box[1:])]
-        starts = [corner[0] * self.itemsize, *corner[1:]]
-        limits = [self.sizes[0] * self.itemsize, *self.sizes[1:]]
-        offsets: Value = 0
-        inside: Value = True
-        for axis, (step, start, limit, stride) in enumerate(zip(steps, starts, limits, (1, *self.strides))):
-            index = start + step.reshape(-1, *[1] * (axis + axes))
-            offsets, inside = offsets + index * stride, inside & (index >= 0) & (index < limit)
-        shape = (-1, *offsets.shape[len(self.box) :])
-        return offsets.reshape(shape), inside.reshape(shape)
-
-    def shared_addresses(self, start: Value, unit: int = 0) -> Value:
-        """The byte addresses of a box that lies at `start`, in the order of `global_offsets`."""
-        dense = np.arange(0, self.box_bytes, unit or self.itemsize).reshape(-1, *[1] * np.ndim(start))
-        return swizzled(start + dense, self.swizzle)
+        rest, column = divmod(byte, self.box[0] * self.itemsize)
+        offset = corner[0] * self.itemsize + column
+        inside = (offset >= 0) & (offset < self.sizes[0] * self.itemsize)
+        for start, extent, size, stride in zip(corner[1:], self.box[1:], self.sizes[1:], self.strides):
+            rest, step = divmod(rest, extent)
+            index = start + step
+            offset, inside = offset + index * stride, inside & (index >= 0) & (index < size)
+        return offset, inside
 
     def _problem(self) -> tuple[str, str] | None:
         """The first limit that it breaks, with a fix."""

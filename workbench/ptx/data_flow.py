@@ -31,8 +31,13 @@ def results_and_sources(instruction: Instruction) -> tuple[list[Operand], list[O
     if name in JUMPS or (name == "call" and any(isinstance(operand, Register) for operand in operands)):
         operands = operands[:-1]  # a label, or the prototype of a call through a pointer
     has_result = name not in _WITHOUT_RESULT or "red" in instruction.modifiers
+    has_result &= "wait_group" not in instruction.modifiers
     count = int(has_result and bool(operands) and not isinstance(operands[0], MemoryOperand))
     results, sources = list(flattened(*operands[:count])), list(flattened(*operands[count:]))
+    if name == "wgmma":  # it names its accumulators once, and reads them too
+        sources = results + sources
+    elif name == "cp":  # the coordinates of a box follow its tensor map
+        sources = [part for one in sources for part in (one, *flattened(*getattr(one, "rest", ())))]
     if "cc" in instruction.modifiers:
         results.append(Register(CARRY))
     if name in ("addc", "subc", "madc"):

@@ -7,17 +7,19 @@ an address that is the same in every block moves whole rows.
 """
 
 from collections.abc import Iterator
+from copy import copy
 from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP
+from workbench.targets import BLOCK_AXES, THREAD_AXES, WARP, WARPGROUP
 
 Value = Any  # a NumPy array or scalar
 Mask = Any  # which threads are active: True for all, False for none, or a Value of bools
 LAUNCH_AXES = 4
+THREADS = (-4, -3, -2)  # the axes along which a block's threads lie
 
 
 def settled(condition: Value) -> Mask:
@@ -61,6 +63,16 @@ def of_active(mask: Mask, *values: Value) -> list[Value]:
         return [value.ravel() for value in whole]
     chosen = np.broadcast_to(mask, shape)
     return [value[chosen] for value in whole]
+
+
+def by_value(values: Value, mask: Mask) -> list[tuple[int, Mask]]:
+    """Each value that an active thread has, with the threads that have it."""
+    if values.size == 1:
+        return [(values.item(), mask)]
+    active = of_active(mask, values)[0]
+    if len(active) and (active == active[0]).all():
+        return [(active[0].item(), mask)]
+    return [(value, both(mask, values == value)) for value in np.unique(active).tolist()]
 
 
 class Tracked(NamedTuple):
@@ -128,6 +140,29 @@ class BlockGroup:
         lane = np.argmin(blocks * self.launch.threads + threads)
         return self.thread(blocks[lane], threads[lane]), *(value[lane].item() for value in rest)
 
+    def blocks_with(self, mask: Mask) -> Value:
+        """For each block, whether any of its threads is active."""
+        return np.broadcast_to(mask, self.shape).any(THREADS)
+
+    def threads_with(self, mask: Mask) -> Value:
+        """The numbers of the threads that are active in any block."""
+        return np.flatnonzero(np.broadcast_to(mask, self.shape).any(-1))
+
+    def of_threads(self, threads: Value) -> "BlockGroup":
+        """The same blocks with only these threads, which lie along x. It suits what few threads do."""
+        group = copy(self)
+        group.shape, group.thread_numbers = (
+            (1, 1, len(threads), len(self.blocks)),
+            threads.reshape(1, 1, -1, 1),
+        )
+        return group
+
+    def narrowed(self, value: Value) -> Value:
+        """A value over all threads, for only those that `of_threads` has kept."""
+        value = np.asarray(value)
+        value = np.broadcast_to(value, (*self.launch.block[::-1], *(value.shape[-1:] or (1,))))
+        return value.reshape(self.launch.threads, -1)[self.thread_numbers[..., 0]]
+
     def to_warps(self, value: Value, fill: Any = 0) -> Value:
         """The value over the axes (..., warp, lane, block). Lanes that a last warp lacks hold `fill`."""
         value = np.asarray(value)
@@ -138,8 +173,17 @@ class BlockGroup:
         rows[..., self.launch.threads :, :] = fill
         return rows.reshape(*outer, self.launch.warps, WARP, *blocks)
 
+    def to_warpgroups(self, value: Value, fill: Any = 0) -> Value:
+        """The value over the axes (..., warpgroup, thread, block), with `fill` for threads that one lacks."""
+        warps = self.to_warps(value, fill)
+        if missing := -self.launch.warps % (WARPGROUP // WARP):
+            warps = np.pad(
+                warps, [*[(0, 0)] * (warps.ndim - 3), (0, missing), (0, 0), (0, 0)], constant_values=fill
+            )
+        return warps.reshape(*warps.shape[:-3], -1, WARPGROUP, warps.shape[-1])
+
     def from_warps(self, value: Value) -> Value:
-        """The inverse of `to_warps`."""
+        """The inverse of `to_warps`, and of `to_warpgroups`."""
         outer, blocks = value.shape[:-3], value.shape[-1]
         rows = value.reshape(*outer, -1, blocks)[..., : self.launch.threads, :]
         return rows.reshape(*outer, *self.shape[:3], blocks)

@@ -15,6 +15,27 @@ def inside(offset: Value, size: int) -> bool:
     return bool(offset.view(np.uint64).max() < max(size, 0))  # a negative one reads as huge
 
 
+def regrouped(parts: Value, size: int) -> Value:
+    """Unsigned values along a first axis, as the same bytes in values of another size."""
+    if parts.itemsize == size:
+        return parts
+    in_memory_order = np.ascontiguousarray(np.moveaxis(parts, 0, -1))
+    dtype = f"u{size}" if size <= 8 else f"V{size}"  # NumPy has no wider integers
+    return np.ascontiguousarray(np.moveaxis(in_memory_order.view(dtype), -1, 0))
+
+
+def regrouped_poison(poison: Value | None, count: int) -> Value | None:
+    """The poison of `count` values, from that of the same bytes in other values along a first axis.
+
+    A value is poisoned only if all its parts are, since compilers move padding and unused halves about.
+    """
+    if poison is None or len(poison) == count:
+        return poison
+    if len(poison) < count:
+        return poison.repeat(count // len(poison), axis=0)
+    return poison.reshape(count, -1, *poison.shape[1:]).min(axis=1)
+
+
 class Storage:
     """The cells of one buffer, as an array over (cell, *owner axes).
 

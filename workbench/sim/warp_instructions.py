@@ -99,7 +99,7 @@ def _multiply(
     return _by_thread(group, result.reshape(*result.shape[:-3], -1), _cells(mma.d))
 
 
-def _poison_of_product(a: Value, b: Value) -> Value:
+def poison_of_product(a: Value, b: Value) -> Value:
     return np.maximum(a.max(-1, keepdims=True), b.max(-2, keepdims=True))
 
 
@@ -115,7 +115,7 @@ def multiply_add(
     c, poison = rearranged(group, c, mma.c, mma.d), None
     if a.poison is not None or b.poison is not None:
         of_a, of_b = (np.zeros(x.value.shape, np.int64) if x.poison is None else x.poison for x in (a, b))
-        poison = _multiply(group, mma, of_a, of_b, _poison_of_product)
+        poison = _multiply(group, mma, of_a, of_b, poison_of_product)
     return Tracked(
         c.value + _multiply(group, mma, a.value, b.value, product), merged_poison(c.poison, poison)
     )

@@ -221,7 +221,7 @@ def test_bulk_copies_land_when_their_barrier_is_waited_for(how):
     loads = [
         one for one in kernel.profile(x, out, how).accesses if (one.scope, one.kind) == ("global", "load")
     ]
-    assert sum(one.sectors for one in loads) == x.nbytes // 32 * (2 if how == 0 else 1)
+    assert sum(one.sectors for one in loads) == x.nbytes // 32
 
 
 def test_a_bulk_copy_needs_its_barrier_and_the_right_count_of_bytes():

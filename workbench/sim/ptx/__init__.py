@@ -13,6 +13,8 @@ waiting.py        releases the threads that wait at barriers and warp instructio
 fixes.py          what a message says to do about each fault
 loops.py          notices loops that wait for another thread, or never end
 group_state.py    what instructions act on: loads and stores, through address_space.py, to the sanitizer
+tensor_maps.py    the simulator's own bytes for a tensor map
+product_registers.py  finds the instructions that touch the registers of a wgmma
 operations/       instructions that compute registers from registers
 instructions/     all the others: memory, atomics, warps, barriers and calls
 profiler/         counts and traces accesses, computing only what addresses and branches depend on
@@ -21,3 +23,4 @@ profiler/         counts and traces accesses, computing only what addresses and 
 from workbench.sim.ptx.launch import GlobalArray, ParameterValue, PtxLaunch
 from workbench.sim.ptx.program import PtxProgram
 from workbench.sim.ptx.running import PtxRun, run
+from workbench.sim.ptx.tensor_maps import tensor_map_value

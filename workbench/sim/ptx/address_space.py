@@ -16,6 +16,7 @@ from workbench.errors import KernelError
 from workbench.ptx import PtxFunction, PtxModule, PtxVariable
 from workbench.ptx.data_flow import names_in, pointer_key
 from workbench.ptx.syntax import Identifier, Immediate, size_of
+from workbench.shared_layouts import CHUNK
 from workbench.sim.lanes import Value
 from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
 from workbench.sim.ptx.source_lines import SourceLines
@@ -24,7 +25,7 @@ from workbench.sim.sanitizer.allocation import Allocation
 
 SLOT_BITS, SHARED_SLOT_BITS = 40, 24
 _MOST_SHARED_VARIABLES = 2 ** (31 - SHARED_SLOT_BITS) - 1
-_SHARED_ALIGNMENT = 1024  # ptxas chooses the real layout, so each variable gets the benefit of the doubt
+_SHARED_ALIGNMENT = 1024  # the most that anything needs
 _CODE = 2**32  # the address of the first function
 _WIDEST_CELL = 8
 # Where cooperative groups keep the barriers of tiles that span several warps, from sm_80 on.
@@ -90,6 +91,13 @@ class AddressSpace:
         self.lines, self.plan = lines, plan
         self.regions: dict[int, MemoryRegion] = {}
         self.shared_count = self.shared_end = 0
+        # Tiles that are swizzled or copied in bulk depend on where ptxas puts shared variables: in order,
+        # each at its declared alignment. In other kernels each gets the benefit of the doubt.
+        self.packs_shared = any(
+            one.name == "wgmma" or "tensor" in one.modifiers
+            for each in functions
+            for one in each.instructions
+        )
         self.addresses = {name: _CODE + 16 * number for number, name in enumerate(module.functions)}
         self.functions = {address: name for name, address in self.addresses.items()}
         self.arrays: dict[GlobalArray, tuple[MemoryRegion, int]] = {}  # with the offset in the region
@@ -116,10 +124,7 @@ class AddressSpace:
         if (variable.name, depth) not in self.locals:
             is_depot = variable.name.startswith("__local_depot")
             name = self.lines.local_arrays(function) if is_depot else variable.name.partition("#")[0]
-            is_short = any(  # as in Triton's PTX
-                one.opcode in ("mov.b32", "mov.u32") and variable.name in names_in(one.operands)
-                for one in (function.instructions if variable.space == "local" else ())
-            )
+            is_short = variable.space == "local" and _has_short_address(function, variable)
             region = self._add(
                 name, "local", [variable.name], variable.size, align=variable.align, is_short=is_short
             )
@@ -150,6 +155,9 @@ class AddressSpace:
         narrowest = min(
             (self.plan.narrowest[key] for key in keys if key in self.plan.narrowest), default=align
         )
+        if scope == "shared" or is_short:
+            self.shared_end += -self.shared_end % (align if self.packs_shared else _SHARED_ALIGNMENT)
+            misalignment = self.shared_end % _SHARED_ALIGNMENT
         cell = gcd(narrowest, size, misalignment, _WIDEST_CELL)
         if not element or size % element:
             element = cell
@@ -161,10 +169,10 @@ class AddressSpace:
                 reason = f"it has more than {_MOST_SHARED_VARIABLES} shared variables"
                 raise KernelError("simulate", "the kernel", reason, "gather them in arrays or in a struct")
             start = ((2 * self.shared_count + 1) << SHARED_SLOT_BITS - 1) + self.shared_end
-            self.shared_end += -(-size // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
+            self.shared_end += size
         else:
             start = ((2 * len(self.regions) + 3) << SLOT_BITS - 1) + misalignment
-        buffer = Allocation(name, scope, UNSIGNED[cell], shape, element_bytes=element)
+        buffer = Allocation(name, scope, UNSIGNED[cell], shape, element_bytes=element, address=misalignment)
         is_written = scope in ("shared", "local") or (
             scope == "global" and not self.plan.written.isdisjoint(keys)
         )
@@ -181,7 +189,10 @@ class AddressSpace:
             self.variables[variable.name] = region
         if dynamic := [v.name for v in variables if v.count is None and v.space == "shared"]:  # all are one
             name, element, _ = self.lines.variable(dynamic[0])
-            region = self._add(name, "shared", dynamic, launch.shared, element if len(dynamic) == 1 else None)
+            align = max(CHUNK, *(variable.align for variable in variables if variable.name in dynamic))
+            region = self._add(
+                name, "shared", dynamic, launch.shared, element if len(dynamic) == 1 else None, align=align
+            )
             region.is_dynamic = True
             self.variables |= dict.fromkeys(dynamic, region)
         self.addresses |= {name: region.start for name, region in self.variables.items()}
@@ -217,7 +228,10 @@ class AddressSpace:
             for offset, array in value.pointers.items():
                 region, inner = self.arrays[array]
                 data[offset : offset + 8] = (region.start + inner).to_bytes(8, "little")
-            region = self._add(value.name, "param", [param.name], param.size, align=param.align)
+            is_short = _has_short_address(kernel, param)
+            region = self._add(
+                value.name, "param", [param.name], param.size, align=param.align, is_short=is_short
+            )
             region.data, self.addresses[param.name] = np.frombuffer(data, np.uint8), region.start
 
     def _add_arrays(self, arrays: dict[GlobalArray, int], keys: list[str]) -> None:
@@ -233,6 +247,12 @@ class AddressSpace:
             for array, offset in arrays.items():
                 region.data[offset : offset + array.size] = _bytes_of(array)
         self.arrays |= {array: (region, offset) for array, offset in arrays.items()}
+
+
+def _has_short_address(function: PtxFunction, variable: PtxVariable) -> bool:
+    """Whether the function keeps a variable's address in 32 bits, as Triton's PTX does."""
+    moves = (one for one in function.instructions if one.opcode in ("mov.b32", "mov.u32"))
+    return any(variable.name in names_in(move.operands) for move in moves)
 
 
 def _bytes_of(array: GlobalArray) -> Value:

@@ -1,8 +1,10 @@
 """What to do about each fault, in the terms of CUDA. The keys are a kind, or a kind and a case."""
 
+from workbench.sim.sanitizer.faults import ASYNC_FIXES
+
 _BARRIER = "put __syncthreads() between the two"
 _ATOMIC = "if threads must update one cell, use an atomic such as atomicAdd"
-FIXES = {
+FIXES = ASYNC_FIXES | {
     "race": f"{_BARRIER}, or give each element to one thread; {_ATOMIC}",
     "race in a warp": f"{_BARRIER}, or __syncwarp() if only one warp is involved, since a warp's threads "
     f"need not run in lock step; {_ATOMIC}",
@@ -11,6 +13,9 @@ FIXES = {
     "out of bounds": "guard the access so that threads past the end skip it, and check the index",
     "out of bounds dynamic": "pass the bytes that it needs as `shared=` to build, or check the index",
     "out of bounds address": "check the pointer, and the index that is added to it",
+    "out of bounds descriptor": "start a descriptor at (__cvta_generic_to_shared(tile) & 0x3FFFF) >> 4",
+    "tensor map": "pass the address of a `const __grid_constant__ CUtensorMap` parameter",
+    "tensor map rank": "give the copy one coordinate for each dimension of the map",
     "misaligned": "use a narrower access, or make its address a multiple of its width",
     "misaligned tile": "start the tile on a 32-byte boundary, and pad its rows to a multiple of 16 bytes",
     "divergent warp tile": "compute the tile's address and stride from the warp's number, not the thread's",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.errors import KernelError
+from workbench.shared_layouts import DESCRIPTOR_REACH
 from workbench.sim.lanes import LAUNCH_AXES, BlockGroup, Mask, Tracked, Value, along, both, of_active
 from workbench.sim.ptx.address_space import AddressSpace, MemoryRegion, slot_of
 from workbench.sim.ptx.launch import PtxLaunch
@@ -16,15 +17,17 @@ from workbench.sim.ptx.steps import PtxStep
 from workbench.sim.ptx.values import (
     ADDRESS,
     UNSIGNED,
-    regrouped,
-    regrouped_poison,
     reinterpreted,
     selected,
     stacked,
 )
 from workbench.sim.sanitizer.async_copies import CopyQueue
+from workbench.sim.sanitizer.bulk_copies import BulkCopies
+from workbench.sim.sanitizer.mbarriers import BarrierObjects
 from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.sanitizer.ordering import StrongAccess
+from workbench.sim.sanitizer.warpgroups import WarpgroupProducts
+from workbench.sim.storage import regrouped, regrouped_poison
 from workbench.wording import shortened
 
 _RELAXED_READ, _RELAXED_WRITE = (
@@ -45,6 +48,10 @@ class LaunchProgress:
     printed: list[str] = field(default_factory=list)
     # By a barrier's site, a block in which threads ended without it, and are taken to have returned.
     excused: dict[int, int] = field(default_factory=dict)
+
+    def signal(self) -> None:
+        """Note a change that threads may be waiting for."""
+        self.changes, self.signals = self.changes + 1, self.signals + 1
 
 
 class AccessShape(NamedTuple):
@@ -67,6 +74,8 @@ class CellAccess(NamedTuple):
 class GroupState:
     """The memory and the threads of a group of blocks, as instructions see them."""
 
+    moves_data = True  # a profile finds most addresses without that
+
     def __init__(
         self,
         launch: PtxLaunch,
@@ -86,6 +95,8 @@ class GroupState:
         self.alive: Mask = True  # the threads that have not ended
         self.returned: Mask | None = None  # the threads that ran a `return`, if the PTX shows that
         memory.begin(group)
+        self.barriers, self.products = BarrierObjects(memory), WarpgroupProducts(memory)
+        self.bulk = BulkCopies(memory, self.barriers)
 
     def unsupported(self, step: PtxStep, what: str, fix: str = "") -> KernelError:
         """The error for something that is valid on a GPU, but which the simulator cannot do."""
@@ -164,10 +175,8 @@ class GroupState:
         self, step: PtxStep, base: Tracked, shape: AccessShape, mask: Mask, writes: bool
     ) -> Iterator[CellAccess]:
         """Find the regions and the cells that an access touches, and check that it is aligned."""
-        address, width = self.decided(step, base, mask, "an address"), shape.size * shape.elements
-        if address.itemsize == 4:
-            address = address.view(np.int32)
-        address, verb = reinterpreted(address, ADDRESS), "writes" if writes else "reads"
+        address, width = self._address(step, base, mask), shape.size * shape.elements
+        verb = "writes" if writes else "reads"
         for region, offsets, bits, part in self._by_region(step, address, shape, mask, verb):
             buffer, cell = region.buffer, region.buffer.dtype.itemsize
             if writes and buffer.scope in ("constant", "param"):
@@ -186,6 +195,33 @@ class GroupState:
             yield CellAccess(
                 region, first if width == cell else first + along(np.arange(width // cell), LAUNCH_AXES), part
             )
+
+    def locate(
+        self, step: PtxStep, base: Tracked, offset: int, scope: str, mask: Mask, writes: bool
+    ) -> Iterator[tuple[MemoryRegion, Value, Mask]]:
+        """The regions that an address is in, with its byte offsets there. An empty `scope` allows any."""
+        shape = AccessShape(offset, 1, scopes=(scope,) if scope else ())
+        verb = "writes" if writes else "reads"
+        for region, offsets, _, part in self._by_region(
+            step, self._address(step, base, mask), shape, mask, verb
+        ):
+            self.on_access(step, region, offsets, 0, part, writes)
+            yield region, offsets, part
+
+    def shared_at(self, step: PtxStep, address: int, mask: Mask) -> tuple[MemoryRegion, int]:
+        """The shared variable at a descriptor's short address, and that address for the sanitizer."""
+        for region in self.space.regions.values():
+            offset = (address - region.start) % DESCRIPTOR_REACH
+            if region.buffer.scope == "shared" and offset < region.buffer.nbytes:
+                self.on_access(step, region, np.int64(offset), 0, mask, False)
+                return region, region.buffer.address + offset
+        (thread,) = self.group.first(mask)
+        reason = f"out of bounds: {thread} has a descriptor for {address:#x}, which is in no shared array"
+        raise self.source.fault("out of bounds", reason, step.site, "descriptor", threads=(thread,))
+
+    def _address(self, step: PtxStep, base: Tracked, mask: Mask) -> Value:
+        address = self.decided(step, base, mask, "an address")
+        return reinterpreted(address.view(np.int32) if address.itemsize == 4 else address, ADDRESS)
 
     def on_access(
         self, step: PtxStep, region: MemoryRegion, offsets: Value, width: int, mask: Mask, writes: bool

@@ -21,6 +21,7 @@ from workbench.sim.ptx.instructions import semantics_of, waits_of
 from workbench.sim.ptx.instructions.memory import access_shape
 from workbench.sim.ptx.instructions.special_registers import UNSUPPORTED
 from workbench.sim.ptx.loops import LoopSummary, summary_of
+from workbench.sim.ptx.product_registers import watch_product_registers
 from workbench.sim.ptx.source_lines import SourceLines
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.uses import InstructionUses, calls, functions_with, is_strong_read
@@ -97,13 +98,17 @@ class PtxProgram:
                 unvisited += self._visit(name, site)
         self.steps = {one: step for each in self.functions.values() for one, step in each.steps.items()}
         self.has_epochs = any(step.semantics.orders for step in self.steps.values())
+        self.has_products = any(one.name == "wgmma" for one in self.steps)
+        self.has_tiles = self.has_products or any("bulk" in one.modifiers for one in self.steps)
         self.may_spin = any(block.closes and block.closes.spins for block in self.blocks)
         self.source = self.lines.source_map(self.name, self.may_spin)
 
     @cached_property
     def unoptimized(self) -> "PtxProgram | None":
         """The same CUDA compiled with -G, which makes only the accesses that the text has."""
-        if not (cuda := self.lines.cuda):
+        if (
+            not (cuda := self.lines.cuda) or self.has_products
+        ):  # -G stores accumulators while they are in flight
             return None
         source = replace(cuda.source, options=(*cuda.source.options, "-G"))
         try:
@@ -197,6 +202,7 @@ class PtxProgram:
             store.harmless_reads = cache(
                 partial(harmless_reads, store.instruction, flow, loops, decoded.steps)
             )
+        watch_product_registers(flow, decoded.steps)
         self._plan_memory(function, flow)
         return decoded
 

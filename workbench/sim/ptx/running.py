@@ -18,6 +18,7 @@ from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
 from workbench.sim.ptx.program import PtxProgram
 from workbench.sim.ptx.scheduler import Scheduler
 from workbench.sim.running import GROUP_BYTES, GROUP_THREADS, MAX_THREADS, ProgressBar, in_groups
+from workbench.sim.sanitizer.async_proxy import check_nothing_in_flight
 from workbench.sim.sanitizer.faults import Fault
 from workbench.sim.sanitizer.memory import CheckedMemory
 
@@ -187,6 +188,7 @@ def _run_planned(
         _initialized(space) if every_check else None,
         program.has_epochs,
         allows_repeats=True,
+        has_tiles=program.has_tiles,
     )
     for region in space.regions.values():
         if region.data is not None:
@@ -203,7 +205,9 @@ def _run_planned(
             raise running[0].deadlock(unstarted=len(blocks) - started)
         for scheduler in running if started == len(blocks) or room <= size else running[-1:]:
             scheduler.resume()
-            bar.advance(len(scheduler.state.group.blocks) * scheduler.is_finished)
+            if scheduler.is_finished:
+                check_nothing_in_flight(scheduler.state.memory)
+                bar.advance(len(scheduler.state.group.blocks))
         running = [scheduler for scheduler in running if not scheduler.is_finished]
     return PtxRun(space, memory)
 

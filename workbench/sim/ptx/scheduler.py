@@ -6,6 +6,7 @@ change. So any thread can wait for any other, as on a GPU with independent threa
 """
 
 from collections.abc import Iterable
+from functools import reduce
 
 import numpy as np
 
@@ -78,6 +79,8 @@ class Scheduler:
         """The fault of a group that nothing can free. `unstarted` blocks found no room on the GPU."""
         if not self.stuck:
             return self.room.deadlock()
+        if fault := self.state.barriers.stalled(reduce(either, (path.mask for path, _ in self.stuck))):
+            return fault
         path, loop = min(self.stuck, key=lambda stuck: (stuck[1].reads_memory, stuck[0].position))
         why, case = "repeats this loop for ever", ""
         if loop.polls and unstarted:
@@ -95,7 +98,14 @@ class Scheduler:
         values, poison = registers.values, registers.poison
         for step in block.steps:
             compute = step.semantics.compute
-            if compute is None or poison or step.instruction.guard or step.decides_loop or step.divides:
+            if (
+                compute is None
+                or poison
+                or step.instruction.guard
+                or step.decides_loop
+                or step.divides
+                or step.watch
+            ):
                 self.run_step(step, registers, path.mask)
             elif len(step.results) == 1:
                 values[step.results[0]] = compute(*registers.sources(step))
@@ -116,6 +126,8 @@ class Scheduler:
         """Run a step that does not end its block, with its guard and with poison."""
         if (mask := self._guarded(step, registers, active)) is False:
             return
+        if step.watch:
+            step.watch(self.state, mask)
         operands, (_, perform, compute, *_) = registers.tracked_sources(step), step.semantics
         if perform:
             results = perform(self.state, step, mask, *operands)
@@ -159,6 +171,8 @@ class Scheduler:
                 self.state.returned = either(self.state.returned, mask)
             self._move(path, block.targets[0])
         elif step.waits:
+            if step.watch:
+                step.watch(self.state, mask)
             self._free(self.room.enter(Waiter(path, step, path.registers.tracked_sources(step))))
         elif name == "brx":
             index = self.state.decided(step, path.registers.tracked_sources(step)[0], mask, "a jump")

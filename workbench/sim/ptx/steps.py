@@ -18,6 +18,7 @@ class Waits(Enum):
 
     MEMBERS = "the lanes that its last operand names, at any instruction with the same opcode"
     WARP = "the whole warp, at this very instruction"
+    WARPGROUP = "the four warps of the warpgroup, at this very instruction"
     BARRIER = "the threads of a barrier"
 
 
@@ -65,3 +66,4 @@ class PtxStep:
     decides_loop: bool = False  # whether it is a comparison on which a loop's end depends
     allows_exits: Callable[[], bool] = lambda: False  # for one that waits: whether threads may end without it
     harmless_reads: Callable[[], HarmlessReads] | None = None  # for a store
+    watch: Callable[..., None] | None = None  # `watch(state, mask)` checks its use of a wgmma's registers

@@ -52,26 +52,6 @@ def _in_one_dtype(first: Value, second: Value) -> tuple[Value, Value]:
     return reinterpreted(first, dtype), reinterpreted(second, dtype)
 
 
-def regrouped(parts: Value, size: int) -> Value:
-    """Unsigned values along a first axis, as the same bytes in values of another size."""
-    if parts.itemsize == size:
-        return parts
-    in_memory_order = np.ascontiguousarray(np.moveaxis(parts, 0, -1))
-    return np.ascontiguousarray(np.moveaxis(in_memory_order.view(UNSIGNED[size]), -1, 0))
-
-
-def regrouped_poison(poison: Value | None, count: int) -> Value | None:
-    """The poison of `count` values, from that of the same bytes in other values along a first axis.
-
-    A value is poisoned only if all its parts are, since compilers move padding and unused halves about.
-    """
-    if poison is None or len(poison) == count:
-        return poison
-    if len(poison) < count:
-        return poison.repeat(count // len(poison), axis=0)
-    return poison.reshape(count, -1, *poison.shape[1:]).min(axis=1)
-
-
 def stacked(values: Any) -> Value:
     """Several values along a new first axis."""
     return values[0][None] if len(values) == 1 else np.stack(np.broadcast_arrays(*values))

@@ -7,17 +7,19 @@ from functools import reduce
 
 import numpy as np
 
-from workbench.sim.lanes import Mask, Tracked, Value, both, either, of_active, settled
+from workbench.sim.lanes import THREADS, Mask, Tracked, Value, both, by_value, either, settled
 from workbench.sim.ptx.group_state import GroupState, merged
 from workbench.sim.ptx.instructions.warps import WHOLE_WARP, for_threads, lane_bits, lanes_with_equal
 from workbench.sim.ptx.paths import ThreadPath
 from workbench.sim.ptx.steps import PtxStep, Waits
 from workbench.sim.ptx.values import U32, lanes
-from workbench.sim.sanitizer.divergence import blocks_reaching_barrier, check_whole_warps
+from workbench.sim.sanitizer.divergence import (
+    blocks_reaching_barrier,
+    check_whole_warpgroups,
+    check_whole_warps,
+)
 from workbench.sim.sanitizer.faults import Fault
-from workbench.targets import WARP
-
-_THREAD_AXES = (0, 1, 2)
+from workbench.targets import WARP, WARPGROUP
 
 
 @dataclass(eq=False)
@@ -61,9 +63,9 @@ class WaitingRoom:
         elif waiter.count is not None:
             numbers = state.decided(step, waiter.operands[0], mask, "a barrier")
             state.memory.ordering.arrive("barrier", numbers, mask)
-            for number, part in _by_value(numbers, mask):
+            for number, part in by_value(numbers, mask):
                 self.arrivals[number] = self.arrivals[number] + np.asarray(part, np.int32)
-                counts = np.broadcast_to(waiter.count * part, self.group.shape).max(_THREAD_AXES)
+                counts = np.broadcast_to(waiter.count * part, self.group.shape).max(THREADS)
                 self.counts[number] = np.where(counts > 0, counts, self.counts[number])
             if "arrive" in step.instruction.modifiers:
                 return [(waiter.path, step, ()), *self.release()]
@@ -76,10 +78,12 @@ class WaitingRoom:
         for waiter in self.waiters:
             step, mask = waiter.step, waiter.path.mask
             if step.waits is Waits.BARRIER:
-                for number, part in _by_value(waiter.operands[0].value, mask):
+                for number, part in by_value(waiter.operands[0].value, mask):
                     meetings[number, waiter.count is None].append((waiter, part))
             else:
-                meetings[step if step.waits is Waits.WARP else step.instruction.opcode].append((waiter, mask))
+                meetings[step.instruction.opcode if step.waits is Waits.MEMBERS else step].append(
+                    (waiter, mask)
+                )
         for number in self.arrivals:  # a barrier may be completed by arrivals alone
             meetings[number, False] += []
         freed = [one for key, parties in meetings.items() for one in self._meet(key, parties)]
@@ -93,6 +97,8 @@ class WaitingRoom:
             going = (
                 self._complete_blocks(parties, present) if key[1] else self._complete_counts(key[0], present)
             )
+        elif isinstance(key, PtxStep) and key.waits is Waits.WARPGROUP:
+            going = self._complete_warpgroups(key, present)
         else:
             going = self._complete_warps(parties, present)
         parties = [(waiter, part) for waiter, mask in parties if (part := both(mask, going)) is not False]
@@ -114,7 +120,7 @@ class WaitingRoom:
         state, blocks = self.state, True
         if present is not True:
             waiting = np.broadcast_to(present, self.group.shape)
-            blocks = settled(waiting.any(_THREAD_AXES) & (waiting == state.alive).all(_THREAD_AXES))
+            blocks = settled(waiting.any(THREADS) & (waiting == state.alive).all(THREADS))
         if (going := both(present, blocks)) is False:
             return False
         if present is not True or len(parties) > 1:
@@ -131,7 +137,7 @@ class WaitingRoom:
     def _returned_before(self, site: int, here: Mask) -> Mask:
         """The threads that have ended, and that the barrier at which these wait can do without."""
         state, group = self.state, self.group
-        ended = both(np.logical_not(state.alive), np.broadcast_to(here, group.shape).any(_THREAD_AXES))
+        ended = both(np.logical_not(state.alive), np.broadcast_to(here, group.shape).any(THREADS))
         if state.returned is not None:
             return both(ended, state.returned)
         if ended is not False:
@@ -171,6 +177,16 @@ class WaitingRoom:
             check_whole_warps(group, state.source, step.site, going, step.instruction.name)
         return going
 
+    def _complete_warpgroups(self, step: PtxStep, present: Mask) -> Mask:
+        """The waiting threads of the warpgroups in which all that have not ended are there."""
+        state, group, going = self.state, self.group, present
+        if present is not True:
+            missing = group.to_warpgroups(state.alive & ~present, False).any(1)
+            going = both(present, ~missing[group.thread_numbers[..., 0] // WARPGROUP])
+        if going is not False:
+            check_whole_warpgroups(group, state.source, step.site, going, _called(step))
+        return going
+
     def _check_members(self, waiter: Waiter) -> None:
         state, step, mask = self.state, waiter.step, waiter.path.mask
         if (
@@ -195,14 +211,13 @@ class WaitingRoom:
         return self.state.source.fault("divergent warp", reason, step.site, threads=(thread, other))
 
     def deadlock(self) -> Fault:
-        """The fault of the first waiter, when no thread is left that could free it."""
-        waiter, group, state = (
-            min(self.waiters, key=lambda waiter: waiter.path.position),
-            self.group,
-            self.state,
-        )
+        """The fault of the first waiter, when no thread is left that could free it. It may raise that."""
+        group, state = self.group, self.state
+        waiter = min(self.waiters, key=lambda one: (one.step.waits is not Waits.WARPGROUP, one.path.position))
         step = waiter.step
         mask = reduce(either, (other.path.mask for other in self.waiters if other.step is step))
+        if step.waits is Waits.WARPGROUP:
+            check_whole_warpgroups(group, state.source, step.site, mask, _called(step))
         if step.waits is not Waits.BARRIER:
             missing = waiter.members & ~for_threads(group, lanes_with_equal(group, waiter.members, mask))
             missing = missing & for_threads(group, lane_bits(group, state.alive))
@@ -220,16 +235,11 @@ class WaitingRoom:
         return state.source.fault("never finishes", reason, step.site, "at a barrier", threads=(thread,))
 
 
-def _by_value(values: Value, mask: Mask) -> list[tuple[int, Mask]]:
-    """Each value that an active thread has, with the threads that have it."""
-    if values.size == 1:
-        return [(values.item(), mask)]
-    return [(value, both(mask, values == value)) for value in np.unique(of_active(mask, values)[0]).tolist()]
-
-
 def _called(step: PtxStep) -> str:
     """What CUDA's programmers call a warp instruction."""
     name = step.instruction.name
+    if name == "wgmma":
+        return f"wgmma.{step.instruction.modifiers[0]}"
     return {"shfl": "a shuffle", "vote": "a vote", "bar": "__syncwarp", "redux": "a warp reduction"}.get(
         name, name
     )

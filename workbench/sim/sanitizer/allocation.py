@@ -24,6 +24,7 @@ class Allocation:
     is_misaligned: bool = False  # whether it may start off a 16-byte boundary
     element_bytes: int = 0
     padding: bytes = b""  # for structs: 1 for each byte of one that is in no field
+    address: int = 0  # of its start on a GPU, modulo 1,024, as far as alignment and swizzles depend on it
 
     @property
     def cells(self) -> int:
@@ -32,6 +33,10 @@ class Allocation:
     @property
     def nbytes(self) -> int:
         return self.cells * self.dtype.itemsize
+
+    def cell_at(self, address: Value) -> Value:
+        """The cell of a byte, whose address counts from `address` bytes before the buffer's start."""
+        return (address - self.address) // self.dtype.itemsize
 
     def is_padding(self, offset: Value) -> Value:
         """Whether each cell starts in the padding of a struct."""

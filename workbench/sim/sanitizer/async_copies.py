@@ -1,7 +1,7 @@
 """Asynchronous copies. Each completes as late as CUDA allows, so that a missing wait shows as a fault."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,13 +21,12 @@ class _PendingCopy:
 
 
 @dataclass
-class BulkCopy:
-    """Copies that report to an `mbarrier`, which counts their bytes. They land when a thread tests it."""
+class _ArrivalAfterCopies:
+    """Copies that report to an `mbarrier`. They land when a thread tests it."""
 
-    barrier: Value  # its address
-    size: Value
-    mask: Mask  # the threads in which it has not landed
-    pieces: list[_PendingCopy] = field(default_factory=list)
+    barrier: Hashable
+    mask: Mask  # the threads in which they have not landed
+    copies: list[_PendingCopy]
 
 
 class CopyQueue:
@@ -36,20 +35,11 @@ class CopyQueue:
     def __init__(self, memory: CheckedMemory) -> None:
         self.memory, self.committed = memory, np.int64(0)
         self.copies: list[_PendingCopy] = []
-        self.bulk: list[BulkCopy] = []
+        self.arrivals: list[_ArrivalAfterCopies] = []
 
-    def start(
-        self,
-        site: int,
-        buffer: Allocation,
-        offset: Value,
-        tracked: Tracked,
-        mask: Mask,
-        bulk: BulkCopy | None = None,
-    ) -> None:
+    def start(self, site: int, buffer: Allocation, offset: Value, tracked: Tracked, mask: Mask) -> None:
         self.memory.start_copy(site, buffer, offset, tracked, mask)
-        queue = bulk.pieces if bulk else self.copies
-        queue.append(_PendingCopy(site, buffer, offset, tracked, mask, self.committed))
+        self.copies.append(_PendingCopy(site, buffer, offset, tracked, mask, self.committed))
 
     def commit(self, mask: Mask) -> None:
         self.committed = self.committed + mask
@@ -60,15 +50,20 @@ class CopyQueue:
             self._land(copy, both(mask, copy.group < self.committed - pending))
         self.copies = [copy for copy in self.copies if copy.mask is not False]
 
-    def land_bulk(self, barrier: int, blocks: Value) -> Iterator[tuple[BulkCopy, Mask]]:
-        """Complete these blocks' bulk copies for one `mbarrier`, and yield each with its threads."""
-        for bulk in self.bulk:
-            if (threads := both(bulk.mask, (bulk.barrier == barrier) & blocks)) is not False:
-                for piece in bulk.pieces:
-                    self._land(piece, threads)
-                bulk.mask = both(bulk.mask, np.logical_not(threads))
-                yield bulk, threads
-        self.bulk = [bulk for bulk in self.bulk if bulk.mask is not False]
+    def report_to(self, barrier: Hashable, mask: Mask) -> None:
+        """Tie all that these threads have started to an `mbarrier`."""
+        self.arrivals.append(_ArrivalAfterCopies(barrier, mask, list(self.copies)))
+
+    def land_for(self, barrier: Hashable, blocks: Value) -> Iterator[Mask]:
+        """Complete these blocks' copies for one `mbarrier`, and yield the threads of each `report_to`."""
+        for arrival in self.arrivals:
+            if arrival.barrier == barrier and (threads := both(arrival.mask, blocks)) is not False:
+                for copy in arrival.copies:
+                    self._land(copy, threads)
+                arrival.mask = both(arrival.mask, np.logical_not(threads))
+                yield threads
+        self.arrivals = [arrival for arrival in self.arrivals if arrival.mask is not False]
+        self.copies = [copy for copy in self.copies if copy.mask is not False]
 
     def _land(self, copy: _PendingCopy, mask: Mask) -> None:
         if (landing := both(copy.mask, mask)) is not False:

@@ -4,7 +4,7 @@ import numpy as np
 
 from workbench.sim.lanes import BlockGroup, Mask, settled
 from workbench.sim.sanitizer.faults import SourceMap
-from workbench.targets import WARP
+from workbench.targets import WARP, WARPGROUP
 
 
 def blocks_reaching_barrier(group: BlockGroup, source: SourceMap, site: int, mask: Mask) -> Mask:
@@ -34,3 +34,20 @@ def check_whole_warps(
         other = f"{threads[1]}, in the same warp, does not" if threads[1:] else "its warp is not whole"
         reason = f"divergent warp: {threads[0]} reaches {what} and {other}"
         raise source.fault("divergent warp", reason, site, threads=threads)
+
+
+def check_whole_warpgroups(group: BlockGroup, source: SourceMap, site: int, mask: Mask, what: str) -> None:
+    """Check that all four warps of a warpgroup reach a site, or none."""
+    if mask is True and group.launch.threads % WARPGROUP == 0:
+        return
+    active = group.to_warpgroups(mask, False)
+    if (partial := active.any(1, keepdims=True) & ~active).any():
+        block, first, lane = np.argwhere(partial.transpose(2, 0, 1))[0]
+        numbers = [first * WARPGROUP + active[first, :, block].argmax(), first * WARPGROUP + lane]
+        block = group.blocks[block]
+        threads = tuple(group.thread(block, number) for number in numbers if number < group.launch.threads)
+        other = (
+            f"{threads[1]}, in the same warpgroup, does not" if threads[1:] else "its warpgroup is not whole"
+        )
+        reason = f"divergent warpgroup: {threads[0]} reaches {what} and {other}"
+        raise source.fault("divergent warp", reason, site, "group", threads=threads)

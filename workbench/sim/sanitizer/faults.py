@@ -9,7 +9,35 @@ from workbench.errors import KernelError
 from workbench.sim.lanes import Thread
 from workbench.wording import shortened
 
-FIXES = {
+_WGMMA_WAIT = "wgmma.commit_group and then a wgmma.wait_group that covers it"
+_STORE_WAIT = "cp.async.bulk.commit_group and then cp.async.bulk.wait_group.read, in the thread that stored"
+# For Hopper's asynchronous instructions, which have the same names in CUDA and in PTX.
+ASYNC_FIXES = {
+    "copy in flight bulk": "wait for the copy's mbarrier first, with the parity of the phase that the copy "
+    "reports to. That phase must expect the bytes of all its copies",
+    "copy in flight at the end bulk": "wait for every copy's mbarrier before the block ends, or start no "
+    "copy past the last tile",
+    "copy in flight at the end by a store": f"before the block ends, put {_STORE_WAIT}",
+    "copy in flight at the end by wgmma": f"before the block ends, put {_WGMMA_WAIT}",
+    "tile in use by wgmma": f"before the tile is refilled, put {_WGMMA_WAIT}, and after those a barrier or "
+    "an arrival at an mbarrier that the writer waits for",
+    "tile in use by a store": f"before the tile is written again, put {_STORE_WAIT}, and then a barrier",
+    "wgmma in flight": f"before the register is used, put {_WGMMA_WAIT}",
+    "missing fence wgmma": "put wgmma.fence before the first wgmma, and after any other use of its registers",
+    "missing fence proxy": "put fence.proxy.async between the writes and the barrier that follows them",
+    "misaligned shared tile": "start the tile on a 1,024-byte boundary, as __align__(1024) does",
+    "misaligned bulk": "make a bulk copy's size, its address, and the bytes before its box in a row "
+    "multiples of 16",
+    "divergent warp group": "give the block whole warpgroups of 128 threads, and let all of a warpgroup run "
+    "each wgmma instruction, with the same descriptors",
+    "uninitialized mbarrier": "let one thread run mbarrier.init, and put a barrier after that",
+    "never finishes bytes": "make expect_tx give the bytes of all the phase's copies, with what lies beyond "
+    "a tensor's edges",
+    "never finishes arrivals": "initialize the mbarrier with the number of arrivals that each phase gets",
+    "never finishes parity": "wait with parity 0 for an mbarrier's first phase, and flip it for each later "
+    "one. Check that the threads which should arrive get there",
+}
+FIXES = ASYNC_FIXES | {
     "race": "put a barrier between the two (insert_barriers and unguard_barriers place them), "
     "or give each element to one thread",
     "out of bounds": "guard the access, so that threads past the end skip it",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from workbench.sim.sanitizer.races import (
     StoredValues,
 )
 from workbench.sim.sanitizer.stamps import Stamps
+from workbench.sim.sanitizer.tiles import Ticket, TileTickets
 from workbench.sim.storage import Storage, inside
 from workbench.targets import WARP
 
@@ -60,11 +62,13 @@ class CheckedMemory:
         written: dict[str, Value] | None,
         has_epochs: bool = False,
         allows_repeats: bool = False,
+        has_tiles: bool = False,
     ) -> None:
         """`written` flags initialized cells of outputs and workspaces. None turns off tracking of them.
 
         `has_epochs` says that the kernel synchronizes by more than block-wide barriers. If it
         `allows_repeats`, threads that store the same value to one cell get a note and no fault.
+        `has_tiles` says that it has bulk copies or `wgmma`.
         """
         self.source, self.written, self.allows_repeats = source, written, allows_repeats
         self.stamps = Stamps(launch.blocks, source.sites, has_epochs)
@@ -72,6 +76,9 @@ class CheckedMemory:
         self.histories: dict[Allocation, AccessHistory] = {}
         self.poison: dict[Allocation, Storage] = {}
         self.in_flight: dict[Allocation, Storage] = {}  # 1 + the site of the copy that is filling each cell
+        self.has_tiles = has_tiles
+        self.tiles: dict[Allocation, TileTickets] = {}
+        self.threads: Value = None  # in a view of only some threads, their numbers
         self.origins: dict[tuple[int, Allocation | UndefinedValue], int] = {}  # where poison has come from
         self.released: Released = defaultdict(dict)
         # The prefixes that a look-back's blocks have left for later ones, by the array of their status.
@@ -89,7 +96,14 @@ class CheckedMemory:
         self.group, self.ordering = group, Ordering(group, self.stamps, self.released)
         self.storage = {b: cells for b, cells in self.storage.items() if b.scope not in _PER_GROUP}
         self.histories = {b: history for b, history in self.histories.items() if b.scope not in _PER_GROUP}
-        self.poison, self.in_flight = {}, {}
+        self.poison, self.in_flight, self.tiles = {}, {}, {}
+
+    def of_threads(self, threads: Value) -> "CheckedMemory":
+        """A view of the same memory, for accesses whose values lie over only these threads."""
+        view = copy(self)
+        view.group = self.group.of_threads(threads)
+        view.threads = view.group.thread_numbers
+        return view
 
     def finish(self) -> None:
         """End the launch, and add the cells that it wrote to `written`."""
@@ -105,6 +119,8 @@ class CheckedMemory:
             self.poison[buffer] = Storage(np.full(size, _UNWRITTEN), owners)
         if buffer.scope == "shared" and buffer not in self.histories:
             self.histories[buffer] = SharedAccessHistory(size, self.stamps, len(self.group.blocks))
+            if self.has_tiles:
+                self.tiles[buffer] = TileTickets(buffer)
 
     def pass_barrier(self, blocks: Mask) -> None:
         """Order the accesses that these blocks have made before those that they will make."""
@@ -163,7 +179,7 @@ class CheckedMemory:
         harmless: Callable[[], HarmlessReads] | None = None,
     ) -> None:
         """Check a plain write, and make it. `harmless` is called only if it would race with a read."""
-        self.check_bounds(site, buffer, offset, mask, "writes")
+        self.check_bounds(site, buffer, offset, mask, "writes", writes=True)
         history, values = self.histories.get(buffer), None
         if history and self.allows_repeats:
             load = partial(self.storage[buffer].load, offset)
@@ -196,7 +212,7 @@ class CheckedMemory:
     ) -> None:
         """Check an atomic or volatile access. `offset` has a leading axis if that covers several cells."""
         verb = UPDATES if access.writes else POLLS
-        self.check_bounds(site, buffer, offset, mask, verb)
+        self.check_bounds(site, buffer, offset, mask, verb, access.writes)
         if history := self.histories.get(buffer):
             race = history.strong(offset, self._stamp(site, buffer), mask, self.ordering, access)
             self._forbid_race(site, buffer, race, verb)
@@ -268,15 +284,50 @@ class CheckedMemory:
         self.write(site, buffer, offset, tracked, mask)
 
     def _stamp(self, site: int, buffer: Allocation) -> Value:
-        return self.ordering.stamp(site, buffer.scope == "global")
+        return self.ordering.stamp(site, buffer.scope == "global", self.threads)
 
-    def check_bounds(self, site: int, buffer: Allocation, offset: Value, mask: Mask, verb: str) -> None:
-        """Check that an access is within its buffer, and that no asynchronous copy is filling its cells."""
+    def check_bounds(
+        self, site: int, buffer: Allocation, offset: Value, mask: Mask, verb: str, writes: bool = False
+    ) -> None:
+        """Check that a plain access is within its buffer, and that nothing asynchronous uses its cells."""
+        self.check_inside(site, buffer, offset, mask, verb)
+        self._check_not_filling(site, buffer, offset, mask, verb)
+        if tiles := self.tiles.get(buffer):
+            chunks = tiles.chunks_of(offset)
+            tiles.has_plain[chunks] = True
+            self.check_tickets(site, buffer, offset, chunks, mask, verb, writes)
+            if writes:
+                tiles.unfenced.store(chunks, self._stamp(site, buffer), mask)
+
+    def check_inside(self, site: int, buffer: Allocation, offset: Value, mask: Mask, verb: str) -> None:
         size = self._storage(buffer).size
         if not inside(offset, size):
             outside = both(mask, (offset < 0) | (offset >= size))
             why = f"is outside its {prod(buffer.shape):,} elements"
             self.forbid("out of bounds", site, buffer, offset, outside, verb, why)
+
+    def check_tickets(
+        self, site: int, buffer: Allocation, offset: Value, chunks: Value, mask: Mask, verb: str, writes: bool
+    ) -> None:
+        """Check that the threads know of no bulk copy or `wgmma` that may still be using these chunks."""
+        tiles, threads = self.tiles[buffer], self.group.thread_numbers
+        if tiles.has_ticket.take(chunks, mode="clip").any():
+            for user, bits, early in tiles.conflicts(self.ordering.clocks, chunks, threads, mask, writes):
+                line = self.source.line(Ticket.from_bits(self.group.first(early, bits)[1]).site)
+                why = f"the {user.name} on line {line} may still be {user.doing}"
+                self.forbid(user.kind, site, buffer, offset, early, verb, why, user.case, line)
+
+    def check_after_plain(
+        self, site: int, buffer: Allocation, offset: Value, mask: Mask, verb: str, writes: bool
+    ) -> None:
+        """Check that a bulk copy or a `wgmma` starts after the plain accesses of its shared cells."""
+        self._check_not_filling(site, buffer, offset, mask, verb)
+        race = self.histories[buffer].before_async(
+            offset, self._stamp(site, buffer), mask, self.ordering, writes
+        )
+        self._forbid_race(site, buffer, race, verb)
+
+    def _check_not_filling(self, site: int, buffer: Allocation, offset: Value, mask: Mask, verb: str) -> None:
         if buffer in self.in_flight:
             copies = self.in_flight[buffer].load(offset)
             if (early := both(mask, copies != 0)) is not False:
@@ -305,14 +356,25 @@ class CheckedMemory:
         raise self.source.fault("uninitialized", reason, origin, threads=(thread,), **details)
 
     def forbid(
-        self, kind: str, site: int, buffer: Allocation, offset: Value, guilty: Mask, verb: str, why: str
+        self,
+        kind: str,
+        site: int,
+        buffer: Allocation,
+        offset: Value,
+        guilty: Mask,
+        verb: str,
+        why: str,
+        case: str = "",
+        other_line: int | None = None,
     ) -> None:
         """Raise a fault for the first thread in `guilty`, if there is one."""
         if guilty is not False:
             thread, first = self.group.first(guilty, offset)
             cell, details = buffer.describe(first)
             reason = f"{kind}: {thread} {verb} {cell}, which {why}"
-            raise self.source.fault(kind, reason, site, threads=(thread,), **details)
+            raise self.source.fault(
+                kind, reason, site, case, threads=(thread,), other_line=other_line, **details
+            )
 
     def _racers(self, buffer: Allocation, race: Race) -> list[Thread]:
         base = self.group.blocks[race.column] if buffer.scope == "shared" else 0

@@ -15,6 +15,7 @@ import numpy as np
 
 from workbench.errors import KernelError
 from workbench.sim.lanes import BlockGroup, Mask, Value, along, both, of_active
+from workbench.sim.sanitizer.completions import CompletionClocks
 from workbench.sim.sanitizer.happens_before import Knowledge, Release, ReleaseSearch, joined
 from workbench.sim.sanitizer.stamps import Stamps
 from workbench.targets import WARP
@@ -79,10 +80,11 @@ class Ordering:
         self.acquired, self.observed = _PerThread(group), _PerThread(group)
         self.fenced_for_block, self.fenced_for_grid = _PerThread(group), _PerThread(group)
         self.has_news = False  # whether threads of a block may know different things
+        self.clocks = CompletionClocks(group)  # what threads know of asynchronous operations
         self.search = lru_cache(_KEPT_SEARCHES)(ReleaseSearch)
 
-    def stamp(self, site: int, is_global: bool) -> Value:
-        """Each thread's stamp for an access now. For shared memory, its block field is zero."""
+    def stamp(self, site: int, is_global: bool, threads: Value = None) -> Value:
+        """The stamps of all or of these threads, for an access now. In shared memory, the block is zero."""
         stamps, self.is_epoch_used = self.stamps, True
         common: Value = self.phase << stamps.phase_shift | (self.epoch << stamps.epoch_shift | site)
         if is_global:
@@ -90,7 +92,7 @@ class Ordering:
         elif self.observed or (self.lane_clocks is not None and self.lane_clocks.shape[-1] > 1):
             # Blocks may now be ordered differently, so each needs its own history.
             common = np.broadcast_to(common, self.columns.shape)
-        return common | self.thread_fields
+        return common | (self.thread_fields if threads is None else stamps.of_thread(threads))
 
     def orders(self, earlier: Value, later: Value, columns: Value | None, is_coherent: bool) -> Value:
         """Whether each earlier access happens before the later one, by more than the stamps show.
@@ -123,6 +125,7 @@ class Ordering:
     def pass_barrier(self, blocks: Mask) -> None:
         """Order all that these blocks' threads have done before all that they will do."""
         self.phase = self.phase + blocks
+        self.clocks.pass_barrier(blocks)
         if blocks is True:
             self.epoch, self.lane_clocks = 0, None
         if self.stamps.epoch_bits and self.phase.max() >> self.stamps.phase_bits:
@@ -134,6 +137,7 @@ class Ordering:
     def pass_warp_barrier(self, mask: Mask, members: Value) -> None:
         """Order the lanes in `mask` with those that their `members` name, a bit for each lane."""
         now, group = self._advance(), self.group
+        self.clocks.pass_warp_barrier(mask)
         before = np.zeros((1, 1, 1, 1), np.int64) if self.lane_clocks is None else self.lane_clocks
         if members.size == 1 and members.item() == 2**WARP - 1:
             met = (
@@ -187,10 +191,12 @@ class Ordering:
 
         Without `releases`, it passes on only what an earlier fence released.
         """
+        self.clocks.arrive(barrier, cells, mask)
         self.exchange((barrier, "open"), cells, mask, StrongAccess(False, True, releases), False)
 
     def complete(self, barrier: Hashable, cells: Value, mask: Mask) -> None:
         """End a phase of those barriers: what was released to them can now be acquired."""
+        self.clocks.end_phase(barrier, cells, mask)
         held = self.released_within_blocks
         for cell, column, _ in self._thread_groups(mask, cells):
             held[barrier, "complete"][cell, column] = held[barrier, "open"].get((cell, column))
@@ -198,6 +204,7 @@ class Ordering:
 
     def depart(self, barrier: Hashable, cells: Value, mask: Mask) -> None:
         """Acquire what was released to the completed phases of those barriers."""
+        self.clocks.depart(barrier, cells, mask)
         self.exchange((barrier, "complete"), cells, mask, StrongAccess(True, False, acquires=True), False)
 
     def _advance(self) -> Value:

@@ -6,6 +6,7 @@ Two accesses to a cell race if one writes, they are not both atomic, and neither
 from collections.abc import Callable
 from functools import cached_property
 from heapq import heappop, heappush
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -150,6 +151,16 @@ class AccessHistory:
             mirrored[cells] = 0
         return race
 
+    def before_async(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, writes: bool
+    ) -> Race | None:
+        """Check that an asynchronous access starts after these ones. A write then stands for them all."""
+        cells, stamp = self._lanes(offset, stamp, mask)
+        race = self._race_with((WRITES, UPDATES, READS, POLLS)[: 4 if writes else 2], cells, stamp, ordering)
+        for record in [self.writers, *chain(*self.others.values())] if writes else ():
+            record[cells] = 0
+        return race
+
     def _lanes(self, offset: Value, stamp: Value, mask: Mask) -> list[Value]:
         """The cell and the stamp of each active lane."""
         return of_active(mask, offset, stamp)
@@ -231,6 +242,15 @@ class SharedAccessHistory(AccessHistory):
         if access.writes:
             self._widen_span(offset)
         return super().strong(offset, stamp, mask, ordering, access)
+
+    def before_async(
+        self, offset: Value, stamp: Value, mask: Mask, ordering: Ordering, writes: bool
+    ) -> Race | None:
+        if writes and (self.span or self.deferred):
+            self._widen_span(offset)
+        return (
+            super().before_async(offset, stamp, mask, ordering, writes) if self._near_writes(offset) else None
+        )
 
     def pass_barrier(self) -> None:
         """Forget the deferred reads: once every block has passed a barrier, nothing can race with them."""

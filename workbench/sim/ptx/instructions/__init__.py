@@ -18,6 +18,7 @@ from workbench.sim.ptx.instructions import (
     memory,
     special_registers,
     warps,
+    wgmma,
     wmma,
 )
 from workbench.sim.ptx.operations import Operation, find_operation
@@ -32,6 +33,7 @@ DECODERS: dict[str, Callable[[Instruction, InstructionUse], Semantics | None]] =
     **copies.DECODERS,
     **warps.DECODERS,
     **matrices.DECODERS,
+    **wgmma.DECODERS,
     **wmma.DECODERS,
 }
 
@@ -76,6 +78,8 @@ def waits_of(instruction: Instruction) -> Waits | None:
     name, modifiers = instruction.name, instruction.modifiers
     if name in ("bar", "barrier"):
         return Waits.MEMBERS if "warp" in modifiers else None if "cluster" in modifiers else Waits.BARRIER
+    if name == "wgmma":
+        return Waits.WARPGROUP
     if "sync" in modifiers and name != "setmaxnreg":
         return Waits.WARP if "aligned" in modifiers else Waits.MEMBERS
     return None

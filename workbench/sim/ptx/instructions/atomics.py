@@ -13,8 +13,9 @@ from workbench.sim.ptx.group_state import AccessShape, CellAccess, GroupState, m
 from workbench.sim.ptx.instructions.memory import access_shape, element_type, strong_access, with_cache_policy
 from workbench.sim.ptx.operations.formats import FORMATS
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
-from workbench.sim.ptx.values import UNSIGNED, regrouped, stacked
+from workbench.sim.ptx.values import UNSIGNED, stacked
 from workbench.sim.sanitizer.ordering import StrongAccess
+from workbench.sim.storage import regrouped
 
 # Each gives a cell's new value from its old one and the operands, for arrays and for Python integers alike.
 Combine = Callable[..., Any]

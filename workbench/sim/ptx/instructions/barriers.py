@@ -9,12 +9,16 @@ from workbench.sim.ptx.group_state import GroupState
 from workbench.sim.ptx.instructions import memory
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.values import BOOL, U32, lanes
+from workbench.sim.sanitizer.async_proxy import fence_proxy
 
 
 def decode_fence(instruction: Instruction, use: InstructionUse) -> Semantics | None:
     modifiers = set(instruction.modifiers)
     if not modifiers <= {"sc", "gl", *memory.MEMORY_ORDERS}:
-        # Proxy fences are not checked: bulk copies count as ordinary accesses.
+        if "async" in modifiers:  # only shared memory is checked for its proxies
+            return (
+                memory.decode_hint(instruction, use) if "global" in modifiers else Semantics((), _fence_proxy)
+            )
         is_for_proxy = bool(modifiers & {"proxy", "mbarrier_init"})
         return memory.decode_hint(instruction, use) if is_for_proxy else None
 
@@ -23,6 +27,11 @@ def decode_fence(instruction: Instruction, use: InstructionUse) -> Semantics | N
         return []
 
     return Semantics((), fence, orders=True)
+
+
+def _fence_proxy(state: GroupState, step: PtxStep, mask: Mask) -> list[Tracked]:
+    fence_proxy(state.memory, mask)
+    return []
 
 
 def decode_barrier(instruction: Instruction, use: InstructionUse) -> Semantics | None:

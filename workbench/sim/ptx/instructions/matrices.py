@@ -23,7 +23,8 @@ from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, along, both
 from workbench.sim.ptx.group_state import AccessShape, GroupState, gathered, separated
 from workbench.sim.ptx.operations.formats import FORMATS
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
-from workbench.sim.ptx.values import U32, Dtype, regrouped_poison
+from workbench.sim.ptx.values import U32, Dtype
+from workbench.sim.storage import regrouped_poison
 from workbench.targets import WARP
 
 ORDERS = ("row", "col")
@@ -94,20 +95,34 @@ def packed(elements: Tracked, bits: int, is_input: bool) -> Tracked:
     return Tracked(value, regrouped_poison(poison, len(value)))
 
 
-def _numbers(registers: Sequence[Tracked], fragment: Fragment) -> Tracked:
-    """A fragment's elements, as floats that hold their products exactly."""
+def as_numbers(value: Value, fragment: Fragment) -> Value:
+    """Unsigned elements of an operand, as floats that hold their products exactly."""
     kind, bits = fragment.type, fragment.bits
-    value, poison = unpacked(gathered(registers[: fragment.registers]), bits)
     if kind in FORMATS and bits < 32:
-        value = FORMATS[kind].decode(value.astype(f"u{bits // 8}"))
-    elif kind in FORMATS:
-        value = (value & _TF32_BITS if kind == "tf32" else value).view(FORMATS[kind].dtype)
-    elif kind == "s32":
-        value = value.view(np.int32).astype(np.float64)
-    else:
-        sign = 2 ** (bits - 1) if kind[0] == "s" else 0
-        value = (value ^ sign).astype(np.float32) - sign
-    return Tracked(value, poison)
+        return FORMATS[kind].decode(value.astype(f"u{bits // 8}"))
+    if kind in FORMATS:
+        return (value & _TF32_BITS if kind == "tf32" else value).view(FORMATS[kind].dtype)
+    if kind == "s32":
+        return value.view(np.int32).astype(np.float64)
+    sign = 2 ** (bits - 1) if kind[0] == "s" else 0
+    return (value ^ sign).astype(np.float32) - sign
+
+
+def fragment_numbers(registers: Sequence[Tracked], fragment: Fragment) -> Tracked:
+    """The elements of a fragment that is in the first of these registers."""
+    value, poison = unpacked(gathered(registers[: fragment.registers]), fragment.bits)
+    return Tracked(as_numbers(value, fragment), poison)
+
+
+def result_registers(total: Tracked, fragment: Fragment, saturates: bool) -> list[Tracked]:
+    """The inverse of `fragment_numbers`, for an accumulator."""
+    value = total.value
+    if fragment.type == "s32":
+        value = value.astype(np.int64)
+        value = (value.clip(_S32.min, _S32.max) if saturates else value).astype(np.int32)
+    elif fragment.type == "f16":
+        value = FORMATS["f16"].encode(value)
+    return separated(packed(Tracked(value, total.poison), fragment.bits, is_input=False))
 
 
 def _differing_bits(a: Value, b: Value) -> Value:
@@ -123,14 +138,9 @@ def decode_multiply(instruction: Instruction, use: InstructionUse) -> Semantics 
     product = _differing_bits if "xor" in modifiers else np.matmul
 
     def multiply(state: GroupState, step: PtxStep, mask: Mask, *registers: Tracked) -> list[Tracked]:
-        a, b, c = (_numbers(registers[start:], fragment) for start, fragment in starts)
-        value, poison = warp_instructions.multiply_add(state.group, mma, a, b, c, product)
-        if mma.d.type == "s32":
-            value = value.clip(_S32.min, _S32.max) if "satfinite" in modifiers else value
-            value = value.astype(np.int64).astype(np.int32)
-        elif mma.d.type == "f16":
-            value = FORMATS["f16"].encode(value)
-        return separated(packed(Tracked(value, poison), mma.d.bits, is_input=False))
+        a, b, c = (fragment_numbers(registers[start:], fragment) for start, fragment in starts)
+        total = warp_instructions.multiply_add(state.group, mma, a, b, c, product)
+        return result_registers(total, mma.d, "satfinite" in modifiers)
 
     return Semantics((*of_a, *of_b, *of_c), multiply)
 

@@ -5,7 +5,8 @@ import numpy as np
 from workbench.sim.ptx.operations.opcodes import BITS, INTEGER, S32, Array, Compute, Opcode, defines, integer
 from workbench.sim.ptx.operations.operation import Operation
 from workbench.sim.ptx.operations.packing import pack, unpack, unsigned
-from workbench.sim.ptx.values import BOOL, U32, UNSIGNED, Dtype, regrouped, stacked
+from workbench.sim.ptx.values import BOOL, U32, UNSIGNED, Dtype, stacked
+from workbench.sim.storage import regrouped
 
 LOGIC: dict[str, Compute] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 

@@ -1,6 +1,7 @@
 """Counts and traces a PTX kernel's accesses, by the rules in sim/profiler/counters.py.
 
 sliced_program.py  the kernel without the instructions that no address or branch depends on
+tile_accesses.py   the accesses of bulk copies and of wgmma
 wide_accesses.py   the accesses of shared memory that ptxas joins
 counted_loops.py   finds the loops whose counters allow skipping iterations, and skips them
 unchecked.py       memory without the sanitizer, with random values for arrays that have no data

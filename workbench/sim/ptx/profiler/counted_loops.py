@@ -39,6 +39,7 @@ class LoopCounters:
     is_counted: bool  # whether its end depends on nothing else
     exits: Mapping[Instruction, bool]  # for each guarded way out: whether threads leave if the guard holds
     waits: bool  # whether it repeats a read of one address until another thread changes the value
+    tests_mbarrier: bool  # whether those reads are all tests of an `mbarrier`
     takes_work: bool  # whether an atomic counter hands out its iterations
     follows_data: bool  # whether its end depends on an array's contents
 
@@ -122,6 +123,7 @@ def counters_of(loop: PtxLoop, decoded: DecodedFunction, needed: set[str]) -> Lo
         is_counted=not any(changes(flow.writes[one]) for one in rest),
         exits=ways_out,
         waits=bool(polls) and is_steady and not (tests or takes_work),
+        tests_mbarrier=all(one.name == "mbarrier" for one in polls),
         takes_work=takes_work,
         follows_data=not polls
         and any(one.name == "ld" and "global" in one.modifiers for one in flow.slice(guards)),

@@ -64,6 +64,7 @@ class _SliceState(GroupState):
 
     runner: "SliceRunner"
     memory: UncheckedMemory
+    moves_data = False
 
     def touch(self, step: PtxStep, base: Value, shape: AccessShape, mask: Mask, writes: bool) -> list[_Part]:
         """Report an access. Unrolled code has many from one base address, which is resolved only once."""
@@ -87,7 +88,8 @@ class _SliceState(GroupState):
             found = list(self._by_region(step, address, shape, mask, "writes" if writes else "reads"))
         except Fault:
             # A random value may lead anywhere, so it is taken as an index into the expected array.
-            keys = self.runner.sliced.places[step.instruction][0 if writes else -1].origins
+            places = self.runner.sliced.places.get(step.instruction)
+            keys = places[0 if writes else -1].origins if places else frozenset()
             region = next((one for one in self.space.regions.values() if keys.intersection(one.keys)), None)
             if region is None or not self.memory.invented:
                 raise
@@ -111,6 +113,9 @@ class _SliceState(GroupState):
                 raise self.space.replan(region, min(shape.size, cell), writes)
             first = (offsets + shape.offset >> cell.bit_length() - 1)[None]
             yield CellAccess(region, first + along(np.arange(width // cell), LAUNCH_AXES), part)
+
+    def on_access(self, *access: object) -> None:  # type: ignore[override]
+        """Nothing is checked, and `UncheckedMemory` allocates what is read."""
 
     def before_write(self, access: CellAccess, elements: Tracked, is_strong: bool) -> Tracked:
         return super().before_write(access, elements, is_strong=False)  # no thread sleeps until it changes
@@ -200,7 +205,8 @@ class SliceRunner(Scheduler, ABC):
                 path.registers.values[one.guard.name] = lanes(
                     sampler.loop.exits[one] ^ one.guard.negated, BOOL
                 )
-                if sampler.loop.waits:
+                # Which warp waits at an mbarrier changes no count, unless addresses pass through memory.
+                if sampler.loop.waits and (self.sliced.has_stores or not sampler.loop.tests_mbarrier):
                     self.remark(step.site, "waits for another thread, and is counted as passing at once")
         if one.name == "trap" and self.state.memory.invented and not one.guard:
             return self._end(path.mask)

@@ -15,22 +15,25 @@ import numpy as np
 
 from workbench.ir.matrix_instructions import MATRIX_ROW
 from workbench.ptx import Instruction
-from workbench.ptx.data_flow import names_in, pointer_origins, results_and_sources
+from workbench.ptx.data_flow import names_in, pointer_key, pointer_origins, results_and_sources
 from workbench.ptx.syntax import MemoryOperand
-from workbench.sim.lanes import Mask, Tracked, both, settled
+from workbench.sim.lanes import Mask, Tracked, both
 from workbench.sim.ptx.group_state import AccessShape, GroupState
-from workbench.sim.ptx.instructions.copies import BULK_UNIT, is_bulk_copy
+from workbench.sim.ptx.instructions.bulk_copies import BulkForm, bulk_form_of
 from workbench.sim.ptx.instructions.matrices import matrix_rows_of
 from workbench.sim.ptx.instructions.memory import access_shape, scopes_of
-from workbench.sim.ptx.instructions.warps import for_threads
+from workbench.sim.ptx.instructions.wgmma import ProductForm, product_form_of
 from workbench.sim.ptx.instructions.wmma import tile_of
 from workbench.sim.ptx.profiler.counted_loops import LoopCounters, counters_of
+from workbench.sim.ptx.profiler.tile_accesses import GLOBAL_CHUNK, SHARED_CHUNK, copied_chunks, operand_chunks
 from workbench.sim.ptx.profiler.wide_accesses import wide_accesses
 from workbench.sim.ptx.program import CONTROL, DecodedBlock, DecodedFunction, PtxProgram
 from workbench.sim.ptx.steps import PtxStep, Semantics, Waits
+from workbench.sim.ptx.values import BOOL, U32, lanes
 from workbench.targets import WARP
 
 ATOMICS = ("atom", "red")
+_NOT_RUN = ("mbarrier", "wgmma")
 
 # An access's base address, shape, threads, and whether it writes.
 _Touch = tuple[Tracked, AccessShape, Mask, bool]
@@ -47,6 +50,9 @@ def _addressing(step: PtxStep) -> _Addressing | None:
     """None for an instruction that makes no access worth counting."""
     instruction, sources = step.instruction, results_and_sources(step.instruction)[1]
     name, places = instruction.name, [one for one in sources if isinstance(one, MemoryOperand)]
+    if product := product_form_of(instruction):
+        b = len(product.accumulators) + max(len(product.inputs), 1)
+        return _Addressing([b] if product.inputs else [b - 1, b], partial(_of_product, product, step))
     if not places or not step.semantics.operands or "param" in scopes_of(instruction):
         return None
     writes = is_write(instruction)
@@ -66,8 +72,8 @@ def _addressing(step: PtxStep) -> _Addressing | None:
                 yield base, tile.shape, mask, writes
 
         return _Addressing([0, len(sources) - 1] if len(instruction.operands) > 2 else [0], of_tile)
-    if is_bulk_copy(instruction):
-        return _Addressing([0, 1, 2], partial(_of_bulk_copy, places))
+    if form := bulk_form_of(instruction):
+        return _Addressing(range(len(form.operands)), partial(_of_bulk_copy, form, step))
     if name == "cp" and len(places) == 2:
         words = step.constants[2].item(0) // 4
         target, origin = (AccessShape(p.offset, 4, words, (s,)) for p, s in zip(places, ("shared", "global")))
@@ -86,26 +92,61 @@ def _addressing(step: PtxStep) -> _Addressing | None:
 
 
 def _of_bulk_copy(
-    places: Sequence[MemoryOperand], state: GroupState, mask: Mask, *operands: Tracked
+    form: BulkForm, step: PtxStep, state: GroupState, mask: Mask, *operands: Tracked
 ) -> Iterator[_Touch]:
-    """Counted as copies of 16 bytes a thread. A copy that one thread makes is shared out among its warp."""
-    group, stride = state.group, BULK_UNIT
-    to, origin, size = (np.where(mask, operand.value.astype(np.int64), 0) for operand in operands)
-    if (group.to_warps(mask, False).sum(-2) <= 1).all():
-        lane = group.thread_numbers % WARP * BULK_UNIT
-        to, origin, size = (
-            for_threads(group, group.to_warps(one).max(-2, keepdims=True)) for one in (to, origin, size)
-        )
-        to, origin, size, stride = to + lane, origin + lane, size - lane, WARP * BULK_UNIT
-    for offset in range(0, int(size.max()), stride):
-        for base, place, scope in ((origin, places[1], "global"), (to, places[0], "shared")):
-            shape = AccessShape(place.offset + offset, 4, BULK_UNIT // 4, (scope,))
-            yield Tracked(base), shape, settled(size > offset), scope == "shared"
+    for in_array, inside, in_tile, threads in copied_chunks(form, state, step, mask, operands):
+        yield in_array, GLOBAL_CHUNK, inside, not form.is_load
+        yield in_tile, SHARED_CHUNK, threads, form.is_load
+
+
+def _of_product(
+    form: ProductForm, step: PtxStep, state: GroupState, mask: Mask, *descriptors: Tracked
+) -> Iterator[_Touch]:
+    for base, threads in operand_chunks(form, state, step, mask, descriptors):
+        yield base, SHARED_CHUNK, threads, False
+
+
+def _move_in_bulk(
+    form: BulkForm, state: GroupState, step: PtxStep, mask: Mask, *operands: Tracked
+) -> list[Tracked]:
+    """A bulk copy whose data the slice needs."""
+    for in_array, inside, in_tile, threads in copied_chunks(form, state, step, mask, operands):
+        if form.is_load:
+            words = (
+                lanes(0, U32)[None]
+                if inside is False
+                else state.load(step, in_array, GLOBAL_CHUNK, inside).value * inside
+            )
+            state.store(
+                step,
+                in_tile,
+                SHARED_CHUNK,
+                threads,
+                Tracked(np.broadcast_to(words, (SHARED_CHUNK.elements, *words.shape[1:]))),
+            )
+        elif inside is not False:
+            state.store(
+                step, in_array, GLOBAL_CHUNK, inside, state.load(step, in_tile, SHARED_CHUNK, threads)
+            )
+    return []
+
+
+def _without_waiting(step: PtxStep) -> PtxStep:
+    """A step of the slice, with no waiting: each test of an `mbarrier` passes, and a product is 0."""
+    one = step.instruction
+    if form := bulk_form_of(one):
+        return replace(step, semantics=Semantics((), partial(_move_in_bulk, form)))
+    if one.name not in _NOT_RUN:
+        return step
+    is_test = not {"try_wait", "test_wait"}.isdisjoint(one.modifiers)
+    results = [Tracked(lanes(True, BOOL) if is_test else lanes(0, U32))] * len(step.results)
+    semantics = Semantics((), lambda state, step, mask: results)
+    return replace(step, semantics=semantics, constants=[], registers=[], adjustments=[], waits=None)
 
 
 def is_write(instruction: Instruction) -> bool:
     """Whether an instruction writes at its first address."""
-    writers = ("st", "stmatrix", "cp", "mbarrier", *ATOMICS)
+    writers = ("st", "stmatrix", "cp", *ATOMICS)
     return instruction.name in writers or "store" in instruction.modifiers
 
 
@@ -194,7 +235,8 @@ class SlicedProgram:
                 needed.add(name)
                 for one in decoded.flow.definitions.get(name, ()):
                     self.kept.add(one)
-                    unvisited += decoded.flow.reads[one]
+                    if one.guard or one.name not in _NOT_RUN:
+                        unvisited += decoded.flow.reads[one]
 
     def _keep_stores(self, functions: Sequence[DecodedFunction]) -> None:
         """Add the writes that a load of the slice may see, with all that they need."""
@@ -213,13 +255,15 @@ class SlicedProgram:
         is_needed = last and (
             last.instruction in self.kept or (self.has_stores and last.waits is Waits.BARRIER)
         )
-        if last and last.waits and not is_needed:
+        if last and last.waits and (not is_needed or last.instruction.name in _NOT_RUN):
             steps, last = [*steps, last], None
         sliced = []
         for step in steps:
             one = step.instruction
             if one in self.kept:
-                sliced.append(step)
+                if one.name in _NOT_RUN and one in self.addressing:
+                    sliced.append(_address_only(step, self.addressing[one]))
+                sliced.append(_without_waiting(step))
             elif one in self.addressing:
                 sliced.append(_address_only(step, self.addressing[one]))
             elif one.name == "cp" and one not in self.places:  # a commit or a wait
@@ -235,12 +279,12 @@ class SlicedProgram:
         indexed: dict[str, set[str]] = defaultdict(set)
         for decoded in functions:
             bases: dict[frozenset[str], set[str]] = defaultdict(set)
-            for one in decoded.steps.keys() & self.addressing.keys():
+            for one in decoded.steps.keys() & self.addressing.keys() & self.places.keys():
                 operands = (operand for operand in one.operands if isinstance(operand, MemoryOperand))
                 for operand, place in zip(operands, self.places[one]):
                     bases[place.origins].update(names_in([operand]))
             for origins, names in bases.items():
-                for load in decoded.flow.slice(names) & self.addressing.keys():
+                for load in decoded.flow.slice(names) & self.addressing.keys() & self.places.keys():
                     for key in self.places[load][-1].origins:
                         indexed[key] |= origins
         return indexed
@@ -251,9 +295,18 @@ def _places(decoded: DecodedFunction, program: PtxProgram) -> Iterator[tuple[Ins
     origins = pointer_origins(decoded.function, decoded.flow)
     params = {param.name for param in program.kernel.params}
     for one in decoded.steps:
-        if operands := [operand for operand in one.operands if isinstance(operand, MemoryOperand)]:
+        operands = [operand for operand in one.operands if isinstance(operand, MemoryOperand)][:2]
+        if operands and {one.name, *one.modifiers}.isdisjoint(("mbarrier", "prefetch")):
             scopes = [("shared",), ("global",)] if one.name == "cp" else [scopes_of(one)]
-            found = [frozenset(key for name in names_in([at]) for key in origins[name]) for at in operands]
+            scopes = scopes[::-1] if "bulk_group" in one.modifiers else scopes
+            found = [
+                frozenset(key for name in names_in([at.base]) for key in origins[name]) for at in operands
+            ]
+            # A tensor map stands for the array whose address it begins with.
+            found = [
+                frozenset(pointer_key(key, 0) for key in keys & params) if at.rest else keys
+                for at, keys in zip(operands, found)
+            ]
             if "param" in one.modifiers:  # those of calls have other names in the caller and the callee
                 scopes, found = [("param",)], [found[0] & params or frozenset(["of a call"])]
             elif not decoded.function.is_kernel:
