@@ -41,7 +41,7 @@ class BulkTransfer(NamedTuple):
     tile_offset: Value
 
 
-class _Sides(NamedTuple):
+class _IssuedTransfer(NamedTuple):
     """A transfer as only the threads that issue it see it."""
 
     memory: CheckedMemory
@@ -60,7 +60,7 @@ class BulkCopies:
         self.storers: dict[int, int] = {}  # the agent of each thread that has stored
 
     def load(self, site: int, transfer: BulkTransfer, barrier: BarrierPlace, mask: Mask) -> None:
-        memory, issuing, cells, inside, addresses = self._sides(site, transfer, mask)
+        memory, issuing, cells, inside, addresses = self._issued(site, transfer, mask)
         ticket = self.barriers.ticket(site, barrier, mask)
         if inside is not False:
             memory.check_read(site, transfer.array, cells, inside)
@@ -71,7 +71,7 @@ class BulkCopies:
         self.barriers.deliver(site, barrier, mask, transfer.box.box_bytes)
 
     def store(self, site: int, transfer: BulkTransfer, mask: Mask) -> None:
-        memory, issuing, cells, inside, addresses = self._sides(site, transfer, mask)
+        memory, issuing, cells, inside, addresses = self._issued(site, transfer, mask)
         clocks, threads = memory.ordering.clocks, memory.group.thread_numbers
         self.storers |= {thread: clocks.agent(("stores", thread)) for thread in threads.ravel().tolist()}
         agents = np.reshape([self.storers[thread] for thread in threads.ravel().tolist()], threads.shape)
@@ -95,7 +95,7 @@ class BulkCopies:
             own = mask & (self.group.thread_numbers == thread)
             self.memory.ordering.clocks.learn(agent, self.committed - pending, own)
 
-    def _sides(self, site: int, transfer: BulkTransfer, mask: Mask) -> _Sides:
+    def _issued(self, site: int, transfer: BulkTransfer, mask: Mask) -> _IssuedTransfer:
         box, array, array_offset, corner, tile, tile_offset = transfer
         memory = self.memory.of_threads(self.group.threads_with(mask))
         narrowed, unit = memory.group.narrowed, array.dtype.itemsize
@@ -107,7 +107,7 @@ class BulkCopies:
         _check_alignment(memory, site, transfer._replace(array_offset=base, corner=corner), start, mask)
         by_cell, by_chunk = (along(np.arange(0, box.box_bytes, step), LAUNCH_AXES) for step in (unit, CHUNK))
         offsets, inside = box.global_offset(corner, by_cell)
-        return _Sides(
+        return _IssuedTransfer(
             memory,
             mask,
             (base + offsets) // unit,
