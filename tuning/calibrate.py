@@ -1,23 +1,20 @@
 """Calibrate the cost model: measure varied schedules on a GPU, then fit its constants anywhere.
 
-    python -m tuning.calibrate record FOLDER [--seconds 60] [--each 40]
-    python -m tuning.calibrate fit data/calibration-h100-80gb-hbm3.csv [--write]
+    python -m tuning.gpu calibration
+    python -m tuning.calibrate data/h100-80gb-hbm3/calibration.jsonl [--write]
 
-`record` writes FOLDER/calibration-CARD.csv, a row a schedule, and beside it a JSON file with the card and the
-versions. `fit` rebuilds each row's kernel. It reports errors for each program under constants fitted
-without that program, and `--write` stores those fitted to all of them in the package.
+The fit rebuilds each kernel of the record. It reports errors for each program under constants fitted without
+that program, and `--write` stores those fitted to all of them in the package.
 """
 
 import argparse
-import csv
 import hashlib
 import json
 import math
 import random
-import time
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, astuple
+from functools import partial
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -25,10 +22,9 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from tuning.cases import example_arguments
-from tuning.provenance import card_label, provenance
+from tuning.cases import on_device
+from tuning.programs import OUTSIDE, PROGRAMS
 from tuning.recordings import (
-    CALIBRATION_VERSION,
     accuracy,
     plain_schedule,
     predicted,
@@ -40,15 +36,14 @@ from tuning.recordings import (
 from workbench import cost_model
 from workbench.auto import derive
 from workbench.cost_model import time_model
-from workbench.kernels import GALLERY
 from workbench.runtime import resolve_target
 from workbench.search.space.knobs import run_space
 
-COLUMNS = ["program", "sizes", "space", "time_ms", "spread", "registers", "spill_bytes", "source", "schedule"]
+CONSTANTS_VERSION = 1
+EACH, EACH_IN_REHEARSAL = 40, 4  # schedules of a case
 SLOWEST_MS = 30  # a schedule predicted to take longer is not worth the GPU's time
-COMPILING_AHEAD = 24
 
-# A kernel of the gallery, and the sizes that its entry makes arguments from.
+# A program, and the sizes that its entry makes arguments from.
 CASES = [
     ("saxpy", [2**25]),
     ("saxpy", [2**20 + 3]),
@@ -70,6 +65,12 @@ CASES = [
     ("matmul", [2048, 2048, 2048]),
     ("matmul", [500, 520, 504]),
     ("matmul_bias_relu", [2048, 2048, 2048]),
+    *((name, entry.sizes["large"]) for name, entry in OUTSIDE.items()),
+    # The model's terms for atomics, scans and loops that follow their data rest on these alone.
+    ("histogram", [2**24, 256]),
+    ("row_cumsum", [8192, 4096]),
+    ("full_cumsum", [2**25]),
+    ("masked_sum", [8192, 4096, 4096, 4096]),
 ]
 
 
@@ -101,7 +102,7 @@ def candidates(name, sizes, target):
     spaces = {
         "derived": derive(plain.graph, target),
         "careless": careless,
-        "gallery": lambda s, _: GALLERY[name].schedule(s),
+        "gallery": lambda s, _: PROGRAMS[name].schedule(s),
     }
     rng, seen = random.Random(f"{name}{sizes}"), set()
     for attempt in range(150):
@@ -121,63 +122,37 @@ def candidates(name, sizes, target):
             continue
         if digest(kernel) not in seen and cost_model.predict(kernel.functions) < SLOWEST_MS:
             seen.add(digest(kernel))
-            yield name, sizes, space, kernel
+            yield space, kernel
 
 
-def round_robin(iterators):
-    """An item from each iterator in rotation, so that every case has rows wherever the time runs out."""
-    waiting = deque(iterators)
-    while waiting:
-        iterator = waiting.popleft()
-        if (item := next(iterator, None)) is not None:
-            waiting.append(iterator)
-            yield item
+def cases(small):
+    chosen = [(name, PROGRAMS[name].sizes["small"]) for name, _ in CASES] if small else CASES
+    count = EACH_IN_REHEARSAL if small else EACH
+    return {
+        " ".join(map(str, (name, *sizes))): partial(measure, name, sizes, count) for name, sizes in chosen
+    }
 
 
-def compiled_ahead(items, pool):
-    queue = deque()
-    for item in items:
-        queue.append((item, pool.submit(item[-1].compile)))
-        while len(queue) > COMPILING_AHEAD or (queue and queue[0][1].done()):
-            yield queue.popleft()
-    yield from queue
-
-
-def record(folder, seconds, each, cases=CASES):
-    deadline, target = time.monotonic() + seconds, resolve_target("cuda")
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"calibration-{card_label()}.csv"
-    about = {"version": CALIBRATION_VERSION, "cache": "cold", **provenance(), "target": asdict(target)}
-    path.with_suffix(".json").write_text(json.dumps(about, indent=2) + "\n")
-    items = round_robin(islice(candidates(*case, target), each) for case in cases)
-    data, rows = {}, 0
-    with path.open("w", newline="", buffering=1) as file, ThreadPoolExecutor() as pool:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(COLUMNS)
-        for (name, sizes, space, kernel), compiling in compiled_ahead(items, pool):
-            case = name, json.dumps(sizes)
-            try:
-                compiled = compiling.result()
-                if case not in data:
-                    specs = GALLERY[name].make_arguments(*sizes)
-                    data[case] = example_arguments(kernel.graph, specs, on_gpu=True)
-                timing = kernel.time(*data[case], min_runs=5, max_runs=15, budget_ms=15, bound_ms=2)
-            except Exception as error:  # one failing kernel must not end the run
-                print(f"{name} failed under {kernel.schedule.to_json()}: {error}")
-                continue
-            figures = (
-                f"{timing.time_ms:.5g}",
-                f"{timing.spread:.3f}",
-                compiled.registers,
-                compiled.spill_bytes,
-            )
-            steps = json.dumps(json.loads(kernel.schedule.to_json()), separators=(",", ":"))
-            table.writerow([*case, space, *figures, digest(kernel), steps])
-            rows += 1
-            if time.monotonic() > deadline:
-                break
-    print(f"{rows} schedules measured on the {target.name}: {path}")
-    return path
+def measure(name, sizes, count):
+    """The row of a case. Its kernels compile while the later ones are lowered."""
+    with ThreadPoolExecutor() as pool:
+        drawn = islice(candidates(name, sizes, resolve_target("cuda")), count)
+        compiling = [(space, kernel, pool.submit(kernel.compile)) for space, kernel in drawn]
+    args, kernels = on_device(PROGRAMS[name].program, PROGRAMS[name].make_arguments(*sizes)), []
+    for space, kernel, compiled in compiling:
+        timing = kernel.time(*args, min_runs=5, max_runs=15, budget_ms=15, bound_ms=2)
+        kernels.append(
+            {
+                "space": space,
+                "time_ms": float(f"{timing.time_ms:.5g}"),
+                "spread": round(timing.spread, 3),
+                "registers": compiled.result().registers,
+                "spill_bytes": compiled.result().spill_bytes,
+                "source": digest(kernel),
+                "steps": kernel.schedule.to_json(),
+            }
+        )
+    return {"program": name, "sizes": sizes, "kernels": kernels}
 
 
 def load(path):
@@ -218,7 +193,7 @@ def fit(path, write):
     print(f"{frame.changed.sum()} kernels now have other CUDA than when they were measured.")
     constants = {name: float(f"{value:.3g}") for name, value in asdict(fitted(frame)).items()}
     text = json.dumps(
-        {"version": CALIBRATION_VERSION, "fitted_on": target.name, "constants": constants}, indent=2
+        {"version": CONSTANTS_VERSION, "fitted_on": target.name, "constants": constants}, indent=2
     )
     print(text)
     if write:
@@ -228,17 +203,9 @@ def fit(path, write):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    commands = parser.add_subparsers(required=True)
-    recording, fitting = commands.add_parser("record"), commands.add_parser("fit")
-    recording.add_argument("folder", type=Path)
-    recording.add_argument("--seconds", type=float, default=60, help="stop after this long")
-    recording.add_argument("--each", type=int, default=40, help="schedules for each case")
-    recording.set_defaults(command=record)
-    fitting.add_argument("path", type=Path)
-    fitting.add_argument("--write", action="store_true", help="store the constants in the package")
-    fitting.set_defaults(command=fit)
-    options = vars(parser.parse_args())
-    options.pop("command")(**options)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--write", action="store_true", help="store the constants in the package")
+    fit(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tuning.programs import PROGRAMS
 from workbench.kernels import GALLERY
 from workbench.runtime import load_cupy
 from workbench.runtime.binding import bind, placeholders
@@ -46,14 +47,17 @@ def example_arguments(graph, args=(), on_gpu=False):
 
 
 def device_arguments(name, size):
-    specs = GALLERY[name].arguments(size)
-    args = example_arguments(GALLERY[name].program.graph(*specs), specs, on_gpu=True)
+    return on_device(PROGRAMS[name].program, PROGRAMS[name].arguments(size))
+
+
+def on_device(program, specs):
+    args = example_arguments(program.graph(*specs), specs, on_gpu=True)
     return [load_cupy().asarray(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
 
 
 def least_bytes(name, args):
     """The bytes that any kernel must move: each live element of an input once, and each result once."""
-    graph = GALLERY[name].program.graph(*args)
+    graph = PROGRAMS[name].program.graph(*args)
     sizes = {t.name: math.prod(t.static_shape) * t.dtype.itemsize for t in (*graph.inputs, *graph.outputs)}
     match name:
         case "embedding":  # only the rows that it picks

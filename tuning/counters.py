@@ -1,28 +1,25 @@
-"""Compare the profiler's sectors and wavefronts with Nsight Compute's, on a GPU.
+"""The profiler's sectors and wavefronts beside Nsight Compute's, for `python -m tuning.gpu counters`.
 
-    python -m tuning.counters FOLDER [--ncu PATH]
-
-It writes FOLDER/counters-CARD.csv, a row for each kernel and counter, the kernels' steps, and Nsight
-Compute's own log. Each kernel is counted from its IR, and from its PTX as a hand-written one would be.
+A row holds a kernel's steps and what was measured. Our own counts are worked out whenever it is read.
 """
 
-import argparse
 import csv
-import json
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 import workbench as wb
-from tuning.provenance import card_label, provenance
-from tuning.recordings import VERSION, description, target_of
 from tuning.step_table import StepTable
 from workbench import kernels
+from workbench.auto import default_schedule
 from workbench.runtime import load_cupy, resolve_target
 
+COMMAND = "ncu"
 METRICS = {
     "load sectors": "l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum",
     "store sectors": "l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum",
@@ -51,8 +48,8 @@ def transpose(A):
     return wb.compute(A.shape[::-1], lambda i, j: A[j, i], name="T")
 
 
-def cases(target):
-    """A name, a schedule and its arguments."""
+def _schedules():
+    """A name, a schedule and its arguments. One with no steps stands for the default."""
     x = wb.spec((32 * THREADS,), "float32")
     for stride, offset in ((1, 0), (2, 0), (32, 0), (1, 1)):
         s = pick.schedule(x, stride=stride, offset=offset).split("i", 256, into=("b", "t"))
@@ -82,29 +79,36 @@ def cases(target):
         ("matmul, float32", kernels.matmul, [a, a]),
         ("matmul, float16", kernels.matmul, [halves, halves]),
     ):
-        yield name, program.auto_schedule(*args, target=target), args
+        yield name, program.schedule(*args), args
 
 
-def built():
-    target = resolve_target("cuda")
-    return [(name, schedule.build(target), args) for name, schedule, args in cases(target)]
+@cache
+def _by_name():
+    return {name: (schedule, args) for name, schedule, args in _schedules()}
 
 
-def rebuilt(path):
-    """As `built`, but each kernel has the steps that the recording holds, in place of today's."""
-    target, steps, numbers = target_of(path), StepTable(path), description(path)["steps"]
-    return [
-        (name, wb.Schedule(schedule.graph).apply(steps.saved(numbers[name])).build(target), args)
-        for name, schedule, args in cases(target)
-        if name in numbers
-    ]
+def cases(small):
+    return {name: partial(measure, name) for name in _by_name()}
 
 
-def launch_each():
+def built(name):
+    (schedule, _), target = _by_name()[name], resolve_target("cuda")
+    return (schedule if schedule.steps else default_schedule(schedule, target)).build(target)
+
+
+def launch(name):
     """What runs under Nsight Compute."""
-    for _, kernel, args in built():
-        kernel(*(np.ones(each.shape, each.dtype.numpy) for each in args))
+    built(name)(*(np.ones(each.shape, each.dtype.numpy) for each in _by_name()[name][1]))
     load_cupy().cuda.get_current_stream().synchronize()
+
+
+def counted_today(row, record, target):
+    """Our counts for the kernel of a row, which is rebuilt from its recorded steps."""
+    (schedule, args), steps = (
+        _by_name()[row["case"]],
+        StepTable(record.path).saved(row["kernels"][0]["steps"]),
+    )
+    return our_counts(wb.Schedule(schedule.graph).apply(steps).build(target).predict(*args))
 
 
 def our_counts(profile):
@@ -126,48 +130,19 @@ def parse(log):
     return list(launches.values())
 
 
-def compare(folder, ncu):
-    kernels_built = built()
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"counters-{card_label()}.csv"
-    log = path.with_suffix(".log")
-    options = ["--clock-control", "none", "--csv", "--print-units", "base", "--log-file", log]
-    chosen = ["--kernel-name", "regex:_kernel", "--metrics", ",".join(METRICS.values())]
-    finished = subprocess.run(
-        [ncu, *options, *chosen, sys.executable, "-m", "tuning.counters", folder, "--launch"]
-    )
-    measured = parse(log.read_text())
-    if finished.returncode or len(measured) != sum(len(kernel.functions) for _, kernel, _ in kernels_built):
-        raise SystemExit(f"Nsight Compute did not profile every launch:\n{log.read_text()[-2000:]}")
-    steps = StepTable.emptied(path)
-    numbers = {name: steps.add(kernel.schedule.to_json()) for name, kernel, _ in kernels_built}
-    about = {"version": VERSION, **provenance(), "steps": numbers}
-    path.with_suffix(".json").write_text(json.dumps(about, indent=2) + "\n")
-    with path.open("w", newline="") as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(["kernel", "counter", "simulated", "measured", "simulated from PTX"])
-        for name, kernel, args in kernels_built:
-            launches = [measured.pop(0) for _ in kernel.functions]
-            from_ptx = our_counts(kernel.with_source(kernel.source).predict(*args))
-            for counter, ours in our_counts(kernel.predict(*args)).items():
-                theirs = sum(launch[METRICS[counter]] for launch in launches)
-                if ours or theirs:
-                    table.writerow([name, counter, ours, f"{theirs:.0f}", from_ptx[counter]])
-    print(path.read_text())
-    return path
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--ncu", default="ncu", help="Nsight Compute's command")
-    parser.add_argument("--launch", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.launch:
-        launch_each()
-    else:
-        compare(options.folder, options.ncu)
+def measure(name):
+    kernel = built(name)
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "ncu.log"
+        options = ["--clock-control", "none", "--csv", "--print-units", "base", "--log-file", log]
+        chosen = ["--kernel-name", "regex:_kernel", "--metrics", ",".join(METRICS.values())]
+        finished = subprocess.run([COMMAND, *options, *chosen, sys.executable, "-m", "tuning.counters", name])
+        text = log.read_text()
+    if finished.returncode or len(launches := parse(text)) != len(kernel.functions):
+        raise RuntimeError(f"Nsight Compute did not profile every launch: {text[-400:]}")
+    counts = {counter: round(sum(each[metric] for each in launches)) for counter, metric in METRICS.items()}
+    return {"counts": counts, "kernels": [{"steps": kernel.schedule.to_json()}]}
 
 
 if __name__ == "__main__":
-    main()
+    launch(*sys.argv[1:])

@@ -1,6 +1,6 @@
 """Random programs under random schedules: each must equal the reference on the simulator, or be refused.
 
-    python -m tuning.fuzz [--schedules 20000] [--first 0] [--host-every 0] [--ptx]
+    python -m tuning.fuzz [--schedules 20000] [--first 0] [--host-every 0] [--ptx] [--gpu]
 
 It prints each failure, cut down to the steps that it needs, and then the share refused by reason.
 `--first N --schedules 1` repeats one case. Run it in a clone: the generators are in tests/support.
@@ -35,7 +35,7 @@ def sample_of(number):
     return any_program(Random(number))
 
 
-def verify(sample, schedule, on_host, as_ptx, spoilt):
+def verify(sample, schedule, on_host, as_ptx, spoilt, on_gpu=False):
     """False if it is too long to simulate, or its results cannot be judged."""
     kernel = schedule.build("sim")
     if not is_quick(kernel, sample) or not sample.check(kernel):
@@ -45,12 +45,16 @@ def verify(sample, schedule, on_host, as_ptx, spoilt):
         sample.check_with_bad_index(kernel, Random(spoilt))
     assert not as_ptx or sample.check(kernel, as_ptx=True)
     for fused in (False, True) if on_host else ():
-        results = run_on_host(kernel, *sample.arrays, fused=fused)
-        comparison = expect(kernel.graph, sample.arrays).compare(
-            results if kernel.graph.returns_tuple else [results]
-        )
-        assert comparison.ok, f"as CUDA text: {comparison}"
+        assert_right(sample, kernel, run_on_host(kernel, *sample.arrays, fused=fused), "as CUDA text")
+    if on_gpu:
+        assert_right(sample, kernel, kernel.on("cuda")(*sample.arrays), "on the GPU")
     return True
+
+
+def assert_right(sample, kernel, results, where):
+    results = results if kernel.graph.returns_tuple else [results]
+    comparison = expect(kernel.graph, sample.arrays).compare(results)
+    assert comparison.ok, f"{where}: {comparison}"
 
 
 def matches_numpy(sample, graph):
@@ -179,6 +183,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first case's seed")
     parser.add_argument("--host-every", type=int, default=0, help="run each N-th under the sanitizers too")
     parser.add_argument("--ptx", action="store_true", help="compile each with NVRTC, and check its PTX too")
+    parser.add_argument("--gpu", action="store_true", help="run each on the GPU too")
     options = parser.parse_args()
 
     tally = Tally()
@@ -186,7 +191,8 @@ def main():
     with until_stopped():
         for seed in takewhile(lambda _: tally.total < options.schedules, count(options.first)):
             on_host = options.host_every and seed % options.host_every == 0
-            tally.run(seed, on_host=on_host, as_ptx=options.ptx, spoilt=None if seed % 3 else seed)
+            spoilt = None if seed % 3 else seed
+            tally.run(seed, on_host=on_host, as_ptx=options.ptx, spoilt=spoilt, on_gpu=options.gpu)
     tally.report()
     return bool(tally.failed)
 

@@ -1,6 +1,9 @@
-"""The gallery's kernels as people write them with CuPy and PyTorch. Each takes the library's module first."""
+"""The timed programs as people write them with CuPy and PyTorch. Each takes the library's module first."""
 
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
+
+from workbench.runtime.launcher.arrays import to_torch
 
 
 def _cupy_softmax(xp, x):
@@ -80,11 +83,23 @@ def _torch_mandelbrot(torch, real, imaginary):
     return count
 
 
-def _flash_attention(torch, q, k, v):
+def _attention(torch, q, k, v, is_causal=False):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+
+
+def _with_back_end(name, attention, torch, *args):
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    with sdpa_kernel(getattr(SDPBackend, name)):
+        return attention(torch, *args)
+
+
+def _conv2d(torch, x, w):
+    return torch.nn.functional.conv2d(x, w, padding="same")
+
+
+def _torch_bias_gelu(torch, a, b, bias):
+    return torch.nn.functional.gelu(torch.addmm(bias, a, b), approximate="tanh")
 
 
 def _torch_decode_attention(torch, q, k, v, lengths):
@@ -135,7 +150,10 @@ TORCH = {
     "cross_entropy": lambda torch, x, labels: torch.nn.functional.cross_entropy(x, labels, reduction="none"),
     "embedding": lambda torch, table, ids: torch.nn.functional.embedding(ids, table),
     "stencil": lambda torch, u: _laplacian(torch.nn.functional.pad(u, (1, 1, 1, 1)), u),
-    "conv2d": lambda torch, x, w: torch.nn.functional.conv2d(x, w, padding="same"),
+    "conv2d": _conv2d,
+    "conv2d_float16": _conv2d,
+    **dict.fromkeys(["matmul_float16", "matmul_bfloat16"], _BOTH["matmul"]),
+    "matmul_bias_gelu": _torch_bias_gelu,
     "matmul_bias_relu": lambda torch, a, b, bias: torch.relu(torch.addmm(bias, a, b)),
     "plain_layer_norm": lambda torch, x, *affine: torch.nn.functional.layer_norm(x, x.shape[1:], *affine),
     "histogram": lambda torch, x: torch.bincount(x, minlength=256),
@@ -147,7 +165,8 @@ TORCH = {
     "masked_sum": _torch_masked_sum,
     "top_logits": lambda torch, x: torch.topk(x, 50),
     "mandelbrot": _torch_mandelbrot,
-    "causal_attention": _flash_attention,
+    "attention": _attention,
+    "causal_attention": partial(_attention, is_causal=True),
     "decode_attention": _torch_decode_attention,
 }
 
@@ -160,7 +179,10 @@ def _cub_scan(cupy, x):
 
 
 def _cub_histogram(cupy, x):
-    """CUB's own call. `cupy.bincount` would first wait for the least and the largest byte."""
+    """CUB's own call. `cupy.bincount` would first wait for the least and the largest byte.
+
+    CuPy builds it with 64-bit counters only, and CUB may be faster with 32.
+    """
     from cupy.cuda import cub
 
     return partial(cub.device_histogram, x, cupy.zeros(256, "int64"), 257)
@@ -175,9 +197,10 @@ def _cusparse_spmv(cupy, starts, columns, values, x):
 
 
 # The mandelbrot that a CuPy user would write for speed: a loop in C, which is the only way to leave it early.
+# CuPy reserves the names `n` and `i`.
 _ESCAPE = """
 T x = 0, y = 0;
-for (n = 0; n < 1000 && x * x + y * y <= 4; ++n) {
+for (count = 0; count < 1000 && x * x + y * y <= 4; ++count) {
     const T next = x * x - y * y + re;
     y = 2 * x * y + im;
     x = next;
@@ -187,7 +210,7 @@ for (n = 0; n < 1000 && x * x + y * y <= 4; ++n) {
 
 def _c_mandelbrot(cupy, real, imaginary):
     return partial(
-        cupy.ElementwiseKernel("T re, T im", "int64 n", _ESCAPE, "escape"), real, imaginary[:, None]
+        cupy.ElementwiseKernel("T re, T im", "int64 count", _ESCAPE, "escape"), real, imaginary[:, None]
     )
 
 
@@ -201,12 +224,87 @@ NATIVE = {
 
 # Programs of several operations, which torch.compile fuses too.
 FUSED = ("saxpy", "bias_gelu", "swiglu", "softmax", "layer_norm", "rms_norm", "cross_entropy", "stencil")
-FUSED += ("plain_layer_norm", "row_cumsum", "column_cumsum", "masked_sum")
-CONTRACTIONS = ("conv2d", "matmul", "matmul_bias_relu", "causal_attention")
+FUSED += (
+    "plain_layer_norm",
+    "row_cumsum",
+    "column_cumsum",
+    "masked_sum",
+    "matmul_bias_relu",
+    "matmul_bias_gelu",
+)
+ATTENTION = ("attention", "causal_attention")
+PRODUCTS = ("matmul", "matmul_float16", "matmul_bfloat16", "matmul_bias_relu", "matmul_bias_gelu")
+CONTRACTIONS = ("conv2d", "conv2d_float16", *PRODUCTS, *ATTENTION)
+BACK_ENDS = {
+    "flash": "FLASH_ATTENTION",
+    "cudnn": "CUDNN_ATTENTION",
+    "efficient": "EFFICIENT_ATTENTION",
+    "math": "MATH",
+}
 
 
-def compiled(torch, name):
-    """torch.compile's version, for the shapes of its first call."""
-    torch.compiler.reset()
+def in_pytorch(name):
+    """Each way to run a program in PyTorch, by its label. "cublas" is the product alone, with no epilogue."""
     function = TORCH[name]
-    return torch.compile(lambda *args: function(torch, *args), dynamic=False)
+    found = {"torch": function}
+    if name in ATTENTION:
+        found |= {label: partial(_with_back_end, each, function) for label, each in BACK_ENDS.items()}
+    if name in PRODUCTS:
+        found["cublas"] = lambda torch, a, b, *bias: a @ b
+    if name.startswith("matmul_bias"):  # one call, with the bias and the activation in cuBLASLt's epilogue
+        is_gelu = name.endswith("gelu")
+        found["cublaslt"] = lambda torch, a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=is_gelu)
+    return found
+
+
+@cache
+def cuda_torch():
+    """PyTorch, or None if it is missing or has no CUDA. TF32 is off, and cuDNN tries all its algorithms."""
+    if not find_spec("torch"):
+        return None
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    return torch if torch.cuda.is_available() else None
+
+
+def free_memory(cupy):
+    """Both libraries keep what they have freed, and the tuner's worker would find none left."""
+    cupy.get_default_memory_pool().free_all_blocks()
+    if torch := cuda_torch():
+        torch.cuda.empty_cache()
+
+
+def _set_ups(name, cupy, args):
+    """For each peer, a function that sets it up and gives the call to time."""
+    found = {}
+    if name in CUPY:
+        found["cupy"] = lambda: partial(CUPY[name], cupy, *args)
+    if name in NATIVE:
+        label, set_up = NATIVE[name]
+        found[label] = partial(set_up, cupy, *args)
+    if torch := cuda_torch():
+
+        def on_tensors(function):
+            return partial(function, *(to_torch(arg) if hasattr(arg, "shape") else arg for arg in args))
+
+        def compiled():
+            torch.compiler.reset()
+            return on_tensors(torch.compile(lambda *args: TORCH[name](torch, *args), dynamic=False))
+
+        found |= {label: partial(on_tensors, partial(f, torch)) for label, f in in_pytorch(name).items()}
+        found |= {"torch.compile": compiled} if name in FUSED else {}
+    return found
+
+
+def calls_for(name, cupy, args):
+    """The peers' calls that run here, and the errors of the others, since a library's build may lack one."""
+    calls, errors = {}, {}
+    for label, set_up in _set_ups(name, cupy, args).items():
+        try:
+            (call := set_up())()
+            calls[label] = call
+        except Exception as error:
+            errors[label] = repr(error)[:200]
+    return calls, errors

@@ -1,11 +1,13 @@
 """Where a measurement came from."""
 
+import hashlib
 import os
 import platform
 import re
 import shutil
 import subprocess
 from datetime import UTC, datetime
+from importlib import metadata, util
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +30,29 @@ def commit():
     return (found or "unknown").strip()
 
 
+def sources():
+    """A hash of the code that a measurement can depend on. Unlike the commit, it changes with every edit."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for folder in ("workbench", "tuning", "tests", "notebooks"):
+        for path in sorted((root / folder).rglob("*")):
+            if path.suffix in (".py", ".json", ".template", ".ipynb"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def now():
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%MZ")
+
+
 def provenance():
     return {
         "card": resolve_target("cuda").name,
-        "date": datetime.now(UTC).date().isoformat(),
         "commit": commit(),
+        "sources": sources(),
         "driver": devices.find_gpu().driver_version,
         "nvrtc": ".".join(map(str, cuda.nvrtc_version())),
         "cupy": getattr(load_cupy(), "__version__", "unknown"),
         "numpy": np.__version__,
+        "torch": metadata.version("torch") if util.find_spec("torch") else None,
         "python": platform.python_version(),
     }

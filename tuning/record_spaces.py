@@ -1,9 +1,9 @@
 """Time every point of the gallery's derived spaces on a GPU, or a random sample of the large spaces.
 
-    python -m tuning.record_spaces --out data --kernel softmax --size large
+    python -m tuning.record_spaces --kernel softmax --size large
 
-It writes one CSV, with a row for each schedule: its time, registers and steps, and then its knobs.
-`wb.replay` takes the times and knobs of one kernel and size.
+It writes one CSV in the card's folder, with a row for each schedule: its time, registers and steps, and then
+its knobs. `wb.replay` takes the times and knobs of one kernel and size.
 """
 
 import argparse
@@ -16,8 +16,8 @@ import pandas as pd
 
 import workbench as wb
 from tuning import cases
-from tuning.provenance import card_label, provenance
-from tuning.recordings import VERSION
+from tuning.provenance import card_label, now, provenance
+from tuning.records import DATA, describe_card
 from tuning.step_table import StepTable
 from workbench.auto import derive
 from workbench.kernels import GALLERY
@@ -65,12 +65,13 @@ def main():
     )
     cases.add_filters(parser)
     parser.add_argument("--most", type=int, default=150, help="schedules for each kernel and size")
-    parser.add_argument("--out", type=Path, default=Path("data"))
+    parser.add_argument("--out", type=Path, default=DATA)
     parser.add_argument("--label", default="spaces")
     options = parser.parse_args()
     target, rows, current = resolve_target("cuda"), [], None
-    path = options.out / f"{card_label()}-{options.label}.csv"
-    path.with_suffix(".json").write_text(json.dumps({"version": VERSION, **provenance()}, indent=1) + "\n")
+    path = options.out / card_label() / f"{options.label}.csv"
+    describe_card(path.parent, target)
+    path.with_suffix(".json").write_text(json.dumps({"date": now(), **provenance()}, indent=1) + "\n")
     steps = StepTable.emptied(path)
 
     with multiprocessing.get_context("spawn").Pool(max(multiprocessing.cpu_count() - 2, 1)) as pool:

@@ -1,83 +1,52 @@
 """Rebuild the kernels that were measured for data/, and score the cost model on them.
 
-    python -m tuning.recordings data/h100-80gb-hbm3-spaces.csv
+    python -m tuning.recordings data/h100-80gb-hbm3/spaces.csv
 
-A recording is read as a table with a row for each measured kernel: its `program` and `sizes` in the gallery,
-its `time_ms`, and its `schedule` as saved steps. No template takes part in rebuilding it, so a measurement
-is still compared with the kernel that was measured after the default schedules have changed.
+A recording is read as a table with a row for each measured kernel: its `program` and `sizes`, its `time_ms`,
+and its `schedule` as saved steps. No template takes part in rebuilding it, so a measurement is still compared
+with the kernel that was measured after the default schedules have changed.
 """
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from tuning.programs import PROGRAMS
+from tuning.records import Record, card_in
 from tuning.step_table import StepTable
 from workbench import cost_model
 from workbench.cost_model import time_model
-from workbench.kernels import GALLERY
-from workbench.targets import H100, Target
 
-VERSION = 2  # of the recordings that have a StepTable. The first had only knobs, and no version.
-CALIBRATION_VERSION = 1  # a calibration has the steps in its rows
 CASE = ["program", "sizes"]
 
 
 def plain_schedule(name, sizes):
-    return GALLERY[name].program.schedule(*GALLERY[name].make_arguments(*sizes))
-
-
-def description(path):
-    """The JSON file of a recording."""
-    about = json.loads(path.with_suffix(".json").read_text())
-    if "version" not in about:
-        raise SystemExit(f"{path} does not hold the steps of its kernels, so record it again")
-    known = CALIBRATION_VERSION if "target" in about else VERSION
-    if about["version"] != known:
-        raise SystemExit(f"{path} has version {about['version']}, and this script reads {known}")
-    return about
+    return PROGRAMS[name].program.schedule(*PROGRAMS[name].make_arguments(*sizes))
 
 
 def target_of(path):
-    """The card that a recording was made on. Only a calibration stores its limits and rates."""
-    about = description(path)
-    if "target" in about:
-        card = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in about["target"].items()
-        }
-        return replace(Target(**card), simulated=True)
-    if about["card"] != "NVIDIA H100 80GB HBM3":
-        raise SystemExit(f"{path} does not hold the limits and rates of its card, the {about['card']}")
-    return H100
-
-
-def _gallery_table(runs):
-    """The default, hand-written and tuned kernels that tuning.gpu timed."""
-    rows = [
-        (run["kernel"], run["size"], run["ms"][label], None, steps)
-        for run in runs
-        for label, steps in run.get("steps", {}).items()
-    ]
-    return pd.DataFrame(rows, columns=["kernel", "size", "time_ms", "registers", "steps"])
+    """The card that a recording was made on."""
+    return card_in(path.parent)
 
 
 def read(path):
-    """The rows of a recording of times, in any of the three formats."""
-    about, steps = description(path), StepTable(path)
-    if path.suffix == ".json":
-        table = _gallery_table(about["rows"])
+    """The timed kernels of a part of `tuning.gpu`, or of a table that `tuning.record_spaces` wrote."""
+    if not path.is_file() or not StepTable(path).path.exists():
+        raise SystemExit(f"{path} is no recording with the steps of its kernels beside it")
+    if path.suffix == ".csv":
+        table = pd.read_csv(path, dtype={"steps": str})
+        sizes = [json.dumps(PROGRAMS[name].sizes[size]) for name, size in zip(table.kernel, table["size"])]
+        table = table[["time_ms", "registers", "steps"]].assign(program=table.kernel, sizes=sizes)
     else:
-        table = pd.read_csv(path, dtype={"source": str, "steps": str})
-    if "schedule" in table:
-        return table
-    return table[["time_ms", "registers"]].assign(
-        program=table.kernel,
-        sizes=[json.dumps(GALLERY[name].sizes[size]) for name, size in zip(table.kernel, table["size"])],
-        schedule=table.steps.map(steps.saved, na_action="ignore"),
-    )
+        table = pd.DataFrame(
+            {"program": row["program"], "sizes": json.dumps(row["sizes"]), **kernel}
+            for row in Record(path).results
+            for kernel in row.get("kernels", ())
+        )
+    return table.assign(schedule=table.steps.map(StepTable(path).saved, na_action="ignore"))
 
 
 def stratified(frame, count):

@@ -1,25 +1,20 @@
-"""Set the simulator's faults beside compute-sanitizer's, on a GPU.
+"""The simulator's faults beside compute-sanitizer's: the part `sanitizer` of `python -m tuning.gpu`.
 
-    python -m tuning.sanitizer FOLDER [--sanitizer PATH]
-
-It runs each classic mistake of tests/support, and its correction, under the tool for that kind of fault. It
-writes FOLDER/sanitizer-CARD.csv. Kinds that no tool looks for, such as a kernel that never finishes, are left
-out. Run it in a clone.
+It runs each classic mistake of tests/support, and its correction, under the tool for that kind of fault.
+Kinds that no tool looks for, such as a kernel that never finishes, are left out.
 """
 
-import argparse
-import csv
-import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
+from os import cpu_count
 
 import workbench as wb
 from tests.support.classic_mistakes import MISTAKES
-from tuning.provenance import card_label, provenance
 from workbench.runtime import load_cupy
 
+COMMAND = "compute-sanitizer"
 TOOLS = {
     **dict.fromkeys(["out of bounds", "misaligned", "assertion"], "memcheck"),
     **dict.fromkeys(["race", "copy in flight"], "racecheck"),
@@ -44,9 +39,9 @@ def simulated(name, corrected):
     return "clean"
 
 
-def sanitized(sanitizer, name, corrected):
-    command = [sanitizer, "--tool", TOOLS[MISTAKES[name].kind], "--error-exitcode", str(FOUND)]
-    command += [sys.executable, "-m", "tuning.sanitizer", ".", "--launch", name, *["--corrected"] * corrected]
+def sanitized(name, corrected):
+    command = [COMMAND, "--tool", TOOLS[MISTAKES[name].kind], "--error-exitcode", str(FOUND)]
+    command += [sys.executable, "-m", "tuning.sanitizer", name, *["corrected"] * corrected]
     try:
         status = subprocess.run(command, capture_output=True, timeout=SECONDS).returncode
     except subprocess.TimeoutExpired:
@@ -54,35 +49,28 @@ def sanitized(sanitizer, name, corrected):
     return {0: "clean", FOUND: "error"}.get(status, "launch failed")
 
 
-def compare(folder, sanitizer):
-    cases = [
-        (name, fixed) for name, each in MISTAKES.items() if each.kind in TOOLS for fixed in (False, True)
-    ]
-    with ThreadPoolExecutor(8) as pool:
-        verdicts = list(pool.map(lambda case: sanitized(sanitizer, *case), cases))
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"sanitizer-{card_label()}.csv"
-    path.with_suffix(".json").write_text(json.dumps(provenance(), indent=2) + "\n")
-    with path.open("w", newline="") as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(["mistake", "corrected", "simulator", "tool", "compute-sanitizer"])
-        for (name, corrected), verdict in zip(cases, verdicts):
-            table.writerow([name, corrected, simulated(name, corrected), TOOLS[MISTAKES[name].kind], verdict])
-    print(path.read_text())
+def cases(small):
+    """One for each kind of fault. A rehearsal takes only its first mistake."""
+    names = {kind: [name for name, each in MISTAKES.items() if each.kind == kind] for kind in TOOLS}
+    return {
+        kind: partial(compare, kind, names[kind][: 1 if small else None]) for kind in TOOLS if names[kind]
+    }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--sanitizer", default="compute-sanitizer", help="its command")
-    parser.add_argument("--launch", help=argparse.SUPPRESS)
-    parser.add_argument("--corrected", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.launch:
-        launch(options.launch, options.corrected)
-    else:
-        compare(options.folder, options.sanitizer)
+def compare(kind, names):
+    runs = [(name, corrected) for name in names for corrected in (False, True)]
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        verdicts = list(pool.map(sanitized, *zip(*runs)))
+    if "clean" not in verdicts:
+        raise RuntimeError(f"not even a correction ran clean under {COMMAND}, so it may not support this GPU")
+    return {
+        "tool": TOOLS[kind],
+        "runs": [
+            {"mistake": name, "corrected": fixed, "simulator": simulated(name, fixed), "sanitizer": verdict}
+            for (name, fixed), verdict in zip(runs, verdicts)
+        ],
+    }
 
 
 if __name__ == "__main__":
-    main()
+    launch(sys.argv[1], corrected=len(sys.argv) > 2)

@@ -11,21 +11,21 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tuning import counters, recordings
+from tuning import counters, recordings, records
 from workbench.cost_model import time_model
 
-DATA = Path(__file__).parents[2] / "data"
-COUNTERS = DATA / "counters-h100-80gb-hbm3.csv"
+DATA = records.DATA / "h100-80gb-hbm3"
+COUNTERS = DATA / "counters.jsonl"
 MARGIN = 1.03  # on errors, and on what a rank correlation lacks from 1
 
 # The schedules sampled from each case, how many of them have steps, and `recordings.scores`. A gallery
 # run times three schedules that are mostly within noise of each other, so their order is not held.
 SCORES = {
-    "calibration-h100-80gb-hbm3.csv": (10, 200, (0.0367, 0.1941, 0.0721, 0.8848)),
-    "h100-80gb-hbm3-spaces.csv": (5, 211, (0.0504, 0.2858, 0.1124, 0.7093)),
-    "h100-80gb-hbm3-mm.csv": (24, 35, (0.0735, 0.1982, 0.1207, 0.6793)),
-    "h100-80gb-hbm3-large.json": (3, 48, (0.0254, 0.0984, 0.0425, None)),
-    "h100-80gb-hbm3-five-kernels.json": (3, 25, (0.0480, 0.1981, 0.0735, None)),
+    "calibration.jsonl": (10, 200, (0.0367, 0.1941, 0.0721, 0.8848)),
+    "spaces.csv": (5, 211, (0.0504, 0.2858, 0.1124, 0.7093)),
+    "mm.csv": (24, 35, (0.0735, 0.1982, 0.1207, 0.6793)),
+    "gallery.jsonl": (3, 43, (0.0259, 0.0592, 0.0285, None)),
+    "targets.jsonl": (3, 15, (0.0964, 0.2148, 0.1031, None)),
 }
 # How many recorded counts ours equal, and the mean of the difference over the larger of the two.
 COUNTS = {
@@ -54,9 +54,8 @@ def worse_scores(name, frame, constants=None):
 
 
 def test_every_recording_is_held():
-    tables = set(DATA.glob("*.csv")) - {DATA / "op-db.csv"}  # which holds no times
-    runs = {path for path in DATA.glob("*.json") if path.with_suffix(".csv") not in tables}
-    assert {path.name for path in tables | runs} == {*SCORES, COUNTERS.name}
+    with_kernels = {path.name.split(".")[0] for path in DATA.glob("*.steps.jsonl")}
+    assert with_kernels == {Path(name).stem for name in (*SCORES, COUNTERS)}
 
 
 @pytest.mark.parametrize("name", SCORES)
@@ -83,13 +82,9 @@ def test_a_dropped_term_is_noticed(term):
 
 
 def test_counts_are_no_further_from_nsight_computes():
-    table = pd.read_csv(COUNTERS)
-    ours = {
-        name: counters.our_counts(kernel.predict(*args)) for name, kernel, args in counters.rebuilt(COUNTERS)
-    }
-    # The file leaves out the counts that were zero on both sides.
-    measured = table.set_index(["kernel", "counter"]).measured.unstack(fill_value=0)
-    counted = pd.DataFrame(ours).T.loc[measured.index, measured.columns]
+    record, target = records.Record(COUNTERS), records.card_in(DATA)
+    measured = pd.DataFrame(row["counts"] for row in record.results)
+    counted = pd.DataFrame(counters.counted_today(row, record, target) for row in record.results)
     errors = ((counted - measured).abs() / counted.clip(lower=measured)).fillna(0)
     now = {name: (int((column == 0).sum()), float(column.mean())) for name, column in errors.items()}
     print(now)

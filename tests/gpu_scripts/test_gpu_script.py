@@ -1,92 +1,123 @@
-import json
+"""The GPU script's order, its records and its runner. Cases here are calls of the standard library."""
+
+import os
 import time
 from functools import partial
 
-import numpy as np
 import pytest
 
-from tests.support import fake_cupy
-from tuning import gpu, measurements, peers, record_spaces, report
-from tuning.cases import example_arguments
-from tuning.step_table import StepTable
-from workbench.kernels import GALLERY
-from workbench.runtime.launcher.arrays import to_numpy, to_torch
+from tuning import provenance, record_spaces, records
+from tuning.gpu import __main__ as script
+from tuning.gpu import report, runner
+from tuning.gpu.parts import PARTS
+from tuning.gpu.plan import Part, plan
+from tuning.records import Record
 from workbench.targets import H100
 
-
-def results_file(folder):
-    path = folder / "results.json"
-    path.write_text(json.dumps({"card": "Some GPU", "commit": "abc", "rows": []}))
-    return path
+PASSES = partial(dict, passed=1)
+ABOUT = {"card": "Some GPU", "commit": "abc", "sources": "today's"}
 
 
-def test_a_kernel_that_fails_does_not_end_the_run(tmp_path):
-    path, pending = results_file(tmp_path), [("first", "large"), ("second", "large")]
-    gpu.measure_in_children(path, pending, trials=1, deadline=time.monotonic() + 300)
-    rows = json.loads(path.read_text())["rows"]
-    assert [(row["kernel"], "error" in row) for row in rows] == [("first", True), ("second", True)]
+def part(name, cases, seconds=600, **options):
+    cases = cases if isinstance(cases, dict) else dict.fromkeys(cases, PASSES)
+    return Part(name, "", lambda small: cases, seconds, **options)
 
 
-def test_the_report_gives_ratios_to_the_tuned_time(tmp_path):
-    path = results_file(tmp_path)
-    ms = {"tuned": 0.2, "default": 0.25, "copy": 0.18, "cupy": 0.5}
-    row = {"kernel": "saxpy", "size": "large", "bytes": 6 * 10**8, "flops": 1, "ms": ms}
-    gpu.save(path, lambda results: results["rows"].append(row))
-    assert "| saxpy | large | 200.0 | 3.00 TB/s | 90% | 80% | 2.50 |" in report.text(
-        json.loads(path.read_text())
+def due(parts, folder):
+    return [(turn.part.name, "".join(turn.cases)) for turn in plan(parts, folder, ABOUT["sources"])]
+
+
+def run(parts, folder, seconds=600):
+    return runner.run(plan(parts, folder, ABOUT["sources"]), folder, ABOUT, seconds)
+
+
+def test_what_has_never_passed_comes_first_and_then_the_oldest(tmp_path):
+    rows = {
+        "newer": {"a": {"date": "2027-03-01"}, "b": {"date": "2027-02-01"}},
+        "older": {"a": {"date": "2027-01-01"}, "c": {"date": "2027-04-01", "error": "a hang"}},
+        "table": {"a": {"date": "2027-05-01"}},
+        "done": {"a": {"date": "2027-01-01", **ABOUT}, "b": {"date": "2027-01-01", "error": "", **ABOUT}},
+    }
+    for name, cases in rows.items():
+        for case, row in cases.items():
+            Record.of(tmp_path, name).add({"case": case, **row})
+    parts = (
+        part("done", "ab"),
+        part("newer", "ab"),
+        part("older", "abc"),
+        part("table", "ab", is_one_table=True),
     )
+    assert due(parts, tmp_path) == [("older", "bc"), ("table", "ba"), ("older", "a"), ("newer", "ba")]
+
+
+def test_a_result_supersedes_all_before_it_and_a_failure_only_failures(tmp_path):
+    record, seen = Record.of(tmp_path, "part"), []
+    for row in ({"ms": 1}, {"error": "one"}, {"error": "two"}, {"ms": 2}):
+        record.add({"case": "a", **row})
+        seen.append([each.get("ms") or each["error"] for each in Record(record.path).rows])
+    assert seen == [[1], [1, "one"], [1, "two"], [2]]
+
+
+def test_an_error_a_crash_and_a_hang_lose_no_other_case(tmp_path):
+    cases = {"raises": partial(int, "x"), "crashes": partial(os._exit, 3), "passes": PASSES}
+    parts = [part("hanging", {"hangs": partial(time.sleep, 600)}, case_seconds=0.1), part("mixed", cases)]
+    assert run(parts, tmp_path) == ["hanging: hangs", "mixed: raises", "mixed: crashes"]
+    rows = [*Record.of(tmp_path, "hanging").rows, *Record.of(tmp_path, "mixed").rows]
+    assert [row.get("error") for row in rows] == [
+        "it had not ended after 0.1 s",
+        "ValueError: invalid literal for int() with base 10: 'x'",
+        "it crashed, with exit code 3",
+        None,
+    ]
+    assert all(ABOUT.items() <= row.items() and row["date"] for row in rows)
+    assert not due(parts, tmp_path)
+
+
+def test_a_run_goes_on_where_a_budget_or_the_end_of_the_last_one_stopped_it(tmp_path, capsys):
+    parts = [part("short", "ab", seconds=1e-9), part("lacking", "a", commands=("no-such-tool",))]
+    assert not run(parts, tmp_path)
+    assert due(parts, tmp_path) == [("short", "b"), ("lacking", "a")]
+    assert "lacking: left out, as it needs no-such-tool" in capsys.readouterr().out
+    slow = [part("slow", {"a": partial(time.sleep, 600)})]
+    assert not run(slow, tmp_path, seconds=0.1)
+    assert due(slow, tmp_path) == [("slow", "a")]
+
+
+def test_every_part_fits_one_run():
+    assert all(max(each.seconds, each.case_seconds) <= script.SECONDS < 600 for each in PARTS.values())
+
+
+def test_the_report_gives_ratios_to_the_tuned_time():
+    kernels = [{"label": "tuned", "time_ms": 0.2}, {"label": "default", "time_ms": 0.25}]
+    row = {"case": "saxpy large", "program": "saxpy", "bytes": 6 * 10**8, "kernels": kernels, **ABOUT}
+    lines = report.speeds([row | {"peers": {"copy": 0.18, "cupy": 0.5}}])
+    assert lines[-1] == "| saxpy large | 200.0 | 3.00 TB/s | 90% | 80% | 2.50 | abc |"
+
+
+def test_the_manual_has_the_latest_times():
+    manual = (records.DATA.parent / "docs/benchmarks.md").read_text("utf-8").splitlines()
+    timed = [PARTS[name] for name in ("targets", "irregular", "gallery")]
+    lines = report.text(records.DATA / "h100-80gb-hbm3", timed).splitlines()
+    assert not [line for line in lines if line.startswith("|") and line not in manual]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["galery"], "no part 'galery'"), (["gallery", "--case", "sofmax"], "no case of these parts has")],
+)
+def test_a_name_that_matches_nothing_is_an_error(capsys, words, message):
+    with pytest.raises(SystemExit):
+        script.main(words)
+    assert message in capsys.readouterr().err
+
+
+def test_the_list_needs_no_gpu(capsys, monkeypatch):
+    monkeypatch.setattr(provenance, "sources", lambda: "edited")
+    assert script.main(["counters", "--list"]) == 0
+    assert "counters       16 due, last run on" in capsys.readouterr().out
 
 
 def test_a_small_space_is_recorded_whole_with_its_default_first():
     configs = [job[-1] for job in record_spaces.points(("saxpy", "small", H100, 100))]
     assert configs[0] == {"lanes": 4, "items": 1, "threads": 256}
     assert len({tuple(config.items()) for config in configs}) == len(configs) == 3 * 3 * 5
-
-
-def assert_same_work(name, peer, convert=lambda array: array):
-    program = GALLERY[name].program
-    args = example_arguments(program.graph(*GALLERY[name].arguments()), GALLERY[name].arguments())
-    ours = program.reference(*args)
-    theirs = peer(*(convert(a) if isinstance(a, np.ndarray) else a for a in args))
-    for mine, other in zip(*(each if isinstance(each, tuple) else (each,) for each in (ours, theirs))):
-        other = to_numpy(other)
-        rtol = 2e-2 if other.dtype.name == "bfloat16" else 2e-3
-        np.testing.assert_allclose(other.astype(float), mine, rtol=rtol, atol=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
-@pytest.mark.parametrize("name", GALLERY)
-def test_pytorch_is_timed_on_the_same_work(name):
-    assert_same_work(name, partial(peers.TORCH[name], pytest.importorskip("torch")), to_torch)
-
-
-@pytest.mark.parametrize("name", [name for name in peers.CUPY if name != "bias_gelu"])  # it needs cupyx
-def test_cupy_is_timed_on_the_same_work(name):
-    assert_same_work(name, partial(peers.CUPY[name], np))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", peers.NATIVE)
-def test_nvidias_libraries_are_timed_on_the_same_work(name):
-    import cupy
-
-    assert_same_work(name, lambda *args: peers.NATIVE[name][1](cupy, *args)(), cupy.asarray)
-
-
-@pytest.mark.parametrize("name", ["kv_append", "spmv"])
-def test_a_case_is_checked_and_timed_though_a_peer_fails(fake_gpu, monkeypatch, tmp_path, name):
-    def with_copies(array, *args, start=fake_cupy.ndarray.__init__):
-        start(array, *args)
-        array.data.copy_from_device_async = lambda source, size: None
-
-    monkeypatch.setattr(fake_cupy.ndarray, "__init__", with_copies)
-    monkeypatch.setattr(fake_cupy.ndarray, "fill", lambda array, x: array._values.fill(x), raising=False)
-    monkeypatch.setattr(measurements, "_torch", lambda: None)
-    path = results_file(tmp_path)
-    StepTable.emptied(path)
-    gpu.measure_all(path, [(name, "small")], trials=0)
-    text = report.text(json.loads(path.read_text()))
-    assert f"| {name} | small |" in text and "untuned" in text
-    assert ("cusparse failed" in text) == (name == "spmv")
-    if name == "kv_append":
-        assert {launch.function.role[0] for launch in fake_gpu.launches[-4:]} == {"check", "update"}

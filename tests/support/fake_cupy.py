@@ -59,6 +59,7 @@ class Card:
     log: list = field(default_factory=list)  # "launch", "record", "flush", "hold", "wait", "copy", "allocate"
     rendered: dict = field(default_factory=dict)  # source text -> (functions, Source)
     kernel_ms: float = 0.01
+    captures: dict = field(default_factory=dict)  # by stream: the launches of the graph that it is capturing
     hangs: bool = False  # a kernel that never ends was launched, so no wait for the GPU returns
 
     def stream(self, pointer=None):
@@ -236,12 +237,22 @@ class Stream:
     def synchronize(self):
         _synchronize(self.ptr)
 
+    def begin_capture(self):
+        assert self.ptr, "the default stream cannot capture"
+        card.captures[card.stream(self.ptr)] = []
+
+    def end_capture(self):
+        launches = card.captures.pop(card.stream(self.ptr))
+        return types.SimpleNamespace(launch=lambda stream: [launch(stream=stream) for launch in launches])
+
 
 def get_current_stream(device_id=-1):
     return card.streams.get(card.device if device_id == -1 else device_id) or Stream(null=True)
 
 
 def _synchronize(pointer):
+    if card.stream(pointer) in card.captures:
+        raise CUDADriverError("CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
     _wait_for(card.timeline.clocks[card.stream(pointer)])
 
 
@@ -292,6 +303,9 @@ class Function:
             raise CUDADriverError("CUDA_ERROR_INVALID_HANDLE")
         if shared_mem > self.max_dynamic_shared_size_bytes:
             raise CUDADriverError("CUDA_ERROR_INVALID_VALUE")
+        if (graph := card.captures.get(card.stream(None if stream is None else stream.ptr))) is not None:
+            options = {"enable_cooperative_groups": enable_cooperative_groups}
+            return graph.append(partial(self, grid, block, args, shared_mem, **options))
         if self.name == "flush_and_hold":
             card.log.append("flush" if args[1] else "hold")
             card.clock_ms += 1

@@ -10,6 +10,7 @@ from collections import defaultdict
 import numpy as np
 
 _GRAIN = 512
+_MOST_RUBBISH = 2**26  # bytes. The rest of a huge block takes no memory until it is written.
 
 
 class Race(AssertionError):
@@ -69,7 +70,7 @@ class Pool:
         memory = free.pop()
         owner = np.frombuffer(memory.data, np.uint8)  # the base of every view, which the last one frees
         weakref.finalize(owner, free.append, memory)
-        owner[:] = 0xA5
+        owner[:_MOST_RUBBISH] = 0xA5
         return owner[:size]
 
     def block_at(self, address):

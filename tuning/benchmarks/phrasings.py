@@ -15,25 +15,15 @@ import pandas as pd
 import workbench as wb
 from tests.auto.reduction_programs import int4_product_in_numpy
 from tests.support.convolutions import Layer
+from tuning.programs import accelerations, blur, nearest_centre
 
 spec = wb.spec
-
-
-def accelerations(P):
-    D = P[None] - P[:, None]
-    return (D * (((D * D).sum(-1) + 1e-4) ** -1.5)[..., None]).sum(1)
 
 
 def components(x, y, z):
     dx, dy, dz = (u - u[:, None] for u in (x, y, z))
     pull = wb.rsqrt(dx * dx + dy * dy + dz * dz + 1e-4) ** 3
     return tuple((d * pull).sum(1) for d in (dx, dy, dz))
-
-
-def blur(image):
-    taps, X = (1, 4, 6, 4, 1), np.pad(image, ((2, 2), (2, 2), (0, 0)), "edge").astype(np.float32)
-    rows = sum(tap * X[:, n : n + image.shape[1]] for n, tap in enumerate(taps))
-    return (sum(tap * rows[n : n + len(image)] for n, tap in enumerate(taps)) / 256).astype(np.uint8)
 
 
 def squares(count, side, dtype="float32"):
@@ -58,10 +48,7 @@ PROGRAMS = {
     "transposed convolution": (TRANSPOSED.program(), TRANSPOSED.specs),
     "int4 times 1 row": (int4_product_in_numpy, packed(1)),
     "int4 times 16 rows": (int4_product_in_numpy, packed(16)),
-    "nearest centre": (
-        lambda X, C: ((X[:, None] - C) ** 2).sum(-1).argmin(1),
-        [spec((1 << 20, 64)), spec((256, 64))],
-    ),
+    "nearest centre": (nearest_centre, [spec((1 << 20, 64)), spec((256, 64))]),
     "N-body, one output": (accelerations, [spec((65536, 3))]),
     "N-body, three outputs": (components, [spec(65536)] * 3),
     "blur": (blur, [spec((4320, 7680, 3), "uint8")]),

@@ -1,7 +1,7 @@
 """How many measurements the default sampler needs, beside Optuna's TPE and random search.
 
     python tuning/benchmarks/search.py FOLDER [--seeds 10] [--peers FILE]
-    python -m tuning.benchmarks.search --own data/CARD-spaces.csv [--target sim:h100]
+    python -m tuning.benchmarks.search --own data/CARD/spaces.csv [--target sim:h100]
     python tuning/benchmarks/search.py --overhead
 
 FOLDER holds recorded spaces as CSV or JSON files for `wb.replay`. The figure is the share of the optimum:
