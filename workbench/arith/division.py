@@ -102,7 +102,9 @@ def _digits(form: Linear, op: str) -> list[_Digit]:
     """The form's terms that have a quotient, or a remainder, as a factor."""
     digits = []
     for atom, coefficient in form.terms.items():
-        for place, part in enumerate(parts := factors(atom) if atom.divisions else []):
+        if not atom.divisions:
+            continue
+        for place, part in enumerate(parts := factors(atom)):
             if isinstance(part, Apply) and part.op == op:
                 scale = monomial(parts[:place] + parts[place + 1 :], coefficient)
                 digits.append(_Digit(Linear({atom: coefficient}), scale, *map(linear, part.args)))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import cmp_to_key, reduce
 from typing import Any
 
-from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, cached, postorder
+from workbench.ir import INDEX, Apply, Const, Expr, Role, Var, cached, index_constant, postorder
 
 _SHALLOW = 24  # a sum of less depth is safe to recurse on
 _MOST_PRODUCTS = 64  # beyond this, a product of sums is left unexpanded
@@ -31,7 +31,7 @@ class Linear:
         """self + times * other."""
         if not other.terms:
             return Linear(self.terms, self.constant + other.constant * times) if other.constant else self
-        terms = dict(self.terms)
+        terms = self.terms.copy()
         for atom, coefficient in other.terms.items():
             if total := terms.get(atom, 0) + coefficient * times:
                 terms[atom] = total
@@ -46,16 +46,13 @@ class Linear:
         return self.plus(other, -1) if isinstance(other, Linear) else self + -other
 
     def __neg__(self) -> Linear:
-        return self * -1
+        return self._scaled(-1)
 
     def __mul__(self, other: Linear | int) -> Linear:
         if not isinstance(other, Linear):
-            if other == 1:
-                return self
-            scaled = {atom: coefficient * other for atom, coefficient in self.terms.items()} if other else {}
-            return Linear(scaled, self.constant * other)
+            return self._scaled(other)
         if not other.terms or not self.terms:
-            return other * self.constant if other.terms else self * other.constant
+            return other._scaled(self.constant) if other.terms else self._scaled(other.constant)
         if len(self.terms) * len(other.terms) > _MOST_PRODUCTS:
             return Linear({Apply("mul", (self.expr(), other.expr()), INDEX): 1})
         total = (self * other.constant).plus(Linear(other.terms), self.constant)
@@ -63,6 +60,12 @@ class Linear:
             row = {product([*factors(atom), *factors(second)]): k for second, k in other.terms.items()}
             total = total.plus(Linear(row), coefficient)
         return total
+
+    def _scaled(self, factor: int) -> Linear:
+        if factor == 1:
+            return self
+        terms = {atom: coefficient * factor for atom, coefficient in self.terms.items()} if factor else {}
+        return Linear(terms, self.constant * factor)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Linear) and self.constant == other.constant and self.terms == other.terms
@@ -109,25 +112,35 @@ class Linear:
         """The canonical expression: large strides first, and subtracted terms last."""
         if self._expr is not None:
             return self._expr
-        ordered = list(self.terms.items())
-        if len(ordered) > 1:
-            ordered.sort(key=lambda t: (t[1] < 0, -len(factors(t[0])), -abs(t[1]), order(t[0])))
+        ordered = sorted(self.terms.items(), key=_place_of) if len(self.terms) > 1 else [*self.terms.items()]
         constant = self.constant
         total: Expr | None = None
         if not ordered or (ordered[0][1] < 0 < constant):
-            constant, total = 0, Const(constant, INDEX)
+            constant, total = 0, index_constant(constant)
         for atom, coefficient in ordered:
-            scale = coefficient if total is None else abs(coefficient)
-            term = atom if abs(scale) == 1 else Apply("mul", (Const(scale, INDEX), atom), INDEX)
-            if total is None:
-                total = Apply("neg", (term,), INDEX) if scale == -1 else term
-            else:
-                total = Apply("add" if coefficient > 0 else "sub", (total, term), INDEX)
+            total = _with_term(total, atom, coefficient)
         assert total is not None
         if constant:
-            total = Apply("add" if constant > 0 else "sub", (total, Const(abs(constant), INDEX)), INDEX)
+            total = Apply("add" if constant > 0 else "sub", (total, index_constant(abs(constant))), INDEX)
         self._expr = total
         return total
+
+
+@cached
+def _place_of(term: tuple[Expr, int]) -> tuple[Any, ...]:
+    """A sort key for the terms of a sum."""
+    atom, coefficient = term
+    return coefficient < 0, -len(factors(atom)) if atom.operands else -1, -abs(coefficient), order(atom)
+
+
+@cached
+def _with_term(total: Expr | None, atom: Expr, coefficient: int) -> Expr:
+    """A sum, if there is one so far, with one more term at its end."""
+    scale = coefficient if total is None else abs(coefficient)
+    term = atom if abs(scale) == 1 else Apply("mul", (index_constant(scale), atom), INDEX)
+    if total is None:
+        return Apply("neg", (term,), INDEX) if scale == -1 else term
+    return Apply("add" if coefficient > 0 else "sub", (total, term), INDEX)
 
 
 NOTHING, UNIT = Linear(), Linear(None, 1)
@@ -136,6 +149,7 @@ _text = cached(str)
 _by_text = cmp_to_key(lambda a, b: (_text(a) > _text(b)) - (_text(a) < _text(b)))  # prints only on a tie
 
 
+@cached
 def order(atom: Expr) -> tuple[bool, int, Any]:
     """A sort key for atoms that is the same in every process, so that the CUDA is too."""
     if isinstance(atom, Var):
@@ -145,11 +159,11 @@ def order(atom: Expr) -> tuple[bool, int, Any]:
 
 def factors(atom: Expr) -> list[Expr]:
     """The factors of a product, or else just the atom."""
-    rest = []
-    while isinstance(atom, Apply) and atom.op == "mul":
+    rest: list[Expr] = []
+    while type(atom) is Apply and atom.op == "mul":
         atom, last = atom.args
         rest.append(last)
-    return [atom, *reversed(rest)]
+    return [atom, *reversed(rest)] if rest else [atom]
 
 
 def product(atoms: list[Expr]) -> Expr:

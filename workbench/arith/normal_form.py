@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import repeat
 
 from workbench import ir
 from workbench.arith.division import Divider, rejoined
@@ -68,7 +69,7 @@ def _without_ranges(expr: Expr) -> dict[Var, Var]:
 
 def simplify(expr: Expr) -> Expr:
     """Simplify the indices anywhere in an expression. It is one round of `normalize` at level 3."""
-    return _normal(expr, _FULL)
+    return expr if type(expr) is Const else _normal(expr, _FULL)
 
 
 def simple_form(expr: Expr) -> Linear:
@@ -97,17 +98,26 @@ def _normal(expr: Expr, divider: Divider) -> Expr:
 @cached
 def _form(expr: Expr, divider: Divider) -> Linear:
     if isinstance(expr, Const):
-        return Linear(None, expr.value)
+        return linear(expr)
     if not is_sum(expr):
         return _atom_form(expr, divider)
     given = rejoined(linear(expr)) if divider.merges and expr.divisions > 1 else linear(expr)
+    if all(map(_stays, given.terms, repeat(divider))):
+        return divider.merge(given) if expr.divisions else given
     total = Linear(None, given.constant)
     for atom, coefficient in given.terms.items():
-        term, *others = [_form(part, divider) for part in factors(atom)]
+        first, *others = factors(atom)
+        term = _form(first, divider)
         for other in others:
-            term = term * other
+            term = term * _form(other, divider)
         total = total.plus(term, coefficient)
     return divider.merge(total)
+
+
+@cached
+def _stays(atom: Expr, divider: Divider) -> bool:
+    """Whether an atom is as simple as it can be, as nearly all are."""
+    return not is_sum(atom) and _form(atom, divider) == linear(atom)
 
 
 def _atom_form(atom: Expr, divider: Divider) -> Linear:
@@ -135,6 +145,8 @@ def _atom_form(atom: Expr, divider: Divider) -> Linear:
 
 def _fold(node: Expr) -> Expr:
     """Constant folding of a node whose operands are already normal."""
+    if not node.operands or (node.dtype.is_float and isinstance(node, (Apply, ir.Element))):
+        return node  # most nodes, and no rule below is for them
     match node:
         case ir.Select(condition, then, otherwise) if isinstance(condition, Const) or then is otherwise:
             return otherwise if condition is FALSE else then

@@ -17,11 +17,10 @@ Facts = Sequence[Linear]  # forms that are known not to be negative
 
 def slack(condition: Expr) -> Linear | None:
     """For <, <=, > or >= of indices: the form that is not negative exactly when it holds."""
-    match condition:
-        case Apply("lt" | "le" | "gt" | "ge" as op, (a, b)) if a.dtype is INDEX:
-            difference = linear(b) - linear(a) if op[0] == "l" else linear(a) - linear(b)
-            return difference - (op[1] == "t")
-    return None
+    if not isinstance(condition, Apply) or condition.op not in ("lt", "le", "gt", "ge"):
+        return None
+    low, high = condition.args if condition.op[0] == "l" else condition.args[::-1]
+    return linear(high) - linear(low) - (condition.op[1] == "t") if low.dtype is INDEX else None
 
 
 def negated(condition: Expr) -> Expr:
@@ -38,6 +37,10 @@ def negated(condition: Expr) -> Expr:
     return ~condition
 
 
+def _differences(a: Expr, b: Expr) -> list[Linear]:
+    return [linear(b) - linear(a), linear(a) - linear(b)]
+
+
 def facts_of(condition: Expr) -> list[Linear]:
     """The linear forms that are known to be >= 0 wherever the condition holds."""
     facts: list[Linear] = []
@@ -46,7 +49,7 @@ def facts_of(condition: Expr) -> list[Linear]:
             case Apply("not", (inner,)) if (flipped := negated(inner)) is not part:
                 facts += facts_of(flipped)
             case Apply("eq" | "ne" as op, (a, b)) if a.dtype is INDEX:
-                sides = [linear(a) - linear(b), linear(b) - linear(a)]
+                sides = _differences(b, a)
                 facts += sides if op == "eq" else [side - 1 for side in sides if never_negative(side)]
             case _ if (form := slack(part)) is not None:
                 facts.append(form)
@@ -67,6 +70,8 @@ def facts_of_running(loops: Iterable[Var]) -> list[Linear]:
 
 def prove(condition: Expr, facts: Facts = ()) -> bool:
     """Whether the condition provably holds for all values of its variables that satisfy the facts."""
+    if (form := slack(condition)) is not None:
+        return never_negative(form, facts)
     return all(_prove_part(part, facts) for part in conjuncts(condition))
 
 
@@ -79,9 +84,9 @@ def _prove_part(condition: Expr, facts: Facts) -> bool:
         case Apply("not", (inner,)) if (flipped := negated(inner)) is not condition:
             return prove(flipped, facts)
         case Apply("eq", (a, b)) if a.dtype is INDEX:
-            return prove(a <= b, facts) and prove(a >= b, facts)
+            return all(never_negative(gap, facts) for gap in _differences(a, b))
         case Apply("ne", (a, b)) if a.dtype is INDEX:
-            return prove(a < b, facts) or prove(a > b, facts)
+            return any(never_negative(gap - 1, facts) for gap in _differences(a, b))
     form = slack(condition)
     return form is not None and never_negative(form, facts)
 
@@ -96,6 +101,9 @@ def never_negative(form: Linear, facts: Facts = ()) -> bool:
 
     If its range does not show that, atoms are cancelled against facts, as in Fourier-Motzkin elimination.
     """
+    low, high = form_bounds(form)
+    if low >= 0 or (high < 0 and not facts):
+        return low >= 0
     effort = _EFFORT
 
     def search(goal: Linear, unused: Facts) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import gcd, lcm, prod
 
 from workbench.arith.linear_forms import Linear, factors, linear
-from workbench.ir import INDEX, Apply, Cast, Const, Element, Expr, Role, Select, Var, postorder
+from workbench.ir import INDEX, Apply, Cast, Const, Element, Expr, Role, Select, Var, cached, postorder
 
 _INDEX_OPERATORS = ("add", "sub", "mul", "neg", "floordiv", "mod", "min", "max")
 
@@ -42,11 +42,12 @@ def depends_only_on_sizes(expr: Expr) -> bool:
     return not expr.buffers and all(var.role is Role.SIZE for var in expr.variables)
 
 
+@cached
 def known_factor(expr: Expr) -> int:
     """The largest number that provably divides an index expression. For 0, which all divide, it is 0."""
     form = linear(expr)
     factor = _common_factor(form)
-    for atom, coefficient in form.terms.items():
+    for atom, coefficient in form.terms.items() if expr.divisions else ():
         match atom:  # x % m differs from x by a multiple of m, which shows that x - x % m is one
             case Apply("mod", (x, Const(modulus))) if coefficient == -1 and len(form.terms) > 1:
                 whole = form.plus(linear(atom), 1).plus(linear(x), -1)
@@ -55,12 +56,14 @@ def known_factor(expr: Expr) -> int:
 
 
 def _common_factor(form: Linear) -> int:
-    terms = (coefficient * prod(map(_atom_factor, factors(atom))) for atom, coefficient in form.terms.items())
+    terms = [k * _atom_factor(atom) if atom.operands else k for atom, k in form.terms.items()]
     return gcd(form.constant, *terms)
 
 
 def _atom_factor(atom: Expr) -> int:
     match atom:
+        case Apply("mul"):
+            return prod(map(_atom_factor, factors(atom)))
         case Apply("mod" | "min" | "max" | "add" | "sub", (a, b)) | Select(_, a, b):
             return gcd(known_factor(a), known_factor(b))
         case Apply("floordiv", (x, Const(divisor))) if divisor and known_factor(x) % divisor == 0:

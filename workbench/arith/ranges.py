@@ -15,6 +15,8 @@ UNBOUNDED: Range = (-inf, inf)
 
 
 def _times(a: Range, b: Range) -> Range:
+    if a[0] >= 0 and b[0] >= 0 and a[1] > 0 and b[1] > 0:
+        return a[0] * b[0], a[1] * b[1]
     corners = [x * y if x and y else 0 for x in a for y in b]
     return min(corners), max(corners)
 
@@ -60,16 +62,16 @@ _RULES: dict[str, Callable[..., Range]] = {
 
 def range_of(node: Expr, of: Callable[[Expr], Range]) -> Range:
     """One step of interval arithmetic: a node's range, given a way to get those of its parts."""
+    if isinstance(node, Const):  # the commonest nodes first, as isinstance is quicker than match
+        return node.value, node.value
+    if node.dtype is not INDEX:
+        return node.dtype.lowest, node.dtype.highest
+    if isinstance(node, Apply) and node.op in _RULES:
+        return _RULES[node.op](*map(of, node.args))
+    if isinstance(node, Var):
+        low = -inf if node.start is None else of(node.start)[0]
+        return low, inf if node.stop is None else max(of(node.stop)[1] - 1, low)
     match node:
-        case Const(value):
-            return value, value
-        case _ if node.dtype is not INDEX:
-            return node.dtype.lowest, node.dtype.highest
-        case Var(start=start, stop=stop):
-            low = -inf if start is None else of(start)[0]
-            return low, inf if stop is None else max(of(stop)[1] - 1, low)
-        case Apply(op, args) if op in _RULES:
-            return _RULES[op](*map(of, args))
         case Select(_, then, otherwise):
             return min(of(then)[0], of(otherwise)[0]), max(of(then)[1], of(otherwise)[1])
         case Checked(_, extent):

@@ -124,15 +124,15 @@ class ExpressionPrinter:
 
     def _spell(self, node: ir.Expr) -> CppExpr:
         if isinstance(node, ir.Apply):  # the commonest nodes first, as isinstance is quicker than match
-            return self.operations.apply(node, [self.operand(arg) for arg in node.args])
+            return self.operations.apply(node, [*map(self.operand, node.args)])
         if isinstance(node, ir.Const):
             return self.operations.constant(node.value, node.dtype)
-        match node:
-            case ir.Var(role=ir.Role.GPU):
-                self.used_axes.add(node.name)
-                return CppExpr(self.gpu_ids[node.name])
-            case ir.Var():
+        if isinstance(node, ir.Var):
+            if node.role is not ir.Role.GPU:
                 return CppExpr(self._name(node))
+            self.used_axes.add(node.name)
+            return CppExpr(self.gpu_ids[node.name])
+        match node:
             case ir.Element():
                 return self.element(node)
             case ir.Cast():

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import defaultdict
 from functools import lru_cache
 
 from workbench.cuda.helpers import HELPERS
@@ -30,6 +30,7 @@ _MACROS = """
 _MACRO_FAMILIES = re.compile(
     r"[A-Z][A-Z0-9]+(_[A-Z0-9]+)+a?|M_[A-Z0-9_]+(l|f\d*x?)?|cuda[A-Z]\w*|wgmma_n\d+_[a-z0-9_]+"
 )
+_PLAIN = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
 _MATHS = [operator.cuda + suffix for operator in OPERATORS.values() for suffix in ("", "f")]
 _RESERVED = frozenset([*f"{_KEYWORDS} {_BUILT_IN} {_MACROS}".split(), *_MATHS, *HELPERS])
 
@@ -46,7 +47,7 @@ def _in_ascii(character: str) -> str:
 @lru_cache(maxsize=4096)
 def identifier(name: str) -> str:
     """ASCII letters, digits and single underscores, starting with a letter. C++ reserves `_X` and `a__b`."""
-    if name.isascii() and name.isalpha():
+    if _PLAIN.fullmatch(name[:LONGEST_NAME]):
         return name[:LONGEST_NAME]
     plain = "".join(map(_in_ascii, unicodedata.normalize("NFKD", name[:LONGEST_NAME])))
     joined = "_".join(re.findall(r"[A-Za-z0-9]+", plain))
@@ -58,7 +59,7 @@ class Identifiers:
 
     def __init__(self) -> None:
         self.taken: dict[str, str] = {}  # each with its stem, in the order of declaration
-        self._uses: Counter[str] = Counter()  # of each stem
+        self._uses: dict[str, int] = defaultdict(int)  # of each stem
 
     def declare(self, name: str) -> str:
         stem = identifier(name)

@@ -65,6 +65,9 @@ class Operations:
         dtype, operator = node.args[0].dtype, ir.OPERATORS[node.op]
         if operator.rule == "test":
             return infix(operands[0], operator.cuda, operands[1])
+        is_sum = dtype is ir.INDEX and node.op in ("add", "sub", "mul")  # most are, and they need no care
+        if is_sum and not (operands[0].is_int and operands[1].is_int):
+            return infix(operands[0], operator.cuda, operands[1])
         if dtype.is_float:
             return self._on_floats(operator, dtype, operands)
         if dtype is ir.BOOL and operator.rule == "bits":

@@ -86,6 +86,7 @@ def cast(operand: CppExpr, c_type: str) -> CppExpr:
     return prefix(f"({c_type})", operand)
 
 
+@ir.cached
 def integer_literal(value: int, dtype: ir.DType) -> CppExpr:
     if dtype.kind == "u" and dtype.itemsize >= 4:
         return CppExpr(f"{value}u" if dtype is ir.UINT32 else f"{value}ull")

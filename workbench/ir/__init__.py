@@ -46,7 +46,7 @@ from workbench.ir.composites import (
     nodes_of_kind,
     updated,
 )
-from workbench.ir.dag import postorder, transform
+from workbench.ir.dag import postorder, postorder_of_all, transform
 from workbench.ir.dependence import DataFlow, deciders, defined_by
 from workbench.ir.dtypes import (
     BFLOAT16,
@@ -104,6 +104,7 @@ from workbench.ir.expressions import (
     conjuncts,
     const,
     gpu_variable,
+    index_constant,
 )
 from workbench.ir.function import Definition, Function
 from workbench.ir.interning import cached, clear_caches
@@ -117,6 +118,7 @@ from workbench.ir.matrix_instructions import (
 )
 from workbench.ir.operators import OPERATORS, Operator
 from workbench.ir.precision import is_exactly, narrowest_type, unrounded
+from workbench.ir.records import replace
 from workbench.ir.reducers import (
     ExpSumReducer,
     RaggedReduce,
@@ -136,6 +138,7 @@ from workbench.ir.rewriting import (
     replace_expressions,
     rewrite,
     substitute,
+    substitution,
 )
 from workbench.ir.statements import (
     Access,
@@ -171,6 +174,7 @@ from workbench.ir.traversal import (
     allocations,
     bodies,
     expressions,
+    find_all,
     walk,
     walk_with_context,
 )

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from workbench.ir.dag import postorder
 from workbench.ir.dtypes import BOOL, INT64, DType
 from workbench.ir.expressions import FALSE, TRUE, Expr, Role, Var, apply
-from workbench.ir.interning import cached
+from workbench.ir.interning import cached, interned
 from workbench.ir.printing import Piece, call_text
 from workbench.ir.reducers import Parts, Reducer
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Iterate(Expr):
     """One `part` of the last state. From `start`, the state becomes `step` while `until` is false.
 
@@ -30,7 +30,7 @@ class Iterate(Expr):
 
     def __post_init__(self) -> None:
         self._derive((self.limit, *self.start, self.until, *self.step), nests=True)
-        object.__setattr__(self, "variables", self.variables.difference(self.state))
+        self.variables = self.variables.difference(self.state)
 
     @property
     def loop(self) -> Iterate:
@@ -50,7 +50,7 @@ class Iterate(Expr):
         return Piece(f"{text}[{self.part}]" if count > 1 else text)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Scan(Expr):
     """An inclusive scan along one of its tensor's own axes. The reducer need not be commutative.
 
@@ -81,7 +81,7 @@ class Scan(Expr):
         return call_text("scan" if self.reducer.name == "combine" else f"scan_{self.reducer.name}", operands)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Update(Expr):
     """One update of a scatter: where `when` holds, `op` combines `value` into the tensor's `cell`.
 
@@ -107,7 +107,7 @@ class Update(Expr):
         return Piece(f"at[{cell}].{call_text(self.op, operands[-2:-1], *when).text}")
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Scatter(Expr):
     """A whole tensor's definition: `base`, after an update for each value of `axes`, in row-major order."""
 
@@ -118,7 +118,7 @@ class Scatter(Expr):
 
     def __post_init__(self) -> None:
         self._derive((self.base, self.update), nests=True)
-        object.__setattr__(self, "variables", self.variables.difference(self.axes))
+        self.variables = self.variables.difference(self.axes)
 
     def with_operands(self, operands: Parts) -> Expr:
         base, update = operands
@@ -129,7 +129,7 @@ class Scatter(Expr):
         return call_text("scatter", operands, *(axis.name for axis in self.axes))
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Ranked(Expr):
     """The position along `axis` of the `value` that has `rank` others ahead of it. See `is_ahead`."""
 
@@ -140,7 +140,7 @@ class Ranked(Expr):
 
     def __post_init__(self) -> None:
         self._derive((self.value, self.rank), nests=True)
-        object.__setattr__(self, "variables", self.variables - {self.axis})
+        self.variables = self.variables - {self.axis}
 
     def with_operands(self, operands: Parts) -> Expr:
         return Ranked(operands[0], self.axis, operands[1], self.dtype)

@@ -42,6 +42,10 @@ class DType:
         return np.dtype("int64" if self is INDEX else self.name)
 
     @cached_property
+    def numpy_name(self) -> str:
+        return self.numpy.name  # which NumPy works out anew each time
+
+    @cached_property
     def computed_as(self) -> DType:
         """The type that its arithmetic uses: float32 for 16-bit floats, and otherwise itself."""
         return FLOAT32 if self.is_float and self.itemsize == 2 else self

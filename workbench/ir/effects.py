@@ -1,14 +1,15 @@
 """What statements read, write and wait for, worked out from what each class of statement declares."""
 
-from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from workbench.ir.async_statements import TensorCopy, WarpgroupMultiply
-from workbench.ir.dag import postorder
+from workbench.ir.dag import postorder, postorder_of_all
 from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
 from workbench.ir.interning import cached
 from workbench.ir.statements import Access, Body, For, Stmt, Sync
-from workbench.ir.traversal import TOP_LEVEL, Context, all_nodes, expressions, walk, walk_with_context
+from workbench.ir.traversal import TOP_LEVEL, Context, all_expressions, expressions, walk, walk_with_context
 
 
 class Use(NamedTuple):
@@ -29,6 +30,9 @@ class Use(NamedTuple):
         return self.context.bound_loops
 
 
+_use = partial(tuple.__new__, Use)  # from a tuple of its fields, at half the cost of Use(...)
+
+
 def loads(root: Expr) -> list[Element]:
     """The distinct elements that an expression reads."""
     return list(_loads(root)) if root.buffers else []
@@ -36,18 +40,22 @@ def loads(root: Expr) -> list[Element]:
 
 @cached
 def _loads(root: Expr) -> tuple[Element, ...]:
-    return tuple([node for node in postorder(root, lambda node: node.buffers) if isinstance(node, Element)])
+    return tuple([node for node in postorder(root, attrgetter("buffers")) if isinstance(node, Element)])
 
 
-def accesses(statement: Stmt) -> list[Access]:
+@partial(cached, kept=256)
+def accesses(statement: Stmt) -> tuple[Access, ...]:
     """The accesses of the statement itself: the loads in its values and indices, then its memory operands."""
     operands, values = statement.memory_operands(), expressions(statement)
     for operand in operands:
         if operand.element in values:
             values.remove(operand.element)
             values += operand.element.indices
-    loaded = [element for root in values if root.buffers for element in _loads(root)]
-    return [*map(Access, dict.fromkeys(loaded)), *operands] if loaded else list(operands)
+    loaded: tuple[Element, ...] = ()
+    for root in values:
+        if root.buffers:
+            loaded += _loads(root)
+    return (*map(Access, dict.fromkeys(loaded)), *operands) if loaded else operands
 
 
 def written(statement: Stmt) -> list[Element]:
@@ -56,14 +64,13 @@ def written(statement: Stmt) -> list[Element]:
 
 
 def written_buffers(body: Body) -> set[Buffer]:
-    return {element.buffer for statement in walk(body) for element in written(statement)}
+    return {a.element.buffer for statement in walk(body) for a in statement.memory_operands() if a.writes}
 
 
-def uses(body: Body, context: Context = TOP_LEVEL) -> Iterator[Use]:
+def uses(body: Body, context: Context = TOP_LEVEL) -> list[Use]:
     """Every access in a body, in program order."""
-    for statement, place in walk_with_context(body, context):
-        for access in accesses(statement):
-            yield Use(*access, statement, place)
+    placed = walk_with_context(body, context)
+    return [_use(access + place) for place in placed for access in accesses(place[0])]
 
 
 def uses_by_buffer(body: Body) -> dict[Buffer, list[Use]]:
@@ -76,7 +83,7 @@ def uses_by_buffer(body: Body) -> dict[Buffer, list[Use]]:
 def waits_for(body: Body) -> Sync:
     """The strongest synchronization in a body. A shuffle in an expression counts as Sync.WARP."""
     most = max([statement.waits_for for statement in walk(body)], default=Sync.NOTHING)
-    has_shuffle = most < Sync.WARP and any(isinstance(node, Shuffle) for node in all_nodes(body))
+    has_shuffle = most < Sync.WARP and Shuffle in map(type, postorder_of_all(all_expressions(body)))
     return Sync.WARP if has_shuffle else most
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ import numpy as np
 from workbench.errors import ArgumentError, Error, ProgramError, suggest
 from workbench.ir.dag import postorder
 from workbench.ir.dtypes import BOOL, INDEX, DType, as_dtype, common_type
-from workbench.ir.interning import Interned
+from workbench.ir.interning import Interned, cached, interned
 from workbench.ir.operators import OPERATORS, operator_formula
 from workbench.ir.pickling import reduced
 from workbench.ir.printing import PRECEDENCE, Piece, call_text, expression_text, operator_text
@@ -30,7 +29,6 @@ _INDEX_RESULTS = {
     if operator.arity == 2 and operator.rule != "float"
 }
 _NOTHING: frozenset[Any] = frozenset()
-_set = object.__setattr__
 
 
 Method = Callable[["Expr", "Operand"], "Expr"]
@@ -61,8 +59,10 @@ class Expr(Interned):
         variables = buffers = _NOTHING
         depth = nesting = size = 0
         for operand in operands:
-            if not operand.variables <= variables:
-                variables = variables | operand.variables if variables else operand.variables
+            if not variables:
+                variables = operand.variables
+            elif not operand.variables <= variables:
+                variables |= operand.variables
             if operand.buffers:
                 buffers = buffers | operand.buffers if buffers else operand.buffers
             if operand.depth > depth:
@@ -71,7 +71,8 @@ class Expr(Interned):
                 nesting = operand.nesting
             size += operand.size
             divisions += operand.divisions
-        if depth >= MAX_DEPTH or nesting + nests > MAX_NESTING:
+        nesting += nests
+        if depth >= MAX_DEPTH or nesting > MAX_NESTING:
             raise ProgramError(
                 "build",
                 "an expression this deep",
@@ -79,13 +80,9 @@ class Expr(Interned):
                 "gathers or index divisions",
                 "use a reduction for a long sum, or keep a part in a tensor of its own",
             )
-        _SETTERS["operands"](self, operands)
-        _SETTERS["variables"](self, variables)
-        _SETTERS["buffers"](self, buffers)
-        _SETTERS["depth"](self, depth + 1)
-        _SETTERS["nesting"](self, nesting + nests)
-        _SETTERS["size"](self, size + 1)
-        _SETTERS["divisions"](self, divisions)
+        self.operands, self.variables, self.buffers = operands, variables, buffers
+        self.depth, self.nesting = depth + 1, nesting
+        self.size, self.divisions = size + 1, divisions
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         """This node with other operands. A class whose fields are not just its operands overrides this."""
@@ -156,10 +153,9 @@ class Expr(Interned):
 
 
 Operand = Expr | int | float
-_SETTERS = {name: vars(Expr)[name].__set__ for name in Expr.__slots__}  # quicker than object.__setattr__
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Const(Expr):
     """A Python number with a type. `const` makes one from any number."""
 
@@ -193,7 +189,7 @@ class Role(StrEnum):
     TEMPORARY = "temporary"
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Var(Expr):
     """A variable. An index variable carries its range [start, stop), where None is unbounded."""
 
@@ -206,7 +202,7 @@ class Var(Expr):
 
     def __post_init__(self) -> None:
         self._derive(())
-        _set(self, "variables", frozenset((self,)))
+        self.variables = frozenset((self,))
 
     def __repr__(self) -> str:
         return self.name
@@ -215,7 +211,7 @@ class Var(Expr):
         return Piece(self.name)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Apply(Expr):
     """An operator of the table in operators.py, applied to operands of one type."""
 
@@ -224,8 +220,10 @@ class Apply(Expr):
     dtype: DType
 
     def __post_init__(self) -> None:
-        nests = self.dtype is INDEX and self.op not in ("add", "sub", "mul", "neg")
-        self._derive(self.args, nests, divisions=int(self.op in ("floordiv", "mod")))
+        if self.op in ("add", "sub", "mul", "neg"):
+            self._derive(self.args)
+        else:
+            self._derive(self.args, self.dtype is INDEX, int(self.op in ("floordiv", "mod")))
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Apply(self.op, operands, self.dtype)
@@ -236,7 +234,7 @@ class Apply(Expr):
         return call_text(self.op, operands)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Cast(Expr):
     """A conversion. Floats round to nearest; a float becomes an integer by truncating and saturating."""
 
@@ -259,7 +257,7 @@ class _TypedByOperands(Expr):
     __slots__ = ("dtype",)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Roundable(_TypedByOperands):
     """A float32 `value` that a schedule may round to the 16-bit type `to`, as NumPy would have.
 
@@ -271,7 +269,7 @@ class Roundable(_TypedByOperands):
 
     def __post_init__(self) -> None:
         self._derive((self.value,))
-        _set(self, "dtype", self.value.dtype)
+        self.dtype = self.value.dtype
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Roundable(operands[0], self.to)
@@ -280,7 +278,7 @@ class Roundable(_TypedByOperands):
         return call_text(f"maybe_{self.to}", operands)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Select(_TypedByOperands):
     """`then if condition else otherwise`. Only the branch that is taken reads memory."""
 
@@ -290,13 +288,13 @@ class Select(_TypedByOperands):
 
     def __post_init__(self) -> None:
         self._derive((self.condition, self.then, self.otherwise), nests=True)
-        _set(self, "dtype", self.then.dtype)
+        self.dtype = self.then.dtype
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
         return call_text("where", operands)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Element(_TypedByOperands):
     """One element of a buffer. It is a load inside an expression, and can be the target of a store."""
 
@@ -305,8 +303,8 @@ class Element(_TypedByOperands):
 
     def __post_init__(self) -> None:
         self._derive(self.indices)
-        _set(self, "dtype", self.buffer.dtype)
-        _set(self, "buffers", self.buffers | {self.buffer})
+        self.dtype = self.buffer.dtype
+        self.buffers |= {self.buffer}
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Element(self.buffer, operands)
@@ -318,13 +316,15 @@ class Element(_TypedByOperands):
     @property
     def offset(self) -> Expr:
         """Its row-major position in the buffer, not simplified."""
-        position = self.indices[0] if self.indices else ZERO
+        if len(self.indices) < 2:
+            return self.indices[0] if self.indices else ZERO
+        position = self.indices[0]
         for index, extent in zip(self.indices[1:], self.buffer.shape[1:]):
             position = position * extent + index
         return position
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Checked(_TypedByOperands):
     """An index that is bounds-checked against [0, extent) at run time. `value` has any integer type.
 
@@ -341,7 +341,7 @@ class Checked(_TypedByOperands):
 
     def __post_init__(self) -> None:
         self._derive((self.value, self.extent), nests=True)
-        _set(self, "dtype", INDEX)
+        self.dtype = INDEX
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Checked(operands[0], operands[1], self.tensor, self.wraps, self.is_bound)
@@ -350,7 +350,7 @@ class Checked(_TypedByOperands):
         return call_text("checked", operands)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Call(Expr):
     """A call of a Definition, which `replace_calls` inlines. `keywords` names the last arguments."""
 
@@ -372,7 +372,7 @@ class Call(Expr):
         return call_text(self.name, (), *(prefix + arg.text for prefix, arg in zip(prefixes, operands)))
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Shuffle(_TypedByOperands):
     """A warp shuffle: lane i gets the `value` of lane `i ^ distance`. The whole warp must take part."""
 
@@ -381,7 +381,7 @@ class Shuffle(_TypedByOperands):
 
     def __post_init__(self) -> None:
         self._derive((self.value, self.distance))
-        _set(self, "dtype", self.value.dtype)
+        self.dtype = self.value.dtype
 
     def spell(self, operands: Sequence[Piece]) -> Piece:
         return call_text("shuffle_xor", operands)
@@ -395,7 +395,7 @@ class Scope(StrEnum):
     LOCAL = "local"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@interned
 class Buffer(Interned):
     """A row-major array. Shared and local ones are aligned to 16 bytes, and start uninitialized."""
 
@@ -414,7 +414,7 @@ class Buffer(Interned):
         if len(given) != len(self.shape):
             reason = f"it has {len(self.shape)} dimensions and got {len(given)} indices"
             raise ProgramError("index", repr(self.name), reason, "give one index for each dimension")
-        return Element(self, tuple([as_index(index) for index in given]))
+        return Element(self, tuple(map(as_index, given)))
 
     @property
     def type_text(self) -> str:
@@ -428,15 +428,23 @@ class Buffer(Interned):
         return known if len(known) == len(self.shape) else None
 
 
+@cached
+def index_constant(value: int) -> Const:
+    """`const` for an index. The cache keeps the usual numbers alive, so that they are not made anew."""
+    return Const(value, INDEX)
+
+
 def const(value: Any, dtype: DType = INDEX) -> Const:
     """`value` as a constant of `dtype`, rounded to it."""
     if dtype is INDEX and type(value) is int:
-        return Const(value, INDEX)
+        return index_constant(value)
     is_symbolic = isinstance(value, Expr) or getattr(value, "free_symbols", None)
     if is_symbolic or isinstance(value, str) or not hasattr(value, "__float__"):
         fix = "use numbers, and variables from wb.var"
         raise ProgramError("compute with", repr(value), f"a {type(value).__name__} is not a number", fix)
     if dtype.is_float:
+        if float(value) in (0, 1):  # the usual ones need no rounding
+            return Const(float(value), dtype)
         with np.errstate(over="ignore"):
             return Const(float(dtype.numpy.type(float(value))), dtype)
     if dtype is BOOL:
@@ -451,6 +459,8 @@ def as_index(value: Operand) -> Expr:
     """Convert a number or an integer expression to the index type."""
     if not isinstance(value, Expr):
         return const(value)
+    if value.dtype is INDEX:
+        return value
     if value.dtype.is_float:
         fix = "convert it with astype('int64')"
         raise ProgramError("use", f"`{value}` as an index", f"it is a {value.dtype}", fix)
@@ -462,7 +472,9 @@ def apply(op: str, *args: Operand) -> Expr:
     if op in _INDEX_RESULTS and len(args) == 2:  # the common case, which needs no promotion
         a, b = args
         if type(b) is int:
-            b = Const(b, INDEX)
+            b = index_constant(b)
+        elif type(a) is int:
+            a = index_constant(a)
         if isinstance(a, Expr) and isinstance(b, Expr) and a.dtype is INDEX and b.dtype is INDEX:
             return Apply(op, (a, b), _INDEX_RESULTS[op])
     if op not in OPERATORS or OPERATORS[op].arity != len(args):

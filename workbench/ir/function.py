@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.ir.expressions import ONE, Buffer, Expr, Var, gpu_variable
-from workbench.ir.statements import Body, as_body, body_text, with_fields
+from workbench.ir.records import with_fields
+from workbench.ir.statements import Body, as_body, body_text
 from workbench.targets import GPU_AXES, H100, Target
 
 
@@ -45,7 +46,9 @@ class Function:
 
     def with_body(self, body: Body, *notes: str, **fields: Any) -> Function:
         """A copy with another body, more notes on what a pass decided, and any other `fields` changed."""
-        fields.update(body=as_body(body), notes=self.notes + tuple(dict.fromkeys(notes)))
+        fields["body"] = as_body(body)
+        if notes:
+            fields["notes"] = self.notes + tuple(dict.fromkeys(notes))
         return with_fields(self, fields)
 
     def extent(self, axis: str) -> Expr:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import methodcaller
-from threading import RLock
 from types import MethodType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast, dataclass_transform
 from weakref import ref
+
+from workbench.ir.records import RECIPES
 
 _KEPT = 1 << 11  # results for each analysis, so that memory stays flat
 _caches: list[Any] = []
 
 Analysis = TypeVar("Analysis", bound=Callable[..., Any])
+Node = TypeVar("Node")
 
 
 class _Entry(ref):  # type: ignore[type-arg]
@@ -25,46 +28,61 @@ class _Entry(ref):  # type: ignore[type-arg]
 
 
 _alive: dict[tuple[Any, ...], _Entry] = {}
-_lock = RLock()  # the notebook lowers kernels on a background thread too
-_build = type.__call__
+_new = object.__new__
 # Python drops an exception that is raised in a weak reference's callback, Ctrl-C included. So the callback
 # is made of C functions only, in which no signal is handled. The removal is WeakValueDictionary's own.
 _remove_if_dead = partial(_remove_dead_weakref, _alive)
 _forget = methodcaller("forget")
 
 
-class _Interning(type):
-    if not TYPE_CHECKING:  # type checkers should see each dataclass's own constructor
+class Interned:
+    """The base of `@interned` classes, whose constructor returns the existing instance for equal fields.
 
-        def __call__(cls, *args, **named):
-            key = cls, args
-            if not named and (entry := _alive.get(key)) is not None and (known := entry()) is not None:
-                return known
-            node = _build(cls, *args, **named)
-            if len(args) != len(cls.__match_args__) or cls.interning_key is not Interned.fields:
-                key = cls, node.interning_key()
-            with _lock:
-                if (entry := _alive.get(key)) is not None and (known := entry()) is not None:
-                    return known
-                entry = _Entry(node, _forget)
-                entry.forget = MethodType(_remove_if_dead, key)
-                _alive[key] = entry
-            return node
-
-
-class Interned(metaclass=_Interning):
-    """The base of frozen dataclasses whose constructor returns the existing instance for equal fields."""
+    A new instance is a draft until it is in the table, so `__post_init__` may assign to it.
+    """
 
     __slots__ = ("__weakref__",)
     __match_args__: tuple[str, ...] = ()
 
+    if not TYPE_CHECKING:  # type checkers should see each dataclass's own constructor
+
+        def __new__(cls, *args, **named):
+            key = cls, args
+            if not named and (entry := _alive.get(key)) is not None and (known := entry()) is not None:
+                return known
+            draft, fill, _, places = RECIPES[cls]
+            node = _new(draft)
+            if named:
+                fill(node, *args, **named)
+            else:
+                fill(node, *args)
+            node.__class__ = cls
+            if len(args) != len(places) or cls.interning_key is not Interned.fields:
+                key = cls, node.interning_key()
+            entry = _Entry(node, _forget)
+            entry.forget = MethodType(_remove_if_dead, key)
+            # The notebook lowers kernels on a background thread too. Of two equal nodes, the first here wins.
+            while (known := _alive.setdefault(key, entry)()) is None:
+                _remove_if_dead(key)
+            return known
+
     def fields(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in self.__match_args__])
+        return RECIPES[type(self)].values_of(self)
 
     interning_key = fields  # what makes two of them the same
 
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.__match_args__)
+        return f"{type(self).__name__}({fields})"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.fields()
+
+
+@dataclass_transform(eq_default=False, frozen_default=True)
+def interned(cls: type[Node]) -> type[Node]:
+    """Make a subclass of `Interned` a frozen dataclass, whose fields only `Interned.__new__` sets."""
+    return dataclass(frozen=True, slots=True, init=False, eq=False, repr=False)(cls)
 
 
 def cached(analysis: Analysis, kept: int = _KEPT) -> Analysis:

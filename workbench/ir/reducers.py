@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from operator import itemgetter
 from typing import Any
@@ -26,13 +25,13 @@ from workbench.ir.expressions import (
     conjuncts,
     const,
 )
-from workbench.ir.interning import Interned
+from workbench.ir.interning import Interned, interned
 from workbench.ir.printing import Piece, call_text
 
 Parts = tuple[Expr, ...]  # of a state
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@interned
 class Reducer(Interned):
     """An associative, commutative reduction. Its functions are held as expressions, so it is plain IR.
 
@@ -61,7 +60,7 @@ class Reducer(Interned):
         return _instantiated((self.result,), self.old, state)[0]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@interned
 class SweepingReducer(Reducer):
     """A reducer whose `combine` is costly, and which has a cheaper way to reduce a few terms in registers.
 
@@ -74,7 +73,7 @@ class SweepingReducer(Reducer):
         return _instantiated(self.sweeps[number], self.old + self.new, state + term)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@interned
 class ExpSumReducer(SweepingReducer):
     """The online softmax. A term is `(x, w)`. The state is the peak of `x`, and `sum(w * exp(x - peak))`.
 
@@ -160,7 +159,7 @@ def _combine_located(name: str, old: Parts, new: Parts) -> Parts:
     return Select(better | (tied & (new[0] < old[0])), new[0], old[0]), *_combine_values(name, old, new)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Reduce(Expr):
     """A reduction of `term` over `axes`. Schedules lower it to loops, so no pass sees one."""
 
@@ -171,7 +170,7 @@ class Reduce(Expr):
 
     def __post_init__(self) -> None:
         self._derive(self.term, nests=True)
-        object.__setattr__(self, "variables", self.variables.difference(self.axes))
+        self.variables = self.variables.difference(self.axes)
 
     @property
     def value(self) -> Expr:
@@ -186,7 +185,7 @@ class Reduce(Expr):
         return call_text(self.reducer.name, operands, *(axis.name for axis in self.axes))
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class RaggedReduce(Reduce):
     """A reduction with bounds from data. Its terms are masked by `axis < length`, and are mostly masked out.
 

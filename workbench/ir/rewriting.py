@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from workbench.errors import ProgramError
 from workbench.ir.dag import transform
 from workbench.ir.expressions import Buffer, Element, Expr, Operand, Var, const
 from workbench.ir.function import Function
-from workbench.ir.statements import Body, Stmt, as_body, with_fields
+from workbench.ir.records import replace, with_fields
+from workbench.ir.statements import Body, Stmt, as_body
 from workbench.ir.traversal import TOP_LEVEL, Context
 
 Tree = TypeVar("Tree", Function, Body, Expr)
+Statement = TypeVar("Statement", bound=Stmt)
 StatementRule = Callable[[Stmt, Context], Stmt | Body]
 
 
@@ -55,6 +55,9 @@ class _Rules(NamedTuple):
     def on_node(self, node: Any) -> Any:
         return _checked(node, self.rule(node)) if self.rule else node
 
+    def on_statement(self, statement: Stmt) -> Body:
+        return self.on_node(map_parts(statement, lambda root: transform(root, self.on_node)))
+
     def rebuild(self, body: Body, context: Context, replaced_above: Body = ()) -> Body:
         rule, before, after = self
         rebuilt: list[Stmt] = []
@@ -67,55 +70,77 @@ class _Rules(NamedTuple):
                     rebuilt += self.rebuild(_checked(statement, changed), context, replaced)
                     continue
                 statement = changed
-            changes = {}
-            for name in statement.body_fields:
-                old = getattr(statement, name)
-                if old and (new := self.rebuild(old, context.inside(statement, name), replaced)) != old:
-                    changes[name] = new
-            results: Body = (with_fields(statement, changes) if changes else statement,)
-            if rule:
-                results = self.on_node(map_parts(results[0], lambda root: transform(root, self.on_node)))
-            for result in results:
-                changed = after(result, context) if after else result
-                rebuilt += (changed,) if isinstance(changed, Stmt) else _checked(result, changed)
+            if statement.body_fields:
+                changes = {}
+                for name in statement.body_fields:
+                    old = getattr(statement, name)
+                    if old and (new := self.rebuild(old, context.inside(statement, name), replaced)) != old:
+                        changes[name] = new
+                if changes:
+                    statement = with_fields(statement, changes)
+            for result in self.on_statement(statement) if rule else (statement,):
+                if not after or (changed := after(result, context)) is result:
+                    rebuilt.append(result)
+                else:
+                    rebuilt += _checked(result, changed)
         return tuple(rebuilt)
 
 
 def _checked(node: Expr | Stmt, result: Any) -> Any:
     """Check that a rule returned an expression for an expression, or statements for a statement."""
-    if not isinstance(result, Expr if isinstance(node, Expr) else Stmt | tuple | list):
+    if not isinstance(result, Expr if isinstance(node, Expr) else (Stmt, tuple, list)):
         fix = "return the node itself where the rule does not apply, and ir.const(...) for a number"
         raise ProgramError("rewrite", f"`{str(node).splitlines()[0]}`", f"the rule gave {result!r}", fix)
     return result if isinstance(result, Expr) else as_body(result)
 
 
 def map_parts(
-    statement: Stmt,
+    statement: Statement,
     on_expr: Callable[[Expr], Expr] | None = None,
     on_body: Callable[[Body], Body] | None = None,
-) -> Stmt:
+) -> Statement:
     """The statement with its own expressions and bodies passed through these functions, one level deep."""
     changes: dict[str, Any] = {}
-    for name in statement.expression_fields:
-        if on_expr and (old := getattr(statement, name)) is not None:
-            new = tuple(map(on_expr, old)) if type(old) is tuple else on_expr(old)
-            if new != old:
-                changes[name] = new
-    for name in statement.body_fields:
-        if on_body and (inner := on_body(old := getattr(statement, name))) != old:
-            changes[name] = inner
+    if on_expr:
+        for name in statement.expression_fields:
+            if (old := getattr(statement, name)) is not None:
+                new = tuple(map(on_expr, old)) if type(old) is tuple else on_expr(old)
+                if new != old:
+                    changes[name] = new
+    if on_body:
+        for name in statement.body_fields:
+            if (inner := on_body(old := getattr(statement, name))) != old:
+                changes[name] = inner
     return with_fields(statement, changes) if changes else statement
 
 
 def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
     """`rewrite` with a rule for statements alone that needs no context."""
-    return rewrite(body, after=lambda statement, _: rule(statement))
+
+    def rebuild(inner: Body) -> Body:
+        rebuilt: list[Stmt] = []
+        for statement in inner:
+            if statement.body_fields:
+                statement = map_parts(statement, None, rebuild)
+            if (changed := rule(statement)) is statement:
+                rebuilt.append(statement)
+            else:
+                rebuilt += _checked(statement, changed)
+        return tuple(rebuilt)
+
+    return rebuild(as_body(body))
 
 
 def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
     """Pass each whole expression in a body through `change`."""
-    inside = partial(map_expressions, change=change)
-    return tuple([map_parts(statement, change, inside) for statement in body])
+
+    def rebuild(inner: Body) -> Body:
+        rebuilt = []
+        for statement in inner:
+            rebuilt.append(map_parts(statement, change, rebuild))
+        return tuple(rebuilt)
+
+    return rebuild(body)
 
 
 def map_elements(body: Body, change: Callable[[Element], Expr], only: Iterable[Buffer] | None = None) -> Body:
@@ -130,37 +155,38 @@ def map_elements(body: Body, change: Callable[[Element], Expr], only: Iterable[B
             return change(node)
         return node
 
-    return map_expressions(body, lambda root: transform(root, rule, holds_one))
+    new: dict[Expr, Expr] = {}
+    return map_expressions(body, lambda root: transform(root, rule, holds_one, new) if root.buffers else root)
 
 
 def replace_expressions(body: Body, new: Mapping[Expr, Expr]) -> Body:
     """Replace each outermost expression that is a key of `new`."""
-
-    def change(root: Expr) -> Expr:
-        return transform(root, lambda node: new.get(node, node), lambda node: node not in new)
-
-    return map_expressions(body, change) if new else body
+    known = dict(new)
+    return map_expressions(body, lambda root: transform(root, None, None, known)) if new else body
 
 
 def substitute(tree: Tree, values: Mapping[Var, Operand]) -> Tree:
     """Replace variables, all at once, so that swapping two of them works."""
-    if isinstance(tree, Expr) and tree.variables.isdisjoint(values):
+    if isinstance(tree, Expr):
+        return tree if tree.variables.isdisjoint(values) else substitution(values)(tree)
+    if all(var is value for var, value in values.items()):
         return tree
-    changed: dict[Expr, Expr] = {
-        var: value if isinstance(value, Expr) else const(value, var.dtype)
-        for var, value in values.items()
-        if var is not value
-    }
-    if not changed:
-        return tree
-    replaced = frozenset(changed)
+    if isinstance(tree, Function):
+        return tree.with_body(map_expressions(tree.body, substitution(values)))
+    return map_expressions(tree, substitution(values))
 
-    def affected(node: Expr) -> bool:
-        return not replaced.isdisjoint(node.variables)
+
+def substitution(values: Mapping[Var, Operand]) -> Callable[[Expr], Expr]:
+    """`substitute` as a function of one expression. It rebuilds a part that several of them share once."""
+    new: dict[Expr, Expr] = {}
+    for var, value in values.items():
+        if var is not value:
+            new[var] = value if isinstance(value, Expr) else const(value, var.dtype)
+    lacks = frozenset(new).isdisjoint
 
     def change(root: Expr) -> Expr:
-        return transform(root, lambda node: changed.get(node, node), affected) if affected(root) else root
+        if lacks(root.variables):
+            return root
+        return transform(root, None, lambda node: not lacks(node.variables), new)
 
-    if isinstance(tree, Function):
-        return tree.with_body(map_expressions(tree.body, change))
-    return change(tree) if isinstance(tree, Expr) else map_expressions(tree, change)
+    return change

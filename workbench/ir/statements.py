@@ -433,18 +433,13 @@ def as_body(given: Any) -> Body:
     """A statement, or tuples and lists of them, as one flat body."""
     if isinstance(given, Stmt):
         return (given,)
-    if not isinstance(given, tuple | list):
+    if not isinstance(given, (tuple, list)):
         fix = "use statements such as ir.Store, ir.loop and ir.when; a rule returns () to delete one"
         raise ProgramError("put", f"`{given}` in a body", "it is not a statement", fix)
-    body: list[Stmt] = []
     for part in given:
-        body += (part,) if isinstance(part, Stmt) else as_body(part)
-    return tuple(body)
-
-
-def with_fields(node: Any, changes: Mapping[str, Any]) -> Any:
-    """A quicker `dataclasses.replace`, for statements and functions."""
-    return type(node)(*[changes.get(name, getattr(node, name)) for name in node.__match_args__])
+        if not isinstance(part, Stmt):
+            return tuple([statement for inner in given for statement in as_body(inner)])
+    return tuple(given)
 
 
 def _converted(value: Operand, dtype: DType) -> Expr:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from workbench.ir.dag import postorder
 from workbench.ir.expressions import Buffer, Expr, Scope
+from workbench.ir.interning import cached
 from workbench.ir.statements import Allocate, Body, Cooperative, For, If, Stmt
+
+Kind = TypeVar("Kind", bound=Stmt)
 
 
 class Context(NamedTuple):
@@ -18,8 +21,10 @@ class Context(NamedTuple):
 
     def inside(self, statement: Stmt, field: str) -> Context:
         """The context of one of the statement's bodies, which goes by the name of its field."""
-        guard = (statement.condition,) if field == "then" and isinstance(statement, If) else ()
-        return Context((*self.path, statement), self.guards + guard)
+        path, guards = self
+        if field == "then" and isinstance(statement, If):
+            guards += (statement.condition,)
+        return tuple.__new__(Context, ((*path, statement), guards))  # half the cost of Context(...)
 
     @property
     def is_in_else(self) -> bool:
@@ -53,14 +58,26 @@ def bodies(statement: Stmt) -> list[Body]:
     return [getattr(statement, name) for name in statement.body_fields]
 
 
-def walk(body: Body) -> Iterator[Stmt]:
+def walk(body: Body) -> Body:
     """Every statement, each before those inside it."""
-    pending = list(reversed(body))
+    return _walk(tuple(body))
+
+
+@partial(cached, kept=64)  # one pass after another looks through the same body
+def _walk(body: Body) -> Body:
+    found: list[Stmt] = []
+    pending = [*body[::-1]]
     while pending:
-        statement = pending.pop()
-        yield statement
-        for name in statement.body_fields[::-1]:
-            pending += getattr(statement, name)[::-1]
+        found.append(statement := pending.pop())
+        if statement.body_fields:
+            for name in statement.body_fields[::-1]:
+                pending += getattr(statement, name)[::-1]
+    return tuple(found)
+
+
+def find_all(body: Body, kind: type[Kind]) -> list[Kind]:
+    """The statements of one class, at any depth."""
+    return [statement for statement in _walk(tuple(body)) if isinstance(statement, kind)]
 
 
 def walk_with_context(body: Body, context: Context = TOP_LEVEL) -> list[tuple[Stmt, Context]]:
@@ -69,23 +86,30 @@ def walk_with_context(body: Body, context: Context = TOP_LEVEL) -> list[tuple[St
     for statement in body:
         placed.append((statement, context))
         for name in statement.body_fields:
-            placed += walk_with_context(getattr(statement, name), context.inside(statement, name))
+            if inner := getattr(statement, name):
+                placed += walk_with_context(inner, context.inside(statement, name))
     return placed
 
 
 def expressions(statement: Stmt) -> list[Expr]:
     """The statement's own expressions, with store targets and without those of its bodies."""
-    roots: list[Expr] = []
-    for name in statement.expression_fields:
-        value = getattr(statement, name)
-        if value is not None:
-            roots += value if type(value) is tuple else (value,)
-    return roots
+    return _expressions_of((statement,))
 
 
 def all_expressions(body: Body) -> list[Expr]:
     """The expressions of every statement in a body, at any depth."""
-    return [root for statement in walk(body) for root in expressions(statement)]
+    return _expressions_of(walk(body))
+
+
+def _expressions_of(statements: Body) -> list[Expr]:
+    roots: list[Expr] = []
+    for statement in statements:
+        for name in statement.expression_fields:
+            if type(value := getattr(statement, name)) is tuple:
+                roots += value
+            elif value is not None:
+                roots.append(value)
+    return roots
 
 
 def all_nodes(body: Body) -> list[Expr]:
@@ -95,5 +119,5 @@ def all_nodes(body: Body) -> list[Expr]:
 
 def allocations(body: Body, scope: Scope) -> list[Buffer]:
     """The distinct buffers of one scope that a body declares."""
-    declared = (statement.buffer for statement in walk(body) if isinstance(statement, Allocate))
-    return list(dict.fromkeys(buffer for buffer in declared if buffer.scope is scope))
+    declared = [allocate.buffer for allocate in find_all(body, Allocate) if allocate.buffer.scope is scope]
+    return list(dict.fromkeys(declared))

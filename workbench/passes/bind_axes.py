@@ -1,7 +1,6 @@
 """The pass that turns the variables of bound loops into block and thread ids."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from workbench import ir
 from workbench.passes.launch_shape import with_launch_shape
@@ -17,30 +16,30 @@ def bind_axes(function: ir.Function) -> ir.Function:
     """
     function = with_launch_shape(function)
     notes = []
-    values_inside: dict[ir.Stmt, dict[ir.Var, ir.Expr]] = {}  # of the loop variables in a statement's bodies
+    everywhere: dict[ir.Var, ir.Expr] = {}
 
-    def bind(statement: ir.Stmt, context: ir.Context) -> ir.Stmt:
-        values = values_inside[context.path[-1]] if context.path else {}
-        if values:
-            statement = ir.map_parts(statement, lambda root: ir.substitute(root, values))
-        if isinstance(statement, ir.For):
-            var, stop = function.id(statement.axis) if statement.axis else statement.var, statement.stop
-            values = values | {statement.var: ir.ZERO if _runs_once(statement) else var}
-            if statement.axis:
-                share = f", and uses {stop} of the {var.stop} launched" if stop is not var.stop else ""
-                notes.append(f"The loop {statement.var.name!r} becomes {statement.axis}{share}.")
-                statement = replace(statement, var=var)
-        values_inside[statement] = values
-        return statement
+    def bound(body: ir.Body, values: dict[ir.Var, ir.Expr]) -> ir.Body:
+        """The body with `values` in place of the variables of the loops around it."""
+        rebuilt: list[ir.Stmt] = []
+        put_in = ir.substitution(values)
+        for statement in body:
+            if not isinstance(statement, ir.For):
+                rebuilt.append(ir.map_parts(statement, put_in, lambda inner: bound(inner, values)))
+                continue
+            loop = ir.map_parts(statement, put_in)
+            var = function.id(loop.axis) if loop.axis else loop.var
+            everywhere[loop.var] = value = ir.ZERO if _runs_once(loop) else var
+            if loop.axis:
+                share = "" if loop.stop is var.stop else f", and uses {loop.stop} of the {var.stop} launched"
+                notes.append(f"The loop {loop.var.name!r} becomes {loop.axis}{share}.")
+            inside = bound(loop.body, values | {loop.var: value})
+            is_dropped = _runs_once(loop) and not loop.axis
+            rebuilt += inside if is_dropped else (ir.replace(loop, var=var, body=inside),)
+        return tuple(rebuilt)
 
-    def drop_unit_loop(statement: ir.Stmt, _: ir.Context) -> ir.Stmt | ir.Body:
-        if isinstance(statement, ir.For) and not statement.axis and _runs_once(statement):
-            return statement.body
-        return statement
-
-    body = ir.rewrite(function.body, before=bind, after=drop_unit_loop)
-    everywhere = {var: value for values in values_inside.values() for var, value in values.items()}
-    labels = tuple((name, ir.substitute(index, everywhere)) for name, index in function.labels)
+    body = bound(function.body, {})
+    in_ids = ir.substitution(everywhere)
+    labels = tuple([(name, in_ids(index)) for name, index in function.labels])
     launch = f"The launch has {_counted(function.grid, 'block')} of {_counted(function.block, 'thread')}."
     return function.with_body(body, *notes, launch, labels=labels)
 

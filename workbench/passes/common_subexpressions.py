@@ -1,7 +1,6 @@
 """Common subexpression elimination: a value that is used more than once is computed once, under a name."""
 
 from collections import Counter
-from dataclasses import replace
 from typing import TypeGuard
 
 from workbench import ir
@@ -24,7 +23,7 @@ class SubexpressionEliminator:
         """The body with Lets for repeated values. A run ends before a statement that reads its results."""
         rebuilt: list[ir.Stmt] = []
         run: list[Assignment] = []
-        for statement in (part for whole in body for part in self._with_invariants_first(whole)):
+        for statement in [part for whole in body for part in self._with_invariants_first(whole)]:
             if run and not (_is_assignment(statement) and _is_independent(statement, run)):
                 rebuilt += self._stores(run)
                 run = []
@@ -61,7 +60,7 @@ class SubexpressionEliminator:
         inside = ir.map_expressions(
             loop.body, lambda root: ir.transform(root, lambda n: names.get(n, n), changes)
         )
-        return *(ir.Let(var, value) for value, var in names.items()), replace(loop, body=inside)  # type: ignore[arg-type]
+        return *(ir.Let(var, value) for value, var in names.items()), ir.replace(loop, body=inside)  # type: ignore[arg-type]
 
     def _stores(self, stores: list[Assignment]) -> list[ir.Stmt]:
         """The assignments, after a Let for each value that they share.
@@ -70,14 +69,14 @@ class SubexpressionEliminator:
         load can. A `where` with a long branch becomes an If, inside which values can be named in turn.
         """
         roots = [store.value for store in stores]
-        nodes = list(dict.fromkeys(node for root in roots for node in ir.postorder(root, is_value)))
-        nodes = [node for node in nodes if is_value(node)]
-        uses = Counter([*roots, *(operand for node in nodes for operand in node.operands)])
+        nodes = list(filter(is_value, ir.postorder_of_all(roots, is_value)))
         self.operations += len(nodes)
         if self.operations > MAX_OPERATIONS:
             reason = f"written out with its branches, it has over {MAX_OPERATIONS:,} operations"
             raise ProgramError("lower", "this kernel", reason, "inline fewer tensors, or keep a part in one")
-        if all(uses[node] == 1 for node in nodes) and all(root.size <= _LONG for root in roots):
+        uses = Counter(roots + [operand for node in nodes for operand in node.operands])
+        is_repeated = any(_name_for(node) for node in nodes if uses[node] > 1)
+        if not is_repeated and all(root.size <= _LONG for root in roots):
             return list(stores)
         sure = set().union(*map(self._surely_evaluated, roots))
 
@@ -102,7 +101,7 @@ class SubexpressionEliminator:
             elif uses[node] > 1 and (hint := _name_for(value)) is not None:
                 new[node] = var = ir.Var(self._name(hint), value.dtype, role=ir.Role.TEMPORARY)
                 before.append(ir.Let(var, value))
-        return [*before, *(replace(store, value=new.get(store.value, store.value)) for store in stores)]
+        return [*before, *(ir.replace(store, value=new.get(store.value, store.value)) for store in stores)]
 
     def _surely_evaluated(self, root: ir.Expr) -> set[ir.Expr]:
         """The values that `root` computes whichever branch each `where` in it takes."""
@@ -153,4 +152,4 @@ def _name_for(value: ir.Expr) -> str | None:
         value = value.value
     if isinstance(value, ir.Element):
         return None if value.buffer.scope is ir.Scope.LOCAL else value.buffer.name.lower()
-    return None if isinstance(value, ir.Const | ir.Var | ir.Shuffle) else "t"
+    return None if isinstance(value, (ir.Const, ir.Var, ir.Shuffle)) else "t"

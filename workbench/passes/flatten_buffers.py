@@ -15,7 +15,7 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
     Before, with a 32 x 32 tile padded by 1:      After:
         T[i, j] = tile[j, i]                          T[32*i + j] = tile[33*j + i]
     """
-    declared = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.Allocate))
+    declared = ir.find_all(function.body, ir.Allocate)
     layouts = {tile.buffer: tile.layout for tile in declared if tile.layout != ir.Layout()}
     stored = {buffer: _as_stored(buffer, layout) for buffer, layout in layouts.items() if buffer.shape}
     body, panelled = with_descriptors(function, layouts)

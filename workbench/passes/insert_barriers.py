@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from workbench import ir
-from workbench.arith import bounds, linear, may_overlap, tells_apart
+from workbench.arith import form_bounds, linear, may_overlap, tells_apart
 from workbench.passes.ownership import foreign_reads
 from workbench.targets import THREAD_AXES
 
@@ -92,7 +92,8 @@ class _BarrierPlacer:
 
         rebuilt = ir.map_parts(statement, None, in_inner_body)
         may_skip = serial_loop and (
-            serial_loop.until is not None or bounds(serial_loop.stop - serial_loop.start)[0] < 1
+            serial_loop.until is not None
+            or form_bounds(linear(serial_loop.stop) - linear(serial_loop.start))[0] < 1
         )
         synchronizes = bool(parts) and not may_skip and all(part.synchronizes for part in parts)
         head = [use for part in parts for use in part.head]

@@ -12,9 +12,9 @@ from workbench.targets import GPU_AXES, THREAD_AXES
 def loops_by_axis(body: ir.Body) -> dict[str, list[ir.For]]:
     """The loops that are bound to each GPU axis."""
     loops: dict[str, list[ir.For]] = {}
-    for statement in ir.walk(body):
-        if isinstance(statement, ir.For) and statement.axis:
-            loops.setdefault(statement.axis, []).append(statement)
+    for loop in ir.find_all(body, ir.For):
+        if loop.axis:
+            loops.setdefault(loop.axis, []).append(loop)
     return loops
 
 
@@ -35,6 +35,8 @@ def is_size(expr: ir.Expr) -> bool:
 
 def _largest_stop(loop: ir.For) -> ir.Expr:
     """A bound on the loop's stop that the host can work out before the launch."""
+    if loop.start is ir.ZERO and isinstance(loop.stop, ir.Const):
+        return loop.stop
     is_nonnegative = bounds(loop.start)[0] >= 0
     for stop in (loop.stop, loop.var.stop) if is_nonnegative else ():
         if stop is not None and is_size(stop):

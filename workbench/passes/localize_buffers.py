@@ -1,8 +1,9 @@
 """The pass that shrinks each block's or thread's copy of a buffer to the cells that it uses."""
 
 import math
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from workbench import arith, ir
 from workbench.errors import ScheduleError
@@ -40,7 +41,7 @@ def localize_buffers(function: ir.Function) -> ir.Function:
         if buffer.scope is ir.Scope.GLOBAL:
             _require_own_block(function, uses)
         elif buffer in declared and (shrunk := _shrink(uses, *declared[buffer])):
-            smaller[buffer] = replace(buffer, shape=tuple(map(ir.const, shrunk.shape)))
+            smaller[buffer] = ir.replace(buffer, shape=tuple(map(ir.const, shrunk.shape)))
             moved.update(zip(_distinct(uses), (ir.Element(smaller[buffer], cell) for cell in shrunk.indices)))
             holder = "block" if buffer.scope is ir.Scope.SHARED else "thread"
             notes.append(f"{buffer.name}: each {holder} keeps {list(shrunk.shape)} of {list(buffer.shape)}.")
@@ -60,11 +61,11 @@ def localize_buffers(function: ir.Function) -> ir.Function:
             case ir.Allocate(buffer) if buffer in smaller:
                 return ir.Allocate(smaller[buffer], layout=statement.layout)
             case ir.For(var, ir.Const(), ir.Const(), kind=ir.LoopKind.SERIAL, axis=None) if var in unrolled:
-                return replace(statement, kind=ir.LoopKind.UNROLLED)
+                return ir.replace(statement, kind=ir.LoopKind.UNROLLED)
         return statement
 
     body = _moved(function.body, moved) if moved else function.body
-    return function.with_body(ir.map_statements(body, update), *notes)
+    return function.with_body(ir.map_statements(body, update) if smaller or unrolled else body, *notes)
 
 
 def _moved(body: ir.Body, moved: dict[ir.Element, ir.Element]) -> ir.Body:
@@ -75,8 +76,13 @@ def _moved(body: ir.Body, moved: dict[ir.Element, ir.Element]) -> ir.Body:
             assert isinstance(simpler, ir.Element)  # it was simplified along with the index that it stands in
             moved[simpler], element = moved[element], simpler
 
+    new: dict[ir.Expr, ir.Expr] = {}
+
     def change(root: ir.Expr) -> ir.Expr:
-        return ir.transform(root, rule, lambda node: node not in moved and changed & node.buffers)
+        return root if changed.isdisjoint(root.buffers) else ir.transform(root, rule, holds_one, new)
+
+    def holds_one(node: ir.Expr) -> bool:
+        return node not in moved and not changed.isdisjoint(node.buffers)
 
     def rule(node: ir.Expr) -> ir.Expr:
         if isinstance(node, ir.Element) and node in moved:
@@ -134,7 +140,7 @@ def _shrink(uses: Sequence[ir.Use], allocation: ir.Allocate, outer: set[ir.Var])
 
 def _relative(elements: Sequence[ir.Element], origin: Sequence[ir.Expr]) -> list[tuple[ir.Expr, ...]]:
     """Each element's indices, counted from `origin`."""
-    return [tuple(arith.simplify(i - start) for i, start in zip(cell.indices, origin)) for cell in elements]
+    return [tuple(map(arith.simplify, map(operator.sub, cell.indices, origin))) for cell in elements]
 
 
 def _varying_parts(offsets: Sequence[ir.Expr], varying: set[ir.Var]) -> list[arith.Linear]:

@@ -34,6 +34,8 @@ def lower_all_reduce(function: ir.Function) -> ir.Function:
         all_reduce(sum, s, threadIdx.x)        s += shuffle_xor(s, 2)
                                                s += shuffle_xor(s, 1)
     """
+    if not ir.find_all(function.body, ir.AllReduce):
+        return function
     notes: list[str] = []
 
     def lower(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:

@@ -27,7 +27,7 @@ def _is_position(atom: ir.Expr) -> bool:
     roles = {var.role for var in atom.variables}
     if atom.buffers or ir.Role.GPU not in roles or not roles <= {ir.Role.GPU, ir.Role.SIZE}:
         return False
-    return not any(map(_may_fail, ir.postorder(atom)))
+    return not (atom.nesting and any(map(_may_fail, ir.postorder(atom))))
 
 
 def _may_fail(node: ir.Expr) -> bool:
@@ -36,13 +36,18 @@ def _may_fail(node: ir.Expr) -> bool:
     return isinstance(node, ir.Checked) or (divides and not isinstance(node.operands[1], ir.Const))
 
 
+@ir.cached
+def _indices_in(root: ir.Expr) -> list[ir.Expr]:
+    """The outermost pieces of index arithmetic."""
+    return [node for node in ir.postorder(root, is_value) if node.operands and not is_value(node)]
+
+
 def _name_positions(function: ir.Function) -> tuple[list[ir.Let], ir.Body]:
     """Lets for the parts of indices that depend only on the thread, and the body in terms of those.
 
     A part takes the name of the user's axis whose value it is, and any other is called `offset`.
     """
-    nodes = (node for root in ir.all_expressions(function.body) for node in ir.postorder(root, is_value))
-    indices = Counter(node for node in nodes if node.operands and not is_value(node))
+    indices = Counter([index for root in ir.all_expressions(function.body) for index in _indices_in(root)])
     forms = {index: linear(index) for index in indices}
     lets: list[ir.Let] = []
 
@@ -76,6 +81,8 @@ def _name_positions(function: ir.Function) -> tuple[list[ir.Let], ir.Body]:
     renamed = {index: form.expr() for index, form in forms.items() if form != linear(index)}
     if not renamed:
         return lets, function.body
-    return lets, ir.map_expressions(
-        function.body, lambda root: ir.transform(root, lambda n: renamed.get(n, n), is_value)
-    )
+
+    def with_names(root: ir.Expr) -> ir.Expr:
+        return ir.transform(root, None, is_value, renamed) if _indices_in(root) else root
+
+    return lets, ir.map_expressions(function.body, with_names)

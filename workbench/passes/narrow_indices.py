@@ -6,6 +6,8 @@ from dataclasses import replace
 from workbench import ir
 from workbench.arith import Range, range_of
 
+_LOWEST, _HIGHEST = ir.INT32.lowest, ir.INT32.highest
+
 
 def narrow_indices(function: ir.Function) -> ir.Function:
     """Choose 32-bit indices unless some value on the way to an index may not fit. Data is never narrowed.
@@ -52,32 +54,27 @@ def _overflow(function: ir.Function, range_of_size: Callable[[str], Range]) -> t
         if node not in known:
             if isinstance(node, ir.Var) and node.role is ir.Role.SIZE:
                 known[node] = range_of_size(node.name)
-            elif isinstance(node, ir.Element | ir.Shuffle) and node.dtype is ir.INDEX:
-                known[node] = ir.INT32.lowest, ir.INT32.highest  # it was checked where it was stored
+            elif isinstance(node, (ir.Element, ir.Shuffle)) and node.dtype is ir.INDEX:
+                known[node] = _LOWEST, _HIGHEST  # it was checked where it was stored
             else:
                 known[node] = range_of(node, of)
         return known[node]
 
-    checked: set[ir.Expr] = set()
-
-    def check(root: ir.Expr) -> tuple[ir.Expr, float] | None:
-        for node in ir.postorder(root, lambda node: node not in checked):
-            checked.add(node)
-            if isinstance(node, ir.Element) and len(node.indices) > 1 and (overflow := check(node.offset)):
+    def check(roots: list[ir.Expr]) -> tuple[ir.Expr, float] | None:
+        for node in ir.postorder_of_all(roots):
+            if isinstance(node, ir.Element) and len(node.indices) > 1 and (overflow := check([node.offset])):
                 return overflow
             if node.dtype is ir.INDEX:
                 low, high = of(node)
-                if low < ir.INT32.lowest or high > ir.INT32.highest:
-                    return node, high if high > ir.INT32.highest else low
+                if low < _LOWEST or high > _HIGHEST:
+                    return node, high if high > _HIGHEST else low
         return None
 
-    for param in function.params:
-        if isinstance(param, ir.Var) and (overflow := check(param)):
-            return overflow
+    roots: list[ir.Expr] = [param for param in function.params if isinstance(param, ir.Var)]
     for statement in ir.walk(function.body):
-        for root in ir.expressions(statement):
-            if overflow := check(root):
-                return overflow
+        roots += ir.expressions(statement)
         if isinstance(statement, ir.Let) and statement.var.dtype is ir.INDEX:
-            known[statement.var] = of(statement.value)
-    return None
+            if overflow := check(roots):  # all so far, as later statements need this one's range
+                return overflow
+            known[statement.var], roots = of(statement.value), []
+    return check(roots)

@@ -13,10 +13,13 @@ def normalize_indices(function: ir.Function) -> ir.Function:
     """
     notes: list[str] = []
     body = simplify_body(function.body, notes)
-    before, after = (sum(root.divisions for root in ir.all_expressions(b)) for b in (function.body, body))
-    if after < before:
+    if (before := _divisions_in(function.body)) and (after := _divisions_in(body)) < before:
         notes.append(f"Divisions and remainders went from {before} to {after}.")
     return function.with_body(body, *notes)
+
+
+def _divisions_in(body: ir.Body) -> int:
+    return sum([root.divisions for root in ir.all_expressions(body)])
 
 
 def facts_at(context: ir.Context) -> list[Linear]:
@@ -53,4 +56,6 @@ def simplify_body(body: ir.Body, notes: list[str]) -> ir.Body:
             return ir.guarded(negated(statement.condition), statement.otherwise)
         return statement
 
+    if not ir.find_all(body, ir.If):
+        return ir.map_expressions(body, simplify)
     return ir.rewrite(body, before=simplify_statement, after=drop_empty_branch)

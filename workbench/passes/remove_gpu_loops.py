@@ -19,8 +19,8 @@ def remove_gpu_loops(function: ir.Function) -> ir.Function:
 
     def guard_store(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
         """Guard a store so that only id 0 makes it, along each launched axis that no enclosing loop binds."""
-        for buffer in (target.buffer for target in ir.written(statement)):
-            if buffer.scope is not ir.Scope.LOCAL:
+        for element, _, writes in statement.memory_operands():
+            if writes and (buffer := element.buffer).scope is not ir.Scope.LOCAL:
                 bound = {axis for axis, loop in context.bound_loops.items() if loop.var.role is ir.Role.GPU}
                 bound.update(*(THREAD_AXES for outer in context.path if isinstance(outer, ir.Leader)))
                 sharers = GPU_AXES if buffer.scope is ir.Scope.GLOBAL else THREAD_AXES
@@ -40,7 +40,7 @@ def remove_gpu_loops(function: ir.Function) -> ir.Function:
                 return ir.guarded(ir.all_of(firsts), body)
         return statement
 
-    body = ir.rewrite(function.body, after=guard_store)
+    body = ir.rewrite(function.body, after=guard_store) if launched else function.body
     return function.with_body(ir.rewrite(body, before=remove_loop), *notes)
 
 

@@ -11,7 +11,6 @@ def replace_calls(function: ir.Function) -> ir.Function:
         C(j, i)                                                   C[j, i] = A[j, i]
     """
     definitions = {definition.name: definition for definition in function.definitions}
-    leaves = [statement for statement in ir.walk(function.body) if isinstance(statement, ir.Invoke)]
-    calls = [leaf.call for leaf in leaves if leaf.call.name in definitions]
+    calls = [leaf.call for leaf in ir.find_all(function.body, ir.Invoke) if leaf.call.name in definitions]
     notes = [f"The call `{call}` gives way to the statements that it stands for." for call in calls]
     return function.with_body(ir.expand_calls(function.body, definitions, simplify), *notes, definitions=())

@@ -15,6 +15,8 @@ def separate_tails(function: ir.Function) -> ir.Function:
             if i + 256*u < n:                    for u in range(4): B[i + 256*u] = A[i + 256*u]
                 B[i + 256*u] = ...           else: the loop as it was
     """
+    if not ir.find_all(function.body, ir.If):
+        return function
     notes = []
     separated: set[ir.Stmt] = set()
 
@@ -35,16 +37,15 @@ def separate_tails(function: ir.Function) -> ir.Function:
 
 def _guards_at_worst(loop: ir.For) -> dict[ir.Expr, ir.Expr]:
     """Map each guard around a global load in the loop to that guard at the iteration that fails first."""
-    inside = list(ir.walk((loop,))) if loop.kind is ir.LoopKind.UNROLLED else []
-    if not any(isinstance(statement, ir.If) for statement in inside) or ir.waits_for((loop,)):
+    if loop.kind is not ir.LoopKind.UNROLLED or not ir.find_all((loop,), ir.If) or ir.waits_for((loop,)):
         return {}
-    loops = [statement for statement in inside if isinstance(statement, ir.For)]
+    loops, lets = ir.find_all((loop,), ir.For), ir.find_all((loop,), ir.Let)
     if not all(
         inner.kind is ir.LoopKind.UNROLLED and inner.until is None and isinstance(inner.var.stop, ir.Const)
         for inner in loops
     ):
         return {}
-    counters, named = {inner.var for inner in loops}, {let.var for let in inside if isinstance(let, ir.Let)}
+    counters, named = {inner.var for inner in loops}, {let.var for let in lets}
     guards: dict[ir.Expr, ir.Expr] = {}
     for statement, context in ir.walk_with_context(loop.body):
         if isinstance(statement, ir.If) and not context.is_in_else and _loads_globally(statement.then):

@@ -11,8 +11,7 @@ def start_copies_early(function: ir.Function) -> ir.Function:
     Before:                                After:
         copy(tile[t], A[i], lanes=4)           copy_async(tile[t], A[i], lanes=4)
     """
-    waits = [statement for statement in ir.walk(function.body) if isinstance(statement, ir.WaitCopies)]
-    awaited = {name for wait in waits for name in wait.tiles}
+    awaited = {name for wait in ir.find_all(function.body, ir.WaitCopies) for name in wait.tiles}
     notes = []
 
     def start(statement: ir.Stmt) -> ir.Stmt:

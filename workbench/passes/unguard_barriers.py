@@ -21,6 +21,8 @@ def unguard_barriers(function: ir.Function) -> ir.Function:
             barrier()                          barrier()
             use()                              if active: use()
     """
+    if not any(map(_waits_for_block, ir.walk(function.body))):
+        return function
     notes = []
     serials = count()
     changing = ir.written_buffers(function.body)

@@ -1,6 +1,5 @@
 """The pass that turns the contiguous accesses of a vectorised loop into wide ones."""
 
-from dataclasses import replace
 from math import gcd
 
 from workbench import ir
@@ -22,6 +21,8 @@ def vectorize(function: ir.Function) -> ir.Function:
                                                      copy(c[4*t], c_lanes[0], lanes=4)
                                                  else: the loop as it was
     """
+    if ir.LoopKind.VECTORIZED not in [loop.kind for loop in ir.find_all(function.body, ir.For)]:
+        return function
     widener = Widener(function)
 
     def widen(statement: ir.Stmt, context: ir.Context) -> ir.Stmt | ir.Body:
@@ -39,13 +40,13 @@ def _vectorized(loop: ir.For, facts: list[Linear], widener: Widener) -> ir.Body:
         reason = f"it has {length} iterations, and a vector has a fixed number of lanes, up to {MAX_LANES}"
         fix = "split it by 4, say, and vectorize the inner loop"
         raise ScheduleError("vectorize", repr(loop.var.name), reason, fix)
-    scalar = replace(loop, kind=ir.LoopKind.UNROLLED)
+    scalar = ir.replace(loop, kind=ir.LoopKind.UNROLLED)
     if length.value < 2 or ir.waits_for(loop.body):
         why = "it runs once" if length.value < 2 else "threads work together inside it"
         widener.notes.append(f"The loop {loop.var.name!r} stays scalar, as {why}.")
         return (scalar,)
 
-    lane, body = replace(loop.var, start=ir.ZERO, stop=length), loop.body
+    lane, body = ir.replace(loop.var, start=ir.ZERO, stop=length), loop.body
     if lane is not loop.var or loop.start is not ir.ZERO:
         body = simplify_body(ir.substitute(body, {loop.var: loop.start + lane}), [])
     settled, whole = _settle_conditions(body, lane, length.value)

@@ -30,7 +30,7 @@ class Widener:
     def __init__(self, function: ir.Function) -> None:
         self.misaligned = function.misaligned
         self.notes: list[str] = []
-        declared = (s.buffer for s in ir.walk(function.body) if isinstance(s, ir.Allocate))
+        declared = [allocate.buffer for allocate in ir.find_all(function.body, ir.Allocate)]
         self.names = {item.name for item in (*function.params, *declared)}
 
     def widened(self, body: ir.Body, lane: ir.Var, facts: list[arith.Linear]) -> ir.Body | None:
@@ -61,7 +61,7 @@ class Widener:
                     return self.copies(target, source, width)
 
         inner = {s.var for s in ir.walk(body) if isinstance(s, ir.For | ir.Let)}
-        private = {s.buffer for s in ir.walk(body) if isinstance(s, ir.Allocate)}
+        private = {allocate.buffer for allocate in ir.find_all(body, ir.Allocate)}
         accesses = _paths_by_element(body, inner | {self.lane})
         changing = {element.buffer for element, access in accesses.items() if access.writes}
         entangled = {buffer for buffer in changing - private if not self.independent(buffer, accesses)}
@@ -161,7 +161,7 @@ class Widener:
             self.note(element, "goes lane by lane, as the array does not start on a 16-byte boundary")
             return 1
         start = form - arith.Linear({self.lane: 1})
-        unproved = start.only(lambda atom: arith.known_factor(start.terms[atom] * atom) % most)
+        unproved = start.only(lambda atom: start.terms[atom] * arith.known_factor(atom) % most)
         sizes = [next(filter(is_size, arith.factors(atom)), None) for atom in unproved.terms]
         if sizes and None not in sizes and start.constant % most == 0:  # the rows align if their length does
             self.assumed += [arith.simplify((size % most).equals(0)) for size in sizes if size is not None]

@@ -26,14 +26,14 @@ def cached_per_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
 def formula_of(size: ir.Expr) -> Formula:
     match size:
         case ir.Const(value, dtype):
-            return value if dtype is ir.INDEX else (dtype.numpy.name, value)
+            return value if dtype is ir.INDEX else (dtype.numpy_name, value)
         case ir.Var(name):
             return name
         case ir.Apply(op):
             function = OPERATORS[op].numpy
             return function.__name__ if isinstance(function, np.ufunc) else op, *_formulas(size.operands)
         case ir.Cast(value, dtype):
-            return dtype.numpy.name, formula_of(value)
+            return dtype.numpy_name, formula_of(value)
         case ir.Select():
             return "where", *_formulas(size.operands)
     raise TypeError(f"`{size}` is not a size")
@@ -44,13 +44,13 @@ def _formulas(sizes: Iterable[ir.Expr]) -> tuple[Formula, ...]:
 
 
 def array_of(buffer: ir.Buffer) -> ArrayParam:
-    return ArrayParam(buffer.name, buffer.dtype.numpy.name, _formulas(buffer.shape), buffer.type_text)
+    return ArrayParam(buffer.name, buffer.dtype.numpy_name, _formulas(buffer.shape), buffer.type_text)
 
 
 def param_of(param: ir.Buffer | ir.Var) -> ArrayParam | ScalarParam:
     if isinstance(param, ir.Buffer):
         return array_of(param)
-    return ScalarParam(param.name, param.dtype.numpy.name, param.owner == PYTHON_NUMBER)
+    return ScalarParam(param.name, param.dtype.numpy_name, param.owner == PYTHON_NUMBER)
 
 
 @cached_per_graph

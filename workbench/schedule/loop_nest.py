@@ -6,7 +6,7 @@ Transforms hold no extents: `compute_at` may shrink a tensor to a region, and th
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import NamedTuple, Protocol
 
@@ -24,6 +24,7 @@ from workbench.ir import (
     apply,
     const,
     loads,
+    replace,
     transform,
     variable,
 )
@@ -41,8 +42,7 @@ class LoopKey(NamedTuple):
     generation: int  # the number of the transform that made it; 0 for an axis, -1 for a reduction axis
 
 
-@dataclass(frozen=True, slots=True)
-class Loop:
+class Loop(NamedTuple):
     """A loop of a schedule. `axis` is the GPU axis that it is bound to."""
 
     key: LoopKey
@@ -121,7 +121,7 @@ class Split:
     def recover_indices(self, indices: LoopIndices) -> None:
         key, extent = self.loop.key, indices.extents[self.loop.key]
         indices.confine(self.inner, self.loop.is_reduction)
-        indices.values[key] = simplify(indices.values[self.outer] * self.factor + indices.values[self.inner])
+        indices.values[key] = simplify(self.factor * indices.values[self.outer] + indices.values[self.inner])
         rest = const(extent.value % self.factor) if isinstance(extent, Const) else extent % self.factor
         if self.outer in indices.overshoots or simplify(rest) is not ZERO:
             indices.overshoots.add(key)  # one guard on the whole covers the outer part's too
@@ -282,8 +282,8 @@ class Nest:
 
     def marked(self, loop: Loop, kind: LoopKind = LoopKind.SERIAL, axis: str | None = None) -> Nest:
         """The nest with one loop marked as unrolled, vectorized or bound to a GPU axis."""
-        new = replace(loop, kind=kind, axis=axis)
-        return replace(self, loops=tuple(new if old.key == loop.key else old for old in self.loops))
+        new = Loop(loop.key, loop.is_reduction, kind, axis)
+        return replace(self, loops=tuple([new if old.key == loop.key else old for old in self.loops]))
 
     @cached_property
     def extents(self) -> dict[LoopKey, Expr]:

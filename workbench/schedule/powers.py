@@ -1,7 +1,5 @@
 """Powers such as `r2 ** -1.5`, as a root and products, which take a fifth of the instructions of `pow`."""
 
-from dataclasses import replace
-
 from workbench import ir
 from workbench.frontend import Graph
 from workbench.ir.expressions import MAX_NESTING
@@ -11,9 +9,9 @@ _EXPONENTS = (-1.5, -0.5, 1.5)  # for these, the products stay within the error 
 
 def with_cheap_powers(graph: Graph) -> Graph:
     """The graph with those powers rewritten. They give what `pow` gives for zeros, infinities and NaN."""
-    tensors = tuple(replace(tensor, body=ir.transform(tensor.body, _by_roots)) for tensor in graph.tensors)
+    tensors = tuple(ir.replace(tensor, body=ir.transform(tensor.body, _by_roots)) for tensor in graph.tensors)
     is_same = all(new.body is old.body for new, old in zip(tensors, graph.tensors))
-    return graph if is_same else replace(graph, tensors=tensors)
+    return graph if is_same else ir.replace(graph, tensors=tensors)
 
 
 def _by_roots(node: ir.Expr) -> ir.Expr:

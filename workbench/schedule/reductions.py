@@ -1,7 +1,7 @@
 """Normalizing reductions, so that each tensor has one set of reduction axes, looped outside all branches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from workbench import ir
 from workbench.arith import simplify
@@ -15,6 +15,8 @@ _OWN_LOOPS = (ir.Iterate, ir.Ranked)  # one thread runs these, with any reductio
 
 def reductions_in(root: ir.Expr) -> list[ir.Reduce]:
     """The outermost reductions."""
+    if not root.nesting:
+        return []
     nodes = ir.postorder(root, lambda node: node.nesting and not isinstance(node, (ir.Reduce, *_OWN_LOOPS)))
     return [node for node in nodes if isinstance(node, ir.Reduce)]
 
@@ -98,7 +100,7 @@ def separate_reductions(
         ):
             identity = reduction.reducer.identity[-len(term) :]
             term = tuple(ir.Select(path, part, start) for part, start in zip(term, identity))
-        reduction = replace(reduction, term=term)
+        reduction = ir.replace(reduction, term=term)
         repeats = any(axis not in reduction.variables and axis.stop is not ir.ONE for axis in tensor.axes)
         if not nested and (inlining is not None or not repeats):
             if not own_axes:
@@ -107,7 +109,7 @@ def separate_reductions(
             same_names = inlining is not None or first_names == [axis.name for axis in reduction.axes]
             if same_names and [axis.stop for axis in own_axes] == [axis.stop for axis in reduction.axes]:
                 term = tuple(ir.substitute(part, dict(zip(reduction.axes, own_axes))) for part in term)
-                return replace(reduction, term=term, axes=own_axes)
+                return ir.replace(reduction, term=term, axes=own_axes)
         if reduction not in hoisted:
             free = tuple(axis for axis in scope if axis in reduction.variables)
             name = claim_name(f"{tensor.buffer.name}_{reduction.reducer.name}", names)
@@ -120,7 +122,7 @@ def separate_reductions(
         return hoisted[reduction]
 
     body = visit(tensor.body, ir.TRUE, tensor.axes, not ir.is_pointwise(tensor.body))
-    return [*helpers, replace(tensor, body=body)]
+    return [*helpers, ir.replace(tensor, body=body)]
 
 
 def _only_if_read(reduction: ir.Reduce, left: list[ir.Var], free: tuple[ir.Var, ...]) -> ir.Expr:
@@ -150,7 +152,7 @@ def renamed_axes(axes: tuple[ir.Var, ...], tensor: str, beside: tuple[ir.Var, ..
     renamed = list(beside)
     for axis in axes:
         name = fresh_name(axis.name, [other.name for other in renamed])
-        renamed.append(replace(axis, name=name, owner=f"{tensor}[]"))
+        renamed.append(ir.replace(axis, name=name, owner=f"{tensor}[]"))
     return tuple(renamed[len(beside) :])
 
 
@@ -190,7 +192,7 @@ def folds_of(body: ir.Expr) -> tuple[tuple[Fold, ...], ir.Expr]:
         fold = fold_of(node, f"{node.reducer.name}{number}")
         key = node.reducer.identity, node.reducer.combined, fold.values
         if first := folds.get(key):
-            folds[key] = replace(first, other_results=(*first.other_results, (fold.result, fold.reducer)))
+            folds[key] = ir.replace(first, other_results=(*first.other_results, (fold.result, fold.reducer)))
         folds.setdefault(key, fold)
         results[node] = fold.result.astype(node.dtype)
     if results:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 from workbench import ir
 from workbench.arith import simplify
@@ -19,8 +20,7 @@ from workbench.schedule.scatters import Bases, separate_scatter
 MAX_INLINED_INDICES = 50_000
 
 
-@dataclass(frozen=True, slots=True)
-class LoopLevel:
+class LoopLevel(NamedTuple):
     """A place for a producer or a tile: the start of the body of one of a tensor's loops."""
 
     tensor: str
@@ -85,7 +85,7 @@ class State:
             for part in separate_reductions(tensor, names)
         }
         nests = (new.items() if other == name else [(other, nest)] for other, nest in self.nests.items())
-        return replace(self, nests=dict(chain.from_iterable(nests)))
+        return ir.replace(self, nests=dict(chain.from_iterable(nests)))
 
     def is_unscheduled(self, nest: Nest) -> bool:
         """Whether no step has split, fused or marked its loops, placed it, or placed something in it."""
@@ -97,7 +97,7 @@ class State:
         return name in self.bases or any(base.name == name for base in self.bases.values())
 
     def with_nest(self, nest: Nest) -> State:
-        return replace(self, nests={**self.nests, nest.name: nest})
+        return ir.replace(self, nests={**self.nests, nest.name: nest})
 
     def with_bodies(self, change: Callable[[ir.Expr], ir.Expr]) -> State:
         """The state with each tensor's definition passed through `change`."""
@@ -105,13 +105,15 @@ class State:
         def changed(nests: Mapping[str, Nest]) -> dict[str, Nest]:
             return {name: nest.with_body(change(nest.tensor.body)) for name, nest in nests.items()}
 
-        return replace(self, nests=changed(self.nests), inlined=changed(self.inlined))
+        return ir.replace(self, nests=changed(self.nests), inlined=changed(self.inlined))
 
     def with_transformed_nest(self, nest: Nest) -> State:
         """Like `with_nest`, for a nest whose last transform removed loops.
 
         Placements at a removed loop move to the new loop of that name, or else to the innermost new loop.
         """
+        if not (self.attached or self.stagings):
+            return self.with_nest(nest)
         gone = {loop.key for loop in self.nests[nest.name].loops} - {loop.key for loop in nest.loops}
         new = {loop.name: loop.key for loop in nest.loops if loop.key.generation == len(nest.transforms)}
 
@@ -120,10 +122,10 @@ class State:
                 return level
             return LoopLevel(level.tensor, new.get(level.key.name, [*new.values()][-1]))
 
-        return replace(
+        return ir.replace(
             self.with_nest(nest),
             attached={name: moved(level) for name, level in self.attached.items()},
-            stagings=tuple(replace(staging, level=moved(staging.level)) for staging in self.stagings),
+            stagings=tuple(ir.replace(staging, level=moved(staging.level)) for staging in self.stagings),
         )
 
     def nest(self, step: str, name: str | None) -> Nest:
@@ -155,8 +157,9 @@ class State:
         """Find the loop "i" or "M.i". An ambiguous name prefers an output, and avoids the tensor `skip`."""
         tensor, _, label = str(name).rpartition(".")
         nests, label = ([self.nests[tensor]], label) if tensor in self.nests else (self.nests.values(), name)
-        matches = [(nest, loop) for nest in nests for loop in nest.loops if loop.name == label]
-        matches = matches or self._by_axis(name)
+        matches = [(nest, loop) for nest in nests for loop in nest.loops if loop.key.name == label]
+        if len(matches := matches or self._by_axis(name)) == 1:
+            return matches[0]
         if tensor not in self.nests:
             matches = [(nest, loop) for nest, loop in matches if nest.name != skip] or matches
         of_outputs = [(nest, loop) for nest, loop in matches if nest.tensor.buffer in self.graph.outputs]

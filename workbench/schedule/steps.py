@@ -38,7 +38,7 @@ class Step:
 
 def _plain(value: Any) -> Any:
     """An argument in plain Python types: knob values may come from NumPy or pandas, and lists from JSON."""
-    return tuple(map(_scalar, value)) if isinstance(value, list | tuple) else _scalar(value)
+    return tuple(map(_scalar, value)) if isinstance(value, (list, tuple)) else _scalar(value)
 
 
 def _scalar(value: Any) -> Any:

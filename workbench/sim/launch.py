@@ -69,7 +69,7 @@ class Site:
         return tuple(outer for outer in self.around if outer.loop_variable is not None)
 
     @cached_property
-    def accesses(self) -> list[ir.Access]:
+    def accesses(self) -> tuple[ir.Access, ...]:
         return ir.accesses(self.statement)
 
     def inside(self) -> Iterator[Site]:

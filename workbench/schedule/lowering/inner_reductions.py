@@ -19,6 +19,8 @@ _MOST_WRITTEN_NODES = 2000
 
 def with_reduction_loops(body: ir.Body, new_name: Callable[[str], str]) -> ir.Body:
     """The body with a loop before each statement for every reduction in it."""
+    if not any(root.nesting for root in ir.all_expressions(body)):
+        return body
     rebuilt: list[ir.Stmt] = []
     results: dict[ir.Expr, ir.Expr] = {}
 

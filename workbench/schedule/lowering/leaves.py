@@ -54,7 +54,8 @@ class LeafTable:
         """The buffers that a statement's leaves use. It is cached, so some may have been redirected since."""
         if statement not in self._buffers:
             if isinstance(statement, ir.Invoke):
-                buffers = {use.element.buffer for use in ir.uses(self._bodies[statement.call.name])}
+                roots = ir.all_expressions(self._bodies[statement.call.name])
+                buffers = {buffer for root in roots for buffer in root.buffers}
             else:
                 buffers = {b for body in ir.bodies(statement) for inner in body for b in self.touched(inner)}
             self._buffers[statement] = frozenset(buffers)
@@ -74,12 +75,12 @@ class LeafTable:
             for inner in ir.bodies(statement):
                 uses += self.uses(buffer, inner, ir.Context((*context.path, statement)), writes, rule)
             if isinstance(statement, ir.Invoke):
-                arguments = dict(zip(self._params[statement.call.name], statement.call.args))
+                in_loops = ir.substitution(dict(zip(self._params[statement.call.name], statement.call.args)))
                 for use in ir.uses(self._bodies[statement.call.name], context):
                     if use.element.buffer is buffer and use.writes == writes:
                         element = rule(use.element) if rule else use.element
-                        indices = (_unchecked(ir.substitute(i, arguments)) for i in element.operands)
-                        uses.append(use._replace(element=ir.Element(buffer, tuple(indices))))
+                        indices = (_unchecked(in_loops(i)) for i in element.operands)
+                        uses.append(ir.Use(ir.Element(buffer, tuple(indices)), *use[1:]))
         return uses
 
     def values(self, buffer: ir.Buffer, body: ir.Body) -> list[ir.Expr]:
@@ -131,6 +132,8 @@ class LeafTable:
 
 def _unchecked(index: ir.Expr) -> ir.Expr:
     """The index with each `ir.Checked` replaced by a variable that spans the whole dimension."""
+    if not index.nesting:
+        return simplify(index)
 
     def anywhere(node: ir.Expr) -> ir.Expr:
         if isinstance(node, ir.Checked):

@@ -5,7 +5,6 @@ At each loop, the code inside is known, so the region that it reads of a produce
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 from workbench import ir
 from workbench.arith import bounds, simplify, slack
@@ -95,12 +94,12 @@ class LoopBuilder:
             *ahead, loop = with_reduction_loops((loop,), self.leaves.new_name)  # type: ignore[assignment]
             for guard in guards_at[depth]:
                 if guard.shortens and depth > floor and (stop := _as_stop(guard.condition, loop)) is not None:
-                    loop = replace(loop, stop=stop)
+                    loop = ir.replace(loop, stop=stop)
                 else:
                     conditions.append(guard.condition)
             around = (*outer, *loops[: depth + 1])
             prologue, body = self._add_placements(ir.guarded(ir.all_of(conditions), body), around)
-            body = *ahead, *prologue, replace(loop, body=body)
+            body = *ahead, *prologue, ir.replace(loop, body=body)
         return ir.guarded(ir.all_of(guard.condition for guard in guards_at[-1]), body)
 
     def _add_placements(self, body: ir.Body, outer: OuterLoops) -> tuple[ir.Body, ir.Body]:

@@ -1,12 +1,11 @@
 """The primitives that rearrange or mark one tensor's loops. Each gives a new state."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from workbench.errors import ScheduleError, suggest
-from workbench.ir import LoopKind
+from workbench.ir import LoopKind, replace
 from workbench.schedule.loop_nest import Loop, Nest, loop_names
 from workbench.schedule.state import State
 from workbench.targets import GPU_AXES
