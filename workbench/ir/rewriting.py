@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
 from workbench.errors import ProgramError
@@ -116,31 +118,24 @@ def map_parts(
 
 def map_statements(body: Body, rule: Callable[[Stmt], Stmt | Body]) -> Body:
     """`rewrite` with a rule for statements alone that needs no context."""
+    return _map_statements(rule, as_body(body))
 
-    def rebuild(inner: Body) -> Body:
-        rebuilt: list[Stmt] = []
-        for statement in inner:
-            if statement.body_fields:
-                statement = map_parts(statement, None, rebuild)
-            if (changed := rule(statement)) is statement:
-                rebuilt.append(statement)
-            else:
-                rebuilt += _checked(statement, changed)
-        return tuple(rebuilt)
 
-    return rebuild(as_body(body))
+def _map_statements(rule: Callable[[Stmt], Stmt | Body], body: Body) -> Body:
+    rebuilt: list[Stmt] = []
+    for statement in body:
+        if statement.body_fields:
+            statement = map_parts(statement, None, partial(_map_statements, rule))
+        if (changed := rule(statement)) is statement:
+            rebuilt.append(statement)
+        else:
+            rebuilt += _checked(statement, changed)
+    return tuple(rebuilt)
 
 
 def map_expressions(body: Body, change: Callable[[Expr], Expr]) -> Body:
     """Pass each whole expression in a body through `change`."""
-
-    def rebuild(inner: Body) -> Body:
-        rebuilt = []
-        for statement in inner:
-            rebuilt.append(map_parts(statement, change, rebuild))
-        return tuple(rebuilt)
-
-    return rebuild(body)
+    return tuple(map(map_parts, body, repeat(change), repeat(partial(map_expressions, change=change))))
 
 
 def map_elements(body: Body, change: Callable[[Element], Expr], only: Iterable[Buffer] | None = None) -> Body:
