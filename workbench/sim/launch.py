@@ -23,7 +23,13 @@ Functions = Function | Sequence[Function]
 _LONGEST_INDEX = 400  # nodes; a longer definition is not put into the indices that use it
 _UNKNOWN_TRIPS = 2**62
 # The statements that the interpreters run. Any other is refused, so none is ever passed over.
+_ASYNCHRONOUS = (
+    *(ir.InitBarrier, ir.ExpectBytes, ir.WarpArrive, ir.WaitBarrier, ir.TensorCopy, ir.WaitBulkStores),
+    *(ir.WarpgroupFence, ir.WarpgroupMultiply, ir.WarpgroupCommit, ir.WarpgroupWait),
+    *(ir.AsyncFence, ir.SetRegisters),
+)
 _RUNNABLE = (
+    *_ASYNCHRONOUS,
     *(ir.Store, ir.Let, ir.For, ir.If, ir.Cooperative, ir.Allocate, ir.Barrier),
     *(ir.Copy, ir.CommitCopies, ir.WaitCopies, ir.LoadMatrix, ir.MatrixMultiply, ir.Atomic, ir.LookBack),
 )
@@ -147,6 +153,14 @@ class Launch(LaunchShape):
     @cached_property
     def written(self) -> set[Buffer]:
         return ir.written_buffers(self.function.body)
+
+    @cached_property
+    def is_asynchronous(self) -> bool:
+        """Whether it uses Hopper's asynchronous units, or a barrier for only some threads."""
+        statements = (site.statement for site in self.sites)
+        return any(
+            isinstance(s, _ASYNCHRONOUS) or (isinstance(s, ir.Barrier) and s.threads) for s in statements
+        )
 
     @cached_property
     def needs_all_blocks(self) -> bool:

@@ -79,7 +79,7 @@ class RerunMemory(CheckedMemory):
     def __init__(
         self, launch: Launch, source: SourceMap, written: dict[str, Value] | None, marked: Mapping[str, Value]
     ) -> None:
-        super().__init__(launch, source, written)
+        super().__init__(launch, source, written, launch.is_asynchronous, has_tiles=launch.is_asynchronous)
         self.marked = marked
 
     def attach(self, buffer: Allocation, array: Value, is_written: bool) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from workbench import ir
 from workbench.errors import ArgumentError, KernelError, suggest
 from workbench.ir import Buffer, Function, Scope
+from workbench.sim.interpreter.async_units import AsyncSimulator
 from workbench.sim.interpreter.simulator import Simulator
 from workbench.sim.lanes import Value
 from workbench.sim.launch import Functions, Launch, prepare
@@ -152,7 +153,9 @@ def _run(
                     tracked, marked = written if passed[key] else None, written if sample else None
                     memory: CheckedMemory = RerunMemory(launch, source, tracked, marked or {})
                 else:
-                    memory = CheckedMemory(launch, source, written)
+                    memory = CheckedMemory(
+                        launch, source, written, launch.is_asynchronous, has_tiles=launch.is_asynchronous
+                    )
                 _run_launch(launch, numbers, memory, {**values, **arrays}, progress)
                 reads_unwritten |= bool(memory.origins)
     finally:
@@ -199,7 +202,8 @@ def _run_launch(
         threads = len(group) * launch.threads
         room = min(GROUP_LANES, 4 * GROUP_BYTES // thread_bytes) // threads
         goal = progress.done + threads * launch.steps
-        Simulator(launch, group, scalars, memory, room, progress.advance).run()
+        simulator = AsyncSimulator if launch.is_asynchronous else Simulator
+        simulator(launch, group, scalars, memory, room, progress.advance).run()
         progress.advance(max(goal - progress.done, 0))
     memory.finish()
 

@@ -104,6 +104,12 @@ class Storage:
         places, values = of_active(mask, self._flat(offset), value)
         self.data.reshape(-1)[places] = values
 
+    def by_thread(self, shape: tuple[int, ...]) -> Value:
+        """A writable view of registers over (cell, thread, block), for a group of this shape."""
+        if self.data.shape[1:] != shape:
+            self.data = np.broadcast_to(self.data, (len(self.data), *shape)).copy()
+        return self.data.reshape(len(self.data), -1, shape[-1])
+
     def combine(self, ufunc: np.ufunc, offset: Value, value: Value, mask: Value) -> None:
         """Combine each active lane's value into its cell, one after another. `mask` has every lane."""
         if (owners := self._split(mask)[1]) != self.data.shape[1:]:

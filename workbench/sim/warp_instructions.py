@@ -13,6 +13,7 @@ from workbench.sim.lanes import BlockGroup, Tracked, Value, merged_poison
 from workbench.targets import WARP
 
 LANE = np.arange(WARP)
+_TF32_BITS = np.uint32(0xFFFFE000)  # tensor cores ignore the rest of a float32
 
 
 def from_lanes(group: BlockGroup, value: Value, sources: Value, missing: Value = 0) -> Value:
@@ -97,6 +98,13 @@ def _multiply(
 ) -> Value:
     result = product(*(_by_lane(group, x).take(_holders(of), axis=-1) for x, of in ((a, mma.a), (b, mma.b))))
     return _by_thread(group, result.reshape(*result.shape[:-3], -1), _cells(mma.d))
+
+
+def as_multiplied(value: Value, operand: Fragment) -> Value:
+    """An input's elements as the tensor cores take them, in floats that hold their products exactly."""
+    if operand.type == "tf32":
+        return (value.view(np.uint32) & _TF32_BITS).view(np.float32)
+    return value.astype(np.float32)
 
 
 def poison_of_product(a: Value, b: Value) -> Value:

@@ -68,6 +68,7 @@ def compile_kernel(
     if name is not None and not (isinstance(name, str) and re.fullmatch(r"[ :]*[^\W\d][^\n\r\0;#]*", name)):
         fix = 'pass text such as "scale" or "sum<float, 256>"'
         raise ArgumentError("find", f"the kernel {name!r}", "that is not a C++ name", fix)
+    arch = compiler.arch_for("\n".join(file.text for file in source.files), arch)
     return _compile_kernel(source, arch, name and name.strip(), as_macros(defines))
 
 

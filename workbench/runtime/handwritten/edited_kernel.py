@@ -31,6 +31,7 @@ from workbench.runtime.launcher.launches import LaunchConfig, LaunchSequence, in
 from workbench.runtime.launcher.signature import Sizes, extents_at, symbols_in
 from workbench.runtime.variants import Variants
 from workbench.runtime.verify.oracles import READ_PASSES, Against, Oracle, SimulatedRun
+from workbench.shared_layouts import TensorMap
 from workbench.sim import ptx
 from workbench.sim.sanitizer.allocation import uninitialized
 from workbench.targets import WIDEST_ACCESS, Target
@@ -279,6 +280,10 @@ class EditedKernel(PtxKernel):
         values = parameter_values(
             [*config.params, *[_FLAG] * config.takes_fault_flag], arrays, call.values | sizes
         )
+        for array, _, shape, box, swizzle in config.tensor_maps:
+            extents = [max(extent, 1) for extent in extents_at(shape, call.sizes)]
+            tensor = TensorMap.of_array(arrays[array].dtype.name, extents, box, swizzle)
+            values.append(ptx.tensor_map_value(f"{array}_map", tensor, arrays[array]))
         return ptx.PtxLaunch(grid, block, values, self.target, config.dynamic_shared_bytes, symbols)
 
     def _built_for(self, target: Target) -> Self:

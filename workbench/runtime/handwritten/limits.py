@@ -71,8 +71,9 @@ def check_launch(entry: KernelEntry, grid: Extents, block: Extents, shared: int,
         reason = f"a grid of {dimensions(grid)} does not divide into its clusters of {dimensions(cluster)}"
         raise refusal(reason, "round the grid up to whole clusters")
 
-    needed = re.match(r"sm_(\d+)", entry.program.module.target)
-    if needed and int(needed[1]) > target.capability:
+    needed = re.match(r"sm_(\d+)(a?)", entry.program.module.target)
+    # Code for an architecture that ends in `a` runs on no later one.
+    if needed and (int(needed[1]) > target.capability or (needed[2] and int(needed[1]) < target.capability)):
         reason = f"its PTX is for {needed[0]}, and the {target.name} is {target.arch}"
         raise refusal(reason, f"compile it for {target.arch}, or pass a newer `target`")
 

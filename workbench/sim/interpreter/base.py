@@ -52,7 +52,8 @@ class Interpreter(ABC):
             case ir.Let(var, value):
                 self.scope[var] = self.evaluate(site, value, mask)
             case ir.For(var) as loop if var.role is not Role.GPU:
-                self._loop(site, loop, mask)
+                for active, counter in self.loop_runs(site, loop, mask):
+                    self.run_body(site.bodies[0], active, counter)
             case ir.If(condition):
                 self.branch(site, self.decide(site, condition, mask), mask)
             case ir.For() | ir.Cooperative():
@@ -68,7 +69,8 @@ class Interpreter(ABC):
         if otherwise:
             self.run_body(otherwise, both(mask, ~holds))
 
-    def _loop(self, site: Site, loop: ir.For, mask: Mask) -> None:
+    def loop_runs(self, site: Site, loop: ir.For, mask: Mask) -> Iterator[tuple[Mask, Variables]]:
+        """The threads and the counter for each run of a loop's body, which the caller makes."""
         start = self.decide(site, loop.start, mask)
         trips = self.decide(site, loop.stop, mask) - start
         for steps in self.batches_for(site, trips, mask):
@@ -78,7 +80,7 @@ class Interpreter(ABC):
             active = both(mask, steps < trips) if trips.ndim else mask
             if loop.until is not None and active is not False:
                 mask = active = both(active, ~self.decide(site, loop.until, active))
-            self.run_body(site.bodies[0], active, {loop.var: Tracked(start + steps)})
+            yield active, {loop.var: Tracked(start + steps)}
             if is_axis:
                 self.batched.pop()
             if mask is False:

@@ -22,10 +22,12 @@ from workbench.sim.ptx.values import (
     stacked,
 )
 from workbench.sim.sanitizer.async_copies import CopyQueue
+from workbench.sim.sanitizer.async_proxy import check_nothing_in_flight
 from workbench.sim.sanitizer.bulk_copies import BulkCopies
 from workbench.sim.sanitizer.mbarriers import BarrierObjects
 from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.sanitizer.ordering import StrongAccess
+from workbench.sim.sanitizer.register_pool import RegisterPool
 from workbench.sim.sanitizer.warpgroups import WarpgroupProducts
 from workbench.sim.storage import regrouped, regrouped_poison
 from workbench.wording import shortened
@@ -96,7 +98,14 @@ class GroupState:
         self.returned: Mask | None = None  # the threads that ran a `return`, if the PTX shows that
         memory.begin(group)
         self.barriers, self.products = BarrierObjects(memory), WarpgroupProducts(memory)
+        self.registers: RegisterPool | None = None  # if the kernel says how many it is launched with
         self.bulk = BulkCopies(memory, self.barriers)
+
+    def finish(self) -> None:
+        """Check what is left once every thread has ended."""
+        if self.registers:
+            self.registers.finish()
+        check_nothing_in_flight(self.memory)
 
     def unsupported(self, step: PtxStep, what: str, fix: str = "") -> KernelError:
         """The error for something that is valid on a GPU, but which the simulator cannot do."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass
-from math import inf
+from math import inf, prod
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -18,9 +18,9 @@ from workbench.sim.ptx.launch import GlobalArray, PtxLaunch
 from workbench.sim.ptx.program import PtxProgram
 from workbench.sim.ptx.scheduler import Scheduler
 from workbench.sim.running import GROUP_BYTES, GROUP_THREADS, MAX_THREADS, ProgressBar, in_groups
-from workbench.sim.sanitizer.async_proxy import check_nothing_in_flight
 from workbench.sim.sanitizer.faults import Fault
 from workbench.sim.sanitizer.memory import CheckedMemory
+from workbench.sim.sanitizer.register_pool import RegisterPool, registers_at_launch
 
 _SPINNING_GROUP_THREADS = 2**11  # threads at a lock get through one at a time, and each turn runs them all
 _PROBED_BASIC_BLOCKS = 1000  # about a tenth of a second
@@ -199,17 +199,30 @@ def _run_planned(
         room = launch.most_running - sum(len(scheduler.state.group.blocks) for scheduler in running)
         if room > 0 and started < len(blocks):
             group = BlockGroup(launch, next(in_groups(blocks[started:], min(size, room))))
-            running.append(Scheduler(program, GroupState(launch, group, space, copy(memory), progress)))
+            state = GroupState(launch, group, space, copy(memory), progress)
+            state.registers = _register_pool(program, state)
+            running.append(Scheduler(program, state))
             started += len(group.blocks)
         elif not any(scheduler.can_go_on for scheduler in running):
             raise running[0].deadlock(unstarted=len(blocks) - started)
         for scheduler in running if started == len(blocks) or room <= size else running[-1:]:
             scheduler.resume()
             if scheduler.is_finished:
-                check_nothing_in_flight(scheduler.state.memory)
+                scheduler.state.finish()
                 bar.advance(len(scheduler.state.group.blocks))
         running = [scheduler for scheduler in running if not scheduler.is_finished]
     return PtxRun(space, memory)
+
+
+def _register_pool(program: PtxProgram, state: GroupState) -> RegisterPool | None:
+    """None for a kernel with no launch bounds, in which ptxas ignores `setmaxnreg`."""
+    directives = program.kernel.directives
+    if count := directives.get("maxnreg"):
+        return RegisterPool(state.memory, count[0])
+    if not (block := directives.get("maxntid") or directives.get("reqntid")):
+        return None
+    (blocks,) = directives.get("minnctapersm", (1,))
+    return RegisterPool(state.memory, registers_at_launch(state.launch.target, prod(block), blocks))
 
 
 def _initialized(space: AddressSpace) -> dict[str, Value]:

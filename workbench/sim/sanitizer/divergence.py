@@ -2,18 +2,25 @@
 
 import numpy as np
 
-from workbench.sim.lanes import BlockGroup, Mask, settled
+from workbench.sim.lanes import BlockGroup, Mask, both, settled
 from workbench.sim.sanitizer.faults import SourceMap
 from workbench.targets import WARP, WARPGROUP
 
 
-def blocks_reaching_barrier(group: BlockGroup, source: SourceMap, site: int, mask: Mask) -> Mask:
-    """The blocks that reach a barrier. It is a fault if only some threads of a block do."""
-    if mask is True:
+def blocks_reaching_barrier(
+    group: BlockGroup, source: SourceMap, site: int, mask: Mask, threads: int = 0
+) -> Mask:
+    """The blocks that reach a barrier. All their threads must, or else exactly the first `threads`."""
+    if mask is True and threads in (0, group.launch.threads):
         return True
     everyone = np.broadcast_to(mask, group.shape)
     reached = everyone.any(axis=(0, 1, 2))
-    if (missing := reached & ~everyone).any():
+    expected = reached & (group.thread_numbers < (threads or group.launch.threads))
+    if threads and (extra := both(everyone, ~expected)) is not False:
+        (thread,) = group.first(extra)
+        reason = f"divergent barrier: {thread} reaches it, and it is for the first {threads} threads"
+        raise source.fault("divergent barrier", reason, site, threads=(thread,))
+    if (missing := expected & ~everyone).any():
         (absent,), (present,) = group.first(missing), group.first(everyone & missing.any(axis=(0, 1, 2)))
         reason = f"divergent barrier: {present} reaches it and {absent} does not"
         raise source.fault("divergent barrier", reason, site, threads=(present, absent))

@@ -31,6 +31,8 @@ ASYNC_FIXES = {
     "divergent warp group": "give the block whole warpgroups of 128 threads, and let all of a warpgroup run "
     "each wgmma instruction, with the same descriptors",
     "uninitialized mbarrier": "let one thread run mbarrier.init, and put a barrier after that",
+    "registers": "go up with setmaxnreg.inc and down with .dec, to a multiple of 8 from 24 to 256",
+    "never finishes registers": "take no more registers than the block's other warps give back",
     "never finishes bytes": "make expect_tx give the bytes of all the phase's copies, with what lies beyond "
     "a tensor's edges",
     "never finishes arrivals": "initialize the mbarrier with the number of arrivals that each phase gets",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.sim.lanes import THREADS, Mask, Value, both
+from workbench.sim.lanes import LAUNCH_AXES, THREADS, Mask, Tracked, Value, along, both
 from workbench.sim.sanitizer.allocation import Allocation
 from workbench.sim.sanitizer.faults import Fault
 from workbench.sim.sanitizer.memory import CheckedMemory
@@ -13,7 +13,7 @@ from workbench.sim.sanitizer.ordering import StrongAccess
 from workbench.sim.sanitizer.tiles import Ticket
 from workbench.wording import counted
 
-MOST_ARRIVALS = 2**20 - 1
+BARRIER_BYTES, MOST_ARRIVALS = 8, 2**20 - 1
 
 
 class BarrierPlace(NamedTuple):
@@ -41,11 +41,14 @@ class BarrierObjects:
     def __init__(self, memory: CheckedMemory) -> None:
         self.memory, self.group = memory, memory.group
         self.clocks = memory.ordering.clocks
+        self.changes = 0  # goes up whenever a waiting thread may be able to go on, or does
         self.states: dict[BarrierPlace, _BarrierState] = {}
         self.waiting: dict[tuple[int, BarrierPlace], Mask] = {}  # by site, the threads whose last test failed
 
     def initialize(self, site: int, place: BarrierPlace, count: Value, mask: Mask) -> None:
-        """The caller also makes a plain write to its cells, so that races with this are found."""
+        buffer = place.buffer  # a plain write, so that races with it are found
+        cells = place.cell + along(np.arange(BARRIER_BYTES // buffer.dtype.itemsize), LAUNCH_AXES)
+        self.memory.write(site, buffer, cells, Tracked(np.asarray(count).astype(buffer.dtype)), mask)
         if (wrong := both(mask, (count < 1) | (count > MOST_ARRIVALS))) is not False:
             why = f"cannot count {self.group.first(wrong, count)[1]:,} arrivals"
             self._forbid("never finishes", site, place, wrong, "initializes", why, "arrivals")
@@ -103,6 +106,7 @@ class BarrierObjects:
         self.waiting[site, place] = _replaced(self.waiting.get((site, place), False), mask, ~is_over)
         if (passing := both(mask, is_over)) is False:
             return is_over
+        self.changes += 1
         # A parity proves only the first such phase that the thread did not know to be over. On a GPU, later
         # ones may not have ended yet.
         known = self.clocks.known[self.clocks.agent(place)]
@@ -173,6 +177,7 @@ class BarrierObjects:
         state = self.states[place]
         ending = self.group.blocks_with(mask) & (state.pending == 0) & (state.expected == state.delivered)
         if ending.any():
+            self.changes += 1
             state.clock += ending
             state.pending[ending] = state.count[ending]
             state.expected[ending] = state.delivered[ending] = 0

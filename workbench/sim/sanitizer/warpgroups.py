@@ -4,13 +4,14 @@ An interpreter computes each product as it starts, and reports here what else to
 A register is any name that the interpreter chooses.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench.shared_layouts import CHUNK, MatrixDescriptor, pattern_bytes
-from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, along, both, either
+from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, along, both, by_value, either
 from workbench.sim.sanitizer.allocation import Allocation
 from workbench.sim.sanitizer.async_proxy import read_tile
 from workbench.sim.sanitizer.memory import CheckedMemory
@@ -20,6 +21,15 @@ from workbench.targets import WARP, WARPGROUP
 
 _LINE = 128  # bytes. A descriptor may start anywhere in the first line of a swizzle's pattern.
 _NO_TICKET = np.int64(0)
+
+
+class SharedOperand(NamedTuple):
+    """An operand of `wgmma` in shared memory."""
+
+    keys: Value  # each thread's descriptor, or any number that stands for it
+    # From a key and its threads: the tile, and a descriptor whose start is an address as in async_proxy.py.
+    locate: Callable[[int, Mask], tuple[Allocation, MatrixDescriptor]]
+    is_k_major: bool
 
 
 class WarpgroupProducts:
@@ -66,6 +76,42 @@ class WarpgroupProducts:
     def read_operand(
         self,
         site: int,
+        operand: SharedOperand,
+        extent: int,
+        itemsize: int,
+        is_a: bool,
+        warpgroup: int,
+        blocks: Mask,
+    ) -> Tracked:
+        """Check, hold and read one warpgroup's operand, as unsigned elements over (block, mn, k).
+
+        `extent` is 64 for A, or n.
+        """
+        group, keys = self.group, operand.keys
+        threads = both(blocks, group.thread_numbers // WARPGROUP == warpgroup)
+        first = group.of_threads(np.array([warpgroup * WARPGROUP])).narrowed(keys).reshape(-1)
+        if keys.size > 1 and (others := both(threads, keys != first)) is not False:
+            (thread,) = group.first(others)
+            reason = f"divergent warpgroup: {thread} has another descriptor than its warpgroup's first thread"
+            raise self.memory.source.fault("divergent warp", reason, site, "group", threads=(thread,))
+        value = poison = None
+        for key, part in by_value(first, blocks):  # blocks may be at different stages of a pipeline
+            tile, descriptor = operand.locate(key, both(threads, part))
+            own = self._read(
+                site, tile, descriptor, extent, itemsize, operand.is_k_major, is_a, warpgroup, part
+            )
+            if value is None:
+                value, poison = own
+                continue
+            chosen = part.reshape(-1, 1, 1)
+            value = np.where(chosen, own.value, value)
+            if poison is not None or own.poison is not None:
+                poison = np.where(chosen, *(0 if one is None else one for one in (own.poison, poison)))
+        return Tracked(value, poison)
+
+    def _read(
+        self,
+        site: int,
         tile: Allocation,
         descriptor: MatrixDescriptor,
         extent: int,
@@ -75,10 +121,6 @@ class WarpgroupProducts:
         warpgroup: int,
         blocks: Mask,
     ) -> Tracked:
-        """Check, hold and read one warpgroup's operand, as unsigned elements over (block, mn, k).
-
-        The descriptor's start counts from `tile.address` bytes before the tile. `extent` is 64 for A, or n.
-        """
         memory = self.memory.of_threads(warpgroup * WARPGROUP + np.arange(0, WARPGROUP, WARP))
         period, clocks = pattern_bytes(descriptor.swizzle), memory.ordering.clocks
         if descriptor.swizzle and descriptor.start % period >= _LINE:

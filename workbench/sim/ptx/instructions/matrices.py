@@ -30,7 +30,6 @@ from workbench.targets import WARP
 ORDERS = ("row", "col")
 _SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)")
 _ROW_ACCESS = re.compile(r"(ld|st)matrix\.sync\.aligned(\.(m8n8|x[124]|trans|shared|shared::cta|b16))+")
-_TF32_BITS = np.uint32(0xFFFFE000)  # tensor cores ignore the rest of a float32
 _S32 = np.iinfo(np.int32)
 
 
@@ -101,7 +100,11 @@ def as_numbers(value: Value, fragment: Fragment) -> Value:
     if kind in FORMATS and bits < 32:
         return FORMATS[kind].decode(value.astype(f"u{bits // 8}"))
     if kind in FORMATS:
-        return (value & _TF32_BITS if kind == "tf32" else value).view(FORMATS[kind].dtype)
+        return (
+            warp_instructions.as_multiplied(value, fragment)
+            if kind == "tf32"
+            else value.view(FORMATS[kind].dtype)
+        )
     if kind == "s32":
         return value.view(np.int32).astype(np.float64)
     sign = 2 ** (bits - 1) if kind[0] == "s" else 0

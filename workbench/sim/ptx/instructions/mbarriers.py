@@ -12,11 +12,11 @@ from workbench.sim.ptx.group_state import AccessShape, GroupState
 from workbench.sim.ptx.instructions import memory
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.values import BOOL, U32, U64, Dtype, lanes
-from workbench.sim.sanitizer.mbarriers import BarrierPlace
+from workbench.sim.sanitizer.mbarriers import BARRIER_BYTES, BarrierPlace
 
 # The token of an arrival is opaque. Here it has the number of the phase, above the arrivals that it needed.
 _PHASE_SHIFT = 32
-_MBARRIER = AccessShape(0, 8, 1, ("shared",))
+_MBARRIER = AccessShape(0, BARRIER_BYTES, 1, ("shared",))
 
 
 def barriers_at(
@@ -59,9 +59,6 @@ def decode_mbarrier(instruction: Instruction, use: InstructionUse) -> Semantics 
         return Semantics((None, *operands)[: len(sources)], perform, orders=True)
 
     def initialize(state: GroupState, step: PtxStep, place: BarrierPlace, mask: Mask, count: Value) -> None:
-        buffer = place.buffer
-        cells = place.cell + np.arange(_MBARRIER.size // buffer.dtype.itemsize).reshape(-1, 1, 1, 1, 1)
-        state.memory.write(step.site, buffer, cells, Tracked(lanes(count, buffer.dtype)), mask)
         state.barriers.initialize(step.site, place, count, mask)
 
     def arrive(state: GroupState, step: PtxStep, place: BarrierPlace, mask: Mask, number: Value = 1) -> Value:

@@ -121,7 +121,7 @@ def decode_hint(instruction: Instruction, use: InstructionUse) -> Semantics:
     return Semantics((), lambda state, step, mask: [Tracked(np.zeros((1,) * LAUNCH_AXES, U64))])
 
 
-_HINTS = ("prefetch", "prefetchu", "applypriority", "createpolicy", "nanosleep", "pmevent", "setmaxnreg")
+_HINTS = ("prefetch", "prefetchu", "applypriority", "createpolicy", "nanosleep", "pmevent")
 DECODERS = {
     "ld": decode_load,
     "ldu": decode_load,

@@ -1,17 +1,16 @@
-"""Hopper's `wgmma`: the product of a warpgroup, with its fence, its commits and its waits.
+"""Hopper's `wgmma`: the product of a warpgroup, with its fence, its commits and its waits; and `setmaxnreg`.
 
 This file reads the opcodes and the operands. sim/warpgroup_instructions.py multiplies, and
 sanitizer/warpgroups.py reads the tiles and keeps track of what is in flight.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.ir.matrix_instructions import (
     ELEMENT_BITS,
-    Fragment,
     MatrixInstruction,
     find_matrix_instruction,
 )
@@ -20,7 +19,7 @@ from workbench.ptx.data_flow import names_in
 from workbench.ptx.syntax import Immediate, OperandList, flattened
 from workbench.shared_layouts import MatrixDescriptor
 from workbench.sim import warpgroup_instructions
-from workbench.sim.lanes import Mask, Tracked, both, by_value, merged_poison, settled
+from workbench.sim.lanes import Mask, Tracked, merged_poison, settled
 from workbench.sim.ptx.group_state import GroupState
 from workbench.sim.ptx.instructions.matrices import (
     as_numbers,
@@ -31,7 +30,8 @@ from workbench.sim.ptx.instructions.matrices import (
 )
 from workbench.sim.ptx.steps import InstructionUse, PtxStep, Semantics
 from workbench.sim.ptx.values import BOOL, U32, U64
-from workbench.targets import WARPGROUP
+from workbench.sim.sanitizer.allocation import Allocation
+from workbench.sim.sanitizer.warpgroups import SharedOperand
 
 _BASE_OFFSET = 7 << 49  # the bits of a descriptor that shift its swizzle's pattern
 
@@ -105,24 +105,26 @@ def _products(
 ) -> Tracked:
     """Each thread's fragment of its warpgroup's `a @ b`."""
     group, mma = state.group, form.mma
-    active = group.to_warpgroups(mask, False)[:, 0]
+
+    def locate(bits: int, threads: Mask) -> tuple[Allocation, MatrixDescriptor]:
+        if bits & _BASE_OFFSET:
+            raise state.unsupported(
+                step, "descriptors with a base offset", "start the tile on a 1,024-byte boundary"
+            )
+        descriptor = MatrixDescriptor.from_bits(bits)
+        region, start = state.shared_at(step, descriptor.start, threads)
+        return region.buffer, descriptor._replace(start=start)
+
+    def in_shared(descriptors: Tracked, is_k_major: bool) -> SharedOperand:
+        return SharedOperand(state.decided(step, descriptors, mask, "a descriptor"), locate, is_k_major)
+
+    left = fragment_numbers(a, mma.a) if len(a) > 1 else in_shared(a[0], form.is_k_major[0])
+    right = in_shared(b, form.is_k_major[1])
     shape = mma.d.size, group.launch.threads, len(group.blocks)
     values, poison = np.zeros(shape, np.float32), None
-    if len(a) > 1:
-        fragments = [group.to_warpgroups(part) for part in fragment_numbers(a, mma.a) if part is not None]
-    for warpgroup in np.flatnonzero(active.any(-1)).tolist():
-        blocks, threads = (
-            settled(active[warpgroup]),
-            slice(warpgroup * WARPGROUP, (warpgroup + 1) * WARPGROUP),
-        )
-        if len(a) > 1:
-            left = warpgroup_instructions.as_matrix(
-                Tracked(*(part[:, warpgroup] for part in fragments)), mma.a
-            )
-        else:
-            left = _operand(state, step, form, True, a[0], warpgroup, blocks)
-        right = _operand(state, step, form, False, b, warpgroup, blocks)
-        product = warpgroup_instructions.product(left, right, mma.d)
+    for threads, product in warpgroup_instructions.products(
+        state.products, step.site, mma, left, right, mask, as_numbers
+    ):
         values[:, threads] = product.value if form.sign > 0 else -product.value
         if product.poison is not None:
             poison = np.zeros(shape, np.int64) if poison is None else poison
@@ -130,66 +132,13 @@ def _products(
     return Tracked(*(part.reshape(-1, *group.shape) for part in (values, poison) if part is not None))
 
 
-def _operand(
-    state: GroupState,
-    step: PtxStep,
-    form: ProductForm,
-    is_a: bool,
-    descriptors: Tracked,
-    warpgroup: int,
-    blocks: Mask,
-) -> Tracked:
-    """A warpgroup's operand from shared memory, over (block, mn, k). Blocks may differ in where it is."""
-    layout: Fragment = form.mma.a if is_a else form.mma.b
-    extent, is_k_major = (
-        form.mma.warps * layout.shape[0] if is_a else layout.shape[1],
-        form.is_k_major[not is_a],
-    )
-    value = poison = None
-    for descriptor, part in _descriptors(state, step, descriptors, warpgroup, blocks):
-        region, start = state.shared_at(
-            step, descriptor.start, both(part, state.group.thread_numbers // WARPGROUP == warpgroup)
-        )
-        own = state.products.read_operand(
-            step.site,
-            region.buffer,
-            descriptor._replace(start=start),
-            extent,
-            layout.bits // 8,
-            is_k_major,
-            is_a,
-            warpgroup,
-            part,
-        )
-        if value is None:
-            value, poison = own
-            continue
-        chosen = part.reshape(-1, 1, 1)
-        value = np.where(chosen, own.value, value)
-        if poison is not None or own.poison is not None:
-            poison = np.where(chosen, *(0 if one is None else one for one in (own.poison, poison)))
-    return Tracked(as_numbers(value, layout), poison)
+def decode_set_registers(instruction: Instruction, use: InstructionUse) -> Semantics:
+    def set_registers(state: GroupState, step: PtxStep, mask: Mask, count: Tracked) -> list[Tracked]:
+        if state.registers:
+            state.registers.set(step.site, count.value.item(0), "inc" in instruction.modifiers, mask)
+        return []
 
-
-def _descriptors(
-    state: GroupState, step: PtxStep, operand: Tracked, warpgroup: int, blocks: Mask
-) -> Iterator[tuple[MatrixDescriptor, Mask]]:
-    """Each descriptor that a warpgroup has, with the blocks in which it has that one."""
-    group = state.group
-    threads = both(blocks, group.thread_numbers // WARPGROUP == warpgroup)
-    bits = first = state.decided(step, operand, threads, "a descriptor")
-    if bits.size > bits.shape[-1]:
-        first = group.to_warpgroups(bits)[warpgroup, 0]
-        if (others := both(threads, bits != first)) is not False:
-            (thread,) = group.first(others)
-            reason = f"divergent warpgroup: {thread} has another descriptor than its warpgroup's first"
-            raise state.source.fault("divergent warp", reason, step.site, "group", threads=(thread,))
-    for value, part in by_value(first.reshape(-1), blocks):
-        if value & _BASE_OFFSET:
-            raise state.unsupported(
-                step, "descriptors with a base offset", "start the tile on a 1,024-byte boundary"
-            )
-        yield MatrixDescriptor.from_bits(value), part
+    return Semantics((U32,), set_registers)
 
 
 def _fence(state: GroupState, step: PtxStep, mask: Mask) -> list[Tracked]:
@@ -207,4 +156,4 @@ def _wait(state: GroupState, step: PtxStep, mask: Mask, pending: Tracked) -> lis
     return []
 
 
-DECODERS = {"wgmma": decode_wgmma}
+DECODERS = {"wgmma": decode_wgmma, "setmaxnreg": decode_set_registers}
