@@ -21,7 +21,7 @@ _HOMES = {  # the public names, by the module that defines them
     "frontend.iteration": "iterate",
     "frontend.functions": "where maximum minimum clip abs floor ceil "
     "isnan isinf isfinite sign log10 "
-    "rint exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan arctan2 tanh erf sigmoid",
+    "rint exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan arctan2 tanh erf sigmoid tf32",
     "passes": "PIPELINE",
     "sim": "simulate",
     "runtime": "Kernel",

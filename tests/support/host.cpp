@@ -152,9 +152,11 @@ unsigned short encode(double x, int fraction_bits) {
     return sign | (((exponent + bias - 1) << fraction_bits) + steps);
 }
 
-// The PTX manual's "Matrix Fragments for mma.m16n8k16 with floating point type".
-template <class Half> void multiply_fragments(float* c, const Half* a, const Half* b, float (*widen)(Half)) {
-    struct { Half a[8], b[4]; } fragments;
+// The PTX manual's "Matrix Fragments" for mma.m16n8k8 on tf32, m16n8k16 on 16 bits and m16n8k32 on 8.
+template <class Left, class Right = Left, class Total, class Add>
+void multiply_fragments(Total* c, const void* a, const void* b, Add add) {
+    constexpr int RUN = 4 / sizeof(Left), DEPTH = 8 * RUN;  // the elements of a register, and of a row
+    struct { Left a[4][RUN]; Right b[2][RUN]; } fragments;
     check_access(a, sizeof fragments.a, 4);
     check_access(b, sizeof fragments.b, 4);
     check_access(c, 4 * sizeof *c, 4);
@@ -162,22 +164,27 @@ template <class Half> void multiply_fragments(float* c, const Half* a, const Hal
     memcpy(fragments.b, b, sizeof fragments.b);
     const host::Slot* slots = host::exchange(0xffffffff, &fragments, sizeof fragments);
 
-    Half A[16][16], B[16][8];
+    Left A[16][DEPTH];
+    Right B[DEPTH][8];
     for (int lane = 0; lane < WARP; ++lane) {
-        const int group = lane >> 2, in_group = lane % 4;
+        const int group = lane >> 2, first = lane % 4 * RUN;
         memcpy(&fragments, slots[lane].bytes, sizeof fragments);
-        for (int i = 0; i < 8; ++i) {
-            const int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
-            A[row][in_group * 2 + (i & 1) + (i < 4 ? 0 : 8)] = fragments.a[i];
+        for (int i = 0; i < RUN; ++i) {
+            for (int r = 0; r < 4; ++r) A[group + r % 2 * 8][first + i + r / 2 * DEPTH / 2] = fragments.a[r][i];
+            for (int r = 0; r < 2; ++r) B[first + i + r * DEPTH / 2][group] = fragments.b[r][i];
         }
-        for (int i = 0; i < 4; ++i) B[in_group * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = fragments.b[i];
     }
     const int group = host::lane() >> 2, in_group = host::lane() % 4;
     for (int i = 0; i < 4; ++i) {
         const int row = i < 2 ? group : group + 8, column = in_group * 2 + (i & 1);
-        for (int k = 0; k < 16; ++k) c[i] += widen(A[row][k]) * widen(B[k][column]);
+        for (int k = 0; k < DEPTH; ++k) c[i] = add(c[i], A[row][k], B[k][column]);
     }
 }
+
+float add_float16(float c, float16 a, float16 b) { return c + from_float16(a) * from_float16(b); }
+float add_bfloat16(float c, bfloat16 a, bfloat16 b) { return c + from_bfloat16(a) * from_bfloat16(b); }
+float add_tf32(float c, unsigned a, unsigned b) { return c + __uint_as_float(a & ~0x1fff) * __uint_as_float(b & ~0x1fff); }
+int add_bytes(int c, int a, int b) { return unsigned(c) + a * b; }
 
 }  // namespace
 
@@ -229,8 +236,13 @@ void host::load_matrices(void* fragment, const void* row, int count, bool transp
     }
 }
 
-void mma_float16(float* c, const float16* a, const float16* b) { multiply_fragments(c, a, b, from_float16); }
-void mma_bfloat16(float* c, const bfloat16* a, const bfloat16* b) { multiply_fragments(c, a, b, from_bfloat16); }
+void mma_float16(float* c, const void* a, const void* b) { multiply_fragments<float16>(c, a, b, add_float16); }
+void mma_bfloat16(float* c, const void* a, const void* b) { multiply_fragments<bfloat16>(c, a, b, add_bfloat16); }
+void mma_tf32(float* c, const void* a, const void* b) { multiply_fragments<unsigned>(c, a, b, add_tf32); }
+void mma_int8(int* c, const void* a, const void* b) { multiply_fragments<int8_t>(c, a, b, add_bytes); }
+void mma_uint8(int* c, const void* a, const void* b) { multiply_fragments<uint8_t>(c, a, b, add_bytes); }
+void mma_int8_uint8(int* c, const void* a, const void* b) { multiply_fragments<int8_t, uint8_t>(c, a, b, add_bytes); }
+void mma_uint8_int8(int* c, const void* a, const void* b) { multiply_fragments<uint8_t, int8_t>(c, a, b, add_bytes); }
 
 float from_float16(float16 x) {
     const unsigned sign = (x.bits & 0x8000u) << 16, rest = (x.bits & 0x7fffu) << 13;

@@ -99,5 +99,10 @@ template <int pending> void wait_copies() { host::wait_for_copies(pending); }
     inline void ldmatrix_x##count(void* to, const void* row) { host::load_matrices(to, row, count, false); } \
     inline void ldmatrix_x##count##_trans(void* to, const void* row) { host::load_matrices(to, row, count, true); }
 HOST_LDMATRIX(1) HOST_LDMATRIX(2) HOST_LDMATRIX(4)
-void mma_float16(float* c, const float16* a, const float16* b);
-void mma_bfloat16(float* c, const bfloat16* a, const bfloat16* b);
+void mma_float16(float* c, const void* a, const void* b);
+void mma_bfloat16(float* c, const void* a, const void* b);
+void mma_tf32(float* c, const void* a, const void* b);
+void mma_int8(int* c, const void* a, const void* b);
+void mma_uint8(int* c, const void* a, const void* b);
+void mma_int8_uint8(int* c, const void* a, const void* b);
+void mma_uint8_int8(int* c, const void* a, const void* b);

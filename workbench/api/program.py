@@ -14,7 +14,7 @@ from workbench.api.choices import Choice, Choices
 from workbench.api.parameters import Kind, ProgramParameters, constants_key, kind_of, layouts_of, orders_among
 from workbench.api.schedule import Schedule
 from workbench.api.snapshots import StateSnapshot
-from workbench.auto import default_schedule
+from workbench.auto import default_schedule, schedule_with
 from workbench.display import Displayed
 from workbench.errors import ArgumentError, Error
 from workbench.frontend import CURRENT_TRACE, Tensor, Value, trace
@@ -121,6 +121,20 @@ class Program(Displayed):
         graph, args = self.bind(*args, **named)
         plain = with_layouts(Schedule(graph), layouts_of(graph, args))
         return default_schedule(plain, resolve_target(target, device_among(args)))
+
+    def schedule_with(
+        self, knobs: Mapping[str, Any], /, *args: Any, target: Target | str | None = None, **named: Any
+    ) -> Schedule:
+        """The default schedule with some knobs of its derived space set, as in a tuner's `config`."""
+        if not isinstance(knobs, Mapping):
+            reason, fix = (
+                "its first argument is not a dict of knobs",
+                "write schedule_with({'buffers': 3}, ...)",
+            )
+            raise ArgumentError("schedule", self.name, reason, fix)
+        graph, args = self.bind(*args, **named)
+        plain = with_layouts(Schedule(graph), layouts_of(graph, args))
+        return schedule_with(plain, resolve_target(target, device_among(args)), knobs)
 
     def kernel(self, /, *args: Any, target: Target | str | None = None, **named: Any) -> ScheduledKernel:
         """The kernel that a call with these arguments runs."""

@@ -1,3 +1,3 @@
 """Default schedules and search spaces, derived from a program's structure."""
 
-from workbench.auto.selection import default_schedule, derive
+from workbench.auto.selection import default_schedule, derive, schedule_with

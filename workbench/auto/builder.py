@@ -105,6 +105,15 @@ class ScheduleBuilder(Generic[AnySchedule]):
         self.take("fuse", *loops, into=label)
         return name
 
+    def raster(self, rows: str, columns: str, band: int, into: str) -> str:
+        label, name = self._fresh(rows, into)
+        self.take("raster", rows, columns, band, into=label)
+        return name
+
+    def persistent(self, loop: str, blocks: int, block: str) -> None:
+        """Have so many blocks take turns at a loop, which keeps its name for the waves."""
+        self.take("persistent", loop, blocks, into=(loop.rpartition(".")[2], self._fresh(loop, block)[0]))
+
     def reorder(self, *loops: str) -> None:
         tensor = loops[0].rpartition(".")[0] if loops else ""
         nests = self.schedule.state.nests

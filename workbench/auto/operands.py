@@ -19,6 +19,7 @@ from workbench.auto.typical_sizes import typical_size
 from workbench.ir import Element, Expr, Var
 from workbench.ir.names import fresh_name
 from workbench.schedule.primitives.precompute import Part, parts_over
+from workbench.schedule.reductions import reductions_in
 from workbench.targets import Target
 from workbench.wording import shortened
 
@@ -41,7 +42,11 @@ class OperandPlanner:
         if simpler.state is not build.schedule.state:
             build.schedule = simpler
             build.note(
-                f"In {name}, factors and conditions were moved out of the sum, or joined to an operand."
+                f"{name} is summed in int32, which gives the same result."
+                if any(
+                    total.dtype is ir.INT32 for total in reductions_in(simpler.state.nests[name].tensor.body)
+                )
+                else f"In {name}, factors and conditions were moved out of the sum, or joined to an operand."
             )
             self._refresh()
 
@@ -61,7 +66,7 @@ class OperandPlanner:
                 self._precompute(part, _in_memory_order(axes, part.value, axes), False, False)
 
     def for_matmul(self, sides: Sides) -> None:
-        """Fuse the axes, and make each operand a plain read: of a 16-bit tensor, for tensor cores."""
+        """Fuse the axes, and make each operand a plain read: for tensor cores, of a type that they take."""
         self._fuse_axes(sides)
         if not (fused := Sides.of(self.comp)) or _is_plain_product(self.comp, fused):
             return
@@ -73,8 +78,13 @@ class OperandPlanner:
                     continue  # it is on both sides, and may be a piece of one of the other side's parts
                 rounded, read = on_cores and isinstance(part.value, ir.Roundable), _bare(part.value)
                 is_read = isinstance(read, Element) and is_plain(read, axes) and not rounded
-                if not is_read or (on_cores and (read.operands[-1] not in axes or read.dtype.itemsize != 2)):
+                # Tensor cores cannot transpose 8-bit values, so those are laid out along the depth.
+                is_byte = on_cores and ir.narrowest_type(part.value).itemsize == 1
+                lasts = axes[2:] if is_byte else axes
+                is_stored_so = read.dtype is ir.narrowest_type(part.value)
+                if not is_read or (on_cores and (read.operands[-1] not in lasts or not is_stored_so)):
                     used = _in_memory_order([a for a in side if a in part.value.variables], part.value, axes)
+                    used.sort(key=lambda axis: is_byte and axis is axes[2])
                     self._precompute(part, used, rounded, self._pays_to_store(part, used, volume(other)))
 
     def for_tile(
@@ -164,6 +174,7 @@ class OperandPlanner:
             return True
         # A tile is filled one element at a time if its rows are not runs of memory.
         converts |= any(_is_scattered(read, axes[-1]) for read in reads)
+        converts |= not any(axes[-1] in read.operands[-1].variables for read in reads if read.indices)
         source = sum(n * read.dtype.itemsize for read, n in zip(reads, sizes))
         fits = size * part.value.dtype.itemsize <= max(_MOST_GROWTH * source, 4 * volume(self.comp.spatial))
         return converts and fits and reuse > _MOST_RECOMPUTATIONS * USUAL_TILE
@@ -194,17 +205,10 @@ class OperandPlanner:
 
 
 def suits_tensor_cores(sides: Sides, target: Target) -> bool:
-    """Whether each term is a row's value times a column's, and both are or may be 16-bit floats."""
-    types = set()
-    for reduction in sides.reductions:
-        match reduction.term:
-            case (ir.Apply("mul", factors),) if reduction.reducer.name == "sum" and all(
-                map(sides.is_operand, factors)
-            ):
-                types |= set(map(ir.narrowest_type, factors))
-            case _:
-                return False
-    return len(types) == 1 and ir.matrix_instruction(types.pop(), target.capability) is not None
+    """Whether each term is a row's value times a column's, in types that tensor cores take."""
+    found = {ir.instruction_for(total, target.capability, sides.rows[0]) for total in sides.reductions}
+    factors = (factor for total in sides.reductions for factor in total.value.operands)
+    return len(found) == 1 and None not in found and all(map(sides.is_operand, factors))
 
 
 def _is_plain_product(comp: Computation, sides: Sides) -> bool:
@@ -237,8 +241,8 @@ def _elements(tensor: ir.Buffer) -> int:
 
 def _bare(value: Expr) -> Expr:
     """The value without the conversions around it."""
-    while isinstance(value, ir.Cast | ir.Roundable):
-        value = value.value
+    while isinstance(value, ir.Cast | ir.Roundable) or (isinstance(value, ir.Apply) and ir.is_tf32(value)):
+        [value] = value.operands
     return value
 
 

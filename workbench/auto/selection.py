@@ -1,6 +1,6 @@
 """Derives a program's search space from its structure. The space's default point is the default schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -25,7 +25,7 @@ from workbench.auto.stencil_fusion import plan_stencils, read_by_windows
 from workbench.auto.templates import apply_template
 from workbench.auto.templates.stencil_tiles import Stencil
 from workbench.auto.typical_sizes import expected_sizes
-from workbench.errors import ScheduleError
+from workbench.errors import ArgumentError, ScheduleError, suggest
 from workbench.frontend import Graph
 from workbench.passes import lower
 from workbench.schedule import BaseSchedule, skeletons
@@ -210,3 +210,24 @@ def default_schedule(schedule: AnySchedule, target: Target) -> AnySchedule:
     return schedule.copy_of(
         _derive(schedule.graph, target, schedule.steps, tuple(expected_sizes().items()))[1]
     )
+
+
+def schedule_with(schedule: AnySchedule, target: Target, values: Mapping[str, Any]) -> AnySchedule:
+    """The derived space's schedule with these knobs set. A bare name sets a knob of each launch."""
+    space, asked = derive(schedule.graph, target, schedule.steps), set[str]()
+    prefixes = ["", *(f"{group.root.name}_" for group in space.groups)]
+
+    def knob(name: str, choices: Sequence[Any], default: Any = None) -> Any:
+        names = [name.removeprefix(prefix) for prefix in prefixes]
+        asked.update(names)
+        value = next((values[key] for key in names if key in values), default)
+        if value not in choices:
+            fix = f"choose one of {', '.join(map(repr, choices))}"
+            raise ArgumentError("set", f"the knob {name!r} to {value!r}", "that is not on offer", fix)
+        return choices[choices.index(value)]
+
+    chosen = space(schedule, knob)
+    for name in values.keys() - asked:
+        reason = f"the derived space has no such knob for these arguments on the {target.name}"
+        raise ArgumentError("set", f"the knob {name!r}", reason, suggest(name, sorted(asked)))
+    return chosen

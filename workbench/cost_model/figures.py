@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -303,8 +303,10 @@ class KernelFigures(_Totals):
 
     @cached_property
     def limit_ms(self) -> float:
-        """The predicted time of `least_work` alone, in one perfect launch."""
-        return time_model.limit_ms(self.least_work, self.target) if self.launches else 0.0
+        """The predicted time of `least_work` alone, in one perfect launch on the kernel's own units."""
+        share = max((launch.work.wgmma_share for launch in self.launches), default=0.0)
+        work = replace(self.least_work, wgmma_share=share)
+        return time_model.limit_ms(work, self.target) if self.launches else 0.0
 
     @cached_property
     def aligned(self) -> KernelFigures | None:

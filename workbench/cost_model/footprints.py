@@ -79,7 +79,11 @@ class AffineStream(Stream):
         for loop in self.loops[: held or 0]:
             if loop.loop_variable is not None:
                 ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
-        dimensions = sorted(_dimension(atom, abs(n), ranges) for atom, n in self.terms.items())
+        dimensions = [_dimension(atom, abs(n), ranges) for atom, n in self.terms.items()]
+        if isinstance(copy := self.site.statement, ir.TensorCopy):  # each access is a whole box
+            shape = self.launch.shape(self.buffer)
+            dimensions += [(prod(shape[n:]), side) for n, side in enumerate(copy.box[:-1], 1)]
+        dimensions.sort()
         itemsize = self.buffer.dtype.itemsize
         # The constant shifts widen the dimensions, as a stencil's halo does.
         spread: float = max(self.shifts) - min(self.shifts)

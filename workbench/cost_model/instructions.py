@@ -13,6 +13,7 @@ from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler import unrolling
 from workbench.sim.profiler.unrolling import is_unrolled, variables_of, written_in
 
+PRODUCTS = (ir.MatrixMultiply, ir.WarpgroupMultiply)
 _PROLOGUE = 7  # instructions that fetch the ids and the parameters, and end the thread
 _LOOK_BACK_TRIPS = 2  # that a whole block waits for at the least: its ticket, and one window of tiles
 _MOST_AHEAD = 32  # the most iterations of a simple loop whose loads the compiler issues together
@@ -25,6 +26,7 @@ _LIBRARY = {
     **dict.fromkeys(("exp", "div", "sqrt"), (8, 1)),
     **dict.fromkeys(("exp2", "rsqrt"), (4, 1)),
     "fast_exp2": (1, 1),
+    "tf32": (4, 0),
     **dict.fromkeys(("log", "log2", "log1p", "sin", "cos"), (24, 0)),
     **dict.fromkeys(("expm1", "erf", "tan", "arcsin", "arccos", "arctan", "hypot"), (22, 1)),
     **dict.fromkeys(("pow", "arctan2", "floordiv", "mod", "fmod"), (60, 2)),
@@ -76,7 +78,7 @@ def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str,
     total["other"] = _PROLOGUE * launch.blocks * launch.warps
     seen: set[tuple[Expr, tuple[Site, ...]]] = set()
     for site, runs in warps.items():
-        if isinstance(site.statement, ir.MatrixMultiply):
+        if isinstance(site.statement, PRODUCTS):
             total["tensor"] += runs
         elif isinstance(site.statement, ir.Barrier):
             total["barrier"] += runs
@@ -167,8 +169,13 @@ def round_trips(launch: Launch, warps: Mapping[Site, float], registers: int) -> 
             warps[site] / repeats(site, element) * max(lanes * element.dtype.itemsize / 4, 1)
             for site, (element, lanes, _) in loads
             if not (isinstance(site.statement, ir.Copy) and site.statement.asynchronous)
+            and not isinstance(site.statement, ir.TensorCopy)
         )
         ahead = min(_MOST_AHEAD, max(loop.trips, 1)) if loop and _unroll_factor(loop) > 1 else 1
+        copies_in_bulk = [site.statement for site, _ in loads if isinstance(site.statement, ir.TensorCopy)]
+        if len(copies_in_bulk) == len(loads) and (barrier := copies_in_bulk[0].barrier) is not None:
+            # One warp starts them, and all wait. As many are in flight as the ring has buffers to spare.
+            iterations, ahead = iterations * launch.warps, max(launch.size(barrier.buffer) - 1, 1)
         waits += waits_for(words, iterations / ahead, registers)
     return waits
 

@@ -9,7 +9,7 @@ from workbench.cost_model.balance import busiest_share, longest_block, longest_w
 from workbench.cost_model.caches import cache_traffic
 from workbench.cost_model.figures import AccessCounts, BranchCounts, LaunchFigures
 from workbench.cost_model.footprints import Stream, streams_of, swept_streams
-from workbench.cost_model.instructions import count_instructions, nodes_of, repeats, round_trips
+from workbench.cost_model.instructions import PRODUCTS, count_instructions, nodes_of, repeats, round_trips
 from workbench.cost_model.occupancy import occupancy, resident_blocks
 from workbench.cost_model.registers import indexed_at_run_time
 from workbench.cost_model.workload import Workload
@@ -37,7 +37,7 @@ class LaunchProfile(LaunchFigures):
         """The floating-point operations that the source asks for. A library function counts as one."""
         flops: dict[str, float] = defaultdict(float)
         for site, threads in self.sample.threads.items():
-            if isinstance(site.statement, ir.MatrixMultiply):
+            if isinstance(site.statement, PRODUCTS):
                 flops["tensor"] += threads / WARP * site.statement.instruction.flops
             for node in nodes_of(site):
                 if isinstance(node, ir.Apply) and node.dtype.is_float:
@@ -122,6 +122,19 @@ def _atomic_clocks(sample: SamplingProfiler, stream: Any) -> float:
     return max((sectors + serialized) / touched, hottest)
 
 
+def _work_of(runs: list[tuple[Any, float]], kinds: Any) -> float:
+    """The tensor cores' work for the statements of these kinds, given how often warps run each."""
+    return float(
+        sum(count * statement.instruction.work for statement, count in runs if isinstance(statement, kinds))
+    )
+
+
+def _prefetches(statement: ir.Stmt) -> bool:
+    """Whether it waits for a tile whose copy began in an earlier iteration."""
+    has_ring = isinstance(statement, ir.WaitBarrier) and statement.barrier.buffer.static_shape != (1,)
+    return has_ring or isinstance(statement, ir.WaitCopies)
+
+
 def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_bytes: int) -> Workload:
     """Build a Workload: correct the counts for hoisted, merged and spilled accesses, and model the caches."""
     launch, target = sample.launch, sample.launch.function.target
@@ -136,7 +149,7 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
         wavefronts += share * counts.get("merged wavefronts", counts["wavefronts"]) + counts["serialized"] * (
             access.element.buffer.scope is ir.Scope.SHARED
         )
-        l1_lines += share * counts["lines"]
+        l1_lines += share * counts["lines"] * (not isinstance(site.statement, ir.TensorCopy))
         l1_wavefronts += share * counts["l1 wavefronts"]
         if access.element.buffer.scope is ir.Scope.GLOBAL:
             in_global[site, access] = {name: share * counts[name] for name in ("sectors", "lines")}
@@ -161,10 +174,11 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
         launch.warps,
         fit,
         instructions,
-        tensor_flops=sum(n * s.instruction.flops for s, n in runs if isinstance(s, ir.MatrixMultiply)),
+        tensor_flops=_work_of(runs, PRODUCTS),
+        wgmma_share=_work_of(runs, ir.WarpgroupMultiply) / max(_work_of(runs, PRODUCTS), 1),
         **cache_traffic(target, launch.blocks, streams, resident, shared_bytes),
         round_trips=round_trips(launch, sample.warps, registers),
-        prefetches=any(isinstance(site.statement, ir.WaitCopies) for site in launch.sites),
+        prefetches=any(_prefetches(site.statement) for site in launch.sites),
         l1_lines=l1_lines + local,
         l1_wavefronts=l1_wavefronts + local,
         wavefronts=wavefronts + instructions["shuffle"],

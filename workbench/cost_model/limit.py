@@ -129,7 +129,7 @@ class _DemandAnalysis:
                 terms = runs * self._volume(node.value.variables) * self._live_share(node)
                 if instruction := _instruction_for(node, self.capability):
                     self.work.instructions["tensor"] += 2 * terms / instruction.flops
-                    self.work.tensor_flops += 2 * terms
+                    self.work.tensor_flops += 2 * terms * instruction.work / instruction.flops
                 else:
                     self.work.instructions[node.value.dtype.computed_as.name] += terms / WARP
             elif isinstance(node, Apply) and node.dtype.is_float and node not in fused:
@@ -277,12 +277,9 @@ def _indices_of(value: Expr) -> set[Expr]:
 
 def _instruction_for(node: Reduce, capability: int) -> ir.MatrixInstruction | None:
     """The tensor-core instruction for a sum of products, or None if it is not a matrix product."""
-    match node.value:
-        case Apply("mul", (a, b)) if node.reducer.name == "sum":
-            first, second = ir.narrowest_type(a), ir.narrowest_type(b)
-            rows, columns = map(_indices_of, (a, b))
-            if first is second and rows - columns and columns - rows:
-                return ir.matrix_instruction(first, capability)
+    if instruction := ir.instruction_for(node, capability):
+        rows, columns = map(_indices_of, node.value.operands)
+        return instruction if rows - columns and columns - rows else None
     return None
 
 

@@ -103,6 +103,12 @@ def estimate_registers(launch: Launch) -> tuple[int, int]:
         if _BASE + held <= _FULL_OCCUPANCY and wanted < 2 * _FULL_OCCUPANCY:
             wanted = min(wanted, _FULL_OCCUPANCY)
     limit = register_limit(launch.function.target, _resident_threads(launch))
+    if moved := [
+        site.statement.count for site in launch.sites if isinstance(site.statement, ir.SetRegisters)
+    ]:
+        return limit, _SPILL_BYTES * max(
+            _BASE + held - max(moved), 0
+        )  # it is launched with all that it may have
     # Accumulators that do not fit are spilled anew in each unrolled copy of their update.
     copies = _unrolled_updates(launch, held // 4) if _BASE + held + _SLACK > limit else 1
     return min(wanted, limit), _SPILL_BYTES * copies * max(_BASE + held + passing - limit, 0)

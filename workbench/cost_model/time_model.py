@@ -18,6 +18,8 @@ from workbench.targets import WARP, Target
 
 SPECIAL_LANES = 16  # of a multiprocessor, for exp, reciprocals and roots
 INTEGER_LANES = 64
+# The share of the tensor cores' peak that `wgmma` reaches. It is cuBLAS's in data/, as ours is not measured.
+WGMMA_EFFICIENCY = 0.75
 # The plain words for each of the cost model's terms.
 BOTTLENECKS = {
     "memory": "memory bandwidth",
@@ -108,7 +110,8 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
         count["integer"] * WARP / INTEGER_LANES,
         count["special"] * WARP / SPECIAL_LANES,
     )
-    tensor = work.tensor_flops / target.rates.tensor
+    slowness = work.wgmma_share / WGMMA_EFFICIENCY + (1 - work.wgmma_share) / c.tensor_efficiency
+    tensor = work.tensor_flops / target.rates.tensor * slowness
     # Shared memory and the L1 cache have one data path, and its term goes by the name of the busier.
     l1 = max(work.l1_lines * c.line_clocks, work.l1_wavefronts * c.wavefront_clocks)
     shared = work.wavefronts * c.wavefront_clocks
@@ -117,7 +120,7 @@ def terms_ms(work: Workload, constants: Constants | None = None) -> dict[str, fl
         "l1": share * (l1 + shared) * (l1 > shared),
         "shared": share * (l1 + shared) * (l1 <= shared),
         "issue": share * (busiest_unit / c.issue_efficiency * SCHEDULERS / schedulers + idle),
-        "tensor": share * tensor / c.tensor_efficiency * SCHEDULERS / schedulers,
+        "tensor": share * tensor * SCHEDULERS / schedulers,
         "latency": max(ceil(work.waves), work.longest_block) * _chain_clocks(work, c),
         "blocks": ceil(work.blocks / target.multiprocessors) * c.block_clocks,
     }
@@ -159,6 +162,7 @@ def limit_ms(work: UsefulWork, target: Target) -> float:
         occupancy=fit,
         instructions=work.instructions,
         tensor_flops=work.tensor_flops,
+        wgmma_share=work.wgmma_share,
         dram_reads=work.reads,
         dram_writes=work.writes,
         l2_reads=work.reads,

@@ -18,7 +18,7 @@ class Workload:
     warps: int  # in a block
     occupancy: Occupancy
     instructions: dict[str, float]  # by unit: ARITHMETIC, "integer", "memory", "shuffle", "barrier", "other"
-    tensor_flops: float
+    tensor_flops: float  # on 16-bit floats, or as many of those as would take as long
     dram_reads: float  # bytes
     dram_writes: float
     l2_reads: float
@@ -27,6 +27,7 @@ class Workload:
     l2_write_lines: float
     round_trips: float  # to global memory
     prefetches: bool  # whether loads run ahead of the work that needs them, as in software pipelining
+    wgmma_share: float = 0  # of `tensor_flops`
     l1_lines: float = 0  # L1 cache lines looked up, for global and spilled data
     l1_wavefronts: float = 0
     wavefronts: float = 0  # of shared memory
@@ -62,6 +63,7 @@ class UsefulWork:
     writes: float = 0.0
     instructions: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by unit
     tensor_flops: float = 0.0
+    wgmma_share: float = 0.0
     is_partial: bool = False  # whether arithmetic is left out, such as that of a scan or a ragged row
 
     @property

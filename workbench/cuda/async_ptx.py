@@ -33,8 +33,8 @@ __device__ inline void bulk_store_{rank}d(const void* tile, const TensorMap& map
 
 def warpgroup_multiply(instruction: MatrixInstruction, in_registers: bool) -> tuple[str, str]:
     """The name and the text of the helper for one `wgmma`, whose first operand may be `in_registers`."""
-    (_, n, k), dtype, is_float = instruction.shape, instruction.a.dtype, instruction.c.dtype.is_float
-    name = f"wgmma_n{n}_{dtype}" + "_from_registers" * in_registers
+    (_, n, k), is_float = instruction.shape, instruction.c.dtype.is_float
+    name = f"wgmma_n{n}_{instruction.operand_text.replace(' and ', '_')}" + "_from_registers" * in_registers
     totals = [f'"+{"f" if is_float else "r"}"(c[{i}])' for i in range(instruction.c.size)]
     a = [f'"r"(a_words[{i}])' for i in range(instruction.a.registers)] if in_registers else ['"l"(a)']
     flags = ["b_transposed"] if in_registers else ["a_transposed", "b_transposed"]
@@ -47,9 +47,8 @@ def warpgroup_multiply(instruction: MatrixInstruction, in_registers: bool) -> tu
     margin = " " * 17
     quoted = "\n".join(f'{margin}"{line} "' for line in fill(f"{{{', '.join(c_list)}}},", 88).splitlines())
     outputs = fill(", ".join(totals), 110, initial_indent=f"{margin}: ", subsequent_indent=f"{margin}  ")
-    first = f"const {dtype}* a" if in_registers else "unsigned long long a"
-    first = first.replace("uint8", "unsigned char").replace("int8", "signed char")
-    words = "\n    const unsigned* a_words = reinterpret_cast<const unsigned*>(a);" * in_registers
+    first = "const void* a" if in_registers else "unsigned long long a"
+    words = "\n    const unsigned* a_words = static_cast<const unsigned*>(a);" * in_registers
     text = f"""\
 // The warpgroup starts to add a (64 x {k}) times b ({k} x {n}) to c on the tensor cores.
 template <{", ".join(f"int {flag}" for flag in flags)}>

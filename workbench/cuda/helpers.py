@@ -71,6 +71,12 @@ __device__ inline double double_{name}(double a, double b) {{ return a {symbol} 
         for name, symbol in (("minimum", "<"), ("maximum", ">"))
     },
     "double_fast_exp2": "__device__ inline double double_fast_exp2(double x) { return exp2(x); }",
+    "to_tf32": """\
+// Rounds to 10 bits of fraction, with ties away from zero. Tensor cores would cut the other 13 off.
+__device__ inline float to_tf32(float x) {
+    return __uint_as_float(x != x ? 0x7fc00000 : (__float_as_uint(x) + 0x1000) & 0xffffe000);
+}""",
+    "double_to_tf32": "__device__ inline double double_to_tf32(double x) { return to_tf32(x); }",
     "truncate_to": """\
 // Rounds towards zero and stops at the ends of T's range. NaN gives 0.
 template <class T, class Float> __device__ inline T truncate_to(Float x) {

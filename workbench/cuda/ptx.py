@@ -1,9 +1,10 @@
 """The device helpers that need inline PTX. They are under `#ifdef __CUDACC__`: a CPU build needs its own."""
 
 import itertools
+from collections.abc import Sequence
 
 from workbench.cuda.async_ptx import ASYNC_HELPERS
-from workbench.ir import MATRIX_INSTRUCTIONS, MatrixInstruction
+from workbench.ir import MATRIX_INSTRUCTIONS, MatrixInstruction, smaller_instruction
 
 
 def _extreme(name: str, instruction: str, symbol: str) -> str:
@@ -37,7 +38,7 @@ def _load_matrix(count: int, transposed: bool) -> str:
     outputs = ", ".join(f'"=r"(pairs[{n}])' for n in range(count))
     shape = f"m8n8.x{count}" + ".trans" * transposed
     return f"""\
-// Lanes 0 to {8 * count - 1} each point at a row. Every lane gets two values of each 8 x 8 matrix.
+// Lanes 0 to {8 * count - 1} each point at a row. Every lane gets 4 bytes of each matrix.
 __device__ inline void {load_matrix_name(count, transposed)}(void* fragment, const void* row) {{
     unsigned* pairs = static_cast<unsigned*>(fragment);
     asm volatile("ldmatrix.sync.aligned.{shape}.shared.b16 {{{registers}}}, [%{count}];"
@@ -47,31 +48,49 @@ __device__ inline void {load_matrix_name(count, transposed)}(void* fragment, con
 
 
 def matrix_multiply_name(instruction: MatrixInstruction) -> str:
-    return f"mma_{instruction.a.dtype}"
+    return "mma_" + instruction.operand_text.lower().replace(" and ", "_")
 
 
-def _matrix_multiply(instruction: MatrixInstruction) -> str:
-    (m, n, k), dtype, name = instruction.shape, instruction.a.dtype, matrix_multiply_name(instruction)
-    # The accumulators are a register each, and the other fragments are packed into 32-bit words.
-    c = [f'"+f"(c[{i}])' for i in range(instruction.c.size)]
-    a, b = (
-        [f'"r"({operand}_pairs[{i}])' for i in range(fragment.size * dtype.itemsize // 4)]
-        for operand, fragment in (("a", instruction.a), ("b", instruction.b))
-    )
-    numbers = itertools.count()
-    c_list, a_list, b_list = ("{" + ", ".join(f"%{next(numbers)}" for _ in part) + "}" for part in (c, a, b))
+def _matrix_multiply(whole: MatrixInstruction) -> str:
+    (m, n, k), name, smaller = whole.shape, matrix_multiply_name(whole), smaller_instruction(whole)
+    body = _issue(whole, range(whole.c.size), range(whole.a.registers), range(whole.b.registers))
+    if smaller:  # it is half as deep, and may be half as high. A register of a is 8 rows by 16 bytes.
+        high, results = smaller.a.registers, smaller.c.size
+        pieces = (
+            _issue(
+                smaller,
+                range(2 * top, 2 * top + results),
+                range(2 * deep + top, 2 * deep + top + high),
+                [deep],
+            )
+            for deep in range(2)
+            for top in range(0, 2, high)
+        )
+        lines = [f"#if __CUDA_ARCH__ >= {10 * whole.capability}", body, "#else", *pieces, "#endif"]
+        body = "\n".join(lines)
+    total = "float" if whole.c.dtype.is_float else "int"
     return f"""\
 // The warp adds a ({m} x {k}) times b ({k} x {n}) to c on the tensor cores. \
 Each lane holds a fragment of each.
-__device__ inline void {name}(float* c, const {dtype}* a, const {dtype}* b) {{
-    const unsigned* a_pairs = reinterpret_cast<const unsigned*>(a);
-    const unsigned* b_pairs = reinterpret_cast<const unsigned*>(b);
+__device__ inline void {name}({total}* c, const void* a, const void* b) {{
+    const unsigned* a_words = static_cast<const unsigned*>(a);
+    const unsigned* b_words = static_cast<const unsigned*>(b);
+{body}
+}}"""
+
+
+def _issue(instruction: MatrixInstruction, *registers: Sequence[int]) -> str:
+    """The instruction on some registers of c, a and b. Those of a and b are packed into 32-bit words."""
+    kinds = f'"+{"f" if instruction.c.dtype.is_float else "r"}"(c', '"r"(a_words', '"r"(b_words'
+    c, a, b = ([f"{kind}[{i}])" for i in used] for kind, used in zip(kinds, registers))
+    numbers = itertools.count()
+    c_list, a_list, b_list = ("{" + ", ".join(f"%{next(numbers)}" for _ in part) + "}" for part in (c, a, b))
+    return f"""\
     asm volatile("{instruction.ptx} "
                  "{c_list}, {a_list}, {b_list}, {c_list};"
                  : {", ".join(c)}
                  : {", ".join(a)},
-                   {", ".join(b)});
-}}"""
+                   {", ".join(b)});"""
 
 
 # Each one comes after those that it calls.

@@ -94,3 +94,15 @@ def sigmoid(x: Any) -> Any:
     is_float = ir.as_dtype(x.dtype).is_float if is_array(x) else typed(x).type.is_float
     with np.errstate(over="ignore"):
         return 1 / (1 + exp(-x if is_float else -1.0 * x))
+
+
+def tf32(x: Any) -> Any:
+    """`x` as a float32 with 10 bits of fraction. Sums of products of such values run on tensor cores."""
+
+    def in_numpy(x: Any) -> Any:
+        return ir.OPERATORS["tf32"].numpy(np.asarray(x, np.float32))
+
+    def on_typed(value: Typed) -> Typed:
+        return operate("tf32", Value(value).astype("float32").typed)
+
+    return _call_typed("tf32", on_typed, in_numpy, x)

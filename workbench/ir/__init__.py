@@ -111,13 +111,24 @@ from workbench.ir.interning import cached, clear_caches
 from workbench.ir.matrix_instructions import (
     MATRIX_INSTRUCTIONS,
     MATRIX_ROW,
+    PROVEN_INSTRUCTIONS,
     Fragment,
     MatrixInstruction,
     matrix_instruction,
+    oldest_capability,
+    smaller_instruction,
     warpgroup_instruction,
 )
 from workbench.ir.operators import OPERATORS, Operator
-from workbench.ir.precision import is_exactly, narrowest_type, unrounded
+from workbench.ir.precision import (
+    converted_read,
+    instruction_for,
+    is_exactly,
+    is_tf32,
+    narrowest_type,
+    product_instruction,
+    unrounded,
+)
 from workbench.ir.records import replace
 from workbench.ir.reducers import (
     ExpSumReducer,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from workbench.ir.expressions import Element, Expr
 from workbench.ir.matrix_instructions import MatrixInstruction
@@ -42,6 +42,7 @@ class BarrierStatement(Stmt):
 
     barrier: Element
 
+    expression_fields: ClassVar[tuple[str, ...]] = ("barrier",)
     is_fence = True
 
     def memory_operands(self) -> tuple[Access, ...]:
@@ -54,8 +55,6 @@ class InitBarrier(BarrierStatement):
 
     arrivals: int
 
-    expression_fields = ("barrier",)
-
     def spell(self, text: Text) -> str:
         return f"init_barrier({text(self.barrier)}, arrivals={self.arrivals})"
 
@@ -66,8 +65,6 @@ class ExpectBytes(BarrierStatement):
 
     size: int
 
-    expression_fields = ("barrier",)
-
     def spell(self, text: Text) -> str:
         return f"expect_bytes({text(self.barrier)}, {self.size})"
 
@@ -76,7 +73,6 @@ class ExpectBytes(BarrierStatement):
 class WarpArrive(BarrierStatement):
     """The lanes of a warp meet, and make one arrival for them all."""
 
-    expression_fields = ("barrier",)
     waits_for = Sync.WARP
 
     def spell(self, text: Text) -> str:

@@ -73,6 +73,19 @@ class MatrixInstruction:
         return 2 * self.c.size * WARP * self.shape[2]
 
     @property
+    def work(self) -> float:
+        """The FLOPs on 16-bit floats that take the tensor cores as long. Narrower types are quicker."""
+        return self.flops * self.a.bits / 16
+
+    @property
+    def operand_text(self) -> str:
+        return (
+            "TF32"
+            if self.a.type == "tf32"
+            else " and ".join(dict.fromkeys((self.a.dtype.name, self.b.dtype.name)))
+        )
+
+    @property
     def shape_name(self) -> str:
         m, n, k = self.shape
         return f"m{m * self.warps}n{n}k{k}"
@@ -234,17 +247,54 @@ def find_wmma_fragment(operand: str, shape: tuple[int, int, int], element_type: 
     return None
 
 
-# Those that schedules use
-MATRIX_INSTRUCTIONS = tuple(
-    filter(None, (find_matrix_instruction("mma", (16, 8, 16), ("f32", x, x, "f32")) for x in ("f16", "bf16")))
+def _scheduled(a: str, b: str, total: str) -> MatrixInstruction:
+    instruction = find_matrix_instruction("mma", (16, 8, 256 // ELEMENT_BITS[a]), (total, a, b, total))
+    assert instruction
+    return instruction
+
+
+# Those that schedules use. Each is 32 bytes deep, so all take the same time, and the same registers.
+MATRIX_INSTRUCTIONS = (
+    *(_scheduled(x, x, "f32") for x in ("f16", "bf16", "tf32")),
+    *(_scheduled(a, b, "s32") for a in ("s8", "u8") for b in ("s8", "u8")),
 )
+# The families that have passed on a real GPU, as data/ records. Only these may be a schedule's default.
+PROVEN_INSTRUCTIONS = ("mma",)
 
 
-def matrix_instruction(dtype: DType, capability: int | None = None) -> MatrixInstruction | None:
-    """The instruction that schedules use for this type, if a GPU of this compute capability has one."""
+@cache
+def smaller_instruction(whole: MatrixInstruction) -> MatrixInstruction | None:
+    """The `mma` of sm_75 of which several do the work of a later one, if there is such."""
+    types = [part.type for part in (whole.d, whole.a, whole.b, whole.c)]
+    shapes = (shape for family in _FAMILIES for shape, oldest in family.mma.items() if oldest == 75)
+    return next(
+        filter(
+            None,
+            (
+                find_matrix_instruction("mma", shape, types)
+                for shape in shapes
+                if shape[2] * 2 == whole.shape[2]
+            ),
+        ),
+        None,
+    )
+
+
+def oldest_capability(instruction: MatrixInstruction) -> int:
+    """The first compute capability that can do an instruction's work on tensor cores."""
+    return min(instruction.capability, (smaller_instruction(instruction) or instruction).capability)
+
+
+def matrix_instruction(
+    a: DType, capability: int | None = None, b: DType | None = None
+) -> MatrixInstruction | None:
+    """The instruction for operands that are stored as `a` and `b`, if a GPU of this capability can run it.
+
+    For float32 it is that of TF32, which is right only for values that have been rounded to that.
+    """
     for instruction in MATRIX_INSTRUCTIONS:
-        if instruction.a.dtype is dtype and (capability is None or capability >= instruction.capability):
-            return instruction
+        if instruction.a.dtype is a and instruction.b.dtype is (b or a):
+            return instruction if capability is None or capability >= oldest_capability(instruction) else None
     return None
 
 
@@ -253,7 +303,10 @@ def warpgroup_instruction(mma: MatrixInstruction, shape: tuple[int, int, int]) -
     return find_matrix_instruction("wgmma", shape, [part.type for part in (mma.d, mma.a, mma.b, mma.c)])
 
 
-def loaded_from(lane: Any, element: Any, is_transposed: bool) -> tuple[Any, Any]:
-    """For `ldmatrix`: (the lane that supplies the address of the element's row, its column in that row)."""
-    row, column = _down_then_right(2, lane, element % 2)[:: -1 if is_transposed else 1]
-    return MATRIX_ROW * (element // 2) + row, column
+def loaded_from(lane: Any, element: Any, is_transposed: bool, run: int = 2) -> tuple[Any, Any]:
+    """For `ldmatrix`: (the lane that supplies the address of the element's row, its column in that row).
+
+    A register holds `run` elements. Only 16-bit ones can be transposed.
+    """
+    row, column = _down_then_right(run, lane, element % run)[:: -1 if is_transposed else 1]
+    return MATRIX_ROW * (element // run) + row, column

@@ -41,6 +41,14 @@ def _lgamma(x: Any) -> Any:
     return np.select(cases, [size, -np.log(size), near_zeros], _from_scipy("gammaln")(x))
 
 
+def _tf32(x: Any) -> Any:
+    """Round to float32, and then to 10 bits of fraction, with ties away from zero."""
+    x = np.asarray(x)
+    with np.errstate(over="ignore", invalid="ignore"):
+        bits = x.astype(np.float32).view(np.uint32) + np.uint32(0x1000) & np.uint32(0xFFFFE000)
+        return np.where(np.isnan(x), x, bits.view(np.float32).astype(x.dtype))[()]
+
+
 OPERATORS = {
     operator.name: operator
     for operator in (
@@ -104,6 +112,7 @@ OPERATORS = {
         Operator("floor", 1, "float", np.floor, "floor"),
         Operator("ceil", 1, "float", np.ceil, "ceil"),
         Operator("rint", 1, "float", np.rint, "rint"),
+        Operator("tf32", 1, "float", _tf32, "to_tf32", flops=0),
     )
 }
 

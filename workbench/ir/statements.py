@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from workbench.errors import ProgramError
 from workbench.ir.dtypes import BOOL, DType
 from workbench.ir.expressions import ZERO, Apply, Buffer, Call, Element, Expr, Operand, Role, Var, const
-from workbench.ir.matrix_instructions import MATRIX_ROW, MatrixInstruction, matrix_instruction
+from workbench.ir.matrix_instructions import MatrixInstruction, matrix_instruction
 from workbench.ir.printing import expression_text
 from workbench.ir.reducers import Reducer
 
@@ -381,9 +381,9 @@ class WaitCopies(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class LoadMatrix(Stmt):
-    """`ldmatrix.m8n8`: a warp loads `count` 8 x 8 matrices of 16-bit values from shared memory.
+    """`ldmatrix.m8n8`: a warp loads `count` matrices of 8 rows of 16 bytes from shared memory.
 
-    `source` is the row that this lane points at. The lane gets 2 * count local elements from `target` on.
+    `source` is the row that this lane points at. The lane gets 4 bytes of each, from `target` on.
     """
 
     target: Element
@@ -395,7 +395,8 @@ class LoadMatrix(Stmt):
     waits_for = Sync.WARP
 
     def memory_operands(self) -> tuple[Access, ...]:
-        return Access(self.source, MATRIX_ROW), Access(self.target, 2 * self.count, True)
+        run = 4 // self.source.dtype.itemsize
+        return Access(self.source, 4 * run), Access(self.target, run * self.count, True)
 
     def spell(self, text: Text) -> str:
         options = f"count={self.count}, transposed={self.transposed}"
@@ -415,10 +416,12 @@ class MatrixMultiply(Stmt):
 
     @property
     def instruction(self) -> MatrixInstruction:
-        if instruction := matrix_instruction(self.a.dtype):
+        if instruction := matrix_instruction(self.a.dtype, b=self.b.dtype):
             return instruction
         reason = "no tensor-core instruction takes that type"
-        raise ProgramError("multiply", f"fragments of {self.a.dtype}", reason, "use float16 or bfloat16")
+        raise ProgramError(
+            "multiply", f"fragments of {self.a.dtype}", reason, "use a 16-bit float, int8 or TF32"
+        )
 
     def memory_operands(self) -> tuple[Access, ...]:
         mma = self.instruction

@@ -35,9 +35,9 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
         match statement:
             case ir.Allocate(buffer) if buffer in stored:
                 return ir.Allocate(stored[buffer])
-            case ir.LoadMatrix(source=source) if known_factor(source.offset) % ir.MATRIX_ROW:
+            case ir.LoadMatrix(source=source) if known_factor(source.offset) * source.dtype.itemsize % 16:
                 reason = "each row of a fragment must start on a 16-byte boundary"
-                fix = "use multiples of 8 elements for a pad or a swizzle"
+                fix = f"use multiples of {16 // source.dtype.itemsize} elements for a pad or a swizzle"
                 raise ScheduleError("load", f"fragments from {source.buffer.name!r}", reason, fix)
         return statement
 

@@ -50,14 +50,14 @@ def _moved(group: BlockGroup, fragment: Tracked, places: Value) -> Tracked:
 
 
 @cache
-def _places_in_rows(count: int, transposed: bool) -> Value:
-    lanes, columns = loaded_from(LANE, np.arange(2 * count)[:, None], transposed)
+def _places_in_rows(count: int, transposed: bool, run: int = 2) -> Value:
+    lanes, columns = loaded_from(LANE, np.arange(run * count)[:, None], transposed, run)
     return columns * WARP + lanes
 
 
 def load_matrices(group: BlockGroup, rows: Tracked, count: int, transposed: bool) -> Tracked:
     """The fragments that `ldmatrix` gives, from the `rows` that the lanes have read."""
-    return _moved(group, rows, _places_in_rows(count, transposed))
+    return _moved(group, rows, _places_in_rows(count, transposed, len(rows.value) // 4))
 
 
 def store_matrices(group: BlockGroup, fragments: Tracked, count: int, transposed: bool) -> Tracked:

@@ -4,7 +4,7 @@ A new template is a file in this folder and a branch in `apply_template`. elemen
 """
 
 from workbench import ir
-from workbench.auto.analysis import FusionGroup
+from workbench.auto.analysis import FusionGroup, volume
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.templates.all_pairs import AllPairs, schedule_all_pairs
 from workbench.auto.templates.attention import Attention
@@ -26,6 +26,7 @@ from workbench.auto.templates.stencils import schedule_stencil
 from workbench.auto.templates.tensor_cores import schedule_tensor_cores
 from workbench.auto.templates.tournaments import schedule_tournament
 from workbench.auto.templates.transposes import crossing_reads, schedule_transpose
+from workbench.auto.templates.warpgroup_tiles import chooses_wgmma, schedule_warpgroups
 from workbench.auto.templates.wide_windows import schedule_wide_windows, wide_window
 
 
@@ -51,10 +52,12 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     elif group.inner and (nested := NestedReductions.of(root, group.inner, build.target)):
         schedule_nested_reductions(build, nested)
     elif build.may_stage and (contraction := Contraction.of(root)):
-        if instruction := contraction.matrix_instruction(build.target.capability):
-            schedule_tensor_cores(build, contraction, instruction)
-        else:
+        if not (mma := contraction.matrix_instruction(build.target.capability)):
             schedule_register_tiles(build, contraction)
+        elif contraction.suits_wgmma and chooses_wgmma(build, mma, volume([contraction.row])):
+            schedule_warpgroups(build, contraction, mma)
+        else:
+            schedule_tensor_cores(build, contraction, mma)
     elif build.may_stage and (convolution := Convolution.direct(root)):
         schedule_convolution(build, convolution)
     elif build.may_stage and is_alone and (pairs := AllPairs.of(root)):

@@ -13,12 +13,14 @@ from workbench import ir
 from workbench.auto.analysis import Computation, is_symbolic, most_lanes, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.attention import Attention
+from workbench.auto.templates.warpgroup_tiles import ROWS, chooses_wgmma, copies_in_bulk
 from workbench.auto.typical_sizes import expected_sizes
 from workbench.targets import WIDEST_ACCESS
 
 _WARPS, _ACCUMULATORS = 4, 128  # of a block, and of a thread on tensor cores
 _LANES, _THREADS = 8, 128  # on ordinary cores: along a row of results, and in a block
 _TOGETHER = 8  # keys for which such a thread rescales its results once
+_WIDEST_WGMMA = 256
 _LEAST_STEPS = 4  # of a block in split-K
 _BLOCKS_EACH = 16  # for a multiprocessor, when blocks with few queries have unequal numbers of keys
 
@@ -40,7 +42,15 @@ def schedule_attention(build: ScheduleBuilder, attention: Attention, scores: Com
     )
     why = "" if on_cores else f", as {_why_not_tensor_cores(build, attention)}"
     build.note(f"{comp.name} is attention over {attention.key.stop} keys. {where}{why}.")
-    (_on_tensor_cores if on_cores else _on_ordinary_cores)(build, attention, scores)
+    mma = ir.matrix_instruction(attention.rounds_to) if on_cores and attention.rounds_to else None
+    if (
+        mma
+        and volume([attention.column]) <= _WIDEST_WGMMA
+        and chooses_wgmma(build, mma, volume(attention.row))
+    ):
+        _on_warpgroups(build, attention, scores)
+    else:
+        (_on_tensor_cores if on_cores else _on_ordinary_cores)(build, attention, scores)
 
 
 def _why_not_tensor_cores(build: ScheduleBuilder, attention: Attention) -> str:
@@ -90,6 +100,53 @@ def _on_tensor_cores(build: ScheduleBuilder, attention: Attention, scores: Compu
         build.take("unroll", loop)
     build.take("tensorize", *fragment)
     _stage_operands(build, attention, tiles, block, key)
+
+
+def _on_warpgroups(build: ScheduleBuilder, attention: Attention, scores: Computation) -> None:
+    """Each warpgroup has 64 rows of its own. While one takes exponentials, the other has the tensor cores."""
+    name, size, queries = attention.computation.name, 16, volume(attention.row)
+    width = math.ceil(volume([attention.column]) / size) * size
+    most = min(math.ceil(queries / ROWS), 2 if width > ROWS else 3)
+    fills = _tile_count(attention, 2 * ROWS) >= build.target.multiprocessors
+    groups = build.choose("warpgroups", range(1, most + 1), min(most, 2 if fills else 1))
+    # Scores, their rounded copies and the results all take registers.
+    longest = 2 * ROWS if width <= _ACCUMULATORS else ROWS
+    length, room = volume([attention.key]), build.target.max_shared_bytes
+
+    def fits(keys: int, buffers: int) -> bool:
+        return _shared_bytes(attention, _Tiles(groups * ROWS, keys, buffers)) <= room
+
+    sizes = [keys for keys in powers_of_two(size, longest) if keys < 2 * length and fits(keys, 2)] or [size]
+    keys = build.choose("tile_keys", sizes[-2:], sizes[-1])
+    depths = [buffers for buffers in (2, 3, 4) if fits(keys, buffers)] or [1]
+    tiles = _Tiles(groups * ROWS, keys, build.choose("buffers", depths, depths[0]))
+
+    row, column, key = build.loops(name, [*attention.row, attention.column, attention.key])
+    fragment = [build.split(row, ROWS, "m"), build.split(column, width, "n"), build.split(key, size, "k16")]
+    own = build.split_as(row, groups, "warpgroup", "threadIdx.y")
+    group = build.split_as(key, keys // size, "group", "unroll")
+    part = _split_keys(build, attention, tiles, key)
+    outer = [*build.loops(name, attention.batch), row]
+    block = build.grid(outer, [*part, *own, column, key, *group, *fragment])
+    build.take("tensorize", *fragment, instruction="wgmma")
+
+    build.take("compute_at", scores.name, key)
+    *batch, row, column = build.loops(scores.name, scores.spatial)
+    [depth] = build.loops(scores.name, scores.reducing)
+    fragment = [build.split(row, ROWS, "m"), build.split(column, keys, "n"), build.split(depth, size, "k16")]
+    build.reorder(*batch, row, column, depth, *fragment)
+    build.take("unroll", depth)
+    build.take("tensorize", *fragment, instruction="wgmma")
+
+    has_bulk = False
+    for read, level in zip(attention.operands, (block, key, key)):
+        if _is_read(read):
+            options: dict[str, int] = {"buffers": tiles.buffers} if level == key else {}
+            if copies_in_bulk(build, read.buffer):
+                has_bulk = options["bulk"] = True
+            build.stage_operand(read.buffer.name, level, swizzle=True, **options)
+    if has_bulk and build.choose("producer", (False, True), True):
+        build.take("specialize", name)
 
 
 def _on_ordinary_cores(build: ScheduleBuilder, attention: Attention, scores: Computation) -> None:

@@ -10,7 +10,7 @@ from workbench.auto.analysis import Computation, extent, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.sides import LEAST_REUSE, Sides, only_moves
 from workbench.auto.typical_sizes import expected_sizes
-from workbench.ir import Apply, Cast, Element, Reduce, Var
+from workbench.ir import Element, Reduce, Var
 
 MOST_OPERANDS = 4
 USUAL_TILE = 128  # the rows or columns of a block's results
@@ -51,18 +51,33 @@ class Contraction:
 
     def matrix_instruction(self, capability: int) -> ir.MatrixInstruction | None:
         """The tensor-core instruction to use, if this sums products of operands contiguous in M, N or K."""
-
-        def is_product(node: Reduce) -> bool:
-            match node.term:
-                case (Apply("mul", (Cast(Element() as a), Cast(Element() as b))) as product,):
-                    is_alike = a.dtype is b.dtype is self.operands[0].dtype and product.dtype is ir.FLOAT32
-                    return node.reducer.name == "sum" and is_alike
-            return False
-
+        found = {ir.instruction_for(node, capability, self.row) for node in self.reductions}
+        factors = (factor for node in self.reductions for factor in node.value.operands)
         axes = (self.row, self.column, self.depth)
         fits = all(self.depth in read.indices and read.indices[-1] in axes for read in self.operands)
-        suits = fits and all(map(is_product, self.reductions))
-        return ir.matrix_instruction(self.operands[0].dtype, capability) if suits else None
+        return (
+            found.pop() if len(found) == 1 and fits and None not in map(ir.converted_read, factors) else None
+        )
+
+    @property
+    def is_box(self) -> bool:
+        """Whether a tile of results is a box in the tensor, as that of fused loops is not."""
+        store, sides = self.computation.store, {self.row, self.column}
+        return not store.divisions and all(len(index.variables & sides) < 2 for index in store.indices)
+
+    @property
+    def suits_wgmma(self) -> bool:
+        """Whether each operand's tile has a layout that `wgmma` reads. It transposes only 16-bit values."""
+        return all(read.dtype.itemsize == 2 or read.indices[-1] is self.depth for read in self.operands)
+
+    @property
+    def may_split(self) -> bool:
+        """Whether enough is known of the depth to share it among blocks."""
+        return all(size.name in expected_sizes() for size in extent(self.depth).variables)
+
+    def tile_count(self, rows: int, columns: int) -> int:
+        sides = {self.row: rows, self.column: columns}
+        return math.prod(math.ceil(volume([axis]) / sides.get(axis, 1)) for axis in self.computation.spatial)
 
     def computes_operand(self, build: ScheduleBuilder) -> bool:
         """Whether an operand is computed as its tiles are filled, rather than copied."""
@@ -125,14 +140,9 @@ def choose_tiling(
     """
     target, axes = build.target, (contraction.row, contraction.column)
     limits = [min(max(ceil_pow2(volume([axis])), _LEAST_TILE), _LARGEST_TILE) for axis in axes]
-    batch = volume(axis for axis in contraction.computation.spatial if axis not in axes)
-
-    def blocks(*tile: int) -> int:
-        return batch * math.prod(math.ceil(volume([axis]) / size) for axis, size in zip(axes, tile))
-
+    blocks, may_split = contraction.tile_count, contraction.may_split
     usual = [min(limit, widest) for limit in limits]
     length = volume([contraction.depth])
-    may_split = all(size.name in expected_sizes() for size in extent(contraction.depth).variables)
     long_parts = max(length // max(_LEAST_PART, 8 * deepest), 1) if may_split else 1
 
     def to_fill(*tile: int) -> int:

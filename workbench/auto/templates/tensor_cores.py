@@ -1,4 +1,4 @@
-"""The template for contractions of 16-bit floats, which run on the tensor cores."""
+"""The template for contractions that run on the tensor cores, a warp at a time, with `mma.sync`."""
 
 from workbench.auto.analysis import volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
@@ -19,11 +19,7 @@ def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma:
     comp, (m, n, k) = contraction.computation, mma.shape
     n *= 2  # one ldmatrix loads the second operand of two instructions
     narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]
-    # A tile of fused loops is no box in the tensor, and nor is one whose rows and columns share a dimension.
-    is_box = not comp.store.divisions and all(
-        len(i.variables & {contraction.row, contraction.column}) < 2 for i in comp.store.indices
-    )
-    build.note(f"{contraction.describe()}. It runs on tensor cores, as its operands are {mma.a.dtype}.")
+    build.note(f"{contraction.describe()}. It runs on tensor cores, as its operands are {mma.operand_text}.")
     # With few rows, computing an operand is most of the work: it needs many warps, and long runs to read.
     is_unpacking = contraction.computes_operand(build) and volume([contraction.row]) <= _FEW_ROWS
     deepest, widest = (8 * k, USUAL_TILE // 2) if is_unpacking else (4 * k, USUAL_TILE)
@@ -49,6 +45,8 @@ def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma:
     block = build.grid(tiles, [*part, *warps, *steps, *group, *fragments, *fragment])
     build.take("tensorize", *fragment)
     for read in contraction.operands:
-        build.stage_operand(read.buffer.name, steps[-1], swizzle=True, buffers=tiling.buffers)
-    if narrow and not part and is_box:  # a lane's pair of results is too short for a full sector
+        # Lanes load a float32 operand that runs across the depth one by one, 8 neighbours from each row.
+        swizzle = 8 if read.dtype.itemsize == 4 and read.indices[-1] is not contraction.depth else True
+        build.stage_operand(read.buffer.name, steps[-1], swizzle=swizzle, buffers=tiling.buffers)
+    if narrow and not part and contraction.is_box:  # a lane's pair of results is too short for a full sector
         build.take("stage", comp.name, "shared", at=block, pad=RESULT_PAD)

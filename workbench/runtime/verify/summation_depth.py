@@ -37,7 +37,7 @@ def longest_sum(functions: Sequence[ir.Function], sizes: Mapping[str, int]) -> i
 
 
 def _additions(statement: ir.Stmt) -> int:
-    if isinstance(statement, ir.MatrixMultiply):
+    if isinstance(statement, ir.MatrixMultiply | ir.WarpgroupMultiply):
         return _MMA_ADDITIONS
     nodes = [node for root in ir.expressions(statement) for node in ir.postorder(root)]
     return sum(

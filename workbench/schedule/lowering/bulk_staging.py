@@ -42,17 +42,24 @@ def boxes_of(staging: Staging, tensor: ir.Buffer, region: Region) -> tuple[int, 
     return tuple(box)
 
 
-def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region) -> str | None:
-    """What keeps bulk copies from moving this region of a tensor in global memory, if anything does."""
+def why_no_tensor_map(tensor: ir.Buffer, is_stored: bool = False) -> str | None:
+    """What keeps bulk copies from loading, or storing, any part of a tensor, if anything does."""
     if not 1 <= len(tensor.shape) <= _MOST_DIMENSIONS:
         return f"they take tensors of 1 to {_MOST_DIMENSIONS} dimensions"
     if not all(0 < size.value <= _LONGEST_DIMENSION for size in tensor.shape if isinstance(size, ir.Const)):
         return "it is empty, or has a dimension of 2^31 elements or more"
-    itemsize, row = tensor.dtype.itemsize, tensor.shape[-1]
+    row = simplify(tensor.shape[-1] * tensor.dtype.itemsize)
+    if (len(tensor.shape) > 1 or is_stored) and known_factor(row) % WIDEST_ACCESS:
+        return f"its rows are {row} bytes long, and bulk copies need a multiple of {WIDEST_ACCESS}"
+    return None
+
+
+def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region) -> str | None:
+    """What keeps bulk copies from moving this region of a tensor in global memory, if anything does."""
+    if why := why_no_tensor_map(tensor, staging.is_result):
+        return why
+    itemsize = tensor.dtype.itemsize
     unit, box = WIDEST_ACCESS // itemsize, boxes_of(staging, tensor, region)
-    if (len(tensor.shape) > 1 or staging.is_result) and known_factor(row) % unit:
-        length = f"are {row.value * itemsize} bytes long" if isinstance(row, ir.Const) else f"are {row} long"
-        return f"its rows {length}, and bulk copies need a multiple of {WIDEST_ACCESS} bytes"
     if known_factor(region.origin[-1]) % unit or region.extents[-1] % unit:
         return f"the rows of its tile do not start and end on {WIDEST_ACCESS}-byte boundaries"
     if staging.is_result and not all(never_negative(linear(start)) for start in region.origin):

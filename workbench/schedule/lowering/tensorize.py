@@ -10,7 +10,10 @@ from workbench.schedule.lowering.launches import TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.targets import WARP, Target
 
-_NOT_A_PRODUCT = "tensor cores sum products of two float16, or two bfloat16, elements: a row's and a column's"
+_NOT_A_PRODUCT = (
+    "tensor cores sum products of a row's and a column's element: two of one 16-bit float type, "
+    "two 8-bit integers as int32, or two that wb.tf32 has rounded"
+)
 
 
 class TensorCores:
@@ -48,8 +51,11 @@ class TensorCores:
                 self.operands[number] = None, self._values(fold.reducer, term)
         if not self.operands:
             raise self.error(_NOT_A_PRODUCT, "leave this step out")
-        mma = ir.matrix_instruction(next(iter(self.operands.values()))[1].dtype)
-        assert mma
+        kinds = {
+            ir.matrix_instruction((b if a is None else a).dtype, b=b.dtype) for a, b in self.operands.values()
+        }
+        if (mma := kinds.pop()) is None or kinds:
+            raise self.error("its reductions multiply different types", "leave this step out")
         self.mma, n = mma, mma.shape[1]
         sizes = [loop.stop.value if isinstance(loop.stop, ir.Const) else 0 for loop in loops[-3:]]
         self._require_instruction(sizes, target)
@@ -82,8 +88,8 @@ class TensorCores:
     def _require_instruction(self, sizes: Sequence[int], target: Target) -> None:
         """Refuse a target that lacks the instruction, and loops that are not of its size."""
         mma, (m, n, k) = self.mma, self.mma.shape
-        if target.capability < mma.capability:
-            lack = f"lacks mma.sync {mma.shape_name}, which needs sm_{mma.capability}"
+        if target.capability < (oldest := ir.oldest_capability(mma)):
+            lack = f"lacks mma.sync for {mma.operand_text}, which needs sm_{oldest}"
             reason = f"the {target.name} ({target.arch}) {lack}"
             raise self.error(reason, "leave this step out, or build for a newer GPU")
         if sizes not in ([m, n, k], [m, 2 * n, k]):
@@ -97,14 +103,15 @@ class TensorCores:
 
     def _operands(self, reducer: str, term: ir.Expr) -> tuple[ir.Element, ir.Element]:
         """The A and B operands of a term `A[i, k] * B[k, j]`. Raises if tensor cores cannot compute it."""
-        match term:
-            case ir.Apply("mul", (ir.Cast(ir.Element() as a), ir.Cast(ir.Element() as b))):
+        if reducer == "sum" and ir.product_instruction(term, None, None):
+            a, b = map(ir.converted_read, term.operands)
+            if a is not None and b is not None:
                 a, b = (b, a) if self.j in a.variables or self.i in b.variables else (a, b)
-                mma = ir.matrix_instruction(a.dtype)
-                types_fit = mma and mma.b.dtype is b.dtype and mma.c.dtype is term.dtype
-                if reducer == "sum" and types_fit and self.j not in a.variables and self.i not in b.variables:
+                if self.j not in a.variables and self.i not in b.variables:
                     return a, b
-        raise self.error(_NOT_A_PRODUCT, "convert the inputs in tensors of their own, or leave this step out")
+        raise self.error(
+            _NOT_A_PRODUCT, "precompute the operands, take `simplify` for integers, or leave this step out"
+        )
 
     def _values(self, reducer: ir.ExpSumReducer, weight: ir.Expr) -> ir.Element:
         """The B operand of a term `exp(x[i, k] - peak) * B[k, j]`."""
@@ -151,9 +158,8 @@ class TensorCores:
                     fragment = fragments[operand] = self.fragment(
                         leaves, operand.buffer.name, operand.dtype, own, size
                     )
-                    load = self._load(fragment, operand, outer, matrices=size // 2)
-                    call = leaves.call(f"load_{fragment.buffer.name}", {}, (load,))
-                    loads += [ir.Allocate(fragment.buffer), *unrolled(own, call)]
+                    load = self._load(leaves, fragment, operand, outer, size)
+                    loads += [ir.Allocate(fragment.buffer), *unrolled(own, *load)]
             columns = fragments[b].buffer[(*fragments[b].indices[:-1], mma.b.size * panel.var)]
             total = accumulators[number].buffer[(*accumulators[number].indices[:-2], 0, 0)]
             products.append(ir.MatrixMultiply(total, fragments[a], columns))
@@ -163,6 +169,9 @@ class TensorCores:
         self, leaves: LeafTable, loops: Sequence[ir.For], operand: ir.Element, inside: ir.Expr
     ) -> tuple[ir.Element, ir.Body]:
         """A first operand's fragment, and the statements by which each lane reads its own cells of it."""
+        if operand.dtype.itemsize != 2:
+            reason = f"{operand.buffer.name!r} is no 16-bit float, and only those pass on in registers"
+            raise self.error(reason, "stage it in 'shared', or compute it in a launch of its own")
         own = [loop for loop in loops if loop.var in operand.variables | inside.variables]
         fragment = self.fragment(leaves, operand.buffer.name, operand.dtype, own, self.mma.a.size)
         value = operand if inside is ir.TRUE else ir.Select(inside, operand, ir.const(0, operand.dtype))
@@ -183,15 +192,36 @@ class TensorCores:
         reason = f"{operand.buffer.name!r} is not contiguous along {outer.name!r} or {self.k.name!r}"
         raise self.error(reason, "make one of those loops run along its last dimension")
 
-    def _load(self, fragment: ir.Element, operand: ir.Element, outer: ir.Var, matrices: int) -> ir.LoadMatrix:
-        """The `ldmatrix` for one operand. Lane 8*m + r points at row r of the m-th 8 x 8 matrix."""
-        along = self._along(operand, outer)
-        matrix, row = self.lane // ir.MATRIX_ROW % matrices, self.lane % ir.MATRIX_ROW
+    def _load(
+        self, leaves: LeafTable, fragment: ir.Element, operand: ir.Element, outer: ir.Var, size: int
+    ) -> ir.Body:
+        """Fill a lane's fragment of `size` elements from a shared tile, and round it if it is TF32."""
+        along, run = self._along(operand, outer), 4 // operand.dtype.itemsize
         axes, layout = ((self.i, self.k), self.mma.a) if outer is self.i else ((self.k, self.j), self.mma.b)
-        corner = map(simplify, layout.position(0, 2 * matrix))  # lane 0 gets each matrix's first two values
-        position = {var: start if var is along else start + row for var, start in zip(axes, corner)}
-        indices = tuple(simplify(ir.substitute(index, position)) for index in operand.indices)
-        return ir.LoadMatrix(fragment, ir.Element(operand.buffer, indices), matrices, along is not self.k)
+
+        def at(lane: ir.Expr, element: ir.Expr, rows_down: ir.Expr = ir.ZERO) -> ir.Element:
+            """The operand's cell that an element of a lane's fragment holds, or one further down the tile."""
+            row, column = layout.position(lane, element % layout.size)
+            corner = row, column + self.mma.shape[1] * (element // layout.size)
+            position = {var: start if var is along else start + rows_down for var, start in zip(axes, corner)}
+            return operand.buffer[
+                tuple(simplify(ir.substitute(index, position)) for index in operand.indices)
+            ]
+
+        name, element = f"load_{fragment.buffer.name}", ir.variable("element", 0, size, fragment.buffer.name)
+        cell = fragment.buffer[(*fragment.indices[:-1], element)]
+        body: ir.Body
+        if along is self.k or run == 2:
+            # In `ldmatrix`, lane 8*m + r points at row r of matrix m, whose first cell lane 0 gets.
+            matrix, row = self.lane // ir.MATRIX_ROW % (size // run), self.lane % ir.MATRIX_ROW
+            load = ir.LoadMatrix(fragment, at(ir.ZERO, run * matrix, row), size // run, along is not self.k)
+            body = (leaves.call(name, {}, (load,)),)
+        else:  # it transposes only 16-bit values
+            body = unrolled(
+                [ir.loop(element)], leaves.call(name, {}, (ir.Store(cell, at(self.lane, element)),))
+            )
+        rounding = unrolled([ir.loop(element)], ir.Store(cell, ir.apply("tf32", cell))) if run == 1 else ()
+        return body + rounding
 
 
 def unrolled(loops: Sequence[ir.For], *body: ir.Stmt) -> ir.Body:

@@ -17,7 +17,7 @@ from workbench.schedule.lowering.tensorize import TensorCores
 _DEEPEST_PRODUCT = 5  # depth limit of the recursive search for zero factors in a product
 _PARTLY_LEFT_OUT = (
     "one instruction cannot leave out some terms, or have something placed inside it",
-    "split the reduction by multiples of 16, and stage at outer loops",
+    "split the reduction by multiples of the instruction's depth, and stage at outer loops",
 )
 
 
@@ -53,7 +53,7 @@ class TiledUpdates:
 
         def is_zero_there(term: ir.Expr, depth: int = _DEEPEST_PRODUCT) -> bool:
             match term:
-                case ir.Cast(inner) | ir.Select(_, inner, ir.Const(0)):
+                case ir.Cast(inner) | ir.Select(_, inner, ir.Const(0)) | ir.Apply("tf32", (inner,)):
                     return is_zero_there(inner, depth)
                 case ir.Apply("mul", factors) if depth:
                     # One zero factor is not enough, as 0 * inf is NaN.

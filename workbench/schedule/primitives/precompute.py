@@ -110,6 +110,8 @@ def precompute(state: State, name: str, loop_names: Sequence[str], part: int, ro
     axes = tuple(replace(var, owner=f"{name}[]") for var in variables)
     buffer = ir.Buffer(name, value.dtype, extents_of(axes))
     read = buffer[tuple(simplify(indices[loop.key]) for loop in loops)].astype(chosen.written.dtype)
+    if ir.is_tf32(chosen.written):  # rounding again changes nothing, and keeps the product on tensor cores
+        read = ir.apply("tf32", read)
     [body] = state.expanded([nest.tensor.body])
 
     def with_read(root: ir.Expr) -> ir.Expr:
@@ -181,7 +183,7 @@ def _stored_value(culprit: str, test: ir.Expr, value: ir.Expr, rounded: bool) ->
 def _narrowed(value: ir.Expr, dtype: ir.DType) -> ir.Expr:
     """`value.astype(dtype)`, without widening what is only moved."""
     match value:
-        case ir.Cast(inner) if inner.dtype is dtype and dtype.computed_as is value.dtype:
+        case ir.Cast(inner) if inner.dtype is dtype and ir.narrowest_type(value) is dtype:
             return inner
         case ir.Select(test, then, otherwise) if value.dtype is not dtype:
             return ir.Select(test, _narrowed(then, dtype), _narrowed(otherwise, dtype))

@@ -8,11 +8,12 @@ No product is formed that could overflow where the written ones do not. So an op
 `A[i, k] * 1e-20` keeps its scale, and a factor joins an operand only if their types leave room for that.
 """
 
+import math
 from dataclasses import replace
 from functools import reduce
 
 from workbench import ir
-from workbench.arith import prove
+from workbench.arith import bounds, prove
 from workbench.frontend.range_checks.reads import reads_inside
 from workbench.schedule.state import State
 
@@ -36,16 +37,61 @@ def with_simple_sums(body: ir.Expr, axes: tuple[ir.Var, ...]) -> ir.Expr:
     def rule(node: ir.Expr) -> ir.Expr:
         match node:
             case ir.Reduce(reducer) if reducer.name in _BUILT_IN:
+                if (short := _sum_of_byte_products(node, None)) is not None:
+                    return short.astype(node.dtype)
                 return _without_invariant_conditions(node, axes)
+            case ir.Cast(ir.Reduce() as total) if (
+                short := _sum_of_byte_products(total, node.dtype)
+            ) is not None:
+                return short.astype(node.dtype)
             case ir.Cast(ir.Reduce(reducer, (ir.Cast(term),)) as total) if reducer.name == "sum":
                 if node.dtype is term.dtype is ir.INT32 and total.dtype is ir.INT64:  # both wrap alike
-                    narrow = ir.builtin_reducer("sum", ir.INT32, ir.ZERO)
-                    return replace(total, reducer=narrow, term=(term,), dtype=ir.INT32)
+                    return _summed_in_int32(total, term)
+            case ir.Cast(ir.Cast(ir.Reduce() as total, ir.INT64 | ir.UINT64)) if total.dtype is ir.INT32:
+                return total.astype(node.dtype)
             case ir.Select(test, ir.Select(inner, then, _), otherwise) if inner is test:
                 return ir.Select(test, then, otherwise)
         return node
 
     return ir.transform(body, rule, lambda node: node.nesting and not isinstance(node, ir.Reduce))
+
+
+def _summed_in_int32(total: ir.Reduce, term: ir.Expr) -> ir.Reduce:
+    return replace(total, reducer=ir.builtin_reducer("sum", ir.INT32, ir.ZERO), term=(term,), dtype=ir.INT32)
+
+
+def _sum_of_byte_products(total: ir.Reduce, kept: ir.DType | None) -> ir.Reduce | None:
+    """A 64-bit sum of products of 8-bit integers as a sum in int32, which tensor cores can make.
+
+    That is right if the sum cannot leave int32, or if only the bits of a `kept` type that narrow are used.
+    """
+    if total.reducer.name != "sum" or total.dtype not in (ir.INT64, ir.UINT64) or len(total.term) != 1:
+        return None
+    product = total.value.value if isinstance(total.value, ir.Cast) else total.value
+    if not isinstance(product, ir.Apply) or product.op != "mul" or not product.dtype.is_integer:
+        return None
+    types = [
+        x.dtype
+        if x.dtype.itemsize == 1
+        else x.value.dtype
+        if isinstance(x, ir.Cast)
+        else ir.narrowest_type(x)
+        for x in product.args
+    ]
+    if not all(dtype in (ir.INT8, ir.UINT8) for dtype in types):
+        return None
+    largest = math.prod(max(-dtype.lowest, dtype.highest) for dtype in types)
+    is_exact = product.dtype.highest >= largest and product.dtype.lowest <= -largest * (ir.INT8 in types)
+    if kept is None:
+        count = math.prod(bounds(axis)[1] - bounds(axis)[0] + 1 for axis in total.axes)
+        is_right = is_exact and count * largest <= ir.INT32.highest
+    else:
+        is_right = kept.is_integer and kept.itemsize <= (4 if is_exact else min(product.dtype.itemsize, 4))
+    a, b = (
+        (x.value if isinstance(x, ir.Cast) and x.dtype.itemsize > 1 else x).astype(ir.INT32)
+        for x in product.args
+    )
+    return _summed_in_int32(total, a * b) if is_right else None
 
 
 def _without_invariant_conditions(total: ir.Reduce, axes: tuple[ir.Var, ...]) -> ir.Expr:

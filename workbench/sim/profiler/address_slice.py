@@ -37,6 +37,7 @@ class AddressSlice:
         for site in launch.sites:
             roots = ir.expressions(site.statement)
             self.parts[site] = roots if site.bodies else [p for root in roots for p in address_parts(root)]
+            self.parts[site] += site.statement.origin if isinstance(site.statement, ir.TensorCopy) else ()
         # Stores to global memory are not made here, so what they store is not needed.
         kept = [site for site in launch.sites if not site.bodies and not _writes_globally(site)]
         # Nor are atomics, of which a sample makes too few. What they update gets invented values.

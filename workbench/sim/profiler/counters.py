@@ -4,7 +4,10 @@ import numpy as np
 
 from workbench.memory_system import (
     BANK_BYTES,
+    BANKS,
     IDLE,
+    LINE,
+    SECTOR,
     atomic_turns,
     constant_counts,
     global_counts,
@@ -47,3 +50,21 @@ def count_access(
     return (
         global_counts(by_lane, width) | {"l1 wavefronts": shared_counts(by_lane, width)["wavefronts"]} | turns
     )
+
+
+def count_block_transfer(
+    group: BlockGroup, scope: str, rows: Value, width: Value, mask: Mask
+) -> dict[str, Value]:
+    """Like `count_access`, where each thread has so many aligned `rows` of `width` bytes moved for it.
+
+    Bulk copies and `wgmma` work so. They pass by the L1 cache, and their layouts have no bank conflicts.
+    """
+
+    def by_warp(each: Value) -> Value:
+        return group.to_warps(np.where(mask, each, 0.0)).sum(-2)
+
+    counts = {"requests": by_warp(1) > 0, "bytes": by_warp(rows * width)}
+    if scope == "shared":
+        return {"requests": counts["requests"], "wavefronts": counts["bytes"] / (BANKS * BANK_BYTES)}
+    sectors, lines = (by_warp(rows * np.ceil(width / unit)) for unit in (SECTOR, LINE))
+    return counts | {"sectors": sectors, "lines": lines}

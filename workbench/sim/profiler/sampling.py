@@ -16,7 +16,7 @@ from workbench.sim.lanes import Mask, Value, both, of_active
 from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.address_interpreter import AddressInterpreter, kind_of, may_pair
 from workbench.sim.profiler.address_slice import address_slice, is_memory
-from workbench.sim.profiler.counters import count_access
+from workbench.sim.profiler.counters import count_access, count_block_transfer
 from workbench.sim.profiler.uneven_loops import blocks_by_work, sample_trips, uneven_loops
 from workbench.sim.profiler.unrolling import merged_loads, unrolled_size
 from workbench.sim.ranges import range_of_terms, terms_of
@@ -272,9 +272,29 @@ class SamplingProfiler(AddressInterpreter):
         hits = (active & (cells == values[counts.argmax()])).sum(-2)
         return self.total(hits) if hits.reshape(-1, hits.shape[-1]).any(0).sum() > 1 or self.exact else 0
 
+    def _bytes_by_async_unit(self, site: Site, access: ir.Access, mask: Mask) -> tuple[Value, Value] | None:
+        """The rows that a bulk copy or a `wgmma` moves for each thread, and the bytes of one."""
+        itemsize = access.element.dtype.itemsize
+        match site.statement:
+            case ir.TensorCopy(tile, box=box) if access.element is tile:
+                return prod(box[:-1]), box[-1] * itemsize
+            case ir.TensorCopy(_, cell, origin, box) if access.element is cell:
+                starts, sizes = (self.decide(site, i, mask) for i in origin), self.launch.shape(cell.buffer)
+                sides = [
+                    np.clip(i + n, 0, size) - np.clip(i, 0, size) for i, n, size in zip(starts, box, sizes)
+                ]
+                return prod(sides[:-1]), sides[-1] * itemsize
+            case ir.WarpgroupMultiply(mma, a=a):  # the four warps share their reads of b
+                rows, columns, depth = mma.shape
+                return (rows if access.element is a else columns / mma.warps) / WARP, depth * itemsize
+        return None
+
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
         if mask is False:
             return
+        if (moved := self._bytes_by_async_unit(site, access, mask)) is not None:
+            counts = count_block_transfer(self.group, access.element.buffer.scope, *moved, mask)
+            return self.accesses[site, access].update({name: self.total(n) for name, n in counts.items()})
         counts = self._count(site, access, offset, mask)
         if kind_of(site, access) == "atomic" and access.element.buffer.scope is ir.Scope.GLOBAL:
             counts["hottest"] = self._at_hottest_cell(offset, mask)

@@ -12,7 +12,9 @@ from workbench.ir import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, OPERATORS, D
 
 # Errors, in units of the roundoff. CUDA's and NumPy's maths functions stay within 4 ulp, which is 8 units.
 _LIBRARY_ERROR = 12
-_ROUNDINGS = dict.fromkeys(("neg", "abs", "min", "max", "floor", "ceil", "rint", "fmod", "copysign"), 0)
+_ROUNDINGS = dict.fromkeys(
+    ("neg", "abs", "min", "max", "floor", "ceil", "rint", "tf32", "fmod", "copysign"), 0
+)
 _ROUNDINGS |= {"add": 1, "sub": 1, "mul": 1, "div": 4, "sqrt": 4}
 
 

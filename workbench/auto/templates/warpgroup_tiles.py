@@ -1,0 +1,140 @@
+"""The template for contractions on Hopper's `wgmma`.
+
+Each warpgroup keeps 64 or 128 rows of a block's results. A producer warp fills a ring of operand tiles by
+bulk copies, and a persistent grid takes the tiles of results in an order that L2 can serve.
+"""
+
+import math
+from itertools import product
+
+from workbench import ir
+from workbench.auto.analysis import is_symbolic, volume
+from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
+from workbench.auto.templates.contractions import Contraction, Tiling, outer_loops
+from workbench.schedule.lowering.bulk_staging import why_no_tensor_map
+from workbench.targets import WIDEST_ACCESS
+
+ROWS = 64  # of one wgmma
+_MOST_ACCUMULATORS = 128  # of a thread
+_ROW_BYTES = 128  # of an operand's tile along the depth, which is the widest swizzle
+_MOST_BUFFERS, _LEAST_BUFFERS = 6, 3
+_BARRIER_BYTES = 2048  # set aside for mbarriers, and for the alignment of tiles
+_LEAST_STEPS = 8  # of a block in split-K
+_WAVE_SIDE = 2048  # the rows of results in a band, so that one wave of blocks covers about a square
+
+
+def chooses_wgmma(build: ScheduleBuilder, mma: ir.MatrixInstruction, rows: int) -> bool:
+    """Offer `wgmma` where the GPU has it and there are rows for it. It is the default once it is proven."""
+    if not build.target.has_wgmma or mma.a.type == "tf32" or 2 * rows <= ROWS:
+        return False
+    usual = "wgmma" if "wgmma" in ir.PROVEN_INSTRUCTIONS else "mma"
+    return bool(build.choose("instruction", ("mma", "wgmma"), usual) == "wgmma")
+
+
+def copies_in_bulk(build: ScheduleBuilder, tensor: ir.Buffer) -> bool:
+    """Whether bulk copies can move a tensor's tiles. If its rows prevent that, a note says so."""
+    if tensor.name in build.recomputed:
+        return False
+    if why := why_no_tensor_map(tensor):
+        build.note(f"{tensor.name} is copied by the block's threads and not in bulk, as {why}.")
+    return not why
+
+
+def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: ir.MatrixInstruction) -> None:
+    comp, k, target = contraction.computation, mma.shape[2], build.target
+    build.note(f"{contraction.describe()}. It runs on wgmma, as its operands are {mma.operand_text}.")
+    bulk = [read for read in contraction.operands if copies_in_bulk(build, read.buffer)]
+    # Threads that fill tiles stop computing meanwhile, so a second block should cover for them.
+    resident = 1 if len(bulk) == len(contraction.operands) else 2
+    rows, columns = _choose_tile(build, contraction, resident)
+    deepest = _ROW_BYTES // mma.a.dtype.itemsize
+    length = volume([contraction.depth])
+    depths = [depth for depth in powers_of_two(k, 2 * deepest) if depth < 2 * length] or [k]
+
+    # A lane's pair of 16-bit results is too short for a full sector, so those go through shared memory.
+    is_narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]
+    result_bytes = rows * (columns + WIDEST_ACCESS) * comp.buffer.dtype.itemsize
+    room = target.max_shared_bytes - _BARRIER_BYTES
+    is_staged = is_narrow and contraction.is_box and 3 * result_bytes < room
+
+    def buffers_in(share: int, depth: int) -> int:
+        return (room // share - result_bytes * is_staged) // contraction.tile_bytes(rows, columns, depth)
+
+    depths = [depth for depth in depths if buffers_in(1, depth) >= 2] or depths[:1]
+    wanted = _LEAST_BUFFERS if resident == 1 else 2
+    modest = [depth for depth in depths if depth <= deepest and buffers_in(resident, depth) >= wanted]
+    depth = build.choose("tile_depth", depths[-3:], (modest or depths[:1])[-1])
+    most = max(min(buffers_in(1, depth), _MOST_BUFFERS), 1)
+    usual = min(max(buffers_in(resident, depth), 2), most)
+    buffers = build.choose("buffers", range(min(2, most), most + 1), usual)
+    tiles = contraction.tile_count(rows, columns)
+    spare = min(target.multiprocessors * resident // tiles, math.ceil(length / depth) // _LEAST_STEPS)
+    splits = powers_of_two(1, max(spare, 1) if contraction.may_split else 1)
+    tiling = Tiling(rows, columns, depth, buffers, build.choose("parts", splits, splits[-1]))
+
+    row, column, step = build.loops(comp.name, [contraction.row, contraction.column, contraction.depth])
+    fragment = [build.split(row, ROWS, "m"), build.split(column, columns, "n"), build.split(step, k, f"k{k}")]
+    fragments = build.split_as(row, max(rows // (2 * ROWS), 1), "i_fragment", "unroll")
+    groups = build.split_as(row, min(rows // ROWS, 2), "warpgroup", "threadIdx.y")
+    within = build.split_as(step, depth // k, "group", "unroll")
+    outer, part, steps = outer_loops(build, contraction, tiling)
+    inner = [*part, *groups, *steps, *within, *fragments, *fragment]
+    blocks = target.multiprocessors * (2 if buffers_in(2, depth) >= buffers and resident == 2 else 1)
+    batch = [loop for loop in outer if loop not in (row, column)]
+    build.reorder(*batch, row, column, *inner)
+    tile = _lay_out_grid(build, contraction, tiling, batch, (row, column), blocks)
+
+    build.take("tensorize", *fragment, instruction="wgmma")
+    for read in contraction.operands:
+        options = {"bulk": True} if read in bulk else {}
+        build.stage_operand(read.buffer.name, steps[-1], swizzle=True, buffers=buffers, **options)
+    if is_staged and not part:
+        options = {"bulk": True} if copies_in_bulk(build, comp.buffer) else {}
+        build.take("stage", comp.name, "shared", at=tile, swizzle=True, **options)
+    if bulk and build.choose("producer", (False, True), True):
+        build.take("specialize", comp.name)
+
+
+def _choose_tile(build: ScheduleBuilder, contraction: Contraction, resident: int) -> tuple[int, int]:
+    """The rows and columns of a block's results. By default, those that end the last wave soonest."""
+    most = _MOST_ACCUMULATORS * 4 * ROWS // ceil_pow2(len(contraction.reductions))  # for two warpgroups
+    m, n = (ceil_pow2(volume([axis])) for axis in (contraction.row, contraction.column))
+    widths = powers_of_two(min(max(n, 16), ROWS), min(max(n, 16), 256, most // (2 * ROWS)))
+    heights = powers_of_two(ROWS, min(max(m, ROWS), 256, most // widths[0]))
+
+    def cost(tile: tuple[int, int]) -> float:
+        """Its products, and the loads of its operands, each of which takes about as long as 64 of those."""
+        rows, columns = tile
+        waves = math.ceil(contraction.tile_count(rows, columns) / build.target.multiprocessors)
+        return waves * (rows * columns + ROWS * (rows + columns)) - columns / rows
+
+    usual = min((tile for tile in product(heights, widths) if math.prod(tile) * resident <= most), key=cost)
+    rows = build.choose("tile_rows", heights, usual[0])
+    widths = [width for width in widths if rows * width <= most]
+    return rows, build.choose("tile_columns", widths, min(usual[1], widths[-1]))
+
+
+def _lay_out_grid(
+    build: ScheduleBuilder,
+    contraction: Contraction,
+    tiling: Tiling,
+    batch: list[str],
+    sides: tuple[str, str],
+    blocks: int,
+) -> str:
+    """Order the tiles and give them to blocks. Returns the loop whose body is one tile."""
+    down, across = (
+        math.ceil(volume([axis]) / side)
+        for axis, side in ((contraction.row, tiling.rows), (contraction.column, tiling.columns))
+    )
+    has_waves = down * across > blocks and min(down, across) > 1
+    bands = powers_of_two(1, min(down, 2 * _WAVE_SIDE // tiling.rows) if has_waves else 1)
+    band = build.choose("band", [bands[0], *bands[-3:]], min(_WAVE_SIDE // tiling.rows, bands[-1]))
+    tile = build.fuse([*batch, *([build.raster(*sides, band, "band")] if band > 1 else sides)], "tile")
+    is_many = contraction.tile_count(tiling.rows, tiling.columns) > blocks
+    is_many |= is_symbolic(contraction.computation.spatial)
+    if tiling.parts == 1 and is_many and build.choose("persistent", (False, True), True):
+        build.persistent(tile, blocks, "block")
+    else:
+        build.take("bind", tile, "blockIdx.x")
+    return tile
