@@ -124,7 +124,9 @@ def test_the_space_leaves_out_what_the_target_lacks():
     assert "mma.sync" in new.returned.build("sim").source
     assert "buffers" in new.knobs
     assert "buffers" not in old.knobs
-    assert "mma.sync" not in old.returned.build("sim:t4").source
+    assert "instruction" in new.knobs
+    assert "instruction" not in old.knobs
+    assert "cp.async" not in old.returned.build("sim:t4").source
 
 
 @pytest.mark.parametrize(

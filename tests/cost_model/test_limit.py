@@ -63,7 +63,8 @@ def test_a_product_is_held_to_the_best_unit_that_it_may_use():
         return profile_of(kernels.matmul, *[wb.spec((N, N), dtype)] * 2, target=target).limit_ms
 
     assert limit("float64", "sim") > 1.5 * limit("float32", "sim") > 10 * limit("float16", "sim")
-    assert limit("float16", "sim:t4") == pytest.approx(limit("float32", "sim:t4"))
+    assert limit("bfloat16", "sim:t4") == pytest.approx(limit("float32", "sim:t4"))
+    assert limit("float16", "sim:t4") < limit("float32", "sim:t4") / 4
 
 
 @pytest.mark.parametrize("name", kernels.HAND_SCHEDULED)

@@ -64,8 +64,8 @@ def test_the_cuda_text_agrees_under_the_sanitizers():
 @pytest.mark.parametrize(
     ("steps", "dtype", "target", "message"),
     [
-        (on_cores, "float16", "sim:t4", "lacks mma.sync"),
-        (on_cores, "float32", "sim", "products of two float16"),
+        (on_cores, "bfloat16", "sim:t4", "lacks mma.sync"),
+        (on_cores, "float32", "sim", "two that wb.tf32 has rounded"),
         (lambda s: on_cores(s, columns=4), "float16", "sim", "16, 8 or 16, and 16 long"),
         (lambda s: on_cores(s, pad=1), "float16", "sim", "16-byte boundary"),
         (lambda s: warp_tiles(s).tensorize("i", "j", "k"), "float16", "sim", "loaded from shared memory"),
