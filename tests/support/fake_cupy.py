@@ -22,11 +22,13 @@ from functools import partial
 
 import numpy as np
 
+from tests.support import fake_tensor_maps
 from tests.support.fake_ptx import PtxCode
 from tests.support.fake_streams import Timeline, pool
 from workbench import cuda, ir, sim
 from workbench.cuda.handwritten import CudaKernel
 from workbench.runtime import devices, timing
+from workbench.runtime.launcher import tensor_maps
 
 ATTRIBUTES = {
     "MultiProcessorCount": 132,
@@ -317,7 +319,9 @@ class Function:
         functions, source = card.rendered[self.module.text]
         number = source.entries.index(self.name)
         function = functions[number]
-        assert len(args) == len(function.params) + source.takes_fault_flag[number]
+        count = len(function.params) + source.takes_fault_flag[number]
+        args, maps = args[:count], list(zip(args[count:], source.tensor_maps[number], strict=True))
+        assert len(args) == count
         assert shared_mem == source.dynamic_shared_bytes[number]
         values = _unpack(function, args)
         assert grid + block == tuple(ir.evaluate_size(n, values) for n in function.grid + function.block)
@@ -325,6 +329,8 @@ class Function:
         arrays = {p.name: values[p.name] for p in function.params if isinstance(p, ir.Buffer)}
         written = {buffer.name for buffer in ir.written_buffers(function.body)} & arrays.keys()
         _check_pointers(function, arrays, written)
+        for argument, boxed in maps:
+            fake_tensor_maps.check(argument, boxed, arrays[boxed.tensor.name])
         self._enqueue(function, stream, arrays.values(), [arrays[name] for name in written])
         try:
             sim.run(function, values)
@@ -392,7 +398,18 @@ def _unpack(function, args):
 
 
 def compile_using_nvrtc(source, options=()):
-    return f"{' '.join(options)}\0{source}".encode(), None
+    """CuPy adds the current GPU's architecture, which is never one such as sm_90a."""
+    return _compiled(source, options, "sm_90"), None
+
+
+def _compiled(source, options, arch):
+    assert cuda.arch_for(source, arch) == arch, f"the text has instructions that {arch} lacks"
+    return f"{' '.join(options)}\0{source}".encode()
+
+
+def _compile_program(program, options):
+    (arch,) = [option.partition("=")[2] for option in options if option.startswith("--gpu-architecture=")]
+    program.cubin = _compiled(program.source, options, arch)
 
 
 class Module:
@@ -437,6 +454,12 @@ def _module():
         get_current_stream=get_current_stream,
         get_elapsed_time=get_elapsed_time,
         compiler=space(compile_using_nvrtc=compile_using_nvrtc),
+        nvrtc=space(
+            createProgram=lambda source, name, headers, include_names: space(source=source),
+            compileProgram=_compile_program,
+            getCUBIN=lambda program: program.cubin,
+            destroyProgram=lambda program: vars(program).clear(),
+        ),
         driver=space(CUDADriverError=CUDADriverError, funcSetAttribute=_set_attribute),
         runtime=space(
             getDevice=current_device,
@@ -475,11 +498,13 @@ def installed(monkeypatch):
     def forget_devices():
         devices.device_target.cache_clear()
         timing._prelude_on.cache_clear()
+        tensor_maps.driver.cache_clear()
         pool.free_all_blocks()
 
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", _module())
         patch.setattr(devices, "find_gpu", lambda: devices.Gpu("Fake H100", 90, 13000, 2))
+        patch.setattr(ctypes, "CDLL", fake_tensor_maps.Library)
         patch.setattr(cuda, "render", remembering)
         patch.setattr(cuda, "compile_source", compile_source)
         patch.setattr(CudaKernel, "machine_code", machine_code)

@@ -86,6 +86,14 @@ def checked_launches(kernels, args, sample=None):
     return launches
 
 
+def _centred(array):
+    """Values of [0, 1), given a mean of 0 and a variance of 1.
+
+    Long sums of positive terms are all alike, which would hide mistakes. They also draw less power.
+    """
+    return ((array.astype(np.float32) - 0.5) * 12**0.5).astype(array.dtype)
+
+
 def measure(name, size, trials):
     """The default, hand-written and tuned kernels, each checked, then timed in turns with the peers."""
     cupy, entry = load_cupy(), PROGRAMS[name]
@@ -99,6 +107,8 @@ def measure(name, size, trials):
         kernels["hand"] = entry.schedule(entry.program.schedule(*specs)).build()
 
     args = cases.device_arguments(name, size)
+    if name in peers.CONTRACTIONS:
+        args = list(map(_centred, args))
     launches = checked_launches(kernels, args, sample=1024)
     if out := entry.out(args):  # only now, since the first kernel would leave the right result for the others
         launches = {label: kernel.prepare(*args, out=out) for label, kernel in kernels.items()}
