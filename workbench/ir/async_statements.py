@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from workbench.ir.expressions import Element, Expr
+from workbench.ir.expressions import Element, Expr, Var
 from workbench.ir.matrix_instructions import MatrixInstruction
 from workbench.ir.statements import Access, Body, Stmt, Sync, Text
 
@@ -161,19 +161,19 @@ class MatrixLayout(NamedTuple):
 class WarpgroupMultiply(Stmt):
     """`wgmma`: four warps start to add a @ b to their accumulators.
 
-    `b` is the first cell of a matrix in a shared tile, and `a` is that or the start of a lane's fragment. A
-    schedule gives the `corners`: the cells at the other end of each shared matrix's depth, and of its width.
-    `flatten_buffers` replaces them by `descriptors`.
+    `b` is a matrix in a shared tile, and `a` is that or the start of a lane's fragment. A schedule gives a
+    matrix as its cell at the row, column and depth in `over`. `flatten_buffers` replaces that by its first
+    cell and one of the `descriptors`.
     """
 
     instruction: MatrixInstruction
     accumulator: Element
     a: Element
     b: Element
-    corners: tuple[Element, ...] = ()
+    over: tuple[Var, ...] = ()
     descriptors: tuple[MatrixLayout, ...] = ()
 
-    expression_fields = ("accumulator", "a", "b", "corners")
+    expression_fields = ("accumulator", "a", "b")
     waits_for, is_fence = Sync.WARP, True
 
     @property
@@ -182,10 +182,10 @@ class WarpgroupMultiply(Stmt):
         return (self.b,) if self.a.buffer.scope == "local" else (self.a, self.b)
 
     def memory_operands(self) -> tuple[Access, ...]:
-        mma, row = self.instruction, self.instruction.shape[2]
+        mma, row = self.instruction, 1 if self.over else self.instruction.shape[2]
         total = Access(self.accumulator, mma.c.size)
         a = Access(self.a, row if len(self.matrices) == 2 else mma.a.size)
-        return a, Access(self.b, row), *map(Access, self.corners), total, total._replace(writes=True)
+        return a, Access(self.b, row), total, total._replace(writes=True)
 
     def spell(self, text: Text) -> str:
         operands = ", ".join(map(text, (self.accumulator, self.a, self.b)))

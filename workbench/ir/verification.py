@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NoReturn
 
 from workbench.errors import ProgramError
+from workbench.ir.async_statements import WarpgroupMultiply
 from workbench.ir.expressions import Buffer, Const, Role, Scope, Var
 from workbench.ir.function import Function
 from workbench.ir.statements import Allocate, AllReduce, Body, For, Let, Stmt, as_body
@@ -23,7 +24,7 @@ def verify(function: Function) -> Function:
 def _verify(body: Body, outer: set[Buffer | Var]) -> None:
     declared = set(outer)
     for statement in as_body(body):
-        own = set(statement.over) if isinstance(statement, AllReduce) else set()
+        own = set(statement.over) if isinstance(statement, AllReduce | WarpgroupMultiply) else set()
         for root in expressions(statement):
             for var in sorted(root.variables - declared - own, key=str):
                 if var.role is not Role.GPU:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from workbench import ir
-from workbench.arith import known_factor, simplify
+from workbench.arith import bounds, known_factor, simplify
 from workbench.errors import ScheduleError
 from workbench.targets import WIDEST_ACCESS
 
@@ -27,17 +27,17 @@ def with_descriptors(
     def describe(statement: ir.Stmt) -> ir.Stmt:
         if isinstance(statement, ir.TensorCopy) and statement.tile.buffer in stored:
             return replace(statement, tile=in_panels(statement.tile, stored[statement.tile.buffer]))
-        if not isinstance(statement, ir.WarpgroupMultiply) or not statement.corners:
+        if not isinstance(statement, ir.WarpgroupMultiply) or not statement.over:
             return statement
-        starts, descriptors = [], []
-        for n, start in enumerate(statement.matrices):
-            if start.buffer not in stored:
-                raise _refusal(start.buffer)
-            starts.append(in_panels(start, stored[start.buffer]))
-            deep, wide = statement.corners[2 * n : 2 * n + 2]
-            descriptors.append(_descriptor(start, deep, wide, starts[-1].buffer))
+        starts, descriptors, (i, j, k) = [], [], statement.over
+        for matrix, side in zip(statement.matrices, (i, j)[-len(statement.matrices) :]):
+            if matrix.buffer not in stored:
+                raise _refusal(matrix.buffer)
+            start = matrix.buffer[tuple(simplify(ir.substitute(x, {side: 0, k: 0})) for x in matrix.indices)]
+            starts.append(in_panels(start, stored[matrix.buffer]))
+            descriptors.append(_descriptor(start, matrix, side, k, stored[matrix.buffer]))
         a, b = [statement.a, *starts][-2:]
-        return replace(statement, a=a, b=b, corners=(), descriptors=tuple(descriptors))
+        return replace(statement, a=a, b=b, over=(), descriptors=tuple(descriptors))
 
     return ir.map_statements(function.body, describe) if tiles else function.body, stored
 
@@ -64,15 +64,14 @@ def _as_panels(tile: ir.Buffer, layout: ir.Layout) -> ir.Buffer:
     return replace(tile, shape=tuple(map(ir.const, (columns // width, rows, width))))
 
 
-def _descriptor(start: ir.Element, deep: ir.Element, wide: ir.Element, stored: ir.Buffer) -> ir.MatrixLayout:
-    """How the matrix lies whose depth runs from `start` to `deep`, and whose other side to `wide`."""
+def _descriptor(
+    start: ir.Element, cell: ir.Element, side: ir.Var, depth: ir.Var, stored: ir.Buffer
+) -> ir.MatrixLayout:
+    """How a matrix lies in its tile. It has this `cell` at a place along its `side` and its `depth`."""
     _, rows, width = stored.static_shape or ()
-    is_transposed = simplify(_row(wide) - _row(start)) is ir.ZERO
-    down, along = (deep, wide) if is_transposed else (wide, deep)
-    steps = [simplify(end - first) for end, first in zip(down.indices, start.indices)]
-    is_dense = steps[-1] is ir.ZERO and simplify(_row(down) - _row(start) - sum(steps, ir.ZERO)) is ir.ZERO
-    is_dense &= sum(step is not ir.ZERO for step in steps) == 1
-    length = known_factor(simplify(along.indices[-1] - start.indices[-1] + 1))
+    down, along = simplify(_row(cell) - _row(start)), simplify(cell.indices[-1] - start.indices[-1])
+    is_transposed, is_dense = along is side, {down, along} == {side, depth}
+    length = bounds(depth)[1] + 1
     starts_panel = known_factor(start.indices[-1]) % (width if is_transposed else length) == 0
     if not is_dense or not starts_panel or known_factor(_row(start)) % ir.SWIZZLE_ROWS:
         where = f"a multiple of {ir.SWIZZLE_ROWS} rows and of {width if is_transposed else length} columns"

@@ -30,7 +30,7 @@ from workbench.schedule.lowering.scanning import Scanning
 from workbench.schedule.lowering.staging import TileBuilder, covers, plan_copy, with_outer_dimensions
 from workbench.schedule.scans import scans_in
 from workbench.schedule.scatters import is_update
-from workbench.schedule.state import Staging, State
+from workbench.schedule.state import LoopLevel, Staging, State
 from workbench.targets import BLOCK_AXES, THREAD_AXES, Target
 
 
@@ -48,7 +48,7 @@ class LoopBuilder:
         self.overshot: set[ir.Buffer] = set()  # the tensors of reductions whose loops pass their ends
         self.domain = launch.root.nest.domain()
         if (state.stagings or launch.attached) and not scans_in(launch.root.value):
-            self.domain = _without_idle_waves(self.domain, launch.root.nest)
+            self.domain = _without_idle_waves(self.domain, launch.root.nest, state.stagings)
         self.labels = tuple((axis.name, value) for axis, value in self.domain.values.items())
 
     def body(self) -> ir.Body:
@@ -247,20 +247,20 @@ def _has_inner_loops(state: State, launch: LaunchPlan) -> bool:
     return any(ir.nodes_of_kind(body, (ir.Reduce, ir.Iterate, ir.Ranked)) for body in bodies)
 
 
-def _without_idle_waves(domain: IterationDomain, nest: Nest) -> IterationDomain:
+def _without_idle_waves(domain: IterationDomain, nest: Nest, stagings: Sequence[Staging]) -> IterationDomain:
     """End a block's loop over tiles at its last one. Under a guard, it would still fill tiles after that."""
-    blocks = {var for var, loop in zip(domain.variables, nest.loops) if loop.axis in BLOCK_AXES}
-    guards, stops = [], dict[ir.Var, ir.Expr]()
-    for guard in domain.guards:
-        used = [var for var in domain.variables if var in guard.condition.variables]
-        if blocks and len(used) > 1 and blocks.issuperset(used[:-1]) and used[-1] not in stops:
-            loop = nest.loops[domain.variables.index(used[-1])]
-            stop = _as_stop(guard.condition, ir.loop(used[-1], kind=loop.kind, axis=loop.axis))
-            if stop is not None and guard.edge_of is None and not guard.is_reduction:
-                stops[used[-1]] = stop
-                continue
-        guards.append(guard)
-    return domain._replace(guards=guards, stops=stops)
+    depth = next((n for n, loop in enumerate(nest.loops) if loop.axis not in BLOCK_AXES), 0)
+    outside = {LoopLevel(nest.name, loop.key) for loop in nest.loops[:depth]}
+    if not depth or any(staging.is_result and staging.level in outside for staging in stagings):
+        return domain
+    loop, wave, inner = nest.loops[depth], domain.variables[depth], domain.variables[depth + 1 :]
+    for guard in domain.guards if inner and loop.key not in nest.tensorized else ():
+        if guard.edge_of is None and not guard.is_reduction and guard.condition.variables.isdisjoint(inner):
+            if (stop := _as_stop(guard.condition, ir.loop(wave, kind=loop.kind, axis=loop.axis))) is not None:
+                return domain._replace(
+                    guards=[g for g in domain.guards if g is not guard], stops={wave: stop}
+                )
+    return domain
 
 
 def _as_stop(condition: ir.Expr, loop: ir.For) -> ir.Expr | None:

@@ -54,25 +54,22 @@ class WarpgroupCores(TensorCores):
         products, registers = [], []
         for number, (a, b) in self.operands.items():
             total = accumulators[number].buffer[(*accumulators[number].indices[:-3], 0, 0, 0)]
-            first, *corners = [held[a]] if a is None or a in held else self._corners(a, self.i)
-            second, *others = self._corners(b, self.j)
-            product = ir.WarpgroupMultiply(self.wgmma, total, first, second, (*corners, *others))
+            if a is None or a in held:
+                a = held[a]
+                registers.append(a.buffer.name)
+            else:
+                self._require_readable(a, self.i)
+            self._require_readable(b, self.j)
+            product = ir.WarpgroupMultiply(self.wgmma, total, a, b, (self.i, self.j, self.k))
             products.append(leaves.call(f"multiply_{self.name}", {}, (product,)))
-            registers += [total.buffer.name] + [first.buffer.name] * (not corners)
+            registers.append(total.buffer.name)
         names = tuple(dict.fromkeys(registers))
         started = unrolled([*around, *loops], *products)
         return ir.WarpgroupFence(names), *started, ir.WarpgroupCommit(), ir.WarpgroupWait(0, names)
 
-    def _corners(self, operand: ir.Element, outer: ir.Var) -> list[ir.Element]:
-        """The first cell of an operand's matrix, and the last along its depth and along its other side."""
+    def _require_readable(self, operand: ir.Element, outer: ir.Var) -> None:
         if self._along(operand, outer) is outer and operand.dtype.itemsize != 2:
             reason = (
                 f"wgmma transposes only 16-bit values, and {operand.buffer.name!r} runs along {outer.name!r}"
             )
             raise self.error(reason, f"precompute it with {self.k.name!r} as its last dimension")
-        assert self.k.stop is not None and outer.stop is not None
-        ends: tuple[dict[ir.Var, ir.Expr], ...] = ({}, {self.k: self.k.stop - 1}, {outer: outer.stop - 1})
-        places = ({self.k: ir.ZERO, outer: ir.ZERO, **end} for end in ends)
-        return [
-            operand.buffer[tuple(simplify(ir.substitute(i, at)) for i in operand.indices)] for at in places
-        ]
