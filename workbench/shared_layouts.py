@@ -24,7 +24,7 @@ PATTERN_ROWS = 8  # after which a swizzle repeats
 BOX_ALIGNMENT = 128  # bytes, for the shared side of a tensor copy
 OPERAND_DEPTH = 32  # the bytes along k of one `wgmma`, whatever the type
 DESCRIPTOR_REACH = 2**18  # a descriptor holds addresses and offsets modulo this
-TENSOR_MAP_BYTES = 128
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 MAX_RANK, MAX_BOX, MAX_SIZE, MAX_STRIDE = 5, 256, 2**31, 2**40
 
 _ALL_BANKS = 128  # bytes

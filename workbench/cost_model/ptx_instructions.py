@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from workbench.cost_model.instructions import waits_for
+from workbench.ir.matrix_instructions import MatrixInstruction
 from workbench.ptx import Instruction
 from workbench.ptx.control_flow import BasicBlock, PtxLoop
 from workbench.ptx.data_flow import names_in
 from workbench.ptx.syntax import Identifier, Immediate, MemoryOperand
 from workbench.sim.ptx.instructions.matrices import matrix_multiply_of
+from workbench.sim.ptx.instructions.wgmma import product_form_of
 from workbench.sim.ptx.profiler import PtxAccess, PtxSample
 from workbench.sim.ptx.program import DecodedFunction
 
@@ -36,9 +38,19 @@ def _is_access(one: Instruction) -> bool:
     return one.name in _MEMORY
 
 
+def product_of(one: Instruction) -> MatrixInstruction | None:
+    """One warp's share of what an instruction of the tensor cores computes."""
+    return form.mma if (form := product_form_of(one)) else matrix_multiply_of(one)
+
+
+def is_block_transfer(one: Instruction) -> bool:
+    """Whether it moves a whole tile with no work for the threads, as bulk copies and `wgmma` do."""
+    return one.name == "wgmma" or "bulk" in one.modifiers
+
+
 def flops_of(one: Instruction) -> tuple[str, float]:
     """The type and the number of the floating-point operations that one thread does."""
-    if multiply := matrix_multiply_of(one):
+    if multiply := product_of(one):
         return "tensor", multiply.flops / 32
     kind = _float_type(one) or ""
     name = "float64" if kind == "f64" else "float32"
@@ -108,8 +120,10 @@ def costs_of(decoded: DecodedFunction, capability: int) -> dict[Instruction, Cos
 
     def cost(one: Instruction) -> Cost:
         name, kind = one.name, _float_type(one)
-        if multiply := matrix_multiply_of(one):
+        if multiply := product_of(one):
             return {"tensor": max(multiply.flops / 4096, 1) if name == "wmma" else 1}
+        if is_block_transfer(one) or name in ("mbarrier", "elect", "setmaxnreg"):
+            return {"other": 1}
         if name in _MEMORY or name == "cvta" or is_fused(one) or one in skips:
             return {}
         if name == "mov":  # only a special register or a loop's first value takes an instruction

@@ -12,6 +12,7 @@ from workbench.cost_model.footprints import Stream
 from workbench.cost_model.occupancy import occupancy, register_limit, resident_blocks
 from workbench.cost_model.profiles import AdviceSource, Profile
 from workbench.cost_model.ptx_footprints import streams_of
+from workbench.cost_model.ptx_instructions import is_block_transfer
 from workbench.cost_model.workload import Workload
 from workbench.cuda import Compiled, Source
 from workbench.memory_system import SECTOR
@@ -109,7 +110,7 @@ class PtxLaunchProfile(LaunchFigures):
         for access, counts in sample.accesses.items():
             one = access.step.instruction
             is_second_half = one.name == "cp" and access.scope == "shared"
-            if not (ptx_instructions.is_operand(one) or is_second_half):
+            if not (ptx_instructions.is_operand(one) or is_second_half or is_block_transfer(one)):
                 # One ldmatrix reads four of the 8 x 8 matrices that a tile in shared memory is made of.
                 joined = 4 if one.name == "wmma" and access.scope == "shared" and "f16" in one.opcode else 1
                 by_site[access.step.site]["memory"] += _with_merged(counts)["merged requests"] / joined
@@ -147,6 +148,10 @@ class PtxLaunchProfile(LaunchFigures):
         def total(name: str, *scopes: str) -> float:
             return sum(counts[name] for row, counts in self._rows.items() if row[2] in scopes)
 
+        work: dict[str, float] = defaultdict(float)  # of the tensor cores, by instruction
+        for _, one, warps, _ in ptx_instructions.instruction_runs(sample):
+            if product := ptx_instructions.product_of(one):
+                work[product.name] += warps * product.work
         # Spilled values go to the L1 cache and back about once in each run of the busiest long block.
         blocks = sample.program.blocks
         busiest = max(sample.warps, key=lambda number: sample.warps[number] * len(blocks[number].steps))
@@ -162,7 +167,8 @@ class PtxLaunchProfile(LaunchFigures):
             launch.warps,
             fit,
             instructions,
-            tensor_flops=self.flops_by_type["tensor"],
+            tensor_flops=sum(work.values()),
+            wgmma_share=work["wgmma"] / max(sum(work.values()), 1),
             **cache_traffic(target, busy, streams, resident, shared_bytes),
             round_trips=ptx_instructions.round_trips(sample, registers, miss_rates),
             prefetches=any(access.step.instruction.name == "cp" for access in sample.accesses),

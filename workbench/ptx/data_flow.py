@@ -4,7 +4,7 @@ The name of a variable counts as a register that holds its address from the func
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from workbench.ptx.control_flow import JUMPS, BasicBlock
@@ -140,6 +140,12 @@ class RegisterFlow:
 def pointer_key(param: str, offset: int) -> str:
     """What `pointer_origins` calls a pointer that is `offset` bytes into a kernel's parameter."""
     return f"{param}+{offset}"
+
+
+def pointed_to(place: MemoryOperand, origins: Mapping[str, set[str]]) -> frozenset[str]:
+    """The `pointer_origins` of an address. A tensor map stands for the array whose address it begins with."""
+    keys = frozenset(key for name in names_in([place.base]) for key in origins[name])
+    return frozenset(pointer_key(key, 0) for key in keys if "+" not in key) if place.rest else keys
 
 
 def pointer_origins(function: PtxFunction, flow: RegisterFlow) -> dict[str, set[str]]:

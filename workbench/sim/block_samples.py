@@ -112,6 +112,19 @@ class _CellMarker(AddressInterpreter):
         lanes = self.group.size * prod(len(steps) for _, steps in self.batched)
         return in_batches(trips, 8 * GROUP_LANES // lanes)
 
+    def perform(self, site: Site, mask: Mask) -> None:
+        if not isinstance(copy := site.statement, ir.TensorCopy):
+            return super().perform(site, mask)
+        if self._is_wanted(copy.memory_operands()[0]):
+            origin = (np.asarray(self.decide(site, index, mask)) for index in copy.origin[::-1])
+            blocks, *corner = of_active(mask, self.group.blocks, *origin)
+            tensor = self.launch.tensor_map(copy)
+            offsets, inside = tensor.global_offset(
+                corner, np.arange(0, tensor.box_bytes, tensor.itemsize)[:, None]
+            )
+            cells, blocks = of_active(inside, offsets // tensor.itemsize, blocks)
+            self.marks[copy.cell.buffer].put(cells, blocks if self.writes else True, mode="clip")
+
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
         if mask is not False and self._is_wanted(access) and self.marks[access.element.buffer].size:
             cells, blocks = of_active(mask, self.widened(offset, access.lanes), self.group.blocks)

@@ -14,6 +14,7 @@ from workbench import ir
 from workbench.errors import ArgumentError, KernelError
 from workbench.ir import Buffer, Element, Expr, Function, Role, Stmt, Var
 from workbench.passes import check_limits
+from workbench.shared_layouts import TensorMap
 from workbench.sim.lanes import LaunchShape, Value
 from workbench.sim.ranges import Ranges, Terms, add_terms, range_of, range_of_terms, terms_of
 from workbench.sim.sanitizer.allocation import Allocation
@@ -22,6 +23,7 @@ from workbench.targets import GPU_AXES
 Functions = Function | Sequence[Function]
 _LONGEST_INDEX = 400  # nodes; a longer definition is not put into the indices that use it
 _UNKNOWN_TRIPS = 2**62
+_tensor_map = lru_cache(maxsize=64)(TensorMap.of_array)
 # The statements that the interpreters run. Any other is refused, so none is ever passed over.
 _ASYNCHRONOUS = (
     *(ir.InitBarrier, ir.ExpectBytes, ir.WarpArrive, ir.WaitBarrier, ir.TensorCopy, ir.WaitBulkStores),
@@ -125,6 +127,12 @@ class Launch(LaunchShape):
 
     def size(self, buffer: Buffer) -> int:
         return prod(self.shape(buffer))
+
+    def tensor_map(self, copy: ir.TensorCopy) -> TensorMap:
+        """The map that the launcher would make for a bulk copy."""
+        tensor = copy.cell.buffer
+        shape = tuple([max(extent, 1) for extent in self.shape(tensor)])
+        return _tensor_map(tensor.dtype.numpy.name, shape, copy.box, copy.swizzle)
 
     def scalars(self, values: Mapping[str, Any]) -> dict[str, Value]:
         """Its sizes, and those of its scalar parameters that `values` has, as NumPy scalars by name."""

@@ -62,6 +62,7 @@ _MACROS = {
 }
 _TYPES = {"uint": "unsigned", "ushort": "unsigned short", "ulong": "unsigned long", "ssize_t": "long long"}
 _TYPES |= {"intptr_t": "long long", "uintptr_t": "unsigned long long"}
+_TYPES["CUtensorMap"] = "struct __align__(64) CUtensorMap_st { unsigned long long opaque[16]; }"
 for _bits, _type, _signed, _unsigned, _suffix in (
     (8, "char", "SCHAR CHAR", "UCHAR", ""),
     (16, "short", "SHRT", "USHRT", ""),

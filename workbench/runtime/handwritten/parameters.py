@@ -7,6 +7,7 @@ from workbench.ptx import PtxVariable
 from workbench.ptx.data_flow import RegisterFlow
 from workbench.runtime.handwritten.entries import KernelEntry
 from workbench.runtime.launcher.signature import PointerParam, ScalarParam, Signature, StructField
+from workbench.shared_layouts import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 
 _FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _BYTES = ("int8", "uint8", "bytes8")
@@ -25,6 +26,11 @@ def entry_signature(entry: KernelEntry) -> Signature:
             if not variable.is_pointer or variable.name in entry.program.used:
                 break
             defaults.append((param.name, None))
+    for at, variable in enumerate(entry.program.kernel.params if entry.program.has_tiles else ()):
+        if variable.size == TENSOR_MAP_BYTES and variable.align >= TENSOR_MAP_ALIGNMENT:
+            params[at] = ScalarParam(
+                params[at].name, f"void{8 * variable.size}", declared="CUtensorMap", is_tensor_map=True
+            )
     return Signature(
         entry.name,
         tuple(params),
@@ -32,7 +38,10 @@ def entry_signature(entry: KernelEntry) -> Signature:
         returns_tuple=False,
         defaults=tuple(defaults),
         follows_c=True,
-        has_structs=any(isinstance(param, ScalarParam) and param.fields is not None for param in params),
+        has_structs=any(
+            isinstance(param, ScalarParam) and (param.fields is not None or param.is_tensor_map)
+            for param in params
+        ),
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from workbench import cost_model, sim
 from workbench.advice import CudaAdviser
 from workbench.frontend import Spec
-from workbench.ptx.data_flow import names_in, pointer_key, pointer_origins
+from workbench.ptx.data_flow import pointed_to, pointer_key, pointer_origins
 from workbench.ptx.syntax import MemoryOperand
 from workbench.runtime.kernel import Kernel
 from workbench.runtime.launcher.arguments import Arguments
@@ -18,8 +18,9 @@ from workbench.runtime.launcher.arrays import address, device_of, is_plain, nump
 from workbench.runtime.launcher.signature import ArrayParam
 from workbench.runtime.launcher.structs import packed_bytes
 from workbench.runtime.verify.aliasing import host_arrays
+from workbench.shared_layouts import TensorMap
 from workbench.sim.block_samples import picked_blocks
-from workbench.sim.ptx import GlobalArray, ParameterValue, PtxLaunch, PtxProgram
+from workbench.sim.ptx import GlobalArray, ParameterValue, PtxLaunch, PtxProgram, tensor_map_value
 from workbench.sim.ptx.profiler import trace_ptx
 from workbench.sim.running import captured
 from workbench.sim.sanitizer.allocation import element_at
@@ -105,13 +106,21 @@ def argument_values(call: Arguments) -> list[ParameterValue]:
         return parameter_values(call.signature.declared_names, arrays, call.values)
     scalars = {name: value for name, value in call.values.items() if name not in arrays}
     return [
-        ParameterValue(
+        _tensor_map(arrays[packing.name], *packing.boxes)
+        if packing.boxes
+        else ParameterValue(
             packing.name,
             packed_bytes(packing, scalars),
             {offset: arrays[name] for name, offset in packing.offsets if name in arrays},
         )
         for packing in packings
     ]
+
+
+def _tensor_map(array: GlobalArray, box: tuple[int, ...], swizzle: int) -> ParameterValue:
+    return tensor_map_value(
+        array.name, TensorMap.of_array(array.dtype.name, array.shape, box, swizzle), array
+    )
 
 
 def sampled_blocks(program: PtxProgram, launch: PtxLaunch) -> np.ndarray | None:
@@ -152,7 +161,9 @@ def _store_sites(program: PtxProgram, launch: PtxLaunch, name: str) -> Iterator[
     }
     origins = pointer_origins(program.kernel, decoded.flow)
     for instruction, step in decoded.steps.items():
-        if instruction.name in ("st", "atom", "red") or "store" in instruction.modifiers:
-            bases = [operand.base for operand in instruction.operands if isinstance(operand, MemoryOperand)]
-            if any(keys & origins[register] for register in names_in(bases)):
+        if instruction.name in ("st", "atom", "red") or not {"store", "bulk_group"}.isdisjoint(
+            instruction.modifiers
+        ):
+            places = (operand for operand in instruction.operands if isinstance(operand, MemoryOperand))
+            if any(keys & pointed_to(place, origins) for place in places):
                 yield step.site

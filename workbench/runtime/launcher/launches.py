@@ -324,7 +324,14 @@ class PlacedCall:
             for param in signature.params
         }
         for struct in (packing for packing in signature.packings if packing.container):
-            addresses = {name: np.uint64(slots[name]) for name in self.inputs}
+            if struct.boxes:
+                array = self.inputs[struct.name]
+                tensor = TensorMapParam(
+                    struct.name, array.itemsize, tuple(values[struct.name].shape), *struct.boxes
+                )
+                slots[struct.name] = tensor.encoder({})(slots[struct.name])
+                continue
+            addresses = {name: np.uint64(address(array)) for name, array in self.inputs.items()}
             slots[struct.name] = as_parameter(np.void(packed_bytes(struct, values | addresses)))
         outputs = [address(self.results[output.name]) for output in signature.outputs]
         return [slots[name] for name in signature.declared_names] + outputs

@@ -48,6 +48,9 @@ class ScalarParam(NamedTuple):
     declared: str = ""  # its type in C or PTX, if it was written by hand
     lanes: int = 1  # 4 for a float4
     fields: tuple[StructField, ...] | None = None  # of a struct, if they are known
+    is_tensor_map: bool = (
+        False  # whether it may be a `CUtensorMap`, which takes an array, a box and a swizzle
+    )
 
     @property
     def text(self) -> str:
@@ -69,7 +72,9 @@ class PointerParam(NamedTuple):
 class Container(NamedTuple):
     """The Python object that held a struct's fields, or the elements of a fixed array."""
 
-    kind: Any  # its class, or the dtype of a NumPy array
+    kind: (
+        Any  # its class, or the dtype of a NumPy array. For a tensor map, the tuple's items after the array.
+    )
     names: tuple[str, ...]
     parts: tuple[Any, ...]  # for each field or element, its own Container or None
 
@@ -81,6 +86,9 @@ class Packing(NamedTuple):
     size: int  # in bytes
     offsets: tuple[tuple[str, int], ...]  # by the call's parameter
     container: Container | None  # None unless it is a struct that was taken apart
+    boxes: tuple[tuple[int, ...], int] | None = (
+        None  # for a tensor map of its one array: the box and the swizzle
+    )
 
 
 class Signature(NamedTuple):
@@ -94,7 +102,7 @@ class Signature(NamedTuple):
     defaults: tuple[tuple[str, Any], ...] = ()  # by parameter
     follows_c: bool = False  # whether arguments that overlap are one piece of memory, as pointers are
     unwritable: tuple[str, ...] = ()  # the pointers that are not const, and got read-only arrays
-    has_structs: bool = False  # whether a parameter is a struct by value whose fields are known
+    has_structs: bool = False  # whether a parameter is a tensor map, or a struct whose fields are known
     packings: tuple[Packing, ...] = ()  # one for each C parameter, if `params` has the fields of a struct
     adapter: Any = None  # as in frontend.graph.Graph
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +29,12 @@ def take_apart(signature: Signature, given: Sequence[Any]) -> tuple[Signature, S
         return signature, given
     leaves, packings = [], []
     for param, value in zip(signature.params, given):
+        if _describes_tensor(param, value):
+            boxes = _box_and_swizzle(signature.name, param, value)
+            leaves.append((PointerParam(param.name, "tensor map", (), 0, True), value[0]))
+            rest = Container(tuple(value[1:]), (), (None,))
+            packings.append(Packing(param.name, _size_of(param), ((param.name, 0),), rest, boxes))
+            continue
         parts = _StructParts(signature.name)
         container = parts.add(param, (), 0, value)
         leaves += parts.leaves
@@ -55,7 +62,30 @@ def packed_bytes(packing: Packing, scalars: Mapping[str, Any]) -> bytes:
 
 def _has_parts(param: Any, value: Any) -> bool:
     is_known_struct = isinstance(param, ScalarParam) and param.fields is not None
-    return is_known_struct and not isinstance(value, np.ndarray | np.generic)
+    return (is_known_struct and not isinstance(value, np.ndarray | np.generic)) or _describes_tensor(
+        param, value
+    )
+
+
+def _describes_tensor(param: Any, value: Any) -> bool:
+    """Whether it is for a tensor map, and is not the 128 bytes themselves."""
+    return (
+        isinstance(param, ScalarParam)
+        and param.is_tensor_map
+        and not (isinstance(value, np.ndarray | np.generic) and is_struct(value))
+    )
+
+
+def _box_and_swizzle(program: str, param: ScalarParam, value: Any) -> tuple[tuple[int, ...], int]:
+    match value:
+        case tuple((array, [*box], *swizzle)) if len(swizzle) <= 1 and all(
+            isinstance(n, Integral) for n in (*box, *swizzle)
+        ):
+            if len(box) == len(getattr(array, "shape", ())) > 0 and {*swizzle} <= {0, 32, 64, 128}:
+                return tuple(map(int, box)), int(sum(swizzle))
+    fix = "pass (array, box, swizzle), with an extent in the box for each of the array's dimensions"
+    fix += ", and a swizzle of 0, 32, 64 or 128 bytes"
+    raise ArgumentError("call", program, f"argument {param.name!r} does not describe a tensor map", fix)
 
 
 def _size_of(param: ScalarParam | PointerParam) -> int:
@@ -142,6 +172,8 @@ def _rebuilt(container: Container | None, leaves: Iterator[Any]) -> Any:
     if container is None:
         return next(leaves)
     kind, values = container.kind, [_rebuilt(part, leaves) for part in container.parts]
+    if isinstance(kind, tuple):
+        return *values, *kind
     if isinstance(kind, np.dtype):
         return np.array(values, kind)
     if kind in (list, tuple):

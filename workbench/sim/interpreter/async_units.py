@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterator
 from copy import copy
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
 from workbench import ir
 from workbench.ir.matrix_instructions import Fragment
-from workbench.shared_layouts import MatrixDescriptor, TensorMap
+from workbench.shared_layouts import MatrixDescriptor
 from workbench.sim.interpreter.base import Variables
 from workbench.sim.interpreter.simulator import Simulator
 from workbench.sim.lanes import Mask, Tracked, Value, both, by_value
@@ -34,7 +34,6 @@ from workbench.targets import WARP
 Waiting = Iterator[None]  # some threads' work, which yields whenever they wait for others
 _ALL_LANES = np.uint32(2**WARP - 1)
 _NAMED_BARRIER = "barrier", np.int64(1)
-_tensor_map = lru_cache(maxsize=64)(TensorMap.of_array)
 
 
 class AsyncSimulator(Simulator):
@@ -165,12 +164,9 @@ class AsyncSimulator(Simulator):
 
     def _copy(self, site: Site, copy: ir.TensorCopy, mask: Mask) -> None:
         array, tile = self.buffers[copy.cell.buffer], self.buffers[copy.tile.buffer]
-        tensor = _tensor_map(
-            array.dtype.name, tuple([max(n, 1) for n in array.shape]), copy.box, copy.swizzle
-        )
         corner = [self.decide(site, index, mask) for index in copy.origin[::-1]]
         start = self.offset(site, copy.tile, mask) * tile.dtype.itemsize
-        transfer = BulkTransfer(tensor, array, 0, corner, tile, start)
+        transfer = BulkTransfer(self.launch.tensor_map(copy), array, 0, corner, tile, start)
         if copy.barrier is None:
             self.bulk.store(site.number, transfer, mask)
             return self.bulk.commit(mask)

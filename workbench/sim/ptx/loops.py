@@ -39,7 +39,7 @@ class LoopSummary:
     tests: tuple[PtxStep, ...]  # the comparisons on which its end depends
     reads_memory: bool  # whether its branches depend on memory
     polls: bool  # whether its end depends on an atomic or volatile read
-    spins: bool  # whether it polls, and has no counter besides
+    spins: bool  # whether it polls a lock or a flag, and has no counter besides
     has_barrier: bool
     has_exit: bool
 
@@ -63,9 +63,9 @@ def summary_of(
     ]
     for test in tests:
         steps[test].decides_loop = True
-    polls = any(
-        is_strong_read(one) or calls(one, strong_readers) for one in ending | relayed_reads(loop, flow)
-    )
+    polls = [
+        one for one in ending | relayed_reads(loop, flow) if is_strong_read(one) or calls(one, strong_readers)
+    ]
     counted = (
         test
         for test in tests
@@ -83,8 +83,8 @@ def summary_of(
         tests=tuple([steps[test] for test in tests]),
         reads_memory=has_calls
         or any(one.name in ("ld", "atom", "mbarrier") or reads_clock(one) for one in steering),
-        polls=polls,
-        spins=polls and not any(counted),
+        polls=bool(polls),
+        spins=any(one.name != "mbarrier" for one in polls) and not any(counted),
         has_barrier=has_calls or any(steps[one].waits is Waits.BARRIER for one in instructions),
         has_exit=bool(exits) or has_calls,
     )

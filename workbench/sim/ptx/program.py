@@ -11,7 +11,7 @@ from workbench.cuda.handwritten.translation import PRELUDE
 from workbench.errors import KernelError
 from workbench.ptx import Instruction, PtxFunction, PtxModule
 from workbench.ptx.control_flow import ENDINGS, JUMPS, BasicBlock, basic_blocks
-from workbench.ptx.data_flow import RegisterFlow, names_in, pointer_origins, results_and_sources
+from workbench.ptx.data_flow import RegisterFlow, names_in, pointed_to, pointer_origins, results_and_sources
 from workbench.ptx.syntax import SINK, Identifier, Immediate, MemoryOperand, Register
 from workbench.sim.lanes import Mask, Tracked
 from workbench.sim.ptx.address_space import GRID_WORKSPACE, MemoryPlan
@@ -233,8 +233,10 @@ class PtxProgram:
                 if isinstance(operand, MemoryOperand):
                     shape = access_shape(instruction, instruction.modifiers)
                     size = shape.size if shape and instruction.name in ("ld", *_WRITERS) else U32.itemsize
-                    writes = instruction.name in _WRITERS or "store" in instruction.modifiers
-                    for key in (key for name in names_in([operand.base]) for key in origins[name]):
+                    writes = instruction.name in _WRITERS or not {"store", "bulk_group"}.isdisjoint(
+                        instruction.modifiers
+                    )
+                    for key in pointed_to(operand, origins):
                         self.plan.expect(key, size, writes)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.ptx import Instruction
 from workbench.ptx.syntax import MemoryOperand, flattened
-from workbench.shared_layouts import TENSOR_MAP_BYTES, TensorMap
+from workbench.shared_layouts import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, TensorMap
 from workbench.sim.lanes import Mask, Tracked, by_value
 from workbench.sim.ptx.group_state import GroupState
 from workbench.sim.ptx.instructions.mbarriers import barriers_at
@@ -18,7 +18,6 @@ from workbench.sim.ptx.tensor_maps import read_tensor_map
 from workbench.sim.ptx.values import ADDRESS, U32, Dtype, lanes
 from workbench.sim.sanitizer.bulk_copies import BulkTransfer, ByteRun
 
-_MAP_ALIGNMENT = 64
 _S32 = np.dtype(np.int32)
 _SHARED = ("shared::cta", "shared::cluster")
 
@@ -71,7 +70,7 @@ class BulkForm(NamedTuple):
                 data = (
                     b"" if region.data is None else region.data[max(start, 0) :][:TENSOR_MAP_BYTES].tobytes()
                 )
-                if start % _MAP_ALIGNMENT or not (found := read_tensor_map(data)):
+                if start % TENSOR_MAP_ALIGNMENT or not (found := read_tensor_map(data)):
                     verb, why = "copies with the tensor map at", "is not one"
                     state.memory.forbid("tensor map", step.site, region.buffer, cell, threads, verb, why)
                     return

@@ -190,7 +190,8 @@ class _Counter(SliceRunner):
         step, width, buffer = access.step, access.width, region.buffer
         tally = self.accesses[access]
         for name, count in self._count(access, pattern, offset + region.start, width).items():
-            tally[name] += count
+            # A bulk copy passes by the L1 cache, and has no bank conflicts.
+            tally[name] += 0 if name == "l1 wavefronts" and "bulk" in step.instruction.modifiers else count
         if wide := self.sliced.joined.get(step.instruction):
             for name, count in self._count(access, pattern, wide.offset + region.start, wide.width).items():
                 tally[f"merged {name}"] += count / wide.members

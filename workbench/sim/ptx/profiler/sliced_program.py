@@ -15,7 +15,7 @@ import numpy as np
 
 from workbench.ir.matrix_instructions import MATRIX_ROW
 from workbench.ptx import Instruction
-from workbench.ptx.data_flow import names_in, pointer_key, pointer_origins, results_and_sources
+from workbench.ptx.data_flow import names_in, pointed_to, pointer_origins, results_and_sources
 from workbench.ptx.syntax import MemoryOperand
 from workbench.sim.lanes import Mask, Tracked, both
 from workbench.sim.ptx.group_state import AccessShape, GroupState
@@ -299,14 +299,7 @@ def _places(decoded: DecodedFunction, program: PtxProgram) -> Iterator[tuple[Ins
         if operands and {one.name, *one.modifiers}.isdisjoint(("mbarrier", "prefetch")):
             scopes = [("shared",), ("global",)] if one.name == "cp" else [scopes_of(one)]
             scopes = scopes[::-1] if "bulk_group" in one.modifiers else scopes
-            found = [
-                frozenset(key for name in names_in([at.base]) for key in origins[name]) for at in operands
-            ]
-            # A tensor map stands for the array whose address it begins with.
-            found = [
-                frozenset(pointer_key(key, 0) for key in keys & params) if at.rest else keys
-                for at, keys in zip(operands, found)
-            ]
+            found = [pointed_to(at, origins) for at in operands]
             if "param" in one.modifiers:  # those of calls have other names in the caller and the callee
                 scopes, found = [("param",)], [found[0] & params or frozenset(["of a call"])]
             elif not decoded.function.is_kernel:
