@@ -7,14 +7,16 @@ counts as many times as the kernel may round in a row. That covers any grouping 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from workbench import ir
-from workbench.runtime.verify.reference.domains import TILE, Domain, shape, tiles
+from workbench.runtime.verify.reference.domains import TILE, Domain, identity, index_array, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import Estimate, assembled, merge_present
 from workbench.runtime.verify.reference.loops import ExpressionEvaluator
 
+SCAN_PIECE = 4 * TILE  # terms that a scan combines at once
 State = list[Estimate]  # each part's arrays have the terms along their last axis
 
 
@@ -77,7 +79,7 @@ def _length(state: State) -> int:
     return int(np.shape(state[0].value)[-1])
 
 
-def _cut(state: State, terms: slice) -> State:
+def _cut(state: State, terms: slice | np.ndarray) -> State:
     return [part.map(lambda array: array[..., terms]) for part in state]
 
 
@@ -101,16 +103,45 @@ def reduce(interpreter: ExpressionEvaluator, node: ir.Reduce, free: Domain, axes
     )
 
 
-def scan(interpreter: ExpressionEvaluator, node: ir.Scan, domain: Domain) -> Estimate:
-    """A scan of a traced program, which runs up its axis, over a domain that has whole lines."""
-    place, line = list(domain).index(node.axis), domain[node.axis]
-    combiner, pieces, carry = _Combiner(interpreter, node.reducer, len(line)), [], None
-    for start in range(0, len(line), 4 * TILE):
-        tile = domain | {node.axis: line[start : start + 4 * TILE]}
-        terms = [interpreter.evaluate(term, tile).spread(shape(tile)) for term in node.term]
-        state = combiner.prefixes([x.map(lambda array: np.moveaxis(array, place, -1)) for x in terms])
-        state = combiner.combine(carry, state) if carry else state
-        carry, result = _cut(state, slice(-1, None)), combiner.finish(state)
-        at = (*[slice(None)] * place, slice(start, start + 4 * TILE))
-        pieces.append((at, result.map(lambda array: np.moveaxis(array, -1, place))))
-    return assembled(shape(domain), pieces)
+class Scanner:
+    """A scan of a traced program, which runs up its axis, a piece at a time.
+
+    It remembers where it stopped. So tiles that follow each other along a line cost one pass over it, and
+    no line is ever held whole.
+    """
+
+    def __init__(self, interpreter: ExpressionEvaluator, node: ir.Scan, length: int) -> None:
+        self.interpreter, self.node, self.length = interpreter, node, length
+        self.combiner = _Combiner(interpreter, node.reducer, length)
+        self._rows: list[Any] = []  # the lines that it is in
+        self._stop = 0  # of the latest piece
+        self._piece: State = []  # that piece's states
+
+    def over(self, domain: Domain) -> Estimate:
+        """The results at any increasing positions along the axis."""
+        axis = self.node.axis
+        place, wanted = list(domain).index(axis), index_array(domain[axis])
+        rows = identity({var: indices for var, indices in domain.items() if var is not axis})
+        if rows != self._rows or (self._piece and wanted[0] < self._stop - _length(self._piece)):
+            self._rows, self._stop, self._piece = rows, 0, []
+        pieces, done = [], 0
+        while done < len(wanted):
+            while self._stop <= wanted[done]:
+                self._advance(domain, place)
+            end = int(np.searchsorted(wanted, self._stop))
+            at: Any = wanted[done:end] - (self._stop - _length(self._piece))
+            at = slice(at[0], at[-1] + 1) if isinstance(domain[axis], range) else at
+            result = self.combiner.finish(_cut(self._piece, at))
+            along = (*[slice(None)] * place, slice(done, end))
+            pieces.append((along, result.map(lambda array: np.moveaxis(array, -1, place))))
+            done = end
+        return assembled(shape(domain), pieces)
+
+    def _advance(self, domain: Domain, place: int) -> None:
+        line = range(self._stop, min(self._stop + SCAN_PIECE, self.length))
+        tile = domain | {self.node.axis: line}
+        terms = [self.interpreter.evaluate(term, tile).spread(shape(tile)) for term in self.node.term]
+        state = self.combiner.prefixes([x.map(lambda array: np.moveaxis(array, place, -1)) for x in terms])
+        if self._piece:
+            state = self.combiner.combine(_cut(self._piece, slice(-1, None)), state)
+        self._piece, self._stop = state, line.stop

@@ -29,6 +29,11 @@ def index_array(indices: Indices) -> np.ndarray:
     return np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
 
 
+def identity(domain: Domain) -> list[Any]:
+    """Something that is equal for equal domains. Arrays of indices cannot be compared with `==`."""
+    return [(var, at if isinstance(at, range) else at.tobytes()) for var, at in domain.items()]
+
+
 def values_of(var: Var, domain: Domain) -> np.ndarray:
     """The variable's values, shaped to broadcast over the domain."""
     return index_array(domain[var]).reshape([-1 if other is var else 1 for other in domain])

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench import ir
 from workbench.runtime.verify.reference import combining, error_bounds, ranking
-from workbench.runtime.verify.reference.domains import Domain, axis_range, values_of
+from workbench.runtime.verify.reference.domains import Domain, axis_range, identity, values_of
 from workbench.runtime.verify.reference.error_bounds import Estimate, merge_present, working_dtype
 from workbench.runtime.verify.reference.loops import Bound, by_length, iterate
 from workbench.runtime.verify.reference.reductions import Reduction
@@ -36,12 +36,14 @@ class ReferenceInterpreter:
         self._forms: dict[ir.Expr, list[Terms] | None] = {}
         self._latest: dict[ir.Expr, tuple[list[Any], Estimate]] = {}  # each reduction's last result
         self._loops: dict[ir.Expr, tuple[list[Any], list[Estimate]]] = {}
+        self._scanners: dict[ir.Scan, combining.Scanner] = {}
         self.states: dict[ir.Var, Bound] = {}  # the value of each variable of a loop's or a reducer's state
         self.roundings = 1  # how many of the kernel's operations each one here stands for
 
     def forget_reductions(self) -> None:
         self._latest.clear()
         self._loops.clear()
+        self._scanners.clear()
 
     def evaluate(self, root: ir.Expr, domain: Domain) -> Estimate:
         """The expression over the domain. Only reductions recurse, so any depth of expression works."""
@@ -128,7 +130,7 @@ class ReferenceInterpreter:
         inside = [self.states[var] for var in node.variables if var in self.states]
         used = node.variables.union(*(state.domain for state in inside))
         free = {var: indices for var, indices in domain.items() if var in used}
-        key = [*inside, *((var, at if isinstance(at, range) else at.tobytes()) for var, at in free.items())]
+        key = [*inside, *identity(free)]
         if node not in self._latest or self._latest[node][0] != key:
             self._latest[node] = key, self._totals(node, free)
         shape = [len(indices) if var in free else 1 for var, indices in domain.items()]
@@ -136,7 +138,9 @@ class ReferenceInterpreter:
 
     def _totals(self, node: ir.Reduce | ir.Ranked | ir.Scan, free: Domain) -> Estimate:
         if isinstance(node, ir.Scan):
-            return combining.scan(self, node, free)
+            if node not in self._scanners:
+                self._scanners[node] = combining.Scanner(self, node, len(axis_range(node.axis, self.scalars)))
+            return self._scanners[node].over(free)
         if isinstance(node, ir.Ranked):
             return ranking.positions(self, node, free)
 

@@ -45,9 +45,11 @@ def needed_indices(
     extents = {tensor.buffer: shape_of(tensor.buffer, interpreter.scalars) for tensor in graph.tensors}
     needed = {buffer: list(wanted.get(buffer, [np.arange(0)] * len(buffer.shape))) for buffer in extents}
     for tensor in reversed(graph.tensors):
-        for axis in whole_axes(tensor):
-            needed[tensor.buffer][tensor.axes.index(axis)] = axis_range(axis, interpreter.scalars)
+        if ir.nodes_of_kind(tensor.body, ir.Scatter):  # it cannot be computed in parts
+            needed[tensor.buffer] = list(map(range, extents[tensor.buffer]))
         own = dict(zip(tensor.axes, needed[tensor.buffer]))
+        if (axis := scan_axis(tensor)) is not None:  # it reads whole lines, though it keeps only a sample
+            own[axis] = axis_range(axis, interpreter.scalars)
         for element in ir.loads(tensor.body):
             for dimension, kept in enumerate(needed.get(element.buffer, ())):
                 extent = extents[element.buffer][dimension]
@@ -61,10 +63,10 @@ def needed_indices(
     return needed
 
 
-def whole_axes(tensor: Computed) -> Sequence[ir.Var]:
-    """The axes along which a tensor cannot be computed in parts."""
-    nodes = ir.nodes_of_kind(tensor.body, (ir.Scan, ir.Scatter))
-    return [node.axis for node in nodes if isinstance(node, ir.Scan)][:1] or (tensor.axes if nodes else ())
+def scan_axis(tensor: Computed) -> ir.Var | None:
+    """The axis along which a tensor's scans run, if it has any."""
+    scans = ir.nodes_of_kind(tensor.body, ir.Scan)
+    return next((scan.axis for scan in scans if isinstance(scan, ir.Scan)), None)
 
 
 def _values_taken(index: ir.Expr, own: Domain, extent: int, interpreter: ReferenceInterpreter) -> Indices:

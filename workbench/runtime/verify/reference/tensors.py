@@ -1,6 +1,5 @@
 """Running the reference over a whole graph: its tensors in order, each a tile at a time."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +13,11 @@ from workbench.runtime.binding import bind, within_memory
 from workbench.runtime.descriptions import signature_of
 from workbench.runtime.launcher.arguments import index_error
 from workbench.runtime.launcher.arrays import to_numpy
+from workbench.runtime.verify.reference.combining import SCAN_PIECE
 from workbench.runtime.verify.reference.domains import TILE, Domain, Indices, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import working_dtype
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
-from workbench.runtime.verify.reference.sampling import needed_indices, sample_of, whole_axes
+from workbench.runtime.verify.reference.sampling import needed_indices, sample_of, scan_axis
 from workbench.runtime.verify.reference.scatters import scatter
 from workbench.runtime.verify.reference.softmaxes import Softmaxes
 from workbench.runtime.verify.reference.storage import TensorValues
@@ -80,7 +80,7 @@ class ReferenceRun:
                 if is_stored := buffer in keep or buffer in last_reader:
                     empty = np.empty(shape(domain), working_dtype(buffer.dtype))
                     tensors[buffer] = TensorValues(empty, None, self.needed[buffer])
-                for place, tile in _tiles_of(tensor, domain):
+                for place, tile in self._tiles_of(tensor, domain):
                     part = self._compute(tensor, tile)
                     if is_stored:
                         tensors[buffer].write(place, part)
@@ -102,12 +102,16 @@ class ReferenceRun:
         errors = None if result.error is None else np.broadcast_to(result.error, shape(tile))
         return TensorValues(values, errors, list(tile.values()))
 
-
-def _tiles_of(tensor: Computed, domain: Domain) -> Iterator[tuple[tuple[slice, ...], Domain]]:
-    """A tensor's tiles. A scan's hold whole lines, and a scatter has just one."""
-    if ir.nodes_of_kind(tensor.body, ir.Scatter):
-        return iter([((slice(None),) * len(domain), domain)])
-    whole = whole_axes(tensor)
-    rest = [axis for axis in domain if axis not in whole]
-    length = math.prod(len(domain[axis]) for axis in whole)
-    return tiles(domain, [rest], max(TILE // max(length, 1), 1))
+    def _tiles_of(self, tensor: Computed, domain: Domain) -> Iterator[tuple[tuple[slice, ...], Domain]]:
+        """A tensor's tiles. A scatter has just one, and a scan's finish each line before the next."""
+        if ir.nodes_of_kind(tensor.body, ir.Scatter):
+            yield (slice(None),) * len(domain), domain
+        elif (axis := scan_axis(tensor)) is None:
+            yield from tiles(domain)
+        else:
+            place, line = tensor.axes.index(axis), domain[axis]
+            rows = max(TILE // max(self.shapes[tensor.buffer][place], 1), 1)
+            for cuts, lines in tiles(domain, [[other for other in domain if other is not axis]], rows):
+                for start in range(0, len(line), SCAN_PIECE):
+                    cut = slice(start, start + SCAN_PIECE)
+                    yield (*cuts[:place], cut, *cuts[place + 1 :]), lines | {axis: line[cut]}
