@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import workbench as wb
 from tests.ui.subjects import SAXPY, X, Y, floats, press, take, text_of
 from tuning.benchmarks import four_kernels as four
 
@@ -86,3 +87,65 @@ def test_a_step_that_does_not_build_is_kept_until_it_is_undone(explore):
     press(w, "Undo")
     press(w, "Undo")
     assert not w.stale
+
+
+def offered(w):
+    return {value for _, value in w.editor.fields["step"].options}
+
+
+def test_the_editor_reaches_a_hopper_kernel(explore):
+    a = wb.spec((128, 128), "float16")
+    w = explore(four.matmul, a, a, target="sim:h100")
+    take(w, "split", "i", factor=64, inner="m")
+    take(w, "split", "j", factor=64, inner="n")
+    take(w, "split", "k", factor=16, outer="step", inner="k")
+    take(w, "reorder", "j", place="m")
+    take(w, "reorder", "step", place="m")
+    take(w, "raster", "i", band=2)
+    take(w, "persistent", "i_j", blocks=2)
+    take(w, "tensorize", "m", instruction="wgmma")
+    assert "specialize" not in offered(w)
+    for tensor in "AB":
+        take(w, "stage", "step", tensor=tensor, swizzle=True, buffers=3, bulk=True)
+    take(w, "specialize")
+    assert not w.error and ".stage('B', 'shared', at='step', swizzle=True, buffers=3, bulk=True)" in w.python
+    assert "wgmma" in w.kernel.source and w.profile.launches[0].grid == (2, 1, 1)
+    w.kernel.check()
+
+
+def test_fields_that_are_out_of_sight_take_no_part_in_a_step(explore):
+    w = explore(four.matmul, floats(8, 4), floats(4, 8), target="sim:a100")
+    take(w, "stage", "k", tensor="A", buffers=2, pad=1)
+    assert w.editor.fields["bulk"].layout.display == "none"
+    take(w, "stage", "j", tensor="B", scope="local")
+    assert [step.options for step in w.editor.schedule.steps] == [
+        (("at", "k"), ("pad", 1), ("buffers", 2)),
+        (("at", "j"),),
+    ]
+
+
+def test_the_editor_precomputes_an_operand(explore):
+    @wb.program
+    def scaled(A, B):
+        k = wb.axis(A.shape[1], "k")
+        return wb.compute((8, 8), lambda i, j: wb.sum(A[i, k] * wb.tanh(B[k, j]), k), name="C")
+
+    w = explore(scaled, floats(8, 4), floats(4, 8))
+    take(w, "precompute", name="W")
+    assert "no loop is chosen" in w.error.reason
+    take(w, "precompute", over=("j", "k"))
+    assert w.schedule.state.nests["W"].tensor.buffer.static_shape == (8, 4)
+    w.kernel.check()
+
+
+def test_the_editor_narrows_only_a_tensor_that_allows_it(explore):
+    @wb.program
+    def twice(A, B):
+        H = A @ B
+        return H @ B
+
+    a = wb.spec((8, 8), "float16")
+    w = explore(twice, a, a)
+    take(w, "narrow")
+    assert w.schedule.state.nests["H"].tensor.buffer.dtype.name == "float16" and "narrow" not in offered(w)
+    w.kernel.check()

@@ -91,7 +91,9 @@ class Explorer(widgets.VBox):
         start = first_schedule(tunable, target, start, has_editor)
         self._failure: Error | None = None  # why the controls' configuration does not build
         self._chooser: KnobControls | ScheduleEditor = (
-            ScheduleEditor(start, tunable.base(target), partial(tunable.default, target), self._update)
+            ScheduleEditor(
+                start, tunable.base(target), target, partial(tunable.default, target), self._update
+            )
             if has_editor
             else KnobControls(tunable.space(target), start, config, self._update)
         )
