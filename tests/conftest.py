@@ -17,9 +17,10 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     """Tests, and the processes that they start, leave the user's cache alone."""
-    folder = tempfile.TemporaryDirectory(prefix="workbench-cache-")
-    os.environ["WORKBENCH_CACHE"] = folder.name
-    config.add_cleanup(folder.cleanup)
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the folder, and so compile a text once
+        folder = tempfile.TemporaryDirectory(prefix="workbench-cache-")
+        os.environ["WORKBENCH_CACHE"] = folder.name
+        config.add_cleanup(folder.cleanup)
     gc.set_threshold(50_000, 20, 100)  # Python's own thresholds would cost a fifth of the run
 
 
@@ -43,6 +44,13 @@ def _why_no_gpu():
     if find_gpu() is None:
         return "needs an NVIDIA GPU, and none was found"
     return "" if find_spec("cupy") else "needs CuPy, which is not installed"
+
+
+@pytest.fixture
+def short_survey(monkeypatch):
+    """A search ranks a few configurations instead of dozens. It is for tests that need no good one."""
+    monkeypatch.setattr("workbench.search.strategy.model_search.RANDOM_START", 3)
+    monkeypatch.setattr("workbench.search.strategy.sampler.MAX_SURVEY", 5)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Ctrl-C at any point ends the search, and leaves nothing that would hold up the next."""
 
+import dis
 import gc
 import signal
 import sys
@@ -26,6 +27,10 @@ from workbench.search.strategy.candidate_pool import CandidatePool
 from workbench.search.trials import Candidate, Outcome
 
 X = wb.spec((64,), "float32")
+# These change nothing, so an interrupt at one is the same as at the bytecode after it.
+LOADS = {
+    code for name, code in dis.opmap.items() if name.startswith(("LOAD_", "PUSH_NULL", "KW_NAMES", "PRECALL"))
+}
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +64,8 @@ def interrupted_everywhere(modules, event, work):
         frame.f_trace_opcodes = event == "opcode"
         # In a generator that is being thrown away, Python drops an exception. A real Ctrl-C sets a flag.
         place = (frame.f_code, frame.f_lasti, frame.f_back.f_code)
+        if kind == "opcode" and frame.f_code.co_code[frame.f_lasti] in LOADS:
+            return trace
         if kind == event and place not in tried and frame.f_code.co_name != "<genexpr>":
             tried.add(place)
             raised.append(place)

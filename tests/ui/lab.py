@@ -47,6 +47,7 @@ def jupyterlab(folder, home):
     }
     options = ["--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root", "--expose-app-in-browser"]
     options += ["--LabApp.extension_manager=readonly", f"--ServerApp.root_dir={folder}"]  # it asks no index
+    options += ["--LanguageServerManager.autodetect=False"]
     log = home / "jupyterlab.log"
     with log.open("w") as output:
         server = subprocess.Popen(
@@ -69,24 +70,33 @@ def _address(server, runtime, log):
 
 
 @contextmanager
-def browser_page(executable, **options):
+def browser_page(executable):
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE_S * 1000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable)
+        no_gpu = ["--disable-gpu", "--disable-software-rasterizer"]  # emulating one costs more than drawing
+        browser = playwright.chromium.launch(executable_path=executable, args=no_gpu)
         try:
-            page = browser.new_page(**{"viewport": {"width": 1280, "height": 1100}} | options)
+            page = browser.new_page(reduced_motion="reduce")
             page.set_default_timeout(PATIENCE_S * 1000)
             yield page
         finally:
             browser.close()
 
 
-def open_notebook(page, address, token, name):
-    page.goto(f"{address}lab/tree/{name}?token={token}")
+def open_lab(page, address, token):
+    page.goto(f"{address}lab?token={token}")
+    page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+
+
+def open_notebook(page, name, width=1280):
+    """Alone, in a window of this width. It waits for the kernel."""
+    page.evaluate("() => [...jupyterapp.shell.widgets('main')].forEach(tab => tab.dispose())")
+    page.set_viewport_size({"width": width, "height": 1100})
+    command(page, "docmanager:open", path=name)
     page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
     )
 
 
