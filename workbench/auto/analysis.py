@@ -192,6 +192,7 @@ class FusionGroup:
     inner: Computation | None = None  # a reduction of the rows that the root reduces, computed tile by tile
     positions: Computation | None = None  # of the `top_k` that the root is, or whose values it gathers
     factored: tuple[Computation, ...] = ()  # reductions of a few long `rows`, which an earlier launch begins
+    boxed: tuple[str, ...] = ()  # of a convolution on boxes of pixels: its matmul's row, column and depth
 
     @property
     def work(self) -> int:

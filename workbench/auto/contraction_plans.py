@@ -13,6 +13,7 @@ from workbench.auto.axis_splitting import with_split_axes
 from workbench.auto.builder import ScheduleBuilder
 from workbench.auto.fusion import Uses, computations_of, readers_of, with_epilogues
 from workbench.auto.hosting import Hosting, best_hosting
+from workbench.auto.implicit_gemm import plan_implicit_gemm
 from workbench.auto.operands import OperandPlanner, is_tiled, suits_tensor_cores
 from workbench.auto.sides import LEAST_REUSE, Sides
 from workbench.auto.templates.attention import inlined_scores
@@ -34,6 +35,8 @@ class ContractionPlans:
     recomputed: set[str] = field(default_factory=set)  # operands that are computed as tiles are filled
     producers: dict[str, str] = field(default_factory=dict)  # for a reduction, the contraction inside it
     kept: set[str] = field(default_factory=set)  # those of them that it also stores
+    # For a convolution on boxes of pixels: the names of its row, column and depth axes.
+    boxed: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def names(self) -> set[str]:
@@ -153,9 +156,13 @@ def _plan(
     """
     before, notes, planner = build.schedule, len(build.notes), OperandPlanner(build, comp)
     try:
-        hosting = _prepare(planner, readers, others, has_epilogue)
+        boxed = _on_boxes(planner)
+        hosting = Hosting() if boxed else _prepare(planner, readers, others, has_epilogue)
         is_ready = (
-            hosting.hosts or Contraction.of(planner.comp.with_aliases()) or Convolution.direct(planner.comp)
+            boxed
+            or hosting.hosts
+            or Contraction.of(planner.comp.with_aliases())
+            or Convolution.direct(planner.comp)
         )
         reason = "" if is_ready else f"its terms are not made of {MOST_OPERANDS} or fewer operands"
         names = _one_for_each_host(build, comp.name, hosting) if is_ready else []
@@ -166,6 +173,7 @@ def _plan(
         build.note(f"{comp.name} reuses its reads as a matmul does, but it gets no tiles, as {reason}.")
         return Hosting(), []
     plans.tiled.update([comp.name, *names])
+    plans.boxed.update({comp.name: boxed} if boxed else {})
     plans.recomputed.update(planner.recomputed)
     plans.producers.update(zip([host.name for host in hosting.hosts], names))
     plans.kept.update(names if hosting.keeps else ())
@@ -183,6 +191,14 @@ def _one_for_each_host(build: ScheduleBuilder, name: str, hosting: Hosting) -> l
             build.take("duplicate", name, names[-1], reader=host.name)
             build.note(f"{name} is computed again for {host.name}, as that costs less than reading it back.")
     return names
+
+
+def _on_boxes(planner: OperandPlanner) -> tuple[str, ...] | None:
+    """Prepare a convolution that tensor cores can run on boxes of its image, and name its matmul's axes."""
+    sides = Sides.of(planner.comp)
+    on_cores = sides and sides.reuse >= LEAST_REUSE and suits_tensor_cores(sides, planner.build.target)
+    convolution = Convolution.of(planner.comp) if on_cores else None
+    return plan_implicit_gemm(planner, convolution) if convolution else None
 
 
 def _prepare(planner: OperandPlanner, readers: list[Computation], others: int, has_epilogue: bool) -> Hosting:

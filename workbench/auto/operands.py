@@ -48,7 +48,7 @@ class OperandPlanner:
                 )
                 else f"In {name}, factors and conditions were moved out of the sum, or joined to an operand."
             )
-            self._refresh()
+            self.refresh()
 
     def for_convolution(self, convolution: Convolution) -> None:
         """Make the weights a tensor. A long convolution stores them with the filters last, like its tiles."""
@@ -86,6 +86,14 @@ class OperandPlanner:
                     used = _in_memory_order([a for a in side if a in part.value.variables], part.value, axes)
                     used.sort(key=lambda axis: is_byte and axis is axes[2])
                     self._precompute(part, used, rounded, self._pays_to_store(part, used, volume(other)))
+
+    def store_unless_plain(self, axes: Sequence[Var], side: Var, depth: Var) -> None:
+        """Store the 16-bit operand over these axes, unless it is a plain read along its side or the depth."""
+        for part in self._parts(axes):
+            read, rounded = _bare(part.value), isinstance(part.value, ir.Roundable)
+            is_read = isinstance(read, Element) and is_plain(read, (side, side, depth)) and not rounded
+            if not (is_read and read.dtype.itemsize == 2 and read.operands[-1] in (side, depth)):
+                self._precompute(part, [a for a in axes if a in part.value.variables], rounded, True)
 
     def for_tile(
         self,
@@ -133,7 +141,7 @@ class OperandPlanner:
             sides.reads, key=lambda read: (len(read.variables & {*comp.reducing}), comp.footprint(read))
         )
         self.fuse(_slowest_first([axis for axis in comp.reducing if volume([axis]) > 1], leader), "term")
-        self._refresh()
+        self.refresh()
 
     def fuse(self, axes: Sequence[Var], name: str) -> None:
         """Move these axes' loops together, to where the innermost is, and fuse them."""
@@ -198,9 +206,9 @@ class OperandPlanner:
             f"{stored}, as many blocks read each element" if is_stored else "computed as its tiles are filled"
         )
         build.note(f"{what}. It is {how}.")
-        self._refresh()
+        self.refresh()
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         self.comp = Computation.of(self.build.schedule.state, self.comp.name)
 
 

@@ -126,6 +126,8 @@ def _space(
     for reader, producer in plans.producers.items():
         groups[reader].producer = groups.pop(producer).root
         groups[reader].keeps_producer = producer in plans.kept
+    for name, axes in plans.boxed.items():
+        groups[name].boxed = axes
     for reader, names in stencils.items():
         groups[reader].windowed = tuple(groups.pop(name).root for name in names)
     launches = tuple(group for name, group in groups.items() if name not in plans.recomputed)

@@ -18,6 +18,7 @@ from workbench.schedule.primitives.narrow import narrow
 from workbench.schedule.primitives.online import online
 from workbench.schedule.primitives.precompute import precompute
 from workbench.schedule.primitives.remap import remap
+from workbench.schedule.primitives.repack import repack
 from workbench.schedule.primitives.scatter import scatter
 from workbench.schedule.primitives.simplify import simplify_sums
 from workbench.schedule.primitives.stack import stack
@@ -203,6 +204,22 @@ class BaseSchedule:
         After an `inline` of a reduction, the part is that reduction.
         """
         return precompute(self.state, name, loops, part, rounded)
+
+    @recorded
+    def repack(
+        self,
+        tensor: str,
+        name: str,
+        order: Sequence[int],
+        *,
+        reader: str | None = None,
+        rounded: bool = False,
+    ) -> State:
+        """Give a reader a copy of a tensor whose dimensions are in this order, slowest first.
+
+        `rounded` stores a contraction's operand in its 16-bit NumPy type.
+        """
+        return repack(self.state, tensor, name, order, reader, rounded)
 
     @recorded
     def narrow(self, tensor: str) -> State:

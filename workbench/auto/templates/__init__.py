@@ -51,7 +51,7 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
         schedule_inside(build, convolution, root, group.keeps_producer)
     elif group.inner and (nested := NestedReductions.of(root, group.inner, build.target)):
         schedule_nested_reductions(build, nested)
-    elif build.may_stage and (contraction := Contraction.of(root)):
+    elif build.may_stage and (contraction := Contraction.on_boxes(root, group.boxed) or Contraction.of(root)):
         if not (mma := contraction.matrix_instruction(build.target.capability)):
             schedule_register_tiles(build, contraction)
         elif contraction.suits_wgmma and chooses_wgmma(build, mma, volume([contraction.row])):

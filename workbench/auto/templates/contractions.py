@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workbench import ir
@@ -11,6 +12,7 @@ from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.sides import LEAST_REUSE, Sides, only_moves
 from workbench.auto.typical_sizes import expected_sizes
 from workbench.ir import Element, Reduce, Var
+from workbench.schedule.reductions import reductions_in
 
 MOST_OPERANDS = 4
 USUAL_TILE = 128  # the rows or columns of a block's results
@@ -37,6 +39,7 @@ class Contraction:
     row: Var
     column: Var
     depth: Var  # the reduction axis that tiles advance along
+    is_boxed: bool = False  # whether one side is a box of a convolution's pixels, shifted by its taps
 
     @staticmethod
     def of(comp: Computation) -> Contraction | None:
@@ -49,9 +52,20 @@ class Contraction:
         reused = min(volume([axis]) for axis in axes[:2]) >= LEAST_REUSE
         return Contraction(comp, sides.reductions, sides.reads, *axes) if is_matmul and reused else None
 
+    @staticmethod
+    def on_boxes(comp: Computation, names: Sequence[str]) -> Contraction | None:
+        """The convolution that auto/implicit_gemm.py has prepared, if it has named a matmul's axes."""
+        if not names:
+            return None
+        [total], axes = reductions_in(comp.body), {axis.name: axis for axis in comp.spatial + comp.reducing}
+        row, column, depth = (axes[name] for name in names)
+        return Contraction(comp, (total,), tuple(ir.loads(total.value)), row, column, depth, True)
+
     def matrix_instruction(self, capability: int) -> ir.MatrixInstruction | None:
         """The tensor-core instruction to use, if this sums products of operands contiguous in M, N or K."""
         found = {ir.instruction_for(node, capability, self.row) for node in self.reductions}
+        if self.is_boxed:
+            return found.pop()
         factors = (factor for node in self.reductions for factor in node.value.operands)
         axes = (self.row, self.column, self.depth)
         fits = all(self.depth in read.indices and read.indices[-1] in axes for read in self.operands)
@@ -63,7 +77,9 @@ class Contraction:
     def is_box(self) -> bool:
         """Whether a tile of results is a box in the tensor, as that of fused loops is not."""
         store, sides = self.computation.store, {self.row, self.column}
-        return not store.divisions and all(len(index.variables & sides) < 2 for index in store.indices)
+        return (self.is_boxed or not store.divisions) and all(
+            len(index.variables & sides) < 2 for index in store.indices
+        )
 
     @property
     def suits_wgmma(self) -> bool:
@@ -73,7 +89,9 @@ class Contraction:
     @property
     def may_split(self) -> bool:
         """Whether enough is known of the depth to share it among blocks."""
-        return all(size.name in expected_sizes() for size in extent(self.depth).variables)
+        return not self.is_boxed and all(
+            size.name in expected_sizes() for size in extent(self.depth).variables
+        )
 
     def tile_count(self, rows: int, columns: int) -> int:
         sides = {self.row: rows, self.column: columns}
@@ -86,11 +104,14 @@ class Contraction:
 
     def tile_bytes(self, rows: int, columns: int, depth: int) -> int:
         """The shared memory for one tile of every operand."""
-        tile: dict[ir.Expr, int] = {self.row: rows, self.column: columns, self.depth: depth}
-        sizes = (
-            math.prod(tile.get(i, 1) for i in read.indices) * read.dtype.itemsize for read in self.operands
-        )
-        return sum(sizes)
+        tile = {self.row: rows, self.column: columns, self.depth: depth}
+        cells = (math.prod(tile.get(axis, 1) for axis in read.variables) for read in self.operands)
+        return sum(count * read.dtype.itemsize for count, read in zip(cells, self.operands))
+
+    def steps(self, depth: int) -> int:
+        """How many tiles of this depth make one pass of the pipeline."""
+        taps = [axis for axis in self.computation.reducing if self.is_boxed and axis is not self.depth]
+        return math.ceil(volume([self.depth]) / depth) * volume(taps)
 
     def describe(self) -> str:
         m, n, k = (f"{axis.name} ({axis.stop})" for axis in (self.row, self.column, self.depth))
@@ -175,7 +196,7 @@ def choose_tiling(
     depth = build.choose("tile_depth", depths, (modest or depths[:1])[-1])
 
     # Software pipelining needs asynchronous copies. A long loop always gains, so it gets 2 stages or more.
-    steps = math.ceil(length / depth)
+    steps = contraction.steps(depth)
     most = max(min(buffers_in(room, depth), steps, _MOST_BUFFERS), 1) if target.has_async_copy else 1
     # A computed tile is filled by ordinary loads, and more blocks hide those better than more stages do.
     ahead = min(
@@ -210,4 +231,6 @@ def outer_loops(
             f"{comp.name} has too few tiles to fill the GPU, so {tiling.parts} blocks share each (split-K)."
         )
     long = build.loops(comp.name, [axis for axis in comp.reducing if axis is not depth])
+    if contraction.is_boxed:  # one pipeline runs through all the taps
+        long, step = [], build.fuse([*long, step], "step")
     return build.loops(comp.name, comp.spatial), part, [*long, step]

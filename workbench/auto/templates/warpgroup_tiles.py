@@ -8,6 +8,7 @@ import math
 from itertools import product
 
 from workbench import ir
+from workbench.arith import bounds, simplify
 from workbench.auto.analysis import is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import Contraction, Tiling, outer_loops
@@ -17,6 +18,7 @@ from workbench.targets import WIDEST_ACCESS
 ROWS = 64  # of one wgmma
 _MOST_ACCUMULATORS = 128  # of a thread
 _ROW_BYTES = 128  # of an operand's tile along the depth, which is the widest swizzle
+_LEAST_SWIZZLE = 32  # bytes
 _MOST_BUFFERS, _LEAST_BUFFERS = 6, 3
 _BARRIER_BYTES = 2048  # set aside for mbarriers, and for the alignment of tiles
 _LEAST_STEPS = 8  # of a block in split-K
@@ -47,6 +49,7 @@ def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: i
     # Threads that fill tiles stop computing meanwhile, so a second block should cover for them.
     resident = 1 if len(bulk) == len(contraction.operands) else 2
     rows, columns = _choose_tile(build, contraction, resident)
+    resident = 2 if rows == ROWS else resident  # and so should one for a warpgroup that is alone
     deepest = _ROW_BYTES // mma.a.dtype.itemsize
     length = volume([contraction.depth])
     depths = [depth for depth in powers_of_two(k, 2 * deepest) if depth < 2 * length] or [k]
@@ -65,7 +68,7 @@ def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: i
     modest = [depth for depth in depths if depth <= deepest and buffers_in(resident, depth) >= wanted]
     depth = build.choose("tile_depth", depths[-3:], (modest or depths[:1])[-1])
     most = max(min(buffers_in(1, depth), _MOST_BUFFERS), 1)
-    usual = min(max(buffers_in(resident, depth), 2), most)
+    usual = min(max(buffers_in(resident, depth), 2), most, 2 if contraction.computes_operand(build) else most)
     buffers = build.choose("buffers", range(min(2, most), most + 1), usual)
     tiles = contraction.tile_count(rows, columns)
     spare = min(target.multiprocessors * resident // tiles, math.ceil(length / depth) // _LEAST_STEPS)
@@ -90,9 +93,24 @@ def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: i
         build.stage_operand(read.buffer.name, steps[-1], swizzle=True, buffers=buffers, **options)
     if is_staged and not part:
         options = {"bulk": True} if copies_in_bulk(build, comp.buffer) else {}
-        build.take("stage", comp.name, "shared", at=tile, swizzle=True, **options)
+        if _result_row(contraction, tiling) * comp.buffer.dtype.itemsize % _LEAST_SWIZZLE == 0:
+            options["swizzle"] = True
+        build.take("stage", comp.name, "shared", at=tile, **options)
     if bulk and build.choose("producer", (False, True), True):
         build.take("specialize", comp.name)
+
+
+def _result_row(contraction: Contraction, tiling: Tiling) -> int:
+    """The length of the rows of a tile of results."""
+    last, sides = (
+        contraction.computation.store.indices[-1],
+        {contraction.row: tiling.rows, contraction.column: tiling.columns},
+    )
+    tile = {
+        var: ir.variable(var.name, 0, sides.get(var, 1)) for var in last.variables if var.role is ir.Role.LOOP
+    }
+    low, high = bounds(simplify(ir.substitute(last, tile)))
+    return int(high - low + 1)
 
 
 def _choose_tile(build: ScheduleBuilder, contraction: Contraction, resident: int) -> tuple[int, int]:

@@ -68,7 +68,9 @@ class Accumulation:
             if loop.is_reduction:
                 (self.split_k if loop.axis in BLOCK_AXES else self.reducing).append(loops[-1])
         cores = WarpgroupCores if nest.instruction == "wgmma" else TensorCores
-        self.cores = cores(computation, loops, self.values, target) if nest.tensorized else None
+        self.cores = (
+            cores(computation, loops, self.values, target, placements.on_chip) if nest.tensorized else None
+        )
         # Vectorized loops move innermost. Only placements depend on the order of a nest's loops.
         for lanes in [loop for loop in loops[:-1] if loop.kind is ir.LoopKind.VECTORIZED and not self.cores]:
             if not any(map(placements.at, loops[loops.index(lanes) :])):

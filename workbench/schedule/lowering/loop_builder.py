@@ -255,11 +255,10 @@ def _without_idle_waves(domain: IterationDomain, nest: Nest, stagings: Sequence[
         return domain
     loop, wave, inner = nest.loops[depth], domain.variables[depth], domain.variables[depth + 1 :]
     for guard in domain.guards if inner and loop.key not in nest.tensorized else ():
-        if guard.edge_of is None and not guard.is_reduction and guard.condition.variables.isdisjoint(inner):
-            if (stop := _as_stop(guard.condition, ir.loop(wave, kind=loop.kind, axis=loop.axis))) is not None:
-                return domain._replace(
-                    guards=[g for g in domain.guards if g is not guard], stops={wave: stop}
-                )
+        if guard.edge_of is not None or guard.is_reduction or not guard.condition.variables.isdisjoint(inner):
+            continue
+        if (stop := _as_stop(guard.condition, ir.loop(wave, kind=loop.kind, axis=loop.axis))) is not None:
+            return domain._replace(guards=[g for g in domain.guards if g is not guard], stops={wave: stop})
     return domain
 
 

@@ -1,11 +1,12 @@
 """The three innermost loops of a contraction as one warp's `ldmatrix` and `mma.sync` instructions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from workbench import ir
 from workbench.arith import linear, simplify
 from workbench.errors import ScheduleError
+from workbench.schedule.lowering.edges import Edges
 from workbench.schedule.lowering.launches import TensorComputation
 from workbench.schedule.lowering.leaves import LeafTable
 from workbench.targets import WARP, Target
@@ -34,6 +35,7 @@ class TensorCores:
         loops: list[ir.For],
         values: dict[ir.Var, ir.Expr],
         target: Target,
+        on_chip: Collection[ir.Buffer],
     ) -> None:
         nest, self.name = computation.nest, computation.nest.name
         is_innermost = tuple(loop.key for loop in nest.loops[-3:]) == nest.tensorized
@@ -44,7 +46,10 @@ class TensorCores:
         # By the fold's number. A softmax's own total has no columns, and needs no product.
         self.operands: dict[int, tuple[ir.Element | None, ir.Element]] = {}
         for number, fold in enumerate(computation.folds):
-            term = simplify(ir.substitute(fold.values[-1], values))
+            term = fold.values[-1]
+            for tensor in term.buffers.difference(on_chip):  # a tile holds zeros beyond the edges
+                term = Edges.zeros(tensor).applied_to(term)
+            term = simplify(ir.substitute(term, values))
             if not isinstance(fold.reducer, ir.ExpSumReducer):
                 self.operands[number] = self._operands(fold.reducer.name, term)
             elif self.j in term.variables:

@@ -61,7 +61,7 @@ def stage(
     widest = WIDEST_ACCESS // buffer.dtype.itemsize
     group = widest if swizzle is True else whole_number("stage", culprit, "swizzle", swizzle or 0, 0)
     if layout is not None:
-        _require_order("stage", buffer, "layout", layout)
+        require_order("stage", buffer, "layout", layout)
     staging = Staging(
         tensor,
         Scope(scope),
@@ -120,7 +120,7 @@ def _refuse_if_scattered(state: State, step: str, tensor: str) -> None:
 def layout(state: State, tensor: str, order: Sequence[int]) -> State:
     """Replace an input by the array that holds it, whose dimensions are in this order."""
     old = state.buffer("lay out", tensor)
-    _require_order("lay out", old, "order", order)
+    require_order("lay out", old, "order", order)
     if old not in state.graph.inputs:
         raise ScheduleError("lay out", repr(tensor), "it is not an input", "name one of the program's arrays")
     if tensor in state.layouts or any(staging.tensor == tensor for staging in state.stagings):
@@ -139,7 +139,7 @@ def layout(state: State, tensor: str, order: Sequence[int]) -> State:
     return replace(state, graph=graph, layouts={**state.layouts, tensor: tuple(order)})
 
 
-def _require_order(step: str, tensor: Buffer, name: str, order: Sequence[int]) -> None:
+def require_order(step: str, tensor: Buffer, name: str, order: Sequence[int]) -> None:
     dimensions = list(range(len(tensor.shape)))
     is_numbers = isinstance(order, list | tuple) and all(type(entry) is int for entry in order)
     if not is_numbers or sorted(order) != dimensions:
