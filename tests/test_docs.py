@@ -1,13 +1,12 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
-import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests.support.scripts import run_script
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,17 +36,16 @@ def anchors(page):
 def test_the_examples_run_in_order(page, tmp_path):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(script_of(page.read_text("utf-8")), "utf-8")
-    settings = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg", "PYTHONUTF8": "1"}
-    run = subprocess.run(
-        [sys.executable, script],
-        cwd=tmp_path,
-        env=os.environ | settings,
-        capture_output=True,
-        encoding="utf-8",
-    )
-    if "No module named 'torch'" in run.stderr and not find_spec("torch"):
+    status, printed = run_script(script, {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)})
+    if "No module named 'torch'" in printed and not find_spec("torch"):
         pytest.skip("the rest of the page needs PyTorch")
-    assert run.returncode == 0, run.stderr[-3000:]
+    assert status == 0, printed[-3000:]
+
+
+def test_an_example_that_fails_is_reported_on_its_line(tmp_path):
+    (script := tmp_path / "page.py").write_text(script_of("Words.\n```python\nassert 1 + 1 == 3\n```\n"))
+    status, printed = run_script(script, {})
+    assert status == 1 and 'page.py", line 3' in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
