@@ -22,6 +22,7 @@ from tests.course.lessons import (
     solutions,
     starting_points,
 )
+from workbench import ir
 from workbench.api import HandwrittenCode, Schedule
 from workbench.cli.lab import copy_course
 from workbench.course.exercises.spaces import points_of
@@ -342,6 +343,82 @@ def test_10_reuse_pays_until_registers_spill(lesson):
     assert falls([times[2], np.maximum(*times[:2])], by=1.4)
     for tile in (16, 32, 64):
         assert falls([ten.time(tile=tile, each=16), ten.time(tile=tile, each=8)], by=1.4)
+
+
+def loops_over_steps(schedule):
+    loops = ir.find_all(kernel_of(schedule).functions[0].body, ir.For)
+    return [str(loop) for loop in loops if loop.var.name == "step"]
+
+
+def test_10_each_step_for_hopper_shows_in_the_inner_loop(lesson):
+    ten = lesson(10)
+    (wgmma,), (bulk,), (producer, consumers), _ = map(loops_over_steps, ten.hopper.values())
+    ten.says("No fragment is loaded any more")
+    assert "ldmatrix" in kernel_of(ten.more_steps["5. swizzled, prefetched"]).source
+    assert "ldmatrix" not in kernel_of(ten.hopper["6. wgmma"]).source
+    for name in ("async_fence", "warpgroup_fence", "warpgroup_commit", "warpgroup_wait"):
+        ten.says(f"| `{name}` |")
+        assert f" {name}(" in wgmma
+    ten.says("The block's barrier has left the loop")
+    assert " barrier()" in wgmma and " barrier()" not in bulk
+    ten.says("`B` takes four copies")
+    assert bulk.count("bulk_load(B_shared") == 4
+    ten.says("One loop becomes two")
+    assert "bulk_load" in producer and "bulk_load" not in consumers
+    assert "warpgroup_multiply" in consumers and "warpgroup_multiply" not in producer
+
+
+def test_10_what_is_predicted_for_hopper(lesson):
+    ten = lesson(10)
+    before = predicted(ten.more_steps["5. swizzled, prefetched"])
+    wgmma, bulk, producer, persistent = map(predicted, ten.hopper.values())
+    ten.says("shared memory is still the bottleneck")
+    ten.says("`wgmma` takes the bottleneck off shared memory, and bulk copies save more than half")
+    assert before.bottleneck == "shared" != wgmma.bottleneck and bulk.requests < wgmma.requests / 2
+    assert falls([before.time_ms, wgmma.time_ms], by=1.3)
+    ten.says("The block grows by a warpgroup for its producer")
+    assert (bulk.launches[0].block, producer.launches[0].block) == ((128, 2, 1), (128, 3, 1))
+    ten.says("so it predicts no gain for them")
+    assert min(producer.time_ms, persistent.time_ms) > 0.97 * bulk.time_ms
+    ten.says("One of these blocks fills a multiprocessor")
+    assert producer.launches[0].work.occupancy.blocks == 1
+    ten.says("one block for each of the 132 multiprocessors")
+    assert persistent.launches[0].grid == (persistent.target.multiprocessors, 1, 1)
+    ten.says("Both are lines")
+    assert min(ten.memory_ms[1], ten.memory_ms[128]) > 1.5 * ten.memory_ms[8]
+
+
+@pytest.mark.parametrize(
+    ("words", "dropped", "fault"),
+    [
+        ("while the tensor cores were still reading it", ir.WarpgroupWait, "tile in use.*wgmma"),
+        ("Who waits for ever?", ir.WarpArrive, r"never finishes: thread \(0, 2, 0\).*step_empty"),
+        ("Then try `ir.WarpgroupFence`", ir.WarpgroupFence, "missing fence"),
+    ],
+)
+def test_10_a_dropped_wait_is_a_fault(lesson, words, dropped, fault):
+    ten = lesson(10)
+    ten.says(words)
+    with pytest.raises(wb.Error, match=fault):
+        ten.small.build("sim", passes=ten.without(dropped))(ten.r, ten.r)
+
+
+def test_10_who_gets_which_instruction(lesson):
+    ten = lesson(10)
+    ten.says("the threads copy the tiles, as in step 6, and a note says why")
+    assert "bulk_load" not in ten.ragged.source and "wgmma" in ten.ragged.source
+    assert all("200 bytes" in note for note in ten.ragged.passes["schedule"].notes[:2])
+    ten.says("none of steps 6 to 9 has been timed on a GPU")
+    ten.says("A default schedule stops at step 5")
+    assert "wgmma" not in ten.matmul.kernel(ten.h, ten.h, target="sim").source
+    ten.says("it also stores `C` by a bulk copy")
+    asked = ten.matmul.schedule_with({"instruction": "wgmma"}, ten.h, ten.h, target="sim")
+    assert {"raster", "persistent", "specialize"} < {step.name for step in asked.steps}
+    assert "bulk_store" in kernel_of(asked).source
+    ten.says("`float32` gets tensor cores only if you ask")
+    for name, (function, x, target) in ten.others.items():
+        source = wb.program(function).kernel(x, x, target=target).source
+        assert ("mma.sync" in source) == (not name.startswith("float32"))
 
 
 def test_11_the_game_takes_several_moves(lesson):

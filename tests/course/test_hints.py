@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import sympy
 
 import workbench as wb
 from tests.course import test_cuda_hints
@@ -362,6 +363,33 @@ def test_10_2():
     for slow in (me.plain, me.tiled(me.plain, 16, 1)):
         me.follows(slow, "Keep on_tensor_cores", right)
     me.solves(padded(24, 24), me.in_shared(cores, pad=8, buffers=2))
+
+
+def test_10_3():
+    me = Learner("10.3")
+
+    def ring(buffers, **tile):
+        return me.in_bulk(me.a_block_each(me.on_warpgroups(me.plain, **tile)), buffers)
+
+    me.follows(
+        *(me.start, "bulk=True", ring(4), "Raise `buffers`", ring(6), "smaller tiles"),
+        *(ring(6, columns=128), "Add specialize()", ring(6, columns=128).specialize(), "no bearing on reuse"),
+        ring(6, depth=32).specialize(),
+    )
+
+
+def test_10_4():
+    me = Learner("10.4")
+
+    def banded(band, columns=64, blocks=9):
+        return me.persistent(me.in_bulk(me.on_warpgroups(me.plain, 1, columns, 16)), band, blocks)
+
+    me.follows(
+        *(banded(1, columns=128), "columns=64", banded(1, blocks=1), "blocks=9"),
+        *(banded(2), "128 rows of A and 320 columns of B. Raise", banded(4), "Lower", banded(3)),
+    )
+    me.plain = me.matmul.schedule(wb.spec((sympy.Symbol("rows"), 16), "float16"), me.n)
+    me.solves(banded(3))
 
 
 def test_11_1():
