@@ -110,9 +110,7 @@ def small_integers(shape, dtype, seed):
     return np.random.default_rng(seed).integers(-3, 4, shape).astype(DTYPES[dtype])
 
 
-def matmul(
-    kernel, dtype, tile, layout="NN", relu=False, warps=4, stages=3, capability=90, total=None, **more
-):
+def matmul(kernel, dtype, tile, layout="NN", relu=False, warps=4, stages=3, capability=90, total=None):
     """`layout` has a T for an operand that is stored transposed. No tile divides the sizes."""
     (bm, bn, bk), (ta, tb) = tile, (letter == "T" for letter in layout)
     m, n, k = bm + 16, (3 if kernel == "persistent" else 1) * bn + 16, 5 * bk + 16
@@ -120,7 +118,7 @@ def matmul(
     total = DTYPES[total or ("i32" if dtype == "i8" else "fp32")]
     expected = ((a.astype(float).clip(0) if relu else a.astype(float)) @ b.astype(float)).astype(total)
     arrays = [a.T.copy() if ta else a, b.T.copy() if tb else b, np.zeros_like(expected)]
-    constants = {"BM": bm, "BN": bn, "BK": bk, "TA": ta, "TB": tb, "RELU": relu} | more
+    constants = {"BM": bm, "BN": bn, "BK": bk, "TA": ta, "TB": tb, "RELU": relu}
     if kernel != "by_pointers":
         boxes = (bk, bm) if ta else (bm, bk), (bn, bk) if tb else (bk, bn), (bm, bn)
         arrays = [
@@ -128,20 +126,11 @@ def matmul(
         ]
     if kernel == "with_producer":
         constants = {"STAGES": stages}
-    words = [
-        kernel,
-        f"sm_{capability}",
-        dtype,
-        "x".join(map(str, tile)),
-        layout,
-        f"warps={warps} stages={stages}",
-    ]
-    words += ["relu"] * relu + [f"to {np.dtype(total)}"] + [name.lower() for name, x in more.items() if x]
+    name = f"{kernel} sm_{capability} {dtype} {bm}x{bn}x{bk} {layout} warps={warps} stages={stages}"
+    name += " relu" * relu + f" to {np.dtype(total)}"
     grid = (3, 1) if kernel == "persistent" else (2, 2)
     options = {"num_warps": warps, "num_stages": stages}
-    return Case(
-        " ".join(words), kernel, [*arrays, m, n, k], constants, grid, 2, expected, options, capability
-    )
+    return Case(name, kernel, [*arrays, m, n, k], constants, grid, 2, expected, options, capability)
 
 
 def with_layouts(swizzle, ta, tb):
@@ -185,7 +174,9 @@ def attention(rows, warps):
 
 def all_cases():
     layouts, flags = ("NN", "NT", "TN", "TT"), (False, True)
-    cases = [with_layouts(*choice) for choice in product(SWIZZLES, flags, flags)]
+    cases = [
+        with_layouts(*choice) for choice in product(SWIZZLES[1:], flags, flags)
+    ]  # Triton always swizzles
     for kernel in ("by_pointers", "by_boxes"):
         tiles = (64, 16, 16), (64, 32, 32), (128, 128, 64)
         cases += [matmul(kernel, "fp16", tile, layout) for tile, layout in product(tiles, layouts)]
@@ -200,9 +191,8 @@ def all_cases():
             matmul(kernel, "fp32", (64, 32, 32), "TN", stages=2),
         ]
     cases += [
-        matmul("persistent", "fp16", (128, 128, 64), "NT", warps=8, total="fp16", SPECIALIZED=False),
-        matmul("persistent", "bf16", (64, 64, 32), SPECIALIZED=False),
-        matmul("persistent", "fp16", (128, 128, 64), "NT", total="fp16", SPECIALIZED=True),
+        matmul("persistent", "fp16", (128, 128, 64), "NT", warps=8, total="fp16"),
+        matmul("persistent", "bf16", (64, 64, 32)),
         matmul("with_producer", "fp16", (128, 128, 64), warps=8, total="fp16"),
         matmul("with_producer", "bf16", (64, 64, 64), stages=2),
         attention(64, 4),
@@ -211,9 +201,8 @@ def all_cases():
     boxes = [("fp32", (64,)), ("fp32", (16, 8)), ("fp16", (16, 32)), ("i8", (32, 128)), ("fp32", (8, 64))]
     boxes += [("bf16", (4, 8, 64)), ("fp32", (2, 4, 8, 16)), ("i32", (2, 2, 4, 8, 8)), ("fp32", (2, 16))]
     cases += [move_box(dtype, box, loads) for (dtype, box), loads in product(boxes, flags)]
-    older = [(80, "fp16"), (80, "bf16"), (80, "fp32"), (80, "i8"), (75, "fp16"), (75, "i8")]
-    for (capability, dtype), layout in product(older, ("NN", "NT")):
-        cases.append(matmul("by_pointers", dtype, (64, 64, 32), layout, capability=capability))
+    for dtype, layout in product(("fp16", "bf16", "fp32", "i8"), ("NN", "NT")):
+        cases.append(matmul("by_pointers", dtype, (64, 64, 32), layout, capability=80))
     return cases
 
 

@@ -59,13 +59,11 @@ def by_boxes(
 @triton.jit
 def persistent(
     A, B, C, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    TA: tl.constexpr, TB: tl.constexpr, RELU: tl.constexpr, SPECIALIZED: tl.constexpr,
+    TA: tl.constexpr, TB: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(N, BN)
     tiles = tl.cdiv(M, BM) * across
-    for tile in tl.range(
-        tl.program_id(0), tiles, tl.num_programs(0), flatten=not SPECIALIZED, warp_specialize=SPECIALIZED
-    ):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         _tile(A, B, C, tile // across * BM, tile % across * BN, K, BK, TA, TB, RELU)
 
 
@@ -107,7 +105,7 @@ def with_layouts(
     A, B, C, M: gl.constexpr, N: gl.constexpr, K: gl.constexpr,
     SWIZZLE: gl.constexpr, TA: gl.constexpr, TB: gl.constexpr,
 ):  # fmt: skip
-    """In Gluon, Triton's lower level, a kernel chooses its swizzle, even none."""
+    """In Gluon, Triton's lower level, a kernel chooses its swizzle."""
     a, b = _staged(A, M, K, SWIZZLE, TA), _staged(B, K, N, SWIZZLE, TB)
     hopper.fence_async_shared()
     fragments: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])

@@ -102,7 +102,7 @@ def streams_of(sample: PtxSample) -> dict[Stream, Mapping[str, float]]:
     alike: dict[object, dict[object, list[PtxAccess]]] = defaultdict(lambda: defaultdict(list))
     origins = {}
     for access, sweep in sample.sweeps.items():
-        origins[access] = found = sample.first_threads.origins_of(access.step, access.buffer)
+        origins[access] = found = sample.origins_of(access)
         # Strides that depend on data are only roughly alike.
         strides = tuple(round(4 * log2(stride + 1)) for stride, _ in sweep.loop_strides())
         moves = None if found is None else tuple(found[1 << np.arange(len(found).bit_length() - 1)] != 0)

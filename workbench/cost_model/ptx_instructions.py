@@ -177,6 +177,7 @@ def round_trips(sample: PtxSample, registers: int, miss_rates: Mapping[PtxAccess
     requests: dict[Instruction, float] = defaultdict(float)
     words: dict[Instruction, float] = defaultdict(float)
     misses: dict[Instruction, float] = defaultdict(float)
+    moved: dict[Instruction, float] = defaultdict(float)
     stores = set()
     for access, counts in sample.accesses.items():
         if access.scope == "global":
@@ -185,6 +186,7 @@ def round_trips(sample: PtxSample, registers: int, miss_rates: Mapping[PtxAccess
                 stores.add(one)
             if access.kind == "load" or (one.name == "atom" and one in sample.sliced.kept):
                 requests[one] += counts["requests"]
+                moved[one] += counts["bytes"]
                 misses[one] += counts["sectors"] * miss_rates.get(access, 1)
                 words[one] += counts["requests"] * max(access.width / 4, 1) * (one.name != "cp")
     waits = 0.0
@@ -207,6 +209,10 @@ def round_trips(sample: PtxSample, registers: int, miss_rates: Mapping[PtxAccess
         for (loop, *_), loads in batches.items():
             iterations = max(min(runs[one], requests[one]) for one in loads)
             ahead = _unroll_factor(loop, decoded, sample, stores) if loop else 1
+            if all(map(is_block_transfer, loads)):
+                # One warp starts them, and all wait. Shared memory has room for the tiles that are in flight.
+                stages = sample.shared_bytes * iterations // max(sum(moved[one] for one in loads), 1)
+                iterations, ahead = iterations * sample.launch.warps, int(max(stages - 1, 1)) if loop else 1
             most = waits_for(sum(words[one] for one in loads), iterations / ahead, registers)
             waits += min(most, sum(misses[one] for one in loads))
     return waits

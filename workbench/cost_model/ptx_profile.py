@@ -132,7 +132,7 @@ class PtxLaunchProfile(LaunchFigures):
         self, streams: Mapping[Stream, Mapping[str, float]], registers: int, spill_bytes: int, follows: bool
     ) -> Workload:
         sample, launch, target = self.sample, self.sample.launch, self.sample.launch.target
-        shared_bytes = sample.program.static_shared_bytes + launch.shared
+        shared_bytes = sample.shared_bytes
         fit = occupancy(target, launch.threads, registers, shared_bytes)
         instructions: dict[str, float] = defaultdict(float)
         for units in self.line_instructions.values():
@@ -161,6 +161,9 @@ class PtxLaunchProfile(LaunchFigures):
         miss_rates = {
             a: moved / SECTOR / streams[s]["sectors"] for s, moved in missed.items() for a in s.accesses
         }
+        bulk_lines = sum(
+            n["lines"] for a, n in sample.accesses.items() if is_block_transfer(a.step.instruction)
+        )
         return Workload(
             target,
             launch.blocks,
@@ -172,7 +175,7 @@ class PtxLaunchProfile(LaunchFigures):
             **cache_traffic(target, busy, streams, resident, shared_bytes),
             round_trips=ptx_instructions.round_trips(sample, registers, miss_rates),
             prefetches=any(access.step.instruction.name == "cp" for access in sample.accesses),
-            l1_lines=total("lines", "global", "local") + spills,
+            l1_lines=total("lines", "global", "local") - bulk_lines + spills,
             l1_wavefronts=total("l1 wavefronts", "global", "local") + spills,
             wavefronts=total("merged wavefronts", "shared")
             + total("serialized", "shared")

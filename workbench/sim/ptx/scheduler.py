@@ -77,9 +77,10 @@ class Scheduler:
 
     def deadlock(self, unstarted: int = 0) -> Fault:
         """The fault of a group that nothing can free. `unstarted` blocks found no room on the GPU."""
-        if not self.stuck:
+        asleep = reduce(either, (path.mask for path, _ in self.stuck), False)
+        if asleep is False or self.room.has_split_warpgroup(asleep):
             return self.room.deadlock()
-        if fault := self.state.barriers.stalled(reduce(either, (path.mask for path, _ in self.stuck))):
+        if fault := self.state.barriers.stalled(asleep):
             return fault
         path, loop = min(self.stuck, key=lambda stuck: (stuck[1].reads_memory, stuck[0].position))
         why, case = "repeats this loop for ever", ""

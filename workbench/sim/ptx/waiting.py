@@ -210,6 +210,14 @@ class WaitingRoom:
         )
         return self.state.source.fault("divergent warp", reason, step.site, threads=(thread, other))
 
+    def has_split_warpgroup(self, asleep: Mask) -> bool:
+        """Whether part of a warpgroup waits at a `wgmma` for a rest that is not merely `asleep` in a loop."""
+        at_wgmma = (waiter.path.mask for waiter in self.waiters if waiter.step.waits is Waits.WARPGROUP)
+        waiting, late = (
+            self.group.to_warpgroups(one, False).any(1) for one in (reduce(either, at_wgmma, False), asleep)
+        )
+        return bool((waiting & ~late).any())
+
     def deadlock(self) -> Fault:
         """The fault of the first waiter, when no thread is left that could free it. It may raise that."""
         group, state = self.group, self.state

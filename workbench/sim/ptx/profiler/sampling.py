@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -40,9 +41,11 @@ class PtxSample:
         self.program, self.launch, self.sliced = program, launch, sliced(program)
         variables = [v for one in program.functions.values() for v in one.function.variables.values()]
         self.local_bytes = sum(variable.size for variable in variables if variable.space == "local")
+        self.shared_bytes = program.static_shared_bytes + launch.shared
         most = self._most_blocks(1)
         first = np.arange(min(launch.blocks, _FIRST_BLOCKS, most))
-        self.first_threads = first_threads(self.sliced, launch, first)
+        self._alone = cache(partial(first_threads, self.sliced, launch, first))
+        self.first_threads = self._alone()
         counts = self._plan()
         stretches = {
             axis: stretches_of(self.sliced, launch, number, most)
@@ -84,8 +87,15 @@ class PtxSample:
         ]
         self.notes = tuple(dict.fromkeys(notes))
 
+    def origins_of(self, access: PtxAccess) -> Value | None:
+        """For each of the first blocks, how far an access is from the first block's, if that is known."""
+        found = self.first_threads.origins_of(access.step, access.buffer)
+        if found is None and "bulk" in access.step.instruction.modifiers:  # a producer warp's
+            return self._alone(self.sweeps[access].lane[:3]).origins_of(access.step, access.buffer)
+        return found
+
     def _most_blocks(self, threads: int) -> int:
-        stored = self.program.static_shared_bytes + self.launch.shared + threads * self.local_bytes
+        stored = self.shared_bytes + threads * self.local_bytes
         return max(min(_MOST_THREADS // threads, _STORED_BYTES // max(stored * self.sliced.has_stores, 1)), 1)
 
     def _plan(self) -> dict[Any, int]:

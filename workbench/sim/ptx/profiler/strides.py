@@ -19,6 +19,7 @@ from workbench.sim.ptx.profiler.counted_loops import FEWEST_SAMPLES
 from workbench.sim.ptx.profiler.slice_runner import MadeAccess, SliceRunner, run_slice
 from workbench.sim.ptx.profiler.sliced_program import SlicedProgram
 from workbench.sim.ptx.steps import PtxStep
+from workbench.targets import THREAD_AXES
 
 Lane = tuple[int, ...]  # a thread's index along the axes of a value
 
@@ -71,8 +72,13 @@ class FirstThreads(SliceRunner):
         return np.broadcast_to(base, self.group.shape).ravel() - base.item(0)
 
 
-def first_threads(sliced: SlicedProgram, launch: PtxLaunch, blocks: Value) -> FirstThreads:
-    return run_slice(FirstThreads, sliced, launch, BlockGroup(LaunchShape(launch.grid, (1, 1, 1)), blocks))
+def first_threads(
+    sliced: SlicedProgram, launch: PtxLaunch, blocks: Value, thread: Lane = (0, 0, 0)
+) -> FirstThreads:
+    """`thread` has the z, y and x of the one to run, which may be the first of a later warp."""
+    group = BlockGroup(LaunchShape(launch.grid, (1, 1, 1)), blocks)
+    group.ids |= dict(zip(THREAD_AXES, map(np.int64, thread[::-1])))
+    return run_slice(FirstThreads, sliced, launch, group)
 
 
 @dataclass
