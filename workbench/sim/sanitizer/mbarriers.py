@@ -118,17 +118,19 @@ class BarrierObjects:
     def stalled(self, mask: Mask = True) -> Fault | None:
         """The fault of these threads, which cannot go on, if any of them waits for an `mbarrier`.
 
-        Of several, it names the likeliest cause: wrong bytes, then missing arrivals, then a phase not begun.
+        Of several, it names the likeliest cause: wrong bytes, missing arrivals, a phase that the thread has
+        missed, and last one that has not begun.
         """
         found = []
         for (site, place), waiting in self.waiting.items():
             state = self.states[place]
-            causes = {
-                "bytes": (state.expected != state.delivered) & (state.pending == 0),
-                "arrivals": state.pending < state.count,
-                "parity": True,
-            }
-            for rank, (case, applies) in enumerate(causes.items()):
+            causes = [
+                ("bytes", (state.expected != state.delivered) & (state.pending == 0)),
+                ("arrivals", state.pending < state.count),
+                ("parity", self.clocks.known[self.clocks.agent(place)] < state.clock),
+                ("parity", True),
+            ]
+            for rank, (case, applies) in enumerate(causes):
                 if (threads := both(both(waiting, mask), applies)) is not False:
                     found.append((rank, site, case, place, threads))
         if not found:
