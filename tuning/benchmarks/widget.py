@@ -1,6 +1,6 @@
 """How long the workbench takes to follow a moved control, in each view, and whether its memory stays flat.
 
-    python -m tuning.benchmarks.widget [--moves 12] [--updates 1000] [--cuda] [--json FILE]
+    python -m tuning.benchmarks.widget [NAME ...] [--moves 12] [--updates 1000] [--cuda] [--json FILE]
 
 A move is timed from setting the control's value until ipywidgets has the new HTML. The browser's
 own drawing is not counted. The kernels are for the simulated H100, with the knobs of their derived spaces.
@@ -23,17 +23,21 @@ import numpy as np
 
 import workbench as wb
 from tuning.benchmarks.four_kernels import matmul, saxpy, softmax, transpose
+from tuning.benchmarks.workloads import WORKLOADS
 from workbench.ui.widget.source_editor import TYPING_PAUSE_S
 from workbench.ui.widget.viewer import VIEWS
 
 BUDGET_MS = 100
 VECTOR, MATRIX = wb.spec((2**24 + 3,), "float32"), wb.spec((4096, 4096), "float32")
+HALVES = wb.spec((4096, 4096), "float16")
 PROBLEMS = {
     "saxpy": (saxpy, 2.0, VECTOR, VECTOR),
     "transpose": (transpose, MATRIX),
     "softmax": (softmax, MATRIX),
     "matmul": (matmul, MATRIX, MATRIX),
+    "float16 matmul": (matmul, HALVES, HALVES),
 }
+OTHERS = "energy", "cluster_sums", "segment_peaks", "best_matches", "window_attention", "whitened_scores"
 TRANSPOSE = """
 __global__ void transpose(const float* A, float* T, int rows, int cols) {
     __shared__ float tile[TILE][TILE + PAD];
@@ -64,12 +68,21 @@ def summary(times):
     return {"median": statistics.median(times), "worst": max(times)}
 
 
+def problem_of(name):
+    """A program and its arguments: one of PROBLEMS, or a workload at its large size."""
+    if name in PROBLEMS:
+        return PROBLEMS[name]
+    workload = WORKLOADS[name]
+    return workload.program, *workload.arguments(workload.sizes[-1])
+
+
 def latencies(problem, moves, clock):
+    """The milliseconds of each move, by view."""
     explorer, chance, found = wb.explore(*problem, space="auto", target="sim"), random.Random(0), {}
     explorer.pin()
     for view in VIEWS:
         explorer.view = view
-        found[view] = summary([timed_move(explorer, chance, clock) for _ in range(moves)])
+        found[view] = [timed_move(explorer, chance, clock) for _ in range(moves)]
     explorer.close()
     return found
 
@@ -162,12 +175,17 @@ def cuda_figures(options, clock):
 
 
 def schedule_figures(options, clock):
-    found = {name: latencies(problem, options.moves, clock) for name, problem in PROBLEMS.items()}
-    print(f"Median / worst milliseconds of {options.moves} moves (the budget is {BUDGET_MS})")
-    print(f"{'':10}" + "".join(f"{name:>14}" for name in found))
-    for view in VIEWS:
-        cells = (f"{each[view]['median']:.0f} / {each[view]['worst']:.0f}" for each in found.values())
-        print(f"{view:10}" + "".join(f"{cell:>14}" for cell in cells))
+    print(f"Milliseconds of {options.moves} moves in each view")
+    print(f"{'':18}median  90% under  worst  over {BUDGET_MS}  slowest view, by its median")
+    found = {}
+    for name in options.names or (*PROBLEMS, *OTHERS):
+        by_view = found[name] = latencies(problem_of(name), options.moves, clock)
+        times, medians = np.concatenate([*by_view.values()]), {v: np.median(x) for v, x in by_view.items()}
+        figures = "{:6.0f}{:11.0f}{:7.0f}".format(*np.percentile(times, [50, 90, 100]))
+        slowest, late = max(medians, key=medians.get), np.mean(times > BUDGET_MS)
+        print(f"{name:18}{figures}{late:10.0%}  {slowest}, {medians[slowest]:.0f}", flush=True)
+    if options.names:
+        return {"latency_ms": found}
     tuning = while_tuning(PROBLEMS["matmul"], options.moves)
     print(f"matmul while a search runs: {tuning['median']:.0f} / {tuning['worst']:.0f}")
     before, after = growth(options.updates)
@@ -177,6 +195,9 @@ def schedule_figures(options, clock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join((*PROBLEMS, *OTHERS))} (all)"
+    )
     parser.add_argument("--moves", type=int, default=12, help="for each kernel and view")
     parser.add_argument("--updates", type=int, default=1000, help="over which memory is watched")
     parser.add_argument("--cpu", action="store_true", help="count this thread's CPU time, on a busy machine")

@@ -15,7 +15,7 @@ from workbench.auto import default_schedule
 from workbench.cost_model import Advice, Profile
 from workbench.cost_model.diagnosis import BELOW_LIMIT
 from workbench.errors import Error
-from workbench.ir import postorder
+from workbench.ir import fewer_collections, postorder
 from workbench.schedule import BaseSchedule
 from workbench.schedule.steps import Step, as_calls
 from workbench.sim.profiler.uneven_loops import may_miss_long_loops
@@ -69,7 +69,8 @@ class Adviser:
         """The best change that gains enough, or None if there is none or the time is near its lower bound."""
         if not is_gain(profile.limit_ms, profile.predicted_ms):
             return None
-        choices = [self._alignment(profile), self._best_edit(profile, cancelled)]
+        with fewer_collections():
+            choices = [self._alignment(profile), self._best_edit(profile, cancelled)]
         if choices[0] and profile.diagnosis.cause.kind == "misaligned":
             return choices[0]
         return min(filter(None, choices), key=lambda advice: advice.predicted_ms or 0, default=None)

@@ -21,7 +21,7 @@ from workbench.ir import Function
 from workbench.sim.launch import Functions, prepare
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.computed_bounds import with_computed_bounds
-from workbench.sim.profiler.sampling import SamplingProfiler
+from workbench.sim.profiler.reuse import sample_of
 from workbench.targets import H100, Target
 
 PerLaunch = int | Sequence[int] | None
@@ -194,7 +194,7 @@ def profile(
         if not launch.is_empty:
             used, spilled = of_launch(registers, index, 0), of_launch(spill_bytes, index, 1)
             usage = estimate_registers(launch) if used is None else (used, spilled or 0)
-            sample = SamplingProfiler(launch, values)
+            sample = sample_of(launch, values)
             profiles.append(LaunchProfile(index, sample, workload_of(sample, index > 0, *usage), listing))
 
     # These are no closures, so that a profile can be pickled.

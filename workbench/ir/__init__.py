@@ -107,7 +107,8 @@ from workbench.ir.expressions import (
     index_constant,
 )
 from workbench.ir.function import Definition, Function
-from workbench.ir.interning import cached, clear_caches
+from workbench.ir.garbage import fewer_collections
+from workbench.ir.interning import cached, clear_caches, memo
 from workbench.ir.matrix_instructions import (
     MATRIX_INSTRUCTIONS,
     MATRIX_ROW,
@@ -151,6 +152,7 @@ from workbench.ir.rewriting import (
     substitute,
     substitution,
 )
+from workbench.ir.sharing import shared
 from workbench.ir.statements import (
     Access,
     Allocate,

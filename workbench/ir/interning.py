@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import methodcaller
@@ -89,6 +89,18 @@ def cached(analysis: Analysis, kept: int = _KEPT) -> Analysis:
     """Memoize an analysis in an LRU cache. Interned arguments hash by identity, so look-ups are cheap."""
     _caches.append(remembering := lru_cache(kept)(analysis))
     return cast(Analysis, remembering)
+
+
+def memo(kept: int) -> Callable[[Hashable, Callable[[], Any]], Any]:
+    """A cache for results whose key is not their arguments. It takes a key, and a way to get the result."""
+    holder_for: Callable[[Hashable], list[Any]] = cached(lambda _: [], kept)
+
+    def remembered(key: Hashable, make: Callable[[], Any]) -> Any:
+        if not (holder := holder_for(key)):
+            holder.append(make())
+        return holder[0]
+
+    return remembered
 
 
 def clear_caches() -> None:

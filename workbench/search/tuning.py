@@ -1,11 +1,10 @@
 """`wb.tune`, which joins the search space, the strategy, the evaluator and the storage into one search."""
 
-import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from typing import Any, Literal
 import optuna
 
 from workbench.errors import Error, SetupError
+from workbench.ir import fewer_collections
 from workbench.runtime.launcher.arrays import cupy_dtype, device_among
 from workbench.search.loop import Options, Search
 from workbench.search.measure.cluster import DaskExecutor
@@ -39,7 +39,6 @@ from workbench.search.tunables.tunable import Tunable
 from workbench.targets import Target
 
 FINALIST_FACTOR = 1.1  # a trial within this factor of the best may owe its place to noise
-GC_THRESHOLD = 100_000  # new objects between garbage collections
 StoragePath = str | os.PathLike[str]
 
 
@@ -151,20 +150,6 @@ def _evaluator_for(
     return Evaluator(tunable, executor, limits)
 
 
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Collect garbage less often: scanning the lowered kernels would take a quarter of the search."""
-    usual = gc.get_threshold()
-    if not 0 < usual[0] < GC_THRESHOLD:  # another search may have raised it, and will put it back
-        yield
-        return
-    gc.set_threshold(GC_THRESHOLD, *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
 @dataclass
 class _Tuning:
     """One call of `tune`: resume stored trials, measure the default schedule, search, retime the finalists.
@@ -190,7 +175,7 @@ class _Tuning:
         self.finals: dict[str, float] = {}
 
     def run(self) -> Result:
-        with _fewer_collections():
+        with fewer_collections():
             ending = self.limits.guard(self._tune, self._close)
         search, resumption = self.search, self.resumption
         trials = tuple(search.trials if search else resumption.trusted_trials if resumption else ())

@@ -63,7 +63,8 @@ def skeletons(state: State, target: Target) -> tuple[ir.Function, ...]:
             if level := state.attached.get(staging.tensor):
                 reason += f" after it is computed at '{level}'"
             raise staging.error(reason, "name a loop that holds its reads")
-    return (*functions.values(), *checks)
+    # An edit of one launch leaves the others as they were, and they need not be lowered again.
+    return (*(map(ir.shared, functions.values()) if len(functions) > 1 else functions.values()), *checks)
 
 
 def _parameters(state: State, leaves: ir.Body, buffers: list[ir.Buffer]) -> tuple[ir.Buffer | ir.Var, ...]:

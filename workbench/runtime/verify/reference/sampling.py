@@ -12,6 +12,7 @@ from workbench.runtime.verify.reference.domains import Domain, Indices, axis_ran
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
 from workbench.sim.launch import shape_of
 
+Needed = dict[ir.Buffer, list[Indices]]  # for each tensor, the indices to compute along each dimension
 _MAX_ENUMERATED = 2**22  # iterations; an index over more is taken to reach its whole dimension
 
 
@@ -40,7 +41,7 @@ def _edge_and_random_indices(extent: int, count: int, random: np.random.Generato
 
 def needed_indices(
     graph: Graph, wanted: Mapping[ir.Buffer, Sequence[Indices]], interpreter: ReferenceInterpreter
-) -> dict[ir.Buffer, list[Indices]]:
+) -> Needed:
     """For each tensor, indices whose cross product holds all that is read on the way to `wanted`."""
     extents = {tensor.buffer: shape_of(tensor.buffer, interpreter.scalars) for tensor in graph.tensors}
     needed = {buffer: list(wanted.get(buffer, [np.arange(0)] * len(buffer.shape))) for buffer in extents}
@@ -57,10 +58,15 @@ def needed_indices(
                 if max(len(read), len(kept)) > extent // 2:
                     needed[element.buffer][dimension] = range(extent)
                 else:
-                    needed[element.buffer][dimension] = distinct(
-                        np.append(index_array(kept), index_array(read))
-                    )
+                    both = distinct(np.append(index_array(kept), index_array(read)))
+                    needed[element.buffer][dimension] = _as_range(both)
     return needed
+
+
+def _as_range(indices: np.ndarray) -> Indices:
+    """Increasing indices as a range if they have no gaps, so that reads of them need no gather."""
+    has_gaps = not len(indices) or indices[-1] - indices[0] >= len(indices)
+    return indices if has_gaps else range(int(indices[0]), int(indices[-1]) + 1)
 
 
 def scan_axis(tensor: Computed) -> ir.Var | None:

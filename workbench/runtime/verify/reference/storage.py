@@ -44,8 +44,10 @@ class TensorValues:
         used = {var: values for var, values in domain.items() if any(var in index for index in indices)}
         if all(isinstance(at, range) for at in (*self.kept, *used.values())) and all(used.values()):
             spans = [_span(index, used) for index in indices]
-            if all(low >= 0 and high < len(kept) for (_, low, high), kept in zip(spans, self.kept)):
-                start: Any = (*(slice(first, None) for first, _, _ in spans), ...)
+            placed = list(zip(spans, self.kept))
+            if all(len(kept) and kept[0] <= low and high <= kept[-1] for (_, low, high), kept in placed):
+                firsts = (first - kept[0] for (first, _, _), kept in placed)
+                start: Any = (*(slice(first, None) for first in firsts), ...)
                 shape = [len(used[var]) if var in used else 1 for var in domain]
 
                 def view(array: np.ndarray) -> np.ndarray:
@@ -64,7 +66,10 @@ class TensorValues:
             return Estimate(np.zeros((), self.values.dtype), None, fault)
         places = []
         for index, kept in zip(indices, self.kept):
-            place = index.value if isinstance(kept, range) else np.searchsorted(kept, index.value)
+            if isinstance(kept, range):
+                place = index.value - kept.start if kept.start else index.value
+            else:
+                place = np.searchsorted(kept, index.value)
             places.append(np.clip(place, 0, len(kept) - 1))
         read = self._picked(lambda array: array[tuple(places)])
         doubt = merge_present(np.maximum, [index.error for index in indices])

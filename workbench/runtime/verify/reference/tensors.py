@@ -17,8 +17,9 @@ from workbench.runtime.verify.reference.combining import SCAN_PIECE
 from workbench.runtime.verify.reference.domains import TILE, Domain, Indices, shape, tiles
 from workbench.runtime.verify.reference.error_bounds import working_dtype
 from workbench.runtime.verify.reference.interpreter import ReferenceInterpreter
-from workbench.runtime.verify.reference.sampling import needed_indices, sample_of, scan_axis
+from workbench.runtime.verify.reference.sampling import Needed, needed_indices, sample_of, scan_axis
 from workbench.runtime.verify.reference.scatters import scatter
+from workbench.runtime.verify.reference.slabs import slabs
 from workbench.runtime.verify.reference.softmaxes import Softmaxes
 from workbench.runtime.verify.reference.storage import TensorValues
 from workbench.sim.launch import shape_of
@@ -47,7 +48,7 @@ class ReferenceRun:
             values = to_numpy(inputs[buffer.name])
             self.interpreter.tensors[buffer] = TensorValues(values, None, list(map(range, values.shape)))
         self.shapes = {tensor.buffer: shape_of(tensor.buffer, call.sizes) for tensor in graph.tensors}
-        self.needed: dict[Buffer, list[Indices]] = {b: list(map(range, s)) for b, s in self.shapes.items()}
+        self.needed: Needed = {b: list(map(range, s)) for b, s in self.shapes.items()}
 
     def restrict(
         self, at: Mapping[str, Sequence[Any]] | None, sample: int | None = None, seed: int = 0
@@ -72,23 +73,37 @@ class ReferenceRun:
 
     def tiles(self, keep: Collection[Buffer] = ()) -> Iterator[tuple[Buffer, TensorValues]]:
         """Each tile of each tensor. One that is not in `keep` is stored only until its last reader ends."""
+        with within_memory(self.graph.name):
+            for buffer in keep:
+                self._allocate(buffer, self.needed[buffer])
+            for corner, needed in slabs(self.graph, self.needed, self.interpreter):
+                yield from self._tiles_in(needed, keep, corner)
+
+    def _allocate(self, buffer: Buffer, indices: list[Indices]) -> None:
+        empty = np.empty(tuple(map(len, indices)), working_dtype(buffer.dtype))
+        self.interpreter.tensors[buffer] = TensorValues(empty, None, indices)
+
+    def _tiles_in(
+        self, needed: Needed, keep: Collection[Buffer], corner: Sequence[int]
+    ) -> Iterator[tuple[Buffer, TensorValues]]:
         tensors = self.interpreter.tensors
         last_reader = {buffer: tensor for tensor in self.graph.tensors for buffer in tensor.body.buffers}
-        with within_memory(self.graph.name):
-            for tensor in self.graph.tensors:
-                buffer, domain = tensor.buffer, dict(zip(tensor.axes, self.needed[tensor.buffer]))
-                if is_stored := buffer in keep or buffer in last_reader:
-                    empty = np.empty(shape(domain), working_dtype(buffer.dtype))
-                    tensors[buffer] = TensorValues(empty, None, self.needed[buffer])
-                for place, tile in self._tiles_of(tensor, domain):
-                    part = self._compute(tensor, tile)
-                    if is_stored:
-                        tensors[buffer].write(place, part)
-                    yield buffer, part
-                self.interpreter.forget_reductions()
-                for source in tensor.body.buffers:
-                    if last_reader[source] is tensor and source not in keep:
-                        del tensors[source]
+        for tensor in self.graph.tensors:
+            buffer = tensor.buffer
+            if buffer in last_reader and buffer not in keep:
+                self._allocate(buffer, needed[buffer])
+            for place, tile in self._tiles_of(tensor, dict(zip(tensor.axes, needed[buffer]))):
+                part = self._compute(tensor, tile)
+                if buffer in keep and corner:
+                    starts = [(cut.start or 0) + first for cut, first in zip(place, (*corner, 0))]
+                    place = tuple([slice(start, start + n) for start, n in zip(starts, shape(tile))])
+                if buffer in keep or buffer in last_reader:
+                    tensors[buffer].write(place, part)
+                yield buffer, part
+            self.interpreter.forget_reductions()
+            for source in tensor.body.buffers:
+                if last_reader[source] is tensor and source not in keep and source not in self.graph.inputs:
+                    del tensors[source]
 
     def _compute(self, tensor: Computed, tile: Domain) -> TensorValues:
         with np.errstate(all="ignore"):
