@@ -1,6 +1,6 @@
 """Random programs under random schedules: each must equal the reference on the simulator, or be refused.
 
-    python -m tuning.fuzz [--schedules 20000] [--first 0] [--host-every 0] [--ptx] [--gpu]
+    python -m tuning.fuzz [--schedules 20000] [--first 0] [--host-every 0] [--ptx] [--gpu] [--tiled 0.25]
 
 It prints each failure, cut down to the steps that it needs, and then the share refused by reason.
 `--first N --schedules 1` repeats one case. Run it in a clone: the generators are in tests/support.
@@ -20,26 +20,32 @@ from itertools import count, takewhile
 from random import Random
 
 import workbench as wb
-from tests.support.host import run_on_host
-from tests.support.irregular_writer import any_program
+from tests.support.host import run_on_host, runs_on_host
+from tests.support.irregular_writer import TILED_SHARE, any_program
 from tests.support.plain_numpy import plain_results
 from tests.support.random_schedules import Chain, is_quick
+from workbench import ir
 from workbench.runtime import expect
+from workbench.targets import SIMULATED
 
 SCHEDULES_FOR_EACH_PROGRAM = 8  # the default, a random point of the derived space, and chains of steps
 MOST_SECONDS = 30  # of CPU time, for one case
+TARGETS = ["sim:h100"] * 8 + ["sim:a100", "sim:t4"]
+COUNTED = ir.WarpgroupMultiply, ir.MatrixMultiply, ir.ExpectBytes, ir.WaitBulkStores, ir.SetRegisters
 
 
 @lru_cache(1)
-def sample_of(number):
-    return any_program(Random(number))
+def sample_of(number, tiled_share):
+    return any_program(Random(number), tiled_share)
 
 
-def verify(sample, schedule, on_host, as_ptx, spoilt, on_gpu=False):
-    """False if it is too long to simulate, or its results cannot be judged."""
-    kernel = schedule.build("sim")
+def verify(sample, schedule, target, on_host, as_ptx, spoilt, on_gpu=False):
+    """The kernel, or None if it is too long to simulate, or its results cannot be judged."""
+    kernel = schedule.build(target)
     if not is_quick(kernel, sample) or not sample.check(kernel):
-        return False
+        return None
+    if on_host and not runs_on_host(kernel):
+        on_host, as_ptx = False, True
     assert kernel.source
     if spoilt is not None:
         sample.check_with_bad_index(kernel, Random(spoilt))
@@ -48,7 +54,13 @@ def verify(sample, schedule, on_host, as_ptx, spoilt, on_gpu=False):
         assert_right(sample, kernel, run_on_host(kernel, *sample.arrays, fused=fused), "as CUDA text")
     if on_gpu:
         assert_right(sample, kernel, kernel.on("cuda")(*sample.arrays), "on the GPU")
-    return True
+    return kernel
+
+
+def features_of(kernel):
+    """Its primitives, and the rarer statements that they were really carried out with."""
+    kinds = {type(each) for function in kernel.functions for each in ir.walk(function.body)}
+    return {*(step.name for step in kernel.schedule.steps), *(x.__name__ for x in COUNTED if x in kinds)}
 
 
 def assert_right(sample, kernel, results, where):
@@ -104,21 +116,24 @@ def kind_of(error):
 
 
 class Tally:
-    def __init__(self):
+    def __init__(self, tiled_share=TILED_SHARE):
+        self.tiled_share = tiled_share
         self.right = self.failed = self.too_long = self.in_numpy = 0
         self.refusals, self.examples, self.steps, self.fallbacks = Counter(), {}, Counter(), []
 
     def run(self, seed, **judges):
         number, place = divmod(seed, SCHEDULES_FOR_EACH_PROGRAM)
-        sample, chain = sample_of(number), None
+        sample, chain = sample_of(number, self.tiled_share), None
+        random = Random(seed)
+        judges["target"] = random.choice(TARGETS)
         if sample.is_long and place > 3:
             return
         try:
             with time_limit():
-                chain = Chain(Random(seed), sample)
-                is_derived = place < (5 if sample.is_long or sample.is_attention else 2)
+                chain = Chain(random, sample, SIMULATED[judges["target"]])
+                is_derived = place < (5 if sample.is_long or sample.is_attention else 2 + sample.is_tiled)
                 chain.derive(is_default=not place) if is_derived else chain.grow()
-                ran, steps = verify(sample, chain.schedule, **judges), chain.schedule.steps
+                kernel = verify(sample, chain.schedule, **judges)
                 if not place:
                     default, chain = chain.schedule, None  # no step is to blame for what fails now
                     self.in_numpy += matches_numpy(sample, default.graph)
@@ -130,12 +145,12 @@ class Tally:
             self.refusals[kind_of(error)] += 1
             self.examples.setdefault(kind_of(error), seed)
         else:
-            self.right, self.too_long = self.right + ran, self.too_long + (not ran)
-            self.steps.update({step.name for step in steps if ran})
+            self.right, self.too_long = self.right + bool(kernel), self.too_long + (not kernel)
+            self.steps.update(features_of(kernel) if kernel else ())
 
     def fail(self, seed, sample, chain, failure, **judges):
         self.failed += 1
-        print(f"\nCase {seed} failed\n{sample}")
+        print(f"\nCase {seed} failed on {judges['target']}\n{sample}")
         if chain:
             schedule, failure = shrunk(sample, chain.schedule, failure, **judges)
             print(schedule.to_python())
@@ -159,7 +174,7 @@ class Tally:
         print(f"The references of {self.in_numpy:,} programs also match plain NumPy")
         for seed, note in self.fallbacks:
             print(f"Case {seed} has a fallback: {note}")
-        print("Right ones that use each primitive:", dict(self.steps.most_common()))
+        print("Right ones that use each primitive and statement:", dict(self.steps.most_common()))
 
 
 @contextmanager
@@ -184,9 +199,15 @@ def main():
     parser.add_argument("--host-every", type=int, default=0, help="run each N-th under the sanitizers too")
     parser.add_argument("--ptx", action="store_true", help="compile each with NVRTC, and check its PTX too")
     parser.add_argument("--gpu", action="store_true", help="run each on the GPU too")
+    parser.add_argument(
+        "--tiled",
+        type=float,
+        default=TILED_SHARE,
+        help="the share of programs made for tensor cores and bulk copies",
+    )
     options = parser.parse_args()
 
-    tally = Tally()
+    tally = Tally(options.tiled)
     gc.set_threshold(100_000)  # the passes make many nodes, and few cycles
     with until_stopped():
         for seed in takewhile(lambda _: tally.total < options.schedules, count(options.first)):

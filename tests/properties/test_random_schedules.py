@@ -8,19 +8,21 @@ from hypothesis import event, given, note, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from tests.support.host import run_all_on_host, with_and_without_fusion
-from tests.support.irregular_writer import any_program
+from tests.support.host import run_all_on_host, runs_on_host, with_and_without_fusion
+from tests.support.irregular_writer import TILED_SHARE, any_program
 from tests.support.plain_numpy import plain_results
 from tests.support.random_attention import random_attention
 from tests.support.random_schedules import HAS_ISL, Chain, is_quick
+from workbench import ir
 from workbench.runtime import expect
+from workbench.runtime.devices import resolve_target
 from workbench.schedule.steps import PRIMITIVES
 
 
-def built(random, index_bits=None):
+def built(random, index_bits=None, tiled_share=TILED_SHARE):
     """A random program and its kernel, or None for the kernel where the schedule is refused."""
     while True:
-        sample = any_program(random)
+        sample = any_program(random, tiled_share)
         if sample.is_long:
             continue
         steps = Chain(random, sample)
@@ -95,7 +97,7 @@ def test_the_reference_equals_plain_numpy():
 
 @with_and_without_fusion
 def test_the_cuda_text_is_right_under_the_sanitizers(batch, fused):
-    cases = [(sample, kernel) for sample, kernel in batch[:24] if kernel]
+    cases = [(sample, kernel) for sample, kernel in batch[:24] if kernel and runs_on_host(kernel)]
     results = run_all_on_host([(kernel, sample.arrays) for sample, kernel in cases], fused)
     for (sample, kernel), result in zip(cases, results):
         assert_right(sample, kernel, result)
@@ -107,8 +109,19 @@ def test_the_cuda_text_is_right_as_ptx(batch):
     assert sum(map(bool, reports)) >= 20
 
 
+def test_chains_really_make_bulk_copies_and_wgmma():
+    missing = {ir.ExpectBytes, ir.WaitBulkStores, ir.WarpgroupMultiply}
+    for sample, kernel in (built(Random(seed), tiled_share=1) for seed in range(40)):
+        kinds = {type(each) for f in kernel.functions for each in ir.walk(f.body)} if kernel else set()
+        if kinds & missing and sample.check(kernel):
+            missing -= kinds
+        if not missing:
+            break
+    assert not missing
+
+
 @pytest.mark.gpu
 def test_the_kernels_are_right_on_a_gpu(batch):
     for sample, kernel in batch:
-        if kernel:
+        if kernel and (runs_on_host(kernel) or resolve_target("cuda").has_wgmma):
             assert_right(sample, kernel, kernel.on("cuda")(*sample.arrays))

@@ -175,7 +175,7 @@ def random_case(seed):
         case "careless":
             schedule = _careless(random, schedule)
         case "chain":
-            (chain := Chain(random, sample)).grow()
+            (chain := Chain(random, sample, SIMULATED[target])).grow()
             schedule = chain.schedule
         case "default" | "derived":
             space = derive(schedule.graph, SIMULATED[target])

@@ -41,6 +41,11 @@ class BadIndex(Exception):
     """The kernel set its fault flag. The argument is the indexed tensor's name."""
 
 
+def runs_on_host(kernel):
+    """host.h has no bulk copies and no wgmma. The PTX simulator judges the text of kernels that use those."""
+    return not any(ir.async_tiles(function.body) for function in kernel.functions)
+
+
 def run_on_host(kernel, *args, fused=False):
     """What `kernel(*args)` returns, for NumPy arrays, from the variant that those arrays would get."""
     return run_all_on_host([(kernel, args)], fused)[0]

@@ -6,7 +6,9 @@ import numpy as np
 
 from tests.support.random_attention import random_attention
 from tests.support.random_programs import POSITIONS, REDUCERS, Writer, random_program
+from tests.support.random_tiled import random_product, random_window
 
+TILED_SHARE = 0.25
 MOST_ELEMENTS = 2**20  # of one tensor
 LONG_LENGTHS = [129, 300, 1024, 1025, 2500, 4096, 9001, 20_000]
 # Associative functions of `p` and `q`, with the number of parts in a state. Most are not commutative.
@@ -32,12 +34,17 @@ COMBINES = [
 ]
 
 
-def any_program(random):
-    """Most are irregular, and a few of those have one long axis."""
-    if (draw := random.random()) < 0.3:
+def any_program(random, tiled_share=TILED_SHARE):
+    """Most are irregular, and a few of those have one long axis. A share is made for Hopper's steps."""
+    is_tiled, draw = random.random() < tiled_share, random.random()
+    if is_tiled and draw < 0.45:
+        return random.choice([random_product] * 5 + [random_window] * 2)(random)
+    if is_tiled and draw < 0.65:
+        return random_attention(random, True) if draw < 0.5 else Writer(random, True).write().sample()
+    if draw < 0.3:
         return random_attention(random) if draw < 0.04 else random_program(random)
     while True:
-        writer = IrregularWriter(random, is_long=random.random() < 0.1).write()
+        writer = IrregularWriter(random, random.random() < 0.1, has_whole_rows=is_tiled).write()
         if all(writer.points(dict(enumerate(shape))) <= MOST_ELEMENTS for shape in writer.shapes.values()):
             return writer.sample()
 
@@ -51,8 +58,8 @@ def _offsets(generator, shape, length):
 
 
 class IrregularWriter(Writer):
-    def __init__(self, random, is_long):
-        super().__init__(random)
+    def __init__(self, random, is_long, has_whole_rows=False):
+        super().__init__(random, has_whole_rows)
         self.symbolic = [name for name in "abc" if self.chance(0.1)]
         self.serials, self.is_long = count(), is_long
         if is_long:

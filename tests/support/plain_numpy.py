@@ -105,6 +105,10 @@ class Plain:
     def __init__(self, dtypes):
         self.dtypes = dtypes
 
+    @staticmethod
+    def tf32(x):
+        return ((np.float32(x).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+
     def __getattr__(self, reducer):
         return partial(self.reduced, reducer)
 

@@ -4,7 +4,7 @@ import numpy as np
 import sympy
 
 import workbench as wb
-from tests.support.random_programs import Sample
+from tests.support.random_samples import Sample
 from workbench.ir.dtypes import DATA_TYPES
 
 SCORES = ["{} * 0.25", "{} * 0.25", "{}", "{} / Q.shape[-1] ** 0.5", "5 * np.tanh({} / 5)", "{} * scale / 8"]
@@ -39,14 +39,14 @@ WEIGHTED = [
 ]
 
 
-def random_attention(random):
+def random_attention(random, has_many_queries=False):
     def chance(share):
         return random.random() < share
 
     lengths = {
         "b": [1, 1, 2],
         "h": [1, 1, 2],
-        "n": [1, 1, 2, 7, 16, 17, 33, 64, 70],
+        "n": [33, 64, 70, 136] if has_many_queries else [1, 1, 2, 7, 16, 17, 33, 64, 70],
         "d": [8, 16, 16, 24, 32, 64, 12],
     }
     lengths |= {"m": [5, 17, 24, 32, 50, 64, 65, 100, 130, 530]}
@@ -55,8 +55,10 @@ def random_attention(random):
         "e": sizes["d"] if chance(0.7) else random.choice(lengths["d"]),
         "g": random.choice([1, 1, 2, 3]),
     }
-    sizes["n"] = min(sizes["n"], 2) if sizes["m"] > 200 else sizes["n"]
-    dtype = random.choice(["float16"] * 3 + ["bfloat16"] * 2 + ["float32"] * 3 + ["float64"])
+    if sizes["m"] > 200:
+        sizes |= {"m": 264} if has_many_queries else {"n": min(sizes["n"], 2)}
+    wide = [] if has_many_queries else ["float32"] * 3 + ["float64"]
+    dtype = random.choice(["float16"] * 3 + ["bfloat16"] * 2 + wide)
     shapes = {"Q": "b, h * g, n, d", "K": "b, h, m, d", "V": "b, h, m, e"}
     lines = [f"K, V = np.repeat(K, {sizes['g']}, 1), np.repeat(V, {sizes['g']}, 1)"] * (sizes["g"] > 1)
     lines += ["i, j = wb.arange(Q.shape[-2])[:, None], wb.arange(K.shape[-2])"]
@@ -95,4 +97,4 @@ def random_attention(random):
             arrays.append(values > -0.5 if name == "keep" else values.astype(DATA_TYPES[dtype].numpy))
         specs.append(wb.spec(eval(extents, {}, symbols), arrays[-1].dtype))
     text = "\n    ".join([f"def program({', '.join(shapes)}, scale):", *lines])
-    return Sample(text, [*specs, 2], [*arrays, 2], is_attention=True)
+    return Sample(text, [*specs, 2], [*arrays, 2], is_attention=True, is_tiled=has_many_queries)

@@ -1,115 +1,29 @@
 """Random tensor programs, made as Python text so that a failing one can be pasted into a notebook."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 import sympy
 
 import workbench as wb
+from tests.support.random_samples import Sample, random_data
+from tests.support.random_tiled import random_product
 from workbench.ir.dtypes import DATA_TYPES
-from workbench.runtime import reference
 
 LENGTHS = [1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33, 40]
+WHOLE_LENGTHS = [2, 4, 8, 8, 12, 16, 16, 24, 32, 32, 40, 48, 64, 80]  # most make rows that bulk copies take
 MOST_POINTS = 600
 POSITIONS = ["int32", "int32", "int32", "int64", "int64", "int16", "uint32", "uint64"]
 REDUCERS = ["sum"] * 5 + ["max", "max", "min", "prod", "argmax", "argmin"]
 
 
-@dataclass
-class Sample:
-    """A program with its arguments. `specs` are what it is built for, and may be symbolic."""
-
-    text: str
-    specs: list
-    arrays: list
-    is_half_matmul: bool = False
-    is_attention: bool = False
-    is_long: bool = False  # too long to simulate under a careless schedule
-    indices: tuple = ()  # the places of the arguments that hold indices or bounds
-
-    def __post_init__(self):
-        scope = {}
-        exec(self.text, {"wb": wb, "np": np}, scope)
-        self.program = wb.program(scope["program"])
-
-    def check(self, kernel, as_ptx=False):
-        """Check the kernel's IR, or with `as_ptx` what NVRTC makes of its CUDA."""
-        # The simulator takes host arrays to be aligned, so ask for the variant for those that are not.
-        inputs = zip(kernel.graph.params, self.arrays)
-        names = [p.name for p, each in inputs if isinstance(each, np.ndarray) and each.ctypes.data % 16]
-        variant = kernel.variant_for_misaligned(frozenset(names))
-        try:
-            return (variant.with_source(variant.source) if as_ptx else variant).check(*self.arrays)
-        except wb.KernelError as error:
-            if "could be judged" not in error.reason:
-                raise
-            return None  # the program overflows on its data, which is no fault of the schedule
-
-    def check_with_bad_index(self, kernel, random):
-        """With one wild index or bound, a kernel may raise or be right, but must stay inside its arrays."""
-        places = [place for place in self.indices if self.arrays[place].size]
-        if not places:
-            return
-        arrays, place = list(self.arrays), random.choice(places)
-        arrays[place], limits = arrays[place].copy(), np.iinfo(arrays[place].dtype)
-        wild = [-100, -1, 50, 100, *([limits.min, limits.max] if limits.bits != 16 else [])]
-        arrays[place].flat[random.randrange(arrays[place].size)] = max(random.choice(wild), limits.min)
-        if _meets_bad_index(lambda: reference(kernel.graph, arrays)):
-            _meets_bad_index(lambda: kernel.simulate(*arrays))  # it need not compute what nothing reads
-        else:
-            replace(self, arrays=arrays).check(kernel)
-
-    def __str__(self):
-        return f"{self.text}\n# built for {self.specs}, run on {[np.shape(each) for each in self.arrays]}"
-
-
-def _meets_bad_index(run):
-    try:
-        run()
-    except wb.KernelError as error:
-        if getattr(error, "kind", "") != "index" and not error.reason.startswith("an index into"):
-            raise
-        return True
-    return False
-
-
 def random_program(random):
     draw = random.random()
     return (
-        _half_matmul(random)
+        random_product(random)
         if draw < 0.06
         else _statistics(random)
         if draw < 0.14
         else Writer(random).write().sample()
     )
-
-
-def _data(generator, shape, dtype, has_specials=False):
-    """Small whole numbers: sums are exact, so one lost term shows, and there are ties for argmax."""
-    kind = DATA_TYPES[dtype]
-    values = generator.integers(-3 if kind.kind in "if" else 0, 2 if dtype == "bool" else 5, shape)
-    array = np.array(values, kind.numpy)
-    if has_specials and kind.is_float and array.size:
-        array.flat[generator.integers(0, array.size, 3)] = [np.nan, np.inf, np.nan]
-    if generator.random() < 0.05:  # a view that starts one element past an aligned address
-        array = np.concatenate([np.zeros(1, array.dtype), array.ravel()])[1:].reshape(array.shape)
-    return array
-
-
-def _half_matmul(random):
-    m, n, k = (random.choice([8, 16, 16, 24, 32, 32, 19, 40]) for _ in range(3))
-    dtype, batch = random.choice(["float16", "bfloat16"]), random.choice(["", "", "b, "])
-    a, b = random.choice(["i, k", "k, i"]), random.choice(["k, j", "j, k"])
-    epilogue = random.choice(["{}", "wb.maximum({} + X[j], 0)", "{}.astype('float32')"])
-    value = epilogue.format(f"wb.sum(A[{batch}{a}] * B[{b}], k)")
-    sizes = {"i": m, "j": n, "k": k, "b": 2}
-    shape, *shapes = ([sizes[i] for i in each.split(", ")] for each in (batch + "i, j", batch + a, b, "j"))
-    text = f"""def program(A, B, X):
-    k = wb.axis({k}, "k")
-    return wb.compute({shape}, lambda {batch}i, j: {value}, name="C")"""
-    generator = np.random.default_rng(random.randrange(1000))
-    arrays = [_data(generator, each, dtype) for each in shapes]
-    return Sample(text, [wb.spec(each, dtype) for each in shapes], arrays, is_half_matmul=True)
 
 
 def _statistics(random):
@@ -133,7 +47,7 @@ def _statistics(random):
     S = wb.compute(M.shape, lambda i: {second}, name="S")
     Y = wb.compute(X.shape, lambda i, j: (X[i, j] - M[{row}]) * S[{row}], name="Y")
     return {random.choice(["Y", "Y", "S", "M, S", "Y, S"])}"""
-    array = _data(np.random.default_rng(random.randrange(1000)), shape, dtype, random.random() < 0.3)
+    array = random_data(np.random.default_rng(random.randrange(1000)), shape, dtype, random.random() < 0.3)
     sizes = [sympy.Symbol(name) if random.random() < 0.1 else size for name, size in zip("ab", shape)]
     return Sample(text, [wb.spec(sizes, dtype)], [array])
 
@@ -141,13 +55,14 @@ def _statistics(random):
 class Writer:
     """Extents are Python text over the sizes a, b and c, which the program reads from its input S."""
 
-    most_points, is_long = MOST_POINTS, False
+    is_long = False
 
-    def __init__(self, random):
-        self.random = random
-        self.sizes = dict.fromkeys("abc", MOST_POINTS)
-        while np.prod(list(self.sizes.values())) > MOST_POINTS:
-            self.sizes = {name: random.choice(LENGTHS) for name in "abc"}
+    def __init__(self, random, has_whole_rows=False):
+        self.random, self.has_whole_rows = random, has_whole_rows
+        self.most_points = MOST_POINTS * (4 if has_whole_rows else 1)
+        self.sizes = dict.fromkeys("abc", self.most_points)
+        while np.prod(list(self.sizes.values())) > self.most_points:
+            self.sizes = {name: random.choice(WHOLE_LENGTHS if has_whole_rows else LENGTHS) for name in "abc"}
         self.symbolic = [name for name in "abc" if random.random() < 0.07]
         self.empty = random.choice("abc") if random.random() < 0.03 else ""
         if self.empty:
@@ -182,9 +97,16 @@ class Writer:
             if name in self.makers:
                 arrays.append(np.array(self.makers[name](generator, shape), dtype))
             else:
-                arrays.append(_data(generator, shape, dtype, has_specials))
+                arrays.append(random_data(generator, shape, dtype, has_specials))
         indices = tuple(n for n, name in enumerate(self.dtypes) if name in self.makers.keys() - self.limits)
-        return Sample(text, [*specs, 2], [*arrays, 2], is_long=self.is_long, indices=indices)
+        return Sample(
+            text,
+            [*specs, 2],
+            [*arrays, 2],
+            is_long=self.is_long,
+            is_tiled=self.has_whole_rows,
+            indices=indices,
+        )
 
     def tensor(self, name, extents=None):
         random = self.random

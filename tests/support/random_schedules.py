@@ -5,6 +5,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count, pairwise, takewhile
 
+from tests.support.random_hopper_steps import add_bulk_copies, use_tensor_cores
 from workbench.arith import simplify
 from workbench.auto.selection import derive
 from workbench.errors import ScheduleError
@@ -17,7 +18,7 @@ from workbench.schedule.primitives.stack import why_not_stackable
 from workbench.schedule.scans import scan_loops, scans_in
 from workbench.search.space.knobs import configure, run_space
 from workbench.sim.launch import prepare
-from workbench.targets import BLOCK_AXES, GPU_AXES, H100, THREAD_AXES
+from workbench.targets import BLOCK_AXES, GPU_AXES, H100, THREAD_AXES, WARP
 
 FACTORS = [1, 2, 2, 2, 3, 4, 4, 4, 4, 5, 8, 8, 16, 32]
 MAPS = {
@@ -44,15 +45,17 @@ def is_quick(kernel, sample):
     """Producers inside producers can repeat work without limit, and the simulator would take minutes."""
     launches = _launches(kernel, sample.arrays)
     threads = max((math.prod(launch.grid + launch.block) for launch in launches), default=0)
-    most = MOST_STATEMENTS * (4 if sample.is_attention else 1)  # its tiles' loops are simulated in batches
+    is_batched = sample.is_attention or sample.depth  # the loops over tiles are simulated in batches
+    most = MOST_STATEMENTS * (4 if is_batched else 1)
     return sum(launch.steps for launch in launches) <= most and threads <= MOST_THREADS_IN_ALL
 
 
 class Chain:
     """`grow` may stop with a ScheduleError. `schedule` then holds the steps before the refused one."""
 
-    def __init__(self, random, sample):
-        self.random, self.sample = random, sample
+    def __init__(self, random, sample, target=H100):
+        self.random, self.sample, self.target = random, sample, target
+        self.wants_bulk = target.has_bulk_copy and self.chance(0.85 if sample.is_tiled else 0.1)
         self.schedule = sample.program.schedule(*sample.specs)
         self.serials, self.parts = count(10), []
         self.block = dict.fromkeys(THREAD_AXES, 1)
@@ -96,10 +99,19 @@ class Chain:
         return found
 
     def grow(self):
-        if self.sample.is_half_matmul and self.chance(0.85):
-            return self.use_tensor_cores()
+        if self.sample.depth and self.chance(0.8):
+            use_tensor_cores(self)
+        else:
+            self.take_any_steps()
+        self.try_bulk_copies()
+
+    def try_bulk_copies(self):
+        if self.wants_bulk:
+            add_bulk_copies(self)
+
+    def take_any_steps(self):
         if self.chance(0.7 if self.sample.is_attention else 0.05):  # start from the default's fusion
-            for step in derive(self.schedule.graph, H100).fusion:
+            for step in derive(self.schedule.graph, self.target).fusion:
                 self.schedule = step.take(self.schedule)
         self.choose_algorithms()
         self.share_passes()
@@ -135,14 +147,16 @@ class Chain:
 
     def derive(self, is_default):
         """In place of `grow`: the default schedule, or a random point of the derived space."""
-        space = derive(self.schedule.graph, H100)
-        if is_default:
-            point = configure(space, self.schedule)
-        else:
-            point = run_space(space, self.schedule, lambda knob: self.random.choice(knob.labels))
+        space = derive(self.schedule.graph, self.target)
+        point = configure(space, self.schedule) if is_default else run_space(space, self.schedule, self.turn)
         if point.error:
             raise point.error
         self.schedule = point.returned
+        if not is_default:
+            self.try_bulk_copies()
+
+    def turn(self, knob):
+        return "wgmma" if "wgmma" in knob.labels and self.chance(0.6) else self.random.choice(knob.labels)
 
     def choose_algorithms(self):
         """Round operands once, rank in rounds, share out long rows, and reduce in two steps."""
@@ -166,7 +180,8 @@ class Chain:
         roles = [random.choice(["vectorize", "unroll", None]), *THREAD_AXES[self.chance(0.2) : 2], "unroll"]
         digits, serial = [], loop.name
         for role in (role for role in roles if self.chance(0.3 if role == "threadIdx.y" else 0.6)):
-            serial, inner = self.split(self.named(tensor, serial), random.choice(FACTORS[:-1]))
+            factor = WARP if self.wants_bulk and role == "threadIdx.x" else random.choice(FACTORS[:-1])
+            serial, inner = self.split(self.named(tensor, serial), factor)
             digits.insert(0, inner)
             if role in THREAD_AXES and self.fits(self.named(tensor, inner), role):
                 self.bind(self.named(tensor, inner), role)
@@ -314,11 +329,11 @@ class Chain:
                 self.take("align", random.choice(self.loops(tensor)[-2:]).name, row_of)
         for loop in self.loops(tensor):
             if self.chance(0.9 if isinstance(loop.extent, Expr) else 0.45):
-                self.split(loop, random.choice(FACTORS))
+                self.split(loop, random.choice(FACTORS[5:] if self.wants_bulk else FACTORS))
         for _ in range(random.choice([0, 0, 1, 1, 2, 3]) if self.loops(tensor) else 0):
             loops, move = (
                 self.loops(tensor),
-                random.choice(["split", "fuse", "reorder", "tile"] * 5 + ["remap"]),
+                random.choice(["split", "fuse", "reorder", "tile"] * 5 + ["remap", "raster", "raster"]),
             )
             pairs = [pair for pair in pairwise(loops) if pair[0].is_reduction == pair[1].is_reduction]
             if move == "split":
@@ -327,6 +342,9 @@ class Chain:
                 self.take(
                     "fuse", *(each.name for each in random.choice(pairs)), into=f"f{next(self.serials)}"
                 )
+            elif move == "raster" and (pairs := [pair for pair in pairs if not pair[0].is_reduction]):
+                names = (each.name for each in random.choice(pairs))
+                self.take("raster", *names, random.choice(FACTORS[:-2]), into=f"f{next(self.serials)}")
             elif move == "reorder":
                 self.take("reorder", *(each.name for each in random.sample(loops, min(len(loops), 3))))
             elif move == "tile":
@@ -344,6 +362,9 @@ class Chain:
                 "grid_stride", loops[0].name, random.choice([1, 2, 3]), random.choice([2, 8]), into=into
             )
             self.block["threadIdx.x"] = max(self.block["threadIdx.x"], 8)
+        elif is_root and loops and self.chance(0.25 if self.wants_bulk else 0.05):
+            into = [f"p{next(self.serials)}" for _ in range(2)]
+            self.take("persistent", loops[0].name, random.choice([1, 2, 3, 5]), into=into)
         elif is_root:
             for loop, axis in zip(
                 loops[: random.choice([0, 1, 1, 1, 2, 2, 3])], random.sample(BLOCK_AXES, 3)
@@ -363,11 +384,23 @@ class Chain:
             if fitting and all(loop.axis != axis for loop in self.loops(tensor)):
                 loop = fitting[-1] if self.chance(0.5) else random.choice(fitting)
                 self.bind(loop, axis)
+        if is_root and self.wants_bulk:
+            self.fill_warps(tensor)
         for loop in self.plain_loops(tensor):
             if self.chance(0.1):
                 self.take("unroll", loop.name)
         if is_root and self.chance(0.06):
             self.take("min_blocks", 2, tensor)
+
+    def fill_warps(self, tensor):
+        """Bind a part of one more loop, so that the block has whole warps, as bulk loads need."""
+        loops, threads = self.plain_loops(tensor), math.prod(self.block.values())
+        free = [axis for axis in THREAD_AXES if self.block[axis] == 1]
+        free = [axis for axis in free if all(loop.axis != axis for loop in self.loops(tensor))]
+        factor = WARP // math.gcd(threads, WARP)
+        if loops and free and factor > 1 and threads * factor <= 2 * MOST_THREADS:
+            _, inner = self.split(self.random.choice([*loops, loops[-1]]), factor)
+            self.bind(self.named(tensor, inner), free[0])
 
     def fits(self, loop, axis):
         if isinstance(loop.extent, Expr):
@@ -377,7 +410,7 @@ class Chain:
 
     def stage(self, tensor):
         random, loops, reads = self.random, self.bounded(tensor), self.reads()[tensor]
-        buffers = random.choice([1, 1, 1, 2, 2, 3, 4])
+        buffers = random.choice([1, 1, 1, 2, 2, 3, 4]) if self.target.has_async_copy else 1
         for name in random.sample(list(reads), min(len(reads), random.choice([1, 1, 2, 3]))):
             if name.endswith("_last") and self.chance(0.9):
                 continue
@@ -437,35 +470,3 @@ class Chain:
             ),
         ]
         self.take(*random.choice(steps))
-
-    def use_tensor_cores(self):
-        random = self.random
-        for loop, size in (("i", 16), ("j", random.choice([8, 16]))):
-            self.take("split", loop, size, into=(f"own_{loop}", loop))
-            self.take("split", f"own_{loop}", random.choice([1, 2]), into=(f"warp_{loop}", f"own_{loop}"))
-            self.take("split", f"warp_{loop}", random.choice([1, 2]), into=(f"block_{loop}", f"warp_{loop}"))
-        self.take("split", "k", 16, into=("slice", "k"))
-        self.take("split", "slice", random.choice([1, 2]), into=("step", "slice"))
-        inner = (
-            random.sample(["slice", "own_i", "own_j"], 3) if self.chance(0.3) else ["slice", "own_i", "own_j"]
-        )
-        self.take("reorder", "block_i", "block_j", "warp_i", "warp_j", "step", *inner, "i", "j", "k")
-        roles = {
-            "block_i": "blockIdx.y",
-            "block_j": "blockIdx.x",
-            "warp_i": "threadIdx.z",
-            "warp_j": "threadIdx.y",
-        }
-        for loop, axis in roles.items():
-            if self.chance(0.85):
-                self.take("bind", loop, axis)
-        is_split = self.chance(0.1)
-        if is_split:
-            self.take("bind", "step", random.choice(["blockIdx.z", "blockIdx.z", "threadIdx.z"]))
-        buffers = 1 if is_split else random.choice([1, 1, 2, 3])
-        for name in "AB":
-            layout = random.choice([{}, {"pad": 8}, {"swizzle": True}])
-            self.take("stage", name, "shared", at="step", buffers=buffers, **layout)
-        self.take("tensorize", "i", "j", "k")
-        if self.chance(0.3):
-            self.take("stage", "C", "shared", at="block_j", pad=random.choice([0, 8]))
