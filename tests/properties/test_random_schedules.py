@@ -75,6 +75,7 @@ def test_legal_chains_use_every_primitive(batch):
     for random in map(Random, range(len(batch), 600)):
         # Only attention has an operand to narrow.
         steps = Chain(random, (random_attention if missing == {"narrow"} else any_program)(random))
+        steps.wants_bulk &= "specialize" in missing  # which takes long
         with suppress(wb.ScheduleError):
             steps.grow()
             if used := missing.intersection(step.name for step in steps.schedule.steps):

@@ -14,6 +14,7 @@ def use_tensor_cores(chain):
     random, take, chance, depth = chain.random, chain.take, chain.chance, chain.sample.depth
     is_wgmma = chance(0.02 if depth == 8 or not chain.target.has_wgmma else 0.65)
     widths = [8, 16, 16, 24, 32, 32, 48, 64, 64, 96, 128, 256] if is_wgmma else [8, 16]
+    chain.repack_reads(0.1)
     if depth == 32 or chance(0.1):
         take("simplify", "C")
     for loop, size in (("i", 64 if is_wgmma else 16), ("j", random.choice(widths))):
@@ -38,7 +39,7 @@ def use_tensor_cores(chain):
     take("tensorize", *units, **({"instruction": "wgmma"} if is_wgmma else {}))
 
     buffers = 1 if is_split or not chain.target.has_async_copy else random.choice([1, 2, 2, 3, 4])
-    for name in sorted(chain.reads()["C"].keys() - {"X"}):
+    for name in [name for name, loops in chain.reads()["C"].items() if loops[-1].is_reduction]:
         at = "step" if chance(0.85) else random.choice([tile, "warp_j", "slice"])
         layout = random.choice([{"swizzle": True}] * (60 if is_wgmma else 1) + [{}, {"pad": depth // 2}])
         options = {"buffers": buffers if at == "step" else 1, **layout}

@@ -240,6 +240,7 @@ class Chain:
         for source in self.schedule.graph.inputs:
             if self.chance(0.1):  # the inputs of the samples are stored in their own order
                 self.take("layout", source.name, list(range(len(source.shape))))
+        self.repack_reads(0.04)
         for reader, reads in self.reads().items():
             for tensor in sorted(reads.keys() & self.schedule.state.nests.keys()):
                 if self.chance(0.2) and sum(tensor in others for others in self.reads().values()) > 1:
@@ -269,6 +270,14 @@ class Chain:
                 with suppress(ScheduleError):  # most formulas have no such part
                     self.take("precompute", name, *over)
                     self.parts.append(name)
+
+    def repack_reads(self, share):
+        """Have some tensors read copies whose dimensions are in another order."""
+        for reader, reads in self.reads().items():
+            for tensor in (name for name in reads if self.chance(share)):
+                rank = len(self.schedule.state.buffer("repack", tensor).shape)
+                name, order = f"packed{next(self.serials)}", self.random.sample(range(rank), rank)
+                self.attempt("repack", tensor, name, order, reader=reader, rounded=self.chance(0.15))
 
     def alias_reads(self):
         """Give some reads of the inputs names of their own, which later steps stage like any tensor's."""

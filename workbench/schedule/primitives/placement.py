@@ -255,7 +255,10 @@ def _merge_reduction(state: State, producer: Nest) -> State | None:
             return substitute(source.body, dict(zip(source.axes, node.indices)))
         return node
 
-    loose = [nest.tensor.body for nest in state.inlined_outputs]
+    # These have no loops of their own to take the reduction's.
+    loose = [
+        tensor.body for tensor in (*(x.tensor for x in state.inlined_outputs), *state.recomputed.values())
+    ]
     if source.buffer in outputs or any(source.buffer in body.buffers for body in state.expanded(loose)):
         return None
     consumers = [nest for nest in state.nests.values() if producer.name in state.reads(nest)]
