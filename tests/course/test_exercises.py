@@ -20,6 +20,7 @@ from workbench.api import Program, Schedule
 from workbench.auto import default_schedule
 from workbench.course import EXERCISES, check
 from workbench.runtime import resolve_target
+from workbench.runtime.verify.oracles import GraphOracle
 
 LESSON_OF = {number: lesson for lesson in LESSONS for number in starting_points(lesson)}
 WRONG_RESULT_AT_FIRST = {"1.1", "8.1", "12.2", "13.1", "14.1", "14.2", "17.1", "17.2", "17.3", "18.2", "19.3"}
@@ -91,7 +92,16 @@ def test_the_solutions_steps_on_another_program_fail(number, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [number for number in ON_PROGRAMS if number not in HAND_IN_PROGRAMS])
-def test_a_bare_program_and_its_default_schedule_are_no_answer(number):
+def test_a_bare_program_and_its_default_schedule_are_no_answer(number, monkeypatch):
+    # Plain loops simulate slowly. With fewer kinds of test input, an answer can only pass more easily.
+    test_inputs = GraphOracle.test_inputs
+
+    def first_kind(oracle):
+        generator = test_inputs(oracle)
+        generator.kinds = dict([next(iter(generator.kinds.items()))])
+        return generator
+
+    monkeypatch.setattr(GraphOracle, "test_inputs", first_kind)
     if number == "9.2":
         pytest.importorskip("islpy")
     namespace = set_up(LESSON_OF[number])

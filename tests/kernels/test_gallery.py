@@ -20,9 +20,16 @@ def both_schedules(name, size, target):
 
 
 @pytest.mark.parametrize("name", GALLERY)
-def test_both_schedules_pass_every_check(name):
+def test_both_schedules_pass_every_check_and_a_hand_scheduled_program_has_verdicts(name):
+    args = GALLERY[name].arguments()
     for kernel in both_schedules(name, "small", "sim"):
-        assert "matches the reference" in kernel.check(*GALLERY[name].arguments()).comparison
+        report = kernel.check(*args)
+        assert "No faults" in str(report) and "matches the reference" in report.comparison
+        if name in HAND_SCHEDULED:
+            profile, lines = kernel.predict(*args), kernel.source.splitlines()
+            assert 0 < profile.global_efficiency <= 1
+            assert str(profile).endswith(profile.advice)
+            assert all(access.code == lines[access.line - 1].strip() for access in profile.accesses)
 
 
 @pytest.mark.parametrize("name", HAND_SCHEDULED)

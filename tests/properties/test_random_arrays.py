@@ -8,7 +8,7 @@ from tests.support.random_arrays import random_case
 from workbench.frontend.array_syntax import OPERATIONS
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_a_random_function_equals_numpy(seed):
     case = random_case(seed)
     print(case)

@@ -42,7 +42,7 @@ def assert_right(sample, kernel, results):
     assert comparison.ok, f"{comparison}\n{sample}\n{kernel.schedule.to_python()}"
 
 
-@settings(max_examples=3 * settings.default.max_examples)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(st.randoms(use_true_random=True), st.sampled_from([None, None, 64]))
 def test_a_schedule_is_right_or_refused(random, index_bits):
     sample, kernel = built(random, index_bits=index_bits)

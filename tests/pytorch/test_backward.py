@@ -208,6 +208,7 @@ def test_the_backward_program_is_a_program(x):
         backward(x, x)
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_training_runs_the_chosen_kernels_even_if_they_give_more_gradients(x, monkeypatch):
     model, specs = nn.Linear(8, 4), (wb.spec((6, 4)), wb.spec((6, 8)))
     program = wb.from_torch(model)

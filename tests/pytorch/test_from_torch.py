@@ -456,6 +456,7 @@ def test_calls_that_miss_the_chosen_kernel_warn_once(x):
     assert len(caught) == 1
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_it_is_scheduled_tuned_and_explored_with_its_own_parameters(x):
     from workbench.ui.views.python_cell import as_cell
 
@@ -473,6 +474,7 @@ def test_it_is_scheduled_tuned_and_explored_with_its_own_parameters(x):
         wb.from_torch(torch.relu).use(result)
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_it_is_tuned_at_several_sizes():
     model = Layer()
     program = wb.from_torch(model)

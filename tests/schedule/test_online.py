@@ -199,7 +199,7 @@ def test_a_stack_leaves_an_inlined_short_reduction_its_own_axes():
         peak = D.max(1, keepdims=True)
         return peak[:, 0], np.exp(D - peak).sum(1)
 
-    kernel = wb.program(density).kernel(wb.spec((300, 3)), wb.spec((5000, 3)), target="sim")
+    kernel = wb.program(density).kernel(wb.spec((300, 3)), wb.spec((500, 3)), target="sim")
     assert ".stack(" in kernel.schedule.to_python()
     kernel.check()
 

@@ -22,6 +22,7 @@ def with_faults(faults, choices):
     return space
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_the_search_runs_on_the_gpu_that_holds_the_arrays(gpu, monkeypatch, tmp_path):
     if devices.find_gpu().count < 2:
         pytest.skip("needs two GPUs")

@@ -11,6 +11,7 @@ from tests.support.irregular_programs import CASES, append, csr, csr_product, hi
 
 N, M = sympy.symbols("n m")
 QUICK = {"trials": 2, "seed": 0, "progress": False}
+pytestmark = pytest.mark.usefixtures("short_survey")
 
 
 @pytest.mark.parametrize("name", ["cumsum of a vector", "histogram", "scatter set", "CSR", "top 5"])

@@ -118,6 +118,7 @@ def test_the_derived_space_suits_each_value():
         assert kernel.predict(*specs(rows)).predicted_ms < 1.3 * fixed.predict().predicted_ms
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_several_sizes_are_tuned_in_all_combinations_or_in_those_listed():
     rows, matrix = row_reduction(), wb.spec((m, n))
     result = tune(rows, matrix, sizes={n: [2, 200], m: np.array([3])}, trials=1)
@@ -220,6 +221,7 @@ def test_a_call_that_fits_no_tuned_kernel_says_so_once():
     assert [warning.filename for warning in said] == [__file__]
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_a_pytorch_module_is_tuned_for_every_batch():
     torch = pytest.importorskip("torch")
     module = torch.nn.Linear(8, 4).requires_grad_(False)
@@ -254,6 +256,7 @@ def test_split_k_on_a_symbolic_depth_is_right_at_any_depth():
         assert_allclose(kernel.simulate(a, b), a @ b, atol=1e-3)
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_transposed_examples_are_tuned_and_stored_for_their_layout(tmp_path):
     rows, x, storage = row_reduction(), floats(48, 40).T, tmp_path / "tuning.jsonl"
     tune(rows, x.copy(), storage=storage)
@@ -267,6 +270,7 @@ def test_transposed_examples_are_tuned_and_stored_for_their_layout(tmp_path):
         tune(rows, x.copy(), space=lambda s, knob: s.layout("X", (1, 0)))
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_a_gpu_tunes_a_transposed_input_at_several_sizes(gpu):
     rows, values = row_reduction(), floats(16, 30)
     result = tune(rows, wb.spec((n, 16), order="F"), sizes={n: [4, 40]}, target="cuda")
@@ -274,6 +278,7 @@ def test_a_gpu_tunes_a_transposed_input_at_several_sizes(gpu):
     assert_allclose(result.best(gpu.asarray(values).T).get(), values.sum(0), atol=1e-5)
 
 
+@pytest.mark.usefixtures("short_survey")
 def test_an_edit_does_not_reach_the_sizes_that_a_tuned_kernel_traces_later():
     scale = 2
     program = wb.program(lambda X: X * scale * len(X))

@@ -7,7 +7,7 @@ import sympy
 import workbench as wb
 from tests.sim import by_hand
 from workbench import kernels, sim
-from workbench.kernels import GALLERY, HAND_SCHEDULED
+from workbench.kernels import GALLERY
 
 
 @wb.program
@@ -72,23 +72,6 @@ def test_forcing_32_bit_indices_reports_the_overflow():
     np.testing.assert_array_equal(schedule.build("sim")(a), np.arange(8) ** 2 * 2**27 // 3 % 7)
     with pytest.raises(sim.Fault, match="32-bit overflow"):
         schedule.build("sim", index_bits=32).check(a)
-
-
-@pytest.mark.parametrize("name", HAND_SCHEDULED)
-def test_no_gallery_kernel_raises_a_false_alarm_and_each_has_a_verdict(name):
-    entry = GALLERY[name]
-    args = entry.arguments("small")
-    for schedule in (
-        entry.schedule(entry.program.schedule(*args)),
-        entry.program.auto_schedule(*args, target="sim"),
-    ):
-        kernel = schedule.build("sim")
-        assert "No faults" in str(kernel.check(*args))
-        profile = kernel.predict(*args)
-        assert 0 < profile.global_efficiency <= 1
-        assert str(profile).endswith(profile.advice)
-        lines = kernel.source.splitlines()
-        assert all(access.code == lines[access.line - 1].strip() for access in profile.accesses)
 
 
 def test_launch_limits_are_the_targets():

@@ -1,7 +1,7 @@
 """Convolutions of any rank, plain or transposed, and the reductions that often follow them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
 
@@ -167,5 +167,7 @@ def random_layer(random):
             random.choice(["float32"] * 4 + ["float16", "float64"]),
             random.random() < 0.15,
         )
+        if transposed and rank == 3:  # its output is up to 27 times its image
+            layer = replace(layer, image=tuple(n // 3 + 1 for n in layer.image))
         if min(layer.output) >= 4 and (layer.filters >= 4 or not layer.channels_last):
             return layer

@@ -146,6 +146,7 @@ def test_a_released_journal_loads_whole_with_its_times_labelled(released, monkey
     assert released.read_bytes() == before
 
 
+@pytest.mark.usefixtures("short_survey")
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_released_search_resumes_and_the_file_only_grows(released, name):
     before, space = released.read_bytes(), tiled if name == "saxpy" else None
