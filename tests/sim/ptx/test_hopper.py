@@ -100,6 +100,15 @@ def test_a_product_with_a_producer_warp_is_right_beyond_every_edge():
     assert kernel.compile().arch == "sm_90a"
 
 
+def test_copies_and_products_agree_on_a_swizzle_that_starts_within_its_pattern():
+    kernel = build(MATMUL.replace("__align__(1024)", "__align__(128)"), 2, 160, H100)
+    report = str(kernel.check(*matmul_arguments(), against=reference))
+    assert (
+        "matches" in report
+        and "a tile in a has a 32-byte swizzle and is not on a 256-byte boundary" in report
+    )
+
+
 def test_a_profile_counts_the_boxes_and_the_products():
     profile = build(MATMUL, 2, 160, H100).profile(*matmul_arguments(128, 16, 64))
     sectors = {one.buffer: one.sectors for one in profile.accesses if one.scope == "global"}
@@ -224,13 +233,6 @@ MISTAKES = {
         "another descriptor",
     ),
     "a tile with no alignment": ("__align__(1024) ", "", "misaligned", "load A", "128-byte boundary"),
-    "an operand within a swizzle": (
-        "DESCRIBE(a[turn % 2])",
-        "DESCRIBE(a[0] + 64)",
-        "misaligned",
-        "multiply",
-        "every 256 bytes",
-    ),
     "a box between chunks": ("A, k, row", "A, k + 1, row", "misaligned", "load A", "16-byte boundary"),
     "a box beyond its tile": (
         "LOAD(b[s]",

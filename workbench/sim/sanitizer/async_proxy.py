@@ -6,12 +6,14 @@ A buffer starts at the byte address `Allocation.address` here, so that addresses
 
 import numpy as np
 
-from workbench.shared_layouts import CHUNK
+from workbench.shared_layouts import BOX_ALIGNMENT, CHUNK, pattern_bytes
 from workbench.sim.lanes import Mask, Tracked, Value, both
 from workbench.sim.sanitizer.allocation import Allocation
 from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.sanitizer.tiles import BULK_LOAD, Ticket, TileUser
 from workbench.targets import WARP
+
+_ANY_SITE = -1
 
 
 def read_tile(
@@ -53,6 +55,21 @@ def _check_chunks(
     for ends in (cells, last):
         memory.check_inside(site, buffer, ends, mask, verb)
     memory.check_tickets(site, buffer, cells, chunks, mask, verb, writes)
+
+
+def note_shifted_swizzle(
+    memory: CheckedMemory, site: int, tile: Allocation, swizzle: int, start: Value, mask: Mask
+) -> None:
+    """Add a note, once for a buffer, if a tile does not start in the first line of its swizzle's pattern.
+
+    That is no fault, since bulk copies and `wgmma` agree with each other wherever a tile is.
+    """
+    period = pattern_bytes(swizzle)
+    if both(mask, start % period >= BOX_ALIGNMENT) is not False:
+        what = f"a tile in {tile.name} has a {swizzle}-byte swizzle and is not on a {period:,}-byte boundary"
+        why = "The pattern follows addresses, so code that swizzles by row number will disagree with it"
+        note = f"Note, line {memory.source.line(site)}: {what}. {why}. __align__(1024) cures that."
+        memory.notes.setdefault((_ANY_SITE, tile.name), note)
 
 
 def fence_proxy(memory: CheckedMemory, mask: Mask) -> None:

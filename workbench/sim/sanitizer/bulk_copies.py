@@ -12,7 +12,7 @@ import numpy as np
 from workbench.shared_layouts import BOX_ALIGNMENT, CHUNK, TensorMap, pattern_bytes, swizzled
 from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, along, both, by_value
 from workbench.sim.sanitizer.allocation import Allocation
-from workbench.sim.sanitizer.async_proxy import fill_tile, read_tile
+from workbench.sim.sanitizer.async_proxy import fill_tile, note_shifted_swizzle, read_tile
 from workbench.sim.sanitizer.mbarriers import BarrierObjects, BarrierPlace
 from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.sanitizer.tiles import BULK_STORE, Ticket
@@ -141,12 +141,5 @@ def _check_alignment(
     odd = both(mask, ((array.address + base) | (array.address + first)) % CHUNK != 0)
     why = f"is not on a {CHUNK}-byte boundary"
     memory.forbid("misaligned", site, array, first // array.dtype.itemsize, odd, verb, why, "bulk")
-    if (
-        box.swizzle
-        and box.box_bytes >= (period := pattern_bytes(box.swizzle))
-        and both(mask, start % period != 0) is not False
-    ):
-        what = f"a tile with a {box.swizzle}-byte swizzle does not start on a {period:,}-byte boundary"
-        memory.notes[site, tile.name] = (
-            f"Note, line {memory.source.line(site)}: {what}, so its pattern is shifted."
-        )
+    if box.box_bytes >= pattern_bytes(box.swizzle):  # a smaller box is only a part of a tile
+        note_shifted_swizzle(memory, site, tile, box.swizzle, start, mask)

@@ -10,16 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.shared_layouts import CHUNK, MatrixDescriptor, pattern_bytes
+from workbench.shared_layouts import CHUNK, MatrixDescriptor
 from workbench.sim.lanes import LAUNCH_AXES, Mask, Tracked, Value, along, both, by_value, either
 from workbench.sim.sanitizer.allocation import Allocation
-from workbench.sim.sanitizer.async_proxy import read_tile
+from workbench.sim.sanitizer.async_proxy import note_shifted_swizzle, read_tile
 from workbench.sim.sanitizer.memory import CheckedMemory
 from workbench.sim.sanitizer.tiles import WGMMA, Ticket
 from workbench.sim.storage import regrouped, regrouped_poison
 from workbench.targets import WARP, WARPGROUP
 
-_LINE = 128  # bytes. A descriptor may start anywhere in the first line of a swizzle's pattern.
 _NO_TICKET = np.int64(0)
 
 
@@ -122,11 +121,8 @@ class WarpgroupProducts:
         blocks: Mask,
     ) -> Tracked:
         memory = self.memory.of_threads(warpgroup * WARPGROUP + np.arange(0, WARPGROUP, WARP))
-        period, clocks = pattern_bytes(descriptor.swizzle), memory.ordering.clocks
-        if descriptor.swizzle and descriptor.start % period >= _LINE:
-            why = f"is not in the first row of a swizzle that repeats every {period:,} bytes"
-            cell = tile.cell_at(np.int64(descriptor.start))
-            memory.forbid("misaligned", site, tile, cell, blocks, "starts a wgmma at", why, "shared tile")
+        clocks = memory.ordering.clocks
+        note_shifted_swizzle(memory, site, tile, descriptor.swizzle, np.int64(descriptor.start), blocks)
         count = memory.group.narrowed(self.committed)[:, :, :1] + 1
         ticket = Ticket(count, clocks.agent(("wgmma", warpgroup)), site)
         addresses, by_warp = _chunks(descriptor, extent, itemsize, is_k_major, is_a)
