@@ -130,6 +130,7 @@ def test_samples_agree_with_a_full_count_on_awkward_rows(monkeypatch):
     function = kernel([a, out], copy, grid=[300], block=[128])
     sampled = cost_model.profile(function)
     monkeypatch.setattr(sampling, "LANES_FOR_ONE", 2**20)
+    ir.clear_caches()  # or the sample would be reused
     full = cost_model.profile(function)
     assert not any("sample" in note for note in full.notes)
     assert sampled.requests == full.requests

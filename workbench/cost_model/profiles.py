@@ -194,8 +194,10 @@ def profile(
         if not launch.is_empty:
             used, spilled = of_launch(registers, index, 0), of_launch(spill_bytes, index, 1)
             usage = estimate_registers(launch) if used is None else (used, spilled or 0)
-            sample = sample_of(launch, values)
-            profiles.append(LaunchProfile(index, sample, workload_of(sample, index > 0, *usage), listing))
+            sample, conditions = sample_of(launch, values), (index > 0, *usage)
+            if conditions not in sample.cache:
+                sample.cache[conditions] = workload_of(sample, *conditions)
+            profiles.append(LaunchProfile(index, sample, sample.cache[conditions], listing))
 
     # These are no closures, so that a profile can be pickled.
     source = partial(getattr, listing, "source")

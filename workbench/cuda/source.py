@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from workbench import ir
 from workbench.cuda.async_calls import BoxedTensor
@@ -37,7 +38,11 @@ class Source:
 
 def render(functions: ir.Function | Iterable[ir.Function]) -> Source:
     """Print final IR as CUDA C++ that needs no header."""
-    functions = (functions,) if isinstance(functions, ir.Function) else tuple(functions)
+    return _render((functions,) if isinstance(functions, ir.Function) else tuple(functions))
+
+
+@partial(ir.cached, kept=2)  # a kernel's text is also that of its profile
+def _render(functions: tuple[ir.Function, ...]) -> Source:
     names = Identifiers()
     # The suffix keeps a kernel called `norm` or `main` apart from the C library's functions.
     entries = tuple(names.declare(f"{function.name[:48]}_kernel") for function in functions)

@@ -1,6 +1,9 @@
 """Text to HTML. Every function here escapes the text that it is given."""
 
+import builtins
 import html
+import keyword
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -25,6 +28,13 @@ _TAGS = {
     Token.Number: "samp",
     Token.Comment: "i",
 }
+# Python has a pattern of its own, whose groups are named after those tags. Pygments' lexer for it would take
+# most of a redraw of a long loop nest.
+_BOLD = "|".join([*keyword.kwlist, *filter(str.islower, dir(builtins))])
+_PYTHON = re.compile(
+    r"""(?P<i>#.*)|"[^"]*"|'[^']*'|(?<![\w.])(?:"""
+    rf"(?P<samp>0x[\da-fA-F]+|\d[\d_]*(?:\.\d*)?(?:e[-+]?\d+)?)|(?P<b>{_BOLD})\b)"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,6 +125,10 @@ def _tagged(text: str, language: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _tagged_line(line: str, language: str) -> str:
+    if language == "python":
+        return _PYTHON.sub(
+            lambda m: f"<{m.lastgroup}>{m[0]}</{m.lastgroup}>" if m.lastgroup else m[0], escape(line)
+        )
     return _tagged(line, language).replace("\n", "")
 
 

@@ -169,6 +169,7 @@ class SamplingProfiler(AddressInterpreter):
         self.uneven = set(uneven_loops(launch))
         is_uneven = self.uneven or any(site.until is not None for site in launch.sites)
         self.work = np.ones((launch.warps, len(blocks))) if is_uneven else None
+        self.cache: dict[Any, Any] = {}  # what analyses have worked out from these counts
         self.run()
 
     def batches_for(self, loop: Site, trips: Value, mask: Mask) -> Iterator[Value]:
