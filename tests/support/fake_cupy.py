@@ -463,6 +463,7 @@ def _module():
         driver=space(CUDADriverError=CUDADriverError, funcSetAttribute=_set_attribute),
         runtime=space(
             getDevice=current_device,
+            setDevice=fake_tensor_maps.set_device,
             memcpy=lambda to, source, size, kind: ctypes.memmove(to, source, size),
             **{"memcpyHostToDevice": 1, "memcpyDeviceToHost": 2},
             deviceSynchronize=lambda: _synchronize(None),

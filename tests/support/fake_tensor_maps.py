@@ -5,6 +5,7 @@ simulator's bytes.
 """
 
 import ctypes
+import threading
 import types
 from ctypes import POINTER, c_int, c_uint32, c_uint64, c_void_p
 
@@ -12,13 +13,21 @@ import workbench as wb
 from workbench.shared_layouts import SWIZZLES, TENSOR_MAP_BYTES, TENSOR_MAP_TYPES, TensorMap
 from workbench.sim.ptx.tensor_maps import read_tensor_map, tensor_map_bytes
 
-_INVALID_VALUE = 1
+_INVALID_VALUE, _INVALID_CONTEXT = 1, 201
 _DTYPES = {number: name for name, (_, number) in reversed(TENSOR_MAP_TYPES.items())}
 _ARRAYS = *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2
+_context = threading.local()
+
+
+def set_device(device):
+    """Since CUDA 12, `cudaSetDevice` gives a thread its context."""
+    _context.device = device
 
 
 @ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_uint32, c_void_p, *_ARRAYS, c_int, c_int, c_int, c_int)
 def _encode(to, dtype, rank, address, sizes, strides, box, steps, interleave, swizzle, promotion, fill):
+    if threading.current_thread() is not threading.main_thread() and not vars(_context):
+        return _INVALID_CONTEXT
     is_plain = not interleave and not fill and set(steps[:rank]) == {1}  # the only kind that is simulated
     if to % 64 or not address or address % 16 or not is_plain or promotion not in range(4):
         return _INVALID_VALUE

@@ -45,7 +45,8 @@ def plan_implicit_gemm(planner: OperandPlanner, convolution: Convolution) -> tup
     inner = [build.split(loop, side, f"{axis.name}_in") for loop, (axis, side) in zip(loops, sides.items())]
     others = [axis for axis in comp.spatial if axis is not filters]
     outer, [across] = build.loops(comp.name, others), build.loops(comp.name, [filters])
-    build.reorder(*outer, across, *inner, *build.loops(comp.name, [*convolution.taps, channels]))
+    terms = sorted(comp.reducing, key=lambda axis: axis is channels)
+    build.reorder(*outer, across, *inner, *build.loops(comp.name, terms))
     pixel, across = (loop.rpartition(".")[2] for loop in (build.fuse(inner, "pixel"), across))
     box = " x ".join(map(str, sides.values()))
     build.note(f"{convolution.describe()}. Each tap is a matmul on boxes of {box} pixels.")
@@ -67,10 +68,10 @@ def _suits(planner: OperandPlanner, convolution: Convolution) -> bool:
     has_channels = (
         channels in image.indices and image.buffer.shape[image.indices.index(channels)] is channels.stop
     )
+    known = {*convolution.pixel_axes, *convolution.taps, convolution.filters, channels}
     return (
         bool(is_half and is_dense and has_channels and convolution.taps)
-        and set(comp.reducing) == {*convolution.taps, channels}
-        and set(comp.spatial) == {*convolution.pixel_axes, convolution.filters}
+        and all(axis.stop is ir.ONE for axis in comp.spatial + comp.reducing if axis not in known)
         and len(image.indices) <= _MOST_DIMENSIONS
         and not is_symbolic([channels])
         and volume([channels]) >= _LEAST_CHANNELS

@@ -6,7 +6,7 @@ Samples cannot say how often data is used again, and that decides what the cache
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import filterfalse
+from itertools import filterfalse, pairwise
 from math import prod
 from typing import Any
 
@@ -80,19 +80,22 @@ class AffineStream(Stream):
             if loop.loop_variable is not None:
                 ranges[loop.loop_variable] = (ranges[loop.loop_variable][0],) * 2
         dimensions = [_dimension(atom, abs(n), ranges) for atom, n in self.terms.items()]
+        shifts = self.shifts
         if isinstance(copy := self.site.statement, ir.TensorCopy):  # each access is a whole box
             shape = self.launch.shape(self.buffer)
             dimensions += [(prod(shape[n:]), side) for n, side in enumerate(copy.box[:-1], 1)]
+            gaps = [later - earlier for earlier, later in pairwise(sorted(shifts))]
+            dimensions, shifts = [*dimensions, (min(gaps, default=0), len(shifts))], {0}  # side by side
         dimensions.sort()
         itemsize = self.buffer.dtype.itemsize
         # The constant shifts widen the dimensions, as a stencil's halo does.
-        spread: float = max(self.shifts) - min(self.shifts)
+        spread: float = max(shifts) - min(shifts)
         widened = []
         for stride, count in reversed(dimensions):
             extra = (spread + stride // 4) // stride if count > 1 else 0
-            widened.append((stride, count + min(extra, (len(self.shifts) - 1) * count)))
+            widened.append((stride, count + min(extra, (len(shifts) - 1) * count)))
             spread = max(spread - extra * stride, 0)
-        run = self.lanes + min(spread, (len(self.shifts) - 1) * max(unit // itemsize, self.lanes))
+        run = self.lanes + min(spread, (len(shifts) - 1) * max(unit // itemsize, self.lanes))
         in_bytes = [(stride * itemsize, count) for stride, count in reversed(widened)]
         return min(covered(in_bytes, run * itemsize, unit), -(-self.size // unit) * unit)
 

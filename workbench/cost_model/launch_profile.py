@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import cached_property
+from math import prod
 from typing import Any
 
 from workbench import ir, passes
@@ -14,6 +15,7 @@ from workbench.cost_model.occupancy import occupancy, resident_blocks
 from workbench.cost_model.registers import indexed_at_run_time
 from workbench.cost_model.workload import Workload
 from workbench.memory_system import SECTOR
+from workbench.sim.launch import Site
 from workbench.sim.listing import Listing
 from workbench.sim.profiler.address_interpreter import kind_of
 from workbench.sim.profiler.sampling import SamplingProfiler
@@ -135,6 +137,15 @@ def _prefetches(statement: ir.Stmt) -> bool:
     return has_ring or isinstance(statement, ir.WaitCopies)
 
 
+def _turns(site: Site) -> int:
+    """How often a block passes through the loop of a ring of tiles, if this statement hands those back."""
+    return (
+        max(prod(loop.trips for loop in site.loops[:-1]), 1)
+        if isinstance(site.statement, ir.WarpArrive)
+        else 1
+    )
+
+
 def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_bytes: int) -> Workload:
     """Build a Workload: correct the counts for hoisted, merged and spilled accesses, and model the caches."""
     launch, target = sample.launch, sample.launch.function.target
@@ -179,6 +190,7 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
         **cache_traffic(target, launch.blocks, streams, resident, shared_bytes),
         round_trips=round_trips(launch, sample.warps, registers),
         prefetches=any(_prefetches(site.statement) for site in launch.sites),
+        turns=max((_turns(site) for site in launch.sites), default=1),
         l1_lines=l1_lines + local,
         l1_wavefronts=l1_wavefronts + local,
         wavefronts=wavefronts + instructions["shuffle"],

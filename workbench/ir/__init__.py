@@ -71,6 +71,7 @@ from workbench.ir.effects import (
     Use,
     accesses,
     async_tiles,
+    instruction_families,
     loads,
     uses,
     uses_by_buffer,

@@ -8,7 +8,7 @@ from workbench.ir.async_statements import TensorCopy, WarpgroupMultiply
 from workbench.ir.dag import postorder, postorder_of_all
 from workbench.ir.expressions import Buffer, Element, Expr, Shuffle
 from workbench.ir.interning import cached
-from workbench.ir.statements import Access, Body, For, Stmt, Sync
+from workbench.ir.statements import Access, Body, For, MatrixMultiply, Stmt, Sync
 from workbench.ir.traversal import TOP_LEVEL, Context, all_expressions, expressions, walk, walk_with_context
 
 
@@ -96,3 +96,9 @@ def async_tiles(body: Body) -> set[Buffer]:
         elif isinstance(statement, WarpgroupMultiply):
             tiles.update(matrix.buffer for matrix in statement.matrices)
     return tiles
+
+
+def instruction_families(body: Body) -> set[str]:
+    """Which of "mma", "wgmma" and "bulk" a body uses. PROVEN_INSTRUCTIONS has those that a default may."""
+    families = {MatrixMultiply: "mma", WarpgroupMultiply: "wgmma", TensorCopy: "bulk"}
+    return {families[type(statement)] for statement in walk(body) if type(statement) in families}

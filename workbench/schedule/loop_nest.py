@@ -20,6 +20,7 @@ from workbench.ir import (
     Expr,
     LoopKind,
     Reduce,
+    Select,
     Var,
     apply,
     const,
@@ -171,11 +172,13 @@ class Raster:
         rows, columns = indices.extents[self.rows], indices.extents[self.columns]
         bands = ceil_div(rows, self.height)
         band, place = unravel(indices.values[self.fused.key], [bands, simplify(self.height * columns)])
-        height: Expr = const(self.height)
-        if simplify(rows % self.height) is not ZERO:  # the last band is lower
-            height = apply("max", apply("min", rows - band * self.height, height), const(1))
-        indices.values[self.rows] = simplify(band * self.height + place % height)
-        indices.values[self.columns] = simplify(place // height)
+        row, column = place % self.height, place // self.height
+        if (rest := simplify(rows % self.height)) is not ZERO:  # the last band is lower
+            is_last, lower = band >= rows // self.height, simplify(apply("max", rest, const(1)))
+            row = Select(is_last, place % lower, row)
+            column = Select(is_last, apply("min", place // lower, columns - 1), column)
+        indices.values[self.rows] = simplify(band * self.height + row)
+        indices.values[self.columns] = simplify(column)
 
     def derive_indices(self, indices: LoopIndices) -> None:
         """No reads are spelt in this order."""

@@ -6,7 +6,19 @@ from typing import Any
 from workbench.auto.analysis import most_lanes
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import Contraction, Tiling, choose_tiling, outer_loops
-from workbench.ir import BFLOAT16, FLOAT16, Apply, Element, Reduce, Var, matrix_instruction
+from workbench.ir import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    UINT8,
+    Apply,
+    Element,
+    Reduce,
+    Var,
+    is_tf32,
+    matrix_instruction,
+)
 
 
 def _choose_thread_tile(
@@ -26,12 +38,19 @@ def _choose_thread_tile(
 
 
 def _why_not_tensor_cores(build: ScheduleBuilder, contraction: Contraction) -> str:
-    halves = [read.dtype for read in contraction.operands if read.dtype in (FLOAT16, BFLOAT16)]
-    if not halves:
+    terms = [total.term[-1] for total in contraction.reductions]
+    is_rounded = any(is_tf32(factor) for term in terms for factor in term.operands)
+    narrow = [read.dtype for read in contraction.operands if read.dtype in (FLOAT16, BFLOAT16)]
+    if all(read.dtype in (INT8, UINT8) for read in contraction.operands) and terms[0].dtype.is_integer:
+        narrow = [contraction.operands[0].dtype]
+    if not (narrow or is_rounded):
         return ""
-    if not matrix_instruction(halves[0], build.target.capability):
+    if not matrix_instruction(narrow[0] if narrow else FLOAT32, build.target.capability):
         return f", as the {build.target.name} has no tensor-core instruction for it"
-    return f", as tensor cores only sum plain products of a row's and a column's {halves[0]} value"
+    if narrow and narrow[0].is_integer:
+        return ", as tensor cores only sum plain products of 8-bit integers, and in int32"
+    kind = narrow[0] if narrow else "TF32"
+    return f", as tensor cores only sum plain products of a row's and a column's {kind} value"
 
 
 def _is_sum_of_products(total: Reduce) -> bool:

@@ -17,6 +17,7 @@ from workbench.wording import listed
 _USUAL_TILE = WARP * WARP  # elements
 _LARGEST_TILE = 8192  # elements: 32 KB of float32, so that several blocks share a multiprocessor
 _MOST_PAD = 4
+_BANDS = (1, 8, 32)  # rows of tiles
 
 
 def _by_stride(element: Element) -> list[Var]:
@@ -121,6 +122,12 @@ def schedule_transpose(build: ScheduleBuilder, comp: Computation, crossing: list
     outer = build.loops(comp.name, comp.spatial)
     loop_of = dict(zip(comp.spatial, outer))
     inner = [build.split(loop_of[axis], size, f"{axis.name}_tile") for axis, size in tile.items()]
+    # Blocks that run together read short pieces of many rows. In bands, those pieces are longer.
+    counts = [math.ceil(volume([axis]) / tile.get(axis, 1)) for axis in comp.spatial[-2:]]
+    is_plane = len(counts) == 2 and min(counts) >= _BANDS[-1] and set(tile) == set(comp.spatial[-2:])
+    if (band := build.choose("band", _BANDS if is_plane else (), 1)) > 1:
+        build.reorder(*outer, *inner)
+        outer[-2:] = [build.raster(outer[-2], outer[-1], band, "band")]
     block = build.grid(outer, inner)
     cell = build.fuse(inner, "cell")
     build.split_as(cell, lanes, "lane", "vectorize")

@@ -29,7 +29,7 @@ def chooses_wgmma(build: ScheduleBuilder, mma: ir.MatrixInstruction, rows: int) 
     """Offer `wgmma` where the GPU has it and there are rows for it. It is the default once it is proven."""
     if not build.target.has_wgmma or mma.a.type == "tf32" or 2 * rows <= ROWS:
         return False
-    usual = "wgmma" if "wgmma" in ir.PROVEN_INSTRUCTIONS else "mma"
+    usual = "wgmma" if {"wgmma", "bulk"} <= set(ir.PROVEN_INSTRUCTIONS) else "mma"
     return bool(build.choose("instruction", ("mma", "wgmma"), usual) == "wgmma")
 
 

@@ -6,12 +6,13 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.errors import ArgumentError, KernelError
+from workbench.runtime.devices import load_cupy
 from workbench.runtime.launcher.signature import Formula, extents_at
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
@@ -20,6 +21,7 @@ _KEPT_MAPS = 64  # for each parameter of a launch
 _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by its bytes
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, likewise
 _NOT_INTERLEAVED, _FETCH_128_BYTES, _ZEROS_OUTSIDE = 0, 2, 0
+_NO_CONTEXT = 201  # CUDA_ERROR_INVALID_CONTEXT
 
 
 class TensorMapParam(NamedTuple):
@@ -50,9 +52,12 @@ class TensorMapParam(NamedTuple):
             room = np.zeros(_MAP_BYTES + _MAP_ALIGNMENT, np.uint8)
             argument = room[-room.ctypes.data % _MAP_ALIGNMENT :][:_MAP_BYTES].view(f"V{_MAP_BYTES}")
             to, array = ctypes.c_void_p(argument.ctypes.data), ctypes.c_void_p(pointer)
-            if status := driver().cuTensorMapEncodeTiled(
-                to, _DATA_TYPES[self.itemsize], rank, array, *layout
-            ):
+            encode = partial(driver().cuTensorMapEncodeTiled, to, _DATA_TYPES[self.itemsize], rank, array)
+            if (status := encode(*layout)) == _NO_CONTEXT:  # as in the thread of PyTorch's backward pass
+                runtime = load_cupy().cuda.runtime
+                runtime.setDevice(runtime.getDevice())  # this gives the thread one
+                status = encode(*layout)
+            if status:
                 reason = f"the driver's cuTensorMapEncodeTiled gave error {status}"
                 raise KernelError("make bulk copies of", repr(self.array), reason, "stage it without `bulk`")
             return argument  # CuPy passes a NumPy array of one element by value
