@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --editable
 # A notebook's cells must stay in one process, in order. Each process gets one core.
 # Tests start many processes, which would each compile the package again if no bytecode were kept.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= "$(BIN)/python" -m pytest \
-	--numprocesses auto --maxprocesses 4 --dist loadscope
+# glibc keeps the memory of freed arrays, so that the next ones' pages need not fault in again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 \
+	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope
 
 .PHONY: help lab tune test lint notebooks
 

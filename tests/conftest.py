@@ -21,7 +21,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="workbench-cache-")
         os.environ["WORKBENCH_CACHE"] = folder.name
         config.add_cleanup(folder.cleanup)
-    gc.set_threshold(50_000, 20, 100)  # Python's own thresholds would cost a fifth of the run
+    gc.set_threshold(1_000_000)  # Python's own threshold would cost an eighth of the run
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -70,7 +70,7 @@ def cupy(request):
     return __import__("cupy")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def fake_worker_folder(tmp_path_factory):
     from workbench.search.measure import workers
 

@@ -26,6 +26,7 @@ SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 UNFUSED = ["-O0", "-ffp-contract=off", *SANITIZERS]
 # As NVIDIA's compiler does. g++ fuses only when it optimises, and UBSan would make that slow.
 FUSED = ["-O2", "-ffp-contract=fast", "-fsanitize=address", *["-mfma"] * (platform.machine() == "x86_64")]
+LINKER = ["-fuse-ld=gold"] if shutil.which("ld.gold") else []  # twice as fast on the sanitizers' libraries
 ENVIRONMENT = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"}
 UNWRITTEN = 0xFB  # fills new buffers, so that a cell left out does not pass for a zero
 
@@ -99,7 +100,7 @@ class HostBuild:
         self._folder = tempfile.TemporaryDirectory()
         self._executable = Path(self._folder.name, "kernels")
         flags = FUSED if fused else UNFUSED
-        command = [*COMPILER, *flags, _runtime()[1], "-x", "c++", "-", "-o", self._executable]
+        command = [*COMPILER, *flags, *LINKER, _runtime()[1], "-x", "c++", "-", "-o", self._executable]
         _call(command, "\n".join(parts).encode())
 
     def __enter__(self):

@@ -3,6 +3,7 @@
 import gc
 import math
 from concurrent.futures import Future
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -109,11 +110,13 @@ def test_ranking_leaves_half_the_time_to_trials(monkeypatch):
     assert 2 <= seen[0] < 3
 
 
-def test_a_resumed_search_goes_on_to_new_configurations(tmp_path):
+def test_a_resumed_search_goes_on_to_new_configurations(tmp_path, request):
     def space(s, knob):
         return tile(s, knob("threads", range(32, 1025, 32)), knob("lanes", [1, 2, 4]))
 
     x, options = wb.spec((4099,)), {"space": space, "seed": 0, "target": "sim", "progress": False}
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # as low as Python's own, which a search raises while it runs
     threshold = gc.get_threshold()
     first, second = (wb.tune(add, x, x, trials=n, storage=tmp_path / "t.jsonl", **options) for n in (3, 6))
     assert [trial.digest for trial in second.trials[:3]] == [trial.digest for trial in first.trials]
