@@ -98,8 +98,8 @@ def random_window(random):
         lines = [
             "y, x = X.shape[2:]",
             f"c, r, s = wb.axis(X.shape[1], 'c'), wb.axis({side}, 'r'), wb.axis({side}, 's')",
-            "shape = X.shape[0], W.shape[0], y, x",
-            f"return wb.compute(shape, lambda n, f, i, j: wb.sum({pixel} * W[f, c, r, s], c, r, s))",
+            "out = X.shape[0], W.shape[0], y, x",
+            f"return wb.compute(out, lambda n, f, i, j: wb.sum({pixel} * W[f, c, r, s], c, r, s), name='Y')",
         ]
         return _sample(random, lines, shapes, dtypes, sizes)
     lines, source = ["y, x = X.shape"], "X"
