@@ -144,4 +144,4 @@ double = wb.program(lambda X: wb.compute(X.shape, lambda i: 2 * X[i]))
 x = np.ones(100, np.float32)
 assert double.kernel(x, target="sim")(x).sum() == 200
 """
-    assert not loaded_by(code) & set(HEAVY.split())
+    assert not loaded_by(code) & {"ml_dtypes", *HEAVY.split()}

@@ -8,7 +8,6 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 NAMESPACE = "workbench_probe"
@@ -70,15 +69,8 @@ template <class _F> __device__ _F* __as_pointer(_F*);
 }
 """
 _ANSWER = re.compile(rf"^[^\n]*\.b8 \S*{NAMESPACE}\d+__answer\S* = \{{([^}}]*)\}};\n", re.MULTILINE)
-_SCALARS = {
-    "bool": "?",
-    "float": "f4",
-    "double": "f8",
-    "__half": "f2",
-    "__nv_bfloat16": ml_dtypes.bfloat16,
-    "__nv_fp8_e4m3": ml_dtypes.float8_e4m3fn,
-    "__nv_fp8_e5m2": ml_dtypes.float8_e5m2,
-}
+_SCALARS = {"bool": "?", "float": "f4", "double": "f8", "__half": "f2"}
+_ML_DTYPES = {"__nv_bfloat16": "bfloat16", "__nv_fp8_e4m3": "float8_e4m3fn", "__nv_fp8_e5m2": "float8_e5m2"}
 _PAIRS = {"__half2": "__half", "__nv_bfloat162": "__nv_bfloat16"}
 
 
@@ -159,7 +151,11 @@ def dtype_of(name: str, size: int) -> tuple[np.dtype | None, int]:
     elif re.fullmatch(r"(cuda::std::(\w+::)?|thrust::(\w+::)?)complex<(float|double)>", name):
         return np.dtype(f"c{size}"), 1
     if name in _SCALARS:
-        return np.dtype(_SCALARS[name]), lanes  # type: ignore[call-overload]
+        return np.dtype(_SCALARS[name]), lanes
+    if name in _ML_DTYPES:
+        import ml_dtypes  # slow to load
+
+        return np.dtype(getattr(ml_dtypes, _ML_DTYPES[name])), lanes
     if re.fullmatch(r"((un)?signed|char|short|int|long| )+", name) and size // lanes in (1, 2, 4, 8):
         return np.dtype(f"{'u' if 'unsigned' in name else 'i'}{size // lanes}"), lanes
     return None, 1
