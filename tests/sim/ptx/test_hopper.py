@@ -422,9 +422,11 @@ def test_a_bulk_copy_with_no_map_goes_both_ways():
     np.testing.assert_array_equal(out, x[::-1])
 
 
-@pytest.mark.parametrize(("taken", "words"), [(232, None), (240, "would need 66,560"), (160, "cannot go up")])
+@pytest.mark.parametrize(
+    ("taken", "words"), [(232, None), (240, "would need 66,560"), (160, None), (32, "cannot go up")]
+)
 def test_warpgroups_trade_only_the_registers_that_their_block_has(taken, words):
-    source = f"""__global__ void __launch_bounds__(384) k() {{
+    source = f"""__global__ void __launch_bounds__(384, 1) k() {{
         if (threadIdx.x < 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 {taken};");
         else asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     }}"""

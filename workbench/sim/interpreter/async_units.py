@@ -43,7 +43,8 @@ class AsyncSimulator(Simulator):
         memory, function = self.memory, self.launch.function
         self.barriers, self.products = BarrierObjects(memory), WarpgroupProducts(memory)
         self.bulk = BulkCopies(memory, self.barriers)
-        at_launch = registers_at_launch(function.target, self.launch.threads, function.min_blocks)
+        counts = (s.count for s in ir.walk(function.body) if isinstance(s, ir.SetRegisters))
+        at_launch = registers_at_launch(function.target, self.launch.threads, function.min_blocks, counts)
         self.registers = RegisterPool(memory, at_launch)
         multiplies = [s for s in ir.walk(function.body) if isinstance(s, ir.WarpgroupMultiply)]
         self.accumulators = {one.accumulator.buffer for one in multiplies}

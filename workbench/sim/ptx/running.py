@@ -215,14 +215,17 @@ def _run_planned(
 
 
 def _register_pool(program: PtxProgram, state: GroupState) -> RegisterPool | None:
-    """None for a kernel with no launch bounds, in which ptxas ignores `setmaxnreg`."""
+    """None unless the launch bounds give both threads and blocks, as ptxas otherwise ignores `setmaxnreg`."""
     directives = program.kernel.directives
     if count := directives.get("maxnreg"):
         return RegisterPool(state.memory, count[0])
-    if not (block := directives.get("maxntid") or directives.get("reqntid")):
+    block, blocks = directives.get("maxntid") or directives.get("reqntid"), directives.get("minnctapersm")
+    if not block or not blocks:
         return None
-    (blocks,) = directives.get("minnctapersm", (1,))
-    return RegisterPool(state.memory, registers_at_launch(state.launch.target, prod(block), blocks))
+    counts = (step.constants[0].item(0) for one, step in program.steps.items() if one.name == "setmaxnreg")
+    return RegisterPool(
+        state.memory, registers_at_launch(state.launch.target, prod(block), blocks[0], counts)
+    )
 
 
 def _initialized(space: AddressSpace) -> dict[str, Value]:

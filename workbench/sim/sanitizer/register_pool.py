@@ -1,5 +1,7 @@
 """`setmaxnreg`, by which a block's warps trade registers. One that asks for too many waits for ever."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from workbench.sim.lanes import Mask, Value, both
@@ -9,9 +11,10 @@ from workbench.targets import WARP, Target
 _STEP, _FEWEST, _MOST = 8, 24, 256  # registers of a thread
 
 
-def registers_at_launch(target: Target, threads: int, blocks: int = 1) -> int:
-    """What ptxas gives each thread of a kernel that has `setmaxnreg`: all that its launch bounds allow."""
-    return min(target.registers_per_multiprocessor // (threads * max(blocks, 1)), _MOST - 1) // _STEP * _STEP
+def registers_at_launch(target: Target, threads: int, blocks: int, counts: Iterable[int]) -> int:
+    """What ptxas gives a thread: the largest count of a `setmaxnreg`, if the launch bounds allow it."""
+    allowed = target.registers_per_multiprocessor // (threads * max(blocks, 1)) // _STEP * _STEP
+    return min(allowed, max(counts, default=_MOST))
 
 
 class RegisterPool:
