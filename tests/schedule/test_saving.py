@@ -59,3 +59,11 @@ def saved(step="unroll", args=("i",), options=(), **header):
 def test_a_bad_text_is_refused(text, message):
     with pytest.raises(wb.ScheduleError, match=message):
         matmul.schedule(A, B).apply(text)
+
+
+def test_a_replayed_step_is_checked_even_after_one_that_compares_equal():
+    plain = wb.kernels.saxpy.schedule(2.0, wb.spec(8), wb.spec(8))
+    saved = plain.split("i", 1).to_json()
+    assert plain.apply(saved).state is plain.apply(saved).state
+    with pytest.raises(wb.ScheduleError, match="the factor is True"):
+        plain.apply(saved.replace('"i", 1', '"i", true'))

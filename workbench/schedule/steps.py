@@ -10,10 +10,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from workbench.errors import ScheduleError, suggest
+from workbench.ir import memo
 
 FORMAT, VERSION = "workbench.schedule", 1
 MAX_STEPS = 10_000
 PRIMITIVES: dict[str, inspect.Signature] = {}  # saved steps can name nothing else
+_remembered = memo(kept=512)
 
 AnySchedule = TypeVar("AnySchedule")
 Arguments = ParamSpec("Arguments")
@@ -32,8 +34,14 @@ class Step:
         return f"{self.name}({', '.join(parts)})"
 
     def take(self, schedule: AnySchedule) -> AnySchedule:
-        """The schedule with this step added."""
-        return getattr(schedule, self.name)(*self.args, **dict(self.options))
+        """The schedule with this step added. A search replays the same first steps often, so it is cached."""
+        old: Any = schedule
+
+        def outcome() -> tuple[Step, Any]:
+            new = getattr(old, self.name)(*self.args, **dict(self.options))
+            return new.steps[-1], new.state
+
+        return old.with_step(*_remembered((old.state, str(self)), outcome))  # as text, True differs from 1
 
 
 def _plain(value: Any) -> Any:
