@@ -68,11 +68,11 @@ def test_the_source_files_that_a_page_names_exist(page):
         assert (ROOT / path).exists() or (ROOT / "workbench" / path).exists(), path
 
 
-def test_the_reading_order_names_real_places_in_about_3000_lines():
+def test_the_reading_order_names_real_places_in_about_3500_lines():
     page, lines = (ROOT / "docs" / "architecture.md").read_text("utf-8"), 0
     for path, starts in re.findall(r"(?m)^\| \d+ \| `(\S+)` \| (.*?) \|", page):
         text = (ROOT / "workbench" / path).read_text("utf-8")
         lines += text.count("\n")
         for name in re.findall(r"\w+", starts):
             assert re.search(rf"(def|class) {name}\b", text), f"{path} has no {name}"
-    assert 2500 < lines < 3500
+    assert 3000 < lines < 4000

@@ -112,11 +112,13 @@ class TensorMap:
             raise ArgumentError("make", "a tensor map", *problem)
 
     @classmethod
-    def of_array(cls, dtype: str, shape: Sequence[int], box: Sequence[int], swizzle: int = 0) -> "TensorMap":
-        """The map of a C-contiguous array. `shape` and `box` are in NumPy's order, the innermost last."""
+    def of_array(
+        cls, dtype: str, shape: Sequence[int], box: Sequence[int], swizzle: int = 0, steps: Sequence[int] = ()
+    ) -> "TensorMap":
+        """The map of an array, in NumPy's order. Without `steps`, in elements, it is C-contiguous."""
         sizes, itemsize = tuple(shape[::-1]), TENSOR_MAP_TYPES.get(dtype, (1,))[0]
-        strides = tuple([itemsize * prod(sizes[:axis]) for axis in range(1, len(sizes))])
-        return cls(dtype, sizes, strides, tuple(box[::-1]), swizzle)
+        steps = steps[::-1] or [prod(sizes[:axis]) for axis in range(len(sizes))]
+        return cls(dtype, sizes, tuple([itemsize * step for step in steps[1:]]), tuple(box[::-1]), swizzle)
 
     @property
     def itemsize(self) -> int:

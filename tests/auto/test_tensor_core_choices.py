@@ -1,5 +1,7 @@
 """Which tensor-core instruction a derived space uses: by the GPU, the types and the knob `instruction`."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -48,7 +50,7 @@ def test_wgmma_is_offered_but_is_no_default_until_it_is_proven(program, args):
     assert families(program.kernel(*args, target="sim")) == {"mma"} <= set(ir.PROVEN_INSTRUCTIONS)
     kernel = program.schedule_with(WGMMA, *args, target="sim").build("sim")
     assert families(kernel) == {"wgmma", "bulk"}
-    kernel.check(*args)
+    pickle.loads(pickle.dumps(kernel)).check(*args)  # as the tuner's workers get it
 
 
 def test_a_knob_that_is_not_on_offer_is_named():
@@ -57,6 +59,43 @@ def test_a_knob_that_is_not_on_offer_is_named():
         wb.kernels.matmul.schedule_with(WGMMA, a, a, target="sim:a100")
     with pytest.raises(wb.ArgumentError, match="'mma', 'wgmma'"):
         wb.kernels.matmul.schedule_with({"instruction": "wmma"}, a, a, target="sim")
+
+
+VIEWS = [
+    (lambda X, W: X @ W, (3, 25, 40), (40, 16)),
+    (lambda X, W: X[2:, 8:45] @ W, (70, 48), (37, 16)),
+    (lambda X, G: np.einsum("btd,bte->de", X, G), (3, 9, 72), (3, 9, 16)),
+]
+
+
+@pytest.mark.parametrize(("function", "first", "second"), VIEWS)
+def test_slices_and_reshapes_are_copied_in_bulk_where_they_lie(backend, function, first, second):
+    a, b = (RANDOM.integers(-3, 3, shape).astype(np.float16) for shape in (first, second))
+    kernel = wb.program(function).schedule_with(WGMMA, a, b, target="sim").build(backend.target)
+    [launch] = kernel.functions
+    assert (
+        len(
+            {copy.cell.buffer for copy in ir.find_all(launch.body, ir.TensorCopy) if copy.barrier is not None}
+        )
+        == 2
+    )
+    np.testing.assert_array_equal(backend.numpy(kernel(backend.array(a), backend.array(b))), function(a, b))
+
+
+def test_an_operand_that_many_columns_share_is_stored_for_bulk_copies():
+    program, a = wb.program(lambda A, B: A[::-1] @ B), half(64, 32)
+    few, many = (program.schedule_with(WGMMA, a, half(32, n), target="sim").build("sim") for n in (64, 512))
+    assert (len(few.functions), len(many.functions)) == (1, 2)
+    assert any("not in bulk, as it is computed" in note for note in few.schedule.notes)
+    many.check(a, half(32, 512))
+
+
+def test_the_tuner_finds_wgmma():
+    a = half(1024, 1024)
+    assert (
+        wb.tune(wb.kernels.matmul, a, a, target="sim", trials=2, seed=0, progress=False).config["instruction"]
+        == "wgmma"
+    )
 
 
 def test_bulk_copies_are_counted_as_the_bytes_that_they_move():
@@ -71,6 +110,9 @@ INTEGERS = [
     (lambda A, B: A @ B, np.uint8, np.uint8),
     (lambda A, B: A.astype(np.int32) @ B.astype(np.int32), np.uint8, np.int8),
     (lambda A, B: A.astype(np.int64) @ B.astype(np.int64), np.int8, np.uint8),
+    (lambda A, B: (A.astype(np.int32) - 128) @ B.astype(np.int32), np.uint8, np.int8),
+    (lambda A, B: (A.astype(np.int32) @ B).astype(np.uint64).astype(np.float64), np.int8, np.int8),
+    (lambda A, B: (A.astype(np.int32) @ B >> 9).astype(np.int8).astype(np.int32) @ B.T, np.int8, np.int8),
 ]
 
 
@@ -78,7 +120,7 @@ INTEGERS = [
 def test_products_of_bytes_run_on_tensor_cores_and_wrap_as_in_numpy(function, first, second):
     a, b = extremes(first, 40, 72), extremes(second, 72, 24)
     kernel = wb.program(function).kernel(a, b, target="sim")
-    assert families(kernel) == {"mma"}
+    assert "mma" in ir.instruction_families(kernel.functions[-1].body)
     np.testing.assert_array_equal(kernel(a, b), function(a, b), strict=True)
 
 
@@ -101,7 +143,11 @@ def test_tf32_rounds_to_ten_bits_with_ties_away_from_zero():
     np.testing.assert_array_equal(wb.program(lambda X: wb.tf32(X)).kernel(x, target="sim")(x), expected)
 
 
-ROUNDED = [lambda A, B: wb.tf32(A) @ wb.tf32(B), lambda A, B: wb.tf32(A.T * 3) @ wb.tf32(B).T]
+ROUNDED = [
+    lambda A, B: wb.tf32(A) @ wb.tf32(B),
+    lambda A, B: wb.tf32(A.T * 3) @ wb.tf32(B).T,
+    lambda A, B: (T := wb.tf32(A + B)) @ T.T,
+]
 
 
 @pytest.mark.parametrize("function", ROUNDED)

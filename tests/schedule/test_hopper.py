@@ -7,7 +7,7 @@ import sympy
 import workbench as wb
 from tests.schedule.test_tensor_cores import product
 from tests.support.programs import checked, matmul, whole_numbers
-from workbench import ir
+from workbench import cuda, ir
 
 
 def on_warpgroups(s, columns=64, depth=64, groups=2, blocks=0, producer=False, result=None, **options):
@@ -113,6 +113,7 @@ def test_bulk_copies_serve_a_kernel_without_tensor_cores(producer):
     kernel = checked(s.specialize() if producer else s, x)
     assert kernel.functions[0].block[0] is ir.const(64 if producer else 32)
     assert len(statements(kernel, ir.TensorCopy)) == (2 if producer else 3)
+    assert cuda.arch_for(kernel.source, "sm_90") == "sm_90"  # so its export runs on later GPUs too
     np.testing.assert_array_equal(kernel(x), x.T)
 
 
@@ -154,6 +155,7 @@ def test_an_operand_whose_rows_are_shuffled_in_its_tile_is_refused():
         ({"swizzle": False}, "sim", "swizzle=True"),
         ({"bulk": True, "pad": 8}, "sim", "with no gaps"),
         ({"producer": True}, "sim", "no bulk loads"),
+        ({"columns": 256, "groups": 4}, "sim", "needs 154 registers"),
     ],
 )
 def test_what_hopper_cannot_do_is_refused(options, target, message):

@@ -57,5 +57,11 @@ def check(argument, boxed, array):
     address, given = read_tensor_map(argument.tobytes())
     assert given.itemsize == array.itemsize
     if array.size:
-        assert address == array.ctypes.data
-        assert given == TensorMap.of_array(given.dtype, array.shape, boxed.box, boxed.swizzle)
+        shape, strides, start = boxed.view
+        assert address == array.ctypes.data + start * array.itemsize
+        shape = (
+            [getattr(extent, "value", n) for extent, n in zip(shape, given.sizes[::-1])]
+            if strides
+            else array.shape
+        )
+        assert given == TensorMap.of_array(given.dtype, shape, boxed.box, boxed.swizzle, strides)

@@ -76,7 +76,7 @@ def _suits(planner: OperandPlanner, convolution: Convolution) -> bool:
         and not is_symbolic([channels])
         and volume([channels]) >= _LEAST_CHANNELS
         and volume([channels]) % _LEAST_WIDTH == 0
-        and len(comp.reads_of[image.buffer]) == 1
+        and sum(read.buffer is image.buffer for read in ir.loads(total.value)) == 1
         and not planner.build.schedule.state.nests[comp.name].transforms
     )
 

@@ -82,8 +82,10 @@ class AffineStream(Stream):
         dimensions = [_dimension(atom, abs(n), ranges) for atom, n in self.terms.items()]
         shifts = self.shifts
         if isinstance(copy := self.site.statement, ir.TensorCopy):  # each access is a whole box
-            shape = self.launch.shape(self.buffer)
-            dimensions += [(prod(shape[n:]), side) for n, side in enumerate(copy.box[:-1], 1)]
+            tensor = self.launch.tensor_map(copy)
+            dimensions += [
+                (stride // tensor.itemsize, n) for stride, n in zip(tensor.strides, tensor.box[1:])
+            ]
             gaps = [later - earlier for earlier, later in pairwise(sorted(shifts))]
             dimensions, shifts = [*dimensions, (min(gaps, default=0), len(shifts))], {0}  # side by side
         dimensions.sort()

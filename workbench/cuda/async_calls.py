@@ -12,6 +12,7 @@ class BoxedTensor(NamedTuple):
     """What a tensor map describes."""
 
     tensor: ir.Buffer
+    view: ir.TensorView
     box: tuple[int, ...]
     swizzle: int
 
@@ -90,4 +91,4 @@ class AsyncCalls:
 
 
 def _boxed(copy: ir.TensorCopy) -> BoxedTensor:
-    return BoxedTensor(copy.cell.buffer, copy.box, copy.swizzle)
+    return BoxedTensor(copy.cell.buffer, copy.view, copy.box, copy.swizzle)

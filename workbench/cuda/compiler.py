@@ -67,7 +67,7 @@ def nvrtc_version() -> tuple[int, int]:
 
 def arch_for(text: str, arch: str) -> str:
     """The architecture to compile a text for. Instructions that only Hopper has need "sm_90a"."""
-    return f"{arch}a" if arch == "sm_90" and re.search(r"wgmma\.|setmaxnreg\.", text) else arch
+    return f"{arch}a" if arch == "sm_90" and re.search(r"wgmma\.[a-z]|setmaxnreg\.[a-z]", text) else arch
 
 
 def export_options(text: str, arch: str) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from workbench.ir.async_statements import (
     MatrixLayout,
     SetRegisters,
     TensorCopy,
+    TensorView,
     WaitBarrier,
     WaitBulkStores,
     WarpArrive,

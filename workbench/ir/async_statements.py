@@ -92,17 +92,26 @@ class WaitBarrier(BarrierStatement):
         return f"wait_barrier({text(self.barrier)}, parity={text(self.parity)})"
 
 
+class TensorView(NamedTuple):
+    """A slice or a reshape of a tensor. Its start and strides count elements, and the last is 1."""
+
+    shape: tuple[Expr, ...]
+    strides: tuple[int, ...] = ()  # none if it is the whole tensor as it lies
+    start: int = 0
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class TensorCopy(Stmt):
     """`cp.async.bulk.tensor`: one thread starts to copy a whole box between a tensor and a tile.
 
-    The box starts at the tensor's `cell`, whose indices are `origin`, and lies densely from `tile` on. With a
-    `barrier` it is a load, which gives zeros beyond the tensor's edges and reports its bytes there. Without
-    one it is a store, which leaves out what is beyond the edges.
+    The box starts at the tensor's `cell`, whose indices in the `view` are `origin`, and lies densely from
+    `tile` on. With a `barrier` it is a load, which gives zeros beyond the view's edges and reports its bytes
+    there. Without one it is a store, which leaves out what is beyond the edges.
     """
 
     tile: Element
     cell: Element
+    view: TensorView
     origin: tuple[Expr, ...]
     box: tuple[int, ...]
     swizzle: int  # in bytes, or 0

@@ -134,7 +134,13 @@ def _by_rows(rows: int, columns: int, run: int) -> Layout:
 
 
 def _transposed(layout: Layout) -> Layout:
-    return lambda lane, element: layout(lane, element)[::-1]
+    return partial(
+        _column_and_row, layout
+    )  # a lambda would not pickle, and kernels go to the tuner's workers
+
+
+def _column_and_row(layout: Layout, lane: Any, element: Any) -> tuple[Any, Any]:
+    return layout(lane, element)[::-1]
 
 
 def _in_quad_pairs(form: str, lane: Any, element: Any) -> tuple[Any, Any]:

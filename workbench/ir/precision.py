@@ -14,6 +14,14 @@ def is_exactly(value: Expr, dtype: DType) -> bool:
     def enter(node: Expr) -> bool:
         return isinstance(node, Select) and node.dtype is value.dtype
 
+    match value:  # a quantized value less its zero point
+        case Apply("add" | "sub" as op, (Cast(byte), Const(zero))) if byte.dtype in (INT8, UINT8):
+            low, high = (
+                end + (zero if op == "add" else -zero) for end in (byte.dtype.lowest, byte.dtype.highest)
+            )
+            if dtype in (INT8, UINT8):
+                return value.dtype is INT32 and dtype.lowest <= low and high <= dtype.highest
+
     def fits(node: Expr) -> bool:
         if isinstance(node, Const):
             is_in_range = dtype.is_float or dtype.lowest <= node.value <= dtype.highest

@@ -11,7 +11,7 @@ from workbench.passes.flatten_buffers import flatten_buffers
 from workbench.passes.insert_async_fences import insert_async_fences
 from workbench.passes.insert_barriers import insert_barriers
 from workbench.passes.launch_shape import with_launch_shape
-from workbench.passes.limits import check_limits, check_memory
+from workbench.passes.limits import check_limits, check_memory, check_tensor_cores
 from workbench.passes.localize_buffers import localize_buffers
 from workbench.passes.lower_all_reduce import lower_all_reduce
 from workbench.passes.name_temporaries import name_temporaries
@@ -81,4 +81,5 @@ def _lower(function: ir.Function, passes: Sequence[Pass]) -> tuple[PassResult, .
         function = result
     check_limits(function)
     check_memory(function)
+    check_tensor_cores(function)
     return tuple(steps)

@@ -74,8 +74,16 @@ def launches_of(functions: Sequence[ir.Function], source: cuda.Source) -> tuple[
             takes_fault_flag=source.takes_fault_flag[number],
             role=function.role,
             tensor_maps=tuple(
-                TensorMapParam(tensor.name, tensor.dtype.itemsize, _formulas(tensor.shape), box, swizzle)
-                for tensor, box, swizzle in source.tensor_maps[number]
+                TensorMapParam(
+                    tensor.name,
+                    tensor.dtype.itemsize,
+                    _formulas(view.shape),
+                    box,
+                    swizzle,
+                    view.strides,
+                    view.start,
+                )
+                for tensor, view, box, swizzle in source.tensor_maps[number]
             ),
         )
         for number, function in enumerate(functions)

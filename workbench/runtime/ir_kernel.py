@@ -201,6 +201,10 @@ class IRKernel(Kernel):
         self, call: Arguments, compiled: bool, measured_ms: float | None = None
     ) -> cost_model.Profile:
         profile = super()._profile_of_call(call, compiled, measured_ms)
+        if not self.variants.takes_misaligned and (moved := ", ".join(sorted(misaligned_in(call)))):
+            profile.input_notes += (
+                f"Each call first copies {moved}, to align it for bulk copies. These times leave that out.",
+            )
         if guessed := ", ".join(self._even_offsets(call)):
             profile.input_notes += (
                 f"Rows of one length stand in for {guessed}. Uneven ones may take longer.",

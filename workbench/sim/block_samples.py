@@ -122,7 +122,7 @@ class _CellMarker(AddressInterpreter):
             offsets, inside = tensor.global_offset(
                 corner, np.arange(0, tensor.box_bytes, tensor.itemsize)[:, None]
             )
-            cells, blocks = of_active(inside, offsets // tensor.itemsize, blocks)
+            cells, blocks = of_active(inside, offsets // tensor.itemsize + copy.view.start, blocks)
             self.marks[copy.cell.buffer].put(cells, blocks if self.writes else True, mode="clip")
 
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:

@@ -130,9 +130,8 @@ class Launch(LaunchShape):
 
     def tensor_map(self, copy: ir.TensorCopy) -> TensorMap:
         """The map that the launcher would make for a bulk copy."""
-        tensor = copy.cell.buffer
-        shape = tuple([max(extent, 1) for extent in self.shape(tensor)])
-        return _tensor_map(tensor.dtype.numpy.name, shape, copy.box, copy.swizzle)
+        shape = tuple([max(ir.evaluate_size(extent, self.sizes), 1) for extent in copy.view.shape])
+        return _tensor_map(copy.cell.dtype.numpy.name, shape, copy.box, copy.swizzle, copy.view.strides)
 
     def scalars(self, values: Mapping[str, Any]) -> dict[str, Value]:
         """Its sizes, and those of its scalar parameters that `values` has, as NumPy scalars by name."""

@@ -54,7 +54,9 @@ def apply_template(build: ScheduleBuilder, group: FusionGroup) -> None:
     elif build.may_stage and (contraction := Contraction.on_boxes(root, group.boxed) or Contraction.of(root)):
         if not (mma := contraction.matrix_instruction(build.target.capability)):
             schedule_register_tiles(build, contraction)
-        elif contraction.suits_wgmma and chooses_wgmma(build, mma, volume([contraction.row])):
+        elif contraction.suits_wgmma and chooses_wgmma(
+            build, mma, volume([contraction.row]), contraction.operands
+        ):
             schedule_warpgroups(build, contraction, mma)
         else:
             schedule_tensor_cores(build, contraction, mma)

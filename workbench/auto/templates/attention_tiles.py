@@ -46,7 +46,7 @@ def schedule_attention(build: ScheduleBuilder, attention: Attention, scores: Com
     if (
         mma
         and volume([attention.column]) <= _WIDEST_WGMMA
-        and chooses_wgmma(build, mma, volume(attention.row))
+        and chooses_wgmma(build, mma, volume(attention.row), list(filter(_is_read, attention.operands)))
     ):
         _on_warpgroups(build, attention, scores)
     else:
@@ -105,6 +105,7 @@ def _on_tensor_cores(build: ScheduleBuilder, attention: Attention, scores: Compu
 def _on_warpgroups(build: ScheduleBuilder, attention: Attention, scores: Computation) -> None:
     """Each warpgroup has 64 rows of its own. While one takes exponentials, the other has the tensor cores."""
     name, size, queries = attention.computation.name, 16, volume(attention.row)
+    build.note(f"{name} uses wgmma, with {ROWS} queries for each warpgroup.")
     width = math.ceil(volume([attention.column]) / size) * size
     most = min(math.ceil(queries / ROWS), 2 if width > ROWS else 3)
     fills = _tile_count(attention, 2 * ROWS) >= build.target.multiprocessors

@@ -49,8 +49,9 @@ def _why_not_tensor_cores(build: ScheduleBuilder, contraction: Contraction) -> s
         return f", as the {build.target.name} has no tensor-core instruction for it"
     if narrow and narrow[0].is_integer:
         return ", as tensor cores only sum plain products of 8-bit integers, and in int32"
-    kind = narrow[0] if narrow else "TF32"
-    return f", as tensor cores only sum plain products of a row's and a column's {kind} value"
+    if not narrow:
+        return ", as TF32 needs each term to be the product of two results of wb.tf32, and no more"
+    return f", as tensor cores only sum plain products of a row's and a column's {narrow[0]} value"
 
 
 def _is_sum_of_products(total: Reduce) -> bool:

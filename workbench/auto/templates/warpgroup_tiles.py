@@ -5,14 +5,17 @@ bulk copies, and a persistent grid takes the tiles of results in an order that L
 """
 
 import math
+from collections.abc import Sequence
 from itertools import product
 
 from workbench import ir
 from workbench.arith import bounds, simplify
-from workbench.auto.analysis import is_symbolic, volume
+from workbench.auto.analysis import Computation, is_symbolic, volume
 from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import Contraction, Tiling, outer_loops
-from workbench.schedule.lowering.bulk_staging import why_no_tensor_map
+from workbench.auto.templates.elementwise import schedule_elementwise
+from workbench.auto.templates.transposes import crossing_reads, schedule_transpose
+from workbench.schedule.lowering.bulk_staging import view_of, why_no_tensor_map
 from workbench.targets import WIDEST_ACCESS
 
 ROWS = 64  # of one wgmma
@@ -21,30 +24,64 @@ _ROW_BYTES = 128  # of an operand's tile along the depth, which is the widest sw
 _LEAST_SWIZZLE = 32  # bytes
 _MOST_BUFFERS, _LEAST_BUFFERS = 6, 3
 _BARRIER_BYTES = 2048  # set aside for mbarriers, and for the alignment of tiles
-_LEAST_STEPS = 8  # of a block in split-K
+# Storing an operand and reading it back takes about as long as its products with this many results.
+_LEAST_REUSE_TO_STORE, _MOST_GROWTH = 512, 4
+_LEAST_STEPS = 16  # of a block in split-K
 _WAVE_SIDE = 2048  # the rows of results in a band, so that one wave of blocks covers about a square
 
 
-def chooses_wgmma(build: ScheduleBuilder, mma: ir.MatrixInstruction, rows: int) -> bool:
-    """Offer `wgmma` where the GPU has it and there are rows for it. It is the default once it is proven."""
+def chooses_wgmma(
+    build: ScheduleBuilder, mma: ir.MatrixInstruction, rows: int, operands: Sequence[ir.Element]
+) -> bool:
+    """Offer `wgmma` where the GPU has it and there are rows for it.
+
+    Once it is proven, it is the default for operands that come in bulk. Otherwise `mma.sync` is as quick.
+    """
     if not build.target.has_wgmma or mma.a.type == "tf32" or 2 * rows <= ROWS:
         return False
-    usual = "wgmma" if {"wgmma", "bulk"} <= set(ir.PROVEN_INSTRUCTIONS) else "mma"
+    is_proven = {"wgmma", "bulk"} <= set(ir.PROVEN_INSTRUCTIONS)
+    usual = "wgmma" if is_proven and not any(_why_no_bulk(build, read.buffer) for read in operands) else "mma"
     return bool(build.choose("instruction", ("mma", "wgmma"), usual) == "wgmma")
 
 
+def _why_no_bulk(build: ScheduleBuilder, tensor: ir.Buffer) -> str | None:
+    state, is_inlined = build.schedule.state, tensor.name in build.recomputed
+    if is_inlined and not view_of(state, {**state.nests, **state.inlined}[tensor.name].tensor):
+        return "it is computed as its tiles are filled"
+    return why_no_tensor_map(tensor, is_view=is_inlined)
+
+
 def copies_in_bulk(build: ScheduleBuilder, tensor: ir.Buffer) -> bool:
-    """Whether bulk copies can move a tensor's tiles. If its rows prevent that, a note says so."""
-    if tensor.name in build.recomputed:
-        return False
-    if why := why_no_tensor_map(tensor):
+    """Whether bulk copies can move a tensor's tiles. If not, a note says why."""
+    if why := _why_no_bulk(build, tensor):
         build.note(f"{tensor.name} is copied by the block's threads and not in bulk, as {why}.")
     return not why
+
+
+def _store_if_reused(build: ScheduleBuilder, contraction: Contraction, operand: ir.Element) -> None:
+    """Give a computed operand a launch of its own, where that costs less than to do without bulk copies."""
+    tensor, other = (
+        operand.buffer,
+        contraction.column if contraction.row in operand.variables else contraction.row,
+    )
+    if tensor.name not in build.recomputed or why_no_tensor_map(tensor) or not _why_no_bulk(build, tensor):
+        return
+    comp = Computation.of(build.schedule.state, tensor.name)
+    sources = sum(volume(ir.variable("size", 0, n) for n in source.shape) for source in comp.reads_of)
+    if volume([other]) >= _LEAST_REUSE_TO_STORE and volume(comp.spatial) <= _MOST_GROWTH * sources:
+        build.note(f"For bulk copies, {tensor.name} is stored after all.")
+        build.recomputed = set(build.recomputed) - {tensor.name}
+        if crossing := crossing_reads(comp):
+            schedule_transpose(build.without_knobs(), comp, crossing)
+        else:
+            schedule_elementwise(build.without_knobs(), comp)
 
 
 def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: ir.MatrixInstruction) -> None:
     comp, k, target = contraction.computation, mma.shape[2], build.target
     build.note(f"{contraction.describe()}. It runs on wgmma, as its operands are {mma.operand_text}.")
+    for read in contraction.operands:
+        _store_if_reused(build, contraction, read)
     bulk = [read for read in contraction.operands if copies_in_bulk(build, read.buffer)]
     # Threads that fill tiles stop computing meanwhile, so a second block should cover for them.
     resident = 1 if len(bulk) == len(contraction.operands) else 2
@@ -71,7 +108,7 @@ def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: i
     usual = min(max(buffers_in(resident, depth), 2), most, 2 if contraction.computes_operand(build) else most)
     buffers = build.choose("buffers", range(min(2, most), most + 1), usual)
     tiles = contraction.tile_count(rows, columns)
-    spare = min(target.multiprocessors * resident // tiles, math.ceil(length / depth) // _LEAST_STEPS)
+    spare = min(target.multiprocessors // tiles, math.ceil(length / depth) // _LEAST_STEPS)
     splits = powers_of_two(1, max(spare, 1) if contraction.may_split else 1)
     tiling = Tiling(rows, columns, depth, buffers, build.choose("parts", splits, splits[-1]))
 

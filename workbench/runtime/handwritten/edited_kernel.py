@@ -280,10 +280,10 @@ class EditedKernel(PtxKernel):
         values = parameter_values(
             [*config.params, *[_FLAG] * config.takes_fault_flag], arrays, call.values | sizes
         )
-        for array, _, shape, box, swizzle in config.tensor_maps:
+        for array, itemsize, shape, box, swizzle, strides, start in config.tensor_maps:
             extents = [max(extent, 1) for extent in extents_at(shape, call.sizes)]
-            tensor = TensorMap.of_array(arrays[array].dtype.name, extents, box, swizzle)
-            values.append(ptx.tensor_map_value(f"{array}_map", tensor, arrays[array]))
+            tensor = TensorMap.of_array(arrays[array].dtype.name, extents, box, swizzle, strides)
+            values.append(ptx.tensor_map_value(f"{array}_map", tensor, arrays[array], start * itemsize))
         return ptx.PtxLaunch(grid, block, values, self.target, config.dynamic_shared_bytes, symbols)
 
     def _built_for(self, target: Target) -> Self:

@@ -32,6 +32,8 @@ class TensorMapParam(NamedTuple):
     shape: tuple[Formula, ...]
     box: tuple[int, ...]
     swizzle: int  # in bytes, or 0
+    strides: tuple[int, ...] = ()  # in elements, if the shape is that of a view of the array
+    start: int = 0  # of that view
 
     def encoder(self, sizes: Mapping[str, int]) -> Callable[[int], Any]:
         """A function from the array's address to the kernel's argument. It remembers the latest ones."""
@@ -40,7 +42,8 @@ class TensorMapParam(NamedTuple):
             reason = f"a dimension has {max(shape):,} elements, and their coordinates have 32 bits"
             raise ArgumentError("make bulk copies of", repr(self.array), reason, "stage it without `bulk`")
         rank = len(shape)
-        strides = [self.itemsize * math.prod(shape[:count]) for count in range(1, rank)]
+        steps = self.strides[::-1] or [math.prod(shape[:count]) for count in range(rank)]
+        strides = [self.itemsize * step for step in steps[1:]]
         layout = (
             *((ctypes.c_uint64 * rank)(*values) for values in (shape, strides)),
             *((ctypes.c_uint32 * rank)(*values) for values in (self.box[::-1], [1] * rank)),
@@ -51,7 +54,10 @@ class TensorMapParam(NamedTuple):
         def encoded(pointer: int) -> Any:
             room = np.zeros(_MAP_BYTES + _MAP_ALIGNMENT, np.uint8)
             argument = room[-room.ctypes.data % _MAP_ALIGNMENT :][:_MAP_BYTES].view(f"V{_MAP_BYTES}")
-            to, array = ctypes.c_void_p(argument.ctypes.data), ctypes.c_void_p(pointer)
+            to, array = (
+                ctypes.c_void_p(argument.ctypes.data),
+                ctypes.c_void_p(pointer + self.start * self.itemsize),
+            )
             encode = partial(driver().cuTensorMapEncodeTiled, to, _DATA_TYPES[self.itemsize], rank, array)
             if (status := encode(*layout)) == _NO_CONTEXT:  # as in the thread of PyTorch's backward pass
                 runtime = load_cupy().cuda.runtime

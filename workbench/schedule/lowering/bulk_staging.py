@@ -18,11 +18,12 @@ from dataclasses import replace
 from functools import partial
 
 from workbench import ir
-from workbench.arith import bounds, known_factor, linear, never_negative, simplify
+from workbench.arith import bounds, known_factor, linear, never_negative, prove, simple_form, simplify
+from workbench.frontend import Computed
 from workbench.schedule.lowering.bounds_inference import OuterLoops, Region
 from workbench.schedule.lowering.edges import Edges
 from workbench.schedule.lowering.staging import TileBuilder, in_buffer
-from workbench.schedule.state import Staging
+from workbench.schedule.state import Staging, State
 from workbench.targets import THREAD_AXES, WARP, WIDEST_ACCESS
 
 # The limits of cuTensorMapEncodeTiled, and of the instruction.
@@ -42,21 +43,39 @@ def boxes_of(staging: Staging, tensor: ir.Buffer, region: Region) -> tuple[int, 
     return tuple(box)
 
 
-def why_no_tensor_map(tensor: ir.Buffer, is_stored: bool = False) -> str | None:
+def view_of(state: State, tensor: Computed) -> ir.TensorView | None:
+    """A tensor as a slice or a reshape of one in global memory, if a tensor map can describe it."""
+    source = state.from_memory(state.expanded([tensor.body])[0])
+    if not isinstance(source, ir.Element) or source.buffer.name in state.attached or not tensor.axes:
+        return None
+    form, shape = simple_form(source.offset), tensor.buffer.shape
+    strides: list[int] = []
+    for axis, inner in zip(reversed(tensor.axes), (ir.ONE, *reversed(shape))):
+        span = simplify(inner * (strides[0] if strides else 1))  # of all the dimensions inside this one
+        stride = form.terms.get(axis, bounds(span)[1] if axis.stop is ir.ONE else 0)
+        if stride == math.inf or not prove(span <= stride):
+            return None
+        strides.insert(0, stride)
+    is_aligned = all(n * source.dtype.itemsize % WIDEST_ACCESS == 0 for n in (form.constant, *strides[:-1]))
+    is_linear = set(form.terms) <= set(tensor.axes) and strides[-1] == 1
+    return ir.TensorView(shape, tuple(strides), form.constant) if is_linear and is_aligned else None
+
+
+def why_no_tensor_map(tensor: ir.Buffer, is_stored: bool = False, is_view: bool = False) -> str | None:
     """What keeps bulk copies from loading, or storing, any part of a tensor, if anything does."""
     if not 1 <= len(tensor.shape) <= _MOST_DIMENSIONS:
         return f"they take tensors of 1 to {_MOST_DIMENSIONS} dimensions"
     if not all(0 < size.value <= _LONGEST_DIMENSION for size in tensor.shape if isinstance(size, ir.Const)):
         return "it is empty, or has a dimension of 2^31 elements or more"
     row = simplify(tensor.shape[-1] * tensor.dtype.itemsize)
-    if (len(tensor.shape) > 1 or is_stored) and known_factor(row) % WIDEST_ACCESS:
+    if (len(tensor.shape) > 1 or is_stored) and not is_view and known_factor(row) % WIDEST_ACCESS:
         return f"its rows are {row} bytes long, and bulk copies need a multiple of {WIDEST_ACCESS}"
     return None
 
 
-def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region) -> str | None:
+def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region, is_view: bool) -> str | None:
     """What keeps bulk copies from moving this region of a tensor in global memory, if anything does."""
-    if why := why_no_tensor_map(tensor, staging.is_result):
+    if why := why_no_tensor_map(tensor, staging.is_result, is_view):
         return why
     itemsize = tensor.dtype.itemsize
     unit, box = WIDEST_ACCESS // itemsize, boxes_of(staging, tensor, region)
@@ -79,7 +98,8 @@ def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region) -> str | N
 class BulkTiles:
     """Carries out the `stage` steps that have `bulk`. `around` then adds what the launch needs for them."""
 
-    def __init__(self, tiles: TileBuilder, has_producer: bool) -> None:
+    def __init__(self, state: State, tiles: TileBuilder, has_producer: bool) -> None:
+        self.state = state
         self.tiles, self.leaves, self.has_producer = tiles, tiles.leaves, has_producer
         self._declarations: list[ir.Stmt] = []
         self._rings: list[tuple[Staging, ir.Buffer, ir.Buffer]] = []  # each with its barriers: full and empty
@@ -137,7 +157,7 @@ class BulkTiles:
             for staging, (tensor, region) in group.items():
                 origin = tuple(simplify(ir.substitute(i, {loop.var: iteration})) for i in region.origin)
                 target = partial(in_buffer, tiles[staging], place, origin)
-                for copy in _copies(staging, tensor, region._replace(origin=origin)):
+                for copy in self._copies(staging, tensor, region._replace(origin=origin)):
                     copies.append(replace(copy, tile=target(copy.cell), barrier=full[place]))
             is_free = ir.WaitBarrier(empty[place], parity ^ ir.const(1, ir.UINT32))
             expect = ir.ExpectBytes(full[place], sum(copy.size for copy in copies))
@@ -168,7 +188,9 @@ class BulkTiles:
         if any(not loop.axis for loop in outer):
             body = self._after_last_store(tensor, body)
         self.leaves.redirect_stores(tensor, body, lambda element: ir.Element(tile, element.indices))
-        copies = tuple(replace(copy, tile=tile[copy.origin]) for copy in _copies(staging, tensor, region))
+        copies = tuple(
+            replace(copy, tile=tile[copy.origin]) for copy in self._copies(staging, tensor, region)
+        )
         drain = ir.Leader((self.leaves.call(f"drain_{tile.name}", {}, copies),))
         self._has_stores = True
         return (
@@ -200,14 +222,14 @@ class BulkTiles:
             body = *self._declarations, ir.Leader(tuple(setup)), ir.Barrier(), *body
         return (*body, ir.WaitBulkStores()) if self._has_stores else body
 
-
-def _copies(staging: Staging, tensor: ir.Buffer, region: Region) -> Iterator[ir.TensorCopy]:
-    """A copy for each box of a region. The caller says where in the tile each goes."""
-    box = boxes_of(staging, tensor, region)
-    swizzle = box[-1] * tensor.dtype.itemsize if staging.layout.swizzle else 0
-    for corner in itertools.product(*(range(0, extent, side) for extent, side in zip(region.extents, box))):
-        origin = tuple(simplify(start + offset) for start, offset in zip(region.origin, corner))
-        yield ir.TensorCopy(tensor[origin], tensor[origin], origin, box, swizzle)
+    def _copies(self, staging: Staging, tensor: ir.Buffer, region: Region) -> Iterator[ir.TensorCopy]:
+        """A copy for each box of a region. The caller says where in the tile each goes."""
+        box, inlined = boxes_of(staging, tensor, region), self.state.recomputed.get(tensor.name)
+        view = (inlined and view_of(self.state, inlined)) or ir.TensorView(tensor.shape)
+        swizzle = box[-1] * tensor.dtype.itemsize if staging.layout.swizzle else 0
+        for corner in itertools.product(*(range(0, n, side) for n, side in zip(region.extents, box))):
+            origin = tuple(simplify(start + offset) for start, offset in zip(region.origin, corner))
+            yield ir.TensorCopy(tensor[origin], tensor[origin], view, origin, box, swizzle)
 
 
 def _together(*body: ir.Stmt) -> ir.Stmt:

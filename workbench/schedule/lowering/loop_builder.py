@@ -19,7 +19,7 @@ from workbench.schedule.lowering.bounds_inference import (
     stays_in_thread,
     without,
 )
-from workbench.schedule.lowering.bulk_staging import BulkTiles, why_not_bulk
+from workbench.schedule.lowering.bulk_staging import BulkTiles, view_of, why_not_bulk
 from workbench.schedule.lowering.halos import Halo
 from workbench.schedule.lowering.inner_reductions import with_reduction_loops
 from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
@@ -43,7 +43,7 @@ class LoopBuilder:
         self.placements = Placements(state, launch)
         self.leaves = LeafTable(names, _has_inner_loops(state, launch))
         self.tiles = TileBuilder(self.leaves)
-        self.bulk = BulkTiles(self.tiles, launch.root.nest.has_producer)
+        self.bulk = BulkTiles(state, self.tiles, launch.root.nest.has_producer)
         self.notes: list[str] = []  # on the steps that could not be carried out as they were asked for
         self.overshot: set[ir.Buffer] = set()  # the tensors of reductions whose loops pass their ends
         self.domain = launch.root.nest.domain()
@@ -169,14 +169,15 @@ class LoopBuilder:
         tensor, region = uses[0].element.buffer, plan_copy(staging, uses, outer).region
         tiles = [other for other in self.placements.stagings_of(tensor, outer[:-1]) if other is not staging]
         why: str | None
-        if tiles or tensor.name in self.state.attached or tensor.name in self.state.recomputed:
+        inlined = self.state.recomputed.get(tensor.name)
+        if tiles or tensor.name in self.state.attached or (inlined and not view_of(self.state, inlined)):
             why = "its values are computed or kept on the chip, and bulk copies start from global memory"
         elif staging.is_result and not (
             self._stops_only_at_edges and covers(uses[0], region, without(outer, THREAD_AXES))
         ):
             why = "a block does not compute all of its tile"
         else:
-            why = why_not_bulk(staging, tensor, region)
+            why = why_not_bulk(staging, tensor, region, bool(inlined))
         if why:
             self.notes.append(f"{tensor.name} is copied by the block's threads and not in bulk, as {why}.")
         return None if why else region

@@ -96,7 +96,9 @@ def precompute(state: State, name: str, loop_names: Sequence[str], part: int, ro
     if not isinstance(name, str) or not name or name in state.names:
         raise ScheduleError("precompute", culprit, "it needs a new name", "choose another")
     if any(loop.key not in indices for loop in loops) or state.aliases:
-        raise ScheduleError("precompute", culprit, "it follows a remap or an alias", "take this step first")
+        raise ScheduleError(
+            "precompute", culprit, "it follows a remap, a raster or an alias", "take this step first"
+        )
     parts = parts_over(state, nest, loops)
     if not parts and state.formula(nest) is None:
         raise _inlined_reduction(nest)

@@ -9,6 +9,7 @@ from workbench.errors import ScheduleError
 from workbench.frontend import Computed
 from workbench.schedule.loop_nest import Nest
 from workbench.schedule.primitives.placement import require_order
+from workbench.schedule.reductions import reductions_in
 from workbench.schedule.state import State
 
 
@@ -27,9 +28,13 @@ def repack(
     if old not in body.buffers or state.is_part_of_scatter(nest.name):
         raise refusal(f"{nest.name!r} does not read it, or is a scatter", "name another of its readers")
 
-    marks = {node for node in ir.postorder(body) if rounded and _is_rounded_read(node, old)}
+    # Where reductions read it, other reads keep the original, whose order suits the result's.
+    parts: list[ir.Expr] = [total for total in reductions_in(body) if old in total.buffers] or [body]
+    marks = {node for node in ir.postorder_of_all(parts) if rounded and _is_rounded_read(node, old)}
     types = {mark.to for mark in marks if isinstance(mark, ir.Roundable)}
-    others = (node for node in ir.postorder(body, lambda n: n not in marks) if isinstance(node, ir.Element))
+    others = (
+        node for node in ir.postorder_of_all(parts, lambda n: n not in marks) if isinstance(node, ir.Element)
+    )
     if rounded and (len(types) != 1 or any(read.buffer is old for read in others)):
         reason = "not every read of it is a contraction's operand whose NumPy type is a 16-bit float"
         raise refusal(reason, "leave out `rounded`, or convert it with astype")
@@ -45,11 +50,13 @@ def repack(
 
     axes = tuple(ir.variable(f"d{d}", 0, old.shape[d], f"{name}[]") for d in order)
     source = old[tuple(axes[order.index(dimension)] for dimension in range(len(order)))]
+    changed: dict[ir.Expr, ir.Expr] = {part: ir.transform(part, moved) for part in parts}
+    body = ir.transform(body, lambda node: changed.get(node, node), lambda node: node not in changed)
     nests: dict[str, Nest] = {}
     for other in state.nests.values():
         if other is nest:
             nests[name] = Nest.plain(Computed(new, axes, source.astype(new.dtype)))
-        nests[other.name] = nest.with_body(ir.transform(body, moved)) if other is nest else other
+        nests[other.name] = nest.with_body(body) if other is nest else other
     return replace(state, nests=nests)
 
 

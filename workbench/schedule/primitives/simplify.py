@@ -27,8 +27,38 @@ def simplify_sums(state: State, tensor: str | None) -> State:
     nest = state.nest("simplify", tensor)
     if (body := state.formula(nest)) is None:
         return state
-    simpler = with_simple_sums(body, nest.axes)
+    simpler = with_simple_sums(_with_narrow_factors(state, body), nest.axes)
     return state if simpler is body else state.with_nest(nest.with_body(simpler))
+
+
+def _with_narrow_factors(state: State, body: ir.Expr) -> ir.Expr:
+    """Round a product's reads again, if their tensors hold only TF32 or 8-bit values.
+
+    That changes no value, and shows that tensor cores can take them.
+    """
+
+    def marked(node: ir.Expr) -> ir.Expr:
+        if isinstance(node, ir.Apply) and ir.is_tf32(node) and ir.is_tf32(node.args[0]):
+            return node.args[0]
+        if not isinstance(node, ir.Element) or node.buffer.name not in state.nests:
+            return node
+        [value] = state.expanded([state.nests[node.buffer.name].tensor.body])
+        if state.is_part_of_scatter(node.buffer.name) or not (ir.is_tf32(value) or node.dtype is ir.INT32):
+            return node
+        narrow = ir.narrowest_type(value)
+        return ir.apply("tf32", node) if ir.is_tf32(value) else node.astype(narrow).astype(node.dtype)
+
+    def in_products(node: ir.Expr) -> ir.Expr:
+        if not isinstance(node, ir.Reduce) or node.reducer.name != "sum":
+            return node
+        product = node.value.value if isinstance(node.value, ir.Cast) else node.value
+        if not isinstance(product, ir.Apply) or product.op != "mul":
+            return node
+        return replace(
+            node, term=(ir.transform(node.value, marked, lambda x: not isinstance(x, ir.Element)),)
+        )
+
+    return ir.transform(body, in_products, lambda node: node.nesting and not isinstance(node, ir.Reduce))
 
 
 def with_simple_sums(body: ir.Expr, axes: tuple[ir.Var, ...]) -> ir.Expr:
@@ -47,8 +77,9 @@ def with_simple_sums(body: ir.Expr, axes: tuple[ir.Var, ...]) -> ir.Expr:
             case ir.Cast(ir.Reduce(reducer, (ir.Cast(term),)) as total) if reducer.name == "sum":
                 if node.dtype is term.dtype is ir.INT32 and total.dtype is ir.INT64:  # both wrap alike
                     return _summed_in_int32(total, term)
-            case ir.Cast(ir.Cast(ir.Reduce() as total, ir.INT64 | ir.UINT64)) if total.dtype is ir.INT32:
-                return total.astype(node.dtype)
+            case ir.Cast(ir.Cast(ir.Reduce() as total, wide)) if total.dtype is ir.INT32:
+                if wide is ir.INT64 or (wide is ir.UINT64 and node.dtype.is_integer):
+                    return total.astype(node.dtype)
             case ir.Select(test, ir.Select(inner, then, _), otherwise) if inner is test:
                 return ir.Select(test, then, otherwise)
         return node

@@ -167,7 +167,9 @@ class AsyncSimulator(Simulator):
         array, tile = self.buffers[copy.cell.buffer], self.buffers[copy.tile.buffer]
         corner = [self.decide(site, index, mask) for index in copy.origin[::-1]]
         start = self.offset(site, copy.tile, mask) * tile.dtype.itemsize
-        transfer = BulkTransfer(self.launch.tensor_map(copy), array, 0, corner, tile, start)
+        transfer = BulkTransfer(
+            self.launch.tensor_map(copy), array, copy.view.start * array.dtype.itemsize, corner, tile, start
+        )
         if copy.barrier is None:
             self.bulk.store(site.number, transfer, mask)
             return self.bulk.commit(mask)

@@ -279,8 +279,9 @@ class SamplingProfiler(AddressInterpreter):
         match site.statement:
             case ir.TensorCopy(tile, box=box) if access.element is tile:
                 return prod(box[:-1]), box[-1] * itemsize
-            case ir.TensorCopy(_, cell, origin, box) if access.element is cell:
-                starts, sizes = (self.decide(site, i, mask) for i in origin), self.launch.shape(cell.buffer)
+            case ir.TensorCopy(_, cell, view, origin, box) if access.element is cell:
+                starts = (self.decide(site, index, mask) for index in origin)
+                sizes = (ir.evaluate_size(extent, self.launch.sizes) for extent in view.shape)
                 sides = [
                     np.clip(i + n, 0, size) - np.clip(i, 0, size) for i, n, size in zip(starts, box, sizes)
                 ]
