@@ -35,9 +35,11 @@ def use_tensor_cores(chain):
         if chance(0.85):
             take("bind", loop, axis)
     if is_split := chance(0.1):
-        take("bind", "step", random.choice(["blockIdx.z", "blockIdx.z", "blockIdx.z", "threadIdx.z"]))
+        take("bind", "step", "blockIdx.z" if chance(0.85) else "threadIdx.z")
     take("tensorize", *units, **({"instruction": "wgmma"} if is_wgmma else {}))
 
+    if chance(0.05):
+        take("min_blocks", 2, "C")
     buffers = 1 if is_split or not chain.target.has_async_copy else random.choice([1, 2, 2, 3, 4])
     for name in [name for name, loops in chain.reads()["C"].items() if loops[-1].is_reduction]:
         at = "step" if chance(0.85) else random.choice([tile, "warp_j", "slice"])
@@ -53,7 +55,7 @@ def use_tensor_cores(chain):
         elif chain.wants_bulk and "pad" not in options and chance(0.8):
             options["bulk"] = True
         take("stage", name, "shared", at=at, **options)
-    if chance(0.4):
+    if chance(0.02 if is_split else 0.4):
         bulk = [{"bulk": True}, {"bulk": True, "swizzle": True}] * 2 * chain.wants_bulk
         options = random.choice([{}, {"pad": 8}, {"swizzle": True}, *bulk])
         take("stage", "C", "shared", at=tile if chance(0.85) else "warp_j", **options)
@@ -137,5 +139,7 @@ def _stage_in_bulk(chain):
     name = random.choice([tensor, *reads[tensor], *reads[tensor]])
     loops = reads[tensor].get(name) or [loop for loop in chain.loops(tensor) if not loop.is_reduction]
     if loops:
+        rings = [x for x in loops[:-1] if not x.axis and (isinstance(x.extent, ir.Expr) or x.extent > 1)]
+        loops = rings if rings and chain.chance(0.6) else loops
         loop = loops[int(random.random() ** 1.5 * len(loops))]
         chain.take("stage", name, "shared", at=loop.name, **_options(chain, name == tensor or loop.axis))

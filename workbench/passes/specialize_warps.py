@@ -4,12 +4,14 @@ import math
 
 from workbench import ir
 from workbench.errors import ScheduleError
+from workbench.passes.warpgroup_registers import (
+    PRODUCER_REGISTERS,
+    check_registers,
+    consumer_registers,
+    needs_more_registers,
+)
 from workbench.targets import THREAD_AXES, WARP, WARPGROUP
 from workbench.wording import counted
-
-_PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 240  # of a thread, where `setmaxnreg` moves them
-_REGISTER_STEP = 8
-_MANY_ACCUMULATORS = 128  # of a thread
 
 
 def specialize_warps(function: ir.Function) -> ir.Function:
@@ -24,8 +26,13 @@ def specialize_warps(function: ir.Function) -> ir.Function:
                                                else:
                                                    for k in range(64): use(k)
     """
-    if not function.target.has_bulk_copy or not any(map(_is_producer, ir.walk(function.body))):
-        return function
+    if function.target.has_bulk_copy and any(map(_is_producer, ir.walk(function.body))):
+        function = _with_producer(function)
+    check_registers(function)  # as only now the block has all its threads
+    return function
+
+
+def _with_producer(function: ir.Function) -> ir.Function:
     # All threads set up the barriers together. After that, the two roles meet only at those.
     cut = next((n + 1 for n, statement in enumerate(function.body) if isinstance(statement, ir.Barrier)), 0)
     setup, work = function.body[:cut], function.body[cut:]
@@ -33,7 +40,7 @@ def specialize_warps(function: ir.Function) -> ir.Function:
     block = [int(extent) for extent in function.block]  # type: ignore[call-overload]
     consumers, side = math.prod(block), max((n for n, extent in enumerate(block) if extent > 1), default=0)
     layer, old = consumers // block[side], block[side]
-    moves_registers = _needs_registers(function, consumers) and WARPGROUP % layer == 0
+    moves_registers = needs_more_registers(function, consumers) and WARPGROUP % layer == 0
     block[side] += math.ceil((WARPGROUP if moves_registers else WARP) / layer)
     added = math.prod(block) - consumers
     grown = function.with_body((), block=tuple(map(ir.const, block)))
@@ -50,10 +57,10 @@ def specialize_warps(function: ir.Function) -> ir.Function:
     consuming = ir.map_statements(work, for_consumers)
     notes = [f"{counted(added, 'more thread')} join the {consumers} that compute, and one of them copies."]
     if moves_registers:
-        count = _consumer_registers(function, consumers)
-        producing = ir.SetRegisters(_PRODUCER_REGISTERS, False), *producing
+        count = consumer_registers(function, consumers)
+        producing = ir.SetRegisters(PRODUCER_REGISTERS, False), *producing
         consuming = ir.SetRegisters(count, True), *consuming
-        notes.append(f"They keep {_PRODUCER_REGISTERS} registers each, which leaves {count} for the others.")
+        notes.append(f"They keep {PRODUCER_REGISTERS} registers each, which leaves {count} for the others.")
     # Before the roles part, an id may be one of the new threads'.
     setup = ir.substitute(setup, {function.id(THREAD_AXES[side]): ids[-1]})
     body = *setup, ir.If(ids[-1] >= old, producing, consuming)
@@ -95,18 +102,3 @@ def _producer_slice(work: ir.Body) -> ir.Body:
         return statement if statement in kept else ()
 
     return ir.rewrite(work, before=sliced, after=lambda s, _: s.body if isinstance(s, ir.Leader) else s)
-
-
-def _needs_registers(function: ir.Function, consumers: int) -> bool:
-    """Whether several warpgroups hold so many results that an even share of the registers may not do."""
-    products = (s for s in ir.walk(function.body) if isinstance(s, ir.WarpgroupMultiply))
-    held = sum(math.prod(buffer.static_shape or ()) for buffer in {s.accumulator.buffer for s in products})
-    return held >= _MANY_ACCUMULATORS and consumers > WARPGROUP and function.min_blocks <= 1
-
-
-def _consumer_registers(function: ir.Function, consumers: int) -> int:
-    """What is left for each computing thread, of the registers that the block is launched with."""
-    threads = consumers + WARPGROUP
-    at_launch = function.target.registers_per_multiprocessor // threads // _REGISTER_STEP * _REGISTER_STEP
-    spare = at_launch * threads - _PRODUCER_REGISTERS * WARPGROUP
-    return min(spare // consumers // _REGISTER_STEP * _REGISTER_STEP, _MOST_REGISTERS)

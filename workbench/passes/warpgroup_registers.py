@@ -1,0 +1,65 @@
+"""The registers of a block that uses `wgmma`, whose accumulators cannot spill during a product."""
+
+import math
+
+from workbench import ir
+from workbench.errors import ScheduleError
+from workbench.targets import WARPGROUP
+
+PRODUCER_REGISTERS = 40  # of a thread, where `setmaxnreg` moves them
+_MOST_REGISTERS, _REGISTER_STEP = 240, 8
+_MANY_ACCUMULATORS = 128  # of a thread
+_REGISTER_LIMIT = 255  # of any thread
+_OTHER_REGISTERS = 26  # that ptxas asks for, beside an instruction's accumulators
+
+
+def _products(function: ir.Function) -> list[ir.WarpgroupMultiply]:
+    return [statement for statement in ir.walk(function.body) if isinstance(statement, ir.WarpgroupMultiply)]
+
+
+def _accumulators(function: ir.Function) -> int:
+    buffers = {product.accumulator.buffer for product in _products(function)}
+    return sum(math.prod(buffer.static_shape or ()) for buffer in buffers)
+
+
+def _at_launch(function: ir.Function, threads: int) -> int:
+    """The most registers that a thread can start with. Each quarter of a multiprocessor has its own."""
+    resident = math.ceil(threads * max(function.min_blocks, 1) / WARPGROUP) * WARPGROUP
+    return function.target.registers_per_multiprocessor // resident // _REGISTER_STEP * _REGISTER_STEP
+
+
+def needs_more_registers(function: ir.Function, consumers: int) -> bool:
+    """Whether several warpgroups hold so many results that an even share of the registers may not do."""
+    return (
+        _accumulators(function) >= _MANY_ACCUMULATORS and consumers > WARPGROUP and function.min_blocks <= 1
+    )
+
+
+def consumer_registers(function: ir.Function, consumers: int) -> int:
+    """What is left for each computing thread, of the registers that the block is launched with."""
+    threads = consumers + WARPGROUP
+    spare = _at_launch(function, threads) * threads - PRODUCER_REGISTERS * WARPGROUP
+    return min(spare // consumers // _REGISTER_STEP * _REGISTER_STEP, _MOST_REGISTERS)
+
+
+def check_registers(function: ir.Function) -> None:
+    """Refuse accumulators that do not fit. ptxas would fail, or wait for each product before the next.
+
+    One instruction must fit in what a thread starts with, even if `setmaxnreg` gives it more.
+    """
+    if not function.target.has_wgmma or not (products := _products(function)):
+        return
+    threads = math.prod(map(int, function.block))  # type: ignore[call-overload]
+    first = min(_at_launch(function, threads), _REGISTER_LIMIT)
+    later = max([first, *(s.count for s in ir.walk(function.body) if isinstance(s, ir.SetRegisters))])
+    widest = max(products, key=lambda product: product.instruction.c.size)
+    for held, limit in ((widest.instruction.c.size, first), (_accumulators(function), later)):
+        if held + _OTHER_REGISTERS > limit:
+            sharers = f"{threads} threads" + f" in each of {function.min_blocks} blocks" * (
+                function.min_blocks > 1
+            )
+            reason = (
+                f"a thread needs {held + _OTHER_REGISTERS} registers, and with {sharers} it can have {limit}"
+            )
+            fix = "give a warpgroup fewer results, or use fewer warpgroups"
+            raise ScheduleError("fit", f"wgmma's {held} accumulators", reason, fix)
