@@ -83,6 +83,14 @@ def test_a_run_goes_on_where_a_budget_or_the_end_of_the_last_one_stopped_it(tmp_
     assert due(slow, tmp_path) == [("slow", "a")]
 
 
+def test_a_table_waits_for_a_run_with_time_for_all_of_it(tmp_path):
+    parts = [part("first", "a"), part("table", "ab", seconds=600, is_one_table=True), part("last", "a")]
+    run(parts, tmp_path, seconds=600)
+    assert due(parts, tmp_path) == [("table", "ab")]
+    run(parts, tmp_path, seconds=600)
+    assert not due(parts, tmp_path)
+
+
 def test_every_part_fits_one_run():
     assert all(max(each.seconds, each.case_seconds) <= script.SECONDS < 600 for each in PARTS.values())
 
@@ -103,9 +111,13 @@ def test_the_manual_has_the_latest_times():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["galery"], "no part 'galery'"), (["gallery", "--case", "sofmax"], "no case of these parts has")],
+    [
+        (["galery"], "no part 'galery'"),
+        (["gallery", "--case", "sofmax"], "no case of these parts has"),
+        (["--rehearse", "--data", str(records.DATA)], "measures nothing"),
+    ],
 )
-def test_a_name_that_matches_nothing_is_an_error(capsys, words, message):
+def test_a_mistaken_command_is_refused(capsys, words, message):
     with pytest.raises(SystemExit):
         script.main(words)
     assert message in capsys.readouterr().err

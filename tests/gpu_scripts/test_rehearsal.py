@@ -18,6 +18,7 @@ pytest.importorskip("torch")
 
 # The parts that are left out are other runs of pytest.
 QUICK = {
+    "instructions": ["wgmma int8"],
     "targets": ["transpose small"],
     "random": ["seeds from 7000008"],
     "streams": ["tests/runtime/test_side_streams.py"],

@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 
 import workbench as wb
 from tests.runtime.test_streams import cuda_torch, torch  # noqa: F401
-from tuning.gpu.instructions import in_warpgroups
 from workbench.kernels import matmul
 from workbench.runtime.launcher.tensor_maps import TensorMapParam
 
@@ -26,8 +25,14 @@ def built(rows=72):
     target = wb.runtime.resolve_target("cuda")
     if target.capability != 90:
         pytest.skip("needs sm_90")
-    plain = matmul.schedule(wb.spec((rows, 80), "float16"), wb.spec((80, 72), "float16"))
-    kernel = in_warpgroups(plain, bulk=True).build(target)
+    s = matmul.schedule(wb.spec((rows, 80), "float16"), wb.spec((80, 72), "float16"))
+    s = s.split("i", 64, into=("i", "m")).split("j", 64, into=("j", "n"))
+    s = s.split("k", 16, into=("k", "k16")).split("k", 4, into=("step", "group"))
+    s = s.reorder("i", "j", "step", "group", "m", "n", "k16").bind("i", "blockIdx.y").bind("j", "blockIdx.x")
+    s = s.unroll("group").tensorize("m", "n", "k16", instruction="wgmma")
+    for operand in "AB":
+        s = s.stage(operand, "shared", at="step", swizzle=True, buffers=3, bulk=True)
+    kernel = s.stage("C", "shared", at="j", swizzle=True, bulk=True).build(target)
     assert len(kernel.rendered.tensor_maps[0]) == 3
     return kernel
 

@@ -218,6 +218,9 @@ class Device:
     def __exit__(self, *error):
         card.device = self._outer.pop()
 
+    def synchronize(self):
+        _synchronize(None)
+
 
 class Stream:
     _pointers = itertools.count(100)
@@ -484,7 +487,7 @@ def installed(monkeypatch):
 
     def remembering(functions):
         source = render(functions)
-        card.rendered[source.text] = functions, source
+        card.rendered[source.text] = [functions] if isinstance(functions, ir.Function) else functions, source
         return source
 
     def compile_source(text, arch):

@@ -43,6 +43,8 @@ def parse(argv):
     options = parser.parse_args(argv)
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; the parts are {', '.join(PARTS)}")
+    if options.rehearse and options.data and options.data.resolve() == records.DATA.resolve():
+        parser.error("a rehearsal measures nothing, so its records may not go into data/")
     options.parts = [PARTS[name] for name in options.parts or PARTS]
     if not any(options.case in name for part in options.parts for name in part.cases(options.rehearse)):
         parser.error(f"no case of these parts has {options.case!r} in its name")

@@ -1,7 +1,7 @@
 """The parts of the GPU script, the most valuable first."""
 
 from tuning import calibrate, counters, sanitizer
-from tuning.gpu import lessons, random_schedules, side_by_side, test_runs, widget
+from tuning.gpu import instructions, lessons, random_schedules, side_by_side, test_runs, widget
 from tuning.gpu.plan import Part
 
 _TUNER, _TESTS = ("optuna", "sklearn"), ("pytest", "hypothesis")
@@ -14,6 +14,12 @@ def _tests(name, summary, seconds):
 PARTS = {
     part.name: part
     for part in (
+        Part(
+            "instructions",
+            "Each family of tensor-core instructions.",
+            instructions.cases,
+            240,
+        ),
         Part(
             "targets",
             "Products, attention, convolution and a transpose beside their peers.",

@@ -1,6 +1,7 @@
 """A card's records as Markdown, in the form that docs/benchmarks.md has them."""
 
 from tuning import counters
+from tuning.gpu.instructions import proven
 from tuning.peers import CONTRACTIONS
 from tuning.records import Record, card_in
 
@@ -12,6 +13,7 @@ def table(header, rows):
 def speeds(rows):
     """The table of kernels beside their peers. Ratios are to the tuned kernel, or else to the default."""
     peers = list(dict.fromkeys(peer for row in rows for peer in row["peers"] if peer != "copy"))
+    has_wgmma = any(kernel["label"] == "wgmma" for row in rows for kernel in row["kernels"])
 
     def cells(row):
         ours, theirs = {kernel["label"]: kernel["time_ms"] for kernel in row["kernels"]}, row["peers"]
@@ -21,10 +23,12 @@ def speeds(rows):
         else:
             rate, share = f"{row['bytes'] / ms / 1e9:.2f} TB/s", f"{theirs['copy'] / ms:.0%}"
         default = f"{ms / ours['default']:.0%}" if "tuned" in ours else "untuned"
+        wgmma = [f"{ms / ours['wgmma']:.0%}" if "wgmma" in ours else ""] * has_wgmma
         ratios = [f"{theirs[peer] / ms:.2f}" if peer in theirs else "" for peer in peers]
-        return [row["case"], f"{1000 * ms:.1f}", rate, share, default, *ratios, row["commit"]]
+        return [row["case"], f"{1000 * ms:.1f}", rate, share, default, *wgmma, *ratios, row["commit"]]
 
-    header = ["case", "µs", "rate", "of copy", "default", *(f"× {peer}" for peer in peers), "commit"]
+    header = ["case", "µs", "rate", "of copy", "default", *["untuned wgmma"] * has_wgmma]
+    header += [*(f"× {peer}" for peer in peers), "commit"]
     return table(header, map(cells, rows)) if rows else []
 
 
@@ -37,6 +41,8 @@ def remarks(row, record):
     yield from (f"a trial {status}" for status in row.get("failed_trials", ()))
     if "tuning_error" in row:
         yield f"not tuned, as {row['tuning_error']}"
+    if "wgmma_error" in row:
+        yield f"wgmma failed, {row['wgmma_error']}"
     if "us" in row:
         yield ", ".join(f"{label} {us} µs" for label, us in row["us"].items())
     if counts := [
@@ -69,6 +75,8 @@ def section(folder, part):
     lines += [""] * bool(lines) + [
         f"- {row['case']}: {text}" for row in rows for text in remarks(row, record)
     ]
+    if part.name == "instructions":
+        lines += ["", f"May be in ir.PROVEN_INSTRUCTIONS: {', '.join(proven([folder])) or 'none'}"]
     return [f"## {part.name}: {len(record.latest)} run, {failed} failed", "", *lines, ""] if rows else []
 
 

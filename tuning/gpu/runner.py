@@ -83,6 +83,8 @@ def run(turns, folder, about, seconds):
             if missing := part.missing:
                 print(f"{part.name}: left out, as it needs {', '.join(missing)}", flush=True)
                 continue
+            if part.is_one_table and spent and deadline - time.monotonic() < part.seconds:
+                continue  # it waits for a run that has the time for all of it
             for name, case in turn.cases.items():
                 if spent[part.name] >= part.seconds:
                     break

@@ -73,9 +73,21 @@ def _tuned(entry, specs, trials):
         return {}, {"tuning_error": error.reason}
 
 
-def checked_launches(kernels, args, sample=None):
-    """Each kernel's prepared call, once its results have matched the reference in about `sample` elements."""
-    expected = expect(next(iter(kernels.values())).graph, args, sample=sample)
+def _on_wgmma(entry, specs):
+    """What the default becomes once `wgmma` is proven. The tuner's worker runs it first, in case it hangs."""
+    try:
+        schedule = entry.program.schedule_with({"instruction": "wgmma"}, *specs)
+    except wb.ArgumentError:  # this program or this card has no such knob
+        return {}, {}
+    try:
+        wb.tune(entry.program, *specs, space=lambda s, knob: schedule, timeout=TUNING_SECONDS, progress=False)
+    except wb.Error as error:
+        return {}, {"wgmma_error": error.reason}
+    return {"wgmma": schedule.build()}, {}
+
+
+def checked_launches(kernels, args, expected):
+    """Each kernel's prepared call, once its results are as expected."""
     launches = {label: kernel.prepare(*args) for label, kernel in kernels.items()}
     for label, launch in launches.items():
         for result in launch.results:
@@ -100,7 +112,8 @@ def measure(name, size, trials):
     peers.free_memory(cupy)
     specs = entry.arguments(size)
     tuned, search = _tuned(entry, specs, trials) if trials else ({}, {})
-    kernels = {"default": entry.program.kernel(*specs), **tuned}
+    unproven, failure = ({}, {}) if "wgmma" in wb.ir.PROVEN_INSTRUCTIONS else _on_wgmma(entry, specs)
+    kernels = {"default": entry.program.kernel(*specs), **tuned, **unproven}
     if (
         size in ("large", "small") and entry.is_hand_scheduled
     ):  # the hand-written schedules are made for these
@@ -109,7 +122,7 @@ def measure(name, size, trials):
     args = cases.device_arguments(name, size)
     if name in peers.CONTRACTIONS:
         args = list(map(_centred, args))
-    launches = checked_launches(kernels, args, sample=1024)
+    launches = checked_launches(kernels, args, expect(kernels["default"].graph, args, sample=1024))
     if out := entry.out(args):  # only now, since the first kernel would leave the right result for the others
         launches = {label: kernel.prepare(*args, out=out) for label, kernel in kernels.items()}
 
@@ -132,6 +145,7 @@ def measure(name, size, trials):
         "peers": {label: ms[label] for label in others},
         "peer_errors": peer_errors,
         **search,
+        **failure,
     }
 
 
