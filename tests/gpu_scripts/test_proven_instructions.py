@@ -30,10 +30,10 @@ def test_a_family_needs_all_its_cases_on_one_card_and_no_failure(tmp_path, last,
     folders = tmp_path / "one", tmp_path / "another"
     one, another = (records.Record.of(folder, "instructions") for folder in folders)
     for name in WGMMA[:-1]:
-        one.add({"case": name, "passed": 5})
-    one.add({"case": WGMMA[-1], **last})
+        one.add({"case": name, "passed": 5, "families": ["bulk", "wgmma"]})
+    one.add({"case": WGMMA[-1], "families": ["wgmma"], **last})
     another.add({"case": WGMMA[-1], **on_another_card})
-    assert instructions.proven(folders) == ["wgmma"] * is_proven
+    assert instructions.proven(folders) == ["wgmma", "bulk"] * is_proven
 
 
 def test_timed_kernels_prove_a_family_until_one_of_its_cases_fails(tmp_path):

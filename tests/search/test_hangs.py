@@ -1,5 +1,7 @@
 """A candidate that never ends on the GPU is a failed row, and those after it are checked as strictly."""
 
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,6 +72,34 @@ def test_the_widget_ends_on_a_kernel_that_passed(gpu, impatient):
     finally:
         widget.close()
         widget.wait()
+
+
+@only_fake
+def test_the_widget_leaves_unproven_instructions_to_the_tuners_worker(gpu, fake_gpu, monkeypatch):
+    monkeypatch.setattr(wb.ir, "PROVEN_INSTRUCTIONS", ("mma",))
+    a, program = wb.spec((64, 64), "float16"), wb.kernels.matmul
+    schedule = program.schedule_with({"instruction": "wgmma"}, a, a)
+    widget = wb.explore(program, a, a, space=lambda s, knob: schedule, target="cuda")
+    try:
+        widget.wait()
+        assert not fake_gpu.launches and widget.frame.time_ms.isna().all()
+        widget.tune(wait=True)
+        assert list(widget.result.frame.status) == ["ok"] and widget.frame.time_ms.notna().all()
+    finally:
+        widget.close()
+        widget.wait()
+
+
+def test_a_candidate_that_cannot_be_sent_to_the_worker_is_a_row():
+    def space(s, knob):
+        kernel = tile(s, threads := knob("threads", [64, 128])).build("sim")
+        if threads == 64:
+            kernel.for_worker = threading.Lock  # which cannot be pickled
+        return kernel
+
+    result = wb.tune(add, wb.spec(999), wb.spec(999), space=space, target="sim", progress=False)
+    status = result.frame.set_index("threads").status
+    assert status[64].startswith("crashed: it cannot be sent to the worker") and status[128] == "ok"
 
 
 @only_fake

@@ -123,6 +123,7 @@ def install():
         setattr(ndarray, name, _lifted(getattr(np.ndarray, name)))
     for name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "neg", "lt"):
         setattr(ndarray, f"__{name}__", _lifted(getattr(np.ndarray, f"__{name}__")))
+    ndarray.__iadd__ = lambda array, other: array.__setitem__(..., array + other) or array
     ndarray.__len__, ndarray.sort = _lifted(len), _lifted(operator.methodcaller("sort"))
     start = ndarray.__init__
 

@@ -1,6 +1,6 @@
 """Each family of tensor-core instructions on the card, which is what lets default schedules use it.
 
-A case's name begins with its family. "wgmma" includes the bulk copies and the producer warps that feed it.
+The cases of `wgmma` include the bulk copies and the producer warps that feed it.
 Every element is compared with the reference, and repeated runs must agree bit for bit, to show races.
 """
 
@@ -23,7 +23,11 @@ from workbench.kernels import causal_attention, conv2d, matmul_bias_relu
 from workbench.runtime import expect, load_cupy, resolve_target
 from workbench.search.space.knobs import run_space
 
-FAMILIES = {"mma": "mma.sync", "wgmma": "wgmma.mma_async"}  # and how the CUDA spells them
+FAMILIES = {
+    "mma": "mma",
+    "wgmma": "wgmma",
+    "bulk": "wgmma",
+}  # and the first word of the cases that prove each
 REPEATS = 10
 # No size is a multiple of a tile. The large ones have more tiles than a card has multiprocessors.
 PRODUCTS = {False: (2192, 528, 2320), True: (80, 48, 80)}  # by whether it is a rehearsal
@@ -136,12 +140,15 @@ def _arguments(program, specs):
 
 def check(name, small):
     """The first program of a case also runs under each neighbour of its schedule."""
-    family, passed, expected = name.split()[0], 0, {}
+    family, passed, expected, used = name.split()[0], 0, {}, set()
     if not _has(resolve_target("cuda"), name):
         return {"skipped": 1}
     for number, (program, *specs) in enumerate(_CASES[name](small)):
         kernels = dict(islice(_kernels(program, specs, family), 1 if number else 2 if small else None))
-        assert FAMILIES[family] in kernels["default knobs"].source, f"{program.name} does not use {family}"
+        bodies = [function.body for function in kernels["default knobs"].functions]
+        families = set().union(*map(wb.ir.instruction_families, bodies))
+        assert family in families, f"{program.name} does not use {family}"
+        used |= families
         if name.endswith("sm_75"):
             kernels = {label: _as_on_turing(kernel) for label, kernel in kernels.items()}
         with ThreadPoolExecutor() as pool:
@@ -157,7 +164,7 @@ def check(name, small):
                 launch()
                 assert first == [result.get().tobytes() for result in launch.results], f"{label}: runs differ"
         passed += len(launches)
-    return {"passed": passed}
+    return {"passed": passed, "families": sorted(used)}
 
 
 def _has_timed_mma(folder):
@@ -171,12 +178,13 @@ def _has_timed_mma(folder):
 def proven(folders):
     """The families that have passed all their cases on some card, and whose latest run failed on none.
 
-    Timed kernels also count as a pass for "mma". They do not for "wgmma", whose barriers need repeated runs.
+    Timed kernels also count as a pass for "mma". They do not for the others, whose barriers need repeated runs.
     """
     records, found = [Record.of(folder, "instructions").latest for folder in folders], []
-    for family in FAMILIES:
-        cards = [[rows.get(name, {}) for name in _CASES if name.split()[0] == family] for rows in records]
-        has_passed = any(all(row.get("passed") for row in rows) for rows in cards)
+    for family, word in FAMILIES.items():
+        cards = [[rows.get(name, {}) for name in _CASES if name.split()[0] == word] for rows in records]
+        complete = [rows for rows in cards if all(row.get("passed") for row in rows)]
+        has_passed = any(family in row["families"] for rows in complete for row in rows)
         has_passed |= family == "mma" and any(map(_has_timed_mma, folders))
         if has_passed and not any("error" in row for rows in cards for row in rows):
             found.append(family)

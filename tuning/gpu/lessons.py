@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workbench.api import Schedule
-from workbench.runtime import time_interleaved
+from workbench.runtime import resolve_target, time_interleaved
 
 
 def falls(times, by=1.02):
@@ -30,6 +30,12 @@ class Claim(NamedTuple):
     holds: Callable  # of the kernels' times
     kernels: Callable  # from the lesson, once it has run: schedules or kernels
     arguments: Callable = lambda lesson: lesson.args  # by default, those of its widget
+    is_for_hopper: bool = False
+
+    @property
+    def case(self):
+        """Hopper's claims run apart, as other cards cannot run them, and a hang would lose the others."""
+        return f"lesson {self.lesson}" + ", Hopper" * self.is_for_hopper
 
 
 def named(*names):
@@ -91,6 +97,14 @@ CLAIMS = (
     ),
     Claim(10, "At 4 and at 8 the times are close", are_level, moved("each", (4, 8), tile=128)),
     Claim(10, "That costs far more than the reuse gains", falls, moved("each", (16, 8), tile=128)),
+    Claim(
+        10,
+        "takes the bottleneck off shared memory",
+        falls,
+        lambda ten: [list(ten.more_steps.values())[-1], *ten.hopper.values()],
+        as_built,
+        is_for_hopper=True,
+    ),
     Claim(15, "Counts show waste", falls, named("direct", "tiled", "padded", "coarse")),
     Claim(15, "Where does the gain stop?", are_level, moved("rows", (8, 4), pad=1)),
     Claim(16, "The cheapest way to combine", falls, named("atomic", "tree", "shuffles", "coarse")),
@@ -117,15 +131,18 @@ CLAIMS = (
 
 
 def cases(small):
-    return {f"lesson {claim.lesson}": partial(run, claim.lesson) for claim in CLAIMS}
+    return {claim.case: partial(run, claim.case) for claim in CLAIMS}
 
 
-def run(number):
+def run(case):
     from tests.course.test_claims import Lesson
 
+    claims = [claim for claim in CLAIMS if claim.case == case]
+    if claims[0].is_for_hopper and not resolve_target("cuda").has_wgmma:
+        return {"skipped": 1}
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
-        lesson = Lesson(number, Path(folder))
-        return {"claims": [measured(claim, lesson) for claim in CLAIMS if claim.lesson == number]}
+        lesson = Lesson(claims[0].lesson, Path(folder))
+        return {"claims": [measured(claim, lesson) for claim in claims]}
 
 
 def measured(claim, lesson):

@@ -150,7 +150,10 @@ class Worker:
 
     def _exchange(self, job: Job, phase: str, method: str, *args: Any) -> Any:
         """Send a request and return its result. Anything but a result or a wb.Error kills the process."""
-        message = pickle.dumps((job.problem.token, method, args), pickle.HIGHEST_PROTOCOL)
+        try:
+            message = pickle.dumps((job.problem.token, method, args), pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise TrialFailure(f"crashed: it cannot be sent to the worker, {error}") from None
         process = self._process
         assert process
         try:

@@ -6,7 +6,9 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+from workbench import ir
 from workbench.errors import Error
+from workbench.runtime import IRKernel, Kernel
 from workbench.search.trials import OK
 from workbench.search.tunables.code import reason_with_line
 from workbench.ui.views.ptx_listing import ptx_listing
@@ -106,9 +108,18 @@ class DeferredResults:
                 self._draw()
 
 
+def _unproven_in(kernel: Kernel) -> list[str]:
+    functions = kernel.functions if isinstance(kernel, IRKernel) else ()
+    used = {family for function in functions for family in ir.instruction_families(function.body)}
+    return sorted(used.difference(ir.PROVEN_INSTRUCTIONS))
+
+
 def _time(built: RowKernel) -> float:
     if built.needs_check and not (built.row.had_trial or (built.verdict and built.verdict.passed)):
         raise Error("measure", built.kernel.name, "it is not checked, and a fault could end this process")
+    if not (built.needs_check or built.row.had_trial) and (unproven := _unproven_in(built.kernel)):
+        reason = f"it has unproven instructions ({', '.join(unproven)}), and a hang here could not be ended"
+        raise Error("measure", built.kernel.name, f"{reason}. Tune measures in another process")
     if (predicted := built.profile.predicted_ms) > SLOWEST_MEASURED_MS:
         reason = f"it would hold the GPU for about {duration(predicted)} a run"
         raise Error("measure", built.kernel.name, reason)
