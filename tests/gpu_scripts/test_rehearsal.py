@@ -8,6 +8,7 @@ from tests.course.lessons import LESSONS, prose
 from tests.support import rehearsal
 from tuning import calibrate, provenance, recordings, records
 from tuning.gpu import lessons, report, runner
+from tuning.gpu.__main__ import ALL_DAY, slowed
 from tuning.gpu.parts import PARTS
 from tuning.gpu.plan import Turn
 from workbench.cost_model import time_model
@@ -43,10 +44,10 @@ def folder(tmp_path_factory):
     folder, turns = tmp_path_factory.mktemp("rehearsal"), []
     with rehearsal.everywhere(folder):
         for name, chosen in QUICK.items():
-            part, cases = replace(PARTS[name], seconds=3600, case_seconds=900), PARTS[name].cases(True)
+            part, cases = slowed(PARTS[name]), PARTS[name].cases(True)
             turns.append(Turn(part, {case: cases[case] for case in chosen}, ""))
         records.describe_card(folder, resolve_target("cuda"))
-        runner.run(turns, folder, provenance.provenance(), 3600)
+        runner.run(turns, folder, provenance.provenance(), ALL_DAY)
     return folder
 
 

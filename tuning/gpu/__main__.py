@@ -24,7 +24,7 @@ from tuning.gpu.plan import plan
 from workbench.runtime import devices
 
 SECONDS = 560  # which leaves time to start and to end within ten minutes
-SLOWER_IN_REHEARSAL = 10
+SLOWER, ALL_DAY = 10, 24 * 3600  # for a rehearsal
 
 
 def parse(argv):
@@ -64,16 +64,18 @@ def due(options, folder):
     return plan(options.parts, folder, sources, options.rehearse, options.case)
 
 
+def slowed(part):
+    """A part with the budgets of a rehearsal, as the simulator is slow."""
+    return replace(part, seconds=SLOWER * part.seconds, case_seconds=SLOWER * part.case_seconds)
+
+
 def rehearse(options, stack):
     from tests.support import rehearsal
 
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     stack.enter_context(rehearsal.everywhere(scratch))
-    options.data, options.seconds = options.data or scratch, options.seconds or 24 * 3600
-    options.parts = [
-        replace(part, seconds=options.seconds, case_seconds=SLOWER_IN_REHEARSAL * part.case_seconds)
-        for part in options.parts
-    ]
+    options.data, options.seconds = options.data or scratch, options.seconds or ALL_DAY
+    options.parts = [slowed(part) for part in options.parts]
 
 
 def main(argv=None):

@@ -178,7 +178,7 @@ def _has_timed_mma(folder):
 def proven(folders):
     """The families that have passed all their cases on some card, and whose latest run failed on none.
 
-    Timed kernels also count as a pass for "mma". They do not for the others, whose barriers need repeated runs.
+    Timed kernels also count as a pass for "mma". They do not for the others, which need the repeated runs.
     """
     records, found = [Record.of(folder, "instructions").latest for folder in folders], []
     for family, word in FAMILIES.items():
