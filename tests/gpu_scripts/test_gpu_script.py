@@ -123,6 +123,13 @@ def test_a_mistaken_command_is_refused(capsys, words, message):
     assert message in capsys.readouterr().err
 
 
+def test_a_machine_that_runs_no_kernel_leaves_no_record(tmp_path, fake_gpu, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # this process has the fake GPU, and its child has none
+    with pytest.raises(SystemExit, match="Not even saxpy runs here"):
+        script.main(["--data", str(tmp_path)])
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_list_needs_no_gpu(capsys, monkeypatch):
     monkeypatch.setattr(provenance, "sources", lambda: "edited")
     assert script.main(["counters", "--list"]) == 0

@@ -12,18 +12,20 @@ Only the first two need a GPU. Run it in a clone, on Linux.
 import argparse
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import workbench as wb
 from tuning import provenance, records
-from tuning.gpu import report, runner
+from tuning.gpu import report, runner, side_by_side
 from tuning.gpu.parts import PARTS
 from tuning.gpu.plan import plan
 from workbench.runtime import devices
 
-SECONDS = 560  # which leaves time to start and to end within ten minutes
+SECONDS = 540  # which leaves time to start and to end within ten minutes
+FIRST_KERNEL_SECONDS = 120
 SLOWER, ALL_DAY = 10, 24 * 3600  # for a rehearsal
 
 
@@ -78,6 +80,14 @@ def rehearse(options, stack):
     options.parts = [slowed(part) for part in options.parts]
 
 
+def require_a_working_machine():
+    """Run one small kernel. A fault of the machine would otherwise be recorded against every case."""
+    with closing(runner.Child()) as child:
+        row = child.run(partial(side_by_side.host_time, 1, 1), FIRST_KERNEL_SECONDS) or {"error": "it hung"}
+    if "error" in row:
+        raise SystemExit(f"Not even saxpy runs here, so nothing was recorded: {row['error']}")
+
+
 def main(argv=None):
     """The exit status is 1 if a case failed."""
     options = parse(argv)
@@ -89,6 +99,7 @@ def main(argv=None):
             rehearse(options, stack)
         if not devices.find_gpu():
             raise SystemExit("No GPU was found. --rehearse, --list and --report need none.")
+        require_a_working_machine()
         folder = (options.data or records.DATA) / provenance.card_label()
         records.describe_card(folder, devices.resolve_target("cuda"))
         failed = runner.run(due(options, folder), folder, provenance.provenance(), options.seconds or SECONDS)
