@@ -14,8 +14,8 @@ PACKAGE = Path(__file__).parents[1] / "workbench"
 # A part may import those of earlier rows, and none of its own row.
 LAYERS = [
     "errors extras integer_sets wording",
-    "targets display",
-    "ir memory_system ptx shared_layouts",
+    "targets display shared_layouts",
+    "ir memory_system ptx",
     "arith",
     "frontend",
     "schedule passes",

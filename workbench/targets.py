@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 WARP = 32
 WARPGROUP = 4 * WARP  # the threads that issue one `wgmma` together
+REGISTER_STEP = 8
 WIDEST_ACCESS = 16  # bytes that one thread can move in one instruction
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -102,6 +103,14 @@ class Target:
     @property
     def arch(self) -> str:
         return f"sm_{self.capability}"
+
+    def registers_for(self, threads: int) -> int:
+        """The most registers that each of so many threads on a multiprocessor can have.
+
+        Each of its four schedulers has a quarter of them, and gives them to its warps 8 a thread at a time.
+        """
+        room = self.registers_per_multiprocessor // (WARPGROUP * -(-threads // WARPGROUP))
+        return room // REGISTER_STEP * REGISTER_STEP
 
     @property
     def has_async_copy(self) -> bool:

@@ -64,6 +64,7 @@ def test_a_knob_that_is_not_on_offer_is_named():
 VIEWS = [
     (lambda X, W: X @ W, (3, 25, 40), (40, 16)),
     (lambda X, W: X[2:, 8:45] @ W, (70, 48), (37, 16)),
+    (lambda X, W: X.reshape(40, 2, 16).transpose(1, 0, 2) @ W, (40, 32), (16, 16)),
     (lambda X, G: np.einsum("btd,bte->de", X, G), (3, 9, 72), (3, 9, 16)),
 ]
 

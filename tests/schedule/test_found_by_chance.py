@@ -24,7 +24,7 @@ def test_a_reduction_is_inlined_into_a_tile_that_is_computed_as_it_is_filled():
     np.testing.assert_array_equal(schedule.build("sim")(x), 2 * x.sum(1) + np.arange(3)[:, None])
 
 
-def on_warpgroups(columns, warpgroups, fragments, has_producer, min_blocks):
+def on_warpgroups(columns, warpgroups, fragments, has_producer_warp, min_blocks):
     half = wb.spec((1024, 1024), "float16")
     s = matmul.schedule(half, half).split("i", 64, into=("i", "m")).split("i", fragments, into=("i", "own"))
     s = s.split("i", warpgroups, into=("i", "group")).split("j", columns, into=("j", "n"))
@@ -33,7 +33,7 @@ def on_warpgroups(columns, warpgroups, fragments, has_producer, min_blocks):
     s = s.tensorize("m", "n", "k", instruction="wgmma").min_blocks(min_blocks)
     for name in "AB":
         s = s.stage(name, "shared", at="step", swizzle=True, buffers=2, bulk=True)
-    return (s.specialize() if has_producer else s).build("sim")
+    return (s.specialize() if has_producer_warp else s).build("sim")
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,25 @@ def test_a_persistent_block_copies_no_tile_after_its_last():
     assert frame[frame.buffer == "B"].bytes.sum() == 5 * 64 * 64 * 2
 
 
+def test_a_persistent_grid_with_blocks_to_spare_keeps_its_bulk_store():
+    a = wb.spec((256, 64), "float16"), wb.spec((64, 64), "float16")
+    kernel = checked(on_warpgroups(matmul.schedule(*a), blocks=5, result=IN_BULK), *a)
+    assert len(statements(kernel, ir.TensorCopy)) == 1
+
+
+def test_a_block_that_parts_a_warpgroup_is_refused():
+    @wb.program
+    def with_bias(A, B, X):
+        E, k = wb.compute(X.shape, lambda y: wb.exp(X[y]), name="E"), wb.axis(64, "k")
+        return wb.compute((128, 64), lambda i, j: wb.sum(A[i, k] * B[k, j], k) + E[j] + E[j + 128], name="C")
+
+    s = on_warpgroups(
+        with_bias.schedule(wb.spec((128, 64), "float16"), wb.spec((64, 64), "float16"), wb.spec(192))
+    )
+    with pytest.raises(wb.ScheduleError, match="192 long"):
+        s.compute_at("E", "tile").bind("E.y", "threadIdx.x").build("sim")
+
+
 def test_an_operand_whose_rows_are_shuffled_in_its_tile_is_refused():
     @wb.program
     def shuffled(A, B):
@@ -155,7 +174,6 @@ def test_an_operand_whose_rows_are_shuffled_in_its_tile_is_refused():
         ({"swizzle": False}, "sim", "swizzle=True"),
         ({"bulk": True, "pad": 8}, "sim", "with no gaps"),
         ({"producer": True}, "sim", "no bulk loads"),
-        ({"columns": 256, "groups": 4}, "sim", "needs 154 registers"),
     ],
 )
 def test_what_hopper_cannot_do_is_refused(options, target, message):

@@ -15,9 +15,10 @@ from workbench.auto.templates.convolutions import Convolution
 from workbench.ir.names import fresh_name
 from workbench.schedule.lowering.edges import Edges
 from workbench.schedule.reductions import reductions_in
+from workbench.shared_layouts import MAX_RANK
 
 _BOX_PIXELS, _LEAST_WIDTH = 256, 8
-_LEAST_CHANNELS, _MOST_DIMENSIONS = 16, 5
+_LEAST_CHANNELS = 16
 _MOST_PADDING = 1.5  # the pixels of all boxes, over those of the result
 _LEAST_WORK_TO_REPACK = 1 << 28  # terms; with fewer, launches for the image and the weights cost too much
 
@@ -72,7 +73,7 @@ def _suits(planner: OperandPlanner, convolution: Convolution) -> bool:
     return (
         bool(is_half and is_dense and has_channels and convolution.taps)
         and all(axis.stop is ir.ONE for axis in comp.spatial + comp.reducing if axis not in known)
-        and len(image.indices) <= _MOST_DIMENSIONS
+        and len(image.indices) <= MAX_RANK
         and not is_symbolic([channels])
         and volume([channels]) >= _LEAST_CHANNELS
         and volume([channels]) % _LEAST_WIDTH == 0

@@ -82,6 +82,8 @@ def count_instructions(launch: Launch, warps: Mapping[Site, float]) -> dict[str,
             total["tensor"] += runs
         elif isinstance(site.statement, ir.Barrier):
             total["barrier"] += runs
+        elif isinstance(site.statement, ir.BarrierStatement):
+            total["other"] += runs
         elif isinstance(site.statement, ir.If):
             total["other"] += runs / repeats(site, site.statement.condition)
         elif site.loop_variable is not None and site.bodies[0] and not is_unrolled(site):

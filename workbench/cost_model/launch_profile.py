@@ -137,7 +137,7 @@ def _prefetches(statement: ir.Stmt) -> bool:
     return has_ring or isinstance(statement, ir.WaitCopies)
 
 
-def _turns(site: Site) -> int:
+def _passes_through_ring(site: Site) -> int:
     """How often a block passes through the loop of a ring of tiles, if this statement hands those back."""
     return (
         max(prod(loop.trips for loop in site.loops[:-1]), 1)
@@ -190,7 +190,7 @@ def workload_of(sample: SamplingProfiler, follows: bool, registers: int, spill_b
         **cache_traffic(target, launch.blocks, streams, resident, shared_bytes),
         round_trips=round_trips(launch, sample.warps, registers),
         prefetches=any(_prefetches(site.statement) for site in launch.sites),
-        turns=max((_turns(site) for site in launch.sites), default=1),
+        tiles_each=max((_passes_through_ring(site) for site in launch.sites), default=1),
         l1_lines=l1_lines + local,
         l1_wavefronts=l1_wavefronts + local,
         wavefronts=wavefronts + instructions["shuffle"],

@@ -45,6 +45,4 @@ def resident_blocks(target: Target, blocks: int, fit: Occupancy) -> int:
 
 def register_limit(target: Target, threads: int) -> int:
     """The most registers that a thread can have if `threads` threads are to fit on a multiprocessor."""
-    warps_each = -(-threads // (WARP * SCHEDULERS))
-    units = target.registers_per_multiprocessor // SCHEDULERS // warps_each // _REGISTER_UNIT
-    return min(units * _REGISTER_UNIT // WARP, MAX_REGISTERS)
+    return min(target.registers_for(threads), MAX_REGISTERS)

@@ -106,9 +106,8 @@ def estimate_registers(launch: Launch) -> tuple[int, int]:
     if moved := [
         site.statement.count for site in launch.sites if isinstance(site.statement, ir.SetRegisters)
     ]:
-        return limit, _SPILL_BYTES * max(
-            _BASE + held - max(moved), 0
-        )  # it is launched with all that it may have
+        # Such a kernel is launched with all the registers that it may have.
+        return limit, _SPILL_BYTES * max(_BASE + held - max(moved), 0)
     # Accumulators that do not fit are spilled anew in each unrolled copy of their update.
     copies = _unrolled_updates(launch, held // 4) if _BASE + held + _SLACK > limit else 1
     return min(wanted, limit), _SPILL_BYTES * copies * max(_BASE + held + passing - limit, 0)

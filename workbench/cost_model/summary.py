@@ -16,6 +16,8 @@ _UNORDERED = {
 def notes(profile: KernelFigures) -> tuple[str, ...]:
     """The caveats that a reader must know to trust the figures."""
     lines = [f"The cost model was fitted to measurements of one GPU, the {calibration()[1]}."]
+    if any(launch.work.wgmma_share for launch in profile.launches):
+        lines.append("It has seen no kernel with wgmma, and takes the rate that cuBLAS reaches for that.")
     if profile.is_sampled:
         lines.append("Counts are scaled up from a sample of the blocks and loop iterations.")
     if invented := _invented(profile):

@@ -147,7 +147,7 @@ def time_ms(work: Workload, constants: Constants | None = None) -> float:
     launch, latency, starts = (terms.pop(name) for name in ("launch", "latency", "blocks"))
     memory = max(terms.pop("memory"), terms.pop("l2"), terms.pop("atomics", 0))
     throughput = max(memory, _overlapped(terms.values(), c.core_overlap))
-    throughput *= 1 + c.drain / (max(work.waves, 1) * work.turns)
+    throughput *= 1 + c.drain / (max(work.waves, 1) * work.tiles_each)
     return launch + max(_overlapped([throughput, latency], c.latency_overlap), starts)
 
 

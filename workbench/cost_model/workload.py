@@ -27,7 +27,7 @@ class Workload:
     l2_write_lines: float
     round_trips: float  # to global memory
     prefetches: bool  # whether loads run ahead of the work that needs them, as in software pipelining
-    turns: float = 1  # the tiles that a block of a persistent grid takes, with no pause in its copies
+    tiles_each: float = 1  # the tiles that a block of a persistent grid takes, with no pause in its copies
     wgmma_share: float = 0  # of `tensor_flops`
     l1_lines: float = 0  # L1 cache lines looked up, for global and spilled data
     l1_wavefronts: float = 0

@@ -24,8 +24,8 @@ class AsyncCalls:
         self.printer, self.helper = printer, printer.operations.helper
         self.tensor_maps: dict[BoxedTensor, str] = {}  # the name of each one's parameter
         self.generated: list[str] = []
-        for copy in ir.walk(function.body) if function.target.has_bulk_copy else ():
-            if isinstance(copy, ir.TensorCopy) and (key := _boxed(copy)) not in self.tensor_maps:
+        for copy in ir.find_all(function.body, ir.TensorCopy):
+            if (key := _boxed(copy)) not in self.tensor_maps:
                 self.tensor_maps[key] = printer.names.declare(f"{key.tensor.name}_map")
 
     @property

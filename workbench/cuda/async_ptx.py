@@ -4,8 +4,7 @@ import itertools
 from textwrap import fill
 
 from workbench.ir import MatrixInstruction
-
-_MOST_DIMENSIONS = 5
+from workbench.shared_layouts import MAX_RANK
 
 
 def _bulk_copy(rank: int, loads: bool) -> str:
@@ -105,7 +104,7 @@ template <int threads> __device__ inline void sync_consumers() {
     **{
         f"bulk_{'load' if loads else 'store'}_{rank}d": _bulk_copy(rank, loads)
         for loads in (True, False)
-        for rank in range(1, _MOST_DIMENSIONS + 1)
+        for rank in range(1, MAX_RANK + 1)
     },
     "wait_bulk_stores": """\
 // Waits until this thread's bulk stores have read their tiles.

@@ -1,7 +1,6 @@
 """The intermediate representation: expressions, statements, and functions made of them."""
 
 from workbench.ir.async_statements import (
-    SWIZZLE_ROWS,
     AsyncFence,
     BarrierStatement,
     ExpectBytes,
@@ -18,7 +17,7 @@ from workbench.ir.async_statements import (
     WarpgroupFence,
     WarpgroupMultiply,
     WarpgroupWait,
-    panel_bytes,
+    strip_bytes,
 )
 from workbench.ir.building import (
     all_of,

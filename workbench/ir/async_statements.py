@@ -13,14 +13,12 @@ from typing import ClassVar, NamedTuple
 from workbench.ir.expressions import Element, Expr, Var
 from workbench.ir.matrix_instructions import MatrixInstruction
 from workbench.ir.statements import Access, Body, Stmt, Sync, Text
-
-SWIZZLE_ROWS = 8  # after which the hardware's swizzle repeats
-SWIZZLE_BYTES = (128, 64, 32)  # the lengths of row that it has
+from workbench.shared_layouts import SWIZZLES
 
 
-def panel_bytes(row_bytes: int) -> int:
-    """The width of the panels, or strips of columns, that a tile with such rows is swizzled in. 0 if none."""
-    return next((width for width in SWIZZLE_BYTES if row_bytes % width == 0), 0)
+def strip_bytes(row_bytes: int) -> int:
+    """The width of the strips of columns that a tile with such rows is swizzled in. 0 if none."""
+    return next((width for width in SWIZZLES[:0:-1] if row_bytes % width == 0), 0)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -160,8 +158,8 @@ class AsyncFence(Stmt):
 class MatrixLayout(NamedTuple):
     """How an operand of `wgmma` lies in shared memory, from its first element on. All are in bytes."""
 
-    leading: int  # from one panel to the next
-    stride: int  # from 8 rows of a panel to the next 8
+    leading: int  # from one strip to the next
+    stride: int  # from 8 rows of a strip to the next 8
     swizzle: int
     is_transposed: bool  # whether the tile's rows run along M or N, and not along K
 

@@ -272,18 +272,9 @@ PROVEN_INSTRUCTIONS = ("mma",)
 def smaller_instruction(whole: MatrixInstruction) -> MatrixInstruction | None:
     """The `mma` of sm_75 of which several do the work of a later one, if there is such."""
     types = [part.type for part in (whole.d, whole.a, whole.b, whole.c)]
-    shapes = (shape for family in _FAMILIES for shape, oldest in family.mma.items() if oldest == 75)
-    return next(
-        filter(
-            None,
-            (
-                find_matrix_instruction("mma", shape, types)
-                for shape in shapes
-                if shape[2] * 2 == whole.shape[2]
-            ),
-        ),
-        None,
-    )
+    m, n, k = whole.shape
+    halves = (find_matrix_instruction("mma", (rows, n, k // 2), types) for rows in (m, m // 2))
+    return next((half for half in halves if half and half.capability < whole.capability), None)
 
 
 def oldest_capability(instruction: MatrixInstruction) -> int:

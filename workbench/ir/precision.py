@@ -59,12 +59,8 @@ def converted_read(factor: Expr) -> Element | None:
     match factor:
         case Cast(Element() as read) | Apply("tf32", (Element() as read,)):
             return read
-        case Cast(Cast(wide, narrow)) if (
-            inner := converted_read(wide)
-        ) is not None and inner.dtype is narrow:
-            return (
-                inner if wide.dtype is factor.dtype and not is_tf32(wide) else None
-            )  # a round trip, as in np.pad
+        case Cast(Cast(Cast(Element() as read, wide), narrow)):  # a round trip, as np.pad makes
+            return read if narrow is read.dtype and wide is factor.dtype else None
     return None
 
 

@@ -6,7 +6,7 @@ from workbench import ir
 from workbench.arith import ceil_div, known_factor, simplify
 from workbench.errors import ScheduleError
 from workbench.memory_system import BANK_BYTES, BANKS
-from workbench.passes.panels import in_panels, with_descriptors
+from workbench.passes.strips import in_strips, with_descriptors
 
 
 def flatten_buffers(function: ir.Function) -> ir.Function:
@@ -18,12 +18,12 @@ def flatten_buffers(function: ir.Function) -> ir.Function:
     declared = ir.find_all(function.body, ir.Allocate)
     layouts = {tile.buffer: tile.layout for tile in declared if tile.layout != ir.Layout()}
     stored = {buffer: _as_stored(buffer, layout) for buffer, layout in layouts.items() if buffer.shape}
-    body, panelled = with_descriptors(function, layouts)
-    stored |= panelled
+    body, striped = with_descriptors(function, layouts)
+    stored |= striped
 
     def flatten(element: ir.Element) -> ir.Element:
-        if element.buffer in panelled:
-            *slow, column = in_panels(element, stored[element.buffer]).indices
+        if element.buffer in striped:
+            *slow, column = in_strips(element, stored[element.buffer]).indices
             itemsize, width = element.dtype.itemsize, known_factor(stored[element.buffer].shape[-1])
             column = _swizzled(slow[-1], column, width, layouts[element.buffer].swizzle, itemsize)
             element = stored[element.buffer][(*slow, column)]

@@ -47,9 +47,7 @@ class _BarrierPlacer:
             or (buffer.scope is ir.Scope.GLOBAL and foreign_reads(function, uses, THREAD_AXES))
         }
         if function.target.has_bulk_copy and self.watched:  # their tiles have barriers of their own
-            copies = (
-                statement for statement in ir.walk(function.body) if isinstance(statement, ir.TensorCopy)
-            )
+            copies = ir.find_all(function.body, ir.TensorCopy)
             self.watched -= {copy.tile.buffer for copy in copies}
 
     def in_body(self, body: ir.Body, context: ir.Context) -> tuple[ir.Body, _Summary]:

@@ -7,9 +7,8 @@ from workbench import ir
 from workbench.arith import bounds
 from workbench.errors import ScheduleError
 from workbench.passes.launch_shape import loops_by_axis
-from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES, WARP, WARPGROUP, WIDEST_ACCESS
+from workbench.targets import BLOCK_AXES, GPU_AXES, THREAD_AXES, WARP, WIDEST_ACCESS
 
-_BESIDE_ACCUMULATORS = 26  # the other registers that ptxas wants for a wgmma
 TILE_ALIGNMENT = 1024  # bytes: 8 rows of the widest swizzle
 
 
@@ -80,7 +79,7 @@ def check_limits(function: ir.Function, sizes: Mapping[str, int] | None = None) 
 
 
 def check_tensor_cores(function: ir.Function) -> None:
-    """Refuse a block that parts the threads which issue a product, or lacks the registers for one."""
+    """Refuse a block that parts the threads which issue a product together."""
     kinds = ir.MatrixMultiply | ir.WarpgroupMultiply
     products = [statement for statement in ir.walk(function.body) if isinstance(statement, kinds)]
     sides = [extent.value for extent in function.block if isinstance(extent, ir.Const)]
@@ -89,10 +88,3 @@ def check_tensor_cores(function: ir.Function) -> None:
         if sides[0] % team and threads > sides[0]:
             reason = f"another loop makes threadIdx.x {sides[0]} long, which parts teams of {team} threads"
             raise ScheduleError("issue", mma.name, reason, f"bind only multiples of {team} to threadIdx.x")
-        # ptxas holds each wgmma to the registers that a thread is launched with, whatever it takes later.
-        blocks, groups = max(function.min_blocks, 1), -(-threads // WARPGROUP)
-        has = function.target.registers_per_multiprocessor // (blocks * groups * WARPGROUP) // 8 * 8
-        if mma.name == "wgmma" and (needed := mma.c.size + _BESIDE_ACCUMULATORS) > has:
-            reason = f"it needs {needed} registers, and {blocks * threads} threads leave {has} for each"
-            fix = "use fewer warpgroups or columns, or a lower min_blocks"
-            raise ScheduleError("issue", f"wgmma {mma.shape_name}", reason, fix)

@@ -24,6 +24,7 @@ from workbench.passes.specialize_warps import specialize_warps
 from workbench.passes.start_copies_early import start_copies_early
 from workbench.passes.unguard_barriers import unguard_barriers
 from workbench.passes.vectorize import vectorize
+from workbench.passes.warpgroup_registers import check_registers
 
 Pass = Callable[[ir.Function], ir.Function]
 
@@ -82,4 +83,5 @@ def _lower(function: ir.Function, passes: Sequence[Pass]) -> tuple[PassResult, .
     check_limits(function)
     check_memory(function)
     check_tensor_cores(function)
+    check_registers(function)
     return tuple(steps)

@@ -6,7 +6,6 @@ from workbench import ir
 from workbench.errors import ScheduleError
 from workbench.passes.warpgroup_registers import (
     PRODUCER_REGISTERS,
-    check_registers,
     consumer_registers,
     needs_more_registers,
 )
@@ -26,13 +25,8 @@ def specialize_warps(function: ir.Function) -> ir.Function:
                                                else:
                                                    for k in range(64): use(k)
     """
-    if function.target.has_bulk_copy and any(map(_is_producer, ir.walk(function.body))):
-        function = _with_producer(function)
-    check_registers(function)  # as only now the block has all its threads
-    return function
-
-
-def _with_producer(function: ir.Function) -> ir.Function:
+    if not function.target.has_bulk_copy or not any(map(_is_producer, ir.walk(function.body))):
+        return function
     # All threads set up the barriers together. After that, the two roles meet only at those.
     cut = next((n + 1 for n, statement in enumerate(function.body) if isinstance(statement, ir.Barrier)), 0)
     setup, work = function.body[:cut], function.body[cut:]
@@ -40,7 +34,9 @@ def _with_producer(function: ir.Function) -> ir.Function:
     block = [int(extent) for extent in function.block]  # type: ignore[call-overload]
     consumers, side = math.prod(block), max((n for n, extent in enumerate(block) if extent > 1), default=0)
     layer, old = consumers // block[side], block[side]
-    moves_registers = needs_more_registers(function, consumers) and WARPGROUP % layer == 0
+    moves_registers = (
+        needs_more_registers(function, consumers) and WARPGROUP % layer == consumers % WARPGROUP == 0
+    )
     block[side] += math.ceil((WARPGROUP if moves_registers else WARP) / layer)
     added = math.prod(block) - consumers
     grown = function.with_body((), block=tuple(map(ir.const, block)))

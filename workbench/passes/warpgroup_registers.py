@@ -4,28 +4,22 @@ import math
 
 from workbench import ir
 from workbench.errors import ScheduleError
-from workbench.targets import WARPGROUP
+from workbench.targets import REGISTER_STEP, WARPGROUP
 
 PRODUCER_REGISTERS = 40  # of a thread, where `setmaxnreg` moves them
-_MOST_REGISTERS, _REGISTER_STEP = 240, 8
+_MOST_REGISTERS = 240
 _MANY_ACCUMULATORS = 128  # of a thread
 _REGISTER_LIMIT = 255  # of any thread
 _OTHER_REGISTERS = 26  # that ptxas asks for, beside an instruction's accumulators
 
 
-def _products(function: ir.Function) -> list[ir.WarpgroupMultiply]:
-    return [statement for statement in ir.walk(function.body) if isinstance(statement, ir.WarpgroupMultiply)]
-
-
 def _accumulators(function: ir.Function) -> int:
-    buffers = {product.accumulator.buffer for product in _products(function)}
+    buffers = {product.accumulator.buffer for product in ir.find_all(function.body, ir.WarpgroupMultiply)}
     return sum(math.prod(buffer.static_shape or ()) for buffer in buffers)
 
 
 def _at_launch(function: ir.Function, threads: int) -> int:
-    """The most registers that a thread can start with. Each quarter of a multiprocessor has its own."""
-    resident = math.ceil(threads * max(function.min_blocks, 1) / WARPGROUP) * WARPGROUP
-    return function.target.registers_per_multiprocessor // resident // _REGISTER_STEP * _REGISTER_STEP
+    return function.target.registers_for(threads * max(function.min_blocks, 1))
 
 
 def needs_more_registers(function: ir.Function, consumers: int) -> bool:
@@ -39,7 +33,7 @@ def consumer_registers(function: ir.Function, consumers: int) -> int:
     """What is left for each computing thread, of the registers that the block is launched with."""
     threads = consumers + WARPGROUP
     spare = _at_launch(function, threads) * threads - PRODUCER_REGISTERS * WARPGROUP
-    return min(spare // consumers // _REGISTER_STEP * _REGISTER_STEP, _MOST_REGISTERS)
+    return min(spare // consumers // REGISTER_STEP * REGISTER_STEP, _MOST_REGISTERS)
 
 
 def check_registers(function: ir.Function) -> None:
@@ -47,7 +41,7 @@ def check_registers(function: ir.Function) -> None:
 
     One instruction must fit in what a thread starts with, even if `setmaxnreg` gives it more.
     """
-    if not function.target.has_wgmma or not (products := _products(function)):
+    if not function.target.has_wgmma or not (products := ir.find_all(function.body, ir.WarpgroupMultiply)):
         return
     threads = math.prod(map(int, function.block))  # type: ignore[call-overload]
     first = min(_at_launch(function, threads), _REGISTER_LIMIT)

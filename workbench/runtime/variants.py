@@ -66,8 +66,7 @@ class Variants:
         self.steps = tuple([lower(skeleton, self.passes) for skeleton in self.skeletons])
         self.aligned = Variant(tuple([steps[-1].function for steps in self.steps]))
         # Bulk copies need aligned arrays, so a kernel that has them is given aligned copies.
-        statements = (s for function in self.aligned.functions for s in ir.walk(function.body))
-        self.takes_misaligned = not any(isinstance(statement, ir.TensorCopy) for statement in statements)
+        self.takes_misaligned = not any(ir.find_all(f.body, ir.TensorCopy) for f in self.aligned.functions)
         self._by_alignment = {frozenset[str](): self.aligned}
         self._sequences: dict[tuple[Variant, frozenset[str]], LaunchSequence] = {}
         self._by_width: dict[tuple[Any, ...], Variant] = {}

@@ -224,7 +224,7 @@ class Nest:
     transforms: tuple[LoopTransform, ...] = ()
     tensorized: tuple[LoopKey, ...] = ()
     instruction: str = "mma"  # that those loops become, or "wgmma"
-    has_producer: bool = False  # whether a warp of its own starts the launch's bulk loads
+    has_producer_warp: bool = False  # whether a warp of its own starts the launch's bulk loads
     # Parts of its formula, each with the read that replaced it.
     precomputed: tuple[tuple[Expr, Expr], ...] = ()
     min_blocks: int = 0

@@ -116,13 +116,7 @@ class _CellMarker(AddressInterpreter):
         if not isinstance(copy := site.statement, ir.TensorCopy):
             return super().perform(site, mask)
         if self._is_wanted(copy.memory_operands()[0]):
-            origin = (np.asarray(self.decide(site, index, mask)) for index in copy.origin[::-1])
-            blocks, *corner = of_active(mask, self.group.blocks, *origin)
-            tensor = self.launch.tensor_map(copy)
-            offsets, inside = tensor.global_offset(
-                corner, np.arange(0, tensor.box_bytes, tensor.itemsize)[:, None]
-            )
-            cells, blocks = of_active(inside, offsets // tensor.itemsize + copy.view.start, blocks)
+            cells, blocks, _ = self.box_cells(site, copy, mask)
             self.marks[copy.cell.buffer].put(cells, blocks if self.writes else True, mode="clip")
 
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:

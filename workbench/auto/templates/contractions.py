@@ -39,7 +39,7 @@ class Contraction:
     row: Var
     column: Var
     depth: Var  # the reduction axis that tiles advance along
-    is_boxed: bool = False  # whether one side is a box of a convolution's pixels, shifted by its taps
+    is_convolution: bool = False  # whether one side is a box of a convolution's pixels, shifted by its taps
 
     @staticmethod
     def of(comp: Computation) -> Contraction | None:
@@ -64,7 +64,7 @@ class Contraction:
     def matrix_instruction(self, capability: int) -> ir.MatrixInstruction | None:
         """The tensor-core instruction to use, if this sums products of operands contiguous in M, N or K."""
         found = {ir.instruction_for(node, capability, self.row) for node in self.reductions}
-        if self.is_boxed:
+        if self.is_convolution:
             return found.pop()
         factors = (factor for node in self.reductions for factor in node.value.operands)
         axes = (self.row, self.column, self.depth)
@@ -74,10 +74,10 @@ class Contraction:
         )
 
     @property
-    def is_box(self) -> bool:
+    def results_are_a_box(self) -> bool:
         """Whether a tile of results is a box in the tensor, as that of fused loops is not."""
         store, sides = self.computation.store, {self.row, self.column}
-        return (self.is_boxed or not store.divisions) and all(
+        return (self.is_convolution or not store.divisions) and all(
             len(index.variables & sides) < 2 for index in store.indices
         )
 
@@ -89,7 +89,7 @@ class Contraction:
     @property
     def may_split(self) -> bool:
         """Whether enough is known of the depth to share it among blocks."""
-        return not self.is_boxed and all(
+        return not self.is_convolution and all(
             size.name in expected_sizes() for size in extent(self.depth).variables
         )
 
@@ -110,7 +110,7 @@ class Contraction:
 
     def steps(self, depth: int) -> int:
         """How many tiles of this depth make one pass of the pipeline."""
-        taps = [axis for axis in self.computation.reducing if self.is_boxed and axis is not self.depth]
+        taps = [axis for axis in self.computation.reducing if self.is_convolution and axis is not self.depth]
         return math.ceil(volume([self.depth]) / depth) * volume(taps)
 
     def describe(self) -> str:
@@ -231,6 +231,6 @@ def outer_loops(
             f"{comp.name} has too few tiles to fill the GPU, so {tiling.parts} blocks share each (split-K)."
         )
     long = build.loops(comp.name, [axis for axis in comp.reducing if axis is not depth])
-    if contraction.is_boxed:  # one pipeline runs through all the taps
+    if contraction.is_convolution:  # one pipeline runs through all the taps
         long, step = [], build.fuse([*long, step], "step")
     return build.loops(comp.name, comp.spatial), part, [*long, step]

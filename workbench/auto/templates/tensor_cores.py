@@ -48,5 +48,7 @@ def schedule_tensor_cores(build: ScheduleBuilder, contraction: Contraction, mma:
         # Lanes load a float32 operand that runs across the depth one by one, 8 neighbours from each row.
         swizzle = 8 if read.dtype.itemsize == 4 and read.indices[-1] is not contraction.depth else True
         build.stage_operand(read.buffer.name, steps[-1], swizzle=swizzle, buffers=tiling.buffers)
-    if narrow and not part and contraction.is_box:  # a lane's pair of results is too short for a full sector
+    if (
+        narrow and not part and contraction.results_are_a_box
+    ):  # a lane's pair of results is too short for a full sector
         build.take("stage", comp.name, "shared", at=block, pad=RESULT_PAD)

@@ -15,13 +15,12 @@ from workbench.auto.builder import ScheduleBuilder, ceil_pow2, powers_of_two
 from workbench.auto.templates.contractions import Contraction, Tiling, outer_loops
 from workbench.auto.templates.elementwise import schedule_elementwise
 from workbench.auto.templates.transposes import crossing_reads, schedule_transpose
-from workbench.schedule.lowering.bulk_staging import view_of, why_no_tensor_map
+from workbench.schedule.lowering.bulk_staging import fallback_note, view_of, why_no_tensor_map
+from workbench.shared_layouts import SWIZZLES
 from workbench.targets import WIDEST_ACCESS
 
 ROWS = 64  # of one wgmma
 _MOST_ACCUMULATORS = 128  # of a thread
-_ROW_BYTES = 128  # of an operand's tile along the depth, which is the widest swizzle
-_LEAST_SWIZZLE = 32  # bytes
 _MOST_BUFFERS, _LEAST_BUFFERS = 6, 3
 _BARRIER_BYTES = 2048  # set aside for mbarriers, and for the alignment of tiles
 # Storing an operand and reading it back takes about as long as its products with this many results.
@@ -54,7 +53,7 @@ def _why_no_bulk(build: ScheduleBuilder, tensor: ir.Buffer) -> str | None:
 def copies_in_bulk(build: ScheduleBuilder, tensor: ir.Buffer) -> bool:
     """Whether bulk copies can move a tensor's tiles. If not, a note says why."""
     if why := _why_no_bulk(build, tensor):
-        build.note(f"{tensor.name} is copied by the block's threads and not in bulk, as {why}.")
+        build.note(fallback_note(tensor, why))
     return not why
 
 
@@ -87,7 +86,7 @@ def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: i
     resident = 1 if len(bulk) == len(contraction.operands) else 2
     rows, columns = _choose_tile(build, contraction, resident)
     resident = 2 if rows == ROWS else resident  # and so should one for a warpgroup that is alone
-    deepest = _ROW_BYTES // mma.a.dtype.itemsize
+    deepest = max(SWIZZLES) // mma.a.dtype.itemsize
     length = volume([contraction.depth])
     depths = [depth for depth in powers_of_two(k, 2 * deepest) if depth < 2 * length] or [k]
 
@@ -95,7 +94,7 @@ def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: i
     is_narrow = comp.buffer.dtype.itemsize < 4 or contraction.column is not comp.spatial[-1]
     result_bytes = rows * (columns + WIDEST_ACCESS) * comp.buffer.dtype.itemsize
     room = target.max_shared_bytes - _BARRIER_BYTES
-    is_staged = is_narrow and contraction.is_box and 3 * result_bytes < room
+    is_staged = is_narrow and contraction.results_are_a_box and 3 * result_bytes < room
 
     def buffers_in(share: int, depth: int) -> int:
         return (room // share - result_bytes * is_staged) // contraction.tile_bytes(rows, columns, depth)
@@ -130,7 +129,7 @@ def schedule_warpgroups(build: ScheduleBuilder, contraction: Contraction, mma: i
         build.stage_operand(read.buffer.name, steps[-1], swizzle=True, buffers=buffers, **options)
     if is_staged and not part:
         options = {"bulk": True} if copies_in_bulk(build, comp.buffer) else {}
-        if _result_row(contraction, tiling) * comp.buffer.dtype.itemsize % _LEAST_SWIZZLE == 0:
+        if ir.strip_bytes(_result_row(contraction, tiling) * comp.buffer.dtype.itemsize):
             options["swizzle"] = True
         build.take("stage", comp.name, "shared", at=tile, **options)
     if bulk and build.choose("producer", (False, True), True):

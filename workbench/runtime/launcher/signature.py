@@ -48,9 +48,8 @@ class ScalarParam(NamedTuple):
     declared: str = ""  # its type in C or PTX, if it was written by hand
     lanes: int = 1  # 4 for a float4
     fields: tuple[StructField, ...] | None = None  # of a struct, if they are known
-    is_tensor_map: bool = (
-        False  # whether it may be a `CUtensorMap`, which takes an array, a box and a swizzle
-    )
+    # Whether it may be a `CUtensorMap`, which takes an array, a box and a swizzle.
+    is_tensor_map: bool = False
 
     @property
     def text(self) -> str:
@@ -72,9 +71,8 @@ class PointerParam(NamedTuple):
 class Container(NamedTuple):
     """The Python object that held a struct's fields, or the elements of a fixed array."""
 
-    kind: (
-        Any  # its class, or the dtype of a NumPy array. For a tensor map, the tuple's items after the array.
-    )
+    # Its class, or the dtype of a NumPy array. For a tensor map, the tuple's items after the array.
+    kind: Any
     names: tuple[str, ...]
     parts: tuple[Any, ...]  # for each field or element, its own Container or None
 
@@ -86,9 +84,8 @@ class Packing(NamedTuple):
     size: int  # in bytes
     offsets: tuple[tuple[str, int], ...]  # by the call's parameter
     container: Container | None  # None unless it is a struct that was taken apart
-    boxes: tuple[tuple[int, ...], int] | None = (
-        None  # for a tensor map of its one array: the box and the swizzle
-    )
+    # For a tensor map of its one array: the box and the swizzle.
+    boxes: tuple[tuple[int, ...], int] | None = None
 
 
 class Signature(NamedTuple):

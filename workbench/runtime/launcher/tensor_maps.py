@@ -15,7 +15,7 @@ from workbench.errors import ArgumentError, KernelError
 from workbench.runtime.devices import load_cupy
 from workbench.runtime.launcher.signature import Formula, extents_at
 
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 128
 _KEPT_MAPS = 64  # for each parameter of a launch
 # The values of the driver's enums. A copy only moves bits, so any type of the right size will do.
 _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by its bytes

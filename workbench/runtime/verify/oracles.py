@@ -175,9 +175,8 @@ class GraphOracle(Oracle):
                 return given
             if isinstance(param, ir.Buffer):
                 return Spec(given.shape, param.dtype)
-            return (
-                given if param.dtype is ir.BOOL or 0 < abs(given) < math.inf else 2
-            )  # 0 would hide a factor
+            # 0 would hide a factor.
+            return given if param.dtype is ir.BOOL or 0 < abs(given) < math.inf else 2
 
         # Integers may obey rules of their own, such as offsets into rows, that generated ones break.
         for keeps_integers in (False, True):

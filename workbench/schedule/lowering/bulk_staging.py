@@ -18,27 +18,25 @@ from dataclasses import replace
 from functools import partial
 
 from workbench import ir
-from workbench.arith import bounds, known_factor, linear, never_negative, prove, simple_form, simplify
+from workbench.arith import bounds, known_factor, linear, never_negative, simple_form, simplify
 from workbench.frontend import Computed
 from workbench.schedule.lowering.bounds_inference import OuterLoops, Region
 from workbench.schedule.lowering.edges import Edges
 from workbench.schedule.lowering.staging import TileBuilder, in_buffer
 from workbench.schedule.state import Staging, State
+from workbench.shared_layouts import BOX_ALIGNMENT, MAX_BOX, MAX_RANK, MAX_SIZE, PATTERN_ROWS
 from workbench.targets import THREAD_AXES, WARP, WIDEST_ACCESS
 
-# The limits of cuTensorMapEncodeTiled, and of the instruction.
-_MOST_DIMENSIONS, _LONGEST_SIDE, _LONGEST_DIMENSION = 5, 256, 2**31 - 1
-_BOX_ALIGNMENT = 128  # bytes, in shared memory
 _MOST_BOXES = 32  # of one tile
 
 
 def boxes_of(staging: Staging, tensor: ir.Buffer, region: Region) -> tuple[int, ...]:
-    """The shape of the boxes that a tile is copied in: a swizzled panel at most, cut down to 256 rows."""
+    """The shape of the boxes that a tile is copied in: a swizzled strip at most, cut down to 256 rows."""
     *box, columns = region.extents
     itemsize = tensor.dtype.itemsize
-    box.append(ir.panel_bytes(columns * itemsize) // itemsize if staging.layout.swizzle else columns)
+    box.append(ir.strip_bytes(columns * itemsize) // itemsize if staging.layout.swizzle else columns)
     slowest = next((dimension for dimension, side in enumerate(box) if side > 1), 0)
-    sides = (side for side in range(min(box[slowest], _LONGEST_SIDE), 0, -1) if box[slowest] % side == 0)
+    sides = (side for side in range(min(box[slowest], MAX_BOX), 0, -1) if box[slowest] % side == 0)
     box[slowest] = next(sides, 0)
     return tuple(box)
 
@@ -49,28 +47,27 @@ def view_of(state: State, tensor: Computed) -> ir.TensorView | None:
     if not isinstance(source, ir.Element) or source.buffer.name in state.attached or not tensor.axes:
         return None
     form, shape = simple_form(source.offset), tensor.buffer.shape
-    strides: list[int] = []
-    for axis, inner in zip(reversed(tensor.axes), (ir.ONE, *reversed(shape))):
-        span = simplify(inner * (strides[0] if strides else 1))  # of all the dimensions inside this one
-        stride = form.terms.get(axis, bounds(span)[1] if axis.stop is ir.ONE else 0)
-        if stride == math.inf or not prove(span <= stride):
-            return None
-        strides.insert(0, stride)
+    # A dimension of one element is never stepped along, so any stride that a tensor map allows will do.
+    strides = [form.terms.get(axis, WIDEST_ACCESS * (axis.stop is ir.ONE)) for axis in tensor.axes]
     is_aligned = all(n * source.dtype.itemsize % WIDEST_ACCESS == 0 for n in (form.constant, *strides[:-1]))
-    is_linear = set(form.terms) <= set(tensor.axes) and strides[-1] == 1
+    is_linear = set(form.terms) <= set(tensor.axes) and strides[-1] == 1 and min(strides) > 0
     return ir.TensorView(shape, tuple(strides), form.constant) if is_linear and is_aligned else None
 
 
 def why_no_tensor_map(tensor: ir.Buffer, is_stored: bool = False, is_view: bool = False) -> str | None:
     """What keeps bulk copies from loading, or storing, any part of a tensor, if anything does."""
-    if not 1 <= len(tensor.shape) <= _MOST_DIMENSIONS:
-        return f"they take tensors of 1 to {_MOST_DIMENSIONS} dimensions"
-    if not all(0 < size.value <= _LONGEST_DIMENSION for size in tensor.shape if isinstance(size, ir.Const)):
+    if not 1 <= len(tensor.shape) <= MAX_RANK:
+        return f"they take tensors of 1 to {MAX_RANK} dimensions"
+    if not all(0 < size.value < MAX_SIZE for size in tensor.shape if isinstance(size, ir.Const)):
         return "it is empty, or has a dimension of 2^31 elements or more"
     row = simplify(tensor.shape[-1] * tensor.dtype.itemsize)
     if (len(tensor.shape) > 1 or is_stored) and not is_view and known_factor(row) % WIDEST_ACCESS:
         return f"its rows are {row} bytes long, and bulk copies need a multiple of {WIDEST_ACCESS}"
     return None
+
+
+def fallback_note(tensor: ir.Buffer, why: str) -> str:
+    return f"{tensor.name} is copied by the block's threads and not in bulk, as {why}."
 
 
 def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region, is_view: bool) -> str | None:
@@ -83,12 +80,12 @@ def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region, is_view: b
         return f"the rows of its tile do not start and end on {WIDEST_ACCESS}-byte boundaries"
     if staging.is_result and not all(never_negative(linear(start)) for start in region.origin):
         return "its tile may start before the tensor does"
-    if staging.layout.swizzle and (not box[-1] or math.prod(box[:-1]) % ir.SWIZZLE_ROWS):
-        return f"they swizzle tiles of {ir.SWIZZLE_ROWS} rows by 32 bytes, or multiples of that"
+    if staging.layout.swizzle and (not box[-1] or math.prod(box[:-1]) % PATTERN_ROWS):
+        return f"they swizzle tiles of {PATTERN_ROWS} rows by 32 bytes, or multiples of that"
     count = math.prod(region.extents) // max(math.prod(box), 1)
-    is_aligned = math.prod(box) * itemsize % _BOX_ALIGNMENT == 0 or count * staging.buffers == 1
-    if max(box) > _LONGEST_SIDE or count > _MOST_BOXES or not is_aligned:
-        limits = f"with sides up to {_LONGEST_SIDE}, and multiples of {_BOX_ALIGNMENT} bytes"
+    is_aligned = math.prod(box) * itemsize % BOX_ALIGNMENT == 0 or count * staging.buffers == 1
+    if max(box) > MAX_BOX or count > _MOST_BOXES or not is_aligned:
+        limits = f"with sides up to {MAX_BOX}, and multiples of {BOX_ALIGNMENT} bytes"
         return (
             f"its tile of {list(region.extents)} does not divide into {_MOST_BOXES} boxes or fewer, {limits}"
         )
@@ -98,9 +95,9 @@ def why_not_bulk(staging: Staging, tensor: ir.Buffer, region: Region, is_view: b
 class BulkTiles:
     """Carries out the `stage` steps that have `bulk`. `around` then adds what the launch needs for them."""
 
-    def __init__(self, state: State, tiles: TileBuilder, has_producer: bool) -> None:
+    def __init__(self, state: State, tiles: TileBuilder, has_producer_warp: bool) -> None:
         self.state = state
-        self.tiles, self.leaves, self.has_producer = tiles, tiles.leaves, has_producer
+        self.tiles, self.leaves, self.has_producer_warp = tiles, tiles.leaves, has_producer_warp
         self._declarations: list[ir.Stmt] = []
         self._rings: list[tuple[Staging, ir.Buffer, ir.Buffer]] = []  # each with its barriers: full and empty
         self._has_stores = False
@@ -162,10 +159,10 @@ class BulkTiles:
             is_free = ir.WaitBarrier(empty[place], parity ^ ir.const(1, ir.UINT32))
             expect = ir.ExpectBytes(full[place], sum(copy.size for copy in copies))
             leaf = self.leaves.call(f"fill_{'_'.join(t.name for t in tiles.values())}", {}, tuple(copies))
-            return ir.Leader((*naming, is_free, expect, leaf), self.has_producer)
+            return ir.Leader((*naming, is_free, expect, leaf), self.has_producer_warp)
 
         prologue: ir.Body = ()
-        start: ir.Body = (fill(loop.var, ir.ZERO),) if self.has_producer or count == 1 else ()
+        start: ir.Body = (fill(loop.var, ir.ZERO),) if self.has_producer_warp or count == 1 else ()
         if not start:  # the copying thread also computes, so it can run ahead only by being told to
             early = ir.variable("early", 0, count - 1, first.tensor)
             begun, ahead = simplify(loop.start + early), loop.var + (count - 1)

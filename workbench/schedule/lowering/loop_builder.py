@@ -19,7 +19,7 @@ from workbench.schedule.lowering.bounds_inference import (
     stays_in_thread,
     without,
 )
-from workbench.schedule.lowering.bulk_staging import BulkTiles, view_of, why_not_bulk
+from workbench.schedule.lowering.bulk_staging import BulkTiles, fallback_note, view_of, why_not_bulk
 from workbench.schedule.lowering.halos import Halo
 from workbench.schedule.lowering.inner_reductions import with_reduction_loops
 from workbench.schedule.lowering.launches import LaunchPlan, TensorComputation
@@ -43,7 +43,9 @@ class LoopBuilder:
         self.placements = Placements(state, launch)
         self.leaves = LeafTable(names, _has_inner_loops(state, launch))
         self.tiles = TileBuilder(self.leaves)
-        self.bulk = BulkTiles(state, self.tiles, launch.root.nest.has_producer)
+        self.bulk = BulkTiles(
+            state, self.tiles, any(x.nest.has_producer_warp for x in (launch.root, *launch.attached.values()))
+        )
         self.notes: list[str] = []  # on the steps that could not be carried out as they were asked for
         self.overshot: set[ir.Buffer] = set()  # the tensors of reductions whose loops pass their ends
         self.domain = launch.root.nest.domain()
@@ -53,7 +55,7 @@ class LoopBuilder:
 
     def body(self) -> ir.Body:
         body = self.bulk.around(self.tiles.distribute_copies(self._lower(self.root, self.domain, ())))
-        if self.bulk.has_producer and not (self.bulk.has_loads or self.notes or self.is_second_step):
+        if self.bulk.has_producer_warp and not (self.bulk.has_loads or self.notes or self.is_second_step):
             reason = "its launch makes no bulk loads for a producer warp to start"
             fix = "stage an input with bulk=True, or leave this step out"
             raise ScheduleError("specialize the warps of", repr(self.root.nest.name), reason, fix)
@@ -179,7 +181,7 @@ class LoopBuilder:
         else:
             why = why_not_bulk(staging, tensor, region, bool(inlined))
         if why:
-            self.notes.append(f"{tensor.name} is copied by the block's threads and not in bulk, as {why}.")
+            self.notes.append(fallback_note(tensor, why))
         return None if why else region
 
     def _add_producer(
@@ -258,7 +260,11 @@ def _without_idle_waves(domain: IterationDomain, nest: Nest, stagings: Sequence[
     for guard in domain.guards if inner and loop.key not in nest.tensorized else ():
         if guard.edge_of is not None or guard.is_reduction or not guard.condition.variables.isdisjoint(inner):
             continue
-        if (stop := _as_stop(guard.condition, ir.loop(wave, kind=loop.kind, axis=loop.axis))) is not None:
+        waves = ir.loop(wave, kind=loop.kind, axis=loop.axis)
+        # With fewer tiles than blocks there is one wave, which the guard no longer mentions.
+        is_only_wave = waves.stop is ir.ONE and (room := slack(guard.condition)) is not None
+        condition = wave <= room.expr() if is_only_wave and room is not None else guard.condition
+        if (stop := _as_stop(condition, waves)) is not None:
             return domain._replace(guards=[g for g in domain.guards if g is not guard], stops={wave: stop})
     return domain
 

@@ -141,6 +141,8 @@ def grid_stride(state: State, name: str, blocks: int, threads: int, into: Sequen
 def persistent(state: State, name: str, blocks: int, into: Sequence[str] | None) -> State:
     nest, loop = state.find("make persistent", name)
     names = _default_names(nest, [loop], "_wave", "_block") if into is None else into
+    require_plain("make persistent", loop)
+    whole_number("make persistent", repr(name), "the number of blocks", blocks)
     require_new_names("make persistent", nest, [loop], names, 2)
     wave, block = (f"{nest.name}.{label}" for label in names)
     return reorder(bind(split(state, name, blocks, names), block, "blockIdx.x"), (block, wave))
@@ -162,7 +164,7 @@ def tensorize(state: State, names: Sequence[str], instruction: str) -> State:
 
 
 def specialize(state: State, tensor: str | None) -> State:
-    return state.with_nest(replace(state.nest("specialize the warps of", tensor), has_producer=True))
+    return state.with_nest(replace(state.nest("specialize the warps of", tensor), has_producer_warp=True))
 
 
 def min_blocks(state: State, count: int, tensor: str | None) -> State:

@@ -6,6 +6,7 @@
 
 No product is formed that could overflow where the written ones do not. So an operand such as
 `A[i, k] * 1e-20` keeps its scale, and a factor joins an operand only if their types leave room for that.
+Integers are summed in int32 where that gives the same result.
 """
 
 import math
@@ -101,28 +102,26 @@ def _sum_of_byte_products(total: ir.Reduce, kept: ir.DType | None) -> ir.Reduce 
     product = total.value.value if isinstance(total.value, ir.Cast) else total.value
     if not isinstance(product, ir.Apply) or product.op != "mul" or not product.dtype.is_integer:
         return None
-    types = [
-        x.dtype
-        if x.dtype.itemsize == 1
-        else x.value.dtype
-        if isinstance(x, ir.Cast)
-        else ir.narrowest_type(x)
-        for x in product.args
-    ]
-    if not all(dtype in (ir.INT8, ir.UINT8) for dtype in types):
+    a, b = map(_as_byte, product.args)
+    if a is None or b is None:
         return None
-    largest = math.prod(max(-dtype.lowest, dtype.highest) for dtype in types)
-    is_exact = product.dtype.highest >= largest and product.dtype.lowest <= -largest * (ir.INT8 in types)
+    corners = [x * y for x in (a.dtype.lowest, a.dtype.highest) for y in (b.dtype.lowest, b.dtype.highest)]
+    largest = max(map(abs, corners))
+    is_exact = product.dtype.lowest <= min(corners) and max(corners) <= product.dtype.highest
     if kept is None:
         count = math.prod(bounds(axis)[1] - bounds(axis)[0] + 1 for axis in total.axes)
         is_right = is_exact and count * largest <= ir.INT32.highest
     else:
         is_right = kept.is_integer and kept.itemsize <= (4 if is_exact else min(product.dtype.itemsize, 4))
-    a, b = (
-        (x.value if isinstance(x, ir.Cast) and x.dtype.itemsize > 1 else x).astype(ir.INT32)
-        for x in product.args
-    )
-    return _summed_in_int32(total, a * b) if is_right else None
+    return _summed_in_int32(total, a.astype(ir.INT32) * b.astype(ir.INT32)) if is_right else None
+
+
+def _as_byte(factor: ir.Expr) -> ir.Expr | None:
+    """The int8 or uint8 value that a factor is, or widens, if there is one."""
+    if isinstance(factor, ir.Cast) and factor.dtype.itemsize > 1 == factor.value.dtype.itemsize:
+        factor = factor.value
+    narrowest = ir.narrowest_type(factor)
+    return factor.astype(narrowest) if narrowest in (ir.INT8, ir.UINT8) else None
 
 
 def _without_invariant_conditions(total: ir.Reduce, axes: tuple[ir.Var, ...]) -> ir.Expr:

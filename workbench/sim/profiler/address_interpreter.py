@@ -10,7 +10,7 @@ from workbench import ir
 from workbench.ir import Buffer, Element, Expr, Scope, Var
 from workbench.sim.interpreter.base import Interpreter, Values
 from workbench.sim.interpreter.expressions import CompiledExpression, flattened
-from workbench.sim.lanes import Mask, Tracked, Value, both
+from workbench.sim.lanes import Mask, Tracked, Value, both, of_active
 from workbench.sim.launch import Launch, Site
 from workbench.sim.profiler.address_slice import address_parts, address_slice, is_memory
 from workbench.sim.storage import Storage
@@ -59,6 +59,16 @@ class AddressInterpreter(Interpreter):
     def addresses(self, buffer: Buffer, offset: Value) -> Value:
         """Offsets as byte addresses. A misaligned buffer is taken to start one element past a boundary."""
         return (offset + (buffer.name in self.launch.function.misaligned)) * buffer.dtype.itemsize
+
+    def box_cells(self, site: Site, copy: ir.TensorCopy, mask: Mask) -> list[Value]:
+        """The offset, the block and the thread of each element of the tensor that a bulk copy moves."""
+        origin = (np.asarray(self.decide(site, index, mask)) for index in copy.origin[::-1])
+        blocks, threads, *corner = of_active(mask, self.group.blocks, self.group.thread_numbers, *origin)
+        tensor = self.launch.tensor_map(copy)
+        offsets, inside = tensor.global_offset(
+            corner, np.arange(0, tensor.box_bytes, tensor.itemsize)[:, None]
+        )
+        return of_active(inside, offsets // tensor.itemsize + copy.view.start, blocks, threads)
 
     def compile(self, site: Site, root: Expr) -> CompiledExpression:
         return CompiledExpression(root)
@@ -126,6 +136,11 @@ class AddressInterpreter(Interpreter):
                     self._keep(target.buffer, self.widened(end, lanes), value, mask)
             case ir.LoadMatrix(count=count):
                 self._make_access(site, site.accesses[-2], both(mask, self.row_lanes(count)))
+            case ir.BarrierStatement():
+                pass  # an mbarrier is no data
+            case ir.TensorCopy() as copy:
+                for access in copy.memory_operands()[:2]:
+                    self._make_access(site, access, mask)
             case ir.Atomic(value=value):
                 self.skim(site, value, mask)
                 self._make_access(site, site.accesses[-1], mask)

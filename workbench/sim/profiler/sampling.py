@@ -292,9 +292,7 @@ class SamplingProfiler(AddressInterpreter):
         return None
 
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
-        if mask is False or (
-            isinstance(site.statement, ir.TensorCopy) and access.element is site.statement.barrier
-        ):
+        if mask is False:
             return
         if (moved := self._bytes_by_async_unit(site, access, mask)) is not None:
             counts = count_block_transfer(self.group, access.element.buffer.scope, *moved, mask)

@@ -6,15 +6,14 @@ import numpy as np
 
 from workbench.sim.lanes import Mask, Value, both
 from workbench.sim.sanitizer.memory import CheckedMemory
-from workbench.targets import WARP, Target
+from workbench.targets import REGISTER_STEP, WARP, Target
 
-_STEP, _FEWEST, _MOST = 8, 24, 256  # registers of a thread
+_FEWEST, _MOST = 24, 256  # registers of a thread
 
 
 def registers_at_launch(target: Target, threads: int, blocks: int, counts: Iterable[int]) -> int:
     """What ptxas gives a thread: the largest count of a `setmaxnreg`, if the launch bounds allow it."""
-    allowed = target.registers_per_multiprocessor // (threads * max(blocks, 1)) // _STEP * _STEP
-    return min(allowed, max(counts, default=_MOST))
+    return min(target.registers_for(threads * max(blocks, 1)), max(counts, default=_MOST))
 
 
 class RegisterPool:
@@ -27,7 +26,7 @@ class RegisterPool:
 
     def set(self, site: int, count: int, grows: bool, mask: Mask) -> None:
         wrong = both(mask, self.counts > count if grows else self.counts < count)
-        if (wrong := mask if count not in range(_FEWEST, _MOST + 1, _STEP) else wrong) is not False:
+        if (wrong := mask if count not in range(_FEWEST, _MOST + 1, REGISTER_STEP) else wrong) is not False:
             thread, held = self.group.first(wrong, self.counts)
             reason = f"{thread} has {held} registers, and cannot go {'up' if grows else 'down'} to {count}"
             raise self.source.fault("registers", reason, site, threads=(thread,))

@@ -75,6 +75,8 @@ class _StoreRecorder(AddressInterpreter):
 
     def on_access(self, site: Site, access: ir.Access, offset: Value, mask: Mask) -> None:
         if access.writes and access.element.buffer is self.buffer and mask is not False:
+            if isinstance(site.statement, ir.TensorCopy):
+                return self.recorded.append(self.box_cells(site, site.statement, mask))
             offsets = self.widened(offset, access.lanes)
             self.recorded.append(of_active(mask, offsets, self.group.blocks, self.group.thread_numbers))
 

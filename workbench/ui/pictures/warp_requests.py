@@ -50,6 +50,8 @@ class _FirstIterations(AddressInterpreter):
         yield np.int64(0)
 
     def on_access(self, site: Site, made: ir.Access, offset: Value, mask: Mask) -> None:
+        if isinstance(site.statement, ir.TensorCopy | ir.WarpgroupMultiply):
+            return  # a unit of its own moves whole tiles, and the lanes ask for nothing
         if (mask := both(mask, self.watched)) is not False:
             threads, offsets = of_active(mask, self.group.thread_numbers, offset)
             addresses = self.requests[site, made] = np.full(WARP, memory_system.IDLE)

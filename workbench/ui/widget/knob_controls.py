@@ -101,6 +101,7 @@ class KnobControls:
         self.widget = row()
         self.actions: tuple[widgets.Button, ...] = ()
         self._wanted = dict(config)  # kept when a knob disappears, so that it returns with its old value
+        self._chosen = set(config)  # the knobs that were set, where the others only took their defaults
         self._knobs: dict[str, Knob] = {}
         self._adjusting = False
 
@@ -117,6 +118,9 @@ class KnobControls:
     def choose(self, config: Mapping[str, Any]) -> None:
         """Move several controls, with one redraw."""
         self._wanted |= config
+        self._chosen.update(config)
+        if any(isinstance(label, str) for label in config.values()):  # another algorithm has its own defaults
+            self._wanted = {name: self._wanted[name] for name in self._chosen}
         self._on_change()
 
     def _sync_controls(self, point: SpacePoint) -> None:

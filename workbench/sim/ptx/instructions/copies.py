@@ -38,9 +38,8 @@ def _decode_grouped_copy(instruction: Instruction) -> Semantics | None:
     ) -> list[Tracked]:
         width = sizes[0].value.item(0)
         limit = state.decided(step, sizes[1], mask, "a size") if has_limit else sizes[0].value
-        limit = (
-            np.where(limit, 0, width) if limit.dtype == bool else limit
-        )  # a predicate says to read nothing
+        # A predicate says to read nothing.
+        limit = np.where(limit, 0, width) if limit.dtype == bool else limit
         words = _read_up_to(
             state, step, base, AccessShape(origin.offset, 4, width // 4, ("global",)), limit, mask
         )
