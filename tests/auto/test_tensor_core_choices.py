@@ -64,7 +64,7 @@ def test_a_knob_that_is_not_on_offer_is_named():
 VIEWS = [
     (lambda X, W: X @ W, (3, 25, 40), (40, 16)),
     (lambda X, W: X[2:, 8:45] @ W, (70, 48), (37, 16)),
-    (lambda X, W: X.reshape(40, 2, 16).transpose(1, 0, 2) @ W, (40, 32), (16, 16)),
+    (lambda X, W: X.reshape(128, 2, 16).transpose(1, 0, 2) @ W, (128, 32), (16, 16)),
     (lambda X, G: np.einsum("btd,bte->de", X, G), (3, 9, 72), (3, 9, 16)),
 ]
 
@@ -194,3 +194,15 @@ def test_repack_refuses_to_round_what_numpy_would_not():
     with pytest.raises(wb.ScheduleError, match="leave out `rounded`"):
         wb.kernels.matmul.schedule(a, a).repack("A", "At", (1, 0), rounded=True)
     wb.kernels.matmul.schedule(a, a).repack("A", "At", (1, 0)).build("sim").check(a, a)
+
+
+@pytest.mark.parametrize(("function", "dtype"), [(ROUNDED[0], "float32"), (INTEGERS[0][0], "int8")])
+def test_the_limit_counts_such_products_on_tensor_cores(function, dtype):
+    a = wb.spec((4096, 4096), dtype)
+    profile = wb.program(function).kernel(a, a, target="sim").predict()
+    assert 0.7 * profile.predicted_ms < profile.limit_ms < profile.predicted_ms
+
+
+def test_a_deep_convolution_of_a_small_image_keeps_split_k():
+    notes = wb.kernels.conv2d.auto_schedule(half(1, 512, 16, 16), half(512, 512, 3, 3), target="sim").notes
+    assert any("split-K" in note for note in notes)

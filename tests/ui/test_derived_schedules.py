@@ -74,3 +74,17 @@ def test_a_module_is_shown_and_explored(explore):
     press(w, "Default schedule")
     assert "is a matmul" in text_of(w)
     assert_every_view_draws(w)
+
+
+def test_another_instruction_brings_its_own_defaults_and_keeps_what_was_set():
+    a = wb.spec((4096, 4096), "float16")
+    w = wb.explore(wb.kernels.matmul, a, a, space="auto", target="sim", config={"buffers": 2})
+    w.controls["instruction"].value = "wgmma"
+    assert (w.config["tile_columns"], w.config["buffers"]) == (256, 2)
+
+
+def test_the_pictures_of_a_bulk_copy_show_no_request_of_a_warp():
+    a = wb.spec((128, 128), "float16")
+    kernel = wb.kernels.matmul.schedule_with({"instruction": "wgmma"}, a, a).build("sim")
+    assert "makes no such request" in repr(wb.show.sectors(kernel, a, a))
+    assert not {"k_full", "k_empty"} & set(kernel.profile(a, a).frame.buffer)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from workbench.advice.edits import edits_for
 from workbench.advice.gains import gain_words, is_gain
-from workbench.auto import default_schedule
+from workbench.auto import default_schedule, schedule_with
 from workbench.cost_model import Advice, Profile
 from workbench.cost_model.diagnosis import BELOW_LIMIT
 from workbench.errors import Error
@@ -127,11 +127,17 @@ class Adviser:
         plain = type(self.schedule)(self.schedule.graph)
         for name, order in self.schedule.state.layouts.items():  # without them, a call would copy its inputs
             plain = plain.layout(name, order)
-        default = default_schedule(plain, profile.target)
+        default, words = (
+            default_schedule(plain, profile.target),
+            "Take the default schedule, from auto_schedule",
+        )
+        if any(launch.work.wgmma_share for launch in profile.launches):  # who chose wgmma wants to keep it
+            with suppress(Error):
+                default = schedule_with(plain, profile.target, {"instruction": "wgmma"})
+                words = 'Take the derived schedule, from schedule_with({"instruction": "wgmma"}, ...)'
         if default.steps == self.schedule.steps:
             return None
         new = {step.name for step in default.steps} - {step.name for step in self.schedule.steps}
-        words = "Take the default schedule, from auto_schedule"
         if merits := [merit for name, merit in _MERITS.items() if name in new]:
             words += f", which {listed(merits)}"
         steps = f"{'Replace all steps with' if self.schedule.steps else 'Add'} {as_calls(default.steps)}"

@@ -19,6 +19,7 @@ from workbench.shared_layouts import MAX_RANK
 
 _BOX_PIXELS, _LEAST_WIDTH = 256, 8
 _LEAST_CHANNELS = 16
+_ENOUGH_RESULTS, _DEEP = 1 << 20, 2048
 _MOST_PADDING = 1.5  # the pixels of all boxes, over those of the result
 _LEAST_WORK_TO_REPACK = 1 << 28  # terms; with fewer, launches for the image and the weights cost too much
 
@@ -29,6 +30,8 @@ def plan_implicit_gemm(planner: OperandPlanner, convolution: Convolution) -> tup
     channels, filters = convolution.channels, convolution.filters
     if not _suits(planner, convolution) or not (sides := _box_sides(convolution)):
         return None
+    if volume(comp.spatial) < _ENOUGH_RESULTS and volume(comp.reducing) >= _DEEP:
+        return None  # too few tiles to fill the GPU, where the plain matmul has split-K
     is_rounded = image.dtype.itemsize != 2
     if is_rounded or image.indices[-1] is not channels:
         if volume(comp.spatial + comp.reducing) < _LEAST_WORK_TO_REPACK:

@@ -20,7 +20,7 @@ from workbench.frontend.graph import Computed, Graph
 from workbench.ir import ONE, Apply, Buffer, Element, Expr, Reduce, Select, Var
 from workbench.memory_system import SECTOR
 from workbench.schedule.powers import with_cheap_powers
-from workbench.schedule.primitives.simplify import with_simple_sums
+from workbench.schedule.primitives.simplify import with_narrow_factors, with_simple_sums
 from workbench.sim.lanes import Value
 from workbench.sim.profiler.address_interpreter import synthetic_values
 from workbench.sim.profiler.sampling import SamplingProfiler
@@ -54,11 +54,13 @@ class _DemandAnalysis:
         self.reads: dict[Buffer, list[_Read]] = defaultdict(list)
         self.definitions = Definitions(graph.tensors)
         self.rounded: set[Buffer] = set()  # the tensors that an operand of the tensor cores is computed from
+        bodies = {tensor.buffer: tensor.body for tensor in graph.tensors}
         for tensor in reversed(graph.tensors):
             buffer = tensor.buffer
             if elements := prod(self._shape(buffer)):
                 read = elements if buffer in graph.outputs else self._elements_read(buffer, 1)
-                simplest = replace(tensor, body=with_simple_sums(tensor.body, tensor.axes))
+                body = with_narrow_factors(tensor.body, bodies.get)
+                simplest = replace(tensor, body=with_simple_sums(body, tensor.axes))
                 self._visit(simplest, read / elements)
         self.work.writes = sum(prod(self._shape(out)) * out.dtype.itemsize for out in graph.outputs)
         self.work.reads = sum(map(self._bytes_read, graph.inputs))
@@ -125,12 +127,12 @@ class _DemandAnalysis:
                 )
                 continue
             runs = min(runs, share * unmasked)
-            if isinstance(node, Reduce) and len(node.term) == 1 and node.value.dtype.is_float:
+            if isinstance(node, Reduce) and len(node.term) == 1:
                 terms = runs * self._volume(node.value.variables) * self._live_share(node)
                 if instruction := _instruction_for(node, self.capability):
                     self.work.instructions["tensor"] += 2 * terms / instruction.flops
                     self.work.tensor_flops += 2 * terms * instruction.work / instruction.flops
-                else:
+                elif node.value.dtype.is_float:
                     self.work.instructions[node.value.dtype.computed_as.name] += terms / WARP
             elif isinstance(node, Apply) and node.dtype.is_float and node not in fused:
                 for unit, count in (_cost_in_softmax(node) if is_rounded else cost_of(node)).items():

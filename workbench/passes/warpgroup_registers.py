@@ -43,7 +43,7 @@ def check_registers(function: ir.Function) -> None:
     """
     if not function.target.has_wgmma or not (products := ir.find_all(function.body, ir.WarpgroupMultiply)):
         return
-    threads = math.prod(map(int, function.block))  # type: ignore[call-overload]
+    threads = math.prod(ir.evaluate_size(extent, {}) for extent in function.block)
     first = min(_at_launch(function, threads), _REGISTER_LIMIT)
     later = max([first, *(s.count for s in ir.walk(function.body) if isinstance(s, ir.SetRegisters))])
     widest = max(products, key=lambda product: product.instruction.c.size)

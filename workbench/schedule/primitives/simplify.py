@@ -10,6 +10,7 @@ Integers are summed in int32 where that gives the same result.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
@@ -28,11 +29,16 @@ def simplify_sums(state: State, tensor: str | None) -> State:
     nest = state.nest("simplify", tensor)
     if (body := state.formula(nest)) is None:
         return state
-    simpler = with_simple_sums(_with_narrow_factors(state, body), nest.axes)
+
+    def definition(buffer: ir.Buffer) -> ir.Expr | None:
+        is_stored = buffer.name in state.nests and not state.is_part_of_scatter(buffer.name)
+        return state.expanded([state.nests[buffer.name].tensor.body])[0] if is_stored else None
+
+    simpler = with_simple_sums(with_narrow_factors(body, definition), nest.axes)
     return state if simpler is body else state.with_nest(nest.with_body(simpler))
 
 
-def _with_narrow_factors(state: State, body: ir.Expr) -> ir.Expr:
+def with_narrow_factors(body: ir.Expr, definition: Callable[[ir.Buffer], ir.Expr | None]) -> ir.Expr:
     """Round a product's reads again, if their tensors hold only TF32 or 8-bit values.
 
     That changes no value, and shows that tensor cores can take them.
@@ -41,10 +47,8 @@ def _with_narrow_factors(state: State, body: ir.Expr) -> ir.Expr:
     def marked(node: ir.Expr) -> ir.Expr:
         if isinstance(node, ir.Apply) and ir.is_tf32(node) and ir.is_tf32(node.args[0]):
             return node.args[0]
-        if not isinstance(node, ir.Element) or node.buffer.name not in state.nests:
-            return node
-        [value] = state.expanded([state.nests[node.buffer.name].tensor.body])
-        if state.is_part_of_scatter(node.buffer.name) or not (ir.is_tf32(value) or node.dtype is ir.INT32):
+        value = definition(node.buffer) if isinstance(node, ir.Element) else None
+        if value is None or not (ir.is_tf32(value) or node.dtype is ir.INT32):
             return node
         narrow = ir.narrowest_type(value)
         return ir.apply("tf32", node) if ir.is_tf32(value) else node.astype(narrow).astype(node.dtype)

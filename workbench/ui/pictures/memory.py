@@ -66,8 +66,7 @@ def _picture(
     title: str, caption: str, requests: Sequence[WarpRequest], draw: Draw, legend: list[tuple[str, str]]
 ) -> Picture:
     if not requests:
-        none = "This warp makes no such request in the first iteration of its loops."
-        return Picture(title, f"{none} Bulk copies and wgmma, which need none, are in the profile.")
+        return Picture(title, "This warp makes no such request in the first iteration of its loops.")
     canvas = Canvas()
     top = canvas.legend(0, legend)
     for request in requests[:_MOST_REQUESTS]:
