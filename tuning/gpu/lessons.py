@@ -101,7 +101,7 @@ CLAIMS = (
         10,
         "takes the bottleneck off shared memory",
         falls,
-        lambda ten: [list(ten.more_steps.values())[-1], *ten.hopper.values()],
+        lambda ten: [list(ten.more_steps.values())[-1], next(iter(ten.hopper.values()))],
         as_built,
         is_for_hopper=True,
     ),
