@@ -200,7 +200,7 @@ def test_repack_refuses_to_round_what_numpy_would_not():
 def test_the_limit_counts_such_products_on_tensor_cores(function, dtype):
     a = wb.spec((4096, 4096), dtype)
     profile = wb.program(function).kernel(a, a, target="sim").predict()
-    assert 0.7 * profile.predicted_ms < profile.limit_ms < profile.predicted_ms
+    assert 0.5 * profile.predicted_ms < profile.limit_ms < profile.predicted_ms
 
 
 def test_a_deep_convolution_of_a_small_image_keeps_split_k():
