@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.support.host import run_on_host
 from tests.support.programs import matmul
 
 
@@ -22,6 +23,16 @@ def test_a_reduction_is_inlined_into_a_tile_that_is_computed_as_it_is_filled():
     x = counting(5, 6)
     schedule = doubled_sums.schedule(x).stage("P", "shared", at="U.i").inline("P").inline("T")
     np.testing.assert_array_equal(schedule.build("sim")(x), 2 * x.sum(1) + np.arange(3)[:, None])
+
+
+def test_a_precomputed_index_has_one_width_in_all_launches():
+    @wb.program
+    def shifted(X):
+        return wb.compute((4, 3), lambda i, j: (wb.where(X[i] > 0, i, 0) + j) * 1.5, name="Y")
+
+    x = np.array([1, 1, -1, 1], np.float32)
+    kernel = shifted.schedule(x).precompute("P", "i").build("sim")
+    np.testing.assert_array_equal(run_on_host(kernel, x), 1.5 * np.add.outer([0, 1, 0, 3], range(3)))
 
 
 def on_warpgroups(columns, warpgroups, fragments, has_producer_warp, min_blocks):

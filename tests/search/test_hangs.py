@@ -11,7 +11,7 @@ from tests.support import tuning_gpu
 from tests.support.tuning import add, spare_the_timeout, tile
 from tests.support.tuning_gpu import Sabotaged
 from workbench.cli import main
-from workbench.search.measure import evaluator
+from workbench.search.measure import evaluator, workers
 
 only_fake = pytest.mark.parametrize("cupy", ["fake"], indirect=True)
 
@@ -118,5 +118,17 @@ def test_a_hang_in_the_final_leaves_a_result_and_a_warning(gpu, monkeypatch):
     spare_the_timeout(monkeypatch, lambda subject: isinstance(subject, dict))
     x, space = np.ones(4099, np.float32), space_of({64: None, 128: tuning_gpu.hang_in_the_final})
     result = wb.tune(add, x, x, space=space, target="cuda", trial_timeout=2, progress=False)
-    assert list(result.frame.status) == ["ok", "ok"] and not result.finals
+    assert list(result.frame.status) == ["ok", "ok"] and len(result.finals) == 2  # each passed alone
     assert "Beware: one of the fastest may fail now and then" in str(result)
+
+
+@only_fake
+def test_a_finalist_that_fails_again_alone_cannot_win(gpu, monkeypatch):
+    def retime(job, kernels):
+        if any("__launch_bounds__(64)" in kernel.source for kernel in kernels.values()):
+            raise workers.TrialFailure("never finishes")
+        return dict.fromkeys(kernels, 1e3)
+
+    monkeypatch.setattr(workers, "retime_finalists", retime)
+    x, space = np.ones(4099, np.float32), space_of({64: None, 128: None})
+    assert wb.tune(add, x, x, space=space, target="cuda", progress=False).config == {"threads": 128}

@@ -178,6 +178,7 @@ def _stored_value(culprit: str, test: ir.Expr, value: ir.Expr, rounded: bool) ->
         reason = f"`{value}` is not a contraction's operand whose NumPy type is a 16-bit float"
         raise ScheduleError("precompute", culprit, reason, "leave out `rounded`, or convert it with astype")
     dtype = ir.narrowest_type(value if rounded else ir.unrounded(value))
+    dtype = ir.INT64 if dtype is ir.INDEX else dtype  # launches may differ in their index's width
     stored = value if isinstance(value, ir.Reduce) else _narrowed(ir.unrounded(value), dtype)
     return stored if test is ir.TRUE else ir.Select(test, stored, ir.const(0, dtype))
 

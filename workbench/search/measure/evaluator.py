@@ -202,14 +202,18 @@ class Evaluator:
                 self._trusted = self._for_worker(candidate.kernel)
 
     def retime(self, kernels: Mapping[str, Kernel]) -> dict[str, float]:
-        """The finalists' new times by digest, or an empty dict if timing them fails."""
+        """The finalists' new times by digest. If the final fails, those that fail alone too are left out."""
         try:
             stripped = {digest: self._for_worker(kernel) for digest, kernel in kernels.items()}
             call = BackgroundCall(lambda: self.executor.call(workers.retime_finalists, self._job, stripped))
             return self.limits.wait(call)
         except workers.TrialFailure as failure:
+            if len(kernels) == 1:
+                return {}
             self.caveats.append(f"one of the fastest may fail now and then, as their final did ({failure})")
-            return {}
+        return {
+            digest: ms for name, one in kernels.items() for digest, ms in self.retime({name: one}).items()
+        }
 
     def _for_worker(self, kernel: Kernel) -> Kernel:
         """The kernel to send to a worker. A variant for misaligned arrays is lowered here, beforehand."""
