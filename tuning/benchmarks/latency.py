@@ -100,8 +100,8 @@ def measure_peer(python, script, clock):
     return pd.DataFrame({"tvm_text_ms": peer.source_ms, "tvm_cubin_ms": peer.source_ms + peer.cubin_ms})
 
 
-def import_ms(statement):
-    script = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+def import_ms(statement, clock):
+    script = f"from time import {clock.__name__} as now; start = now(); {statement}; print(now() - start)"
     with tempfile.TemporaryDirectory() as folder:
         # The first run writes bytecode, as installing a package does.
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
@@ -147,7 +147,7 @@ def main():
     if options.peer_script:
         table["text_speedup"] = table.tvm_text_ms / table.text_ms
         table["cubin_speedup"] = table.tvm_cubin_ms / table.cubin_ms
-    imports = pd.Series({label: import_ms(statement) for label, statement in IMPORTS.items()})
+    imports = pd.Series({label: import_ms(statement, clock) for label, statement in IMPORTS.items()})
 
     print("From a schedule to CUDA text, and to a cubin for sm_90, measured on this CPU")
     print(table.round(2).to_string())

@@ -22,6 +22,7 @@ def gc_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.collect(0)  # only the young: left to itself, the collector might now scan everything
             gc.enable()
 
 
