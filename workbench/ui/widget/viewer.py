@@ -14,7 +14,7 @@ from workbench.ui.profiled_kernel import ProfiledKernel
 from workbench.ui.views import listings, summaries
 from workbench.ui.views.ptx_listing import ptx_listing
 from workbench.ui.views.python_cell import as_cell, as_handwritten_cell
-from workbench.ui.widget.background import result_or_error
+from workbench.ui.widget.background import gc_paused, result_or_error
 from workbench.ui.widget.controls import button, labelled, pane, row, set_options, set_visible, toggle_buttons
 from workbench.ui.widget.history import Leaderboard
 from workbench.ui.widget.state import ExplorerState, RowKernel
@@ -83,7 +83,7 @@ class Viewer:
         self.results.add_class("wb-live")
 
         def moved(change: Any) -> None:
-            with state.lock:  # another thread may be drawing
+            with state.lock, gc_paused():  # another thread may be drawing
                 if not self._drawing:
                     on_pick(change.new) if change.owner is self.fields["row"] else on_change()
 
