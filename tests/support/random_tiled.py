@@ -22,6 +22,8 @@ EPILOGUES = [
     "{}.astype(X.dtype)",
     "{} * X[j] + i",
 ]
+# An operand's index, the size of its dimension, and the loop's extent from that size.
+SKEWS = [("{} + 8", "{} + 8", "{} - 8"), ("{} + 1", "{} + 16", "{} - 16"), ("2 * {}", "2 * {}", "{} // 2")]
 # A read of the tensor {2} that is shifted by {0} and {1}. Padding has the value {3}.
 PADDED = "wb.where((i+{0} >= 0) & (i+{0} < y) & (j+{1} >= 0) & (j+{1} < x), {2}[i+{0}, j+{1}], {3})"
 EDGES = [PADDED] * 4 + [
@@ -73,6 +75,13 @@ def random_product(random):
             f"P = wb.compute({name}.shape, lambda {shapes[name]}: {value}.astype({wanted!r}), name='P')"
         ]
         reads[name] = f"P[{shapes[name]}]"
+    elif random.random() < 0.15:
+        axis, (index, size, extent) = random.choice("ik"), random.choice(SKEWS)
+        reads["A"], shapes["A"] = (
+            reads["A"].replace(axis, index.format(axis)),
+            shapes["A"].replace(axis, size.format(axis)),
+        )
+        extents["i"] = extent.format(extents["i"]) if axis == "i" else extents["i"]
     left, right = (converted.format(read) for read in reads.values())
     value = f"wb.sum({left} * {right}, k)"
     if random.random() < 0.12:
