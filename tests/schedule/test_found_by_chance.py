@@ -35,6 +35,23 @@ def test_a_precomputed_index_has_one_width_in_all_launches():
     np.testing.assert_array_equal(run_on_host(kernel, x), 1.5 * np.add.outer([0, 1, 0, 3], range(3)))
 
 
+def test_idle_blocks_store_nothing_when_their_first_loop_is_a_reduction_that_runs_once():
+    @wb.program
+    def totals(X):
+        k = wb.axis(X.shape[2], "k")
+        return wb.compute(X.shape[:2], lambda i, j: wb.sum(X[i, j, k], k), name="Y")
+
+    x = counting(2, 3, 8)
+    s = (
+        totals.schedule(x)
+        .fuse("i", "j", into="f")
+        .split("f", 4, into=("a", "b"))
+        .fuse("a", "b", into="block")
+    )
+    s = s.split("k", 8, into=("once", "k")).bind("block", "blockIdx.x").stage("X", "shared", at="once")
+    np.testing.assert_array_equal(s.build("sim")(x), x.sum(2))
+
+
 def on_warpgroups(columns, warpgroups, fragments, has_producer_warp, min_blocks):
     half = wb.spec((1024, 1024), "float16")
     s = matmul.schedule(half, half).split("i", 64, into=("i", "m")).split("i", fragments, into=("i", "own"))

@@ -257,7 +257,8 @@ def _without_idle_waves(domain: IterationDomain, nest: Nest, stagings: Sequence[
     if not depth or any(staging.is_result and staging.level in outside for staging in stagings):
         return domain
     loop, wave, inner = nest.loops[depth], domain.variables[depth], domain.variables[depth + 1 :]
-    for guard in domain.guards if inner and loop.key not in nest.tensorized else ():
+    holds_results = not loop.is_reduction and loop.key not in nest.tensorized  # and so their stores
+    for guard in domain.guards if inner and holds_results else ():
         if guard.edge_of is not None or guard.is_reduction or not guard.condition.variables.isdisjoint(inner):
             continue
         waves = ir.loop(wave, kind=loop.kind, axis=loop.axis)
