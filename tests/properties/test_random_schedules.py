@@ -106,8 +106,8 @@ def test_the_cuda_text_is_right_under_the_sanitizers(batch, fused):
 
 def test_the_cuda_text_is_right_as_ptx(batch):
     pytest.importorskip("cuda.bindings.nvrtc")
-    reports = [sample.check(kernel, as_ptx=True) for sample, kernel in batch[30:] if kernel]
-    assert sum(map(bool, reports)) >= 20
+    cases = [(sample, kernel) for sample, kernel in batch[30:] if kernel][:12]  # tuning.fuzz --ptx has more
+    assert sum(bool(sample.check(kernel, as_ptx=True)) for sample, kernel in cases) >= 10
 
 
 def test_chains_really_make_bulk_copies_and_wgmma():

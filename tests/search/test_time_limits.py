@@ -202,7 +202,7 @@ def test_a_timed_out_trial_is_tried_again_only_under_a_longer_limit(path, monkey
         )
         return len(seen), list(result.frame.status).count("ok"), result.baseline.ok
 
-    def slow(worker, job, method, kernel, best_ms, allowed):
+    def slow(worker, job, method, kernel, *rest):
         if job.timeout_s < 60 and kernel.functions[0].block[0].value != 32:
             raise workers.TrialFailure(
                 f"timed out: it had not ended after {job.timeout_s:g} s"
