@@ -36,7 +36,7 @@ KNOBS = {
     ("saxpy", "large"): "lanes items threads",
     ("bias_gelu", "large"): "lanes items threads",
     ("swiglu", "large"): "lanes items threads",
-    ("transpose", "large"): "read_run write_run lanes threads",
+    ("transpose", "large"): "read_run write_run lanes threads band",
     ("row_sum", "large"): "lanes threads rows unroll",
     ("row_sum", "few long rows"): "lanes threads unroll parts",
     ("column_sum", "large"): "lanes columns threads unroll parts",
@@ -52,7 +52,10 @@ KNOBS = {
     ("matmul", "small"): "turn_tiles tile_rows tile_columns tile_depth buffers parts thread_rows "
     "thread_columns",
     ("matmul", "large"): "turn_tiles tile_rows tile_columns tile_depth buffers thread_rows thread_columns",
-    ("matmul_bias_relu", "large"): "tile_rows tile_columns tile_depth buffers warp_rows warp_columns",
+    (
+        "matmul_bias_relu",
+        "large",
+    ): "instruction tile_rows tile_columns tile_depth buffers warp_rows warp_columns",
 }
 
 

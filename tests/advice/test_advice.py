@@ -108,7 +108,8 @@ def test_a_product_that_misses_the_tensor_cores_is_sent_there_if_the_gpu_has_the
     profile = checked(schedule, half, half)
     assert "do not run on the tensor cores" in profile.verdict and ".tensorize(" in profile.advice
     assert profile.time_ms > 9 * profile.limit_ms
-    assert "tensor cores" not in str(kernels.matmul.kernel(half, half, target="sim:t4").predict())
+    on_a_t4 = str(kernels.matmul.kernel(half, half, target="sim:t4").predict())
+    assert ("tensor cores" in on_a_t4) == (dtype == "float16")
 
 
 def test_conflicts_are_cured_by_the_tensors_own_name():

@@ -117,12 +117,12 @@ def test_a_sample_is_compared_on_the_results_gpu(there, add_one):
 
 
 def test_the_default_schedule_is_for_the_arrays_gpu(fake_gpu, on_a_t4):
-    matmul, a = wb.program(programs.matmul.function), np.ones((64, 64), np.float16)
+    matmul, a = wb.program(programs.matmul.function), np.ones((128, 128), np.float16)
     here, there = sys.modules["cupy"].asarray(a), on_a_t4(a)
-    assert "mma.sync" in matmul.kernel(here, here).source
+    assert "cp.async" in matmul.kernel(here, here).source
     for target in (None, "cuda"):
         kernel = matmul.kernel(there, there, target=target)
-        assert (kernel.target.name, "mma.sync" in kernel.source) == ("Fake T4", False)
+        assert (kernel.target.name, "cp.async" in kernel.source) == ("Fake T4", False)
     assert matmul.auto_schedule(there, there).to_json() == kernel.schedule.to_json()
     matmul(here, here), matmul(there, there), matmul(a, a, out=on_a_t4(matmul(a, a)))
     assert [each.function.target.arch for each in fake_gpu.launches] == ["sm_90", "sm_75", "sm_90", "sm_75"]

@@ -118,7 +118,7 @@ def test_a_hang_in_the_final_leaves_a_result_and_a_warning(gpu, monkeypatch):
     spare_the_timeout(monkeypatch, lambda subject: isinstance(subject, dict))
     x, space = np.ones(4099, np.float32), space_of({64: None, 128: tuning_gpu.hang_in_the_final})
     result = wb.tune(add, x, x, space=space, target="cuda", trial_timeout=2, progress=False)
-    assert list(result.frame.status) == ["ok", "ok"] and len(result.finals) == 2  # each passed alone
+    assert list(result.frame.status) == ["ok", "ok"] and len(result.finals) == 3  # each passed alone
     assert "Beware: one of the fastest may fail now and then" in str(result)
 
 
