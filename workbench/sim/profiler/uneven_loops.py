@@ -71,7 +71,8 @@ def _differs_by_block(launch: Launch, site: Site) -> bool:
     ids = np.random.default_rng(0).integers(launch.grid, size=(_PROBED, len(BLOCK_AXES))).T
     known = {var.name: 0 for var in length.variables} | dict(launch.sizes) | dict(zip(BLOCK_AXES, ids))
     trips = np.maximum(ir.evaluate(length, known), 0)
-    return bool(trips.mean() < _EVEN * trips.max())
+    # A persistent grid's few tiles for each block make even one more or less count.
+    return bool(trips.mean() < (1 if launch.is_asynchronous else _EVEN) * trips.max())
 
 
 def _outermost_uneven(launch: Launch) -> list[Site]:
