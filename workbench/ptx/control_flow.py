@@ -56,6 +56,12 @@ class PtxLoop:
             and (block.instructions[-1].name in ENDINGS or not self.blocks.issuperset(block.successors))
         ]
 
+    @property
+    def jumps_back(self) -> list[Instruction]:
+        """The last instructions of the blocks that lead to its latch."""
+        leading = (block for block in self.blocks if self.latch in block.successors)
+        return [block.instructions[-1] for block in leading if block.instructions]
+
 
 def basic_blocks(function: PtxFunction, waits: Callable[[Instruction], bool]) -> list[BasicBlock]:
     """The reachable blocks, in order of number. A block also ends at an instruction that `waits`."""

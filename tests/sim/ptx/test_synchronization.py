@@ -230,6 +230,24 @@ def test_a_warp_can_wait_for_a_later_one():
     assert "a change that no thread makes" in fault_of(source, 1, 64, out, 2).reason
 
 
+def test_a_loop_may_start_with_a_wait_that_shares_its_header():
+    source = """__global__ void k(int* out, int turns) {
+        __shared__ volatile int turn;
+        if (threadIdx.x == 0) turn = 0;
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) asm volatile(
+                     "{ .reg .pred p, q; .reg .s32 mine, now; shr.u32 mine, %1, 5; AGAIN:"
+                     "ld.volatile.shared.s32 now, [%0]; setp.ne.s32 p, now, mine; @p bra AGAIN;"
+                     "add.s32 now, now, 1; st.volatile.shared.s32 [%0], now;"
+                     "add.s32 mine, mine, 2; setp.lt.s32 q, mine, %2; @q bra AGAIN; }"
+                     :: "r"((unsigned)__cvta_generic_to_shared((int*)&turn)), "r"(threadIdx.x), "r"(turns));
+        __syncthreads();
+        if (threadIdx.x == 0) *out = turn;
+    }"""
+    launch(source, 1, 64, out := ints(1), 100)
+    assert out[0] == 100
+
+
 def test_blocks_can_wait_for_each_other_if_all_fit_on_the_gpu():
     source = """__global__ void k(int* arrived, int* data, int* out) {
         int i = blockIdx.x * blockDim.x + threadIdx.x;

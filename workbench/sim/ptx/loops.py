@@ -21,7 +21,7 @@ from workbench.sim.ptx.instructions.special_registers import reads_clock
 from workbench.sim.ptx.operations.packing import unsigned
 from workbench.sim.ptx.paths import ThreadPath
 from workbench.sim.ptx.steps import PtxStep, Waits
-from workbench.sim.ptx.uses import calls, ending_slice, is_strong_read, relayed_reads
+from workbench.sim.ptx.uses import calls, ending_slice, is_strong_read, polling_slice
 
 MOST_ITERATIONS = 2**24  # that a loop may still need, at the rate at which its tests near their bounds
 PATIENCE_ITERATIONS, PATIENCE_SECONDS = 2**9, 5.0  # both must pass without progress
@@ -63,22 +63,15 @@ def summary_of(
     ]
     for test in tests:
         steps[test].decides_loop = True
-    polls = [
-        one for one in ending | relayed_reads(loop, flow) if is_strong_read(one) or calls(one, strong_readers)
-    ]
+    polls = [one for one in polling_slice(loop, flow) if is_strong_read(one) or calls(one, strong_readers)]
     counted = (
         test
         for test in tests
         if all(steps[one].semantics.compute for one in flow.slice(flow.reads[test], inside))
     )
     has_calls = any(one.name == "call" for one in instructions)
-    jumps_back = [
-        block.instructions[-1]
-        for block in loop.blocks
-        if loop.latch in block.successors and block.instructions
-    ]
     return LoopSummary(
-        site=steps[max(exits or jumps_back, key=lambda one: one.line)].site,
+        site=steps[max(exits or loop.jumps_back, key=lambda one: one.line)].site,
         steering=tuple(sorted(names)),
         tests=tuple([steps[test] for test in tests]),
         reads_memory=has_calls

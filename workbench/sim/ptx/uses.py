@@ -37,7 +37,7 @@ class InstructionUses:
         tested_calls.update(name for one in self.tested if one.name == "call" for name in flow.reads[one])
         self.polling = returned & self.tested
         for loop in loops:
-            self.polling |= ending_slice(loop, flow) | relayed_reads(loop, flow)
+            self.polling |= polling_slice(loop, flow)
         swaps = [operands for one in flow.reads if (operands := _swap_operands(one))]
         expected = flow.slice(names_in(guess for _, guess in swaps), through_calls=True)
         origins = [flow.slice(names_in([address]), through_calls=True) for address, _ in swaps]
@@ -108,7 +108,17 @@ def ending_slice(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
     return flow.slice(conditions, set(loop.instructions), through_calls=True)
 
 
-def relayed_reads(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
+def polling_slice(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
+    """The instructions of a loop that decide whether it goes round again.
+
+    Jumps back count as well as exits, since a compiler may merge a loop that waits into the one around it.
+    """
+    conditions = [one.guard.name for one in loop.jumps_back if one.guard]
+    repeating = flow.slice(conditions, set(loop.instructions), through_calls=True)
+    return repeating | ending_slice(loop, flow) | _relayed_reads(loop, flow)
+
+
+def _relayed_reads(loop: PtxLoop, flow: RegisterFlow) -> set[Instruction]:
     """The reads of global memory that may end a loop by way of shared memory.
 
     That is how a whole block waits: one thread tries a lock, and tells the others across a barrier.
